@@ -1,0 +1,206 @@
+"""From overrides to a checked `Job`. The only code that handles Hydra's config tree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from pydantic import ValidationError
+
+from ropeway.conf import overrides as grammar
+from ropeway.conf.jobs import job_variable
+from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_setting
+from ropeway.conf.schema import Config, DeviceConfig, Job, TrackingConfig, flattened
+from ropeway.errors import UserError, suggest
+
+OmegaConf.register_new_resolver(
+    "outside_jobs", lambda value: None if job_variable() else list(value), replace=True
+)
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """Sections of a stored config. They replace today's defaults; overrides still apply."""
+
+    sections: dict[str, Any]
+    choices: dict[str, str]
+
+
+class Composer:
+    def __init__(
+        self, name: str | None = None, path: str | None = None, extra_folder: str | None = None
+    ) -> None:
+        self.name = name or "config"
+        for folder in filter(None, (path, extra_folder)):
+            if not Path(folder).is_dir():
+                raise UserError(f"The config folder {folder} does not exist. Check its path.")
+        search_path = create_config_search_path("pkg://ropeway.conf")
+        for folder in filter(None, (path, extra_folder)):
+            search_path.prepend("user", f"file://{Path(folder).resolve()}", SearchPathQuery("main"))
+        setup_globals()
+        JobRuntime().set("name", "ropeway")
+        self.loader = ConfigLoaderImpl(search_path)
+        self._loaded: dict[tuple[str, ...], dict[str, Any]] = {}
+
+    @cached_property
+    def groups(self) -> dict[str, list[str]]:
+        names = set(self.loader.list_groups("")) - {"hydra"}
+        return {name: self.loader.get_group_options(name) for name in sorted(names)}
+
+    def job(self, overrides: Sequence[str], inherited: Inherited | None = None) -> Job:
+        tree, choices = self.tree(overrides, inherited)
+        config = _checked(tree, choices)
+        devices = {choices["device"]: config.device}
+        for name in config.device.fallback or ():
+            devices.setdefault(name, self._fallback(name, config.device))
+        return Job(config, choices, tuple(overrides), devices)
+
+    def tracking(self, overrides: Sequence[str]) -> TrackingConfig:
+        return self.job(overrides).config.tracking
+
+    def setting(self, key: str, overrides: Sequence[str]) -> Any:
+        """One value, unchecked, where the others cannot be composed yet."""
+        with hydra_mistakes():
+            return OmegaConf.select(self.tree(overrides)[0], key)
+
+    def tree(
+        self, overrides: Sequence[str], inherited: Inherited | None = None
+    ) -> tuple[DictConfig, dict[str, str]]:
+        """The unresolved config, and the option chosen in each group."""
+        for line in filter(grammar.is_sweep, overrides):
+            raise UserError(
+                f"{line} has several values. Add -m to sweep, or write a list as [a,b]."
+            )
+        groups = self.groups
+        selections = [line for line in overrides if _selects(line, groups)]
+        for line in selections:
+            key, value = grammar.key_of(line), grammar.parse(line).value()
+            if key in groups and not line.startswith("~") and not isinstance(value, str):
+                raise UserError(f"{line} is not an option. {suggest(str(value), groups[key])}")
+        with hydra_mistakes():
+            tree, choices = self._load(selections)
+            selected = {grammar.key_of(line) for line in selections} & groups.keys()
+            if "experiment" in choices and selected - {"experiment"}:
+                self._drop_settings_of_replaced_options(tree, selections)
+            if inherited:
+                _inherit(tree, choices, inherited, selected)
+            _assign(tree, choices, [line for line in overrides if line not in selections], groups)
+        return tree, choices
+
+    def _load(self, selections: Sequence[str]) -> tuple[DictConfig, dict[str, str]]:
+        """Files are read once for each selection, as Hydra takes a tenth of a second over it."""
+        # `+experiment=NAME` is the habit of other Hydra projects.
+        lines = tuple(x.lstrip("+") if x.startswith("+experiment=") else x for x in selections)
+        if lines not in self._loaded:
+            whole = self.loader.load_configuration(self.name, list(lines), RunMode.RUN)
+            HydraConfig.instance().set_config(whole)
+            self._loaded[lines] = cast(dict[str, Any], OmegaConf.to_container(whole))
+        settings = dict(self._loaded[lines])
+        chosen = settings.pop("hydra")["runtime"]["choices"]
+        tree = OmegaConf.create(settings)
+        OmegaConf.set_struct(tree, True)
+        return tree, {g: str(chosen[g]) for g in chosen if chosen[g] and "hydra/" not in g}
+
+    def _drop_settings_of_replaced_options(self, tree: DictConfig, selections: list[str]) -> None:
+        """With `experiment=X dataset=Y`, what X set for its own dataset alone no longer applies."""
+        recipe = [line for line in selections if grammar.key_of(line) == "experiment"]
+        _, recipe_choices = self._load(recipe)
+        plain, choices = self._load([line for line in selections if line not in recipe])
+        for group in map(grammar.key_of, selections):
+            if group in plain and choices.get(group) != recipe_choices.get(group):
+                with open_dict(tree):
+                    for key in set(tree[group]) - set(plain[group]):
+                        del tree[group][key]
+
+    def _fallback(self, name: str, requested: DeviceConfig) -> DeviceConfig:
+        """The device `name`, with the settings that it shares with the requested one."""
+        if name not in (known := self.groups["device"]):
+            raise UserError(
+                f"device.fallback names {name}, which is unknown. {suggest(name, known)}"
+            )
+        tree, _ = self.tree([f"device={name}"])
+        own = _resolved(tree.device)
+        shared = requested.model_dump(exclude={"target", "fallback"})
+        return DeviceConfig(**own | {key: shared[key] for key in shared.keys() & own.keys()})
+
+
+def _selects(line: str, groups: dict[str, list[str]]) -> bool:
+    """Whether Hydra needs this override while it picks files, rather than after."""
+    key = grammar.key_of(line)
+    return key.startswith(("hydra.", "hydra/")) or (key.split("@")[0] in groups and "{" not in line)
+
+
+def _inherit(
+    tree: DictConfig, choices: dict[str, str], inherited: Inherited, selected: set[str]
+) -> None:
+    for key in inherited.sections.keys() - selected:
+        stored = _escaped(inherited.sections[key])
+        if isinstance(stored, dict):
+            # A setting that is newer than the stored config keeps its default.
+            fields = getattr(Config.model_fields[key].annotation, "model_fields", {})
+            current = cast(dict[str, Any], OmegaConf.to_container(tree[key]))
+            stored = {name: current[name] for name in fields.keys() & current.keys()} | stored
+        with open_dict(tree):
+            tree[key] = stored
+        if key in inherited.choices:
+            choices[key] = inherited.choices[key]
+
+
+def _escaped(value: Any) -> Any:
+    """Stored text stays text: it is not read as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _assign(
+    tree: DictConfig, choices: dict[str, str], lines: list[str], groups: dict[str, list[str]]
+) -> None:
+    keys = {grammar.key_of(line) for line in lines}
+    if "train.epochs" in keys and "train.steps" not in keys:
+        tree.train.steps = None  # or a recipe's step count would silently win
+    known = _keys(tree)
+    for line in lines:
+        key = grammar.key_of(line)
+        exists = any(f"{name}.".startswith(f"{key}.") or _indexes(key, name) for name in known)
+        if not exists and not line.startswith("+"):
+            raise unknown_setting(key, [*known, *groups], choices)
+        ConfigLoaderImpl._apply_overrides_to_config([grammar.parse(line)], tree)
+        if line.startswith("+"):
+            known = _keys(tree)
+
+
+def _indexes(key: str, name: str) -> bool:
+    return key.removeprefix(f"{name}.").isdigit()
+
+
+def _keys(tree: DictConfig) -> list[str]:
+    return list(flattened(cast(dict[str, Any], OmegaConf.to_container(tree))))
+
+
+def _resolved(node: DictConfig) -> dict[str, Any]:
+    with hydra_mistakes():
+        return cast(
+            dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+        )
+
+
+def _checked(tree: DictConfig, choices: dict[str, str]) -> Config:
+    try:
+        return Config.model_validate(_resolved(tree))
+    except ValidationError as error:
+        for problem in error.errors():
+            if problem["type"] == "extra_forbidden":
+                key = ".".join(map(str, problem["loc"]))
+                raise unknown_setting(key, _keys(tree), choices) from error
+        raise invalid_value(error) from error

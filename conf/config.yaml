@@ -1,0 +1,61 @@
+# Settings that every option of a group shares stand here; an option's own stand in its file.
+defaults:
+  - _self_
+  - dataset: digits
+  - model: lenet5
+  - optimizer: momentum
+  - schedule: constant
+  - device: auto
+  - parallel: single
+  - pipeline: train
+  - launcher: local
+  - tracking: local
+  - experiment: null
+
+seed: 0  # initial weights, batch order and dropout; never the splits
+from_run: null  # a run's id, a unique prefix of it, its name, or latest
+
+train:
+  epochs: 20
+  steps: null  # when set, it replaces epochs
+  batch_size: 32  # global: the devices share it
+  precision: fp32  # fp32, bf16, or fp16 with a dynamic loss scale
+  label_smoothing: 0.0
+  monitor: accuracy  # loss, accuracy, macro_f1, balanced_accuracy, or a name under metrics
+  patience: null  # stop after this many validations without improvement
+  min_delta: 0.0  # a smaller gain does not reset the patience
+  validate_every: null  # steps; null means after each epoch
+  log_every: 10  # steps that one point of train/loss averages
+
+dataset:
+  limit: null  # train on this many examples at most, stratified
+  val_fraction: 0.1  # of the training data; 0 means no validation
+  test_fraction: 0.2  # used only where the data has no test split
+  split_seed: 0
+  image_size: null  # bilinear resize to a side, or to [height, width]
+  mean: null  # of inputs scaled to [0, 1], one or one a channel; null measures the training split
+  std: null
+
+optimizer:
+  weight_decay: 0.0  # on kernels, not on biases or norm scales
+  clip_norm: null  # the largest global norm of the gradient
+
+schedule:
+  warmup_steps: 0  # a linear rise to optimizer.lr
+
+objective:
+  _target_: optax.softmax_cross_entropy  # (logits, targets) -> one loss an example
+
+metrics: {}  # name: {_target_: a function of (labels, probabilities), best: max or min}
+callbacks: {}  # name: {_target_: a class whose instances are called with each training event}
+
+device:
+  fallback: null  # devices to try in order, where the hardware of this one is absent
+  threads: null  # CPU threads; null leaves it to the back end
+
+tracking:
+  experiment: ropeway
+  run_name: null  # null names the run by what was overridden
+  dir: outputs  # each run's own folder, with its journal, lies here
+  git_diff: true  # log uncommitted changes to tracked source files
+  wait: 60  # seconds to wait for the store at exit; what is left waits for `sync`

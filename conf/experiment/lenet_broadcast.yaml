@@ -1,0 +1,11 @@
+# @package _global_
+# The same on two devices that start from the same weights, with 32 images each.
+defaults:
+  - lenet_mnist
+  - override /parallel: data
+
+parallel:
+  devices: 2
+train:
+  batch_size: 64
+  epochs: 1

@@ -1,0 +1,19 @@
+"""Whether this process is part of a scheduled job, whose allocation a fallback would waste."""
+
+import os
+
+_SCHEDULERS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+_ASCEND_JOBS = (
+    "RANK_ID",
+    "RANK_SIZE",
+    "RANK_TABLE_FILE",
+    "ASCEND_DEVICE_ID",
+    "DEVICE_ID",
+    "ASCEND_RT_VISIBLE_DEVICES",
+)
+JOB_VARIABLES = _SCHEDULERS + _ASCEND_JOBS
+
+
+def job_variable() -> str | None:
+    """The first environment variable which shows that this is a scheduled job."""
+    return next((name for name in JOB_VARIABLES if os.environ.get(name)), None)

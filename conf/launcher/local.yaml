@@ -1,0 +1,1 @@
+_target_: ropeway.pipelines.sweeps.local.LocalLauncher

@@ -1,0 +1,82 @@
+"""Errors of Hydra, OmegaConf and pydantic, reworded to name the setting, the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from pydantic import ValidationError
+
+from ropeway.conf.uris import without_credentials
+from ropeway.errors import UserError, suggest
+
+
+def unknown_setting(key: str, known: Iterable[str], choices: dict[str, str]) -> UserError:
+    names = [name for name in known if name != key and "_target_" not in name]
+    section, _, leaf = key.rpartition(".")
+    owner = f" of {section}={choices[section]}" if section in choices else ""
+    siblings = {name.rpartition(".")[2]: name for name in names if name.startswith(f"{section}.")}
+    guesses = (
+        [name for name in names if name.rpartition(".")[2] == leaf]
+        + [siblings[near] for near in difflib.get_close_matches(leaf.lower(), siblings)]
+        + [name for short, name in siblings.items() if short == _initials(leaf)]
+        + difflib.get_close_matches(key.lower(), set(names) - {*siblings.values()}, cutoff=0.8)
+    )
+    fix = f"Did you mean {guesses[0]}?" if guesses else "`--cfg job` prints the settings."
+    return UserError(f"{key} is not a setting{owner}. {fix}")
+
+
+def _initials(name: str) -> str:
+    return "".join(word[:1] for word in name.split("_"))
+
+
+def invalid_value(error: ValidationError, prefix: str = "") -> UserError:
+    problem = error.errors()[0]
+    names = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
+    key = ".".join([prefix, *names] if prefix else names)
+    context = problem.get("ctx", {})
+    match problem["type"]:
+        case "missing" if isinstance(problem["input"], dict):
+            return UserError(f"{key} is missing. Set it.")
+        case "missing":
+            cause = "has too few items"
+        case "value_error":
+            cause = str(context["error"])
+        case "string_pattern_mismatch":
+            cause = "may hold only letters, digits and ._- (200 at most)"
+        case "tuple_type" | "list_type":
+            cause = "should be a list, such as [1,2]"
+        case "model_type" | "dict_type":
+            cause = f"should be a section of settings. Set {key}.NAME=VALUE"
+        case "too_long":
+            cause = f"has too many items: the limit is {context['max_length']}"
+        case _:
+            cause = problem["msg"].split(" ", 1)[1].split(", unable")[0]
+    return UserError(without_credentials(f"{key}={_as_typed(problem['input'])} {cause}."))
+
+
+def _as_typed(value: Any) -> str:
+    return "null" if value is None else str(value)[:200]
+
+
+@contextmanager
+def hydra_mistakes() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if not error.options:
+            raise UserError(str(error).splitlines()[0]) from error
+        fix = suggest(option, error.options)
+        raise UserError(f"{group}={option} is not an option. {fix}") from error
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} has no default. Set {error.full_key}=...") from error
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"Invalid YAML: {' '.join(str(error).split())}") from error
+    except HydraException as error:
+        raise UserError(" ".join(str(error).split("\n\n")[0].split())) from error

@@ -1,0 +1,3 @@
+_target_: ropeway.models.lenet.LeNet5
+channels: [6, 16]
+hidden: [120, 84]

@@ -1,0 +1,3 @@
+_target_: ropeway.models.mlp.Mlp
+hidden: [128]
+dropout: 0.2

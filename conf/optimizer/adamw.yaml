@@ -1,0 +1,5 @@
+defaults:
+  - adam
+
+_target_: ropeway.pipelines.training.optimizers.adamw
+weight_decay: 0.01  # decoupled from the gradient

@@ -1,0 +1,73 @@
+"""Command-line overrides: quoting what Hydra's grammar would misread, and expanding sweeps."""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Sequence
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from ropeway.conf.uris import without_credentials
+from ropeway.errors import UserError
+
+MAX_TRIALS = 10_000
+
+# Hydra rejects a bare ~/data or données, and reads the run id 12e45 as a number.
+_FREE_TEXT = re.compile(
+    r"\+*(from_run|input|tracking\.(experiment|run_name)|.*\.(path|uri|dir|python))"
+)
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def with_text_quoted(line: str, *, sweeping: bool) -> str:
+    key, _, value = line.partition("=")
+    if not _FREE_TEXT.fullmatch(key) or value in ("", "null") or value[0] in "'\"" or "${" in value:
+        return line
+    parts = value.split(",") if sweeping else [value]
+    return f"{key}={','.join(map(quoted, parts))}"
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(line: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([line])[0]
+    except HydraException as error:
+        raise UserError(
+            f"Cannot read {without_credentials(line)}. Write KEY=VALUE, and put a value with "
+            "special characters in two pairs of quotes: KEY=\"'VALUE'\"."
+        ) from error
+
+
+def key_of(line: str) -> str:
+    return line.partition("=")[0].lstrip("+~")
+
+
+def is_sweep(line: str) -> bool:
+    return parse(line).is_sweep_override()
+
+
+def grid(lines: Sequence[str]) -> list[list[str]]:
+    """The overrides of each trial, for every combination of the swept values."""
+    axes = [_values(line) for line in lines]
+    if math.prod(map(len, axes)) > MAX_TRIALS:
+        raise UserError(f"This sweep has more than {MAX_TRIALS:,} trials. Sweep fewer values.")
+    return [list(trial) for trial in itertools.product(*axes)]
+
+
+def _values(line: str) -> list[str]:
+    override = parse(line)
+    if not override.is_sweep_override():
+        return [line]
+    if not override.is_discrete_sweep():
+        raise UserError(f"{line} is continuous, and a grid needs values. List them, or use range.")
+    values = itertools.islice(override.sweep_string_iterator(), MAX_TRIALS + 1)
+    lines = [f"{override.get_key_element()}={value}" for value in values]
+    if not lines:
+        raise UserError(f"{line} has no values. Give it at least one.")
+    return lines

@@ -1,0 +1,3 @@
+stages:
+  train:
+    _target_: ropeway.pipelines.stages.train.Train

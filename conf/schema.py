@@ -1,0 +1,185 @@
+"""The type and range of every setting. The defaults stand in the YAML files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from annotated_types import Gt, Le
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from ropeway.conf.ranges import Count, Fraction, Natural, NonNegative, Positive, Seed
+from ropeway.conf.uris import checked_store_uri
+from ropeway.errors import UserError, suggest
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Direction = Literal["min", "max"]
+BUILT_IN_METRICS: dict[str, Direction] = {
+    "loss": "min",
+    "accuracy": "max",
+    "macro_f1": "max",
+    "balanced_accuracy": "max",
+}
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _paired(value: Any) -> Any:
+    return [value, value] if isinstance(value, int) else value
+
+
+OneOrMore = BeforeValidator(_listed)
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Component(Settings):
+    """Something built from `_target_`. Keys beyond the fields are that target's arguments."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+    target: str = Field(alias="_target_")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class DatasetConfig(Component):
+    limit: Count | None
+    val_fraction: Fraction
+    test_fraction: Fraction
+    split_seed: Seed
+    image_size: Annotated[tuple[Count, Count] | None, BeforeValidator(_paired)]
+    mean: Annotated[tuple[float, ...] | None, OneOrMore]
+    std: Annotated[tuple[Positive, ...] | None, OneOrMore]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _anchor_path(cls, values: Any) -> Any:
+        # A stored config must mean the same files when it is read from another folder.
+        if isinstance(values, dict) and values.get("path") is not None:
+            return values | {"path": str(_absolute(str(values["path"])))}
+        return values
+
+
+class OptimizerConfig(Component):
+    lr: NonNegative
+    weight_decay: NonNegative
+    clip_norm: Positive | None
+
+
+class ScheduleConfig(Component):
+    warmup_steps: Natural
+
+
+class MetricConfig(Component):
+    best: Direction = "max"
+
+
+class TrainConfig(Settings):
+    epochs: Count
+    steps: Count | None
+    batch_size: Count
+    precision: Precision
+    label_smoothing: Fraction
+    monitor: str
+    patience: Count | None
+    min_delta: NonNegative
+    validate_every: Count | None
+    log_every: Count
+
+
+class DeviceConfig(Component):
+    fallback: Annotated[tuple[str, ...] | None, OneOrMore]
+    threads: Annotated[Count, Le(4096)] | None
+
+
+class ParallelConfig(Settings):
+    devices: Annotated[Count, Le(1024)] | None
+
+
+class TrackingConfig(Settings):
+    uri: Annotated[str, AfterValidator(checked_store_uri)]
+    experiment: Annotated[str, Field(min_length=1, max_length=250)]
+    run_name: Name | None
+    dir: Annotated[Path, AfterValidator(_absolute)]
+    git_diff: bool
+    wait: Annotated[float, Gt(0), Le(86_400)]
+
+
+class PipelineConfig(Settings):
+    """Keys beside `stages` are settings of the stages."""
+
+    model_config = ConfigDict(extra="allow")
+    stages: Annotated[dict[Name, Component], Field(min_length=1, max_length=1)]
+
+
+class Config(Settings):
+    seed: Seed
+    from_run: str | None
+    train: TrainConfig
+    dataset: DatasetConfig
+    model: Component
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    objective: Component
+    metrics: dict[Name, MetricConfig]
+    callbacks: dict[Name, Component]
+    device: DeviceConfig
+    parallel: ParallelConfig
+    pipeline: PipelineConfig
+    launcher: Component
+    tracking: TrackingConfig
+
+    @model_validator(mode="after")
+    def _monitor_exists(self) -> Self:
+        if taken := sorted(self.metrics.keys() & {*BUILT_IN_METRICS, "examples"}):
+            raise UserError(f"metrics.{taken[0]} has a built-in metric's name. Choose another.")
+        known = [*BUILT_IN_METRICS, *self.metrics]
+        if (monitor := self.train.monitor) not in known:
+            raise UserError(f"train.monitor={monitor} is not a metric. {suggest(monitor, known)}")
+        return self
+
+
+# What is computed, as opposed to where it runs and where it is recorded.
+EXPERIMENT_SECTIONS = (
+    "seed",
+    "train",
+    "dataset",
+    "model",
+    "optimizer",
+    "schedule",
+    "objective",
+    "metrics",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One checked config, and how it was asked for."""
+
+    config: Config
+    choices: dict[str, str]  # the option chosen in each group
+    overrides: tuple[str, ...]
+    devices: dict[str, DeviceConfig]  # the requested device, then its fallbacks
+
+
+def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

@@ -1,0 +1,1 @@
+uri: ${oc.env:MLFLOW_TRACKING_URI,"sqlite:///mlflow.db"}

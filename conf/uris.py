@@ -1,0 +1,28 @@
+"""Tracking URIs: which ones work, and how to show one without its password."""
+
+import re
+from pathlib import Path
+
+SQLITE = "sqlite:///"
+_SERVED = re.compile(r"(https?|(postgresql|mysql|mssql)(\+\w+)?)://.+|databricks.*")
+_USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+
+
+def checked_store_uri(uri: str) -> str:
+    """The URI, with a SQLite path made absolute so that every process means the same file."""
+    if file := sqlite_file(uri):
+        file = file.expanduser().resolve()
+        if file.is_dir():
+            raise ValueError(f"is a folder. Name a file, such as {SQLITE}{file / 'mlflow.db'}")
+        return f"{SQLITE}{file}"
+    if not _SERVED.fullmatch(uri):
+        raise ValueError(f"is not a tracking store. Use {SQLITE}PATH.db, or a server's http:// URL")
+    return uri.rstrip("/")
+
+
+def without_credentials(text: str) -> str:
+    return _USER_INFO.sub("", text)

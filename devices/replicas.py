@@ -1,0 +1,29 @@
+"""Data parallelism as a step sees it: one replica among several, on a named axis."""
+
+from dataclasses import dataclass
+
+import jax
+
+from ropeway.devices.target import Tree
+
+AXIS = "replica"
+CPU_REPLICAS = 2  # for parallel=data where there are no accelerators to count
+
+
+@dataclass(frozen=True)
+class Replicas:
+    count: int
+
+    @property
+    def axis(self) -> str | None:
+        """The axis of collectives. A lone replica has none, so its step is a plain function."""
+        return AXIS if self.count > 1 else None
+
+    def mean(self, tree: Tree) -> Tree:
+        return jax.lax.pmean(tree, self.axis) if self.axis else tree
+
+    def own_rows(self, rows: jax.Array) -> jax.Array:
+        """[global batch, ...] -> [this replica's batch, ...]"""
+        if not self.axis:
+            return rows
+        return rows.reshape(self.count, -1, *rows.shape[1:])[jax.lax.axis_index(self.axis)]

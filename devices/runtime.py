@@ -1,0 +1,57 @@
+"""Starting JAX, which fixes its devices and threads once for each process."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+
+from ropeway.conf.folders import cache_folder
+from ropeway.errors import UserError
+
+
+def start_jax(*, accelerators: bool, cpu_devices: int, threads: int | None) -> None:
+    """Start JAX's back ends. If they are running already, they stay as they are."""
+    try:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    except RuntimeError:
+        return
+    if not accelerators:
+        jax.config.update("jax_platforms", "cpu")  # or JAX would reserve the memory of every GPU
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)
+    with environment({"PJRT_NPROC": str(threads)} if threads else {}):
+        try:
+            jax.devices()
+        except RuntimeError as error:
+            raise UserError(f"JAX cannot start: {error} Mend that, or use device=cpu.") from error
+
+
+def host_device() -> jax.Device:
+    """Where initial weights and random numbers are made, so that they are the same everywhere."""
+    return jax.local_devices(backend="cpu")[0]
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, os.uname().machine)

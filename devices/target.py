@@ -1,0 +1,95 @@
+"""What every back end offers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from ropeway.errors import UserError
+
+Tree = Any  # a pytree of arrays
+
+# (state, shared, rows) -> (state, outputs), written for one replica. Every replica holds the
+# same state and sees the same shared values, and its own part of the leading axis of rows.
+Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+
+_CHUNK_BYTES = 32 * 2**20
+
+
+class DeviceAbsent(UserError):
+    """The device is not on this machine, so a fallback may be taken. A broken one is not absent."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The shapes and types of a step's arguments. `rows` is the global batch."""
+
+    state: Tree
+    shared: Tree
+    rows: Tree
+
+    @classmethod
+    def of(cls, *arguments: Tree) -> "Signature":
+        return cls(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments))
+
+    def steps_per_chunk(self, at_most: int) -> int:
+        """How many steps' rows to send at once, so that a chunk stays small in memory."""
+        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.rows))
+        return int(np.clip(_CHUNK_BYTES // max(size, 1), 1, at_most))
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str  # the device option that is really in use: never "auto"
+    hardware: str
+    replicas: int
+    capabilities: frozenset[str]  # the precisions, and "data_parallel"
+    versions: dict[str, str]
+    tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record
+
+
+class Program(Protocol):
+    """A step on a target, and the state that it carries from call to call."""
+
+    capacity: int  # the most steps in one call of `run`
+
+    def compile(self) -> None:
+        """Do the one-off work. Comes before every other call."""
+
+    def write(self, state: Tree) -> None:
+        """Give every replica this state."""
+
+    def run(self, shared: Tree, rows: Tree) -> Tree:
+        """Take shared [steps, ...] and rows [steps, batch, ...] through the step, in order.
+
+        Returns the outputs as NumPy arrays [steps, replicas, ...]. How steps are grouped into
+        calls never changes a result.
+        """
+
+    def read(self, replica: int = 0) -> Tree:
+        """A NumPy copy of one replica's state."""
+
+    def listings(self) -> dict[str, str]:
+        """The program as text, by file name."""
+
+
+class Target(Protocol):
+    info: TargetInfo
+
+    def load(self, step: Step, signature: Signature) -> Program:
+        """Trace the step, and refuse it if it cannot run here. Starts and compiles nothing."""
+
+    def close(self) -> None:
+        """Release the devices. The programs are of no use afterwards."""
+
+
+def require(target: Target, capability: str, setting: str) -> None:
+    if capability not in target.info.capabilities:
+        offered = ", ".join(sorted(target.info.capabilities))
+        raise UserError(
+            f"device={target.info.name} cannot do {setting}. It offers {offered}. "
+            "Change the setting or the device."
+        )

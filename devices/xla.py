@@ -1,0 +1,193 @@
+"""JAX's own devices: CPU, GPU and TPU, compiled by XLA or run op by op."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+from jax.extend import core
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from ropeway.devices.replicas import AXIS, CPU_REPLICAS
+from ropeway.devices.runtime import cpu_name, start_jax
+from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree
+from ropeway.errors import UserError
+
+_STEPS_IN_A_LOOP = 256
+_QUEUED_CALLS = 50  # virtual CPU devices deadlock in all-reduce at about 100 calls without a wait
+
+
+def auto(replicas: int | None, threads: int | None) -> "XlaTarget":
+    return _open(None, replicas, threads)
+
+
+def cpu(replicas: int | None, threads: int | None) -> "XlaTarget":
+    return _open("cpu", replicas, threads)
+
+
+def gpu(replicas: int | None, threads: int | None) -> "XlaTarget":
+    return _open("gpu", replicas, threads)
+
+
+def tpu(replicas: int | None, threads: int | None) -> "XlaTarget":
+    return _open("tpu", replicas, threads)
+
+
+def interpreter(replicas: int | None, threads: int | None) -> "XlaTarget":
+    return _open("cpu", replicas, threads, op_by_op=True)
+
+
+def _open(
+    platform: str | None, replicas: int | None, threads: int | None, op_by_op: bool = False
+) -> "XlaTarget":
+    start_jax(accelerators=platform != "cpu", cpu_devices=replicas or CPU_REPLICAS, threads=threads)
+    try:
+        found = jax.devices(platform)
+    except RuntimeError as error:
+        extra = "cuda" if platform == "gpu" else "tpu"
+        raise DeviceAbsent(
+            f"JAX finds no {str(platform).upper()}. If there is one, "
+            f"run `pip install '.[{extra}]'` in Ropeway's folder."
+        ) from error
+    platform = found[0].platform
+    count = replicas or (CPU_REPLICAS if platform == "cpu" else len(found))
+    if count > len(found):
+        raise UserError(
+            f"parallel.devices={count}, but this process has {len(found)} {platform} devices. "
+            f"Use {len(found)} or fewer."
+        )
+    info = TargetInfo(
+        name="interpreter" if op_by_op else platform,
+        hardware=cpu_name() if platform == "cpu" else found[0].device_kind,
+        replicas=count,
+        capabilities=frozenset({"fp32", "bf16", "fp16", "data_parallel"}),
+        versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
+    )
+    return XlaTarget(info, Mesh(np.array(found[:count]), (AXIS,)), op_by_op)
+
+
+@dataclass
+class XlaTarget:
+    info: TargetInfo
+    mesh: Mesh
+    op_by_op: bool
+
+    def load(self, step: Step, signature: Signature) -> "XlaProgram":
+        return XlaProgram(step, signature, self.mesh, self.op_by_op)
+
+    def close(self) -> None:
+        pass
+
+
+class XlaProgram:
+    """Steps through a chunk that lies on the devices, in one loop or with one call a step.
+
+    Chunks are padded to `capacity` and the loop's length is an argument, so that one compilation
+    serves chunks of every length.
+    """
+
+    def __init__(self, step: Step, signature: Signature, mesh: Mesh, op_by_op: bool) -> None:
+        self._mesh, self._signature, self._op_by_op = mesh, signature, op_by_op
+        self._everywhere = NamedSharding(mesh, P())
+        self._by_replica = NamedSharding(mesh, P(None, AXIS))
+        self._step = jax.jit(_on_every_replica(step, mesh))
+        traced = self._step.trace(signature.state, signature.shared, signature.rows)
+        self._jaxpr, self._outputs = traced.jaxpr, traced.out_info[1]
+        # XLA's CPU convolution is several times slower inside a loop.
+        slow_in_loop = mesh.devices[0].platform == "cpu" and _convolves(self._jaxpr.jaxpr)
+        self._looped = not (op_by_op or slow_in_loop)
+        self.capacity = signature.steps_per_chunk(
+            _STEPS_IN_A_LOOP if self._looped else _QUEUED_CALLS
+        )
+        self._listings: dict[str, Any] = {"jaxpr.txt": self._jaxpr}
+
+    def _advance(self, index: Any, carry: Tree, chunk: Tree) -> Tree:
+        state, outputs = carry
+        state, output = self._step(state, *jax.tree.map(lambda x: x[index], chunk))
+        return state, jax.tree.map(lambda all_, one: all_.at[index].set(one), outputs, output)
+
+    def _loop(self, steps: Any, carry: Tree, chunk: Tree) -> Tree:
+        return jax.lax.fori_loop(0, steps, lambda i, c: self._advance(i, c, chunk), carry)
+
+    def compile(self) -> None:
+        if self._op_by_op:
+            self._call: Any = jax.disable_jit()(self._advance)
+            return
+
+        def placed(tree: Tree, sharding: NamedSharding, *leading: int) -> Tree:
+            return jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding),
+                tree,
+            )
+
+        lowered = jax.jit(
+            self._loop if self._looped else self._advance,
+            donate_argnums=1,
+            out_shardings=(self._everywhere, self._by_replica),
+        ).lower(
+            placed(np.int32(0), self._everywhere),
+            (
+                placed(self._signature.state, self._everywhere),
+                placed(self._outputs, self._by_replica, self.capacity),
+            ),
+            (
+                placed(self._signature.shared, self._everywhere, self.capacity),
+                placed(self._signature.rows, self._by_replica, self.capacity),
+            ),
+        )
+        self._listings["stablehlo.txt"] = lowered.as_text()
+        self._call = lowered.compile()
+
+    def write(self, state: Tree) -> None:
+        # The copy keeps donation from reusing the caller's memory.
+        self._state = jax.device_put(jax.tree.map(np.array, state), self._everywhere)
+
+    def run(self, shared: Tree, rows: Tree) -> Tree:
+        steps = len(jax.tree.leaves(rows)[0])
+        empty = jax.tree.map(lambda x: np.zeros((self.capacity, *x.shape), x.dtype), self._outputs)
+        carry = self._state, jax.device_put(empty, self._by_replica)
+        chunk = (
+            jax.device_put(jax.tree.map(self._padded, shared), self._everywhere),
+            jax.device_put(jax.tree.map(self._padded, rows), self._by_replica),
+        )
+        for argument in [steps] if self._looped else range(steps):
+            carry = self._call(np.int32(argument), carry, chunk)
+        self._state, outputs = carry
+        return jax.tree.map(lambda x: np.asarray(x)[:steps], outputs)
+
+    def _padded(self, values: np.ndarray) -> np.ndarray:
+        if len(values) == self.capacity:
+            return values
+        padded = np.zeros((self.capacity, *values.shape[1:]), values.dtype)
+        padded[: len(values)] = values
+        return padded
+
+    def read(self, replica: int = 0) -> Tree:
+        return jax.tree.map(lambda x: np.array(x.addressable_data(replica)), self._state)
+
+    def listings(self) -> dict[str, str]:
+        return {name: str(listing) for name, listing in self._listings.items()}
+
+
+def _on_every_replica(step: Step, mesh: Mesh) -> Step:
+    def replica(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
+        state, outputs = step(state, shared, rows)
+        return state, jax.tree.map(lambda x: x[None], outputs)
+
+    if mesh.size == 1:
+        return replica
+    # With check_vma, JAX would add collectives of its own. Here the step states them all, so that
+    # it means the same on every target.
+    return jax.shard_map(
+        replica, mesh=mesh, in_specs=(P(), P(), P(AXIS)), out_specs=(P(), P(AXIS)), check_vma=False
+    )
+
+
+def _convolves(jaxpr: core.Jaxpr) -> bool:
+    return any(
+        equation.primitive is jax.lax.conv_general_dilated_p
+        or any(map(_convolves, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )

@@ -1,0 +1,28 @@
+import datetime
+from collections.abc import Sequence
+from itertools import islice
+
+from ropeway.conf.composer import Composer
+from ropeway.pipelines import terminal
+from ropeway.pipelines.tracking.store import Store, StoredRun
+
+_COLUMNS = ("Id", "Name", "Status", "Started", "Device", "Test acc")
+
+
+def main(composer: Composer, overrides: Sequence[str], limit: int) -> None:
+    tracking = composer.tracking(overrides)
+    store = Store(tracking)
+    if runs := list(islice(store.runs(), max(limit, 1))):
+        terminal.show_table(_COLUMNS, map(_row, runs))
+    else:
+        terminal.say(f"No runs yet in the experiment {tracking.experiment} of {store.name}.")
+
+
+def _row(run: StoredRun) -> Sequence[object]:
+    device = run.tags.get("device.actual", "")
+    if (replicas := run.tags.get("parallel.replicas", "1")) != "1":
+        device += f" ×{replicas}"
+    if run.tags.get("device.fell_back") == "true":
+        device += f" (not {run.tags['device.requested']})"
+    started = datetime.datetime.fromtimestamp(run.started).strftime("%m-%d %H:%M")
+    return run.id[:8], run.name, run.status, started, device, run.metrics.get("test/accuracy")

@@ -1,0 +1,55 @@
+"""The commands other than running a pipeline. Each is a module with a `main`."""
+
+import argparse
+import importlib
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from ropeway.conf.composer import Composer
+from ropeway.conf.overrides import with_text_quoted
+from ropeway.errors import UserError, suggest
+from ropeway.pipelines.terminal import command
+
+
+@dataclass(frozen=True)
+class Subcommand:
+    summary: str
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # as for argparse
+
+
+SUBCOMMANDS = {
+    "runs": Subcommand(
+        "List the newest runs.", {"--limit": {"type": int, "default": 20, "help": "how many"}}
+    ),
+    "ui": Subcommand(
+        "Open MLflow's UI on the store, at 127.0.0.1.", {"--port": {"type": int, "default": 5000}}
+    ),
+    "sync": Subcommand("Deliver the records that still wait on disk."),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def run_subcommand(name: str, arguments: list[str]) -> None:
+    if name not in SUBCOMMANDS:
+        raise UserError(
+            f"{name} is not a command. {suggest(name, SUBCOMMANDS)} Settings are written KEY=VALUE."
+        )
+    parser = _Parser(
+        prog=f"{command()} {name}",
+        description=SUBCOMMANDS[name].summary,
+        epilog="Overrides such as tracking.uri=... and tracking.experiment=... apply too.",
+    )
+    for argument, options in SUBCOMMANDS[name].arguments.items():
+        parser.add_argument(argument, **options)
+    parser.add_argument("--config-dir", "-cd", help="a folder with more options")
+    overrides = [word for word in arguments if "=" in word and not word.startswith("-")]
+    values = vars(parser.parse_args([word for word in arguments if word not in overrides]))
+    importlib.import_module(f"{__package__}.{name}").main(
+        Composer(extra_folder=values.pop("config_dir")),
+        [with_text_quoted(line, sweeping=False) for line in overrides],
+        **values,
+    )

@@ -1,0 +1,23 @@
+from collections.abc import Sequence
+
+from ropeway.conf.composer import Composer
+from ropeway.errors import RunFailed
+from ropeway.pipelines import terminal
+from ropeway.pipelines.tracking.courier import pending_for
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.store import Store
+
+
+def main(composer: Composer, overrides: Sequence[str]) -> None:
+    tracking = composer.tracking(overrides)
+    store = Store(tracking)
+    waiting = pending_for(tracking.uri, tracking.dir)
+    problems = store.deliver_pending()
+    if left := [j for j in pending_for(tracking.uri, tracking.dir) if not j.is_alive()]:
+        raise RunFailed(f"{len(left)} runs still wait for {store.name}: {'; '.join(problems)}")
+    for problem in problems:
+        terminal.warn(problem)
+    terminal.say(f"Runs brought up to date in {store.name}: {len(waiting)}.")
+    stores = {(j.first_record() or {}).get("store") for j in Journal.pending(tracking.dir)}
+    for other in stores - {store.name}:
+        terminal.warn(f"Other runs wait for {other}. Add tracking.uri={other} to deliver them.")

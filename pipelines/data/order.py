@@ -1,0 +1,22 @@
+"""Which examples make each batch: a function of the seed and the step, and of nothing else."""
+
+import functools
+
+import numpy as np
+
+
+def batch_positions(size: int, batch_size: int, seed: int, steps: range) -> np.ndarray:
+    """Positions [steps, batch] in a split that is reshuffled each epoch. Steps count from 0.
+
+    The short batch at an epoch's end is dropped.
+    """
+    batches = []
+    for step in steps:
+        epoch, index = divmod(step, size // batch_size)
+        batches.append(_shuffled(size, seed, epoch)[index * batch_size : (index + 1) * batch_size])
+    return np.stack(batches)
+
+
+@functools.lru_cache(maxsize=1)
+def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(size)

@@ -1,0 +1,100 @@
+"""Running one job in this process: the device, the checks, then one tracked run."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from ropeway.conf.build import build, parameters
+from ropeway.conf.schema import Component, Job
+from ropeway.devices.choose import Choice, choose
+from ropeway.devices.target import Target
+from ropeway.errors import UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.stages.stage import Stage
+from ropeway.pipelines.tracking import provenance
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.run import Run, start_run
+from ropeway.pipelines.tracking.store import Store
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: dict[str, float]
+    device: str  # the one really used
+    fell_back: bool
+
+
+def run_job(job: Job, journal: Journal, name: str, parent: str | None = None) -> Result:
+    config = job.config
+    choice = choose(job.devices, config.parallel)
+    with closing(choice.target):
+        stage = build_stage(job, choice.target)
+        _announce(job, name, stage, choice)
+        try:
+            with start_run(config.tracking, journal, name, parent) as run:
+                _record_origins(run, job, choice)
+                metrics = stage.run(run)
+            _show_results(metrics)
+        finally:
+            _alert_to_fallback(choice)
+    return Result(metrics, choice.target.info.name, bool(choice.passed_over))
+
+
+def build_stage(job: Job, target: Target) -> Stage:
+    config = job.config
+    (declared,) = config.pipeline.stages.values()
+    stage = Component(**(config.pipeline.model_extra or {}) | declared.model_dump())
+    if config.from_run and "from_run" not in parameters(stage, "pipeline"):
+        raise UserError(
+            f"pipeline={job.choices.get('pipeline')} does not use from_run. "
+            "Remove it, or add pipeline=evaluate."
+        )
+    store = Store(config.tracking)
+    return build(stage, "pipeline", **dict(config), target=target, store=store)
+
+
+def _announce(job: Job, name: str, stage: Stage, choice: Choice) -> None:
+    info = choice.target.info
+    facts = {"Run": name}
+    for heading, text in stage.plan.items():
+        option = job.choices.get(heading)
+        facts[heading.capitalize()] = f"{option}: {text}" if option else text
+    replicas = f", {info.replicas} replicas, data parallel" if info.replicas > 1 else ""
+    terminal.show_facts(facts | {"Device": f"{info.name}: {info.hardware}{replicas}"})
+    _alert_to_fallback(choice)
+
+
+def _alert_to_fallback(choice: Choice) -> None:
+    if choice.passed_over:
+        info = choice.target.info
+        reasons = [f"{name}: {why}" for name, why in choice.passed_over.items()]
+        verdict = f"This run is on {info.name}, NOT on {choice.requested}."
+        terminal.alert("FALLBACK", "\n".join([verdict, *reasons]))
+
+
+def _record_origins(run: Run, job: Job, choice: Choice) -> None:
+    info = choice.target.info
+    run.dataset_name = job.choices.get("dataset", run.dataset_name)
+    run.tags(
+        {
+            "device.requested": choice.requested,
+            "device.actual": info.name,
+            "device.hardware": info.hardware,
+            "device.fell_back": str(bool(choice.passed_over)).lower(),
+            "parallel.replicas": info.replicas,
+            **{f"device.passed_over.{name}": why for name, why in choice.passed_over.items()},
+            **{f"version.{name}": version for name, version in info.versions.items()},
+            **info.tags,
+        }
+    )
+    provenance.record_settings(run, job)
+    provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
+
+
+def _show_results(metrics: dict[str, float]) -> None:
+    lines: dict[str, list[str]] = {}
+    for key, value in metrics.items():
+        heading, _, name = key.rpartition("/")
+        label = heading.replace("/", " ").capitalize() or "Result"
+        lines.setdefault(label, []).append(f"{name} {terminal.cell(value)}")
+    terminal.say()
+    terminal.show_facts({label: ", ".join(parts) for label, parts in lines.items()})

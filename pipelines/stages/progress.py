@@ -1,0 +1,95 @@
+"""The callback that shows training: a bar on a terminal, and plain lines in a log."""
+
+import datetime
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from ropeway.pipelines import terminal
+from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged, Validated
+from ropeway.pipelines.training.feed import Feed
+
+_LINES = 10  # in a log, plus one for each quiet spell
+_QUIET_SECONDS = 30
+
+
+class _Status:
+    def __init__(self, feed: Feed, first_step: int) -> None:
+        self._feed, self._first_step, self._started = feed, first_step, time.monotonic()
+        self.step, self._step_seconds = first_step, 0.0
+        self._train: dict[str, float] = {}
+        self._validation = ""
+
+    def note(self, event: Event) -> None:
+        self.step = event.step
+        if isinstance(event, Advanced):
+            self._step_seconds, self._train = event.seconds / event.steps, event.metrics
+        elif isinstance(event, Validated):
+            monitor = self._feed.train.monitor
+            self._validation = f"  val {event.metrics[monitor]:.3f}"
+
+    def place(self) -> str:
+        epoch, epochs = (
+            math.ceil(n / self._feed.steps_per_epoch) for n in (self.step, self._feed.total_steps)
+        )
+        return f"epoch {epoch}/{epochs}"
+
+    def figures(self) -> str:
+        if not self._train:
+            return ""
+        pace = (time.monotonic() - self._started) / (self.step - self._first_step)
+        left = datetime.timedelta(seconds=round(pace * (self._feed.total_steps - self.step)))
+        return (
+            f"loss {self._train['loss']:.3f}  acc {self._train['accuracy']:.3f}{self._validation}  "
+            f"{1000 * self._step_seconds:,.1f} ms/step  {str(left).removeprefix('0:')} left"
+        )
+
+
+@contextmanager
+def show_progress(feed: Feed, first_step: int) -> Iterator[Callback]:
+    status, console, total = _Status(feed, first_step), terminal.console(), feed.total_steps
+    if console.is_terminal:
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(None),
+            TextColumn("{task.fields[figures]}"),
+        )
+        with Progress(*columns, console=console, refresh_per_second=4) as bar:
+            task = bar.add_task(status.place(), total=total, completed=first_step, figures="")
+
+            def redraw(event: Event) -> None:
+                if not isinstance(event, Logged):
+                    status.note(event)
+                    bar.update(
+                        task,
+                        completed=status.step,
+                        description=status.place(),
+                        figures=status.figures(),
+                    )
+
+            yield redraw
+        return
+
+    shown_step, shown_at = first_step, time.monotonic()
+
+    def print_line() -> None:
+        nonlocal shown_step, shown_at
+        if status.step > shown_step:
+            terminal.say(f"{status.place()}  step {status.step:,}/{total:,}  {status.figures()}")
+            shown_step, shown_at = status.step, time.monotonic()
+
+    def print_when_due(event: Event) -> None:
+        # A line waits for the next chunk, so that it includes a validation of its own step.
+        crossed = status.step * _LINES // total > shown_step * _LINES // total
+        if isinstance(event, Advanced) and (
+            crossed or time.monotonic() - shown_at > _QUIET_SECONDS
+        ):
+            print_line()
+        if not isinstance(event, Logged):
+            status.note(event)
+
+    yield print_when_due
+    print_line()

@@ -1,0 +1,28 @@
+"""The callback that turns the loop's events into metrics."""
+
+from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.training.events import Advanced, Event, Logged, Validated
+
+
+class Recorder:
+    def __init__(self, run: Run, batch_size: int) -> None:
+        self._run, self._batch_size = run, batch_size
+        self._steps, self._seconds = 0, 0.0
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Advanced(steps=steps, seconds=seconds):
+                self._steps += steps
+                self._seconds += seconds
+            case Logged(step, metrics):
+                self._run.metrics({f"train/{name}": x for name, x in metrics.items()}, step)
+            case Validated(step, metrics):
+                self._run.metrics({f"val/{name}": x for name, x in metrics.items()}, step)
+
+    def summary(self) -> dict[str, float]:
+        if not self._steps:
+            return {}
+        return {
+            "perf/images_per_second": self._steps * self._batch_size / self._seconds,
+            "perf/step_milliseconds": 1000 * self._seconds / self._steps,
+        }

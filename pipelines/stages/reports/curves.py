@@ -1,0 +1,27 @@
+from collections import defaultdict
+
+from ropeway.pipelines.stages.reports.formats import figure
+from ropeway.pipelines.tracking.run import Run
+
+_MARKED_POINTS = 50
+
+
+def draw_curves(run: Run, kept_step: int | None) -> None:
+    """Learning curves, from the run's own journal."""
+    history: dict[str, dict[int, float]] = defaultdict(dict)
+    for record, _ in run.journal.read():
+        if record["kind"] == "metrics":
+            for name, value in record["values"].items():
+                history[name][record["step"]] = value
+    with figure(run, "reports/curves.png", 9, 3.4) as drawing:
+        for axes, metric in zip(drawing.subplots(1, 2), ("loss", "accuracy"), strict=True):
+            for split in "train", "val":
+                if points := history[f"{split}/{metric}"]:
+                    marker = "." if len(points) <= _MARKED_POINTS else None
+                    axes.plot(list(points), list(points.values()), marker=marker, label=split)
+            if kept_step is not None:
+                axes.axvline(kept_step, color="grey", linestyle=":", label="kept weights")
+            axes.set(xlabel="step", title=metric)
+            axes.locator_params("x", integer=True)
+            axes.grid(alpha=0.3)
+            axes.legend(frameon=False, loc="upper right" if metric == "loss" else "lower right")

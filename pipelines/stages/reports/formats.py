@@ -1,0 +1,54 @@
+"""Writing tables and figures, so that users' text stays text."""
+
+import csv
+import io
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ropeway.pipelines.terminal import cell
+from ropeway.pipelines.tracking.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Rows = Iterable[Sequence[object]]
+
+
+def as_csv(columns: Sequence[str], rows: Rows) -> str:
+    def inert(value: object) -> object:
+        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in (columns, *rows))
+    return text.getvalue()
+
+
+def as_markdown(columns: Sequence[str], rows: Rows) -> str:
+    escapes = str.maketrans({"\n": " "} | {mark: f"\\{mark}" for mark in "\\|<>[]*`"})
+    lines = [columns, ["---"] * len(columns), *rows]
+    return "".join(
+        f"| {' | '.join(cell(x).translate(escapes) for x in line)} |\n" for line in lines
+    )
+
+
+@contextmanager
+def figure(run: Run, name: str, width: float, height: float) -> Iterator["Figure"]:
+    """A figure of a size in inches, logged when the block ends."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    style = {
+        "text.parse_math": False,
+        "font.size": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
+    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        drawing = Figure(figsize=(width, height), dpi=110, layout="constrained")
+        yield drawing
+        with run.artifact(name) as file:
+            drawing.savefig(file)

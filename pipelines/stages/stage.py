@@ -1,0 +1,18 @@
+"""What the runner expects of a stage."""
+
+from typing import Protocol
+
+from ropeway.pipelines.tracking.run import Run
+
+
+class Stage(Protocol):
+    """Built from `_target_`, before any run exists, so its constructor makes every check.
+
+    The constructor is given the config sections that it names as parameters (`seed`, `dataset`,
+    `train`, ...), the pipeline's own settings, and `target` and `store` if it names them.
+    """
+
+    plan: dict[str, str]  # what will happen, a line for each heading
+
+    def run(self, run: Run) -> dict[str, float]:
+        """Do the work, and return the results to show."""

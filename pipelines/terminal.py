@@ -1,0 +1,76 @@
+"""What the user sees. Markup is off, so that a name with brackets stays a name."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.panel import Panel
+from rich.table import Table
+from rich.text import Text
+
+_PIPED_WIDTH = 400  # lines in a log file are not wrapped
+
+
+def console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _PIPED_WIDTH
+    return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "") -> None:
+    console().print(text, soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    console(stderr=True).print(Text.assemble(("Warning: ", "bold yellow"), text), soft_wrap=True)
+
+
+def alert(title: str, text: str) -> None:
+    """A notice that cannot be overlooked."""
+    if console().is_terminal:
+        console().print(Panel(text, title=title, style="bold yellow", box=box.HEAVY, expand=False))
+    else:
+        say(f"*** {title}: {' '.join(text.splitlines())} ***")
+
+
+def show_facts(facts: Mapping[str, str]) -> None:
+    for label, value in facts.items():
+        line = Text.assemble((f"{label:<10} ", "bold cyan"), value)
+        console().print(line, soft_wrap=True)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(box=None, header_style="bold cyan", pad_edge=False)
+    for column in columns:
+        grid.add_column(column, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(cell, row))
+    return grid
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    console().print(table(columns, rows))
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        if (value.is_integer() and value > 1) or abs(value) >= 1000:
+            return f"{value:,.0f}"
+        if abs(value) >= 10:
+            return f"{value:.1f}"
+        return f"{value:.4f}" if value == 0 or abs(value) >= 1e-3 else f"{value:.2e}"
+    return "" if value is None else str(value)
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape))
+
+
+def command() -> str:
+    """How this user starts Ropeway, for commands that are printed to be pasted."""
+    script = Path(sys.argv[0])
+    if script.name == "run.py":
+        return f"python {script}"
+    return "python -m ropeway" if script.name == "__main__.py" else "ropeway"

@@ -1,0 +1,73 @@
+"""A quiet MLflow client, on a store that many processes may be creating at once."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from ropeway.conf.uris import SQLITE, sqlite_file
+from ropeway.errors import UserError
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+# MLflow's own retries take minutes. The journal keeps the records, so we can give up early.
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0"}
+
+
+def import_mlflow() -> "type[MlflowClient]":
+    for name, value in (QUIET | _IMPATIENT).items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient
+
+    return MlflowClient
+
+
+def check_store(uri: str) -> None:
+    """Refuse a SQLite path that can never work. A server that is away may come back."""
+    if (file := sqlite_file(uri)) is None:
+        return
+    nearest = next(path for path in (file, *file.parents) if path.exists())
+    if not os.access(nearest, os.W_OK) or (nearest != file and not nearest.is_dir()):
+        raise UserError(f"tracking.uri={uri} cannot be written. Choose another place.")
+    if file.exists():
+        with file.open("rb") as stored:
+            if stored.read(15) not in (b"", b"SQLite format 3"):
+                raise UserError(
+                    f"tracking.uri={uri} is not a SQLite database. Choose another file."
+                )
+
+
+def connect(uri: str) -> "MlflowClient":
+    if (file := sqlite_file(uri)) and not file.exists():
+        _create(file)
+    return import_mlflow()(uri, registry_uri=uri)
+
+
+def _create(file: Path) -> None:
+    """MLflow's migrations survive neither a rival process nor a kill, so they run on a draft."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(file.with_name(f".{file.name}.lock")):
+        if file.exists():
+            return
+        import_mlflow()
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+        draft = file.with_name(f".{file.name}.draft")
+        for leftover in draft, draft.with_name(f"{draft.name}-journal"):
+            leftover.unlink(missing_ok=True)
+        SqlAlchemyStore(f"{SQLITE}{draft}", str(artifact_root(file))).engine.dispose()
+        draft.replace(file)
+
+
+def artifact_root(file: Path) -> Path:
+    """Beside the database. MLflow's default is in whatever folder the process runs in."""
+    return file.parent / "mlruns"

@@ -1,0 +1,27 @@
+"""Run names that tell runs apart by what was overridden."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+_MAX_LENGTH = 100
+_NOT_THE_EXPERIMENT = ("tracking", "hydra", "launcher", "sweep")
+
+
+def run_name(
+    lead: Iterable[str], overrides: Iterable[str], choices: Mapping[str, str], id_: str
+) -> str:
+    """Such as `lenet5-digits-lr_0.003-9f3a`. The id's end keeps a repeat's name unique."""
+    words = list(lead)
+    for line in overrides:
+        key, _, value = line.lstrip("+~").partition("=")
+        if key.split(".")[0] in _NOT_THE_EXPERIMENT:
+            continue
+        value = value.strip("'\"").rstrip("/").rpartition("/")[2]
+        if key == "from_run":
+            value = value[:8]
+        is_self_evident = key in choices and key != "parallel"
+        word = value if is_self_evident else f"{key.rpartition('.')[2]}_{value}"
+        if word not in words:
+            words.append(word)
+    safe = (re.sub(r"[^A-Za-z0-9._-]+", "_", word).strip("_") for word in words)
+    return "-".join(filter(None, ["-".join(safe)[:_MAX_LENGTH].strip("-."), id_[-4:]]))

@@ -1,0 +1,33 @@
+"""What the loop tells its consumers. A callback is called with each of these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Advanced:
+    """A chunk of steps is done. Chunks follow the clock, so their lengths differ between runs."""
+
+    step: int  # steps taken so far
+    steps: int  # in this chunk
+    seconds: float
+    metrics: dict[str, float]  # means over this chunk
+
+
+@dataclass(frozen=True)
+class Logged:
+    """Means over the last `train.log_every` steps: the same in every run of an experiment."""
+
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Validated:
+    step: int
+    metrics: dict[str, float]
+    is_best: bool
+
+
+Event = Advanced | Logged | Validated
+Callback = Callable[[Event], bool | None]  # True stops the training after this chunk

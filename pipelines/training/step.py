@@ -1,0 +1,85 @@
+"""The training step: a pure function, written for one replica."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ropeway.conf.schema import OptimizerConfig
+from ropeway.devices.replicas import Replicas
+from ropeway.devices.runtime import host_device
+from ropeway.devices.target import Tree
+from ropeway.pipelines.training.network import Forward, Network
+from ropeway.pipelines.training.optimizers import make_optimizer
+from ropeway.pipelines.training.state import Arrays, Clock, LossScale, TrainState, Weights
+
+Objective = Callable[[jax.Array, jax.Array], jax.Array]  # logits, targets -> losses [batch]
+
+
+def targets_of(labels: jax.Array, classes: int) -> jax.Array:
+    """Class indices [batch] or one-hot rows -> probabilities [batch, classes]"""
+    return labels if labels.ndim == 2 else jax.nn.one_hot(labels, classes)
+
+
+@dataclass(frozen=True)
+class TrainStep:
+    network: Network
+    objective: Objective
+    optimizer: OptimizerConfig
+    schedule: optax.Schedule
+    replicas: Replicas
+
+    def __call__(self, state: TrainState, clock: Clock, batch: Tree) -> tuple[TrainState, Arrays]:
+        gradients, (forward, outputs) = self.gradients(state, clock, batch)
+        with jax.named_scope("optimizer"):
+            lr = clock.lr * self.schedule(clock.step)
+            rule = make_optimizer(self.optimizer, lr, clock.weight_decay)
+            updates, moments = rule.update(gradients, state.optimizer, state.weights.params)
+            params = optax.apply_updates(state.weights.params, updates)
+            loss_scale = state.loss_scale
+            if loss_scale is not None:
+                finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
+                kept = state.weights.params, state.optimizer
+                params, moments = optax.tree.where(finite, (params, moments), kept)
+                loss_scale = loss_scale.adjusted(finite)
+        state = TrainState(Weights(params, forward.statistics), moments, loss_scale)
+        return state, outputs | {"lr": lr}
+
+    def gradients(
+        self, state: TrainState, clock: Clock, batch: Tree
+    ) -> tuple[Arrays, tuple[Forward, Arrays]]:
+        """The gradient of the global batch's mean loss, and this replica's own results."""
+        scale = 1.0 if state.loss_scale is None else state.loss_scale.value
+
+        def scaled_loss(params: Arrays) -> tuple[jax.Array, tuple[Forward, Arrays]]:
+            weights = state.weights._replace(params=params)
+            forward = self.network.apply(
+                weights, batch["inputs"], key=clock.key(), replicas=self.replicas
+            )
+            with jax.named_scope("loss"):
+                targets = targets_of(batch["labels"], forward.logits.shape[1])
+                smoothed = optax.smooth_labels(targets, clock.label_smoothing)
+                loss = self.objective(forward.logits, smoothed).mean()
+                accuracy = (forward.logits.argmax(1) == targets.argmax(1)).mean()
+            return loss * scale, (forward, {"loss": loss, "accuracy": accuracy})
+
+        gradients, results = jax.grad(scaled_loss, has_aux=True)(state.weights.params)
+        return jax.tree.map(lambda g: g / scale, self.replicas.mean(gradients)), results
+
+    def initial_state(self, weights: Weights) -> TrainState:
+        with jax.default_device(host_device()):
+            moments = jax.device_get(jax.jit(self._initial_moments)(weights.params))
+        return TrainState(weights, moments, self._initial_loss_scale())
+
+    def state_shapes(self) -> TrainState:
+        moments = jax.eval_shape(self._initial_moments, self.network.shapes.params)
+        return TrainState(self.network.shapes, moments, self._initial_loss_scale())
+
+    def _initial_moments(self, params: Arrays) -> Tree:
+        return make_optimizer(self.optimizer, np.float32(0), np.float32(0)).init(params)
+
+    def _initial_loss_scale(self) -> LossScale | None:
+        return LossScale() if self.network.precision == "fp16" else None

@@ -1,0 +1,86 @@
+"""Trained weights as one safetensors file, whose header says how to use them."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import BaseModel
+
+from ropeway.conf.schema import Component, Precision
+from ropeway.errors import UserError
+from ropeway.pipelines.data.preprocessing import Preprocessing
+from ropeway.pipelines.terminal import shape_text
+from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.state import Weights
+
+FILE_NAME = "weights.safetensors"
+FORMAT = 1
+
+
+class Header(BaseModel):
+    format: int = FORMAT
+    model: Component
+    preprocessing: Preprocessing
+    class_names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trained:
+    network: Network
+    weights: Weights
+
+
+def sha256(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name, values in sorted((weights.params | weights.statistics).items()):
+        digest.update(f"{name} {values.shape} {values.dtype}".encode())
+        digest.update(values.tobytes())
+    return digest.hexdigest()
+
+
+def save(file: Path, network: Network, weights: Weights) -> None:
+    header = Header(
+        model=network.model, preprocessing=network.preprocessing, class_names=network.class_names
+    )
+    arrays = {
+        name: np.asarray(x, order="C") for name, x in (weights.params | weights.statistics).items()
+    }
+    file.write_bytes(safetensors.numpy.save(arrays, {"ropeway": header.model_dump_json()}))
+
+
+def load(file: Path, precision: Precision) -> Trained:
+    try:
+        with safetensors.safe_open(file, "numpy") as stored:
+            fields = json.loads(stored.metadata()["ropeway"])
+        arrays = safetensors.numpy.load_file(file)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"The run's {FILE_NAME} is damaged: {error}.") from error
+    if fields["format"] > FORMAT:
+        raise UserError(f"The run's {FILE_NAME} has format {fields['format']}. Upgrade Ropeway.")
+    header = Header(**fields)
+    network = Network(header.model, header.preprocessing, header.class_names, precision)
+    wanted = network.shapes.params | network.shapes.statistics
+
+    def size(among: dict[str, np.ndarray], name: str) -> str:
+        return shape_text(among[name].shape) if name in among else "absent"
+
+    if misfits := [
+        f"{name} is {size(arrays, name)} in the file and {size(wanted, name)} in the model"
+        for name in sorted(wanted.keys() | arrays.keys())
+        if size(arrays, name) != size(wanted, name)
+    ]:
+        raise UserError(
+            f"The weights no longer fit {header.model.target}: {'; '.join(misfits)}. "
+            "Use the code that the run recorded."
+        )
+    return Trained(
+        network, Weights(*({name: arrays[name] for name in part} for part in network.shapes))
+    )
+
+
+def is_finite(weights: Weights) -> bool:
+    return all(np.isfinite(x).all() for x in (weights.params | weights.statistics).values())

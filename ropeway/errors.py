@@ -1,0 +1,41 @@
+"""The ways in which a command ends early. Each prints as one message, with no traceback."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class RopewayError(Exception):
+    exit_code: int
+
+
+class UserError(RopewayError):
+    """A mistake in a setting or a file. The message names it, the cause and the fix."""
+
+    exit_code = 2
+
+
+class RunFailed(RopewayError):
+    """The work started and could not finish."""
+
+    exit_code = 1
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the process to stop."""
+
+    def __init__(self, signal_number: int, detail: str = "") -> None:
+        super().__init__(signal_number, detail)
+        self.signal_number, self.detail = signal_number, detail
+        self.exit_code = 128 + signal_number
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.signal_number).name}. {self.detail}".strip()
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or all of them if none is near."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(word.lower(), names, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names)}."

@@ -1,0 +1,25 @@
+import re
+
+import pytest
+
+from ropeway.errors import UserError
+from tests.driving import TINY, stage
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model=mlp model.dropout=2", "model.dropout=2 should be less than 1"),
+        ("model.hidden=5", "model.hidden=5 should be a list"),
+        ("+model.hiden=[1,2]", "Did you mean model.hidden?"),
+        ("~model.hidden", "needs model.hidden"),
+        ("optimizer.momentum=fast", "optimizer.momentum=fast should be a valid number"),
+        ("schedule=cosine schedule.final=2", "schedule.final=2 should be less than or equal to 1"),
+        ("model._target_=nowhere.Net", "model._target_=nowhere.Net cannot be imported"),
+        ("dataset.labels=words", "dataset.labels=words should be 'index' or 'one_hot'"),
+        ("+callbacks.x._target_=tests.own.StopAt", "needs callbacks.x.step"),
+    ],
+)
+def test_a_targets_settings_are_checked_by_its_signature(overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)), stage(f"{TINY} {overrides}"):
+        pass

@@ -1,0 +1,159 @@
+"""Ways for tests to drive Ropeway: in this process, and through the command line."""
+
+import functools
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+from safetensors.numpy import load_file
+
+from ropeway.conf.composer import Composer
+from ropeway.devices.choose import choose
+from ropeway.pipelines import runner
+from ropeway.pipelines.tracking.journal import Journal
+
+ROOT = Path(__file__).parent.parent
+# No test split and no validation: for tests of training alone.
+TINY = "dataset=synthetic dataset.shape=[8,8,1] dataset.train_size=128 dataset.test_size=0 "
+TINY += "dataset.val_fraction=0"
+
+composer = functools.cache(Composer)
+
+
+def job(overrides=""):
+    return composer().job(shlex.split(overrides))
+
+
+@contextmanager
+def stage(overrides=""):
+    """The pipeline's stage, checked and ready, with no run."""
+    composed = job(overrides)
+    choice = choose(composed.devices, composed.config.parallel)
+    with closing(choice.target):
+        yield runner.build_stage(composed, choice.target)
+
+
+@dataclass
+class Recorded:
+    """What a run wrote to its journal."""
+
+    journal: Journal
+
+    def _values(self, kind):
+        return [record for record, _ in self.journal.read() if record["kind"] == kind]
+
+    @property
+    def tags(self):
+        return {k: v for record in self._values("tags") for k, v in record["values"].items()}
+
+    @property
+    def history(self):
+        points = defaultdict(dict)
+        for record in self._values("metrics"):
+            for name, value in record["values"].items():
+                points[name][record["step"]] = value
+        return dict(points)
+
+    @property
+    def metrics(self):
+        return {name: points[max(points)] for name, points in self.history.items()}
+
+    @property
+    def weights(self):
+        return load_file(self.journal.artifacts / "weights.safetensors")
+
+
+def train(overrides=""):
+    """A run in this process. Its journal is not delivered to MLflow."""
+    composed = job(overrides)
+    journal = Journal.new(composed.config.tracking.dir)
+    runner.run_job(composed, journal, "test")
+    return Recorded(journal)
+
+
+def start(arguments="", env=None, **options):
+    return subprocess.Popen(
+        [sys.executable, str(ROOT / "run.py"), *shlex.split(arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
+    )
+
+
+def ropeway(arguments="", code=0, **options):
+    """Runs `python run.py ARGUMENTS`, and checks its exit code."""
+    with start(arguments, **options) as process:
+        try:
+            out, err = process.communicate(timeout=600)
+        finally:
+            process.kill()
+    assert process.returncode == code, out + err
+    assert "Traceback" not in err, err
+    return subprocess.CompletedProcess(process.args, code, out, err)
+
+
+def runs(client, experiment="ropeway"):
+    """Oldest first."""
+    found = client.get_experiment_by_name(experiment)
+    return client.search_runs([found.experiment_id])[::-1] if found else []
+
+
+def needs(present, what):
+    """Skips for a user who lacks something, and fails in CI, which installs everything."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def serving(arguments=""):
+    """`python run.py ui` on a port of its own. Yields its URL and its processes."""
+    words = shlex.split(arguments)
+    port = int(words[words.index("--port") + 1]) if "--port" in words else free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def answers():
+        assert server.poll() is None, "the server ended"
+        try:
+            return requests.get(f"{url}/health", timeout=5).ok
+        except requests.RequestException:
+            return False
+
+    with start(f"ui --port {port} {arguments}", stdout=None, stderr=None) as server:
+        family = [psutil.Process(server.pid)]
+        try:
+            wait_for(answers)
+            family += family[0].children(recursive=True)
+            yield url, family
+        finally:
+            for process in family:
+                if not is_gone(process):
+                    process.kill()

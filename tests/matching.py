@@ -1,0 +1,54 @@
+"""What it means for two ways of training to match.
+
+Rounding grows with every step, and by chance far more on some seeds. So the first step's
+gradients must agree on every seed, and the weights after all steps in the median over seeds.
+"""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from tests.driving import stage
+
+SEEDS = range(5)
+DATA = "dataset.val_fraction=0 dataset.test_fraction=0"
+
+
+@functools.cache
+def trajectories(overrides, steps):
+    """For each seed: the first gradients, and the weights after `steps`."""
+    with stage(f"{DATA} train.steps={steps} {overrides}") as built:
+        built.program.compile()
+        results = []
+        for seed in SEEDS:
+            feed = replace(built.feed, seed=seed)
+            built.program.write(built.step.initial_state(built.network.initial_weights(seed)))
+            built.program.run(*feed.chunk(range(1)))
+            gradients = _first_gradients(built.program.read().optimizer)
+            built.program.run(*feed.chunk(range(1, steps)))
+            weights = built.program.read().weights
+            results.append((gradients, weights.params | weights.statistics))
+    return results
+
+
+def _first_gradients(optimizer_state):
+    """After one step, momentum holds the gradient, and Adam's first moment a tenth of it."""
+    state = optimizer_state[-1][0]
+    return state.trace if hasattr(state, "trace") else {k: 10 * x for k, x in state.mu.items()}
+
+
+def largest_difference(these, those):
+    assert these.keys() == those.keys()
+    return max(np.abs(these[name] - those[name]).max() for name in these)
+
+
+def assert_matches(experiment, placement, steps, tolerance):
+    ours = trajectories(f"{experiment} {placement}", steps)
+    reference = trajectories(f"{experiment} device=cpu", steps)
+    gradients, weights = np.transpose(
+        [list(map(largest_difference, *pair)) for pair in zip(ours, reference, strict=True)]
+    )
+    print(f"gradients {gradients.max():.1e}, weights {np.median(weights):.1e}")
+    assert gradients.max() < tolerance
+    assert np.median(weights) < tolerance

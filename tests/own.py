@@ -1,0 +1,60 @@
+"""What a user would write in a module of their own."""
+
+import os
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ropeway.pipelines.training.events import Logged
+
+
+class Plain(nnx.Module):
+    """Stock layers that no built-in model has, with batch norm and dropout."""
+
+    def __init__(self, input_shape, num_classes, rngs):
+        self.conv = nnx.Conv(input_shape[-1], 4, (3, 3), use_bias=False, rngs=rngs)
+        self.batch_norm = nnx.BatchNorm(4, rngs=rngs)
+        self.depthwise = nnx.Conv(4, 4, (3, 3), feature_group_count=4, kernel_dilation=2, rngs=rngs)
+        self.strided = nnx.Conv(8, 6, (3, 3), strides=2, rngs=rngs)
+        self.layer_norm = nnx.LayerNorm(6, rngs=rngs)
+        self.dropout = nnx.Dropout(0.25, rngs=rngs)
+        self.head = nnx.Linear(6, num_classes, rngs=rngs)
+
+    def __call__(self, x):
+        x = nnx.gelu(self.batch_norm(self.conv(x)))
+        x = jnp.concatenate([nnx.max_pool(x, (2, 2), (2, 2)), nnx.avg_pool(x, (2, 2), (2, 2))], -1)
+        x = jnp.concatenate([x[..., :4], nnx.silu(self.depthwise(x[..., 4:]))], -1)
+        x = self.dropout(nnx.tanh(self.layer_norm(self.strided(x))))
+        return self.head(x.mean(axis=(1, 2)))
+
+
+PLAIN = "model=mlp model._target_=tests.own.Plain ~model.hidden ~model.dropout"
+
+
+def doubt(labels, probabilities):
+    return 1 - probabilities[np.arange(len(labels)), labels].mean()
+
+
+class StopAt:
+    def __init__(self, step: int):
+        self.step = step
+
+    def __call__(self, event):
+        return event.step >= self.step
+
+
+class SignalAt:
+    """Sends its own process a signal, if `number` is not 0."""
+
+    def __init__(self, step: int, number: int):
+        self.step, self.number = step, number
+
+    def __call__(self, event):
+        if isinstance(event, Logged) and event.step == self.step:
+            os.kill(os.getpid(), self.number)
+
+
+def signal_at(step, number):
+    keys = {"_target_": "tests.own.SignalAt", "step": step, "number": number}
+    return " ".join(f"+callbacks.signal.{key}={value}" for key, value in keys.items())

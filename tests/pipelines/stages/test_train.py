@@ -1,0 +1,81 @@
+import csv
+import re
+
+import pytest
+
+from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines.stages.reports.formats import as_csv, as_markdown
+from tests.driving import TINY, train
+
+MLP = f"{TINY} model=mlp"
+
+
+def test_the_seed_alone_decides_the_weights():
+    hashes = [
+        train(f"{MLP} train.steps=9 seed={seed}").tags["weights.sha256"] for seed in (0, 0, 1)
+    ]
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_logging_goes_by_step_number():
+    each = train(f"{MLP} train.steps=11 train.log_every=1").history["train/loss"]
+    means = train(f"{MLP} train.steps=11 train.log_every=5").history["train/loss"]
+    assert list(each) == list(range(1, 12))
+    assert means == pytest.approx(
+        {
+            5: sum(each[n] for n in range(1, 6)) / 5,
+            10: sum(each[n] for n in range(6, 11)) / 5,
+            11: each[11],
+        }
+    )
+
+
+def test_the_best_weights_are_the_ones_tested_and_kept():
+    # Doubt only falls as training goes on, so the first validation is the best by `max`.
+    base = "model=mlp +metrics.doubt._target_=tests.own.doubt"
+    run = train(f"{base} +metrics.doubt.best=max train.monitor=doubt train.patience=2")
+    one_epoch = train(f"{base} train.epochs=1")
+    assert list(run.history["val/doubt"]) == [40, 80, 120]
+    assert (run.tags["weights.step"], run.tags["stopped_early_at"]) == ("40", "120")
+    assert run.tags["weights.sha256"] == one_epoch.tags["weights.sha256"]
+    assert run.metrics["test/loss"] == one_epoch.metrics["test/loss"]
+
+    with (run.journal.artifacts / "reports/classes.csv").open() as file:
+        classes = list(csv.DictReader(file))
+    hits = sum(float(row["recall"]) * int(row["examples"]) for row in classes)
+    assert hits / 359 == pytest.approx(run.metrics["test/accuracy"], abs=1e-5)
+
+
+def test_a_callback_can_stop_training():
+    stop = "+callbacks.stop._target_=tests.own.StopAt +callbacks.stop.step=1"
+    assert list(train(f"{MLP} {stop}").history["train/loss"]) == [1]
+
+
+def test_divergence_names_the_first_bad_step():
+    with pytest.raises(RunFailed, match="The loss became NaN at step 2"):
+        train(f"{MLP} optimizer.lr=1e30")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "parallel.devices=4 train.batch_size=30",
+            "train.batch_size=30 does not divide among parallel.devices=4. Use 28 or 32.",
+        ),
+        ("train.batch_size=129", "exceeds the 128 training examples"),
+        ("train.patience=2", "train.patience needs validation data"),
+        ("dataset.mean=[1,2]", "dataset.mean has 2 values for 1 channels"),
+        ("dataset.shape=[9999,9999,3]", "would take over 4 GiB"),
+        ("from_run=latest", "pipeline=train does not use from_run"),
+    ],
+)
+def test_a_mistake_leaves_no_run(overrides, message, tmp_path):
+    with pytest.raises(UserError, match=re.escape(message)):
+        train(f"{MLP} {overrides}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_text_stays_text_in_tables():
+    assert as_csv(["a"], [["=1+1"], [-1]]) == "a\n'=1+1\n-1\n"
+    assert as_markdown(["a"], [["<b>|"]]).endswith("| \\<b\\>\\| |\n")

@@ -1,0 +1,106 @@
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from ropeway.pipelines.training.optimizers import make_optimizer
+from ropeway.pipelines.training.schedules import make_schedule
+from ropeway.pipelines.training.state import LossScale
+from tests.driving import TINY, job, stage, train
+
+PARAMS = {"kernel": np.float32([[1, -2]]), "bias": np.float32([3])}
+GRADIENTS = {"kernel": np.float32([[3, 0]]), "bias": np.float32([4])}
+
+
+def updates(overrides, steps=1):
+    config = job(overrides).config.optimizer
+    rule = make_optimizer(config, config.lr, config.weight_decay)
+    state = rule.init(PARAMS)
+    for _ in range(steps):
+        update, state = rule.update(GRADIENTS, state, PARAMS)
+    return [*update["kernel"][0].tolist(), *update["bias"].tolist()]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "steps", "expected"),
+    [
+        ("optimizer=sgd", 2, [-0.3, 0, -0.4]),
+        ("optimizer=momentum", 2, [-0.057, 0, -0.076]),
+        ("optimizer=sgd optimizer.weight_decay=0.5", 1, [-0.35, 0.1, -0.4]),
+        ("optimizer=sgd optimizer.clip_norm=1", 1, [-0.06, 0, -0.08]),
+        ("optimizer=adam", 1, [-0.001, 0, -0.001]),
+        ("optimizer=adamw optimizer.weight_decay=0.5", 1, [-0.0015, 0.001, -0.001]),
+    ],
+)
+def test_updates_are_the_textbook_ones(overrides, steps, expected):
+    assert updates(overrides, steps) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("schedule=constant", [1] * 8),
+        ("schedule.warmup_steps=3", [0.25, 0.5, 0.75, 1, 1, 1, 1, 1]),
+        ("schedule=step", [1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01]),
+        ("schedule=cosine", [(1 + math.cos(math.pi * n / 8)) / 2 for n in range(8)]),
+        (
+            "schedule=cosine schedule.warmup_steps=4",
+            [0.2, 0.4, 0.6, 0.8, 1, 0.853553, 0.5, 0.146447],
+        ),
+    ],
+)
+def test_schedules(overrides, expected):
+    schedule = make_schedule(job(overrides).config.schedule, 8)
+    assert [float(schedule(n)) for n in range(8)] == pytest.approx(expected, abs=1e-6)
+
+
+def first_step(overrides):
+    with stage(f"{TINY} model=mlp {overrides}") as built:
+        state = built.step.initial_state(built.network.initial_weights(0))
+        return built.step, state, *jax.tree.map(lambda x: x[0], built.feed.chunk(range(1)))
+
+
+def test_label_smoothing_moves_weight_to_every_class():
+    step, state, clock, batch = first_step("train.label_smoothing=0.2")
+    _, (forward, outputs) = jax.jit(step.gradients)(state, clock, batch)
+    logits = np.float64(forward.logits)
+    surprise = np.log(np.exp(logits).sum(1, keepdims=True)) - logits
+    expected = 0.8 * surprise[np.arange(32), batch["labels"]].mean() + 0.2 * surprise.mean()
+    assert outputs["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_one_hot_labels_train_as_indices_do():
+    results = [first_step(f"dataset.labels={kind}") for kind in ("index", "one_hot")]
+    losses = [jax.jit(step)(*arguments)[1]["loss"] for step, *arguments in results]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+
+
+def test_dropout_changes_with_the_step_and_the_seed():
+    step, state, clock, batch = first_step("")
+    clocks = clock, clock, clock._replace(step=np.int32(1)), clock._replace(seed=np.uint32(1))
+    losses = [float(jax.jit(step)(state, each, batch)[1]["loss"]) for each in clocks]
+    assert losses[0] == losses[1]
+    assert len(set(losses)) == 3
+
+
+def test_an_fp16_overflow_skips_the_update_and_halves_the_scale():
+    step, state, clock, batch = first_step("train.precision=fp16")
+    after, _ = jax.jit(step)(state._replace(loss_scale=LossScale(np.float32(2**24))), clock, batch)
+    assert after.loss_scale.value == 2**23
+    jax.tree.map(np.testing.assert_array_equal, after[:2], state[:2])
+
+
+def test_the_loss_scale_doubles_after_2000_good_steps():
+    assert LossScale(8.0, 1998).adjusted(True) == (8, 1999)
+    assert LossScale(8.0, 1999).adjusted(True) == (16, 0)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
+def test_half_precision_computes_in_half_and_keeps_float32_weights(precision, dtype):
+    step, state, _, batch = first_step(f"model=resnet_block train.precision={precision}")
+    forward = jax.eval_shape(step.network.apply, state.weights, batch["inputs"])
+    assert {x.dtype.name for x in forward.activations.values()} == {dtype}
+    run = train(f"{TINY} model=mlp train.steps=60 train.precision={precision}")
+    assert run.metrics["train/accuracy"] > 0.95
+    assert {x.dtype.name for x in run.weights.values()} == {"float32"}
