@@ -20,7 +20,7 @@ def start_jax(*, accelerators: bool, cpu_devices: int, threads: int | None) -> N
         return
     if not accelerators:
         jax.config.update("jax_platforms", "cpu")  # or JAX would reserve the memory of every GPU
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)

@@ -15,8 +15,7 @@ from ropeway.devices.runtime import cpu_name, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree
 from ropeway.errors import UserError
 
-_STEPS_IN_A_LOOP = 256
-_QUEUED_CALLS = 50  # virtual CPU devices deadlock in all-reduce at about 100 calls without a wait
+_STEPS_PER_CHUNK = 256
 
 
 def auto(replicas: int | None, threads: int | None) -> "XlaTarget":
@@ -95,12 +94,12 @@ class XlaProgram:
         self._step = jax.jit(_on_every_replica(step, mesh))
         traced = self._step.trace(signature.state, signature.shared, signature.rows)
         self._jaxpr, self._outputs = traced.jaxpr, traced.out_info[1]
+        on_cpu = mesh.devices[0].platform == "cpu"
         # XLA's CPU convolution is several times slower inside a loop.
-        slow_in_loop = mesh.devices[0].platform == "cpu" and _convolves(self._jaxpr.jaxpr)
-        self._looped = not (op_by_op or slow_in_loop)
-        self.capacity = signature.steps_per_chunk(
-            _STEPS_IN_A_LOOP if self._looped else _QUEUED_CALLS
-        )
+        self._looped = not (op_by_op or (on_cpu and _convolves(self._jaxpr.jaxpr)))
+        # Virtual CPU devices share threads, and deadlock in all-reduce once a few dozen calls queue.
+        self._waits_for_each_call = on_cpu and mesh.size > 1
+        self.capacity = signature.steps_per_chunk(_STEPS_PER_CHUNK)
         self._listings: dict[str, Any] = {"jaxpr.txt": self._jaxpr}
 
     def _advance(self, index: Any, carry: Tree, chunk: Tree) -> Tree:
@@ -154,6 +153,8 @@ class XlaProgram:
         )
         for argument in [steps] if self._looped else range(steps):
             carry = self._call(np.int32(argument), carry, chunk)
+            if self._waits_for_each_call:
+                jax.block_until_ready(carry)
         self._state, outputs = carry
         return jax.tree.map(lambda x: np.asarray(x)[:steps], outputs)
 

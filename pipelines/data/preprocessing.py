@@ -26,7 +26,7 @@ class Preprocessing:
         """[batch, *stored_shape] of any type -> [batch, *input_shape] float32"""
         x = stored.astype(jnp.float32) / self.max_value
         x = jax.image.resize(x, (len(x), *self.input_shape), "bilinear")
-        return (x - np.float32(self.mean)) / np.float32(self.std)
+        return (x - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
 
 def fit_preprocessing(config: DatasetConfig, dataset: Dataset) -> Preprocessing:
@@ -69,4 +69,4 @@ def _moments(
     std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)) / max_value
     std[std == 0] = 1
     # Rounded, so that the order of summation on another machine cannot change them.
-    return tuple(np.float32(mean).tolist()), tuple(np.float32(std).tolist())
+    return tuple(mean.astype(np.float32).tolist()), tuple(std.astype(np.float32).tolist())

@@ -101,7 +101,7 @@ class Train:
         with run.artifact(weights_file.FILE_NAME) as file:
             weights_file.save(file, self.network, weights)
         run.tags({"weights.sha256": weights_file.sha256(weights)})
-        reports.draw_curves(run, position.best and position.best.step)
+        reports.draw_curves(run, position.best.step if position.best else None)
         return results
 
     def _train(self, run: Run, position: loop.Position) -> Recorder:

@@ -132,7 +132,7 @@ class Network:
 
         # The model's random streams start anew from each step's key, so they are never stored.
         leaves, structure = jax.tree.flatten(self._random)
-        random = structure.unflatten(fresh(*pair) for pair in enumerate(leaves))
+        random = jax.tree.unflatten(structure, [fresh(*pair) for pair in enumerate(leaves)])
         model = nnx.merge(self._graph, random, *map(_filled, self._templates, weights))
         model.eval() if key is None else model.train()
         for _, layer in nnx.iter_modules(model):
@@ -191,6 +191,5 @@ def _named(state: Tree) -> Arrays:
 
 
 def _filled(template: Tree, arrays: Arrays) -> Tree:
-    return jax.tree.structure(template).unflatten(
-        jnp.asarray(arrays[name]) for name in _named(template)
-    )
+    leaves = [jnp.asarray(arrays[name]) for name in _named(template)]
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)

@@ -24,4 +24,4 @@ def draw_curves(run: Run, kept_step: int | None) -> None:
             axes.set(xlabel="step", title=metric)
             axes.locator_params("x", integer=True)
             axes.grid(alpha=0.3)
-            axes.legend(frameon=False, loc="upper right" if metric == "loss" else "lower right")
+            axes.legend(loc="upper right" if metric == "loss" else "lower right")

@@ -1,6 +1,7 @@
 """How a model did on a split: by class, by confusion, and at its worst."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,9 @@ def _draw_confusion(run: Run, name: str, predictions: Predictions, names: list[s
                 column, row, text, ha="center", va="center", color=colour, size=8, in_layout=False
             )
         labels = [names[index] for index in shown]
-        slanted = {"rotation": 45, "ha": "right"} if max(map(len, labels)) > 3 else {}
+        slanted: dict[str, Any] = (
+            {"rotation": 45, "ha": "right"} if max(map(len, labels)) > 3 else {}
+        )
         axes.set_xticks(range(len(shown)), labels, **slanted)
         axes.set_yticks(range(len(shown)), labels)
         part = f", the {len(shown)} most confused classes" if len(shown) < len(names) else ""

@@ -72,7 +72,7 @@ def test_label_smoothing_moves_weight_to_every_class():
 
 def test_one_hot_labels_train_as_indices_do():
     results = [first_step(f"dataset.labels={kind}") for kind in ("index", "one_hot")]
-    losses = [jax.jit(step)(*arguments)[1]["loss"] for step, *arguments in results]
+    losses = [float(jax.jit(step)(*arguments)[1]["loss"]) for step, *arguments in results]
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
 
 
