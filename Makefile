@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+MINDSPORE := .venv-mindspore
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: run install test quick lint
@@ -8,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
 
-install: $(VENV)/.dev
+install: $(VENV)/.dev $(MINDSPORE)/.done
 
 test: install
 	$(PYTEST) $(ARGS)
@@ -34,3 +35,15 @@ $(VENV)/.run: pyproject.toml | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ $(VENV)/.run
+
+# MindSpore needs NumPy 1 and Python 3.9 to 3.12, so it cannot share JAX's environment.
+$(MINDSPORE)/.done:
+	@for python in $(PYTHON) python3.12 python3.11 python3.10 python3.9; do \
+	    if $$python -c 'import sys; sys.exit(sys.version_info >= (3, 13))' 2>/dev/null; then \
+	        echo "Installing MindSpore (2.5 GB) into $(MINDSPORE)."; \
+	        $$python -m venv $(MINDSPORE) && \
+	        $(MINDSPORE)/bin/pip install --quiet 'mindspore==2.10.0' 'numpy<2' && touch $@; \
+	        exit; \
+	    fi; \
+	done; \
+	echo "MindSpore needs Python 3.9 to 3.12, and none was found. Its tests will be skipped."

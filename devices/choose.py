@@ -16,12 +16,16 @@ class Choice:
     passed_over: dict[str, str]  # why each device before the chosen one was not usable
 
 
+def open_target(device: DeviceConfig, parallel: ParallelConfig) -> Target:
+    return build(device, "device", replicas=parallel.devices, threads=device.threads)
+
+
 def choose(candidates: dict[str, DeviceConfig], parallel: ParallelConfig) -> Choice:
     requested = next(iter(candidates))
     absent: dict[str, str] = {}
     for name, device in candidates.items():
         try:
-            target = build(device, "device", replicas=parallel.devices, threads=device.threads)
+            target = open_target(device, parallel)
         except DeviceAbsent as error:
             absent[name] = str(error)
         else:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import jax
+from jax.flatten_util import ravel_pytree
 
 from ropeway.devices.target import Tree
 
@@ -20,7 +21,11 @@ class Replicas:
         return AXIS if self.count > 1 else None
 
     def mean(self, tree: Tree) -> Tree:
-        return jax.lax.pmean(tree, self.axis) if self.axis else tree
+        """In one collective, as each has a latency of its own."""
+        if not self.axis:
+            return tree
+        vector, unflatten = ravel_pytree(tree)
+        return unflatten(jax.lax.pmean(vector, self.axis))
 
     def own_rows(self, rows: jax.Array) -> jax.Array:
         """[global batch, ...] -> [this replica's batch, ...]"""

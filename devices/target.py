@@ -16,7 +16,7 @@ Tree = Any  # a pytree of arrays
 # same state and sees the same shared values, and its own part of the leading axis of rows.
 Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 
-_CHUNK_BYTES = 32 * 2**20
+_CHUNK_BYTES, _CHUNK_STEPS = 32 * 2**20, 256
 
 
 class DeviceAbsent(UserError):
@@ -35,10 +35,10 @@ class Signature:
     def of(cls, *arguments: Tree) -> "Signature":
         return cls(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments))
 
-    def steps_per_chunk(self, at_most: int) -> int:
+    def steps_per_chunk(self, more_bytes: int = 0) -> int:
         """How many steps' rows to send at once, so that a chunk stays small in memory."""
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.rows))
-        return int(np.clip(_CHUNK_BYTES // max(size, 1), 1, at_most))
+        return int(np.clip(_CHUNK_BYTES // max(size + more_bytes, 1), 1, _CHUNK_STEPS))
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class TargetInfo:
     replicas: int
     capabilities: frozenset[str]  # the precisions, and "data_parallel"
     versions: dict[str, str]
+    available: int | None = None  # accelerators that it could use; None on a CPU
+    leads: bool = True  # of the processes in one job, only the leader prints and tracks
+    note: str = ""  # what the user must know about results from here
     tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record
 
 
@@ -55,6 +58,7 @@ class Program(Protocol):
     """A step on a target, and the state that it carries from call to call."""
 
     capacity: int  # the most steps in one call of `run`
+    traffic: dict[str, float]  # what one step moves, where the target can tell
 
     def compile(self) -> None:
         """Do the one-off work. Comes before every other call."""
@@ -71,6 +75,9 @@ class Program(Protocol):
 
     def read(self, replica: int = 0) -> Tree:
         """A NumPy copy of one replica's state."""
+
+    def agree(self, *values: int) -> list[int]:
+        """The largest of each value over the job's processes, so that all of them decide alike."""
 
     def listings(self) -> dict[str, str]:
         """The program as text, by file name."""

@@ -15,8 +15,6 @@ from ropeway.devices.runtime import cpu_name, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree
 from ropeway.errors import UserError
 
-_STEPS_PER_CHUNK = 256
-
 
 def auto(replicas: int | None, threads: int | None) -> "XlaTarget":
     return _open(None, replicas, threads)
@@ -61,6 +59,7 @@ def _open(
         name="interpreter" if op_by_op else platform,
         hardware=cpu_name() if platform == "cpu" else found[0].device_kind,
         replicas=count,
+        available=None if platform == "cpu" else len(found),
         capabilities=frozenset({"fp32", "bf16", "fp16", "data_parallel"}),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
     )
@@ -97,9 +96,10 @@ class XlaProgram:
         on_cpu = mesh.devices[0].platform == "cpu"
         # XLA's CPU convolution is several times slower inside a loop.
         self._looped = not (op_by_op or (on_cpu and _convolves(self._jaxpr.jaxpr)))
-        # Virtual CPU devices share threads, and deadlock in all-reduce once a few dozen calls queue.
+        # Virtual CPU devices share threads, and deadlock in all-reduce if dozens of calls queue.
         self._waits_for_each_call = on_cpu and mesh.size > 1
-        self.capacity = signature.steps_per_chunk(_STEPS_PER_CHUNK)
+        self.capacity = signature.steps_per_chunk()
+        self.traffic: dict[str, float] = {}
         self._listings: dict[str, Any] = {"jaxpr.txt": self._jaxpr}
 
     def _advance(self, index: Any, carry: Tree, chunk: Tree) -> Tree:
@@ -167,6 +167,9 @@ class XlaProgram:
 
     def read(self, replica: int = 0) -> Tree:
         return jax.tree.map(lambda x: np.array(x.addressable_data(replica)), self._state)
+
+    def agree(self, *values: int) -> list[int]:
+        return list(values)
 
     def listings(self) -> dict[str, str]:
         return {name: str(listing) for name, listing in self._listings.items()}

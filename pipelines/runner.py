@@ -1,7 +1,10 @@
 """Running one job in this process: the device, the checks, then one tracked run."""
 
-from contextlib import closing
+import io
+import tempfile
+from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 
 from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import Component, Job
@@ -26,7 +29,10 @@ class Result:
 def run_job(job: Job, journal: Journal, name: str, parent: str | None = None) -> Result:
     config = job.config
     choice = choose(job.devices, config.parallel)
-    with closing(choice.target):
+    with closing(choice.target), ExitStack() as stack:
+        if not choice.target.info.leads:  # it does the same work, and its records are dropped
+            journal = Journal.new(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            stack.enter_context(redirect_stdout(io.StringIO()))
         stage = build_stage(job, choice.target)
         _announce(job, name, stage, choice)
         try:
@@ -35,7 +41,7 @@ def run_job(job: Job, journal: Journal, name: str, parent: str | None = None) ->
                 metrics = stage.run(run)
             _show_results(metrics)
         finally:
-            _alert_to_fallback(choice)
+            _alert_to_device(choice)
     return Result(metrics, choice.target.info.name, bool(choice.passed_over))
 
 
@@ -60,15 +66,17 @@ def _announce(job: Job, name: str, stage: Stage, choice: Choice) -> None:
         facts[heading.capitalize()] = f"{option}: {text}" if option else text
     replicas = f", {info.replicas} replicas, data parallel" if info.replicas > 1 else ""
     terminal.show_facts(facts | {"Device": f"{info.name}: {info.hardware}{replicas}"})
-    _alert_to_fallback(choice)
+    _alert_to_device(choice)
 
 
-def _alert_to_fallback(choice: Choice) -> None:
+def _alert_to_device(choice: Choice) -> None:
+    info = choice.target.info
     if choice.passed_over:
-        info = choice.target.info
         reasons = [f"{name}: {why}" for name, why in choice.passed_over.items()]
         verdict = f"This run is on {info.name}, NOT on {choice.requested}."
-        terminal.alert("FALLBACK", "\n".join([verdict, *reasons]))
+        terminal.alert("FALLBACK", "\n".join(filter(None, [verdict, *reasons, info.note])))
+    elif info.note:
+        terminal.show_facts({"Note": info.note})
 
 
 def _record_origins(run: Run, job: Job, choice: Choice) -> None:

@@ -34,13 +34,25 @@ def job(overrides=""):
     return composer().job(shlex.split(overrides))
 
 
+def needs_mindspore():
+    needs((ROOT / ".venv-mindspore/bin/python").exists(), "MindSpore: run `make install`")
+
+
+@contextmanager
+def opened(overrides=""):
+    """The target that the overrides choose."""
+    if "mindspore_cpu" in overrides:
+        needs_mindspore()
+    composed = job(overrides)
+    with closing(choose(composed.devices, composed.config.parallel).target) as target:
+        yield target
+
+
 @contextmanager
 def stage(overrides=""):
     """The pipeline's stage, checked and ready, with no run."""
-    composed = job(overrides)
-    choice = choose(composed.devices, composed.config.parallel)
-    with closing(choice.target):
-        yield runner.build_stage(composed, choice.target)
+    with opened(overrides) as target:
+        yield runner.build_stage(job(overrides), target)
 
 
 @dataclass

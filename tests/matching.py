@@ -10,9 +10,18 @@ from dataclasses import replace
 import numpy as np
 
 from tests.driving import stage
+from tests.own import PLAIN
 
 SEEDS = range(5)
 DATA = "dataset.val_fraction=0 dataset.test_fraction=0"
+
+
+EXPERIMENTS = {
+    "lenet5": "model=lenet5",
+    "dropout": "model=mlp optimizer=adam schedule=cosine",
+    "batch_norm": "model=resnet_block",
+    "users_own": PLAIN,
+}
 
 
 @functools.cache

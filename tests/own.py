@@ -58,3 +58,19 @@ class SignalAt:
 def signal_at(step, number):
     keys = {"_target_": "tests.own.SignalAt", "step": step, "number": number}
     return " ".join(f"+callbacks.signal.{key}={value}" for key, value in keys.items())
+
+
+class Exotic(nnx.Module):
+    """Has operations that only JAX's own devices run."""
+
+    def __init__(self, input_shape, num_classes, rngs):
+        self.head = nnx.Linear(int(np.prod(input_shape)), num_classes, rngs=rngs)
+        self.running_total = RunningTotal()
+
+    def __call__(self, x):
+        return self.head(self.running_total(jnp.sort(x.reshape(len(x), -1))))
+
+
+class RunningTotal(nnx.Module):
+    def __call__(self, x):
+        return x.cumsum(axis=1)

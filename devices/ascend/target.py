@@ -1,11 +1,110 @@
-from pathlib import Path
-from typing import NoReturn
+"""`device=ascend` and `device=mindspore_cpu`: one path, with two names for MindSpore's back end."""
 
-from ropeway.devices.target import DeviceAbsent
+import os
+from typing import Any, Literal
+
+from ropeway.conf.ranges import Positive
+from ropeway.devices.ascend import ranks, vendor
+from ropeway.devices.ascend.layout import given_card, plan_layout
+from ropeway.devices.ascend.program import MindSporeProgram
+from ropeway.devices.ascend.rendezvous import job_id
+from ropeway.devices.graph.translate import Translation
+from ropeway.devices.runtime import cpu_name, start_jax
+from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo
 from ropeway.errors import UserError
 
+Mode = Literal["graph", "eager"]
+PrecisionMode = Literal[
+    "must_keep_origin_dtype",
+    "force_fp16",
+    "force_fp32",
+    "allow_fp32_to_fp16",
+    "allow_fp32_to_bf16",
+    "allow_mix_precision",
+    "allow_mix_precision_fp16",
+    "allow_mix_precision_bf16",
+]
 
-def ascend() -> NoReturn:
-    if not any(Path("/dev").glob("davinci[0-9]*")):
-        raise DeviceAbsent("this machine has no Ascend NPU (no /dev/davinciN).")
-    raise UserError("This release cannot train on Ascend NPUs. Use device=cpu.")
+
+def ascend(
+    replicas: int | None,
+    threads: int | None,
+    python: str | None,
+    mode: Mode,
+    timeout: Positive,
+    precision_mode: PrecisionMode,
+    hf32: bool,
+) -> "MindSporeTarget":
+    vendor.require_driver()
+    try:
+        python, _ = vendor.find_python(python)
+    except DeviceAbsent as error:  # the NPU is there, so this is no reason to fall back
+        raise UserError(f"This machine has Ascend NPUs, but {error}") from error
+    npus = vendor.ask_npus(python, given_card() or 0)
+    worker: dict[str, Any] = {
+        "target": "Ascend",
+        "collectives": "hccl",
+        "mode": mode,
+        "threads": threads,
+    }
+    worker |= {"precision_mode": precision_mode, "hf32": hf32}
+    settings = ranks.RankSettings(python, plan_layout(replicas, npus["count"]), timeout, worker)
+    cards = ",".join(map(str, settings.layout.cards.values()))
+    tags = {
+        "ascend.cards": cards,
+        "ascend.visible_cards": os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "all"),
+    }
+    return MindSporeTarget(
+        settings,
+        tags,
+        name="ascend",
+        hardware=npus["chip"],
+        available=npus["count"],
+        versions=npus["versions"],
+    )
+
+
+def mindspore_cpu(
+    replicas: int | None, threads: int | None, python: str | None, mode: Mode, timeout: Positive
+) -> "MindSporeTarget":
+    python, versions = vendor.find_python(python)
+    worker = {"target": "CPU", "collectives": "mccl", "mode": mode, "threads": threads}
+    return MindSporeTarget(
+        ranks.RankSettings(python, plan_layout(replicas, None), timeout, worker),
+        {},
+        name="mindspore_cpu",
+        hardware=cpu_name(),
+        versions=versions,
+        note="This is a rehearsal on CPU: MindSpore runs the Ascend program, but on no NPU.",
+    )
+
+
+class MindSporeTarget:
+    def __init__(self, settings: ranks.RankSettings, tags: dict[str, str], **facts: Any) -> None:
+        if os.environ.get("MS_ROLE") == "MS_SCHED":
+            # msrun starts the user's command once more, to be the scheduler.
+            os.execv(settings.python, settings.command(0, parent=os.getppid()))
+        start_jax(accelerators=False, cpu_devices=1, threads=settings.worker["threads"])
+        self._settings = settings
+        self._ranks: ranks.Ranks | None = None
+        self.info = TargetInfo(
+            replicas=settings.layout.size,
+            leads=0 in settings.layout.cards,
+            capabilities=frozenset({"fp32", "fp16", "data_parallel"}),
+            tags=tags | ({"job.id": job} if (job := job_id()) else {}),
+            **facts,
+        )
+
+    def load(self, step: Step, signature: Signature) -> MindSporeProgram:
+        translation = Translation(step, signature, self.info.replicas, self.info.name)
+        return MindSporeProgram(translation, self._settings.layout, self._started_ranks)
+
+    def _started_ranks(self) -> ranks.Ranks:
+        if self._ranks is None:
+            self._ranks = ranks.acquire(self._settings)
+        return self._ranks
+
+    def close(self) -> None:
+        if self._ranks is not None:
+            ranks.release(self._ranks)
+            self._ranks = None

@@ -18,6 +18,7 @@ class Subcommand:
 
 
 SUBCOMMANDS = {
+    "devices": Subcommand("List every back end: whether it is usable here, and if not, why."),
     "runs": Subcommand(
         "List the newest runs.", {"--limit": {"type": int, "default": 20, "help": "how many"}}
     ),

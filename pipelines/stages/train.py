@@ -76,6 +76,11 @@ class Train:
             "optimizer": f"lr {optimizer.lr:g}, batch {train.batch_size}, "
             f"{self.feed.total_steps:,} steps ({epochs:.3g} epoch{'s' * (epochs != 1)})",
         }
+        if traffic := self.program.traffic:
+            self.plan["each step"] = (
+                "{host_bytes_per_step:,} bytes from the host; collectives: "
+                "{collectives_per_step}, with {collective_bytes_per_step:,} bytes"
+            ).format_map(traffic)
 
     def run(self, run: Run) -> dict[str, float]:
         reports.describe_inputs(run, self.data, self.network)

@@ -43,7 +43,6 @@ def train(
         started = time.perf_counter()
         outputs = program.run(*feed.chunk(range(position.step, position.step + count)))
         seconds = time.perf_counter() - started
-        length = max(1, round(count * _CHUNK_SECONDS / seconds))
 
         columns = [values.mean(axis=1, dtype=float).tolist() for values in outputs.values()]
         by_step = [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -55,6 +54,10 @@ def train(
                 yield _logged(position)
         yield Advanced(position.step, count, seconds, _means(by_step))
 
+        length, stopped = program.agree(
+            math.ceil(count * _CHUNK_SECONDS / seconds), position.stopped
+        )
+        position.stopped = bool(stopped)
         ending = position.step == feed.total_steps or position.stopped
         if validate and (count == to_validation or ending):
             weights = program.read().weights

@@ -1,17 +1,15 @@
 """What every target promises."""
 
-from contextlib import closing
-
 import jax
 import numpy as np
 import pytest
 
-from ropeway.devices.choose import choose
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Signature
-from tests.driving import job
+from tests.driving import opened
 
 DEVICES = [("cpu", 1), ("cpu", 4), ("interpreter", 1), ("interpreter", 2)]
+DEVICES += [pytest.param(("mindspore_cpu", n), marks=pytest.mark.slow) for n in (1, 2)]
 START = {"total": np.float32([1, 2, 3]), "calls": np.int32(0)}
 ROWS = np.arange(5 * 8 * 3, dtype=np.float32).reshape(5, 8, 3) / 7
 RATES = np.float32([1, 0.5, 2, -1, 3])
@@ -20,7 +18,6 @@ RATES = np.float32([1, 0.5, 2, -1, 3])
 @pytest.fixture(params=DEVICES, ids=str, scope="module")
 def loaded(request):
     name, count = request.param
-    composed = job(f"device={name} parallel.devices={count}")
     replicas = Replicas(count)
 
     def step(state, rate, rows):
@@ -28,7 +25,7 @@ def loaded(request):
         noise = replicas.own_rows(jax.random.uniform(jax.random.key(rate.astype(int)), (8,)))
         return {"total": total, "calls": state["calls"] + 1}, {"sums": rows.sum(1), "noise": noise}
 
-    with closing(choose(composed.devices, composed.config.parallel).target) as target:
+    with opened(f"device={name} parallel.devices={count}") as target:
         assert (target.info.name, target.info.replicas) == (name, count)
         program = target.load(step, Signature.of(START, RATES[0], ROWS[0]))
         program.compile()

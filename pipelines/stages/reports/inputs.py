@@ -26,5 +26,6 @@ def describe_inputs(run: Run, data: Dataset, network: Network) -> None:
 
 
 def describe_program(run: Run, program: Program) -> None:
+    run.metrics({f"perf/{name}": amount for name, amount in program.traffic.items()})
     for name, listing in program.listings().items():
         run.text(f"graph/{name}", listing)

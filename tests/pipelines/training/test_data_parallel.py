@@ -2,15 +2,7 @@ import numpy as np
 import pytest
 
 from tests.driving import TINY, stage, train
-from tests.matching import assert_matches
-from tests.own import PLAIN
-
-EXPERIMENTS = {
-    "lenet5": "model=lenet5",
-    "dropout": "model=mlp optimizer=adam",
-    "batch_norm": "model=resnet_block",
-    "users_own": PLAIN,
-}
+from tests.matching import EXPERIMENTS, assert_matches
 
 
 @pytest.mark.parametrize("devices", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 8))])

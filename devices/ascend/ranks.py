@@ -1,0 +1,172 @@
+"""The worker processes: starting them, asking them, and noticing when one dies or hangs."""
+
+import atexit
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ropeway.devices.ascend.layout import Layout
+from ropeway.devices.ascend.rendezvous import plan_rendezvous
+from ropeway.devices.ascend.vendor import WORKER
+from ropeway.devices.ascend.worker import wire
+from ropeway.errors import RunFailed
+
+Arrays = list[np.ndarray]
+_POLL_SECONDS = 0.5
+_LOG_LINES = 12
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    python: str
+    layout: Layout
+    timeout: float
+    worker: dict[str, Any]  # for worker/rank.py
+
+    def command(self, rank: int, **more: Any) -> list[str]:
+        place = {"rank": rank, "size": self.layout.size, "card": self.layout.cards.get(rank, 0)}
+        return [self.python, str(WORKER / "rank.py"), json.dumps(self.worker | place | more)]
+
+
+class _Process:
+    def __init__(
+        self, settings: RankSettings, rank: int | None, env: dict[str, str], folder: Path
+    ) -> None:
+        self.name = "The ranks' scheduler" if rank is None else f"Rank {rank}"
+        self.log = folder / f"{'scheduler' if rank is None else f'rank{rank}'}.log"
+        self.socket, theirs = socket.socketpair()
+        self.socket.settimeout(settings.timeout)
+        self.stream = self.socket.makefile("rwb")
+        with theirs, self.log.open("w") as log:
+            # In a session of its own, so that Ctrl-C is ours to handle and its helpers end with it.
+            self.process = subprocess.Popen(
+                settings.command(rank or 0, parent=os.getpid(), socket=theirs.fileno()),
+                env=env,
+                cwd=folder,  # MindSpore leaves files in its working folder
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self.stream.close()
+        self.socket.close()
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def report(self, what: str) -> str:
+        lines = [line for line in self.log.read_text(errors="replace").splitlines() if line.strip()]
+        tail = [f"  {line[:300]}" for line in lines[-_LOG_LINES:]] or ["  (nothing)"]
+        return "\n".join([f"{self.name} {what}. Its log, {self.log}, ends with:", *tail])
+
+
+class Ranks:
+    def __init__(self, settings: RankSettings) -> None:
+        self.settings, self.is_open = settings, True
+        self._folder = Path(tempfile.mkdtemp(prefix="ropeway-ranks-"))
+        plan = plan_rendezvous(settings.layout, settings.worker["collectives"], settings.timeout)
+        self._ranks = {n: _Process(settings, n, env, self._folder) for n, env in plan.ranks.items()}
+        self._all = list(self._ranks.values())
+        if plan.scheduler:
+            self._all.append(_Process(settings, None, plan.scheduler, self._folder))
+        atexit.register(self.close)
+
+    def ask(
+        self, request: str, arrays: Mapping[int, Sequence[np.ndarray]], **fields: Any
+    ) -> list[Arrays]:
+        """Send a request to the ranks that `arrays` names, and return their answers in order."""
+        waiting = [self._ranks[rank] for rank in arrays]
+        answers: dict[_Process, Arrays] = {}
+        deadline = time.monotonic() + self.settings.timeout
+        try:
+            for rank, own in zip(waiting, arrays.values(), strict=True):
+                wire.send(rank.stream, {"request": request, **fields}, own)
+            while silent := [rank for rank in waiting if rank not in answers]:
+                for rank in select.select(silent, [], [], _POLL_SECONDS)[0]:
+                    answers[rank] = wire.receive(rank.stream)[1]
+                if time.monotonic() > deadline or self._dead():
+                    self._fail(silent)
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                rank.process.wait(2)
+            self._fail([rank])
+        except KeyboardInterrupt:
+            self._kill()  # half-way through a message, they cannot be asked again
+            raise
+        return [answers[rank] for rank in waiting]
+
+    def _dead(self) -> list[_Process]:
+        return [each for each in self._all if each.process.poll() is not None]
+
+    def _fail(self, silent: list[_Process]) -> NoReturn:
+        reports = [each.report(_ending(each.process.returncode)) for each in self._dead()]
+        hang = f"did not answer within device.timeout={self.settings.timeout:g} seconds"
+        reports = reports or [rank.report(hang) for rank in silent]
+        self._kill()
+        raise RunFailed("\n".join(reports))
+
+    def _kill(self) -> None:
+        self.is_open = False
+        atexit.unregister(self.close)
+        for each in self._all:
+            each.kill()
+            each.hang_up()
+
+    def close(self) -> None:
+        if not self.is_open:
+            return
+        if self.settings.layout.is_partial:
+            # Other processes' ranks may still be inside their last collective with ours.
+            for rank in self._ranks.values():
+                rank.hang_up()
+            for each in self._all:
+                with suppress(subprocess.TimeoutExpired):
+                    each.process.wait(20)
+        self._kill()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _ending(code: int) -> str:
+    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+_idle: list[Ranks] = []  # MindSpore takes seconds to import, so the last ranks wait for more work
+
+
+def acquire(settings: RankSettings) -> Ranks:
+    if _idle:
+        ranks = _idle.pop()
+        if ranks.settings == settings and not ranks._dead():
+            return ranks
+        ranks.close()
+    return Ranks(settings)
+
+
+def release(ranks: Ranks) -> None:
+    if ranks.is_open:
+        ranks.ask("unload", dict.fromkeys(ranks.settings.layout.cards, ()))
+        while _idle:
+            _idle.pop().close()
+        _idle.append(ranks)

@@ -1,0 +1,65 @@
+"""The environment by which ranks find each other."""
+
+import os
+import socket
+import zlib
+from dataclasses import dataclass
+
+from ropeway.devices.ascend.layout import Layout
+
+LOOPBACK = "127.0.0.1"
+_INHERITED = ("MS_ROLE", "MS_NODE_ID", "MS_WORKER_NUM", "RANK_TABLE_FILE")
+_LAUNCHER_PORTS = range(20_000, 21_000)  # clear of those from 8118 up, where the ranks listen
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    ranks: dict[int, dict[str, str]]  # each rank's whole environment
+    scheduler: dict[str, str] | None  # if this process is to start one
+
+
+def job_id() -> str | None:
+    return os.environ.get("JOB_ID") or os.environ.get("SLURM_JOB_ID")
+
+
+def plan_rendezvous(layout: Layout, collectives: str, timeout: float) -> Rendezvous:
+    base = {"GLOG_v": "2", "PYTHONFAULTHANDLER": "1"} | dict(os.environ)
+    common = {name: value for name, value in base.items() if name not in _INHERITED}
+    scheduler = None
+    if layout.size > 1 and not layout.is_partial:
+        # Ports of our own, so that two jobs can share a server.
+        common.setdefault("HCCL_IF_BASE_PORT", _free_port())
+    if layout.is_partial and "MS_ROLE" in base:  # msrun has arranged everything
+        common = base
+    elif layout.size > 1 and layout.rank_table and collectives == "hccl":
+        common["RANK_TABLE_FILE"] = str(layout.rank_table)
+    elif layout.size > 1:
+        if layout.is_partial:  # no process can tell the others a port, so each derives the same
+            port = _LAUNCHER_PORTS[zlib.crc32((job_id() or "").encode()) % len(_LAUNCHER_PORTS)]
+            common = {"MS_SCHED_HOST": LOOPBACK, "MS_SCHED_PORT": str(port)} | common
+        else:
+            common |= {"MS_SCHED_HOST": LOOPBACK, "MS_SCHED_PORT": _free_port()}
+        common |= {"MS_WORKER_NUM": str(layout.size), "MS_ROLE": "MS_WORKER"}
+        common.setdefault("MS_TOPO_TIMEOUT", str(round(timeout)))
+        scheduler = {"MS_ROLE": "MS_SCHED"} if 0 in layout.cards else None
+    if common.get("MS_SCHED_HOST") == LOOPBACK:
+        common["MS_WORKER_IP"] = LOOPBACK  # or a rank listens on the host's own address
+
+    def of_rank(rank: int, card: int) -> dict[str, str]:
+        numbers = {
+            "RANK_ID": rank,
+            "RANK_SIZE": layout.size,
+            "DEVICE_ID": card,
+            "ASCEND_DEVICE_ID": card,
+        }
+        if "MS_ROLE" in common:
+            numbers["MS_NODE_ID"] = rank
+        return common | {name: str(number) for name, number in numbers.items()}
+
+    ranks = {rank: of_rank(rank, card) for rank, card in layout.cards.items()}
+    return Rendezvous(ranks, scheduler and common | scheduler)
+
+
+def _free_port() -> str:
+    with socket.create_server((LOOPBACK, 0)) as server:
+        return str(server.getsockname()[1])

@@ -1,0 +1,1 @@
+"""What runs in the vendor's Python: 3.9 or later, with NumPy and MindSpore and nothing of ours."""

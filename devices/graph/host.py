@@ -1,0 +1,42 @@
+"""The part of a step that stays in JAX, on the host: random masks, schedules and constants.
+
+Not every device can make JAX's random bits. Ascend has no uint32 arithmetic.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ropeway.devices.graph.inline import Inliner, Value
+from ropeway.devices.replicas import AXIS
+from ropeway.devices.runtime import host_device
+
+
+def host_function(
+    inliner: Inliner, arguments: Sequence[Value], results: Sequence[Value], replicas: int
+) -> Callable[..., list[np.ndarray]]:
+    """A function from the arguments to the results, each [replicas, ...]."""
+    equations = inliner.needed_by(results)
+
+    def evaluate(*given: Any) -> list[Any]:
+        values = dict(zip(arguments, given, strict=True))
+
+        def read(value: Value) -> Any:
+            return values.get(value, value.constant)
+
+        for equation in equations:
+            primitive = equation.source.primitive
+            outputs = primitive.bind(*map(read, equation.inputs), **equation.source.params)
+            listed = outputs if primitive.multiple_results else [outputs]
+            values.update(zip(equation.outputs, listed, strict=True))
+        return [jax.numpy.asarray(read(value), value.aval.dtype) for value in results]
+
+    compiled = jax.jit(jax.vmap(evaluate, in_axes=None, axis_name=AXIS, axis_size=replicas))
+
+    def call(*given: Any) -> list[np.ndarray]:
+        with jax.default_device(host_device()):
+            return [np.asarray(result) for result in compiled(*given)] if results else []
+
+    return call

@@ -1,0 +1,78 @@
+"""Indexing by computed positions, as reads from and sums into a flat vector."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ropeway.devices.graph.rules import operator
+
+Mode = lax.GatherScatterMode
+
+
+def gather(
+    x: Array,
+    indices: Array,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Sequence[int],
+    mode: Mode,
+    fill_value: Any,
+    **_: Any,
+) -> Array:
+    positions, in_range = _positions(x.shape, indices, dimension_numbers, slice_sizes)
+    taken = operator("take", positions, x.ravel(), shape=positions.shape)
+    return (
+        jnp.where(in_range, taken, x.dtype.type(fill_value)) if mode == Mode.FILL_OR_DROP else taken
+    )
+
+
+def scatter_add(
+    x: Array,
+    indices: Array,
+    updates: Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: Mode,
+    **_: Any,
+) -> Array:
+    """Adds at the positions that the matching gather reads."""
+    numbers = dimension_numbers
+    windows = iter(updates.shape[axis] for axis in numbers.update_window_dims)
+    single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    sizes = [1 if axis in single else next(windows) for axis in range(x.ndim)]
+    positions, in_range = _positions(
+        x.shape, indices, lax.GatherDimensionNumbers(*map(tuple, numbers)), sizes
+    )
+    if mode != Mode.CLIP:
+        updates = jnp.where(in_range, updates, 0)
+    sums = operator("segment_sum", positions.ravel(), updates.ravel(), shape=(x.size,))
+    return x + sums.reshape(x.shape)
+
+
+def dynamic_slice(x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array:
+    axes = tuple(range(x.ndim))
+    numbers = lax.GatherDimensionNumbers(axes, (), axes)
+    return lax.gather(x, jnp.stack(starts), numbers, slice_sizes, mode=Mode.CLIP)
+
+
+def _positions(
+    shape: Sequence[int], indices: Array, numbers: lax.GatherDimensionNumbers, sizes: Sequence[int]
+) -> tuple[Array, Array]:
+    """Where in the flat operand each gathered entry lies, and whether its index was in range."""
+    numbered = jnp.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    from_zero = lax.gather(
+        numbered, np.zeros(indices.shape, np.int32), numbers, sizes, mode=Mode.CLIP
+    )
+    shift, in_range = jnp.zeros(indices.shape[:-1], np.int32), jnp.ones(indices.shape[:-1], bool)
+    for column, axis in enumerate(numbers.start_index_map):
+        start = lax.index_in_dim(indices, column, -1, keepdims=False).astype(np.int32)
+        clipped = jnp.clip(start, 0, shape[axis] - sizes[axis])
+        shift += clipped * math.prod(shape[axis + 1 :])
+        in_range &= clipped == start
+    return from_zero + jnp.expand_dims(shift, numbers.offset_dims), jnp.expand_dims(
+        in_range, numbers.offset_dims
+    )

@@ -1,0 +1,77 @@
+"""Pooling and its gradients, from slices. Back ends keep their own gradient kernels private."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ropeway.devices.graph.rules import Unsupported
+
+Sizes = Sequence[int]
+
+
+def pool(
+    combine: Callable[[Array, Array], Array],
+    identity: float,
+    x: Array,
+    *,
+    window_dimensions: Sizes,
+    window_strides: Sizes,
+    padding: Sequence[tuple[int, int]],
+    base_dilation: Sizes,
+    window_dilation: Sizes,
+) -> Array:
+    """One axis after the other, so that a k×k window takes 2k slices and not k²."""
+    if not jnp.issubdtype(x.dtype, jnp.floating) and identity:
+        raise Unsupported(f"on {x.dtype}")
+    config = [(*pair, gap - 1) for pair, gap in zip(padding, base_dilation, strict=True)]
+    x = lax.pad(x, np.array(identity, x.dtype), config)
+    windows = zip(window_dimensions, window_strides, window_dilation, strict=True)
+    for axis, (size, stride, gap) in enumerate(windows):
+        starts = x.shape[axis] - (size - 1) * gap
+        taps = [lax.slice_in_dim(x, n * gap, n * gap + starts, stride, axis) for n in range(size)]
+        x = functools.reduce(combine, taps)
+    return x
+
+
+def max_pool_gradient(
+    cotangent: Array,
+    x: Array,
+    *,
+    select_prim: Any,
+    window_dimensions: Sizes,
+    window_strides: Sizes,
+    padding: Sequence[tuple[int, int]],
+) -> Array:
+    """Each window's cotangent goes to its first largest entry, as in XLA."""
+    shape = x.shape
+    x = x if select_prim is lax.ge_p else -x
+    x = lax.pad(x, np.array(-np.inf, x.dtype), [(*pair, 0) for pair in padding])
+    reach = (np.array(cotangent.shape) - 1) * window_strides + 1
+    offsets = list(itertools.product(*map(range, window_dimensions)))
+    taps = [lax.slice(x, offset, (offset + reach).tolist(), window_strides) for offset in offsets]
+    largest = functools.reduce(lax.max, taps)
+
+    shares, unclaimed = [], cotangent
+    for tap in taps:
+        shares.append(unclaimed * (tap == largest).astype(x.dtype))
+        unclaimed = unclaimed - shares[-1]
+
+    # Back to the input's positions, the last axis first, as the offsets vary fastest there.
+    zero = np.zeros((), x.dtype)
+    for axis in reversed(range(x.ndim)):
+        size, stride = window_dimensions[axis], window_strides[axis]
+        placed = []
+        for index, share in enumerate(shares):
+            before = index % size - padding[axis][0]
+            config = [(0, 0, 0)] * x.ndim
+            config[axis] = (before, int(shape[axis] - before - reach[axis]), stride - 1)
+            placed.append(lax.pad(share, zero, config))
+        shares = [
+            functools.reduce(lax.add, placed[i : i + size]) for i in range(0, len(placed), size)
+        ]
+    return shares[0]

@@ -1,0 +1,174 @@
+"""From a step to its graph, and to the arrays that the graph is fed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ropeway.devices.graph.builder import Builder
+from ropeway.devices.graph.host import host_function
+from ropeway.devices.graph.inline import Equation, Inliner, Known, Value, place
+from ropeway.devices.graph.ir import BINARY, UNARY, Graph, Node
+from ropeway.devices.replicas import AXIS
+from ropeway.devices.target import Signature, Step, Tree
+from ropeway.errors import UserError
+
+# Primitives that are core operators already: the operator, and its attributes from the parameters.
+_DIRECT: dict[str, Callable[..., tuple[str, dict[str, Any]]]] = {
+    **{name: lambda name=name, **_: (name, {}) for name in (*UNARY, *BINARY, "reshape")},
+    "core_operator": lambda op, attrs, **_: (op, dict(attrs)),
+    "convert_element_type": lambda **_: ("cast", {}),
+    "broadcast_in_dim": lambda **_: ("broadcast", {}),
+    "transpose": lambda permutation: ("transpose", {"permutation": _ints(permutation)}),
+    "rev": lambda dimensions: ("reverse", {"axes": _ints(dimensions)}),
+    "concatenate": lambda dimension: ("concat", {"axis": int(dimension)}),
+    "reduce_sum": lambda axes, **_: ("reduce_sum", {"axes": _ints(axes)}),
+    "reduce_max": lambda axes, **_: ("reduce_max", {"axes": _ints(axes)}),
+    "psum": lambda **_: ("all_reduce", {}),
+    "slice": lambda start_indices, limit_indices, strides: (
+        "slice",
+        {
+            "start": _ints(start_indices),
+            "stop": _ints(limit_indices),
+            "step": _ints(strides or [1] * len(start_indices)),
+        },
+    ),
+}
+
+
+class Translation:
+    def __init__(self, step: Step, signature: Signature, replicas: int, device: str) -> None:
+        self._replicas = replicas
+        rows = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((x.shape[0] // replicas, *x.shape[1:]), x.dtype),
+            signature.rows,
+        )
+        arguments = signature.state, signature.shared, rows
+        trace = jax.make_jaxpr(step, axis_env=[(AXIS, replicas)], return_shape=True)
+        jaxpr, (_, output_shapes) = trace(*arguments)
+        self._state_tree, self._output_tree = map(
+            jax.tree.structure, (signature.state, output_shapes)
+        )
+
+        whens = Known.ON_DEVICE, Known.ON_HOST, Known.ON_DEVICE
+        state, shared, batch = (
+            [Value(x, known) for x in jax.tree.leaves(tree)]
+            for tree, known in zip(arguments, whens, strict=True)
+        )
+        inliner = Inliner()
+        results = inliner.inline(jaxpr, [*state, *shared, *batch])
+        equations = _for_the_device(inliner, results)
+        _refuse_unsupported(equations, device)
+
+        made = {value for equation in equations for value in equation.outputs}
+        used = dict.fromkeys([*(x for equation in equations for x in equation.inputs), *results])
+        constants = [x for x in used if x not in made and x.known is Known.ALWAYS]
+        from_host = [x for x in used if x not in made and x.known is Known.ON_HOST]
+        self._host = host_function(inliner, shared, from_host, replicas)
+
+        builder = Builder()
+        nodes = _inputs(state, signature.state) | _inputs(batch, rows) | _inputs(from_host, None)
+        for value, array in zip(constants, host_function(inliner, [], constants, 1)(), strict=True):
+            nodes[value] = builder.constant(np.asarray(array[0]))
+        for equation in equations:
+            nodes[equation.outputs[0]] = _node(
+                builder, equation, [nodes[x] for x in equation.inputs]
+            )
+        final = [nodes[value] for value in results]
+        self.graph = Graph(
+            state=[nodes[value] for value in state],
+            fed=[nodes[value] for value in (*batch, *from_host)],
+            nodes=builder.needed_by(final),
+            updates={i: final[i] for i, old in enumerate(state) if final[i] is not nodes[old]},
+            outputs=final[len(state) :],
+        )
+        self.traffic = self.graph.traffic(replicas)
+        self.capacity = signature.steps_per_chunk(
+            replicas * sum(nodes[x].nbytes for x in from_host)
+        )
+
+    def fed(self, shared: Tree, rows: Tree) -> list[np.ndarray]:
+        """For a chunk, each of the graph's fed inputs as [steps, replicas, ...]."""
+        batch, clock = jax.tree.leaves(rows), jax.tree.leaves(shared)
+        by_step = [self._host(*(x[step] for x in clock)) for step in range(len(batch[0]))]
+        split = [x.reshape(len(x), self._replicas, -1, *x.shape[2:]) for x in batch]
+        return split + [np.stack(values) for values in zip(*by_step, strict=True)]
+
+    def flat_state(self, state: Tree) -> list[np.ndarray]:
+        leaves = jax.tree.leaves(state)
+        return [np.array(x, node.dtype) for x, node in zip(leaves, self.graph.state, strict=True)]
+
+    def state(self, leaves: list[np.ndarray]) -> Tree:
+        return jax.tree.unflatten(self._state_tree, leaves)
+
+    def outputs(self, leaves: list[np.ndarray]) -> Tree:
+        return jax.tree.unflatten(self._output_tree, leaves)
+
+
+def _for_the_device(inliner: Inliner, results: list[Value]) -> list[Equation]:
+    """Broadcasts go there too, wherever their operand is known, so that the host sends little."""
+    wanted, chosen = set(results), []
+    for equation in reversed(inliner.equations):
+        on_device = any(value.known is Known.ON_DEVICE for value in equation.outputs)
+        if wanted.intersection(equation.outputs) and (
+            on_device or equation.name == "broadcast_in_dim"
+        ):
+            wanted.update(equation.inputs)
+            chosen.append(equation)
+    return chosen[::-1]
+
+
+def _inputs(values: list[Value], named_like: Tree) -> dict[Value, Node]:
+    paths = [path for path, _ in jax.tree.leaves_with_path(named_like)]
+    labels = [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
+    labels = labels or [value.producer.layer if value.producer else "" for value in values]
+    return {
+        value: Node("input", (), value.aval.shape, value.aval.dtype.name, layer=label)
+        for value, label in zip(values, labels, strict=True)
+    }
+
+
+def _node(builder: Builder, equation: Equation, operands: list[Node]) -> Node:
+    builder.layer = equation.layer
+    params, result = equation.source.params, equation.outputs[0].aval
+    op, attrs = _DIRECT[equation.name](**params)
+    x = operands[0]
+    if op == "broadcast":
+        sizes = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
+        shape = tuple(sizes.get(axis, 1) for axis in range(result.ndim))
+        operands = [builder.add("reshape", [x], shape, x.dtype)]
+    elif op == "reshape" and (order := params.get("dimensions")):
+        shape = tuple(x.shape[axis] for axis in order)
+        operands = [builder.add("transpose", [x], shape, x.dtype, permutation=_ints(order))]
+    elif op == "pow":  # JAX alone allows an integer exponent
+        operands = [x, builder.add("cast", operands[1:], operands[1].shape, x.dtype)]
+    return builder.add(op, operands, result.shape, result.dtype.name, **attrs)
+
+
+def _refuse_unsupported(equations: list[Equation], device: str) -> None:
+    uses = dict.fromkeys(f"  {what} in {place(e)}" for e in equations if (what := _unsupported(e)))
+    if uses:
+        raise UserError(
+            "\n".join([f"device={device} cannot run these operations:", *uses])
+            + "\nWrite them with other operations, or use a JAX device such as device=cpu."
+        )
+
+
+def _unsupported(equation: Equation) -> str:
+    if equation.name not in _DIRECT:
+        return f"{equation.name} {equation.refusal}".strip()
+    dtype = equation.outputs[0].aval.dtype
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    if (
+        (equation.name == "div" and not is_float)
+        or (equation.name in ("and", "or", "not") and dtype != np.bool_)
+        or not (is_float or dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer))
+    ):
+        return f"{equation.name} on {dtype}"
+    return ""
+
+
+def _ints(numbers: Any) -> tuple[int, ...]:
+    return tuple(map(int, numbers))

@@ -1,0 +1,85 @@
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from ropeway.devices.ascend.lowerings import LOWERINGS
+from ropeway.devices.graph.ir import OPERATORS
+from ropeway.devices.graph.translate import Translation
+from ropeway.errors import UserError
+from tests.devices.cases import CASES, as_step
+from tests.driving import TINY, opened, stage
+from tests.own import PLAIN
+
+FOREIGN = [pytest.param("mindspore_cpu", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(params=FOREIGN, scope="module")
+def target(request):
+    with opened(f"device={request.param}") as target:
+        yield target
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_lowerings_compute_what_jax_does(target, name):
+    function, operands = CASES[name]
+    program = target.load(*as_step(function, operands))
+    program.compile()
+    program.write(operands)
+    ours, theirs = program.run((), np.zeros((1, 1), np.float32)), jax.jit(function)(*operands)
+    for (path, expected), found in zip(
+        jax.tree.leaves_with_path(theirs), jax.tree.leaves(ours), strict=True
+    ):
+        np.testing.assert_allclose(
+            found[0, 0], expected, 1e-4, 1e-5, err_msg=str(path), strict=True
+        )
+
+
+@pytest.mark.slow
+def test_the_cases_reach_every_operator():
+    graphs = [Translation(*as_step(*case), 1, "any").graph for case in CASES.values()]
+    reached = {node.op for graph in graphs for node in graph.nodes}
+    assert set(OPERATORS) - reached == {"all_reduce"}  # which the contract test has
+    assert LOWERINGS.keys() == set(OPERATORS)
+
+
+def translated(overrides, replicas=1):
+    with stage(f"{TINY} {overrides} parallel.devices={replicas}") as built:
+        signature = built.feed.signature(built.step.state_shapes())
+        return Translation(built.step, signature, replicas, "any").graph
+
+
+def test_the_saved_graph_names_layers_and_has_no_dead_node():
+    saved = json.loads(translated(PLAIN).to_json())
+    nodes = saved["nodes"]
+    assert {n["layer"] for n in nodes if n["op"] == "conv"} == {"conv", "depthwise", "strided"}
+    assert {"batch_norm", "layer_norm", "dropout", "loss", "optimizer"} <= {
+        n["layer"] for n in nodes
+    }
+    used = {name for n in nodes for name in n["inputs"]} | {
+        *saved["outputs"],
+        *saved["updates"].values(),
+    }
+    assert {n["name"] for n in nodes if n["op"] != "input"} <= used
+
+
+def test_random_bits_and_schedules_stay_on_the_host():
+    graph = translated("model=mlp optimizer=adam schedule=cosine", replicas=2)
+    assert not [node for node in graph.nodes if node.dtype == "uint32" or node.op == "cos"]
+    assert [node.shape for node in graph.fed if node.layer == "dropout"] == [(16, 128)]
+
+
+def test_gradients_take_one_collective_and_batch_norm_two_more():
+    traffic = translated("model=mlp", replicas=2).traffic(2)
+    assert traffic["collectives_per_step"] == 1
+    assert traffic["collective_bytes_per_step"] == 4 * (65 * 128 + 129 * 10)
+    assert translated("model=resnet_block", replicas=2).traffic(2)["collectives_per_step"] == 3
+
+
+def test_every_unsupported_primitive_is_listed_with_its_place():
+    with pytest.raises(UserError) as caught:
+        translated(PLAIN.replace("Plain", "Exotic"))
+    assert re.search(r"sort in .*own\.py:\d+", str(caught.value))
+    assert re.search(r"cumsum in layer running_total at .*own\.py:\d+", str(caught.value))

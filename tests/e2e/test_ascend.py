@@ -1,0 +1,147 @@
+"""The headline command, and its ranks' lives and deaths."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ropeway.devices.ascend import vendor
+from tests.driving import (
+    ROOT,
+    TINY,
+    free_port,
+    is_gone,
+    needs_mindspore,
+    ropeway,
+    runs,
+    start,
+    train,
+    wait_for,
+)
+
+pytestmark = pytest.mark.slow
+REHEARSAL = f"{TINY} model=mlp device=mindspore_cpu parallel=data"
+
+
+@pytest.fixture(autouse=True)
+def _mindspore():
+    needs_mindspore()
+
+
+def test_the_headline_command_rehearses_on_two_ranks(mlflow):
+    output = ropeway("device=ascend parallel=data")
+    assert (output.stdout.count("rehearsal on CPU"), output.stderr) == (2, "")
+    (run,) = runs(mlflow)
+    assert run.data.metrics["test/accuracy"] >= 0.96
+    assert run.data.metrics["perf/collectives_per_step"] == 1
+    assert run.data.metrics["perf/host_bytes_per_step"] == pytest.approx(32 * (64 + 4), abs=64)
+    truth = {
+        "device.requested": "ascend",
+        "device.actual": "mindspore_cpu",
+        "parallel.replicas": "2",
+    }
+    assert run.data.tags.items() >= (truth | {"parallel.replicas_identical": "true"}).items()
+    assert run.data.tags["version.mindspore"].startswith("2.")
+    module = Path(mlflow.download_artifacts(run.info.run_id, "graph/mindspore_step.py", "."))
+    assert "# conv1" in module.read_text()
+
+    ropeway("pipeline=evaluate from_run=latest device=cpu")
+    assert runs(mlflow)[-1].data.metrics["test/loss"] == pytest.approx(
+        run.data.metrics["test/loss"], abs=1e-5
+    )
+
+
+def training_ranks(process):
+    """Once they train: rank 0, rank 1 and the scheduler."""
+    wait_for(
+        lambda: any(
+            "train/loss" in file.read_text() for file in Path().glob("outputs/*/journal.jsonl")
+        )
+    )
+    workers = [
+        p for p in psutil.Process(process.pid).children() if "rank.py" in " ".join(p.cmdline())
+    ]
+    return sorted(workers, key=lambda p: p.environ().get("MS_NODE_ID", "scheduler"))
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "message"),
+    [
+        (1, signal.SIGSEGV, "Rank 1 was ended by SIGSEGV. Its log"),
+        (1, signal.SIGSTOP, "Rank 1 did not answer within device.timeout=45 seconds"),
+        (None, signal.SIGKILL, None),
+    ],
+)
+def test_no_worker_outlives_a_failure(mlflow, victim, number, message):
+    timeout = "device.timeout=45" * (number == signal.SIGSTOP)
+    with start(f"{REHEARSAL} train.epochs=999999 {timeout}") as process:
+        try:
+            workers = training_ranks(process)
+            assert len(workers) == 3
+            assert {s.laddr.ip for p in workers for s in p.net_connections()} == {"127.0.0.1"}
+            os.kill(process.pid if victim is None else workers[victim].pid, number)
+            _, errors = process.communicate(timeout=90)
+        finally:
+            process.kill()
+    wait_for(lambda: all(map(is_gone, workers)), seconds=10)
+    if message:
+        assert (process.returncode, runs(mlflow)[0].info.status) == (1, "FAILED")
+        assert message in errors
+
+
+WITH_EVALUATION = "dataset.test_size=33 dataset.val_fraction=0.2 train.steps=12"
+
+
+def assert_one_run_like_one_devices(mlflow):
+    (run,) = runs(mlflow)
+    expected = train(f"{TINY} model=mlp {WITH_EVALUATION} tracking.dir=reference").metrics
+    for name in "train/loss", "val/loss", "test/loss", "test/examples":
+        assert run.data.metrics[name] == pytest.approx(expected[name], abs=1e-4)
+    assert run.data.tags["parallel.replicas_identical"] == "true"
+    return run
+
+
+def test_a_launchers_processes_are_one_rank_each_and_make_one_run(mlflow):
+    job = {"RANK_SIZE": "2", "JOB_ID": "job7", "MS_SCHED_PORT": str(free_port())}
+    with start(f"{REHEARSAL} {WITH_EVALUATION}", env=job | {"RANK_ID": "1"}) as second:
+        try:
+            ropeway(f"{REHEARSAL} {WITH_EVALUATION}", env=job | {"RANK_ID": "0"})
+            assert (second.communicate(timeout=60), second.returncode) == (("", ""), 0)
+        finally:
+            second.kill()
+    assert assert_one_run_like_one_devices(mlflow).data.tags["job.id"] == "job7"
+
+
+def test_the_vendors_launcher_can_start_the_ranks(mlflow):
+    msrun = Path(vendor.find_python(None)[0]).with_name("msrun")
+    options = f"--worker_num=2 --local_worker_num=2 --master_addr=127.0.0.1 --master_port={free_port()} --join=True"
+    command = [sys.executable, ROOT / "run.py", *f"{REHEARSAL} {WITH_EVALUATION}".split()]
+    subprocess.run(
+        [msrun, *options.split(), *command],
+        check=True,
+        timeout=300,
+        env=os.environ | {"MS_WORKER_IP": "127.0.0.1"},
+    )
+    assert_one_run_like_one_devices(mlflow)
+
+
+def test_two_jobs_share_a_server(mlflow):
+    with start(f"{REHEARSAL} train.steps=200 seed=1") as other:
+        try:
+            ropeway(f"{REHEARSAL} train.steps=200")
+            assert other.wait(120) == 0
+        finally:
+            other.kill()
+    assert [run.info.status for run in runs(mlflow)] == ["FINISHED"] * 2
+
+
+def test_devices_lists_every_back_end_with_a_reason_or_its_versions():
+    lines = {line.split()[0]: line for line in ropeway("devices").stdout.splitlines()}
+    assert "not usable: this machine has no Ascend NPU" in lines["ascend"]
+    assert "pip install" in lines["gpu"]
+    assert " usable: " in lines["mindspore_cpu"]
+    assert any("mindspore 2." in line for line in lines.values())
