@@ -13,6 +13,7 @@ from ropeway.devices.ascend.vendor import find_python
 from ropeway.devices.runtime import cpu_name
 
 STEPS, ROUNDS = 300, 3
+DATA = "dataset=synthetic dataset.val_fraction=0"
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
         for _ in range(ROUNDS):
             ropeway(
                 Path(name),
-                f"device=mindspore_cpu dataset=synthetic dataset.val_fraction=0 train.steps={STEPS}",
+                f"device=mindspore_cpu {DATA} train.steps={STEPS}",
             )
             ours.append(last_metrics(Path(name))["perf/images_per_second"])
             theirs.append(float(subprocess.check_output(by_hand, cwd=name).split()[-1]))

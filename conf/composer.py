@@ -1,5 +1,6 @@
 """From overrides to a checked `Job`. The only code that handles Hydra's config tree."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,9 +18,9 @@ from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
 from ropeway.conf.jobs import job_variable
-from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_setting
+from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option, unknown_setting
 from ropeway.conf.schema import Config, DeviceConfig, Job, TrackingConfig, flattened
-from ropeway.errors import UserError, suggest
+from ropeway.errors import UserError
 
 OmegaConf.register_new_resolver(
     "outside_jobs", lambda value: None if job_variable() else list(value), replace=True
@@ -60,8 +61,12 @@ class Composer:
         config = _checked(tree, choices)
         devices = {choices["device"]: config.device}
         for name in config.device.fallback or ():
-            devices.setdefault(name, self._fallback(name, config.device))
-        return Job(config, choices, tuple(overrides), devices)
+            devices.setdefault(name, self._other_device("device.fallback", name, config.device))
+        reference = None
+        if config.pipeline.reference:
+            name = config.pipeline.reference.device
+            reference = self._other_device("pipeline.reference.device", name, config.device)
+        return Job(config, choices, tuple(overrides), devices, reference)
 
     def tracking(self, overrides: Sequence[str]) -> TrackingConfig:
         return self.job(overrides).config.tracking
@@ -84,10 +89,16 @@ class Composer:
         for line in selections:
             key, value = grammar.key_of(line), grammar.parse(line).value()
             if key in groups and not line.startswith("~") and not isinstance(value, str):
-                raise UserError(f"{line} is not an option. {suggest(str(value), groups[key])}")
+                raise unknown_option(key, line.partition("=")[2], groups[key])
         with hydra_mistakes():
             tree, choices = self._load(selections)
             selected = {grammar.key_of(line) for line in selections} & groups.keys()
+            if (default := os.environ.get("ROPEWAY_DEVICE")) and "device" not in selected:
+                if default not in groups["device"]:
+                    raise unknown_option("ROPEWAY_DEVICE", default, groups["device"])
+                if choices.get("device") == "auto":
+                    selections = [*selections, f"device={default}"]
+                    tree, choices = self._load(selections)
             if "experiment" in choices and selected - {"experiment"}:
                 self._drop_settings_of_replaced_options(tree, selections)
             if inherited:
@@ -120,12 +131,10 @@ class Composer:
                     for key in set(tree[group]) - set(plain[group]):
                         del tree[group][key]
 
-    def _fallback(self, name: str, requested: DeviceConfig) -> DeviceConfig:
+    def _other_device(self, key: str, name: str, requested: DeviceConfig) -> DeviceConfig:
         """The device `name`, with the settings that it shares with the requested one."""
-        if name not in (known := self.groups["device"]):
-            raise UserError(
-                f"device.fallback names {name}, which is unknown. {suggest(name, known)}"
-            )
+        if name not in self.groups["device"]:
+            raise unknown_option(key, name, self.groups["device"])
         tree, _ = self.tree([f"device={name}"])
         own = _resolved(tree.device)
         shared = requested.model_dump(exclude={"target", "fallback"})

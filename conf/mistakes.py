@@ -1,7 +1,7 @@
 """Errors of Hydra, OmegaConf and pydantic, reworded to name the setting, the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from ropeway.conf.uris import without_credentials
-from ropeway.errors import UserError, suggest
+from ropeway.errors import UserError
 
 
 def unknown_setting(key: str, known: Iterable[str], choices: dict[str, str]) -> UserError:
@@ -27,6 +27,13 @@ def unknown_setting(key: str, known: Iterable[str], choices: dict[str, str]) -> 
     )
     fix = f"Did you mean {guesses[0]}?" if guesses else "`--cfg job` prints the settings."
     return UserError(f"{key} is not a setting{owner}. {fix}")
+
+
+def unknown_option(key: str, option: str, known: Sequence[str]) -> UserError:
+    guess = "".join(
+        f"Did you mean {x}? " for x in difflib.get_close_matches(option.lower(), known, 1)
+    )
+    return UserError(f"{key}={option} is not an option. {guess}Choose from: {', '.join(known)}.")
 
 
 def _initials(name: str) -> str:
@@ -70,8 +77,7 @@ def hydra_mistakes() -> Iterator[None]:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if not error.options:
             raise UserError(str(error).splitlines()[0]) from error
-        fix = suggest(option, error.options)
-        raise UserError(f"{group}={option} is not an option. {fix}") from error
+        raise unknown_option(group, option, error.options) from error
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default. Set {error.full_key}=...") from error
     except OmegaConfBaseException as error:

@@ -117,16 +117,23 @@ class TrackingConfig(Settings):
     wait: Annotated[float, Gt(0), Le(86_400)]
 
 
+class ReferenceConfig(ParallelConfig):
+    device: str
+    precision: Precision
+
+
 class PipelineConfig(Settings):
-    """Keys beside `stages` are settings of the stages."""
+    """Keys beyond the fields are settings of the stages."""
 
     model_config = ConfigDict(extra="allow")
     stages: Annotated[dict[Name, Component], Field(min_length=1, max_length=1)]
+    reference: ReferenceConfig | None = None  # for stages that compare two devices
 
 
-class Config(Settings):
+class Experiment(Settings):
+    """What is computed, as opposed to where it runs and where it is recorded."""
+
     seed: Seed
-    from_run: str | None
     train: TrainConfig
     dataset: DatasetConfig
     model: Component
@@ -134,12 +141,6 @@ class Config(Settings):
     schedule: ScheduleConfig
     objective: Component
     metrics: dict[Name, MetricConfig]
-    callbacks: dict[Name, Component]
-    device: DeviceConfig
-    parallel: ParallelConfig
-    pipeline: PipelineConfig
-    launcher: Component
-    tracking: TrackingConfig
 
     @model_validator(mode="after")
     def _monitor_exists(self) -> Self:
@@ -151,17 +152,18 @@ class Config(Settings):
         return self
 
 
-# What is computed, as opposed to where it runs and where it is recorded.
-EXPERIMENT_SECTIONS = (
-    "seed",
-    "train",
-    "dataset",
-    "model",
-    "optimizer",
-    "schedule",
-    "objective",
-    "metrics",
-)
+class Config(Experiment):
+    from_run: str | None
+    callbacks: dict[Name, Component]
+    device: DeviceConfig
+    parallel: ParallelConfig
+    pipeline: PipelineConfig
+    launcher: Component
+    tracking: TrackingConfig
+
+    @property
+    def experiment(self) -> Experiment:
+        return Experiment(**{name: getattr(self, name) for name in Experiment.model_fields})
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,7 @@ class Job:
     choices: dict[str, str]  # the option chosen in each group
     overrides: tuple[str, ...]
     devices: dict[str, DeviceConfig]  # the requested device, then its fallbacks
+    reference: DeviceConfig | None  # the device that pipeline.reference names
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

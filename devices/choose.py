@@ -1,19 +1,58 @@
 """Opening the requested device, or the first usable one of its fallbacks."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from ropeway.conf.build import build
 from ropeway.conf.jobs import job_variable
-from ropeway.conf.schema import DeviceConfig, ParallelConfig
-from ropeway.devices.target import DeviceAbsent, Target
+from ropeway.conf.schema import DeviceConfig, Job, ParallelConfig, Precision
+from ropeway.devices.replicas import CPU_REPLICAS
+from ropeway.devices.runtime import start_jax
+from ropeway.devices.target import DeviceAbsent, Target, require
 from ropeway.errors import UserError
 
 
 @dataclass(frozen=True)
 class Choice:
     target: Target
+    device: DeviceConfig  # of the target
     requested: str
     passed_over: dict[str, str]  # why each device before the chosen one was not usable
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a stage compares the chosen device with."""
+
+    target: Target
+    device: DeviceConfig
+    precision: Precision
+
+    @property
+    def label(self) -> str:
+        return self.target.info.label(self.precision)
+
+
+@contextmanager
+def opened(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
+    """The job's device, and its reference if it has one."""
+    config, wanted = job.config, job.config.pipeline.reference
+    if wanted:  # JAX starts only once, so it must have what either of them needs
+        count = max(parallel.devices or CPU_REPLICAS for parallel in (config.parallel, wanted))
+        start_jax(accelerators=True, cpu_devices=count, threads=config.device.threads)
+    choice = choose(job.devices, config.parallel)
+    with closing(choice.target):
+        if not (wanted and job.reference):
+            yield choice, None
+            return
+        try:
+            target = open_target(job.reference, wanted)
+            require(target, wanted.precision, wanted.precision)
+        except UserError as error:
+            raise UserError(f"pipeline.reference is not usable: {error}") from error
+        with closing(target):
+            yield choice, Reference(target, job.reference, wanted.precision)
 
 
 def open_target(device: DeviceConfig, parallel: ParallelConfig) -> Target:
@@ -29,7 +68,7 @@ def choose(candidates: dict[str, DeviceConfig], parallel: ParallelConfig) -> Cho
         except DeviceAbsent as error:
             absent[name] = str(error)
         else:
-            return Choice(target, requested, absent)
+            return Choice(target, device, requested, absent)
     message = " ".join(f"device={name} is not usable: {why}" for name, why in absent.items())
     if len(candidates) == 1 and (variable := job_variable()):
         message += f" A scheduled job ({variable} is set) never falls back unasked."

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import jax
+import psutil
 
 from ropeway.conf.folders import cache_folder
 from ropeway.errors import UserError
@@ -55,3 +57,12 @@ def cpu_name() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, os.uname().machine)
+
+
+def peak_host_memory(pid: int | None = None) -> int:
+    """A process's largest resident size in bytes; where the system keeps none, its present one."""
+    process = psutil.Process(pid)
+    status = Path(f"/proc/{process.pid}/status")
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return 1024 * int(peak[1])
+    return process.memory_info().rss

@@ -30,15 +30,21 @@ class Signature:
     state: Tree
     shared: Tree
     rows: Tree
+    max_steps: int | None = None  # in one call of `run`, if the caller knows
 
     @classmethod
-    def of(cls, *arguments: Tree) -> "Signature":
-        return cls(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments))
+    def of(cls, state: Tree, shared: Tree, rows: Tree, max_steps: int | None = None) -> "Signature":
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), [state, shared, rows]
+        )
+        return cls(shapes[0], shapes[1], shapes[2], max_steps)
 
     def steps_per_chunk(self, more_bytes: int = 0) -> int:
         """How many steps' rows to send at once, so that a chunk stays small in memory."""
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.rows))
-        return int(np.clip(_CHUNK_BYTES // max(size + more_bytes, 1), 1, _CHUNK_STEPS))
+        return int(
+            np.clip(_CHUNK_BYTES // max(size + more_bytes, 1), 1, self.max_steps or _CHUNK_STEPS)
+        )
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,19 @@ class TargetInfo:
     name: str  # the device option that is really in use: never "auto"
     hardware: str
     replicas: int
-    capabilities: frozenset[str]  # the precisions, and "data_parallel"
+    capabilities: frozenset[str]  # the precisions, "data_parallel", "benchmark", "trace"
     versions: dict[str, str]
     available: int | None = None  # accelerators that it could use; None on a CPU
     leads: bool = True  # of the processes in one job, only the leader prints and tracks
     note: str = ""  # what the user must know about results from here
     tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record
+
+    def label(self, precision: str) -> str:
+        return f"{self.name}{f' ×{self.replicas}' * (self.replicas > 1)} {precision}"
+
+    @property
+    def versions_text(self) -> str:
+        return ", ".join(f"{package} {version}" for package, version in self.versions.items())
 
 
 class Program(Protocol):
@@ -88,6 +101,9 @@ class Target(Protocol):
 
     def load(self, step: Step, signature: Signature) -> Program:
         """Trace the step, and refuse it if it cannot run here. Starts and compiles nothing."""
+
+    def peak_memory(self) -> int:
+        """The most bytes in use so far: on the accelerators, or else by the processes at work."""
 
     def close(self) -> None:
         """Release the devices. The programs are of no use afterwards."""

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
-from ropeway.devices.runtime import cpu_name, start_jax
+from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree
 from ropeway.errors import UserError
 
@@ -55,12 +55,15 @@ def _open(
             f"parallel.devices={count}, but this process has {len(found)} {platform} devices. "
             f"Use {len(found)} or fewer."
         )
+    capabilities = {"fp32", "bf16", "fp16", "data_parallel", "trace"}
+    if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
+        capabilities.add("benchmark")
     info = TargetInfo(
         name="interpreter" if op_by_op else platform,
         hardware=cpu_name() if platform == "cpu" else found[0].device_kind,
         replicas=count,
         available=None if platform == "cpu" else len(found),
-        capabilities=frozenset({"fp32", "bf16", "fp16", "data_parallel"}),
+        capabilities=frozenset(capabilities),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
     )
     return XlaTarget(info, Mesh(np.array(found[:count]), (AXIS,)), op_by_op)
@@ -74,6 +77,10 @@ class XlaTarget:
 
     def load(self, step: Step, signature: Signature) -> "XlaProgram":
         return XlaProgram(step, signature, self.mesh, self.op_by_op)
+
+    def peak_memory(self) -> int:
+        reports = [device.memory_stats() or {} for device in self.mesh.devices]
+        return sum(report.get("peak_bytes_in_use", 0) for report in reports) or peak_host_memory()
 
     def close(self) -> None:
         pass

@@ -2,14 +2,13 @@
 
 import io
 import tempfile
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
 from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import Component, Job
-from ropeway.devices.choose import Choice, choose
-from ropeway.devices.target import Target
+from ropeway.devices.choose import Choice, Reference, opened
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.stages.stage import Stage
@@ -28,12 +27,11 @@ class Result:
 
 def run_job(job: Job, journal: Journal, name: str, parent: str | None = None) -> Result:
     config = job.config
-    choice = choose(job.devices, config.parallel)
-    with closing(choice.target), ExitStack() as stack:
+    with opened(job) as (choice, reference), ExitStack() as stack:
         if not choice.target.info.leads:  # it does the same work, and its records are dropped
             journal = Journal.new(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             stack.enter_context(redirect_stdout(io.StringIO()))
-        stage = build_stage(job, choice.target)
+        stage = build_stage(job, choice, reference)
         _announce(job, name, stage, choice)
         try:
             with start_run(config.tracking, journal, name, parent) as run:
@@ -45,7 +43,7 @@ def run_job(job: Job, journal: Journal, name: str, parent: str | None = None) ->
     return Result(metrics, choice.target.info.name, bool(choice.passed_over))
 
 
-def build_stage(job: Job, target: Target) -> Stage:
+def build_stage(job: Job, choice: Choice, reference: Reference | None) -> Stage:
     config = job.config
     (declared,) = config.pipeline.stages.values()
     stage = Component(**(config.pipeline.model_extra or {}) | declared.model_dump())
@@ -54,8 +52,9 @@ def build_stage(job: Job, target: Target) -> Stage:
             f"pipeline={job.choices.get('pipeline')} does not use from_run. "
             "Remove it, or add pipeline=evaluate."
         )
-    store = Store(config.tracking)
-    return build(stage, "pipeline", **dict(config), target=target, store=store)
+    offered = dict(config) | {"experiment": config.experiment, "store": Store(config.tracking)}
+    offered |= {"target": choice.target, "device": choice.device, "reference": reference}
+    return build(stage, "pipeline", **offered)
 
 
 def _announce(job: Job, name: str, stage: Stage, choice: Choice) -> None:

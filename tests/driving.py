@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ import requests
 from safetensors.numpy import load_file
 
 from ropeway.conf.composer import Composer
-from ropeway.devices.choose import choose
+from ropeway.devices import choose
 from ropeway.pipelines import runner
 from ropeway.pipelines.tracking.journal import Journal
 
@@ -31,6 +31,8 @@ composer = functools.cache(Composer)
 
 
 def job(overrides=""):
+    if "mindspore_cpu" in overrides:
+        needs_mindspore()
     return composer().job(shlex.split(overrides))
 
 
@@ -41,18 +43,15 @@ def needs_mindspore():
 @contextmanager
 def opened(overrides=""):
     """The target that the overrides choose."""
-    if "mindspore_cpu" in overrides:
-        needs_mindspore()
-    composed = job(overrides)
-    with closing(choose(composed.devices, composed.config.parallel).target) as target:
-        yield target
+    with choose.opened(job(overrides)) as (choice, _):
+        yield choice.target
 
 
 @contextmanager
 def stage(overrides=""):
     """The pipeline's stage, checked and ready, with no run."""
-    with opened(overrides) as target:
-        yield runner.build_stage(job(overrides), target)
+    with choose.opened(composed := job(overrides)) as devices:
+        yield runner.build_stage(composed, *devices)
 
 
 @dataclass

@@ -91,6 +91,7 @@ class Ranks:
         self._all = list(self._ranks.values())
         if plan.scheduler:
             self._all.append(_Process(settings, None, plan.scheduler, self._folder))
+        self.pids = [rank.process.pid for rank in self._ranks.values()]
         atexit.register(self.close)
 
     def ask(
@@ -121,9 +122,21 @@ class Ranks:
         return [each for each in self._all if each.process.poll() is not None]
 
     def _fail(self, silent: list[_Process]) -> NoReturn:
-        reports = [each.report(_ending(each.process.returncode)) for each in self._dead()]
-        hang = f"did not answer within device.timeout={self.settings.timeout:g} seconds"
-        reports = reports or [rank.report(hang) for rank in silent]
+        dead = self._dead()
+        alive = [rank for rank in self._ranks.values() if rank not in dead]
+        # MindSpore itself sends SIGTERM to the others when a rank misses its heartbeats.
+        culprits = [each for each in dead if each.process.returncode != -signal.SIGTERM]
+        if dead and alive and not culprits:
+            ended = " and ".join(each.name for each in dead)
+            reports = [
+                rank.report(f"was still there when SIGTERM ended {ended}: it may hang")
+                for rank in alive
+            ]
+        elif dead:
+            reports = [each.report(_ending(each.process.returncode)) for each in culprits or dead]
+        else:
+            hang = f"did not answer within device.timeout={self.settings.timeout:g} seconds"
+            reports = [rank.report(hang) for rank in silent]
         self._kill()
         raise RunFailed("\n".join(reports))
 

@@ -9,7 +9,7 @@ from ropeway.devices.ascend.layout import given_card, plan_layout
 from ropeway.devices.ascend.program import MindSporeProgram
 from ropeway.devices.ascend.rendezvous import job_id
 from ropeway.devices.graph.translate import Translation
-from ropeway.devices.runtime import cpu_name, start_jax
+from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo
 from ropeway.errors import UserError
 
@@ -90,7 +90,7 @@ class MindSporeTarget:
         self.info = TargetInfo(
             replicas=settings.layout.size,
             leads=0 in settings.layout.cards,
-            capabilities=frozenset({"fp32", "fp16", "data_parallel"}),
+            capabilities=frozenset({"fp32", "fp16", "data_parallel", "benchmark"}),
             tags=tags | ({"job.id": job} if (job := job_id()) else {}),
             **facts,
         )
@@ -100,9 +100,15 @@ class MindSporeTarget:
         return MindSporeProgram(translation, self._settings.layout, self._started_ranks)
 
     def _started_ranks(self) -> ranks.Ranks:
-        if self._ranks is None:
+        if self._ranks is None or not self._ranks.is_open:
             self._ranks = ranks.acquire(self._settings)
         return self._ranks
+
+    def peak_memory(self) -> int:
+        if self._settings.worker["target"] == "CPU":
+            return sum(map(peak_host_memory, self._started_ranks().pids))
+        everyone = dict.fromkeys(self._settings.layout.cards, ())
+        return sum(int(size) for (size,) in self._started_ranks().ask("peak_memory", everyone))
 
     def close(self) -> None:
         if self._ranks is not None:

@@ -4,32 +4,65 @@ from contextlib import closing
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import key_of
 from ropeway.conf.schema import DeviceConfig, ParallelConfig
+from ropeway.devices import xla
+from ropeway.devices.agreement import TOLERANCES
 from ropeway.devices.choose import open_target
+from ropeway.devices.operators import check_operators
+from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax
-from ropeway.errors import UserError
+from ropeway.devices.target import DeviceAbsent, TargetInfo
+from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 
 
-def main(composer: Composer, overrides: Sequence[str]) -> None:
+def main(composer: Composer, overrides: Sequence[str], check: bool) -> None:
     devices = every_device(composer, overrides)
-    start_jax(accelerators=True, cpu_devices=1, threads=None)
+    start_jax(accelerators=True, cpu_devices=CPU_REPLICAS, threads=None)
+    broken = []
     for name, device in devices.items():
         try:
             with closing(open_target(device, ParallelConfig(devices=1))) as target:
                 info = target.info
         except UserError as error:
-            lines = [f"not usable: {error}"]
-        else:
-            count = f"{info.available} × " if info.available else ""
-            lines = [
-                f"usable: {count}{info.hardware}"
-                + f", as device={info.name}" * (info.name != name),
-                "can do: " + ", ".join(sorted(info.capabilities)),
-                ", ".join(f"{package} {version}" for package, version in info.versions.items()),
-                *filter(None, [info.note]),
-            ]
-        for index, line in enumerate(lines):
-            terminal.show_facts({f"{name if index == 0 else '':<13}": line})
+            _show(name, f"not usable: {error}")
+            broken += [name] * (not isinstance(error, DeviceAbsent))
+            continue
+        count = f"{info.available} × " if info.available else ""
+        _show(
+            name,
+            f"usable: {count}{info.hardware}" + f", as device={info.name}" * (info.name != name),
+        )
+        for line in filter(
+            None, [f"can do: {', '.join(sorted(info.capabilities))}", info.versions_text, info.note]
+        ):
+            _show("", line)
+        if check and info.name == name and not _passes_check(device, info):
+            broken.append(name)
+    if check and broken:
+        raise RunFailed(
+            f"The check fails on {', '.join(broken)}. For the whole suite as a report, run "
+            f"`{terminal.command()} pipeline=parity pipeline.steps=0 device={broken[0]}`."
+        )
+
+
+def _show(name: str, line: str) -> None:
+    terminal.show_facts({f"{name:<13}": line})
+
+
+def _passes_check(device: DeviceConfig, info: TargetInfo) -> bool:
+    parallel = ParallelConfig(devices=None if "data_parallel" in info.capabilities else 1)
+    with closing(open_target(device, parallel)) as target:
+        findings = list(check_operators(target, "fp32", xla.cpu(1, None), "fp32", short=True))
+    failed = [finding for finding in findings if not finding.passes(TOLERANCES["fp32"])]
+    worst = max(finding.error or 0 for finding in findings)
+    _show(
+        "",
+        f"check: {len(findings) - len(failed)} of {len(findings)} cases pass on "
+        f"{target.info.label('fp32')}; largest relative error {worst:.1e}",
+    )
+    for finding in failed:
+        _show("", f"FAILS: {finding.operator}, {finding.variant} {finding.failure}")
+    return not failed
 
 
 def every_device(composer: Composer, overrides: Sequence[str]) -> dict[str, DeviceConfig]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer, Inherited
 from ropeway.conf.overrides import key_of, quoted
-from ropeway.conf.schema import EXPERIMENT_SECTIONS, Job, TrackingConfig
+from ropeway.conf.schema import Experiment, Job, TrackingConfig
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store, StoredRun
@@ -46,7 +46,7 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
         raise UserError(f"from_run={run} holds no weights. Choose a finished training run.")
     if reference == "latest":
         terminal.say(f"The latest run with weights is {run}.")
-    return run, inherited_from(store, run, EXPERIMENT_SECTIONS)
+    return run, inherited_from(store, run, list(Experiment.model_fields))
 
 
 def inherited_from(store: Store, run: StoredRun, sections: Sequence[str]) -> Inherited:

@@ -18,7 +18,15 @@ class Subcommand:
 
 
 SUBCOMMANDS = {
-    "devices": Subcommand("List every back end: whether it is usable here, and if not, why."),
+    "devices": Subcommand(
+        "List every back end: whether it is usable here, and if not, why.",
+        {
+            "--check": {
+                "action": "store_true",
+                "help": "test each one's operators, on all its cards",
+            }
+        },
+    ),
     "runs": Subcommand(
         "List the newest runs.", {"--limit": {"type": int, "default": 20, "help": "how many"}}
     ),

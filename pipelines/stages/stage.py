@@ -9,7 +9,8 @@ class Stage(Protocol):
     """Built from `_target_`, before any run exists, so its constructor makes every check.
 
     The constructor is given the config sections that it names as parameters (`seed`, `dataset`,
-    `train`, ...), the pipeline's own settings, and `target` and `store` if it names them.
+    `train`, ...), or `experiment` for all that are computed with. It is also given the pipeline's
+    own settings, and `target`, `reference` and `store` if it names them.
     """
 
     plan: dict[str, str]  # what will happen, a line for each heading

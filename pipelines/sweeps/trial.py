@@ -26,7 +26,9 @@ class Trial:
     @property
     def process_settings(self) -> str:
         """What JAX fixes once for each process. A worker serves trials that agree in it."""
-        return repr((self.job.devices, self.job.config.parallel))
+        return repr(
+            (self.job.devices, self.job.config.parallel, self.job.config.pipeline.reference)
+        )
 
 
 @dataclass(frozen=True)

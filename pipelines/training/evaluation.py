@@ -15,7 +15,13 @@ from ropeway.pipelines.training.step import Objective, targets_of
 
 class Evaluator:
     def __init__(
-        self, target: Target, network: Network, objective: Objective, like: Split, batch_size: int
+        self,
+        target: Target,
+        network: Network,
+        objective: Objective,
+        like: Split,
+        batch_size: int,
+        max_steps: int | None,
     ) -> None:
         def step(weights: Weights, _shared: Tree, batch: Tree) -> tuple[Weights, Arrays]:
             logits = network.apply(weights, batch["inputs"]).logits
@@ -26,7 +32,7 @@ class Evaluator:
         replicas = target.info.replicas
         self._batch_size = math.ceil(batch_size / replicas) * replicas
         batch = like.take(np.zeros(self._batch_size, int))
-        self.program = target.load(step, Signature.of(network.shapes, (), batch))
+        self.program = target.load(step, Signature.of(network.shapes, (), batch, max_steps))
 
     def __call__(self, weights: Weights, split: Split) -> Predictions:
         self.program.write(weights)

@@ -55,6 +55,6 @@ class Feed:
         positions = batch_positions(len(self.split), self.train.batch_size, self.seed, steps)
         return clock, self.split.take(positions)
 
-    def signature(self, state: Tree) -> Signature:
-        one_step = jax.tree.map(lambda x: x[0], self.chunk(range(1)))
-        return Signature.of(state, *one_step)
+    def signature(self, state: Tree, max_steps: int | None = None) -> Signature:
+        clock, batch = jax.tree.map(lambda x: x[0], self.chunk(range(1)))
+        return Signature.of(state, clock, batch, max_steps)

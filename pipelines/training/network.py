@@ -1,5 +1,6 @@
 """An NNX model with its preprocessing, as pure functions of plain arrays."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from flax import nnx
 
 from ropeway.conf.build import build
 from ropeway.conf.schema import Component, Precision
+from ropeway.devices.precision import DTYPES, matmul_precision
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.runtime import host_device
 from ropeway.devices.target import Tree
@@ -19,8 +21,6 @@ from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.training.interception import intercept
 from ropeway.pipelines.training.state import Arrays, Weights
-
-DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
 class Forward(NamedTuple):
@@ -98,7 +98,7 @@ class Network:
         model = self._assembled(
             weights._replace(params=_cast(weights.params, dtype)), key, replicas
         )
-        activations: Arrays = {}
+        activations: Arrays = OrderedDict()  # JAX sorts a plain dict's keys
 
         def around(
             path: str, layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any
@@ -115,10 +115,9 @@ class Network:
             return output
 
         intercept(model, around)
-        # Left to themselves, GPUs and TPUs multiply float32 at a lower precision.
-        with jax.default_matmul_precision("highest" if self.precision == "fp32" else "default"):
+        with matmul_precision(self.precision):
             with jax.named_scope("preprocessing"):
-                inputs = self.preprocessing(inputs).astype(dtype)
+                inputs = activations["preprocessing"] = self.preprocessing(inputs).astype(dtype)
             logits = model(inputs).astype(jnp.float32)
         return Forward(logits, _weights_of(model).statistics, activations)
 
@@ -149,7 +148,7 @@ class Network:
                 own = [
                     x.size for path, x in weights.params.items() if path.rpartition(".")[0] == name
                 ]
-                kind = self._kinds[name.partition("#")[0]]
+                kind = self._kinds.get(name.partition("#")[0], "")
                 layers.append(Layer(name, kind, output.shape[1:], sum(own)))
             return forward.logits
 

@@ -34,18 +34,7 @@ class TrainStep:
 
     def __call__(self, state: TrainState, clock: Clock, batch: Tree) -> tuple[TrainState, Arrays]:
         gradients, (forward, outputs) = self.gradients(state, clock, batch)
-        with jax.named_scope("optimizer"):
-            lr = clock.lr * self.schedule(clock.step)
-            rule = make_optimizer(self.optimizer, lr, clock.weight_decay)
-            updates, moments = rule.update(gradients, state.optimizer, state.weights.params)
-            params = optax.apply_updates(state.weights.params, updates)
-            loss_scale = state.loss_scale
-            if loss_scale is not None:
-                finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
-                kept = state.weights.params, state.optimizer
-                params, moments = optax.tree.where(finite, (params, moments), kept)
-                loss_scale = loss_scale.adjusted(finite)
-        state = TrainState(Weights(params, forward.statistics), moments, loss_scale)
+        state, lr = self.update(state, clock, gradients, forward.statistics)
         return state, outputs | {"lr": lr}
 
     def gradients(
@@ -68,6 +57,23 @@ class TrainStep:
 
         gradients, results = jax.grad(scaled_loss, has_aux=True)(state.weights.params)
         return jax.tree.map(lambda g: g / scale, self.replicas.mean(gradients)), results
+
+    @jax.named_scope("optimizer")
+    def update(
+        self, state: TrainState, clock: Clock, gradients: Arrays, statistics: Arrays
+    ) -> tuple[TrainState, jax.Array]:
+        """The next state, and the learning rate that led to it."""
+        lr = clock.lr * self.schedule(clock.step)
+        rule = make_optimizer(self.optimizer, lr, clock.weight_decay)
+        updates, moments = rule.update(gradients, state.optimizer, state.weights.params)
+        params = optax.apply_updates(state.weights.params, updates)
+        loss_scale = state.loss_scale
+        if loss_scale is not None:
+            finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
+            kept = state.weights.params, state.optimizer
+            params, moments = optax.tree.where(finite, (params, moments), kept)
+            loss_scale = loss_scale.adjusted(finite)
+        return TrainState(Weights(params, statistics), moments, loss_scale), lr
 
     def initial_state(self, weights: Weights) -> TrainState:
         with jax.default_device(host_device()):

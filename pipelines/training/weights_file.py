@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from ropeway.conf.schema import Component, Precision
 from ropeway.errors import UserError
 from ropeway.pipelines.data.preprocessing import Preprocessing
+from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
@@ -28,10 +29,47 @@ class Header(BaseModel):
     class_names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Trained:
-    network: Network
-    weights: Weights
+@dataclass(frozen=True, eq=False)
+class StoredWeights:
+    header: Header
+    arrays: dict[str, np.ndarray]
+
+    def network(self, precision: Precision) -> Network:
+        header = self.header
+        network = Network(header.model, header.preprocessing, header.class_names, precision)
+        wanted = network.shapes.params | network.shapes.statistics
+
+        def size(among: dict[str, np.ndarray], name: str) -> str:
+            return shape_text(among[name].shape) if name in among else "absent"
+
+        if misfits := [
+            f"{name} is {size(self.arrays, name)} in the file and {size(wanted, name)} in the model"
+            for name in sorted(wanted.keys() | self.arrays.keys())
+            if size(self.arrays, name) != size(wanted, name)
+        ]:
+            raise UserError(
+                f"The weights no longer fit {header.model.target}: {'; '.join(misfits)}. "
+                "Use the code that the run recorded."
+            )
+        return network
+
+    def weights(self, network: Network) -> Weights:
+        return Weights(*({name: self.arrays[name] for name in part} for part in network.shapes))
+
+    def check_data(self, data: Dataset) -> None:
+        """Refuse data that the network would misread."""
+        stored = self.header.preprocessing
+        comparisons = {
+            "example shape": (shape_text(data.example_shape), shape_text(stored.stored_shape)),
+            "largest stored value": (f"{data.source.max_value:g}", f"{stored.max_value:g}"),
+            "class list": (data.source.class_names, self.header.class_names),
+        }
+        for what, (found, wanted) in comparisons.items():
+            if found != wanted:
+                raise UserError(
+                    f"The dataset's {what} is {str(found)[:120]}, and from_run was trained with "
+                    f"{str(wanted)[:120]}. Use data of the same kind."
+                )
 
 
 def sha256(weights: Weights) -> str:
@@ -52,7 +90,7 @@ def save(file: Path, network: Network, weights: Weights) -> None:
     file.write_bytes(safetensors.numpy.save(arrays, {"ropeway": header.model_dump_json()}))
 
 
-def load(file: Path, precision: Precision) -> Trained:
+def load(file: Path) -> StoredWeights:
     try:
         with safetensors.safe_open(file, "numpy") as stored:
             fields = json.loads(stored.metadata()["ropeway"])
@@ -61,25 +99,7 @@ def load(file: Path, precision: Precision) -> Trained:
         raise UserError(f"The run's {FILE_NAME} is damaged: {error}.") from error
     if fields["format"] > FORMAT:
         raise UserError(f"The run's {FILE_NAME} has format {fields['format']}. Upgrade Ropeway.")
-    header = Header(**fields)
-    network = Network(header.model, header.preprocessing, header.class_names, precision)
-    wanted = network.shapes.params | network.shapes.statistics
-
-    def size(among: dict[str, np.ndarray], name: str) -> str:
-        return shape_text(among[name].shape) if name in among else "absent"
-
-    if misfits := [
-        f"{name} is {size(arrays, name)} in the file and {size(wanted, name)} in the model"
-        for name in sorted(wanted.keys() | arrays.keys())
-        if size(arrays, name) != size(wanted, name)
-    ]:
-        raise UserError(
-            f"The weights no longer fit {header.model.target}: {'; '.join(misfits)}. "
-            "Use the code that the run recorded."
-        )
-    return Trained(
-        network, Weights(*({name: arrays[name] for name in part} for part in network.shapes))
-    )
+    return StoredWeights(Header(**fields), arrays)
 
 
 def is_finite(weights: Weights) -> bool:

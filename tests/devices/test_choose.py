@@ -1,8 +1,11 @@
+import subprocess
+import sys
+
 import pytest
 
 from ropeway.devices.choose import choose
 from ropeway.errors import UserError
-from tests.driving import job
+from tests.driving import ROOT, job
 
 
 def chosen(overrides):
@@ -34,3 +37,31 @@ def test_a_scheduled_job_falls_back_only_when_asked(variable, monkeypatch):
     with pytest.raises(UserError, match=f"{variable} is set"):
         chosen("device=ascend")
     assert chosen("device=ascend device.fallback=cpu").target.info.name == "cpu"
+
+
+def test_the_environment_sets_the_default_device_and_the_command_line_wins(monkeypatch):
+    monkeypatch.setenv("ROPEWAY_DEVICE", "interpreter")
+    assert [chosen(line).target.info.name for line in ("", "device=cpu")] == ["interpreter", "cpu"]
+    monkeypatch.setenv("ROPEWAY_DEVICE", "npu")
+    with pytest.raises(UserError, match="ROPEWAY_DEVICE=npu is not an option"):
+        chosen("")
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    with pytest.raises(UserError, match=r"pip install '\.\[openvino\]'"):
+        chosen("device=openvino")
+
+
+def test_choosing_devices_changes_no_variable_and_starts_no_telemetry():
+    script = f"""
+import os, sys
+sys.path.insert(0, {str(ROOT)!r})
+from tests.driving import opened
+before = dict(os.environ)
+for line in "cpu parallel=data device.threads=1", "openvino", "ascend":
+    with opened("device=" + line):
+        assert dict(os.environ) == before
+assert "openvino_telemetry" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

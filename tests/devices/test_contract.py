@@ -8,7 +8,7 @@ from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Signature
 from tests.driving import opened
 
-DEVICES = [("cpu", 1), ("cpu", 4), ("interpreter", 1), ("interpreter", 2)]
+DEVICES = [("cpu", 1), ("cpu", 4), ("interpreter", 1), ("interpreter", 2), ("openvino", 1)]
 DEVICES += [pytest.param(("mindspore_cpu", n), marks=pytest.mark.slow) for n in (1, 2)]
 START = {"total": np.float32([1, 2, 3]), "calls": np.int32(0)}
 ROWS = np.arange(5 * 8 * 3, dtype=np.float32).reshape(5, 8, 3) / 7

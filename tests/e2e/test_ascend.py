@@ -1,6 +1,7 @@
 """The headline command, and its ranks' lives and deaths."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -72,7 +73,7 @@ def training_ranks(process):
     ("victim", "number", "message"),
     [
         (1, signal.SIGSEGV, "Rank 1 was ended by SIGSEGV. Its log"),
-        (1, signal.SIGSTOP, "Rank 1 did not answer within device.timeout=45 seconds"),
+        (1, signal.SIGSTOP, "Rank 1 (did not answer within device.timeout=45|.* may hang)"),
         (None, signal.SIGKILL, None),
     ],
 )
@@ -90,7 +91,7 @@ def test_no_worker_outlives_a_failure(mlflow, victim, number, message):
     wait_for(lambda: all(map(is_gone, workers)), seconds=10)
     if message:
         assert (process.returncode, runs(mlflow)[0].info.status) == (1, "FAILED")
-        assert message in errors
+        assert re.search(message, errors)
 
 
 WITH_EVALUATION = "dataset.test_size=33 dataset.val_fraction=0.2 train.steps=12"
@@ -118,13 +119,15 @@ def test_a_launchers_processes_are_one_rank_each_and_make_one_run(mlflow):
 
 def test_the_vendors_launcher_can_start_the_ranks(mlflow):
     msrun = Path(vendor.find_python(None)[0]).with_name("msrun")
-    options = f"--worker_num=2 --local_worker_num=2 --master_addr=127.0.0.1 --master_port={free_port()} --join=True"
-    command = [sys.executable, ROOT / "run.py", *f"{REHEARSAL} {WITH_EVALUATION}".split()]
+    options = "--worker_num=2 --local_worker_num=2 --master_addr=127.0.0.1 "
+    options += f"--master_port={free_port()} --join=True"
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # msrun starts `python`
+    command = [ROOT / "run.py", *f"{REHEARSAL} {WITH_EVALUATION}".split()]
     subprocess.run(
         [msrun, *options.split(), *command],
         check=True,
         timeout=300,
-        env=os.environ | {"MS_WORKER_IP": "127.0.0.1"},
+        env=os.environ | {"MS_WORKER_IP": "127.0.0.1", "PATH": path},
     )
     assert_one_run_like_one_devices(mlflow)
 

@@ -87,6 +87,9 @@ class Rank:
         # Only now does the host wait for the device.
         return [np.stack([row[i].asnumpy() for row in outputs]) for i in range(len(outputs[0]))]
 
+    def peak_memory(self, _: Arrays) -> Arrays:
+        return [np.array(self._ms.runtime.max_memory_allocated())]
+
     def sum_over_ranks(self, arrays: Arrays) -> Arrays:
         """For one vector of float32: the only collective that every back end has."""
         return [self._ms.ops.AllReduce()(self._ms.Tensor(arrays[0])).asnumpy()]

@@ -1,21 +1,19 @@
 """What a run works on: its data, its model and its program."""
 
 from ropeway.devices.target import Program
-from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.stages.reports.formats import as_markdown
 from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.setup import Setup
 
 
-def describe_inputs(run: Run, data: Dataset, network: Network) -> None:
-    source = data.source
+def describe_inputs(run: Run, setup: Setup) -> None:
+    data, source, network = setup.data, setup.data.source, setup.network
     sizes = {f"{name}_examples": len(split) for name, split in data.splits.items()}
     profile = sizes | {"shape": data.example_shape, "classes": len(source.class_names)}
     run.dataset(source.sha256, source.origin, profile)
     run.tags({"data.sha256": source.sha256, "model.parameters": network.parameter_count})
     rows = [
-        ("input", "", shape_text(network.preprocessing.input_shape), ""),
         *(
             (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}")
             for x in network.layers

@@ -36,7 +36,7 @@ SMALL = f"{TINY} model=resnet_block model.channels=4 train.steps=4 train.log_eve
     [
         ("train.precision=fp16", "", 1e-2),
         (
-            "optimizer=adamw optimizer.clip_norm=0.1 train.label_smoothing=0.1 dataset.labels=one_hot",
+            "optimizer=adamw optimizer.clip_norm=0.1 train.label_smoothing=0.1",
             "",
             1e-5,
         ),

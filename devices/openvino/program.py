@@ -1,0 +1,59 @@
+"""A step as an OpenVINO model whose results are its next inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino.opset13 as ops
+
+from ropeway.devices.graph.ir import Graph
+from ropeway.devices.graph.translate import Translation
+from ropeway.devices.openvino.lowerings import LOWERINGS
+from ropeway.devices.target import Tree
+
+
+class OpenVinoProgram:
+    def __init__(self, translation: Translation, compile_model: Callable[[Any], Any]) -> None:
+        self._translation, self._compile_model = translation, compile_model
+        self.capacity, self.traffic = translation.capacity, translation.traffic
+
+    def compile(self) -> None:
+        self._request = self._compile_model(_model(self._translation.graph)).create_infer_request()
+
+    def write(self, state: Tree) -> None:
+        self._state = self._translation.flat_state(state)
+
+    def run(self, shared: Tree, rows: Tree) -> Tree:
+        graph, fed = self._translation.graph, self._translation.fed(shared, rows)
+        steps = len(fed[0])
+        outputs = [np.empty((steps, 1, *node.shape), node.dtype) for node in graph.outputs]
+        for step in range(steps):
+            inputs = [*self._state, *(np.asarray(x[step, 0], order="C") for x in fed)]
+            results = list(self._request.infer(inputs, share_inputs=True).to_tuple())
+            for position in graph.updates:
+                self._state[position] = results.pop(0)
+            for output, result in zip(outputs, results, strict=True):
+                output[step, 0] = result
+        return self._translation.outputs(outputs)
+
+    def read(self, replica: int = 0) -> Tree:
+        return self._translation.state([array.copy() for array in self._state])
+
+    def agree(self, *values: int) -> list[int]:
+        return list(values)
+
+    def listings(self) -> dict[str, str]:
+        return {"graph.json": self._translation.graph.to_json()}
+
+
+def _model(graph: Graph) -> Any:
+    inputs = [*graph.state, *graph.fed]
+    made = {node: ops.parameter(list(node.shape), np.dtype(node.dtype)) for node in inputs}
+    for node in graph.nodes:
+        if node.op == "constant":
+            made[node] = ops.constant(np.array(node.attrs["value"]))
+        else:
+            made[node] = LOWERINGS[node.op](node, *(made[operand] for operand in node.inputs))
+    results = [ops.result(made[node]) for node in (*graph.updates.values(), *graph.outputs)]
+    return openvino.Model(results, [made[node] for node in inputs], "step")

@@ -1,0 +1,151 @@
+"""The operator suite: the kernels that training depends on, one at a time, against a reference."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ropeway.conf.schema import Precision
+from ropeway.devices.agreement import relative_error
+from ropeway.devices.precision import DTYPES, matmul_precision
+from ropeway.devices.replicas import AXIS
+from ropeway.devices.target import Signature, Step, Target, Tree
+
+_SIZES = {"N": 4, "H": 10, "W": 9, "C": 3}  # an even and an odd side pad differently
+_KERNEL_LAYOUTS = {"NHWC": "HWIO", "NCHW": "OIHW"}
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    variant: str
+    function: Callable[..., Array]
+    shapes: Sequence[tuple[int, ...]]
+    gradients: Sequence[str]  # a name for each operand's
+
+
+@dataclass(frozen=True)
+class Finding:
+    operator: str
+    variant: str
+    error: float | None  # relative; None if it did not run
+    failure: str = ""
+
+    def passes(self, tolerance: float) -> bool:
+        return self.error is not None and self.error <= tolerance
+
+
+def cases(*, short: bool) -> Iterator[Case]:
+    variants = list(itertools.product(_KERNEL_LAYOUTS, ("SAME", "VALID"), (1, 2)))
+    for layout, padding, stride in [("NHWC", "SAME", 2)] if short else variants:
+        variant = f"{layout} {padding} stride {stride}"
+        image, kernel_layout = tuple(_SIZES[axis] for axis in layout), _KERNEL_LAYOUTS[layout]
+        convolve = functools.partial(
+            lax.conv_general_dilated,
+            window_strides=(stride, stride),
+            padding=padding,
+            dimension_numbers=(layout, kernel_layout, layout),
+        )
+        kernel = tuple(5 if axis == "O" else 3 for axis in kernel_layout)
+        yield Case("convolution", variant, convolve, [image, kernel], ["input", "kernel"])
+        window, strides = (tuple(n if axis in "HW" else 1 for axis in layout) for n in (3, stride))
+        for name, pool in ("max pool", _max_pool), ("average pool", _average_pool):
+            yield Case(
+                name, variant, functools.partial(pool, window, strides, padding), [image], ["input"]
+            )
+    for layout in ["NHWC"] if short else _KERNEL_LAYOUTS:
+        image = tuple(_SIZES[axis] for axis in layout)
+        scale = tuple(_SIZES[axis] if axis == "C" else 1 for axis in layout)
+        yield Case("batch norm", layout, _batch_norm, [image, scale], ["input", "scale"])
+    yield Case("matmul", "33×65 by 65×17", jnp.matmul, [(33, 65), (65, 17)], ["left", "right"])
+    yield Case("softmax", "33×10", jax.nn.softmax, [(33, 10)], ["input"])
+
+
+def _max_pool(window: Any, strides: Any, padding: str, x: Array) -> Array:
+    return lax.reduce_window(x, -np.inf, lax.max, window, strides, padding)
+
+
+def _average_pool(window: Any, strides: Any, padding: str, x: Array) -> Array:
+    return lax.reduce_window(x, 0.0, lax.add, window, strides, padding) / int(np.prod(window))
+
+
+def _batch_norm(x: Array, scale: Array) -> Array:
+    axes = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
+    return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + 1e-5) * scale
+
+
+def check_operators(
+    target: Target,
+    precision: Precision,
+    reference: Target,
+    reference_precision: Precision,
+    *,
+    short: bool,
+) -> Iterator[Finding]:
+    for case in cases(short=short):
+        operands = [_numbers(shape, seed) for seed, shape in enumerate(case.shapes)]
+        expected = _once(reference, _step(case, reference_precision), operands)
+        names = [case.operator, *(f"{case.operator}: {name} gradient" for name in case.gradients)]
+        yield from _findings(
+            target, _step(case, precision), operands, names, case.variant, [x[0] for x in expected]
+        )
+    if (count := target.info.replicas) > 1:
+        parts = _numbers((count, 1001), 0)
+
+        def all_reduce(state: Tree, _shared: Tree, _rows: Tree) -> tuple[Tree, Tree]:
+            own = (jnp.arange(count) == lax.axis_index(AXIS))[:, None]
+            return state, [lax.psum((state[0] * own).sum(axis=0), AXIS)]
+
+        yield from _findings(
+            target, all_reduce, [parts], ["all-reduce"], f"{count} replicas", [parts.sum(axis=0)]
+        )
+
+
+def _findings(
+    target: Target,
+    step: Step,
+    operands: Tree,
+    names: list[str],
+    variant: str,
+    expected: list[np.ndarray],
+) -> list[Finding]:
+    try:
+        results = _once(target, step, operands)
+    except Exception as error:  # whatever a new driver raises belongs in the report
+        return [Finding(name, variant, None, " ".join(str(error).split())[-200:]) for name in names]
+    return [
+        Finding(name, variant, max(relative_error(of_replica, wanted) for of_replica in found))
+        for name, found, wanted in zip(names, results, expected, strict=True)
+    ]
+
+
+def _numbers(shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Tenths: they tie in a pool in every precision, and they need every bit of a float32."""
+    return np.random.RandomState(seed).randint(-20, 21, shape).astype(np.float32) / 10
+
+
+def _step(case: Case, precision: Precision) -> Step:
+    def step(operands: Tree, _shared: Tree, _rows: Tree) -> tuple[Tree, Tree]:
+        with matmul_precision(precision):
+            result, pull_back = jax.vjp(
+                case.function, *(x.astype(DTYPES[precision]) for x in operands)
+            )
+            gradients = pull_back(jnp.asarray(_numbers(result.shape, 9), result.dtype))
+        return operands, [x.astype(np.float32) for x in (result, *gradients)]
+
+    return step
+
+
+def _once(target: Target, step: Step, state: Tree) -> list[np.ndarray]:
+    """The step's outputs, each [replicas, ...]."""
+    rows = np.zeros((1, target.info.replicas), np.float32)
+    program = target.load(step, Signature.of(state, (), rows[0], max_steps=1))
+    program.compile()
+    program.write(state)
+    return [output[0] for output in program.run((), rows)]

@@ -1,0 +1,16 @@
+"""What `train.precision` means to JAX."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ropeway.conf.schema import Precision
+
+DTYPES: dict[Precision, Any] = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
+
+
+def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
+    """Left to themselves, GPUs and TPUs multiply float32 with fewer bits."""
+    return jax.default_matmul_precision("highest" if precision == "fp32" else "default")

@@ -1,0 +1,71 @@
+"""Two observations of one step, compared quantity by quantity."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ropeway.devices.agreement import norm, relative_error
+from ropeway.pipelines.stages.parity.probe import Observation
+from ropeway.pipelines.training.state import Weights
+
+# A gradient that is zero but for rounding, like that of a bias before batch norm, has no size of
+# its own. None is measured against less than this share of the whole gradient.
+_GRADIENT_FLOOR = 0.03
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: str
+    name: str
+    error: float  # relative, but for labels, where it is the share that differs
+    tolerance: float
+    step: int
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def compare(
+    ours: Observation, theirs: Observation, step: int, tolerance: float, gradient_tolerance: float
+) -> list[Difference]:
+    """In the order of computation, so that the first mismatch lies nearest to its cause."""
+
+    def of(
+        kind: str, name: str, found: np.ndarray, expected: np.ndarray, floor: float = 0
+    ) -> Difference:
+        allowed = gradient_tolerance if kind == "gradient" else tolerance
+        return Difference(kind, name, relative_error(found, expected, floor), allowed, step)
+
+    order = {name: index for index, name in enumerate(theirs.activations)}
+    backwards = sorted(theirs.gradients, key=lambda name: -order.get(name.rpartition(".")[0], -1))
+    floor = _GRADIENT_FLOOR * norm(np.array([norm(x) for x in theirs.gradients.values()]))
+    statistics = ours.state.weights.statistics
+    return [
+        *(of("output", name, ours.activations[name], x) for name, x in theirs.activations.items()),
+        *(
+            of("statistic", name, statistics[name], x)
+            for name, x in theirs.state.weights.statistics.items()
+        ),
+        of(
+            "loss", "", ours.loss, theirs.loss, floor=1
+        ),  # rounding does not shrink with a loss near 0
+        Difference(
+            "labels", "", differing_labels(ours.logits, theirs.logits, tolerance), 0.0, step
+        ),
+        *(
+            of("gradient", name, ours.gradients[name], theirs.gradients[name], floor)
+            for name in backwards
+        ),
+    ]
+
+
+def differing_labels(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
+    """The share of examples with another label, where the reference's choice was not a near tie."""
+    behind = theirs.max(axis=1) - theirs[np.arange(len(ours)), ours.argmax(axis=1)]
+    return float(np.mean(behind > 2 * tolerance * np.abs(theirs).max()))
+
+
+def drift(ours: Weights, theirs: Weights) -> float:
+    """The largest difference between two weights."""
+    return max(float(np.abs(ours.params[name] - x).max()) for name, x in theirs.params.items())

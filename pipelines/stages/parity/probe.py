@@ -1,0 +1,58 @@
+"""A training step that shows everything it computes."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from ropeway.devices.target import Target, Tree
+from ropeway.pipelines.training.setup import Setup
+from ropeway.pipelines.training.state import Arrays, Clock, TrainState
+
+
+@dataclass(frozen=True)
+class Observation:
+    activations: Arrays  # for the global batch, in the order of computation
+    logits: np.ndarray
+    loss: np.ndarray
+    gradients: Arrays
+    state: TrainState  # after the step
+
+
+class Probe:
+    def __init__(self, setup: Setup, target: Target) -> None:
+        self._setup, self.step = setup, setup.step_for(target)
+        self._layers: list[str] = []
+        shapes = self.step.state_shapes()
+        self._loss_scale = shapes.loss_scale
+        self.program = target.load(self._observed_step, setup.feed.signature(shapes, max_steps=1))
+
+    def _observed_step(
+        self, state: TrainState, clock: Clock, batch: Tree
+    ) -> tuple[TrainState, Tree]:
+        gradients, (forward, outputs) = self.step.gradients(state, clock, batch)
+        self._layers = list(forward.activations)
+        by_row = [x.astype(np.float32) for x in (*forward.activations.values(), forward.logits)]
+        state, _ = self.step.update(state, clock, gradients, forward.statistics)
+        return state, (by_row, outputs["loss"], gradients)
+
+    def observe(self, state: TrainState, step: int) -> Observation:
+        """One step from a state, which may come from another device or precision."""
+        while True:
+            self.program.write(state._replace(loss_scale=self._loss_scale))
+            outputs = self.program.run(*self._setup.feed.chunk(range(step, step + 1)))
+            before, after = self._loss_scale, self.program.read()
+            self._loss_scale = after.loss_scale
+            # An overflow in fp16 is no mismatch: training would go on with a smaller scale too.
+            if before is None or after.loss_scale.value >= before.value:
+                break
+        by_row, losses, gradients = jax.tree.map(lambda x: x[0], outputs)
+        *activations, logits = (x.reshape(-1, *x.shape[2:]) for x in by_row)
+        first_replicas = {name: x[0] for name, x in gradients.items()}
+        return Observation(
+            dict(zip(self._layers, activations, strict=True)),
+            logits,
+            losses.mean(),
+            first_replicas,
+            after,
+        )

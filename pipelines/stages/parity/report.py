@@ -1,0 +1,57 @@
+"""Parity's tables and picture."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ropeway.devices.operators import Finding
+from ropeway.pipelines.stages.parity.compare import Difference
+from ropeway.pipelines.stages.reports.formats import figure
+from ropeway.pipelines.tracking.run import Run
+
+MODEL_COLUMNS = ("Quantity", "Of", "Relative error", "Tolerance", "Verdict")
+OPERATOR_COLUMNS = ("Operator", "Case", "Relative error", "Verdict")
+_LABELLED_ROWS = 60
+_PLOTTED = (1e-9, 1e2)  # a logarithmic axis has no place for 0 and infinity
+
+
+def model_rows(differences: Sequence[Difference]) -> list[Sequence[str]]:
+    return [
+        (d.kind, d.name, f"{d.error:.1e}", f"{d.tolerance:.1e}", "ok" if d.passes else "MISMATCH")
+        for d in differences
+    ]
+
+
+def operator_rows(findings: Sequence[Finding], tolerance: float) -> list[Sequence[str]]:
+    return [
+        (f.operator, f.variant, "", f"FAILED: {f.failure}")
+        if f.error is None
+        else (f.operator, f.variant, f"{f.error:.1e}", "ok" if f.passes(tolerance) else "MISMATCH")
+        for f in findings
+    ]
+
+
+def draw(run: Run, title: str, differences: Sequence[Difference], drifts: Sequence[float]) -> None:
+    shown = [d for d in differences if d.kind != "labels"]
+    rows = np.arange(len(shown))
+    with figure(
+        run, "reports/parity.png", 10, 2 + 0.16 * min(len(shown), _LABELLED_ROWS)
+    ) as drawing:
+        drawing.suptitle(title)
+        errors, growth = drawing.subplots(1, 2, width_ratios=(2, 1))
+        colours = ["tab:blue" if d.passes else "tab:red" for d in shown]
+        errors.scatter(np.clip([d.error for d in shown], *_PLOTTED), rows, c=colours, s=18)
+        errors.step([d.tolerance for d in shown], rows, "k:", where="post", label="tolerance")
+        stride = -(-len(shown) // _LABELLED_ROWS)
+        errors.set_yticks(rows[::stride], [f"{d.name} {d.kind}" for d in shown[::stride]], size=8)
+        errors.set(
+            xscale="log",
+            xlabel=f"relative error (0 is drawn at {_PLOTTED[0]:g})",
+            ylim=(len(shown), -1),
+        )
+        errors.legend()
+        growth.semilogy(range(1, len(drifts) + 1), np.clip(drifts, *_PLOTTED), marker=".")
+        growth.set(xlabel="step", title="Drift: largest weight difference")
+        growth.locator_params("x", integer=True)
+        for axes in errors, growth:
+            axes.grid(alpha=0.3)

@@ -1,0 +1,146 @@
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from ropeway.conf.ranges import Natural, Positive
+from ropeway.conf.schema import Experiment
+from ropeway.devices.agreement import TOLERANCES
+from ropeway.devices.choose import Reference
+from ropeway.devices.operators import Finding, check_operators
+from ropeway.devices.target import Target, require
+from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.stages import reports
+from ropeway.pipelines.stages.parity import report
+from ropeway.pipelines.stages.parity.compare import Difference, compare, drift
+from ropeway.pipelines.stages.parity.probe import Probe
+from ropeway.pipelines.stages.reports.formats import as_markdown
+from ropeway.pipelines.stages.stored_weights import fetch_weights
+from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.training.setup import Setup
+
+
+class Parity:
+    def __init__(
+        self,
+        *,
+        steps: Natural,
+        operators: Literal["full", "short", "none"],
+        tolerance: Positive | None,
+        gradient_tolerance: Positive | None,
+        experiment: Experiment,
+        from_run: str | None,
+        target: Target,
+        reference: Reference,
+        store: Store,
+    ) -> None:
+        if not steps and operators == "none":
+            raise UserError(
+                "pipeline.steps=0 with pipeline.operators=none compares nothing. Change one."
+            )
+        self.steps, self.operators, self.target, self.reference = (
+            steps,
+            operators,
+            target,
+            reference,
+        )
+        self.precision = experiment.train.precision
+        require(target, self.precision, f"train.precision={self.precision}")
+        self.tolerance = tolerance or max(
+            TOLERANCES[self.precision], TOLERANCES[reference.precision]
+        )
+        # Rounding by ε flips a share ε of the ReLUs and maxima, which moves a gradient by √ε.
+        self.gradient_tolerance = gradient_tolerance or math.sqrt(self.tolerance)
+        self.title = f"{target.info.label(self.precision)} against {reference.label}"
+        self.plan = {"reference": reference.label}
+        if steps:
+            self.setup = Setup.load(experiment, fetch_weights(store, from_run))
+            self.ours = Probe(self.setup, target)
+            self.theirs = Probe(
+                self.setup.with_train(precision=reference.precision), reference.target
+            )
+            self.plan = self.setup.describe() | self.plan
+
+    def run(self, run: Run) -> dict[str, float]:
+        results: dict[str, float] = {}
+        mismatches = []
+        if self.steps:
+            differences, drifts = self._compare_steps(run)
+            self._report(run, "parity", report.MODEL_COLUMNS, report.model_rows(differences))
+            report.draw(run, self.title, differences, drifts)
+            for kind in dict.fromkeys(d.kind for d in differences):
+                results[f"parity/{kind}"] = max(d.error for d in differences if d.kind == kind)
+            terminal.say(
+                f"Drift after {self.steps} steps on its own (not judged): {drifts[-1]:.1e}"
+            )
+            mismatches += self._first_mismatch(run, differences)
+        if self.operators != "none":
+            findings = self._compare_operators()
+            self._report(
+                run,
+                "operators",
+                report.OPERATOR_COLUMNS,
+                report.operator_rows(findings, self.tolerance),
+            )
+            failed = [finding for finding in findings if not finding.passes(self.tolerance)]
+            results |= {"operators/cases": len(findings), "operators/failed": len(failed)}
+            if failed:
+                first = f"{failed[0].operator}, {failed[0].variant}"
+                mismatches.append(
+                    f"{len(failed)} of {len(findings)} operator cases fail, first {first}."
+                )
+        run.metrics(results)
+        run.tags(
+            {
+                "parity.verdict": "mismatch" if mismatches else "ok",
+                "parity.reference": self.reference.label,
+            }
+        )
+        if mismatches:
+            raise RunFailed(f"Parity fails for {self.title}. {' '.join(mismatches)}")
+        terminal.say(f"\nParity holds for {self.title}.")
+        return results
+
+    def _compare_steps(self, run: Run) -> tuple[list[Difference], list[float]]:
+        """Each quantity at its worst step, and the drift by step."""
+        reports.describe_inputs(run, self.setup)
+        self.ours.program.compile()
+        self.theirs.program.compile()
+        reports.describe_program(run, self.ours.program)
+        state = unaided = self.theirs.step.initial_state(self.setup.weights())
+        by_step, drifts = [], []
+        for step in range(self.steps):
+            ours, theirs = self.ours.observe(state, step), self.theirs.observe(state, step)
+            by_step.append(compare(ours, theirs, step + 1, self.tolerance, self.gradient_tolerance))
+            state, unaided = theirs.state, self.ours.observe(unaided, step).state
+            drifts.append(drift(unaided.weights, state.weights))
+            run.metrics({"parity/drift": drifts[-1]}, step + 1)
+        return [
+            max(history, key=lambda d: d.error) for history in zip(*by_step, strict=True)
+        ], drifts
+
+    def _compare_operators(self) -> list[Finding]:
+        sides = self.target, self.precision, self.reference.target, self.reference.precision
+        return list(check_operators(*sides, short=self.operators == "short"))
+
+    def _first_mismatch(self, run: Run, differences: Sequence[Difference]) -> list[str]:
+        if (first := next((d for d in differences if not d.passes), None)) is None:
+            return []
+        what = f"the {first.kind} of {first.name}" if first.name else f"the {first.kind}"
+        run.tags({"parity.first_mismatch": first.name or first.kind})
+        return [
+            f"The first to diverge is {what}, by {first.error:.1e} at step {first.step} "
+            f"(tolerance {first.tolerance:.1e})."
+        ]
+
+    def _report(
+        self, run: Run, name: str, columns: Sequence[str], rows: list[Sequence[str]]
+    ) -> None:
+        terminal.say()
+        terminal.show_table(columns, rows)
+        sides = (("Device", self.target.info), ("Reference", self.reference.target.info))
+        facts = "".join(
+            f"- {side}: {i.name} on {i.hardware}; {i.versions_text}\n" for side, i in sides
+        )
+        run.text(f"reports/{name}.md", f"# {self.title}\n\n{facts}\n{as_markdown(columns, rows)}")

@@ -1,0 +1,86 @@
+"""An experiment's parts, built from its settings and checked against each other."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ropeway.conf.build import bind
+from ropeway.conf.schema import Experiment
+from ropeway.devices.replicas import Replicas
+from ropeway.devices.target import Target, require
+from ropeway.pipelines.data.preprocessing import fit_preprocessing
+from ropeway.pipelines.data.splits import Dataset, load_dataset
+from ropeway.pipelines.training.evaluation import Evaluator
+from ropeway.pipelines.training.feed import Feed
+from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.schedules import make_schedule
+from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.step import Objective, TrainStep
+from ropeway.pipelines.training.weights_file import StoredWeights
+
+
+@dataclass(frozen=True)
+class Setup:
+    experiment: Experiment
+    data: Dataset
+    stored: StoredWeights | None  # they bring their own model and preprocessing
+
+    @classmethod
+    def load(cls, experiment: Experiment, stored: StoredWeights | None = None) -> "Setup":
+        data = load_dataset(experiment.dataset)
+        if stored:
+            stored.check_data(data)
+        return cls(experiment, data, stored)
+
+    def with_train(self, **changes: Any) -> "Setup":
+        train = self.experiment.train.model_copy(update=changes)
+        return replace(self, experiment=self.experiment.model_copy(update={"train": train}))
+
+    @cached_property
+    def network(self) -> Network:
+        experiment, precision = self.experiment, self.experiment.train.precision
+        if self.stored:
+            return self.stored.network(precision)
+        preprocessing = fit_preprocessing(experiment.dataset, self.data)
+        return Network(experiment.model, preprocessing, self.data.source.class_names, precision)
+
+    @cached_property
+    def objective(self) -> Objective:
+        return bind(self.experiment.objective, "objective")
+
+    @cached_property
+    def feed(self) -> Feed:
+        experiment = self.experiment
+        return Feed(self.data.train, experiment.seed, experiment.train, experiment.optimizer)
+
+    def weights(self) -> Weights:
+        """The stored ones, or else the seed's."""
+        return (
+            self.stored.weights(self.network)
+            if self.stored
+            else self.network.initial_weights(self.experiment.seed)
+        )
+
+    def step_for(self, target: Target) -> TrainStep:
+        self._require_precision(target)
+        self.feed.check(target.info.replicas)
+        schedule = make_schedule(self.experiment.schedule, self.feed.total_steps)
+        replicas = Replicas(target.info.replicas)
+        return TrainStep(
+            self.network, self.objective, self.experiment.optimizer, schedule, replicas
+        )
+
+    def evaluator_on(self, target: Target, max_steps: int | None = None) -> Evaluator:
+        self._require_precision(target)
+        batch_size = self.experiment.train.batch_size
+        return Evaluator(
+            target, self.network, self.objective, self.data.train, batch_size, max_steps
+        )
+
+    def describe(self) -> dict[str, str]:
+        size = f"{self.network.parameter_count:,} parameters"
+        return {"dataset": self.data.describe(), "model": f"{size}, {self.network.precision}"}
+
+    def _require_precision(self, target: Target) -> None:
+        precision = self.experiment.train.precision
+        require(target, precision, f"train.precision={precision}")

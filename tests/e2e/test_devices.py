@@ -1,0 +1,66 @@
+"""One experiment, moved between devices."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from tests.driving import TINY, needs_mindspore, ropeway, runs, train
+
+pytestmark = pytest.mark.slow
+
+
+def test_weights_from_openvino_score_the_same_on_every_device(mlflow):
+    needs_mindspore()
+    ropeway("device=openvino")
+    (trained,) = runs(mlflow)
+    assert trained.data.metrics["test/accuracy"] >= 0.96
+    ropeway("-m pipeline=evaluate from_run=latest device=cpu,interpreter,openvino,mindspore_cpu")
+    scores = {
+        run.data.tags["device.actual"]: run.data.metrics["test/accuracy"]
+        for run in runs(mlflow)[2:]
+    }
+    devices = "cpu", "interpreter", "openvino", "mindspore_cpu"
+    assert scores == dict.fromkeys(devices, trained.data.metrics["test/accuracy"])
+
+    parity = "pipeline=parity from_run=latest pipeline.operators=none"
+    assert "Parity holds for openvino fp32" in ropeway(f"{parity} device=openvino").stdout
+    assert (
+        "MISMATCH"
+        in ropeway(f"{parity} train.precision=bf16 pipeline.tolerance=1e-4", code=1).stdout
+    )
+    assert runs(mlflow)[-1].data.tags["parity.first_mismatch"] == "preprocessing"
+
+
+def test_the_check_runs_on_every_usable_device():
+    needs_mindspore()
+    output = ropeway("devices --check").stdout
+    for passed in (
+        "16 of 16 cases pass on cpu ×2",
+        "15 of 15 cases pass on openvino",
+        "pass on mindspore_cpu ×2",
+    ):
+        assert passed in output
+
+
+def test_a_benchmark_covers_batch_sizes_and_threads_beside_the_reference():
+    grid = "pipeline.batch_sizes=[4,16] pipeline.threads=[1,2] pipeline.steps=5"
+    run = train(f"{TINY} model=mlp pipeline=benchmark device=openvino {grid}")
+    for threads in 1, 2:
+        by_name = {
+            k.split("/", 2)[2]: v for k, v in run.history.items() if f"threads_{threads}/" in k
+        }
+        assert by_name["labels_agree"] == {4: 1, 16: 1}
+        assert by_name["ratio"][4] == pytest.approx(
+            by_name["images_per_second"][4] / by_name["reference/images_per_second"][4]
+        )
+        assert 0 < by_name["latency_median_ms"][16] <= by_name["latency_p95_ms"][16]
+        assert by_name["peak_memory_mib"][16] > 50
+    with Path(run.journal.artifacts, "reports/benchmark.csv").open() as file:
+        assert len(list(csv.DictReader(file))) == 8
+
+
+def test_a_training_benchmark_logs_a_trace(mlflow):
+    ropeway(f"{TINY} model=mlp pipeline=benchmark pipeline.mode=training pipeline.trace=true")
+    folder = Path(mlflow.download_artifacts(runs(mlflow)[0].info.run_id, "trace", "."))
+    assert list(folder.rglob("*.xplane.pb"))

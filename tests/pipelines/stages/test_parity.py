@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+from ropeway.devices.openvino.target import _import_quietly
+from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines.stages.parity.compare import differing_labels
+from tests.driving import TINY, train
+from tests.own import PLAIN
+
+PARITY = "pipeline=parity pipeline.operators=none pipeline.steps=2"
+SLOW = pytest.mark.slow
+
+
+@SLOW
+@pytest.mark.parametrize("model", ["lenet5", "mlp", "resnet_block"])
+@pytest.mark.parametrize(
+    "device", ["cpu parallel=data", "interpreter", "openvino", "mindspore_cpu parallel=data"]
+)
+def test_every_device_agrees_on_every_model(device, model):
+    run = train(f"{PARITY} model={model} device={device}")
+    assert run.tags["parity.verdict"] == "ok"
+    assert run.metrics["parity/output"] < 1e-5
+    assert list(run.history["parity/drift"]) == [1, 2]
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("device", "cases"), [("openvino", 68), ("mindspore_cpu parallel=data", 69)]
+)
+def test_the_operator_suite_passes(device, cases):
+    run = train(f"pipeline=parity pipeline.steps=0 device={device}")
+    assert (run.metrics["operators/cases"], run.metrics["operators/failed"]) == (cases, 0)
+    report = (run.journal.artifacts / "reports/operators.md").read_text()
+    assert report.count("| ok |") == cases
+    assert "| max pool: input gradient | NCHW VALID stride 2 |" in report
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Makes an OpenVINO lowering 10% too large, for the nodes that a condition picks."""
+    ops = _import_quietly().opset13
+    from ropeway.devices.openvino.lowerings import LOWERINGS
+
+    def one(op, condition):
+        sound = LOWERINGS[op]
+
+        def lowering(node, *operands):
+            return ops.multiply(sound(node, *operands), np.float32(1.1 if condition(node) else 1))
+
+        monkeypatch.setitem(LOWERINGS, op, lowering)
+
+    return one
+
+
+@pytest.mark.parametrize(
+    ("op", "condition", "culprit"),
+    [
+        ("conv", lambda node: node.attrs["groups"] > 1, "the output of depthwise"),
+        pytest.param("sqrt", lambda node: True, "the output of batch_norm", marks=SLOW),
+        pytest.param("reverse", lambda node: True, "the gradient of depthwise", marks=SLOW),
+    ],
+)
+def test_a_broken_lowering_is_traced_to_its_layer(spoil, op, condition, culprit):
+    spoil(op, condition)
+    with pytest.raises(RunFailed, match=f"The first to diverge is {culprit}.*, by .* at step"):
+        train(f"{TINY} {PARITY} {PLAIN} device=openvino")
+
+
+def test_the_suite_names_a_broken_and_a_missing_operator(spoil, capsys):
+    spoil("matmul", lambda node: True)
+    spoil("exp", lambda node: 1 / 0)
+    with pytest.raises(RunFailed, match="5 of 15 operator cases fail, first matmul"):
+        train("pipeline=parity pipeline.steps=0 pipeline.operators=short device=openvino")
+    assert "FAILED: division by zero" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=SLOW)])
+def test_half_precision_passes_at_its_own_tolerance_and_fails_at_fp32s(precision):
+    overrides = f"{PARITY} model=mlp train.precision={precision}"
+    assert train(overrides).tags["parity.verdict"] == "ok"
+    with pytest.raises(RunFailed, match=r"tolerance 1\.0e-04"):
+        train(f"{overrides} pipeline.tolerance=1e-4")
+
+
+def test_only_a_near_tie_may_change_a_label():
+    theirs = np.array([[1.0, 0.99999], [1.0, 0.5]])
+    assert differing_labels(theirs[:, ::-1], theirs, 1e-4) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("device=openvino parallel=data", "device=openvino has one replica"),
+        ("device=openvino train.precision=bf16", "cannot do train.precision=bf16"),
+        ("device=openvino device.plugin=FPGA", "OpenVINO finds no device.plugin=FPGA"),
+        ("device=tensorrt", "Choose from: ascend, auto, cpu"),
+        ("pipeline=parity pipeline.reference.device=gpu", "pipeline.reference is not usable"),
+        ("pipeline=parity pipeline.reference.device=cpuu", "Did you mean cpu"),
+        ("pipeline=benchmark device=openvino pipeline.trace=true", "cannot do pipeline.trace=true"),
+        ("pipeline=benchmark pipeline.batch_sizes=[8,999]", "pipeline.batch_sizes=999 exceeds"),
+    ],
+)
+def test_what_a_target_cannot_do_is_refused_before_a_run_is_made(overrides, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        train(f"{TINY} model=mlp {overrides}")
+    assert not list(tmp_path.iterdir())
