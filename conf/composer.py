@@ -1,6 +1,7 @@
 """From overrides to a checked `Job`. The only code that handles Hydra's config tree."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
+from ropeway.conf.credentials import ENVIRONMENT_REFERENCE
 from ropeway.conf.jobs import job_variable
 from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option, unknown_setting
 from ropeway.conf.schema import Config, DeviceConfig, Job, TrackingConfig, flattened
@@ -155,7 +157,7 @@ def _inherit(
         if isinstance(stored, dict):
             # A setting that is newer than the stored config keeps its default.
             fields = getattr(Config.model_fields[key].annotation, "model_fields", {})
-            current = cast(dict[str, Any], OmegaConf.to_container(tree[key]))
+            current = cast(dict[str, Any], OmegaConf.to_container(tree)).get(key) or {}
             stored = {name: current[name] for name in fields.keys() & current.keys()} | stored
         with open_dict(tree):
             tree[key] = stored
@@ -169,7 +171,8 @@ def _escaped(value: Any) -> Any:
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    pattern = rf"(?!{ENVIRONMENT_REFERENCE})\$\{{"  # which stands for a secret
+    return re.sub(pattern, r"\\${", value) if isinstance(value, str) else value
 
 
 def _assign(

@@ -26,6 +26,10 @@ train:
   min_delta: 0.0  # a smaller gain does not reset the patience
   validate_every: null  # steps; null means after each epoch
   log_every: 10  # steps that one point of train/loss averages
+  checkpoint_every: null  # steps
+  checkpoint_seconds: 60  # also this often, on a signal, and at the end
+  checkpoints_kept: 3  # each holds the best weights so far too
+  deterministic: false  # ask GPUs and NPUs for slower kernels that give the same bits every time
 
 dataset:
   limit: null  # train on this many examples at most, stratified
@@ -42,6 +46,7 @@ optimizer:
 
 schedule:
   warmup_steps: 0  # a linear rise to optimizer.lr
+  horizon: null  # steps that the schedule spans; null is the whole run
 
 objective:
   _target_: optax.softmax_cross_entropy  # (logits, targets) -> one loss an example

@@ -10,7 +10,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
-from ropeway.conf.uris import without_credentials
+from ropeway.conf.credentials import without_credentials
 from ropeway.errors import UserError
 
 

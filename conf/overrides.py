@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from ropeway.conf.uris import without_credentials
+from ropeway.conf.credentials import without_credentials
 from ropeway.errors import UserError
 
 MAX_TRIALS = 10_000

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from annotated_types import Gt, Le
+from annotated_types import Ge, Gt, Le
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ropeway.conf.ranges import Count, Fraction, Natural, NonNegative, Positive, Seed
@@ -80,6 +80,7 @@ class OptimizerConfig(Component):
 
 class ScheduleConfig(Component):
     warmup_steps: Natural
+    horizon: Count | None
 
 
 class MetricConfig(Component):
@@ -97,6 +98,10 @@ class TrainConfig(Settings):
     min_delta: NonNegative
     validate_every: Count | None
     log_every: Count
+    checkpoint_every: Count | None
+    checkpoint_seconds: Positive
+    checkpoints_kept: Annotated[int, Ge(2)]  # one to fall back on
+    deterministic: bool
 
 
 class DeviceConfig(Component):

@@ -1,11 +1,10 @@
-"""Tracking URIs: which ones work, and how to show one without its password."""
+"""Tracking URIs."""
 
 import re
 from pathlib import Path
 
 SQLITE = "sqlite:///"
 _SERVED = re.compile(r"(https?|(postgresql|mysql|mssql)(\+\w+)?)://.+|databricks.*")
-_USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
 
 
 def sqlite_file(uri: str) -> Path | None:
@@ -22,7 +21,3 @@ def checked_store_uri(uri: str) -> str:
     if not _SERVED.fullmatch(uri):
         raise ValueError(f"is not a tracking store. Use {SQLITE}PATH.db, or a server's http:// URL")
     return uri.rstrip("/")
-
-
-def without_credentials(text: str) -> str:
-    return _USER_INFO.sub("", text)

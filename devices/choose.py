@@ -41,13 +41,13 @@ def opened(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
     if wanted:  # JAX starts only once, so it must have what either of them needs
         count = max(parallel.devices or CPU_REPLICAS for parallel in (config.parallel, wanted))
         start_jax(accelerators=True, cpu_devices=count, threads=config.device.threads)
-    choice = choose(job.devices, config.parallel)
+    choice = choose(job.devices, config.parallel, config.train.deterministic)
     with closing(choice.target):
         if not (wanted and job.reference):
             yield choice, None
             return
         try:
-            target = open_target(job.reference, wanted)
+            target = open_target(job.reference, wanted, config.train.deterministic)
             require(target, wanted.precision, wanted.precision)
         except UserError as error:
             raise UserError(f"pipeline.reference is not usable: {error}") from error
@@ -55,16 +55,26 @@ def opened(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
             yield choice, Reference(target, job.reference, wanted.precision)
 
 
-def open_target(device: DeviceConfig, parallel: ParallelConfig) -> Target:
-    return build(device, "device", replicas=parallel.devices, threads=device.threads)
+def open_target(
+    device: DeviceConfig, parallel: ParallelConfig, deterministic: bool = False
+) -> Target:
+    return build(
+        device,
+        "device",
+        replicas=parallel.devices,
+        threads=device.threads,
+        deterministic=deterministic,
+    )
 
 
-def choose(candidates: dict[str, DeviceConfig], parallel: ParallelConfig) -> Choice:
+def choose(
+    candidates: dict[str, DeviceConfig], parallel: ParallelConfig, deterministic: bool = False
+) -> Choice:
     requested = next(iter(candidates))
     absent: dict[str, str] = {}
     for name, device in candidates.items():
         try:
-            target = open_target(device, parallel)
+            target = open_target(device, parallel, deterministic)
         except DeviceAbsent as error:
             absent[name] = str(error)
         else:

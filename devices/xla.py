@@ -1,5 +1,6 @@
 """JAX's own devices: CPU, GPU and TPU, compiled by XLA or run op by op."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,29 +16,16 @@ from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree
 from ropeway.errors import UserError
 
-
-def auto(replicas: int | None, threads: int | None) -> "XlaTarget":
-    return _open(None, replicas, threads)
-
-
-def cpu(replicas: int | None, threads: int | None) -> "XlaTarget":
-    return _open("cpu", replicas, threads)
-
-
-def gpu(replicas: int | None, threads: int | None) -> "XlaTarget":
-    return _open("gpu", replicas, threads)
-
-
-def tpu(replicas: int | None, threads: int | None) -> "XlaTarget":
-    return _open("tpu", replicas, threads)
-
-
-def interpreter(replicas: int | None, threads: int | None) -> "XlaTarget":
-    return _open("cpu", replicas, threads, op_by_op=True)
+_DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 def _open(
-    platform: str | None, replicas: int | None, threads: int | None, op_by_op: bool = False
+    platform: str | None,
+    op_by_op: bool,
+    /,
+    replicas: int | None,
+    threads: int | None,
+    deterministic: bool,
 ) -> "XlaTarget":
     start_jax(accelerators=platform != "cpu", cpu_devices=replicas or CPU_REPLICAS, threads=threads)
     try:
@@ -66,7 +54,19 @@ def _open(
         capabilities=frozenset(capabilities),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
     )
-    return XlaTarget(info, Mesh(np.array(found[:count]), (AXIS,)), op_by_op)
+    return XlaTarget(
+        info,
+        Mesh(np.array(found[:count]), (AXIS,)),
+        op_by_op,
+        _DETERMINISTIC if deterministic else {},
+    )
+
+
+auto = functools.partial(_open, None, False)
+cpu = functools.partial(_open, "cpu", False)
+gpu = functools.partial(_open, "gpu", False)
+tpu = functools.partial(_open, "tpu", False)
+interpreter = functools.partial(_open, "cpu", True)
 
 
 @dataclass
@@ -74,9 +74,10 @@ class XlaTarget:
     info: TargetInfo
     mesh: Mesh
     op_by_op: bool
+    compiler_options: dict[str, Any]
 
     def load(self, step: Step, signature: Signature) -> "XlaProgram":
-        return XlaProgram(step, signature, self.mesh, self.op_by_op)
+        return XlaProgram(step, signature, self)
 
     def peak_memory(self) -> int:
         reports = [device.memory_stats() or {} for device in self.mesh.devices]
@@ -93,8 +94,8 @@ class XlaProgram:
     serves chunks of every length.
     """
 
-    def __init__(self, step: Step, signature: Signature, mesh: Mesh, op_by_op: bool) -> None:
-        self._mesh, self._signature, self._op_by_op = mesh, signature, op_by_op
+    def __init__(self, step: Step, signature: Signature, target: XlaTarget) -> None:
+        self._signature, self._target, mesh = signature, target, target.mesh
         self._everywhere = NamedSharding(mesh, P())
         self._by_replica = NamedSharding(mesh, P(None, AXIS))
         self._step = jax.jit(_on_every_replica(step, mesh))
@@ -102,7 +103,7 @@ class XlaProgram:
         self._jaxpr, self._outputs = traced.jaxpr, traced.out_info[1]
         on_cpu = mesh.devices[0].platform == "cpu"
         # XLA's CPU convolution is several times slower inside a loop.
-        self._looped = not (op_by_op or (on_cpu and _convolves(self._jaxpr.jaxpr)))
+        self._looped = not (target.op_by_op or (on_cpu and _convolves(self._jaxpr.jaxpr)))
         # Virtual CPU devices share threads, and deadlock in all-reduce if dozens of calls queue.
         self._waits_for_each_call = on_cpu and mesh.size > 1
         self.capacity = signature.steps_per_chunk()
@@ -118,7 +119,7 @@ class XlaProgram:
         return jax.lax.fori_loop(0, steps, lambda i, c: self._advance(i, c, chunk), carry)
 
     def compile(self) -> None:
-        if self._op_by_op:
+        if self._target.op_by_op:
             self._call: Any = jax.disable_jit()(self._advance)
             return
 
@@ -144,7 +145,7 @@ class XlaProgram:
             ),
         )
         self._listings["stablehlo.txt"] = lowered.as_text()
-        self._call = lowered.compile()
+        self._call = lowered.compile(self._target.compiler_options)
 
     def write(self, state: Tree) -> None:
         # The copy keeps donation from reusing the caller's memory.

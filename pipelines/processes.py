@@ -13,6 +13,10 @@ from ropeway.pipelines.interrupts import handle_signals
 Result = TypeVar("Result")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Worker:
     """Takes one call at a time."""
 

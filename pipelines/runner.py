@@ -11,11 +11,13 @@ from ropeway.conf.schema import Component, Job
 from ropeway.devices.choose import Choice, Reference, opened
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.stages.stage import Stage
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.run import Run, start_run
+from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,18 @@ class Result:
     fell_back: bool
 
 
-def run_job(job: Job, journal: Journal, name: str, parent: str | None = None) -> Result:
-    config = job.config
+def run_job(job: Job, spec: RunSpec) -> Result:
     with opened(job) as (choice, reference), ExitStack() as stack:
         if not choice.target.info.leads:  # it does the same work, and its records are dropped
-            journal = Journal.new(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             stack.enter_context(redirect_stdout(io.StringIO()))
-        stage = build_stage(job, choice, reference)
-        _announce(job, name, stage, choice)
+        stage = build_stage(job, choice, reference, spec.resumes)
+        if not choice.target.info.leads:
+            spec = RunSpec(
+                Journal.new(Path(stack.enter_context(tempfile.TemporaryDirectory()))), spec.name
+            )
+        _announce(job, spec.name, stage, choice)
         try:
-            with start_run(config.tracking, journal, name, parent) as run:
+            with start_run(job.config.tracking, spec) as run:
                 _record_origins(run, job, choice)
                 metrics = stage.run(run)
             _show_results(metrics)
@@ -43,7 +47,9 @@ def run_job(job: Job, journal: Journal, name: str, parent: str | None = None) ->
     return Result(metrics, choice.target.info.name, bool(choice.passed_over))
 
 
-def build_stage(job: Job, choice: Choice, reference: Reference | None) -> Stage:
+def build_stage(
+    job: Job, choice: Choice, reference: Reference | None, resumes: StoredRun | None = None
+) -> Stage:
     config = job.config
     (declared,) = config.pipeline.stages.values()
     stage = Component(**(config.pipeline.model_extra or {}) | declared.model_dump())
@@ -54,7 +60,7 @@ def build_stage(job: Job, choice: Choice, reference: Reference | None) -> Stage:
         )
     offered = dict(config) | {"experiment": config.experiment, "store": Store(config.tracking)}
     offered |= {"target": choice.target, "device": choice.device, "reference": reference}
-    return build(stage, "pipeline", **offered)
+    return build(stage, "pipeline", resumes=resumes, **offered)
 
 
 def _announce(job: Job, name: str, stage: Stage, choice: Choice) -> None:
@@ -86,6 +92,7 @@ def _record_origins(run: Run, job: Job, choice: Choice) -> None:
             "device.requested": choice.requested,
             "device.actual": info.name,
             "device.hardware": info.hardware,
+            "device.threads": choice.device.threads or f"default of {usable_cores()} cores",
             "device.fell_back": str(bool(choice.passed_over)).lower(),
             "parallel.replicas": info.replicas,
             **{f"device.passed_over.{name}": why for name, why in choice.passed_over.items()},

@@ -21,6 +21,15 @@ class RunFailed(RopewayError):
     exit_code = 1
 
 
+class Diverged(RunFailed):
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message, step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal asked the process to stop."""
 

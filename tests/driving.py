@@ -4,6 +4,7 @@ import functools
 import os
 import shlex
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -21,6 +22,7 @@ from ropeway.conf.composer import Composer
 from ropeway.devices import choose
 from ropeway.pipelines import runner
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.run import RunSpec
 
 ROOT = Path(__file__).parent.parent
 # No test split and no validation: for tests of training alone.
@@ -88,7 +90,7 @@ def train(overrides=""):
     """A run in this process. Its journal is not delivered to MLflow."""
     composed = job(overrides)
     journal = Journal.new(composed.config.tracking.dir)
-    runner.run_job(composed, journal, "test")
+    runner.run_job(composed, RunSpec(journal, "test"))
     return Recorded(journal)
 
 
@@ -168,3 +170,17 @@ def serving(arguments=""):
             for process in family:
                 if not is_gone(process):
                     process.kill()
+
+
+def history(client, run, name):
+    """Every point, so that a step that was logged twice shows."""
+    return sorted(
+        (point.step, point.value) for point in client.get_metric_history(run.info.run_id, name)
+    )
+
+
+def write_idx(folder, images, labels):
+    folder.mkdir(exist_ok=True)
+    for name, array in ("images-idx3", images), ("labels-idx1", labels):
+        header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+        (folder / f"train-{name}-ubyte").write_bytes(header + array.astype("u1").tobytes())

@@ -1,6 +1,9 @@
 """What a user would write in a module of their own."""
 
 import os
+import resource
+import time
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,19 +48,19 @@ class StopAt:
 
 
 class SignalAt:
-    """Sends its own process a signal, if `number` is not 0."""
+    """Sends its own process a signal, once in each working folder."""
 
     def __init__(self, step: int, number: int):
         self.step, self.number = step, number
 
     def __call__(self, event):
-        if isinstance(event, Logged) and event.step == self.step:
+        if isinstance(event, Logged) and event.step == self.step and not Path("signalled").exists():
+            Path("signalled").touch()
             os.kill(os.getpid(), self.number)
 
 
 def signal_at(step, number):
-    keys = {"_target_": "tests.own.SignalAt", "step": step, "number": number}
-    return " ".join(f"+callbacks.signal.{key}={value}" for key, value in keys.items())
+    return callback(SignalAt, step=step, number=int(number))
 
 
 class Exotic(nnx.Module):
@@ -74,3 +77,40 @@ class Exotic(nnx.Module):
 class RunningTotal(nnx.Module):
     def __call__(self, x):
         return x.cumsum(axis=1)
+
+
+class FullDiskAt:
+    """From a step on, the system refuses to let this process write any large file."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def __call__(self, event):
+        if event.step == self.step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+class WaitAt:
+    """Holds training at a step until a file named `go` exists."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def __call__(self, event):
+        if isinstance(event, Logged) and event.step == self.step:
+            Path("waiting").touch()
+            while not Path("go").exists():
+                time.sleep(0.05)
+
+
+class Chat:
+    def __init__(self, token: str):
+        self.token = token
+
+    def __call__(self, event):
+        pass
+
+
+def callback(kind, **settings):
+    keys = {"_target_": f"tests.own.{kind.__name__}", **settings}
+    return " ".join(f"+callbacks.test.{key}={value}" for key, value in keys.items())

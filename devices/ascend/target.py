@@ -34,6 +34,7 @@ def ascend(
     timeout: Positive,
     precision_mode: PrecisionMode,
     hf32: bool,
+    deterministic: bool,
 ) -> "MindSporeTarget":
     vendor.require_driver()
     try:
@@ -47,7 +48,7 @@ def ascend(
         "mode": mode,
         "threads": threads,
     }
-    worker |= {"precision_mode": precision_mode, "hf32": hf32}
+    worker |= {"precision_mode": precision_mode, "hf32": hf32, "deterministic": deterministic}
     settings = ranks.RankSettings(python, plan_layout(replicas, npus["count"]), timeout, worker)
     cards = ",".join(map(str, settings.layout.cards.values()))
     tags = {

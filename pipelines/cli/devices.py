@@ -52,7 +52,9 @@ def _show(name: str, line: str) -> None:
 def _passes_check(device: DeviceConfig, info: TargetInfo) -> bool:
     parallel = ParallelConfig(devices=None if "data_parallel" in info.capabilities else 1)
     with closing(open_target(device, parallel)) as target:
-        findings = list(check_operators(target, "fp32", xla.cpu(1, None), "fp32", short=True))
+        findings = list(
+            check_operators(target, "fp32", xla.cpu(1, None, False), "fp32", short=True)
+        )
     failed = [finding for finding in findings if not finding.passes(TOLERANCES["fp32"])]
     worst = max(finding.error or 0 for finding in findings)
     _show(

@@ -7,7 +7,8 @@ from ropeway.conf.overrides import key_of, quoted
 from ropeway.conf.schema import Experiment, Job, TrackingConfig
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.tracking.store import Store, StoredRun
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
 
 _KEPT_WITH_THE_WEIGHTS = ("model", "dataset.image_size", "dataset.mean", "dataset.std")
 
@@ -20,29 +21,35 @@ class JobMaker:
         self._found: dict[str, tuple[StoredRun, Inherited]] = {}
 
     def __call__(self, overrides: Sequence[str]) -> Job:
-        # The other overrides may name keys that only the stored config has.
-        locating = [line for line in overrides if _locates_the_run(line)]
-        reference = self._composer.setting("from_run", locating)
+        finding = locating(overrides, "from_run", "experiment", "pipeline")
+        reference = self._composer.setting("from_run", finding)
         if reference is None:
             return self._composer.job(overrides)
         for key in map(key_of, overrides):
             if any(f"{key}.".startswith(f"{kept}.") for kept in _KEPT_WITH_THE_WEIGHTS):
                 raise UserError(f"from_run brings its own model and preprocessing. Remove {key}.")
         if reference not in self._found:
-            self._found[reference] = _look_up(str(reference), self._composer.tracking(locating))
+            self._found[reference] = _look_up(str(reference), self._composer.tracking(finding))
         run, inherited = self._found[reference]
         pinned = [line for line in overrides if key_of(line) != "from_run"]
         return self._composer.job([*pinned, f"from_run={quoted(run.id)}"], inherited)
 
 
-def _locates_the_run(line: str) -> bool:
-    return key_of(line).split(".")[0] in ("from_run", "tracking", "experiment", "pipeline", "hydra")
+def locating(overrides: Sequence[str], *more: str) -> list[str]:
+    """Those that say where the store is. The others may name keys that only a stored config has."""
+    return [
+        line for line in overrides if key_of(line).split(".")[0] in ("tracking", "hydra", *more)
+    ]
+
+
+def has_weights(run: StoredRun) -> bool:
+    return {"weights.step", "weights.sha256"} <= run.tags.keys()
 
 
 def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inherited]:
     store = Store(tracking)
-    run = store.find(reference, latest_with={"weights.step": "%"})
-    if "weights.step" not in run.tags or "weights.sha256" not in run.tags:
+    run = store.find(reference, has_weights)
+    if not has_weights(run):
         raise UserError(f"from_run={run} holds no weights. Choose a finished training run.")
     if reference == "latest":
         terminal.say(f"The latest run with weights is {run}.")
@@ -50,12 +57,6 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
 
 
 def inherited_from(store: Store, run: StoredRun, sections: Sequence[str]) -> Inherited:
-    stored = store.config(run)
-    return Inherited(
-        sections={name: stored[name] for name in sections if name in stored},
-        choices={
-            name: run.params[name]
-            for name in sections
-            if f"{name}._target_" in run.params and name in run.params
-        },
-    )
+    stored = {name: value for name, value in store.config(run).items() if name in sections}
+    groups = [name for name, value in stored.items() if isinstance(value, dict) and value]
+    return Inherited(stored, {name: option for name in groups if (option := run.choice(name))})

@@ -1,19 +1,20 @@
 """Running a pipeline, once or as a sweep."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ropeway.conf.composer import Composer
+from ropeway.conf.jobs import slurm_job, slurm_restarts
 from ropeway.conf.overrides import grid, is_sweep, key_of
-from ropeway.conf.schema import Job, TrackingConfig
-from ropeway.conf.uris import without_credentials
-from ropeway.pipelines import terminal
+from ropeway.conf.schema import Job
+from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cli.from_run import JobMaker
-from ropeway.pipelines.cli.hints import store_command
-from ropeway.pipelines.tracking.client import check_store
-from ropeway.pipelines.tracking.courier import courier
+from ropeway.pipelines.cli.running import execute, tracked
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
+from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
 
 
 def single(composer: Composer, overrides: Sequence[str]) -> None:
@@ -21,10 +22,17 @@ def single(composer: Composer, overrides: Sequence[str]) -> None:
     tracking = job.config.tracking
     journal = Journal.new(tracking.dir)
     name = tracking.run_name or run_name(_lead(job), job.overrides, job.choices, journal.id)
-    with tracked(tracking, journal):
-        from ropeway.pipelines.runner import run_job
-
-        run_job(job, journal, name)
+    spec = RunSpec(journal, name)
+    if slurm_job():
+        command = identity.digest([slurm_job(), identity.settings(job.config), job.overrides])
+        spec = replace(spec, tags={"slurm.command": command})
+        earlier = _of_requeued_job(job, command)
+        if earlier and earlier.status == "FINISHED":
+            terminal.say(f"This job finished {earlier} before Slurm requeued it.")
+            return
+        if earlier and "resumable" in earlier.tags:
+            spec = RunSpec(journal, earlier.name, resumes=earlier)
+    execute(job, spec)
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> None:
@@ -47,31 +55,8 @@ def _lead(job: Job) -> list[str]:
     return [pipeline] * (pipeline != "train") + [job.choices[g] for g in groups if g in job.choices]
 
 
-@contextmanager
-def tracked(tracking: TrackingConfig, journal: Journal) -> Iterator[None]:
-    """Deliver records during the block. Afterwards, say where they are."""
-    check_store(tracking.uri)
-    problems: list[str] = []
-    try:
-        with courier(tracking.uri, tracking.dir, tracking.wait) as problems:
-            yield
-    finally:
-        if journal.first_record():
-            _say_where(tracking, journal, problems)
-
-
-def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) -> None:
-    facts = {"Files": str(journal.folder)}
-    receipt, store = journal.receipt(), without_credentials(tracking.uri)
-    if journal.pending_mark.exists():
-        terminal.warn(
-            f"Not every record has reached {store}: {'; '.join(problems) or 'it was busy'}. "
-            f"They wait on disk. Deliver them with `{store_command('sync', tracking)}`."
-        )
-    else:
-        for problem in problems:
-            terminal.warn(problem)
-        facts["MLflow"] = f"run {receipt['run_id']} in {store}"
-        page = f"{store}/#/experiments/{receipt['experiment_id']}/runs/{receipt['run_id']}"
-        facts["Open it"] = page if store.startswith("http") else store_command("ui", tracking)
-    terminal.show_facts(facts)
+def _of_requeued_job(job: Job, command: str) -> StoredRun | None:
+    """The run that this command made before Slurm requeued its job."""
+    if not slurm_restarts():
+        return None
+    return next(Store(job.config.tracking).runs(f"tags.`slurm.command` = '{command}'"), None)

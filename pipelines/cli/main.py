@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ropeway.conf.composer import Composer
+from ropeway.conf.credentials import redacted
 from ropeway.conf.flags import answer_query, parse_flags
 from ropeway.conf.overrides import with_text_quoted
-from ropeway.conf.uris import without_credentials
 from ropeway.errors import Interrupted, RopewayError
 from ropeway.pipelines.cli.subcommands import run_subcommand
 from ropeway.pipelines.cli.usage import usage
@@ -23,7 +23,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (RopewayError, Interrupted) as error:
         label = "Error: " if isinstance(error, RopewayError) else "\n"
-        print(label + without_credentials(str(error)), file=sys.stderr)
+        print(
+            label + redacted("\n".join([str(error), *getattr(error, "__notes__", [])])),
+            file=sys.stderr,
+        )
         return error.exit_code
     except BrokenPipeError:  # as in `ropeway runs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

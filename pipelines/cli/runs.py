@@ -4,7 +4,8 @@ from itertools import islice
 
 from ropeway.conf.composer import Composer
 from ropeway.pipelines import terminal
-from ropeway.pipelines.tracking.store import Store, StoredRun
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
 
 _COLUMNS = ("Id", "Name", "Status", "Started", "Device", "Test acc")
 

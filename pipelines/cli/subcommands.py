@@ -17,6 +17,9 @@ class Subcommand:
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # as for argparse
 
 
+_RUN: dict[str, dict[str, Any]] = {
+    "run": {"metavar": "RUN", "help": "an id, a prefix of one, a name, or latest"}
+}
 SUBCOMMANDS = {
     "devices": Subcommand(
         "List every back end: whether it is usable here, and if not, why.",
@@ -32,6 +35,12 @@ SUBCOMMANDS = {
     ),
     "ui": Subcommand(
         "Open MLflow's UI on the store, at 127.0.0.1.", {"--port": {"type": int, "default": 5000}}
+    ),
+    "resume": Subcommand("Continue a stopped run, on any device, or train it for longer.", _RUN),
+    "reproduce": Subcommand(
+        "Run a stored config again, and compare the weights.",
+        _RUN
+        | {"--tolerance": {"type": float, "default": 1e-4, "help": "of a weight's difference"}},
     ),
     "sync": Subcommand("Deliver the records that still wait on disk."),
 }

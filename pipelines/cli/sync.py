@@ -12,12 +12,12 @@ def main(composer: Composer, overrides: Sequence[str]) -> None:
     tracking = composer.tracking(overrides)
     store = Store(tracking)
     waiting = pending_for(tracking.uri, tracking.dir)
-    problems = store.deliver_pending()
+    problems = store.bring_up_to_date()
     if left := [j for j in pending_for(tracking.uri, tracking.dir) if not j.is_alive()]:
         raise RunFailed(f"{len(left)} runs still wait for {store.name}: {'; '.join(problems)}")
     for problem in problems:
         terminal.warn(problem)
     terminal.say(f"Runs brought up to date in {store.name}: {len(waiting)}.")
-    stores = {(j.first_record() or {}).get("store") for j in Journal.pending(tracking.dir)}
-    for other in stores - {store.name}:
+    others = [j for j in Journal.pending(tracking.dir) if not j.is_for(tracking.uri)]
+    for other in {(journal.first_record() or {}).get("store") for journal in others}:
         terminal.warn(f"Other runs wait for {other}. Add tracking.uri={other} to deliver them.")

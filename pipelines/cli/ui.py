@@ -11,11 +11,11 @@ def main(composer: Composer, overrides: Sequence[str], port: int) -> None:
     tracking = composer.tracking(overrides)
     check_store(tracking.uri)
     store = Store(tracking)
-    for problem in store.deliver_pending():
-        terminal.warn(problem)
     if store.name.startswith("http"):
         terminal.say(f"The store is a server with a UI of its own. Open {store.name}")
         return
     ui.check_port(port)
+    for problem in store.bring_up_to_date():
+        terminal.warn(problem)
     terminal.say(f"MLflow starts on http://{ui.HOST}:{port} with {store.name}. Ctrl-C stops it.")
     ui.become_server(tracking.uri, port)

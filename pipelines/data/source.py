@@ -58,12 +58,21 @@ class Source:
         return {name: part for name, part in parts.items() if part is not None}
 
     @cached_property
-    def sha256(self) -> str:
-        """A hash of every decoded example, label and class name, whatever file held them."""
-        digest = hashlib.sha256(json.dumps(self.class_names).encode())
+    def part_hashes(self) -> dict[str, str]:
+        """Hashes of what was decoded, whatever file held it, so that a change can be named."""
+        hashes = {"class names": _sha256(json.dumps(self.class_names).encode())}
         for name, part in self.parts.items():
-            digest.update(f"{name} {part.inputs.shape} {part.inputs.dtype.name}".encode())
+            digest = hashlib.sha256(f"{part.inputs.shape} {part.inputs.dtype.name}".encode())
             for rows in part.blocks(np.arange(len(part))):
                 digest.update(np.ascontiguousarray(part.inputs[rows]).data)
-            digest.update(part.labels.astype("<f8").tobytes())
-        return digest.hexdigest()
+            hashes[f"{name} inputs"] = digest.hexdigest()
+            hashes[f"{name} labels"] = _sha256(part.labels.astype("<f8").tobytes())
+        return hashes
+
+    @property
+    def sha256(self) -> str:
+        return _sha256(json.dumps([self.max_value * 1.0, self.part_hashes]).encode())
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

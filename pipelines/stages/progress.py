@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ropeway.pipelines import terminal
-from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged, Validated
+from ropeway.pipelines.training.events import Advanced, Callback, Event, Validated
 from ropeway.pipelines.training.feed import Feed
 
 _LINES = 10  # in a log, plus one for each quiet spell
@@ -61,7 +61,7 @@ def show_progress(feed: Feed, first_step: int) -> Iterator[Callback]:
             task = bar.add_task(status.place(), total=total, completed=first_step, figures="")
 
             def redraw(event: Event) -> None:
-                if not isinstance(event, Logged):
+                if isinstance(event, Advanced | Validated):
                     status.note(event)
                     bar.update(
                         task,
@@ -88,7 +88,7 @@ def show_progress(feed: Feed, first_step: int) -> Iterator[Callback]:
             crossed or time.monotonic() - shown_at > _QUIET_SECONDS
         ):
             print_line()
-        if not isinstance(event, Logged):
+        if isinstance(event, Advanced | Validated):
             status.note(event)
 
     yield print_when_due

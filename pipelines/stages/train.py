@@ -1,5 +1,6 @@
 """Train, test the best weights, and keep them."""
 
+import math
 import time
 from collections.abc import Mapping
 
@@ -9,14 +10,19 @@ from ropeway.conf.schema import (
     Experiment,
 )
 from ropeway.devices.target import Target
-from ropeway.errors import RunFailed, UserError
+from ropeway.errors import Diverged, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.interrupts import deferred
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder
+from ropeway.pipelines.stages.saving import Saver, check_same_data, newest_checkpoint
 from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training import loop, weights_file
-from ropeway.pipelines.training.events import Callback
+from ropeway.pipelines.training.checkpoints import Checkpoint
+from ropeway.pipelines.training.events import Callback, Settled
 from ropeway.pipelines.training.metrics import Scorer
 from ropeway.pipelines.training.selection import Selection
 from ropeway.pipelines.training.setup import Setup
@@ -25,7 +31,13 @@ from ropeway.pipelines.training.state import Weights
 
 class Train:
     def __init__(
-        self, *, experiment: Experiment, callbacks: Mapping[str, Component], target: Target
+        self,
+        *,
+        experiment: Experiment,
+        callbacks: Mapping[str, Component],
+        target: Target,
+        store: Store,
+        resumes: StoredRun | None,
     ) -> None:
         train = experiment.train
         self.setup = setup = Setup.load(experiment)
@@ -42,6 +54,7 @@ class Train:
         self.callbacks = callbacks
         for name, callback in callbacks.items():
             bind_fully(callback, f"callbacks.{name}", run=None)
+        self.checkpoint = self._checkpoint_of(store, resumes) if resumes else None
         epochs = self.feed.total_steps / self.feed.steps_per_epoch
         self.plan = setup.describe() | {
             "optimizer": f"lr {experiment.optimizer.lr:g}, batch {train.batch_size}, "
@@ -52,8 +65,33 @@ class Train:
                 "{host_bytes_per_step:,} bytes from the host; collectives: "
                 "{collectives_per_step}, with {collective_bytes_per_step:,} bytes"
             ).format_map(traffic)
+        self.first_step = self.checkpoint.position.step if self.checkpoint else 0
+        if resumes:
+            self.plan["resuming"] = f"after step {self.first_step:,}"
+        self._place = f"{target.info.name} ×{self.replicas} from step {self.first_step}"
+
+    def _checkpoint_of(self, store: Store, run: StoredRun) -> Checkpoint | None:
+        check_same_data(run, self.data.source.sha256, self.data.source.part_hashes)
+        checkpoint, total = (
+            newest_checkpoint(store, run, self.step.state_shapes()),
+            self.feed.total_steps,
+        )
+        if checkpoint and checkpoint.position.step + (run.status == "FINISHED") > total:
+            raise UserError(
+                f"{run} has taken {checkpoint.position.step:,} steps, and would end at {total:,}. "
+                "Raise train.epochs or train.steps."
+            )
+        return checkpoint
 
     def run(self, run: Run) -> dict[str, float]:
+        places = [run.resumes.tags.get("device.history")] if run.resumes else []
+        run.tags(
+            {
+                "resumable": "true",
+                "train.total_steps": self.feed.total_steps,
+                "device.history": "; ".join(filter(None, [*places, self._place])),
+            }
+        )
         reports.describe_inputs(run, self.setup)
         started = time.perf_counter()
         self.program.compile()
@@ -61,9 +99,22 @@ class Train:
         run.metrics({"perf/compile_seconds": time.perf_counter() - started})
         reports.describe_program(run, self.program)
 
-        position = loop.Position()
-        self.program.write(self.step.initial_state(self.setup.weights()))
-        recorder = self._train(run, position)
+        start = self.checkpoint or Checkpoint(
+            self.step.initial_state(self.setup.weights()), loop.Position()
+        )
+        self.program.write(start.state)
+        with Saver(run, self.program, start.position, self.feed.train) as saver:
+            try:
+                return self._test_and_keep(
+                    run, start.position, self._train(run, start.position, saver)
+                )
+            except Diverged as error:
+                run.tags({"diverged_at": error.step})
+                raise
+
+    def _test_and_keep(
+        self, run: Run, position: loop.Position, recorder: Recorder
+    ) -> dict[str, float]:
         weights = self._kept_weights(run, position)
         results = recorder.summary()
         if position.best:
@@ -80,7 +131,7 @@ class Train:
         reports.draw_curves(run, position.best.step if position.best else None)
         return results
 
-    def _train(self, run: Run, position: loop.Position) -> Recorder:
+    def _train(self, run: Run, position: loop.Position, saver: Saver) -> Recorder:
         def validate(weights: Weights) -> dict[str, float]:
             return self.score(self.evaluate(weights, self.data.val))
 
@@ -92,11 +143,14 @@ class Train:
         events = loop.train(
             self.program, self.feed, position, self.selection, validate if self.data.val else None
         )
-        with show_progress(self.feed, position.step) as progress:
+        with show_progress(self.feed, position.step) as progress, deferred() as deferral:
             callbacks: list[Callback] = [recorder, progress, *own]
             for event in events:
                 for callback in callbacks:
                     position.stopped |= callback(event) is True
+                if isinstance(event, Settled):
+                    saver.save_if_due(deferral.signal_number)
+            saver.save()
         if position.step < self.feed.total_steps:
             terminal.say(f"Stopped early, after step {position.step:,}.")
             run.tags({"stopped_early_at": position.step})
@@ -105,7 +159,7 @@ class Train:
     def _kept_weights(self, run: Run, position: loop.Position) -> Weights:
         last = self.program.read().weights
         if not weights_file.is_finite(last):
-            raise RunFailed(f"The weights became NaN at step {position.step}. Lower optimizer.lr.")
+            loop.require_finite(math.nan, "A weight", position.step)
         if self.replicas > 1:
             others = (self.program.read(replica).weights for replica in range(1, self.replicas))
             identical = set(map(weights_file.sha256, others)) == {weights_file.sha256(last)}

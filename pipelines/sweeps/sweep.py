@@ -12,7 +12,7 @@ from ropeway.pipelines.sweeps.trial import Launcher, Outcome, Trial
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
-from ropeway.pipelines.tracking.run import start_run
+from ropeway.pipelines.tracking.run import RunSpec, start_run
 
 
 def run_sweep(jobs: Sequence[Job], journal: Journal, name: str) -> None:
@@ -23,7 +23,7 @@ def run_sweep(jobs: Sequence[Job], journal: Journal, name: str) -> None:
     launcher: Launcher = build(config.launcher, "launcher")
     terminal.show_facts({"Sweep": f"{name}: {len(jobs)} trials"})
     failures = []
-    with start_run(config.tracking, journal, name) as parent, closing(launcher):
+    with start_run(config.tracking, RunSpec(journal, name)) as parent, closing(launcher):
         provenance.record_environment(parent, git_diff=config.tracking.git_diff)
         for number, job in enumerate(jobs, 1):
             own = Journal.new(config.tracking.dir)

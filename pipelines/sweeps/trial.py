@@ -13,6 +13,7 @@ from typing import Protocol
 from ropeway.conf.schema import Job
 from ropeway.errors import RopewayError
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.run import RunSpec
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def run_trial(trial: Trial) -> Outcome:
 
     with _output_to(trial.log):
         try:
-            result = run_job(trial.job, trial.journal, trial.name, trial.parent)
+            result = run_job(trial.job, RunSpec(trial.journal, trial.name, trial.parent))
         except RopewayError as error:
             return Outcome(error=str(error))
         except Exception as error:

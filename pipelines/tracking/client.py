@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from ropeway.conf.credentials import redacted
 from ropeway.conf.uris import SQLITE, sqlite_file
 from ropeway.errors import UserError
+from ropeway.pipelines.tracking.relocation import follow_move
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -47,8 +49,8 @@ def check_store(uri: str) -> None:
 
 
 def connect(uri: str) -> "MlflowClient":
-    if (file := sqlite_file(uri)) and not file.exists():
-        _create(file)
+    if file := sqlite_file(uri):
+        follow_move(file, artifact_root(file)) if file.exists() else _create(file)
     return import_mlflow()(uri, registry_uri=uri)
 
 
@@ -71,3 +73,10 @@ def _create(file: Path) -> None:
 def artifact_root(file: Path) -> Path:
     """Beside the database. MLflow's default is in whatever folder the process runs in."""
     return file.parent / "mlruns"
+
+
+def reason(error: BaseException) -> str:
+    """The innermost cause, which says what the layers of clients above it bury."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return redacted(str(error) or type(error).__name__).splitlines()[0][:300]

@@ -14,27 +14,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ropeway.conf.uris import without_credentials
-from ropeway.pipelines.tracking.client import connect, import_mlflow
+from ropeway.conf.credentials import redacted
+from ropeway.conf.schema import TrackingConfig
+from ropeway.pipelines.tracking.client import connect, import_mlflow, reason
 from ropeway.pipelines.tracking.journal import Journal
 
-_POLL_SECONDS = 0.3
+_POLL_SECONDS = 1.0
 _RETRY_SECONDS = 3.0
 
 
 def pending_for(uri: str, root: Path) -> list[Journal]:
-    store = without_credentials(uri)
-    return [j for j in Journal.pending(root) if (j.first_record() or {}).get("store") == store]
+    return [journal for journal in Journal.pending(root) if journal.is_for(uri)]
 
 
 @contextmanager
-def courier(uri: str, root: Path, wait: float) -> Iterator[list[str]]:
-    """Deliver during the block, and for at most `wait` seconds after it.
+def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
+    """Deliver during the block, and for at most `tracking.wait` seconds after it.
 
     Yields a list, which afterwards holds what went wrong.
     """
+    uri, root, wait = tracking.uri, tracking.dir, tracking.wait
     problems: list[str] = []
-    with tempfile.TemporaryFile("w+") as output:
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
         # In a session of its own, Ctrl-C does not reach it. The pipe keeps the URI out of `ps`.
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, json.dumps(sys.path)],
@@ -45,7 +46,9 @@ def courier(uri: str, root: Path, wait: float) -> Iterator[list[str]]:
             start_new_session=True,
         )
         assert process.stdin
-        print(json.dumps([uri, str(root)]), file=process.stdin, flush=True)
+        print(
+            json.dumps([uri, str(root), tracking.experiment, wait]), file=process.stdin, flush=True
+        )
         try:
             yield problems
         finally:
@@ -67,39 +70,26 @@ _START = f"import json, sys; sys.path = json.loads(sys.argv[1]); import {__name_
 
 def serve() -> None:
     """Deliver until standard input closes, then once more."""
-    uri, root = json.loads(sys.stdin.readline())
+    uri, root, experiment, wait = json.loads(sys.stdin.readline())
     import_mlflow()
+    from ropeway.pipelines.tracking import delivery
+
+    client = None
     while True:
         closed = select.select([sys.stdin], [], [], 0)[0]
-        failures = _deliver_pending(uri, Path(root))
+        refusals: list[str] = []
+        obstacles: list[str] = []
+        if journals := pending_for(uri, Path(root)):  # until then, a mistake leaves no store behind
+            try:
+                if client is None:
+                    delivery.settle_experiment(connected := connect(uri), experiment)
+                    client = connected
+                refusals, obstacles = delivery.deliver_pending(client, journals, wait)
+            except Exception as error:  # the store may come back
+                obstacles = [reason(error)]
+        for problem in refusals + obstacles * bool(closed):
+            print(" ".join(redacted(problem).split()), flush=True)
         if closed:
-            break
-        if select.select([sys.stdin], [], [], _RETRY_SECONDS if failures else _POLL_SECONDS)[0]:
+            return
+        if select.select([sys.stdin], [], [], _RETRY_SECONDS if obstacles else _POLL_SECONDS)[0]:
             time.sleep(0.01)  # a killed command's pipe closes just before its locks are freed
-    for failure in failures:
-        _report(failure)
-
-
-def _deliver_pending(uri: str, root: Path) -> set[str]:
-    from ropeway.pipelines.tracking.delivery import deliver
-
-    failures = set()
-    for journal in pending_for(uri, root):
-        try:
-            with journal.delivery_lock():
-                for refusal in deliver(connect(uri), journal):
-                    _report(refusal)
-        except Exception as error:  # whatever the store does, the records wait for the next try
-            failures.add(reason(error))
-    return failures
-
-
-def reason(error: BaseException) -> str:
-    """The innermost cause, which says what the layers of clients above it bury."""
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return without_credentials(str(error) or type(error).__name__).splitlines()[0][:300]
-
-
-def _report(problem: str) -> None:
-    print(" ".join(without_credentials(problem).split()), flush=True)

@@ -3,50 +3,91 @@
 import json
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from ropeway.conf.uris import sqlite_file
-from ropeway.pipelines.tracking.client import artifact_root
+from ropeway.pipelines.tracking.client import artifact_root, reason
 from ropeway.pipelines.tracking.journal import FORMAT, Journal, Record
+from ropeway.pipelines.tracking.liveness import DIED
+from ropeway.pipelines.tracking.stored import ID_TAG, OWNER_TAG, StoredRun, paged
 
-ID_TAG = "ropeway.id"
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")
 _METRIC_RECORDS_AT_ONCE = 2000
 
 
-def deliver(client: MlflowClient, journal: Journal) -> list[str]:
+def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> list[str]:
     """Send what is new. Returns the reasons for any records that the store refused for good."""
-    if not journal.pending_mark.exists():
-        return []
-    alive = journal.is_alive()  # asked first: a run that is dead now has written all it will
-    receipt = journal.receipt()
-    records = journal.read(receipt.get("offset", 0))
-    ended = records[-1][0]["kind"] == "end" if records else receipt.get("ended", False)
-    if not alive and not ended:
-        journal.append("tags", values={"error": "The process died without a word."})
-        journal.append("end", status="KILLED")
+    with journal.delivery_lock().acquire(timeout=patience):
+        if not journal.pending_mark.exists():
+            return []
+        alive = journal.is_alive()  # asked first: a run that is dead now has written all it will
+        receipt = journal.receipt()
         records = journal.read(receipt.get("offset", 0))
+        if not alive and not (records[-1][0]["kind"] == "end" if records else receipt.get("ended")):
+            journal.append("tags", values={"error": DIED})
+            journal.append("end", status="KILLED")
+            records = journal.read(receipt.get("offset", 0))
+        refusals = _send_all(client, journal, records, alive) if records else []
+        if not alive:
+            journal.pending_mark.unlink(missing_ok=True)
+        return refusals
+
+
+def _send_all(
+    client: MlflowClient, journal: Journal, records: list[tuple[Record, int]], alive: bool
+) -> list[str]:
+    if "run_id" not in journal.receipt():
+        _create_run(client, journal, records[0][0])
+    try:
+        run = StoredRun.of(client.get_run(journal.receipt()["run_id"]))
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        journal.write_receipt(offset=records[-1][1], ended=True)
+        return [f"The run of {journal.id} is no longer in the store. Its records stay on disk."]
+    if PurePosixPath(run.tags.get(OWNER_TAG, journal.id)).name != journal.id:
+        journal.write_receipt(offset=records[-1][1], ended=True)
+        return [f"{run} was resumed elsewhere, so the later records of {journal.id} are dropped."]
+    if alive and run.status == "KILLED" and run.tags.get("error") == DIED:  # only out of reach
+        client.update_run(run.id, "RUNNING")
+        client.delete_tag(run.id, "error")
     refusals = []
     for batch, offset in _batches(records):
-        if batch[0]["kind"] == "start":
-            _create_run(client, journal, batch[0])
-        else:
-            try:
-                _send(client, journal, batch)
-            except MlflowException as error:
-                if error.error_code not in _REFUSALS:
-                    raise
-                refusals.append(
-                    f"MLflow refused {batch[0]['kind']} of {journal.id}: {error.message}"
-                )
+        try:
+            _send(client, journal, run.id, batch)
+        except MlflowException as error:
+            if error.error_code not in _REFUSALS:
+                raise
+            refusals.append(f"MLflow refused {batch[0]['kind']} of {run}: {error.message}")
         journal.write_receipt(offset=offset, ended=batch[-1]["kind"] == "end")
-    if not alive:
-        journal.pending_mark.unlink(missing_ok=True)
     return refusals
+
+
+def settle(client: MlflowClient, run: StoredRun) -> None:
+    """Make the store tell the truth about a run whose process may have died."""
+    if (journal := run.journal) and journal.pending_mark.exists():
+        deliver(client, journal)
+    elif run.status == "RUNNING" and not run.is_alive():
+        # Asked again, as it may have ended by itself since it was listed.
+        now = StoredRun.of(client.get_run(run.id))
+        if now.status == "RUNNING" and not now.is_alive():
+            client.set_tag(run.id, "error", DIED)
+            client.set_terminated(run.id, "KILLED")
+
+
+def settle_experiment(client: MlflowClient, name: str) -> None:
+    if experiment := client.get_experiment_by_name(name):
+        running = f"attributes.status = 'RUNNING' and tags.`{ID_TAG}` LIKE '%'"
+        for run in list(paged(client.search_runs, [experiment.experiment_id], running)):
+            if not (stored := StoredRun.of(run)).is_alive():
+                with suppress(OSError):  # another user's folder
+                    settle(client, stored)
 
 
 def _batches(records: list[tuple[Record, int]]) -> Iterator[tuple[list[Record], int]]:
@@ -60,8 +101,8 @@ def _batches(records: list[tuple[Record, int]]) -> Iterator[tuple[list[Record], 
             batch = []
 
 
-def _send(client: MlflowClient, journal: Journal, batch: list[Record]) -> None:
-    run_id, record = journal.receipt()["run_id"], batch[0]
+def _send(client: MlflowClient, journal: Journal, run_id: str, batch: list[Record]) -> None:
+    record = batch[0]
     match record["kind"]:
         case "metrics":
             # MLflow drops a point that it has already, as long as the timestamp is the same.
@@ -83,11 +124,41 @@ def _send(client: MlflowClient, journal: Journal, batch: list[Record]) -> None:
             dataset = Dataset(record["name"], digest, "local", source, profile=profile)
             client.log_inputs(run_id, [DatasetInput(dataset, [])])
         case "artifact":
-            folder = PurePosixPath(record["name"]).parent
-            path = str(journal.artifacts / record["name"])
-            client.log_artifact(run_id, path, str(folder) if folder.name else None)
+            _upload(client, run_id, journal, record)
         case "end":
             client.set_terminated(run_id, record["status"], record["time"])
+
+
+def _upload(client: MlflowClient, run_id: str, journal: Journal, record: Record) -> None:
+    name, folder = record["name"], PurePosixPath(record["name"]).parent
+    path = journal.artifacts / name
+    try:
+        client.log_artifact(run_id, str(path), str(folder) if folder.name else None)
+    except FileNotFoundError:
+        if path.exists():
+            raise
+        return  # a newer checkpoint has taken its place
+    if record["keep"]:  # only now, so that the store is never without one
+        names = sorted(x.path for x in client.list_artifacts(run_id, str(folder)) if x.path <= name)
+        files = get_artifact_repository(
+            client.get_run(run_id).info.artifact_uri, client.tracking_uri
+        )
+        for old in names[: -record["keep"]]:
+            with suppress(NotImplementedError):  # a few kinds of artifact store cannot delete
+                files.delete_artifacts(old)
+
+
+def deliver_pending(
+    client: MlflowClient, journals: list[Journal], patience: float
+) -> tuple[list[str], list[str]]:
+    """Returns why records were refused for good, and why others have to wait."""
+    refusals, obstacles = [], []
+    for journal in journals:
+        try:
+            refusals += deliver(client, journal, patience)
+        except Exception as error:  # whatever the store does, the records wait for the next try
+            obstacles.append(reason(error))
+    return refusals, list(dict.fromkeys(obstacles))
 
 
 def _create_run(client: MlflowClient, journal: Journal, start: Record) -> None:
@@ -101,7 +172,11 @@ def _create_run(client: MlflowClient, journal: Journal, start: Record) -> None:
 
     # An earlier attempt may have made the run and died before it wrote the receipt.
     if (run_id := find(journal.id)) is None:
-        tags = {ID_TAG: journal.id, "mlflow.user": start["user"]}
+        tags = (
+            start["tags"]
+            | start["whereabouts"]
+            | {ID_TAG: journal.id, OWNER_TAG: str(journal.folder)}
+        )
         if start["parent"] and (parent := find(start["parent"])):
             tags["mlflow.parentRunId"] = parent
         run_id = client.create_run(experiment, start["time"], tags, start["name"]).info.run_id

@@ -9,6 +9,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ropeway.conf.credentials import without_credentials
+from ropeway.conf.uris import SQLITE
+from ropeway.pipelines.tracking import liveness
+
 FORMAT = 1
 Record = dict[str, Any]  # "kind" says which other keys it has
 
@@ -54,17 +58,37 @@ class Journal:
         return FileLock(self.folder / ".delivery.lock")
 
     def is_alive(self) -> bool:
+        whereabouts = (self.first_record() or {}).get("whereabouts", {})
+        if not liveness.is_here(whereabouts):  # a lock may not reach across a network file system
+            ended = b'"kind": "end"' in self._last_line()
+            return not ended and liveness.beats(whereabouts, self._file.stat().st_mtime)
         try:
-            with self.writer_lock().acquire(timeout=0):
+            # With patience, or two processes that only ask would take each other for the writer.
+            with self.writer_lock().acquire(timeout=0.1, poll_interval=0.02):
                 return False
         except Timeout:
             return True
 
+    def _last_line(self) -> bytes:
+        with self._file.open("rb") as file:
+            file.seek(max(0, self._file.stat().st_size - 200))
+            return file.read().strip().rpartition(b"\n")[2]
+
+    def is_for(self, uri: str) -> bool:
+        start = self.first_record() or {}
+        file = start.get("store_file")
+        return without_credentials(uri) in (
+            start.get("store"),
+            file and f"{SQLITE}{(self.folder / file).resolve()}",
+        )
+
     def append(self, kind: str, **fields: Any) -> None:
         record = {"kind": kind, "time": round(time.time() * 1000), **fields}
-        with self._file.open("a", encoding="utf-8") as file:
+        with self._file.open("ab", buffering=0) as file:  # one write, so threads do not interleave
             # The line break comes first, so that a record cut off by a crash stays on its own line.
-            file.write(f"\n{json.dumps(record)}\n")
+            line = f"\n{json.dumps(record)}\n".encode()
+            while line:
+                line = line[file.write(line) :]
 
     def read(self, offset: int = 0) -> list[tuple[Record, int]]:
         """The whole records from a byte offset on, each with the offset that follows it."""
@@ -81,7 +105,7 @@ class Journal:
         try:
             with self._file.open("rb") as file:
                 return next(filter(None, map(_parsed, file)), None)
-        except FileNotFoundError:
+        except OSError:
             return None
 
     def receipt(self) -> dict[str, Any]:

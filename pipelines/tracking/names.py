@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from ropeway.conf.credentials import redacted
+
 _MAX_LENGTH = 100
 _NOT_THE_EXPERIMENT = ("tracking", "hydra", "launcher", "sweep")
 
@@ -12,7 +14,7 @@ def run_name(
 ) -> str:
     """Such as `lenet5-digits-lr_0.003-9f3a`. The id's end keeps a repeat's name unique."""
     words = list(lead)
-    for line in overrides:
+    for line in redacted(list(overrides)):
         key, _, value = line.lstrip("+~").partition("=")
         if key.split(".")[0] in _NOT_THE_EXPERIMENT:
             continue

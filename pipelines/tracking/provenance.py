@@ -1,34 +1,63 @@
 """What a run was made from: its settings, its packages and its code."""
 
 import importlib.metadata
+import json
 import platform
 import shlex
-import socket
 import subprocess
 
 import yaml
 
-from ropeway.conf.schema import Job, flattened
+from ropeway.conf.credentials import redacted
+from ropeway.conf.schema import Config, Job, flattened
+from ropeway.pipelines import identity, terminal
+from ropeway.pipelines.tracking.code import fingerprint
 from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.stored import CONFIG_FILE
 
-CONFIG_FILE = "config/config.yaml"
+CODE_FILE, PACKAGES_FILE = "environment/code.json", "environment/packages.txt"
 MAX_DIFF_CHARACTERS = 500_000
 _SOURCE_FILES = ("*.py", "*.pyi", "*.yaml", "*.yml", "*.toml", "*.sh", "*Makefile")
 
 
+def _folder(run: Run) -> str:
+    """Each resume has its own, so that the first start's records stay."""
+    return f"resume_{run.resumes.resumes + 1}/" if run.resumes else ""
+
+
+def code_of(config: Config) -> dict[str, str]:
+    settings = identity.settings(config)
+    return fingerprint(value for key, value in settings.items() if key.endswith("_target_"))
+
+
 def record_settings(run: Run, job: Job) -> None:
-    settings = job.config.model_dump(mode="json")
-    run.params(flattened(settings) | job.choices)
+    settings = redacted(job.config.model_dump(mode="json"))
     run.text(CONFIG_FILE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-    run.text("config/overrides.yaml", yaml.safe_dump(list(job.overrides), allow_unicode=True))
-    run.tags({"overrides": shlex.join(job.overrides)})
+    overrides = redacted(job.overrides)
+    run.text(f"{_folder(run)}config/overrides.yaml", yaml.safe_dump(overrides, allow_unicode=True))
+    code = code_of(job.config)
+    run.text(_folder(run) + CODE_FILE, json.dumps(code, indent=1))
+    tags = {"code.sha256": identity.digest(code), "overrides": shlex.join(overrides)}
+    if run.resumes:  # its params stand for good
+        if run.resumes.tags.get("code.sha256", tags["code.sha256"]) != tags["code.sha256"]:
+            terminal.warn("The code or its packages changed since this run began.")
+        run.tags({f"resume.{run.resumes.resumes + 1}.{key}": value for key, value in tags.items()})
+        run.tags(
+            {
+                f"choice.{group}": option
+                for group, option in job.choices.items()
+                if run.resumes.choice(group) != option
+            }
+        )
+    else:
+        run.params(flattened(settings) | job.choices)
+        run.tags(tags)
 
 
 def record_environment(run: Run, *, git_diff: bool) -> None:
     versions = packages()
-    run.text("environment/packages.txt", "".join(f"{n}=={v}\n" for n, v in versions.items()))
+    run.text(_folder(run) + PACKAGES_FILE, "".join(f"{n}=={v}\n" for n, v in versions.items()))
     tags = {
-        "host": socket.gethostname(),
         "version.python": platform.python_version(),
         **{f"version.{n}": versions[n] for n in ("ropeway", "flax", "optax") if n in versions},
     }
@@ -38,8 +67,9 @@ def record_environment(run: Run, *, git_diff: bool) -> None:
         tags |= {"mlflow.source.git.commit": commit, "git.dirty": str(bool(diff)).lower()}
         if diff and git_diff:
             note = "\n[cut off here]\n" if len(diff) > MAX_DIFF_CHARACTERS else ""
-            run.text("environment/git.diff", diff[:MAX_DIFF_CHARACTERS] + note)
-    run.tags(tags)
+            run.text(f"{_folder(run)}environment/git.diff", diff[:MAX_DIFF_CHARACTERS] + note)
+    prefix = f"resume.{run.resumes.resumes + 1}." if run.resumes else ""
+    run.tags({prefix + key: value for key, value in tags.items()})
 
 
 def packages() -> dict[str, str]:

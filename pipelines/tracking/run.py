@@ -1,23 +1,44 @@
 """What a stage records with. Every call is one append to the journal."""
 
-import getpass
+import errno
+import os
 import re
+import shutil
+import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.conf.schema import TrackingConfig
-from ropeway.conf.uris import without_credentials
-from ropeway.errors import UserError
+from ropeway.conf.uris import sqlite_file
+from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import History, StoredRun
 
 _MAX_KEY, _MAX_VALUE = 250, 6000  # MLflow's limits
 
 
+@dataclass(frozen=True)
+class RunSpec:
+    """Where a run is to be recorded."""
+
+    journal: Journal
+    name: str
+    parent: str | None = None  # the id of the parent's first journal
+    resumes: StoredRun | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+
+
 class Run:
-    def __init__(self, journal: Journal, name: str) -> None:
-        self.journal, self.name = journal, name
+    def __init__(self, spec: RunSpec, earlier: History) -> None:
+        self.journal, self.name, self.resumes = spec.journal, spec.name, spec.resumes
         self.dataset_name = "data"
+        self._earlier = earlier
 
     def params(self, values: Mapping[str, object]) -> None:
         self.journal.append("params", values=_as_text(values))
@@ -26,65 +47,116 @@ class Run:
         self.journal.append("tags", values=_as_text(values))
 
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
+        """MLflow cannot replace a point, so what was logged before a resume stands."""
         numbers = {_key(name): float(value) for name, value in values.items()}
-        self.journal.append("metrics", values=numbers, step=step)
+        if new := {key: x for key, x in numbers.items() if step not in self._earlier.get(key, ())}:
+            self.journal.append("metrics", values=new, step=step)
+
+    def history(self) -> History:
+        history: History = defaultdict(dict, {name: dict(x) for name, x in self._earlier.items()})
+        for record, _ in self.journal.read():
+            if record["kind"] == "metrics":
+                for name, value in record["values"].items():
+                    history[name][record["step"]] = value
+        return history
 
     def dataset(self, sha256: str, origin: str, profile: Mapping[str, object]) -> None:
-        self.journal.append(
-            "dataset", name=self.dataset_name, sha256=sha256, origin=origin, profile=profile
-        )
+        fields = {"name": self.dataset_name, "sha256": sha256, "origin": redacted(origin)}
+        self.journal.append("dataset", **fields, profile=profile)
 
     @contextmanager
-    def artifact(self, name: str) -> Iterator[Path]:
-        """A path to write a file or a folder to. It is logged when the block ends."""
+    def artifact(self, name: str, keep: int | None = None) -> Iterator[Path]:
+        """A path to write a file or a folder to. It is logged when the block ends.
+
+        With `keep`, only that many files stay in its folder: it, and those before it by name.
+        """
         path = self.journal.artifacts / name
         path.parent.mkdir(parents=True, exist_ok=True)
         yield path
-        self.journal.append("artifact", name=name)
+        self.journal.append("artifact", name=name, keep=keep)
+        if keep:
+            for old in sorted(file for file in path.parent.iterdir() if file <= path)[:-keep]:
+                old.unlink()
 
     def text(self, name: str, content: str) -> None:
         with self.artifact(name) as path:
-            path.write_text(without_credentials(content), encoding="utf-8", errors="replace")
+            path.write_text(redacted(content), encoding="utf-8", errors="replace")
 
 
 @contextmanager
-def start_run(
-    tracking: TrackingConfig, journal: Journal, name: str, parent: str | None = None
-) -> Iterator[Run]:
+def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
     """A run that ends as FINISHED, FAILED or KILLED, as the block does."""
+    journal = spec.journal
     try:
         journal.folder.mkdir(parents=True, exist_ok=True)
         journal.pending_mark.parent.mkdir(exist_ok=True)
+        lock = journal.writer_lock().acquire()
     except OSError as error:
         raise UserError(
             f"tracking.dir={tracking.dir} cannot be written: {error.strerror}. Choose another."
         ) from error
-    run = Run(journal, name)
-    with journal.writer_lock():
-        journal.append(
-            "start",
-            format=FORMAT,
-            store=without_credentials(tracking.uri),
-            experiment=tracking.experiment,
-            name=name,
-            parent=parent,
-            user=user_name(),
-        )
-        journal.pending_mark.touch()
+    with lock, _full_disk_explained(journal):
+        run = _begin(tracking, spec)
         try:
-            yield run
+            with _heartbeat(run):
+                yield run
         except BaseException as error:
-            run.tags({"error": str(error) or type(error).__name__})
-            journal.append("end", status="FAILED" if isinstance(error, Exception) else "KILLED")
+            with suppress(OSError):  # the next command will find that the run is dead
+                run.tags({"error": str(error) or type(error).__name__})
+                journal.append("end", status="FAILED" if isinstance(error, Exception) else "KILLED")
             raise
         journal.append("end", status="FINISHED")
 
 
-def user_name() -> str:
+def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
+    journal, file = spec.journal, sqlite_file(tracking.uri)
+    journal.append(
+        "start",
+        format=FORMAT,
+        store=without_credentials(tracking.uri),
+        store_file=file and os.path.relpath(file, journal.folder),  # still right after a move
+        experiment=tracking.experiment,
+        name=spec.name,
+        parent=spec.parent,
+        tags=_as_text({"mlflow.user": liveness.user_name()} | spec.tags),
+        whereabouts=liveness.whereabouts(),
+    )
     try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "unknown"
+        earlier = Store(tracking).take_over(spec.resumes, journal) if spec.resumes else {}
+    except UserError:
+        shutil.rmtree(journal.folder)
+        raise
+    journal.pending_mark.touch()
+    return Run(spec, earlier)
+
+
+@contextmanager
+def _heartbeat(run: Run) -> Iterator[None]:
+    def beat() -> None:
+        while not ended.wait(liveness.HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                run.tags(liveness.whereabouts())
+
+    ended, thread = threading.Event(), threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+@contextmanager
+def _full_disk_explained(journal: Journal) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunFailed(
+            f"Cannot write to {journal.folder}: {error.strerror}. Earlier checkpoints are whole. "
+            "Free some space, or choose another tracking.dir."
+        ) from error
 
 
 def _key(name: str) -> str:
@@ -94,6 +166,7 @@ def _key(name: str) -> str:
 
 
 def _as_text(values: Mapping[str, object]) -> dict[str, str]:
-    return {
-        _key(name): without_credentials(str(value))[:_MAX_VALUE] for name, value in values.items()
-    }
+    def storable(value: object) -> str:  # a file name need not be valid Unicode
+        return redacted(str(value)).encode(errors="replace").decode()[:_MAX_VALUE]
+
+    return {_key(name): storable(value) for name, value in values.items()}

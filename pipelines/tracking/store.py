@@ -1,10 +1,10 @@
-"""Reading runs back."""
+"""Reading runs back, and taking one over to resume it."""
 
+import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,97 +12,103 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from ropeway.conf.credentials import without_credentials
 from ropeway.conf.schema import TrackingConfig
-from ropeway.conf.uris import sqlite_file, without_credentials
+from ropeway.conf.uris import sqlite_file
 from ropeway.errors import RopewayError, UserError
-from ropeway.pipelines.tracking.client import connect
-from ropeway.pipelines.tracking.courier import courier, pending_for, reason
-from ropeway.pipelines.tracking.provenance import CONFIG_FILE
-from ropeway.pipelines.tracking.run import user_name
+from ropeway.pipelines.tracking import liveness
+from ropeway.pipelines.tracking.client import connect, reason
+from ropeway.pipelines.tracking.courier import pending_for
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.stored import (
+    CONFIG_FILE,
+    ID_TAG,
+    OWNER_TAG,
+    History,
+    StoredRun,
+    paged,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_PAGE = 200
 _CANDIDATES_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    id: str
-    experiment_id: str
-    name: str
-    status: str
-    started: float  # seconds since 1970
-    ended: float | None
-    params: dict[str, str]
-    metrics: dict[str, float]  # each one's last value
-    tags: dict[str, str]
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.id[:8]})"
 
 
 class Store:
     def __init__(self, tracking: TrackingConfig) -> None:
         self.tracking = tracking
         self.name = without_credentials(tracking.uri)
-
-    def deliver_pending(self) -> list[str]:
-        """Returns what went wrong."""
-        if not pending_for(self.tracking.uri, self.tracking.dir):
-            return []
-        with courier(self.tracking.uri, self.tracking.dir, self.tracking.wait) as problems:
-            return problems
+        self.delivery_problems: list[str] = []
 
     @cached_property
     def _client(self) -> "MlflowClient | None":
-        self.deliver_pending()
-        file = sqlite_file(self.tracking.uri)
-        return None if file and not file.exists() else connect(self.tracking.uri)
+        """On a store that is up to date with this folder. None if there is none yet."""
+        file, pending = (
+            sqlite_file(self.tracking.uri),
+            pending_for(self.tracking.uri, self.tracking.dir),
+        )
+        if file and not file.exists() and not pending:
+            return None
+        client = connect(self.tracking.uri)
+        from ropeway.pipelines.tracking import delivery
+
+        delivery.settle_experiment(client, self.tracking.experiment)
+        refusals, obstacles = delivery.deliver_pending(client, pending, self.tracking.wait)
+        self.delivery_problems = refusals + obstacles
+        return client
 
     @contextmanager
-    def _reading(self, what: str = "runs") -> Iterator[Any]:
+    def _using(self, what: str = "runs") -> Iterator[Any]:
         try:
             yield self._client
         except RopewayError:
             raise
         except Exception as error:  # MLflow passes on the errors of every driver beneath it
             raise UserError(
-                f"Cannot read {what} from tracking.uri={self.name}: {reason(error)}. "
+                f"Cannot get {what} from tracking.uri={self.name}: {reason(error)}. "
                 "Check that the store is whole and can be reached."
             ) from error
 
+    def bring_up_to_date(self) -> list[str]:
+        """Every use does this first. Returns what went wrong."""
+        try:
+            with self._using("an answer"):
+                return self.delivery_problems
+        except UserError as error:
+            return [reason(error)]
+
     def runs(self, *conditions: str, everywhere: bool = False) -> Iterator[StoredRun]:
         """The experiment's runs that meet MLflow filter conditions, newest first."""
-        with self._reading() as client:
+        with self._using() as client:
             if client is None:
                 return
             if everywhere:
-                experiments = list(_paged(client.search_experiments))
+                experiments = list(paged(client.search_experiments))
             else:
                 experiments = [client.get_experiment_by_name(self.tracking.experiment)]
             if ids := [experiment.experiment_id for experiment in experiments if experiment]:
-                yield from map(_stored, _paged(client.search_runs, ids, " and ".join(conditions)))
+                yield from map(
+                    StoredRun.of, paged(client.search_runs, ids, " and ".join(conditions))
+                )
 
-    def find(self, reference: str, latest_with: Mapping[str, str] | None = None) -> StoredRun:
-        """The run that RUN names. `latest_with` narrows `latest` by patterns of tags."""
+    def find(
+        self, reference: str, suits: Callable[[StoredRun], bool] = lambda _: True
+    ) -> StoredRun:
+        """The run that RUN names. `suits` says which ones `latest` may mean."""
         if reference == "latest":
-            conditions = [
-                f"tags.`{tag}` LIKE '{like}'" for tag, like in (latest_with or {}).items()
-            ]
             mine = (
-                run for run in self.runs(*conditions) if run.tags.get("mlflow.user") == user_name()
+                run for run in self.runs() if run.tags.get("mlflow.user") == liveness.user_name()
             )
-            if run := next(mine, None):
-                return run
+            if run := next(filter(suits, mine), None):
+                return self._settled(run)
             raise UserError(
                 f"`latest` finds no suitable run of yours in tracking.experiment="
                 f"{self.tracking.experiment} of {self.name}. Check both, or name the run."
             )
         matches = self._matches(reference)
         if len(matches) == 1:
-            return matches[0]
+            return self._settled(matches[0])
         if matches:
             raise UserError(f"{reference} fits several runs: {_listed(matches)}. Give one's id.")
         newest = list(islice(self.runs(), _CANDIDATES_SHOWN))
@@ -112,7 +118,7 @@ class Store:
     def _matches(self, reference: str) -> list[StoredRun]:
         if not re.fullmatch(r"[A-Za-z0-9._-]+", reference):  # nothing else may enter a filter
             return []
-        conditions = [f"attributes.run_name = '{reference}'", f"tags.`ropeway.id` = '{reference}'"]
+        conditions = [f"attributes.run_name = '{reference}'", f"tags.`{ID_TAG}` = '{reference}'"]
         if re.fullmatch(r"[0-9a-fA-F]+", reference):
             conditions.append(f"attributes.run_id LIKE '{reference.lower()}%'")
         for condition in conditions:
@@ -120,41 +126,85 @@ class Store:
                 return found
         return []
 
+    def _settled(self, run: StoredRun) -> StoredRun:
+        """With what its journal still holds, which may lie in another project's folder."""
+        from ropeway.pipelines.tracking import delivery
+
+        with self._using() as client:
+            delivery.settle(client, run)
+            return StoredRun.of(client.get_run(run.id))
+
+    def experiment_name(self, run: StoredRun) -> str:
+        with self._using() as client:
+            return client.get_experiment(run.experiment_id).name
+
+    def history(self, run: StoredRun, names: Iterable[str]) -> History:
+        with self._using(f"the metrics of {run}") as client:
+            points = {name: client.get_metric_history(run.id, name) for name in names}
+        return {name: dict(sorted((p.step, p.value) for p in ps)) for name, ps in points.items()}
+
+    def artifact_names(self, run: StoredRun, folder: str) -> list[str]:
+        with self._using(f"{folder} of {run}") as client:
+            return [entry.path for entry in client.list_artifacts(run.id, folder)]
+
     @contextmanager
     def artifact(self, run: StoredRun, name: str) -> Iterator[Path]:
         """A local copy, for the length of the block."""
         with tempfile.TemporaryDirectory() as folder:
-            with self._reading(f"{name} of {run}") as client:
+            with self._using(f"{name} of {run}") as client:
                 path = Path(client.download_artifacts(run.id, name, folder))
             yield path
 
+    def text(self, run: StoredRun, name: str) -> str:
+        with self.artifact(run, name) as file:
+            return file.read_text(encoding="utf-8")
+
     def config(self, run: StoredRun) -> dict[str, Any]:
-        with self.artifact(run, CONFIG_FILE) as file:
-            return yaml.safe_load(file.read_text(encoding="utf-8"))
+        return yaml.safe_load(self.text(run, CONFIG_FILE))
 
+    def set_tags(self, run: StoredRun, tags: Mapping[str, str]) -> None:
+        with self._using() as client:
+            for key, value in tags.items():
+                client.set_tag(run.id, key, value)
 
-def _paged(search: Any, *arguments: Any) -> Iterator[Any]:
-    token = None
-    while True:
-        page = search(*arguments, max_results=_PAGE, page_token=token)
-        yield from page
-        if not (token := page.token):
-            return
+    def require_dead(self, run: StoredRun) -> None:
+        if run.is_alive():
+            wait = (
+                f" If it has died, that is certain after {liveness.SILENCE_SECONDS} silent seconds."
+            )
+            raise UserError(
+                f"{run} is still running on {run.tags.get('host')}. Stop it first."
+                + wait * (not liveness.is_here(run.tags))
+            )
 
+    def take_over(self, run: StoredRun, journal: Journal) -> History:
+        """Make `journal` the one that writes to a dead run. Returns the run's metrics so far."""
+        self.require_dead(run)
+        run_now = self._settled(run)
+        from mlflow.entities import Param, RunTag
+        from mlflow.exceptions import MlflowException
 
-def _stored(run: Any) -> StoredRun:
-    info = run.info
-    return StoredRun(
-        id=info.run_id,
-        experiment_id=info.experiment_id,
-        name=info.run_name,
-        status=info.status,
-        started=info.start_time / 1000,
-        ended=info.end_time and info.end_time / 1000,
-        params=run.data.params,
-        metrics=run.data.metrics,
-        tags=run.data.tags,
-    )
+        tags = liveness.whereabouts() | {OWNER_TAG: str(journal.folder)}
+        # A param can be set only once, so of two commands that resume a run, one fails here.
+        claim = Param(
+            f"resume.{run.resumes + 1}", json.dumps({"journal": journal.id, "host": tags["host"]})
+        )
+        with self._using() as client:
+            try:
+                client.log_batch(
+                    run.id, [], [claim], [RunTag(*tag) for tag in tags.items()], synchronous=True
+                )
+            except MlflowException as error:
+                if claim.key not in client.get_run(run.id).data.params:
+                    raise
+                raise UserError(
+                    f"Another command has just resumed {run}. Leave it to that one."
+                ) from error
+            client.update_run(run.id, "RUNNING")
+            if "error" in run_now.tags:
+                client.delete_tag(run.id, "error")
+        journal.write_receipt(run_id=run.id, experiment_id=run.experiment_id)
+        return self.history(run, run_now.metrics)
 
 
 def _listed(runs: list[StoredRun]) -> str:

@@ -29,5 +29,12 @@ class Validated:
     is_best: bool
 
 
-Event = Advanced | Logged | Validated
+@dataclass(frozen=True)
+class Settled:
+    """Everything about this step has been told, so the run could be saved and resumed here."""
+
+    step: int
+
+
+Event = Advanced | Logged | Validated | Settled
 Callback = Callable[[Event], bool | None]  # True stops the training after this chunk

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from ropeway.devices.target import Program
-from ropeway.errors import RunFailed
-from ropeway.pipelines.training.events import Advanced, Event, Logged, Validated
+from ropeway.errors import Diverged
+from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
 from ropeway.pipelines.training.feed import Feed
 from ropeway.pipelines.training.selection import Best, Selection
 from ropeway.pipelines.training.state import Weights
@@ -35,10 +35,14 @@ def train(
 ) -> Iterator[Event]:
     """Advance `position` to the end. A consumer may set `position.stopped` to end sooner."""
     validate_every = feed.train.validate_every or feed.steps_per_epoch
+    save_every = feed.train.checkpoint_every or feed.total_steps
     length = 1
     while position.step < feed.total_steps and not position.stopped:
         to_validation = validate_every - position.step % validate_every
-        count = min(length, program.capacity, to_validation, feed.total_steps - position.step)
+        to_checkpoint = save_every - position.step % save_every
+        count = min(
+            length, program.capacity, to_validation, to_checkpoint, feed.total_steps - position.step
+        )
 
         started = time.perf_counter()
         outputs = program.run(*feed.chunk(range(position.step, position.step + count)))
@@ -66,6 +70,7 @@ def train(
             position.best = selection.updated(position.best, position.step, scores, weights)
             position.stopped |= selection.out_of_patience(position.best)
             yield Validated(position.step, scores, is_best=position.best.step == position.step)
+        yield Settled(position.step)
     if position.unlogged:
         yield _logged(position)
 
@@ -82,7 +87,8 @@ def _means(by_step: list[dict[str, float]]) -> dict[str, float]:
 
 def require_finite(loss: float, what: str, step: int) -> None:
     if not math.isfinite(loss):
-        raise RunFailed(
+        raise Diverged(
             f"{what} became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}. "
-            "Lower optimizer.lr, or set optimizer.clip_norm or schedule.warmup_steps."
+            "Lower optimizer.lr, or set optimizer.clip_norm or schedule.warmup_steps.",
+            step,
         )

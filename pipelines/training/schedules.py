@@ -28,7 +28,7 @@ def step(steps: int, at: tuple[Share, ...], factor: Positive) -> optax.Schedule:
 
 def make_schedule(config: ScheduleConfig, total_steps: int) -> optax.Schedule:
     warmup = config.warmup_steps
-    schedule = build(config, "schedule", steps=max(1, total_steps - warmup))
+    schedule = build(config, "schedule", steps=max(1, (config.horizon or total_steps) - warmup))
     if not warmup:
         return schedule
     rise = optax.linear_schedule(1 / (warmup + 1), 1.0, warmup)  # the first step moves too

@@ -149,7 +149,7 @@ def test_divergence_fails_the_run(mlflow):
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_stopped_run_is_marked_killed(mlflow, number, code):
-    ropeway(f"{TINY} model=mlp {signal_at(20, int(number))}", code=code)
+    ropeway(f"{TINY} model=mlp {signal_at(20, number)}", code=code)
     wait_for(lambda: [run.info.status for run in runs(mlflow)] == ["KILLED"])
     assert "train/loss" in runs(mlflow)[0].data.metrics
 

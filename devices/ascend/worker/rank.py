@@ -45,6 +45,8 @@ class Rank:
             precision.precision_mode(settings["precision_mode"])
             precision.conv_allow_hf32(settings["hf32"])
             precision.matmul_allow_hf32(settings["hf32"])
+            if settings["deterministic"]:
+                ms.set_deterministic(True)
         if self._size > 1:
             communication.init(settings["collectives"])
 

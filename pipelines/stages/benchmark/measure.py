@@ -57,7 +57,11 @@ class Measurement:
 def measure(request: Request) -> list[Measurement]:
     # A cached compilation would report the cache's time, not the compiler's.
     jax.config.update("jax_enable_compilation_cache", False)
-    with closing(open_target(request.device, ParallelConfig(devices=request.replicas))) as target:
+    parallel, deterministic = (
+        ParallelConfig(devices=request.replicas),
+        request.experiment.train.deterministic,
+    )
+    with closing(open_target(request.device, parallel, deterministic)) as target:
         setup = Setup.load(request.experiment, request.stored)
         return [
             _measure(request, setup.with_train(batch_size=n), target) for n in request.batch_sizes

@@ -1,5 +1,3 @@
-from collections import defaultdict
-
 from ropeway.pipelines.stages.reports.formats import figure
 from ropeway.pipelines.tracking.run import Run
 
@@ -7,12 +5,7 @@ _MARKED_POINTS = 50
 
 
 def draw_curves(run: Run, kept_step: int | None) -> None:
-    """Learning curves, from the run's own journal."""
-    history: dict[str, dict[int, float]] = defaultdict(dict)
-    for record, _ in run.journal.read():
-        if record["kind"] == "metrics":
-            for name, value in record["values"].items():
-                history[name][record["step"]] = value
+    history = run.history()
     with figure(run, "reports/curves.png", 9, 3.4) as drawing:
         for axes, metric in zip(drawing.subplots(1, 2), ("loss", "accuracy"), strict=True):
             for split in "train", "val":

@@ -13,6 +13,7 @@ def describe_inputs(run: Run, setup: Setup) -> None:
     profile = sizes | {"shape": data.example_shape, "classes": len(source.class_names)}
     run.dataset(source.sha256, source.origin, profile)
     run.tags({"data.sha256": source.sha256, "model.parameters": network.parameter_count})
+    run.tags({f"data.part.{name}": sha256 for name, sha256 in source.part_hashes.items()})
     rows = [
         *(
             (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}")

@@ -6,14 +6,14 @@ from ropeway.errors import UserError
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
-from ropeway.pipelines.tracking.run import start_run
+from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
 from tests.driving import job, runs
 
 
 def started(name="run"):
     tracking = job().config.tracking
-    return start_run(tracking, Journal.new(tracking.dir), name)
+    return start_run(tracking, RunSpec(Journal.new(tracking.dir), name))
 
 
 def test_delivering_twice_changes_nothing(mlflow):
@@ -83,7 +83,7 @@ def test_a_run_is_found_by_id_prefix_name_or_latest(mlflow):
     store = Store(job().config.tracking)
     assert {store.find(reference).id for reference in (ids[0], ids[0][:7], "first")} == {ids[0]}
     assert store.find("latest").id == ids[2]
-    assert store.find("latest", {"weights.step": "%"}).id == ids[0]
+    assert store.find("latest", lambda run: "weights.step" in run.tags).id == ids[0]
     with pytest.raises(UserError, match=f"fits several runs: .*{ids[1][:8]}"):
         store.find("twin")
     with pytest.raises(UserError, match=r"No run .* The newest are .*first"):

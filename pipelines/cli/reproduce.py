@@ -1,0 +1,128 @@
+"""Running a stored config again, and judging the result."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from ropeway.conf.composer import Composer
+from ropeway.conf.overrides import quoted
+from ropeway.conf.schema import Job
+from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.cli.from_run import has_weights, locating
+from ropeway.pipelines.cli.resume import whole_config
+from ropeway.pipelines.cli.running import execute
+from ropeway.pipelines.identity import differences, experiment_settings
+from ropeway.pipelines.tracking import provenance
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.names import run_name
+from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
+
+_DEVICE_TAGS = ("device.actual", "device.hardware", "device.threads", "parallel.replicas")
+_SHOWN = 6
+
+
+def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: float) -> None:
+    store = Store(composer.tracking(locating(overrides)))
+    original = store.find(run, has_weights)
+    if not has_weights(original):
+        raise UserError(
+            f"{original} holds no weights to compare with. Choose a finished training run."
+        )
+    terminal.say(f"Reproducing {original}.")
+    inherited = whole_config(store, original)
+    beside = f"tracking.experiment={quoted(store.experiment_name(original))}"
+    job = composer.job([beside, *overrides], inherited)
+    journal = Journal.new(job.config.tracking.dir)
+    name = run_name(["reproduce", original.name], [], {}, journal.id)
+    execute(job, RunSpec(journal, name, tags={"reproduces": original.id}))
+
+    repeat = store.find(journal.id)
+    verdict, detail = _verdict(store, original, repeat, tolerance)
+    changes = _changes(store, original, repeat, composer.job(locating(overrides), inherited), job)
+    store.set_tags(
+        repeat,
+        {"reproduce.verdict": verdict} | {f"reproduce.{k.lower()}": v for k, v in changes.items()},
+    )
+    terminal.say()
+    terminal.show_facts({"Verdict": f"{verdict}: {detail}"} | changes)
+    if verdict == "different":
+        changed = [kind.lower() for kind, text in changes.items() if text != "same"]
+        cause = (
+            f"What changed: {', '.join(changed)}."
+            if changed
+            else ("Nothing recorded has changed. On a GPU or NPU, set train.deterministic=true.")
+        )
+        raise RunFailed(f"{original.name} did not reproduce. {cause}")
+
+
+def _verdict(
+    store: Store, original: StoredRun, repeat: StoredRun, tolerance: float
+) -> tuple[str, str]:
+    if original.tags["weights.sha256"] == repeat.tags["weights.sha256"]:
+        return "identical", "the weights are the same in every bit"
+    with (
+        store.artifact(original, "weights.safetensors") as old,
+        store.artifact(repeat, "weights.safetensors") as new,
+    ):
+        before, after = load_file(old), load_file(new)
+    if {k: x.shape for k, x in before.items()} != {k: x.shape for k, x in after.items()}:
+        return "different", "the weights have other names or shapes"
+    largest = max(float(np.abs(x - after[name]).max()) for name, x in before.items())
+    detail = f"the weights differ by up to {largest:.1e} (--tolerance {tolerance:g})"
+    if all("test/accuracy" in each.metrics for each in (original, repeat)):
+        detail += "; test accuracy was {:.4f} and is {:.4f}".format(
+            *(r.metrics["test/accuracy"] for r in (original, repeat))
+        )
+    return "within tolerance" if largest <= tolerance else "different", detail
+
+
+def _changes(
+    store: Store, original: StoredRun, repeat: StoredRun, stored: Job, job: Job
+) -> dict[str, str]:
+    def facts(run: StoredRun) -> dict[str, dict[str, str]]:
+        code = json.loads(store.text(run, provenance.CODE_FILE))
+        packages = dict(
+            line.split("==", 1) for line in store.text(run, provenance.PACKAGES_FILE).splitlines()
+        )
+        return {
+            "Data": {
+                k.removeprefix("data.part."): v
+                for k, v in run.tags.items()
+                if k.startswith("data.part.")
+            },
+            "Code": {module: x for module, x in code.items() if not x.startswith("version")},
+            "Packages": packages
+            | {
+                k.removeprefix("version."): v
+                for k, v in run.tags.items()
+                if k.startswith("version.")
+            },
+            "Device": {tag: run.tags.get(tag, "") for tag in _DEVICE_TAGS},
+        }
+
+    before, after = facts(original), facts(repeat)
+    found = {
+        "Settings": list(
+            differences(*(experiment_settings(x.config) for x in (stored, job))).values()
+        )
+    }
+    for kind in before:
+        changed = differences(before[kind], after[kind])
+        found[kind] = (
+            [f"{name} changed" for name in changed]
+            if kind in ("Data", "Code")
+            else list(changed.values())
+        )
+    if original.resumes and ";" in (history := original.tags["device.history"]):
+        found["Device"].append(f"the original was resumed ({history})")
+    return {
+        kind: "; ".join(items[:_SHOWN])
+        + f"; and {len(items) - _SHOWN} more" * (len(items) > _SHOWN)
+        or "same"
+        for kind, items in found.items()
+    }

@@ -1,0 +1,69 @@
+"""Continuing a stored run."""
+
+import shlex
+from collections.abc import Sequence
+
+from ropeway.conf.composer import Composer, Inherited
+from ropeway.conf.jobs import is_follower, job_variable
+from ropeway.conf.overrides import key_of
+from ropeway.conf.schema import Config, Job
+from ropeway.errors import UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.cli.from_run import inherited_from, locating
+from ropeway.pipelines.cli.running import execute
+from ropeway.pipelines.identity import differences, experiment_settings
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
+
+_LENGTH = ("train.epochs", "train.steps", "schedule.horizon")
+
+
+def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
+    store = Store(composer.tracking(locating(overrides)))
+    lengthens = bool({*map(key_of, overrides)} & {*_LENGTH})
+    stored = store.find(
+        run, lambda r: "resumable" in r.tags and (lengthens or r.status != "FINISHED")
+    )
+    if run == "latest":
+        terminal.say(f"The latest run to resume is {stored}.")
+    if "resumable" not in stored.tags:
+        raise UserError(
+            f"{stored} is not a training run that got under way. Run its command again."
+        )
+    if not is_follower():
+        store.require_dead(stored)
+    if stored.status == "FINISHED" and "stopped_early_at" in stored.tags:
+        raise UserError(f"{stored} finished by stopping early, so it has nothing left to do.")
+    if stored.status == "FINISHED" and not lengthens:
+        raise UserError(f"{stored} has finished. To train for longer, add train.epochs=N.")
+
+    inherited = whole_config(store, stored)
+    before, job = composer.job(locating(overrides), inherited), composer.job(overrides, inherited)
+    if length_changed(before, job) and job.config.schedule.horizon is None:
+        job = composer.job(
+            [*overrides, f"schedule.horizon={stored.tags['train.total_steps']}"], inherited
+        )
+    changes = differences(*(experiment_settings(each.config) for each in (before, job)))
+    if refused := [text for key, text in changes.items() if key not in _LENGTH]:
+        raise UserError(
+            f"That would make {stored.name} another experiment: {'; '.join(refused)}. "
+            "Remove it, or start a new run."
+        )
+    execute(job, RunSpec(Journal.new(job.config.tracking.dir), stored.name, resumes=stored))
+
+
+def length_changed(before: Job, after: Job) -> bool:
+    return len({(job.config.train.epochs, job.config.train.steps) for job in (before, after)}) > 1
+
+
+def whole_config(store: Store, run: StoredRun) -> Inherited:
+    """All but where it is tracked, which is how it was found."""
+    inherited = inherited_from(
+        store, run, [name for name in Config.model_fields if name != "tracking"]
+    )
+    asked = "device.fallback" in map(key_of, shlex.split(run.tags.get("overrides", "")))
+    if job_variable() and not asked:
+        inherited.sections["device"]["fallback"] = None
+    return inherited

@@ -1,0 +1,72 @@
+"""Doing the work with a courier beside it, and saying afterwards where the records are."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ropeway.conf.composer import Composer
+from ropeway.conf.credentials import without_credentials
+from ropeway.conf.schema import Job, TrackingConfig
+from ropeway.errors import Interrupted, RunFailed
+from ropeway.pipelines import terminal
+from ropeway.pipelines.tracking.client import check_store
+from ropeway.pipelines.tracking.courier import courier
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.run import RunSpec
+
+
+def execute(job: Job, spec: RunSpec) -> None:
+    tracking = job.config.tracking
+    try:
+        with tracked(tracking, spec.journal):
+            from ropeway.pipelines.runner import run_job
+
+            run_job(job, spec)
+    except (Interrupted, RunFailed) as error:
+        if _can_resume(spec.journal):
+            reference = spec.journal.receipt().get("run_id", spec.journal.id)
+            error.add_note(f"To go on: {store_command(f'resume {reference}', tracking)}")
+        raise
+
+
+def _can_resume(journal: Journal) -> bool:
+    records = [record for record, _ in journal.read()] if journal.first_record() else []
+    tags = {key for record in records if record["kind"] == "tags" for key in record["values"]}
+    return "resumable" in tags and "diverged_at" not in tags
+
+
+@contextmanager
+def tracked(tracking: TrackingConfig, journal: Journal) -> Iterator[None]:
+    check_store(tracking.uri)
+    problems: list[str] = []
+    try:
+        with courier(tracking) as problems:
+            yield
+    finally:
+        if journal.first_record():
+            _say_where(tracking, journal, problems)
+
+
+def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) -> None:
+    facts = {"Files": str(journal.folder)}
+    receipt, store = journal.receipt(), without_credentials(tracking.uri)
+    if journal.pending_mark.exists() or not receipt:
+        terminal.warn(
+            f"Not every record has reached {store}: {'; '.join(problems) or 'it was busy'}. "
+            f"They wait on disk. Deliver them with `{store_command('sync', tracking)}`."
+        )
+    else:
+        for problem in problems:
+            terminal.warn(problem)
+        facts["MLflow"] = f"run {receipt['run_id']} in {store}"
+        page = f"{store}/#/experiments/{receipt['experiment_id']}/runs/{receipt['run_id']}"
+        facts["Open it"] = page if store.startswith("http") else store_command("ui", tracking)
+    terminal.show_facts(facts)
+
+
+def store_command(words: str, tracking: TrackingConfig) -> str:
+    """A subcommand to paste, with the overrides that it needs to find this store."""
+    default = Composer().tracking([])
+    changed = [key for key in ("uri", "dir") if getattr(tracking, key) != getattr(default, key)]
+    overrides = [without_credentials(f"tracking.{key}={getattr(tracking, key)}") for key in changed]
+    return " ".join([terminal.command(), words, *map(shlex.quote, overrides)])

@@ -1,0 +1,90 @@
+"""When checkpoints are taken, and finding the one to resume from."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from types import TracebackType
+from typing import Self
+
+from ropeway.conf.schema import TrainConfig
+from ropeway.devices.target import Program
+from ropeway.errors import Interrupted, UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.training import checkpoints
+from ropeway.pipelines.training.checkpoints import Checkpoint
+from ropeway.pipelines.training.loop import Position
+from ropeway.pipelines.training.state import TrainState
+
+
+class Saver:
+    """Copies the state between two chunks, and writes it while training goes on."""
+
+    def __init__(self, run: Run, program: Program, position: Position, train: TrainConfig) -> None:
+        self._run, self._program, self._position, self._train = run, program, position, train
+        self._saved_step, self._saved_at = position.step, time.monotonic()
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] = self._thread.submit(lambda: None)
+
+    def save_if_due(self, signal_number: int) -> None:
+        """After a signal, it saves and then raises."""
+        step, train = self._position.step, self._train
+        is_time = (
+            time.monotonic() - self._saved_at >= train.checkpoint_seconds and self._writing.done()
+        )
+        by_time, signal_number = self._program.agree(is_time, signal_number)
+        if (
+            by_time
+            or signal_number
+            or (train.checkpoint_every and step % train.checkpoint_every == 0)
+        ):
+            self.save()
+        if signal_number or self._writing.done():
+            self._writing.result()
+        if signal_number:
+            raise Interrupted(signal_number, f"Step {step:,} is saved.")
+
+    def save(self) -> None:
+        position = self._position
+        if position.step == self._saved_step:
+            return
+        self._writing.result()
+        copy = Checkpoint(self._program.read(), replace(position, unlogged=list(position.unlogged)))
+        self._writing = self._thread.submit(self._write, copy)
+        self._saved_step, self._saved_at = position.step, time.monotonic()
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        name = checkpoints.file_name(checkpoint.position.step)
+        with self._run.artifact(name, keep=self._train.checkpoints_kept) as file:
+            checkpoints.save(file, checkpoint, self._run.journal.folder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, _error: object, _traceback: TracebackType | None) -> None:
+        self._thread.shutdown()
+        if kind is None:
+            self._writing.result()
+
+
+def newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpoint | None:
+    """The newest whole one, or None if the run stopped before its first."""
+    names = sorted(store.artifact_names(run, checkpoints.FOLDER), reverse=True)
+    for name in names:
+        with store.artifact(run, name) as file:
+            try:
+                return checkpoints.load(file, like)
+            except checkpoints.Damaged as error:
+                terminal.warn(f"{name} of {run} is damaged ({error}). Going back to before it.")
+    return None
+
+
+def check_same_data(run: StoredRun, sha256: str, parts: dict[str, str]) -> None:
+    if run.tags.get("data.sha256", sha256) != sha256:
+        changed = [name for name, x in parts.items() if run.tags.get(f"data.part.{name}") != x]
+        raise UserError(
+            f"The data changed since {run} stopped: its {' and '.join(changed) or 'splits'} "
+            "differ. Point dataset.path to the original, or start a new run."
+        )

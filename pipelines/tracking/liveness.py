@@ -1,0 +1,39 @@
+"""Telling whether the process behind a run is alive."""
+
+import getpass
+import socket
+import time
+from collections.abc import Mapping
+
+from ropeway.conf.jobs import slurm_job, slurm_restarts
+
+HEARTBEAT_TAG = "ropeway.heartbeat"
+HEARTBEAT_SECONDS = 30
+SILENCE_SECONDS = 150  # after which a run on another host counts as dead
+DIED = "Its process died without a word."
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"
+
+
+def whereabouts() -> dict[str, str]:
+    """Tags that say where this process is."""
+    tags = {"host": socket.gethostname(), HEARTBEAT_TAG: str(round(time.time()))}
+    if job := slurm_job():
+        tags |= {"slurm.job": job, "slurm.restarts": str(slurm_restarts())}
+    return tags
+
+
+def is_here(tags: Mapping[str, str]) -> bool:
+    return tags.get("host") == socket.gethostname()
+
+
+def beats(tags: Mapping[str, str], last_heartbeat: float) -> bool:
+    """For a process that cannot be asked. Slurm ends one attempt before it starts the next."""
+    if tags.get("slurm.job", "") == slurm_job() and int(tags["slurm.restarts"]) < slurm_restarts():
+        return False
+    return time.time() - last_heartbeat < SILENCE_SECONDS

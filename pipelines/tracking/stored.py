@@ -1,0 +1,67 @@
+"""A run as the store has it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ropeway.pipelines.tracking import liveness
+from ropeway.pipelines.tracking.journal import Journal
+
+ID_TAG = "ropeway.id"  # the first journal's id
+OWNER_TAG = "ropeway.journal"  # the folder of the journal that writes to the run now
+CONFIG_FILE = "config/config.yaml"
+History = dict[str, dict[int, float]]  # by metric and step
+_PAGE = 200
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    id: str
+    experiment_id: str
+    name: str
+    status: str
+    started: float  # seconds since 1970
+    params: dict[str, str]
+    metrics: dict[str, float]  # each one's last value
+    tags: dict[str, str]
+
+    @classmethod
+    def of(cls, run: Any) -> "StoredRun":
+        info, data = run.info, run.data
+        place = info.run_id, info.experiment_id, info.run_name
+        return cls(
+            *place, info.status, info.start_time / 1000, data.params, data.metrics, data.tags
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.id[:8]})"
+
+    @property
+    def resumes(self) -> int:
+        return sum(key.startswith("resume.") for key in self.params)
+
+    def choice(self, group: str) -> str | None:
+        """The group's option: the first start's, unless a resume chose another."""
+        return self.tags.get(f"choice.{group}", self.params.get(group))
+
+    @property
+    def journal(self) -> Journal | None:
+        """The one that writes to it, if that can be seen from here."""
+        journal = Journal(Path(self.tags.get(OWNER_TAG, "")))
+        return journal if OWNER_TAG in self.tags and journal.first_record() else None
+
+    def is_alive(self) -> bool:
+        if self.journal:
+            return self.journal.is_alive()
+        heartbeat = float(self.tags.get(liveness.HEARTBEAT_TAG, "inf"))
+        return self.status == "RUNNING" and liveness.beats(self.tags, heartbeat)
+
+
+def paged(search: Any, *arguments: Any) -> Iterator[Any]:
+    token = None
+    while True:
+        page = search(*arguments, max_results=_PAGE, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return

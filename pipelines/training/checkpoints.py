@@ -1,0 +1,114 @@
+"""All that training needs to go on, as one file: an Orbax checkpoint in a zip archive.
+
+The archive makes it one atomic write and one upload, with a checksum for every part. Its arrays
+are plain NumPy ones by name, so no device, device count or sharding is part of the format.
+"""
+
+import errno
+import logging
+import os
+import tempfile
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ropeway.devices.target import Tree
+from ropeway.errors import UserError
+from ropeway.pipelines.training.loop import Position
+from ropeway.pipelines.training.selection import Best
+from ropeway.pipelines.training.state import TrainState
+
+FORMAT = 1
+FOLDER = "checkpoints"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: TrainState
+    position: Position
+
+
+class Damaged(Exception):
+    pass
+
+
+def file_name(step: int) -> str:
+    return f"{FOLDER}/step_{step:010}.zip"
+
+
+def save(file: Path, checkpoint: Checkpoint, scratch: Path) -> None:
+    """`scratch` is a folder on the same file system."""
+    ocp, position = _orbax(), checkpoint.position
+    best = position.best
+    arrays = _by_name({"state": checkpoint.state, "best": best and best.weights})
+    facts = vars(position) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
+    with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
+        folder, draft = Path(name).resolve() / "orbax", Path(name) / "draft.zip"
+        parts = ocp.args.Composite(
+            arrays=ocp.args.PyTreeSave(arrays), position=ocp.args.JsonSave(facts)
+        )
+        try:
+            ocp.Checkpointer(ocp.CompositeCheckpointHandler()).save(folder, parts)
+        except ValueError as error:  # how TensorStore reports a failed write
+            codes = (
+                c for c in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(c) in str(error)
+            )
+            if code := next(codes, None):
+                raise OSError(code, os.strerror(code)) from error
+            raise
+        with draft.open("wb") as stream:
+            with zipfile.ZipFile(stream, "w") as archive:
+                for part in sorted(folder.rglob("*")):
+                    archive.write(part, part.relative_to(folder))
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+
+
+def load(file: Path, like: TrainState) -> Checkpoint:
+    ocp = _orbax()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                archive.extractall(folder)
+            parts = ocp.args.Composite(
+                arrays=ocp.args.PyTreeRestore(), position=ocp.args.JsonRestore()
+            )
+            stored = ocp.Checkpointer(ocp.CompositeCheckpointHandler()).restore(Path(folder), parts)
+        except Exception as error:  # zipfile, Orbax and TensorStore each have several of their own
+            raise Damaged(str(error).partition("\n")[0][:200]) from error
+    facts = dict(stored.position)
+    if facts.pop("format") > FORMAT:
+        raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
+    wanted = {"state": like, "best": facts["best"] and like.weights}
+    shapes, found = (
+        {k: x.shape for k, x in named.items()} for named in (_by_name(wanted), stored.arrays)
+    )
+    if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
+        raise UserError(
+            f"{file.name} does not fit the model and optimizer as they are now: {misfits[0]} is "
+            f"{found.get(misfits[0], 'absent')} there and {shapes.get(misfits[0], 'absent')} here. "
+            "Use the code that the run recorded."
+        )
+    tree = jax.tree.unflatten(
+        jax.tree.structure(wanted), [np.asarray(stored.arrays[name]) for name in shapes]
+    )
+    best = facts["best"] and Best(**facts["best"] | {"weights": tree["best"]})
+    return Checkpoint(tree["state"], replace(Position(**facts), best=best))
+
+
+def _by_name(tree: Tree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def _orbax() -> Any:
+    """Imported by the first save, on its own thread, as it takes a second."""
+    import orbax.checkpoint
+
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    return orbax.checkpoint
