@@ -111,8 +111,8 @@ def main() -> None:
                 flush=True,
             )
     print(
-        f"{len(kills)} kills, {kills.count('during a save')} during a save. {sum(same)} of {len(same)} "
-        "runs ended with the unbroken run's weights and loss history."
+        f"{len(kills)} kills, {kills.count('during a save')} during a save. {sum(same)} of "
+        f"{len(same)} runs ended with the unbroken run's weights and loss history."
     )
     sys.exit(not all(same))
 

@@ -8,6 +8,7 @@ defaults:
   - device: auto
   - parallel: single
   - pipeline: train
+  - sweep: grid
   - launcher: local
   - tracking: local
   - experiment: null
@@ -57,6 +58,10 @@ callbacks: {}  # name: {_target_: a class whose instances are called with each t
 device:
   fallback: null  # devices to try in order, where the hardware of this one is absent
   threads: null  # CPU threads; null leaves it to the back end
+
+sweep:
+  workers: null  # trials side by side; null is as many as the cores or accelerators allow
+  rerun: false  # run even the trials that have finished before
 
 tracking:
   experiment: ropeway

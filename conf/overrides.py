@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ropeway.conf.credentials import without_credentials
@@ -54,20 +54,34 @@ def is_sweep(line: str) -> bool:
 
 def grid(lines: Sequence[str]) -> list[list[str]]:
     """The overrides of each trial, for every combination of the swept values."""
-    axes = [_values(line) for line in lines]
+    axes = [swept_values(line) for line in lines]
     if math.prod(map(len, axes)) > MAX_TRIALS:
         raise UserError(f"This sweep has more than {MAX_TRIALS:,} trials. Sweep fewer values.")
     return [list(trial) for trial in itertools.product(*axes)]
 
 
-def _values(line: str) -> list[str]:
+def swept_values(line: str) -> list[str]:
     override = parse(line)
     if not override.is_sweep_override():
         return [line]
     if not override.is_discrete_sweep():
-        raise UserError(f"{line} is continuous, and a grid needs values. List them, or use range.")
+        raise UserError(
+            f"{line} is continuous, and a grid needs values. Add sweep=tpe, or list them."
+        )
     values = itertools.islice(override.sweep_string_iterator(), MAX_TRIALS + 1)
     lines = [f"{override.get_key_element()}={value}" for value in values]
     if not lines:
         raise UserError(f"{line} has no values. Give it at least one.")
     return lines
+
+
+def first_point(lines: Sequence[str]) -> list[str]:
+    """The overrides with one value in place of each sweep."""
+
+    def first(line: str) -> str:
+        override = parse(line)
+        if isinstance(interval := override.value(), IntervalSweep):
+            return f"{override.get_key_element()}={interval.start}"
+        return swept_values(line)[0]
+
+    return list(map(first, lines))

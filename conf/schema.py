@@ -1,6 +1,6 @@
 """The type and range of every setting. The defaults stand in the YAML files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -113,6 +113,11 @@ class ParallelConfig(Settings):
     devices: Annotated[Count, Le(1024)] | None
 
 
+class SweepConfig(Component):
+    workers: Annotated[Count, Le(1024)] | None
+    rerun: bool
+
+
 class TrackingConfig(Settings):
     uri: Annotated[str, AfterValidator(checked_store_uri)]
     experiment: Annotated[str, Field(min_length=1, max_length=250)]
@@ -147,6 +152,10 @@ class Experiment(Settings):
     objective: Component
     metrics: dict[Name, MetricConfig]
 
+    @property
+    def monitor_direction(self) -> Direction:
+        return BUILT_IN_METRICS.get(self.train.monitor) or self.metrics[self.train.monitor].best
+
     @model_validator(mode="after")
     def _monitor_exists(self) -> Self:
         if taken := sorted(self.metrics.keys() & {*BUILT_IN_METRICS, "examples"}):
@@ -163,6 +172,7 @@ class Config(Experiment):
     device: DeviceConfig
     parallel: ParallelConfig
     pipeline: PipelineConfig
+    sweep: SweepConfig
     launcher: Component
     tracking: TrackingConfig
 
@@ -180,6 +190,16 @@ class Job:
     overrides: tuple[str, ...]
     devices: dict[str, DeviceConfig]  # the requested device, then its fallbacks
     reference: DeviceConfig | None  # the device that pipeline.reference names
+
+    def with_threads(self, threads: int | None) -> "Job":
+        """With this many CPU threads, unless it has a number of its own."""
+        if threads is None or self.config.device.threads:
+            return self
+        devices = {
+            name: x.model_copy(update={"threads": threads}) for name, x in self.devices.items()
+        }
+        config = self.config.model_copy(update={"device": next(iter(devices.values()))})
+        return replace(self, config=config, devices=devices)
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

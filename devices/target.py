@@ -55,6 +55,7 @@ class TargetInfo:
     capabilities: frozenset[str]  # the precisions, "data_parallel", "benchmark", "trace"
     versions: dict[str, str]
     available: int | None = None  # accelerators that it could use; None on a CPU
+    visibility_variable: str | None = None  # limits a process to some of those
     leads: bool = True  # of the processes in one job, only the leader prints and tracks
     note: str = ""  # what the user must know about results from here
     tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record

@@ -51,6 +51,7 @@ def _open(
         hardware=cpu_name() if platform == "cpu" else found[0].device_kind,
         replicas=count,
         available=None if platform == "cpu" else len(found),
+        visibility_variable="CUDA_VISIBLE_DEVICES" if platform == "gpu" else None,
         capabilities=frozenset(capabilities),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
     )

@@ -6,7 +6,10 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
+
+import psutil
 
 from ropeway.pipelines.interrupts import handle_signals
 
@@ -20,28 +23,43 @@ def usable_cores() -> int:
 class Worker:
     """Takes one call at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: dict[str, str] | None = None) -> None:
         # Spawned, because a fork of a process with threads can deadlock.
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
+        self._pool = ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), _start, (environment or {},)
+        )
         self._pid = self._pool.submit(os.getpid)
         self._last: Future[Any] = self._pid
 
     @property
-    def has_crashed(self) -> bool:
-        return self._last.done() and isinstance(self._last.exception(), BrokenExecutor)
+    def is_busy(self) -> bool:
+        return not self._last.done()
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it has neither died nor been told to stop."""
+        if self.is_busy:
+            return True
+        stopped = isinstance(self._last.exception(), BrokenExecutor | KeyboardInterrupt)
+        return not stopped and psutil.pid_exists(self._pid.result())
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
         self._last = self._pool.submit(function, *arguments)
         return self._last
 
+    def interrupt(self) -> None:
+        if self.is_busy and not self._pid.exception():
+            with suppress(ProcessLookupError):
+                os.kill(self._pid.result(), signal.SIGTERM)
+
     def close(self) -> None:
         """Interrupts a call that is still running, and waits for it to wind up."""
-        if not self._last.done() and not self._pid.exception():
-            os.kill(self._pid.result(), signal.SIGTERM)
-        self._pool.shutdown(cancel_futures=True)
+        self.interrupt()
+        self._pool.shutdown()
 
 
-def _start() -> None:
+def _start(environment: dict[str, str]) -> None:
+    os.environ.update(environment)
     os.setpgid(0, 0)  # Ctrl-C goes to the parent, which passes it on
     handle_signals()
     threading.Thread(target=_die_with_parent, daemon=True).start()

@@ -3,7 +3,6 @@
 import io
 import tempfile
 from contextlib import ExitStack, redirect_stdout
-from dataclasses import dataclass
 from pathlib import Path
 
 from ropeway.conf.build import build, parameters
@@ -12,7 +11,7 @@ from ropeway.devices.choose import Choice, Reference, opened
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.processes import usable_cores
-from ropeway.pipelines.stages.stage import Stage
+from ropeway.pipelines.stages.stage import Pruner, Stage
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
@@ -20,35 +19,39 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
 
-@dataclass(frozen=True)
-class Result:
-    metrics: dict[str, float]
-    device: str  # the one really used
-    fell_back: bool
+def run_job(job: Job, spec: RunSpec) -> None:
+    with opened(job) as (choice, reference):
+        run_on(job, spec, choice, reference)
 
 
-def run_job(job: Job, spec: RunSpec) -> Result:
-    with opened(job) as (choice, reference), ExitStack() as stack:
+def run_on(
+    job: Job,
+    spec: RunSpec,
+    choice: Choice,
+    reference: Reference | None,
+    pruner: Pruner | None = None,
+) -> None:
+    stage = build_stage(job, choice, reference, spec.resumes, pruner)
+    with ExitStack() as stack:
         if not choice.target.info.leads:  # it does the same work, and its records are dropped
             stack.enter_context(redirect_stdout(io.StringIO()))
-        stage = build_stage(job, choice, reference, spec.resumes)
-        if not choice.target.info.leads:
             spec = RunSpec(
                 Journal.new(Path(stack.enter_context(tempfile.TemporaryDirectory()))), spec.name
             )
         _announce(job, spec.name, stage, choice)
-        try:
-            with start_run(job.config.tracking, spec) as run:
-                _record_origins(run, job, choice)
-                metrics = stage.run(run)
-            _show_results(metrics)
-        finally:
-            _alert_to_device(choice)
-    return Result(metrics, choice.target.info.name, bool(choice.passed_over))
+        stack.callback(_alert_to_device, choice)
+        with start_run(job.config.tracking, spec) as run:
+            _record_origins(run, job, choice)
+            metrics = stage.run(run)
+        _show_results(metrics)
 
 
 def build_stage(
-    job: Job, choice: Choice, reference: Reference | None, resumes: StoredRun | None = None
+    job: Job,
+    choice: Choice,
+    reference: Reference | None,
+    resumes: StoredRun | None = None,
+    pruner: Pruner | None = None,
 ) -> Stage:
     config = job.config
     (declared,) = config.pipeline.stages.values()
@@ -60,7 +63,7 @@ def build_stage(
         )
     offered = dict(config) | {"experiment": config.experiment, "store": Store(config.tracking)}
     offered |= {"target": choice.target, "device": choice.device, "reference": reference}
-    return build(stage, "pipeline", resumes=resumes, **offered)
+    return build(stage, "pipeline", resumes=resumes, pruner=pruner, **offered)
 
 
 def _announce(job: Job, name: str, stage: Stage, choice: Choice) -> None:

@@ -61,6 +61,7 @@ def ascend(
         name="ascend",
         hardware=npus["chip"],
         available=npus["count"],
+        visibility_variable=None if given_card() is not None else "ASCEND_RT_VISIBLE_DEVICES",
         versions=npus["versions"],
     )
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.jobs import slurm_job, slurm_restarts
-from ropeway.conf.overrides import grid, is_sweep, key_of
+from ropeway.conf.overrides import first_point, key_of
 from ropeway.conf.schema import Job
+from ropeway.errors import UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cli.from_run import JobMaker
 from ropeway.pipelines.cli.running import execute, tracked
@@ -19,6 +20,9 @@ from ropeway.pipelines.tracking.stored import StoredRun
 
 def single(composer: Composer, overrides: Sequence[str]) -> None:
     job = JobMaker(composer)(overrides)
+    for line in overrides:
+        if key_of(line).split(".")[0] in ("sweep", "launcher"):
+            raise UserError(f"{line} is for a sweep. Add -m, or remove it.")
     tracking = job.config.tracking
     journal = Journal.new(tracking.dir)
     name = tracking.run_name or run_name(_lead(job), job.overrides, job.choices, journal.id)
@@ -36,16 +40,12 @@ def single(composer: Composer, overrides: Sequence[str]) -> None:
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> None:
-    from ropeway.pipelines.sweeps.sweep import run_sweep
+    from ropeway.pipelines.sweeps.sweep import Sweep
 
-    jobs = list(map(JobMaker(composer), grid(overrides)))
-    tracking = jobs[0].config.tracking
-    journal = Journal.new(tracking.dir)
-    swept = [key_of(line).rpartition(".")[2] for line in overrides if is_sweep(line)]
-    fixed = [line for line in overrides if not is_sweep(line)]
-    name = tracking.run_name or run_name(["sweep", *swept], fixed, jobs[0].choices, journal.id)
-    with tracked(tracking, journal):
-        run_sweep(jobs, journal, name)
+    compose = JobMaker(composer)
+    plan = Sweep(compose, overrides, compose(first_point(overrides)))
+    with tracked(plan.config.tracking, plan.journal):
+        plan.run()
 
 
 def _lead(job: Job) -> list[str]:

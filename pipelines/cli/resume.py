@@ -51,7 +51,11 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
             f"That would make {stored.name} another experiment: {'; '.join(refused)}. "
             "Remove it, or start a new run."
         )
-    execute(job, RunSpec(Journal.new(job.config.tracking.dir), stored.name, resumes=stored))
+    # With another length, a sweep's trial no longer answers for the settings that it began with.
+    tags = {"identity.settings": ""} if changes and "identity.settings" in stored.tags else {}
+    execute(
+        job, RunSpec(Journal.new(job.config.tracking.dir), stored.name, resumes=stored, tags=tags)
+    )
 
 
 def length_changed(before: Job, after: Job) -> bool:
@@ -61,7 +65,9 @@ def length_changed(before: Job, after: Job) -> bool:
 def whole_config(store: Store, run: StoredRun) -> Inherited:
     """All but where it is tracked, which is how it was found."""
     inherited = inherited_from(
-        store, run, [name for name in Config.model_fields if name != "tracking"]
+        store,
+        run,
+        [name for name in Config.model_fields if name not in ("tracking", "sweep", "launcher")],
     )
     asked = "device.fallback" in map(key_of, shlex.split(run.tags.get("overrides", "")))
     if job_variable() and not asked:

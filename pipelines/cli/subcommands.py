@@ -3,6 +3,7 @@
 import argparse
 import importlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ropeway.conf.composer import Composer
@@ -33,8 +34,19 @@ SUBCOMMANDS = {
     "runs": Subcommand(
         "List the newest runs.", {"--limit": {"type": int, "default": 20, "help": "how many"}}
     ),
+    "compare": Subcommand(
+        "Compare a sweep's trials (the latest, unless told) or any runs, over their seeds.",
+        {
+            "runs": {"metavar": "RUN", "nargs": "*", "help": "sweeps or runs"},
+            "--metric": {"help": "the default is train.monitor's best on validation data"},
+            "--baseline": {"metavar": "RUN", "help": "test against this run's row, not the best"},
+            "--alpha": {"type": float, "default": 0.05, "help": "the level of the tests"},
+            "--output": {"type": Path, "metavar": "FOLDER", "help": "for the tables and the plot"},
+        },
+    ),
     "ui": Subcommand(
-        "Open MLflow's UI on the store, at 127.0.0.1.", {"--port": {"type": int, "default": 5000}}
+        "Open MLflow's UI on the store, at 127.0.0.1.",
+        {"--port": {"type": int, "help": "the default is MLflow's"}},
     ),
     "resume": Subcommand("Continue a stopped run, on any device, or train it for longer.", _RUN),
     "reproduce": Subcommand(
@@ -65,7 +77,9 @@ def run_subcommand(name: str, arguments: list[str]) -> None:
         parser.add_argument(argument, **options)
     parser.add_argument("--config-dir", "-cd", help="a folder with more options")
     overrides = [word for word in arguments if "=" in word and not word.startswith("-")]
-    values = vars(parser.parse_args([word for word in arguments if word not in overrides]))
+    values = vars(
+        parser.parse_intermixed_args([word for word in arguments if word not in overrides])
+    )
     importlib.import_module(f"{__package__}.{name}").main(
         Composer(extra_folder=values.pop("config_dir")),
         [with_text_quoted(line, sweeping=False) for line in overrides],

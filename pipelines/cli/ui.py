@@ -7,13 +7,14 @@ from ropeway.pipelines.tracking.client import check_store
 from ropeway.pipelines.tracking.store import Store
 
 
-def main(composer: Composer, overrides: Sequence[str], port: int) -> None:
+def main(composer: Composer, overrides: Sequence[str], port: int | None) -> None:
     tracking = composer.tracking(overrides)
     check_store(tracking.uri)
     store = Store(tracking)
     if store.name.startswith("http"):
         terminal.say(f"The store is a server with a UI of its own. Open {store.name}")
         return
+    port = port or ui.DEFAULT_PORT
     ui.check_port(port)
     for problem in store.bring_up_to_date():
         terminal.warn(problem)

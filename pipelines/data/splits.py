@@ -10,6 +10,7 @@ from ropeway.conf.build import build
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.data.source import Examples, Source
+from ropeway.pipelines.keeping import kept
 from ropeway.pipelines.terminal import shape_text
 
 Batch = dict[str, np.ndarray]  # "inputs" and "labels"
@@ -63,7 +64,8 @@ class Dataset:
 
 
 def load_dataset(config: DatasetConfig) -> Dataset:
-    source = build(config, "dataset", split_seed=config.split_seed)
+    key = repr((config.target, config.options, config.split_seed))
+    source = kept("data", key, lambda: build(config, "dataset", split_seed=config.split_seed))
     _check(source, config.target)
     pool = np.arange(len(source.train))
     held_out = {}

@@ -1,7 +1,9 @@
-"""The callback that turns the loop's events into metrics."""
+"""The callbacks that write the loop's events to the run."""
 
+from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.training.events import Advanced, Event, Logged, Validated
+from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged, Validated
+from ropeway.pipelines.training.feed import Feed
 
 
 class Recorder:
@@ -26,3 +28,18 @@ class Recorder:
             "perf/images_per_second": self._steps * self._batch_size / self._seconds,
             "perf/step_milliseconds": 1000 * self._seconds / self._steps,
         }
+
+
+def pruning(run: Run, feed: Feed, pruner: Pruner) -> Callback:
+    """Asks a search, after each validation but the last, whether to give this trial up."""
+    scores = run.history()[f"val/{feed.train.monitor}"]
+
+    def callback(event: Event) -> bool:
+        if not isinstance(event, Validated) or event.step == feed.total_steps:
+            return False
+        scores[event.step] = event.metrics[feed.train.monitor]
+        if prune := pruner([score for step, score in sorted(scores.items()) if step <= event.step]):
+            run.tags({"pruned_at": event.step})
+        return prune
+
+    return callback

@@ -1,8 +1,11 @@
 """What the runner expects of a stage."""
 
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ropeway.pipelines.tracking.run import Run
+
+Pruner = Callable[[Sequence[float]], bool]  # from the validation scores so far: whether to stop
 
 
 class Stage(Protocol):
@@ -10,7 +13,8 @@ class Stage(Protocol):
 
     The constructor is given the config sections that it names as parameters (`seed`, `dataset`,
     `train`, ...), or `experiment` for all that are computed with. It is also given the pipeline's
-    own settings, and `target`, `reference` and `store` if it names them.
+    own settings, and those that it names of `target`, `device`, `reference`, `store`, `resumes`
+    (the run that it continues) and `pruner`.
     """
 
     plan: dict[str, str]  # what will happen, a line for each heading

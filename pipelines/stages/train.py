@@ -1,7 +1,6 @@
 """Train, test the best weights, and keep them."""
 
 import math
-import time
 from collections.abc import Mapping
 
 from ropeway.conf.build import bind_fully, build
@@ -15,8 +14,9 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.interrupts import deferred
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.progress import show_progress
-from ropeway.pipelines.stages.recorder import Recorder
+from ropeway.pipelines.stages.recorder import Recorder, pruning
 from ropeway.pipelines.stages.saving import Saver, check_same_data, newest_checkpoint
+from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
@@ -24,6 +24,7 @@ from ropeway.pipelines.training import loop, weights_file
 from ropeway.pipelines.training.checkpoints import Checkpoint
 from ropeway.pipelines.training.events import Callback, Settled
 from ropeway.pipelines.training.metrics import Scorer
+from ropeway.pipelines.training.programs import Programs
 from ropeway.pipelines.training.selection import Selection
 from ropeway.pipelines.training.setup import Setup
 from ropeway.pipelines.training.state import Weights
@@ -38,19 +39,19 @@ class Train:
         target: Target,
         store: Store,
         resumes: StoredRun | None,
+        pruner: Pruner | None,
     ) -> None:
         train = experiment.train
         self.setup = setup = Setup.load(experiment)
-        self.data, self.network, self.feed = setup.data, setup.network, setup.feed
+        self.data, self.feed, self.replicas = setup.data, setup.feed, target.info.replicas
         if train.patience and not self.data.val:
             raise UserError("train.patience needs validation data. Raise dataset.val_fraction.")
-        self.step, self.replicas = setup.step_for(target), target.info.replicas
-        self.program = target.load(self.step, self.feed.signature(self.step.state_shapes()))
-        self.evaluate = setup.evaluator_on(target)
-        self.score, self.selection = (
-            Scorer(experiment.metrics),
-            Selection(train, experiment.metrics),
-        )
+        self._programs = programs = Programs.shared(setup, target)
+        self.step, self.program, self.evaluate = programs.step, programs.train, programs.evaluate
+        self.network = self.step.network
+        setup.adopt(self.network)
+        self.score, self.selection = Scorer(experiment.metrics), Selection(experiment)
+        self.pruner = pruner
         self.callbacks = callbacks
         for name, callback in callbacks.items():
             bind_fully(callback, f"callbacks.{name}", run=None)
@@ -93,10 +94,7 @@ class Train:
             }
         )
         reports.describe_inputs(run, self.setup)
-        started = time.perf_counter()
-        self.program.compile()
-        self.evaluate.program.compile()
-        run.metrics({"perf/compile_seconds": time.perf_counter() - started})
+        run.metrics({"perf/compile_seconds": self._programs.compile()})
         reports.describe_program(run, self.program)
 
         start = self.checkpoint or Checkpoint(
@@ -145,6 +143,8 @@ class Train:
         )
         with show_progress(self.feed, position.step) as progress, deferred() as deferral:
             callbacks: list[Callback] = [recorder, progress, *own]
+            if self.pruner:
+                callbacks.append(pruning(run, self.feed, self.pruner))
             for event in events:
                 for callback in callbacks:
                     position.stopped |= callback(event) is True

@@ -1,28 +1,79 @@
-"""Worker processes on this machine."""
+"""Worker processes on this machine, each with its own cores and accelerators."""
 
+import os
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from typing import Any
 
-from ropeway.pipelines.processes import Worker
-from ropeway.pipelines.sweeps.trial import Outcome, Trial, run_trial
+from ropeway.errors import UserError
+from ropeway.pipelines.processes import Worker, usable_cores
+from ropeway.pipelines.sweeps.launcher import Allotment, Result
+from ropeway.pipelines.sweeps.work import Placement
 
 
 class LocalLauncher:
-    """One worker, which keeps its imports from trial to trial while their devices agree."""
-
     def __init__(self) -> None:
-        self._worker: Worker | None = None
-        self._settings = ""
+        self.environments: list[dict[str, str]] = []  # one for each place that a worker can fill
+        self._workers: dict[int, tuple[tuple[str, dict[str, str]], Worker]] = {}
 
-    def submit(self, trial: Trial) -> Future[Outcome]:
-        if (
-            self._worker is None
-            or self._worker.has_crashed
-            or self._settings != trial.process_settings
-        ):
-            self.close()
-            self._worker, self._settings = Worker(), trial.process_settings
-        return self._worker.submit(run_trial, trial)
+    def allot(
+        self, workers: int | None, trials: int, placements: Collection[Placement]
+    ) -> Allotment:
+        cores = usable_cores()
+        accelerated = [p for p in placements if p.accelerators]
+        limits = [
+            (p.accelerators or 1) // p.replicas if p.visibility_variable else 1 for p in accelerated
+        ]
+        if workers and limits and workers > min(limits):
+            raise UserError(
+                f"sweep.workers={workers}, but the accelerators serve {min(limits)}. Lower it."
+            )
+        by_cores = [max(1, cores // p.replicas) for p in placements if not p.accelerators]
+        count = min(workers or min([*limits, *by_cores], default=cores), trials)
+        self.environments = [{} for _ in range(count)]
+        for placement in sorted(
+            accelerated, key=lambda p: p.replicas
+        ):  # the widest has the last word
+            if count > 1 and (variable := placement.visibility_variable):
+                visible = os.environ.get(variable)
+                cards = (
+                    visible.split(",")
+                    if visible
+                    else list(map(str, range(placement.accelerators or 0)))
+                )
+                for place, environment in enumerate(self.environments):
+                    environment[variable] = ",".join(
+                        cards[place * placement.replicas :][: placement.replicas]
+                    )
+        for place in [place for place in self._workers if place >= count]:
+            self._workers.pop(place)[1].close()
+        return Allotment(count, max(1, cores // count) if count > 1 else None)
+
+    def submit(
+        self, settings: str, function: Callable[..., Result], *arguments: Any
+    ) -> Future[Result]:
+        def suits(place: int) -> bool:
+            kind, worker = self._workers.get(place, (None, None))
+            return (
+                worker is not None
+                and worker.is_sound
+                and kind == (settings, self.environments[place])
+            )
+
+        places = range(len(self.environments))
+        free = [p for p in places if p not in self._workers or not self._workers[p][1].is_busy]
+        place = max(free, key=lambda p: (suits(p), p not in self._workers))
+        if not suits(place):
+            if place in self._workers:
+                self._workers[place][1].close()
+            self._workers[place] = (
+                (settings, self.environments[place]),
+                Worker(self.environments[place]),
+            )
+        return self._workers[place][1].submit(function, *arguments)
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
+        for _, worker in self._workers.values():
+            worker.interrupt()
+        for _, worker in self._workers.values():
+            worker.close()

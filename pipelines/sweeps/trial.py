@@ -1,75 +1,70 @@
-"""One job of a sweep, as a launcher sends it and a worker runs it."""
+"""One point of a sweep, as the leading process follows it."""
 
-import os
-import sys
-import traceback
-from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import enum
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
 
 from ropeway.conf.schema import Job
-from ropeway.errors import RopewayError
+from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.stored import ID_TAG, History, StoredRun
 
 
-@dataclass(frozen=True)
+class State(enum.StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    FINISHED = "finished"
+    PRUNED = "pruned"
+    FAILED = "FAILED"
+
+
+@dataclass(eq=False)
 class Trial:
+    number: int  # from 0
+    point: tuple[str, ...]  # the overrides that vary
     job: Job
-    journal: Journal
-    name: str
-    parent: str  # the id of the sweep's journal
-    log: Path  # takes what the trial would print
+    identity: Identity
+    state: State = State.WAITING
+    reason: str = ""  # why it runs, or why it does not
+    earlier: StoredRun | None = None  # the run that it resumes, or that stands in for it
+    journal: Journal | None = None  # once it has been started
+    log: Path | None = None
+    error: str = ""
+    tags: dict[str, str] = field(default_factory=dict)
+    history: History = field(default_factory=lambda: defaultdict(dict))
+    _offset: int = 0
 
     @property
-    def process_settings(self) -> str:
-        """What JAX fixes once for each process. A worker serves trials that agree in it."""
-        return repr(
-            (self.job.devices, self.job.config.parallel, self.job.config.pipeline.reference)
-        )
+    def label(self) -> str:
+        return " ".join(self.point) or "(no overrides)"
 
+    @property
+    def run_id(self) -> str | None:
+        """By which `Store.find` finds its run."""
+        if self.earlier:
+            return self.earlier.tags[ID_TAG]
+        return self.journal.id if self.journal and self.journal.first_record() else None
 
-@dataclass(frozen=True)
-class Outcome:
-    metrics: dict[str, float] = field(default_factory=dict)
-    device: str = ""
-    fell_back: bool = False
-    error: str | None = None
+    @property
+    def progress(self) -> str:
+        steps, total = list(self.history.get("train/loss", ())), self.tags.get("train.total_steps")
+        return f"{max(steps) / int(total):.0%}" if steps and total else ""
 
+    def repeated(self, number: int) -> "Trial":
+        return replace(self, number=number, reason=f"as trial {self.number + 1}", journal=None)
 
-class Launcher(Protocol):
-    def submit(self, trial: Trial) -> Future[Outcome]:
-        """Have a worker call `run_trial`. The future raises if the worker's process dies."""
+    def last(self, metric: str) -> float | None:
+        points = self.history.get(metric)
+        return points[max(points)] if points else None
 
-    def close(self) -> None:
-        """End the workers, and with them any trial that is still running."""
-
-
-def run_trial(trial: Trial) -> Outcome:
-    from ropeway.pipelines.runner import run_job
-
-    with _output_to(trial.log):
-        try:
-            result = run_job(trial.job, RunSpec(trial.journal, trial.name, trial.parent))
-        except RopewayError as error:
-            return Outcome(error=str(error))
-        except Exception as error:
-            traceback.print_exc()
-            return Outcome(error=f"{type(error).__name__}: {error} (traceback in {trial.log})")
-    return Outcome(result.metrics, result.device, result.fell_back)
-
-
-@contextmanager
-def _output_to(log: Path) -> Iterator[None]:
-    """Redirects the descriptors, to catch what native code prints too."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("a") as file:
-        for stream in sys.stdout, sys.stderr:
-            os.dup2(file.fileno(), stream.fileno())
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
+    def follow(self) -> None:
+        """Read what its worker has added to the journal."""
+        if self.journal is None or not self.journal.first_record():
+            return
+        for record, self._offset in self.journal.read(self._offset):  # noqa: B020
+            if record["kind"] == "tags":
+                self.tags |= record["values"]
+            elif record["kind"] == "metrics":
+                for name, value in record["values"].items():
+                    self.history[name][record["step"]] = value

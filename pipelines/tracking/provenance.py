@@ -5,6 +5,7 @@ import json
 import platform
 import shlex
 import subprocess
+from collections.abc import Sequence
 
 import yaml
 
@@ -38,7 +39,7 @@ def record_settings(run: Run, job: Job) -> None:
     code = code_of(job.config)
     run.text(_folder(run) + CODE_FILE, json.dumps(code, indent=1))
     tags = {"code.sha256": identity.digest(code), "overrides": shlex.join(overrides)}
-    if run.resumes:  # its params stand for good
+    if run.resumes and "seed" in run.resumes.params:  # its params stand for good
         if run.resumes.tags.get("code.sha256", tags["code.sha256"]) != tags["code.sha256"]:
             terminal.warn("The code or its packages changed since this run began.")
         run.tags({f"resume.{run.resumes.resumes + 1}.{key}": value for key, value in tags.items()})
@@ -52,6 +53,13 @@ def record_settings(run: Run, job: Job) -> None:
     else:
         run.params(flattened(settings) | job.choices)
         run.tags(tags)
+
+
+def record_sweep(run: Run, overrides: Sequence[str], config: Config) -> None:
+    run.tags({"overrides": shlex.join(overrides)})
+    if not run.resumes:
+        run.params(dict(line.lstrip("+").partition("=")[::2] for line in overrides))
+    record_environment(run, git_diff=config.tracking.git_diff)
 
 
 def record_environment(run: Run, *, git_diff: bool) -> None:

@@ -10,15 +10,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines.formats import figure
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import History, StoredRun
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MAX_KEY, _MAX_VALUE = 250, 6000  # MLflow's limits
 
@@ -78,6 +83,11 @@ class Run:
             for old in sorted(file for file in path.parent.iterdir() if file <= path)[:-keep]:
                 old.unlink()
 
+    @contextmanager
+    def figure(self, name: str, width: float, height: float) -> Iterator["Figure"]:
+        with self.artifact(name) as file, figure(file, width, height) as drawing:
+            yield drawing
+
     def text(self, name: str, content: str) -> None:
         with self.artifact(name) as path:
             path.write_text(redacted(content), encoding="utf-8", errors="replace")
@@ -126,6 +136,8 @@ def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
     except UserError:
         shutil.rmtree(journal.folder)
         raise
+    if spec.resumes:
+        journal.append("tags", values=_as_text(spec.tags))
     journal.pending_mark.touch()
     return Run(spec, earlier)
 

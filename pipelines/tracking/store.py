@@ -106,7 +106,7 @@ class Store:
                 f"`latest` finds no suitable run of yours in tracking.experiment="
                 f"{self.tracking.experiment} of {self.name}. Check both, or name the run."
             )
-        matches = self._matches(reference)
+        matches = self.matches(reference)
         if len(matches) == 1:
             return self._settled(matches[0])
         if matches:
@@ -115,7 +115,7 @@ class Store:
         hint = f"The newest are {_listed(newest)}." if newest else "Check tracking.uri."
         raise UserError(f"No run in {self.name} has the name or id {reference}. {hint}")
 
-    def _matches(self, reference: str) -> list[StoredRun]:
+    def matches(self, reference: str) -> list[StoredRun]:
         if not re.fullmatch(r"[A-Za-z0-9._-]+", reference):  # nothing else may enter a filter
             return []
         conditions = [f"attributes.run_name = '{reference}'", f"tags.`{ID_TAG}` = '{reference}'"]

@@ -9,7 +9,7 @@ from ropeway.conf.uris import sqlite_file
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking.client import QUIET, artifact_root, connect
 
-HOST = "127.0.0.1"
+HOST, DEFAULT_PORT = "127.0.0.1", 5000
 
 
 def check_port(port: int) -> None:

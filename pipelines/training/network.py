@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -76,14 +77,14 @@ class Network:
 
     def initial_weights(self, seed: int) -> Weights:
         """Made on the host's CPU, so that every device starts from the same bits."""
-
-        def draw(seed: jax.Array) -> Weights:
-            return _weights_of(self._build(seed))
-
-        # It runs once, and optimising the random initialisers would take four times as long.
-        unoptimised = jax.jit(draw, compiler_options={"xla_backend_optimization_level": 0})
         with jax.default_device(host_device()):
-            return jax.device_get(unoptimised(np.uint32(seed)))
+            return jax.device_get(self._draw(np.uint32(seed)))
+
+    @cached_property
+    def _draw(self) -> Callable[[Tree], Weights]:
+        # It runs once, and optimising the random initialisers would take four times as long.
+        unoptimised = {"xla_backend_optimization_level": 0}
+        return jax.jit(lambda seed: _weights_of(self._build(seed)), compiler_options=unoptimised)
 
     def apply(
         self,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ropeway.conf.schema import BUILT_IN_METRICS, MetricConfig, TrainConfig
+from ropeway.conf.schema import Experiment
 from ropeway.pipelines.training.state import Weights
 
 
@@ -18,10 +18,9 @@ class Best:
 
 
 class Selection:
-    def __init__(self, train: TrainConfig, own_metrics: Mapping[str, MetricConfig]) -> None:
-        self._train = train
-        directions = BUILT_IN_METRICS | {name: metric.best for name, metric in own_metrics.items()}
-        self._sign = 1 if directions[train.monitor] == "max" else -1
+    def __init__(self, experiment: Experiment) -> None:
+        self._train = experiment.train
+        self._sign = 1 if experiment.monitor_direction == "max" else -1
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, float]:
         """Larger is better. Ties, which are common for accuracy, go to the lower loss."""

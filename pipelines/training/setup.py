@@ -81,6 +81,10 @@ class Setup:
         size = f"{self.network.parameter_count:,} parameters"
         return {"dataset": self.data.describe(), "model": f"{size}, {self.network.precision}"}
 
+    def adopt(self, network: Network) -> None:
+        """Take an equal network that has been built already."""
+        vars(self)["network"] = network
+
     def _require_precision(self, target: Target) -> None:
         precision = self.experiment.train.precision
         require(target, precision, f"train.precision={precision}")

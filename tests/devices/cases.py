@@ -161,7 +161,7 @@ CASES = {
     ),
     "casts": (
         lambda u, x: (u / 255, x.astype(int), x.astype(bool), x.astype(np.float16).astype(float)),
-        [np.uint8([0, 127, 255]), np.float32([-1.7, 0, 2.6])],
+        [np.uint8([0, 127, 255]), np.float32([-1.75, 0, 2.625])],
     ),
     "resize": (
         with_gradients(lambda x: jax.image.resize(x, (2, 7, 3, 2), "bilinear")),

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from ropeway.conf.overrides import grid, with_text_quoted
+from ropeway.conf.overrides import first_point, with_text_quoted
 from tests.driving import ROOT, composer, ropeway
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,7 +33,7 @@ def test_the_other_commands_compose(page):
         words = shlex.split(arguments)
         if "=" in words[0] or words[0] == "-m":
             overrides = [with_text_quoted(w, sweeping=False) for w in words if "=" in w]
-            assert composer().job(grid([w for w in overrides if "interval" not in w])[0])
+            assert composer().job(first_point(overrides))
 
 
 @each_page

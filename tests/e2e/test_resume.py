@@ -141,7 +141,8 @@ def test_one_changed_image_is_named_by_reproduce_and_refused_by_resume(mlflow):
     images, labels = np.random.default_rng(0).integers(0, 256, (99, 6, 6)), np.arange(99) % 3
     write_idx(Path("data"), images, labels)
     ropeway(
-        "model=mlp dataset=idx dataset.path=data dataset.test_fraction=0 dataset.val_fraction=0 tracking.run_name=first"
+        "model=mlp dataset=idx dataset.path=data dataset.test_fraction=0 dataset.val_fraction=0 "
+        "tracking.run_name=first"
     )
     assert re.search("Verdict +identical", ropeway("reproduce first").stdout)
     original, repeat = runs(mlflow)

@@ -10,6 +10,7 @@ from ropeway.devices.choose import Reference
 from ropeway.devices.target import Target, require
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.processes import Worker
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.benchmark.measure import (
@@ -19,7 +20,6 @@ from ropeway.pipelines.stages.benchmark.measure import (
     measure,
     timed_program,
 )
-from ropeway.pipelines.stages.reports.formats import as_csv, figure
 from ropeway.pipelines.stages.stored_weights import fetch_weights
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -150,7 +150,7 @@ class Benchmark:
         run.text("reports/benchmark.csv", as_csv(columns, rows))
 
     def _draw(self, run: Run, pairs: list[Pair]) -> None:
-        with figure(run, "reports/benchmark.png", 10, 3.8) as drawing:
+        with run.figure("reports/benchmark.png", 10, 3.8) as drawing:
             drawing.suptitle(
                 f"{self.ours.mode.capitalize()}: {self.labels[0]} against {self.labels[1]}"
             )

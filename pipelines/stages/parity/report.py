@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ropeway.devices.operators import Finding
+from ropeway.pipelines.formats import plain_log_ticks
 from ropeway.pipelines.stages.parity.compare import Difference
-from ropeway.pipelines.stages.reports.formats import figure
 from ropeway.pipelines.tracking.run import Run
 
 MODEL_COLUMNS = ("Quantity", "Of", "Relative error", "Tolerance", "Verdict")
@@ -34,8 +34,8 @@ def operator_rows(findings: Sequence[Finding], tolerance: float) -> list[Sequenc
 def draw(run: Run, title: str, differences: Sequence[Difference], drifts: Sequence[float]) -> None:
     shown = [d for d in differences if d.kind != "labels"]
     rows = np.arange(len(shown))
-    with figure(
-        run, "reports/parity.png", 10, 2 + 0.16 * min(len(shown), _LABELLED_ROWS)
+    with run.figure(
+        "reports/parity.png", 10, 2 + 0.16 * min(len(shown), _LABELLED_ROWS)
     ) as drawing:
         drawing.suptitle(title)
         errors, growth = drawing.subplots(1, 2, width_ratios=(2, 1))
@@ -53,5 +53,7 @@ def draw(run: Run, title: str, differences: Sequence[Difference], drifts: Sequen
         growth.semilogy(range(1, len(drifts) + 1), np.clip(drifts, *_PLOTTED), marker=".")
         growth.set(xlabel="step", title="Drift: largest weight difference")
         growth.locator_params("x", integer=True)
+        for axis in errors.xaxis, growth.yaxis:
+            plain_log_ticks(axis)
         for axes in errors, growth:
             axes.grid(alpha=0.3)

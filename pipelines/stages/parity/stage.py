@@ -10,11 +10,11 @@ from ropeway.devices.operators import Finding, check_operators
 from ropeway.devices.target import Target, require
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.parity import report
 from ropeway.pipelines.stages.parity.compare import Difference, compare, drift
 from ropeway.pipelines.stages.parity.probe import Probe
-from ropeway.pipelines.stages.reports.formats import as_markdown
 from ropeway.pipelines.stages.stored_weights import fetch_weights
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store

@@ -1,4 +1,3 @@
-from ropeway.pipelines.stages.reports.formats import figure
 from ropeway.pipelines.tracking.run import Run
 
 _MARKED_POINTS = 50
@@ -6,7 +5,7 @@ _MARKED_POINTS = 50
 
 def draw_curves(run: Run, kept_step: int | None) -> None:
     history = run.history()
-    with figure(run, "reports/curves.png", 9, 3.4) as drawing:
+    with run.figure("reports/curves.png", 9, 3.4) as drawing:
         for axes, metric in zip(drawing.subplots(1, 2), ("loss", "accuracy"), strict=True):
             for split in "train", "val":
                 if points := history[f"{split}/{metric}"]:

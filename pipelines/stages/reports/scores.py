@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ropeway.pipelines.data.splits import Dataset, Split
-from ropeway.pipelines.stages.reports.formats import as_csv, figure
+from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.metrics import Predictions
 
@@ -41,7 +41,7 @@ def _draw_confusion(run: Run, name: str, predictions: Predictions, names: list[s
     )
     shares = counts / np.maximum(by_class["examples"][shown, None], 1)
     side = 3 + 0.3 * len(shown)
-    with figure(run, "reports/confusion.png", side, side) as drawing:
+    with run.figure("reports/confusion.png", side, side) as drawing:
         axes = drawing.subplots()
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         for row, column in zip(*np.nonzero(counts), strict=True):
@@ -66,7 +66,7 @@ def _draw_mistakes(run: Run, split: Split, predictions: Predictions, names: list
         : _SHEET_COLUMNS * _SHEET_ROWS
     ]
     rows = max(1, math.ceil(len(worst) / _SHEET_COLUMNS))
-    with figure(run, "reports/mistakes.png", 1.3 * _SHEET_COLUMNS, 1.55 * rows + 0.4) as drawing:
+    with run.figure("reports/mistakes.png", 1.3 * _SHEET_COLUMNS, 1.55 * rows + 0.4) as drawing:
         axes = drawing.subplots()  # one for all the pictures, as each costs time
         axes.set(xlim=(0, _SHEET_COLUMNS), ylim=(1.2 * rows, 0))
         axes.set_axis_off()

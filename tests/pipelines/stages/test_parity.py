@@ -25,7 +25,7 @@ def test_every_device_agrees_on_every_model(device, model):
 
 @SLOW
 @pytest.mark.parametrize(
-    ("device", "cases"), [("openvino", 68), ("mindspore_cpu parallel=data", 69)]
+    ("device", "cases"), [("openvino", 67), ("mindspore_cpu parallel=data", 68)]
 )
 def test_the_operator_suite_passes(device, cases):
     run = train(f"pipeline=parity pipeline.steps=0 device={device}")

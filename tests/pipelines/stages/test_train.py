@@ -4,7 +4,7 @@ import re
 import pytest
 
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines.stages.reports.formats import as_csv, as_markdown
+from ropeway.pipelines.formats import as_csv, as_markdown
 from tests.driving import TINY, train
 
 MLP = f"{TINY} model=mlp"

@@ -34,7 +34,7 @@ def test_scores_are_scikit_learns(seed):
     ],
 )
 def test_the_best_step_and_the_early_stop(overrides, best_step, stop_step):
-    selection, best, stopped = Selection(job(overrides).config.train, {}), None, None
+    selection, best, stopped = Selection(job(overrides).config), None, None
     for step, (accuracy, loss) in enumerate([(0.5, 2), (0.6, 1.5), (0.6, 1), (0.55, 3), (0.9, 4)]):
         best = selection.updated(best, step, {"accuracy": accuracy, "loss": loss}, None)
         if selection.out_of_patience(best):

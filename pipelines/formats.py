@@ -2,15 +2,17 @@
 
 import csv
 import io
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ropeway.pipelines.terminal import cell
-from ropeway.pipelines.tracking.run import Run
 
 if TYPE_CHECKING:
+    from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
 Rows = Iterable[Sequence[object]]
@@ -19,7 +21,8 @@ Rows = Iterable[Sequence[object]]
 def as_csv(columns: Sequence[str], rows: Rows) -> str:
     def inert(value: object) -> object:
         is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{value}" if is_formula else value
+        is_number = is_formula and re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", str(value))
+        return f"'{value}" if is_formula and not is_number else value
 
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in (columns, *rows))
@@ -35,8 +38,8 @@ def as_markdown(columns: Sequence[str], rows: Rows) -> str:
 
 
 @contextmanager
-def figure(run: Run, name: str, width: float, height: float) -> Iterator["Figure"]:
-    """A figure of a size in inches, logged when the block ends."""
+def figure(file: Path, width: float, height: float) -> Iterator["Figure"]:
+    """A figure of a size in inches, saved when the block ends."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -50,5 +53,12 @@ def figure(run: Run, name: str, width: float, height: float) -> Iterator["Figure
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         drawing = Figure(figsize=(width, height), dpi=110, layout="constrained")
         yield drawing
-        with run.artifact(name) as file:
-            drawing.savefig(file)
+        drawing.savefig(file)
+
+
+def plain_log_ticks(axis: "Axis") -> None:
+    """Matplotlib's own are written as formulas, which `figure` does not parse."""
+    from matplotlib.ticker import LogFormatter
+
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(LogFormatter())

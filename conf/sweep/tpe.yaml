@@ -1,0 +1,4 @@
+defaults:
+  - random
+
+sampler: tpe

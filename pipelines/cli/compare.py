@@ -1,0 +1,81 @@
+"""Comparing a sweep's trials, or any runs."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from ropeway.conf.composer import Composer
+from ropeway.errors import UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.cli.running import store_command
+from ropeway.pipelines.comparison import output as report
+from ropeway.pipelines.comparison.comparison import compare
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import ID_TAG, TRIALS_FILE, StoredRun
+
+
+def main(
+    composer: Composer,
+    overrides: Sequence[str],
+    runs: list[str],
+    metric: str | None,
+    baseline: str | None,
+    alpha: float,
+    output: Path | None,
+) -> None:
+    if not 0 < alpha < 1:
+        raise UserError(f"--alpha {alpha} is not between 0 and 1. The usual level is 0.05.")
+    tracking = composer.tracking(overrides)
+    store = Store(tracking)
+    named = [store.find(reference) for reference in runs]
+    if not named:
+        named = [store.find("latest", _is_sweep)]
+        terminal.say(f"The latest sweep is {named[0]}.")
+    anchor = store.find(baseline) if baseline else None
+    if anchor and _is_sweep(anchor):
+        raise UserError(
+            f"--baseline {baseline} is a sweep. Name one run of the row to compare with."
+        )
+    members = [
+        member for run in named for member in (_trials(store, run) if _is_sweep(run) else [run])
+    ]
+    comparison = compare(
+        list({run.id: run for run in [*members, *filter(None, [anchor])]}.values()),
+        metric,
+        anchor,
+        alpha,
+    )
+    report.show(comparison)
+
+    folder = output or tracking.dir / "comparisons" / Journal.new(tracking.dir).id
+    try:
+        report.write(comparison, store, folder.expanduser())
+    except OSError as error:
+        raise UserError(
+            f"--output {folder} cannot be written: {error.strerror}. Name another folder."
+        ) from error
+    shown = [run for row in comparison.rows for run in row.by_seed.values()]
+    facts = {
+        "Files": f"{folder}/comparison.md, .csv, .json and .png",
+        "MLflow": report.link(store, shown),
+    }
+    if not store.name.startswith("http"):
+        facts["Serve it"] = store_command("ui", tracking)
+    terminal.say()
+    terminal.show_facts(facts)
+
+
+def _is_sweep(run: StoredRun) -> bool:
+    return "sweep.key" in run.tags
+
+
+def _trials(store: Store, sweep: StoredRun) -> list[StoredRun]:
+    """Its children, and the runs of earlier sweeps that stood in for its other trials."""
+    children = list(store.runs(f"tags.`mlflow.parentRunId` = '{sweep.id}'", everywhere=True))
+    if TRIALS_FILE not in store.artifact_names(sweep, str(Path(TRIALS_FILE).parent)):
+        return children
+    others = set(json.loads(store.text(sweep, TRIALS_FILE))) - {
+        run.tags.get(ID_TAG) for run in children
+    }
+    return children + [run for own_id in sorted(others) for run in store.matches(own_id)]

@@ -1,0 +1,106 @@
+"""The table and the verdict."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ropeway.conf.schema import BUILT_IN_METRICS
+from ropeway.errors import UserError, suggest
+from ropeway.pipelines.comparison import statistics
+from ropeway.pipelines.comparison.rows import Row, group, is_complete, warnings_about
+from ropeway.pipelines.tracking.stored import StoredRun
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    alpha: float
+    rows: list[Row]  # the best first
+    anchor: int  # the best row, or the baseline
+    has_baseline: bool
+    p_values: dict[int, float]  # adjusted, by row
+    warnings: list[str]
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "settings": row.settings,
+                "seeds": len(row.scores(self.metric)),
+                "failed": row.failed,
+                **asdict(statistics.summarise(row.scores(self.metric), self.alpha)),
+                "p": self.p_values.get(index),
+                "finding": self._finding(index),
+                "runs": {seed: run.id for seed, run in row.by_seed.items()},
+            }
+            for index, row in enumerate(self.rows)
+        ]
+
+    def _finding(self, index: int) -> str:
+        if index == self.anchor:
+            return "baseline" if self.has_baseline else "best"
+        if index not in self.p_values:
+            return "cannot tell"
+        if self.p_values[index] > self.alpha:
+            return "not distinguishable"
+        ours, theirs = (self.rows[i].scores(self.metric) for i in (index, self.anchor))
+        gain = sum(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
+        return "better" if gain * _sign(self.metric, self.rows) > 0 else "worse"
+
+    @property
+    def verdict(self) -> str:
+        others, label = len(self.rows) - 1, self.rows[self.anchor].label
+        if not others:
+            return "The runs have the same settings, so there is nothing to tell apart."
+        if not self.p_values:
+            return "Cannot tell whether the rows differ: that takes at least two seeds in common."
+        findings = [self._finding(index) for index in self.p_values]
+        method = f"(paired by seed, Holm-corrected, level {self.alpha:g})"
+        if not self.has_baseline and findings.count("worse") == others:
+            return f"{label} is better than every other row {method}."
+        apart = len(findings) - findings.count("not distinguishable")
+        role = "the baseline" if self.has_baseline else "the best on average"
+        return (
+            f"{label} is {role}, and can be told from {apart} of the {others} other rows {method}."
+        )
+
+
+def compare(
+    runs: Sequence[StoredRun], metric: str | None, baseline: StoredRun | None, alpha: float
+) -> Comparison:
+    complete = list(filter(is_complete, runs))
+    if not complete:
+        raise UserError("None of these runs has finished, so there is nothing to compare.")
+    metric = metric or _default_metric(complete)
+    if metric not in (known := {name for run in complete for name in run.metrics}):
+        raise UserError(f"--metric {metric} is in none of the runs. {suggest(metric, known)}")
+    rows = group(runs)
+    sign = _sign(metric, rows)
+
+    def rank(row: Row) -> tuple[bool, bool, float]:
+        """A row with failed seeds has only its luckier ones left, so it is never the best."""
+        mean = statistics.summarise(row.scores(metric), alpha).mean
+        return mean is None, row.failed > 0, -sign * (mean or 0)
+
+    rows.sort(key=rank)
+    anchor = next((i for i, row in enumerate(rows) if baseline and baseline.id in row.run_ids), 0)
+    scores = [row.scores(metric) for row in rows]
+    p_values = statistics.against(scores, anchor, chosen_beforehand=baseline is not None)
+    return Comparison(
+        metric, alpha, rows, anchor, baseline is not None, p_values, warnings_about(runs)
+    )
+
+
+def _default_metric(runs: Sequence[StoredRun]) -> str:
+    """Choosing by a test score would spoil it, so validation comes first."""
+    monitored = f"best/val/{runs[0].params.get('train.monitor')}"
+    return monitored if all(monitored in run.metrics for run in runs) else "test/accuracy"
+
+
+def _sign(metric: str, rows: Sequence[Row]) -> int:
+    name = metric.rpartition("/")[2]
+    params = next(iter(rows[0].by_seed.values())).params
+    is_a_cost = name.endswith(("_ms", "milliseconds", "_mib", "compile_seconds"))
+    direction = BUILT_IN_METRICS.get(name) or params.get(
+        f"metrics.{name}.best", "min" if is_a_cost else "max"
+    )
+    return 1 if direction == "max" else -1

@@ -1,0 +1,102 @@
+"""A comparison on the screen, in files, and as a link."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from ropeway.pipelines import terminal
+from ropeway.pipelines.comparison.comparison import Comparison
+from ropeway.pipelines.comparison.rows import is_complete
+from ropeway.pipelines.formats import as_csv, as_markdown, figure
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.ui import DEFAULT_PORT, HOST
+
+FORMAT = 1
+_FIELDS = ("seeds", "failed", "mean", "std", "low", "high", "p", "finding")
+_PLOTTED_ROWS, _LINKED_RUNS = 8, 50
+
+
+def _table(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
+    columns = [*comparison.rows[0].settings, *_FIELDS]
+    return columns, [[*r["settings"].values(), *map(r.get, _FIELDS)] for r in comparison.records()]
+
+
+def _heading(comparison: Comparison) -> str:
+    level = f"{100 * (1 - comparison.alpha):g}%"
+    return f"{comparison.metric} over seeds. Low to high is the mean's {level} confidence interval."
+
+
+def show(comparison: Comparison) -> None:
+    terminal.say(f"{_heading(comparison)}\n")
+    terminal.show_table(*_table(comparison))
+    terminal.say(f"\n{comparison.verdict}")
+    for warning in comparison.warnings:
+        terminal.warn(warning)
+
+
+def write(comparison: Comparison, store: Store, folder: Path) -> None:
+    notes = as_markdown(
+        ["Verdict"], [[text] for text in (comparison.verdict, *comparison.warnings)]
+    )
+    facts = {
+        "format": FORMAT,
+        "metric": comparison.metric,
+        "alpha": comparison.alpha,
+        "verdict": comparison.verdict,
+    }
+    texts = {
+        "md": f"{_heading(comparison)}\n\n{as_markdown(*_table(comparison))}\n{notes}",
+        "csv": as_csv(*_table(comparison)),
+        "json": json.dumps(
+            facts | {"warnings": comparison.warnings, "rows": comparison.records()}, indent=1
+        ),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for suffix, text in texts.items():
+        (folder / f"comparison.{suffix}").write_text(text, encoding="utf-8")
+    _draw(comparison, store, folder / "comparison.png")
+
+
+def _draw(comparison: Comparison, store: Store, file: Path) -> None:
+    curves = ["train/loss", f"val/{comparison.metric.rpartition('/')[2]}"]
+    with figure(file, 10, 4) as drawing:
+        drawing.suptitle("Mean over seeds, with a band of one standard deviation")
+        for axes, name in zip(drawing.subplots(1, 2), curves, strict=True):
+            for index, row in enumerate(comparison.rows[:_PLOTTED_ROWS]):
+                runs = [
+                    run for run in row.by_seed.values() if is_complete(run) and name in run.metrics
+                ]
+                histories = [store.history(run, [name])[name] for run in runs]
+                steps = (
+                    [step for step in histories[0] if all(step in h for h in histories)]
+                    if runs
+                    else []
+                )
+                if steps:
+                    values = np.array([[history[step] for step in steps] for history in histories])
+                    mean, std = values.mean(0), values.std(0, ddof=min(1, len(runs) - 1))
+                    marker = "." if len(steps) < 30 else ""
+                    axes.plot(steps, mean, f"C{index}{marker}-", label=f" {row.label[:60]}")
+                    axes.fill_between(
+                        steps, mean - std, mean + std, color=f"C{index}", alpha=0.2, lw=0
+                    )
+            axes.set(xlabel="step", title=name)
+            axes.grid(alpha=0.3)
+            if axes.lines and name == curves[0]:
+                axes.legend(loc="upper right")
+
+
+def link(store: Store, runs: Sequence[StoredRun]) -> str:
+    """To MLflow's compare page."""
+    server = store.name if store.name.startswith("http") else f"http://{HOST}:{DEFAULT_PORT}"
+    ids, experiments = (
+        [run.id for run in runs[:_LINKED_RUNS]],
+        sorted({run.experiment_id for run in runs}),
+    )
+    lists = (quote(json.dumps(x, separators=(",", ":"))) for x in (ids, experiments))
+    return "{}/#/compare-runs?runs={}&experiments={}".format(server, *lists)

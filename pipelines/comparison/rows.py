@@ -1,0 +1,109 @@
+"""Grouping runs that differ only in their seed."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ropeway.pipelines.identity import INCIDENTAL
+from ropeway.pipelines.tracking.stored import StoredRun
+
+_IGNORED = (*INCIDENTAL, "resume.", "device.threads")
+_GROUPS_THAT_CHANGE_NOTHING = ("seed", "tracking", "launcher", "sweep")
+
+
+@dataclass(frozen=True)
+class Row:
+    settings: dict[str, str]  # only those that differ between rows
+    by_seed: dict[str, StoredRun]
+    run_ids: frozenset[str]  # repeats of a seed included
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.settings.items() if value) or "all"
+
+    def scores(self, metric: str) -> dict[str, float]:
+        found = {
+            seed: run.metrics.get(metric, math.nan)
+            for seed, run in self.by_seed.items()
+            if is_complete(run)
+        }
+        return {seed: score for seed, score in found.items() if math.isfinite(score)}
+
+    @property
+    def failed(self) -> int:
+        return sum(run.status in ("FAILED", "KILLED") for run in self.by_seed.values())
+
+
+def is_complete(run: StoredRun) -> bool:
+    return run.status == "FINISHED" and "pruned_at" not in run.tags
+
+
+def group(runs: Sequence[StoredRun]) -> list[Row]:
+    """Of two runs with the same settings and seed, the newest complete one counts."""
+    ordered = sorted(runs, key=lambda run: (is_complete(run), run.started))
+    settings = [_settings(run) for run in ordered]
+    keys = _telling_keys(settings)
+    members: dict[tuple[str, ...], list[StoredRun]] = {}
+    for run, own in zip(ordered, settings, strict=True):
+        members.setdefault(tuple(own.get(key, "") for key in keys), []).append(run)
+    return [
+        Row(
+            dict(zip(keys, values, strict=True)),
+            {run.params.get("seed", ""): run for run in alike},
+            frozenset(run.id for run in alike),
+        )
+        for values, alike in members.items()
+    ]
+
+
+def _settings(run: StoredRun) -> dict[str, str]:
+    settings = {
+        key: value
+        for key, value in run.params.items()
+        if not key.startswith(_IGNORED) and key not in _GROUPS_THAT_CHANGE_NOTHING
+    }
+    if "dataset.path" in run.params:
+        settings["dataset.path"] = run.params["dataset.path"]
+    for number in range(1, run.resumes + 1):  # params cannot change, and a run's length can
+        pairs = (
+            line.partition("=")[::2]
+            for line in shlex.split(run.tags.get(f"resume.{number}.overrides", ""))
+        )
+        settings |= {key: value for key, value in pairs if key in ("train.epochs", "train.steps")}
+    return settings
+
+
+def _telling_keys(settings: Sequence[dict[str, str]]) -> list[str]:
+    """Those that differ, but for the ones that merely follow from a group's option."""
+
+    def variety(*keys: str) -> int:
+        return len({tuple(own.get(key) for key in keys) for own in settings})
+
+    differing = sorted(key for key in {key for own in settings for key in own} if variety(key) > 1)
+    return [
+        key
+        for key in differing
+        if (option := key.partition(".")[0]) == key
+        or option not in differing
+        or variety(option, key) > variety(option)
+    ]
+
+
+def warnings_about(runs: Sequence[StoredRun]) -> list[str]:
+    found = []
+    for tag, what in ("data.sha256", "data"), ("code.sha256", "code or package versions"):
+        if len(kinds := {run.tags[tag]: run for run in runs if tag in run.tags}) > 1:
+            first, second, *_ = kinds.values()
+            found.append(f"The runs used different {what}: {first} and {second}, for two.")
+    if moved := [run for run in runs if run.tags.get("device.fell_back") == "true"]:
+        tags = moved[0].tags
+        found.append(
+            f"{len(moved)} of the runs fell back to another device: {moved[0]} asked for "
+            f"{tags['device.requested']} and ran on {tags['device.actual']}."
+        )
+    if left_out := sum(run.status == "RUNNING" or "pruned_at" in run.tags for run in runs):
+        found.append(
+            f"{left_out} of the runs were pruned or are still running, and have no score here."
+        )
+    return found

@@ -1,0 +1,67 @@
+"""Means with their intervals, and paired tests that are corrected for their number."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+Scores = Mapping[str, float]  # by seed
+
+
+@dataclass(frozen=True)
+class Summary:
+    mean: float | None
+    std: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def summarise(scores: Scores, alpha: float) -> Summary:
+    """With Student's interval for the mean, at confidence 1 - alpha."""
+    values = np.array(list(scores.values()))
+    if len(values) < 2:
+        return Summary(float(values[0]) if len(values) else None)
+    mean, std = float(values.mean()), float(values.std(ddof=1))
+    margin = float(stats.t.isf(alpha / 2, len(values) - 1)) * std / len(values) ** 0.5
+    return Summary(mean, std, mean - margin, mean + margin)
+
+
+def paired_p(these: Scores, those: Scores) -> float | None:
+    """The two-sided paired t-test over the seeds that both have. None with fewer than two."""
+    differences = np.array([these[seed] - those[seed] for seed in these if seed in those])
+    if (count := len(differences)) < 2:
+        return None
+    mean, std = differences.mean(), differences.std(ddof=1)
+    if std <= 1e-9 * abs(mean):
+        # Accuracy moves in steps, so equal differences happen by chance, and t would be infinite.
+        # The sign test needs no spread.
+        return 2.0 ** (1 - count) if mean else 1.0
+    return float(2 * stats.t.sf(abs(mean) / std * count**0.5, count - 1))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that the chance of any false finding among them stays within the level."""
+    order = np.argsort(p_values)
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.maximum.accumulate(
+        np.array(p_values)[order] * np.arange(len(order), 0, -1)
+    )
+    return np.minimum(adjusted, 1).tolist()
+
+
+def against(rows: Sequence[Scores], anchor: int, *, chosen_beforehand: bool) -> dict[int, float]:
+    """The adjusted p-value of each row that can be tested against the anchor.
+
+    A best row was picked by looking at all the rows, so all pairs count towards the correction.
+    """
+    testable = [index for index, row in enumerate(rows) if len(row) > 1]
+    pairs = [
+        pair
+        for pair in itertools.combinations(testable, 2)
+        if anchor in pair or not chosen_beforehand
+    ]
+    tested = {(a, b): p for a, b in pairs if (p := paired_p(rows[a], rows[b])) is not None}
+    adjusted = zip(tested, holm(list(tested.values())), strict=True) if tested else ()
+    return {a + b - anchor: p for (a, b), p in adjusted if anchor in (a, b)}

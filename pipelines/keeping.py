@@ -1,0 +1,26 @@
+"""What a sweep's worker keeps from trial to trial. In any other process nothing is kept."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+_AT_MOST = {"data": 2, "programs": 4}
+_shelves: dict[str, dict[str, Any]] = {}
+
+
+def start_keeping() -> None:
+    for kind in _AT_MOST:
+        _shelves.setdefault(kind, {})
+
+
+def forget(kind: str) -> None:
+    _shelves.get(kind, {}).clear()
+
+
+def kept(kind: str, key: str, make: Callable[[], Value]) -> Value:
+    if (shelf := _shelves.get(kind)) is None:
+        return make()
+    if key not in shelf and len(shelf) == _AT_MOST[kind]:
+        del shelf[next(iter(shelf))]  # the one that was used longest ago
+    shelf[key] = shelf.pop(key) if key in shelf else make()
+    return shelf[key]

@@ -1,0 +1,35 @@
+"""The seam between a sweep and the machines that it runs on."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from ropeway.pipelines.sweeps.work import Placement
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Allotment:
+    workers: int
+    threads: int | None  # for each of them
+
+
+class Launcher(Protocol):
+    def allot(
+        self, workers: int | None, trials: int, placements: Collection[Placement]
+    ) -> Allotment:
+        """Share out the cores and accelerators. Asked again once the placements are known."""
+
+    def submit(
+        self, settings: str, function: Callable[..., Result], *arguments: Any
+    ) -> Future[Result]:
+        """Call a function of `work` in a worker that has served only these process settings.
+
+        No more calls are under way than there are workers. The future raises `BrokenExecutor` if
+        the worker dies.
+        """
+
+    def close(self) -> None:
+        """End the workers. A trial that is still running saves a checkpoint first."""

@@ -1,0 +1,110 @@
+import pytest
+
+from ropeway.conf.composer import Composer
+from ropeway.conf.overrides import first_point
+from ropeway.errors import UserError
+from ropeway.pipelines.sweeps import local
+from ropeway.pipelines.sweeps.study import Study
+from ropeway.pipelines.sweeps.sweep import Sweep
+from ropeway.pipelines.sweeps.trial import State, Trial
+from ropeway.pipelines.sweeps.work import Placement
+from tests.driving import composer
+
+SPACE = [
+    "a=tag(log,interval(1e-4,1))",
+    "b=range(8,33,8)",
+    "c=choice(x,[1,2])",
+    "d=int(interval(1,3))",
+    "e=5",
+]
+
+
+def study(sampler="random", overrides=SPACE):
+    return Study(overrides, "loss", "min", sampler, 99, 0, False, 5, 1)
+
+
+def values(point):
+    return [line.partition("=")[2] for line in point]
+
+
+def test_hydras_syntax_spans_the_space():
+    search = study()
+    a, b, c, d = zip(*(values(search.ask(n, None)[0]) for n in range(60)), strict=True)
+    assert (set(b), set(c), set(d)) == ({"8", "16", "24", "32"}, {"x", "[1,2]"}, {"1", "2", "3"})
+    assert all(1e-4 <= float(x) <= 1 for x in a)
+    assert 20 < sum(float(x) < 1e-2 for x in a) < 40  # half of the range, on a log scale
+
+
+def test_a_second_start_draws_the_points_that_the_first_would_have():
+    first, second = study(), study()
+    points = [first.ask(n, None)[0] for n in range(4)]
+    assert [second.ask(n, points[n] if n < 2 else None)[0] for n in range(4)] == points
+    assert len(set(points)) == 4
+
+
+def test_tpe_learns_from_the_validation_score():
+    search, distances = study("tpe", ["x=interval(0,10)"]), []
+    for number in range(40):
+        point, _ = search.ask(number, None)
+        distances.append(abs(float(values(point)[0]) - 9))
+        trial = Trial(number, point, None, None, State.FINISHED)
+        trial.history |= {"best/val/loss": {1: distances[-1]}, "test/loss": {1: -distances[-1]}}
+        search.tell(trial)
+    assert sorted(distances[20:])[10] < 1.5  # the median is 4 by chance
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "optimizer.lr=0.1,-1 seed=range(20)",
+            "In the trial with optimizer.lr=-1 seed=0: optimizer.lr=-1 should",
+        ),
+        ("model=mlp,lenet", "Did you mean lenet5"),
+        ("seed=range(200) train.epochs=range(1,200)", "more than 10,000 trials"),
+        ("optimizer.lr=interval(0,1)", "Add sweep=tpe"),
+        ("sweep=tpe seed=1", "nothing to search"),
+        ("sweep=tpe sweep.trials=99999 seed=0,1", "sweep.trials=99999 should be less"),
+        ("sweep=tpe optimizer.lr=tag(log,interval(0,1))", "above 0 for log"),
+        ("sweep=random dataset.val_fraction=interval(0.1,1)", "val_fraction=1.0 should be less"),
+        ("tracking.experiment=a,b", "holds for the whole sweep"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_worker_starts(overrides, message):
+    lines = overrides.split()
+    with pytest.raises(UserError, match=message):
+        Sweep(composer().job, lines, composer().job(first_point(lines)))
+
+
+def test_yaml_is_read_once(tmp_path):
+    (tmp_path / "optimizer").mkdir()
+    file = tmp_path / "optimizer/mine.yaml"
+    file.write_text("_target_: optax.sgd\nlr: 0.5\n")
+    own = Composer(extra_folder=str(tmp_path))
+    own.job(["optimizer=mine", "seed=1"])
+    file.write_text("broken: [")
+    assert own.job(["optimizer=mine", "seed=2"]).config.optimizer.lr == 0.5
+
+
+@pytest.fixture
+def launcher(monkeypatch):
+    monkeypatch.setattr(local, "usable_cores", lambda: 16)
+    return local.LocalLauncher()
+
+
+@pytest.mark.parametrize(
+    ("asked", "trials", "replicas", "expected"),
+    [(None, 99, 1, (16, 1)), (None, 4, 1, (4, 4)), (None, 99, 4, (4, 4)), (1, 99, 1, (1, None))],
+)
+def test_workers_share_out_the_cores(launcher, asked, trials, replicas, expected):
+    allotment = launcher.allot(asked, trials, [Placement("cpu", replicas, None, None, False)])
+    assert (allotment.workers, allotment.threads) == expected
+
+
+def test_each_worker_gets_its_own_of_the_cards_that_the_job_was_given(launcher, monkeypatch):
+    monkeypatch.setenv("CARDS", "2,3,5,6,7")
+    pairs = [Placement("gpu", 2, 5, "CARDS", False)]
+    assert launcher.allot(None, 99, pairs).workers == 2
+    assert launcher.environments == [{"CARDS": "2,3"}, {"CARDS": "5,6"}]
+    with pytest.raises(UserError, match="the accelerators serve 2"):
+        launcher.allot(3, 99, pairs)
