@@ -33,7 +33,8 @@ def _dimension(line: str) -> Choices | Span:
     override = parse(line)
     key, sweep = override.get_key_element(), override.value()
     if isinstance(sweep, IntervalSweep):
-        span = Span(key, sweep.start, sweep.end, isinstance(sweep.start, int), "log" in sweep.tags)
+        start, end = sweep.start or 0, sweep.end or 0
+        span = Span(key, start, end, isinstance(sweep.start, int), "log" in sweep.tags)
     elif (
         isinstance(sweep, RangeSweep) and (numbers := sweep.range()) and isinstance(numbers, range)
     ):

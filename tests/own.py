@@ -111,6 +111,17 @@ class Chat:
         pass
 
 
+class CrashAtSeed:
+    """Ends its process without a word, as a fault in native code would."""
+
+    def __init__(self, run):
+        self.doomed = "seed_13" in run.name
+
+    def __call__(self, event):
+        if self.doomed:
+            os._exit(9)
+
+
 def callback(kind, **settings):
     keys = {"_target_": f"tests.own.{kind.__name__}", **settings}
     return " ".join(f"+callbacks.test.{key}={value}" for key, value in keys.items())

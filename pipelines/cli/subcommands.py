@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -76,7 +77,7 @@ def run_subcommand(name: str, arguments: list[str]) -> None:
     for argument, options in SUBCOMMANDS[name].arguments.items():
         parser.add_argument(argument, **options)
     parser.add_argument("--config-dir", "-cd", help="a folder with more options")
-    overrides = [word for word in arguments if "=" in word and not word.startswith("-")]
+    overrides = [word for word in arguments if re.match(r"~[a-z_][\w.]*$|[^-][^=]*=", word)]
     values = vars(
         parser.parse_intermixed_args([word for word in arguments if word not in overrides])
     )

@@ -60,7 +60,7 @@ class Comparison:
         apart = len(findings) - findings.count("not distinguishable")
         role = "the baseline" if self.has_baseline else "the best on average"
         return (
-            f"{label} is {role}, and can be told from {apart} of the {others} other rows {method}."
+            f"{label} is {role}, and is distinguishable from {apart} of {others} others {method}."
         )
 
 

@@ -48,8 +48,7 @@ class Train:
             raise UserError("train.patience needs validation data. Raise dataset.val_fraction.")
         self._programs = programs = Programs.shared(setup, target)
         self.step, self.program, self.evaluate = programs.step, programs.train, programs.evaluate
-        self.network = self.step.network
-        setup.adopt(self.network)
+        self.network = setup.network
         self.score, self.selection = Scorer(experiment.metrics), Selection(experiment)
         self.pruner = pruner
         self.callbacks = callbacks

@@ -145,10 +145,10 @@ class Sweep:
             resumes=earlier,
             tags={"sweep.key": self._key},
         )
-        threads = f" with {allotment.threads} threads each" * bool(allotment.threads)
+        threads = f", each with device.threads={allotment.threads}" * bool(allotment.threads)
         facts = {"Sweep": spec.name + " (continued)" * bool(earlier)}
         terminal.show_facts(
-            facts | {"Trials": f"{self._search.total:,}, on {allotment.workers} workers{threads}"}
+            facts | {"Trials": f"{self._search.total:,}, {allotment.workers} at a time{threads}"}
         )
         leaderboard.alert_to_fallback(self._placements)
         with start_run(self.config.tracking, spec) as parent:

@@ -46,6 +46,7 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path) -> None:
     best = position.best
     arrays = _by_name({"state": checkpoint.state, "best": best and best.weights})
     facts = vars(position) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
+    arrays = jax.tree.map(np.asarray, arrays)  # Orbax would give scalars back as Python numbers
     with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
         folder, draft = Path(name).resolve() / "orbax", Path(name) / "draft.zip"
         parts = ocp.args.Composite(

@@ -3,7 +3,6 @@
 import time
 
 from ropeway.devices.target import Target
-from ropeway.pipelines import identity
 from ropeway.pipelines.keeping import kept
 from ropeway.pipelines.training.setup import Setup
 
@@ -17,10 +16,7 @@ class Programs:
 
     @classmethod
     def shared(cls, setup: Setup, target: Target) -> "Programs":
-        key = identity.digest(
-            [identity.compiled_settings(setup.experiment), setup.data.source.sha256]
-        )
-        return kept("programs", key, lambda: cls(setup, target))
+        return kept("programs", setup.program_key, lambda: cls(setup, target))
 
     def compile(self) -> float:
         """Returns the seconds that it took."""

@@ -8,8 +8,10 @@ from ropeway.conf.build import bind
 from ropeway.conf.schema import Experiment
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Target, require
+from ropeway.pipelines import identity
 from ropeway.pipelines.data.preprocessing import fit_preprocessing
 from ropeway.pipelines.data.splits import Dataset, load_dataset
+from ropeway.pipelines.keeping import kept
 from ropeway.pipelines.training.evaluation import Evaluator
 from ropeway.pipelines.training.feed import Feed
 from ropeway.pipelines.training.network import Network
@@ -41,8 +43,19 @@ class Setup:
         experiment, precision = self.experiment, self.experiment.train.precision
         if self.stored:
             return self.stored.network(precision)
-        preprocessing = fit_preprocessing(experiment.dataset, self.data)
-        return Network(experiment.model, preprocessing, self.data.source.class_names, precision)
+
+        def fitted() -> Network:
+            preprocessing = fit_preprocessing(experiment.dataset, self.data)
+            return Network(experiment.model, preprocessing, self.data.source.class_names, precision)
+
+        return kept("networks", self.program_key, fitted)
+
+    @property
+    def program_key(self) -> str:
+        """Equal for two setups whose steps compile to the same program."""
+        return identity.digest(
+            [identity.compiled_settings(self.experiment), self.data.source.sha256]
+        )
 
     @cached_property
     def objective(self) -> Objective:
@@ -80,10 +93,6 @@ class Setup:
     def describe(self) -> dict[str, str]:
         size = f"{self.network.parameter_count:,} parameters"
         return {"dataset": self.data.describe(), "model": f"{size}, {self.network.precision}"}
-
-    def adopt(self, network: Network) -> None:
-        """Take an equal network that has been built already."""
-        vars(self)["network"] = network
 
     def _require_precision(self, target: Target) -> None:
         precision = self.experiment.train.precision

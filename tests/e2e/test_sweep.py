@@ -15,7 +15,8 @@ from tests.driving import TINY, history, needs, ropeway, runs, serving, start, w
 from tests.own import CrashAtSeed, callback, signal_at
 
 pytestmark = pytest.mark.slow
-SMALL = f"{TINY} model=mlp dataset.val_fraction=0.25 train.steps=30 train.log_every=5 train.monitor=loss"
+SMALL = f"{TINY} model=mlp dataset.val_fraction=0.25 train.steps=30 "
+SMALL += "train.log_every=5 train.monitor=loss"
 GRID = f"-m {SMALL} optimizer.lr=0.001,0.003,0.01,0.03 seed=0,1,2 sweep.workers=2"
 
 
@@ -184,7 +185,8 @@ def test_any_value_is_safe_in_names_filters_markup_and_csv(mlflow):
 
 
 def test_pruning_saves_steps_and_a_killed_search_goes_on(mlflow, tmp_path):
-    search = f"-m {SMALL} sweep=tpe sweep.trials=8 sweep.startup_trials=2 sweep.workers=1 'optimizer.lr=tag(log,interval(1e-5,0.1))'"
+    search = f"-m {SMALL} sweep=tpe sweep.trials=8 sweep.startup_trials=2 sweep.workers=1 "
+    search += "'optimizer.lr=tag(log,interval(1e-5,0.1))'"
 
     def steps(experiment):
         return sum(
