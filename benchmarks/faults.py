@@ -23,7 +23,8 @@ from ropeway.pipelines.tracking.client import connect
 EXPERIMENT = (
     "model=mlp model._target_=tests.own.Plain ~model.hidden ~model.dropout optimizer=adam "
     "schedule=cosine schedule.warmup_steps=30 train.steps=1500 train.log_every=7 "
-    "train.checkpoint_every=130 dataset=synthetic dataset.shape=[8,8,1]"
+    "augment.crop=1 train.ema=0.9 train.checkpoint_every=130 dataset=synthetic "
+    "dataset.shape=[8,8,1]"
 )
 
 

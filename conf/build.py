@@ -61,6 +61,18 @@ def bind_fully(component: Component, key: str, /, **offered: Any) -> functools.p
     return bound
 
 
+def bind_function(component: Component, key: str, *arguments: str) -> functools.partial[Any]:
+    """As `bind`, for a target that will be called with these positional arguments."""
+    bound = bind(component, key)
+    try:
+        inspect.signature(bound).bind(*arguments)
+    except TypeError as error:
+        raise UserError(
+            f"{key}: {component.target} must take ({', '.join(arguments)}): {error}."
+        ) from error
+    return bound
+
+
 def build(component: Component, key: str, /, **offered: Any) -> Any:
     return bind_fully(component, key, **offered)()
 

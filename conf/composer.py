@@ -1,9 +1,8 @@
 """From overrides to a checked `Job`. The only code that handles Hydra's config tree."""
 
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -18,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
-from ropeway.conf.credentials import ENVIRONMENT_REFERENCE
+from ropeway.conf.credentials import each_text, restored
 from ropeway.conf.jobs import job_variable
 from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option, unknown_setting
 from ropeway.conf.schema import Config, DeviceConfig, Job, TrackingConfig, flattened
@@ -35,6 +34,7 @@ class Inherited:
 
     sections: dict[str, Any]
     choices: dict[str, str]
+    values: dict[str, Any] = field(default_factory=dict)  # by key; kept whatever option is chosen
 
 
 class Composer:
@@ -48,6 +48,9 @@ class Composer:
         search_path = create_config_search_path("pkg://ropeway.conf")
         for folder in filter(None, (path, extra_folder)):
             search_path.prepend("user", f"file://{Path(folder).resolve()}", SearchPathQuery("main"))
+        own = Path("conf").resolve()  # after Ropeway's, so that it adds options and replaces none
+        if own.is_dir() and own != Path(__file__).resolve().parent:
+            search_path.append("project", f"file://{own}", SearchPathQuery("main"))
         setup_globals()
         JobRuntime().set("name", "ropeway")
         self.loader = ConfigLoaderImpl(search_path)
@@ -153,7 +156,8 @@ def _inherit(
     tree: DictConfig, choices: dict[str, str], inherited: Inherited, selected: set[str]
 ) -> None:
     for key in inherited.sections.keys() - selected:
-        stored = _escaped(inherited.sections[key])
+        # Stored text stays text: it is not read as an interpolation.
+        stored = each_text(lambda x: x.replace("${", r"\${"), restored(inherited.sections[key]))
         if isinstance(stored, dict):
             # A setting that is newer than the stored config keeps its default.
             fields = getattr(Config.model_fields[key].annotation, "model_fields", {})
@@ -163,16 +167,8 @@ def _inherit(
             tree[key] = stored
         if key in inherited.choices:
             choices[key] = inherited.choices[key]
-
-
-def _escaped(value: Any) -> Any:
-    """Stored text stays text: it is not read as an interpolation."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    pattern = rf"(?!{ENVIRONMENT_REFERENCE})\$\{{"  # which stands for a secret
-    return re.sub(pattern, r"\\${", value) if isinstance(value, str) else value
+    for key, value in inherited.values.items():
+        OmegaConf.update(tree, key, value)
 
 
 def _assign(

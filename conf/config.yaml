@@ -15,6 +15,7 @@ defaults:
 
 seed: 0  # initial weights, batch order and dropout; never the splits
 from_run: null  # a run's id, a unique prefix of it, its name, or latest
+input: null  # what pipeline=predict reads: images, a table or an array
 
 train:
   epochs: 20
@@ -22,6 +23,9 @@ train:
   batch_size: 32  # global: the devices share it
   precision: fp32  # fp32, bf16, or fp16 with a dynamic loss scale
   label_smoothing: 0.0
+  class_weights: null  # in the loss: balanced, or a list with one for each class
+  sampling: shuffled  # or balanced, which draws every class equally often
+  ema: null  # the decay of an average of the weights, which is then validated and kept
   monitor: accuracy  # loss, accuracy, macro_f1, balanced_accuracy, or a name under metrics
   patience: null  # stop after this many validations without improvement
   min_delta: 0.0  # a smaller gain does not reset the patience
@@ -37,9 +41,19 @@ dataset:
   val_fraction: 0.1  # of the training data; 0 means no validation
   test_fraction: 0.2  # used only where the data has no test split
   split_seed: 0
-  image_size: null  # bilinear resize to a side, or to [height, width]
+  image_size: null  # resize to a side, or to [height, width]
   mean: null  # of inputs scaled to [0, 1], one or one a channel; null measures the training split
   std: null
+  skip_unreadable: false  # leave out image files that cannot be read
+
+augment:  # training batches, in this order
+  crop: 0  # shift by up to this many pixels
+  flip: false  # mirror left and right, half of the time
+  rotate: 0  # by up to this many degrees
+  jitter: 0  # brightness, contrast and saturation, by up to this share
+  cutout: 0  # blank a square with this side
+  own: {}  # name: {_target_: a function of (inputs, random)}
+  mixup: 0  # blend pairs of examples and their labels; the Beta distribution's alpha
 
 optimizer:
   weight_decay: 0.0  # on kernels, not on biases or norm scales

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s:@]*:[^\s'\"]*|[^/\s]+)@")
@@ -10,8 +11,6 @@ _SECRET_PARAMETER = re.compile(
     rf"([?&][\w-]*(?:{_SECRET_WORD}|pwd)[\w-]*=)[^&\s'\"]+", re.IGNORECASE
 )
 _SHORTEST_SECRET = 8  # anything shorter would be found inside innocent text
-
-ENVIRONMENT_REFERENCE = r"\$\{oc\.env:\w+\}"
 
 
 def without_credentials(text: str) -> str:
@@ -22,19 +21,34 @@ def without_credentials(text: str) -> str:
 def redacted(value: Any) -> Any:
     """Text or a tree of it, also without the secrets of the environment.
 
-    Each becomes a reference to its variable, so that a stored config can still be resumed.
+    Each becomes a reference to its variable, so that what is stored can still be used.
     """
+
+    def of_text(text: str) -> str:
+        for name, secret in os.environ.items():
+            if len(secret) >= _SHORTEST_SECRET and secret in text and _is_secret(name):
+                text = text.replace(secret, f"${{oc.env:{name}}}")
+        return without_credentials(text)
+
+    return each_text(of_text, value)
+
+
+def restored(value: Any) -> Any:
+    """With the secrets that this environment has back in their places."""
+
+    def secret(match: re.Match[str]) -> str:
+        return os.environ.get(match[1], match[0]) if _is_secret(match[1]) else match[0]
+
+    return each_text(lambda text: re.sub(r"\$\{oc\.env:(\w+)\}", secret, text), value)
+
+
+def _is_secret(variable: str) -> bool:
+    return bool(re.search(_SECRET_WORD, variable.upper()))
+
+
+def each_text(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: redacted(item) for key, item in value.items()}
+        return {key: each_text(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [redacted(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    for name, secret in os.environ.items():
-        if (
-            len(secret) >= _SHORTEST_SECRET
-            and secret in value
-            and re.search(_SECRET_WORD, name.upper())
-        ):
-            value = value.replace(secret, f"${{oc.env:{name}}}")
-    return without_credentials(value)
+        return [each_text(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value

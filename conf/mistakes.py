@@ -42,7 +42,7 @@ def _initials(name: str) -> str:
 
 def invalid_value(error: ValidationError, prefix: str = "") -> UserError:
     problem = error.errors()[0]
-    names = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
+    names = [part for part in problem["loc"] if isinstance(part, str) and "[" not in part]
     key = ".".join([prefix, *names] if prefix else names)
     context = problem.get("ctx", {})
     match problem["type"]:

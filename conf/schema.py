@@ -34,6 +34,7 @@ def _paired(value: Any) -> Any:
 
 
 OneOrMore = BeforeValidator(_listed)
+Side = Annotated[Count, Le(4096)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 
 
@@ -59,9 +60,10 @@ class DatasetConfig(Component):
     val_fraction: Fraction
     test_fraction: Fraction
     split_seed: Seed
-    image_size: Annotated[tuple[Count, Count] | None, BeforeValidator(_paired)]
+    image_size: Annotated[tuple[Side, Side] | None, BeforeValidator(_paired)]
     mean: Annotated[tuple[float, ...] | None, OneOrMore]
     std: Annotated[tuple[Positive, ...] | None, OneOrMore]
+    skip_unreadable: bool
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +72,16 @@ class DatasetConfig(Component):
         if isinstance(values, dict) and values.get("path") is not None:
             return values | {"path": str(_absolute(str(values["path"])))}
         return values
+
+
+class AugmentConfig(Settings):
+    crop: Natural
+    flip: bool
+    rotate: Annotated[NonNegative, Le(180)]
+    jitter: Fraction
+    cutout: Natural
+    own: dict[Name, Component]
+    mixup: NonNegative
 
 
 class OptimizerConfig(Component):
@@ -93,6 +105,9 @@ class TrainConfig(Settings):
     batch_size: Count
     precision: Precision
     label_smoothing: Fraction
+    class_weights: Literal["balanced"] | tuple[NonNegative, ...] | None
+    sampling: Literal["shuffled", "balanced"]
+    ema: Fraction | None
     monitor: str
     patience: Count | None
     min_delta: NonNegative
@@ -146,6 +161,7 @@ class Experiment(Settings):
     seed: Seed
     train: TrainConfig
     dataset: DatasetConfig
+    augment: AugmentConfig
     model: Component
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
@@ -168,6 +184,7 @@ class Experiment(Settings):
 
 class Config(Experiment):
     from_run: str | None
+    input: Annotated[Path, AfterValidator(_absolute)] | None
     callbacks: dict[Name, Component]
     device: DeviceConfig
     parallel: ParallelConfig

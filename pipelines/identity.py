@@ -9,7 +9,14 @@ from typing import Any
 from ropeway.conf.schema import Config, Experiment, flattened
 
 # Where a run is recorded and carried out, and what the data's own hash speaks for.
-INCIDENTAL = ("tracking.", "launcher.", "sweep.", "train.checkpoint", "dataset.path")
+INCIDENTAL = (
+    "tracking.",
+    "launcher.",
+    "sweep.",
+    "train.checkpoint",
+    "dataset.path",
+    "dataset.skip_unreadable",
+)
 _PLACEMENT = ("device.", "parallel.", "callbacks", "train.deterministic")
 
 

@@ -56,11 +56,12 @@ def build_stage(
     config = job.config
     (declared,) = config.pipeline.stages.values()
     stage = Component(**(config.pipeline.model_extra or {}) | declared.model_dump())
-    if config.from_run and "from_run" not in parameters(stage, "pipeline"):
-        raise UserError(
-            f"pipeline={job.choices.get('pipeline')} does not use from_run. "
-            "Remove it, or add pipeline=evaluate."
-        )
+    for key, user in ("input", "predict"), ("from_run", "evaluate"):
+        if getattr(config, key) and key not in parameters(stage, "pipeline"):
+            name = job.choices.get("pipeline")
+            raise UserError(
+                f"pipeline={name} does not use {key}. Remove it, or add pipeline={user}."
+            )
     offered = dict(config) | {"experiment": config.experiment, "store": Store(config.tracking)}
     offered |= {"target": choice.target, "device": choice.device, "reference": reference}
     return build(stage, "pipeline", resumes=resumes, pruner=pruner, **offered)

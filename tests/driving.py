@@ -8,7 +8,6 @@ import struct
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,20 +61,13 @@ class Recorded:
 
     journal: Journal
 
-    def _values(self, kind):
-        return [record for record, _ in self.journal.read() if record["kind"] == kind]
-
     @property
     def tags(self):
-        return {k: v for record in self._values("tags") for k, v in record["values"].items()}
+        return self.journal.tags()
 
     @property
     def history(self):
-        points = defaultdict(dict)
-        for record in self._values("metrics"):
-            for name, value in record["values"].items():
-                points[name][record["step"]] = value
-        return dict(points)
+        return dict(self.journal.history())
 
     @property
     def metrics(self):

@@ -35,6 +35,14 @@ class Plain(nnx.Module):
 PLAIN = "model=mlp model._target_=tests.own.Plain ~model.hidden ~model.dropout"
 
 
+def mean_loss(logits, targets):
+    return ((logits - targets) ** 2).mean()
+
+
+def invert(inputs, random):
+    return 1 - inputs
+
+
 def doubt(labels, probabilities):
     return 1 - probabilities[np.arange(len(labels)), labels].mean()
 

@@ -1,5 +1,5 @@
 # A random pattern for each class, under noise.
-_target_: ropeway.pipelines.data.synthetic.generate
+_target_: ropeway.pipelines.data.readers.synthetic.generate
 shape: [32, 32, 1]  # of one example
 classes: 10
 train_size: 1024

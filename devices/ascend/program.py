@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from ropeway.devices.graph.translate import Translation
 from ropeway.devices.target import Tree
 
 _numbers = itertools.count()
+_in_use: WeakValueDictionary[str, "MindSporeProgram"] = WeakValueDictionary()
 
 
 class MindSporeProgram:
@@ -20,15 +23,16 @@ class MindSporeProgram:
     ) -> None:
         self._translation, self._layout, self._ranks = translation, layout, ranks
         self._name = f"program{next(_numbers)}"
+        _in_use[self._name] = self
         self._source = module_source(translation.graph)
         self.capacity, self.traffic = translation.capacity, translation.traffic
 
-    def _ask_all(self, request: str, arrays: Arrays, **fields: str) -> list[Arrays]:
+    def _ask_all(self, request: str, arrays: Arrays, **fields: Any) -> list[Arrays]:
         same = dict.fromkeys(self._layout.cards, arrays)
         return self._ranks().ask(request, same, program=self._name, **fields)
 
     def compile(self) -> None:
-        self._ask_all("load", [], source=self._source)
+        self._ask_all("load", [], source=self._source, keep=list(_in_use))
 
     def write(self, state: Tree) -> None:
         leaves = self._translation.flat_state(state)

@@ -122,18 +122,8 @@ class Ranks:
         return [each for each in self._all if each.process.poll() is not None]
 
     def _fail(self, silent: list[_Process]) -> NoReturn:
-        dead = self._dead()
-        alive = [rank for rank in self._ranks.values() if rank not in dead]
-        # MindSpore itself sends SIGTERM to the others when a rank misses its heartbeats.
-        culprits = [each for each in dead if each.process.returncode != -signal.SIGTERM]
-        if dead and alive and not culprits:
-            ended = " and ".join(each.name for each in dead)
-            reports = [
-                rank.report(f"was still there when SIGTERM ended {ended}: it may hang")
-                for rank in alive
-            ]
-        elif dead:
-            reports = [each.report(_ending(each.process.returncode)) for each in culprits or dead]
+        if dead := self._dead():
+            reports = [each.report(_ending(each.process.returncode)) for each in dead]
         else:
             hang = f"did not answer within device.timeout={self.settings.timeout:g} seconds"
             reports = [rank.report(hang) for rank in silent]
@@ -179,7 +169,7 @@ def acquire(settings: RankSettings) -> Ranks:
 
 def release(ranks: Ranks) -> None:
     if ranks.is_open:
-        ranks.ask("unload", dict.fromkeys(ranks.settings.layout.cards, ()))
+        ranks.ask("unload", dict.fromkeys(ranks.settings.layout.cards, ()), keep=[])
         while _idle:
             _idle.pop().close()
         _idle.append(ranks)

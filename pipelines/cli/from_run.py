@@ -4,13 +4,20 @@ from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer, Inherited
 from ropeway.conf.overrides import key_of, quoted
-from ropeway.conf.schema import Experiment, Job, TrackingConfig
+from ropeway.conf.schema import Experiment, Job, TrackingConfig, flattened
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
 _KEPT_WITH_THE_WEIGHTS = ("model", "dataset.image_size", "dataset.mean", "dataset.std")
+# Other splits of the same data would test the weights on their own training examples.
+_ALWAYS_INHERITED = (
+    "dataset.split_seed",
+    "dataset.val_fraction",
+    "dataset.test_fraction",
+    "tracking.git_diff",
+)
 
 
 class JobMaker:
@@ -48,7 +55,7 @@ def has_weights(run: StoredRun) -> bool:
 
 def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inherited]:
     store = Store(tracking)
-    run = store.find(reference, has_weights)
+    run = store.find(reference, lambda run: has_weights(run) and "pruned_at" not in run.tags)
     if not has_weights(run):
         raise UserError(f"from_run={run} holds no weights. Choose a finished training run.")
     if reference == "latest":
@@ -57,6 +64,8 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
 
 
 def inherited_from(store: Store, run: StoredRun, sections: Sequence[str]) -> Inherited:
-    stored = {name: value for name, value in store.config(run).items() if name in sections}
+    whole = store.config(run)
+    stored = {name: value for name, value in whole.items() if name in sections}
     groups = [name for name, value in stored.items() if isinstance(value, dict) and value]
-    return Inherited(stored, {name: option for name in groups if (option := run.choice(name))})
+    choices = {name: option for name in groups if (option := run.choice(name))}
+    return Inherited(stored, choices, {key: flattened(whole)[key] for key in _ALWAYS_INHERITED})

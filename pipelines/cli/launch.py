@@ -10,7 +10,7 @@ from ropeway.conf.schema import Job
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cli.from_run import JobMaker
-from ropeway.pipelines.cli.running import execute, tracked
+from ropeway.pipelines.cli.running import execute, store_command, tracked
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec
@@ -18,7 +18,8 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
 
-def single(composer: Composer, overrides: Sequence[str]) -> None:
+def single(composer: Composer, overrides: Sequence[str]) -> RunSpec | None:
+    """Returns where the run is recorded, unless there was nothing to do."""
     job = JobMaker(composer)(overrides)
     for line in overrides:
         if key_of(line).split(".")[0] in ("sweep", "launcher"):
@@ -33,10 +34,11 @@ def single(composer: Composer, overrides: Sequence[str]) -> None:
         earlier = _of_requeued_job(job, command)
         if earlier and earlier.status == "FINISHED":
             terminal.say(f"This job finished {earlier} before Slurm requeued it.")
-            return
+            return None
         if earlier and "resumable" in earlier.tags:
             spec = RunSpec(journal, earlier.name, resumes=earlier)
     execute(job, spec)
+    return spec
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> None:
@@ -45,7 +47,13 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> None:
     compose = JobMaker(composer)
     plan = Sweep(compose, overrides, compose(first_point(overrides)))
     with tracked(plan.config.tracking, plan.journal):
-        plan.run()
+        try:
+            plan.run()
+        finally:
+            if plan.reference:
+                terminal.show_facts(
+                    {"Compare": store_command(f"compare {plan.reference}", plan.config.tracking)}
+                )
 
 
 def _lead(job: Job) -> list[str]:

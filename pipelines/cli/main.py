@@ -1,5 +1,6 @@
 """The entry point."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -9,29 +10,59 @@ from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import redacted
 from ropeway.conf.flags import answer_query, parse_flags
 from ropeway.conf.overrides import with_text_quoted
-from ropeway.errors import Interrupted, RopewayError
+from ropeway.errors import Interrupted, RopewayError, UserError
 from ropeway.pipelines.cli.subcommands import run_subcommand
 from ropeway.pipelines.cli.usage import usage
 from ropeway.pipelines.interrupts import handle_signals
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    handle_signals()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA's native logging
-    sys.path.append(str(Path.cwd()))  # so that `_target_` finds the user's modules
+    _prepare()
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (RopewayError, Interrupted) as error:
         label = "Error: " if isinstance(error, RopewayError) else "\n"
-        print(
-            label + redacted("\n".join([str(error), *getattr(error, "__notes__", [])])),
-            file=sys.stderr,
-        )
+        print(label + _message(error), file=sys.stderr)
         return error.exit_code
     except BrokenPipeError:  # as in `ropeway runs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def serve_call(answer_file: str, *overrides: str) -> None:
+    """The other end of `ropeway.run`."""
+    from ropeway.pipelines.cli import launch
+
+    _prepare()
+    try:
+        spec = launch.single(Composer(), [with_text_quoted(x, sweeping=False) for x in overrides])
+        if spec is None:
+            raise UserError(
+                "This call finished before Slurm requeued the job. Its results are in the store."
+            )
+    except (RopewayError, Interrupted) as error:
+        answer: dict[str, object] = {"error": _message(error), "exit_code": error.exit_code}
+    else:
+        journal = spec.journal
+        answer = {
+            "run_id": journal.receipt().get("run_id", journal.id),
+            "name": spec.name,
+            "history": {name: list(points.items()) for name, points in journal.history().items()},
+            "tags": journal.tags(),
+            "artifacts": str(journal.artifacts),
+        }
+    Path(answer_file).write_text(json.dumps(answer))
+
+
+def _prepare() -> None:
+    handle_signals()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA's native logging
+    sys.path.insert(0, str(Path.cwd()))  # so that `_target_` finds the user's modules
+
+
+def _message(error: BaseException) -> str:
+    return redacted("\n".join([str(error), *getattr(error, "__notes__", [])]))
 
 
 def _dispatch(arguments: list[str]) -> None:

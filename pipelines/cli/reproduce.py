@@ -28,7 +28,12 @@ _SHOWN = 6
 
 def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: float) -> None:
     store = Store(composer.tracking(locating(overrides)))
-    original = store.find(run, has_weights)
+    original = store.find(run, lambda each: has_weights(each) and "pruned_at" not in each.tags)
+    if "pruned_at" in original.tags:
+        raise UserError(
+            f"{original} was cut short by a search, so its config gives other weights. "
+            "Choose another run."
+        )
     if not has_weights(original):
         raise UserError(
             f"{original} holds no weights to compare with. Choose a finished training run."
@@ -90,11 +95,7 @@ def _changes(
             line.split("==", 1) for line in store.text(run, provenance.PACKAGES_FILE).splitlines()
         )
         return {
-            "Data": {
-                k.removeprefix("data.part."): v
-                for k, v in run.tags.items()
-                if k.startswith("data.part.")
-            },
+            "Data": run.data_parts,
             "Code": {module: x for module, x in code.items() if not x.startswith("version")},
             "Packages": packages
             | {

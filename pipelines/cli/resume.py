@@ -23,9 +23,12 @@ _LENGTH = ("train.epochs", "train.steps", "schedule.horizon")
 def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
     store = Store(composer.tracking(locating(overrides)))
     lengthens = bool({*map(key_of, overrides)} & {*_LENGTH})
-    stored = store.find(
-        run, lambda r: "resumable" in r.tags and (lengthens or r.status != "FINISHED")
-    )
+
+    def can_go_on(each: StoredRun) -> bool:
+        is_sound = "resumable" in each.tags and "diverged_at" not in each.tags
+        return is_sound and (lengthens or each.status != "FINISHED")
+
+    stored = store.find(run, can_go_on)
     if run == "latest":
         terminal.say(f"The latest run to resume is {stored}.")
     if "resumable" not in stored.tags:

@@ -2,12 +2,12 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import without_credentials
 from ropeway.conf.schema import Job, TrackingConfig
-from ropeway.errors import Interrupted, RunFailed
+from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.client import check_store
 from ropeway.pipelines.tracking.courier import courier
@@ -30,8 +30,7 @@ def execute(job: Job, spec: RunSpec) -> None:
 
 
 def _can_resume(journal: Journal) -> bool:
-    records = [record for record, _ in journal.read()] if journal.first_record() else []
-    tags = {key for record in records if record["kind"] == "tags" for key in record["values"]}
+    tags = journal.tags() if journal.first_record() else {}
     return "resumable" in tags and "diverged_at" not in tags
 
 
@@ -66,7 +65,9 @@ def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) 
 
 def store_command(words: str, tracking: TrackingConfig) -> str:
     """A subcommand to paste, with the overrides that it needs to find this store."""
-    default = Composer().tracking([])
-    changed = [key for key in ("uri", "dir") if getattr(tracking, key) != getattr(default, key)]
+    changed = ["uri", "dir"]
+    with suppress(UserError):  # the defaults may be what the user has overridden for good reason
+        default = Composer().tracking([])
+        changed = [key for key in changed if getattr(tracking, key) != getattr(default, key)]
     overrides = [without_credentials(f"tracking.{key}={getattr(tracking, key)}") for key in changed]
     return " ".join([terminal.command(), words, *map(shlex.quote, overrides)])

@@ -58,7 +58,7 @@ class Comparison:
         if not self.has_baseline and findings.count("worse") == others:
             return f"{label} is better than every other row {method}."
         apart = len(findings) - findings.count("not distinguishable")
-        role = "the baseline" if self.has_baseline else "the best on average"
+        role = "the baseline" if self.has_baseline else "ranked first"
         return (
             f"{label} is {role}, and is distinguishable from {apart} of {others} others {method}."
         )
@@ -76,10 +76,10 @@ def compare(
     rows = group(runs)
     sign = _sign(metric, rows)
 
-    def rank(row: Row) -> tuple[bool, bool, float]:
-        """A row with failed seeds has only its luckier ones left, so it is never the best."""
+    def rank(row: Row) -> tuple[bool, bool, bool, float]:
+        """Rows with failed seeds, or with just one, come last: their mean may be luck."""
         mean = statistics.summarise(row.scores(metric), alpha).mean
-        return mean is None, row.failed > 0, -sign * (mean or 0)
+        return mean is None, row.failed > 0, len(row.scores(metric)) < 2, -sign * (mean or 0)
 
     rows.sort(key=rank)
     anchor = next((i for i, row in enumerate(rows) if baseline and baseline.id in row.run_ids), 0)
@@ -99,7 +99,9 @@ def _default_metric(runs: Sequence[StoredRun]) -> str:
 def _sign(metric: str, rows: Sequence[Row]) -> int:
     name = metric.rpartition("/")[2]
     params = next(iter(rows[0].by_seed.values())).params
-    is_a_cost = name.endswith(("_ms", "milliseconds", "_mib", "compile_seconds"))
+    is_a_cost = metric.startswith("parity/") or name.endswith(
+        ("_ms", "milliseconds", "_mib", "compile_seconds")
+    )
     direction = BUILT_IN_METRICS.get(name) or params.get(
         f"metrics.{name}.best", "min" if is_a_cost else "max"
     )

@@ -102,6 +102,10 @@ def warnings_about(runs: Sequence[StoredRun]) -> list[str]:
             f"{len(moved)} of the runs fell back to another device: {moved[0]} asked for "
             f"{tags['device.requested']} and ran on {tags['device.actual']}."
         )
+    for run in runs:
+        places = run.tags.get("device.history", "")
+        if len({place.partition(" ")[0] for place in places.split("; ")}) > 1:
+            found.append(f"{run} moved between devices: {places}.")
     if left_out := sum(run.status == "RUNNING" or "pruned_at" in run.tags for run in runs):
         found.append(
             f"{left_out} of the runs were pruned or are still running, and have no score here."

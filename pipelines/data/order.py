@@ -4,6 +4,8 @@ import functools
 
 import numpy as np
 
+SAMPLING, AUGMENTATION = 1, 2  # keep the random streams of one step apart
+
 
 def batch_positions(size: int, batch_size: int, seed: int, steps: range) -> np.ndarray:
     """Positions [steps, batch] in a split that is reshuffled each epoch. Steps count from 0.
@@ -20,3 +22,15 @@ def batch_positions(size: int, batch_size: int, seed: int, steps: range) -> np.n
 @functools.lru_cache(maxsize=1)
 def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(size)
+
+
+def balanced_positions(classes: np.ndarray, batch_size: int, seed: int, steps: range) -> np.ndarray:
+    """Positions [steps, batch] drawn with replacement, with every class equally likely."""
+    by_class = np.argsort(classes, kind="stable")
+    _, first, size = np.unique(classes[by_class], return_index=True, return_counts=True)
+    batches = []
+    for step in steps:
+        random = np.random.RandomState([seed, step, SAMPLING])
+        chosen = random.randint(len(size), size=batch_size)
+        batches.append(by_class[first[chosen] + random.randint(size[chosen])])
+    return np.stack(batches)

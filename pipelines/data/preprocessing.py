@@ -8,6 +8,7 @@ import numpy as np
 
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError
+from ropeway.pipelines.data.source import Fit, blocks
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.terminal import shape_text
 
@@ -21,6 +22,8 @@ class Preprocessing:
     max_value: float
     mean: tuple[float, ...]  # one value, or one for each entry of the last axis
     std: tuple[float, ...]
+    fit: Fit = "pad"  # how a new image file gets to `stored_shape`
+    columns: tuple[str, ...] = ()  # by which a new table is matched
 
     def __call__(self, stored: jax.Array) -> jax.Array:
         """[batch, *stored_shape] of any type -> [batch, *input_shape] float32"""
@@ -49,7 +52,9 @@ def fit_preprocessing(config: DatasetConfig, dataset: Dataset) -> Preprocessing:
     if mean is None or std is None:
         measured_mean, measured_std = _moments(dataset.train, channels, max_value)
         mean, std = mean or measured_mean, std or measured_std
-    return Preprocessing(shape, input_shape, max_value, mean, std)
+    return Preprocessing(
+        shape, input_shape, max_value, mean, std, dataset.source.fit, dataset.source.columns
+    )
 
 
 def _moments(
@@ -60,7 +65,7 @@ def _moments(
     inputs = split.examples.inputs
     origin = inputs[rows[:1]].reshape(-1, channels)[0].astype(np.float64)  # keeps the sums small
     count, total, squares = 0, np.zeros(channels), np.zeros(channels)
-    for block in split.examples.blocks(rows):
+    for block in blocks(inputs, rows):
         values = inputs[block].reshape(-1, channels) - origin
         count += len(values)
         total += values.sum(axis=0)

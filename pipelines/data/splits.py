@@ -1,17 +1,17 @@
 """From a dataset's config to stratified training, validation and test splits."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import jax
 import numpy as np
 
 from ropeway.conf.build import build
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError
-from ropeway.pipelines.data.source import Examples, Source
+from ropeway.pipelines.data.source import Examples, Source, sha256
 from ropeway.pipelines.keeping import kept
-from ropeway.pipelines.terminal import shape_text
+from ropeway.pipelines.terminal import shape_text, warn
 
 Batch = dict[str, np.ndarray]  # "inputs" and "labels"
 
@@ -30,12 +30,18 @@ class Split:
     def classes(self) -> np.ndarray:
         return self.examples.classes[self.rows]
 
+    @property
+    def digests(self) -> np.ndarray:
+        return self.examples.digests[self.rows]
+
     def take(self, positions: np.ndarray) -> Batch:
         """The examples at `positions`, which may have any shape, in types that devices hold."""
         rows = self.rows[positions].ravel()
         inputs, labels = self.examples.inputs[rows], self.examples.labels[rows]
         batch = {
-            "inputs": inputs.astype(jax.dtypes.canonicalize_dtype(inputs.dtype), copy=False),
+            "inputs": inputs.astype(
+                np.uint8 if inputs.dtype == np.uint8 else np.float32, copy=False
+            ),
             "labels": labels.astype(np.int32 if labels.ndim == 1 else np.float32),
         }
         return {name: x.reshape(positions.shape + x.shape[1:]) for name, x in batch.items()}
@@ -56,34 +62,75 @@ class Dataset:
     def example_shape(self) -> tuple[int, ...]:
         return self.source.train.inputs.shape[1:]
 
-    def describe(self) -> str:
+    @cached_property
+    def part_hashes(self) -> dict[str, str]:
+        """The source's, and one of the splits, which the names of files can change."""
+        rows = b"/".join(split.rows.astype("<i8").tobytes() for split in self.splits.values())
+        return self.source.part_hashes | {"splits": sha256(rows)}
+
+    def plan(self) -> dict[str, str]:
         sizes = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
-        return (
-            f"{sizes}; {shape_text(self.example_shape)}; {len(self.source.class_names):,} classes"
+        classes = f"{len(self.source.class_names):,} classes"
+        notes = {"reading": " ".join(self.source.notes)} if self.source.notes else {}
+        return {"dataset": f"{sizes}; {shape_text(self.example_shape)}; {classes}"} | notes
+
+
+def load_dataset(config: DatasetConfig, *, keep_going: bool = False) -> Dataset:
+    """With `keep_going`, unreadable files are left in `source.unreadable` without a word."""
+    offered = {"split_seed": config.split_seed, "image_size": config.image_size}
+    key = repr((config.target, config.options, offered))
+    source = kept("data", key, lambda: build(config, "dataset", **offered))
+    if not isinstance(source, Source):
+        raise UserError(
+            f"{config.target} returned {type(source).__name__}. It must return a Source."
         )
-
-
-def load_dataset(config: DatasetConfig) -> Dataset:
-    key = repr((config.target, config.options, config.split_seed))
-    source = kept("data", key, lambda: build(config, "dataset", split_seed=config.split_seed))
-    _check(source, config.target)
-    pool = np.arange(len(source.train))
+    if not keep_going:
+        report_unreadable(source.unreadable, skip=config.skip_unreadable)
+    _check(source)
+    pool, keys = np.arange(len(source.train)), source.train.split_keys
     held_out = {}
     for name, fraction in ("test", config.test_fraction), ("val", config.val_fraction):
         if (given := source.parts.get(name)) is not None:
             held_out[name] = Split(given, np.arange(len(given)))
             continue
-        count = max(1, round(fraction * len(pool))) if fraction else 0
-        if count >= len(pool):
-            raise UserError(
-                f"dataset.{name}_fraction={fraction} leaves none of {len(pool)} examples "
-                "to train on. Lower it."
+        if keys is None:
+            count = max(1, round(fraction * len(pool))) if fraction else 0
+            chosen, rest = _stratified(source.train.classes, pool, count, config.split_seed)
+        else:
+            is_held = np.array(
+                [_lot(f"{config.split_seed} {name} {keys[int(row)]}") < fraction for row in pool]
             )
-        chosen, pool = _stratified(source.train.classes, pool, count, config.split_seed)
-        held_out[name] = Split(source.train, chosen)
+            chosen, rest = pool[is_held], pool[~is_held]
+        if not len(rest):
+            raise UserError(
+                f"dataset.{name}_fraction={fraction} leaves none of {len(pool)} examples to train "
+                "on. Lower it."
+            )
+        held_out[name], pool = Split(source.train, chosen), rest
     if config.limit:
         pool, _ = _stratified(source.train.classes, pool, config.limit, config.split_seed)
     return Dataset(source, Split(source.train, pool), **held_out)
+
+
+def report_unreadable(files: Mapping[str, str], *, skip: bool) -> None:
+    if files and not skip:
+        lines = [f"  {file}: {why}" for file, why in files.items()]
+        raise UserError(
+            "\n".join(
+                [
+                    "These files cannot be read:",
+                    *lines,
+                    "Replace them, or add dataset.skip_unreadable=true.",
+                ]
+            )
+        )
+    if files:
+        warn(f"Files left out as unreadable: {len(files):,}, the first being {next(iter(files))}.")
+
+
+def _lot(key: str) -> float:
+    """In [0, 1), from the key alone: no other example can change it."""
+    return int(sha256(key.encode(errors="replace"))[:13], 16) / 16**13
 
 
 def _stratified(
@@ -104,9 +151,7 @@ def _stratified(
     return np.sort(rows[:count]), np.sort(rows[count:])
 
 
-def _check(source: object, target: str) -> None:
-    if not isinstance(source, Source):
-        raise UserError(f"{target} returned {type(source).__name__}. It must return a Source.")
+def _check(source: Source) -> None:
     count, shape = len(source.class_names), source.train.inputs.shape[1:]
     for name, part in source.parts.items():
         where = f"The {name} data of {source.origin}"

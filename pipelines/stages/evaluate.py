@@ -5,6 +5,7 @@ from typing import Literal
 from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
+from ropeway.pipelines import terminal
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.stored_weights import fetch_weights
 from ropeway.pipelines.tracking.run import Run
@@ -36,6 +37,10 @@ class Evaluate:
         self.plan = self.setup.describe() | {"weights": str(source)}
         if self.setup.data.source.sha256 != source.tags.get("data.sha256"):
             self.plan["note"] = "This is not the data that the weights were trained on."
+        elif self.setup.data.part_hashes != source.data_parts:
+            terminal.warn(
+                "The splits are not those of from_run, so its training examples may be scored."
+            )
 
     def run(self, run: Run) -> dict[str, float]:
         data, weights = self.setup.data, self.setup.weights()

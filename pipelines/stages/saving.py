@@ -10,6 +10,7 @@ from ropeway.conf.schema import TrainConfig
 from ropeway.devices.target import Program
 from ropeway.errors import Interrupted, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.identity import differences
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
@@ -81,10 +82,9 @@ def newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpo
     return None
 
 
-def check_same_data(run: StoredRun, sha256: str, parts: dict[str, str]) -> None:
-    if run.tags.get("data.sha256", sha256) != sha256:
-        changed = [name for name, x in parts.items() if run.tags.get(f"data.part.{name}") != x]
+def check_same_data(run: StoredRun, parts: dict[str, str]) -> None:
+    if "data.sha256" in run.tags and (changed := list(differences(run.data_parts, parts))):
         raise UserError(
-            f"The data changed since {run} stopped: its {' and '.join(changed) or 'splits'} "
-            "differ. Point dataset.path to the original, or start a new run."
+            f"The data changed since {run} stopped: its {' and '.join(changed)} differ. "
+            "Point dataset.path to the original, or start a new run."
         )

@@ -11,6 +11,7 @@ from ropeway.conf.schema import (
 from ropeway.devices.target import Target
 from ropeway.errors import Diverged, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.data.duplicates import leaked
 from ropeway.pipelines.interrupts import deferred
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.progress import show_progress
@@ -71,7 +72,7 @@ class Train:
         self._place = f"{target.info.name} ×{self.replicas} from step {self.first_step}"
 
     def _checkpoint_of(self, store: Store, run: StoredRun) -> Checkpoint | None:
-        check_same_data(run, self.data.source.sha256, self.data.source.part_hashes)
+        check_same_data(run, self.data.part_hashes)
         checkpoint, total = (
             newest_checkpoint(store, run, self.step.state_shapes()),
             self.feed.total_steps,
@@ -93,6 +94,7 @@ class Train:
             }
         )
         reports.describe_inputs(run, self.setup)
+        self._warn_of_the_splits(run)
         run.metrics({"perf/compile_seconds": self._programs.compile()})
         reports.describe_program(run, self.program)
 
@@ -108,6 +110,21 @@ class Train:
             except Diverged as error:
                 run.tags({"diverged_at": error.step})
                 raise
+
+    def _warn_of_the_splits(self, run: Run) -> None:
+        if count := leaked(self.data, "test"):
+            run.tags({"data.test_examples_in_train": count})
+            terminal.warn(
+                f"{count:,} of the {len(self.data.test):,} test examples also stand in the "
+                "training "
+                "set, which flatters the test scores. pipeline=audit lists them."
+            )
+        settings = self.setup.experiment.dataset
+        for name, fraction in ("val", settings.val_fraction), ("test", settings.test_fraction):
+            if fraction and name not in self.data.source.parts and not self.data.splits[name]:
+                terminal.warn(
+                    f"No example fell into the {name} split. Raise dataset.{name}_fraction."
+                )
 
     def _test_and_keep(
         self, run: Run, position: loop.Position, recorder: Recorder
@@ -156,11 +173,11 @@ class Train:
         return recorder
 
     def _kept_weights(self, run: Run, position: loop.Position) -> Weights:
-        last = self.program.read().weights
+        last = self.program.read().result
         if not weights_file.is_finite(last):
             loop.require_finite(math.nan, "A weight", position.step)
         if self.replicas > 1:
-            others = (self.program.read(replica).weights for replica in range(1, self.replicas))
+            others = (self.program.read(replica).result for replica in range(1, self.replicas))
             identical = set(map(weights_file.sha256, others)) == {weights_file.sha256(last)}
             run.tags({"parallel.replicas_identical": str(identical).lower()})
             if identical:

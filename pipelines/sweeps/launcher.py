@@ -18,9 +18,16 @@ class Allotment:
 
 class Launcher(Protocol):
     def allot(
-        self, workers: int | None, trials: int, placements: Collection[Placement]
+        self,
+        workers: int | None,
+        trials: int,
+        placements: Collection[Placement],
+        threads: int | None,
     ) -> Allotment:
-        """Share out the cores and accelerators. Asked again once the placements are known."""
+        """Share out the cores and accelerators. Asked again once the placements are known.
+
+        `workers` and `threads` are the user's own numbers.
+        """
 
     def submit(
         self, settings: str, function: Callable[..., Result], *arguments: Any

@@ -62,7 +62,6 @@ def conclude(trials: Sequence[Trial], config: Config, parent: Run | None) -> Non
         terminal.show_facts({"Best": f"{best.label}, by {metric}", "Repeat it": _command(best)})
     else:
         terminal.show_facts({"Best": "none: no finished trial has a validation score"})
-    terminal.show_facts({"Compare": f"{terminal.command()} compare"})
     if parent:
         parent.text("reports/leaderboard.csv", as_csv(columns, rows))
         parent.text(TRIALS_FILE, json.dumps([trial.run_id for trial in ranked if trial.run_id]))
@@ -78,6 +77,9 @@ def conclude(trials: Sequence[Trial], config: Config, parent: Run | None) -> Non
 
 def _command(trial: Trial) -> str:
     own = [x for x in trial.job.overrides if key_of(x).split(".")[0] not in ("sweep", "launcher")]
+    threads = trial.tags.get("device.threads", "")
+    if threads.isdecimal() and not trial.job.config.device.threads:  # for the very same weights
+        own.append(f"device.threads={threads}")
     return f"{terminal.command()} {shlex.join(redacted(own))}"
 
 

@@ -17,7 +17,11 @@ class LocalLauncher:
         self._workers: dict[int, tuple[tuple[str, dict[str, str]], Worker]] = {}
 
     def allot(
-        self, workers: int | None, trials: int, placements: Collection[Placement]
+        self,
+        workers: int | None,
+        trials: int,
+        placements: Collection[Placement],
+        threads: int | None,
     ) -> Allotment:
         cores = usable_cores()
         accelerated = [p for p in placements if p.accelerators]
@@ -28,7 +32,9 @@ class LocalLauncher:
             raise UserError(
                 f"sweep.workers={workers}, but the accelerators serve {min(limits)}. Lower it."
             )
-        by_cores = [max(1, cores // p.replicas) for p in placements if not p.accelerators]
+        by_cores = [
+            max(1, cores // max(p.replicas, threads or 1)) for p in placements if not p.accelerators
+        ]
         count = min(workers or min([*limits, *by_cores], default=cores), trials)
         self.environments = [{} for _ in range(count)]
         for placement in sorted(

@@ -49,7 +49,7 @@ def for_each_job(
         for (_, indices), call in zip(batch, calls, strict=True):
             try:
                 answers.update(zip(indices, call.result(), strict=True))
-            except BrokenExecutor as error:
+            except (BrokenExecutor, SystemExit) as error:
                 raise RunFailed(
                     "A worker died while it loaded the data or checked the trials."
                 ) from error

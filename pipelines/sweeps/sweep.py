@@ -1,7 +1,7 @@
 """Leading a sweep: preflight, then what is new under a parent run, then the leaderboard."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
 from typing import Any
@@ -13,7 +13,7 @@ from ropeway.errors import Interrupted, UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.sweeps import leaderboard, preflight, reuse, work
 from ropeway.pipelines.sweeps.board import show_board
-from ropeway.pipelines.sweeps.launcher import Launcher
+from ropeway.pipelines.sweeps.launcher import Allotment, Launcher
 from ropeway.pipelines.sweeps.search import Point, Search
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking import provenance
@@ -24,6 +24,7 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 
 _POLL_SECONDS = 0.25
+_ROUNDS_OF_A_SEARCH = 4
 _ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor")
 
 
@@ -47,6 +48,7 @@ class Sweep:
         self._launcher: Launcher = build(self.config.launcher, "launcher")
         self._store = Store(self.config.tracking)
         self.journal = Journal.new(self.config.tracking.dir)
+        self.reference: str | None = None  # the parent run, once there are results
         words = ["sweep", *(key.rpartition(".")[2] for key in swept)]
         self._name = self.config.tracking.run_name or run_name(
             words, self._fixed, first.choices, self.journal.id
@@ -63,24 +65,27 @@ class Sweep:
                 terminal.say(
                     f"Nothing is new since {self._earlier}. sweep.rerun=true runs it all again."
                 )
-                leaderboard.conclude(trials, self.config, None)
+                self._conclude(trials, None)
             else:
                 self._lead()
         except Interrupted as error:
-            error.add_note("The same command goes on from here.")
+            error.add_note(
+                f"The same command{' without sweep.rerun' * self.config.sweep.rerun} goes on from "
+                "here."
+            )
             raise
         finally:
             self._launcher.close()
 
     def _preflight(self) -> None:
         settings, search, jobs = self.config.sweep, self._search, list(self._jobs.values())
-        self._allotment = self._launcher.allot(settings.workers, search.total, [])
+        self._allotment = self._allot([])
         found = self._in_workers(work.inspect, jobs, self._store.bring_up_to_date)
         self._inspections = dict(zip(self._jobs, found, strict=True))
         if search.adapts and not all(each.has_validation for each in found):
             raise UserError("A search is judged on validation data. Raise dataset.val_fraction.")
         self._placements = {each.placement for each in found}
-        self._allotment = self._launcher.allot(settings.workers, search.total, self._placements)
+        self._allotment = self._allot(self._placements)
 
         how = {
             k: v
@@ -106,6 +111,13 @@ class Sweep:
         for point, mistake in zip(to_check, mistakes, strict=True):
             if mistake:
                 raise preflight.mistake_in(point, mistake)
+
+    def _allot(self, placements: Collection[work.Placement]) -> Allotment:
+        workers, at_once = self.config.sweep.workers, self._search.total
+        if self._search.adapts and workers is None:  # or it would have no results to learn from
+            at_once = max(1, at_once // _ROUNDS_OF_A_SEARCH)
+        threads = max(job.config.device.threads or 0 for job in self._jobs.values())
+        return self._launcher.allot(workers, at_once, placements, threads or None)
 
     def _in_workers(self, *arguments: Any) -> list[Any]:
         return preflight.for_each_job(self._launcher, self._allotment, *arguments)
@@ -145,7 +157,9 @@ class Sweep:
             resumes=earlier,
             tags={"sweep.key": self._key},
         )
-        threads = f", each with device.threads={allotment.threads}" * bool(allotment.threads)
+        threads = f", each with device.threads={allotment.threads}" * bool(
+            allotment.threads and not self.config.device.threads
+        )
         facts = {"Sweep": spec.name + " (continued)" * bool(earlier)}
         terminal.show_facts(
             facts | {"Trials": f"{self._search.total:,}, {allotment.workers} at a time{threads}"}
@@ -158,9 +172,13 @@ class Sweep:
             finally:
                 self._launcher.close()  # before the parent ends, so that its children have ended
             try:
-                leaderboard.conclude(trials, self.config, parent)
+                self._conclude(trials, parent)
             finally:
                 leaderboard.alert_to_fallback(self._placements)
+
+    def _conclude(self, trials: Sequence[Trial], parent: Run | None) -> None:
+        self.reference = self._earlier.tags[ID_TAG] if self._earlier else self.journal.id
+        leaderboard.conclude(trials, self.config, parent)
 
     def _run_trials(self, parent: Run) -> list[Trial]:
         search = self._search

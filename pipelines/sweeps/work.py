@@ -77,7 +77,9 @@ def _inspect(job: Job, threads: int | None) -> Inspection:
         _code[targets] = identity.digest(code_of(job.config))
     device = f"{info.name} ×{info.replicas}"
     return Inspection(
-        Identity(identity.digest(settings), data.source.sha256, _code[targets], device),
+        Identity(
+            identity.digest(settings), identity.digest(data.part_hashes), _code[targets], device
+        ),
         Placement(
             info.name,
             info.replicas,
@@ -98,7 +100,10 @@ def check(jobs: Sequence[Job], threads: int | None) -> list[str]:
             build_stage(job, *_opened(job))
         except UserError as error:
             return str(error)
-        except Exception:  # a fault in the code, which fails that trial alone when it runs
+        except (
+            Exception,
+            SystemExit,
+        ):  # a fault in the code, which fails that trial alone when it runs
             return ""
         return ""
 
@@ -117,7 +122,7 @@ def run(job: Job, threads: int | None, spec: RunSpec, pruner: "Pruner | None", l
     except RopewayError as error:
         keeping.forget("programs")  # which may have lived in ranks that have died
         return str(error)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         keeping.forget("programs")
         traceback.print_exc()
         return f"{type(error).__name__}: {error} (traceback in {log})"

@@ -65,7 +65,9 @@ def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
             problems += output.read().splitlines()
 
 
-_START = f"import json, sys; sys.path = json.loads(sys.argv[1]); import {__name__} as c; c.serve()"
+# A scheduler sends SIGTERM to every process of a job, and the last checkpoint comes after it.
+_START = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
+_START += f"import json, sys; sys.path = json.loads(sys.argv[1]); import {__name__} as c; c.serve()"
 
 
 def serve() -> None:

@@ -34,6 +34,7 @@ def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> lis
             journal.append("end", status="KILLED")
             records = journal.read(receipt.get("offset", 0))
         refusals = _send_all(client, journal, records, alive) if records else []
+        _upload_waiting(client, journal)
         if not alive:
             journal.pending_mark.unlink(missing_ok=True)
         return refusals
@@ -49,10 +50,10 @@ def _send_all(
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        journal.write_receipt(offset=records[-1][1], ended=True)
+        journal.write_receipt(offset=records[-1][1], ended=True, uploads=[])
         return [f"The run of {journal.id} is no longer in the store. Its records stay on disk."]
     if PurePosixPath(run.tags.get(OWNER_TAG, journal.id)).name != journal.id:
-        journal.write_receipt(offset=records[-1][1], ended=True)
+        journal.write_receipt(offset=records[-1][1], ended=True, uploads=[])
         return [f"{run} was resumed elsewhere, so the later records of {journal.id} are dropped."]
     if alive and run.status == "KILLED" and run.tags.get("error") == DIED:  # only out of reach
         client.update_run(run.id, "RUNNING")
@@ -71,7 +72,9 @@ def _send_all(
 
 def settle(client: MlflowClient, run: StoredRun) -> None:
     """Make the store tell the truth about a run whose process may have died."""
-    if (journal := run.journal) and journal.pending_mark.exists():
+    journal, uri = run.journal, client.tracking_uri
+    # A copy of a SQLite file names the journals of the original, whose records it must not take.
+    if journal and journal.pending_mark.exists() and (journal.is_for(uri) or not sqlite_file(uri)):
         deliver(client, journal)
     elif run.status == "RUNNING" and not run.is_alive():
         # Asked again, as it may have ended by itself since it was listed.
@@ -124,9 +127,19 @@ def _send(client: MlflowClient, journal: Journal, run_id: str, batch: list[Recor
             dataset = Dataset(record["name"], digest, "local", source, profile=profile)
             client.log_inputs(run_id, [DatasetInput(dataset, [])])
         case "artifact":
-            _upload(client, run_id, journal, record)
+            try:
+                _upload(client, run_id, journal, record)
+            except Exception:  # the artifact store may fail alone, and must not hold up the rest
+                journal.write_receipt(uploads=[*journal.receipt().get("uploads", []), record])
         case "end":
             client.set_terminated(run_id, record["status"], record["time"])
+
+
+def _upload_waiting(client: MlflowClient, journal: Journal) -> None:
+    receipt = journal.receipt()
+    while waiting := receipt.get("uploads"):
+        _upload(client, receipt["run_id"], journal, waiting.pop(0))
+        journal.write_receipt(uploads=waiting)
 
 
 def _upload(client: MlflowClient, run_id: str, journal: Journal, record: Record) -> None:

@@ -3,6 +3,7 @@
 import json
 import secrets
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,6 +101,22 @@ class Journal:
                 if line.endswith(b"}\n") and (record := _parsed(line)):
                     records.append((record, offset))
         return records
+
+    def history(self) -> dict[str, dict[int, float]]:
+        """By metric and step."""
+        history: dict[str, dict[int, float]] = defaultdict(dict)
+        for record, _ in self.read():
+            for name, value in record["values"].items() if record["kind"] == "metrics" else ():
+                history[name][record["step"]] = value
+        return history
+
+    def tags(self) -> dict[str, str]:
+        return {
+            k: v
+            for record, _ in self.read()
+            if record["kind"] == "tags"
+            for k, v in record["values"].items()
+        }
 
     def first_record(self) -> Record | None:
         try:

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import threading
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -58,11 +57,9 @@ class Run:
             self.journal.append("metrics", values=new, step=step)
 
     def history(self) -> History:
-        history: History = defaultdict(dict, {name: dict(x) for name, x in self._earlier.items()})
-        for record, _ in self.journal.read():
-            if record["kind"] == "metrics":
-                for name, value in record["values"].items():
-                    history[name][record["step"]] = value
+        history = self.journal.history()
+        for name, points in self._earlier.items():
+            history[name] = dict(sorted((history[name] | points).items()))
         return history
 
     def dataset(self, sha256: str, origin: str, profile: Mapping[str, object]) -> None:
@@ -113,7 +110,9 @@ def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
         except BaseException as error:
             with suppress(OSError):  # the next command will find that the run is dead
                 run.tags({"error": str(error) or type(error).__name__})
-                journal.append("end", status="FAILED" if isinstance(error, Exception) else "KILLED")
+                journal.append(
+                    "end", status="KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+                )
             raise
         journal.append("end", status="FINISHED")
 

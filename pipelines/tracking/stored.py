@@ -42,6 +42,14 @@ class StoredRun:
     def resumes(self) -> int:
         return sum(key.startswith("resume.") for key in self.params)
 
+    @property
+    def data_parts(self) -> dict[str, str]:
+        return {
+            k.removeprefix("data.part."): v
+            for k, v in self.tags.items()
+            if k.startswith("data.part.")
+        }
+
     def choice(self, group: str) -> str | None:
         """The group's option: the first start's, unless a resume chose another."""
         return self.tags.get(f"choice.{group}", self.params.get(group))

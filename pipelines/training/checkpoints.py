@@ -81,6 +81,11 @@ def load(file: Path, like: TrainState) -> Checkpoint:
             )
             stored = ocp.Checkpointer(ocp.CompositeCheckpointHandler()).restore(Path(folder), parts)
         except Exception as error:  # zipfile, Orbax and TensorStore each have several of their own
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise UserError(
+                    f"There is no room to unpack {file.name} in {folder}. "
+                    "Set TMPDIR to a larger disk."
+                ) from error
             raise Damaged(str(error).partition("\n")[0][:200]) from error
     facts = dict(stored.position)
     if facts.pop("format") > FORMAT:

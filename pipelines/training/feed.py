@@ -8,7 +8,8 @@ import numpy as np
 from ropeway.conf.schema import OptimizerConfig, TrainConfig
 from ropeway.devices.target import Signature, Tree
 from ropeway.errors import UserError
-from ropeway.pipelines.data.order import batch_positions
+from ropeway.pipelines.data.augmentation import Augmentation
+from ropeway.pipelines.data.order import AUGMENTATION, balanced_positions, batch_positions
 from ropeway.pipelines.data.splits import Batch, Split
 from ropeway.pipelines.training.state import Clock
 
@@ -19,6 +20,7 @@ class Feed:
     seed: int
     train: TrainConfig
     optimizer: OptimizerConfig
+    augment: Augmentation
 
     def check(self, replicas: int) -> None:
         size = self.train.batch_size
@@ -52,8 +54,21 @@ class Feed:
             weight_decay=np.full(len(steps), self.optimizer.weight_decay, np.float32),
             label_smoothing=np.full(len(steps), self.train.label_smoothing, np.float32),
         )
-        positions = batch_positions(len(self.split), self.train.batch_size, self.seed, steps)
-        return clock, self.split.take(positions)
+        if self.train.sampling == "balanced":
+            positions = balanced_positions(
+                self.split.classes, self.train.batch_size, self.seed, steps
+            )
+        else:
+            positions = batch_positions(len(self.split), self.train.batch_size, self.seed, steps)
+        if not self.augment:
+            return clock, self.split.take(positions)
+        batches = [
+            self.augment(
+                self.split.take(own), np.random.RandomState([self.seed, step, AUGMENTATION])
+            )
+            for step, own in zip(steps, positions, strict=True)
+        ]
+        return clock, {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
 
     def signature(self, state: Tree, max_steps: int | None = None) -> Signature:
         clock, batch = jax.tree.map(lambda x: x[0], self.chunk(range(1)))

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from ropeway.devices.target import Program
 from ropeway.errors import Diverged
+from ropeway.pipelines.training.chunks import Chunks
 from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
 from ropeway.pipelines.training.feed import Feed
 from ropeway.pipelines.training.selection import Best, Selection
@@ -35,17 +36,13 @@ def train(
 ) -> Iterator[Event]:
     """Advance `position` to the end. A consumer may set `position.stopped` to end sooner."""
     validate_every = feed.train.validate_every or feed.steps_per_epoch
-    save_every = feed.train.checkpoint_every or feed.total_steps
-    length = 1
+    chunks = Chunks(
+        feed, program.capacity, position.step, [validate_every, feed.train.checkpoint_every]
+    )
     while position.step < feed.total_steps and not position.stopped:
-        to_validation = validate_every - position.step % validate_every
-        to_checkpoint = save_every - position.step % save_every
-        count = min(
-            length, program.capacity, to_validation, to_checkpoint, feed.total_steps - position.step
-        )
-
         started = time.perf_counter()
-        outputs = program.run(*feed.chunk(range(position.step, position.step + count)))
+        clocks, batches = chunks.next()
+        outputs, count = program.run(clocks, batches), len(clocks.step)
         seconds = time.perf_counter() - started
 
         columns = [values.mean(axis=1, dtype=float).tolist() for values in outputs.values()]
@@ -58,13 +55,13 @@ def train(
                 yield _logged(position)
         yield Advanced(position.step, count, seconds, _means(by_step))
 
-        length, stopped = program.agree(
+        chunks.length, stopped = program.agree(
             math.ceil(count * _CHUNK_SECONDS / seconds), position.stopped
         )
         position.stopped = bool(stopped)
         ending = position.step == feed.total_steps or position.stopped
-        if validate and (count == to_validation or ending):
-            weights = program.read().weights
+        if validate and (position.step % validate_every == 0 or ending):
+            weights = program.read().result
             scores = validate(weights)
             require_finite(scores["loss"], "The validation loss", position.step)
             position.best = selection.updated(position.best, position.step, scores, weights)

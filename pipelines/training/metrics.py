@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ropeway.conf.build import bind
+from ropeway.conf.build import bind_function
 from ropeway.conf.schema import MetricConfig
 
 
@@ -46,7 +46,8 @@ class Scorer:
 
     def __init__(self, own: Mapping[str, MetricConfig]) -> None:
         self._own: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
-            name: bind(metric, f"metrics.{name}") for name, metric in own.items()
+            name: bind_function(metric, f"metrics.{name}", "labels", "probabilities")
+            for name, metric in own.items()
         }
 
     def __call__(self, predictions: Predictions) -> dict[str, float]:

@@ -4,11 +4,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ropeway.conf.build import bind
+import jax
+import numpy as np
+
+from ropeway.conf.build import bind_function
 from ropeway.conf.schema import Experiment
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Target, require
+from ropeway.errors import UserError
 from ropeway.pipelines import identity
+from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.preprocessing import fit_preprocessing
 from ropeway.pipelines.data.splits import Dataset, load_dataset
 from ropeway.pipelines.keeping import kept
@@ -29,7 +34,7 @@ class Setup:
 
     @classmethod
     def load(cls, experiment: Experiment, stored: StoredWeights | None = None) -> "Setup":
-        data = load_dataset(experiment.dataset)
+        data = load_dataset(stored.reading(experiment.dataset) if stored else experiment.dataset)
         if stored:
             stored.check_data(data)
         return cls(experiment, data, stored)
@@ -53,18 +58,26 @@ class Setup:
     @property
     def program_key(self) -> str:
         """Equal for two setups whose steps compile to the same program."""
-        return identity.digest(
-            [identity.compiled_settings(self.experiment), self.data.source.sha256]
-        )
+        return identity.digest([identity.compiled_settings(self.experiment), self.data.part_hashes])
 
     @cached_property
     def objective(self) -> Objective:
-        return bind(self.experiment.objective, "objective")
+        objective = bind_function(self.experiment.objective, "objective", "logits", "targets")
+        pair = jax.ShapeDtypeStruct((3, len(self.data.source.class_names)), np.float32)
+        if jax.eval_shape(objective, pair, pair).shape != (3,):
+            raise UserError(
+                f"{self.experiment.objective.target} must give one loss for each example, "
+                "not their mean."
+            )
+        return objective
 
     @cached_property
     def feed(self) -> Feed:
         experiment = self.experiment
-        return Feed(self.data.train, experiment.seed, experiment.train, experiment.optimizer)
+        augment = Augmentation(experiment.augment, self.data.source)
+        return Feed(
+            self.data.train, experiment.seed, experiment.train, experiment.optimizer, augment
+        )
 
     def weights(self) -> Weights:
         """The stored ones, or else the seed's."""
@@ -80,7 +93,13 @@ class Setup:
         schedule = make_schedule(self.experiment.schedule, self.feed.total_steps)
         replicas = Replicas(target.info.replicas)
         return TrainStep(
-            self.network, self.objective, self.experiment.optimizer, schedule, replicas
+            self.network,
+            self.objective,
+            self.experiment.optimizer,
+            schedule,
+            replicas,
+            self._class_weights(),
+            self.experiment.train.ema,
         )
 
     def evaluator_on(self, target: Target, max_steps: int | None = None) -> Evaluator:
@@ -92,7 +111,19 @@ class Setup:
 
     def describe(self) -> dict[str, str]:
         size = f"{self.network.parameter_count:,} parameters"
-        return {"dataset": self.data.describe(), "model": f"{size}, {self.network.precision}"}
+        return self.data.plan() | {"model": f"{size}, {self.network.precision}"}
+
+    def _class_weights(self) -> np.ndarray | None:
+        asked, count = self.experiment.train.class_weights, len(self.data.source.class_names)
+        if asked == "balanced":  # every class weighs the same in all, and an example 1 on average
+            sizes = np.bincount(self.data.train.classes, minlength=count)
+            return (sizes.sum() / np.count_nonzero(sizes) / np.maximum(sizes, 1)).astype(np.float32)
+        if asked is not None and len(asked) != count:
+            raise UserError(
+                f"train.class_weights has {len(asked)} values for {count} classes. "
+                "Give one for each."
+            )
+        return None if asked is None else np.array(asked, np.float32)
 
     def _require_precision(self, target: Target) -> None:
         precision = self.experiment.train.precision

@@ -35,6 +35,12 @@ class TrainState(NamedTuple):
     weights: Weights
     optimizer: Tree
     loss_scale: LossScale | None
+    average: Weights | None  # the moving average of the weights, with `train.ema`
+
+    @property
+    def result(self) -> Weights:
+        """What is validated and kept."""
+        return self.weights if self.average is None else self.average
 
 
 class Clock(NamedTuple):

@@ -31,6 +31,8 @@ class TrainStep:
     optimizer: OptimizerConfig
     schedule: optax.Schedule
     replicas: Replicas
+    class_weights: np.ndarray | None
+    ema: float | None
 
     def __call__(self, state: TrainState, clock: Clock, batch: Tree) -> tuple[TrainState, Arrays]:
         gradients, (forward, outputs) = self.gradients(state, clock, batch)
@@ -51,7 +53,10 @@ class TrainStep:
             with jax.named_scope("loss"):
                 targets = targets_of(batch["labels"], forward.logits.shape[1])
                 smoothed = optax.smooth_labels(targets, clock.label_smoothing)
-                loss = self.objective(forward.logits, smoothed).mean()
+                losses = self.objective(forward.logits, smoothed)
+                if self.class_weights is not None:
+                    losses *= (targets * self.class_weights).sum(axis=1)
+                loss = losses.mean()
                 accuracy = (forward.logits.argmax(1) == targets.argmax(1)).mean()
             return loss * scale, (forward, {"loss": loss, "accuracy": accuracy})
 
@@ -73,19 +78,25 @@ class TrainStep:
             kept = state.weights.params, state.optimizer
             params, moments = optax.tree.where(finite, (params, moments), kept)
             loss_scale = loss_scale.adjusted(finite)
-        return TrainState(Weights(params, statistics), moments, loss_scale), lr
+        weights, average = Weights(params, statistics), None
+        if self.ema is not None:
+            # Lower at first, or the initial weights would linger for thousands of steps.
+            decay = jnp.minimum(self.ema, (1 + clock.step) / (10 + clock.step))
+            average = optax.incremental_update(weights, state.average, 1 - decay)
+        return TrainState(weights, moments, loss_scale, average), lr
 
     def initial_state(self, weights: Weights) -> TrainState:
         with jax.default_device(host_device()):
             moments = jax.device_get(jax.jit(self._initial_moments)(weights.params))
-        return TrainState(weights, moments, self._initial_loss_scale())
+        return self._state(weights, moments)
 
     def state_shapes(self) -> TrainState:
         moments = jax.eval_shape(self._initial_moments, self.network.shapes.params)
-        return TrainState(self.network.shapes, moments, self._initial_loss_scale())
+        return self._state(self.network.shapes, moments)
 
     def _initial_moments(self, params: Arrays) -> Tree:
         return make_optimizer(self.optimizer, np.float32(0), np.float32(0)).init(params)
 
-    def _initial_loss_scale(self) -> LossScale | None:
-        return LossScale() if self.network.precision == "fp16" else None
+    def _state(self, weights: Weights, moments: Tree) -> TrainState:
+        loss_scale = LossScale() if self.network.precision == "fp16" else None
+        return TrainState(weights, moments, loss_scale, None if self.ema is None else weights)

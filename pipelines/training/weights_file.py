@@ -10,7 +10,8 @@ import safetensors
 import safetensors.numpy
 from pydantic import BaseModel
 
-from ropeway.conf.schema import Component, Precision
+from ropeway.conf.credentials import redacted, restored
+from ropeway.conf.schema import Component, DatasetConfig, Precision
 from ropeway.errors import UserError
 from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.data.splits import Dataset
@@ -56,6 +57,16 @@ class StoredWeights:
     def weights(self, network: Network) -> Weights:
         return Weights(*({name: self.arrays[name] for name in part} for part in network.shapes))
 
+    def reading(self, dataset: DatasetConfig) -> DatasetConfig:
+        """So that image files are decoded as the training data was."""
+        stored = self.header.preprocessing
+        if len(stored.stored_shape) != 3 or "fit" not in dataset.options:
+            return dataset
+        height, width, channels = stored.stored_shape
+        return dataset.model_copy(
+            update={"image_size": (height, width), "channels": channels, "fit": stored.fit}
+        )
+
     def check_data(self, data: Dataset) -> None:
         """Refuse data that the network would misread."""
         stored = self.header.preprocessing
@@ -87,7 +98,11 @@ def save(file: Path, network: Network, weights: Weights) -> None:
     arrays = {
         name: np.asarray(x, order="C") for name, x in (weights.params | weights.statistics).items()
     }
-    file.write_bytes(safetensors.numpy.save(arrays, {"ropeway": header.model_dump_json()}))
+    file.write_bytes(
+        safetensors.numpy.save(
+            arrays, {"ropeway": json.dumps(redacted(header.model_dump(mode="json")))}
+        )
+    )
 
 
 def load(file: Path) -> StoredWeights:
@@ -99,7 +114,7 @@ def load(file: Path) -> StoredWeights:
         raise UserError(f"The run's {FILE_NAME} is damaged: {error}.") from error
     if fields["format"] > FORMAT:
         raise UserError(f"The run's {FILE_NAME} has format {fields['format']}. Upgrade Ropeway.")
-    return StoredWeights(Header(**fields), arrays)
+    return StoredWeights(Header(**restored(fields)), arrays)
 
 
 def is_finite(weights: Weights) -> bool:

@@ -73,7 +73,7 @@ def training_ranks(process):
     ("victim", "number", "message"),
     [
         (1, signal.SIGSEGV, "Rank 1 was ended by SIGSEGV. Its log"),
-        (1, signal.SIGSTOP, "Rank 1 (did not answer within device.timeout=45|.* may hang)"),
+        (1, signal.SIGSTOP, "Rank 1 did not answer within device.timeout=45"),
         (None, signal.SIGKILL, None),
     ],
 )
@@ -92,6 +92,21 @@ def test_no_worker_outlives_a_failure(mlflow, victim, number, message):
     if message:
         assert (process.returncode, runs(mlflow)[0].info.status) == (1, "FAILED")
         assert re.search(message, errors)
+
+
+def test_a_schedulers_sigterm_to_every_process_still_saves_a_checkpoint(mlflow):
+    with start(f"{REHEARSAL} train.epochs=999999") as process:
+        try:
+            training_ranks(process)
+            main = psutil.Process(process.pid)
+            for each in [*main.children(), main]:
+                each.terminate()
+            assert process.wait(90) == 143
+        finally:
+            process.kill()
+    (run,) = runs(mlflow)
+    assert run.info.status == "KILLED"
+    assert mlflow.list_artifacts(run.info.run_id, "checkpoints")
 
 
 WITH_EVALUATION = "dataset.test_size=33 dataset.val_fraction=0.2 train.steps=12"

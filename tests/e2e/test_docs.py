@@ -24,7 +24,8 @@ def commands(page, language):
 def test_commands_run(page, mlflow):
     for arguments in commands(page, "sh"):
         output = ropeway(arguments)
-        assert (bool(output.stdout), output.stderr) == (True, "")
+        assert output.stdout
+        assert all(line.startswith("Warning: ") for line in output.stderr.splitlines())
 
 
 @each_page

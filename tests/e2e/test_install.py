@@ -1,6 +1,7 @@
 """Ropeway as a built wheel, away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -31,15 +32,16 @@ def test_the_wheel_has_one_import_name(installed):
     assert {path.name.split("-")[0] for path in installed.iterdir()} == {"ropeway", "bin"}
 
 
-def test_the_installed_command_trains_beside_a_users_own_models_folder(installed, mlflow, tmp_path):
-    (tmp_path / "models").mkdir()
-    (tmp_path / "models/__init__.py").write_text(
-        "import ropeway\n"
-        f"assert ropeway.__file__.startswith({str(installed)!r})\n"
-        "def zero(labels, probabilities): return 0.0\n"
-    )
-    command = [installed / "bin/ropeway", "model=mlp", "+metrics.zero._target_=models.zero"]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(installed)}, check=True)
-    (run,) = runs(mlflow)
-    assert run.data.metrics["test/accuracy"] > 0.9
-    assert run.data.metrics["test/zero"] == 0
+def test_the_example_project_runs_from_the_wheel(installed, mlflow, tmp_path):
+    shutil.copytree(ROOT / "examples/own_project", tmp_path, dirs_exist_ok=True)
+    with (tmp_path / "models/__init__.py").open("a") as file:
+        file.write(f"import ropeway; assert ropeway.__file__.startswith({str(installed)!r})")
+    for line in re.findall("^ropeway (.*)", (tmp_path / "README.md").read_text(), re.MULTILINE):
+        command = [installed / "bin/ropeway", *line.split()]
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": str(installed)}, check=True)
+    on_cpu, on_openvino, sizes = (run.data for run in runs(mlflow))
+    for data, device in (on_cpu, "cpu"), (on_openvino, "openvino"):
+        assert (data.tags["device.actual"], "good_enough_at" in data.tags) == (device, True)
+        assert data.metrics["test/accuracy"] > 0.9
+        assert data.metrics["test/confidence"] > 0.7
+    assert sizes.metrics["sizes/test"] == 120

@@ -93,7 +93,7 @@ def test_stored_weights_evaluate_to_the_same_score_from_another_folder(project):
 @pytest.mark.slow
 def test_evaluation_uses_the_runs_own_model_and_preprocessing(mlflow):
     ropeway("model=mlp model.hidden=[7] dataset.image_size=5 dataset.split_seed=3 train.epochs=1")
-    ropeway("pipeline=evaluate from_run=latest")
+    ropeway("pipeline=evaluate from_run=latest dataset=digits")
     trained, evaluated = (run.data for run in runs(mlflow))
     assert evaluated.metrics["test/loss"] == trained.metrics["test/loss"]
     assert evaluated.params["model"] == "mlp"

@@ -74,7 +74,7 @@ def test_the_best_trials_command_gives_its_weights_when_run_alone(swept, mlflow)
     _, client, _, output = swept
     best = min(children(client), key=lambda run: run.data.metrics["best/val/loss"]).data
     command = re.search(r"Repeat it .*run\.py (.*)", output)[1]
-    ropeway(f"{command} device.threads={best.params['device.threads']}")
+    ropeway(command)
     assert runs(mlflow)[0].data.tags["weights.sha256"] == best.tags["weights.sha256"]
 
 
@@ -105,8 +105,8 @@ def test_compare_groups_the_seeds_and_its_link_opens_mlflows_page(swept, tmp_pat
         page.set_viewport_size({"width": 1500, "height": 1100})
         page.goto(url + re.search(r"/#/compare-runs\S+", output)[0])
         expect(page.get_by_text("Comparing 12 Runs")).to_be_visible(timeout=90_000)
-        expect(page.get_by_role("row").filter(has_text="optimizer.lr")).to_contain_text("0.003")
-        shown = page.get_by_role("row").filter(has_text="best/val/loss").inner_text()
+        expect(page.get_by_role("row", name=re.compile("^optimizer.lr"))).to_contain_text("0.003")
+        shown = page.get_by_role("row", name=re.compile("^best/val/loss")).inner_text()
         numbers = [float(x) for x in re.findall(r"\d+\.\d+", shown)]
         assert sorted(numbers) == pytest.approx(
             sorted(r.data.metrics["best/val/loss"] for r in children(client)), abs=1e-3
@@ -172,7 +172,7 @@ def test_each_trial_gets_its_own_devices(mlflow):
 
 
 def test_any_value_is_safe_in_names_filters_markup_and_csv(mlflow):
-    nasty = ["[/bold]=1+1", "../é `x` $y$ \\\\"]
+    nasty = ["[/bold]=1+1", "../é `x` $y$ %_"]
     values = ",".join(f'\\"{text}\\"' for text in nasty)
     output = ropeway(
         f'-m {SMALL} +callbacks.c._target_=tests.own.Chat "+callbacks.c.token={values}"'

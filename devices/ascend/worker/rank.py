@@ -50,7 +50,8 @@ class Rank:
         if self._size > 1:
             communication.init(settings["collectives"])
 
-    def load(self, _: Arrays, program: str, source: str) -> Arrays:
+    def load(self, _: Arrays, program: str, source: str, keep: list[str]) -> Arrays:
+        self.unload([], keep)
         file = Path(f"{program}_rank{self._rank}.py").resolve()
         file.write_text(source, encoding="utf-8")
         spec: Any = importlib.util.spec_from_file_location(file.stem, file)
@@ -66,9 +67,9 @@ class Rank:
             result.asnumpy()
         return []
 
-    def unload(self, _: Arrays) -> Arrays:
-        self._programs.clear()
-        self._states.clear()
+    def unload(self, _: Arrays, keep: list[str]) -> Arrays:
+        self._programs = {name: x for name, x in self._programs.items() if name in keep}
+        self._states = {name: x for name, x in self._states.items() if name in keep}
         return []
 
     def write(self, state: Arrays, program: str) -> Arrays:
@@ -108,6 +109,9 @@ def _die_with(parent: int) -> None:
 def main(settings: dict[str, Any]) -> None:
     _die_with(settings["parent"])
     rank = Rank(settings)
+    if "socket" in settings:
+        # A scheduler sends SIGTERM to every process of a job, and Ropeway then asks for the state.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         return  # MindSpore serves the ranks from its exit handler, until they leave
     stream = socket.socket(fileno=settings["socket"]).makefile("rwb")

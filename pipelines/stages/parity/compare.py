@@ -6,7 +6,7 @@ import numpy as np
 
 from ropeway.devices.agreement import norm, relative_error
 from ropeway.pipelines.stages.parity.probe import Observation
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays, Weights
 
 # A gradient that is zero but for rounding, like that of a bias before batch norm, has no size of
 # its own. None is measured against less than this share of the whole gradient.
@@ -58,6 +58,16 @@ def compare(
             for name in backwards
         ),
     ]
+
+
+def update_error(before: Arrays, found: Arrays, expected: Arrays) -> float:
+    """Of the optimizer's step alone, when both sides were given the same gradients."""
+    ours, theirs = (
+        np.concatenate([np.ravel(after[name] - x) for name, x in before.items()])
+        for after in (found, expected)
+    )
+    rounding = 1e-4 * norm(np.array([norm(x) for x in before.values()]))  # a tiny step drowns in it
+    return relative_error(ours, theirs, rounding)
 
 
 def differing_labels(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:

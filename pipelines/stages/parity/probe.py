@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from ropeway.devices.runtime import host_device
 from ropeway.devices.target import Target, Tree
 from ropeway.pipelines.training.setup import Setup
 from ropeway.pipelines.training.state import Arrays, Clock, TrainState
@@ -23,6 +24,7 @@ class Probe:
     def __init__(self, setup: Setup, target: Target) -> None:
         self._setup, self.step = setup, setup.step_for(target)
         self._layers: list[str] = []
+        self._update = jax.jit(self.step.update)
         shapes = self.step.state_shapes()
         self._loss_scale = shapes.loss_scale
         self.program = target.load(self._observed_step, setup.feed.signature(shapes, max_steps=1))
@@ -35,6 +37,15 @@ class Probe:
         by_row = [x.astype(np.float32) for x in (*forward.activations.values(), forward.logits)]
         state, _ = self.step.update(state, clock, gradients, forward.statistics)
         return state, (by_row, outputs["loss"], gradients)
+
+    def exact_update(self, state: TrainState, step: int, gradients: Arrays) -> Arrays:
+        """The parameters that these gradients lead to, by JAX on the host."""
+        clock = jax.tree.map(lambda x: x[0], self._setup.feed.chunk(range(step, step + 1))[0])
+        with jax.default_device(host_device()):
+            after, _ = self._update(
+                state._replace(loss_scale=None), clock, gradients, state.weights.statistics
+            )
+        return jax.device_get(after.weights.params)
 
     def observe(self, state: TrainState, step: int) -> Observation:
         """One step from a state, which may come from another device or precision."""

@@ -13,7 +13,7 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.parity import report
-from ropeway.pipelines.stages.parity.compare import Difference, compare, drift
+from ropeway.pipelines.stages.parity.compare import Difference, compare, drift, update_error
 from ropeway.pipelines.stages.parity.probe import Probe
 from ropeway.pipelines.stages.stored_weights import fetch_weights
 from ropeway.pipelines.tracking.run import Run
@@ -113,6 +113,9 @@ class Parity:
         for step in range(self.steps):
             ours, theirs = self.ours.observe(state, step), self.theirs.observe(state, step)
             by_step.append(compare(ours, theirs, step + 1, self.tolerance, self.gradient_tolerance))
+            exact = self.ours.exact_update(state, step, ours.gradients)
+            error = update_error(state.weights.params, ours.state.weights.params, exact)
+            by_step[-1].append(Difference("update", "", error, self.gradient_tolerance, step + 1))
             state, unaided = theirs.state, self.ours.observe(unaided, step).state
             drifts.append(drift(unaided.weights, state.weights))
             run.metrics({"parity/drift": drifts[-1]}, step + 1)

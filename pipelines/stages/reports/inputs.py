@@ -1,19 +1,26 @@
 """What a run works on: its data, its model and its program."""
 
 from ropeway.devices.target import Program
+from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.setup import Setup
 
 
-def describe_inputs(run: Run, setup: Setup) -> None:
-    data, source, network = setup.data, setup.data.source, setup.network
+def describe_data(run: Run, data: Dataset) -> None:
+    source = data.source
     sizes = {f"{name}_examples": len(split) for name, split in data.splits.items()}
     profile = sizes | {"shape": data.example_shape, "classes": len(source.class_names)}
     run.dataset(source.sha256, source.origin, profile)
-    run.tags({"data.sha256": source.sha256, "model.parameters": network.parameter_count})
-    run.tags({f"data.part.{name}": sha256 for name, sha256 in source.part_hashes.items()})
+    parts = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
+    run.tags({"data.sha256": source.sha256} | parts)
+
+
+def describe_inputs(run: Run, setup: Setup) -> None:
+    describe_data(run, setup.data)
+    network = setup.network
+    run.tags({"model.parameters": network.parameter_count})
     rows = [
         *(
             (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}")

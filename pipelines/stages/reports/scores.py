@@ -1,17 +1,17 @@
 """How a model did on a split: by class, by confusion, and at its worst."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.stages.reports.sheets import COLUMNS, draw_sheet
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.metrics import Predictions
 
 _MATRIX_CLASSES = 30
-_SHEET_COLUMNS, _SHEET_ROWS = 8, 3
+_SHEET_ROWS = 3
 _NAME_LENGTH = 16
 
 
@@ -62,36 +62,18 @@ def _draw_confusion(run: Run, name: str, predictions: Predictions, names: list[s
 
 def _draw_mistakes(run: Run, split: Split, predictions: Predictions, names: list[str]) -> None:
     wrong = np.flatnonzero(predictions.predicted != predictions.labels)
-    worst = wrong[np.argsort(-predictions.losses[wrong], kind="stable")][
-        : _SHEET_COLUMNS * _SHEET_ROWS
-    ]
-    rows = max(1, math.ceil(len(worst) / _SHEET_COLUMNS))
-    with run.figure("reports/mistakes.png", 1.3 * _SHEET_COLUMNS, 1.55 * rows + 0.4) as drawing:
-        axes = drawing.subplots()  # one for all the pictures, as each costs time
-        axes.set(xlim=(0, _SHEET_COLUMNS), ylim=(1.2 * rows, 0))
-        axes.set_axis_off()
-        axes.set_title(
-            f"The worst {len(worst)} of {len(wrong):,} mistakes" if len(wrong) else "No mistakes"
+    worst = wrong[np.argsort(-predictions.losses[wrong], kind="stable")][: COLUMNS * _SHEET_ROWS]
+
+    def cell(position: int) -> tuple[np.ndarray, str]:
+        truth, guess = predictions.labels[position], predictions.predicted[position]
+        caption = (
+            f"true {names[truth]}\nsaid {names[guess]} "
+            f"{predictions.probabilities[position, guess]:.0%}"
         )
-        for place, position in enumerate(worst):
-            row, left = divmod(place, _SHEET_COLUMNS)
-            top = 1.2 * row + 0.32
-            picture = _picture(split.take(np.array(position))["inputs"])
-            extent = (left + 0.09, left + 0.91, top + 0.82, top)
-            axes.imshow(
-                picture, cmap="gray", vmin=0, vmax=1, extent=extent, interpolation="nearest"
-            )
-            guess = predictions.predicted[position]
-            caption = (
-                f"true {names[predictions.labels[position]]}\n"
-                f"said {names[guess]} {predictions.probabilities[position, guess]:.0%}"
-            )
-            axes.text(left + 0.5, top - 0.03, caption, ha="center", va="bottom", size=7)
+        return split.take(np.array(position))["inputs"], caption
 
-
-def _picture(example: np.ndarray) -> np.ndarray:
-    """Any example as grey [height, width] or colour [height, width, 3], in [0, 1]."""
-    values = example.astype(np.float32)
-    if values.ndim > 2 and values.shape[2:] != (3,):
-        values = values.mean(axis=tuple(range(2, values.ndim)))
-    return np.atleast_2d((values - values.min()) / (np.ptp(values) or 1))
+    rows = [
+        list(map(cell, worst[start : start + COLUMNS])) for start in range(0, len(worst), COLUMNS)
+    ]
+    title = f"The worst {len(worst)} of {len(wrong):,} mistakes" if len(wrong) else "No mistakes"
+    draw_sheet(run, "reports/mistakes.png", title, rows)

@@ -1,6 +1,8 @@
+import bz2
 import functools
 import gzip
 import hashlib
+import lzma
 import struct
 import threading
 from contextlib import suppress
@@ -11,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data import idx, mnist
-from ropeway.pipelines.data.download import Download
+from ropeway.pipelines.data.readers import idx, mnist
+from ropeway.pipelines.data.readers.download import Download
 from tests.driving import free_port
 
 PIXELS = bytes(range(24))
@@ -32,7 +34,7 @@ def folder_with(
     return folder
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
 @pytest.mark.parametrize(
     "name", ["train-{}-idx{}-ubyte", "t10k-{}-idx{}-ubyte.gz", "TRAIN-{}.IDX{}-UBYTE"]
 )
@@ -54,9 +56,9 @@ def test_files_are_read_whatever_their_name_says_of_packing(tmp_path, pack, name
         ({"images": gzip.compress(IMAGES)[:-9]}, "is cut off or damaged"),
         ({"images": b""}, "is cut off or damaged"),
         ({"images": b"<html>Not found</html>"}, "is not an IDX file"),
-        ({"images": b"\0\0\x08\x03" + b"\xff" * 12}, "is cut off: 0 bytes"),
-        ({"labels": None}, "has no labels file beside it"),
-        ({"labels": b"\0\0\x08\x01\0\0\0\x01\0"}, "has 2 images and .* has 1 labels"),
+        ({"images": b"\0\0\x08\x03" + b"\xff" * 12}, "which is over 8 GiB"),
+        ({"labels": None}, "has no labels beside it"),
+        ({"labels": b"\0\0\x08\x01\0\0\0\x03\0\1\1"}, "has 2 examples, and .* has labels of 3"),
         ({"images": None, "labels": None}, "holds no IDX files"),
     ],
 )
@@ -77,6 +79,21 @@ def test_any_bytes_give_data_or_our_own_error(tmp_path):
             assert len(idx.load(tmp_path).train.inputs) == 2
 
     check()
+
+
+def test_the_layouts_of_kaggle_and_emnist(tmp_path):
+    (nested := tmp_path / "raw/train-images-idx3-ubyte").mkdir(parents=True)
+    folder_with(nested, labels=None)
+    folder_with(nested.parent, images=None)
+    assert idx.load(tmp_path).train.inputs.tobytes() == PIXELS
+    folder_with(
+        tmp_path,
+        names=("emnist-letters-train-images-idx3-ubyte", "emnist-letters-train-labels-idx1-ubyte"),
+    )
+    with pytest.raises(UserError, match="several datasets"):
+        idx.load(tmp_path)
+    upright = idx.load(tmp_path / "emnist-letters-train-images-idx3-ubyte").train.inputs
+    assert upright[0, :, 0, 0].tolist() == [0, 1, 2, 3]
 
 
 def test_mnist_does_not_train_on_its_test_files(tmp_path):

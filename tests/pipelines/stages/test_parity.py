@@ -56,6 +56,7 @@ def spoil(monkeypatch):
     ("op", "condition", "culprit"),
     [
         ("conv", lambda node: node.attrs["groups"] > 1, "the output of depthwise"),
+        pytest.param("mul", lambda node: node.layer == "optimizer", "the update", marks=SLOW),
         pytest.param("sqrt", lambda node: True, "the output of batch_norm", marks=SLOW),
         pytest.param("reverse", lambda node: True, "the gradient of depthwise", marks=SLOW),
     ],

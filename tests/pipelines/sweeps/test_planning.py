@@ -97,14 +97,14 @@ def launcher(monkeypatch):
     [(None, 99, 1, (16, 1)), (None, 4, 1, (4, 4)), (None, 99, 4, (4, 4)), (1, 99, 1, (1, None))],
 )
 def test_workers_share_out_the_cores(launcher, asked, trials, replicas, expected):
-    allotment = launcher.allot(asked, trials, [Placement("cpu", replicas, None, None, False)])
+    allotment = launcher.allot(asked, trials, [Placement("cpu", replicas, None, None, False)], None)
     assert (allotment.workers, allotment.threads) == expected
 
 
 def test_each_worker_gets_its_own_of_the_cards_that_the_job_was_given(launcher, monkeypatch):
     monkeypatch.setenv("CARDS", "2,3,5,6,7")
     pairs = [Placement("gpu", 2, 5, "CARDS", False)]
-    assert launcher.allot(None, 99, pairs).workers == 2
+    assert launcher.allot(None, 99, pairs, None).workers == 2
     assert launcher.environments == [{"CARDS": "2,3"}, {"CARDS": "5,6"}]
     with pytest.raises(UserError, match="the accelerators serve 2"):
-        launcher.allot(3, 99, pairs)
+        launcher.allot(3, 99, pairs, None)

@@ -94,3 +94,17 @@ def test_names_show_what_was_overridden_and_are_safe():
     overrides = ["model=mlp", "optimizer.lr=0.1", "dataset.path='/a/my dätä/'", "tracking.uri=x"]
     assert run_name(["mlp"], overrides, {"model": "mlp"}, "00ab12") == "mlp-lr_0.1-path_my_d_t-ab12"
     assert re.fullmatch(r"[\w.-]{1,110}", run_name([], [f"a={'[é]' * 200}"], {}, "ab12"), re.ASCII)
+
+
+def test_an_artifact_that_cannot_be_uploaded_holds_up_nothing_else(mlflow, tmp_path):
+    (tmp_path / "mlruns").touch()
+    with started() as run:
+        run.text("note.txt", "kept")
+        run.metrics({"loss": 1})
+    with pytest.raises(OSError, match="mlruns"):
+        deliver(mlflow, run.journal)
+    (stored,) = runs(mlflow)
+    assert (stored.info.status, stored.data.metrics) == ("FINISHED", {"loss": 1})
+    (tmp_path / "mlruns").unlink()
+    deliver(mlflow, run.journal)
+    assert [file.path for file in mlflow.list_artifacts(stored.info.run_id)] == ["note.txt"]

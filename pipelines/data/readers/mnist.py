@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data import idx
-from ropeway.pipelines.data.download import Download
+from ropeway.pipelines.data.readers import idx
+from ropeway.pipelines.data.readers.download import Download
 from ropeway.pipelines.data.source import Source
 
 FILES = {
-    ("train", "images"): "train-images-idx3-ubyte.gz",
+    ("train", "inputs"): "train-images-idx3-ubyte.gz",
     ("train", "labels"): "train-labels-idx1-ubyte.gz",
-    ("test", "images"): "t10k-images-idx3-ubyte.gz",
+    ("test", "inputs"): "t10k-images-idx3-ubyte.gz",
     ("test", "labels"): "t10k-labels-idx1-ubyte.gz",
 }
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

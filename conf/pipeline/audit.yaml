@@ -1,0 +1,3 @@
+stages:
+  audit:
+    _target_: ropeway.pipelines.stages.audit.Audit

@@ -1,0 +1,2 @@
+_target_: shapes.load
+count: 600

@@ -1,0 +1,2 @@
+_target_: models.small_net.SmallNet
+width: 16

@@ -1,0 +1,3 @@
+stages:
+  sizes:
+    _target_: sizes.Sizes

@@ -1,0 +1,125 @@
+"""Random changes to training batches.
+
+They are made on the host, for the global batch, from the seed and the step. So every device and
+every number of replicas sees the same bits, and a user's own may be any NumPy code.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.random import RandomState
+
+from ropeway.conf.build import bind_function
+from ropeway.conf.schema import AugmentConfig
+from ropeway.errors import UserError
+from ropeway.pipelines.data.source import Source
+from ropeway.pipelines.data.splits import Batch
+from ropeway.pipelines.terminal import shape_text
+
+# Stored inputs [batch, ...] -> others of that shape, on the same scale, and always of one type
+Change = Callable[[np.ndarray, RandomState], np.ndarray]
+
+
+class Augmentation:
+    def __init__(self, config: AugmentConfig, source: Source) -> None:
+        self._mixup, self._classes = config.mixup, len(source.class_names)
+        built_in: dict[str, Change] = {
+            "crop": partial(crop, padding=config.crop),
+            "flip": flip,
+            "rotate": partial(rotate, degrees=config.rotate),
+            "jitter": partial(jitter, strength=config.jitter),
+            "cutout": partial(cutout, side=config.cutout),
+        }
+        chosen = {name: change for name, change in built_in.items() if getattr(config, name)}
+        shape = source.train.inputs.shape[1:]
+        if chosen and len(shape) != 3:
+            raise UserError(
+                f"augment.{next(iter(chosen))} needs images with a height, a width and channels, "
+                f"and an example is {shape_text(shape)}. Unset it."
+            )
+        if config.crop and config.crop >= min(shape[:2]):
+            raise UserError(
+                f"augment.crop={config.crop} would shift images of {shape_text(shape)} out of "
+                "sight. Lower it."
+            )
+        own = {
+            f"own.{name}": bind_function(change, f"augment.own.{name}", "inputs", "random")
+            for name, change in config.own.items()
+        }
+        self._changes = chosen | own
+
+    def __bool__(self) -> bool:
+        return bool(self._changes or self._mixup)
+
+    def __call__(self, batch: Batch, random: RandomState) -> Batch:
+        inputs, labels = batch["inputs"], batch["labels"]
+        for name, change in self._changes.items():
+            if (inputs := np.asarray(change(inputs, random))).shape != batch["inputs"].shape:
+                raise UserError(
+                    f"augment.{name} changes the batch's shape to {shape_text(inputs.shape)}. "
+                    "It must keep it."
+                )
+        if self._mixup:
+            targets = labels if labels.ndim == 2 else labels[:, None] == np.arange(self._classes)
+            share, partners = (
+                np.float32(random.beta(self._mixup, self._mixup)),
+                random.permutation(len(inputs)),
+            )
+            inputs, labels = (
+                share * x + (1 - share) * x[partners]
+                for x in (inputs.astype(np.float32), targets.astype(np.float32))
+            )
+        return {
+            "inputs": inputs.astype(np.float32) if inputs.dtype == np.float64 else inputs,
+            "labels": labels,
+        }
+
+
+def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
+    """A window of the same size from the image padded with zeros: a shift by up to `padding`."""
+    height, width = images.shape[1:3]
+    shifted = np.zeros_like(images)
+    for source, target, (down, right) in zip(
+        images, shifted, random.randint(-padding, padding + 1, (len(images), 2)), strict=True
+    ):
+        kept = source[max(-down, 0) : height - max(down, 0), max(-right, 0) : width - max(right, 0)]
+        target[max(down, 0) :, max(right, 0) :][: len(kept), : kept.shape[1]] = kept
+    return shifted
+
+
+def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
+    mirrored, chosen = images.copy(), random.random_sample(len(images)) < 0.5
+    mirrored[chosen] = images[chosen, :, ::-1]
+    return mirrored
+
+
+def rotate(images: np.ndarray, random: RandomState, degrees: float) -> np.ndarray:
+    from scipy import ndimage
+
+    turn = partial(ndimage.rotate, reshape=False, order=1, mode="grid-constant", output=np.float32)
+    return np.stack(
+        list(map(turn, images.astype(np.float32), random.uniform(-degrees, degrees, len(images))))
+    )
+
+
+def jitter(images: np.ndarray, random: RandomState, strength: float) -> np.ndarray:
+    """Saturation, contrast and brightness, each by a factor within 1 ± strength."""
+    saturation, contrast, brightness = random.uniform(
+        1 - strength, 1 + strength, (3, len(images), 1, 1, 1)
+    ).astype(np.float32)
+    x = images.astype(np.float32)
+    grey = x.mean(axis=3, keepdims=True)
+    mean = grey.mean(axis=(1, 2), keepdims=True)
+    x = brightness * (mean + contrast * (grey + saturation * (x - grey) - mean))
+    return x.clip(0, 255).round().astype(np.uint8) if images.dtype == np.uint8 else x
+
+
+def cutout(images: np.ndarray, random: RandomState, side: int) -> np.ndarray:
+    """Zeros over a square, whose centre is anywhere in the image."""
+    holed = images.copy()
+    for image, (top, left) in zip(
+        holed, random.randint(images.shape[1:3], size=(len(images), 2)) - side // 2, strict=True
+    ):
+        image[max(top, 0) : top + side, max(left, 0) : left + side] = 0
+    return holed

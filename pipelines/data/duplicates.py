@@ -1,0 +1,35 @@
+"""Examples whose decoded inputs are the same in every byte."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ropeway.pipelines.data.splits import Dataset
+
+
+@dataclass(frozen=True)
+class Copy:
+    split: str
+    name: str
+    label: str
+
+
+def duplicates(data: Dataset) -> list[list[Copy]]:
+    splits = data.splits
+    digests = np.concatenate([split.digests for split in splits.values()])
+    _, group, sizes = np.unique(digests, return_inverse=True, return_counts=True)
+    groups: dict[int, list[Copy]] = {}
+    start = 0
+    for name, split in splits.items():
+        own = group[start : start + len(split)]
+        for position in np.flatnonzero(sizes[own] > 1):
+            label = data.source.class_names[split.classes[position]]
+            copy = Copy(name, split.examples.name(split.rows[position]), label)
+            groups.setdefault(own[position], []).append(copy)
+        start += len(split)
+    return list(groups.values())
+
+
+def leaked(data: Dataset, split: str) -> int:
+    """How many examples of a split also stand in the training split."""
+    return int(np.isin(data.splits[split].digests, data.train.digests).sum())

@@ -1,0 +1,143 @@
+"""From pairs of arrays, whichever format held them, to a `Source`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.readers.labels import Classes
+from ropeway.pipelines.data.source import Examples, Source, blocks
+from ropeway.pipelines.terminal import shape_text
+
+MAX_BYTES = 8 * 2**30  # of an array that has to be unpacked into memory
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    name: str  # the file, and the key within it
+    values: np.ndarray
+
+
+Arrays = Mapping[tuple[str, str], Named]  # by split, and by "inputs" or "labels"
+
+
+def check_size(name: object, shape: tuple[int, ...], dtype: np.dtype) -> int:
+    size = math.prod(shape) * dtype.itemsize
+    if not 0 < size <= MAX_BYTES:
+        raise UserError(
+            f"{name} claims an array of {shape_text(shape)}, which is "
+            + (
+                f"over {MAX_BYTES // 2**30} GiB. If that is right, save it as .npy."
+                if size
+                else "empty. Check the file."
+            )
+        )
+    return size
+
+
+def source_of(arrays: Arrays, origin: str, class_names: tuple[str, ...] = ()) -> Source:
+    """A lone pair is the training data, whatever its name."""
+    splits = [
+        split
+        for split in ("train", "val", "test")
+        if (split, "inputs") in arrays or (split, "labels") in arrays
+    ]
+    notes: tuple[str, ...] = ()
+    if len(splits) > 1 and splits[-1] == "test" and ("test", "labels") not in arrays:
+        notes = (
+            f"{arrays[splits.pop(), 'inputs'].name} has no labels, "
+            "so it is left for pipeline=predict.",
+        )
+    for split in splits:
+        for role, other in ("inputs", "labels"), ("labels", "inputs"):
+            if (split, role) not in arrays:
+                raise UserError(f"{arrays[split, other].name} has no {role} beside it. Add them.")
+    if len(splits) > 1 and splits[0] != "train":
+        raise UserError(f"{origin} has no training data. Add it.")
+    labels = {split: _labels(arrays[split, "labels"]) for split in splits}
+    first = labels[splits[0]]
+    is_one_hot = first.ndim == 2
+    classes = None if is_one_hot or class_names else Classes(first.astype(str).tolist(), origin)
+
+    def examples(split: str) -> Examples:
+        inputs, own, name = (
+            model_inputs(arrays[split, "inputs"]),
+            labels[split],
+            arrays[split, "labels"].name,
+        )
+        if len(inputs) != len(own) or own.shape[1:] != first.shape[1:]:
+            raise UserError(
+                f"{arrays[split, 'inputs'].name} has {len(inputs):,} examples, and {name} has "
+                f"labels of {shape_text(own.shape)}. Use files that belong together."
+            )
+        if classes:
+            own = classes.numbers(own.astype(str).tolist(), lambda row: f"Row {row + 1} of {name}")
+        return Examples(inputs, own)
+
+    parts = dict(zip(splits if len(splits) > 1 else ["train"], map(examples, splits), strict=True))
+    dtypes = {part.inputs.dtype == np.uint8 for part in parts.values()}
+    if len(dtypes) > 1:
+        raise UserError(
+            f"Some splits of {origin} are 8-bit and others are not, so their scales may differ. "
+            "Save them alike."
+        )
+    return Source(
+        parts["train"],
+        classes.names if classes else class_names or tuple(map(str, range(first.shape[1]))),
+        parts.get("val"),
+        parts.get("test"),
+        max_value=255 if dtypes.pop() else 1,
+        origin=origin,
+        notes=notes,
+    )
+
+
+def model_inputs(array: Named) -> np.ndarray:
+    """With images as [examples, height, width, channels], and 8-bit ones as uint8."""
+    x = array.values
+    if x.ndim < 2 or x.dtype.kind not in "buif" or not x.size:
+        raise UserError(
+            f"{array.name} holds {x.dtype} of {shape_text(x.shape)}, "
+            "not a numeric row for each example."
+        )
+    if x.dtype.kind == "f":
+        for rows in blocks(x, np.arange(len(x))):
+            if len(bad := rows[~np.isfinite(x[rows]).reshape(len(rows), -1).all(axis=1)]):
+                raise UserError(f"Row {bad[0] + 1} of {array.name} is NaN or infinite. Correct it.")
+    elif (
+        x.dtype != np.uint8
+        and x.ndim > 2
+        and not isinstance(x, np.memmap)
+        and 0 <= x.min() <= x.max() <= 255
+    ):
+        x = x.astype(np.uint8)
+    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:  # as PyTorch keeps them
+        return x.transpose(0, 2, 3, 1)
+    return x[..., None] if x.ndim == 3 else x
+
+
+def _labels(array: Named) -> np.ndarray:
+    y = array.values
+    y = y[:, 0] if y.shape[1:] == (1,) else y
+    is_number = y.dtype.kind in "buif" and np.isfinite(y).all()
+    if y.ndim == 1 and y.dtype.kind in "US" and (y := np.strings.strip(_text(y))).all():
+        return y
+    if (
+        y.ndim == 1
+        and is_number
+        and (y == y.astype(float).round()).all()
+        and np.abs(y.astype(float)).max(initial=0) < 2**53
+    ):
+        return y.astype(np.int64)
+    if y.ndim == 2 and is_number and (y >= 0).all() and np.allclose(y.sum(axis=1), 1, atol=1e-3):
+        return y.astype(np.float32)
+    raise UserError(
+        f"{array.name} does not give each example one class, as a whole number, "
+        "a word or a one-hot row."
+    )
+
+
+def _text(y: np.ndarray) -> np.ndarray:
+    return np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y

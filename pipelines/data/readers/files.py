@@ -1,0 +1,121 @@
+"""Finding users' files by the names that they circulate under, and opening them however packed."""
+
+import bz2
+import gzip
+import lzma
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from ropeway.errors import UserError
+
+_LITTER = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+    "thumbs.db",
+    "desktop.ini",
+}
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+_ROLE_WORDS = {
+    **dict.fromkeys(("x", "images", "image", "imgs", "inputs", "data", "features"), "inputs"),
+    **dict.fromkeys(("y", "labels", "label", "targets", "target"), "labels"),
+}
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_READ_BYTES = 16 * 2**20
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
+
+
+def is_litter(name: str) -> bool:
+    """What operating systems, editors and notebooks leave behind."""
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
+
+
+def require(path: Path, key: str = "dataset.path") -> Path:
+    if not path.exists():
+        raise UserError(f"{key}={path} does not exist. Check the path.")
+    return path
+
+
+def files_under(folder: Path, depth: int = 64) -> Iterator[str]:
+    """In order of name, with links followed and litter left out."""
+
+    def walk(current: str, ancestors: frozenset[str]) -> Iterator[str]:
+        try:
+            entries = sorted((entry.name, entry.is_dir()) for entry in os.scandir(current))
+        except OSError as error:
+            raise UserError(f"{current} cannot be read: {error.strerror}.") from error
+        for name, is_folder in entries:
+            if is_litter(name):
+                continue
+            path = f"{current}/{name}"
+            if not is_folder:
+                yield path
+            elif len(ancestors) <= depth and (real := os.path.realpath(path)) not in ancestors:
+                yield from walk(path, ancestors | {real})
+
+    return walk(str(folder), frozenset([os.path.realpath(folder)]))
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_of(name: str) -> str | None:
+    return next((SPLIT_WORDS[word] for word in reversed(words(name)) if word in SPLIT_WORDS), None)
+
+
+def role_of(name: str) -> str | None:
+    return next((_ROLE_WORDS[word] for word in reversed(words(name)) if word in _ROLE_WORDS), None)
+
+
+@contextmanager
+def unpacked(file: Path) -> Iterator[IO[bytes]]:
+    """Its content decides, since browsers unpack a download and keep its name."""
+    try:
+        with file.open("rb") as stored:
+            head = stored.peek(6)
+            if head.startswith(b"PK\x03\x04"):
+                yield _only_member(zipfile.ZipFile(stored), file)
+            else:
+                unpack = next(
+                    (x for magic, x in _UNPACKERS.items() if head.startswith(magic)), None
+                )
+                yield unpack(stored) if unpack else stored
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
+    except DAMAGE as error:
+        raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
+
+
+def _only_member(archive: zipfile.ZipFile, file: Path) -> IO[bytes]:
+    names = [
+        n
+        for n in archive.namelist()
+        if not n.endswith("/") and not any(map(is_litter, n.split("/")))
+    ]
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise UserError(f"{file} is a spreadsheet. Save it as CSV.")
+    if len(names) != 1:
+        raise UserError(f"{file} holds {len(names)} files. Unpack it, and give the folder.")
+    return archive.open(names[0])
+
+
+def read_at_most(stream: IO[bytes], limit: int) -> bytearray:
+    """In pieces, so that a false header cannot make us allocate what it claims."""
+    content = bytearray()
+    while len(content) < limit and (piece := stream.read(min(_READ_BYTES, limit - len(content)))):
+        content += piece
+    return content

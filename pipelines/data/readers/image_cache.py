@@ -1,0 +1,187 @@
+"""Image files decoded once, in parallel, into a memory-mapped file that follows their changes."""
+
+import hashlib
+import json
+import math
+import mmap
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import PIL
+from filelock import FileLock
+
+from ropeway.conf.folders import cache_folder
+from ropeway.errors import UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.data.readers import pictures
+from ropeway.pipelines.data.readers.pictures import Layout
+from ropeway.pipelines.data.source import digest_of, sha256
+from ropeway.pipelines.processes import usable_cores
+
+FORMAT = 1  # part of the folder's name, so another format is simply decoded anew
+_FILES_A_TASK = 32
+_ANNOUNCED_FILES = 2000
+_ENTRY = np.dtype([("stamp", "S16"), ("digest", "S32")])
+Result = TypeVar("Result")
+
+
+class MappedImages:
+    """Rows of a file. The pages are let go after each read, so that memory stays flat."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, file: Path, shape: tuple[int, ...]) -> None:
+        self.shape, self._map = shape, None
+        if shape[0]:
+            with file.open("rb") as stream:
+                self._map = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray:
+        images = np.empty((len(rows), *self.shape[1:]), np.uint8)
+        if self._map is not None:
+            everything = np.frombuffer(self._map, np.uint8).reshape(self.shape)
+            for start in range(0, len(rows), 256):  # the system maps far more than each row
+                images[start : start + 256] = everything[rows[start : start + 256]]
+                self._map.madvise(mmap.MADV_DONTNEED)
+        return images
+
+
+@dataclass(frozen=True, eq=False)
+class Decoded:
+    inputs: MappedImages
+    digests: np.ndarray
+    kept: list[int]  # the positions of the readable files
+    unreadable: dict[str, str]
+
+
+def survey(paths: Sequence[str], owner: str) -> tuple[tuple[int, int] | None, bool]:
+    """The size that all the images have, if there is one, and whether all are grey."""
+    folder, stamp = _folder([owner, "survey"]), sha256(_stamps(paths).tobytes())
+    with FileLock(folder / "lock"):
+        if not (file := folder / f"{stamp}.json").exists():
+            kinds = set(filter(None, _in_parallel(pictures.describe, paths)))
+            sizes = {kind[:2] for kind in kinds}
+            for old in folder.glob("*.json"):
+                old.unlink()
+            (folder / "draft").write_text(
+                json.dumps(
+                    [sizes.pop() if len(sizes) == 1 else None, all(kind[2] for kind in kinds)]
+                )
+            )
+            (folder / "draft").replace(file)
+        size, is_grey = json.loads(file.read_text())
+    return size and tuple(size), is_grey
+
+
+def decoded(paths: Sequence[str], layout: Layout, owner: str) -> Decoded:
+    """`owner` names the list. Its earlier cache gives the unchanged files, and is removed."""
+    folder, stamps = _folder([owner, vars(layout)]), _stamps(paths)
+    current = folder / sha256(stamps.tobytes())[:32]
+    with FileLock(folder / "lock"):
+        if not current.exists():
+            try:
+                _build(current, paths, stamps, layout)
+            except OSError as error:
+                shutil.rmtree(folder / "draft", ignore_errors=True)
+                raise UserError(
+                    f"The decoded images cannot be written to {folder}: {error.strerror}. "
+                    "Set ROPEWAY_CACHE to a larger disk, or lower dataset.image_size."
+                ) from error
+        inputs, entries = _open(current, layout)
+        failures = {
+            int(k): why for k, why in json.loads((current / "unreadable.json").read_text()).items()
+        }
+    kept = [position for position in range(len(paths)) if position not in failures]
+    return Decoded(inputs, entries["digest"], kept, {paths[k]: why for k, why in failures.items()})
+
+
+def _build(current: Path, paths: Sequence[str], stamps: np.ndarray, layout: Layout) -> None:
+    draft = current.with_name("draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    older = [path for path in current.parent.iterdir() if path.is_dir()]
+    old_images, old_entries = _open(older[0], layout) if older else (None, np.empty(0, _ENTRY))
+    old_rows = {stamp: row for row, stamp in enumerate(old_entries["stamp"].tolist())}
+    needed = len(paths) * layout.height * layout.width * layout.channels
+    if needed > shutil.disk_usage(current.parent).free:
+        raise OSError(0, f"they need {math.ceil(needed / 2**30):,} GiB")
+    if len(paths) - len(old_rows) >= _ANNOUNCED_FILES:
+        terminal.say(f"Decoding {len(paths) - len(old_rows):,} images into the cache, once.")
+
+    def image_at(position: int) -> np.ndarray | str:
+        if old_images and (row := old_rows.get(bytes(stamps[position]))) is not None:
+            return old_images[np.array([row])][0]
+        try:
+            return pictures.decode(paths[position], layout)
+        except pictures.Unreadable as error:
+            return str(error)
+
+    draft.mkdir()
+    entries, failures = np.zeros(len(paths), _ENTRY), {}
+    with (draft / "images").open("wb") as stream:
+        for position, image in enumerate(_in_parallel(image_at, range(len(paths)))):
+            if isinstance(image, str):
+                failures[position] = image
+            else:
+                stream.write(image.tobytes())
+                entries[position] = stamps[position], digest_of(image)
+        stream.flush()
+        os.fsync(stream.fileno())
+    np.save(draft / "entries.npy", np.delete(entries, list(failures)))
+    (draft / "unreadable.json").write_text(json.dumps(failures))
+    draft.replace(current)
+    for folder in older:
+        shutil.rmtree(folder)
+
+
+def _open(folder: Path, layout: Layout) -> tuple[MappedImages, np.ndarray]:
+    entries = np.load(folder / "entries.npy", allow_pickle=False)
+    return MappedImages(
+        folder / "images", (len(entries), layout.height, layout.width, layout.channels)
+    ), entries
+
+
+def _folder(key: list[object]) -> Path:
+    folder = (
+        cache_folder("images") / sha256(json.dumps([FORMAT, PIL.__version__, *key]).encode())[:24]
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"The cache {folder} cannot be made: {error.strerror}. Set ROPEWAY_CACHE."
+        ) from error
+    return folder
+
+
+def _stamps(paths: Sequence[str]) -> np.ndarray:
+    """They change with a file, even one that was copied in with its old date."""
+
+    def stamp(path: str) -> bytes:
+        try:
+            status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
+            facts: object = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        except OSError:
+            facts = None
+        return hashlib.sha256(ascii((path, facts)).encode()).digest()[:16]
+
+    return np.fromiter(map(stamp, paths), "S16", len(paths))
+
+
+def _in_parallel(function: Callable[..., Result], items: Sequence[object]) -> Iterator[Result]:
+    """In order, with few results held at once. Threads will do: Pillow decodes without the GIL."""
+    workers = usable_cores()
+    with ThreadPoolExecutor(workers) as pool:
+        for start in range(0, len(items), 4 * workers * _FILES_A_TASK):
+            firsts = range(
+                start, min(start + 4 * workers * _FILES_A_TASK, len(items)), _FILES_A_TASK
+            )
+            for results in pool.map(
+                lambda first: list(map(function, items[first : first + _FILES_A_TASK])), firsts
+            ):
+                yield from results

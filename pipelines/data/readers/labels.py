@@ -1,0 +1,48 @@
+"""From labels as users write them to class numbers. The training data fixes the classes."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from ropeway.errors import UserError
+
+MAX_CLASSES = 100_000
+
+
+def clean(label: str) -> str:
+    """The same whether macOS wrote its accents or a spreadsheet made 3 into 3,0."""
+    text = " ".join(unicodedata.normalize("NFC", label).split())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+
+
+class Classes:
+    """Labels that differ only in letter case are one class, named by its commonest spelling."""
+
+    def __init__(self, training_labels: Iterable[str], origin: object) -> None:
+        spellings: dict[str, str] = {}
+        counts = Counter(map(clean, training_labels))
+        for label in sorted(counts, key=lambda label: (-counts[label], label)):
+            spellings.setdefault(label.casefold(), label)
+        if not 2 <= len(spellings) <= MAX_CLASSES:
+            raise UserError(
+                f"The training data of {origin} has {len(spellings):,} "
+                f"class{'es' * (len(spellings) != 1)}. It needs from 2 to {MAX_CLASSES:,}."
+            )
+        numeric = all(re.fullmatch(r"-?\d{1,18}", key) for key in spellings)
+        keys = sorted(spellings, key=lambda key: (int(key) if numeric else 0, key))
+        self.names = tuple(spellings[key] for key in keys)
+        self._numbers = {key: number for number, key in enumerate(keys)}
+
+    def numbers(self, labels: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
+        known = {label: self._numbers.get(clean(label).casefold(), -1) for label in set(labels)}
+        numbers = np.array([known[label] for label in labels], np.int64)
+        if (numbers < 0).any():
+            row = int(numbers.argmin())
+            raise UserError(
+                f"{where(row)} has the label {labels[row]}, which no training example has. "
+                "Correct it, or add such examples to the training data."
+            )
+        return numbers

@@ -1,0 +1,111 @@
+"""NumPy's .npz and .npy, under the names that Keras, MedMNIST and most people give them."""
+
+import tokenize
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.readers.arrays import Named, check_size, source_of
+from ropeway.pipelines.data.source import Source
+
+SUFFIXES = (".npy", ".npz")
+_UNNAMED = {"arr_0": "inputs", "arr_1": "labels"}
+
+
+def load(path: Path) -> Source:
+    """One .npz file, or a folder of either kind. One .npy file stands for its folder."""
+    is_one = files.require(path).is_file() and path.suffix.lower() != ".npy"
+    candidates = (
+        [path]
+        if is_one
+        else map(Path, files.files_under(path if path.is_dir() else path.parent, depth=0))
+    )
+    found: dict[tuple[str, str], Named] = {}
+    seen = []
+    for file in candidates:
+        if not is_one and file.suffix.lower() not in SUFFIXES:
+            continue
+        keys = keys_of(file)
+        seen += [key or file.name for key in keys]
+        for key in keys:
+            implied = {1: files.role_of(file.stem), 2: _UNNAMED.get(key)}.get(len(keys))
+            role = files.role_of(key) or implied
+            if not role or {"names", "name"} & {*files.words(key or file.stem)}:
+                continue
+            place = files.split_of(key) or files.split_of(file.stem) or "train", role
+            array = read(file, key)
+            if place in found:
+                raise UserError(
+                    f"Both {found[place].name} and {array.name} look like the {' '.join(place)}. "
+                    "Keep one."
+                )
+            found[place] = array
+    if not found:
+        raise UserError(
+            f"dataset.path={path} has {', '.join(seen[:8]) or 'no arrays'}. Name them x_train and "
+            "y_train, or train_images and train_labels."
+        )
+    return source_of(found, str(path))
+
+
+def keys_of(file: Path) -> list[str]:
+    """A .npy file has the one key ''."""
+    if file.suffix.lower() == ".npy":
+        return [""]
+    with _damage_explained(file), zipfile.ZipFile(file) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def read(file: Path, key: str) -> Named:
+    """A .npy file is mapped, so it may be larger than memory."""
+    name = f"{key} in {file}" if key else str(file)
+    with _damage_explained(file):
+        if not key:
+            with file.open("rb") as stream:
+                _header(stream, name)
+            return Named(name, np.load(file, mmap_mode="r", allow_pickle=False))
+        with zipfile.ZipFile(file) as archive, archive.open(f"{key}.npy") as member:
+            shape, is_fortran, dtype = _header(member, name)
+            content = files.read_at_most(member, check_size(name, shape, dtype) + 1)
+        return Named(
+            name, np.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C")
+        )
+
+
+def _header(stream: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+    header = (
+        np.lib.format.read_array_header_1_0
+        if is_first_version
+        else np.lib.format.read_array_header_2_0
+    )(stream)
+    if header[2].hasobject:
+        raise UserError(
+            f"{name} holds Python objects, which only unpickling could read. Save numbers or text."
+        )
+    return header
+
+
+@contextmanager
+def _damage_explained(file: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # NumPy parses a header as Python
+            yield
+    except (
+        *files.DAMAGE,
+        ValueError,
+        OverflowError,
+        SyntaxError,
+        TypeError,
+        tokenize.TokenError,
+    ) as error:
+        raise UserError(
+            f"{file} is cut off, damaged or not from NumPy. Save or copy it again."
+        ) from error

@@ -1,0 +1,148 @@
+"""An image file as a person sees it, whatever the camera, scanner or export tool did."""
+
+import io
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from ropeway.pipelines.data.source import Fit
+
+MAX_PIXELS = 120_000_000
+# HEIC is here so that it is reported as unreadable, not passed over.
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+    ".pnm",
+    ".jp2",
+    ".heic",
+    ".heif",
+)
+_FORMATS = (
+    "JPEG",
+    "PNG",
+    "BMP",
+    "GIF",
+    "TIFF",
+    "WEBP",
+    "AVIF",
+    "PPM",
+    "JPEG2000",
+)  # not EPS, a program
+_GREY_MODES = ("1", "L", "LA", "I", "F")
+_ORIENTATION = 0x0112
+
+warnings.filterwarnings("ignore", module=r"PIL\.")  # our own limit and errors speak for it
+
+
+class Unreadable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Layout:
+    height: int
+    width: int
+    channels: int  # 1 or 3
+    fit: Fit
+
+
+def describe(path: str) -> tuple[int, int, bool] | None:
+    """Its upright height and width, and whether it is grey, from the header alone."""
+    with suppress(Exception), _open(path) as image:
+        is_sideways = image.getexif().get(_ORIENTATION, 1) > 4
+        height, width = image.size if is_sideways else image.size[::-1]
+        return height, width, image.mode.partition(";")[0] in _GREY_MODES
+    return None
+
+
+def decode(path: str, layout: Layout) -> np.ndarray:
+    """uint8 [height, width, channels]"""
+    size = layout.width, layout.height
+    try:
+        with _open(path) as stored:
+            stored.draft(None, (2 * max(size),) * 2)  # JPEG can shrink as it decodes
+            image = _as_seen(ImageOps.exif_transpose(stored)).convert(
+                "L" if layout.channels == 1 else "RGB"
+            )
+    except Unreadable:
+        raise
+    except Image.UnidentifiedImageError as error:
+        raise Unreadable("it is not an image in a format that can be read") from error
+    except Exception as error:  # Pillow's decoders raise nearly every kind
+        raise Unreadable(getattr(error, "strerror", None) or f"it is damaged ({error})") from error
+    if image.size != size:
+        image = _fitted(image, size, layout.fit)
+    return np.asarray(image).reshape(layout.height, layout.width, layout.channels)
+
+
+def _open(path: str) -> Image.Image:
+    too_large = Unreadable(f"it has over {MAX_PIXELS:,} pixels")
+    try:
+        image = Image.open(path, formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise too_large
+    return image
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        whites = (
+            (1, 255, 65535)
+            if image.mode == "F"
+            else (65535,)
+            if ";" in image.mode or image.format == "PPM"
+            else (255, 65535)
+        )
+        white = next((level for level in whites if values.max() <= level), values.max())
+        return Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+    if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
+        with suppress(ImageCms.PyCMSError, OSError):  # a viewer ignores a broken profile too
+            own, screen = (
+                ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+                ImageCms.createProfile("sRGB"),
+            )
+            image = (
+                ImageCms.profileToProfile(
+                    image, own, screen, outputMode=image.mode.replace("CMYK", "RGB")
+                )
+                or image
+            )
+    if not image.has_transparency_data:
+        return image
+    image = image.convert("RGBA")
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if on_white.convert("L").getextrema() != (255, 255):
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)  # a white drawing
+
+
+def _fitted(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
+    method = Image.Resampling.BILINEAR
+    if fit != "pad":
+        return image.resize(size, method) if fit == "stretch" else ImageOps.fit(image, size, method)
+    scale = min(size[0] / image.width, size[1] / image.height)
+    inner = image.resize(
+        (max(1, round(image.width * scale)), max(1, round(image.height * scale))), method
+    )
+    padded = Image.new(image.mode, size)
+    padded.paste(inner, ((size[0] - inner.width) // 2, (size[1] - inner.height) // 2))
+    return padded

@@ -1,0 +1,157 @@
+"""A CSV file as people and spreadsheets save it, as rows of cells."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import charset_normalizer
+
+from ropeway.errors import UserError, suggest
+from ropeway.pipelines.data.readers import files
+
+MAX_BYTES = 2**30
+_DELIMITERS = "\t;|,"  # a comma last, as it may also be a decimal one
+_SAMPLED_ROWS = 50
+# What Excel writes, by locale.
+_ENCODINGS = [
+    "utf_8",
+    "utf_16",
+    "utf_16_le",
+    "cp1252",
+    "cp1250",
+    "cp1251",
+    "gb18030",
+    "cp932",
+    "cp949",
+    "cp950",
+]
+
+Row = tuple[int, list[str]]  # its line in the file, and its cells
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
+
+
+class Table:
+    """Titles above the table, empty rows and empty columns at its right are not part of it."""
+
+    def __init__(self, file: Path, encoding: str | None) -> None:
+        self.file = file
+        self._text, self.notes = _decoded(file, encoding)
+        self.delimiter = max(_DELIMITERS, key=self._evenness)
+        self.has_quotes = '"' in self._text
+        sample = list(itertools.islice(self._cells(self.delimiter), _SAMPLED_ROWS))
+        if not sample:
+            raise UserError(f"{file} is empty. Check the path.")
+        self.width = Counter(_filled_width(cells) for _, cells in reversed(sample)).most_common(1)[
+            0
+        ][0]
+        self._titles = sum(1 for _ in itertools.takewhile(self._is_title, sample[:-1]))
+        self.head = sample[self._titles :]
+        self.width = max(self.width, _filled_width(self.head[0][1]))  # an optional last column
+        self.names: list[str] = []
+
+    def _cells(self, delimiter: str) -> Iterator[Row]:
+        lines = (match[0] for match in re.finditer(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", self._text))
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        try:
+            yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+        except csv.Error as error:
+            raise UserError(
+                f"Row {reader.line_num} of {self.file} cannot be read: {error}. Check its quotes."
+            ) from error
+
+    def _evenness(self, delimiter: str) -> int:
+        """How many of the first rows this delimiter cuts into the same number of cells."""
+        try:
+            widths = Counter(
+                len(cells) for _, cells in itertools.islice(self._cells(delimiter), _SAMPLED_ROWS)
+            )
+        except UserError:
+            return 0
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    def _is_title(self, row: Row) -> bool:
+        filled = [cell for cell in row[1] if cell.strip()]
+        is_sparse = (
+            len(filled) < max(self.width - 1, min(self.width, 2)) or len(row[1]) < self.width
+        )
+        return is_sparse and not is_number(filled[0])
+
+    def take_header(self) -> None:
+        self.names = [" ".join(cell.split()) for cell in self._fitted(self.head[0])[1]]
+        self.head = self.head[1:]
+
+    def rows(self) -> Iterator[Row]:
+        return map(
+            self._fitted,
+            itertools.islice(self._cells(self.delimiter), self._titles + bool(self.names), None),
+        )
+
+    def _fitted(self, row: Row) -> Row:
+        line, cells = row
+        if len(cells) < self.width or any(map(str.strip, cells[self.width :])):
+            raise UserError(
+                f"Row {line} of {self.file} has "
+                f"{max(_filled_width(cells), min(len(cells), self.width))} cells, and the "
+                f"others have {self.width}. Correct or remove it."
+            )
+        return line, cells[: self.width]
+
+    def column(self, wanted: str | int, key: str) -> int:
+        """By name in any letter case, or by index."""
+        if (found := self.named([str(wanted)])) is not None and isinstance(wanted, str):
+            return found
+        if isinstance(wanted, int) and -self.width <= wanted < self.width:
+            return wanted % self.width
+        fix = (
+            suggest(str(wanted), self.names[:30])
+            if self.names
+            else f"It has no header; give an index below {self.width}."
+        )
+        raise UserError(f"{key}={wanted} is not a column of {self.file}. {fix}")
+
+    def named(self, candidates: Sequence[str]) -> int | None:
+        folded = [fold(name) for name in self.names]
+        return next((folded.index(fold(name)) for name in candidates if fold(name) in folded), None)
+
+    def place(self, line: int, column: int) -> str:
+        return (
+            f"Row {line}, column "
+            f"{self.names[column] if self.names and self.names[column] else column + 1} of {self.file}"
+        )
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_#-]+", "", name).casefold()
+
+
+def _filled_width(cells: list[str]) -> int:
+    return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell.strip()), 0)
+
+
+def _decoded(file: Path, encoding: str | None) -> tuple[str, tuple[str, ...]]:
+    with files.unpacked(file) as stream:
+        content = (
+            files.read_at_most(stream, MAX_BYTES + 1) if file.stat().st_size <= MAX_BYTES else None
+        )
+    if content is None or len(content) > MAX_BYTES:
+        raise UserError(
+            f"{file} has over {MAX_BYTES // 2**30} GiB of text. Save it as .npy, which is mapped."
+        )
+    match = charset_normalizer.from_bytes(
+        content, cp_isolation=[encoding] if encoding else _ENCODINGS, threshold=1
+    ).best()
+    if match is None:
+        raise UserError(
+            f"{file} is not text in {encoding or 'a usual encoding'}. Save it as CSV UTF-8, "
+            "or set dataset.encoding."
+        )
+    is_guess = not encoding and not match.encoding.startswith("utf")
+    return str(match), (
+        f"{file.name} is read as {match.encoding}; dataset.encoding changes that.",
+    ) * is_guess

@@ -1,0 +1,94 @@
+"""New examples to predict, read as a model's training data was."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.readers import files, idx, image_cache, npz, pictures
+from ropeway.pipelines.data.readers.arrays import Named, model_inputs
+from ropeway.pipelines.data.readers.image_folder import is_image
+from ropeway.pipelines.data.readers.numbers import read_numbers
+from ropeway.pipelines.data.readers.tabular import Dialect, columns_by_name
+from ropeway.pipelines.data.source import Examples, Indexable
+from ropeway.pipelines.terminal import shape_text
+
+if TYPE_CHECKING:
+    from ropeway.pipelines.data.preprocessing import Preprocessing
+
+
+def read_unlabelled(
+    path: Path, like: "Preprocessing", dialect: Dialect
+) -> tuple[Examples, dict[str, str]]:
+    """Also the files that cannot be read. Images have names; rows have none."""
+    if files.require(path, "input").is_dir() or is_image(path.name):
+        return _images(path, like)
+    if path.suffix.lower() in npz.SUFFIXES:
+        inputs = model_inputs(_only_array(path))
+    elif idx.is_idx(path.name):
+        inputs = model_inputs(Named(str(path), idx.read(path)))
+    else:
+        inputs = _table(path, like, dialect)
+    shape = inputs.shape[1:]
+    if shape != like.stored_shape and shape != (math.prod(like.stored_shape),):
+        raise UserError(
+            f"input={path} has examples of {shape_text(shape)}, "
+            f"and the model reads {shape_text(like.stored_shape)}."
+        )
+    if like.max_value == 255 and inputs.dtype.kind == "f" and 0 < inputs.max() <= 1:
+        raise UserError(
+            f"input={path} has values up to 1, and the model reads values up to 255. "
+            "Multiply them by 255."
+        )
+    return _examples(inputs.reshape(-1, *like.stored_shape)), {}
+
+
+def _examples(inputs: Indexable, names: list[str] | None = None) -> Examples:
+    return Examples(inputs, np.zeros(inputs.shape[0], np.int64), names)
+
+
+def _images(path: Path, like: "Preprocessing") -> tuple[Examples, dict[str, str]]:
+    shape = like.stored_shape
+    if len(shape) != 3 or shape[2] not in (1, 3):
+        raise UserError(
+            f"input={path} is images, and the model reads {shape_text(shape)}. "
+            "Give a table or an array."
+        )
+    paths = list(filter(is_image, files.files_under(path))) if path.is_dir() else [str(path)]
+    if not paths:
+        raise UserError(f"input={path} holds no images. Check the path.")
+    images = image_cache.decoded(
+        paths, pictures.Layout(shape[0], shape[1], shape[2], like.fit), str(path)
+    )
+    root = path if path.is_dir() else path.parent
+    names = [paths[position].removeprefix(f"{root}/") for position in images.kept]
+    inputs: Indexable = images.inputs
+    if like.max_value != 255:  # white is the largest value of the training data
+        inputs = inputs[np.arange(len(names))] * np.float32(like.max_value / 255)
+    return _examples(inputs, names), images.unreadable
+
+
+def _only_array(file: Path) -> Named:
+    keys = npz.keys_of(file)
+    inputs = keys if len(keys) == 1 else [key for key in keys if files.role_of(key) == "inputs"]
+    inputs = [key for key in inputs if files.split_of(key) == "test"] or inputs
+    if len(inputs) != 1:
+        raise UserError(
+            f"input={file} has {', '.join(keys) or 'no arrays'}. Save the examples alone, "
+            "or as x_test."
+        )
+    return npz.read(file, inputs[0])
+
+
+def _table(file: Path, like: "Preprocessing", dialect: Dialect) -> np.ndarray:
+    table, count = dialect.open(file), math.prod(like.stored_shape)
+    if like.columns and table.names:
+        return read_numbers(table, columns_by_name(table, like.columns), dialect.decimal)
+    if table.width != count:
+        raise UserError(
+            f"input={file} has {table.width} columns, and the model reads {count}. "
+            "Remove any labels and ids."
+        )
+    return read_numbers(table, range(count), dialect.decimal)

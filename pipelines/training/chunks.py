@@ -1,0 +1,31 @@
+"""Cutting a run's steps into chunks, and making the next one while the device is busy."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ropeway.pipelines.data.splits import Batch
+from ropeway.pipelines.training.feed import Feed
+from ropeway.pipelines.training.state import Clock
+
+
+class Chunks:
+    def __init__(self, feed: Feed, capacity: int, step: int, pauses: Sequence[int | None]) -> None:
+        """A chunk ends at every multiple of each of `pauses`."""
+        self.length = 1  # wanted for the chunks that are not yet being made
+        self._feed, self._capacity, self._step = feed, capacity, step
+        self._pauses = [feed.total_steps, *filter(None, pauses)]
+        self._thread = ThreadPoolExecutor(1)  # which ends once this object is gone
+        self._upcoming = self._prefetch()
+
+    def next(self) -> tuple[Clock, Batch]:
+        chunk = self._upcoming.result()
+        if self._step < self._feed.total_steps:
+            self._upcoming = self._prefetch()
+        return chunk
+
+    def _prefetch(self) -> Future[tuple[Clock, Batch]]:
+        count = min(
+            self.length, self._capacity, *(every - self._step % every for every in self._pauses)
+        )
+        self._step += count
+        return self._thread.submit(self._feed.chunk, range(self._step - count, self._step))

@@ -1,0 +1,113 @@
+"""From a user's files to predictions."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import ropeway
+from tests.driving import train
+
+DIGITS = load_digits()
+pytestmark = pytest.mark.slow
+
+
+def picture(index, side=28):
+    return Image.fromarray((DIGITS.images[index] * 15).astype(np.uint8)).resize((side, side))
+
+
+def table(path):
+    with Path(path).open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_kaggles_tables_train_lenet5_and_are_predicted_from_python(mlflow):
+    pixels = np.stack([np.asarray(picture(n)).ravel() for n in range(900)])
+    names = [f"pixel{n}" for n in range(784)]
+    np.savetxt(
+        "train.csv",
+        np.c_[DIGITS.target[:800], pixels[:800]],
+        "%d",
+        ",",
+        header=",".join(["label", *names]),
+        comments="",
+    )
+    np.savetxt("test.csv", pixels[800:], "%d", ",", header=",".join(names), comments="")
+    trained = ropeway.run("dataset=csv", "dataset.path=.", "train.epochs=8", "parallel=data")
+    assert (trained.tags["parallel.replicas"], trained.metrics["test/accuracy"] > 0.9) == (
+        "2",
+        True,
+    )
+    assert mlflow.get_run(trained.run_id).data.metrics["test/loss"] == trained.metrics["test/loss"]
+
+    Path("train.csv").unlink()  # the run has all that it needs
+    predicted = ropeway.run(
+        "pipeline=predict",
+        f"from_run={trained.run_id}",
+        "input=test.csv",
+        "device=openvino",
+        quiet=True,
+    )
+    rows = table(predicted.artifacts / "predictions.csv")
+    assert (predicted.tags["device.actual"], [row["row"] for row in rows]) == (
+        "openvino",
+        list(map(str, range(1, 101))),
+    )
+    assert np.mean([int(row["class"]) for row in rows] == DIGITS.target[800:900]) > 0.8
+    with pytest.raises(ropeway.UserError, match="Did you mean mlp"):
+        ropeway.run("model=mpl")
+
+
+@pytest.fixture
+def photos():
+    for index in range(300):
+        if (digit := DIGITS.target[index]) < 3:
+            (folder := Path("photos", ["zero", "one", "=two"][digit])).mkdir(
+                parents=True, exist_ok=True
+            )
+            picture(index, 20 + index % 9).save(folder / f"{index}.png")
+    return "dataset=image_folder dataset.path=photos dataset.image_size=12"
+
+
+def test_new_images_get_the_runs_own_preprocessing_and_class_names(photos, mlflow):
+    ropeway.run(*photos.split(), "model=mlp")
+    Path("new").mkdir()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture(1, 99).convert("RGB").transpose(Image.ROTATE_90).save("new/sideways.jpg", exif=exif)
+    picture(2).save("new/plain.png")
+    ropeway.run("pipeline=predict", "from_run=latest", "input=new", "pipeline.output=out.csv")
+    assert [(row["file"], row["class"]) for row in table("out.csv")] == [
+        ("plain.png", "'=two"),
+        ("sideways.jpg", "one"),
+    ]
+
+
+def test_an_audit_finds_what_was_planted_and_training_warns(photos, capsys):
+    shutil.move("photos", "train")
+    Path("photos/test/one").mkdir(parents=True)
+    shutil.move("train", "photos/train")
+    shutil.copy("photos/train/one/1.png", "photos/test/one/leaked.png")
+    shutil.copy("photos/train/zero/0.png", "photos/train/one/mislabelled.png")
+    Path("photos/train/zero/broken.jpg").write_text("not a picture")
+    overrides = f"{photos} dataset.val_fraction=0"
+    run = train(f"pipeline=audit {overrides}")
+    found = {name.removeprefix("audit/"): value for name, value in run.metrics.items()}
+    kinds = (
+        "unreadable",
+        "duplicates_within_splits",
+        "duplicates_across_splits",
+        "duplicates_with_other_labels",
+    )
+    assert [found[kind] for kind in (*kinds, "test")] == [1] * 5
+    listed = {
+        Path(row["example"]).name for row in table(run.journal.artifacts / "reports/duplicates.csv")
+    }
+    assert listed == {"0.png", "1.png", "leaked.png", "mislabelled.png"}
+    assert (run.journal.artifacts / "reports/contact_sheet.png").exists()
+    train(f"{overrides} dataset.skip_unreadable=true model=mlp train.steps=1")
+    assert "1 of the 1 test examples also stand in the training set" in capsys.readouterr().err

@@ -1,0 +1,121 @@
+import jax
+import numpy as np
+import pytest
+from numpy.random import RandomState
+from sklearn.datasets import load_digits
+
+from ropeway.pipelines.data import augmentation
+from ropeway.pipelines.data.order import balanced_positions
+from tests.driving import TINY, stage, train
+
+IMAGES = RandomState(0).randint(1, 200, (200, 6, 7, 3)).astype(np.uint8)
+ALL = (
+    "augment.crop=1 augment.flip=true augment.rotate=9 augment.jitter=0.2 augment.cutout=2 "
+    "augment.mixup=0.4 "
+)
+ALL += "+augment.own.invert._target_=tests.own.invert"
+
+
+def test_a_crop_is_a_window_of_the_padded_image():
+    padded, found = np.pad(IMAGES, [(0, 0), (2, 2), (2, 2), (0, 0)]), set()
+    for whole, window in zip(padded, augmentation.crop(IMAGES, RandomState(0), 2), strict=True):
+        (offset,) = [
+            (y, x)
+            for y in range(5)
+            for x in range(5)
+            if (whole[y : y + 6, x : x + 7] == window).all()
+        ]
+        found.add(offset)
+    assert len(found) == 25
+
+
+def test_about_half_are_mirrored():
+    flipped = augmentation.flip(IMAGES, RandomState(0))
+    mirrored, kept = ((flipped == x).all(axis=(1, 2, 3)) for x in (IMAGES[:, :, ::-1], IMAGES))
+    assert ((mirrored ^ kept).all(), 80 < mirrored.sum() < 120) == (True, True)
+
+
+def test_rotation_stays_within_its_angle():
+    dots = np.zeros((99, 41, 41, 1))
+    dots[:, 20, 35] = 1
+    turned = augmentation.rotate(dots, RandomState(0), 30)[..., 0]
+    y, x = ((turned * axis).sum((1, 2)) for axis in np.mgrid[-20:21, -20:21])
+    angles = np.degrees(np.arctan2(y, x))
+    assert (-31 < angles.min() < -25, 25 < angles.max() < 31) == (True, True)
+
+
+def test_cutout_and_jitter_stay_within_their_size():
+    holes = (augmentation.cutout(IMAGES, RandomState(0), 3) == 0).all(axis=3).sum(axis=(1, 2))
+    assert (holes.min(), holes.max()) == (4, 9)
+    gains = augmentation.jitter(np.float32(IMAGES), RandomState(0), 0.2).mean(
+        (1, 2, 3)
+    ) / IMAGES.mean((1, 2, 3))
+    assert (gains.min(), gains.max()) == pytest.approx((0.8, 1.2), abs=0.01)
+
+
+def test_mixup_blends_labels_as_it_blends_inputs():
+    with stage(f"{TINY} model=mlp augment.mixup=9") as built:
+        labels = np.arange(10)
+        mixed = built.feed.augment({"inputs": np.eye(10)[labels], "labels": labels}, RandomState(0))
+    np.testing.assert_allclose(mixed["inputs"], mixed["labels"])
+    assert mixed["labels"].max(axis=1).min() < 0.9
+
+
+def test_a_steps_batch_depends_on_nothing_but_the_seed_and_the_step():
+    with stage(f"{TINY} model=mlp train.sampling=balanced {ALL}") as built:
+        together, alone = built.feed.chunk(range(5))[1], built.feed.chunk(range(3, 4))[1]
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[3], b[0]), together, alone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", ["parallel=data", "device=openvino", "device=mindspore_cpu"])
+def test_every_device_trains_alike_with_all_of_it(placement):
+    overrides = f"{TINY} model=mlp train.steps=6 train.ema=0.9 train.class_weights=balanced {ALL}"
+    ours, theirs = train(f"{overrides} {placement}").weights, train(overrides).weights
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
+
+
+def test_balanced_sampling_draws_rare_classes_as_often():
+    classes = np.repeat([0, 2], [980, 20])
+    drawn = balanced_positions(classes, 100, 0, range(30))
+    assert (classes[drawn] == 2).mean() == pytest.approx(0.5, abs=0.03)
+    assert set(drawn[drawn >= 980]) == set(range(980, 1000))
+
+
+def test_the_average_of_the_weights_is_what_is_kept():
+    overrides = f"{TINY} model=mlp"
+    with stage(overrides) as built:
+        average = built.network.initial_weights(0).params["head.bias"]
+    for steps, decay in (1, 1 / 10), (2, 0.15):
+        average = (
+            decay * average
+            + (1 - decay) * train(f"{overrides} train.steps={steps}").weights["head.bias"]
+        )
+    np.testing.assert_allclose(
+        train(f"{overrides} train.steps=2 train.ema=0.15").weights["head.bias"], average, 1e-5
+    )
+
+
+@pytest.mark.slow
+def test_either_cure_helps_on_digits_thinned_to_50_to_1():
+    x, y = load_digits(return_X_y=True)
+    by_class = [np.flatnonzero(y == digit) for digit in range(10)]
+    rows = np.concatenate([own[: 100 if digit < 5 else 2] for digit, own in enumerate(by_class)])
+    held_out = np.concatenate([own[100:] for own in by_class])
+    np.savez(
+        "thin.npz",
+        x_train=x[rows].reshape(-1, 8, 8),
+        y_train=y[rows],
+        x_test=x[held_out].reshape(-1, 8, 8),
+        y_test=y[held_out],
+    )
+
+    def score(cure):
+        base = f"model=mlp dataset=npz dataset.path=thin.npz dataset.val_fraction=0 {cure}"
+        return np.mean(
+            [train(f"{base} seed={seed}").metrics["test/balanced_accuracy"] for seed in range(2)]
+        )
+
+    plain, *cured = map(score, ["", "train.class_weights=balanced", "train.sampling=balanced"])
+    print(f"RARE {plain:.3f} {cured}")
+    assert min(cured) > plain + 0.02

@@ -1,0 +1,105 @@
+import gzip
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.readers import tabular
+from tests.driving import job
+
+CLEAN = "length,width,class\n1.5,20,rosé\n-0.25,3,iris\n1200.5,4,rosé\n"
+DEFAULTS = job("dataset=csv dataset.path=t.csv").config.dataset.options
+
+
+def load(content, path="t.csv", **options):
+    Path("t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    return tabular.load(**DEFAULTS | {"path": Path(path)} | options)
+
+
+def test_a_clean_table():
+    source = load(CLEAN)
+    assert source.train.inputs.tolist() == [[1.5, 20], [-0.25, 3], [1200.5, 4]]
+    assert (source.class_names, source.train.labels.tolist()) == (("iris", "rosé"), [1, 0, 1])
+
+
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff" + GERMAN.replace("\n", "\r\n") + ";;\r\n;;\r\n\r\n",
+        GERMAN.replace("1200", "1.200").encode("cp1252"),
+        GERMAN.replace(";", "\t").encode("utf-16"),
+        "sep=;\n" + GERMAN,
+        "Flowers,,\n\n" + CLEAN,
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("\n", "\r").replace(",", " , "),
+        CLEAN.partition("\n")[2],
+        CLEAN.replace("class", "LABEL").replace("4,rosé", "4,rosé "),
+        ',class,length,width\n0,rosé,1.5,20\n1,iris,-0.25,3\n2,rosé,"1,200.5",4\n',
+        gzip.compress(CLEAN.encode()),
+    ],
+)
+def test_the_same_table_however_it_was_saved(content):
+    assert load(content).sha256 == load(CLEAN).sha256
+
+
+def test_a_zipped_table():
+    with zipfile.ZipFile("t.zip", "w") as archive:
+        archive.writestr("t.csv", CLEAN)
+        archive.writestr("__MACOSX/._t.csv", "litter")
+    assert load(CLEAN, "t.zip").sha256 == load(CLEAN).sha256
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace(",3,", ",,"), "Row 3, column width of t.csv is empty"),
+        (CLEAN.replace(",3,", ",NaN,"), "Row 3, column width of t.csv is NaN, which is no number"),
+        (CLEAN.replace("iris", ""), "Row 3, column class of t.csv is empty"),
+        (CLEAN.replace(",3,", ","), "Row 3 of t.csv has 2 cells, and the others have 3"),
+        (CLEAN.replace(",3,", ",3,4,"), "Row 3 of t.csv has 4 cells"),
+        ("1,,a\n2,3,b\n4,5,a\n", "Row 1, column 2 of t.csv is empty"),
+        ("1,NA,a\n2,3,b\n4,5,a\n", "Row 1, column 2 of t.csv is NA"),
+        ("a;label\n1.200;x\n3;y\n", "1.200, which may be a fraction or thousands"),
+        ("a,label\n1,0.5\n3,0.7\n", "is 0.5, which is no class"),
+        ("1,5,0\n2,6,1\n", "not clear which column"),
+        ("a,label\n", "a header and no rows"),
+        ("", "is empty"),
+    ],
+)
+def test_a_bad_table_names_the_place(content, message):
+    with pytest.raises(UserError, match=message):
+        load(content)
+
+
+def test_the_label_column_by_name_or_index():
+    for column in "B", 1, -2:
+        assert load("a,b,c\n1,7,0\n2,10,1\n", label_column=column).class_names == ("7", "10")
+
+
+def test_a_test_file_is_matched_by_column_name():
+    Path("train.csv").write_text(CLEAN)
+    Path("Test.csv").write_text("Class,Width,Length\nIRIS,9,8\n")
+    test = load("", ".").test
+    assert (test.inputs.tolist(), test.labels.tolist()) == ([[8, 9]], [0])
+    Path("Test.csv").write_text("class,width,length\ntulip,9,8\n")
+    with pytest.raises(UserError, match=r"Row 2 of Test\.csv has the label tulip"):
+        load("", ".")
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.binary(max_size=40) | st.text(',;\t"\r\n .-e01a', max_size=60), st.integers(0, len(CLEAN))
+)
+def test_any_bytes_give_data_or_our_own_error(noise, place):
+    noise = noise.encode() if isinstance(noise, str) else noise
+    for content in noise, CLEAN.encode()[:place] + noise[:6] + CLEAN.encode()[place:]:
+        with suppress(UserError):
+            assert np.isfinite(load(content).train.inputs).all()
