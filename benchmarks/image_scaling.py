@@ -1,4 +1,4 @@
-"""One epoch on 10,000 and on 100,000 JPEG files: the time, and the training process's peak memory."""
+"""One epoch on 10,000 to 100,000 JPEG files: the time, and the largest process's peak memory."""
 
 import os
 import subprocess

@@ -6,4 +6,4 @@ ignore_columns: []
 shape: null  # of one example, such as [28, 28, 1]
 header: null  # true or false
 decimal: null  # "." or ","
-encoding: null
+encoding: null  # such as cp1251; null is UTF-8, UTF-16 with its mark, or else cp1252

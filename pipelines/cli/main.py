@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import json
 import os
 import sys
@@ -57,6 +58,8 @@ def serve_call(answer_file: str, *overrides: str) -> None:
 
 def _prepare() -> None:
     handle_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail a run in an ASCII locale
+        sys.stdout.reconfigure(errors="replace")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA's native logging
     sys.path.insert(0, str(Path.cwd()))  # so that `_target_` finds the user's modules
 

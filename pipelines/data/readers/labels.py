@@ -14,7 +14,7 @@ MAX_CLASSES = 100_000
 
 def clean(label: str) -> str:
     """The same whether macOS wrote its accents or a spreadsheet made 3 into 3,0."""
-    text = " ".join(unicodedata.normalize("NFC", label).split())
+    text = " ".join(unicodedata.normalize("NFC", label.replace("\0", "")).split())
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 

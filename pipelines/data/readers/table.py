@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.data.readers import files
@@ -15,19 +15,6 @@ from ropeway.pipelines.data.readers import files
 MAX_BYTES = 2**30
 _DELIMITERS = "\t;|,"  # a comma last, as it may also be a decimal one
 _SAMPLED_ROWS = 50
-# What Excel writes, by locale.
-_ENCODINGS = [
-    "utf_8",
-    "utf_16",
-    "utf_16_le",
-    "cp1252",
-    "cp1250",
-    "cp1251",
-    "gb18030",
-    "cp932",
-    "cp949",
-    "cp950",
-]
 
 Row = tuple[int, list[str]]  # its line in the file, and its cells
 
@@ -120,10 +107,8 @@ class Table:
         return next((folded.index(fold(name)) for name in candidates if fold(name) in folded), None)
 
     def place(self, line: int, column: int) -> str:
-        return (
-            f"Row {line}, column "
-            f"{self.names[column] if self.names and self.names[column] else column + 1} of {self.file}"
-        )
+        name = self.names[column] if self.names else ""
+        return f"Row {line}, column {name or column + 1} of {self.file}"
 
 
 def fold(name: str) -> str:
@@ -143,15 +128,14 @@ def _decoded(file: Path, encoding: str | None) -> tuple[str, tuple[str, ...]]:
         raise UserError(
             f"{file} has over {MAX_BYTES // 2**30} GiB of text. Save it as .npy, which is mapped."
         )
-    match = charset_normalizer.from_bytes(
-        content, cp_isolation=[encoding] if encoding else _ENCODINGS, threshold=1
-    ).best()
-    if match is None:
-        raise UserError(
-            f"{file} is not text in {encoding or 'a usual encoding'}. Save it as CSV UTF-8, "
-            "or set dataset.encoding."
-        )
-    is_guess = not encoding and not match.encoding.startswith("utf")
-    return str(match), (
-        f"{file.name} is read as {match.encoding}; dataset.encoding changes that.",
-    ) * is_guess
+    # A byte-order mark decides; else UTF-8; else what Excel writes in Western locales.
+    text = UnicodeDammit(
+        bytes(content), [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"]
+    )
+    used = text.original_encoding or "utf-8"
+    notes = (
+        ()
+        if used in ("ascii", encoding) or used.startswith("utf")
+        else (f"{file.name} is read as {used}; dataset.encoding changes that.",)
+    )
+    return text.unicode_markup or "", notes

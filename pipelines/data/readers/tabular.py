@@ -179,9 +179,7 @@ def _has_header(table: Table) -> bool:
     above_numbers = [
         is_number(above) for above, below in zip(first, second, strict=False) if is_number(below)
     ]
-    return sum(above_numbers) <= len(above_numbers) / 2 or any(
-        fold(cell) in LABEL_NAMES[:4] for cell in first
-    )
+    return not any(above_numbers) or any(fold(cell) in LABEL_NAMES[:4] for cell in first)
 
 
 def _label_column(table: Table, ignored: set[int]) -> int:

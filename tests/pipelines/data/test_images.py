@@ -197,7 +197,7 @@ def test_the_cache_decodes_only_what_changed(monkeypatch):
 
 def manifest(rows, header="Path;Label;Group"):
     Path("data/list.csv").write_text("\n".join([header, *rows]))
-    return load(path="data/list.csv")
+    return load("dataset.val_fraction=0.3", "data/list.csv")
 
 
 def test_a_group_never_crosses_splits():

@@ -50,6 +50,13 @@ def test_the_same_table_however_it_was_saved(content):
     assert load(content).sha256 == load(CLEAN).sha256
 
 
+def test_other_alphabets():
+    assert load(CLEAN.replace("iris", "Muë 👩")).class_names[0] == "Muë 👩"
+    russian = CLEAN.replace("rosé", "роза").encode("cp1251")
+    assert "dataset.encoding changes that" in load(russian).notes[0]
+    assert load(russian, encoding="cp1251").class_names[1] == "роза"
+
+
 def test_a_zipped_table():
     with zipfile.ZipFile("t.zip", "w") as archive:
         archive.writestr("t.csv", CLEAN)
