@@ -16,7 +16,7 @@ Tree = Any  # a pytree of arrays
 # same state and sees the same shared values, and its own part of the leading axis of rows.
 Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 
-_CHUNK_BYTES, _CHUNK_STEPS = 32 * 2**20, 256
+_CHUNK_BYTES, _CHUNK_STEPS = 16 * 2**20, 256
 
 
 class DeviceAbsent(UserError):

@@ -70,11 +70,13 @@ class StoredWeights:
     def check_data(self, data: Dataset) -> None:
         """Refuse data that the network would misread."""
         stored = self.header.preprocessing
-        comparisons = {
+        comparisons: dict[str, tuple[object, object]] = {
             "example shape": (shape_text(data.example_shape), shape_text(stored.stored_shape)),
             "largest stored value": (f"{data.source.max_value:g}", f"{stored.max_value:g}"),
             "class list": (data.source.class_names, self.header.class_names),
         }
+        if data.source.columns and stored.columns:
+            comparisons["column order"] = data.source.columns, stored.columns
         for what, (found, wanted) in comparisons.items():
             if found != wanted:
                 raise UserError(

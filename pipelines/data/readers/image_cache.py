@@ -26,6 +26,7 @@ from ropeway.pipelines.processes import usable_cores
 
 FORMAT = 1  # part of the folder's name, so another format is simply decoded anew
 _FILES_A_TASK = 32
+_ROWS_MAPPED = 16  # at once. The system maps up to megabytes around each
 _ANNOUNCED_FILES = 2000
 _ENTRY = np.dtype([("stamp", "S16"), ("digest", "S32")])
 Result = TypeVar("Result")
@@ -46,8 +47,9 @@ class MappedImages:
         images = np.empty((len(rows), *self.shape[1:]), np.uint8)
         if self._map is not None:
             everything = np.frombuffer(self._map, np.uint8).reshape(self.shape)
-            for start in range(0, len(rows), 256):  # the system maps far more than each row
-                images[start : start + 256] = everything[rows[start : start + 256]]
+            for start in range(0, len(rows), _ROWS_MAPPED):
+                piece = slice(start, start + _ROWS_MAPPED)
+                images[piece] = everything[rows[piece]]
                 self._map.madvise(mmap.MADV_DONTNEED)
         return images
 

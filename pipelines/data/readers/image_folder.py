@@ -1,5 +1,6 @@
 """`dataset=image_folder`: a folder for each class, or a manifest that lists the files."""
 
+import sys
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,7 @@ class Listing:
 
     def add(self, path: str, label: str, key: str) -> None:
         self.paths.append(path)
-        self.labels.append(label)
+        self.labels.append(sys.intern(label))
         self.keys.append(unicodedata.normalize("NFC", key))
 
 
