@@ -39,7 +39,7 @@ def run(*overrides: str, quiet: bool = False) -> Result:
             "-P",
             "-c",
             _START,
-            json.dumps(sys.path),
+            json.dumps(list(map(str, sys.path))),
             str(answer),
             *overrides,
         ]

@@ -116,8 +116,7 @@ class Train:
             run.tags({"data.test_examples_in_train": count})
             terminal.warn(
                 f"{count:,} of the {len(self.data.test):,} test examples also stand in the "
-                "training "
-                "set, which flatters the test scores. pipeline=audit lists them."
+                "training set, which flatters the test scores. pipeline=audit lists them."
             )
         settings = self.setup.experiment.dataset
         for name, fraction in ("val", settings.val_fraction), ("test", settings.test_fraction):
@@ -163,7 +162,7 @@ class Train:
                 callbacks.append(pruning(run, self.feed, self.pruner))
             for event in events:
                 for callback in callbacks:
-                    position.stopped |= callback(event) is True
+                    position.stopped |= callback(event) in (True,)  # or NumPy's own
                 if isinstance(event, Settled):
                     saver.save_if_due(deferral.signal_number)
             saver.save()

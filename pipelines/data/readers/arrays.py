@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers.labels import Classes
-from ropeway.pipelines.data.source import Examples, Source, blocks
+from ropeway.pipelines.data.readers.labels import Classes, is_missing
+from ropeway.pipelines.data.source import Examples, Indexable, Source, blocks
 from ropeway.pipelines.terminal import shape_text
 
 MAX_BYTES = 8 * 2**30  # of an array that has to be unpacked into memory
@@ -77,21 +77,28 @@ def source_of(arrays: Arrays, origin: str, class_names: tuple[str, ...] = ()) ->
         return Examples(inputs, own)
 
     parts = dict(zip(splits if len(splits) > 1 else ["train"], map(examples, splits), strict=True))
-    dtypes = {part.inputs.dtype == np.uint8 for part in parts.values()}
-    if len(dtypes) > 1:
+    whites = {white_level(part.inputs) for part in parts.values()}
+    if len(whites) > 1:
         raise UserError(
-            f"Some splits of {origin} are 8-bit and others are not, so their scales may differ. "
-            "Save them alike."
+            f"Some splits of {origin} go up to 255 and others do not. Scale them alike."
         )
     return Source(
         parts["train"],
         classes.names if classes else class_names or tuple(map(str, range(first.shape[1]))),
         parts.get("val"),
         parts.get("test"),
-        max_value=255 if dtypes.pop() else 1,
+        max_value=whites.pop(),
         origin=origin,
-        notes=notes,
+        notes=(*notes, *(classes.notes if classes else ())),
     )
+
+
+def white_level(inputs: Indexable) -> float:
+    """255 for what is 8-bit, or an image with such values in another type. Else 1."""
+    if inputs.dtype == np.uint8 or len(inputs.shape) < 4:
+        return 255 if inputs.dtype == np.uint8 else 1
+    sample = inputs[blocks(inputs, np.arange(inputs.shape[0]))[0]]
+    return 255 if sample.min() >= 0 and 2 < sample.max() <= 255 else 1
 
 
 def model_inputs(array: Named) -> np.ndarray:
@@ -122,7 +129,11 @@ def _labels(array: Named) -> np.ndarray:
     y = array.values
     y = y[:, 0] if y.shape[1:] == (1,) else y
     is_number = y.dtype.kind in "buif" and np.isfinite(y).all()
-    if y.ndim == 1 and y.dtype.kind in "US" and (y := np.strings.strip(_text(y))).all():
+    if (
+        y.ndim == 1
+        and y.dtype.kind in "US"
+        and not any(map(is_missing, set((y := _text(y)).tolist())))
+    ):
         return y
     if (
         y.ndim == 1

@@ -70,7 +70,10 @@ def files_under(folder: Path, depth: int = 64) -> Iterator[str]:
 
 
 def words(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return re.findall(
+        r"[a-z0-9]+",
+        re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=^[xyXY])(?=train|val|test)", " ", name).lower(),
+    )
 
 
 def split_of(name: str) -> str | None:

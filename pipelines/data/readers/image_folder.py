@@ -1,5 +1,6 @@
 """`dataset=image_folder`: a folder for each class, or a manifest that lists the files."""
 
+import re
 import sys
 import unicodedata
 from dataclasses import dataclass, field
@@ -8,9 +9,9 @@ from typing import Literal
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files, image_cache, pictures
+from ropeway.pipelines.data.readers.guesses import LABEL_NAMES
 from ropeway.pipelines.data.readers.labels import Classes
 from ropeway.pipelines.data.readers.table import Table
-from ropeway.pipelines.data.readers.tabular import LABEL_NAMES
 from ropeway.pipelines.data.source import Examples, Fit, Source
 
 _LARGEST_KEPT_SIDE, _DEFAULT_SIDE = 224, 64
@@ -83,7 +84,7 @@ def load(
         max_value=255,
         origin=str(path),
         fit=fit,
-        notes=tuple(notes),
+        notes=(*notes, *classes.notes),
         unreadable=unreadable,
     )
 
@@ -118,12 +119,27 @@ def _from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
             )
 
     listings: dict[str, Listing] = {}
+    beneath: dict[str, set[str]] = {}  # each class's own folders
     for path in images:
         *folders, _ = path[start:].split("/")
         split = _is_split(folders.pop(0)) if has_splits and folders else "train"
+        if has_splits and len(folders) > 1 and _is_split(folders[0]) == split:  # train/train/cat
+            folders.pop(0)
         if folders and split:
+            beneath.setdefault(folders[0], set()).add("".join(folders[1:2]))
             key = path[start:].partition("/")[2] if has_splits else path[start:]
             listings.setdefault(split, Listing()).add(path, folders[0], key)
+    inner = next(iter(beneath.values()), set())
+    if (
+        not has_splits
+        and len(inner) > 1
+        and "" not in inner
+        and all(x == inner for x in beneath.values())
+    ):
+        raise UserError(
+            f"{' and '.join(list(beneath)[:2])} in {root} hold the same folders, so they look like "
+            "splits, not classes. Name them train, val and test, or list the files in a manifest."
+        )
     counts = {
         "images outside any class's folder": len(images)
         - sum(len(x.paths) for x in listings.values()),
@@ -133,9 +149,9 @@ def _from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
 
 
 def _is_split(name: str) -> str | None:
-    """For train, Training, seg_train or train_set, and not for a class such as test tube."""
-    own = [word for word in files.words(name) if word not in ("set", "data", "images")]
-    return files.SPLIT_WORDS.get(own[-1]) if own else None
+    """For train, Training, seg_train, trainset or val2017, and not for a class like test tube."""
+    plain = re.sub(r"([ _-]?(set|data|dataset|dir|images|\d+))+$", "", name.lower())
+    return files.SPLIT_WORDS.get("".join(files.words(plain)[-1:]))
 
 
 def _from_manifest(file: Path, encoding: str | None) -> tuple[dict[str, Listing], list[str]]:
@@ -146,13 +162,13 @@ def _from_manifest(file: Path, encoding: str | None) -> tuple[dict[str, Listing]
         raise UserError(
             f"The manifest {file} needs a header with path and label, and may have group and split."
         )
-    group, split = table.named(["group"]), table.named(["split"])
+    group, split = table.named(["group", "groupid"]), table.named(["split", "subset", "set"])
     rows: list[tuple[str, str, str, str]] = []
+    group_of: dict[str, str] = {}
     first_seen: dict[str, tuple[str, int]] = {}
     for line, cells in table.rows():
-        for column in path, label, group, split:
-            if column is not None and not cells[column].strip():
-                raise UserError(f"{table.place(line, column)} is empty. Fill it in.")
+        for column in filter(lambda column: column is not None, (path, label, group, split)):
+            table.word((line, cells), column or 0)
         name = cells[path].strip().replace("\\", "/").removeprefix("./")
         own_split = (
             "train" if split is None else files.SPLIT_WORDS.get(cells[split].strip().lower())
@@ -168,8 +184,14 @@ def _from_manifest(file: Path, encoding: str | None) -> tuple[dict[str, Listing]
                 f"{file} puts {key} in {other_split} (row {other_line}) and in {own_split} (row "
                 f"{line}). Choose one."
             )
+        if group_of.setdefault(name, key) != key:
+            raise UserError(f"{table.place(line, path)} is in two groups. Keep one.")
         rows.append((name, cells[label], key, own_split))
     listings: dict[str, Listing] = {}
     for name, text, key, own_split in sorted(rows):  # so that sorting the sheet changes nothing
         listings.setdefault(own_split, Listing()).add(str(file.parent / name), text, key)
-    return listings, list(table.notes)
+    unused = [x for i, x in enumerate(table.names) if x and i not in (path, label, group, split)]
+    return listings, [
+        *table.notes,
+        *[f"Columns that are not used: {', '.join(unused)}."] * bool(unused),
+    ]

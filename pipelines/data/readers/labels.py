@@ -18,6 +18,16 @@ def clean(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 
+def is_missing(cell: str) -> bool:
+    """How people, R, pandas and spreadsheets write that there is no value."""
+    return bool(re.fullmatch(r"|\?|NA|(?i:n/a|nan|null|#n/?[av]|#.+[!?])", cell.strip()))
+
+
+def _key(label: str) -> str:
+    """Single letters keep their case: there, it is the point."""
+    return label.casefold() if len(label) > 1 else label
+
+
 class Classes:
     """Labels that differ only in letter case are one class, named by its commonest spelling."""
 
@@ -25,7 +35,7 @@ class Classes:
         spellings: dict[str, str] = {}
         counts = Counter(map(clean, training_labels))
         for label in sorted(counts, key=lambda label: (-counts[label], label)):
-            spellings.setdefault(label.casefold(), label)
+            spellings.setdefault(_key(label), label)
         if not 2 <= len(spellings) <= MAX_CLASSES:
             raise UserError(
                 f"The training data of {origin} has {len(spellings):,} "
@@ -34,10 +44,12 @@ class Classes:
         numeric = all(re.fullmatch(r"-?\d{1,18}", key) for key in spellings)
         keys = sorted(spellings, key=lambda key: (int(key) if numeric else 0, key))
         self.names = tuple(spellings[key] for key in keys)
+        merged = [f"{x} counts as {spellings[_key(x)]}" for x in counts if x not in self.names]
+        self.notes = (f"The label {', '.join(merged[:3])}.",) if merged else ()
         self._numbers = {key: number for number, key in enumerate(keys)}
 
     def numbers(self, labels: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
-        known = {label: self._numbers.get(clean(label).casefold(), -1) for label in set(labels)}
+        known = {label: self._numbers.get(_key(clean(label)), -1) for label in set(labels)}
         numbers = np.array([known[label] for label in labels], np.int64)
         if (numbers < 0).any():
             row = int(numbers.argmin())

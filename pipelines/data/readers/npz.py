@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -28,16 +29,16 @@ def load(path: Path) -> Source:
         else map(Path, files.files_under(path if path.is_dir() else path.parent, depth=0))
     )
     found: dict[tuple[str, str], Named] = {}
-    seen = []
+    unused = []
     for file in candidates:
         if not is_one and file.suffix.lower() not in SUFFIXES:
             continue
         keys = keys_of(file)
-        seen += [key or file.name for key in keys]
         for key in keys:
             implied = {1: files.role_of(file.stem), 2: _UNNAMED.get(key)}.get(len(keys))
             role = files.role_of(key) or implied
             if not role or {"names", "name"} & {*files.words(key or file.stem)}:
+                unused.append(key or file.name)
                 continue
             place = files.split_of(key) or files.split_of(file.stem) or "train", role
             array = read(file, key)
@@ -49,10 +50,13 @@ def load(path: Path) -> Source:
             found[place] = array
     if not found:
         raise UserError(
-            f"dataset.path={path} has {', '.join(seen[:8]) or 'no arrays'}. Name them x_train and "
+            f"dataset.path={path} has {', '.join(unused[:8]) or 'no arrays'}. "
+            "Name them x_train and "
             "y_train, or train_images and train_labels."
         )
-    return source_of(found, str(path))
+    source = source_of(found, str(path))
+    note = f"Arrays that are not used: {', '.join(unused[:8])}."
+    return replace(source, notes=(*source.notes, note)) if unused else source
 
 
 def keys_of(file: Path) -> list[str]:

@@ -74,7 +74,7 @@ def _decimal_mark(table: Table, columns: Sequence[int]) -> Decimal:
             if not re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
                 is_grouping = marks.count(marks[-1]) > 1
                 return "," if (marks[-1] == ",") != is_grouping else "."
-            if (marks[0], table.delimiter) not in ((".", ","), (".", "\t"), (".", "|")):
+            if (marks[0], table.delimiter) != (".", ","):
                 doubtful = doubtful or (line, column, text)
     if doubtful:
         line, column, text = doubtful

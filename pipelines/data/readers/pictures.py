@@ -44,6 +44,7 @@ _FORMATS = (
     "JPEG2000",
 )  # not EPS, a program
 _GREY_MODES = ("1", "L", "LA", "I", "F")
+_LIGHT_INK = 224  # a drawing lighter than this would vanish on white
 _ORIENTATION = 0x0112
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # our own limit and errors speak for it
@@ -112,7 +113,7 @@ def _as_seen(image: Image.Image) -> Image.Image:
             if ";" in image.mode or image.format == "PPM"
             else (255, 65535)
         )
-        white = next((level for level in whites if values.max() <= level), values.max())
+        white = next((level for level in whites if values.max() <= 1.5 * level), values.max())
         return Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
     if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError, OSError):  # a viewer ignores a broken profile too
@@ -129,10 +130,11 @@ def _as_seen(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")
-    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    if on_white.convert("L").getextrema() != (255, 255):
-        return on_white
-    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)  # a white drawing
+    ink, cover = np.asarray(image.convert("LA"), np.float32).reshape(-1, 2).T
+    is_light = ink @ cover > _LIGHT_INK * cover.sum()
+    return Image.alpha_composite(
+        Image.new("RGBA", image.size, "black" if is_light else "white"), image
+    )
 
 
 def _fitted(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:

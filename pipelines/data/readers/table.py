@@ -11,6 +11,7 @@ from bs4 import UnicodeDammit
 
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.readers.labels import is_missing
 
 MAX_BYTES = 2**30
 _DELIMITERS = "\t;|,"  # a comma last, as it may also be a decimal one
@@ -41,6 +42,8 @@ class Table:
         self.head = sample[self._titles :]
         self.width = max(self.width, _filled_width(self.head[0][1]))  # an optional last column
         self.names: list[str] = []
+        if self._titles:
+            self.notes += (f"The table in {file.name} starts at row {self.head[0][0]}.",)
 
     def _cells(self, delimiter: str) -> Iterator[Row]:
         lines = (match[0] for match in re.finditer(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", self._text))
@@ -64,13 +67,14 @@ class Table:
 
     def _is_title(self, row: Row) -> bool:
         filled = [cell for cell in row[1] if cell.strip()]
-        is_sparse = (
-            len(filled) < max(self.width - 1, min(self.width, 2)) or len(row[1]) < self.width
+        return len(filled) < max(self.width - 1, min(self.width, 2)) and not any(
+            map(is_number, filled)
         )
-        return is_sparse and not is_number(filled[0])
 
     def take_header(self) -> None:
-        self.names = [" ".join(cell.split()) for cell in self._fitted(self.head[0])[1]]
+        line, cells = self.head[0]
+        cells = [""] * (len(cells) == self.width - 1) + cells  # R does not name its row numbers
+        self.names = [" ".join(cell.split()) for cell in self._fitted((line, cells))[1]]
         self.head = self.head[1:]
 
     def rows(self) -> Iterator[Row]:
@@ -102,6 +106,20 @@ class Table:
         )
         raise UserError(f"{key}={wanted} is not a column of {self.file}. {fix}")
 
+    def word(self, row: Row, column: int) -> str:
+        """A cell that must have text on one line."""
+        line, cells = row
+        text = cells[column].strip()
+        if "\n" in text or "\r" in text:
+            raise UserError(
+                f"{self.place(line, column)} ends a text of several lines. Check its quotes."
+            )
+        if is_missing(text):
+            raise UserError(
+                f"{self.place(line, column)} is {text or 'empty'}. Fill it in, or remove the row."
+            )
+        return text
+
     def named(self, candidates: Sequence[str]) -> int | None:
         folded = [fold(name) for name in self.names]
         return next((folded.index(fold(name)) for name in candidates if fold(name) in folded), None)
@@ -128,14 +146,15 @@ def _decoded(file: Path, encoding: str | None) -> tuple[str, tuple[str, ...]]:
         raise UserError(
             f"{file} has over {MAX_BYTES // 2**30} GiB of text. Save it as .npy, which is mapped."
         )
+    if encoding:
+        try:
+            return content.decode(encoding).removeprefix("\ufeff"), ()
+        except (LookupError, UnicodeError) as error:
+            raise UserError(
+                f"{file} cannot be read with dataset.encoding={encoding}: {error}."
+            ) from error
     # A byte-order mark decides; else UTF-8; else what Excel writes in Western locales.
-    text = UnicodeDammit(
-        bytes(content), [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"]
-    )
+    text = UnicodeDammit(bytes(content), user_encodings=["utf-8", "cp1252"])
     used = text.original_encoding or "utf-8"
-    notes = (
-        ()
-        if used in ("ascii", encoding) or used.startswith("utf")
-        else (f"{file.name} is read as {used}; dataset.encoding changes that.",)
-    )
-    return text.unicode_markup or "", notes
+    note = f"{file.name} is read as {used}; dataset.encoding changes that."
+    return text.unicode_markup or "", () if used.startswith(("ascii", "utf")) else (note,)

@@ -1,6 +1,5 @@
 """`dataset=csv`: pixel tables as Kaggle ships them, and tables of numeric features."""
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -13,17 +12,11 @@ import numpy as np
 from ropeway.conf.ranges import Count
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.readers import files, guesses
 from ropeway.pipelines.data.readers.labels import Classes, clean
 from ropeway.pipelines.data.readers.numbers import Decimal, read_numbers
 from ropeway.pipelines.data.readers.table import Table, fold, is_number
 from ropeway.pipelines.data.source import Examples, Source
-
-LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
-_ROW_NUMBER_NAMES = ("", "id", "imageid", "index", "unnamed:0")
-_PIXEL_NAME = re.compile(r"(pixel|pix|px|p)?\d+(x?\d+)?")
-_SMALLEST_SIDE = 8
-_FEW_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,7 @@ class Dialect:
 
     def open(self, file: Path) -> Table:
         table = Table(file, self.encoding)
-        if _has_header(table) if self.header is None else self.header:
+        if guesses.has_header(table) if self.header is None else self.header:
             table.take_header()
         if not table.head:
             raise UserError(f"{file} has a header and no rows. Check the file.")
@@ -59,18 +52,18 @@ def load(
     notes = [note for table in tables.values() for note in table.notes]
     ignored = {train.column(column, "dataset.ignore_columns") for column in ignore_columns}
     label = (
-        _label_column(train, ignored)
+        guesses.label_column(train, ignored)
         if label_column is None
         else train.column(label_column, "dataset.label_column")
     )
-    if label_column is None and (not train.names or fold(train.names[label]) not in LABEL_NAMES):
+    if label_column is None and (
+        not train.names or fold(train.names[label]) not in guesses.LABEL_NAMES
+    ):
         notes.append(
             f"The labels are taken from column {train.names[label] if train.names else label}; "
             "dataset.label_column changes that."
         )
-    numbering = {i for i, name in enumerate(train.names) if fold(name) in _ROW_NUMBER_NAMES} - {
-        label
-    }
+    numbering = guesses.row_number_columns(train) - {label}
     notes += [
         f"Column {train.names[i] or i} numbers the rows, so it is left out."
         for i in sorted(numbering - ignored)
@@ -106,10 +99,14 @@ def load(
     shape = (
         _checked_shape(shape, len(inputs))
         if shape
-        else _guessed_shape(len(inputs), names, is_8_bit)
+        else guesses.example_shape(len(inputs), names, is_8_bit)
     )
     is_8_bit &= len(shape) > 1
     classes = Classes(texts["train"], path)
+    if any(map(is_number, names)):
+        notes.append(f"The first row of {train.file.name} is taken as a header.")
+    if shape[2:] == (3,):
+        notes.append("Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz.")
 
     def examples(split: str) -> Examples:
         rows = [f"row {line} of {tables[split].file.name}" for line in lines[split]]
@@ -129,21 +126,23 @@ def load(
         max_value=255 if is_8_bit else 1,
         origin=str(path),
         columns=names,
-        notes=tuple(notes),
+        notes=(*notes, *classes.notes),
     )
 
 
 def columns_by_name(table: Table, names: Sequence[str]) -> list[int]:
-    known = {fold(name): index for index, name in enumerate(table.names)}
-    if missing := [name for name in names if fold(name) not in known]:
+    """An exact name first; else one that differs only in letter case and punctuation."""
+    exact = {name: index for index, name in enumerate(table.names)}
+    loose = {fold(name): index for name, index in exact.items()}
+    columns = [exact.get(name, loose.get(fold(name), -1)) for name in names]
+    if -1 in columns:
         raise UserError(
-            f"{table.file} lacks the column {missing[0]}, which the training data has. Add it."
+            f"{table.file} lacks the column {names[columns.index(-1)]}, "
+            "which the training data has. Add it."
         )
-    if len(known) < len(table.names) and len({fold(name) for name in names}) < len(names):
-        raise UserError(
-            f"{table.file} has two columns of one name, so they cannot be matched. Rename one."
-        )
-    return [known[fold(name)] for name in names]
+    if len(set(columns)) < len(columns):
+        raise UserError(f"{table.file} has two columns of one name. Rename one.")
+    return columns
 
 
 def _files(path: Path) -> dict[str, Path]:
@@ -170,60 +169,16 @@ def _files(path: Path) -> dict[str, Path]:
     )
 
 
-def _has_header(table: Table) -> bool:
-    """If the first row has words where the second has numbers, or counts the columns."""
-    first, second = table.head[0][1], table.head[min(1, len(table.head) - 1)][1]
-    numbers = [cell.strip() for cell in first if is_number(cell)]
-    if len(numbers) > 3 and numbers == list(map(str, range(len(numbers)))):
-        return True
-    above_numbers = [
-        is_number(above) for above, below in zip(first, second, strict=False) if is_number(below)
-    ]
-    return not any(above_numbers) or any(fold(cell) in LABEL_NAMES[:4] for cell in first)
-
-
-def _label_column(table: Table, ignored: set[int]) -> int:
-    if (named := table.named(LABEL_NAMES[:-1])) is not None:
-        return named
-    free = [
-        i
-        for i in range(table.width)
-        if i not in ignored and not (table.names and fold(table.names[i]) in _ROW_NUMBER_NAMES)
-    ]
-    sample = [cells for _, cells in itertools.islice(table.rows(), len(table.head))]
-    candidates = [i for i in free if not any(is_number(cells[i]) for cells in sample)]
-    if not candidates and free:
-        ends = {
-            i: {clean(cells[i]) for _, cells in table.rows()}
-            for i in {free[0], free[-1], table.named(["y"]) or free[0]}
-        }
-        candidates = [
-            i
-            for i, seen in ends.items()
-            if 1 < len(seen) <= _FEW_CLASSES and all(x.lstrip("-").isdecimal() for x in seen)
-        ]
-    if len(candidates) != 1:
-        raise UserError(
-            f"It is not clear which column of {table.file} has the labels. "
-            "Set dataset.label_column to its name or index."
-        )
-    return candidates[0]
-
-
 def _labels(table: Table, column: int) -> tuple[list[int], list[str]]:
     lines, texts = [], []
-    for line, cells in table.rows():
-        text = clean(cells[column])
-        if (
-            not text
-            or text.lower() in ("nan", "n/a", "#n/a")
-            or re.fullmatch(r"-?\d*[.,]\d+", text)
-        ):
-            cause = f"is {text}, which is no class" if text else "is empty"
+    for row in table.rows():
+        text = clean(table.word(row, column))
+        if re.fullmatch(r"-?\d*[.,]\d+", text):
             raise UserError(
-                f"{table.place(line, column)} {cause}. Give each row a whole number or a word."
+                f"{table.place(row[0], column)} is {text}, which is no class. "
+                "Give each row a whole number or a word."
             )
-        lines.append(line)
+        lines.append(row[0])
         texts.append(text)
     return lines, texts
 
@@ -234,14 +189,3 @@ def _checked_shape(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
             f"dataset.shape={list(shape)} does not hold the table's {count} inputs. Correct it."
         )
     return (*shape, 1) if len(shape) == 2 else shape
-
-
-def _guessed_shape(count: int, names: Sequence[str], is_8_bit: bool) -> tuple[int, ...]:
-    looks_like_pixels = all(_PIXEL_NAME.fullmatch(fold(name)) for name in names) and (
-        is_8_bit or "pix" in "".join(names).lower()
-    )
-    for channels in (1, 3) if looks_like_pixels else ():
-        side = math.isqrt(count // channels)
-        if side >= _SMALLEST_SIDE and side * side * channels == count:
-            return side, side, channels
-    return (count,)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files, idx, image_cache, npz, pictures
-from ropeway.pipelines.data.readers.arrays import Named, model_inputs
+from ropeway.pipelines.data.readers.arrays import Named, model_inputs, white_level
 from ropeway.pipelines.data.readers.image_folder import is_image
 from ropeway.pipelines.data.readers.numbers import read_numbers
 from ropeway.pipelines.data.readers.tabular import Dialect, columns_by_name
@@ -37,12 +37,15 @@ def read_unlabelled(
             f"input={path} has examples of {shape_text(shape)}, "
             f"and the model reads {shape_text(like.stored_shape)}."
         )
-    if like.max_value == 255 and inputs.dtype.kind == "f" and 0 < inputs.max() <= 1:
+    inputs = inputs.reshape(-1, *like.stored_shape)
+    is_8_bit = inputs.ndim == 4 and white_level(inputs) == 255
+    if inputs.ndim == 4 and like.max_value in (1, 255) and is_8_bit != (like.max_value == 255):
+        found, fix = ("255", "Divide") if is_8_bit else ("about 1", "Multiply")
         raise UserError(
-            f"input={path} has values up to 1, and the model reads values up to 255. "
-            "Multiply them by 255."
+            f"input={path} has values up to {found}, "
+            f"and the model reads values up to {like.max_value:g}. {fix} them by 255."
         )
-    return _examples(inputs.reshape(-1, *like.stored_shape)), {}
+    return _examples(inputs), {}
 
 
 def _examples(inputs: Indexable, names: list[str] | None = None) -> Examples:

@@ -86,6 +86,7 @@ def test_npy_pairs_are_mapped():
             {"x_train": X, "y_train": Y, "x_test": X, "y_test": Y * 7},
             "Row 2 of y_test in a.npz has the label 7",
         ),
+        ({"xtrain": X / 255, "ytrain": Y, "xtest": X * 1.0, "ytest": Y}, "Scale them alike"),
         ({"foo": X, "bar": Y}, "has foo, bar. Name them"),
     ],
 )

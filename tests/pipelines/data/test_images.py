@@ -160,6 +160,15 @@ def test_split_folders_keep_the_training_sets_classes():
         load()
 
 
+def test_kaggles_doubled_split_folders_and_splits_with_unknown_names():
+    write(*animals(range(3), "seg_train/seg_train/"), *animals([9], "testset/"))
+    assert (load().source.class_names, len(load().test)) == (("cat", "dog"), 2)
+    shutil.move("data/seg_train/seg_train", "data/monday")
+    shutil.move("data/testset", "data/tuesday")
+    with pytest.raises(UserError, match="look like splits, not classes"):
+        load()
+
+
 def test_mixed_sizes_get_one():
     write(*animals(range(2)))
     write("cat/tall.png", size=(90, 30))

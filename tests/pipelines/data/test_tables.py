@@ -43,6 +43,7 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
         CLEAN.partition("\n")[2],
         CLEAN.replace("class", "LABEL").replace("4,rosé", "4,rosé "),
         ',class,length,width\n0,rosé,1.5,20\n1,iris,-0.25,3\n2,rosé,"1,200.5",4\n',
+        '"length","width","class"\n"1",1.5,20,"rosé"\n"2",-0.25,3,"iris"\n"3",1200.5,4,"rosé"\n',
         gzip.compress(CLEAN.encode()),
     ],
 )
@@ -55,6 +56,10 @@ def test_other_alphabets():
     russian = CLEAN.replace("rosé", "роза").encode("cp1251")
     assert "dataset.encoding changes that" in load(russian).notes[0]
     assert load(russian, encoding="cp1251").class_names[1] == "роза"
+
+
+def test_letter_case_parts_only_single_letters():
+    assert load("x,label\n1,a\n2,A\n3,Cat\n4,cat\n5,cat\n").class_names == ("A", "a", "cat")
 
 
 def test_a_zipped_table():
@@ -77,6 +82,11 @@ def test_a_zipped_table():
         ("a;label\n1.200;x\n3;y\n", "1.200, which may be a fraction or thousands"),
         ("a,label\n1,0.5\n3,0.7\n", "is 0.5, which is no class"),
         ("1,5,0\n2,6,1\n", "not clear which column"),
+        ("cat,,,3\n" + "dog,1,2,3\ncat,4,5,6\n" * 2, "Row 1, column 2 of t.csv is empty"),
+        ("400,410,species\n" + "1,2,a\n3,4,b\n" * 3, "may be a header"),
+        (CLEAN + '1,2,"iris\n3,4,iris\n', "Check its quotes"),
+        (CLEAN.replace("iris", "NA"), "Row 3, column class of t.csv is NA"),
+        ("a\tlabel\n1.200\tx\n950\ty\n", "may be a fraction or thousands"),
         ("a,label\n", "a header and no rows"),
         ("", "is empty"),
     ],
