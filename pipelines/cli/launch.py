@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.jobs import slurm_job, slurm_restarts
-from ropeway.conf.overrides import first_point, key_of
+from ropeway.conf.overrides import key_of
 from ropeway.conf.schema import Job
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, terminal
@@ -42,18 +42,18 @@ def single(composer: Composer, overrides: Sequence[str]) -> RunSpec | None:
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> None:
+    from ropeway.pipelines.sweeps.plan import Space
     from ropeway.pipelines.sweeps.sweep import Sweep
 
-    compose = JobMaker(composer)
-    plan = Sweep(compose, overrides, compose(first_point(overrides)))
-    with tracked(plan.config.tracking, plan.journal):
+    space = Space(JobMaker(composer), overrides)
+    leader, tracking = Sweep(space), space.config.tracking
+    with tracked(tracking, leader.journal):
         try:
-            plan.run()
+            leader.run()
         finally:
-            if plan.reference:
-                terminal.show_facts(
-                    {"Compare": store_command(f"compare {plan.reference}", plan.config.tracking)}
-                )
+            if leader.concluded:
+                command = store_command(f"compare {leader.concluded}", tracking)
+                terminal.show_facts({"Compare": command})
 
 
 def _lead(job: Job) -> list[str]:

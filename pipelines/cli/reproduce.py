@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -89,41 +90,30 @@ def _verdict(
 def _changes(
     store: Store, original: StoredRun, repeat: StoredRun, stored: Job, job: Job
 ) -> dict[str, str]:
-    def facts(run: StoredRun) -> dict[str, dict[str, str]]:
-        code = json.loads(store.text(run, provenance.CODE_FILE))
-        packages = dict(
-            line.split("==", 1) for line in store.text(run, provenance.PACKAGES_FILE).splitlines()
-        )
-        return {
-            "Data": run.data_parts,
-            "Code": {module: x for module, x in code.items() if not x.startswith("version")},
-            "Packages": packages
-            | {
-                k.removeprefix("version."): v
-                for k, v in run.tags.items()
-                if k.startswith("version.")
-            },
-            "Device": {tag: run.tags.get(tag, "") for tag in _DEVICE_TAGS},
-        }
-
-    before, after = facts(original), facts(repeat)
-    found = {
-        "Settings": list(
-            differences(*(experiment_settings(x.config) for x in (stored, job))).values()
-        )
-    }
+    before, after = _origins(store, original, stored), _origins(store, repeat, job)
+    found = {}
     for kind in before:
         changed = differences(before[kind], after[kind])
-        found[kind] = (
-            [f"{name} changed" for name in changed]
-            if kind in ("Data", "Code")
-            else list(changed.values())
-        )
-    if original.resumes and ";" in (history := original.tags["device.history"]):
-        found["Device"].append(f"the original was resumed ({history})")
+        are_hashes = kind in ("Data", "Code")
+        found[kind] = [f"{name} changed" if are_hashes else text for name, text in changed.items()]
+    if original.resumes:
+        found["Device"].append(f"the original was resumed ({original.tags['device.history']})")
+    return {kind: _listed(items) for kind, items in found.items()}
+
+
+def _origins(store: Store, run: StoredRun, job: Job) -> dict[str, dict[str, Any]]:
+    code = json.loads(store.text(run, provenance.CODE_FILE))
+    requirements = store.text(run, provenance.PACKAGES_FILE).splitlines()
+    packages = dict(line.split("==", 1) for line in requirements)
     return {
-        kind: "; ".join(items[:_SHOWN])
-        + f"; and {len(items) - _SHOWN} more" * (len(items) > _SHOWN)
-        or "same"
-        for kind, items in found.items()
+        "Settings": experiment_settings(job.config),
+        "Data": run.tags_under("data.part."),
+        "Code": {module: x for module, x in code.items() if not x.startswith("version")},
+        "Packages": packages | run.tags_under("version."),
+        "Device": {tag: run.tags.get(tag, "") for tag in _DEVICE_TAGS},
     }
+
+
+def _listed(items: list[str]) -> str:
+    more = [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
+    return "; ".join([*items[:_SHOWN], *more]) or "same"

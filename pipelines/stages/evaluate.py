@@ -37,7 +37,7 @@ class Evaluate:
         self.plan = self.setup.describe() | {"weights": str(source)}
         if self.setup.data.source.sha256 != source.tags.get("data.sha256"):
             self.plan["note"] = "This is not the data that the weights were trained on."
-        elif self.setup.data.part_hashes != source.data_parts:
+        elif self.setup.data.part_hashes != source.tags_under("data.part."):
             terminal.warn(
                 "The splits are not those of from_run, so its training examples may be scored."
             )

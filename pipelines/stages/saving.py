@@ -83,7 +83,9 @@ def newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpo
 
 
 def check_same_data(run: StoredRun, parts: dict[str, str]) -> None:
-    if "data.sha256" in run.tags and (changed := list(differences(run.data_parts, parts))):
+    if "data.sha256" in run.tags and (
+        changed := list(differences(run.tags_under("data.part."), parts))
+    ):
         raise UserError(
             f"The data changed since {run} stopped: its {' and '.join(changed)} differ. "
             "Point dataset.path to the original, or start a new run."

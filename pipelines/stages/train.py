@@ -4,10 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ropeway.conf.build import bind_fully, build
-from ropeway.conf.schema import (
-    Component,
-    Experiment,
-)
+from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.target import Target
 from ropeway.errors import Diverged, UserError
 from ropeway.pipelines import terminal
@@ -73,10 +70,8 @@ class Train:
 
     def _checkpoint_of(self, store: Store, run: StoredRun) -> Checkpoint | None:
         check_same_data(run, self.data.part_hashes)
-        checkpoint, total = (
-            newest_checkpoint(store, run, self.step.state_shapes()),
-            self.feed.total_steps,
-        )
+        checkpoint = newest_checkpoint(store, run, self.step.state_shapes())
+        total = self.feed.total_steps
         if checkpoint and checkpoint.position.step + (run.status == "FINISHED") > total:
             raise UserError(
                 f"{run} has taken {checkpoint.position.step:,} steps, and would end at {total:,}. "

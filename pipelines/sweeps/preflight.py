@@ -1,4 +1,4 @@
-"""Composing and checking jobs in the workers, before any of them runs."""
+"""Asking the workers about jobs, before any of them runs."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Future
@@ -10,15 +10,6 @@ from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.sweeps import work
 from ropeway.pipelines.sweeps.launcher import Allotment, Launcher
 from ropeway.pipelines.sweeps.search import Point
-
-
-def compose_point(
-    compose: Callable[[Sequence[str]], Job], fixed: Sequence[str], point: Point
-) -> Job:
-    try:
-        return compose([*fixed, *point])
-    except UserError as error:
-        raise mistake_in(point, str(error)) from error
 
 
 def mistake_in(point: Point, message: str) -> UserError:

@@ -1,13 +1,11 @@
 """Which points a sweep tries."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from ropeway.conf.overrides import grid, is_sweep
+from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.sweeps.trial import Trial
-
-if TYPE_CHECKING:
-    from ropeway.pipelines.stages.stage import Pruner
 
 Point = tuple[str, ...]  # an override for each swept key
 
@@ -19,7 +17,7 @@ class Search(Protocol):
     adapts: bool  # whether its points are chosen as it goes, by validation scores
     known: list[Point]  # to check before any trial starts: every point, or the edges of the space
 
-    def ask(self, number: int, point: Point | None) -> tuple[Point, "Pruner | None"]:
+    def ask(self, number: int, point: Point | None) -> tuple[Point, Pruner | None]:
         """`point` is given if an earlier start of the sweep has chosen it already."""
 
     def tell(self, trial: Trial) -> None:

@@ -13,12 +13,12 @@ from ropeway.conf.schema import Job
 from ropeway.errors import RopewayError, UserError
 from ropeway.pipelines import identity, keeping
 from ropeway.pipelines.identity import Identity
+from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.provenance import code_of
 from ropeway.pipelines.tracking.run import RunSpec
 
 if TYPE_CHECKING:
     from ropeway.devices.choose import Choice, Reference
-    from ropeway.pipelines.stages.stage import Pruner
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def check(jobs: Sequence[Job], threads: int | None) -> list[str]:
     return [mistake(job.with_threads(threads)) for job in jobs]
 
 
-def run(job: Job, threads: int | None, spec: RunSpec, pruner: "Pruner | None", log: Path) -> str:
+def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log: Path) -> str:
     """Returns the error, if the trial fails."""
     from ropeway.pipelines.runner import run_on
 

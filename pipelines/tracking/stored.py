@@ -42,13 +42,8 @@ class StoredRun:
     def resumes(self) -> int:
         return sum(key.startswith("resume.") for key in self.params)
 
-    @property
-    def data_parts(self) -> dict[str, str]:
-        return {
-            k.removeprefix("data.part."): v
-            for k, v in self.tags.items()
-            if k.startswith("data.part.")
-        }
+    def tags_under(self, prefix: str) -> dict[str, str]:
+        return {k.removeprefix(prefix): v for k, v in self.tags.items() if k.startswith(prefix)}
 
     def choice(self, group: str) -> str | None:
         """The group's option: the first start's, unless a resume chose another."""

@@ -1,11 +1,10 @@
 import pytest
 
 from ropeway.conf.composer import Composer
-from ropeway.conf.overrides import first_point
 from ropeway.errors import UserError
 from ropeway.pipelines.sweeps import local
+from ropeway.pipelines.sweeps.plan import Space
 from ropeway.pipelines.sweeps.study import Study
-from ropeway.pipelines.sweeps.sweep import Sweep
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.sweeps.work import Placement
 from tests.driving import composer
@@ -73,7 +72,7 @@ def test_tpe_learns_from_the_validation_score():
 def test_a_bad_sweep_is_refused_before_any_worker_starts(overrides, message):
     lines = overrides.split()
     with pytest.raises(UserError, match=message):
-        Sweep(composer().job, lines, composer().job(first_point(lines)))
+        Space(composer().job, lines)
 
 
 def test_yaml_is_read_once(tmp_path):

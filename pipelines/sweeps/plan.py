@@ -1,0 +1,137 @@
+"""What a sweep will do: its trials composed, checked in the workers, and looked up in the store."""
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ropeway.conf.build import build
+from ropeway.conf.overrides import first_point, is_sweep, key_of
+from ropeway.conf.schema import Job
+from ropeway.errors import UserError
+from ropeway.pipelines import identity
+from ropeway.pipelines.sweeps import preflight, reuse, work
+from ropeway.pipelines.sweeps.launcher import Allotment, Launcher
+from ropeway.pipelines.sweeps.search import Point, Search
+from ropeway.pipelines.sweeps.trial import State, Trial
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
+
+_ROUNDS_OF_A_SEARCH = 4
+_ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor")
+
+
+@dataclass
+class Space:
+    """A sweep's points and their jobs. Making it needs no worker and no store."""
+
+    compose: Callable[[Sequence[str]], Job]
+    overrides: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.fixed = [line for line in self.overrides if not is_sweep(line)]
+        self.swept = [key_of(line) for line in self.overrides if is_sweep(line)]
+        for key in self.swept:
+            if any(f"{key}.".startswith(f"{single}.") for single in _ONE_FOR_THE_SWEEP):
+                raise UserError(f"{key} holds for the whole sweep. Give it one value.")
+        first = self.compose(first_point(self.overrides))
+        self.config, self.choices = first.config, first.choices  # for what all trials share
+        goal = {"monitor": self.config.train.monitor, "direction": self.config.monitor_direction}
+        self.search: Search = build(self.config.sweep, "sweep", overrides=self.overrides, **goal)
+        self.known = {point: self.job(point) for point in self.search.known}
+
+    def job(self, point: Point) -> Job:
+        try:
+            return self.compose([*self.fixed, *point])
+        except UserError as error:
+            raise preflight.mistake_in(point, str(error)) from error
+
+
+class Plan:
+    def __init__(self, space: Space, launcher: Launcher) -> None:
+        self._space, self._launcher = space, launcher
+        self._store = Store(space.config.tracking)
+        self.allotment = self._allot([])
+        jobs = list(space.known.values())
+        found = self._in_workers(work.inspect, jobs, self._store.bring_up_to_date)
+        if space.search.adapts and not all(each.has_validation for each in found):
+            raise UserError("A search is judged on validation data. Raise dataset.val_fraction.")
+        self._inspections = dict(zip(space.known, found, strict=True))
+        self.placements = {each.placement for each in found}
+        self.allotment = self._allot(self.placements)
+
+        how = space.config.sweep.model_dump(exclude={"workers", "rerun", "trials"})
+        self.key = identity.digest([how, [each.identity.tags for each in found], list(space.known)])
+        self.earlier = self._earlier_start()
+        self.trials = {
+            number: self._trial(number, point) for number, point in self._points().items()
+        }
+        for trial in self.trials.values():
+            self._look_up(trial)
+        self._check()
+
+    @property
+    def has_nothing_new(self) -> bool:
+        settled = [trial for trial in self.trials.values() if trial.state is not State.WAITING]
+        was_concluded = self.earlier is not None and self.earlier.status != "KILLED"
+        return was_concluded and len(settled) == self._space.search.total
+
+    def drawn_trial(self, number: int, point: Point) -> Trial:
+        """For a point that a search has just chosen. It needs a free worker."""
+        trial = self._trial(number, point)
+        with suppress(UserError):  # a store that has gone away does not stop the sweep
+            self._look_up(trial)
+        return trial
+
+    def _allot(self, placements: Collection[work.Placement]) -> Allotment:
+        workers, search = self._space.config.sweep.workers, self._space.search
+        at_once = search.total
+        if search.adapts and workers is None:  # or it would have no results to learn from
+            at_once = max(1, at_once // _ROUNDS_OF_A_SEARCH)
+        threads = max(job.config.device.threads or 0 for job in self._space.known.values())
+        return self._launcher.allot(workers, at_once, placements, threads or None)
+
+    def _in_workers(self, *arguments: Any) -> list[Any]:
+        return preflight.for_each_job(self._launcher, self.allotment, *arguments)
+
+    def _earlier_start(self) -> StoredRun | None:
+        """The parent run that the same command made, on the same data, code and devices."""
+        if self._space.config.sweep.rerun:
+            return None
+        if earlier := next(self._store.runs(f"tags.`sweep.key` = '{self.key}'"), None):
+            self._store.require_dead(earlier)
+        return earlier
+
+    def _points(self) -> dict[int, Point]:
+        """All of a grid's. Of a search's, those that an earlier start has drawn."""
+        search = self._space.search
+        if not search.adapts:
+            return dict(enumerate(search.known))
+        if self.earlier is None:
+            return {}
+        children = self._store.runs(f"tags.`mlflow.parentRunId` = '{self.earlier.id}'")
+        drawn = {int(run.tags["sweep.number"]): run.tags["sweep.point"] for run in children}
+        return {n: tuple(json.loads(drawn[n])) for n in sorted(drawn) if n < search.total}
+
+    def _trial(self, number: int, point: Point) -> Trial:
+        job = self._space.known.get(point) or self._space.job(point)
+        if point not in self._inspections:
+            (self._inspections[point],) = self._in_workers(work.inspect, [job])
+        return Trial(number, point, job, self._inspections[point].identity, reason="new")
+
+    def _look_up(self, trial: Trial) -> None:
+        if self._space.config.sweep.rerun:
+            trial.reason = "sweep.rerun is set"
+        else:
+            reuse.look_up(self._store, trial, self.earlier)
+
+    def _check(self) -> None:
+        """Only what may run, so that a sweep with nothing new traces no model."""
+        jobs = {t.point: t.job for t in self.trials.values() if t.state is State.WAITING}
+        if len(self.trials) < self._space.search.total:
+            jobs |= self._space.known
+        mistakes = self._in_workers(work.check, list(jobs.values()))
+        for point, mistake in zip(jobs, mistakes, strict=True):
+            if mistake:
+                raise preflight.mistake_in(point, mistake)
