@@ -38,12 +38,25 @@ def run_on(
             spec = RunSpec(
                 Journal.new(Path(stack.enter_context(tempfile.TemporaryDirectory()))), spec.name
             )
-        _announce(job, spec.name, stage, choice)
-        stack.callback(_alert_to_device, choice)
+        _announce(job, spec.name, stage)
+        # A stage that is given no target, such as an audit, must not claim a device.
+        if uses_device := "target" in parameters(_declared_stage(job), "pipeline"):
+            _announce_device(choice)
+            stack.callback(_alert_to_device, choice)
         with start_run(job.config.tracking, spec) as run:
-            _record_origins(run, job, choice)
+            if uses_device:
+                _record_device(run, choice)
+            run.dataset_name = job.choices.get("dataset", run.dataset_name)
+            provenance.record_settings(run, job)
+            provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
             metrics = stage.run(run)
         _show_results(metrics)
+
+
+def _declared_stage(job: Job) -> Component:
+    pipeline = job.config.pipeline
+    (stage,) = pipeline.stages.values()
+    return Component(**(pipeline.model_extra or {}) | stage.model_dump())
 
 
 def build_stage(
@@ -53,9 +66,7 @@ def build_stage(
     resumes: StoredRun | None = None,
     pruner: Pruner | None = None,
 ) -> Stage:
-    config = job.config
-    (declared,) = config.pipeline.stages.values()
-    stage = Component(**(config.pipeline.model_extra or {}) | declared.model_dump())
+    config, stage = job.config, _declared_stage(job)
     for key, user in ("input", "predict"), ("from_run", "evaluate"):
         if getattr(config, key) and key not in parameters(stage, "pipeline"):
             name = job.choices.get("pipeline")
@@ -67,14 +78,18 @@ def build_stage(
     return build(stage, "pipeline", resumes=resumes, pruner=pruner, **offered)
 
 
-def _announce(job: Job, name: str, stage: Stage, choice: Choice) -> None:
-    info = choice.target.info
+def _announce(job: Job, name: str, stage: Stage) -> None:
     facts = {"Run": name}
     for heading, text in stage.plan.items():
         option = job.choices.get(heading)
         facts[heading.capitalize()] = f"{option}: {text}" if option else text
+    terminal.show_facts(facts)
+
+
+def _announce_device(choice: Choice) -> None:
+    info = choice.target.info
     replicas = f", {info.replicas} replicas, data parallel" if info.replicas > 1 else ""
-    terminal.show_facts(facts | {"Device": f"{info.name}: {info.hardware}{replicas}"})
+    terminal.show_facts({"Device": f"{info.name}: {info.hardware}{replicas}"})
     _alert_to_device(choice)
 
 
@@ -88,9 +103,8 @@ def _alert_to_device(choice: Choice) -> None:
         terminal.show_facts({"Note": info.note})
 
 
-def _record_origins(run: Run, job: Job, choice: Choice) -> None:
+def _record_device(run: Run, choice: Choice) -> None:
     info = choice.target.info
-    run.dataset_name = job.choices.get("dataset", run.dataset_name)
     run.tags(
         {
             "device.requested": choice.requested,
@@ -104,8 +118,6 @@ def _record_origins(run: Run, job: Job, choice: Choice) -> None:
             **info.tags,
         }
     )
-    provenance.record_settings(run, job)
-    provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
 
 
 def _show_results(metrics: dict[str, float]) -> None:

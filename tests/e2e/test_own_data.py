@@ -109,5 +109,6 @@ def test_an_audit_finds_what_was_planted_and_training_warns(photos, capsys):
     }
     assert listed == {"0.png", "1.png", "leaked.png", "mislabelled.png"}
     assert (run.journal.artifacts / "reports/contact_sheet.png").exists()
+    assert "device.actual" not in run.tags
     train(f"{overrides} dataset.skip_unreadable=true model=mlp train.steps=1")
     assert "1 of the 1 test examples also stand in the training set" in capsys.readouterr().err
