@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -122,7 +123,13 @@ class Ranks:
         return [each for each in self._all if each.process.poll() is not None]
 
     def _fail(self, silent: list[_Process]) -> NoReturn:
-        if dead := self._dead():
+        # MindSpore's scheduler brings the other ranks down when one misses its heartbeats.
+        verdicts = self._all[-1].log.read_text(errors="replace")
+        late = {int(number) for number in re.findall(r"The node: (\d+) is timed out", verdicts)}
+        dead = self._dead()
+        if hung := [rank for n, rank in self._ranks.items() if n in late and rank not in dead]:
+            reports = [rank.report("hangs: it missed MindSpore's heartbeats") for rank in hung]
+        elif dead:
             reports = [each.report(_ending(each.process.returncode)) for each in dead]
         else:
             hang = f"did not answer within device.timeout={self.settings.timeout:g} seconds"
@@ -168,7 +175,9 @@ def acquire(settings: RankSettings) -> Ranks:
 
 
 def release(ranks: Ranks) -> None:
-    if ranks.is_open:
+    if not ranks.is_open:
+        return
+    with suppress(RunFailed):  # their work is done, so a death now fails nothing
         ranks.ask("unload", dict.fromkeys(ranks.settings.layout.cards, ()), keep=[])
         while _idle:
             _idle.pop().close()

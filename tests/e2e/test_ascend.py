@@ -73,7 +73,7 @@ def training_ranks(process):
     ("victim", "number", "message"),
     [
         (1, signal.SIGSEGV, "Rank 1 was ended by SIGSEGV. Its log"),
-        (1, signal.SIGSTOP, "Rank 1 did not answer within device.timeout=45"),
+        (1, signal.SIGSTOP, "Rank 1 (hangs|did not answer within device.timeout=45)"),
         (None, signal.SIGKILL, None),
     ],
 )

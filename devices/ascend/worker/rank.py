@@ -108,10 +108,11 @@ def _die_with(parent: int) -> None:
 
 def main(settings: dict[str, Any]) -> None:
     _die_with(settings["parent"])
-    rank = Rank(settings)
     if "socket" in settings:
-        # A scheduler sends SIGTERM to every process of a job, and Ropeway then asks for the state.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # A job's scheduler sends SIGTERM to every process, and Ropeway then asks for the state.
+        # Blocked, because MindSpore would replace a handler with its own.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    rank = Rank(settings)
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         return  # MindSpore serves the ranks from its exit handler, until they leave
     stream = socket.socket(fileno=settings["socket"]).makefile("rwb")
