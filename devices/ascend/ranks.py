@@ -11,8 +11,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -42,6 +42,20 @@ class RankSettings:
         return [self.python, str(WORKER / "rank.py"), json.dumps(self.worker | place | more)]
 
 
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """For the processes started here, which inherit the mask in all their threads.
+
+    A job's scheduler sends SIGTERM to every process, and a checkpoint still needs the ranks.
+    Ignoring it would not do, as MindSpore sets handlers of its own.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class _Process:
     def __init__(
         self, settings: RankSettings, rank: int | None, env: dict[str, str], folder: Path
@@ -51,7 +65,7 @@ class _Process:
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(settings.timeout)
         self.stream = self.socket.makefile("rwb")
-        with theirs, self.log.open("w") as log:
+        with theirs, self.log.open("w") as log, _sigterm_blocked():
             # In a session of its own, so that Ctrl-C is ours to handle and its helpers end with it.
             self.process = subprocess.Popen(
                 settings.command(rank or 0, parent=os.getpid(), socket=theirs.fileno()),

@@ -106,7 +106,7 @@ def test_compare_groups_the_seeds_and_its_link_opens_mlflows_page(swept, tmp_pat
         page.goto(url + re.search(r"/#/compare-runs\S+", output)[0])
         expect(page.get_by_text("Comparing 12 Runs")).to_be_visible(timeout=90_000)
         expect(page.get_by_role("row", name=re.compile("^optimizer.lr"))).to_contain_text("0.003")
-        shown = page.get_by_role("row", name=re.compile("^best.val.loss")).inner_text()
+        shown = page.locator("tr", has_text="best/val/loss").inner_text()
         numbers = [float(x) for x in re.findall(r"\d+\.\d+", shown)]
         assert sorted(numbers) == pytest.approx(
             sorted(r.data.metrics["best/val/loss"] for r in children(client)), abs=1e-3

@@ -108,10 +108,6 @@ def _die_with(parent: int) -> None:
 
 def main(settings: dict[str, Any]) -> None:
     _die_with(settings["parent"])
-    if "socket" in settings:
-        # A job's scheduler sends SIGTERM to every process, and Ropeway then asks for the state.
-        # Blocked, because MindSpore would replace a handler with its own.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     rank = Rank(settings)
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         return  # MindSpore serves the ranks from its exit handler, until they leave
