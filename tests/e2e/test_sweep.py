@@ -102,15 +102,18 @@ def test_compare_groups_the_seeds_and_its_link_opens_mlflows_page(swept, tmp_pat
     ):
         offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
-        page.set_viewport_size({"width": 1500, "height": 1100})
+        page.set_viewport_size({"width": 1700, "height": 1250})
         page.goto(url + re.search(r"/#/compare-runs\S+", output)[0])
         expect(page.get_by_text("Comparing 12 Runs")).to_be_visible(timeout=90_000)
         expect(page.get_by_role("row", name=re.compile("^optimizer.lr"))).to_contain_text("0.003")
-        shown = page.locator("tr", has_text="best/val/loss").inner_text()
-        numbers = [float(x) for x in re.findall(r"\d+\.\d+", shown)]
-        assert sorted(numbers) == pytest.approx(
-            sorted(r.data.metrics["best/val/loss"] for r in children(client)), abs=1e-3
-        )
+        # The metrics are a virtual grid, which holds only the first runs' columns: the best row's.
+        page.get_by_text("Visualizations", exact=True).first.click()
+        page.get_by_role("switch").first.click()
+        expect(page.get_by_text("best/val/loss", exact=True)).to_be_attached(timeout=60_000)
+        cells = "\n".join(page.locator(".ReactVirtualized__Grid").all_inner_texts())
+        numbers = [float(x) for x in re.findall(r"\d+\.\d+", cells)]
+        for score in scores:
+            assert min(abs(number - score) for number in numbers) < 1e-3
 
 
 def test_only_what_is_new_is_run_and_the_reason_is_given(mlflow):
