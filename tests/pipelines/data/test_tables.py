@@ -44,7 +44,7 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
         CLEAN.replace("class", "LABEL").replace("4,rosé", "4,rosé "),
         ',class,length,width\n0,rosé,1.5,20\n1,iris,-0.25,3\n2,rosé,"1,200.5",4\n',
         '"length","width","class"\n"1",1.5,20,"rosé"\n"2",-0.25,3,"iris"\n"3",1200.5,4,"rosé"\n',
-        gzip.compress(CLEAN.encode()),
+        pytest.param(gzip.compress(CLEAN.encode()), id="gzip"),
     ],
 )
 def test_the_same_table_however_it_was_saved(content):
