@@ -19,6 +19,8 @@ def locate(component: Component, key: str) -> Callable[..., Any]:
     try:
         target = hydra.utils._locate(component.target)
     except (ImportError, ValueError) as error:
+        if isinstance(error.__cause__, UserError):  # a module that needs an extra says so
+            raise error.__cause__ from None
         raise UserError(
             f"{key}._target_={component.target} cannot be imported: {error.__cause__ or error}. "
             "Give it as MODULE.NAME, installed or in the working folder."

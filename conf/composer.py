@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -18,23 +18,16 @@ from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
 from ropeway.conf.credentials import each_text, restored
+from ropeway.conf.inherited import Inherited
 from ropeway.conf.jobs import job_variable
 from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option, unknown_setting
 from ropeway.conf.schema import Config, DeviceConfig, Job, TrackingConfig, flattened
+from ropeway.conf.stages import stage_jobs
 from ropeway.errors import UserError
 
 OmegaConf.register_new_resolver(
     "outside_jobs", lambda value: None if job_variable() else list(value), replace=True
 )
-
-
-@dataclass(frozen=True)
-class Inherited:
-    """Sections of a stored config. They replace today's defaults; overrides still apply."""
-
-    sections: dict[str, Any]
-    choices: dict[str, str]
-    values: dict[str, Any] = field(default_factory=dict)  # by key; kept whatever option is chosen
 
 
 class Composer:
@@ -65,13 +58,16 @@ class Composer:
         tree, choices = self.tree(overrides, inherited)
         config = _checked(tree, choices)
         devices = {choices["device"]: config.device}
-        for name in config.device.fallback or ():
+        for name in (config.device.fallback or ()) if config.pipeline.allow_fallback else ():
             devices.setdefault(name, self._other_device("device.fallback", name, config.device))
         reference = None
         if config.pipeline.reference:
             name = config.pipeline.reference.device
             reference = self._other_device("pipeline.reference.device", name, config.device)
-        return Job(config, choices, tuple(overrides), devices, reference)
+        job = Job(config, choices, tuple(overrides), devices, reference)
+        if config.pipeline.is_staged:
+            return replace(job, stages=stage_jobs(job, self.job, list(self.groups)))
+        return job
 
     def tracking(self, overrides: Sequence[str]) -> TrackingConfig:
         return self.job(overrides).config.tracking

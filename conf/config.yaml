@@ -55,6 +55,12 @@ augment:  # training batches, in this order
   own: {}  # name: {_target_: a function of (inputs, random)}
   mixup: 0  # blend pairs of examples and their labels; the Beta distribution's alpha
 
+model:
+  pretrained: null  # true, a Hugging Face name, a .safetensors file, or a RUN
+  usual_weights: null  # what pretrained=true means for this model
+  freeze: null  # patterns of layers, such as [body], whose parameters and statistics stay
+  lr_scale: null  # patterns and their shares of optimizer.lr, such as {body: 0.1}
+
 optimizer:
   weight_decay: 0.0  # on kernels, not on biases or norm scales
   clip_norm: null  # the largest global norm of the gradient
@@ -73,9 +79,14 @@ device:
   fallback: null  # devices to try in order, where the hardware of this one is absent
   threads: null  # CPU threads; null leaves it to the back end
 
+pipeline:
+  dry_run: false  # check everything, and print what would run, what would be reused, and why
+  allow_fallback: true  # false ignores device.fallback
+  from_run_replaces: null  # of several stages, the one for which from_run=RUN stands in
+
 sweep:
   workers: null  # trials side by side; null is as many as the cores or accelerators allow
-  rerun: false  # run even the trials that have finished before
+  rerun: false  # run even the trials and stages that have finished before
 
 tracking:
   experiment: ropeway

@@ -17,12 +17,23 @@ MAX_TRIALS = 10_000
 
 # Hydra rejects a bare ~/data or données, and reads the run id 12e45 as a number.
 _FREE_TEXT = re.compile(
-    r"\+*(from_run|input|tracking\.(experiment|run_name)|.*\.(path|uri|dir|python|output|decimal))"
+    r"\+*(from_run|input|model\.pretrained|tracking\.(experiment|run_name)|.*\.(path|uri|dir|python|output|decimal))"
 )
 
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def as_line(key: str, value: object) -> str:
+    def text(x: object) -> str:
+        if isinstance(x, dict):
+            return "{" + ",".join(f"{name}:{text(item)}" for name, item in x.items()) + "}"
+        if isinstance(x, list | tuple):
+            return f"[{','.join(map(text, x))}]"
+        return quoted(x) if isinstance(x, str) else "null" if x is None else str(x)
+
+    return f"{key}={text(value)}"
 
 
 def with_text_quoted(line: str, *, sweeping: bool) -> str:

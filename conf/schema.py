@@ -1,11 +1,20 @@
 """The type and range of every setting. The defaults stand in the YAML files."""
 
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Ge, Gt, Le
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 from ropeway.conf.ranges import Count, Fraction, Natural, NonNegative, Positive, Seed
 from ropeway.conf.uris import checked_store_uri
@@ -19,6 +28,7 @@ BUILT_IN_METRICS: dict[str, Direction] = {
     "macro_f1": "max",
     "balanced_accuracy": "max",
 }
+_WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 
 
 def _absolute(path: str | Path) -> Path:
@@ -72,6 +82,51 @@ class DatasetConfig(Component):
         if isinstance(values, dict) and values.get("path") is not None:
             return values | {"path": str(_absolute(str(values["path"])))}
         return values
+
+
+class ModelConfig(Component):
+    pretrained: bool | str | None
+    usual_weights: str | None
+    freeze: Annotated[tuple[str, ...] | None, OneOrMore]
+    lr_scale: dict[str, NonNegative] | None
+
+    @field_validator("pretrained")
+    @classmethod
+    def _anchor_file(cls, value: bool | str | None) -> bool | str | None:
+        if not isinstance(value, str):
+            return value
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        is_file = (
+            value.lower().endswith(_WEIGHT_SUFFIXES)
+            or value.startswith(("/", "~", "."))
+            or Path(value, "model.safetensors").exists()
+        )
+        # Links are not followed: the hub's cache has its config.json beside the link.
+        return os.path.abspath(Path(value).expanduser()) if is_file else value  # noqa: PTH100
+
+    @model_validator(mode="after")
+    def _has_usual_weights(self) -> Self:
+        if self.pretrained is True and not self.usual_weights:
+            raise UserError(
+                "model.pretrained=true, but this model has no usual weights. "
+                "Give a Hugging Face name, a .safetensors file or a RUN."
+            )
+        return self
+
+    @property
+    def source(self) -> str | None:
+        return self.usual_weights if self.pretrained is True else self.pretrained or None
+
+    @property
+    def source_kind(self) -> Literal["file", "hub", "run"] | None:
+        if not (source := self.source):
+            return None
+        return "file" if source.startswith("/") else "hub" if "/" in source else "run"
+
+    @property
+    def architecture(self) -> Component:
+        return Component(_target_=self.target, **self.options)
 
 
 class AugmentConfig(Settings):
@@ -147,12 +202,41 @@ class ReferenceConfig(ParallelConfig):
     precision: Precision
 
 
-class PipelineConfig(Settings):
-    """Keys beyond the fields are settings of the stages."""
+class Wiring(Settings):
+    """A stage's place in a pipeline. Keys beyond the fields are its `_target_` and settings."""
 
     model_config = ConfigDict(extra="allow")
-    stages: Annotated[dict[Name, Component], Field(min_length=1, max_length=1)]
+    use: Name | None = None  # a pipeline of one stage, in place of a `_target_`
+    inputs: dict[str, str] = {}  # a setting, and the STAGE.OUTPUT that it is given
+    after: Annotated[tuple[Name, ...], OneOrMore] = ()  # stages that must succeed first
+    overrides: dict[str, Any] = {}  # as on the command line, for this stage alone
+
+
+class PipelineConfig(Settings):
+    """Keys beyond the fields are the settings of its only stage, or values for several to share."""
+
+    model_config = ConfigDict(extra="allow")
+    stages: Annotated[dict[Name, dict[str, Any]], Field(min_length=1, max_length=100)]
     reference: ReferenceConfig | None = None  # for stages that compare two devices
+    dry_run: bool
+    allow_fallback: bool
+    from_run_replaces: Name | None
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether its stages are jobs of their own, under a parent run."""
+        first = next(iter(self.stages.values()))
+        return (
+            len(self.stages) > 1
+            or "_target_" not in first
+            or bool(first.keys() & Wiring.model_fields)
+        )
+
+    @property
+    def stage(self) -> Component:
+        """The only one, of a pipeline that is not staged."""
+        (stage,) = self.stages.values()
+        return Component(**(self.model_extra or {}) | stage)
 
 
 class Experiment(Settings):
@@ -162,7 +246,7 @@ class Experiment(Settings):
     train: TrainConfig
     dataset: DatasetConfig
     augment: AugmentConfig
-    model: Component
+    model: ModelConfig
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     objective: Component
@@ -207,6 +291,14 @@ class Job:
     overrides: tuple[str, ...]
     devices: dict[str, DeviceConfig]  # the requested device, then its fallbacks
     reference: DeviceConfig | None  # the device that pipeline.reference names
+    stages: dict[str, "StageJob"] = field(default_factory=dict)  # in an order that can run
+    inputs: dict[str, str] = field(default_factory=dict)  # of a stage: each key's artifact URI
+
+    @property
+    def reference_to_start(self) -> ReferenceConfig | None:
+        """Unless it is one CPU device, which JAX has in every process."""
+        wanted = self.config.pipeline.reference
+        return None if wanted and (wanted.device, wanted.devices) == ("cpu", 1) else wanted
 
     def with_threads(self, threads: int | None) -> "Job":
         """With this many CPU threads, unless it has a number of its own."""
@@ -217,6 +309,13 @@ class Job:
         }
         config = self.config.model_copy(update={"device": next(iter(devices.values()))})
         return replace(self, config=config, devices=devices)
+
+
+@dataclass(frozen=True)
+class StageJob:
+    job: Job  # with a placeholder for each input
+    inputs: dict[str, tuple[str, str]]  # a key of its config, and the stage and output that fill it
+    after: tuple[str, ...]
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

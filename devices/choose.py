@@ -37,22 +37,35 @@ class Reference:
 @contextmanager
 def opened(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
     """The job's device, and its reference if it has one."""
-    config, wanted = job.config, job.config.pipeline.reference
-    if wanted:  # JAX starts only once, so it must have what either of them needs
+    with opened_choice(job) as choice, opened_reference(job) as reference:
+        yield choice, reference
+
+
+@contextmanager
+def opened_choice(job: Job) -> Iterator[Choice]:
+    config = job.config
+    if wanted := job.reference_to_start:  # JAX starts only once, with what either of them needs
         count = max(parallel.devices or CPU_REPLICAS for parallel in (config.parallel, wanted))
         start_jax(accelerators=True, cpu_devices=count, threads=config.device.threads)
-    choice = choose(job.devices, config.parallel, config.train.deterministic)
+    choice = choose(
+        job.devices, config.parallel, config.train.deterministic, config.pipeline.allow_fallback
+    )
     with closing(choice.target):
-        if not (wanted and job.reference):
-            yield choice, None
-            return
-        try:
-            target = open_target(job.reference, wanted, config.train.deterministic)
-            require(target, wanted.precision, wanted.precision)
-        except UserError as error:
-            raise UserError(f"pipeline.reference is not usable: {error}") from error
-        with closing(target):
-            yield choice, Reference(target, job.reference, wanted.precision)
+        yield choice
+
+
+@contextmanager
+def opened_reference(job: Job) -> Iterator[Reference | None]:
+    if not ((wanted := job.config.pipeline.reference) and job.reference):
+        yield None
+        return
+    try:
+        target = open_target(job.reference, wanted, job.config.train.deterministic)
+        require(target, wanted.precision, wanted.precision)
+    except UserError as error:
+        raise UserError(f"pipeline.reference is not usable: {error}") from error
+    with closing(target):
+        yield Reference(target, job.reference, wanted.precision)
 
 
 def open_target(
@@ -68,7 +81,10 @@ def open_target(
 
 
 def choose(
-    candidates: dict[str, DeviceConfig], parallel: ParallelConfig, deterministic: bool = False
+    candidates: dict[str, DeviceConfig],
+    parallel: ParallelConfig,
+    deterministic: bool = False,
+    may_fall_back: bool = True,
 ) -> Choice:
     requested = next(iter(candidates))
     absent: dict[str, str] = {}
@@ -80,6 +96,8 @@ def choose(
         else:
             return Choice(target, device, requested, absent)
     message = " ".join(f"device={name} is not usable: {why}" for name, why in absent.items())
+    if not may_fall_back:
+        raise UserError(f"{message} This pipeline accepts no fallback. Choose another device.")
     if len(candidates) == 1 and (variable := job_variable()):
         message += f" A scheduled job ({variable} is set) never falls back unasked."
     raise UserError(f"{message} To run on the CPU instead, add device.fallback=[cpu].")

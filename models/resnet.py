@@ -1,8 +1,83 @@
+from typing import Annotated, Literal
+
 import jax
+from annotated_types import MinLen
 from flax import nnx
 
 from ropeway.conf.ranges import Count, Fraction, Positive
+from ropeway.models.blocks import Block, Body, ConvNorm, identity, unit_names
 from ropeway.models.layers import as_images, image_shape, relu_init
+
+_EXPANSION = 4  # of a bottleneck block's last convolution
+
+
+class ResNet(nnx.Module):
+    """He et al. (2016). As in torchvision and timm, a bottleneck strides in its 3×3 convolution."""
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        num_classes: int,
+        *,
+        blocks: Annotated[tuple[Count, ...], MinLen(1)],
+        width: Count,
+        bottleneck: bool,
+        stem: Literal["small", "large"],
+        rngs: nnx.Rngs,
+    ) -> None:
+        size, stride = (7, 2) if stem == "large" else (3, 1)
+        first = ConvNorm(
+            image_shape(input_shape)[-1], width, size, nnx.relu, stride=stride, rngs=rngs
+        )
+        stages: list[list[Block]] = [[] for _ in blocks]
+        inputs = width
+        for stage, count in enumerate(blocks):
+            for index in range(count):
+                stride = 2 if stage and not index else 1
+                block, inputs = _residual(inputs, width * 2**stage, stride, bottleneck, rngs)
+                stages[stage].append(block)
+        self.body = Body(first, stages, pool=stem == "large")
+        self.head = nnx.Linear(inputs, num_classes, rngs=rngs)
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """[batch, ...] -> logits [batch, classes]"""
+        return self.head(self.body(as_images(inputs)))
+
+    def torch_names(self) -> dict[str, str]:
+        """Each layer's name in timm and torchvision."""
+        names = {"head": "fc"} | unit_names("body.stem", "conv1", "bn1")
+        for stage, blocks in enumerate(self.body.stages):
+            for index, block in enumerate(blocks):
+                ours, theirs = f"body.stages.{stage}.{index}", f"layer{stage + 1}.{index}"
+                names |= unit_names(
+                    f"{ours}.shortcut", f"{theirs}.downsample.0", f"{theirs}.downsample.1"
+                )
+                for n in range(1, len(block.units) + 1):
+                    names |= unit_names(
+                        f"{ours}.units.{n - 1}", f"{theirs}.conv{n}", f"{theirs}.bn{n}"
+                    )
+        return names
+
+
+def _residual(
+    inputs: int, width: int, stride: int, bottleneck: bool, rngs: nnx.Rngs
+) -> tuple[Block, int]:
+    """Also the number of channels that it gives."""
+    outputs = width * _EXPANSION if bottleneck else width
+    if bottleneck:
+        units = [
+            ConvNorm(inputs, width, 1, nnx.relu, rngs=rngs),
+            ConvNorm(width, width, 3, nnx.relu, stride=stride, rngs=rngs),
+            ConvNorm(width, outputs, 1, rngs=rngs),
+        ]
+    else:
+        units = [
+            ConvNorm(inputs, width, 3, nnx.relu, stride=stride, rngs=rngs),
+            ConvNorm(width, outputs, 3, rngs=rngs),
+        ]
+    keeps_shape = (inputs, stride) == (outputs, 1)
+    shortcut = identity if keeps_shape else ConvNorm(inputs, outputs, 1, stride=stride, rngs=rngs)
+    return Block(units, shortcut, nnx.relu), outputs
 
 
 class ResNetBlock(nnx.Module):

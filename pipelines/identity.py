@@ -1,18 +1,21 @@
-"""What makes two runs the same experiment. Resume, reproduce and sweeps all ask here."""
+"""What makes two runs the same experiment. Resume, reproduce, sweeps and reuse all ask here."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ropeway.conf.schema import Config, Experiment, flattened
+from ropeway.conf.schema import Config, Experiment, Job, flattened
 
 # Where a run is recorded and carried out, and what the data's own hash speaks for.
 INCIDENTAL = (
     "tracking.",
     "launcher.",
     "sweep.",
+    "device.fallback",
+    "pipeline.dry_run",
+    "pipeline.allow_fallback",
     "train.checkpoint",
     "dataset.path",
     "dataset.skip_unreadable",
@@ -29,6 +32,7 @@ class Identity:
 
     settings: str
     data: str
+    inputs: str  # other runs' outputs, pretrained weights, and what is to be predicted
     code: str
     device: str  # the one really used, and how many
 
@@ -48,6 +52,21 @@ def settings(config: Experiment) -> dict[str, Any]:
     """All that can change a result."""
     flat = flattened(config.model_dump(mode="json"))
     return {key: value for key, value in flat.items() if not key.startswith(INCIDENTAL)}
+
+
+def stage_settings(job: Job, named: Collection[str]) -> dict[str, Any]:
+    """Those that a stage is given, when it names these parameters. Its inputs count apart."""
+    sections = {*named} - {"pipeline", "from_run", "input"}
+    sections |= {*Experiment.model_fields} if "experiment" in named else set()
+    sections |= {"device", "parallel"} if "target" in named else set()
+    pipeline = job.config.pipeline  # a stage's name in it changes nothing
+    own = pipeline.stage.model_dump(mode="json") | pipeline.model_dump(include={"reference"})
+    given = {key: x for key, x in settings(job.config).items() if key.split(".")[0] in sections}
+    return {k: x for k, x in (given | flattened(own, "pipeline.")).items() if k not in job.inputs}
+
+
+def targets(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(value for key, value in settings.items() if key.endswith("_target_"))
 
 
 def experiment_settings(config: Config) -> dict[str, Any]:

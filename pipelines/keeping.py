@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
-_AT_MOST = {"data": 2, "networks": 4, "programs": 4}
+_AT_MOST = {"data": 2, "weights": 2, "networks": 4, "programs": 4}
 _shelves: dict[str, dict[str, Any]] = {}
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 from ropeway.conf.build import build, parameters
-from ropeway.conf.schema import Component, Job
+from ropeway.conf.schema import Job
 from ropeway.devices.choose import Choice, Reference, opened
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
@@ -22,6 +22,14 @@ from ropeway.pipelines.tracking.stored import StoredRun
 def run_job(job: Job, spec: RunSpec) -> None:
     with opened(job) as (choice, reference):
         run_on(job, spec, choice, reference)
+
+
+def rehearse(job: Job) -> None:
+    """Every check, and no run."""
+    with opened(job) as (choice, reference):
+        _announce(job, "none, as this is a dry run", build_stage(job, choice, reference))
+        if "target" in parameters(job.config.pipeline.stage, "pipeline"):
+            _announce_device(choice)
 
 
 def run_on(
@@ -40,7 +48,7 @@ def run_on(
             )
         _announce(job, spec.name, stage)
         # A stage that is given no target, such as an audit, must not claim a device.
-        if uses_device := "target" in parameters(_declared_stage(job), "pipeline"):
+        if uses_device := "target" in parameters(job.config.pipeline.stage, "pipeline"):
             _announce_device(choice)
             stack.callback(_alert_to_device, choice)
         with start_run(job.config.tracking, spec) as run:
@@ -53,12 +61,6 @@ def run_on(
         _show_results(metrics)
 
 
-def _declared_stage(job: Job) -> Component:
-    pipeline = job.config.pipeline
-    (stage,) = pipeline.stages.values()
-    return Component(**(pipeline.model_extra or {}) | stage.model_dump())
-
-
 def build_stage(
     job: Job,
     choice: Choice,
@@ -66,7 +68,7 @@ def build_stage(
     resumes: StoredRun | None = None,
     pruner: Pruner | None = None,
 ) -> Stage:
-    config, stage = job.config, _declared_stage(job)
+    config, stage = job.config, job.config.pipeline.stage
     for key, user in ("input", "predict"), ("from_run", "evaluate"):
         if getattr(config, key) and key not in parameters(stage, "pipeline"):
             name = job.choices.get("pipeline")
@@ -126,5 +128,6 @@ def _show_results(metrics: dict[str, float]) -> None:
         heading, _, name = key.rpartition("/")
         label = heading.replace("/", " ").capitalize() or "Result"
         lines.setdefault(label, []).append(f"{name} {terminal.cell(value)}")
-    terminal.say()
+    if lines:
+        terminal.say()
     terminal.show_facts({label: ", ".join(parts) for label, parts in lines.items()})

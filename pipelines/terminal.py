@@ -23,6 +23,10 @@ def say(text: str = "") -> None:
     console().print(text, soft_wrap=True)
 
 
+def heading(text: str) -> None:
+    console().print(Text(f"\n== {text}", "bold"), soft_wrap=True)
+
+
 def warn(text: str) -> None:
     console(stderr=True).print(Text.assemble(("Warning: ", "bold yellow"), text), soft_wrap=True)
 

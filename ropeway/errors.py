@@ -48,3 +48,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(names)}."
+
+
+def missing_extra(what: str, extra: str) -> UserError:
+    return UserError(
+        f"{what} needs a package that is not installed. "
+        f"Run `pip install '.[{extra}]'` in Ropeway's folder."
+    )

@@ -1,1 +1,1 @@
-_target_: ropeway.pipelines.sweeps.local.LocalLauncher
+_target_: ropeway.pipelines.workers.local.LocalLauncher

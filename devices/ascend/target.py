@@ -98,7 +98,7 @@ class MindSporeTarget:
         )
 
     def load(self, step: Step, signature: Signature) -> MindSporeProgram:
-        translation = Translation(step, signature, self.info.replicas, self.info.name)
+        translation = Translation(step, signature, self.info.replicas, f"device={self.info.name}")
         return MindSporeProgram(translation, self._settings.layout, self._started_ranks)
 
     def _started_ranks(self) -> ranks.Ranks:

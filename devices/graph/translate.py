@@ -151,7 +151,7 @@ def _refuse_unsupported(equations: list[Equation], device: str) -> None:
     uses = dict.fromkeys(f"  {what} in {place(e)}" for e in equations if (what := _unsupported(e)))
     if uses:
         raise UserError(
-            "\n".join([f"device={device} cannot run these operations:", *uses])
+            "\n".join([f"{device} cannot run these operations:", *uses])
             + "\nWrite them with other operations, or use a JAX device such as device=cpu."
         )
 

@@ -63,7 +63,9 @@ class OpenVinoTarget:
     def load(self, step: Step, signature: Signature) -> Program:
         from ropeway.devices.openvino.program import OpenVinoProgram
 
-        return OpenVinoProgram(Translation(step, signature, 1, self.info.name), self.compile_model)
+        return OpenVinoProgram(
+            Translation(step, signature, 1, "device=openvino"), self.compile_model
+        )
 
     def peak_memory(self) -> int:
         return peak_host_memory()

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ropeway.conf.composer import Composer, Inherited
+from ropeway.conf.composer import Composer
+from ropeway.conf.inherited import Inherited, refuse_changes_to_stored_model
 from ropeway.conf.overrides import key_of, quoted
 from ropeway.conf.schema import Experiment, Job, TrackingConfig, flattened
 from ropeway.errors import UserError
@@ -10,7 +11,6 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
-_KEPT_WITH_THE_WEIGHTS = ("model", "dataset.image_size", "dataset.mean", "dataset.std")
 # Other splits of the same data would test the weights on their own training examples.
 _ALWAYS_INHERITED = (
     "dataset.split_seed",
@@ -31,15 +31,27 @@ class JobMaker:
         finding = locating(overrides, "from_run", "experiment", "pipeline")
         reference = self._composer.setting("from_run", finding)
         if reference is None:
-            return self._composer.job(overrides)
-        for key in map(key_of, overrides):
-            if any(f"{key}.".startswith(f"{kept}.") for kept in _KEPT_WITH_THE_WEIGHTS):
-                raise UserError(f"from_run brings its own model and preprocessing. Remove {key}.")
-        if reference not in self._found:
-            self._found[reference] = _look_up(str(reference), self._composer.tracking(finding))
-        run, inherited = self._found[reference]
+            return self._pretrained_pinned(self._composer.job(overrides))
+        refuse_changes_to_stored_model(overrides)
+        run, inherited = self._stored(str(reference), self._composer.tracking(finding))
         pinned = [line for line in overrides if key_of(line) != "from_run"]
         return self._composer.job([*pinned, f"from_run={quoted(run.id)}"], inherited)
+
+    def _pretrained_pinned(self, job: Job) -> Job:
+        """To a run's id, as `latest` and names come to mean other runs."""
+        if job.config.model.source_kind != "run":
+            return job
+        try:
+            run, _ = self._stored(str(job.config.model.source), job.config.tracking)
+        except UserError as error:
+            raise UserError(f"model.pretrained: {error}") from error
+        others = [line for line in job.overrides if key_of(line) != "model.pretrained"]
+        return self._composer.job([*others, f"model.pretrained={quoted(run.id)}"])
+
+    def _stored(self, reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inherited]:
+        if reference not in self._found:
+            self._found[reference] = _look_up(reference, tracking)
+        return self._found[reference]
 
 
 def locating(overrides: Sequence[str], *more: str) -> list[str]:
@@ -49,15 +61,9 @@ def locating(overrides: Sequence[str], *more: str) -> list[str]:
     ]
 
 
-def has_weights(run: StoredRun) -> bool:
-    return {"weights.step", "weights.sha256"} <= run.tags.keys()
-
-
 def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inherited]:
     store = Store(tracking)
-    run = store.find(reference, lambda run: has_weights(run) and "pruned_at" not in run.tags)
-    if not has_weights(run):
-        raise UserError(f"from_run={run} holds no weights. Choose a finished training run.")
+    run = store.find_weights(reference)
     if reference == "latest":
         terminal.say(f"The latest run with weights is {run}.")
     return run, inherited_from(store, run, list(Experiment.model_fields))

@@ -1,13 +1,14 @@
 """Running a pipeline, once or as a sweep."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.jobs import slurm_job, slurm_restarts
 from ropeway.conf.overrides import key_of
 from ropeway.conf.schema import Job
-from ropeway.errors import UserError
+from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cli.from_run import JobMaker
 from ropeway.pipelines.cli.running import execute, store_command, tracked
@@ -22,12 +23,20 @@ def single(composer: Composer, overrides: Sequence[str]) -> RunSpec | None:
     """Returns where the run is recorded, unless there was nothing to do."""
     job = JobMaker(composer)(overrides)
     for line in overrides:
-        if key_of(line).split(".")[0] in ("sweep", "launcher"):
+        is_for_stages = job.stages and key_of(line) == "sweep.rerun"
+        if key_of(line).split(".")[0] in ("sweep", "launcher") and not is_for_stages:
             raise UserError(f"{line} is for a sweep. Add -m, or remove it.")
     tracking = job.config.tracking
     journal = Journal.new(tracking.dir)
     name = tracking.run_name or run_name(_lead(job), job.overrides, job.choices, journal.id)
     spec = RunSpec(journal, name)
+    if job.stages:
+        return _staged(job, spec)
+    if job.config.pipeline.dry_run:
+        from ropeway.pipelines.runner import rehearse
+
+        rehearse(job)
+        return None
     if slurm_job():
         command = identity.digest([slurm_job(), identity.settings(job.config), job.overrides])
         spec = replace(spec, tags={"slurm.command": command})
@@ -38,6 +47,28 @@ def single(composer: Composer, overrides: Sequence[str]) -> RunSpec | None:
         if earlier and "resumable" in earlier.tags:
             spec = RunSpec(journal, earlier.name, resumes=earlier)
     execute(job, spec)
+    return spec
+
+
+def _staged(job: Job, spec: RunSpec) -> RunSpec | None:
+    from ropeway.pipelines.staging import record
+    from ropeway.pipelines.staging.pipeline import Pipeline, Shared
+    from ropeway.pipelines.workers.crew import Crew
+
+    tracking = job.config.tracking
+    with tracked(tracking, spec.journal), closing(Crew(job.config)) as crew:
+        crew.allot(1, [], None)
+        pipeline = Pipeline(job, crew, Shared(), Store(tracking).bring_up_to_date)
+        pipeline.check()
+        if job.config.pipeline.dry_run:
+            record.show(pipeline.foresee())
+            return None
+        terminal.show_facts({"Pipeline": spec.name, "Stages": ", ".join(job.stages)})
+        try:
+            pipeline.run(spec)
+        except (Interrupted, RunFailed) as error:
+            error.add_note("Run again, the pipeline goes on from that stage.")
+            raise
     return spec
 
 

@@ -40,7 +40,7 @@ def serve_call(answer_file: str, *overrides: str) -> None:
         spec = launch.single(Composer(), [with_text_quoted(x, sweeping=False) for x in overrides])
         if spec is None:
             raise UserError(
-                "This call finished before Slurm requeued the job. Its results are in the store."
+                "There is no result: this is a dry run, or finished before Slurm requeued the job."
             )
     except (RopewayError, Interrupted) as error:
         answer: dict[str, object] = {"error": _message(error), "exit_code": error.exit_code}

@@ -12,7 +12,7 @@ from ropeway.conf.overrides import quoted
 from ropeway.conf.schema import Job
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.cli.from_run import has_weights, locating
+from ropeway.pipelines.cli.from_run import locating
 from ropeway.pipelines.cli.resume import whole_config
 from ropeway.pipelines.cli.running import execute
 from ropeway.pipelines.identity import differences, experiment_settings
@@ -29,13 +29,13 @@ _SHOWN = 6
 
 def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: float) -> None:
     store = Store(composer.tracking(locating(overrides)))
-    original = store.find(run, lambda each: has_weights(each) and "pruned_at" not in each.tags)
+    original = store.find(run, lambda each: each.has_weights and "pruned_at" not in each.tags)
     if "pruned_at" in original.tags:
         raise UserError(
             f"{original} was cut short by a search, so its config gives other weights. "
             "Choose another run."
         )
-    if not has_weights(original):
+    if not original.has_weights:
         raise UserError(
             f"{original} holds no weights to compare with. Choose a finished training run."
         )

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from ropeway.conf.composer import Composer, Inherited
+from ropeway.conf.composer import Composer
+from ropeway.conf.inherited import Inherited
 from ropeway.conf.jobs import is_follower, job_variable
 from ropeway.conf.overrides import key_of
 from ropeway.conf.schema import Config, Job

@@ -28,19 +28,24 @@ class Preprocessing:
     def __call__(self, stored: jax.Array) -> jax.Array:
         """[batch, *stored_shape] of any type -> [batch, *input_shape] float32"""
         x = stored.astype(jnp.float32) / self.max_value
+        x = x.reshape(x.shape + (1,) * (1 + len(self.input_shape) - x.ndim))
+        # Along the channels, this repeats grey for a colour model, and the reverse.
         x = jax.image.resize(x, (len(x), *self.input_shape), "bilinear")
         return (x - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
 
-def fit_preprocessing(config: DatasetConfig, dataset: Dataset) -> Preprocessing:
+def fit_preprocessing(
+    config: DatasetConfig, dataset: Dataset, channels: int | None = None
+) -> Preprocessing:
+    """`channels` is for a model whose number of them is settled already."""
     shape = input_shape = dataset.example_shape
     if config.image_size:
         if len(shape) not in (2, 3):
             raise UserError(
                 f"dataset.image_size needs images, and an example is {shape_text(shape)}. Unset it."
             )
-        input_shape = (*config.image_size, *shape[2:])
-    channels = 1 if len(shape) == 2 else shape[-1]
+        input_shape = (*config.image_size, *([channels] if channels else shape[2:]))
+    channels = 1 if len(input_shape) == 2 else input_shape[-1]
     for name, values in ("mean", config.mean), ("std", config.std):
         if values is not None and len(values) not in (1, channels):
             raise UserError(

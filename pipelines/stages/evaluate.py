@@ -7,12 +7,11 @@ from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.stages import reports
-from ropeway.pipelines.stages.stored_weights import fetch_weights
+from ropeway.pipelines.stages.loading import load_setup
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training import weights_file
 from ropeway.pipelines.training.metrics import Scorer
-from ropeway.pipelines.training.setup import Setup
 
 
 class Evaluate:
@@ -29,7 +28,7 @@ class Evaluate:
             raise UserError(
                 "pipeline=evaluate needs weights. Add from_run=RUN, or from_run=latest."
             )
-        self.setup, self.split = Setup.load(experiment, fetch_weights(store, from_run)), split
+        self.setup, self.split = load_setup(experiment, store, from_run), split
         if not self.setup.data.splits[split]:
             raise UserError(f"pipeline.split={split} has no examples. Choose another split.")
         self.evaluate, self.score = self.setup.evaluator_on(target), Scorer(experiment.metrics)

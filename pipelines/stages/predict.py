@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ropeway.pipelines.data.readers.tabular import Dialect
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
 from ropeway.pipelines.data.splits import Split, report_unreadable
 from ropeway.pipelines.formats import as_csv
-from ropeway.pipelines.stages.stored_weights import fetch_weights
+from ropeway.pipelines.stages.loading import fetch_weights
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.evaluation import Evaluator
@@ -24,6 +25,8 @@ _SHOWN = 10
 
 
 class Predict:
+    outputs: ClassVar = {"predictions": "predictions.csv"}
+
     def __init__(
         self,
         *,
@@ -34,7 +37,7 @@ class Predict:
         target: Target,
         store: Store,
     ) -> None:
-        if input is None or (stored := fetch_weights(store, from_run)) is None:
+        if input is None or from_run is None:
             raise UserError("pipeline=predict needs from_run=RUN and input=PATH. Add them.")
         self.output = output and output.expanduser().resolve()
         if self.output and (
@@ -47,6 +50,7 @@ class Predict:
             )
         train, options = experiment.train, experiment.dataset.options
         require(target, train.precision, f"train.precision={train.precision}")
+        stored = fetch_weights(store, from_run)
         self.network = stored.network(train.precision)
         self.weights = stored.weights(self.network)
         dialect = Dialect(*map(options.get, ("header", "decimal", "encoding")))
@@ -59,7 +63,7 @@ class Predict:
         )
         self.plan = {
             "input": f"{len(examples):,} examples in {input}",
-            "weights": str(store.find(str(from_run))),
+            "weights": str(store.find(from_run)),
         }
 
     def run(self, run: Run) -> dict[str, float]:
@@ -72,7 +76,7 @@ class Predict:
         classes = [self.network.class_names[index] for index in predictions.predicted]
         certainty = predictions.probabilities.max(axis=1).round(6).tolist()
         rows = list(zip(names or range(1, len(classes) + 1), classes, certainty, strict=True))
-        with run.artifact("predictions.csv") as file:
+        with run.artifact(self.outputs["predictions"]) as file:
             file.write_text(as_csv(columns, rows), encoding="utf-8", errors="replace")
         if self.output:
             shutil.copyfile(file, self.output)

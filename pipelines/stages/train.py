@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
 
 from ropeway.conf.build import bind_fully, build
 from ropeway.conf.schema import Component, Experiment
@@ -10,7 +12,9 @@ from ropeway.errors import Diverged, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.data.duplicates import leaked
 from ropeway.pipelines.interrupts import deferred
+from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import reports
+from ropeway.pipelines.stages.loading import load_setup
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning
 from ropeway.pipelines.stages.saving import Saver, check_same_data, newest_checkpoint
@@ -24,11 +28,12 @@ from ropeway.pipelines.training.events import Callback, Settled
 from ropeway.pipelines.training.metrics import Scorer
 from ropeway.pipelines.training.programs import Programs
 from ropeway.pipelines.training.selection import Selection
-from ropeway.pipelines.training.setup import Setup
 from ropeway.pipelines.training.state import Weights
 
 
 class Train:
+    outputs: ClassVar = {"weights": weights_file.FILE_NAME, "model": package.FOLDER}
+
     def __init__(
         self,
         *,
@@ -40,7 +45,7 @@ class Train:
         pruner: Pruner | None,
     ) -> None:
         train = experiment.train
-        self.setup = setup = Setup.load(experiment)
+        self.setup = setup = load_setup(experiment, store)
         self.data, self.feed, self.replicas = setup.data, setup.feed, target.info.replicas
         if train.patience and not self.data.val:
             raise UserError("train.patience needs validation data. Raise dataset.val_fraction.")
@@ -136,8 +141,17 @@ class Train:
         with run.artifact(weights_file.FILE_NAME) as file:
             weights_file.save(file, self.network, weights)
         run.tags({"weights.sha256": weights_file.sha256(weights)})
+        self._package(run, file)
         reports.draw_curves(run, position.best.step if position.best else None)
         return results
+
+    def _package(self, run: Run, weights: Path) -> None:
+        try:
+            with run.artifact(package.FOLDER) as folder:
+                package.write(folder, self.network, weights)
+        except (ValueError, NotImplementedError) as error:  # such as a model that calls the host
+            run.tags({"model.error": error})
+            terminal.warn(f"JAX cannot export this model, so only its weights are kept: {error}")
 
     def _train(self, run: Run, position: loop.Position, saver: Saver) -> Recorder:
         def validate(weights: Weights) -> dict[str, float]:

@@ -13,9 +13,9 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.sweeps import plots
 from ropeway.pipelines.sweeps.trial import State, Trial
-from ropeway.pipelines.sweeps.work import Placement
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import TRIALS_FILE
+from ropeway.pipelines.workers.work import Placement
 
 _SHOWN = 20
 

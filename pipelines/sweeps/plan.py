@@ -4,22 +4,22 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from ropeway.conf.build import build
 from ropeway.conf.overrides import first_point, is_sweep, key_of
 from ropeway.conf.schema import Job
 from ropeway.errors import UserError
 from ropeway.pipelines import identity
-from ropeway.pipelines.sweeps import preflight, reuse, work
-from ropeway.pipelines.sweeps.launcher import Allotment, Launcher
+from ropeway.pipelines.staging.pipeline import Pipeline, Shared
 from ropeway.pipelines.sweeps.search import Point, Search
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.workers import reuse, work
+from ropeway.pipelines.workers.crew import Crew
 
 _ROUNDS_OF_A_SEARCH = 4
-_ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor")
+_ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor", "pipeline.dry_run")
 
 
 @dataclass
@@ -45,24 +45,34 @@ class Space:
         try:
             return self.compose([*self.fixed, *point])
         except UserError as error:
-            raise preflight.mistake_in(point, str(error)) from error
+            raise _mistake_in(point, error) from error
+
+
+def _mistake_in(point: Point, error: UserError) -> UserError:
+    return UserError(f"In the trial with {' '.join(point)}: {error}" if point else str(error))
 
 
 class Plan:
-    def __init__(self, space: Space, launcher: Launcher) -> None:
-        self._space, self._launcher = space, launcher
-        self._store = Store(space.config.tracking)
-        self.allotment = self._allot([])
-        jobs = list(space.known.values())
-        found = self._in_workers(work.inspect, jobs, self._store.bring_up_to_date)
+    def __init__(self, space: Space, crew: Crew) -> None:
+        self._space, self._crew = space, crew
+        self._store, self._shared = Store(space.config.tracking), Shared()
+        self._inspections: dict[Point, work.Inspection] = {}
+        self.pipelines: dict[Point, Pipeline] = {}  # of the trials that have several stages
+        self._allot([])
+        self._inspect(space.known)
+        found = self._inspections.values()
         if space.search.adapts and not all(each.has_validation for each in found):
             raise UserError("A search is judged on validation data. Raise dataset.val_fraction.")
-        self._inspections = dict(zip(space.known, found, strict=True))
         self.placements = {each.placement for each in found}
-        self.allotment = self._allot(self.placements)
+        self.placements.update(*(each.placements for each in self.pipelines.values()))
+        self._allot(self.placements)
 
         how = space.config.sweep.model_dump(exclude={"workers", "rerun", "trials"})
-        self.key = identity.digest([how, [each.identity.tags for each in found], list(space.known)])
+        origins = (
+            [each.identity.tags for each in found],
+            [x.origin for x in self.pipelines.values()],
+        )
+        self.key = identity.digest([how, origins, list(space.known)])
         self.earlier = self._earlier_start()
         self.trials = {
             number: self._trial(number, point) for number, point in self._points().items()
@@ -84,16 +94,25 @@ class Plan:
             self._look_up(trial)
         return trial
 
-    def _allot(self, placements: Collection[work.Placement]) -> Allotment:
-        workers, search = self._space.config.sweep.workers, self._space.search
+    def _allot(self, placements: Collection[work.Placement]) -> None:
+        search = self._space.search
         at_once = search.total
-        if search.adapts and workers is None:  # or it would have no results to learn from
-            at_once = max(1, at_once // _ROUNDS_OF_A_SEARCH)
+        if search.adapts and self._space.config.sweep.workers is None:
+            at_once = max(1, at_once // _ROUNDS_OF_A_SEARCH)  # or it has no results to learn from
         threads = max(job.config.device.threads or 0 for job in self._space.known.values())
-        return self._launcher.allot(workers, at_once, placements, threads or None)
+        self._crew.allot(at_once, placements, threads or None)
 
-    def _in_workers(self, *arguments: Any) -> list[Any]:
-        return preflight.for_each_job(self._launcher, self.allotment, *arguments)
+    def _inspect(self, jobs: dict[Point, Job]) -> None:
+        meanwhile = self._store.bring_up_to_date
+        plain = {point: job for point, job in jobs.items() if not job.stages}
+        found = self._crew.ask(work.inspect, list(plain.values()), meanwhile)
+        self._inspections.update(zip(plain, found, strict=True))
+        for point in filter(lambda point: point not in plain, jobs):
+            try:
+                self.pipelines[point] = Pipeline(jobs[point], self._crew, self._shared, meanwhile)
+                self.pipelines[point].check()
+            except UserError as error:
+                raise _mistake_in(point, error) from error
 
     def _earlier_start(self) -> StoredRun | None:
         """The parent run that the same command made, on the same data, code and devices."""
@@ -116,22 +135,33 @@ class Plan:
 
     def _trial(self, number: int, point: Point) -> Trial:
         job = self._space.known.get(point) or self._space.job(point)
-        if point not in self._inspections:
-            (self._inspections[point],) = self._in_workers(work.inspect, [job])
-        return Trial(number, point, job, self._inspections[point].identity, reason="new")
+        if point not in self._inspections and point not in self.pipelines:
+            self._inspect({point: job})
+        inspection = self._inspections.get(point)
+        if inspection is None:
+            return Trial(number, point, job, None, reason="each stage that is new")
+        return Trial(number, point, job, inspection.identity, reason="new")
 
     def _look_up(self, trial: Trial) -> None:
-        if self._space.config.sweep.rerun:
-            trial.reason = "sweep.rerun is set"
-        else:
-            reuse.look_up(self._store, trial, self.earlier)
+        def counts(run: StoredRun) -> bool:
+            """A pruned run is an answer only within the search that pruned it."""
+            parent = self.earlier and self.earlier.id
+            return "pruned_at" not in run.tags or run.tags.get("mlflow.parentRunId") == parent
+
+        if trial.identity:
+            rerun, store = self._space.config.sweep.rerun, self._store
+            trial.settle(
+                reuse.FORCED if rerun else reuse.look_up(store, trial.identity, counts), store
+            )
 
     def _check(self) -> None:
         """Only what may run, so that a sweep with nothing new traces no model."""
         jobs = {t.point: t.job for t in self.trials.values() if t.state is State.WAITING}
         if len(self.trials) < self._space.search.total:
             jobs |= self._space.known
-        mistakes = self._in_workers(work.check, list(jobs.values()))
-        for point, mistake in zip(jobs, mistakes, strict=True):
+        jobs = {point: job for point, job in jobs.items() if not job.stages}
+        for point, mistake in zip(
+            jobs, self._crew.ask(work.check, list(jobs.values())), strict=True
+        ):
             if mistake:
-                raise preflight.mistake_in(point, mistake)
+                raise _mistake_in(point, mistake)

@@ -16,7 +16,7 @@ from ropeway.conf.overrides import MAX_TRIALS
 from ropeway.conf.ranges import Natural, Seed
 from ropeway.conf.schema import Direction
 from ropeway.conf.space import Choices, Span, dimensions
-from ropeway.errors import UserError
+from ropeway.errors import UserError, missing_extra
 from ropeway.pipelines.sweeps.search import Point
 from ropeway.pipelines.sweeps.trial import State, Trial
 
@@ -42,9 +42,7 @@ class Study:
         try:
             import optuna
         except ImportError as error:
-            raise UserError(
-                f"sweep={sampler} needs Optuna. Run `pip install '.[optuna]'` in Ropeway's folder."
-            ) from error
+            raise missing_extra(f"sweep={sampler}", "optuna") from error
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._optuna, self._monitor, self.total = optuna, monitor, trials
         self._sampler, self._seed, self._prune, self._startup = sampler, seed, prune, startup_trials

@@ -2,16 +2,14 @@
 
 import json
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 
-from ropeway.conf.build import build
-from ropeway.errors import Interrupted
+from ropeway.errors import Interrupted, RopewayError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.stages.stage import Pruner
-from ropeway.pipelines.sweeps import leaderboard, work
+from ropeway.pipelines.sweeps import leaderboard
 from ropeway.pipelines.sweeps.board import show_board
-from ropeway.pipelines.sweeps.launcher import Launcher
 from ropeway.pipelines.sweeps.plan import Plan, Space
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking import provenance
@@ -19,6 +17,7 @@ from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.stored import ID_TAG
+from ropeway.pipelines.workers.crew import Crew
 
 _POLL_SECONDS = 0.25
 
@@ -26,16 +25,18 @@ _POLL_SECONDS = 0.25
 class Sweep:
     def __init__(self, space: Space) -> None:
         self._space, self._config = space, space.config
-        self._launcher: Launcher = build(space.config.launcher, "launcher")
-        self._running: dict[Future[str], Trial] = {}
+        self._crew = Crew(space.config)
+        self._running: dict[Future[RopewayError | None], Trial] = {}
         self.journal = Journal.new(space.config.tracking.dir)
         self.concluded: str | None = None  # the parent run's id, once there are results
 
     def run(self) -> None:
         try:
-            with closing(self._launcher):
-                plan = Plan(self._space, self._launcher)
-                if plan.has_nothing_new:
+            with closing(self._crew):
+                plan = Plan(self._space, self._crew)
+                if self._config.pipeline.dry_run:
+                    self._foresee(plan)
+                elif plan.has_nothing_new:
                     terminal.say(
                         f"Nothing is new since {plan.earlier}. sweep.rerun=true runs it all again."
                     )
@@ -47,17 +48,34 @@ class Sweep:
             error.add_note(f"The same command{proviso} goes on from here.")
             raise
 
+    def _foresee(self, plan: Plan) -> None:
+        rows: list[tuple[str, ...]] = []
+        for trial in plan.trials.values():
+            if pipeline := plan.pipelines.get(trial.point):
+                outcomes = pipeline.foresee().items()
+                rows += [(trial.label, name, x.state, x.reason) for name, x in outcomes]
+            else:
+                state = "would run" if trial.state is State.WAITING else "reused"
+                rows.append((trial.label, *trial.job.config.pipeline.stages, state, trial.reason))
+        terminal.show_table(("Trial", "Stage", "State", "Why"), rows)
+        if undrawn := self._space.search.total - len(plan.trials):
+            terminal.say(f"The search would draw {undrawn:,} more trials.")
+
     def _lead(self, plan: Plan) -> None:
         spec = RunSpec(self.journal, self._name(plan), None, plan.earlier, {"sweep.key": plan.key})
-        pace = f"{self._space.search.total:,}, {plan.allotment.workers} at a time"
-        if plan.allotment.threads and not self._config.device.threads:
-            pace += f", each with device.threads={plan.allotment.threads}"
+        pace = f"{self._space.search.total:,}, {self._crew.allotment.workers} at a time"
+        if self._crew.allotment.threads and not self._config.device.threads:
+            pace += f", each with device.threads={self._crew.allotment.threads}"
         name = f"{spec.name} (continued)" if plan.earlier else spec.name
         terminal.show_facts({"Sweep": name, "Trials": pace})
         leaderboard.alert_to_fallback(plan.placements)
         with start_run(self._config.tracking, spec) as parent:
             provenance.record_sweep(parent, self._space.overrides, self._config)
-            with closing(self._launcher):  # so that the children end before their parent
+            # In this order, so that children end before their parents.
+            with (
+                ThreadPoolExecutor(self._crew.allotment.workers) as self._leaders,
+                closing(self._crew),
+            ):
                 trials = self._run_trials(plan)
             try:
                 self._conclude(plan, trials, parent)
@@ -90,7 +108,7 @@ class Sweep:
                 show(trial)
 
             for number in range(search.total):
-                while len(self._running) == plan.allotment.workers:
+                while len(self._running) == self._crew.allotment.workers:
                     self._follow(end)
                 planned = plan.trials.get(number)
                 point, pruner = search.ask(number, planned.point if planned else None)
@@ -117,10 +135,10 @@ class Sweep:
         tags = {"sweep.number": str(trial.number), "sweep.point": json.dumps(trial.point)}
         spec = RunSpec(journal, name, self._parent_id(plan), trial.earlier, tags)
         trial.state, trial.log = State.RUNNING, self.journal.folder / "logs" / f"{name}.log"
-        threads = plan.allotment.threads
-        settings = work.process_settings(trial.job.with_threads(threads))
-        arguments = trial.job, threads, spec, pruner, trial.log
-        self._running[self._launcher.submit(settings, work.run, *arguments)] = trial
+        if pipeline := plan.pipelines.get(trial.point):
+            self._running[self._leaders.submit(pipeline.run, spec, trial.log)] = trial
+        else:
+            self._running[self._crew.start(trial.job, spec, pruner, trial.log)] = trial
 
     def _follow(self, end: Callable[[Trial], None]) -> None:
         """Wait a moment for the running trials, and read what they have logged."""
@@ -130,7 +148,9 @@ class Sweep:
         for call in done:
             trial = self._running.pop(call)
             try:
-                trial.error = call.result()
+                trial.error = str(call.result() or "")
+            except RopewayError as error:
+                trial.error = str(error)
             except (BrokenExecutor, Interrupted):
                 trial.error = f"Its process died. See {trial.log}"
             unharmed = State.PRUNED if "pruned_at" in trial.tags else State.FINISHED

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from ropeway.conf.schema import Job
 from ropeway.pipelines.identity import Identity
-from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.journal import Journal, fold
+from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, History, StoredRun
+from ropeway.pipelines.workers.reuse import Verdict
 
 
 class State(enum.StrEnum):
@@ -24,7 +26,7 @@ class Trial:
     number: int  # from 0
     point: tuple[str, ...]  # the overrides that vary
     job: Job
-    identity: Identity
+    identity: Identity | None  # a pipeline of stages has one for each
     state: State = State.WAITING
     reason: str = ""  # why it runs, or why it does not
     earlier: StoredRun | None = None  # the run that it resumes, or that stands in for it
@@ -54,6 +56,20 @@ class Trial:
     def repeated(self, number: int) -> "Trial":
         return replace(self, number=number, reason=f"as trial {self.number + 1}", journal=None)
 
+    def settle(self, verdict: Verdict, store: Store) -> None:
+        """Take from the store what it holds of this trial."""
+        self.reason, self.earlier = verdict.reason, verdict.earlier
+        if (run := verdict.earlier) is None:
+            return
+        curves = {"train/loss", "val/loss", f"val/{self.job.config.train.monitor}"}
+        self.tags = dict(run.tags)
+        self.history |= {name: {0: x} for name, x in run.metrics.items()}
+        self.history |= store.history(run, curves & run.metrics.keys())
+        if verdict.is_done:
+            self.state = State.PRUNED if "pruned_at" in run.tags else State.FINISHED
+        elif verdict.is_hopeless:
+            self.state, self.error = State.FAILED, run.tags.get("error", "It diverged.")
+
     def last(self, metric: str) -> float | None:
         points = self.history.get(metric)
         return points[max(points)] if points else None
@@ -62,9 +78,6 @@ class Trial:
         """Read what its worker has added to the journal."""
         if self.journal is None or not self.journal.first_record():
             return
-        for record, self._offset in self.journal.read(self._offset):  # noqa: B020
-            if record["kind"] == "tags":
-                self.tags |= record["values"]
-            elif record["kind"] == "metrics":
-                for name, value in record["values"].items():
-                    self.history[name][record["step"]] = value
+        if records := self.journal.read(self._offset):
+            self._offset = records[-1][1]
+            fold(records, self.tags, self.history)

@@ -15,7 +15,14 @@ import ropeway
 
 _NUMERICAL_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy")
 # What Ropeway computes with. A change to its command line or its tracking changes no result.
-_OWN_FOLDERS = ("models", "devices", "pipelines/data", "pipelines/training", "pipelines/stages")
+_OWN_FOLDERS = (
+    "models",
+    "devices",
+    "pipelines/data",
+    "pipelines/training",
+    "pipelines/serving",
+    "pipelines/stages",
+)
 
 
 def fingerprint(targets: Iterable[str]) -> dict[str, str]:

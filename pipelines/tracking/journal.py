@@ -104,19 +104,10 @@ class Journal:
 
     def history(self) -> dict[str, dict[int, float]]:
         """By metric and step."""
-        history: dict[str, dict[int, float]] = defaultdict(dict)
-        for record, _ in self.read():
-            for name, value in record["values"].items() if record["kind"] == "metrics" else ():
-                history[name][record["step"]] = value
-        return history
+        return fold(self.read(), {}, defaultdict(dict))[1]
 
     def tags(self) -> dict[str, str]:
-        return {
-            k: v
-            for record, _ in self.read()
-            if record["kind"] == "tags"
-            for k, v in record["values"].items()
-        }
+        return fold(self.read(), {}, defaultdict(dict))[0]
 
     def first_record(self) -> Record | None:
         try:
@@ -134,6 +125,19 @@ class Journal:
         draft = self.folder / "receipt.json.new"
         draft.write_text(json.dumps(self.receipt() | fields))
         draft.replace(self.folder / "receipt.json")
+
+
+def fold(
+    records: list[tuple[Record, int]], tags: dict[str, str], history: dict[str, dict[int, float]]
+) -> tuple[dict[str, str], dict[str, dict[int, float]]]:
+    """Add the records' tags and metrics to those so far."""
+    for record, _ in records:
+        if record["kind"] == "tags":
+            tags |= record["values"]
+        elif record["kind"] == "metrics":
+            for name, value in record["values"].items():
+                history[name][record["step"]] = value
+    return tags, history
 
 
 def _parsed(line: bytes) -> Record | None:

@@ -1,5 +1,6 @@
 """What a run was made from: its settings, its packages and its code."""
 
+import functools
 import importlib.metadata
 import json
 import platform
@@ -26,17 +27,12 @@ def _folder(run: Run) -> str:
     return f"resume_{run.resumes.resumes + 1}/" if run.resumes else ""
 
 
-def code_of(config: Config) -> dict[str, str]:
-    settings = identity.settings(config)
-    return fingerprint(value for key, value in settings.items() if key.endswith("_target_"))
-
-
 def record_settings(run: Run, job: Job) -> None:
     settings = redacted(job.config.model_dump(mode="json"))
     run.text(CONFIG_FILE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
     overrides = redacted(job.overrides)
     run.text(f"{_folder(run)}config/overrides.yaml", yaml.safe_dump(overrides, allow_unicode=True))
-    code = code_of(job.config)
+    code = fingerprint(identity.targets(identity.settings(job.config)))
     run.text(_folder(run) + CODE_FILE, json.dumps(code, indent=1))
     tags = {"code.sha256": identity.digest(code), "overrides": shlex.join(overrides)}
     if run.resumes and "seed" in run.resumes.params:  # its params stand for good
@@ -80,6 +76,7 @@ def record_environment(run: Run, *, git_diff: bool) -> None:
     run.tags({prefix + key: value for key, value in tags.items()})
 
 
+@functools.cache
 def packages() -> dict[str, str]:
     # Reversed, so that of two copies the one that Python imports wins.
     found = [package.metadata for package in importlib.metadata.distributions()][::-1]

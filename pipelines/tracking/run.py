@@ -41,6 +41,7 @@ class RunSpec:
 class Run:
     def __init__(self, spec: RunSpec, earlier: History) -> None:
         self.journal, self.name, self.resumes = spec.journal, spec.name, spec.resumes
+        self.given_tags = spec.tags
         self.dataset_name = "data"
         self._earlier = earlier
 

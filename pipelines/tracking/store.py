@@ -24,6 +24,7 @@ from ropeway.pipelines.tracking.stored import (
     CONFIG_FILE,
     ID_TAG,
     OWNER_TAG,
+    WEIGHTS_TAG,
     History,
     StoredRun,
     paged,
@@ -59,7 +60,7 @@ class Store:
         return client
 
     @contextmanager
-    def _using(self, what: str = "runs") -> Iterator[Any]:
+    def using(self, what: str = "runs") -> Iterator[Any]:
         try:
             yield self._client
         except RopewayError:
@@ -73,14 +74,14 @@ class Store:
     def bring_up_to_date(self) -> list[str]:
         """Every use does this first. Returns what went wrong."""
         try:
-            with self._using("an answer"):
+            with self.using("an answer"):
                 return self.delivery_problems
         except UserError as error:
             return [reason(error)]
 
     def runs(self, *conditions: str, everywhere: bool = False) -> Iterator[StoredRun]:
         """The experiment's runs that meet MLflow filter conditions, newest first."""
-        with self._using() as client:
+        with self.using() as client:
             if client is None:
                 return
             if everywhere:
@@ -115,6 +116,15 @@ class Store:
         hint = f"The newest are {_listed(newest)}." if newest else "Check tracking.uri."
         raise UserError(f"No run in {self.name} has the name or id {reference}. {hint}")
 
+    def find_weights(self, reference: str) -> StoredRun:
+        """The training run that RUN names, or that gave the pipeline of that name its weights."""
+        run = self.find(reference, lambda run: run.has_weights and "pruned_at" not in run.tags)
+        if WEIGHTS_TAG in run.tags:
+            run = self.find(run.tags[WEIGHTS_TAG])
+        if not run.has_weights:
+            raise UserError(f"{run} holds no weights. Choose a finished training run.")
+        return run
+
     def matches(self, reference: str) -> list[StoredRun]:
         if not re.fullmatch(r"[A-Za-z0-9._-]+", reference):  # nothing else may enter a filter
             return []
@@ -130,28 +140,28 @@ class Store:
         """With what its journal still holds, which may lie in another project's folder."""
         from ropeway.pipelines.tracking import delivery
 
-        with self._using() as client:
+        with self.using() as client:
             delivery.settle(client, run)
             return StoredRun.of(client.get_run(run.id))
 
     def experiment_name(self, run: StoredRun) -> str:
-        with self._using() as client:
+        with self.using() as client:
             return client.get_experiment(run.experiment_id).name
 
     def history(self, run: StoredRun, names: Iterable[str]) -> History:
-        with self._using(f"the metrics of {run}") as client:
+        with self.using(f"the metrics of {run}") as client:
             points = {name: client.get_metric_history(run.id, name) for name in names}
         return {name: dict(sorted((p.step, p.value) for p in ps)) for name, ps in points.items()}
 
     def artifact_names(self, run: StoredRun, folder: str) -> list[str]:
-        with self._using(f"{folder} of {run}") as client:
+        with self.using(f"{folder} of {run}") as client:
             return [entry.path for entry in client.list_artifacts(run.id, folder)]
 
     @contextmanager
     def artifact(self, run: StoredRun, name: str) -> Iterator[Path]:
         """A local copy, for the length of the block."""
         with tempfile.TemporaryDirectory() as folder:
-            with self._using(f"{name} of {run}") as client:
+            with self.using(f"{name} of {run}") as client:
                 path = Path(client.download_artifacts(run.id, name, folder))
             yield path
 
@@ -163,7 +173,7 @@ class Store:
         return yaml.safe_load(self.text(run, CONFIG_FILE))
 
     def set_tags(self, run: StoredRun, tags: Mapping[str, str]) -> None:
-        with self._using() as client:
+        with self.using() as client:
             for key, value in tags.items():
                 client.set_tag(run.id, key, value)
 
@@ -189,7 +199,7 @@ class Store:
         claim = Param(
             f"resume.{run.resumes + 1}", json.dumps({"journal": journal.id, "host": tags["host"]})
         )
-        with self._using() as client:
+        with self.using() as client:
             try:
                 client.log_batch(
                     run.id, [], [claim], [RunTag(*tag) for tag in tags.items()], synchronous=True

@@ -10,6 +10,7 @@ from ropeway.pipelines.tracking.journal import Journal
 
 ID_TAG = "ropeway.id"  # the first journal's id
 OWNER_TAG = "ropeway.journal"  # the folder of the journal that writes to the run now
+WEIGHTS_TAG = "weights.run"  # on a pipeline of stages: the run of the last that trained
 CONFIG_FILE = "config/config.yaml"
 TRIALS_FILE = "sweep/trials.json"  # on a sweep: the id of each trial's run, reused ones included
 History = dict[str, dict[int, float]]  # by metric and step
@@ -41,6 +42,10 @@ class StoredRun:
     @property
     def resumes(self) -> int:
         return sum(key.startswith("resume.") for key in self.params)
+
+    @property
+    def has_weights(self) -> bool:
+        return {"weights.step", "weights.sha256"} <= self.tags.keys()
 
     def tags_under(self, prefix: str) -> dict[str, str]:
         return {k.removeprefix(prefix): v for k, v in self.tags.items() if k.startswith(prefix)}

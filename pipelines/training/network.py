@@ -1,7 +1,7 @@
 """An NNX model with its preprocessing, as pure functions of plain arrays."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -56,15 +56,16 @@ class Network:
             ".".join(map(str, path)): type(layer).__name__
             for path, layer in nnx.iter_modules(abstract)
         }
+        self.torch_names: dict[str, str] = getattr(abstract, "torch_names", dict)()
         self.shapes = Weights(*map(_named, self._templates))
         self.layers = self._checked_layers()
 
-    def _build(self, seed: Tree) -> nnx.Module:
+    def _build(self, seed: Tree, more_classes: int = 0) -> nnx.Module:
         model = build(
             self.model,
             "model",
             input_shape=self.preprocessing.input_shape,
-            num_classes=len(self.class_names),
+            num_classes=len(self.class_names) + more_classes,
             rngs=nnx.Rngs(jax.random.key(seed)),
         )
         if not isinstance(model, nnx.Module):
@@ -75,16 +76,27 @@ class Network:
     def parameter_count(self) -> int:
         return sum(x.size for x in self.shapes.params.values())
 
-    def initial_weights(self, seed: int) -> Weights:
-        """Made on the host's CPU, so that every device starts from the same bits."""
+    def head(self) -> set[str]:
+        """The parameters whose shapes depend on the number of classes."""
+        wider = jax.eval_shape(lambda: _weights_of(self._build(0, more_classes=1))).params
+        return {name for name, x in self.shapes.params.items() if x.shape != wider[name].shape}
+
+    def initial_weights(self, seed: int, given: Arrays | None = None) -> Weights:
+        """Those not `given` are drawn on the host, so every device starts from the same bits."""
+        given = given or {}
         with jax.default_device(host_device()):
-            return jax.device_get(self._draw(np.uint32(seed)))
+            arrays = given | jax.device_get(self._draw(np.uint32(seed), frozenset(given)))
+        return Weights(*({name: arrays[name] for name in part} for part in self.shapes))
 
     @cached_property
-    def _draw(self) -> Callable[[Tree], Weights]:
+    def _draw(self) -> Callable[[Tree, frozenset[str]], Arrays]:
+        def draw(seed: Tree, given: frozenset[str]) -> Arrays:
+            params, statistics = _weights_of(self._build(seed))
+            return {name: x for name, x in (params | statistics).items() if name not in given}
+
         # It runs once, and optimising the random initialisers would take four times as long.
         unoptimised = {"xla_backend_optimization_level": 0}
-        return jax.jit(lambda seed: _weights_of(self._build(seed)), compiler_options=unoptimised)
+        return jax.jit(draw, static_argnums=1, compiler_options=unoptimised)
 
     def apply(
         self,
@@ -93,11 +105,12 @@ class Network:
         *,
         key: jax.Array | None = None,
         replicas: Replicas = Replicas(1),  # noqa: B008
+        frozen: Collection[str] = (),
     ) -> Forward:
         """One replica's forward pass on stored inputs. With a `key`, it is in training mode."""
         dtype = DTYPES[self.precision]
         model = self._assembled(
-            weights._replace(params=_cast(weights.params, dtype)), key, replicas
+            weights._replace(params=_cast(weights.params, dtype)), key, replicas, frozen
         )
         activations: Arrays = OrderedDict()  # JAX sorts a plain dict's keys
 
@@ -122,7 +135,9 @@ class Network:
             logits = model(inputs).astype(jnp.float32)
         return Forward(logits, _weights_of(model).statistics, activations)
 
-    def _assembled(self, weights: Weights, key: jax.Array | None, replicas: Replicas) -> Any:
+    def _assembled(
+        self, weights: Weights, key: jax.Array | None, replicas: Replicas, frozen: Collection[str]
+    ) -> Any:
         def fresh(index: int, like: jax.ShapeDtypeStruct) -> jax.Array:
             if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
                 return jnp.zeros(like.shape, like.dtype)  # a stream's count
@@ -135,9 +150,11 @@ class Network:
         random = jax.tree.unflatten(structure, [fresh(*pair) for pair in enumerate(leaves)])
         model = nnx.merge(self._graph, random, *map(_filled, self._templates, weights))
         model.eval() if key is None else model.train()
-        for _, layer in nnx.iter_modules(model):
+        for path, layer in nnx.iter_modules(model):
             if isinstance(layer, nnx.BatchNorm):
                 layer.axis_name = replicas.axis
+                if ".".join(map(str, (*path, "mean"))) in frozen:
+                    layer.use_running_average = True
         return model
 
     def _checked_layers(self) -> list[Layer]:

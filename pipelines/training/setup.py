@@ -20,9 +20,11 @@ from ropeway.pipelines.keeping import kept
 from ropeway.pipelines.training.evaluation import Evaluator
 from ropeway.pipelines.training.feed import Feed
 from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.pretrained import Pretrained
 from ropeway.pipelines.training.schedules import make_schedule
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.pipelines.training.step import Objective, TrainStep
+from ropeway.pipelines.training.tuning import Tuning
 from ropeway.pipelines.training.weights_file import StoredWeights
 
 
@@ -31,13 +33,22 @@ class Setup:
     experiment: Experiment
     data: Dataset
     stored: StoredWeights | None  # they bring their own model and preprocessing
+    pretrained: Pretrained | None
 
     @classmethod
-    def load(cls, experiment: Experiment, stored: StoredWeights | None = None) -> "Setup":
-        data = load_dataset(stored.reading(experiment.dataset) if stored else experiment.dataset)
+    def load(
+        cls,
+        experiment: Experiment,
+        stored: StoredWeights | None = None,
+        pretrained: Pretrained | None = None,
+    ) -> "Setup":
+        if given := stored or pretrained:
+            dataset = given.reading(experiment.dataset)
+            experiment = experiment.model_copy(update={"dataset": dataset})
+        data = load_dataset(experiment.dataset)
         if stored:
             stored.check_data(data)
-        return cls(experiment, data, stored)
+        return cls(experiment, data, stored, pretrained)
 
     def with_train(self, **changes: Any) -> "Setup":
         train = self.experiment.train.model_copy(update=changes)
@@ -50,8 +61,14 @@ class Setup:
             return self.stored.network(precision)
 
         def fitted() -> Network:
-            preprocessing = fit_preprocessing(experiment.dataset, self.data)
-            return Network(experiment.model, preprocessing, self.data.source.class_names, precision)
+            channels = self.pretrained.channels if self.pretrained else None
+            preprocessing = fit_preprocessing(experiment.dataset, self.data, channels)
+            return Network(
+                experiment.model.architecture,
+                preprocessing,
+                self.data.source.class_names,
+                precision,
+            )
 
         return kept("networks", self.program_key, fitted)
 
@@ -80,12 +97,10 @@ class Setup:
         )
 
     def weights(self) -> Weights:
-        """The stored ones, or else the seed's."""
-        return (
-            self.stored.weights(self.network)
-            if self.stored
-            else self.network.initial_weights(self.experiment.seed)
-        )
+        """The stored ones, or else the pretrained ones and the seed's."""
+        if self.stored:
+            return self.stored.weights(self.network)
+        return self.network.initial_weights(self.experiment.seed, self._given)
 
     def step_for(self, target: Target) -> TrainStep:
         self._require_precision(target)
@@ -98,6 +113,7 @@ class Setup:
             self.experiment.optimizer,
             schedule,
             replicas,
+            Tuning.of(self.experiment.model, self.network.shapes),
             self._class_weights(),
             self.experiment.train.ema,
         )
@@ -111,7 +127,20 @@ class Setup:
 
     def describe(self) -> dict[str, str]:
         size = f"{self.network.parameter_count:,} parameters"
-        return self.data.plan() | {"model": f"{size}, {self.network.precision}"}
+        facts = self.data.plan() | {"model": f"{size}, {self.network.precision}"}
+        if self.pretrained:
+            is_whole = len(self._given) == sum(map(len, self.network.shapes))
+            notes = [
+                self.pretrained.origin,
+                "with a new head" * (not is_whole),
+                self.pretrained.note,
+            ]
+            facts["pretrained"] = "; ".join(filter(None, notes))
+        return facts
+
+    @cached_property
+    def _given(self) -> Arrays:
+        return self.pretrained.fitted_to(self.network) if self.pretrained else {}
 
     def _class_weights(self) -> np.ndarray | None:
         asked, count = self.experiment.train.class_weights, len(self.data.source.class_names)

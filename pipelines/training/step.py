@@ -15,6 +15,7 @@ from ropeway.devices.target import Tree
 from ropeway.pipelines.training.network import Forward, Network
 from ropeway.pipelines.training.optimizers import make_optimizer
 from ropeway.pipelines.training.state import Arrays, Clock, LossScale, TrainState, Weights
+from ropeway.pipelines.training.tuning import Tuning
 
 Objective = Callable[[jax.Array, jax.Array], jax.Array]  # logits, targets -> losses [batch]
 
@@ -31,6 +32,7 @@ class TrainStep:
     optimizer: OptimizerConfig
     schedule: optax.Schedule
     replicas: Replicas
+    tuning: Tuning
     class_weights: np.ndarray | None
     ema: float | None
 
@@ -45,10 +47,14 @@ class TrainStep:
         """The gradient of the global batch's mean loss, and this replica's own results."""
         scale = 1.0 if state.loss_scale is None else state.loss_scale.value
 
-        def scaled_loss(params: Arrays) -> tuple[jax.Array, tuple[Forward, Arrays]]:
-            weights = state.weights._replace(params=params)
+        def scaled_loss(learning: Arrays) -> tuple[jax.Array, tuple[Forward, Arrays]]:
+            weights = state.weights._replace(params=state.weights.params | learning)
             forward = self.network.apply(
-                weights, batch["inputs"], key=clock.key(), replicas=self.replicas
+                weights,
+                batch["inputs"],
+                key=clock.key(),
+                replicas=self.replicas,
+                frozen=self.tuning.frozen,
             )
             with jax.named_scope("loss"):
                 targets = targets_of(batch["labels"], forward.logits.shape[1])
@@ -60,7 +66,9 @@ class TrainStep:
                 accuracy = (forward.logits.argmax(1) == targets.argmax(1)).mean()
             return loss * scale, (forward, {"loss": loss, "accuracy": accuracy})
 
-        gradients, results = jax.grad(scaled_loss, has_aux=True)(state.weights.params)
+        gradients, results = jax.grad(scaled_loss, has_aux=True)(
+            self.tuning.learning(state.weights.params)
+        )
         return jax.tree.map(lambda g: g / scale, self.replicas.mean(gradients)), results
 
     @jax.named_scope("optimizer")
@@ -70,15 +78,16 @@ class TrainStep:
         """The next state, and the learning rate that led to it."""
         lr = clock.lr * self.schedule(clock.step)
         rule = make_optimizer(self.optimizer, lr, clock.weight_decay)
-        updates, moments = rule.update(gradients, state.optimizer, state.weights.params)
-        params = optax.apply_updates(state.weights.params, updates)
+        before = self.tuning.learning(state.weights.params)
+        updates, moments = rule.update(gradients, state.optimizer, before)
+        params = optax.apply_updates(before, jax.tree.map(jnp.multiply, updates, self.tuning.rates))
         loss_scale = state.loss_scale
         if loss_scale is not None:
             finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
-            kept = state.weights.params, state.optimizer
+            kept = before, state.optimizer
             params, moments = optax.tree.where(finite, (params, moments), kept)
             loss_scale = loss_scale.adjusted(finite)
-        weights, average = Weights(params, statistics), None
+        weights, average = Weights(state.weights.params | params, statistics), None
         if self.ema is not None:
             # Lower at first, or the initial weights would linger for thousands of steps.
             decay = jnp.minimum(self.ema, (1 + clock.step) / (10 + clock.step))
@@ -95,7 +104,9 @@ class TrainStep:
         return self._state(self.network.shapes, moments)
 
     def _initial_moments(self, params: Arrays) -> Tree:
-        return make_optimizer(self.optimizer, np.float32(0), np.float32(0)).init(params)
+        return make_optimizer(self.optimizer, np.float32(0), np.float32(0)).init(
+            self.tuning.learning(params)
+        )
 
     def _state(self, weights: Weights, moments: Tree) -> TrainState:
         loss_scale = LossScale() if self.network.precision == "fp16" else None

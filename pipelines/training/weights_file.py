@@ -17,10 +17,11 @@ from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays, Weights
 
 FILE_NAME = "weights.safetensors"
 FORMAT = 1
+HEADER_KEY = "ropeway"
 
 
 class Header(BaseModel):
@@ -38,20 +39,12 @@ class StoredWeights:
     def network(self, precision: Precision) -> Network:
         header = self.header
         network = Network(header.model, header.preprocessing, header.class_names, precision)
-        wanted = network.shapes.params | network.shapes.statistics
-
-        def size(among: dict[str, np.ndarray], name: str) -> str:
-            return shape_text(among[name].shape) if name in among else "absent"
-
-        if misfits := [
-            f"{name} is {size(self.arrays, name)} in the file and {size(wanted, name)} in the model"
-            for name in sorted(wanted.keys() | self.arrays.keys())
-            if size(self.arrays, name) != size(wanted, name)
-        ]:
-            raise UserError(
-                f"The weights no longer fit {header.model.target}: {'; '.join(misfits)}. "
-                "Use the code that the run recorded."
-            )
+        require_fit(
+            self.arrays,
+            network.shapes.params | network.shapes.statistics,
+            f"The weights no longer fit {header.model.target}",
+            "Use the code that the run recorded.",
+        )
         return network
 
     def weights(self, network: Network) -> Weights:
@@ -85,6 +78,18 @@ class StoredWeights:
                 )
 
 
+def require_fit(found: Arrays, wanted: Arrays, verdict: str, fix: str) -> None:
+    def size(among: Arrays, name: str) -> str:
+        return shape_text(among[name].shape) if name in among else "absent"
+
+    if misfits := [
+        f"  {name} is {size(found, name)} in the file and {size(wanted, name)} in the model"
+        for name in sorted(wanted.keys() | found.keys())
+        if size(found, name) != size(wanted, name)
+    ]:
+        raise UserError("\n".join([f"{verdict}:", *misfits, fix]))
+
+
 def sha256(weights: Weights) -> str:
     digest = hashlib.sha256()
     for name, values in sorted((weights.params | weights.statistics).items()):
@@ -102,7 +107,7 @@ def save(file: Path, network: Network, weights: Weights) -> None:
     }
     file.write_bytes(
         safetensors.numpy.save(
-            arrays, {"ropeway": json.dumps(redacted(header.model_dump(mode="json")))}
+            arrays, {HEADER_KEY: json.dumps(redacted(header.model_dump(mode="json")))}
         )
     )
 
@@ -110,7 +115,7 @@ def save(file: Path, network: Network, weights: Weights) -> None:
 def load(file: Path) -> StoredWeights:
     try:
         with safetensors.safe_open(file, "numpy") as stored:
-            fields = json.loads(stored.metadata()["ropeway"])
+            fields = json.loads(stored.metadata()[HEADER_KEY])
         arrays = safetensors.numpy.load_file(file)
     except safetensors.SafetensorError as error:
         raise UserError(f"The run's {FILE_NAME} is damaged: {error}.") from error

@@ -1,14 +1,19 @@
-"""An image file as a person sees it, whatever the camera, scanner or export tool did."""
+"""An image file as a person sees it, whatever the camera, scanner or export tool did.
+
+Every logged model carries a copy of this file, so it imports nothing of Ropeway's.
+"""
 
 import io
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from ropeway.pipelines.data.source import Fit
+if TYPE_CHECKING:
+    from ropeway.pipelines.data.source import Fit
 
 MAX_PIXELS = 120_000_000
 # HEIC is here so that it is reported as unreadable, not passed over.
@@ -59,7 +64,7 @@ class Layout:
     height: int
     width: int
     channels: int  # 1 or 3
-    fit: Fit
+    fit: "Fit"
 
 
 def describe(path: str) -> tuple[int, int, bool] | None:
@@ -71,7 +76,7 @@ def describe(path: str) -> tuple[int, int, bool] | None:
     return None
 
 
-def decode(path: str, layout: Layout) -> np.ndarray:
+def decode(path: str | IO[bytes], layout: Layout) -> np.ndarray:
     """uint8 [height, width, channels]"""
     size = layout.width, layout.height
     try:
@@ -91,7 +96,7 @@ def decode(path: str, layout: Layout) -> np.ndarray:
     return np.asarray(image).reshape(layout.height, layout.width, layout.channels)
 
 
-def _open(path: str) -> Image.Image:
+def _open(path: str | IO[bytes]) -> Image.Image:
     too_large = Unreadable(f"it has over {MAX_PIXELS:,} pixels")
     try:
         image = Image.open(path, formats=_FORMATS)
@@ -137,7 +142,7 @@ def _as_seen(image: Image.Image) -> Image.Image:
     )
 
 
-def _fitted(image: Image.Image, size: tuple[int, int], fit: Fit) -> Image.Image:
+def _fitted(image: Image.Image, size: tuple[int, int], fit: "Fit") -> Image.Image:
     method = Image.Resampling.BILINEAR
     if fit != "pad":
         return image.resize(size, method) if fit == "stretch" else ImageOps.fit(image, size, method)

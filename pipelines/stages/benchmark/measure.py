@@ -13,6 +13,7 @@ from ropeway.conf.schema import DeviceConfig, Experiment, ParallelConfig
 from ropeway.devices.choose import open_target
 from ropeway.devices.target import Program, Target, Tree
 from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.training.pretrained import Pretrained
 from ropeway.pipelines.training.setup import Setup
 from ropeway.pipelines.training.weights_file import StoredWeights
 
@@ -24,6 +25,7 @@ _COMPARED_EXAMPLES = 256
 class Request:
     experiment: Experiment
     stored: StoredWeights | None
+    pretrained: Pretrained | None
     device: DeviceConfig
     replicas: int
     mode: Mode
@@ -62,7 +64,7 @@ def measure(request: Request) -> list[Measurement]:
         request.experiment.train.deterministic,
     )
     with closing(open_target(request.device, parallel, deterministic)) as target:
-        setup = Setup.load(request.experiment, request.stored)
+        setup = Setup.load(request.experiment, request.stored, request.pretrained)
         return [
             _measure(request, setup.with_train(batch_size=n), target) for n in request.batch_sizes
         ]

@@ -20,10 +20,9 @@ from ropeway.pipelines.stages.benchmark.measure import (
     measure,
     timed_program,
 )
-from ropeway.pipelines.stages.stored_weights import fetch_weights
+from ropeway.pipelines.stages.loading import load_setup
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.training.setup import Setup
 
 Counts = Annotated[Annotated[tuple[Count, ...], MinLen(1)] | None, OneOrMore]
 _COLUMNS = {
@@ -71,7 +70,7 @@ class Benchmark:
         reference: Reference,
         store: Store,
     ) -> None:
-        self.setup = Setup.load(experiment, fetch_weights(store, from_run))
+        self.setup = load_setup(experiment, store, from_run)
         reference_setup = self.setup.with_train(precision=reference.precision)
         sizes = tuple(sorted(set(batch_sizes or [experiment.train.batch_size])))
         if trace:
@@ -88,6 +87,7 @@ class Benchmark:
         self.ours = Request(
             experiment,
             self.setup.stored,
+            self.setup.pretrained,
             device,
             target.info.replicas,
             mode,

@@ -12,13 +12,12 @@ from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.stages import reports
+from ropeway.pipelines.stages.loading import load_setup
 from ropeway.pipelines.stages.parity import report
 from ropeway.pipelines.stages.parity.compare import Difference, compare, drift, update_error
 from ropeway.pipelines.stages.parity.probe import Probe
-from ropeway.pipelines.stages.stored_weights import fetch_weights
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.training.setup import Setup
 
 
 class Parity:
@@ -55,7 +54,7 @@ class Parity:
         self.title = f"{target.info.label(self.precision)} against {reference.label}"
         self.plan = {"reference": reference.label}
         if steps:
-            self.setup = Setup.load(experiment, fetch_weights(store, from_run))
+            self.setup = load_setup(experiment, store, from_run)
             self.ours = Probe(self.setup, target)
             self.theirs = Probe(
                 self.setup.with_train(precision=reference.precision), reference.target

@@ -21,6 +21,8 @@ def describe_inputs(run: Run, setup: Setup) -> None:
     describe_data(run, setup.data)
     network = setup.network
     run.tags({"model.parameters": network.parameter_count})
+    if given := setup.pretrained:
+        run.tags({"pretrained.origin": given.origin, "pretrained.sha256": given.sha256})
     rows = [
         *(
             (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}")

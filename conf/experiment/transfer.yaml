@@ -1,0 +1,17 @@
+# @package _global_
+# A pretrained network with a new head, on a folder of images. It needs dataset.path.
+defaults:
+  - override /dataset: image_folder
+  - override /model: resnet50
+  - override /optimizer: adam
+  - override /schedule: cosine
+  - override /pipeline: finetune
+
+dataset:
+  fit: crop
+model:
+  pretrained: true
+optimizer:
+  lr: 0.003
+train:
+  epochs: 3

@@ -1,0 +1,25 @@
+"""Settings that a job takes over from a stored run, or from its pipeline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ropeway.conf.overrides import key_of
+from ropeway.errors import UserError
+
+_KEPT_WITH_THE_WEIGHTS = ("model", "dataset.image_size", "dataset.mean", "dataset.std")
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """Sections of another config. They replace today's defaults; overrides still apply."""
+
+    sections: dict[str, Any]
+    choices: dict[str, str]
+    values: dict[str, Any] = field(default_factory=dict)  # by key; kept whatever option is chosen
+
+
+def refuse_changes_to_stored_model(overrides: Sequence[str]) -> None:
+    for key in map(key_of, overrides):
+        if any(f"{key}.".startswith(f"{kept}.") for kept in _KEPT_WITH_THE_WEIGHTS):
+            raise UserError(f"from_run brings its own model and preprocessing. Remove {key}.")

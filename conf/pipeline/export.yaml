@@ -1,0 +1,4 @@
+tolerance: null  # ONNX Runtime's relative error against the model; null is as for fp32 parity
+stages:
+  export:
+    _target_: ropeway.pipelines.stages.export.Export

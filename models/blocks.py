@@ -1,0 +1,87 @@
+"""The parts from which the ResNets and MobileNetV2 are put together."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import jax
+from flax import nnx
+
+from ropeway.models.layers import relu_init
+
+Activation = Callable[[jax.Array], jax.Array]
+
+
+def identity(x: jax.Array) -> jax.Array:
+    return x
+
+
+class ConvNorm(nnx.Module):
+    """A convolution, batch norm and an activation."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        activation: Activation = identity,
+        *,
+        stride: int = 1,
+        groups: int = 1,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.conv = nnx.Conv(
+            inputs,
+            outputs,
+            (size, size),
+            stride,
+            padding=size // 2,  # on both sides, as published weights expect; SAME is lopsided
+            feature_group_count=groups,
+            use_bias=False,
+            kernel_init=relu_init,
+            rngs=rngs,
+        )
+        self.norm = nnx.BatchNorm(outputs, momentum=0.9, epsilon=1e-5, rngs=rngs)
+        self.activation = activation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.activation(self.norm(self.conv(x)))
+
+
+class Block(nnx.Module):
+    """Units in a row. With a `shortcut`, what it makes of the input is added to their result."""
+
+    def __init__(
+        self,
+        units: Iterable[ConvNorm],
+        shortcut: Activation | None,
+        activation: Activation = identity,
+    ) -> None:
+        self.units, self.shortcut, self.activation = nnx.List(units), shortcut, activation
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        x = inputs
+        for unit in self.units:
+            x = unit(x)
+        return self.activation(x if self.shortcut is None else x + self.shortcut(inputs))
+
+
+class Body(nnx.Module):
+    """A stem, then stages of blocks: all of a network but its head."""
+
+    def __init__(self, stem: ConvNorm, stages: Sequence[Sequence[Block]], *, pool: bool) -> None:
+        self.stem, self.pool = stem, pool
+        self.stages = nnx.List(map(nnx.List, stages))
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        """[batch, height, width, channels] -> features [batch, channels]"""
+        x = self.stem(images)
+        if self.pool:
+            x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for stage in self.stages:
+            for block in stage:
+                x = block(x)
+        return x.mean(axis=(1, 2))
+
+
+def unit_names(unit: str, conv: str, norm: str) -> dict[str, str]:
+    """For `torch_names`: a `ConvNorm`'s two layers."""
+    return {f"{unit}.conv": conv, f"{unit}.norm": norm}

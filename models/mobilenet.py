@@ -1,0 +1,63 @@
+import jax
+from flax import nnx
+
+from ropeway.conf.ranges import Fraction
+from ropeway.models.blocks import Block, Body, ConvNorm, identity, unit_names
+from ropeway.models.layers import as_images, image_shape
+
+_STEM, _FEATURES = 32, 1280
+# Each stage's expansion, channels, blocks and stride, from Sandler et al. (2018).
+_STAGES = (
+    (1, 16, 1, 1),
+    (6, 24, 2, 2),
+    (6, 32, 3, 2),
+    (6, 64, 4, 2),
+    (6, 96, 3, 1),
+    (6, 160, 3, 2),
+    (6, 320, 1, 1),
+)
+
+
+class MobileNetV2(nnx.Module):
+    def __init__(
+        self, input_shape: tuple[int, ...], num_classes: int, *, dropout: Fraction, rngs: nnx.Rngs
+    ) -> None:
+        stem = ConvNorm(image_shape(input_shape)[-1], _STEM, 3, nnx.relu6, stride=2, rngs=rngs)
+        stages, inputs = [], _STEM
+        for expansion, outputs, blocks, stride in _STAGES:
+            first = _inverted_residual(inputs, outputs, expansion, stride, rngs)
+            rest = (
+                _inverted_residual(outputs, outputs, expansion, 1, rngs) for _ in range(blocks - 1)
+            )
+            stages.append([first, *rest])
+            inputs = outputs
+        widening = Block([ConvNorm(inputs, _FEATURES, 1, nnx.relu6, rngs=rngs)], None)
+        self.body = Body(stem, [*stages, [widening]], pool=False)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.head = nnx.Linear(_FEATURES, num_classes, rngs=rngs)
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """[batch, ...] -> logits [batch, classes]"""
+        return self.head(self.dropout(self.body(as_images(inputs))))
+
+    def torch_names(self) -> dict[str, str]:
+        """Each layer's name in timm."""
+        names = {"head": "classifier"} | unit_names("body.stem", "conv_stem", "bn1")
+        names |= unit_names(f"body.stages.{len(_STAGES)}.0.units.0", "conv_head", "bn2")
+        for stage, (expansion, _, blocks, _) in enumerate(_STAGES):
+            convs = ("pw", "dw", "pwl") if expansion > 1 else ("dw", "pw")
+            for place in (f"{stage}.{block}" for block in range(blocks)):
+                for unit, conv in enumerate(convs):
+                    theirs = f"blocks.{place}.conv_{conv}", f"blocks.{place}.bn{unit + 1}"
+                    names |= unit_names(f"body.stages.{place}.units.{unit}", *theirs)
+        return names
+
+
+def _inverted_residual(
+    inputs: int, outputs: int, expansion: int, stride: int, rngs: nnx.Rngs
+) -> Block:
+    wide = inputs * expansion
+    units = [ConvNorm(inputs, wide, 1, nnx.relu6, rngs=rngs)] if expansion > 1 else []
+    units.append(ConvNorm(wide, wide, 3, nnx.relu6, stride=stride, groups=wide, rngs=rngs))
+    units.append(ConvNorm(wide, outputs, 1, rngs=rngs))
+    return Block(units, identity if (inputs, stride) == (outputs, 1) else None)

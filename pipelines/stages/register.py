@@ -1,0 +1,53 @@
+"""Put a run's model into MLflow's registry, under an alias."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from ropeway.conf.schema import Name
+from ropeway.errors import UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.serving import package
+from ropeway.pipelines.tracking import registry
+from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.store import Store
+
+
+class Register:
+    def __init__(
+        self,
+        *,
+        name: Name,
+        alias: registry.Alias,
+        onnx: Path | None,
+        from_run: str | None,
+        store: Store,
+    ) -> None:
+        if from_run is None:
+            raise UserError("pipeline=register needs weights. Add from_run=RUN.")
+        if re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
+            raise UserError(f"MLflow keeps the alias {alias} for itself. Choose another.")
+        self.name, self.alias, self.store = name, alias, store
+        self.source = store.find_weights(from_run)
+        if not store.artifact_names(self.source, package.FOLDER):
+            raise UserError(f"{self.source} holds no model. Its tag model.error says why.")
+        self.tags = {
+            k: x for k, x in self.source.tags.items() if k in ("weights.sha256", "data.sha256")
+        }
+        if onnx:
+            if not onnx.is_file():
+                raise UserError(f"pipeline.onnx={onnx} is not a file. Check the path.")
+            self.tags["onnx.sha256"] = hashlib.sha256(onnx.read_bytes()).hexdigest()
+        self.plan = {"weights": str(self.source)}
+
+    def run(self, run: Run) -> dict[str, float]:
+        lineage = {key: uri for key, uri in run.given_tags.items() if key.startswith("input.")}
+        version, is_new = registry.register(
+            self.store, self.name, self.alias, self.source, package.FOLDER, self.tags | lineage
+        )
+        run.tags(
+            registry.seen(self.name, self.alias, version) | {"registry.version": version.number}
+        )
+        age = "the new" if is_new else "the existing"
+        terminal.say(f"models:/{self.name}@{self.alias} is now {age} version {version.number}.")
+        return {}

@@ -1,0 +1,187 @@
+"""Leading one pipeline: each stage in turn is reused or run."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ropeway.conf.schema import Job
+from ropeway.errors import RopewayError, RunFailed, UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.identity import Identity, differences
+from ropeway.pipelines.staging import inputs, record
+from ropeway.pipelines.staging.record import Outcome
+from ropeway.pipelines.tracking import provenance
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.names import run_name
+from ropeway.pipelines.tracking.run import RunSpec, start_run
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
+from ropeway.pipelines.workers import reuse, work
+from ropeway.pipelines.workers.crew import Crew
+from ropeway.pipelines.workers.reuse import Verdict
+
+_CHANGES_SHOWN = 3
+
+
+@dataclass
+class Shared:
+    """Between the pipelines of one sweep, so that a stage which they have in common runs once."""
+
+    locks: dict[Identity, threading.Lock] = field(
+        default_factory=lambda: defaultdict(threading.Lock)
+    )
+    done: dict[Identity, StoredRun] = field(default_factory=dict)
+
+
+class Pipeline:
+    def __init__(
+        self, job: Job, crew: Crew, shared: Shared, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
+        """Makes every check that needs no stage's output."""
+        self._job, self._crew, self._shared = job, crew, shared
+        stages = job.stages
+        declared = crew.ask(work.declare, [stage.job for stage in stages.values()], meanwhile)
+        for name, answer in zip(stages, declared, strict=True):
+            if isinstance(answer, UserError):
+                raise UserError(f"In the stage {name}: {answer}")
+        self._outputs = {name: x.outputs for name, x in zip(stages, declared, strict=True)}
+        self.placements = {x.placement for x in declared}
+        inputs.check(stages, self._outputs)
+
+        self._given = job.config.pipeline.from_run_replaces if job.config.from_run else None
+        sources = [name for name, x in stages.items() if not x.inputs and name != self._given]
+        found = crew.ask(work.inspect, [stages[name].job for name in sources])
+        self._inspections = dict(zip(sources, found, strict=True))
+
+    @property
+    def origin(self) -> list[dict[str, str]]:
+        """The identities of the stages that have no inputs."""
+        return [inspection.identity.tags for inspection in self._inspections.values()]
+
+    def check(self) -> None:
+        """Builds those of them that will run, which finds the mistakes that need the data."""
+        due = [name for name, x in self._inspections.items() if not self._verdict(name, x).is_done]
+        mistakes = self._crew.ask(work.check, [self._job.stages[name].job for name in due])
+        for name, mistake in zip(due, mistakes, strict=True):
+            if mistake:
+                raise UserError(f"In the stage {name}: {mistake}")
+
+    def foresee(self) -> dict[str, Outcome]:
+        outcomes: dict[str, Outcome] = {}
+        for name, stage in self._job.stages.items():
+            unmade = [".".join(x) for x in stage.inputs.values() if not outcomes[x[0]].run]
+            if name == self._given:
+                outcomes[name] = self._stand_in(name)
+            elif unmade:
+                outcomes[name] = Outcome("would run", f"{' and '.join(unmade)} will be new")
+            else:
+                verdict = self._verdict(name, self._prepared(name, outcomes)[1])
+                state, run = ("reused", verdict.earlier) if verdict.is_done else ("would run", None)
+                outcomes[name] = Outcome(state, verdict.reason, run, self._outputs[name])
+        return outcomes
+
+    def run(self, spec: RunSpec, log: Path | None = None) -> None:
+        """With a `log`, the stages print there, and this prints nothing."""
+        tracking = self._job.config.tracking
+        outcomes = dict.fromkeys(self._job.stages, Outcome("not run", "an earlier stage stopped"))
+        with start_run(tracking, spec) as parent:
+            provenance.record_settings(parent, self._job)
+            provenance.record_environment(parent, git_diff=tracking.git_diff)
+            try:
+                for name in self._job.stages:
+                    with _blamed(name, outcomes):
+                        outcomes[name] = self._settle(name, outcomes, spec, log)
+            finally:
+                record.conclude(parent, self._job.stages, outcomes)
+                if log is None:
+                    terminal.say()
+                    record.show(outcomes)
+
+    def _settle(
+        self, name: str, outcomes: dict[str, Outcome], parent: RunSpec, log: Path | None
+    ) -> Outcome:
+        journal = Journal.new(self._job.config.tracking.dir)
+        tags = {"stage.name": name, "stage.place": self._place(name)}
+        own_name, parent_id = run_name([name], [], {}, journal.id), parent.journal.id
+        if name == self._given:
+            outcome = self._stand_in(name)
+        else:
+            job, inspection = self._prepared(name, outcomes)
+            identity = inspection.identity
+            with self._shared.locks[identity]:
+                verdict = self._verdict(name, inspection)
+                earlier = verdict.earlier
+                if not verdict.is_done:
+                    if log is None:
+                        terminal.heading(f"Stage {name}: {verdict.reason}")
+                    tags |= {f"input.{key}": uri for key, uri in job.inputs.items()}
+                    tags |= (
+                        {"mlflow.parentRunId": self._store().find(parent_id).id} if earlier else {}
+                    )
+                    spec = RunSpec(
+                        journal, earlier.name if earlier else own_name, parent_id, earlier, tags
+                    )
+                    run = self._shared.done[identity] = self._execute(job, spec, verdict, log)
+                    return Outcome("ran", verdict.reason, run, self._outputs[name])
+            outcome = Outcome("reused", verdict.reason, earlier, self._outputs[name])
+        pointer = RunSpec(journal, f"{own_name}-reused", parent_id, tags={"stage.name": name})
+        record.point_to(self._job.config.tracking, pointer, outcome)
+        return outcome
+
+    def _execute(self, job: Job, spec: RunSpec, verdict: Verdict, log: Path | None) -> StoredRun:
+        if verdict.earlier and verdict.is_hopeless:
+            raise RunFailed(f"As in {verdict.earlier}: {verdict.earlier.tags.get('error')}")
+        try:
+            error = self._crew.start(job, spec, None, log).result()
+        except BrokenExecutor as death:
+            raise RunFailed("Its process died.") from death
+        except KeyboardInterrupt:
+            if log is None:  # a sweep closes its own crew
+                self._crew.close()  # so that the child ends before its parent
+            raise
+        if error:
+            raise error
+        return self._store().find(spec.resumes.tags[ID_TAG] if spec.resumes else spec.journal.id)
+
+    def _prepared(self, name: str, outcomes: dict[str, Outcome]) -> tuple[Job, work.Inspection]:
+        job = inputs.filled(self._job.stages[name], outcomes, self._store())
+        return job, self._inspections.get(name) or self._crew.ask(work.inspect, [job])[0]
+
+    def _stand_in(self, name: str) -> Outcome:
+        run = self._store().find_weights(str(self._job.config.from_run))
+        return Outcome("given", "from_run stands in", run, self._outputs[name])
+
+    def _verdict(self, name: str, inspection: work.Inspection) -> Verdict:
+        if run := self._shared.done.get(inspection.identity):
+            return Verdict("done for another trial", run)
+        if self._job.config.sweep.rerun:
+            return reuse.FORCED
+        store = self._store()
+        if (verdict := reuse.look_up(store, inspection.identity)) is not reuse.NEW:
+            return verdict
+        last = next(store.runs(f"tags.`stage.place` = '{self._place(name)}'"), None)
+        now = {k: str(x) for k, x in inspection.settings.items() if last and k in last.params}
+        changes = differences({key: last.params[key] for key in now} if last else {}, now)
+        return Verdict("; ".join(list(changes.values())[:_CHANGES_SHOWN]) or verdict.reason)
+
+    def _place(self, name: str) -> str:
+        return run_name([self._job.choices.get("pipeline", ""), name], [], {}, "")
+
+    def _store(self) -> Store:
+        """A new one each time, as it first delivers what the stages have recorded."""
+        return Store(self._job.config.tracking)
+
+
+@contextmanager
+def _blamed(name: str, outcomes: dict[str, Outcome]) -> Iterator[None]:
+    outcomes[name] = Outcome("stopped", "")
+    try:
+        yield
+    except RopewayError as error:
+        outcomes[name] = Outcome("FAILED", "")
+        kind = UserError if isinstance(error, UserError) else RunFailed
+        raise kind(f"In the stage {name}: {error}") from error

@@ -1,0 +1,63 @@
+"""MLflow's model registry."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
+
+# MLflow keeps `latest`, and v with a number, for itself.
+Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,200}$")]
+_SEEN_TAG = "registry.seen"
+
+
+@dataclass(frozen=True)
+class Version:
+    number: str
+    run_id: str | None
+
+
+def holder(store: Store, name: str, alias: str) -> Version | None:
+    with store.using(f"the registered model {name}") as client:
+        model = client and client.search_registered_models(f"name = '{name}'")
+        if not model or alias not in client.get_registered_model(name).aliases:
+            return None
+        version = client.get_model_version_by_alias(name, alias)
+    return Version(str(version.version), version.run_id)
+
+
+def register(
+    store: Store, name: str, alias: str, run: StoredRun, artifact: str, tags: Mapping[str, str]
+) -> tuple[Version, bool]:
+    """Give the alias to a run's model. Also says whether that needed a new version."""
+    with store.using(f"the registered model {name}") as client:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        known = client.search_model_versions(f"name = '{name}' and run_id = '{run.id}'")
+        source = f"{client.get_run(run.id).info.artifact_uri}/{artifact}"
+        version = known[0] if known else client.create_model_version(name, source, run.id)
+        for key, value in tags.items():
+            client.set_model_version_tag(name, version.version, key, value)
+        client.set_registered_model_alias(name, alias, version.version)
+    return Version(str(version.version), run.id), not known
+
+
+def seen(name: str, alias: str, version: Version | None) -> dict[str, str]:
+    """The tag of a run whose result stands only while that version holds the alias."""
+    return {_SEEN_TAG: json.dumps([name, alias, version and version.number])}
+
+
+def is_as_seen_by(store: Store, run: StoredRun) -> bool:
+    if _SEEN_TAG not in run.tags:
+        return True
+    name, alias, _ = json.loads(run.tags[_SEEN_TAG])
+    return seen(name, alias, holder(store, name, alias)).items() <= run.tags.items()

@@ -1,0 +1,152 @@
+"""Weights to start from: a file of PyTorch's or of Ropeway's, and how it fits a network."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import BaseModel
+
+from ropeway.conf.ranges import Count, Positive
+from ropeway.conf.schema import DatasetConfig
+from ropeway.errors import UserError, missing_extra
+from ropeway.pipelines.training import weights_file
+from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.state import Arrays
+
+_HUB_FILE = "model.safetensors"
+_TORCH_LEAVES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+
+
+class _Card(BaseModel):
+    """What timm's config.json says of the inputs. The defaults are ImageNet's usual ones."""
+
+    input_size: tuple[Count, Count, Count] = (3, 224, 224)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[Positive, ...] = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True, eq=False)
+class Pretrained:
+    origin: str
+    sha256: str
+    arrays: Arrays
+    input_shape: tuple[int, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    class_names: tuple[str, ...] | None  # PyTorch's files have none, and another layout
+    note: str = ""
+
+    @property
+    def channels(self) -> int | None:
+        return self.input_shape[2] if len(self.input_shape) == 3 else None
+
+    def reading(self, dataset: DatasetConfig) -> DatasetConfig:
+        """With these weights' preprocessing, where the user has set none."""
+        size = self.input_shape[:2] if len(self.input_shape) in (2, 3) else None
+        brought = {"image_size": size, "mean": self.mean, "std": self.std}
+        return dataset.model_copy(
+            update={key: x for key, x in brought.items() if getattr(dataset, key) is None}
+        )
+
+    def fitted_to(self, network: Network) -> Arrays:
+        """By the network's names, and without the head if that was made for other classes."""
+        wanted = network.shapes.params | network.shapes.statistics
+        found = self.arrays if self.class_names else _from_torch(self.arrays, wanted, network)
+        head = network.head()
+        has_same_classes = self.class_names in (None, network.class_names) and all(
+            name in found and found[name].shape == wanted[name].shape for name in head
+        )
+        if not has_same_classes:
+            found, wanted = ({k: x for k, x in d.items() if k not in head} for d in (found, wanted))
+        weights_file.require_fit(
+            found,
+            wanted,
+            f"The weights of model.pretrained={self.origin} do not fit {network.model.target}",
+            "Choose the model that they were trained with.",
+        )
+        return {name: found[name].astype(like.dtype) for name, like in wanted.items()}
+
+
+def from_hub(name: str) -> Pretrained:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError as error:
+        raise missing_extra(f"model.pretrained={name}", "pretrained") from error
+    try:
+        file = Path(hf_hub_download(name, _HUB_FILE))
+        with suppress(errors.RemoteEntryNotFoundError):  # which `from_file` tells the user
+            hf_hub_download(name, "config.json", revision=file.parent.name)
+    except Exception as error:  # the hub's client passes on the errors of its transport
+        cause = str(error).strip().splitlines()[0].partition(" (Request ID")[0]
+        raise UserError(
+            f"model.pretrained={name}: the Hugging Face hub gives no {_HUB_FILE} ({cause}). "
+            "Check the name, or download that file and config.json elsewhere and give its path."
+        ) from error
+    return from_file(file, name)
+
+
+def from_file(file: Path, origin: str) -> Pretrained:
+    file = file / _HUB_FILE if file.is_dir() else file
+    try:
+        with file.open("rb") as stream:
+            sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
+        with safetensors.safe_open(file, "numpy") as stored:
+            is_ours = weights_file.HEADER_KEY in (stored.metadata() or {})
+    except (OSError, safetensors.SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or "it is not a whole safetensors file"
+        raise UserError(
+            f"model.pretrained={origin} cannot be read: {cause}. Give a .safetensors file; "
+            "pickles, such as .pth and .bin, are never opened."
+        ) from error
+    if is_ours:
+        ours = weights_file.load(file)
+        p, classes = ours.header.preprocessing, ours.header.class_names
+        return Pretrained(origin, sha256, ours.arrays, p.input_shape, p.mean, p.std, classes)
+    card = _card(file.with_name("config.json"))
+    note = (
+        "" if card else "no config.json of timm's lies beside them, so inputs are as for ImageNet"
+    )
+    card = card or _Card()
+    shape = (*card.input_size[1:], card.input_size[0])
+    arrays = safetensors.numpy.load_file(file)
+    return Pretrained(origin, sha256, arrays, shape, card.mean, card.std, None, note)
+
+
+def _card(file: Path) -> _Card | None:
+    if not file.exists():
+        return None
+    try:
+        fields = dict(json.loads(file.read_bytes())).get("pretrained_cfg")
+        return _Card.model_validate(fields) if fields else None
+    except (ValueError, TypeError) as error:
+        raise UserError(
+            f"{file} has no readable pretrained_cfg with input_size, mean and std. "
+            "Correct it, or move it away."
+        ) from error
+
+
+def _from_torch(arrays: Arrays, wanted: Arrays, network: Network) -> Arrays:
+    """Under the network's names and in Flax's layout. What it has no name for keeps its own."""
+    left = {name: x for name, x in arrays.items() if not name.endswith("num_batches_tracked")}
+    found = {}
+    for name in wanted:
+        layer, _, leaf = name.rpartition(".")
+        theirs = f"{network.torch_names.get(layer, layer)}.{_TORCH_LEAVES.get(leaf, leaf)}"
+        if theirs in left:
+            x = left.pop(theirs)
+            # [outputs, inputs, *window] -> [*window, inputs, outputs]
+            found[name] = np.moveaxis(x, (0, 1), (-1, -2)) if leaf == "kernel" and x.ndim > 1 else x
+    return left | found

@@ -1,0 +1,78 @@
+"""A launcher's workers, as a sweep or a pipeline uses them: by job, from any thread."""
+
+import signal
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import BrokenExecutor, Future
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ropeway.conf.build import build
+from ropeway.conf.schema import Config, Job
+from ropeway.errors import Interrupted, RopewayError, RunFailed
+from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.workers import work
+from ropeway.pipelines.workers.launcher import Allotment, Launcher
+
+
+class Crew:
+    def __init__(self, config: Config) -> None:
+        self._launcher: Launcher = build(config.launcher, "launcher", tracking=config.tracking)
+        self._workers = config.sweep.workers
+        self._lock, self._is_closed = threading.Lock(), False
+        self.allotment = Allotment(1, None)
+
+    def allot(
+        self, at_once: int, placements: Collection[work.Placement], threads: int | None
+    ) -> None:
+        self.allotment = self._launcher.allot(self._workers, at_once, placements, threads)
+
+    def ask(
+        self,
+        function: Callable[[Sequence[Job], int | None], list[Any]],
+        jobs: Sequence[Job],
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> list[Any]:
+        """`function`'s answer for each job, from as few workers as their devices allow."""
+        groups: dict[str, list[int]] = {}
+        for index, job in enumerate(jobs):
+            groups.setdefault(self._settings(job), []).append(index)
+        answers: dict[int, Any] = {}
+        waiting = iter(groups.items())
+        while batch := list(islice(waiting, self.allotment.workers)):
+            calls = [
+                self._submit(settings, function, [jobs[i] for i in indices], self.allotment.threads)
+                for settings, indices in batch
+            ]
+            meanwhile()
+            for (_, indices), call in zip(batch, calls, strict=True):
+                try:
+                    answers.update(zip(indices, call.result(), strict=True))
+                except (BrokenExecutor, SystemExit) as error:
+                    raise RunFailed(
+                        f"A worker died while it loaded the data or checked the jobs. {error}"
+                    ) from error
+        return [answers[index] for index in range(len(jobs))]
+
+    def start(
+        self, job: Job, spec: RunSpec, pruner: Pruner | None, log: Path | None
+    ) -> Future[RopewayError | None]:
+        """Without a `log`, the job prints to this terminal."""
+        arguments = job, self.allotment.threads, spec, pruner, log
+        return self._submit(self._settings(job), work.run, *arguments)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self._launcher.close()
+
+    def _settings(self, job: Job) -> str:
+        return work.process_settings(job.with_threads(self.allotment.threads))
+
+    def _submit(self, settings: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        with self._lock:
+            if self._is_closed:  # a pipeline's thread was between two stages
+                raise Interrupted(signal.SIGTERM)
+            return self._launcher.submit(settings, function, *arguments)

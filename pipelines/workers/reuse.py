@@ -1,0 +1,55 @@
+"""Whether a job has to run, and why."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ropeway.pipelines.identity import Identity
+from ropeway.pipelines.tracking import registry
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reason: str
+    earlier: StoredRun | None = None  # the run that holds the result, or that is to be resumed
+
+    @property
+    def is_done(self) -> bool:
+        return self.earlier is not None and self.earlier.status == "FINISHED"
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.earlier is not None and "diverged_at" in self.earlier.tags
+
+
+NEW, FORCED = Verdict("new"), Verdict("sweep.rerun is set")
+
+
+def look_up(
+    store: Store,
+    identity: Identity,
+    counts: Callable[[StoredRun], bool] = lambda run: "pruned_at" not in run.tags,
+) -> Verdict:
+    alike = list(store.runs(f"tags.`identity.settings` = '{identity.settings}'"))
+    same = [run for run in alike if _is_same(run, identity) and counts(run)]
+    if not same:
+        changed = Identity.of(alike[0].tags).changes(identity) if alike else []
+        return Verdict(f"{' and '.join(changed)} changed") if changed else NEW
+    if finished := [run for run in same if run.status == "FINISHED"]:
+        valid = next((run for run in finished if registry.is_as_seen_by(store, run)), None)
+        return Verdict("done before", valid) if valid else Verdict("the alias moved")
+    run = same[0]
+    if "diverged_at" in run.tags:  # it would do the same again
+        return Verdict("diverged before", run)
+    cause = "a failure" if run.status == "FAILED" else "an interruption"
+    if run.metrics and "resumable" not in run.tags:  # MLflow cannot replace those
+        return Verdict(f"again after {cause}")
+    return Verdict(f"resumed after {cause}", run)
+
+
+def _is_same(run: StoredRun, identity: Identity) -> bool:
+    """A resume may have moved a run to another device since it was given its identity."""
+    places = run.tags.get("device.history", identity.device).split("; ")
+    devices = {place.partition(" from")[0] for place in places}
+    return Identity.of(run.tags) == identity and devices == {identity.device}
