@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 MINDSPORE := .venv-mindspore
+PEERS := .venv-peers
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: run install test quick lint
+.PHONY: run install test quick lint bench
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
 
-install: $(VENV)/.dev $(MINDSPORE)/.done
+install: $(VENV)/.dev $(MINDSPORE)/.done $(PEERS)/.timm
+
+bench: $(VENV)/.dev $(PEERS)/.all
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 test: install
 	$(PYTEST) $(ARGS)
@@ -47,3 +51,13 @@ $(MINDSPORE)/.done:
 	    fi; \
 	done; \
 	echo "MindSpore needs Python 3.9 to 3.12, and none was found. Its tests will be skipped."
+
+# PyTorch and the other peers stay out of Ropeway's environment. The tests need only timm.
+$(PEERS)/.timm:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet torch==2.13.0 'torchvision==0.28.*' timm
+	@touch $@
+
+$(PEERS)/.all: benchmarks/peers/requirements.txt $(PEERS)/.timm
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	@touch $@

@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 def pytest_configure():
     for name in (*JOB_VARIABLES, "MLFLOW_TRACKING_URI", "ROPEWAY_DEVICE", "SLURM_RESTART_COUNT"):
         os.environ.pop(name, None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles all the source
     os.environ.update(QUIET, TF_CPP_MIN_LOG_LEVEL="3", ORT_DISABLE_TELEMETRY="1")
     # Compiled steps are shared between tests, and kept out of the user's own cache.
     os.environ["ROPEWAY_CACHE"] = str(Path(tempfile.gettempdir()) / f"ropeway-tests-{os.getuid()}")

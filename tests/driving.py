@@ -2,13 +2,14 @@
 
 import functools
 import os
+import re
 import shlex
 import socket
 import struct
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -143,6 +144,13 @@ def serving(arguments=""):
     """`python run.py ui` on a port of its own. Yields its URL and its processes."""
     words = shlex.split(arguments)
     port = int(words[words.index("--port") + 1]) if "--port" in words else free_port()
+    with listening(start(f"ui --port {port} {arguments}", stdout=None, stderr=None), port) as found:
+        yield found
+
+
+@contextmanager
+def listening(server, port):
+    """A web server's process, once it answers. Yields its URL and its processes."""
     url = f"http://127.0.0.1:{port}"
 
     def answers():
@@ -152,16 +160,34 @@ def serving(arguments=""):
         except requests.RequestException:
             return False
 
-    with start(f"ui --port {port} {arguments}", stdout=None, stderr=None) as server:
-        family = [psutil.Process(server.pid)]
+    with ended(server):
+        wait_for(answers)
+        yield url, family_of(server)
+
+
+def family_of(process):
+    with suppress(psutil.NoSuchProcess):
+        return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    return []
+
+
+@contextmanager
+def ended(process):
+    """Kills it at the end of the block, with all that it has started."""
+    with process:
         try:
-            wait_for(answers)
-            family += family[0].children(recursive=True)
-            yield url, family
+            yield process
         finally:
-            for process in family:
-                if not is_gone(process):
-                    process.kill()
+            family = family_of(process) if process.poll() is None else []
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def states(output):
+    """Each stage's, from a pipeline's last table."""
+    table = output[re.search(r"(?m)^Stage +State", output).end() :]
+    return dict(re.findall(r"(?m)^(\w+) +(ran|reused|given|FAILED|not run|would run) ", table))
 
 
 def history(client, run, name):

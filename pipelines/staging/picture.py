@@ -51,7 +51,7 @@ def draw_graph(
                 arrow = FancyArrowPatch(
                     start,
                     end,
-                    connectionstyle=f"arc3,rad={0.25 * is_long}",
+                    connectionstyle=f"arc3,rad={0.9 / (x - left) * is_long}",
                     arrowstyle="-|>",
                     mutation_scale=10,
                     linestyle="-" if output else "--",
@@ -59,5 +59,5 @@ def draw_graph(
                 )
                 axes.add_patch(arrow)
                 if not is_long:
-                    middle = (start[0] + end[0]) / 2, (start[1] + end[1]) / 2 - 0.06
+                    middle = (start[0] + end[0]) / 2, (start[1] + end[1]) / 2 - 0.16
                     axes.text(*middle, output, ha="center", size=7)
