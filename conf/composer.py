@@ -25,9 +25,12 @@ from ropeway.conf.schema import Config, DeviceConfig, Job, TrackingConfig, flatt
 from ropeway.conf.stages import stage_jobs
 from ropeway.errors import UserError
 
-OmegaConf.register_new_resolver(
-    "outside_jobs", lambda value: None if job_variable() else list(value), replace=True
-)
+
+def _outside_jobs(value: Sequence[str], *, _root_: DictConfig) -> list[str] | None:
+    return None if job_variable() or _root_.launcher.remote else list(value)
+
+
+OmegaConf.register_new_resolver("outside_jobs", _outside_jobs, replace=True)
 
 
 class Composer:

@@ -21,6 +21,7 @@ train:
   epochs: 20
   steps: null  # when set, it replaces epochs
   batch_size: 32  # global: the devices share it
+  accumulate: 1  # take each batch in this many parts, one after the other, to save memory
   precision: fp32  # fp32, bf16, or fp16 with a dynamic loss scale
   label_smoothing: 0.0
   class_weights: null  # in the loss: balanced, or a list with one for each class
@@ -79,6 +80,11 @@ device:
   fallback: null  # devices to try in order, where the hardware of this one is absent
   threads: null  # CPU threads; null leaves it to the back end
 
+parallel:
+  host_index: null  # this host's, from 0
+  coordinator: null  # host 0, as HOST:PORT; the next port is used too
+  timeout: 120  # seconds for all hosts to join, and of silence before one counts as lost
+
 pipeline:
   dry_run: false  # check everything, and print what would run, what would be reused, and why
   allow_fallback: true  # false ignores device.fallback
@@ -87,6 +93,10 @@ pipeline:
 sweep:
   workers: null  # trials side by side; null is as many as the cores or accelerators allow
   rerun: false  # run even the trials and stages that have finished before
+
+launcher:
+  remote: false  # whether its workers are a cluster's, where no device falls back unasked
+  retries: 0  # how often a trial whose worker died or was pre-empted goes on from its checkpoint
 
 tracking:
   experiment: ropeway

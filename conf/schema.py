@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from ropeway.conf.ranges import Count, Fraction, Natural, NonNegative, Positive, Seed
-from ropeway.conf.uris import checked_store_uri
+from ropeway.conf.uris import checked_address, checked_store_uri
 from ropeway.errors import UserError, suggest
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -44,6 +44,7 @@ def _paired(value: Any) -> Any:
 
 
 OneOrMore = BeforeValidator(_listed)
+DeviceCount = Annotated[Count, Le(8192)]
 Side = Annotated[Count, Le(4096)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 
@@ -158,6 +159,7 @@ class TrainConfig(Settings):
     epochs: Count
     steps: Count | None
     batch_size: Count
+    accumulate: Count
     precision: Precision
     label_smoothing: Fraction
     class_weights: Literal["balanced"] | tuple[NonNegative, ...] | None
@@ -180,7 +182,16 @@ class DeviceConfig(Component):
 
 
 class ParallelConfig(Settings):
-    devices: Annotated[Count, Le(1024)] | None
+    devices: DeviceCount | None
+    hosts: Annotated[Count, Le(1024)] | None
+    host_index: Natural | None
+    coordinator: Annotated[str, AfterValidator(checked_address)] | None
+    timeout: Annotated[float, Ge(5), Le(86_400)]
+
+
+class LauncherConfig(Component):
+    remote: bool
+    retries: Natural
 
 
 class SweepConfig(Component):
@@ -197,8 +208,9 @@ class TrackingConfig(Settings):
     wait: Annotated[float, Gt(0), Le(86_400)]
 
 
-class ReferenceConfig(ParallelConfig):
+class ReferenceConfig(Settings):
     device: str
+    devices: DeviceCount | None
     precision: Precision
 
 
@@ -274,7 +286,7 @@ class Config(Experiment):
     parallel: ParallelConfig
     pipeline: PipelineConfig
     sweep: SweepConfig
-    launcher: Component
+    launcher: LauncherConfig
     tracking: TrackingConfig
 
     @property

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from ropeway.conf.inherited import Inherited, refuse_changes_to_stored_model
 from ropeway.conf.mistakes import invalid_value
 from ropeway.conf.overrides import as_line
-from ropeway.conf.schema import Config, Experiment, Job, StageJob, Wiring, flattened
+from ropeway.conf.schema import Experiment, Job, StageJob, Wiring, flattened
 from ropeway.errors import UserError, suggest
 
 Compose = Callable[[Sequence[str], Inherited], Job]
@@ -61,7 +61,7 @@ def _reference(text: str) -> tuple[str, str]:
 
 
 def _config_key(key: str) -> str:
-    return key if key.partition(".")[0] in Config.model_fields else f"pipeline.{key}"
+    return key if "." in key or key in ("from_run", "input") else f"pipeline.{key}"
 
 
 def _ordered(wirings: dict[str, Wiring]) -> list[str]:

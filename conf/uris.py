@@ -1,4 +1,4 @@
-"""Tracking URIs."""
+"""Tracking URIs, and network addresses."""
 
 import re
 from pathlib import Path
@@ -21,3 +21,12 @@ def checked_store_uri(uri: str) -> str:
     if not _SERVED.fullmatch(uri):
         raise ValueError(f"is not a tracking store. Use {SQLITE}PATH.db, or a server's http:// URL")
     return uri.rstrip("/")
+
+
+def checked_address(address: str) -> str:
+    if (
+        not (match := re.fullmatch(r"[\w.-]+(?::(\d+))?", address))
+        or not 0 < int(match[1] or 1) < 65535
+    ):
+        raise ValueError("is not HOST:PORT, such as node1:21000")
+    return address

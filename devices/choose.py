@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from ropeway.conf.build import build
+from ropeway.conf.build import build, parameters
 from ropeway.conf.jobs import job_variable
-from ropeway.conf.schema import DeviceConfig, Job, ParallelConfig, Precision
+from ropeway.conf.schema import DeviceConfig, Job, Precision
+from ropeway.devices.hosts.roll import ALONE, Hosts
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax
 from ropeway.devices.target import DeviceAbsent, Target, require
@@ -35,20 +36,24 @@ class Reference:
 
 
 @contextmanager
-def opened(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
+def opened(job: Job, hosts: Hosts = ALONE) -> Iterator[tuple[Choice, Reference | None]]:
     """The job's device, and its reference if it has one."""
-    with opened_choice(job) as choice, opened_reference(job) as reference:
+    with opened_choice(job, hosts) as choice, opened_reference(job) as reference:
         yield choice, reference
 
 
 @contextmanager
-def opened_choice(job: Job) -> Iterator[Choice]:
+def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
     config = job.config
     if wanted := job.reference_to_start:  # JAX starts only once, with what either of them needs
         count = max(parallel.devices or CPU_REPLICAS for parallel in (config.parallel, wanted))
         start_jax(accelerators=True, cpu_devices=count, threads=config.device.threads)
     choice = choose(
-        job.devices, config.parallel, config.train.deterministic, config.pipeline.allow_fallback
+        job.devices,
+        config.parallel.devices,
+        config.train.deterministic,
+        config.pipeline.allow_fallback,
+        hosts,
     )
     with closing(choice.target):
         yield choice
@@ -60,7 +65,7 @@ def opened_reference(job: Job) -> Iterator[Reference | None]:
         yield None
         return
     try:
-        target = open_target(job.reference, wanted, job.config.train.deterministic)
+        target = open_target(job.reference, wanted.devices, job.config.train.deterministic)
         require(target, wanted.precision, wanted.precision)
     except UserError as error:
         raise UserError(f"pipeline.reference is not usable: {error}") from error
@@ -69,12 +74,17 @@ def opened_reference(job: Job) -> Iterator[Reference | None]:
 
 
 def open_target(
-    device: DeviceConfig, parallel: ParallelConfig, deterministic: bool = False
+    device: DeviceConfig, replicas: int | None, deterministic: bool = False, hosts: Hosts = ALONE
 ) -> Target:
+    if hosts.place.count > 1 and "hosts" not in parameters(device, "device"):
+        raise UserError(
+            f"{device.target} runs on one host. Choose another device, or parallel=single."
+        )
     return build(
         device,
         "device",
-        replicas=parallel.devices,
+        replicas=replicas,
+        hosts=hosts,
         threads=device.threads,
         deterministic=deterministic,
     )
@@ -82,15 +92,16 @@ def open_target(
 
 def choose(
     candidates: dict[str, DeviceConfig],
-    parallel: ParallelConfig,
+    replicas: int | None,
     deterministic: bool = False,
     may_fall_back: bool = True,
+    hosts: Hosts = ALONE,
 ) -> Choice:
     requested = next(iter(candidates))
     absent: dict[str, str] = {}
     for name, device in candidates.items():
         try:
-            target = open_target(device, parallel, deterministic)
+            target = open_target(device, replicas, deterministic, hosts)
         except DeviceAbsent as error:
             absent[name] = str(error)
         else:

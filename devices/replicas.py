@@ -14,6 +14,8 @@ CPU_REPLICAS = 2  # for parallel=data where there are no accelerators to count
 @dataclass(frozen=True)
 class Replicas:
     count: int
+    parts: int = 1  # into which the global batch is cut, to be taken one after the other
+    part: Tree = 0
 
     @property
     def axis(self) -> str | None:
@@ -29,6 +31,8 @@ class Replicas:
 
     def own_rows(self, rows: jax.Array) -> jax.Array:
         """[global batch, ...] -> [this replica's batch, ...]"""
+        if self.parts > 1:
+            rows = rows.reshape(self.parts, -1, *rows.shape[1:])[self.part]
         if not self.axis:
             return rows
         return rows.reshape(self.count, -1, *rows.shape[1:])[jax.lax.axis_index(self.axis)]

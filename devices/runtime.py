@@ -11,10 +11,14 @@ import jax
 import psutil
 
 from ropeway.conf.folders import cache_folder
+from ropeway.devices.hosts.roll import ALONE, Hosts
+from ropeway.devices.hosts.xla import initialize
 from ropeway.errors import UserError
 
 
-def start_jax(*, accelerators: bool, cpu_devices: int, threads: int | None) -> None:
+def start_jax(
+    *, accelerators: bool, cpu_devices: int, threads: int | None, hosts: Hosts = ALONE
+) -> None:
     """Start JAX's back ends. If they are running already, they stay as they are."""
     try:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
@@ -26,6 +30,8 @@ def start_jax(*, accelerators: bool, cpu_devices: int, threads: int | None) -> N
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)
+    if hosts.place.count > 1:
+        initialize(hosts)
     with environment({"PJRT_NPROC": str(threads)} if threads else {}):
         try:
             jax.devices()

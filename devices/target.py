@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
-import numpy as np
 
 from ropeway.errors import UserError
 
@@ -31,20 +30,22 @@ class Signature:
     shared: Tree
     rows: Tree
     max_steps: int | None = None  # in one call of `run`, if the caller knows
+    min_steps: int = 1  # that one call must be able to take
 
     @classmethod
-    def of(cls, state: Tree, shared: Tree, rows: Tree, max_steps: int | None = None) -> "Signature":
+    def of(
+        cls, state: Tree, shared: Tree, rows: Tree, max_steps: int | None = None, min_steps: int = 1
+    ) -> "Signature":
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), [state, shared, rows]
         )
-        return cls(shapes[0], shapes[1], shapes[2], max_steps)
+        return cls(shapes[0], shapes[1], shapes[2], max_steps, min_steps)
 
     def steps_per_chunk(self, more_bytes: int = 0) -> int:
         """How many steps' rows to send at once, so that a chunk stays small in memory."""
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.rows))
-        return int(
-            np.clip(_CHUNK_BYTES // max(size + more_bytes, 1), 1, self.max_steps or _CHUNK_STEPS)
-        )
+        fitting = _CHUNK_BYTES // max(size + more_bytes, 1)
+        return max(self.min_steps, min(fitting, self.max_steps or _CHUNK_STEPS))
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,18 @@ class TargetInfo:
     versions: dict[str, str]
     available: int | None = None  # accelerators that it could use; None on a CPU
     visibility_variable: str | None = None  # limits a process to some of those
-    leads: bool = True  # of the processes in one job, only the leader prints and tracks
+    share: range | None = None  # this process's replicas, if others have the rest
     note: str = ""  # what the user must know about results from here
     tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record
+
+    @property
+    def own_replicas(self) -> range:
+        return self.share or range(self.replicas)
+
+    @property
+    def leads(self) -> bool:
+        """Of the processes in one job, only the leader prints and tracks."""
+        return 0 in self.own_replicas
 
     def label(self, precision: str) -> str:
         return f"{self.name}{f' ×{self.replicas}' * (self.replicas > 1)} {precision}"
@@ -83,12 +93,12 @@ class Program(Protocol):
     def run(self, shared: Tree, rows: Tree) -> Tree:
         """Take shared [steps, ...] and rows [steps, batch, ...] through the step, in order.
 
-        Returns the outputs as NumPy arrays [steps, replicas, ...]. How steps are grouped into
-        calls never changes a result.
+        Only the rows of this process's replicas are read. Returns the outputs as NumPy arrays
+        [steps, replicas, ...]. How steps are grouped into calls never changes a result.
         """
 
     def read(self, replica: int = 0) -> Tree:
-        """A NumPy copy of one replica's state."""
+        """A NumPy copy of a replica's state, counted from this process's first."""
 
     def agree(self, *values: int) -> list[int]:
         """The largest of each value over the job's processes, so that all of them decide alike."""

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jaxlib
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.extend import core
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from ropeway.devices.hosts.roll import Hosts
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree
@@ -26,8 +28,18 @@ def _open(
     replicas: int | None,
     threads: int | None,
     deterministic: bool,
+    hosts: Hosts,
 ) -> "XlaTarget":
-    start_jax(accelerators=platform != "cpu", cpu_devices=replicas or CPU_REPLICAS, threads=threads)
+    host_count = hosts.place.count
+    if op_by_op and host_count > 1:
+        raise UserError("device=interpreter runs on one host. Use device=cpu.")
+    own_count = replicas and replicas // host_count
+    start_jax(
+        accelerators=platform != "cpu",
+        cpu_devices=own_count or CPU_REPLICAS,
+        threads=threads,
+        hosts=hosts,
+    )
     try:
         found = jax.devices(platform)
     except RuntimeError as error:
@@ -37,11 +49,14 @@ def _open(
             f"run `pip install '.[{extra}]'` in Ropeway's folder."
         ) from error
     platform = found[0].platform
-    count = replicas or (CPU_REPLICAS if platform == "cpu" else len(found))
-    if count > len(found):
+    by_host = [[x for x in found if x.process_index == index] for index in range(host_count)]
+    fewest = min(map(len, by_host))
+    own_count = own_count or (CPU_REPLICAS if platform == "cpu" else fewest)
+    count, first = own_count * host_count, own_count * jax.process_index()
+    if own_count > fewest:
         raise UserError(
-            f"parallel.devices={count}, but this process has {len(found)} {platform} devices. "
-            f"Use {len(found)} or fewer."
+            f"parallel.devices={count}, but this job has {fewest * host_count} {platform} devices. "
+            f"Use {fewest * host_count} or fewer."
         )
     capabilities = {"fp32", "bf16", "fp16", "data_parallel", "trace"}
     if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
@@ -50,6 +65,7 @@ def _open(
         name="interpreter" if op_by_op else platform,
         hardware=cpu_name() if platform == "cpu" else found[0].device_kind,
         replicas=count,
+        share=range(first, first + own_count),
         available=None if platform == "cpu" else len(found),
         visibility_variable="CUDA_VISIBLE_DEVICES" if platform == "gpu" else None,
         capabilities=frozenset(capabilities),
@@ -57,9 +73,10 @@ def _open(
     )
     return XlaTarget(
         info,
-        Mesh(np.array(found[:count]), (AXIS,)),
+        Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,)),
         op_by_op,
         _DETERMINISTIC if deterministic else {},
+        hosts,
     )
 
 
@@ -76,12 +93,13 @@ class XlaTarget:
     mesh: Mesh
     op_by_op: bool
     compiler_options: dict[str, Any]
+    hosts: Hosts
 
     def load(self, step: Step, signature: Signature) -> "XlaProgram":
         return XlaProgram(step, signature, self)
 
     def peak_memory(self) -> int:
-        reports = [device.memory_stats() or {} for device in self.mesh.devices]
+        reports = [device.memory_stats() or {} for device in self.mesh.local_devices]
         return sum(report.get("peak_bytes_in_use", 0) for report in reports) or peak_host_memory()
 
     def close(self) -> None:
@@ -149,22 +167,26 @@ class XlaProgram:
         self._call = lowered.compile(self._target.compiler_options)
 
     def write(self, state: Tree) -> None:
+        if self._target.mesh.is_multi_process:
+            state = multihost_utils.broadcast_one_to_all(state)
         # The copy keeps donation from reusing the caller's memory.
-        self._state = jax.device_put(jax.tree.map(np.array, state), self._everywhere)
+        self._state = _placed(jax.tree.map(np.array, state), self._everywhere)
 
     def run(self, shared: Tree, rows: Tree) -> Tree:
         steps = len(jax.tree.leaves(rows)[0])
         empty = jax.tree.map(lambda x: np.zeros((self.capacity, *x.shape), x.dtype), self._outputs)
-        carry = self._state, jax.device_put(empty, self._by_replica)
+        carry = self._state, _placed(empty, self._by_replica)
         chunk = (
-            jax.device_put(jax.tree.map(self._padded, shared), self._everywhere),
-            jax.device_put(jax.tree.map(self._padded, rows), self._by_replica),
+            _placed(jax.tree.map(self._padded, shared), self._everywhere),
+            _placed(jax.tree.map(self._padded, rows), self._by_replica),
         )
         for argument in [steps] if self._looped else range(steps):
             carry = self._call(np.int32(argument), carry, chunk)
             if self._waits_for_each_call:
                 jax.block_until_ready(carry)
         self._state, outputs = carry
+        if self._target.mesh.is_multi_process:
+            outputs = multihost_utils.process_allgather(outputs, tiled=True)
         return jax.tree.map(lambda x: np.asarray(x)[:steps], outputs)
 
     def _padded(self, values: np.ndarray) -> np.ndarray:
@@ -178,10 +200,19 @@ class XlaProgram:
         return jax.tree.map(lambda x: np.array(x.addressable_data(replica)), self._state)
 
     def agree(self, *values: int) -> list[int]:
-        return list(values)
+        return np.max(self._target.hosts.gather(list(map(int, values))), axis=0).tolist()
 
     def listings(self) -> dict[str, str]:
         return {name: str(listing) for name, listing in self._listings.items()}
+
+
+def _placed(tree: Tree, sharding: NamedSharding) -> Tree:
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    # `device_put` would compare the whole array between the hosts, and each has only its rows.
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
 
 
 def _on_every_replica(step: Step, mesh: Mesh) -> Step:

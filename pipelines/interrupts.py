@@ -26,6 +26,17 @@ def handle_signals() -> None:
 
 
 @contextmanager
+def signal_handlers_kept() -> Iterator[None]:
+    """Around a library that sets its own."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
 def deferred() -> Iterator[Deferral]:
     """A signal in this block is only noted, for the block to act on. It is raised at the end."""
     _deferrals.append(deferral := Deferral())

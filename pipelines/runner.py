@@ -8,11 +8,14 @@ from pathlib import Path
 from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import Job
 from ropeway.devices.choose import Choice, Reference, opened
+from ropeway.devices.hosts.finding import find_place
+from ropeway.devices.hosts.roll import ALONE, Hosts
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.stages.stage import Pruner, Stage
 from ropeway.pipelines.tracking import provenance
+from ropeway.pipelines.tracking.code import fingerprint
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
@@ -20,8 +23,24 @@ from ropeway.pipelines.tracking.stored import StoredRun
 
 
 def run_job(job: Job, spec: RunSpec) -> None:
-    with opened(job) as (choice, reference):
-        run_on(job, spec, choice, reference)
+    config = job.config
+    with Hosts(find_place(config.parallel), config.parallel.timeout).joined() as hosts:
+        if hosts.place.count > 1:
+            _require_one_job(job, hosts)
+        with opened(job, hosts) as (choice, reference):
+            hosts.require_alike("device", {"device.actual": choice.target.info.name})
+            run_on(job, spec, choice, reference, hosts=hosts)
+            hosts.gather("done")  # so that none leaves while the first still writes
+
+
+def _require_one_job(job: Job, hosts: Hosts) -> None:
+    if "hosts" not in parameters(job.config.pipeline.stage, "pipeline"):
+        raise UserError(
+            f"pipeline={job.choices.get('pipeline')} runs on one host. Start it on one."
+        )
+    settings = identity.settings(job.config)
+    hosts.require_alike("settings", settings)
+    hosts.require_alike("code", fingerprint(identity.targets(settings)))
 
 
 def rehearse(job: Job) -> None:
@@ -38,8 +57,9 @@ def run_on(
     choice: Choice,
     reference: Reference | None,
     pruner: Pruner | None = None,
+    hosts: Hosts = ALONE,
 ) -> None:
-    stage = build_stage(job, choice, reference, spec.resumes, pruner)
+    stage = build_stage(job, choice, reference, spec.resumes, pruner, hosts)
     with ExitStack() as stack:
         if not choice.target.info.leads:  # it does the same work, and its records are dropped
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -51,9 +71,10 @@ def run_on(
         if uses_device := "target" in parameters(job.config.pipeline.stage, "pipeline"):
             _announce_device(choice)
             stack.callback(_alert_to_device, choice)
-        with start_run(job.config.tracking, spec) as run:
+        with start_run(job.config.tracking, spec) as run, hosts.blame():
             if uses_device:
                 _record_device(run, choice)
+                run.tags({"parallel.hosts": hosts.place.count})
             run.dataset_name = job.choices.get("dataset", run.dataset_name)
             provenance.record_settings(run, job)
             provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
@@ -67,6 +88,7 @@ def build_stage(
     reference: Reference | None,
     resumes: StoredRun | None = None,
     pruner: Pruner | None = None,
+    hosts: Hosts = ALONE,
 ) -> Stage:
     config, stage = job.config, job.config.pipeline.stage
     for key, user in ("input", "predict"), ("from_run", "evaluate"):
@@ -77,7 +99,7 @@ def build_stage(
             )
     offered = dict(config) | {"experiment": config.experiment, "store": Store(config.tracking)}
     offered |= {"target": choice.target, "device": choice.device, "reference": reference}
-    return build(stage, "pipeline", resumes=resumes, pruner=pruner, **offered)
+    return build(stage, "pipeline", resumes=resumes, pruner=pruner, hosts=hosts, **offered)
 
 
 def _announce(job: Job, name: str, stage: Stage) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import re
 import shlex
 import socket
@@ -87,9 +88,9 @@ def train(overrides=""):
     return Recorded(journal)
 
 
-def start(arguments="", env=None, **options):
+def start(arguments="", env=None, prefix=(), **options):
     return subprocess.Popen(
-        [sys.executable, str(ROOT / "run.py"), *shlex.split(arguments)],
+        [*prefix, sys.executable, str(ROOT / "run.py"), *shlex.split(arguments)],
         env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
     )
@@ -127,9 +128,14 @@ def wait_for(condition, seconds=120):
     return value
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def free_port(count=1):
+    """The first of so many in a row. Below those that the system hands out to clients."""
+    while True:
+        first = random.SystemRandom().randrange(23_000, 32_000)
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 def is_gone(process):

@@ -1,1 +1,2 @@
 devices: 1
+hosts: 1

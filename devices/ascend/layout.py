@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ropeway.devices.ascend.rank_table import read_rank_table
+from ropeway.devices.ascend.rank_table import RankTable, read_rank_table
+from ropeway.devices.hosts.finding import Place
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.errors import UserError
 
@@ -17,7 +18,7 @@ class Layout:
 
     @property
     def is_partial(self) -> bool:
-        """Whether a launcher has started other processes for the other ranks."""
+        """Whether other processes start the other ranks."""
         return len(self.cards) < self.size
 
 
@@ -26,7 +27,7 @@ def given_card() -> int | None:
     return _number("DEVICE_ID") if card is None else card
 
 
-def plan_layout(replicas: int | None, visible_cards: int | None) -> Layout:
+def plan_layout(replicas: int | None, visible_cards: int | None, place: Place = Place()) -> Layout:  # noqa: B008
     """`visible_cards` is None on a CPU. The driver numbers the visible cards from 0."""
     file = Path(name).resolve() if (name := os.environ.get("RANK_TABLE_FILE")) else None
     table = read_rank_table(file) if file else None
@@ -37,6 +38,8 @@ def plan_layout(replicas: int | None, visible_cards: int | None) -> Layout:
         )
     size = size or (len(table.cards) if table else None)
 
+    if place.count > 1:
+        return _checked(_of_one_host(replicas, visible_cards, place, table, file), visible_cards)
     if rank is not None and size is not None and size > 1:
         if rank >= size:
             raise UserError(f"RANK_ID={rank} is not below RANK_SIZE={size}. Count ranks from 0.")
@@ -51,7 +54,7 @@ def plan_layout(replicas: int | None, visible_cards: int | None) -> Layout:
 
     if table and table.server_count > 1:
         raise UserError(
-            "RANK_TABLE_FILE has several servers. Start one process a rank, with RANK_ID set."
+            "RANK_TABLE_FILE has several servers. Use parallel=data, on every one of them."
         )
     if card is not None and (replicas or size or 1) == 1:
         cards, giver = [card], "DEVICE_ID"
@@ -71,6 +74,28 @@ def plan_layout(replicas: int | None, visible_cards: int | None) -> Layout:
         )
     whole_table = file if table and count == len(table.cards) else None
     return _checked(Layout(count, dict(enumerate(cards[:count])), whole_table), visible_cards)
+
+
+def _of_one_host(
+    replicas: int | None,
+    visible_cards: int | None,
+    place: Place,
+    table: RankTable | None,
+    file: Path | None,
+) -> Layout:
+    if table is None:
+        own = replicas // place.count if replicas else visible_cards or CPU_REPLICAS
+        return Layout(own * place.count, {own * place.index + n: n for n in range(own)}, None)
+    size = len(table.cards)
+    if table.server_count != place.count or replicas not in (None, size):
+        raise UserError(
+            f"RANK_TABLE_FILE has {size} ranks on {table.server_count} servers. "
+            "Make parallel.devices and parallel.hosts agree with it, or leave them unset."
+        )
+    cards = dict(sorted((x.rank_id, x.device_id) for x in table.servers[place.index].device))
+    if max(cards) - min(cards) >= len(cards):
+        raise UserError("RANK_TABLE_FILE must give each server consecutive ranks. Renumber them.")
+    return Layout(size, cards, file)
 
 
 def _checked(layout: Layout, visible_cards: int | None) -> Layout:

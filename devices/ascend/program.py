@@ -36,47 +36,49 @@ class MindSporeProgram:
 
     def write(self, state: Tree) -> None:
         leaves = self._translation.flat_state(state)
-        self._ask_all(
-            "write", self._from_ranks([0], leaves)[0] if self._layout.is_partial else leaves
-        )
+        if self._layout.is_partial:
+            (leaves,) = self._from_ranks([0], [leaves] * len(self._layout.cards))
+        self._ask_all("write", leaves)
 
     def run(self, shared: Tree, rows: Tree) -> Tree:
         fed = self._translation.fed(shared, rows)
         by_rank = {rank: [x[:, rank] for x in fed] for rank in self._layout.cards}
         answers = self._ranks().ask("run", by_rank, program=self._name)
         if self._layout.is_partial:
-            answers = self._from_ranks(list(range(self._layout.size)), answers[0])
+            answers = self._from_ranks(list(range(self._layout.size)), answers)
         return self._translation.outputs([np.stack(x, axis=1) for x in zip(*answers, strict=True)])
 
     def read(self, replica: int = 0) -> Tree:
-        if self._layout.is_partial:
-            (leaves,) = self._from_ranks([replica], self._ask_all("read", [])[0])
-        else:
-            (leaves,) = self._ranks().ask("read", {replica: ()}, program=self._name)
+        rank = min(self._layout.cards) + replica
+        (leaves,) = self._ranks().ask("read", {rank: ()}, program=self._name)
         return self._translation.state(leaves)
 
     def agree(self, *values: int) -> list[int]:
         if not self._layout.is_partial:
             return list(values)
-        offers = self._from_ranks(list(range(self._layout.size)), [np.array(values)])
+        offers = self._from_ranks(
+            list(range(self._layout.size)), [[np.array(values)]] * len(self._layout.cards)
+        )
         return np.max(offers, axis=(0, 1)).tolist()
 
     def listings(self) -> dict[str, str]:
         return {"graph.json": self._translation.graph.to_json(), "mindspore_step.py": self._source}
 
-    def _from_ranks(self, sources: list[int], own: Arrays) -> list[Arrays]:
-        """The arrays of other processes' ranks, which all call this with the same shapes.
+    def _from_ranks(self, sources: list[int], by_rank: list[Arrays]) -> list[Arrays]:
+        """The sources' arrays. Every process calls this with some for each of its ranks.
 
         The CPU's collective library can only sum floats. So each source puts its bytes, as small
         whole numbers, in a row of its own among zeros, which loses no bit.
         """
-        (rank,) = self._layout.cards
-        content = b"".join(array.tobytes() for array in own)
-        halves = np.frombuffer(content + bytes(len(content) % 2), np.uint16)
-        table = np.zeros((len(sources), len(halves)), np.float32)
-        if rank in sources:
-            table[sources.index(rank)] = halves
-        ((summed,),) = self._ranks().ask("sum_over_ranks", {rank: [table.ravel()]})
+        own, tables = by_rank[0], {}
+        for rank, arrays in zip(self._layout.cards, by_rank, strict=True):
+            content = b"".join(array.tobytes() for array in arrays)
+            halves = np.frombuffer(content + bytes(len(content) % 2), np.uint16)
+            table = np.zeros((len(sources), len(halves)), np.float32)
+            if rank in sources:
+                table[sources.index(rank)] = halves
+            tables[rank] = [table.ravel()]
+        summed = self._ranks().ask("sum_over_ranks", tables)[0][0]
         ends = np.cumsum([array.nbytes for array in own])
         return [
             [

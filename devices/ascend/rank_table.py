@@ -1,8 +1,9 @@
 """The rank table that Ascend job scripts pass in RANK_TABLE_FILE."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
+from annotated_types import MinLen
 from pydantic import BaseModel, IPvAnyAddress, ValidationError
 
 from ropeway.conf.ranges import Natural
@@ -17,7 +18,7 @@ class Card(BaseModel):
 
 class Server(BaseModel):
     server_id: str
-    device: list[Card]
+    device: Annotated[list[Card], MinLen(1)]
 
 
 class RankTable(BaseModel):
@@ -25,6 +26,11 @@ class RankTable(BaseModel):
     status: Literal["completed"]
     server_count: Natural
     server_list: list[Server]
+
+    @property
+    def servers(self) -> list[Server]:
+        """In the order of their ranks."""
+        return sorted(self.server_list, key=lambda server: min(x.rank_id for x in server.device))
 
     @property
     def cards(self) -> list[int]:

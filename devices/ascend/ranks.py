@@ -23,6 +23,7 @@ from ropeway.devices.ascend.layout import Layout
 from ropeway.devices.ascend.rendezvous import plan_rendezvous
 from ropeway.devices.ascend.vendor import WORKER
 from ropeway.devices.ascend.worker import wire
+from ropeway.devices.hosts.roll import Hosts
 from ropeway.errors import RunFailed
 
 Arrays = list[np.ndarray]
@@ -36,6 +37,7 @@ class RankSettings:
     layout: Layout
     timeout: float
     worker: dict[str, Any]  # for worker/rank.py
+    hosts: Hosts
 
     def command(self, rank: int, **more: Any) -> list[str]:
         place = {"rank": rank, "size": self.layout.size, "card": self.layout.cards.get(rank, 0)}
@@ -101,7 +103,9 @@ class Ranks:
     def __init__(self, settings: RankSettings) -> None:
         self.settings, self.is_open = settings, True
         self._folder = Path(tempfile.mkdtemp(prefix="ropeway-ranks-"))
-        plan = plan_rendezvous(settings.layout, settings.worker["collectives"], settings.timeout)
+        plan = plan_rendezvous(
+            settings.layout, settings.worker["collectives"], settings.timeout, settings.hosts
+        )
         self._ranks = {n: _Process(settings, n, env, self._folder) for n, env in plan.ranks.items()}
         self._all = list(self._ranks.values())
         if plan.scheduler:
@@ -122,6 +126,9 @@ class Ranks:
             while silent := [rank for rank in waiting if rank not in answers]:
                 for rank in select.select(silent, [], [], _POLL_SECONDS)[0]:
                     answers[rank] = wire.receive(rank.stream)[1]
+                if loss := self.settings.hosts.loss:
+                    self._kill()
+                    raise RunFailed(loss)
                 if time.monotonic() > deadline or self._dead():
                     self._fail(silent)
         except (EOFError, OSError):

@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass
 
 from ropeway.devices.ascend.layout import Layout
+from ropeway.devices.hosts.roll import ALONE, Hosts
 
 LOOPBACK = "127.0.0.1"
 _INHERITED = ("MS_ROLE", "MS_NODE_ID", "MS_WORKER_NUM", "RANK_TABLE_FILE")
@@ -22,7 +23,9 @@ def job_id() -> str | None:
     return os.environ.get("JOB_ID") or os.environ.get("SLURM_JOB_ID")
 
 
-def plan_rendezvous(layout: Layout, collectives: str, timeout: float) -> Rendezvous:
+def plan_rendezvous(
+    layout: Layout, collectives: str, timeout: float, hosts: Hosts = ALONE
+) -> Rendezvous:
     base = {"GLOG_v": "2", "PYTHONFAULTHANDLER": "1"} | dict(os.environ)
     common = {name: value for name, value in base.items() if name not in _INHERITED}
     scheduler = None
@@ -34,7 +37,13 @@ def plan_rendezvous(layout: Layout, collectives: str, timeout: float) -> Rendezv
     elif layout.size > 1 and layout.rank_table and collectives == "hccl":
         common["RANK_TABLE_FILE"] = str(layout.rank_table)
     elif layout.size > 1:
-        if layout.is_partial:  # no process can tell the others a port, so each derives the same
+        if hosts.place.count > 1:
+            common |= {
+                "MS_SCHED_HOST": hosts.place.coordinator,
+                "MS_SCHED_PORT": str(hosts.place.port),
+            }
+            common["MS_WORKER_IP"] = hosts.address
+        elif layout.is_partial:  # no process can tell the others a port, so each derives the same
             port = _LAUNCHER_PORTS[zlib.crc32((job_id() or "").encode()) % len(_LAUNCHER_PORTS)]
             common = {"MS_SCHED_HOST": LOOPBACK, "MS_SCHED_PORT": str(port)} | common
         else:

@@ -9,6 +9,7 @@ from ropeway.devices.ascend.layout import given_card, plan_layout
 from ropeway.devices.ascend.program import MindSporeProgram
 from ropeway.devices.ascend.rendezvous import job_id
 from ropeway.devices.graph.translate import Translation
+from ropeway.devices.hosts.roll import Hosts
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo
 from ropeway.errors import UserError
@@ -35,6 +36,7 @@ def ascend(
     precision_mode: PrecisionMode,
     hf32: bool,
     deterministic: bool,
+    hosts: Hosts,
 ) -> "MindSporeTarget":
     vendor.require_driver()
     try:
@@ -49,7 +51,9 @@ def ascend(
         "threads": threads,
     }
     worker |= {"precision_mode": precision_mode, "hf32": hf32, "deterministic": deterministic}
-    settings = ranks.RankSettings(python, plan_layout(replicas, npus["count"]), timeout, worker)
+    settings = ranks.RankSettings(
+        python, plan_layout(replicas, npus["count"], hosts.place), timeout, worker, hosts
+    )
     cards = ",".join(map(str, settings.layout.cards.values()))
     tags = {
         "ascend.cards": cards,
@@ -67,12 +71,19 @@ def ascend(
 
 
 def mindspore_cpu(
-    replicas: int | None, threads: int | None, python: str | None, mode: Mode, timeout: Positive
+    replicas: int | None,
+    threads: int | None,
+    python: str | None,
+    mode: Mode,
+    timeout: Positive,
+    hosts: Hosts,
 ) -> "MindSporeTarget":
     python, versions = vendor.find_python(python)
     worker = {"target": "CPU", "collectives": "mccl", "mode": mode, "threads": threads}
     return MindSporeTarget(
-        ranks.RankSettings(python, plan_layout(replicas, None), timeout, worker),
+        ranks.RankSettings(
+            python, plan_layout(replicas, None, hosts.place), timeout, worker, hosts
+        ),
         {},
         name="mindspore_cpu",
         hardware=cpu_name(),
@@ -91,7 +102,7 @@ class MindSporeTarget:
         self._ranks: ranks.Ranks | None = None
         self.info = TargetInfo(
             replicas=settings.layout.size,
-            leads=0 in settings.layout.cards,
+            share=range(min(settings.layout.cards), max(settings.layout.cards) + 1),
             capabilities=frozenset({"fp32", "fp16", "data_parallel", "benchmark"}),
             tags=tags | ({"job.id": job} if (job := job_id()) else {}),
             **facts,

@@ -3,10 +3,11 @@ from contextlib import closing
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import key_of
-from ropeway.conf.schema import DeviceConfig, ParallelConfig
+from ropeway.conf.schema import DeviceConfig
 from ropeway.devices import xla
 from ropeway.devices.agreement import TOLERANCES
 from ropeway.devices.choose import open_target
+from ropeway.devices.hosts.roll import ALONE
 from ropeway.devices.operators import check_operators
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax
@@ -21,7 +22,7 @@ def main(composer: Composer, overrides: Sequence[str], check: bool) -> None:
     broken = []
     for name, device in devices.items():
         try:
-            with closing(open_target(device, ParallelConfig(devices=1))) as target:
+            with closing(open_target(device, 1)) as target:
                 info = target.info
         except UserError as error:
             _show(name, f"not usable: {error}")
@@ -50,10 +51,10 @@ def _show(name: str, line: str) -> None:
 
 
 def _passes_check(device: DeviceConfig, info: TargetInfo) -> bool:
-    parallel = ParallelConfig(devices=None if "data_parallel" in info.capabilities else 1)
-    with closing(open_target(device, parallel)) as target:
+    replicas = None if "data_parallel" in info.capabilities else 1
+    with closing(open_target(device, replicas)) as target:
         findings = list(
-            check_operators(target, "fp32", xla.cpu(1, None, False), "fp32", short=True)
+            check_operators(target, "fp32", xla.cpu(1, None, False, ALONE), "fp32", short=True)
         )
     failed = [finding for finding in findings if not finding.passes(TOLERANCES["fp32"])]
     worst = max(finding.error or 0 for finding in findings)

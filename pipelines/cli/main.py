@@ -24,6 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (RopewayError, Interrupted) as error:
         label = "Error: " if isinstance(error, RopewayError) else "\n"
         print(label + _message(error), file=sys.stderr)
+        if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+            sys.stdout.flush()
+            os._exit(error.exit_code)  # or JAX would wait at exit for hosts that are gone
         return error.exit_code
     except BrokenPipeError:  # as in `ropeway runs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -73,6 +73,12 @@ def whole_config(store: Store, run: StoredRun) -> Inherited:
         run,
         [name for name in Config.model_fields if name not in ("tracking", "sweep", "launcher")],
     )
+    parallel = inherited.sections["parallel"]  # how its hosts met does not carry over
+    parallel |= {
+        "hosts": 1 if parallel["devices"] == 1 else None,
+        "host_index": None,
+        "coordinator": None,
+    }
     asked = "device.fallback" in map(key_of, shlex.split(run.tags.get("overrides", "")))
     if job_variable() and not asked:
         inherited.sections["device"]["fallback"] = None

@@ -48,6 +48,7 @@ class Augmentation:
             for name, change in config.own.items()
         }
         self._changes = chosen | own
+        self.mixes_examples = bool(own or self._mixup)  # or may: then a host reads whole batches
 
     def __bool__(self) -> bool:
         return bool(self._changes or self._mixup)
@@ -76,6 +77,16 @@ class Augmentation:
         }
 
 
+class RowsOf:
+    """A `RandomState` for some rows of a batch. It draws for all, and gives these theirs."""
+
+    def __init__(self, random: RandomState, rows: np.ndarray, batch_size: int) -> None:
+        def for_rows(draw: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+            return lambda low, high, size: draw(low, high, (batch_size, *np.ravel(size)[1:]))[rows]
+
+        self.randint, self.uniform = for_rows(random.randint), for_rows(random.uniform)
+
+
 def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
     """A window of the same size from the image padded with zeros: a shift by up to `padding`."""
     height, width = images.shape[1:3]
@@ -89,7 +100,7 @@ def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
 
 
 def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
-    mirrored, chosen = images.copy(), random.random_sample(len(images)) < 0.5
+    mirrored, chosen = images.copy(), random.uniform(0, 1, len(images)) < 0.5
     mirrored[chosen] = images[chosen, :, ::-1]
     return mirrored
 
@@ -105,9 +116,11 @@ def rotate(images: np.ndarray, random: RandomState, degrees: float) -> np.ndarra
 
 def jitter(images: np.ndarray, random: RandomState, strength: float) -> np.ndarray:
     """Saturation, contrast and brightness, each by a factor within 1 ± strength."""
-    saturation, contrast, brightness = random.uniform(
-        1 - strength, 1 + strength, (3, len(images), 1, 1, 1)
-    ).astype(np.float32)
+    saturation, contrast, brightness = (
+        random.uniform(1 - strength, 1 + strength, (len(images), 3, 1, 1, 1))
+        .astype(np.float32)
+        .swapaxes(0, 1)
+    )
     x = images.astype(np.float32)
     grey = x.mean(axis=3, keepdims=True)
     mean = grey.mean(axis=(1, 2), keepdims=True)
@@ -119,7 +132,7 @@ def cutout(images: np.ndarray, random: RandomState, side: int) -> np.ndarray:
     """Zeros over a square, whose centre is anywhere in the image."""
     holed = images.copy()
     for image, (top, left) in zip(
-        holed, random.randint(images.shape[1:3], size=(len(images), 2)) - side // 2, strict=True
+        holed, random.randint(0, images.shape[1:3], (len(images), 2)) - side // 2, strict=True
     ):
         image[max(top, 0) : top + side, max(left, 0) : left + side] = 0
     return holed

@@ -16,6 +16,30 @@ from ropeway.pipelines.terminal import shape_text, warn
 Batch = dict[str, np.ndarray]  # "inputs" and "labels"
 
 
+@dataclass(frozen=True)
+class Share:
+    """The rows of each batch that go to this host's replicas."""
+
+    own: range = range(1)
+    replicas: int = 1
+    parts: int = 1  # a batch is cut into these first, and each among the replicas
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.own) == self.replicas
+
+    def of(self, batch_size: int) -> np.ndarray:
+        return np.arange(batch_size).reshape(self.parts, self.replicas, -1)[:, self.own].ravel()
+
+
+def spread(batch: Batch, columns: np.ndarray, shape: tuple[int, ...]) -> Batch:
+    """Some columns of the last axis of `shape`, in their places among zeros."""
+    whole = {k: np.zeros(shape + x.shape[len(shape) :], x.dtype) for k, x in batch.items()}
+    for name, values in batch.items():
+        whole[name][(slice(None),) * (len(shape) - 1) + (columns,)] = values
+    return whole
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
     """Some rows of a source's examples. Nothing is copied until it is taken."""
@@ -34,8 +58,14 @@ class Split:
     def digests(self) -> np.ndarray:
         return self.examples.digests[self.rows]
 
-    def take(self, positions: np.ndarray) -> Batch:
-        """The examples at `positions`, which may have any shape, in types that devices hold."""
+    def take(self, positions: np.ndarray, share: Share | None = None) -> Batch:
+        """The examples at `positions`, which may have any shape, in types that devices hold.
+
+        With a `share` of the last axis, only that is read, and zeros stand for the rest.
+        """
+        if share and not share.is_whole:
+            columns = share.of(positions.shape[-1])
+            return spread(self.take(positions[..., columns]), columns, positions.shape)
         rows = self.rows[positions].ravel()
         inputs, labels = self.examples.inputs[rows], self.examples.labels[rows]
         batch = {

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from ropeway.conf.schema import Experiment
+from ropeway.devices.hosts.roll import Hosts
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
@@ -23,12 +24,14 @@ class Evaluate:
         from_run: str | None,
         target: Target,
         store: Store,
+        hosts: Hosts,
     ) -> None:
         if from_run is None:
             raise UserError(
                 "pipeline=evaluate needs weights. Add from_run=RUN, or from_run=latest."
             )
         self.setup, self.split = load_setup(experiment, store, from_run), split
+        hosts.require_alike("data", self.setup.data.part_hashes)
         if not self.setup.data.splits[split]:
             raise UserError(f"pipeline.split={split} has no examples. Choose another split.")
         self.evaluate, self.score = self.setup.evaluator_on(target), Scorer(experiment.metrics)

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from ropeway.conf.build import bind_fully, build
 from ropeway.conf.schema import Component, Experiment
+from ropeway.devices.hosts.roll import Hosts
 from ropeway.devices.target import Target
 from ropeway.errors import Diverged, UserError
 from ropeway.pipelines import terminal
@@ -41,11 +42,14 @@ class Train:
         callbacks: Mapping[str, Component],
         target: Target,
         store: Store,
+        hosts: Hosts,
         resumes: StoredRun | None,
         pruner: Pruner | None,
     ) -> None:
         train = experiment.train
-        self.setup = setup = load_setup(experiment, store)
+        self.setup = setup = load_setup(experiment, store).sharing(target)
+        hosts.require_alike("data", setup.data.part_hashes)
+        self._own_replicas = len(target.info.own_replicas)
         self.data, self.feed, self.replicas = setup.data, setup.feed, target.info.replicas
         if train.patience and not self.data.val:
             raise UserError("train.patience needs validation data. Raise dataset.val_fraction.")
@@ -69,6 +73,7 @@ class Train:
                 "{collectives_per_step}, with {collective_bytes_per_step:,} bytes"
             ).format_map(traffic)
         self.first_step = self.checkpoint.position.step if self.checkpoint else 0
+        hosts.require_alike("checkpoint", {"step": self.first_step})
         if resumes:
             self.plan["resuming"] = f"after step {self.first_step:,}"
         self._place = f"{target.info.name} ×{self.replicas} from step {self.first_step}"
@@ -185,8 +190,10 @@ class Train:
         if not weights_file.is_finite(last):
             loop.require_finite(math.nan, "A weight", position.step)
         if self.replicas > 1:
-            others = (self.program.read(replica).result for replica in range(1, self.replicas))
-            identical = set(map(weights_file.sha256, others)) == {weights_file.sha256(last)}
+            own = (self.program.read(replica).result for replica in range(self._own_replicas))
+            marks = [int(weights_file.sha256(weights)[:15], 16) for weights in own]
+            largest, negated_smallest = self.program.agree(max(marks), -min(marks))
+            identical = largest == -negated_smallest
             run.tags({"parallel.replicas_identical": str(identical).lower()})
             if identical:
                 terminal.say(f"The {self.replicas} replicas hold identical weights.")

@@ -19,7 +19,7 @@ from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
+from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.workers import reuse, work
 from ropeway.pipelines.workers.crew import Crew
 from ropeway.pipelines.workers.reuse import Verdict
@@ -145,7 +145,7 @@ class Pipeline:
             raise
         if error:
             raise error
-        return self._store().find(spec.resumes.tags[ID_TAG] if spec.resumes else spec.journal.id)
+        return self._store().find(spec.run_id)
 
     def _prepared(self, name: str, outcomes: dict[str, Outcome]) -> tuple[Job, work.Inspection]:
         job = inputs.filled(self._job.stages[name], outcomes, self._store())

@@ -138,7 +138,7 @@ class Sweep:
         if pipeline := plan.pipelines.get(trial.point):
             self._running[self._leaders.submit(pipeline.run, spec, trial.log)] = trial
         else:
-            self._running[self._crew.start(trial.job, spec, pruner, trial.log)] = trial
+            self._running[self._crew.start(trial.job, spec, pruner, trial.log, trial.retry)] = trial
 
     def _follow(self, end: Callable[[Trial], None]) -> None:
         """Wait a moment for the running trials, and read what they have logged."""

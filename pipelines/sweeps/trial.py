@@ -8,6 +8,7 @@ from pathlib import Path
 from ropeway.conf.schema import Job
 from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.tracking.journal import Journal, fold
+from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, History, StoredRun
 from ropeway.pipelines.workers.reuse import Verdict
@@ -35,7 +36,7 @@ class Trial:
     error: str = ""
     tags: dict[str, str] = field(default_factory=dict)
     history: History = field(default_factory=lambda: defaultdict(dict))
-    _offset: int = 0
+    _offsets: dict[Journal, int] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -70,14 +71,18 @@ class Trial:
         elif verdict.is_hopeless:
             self.state, self.error = State.FAILED, run.tags.get("error", "It diverged.")
 
+    def retry(self, spec: RunSpec) -> None:
+        self.earlier, self.reason = spec.resumes, "resumed after its worker was lost"
+        self.journal = spec.journal
+
     def last(self, metric: str) -> float | None:
         points = self.history.get(metric)
         return points[max(points)] if points else None
 
     def follow(self) -> None:
         """Read what its worker has added to the journal."""
-        if self.journal is None or not self.journal.first_record():
+        if (journal := self.journal) is None or not journal.first_record():
             return
-        if records := self.journal.read(self._offset):
-            self._offset = records[-1][1]
+        if records := journal.read(self._offsets.get(journal, 0)):
+            self._offsets[journal] = records[-1][1]
             fold(records, self.tags, self.history)

@@ -61,8 +61,7 @@ class Journal:
     def is_alive(self) -> bool:
         whereabouts = (self.first_record() or {}).get("whereabouts", {})
         if not liveness.is_here(whereabouts):  # a lock may not reach across a network file system
-            ended = b'"kind": "end"' in self._last_line()
-            return not ended and liveness.beats(whereabouts, self._file.stat().st_mtime)
+            return not self.has_ended() and liveness.beats(whereabouts, self._file.stat().st_mtime)
         try:
             # With patience, or two processes that only ask would take each other for the writer.
             with self.writer_lock().acquire(timeout=0.1, poll_interval=0.02):
@@ -70,10 +69,10 @@ class Journal:
         except Timeout:
             return True
 
-    def _last_line(self) -> bytes:
+    def has_ended(self) -> bool:
         with self._file.open("rb") as file:
             file.seek(max(0, self._file.stat().st_size - 200))
-            return file.read().strip().rpartition(b"\n")[2]
+            return b'"kind": "end"' in file.read().strip().rpartition(b"\n")[2]
 
     def is_for(self, uri: str) -> bool:
         start = self.first_record() or {}

@@ -19,7 +19,7 @@ from ropeway.pipelines.formats import figure
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import History, StoredRun
+from ropeway.pipelines.tracking.stored import ID_TAG, History, StoredRun
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,6 +36,11 @@ class RunSpec:
     parent: str | None = None  # the id of the parent's first journal
     resumes: StoredRun | None = None
     tags: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def run_id(self) -> str:
+        """By which `Store.find` finds the run."""
+        return self.resumes.tags[ID_TAG] if self.resumes else self.journal.id
 
 
 class Run:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ropeway.devices.target import Signature, Target, Tree
-from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.data.splits import Share, Split
 from ropeway.pipelines.training.metrics import Predictions
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays, Weights
@@ -30,6 +30,7 @@ class Evaluator:
             return weights, {"logits": logits, "losses": losses}
 
         replicas = target.info.replicas
+        self._share = Share(target.info.own_replicas, replicas)
         self._batch_size = math.ceil(batch_size / replicas) * replicas
         batch = like.take(np.zeros(self._batch_size, int))
         self.program = target.load(step, Signature.of(network.shapes, (), batch, max_steps))
@@ -40,7 +41,9 @@ class Evaluator:
         batches = math.ceil(len(split) / self._batch_size)
         positions = np.resize(np.arange(len(split)), (batches, self._batch_size))
         chunks = [
-            self.program.run((), split.take(positions[start : start + self.program.capacity]))
+            self.program.run(
+                (), split.take(positions[start : start + self.program.capacity], self._share)
+            )
             for start in range(0, batches, self.program.capacity)
         ]
 

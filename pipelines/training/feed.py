@@ -1,6 +1,7 @@
 """What each training step is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from ropeway.conf.schema import OptimizerConfig, TrainConfig
 from ropeway.devices.target import Signature, Tree
 from ropeway.errors import UserError
-from ropeway.pipelines.data.augmentation import Augmentation
+from ropeway.pipelines.data.augmentation import Augmentation, RowsOf
 from ropeway.pipelines.data.order import AUGMENTATION, balanced_positions, batch_positions
-from ropeway.pipelines.data.splits import Batch, Split
+from ropeway.pipelines.data.splits import Batch, Share, Split, spread
 from ropeway.pipelines.training.state import Clock
 
 
@@ -22,13 +23,18 @@ class Feed:
     optimizer: OptimizerConfig
     augment: Augmentation
 
+    share: Share = field(default_factory=Share)
+
     def check(self, replicas: int) -> None:
-        size = self.train.batch_size
-        if size % replicas:
-            below = size - size % replicas
-            nearest = " or ".join(str(n) for n in (below, below + replicas) if n)
+        size, parts = self.train.batch_size, self.train.accumulate
+        if size % (pieces := replicas * parts):
+            below = size - size % pieces
+            nearest = " or ".join(str(n) for n in (below, below + pieces) if n)
+            among = [f"parallel.devices={replicas}"] * (replicas > 1) + [
+                f"train.accumulate={parts}"
+            ] * (parts > 1)
             raise UserError(
-                f"train.batch_size={size} does not divide among parallel.devices={replicas}. "
+                f"train.batch_size={size} does not divide among {' times '.join(among)}. "
                 f"Use {nearest}."
             )
         if size > len(self.split):
@@ -46,30 +52,39 @@ class Feed:
         return self.train.steps or self.train.epochs * self.steps_per_epoch
 
     def chunk(self, steps: range) -> tuple[Clock, Batch]:
-        """Clocks [steps] and batches [steps, batch, ...]. Steps count from 0."""
+        """Clocks [calls] and batches [calls, rows, ...], with a call for each part of each step.
+
+        Steps count from 0.
+        """
+        parts, size = self.train.accumulate, self.train.batch_size
+        calls = len(steps) * parts
         clock = Clock(
-            step=np.array(steps, np.int32),
-            seed=np.full(len(steps), self.seed, np.uint32),
-            lr=np.full(len(steps), self.optimizer.lr, np.float32),
-            weight_decay=np.full(len(steps), self.optimizer.weight_decay, np.float32),
-            label_smoothing=np.full(len(steps), self.train.label_smoothing, np.float32),
+            step=np.repeat(np.array(steps, np.int32), parts),
+            part=np.arange(calls, dtype=np.int32) % parts,
+            seed=np.full(calls, self.seed, np.uint32),
+            lr=np.full(calls, self.optimizer.lr, np.float32),
+            weight_decay=np.full(calls, self.optimizer.weight_decay, np.float32),
+            label_smoothing=np.full(calls, self.train.label_smoothing, np.float32),
         )
         if self.train.sampling == "balanced":
-            positions = balanced_positions(
-                self.split.classes, self.train.batch_size, self.seed, steps
-            )
+            positions = balanced_positions(self.split.classes, size, self.seed, steps)
         else:
-            positions = batch_positions(len(self.split), self.train.batch_size, self.seed, steps)
-        if not self.augment:
-            return clock, self.split.take(positions)
-        batches = [
-            self.augment(
-                self.split.take(own), np.random.RandomState([self.seed, step, AUGMENTATION])
-            )
-            for step, own in zip(steps, positions, strict=True)
-        ]
-        return clock, {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
+            positions = batch_positions(len(self.split), size, self.seed, steps)
+        if self.augment:
+            made = list(map(self._augmented, steps, positions))
+            batches = {name: np.stack([batch[name] for batch in made]) for name in made[0]}
+        else:
+            batches = self.split.take(positions, self.share)
+        return clock, {k: x.reshape(calls, size // parts, *x.shape[2:]) for k, x in batches.items()}
+
+    def _augmented(self, step: int, positions: np.ndarray) -> Batch:
+        random = np.random.RandomState([self.seed, step, AUGMENTATION])
+        if self.share.is_whole or self.augment.mixes_examples:
+            return self.augment(self.split.take(positions), random)
+        rows = self.share.of(len(positions))
+        draws: Any = RowsOf(random, rows, len(positions))
+        return spread(self.augment(self.split.take(positions[rows]), draws), rows, positions.shape)
 
     def signature(self, state: Tree, max_steps: int | None = None) -> Signature:
         clock, batch = jax.tree.map(lambda x: x[0], self.chunk(range(1)))
-        return Signature.of(state, clock, batch, max_steps)
+        return Signature.of(state, clock, batch, max_steps, min_steps=self.train.accumulate)

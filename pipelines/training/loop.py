@@ -36,16 +36,23 @@ def train(
 ) -> Iterator[Event]:
     """Advance `position` to the end. A consumer may set `position.stopped` to end sooner."""
     validate_every = feed.train.validate_every or feed.steps_per_epoch
+    parts = feed.train.accumulate
     chunks = Chunks(
-        feed, program.capacity, position.step, [validate_every, feed.train.checkpoint_every]
+        feed,
+        program.capacity // parts,
+        position.step,
+        [validate_every, feed.train.checkpoint_every],
     )
     while position.step < feed.total_steps and not position.stopped:
         started = time.perf_counter()
         clocks, batches = chunks.next()
-        outputs, count = program.run(clocks, batches), len(clocks.step)
+        outputs, count = program.run(clocks, batches), len(clocks.step) // parts
         seconds = time.perf_counter() - started
 
-        columns = [values.mean(axis=1, dtype=float).tolist() for values in outputs.values()]
+        columns = [
+            values.reshape(count, -1).mean(axis=1, dtype=float).tolist()
+            for values in outputs.values()
+        ]
         by_step = [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
         for metrics in by_step:
             position.step += 1

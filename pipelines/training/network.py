@@ -184,7 +184,7 @@ def _dropout(
     call: Callable[..., jax.Array], replicas: Replicas, inputs: jax.Array, **options: Any
 ) -> jax.Array:
     """Draws the mask for the global batch, so that the number of replicas does not change it."""
-    ones = jnp.ones((replicas.count * len(inputs), *inputs.shape[1:]))
+    ones = jnp.ones((replicas.parts * replicas.count * len(inputs), *inputs.shape[1:]))
     return inputs * replicas.own_rows(call(ones, **options)).astype(inputs.dtype)
 
 

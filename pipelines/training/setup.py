@@ -1,6 +1,6 @@
 """An experiment's parts, built from its settings and checked against each other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines import identity
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.preprocessing import fit_preprocessing
-from ropeway.pipelines.data.splits import Dataset, load_dataset
+from ropeway.pipelines.data.splits import Dataset, Share, load_dataset
 from ropeway.pipelines.keeping import kept
 from ropeway.pipelines.training.evaluation import Evaluator
 from ropeway.pipelines.training.feed import Feed
@@ -34,6 +34,7 @@ class Setup:
     data: Dataset
     stored: StoredWeights | None  # they bring their own model and preprocessing
     pretrained: Pretrained | None
+    share: Share = field(default_factory=Share)
 
     @classmethod
     def load(
@@ -53,6 +54,20 @@ class Setup:
     def with_train(self, **changes: Any) -> "Setup":
         train = self.experiment.train.model_copy(update=changes)
         return replace(self, experiment=self.experiment.model_copy(update={"train": train}))
+
+    def in_one_part(self) -> "Setup":
+        """With as large a batch as the device holds at once."""
+        train = self.experiment.train
+        return self.with_train(
+            batch_size=max(1, train.batch_size // train.accumulate), accumulate=1
+        )
+
+    def sharing(self, target: Target) -> "Setup":
+        """Reading only the rows of this host's replicas."""
+        info = target.info
+        return replace(
+            self, share=Share(info.own_replicas, info.replicas, self.experiment.train.accumulate)
+        )
 
     @cached_property
     def network(self) -> Network:
@@ -93,7 +108,12 @@ class Setup:
         experiment = self.experiment
         augment = Augmentation(experiment.augment, self.data.source)
         return Feed(
-            self.data.train, experiment.seed, experiment.train, experiment.optimizer, augment
+            self.data.train,
+            experiment.seed,
+            experiment.train,
+            experiment.optimizer,
+            augment,
+            self.share,
         )
 
     def weights(self) -> Weights:
@@ -106,7 +126,7 @@ class Setup:
         self._require_precision(target)
         self.feed.check(target.info.replicas)
         schedule = make_schedule(self.experiment.schedule, self.feed.total_steps)
-        replicas = Replicas(target.info.replicas)
+        replicas = Replicas(target.info.replicas, self.experiment.train.accumulate)
         return TrainStep(
             self.network,
             self.objective,
@@ -120,7 +140,7 @@ class Setup:
 
     def evaluator_on(self, target: Target, max_steps: int | None = None) -> Evaluator:
         self._require_precision(target)
-        batch_size = self.experiment.train.batch_size
+        batch_size = self.in_one_part().experiment.train.batch_size
         return Evaluator(
             target, self.network, self.objective, self.data.train, batch_size, max_steps
         )

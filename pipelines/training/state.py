@@ -36,6 +36,7 @@ class TrainState(NamedTuple):
     optimizer: Tree
     loss_scale: LossScale | None
     average: Weights | None  # the moving average of the weights, with `train.ema`
+    gradients: Arrays | None = None  # of this batch's parts so far, with `train.accumulate`
 
     @property
     def result(self) -> Weights:
@@ -47,6 +48,7 @@ class Clock(NamedTuple):
     """A step's run-time values. As none is compiled in, one program serves a whole sweep."""
 
     step: Tree  # steps taken before this one
+    part: Tree  # of this step's batch, with `train.accumulate`
     seed: Tree
     lr: Tree
     weight_decay: Tree

@@ -1,7 +1,7 @@
 """The training step: a pure function, written for one replica."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +38,16 @@ class TrainStep:
 
     def __call__(self, state: TrainState, clock: Clock, batch: Tree) -> tuple[TrainState, Arrays]:
         gradients, (forward, outputs) = self.gradients(state, clock, batch)
-        state, lr = self.update(state, clock, gradients, forward.statistics)
-        return state, outputs | {"lr": lr}
+        if state.gradients is None:
+            state, lr = self.update(state, clock, gradients, forward.statistics)
+            return state, outputs | {"lr": lr}
+        total = optax.tree.add_scale(state.gradients, 1 / self.replicas.parts, gradients)
+        updated, lr = self.update(state, clock, total, forward.statistics)
+        updated = updated._replace(gradients=optax.tree.zeros_like(total))
+        weights = state.weights._replace(statistics=forward.statistics)
+        waiting = state._replace(weights=weights, gradients=total)
+        is_last = clock.part == self.replicas.parts - 1
+        return optax.tree.where(is_last, updated, waiting), outputs | {"lr": lr}
 
     def gradients(
         self, state: TrainState, clock: Clock, batch: Tree
@@ -53,7 +61,7 @@ class TrainStep:
                 weights,
                 batch["inputs"],
                 key=clock.key(),
-                replicas=self.replicas,
+                replicas=replace(self.replicas, part=clock.part),
                 frozen=self.tuning.frozen,
             )
             with jax.named_scope("loss"):
@@ -110,4 +118,13 @@ class TrainStep:
 
     def _state(self, weights: Weights, moments: Tree) -> TrainState:
         loss_scale = LossScale() if self.network.precision == "fp16" else None
-        return TrainState(weights, moments, loss_scale, None if self.ema is None else weights)
+        zeros = jax.tree.map(
+            lambda x: np.zeros(x.shape, x.dtype), self.tuning.learning(weights.params)
+        )
+        return TrainState(
+            weights,
+            moments,
+            loss_scale,
+            average=None if self.ema is None else weights,
+            gradients=zeros if self.replicas.parts > 1 else None,
+        )

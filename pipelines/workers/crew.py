@@ -4,21 +4,32 @@ import signal
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import BrokenExecutor, Future
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ropeway.conf.build import build
 from ropeway.conf.schema import Config, Job
-from ropeway.errors import Interrupted, RopewayError, RunFailed
+from ropeway.devices.hosts.finding import find_place
+from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
+from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.workers import work
 from ropeway.pipelines.workers.launcher import Allotment, Launcher
 
 
 class Crew:
     def __init__(self, config: Config) -> None:
+        if (hosts := find_place(config.parallel).count) > 1:
+            raise UserError(
+                f"A sweep or a pipeline of stages has one leader, and this job has {hosts} hosts. "
+                "Start it once, or set parallel.hosts=1."
+            )
         self._launcher: Launcher = build(config.launcher, "launcher", tracking=config.tracking)
         self._workers = config.sweep.workers
         self._lock, self._is_closed = threading.Lock(), False
@@ -57,11 +68,26 @@ class Crew:
         return [answers[index] for index in range(len(jobs))]
 
     def start(
-        self, job: Job, spec: RunSpec, pruner: Pruner | None, log: Path | None
+        self,
+        job: Job,
+        spec: RunSpec,
+        pruner: Pruner | None,
+        log: Path | None,
+        on_retry: Callable[[RunSpec], None] = lambda _: None,
     ) -> Future[RopewayError | None]:
         """Without a `log`, the job prints to this terminal."""
-        arguments = job, self.allotment.threads, spec, pruner, log
-        return self._submit(self._settings(job), work.run, *arguments)
+
+        def attempt(spec: RunSpec, retries: int) -> RopewayError | None:
+            arguments = job, self.allotment.threads, spec, pruner, log
+            try:
+                return self._submit(self._settings(job), work.run, *arguments).result()
+            except (BrokenExecutor, Interrupted):
+                if self._is_closed or not retries:
+                    raise
+            on_retry(spec := _continuation(job, spec))
+            return attempt(spec, retries - 1)
+
+        return in_thread(lambda: attempt(spec, job.config.launcher.retries))
 
     def close(self) -> None:
         with self._lock:
@@ -76,3 +102,16 @@ class Crew:
             if self._is_closed:  # a pipeline's thread was between two stages
                 raise Interrupted(signal.SIGTERM)
             return self._launcher.submit(settings, function, *arguments)
+
+
+def _continuation(job: Job, spec: RunSpec) -> RunSpec:
+    """Of a run whose worker is known to be gone, so that no heartbeat need be waited out."""
+    journal, tracking = spec.journal, job.config.tracking
+    if not journal.first_record():
+        return spec
+    with journal.writer_lock().acquire():  # a process ends a moment after its parent
+        if not journal.has_ended():
+            journal.append("tags", values={"error": DIED})
+            journal.append("end", status="KILLED")
+    earlier = Store(tracking).find(spec.run_id)
+    return replace(spec, journal=Journal.new(tracking.dir), resumes=earlier)

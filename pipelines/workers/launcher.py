@@ -1,4 +1,4 @@
-"""The seam between a sweep and the machines that it runs on."""
+"""The seam between a sweep or a pipeline and the machines that it runs on."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -17,6 +17,8 @@ class Allotment:
 
 
 class Launcher(Protocol):
+    """Built from `launcher._target_`, with `tracking` if it names that."""
+
     def allot(
         self,
         workers: int | None,

@@ -53,7 +53,8 @@ def test_the_order_follows_from_the_references_and_each_stage_has_its_own_groups
         ("{a: {use: train, overrides: {optimizer.lr: -1}}}", "stage a: optimizer.lr=-1 should"),
         ("{a: {after: []}}", "needs either"),
         (
-            "{a: {use: train}, b: {use: gate, inputs: {from_run: a.weights}, overrides: {model: mlp}}}",
+            "{a: {use: train}, "
+            "b: {use: gate, inputs: {from_run: a.weights}, overrides: {model: mlp}}}",
             "own model",
         ),
     ],

@@ -10,7 +10,7 @@ from tests.driving import ROOT, job
 
 def chosen(overrides):
     composed = job(overrides)
-    return choose(composed.devices, composed.config.parallel)
+    return choose(composed.devices, composed.config.parallel.devices)
 
 
 def test_auto_reports_the_device_that_it_found():

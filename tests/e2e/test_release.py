@@ -75,7 +75,8 @@ def test_the_server_onnx_runtime_and_predict_agree_on_a_sideways_jpeg(released, 
         f"pipeline=predict from_run=latest input=new pipeline.output={tmp_path}/p.csv", cwd=folder
     )
     predicted = {
-        row["class"]: float(row["probability"]) for row in csv.DictReader(Path("p.csv").open())
+        row["class"]: float(row["probability"])
+        for row in csv.DictReader(Path("p.csv").read_text().splitlines())
     }
     assert list(predicted) == ["lying", "upright"]
 
@@ -117,7 +118,7 @@ def test_the_model_loads_in_python_and_holds_no_pickle(released):
 
     folder, client = released
     path = Path(client.download_artifacts(runs(client)[2].info.run_id, "model", "."))
-    kinds = {file.suffix for file in path.rglob("*.*")}
+    kinds = {file.suffix for file in path.rglob("*.*")} - {".pyc"}  # from serving it
     assert kinds == {".py", ".json", ".yaml", ".txt", ".safetensors", ".stablehlo"}
     assert all(
         "==" in line and "ropeway" not in line for line in (path / "requirements.txt").open()

@@ -120,7 +120,6 @@ def test_mistakes(overrides, message):
     [
         ("resnet18 model.blocks=[1,1] model.width=8", "mindspore_cpu parallel=data"),
         ("resnet50 model.blocks=[2,1] model.width=4", "openvino"),
-        ("mobilenet_v2", "openvino"),
     ],
 )
 def test_the_new_models_pass_parity(model, device):

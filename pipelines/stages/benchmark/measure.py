@@ -9,7 +9,7 @@ from typing import Literal
 import jax
 import numpy as np
 
-from ropeway.conf.schema import DeviceConfig, Experiment, ParallelConfig
+from ropeway.conf.schema import DeviceConfig, Experiment
 from ropeway.devices.choose import open_target
 from ropeway.devices.target import Program, Target, Tree
 from ropeway.pipelines.data.splits import Split
@@ -59,11 +59,8 @@ class Measurement:
 def measure(request: Request) -> list[Measurement]:
     # A cached compilation would report the cache's time, not the compiler's.
     jax.config.update("jax_enable_compilation_cache", False)
-    parallel, deterministic = (
-        ParallelConfig(devices=request.replicas),
-        request.experiment.train.deterministic,
-    )
-    with closing(open_target(request.device, parallel, deterministic)) as target:
+    deterministic = request.experiment.train.deterministic
+    with closing(open_target(request.device, request.replicas, deterministic)) as target:
         setup = Setup.load(request.experiment, request.stored, request.pretrained)
         return [
             _measure(request, setup.with_train(batch_size=n), target) for n in request.batch_sizes

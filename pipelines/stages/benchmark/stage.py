@@ -70,7 +70,8 @@ class Benchmark:
         reference: Reference,
         store: Store,
     ) -> None:
-        self.setup = load_setup(experiment, store, from_run)
+        self.setup = load_setup(experiment, store, from_run).in_one_part()
+        experiment = self.setup.experiment
         reference_setup = self.setup.with_train(precision=reference.precision)
         sizes = tuple(sorted(set(batch_sizes or [experiment.train.batch_size])))
         if trace:

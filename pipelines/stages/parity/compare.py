@@ -1,5 +1,6 @@
 """Two observations of one step, compared quantity by quantity."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,9 @@ from ropeway.pipelines.stages.parity.probe import Observation
 from ropeway.pipelines.training.state import Arrays, Weights
 
 # A gradient that is zero but for rounding, like that of a bias before batch norm, has no size of
-# its own. None is measured against less than this share of the whole gradient.
-_GRADIENT_FLOOR = 0.03
+# its own. None is measured against less than this share of the whole gradient. Likewise a running
+# mean that is zero, against all its layer's statistics.
+_FLOOR = 0.03
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,15 @@ def compare(
 
     order = {name: index for index, name in enumerate(theirs.activations)}
     backwards = sorted(theirs.gradients, key=lambda name: -order.get(name.rpartition(".")[0], -1))
-    floor = _GRADIENT_FLOOR * norm(np.array([norm(x) for x in theirs.gradients.values()]))
+    floor = _FLOOR * norm(np.array([norm(x) for x in theirs.gradients.values()]))
     statistics = ours.state.weights.statistics
+    by_layer: dict[str, float] = defaultdict(float)
+    for name, x in theirs.state.weights.statistics.items():
+        by_layer[name.rpartition(".")[0]] += norm(x)
     return [
         *(of("output", name, ours.activations[name], x) for name, x in theirs.activations.items()),
         *(
-            of("statistic", name, statistics[name], x)
+            of("statistic", name, statistics[name], x, _FLOOR * by_layer[name.rpartition(".")[0]])
             for name, x in theirs.state.weights.statistics.items()
         ),
         of(

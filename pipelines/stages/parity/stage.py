@@ -54,7 +54,7 @@ class Parity:
         self.title = f"{target.info.label(self.precision)} against {reference.label}"
         self.plan = {"reference": reference.label}
         if steps:
-            self.setup = load_setup(experiment, store, from_run)
+            self.setup = load_setup(experiment, store, from_run).in_one_part()
             self.ours = Probe(self.setup, target)
             self.theirs = Probe(
                 self.setup.with_train(precision=reference.precision), reference.target

@@ -1,0 +1,210 @@
+"""A line from each host to the first, for small facts and for heartbeats.
+
+The back ends' own rendezvous abort without saying which host is missing, and a collective can
+wait for ever for a host that hangs. So the hosts meet here first, and watch each other.
+"""
+
+import json
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ropeway.devices.hosts.finding import Place
+from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
+
+_BEAT_SECONDS = 1
+_GRACE_SECONDS = 20  # for the main thread to record a loss, unless it is stuck in a collective
+_LONGEST_LINE = 2**22
+
+
+class _Line:
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
+        connection.settimeout(timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket, self._reader = connection, connection.makefile("rb")
+        self._sending = threading.Lock()
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.name = ""
+
+    def send(self, **message: Any) -> None:
+        with self._sending, suppress(OSError):  # the watcher will notice
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> dict[str, Any]:
+        return dict(json.loads(self._reader.readline(_LONGEST_LINE)))
+
+
+class Hosts:
+    def __init__(self, place: Place, timeout: float) -> None:
+        self.place, self.timeout = place, timeout
+        self.name = f"Host {place.index} ({socket.gethostname()})"
+        self.address = place.coordinator  # its own, on the network that leads to the first host
+        self.loss = ""  # why the job cannot go on
+        self._lines: list[_Line] = []
+        self._ended = threading.Event()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every host's value, in order. All of them must call it."""
+        if self.place.index:
+            self._lines[0].send(value=value)
+            return self._next(self._lines[0])
+        values = [value, *map(self._next, self._lines)]
+        for line in self._lines:
+            line.send(value=values)
+        return values
+
+    def require_alike(self, what: str, facts: Mapping[str, Any]) -> None:
+        if self.place.count == 1:
+            return
+        (_, first), *others = self.gather(json.loads(json.dumps([self.name, facts])))
+        for name, own in others:
+            if keys := [key for key in first | own if first.get(key) != own.get(key)]:
+                self._ended.set()  # every host has come to this verdict
+                raise UserError(
+                    f"{name} differs from host 0 in its {what}: {', '.join(keys[:5])}. "
+                    "Give every host the same command, code and data."
+                )
+
+    def _next(self, line: _Line) -> Any:
+        while True:
+            with suppress(queue.Empty):
+                return line.inbox.get(timeout=0.2)
+            if self.loss:
+                raise RunFailed(self.loss)
+
+    def _call_the_roll(self) -> None:
+        place, deadline = self.place, time.monotonic() + self.timeout
+        try:
+            server = socket.create_server((place.coordinator, place.port + 1), backlog=place.count)
+        except OSError as error:
+            raise UserError(
+                f"Host 0 cannot listen on {place.coordinator}:{place.port + 1}: {error.strerror}. "
+                "parallel.coordinator must be its own address, "
+                "with that port and the one before free."
+            ) from error
+        present: dict[int, _Line] = {}
+        verdict = ""
+        with server:
+            while not verdict and (absent := sorted({*range(1, place.count)} - {*present})):
+                if (left := deadline - time.monotonic()) <= 0:
+                    verdict = self._never_joined(absent)
+                    break
+                server.settimeout(left)
+                with suppress(OSError, ValueError, TypeError, KeyError):  # silence, or a stranger
+                    line = _Line(server.accept()[0], self.timeout)
+                    hello = line.receive()
+                    line.name = hello["name"]
+                    if hello["count"] != place.count or hello["index"] not in absent:
+                        verdict = (
+                            f"{line.name} has another parallel.hosts, or another host's index."
+                        )
+                    present.setdefault(hello["index"], line)
+                    self._lines.append(line)
+        for line in self._lines:
+            line.send(verdict=verdict)
+        if verdict:
+            raise RunFailed(verdict)
+        self._lines = [present[index] for index in sorted(present)]
+
+    def _answer_the_roll(self) -> None:
+        place, deadline = self.place, time.monotonic() + self.timeout
+        while not self._lines:
+            try:
+                connection = socket.create_connection((place.coordinator, place.port + 1), 5)
+                self._lines = [_Line(connection, self.timeout + 10)]
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise RunFailed(self._never_joined([0])) from error
+                time.sleep(0.2)
+        (line,) = self._lines
+        line.name, self.address = f"Host 0 ({place.coordinator})", line.socket.getsockname()[0]
+        line.send(name=self.name, index=place.index, count=place.count)
+        try:
+            verdict = line.receive()["verdict"]
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise RunFailed(f"{line.name} died before all hosts had joined.") from error
+        if verdict:
+            raise RunFailed(verdict)
+        line.socket.settimeout(self.timeout)
+
+    def _never_joined(self, indices: list[int]) -> str:
+        return (
+            f"Host {', '.join(map(str, indices))} did not join at {self.place.coordinator}:"
+            f"{self.place.port + 1} within parallel.timeout={self.timeout:g} seconds. "
+            "Start the same command there, and check that the port can be reached."
+        )
+
+    def _beat(self) -> None:
+        while not self._ended.wait(_BEAT_SECONDS):
+            for line in self._lines:
+                line.send()
+
+    def _watch(self, line: _Line) -> None:
+        try:
+            while "loss" not in (message := line.receive()):
+                if "farewell" in message:
+                    return
+                if "value" in message:
+                    line.inbox.put(message["value"])
+            loss = message["loss"]
+        except TimeoutError:
+            loss = f"{line.name} has been silent for parallel.timeout={self.timeout:g} seconds."
+        except (OSError, ValueError):
+            loss = f"{line.name} has died."
+        if self.loss or self._ended.is_set():
+            return
+        self._tell(loss)
+        # At once, as JAX aborts a process that has lost its coordinator.
+        print(f"{loss} Stopping.", file=sys.stderr, flush=True)
+        if not self._ended.wait(_GRACE_SECONDS):
+            os._exit(RunFailed.exit_code)
+
+    def _tell(self, loss: str) -> None:
+        self.loss = loss
+        for line in self._lines:
+            line.send(loss=loss)
+
+    @contextmanager
+    def blame(self) -> Iterator[None]:
+        """A collective that fails for a lost host says nothing of which one."""
+        try:
+            yield
+        except Exception as error:
+            if self._lines and not isinstance(error, UserError):
+                time.sleep(0 if self.loss else _BEAT_SECONDS)
+            if self.loss and str(error) != self.loss:
+                raise RunFailed(self.loss) from error
+            raise
+
+    @contextmanager
+    def joined(self) -> Iterator["Hosts"]:
+        if self.place.count == 1:
+            yield self
+            return
+        self._answer_the_roll() if self.place.index else self._call_the_roll()
+        threading.Thread(target=self._beat, daemon=True).start()
+        for line in self._lines:
+            threading.Thread(target=self._watch, args=(line,), daemon=True).start()
+        try:
+            with self.blame():
+                yield self
+        except BaseException as error:
+            # A signal that the hosts have agreed on has a detail: what was saved.
+            is_shared = self._ended.is_set() or (isinstance(error, Interrupted) and error.detail)
+            if not (is_shared or self.loss):
+                cause = error if isinstance(error, RopewayError | Interrupted) else repr(error)
+                self._tell(f"{self.name} stopped: {cause}")
+            raise
+        finally:
+            self._ended.set()
+            for line in self._lines:
+                line.send(farewell=True)
+
+
+ALONE = Hosts(Place(), 0)

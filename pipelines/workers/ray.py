@@ -1,0 +1,141 @@
+"""`launcher=ray`: each worker is an actor that holds the resources, and a process beneath it."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import BrokenExecutor, Future, wait
+from contextlib import suppress
+from typing import Any
+
+from ropeway.conf.ranges import Count, Natural
+from ropeway.conf.schema import TrackingConfig
+from ropeway.errors import UserError, missing_extra
+from ropeway.pipelines.interrupts import signal_handlers_kept
+from ropeway.pipelines.processes import in_thread
+from ropeway.pipelines.workers import remote
+from ropeway.pipelines.workers.launcher import Allotment, Result
+from ropeway.pipelines.workers.local import LocalLauncher
+from ropeway.pipelines.workers.work import Placement
+
+_LOOPBACK = "127.0.0.1"
+_CLOSING_SECONDS = 120
+
+
+class _Actor:
+    """The work gets a process of its own, for its signals and for JAX's devices."""
+
+    def __init__(self) -> None:
+        self._launcher = LocalLauncher()
+        self._launcher.allot(1, 1, [], None)
+
+    def call(self, surroundings: remote.Surroundings, *call: Any) -> Any:
+        def carry_out() -> Any:
+            surroundings.enter()
+            return self._launcher.submit(*call).result()
+
+        return remote.outcome(carry_out)
+
+    def close(self) -> None:
+        self._launcher.close()
+
+
+class RayLauncher:
+    def __init__(
+        self,
+        address: str | None,
+        cpus: Count,
+        gpus: Natural,
+        npus: Natural,
+        tracking: TrackingConfig,
+    ) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+        if address is None:  # or Ray puts the host's own address in place of the loopback one
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        try:
+            import ray
+        except ImportError as error:
+            raise missing_extra("launcher=ray", "ray") from error
+        self._ray, self._address, self._tracking = ray, address, tracking
+        self._needs = {k: x for k, x in {"CPU": cpus, "GPU": gpus, "NPU": npus}.items() if x}
+        self._idle: list[tuple[str, Any]] = []
+        self._calls: dict[Future[Any], Any] = {}
+
+    def _connect(self) -> None:
+        where: dict[str, Any] = {"address": self._address}
+        if self._address is None:
+            where = {"address": "local", "_node_ip_address": _LOOPBACK, "include_dashboard": False}
+        try:
+            with signal_handlers_kept():
+                self._ray.init(logging_level=logging.ERROR, log_to_driver=False, **where)
+        except (ConnectionError, ValueError) as error:
+            raise UserError(
+                f"launcher.address={self._address} reaches no Ray cluster. "
+                "Check it with `ray status`."
+            ) from error
+
+    def allot(
+        self,
+        workers: int | None,
+        trials: int,
+        placements: Collection[Placement],
+        threads: int | None,
+    ) -> Allotment:
+        if not self._ray.is_initialized():
+            self._connect()
+        nodes = [node for node in self._ray.nodes() if node["Alive"]]
+        remote.require_reachable_store(self._tracking, [x["NodeManagerHostname"] for x in nodes])
+        self._surroundings = remote.Surroundings.here(self._tracking)
+        room = sum(
+            min(math.floor(node["Resources"].get(kind, 0) / x) for kind, x in self._needs.items())
+            for node in nodes
+        )
+        if not room and not (workers and self._address):  # a cluster may grow on demand
+            needs = " ".join(f"launcher.{kind.lower()}s={x}" for kind, x in self._needs.items())
+            raise UserError(f"No node of the Ray cluster has {needs}. Ask for less.")
+        # An actor beyond a fixed cluster's room would wait for ever behind the idle ones.
+        count = workers if workers and self._address else min(workers or room, room)
+        return Allotment(min(count, trials), self._needs["CPU"])
+
+    def submit(
+        self, settings: str, function: Callable[..., Result], *arguments: Any
+    ) -> Future[Result]:
+        if idle := sorted(self._idle, key=lambda entry: entry[0] != settings):
+            self._idle.remove(idle[0])
+        actor = idle[0][1] if idle else self._new_actor()
+        answer = actor.call.remote(self._surroundings, settings, function, *arguments)
+
+        def result() -> Result:
+            try:
+                pair = self._ray.get(answer)
+            except self._ray.exceptions.RayError as error:
+                self._ray.kill(actor)
+                raise BrokenExecutor(str(error).splitlines()[0]) from error
+            self._idle.append((settings, actor))
+            return remote.unwrapped(pair)
+
+        call = in_thread(result)
+        self._calls = {x: own for x, own in self._calls.items() if not x.done()} | {call: actor}
+        return call
+
+    def _new_actor(self) -> Any:
+        needs = dict(self._needs)
+        options = {
+            "num_cpus": needs.pop("CPU"),
+            "num_gpus": needs.pop("GPU", 0),
+            "resources": needs,
+        }
+        return self._ray.remote(_Actor).options(max_concurrency=2, **options).remote()
+
+    def close(self) -> None:
+        if not self._ray.is_initialized():
+            return
+        actors = [actor for call, actor in self._calls.items() if not call.done()]
+        closings = [actor.close.remote() for actor in (*actors, *(x for _, x in self._idle))]
+        with suppress(self._ray.exceptions.RayError):
+            self._ray.wait(
+                closings, num_returns=len(closings), timeout=_CLOSING_SECONDS
+            ) if closings else None
+        wait(self._calls, timeout=5)
+        self._ray.shutdown()

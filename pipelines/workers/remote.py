@@ -1,0 +1,60 @@
+"""What the launchers for clusters share."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ropeway.conf.schema import TrackingConfig
+from ropeway.conf.uris import sqlite_file
+from ropeway.errors import UserError
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The leader's, by which a worker finds the user's modules, data and journals."""
+
+    marker: Path  # a file in tracking.dir
+    folder: Path = field(default_factory=Path.cwd)
+    path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
+
+    @classmethod
+    def here(cls, tracking: TrackingConfig) -> "Surroundings":
+        tracking.dir.mkdir(parents=True, exist_ok=True)
+        (marker := tracking.dir / ".shared").touch()
+        return cls(marker)
+
+    def enter(self) -> None:
+        if not (self.marker.exists() and self.folder.is_dir()):
+            raise UserError(
+                f"The worker on {socket.gethostname()} cannot see {self.folder} and tracking.dir="
+                f"{self.marker.parent}. Work in a folder that every node has at the same path."
+            )
+        os.chdir(self.folder)
+        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+
+
+def require_reachable_store(tracking: TrackingConfig, hosts: Collection[str]) -> None:
+    others = sorted({x.partition(".")[0] for x in hosts} - {socket.gethostname().partition(".")[0]})
+    if others and sqlite_file(tracking.uri):
+        raise UserError(
+            f"tracking.uri={tracking.uri} is a SQLite file, which workers on other machines, such "
+            f"as {others[0]}, cannot share safely. Use tracking=server tracking.uri=http://HOST:PORT."
+        )
+
+
+def outcome(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    """An exception as a value, which the cluster's own library then leaves as it is."""
+    try:
+        return call(), None
+    except BaseException as error:
+        return None, error
+
+
+def unwrapped(pair: tuple[Any, BaseException | None]) -> Any:
+    if pair[1]:
+        raise pair[1]
+    return pair[0]

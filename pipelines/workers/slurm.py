@@ -1,0 +1,126 @@
+"""`launcher=slurm`: each call is a Slurm job, submitted through submitit."""
+
+import logging
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import BrokenExecutor, Future, wait
+from typing import Any
+
+from ropeway.conf.ranges import Count, Natural
+from ropeway.conf.schema import TrackingConfig
+from ropeway.errors import UserError, missing_extra
+from ropeway.pipelines.interrupts import handle_signals
+from ropeway.pipelines.processes import in_thread
+from ropeway.pipelines.workers import remote
+from ropeway.pipelines.workers.launcher import Allotment, Result
+from ropeway.pipelines.workers.work import Placement
+
+_WORKERS = 16  # unless told
+_POLL_SECONDS, _POLLS_FOR_EACH_SQUEUE = 0.5, 20
+_WARNING_SECONDS = 90  # before the time limit, for the trial to save a checkpoint
+
+
+class SlurmLauncher:
+    def __init__(
+        self,
+        partition: str | None,
+        minutes: Count,
+        cpus: Count,
+        gpus: Natural,
+        npus: Natural,
+        memory: str | None,
+        options: dict[str, Any],
+        tracking: TrackingConfig,
+    ) -> None:
+        try:
+            import submitit
+        except ImportError as error:
+            raise missing_extra("launcher=slurm", "slurm") from error
+        if not shutil.which("sbatch"):
+            raise UserError("launcher=slurm finds no sbatch. Run the command on a login node.")
+        chosen = ["--partition", partition] if partition else []
+        if not (nodes := (_slurm("sinfo", "--noheader", "--format=%n", *chosen) or "").split()):
+            raise UserError(f"sinfo lists no nodes for launcher.partition={partition}. Check it.")
+        remote.require_reachable_store(tracking, nodes)
+        logging.getLogger("submitit").setLevel(logging.ERROR)
+        self._surroundings, self._cpus = remote.Surroundings.here(tracking), cpus
+        self._refusal = submitit.core.utils.FailedJobError
+        self._executor = submitit.SlurmExecutor(tracking.dir / "slurm")
+        self._executor.update_parameters(
+            job_name="ropeway",
+            partition=partition,
+            time=minutes,
+            cpus_per_task=cpus,
+            gres=",".join(f"{kind}:{x}" for kind, x in (("gpu", gpus), ("npu", npus)) if x) or None,
+            mem=memory,
+            signal_delay_s=min(_WARNING_SECONDS, 15 * minutes),
+            stderr_to_stdout=True,
+            # The leader submits a pre-empted trial anew, as the continuation of its run.
+            additional_parameters={"no-requeue": True} | options,
+        )
+        self._calls: dict[Future[Any], str] = {}
+
+    def allot(
+        self,
+        workers: int | None,
+        trials: int,
+        placements: Collection[Placement],
+        threads: int | None,
+    ) -> Allotment:
+        return Allotment(min(workers or _WORKERS, trials), self._cpus)
+
+    def submit(
+        self, settings: str, function: Callable[..., Result], *arguments: Any
+    ) -> Future[Result]:
+        try:
+            job = self._executor.submit(_serve, self._surroundings, function, *arguments)
+        except self._refusal as error:
+            cause = " ".join(str(error).split())
+            raise UserError(
+                f"Slurm refuses the job: {cause} Check the launcher's settings."
+            ) from error
+        call = in_thread(lambda: _result(job))
+        self._calls = {x: own for x, own in self._calls.items() if not x.done()} | {
+            call: job.job_id
+        }
+        return call
+
+    def close(self) -> None:
+        if ids := [job for call, job in self._calls.items() if not call.done()]:
+            _slurm("scancel", *ids)
+        wait(self._calls)
+
+
+def _serve(surroundings: remote.Surroundings, function: Callable[..., Any], *arguments: Any) -> Any:
+    def carry_out() -> Any:
+        handle_signals()
+        signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))  # the warning
+        surroundings.enter()
+        return function(*arguments)
+
+    return remote.outcome(carry_out)
+
+
+def _result(job: Any) -> Any:
+    """By squeue. submitit's own way needs Slurm's accounting, which not every cluster has."""
+    is_queued = True
+    while True:
+        for _ in range(_POLLS_FOR_EACH_SQUEUE):  # also for a network file system to catch up
+            if job.paths.result_pickle.exists():
+                answer = job.result()
+                job.paths.submitted_pickle.unlink(missing_ok=True)  # it may hold credentials
+                return remote.unwrapped(answer)
+            time.sleep(_POLL_SECONDS)
+        if not is_queued:
+            raise BrokenExecutor(f"Slurm job {job.job_id} left no result. See {job.paths.stdout}")
+        listed = _slurm("squeue", "--noheader", "--me", "--all", "--format=%i")
+        is_queued = listed is None or job.job_id in listed.split()
+
+
+def _slurm(*command: str) -> str | None:
+    """None if the controller did not answer."""
+    done = subprocess.run(command, capture_output=True, text=True)
+    return None if done.returncode else done.stdout

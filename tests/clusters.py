@@ -1,0 +1,106 @@
+"""A team's store and a one-node Slurm cluster, from Debian's packages."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tests.driving import ended, free_port, listening, needs, wait_for
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=localhost
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+MailProg=/bin/true
+NodeName=localhost CPUs=2
+PartitionName=main Nodes=localhost Default=YES
+NodeName=faraway NodeAddr=127.0.0.2 State=DOWN
+PartitionName=elsewhere Nodes=faraway
+"""
+
+
+@contextmanager
+def team_store():
+    """`mlflow server` on PostgreSQL, as docs/scaling.md starts it. Yields its URL."""
+    programs = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
+    needs(programs, "Debian's postgresql")
+    as_user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to run as root
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        if as_user:
+            shutil.chown(folder, "postgres")
+        options = {"cwd": folder, "stdout": subprocess.DEVNULL, **as_user}
+        initdb = [
+            programs[-1] / "initdb",
+            "-D",
+            "data",
+            "-U",
+            "mlflow",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "-N",
+        ]
+        subprocess.run(initdb, check=True, **options)
+        port = str(free_port())
+        database = [
+            programs[-1] / "postgres",
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            port,
+            "-k",
+            "",
+        ]
+        stack.enter_context(ended(subprocess.Popen(database, **options)))
+        is_ready = [programs[-1] / "pg_isready", "-q", "-h", "127.0.0.1", "-p", port]
+        wait_for(lambda: subprocess.run(is_ready).returncode == 0)
+
+        server = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--workers", "1"]
+        server += ["--backend-store-uri", f"postgresql+psycopg2://mlflow@127.0.0.1:{port}/postgres"]
+        server += [
+            "--artifacts-destination",
+            f"{folder}/artifacts",
+            "--port",
+            str(web := free_port()),
+        ]
+        quiet = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        process = subprocess.Popen(server, env=quiet, stdout=subprocess.DEVNULL)
+        yield stack.enter_context(listening(process, web))[0]
+
+
+@contextmanager
+def slurm():
+    """In a network of its own, as Slurm listens on every interface. Yields the way into it."""
+    needs(shutil.which("slurmd") and shutil.which("ip"), "Debian's slurmctld, slurmd and iproute2")
+    needs(os.geteuid() == 0, "root, to start Slurm")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+        setting = f"SLURM_CONF={folder}/slurm.conf"
+        script = "hostname localhost; ip link set lo up; ip address add 192.0.2.1/32 dev lo; "
+        script += "slurmctld -D & slurmd -D & touch up; wait"
+        command = ["unshare", "--net", "--uts", "env", setting, "sh", "-c", script]
+        with ended(subprocess.Popen(command, cwd=folder)) as cluster:
+            wait_for(Path(folder, "up").exists)
+            inside = ["nsenter", f"--target={cluster.pid}", "--net", "--uts", "env", setting]
+            wait_for(
+                lambda: b"idle" in subprocess.run([*inside, "sinfo"], capture_output=True).stdout
+            )
+            yield inside

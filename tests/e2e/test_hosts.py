@@ -1,0 +1,111 @@
+"""One job on two hosts, which are two processes on loopback."""
+
+import os
+import re
+import signal
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file
+
+from tests.driving import (
+    TINY,
+    ended,
+    family_of,
+    free_port,
+    history,
+    needs_mindspore,
+    ropeway,
+    runs,
+    start,
+    train,
+    wait_for,
+    write_idx,
+)
+from tests.matching import largest_difference
+from tests.own import PLAIN, WaitAt, callback
+
+pytestmark = pytest.mark.slow
+# With batch norm, dropout and augmentation, and a test split that four does not divide.
+EXPERIMENT = f"{TINY} {PLAIN} dataset.test_size=33 train.steps=20 train.log_every=1 augment.crop=1"
+
+
+@contextmanager
+def two_hosts(arguments, second=""):
+    meeting = f"parallel=data parallel.hosts=2 parallel.coordinator=127.0.0.1:{free_port(2)}"
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                ended(start(f"{arguments} {meeting} parallel.host_index={n} {own}"))
+            )
+            for n, own in enumerate(["", second])
+        ]
+
+
+def outcomes(hosts):
+    return [(*host.communicate(timeout=240), host.returncode) for host in hosts]
+
+
+def assert_as_on_one_process(mlflow, tolerance):
+    (run,), alone = runs(mlflow), train(f"{EXPERIMENT} tracking.dir=alone")
+    weights = load_file(mlflow.download_artifacts(run.info.run_id, "weights.safetensors", "."))
+    print(f"weights {largest_difference(weights, alone.weights):.1e}")
+    assert largest_difference(weights, alone.weights) < tolerance
+    losses = dict(history(mlflow, run, "train/loss"))
+    assert losses == pytest.approx(alone.history["train/loss"], abs=tolerance)
+    assert run.data.metrics["test/loss"] == pytest.approx(alone.metrics["test/loss"], abs=tolerance)
+    assert (run.info.status, run.data.metrics["test/examples"]) == ("FINISHED", 33)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("device", "replicas", "tolerance"), [("cpu", 4, 1e-5), ("mindspore_cpu", 4, 1e-4)]
+)
+def test_two_hosts_make_one_run_like_one_processs(mlflow, device, replicas, tolerance):
+    if device != "cpu":
+        needs_mindspore()
+    with two_hosts(f"{EXPERIMENT} device={device} parallel.devices={replicas}") as hosts:
+        first, second = outcomes(hosts)
+    assert (first[1:], second) == (("", 0), ("", "", 0))
+    tags = assert_as_on_one_process(mlflow, tolerance).data.tags
+    facts = [tags[f"parallel.{key}"] for key in ("hosts", "replicas", "replicas_identical")]
+    assert facts == ["2", str(replicas), "true"]
+    assert len(list(Path("outputs").glob("2*"))) == 1
+
+
+def test_a_killed_host_is_named_and_one_process_finishes_the_run(mlflow):
+    with two_hosts(f"{EXPERIMENT} train.checkpoint_every=5 {callback(WaitAt, step=12)}") as hosts:
+        wait_for(Path("waiting").exists)
+        sockets = [s for host in hosts for p in family_of(host) for s in p.net_connections()]
+        assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
+        assert any(s.status == psutil.CONN_LISTEN for s in sockets)
+        hosts[1].kill()
+        Path("go").touch()
+        _, errors = hosts[0].communicate(timeout=60)
+    assert (hosts[0].returncode, runs(mlflow)[0].info.status) == (1, "FAILED")
+    assert re.search(r"Error: Host 1 \(.*\) has died", errors)
+    assert "after step 10" in ropeway("resume latest parallel=single").stdout
+    assert_as_on_one_process(mlflow, 1e-5)
+
+
+def test_a_host_that_hangs_ends_the_other_although_it_waits_in_a_collective(mlflow):
+    with two_hosts(f"{TINY} model=mlp train.epochs=999999 parallel.timeout=15") as hosts:
+        wait_for(
+            lambda: any("train/loss" in x.read_text() for x in Path().glob("outputs/*/*.jsonl"))
+        )
+        os.kill(hosts[0].pid, signal.SIGSTOP)
+        _, errors = hosts[1].communicate(timeout=15 + 20 + 15)
+    assert (hosts[1].returncode, "Host 0 (127.0.0.1) has been silent" in errors) == (1, True)
+
+
+def test_hosts_whose_data_differ_are_refused():
+    images = np.zeros((50, 4, 4))
+    write_idx(Path("here"), images, np.arange(50) % 2)
+    write_idx(Path("there"), images + 1, np.arange(50) % 2)
+    with two_hosts("model=mlp dataset=idx dataset.path=here", "dataset.path=there") as hosts:
+        for _, errors, code in outcomes(hosts):
+            assert (code, "differs from host 0 in its data: train inputs" in errors) == (2, True)
+    assert not Path("outputs").exists()
