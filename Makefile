@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 MINDSPORE := .venv-mindspore
+TIMM := .venv-timm
 PEERS := .venv-peers
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
@@ -10,9 +11,9 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
 
-install: $(VENV)/.dev $(MINDSPORE)/.done $(PEERS)/.timm
+install: $(VENV)/.dev $(MINDSPORE)/.done $(TIMM)/.done
 
-bench: $(VENV)/.dev $(PEERS)/.all
+bench: $(VENV)/.dev $(PEERS)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 test: install
@@ -52,12 +53,13 @@ $(MINDSPORE)/.done:
 	done; \
 	echo "MindSpore needs Python 3.9 to 3.12, and none was found. Its tests will be skipped."
 
-# PyTorch and the other peers stay out of Ropeway's environment. The tests need only timm.
-$(PEERS)/.timm:
-	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install --quiet torch==2.13.0 'torchvision==0.28.*' timm
+# The oracle for pretrained weights, and the peers of `make bench`, stay out of Ropeway's own.
+$(TIMM)/.done:
+	$(PYTHON) -m venv $(TIMM)
+	$(TIMM)/bin/pip install --quiet torch==2.13.0 'torchvision==0.28.*' timm
 	@touch $@
 
-$(PEERS)/.all: benchmarks/peers/requirements.txt $(PEERS)/.timm
+$(PEERS)/.done: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --requirement $<
 	@touch $@

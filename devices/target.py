@@ -1,6 +1,7 @@
 """What every back end offers."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -14,6 +15,9 @@ Tree = Any  # a pytree of arrays
 # (state, shared, rows) -> (state, outputs), written for one replica. Every replica holds the
 # same state and sees the same shared values, and its own part of the leading axis of rows.
 Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+
+# Calls a model's forward pass, and may compute it in a faster way before it is differentiated.
+Rewrite = Callable[[Callable[[], Tree]], Tree]
 
 _CHUNK_BYTES, _CHUNK_STEPS = 16 * 2**20, 256
 
@@ -58,6 +62,7 @@ class TargetInfo:
     available: int | None = None  # accelerators that it could use; None on a CPU
     visibility_variable: str | None = None  # limits a process to some of those
     share: range | None = None  # this process's replicas, if others have the rest
+    rewrite: Rewrite = operator.call
     note: str = ""  # what the user must know about results from here
     tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record
 

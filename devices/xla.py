@@ -1,6 +1,7 @@
 """JAX's own devices: CPU, GPU and TPU, compiled by XLA or run op by op."""
 
 import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +10,24 @@ import jaxlib
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from ropeway.devices.fusion import fused
 from ropeway.devices.hosts.roll import Hosts
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree
 from ropeway.errors import UserError
 
-_DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
+# XLA gives convolutions and products to YNNPACK by default, whose kernel gradient takes up to six
+# times as long as Eigen's. It keeps the reductions, where it is ahead.
+_ON_CPU: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+_DETERMINISTIC: dict[str, Any] = {
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    "xla_gpu_autotune_level": 0,
+}
 
 
 def _open(
@@ -68,6 +77,7 @@ def _open(
         share=range(first, first + own_count),
         available=None if platform == "cpu" else len(found),
         visibility_variable="CUDA_VISIBLE_DEVICES" if platform == "gpu" else None,
+        rewrite=fused if platform == "cpu" and not op_by_op else operator.call,
         capabilities=frozenset(capabilities),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
     )
@@ -75,7 +85,7 @@ def _open(
         info,
         Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,)),
         op_by_op,
-        _DETERMINISTIC if deterministic else {},
+        (_DETERMINISTIC if deterministic else {}) | (_ON_CPU if platform == "cpu" else {}),
         hosts,
     )
 
@@ -118,11 +128,16 @@ class XlaProgram:
         self._everywhere = NamedSharding(mesh, P())
         self._by_replica = NamedSharding(mesh, P(None, AXIS))
         self._step = jax.jit(_on_every_replica(step, mesh))
-        traced = self._step.trace(signature.state, signature.shared, signature.rows)
+        # Placed as they will be in a chunk, or compiling would trace the step a second time.
+        traced = self._step.trace(
+            *_shapes((signature.state, signature.shared), self._everywhere),
+            _shapes(signature.rows, NamedSharding(mesh, P(AXIS))),
+        )
         self._jaxpr, self._outputs = traced.jaxpr, traced.out_info[1]
+        live, _ = dce_jaxpr(self._jaxpr.jaxpr, [True] * len(self._jaxpr.out_avals))
         on_cpu = mesh.devices[0].platform == "cpu"
         # XLA's CPU convolution is several times slower inside a loop.
-        self._looped = not (target.op_by_op or (on_cpu and _convolves(self._jaxpr.jaxpr)))
+        self._looped = not (target.op_by_op or (on_cpu and _convolves(live)))
         # Virtual CPU devices share threads, and deadlock in all-reduce if dozens of calls queue.
         self._waits_for_each_call = on_cpu and mesh.size > 1
         self.capacity = signature.steps_per_chunk()
@@ -142,25 +157,19 @@ class XlaProgram:
             self._call: Any = jax.disable_jit()(self._advance)
             return
 
-        def placed(tree: Tree, sharding: NamedSharding, *leading: int) -> Tree:
-            return jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding),
-                tree,
-            )
-
         lowered = jax.jit(
             self._loop if self._looped else self._advance,
             donate_argnums=1,
             out_shardings=(self._everywhere, self._by_replica),
         ).lower(
-            placed(np.int32(0), self._everywhere),
+            _shapes(np.int32(0), self._everywhere),
             (
-                placed(self._signature.state, self._everywhere),
-                placed(self._outputs, self._by_replica, self.capacity),
+                _shapes(self._signature.state, self._everywhere),
+                _shapes(self._outputs, self._by_replica, self.capacity),
             ),
             (
-                placed(self._signature.shared, self._everywhere, self.capacity),
-                placed(self._signature.rows, self._by_replica, self.capacity),
+                _shapes(self._signature.shared, self._everywhere, self.capacity),
+                _shapes(self._signature.rows, self._by_replica, self.capacity),
             ),
         )
         self._listings["stablehlo.txt"] = lowered.as_text()
@@ -204,6 +213,12 @@ class XlaProgram:
 
     def listings(self) -> dict[str, str]:
         return {name: str(listing) for name, listing in self._listings.items()}
+
+
+def _shapes(tree: Tree, sharding: NamedSharding, *leading: int) -> Tree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding), tree
+    )
 
 
 def _placed(tree: Tree, sharding: NamedSharding) -> Tree:

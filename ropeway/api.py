@@ -3,17 +3,12 @@
 import json
 import signal
 import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from ropeway.errors import RunFailed, UserError
-
-_START = (
-    "import json, sys; sys.path = json.loads(sys.argv[1]);"
-    "from ropeway.pipelines.cli.main import serve_call; serve_call(*sys.argv[2:])"
-)
+from ropeway.interpreter import python_command
 
 
 @dataclass(frozen=True)
@@ -34,15 +29,7 @@ def run(*overrides: str, quiet: bool = False) -> Result:
     """
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "answer.json"
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            _START,
-            json.dumps(list(map(str, sys.path))),
-            str(answer),
-            *overrides,
-        ]
+        command = python_command("ropeway.pipelines.cli.main:serve_call", str(answer), *overrides)
         lines = _relay(command, quiet)
         if not answer.exists():
             raise RunFailed("".join(["The run's process ended with:\n", *lines[-30:]]))

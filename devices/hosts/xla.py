@@ -1,5 +1,9 @@
 """Joining JAX's own distributed runtime."""
 
+import os
+import sys
+from pathlib import Path
+
 import jax
 
 from ropeway.devices.hosts.roll import Hosts
@@ -21,6 +25,15 @@ def initialize(hosts: Hosts) -> None:
         heartbeat_timeout_seconds=round(hosts.timeout) + _PATIENCE,
     )
     _bind_gloo_to(hosts.address)
+    _silence_native_output()
+
+
+def _silence_native_output() -> None:
+    """gloo prints a line for each connection. Python's own output keeps its way out."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
 
 
 def _bind_gloo_to(address: str) -> None:

@@ -12,6 +12,7 @@ from ropeway.conf.credentials import redacted
 from ropeway.conf.flags import answer_query, parse_flags
 from ropeway.conf.overrides import with_text_quoted
 from ropeway.errors import Interrupted, RopewayError, UserError
+from ropeway.interpreter import collect_garbage_rarely
 from ropeway.pipelines.cli.subcommands import run_subcommand
 from ropeway.pipelines.cli.usage import usage
 from ropeway.pipelines.interrupts import handle_signals
@@ -61,6 +62,7 @@ def serve_call(answer_file: str, *overrides: str) -> None:
 
 def _prepare() -> None:
     handle_signals()
+    collect_garbage_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail a run in an ASCII locale
         sys.stdout.reconfigure(errors="replace")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA's native logging

@@ -5,6 +5,7 @@ for long enough to record that.
 """
 
 import json
+import os
 import select
 import subprocess
 import sys
@@ -16,11 +17,14 @@ from pathlib import Path
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.schema import TrackingConfig
+from ropeway.interpreter import collect_garbage_rarely, python_command
 from ropeway.pipelines.tracking.client import connect, import_mlflow, reason
 from ropeway.pipelines.tracking.journal import Journal
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 3.0
+# A scheduler sends SIGTERM to every process of a job, and the last checkpoint comes after it.
+_OUTLAST_SIGTERM = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)"
 
 
 def pending_for(uri: str, root: Path) -> list[Journal]:
@@ -38,7 +42,7 @@ def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         # In a session of its own, Ctrl-C does not reach it. The pipe keeps the URI out of `ps`.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, json.dumps(sys.path)],
+            python_command(f"{__name__}:serve", first=_OUTLAST_SIGTERM),
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.DEVNULL,
@@ -65,14 +69,10 @@ def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
             problems += output.read().splitlines()
 
 
-# A scheduler sends SIGTERM to every process of a job, and the last checkpoint comes after it.
-_START = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
-_START += f"import json, sys; sys.path = json.loads(sys.argv[1]); import {__name__} as c; c.serve()"
-
-
 def serve() -> None:
     """Deliver until standard input closes, then once more."""
     uri, root, experiment, wait = json.loads(sys.stdin.readline())
+    collect_garbage_rarely()
     import_mlflow()
     from ropeway.pipelines.tracking import delivery
 
@@ -92,6 +92,6 @@ def serve() -> None:
         for problem in refusals + obstacles * bool(closed):
             print(" ".join(redacted(problem).split()), flush=True)
         if closed:
-            return
+            os._exit(0)  # the command is waiting, and MLflow takes a while to unload
         if select.select([sys.stdin], [], [], _RETRY_SECONDS if obstacles else _POLL_SECONDS)[0]:
             time.sleep(0.01)  # a killed command's pipe closes just before its locks are freed

@@ -24,7 +24,7 @@ class Evaluator:
         max_steps: int | None,
     ) -> None:
         def step(weights: Weights, _shared: Tree, batch: Tree) -> tuple[Weights, Arrays]:
-            logits = network.apply(weights, batch["inputs"]).logits
+            logits = target.info.rewrite(lambda: network.apply(weights, batch["inputs"]).logits)
             with jax.named_scope("loss"):
                 losses = objective(logits, targets_of(batch["labels"], logits.shape[1]))
             return weights, {"logits": logits, "losses": losses}

@@ -133,6 +133,7 @@ class Setup:
             self.experiment.optimizer,
             schedule,
             replicas,
+            target.info.rewrite,
             Tuning.of(self.experiment.model, self.network.shapes),
             self._class_weights(),
             self.experiment.train.ema,

@@ -11,7 +11,7 @@ import optax
 from ropeway.conf.schema import OptimizerConfig
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.runtime import host_device
-from ropeway.devices.target import Tree
+from ropeway.devices.target import Rewrite, Tree
 from ropeway.pipelines.training.network import Forward, Network
 from ropeway.pipelines.training.optimizers import make_optimizer
 from ropeway.pipelines.training.state import Arrays, Clock, LossScale, TrainState, Weights
@@ -32,6 +32,7 @@ class TrainStep:
     optimizer: OptimizerConfig
     schedule: optax.Schedule
     replicas: Replicas
+    rewrite: Rewrite
     tuning: Tuning
     class_weights: np.ndarray | None
     ema: float | None
@@ -57,12 +58,11 @@ class TrainStep:
 
         def scaled_loss(learning: Arrays) -> tuple[jax.Array, tuple[Forward, Arrays]]:
             weights = state.weights._replace(params=state.weights.params | learning)
-            forward = self.network.apply(
-                weights,
-                batch["inputs"],
-                key=clock.key(),
-                replicas=replace(self.replicas, part=clock.part),
-                frozen=self.tuning.frozen,
+            replicas, frozen = replace(self.replicas, part=clock.part), self.tuning.frozen
+            forward = self.rewrite(
+                lambda: self.network.apply(
+                    weights, batch["inputs"], key=clock.key(), replicas=replicas, frozen=frozen
+                )
             )
             with jax.named_scope("loss"):
                 targets = targets_of(batch["labels"], forward.logits.shape[1])

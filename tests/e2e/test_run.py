@@ -71,7 +71,7 @@ def test_mlflow_holds_the_artifacts(project):
         assert Image.open(files / f"reports/{name}.png").convert("L").getextrema()[0] < 100
     assert yaml.safe_load((files / "config/config.yaml").read_text())["train"]["batch_size"] == 32
     assert "| conv1 | Conv | 8×8×6 | 150 |" in (files / "reports/layers.md").read_text()
-    assert "stablehlo.convolution" in (files / "graph/stablehlo.txt").read_text()
+    assert "stablehlo.dot_general" in (files / "graph/stablehlo.txt").read_text()
     assert "jax==" in (files / "environment/packages.txt").read_text()
     diff = (files / "environment/git.diff").read_text()
     assert ("+after = 2" in diff, "secret" in diff) == (True, False)

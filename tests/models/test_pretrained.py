@@ -23,7 +23,7 @@ def setup_of(overrides):
 
 @pytest.fixture(scope="module")
 def timm(tmp_path_factory):
-    needs((python := ROOT / ".venv-peers/bin/python").exists(), "timm: run `make install`")
+    needs((python := ROOT / ".venv-timm/bin/python").exists(), "timm: run `make install`")
     folder = tmp_path_factory.mktemp("timm")
     photos = np.stack([image[100:324, 200:424] for image in load_sample_images().images])
     np.save(folder / "photos.npy", photos)

@@ -1,4 +1,4 @@
-"""Run by the peers' Python: timm's logits for photographs, and a MobileNetV2 that it writes."""
+"""Run in .venv-timm: timm's logits for photographs, and a MobileNetV2 that it writes."""
 
 import sys
 from pathlib import Path

@@ -1,14 +1,19 @@
+import importlib.metadata
+
 import numpy as np
-from sklearn.datasets import load_digits
 
 from ropeway.pipelines.data.source import Examples, Source
 
 
 def load() -> Source:
-    digits = load_digits()
+    # The file behind `load_digits`. Importing scikit-learn would take longer than the training.
+    file = importlib.metadata.distribution("scikit-learn").locate_file(
+        "sklearn/datasets/data/digits.csv.gz"
+    )
+    table = np.loadtxt(str(file), np.uint8, delimiter=",")
     return Source(
-        Examples(digits.images.astype(np.uint8)[..., None], digits.target),
-        class_names=tuple(map(str, digits.target_names)),
+        Examples(table[:, :-1].reshape(-1, 8, 8, 1), table[:, -1].astype(np.int64)),
+        class_names=tuple(map(str, range(10))),
         max_value=16,
         origin="sklearn.datasets.load_digits",
     )

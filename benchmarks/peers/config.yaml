@@ -1,0 +1,3 @@
+lr: 0.01
+seed: 0
+limit: null

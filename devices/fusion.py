@@ -1,0 +1,154 @@
+"""For XLA on a CPU: a narrow convolution and the 2×2 max-pooling after it, as one matrix product.
+
+With few channels, XLA's own convolution and the gradient of its pooling run far below the speed
+of its products. The rewrite works on the traced forward pass, so any model gains from it, with the
+same parameters.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from ropeway.devices.target import Tree
+
+_MOST_CHANNELS = 8  # of the input. With more, XLA's convolution is as fast
+_TILE_OUTPUTS = (
+    48  # columns × channels: wide enough to fill a product, narrow enough to waste little
+)
+_WINDOW = (1, 2, 2, 1)
+_NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+
+
+def fused(forward: Callable[[], Tree]) -> Tree:
+    """What `forward` gives, but for rounding."""
+    closed, shapes = jax.make_jaxpr(forward, return_shape=True)()
+    makers = {variable: equation for equation in closed.jaxpr.eqns for variable in equation.outvars}
+    equations = [_fused_pool(equation, makers) or equation for equation in closed.jaxpr.eqns]
+    rewritten = core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)
+    return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(rewritten)())
+
+
+def _fused_pool(pool: core.JaxprEqn, makers: dict[Any, core.JaxprEqn]) -> core.JaxprEqn | None:
+    """A bias and a ReLU may stand between the two, as both commute with the maximum."""
+    if not _is_plain_pool(pool):
+        return None
+    biases: Sequence[Any] = ()
+    source = makers.get(pool.invars[0])
+    has_relu = source is not None and _is_relu(source)
+    if source and has_relu:
+        source = makers.get(source.invars[0])
+    if source and source.primitive is lax.add_p and _shape(source.invars[1])[:3] == (1, 1, 1):
+        source, biases = makers.get(source.invars[0]), source.invars[1:]
+    if not (source and _is_narrow_convolution(source)):
+        return None
+    padding = source.params["padding"]
+
+    @jax.jit
+    def conv_pool(x: Array, kernel: Array, *bias: Array) -> Array:
+        y = sum(bias, _conv_pool(x, kernel, padding))
+        return jax.nn.relu(y) if has_relu else y
+
+    operands = [*source.invars, *biases]
+    (call,) = jax.make_jaxpr(conv_pool)(*(operand.aval for operand in operands)).eqns
+    return call.replace(invars=operands, outvars=pool.outvars, source_info=source.source_info)
+
+
+def _shape(variable: Any) -> tuple[int, ...]:
+    return variable.aval.shape
+
+
+def _is_plain_pool(equation: core.JaxprEqn) -> bool:
+    params = equation.params
+    return (
+        equation.primitive is lax.reduce_window_max_p
+        and params["window_dimensions"] == params["window_strides"] == _WINDOW
+        and {*params["base_dilation"], *params["window_dilation"]} == {1}
+        and not any(map(any, params["padding"]))
+    )
+
+
+def _is_relu(equation: core.JaxprEqn) -> bool:
+    """JAX's own, whose gradient at 0 is 0, so that it does not matter which of those wins a tie."""
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    inner = equation.params["call_jaxpr"].eqns
+    own = jax.make_jaxpr(jax.nn.relu)(equation.invars[0].aval).eqns[0].params["call_jaxpr"].eqns
+    return str(inner) == str(own)
+
+
+def _is_narrow_convolution(equation: core.JaxprEqn) -> bool:
+    params = equation.params
+    return (
+        equation.primitive is lax.conv_general_dilated_p
+        and params["dimension_numbers"] == _NHWC_HWIO
+        and {*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
+        and params["feature_group_count"] == params["batch_group_count"] == 1
+        and params["preferred_element_type"] in (None, equation.invars[0].aval.dtype)  # type: ignore[attr-defined]
+        and _shape(equation.invars[0])[3] <= _MOST_CHANNELS
+        and min(_shape(equation.outvars[0])[1:3]) > 1
+    )
+
+
+def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:
+    """Each tile, two rows of the convolution's result, is one patch of x times a banded matrix."""
+    batch, (kernel_rows, kernel_columns, channels, outputs) = len(x), kernel.shape
+    rows, columns = (
+        (x.shape[1 + axis] + sum(padding[axis]) - kernel.shape[axis] + 1) // 2 for axis in (0, 1)
+    )
+    tile = 2 * min(columns, math.ceil(_TILE_OUTPUTS / outputs / 2))
+    tiles, row_pairs = math.ceil(2 * columns / tile), kernel_rows // 2 + 1
+    span = tile + kernel_columns - 1
+
+    # Padded or cut to whole pairs of rows and whole tiles.
+    sides = 2 * (rows + row_pairs - 1), (tiles - 1) * tile + span
+    edges = [
+        (before, side - before - size, 0)
+        for (before, _), side, size in zip(padding, sides, x.shape[1:3], strict=True)
+    ]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    x = x.reshape(batch, -1, 2, sides[1] * channels)
+    starts = range(0, tiles * tile * channels, tile * channels)
+    strips = jnp.stack([x[..., start : start + span * channels] for start in starts], axis=2)
+    strips = strips.reshape(batch, -1, tiles, 2 * span * channels)
+    patches = jnp.concatenate([strips[:, n : n + rows] for n in range(row_pairs)], axis=3)
+
+    def band(inputs: int, results: int, taps: int) -> Array:
+        """[input, result, tap]: whether that tap of that result reads that input."""
+        places = jnp.arange(results)[:, None] + jnp.arange(taps)
+        return (jnp.arange(inputs)[:, None, None] == places).astype(x.dtype)
+
+    # Its columns are ordered so that each quarter is one member of every pooling window.
+    across = band(span, tile, kernel_columns).reshape(span, tile // 2, 2, kernel_columns)
+    matrix = jnp.einsum(
+        "vyh,utxw,hwco->vucyxto", band(2 * row_pairs, 2, kernel_rows), across, kernel
+    )
+    size = patches.shape[-1]
+    members = jnp.split(patches.reshape(-1, size) @ matrix.reshape(size, -1), 4, axis=1)
+    return _first_largest(*members).reshape(batch, rows, -1, outputs)[:, :, :columns]
+
+
+@jax.custom_vjp
+def _first_largest(*members: Array) -> Array:
+    """Of equal members, the first gets the whole gradient, as in XLA's pooling."""
+    return functools.reduce(jnp.maximum, members)
+
+
+def _first_largest_forward(*members: Array) -> tuple[Array, Array]:
+    largest = _first_largest(*members)
+    winner = jnp.full_like(largest, 3)
+    for index in 2, 1, 0:
+        winner = jnp.where(members[index] == largest, index, winner)
+    return largest, winner
+
+
+def _first_largest_backward(winner: Array, cotangent: Array) -> tuple[Array, ...]:
+    return tuple(jnp.where(winner == index, cotangent, 0) for index in range(4))
+
+
+_first_largest.defvjp(_first_largest_forward, _first_largest_backward)

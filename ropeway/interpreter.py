@@ -1,0 +1,22 @@
+"""Starting Python quickly, here or in another process."""
+
+import atexit
+import gc
+import json
+import sys
+
+
+def python_command(function: str, *arguments: str, first: str = "pass") -> list[str]:
+    """To call `module:function` in a new process that finds the modules that this one does."""
+    module, _, name = function.partition(":")
+    script = (
+        f"{first}; import json, sys; sys.path = json.loads(sys.argv[1]); "
+        f"from {module} import {name}; {name}(*sys.argv[2:])"
+    )
+    return [sys.executable, "-P", "-c", script, json.dumps(list(map(str, sys.path))), *arguments]
+
+
+def collect_garbage_rarely() -> None:
+    """Importing and tracing make millions of lasting objects, which each collection walks."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
