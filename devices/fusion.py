@@ -44,7 +44,8 @@ def _fused_pool(pool: core.JaxprEqn, makers: dict[Any, core.JaxprEqn]) -> core.J
     if source and has_relu:
         source = makers.get(source.invars[0])
     if source and source.primitive is lax.add_p and _shape(source.invars[1])[:3] == (1, 1, 1):
-        source, biases = makers.get(source.invars[0]), source.invars[1:]
+        biases = source.invars[1:]
+        source = makers.get(source.invars[0])
     if not (source and _is_narrow_convolution(source)):
         return None
     padding = source.params["padding"]

@@ -212,7 +212,8 @@ class XlaProgram:
         return np.max(self._target.hosts.gather(list(map(int, values))), axis=0).tolist()
 
     def listings(self) -> dict[str, str]:
-        return {name: str(listing) for name, listing in self._listings.items()}
+        self._listings = {name: str(listing) for name, listing in self._listings.items()}
+        return self._listings
 
 
 def _shapes(tree: Tree, sharding: NamedSharding, *leading: int) -> Tree:

@@ -28,8 +28,8 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 MailProg=/bin/true
 NodeName=localhost CPUs=2
+NodeName=faraway NodeAddr=127.0.0.2 Port=6819 State=DOWN
 PartitionName=main Nodes=localhost Default=YES
-NodeName=faraway NodeAddr=127.0.0.2 State=DOWN
 PartitionName=elsewhere Nodes=faraway
 """
 

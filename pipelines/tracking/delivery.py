@@ -18,7 +18,7 @@ from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.stored import ID_TAG, OWNER_TAG, StoredRun, paged
 
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")
-_METRIC_RECORDS_AT_ONCE = 2000
+_RECORDS_AT_ONCE = 2000
 
 
 def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> list[str]:
@@ -94,12 +94,13 @@ def settle_experiment(client: MlflowClient, name: str) -> None:
 
 
 def _batches(records: list[tuple[Record, int]]) -> Iterator[tuple[list[Record], int]]:
-    """Runs of metric records together, as a call costs far more than a point; the others alone."""
+    """Runs of metrics or of tags together, as a call costs far more than a point."""
     batch: list[Record] = []
     for index, (record, offset) in enumerate(records):
         batch.append(record)
         following = records[index + 1][0]["kind"] if index + 1 < len(records) else None
-        if not record["kind"] == following == "metrics" or len(batch) == _METRIC_RECORDS_AT_ONCE:
+        joins = record["kind"] == following and following in ("metrics", "tags")
+        if not joins or len(batch) == _RECORDS_AT_ONCE:
             yield batch, offset
             batch = []
 
@@ -119,7 +120,8 @@ def _send(client: MlflowClient, journal: Journal, run_id: str, batch: list[Recor
             params = [Param(*pair) for pair in record["values"].items()]
             client.log_batch(run_id, params=params, synchronous=True)
         case "tags":
-            tags = [RunTag(*pair) for pair in record["values"].items()]
+            latest = {key: value for entry in batch for key, value in entry["values"].items()}
+            tags = [RunTag(*pair) for pair in latest.items()]
             client.log_batch(run_id, tags=tags, synchronous=True)
         case "dataset":
             source, profile = json.dumps({"uri": record["origin"]}), json.dumps(record["profile"])

@@ -1,16 +1,18 @@
 """How a model did on a split: by class, by confusion, and at its worst."""
 
-from typing import Any
-
 import numpy as np
+from PIL import Image, ImageDraw
 
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.stages.reports.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.stages.reports.sheets import COLUMNS, draw_sheet
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.metrics import Predictions
 
 _MATRIX_CLASSES = 30
+_CELL, _GRID = 36, 440  # pixels, at least
+_BLUE = (8, 48, 107)
 _SHEET_ROWS = 3
 _NAME_LENGTH = 16
 
@@ -40,24 +42,36 @@ def _draw_confusion(run: Run, name: str, predictions: Predictions, names: list[s
         predictions.predicted[:, None] == shown
     )
     shares = counts / np.maximum(by_class["examples"][shown, None], 1)
-    side = 3 + 0.3 * len(shown)
-    with run.figure("reports/confusion.png", side, side) as drawing:
-        axes = drawing.subplots()
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    labels = [names[index].replace("\n", " ") for index in shown]
+    margin = 36 + round(max(map(font(12).getlength, labels)))
+    cell = max(_CELL, _GRID // len(shown))
+    grid, part = cell * len(shown), ", the most confused classes" * (len(shown) < len(names))
+    size = margin + grid + 12, TITLE_HEIGHT + grid + margin
+    with canvas(run, "reports/confusion.png", f"Confusion on the {name} split{part}", *size) as (
+        image,
+        pen,
+    ):
+        colours = (255 + shares[..., None] * (np.array(_BLUE) - 255)).astype(np.uint8)
+        cells = Image.fromarray(colours).resize((grid, grid), Image.Resampling.NEAREST)
+        image.paste(cells, (margin, TITLE_HEIGHT))
+        pen.rectangle((margin, TITLE_HEIGHT, margin + grid, TITLE_HEIGHT + grid), outline="grey")
         for row, column in zip(*np.nonzero(counts), strict=True):
+            centre = margin + (column + 0.5) * cell, TITLE_HEIGHT + (row + 0.5) * cell
             colour = "white" if shares[row, column] > 0.5 else "black"
-            text = f"{counts[row, column]:.0f}"
-            axes.text(
-                column, row, text, ha="center", va="center", color=colour, size=8, in_layout=False
-            )
-        labels = [names[index] for index in shown]
-        slanted: dict[str, Any] = (
-            {"rotation": 45, "ha": "right"} if max(map(len, labels)) > 3 else {}
-        )
-        axes.set_xticks(range(len(shown)), labels, **slanted)
-        axes.set_yticks(range(len(shown)), labels)
-        part = f", the {len(shown)} most confused classes" if len(shown) < len(names) else ""
-        axes.set(xlabel="predicted", ylabel="true", title=f"Confusion on the {name} split{part}")
+            pen.text(centre, f"{counts[row, column]:.0f}", colour, font(11), "mm")
+        image.paste(_axis(labels, "true", margin, cell), (0, TITLE_HEIGHT))
+        below = _axis(labels, "predicted", margin, cell).rotate(90, expand=True)
+        image.paste(below, (margin, TITLE_HEIGHT + grid + 1))
+
+
+def _axis(labels: list[str], title: str, width: int, cell: int) -> Image.Image:
+    """As it stands to the left of the rows."""
+    strip = Image.new("RGB", (cell * len(labels), width), "white")
+    ImageDraw.Draw(strip).text((strip.width / 2, width - 12), title, "black", font(13), "mm")
+    strip = strip.rotate(-90, expand=True)
+    for row, label in enumerate(labels):
+        ImageDraw.Draw(strip).text((width - 6, (row + 0.5) * cell), label, "black", font(12), "rm")
+    return strip
 
 
 def _draw_mistakes(run: Run, split: Split, predictions: Predictions, names: list[str]) -> None:

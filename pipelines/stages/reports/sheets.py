@@ -3,33 +3,31 @@
 from collections.abc import Sequence
 
 import numpy as np
+from PIL import Image
 
+from ropeway.pipelines.stages.reports.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.tracking.run import Run
 
 COLUMNS = 8
+_CELL, _SIDE, _CAPTION = 144, 120, 28  # pixels
 
 
 def draw_sheet(
     run: Run, name: str, title: str, rows: Sequence[Sequence[tuple[np.ndarray, str]]]
 ) -> None:
-    height = max(1, len(rows))
-    with run.figure(name, 1.3 * COLUMNS, 1.55 * height + 0.4) as drawing:
-        axes = drawing.subplots()  # one for all the pictures, as each costs time
-        axes.set(xlim=(0, COLUMNS), ylim=(1.2 * height, 0), title=title)
-        axes.set_axis_off()
+    height = TITLE_HEIGHT + len(rows) * (_CAPTION + _CELL)
+    with canvas(run, name, title, COLUMNS * _CELL, height) as (sheet, pen):
         for row, cells in enumerate(rows):
-            top = 1.2 * row + 0.32
-            for left, (example, caption) in enumerate(cells):
-                extent = (left + 0.09, left + 0.91, top + 0.82, top)
-                axes.imshow(
-                    _picture(example),
-                    cmap="gray",
-                    vmin=0,
-                    vmax=1,
-                    extent=extent,
-                    interpolation="nearest",
+            top = TITLE_HEIGHT + row * (_CAPTION + _CELL) + _CAPTION
+            for column, (example, caption) in enumerate(cells):
+                picture = Image.fromarray((255 * _picture(example)).round().astype(np.uint8))
+                is_small = max(picture.size) < _SIDE
+                method = Image.Resampling.NEAREST if is_small else Image.Resampling.BILINEAR
+                left = column * _CELL + (_CELL - _SIDE) // 2
+                sheet.paste(picture.resize((_SIDE, _SIDE), method), (left, top))
+                pen.text(
+                    (left + _SIDE / 2, top - 3), caption, "black", font(11), "md", align="center"
                 )
-                axes.text(left + 0.5, top - 0.03, caption, ha="center", va="bottom", size=7)
 
 
 def _picture(example: np.ndarray) -> np.ndarray:

@@ -1,0 +1,97 @@
+"""Parts of Ropeway on their own, each in a process that speed.py starts: FUNCTION [ARGUMENT]."""
+
+import sqlite3
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ropeway.conf.composer import Composer
+from ropeway.devices.choose import opened
+from ropeway.pipelines.cli.main import main
+from ropeway.pipelines.runner import build_stage
+from ropeway.pipelines.training import loop
+from ropeway.pipelines.training.events import Advanced, Event
+
+PHOTOS = 2048
+# The clock starts once the courier has loaded MLflow, and covers two checkpoints: ten times as
+# many as by default.
+FIRST_STEP, LAST_STEP = 4000, 10_000
+LOOP = f"dataset=fashion_mnist dataset.val_fraction=0 train.steps={LAST_STEP}"
+LOOP += " train.checkpoint_every=3000"
+
+
+@contextmanager
+def _stage(overrides: str) -> Iterator[Any]:
+    with opened(job := Composer().job(overrides.split())) as devices:
+        yield build_stage(job, *devices)
+
+
+def write_photos(folder: str) -> None:
+    from sklearn.datasets import load_sample_images
+
+    photos, random = load_sample_images().images, np.random.default_rng(0)
+    for number in range(PHOTOS):
+        (place := Path(folder, str(number % 2))).mkdir(parents=True, exist_ok=True)
+        top, left = random.integers(200), random.integers(400)
+        window = photos[number % 2][top : top + 224, left : left + 224]
+        Image.fromarray(window).save(place / f"{number}.jpg", quality=90)
+
+
+def feed(folder: str) -> None:
+    data = (
+        f"dataset=image_folder dataset.path={folder} dataset.val_fraction=0 dataset.test_fraction=0"
+    )
+    with _stage(f"{data} model=resnet_block augment.crop=16 augment.flip=true") as stage:
+        steps = stage.feed.steps_per_epoch
+        for epoch in range(2):
+            started = time.perf_counter()
+            for step in range(epoch * steps, (epoch + 1) * steps):
+                stage.feed.chunk(range(step, step + 1))
+    print("speed", PHOTOS / (time.perf_counter() - started))
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.start: tuple[int, float] | None = None
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Advanced) and event.step >= FIRST_STEP:
+            step, started = self.start = self.start or (event.step, time.perf_counter())
+            if event.step == LAST_STEP:
+                print("speed", 32 * (LAST_STEP - step) / (time.perf_counter() - started))
+
+
+def untracked() -> None:
+    with _stage(LOOP) as stage:
+        stage.program.compile()
+        stage.program.write(stage.step.initial_state(stage.setup.weights()))
+        watch = Stopwatch()
+        for event in loop.train(stage.program, stage.feed, loop.Position(), stage.selection, None):
+            watch(event)
+
+
+def tracked() -> None:
+    sys.exit(main([*LOOP.split(), "+callbacks.watch._target_=parts.Stopwatch"]))
+
+
+def fill_store(count: str) -> None:
+    """Copies the store's one run, with its params, tags and metrics."""
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        ((original,),) = database.execute("SELECT run_uuid FROM runs")
+        for copy in [uuid.uuid4().hex for _ in range(int(count) - 1)]:
+            for table in "runs", "params", "tags", "metrics", "latest_metrics":
+                columns = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
+                values = ", ".join(":new" if x == "run_uuid" else f'"{x}"' for x in columns)
+                query = f"INSERT INTO {table} SELECT {values} FROM {table} WHERE run_uuid = :old"
+                database.execute(query, {"new": copy, "old": original})
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

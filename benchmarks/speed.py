@@ -1,0 +1,201 @@
+"""Ropeway beside its peers, in turns, on Fashion-MNIST. `make bench` runs it.
+
+python benchmarks/speed.py [--rounds N] [PART ...]
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from harness import COMMAND, ROOT, last_metrics, spread
+
+from ropeway.devices.runtime import cpu_name
+from ropeway.pipelines.processes import usable_cores
+from ropeway.pipelines.tracking.client import QUIET
+
+HERE = Path(__file__).resolve().parent
+PEERS_PYTHON = str(ROOT / ".venv-peers/bin/python")
+EPOCH = "dataset=fashion_mnist train.epochs=1"
+RATES, SEEDS, LIMIT = "0.003,0.01,0.02,0.03", "0,1", 6400
+STEADY = {"lenet5": (32, 1500), "mlp": (128, 3000), "resnet20": (128, 12)}  # batch and steps
+Figures = dict[str, float]
+
+
+@dataclass
+class Bench:
+    folder: Path
+    rounds: int
+
+    def run(self, command: Sequence[str], place: str, cache: str = "warm") -> Figures:
+        """Its seconds, its processes' peak memory together, and the figures that it prints."""
+        (cwd := self.folder / place).mkdir(exist_ok=True)
+        environment = os.environ | QUIET | {"ROPEWAY_CACHE": str(self.folder / cache)}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        peak, started = 0, time.perf_counter()
+        with tempfile.TemporaryFile("w+") as output:
+            process = psutil.Popen(command, cwd=cwd, env=environment, stdout=output, stderr=output)
+            while True:
+                with contextlib.suppress(psutil.TimeoutExpired):
+                    code = process.wait(0.2)
+                    break
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    family = [process, *process.children(recursive=True)]
+                    peak = max(peak, sum(member.memory_info().rss for member in family))
+            seconds = time.perf_counter() - started
+            output.seek(0)
+            text = output.read()
+        if code not in (0, 2 * (place == "mistake")):
+            raise subprocess.CalledProcessError(code, command, text) from RuntimeError(text)
+        printed = re.findall(r"(?m)^(accuracy|speed) ([\d.]+)$", text)
+        return {"seconds": seconds, "MiB": peak / 2**20} | {k: float(x) for k, x in printed}
+
+    def ours(self, arguments: str, place: str = "ropeway", *, cold: bool = False) -> Figures:
+        if cold:
+            shutil.rmtree(self.folder / "cold", ignore_errors=True)
+        figures = self.run([*COMMAND, *arguments.split()], place, "cold" if cold else "warm")
+        metrics = last_metrics(self.folder / place)
+        names = {"speed": "perf/images_per_second", "accuracy": "test/accuracy"}
+        return figures | {k: metrics[name] for k, name in names.items() if name in metrics}
+
+    def peer(self, script: str, arguments: str = "", python: str = PEERS_PYTHON) -> Figures:
+        return self.run([python, str(HERE / "peers" / script), *arguments.split()], script)
+
+    def compare(self, title: str, keys: Sequence[str], **entrants: Callable[[], Figures]) -> None:
+        """Each is given as a multiple of the first one's figure in the same round."""
+        results: dict[str, list[Figures]] = {name: [] for name in entrants}
+        for _ in range(self.rounds):
+            for name, measure in entrants.items():
+                results[name].append(measure())
+        first = next(iter(results.values()))
+        print(f"\n{title}")
+        for name, own in results.items():
+            cells = []
+            for key in keys:
+                ratios = [a[key] / b[key] for a, b in zip(own, first, strict=True)]
+                ratios = [1 / x for x in ratios] if key == "speed" else ratios
+                style = ".2f" if key == "seconds" else ",.0f"
+                cells.append(f"{key} {spread([x[key] for x in own], style)}")
+                cells += [f"ratio {spread(ratios, '.2f')}"] * (own is not first)
+            accuracy = [f"accuracy {own[-1]['accuracy']:.3f}"] if "accuracy" in own[-1] else []
+            print(f"  {name:<16}", "; ".join(cells + accuracy), flush=True)
+
+
+def whole(bench: Bench) -> None:
+    bench.ours(EPOCH)  # which makes the store and fills the cache
+    for peer in "with_lightning.py", "with_keras.py":
+        bench.peer(peer, "limit=32")
+    bench.compare(
+        "One epoch, validation, test and artifacts",
+        ["seconds", "MiB"],
+        ropeway=lambda: bench.ours(EPOCH),
+        ropeway_cold=lambda: bench.ours(EPOCH, cold=True),
+        lightning=lambda: bench.peer("with_lightning.py"),
+        keras=lambda: bench.peer("with_keras.py"),
+    )
+    ours = f"-m {EPOCH} dataset.limit={LIMIT} optimizer.lr={RATES} seed={SEEDS} sweep.rerun=true"
+    theirs = f"-m limit={LIMIT} lr={RATES} seed={SEEDS}"
+    bench.ours(ours)
+    bench.compare(
+        "A sweep of 4 rates and 2 seeds",
+        ["seconds"],
+        ropeway=lambda: bench.ours(ours),
+        ropeway_cold=lambda: bench.ours(ours, cold=True),
+        lightning=lambda: bench.peer("with_lightning.py", theirs),
+        keras=lambda: bench.peer("with_keras.py", theirs),
+    )
+
+
+def steady(bench: Bench) -> None:
+    for model, (size, steps) in STEADY.items():
+        # A small validation split, as scoring is no part of the figure.
+        ours = f"dataset=fashion_mnist model={model} train.batch_size={size} train.steps={steps}"
+        ours += " dataset.val_fraction=0.002"
+        theirs = f"{model} {size} {steps}"
+        bench.compare(
+            f"Steady training of {model} at batch {size}, in images a second",
+            ["speed"],
+            ropeway=lambda ours=ours: bench.ours(ours),
+            pytorch=lambda theirs=theirs: bench.peer("bare_torch.py", theirs),
+            stock_jax=lambda theirs=theirs: bench.peer("bare_jax.py", theirs, sys.executable),
+        )
+
+
+def inputs(bench: Bench) -> None:
+    script, photos = str(HERE / "parts.py"), str(bench.folder / "photos")
+    bench.run([sys.executable, script, "write_photos", photos], "parts")
+    bench.compare(
+        "224-pixel JPEGs with crop and flip, second epoch, one worker, in images a second",
+        ["speed"],
+        ropeway=lambda: bench.run([sys.executable, script, "feed", photos], "parts"),
+        pytorch=lambda: bench.peer("torch_loader.py", photos),
+    )
+
+
+def overhead(bench: Bench) -> None:
+    def part(name: str) -> Figures:
+        return bench.run([sys.executable, str(HERE / "parts.py"), name], "parts")
+
+    bench.compare(
+        "LeNet5's loop from end to end, in images a second",
+        ["speed"],
+        loop_alone=lambda: part("untracked"),
+        all_tracked=lambda: part("tracked"),
+    )
+
+
+def start(bench: Bench) -> None:
+    bench.compare(
+        "Commands that do no work",
+        ["seconds"],
+        import_jax=lambda: bench.run([sys.executable, "-c", "import jax"], "start"),
+        help=lambda: bench.run([*COMMAND, "--help"], "start"),
+        cfg_job=lambda: bench.run([*COMMAND, "--cfg", "job"], "start"),
+        mistake=lambda: bench.run([*COMMAND, "train.epoch=1"], "mistake"),
+    )
+
+
+def growth(bench: Bench) -> None:
+    bench.compare(
+        "Ten times the steps",
+        ["MiB"],
+        steps_4000=lambda: bench.ours("model=mlp train.steps=4000 train.validate_every=400"),
+        steps_40000=lambda: bench.ours("model=mlp train.steps=40000 train.validate_every=400"),
+    )
+    for count in 100, 1000:
+        bench.ours("train.steps=1", f"store{count}")
+        bench.run(
+            [sys.executable, str(HERE / "parts.py"), "fill_store", str(count)], f"store{count}"
+        )
+    bench.compare(
+        "Ten times the runs in the store, for a run of one step",
+        ["seconds", "MiB"],
+        runs_100=lambda: bench.ours("train.steps=1", "store100"),
+        runs_1000=lambda: bench.ours("train.steps=1", "store1000"),
+    )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (whole, steady, inputs, overhead, start, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the default is all")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    print(f"{cpu_name()}, {usable_cores()} cores. Median (range) of {arguments.rounds} rounds.")
+    print("A ratio says how many times as long, or as much, it takes as the first line.")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.parts or parts:
+            parts[name](Bench(Path(folder), arguments.rounds))
+
+
+if __name__ == "__main__":
+    main()

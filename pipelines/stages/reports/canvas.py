@@ -1,0 +1,33 @@
+"""Grids of cells and captions, drawn with Pillow: Matplotlib takes ten times as long over them."""
+
+import functools
+import importlib.metadata
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import Image, ImageDraw, ImageFont
+
+from ropeway.pipelines.tracking.run import Run
+
+TITLE_HEIGHT = 40
+
+
+@functools.cache
+def font(size: int) -> ImageFont.FreeTypeFont:
+    """Matplotlib's, which has more alphabets than Pillow's own."""
+    file = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
+    return ImageFont.truetype(
+        str(importlib.metadata.distribution("matplotlib").locate_file(file)), size
+    )
+
+
+@contextmanager
+def canvas(
+    run: Run, name: str, title: str, width: int, height: int
+) -> Iterator[tuple[Image.Image, ImageDraw.ImageDraw]]:
+    image = Image.new("RGB", (width, height), "white")
+    pen = ImageDraw.Draw(image)
+    pen.text((width / 2, TITLE_HEIGHT / 2), title, "black", font(16), "mm")
+    yield image, pen
+    with run.artifact(name) as file:
+        image.save(file, compress_level=1)
