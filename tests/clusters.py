@@ -12,7 +12,7 @@ from tests.driving import ended, free_port, listening, needs, wait_for
 
 SLURM_CONF = """
 ClusterName=test
-SlurmctldHost=localhost
+SlurmctldHost=here(127.0.0.1)
 SlurmUser=root
 AuthType=auth/none
 CredType=cred/none
@@ -27,9 +27,9 @@ SlurmdSpoolDir={folder}
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 MailProg=/bin/true
-NodeName=localhost CPUs=2
+NodeName=here NodeAddr=127.0.0.1 CPUs=2
 NodeName=faraway NodeAddr=127.0.0.2 Port=6819 State=DOWN
-PartitionName=main Nodes=localhost Default=YES
+PartitionName=main Nodes=here Default=YES
 PartitionName=elsewhere Nodes=faraway
 """
 
@@ -94,7 +94,7 @@ def slurm():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
         setting = f"SLURM_CONF={folder}/slurm.conf"
-        script = "hostname localhost; ip link set lo up; ip address add 192.0.2.1/32 dev lo; "
+        script = "hostname here; ip link set lo up; ip address add 192.0.2.1/32 dev lo; "
         script += "slurmctld -D & slurmd -D & touch up; wait"
         command = ["unshare", "--net", "--uts", "env", setting, "sh", "-c", script]
         with ended(subprocess.Popen(command, cwd=folder)) as cluster:

@@ -4,6 +4,7 @@ They are made on the host, for the global batch, from the seed and the step. So 
 every number of replicas sees the same bits, and a user's own may be any NumPy code.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -101,7 +102,8 @@ def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
 
 def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
     mirrored, chosen = images.copy(), random.uniform(0, 1, len(images)) < 0.5
-    mirrored[chosen] = images[chosen, :, ::-1]
+    for row, channel in itertools.product(np.flatnonzero(chosen), range(images.shape[3])):
+        mirrored[row, :, :, channel] = images[row, :, ::-1, channel]  # NumPy is slow on short runs
     return mirrored
 
 

@@ -23,7 +23,11 @@ from ropeway.pipelines.training.state import TrainState
 class Saver:
     """Copies the state between two chunks, and writes it while training goes on."""
 
-    def __init__(self, run: Run, program: Program, position: Position, train: TrainConfig) -> None:
+    def __init__(
+        self, run: Run, program: Program, position: Position, train: TrainConfig, *, writes: bool
+    ) -> None:
+        """Of a job's processes one `writes`, and all decide together when."""
+        self._writes = writes
         self._run, self._program, self._position, self._train = run, program, position, train
         self._saved_step, self._saved_at = position.step, time.monotonic()
         self._thread = ThreadPoolExecutor(1)
@@ -33,7 +37,9 @@ class Saver:
         """After a signal, it saves and then raises."""
         step, train = self._position.step, self._train
         is_time = (
-            time.monotonic() - self._saved_at >= train.checkpoint_seconds and self._writing.done()
+            self._writes
+            and time.monotonic() - self._saved_at >= train.checkpoint_seconds
+            and self._writing.done()
         )
         by_time, signal_number = self._program.agree(is_time, signal_number)
         if (
@@ -49,7 +55,7 @@ class Saver:
 
     def save(self) -> None:
         position = self._position
-        if position.step == self._saved_step:
+        if position.step == self._saved_step or not self._writes:
             return
         self._writing.result()
         copy = Checkpoint(self._program.read(), replace(position, unlogged=list(position.unlogged)))

@@ -49,7 +49,7 @@ class Train:
         train = experiment.train
         self.setup = setup = load_setup(experiment, store).sharing(target)
         hosts.require_alike("data", setup.data.part_hashes)
-        self._own_replicas = len(target.info.own_replicas)
+        self._info = target.info
         self.data, self.feed, self.replicas = setup.data, setup.feed, target.info.replicas
         if train.patience and not self.data.val:
             raise UserError("train.patience needs validation data. Raise dataset.val_fraction.")
@@ -107,7 +107,9 @@ class Train:
             self.step.initial_state(self.setup.weights()), loop.Position()
         )
         self.program.write(start.state)
-        with Saver(run, self.program, start.position, self.feed.train) as saver:
+        with Saver(
+            run, self.program, start.position, self.feed.train, writes=self._info.leads
+        ) as saver:
             try:
                 return self._test_and_keep(
                     run, start.position, self._train(run, start.position, saver)
@@ -190,7 +192,9 @@ class Train:
         if not weights_file.is_finite(last):
             loop.require_finite(math.nan, "A weight", position.step)
         if self.replicas > 1:
-            own = (self.program.read(replica).result for replica in range(self._own_replicas))
+            own = (
+                self.program.read(replica).result for replica in range(len(self._info.own_replicas))
+            )
             marks = [int(weights_file.sha256(weights)[:15], 16) for weights in own]
             largest, negated_smallest = self.program.agree(max(marks), -min(marks))
             identical = largest == -negated_smallest

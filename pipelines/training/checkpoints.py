@@ -53,7 +53,7 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path) -> None:
             arrays=ocp.args.PyTreeSave(arrays), position=ocp.args.JsonSave(facts)
         )
         try:
-            ocp.Checkpointer(ocp.CompositeCheckpointHandler()).save(folder, parts)
+            _checkpointer().save(folder, parts)
         except ValueError as error:  # how TensorStore reports a failed write
             codes = (
                 c for c in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(c) in str(error)
@@ -79,7 +79,7 @@ def load(file: Path, like: TrainState) -> Checkpoint:
             parts = ocp.args.Composite(
                 arrays=ocp.args.PyTreeRestore(), position=ocp.args.JsonRestore()
             )
-            stored = ocp.Checkpointer(ocp.CompositeCheckpointHandler()).restore(Path(folder), parts)
+            stored = _checkpointer().restore(Path(folder), parts)
         except Exception as error:  # zipfile, Orbax and TensorStore each have several of their own
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 raise UserError(
@@ -110,6 +110,21 @@ def load(file: Path, like: TrainState) -> Checkpoint:
 def _by_name(tree: Tree) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def _checkpointer() -> Any:
+    """For this process alone. By default, Orbax would wait for a job's other hosts."""
+    ocp, own = _orbax(), jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    registry = ocp.handlers.create_default_handler_registry(
+        arrays=ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
+        position=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+    )
+    handler = ocp.CompositeCheckpointHandler(
+        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
+        handler_registry=registry,
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _orbax() -> Any:

@@ -106,7 +106,11 @@ def test_a_sqlite_store_is_refused_for_nodes_elsewhere(inside):
 
 def test_srun_starts_one_job_on_two_tasks(inside, mlflow):
     command = [*inside, "srun", "--ntasks=2", sys.executable, ROOT / "run.py", *SMALL.split()]
-    subprocess.run([*command, "parallel=data", "parallel.devices=2"], check=True, timeout=240)
+    subprocess.run(
+        [*command, "parallel=data", "parallel.devices=2", "parallel.coordinator=127.0.0.1"],
+        check=True,
+        timeout=240,
+    )
     (run,) = runs(mlflow)
     assert (run.data.tags["parallel.hosts"], run.data.tags["parallel.replicas_identical"]) == (
         "2",

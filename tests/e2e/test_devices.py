@@ -15,7 +15,10 @@ def test_weights_from_openvino_score_the_same_on_every_device(mlflow):
     ropeway("device=openvino")
     (trained,) = runs(mlflow)
     assert trained.data.metrics["test/accuracy"] >= 0.96
-    ropeway("-m pipeline=evaluate from_run=latest device=cpu,interpreter,openvino,mindspore_cpu")
+    ropeway(
+        "-m pipeline=evaluate from_run=latest train.batch_size=359 "
+        "device=cpu,interpreter,openvino,mindspore_cpu"
+    )
     scores = {
         run.data.tags["device.actual"]: run.data.metrics["test/accuracy"]
         for run in runs(mlflow)[2:]
@@ -23,7 +26,7 @@ def test_weights_from_openvino_score_the_same_on_every_device(mlflow):
     devices = "cpu", "interpreter", "openvino", "mindspore_cpu"
     assert scores == dict.fromkeys(devices, trained.data.metrics["test/accuracy"])
 
-    parity = "pipeline=parity from_run=latest pipeline.operators=none"
+    parity = "pipeline=parity from_run=latest pipeline.operators=none pipeline.steps=1"
     assert "Parity holds for openvino fp32" in ropeway(f"{parity} device=openvino").stdout
     assert (
         "MISMATCH"

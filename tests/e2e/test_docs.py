@@ -1,6 +1,7 @@
 """The manual's commands work, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 
 import pytest
@@ -41,3 +42,8 @@ def test_the_other_commands_compose(page):
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_is_up_to_date():
+    lines = runpy.run_path(str(ROOT / "docs/make_reference.py"))["lines"]
+    assert "\n".join(lines()).strip() == (ROOT / "docs/reference.md").read_text().strip()

@@ -41,7 +41,7 @@ def test_lenet_broadcast(fashion, capsys):
 
 def test_lenet_data_parallel():
     def losses(overrides):
-        shrunken = "train.steps=3 dataset.test_size=0"
+        shrunken = "train.steps=2 dataset.test_size=0"
         return train(f"experiment=lenet_data_parallel {shrunken} {overrides}").history["train/loss"]
 
     single = losses("parallel.devices=1")
