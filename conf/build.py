@@ -2,14 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import hydra.utils
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ropeway.conf.mistakes import invalid_value, unknown_setting
-from ropeway.conf.schema import Component
+from ropeway.conf.schema import Component, Config
 from ropeway.errors import UserError
 
 _LENIENT = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -32,6 +32,11 @@ def locate(component: Component, key: str) -> Callable[..., Any]:
 
 def parameters(component: Component, key: str) -> Mapping[str, inspect.Parameter]:
     return _signature(locate(component, key)).parameters
+
+
+def stage_parameters(config: Config) -> Collection[str]:
+    """What a stage names is what it is given, and what it depends on."""
+    return parameters(config.pipeline.stage, "pipeline").keys()
 
 
 def bind(component: Component, key: str, /, **offered: Any) -> functools.partial[Any]:

@@ -19,9 +19,10 @@ from pydantic import ValidationError
 from ropeway.conf import overrides as grammar
 from ropeway.conf.credentials import each_text, restored
 from ropeway.conf.inherited import Inherited
-from ropeway.conf.jobs import job_variable
+from ropeway.conf.job import Job
 from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option, unknown_setting
-from ropeway.conf.schema import Config, DeviceConfig, Job, TrackingConfig, flattened
+from ropeway.conf.scheduler import job_variable
+from ropeway.conf.schema import Config, DeviceConfig, TrackingConfig, flattened
 from ropeway.conf.stages import stage_jobs
 from ropeway.errors import UserError
 

@@ -1,7 +1,6 @@
 """The type and range of every setting. The defaults stand in the YAML files."""
 
 import os
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -175,6 +174,11 @@ class TrainConfig(Settings):
     checkpoints_kept: Annotated[int, Ge(2)]  # one to fall back on
     deterministic: bool
 
+    @property
+    def part_size(self) -> int:
+        """As large a batch as the devices hold at once."""
+        return max(1, self.batch_size // self.accumulate)
+
 
 class DeviceConfig(Component):
     fallback: Annotated[tuple[str, ...] | None, OneOrMore]
@@ -292,42 +296,6 @@ class Config(Experiment):
     @property
     def experiment(self) -> Experiment:
         return Experiment(**{name: getattr(self, name) for name in Experiment.model_fields})
-
-
-@dataclass(frozen=True)
-class Job:
-    """One checked config, and how it was asked for."""
-
-    config: Config
-    choices: dict[str, str]  # the option chosen in each group
-    overrides: tuple[str, ...]
-    devices: dict[str, DeviceConfig]  # the requested device, then its fallbacks
-    reference: DeviceConfig | None  # the device that pipeline.reference names
-    stages: dict[str, "StageJob"] = field(default_factory=dict)  # in an order that can run
-    inputs: dict[str, str] = field(default_factory=dict)  # of a stage: each key's artifact URI
-
-    @property
-    def reference_to_start(self) -> ReferenceConfig | None:
-        """Unless it is one CPU device, which JAX has in every process."""
-        wanted = self.config.pipeline.reference
-        return None if wanted and (wanted.device, wanted.devices) == ("cpu", 1) else wanted
-
-    def with_threads(self, threads: int | None) -> "Job":
-        """With this many CPU threads, unless it has a number of its own."""
-        if threads is None or self.config.device.threads:
-            return self
-        devices = {
-            name: x.model_copy(update={"threads": threads}) for name, x in self.devices.items()
-        }
-        config = self.config.model_copy(update={"device": next(iter(devices.values()))})
-        return replace(self, config=config, devices=devices)
-
-
-@dataclass(frozen=True)
-class StageJob:
-    job: Job  # with a placeholder for each input
-    inputs: dict[str, tuple[str, str]]  # a key of its config, and the stage and output that fill it
-    after: tuple[str, ...]
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

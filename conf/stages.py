@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from ropeway.conf.inherited import Inherited, refuse_changes_to_stored_model
+from ropeway.conf.job import Job, StageJob
 from ropeway.conf.mistakes import invalid_value
 from ropeway.conf.overrides import as_line
-from ropeway.conf.schema import Experiment, Job, StageJob, Wiring, flattened
+from ropeway.conf.schema import Experiment, Wiring, flattened
 from ropeway.errors import UserError, suggest
 
 Compose = Callable[[Sequence[str], Inherited], Job]

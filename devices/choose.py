@@ -5,8 +5,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from ropeway.conf.build import build, parameters
-from ropeway.conf.jobs import job_variable
-from ropeway.conf.schema import DeviceConfig, Job, Precision
+from ropeway.conf.job import Job
+from ropeway.conf.scheduler import job_variable
+from ropeway.conf.schema import DeviceConfig, Precision
 from ropeway.devices.hosts.roll import ALONE, Hosts
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax

@@ -18,9 +18,8 @@ from jax.extend import core
 from ropeway.devices.target import Tree
 
 _MOST_CHANNELS = 8  # of the input. With more, XLA's convolution is as fast
-_TILE_OUTPUTS = (
-    48  # columns × channels: wide enough to fill a product, narrow enough to waste little
-)
+# Columns × channels: wide enough to fill a product, and narrow enough to waste little.
+_TILE_OUTPUTS = 48
 _WINDOW = (1, 2, 2, 1)
 _NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 

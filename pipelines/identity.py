@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ropeway.conf.schema import Config, Experiment, Job, flattened
+from ropeway.conf.job import Job
+from ropeway.conf.schema import Config, Experiment, flattened
 
 # Where a run is recorded and carried out, and what the data's own hash speaks for.
 INCIDENTAL = (

@@ -1,4 +1,4 @@
-"""What a sweep's worker keeps from trial to trial. In any other process nothing is kept."""
+"""What a worker keeps from job to job. In any other process nothing is kept."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

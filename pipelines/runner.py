@@ -5,8 +5,8 @@ import tempfile
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
-from ropeway.conf.build import build, parameters
-from ropeway.conf.schema import Job
+from ropeway.conf.build import build, stage_parameters
+from ropeway.conf.job import Job
 from ropeway.devices.choose import Choice, Reference, opened
 from ropeway.devices.hosts.finding import find_place
 from ropeway.devices.hosts.roll import ALONE, Hosts
@@ -34,7 +34,7 @@ def run_job(job: Job, spec: RunSpec) -> None:
 
 
 def _require_one_job(job: Job, hosts: Hosts) -> None:
-    if "hosts" not in parameters(job.config.pipeline.stage, "pipeline"):
+    if "hosts" not in stage_parameters(job.config):
         raise UserError(
             f"pipeline={job.choices.get('pipeline')} runs on one host. Start it on one."
         )
@@ -47,7 +47,7 @@ def rehearse(job: Job) -> None:
     """Every check, and no run."""
     with opened(job) as (choice, reference):
         _announce(job, "none, as this is a dry run", build_stage(job, choice, reference))
-        if "target" in parameters(job.config.pipeline.stage, "pipeline"):
+        if "target" in stage_parameters(job.config):
             _announce_device(choice)
 
 
@@ -68,7 +68,7 @@ def run_on(
             )
         _announce(job, spec.name, stage)
         # A stage that is given no target, such as an audit, must not claim a device.
-        if uses_device := "target" in parameters(job.config.pipeline.stage, "pipeline"):
+        if uses_device := "target" in stage_parameters(job.config):
             _announce_device(choice)
             stack.callback(_alert_to_device, choice)
         with start_run(job.config.tracking, spec) as run, hosts.blame():
@@ -92,7 +92,7 @@ def build_stage(
 ) -> Stage:
     config, stage = job.config, job.config.pipeline.stage
     for key, user in ("input", "predict"), ("from_run", "evaluate"):
-        if getattr(config, key) and key not in parameters(stage, "pipeline"):
+        if getattr(config, key) and key not in stage_parameters(config):
             name = job.choices.get("pipeline")
             raise UserError(
                 f"pipeline={name} does not use {key}. Remove it, or add pipeline={user}."

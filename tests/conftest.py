@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from ropeway.conf.jobs import JOB_VARIABLES
+from ropeway.conf.scheduler import JOB_VARIABLES
 from ropeway.pipelines.tracking.client import QUIET, connect
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -37,7 +37,7 @@ def trajectories(overrides, steps):
             gradients = _first_gradients(built.program.read().optimizer)
             built.program.run(*feed.chunk(range(1, steps)))
             weights = built.program.read().weights
-            results.append((gradients, weights.params | weights.statistics))
+            results.append((gradients, weights.arrays))
     return results
 
 

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ropeway.devices.ascend.rank_table import RankTable, read_rank_table
 from ropeway.devices.hosts.finding import Place
+from ropeway.devices.hosts.rank_table import RankTable, read_rank_table
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.errors import UserError
 

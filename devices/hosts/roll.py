@@ -187,7 +187,7 @@ class Hosts:
         if self.place.count == 1:
             yield self
             return
-        self._answer_the_roll() if self.place.index else self._call_the_roll()
+        (self._answer_the_roll if self.place.index else self._call_the_roll)()
         threading.Thread(target=self._beat, daemon=True).start()
         for line in self._lines:
             threading.Thread(target=self._watch, args=(line,), daemon=True).start()

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.inherited import Inherited, refuse_changes_to_stored_model
+from ropeway.conf.job import Job
 from ropeway.conf.overrides import key_of, quoted
-from ropeway.conf.schema import Experiment, Job, TrackingConfig, flattened
+from ropeway.conf.schema import Experiment, TrackingConfig, flattened
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store

@@ -5,9 +5,9 @@ from contextlib import closing
 from dataclasses import replace
 
 from ropeway.conf.composer import Composer
-from ropeway.conf.jobs import slurm_job, slurm_restarts
+from ropeway.conf.job import Job
 from ropeway.conf.overrides import key_of
-from ropeway.conf.schema import Job
+from ropeway.conf.scheduler import slurm_job, slurm_restarts
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cli.from_run import JobMaker

@@ -8,8 +8,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from ropeway.conf.composer import Composer
+from ropeway.conf.job import Job
 from ropeway.conf.overrides import quoted
-from ropeway.conf.schema import Job
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cli.from_run import locating
@@ -29,15 +29,11 @@ _SHOWN = 6
 
 def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: float) -> None:
     store = Store(composer.tracking(locating(overrides)))
-    original = store.find(run, lambda each: each.has_weights and "pruned_at" not in each.tags)
+    original = store.find_weights(run)
     if "pruned_at" in original.tags:
         raise UserError(
             f"{original} was cut short by a search, so its config gives other weights. "
             "Choose another run."
-        )
-    if not original.has_weights:
-        raise UserError(
-            f"{original} holds no weights to compare with. Choose a finished training run."
         )
     terminal.say(f"Reproducing {original}.")
     inherited = whole_config(store, original)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.inherited import Inherited
-from ropeway.conf.jobs import is_follower, job_variable
+from ropeway.conf.job import Job
 from ropeway.conf.overrides import key_of
-from ropeway.conf.schema import Config, Job
+from ropeway.conf.scheduler import is_follower, job_variable
+from ropeway.conf.schema import Config
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cli.from_run import inherited_from, locating
@@ -16,7 +17,7 @@ from ropeway.pipelines.identity import differences, experiment_settings
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.stored import StoredRun, can_resume
 
 _LENGTH = ("train.epochs", "train.steps", "schedule.horizon")
 
@@ -26,8 +27,7 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
     lengthens = bool({*map(key_of, overrides)} & {*_LENGTH})
 
     def can_go_on(each: StoredRun) -> bool:
-        is_sound = "resumable" in each.tags and "diverged_at" not in each.tags
-        return is_sound and (lengthens or each.status != "FINISHED")
+        return can_resume(each.tags) and (lengthens or each.status != "FINISHED")
 
     stored = store.find(run, can_go_on)
     if run == "latest":

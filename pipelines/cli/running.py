@@ -6,13 +6,15 @@ from contextlib import contextmanager, suppress
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import without_credentials
-from ropeway.conf.schema import Job, TrackingConfig
+from ropeway.conf.job import Job
+from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.client import check_store
 from ropeway.pipelines.tracking.courier import courier
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.stored import can_resume
 
 
 def execute(job: Job, spec: RunSpec) -> None:
@@ -23,15 +25,10 @@ def execute(job: Job, spec: RunSpec) -> None:
 
             run_job(job, spec)
     except (Interrupted, RunFailed) as error:
-        if _can_resume(spec.journal):
+        if spec.journal.first_record() and can_resume(spec.journal.tags()):
             reference = spec.journal.receipt().get("run_id", spec.journal.id)
             error.add_note(f"To go on: {store_command(f'resume {reference}', tracking)}")
         raise
-
-
-def _can_resume(journal: Journal) -> bool:
-    tags = journal.tags() if journal.first_record() else {}
-    return "resumable" in tags and "diverged_at" not in tags
 
 
 @contextmanager

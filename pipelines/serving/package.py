@@ -17,7 +17,7 @@ import yaml
 
 from ropeway.pipelines.data import readers
 from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.state import Arrays, Weights
+from ropeway.pipelines.training.state import Arrays
 
 FOLDER = "model"
 FORMAT = 1
@@ -78,10 +78,10 @@ def _program(network: Network) -> bytes:
     """For one example, as not every model can be traced with a free batch size."""
 
     def forward(arrays: Arrays, inputs: jax.Array) -> jax.Array:
-        weights = Weights(*({name: arrays[name] for name in part} for part in network.shapes))
+        weights = network.shapes.filled(arrays)
         return jax.nn.softmax(network.apply(weights, inputs).logits)
 
-    arrays = network.shapes.params | network.shapes.statistics
+    arrays = network.shapes.arrays
     inputs = jax.ShapeDtypeStruct((1, *network.preprocessing.stored_shape), np.float32)
     return bytes(jax.export.export(jax.jit(forward), platforms=["cpu"])(arrays, inputs).serialize())
 

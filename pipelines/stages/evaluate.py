@@ -8,7 +8,7 @@ from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.stages import reports
-from ropeway.pipelines.stages.loading import load_setup
+from ropeway.pipelines.stages.loading import load_setup, required
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training import weights_file
@@ -26,10 +26,7 @@ class Evaluate:
         store: Store,
         hosts: Hosts,
     ) -> None:
-        if from_run is None:
-            raise UserError(
-                "pipeline=evaluate needs weights. Add from_run=RUN, or from_run=latest."
-            )
+        from_run = required(from_run)
         self.setup, self.split = load_setup(experiment, store, from_run), split
         hosts.require_alike("data", self.setup.data.part_hashes)
         if not self.setup.data.splits[split]:

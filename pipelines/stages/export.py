@@ -11,9 +11,9 @@ from ropeway.conf.ranges import Positive
 from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.onnx import model as onnx
 from ropeway.devices.runtime import host_device
-from ropeway.errors import RunFailed, UserError
+from ropeway.errors import RunFailed
 from ropeway.pipelines import terminal
-from ropeway.pipelines.stages.loading import fetch_weights
+from ropeway.pipelines.stages.loading import fetch_weights, required
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training import weights_file
@@ -26,8 +26,7 @@ class Export:
     outputs: ClassVar = {"onnx": "model.onnx"}
 
     def __init__(self, *, tolerance: Positive | None, from_run: str | None, store: Store) -> None:
-        if from_run is None:
-            raise UserError("pipeline=export needs weights. Add from_run=RUN, or from_run=latest.")
+        from_run = required(from_run)
         stored = fetch_weights(store, from_run)
         self.network = network = stored.network("fp32")
         self.weights, self.tolerance = stored.weights(network), tolerance or TOLERANCES["fp32"]

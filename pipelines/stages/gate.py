@@ -4,7 +4,7 @@ from ropeway.conf.schema import BUILT_IN_METRICS, Experiment, Name
 from ropeway.devices.target import Target
 from ropeway.errors import RunFailed, UserError, suggest
 from ropeway.pipelines import terminal
-from ropeway.pipelines.stages.loading import load_setup
+from ropeway.pipelines.stages.loading import load_setup, required
 from ropeway.pipelines.stages.reports.inputs import describe_data
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.run import Run
@@ -27,8 +27,7 @@ class Gate:
         target: Target,
         store: Store,
     ) -> None:
-        if from_run is None:
-            raise UserError("pipeline=gate needs weights. Add from_run=RUN.")
+        from_run = required(from_run)
         if threshold is None and beats is None:
             raise UserError(
                 "This gate would pass anything. Set its threshold, or the alias that it beats."

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ropeway.conf.schema import Experiment, ModelConfig
+from ropeway.errors import UserError
 from ropeway.pipelines.keeping import kept
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training import pretrained, weights_file
@@ -20,6 +21,12 @@ def load_setup(experiment: Experiment, store: Store, from_run: str | None = None
     return Setup.load(
         experiment, pretrained=kept("weights", model.source, lambda: _pretrained(model, store))
     )
+
+
+def required(from_run: str | None) -> str:
+    if from_run is None:
+        raise UserError("This pipeline needs weights. Add from_run=RUN, or from_run=latest.")
+    return from_run
 
 
 def fetch_weights(store: Store, run: str) -> StoredWeights:

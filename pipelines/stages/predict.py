@@ -59,7 +59,7 @@ class Predict:
         self.examples = Split(examples, np.arange(len(examples)))
         objective = bind(experiment.objective, "objective")
         self.evaluate = Evaluator(
-            target, self.network, objective, self.examples, train.batch_size, None
+            target, self.network, objective, self.examples, train.part_size, None
         )
         self.plan = {
             "input": f"{len(examples):,} examples in {input}",

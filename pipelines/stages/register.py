@@ -8,6 +8,7 @@ from ropeway.conf.schema import Name
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.serving import package
+from ropeway.pipelines.stages.loading import required
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -23,8 +24,7 @@ class Register:
         from_run: str | None,
         store: Store,
     ) -> None:
-        if from_run is None:
-            raise UserError("pipeline=register needs weights. Add from_run=RUN.")
+        from_run = required(from_run)
         if re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
             raise UserError(f"MLflow keeps the alias {alias} for itself. Choose another.")
         self.name, self.alias, self.store = name, alias, store

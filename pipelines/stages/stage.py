@@ -14,9 +14,7 @@ class Stage(Protocol):
     The constructor is given the config sections that it names as parameters (`seed`, `dataset`,
     `train`, ...), or `experiment` for all that are computed with. It is also given the pipeline's
     own settings, and those that it names of `target`, `device`, `reference`, `store`, `hosts`,
-    `resumes`
-    (the run that it continues) and `pruner`.
-    What it names is what its reuse depends on.
+    `resumes` (the run that it continues) and `pruner`. What it names is what its reuse depends on.
 
     A class attribute `outputs` may name its artifacts for later stages: `{"table": "table.csv"}`.
     """

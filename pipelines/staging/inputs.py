@@ -7,7 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ropeway.conf.schema import Config, Job, StageJob
+from ropeway.conf.job import Job, StageJob
+from ropeway.conf.schema import Config
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.staging.record import Outcome
 from ropeway.pipelines.tracking.store import Store

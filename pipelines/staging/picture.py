@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ropeway.conf.schema import StageJob
+from ropeway.conf.job import StageJob
 from ropeway.pipelines.tracking.run import Run
 
 _COLOURS = {"ran": "#bfe3c0", "reused": "#cfe0f5", "given": "#cfe0f5", "FAILED": "#f5b8b1"}

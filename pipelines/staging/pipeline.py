@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ropeway.conf.schema import Job
+from ropeway.conf.job import Job
 from ropeway.errors import RopewayError, RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.identity import Identity, differences

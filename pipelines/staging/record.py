@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ropeway.conf.schema import StageJob, TrackingConfig
+from ropeway.conf.job import StageJob
+from ropeway.conf.schema import TrackingConfig
 from ropeway.pipelines import terminal
 from ropeway.pipelines.staging.picture import draw_graph
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ropeway.conf.build import build
+from ropeway.conf.job import Job
 from ropeway.conf.overrides import first_point, is_sweep, key_of
-from ropeway.conf.schema import Job
 from ropeway.errors import UserError
 from ropeway.pipelines import identity
 from ropeway.pipelines.staging.pipeline import Pipeline, Shared

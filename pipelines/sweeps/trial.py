@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ropeway.conf.schema import Job
+from ropeway.conf.job import Job
 from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.tracking.journal import Journal, fold
 from ropeway.pipelines.tracking.run import RunSpec

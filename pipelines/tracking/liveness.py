@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Mapping
 
-from ropeway.conf.jobs import slurm_job, slurm_restarts
+from ropeway.conf.scheduler import slurm_job, slurm_restarts
 
 HEARTBEAT_TAG = "ropeway.heartbeat"
 HEARTBEAT_SECONDS = 30

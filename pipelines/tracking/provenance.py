@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import yaml
 
 from ropeway.conf.credentials import redacted
-from ropeway.conf.schema import Config, Job, flattened
+from ropeway.conf.job import Job
+from ropeway.conf.schema import Config, flattened
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.tracking.code import fingerprint
 from ropeway.pipelines.tracking.run import Run

@@ -1,6 +1,6 @@
 """A run as the store has it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,10 @@ class StoredRun:
             return self.journal.is_alive()
         heartbeat = float(self.tags.get(liveness.HEARTBEAT_TAG, "inf"))
         return self.status == "RUNNING" and liveness.beats(self.tags, heartbeat)
+
+
+def can_resume(tags: Mapping[str, str]) -> bool:
+    return "resumable" in tags and "diverged_at" not in tags
 
 
 def paged(search: Any, *arguments: Any) -> Iterator[Any]:

@@ -86,13 +86,13 @@ class Network:
         given = given or {}
         with jax.default_device(host_device()):
             arrays = given | jax.device_get(self._draw(np.uint32(seed), frozenset(given)))
-        return Weights(*({name: arrays[name] for name in part} for part in self.shapes))
+        return self.shapes.filled(arrays)
 
     @cached_property
     def _draw(self) -> Callable[[Tree, frozenset[str]], Arrays]:
         def draw(seed: Tree, given: frozenset[str]) -> Arrays:
-            params, statistics = _weights_of(self._build(seed))
-            return {name: x for name, x in (params | statistics).items() if name not in given}
+            arrays = _weights_of(self._build(seed)).arrays
+            return {name: x for name, x in arrays.items() if name not in given}
 
         # It runs once, and optimising the random initialisers would take four times as long.
         unoptimised = {"xla_backend_optimization_level": 0}
@@ -149,7 +149,7 @@ class Network:
         leaves, structure = jax.tree.flatten(self._random)
         random = jax.tree.unflatten(structure, [fresh(*pair) for pair in enumerate(leaves)])
         model = nnx.merge(self._graph, random, *map(_filled, self._templates, weights))
-        model.eval() if key is None else model.train()
+        (model.eval if key is None else model.train)()
         for path, layer in nnx.iter_modules(model):
             if isinstance(layer, nnx.BatchNorm):
                 layer.axis_name = replicas.axis

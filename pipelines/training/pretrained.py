@@ -61,7 +61,7 @@ class Pretrained:
 
     def fitted_to(self, network: Network) -> Arrays:
         """By the network's names, and without the head if that was made for other classes."""
-        wanted = network.shapes.params | network.shapes.statistics
+        wanted = network.shapes.arrays
         found = self.arrays if self.class_names else _from_torch(self.arrays, wanted, network)
         head = network.head()
         has_same_classes = self.class_names in (None, network.class_names) and all(

@@ -56,11 +56,7 @@ class Setup:
         return replace(self, experiment=self.experiment.model_copy(update={"train": train}))
 
     def in_one_part(self) -> "Setup":
-        """With as large a batch as the device holds at once."""
-        train = self.experiment.train
-        return self.with_train(
-            batch_size=max(1, train.batch_size // train.accumulate), accumulate=1
-        )
+        return self.with_train(batch_size=self.experiment.train.part_size, accumulate=1)
 
     def sharing(self, target: Target) -> "Setup":
         """Reading only the rows of this host's replicas."""
@@ -141,7 +137,7 @@ class Setup:
 
     def evaluator_on(self, target: Target, max_steps: int | None = None) -> Evaluator:
         self._require_precision(target)
-        batch_size = self.in_one_part().experiment.train.batch_size
+        batch_size = self.experiment.train.part_size
         return Evaluator(
             target, self.network, self.objective, self.data.train, batch_size, max_steps
         )

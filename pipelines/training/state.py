@@ -17,6 +17,14 @@ class Weights(NamedTuple):
     params: Arrays
     statistics: Arrays  # what the model updates by itself, such as batch norm's running moments
 
+    @property
+    def arrays(self) -> Arrays:
+        return self.params | self.statistics
+
+    def filled(self, arrays: Arrays) -> "Weights":
+        """These names, with those values."""
+        return Weights(*({name: arrays[name] for name in part} for part in self))
+
 
 class LossScale(NamedTuple):
     """Keeps fp16 gradients in range: halves on overflow, and doubles after a run of good steps."""

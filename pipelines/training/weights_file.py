@@ -41,14 +41,14 @@ class StoredWeights:
         network = Network(header.model, header.preprocessing, header.class_names, precision)
         require_fit(
             self.arrays,
-            network.shapes.params | network.shapes.statistics,
+            network.shapes.arrays,
             f"The weights no longer fit {header.model.target}",
             "Use the code that the run recorded.",
         )
         return network
 
     def weights(self, network: Network) -> Weights:
-        return Weights(*({name: self.arrays[name] for name in part} for part in network.shapes))
+        return network.shapes.filled(self.arrays)
 
     def reading(self, dataset: DatasetConfig) -> DatasetConfig:
         """So that image files are decoded as the training data was."""
@@ -92,7 +92,7 @@ def require_fit(found: Arrays, wanted: Arrays, verdict: str, fix: str) -> None:
 
 def sha256(weights: Weights) -> str:
     digest = hashlib.sha256()
-    for name, values in sorted((weights.params | weights.statistics).items()):
+    for name, values in sorted(weights.arrays.items()):
         digest.update(f"{name} {values.shape} {values.dtype}".encode())
         digest.update(values.tobytes())
     return digest.hexdigest()
@@ -102,9 +102,7 @@ def save(file: Path, network: Network, weights: Weights) -> None:
     header = Header(
         model=network.model, preprocessing=network.preprocessing, class_names=network.class_names
     )
-    arrays = {
-        name: np.asarray(x, order="C") for name, x in (weights.params | weights.statistics).items()
-    }
+    arrays = {name: np.asarray(x, order="C") for name, x in weights.arrays.items()}
     file.write_bytes(
         safetensors.numpy.save(
             arrays, {HEADER_KEY: json.dumps(redacted(header.model_dump(mode="json")))}
@@ -125,4 +123,4 @@ def load(file: Path) -> StoredWeights:
 
 
 def is_finite(weights: Weights) -> bool:
-    return all(np.isfinite(x).all() for x in (weights.params | weights.statistics).values())
+    return all(np.isfinite(x).all() for x in weights.arrays.values())

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ropeway.conf.build import build
-from ropeway.conf.schema import Config, Job
+from ropeway.conf.job import Job
+from ropeway.conf.schema import Config
 from ropeway.devices.hosts.finding import find_place
 from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
 from ropeway.pipelines.processes import in_thread

@@ -37,9 +37,7 @@ class LocalLauncher:
         ]
         count = min(workers or min([*limits, *by_cores], default=cores), trials)
         self.environments = [{} for _ in range(count)]
-        for placement in sorted(
-            accelerated, key=lambda p: p.replicas
-        ):  # the widest has the last word
+        for placement in sorted(accelerated, key=lambda p: p.replicas):  # the widest comes last
             if count > 1 and (variable := placement.visibility_variable):
                 visible = os.environ.get(variable)
                 cards = (

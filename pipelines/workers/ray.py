@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import BrokenExecutor, Future, wait
-from contextlib import suppress
 from typing import Any
 
 from ropeway.conf.ranges import Count, Natural
@@ -133,9 +132,7 @@ class RayLauncher:
             return
         actors = [actor for call, actor in self._calls.items() if not call.done()]
         closings = [actor.close.remote() for actor in (*actors, *(x for _, x in self._idle))]
-        with suppress(self._ray.exceptions.RayError):
-            self._ray.wait(
-                closings, num_returns=len(closings), timeout=_CLOSING_SECONDS
-            ) if closings else None
+        if closings:
+            self._ray.wait(closings, num_returns=len(closings), timeout=_CLOSING_SECONDS)
         wait(self._calls, timeout=5)
         self._ray.shutdown()

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ropeway.conf.build import bind, locate, parameters
-from ropeway.conf.schema import Job
+from ropeway.conf.build import bind, locate, stage_parameters
+from ropeway.conf.job import Job
 from ropeway.errors import RopewayError, RunFailed, UserError
 from ropeway.pipelines import identity, keeping
 from ropeway.pipelines.identity import Identity
@@ -104,7 +104,7 @@ def _inspect(job: Job, threads: int | None) -> Inspection:
     from ropeway.pipelines.stages.loading import load_setup
 
     config, placement = job.config, _placement(job.with_threads(threads))
-    named = parameters(config.pipeline.stage, "pipeline").keys()
+    named = stage_parameters(config)
     settings = identity.stage_settings(job, named)
     data = None
     inputs: dict[str, object] = {"from_run": config.from_run, **job.inputs}

@@ -23,7 +23,7 @@ MODELS = {
     "own": PLAIN,
 }
 DATASETS = {
-    "synthetic": "dataset=synthetic dataset.shape=[8,8,3] dataset.labels=one_hot dataset.train_size=64",
+    "synthetic": "dataset=synthetic dataset.shape=[8,8,3] dataset.labels=one_hot",
     "npz": "dataset=npz dataset.path=data.npz",
     "csv": "dataset=csv dataset.path=data.csv",
     "images": "dataset=image_folder dataset.path=images dataset.val_fraction=0.3",

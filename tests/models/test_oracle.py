@@ -78,7 +78,7 @@ def test_logits_and_gradients_match_numpy(oracle, overrides):
         lambda x: x + np.float32(random.uniform(0, 0.02, x.shape)), step.network.initial_weights(0)
     )
     clock, batch = jax.tree.map(lambda x: x[0], feed.chunk(range(1)))
-    exact = {name: np.float64(x) for name, x in (weights.params | weights.statistics).items()}
+    exact = {name: np.float64(x) for name, x in weights.arrays.items()}
     inputs = np.float64(batch["inputs"])
 
     logits = jax.jit(step.network.apply)(weights, batch["inputs"]).logits

@@ -8,8 +8,8 @@ import pytest
 
 from ropeway.devices.ascend import vendor
 from ropeway.devices.ascend.layout import plan_layout
-from ropeway.devices.ascend.rank_table import read_rank_table
 from ropeway.devices.ascend.rendezvous import plan_rendezvous
+from ropeway.devices.hosts.rank_table import read_rank_table
 from ropeway.errors import UserError
 from tests.driving import needs_mindspore, opened
 
