@@ -74,7 +74,11 @@ class Composer:
         return job
 
     def tracking(self, overrides: Sequence[str]) -> TrackingConfig:
-        return self.job(overrides).config.tracking
+        """Alone, as the rest of the config may not be whole without a stored run's."""
+        try:
+            return TrackingConfig.model_validate(_resolved(self.tree(overrides)[0].tracking))
+        except ValidationError as error:
+            raise invalid_value(error, "tracking") from error
 
     def setting(self, key: str, overrides: Sequence[str]) -> Any:
         """One value, unchecked, where the others cannot be composed yet."""

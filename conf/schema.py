@@ -269,8 +269,13 @@ class Experiment(Settings):
     metrics: dict[Name, MetricConfig]
 
     @property
+    def directions(self) -> dict[str, Direction]:
+        """Of every metric, which way is better."""
+        return BUILT_IN_METRICS | {name: metric.best for name, metric in self.metrics.items()}
+
+    @property
     def monitor_direction(self) -> Direction:
-        return BUILT_IN_METRICS.get(self.train.monitor) or self.metrics[self.train.monitor].best
+        return self.directions[self.train.monitor]
 
     @model_validator(mode="after")
     def _monitor_exists(self) -> Self:

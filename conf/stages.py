@@ -29,11 +29,16 @@ def stage_jobs(whole: Job, compose: Compose, groups: Sequence[str]) -> dict[str,
         raise UserError(
             "This pipeline does not use from_run. Remove it, or set pipeline.from_run_replaces."
         )
+    if whole.config.input:
+        raise UserError("With several stages, set input in the overrides of the one that predicts.")
     stages: dict[str, StageJob] = {}
     for name in _ordered(wirings):
         wiring = wirings[name]
         inputs = {_config_key(key): _reference(text) for key, text in wiring.inputs.items()}
         trainer = stages[inputs["from_run"][0]].job if "from_run" in inputs else None
+        if trainer and "dataset" not in wiring.overrides:  # its data may be a stage's output
+            theirs = stages[inputs["from_run"][0]].inputs
+            inputs = {key: x for key, x in theirs.items() if key.startswith("dataset.")} | inputs
         if whole.config.from_run and name == replaced:  # later stages take that run's settings
             wiring = wiring.model_copy(update={"overrides": {}})
         try:
@@ -94,6 +99,8 @@ def _lines(overrides: dict[str, Any], groups: Sequence[str], prefix: str = "") -
     for key, value in overrides.items():
         if isinstance(value, dict) and "." not in prefix + key:
             lines += _lines(value, groups, f"{key}.")
+        elif isinstance(value, dict):  # its keys join those that the setting has
+            lines.append(as_line(f"++{prefix}{key}".replace("+++", "++"), value))
         else:
             lines.append(
                 f"{key}={value}" if prefix + key in groups else as_line(prefix + key, value)

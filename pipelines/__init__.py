@@ -1,4 +1,5 @@
 """Everything between the command line and a device.
 
-Imports run one way: cli, sweeps, runner, stages, training and tracking, data.
+Imports run one way: cli, sweeps, staging, workers, runner, stages, serving, training and tracking,
+then data.
 """

@@ -39,7 +39,8 @@ def _require_one_job(job: Job, hosts: Hosts) -> None:
             f"pipeline={job.choices.get('pipeline')} runs on one host. Start it on one."
         )
     settings = identity.settings(job.config)
-    hosts.require_alike("settings", settings)
+    pauses = {"train.checkpoint_every": job.config.train.checkpoint_every}
+    hosts.require_alike("settings", settings | pauses)
     hosts.require_alike("code", fingerprint(identity.targets(settings)))
 
 

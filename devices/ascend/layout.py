@@ -84,8 +84,12 @@ def _of_one_host(
     file: Path | None,
 ) -> Layout:
     if table is None:
-        own = replicas // place.count if replicas else visible_cards or CPU_REPLICAS
-        return Layout(own * place.count, {own * place.index + n: n for n in range(own)}, None)
+        alone = visible_cards or CPU_REPLICAS
+        own = replicas // place.count if replicas else alone if place.local_index is None else 1
+        first = own * (place.local_index or 0)
+        return Layout(
+            own * place.count, {own * place.index + n: first + n for n in range(own)}, None
+        )
     size = len(table.cards)
     if table.server_count != place.count or replicas not in (None, size):
         raise UserError(

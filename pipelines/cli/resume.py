@@ -15,6 +15,7 @@ from ropeway.pipelines.cli.from_run import inherited_from, locating
 from ropeway.pipelines.cli.running import execute
 from ropeway.pipelines.identity import differences, experiment_settings
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.registry import REGISTERED_TAG
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun, can_resume
@@ -40,6 +41,11 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
         store.require_dead(stored)
     if stored.status == "FINISHED" and "stopped_early_at" in stored.tags:
         raise UserError(f"{stored} finished by stopping early, so it has nothing left to do.")
+    if REGISTERED_TAG in stored.tags:
+        raise UserError(
+            f"{stored} is in the model registry, where its weights must not change. "
+            f"Start a new run with model.pretrained={stored.id}."
+        )
     if stored.status == "FINISHED" and not lengthens:
         raise UserError(f"{stored} has finished. To train for longer, add train.epochs=N.")
 

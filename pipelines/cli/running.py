@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import without_credentials
 from ropeway.conf.job import Job
 from ropeway.conf.schema import TrackingConfig
+from ropeway.devices.hosts.finding import find_place
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.client import check_store
@@ -20,7 +21,8 @@ from ropeway.pipelines.tracking.stored import can_resume
 def execute(job: Job, spec: RunSpec) -> None:
     tracking = job.config.tracking
     try:
-        with tracked(tracking, spec.journal):
+        is_follower = find_place(job.config.parallel).index > 0
+        with nullcontext() if is_follower else tracked(tracking, spec.journal):
             from ropeway.pipelines.runner import run_job
 
             run_job(job, spec)

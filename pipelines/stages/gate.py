@@ -1,6 +1,6 @@
 """Stop a pipeline unless its weights are good enough, on validation data."""
 
-from ropeway.conf.schema import BUILT_IN_METRICS, Experiment, Name
+from ropeway.conf.schema import Experiment, Name
 from ropeway.devices.target import Target
 from ropeway.errors import RunFailed, UserError, suggest
 from ropeway.pipelines import terminal
@@ -28,17 +28,9 @@ class Gate:
         store: Store,
     ) -> None:
         from_run = required(from_run)
-        if threshold is None and beats is None:
-            raise UserError(
-                "This gate would pass anything. Set its threshold, or the alias that it beats."
-            )
-        directions = BUILT_IN_METRICS | {key: x.best for key, x in experiment.metrics.items()}
-        self.metric = metric = metric or experiment.train.monitor
-        if metric not in directions:
-            raise UserError(
-                f"pipeline.metric={metric} is not a metric. {suggest(metric, directions)}"
-            )
-        self.sign = 1 if directions[metric] == "max" else -1
+        self.precheck(experiment, metric, threshold, beats)
+        self.metric = metric or experiment.train.monitor
+        self.sign = 1 if experiment.directions[self.metric] == "max" else -1
         self.threshold, self.name, self.beats, self.target = threshold, name, beats, target
         self.score = Scorer(experiment.metrics)
         self.setup = load_setup(experiment, store, from_run)
@@ -50,6 +42,24 @@ class Gate:
         if beats:
             version = f"version {self.holder.number}" if self.holder else "held by no version yet"
             self.plan["to beat"] = f"{name}@{beats}: {version}"
+
+    @staticmethod
+    def precheck(
+        experiment: Experiment,
+        metric: str | None,
+        threshold: float | None,
+        beats: str | None,
+        **_: object,
+    ) -> None:
+        if threshold is None and beats is None:
+            raise UserError(
+                "This gate would pass anything. Set its threshold, or the alias that it beats."
+            )
+        if metric and metric not in experiment.directions:
+            raise UserError(
+                f"pipeline.metric={metric} is not a metric. "
+                f"{suggest(metric, experiment.directions)}"
+            )
 
     def _rival(self, experiment: Experiment, store: Store) -> Setup:
         assert self.holder

@@ -26,6 +26,7 @@ _SHOWN = 10
 
 class Predict:
     outputs: ClassVar = {"predictions": "predictions.csv"}
+    reads_dataset = False  # of `experiment`, it takes only how files are read
 
     def __init__(
         self,
@@ -80,6 +81,7 @@ class Predict:
             file.write_text(as_csv(columns, rows), encoding="utf-8", errors="replace")
         if self.output:
             shutil.copyfile(file, self.output)
+            run.tags({"reusable": "false"})  # as that file may change or go
         terminal.say()
         terminal.show_table(columns, rows[:_SHOWN])
         terminal.say(f"All {len(rows):,} are in {self.output or file}")

@@ -1,7 +1,6 @@
 """Put a run's model into MLflow's registry, under an alias."""
 
 import hashlib
-import re
 from pathlib import Path
 
 from ropeway.conf.schema import Name
@@ -25,8 +24,6 @@ class Register:
         store: Store,
     ) -> None:
         from_run = required(from_run)
-        if re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
-            raise UserError(f"MLflow keeps the alias {alias} for itself. Choose another.")
         self.name, self.alias, self.store = name, alias, store
         self.source = store.find_weights(from_run)
         if not store.artifact_names(self.source, package.FOLDER):
@@ -48,6 +45,7 @@ class Register:
         run.tags(
             registry.seen(self.name, self.alias, version) | {"registry.version": version.number}
         )
+        self.store.set_tags(self.source, {registry.REGISTERED_TAG: self.name})
         age = "the new" if is_new else "the existing"
         terminal.say(f"models:/{self.name}@{self.alias} is now {age} version {version.number}.")
         return {}

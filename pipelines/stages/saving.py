@@ -51,6 +51,7 @@ class Saver:
         if signal_number or self._writing.done():
             self._writing.result()
         if signal_number:
+            self._program.agree(0)  # a launcher may kill the writer once another process exits
             raise Interrupted(signal_number, f"Step {step:,} is saved.")
 
     def save(self) -> None:

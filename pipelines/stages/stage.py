@@ -17,6 +17,7 @@ class Stage(Protocol):
     `resumes` (the run that it continues) and `pruner`. What it names is what its reuse depends on.
 
     A class attribute `outputs` may name its artifacts for later stages: `{"table": "table.csv"}`.
+    A static `precheck(experiment, **settings)` may refuse settings before earlier stages have run.
     """
 
     plan: dict[str, str]  # what will happen, a line for each heading

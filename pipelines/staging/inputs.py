@@ -48,7 +48,7 @@ def filled(stage: StageJob, outcomes: Mapping[str, Outcome], store: Store) -> Jo
 
 def _local_copy(store: Store, run: StoredRun, name: str) -> Path:
     """At a path that stays the same, so that caches and resumes find it again."""
-    path = store.tracking.dir / ".inputs" / run.id / name
+    path = store.tracking.dir / ".inputs" / f"{run.id}-{run.resumes}" / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         if not path.exists():

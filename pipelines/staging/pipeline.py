@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ropeway.conf.job import Job
@@ -87,7 +87,10 @@ class Pipeline:
     def run(self, spec: RunSpec, log: Path | None = None) -> None:
         """With a `log`, the stages print there, and this prints nothing."""
         tracking = self._job.config.tracking
-        outcomes = dict.fromkeys(self._job.stages, Outcome("not run", "an earlier stage stopped"))
+        outcomes = {
+            name: Outcome("not run", "an earlier stage stopped", None, outputs)
+            for name, outputs in self._outputs.items()
+        }
         with start_run(tracking, spec) as parent:
             provenance.record_settings(parent, self._job)
             provenance.record_environment(parent, git_diff=tracking.git_diff)
@@ -178,10 +181,10 @@ class Pipeline:
 
 @contextmanager
 def _blamed(name: str, outcomes: dict[str, Outcome]) -> Iterator[None]:
-    outcomes[name] = Outcome("stopped", "")
+    outcomes[name] = replace(outcomes[name], state="stopped", reason="")
     try:
         yield
     except RopewayError as error:
-        outcomes[name] = Outcome("FAILED", "")
+        outcomes[name] = replace(outcomes[name], state="FAILED")
         kind = UserError if isinstance(error, UserError) else RunFailed
         raise kind(f"In the stage {name}: {error}") from error

@@ -42,6 +42,8 @@ def point_to(tracking: TrackingConfig, spec: RunSpec, outcome: Outcome) -> None:
     with start_run(tracking, spec) as run:
         note = f"Not run again. Its results are in [{outcome.run.id}]({link})."
         run.tags({"stage.reused": outcome.run.id, "mlflow.note.content": note})
+        if outcome.run.has_weights:
+            run.tags({WEIGHTS_TAG: outcome.run.id})
 
 
 def conclude(parent: Run, stages: Mapping[str, StageJob], outcomes: Mapping[str, Outcome]) -> None:
@@ -61,8 +63,8 @@ def conclude(parent: Run, stages: Mapping[str, StageJob], outcomes: Mapping[str,
     )
     draw_graph(parent, stages, {name: (x.state, x.device) for name, x in outcomes.items()})
     # The last weights speak for the pipeline: in a sweep's ranking, and as `from_run`.
-    if trained := [x.run for x in outcomes.values() if x.run and x.run.has_weights]:
-        last = trained[-1]
+    trained = [x.run for x in outcomes.values() if "weights" in x.outputs]
+    if trained and (last := trained[-1]):
         parent.metrics({k: x for k, x in last.metrics.items() if k.startswith(("best/", "test/"))})
         facts = {k: x for k, x in last.tags.items() if k.startswith(("device.", "data.sha256"))}
         parent.tags({WEIGHTS_TAG: last.id} | facts)

@@ -15,7 +15,9 @@ def draw(parent: Run, ranked: Sequence[Trial], monitor: str) -> None:
     with parent.figure("reports/curves.png", 8, 4.5) as drawing:
         axes = drawing.subplots()
         for place, trial in enumerate(scored[:_CURVES]):
-            steps, scores = zip(*sorted(trial.history[f"val/{monitor}"].items()), strict=True)
+            # A pipeline of stages has only its best score.
+            points = trial.history[f"val/{monitor}"] or trial.history[f"best/val/{monitor}"]
+            steps, scores = zip(*sorted(points.items()), strict=True)
             if place < _NAMED_CURVES:
                 axes.plot(
                     steps, scores, ".-", label=f" {trial.label[:_LABEL_LENGTH]}", zorder=9 - place

@@ -1,18 +1,28 @@
 """MLflow's model registry."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator
 
+from ropeway.conf.schema import Name
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
-# MLflow keeps `latest`, and v with a number, for itself.
-Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,200}$")]
+REGISTERED_TAG = "registry.model"  # on a run whose model is a version
 _SEEN_TAG = "registry.seen"
+
+
+def _unreserved(alias: str) -> str:
+    if re.fullmatch(r"latest|v\d+|.*\..*", alias, re.IGNORECASE):
+        raise ValueError("is no alias that MLflow allows. Choose another")
+    return alias
+
+
+Alias = Annotated[Name, AfterValidator(_unreserved)]
 
 
 @dataclass(frozen=True)

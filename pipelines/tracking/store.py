@@ -118,7 +118,11 @@ class Store:
 
     def find_weights(self, reference: str) -> StoredRun:
         """The training run that RUN names, or that gave the pipeline of that name its weights."""
-        run = self.find(reference, lambda run: run.has_weights and "pruned_at" not in run.tags)
+
+        def suits(run: StoredRun) -> bool:
+            return (run.has_weights or WEIGHTS_TAG in run.tags) and "pruned_at" not in run.tags
+
+        run = self.find(reference, suits)
         if WEIGHTS_TAG in run.tags:
             run = self.find(run.tags[WEIGHTS_TAG])
         if not run.has_weights:

@@ -10,7 +10,7 @@ from ropeway.pipelines.tracking.journal import Journal
 
 ID_TAG = "ropeway.id"  # the first journal's id
 OWNER_TAG = "ropeway.journal"  # the folder of the journal that writes to the run now
-WEIGHTS_TAG = "weights.run"  # on a pipeline of stages: the run of the last that trained
+WEIGHTS_TAG = "weights.run"  # on a pipeline, or a reused stage: the run that has its weights
 CONFIG_FILE = "config/config.yaml"
 TRIALS_FILE = "sweep/trials.json"  # on a sweep: the id of each trial's run, reused ones included
 History = dict[str, dict[int, float]]  # by metric and step

@@ -75,6 +75,7 @@ def train(
             position.stopped |= selection.out_of_patience(position.best)
             yield Validated(position.step, scores, is_best=position.best.step == position.step)
         yield Settled(position.step)
+        position.stopped = bool(program.agree(position.stopped)[0])  # one host's callback may stop
     if position.unlogged:
         yield _logged(position)
 

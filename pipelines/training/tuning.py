@@ -20,7 +20,7 @@ class Tuning:
         rates = {name: 1.0 for name in shapes.params if name not in frozen}
         if not rates:
             raise UserError("model.freeze leaves no parameter to train. Freeze less.")
-        for pattern, share in (model.lr_scale or {}).items():
+        for pattern, share in sorted((model.lr_scale or {}).items(), key=lambda pair: len(pair[0])):
             rates |= {x: share for x in _matches(pattern, names, "lr_scale") if x in rates}
         return cls(rates, frozenset(frozen))
 

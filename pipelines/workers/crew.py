@@ -34,6 +34,7 @@ class Crew:
         self._launcher: Launcher = build(config.launcher, "launcher", tracking=config.tracking)
         self._workers = config.sweep.workers
         self._lock, self._is_closed = threading.Lock(), False
+        self._has_started = False
         self.allotment = Allotment(1, None)
 
     def allot(
@@ -53,7 +54,8 @@ class Crew:
             groups.setdefault(self._settings(job), []).append(index)
         answers: dict[int, Any] = {}
         waiting = iter(groups.items())
-        while batch := list(islice(waiting, self.allotment.workers)):
+        free = 1 if self._has_started else self.allotment.workers
+        while batch := list(islice(waiting, free)):
             calls = [
                 self._submit(settings, function, [jobs[i] for i in indices], self.allotment.threads)
                 for settings, indices in batch
@@ -78,17 +80,23 @@ class Crew:
     ) -> Future[RopewayError | None]:
         """Without a `log`, the job prints to this terminal."""
 
-        def attempt(spec: RunSpec, retries: int) -> RopewayError | None:
-            arguments = job, self.allotment.threads, spec, pruner, log
-            try:
-                return self._submit(self._settings(job), work.run, *arguments).result()
-            except (BrokenExecutor, Interrupted):
-                if self._is_closed or not retries:
-                    raise
-            on_retry(spec := _continuation(job, spec))
-            return attempt(spec, retries - 1)
+        def attempts(spec: RunSpec, retries: int) -> RopewayError | None:
+            while True:
+                arguments = job, self.allotment.threads, spec, pruner, log
+                try:
+                    return self._submit(self._settings(job), work.run, *arguments).result()
+                except (BrokenExecutor, Interrupted) as error:
+                    if self._is_closed or not retries:
+                        raise
+                    # One that saved its work, as at a time limit, has made progress.
+                    retries -= not (isinstance(error, Interrupted) and error.detail)
+                spec = _continuation(job, spec)
+                if spec.resumes and spec.resumes.status == "FINISHED":
+                    return None  # only the answer was lost
+                on_retry(spec)
 
-        return in_thread(lambda: attempt(spec, job.config.launcher.retries))
+        self._has_started = True
+        return in_thread(lambda: attempts(spec, job.config.launcher.retries))
 
     def close(self) -> None:
         with self._lock:

@@ -59,6 +59,7 @@ class RayLauncher:
         self._ray, self._address, self._tracking = ray, address, tracking
         self._needs = {k: x for k, x in {"CPU": cpus, "GPU": gpus, "NPU": npus}.items() if x}
         self._idle: list[tuple[str, Any]] = []
+        self._placing: dict[Any, Any] = {}  # for each new actor, what is ready once it has a node
         self._calls: dict[Future[Any], Any] = {}
 
     def _connect(self) -> None:
@@ -93,7 +94,11 @@ class RayLauncher:
         if not room and not (workers and self._address):  # a cluster may grow on demand
             needs = " ".join(f"launcher.{kind.lower()}s={x}" for kind, x in self._needs.items())
             raise UserError(f"No node of the Ray cluster has {needs}. Ask for less.")
-        # An actor beyond a fixed cluster's room would wait for ever behind the idle ones.
+        if any(x.accelerators for x in placements) and self._needs.keys() == {"CPU"}:
+            raise UserError(
+                "The trials would all share the node's accelerators. "
+                "Set launcher.gpus or launcher.npus, or device=cpu."
+            )
         count = workers if workers and self._address else min(workers or room, room)
         return Allotment(min(count, trials), self._needs["CPU"])
 
@@ -111,7 +116,13 @@ class RayLauncher:
             except self._ray.exceptions.RayError as error:
                 self._ray.kill(actor)
                 raise BrokenExecutor(str(error).splitlines()[0]) from error
-            self._idle.append((settings, actor))
+            finally:
+                self._placing.pop(actor, None)
+            unplaced = list(self._placing.values())
+            if unplaced and self._ray.wait(unplaced, num_returns=len(unplaced), timeout=0)[1]:
+                self._ray.kill(actor)  # or it would hold what that one waits for
+            else:
+                self._idle.append((settings, actor))
             return remote.unwrapped(pair)
 
         call = in_thread(result)
@@ -125,7 +136,9 @@ class RayLauncher:
             "num_gpus": needs.pop("GPU", 0),
             "resources": needs,
         }
-        return self._ray.remote(_Actor).options(max_concurrency=2, **options).remote()
+        actor: Any = self._ray.remote(_Actor).options(max_concurrency=2, **options).remote()
+        self._placing[actor] = actor.__ray_ready__.remote()
+        return actor
 
     def close(self) -> None:
         if not self._ray.is_initialized():

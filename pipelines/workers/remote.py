@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
@@ -39,10 +40,13 @@ class Surroundings:
 
 def require_reachable_store(tracking: TrackingConfig, hosts: Collection[str]) -> None:
     others = sorted({x.partition(".")[0] for x in hosts} - {socket.gethostname().partition(".")[0]})
-    if others and sqlite_file(tracking.uri):
+    is_file = sqlite_file(tracking.uri)
+    if others and (is_file or urlsplit(tracking.uri).hostname in ("localhost", "127.0.0.1")):
         raise UserError(
-            f"tracking.uri={tracking.uri} is a SQLite file, which workers on other machines, such "
-            f"as {others[0]}, cannot share safely. Use tracking=server tracking.uri=http://HOST:PORT."
+            f"tracking.uri={tracking.uri} is {'a SQLite file' if is_file else 'on loopback'}, "
+            "which "
+            f"workers on other machines, such as {others[0]}, cannot share safely. "
+            "Use tracking=server tracking.uri=http://HOST:PORT."
         )
 
 

@@ -33,6 +33,8 @@ def look_up(
 ) -> Verdict:
     alike = list(store.runs(f"tags.`identity.settings` = '{identity.settings}'"))
     same = [run for run in alike if _is_same(run, identity) and counts(run)]
+    if any(run.tags.get("reusable") == "false" for run in same):
+        return Verdict("it writes outside its run")
     if not same:
         changed = Identity.of(alike[0].tags).changes(identity) if alike else []
         return Verdict(f"{' and '.join(changed)} changed") if changed else NEW

@@ -47,8 +47,8 @@ class SlurmLauncher:
         remote.require_reachable_store(tracking, nodes)
         logging.getLogger("submitit").setLevel(logging.ERROR)
         self._surroundings, self._cpus = remote.Surroundings.here(tracking), cpus
-        self._refusal = submitit.core.utils.FailedJobError
-        self._executor = submitit.SlurmExecutor(tracking.dir / "slurm")
+        self._submitit = submitit
+        self._executor = submitit.SlurmExecutor(tracking.dir / "slurm" / "%j")
         self._executor.update_parameters(
             job_name="ropeway",
             partition=partition,
@@ -76,8 +76,9 @@ class SlurmLauncher:
         self, settings: str, function: Callable[..., Result], *arguments: Any
     ) -> Future[Result]:
         try:
-            job = self._executor.submit(_serve, self._surroundings, function, *arguments)
-        except self._refusal as error:
+            with self._submitit.helpers.clean_env():  # the leader may be in a Slurm job itself
+                job = self._executor.submit(_serve, self._surroundings, function, *arguments)
+        except self._submitit.core.utils.FailedJobError as error:
             cause = " ".join(str(error).split())
             raise UserError(
                 f"Slurm refuses the job: {cause} Check the launcher's settings."
@@ -108,9 +109,13 @@ def _result(job: Any) -> Any:
     """By squeue. submitit's own way needs Slurm's accounting, which not every cluster has."""
     is_queued = True
     while True:
-        for _ in range(_POLLS_FOR_EACH_SQUEUE):  # also for a network file system to catch up
-            if job.paths.result_pickle.exists():
-                answer = job.result()
+        for _ in range(_POLLS_FOR_EACH_SQUEUE):
+            # By listing the folder, as a network file system remembers that a file was absent.
+            if job.paths.result_pickle in job.paths.folder.iterdir():
+                try:
+                    answer = job.result()
+                except RuntimeError as error:  # the node could not even start the call
+                    raise BrokenExecutor(f"See {job.paths.stdout}") from error
                 job.paths.submitted_pickle.unlink(missing_ok=True)  # it may hold credentials
                 return remote.unwrapped(answer)
             time.sleep(_POLL_SECONDS)

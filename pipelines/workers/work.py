@@ -86,10 +86,12 @@ def declare(jobs: Sequence[Job], threads: int | None) -> list[Declaration | User
         stage = job.config.pipeline.stage
         try:
             placement = _placement(job)
-            bind(stage, "pipeline")
+            bound = bind(stage, "pipeline")
+            if precheck := getattr(bound.func, "precheck", None):
+                precheck(job.config.experiment, **bound.keywords)
         except UserError as error:
             return error
-        return Declaration(dict(getattr(locate(stage, "pipeline"), "outputs", {})), placement)
+        return Declaration(dict(getattr(bound.func, "outputs", {})), placement)
 
     return [declaration(job.with_threads(threads)) for job in jobs]
 
@@ -106,13 +108,21 @@ def _inspect(job: Job, threads: int | None) -> Inspection:
     config, placement = job.config, _placement(job.with_threads(threads))
     named = stage_parameters(config)
     settings = identity.stage_settings(job, named)
-    data = None
-    inputs: dict[str, object] = {"from_run": config.from_run, **job.inputs}
-    if "input" in named:
-        inputs.setdefault("input", config.input and _content(config.input))
-    elif "experiment" in named:
-        setup = load_setup(config.experiment, Store(config.tracking), config.from_run)
-        data, inputs["pretrained"] = setup.data, setup.pretrained and setup.pretrained.sha256
+    store, data = Store(config.tracking), None
+    sources = {key: uri.split("/")[1] for key, uri in job.inputs.items()}
+    sources |= {"from_run": config.from_run} if config.from_run else {}
+    # A run that is trained for longer keeps its id, and has new outputs.
+    inputs: dict[str, object] = {
+        key: (run, job.inputs.get(key), store.find(run).resumes) for key, run in sources.items()
+    }
+    if config.input and "input" not in inputs:
+        inputs["input"] = _content(config.input)
+    reads_dataset = getattr(locate(config.pipeline.stage, "pipeline"), "reads_dataset", True)
+    if "experiment" in named and reads_dataset:
+        setup = load_setup(config.experiment, store, config.from_run)
+        data = setup.data
+        if given := setup.pretrained:
+            inputs["pretrained"] = given.sha256, given.input_shape, given.mean, given.std
     elif "dataset" in named:
         data = load_dataset(config.dataset, keep_going=True)
     if (targets := identity.targets(settings)) not in _code:

@@ -86,7 +86,8 @@ def test_a_trial_that_slurm_cancels_goes_on_in_a_new_job(inside, mlflow):
         subprocess.run([*inside, "scancel", "--name=ropeway"], check=True)
         wait_for(
             lambda: (
-                b"CANCELLED" in b"".join(x.read_bytes() for x in Path().glob("outputs/slurm/*.out"))
+                b"CANCELLED"
+                in b"".join(x.read_bytes() for x in Path().glob("outputs/slurm/*/*.out"))
             )
         )
         Path("go").touch()

@@ -159,7 +159,9 @@ def test_only_what_changed_runs_and_a_closed_gate_registers_nothing(released):
         "not run",
         "not run",
     ]
-    assert len(client.search_model_versions()) == 1
+    (version,) = client.search_model_versions()
+    longer = ropeway(f"resume {version.run_id} train.epochs=9", cwd=folder, code=2)
+    assert "is in the model registry" in longer.stderr
 
     shutil.copyfile(folder / "new/a.png", folder / "bars/lying/0.png")
     count, foreseen = (

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 OWN = """
 from pathlib import Path
 import numpy as np
+from ropeway import RunFailed
 
 class Prepare:
     outputs, plan = {"arrays": "data.npz"}, {}
@@ -27,7 +28,9 @@ class Flaky:
         self.model = model
 
     def run(self, run):
-        assert (self.model / "MLmodel").exists() and Path("mended").exists()
+        assert (self.model / "MLmodel").exists()
+        if not Path("mended").exists():
+            raise RunFailed("Not yet.")
         return {}
 """
 PIPELINE = """
@@ -38,6 +41,7 @@ stages:
     use: train
     inputs: {dataset.path: prepare.arrays}
     overrides: {dataset: npz, model: mlp, device: openvino, train.epochs: 2}
+  score: {use: evaluate, inputs: {from_run: fit.weights}, overrides: {device: openvino}}
 """
 
 
@@ -53,16 +57,24 @@ def ran(client, stage):
     return [run for run in own if "stage.reused" not in run.data.tags]
 
 
-def test_trials_share_their_common_stages_and_a_failed_one_goes_on(mlflow):
-    failed = ropeway("-m pipeline=mine seed=0,1 device.threads=1", code=1)
-    assert failed.stderr.count("In the stage last: AssertionError") == 2
-    assert [len(ran(mlflow, stage)) for stage in ("prepare", "fit", "last")] == [1, 2, 2]
-    assert {run.data.tags["device.actual"] for run in ran(mlflow, "fit")} == {"openvino"}
+def test_a_failed_pipeline_goes_on_and_trials_share_their_common_stages(mlflow):
+    failed = ropeway("pipeline=mine seed=5 device.threads=1", code=1)
+    assert "In the stage last: Not yet." in failed.stderr
+    assert list(states(failed.stdout).values()) == ["ran", "ran", "FAILED", "not run"]
 
     Path("mended").touch()
-    output = ropeway("pipeline=mine seed=1 device.threads=1").stdout
-    assert states(output) == {"prepare": "reused", "fit": "reused", "last": "ran"}
-    assert sorted(run.info.status for run in ran(mlflow, "last")) == ["FAILED", "FINISHED"]
+    assert "Best " in ropeway("-m pipeline=mine seed=5,6 device.threads=1").stdout
+    assert [len(ran(mlflow, stage)) for stage in ("prepare", "fit", "last", "score")] == [
+        1,
+        2,
+        3,
+        2,
+    ]
+    assert {run.data.tags["device.actual"] for run in ran(mlflow, "fit")} == {"openvino"}
+    tested = [
+        sorted(run.data.metrics["test/loss"] for run in ran(mlflow, x)) for x in ("fit", "score")
+    ]
+    assert tested[0] == tested[1]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +85,10 @@ def test_trials_share_their_common_stages_and_a_failed_one_goes_on(mlflow):
             "no output of fit. Did you mean model?",
         ),
         (f"pipeline=release {TINY} device=ascend", "accepts no fallback"),
+        (
+            f"pipeline=release {TINY} pipeline.metric=acuracy",
+            "gate: pipeline.metric=acuracy is not",
+        ),
     ],
 )
 def test_a_mistake_is_refused_before_anything_runs(arguments, message):
