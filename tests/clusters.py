@@ -93,6 +93,8 @@ def slurm():
     needs(os.geteuid() == 0, "root, to start Slurm")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+        # Named, or slurmd fails where it cannot detect one. No other plugin here uses it.
+        Path(folder, "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         setting = f"SLURM_CONF={folder}/slurm.conf"
         script = "hostname here; ip link set lo up; ip address add 192.0.2.1/32 dev lo; "
         script += "slurmctld -D & slurmd -D & touch up; wait"
