@@ -1,6 +1,7 @@
 """`launcher=slurm`: each call is a Slurm job, submitted through submitit."""
 
 import logging
+import os
 import shutil
 import signal
 import subprocess
@@ -75,8 +76,11 @@ class SlurmLauncher:
     def submit(
         self, settings: str, function: Callable[..., Result], *arguments: Any
     ) -> Future[Result]:
+        # Without the variables of a job that the leader may be in, but with the user's own.
+        kept = {k: x for k, x in os.environ.items() if k.startswith(("SLURM_CONF", "SBATCH_"))}
         try:
-            with self._submitit.helpers.clean_env():  # the leader may be in a Slurm job itself
+            with self._submitit.helpers.clean_env():
+                os.environ.update(kept)
                 job = self._executor.submit(_serve, self._surroundings, function, *arguments)
         except self._submitit.core.utils.FailedJobError as error:
             cause = " ".join(str(error).split())

@@ -83,6 +83,7 @@ def test_a_trial_that_slurm_cancels_goes_on_in_a_new_job(inside, mlflow):
     sweep = f"-m {SMALL} seed=range(1) objective._target_=mine.loss {callback(WaitAt, step=15)}"
     with ended(start(f"{sweep} launcher=slurm launcher.partition=main", prefix=inside)) as leader:
         wait_for(lambda: Path("waiting").exists() or leader.poll() is not None, seconds=240)
+        assert leader.poll() is None, leader.communicate()
         subprocess.run([*inside, "scancel", "--name=ropeway"], check=True)
         wait_for(
             lambda: (

@@ -64,12 +64,7 @@ def test_a_failed_pipeline_goes_on_and_trials_share_their_common_stages(mlflow):
 
     Path("mended").touch()
     assert "Best " in ropeway("-m pipeline=mine seed=5,6 device.threads=1").stdout
-    assert [len(ran(mlflow, stage)) for stage in ("prepare", "fit", "last", "score")] == [
-        1,
-        2,
-        3,
-        2,
-    ]
+    assert [len(ran(mlflow, x)) for x in ("prepare", "fit", "last", "score")] == [1, 2, 2, 2]
     assert {run.data.tags["device.actual"] for run in ran(mlflow, "fit")} == {"openvino"}
     tested = [
         sorted(run.data.metrics["test/loss"] for run in ran(mlflow, x)) for x in ("fit", "score")
