@@ -8,7 +8,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.training.state import Arrays, Weights
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tuning:
     rates: dict[str, float]  # each parameter that learns, and its share of the learning rate
     frozen: frozenset[str]  # parameters and statistics

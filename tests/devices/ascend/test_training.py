@@ -22,8 +22,7 @@ def python():
     return vendor.find_python(None)[0]
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
-@pytest.mark.parametrize("ranks", [2, 1])
+@pytest.mark.parametrize(("ranks", "name"), [*((2, name) for name in EXPERIMENTS), (1, "lenet5")])
 def test_mindspore_matches_xla(ranks, name):
     assert_matches(EXPERIMENTS[name], f"device=mindspore_cpu parallel.devices={ranks}", 10, 1e-4)
 

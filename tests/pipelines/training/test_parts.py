@@ -11,6 +11,7 @@ from tests.driving import TINY, stage, train
 from tests.matching import DATA, SEEDS, largest_difference
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["parallel=data", "device=openvino"])
 def test_four_quarter_batches_match_one_whole_batch(placement):
     experiment = f"{DATA} model=mlp schedule=cosine train.steps=20 optimizer.clip_norm=1"
