@@ -1,5 +1,6 @@
 """Two observations of one step, compared quantity by quantity."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from ropeway.pipelines.training.state import Arrays, Weights
 # its own. None is measured against less than this share of the whole gradient. Likewise a running
 # mean that is zero, against all its layer's statistics.
 _FLOOR = 0.03
+_MOST_FLIPS = 1e-2
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,15 @@ class Difference:
     @property
     def passes(self) -> bool:
         return self.error <= self.tolerance
+
+
+def usual_gradient_tolerance(ours: Observation, theirs: Observation, tolerance: float) -> float:
+    """Rounding by ε flips a share ε of a layer's ReLUs and maxima, which moves a gradient by √ε.
+
+    The flips of all layers add up, so a deep network's may pass the tolerance itself.
+    """
+    flips = sum(relative_error(ours.activations[k], x) for k, x in theirs.activations.items())
+    return math.sqrt(max(tolerance, min(flips, _MOST_FLIPS)))
 
 
 def compare(

@@ -14,7 +14,13 @@ from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.loading import load_setup
 from ropeway.pipelines.stages.parity import report
-from ropeway.pipelines.stages.parity.compare import Difference, compare, drift, update_error
+from ropeway.pipelines.stages.parity.compare import (
+    Difference,
+    compare,
+    drift,
+    update_error,
+    usual_gradient_tolerance,
+)
 from ropeway.pipelines.stages.parity.probe import Probe
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -49,8 +55,7 @@ class Parity:
         self.tolerance = tolerance or max(
             TOLERANCES[self.precision], TOLERANCES[reference.precision]
         )
-        # Rounding by ε flips a share ε of the ReLUs and maxima, which moves a gradient by √ε.
-        self.gradient_tolerance = gradient_tolerance or math.sqrt(self.tolerance)
+        self.gradient_tolerance = gradient_tolerance
         self.title = f"{target.info.label(self.precision)} against {reference.label}"
         self.plan = {"reference": reference.label}
         if steps:
@@ -111,15 +116,27 @@ class Parity:
         by_step, drifts = [], []
         for step in range(self.steps):
             ours, theirs = self.ours.observe(state, step), self.theirs.observe(state, step)
-            by_step.append(compare(ours, theirs, step + 1, self.tolerance, self.gradient_tolerance))
+            allowed = self.gradient_tolerance or usual_gradient_tolerance(
+                ours, theirs, self.tolerance
+            )
+            by_step.append(compare(ours, theirs, step + 1, self.tolerance, allowed))
             exact = self.ours.exact_update(state, step, ours.gradients)
             error = update_error(state.weights.params, ours.state.weights.params, exact)
-            by_step[-1].append(Difference("update", "", error, self.gradient_tolerance, step + 1))
+            by_step[-1].append(
+                Difference(
+                    "update",
+                    "",
+                    error,
+                    self.gradient_tolerance or math.sqrt(self.tolerance),
+                    step + 1,
+                )
+            )
             state, unaided = theirs.state, self.ours.observe(unaided, step).state
             drifts.append(drift(unaided.weights, state.weights))
             run.metrics({"parity/drift": drifts[-1]}, step + 1)
         return [
-            max(history, key=lambda d: d.error) for history in zip(*by_step, strict=True)
+            max(history, key=lambda d: (not d.passes, d.error))
+            for history in zip(*by_step, strict=True)
         ], drifts
 
     def _compare_operators(self) -> list[Finding]:
