@@ -26,6 +26,7 @@ class ConvNorm(nnx.Module):
         *,
         stride: int = 1,
         groups: int = 1,
+        scale: float = 1.0,
         rngs: nnx.Rngs,
     ) -> None:
         self.conv = nnx.Conv(
@@ -39,7 +40,13 @@ class ConvNorm(nnx.Module):
             kernel_init=relu_init,
             rngs=rngs,
         )
-        self.norm = nnx.BatchNorm(outputs, momentum=0.9, epsilon=1e-5, rngs=rngs)
+        self.norm = nnx.BatchNorm(
+            outputs,
+            momentum=0.9,
+            epsilon=1e-5,
+            scale_init=nnx.initializers.constant(scale),
+            rngs=rngs,
+        )
         self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -68,7 +68,8 @@ def _residual(
         units = [
             ConvNorm(inputs, width, 1, nnx.relu, rngs=rngs),
             ConvNorm(width, width, 3, nnx.relu, stride=stride, rngs=rngs),
-            ConvNorm(width, outputs, 1, rngs=rngs),
+            # It starts silent, as in timm: so many random blocks would magnify every rounding.
+            ConvNorm(width, outputs, 1, scale=0.0, rngs=rngs),
         ]
     else:
         units = [

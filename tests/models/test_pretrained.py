@@ -123,6 +123,6 @@ def test_mistakes(overrides, message):
     ],
 )
 def test_the_new_models_pass_parity(model, device):
-    small = "dataset.shape=[64,64,3] train.batch_size=8 pipeline.steps=1 pipeline.operators=none"
+    small = "dataset.shape=[64,64,3] train.batch_size=8 pipeline.steps=2 pipeline.operators=none"
     run = train(f"{TINY} pipeline=parity {small} model={model} device={device}")
     assert run.tags["parity.verdict"] == "ok"
