@@ -27,7 +27,7 @@ HERE = Path(__file__).resolve().parent
 PEERS_PYTHON = str(ROOT / ".venv-peers/bin/python")
 EPOCH = "dataset=fashion_mnist train.epochs=1"
 RATES, SEEDS, LIMIT = "0.003,0.01,0.02,0.03", "0,1", 6400
-STEADY = {"lenet5": (32, 1500), "mlp": (128, 3000), "resnet20": (128, 12)}  # batch and steps
+STEADY = {"lenet5": (32, 1500), "mlp": (128, 3000), "resnet20": (128, 8)}  # batch and steps
 Figures = dict[str, float]
 
 
