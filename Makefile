@@ -6,7 +6,7 @@ TIMM := .venv-timm
 PEERS := .venv-peers
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: run install test quick lint bench
+.PHONY: run install test thorough quick lint bench
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -17,6 +17,9 @@ bench: $(VENV)/.dev $(PEERS)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 test: install
+	$(PYTEST) -m "not thorough" $(ARGS)
+
+thorough: install
 	$(PYTEST) $(ARGS)
 
 quick: $(VENV)/.dev

@@ -73,7 +73,12 @@ def training_ranks(process):
     ("victim", "number", "message"),
     [
         (1, signal.SIGSEGV, "Rank 1 was ended by SIGSEGV. Its log"),
-        (1, signal.SIGSTOP, "Rank 1 (hangs|did not answer within device.timeout=45)"),
+        pytest.param(
+            1,
+            signal.SIGSTOP,
+            "Rank 1 (hangs|did not answer within device.timeout=45)",
+            marks=pytest.mark.thorough,
+        ),
         (None, signal.SIGKILL, None),
     ],
 )
@@ -132,6 +137,7 @@ def test_a_launchers_processes_are_one_rank_each_and_make_one_run(mlflow):
     assert assert_one_run_like_one_devices(mlflow).data.tags["job.id"] == "job7"
 
 
+@pytest.mark.thorough
 def test_the_vendors_launcher_can_start_the_ranks(mlflow):
     msrun = Path(vendor.find_python(None)[0]).with_name("msrun")
     options = "--worker_num=2 --local_worker_num=2 --master_addr=127.0.0.1 "
@@ -147,6 +153,7 @@ def test_the_vendors_launcher_can_start_the_ranks(mlflow):
     assert_one_run_like_one_devices(mlflow)
 
 
+@pytest.mark.thorough
 def test_two_jobs_share_a_server(mlflow):
     with start(f"{REHEARSAL} train.steps=200 seed=1") as other:
         try:

@@ -10,6 +10,7 @@ from tests.driving import TINY, needs_mindspore, ropeway, runs, train
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.thorough
 def test_weights_from_openvino_score_the_same_on_every_device(mlflow):
     needs_mindspore()
     ropeway("device=openvino")
@@ -35,6 +36,7 @@ def test_weights_from_openvino_score_the_same_on_every_device(mlflow):
     assert runs(mlflow)[-1].data.tags["parity.first_mismatch"] == "preprocessing"
 
 
+@pytest.mark.thorough
 def test_the_check_runs_on_every_usable_device():
     needs_mindspore()
     output = ropeway("devices --check").stdout
@@ -46,6 +48,7 @@ def test_the_check_runs_on_every_usable_device():
         assert passed in output
 
 
+@pytest.mark.thorough
 def test_a_benchmark_covers_batch_sizes_and_threads_beside_the_reference():
     grid = "pipeline.batch_sizes=[4,16] pipeline.threads=[1,2] pipeline.steps=5"
     run = train(f"{TINY} model=mlp pipeline=benchmark device=openvino {grid}")

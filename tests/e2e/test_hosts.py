@@ -62,7 +62,8 @@ def assert_as_on_one_process(mlflow, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("device", "replicas", "tolerance"), [("cpu", 4, 1e-5), ("mindspore_cpu", 4, 1e-4)]
+    ("device", "replicas", "tolerance"),
+    [("cpu", 4, 1e-5), pytest.param("mindspore_cpu", 4, 1e-4, marks=pytest.mark.thorough)],
 )
 def test_two_hosts_make_one_run_like_one_processs(mlflow, device, replicas, tolerance):
     if device != "cpu":
@@ -91,6 +92,7 @@ def test_a_killed_host_is_named_and_one_process_finishes_the_run(mlflow):
     assert_as_on_one_process(mlflow, 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_host_that_hangs_ends_the_other_although_it_waits_in_a_collective(mlflow):
     with two_hosts(f"{TINY} model=mlp train.epochs=999999 parallel.timeout=15") as hosts:
         wait_for(

@@ -1,10 +1,6 @@
-"""Features compose: every pair of choices works together, or is refused before a run is made.
-
-A few rows run with the other tests. `MATRIX=all` runs every one.
-"""
+"""Features compose: every pair of choices works together, or is refused before a run is made."""
 
 import itertools
-import os
 import random
 import re
 from pathlib import Path
@@ -89,7 +85,7 @@ def write_data(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
-    ROWS if os.environ.get("MATRIX") == "all" else QUICK,
+    [pytest.param(row, marks=[pytest.mark.thorough] * (row not in QUICK)) for row in ROWS],
     ids=lambda row: "-".join(row.values()),
 )
 def test_a_combination_works(row, mlflow):

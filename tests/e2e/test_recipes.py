@@ -39,6 +39,7 @@ def test_lenet_broadcast(fashion, capsys):
     assert "ms/step" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_lenet_data_parallel():
     def losses(overrides):
         shrunken = "train.steps=2 dataset.test_size=0"

@@ -102,7 +102,12 @@ def test_a_requeued_slurm_job_goes_on_past_a_damaged_checkpoint(mlflow):
             "parallel=single",
             "cpu ×4 from step 0; cpu ×1 from step 10",
         ),
-        ("device=cpu", "device=mindspore_cpu", "cpu ×1 from step 0; mindspore_cpu ×1 from step 10"),
+        pytest.param(
+            "device=cpu",
+            "device=mindspore_cpu",
+            "cpu ×1 from step 0; mindspore_cpu ×1 from step 10",
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_a_run_goes_on_elsewhere(mlflow, first, then, places):
@@ -130,6 +135,7 @@ def test_training_for_longer_keeps_the_schedules_horizon(mlflow):
     assert_as_unbroken(mlflow, f"{overrides} train.steps=36 schedule.horizon=24")
 
 
+@pytest.mark.thorough
 def test_a_full_disk_is_a_clear_error_and_leaves_earlier_checkpoints(mlflow):
     overrides = f"{SMALL} model.hidden=[999] train.checkpoint_every=5"
     failure = ropeway(f"{overrides} {callback(FullDiskAt, step=15)}", code=1).stderr

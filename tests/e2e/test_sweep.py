@@ -168,6 +168,7 @@ def test_a_mistake_that_needs_the_data_stops_the_sweep_before_its_first_trial(tm
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_each_trial_gets_its_own_devices(mlflow):
     ropeway(f"-m {SMALL} parallel=data parallel.devices=1,2,4")
     found = {run.info.run_name[:-5]: run.data.tags["parallel.replicas"] for run in children(mlflow)}

@@ -31,7 +31,8 @@ def test_every_device_agrees_with_the_reference(device, model):
 
 @SLOW
 @pytest.mark.parametrize(
-    ("device", "cases"), [("openvino", 67), ("mindspore_cpu parallel=data", 68)]
+    ("device", "cases"),
+    [("openvino", 67), pytest.param("mindspore_cpu parallel=data", 68, marks=pytest.mark.thorough)],
 )
 def test_the_operator_suite_passes(device, cases):
     run = train(f"pipeline=parity pipeline.steps=0 device={device}")
