@@ -27,6 +27,7 @@ BUILT_IN_METRICS: dict[str, Direction] = {
     "macro_f1": "max",
     "balanced_accuracy": "max",
 }
+SIGNS: dict[Direction, int] = {"max": 1, "min": -1}  # times a score: larger is better
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 
 

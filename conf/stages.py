@@ -44,7 +44,7 @@ def stage_jobs(whole: Job, compose: Compose, groups: Sequence[str]) -> dict[str,
         try:
             job = _job(name, wiring, whole, trainer, compose, groups)
         except UserError as error:
-            raise UserError(f"In the stage {name}: {error}") from error
+            raise error.within(f"stage {name}") from error
         stages[name] = StageJob(job, inputs, wiring.after)
     return stages
 

@@ -11,6 +11,11 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
 
 
+def is_server(uri: str) -> bool:
+    """Whether the store is an MLflow server, which has a UI of its own."""
+    return uri.startswith(("http://", "https://"))
+
+
 def checked_store_uri(uri: str) -> str:
     """The URI, with a SQLite path made absolute so that every process means the same file."""
     if file := sqlite_file(uri):
@@ -24,9 +29,7 @@ def checked_store_uri(uri: str) -> str:
 
 
 def checked_address(address: str) -> str:
-    if (
-        not (match := re.fullmatch(r"[\w.-]+(?::(\d+))?", address))
-        or not 0 < int(match[1] or 1) < 65535
-    ):
+    match = re.fullmatch(r"[\w.-]+(?::(\d+))?", address)
+    if not match or not 0 < int(match[1] or 1) < 65535:
         raise ValueError("is not HOST:PORT, such as node1:21000")
     return address

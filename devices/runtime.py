@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import jax
@@ -39,9 +39,9 @@ def start_jax(
             raise UserError(f"JAX cannot start: {error} Mend that, or use device=cpu.") from error
 
 
-def host_device() -> jax.Device:
-    """Where initial weights and random numbers are made, so that they are the same everywhere."""
-    return jax.local_devices(backend="cpu")[0]
+def on_host() -> AbstractContextManager[None]:
+    """For initial weights and random numbers, so that they are the same beside every device."""
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
 @contextmanager

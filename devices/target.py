@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import jax
 
+from ropeway.conf.schema import Precision
 from ropeway.errors import UserError
 
 Tree = Any  # a pytree of arrays
@@ -40,10 +41,10 @@ class Signature:
     def of(
         cls, state: Tree, shared: Tree, rows: Tree, max_steps: int | None = None, min_steps: int = 1
     ) -> "Signature":
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), [state, shared, rows]
-        )
-        return cls(shapes[0], shapes[1], shapes[2], max_steps, min_steps)
+        def shapes(tree: Tree) -> Tree:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+        return cls(shapes(state), shapes(shared), shapes(rows), max_steps, min_steps)
 
     def steps_per_chunk(self, more_bytes: int = 0) -> int:
         """How many steps' rows to send at once, so that a chunk stays small in memory."""
@@ -76,7 +77,8 @@ class TargetInfo:
         return 0 in self.own_replicas
 
     def label(self, precision: str) -> str:
-        return f"{self.name}{f' ×{self.replicas}' * (self.replicas > 1)} {precision}"
+        count = f" ×{self.replicas}" if self.replicas > 1 else ""
+        return f"{self.name}{count} {precision}"
 
     @property
     def versions_text(self) -> str:
@@ -132,3 +134,7 @@ def require(target: Target, capability: str, setting: str) -> None:
             f"device={target.info.name} cannot do {setting}. It offers {offered}. "
             "Change the setting or the device."
         )
+
+
+def require_precision(target: Target, precision: Precision) -> None:
+    require(target, precision, f"train.precision={precision}")

@@ -1,11 +1,11 @@
 """What a worker keeps from job to job. In any other process nothing is kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
-_AT_MOST = {"data": 2, "weights": 2, "networks": 4, "programs": 4}
-_shelves: dict[str, dict[str, Any]] = {}
+_AT_MOST = {"data": 2, "weights": 2, "networks": 4, "programs": 4, "models": 4}
+_shelves: dict[str, dict[Hashable, Any]] = {}
 
 
 def start_keeping() -> None:
@@ -17,7 +17,7 @@ def forget(kind: str) -> None:
     _shelves.get(kind, {}).clear()
 
 
-def kept(kind: str, key: str, make: Callable[[], Value]) -> Value:
+def kept(kind: str, key: Hashable, make: Callable[[], Value]) -> Value:
     if (shelf := _shelves.get(kind)) is None:
         return make()
     if key not in shelf and len(shelf) == _AT_MOST[kind]:

@@ -8,6 +8,11 @@ from collections.abc import Iterable
 class RopewayError(Exception):
     exit_code: int
 
+    def within(self, place: str) -> "RopewayError":
+        """The same error, saying in which stage or trial it arose."""
+        kind = UserError if isinstance(self, UserError) else RunFailed
+        return kind(f"In the {place}: {self}")
+
 
 class UserError(RopewayError):
     """A mistake in a setting or a file. The message names it, the cause and the fix."""

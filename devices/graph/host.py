@@ -11,7 +11,7 @@ import numpy as np
 
 from ropeway.devices.graph.inline import Inliner, Value
 from ropeway.devices.replicas import AXIS
-from ropeway.devices.runtime import host_device
+from ropeway.devices.runtime import on_host
 
 
 def host_function(
@@ -36,7 +36,7 @@ def host_function(
     compiled = jax.jit(jax.vmap(evaluate, in_axes=None, axis_name=AXIS, axis_size=replicas))
 
     def call(*given: Any) -> list[np.ndarray]:
-        with jax.default_device(host_device()):
+        with on_host():
             return [np.asarray(result) for result in compiled(*given)] if results else []
 
     return call

@@ -103,7 +103,7 @@ class Translation:
     def state(self, leaves: list[np.ndarray]) -> Tree:
         return jax.tree.unflatten(self._state_tree, leaves)
 
-    def outputs(self, leaves: list[np.ndarray]) -> Tree:
+    def outputs(self, leaves: list[Any]) -> Tree:
         return jax.tree.unflatten(self._output_tree, leaves)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from ropeway.devices.graph.ir import Graph, Node
+from ropeway.devices.graph.ir import Node
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.onnx.lowerings import INPUT, LOWERINGS, BatchBound, Size, Writer
 from ropeway.devices.target import Signature
@@ -26,7 +26,8 @@ Forward = Callable[[jax.Array], dict[str, jax.Array]]
 
 
 def serialized(forward: Forward, example_shape: tuple[int, ...], metadata: dict[str, str]) -> bytes:
-    graph, wider = (_graph(forward, (size, *example_shape)) for size in _BATCHES)
+    translation, other = (_translated(forward, (size, *example_shape)) for size in _BATCHES)
+    graph, wider = translation.graph, other.graph
     twins: dict[Node, Any] = dict(zip_longest(graph.names(), wider.names()))
 
     def sizes(node: Node) -> list[Size]:
@@ -54,8 +55,7 @@ def serialized(forward: Forward, example_shape: tuple[int, ...], metadata: dict[
     def declared(name: str, node: Node) -> Any:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *node.shape[1:]])
 
-    names = sorted(jax.eval_shape(forward, jax.ShapeDtypeStruct((1, *example_shape), np.float32)))
-    outputs = dict(zip(names, graph.outputs, strict=True))
+    outputs: dict[str, Node] = translation.outputs(graph.outputs)
     writer.nodes += [helper.make_node("Identity", [made[x]], [name]) for name, x in outputs.items()]
     model = helper.make_model_gen_version(
         helper.make_graph(
@@ -82,7 +82,7 @@ def runner(content: bytes) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
     return lambda inputs: dict(zip(names, session.run(names, {INPUT: inputs}), strict=True))
 
 
-def _graph(forward: Forward, shape: tuple[int, ...]) -> Graph:
+def _translated(forward: Forward, shape: tuple[int, ...]) -> Translation:
     """The weights are constants in it, so what is computed from them alone is folded."""
     signature = Signature((), (), jax.ShapeDtypeStruct(shape, np.float32))
-    return Translation(lambda *args: ((), forward(args[2])), signature, 1, "ONNX").graph
+    return Translation(lambda *args: ((), forward(args[2])), signature, 1, "ONNX")

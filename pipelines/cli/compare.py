@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ropeway.conf.composer import Composer
+from ropeway.conf.uris import is_server
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cli.running import store_command
@@ -60,7 +61,7 @@ def main(
         "Files": f"{folder}/comparison.md, .csv, .json and .png",
         "MLflow": report.link(store, shown),
     }
-    if not store.name.startswith("http"):
+    if not is_server(store.name):
         facts["Serve it"] = store_command("ui", tracking)
     terminal.say()
     terminal.show_facts(facts)

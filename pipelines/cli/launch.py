@@ -16,7 +16,6 @@ from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun
 
 
 def single(composer: Composer, overrides: Sequence[str]) -> RunSpec | None:
@@ -38,14 +37,22 @@ def single(composer: Composer, overrides: Sequence[str]) -> RunSpec | None:
         rehearse(job)
         return None
     if slurm_job():
-        command = identity.digest([slurm_job(), identity.settings(job.config), job.overrides])
-        spec = replace(spec, tags={"slurm.command": command})
-        earlier = _of_requeued_job(job, command)
-        if earlier and earlier.status == "FINISHED":
-            terminal.say(f"This job finished {earlier} before Slurm requeued it.")
-            return None
-        if earlier and "resumable" in earlier.tags:
-            spec = RunSpec(journal, earlier.name, resumes=earlier)
+        return _in_slurm_job(job, spec)
+    execute(job, spec)
+    return spec
+
+
+def _in_slurm_job(job: Job, spec: RunSpec) -> RunSpec | None:
+    """A requeued job continues the run that the same command made before."""
+    command = identity.digest([slurm_job(), identity.settings(job.config), job.overrides])
+    spec, earlier = replace(spec, tags={"slurm.command": command}), None
+    if slurm_restarts():
+        earlier = next(Store(job.config.tracking).runs(f"tags.`slurm.command` = '{command}'"), None)
+    if earlier and earlier.status == "FINISHED":
+        terminal.say(f"This job finished {earlier} before Slurm requeued it.")
+        return None
+    if earlier and "resumable" in earlier.tags:
+        spec = RunSpec(spec.journal, earlier.name, resumes=earlier)
     execute(job, spec)
     return spec
 
@@ -73,7 +80,7 @@ def _staged(job: Job, spec: RunSpec) -> RunSpec | None:
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> None:
-    from ropeway.pipelines.sweeps.plan import Space
+    from ropeway.pipelines.sweeps.space import Space
     from ropeway.pipelines.sweeps.sweep import Sweep
 
     space = Space(JobMaker(composer), overrides)
@@ -91,11 +98,5 @@ def _lead(job: Job) -> list[str]:
     """The words that start a run's name, whether or not they were overridden."""
     pipeline = job.choices.get("pipeline", "train")
     groups = ["experiment"] if "experiment" in job.choices else ["model", "dataset"]
-    return [pipeline] * (pipeline != "train") + [job.choices[g] for g in groups if g in job.choices]
-
-
-def _of_requeued_job(job: Job, command: str) -> StoredRun | None:
-    """The run that this command made before Slurm requeued its job."""
-    if not slurm_restarts():
-        return None
-    return next(Store(job.config.tracking).runs(f"tags.`slurm.command` = '{command}'"), None)
+    words = [job.choices[group] for group in groups if group in job.choices]
+    return words if pipeline == "train" else [pipeline, *words]

@@ -21,7 +21,7 @@ from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
 _DEVICE_TAGS = ("device.actual", "device.hardware", "device.threads", "parallel.replicas")
 _SHOWN = 6
@@ -30,7 +30,7 @@ _SHOWN = 6
 def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: float) -> None:
     store = Store(composer.tracking(locating(overrides)))
     original = store.find_weights(run)
-    if "pruned_at" in original.tags:
+    if original.was_pruned:
         raise UserError(
             f"{original} was cut short by a search, so its config gives other weights. "
             "Choose another run."
@@ -54,11 +54,9 @@ def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: floa
     terminal.show_facts({"Verdict": f"{verdict}: {detail}"} | changes)
     if verdict == "different":
         changed = [kind.lower() for kind, text in changes.items() if text != "same"]
-        cause = (
-            f"What changed: {', '.join(changed)}."
-            if changed
-            else ("Nothing recorded has changed. On a GPU or NPU, set train.deterministic=true.")
-        )
+        cause = "Nothing recorded has changed. On a GPU or NPU, set train.deterministic=true."
+        if changed:
+            cause = f"What changed: {', '.join(changed)}."
         raise RunFailed(f"{original.name} did not reproduce. {cause}")
 
 
@@ -77,9 +75,8 @@ def _verdict(
     largest = max(float(np.abs(x - after[name]).max()) for name, x in before.items())
     detail = f"the weights differ by up to {largest:.1e} (--tolerance {tolerance:g})"
     if all("test/accuracy" in each.metrics for each in (original, repeat)):
-        detail += "; test accuracy was {:.4f} and is {:.4f}".format(
-            *(r.metrics["test/accuracy"] for r in (original, repeat))
-        )
+        then, now = original.metrics["test/accuracy"], repeat.metrics["test/accuracy"]
+        detail += f"; test accuracy was {then:.4f} and is {now:.4f}"
     return "within tolerance" if largest <= tolerance else "different", detail
 
 
@@ -93,7 +90,7 @@ def _changes(
         are_hashes = kind in ("Data", "Code")
         found[kind] = [f"{name} changed" if are_hashes else text for name, text in changed.items()]
     if original.resumes:
-        found["Device"].append(f"the original was resumed ({original.tags['device.history']})")
+        found["Device"].append(f"the original was resumed ({original.tags[PLACES_TAG]})")
     return {kind: _listed(items) for kind, items in found.items()}
 
 

@@ -8,6 +8,7 @@ from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import without_credentials
 from ropeway.conf.job import Job
 from ropeway.conf.schema import TrackingConfig
+from ropeway.conf.uris import is_server
 from ropeway.devices.hosts.finding import find_place
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
@@ -58,7 +59,7 @@ def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) 
             terminal.warn(problem)
         facts["MLflow"] = f"run {receipt['run_id']} in {store}"
         page = f"{store}/#/experiments/{receipt['experiment_id']}/runs/{receipt['run_id']}"
-        facts["Open it"] = page if store.startswith("http") else store_command("ui", tracking)
+        facts["Open it"] = page if is_server(store) else store_command("ui", tracking)
     terminal.show_facts(facts)
 
 

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer
+from ropeway.conf.uris import is_server
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking import ui
 from ropeway.pipelines.tracking.client import check_store
@@ -11,7 +12,7 @@ def main(composer: Composer, overrides: Sequence[str], port: int | None) -> None
     tracking = composer.tracking(overrides)
     check_store(tracking.uri)
     store = Store(tracking)
-    if store.name.startswith("http"):
+    if is_server(store.name):
         terminal.say(f"The store is a server with a UI of its own. Open {store.name}")
         return
     port = port or ui.DEFAULT_PORT

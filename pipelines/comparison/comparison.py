@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
-from ropeway.conf.schema import BUILT_IN_METRICS
+from ropeway.conf.schema import BUILT_IN_METRICS, SIGNS, Direction
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.comparison import statistics
 from ropeway.pipelines.comparison.rows import Row, group, is_complete, warnings_about
 from ropeway.pipelines.tracking.stored import StoredRun
+
+_COSTS = ("_ms", "milliseconds", "_mib", "_error", "compile_seconds")
 
 
 @dataclass(frozen=True)
@@ -99,10 +101,6 @@ def _default_metric(runs: Sequence[StoredRun]) -> str:
 def _sign(metric: str, rows: Sequence[Row]) -> int:
     name = metric.rpartition("/")[2]
     params = next(iter(rows[0].by_seed.values())).params
-    is_a_cost = metric.startswith("parity/") or name.endswith(
-        ("_ms", "milliseconds", "_mib", "compile_seconds")
-    )
-    direction = BUILT_IN_METRICS.get(name) or params.get(
-        f"metrics.{name}.best", "min" if is_a_cost else "max"
-    )
-    return 1 if direction == "max" else -1
+    is_a_cost = metric.startswith("parity/") or name.endswith(_COSTS)
+    own = params.get(f"metrics.{name}.best", "min" if is_a_cost else "max")
+    return SIGNS[BUILT_IN_METRICS.get(name, cast(Direction, own))]

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import numpy as np
 
+from ropeway.conf.uris import is_server
 from ropeway.pipelines import terminal
 from ropeway.pipelines.comparison.comparison import Comparison
 from ropeway.pipelines.comparison.rows import is_complete
@@ -93,7 +94,7 @@ def _draw(comparison: Comparison, store: Store, file: Path) -> None:
 
 def link(store: Store, runs: Sequence[StoredRun]) -> str:
     """To MLflow's compare page."""
-    server = store.name if store.name.startswith("http") else f"http://{HOST}:{DEFAULT_PORT}"
+    server = store.name if is_server(store.name) else f"http://{HOST}:{DEFAULT_PORT}"
     ids, experiments = (
         [run.id for run in runs[:_LINKED_RUNS]],
         sorted({run.experiment_id for run in runs}),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ropeway.pipelines.identity import INCIDENTAL
-from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
 _IGNORED = (*INCIDENTAL, "resume.", "device.threads")
 _GROUPS_THAT_CHANGE_NOTHING = ("seed", "tracking", "launcher", "sweep")
@@ -36,7 +36,7 @@ class Row:
 
 
 def is_complete(run: StoredRun) -> bool:
-    return run.status == "FINISHED" and "pruned_at" not in run.tags
+    return run.status == "FINISHED" and not run.was_pruned
 
 
 def group(runs: Sequence[StoredRun]) -> list[Row]:
@@ -103,10 +103,9 @@ def warnings_about(runs: Sequence[StoredRun]) -> list[str]:
             f"{tags['device.requested']} and ran on {tags['device.actual']}."
         )
     for run in runs:
-        places = run.tags.get("device.history", "")
-        if len({place.partition(" ")[0] for place in places.split("; ")}) > 1:
-            found.append(f"{run} moved between devices: {places}.")
-    if left_out := sum(run.status == "RUNNING" or "pruned_at" in run.tags for run in runs):
+        if len({device.partition(" ")[0] for device in run.devices}) > 1:
+            found.append(f"{run} moved between devices: {run.tags[PLACES_TAG]}.")
+    if left_out := sum(run.status == "RUNNING" or run.was_pruned for run in runs):
         found.append(
             f"{left_out} of the runs were pruned or are still running, and have no score here."
         )

@@ -16,6 +16,7 @@ import numpy as np
 import yaml
 
 from ropeway.pipelines.data import readers
+from ropeway.pipelines.keeping import kept
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 
@@ -25,7 +26,7 @@ _REQUIRED = ("mlflow", "jax", "jaxlib", "flatbuffers", "numpy", "pandas", "pillo
 
 
 def write(folder: Path, network: Network, weights_file: Path) -> None:
-    program = _program(network)
+    program = kept("models", network, lambda: _program(network))
     shutil.rmtree(folder, ignore_errors=True)  # a run that was trained for longer has one
     (data := folder / "data").mkdir(parents=True)
     (data / "forward.stablehlo").write_bytes(program)
@@ -73,7 +74,6 @@ def write(folder: Path, network: Network, weights_file: Path) -> None:
     (folder / "MLmodel").write_text(yaml.safe_dump(description))
 
 
-@functools.lru_cache(maxsize=1)  # the trials of a sweep share a network
 def _program(network: Network) -> bytes:
     """For one example, as not every model can be traced with a free batch size."""
 

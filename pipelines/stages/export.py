@@ -10,7 +10,7 @@ import numpy as np
 from ropeway.conf.ranges import Positive
 from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.onnx import model as onnx
-from ropeway.devices.runtime import host_device
+from ropeway.devices.runtime import on_host
 from ropeway.errors import RunFailed
 from ropeway.pipelines import terminal
 from ropeway.pipelines.stages.loading import fetch_weights, required
@@ -53,7 +53,7 @@ class Export:
 
     def run(self, run: Run) -> dict[str, float]:
         inputs = self._examples(max(_CHECKED_BATCHES))
-        with jax.default_device(host_device()):
+        with on_host():
             expected = jax.device_get(jax.jit(self._outputs)(self.weights, inputs))
         infer = onnx.runner(self.content)
         error = max(

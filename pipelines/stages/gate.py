@@ -1,6 +1,6 @@
 """Stop a pipeline unless its weights are good enough, on validation data."""
 
-from ropeway.conf.schema import Experiment, Name
+from ropeway.conf.schema import SIGNS, Experiment, Name
 from ropeway.devices.target import Target
 from ropeway.errors import RunFailed, UserError, suggest
 from ropeway.pipelines import terminal
@@ -30,7 +30,7 @@ class Gate:
         from_run = required(from_run)
         self.precheck(experiment, metric, threshold, beats)
         self.metric = metric or experiment.train.monitor
-        self.sign = 1 if experiment.directions[self.metric] == "max" else -1
+        self.sign = SIGNS[experiment.directions[self.metric]]
         self.threshold, self.name, self.beats, self.target = threshold, name, beats, target
         self.score = Scorer(experiment.metrics)
         self.setup = load_setup(experiment, store, from_run)

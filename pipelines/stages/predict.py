@@ -9,7 +9,7 @@ import numpy as np
 
 from ropeway.conf.build import bind
 from ropeway.conf.schema import Experiment
-from ropeway.devices.target import Target, require
+from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.data.readers.tabular import Dialect
@@ -50,7 +50,7 @@ class Predict:
                 f"pipeline.output={output} cannot be written, or is the input. Name another file."
             )
         train, options = experiment.train, experiment.dataset.options
-        require(target, train.precision, f"train.precision={train.precision}")
+        require_precision(target, train.precision)
         stored = fetch_weights(store, from_run)
         self.network = stored.network(train.precision)
         self.weights = stored.weights(self.network)

@@ -2,6 +2,7 @@
 
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.stored import PRUNED_TAG
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged, Validated
 from ropeway.pipelines.training.feed import Feed
 
@@ -39,7 +40,7 @@ def pruning(run: Run, feed: Feed, pruner: Pruner) -> Callback:
             return False
         scores[event.step] = event.metrics[feed.train.monitor]
         if prune := pruner([score for step, score in sorted(scores.items()) if step <= event.step]):
-            run.tags({"pruned_at": event.step})
+            run.tags({PRUNED_TAG: event.step})
         return prune
 
     return callback

@@ -22,7 +22,7 @@ from ropeway.pipelines.stages.saving import Saver, check_same_data, newest_check
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 from ropeway.pipelines.training import loop, weights_file
 from ropeway.pipelines.training.checkpoints import Checkpoint
 from ropeway.pipelines.training.events import Callback, Settled
@@ -63,10 +63,11 @@ class Train:
             bind_fully(callback, f"callbacks.{name}", run=None)
         self.checkpoint = self._checkpoint_of(store, resumes) if resumes else None
         epochs = self.feed.total_steps / self.feed.steps_per_epoch
-        self.plan = setup.describe() | {
-            "optimizer": f"lr {experiment.optimizer.lr:g}, batch {train.batch_size}, "
-            f"{self.feed.total_steps:,} steps ({epochs:.3g} epoch{'s' * (epochs != 1)})",
-        }
+        length = f"{self.feed.total_steps:,} steps ({epochs:.3g} epoch{'s' * (epochs != 1)})"
+        self.plan = setup.describe()
+        self.plan["optimizer"] = (
+            f"lr {experiment.optimizer.lr:g}, batch {train.batch_size}, {length}"
+        )
         if traffic := self.program.traffic:
             self.plan["each step"] = (
                 "{host_bytes_per_step:,} bytes from the host; collectives: "
@@ -90,12 +91,12 @@ class Train:
         return checkpoint
 
     def run(self, run: Run) -> dict[str, float]:
-        places = [run.resumes.tags.get("device.history")] if run.resumes else []
+        places = [run.resumes.tags.get(PLACES_TAG)] if run.resumes else []
         run.tags(
             {
                 "resumable": "true",
                 "train.total_steps": self.feed.total_steps,
-                "device.history": "; ".join(filter(None, [*places, self._place])),
+                PLACES_TAG: "; ".join(filter(None, [*places, self._place])),
             }
         )
         reports.describe_inputs(run, self.setup)
@@ -107,13 +108,11 @@ class Train:
             self.step.initial_state(self.setup.weights()), loop.Position()
         )
         self.program.write(start.state)
-        with Saver(
-            run, self.program, start.position, self.feed.train, writes=self._info.leads
-        ) as saver:
+        saver = Saver(run, self.program, start.position, self.feed.train, writes=self._info.leads)
+        with saver:
             try:
-                return self._test_and_keep(
-                    run, start.position, self._train(run, start.position, saver)
-                )
+                recorder = self._train(run, start.position, saver)
+                return self._test_and_keep(run, start.position, recorder)
             except Diverged as error:
                 run.tags({"diverged_at": error.step})
                 raise
@@ -192,17 +191,7 @@ class Train:
         if not weights_file.is_finite(last):
             loop.require_finite(math.nan, "A weight", position.step)
         if self.replicas > 1:
-            own = (
-                self.program.read(replica).result for replica in range(len(self._info.own_replicas))
-            )
-            marks = [int(weights_file.sha256(weights)[:15], 16) for weights in own]
-            largest, negated_smallest = self.program.agree(max(marks), -min(marks))
-            identical = largest == -negated_smallest
-            run.tags({"parallel.replicas_identical": str(identical).lower()})
-            if identical:
-                terminal.say(f"The {self.replicas} replicas hold identical weights.")
-            else:
-                terminal.warn("The replicas' weights differ. The first replica's are kept.")
+            self._compare_replicas(run)
         run.tags({"weights.step": position.best.step if position.best else position.step})
         if position.best is None:
             return last
@@ -211,3 +200,15 @@ class Train:
             f"the best by val/{self.feed.train.monitor}."
         )
         return position.best.weights
+
+    def _compare_replicas(self, run: Run) -> None:
+        own = (self.program.read(index).result for index in range(len(self._info.own_replicas)))
+        # As numbers, which is all that the hosts of a job can compare.
+        marks = [int(weights_file.sha256(weights)[:15], 16) for weights in own]
+        largest, negated_smallest = self.program.agree(max(marks), -min(marks))
+        identical = largest == -negated_smallest
+        run.tags({"parallel.replicas_identical": str(identical).lower()})
+        if identical:
+            terminal.say(f"The {self.replicas} replicas hold identical weights.")
+        else:
+            terminal.warn("The replicas' weights differ. The first replica's are kept.")

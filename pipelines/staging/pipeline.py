@@ -20,8 +20,9 @@ from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
-from ropeway.pipelines.workers import reuse, work
+from ropeway.pipelines.workers import preflight, reuse
 from ropeway.pipelines.workers.crew import Crew
+from ropeway.pipelines.workers.placing import Placement
 from ropeway.pipelines.workers.reuse import Verdict
 
 _CHANGES_SHOWN = 3
@@ -43,18 +44,20 @@ class Pipeline:
     ) -> None:
         """Makes every check that needs no stage's output."""
         self._job, self._crew, self._shared = job, crew, shared
-        stages = job.stages
-        declared = crew.ask(work.declare, [stage.job for stage in stages.values()], meanwhile)
+        self._store, stages = Store(job.config.tracking), job.stages
+        self._outputs: dict[str, dict[str, str]] = {}
+        self.placements: set[Placement] = set()
+        declared = crew.ask(preflight.declare, [stage.job for stage in stages.values()], meanwhile)
         for name, answer in zip(stages, declared, strict=True):
             if isinstance(answer, UserError):
-                raise UserError(f"In the stage {name}: {answer}")
-        self._outputs = {name: x.outputs for name, x in zip(stages, declared, strict=True)}
-        self.placements = {x.placement for x in declared}
+                raise answer.within(f"stage {name}")
+            self._outputs[name] = answer.outputs
+            self.placements.add(answer.placement)
         inputs.check(stages, self._outputs)
 
         self._given = job.config.pipeline.from_run_replaces if job.config.from_run else None
         sources = [name for name, x in stages.items() if not x.inputs and name != self._given]
-        found = crew.ask(work.inspect, [stages[name].job for name in sources])
+        found = crew.ask(preflight.inspect, [stages[name].job for name in sources])
         self._inspections = dict(zip(sources, found, strict=True))
 
     @property
@@ -65,10 +68,10 @@ class Pipeline:
     def check(self) -> None:
         """Builds those of them that will run, which finds the mistakes that need the data."""
         due = [name for name, x in self._inspections.items() if not self._verdict(name, x).is_done]
-        mistakes = self._crew.ask(work.check, [self._job.stages[name].job for name in due])
+        mistakes = self._crew.ask(preflight.check, [self._job.stages[name].job for name in due])
         for name, mistake in zip(due, mistakes, strict=True):
             if mistake:
-                raise UserError(f"In the stage {name}: {mistake}")
+                raise mistake.within(f"stage {name}")
 
     def foresee(self) -> dict[str, Outcome]:
         outcomes: dict[str, Outcome] = {}
@@ -107,32 +110,36 @@ class Pipeline:
     def _settle(
         self, name: str, outcomes: dict[str, Outcome], parent: RunSpec, log: Path | None
     ) -> Outcome:
-        journal = Journal.new(self._job.config.tracking.dir)
-        tags = {"stage.name": name, "stage.place": self._place(name)}
-        own_name, parent_id = run_name([name], [], {}, journal.id), parent.journal.id
+        self._store.bring_up_to_date()
         if name == self._given:
-            outcome = self._stand_in(name)
-        else:
-            job, inspection = self._prepared(name, outcomes)
-            identity = inspection.identity
-            with self._shared.locks[identity]:
-                verdict = self._verdict(name, inspection)
-                earlier = verdict.earlier
-                if not verdict.is_done:
-                    if log is None:
-                        terminal.heading(f"Stage {name}: {verdict.reason}")
-                    tags |= {f"input.{key}": uri for key, uri in job.inputs.items()}
-                    tags |= (
-                        {"mlflow.parentRunId": self._store().find(parent_id).id} if earlier else {}
-                    )
-                    spec = RunSpec(
-                        journal, earlier.name if earlier else own_name, parent_id, earlier, tags
-                    )
-                    run = self._shared.done[identity] = self._execute(job, spec, verdict, log)
-                    return Outcome("ran", verdict.reason, run, self._outputs[name])
-            outcome = Outcome("reused", verdict.reason, earlier, self._outputs[name])
-        pointer = RunSpec(journal, f"{own_name}-reused", parent_id, tags={"stage.name": name})
-        record.point_to(self._job.config.tracking, pointer, outcome)
+            return self._pointed_to(name, self._stand_in(name), parent)
+        job, inspection = self._prepared(name, outcomes)
+        with self._shared.locks[inspection.identity]:
+            verdict = self._verdict(name, inspection)
+            if verdict.is_done:
+                reused = Outcome("reused", verdict.reason, verdict.earlier, self._outputs[name])
+                return self._pointed_to(name, reused, parent)
+            if log is None:
+                terminal.heading(f"Stage {name}: {verdict.reason}")
+            spec = self._child(name, job, parent, verdict.earlier)
+            run = self._shared.done[inspection.identity] = self._execute(job, spec, verdict, log)
+        return Outcome("ran", verdict.reason, run, self._outputs[name])
+
+    def _child(self, name: str, job: Job, parent: RunSpec, earlier: StoredRun | None) -> RunSpec:
+        journal = Journal.new(job.config.tracking.dir)
+        tags = {"stage.name": name, "stage.place": self._place(name)}
+        tags |= {f"input.{key}": uri for key, uri in job.inputs.items()}
+        if earlier:  # which moves under this start's parent
+            tags["mlflow.parentRunId"] = self._store.find(parent.run_id).id
+        own_name = earlier.name if earlier else run_name([name], [], {}, journal.id)
+        return RunSpec(journal, own_name, parent.run_id, earlier, tags)
+
+    def _pointed_to(self, name: str, outcome: Outcome, parent: RunSpec) -> Outcome:
+        tracking = self._job.config.tracking
+        journal = Journal.new(tracking.dir)
+        own_name = f"{run_name([name], [], {}, journal.id)}-reused"
+        spec = RunSpec(journal, own_name, parent.run_id, tags={"stage.name": name})
+        record.point_to(tracking, spec, outcome)
         return outcome
 
     def _execute(self, job: Job, spec: RunSpec, verdict: Verdict, log: Path | None) -> StoredRun:
@@ -148,35 +155,39 @@ class Pipeline:
             raise
         if error:
             raise error
-        return self._store().find(spec.run_id)
+        self._store.bring_up_to_date()
+        return self._store.find(spec.run_id)
 
-    def _prepared(self, name: str, outcomes: dict[str, Outcome]) -> tuple[Job, work.Inspection]:
-        job = inputs.filled(self._job.stages[name], outcomes, self._store())
-        return job, self._inspections.get(name) or self._crew.ask(work.inspect, [job])[0]
+    def _prepared(
+        self, name: str, outcomes: dict[str, Outcome]
+    ) -> tuple[Job, preflight.Inspection]:
+        job = inputs.filled(self._job.stages[name], outcomes, self._store)
+        return job, self._inspections.get(name) or self._crew.ask(preflight.inspect, [job])[0]
 
     def _stand_in(self, name: str) -> Outcome:
-        run = self._store().find_weights(str(self._job.config.from_run))
+        run = self._store.find_weights(str(self._job.config.from_run))
         return Outcome("given", "from_run stands in", run, self._outputs[name])
 
-    def _verdict(self, name: str, inspection: work.Inspection) -> Verdict:
+    def _verdict(self, name: str, inspection: preflight.Inspection) -> Verdict:
         if run := self._shared.done.get(inspection.identity):
             return Verdict("done for another trial", run)
         if self._job.config.sweep.rerun:
             return reuse.FORCED
-        store = self._store()
-        if (verdict := reuse.look_up(store, inspection.identity)) is not reuse.NEW:
-            return verdict
-        last = next(store.runs(f"tags.`stage.place` = '{self._place(name)}'"), None)
-        now = {k: str(x) for k, x in inspection.settings.items() if last and k in last.params}
-        changes = differences({key: last.params[key] for key in now} if last else {}, now)
-        return Verdict("; ".join(list(changes.values())[:_CHANGES_SHOWN]) or verdict.reason)
+        verdict = reuse.look_up(self._store, inspection.identity)
+        if verdict is reuse.NEW and (changes := self._changes(name, inspection)):
+            return Verdict("; ".join(changes[:_CHANGES_SHOWN]))
+        return verdict
+
+    def _changes(self, name: str, inspection: preflight.Inspection) -> list[str]:
+        """How its settings differ from those that it last ran with in this pipeline."""
+        last = next(self._store.runs(f"tags.`stage.place` = '{self._place(name)}'"), None)
+        if last is None:
+            return []
+        now = {key: str(x) for key, x in inspection.settings.items() if key in last.params}
+        return list(differences({key: last.params[key] for key in now}, now).values())
 
     def _place(self, name: str) -> str:
         return run_name([self._job.choices.get("pipeline", ""), name], [], {}, "")
-
-    def _store(self) -> Store:
-        """A new one each time, as it first delivers what the stages have recorded."""
-        return Store(self._job.config.tracking)
 
 
 @contextmanager
@@ -186,5 +197,4 @@ def _blamed(name: str, outcomes: dict[str, Outcome]) -> Iterator[None]:
         yield
     except RopewayError as error:
         outcomes[name] = replace(outcomes[name], state="FAILED")
-        kind = UserError if isinstance(error, UserError) else RunFailed
-        raise kind(f"In the stage {name}: {error}") from error
+        raise error.within(f"stage {name}") from error

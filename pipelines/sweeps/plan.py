@@ -1,62 +1,30 @@
-"""What a sweep will do: its trials composed, checked in the workers, and looked up in the store."""
+"""What a sweep will do: its trials checked in the workers, and looked up in the store."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 
-from ropeway.conf.build import build
 from ropeway.conf.job import Job
-from ropeway.conf.overrides import first_point, is_sweep, key_of
 from ropeway.errors import UserError
 from ropeway.pipelines import identity
 from ropeway.pipelines.staging.pipeline import Pipeline, Shared
-from ropeway.pipelines.sweeps.search import Point, Search
+from ropeway.pipelines.sweeps.search import Point
+from ropeway.pipelines.sweeps.space import Space, in_trial
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
-from ropeway.pipelines.workers import reuse, work
+from ropeway.pipelines.workers import preflight, reuse
 from ropeway.pipelines.workers.crew import Crew
+from ropeway.pipelines.workers.placing import Placement
 
 _ROUNDS_OF_A_SEARCH = 4
-_ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor", "pipeline.dry_run")
-
-
-@dataclass
-class Space:
-    """A sweep's points and their jobs. Making it needs no worker and no store."""
-
-    compose: Callable[[Sequence[str]], Job]
-    overrides: Sequence[str]
-
-    def __post_init__(self) -> None:
-        self.fixed = [line for line in self.overrides if not is_sweep(line)]
-        self.swept = [key_of(line) for line in self.overrides if is_sweep(line)]
-        for key in self.swept:
-            if any(f"{key}.".startswith(f"{single}.") for single in _ONE_FOR_THE_SWEEP):
-                raise UserError(f"{key} holds for the whole sweep. Give it one value.")
-        first = self.compose(first_point(self.overrides))
-        self.config, self.choices = first.config, first.choices  # for what all trials share
-        goal = {"monitor": self.config.train.monitor, "direction": self.config.monitor_direction}
-        self.search: Search = build(self.config.sweep, "sweep", overrides=self.overrides, **goal)
-        self.known = {point: self.job(point) for point in self.search.known}
-
-    def job(self, point: Point) -> Job:
-        try:
-            return self.compose([*self.fixed, *point])
-        except UserError as error:
-            raise _mistake_in(point, error) from error
-
-
-def _mistake_in(point: Point, error: UserError) -> UserError:
-    return UserError(f"In the trial with {' '.join(point)}: {error}" if point else str(error))
 
 
 class Plan:
     def __init__(self, space: Space, crew: Crew) -> None:
         self._space, self._crew = space, crew
         self._store, self._shared = Store(space.config.tracking), Shared()
-        self._inspections: dict[Point, work.Inspection] = {}
+        self._inspections: dict[Point, preflight.Inspection] = {}
         self.pipelines: dict[Point, Pipeline] = {}  # of the trials that have several stages
         self._allot([])
         self._inspect(space.known)
@@ -94,7 +62,7 @@ class Plan:
             self._look_up(trial)
         return trial
 
-    def _allot(self, placements: Collection[work.Placement]) -> None:
+    def _allot(self, placements: Collection[Placement]) -> None:
         search = self._space.search
         at_once = search.total
         if search.adapts and self._space.config.sweep.workers is None:
@@ -105,14 +73,14 @@ class Plan:
     def _inspect(self, jobs: dict[Point, Job]) -> None:
         meanwhile = self._store.bring_up_to_date
         plain = {point: job for point, job in jobs.items() if not job.stages}
-        found = self._crew.ask(work.inspect, list(plain.values()), meanwhile)
+        found = self._crew.ask(preflight.inspect, list(plain.values()), meanwhile)
         self._inspections.update(zip(plain, found, strict=True))
         for point in filter(lambda point: point not in plain, jobs):
             try:
                 self.pipelines[point] = Pipeline(jobs[point], self._crew, self._shared, meanwhile)
                 self.pipelines[point].check()
             except UserError as error:
-                raise _mistake_in(point, error) from error
+                raise in_trial(point, error) from error
 
     def _earlier_start(self) -> StoredRun | None:
         """The parent run that the same command made, on the same data, code and devices."""
@@ -146,13 +114,13 @@ class Plan:
         def counts(run: StoredRun) -> bool:
             """A pruned run is an answer only within the search that pruned it."""
             parent = self.earlier and self.earlier.id
-            return "pruned_at" not in run.tags or run.tags.get("mlflow.parentRunId") == parent
+            return not run.was_pruned or run.tags.get("mlflow.parentRunId") == parent
 
-        if trial.identity:
-            rerun, store = self._space.config.sweep.rerun, self._store
-            trial.settle(
-                reuse.FORCED if rerun else reuse.look_up(store, trial.identity, counts), store
-            )
+        if trial.identity is None:  # its stages are looked up one by one, as they come
+            return
+        rerun = self._space.config.sweep.rerun
+        verdict = reuse.FORCED if rerun else reuse.look_up(self._store, trial.identity, counts)
+        trial.settle(verdict, self._store)
 
     def _check(self) -> None:
         """Only what may run, so that a sweep with nothing new traces no model."""
@@ -160,8 +128,7 @@ class Plan:
         if len(self.trials) < self._space.search.total:
             jobs |= self._space.known
         jobs = {point: job for point, job in jobs.items() if not job.stages}
-        for point, mistake in zip(
-            jobs, self._crew.ask(work.check, list(jobs.values())), strict=True
-        ):
+        mistakes = self._crew.ask(preflight.check, list(jobs.values()))
+        for point, mistake in zip(jobs, mistakes, strict=True):
             if mistake:
-                raise _mistake_in(point, mistake)
+                raise in_trial(point, mistake)

@@ -10,13 +10,14 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.sweeps import leaderboard
 from ropeway.pipelines.sweeps.board import show_board
-from ropeway.pipelines.sweeps.plan import Plan, Space
+from ropeway.pipelines.sweeps.plan import Plan
+from ropeway.pipelines.sweeps.space import Space
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
-from ropeway.pipelines.tracking.stored import ID_TAG
+from ropeway.pipelines.tracking.stored import ID_TAG, PRUNED_TAG
 from ropeway.pipelines.workers.crew import Crew
 
 _POLL_SECONDS = 0.25
@@ -153,6 +154,6 @@ class Sweep:
                 trial.error = str(error)
             except (BrokenExecutor, Interrupted):
                 trial.error = f"Its process died. See {trial.log}"
-            unharmed = State.PRUNED if "pruned_at" in trial.tags else State.FINISHED
+            unharmed = State.PRUNED if PRUNED_TAG in trial.tags else State.FINISHED
             trial.state = State.FAILED if trial.error else unharmed
             end(trial)

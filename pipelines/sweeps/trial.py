@@ -67,7 +67,7 @@ class Trial:
         self.history |= {name: {0: x} for name, x in run.metrics.items()}
         self.history |= store.history(run, curves & run.metrics.keys())
         if verdict.is_done:
-            self.state = State.PRUNED if "pruned_at" in run.tags else State.FINISHED
+            self.state = State.PRUNED if run.was_pruned else State.FINISHED
         elif verdict.is_hopeless:
             self.state, self.error = State.FAILED, run.tags.get("error", "It diverged.")
 

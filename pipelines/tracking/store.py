@@ -45,10 +45,8 @@ class Store:
     @cached_property
     def _client(self) -> "MlflowClient | None":
         """On a store that is up to date with this folder. None if there is none yet."""
-        file, pending = (
-            sqlite_file(self.tracking.uri),
-            pending_for(self.tracking.uri, self.tracking.dir),
-        )
+        file = sqlite_file(self.tracking.uri)
+        pending = pending_for(self.tracking.uri, self.tracking.dir)
         if file and not file.exists() and not pending:
             return None
         client = connect(self.tracking.uri)
@@ -72,7 +70,8 @@ class Store:
             ) from error
 
     def bring_up_to_date(self) -> list[str]:
-        """Every use does this first. Returns what went wrong."""
+        """Deliver what waits, as the first use of a store does. Returns what went wrong."""
+        vars(self).pop("_client", None)
         try:
             with self.using("an answer"):
                 return self.delivery_problems
@@ -89,18 +88,16 @@ class Store:
             else:
                 experiments = [client.get_experiment_by_name(self.tracking.experiment)]
             if ids := [experiment.experiment_id for experiment in experiments if experiment]:
-                yield from map(
-                    StoredRun.of, paged(client.search_runs, ids, " and ".join(conditions))
-                )
+                found = paged(client.search_runs, ids, " and ".join(conditions))
+                yield from map(StoredRun.of, found)
 
     def find(
         self, reference: str, suits: Callable[[StoredRun], bool] = lambda _: True
     ) -> StoredRun:
         """The run that RUN names. `suits` says which ones `latest` may mean."""
         if reference == "latest":
-            mine = (
-                run for run in self.runs() if run.tags.get("mlflow.user") == liveness.user_name()
-            )
+            user = liveness.user_name()
+            mine = (run for run in self.runs() if run.tags.get("mlflow.user") == user)
             if run := next(filter(suits, mine), None):
                 return self._settled(run)
             raise UserError(
@@ -120,7 +117,7 @@ class Store:
         """The training run that RUN names, or that gave the pipeline of that name its weights."""
 
         def suits(run: StoredRun) -> bool:
-            return (run.has_weights or WEIGHTS_TAG in run.tags) and "pruned_at" not in run.tags
+            return (run.has_weights or WEIGHTS_TAG in run.tags) and not run.was_pruned
 
         run = self.find(reference, suits)
         if WEIGHTS_TAG in run.tags:
@@ -182,14 +179,13 @@ class Store:
                 client.set_tag(run.id, key, value)
 
     def require_dead(self, run: StoredRun) -> None:
-        if run.is_alive():
-            wait = (
-                f" If it has died, that is certain after {liveness.SILENCE_SECONDS} silent seconds."
-            )
-            raise UserError(
-                f"{run} is still running on {run.tags.get('host')}. Stop it first."
-                + wait * (not liveness.is_here(run.tags))
-            )
+        if not run.is_alive():
+            return
+        message = f"{run} is still running on {run.tags.get('host')}. Stop it first."
+        if not liveness.is_here(run.tags):
+            seconds = liveness.SILENCE_SECONDS
+            message += f" If it has died, that is certain after {seconds} silent seconds."
+        raise UserError(message)
 
     def take_over(self, run: StoredRun, journal: Journal) -> History:
         """Make `journal` the one that writes to a dead run. Returns the run's metrics so far."""

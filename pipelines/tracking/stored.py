@@ -11,6 +11,8 @@ from ropeway.pipelines.tracking.journal import Journal
 ID_TAG = "ropeway.id"  # the first journal's id
 OWNER_TAG = "ropeway.journal"  # the folder of the journal that writes to the run now
 WEIGHTS_TAG = "weights.run"  # on a pipeline, or a reused stage: the run that has its weights
+PRUNED_TAG = "pruned_at"  # the step at which a search gave the trial up
+PLACES_TAG = "device.history"  # such as "cpu ×1 from step 0; ascend ×8 from step 400"
 CONFIG_FILE = "config/config.yaml"
 TRIALS_FILE = "sweep/trials.json"  # on a sweep: the id of each trial's run, reused ones included
 History = dict[str, dict[int, float]]  # by metric and step
@@ -46,6 +48,16 @@ class StoredRun:
     @property
     def has_weights(self) -> bool:
         return {"weights.step", "weights.sha256"} <= self.tags.keys()
+
+    @property
+    def was_pruned(self) -> bool:
+        return PRUNED_TAG in self.tags
+
+    @property
+    def devices(self) -> set[str]:
+        """Those that it has trained on, each as "cpu ×2". Several, if a resume moved it."""
+        places = self.tags.get(PLACES_TAG, "").split("; ")
+        return {place.partition(" from")[0] for place in places if place}
 
     def tags_under(self, prefix: str) -> dict[str, str]:
         return {k.removeprefix(prefix): v for k, v in self.tags.items() if k.startswith(prefix)}

@@ -22,7 +22,6 @@ class Feed:
     train: TrainConfig
     optimizer: OptimizerConfig
     augment: Augmentation
-
     share: Share = field(default_factory=Share)
 
     def check(self, replicas: int) -> None:
@@ -30,9 +29,8 @@ class Feed:
         if size % (pieces := replicas * parts):
             below = size - size % pieces
             nearest = " or ".join(str(n) for n in (below, below + pieces) if n)
-            among = [f"parallel.devices={replicas}"] * (replicas > 1) + [
-                f"train.accumulate={parts}"
-            ] * (parts > 1)
+            factors = {"parallel.devices": replicas, "train.accumulate": parts}
+            among = [f"{key}={count}" for key, count in factors.items() if count > 1]
             raise UserError(
                 f"train.batch_size={size} does not divide among {' times '.join(among)}. "
                 f"Use {nearest}."

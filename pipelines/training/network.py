@@ -15,7 +15,7 @@ from ropeway.conf.build import build
 from ropeway.conf.schema import Component, Precision
 from ropeway.devices.precision import DTYPES, matmul_precision
 from ropeway.devices.replicas import Replicas
-from ropeway.devices.runtime import host_device
+from ropeway.devices.runtime import on_host
 from ropeway.devices.target import Tree
 from ropeway.errors import UserError
 from ropeway.pipelines.data.preprocessing import Preprocessing
@@ -84,7 +84,7 @@ class Network:
     def initial_weights(self, seed: int, given: Arrays | None = None) -> Weights:
         """Those not `given` are drawn on the host, so every device starts from the same bits."""
         given = given or {}
-        with jax.default_device(host_device()):
+        with on_host():
             arrays = given | jax.device_get(self._draw(np.uint32(seed), frozenset(given)))
         return self.shapes.filled(arrays)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ropeway.conf.schema import Experiment
+from ropeway.conf.schema import SIGNS, Experiment
 from ropeway.pipelines.training.state import Weights
 
 
@@ -20,7 +20,7 @@ class Best:
 class Selection:
     def __init__(self, experiment: Experiment) -> None:
         self._train = experiment.train
-        self._sign = 1 if experiment.monitor_direction == "max" else -1
+        self._sign = SIGNS[experiment.monitor_direction]
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, float]:
         """Larger is better. Ties, which are common for accuracy, go to the lower loss."""

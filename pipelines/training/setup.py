@@ -10,7 +10,7 @@ import numpy as np
 from ropeway.conf.build import bind_function
 from ropeway.conf.schema import Experiment
 from ropeway.devices.replicas import Replicas
-from ropeway.devices.target import Target, require
+from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines import identity
 from ropeway.pipelines.data.augmentation import Augmentation
@@ -61,9 +61,8 @@ class Setup:
     def sharing(self, target: Target) -> "Setup":
         """Reading only the rows of this host's replicas."""
         info = target.info
-        return replace(
-            self, share=Share(info.own_replicas, info.replicas, self.experiment.train.accumulate)
-        )
+        share = Share(info.own_replicas, info.replicas, self.experiment.train.accumulate)
+        return replace(self, share=share)
 
     @cached_property
     def network(self) -> Network:
@@ -74,12 +73,8 @@ class Setup:
         def fitted() -> Network:
             channels = self.pretrained.channels if self.pretrained else None
             preprocessing = fit_preprocessing(experiment.dataset, self.data, channels)
-            return Network(
-                experiment.model.architecture,
-                preprocessing,
-                self.data.source.class_names,
-                precision,
-            )
+            class_names = self.data.source.class_names
+            return Network(experiment.model.architecture, preprocessing, class_names, precision)
 
         return kept("networks", self.program_key, fitted)
 
@@ -102,14 +97,13 @@ class Setup:
     @cached_property
     def feed(self) -> Feed:
         experiment = self.experiment
-        augment = Augmentation(experiment.augment, self.data.source)
         return Feed(
-            self.data.train,
-            experiment.seed,
-            experiment.train,
-            experiment.optimizer,
-            augment,
-            self.share,
+            split=self.data.train,
+            seed=experiment.seed,
+            train=experiment.train,
+            optimizer=experiment.optimizer,
+            augment=Augmentation(experiment.augment, self.data.source),
+            share=self.share,
         )
 
     def weights(self) -> Weights:
@@ -119,24 +113,23 @@ class Setup:
         return self.network.initial_weights(self.experiment.seed, self._given)
 
     def step_for(self, target: Target) -> TrainStep:
-        self._require_precision(target)
+        require_precision(target, self.experiment.train.precision)
         self.feed.check(target.info.replicas)
-        schedule = make_schedule(self.experiment.schedule, self.feed.total_steps)
-        replicas = Replicas(target.info.replicas, self.experiment.train.accumulate)
+        experiment = self.experiment
         return TrainStep(
-            self.network,
-            self.objective,
-            self.experiment.optimizer,
-            schedule,
-            replicas,
-            target.info.rewrite,
-            Tuning.of(self.experiment.model, self.network.shapes),
-            self._class_weights(),
-            self.experiment.train.ema,
+            network=self.network,
+            objective=self.objective,
+            optimizer=experiment.optimizer,
+            schedule=make_schedule(experiment.schedule, self.feed.total_steps),
+            replicas=Replicas(target.info.replicas, experiment.train.accumulate),
+            rewrite=target.info.rewrite,
+            tuning=Tuning.of(experiment.model, self.network.shapes),
+            class_weights=self._class_weights(),
+            ema=experiment.train.ema,
         )
 
     def evaluator_on(self, target: Target, max_steps: int | None = None) -> Evaluator:
-        self._require_precision(target)
+        require_precision(target, self.experiment.train.precision)
         batch_size = self.experiment.train.part_size
         return Evaluator(
             target, self.network, self.objective, self.data.train, batch_size, max_steps
@@ -147,11 +140,11 @@ class Setup:
         facts = self.data.plan() | {"model": f"{size}, {self.network.precision}"}
         if self.pretrained:
             is_whole = len(self._given) == sum(map(len, self.network.shapes))
-            notes = [
+            notes = (
                 self.pretrained.origin,
-                "with a new head" * (not is_whole),
+                "" if is_whole else "with a new head",
                 self.pretrained.note,
-            ]
+            )
             facts["pretrained"] = "; ".join(filter(None, notes))
         return facts
 
@@ -170,7 +163,3 @@ class Setup:
                 "Give one for each."
             )
         return None if asked is None else np.array(asked, np.float32)
-
-    def _require_precision(self, target: Target) -> None:
-        precision = self.experiment.train.precision
-        require(target, precision, f"train.precision={precision}")

@@ -10,7 +10,7 @@ import optax
 
 from ropeway.conf.schema import OptimizerConfig
 from ropeway.devices.replicas import Replicas
-from ropeway.devices.runtime import host_device
+from ropeway.devices.runtime import on_host
 from ropeway.devices.target import Rewrite, Tree
 from ropeway.pipelines.training.network import Forward, Network
 from ropeway.pipelines.training.optimizers import make_optimizer
@@ -103,7 +103,7 @@ class TrainStep:
         return TrainState(weights, moments, loss_scale, average), lr
 
     def initial_state(self, weights: Weights) -> TrainState:
-        with jax.default_device(host_device()):
+        with on_host():
             moments = jax.device_get(jax.jit(self._initial_moments)(weights.params))
         return self._state(weights, moments)
 

@@ -7,7 +7,7 @@ from concurrent.futures import BrokenExecutor, Future
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ropeway.conf.build import build
 from ropeway.conf.job import Job
@@ -20,8 +20,10 @@ from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.workers import work
+from ropeway.pipelines.workers import placing, work
 from ropeway.pipelines.workers.launcher import Allotment, Launcher
+
+Answer = TypeVar("Answer")
 
 
 class Crew:
@@ -38,26 +40,27 @@ class Crew:
         self.allotment = Allotment(1, None)
 
     def allot(
-        self, at_once: int, placements: Collection[work.Placement], threads: int | None
+        self, at_once: int, placements: Collection[placing.Placement], threads: int | None
     ) -> None:
         self.allotment = self._launcher.allot(self._workers, at_once, placements, threads)
 
     def ask(
         self,
-        function: Callable[[Sequence[Job], int | None], list[Any]],
+        function: Callable[[Job, int | None], Answer],
         jobs: Sequence[Job],
         meanwhile: Callable[[], object] = lambda: None,
-    ) -> list[Any]:
+    ) -> list[Answer]:
         """`function`'s answer for each job, from as few workers as their devices allow."""
         groups: dict[str, list[int]] = {}
         for index, job in enumerate(jobs):
             groups.setdefault(self._settings(job), []).append(index)
-        answers: dict[int, Any] = {}
+        answers: dict[int, Answer] = {}
         waiting = iter(groups.items())
         free = 1 if self._has_started else self.allotment.workers
+        threads = self.allotment.threads
         while batch := list(islice(waiting, free)):
             calls = [
-                self._submit(settings, function, [jobs[i] for i in indices], self.allotment.threads)
+                self._submit(settings, _for_each, function, [jobs[i] for i in indices], threads)
                 for settings, indices in batch
             ]
             meanwhile()
@@ -88,8 +91,9 @@ class Crew:
                 except (BrokenExecutor, Interrupted) as error:
                     if self._is_closed or not retries:
                         raise
-                    # One that saved its work, as at a time limit, has made progress.
-                    retries -= not (isinstance(error, Interrupted) and error.detail)
+                    has_saved = isinstance(error, Interrupted) and error.detail
+                    if not has_saved:  # as it does at a time limit, which is progress
+                        retries -= 1
                 spec = _continuation(job, spec)
                 if spec.resumes and spec.resumes.status == "FINISHED":
                     return None  # only the answer was lost
@@ -104,13 +108,19 @@ class Crew:
         self._launcher.close()
 
     def _settings(self, job: Job) -> str:
-        return work.process_settings(job.with_threads(self.allotment.threads))
+        return placing.process_settings(job.with_threads(self.allotment.threads))
 
     def _submit(self, settings: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         with self._lock:
             if self._is_closed:  # a pipeline's thread was between two stages
                 raise Interrupted(signal.SIGTERM)
             return self._launcher.submit(settings, function, *arguments)
+
+
+def _for_each(
+    function: Callable[[Job, int | None], Answer], jobs: Sequence[Job], threads: int | None
+) -> list[Answer]:
+    return [function(job, threads) for job in jobs]
 
 
 def _continuation(job: Job, spec: RunSpec) -> RunSpec:

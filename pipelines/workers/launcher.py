@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from ropeway.pipelines.workers.work import Placement
+from ropeway.pipelines.workers.placing import Placement
 
 Result = TypeVar("Result")
 
@@ -34,7 +34,7 @@ class Launcher(Protocol):
     def submit(
         self, settings: str, function: Callable[..., Result], *arguments: Any
     ) -> Future[Result]:
-        """Call a function of `work` in a worker that has served only these process settings.
+        """Call a function in a worker that has served only these process settings.
 
         No more calls are under way than there are workers. The future raises `BrokenExecutor` if
         the worker dies.

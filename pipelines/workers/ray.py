@@ -15,7 +15,7 @@ from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.workers import remote
 from ropeway.pipelines.workers.launcher import Allotment, Result
 from ropeway.pipelines.workers.local import LocalLauncher
-from ropeway.pipelines.workers.work import Placement
+from ropeway.pipelines.workers.placing import Placement
 
 _LOOPBACK = "127.0.0.1"
 _CLOSING_SECONDS = 120

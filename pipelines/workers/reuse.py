@@ -29,7 +29,7 @@ NEW, FORCED = Verdict("new"), Verdict("sweep.rerun is set")
 def look_up(
     store: Store,
     identity: Identity,
-    counts: Callable[[StoredRun], bool] = lambda run: "pruned_at" not in run.tags,
+    counts: Callable[[StoredRun], bool] = lambda run: not run.was_pruned,
 ) -> Verdict:
     alike = list(store.runs(f"tags.`identity.settings` = '{identity.settings}'"))
     same = [run for run in alike if _is_same(run, identity) and counts(run)]
@@ -52,6 +52,4 @@ def look_up(
 
 def _is_same(run: StoredRun, identity: Identity) -> bool:
     """A resume may have moved a run to another device since it was given its identity."""
-    places = run.tags.get("device.history", identity.device).split("; ")
-    devices = {place.partition(" from")[0] for place in places}
-    return Identity.of(run.tags) == identity and devices == {identity.device}
+    return Identity.of(run.tags) == identity and run.devices <= {identity.device}

@@ -17,7 +17,7 @@ from ropeway.pipelines.interrupts import handle_signals
 from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.workers import remote
 from ropeway.pipelines.workers.launcher import Allotment, Result
-from ropeway.pipelines.workers.work import Placement
+from ropeway.pipelines.workers.placing import Placement
 
 _WORKERS = 16  # unless told
 _POLL_SECONDS, _POLLS_FOR_EACH_SQUEUE = 0.5, 20

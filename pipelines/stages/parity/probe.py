@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from ropeway.devices.runtime import host_device
+from ropeway.devices.runtime import on_host
 from ropeway.devices.target import Target, Tree
 from ropeway.pipelines.training.setup import Setup
 from ropeway.pipelines.training.state import Arrays, Clock, TrainState
@@ -41,7 +41,7 @@ class Probe:
     def exact_update(self, state: TrainState, step: int, gradients: Arrays) -> Arrays:
         """The parameters that these gradients lead to, by JAX on the host."""
         clock = jax.tree.map(lambda x: x[0], self._setup.feed.chunk(range(step, step + 1))[0])
-        with jax.default_device(host_device()):
+        with on_host():
             after, _ = self._update(
                 state._replace(loss_scale=None), clock, gradients, state.weights.statistics
             )

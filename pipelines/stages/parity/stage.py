@@ -7,7 +7,7 @@ from ropeway.conf.schema import Experiment
 from ropeway.devices.agreement import TOLERANCES
 from ropeway.devices.choose import Reference
 from ropeway.devices.operators import Finding, check_operators
-from ropeway.devices.target import Target, require
+from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_markdown
@@ -51,7 +51,7 @@ class Parity:
             reference,
         )
         self.precision = experiment.train.precision
-        require(target, self.precision, f"train.precision={self.precision}")
+        require_precision(target, self.precision)
         self.tolerance = tolerance or max(
             TOLERANCES[self.precision], TOLERANCES[reference.precision]
         )

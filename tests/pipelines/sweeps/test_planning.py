@@ -2,11 +2,11 @@ import pytest
 
 from ropeway.conf.composer import Composer
 from ropeway.errors import UserError
-from ropeway.pipelines.sweeps.plan import Space
+from ropeway.pipelines.sweeps.space import Space
 from ropeway.pipelines.sweeps.study import Study
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.workers import local
-from ropeway.pipelines.workers.work import Placement
+from ropeway.pipelines.workers.placing import Placement
 from tests.driving import composer
 
 SPACE = [

@@ -1,0 +1,36 @@
+"""A sweep's points and their jobs. Making them needs no worker and no store."""
+
+from collections.abc import Callable, Sequence
+
+from ropeway.conf.build import build
+from ropeway.conf.job import Job
+from ropeway.conf.overrides import first_point, is_sweep, key_of
+from ropeway.errors import RopewayError, UserError
+from ropeway.pipelines.sweeps.search import Point, Search
+
+_ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor", "pipeline.dry_run")
+
+
+class Space:
+    def __init__(self, compose: Callable[[Sequence[str]], Job], overrides: Sequence[str]) -> None:
+        self.compose, self.overrides = compose, overrides
+        self.fixed = [line for line in self.overrides if not is_sweep(line)]
+        self.swept = [key_of(line) for line in self.overrides if is_sweep(line)]
+        for key in self.swept:
+            if any(f"{key}.".startswith(f"{single}.") for single in _ONE_FOR_THE_SWEEP):
+                raise UserError(f"{key} holds for the whole sweep. Give it one value.")
+        first = self.compose(first_point(self.overrides))
+        self.config, self.choices = first.config, first.choices  # for what all trials share
+        goal = {"monitor": self.config.train.monitor, "direction": self.config.monitor_direction}
+        self.search: Search = build(self.config.sweep, "sweep", overrides=self.overrides, **goal)
+        self.known = {point: self.job(point) for point in self.search.known}
+
+    def job(self, point: Point) -> Job:
+        try:
+            return self.compose([*self.fixed, *point])
+        except UserError as error:
+            raise in_trial(point, error) from error
+
+
+def in_trial(point: Point, error: UserError) -> RopewayError:
+    return error.within(f"trial with {' '.join(point)}") if point else error
