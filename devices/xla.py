@@ -81,13 +81,9 @@ def _open(
         capabilities=frozenset(capabilities),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
     )
-    return XlaTarget(
-        info,
-        Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,)),
-        op_by_op,
-        (_DETERMINISTIC if deterministic else {}) | (_ON_CPU if platform == "cpu" else {}),
-        hosts,
-    )
+    mesh = Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,))
+    options = (_DETERMINISTIC if deterministic else {}) | (_ON_CPU if platform == "cpu" else {})
+    return XlaTarget(info, mesh, op_by_op, options, hosts)
 
 
 auto = functools.partial(_open, None, False)

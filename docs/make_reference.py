@@ -69,7 +69,8 @@ def lines() -> Iterator[str]:
             about += [
                 f"Otherwise as `{group}={x}`." for x in re.findall(r"defaults:\n  - (\w+)", text)
             ]
-            yield from [" ".join(about) + "\n"] * bool(about)
+            if about:
+                yield " ".join(about) + "\n"
             yield from table(file, f"{group}.")
 
 

@@ -35,9 +35,8 @@ def run(*overrides: str, quiet: bool = False) -> Result:
             raise RunFailed("".join(["The run's process ended with:\n", *lines[-30:]]))
         facts = json.loads(answer.read_text())
     if "error" in facts:
-        raise (UserError if facts["exit_code"] == UserError.exit_code else RunFailed)(
-            facts["error"]
-        )
+        kind = UserError if facts["exit_code"] == UserError.exit_code else RunFailed
+        raise kind(facts["error"])
     history = {name: dict(points) for name, points in facts["history"].items()}
     metrics = {name: points[max(points)] for name, points in history.items()}
     return Result(

@@ -1,8 +1,11 @@
 """The ways in which a command ends early. Each prints as one message, with no traceback."""
 
 import difflib
+import errno
 import signal
 from collections.abc import Iterable
+
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class RopewayError(Exception):

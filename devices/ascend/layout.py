@@ -84,12 +84,10 @@ def _of_one_host(
     file: Path | None,
 ) -> Layout:
     if table is None:
-        alone = visible_cards or CPU_REPLICAS
-        own = replicas // place.count if replicas else alone if place.local_index is None else 1
-        first = own * (place.local_index or 0)
-        return Layout(
-            own * place.count, {own * place.index + n: first + n for n in range(own)}, None
-        )
+        unasked = (visible_cards or CPU_REPLICAS) if place.local_index is None else 1
+        own = replicas // place.count if replicas else unasked
+        first_rank, first_card = own * place.index, own * (place.local_index or 0)
+        return Layout(own * place.count, {first_rank + n: first_card + n for n in range(own)}, None)
     size = len(table.cards)
     if table.server_count != place.count or replicas not in (None, size):
         raise UserError(

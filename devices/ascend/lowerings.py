@@ -50,9 +50,8 @@ def _conv(node: Node, x: str, kernel: str) -> Primitive:
 
 
 def _slice(node: Node, x: str) -> str:
-    return (
-        f"ops.strided_slice({x}, {node.attrs['start']}, {node.attrs['stop']}, {node.attrs['step']})"
-    )
+    bounds = zip(node.attrs["start"], node.attrs["stop"], node.attrs["step"], strict=True)
+    return f"{x}[{', '.join(':'.join(map(str, axis)) for axis in bounds)}]"
 
 
 _SAME_NAME = ("neg", "abs", "exp", "log", "sqrt", "tanh", "erf", "floor", "sin", "cos", "select")
@@ -83,6 +82,7 @@ LOWERINGS: dict[str, Lowering] = {
     "matmul": _matmul,
     "conv": _conv,
     "take": lambda _node, indices, x: f"ops.gather({x}, {indices}, 0)",
+    # Deprecated, as are the scatters. The interfaces of the other candidates are due to change.
     "segment_sum": lambda node, indices, x: (
         f"ops.unsorted_segment_sum({x}, {indices}, {node.shape[0]})"
     ),

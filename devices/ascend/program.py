@@ -1,7 +1,7 @@
 """A step on MindSpore ranks."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -45,7 +45,7 @@ class MindSporeProgram:
         by_rank = {rank: [x[:, rank] for x in fed] for rank in self._layout.cards}
         answers = self._ranks().ask("run", by_rank, program=self._name)
         if self._layout.is_partial:
-            answers = self._from_ranks(list(range(self._layout.size)), answers)
+            answers = self._from_ranks(range(self._layout.size), answers)
         return self._translation.outputs([np.stack(x, axis=1) for x in zip(*answers, strict=True)])
 
     def read(self, replica: int = 0) -> Tree:
@@ -56,15 +56,14 @@ class MindSporeProgram:
     def agree(self, *values: int) -> list[int]:
         if not self._layout.is_partial:
             return list(values)
-        offers = self._from_ranks(
-            list(range(self._layout.size)), [[np.array(values)]] * len(self._layout.cards)
-        )
+        own = [[np.array(values)]] * len(self._layout.cards)
+        offers = self._from_ranks(range(self._layout.size), own)
         return np.max(offers, axis=(0, 1)).tolist()
 
     def listings(self) -> dict[str, str]:
         return {"graph.json": self._translation.graph.to_json(), "mindspore_step.py": self._source}
 
-    def _from_ranks(self, sources: list[int], by_rank: list[Arrays]) -> list[Arrays]:
+    def _from_ranks(self, sources: Sequence[int], by_rank: list[Arrays]) -> list[Arrays]:
         """The sources' arrays. Every process calls this with some for each of its ranks.
 
         The CPU's collective library can only sum floats. So each source puts its bytes, as small

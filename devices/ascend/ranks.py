@@ -63,7 +63,7 @@ class _Process:
         self, settings: RankSettings, rank: int | None, env: dict[str, str], folder: Path
     ) -> None:
         self.name = "The ranks' scheduler" if rank is None else f"Rank {rank}"
-        self.log = folder / f"{'scheduler' if rank is None else f'rank{rank}'}.log"
+        self.log = folder / ("scheduler.log" if rank is None else f"rank{rank}.log")
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(settings.timeout)
         self.stream = self.socket.makefile("rwb")

@@ -26,7 +26,13 @@ def job_id() -> str | None:
 def plan_rendezvous(
     layout: Layout, collectives: str, timeout: float, hosts: Hosts = ALONE
 ) -> Rendezvous:
-    base = {"GLOG_v": "2", "PYTHONFAULTHANDLER": "1"} | dict(os.environ)
+    base = {
+        "GLOG_v": "2",
+        "PYTHONFAULTHANDLER": "1",
+        "MS_CPU_COMM_OP_TIMEOUT": str(round(timeout)),  # or a rank waits 30 seconds for another
+        # From Open MPI's variables, MindSpore would give all of a host's ranks one number.
+        **{name: x for name, x in os.environ.items() if not name.startswith(("OMPI_", "PMIX_"))},
+    }
     common = {name: value for name, value in base.items() if name not in _INHERITED}
     scheduler = None
     if layout.size > 1 and not layout.is_partial:
@@ -41,8 +47,8 @@ def plan_rendezvous(
             common |= {
                 "MS_SCHED_HOST": hosts.place.coordinator,
                 "MS_SCHED_PORT": str(hosts.place.port),
+                "MS_WORKER_IP": hosts.address,
             }
-            common["MS_WORKER_IP"] = hosts.address
         elif layout.is_partial:  # no process can tell the others a port, so each derives the same
             port = _LAUNCHER_PORTS[zlib.crc32((job_id() or "").encode()) % len(_LAUNCHER_PORTS)]
             common = {"MS_SCHED_HOST": LOOPBACK, "MS_SCHED_PORT": str(port)} | common

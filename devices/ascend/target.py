@@ -44,16 +44,17 @@ def ascend(
     except DeviceAbsent as error:  # the NPU is there, so this is no reason to fall back
         raise UserError(f"This machine has Ascend NPUs, but {error}") from error
     npus = vendor.ask_npus(python, given_card() or 0)
-    worker: dict[str, Any] = {
+    worker = {
         "target": "Ascend",
         "collectives": "hccl",
         "mode": mode,
         "threads": threads,
+        "precision_mode": precision_mode,
+        "hf32": hf32,
+        "deterministic": deterministic,
     }
-    worker |= {"precision_mode": precision_mode, "hf32": hf32, "deterministic": deterministic}
-    settings = ranks.RankSettings(
-        python, plan_layout(replicas, npus["count"], hosts.place), timeout, worker, hosts
-    )
+    layout = plan_layout(replicas, npus["count"], hosts.place)
+    settings = ranks.RankSettings(python, layout, timeout, worker, hosts)
     cards = ",".join(map(str, settings.layout.cards.values()))
     tags = {
         "ascend.cards": cards,
@@ -80,10 +81,9 @@ def mindspore_cpu(
 ) -> "MindSporeTarget":
     python, versions = vendor.find_python(python)
     worker = {"target": "CPU", "collectives": "mccl", "mode": mode, "threads": threads}
+    layout = plan_layout(replicas, None, hosts.place)
     return MindSporeTarget(
-        ranks.RankSettings(
-            python, plan_layout(replicas, None, hosts.place), timeout, worker, hosts
-        ),
+        ranks.RankSettings(python, layout, timeout, worker, hosts),
         {},
         name="mindspore_cpu",
         hardware=cpu_name(),

@@ -28,9 +28,8 @@ def require_driver() -> None:
             )
         return
     for device in (ROOT / "sys/bus/pci/devices").glob("*"):
-        if _text(device / "vendor") == _HUAWEI and _text(device / "class").startswith(
-            _ACCELERATOR_CLASS
-        ):
+        is_accelerator = _text(device / "class").startswith(_ACCELERATOR_CLASS)
+        if is_accelerator and _text(device / "vendor") == _HUAWEI:
             raise UserError(
                 f"An Ascend NPU is on the PCI bus ({device.name}), but there is no /dev/davinciN. "
                 "Load its driver (check with `npu-smi info`), or pass the card to the container."
@@ -46,10 +45,7 @@ def find_python(python: str | None) -> tuple[str, dict[str, str]]:
         candidates = [found]
     else:
         folders = Path.cwd(), WORKER.parents[2]
-        names: list[Path | str] = [
-            *(folder / _OWN_ENVIRONMENT for folder in folders),
-            sys.executable,
-        ]
+        names = [*(folder / _OWN_ENVIRONMENT for folder in folders), Path(sys.executable)]
         names += [Path(folder) / "python3" for folder in os.get_exec_path()]
         candidates = [str(name) for name in dict.fromkeys(names) if os.access(name, os.X_OK)]
     for candidate in candidates:

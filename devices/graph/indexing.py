@@ -25,9 +25,9 @@ def gather(
 ) -> Array:
     positions, in_range = _positions(x.shape, indices, dimension_numbers, slice_sizes)
     taken = operator("take", positions, x.ravel(), shape=positions.shape)
-    return (
-        jnp.where(in_range, taken, x.dtype.type(fill_value)) if mode == Mode.FILL_OR_DROP else taken
-    )
+    if mode == Mode.FILL_OR_DROP:
+        return jnp.where(in_range, taken, x.dtype.type(fill_value))
+    return taken
 
 
 def scatter_add(
@@ -73,6 +73,5 @@ def _positions(
         clipped = jnp.clip(start, 0, shape[axis] - sizes[axis])
         shift += clipped * math.prod(shape[axis + 1 :])
         in_range &= clipped == start
-    return from_zero + jnp.expand_dims(shift, numbers.offset_dims), jnp.expand_dims(
-        in_range, numbers.offset_dims
-    )
+    shift, in_range = (jnp.expand_dims(x, numbers.offset_dims) for x in (shift, in_range))
+    return from_zero + shift, in_range

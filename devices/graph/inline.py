@@ -1,6 +1,7 @@
 """A jaxpr as one flat list of equations, with calls inlined and rare primitives rewritten."""
 
 import enum
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from jax.extend import core, source_info_util
 from ropeway.devices.graph.rewrites import REWRITES
 from ropeway.devices.graph.rules import Unsupported, operator_p
 
-_CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 
 
 class Known(enum.IntEnum):
@@ -64,9 +65,8 @@ class Inliner:
 
         for source in jaxpr.eqns:
             inputs = list(map(read, source.invars))
-            equation = Equation(
-                source, inputs, _scope(source) or layer, where or source.source_info
-            )
+            scope = _scope(source) or layer
+            equation = Equation(source, inputs, scope, where or source.source_info)
             values.update(zip(source.outvars, self._results(equation), strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -83,9 +83,7 @@ class Inliner:
         if known is Known.ON_DEVICE and (rewrite := REWRITES.get(equation.name)):
             shapes = [jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in inputs]
             try:
-                body = jax.make_jaxpr(lambda *operands: rewrite(*operands, **source.params))(
-                    *shapes
-                )
+                body = jax.make_jaxpr(functools.partial(rewrite, **source.params))(*shapes)
             except Unsupported as error:
                 equation.refusal = str(error)
             else:

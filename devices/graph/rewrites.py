@@ -42,8 +42,18 @@ def _argmax(x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
     (axis,) = axes
     size = x.shape[axis]
     countdown = np.arange(size, 0, -1, dtype=np.float32).reshape(-1, *[1] * (x.ndim - 1 - axis))
-    is_largest = (x == x.max(axis, keepdims=True)).astype(np.float32)
+    is_largest = ((x == x.max(axis, keepdims=True)) | (x != x)).astype(np.float32)
     return (size - (is_largest * countdown).max(axis)).astype(index_dtype)
+
+
+def _reversed(x: Array) -> Array:
+    """Values in the opposite order of size."""
+    return jnp.iinfo(x.dtype).max - x if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else -x
+
+
+def _near_zero(x: Array, series: Array, formula: Array) -> Array:
+    """The series, where the formula would lose the digits of x beside 1."""
+    return jnp.where(abs(x) < float(jnp.finfo(x.dtype).eps) ** (1 / 3), series, formula)
 
 
 def _dot_general(
@@ -61,11 +71,8 @@ def _dot_general(
         shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
         order = [axis for group in groups for axis in group]
         x_as_float = x.astype(dtype if jnp.issubdtype(dtype, jnp.floating) else np.float32)
-        return (
-            x_as_float.transpose(order).reshape(shape),
-            [x.shape[axis] for axis in free],
-            free_last,
-        )
+        free_sizes = [x.shape[axis] for axis in free]
+        return x_as_float.transpose(order).reshape(shape), free_sizes, free_last
 
     a, rows, a_free_last = matrices(a, a_batch, a_summed)
     b, columns, b_free_last = matrices(b, b_batch, b_summed)
@@ -113,9 +120,7 @@ def _same(x: Array, **_: Any) -> Array:
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(
-        ("copy", "copy_p", "stop_gradient", "name", "reshard", "sharding_constraint"), _same
-    ),
+    **dict.fromkeys(("copy", "stop_gradient", "name", "reshard", "sharding_constraint"), _same),
     "add_any": lambda x, y: x + y,
     "ne": lambda x, y: ~(x == y),
     "gt": lambda x, y: y < x,
@@ -124,19 +129,19 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "integer_pow": _integer_pow,
     "rsqrt": lambda x, **_: 1 / lax.sqrt(x),
     "exp2": lambda x, **_: lax.exp(x * math.log(2)),
-    "expm1": lambda x, **_: lax.exp(x) - 1,
-    "log1p": lambda x, **_: lax.log(1 + x),
+    "expm1": lambda x, **_: _near_zero(x, x + x * x / 2, lax.exp(x) - 1),
+    "log1p": lambda x, **_: _near_zero(x, x - x * x / 2, lax.log(1 + x)),
     "erfc": lambda x: 1 - lax.erf(x),
     "ceil": lambda x: -lax.floor(-x),
     "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
     "is_finite": lambda x: abs(x) < np.inf,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "select_n": _select_n,
-    "reduce_min": lambda x, *, axes, **_: -(-x).max(axes),
+    "reduce_min": lambda x, *, axes, **_: _reversed(_reversed(x).max(axes)),
     "reduce_or": lambda x, *, axes, **_: x.astype(np.float32).max(axes) > 0,
     "reduce_and": lambda x, *, axes, **_: ~(~x).any(axes),
     "argmax": _argmax,
-    "argmin": lambda x, **params: _argmax(-x, **params),
+    "argmin": lambda x, **params: _argmax(_reversed(x), **params),
     "squeeze": lambda x, *, dimensions: x.reshape(np.delete(x.shape, list(dimensions)).tolist()),
     "stack": lambda *xs, axis: lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis),
     "unstack": lambda x, *, axis: [

@@ -48,9 +48,8 @@ class Translation:
         arguments = signature.state, signature.shared, rows
         trace = jax.make_jaxpr(step, axis_env=[(AXIS, replicas)], return_shape=True)
         jaxpr, (_, output_shapes) = trace(*arguments)
-        self._state_tree, self._output_tree = map(
-            jax.tree.structure, (signature.state, output_shapes)
-        )
+        self._state_tree = jax.tree.structure(signature.state)
+        self._output_tree = jax.tree.structure(output_shapes)
 
         whens = Known.ON_DEVICE, Known.ON_HOST, Known.ON_DEVICE
         state, shared, batch = (
@@ -73,9 +72,8 @@ class Translation:
         for value, array in zip(constants, host_function(inliner, [], constants, 1)(), strict=True):
             nodes[value] = builder.constant(np.asarray(array[0]))
         for equation in equations:
-            nodes[equation.outputs[0]] = _node(
-                builder, equation, [nodes[x] for x in equation.inputs]
-            )
+            operands = [nodes[x] for x in equation.inputs]
+            nodes[equation.outputs[0]] = _node(builder, equation, operands)
         final = [nodes[value] for value in results]
         self.graph = Graph(
             state=[nodes[value] for value in state],
@@ -112,9 +110,8 @@ def _for_the_device(inliner: Inliner, results: list[Value]) -> list[Equation]:
     wanted, chosen = set(results), []
     for equation in reversed(inliner.equations):
         on_device = any(value.known is Known.ON_DEVICE for value in equation.outputs)
-        if wanted.intersection(equation.outputs) and (
-            on_device or equation.name == "broadcast_in_dim"
-        ):
+        goes_there = on_device or equation.name == "broadcast_in_dim"
+        if goes_there and wanted.intersection(equation.outputs):
             wanted.update(equation.inputs)
             chosen.append(equation)
     return chosen[::-1]

@@ -61,18 +61,14 @@ def find_place(parallel: ParallelConfig) -> Place:
         raise UserError(
             f"parallel.coordinator={name} has no IPv4 address. Check the name."
         ) from error
-    if (
-        address.startswith("127.")
-        and name not in (address, "localhost")
-        and hint.local_index is None
-    ):
+    is_loopback_unasked = address.startswith("127.") and name not in (address, "localhost")
+    if is_loopback_unasked and hint.local_index is None:
         raise UserError(
             f"Here, {name} means {address}, which other hosts cannot reach. "
             "Set parallel.coordinator to host 0's IP address."
         )
-    return Place(
-        count, index, address, int(port or _PORTS[hint.job % len(_PORTS)]), hint.local_index
-    )
+    number = int(port or _PORTS[hint.job % len(_PORTS)])
+    return Place(count, index, address, number, hint.local_index)
 
 
 def _slurm() -> _Hint | None:

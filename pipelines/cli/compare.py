@@ -41,12 +41,8 @@ def main(
     members = [
         member for run in named for member in (_trials(store, run) if _is_sweep(run) else [run])
     ]
-    comparison = compare(
-        list({run.id: run for run in [*members, *filter(None, [anchor])]}.values()),
-        metric,
-        anchor,
-        alpha,
-    )
+    distinct = {run.id: run for run in [*members, anchor] if run}
+    comparison = compare(list(distinct.values()), metric, anchor, alpha)
     report.show(comparison)
 
     folder = output or tracking.dir / "comparisons" / Journal.new(tracking.dir).id
@@ -76,7 +72,6 @@ def _trials(store: Store, sweep: StoredRun) -> list[StoredRun]:
     children = list(store.runs(f"tags.`mlflow.parentRunId` = '{sweep.id}'", everywhere=True))
     if TRIALS_FILE not in store.artifact_names(sweep, str(Path(TRIALS_FILE).parent)):
         return children
-    others = set(json.loads(store.text(sweep, TRIALS_FILE))) - {
-        run.tags.get(ID_TAG) for run in children
-    }
+    trials = set(json.loads(store.text(sweep, TRIALS_FILE)))
+    others = trials - {run.tags.get(ID_TAG) for run in children}
     return children + [run for own_id in sorted(others) for run in store.matches(own_id)]

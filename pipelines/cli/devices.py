@@ -26,17 +26,10 @@ def main(composer: Composer, overrides: Sequence[str], check: bool) -> None:
                 info = target.info
         except UserError as error:
             _show(name, f"not usable: {error}")
-            broken += [name] * (not isinstance(error, DeviceAbsent))
+            if not isinstance(error, DeviceAbsent):
+                broken.append(name)
             continue
-        count = f"{info.available} × " if info.available else ""
-        _show(
-            name,
-            f"usable: {count}{info.hardware}" + f", as device={info.name}" * (info.name != name),
-        )
-        for line in filter(
-            None, [f"can do: {', '.join(sorted(info.capabilities))}", info.versions_text, info.note]
-        ):
-            _show("", line)
+        _describe(name, info)
         if check and info.name == name and not _passes_check(device, info):
             broken.append(name)
     if check and broken:
@@ -44,6 +37,15 @@ def main(composer: Composer, overrides: Sequence[str], check: bool) -> None:
             f"The check fails on {', '.join(broken)}. For the whole suite as a report, run "
             f"`{terminal.command()} pipeline=parity pipeline.steps=0 device={broken[0]}`."
         )
+
+
+def _describe(name: str, info: TargetInfo) -> None:
+    count = f"{info.available} × " if info.available else ""
+    alias = f", as device={info.name}" if info.name != name else ""
+    _show(name, f"usable: {count}{info.hardware}{alias}")
+    _show("", f"can do: {', '.join(sorted(info.capabilities))}")
+    for line in filter(None, [info.versions_text, info.note]):
+        _show("", line)
 
 
 def _show(name: str, line: str) -> None:

@@ -1,6 +1,6 @@
 """Composing a job that builds on a stored run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.inherited import Inherited, refuse_changes_to_stored_model
@@ -70,7 +70,7 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
     return run, inherited_from(store, run, list(Experiment.model_fields))
 
 
-def inherited_from(store: Store, run: StoredRun, sections: Sequence[str]) -> Inherited:
+def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> Inherited:
     whole = store.config(run)
     stored = {name: value for name, value in whole.items() if name in sections}
     groups = [name for name, value in stored.items() if isinstance(value, dict) and value]

@@ -51,7 +51,7 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
 
     inherited = whole_config(store, stored)
     before, job = composer.job(locating(overrides), inherited), composer.job(overrides, inherited)
-    if length_changed(before, job) and job.config.schedule.horizon is None:
+    if _length_changed(before, job) and job.config.schedule.horizon is None:
         job = composer.job(
             [*overrides, f"schedule.horizon={stored.tags['train.total_steps']}"], inherited
         )
@@ -63,22 +63,18 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
         )
     # With another length, a sweep's trial no longer answers for the settings that it began with.
     tags = {"identity.settings": ""} if changes and "identity.settings" in stored.tags else {}
-    execute(
-        job, RunSpec(Journal.new(job.config.tracking.dir), stored.name, resumes=stored, tags=tags)
-    )
+    journal = Journal.new(job.config.tracking.dir)
+    execute(job, RunSpec(journal, stored.name, resumes=stored, tags=tags))
 
 
-def length_changed(before: Job, after: Job) -> bool:
+def _length_changed(before: Job, after: Job) -> bool:
     return len({(job.config.train.epochs, job.config.train.steps) for job in (before, after)}) > 1
 
 
 def whole_config(store: Store, run: StoredRun) -> Inherited:
     """All but where it is tracked, which is how it was found."""
-    inherited = inherited_from(
-        store,
-        run,
-        [name for name in Config.model_fields if name not in ("tracking", "sweep", "launcher")],
-    )
+    sections = Config.model_fields.keys() - {"tracking", "sweep", "launcher"}
+    inherited = inherited_from(store, run, sections)
     parallel = inherited.sections["parallel"]  # how its hosts met does not carry over
     parallel |= {
         "hosts": 1 if parallel["devices"] == 1 else None,

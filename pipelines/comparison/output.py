@@ -11,7 +11,7 @@ import numpy as np
 from ropeway.conf.uris import is_server
 from ropeway.pipelines import terminal
 from ropeway.pipelines.comparison.comparison import Comparison
-from ropeway.pipelines.comparison.rows import is_complete
+from ropeway.pipelines.comparison.rows import Row, is_complete
 from ropeway.pipelines.formats import as_csv, as_markdown, figure
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
@@ -19,7 +19,7 @@ from ropeway.pipelines.tracking.ui import DEFAULT_PORT, HOST
 
 FORMAT = 1
 _FIELDS = ("seeds", "failed", "mean", "std", "low", "high", "p", "finding")
-_PLOTTED_ROWS, _LINKED_RUNS = 8, 50
+_PLOTTED_ROWS, _MARKED_POINTS, _LINKED_RUNS = 8, 30, 50
 
 
 def _table(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
@@ -69,35 +69,31 @@ def _draw(comparison: Comparison, store: Store, file: Path) -> None:
         drawing.suptitle("Mean over seeds, with a band of one standard deviation")
         for axes, name in zip(drawing.subplots(1, 2), curves, strict=True):
             for index, row in enumerate(comparison.rows[:_PLOTTED_ROWS]):
-                runs = [
-                    run for run in row.by_seed.values() if is_complete(run) and name in run.metrics
-                ]
-                histories = [store.history(run, [name])[name] for run in runs]
-                steps = (
-                    [step for step in histories[0] if all(step in h for h in histories)]
-                    if runs
-                    else []
-                )
-                if steps:
-                    values = np.array([[history[step] for step in steps] for history in histories])
-                    mean, std = values.mean(0), values.std(0, ddof=min(1, len(runs) - 1))
-                    marker = "." if len(steps) < 30 else ""
-                    axes.plot(steps, mean, f"C{index}{marker}-", label=f" {row.label[:60]}")
-                    axes.fill_between(
-                        steps, mean - std, mean + std, color=f"C{index}", alpha=0.2, lw=0
-                    )
+                steps, values = _curves(store, row, name)
+                if not steps:
+                    continue
+                mean, std = values.mean(0), values.std(0, ddof=min(1, len(values) - 1))
+                colour, marker = f"C{index}", "." if len(steps) < _MARKED_POINTS else ""
+                axes.plot(steps, mean, f"{colour}{marker}-", label=f" {row.label[:60]}")
+                axes.fill_between(steps, mean - std, mean + std, color=colour, alpha=0.2, lw=0)
             axes.set(xlabel="step", title=name)
             axes.grid(alpha=0.3)
             if axes.lines and name == curves[0]:
                 axes.legend(loc="upper right")
 
 
+def _curves(store: Store, row: Row, name: str) -> tuple[list[int], np.ndarray]:
+    """The steps that all the row's seeds have, and the values [seeds, steps]."""
+    runs = [run for run in row.by_seed.values() if is_complete(run) and name in run.metrics]
+    histories = [store.history(run, [name])[name] for run in runs]
+    steps = sorted(set.intersection(*map(set, histories))) if runs else []
+    return steps, np.array([[history[step] for step in steps] for history in histories])
+
+
 def link(store: Store, runs: Sequence[StoredRun]) -> str:
     """To MLflow's compare page."""
     server = store.name if is_server(store.name) else f"http://{HOST}:{DEFAULT_PORT}"
-    ids, experiments = (
-        [run.id for run in runs[:_LINKED_RUNS]],
-        sorted({run.experiment_id for run in runs}),
-    )
+    ids = [run.id for run in runs[:_LINKED_RUNS]]
+    experiments = sorted({run.experiment_id for run in runs})
     lists = (quote(json.dumps(x, separators=(",", ":"))) for x in (ids, experiments))
     return "{}/#/compare-runs?runs={}&experiments={}".format(server, *lists)

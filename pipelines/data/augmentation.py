@@ -64,10 +64,8 @@ class Augmentation:
                 )
         if self._mixup:
             targets = labels if labels.ndim == 2 else labels[:, None] == np.arange(self._classes)
-            share, partners = (
-                np.float32(random.beta(self._mixup, self._mixup)),
-                random.permutation(len(inputs)),
-            )
+            share = np.float32(random.beta(self._mixup, self._mixup))
+            partners = random.permutation(len(inputs))
             inputs, labels = (
                 share * x + (1 - share) * x[partners]
                 for x in (inputs.astype(np.float32), targets.astype(np.float32))
@@ -92,9 +90,8 @@ def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
     """A window of the same size from the image padded with zeros: a shift by up to `padding`."""
     height, width = images.shape[1:3]
     shifted = np.zeros_like(images)
-    for source, target, (down, right) in zip(
-        images, shifted, random.randint(-padding, padding + 1, (len(images), 2)), strict=True
-    ):
+    shifts = random.randint(-padding, padding + 1, (len(images), 2))
+    for source, target, (down, right) in zip(images, shifted, shifts, strict=True):
         kept = source[max(-down, 0) : height - max(down, 0), max(-right, 0) : width - max(right, 0)]
         target[max(down, 0) :, max(right, 0) :][: len(kept), : kept.shape[1]] = kept
     return shifted
@@ -111,18 +108,14 @@ def rotate(images: np.ndarray, random: RandomState, degrees: float) -> np.ndarra
     from scipy import ndimage
 
     turn = partial(ndimage.rotate, reshape=False, order=1, mode="grid-constant", output=np.float32)
-    return np.stack(
-        list(map(turn, images.astype(np.float32), random.uniform(-degrees, degrees, len(images))))
-    )
+    angles = random.uniform(-degrees, degrees, len(images))
+    return np.stack(list(map(turn, images.astype(np.float32), angles)))
 
 
 def jitter(images: np.ndarray, random: RandomState, strength: float) -> np.ndarray:
     """Saturation, contrast and brightness, each by a factor within 1 ± strength."""
-    saturation, contrast, brightness = (
-        random.uniform(1 - strength, 1 + strength, (len(images), 3, 1, 1, 1))
-        .astype(np.float32)
-        .swapaxes(0, 1)
-    )
+    factors = random.uniform(1 - strength, 1 + strength, (len(images), 3, 1, 1, 1))
+    saturation, contrast, brightness = factors.astype(np.float32).swapaxes(0, 1)
     x = images.astype(np.float32)
     grey = x.mean(axis=3, keepdims=True)
     mean = grey.mean(axis=(1, 2), keepdims=True)
@@ -133,8 +126,7 @@ def jitter(images: np.ndarray, random: RandomState, strength: float) -> np.ndarr
 def cutout(images: np.ndarray, random: RandomState, side: int) -> np.ndarray:
     """Zeros over a square, whose centre is anywhere in the image."""
     holed = images.copy()
-    for image, (top, left) in zip(
-        holed, random.randint(0, images.shape[1:3], (len(images), 2)) - side // 2, strict=True
-    ):
+    corners = random.randint(0, images.shape[1:3], (len(images), 2)) - side // 2
+    for image, (top, left) in zip(holed, corners, strict=True):
         image[max(top, 0) : top + side, max(left, 0) : left + side] = 0
     return holed

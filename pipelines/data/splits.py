@@ -69,9 +69,7 @@ class Split:
         rows = self.rows[positions].ravel()
         inputs, labels = self.examples.inputs[rows], self.examples.labels[rows]
         batch = {
-            "inputs": inputs.astype(
-                np.uint8 if inputs.dtype == np.uint8 else np.float32, copy=False
-            ),
+            "inputs": inputs if inputs.dtype == np.uint8 else inputs.astype(np.float32, copy=False),
             "labels": labels.astype(np.int32 if labels.ndim == 1 else np.float32),
         }
         return {name: x.reshape(positions.shape + x.shape[1:]) for name, x in batch.items()}
@@ -145,15 +143,8 @@ def load_dataset(config: DatasetConfig, *, keep_going: bool = False) -> Dataset:
 def report_unreadable(files: Mapping[str, str], *, skip: bool) -> None:
     if files and not skip:
         lines = [f"  {file}: {why}" for file, why in files.items()]
-        raise UserError(
-            "\n".join(
-                [
-                    "These files cannot be read:",
-                    *lines,
-                    "Replace them, or add dataset.skip_unreadable=true.",
-                ]
-            )
-        )
+        fix = "Replace them, or add dataset.skip_unreadable=true."
+        raise UserError("\n".join(["These files cannot be read:", *lines, fix]))
     if files:
         warn(f"Files left out as unreadable: {len(files):,}, the first being {next(iter(files))}.")
 

@@ -12,6 +12,11 @@ from ropeway.pipelines.stages.reports.sheets import COLUMNS, draw_sheet
 from ropeway.pipelines.tracking.run import Run
 
 _SHOWN, _SHEET_CLASSES = 20, 20
+_TROUBLES = {
+    "duplicates_within_splits": "repeated",
+    "duplicates_across_splits": "across splits",
+    "duplicates_with_other_labels": "labels differ",
+}
 
 
 class Audit:
@@ -36,12 +41,8 @@ class Audit:
         counts = {
             key: np.bincount(split.classes, minlength=len(names)) for key, split in splits.items()
         }
-        _report(
-            run,
-            "classes",
-            ("class", *counts),
-            list(zip(names, *(x.tolist() for x in counts.values()), strict=True)),
-        )
+        rows = list(zip(names, *(x.tolist() for x in counts.values()), strict=True))
+        _report(run, "classes", ("class", *counts), rows)
         largest = np.argsort(-counts["train"], kind="stable")[:50]
         with run.figure("reports/balance.png", 7, 1.2 + 0.2 * len(largest)) as drawing:
             axes, left = drawing.subplots(), np.zeros(len(largest))
@@ -54,21 +55,14 @@ class Audit:
         return float(counts["train"].max() / max(counts["train"].min(), 1))
 
     def _duplicates(self, run: Run) -> dict[str, float]:
-        totals = dict.fromkeys(
-            (
-                "duplicates_within_splits",
-                "duplicates_across_splits",
-                "duplicates_with_other_labels",
-            ),
-            0,
-        )
+        totals = dict.fromkeys(_TROUBLES, 0)
         rows = []
         for number, copies in enumerate(duplicates(self.data), 1):
             splits, labels = {copy.split for copy in copies}, {copy.label for copy in copies}
             kinds = len(splits) < len(copies), len(splits) > 1, len(labels) > 1
             for name, applies in zip(totals, kinds, strict=True):
                 totals[name] += applies
-            trouble = ", ".join(np.compress(kinds, ["repeated", "across splits", "labels differ"]))
+            trouble = ", ".join(np.compress(kinds, list(_TROUBLES.values())))
             rows += [(number, copy.name, copy.split, copy.label, trouble) for copy in copies]
         _report(run, "duplicates", ("duplicate", "example", "split", "class", "trouble"), rows)
         return dict(totals)
@@ -79,15 +73,10 @@ class Audit:
         for index in np.unique(train.classes)[:_SHEET_CLASSES]:
             members = np.flatnonzero(train.classes == index)
             chosen = members[np.unique(np.linspace(0, len(members) - 1, COLUMNS).astype(int))]
-            cells.append(
-                [
-                    (x, self.data.source.class_names[index][:20])
-                    for x in train.take(chosen)["inputs"]
-                ]
-            )
-        draw_sheet(
-            run, "reports/contact_sheet.png", "Training examples, as the model is given them", cells
-        )
+            caption = self.data.source.class_names[index][:20]
+            cells.append([(example, caption) for example in train.take(chosen)["inputs"]])
+        title = "Training examples, as the model is given them"
+        draw_sheet(run, "reports/contact_sheet.png", title, cells)
 
 
 def _report(run: Run, name: str, columns: tuple[str, ...], rows: list) -> None:

@@ -40,12 +40,8 @@ class Predict:
     ) -> None:
         if input is None or from_run is None:
             raise UserError("pipeline=predict needs from_run=RUN and input=PATH. Add them.")
-        self.output = output and output.expanduser().resolve()
-        if self.output and (
-            self.output == input
-            or self.output.is_dir()
-            or not os.access(self.output.parent, os.W_OK)
-        ):
+        self.output = file = output and output.expanduser().resolve()
+        if file and (file == input or file.is_dir() or not os.access(file.parent, os.W_OK)):
             raise UserError(
                 f"pipeline.output={output} cannot be written, or is the input. Name another file."
             )
@@ -69,10 +65,8 @@ class Predict:
 
     def run(self, run: Run) -> dict[str, float]:
         self.evaluate.program.compile()
-        predictions, names = (
-            self.evaluate(self.weights, self.examples),
-            self.examples.examples.names,
-        )
+        predictions = self.evaluate(self.weights, self.examples)
+        names = self.examples.examples.names
         columns = ("file" if names else "row", "class", "probability")
         classes = [self.network.class_names[index] for index in predictions.predicted]
         certainty = predictions.probabilities.max(axis=1).round(6).tolist()

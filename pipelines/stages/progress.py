@@ -4,7 +4,7 @@ import datetime
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -48,32 +48,33 @@ class _Status:
         )
 
 
+def show_progress(feed: Feed, first_step: int) -> AbstractContextManager[Callback]:
+    show = _bar if terminal.console().is_terminal else _lines
+    return show(_Status(feed, first_step), feed.total_steps)
+
+
 @contextmanager
-def show_progress(feed: Feed, first_step: int) -> Iterator[Callback]:
-    status, console, total = _Status(feed, first_step), terminal.console(), feed.total_steps
-    if console.is_terminal:
-        columns = (
-            TextColumn("{task.description}"),
-            BarColumn(None),
-            TextColumn("{task.fields[figures]}"),
-        )
-        with Progress(*columns, console=console, refresh_per_second=4) as bar:
-            task = bar.add_task(status.place(), total=total, completed=first_step, figures="")
+def _bar(status: _Status, total: int) -> Iterator[Callback]:
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(None),
+        TextColumn("{task.fields[figures]}"),
+    )
+    with Progress(*columns, console=terminal.console(), refresh_per_second=4) as bar:
+        task = bar.add_task(status.place(), total=total, completed=status.step, figures="")
 
-            def redraw(event: Event) -> None:
-                if isinstance(event, Advanced | Validated):
-                    status.note(event)
-                    bar.update(
-                        task,
-                        completed=status.step,
-                        description=status.place(),
-                        figures=status.figures(),
-                    )
+        def redraw(event: Event) -> None:
+            if isinstance(event, Advanced | Validated):
+                status.note(event)
+                place, figures = status.place(), status.figures()
+                bar.update(task, completed=status.step, description=place, figures=figures)
 
-            yield redraw
-        return
+        yield redraw
 
-    shown_step, shown_at = first_step, time.monotonic()
+
+@contextmanager
+def _lines(status: _Status, total: int) -> Iterator[Callback]:
+    shown_step, shown_at = status.step, time.monotonic()
 
     def print_line() -> None:
         nonlocal shown_step, shown_at
@@ -84,9 +85,8 @@ def show_progress(feed: Feed, first_step: int) -> Iterator[Callback]:
     def print_when_due(event: Event) -> None:
         # A line waits for the next chunk, so that it includes a validation of its own step.
         crossed = status.step * _LINES // total > shown_step * _LINES // total
-        if isinstance(event, Advanced) and (
-            crossed or time.monotonic() - shown_at > _QUIET_SECONDS
-        ):
+        has_been_quiet = time.monotonic() - shown_at > _QUIET_SECONDS
+        if isinstance(event, Advanced) and (crossed or has_been_quiet):
             print_line()
         if isinstance(event, Advanced | Validated):
             status.note(event)

@@ -42,11 +42,8 @@ class Saver:
             and self._writing.done()
         )
         by_time, signal_number = self._program.agree(is_time, signal_number)
-        if (
-            by_time
-            or signal_number
-            or (train.checkpoint_every and step % train.checkpoint_every == 0)
-        ):
+        by_step = train.checkpoint_every and step % train.checkpoint_every == 0
+        if by_time or by_step or signal_number:
             self.save()
         if signal_number or self._writing.done():
             self._writing.result()
@@ -90,9 +87,8 @@ def newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpo
 
 
 def check_same_data(run: StoredRun, parts: dict[str, str]) -> None:
-    if "data.sha256" in run.tags and (
-        changed := list(differences(run.tags_under("data.part."), parts))
-    ):
+    changed = differences(run.tags_under("data.part."), parts)
+    if changed and "data.sha256" in run.tags:
         raise UserError(
             f"The data changed since {run} stopped: its {' and '.join(changed)} differ. "
             "Point dataset.path to the original, or start a new run."

@@ -1,8 +1,9 @@
 """A sweep while it runs: one live table on a terminal, and a line for each change in a log."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from rich.console import Group
 from rich.live import Live
@@ -18,23 +19,24 @@ def _score(trial: Trial, monitor: str) -> float | None:
     return trial.last(f"val/{monitor}") if best is None else best
 
 
+def show_board(total: int, monitor: str) -> AbstractContextManager[Callable[[Trial], None]]:
+    """Gives what to call when a trial starts or ends."""
+    if terminal.console().is_terminal:
+        return _live_table(total, monitor)
+    return nullcontext(functools.partial(_print_line, total, monitor))
+
+
+def _print_line(total: int, monitor: str, trial: Trial) -> None:
+    line = f"[{trial.number + 1}/{total}] {trial.label}: {trial.state}"
+    if trial.state is State.RUNNING or trial.journal is None:
+        line += f" ({trial.reason})"
+    if trial.state is not State.RUNNING and (score := _score(trial, monitor)) is not None:
+        line += f" val/{monitor} {terminal.cell(score)}"
+    terminal.say(line)
+
+
 @contextmanager
-def show_board(total: int, monitor: str) -> Iterator[Callable[[Trial], None]]:
-    """Yields what to call when a trial starts or ends."""
-    console = terminal.console()
-    if not console.is_terminal:
-
-        def line(trial: Trial) -> None:
-            score = _score(trial, monitor) if trial.state is not State.RUNNING else None
-            words = [f"[{trial.number + 1}/{total}] {trial.label}: {trial.state}"]
-            words += [f"({trial.reason})"] * (trial.state is State.RUNNING or trial.journal is None)
-            terminal.say(
-                " ".join(words + [f"val/{monitor} {terminal.cell(score)}"] * (score is not None))
-            )
-
-        yield line
-        return
-
+def _live_table(total: int, monitor: str) -> Iterator[Callable[[Trial], None]]:
     trials: dict[int, Trial] = {}
 
     def draw() -> Group:
@@ -51,5 +53,5 @@ def show_board(total: int, monitor: str) -> Iterator[Callable[[Trial], None]]:
             terminal.table(("#", "Trial", "State", "Done", f"val/{monitor}", "Why"), rows), summary
         )
 
-    with Live(get_renderable=draw, console=console, refresh_per_second=4):
+    with Live(get_renderable=draw, console=terminal.console(), refresh_per_second=4):
         yield lambda trial: trials.update({trial.number: trial})

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.overrides import key_of
-from ropeway.conf.schema import Config
+from ropeway.conf.schema import SIGNS, Config
 from ropeway.errors import RunFailed
 from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_csv
@@ -22,57 +22,52 @@ _SHOWN = 20
 
 def conclude(trials: Sequence[Trial], config: Config, parent: Run | None) -> None:
     """Raises if a trial has failed. Without a `parent`, nothing is recorded."""
-    metric, sign = (
-        f"best/val/{config.train.monitor}",
-        1 if config.monitor_direction == "max" else -1,
-    )
-
-    def rank(trial: Trial) -> tuple[int, float, float]:
-        score = trial.last(metric)
-        order = [State.FINISHED, State.PRUNED, State.FAILED].index(trial.state)
-        if score is None or math.isnan(score):
-            return order, math.inf, math.inf
-        return order, -sign * score, trial.last("best/val/loss") or 0
-
-    ranked = sorted(
-        {trial.point: trial for trial in reversed(trials)}.values(),
-        key=lambda t: (*rank(t), t.number),
-    )
+    metric = f"best/val/{config.train.monitor}"
+    ranked = _ranked(trials, metric, SIGNS[config.monitor_direction])
     columns = ("#", "Trial", "State", metric, "test/accuracy", "Device")
-    rows = [
-        (
-            t.number + 1,
-            t.label,
-            str(t.state),
-            t.last(metric),
-            t.last("test/accuracy"),
-            t.tags.get("device.actual"),
-        )
-        for t in ranked
-    ]
+    rows = [_row(trial, metric) for trial in ranked]
     terminal.say()
     terminal.show_table(columns, rows[:_SHOWN])
-    if len(rows) > _SHOWN:
-        terminal.say(
-            f"The other {len(rows) - _SHOWN:,} are in the sweep's reports/leaderboard.csv."
-        )
-    best = ranked[0] if rank(ranked[0])[0] == 0 and math.isfinite(rank(ranked[0])[1]) else None
+    if (hidden := len(rows) - _SHOWN) > 0:
+        terminal.say(f"The other {hidden:,} are in the sweep's reports/leaderboard.csv.")
     terminal.say()
-    if best:
-        terminal.show_facts({"Best": f"{best.label}, by {metric}", "Repeat it": _command(best)})
-    else:
-        terminal.show_facts({"Best": "none: no finished trial has a validation score"})
     if parent:
         parent.text("reports/leaderboard.csv", as_csv(columns, rows))
         parent.text(TRIALS_FILE, json.dumps([trial.run_id for trial in ranked if trial.run_id]))
-        if best:
+
+    best, score = ranked[0], _score(ranked[0], metric)
+    if best.state is not State.FINISHED or score is None:
+        terminal.show_facts({"Best": "none: no finished trial has a validation score"})
+    else:
+        terminal.show_facts({"Best": f"{best.label}, by {metric}", "Repeat it": _command(best)})
+        if parent:
             parent.tags({"sweep.best": best.label, "sweep.best_command": _command(best)})
-            parent.metrics({metric: best.last(metric) or 0}, step=len(trials))
+            parent.metrics({metric: score}, step=len(trials))
             plots.draw(parent, ranked, config.train.monitor)
-    if failed := [
-        f"{trial.label}: {trial.error}" for trial in ranked if trial.state is State.FAILED
-    ]:
+    if failed := [f"{x.label}: {x.error}" for x in ranked if x.state is State.FAILED]:
         raise RunFailed("\n  ".join([f"{len(failed)} of {len(ranked)} trials failed.", *failed]))
+
+
+def _ranked(trials: Sequence[Trial], metric: str, sign: int) -> list[Trial]:
+    """Each point once. Ties go to the lower loss."""
+
+    def rank(trial: Trial) -> tuple[int, float, float, int]:
+        order = [State.FINISHED, State.PRUNED, State.FAILED].index(trial.state)
+        if (score := _score(trial, metric)) is None:
+            return order, math.inf, math.inf, trial.number
+        return order, -sign * score, trial.last("best/val/loss") or 0, trial.number
+
+    return sorted({trial.point: trial for trial in reversed(trials)}.values(), key=rank)
+
+
+def _score(trial: Trial, metric: str) -> float | None:
+    score = trial.last(metric)
+    return score if score is not None and math.isfinite(score) else None
+
+
+def _row(trial: Trial, metric: str) -> Sequence[object]:
+    scores = trial.last(metric), trial.last("test/accuracy")
+    return trial.number + 1, trial.label, str(trial.state), *scores, trial.tags.get("device.actual")
 
 
 def _command(trial: Trial) -> str:

@@ -89,7 +89,7 @@ def serve() -> None:
                 refusals, obstacles = delivery.deliver_pending(client, journals, wait)
             except Exception as error:  # the store may come back
                 obstacles = [reason(error)]
-        for problem in refusals + obstacles * bool(closed):
+        for problem in refusals + obstacles if closed else refusals:
             print(" ".join(redacted(problem).split()), flush=True)
         if closed:
             os._exit(0)  # the command is waiting, and MLflow takes a while to unload

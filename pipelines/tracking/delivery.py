@@ -187,11 +187,8 @@ def _create_run(client: MlflowClient, journal: Journal, start: Record) -> None:
 
     # An earlier attempt may have made the run and died before it wrote the receipt.
     if (run_id := find(journal.id)) is None:
-        tags = (
-            start["tags"]
-            | start["whereabouts"]
-            | {ID_TAG: journal.id, OWNER_TAG: str(journal.folder)}
-        )
+        tags = start["tags"] | start["whereabouts"]
+        tags |= {ID_TAG: journal.id, OWNER_TAG: str(journal.folder)}
         if start["parent"] and (parent := find(start["parent"])):
             tags["mlflow.parentRunId"] = parent
         run_id = client.create_run(experiment, start["time"], tags, start["name"]).info.run_id

@@ -40,13 +40,8 @@ def record_settings(run: Run, job: Job) -> None:
         if run.resumes.tags.get("code.sha256", tags["code.sha256"]) != tags["code.sha256"]:
             terminal.warn("The code or its packages changed since this run began.")
         run.tags({f"resume.{run.resumes.resumes + 1}.{key}": value for key, value in tags.items()})
-        run.tags(
-            {
-                f"choice.{group}": option
-                for group, option in job.choices.items()
-                if run.resumes.choice(group) != option
-            }
-        )
+        chosen = job.choices.items()
+        run.tags({f"choice.{group}": x for group, x in chosen if run.resumes.choice(group) != x})
     else:
         run.params(flattened(settings) | job.choices)
         run.tags(tags)

@@ -1,6 +1,5 @@
 """What a stage records with. Every call is one append to the journal."""
 
-import errno
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
-from ropeway.errors import RunFailed, UserError
+from ropeway.errors import DISK_FULL, RunFailed, UserError
 from ropeway.pipelines.formats import figure
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
@@ -116,9 +115,8 @@ def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
         except BaseException as error:
             with suppress(OSError):  # the next command will find that the run is dead
                 run.tags({"error": str(error) or type(error).__name__})
-                journal.append(
-                    "end", status="KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
-                )
+                was_stopped = isinstance(error, KeyboardInterrupt)
+                journal.append("end", status="KILLED" if was_stopped else "FAILED")
             raise
         journal.append("end", status="FINISHED")
 
@@ -168,7 +166,7 @@ def _full_disk_explained(journal: Journal) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_FULL:
             raise
         raise RunFailed(
             f"Cannot write to {journal.folder}: {error.strerror}. Earlier checkpoints are whole. "

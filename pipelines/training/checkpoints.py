@@ -4,7 +4,6 @@ The archive makes it one atomic write and one upload, with a checksum for every 
 are plain NumPy ones by name, so no device, device count or sharding is part of the format.
 """
 
-import errno
 import logging
 import os
 import tempfile
@@ -17,7 +16,7 @@ import jax
 import numpy as np
 
 from ropeway.devices.target import Tree
-from ropeway.errors import UserError
+from ropeway.errors import DISK_FULL, UserError
 from ropeway.pipelines.training.loop import Position
 from ropeway.pipelines.training.selection import Best
 from ropeway.pipelines.training.state import TrainState
@@ -55,10 +54,7 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path) -> None:
         try:
             _checkpointer().save(folder, parts)
         except ValueError as error:  # how TensorStore reports a failed write
-            codes = (
-                c for c in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(c) in str(error)
-            )
-            if code := next(codes, None):
+            if code := next((x for x in DISK_FULL if os.strerror(x) in str(error)), None):
                 raise OSError(code, os.strerror(code)) from error
             raise
         with draft.open("wb") as stream:
@@ -81,7 +77,7 @@ def load(file: Path, like: TrainState) -> Checkpoint:
             )
             stored = _checkpointer().restore(Path(folder), parts)
         except Exception as error:  # zipfile, Orbax and TensorStore each have several of their own
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            if getattr(error, "errno", None) in DISK_FULL:
                 raise UserError(
                     f"There is no room to unpack {file.name} in {folder}. "
                     "Set TMPDIR to a larger disk."
@@ -91,9 +87,8 @@ def load(file: Path, like: TrainState) -> Checkpoint:
     if facts.pop("format") > FORMAT:
         raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
     wanted = {"state": like, "best": facts["best"] and like.weights}
-    shapes, found = (
-        {k: x.shape for k, x in named.items()} for named in (_by_name(wanted), stored.arrays)
-    )
+    shapes = {name: x.shape for name, x in _by_name(wanted).items()}
+    found = {name: x.shape for name, x in stored.arrays.items()}
     if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
         raise UserError(
             f"{file.name} does not fit the model and optimizer as they are now: {misfits[0]} is "

@@ -12,7 +12,7 @@ from ropeway.pipelines.training.chunks import Chunks
 from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
 from ropeway.pipelines.training.feed import Feed
 from ropeway.pipelines.training.selection import Best, Selection
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays, Weights
 
 _CHUNK_SECONDS = 0.25  # long enough to hide the host's share, short enough to stay responsive
 
@@ -37,23 +37,15 @@ def train(
     """Advance `position` to the end. A consumer may set `position.stopped` to end sooner."""
     validate_every = feed.train.validate_every or feed.steps_per_epoch
     parts = feed.train.accumulate
-    chunks = Chunks(
-        feed,
-        program.capacity // parts,
-        position.step,
-        [validate_every, feed.train.checkpoint_every],
-    )
+    pauses = validate_every, feed.train.checkpoint_every
+    chunks = Chunks(feed, program.capacity // parts, position.step, pauses)
     while position.step < feed.total_steps and not position.stopped:
         started = time.perf_counter()
         clocks, batches = chunks.next()
         outputs, count = program.run(clocks, batches), len(clocks.step) // parts
         seconds = time.perf_counter() - started
 
-        columns = [
-            values.reshape(count, -1).mean(axis=1, dtype=float).tolist()
-            for values in outputs.values()
-        ]
-        by_step = [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+        by_step = _by_step(outputs, count)
         for metrics in by_step:
             position.step += 1
             require_finite(metrics["loss"], "The loss", position.step)
@@ -62,9 +54,8 @@ def train(
                 yield _logged(position)
         yield Advanced(position.step, count, seconds, _means(by_step))
 
-        chunks.length, stopped = program.agree(
-            math.ceil(count * _CHUNK_SECONDS / seconds), position.stopped
-        )
+        fitting = math.ceil(count * _CHUNK_SECONDS / seconds)
+        chunks.length, stopped = program.agree(fitting, position.stopped)
         position.stopped = bool(stopped)
         ending = position.step == feed.total_steps or position.stopped
         if validate and (position.step % validate_every == 0 or ending):
@@ -78,6 +69,12 @@ def train(
         position.stopped = bool(program.agree(position.stopped)[0])  # one host's callback may stop
     if position.unlogged:
         yield _logged(position)
+
+
+def _by_step(outputs: Arrays, count: int) -> list[dict[str, float]]:
+    """Means over the parts and the replicas of each step."""
+    columns = [x.reshape(count, -1).mean(axis=1, dtype=float).tolist() for x in outputs.values()]
+    return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _logged(position: Position) -> Logged:

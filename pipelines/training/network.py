@@ -23,6 +23,8 @@ from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.training.interception import intercept
 from ropeway.pipelines.training.state import Arrays, Weights
 
+_COLLECTIONS = nnx.RngState, nnx.Param, ...  # random streams, parameters, and the statistics
+
 
 class Forward(NamedTuple):
     logits: jax.Array  # [batch, classes] float32
@@ -49,9 +51,7 @@ class Network:
         self.model, self.preprocessing = model, preprocessing
         self.class_names, self.precision = class_names, precision
         abstract = nnx.eval_shape(lambda: self._build(0))
-        self._graph, self._random, *self._templates = nnx.split(
-            abstract, nnx.RngState, nnx.Param, ...
-        )
+        self._graph, self._random, *self._templates = nnx.split(abstract, *_COLLECTIONS)
         self._kinds = {
             ".".join(map(str, path)): type(layer).__name__
             for path, layer in nnx.iter_modules(abstract)
@@ -109,9 +109,8 @@ class Network:
     ) -> Forward:
         """One replica's forward pass on stored inputs. With a `key`, it is in training mode."""
         dtype = DTYPES[self.precision]
-        model = self._assembled(
-            weights._replace(params=_cast(weights.params, dtype)), key, replicas, frozen
-        )
+        weights = weights._replace(params=_cast(weights.params, dtype))
+        model = self._assembled(weights, key, replicas, frozen)
         activations: Arrays = OrderedDict()  # JAX sorts a plain dict's keys
 
         def around(
@@ -141,9 +140,8 @@ class Network:
         def fresh(index: int, like: jax.ShapeDtypeStruct) -> jax.Array:
             if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
                 return jnp.zeros(like.shape, like.dtype)  # a stream's count
-            return jax.random.split(
-                jax.random.fold_in(jax.random.key(0) if key is None else key, index), like.shape
-            )
+            stream = jax.random.fold_in(jax.random.key(0) if key is None else key, index)
+            return jax.random.split(stream, like.shape)
 
         # The model's random streams start anew from each step's key, so they are never stored.
         leaves, structure = jax.tree.flatten(self._random)
@@ -196,7 +194,7 @@ def _cast(tree: Tree, dtype: Any) -> Tree:
 
 
 def _weights_of(model: nnx.Module) -> Weights:
-    _, params, statistics = nnx.state(model, nnx.RngState, nnx.Param, ...)
+    _, params, statistics = nnx.state(model, *_COLLECTIONS)
     return Weights(_named(params), _named(statistics))
 
 

@@ -116,9 +116,7 @@ def from_file(file: Path, origin: str) -> Pretrained:
         p, classes = ours.header.preprocessing, ours.header.class_names
         return Pretrained(origin, sha256, ours.arrays, p.input_shape, p.mean, p.std, classes)
     card = _card(file.with_name("config.json"))
-    note = (
-        "" if card else "no config.json of timm's lies beside them, so inputs are as for ImageNet"
-    )
+    note = "" if card else "with no config.json of timm's, inputs are as for ImageNet"
     card = card or _Card()
     shape = (*card.input_size[1:], card.input_size[0])
     arrays = safetensors.numpy.load_file(file)

@@ -74,9 +74,8 @@ class TrainStep:
                 accuracy = (forward.logits.argmax(1) == targets.argmax(1)).mean()
             return loss * scale, (forward, {"loss": loss, "accuracy": accuracy})
 
-        gradients, results = jax.grad(scaled_loss, has_aux=True)(
-            self.tuning.learning(state.weights.params)
-        )
+        learning = self.tuning.learning(state.weights.params)
+        gradients, results = jax.grad(scaled_loss, has_aux=True)(learning)
         return jax.tree.map(lambda g: g / scale, self.replicas.mean(gradients)), results
 
     @jax.named_scope("optimizer")
@@ -112,15 +111,13 @@ class TrainStep:
         return self._state(self.network.shapes, moments)
 
     def _initial_moments(self, params: Arrays) -> Tree:
-        return make_optimizer(self.optimizer, np.float32(0), np.float32(0)).init(
-            self.tuning.learning(params)
-        )
+        rule = make_optimizer(self.optimizer, lr=np.float32(0), weight_decay=np.float32(0))
+        return rule.init(self.tuning.learning(params))
 
     def _state(self, weights: Weights, moments: Tree) -> TrainState:
         loss_scale = LossScale() if self.network.precision == "fp16" else None
-        zeros = jax.tree.map(
-            lambda x: np.zeros(x.shape, x.dtype), self.tuning.learning(weights.params)
-        )
+        learning = self.tuning.learning(weights.params)
+        zeros = {name: np.zeros(x.shape, x.dtype) for name, x in learning.items()}
         return TrainState(
             weights,
             moments,

@@ -103,11 +103,8 @@ def save(file: Path, network: Network, weights: Weights) -> None:
         model=network.model, preprocessing=network.preprocessing, class_names=network.class_names
     )
     arrays = {name: np.asarray(x, order="C") for name, x in weights.arrays.items()}
-    file.write_bytes(
-        safetensors.numpy.save(
-            arrays, {HEADER_KEY: json.dumps(redacted(header.model_dump(mode="json")))}
-        )
-    )
+    metadata = {HEADER_KEY: json.dumps(redacted(header.model_dump(mode="json")))}
+    file.write_bytes(safetensors.numpy.save(arrays, metadata))
 
 
 def load(file: Path) -> StoredWeights:

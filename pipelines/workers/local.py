@@ -39,16 +39,9 @@ class LocalLauncher:
         self.environments = [{} for _ in range(count)]
         for placement in sorted(accelerated, key=lambda p: p.replicas):  # the widest comes last
             if count > 1 and (variable := placement.visibility_variable):
-                visible = os.environ.get(variable)
-                cards = (
-                    visible.split(",")
-                    if visible
-                    else list(map(str, range(placement.accelerators or 0)))
-                )
+                cards, each = _visible_cards(variable, placement), placement.replicas
                 for place, environment in enumerate(self.environments):
-                    environment[variable] = ",".join(
-                        cards[place * placement.replicas :][: placement.replicas]
-                    )
+                    environment[variable] = ",".join(cards[place * each : (place + 1) * each])
         for place in [place for place in self._workers if place >= count]:
             self._workers.pop(place)[1].close()
         return Allotment(count, max(1, cores // count) if count > 1 else None)
@@ -70,10 +63,8 @@ class LocalLauncher:
         if not suits(place):
             if place in self._workers:
                 self._workers[place][1].close()
-            self._workers[place] = (
-                (settings, self.environments[place]),
-                Worker(self.environments[place]),
-            )
+            environment = self.environments[place]
+            self._workers[place] = (settings, environment), Worker(environment)
         return self._workers[place][1].submit(function, *arguments)
 
     def close(self) -> None:
@@ -81,3 +72,9 @@ class LocalLauncher:
             worker.interrupt()
         for _, worker in self._workers.values():
             worker.close()
+
+
+def _visible_cards(variable: str, placement: Placement) -> list[str]:
+    if visible := os.environ.get(variable):
+        return visible.split(",")
+    return [str(card) for card in range(placement.accelerators or 0)]

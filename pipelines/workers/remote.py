@@ -44,8 +44,7 @@ def require_reachable_store(tracking: TrackingConfig, hosts: Collection[str]) ->
     if others and (is_file or urlsplit(tracking.uri).hostname in ("localhost", "127.0.0.1")):
         raise UserError(
             f"tracking.uri={tracking.uri} is {'a SQLite file' if is_file else 'on loopback'}, "
-            "which "
-            f"workers on other machines, such as {others[0]}, cannot share safely. "
+            f"which workers on other machines, such as {others[0]}, cannot share safely. "
             "Use tracking=server tracking.uri=http://HOST:PORT."
         )
 

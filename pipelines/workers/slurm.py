@@ -88,9 +88,8 @@ class SlurmLauncher:
                 f"Slurm refuses the job: {cause} Check the launcher's settings."
             ) from error
         call = in_thread(lambda: _result(job))
-        self._calls = {x: own for x, own in self._calls.items() if not x.done()} | {
-            call: job.job_id
-        }
+        self._calls = {x: own for x, own in self._calls.items() if not x.done()}
+        self._calls[call] = job.job_id
         return call
 
     def close(self) -> None:

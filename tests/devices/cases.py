@@ -155,6 +155,12 @@ CASES = {
         [with_ties(3, 1, 4), with_ties(5, 1)],
     ),
     "not_finite": (jnp.isfinite, [np.float32([0, 1e38, np.inf, -np.inf, np.nan])]),
+    "tiny": (
+        lambda x: (jnp.log1p(x) / x, jnp.expm1(x) / x),
+        [np.float32([1e-8, -1e-5, 4e-3, 0.1])],
+    ),
+    "unsigned": (lambda u: (u.min(), u.argmin()), [np.uint8([3, 0, 255])]),
+    "argmax_of_nan": (jnp.argmax, [np.float32([np.nan, np.nan])]),
     "scalars": (
         lambda n, x: (optax.safe_increment(n), x**n, x * n),
         [np.int32(3), np.float32(0.9)],

@@ -57,6 +57,7 @@ def test_a_benchmark_covers_batch_sizes_and_threads_beside_the_reference():
             k.split("/", 2)[2]: v for k, v in run.history.items() if f"threads_{threads}/" in k
         }
         assert by_name["labels_agree"] == {4: 1, 16: 1}
+        assert 0 < by_name["logits_error"][4] < 1e-5
         assert by_name["ratio"][4] == pytest.approx(
             by_name["images_per_second"][4] / by_name["reference/images_per_second"][4]
         )

@@ -42,7 +42,9 @@ class Rank:
             ms.device_context.cpu.op_tuning.threads_num(settings["threads"])
         if settings["target"] == "Ascend":
             precision = ms.device_context.ascend.op_precision
-            precision.precision_mode(settings["precision_mode"])
+            # Once named, that mode overrules HF32. Unnamed, it is the default where HF32 exists.
+            if (settings["precision_mode"], settings["hf32"]) != ("must_keep_origin_dtype", True):
+                precision.precision_mode(settings["precision_mode"])
             precision.conv_allow_hf32(settings["hf32"])
             precision.matmul_allow_hf32(settings["hf32"])
             if settings["deterministic"]:
@@ -60,9 +62,8 @@ class Rank:
         step = module.step if self._eager else self._ms.jit(module.step)
         self._programs[program] = step, module.UPDATED
         # MindSpore compiles at the first call.
-        zeros = [
-            self._ms.Tensor(np.zeros(shape, dtype)) for _, shape, dtype in module.STATE + module.FED
-        ]
+        inputs = module.STATE + module.FED
+        zeros = [self._ms.Tensor(np.zeros(shape, dtype)) for _, shape, dtype in inputs]
         for result in step(*zeros):
             result.asnumpy()
         return []

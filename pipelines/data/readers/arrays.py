@@ -25,14 +25,12 @@ Arrays = Mapping[tuple[str, str], Named]  # by split, and by "inputs" or "labels
 
 def check_size(name: object, shape: tuple[int, ...], dtype: np.dtype) -> int:
     size = math.prod(shape) * dtype.itemsize
-    if not 0 < size <= MAX_BYTES:
+    claim = f"{name} claims an array of {shape_text(shape)}, which is"
+    if size <= 0:
+        raise UserError(f"{claim} empty. Check the file.")
+    if size > MAX_BYTES:
         raise UserError(
-            f"{name} claims an array of {shape_text(shape)}, which is "
-            + (
-                f"over {MAX_BYTES // 2**30} GiB. If that is right, save it as .npy."
-                if size
-                else "empty. Check the file."
-            )
+            f"{claim} over {MAX_BYTES // 2**30} GiB. If that is right, save it as .npy."
         )
     return size
 
@@ -62,11 +60,8 @@ def source_of(arrays: Arrays, origin: str, class_names: tuple[str, ...] = ()) ->
     classes = None if is_one_hot or class_names else Classes(first.astype(str).tolist(), origin)
 
     def examples(split: str) -> Examples:
-        inputs, own, name = (
-            model_inputs(arrays[split, "inputs"]),
-            labels[split],
-            arrays[split, "labels"].name,
-        )
+        inputs = model_inputs(arrays[split, "inputs"])
+        own, name = labels[split], arrays[split, "labels"].name
         if len(inputs) != len(own) or own.shape[1:] != first.shape[1:]:
             raise UserError(
                 f"{arrays[split, 'inputs'].name} has {len(inputs):,} examples, and {name} has "
@@ -113,13 +108,8 @@ def model_inputs(array: Named) -> np.ndarray:
         for rows in blocks(x, np.arange(len(x))):
             if len(bad := rows[~np.isfinite(x[rows]).reshape(len(rows), -1).all(axis=1)]):
                 raise UserError(f"Row {bad[0] + 1} of {array.name} is NaN or infinite. Correct it.")
-    elif (
-        x.dtype != np.uint8
-        and x.ndim > 2
-        and not isinstance(x, np.memmap)
-        and 0 <= x.min() <= x.max() <= 255
-    ):
-        x = x.astype(np.uint8)
+    elif x.ndim > 2 and not isinstance(x, np.memmap) and 0 <= x.min() <= x.max() <= 255:
+        x = x.astype(np.uint8, copy=False)
     if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:  # as PyTorch keeps them
         return x.transpose(0, 2, 3, 1)
     return x[..., None] if x.ndim == 3 else x
@@ -128,27 +118,18 @@ def model_inputs(array: Named) -> np.ndarray:
 def _labels(array: Named) -> np.ndarray:
     y = array.values
     y = y[:, 0] if y.shape[1:] == (1,) else y
-    is_number = y.dtype.kind in "buif" and np.isfinite(y).all()
-    if (
-        y.ndim == 1
-        and y.dtype.kind in "US"
-        and not any(map(is_missing, set((y := _text(y)).tolist())))
-    ):
-        return y
-    if (
-        y.ndim == 1
-        and is_number
-        and (y == y.astype(float).round()).all()
-        and np.abs(y.astype(float)).max(initial=0) < 2**53
-    ):
-        return y.astype(np.int64)
-    if y.ndim == 2 and is_number and (y >= 0).all() and np.allclose(y.sum(axis=1), 1, atol=1e-3):
-        return y.astype(np.float32)
+    if y.ndim == 1 and y.dtype.kind in "US":
+        words = np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y
+        if not any(map(is_missing, set(words.tolist()))):
+            return words
+    elif y.dtype.kind in "buif" and np.isfinite(y).all():
+        numbers = y.astype(float)
+        is_whole = (numbers == numbers.round()).all() and np.abs(numbers).max(initial=0) < 2**53
+        if y.ndim == 1 and is_whole:
+            return y.astype(np.int64)
+        if y.ndim == 2 and (y >= 0).all() and np.allclose(y.sum(axis=1), 1, atol=1e-3):
+            return y.astype(np.float32)
     raise UserError(
         f"{array.name} does not give each example one class, as a whole number, "
         "a word or a one-hot row."
     )
-
-
-def _text(y: np.ndarray) -> np.ndarray:
-    return np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y

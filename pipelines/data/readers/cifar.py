@@ -48,9 +48,8 @@ def _read(
         for name in parts:
             if not content[name] or len(content[name]) % (label_bytes + _PIXELS):
                 raise UserError(f"{name} in {path} is cut off. Copy or download it again.")
-        records = np.frombuffer(b"".join(map(content.pop, parts)), np.uint8).reshape(
-            -1, label_bytes + _PIXELS
-        )
+        joined = b"".join(map(content.pop, parts))
+        records = np.frombuffer(joined, np.uint8).reshape(-1, label_bytes + _PIXELS)
         images = records[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         return Examples(np.ascontiguousarray(images), records[:, label_bytes - 1].astype(np.int64))
 
@@ -71,11 +70,8 @@ def _members(path: Path, wanted: set[str]) -> dict[str, bytearray]:
     try:
         with files.unpacked(path) as packed, tarfile.open(fileobj=packed, mode="r|") as archive:
             for member in archive:
-                if (
-                    (name := Path(member.name).name) in wanted
-                    and member.isfile()
-                    and (part := archive.extractfile(member))
-                ):
+                name = Path(member.name).name
+                if name in wanted and member.isfile() and (part := archive.extractfile(member)):
                     content[name] = files.read_at_most(part, _MAX_FILE_BYTES)
     except tarfile.TarError as error:
         raise UserError(f"{path} is cut off, or not a tar archive. Download it again.") from error

@@ -70,9 +70,7 @@ def read_source(found: Files, origin: str, class_names: tuple[str, ...] = ()) ->
 def read(file: Path) -> np.ndarray:
     with files.unpacked(file) as stream:
         head = stream.read(4)
-        if len(head) == 4 and (
-            head[:2] != b"\0\0" or head[2] not in _TYPES or not 0 < head[3] <= 8
-        ):
+        if len(head) == 4 and not (head[:2] == b"\0\0" and head[2] in _TYPES and 0 < head[3] <= 8):
             raise UserError(f"{file} is not an IDX file. Copy or download it again.")
         try:
             shape = struct.unpack(f">{head[3]}I", stream.read(4 * head[3]))
@@ -92,6 +90,6 @@ def read(file: Path) -> np.ndarray:
     family = files.words(file.name)[0]
     if family == "emnist" and array.ndim == 3:
         return array.swapaxes(1, 2)  # it stores columns, not rows
-    return (
-        array[:, 0] if family == "qmnist" and array.ndim == 2 else array
-    )  # the rest is about the writer
+    if family == "qmnist" and array.ndim == 2:
+        return array[:, 0]  # the rest is about the writer
+    return array

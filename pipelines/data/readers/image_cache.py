@@ -71,11 +71,8 @@ def survey(paths: Sequence[str], owner: str) -> tuple[tuple[int, int] | None, bo
             sizes = {kind[:2] for kind in kinds}
             for old in folder.glob("*.json"):
                 old.unlink()
-            (folder / "draft").write_text(
-                json.dumps(
-                    [sizes.pop() if len(sizes) == 1 else None, all(kind[2] for kind in kinds)]
-                )
-            )
+            findings = sizes.pop() if len(sizes) == 1 else None, all(kind[2] for kind in kinds)
+            (folder / "draft").write_text(json.dumps(findings))
             (folder / "draft").replace(file)
         size, is_grey = json.loads(file.read_text())
     return size and tuple(size), is_grey
@@ -143,15 +140,13 @@ def _build(current: Path, paths: Sequence[str], stamps: np.ndarray, layout: Layo
 
 def _open(folder: Path, layout: Layout) -> tuple[MappedImages, np.ndarray]:
     entries = np.load(folder / "entries.npy", allow_pickle=False)
-    return MappedImages(
-        folder / "images", (len(entries), layout.height, layout.width, layout.channels)
-    ), entries
+    shape = len(entries), layout.height, layout.width, layout.channels
+    return MappedImages(folder / "images", shape), entries
 
 
 def _folder(key: list[object]) -> Path:
-    folder = (
-        cache_folder("images") / sha256(json.dumps([FORMAT, PIL.__version__, *key]).encode())[:24]
-    )
+    name = sha256(json.dumps([FORMAT, PIL.__version__, *key]).encode())[:24]
+    folder = cache_folder("images") / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -177,13 +172,12 @@ def _stamps(paths: Sequence[str]) -> np.ndarray:
 
 def _in_parallel(function: Callable[..., Result], items: Sequence[object]) -> Iterator[Result]:
     """In order, with few results held at once. Threads will do: Pillow decodes without the GIL."""
-    workers = usable_cores()
+
+    def task(first: int) -> list[Result]:
+        return list(map(function, items[first : first + _FILES_A_TASK]))
+
+    workers, firsts = usable_cores(), range(0, len(items), _FILES_A_TASK)
     with ThreadPoolExecutor(workers) as pool:
-        for start in range(0, len(items), 4 * workers * _FILES_A_TASK):
-            firsts = range(
-                start, min(start + 4 * workers * _FILES_A_TASK, len(items)), _FILES_A_TASK
-            )
-            for results in pool.map(
-                lambda first: list(map(function, items[first : first + _FILES_A_TASK])), firsts
-            ):
+        for start in range(0, len(firsts), 4 * workers):
+            for results in pool.map(task, firsts[start : start + 4 * workers]):
                 yield from results

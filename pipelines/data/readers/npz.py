@@ -51,8 +51,7 @@ def load(path: Path) -> Source:
     if not found:
         raise UserError(
             f"dataset.path={path} has {', '.join(unused[:8]) or 'no arrays'}. "
-            "Name them x_train and "
-            "y_train, or train_images and train_labels."
+            "Name them x_train and y_train, or train_images and train_labels."
         )
     source = source_of(found, str(path))
     note = f"Arrays that are not used: {', '.join(unused[:8])}."
@@ -84,12 +83,10 @@ def read(file: Path, key: str) -> Named:
 
 
 def _header(stream: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype]:
-    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-    header = (
-        np.lib.format.read_array_header_1_0
-        if is_first_version
-        else np.lib.format.read_array_header_2_0
-    )(stream)
+    if np.lib.format.read_magic(stream) == (1, 0):
+        header = np.lib.format.read_array_header_1_0(stream)
+    else:
+        header = np.lib.format.read_array_header_2_0(stream)
     if header[2].hasobject:
         raise UserError(
             f"{name} holds Python objects, which only unpickling could read. Save numbers or text."

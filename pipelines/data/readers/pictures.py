@@ -18,36 +18,11 @@ if TYPE_CHECKING:
 MAX_PIXELS = 120_000_000
 # HEIC is here so that it is reported as unreadable, not passed over.
 SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-    ".pnm",
-    ".jp2",
-    ".heic",
-    ".heif",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif"),
 )
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "BMP",
-    "GIF",
-    "TIFF",
-    "WEBP",
-    "AVIF",
-    "PPM",
-    "JPEG2000",
-)  # not EPS, a program
+# Not EPS, which is a program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 _LIGHT_INK = 224  # a drawing lighter than this would vanish on white
 _ORIENTATION = 0x0112
@@ -111,27 +86,16 @@ def _open(path: str | IO[bytes]) -> Image.Image:
 def _as_seen(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
-        whites = (
-            (1, 255, 65535)
-            if image.mode == "F"
-            else (65535,)
-            if ";" in image.mode or image.format == "PPM"
-            else (255, 65535)
-        )
+        whites = [1, 255, 65535] if image.mode == "F" else [255, 65535]
+        if image.mode != "F" and (";" in image.mode or image.format == "PPM"):
+            whites = [65535]  # the file says that it has 16 bits
         white = next((level for level in whites if values.max() <= 1.5 * level), values.max())
         return Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
     if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError, OSError):  # a viewer ignores a broken profile too
-            own, screen = (
-                ImageCms.ImageCmsProfile(io.BytesIO(profile)),
-                ImageCms.createProfile("sRGB"),
-            )
-            image = (
-                ImageCms.profileToProfile(
-                    image, own, screen, outputMode=image.mode.replace("CMYK", "RGB")
-                )
-                or image
-            )
+            own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            screen, mode = ImageCms.createProfile("sRGB"), image.mode.replace("CMYK", "RGB")
+            image = ImageCms.profileToProfile(image, own, screen, outputMode=mode) or image
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -35,9 +36,7 @@ class Table:
         sample = list(itertools.islice(self._cells(self.delimiter), _SAMPLED_ROWS))
         if not sample:
             raise UserError(f"{file} is empty. Check the path.")
-        self.width = Counter(_filled_width(cells) for _, cells in reversed(sample)).most_common(1)[
-            0
-        ][0]
+        self.width = statistics.mode(_filled_width(cells) for _, cells in reversed(sample))
         self._titles = sum(1 for _ in itertools.takewhile(self._is_title, sample[:-1]))
         self.head = sample[self._titles :]
         self.width = max(self.width, _filled_width(self.head[0][1]))  # an optional last column
@@ -67,21 +66,19 @@ class Table:
 
     def _is_title(self, row: Row) -> bool:
         filled = [cell for cell in row[1] if cell.strip()]
-        return len(filled) < max(self.width - 1, min(self.width, 2)) and not any(
-            map(is_number, filled)
-        )
+        is_short = len(filled) < max(self.width - 1, min(self.width, 2))
+        return is_short and not any(map(is_number, filled))
 
     def take_header(self) -> None:
         line, cells = self.head[0]
-        cells = [""] * (len(cells) == self.width - 1) + cells  # R does not name its row numbers
+        if len(cells) == self.width - 1:  # R does not name its row numbers
+            cells = ["", *cells]
         self.names = [" ".join(cell.split()) for cell in self._fitted((line, cells))[1]]
         self.head = self.head[1:]
 
     def rows(self) -> Iterator[Row]:
-        return map(
-            self._fitted,
-            itertools.islice(self._cells(self.delimiter), self._titles + bool(self.names), None),
-        )
+        above = self._titles + bool(self.names)
+        return map(self._fitted, itertools.islice(self._cells(self.delimiter), above, None))
 
     def _fitted(self, row: Row) -> Row:
         line, cells = row

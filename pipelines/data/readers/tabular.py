@@ -50,39 +50,15 @@ def load(
     tables = {split: dialect.open(file) for split, file in _files(path).items()}
     train = tables["train"]
     notes = [note for table in tables.values() for note in table.notes]
-    ignored = {train.column(column, "dataset.ignore_columns") for column in ignore_columns}
-    label = (
-        guesses.label_column(train, ignored)
-        if label_column is None
-        else train.column(label_column, "dataset.label_column")
-    )
-    if label_column is None and (
-        not train.names or fold(train.names[label]) not in guesses.LABEL_NAMES
-    ):
-        notes.append(
-            f"The labels are taken from column {train.names[label] if train.names else label}; "
-            "dataset.label_column changes that."
-        )
-    numbering = guesses.row_number_columns(train) - {label}
-    notes += [
-        f"Column {train.names[i] or i} numbers the rows, so it is left out."
-        for i in sorted(numbering - ignored)
-    ]
-    inputs = [i for i in range(train.width) if i not in {label, *ignored, *numbering}]
-    if not inputs:
-        raise UserError(f"{train.file} has no column beside the labels. Check its separators.")
+    label, inputs = _choose_columns(train, label_column, ignore_columns, notes)
     names = tuple(train.names[i] for i in inputs) if train.names else ()
 
     values, texts, lines = {}, {}, {}
     for split, table in tables.items():
         by_name = table is not train and bool(names and table.names)
-        own_label = (
-            table.named([train.names[label]])
-            if by_name
-            else label
-            if table.width == train.width
-            else None
-        )
+        own_label = label if table.width == train.width else None
+        if by_name:
+            own_label = table.named([train.names[label]])
         if own_label is None and split == "test" and (by_name or table.width == train.width - 1):
             notes.append(f"{table.file.name} has no labels, so it is left for pipeline=predict.")
             continue
@@ -110,11 +86,7 @@ def load(
 
     def examples(split: str) -> Examples:
         rows = [f"row {line} of {tables[split].file.name}" for line in lines[split]]
-        x = (
-            values[split]
-            .astype(np.uint8 if is_8_bit else np.float32, copy=False)
-            .reshape(-1, *shape)
-        )
+        x = values[split].reshape(-1, *shape).astype(np.uint8 if is_8_bit else "f4", copy=False)
         return Examples(x, classes.numbers(texts[split], lambda row: f"R{rows[row][1:]}"), rows)
 
     parts = {split: examples(split) for split in values}
@@ -128,6 +100,29 @@ def load(
         columns=names,
         notes=(*notes, *classes.notes),
     )
+
+
+def _choose_columns(
+    train: Table, label_column: int | str | None, ignore: Sequence[int | str], notes: list[str]
+) -> tuple[int, list[int]]:
+    """The labels' and the inputs'. What is a guess is added to the notes."""
+    ignored = {train.column(column, "dataset.ignore_columns") for column in ignore}
+    if label_column is not None:
+        label = train.column(label_column, "dataset.label_column")
+    else:
+        label = guesses.label_column(train, ignored)
+        name = train.names[label] if train.names else str(label)
+        if fold(name) not in guesses.LABEL_NAMES:
+            notes.append(
+                f"The labels are taken from column {name}; dataset.label_column changes that."
+            )
+    numbering = guesses.row_number_columns(train) - {label}
+    for index in sorted(numbering - ignored):
+        notes.append(f"Column {train.names[index] or index} numbers the rows, so it is left out.")
+    inputs = [i for i in range(train.width) if i not in {label, *ignored, *numbering}]
+    if not inputs:
+        raise UserError(f"{train.file} has no column beside the labels. Check its separators.")
+    return label, inputs
 
 
 def columns_by_name(table: Table, names: Sequence[str]) -> list[int]:
@@ -162,11 +157,9 @@ def _files(path: Path) -> dict[str, Path]:
             )
     if "train" not in found and len(tables) != 1:
         raise UserError(f"dataset.path={path} has no train.csv. Give the file itself.")
-    return (
-        {split: found[split] for split in ("train", "val", "test") if split in found}
-        if len(tables) > 1
-        else {"train": tables[0]}
-    )
+    if len(tables) == 1:
+        return {"train": tables[0]}
+    return {split: found[split] for split in ("train", "val", "test") if split in found}
 
 
 def _labels(table: Table, column: int) -> tuple[list[int], list[str]]:

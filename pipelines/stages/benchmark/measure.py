@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ropeway.conf.schema import DeviceConfig, Experiment
+from ropeway.devices.agreement import relative_error
 from ropeway.devices.choose import open_target
 from ropeway.devices.target import Program, Target, Tree
 from ropeway.pipelines.data.splits import Split
@@ -32,7 +33,7 @@ class Request:
     batch_sizes: tuple[int, ...]  # rising, since a process's peak memory never falls
     warmup: int
     steps: int
-    trace: Path | None
+    trace: Path | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,25 @@ class Measurement:
             "latency_iqr_ms": high - low,
             "compile_seconds": self.compile_seconds,
             "peak_memory_mib": self.peak_bytes / 2**20,
+        }
+
+
+@dataclass(frozen=True)
+class Pair:
+    threads: str  # their number, or "default"
+    ours: Measurement
+    theirs: Measurement
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        ours, theirs = self.ours, self.theirs
+        return {
+            **ours.figures,
+            "ratio": ours.figures["images_per_second"] / theirs.figures["images_per_second"],
+            "labels_agree": float(np.mean(ours.logits.argmax(1) == theirs.logits.argmax(1))),
+            # Untrained weights may give every example one label, which then shows little.
+            "logits_error": relative_error(ours.logits, theirs.logits),
+            **{f"reference/{name}": x for name, x in theirs.figures.items()},
         }
 
 

@@ -1,7 +1,7 @@
-from dataclasses import dataclass, replace
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from typing import Annotated
 
-import numpy as np
 from annotated_types import MinLen
 
 from ropeway.conf.ranges import Count, Natural
@@ -9,13 +9,13 @@ from ropeway.conf.schema import DeviceConfig, Experiment, OneOrMore
 from ropeway.devices.choose import Reference
 from ropeway.devices.target import Target, require
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.processes import Worker
 from ropeway.pipelines.stages import reports
+from ropeway.pipelines.stages.benchmark import report
 from ropeway.pipelines.stages.benchmark.measure import (
     Measurement,
     Mode,
+    Pair,
     Request,
     measure,
     timed_program,
@@ -25,32 +25,7 @@ from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 
 Counts = Annotated[Annotated[tuple[Count, ...], MinLen(1)] | None, OneOrMore]
-_COLUMNS = {
-    "images_per_second": "Images/s",
-    "latency_median_ms": "Median ms",
-    "latency_p95_ms": "p95 ms",
-    "latency_iqr_ms": "IQR ms",
-    "compile_seconds": "Compile s",
-    "peak_memory_mib": "Peak MiB",
-}
-
-
-@dataclass(frozen=True)
-class Pair:
-    threads: int | None
-    ours: Measurement
-    theirs: Measurement
-
-    @property
-    def comparison(self) -> dict[str, float]:
-        speeds = [side.figures["images_per_second"] for side in (self.ours, self.theirs)]
-        same = self.ours.logits.argmax(axis=1) == self.theirs.logits.argmax(axis=1)
-        return {"ratio": speeds[0] / speeds[1], "labels_agree": float(np.mean(same))}
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        reference = {f"reference/{name}": x for name, x in self.theirs.figures.items()}
-        return self.ours.figures | self.comparison | reference
+_SHOWN = ("images_per_second", "ratio", "labels_agree", "logits_error")
 
 
 class Benchmark:
@@ -86,16 +61,15 @@ class Benchmark:
                     raise UserError(str(error).replace("train.batch_size", key)) from error
             timed_program(setup.with_train(batch_size=sizes[0]), side, mode)
         self.ours = Request(
-            experiment,
-            self.setup.stored,
-            self.setup.pretrained,
-            device,
-            target.info.replicas,
-            mode,
-            sizes,
-            warmup,
-            steps,
-            None,
+            experiment=experiment,
+            stored=self.setup.stored,
+            pretrained=self.setup.pretrained,
+            device=device,
+            replicas=target.info.replicas,
+            mode=mode,
+            batch_sizes=sizes,
+            warmup=warmup,
+            steps=steps,
         )
         self.theirs = replace(
             self.ours,
@@ -103,86 +77,34 @@ class Benchmark:
             device=reference.device,
             replicas=reference.target.info.replicas,
         )
-        self.threads, self.trace = threads or (device.threads,), trace
+        self.threads, self.trace = dict.fromkeys(threads or [device.threads]), trace
         self.labels = target.info.label(experiment.train.precision), reference.label
         timing = f"{mode}, {steps} steps after {warmup} to warm up"
         self.plan = self.setup.describe() | {"timing": timing, "reference": reference.label}
 
     def run(self, run: Run) -> dict[str, float]:
         reports.describe_inputs(run, self.setup)
-        pairs: list[Pair] = []
-        for threads in self.threads:
-            name = f"trace/threads_{threads or 'default'}"
-            ours = replace(self.ours, trace=run.journal.artifacts / name if self.trace else None)
-            measured = [_in_a_fresh_process(request, threads) for request in (ours, self.theirs)]
-            pairs += [Pair(threads, *both) for both in zip(*measured, strict=True)]
-            if self.trace:
-                with run.artifact(name):
-                    pass
+        pairs = [pair for threads in self.threads for pair in self._measured(run, threads)]
         for pair in pairs:
-            heading = f"benchmark/threads_{pair.threads or 'default'}"
-            run.metrics(
-                {f"{heading}/{k}": x for k, x in pair.metrics.items()}, step=pair.ours.batch_size
-            )
-        self._tabulate(run, pairs)
-        self._draw(run, pairs)
-        fastest = max(pairs, key=lambda pair: pair.ours.figures["images_per_second"])
-        results = {f"benchmark/{name}": x for name, x in fastest.metrics.items()}
-        run.metrics(results)
-        shown = ("images_per_second", "ratio", "labels_agree")
-        return {f"benchmark/{name}": fastest.metrics[name] for name in shown}
+            metrics = {f"benchmark/threads_{pair.threads}/{k}": x for k, x in pair.metrics.items()}
+            run.metrics(metrics, step=pair.ours.batch_size)
+        device, reference = self.labels
+        report.tabulate(run, device, pairs)
+        report.draw(run, f"{self.ours.mode.capitalize()}: {device} against {reference}", pairs)
+        fastest = max(pairs, key=lambda pair: pair.metrics["images_per_second"])
+        run.metrics({f"benchmark/{name}": x for name, x in fastest.metrics.items()})
+        return {f"benchmark/{name}": fastest.metrics[name] for name in _SHOWN}
 
-    def _tabulate(self, run: Run, pairs: list[Pair]) -> None:
-        columns = ("Device", "Threads", "Batch", *_COLUMNS.values(), "Ratio", "Same labels")
-        rows = []
-        for pair in pairs:
-            versus = round(pair.comparison["ratio"], 2), f"{pair.comparison['labels_agree']:.1%}"
-            sides = (self.labels[0], pair.ours, versus), ("reference", pair.theirs, ("", ""))
-            for label, side, last in sides:
-                figures = [
-                    f"{x:.0f}" if x >= 100 else f"{x:.2f}"
-                    for x in map(side.figures.__getitem__, _COLUMNS)
-                ]
-                rows.append(
-                    (label, pair.threads or "default", side.batch_size, *figures, *map(str, last))
-                )
-        terminal.say()
-        terminal.show_table(columns, rows)
-        run.text("reports/benchmark.csv", as_csv(columns, rows))
-
-    def _draw(self, run: Run, pairs: list[Pair]) -> None:
-        with run.figure("reports/benchmark.png", 10, 3.8) as drawing:
-            drawing.suptitle(
-                f"{self.ours.mode.capitalize()}: {self.labels[0]} against {self.labels[1]}"
-            )
-            panels = {
-                "images_per_second": "images a second",
-                "latency_median_ms": "median latency, ms",
-            }
-            for axes, (name, title) in zip(drawing.subplots(1, 2), panels.items(), strict=True):
-                for index, threads in enumerate(self.threads):
-                    own = [pair.metrics for pair in pairs if pair.threads == threads]
-                    for prefix, label, style in (
-                        ("", "device", "o-"),
-                        ("reference/", "reference", "x--"),
-                    ):
-                        values = [metrics[prefix + name] for metrics in own]
-                        legend = f"{label}, threads: {threads or 'default'}"
-                        axes.semilogx(
-                            self.ours.batch_sizes, values, f"C{index % 10}{style}", label=legend
-                        )
-                axes.set_xticks(self.ours.batch_sizes, map(str, self.ours.batch_sizes))
-                axes.minorticks_off()
-                axes.set(xlabel="batch size", title=title, ylim=(0, None))
-                axes.grid(alpha=0.3)
-            axes.legend()
+    def _measured(self, run: Run, threads: int | None) -> list[Pair]:
+        label = str(threads or "default")
+        with run.artifact(f"trace/threads_{label}") if self.trace else nullcontext() as trace:
+            ours = _in_a_fresh_process(replace(self.ours, trace=trace), threads)
+        theirs = _in_a_fresh_process(self.theirs, threads)
+        return [Pair(label, *both) for both in zip(ours, theirs, strict=True)]
 
 
 def _in_a_fresh_process(request: Request, threads: int | None) -> list[Measurement]:
     """JAX fixes its threads once for each process, and peak memory is a process's too."""
     request = replace(request, device=request.device.model_copy(update={"threads": threads}))
-    worker = Worker()
-    try:
+    with closing(Worker()) as worker:
         return worker.submit(measure, request).result()
-    finally:
-        worker.close()

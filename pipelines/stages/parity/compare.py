@@ -1,7 +1,6 @@
 """Two observations of one step, compared quantity by quantity."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,30 +49,28 @@ def compare(
         allowed = gradient_tolerance if kind == "gradient" else tolerance
         return Difference(kind, name, relative_error(found, expected, floor), allowed, step)
 
-    order = {name: index for index, name in enumerate(theirs.activations)}
-    backwards = sorted(theirs.gradients, key=lambda name: -order.get(name.rpartition(".")[0], -1))
-    floor = _FLOOR * norm(np.array([norm(x) for x in theirs.gradients.values()]))
-    statistics = ours.state.weights.statistics
-    by_layer: dict[str, float] = defaultdict(float)
-    for name, x in theirs.state.weights.statistics.items():
-        by_layer[name.rpartition(".")[0]] += norm(x)
-    return [
-        *(of("output", name, ours.activations[name], x) for name, x in theirs.activations.items()),
-        *(
-            of("statistic", name, statistics[name], x, _FLOOR * by_layer[name.rpartition(".")[0]])
-            for name, x in theirs.state.weights.statistics.items()
-        ),
-        of(
-            "loss", "", ours.loss, theirs.loss, floor=1
-        ),  # rounding does not shrink with a loss near 0
-        Difference(
-            "labels", "", differing_labels(ours.logits, theirs.logits, tolerance), 0.0, step
-        ),
-        *(
-            of("gradient", name, ours.gradients[name], theirs.gradients[name], floor)
-            for name in backwards
-        ),
+    def layer_of(name: str) -> str:
+        return name.rpartition(".")[0]
+
+    found = [
+        of("output", name, ours.activations[name], x) for name, x in theirs.activations.items()
     ]
+
+    statistics = theirs.state.weights.statistics
+    for name, x in statistics.items():
+        whole = sum(norm(y) for other, y in statistics.items() if layer_of(other) == layer_of(name))
+        found.append(of("statistic", name, ours.state.weights.statistics[name], x, _FLOOR * whole))
+
+    # Rounding does not shrink with a loss near 0.
+    found.append(of("loss", "", ours.loss, theirs.loss, floor=1))
+    labels = differing_labels(ours.logits, theirs.logits, tolerance)
+    found.append(Difference("labels", "", labels, 0.0, step))
+
+    order = {name: index for index, name in enumerate(theirs.activations)}
+    floor = _FLOOR * norm(np.array([norm(x) for x in theirs.gradients.values()]))
+    for name in sorted(theirs.gradients, key=lambda name: -order.get(layer_of(name), -1)):
+        found.append(of("gradient", name, ours.gradients[name], theirs.gradients[name], floor))
+    return found
 
 
 def update_error(before: Arrays, found: Arrays, expected: Arrays) -> float:

@@ -60,10 +60,5 @@ class Probe:
         by_row, losses, gradients = jax.tree.map(lambda x: x[0], outputs)
         *activations, logits = (x.reshape(-1, *x.shape[2:]) for x in by_row)
         first_replicas = {name: x[0] for name, x in gradients.items()}
-        return Observation(
-            dict(zip(self._layers, activations, strict=True)),
-            logits,
-            losses.mean(),
-            first_replicas,
-            after,
-        )
+        by_layer = dict(zip(self._layers, activations, strict=True))
+        return Observation(by_layer, logits, losses.mean(), first_replicas, after)

@@ -34,9 +34,8 @@ def operator_rows(findings: Sequence[Finding], tolerance: float) -> list[Sequenc
 def draw(run: Run, title: str, differences: Sequence[Difference], drifts: Sequence[float]) -> None:
     shown = [d for d in differences if d.kind != "labels"]
     rows = np.arange(len(shown))
-    with run.figure(
-        "reports/parity.png", 10, 2 + 0.16 * min(len(shown), _LABELLED_ROWS)
-    ) as drawing:
+    height = 2 + 0.16 * min(len(shown), _LABELLED_ROWS)
+    with run.figure("reports/parity.png", 10, height) as drawing:
         drawing.suptitle(title)
         errors, growth = drawing.subplots(1, 2, width_ratios=(2, 1))
         colours = ["tab:blue" if d.passes else "tab:red" for d in shown]

@@ -6,7 +6,7 @@ from ropeway.conf.ranges import Natural, Positive
 from ropeway.conf.schema import Experiment
 from ropeway.devices.agreement import TOLERANCES
 from ropeway.devices.choose import Reference
-from ropeway.devices.operators import Finding, check_operators
+from ropeway.devices.operators import check_operators
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
@@ -21,9 +21,10 @@ from ropeway.pipelines.stages.parity.compare import (
     update_error,
     usual_gradient_tolerance,
 )
-from ropeway.pipelines.stages.parity.probe import Probe
+from ropeway.pipelines.stages.parity.probe import Observation, Probe
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.training.state import TrainState
 
 
 class Parity:
@@ -44,67 +45,65 @@ class Parity:
             raise UserError(
                 "pipeline.steps=0 with pipeline.operators=none compares nothing. Change one."
             )
-        self.steps, self.operators, self.target, self.reference = (
-            steps,
-            operators,
-            target,
-            reference,
-        )
+        self.steps, self.operators = steps, operators
+        self.target, self.reference = target, reference
         self.precision = experiment.train.precision
         require_precision(target, self.precision)
-        self.tolerance = tolerance or max(
-            TOLERANCES[self.precision], TOLERANCES[reference.precision]
-        )
+        coarser = max(TOLERANCES[self.precision], TOLERANCES[reference.precision])
+        self.tolerance = tolerance or coarser
         self.gradient_tolerance = gradient_tolerance
         self.title = f"{target.info.label(self.precision)} against {reference.label}"
         self.plan = {"reference": reference.label}
         if steps:
             self.setup = load_setup(experiment, store, from_run).in_one_part()
             self.ours = Probe(self.setup, target)
-            self.theirs = Probe(
-                self.setup.with_train(precision=reference.precision), reference.target
-            )
+            reference_setup = self.setup.with_train(precision=reference.precision)
+            self.theirs = Probe(reference_setup, reference.target)
             self.plan = self.setup.describe() | self.plan
 
     def run(self, run: Run) -> dict[str, float]:
         results: dict[str, float] = {}
         mismatches = []
         if self.steps:
-            differences, drifts = self._compare_steps(run)
-            self._report(run, "parity", report.MODEL_COLUMNS, report.model_rows(differences))
-            report.draw(run, self.title, differences, drifts)
-            for kind in dict.fromkeys(d.kind for d in differences):
-                results[f"parity/{kind}"] = max(d.error for d in differences if d.kind == kind)
-            terminal.say(
-                f"Drift after {self.steps} steps on its own (not judged): {drifts[-1]:.1e}"
-            )
-            mismatches += self._first_mismatch(run, differences)
+            mismatches += self._check_model(run, results)
         if self.operators != "none":
-            findings = self._compare_operators()
-            self._report(
-                run,
-                "operators",
-                report.OPERATOR_COLUMNS,
-                report.operator_rows(findings, self.tolerance),
-            )
-            failed = [finding for finding in findings if not finding.passes(self.tolerance)]
-            results |= {"operators/cases": len(findings), "operators/failed": len(failed)}
-            if failed:
-                first = f"{failed[0].operator}, {failed[0].variant}"
-                mismatches.append(
-                    f"{len(failed)} of {len(findings)} operator cases fail, first {first}."
-                )
+            mismatches += self._check_operators(run, results)
         run.metrics(results)
-        run.tags(
-            {
-                "parity.verdict": "mismatch" if mismatches else "ok",
-                "parity.reference": self.reference.label,
-            }
-        )
+        verdict = "mismatch" if mismatches else "ok"
+        run.tags({"parity.verdict": verdict, "parity.reference": self.reference.label})
         if mismatches:
             raise RunFailed(f"Parity fails for {self.title}. {' '.join(mismatches)}")
         terminal.say(f"\nParity holds for {self.title}.")
         return results
+
+    def _check_model(self, run: Run, results: dict[str, float]) -> list[str]:
+        """Adds to the results, and returns what is wrong."""
+        differences, drifts = self._compare_steps(run)
+        self._report(run, "parity", report.MODEL_COLUMNS, report.model_rows(differences))
+        report.draw(run, self.title, differences, drifts)
+        terminal.say(f"Drift after {self.steps} steps on its own (not judged): {drifts[-1]:.1e}")
+        for kind in dict.fromkeys(d.kind for d in differences):
+            results[f"parity/{kind}"] = max(d.error for d in differences if d.kind == kind)
+        if (first := next((d for d in differences if not d.passes), None)) is None:
+            return []
+        run.tags({"parity.first_mismatch": first.name or first.kind})
+        what = f"the {first.kind} of {first.name}" if first.name else f"the {first.kind}"
+        return [
+            f"The first to diverge is {what}, by {first.error:.1e} at step {first.step} "
+            f"(tolerance {first.tolerance:.1e})."
+        ]
+
+    def _check_operators(self, run: Run, results: dict[str, float]) -> list[str]:
+        sides = self.target, self.precision, self.reference.target, self.reference.precision
+        findings = list(check_operators(*sides, short=self.operators == "short"))
+        rows = report.operator_rows(findings, self.tolerance)
+        self._report(run, "operators", report.OPERATOR_COLUMNS, rows)
+        failed = [finding for finding in findings if not finding.passes(self.tolerance)]
+        results |= {"operators/cases": len(findings), "operators/failed": len(failed)}
+        if not failed:
+            return []
+        first = f"{failed[0].operator}, {failed[0].variant}"
+        return [f"{len(failed)} of {len(findings)} operator cases fail, first {first}."]
 
     def _compare_steps(self, run: Run) -> tuple[list[Difference], list[float]]:
         """Each quantity at its worst step, and the drift by step."""
@@ -116,42 +115,22 @@ class Parity:
         by_step, drifts = [], []
         for step in range(self.steps):
             ours, theirs = self.ours.observe(state, step), self.theirs.observe(state, step)
-            allowed = self.gradient_tolerance or usual_gradient_tolerance(
-                ours, theirs, self.tolerance
+            usual = usual_gradient_tolerance(ours, theirs, self.tolerance)
+            found = compare(
+                ours, theirs, step + 1, self.tolerance, self.gradient_tolerance or usual
             )
-            by_step.append(compare(ours, theirs, step + 1, self.tolerance, allowed))
-            exact = self.ours.exact_update(state, step, ours.gradients)
-            error = update_error(state.weights.params, ours.state.weights.params, exact)
-            by_step[-1].append(
-                Difference(
-                    "update",
-                    "",
-                    error,
-                    self.gradient_tolerance or math.sqrt(self.tolerance),
-                    step + 1,
-                )
-            )
+            by_step.append([*found, self._update_difference(state, step, ours)])
             state, unaided = theirs.state, self.ours.observe(unaided, step).state
             drifts.append(drift(unaided.weights, state.weights))
             run.metrics({"parity/drift": drifts[-1]}, step + 1)
-        return [
-            max(history, key=lambda d: (not d.passes, d.error))
-            for history in zip(*by_step, strict=True)
-        ], drifts
+        histories = zip(*by_step, strict=True)
+        return [max(each, key=lambda d: (not d.passes, d.error)) for each in histories], drifts
 
-    def _compare_operators(self) -> list[Finding]:
-        sides = self.target, self.precision, self.reference.target, self.reference.precision
-        return list(check_operators(*sides, short=self.operators == "short"))
-
-    def _first_mismatch(self, run: Run, differences: Sequence[Difference]) -> list[str]:
-        if (first := next((d for d in differences if not d.passes), None)) is None:
-            return []
-        what = f"the {first.kind} of {first.name}" if first.name else f"the {first.kind}"
-        run.tags({"parity.first_mismatch": first.name or first.kind})
-        return [
-            f"The first to diverge is {what}, by {first.error:.1e} at step {first.step} "
-            f"(tolerance {first.tolerance:.1e})."
-        ]
+    def _update_difference(self, before: TrainState, step: int, ours: Observation) -> Difference:
+        exact = self.ours.exact_update(before, step, ours.gradients)
+        error = update_error(before.weights.params, ours.state.weights.params, exact)
+        allowed = self.gradient_tolerance or math.sqrt(self.tolerance)
+        return Difference("update", "", error, allowed, step + 1)
 
     def _report(
         self, run: Run, name: str, columns: Sequence[str], rows: list[Sequence[str]]

@@ -24,12 +24,9 @@ def describe_inputs(run: Run, setup: Setup) -> None:
     if given := setup.pretrained:
         run.tags({"pretrained.origin": given.origin, "pretrained.sha256": given.sha256})
     rows = [
-        *(
-            (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}")
-            for x in network.layers
-        ),
-        ("total", "", "", f"{network.parameter_count:,}"),
+        (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}") for x in network.layers
     ]
+    rows.append(("total", "", "", f"{network.parameter_count:,}"))
     run.text("reports/layers.md", as_markdown(("Layer", "Kind", "Output", "Parameters"), rows))
 
 

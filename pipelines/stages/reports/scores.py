@@ -38,19 +38,17 @@ def _draw_confusion(run: Run, name: str, predictions: Predictions, names: list[s
     by_class = predictions.per_class
     errors = (by_class["examples"] + by_class["predicted"]) * (1 - by_class["f1"])
     shown = np.sort(np.lexsort((-by_class["examples"], -errors))[:_MATRIX_CLASSES])
-    counts = (predictions.labels == shown[:, None]).astype(np.float32) @ (
-        predictions.predicted[:, None] == shown
-    )
+    is_true, is_said = predictions.labels == shown[:, None], predictions.predicted == shown[:, None]
+    counts = is_true.astype(np.float32) @ is_said.T
     shares = counts / np.maximum(by_class["examples"][shown, None], 1)
     labels = [names[index].replace("\n", " ") for index in shown]
     margin = 36 + round(max(map(font(12).getlength, labels)))
     cell = max(_CELL, _GRID // len(shown))
-    grid, part = cell * len(shown), ", the most confused classes" * (len(shown) < len(names))
+    grid, title = cell * len(shown), f"Confusion on the {name} split"
+    if len(shown) < len(names):
+        title += ", the most confused classes"
     size = margin + grid + 12, TITLE_HEIGHT + grid + margin
-    with canvas(run, "reports/confusion.png", f"Confusion on the {name} split{part}", *size) as (
-        image,
-        pen,
-    ):
+    with canvas(run, "reports/confusion.png", title, *size) as (image, pen):
         colours = (255 + shares[..., None] * (np.array(_BLUE) - 255)).astype(np.uint8)
         cells = Image.fromarray(colours).resize((grid, grid), Image.Resampling.NEAREST)
         image.paste(cells, (margin, TITLE_HEIGHT))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 
 import pytest
@@ -109,6 +110,16 @@ def test_hccl_takes_a_rank_table_in_place_of_a_scheduler(layout, tmp_path):
     }
     assert plan.ranks[1].items() >= wanted.items()
     assert plan.scheduler is None
+
+
+@pytest.mark.slow
+def test_open_mpi_does_not_renumber_the_ranks(layout, monkeypatch):
+    needs_mindspore()
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    plan = plan_rendezvous(layout("RANK_TABLE_FILE=table.json"), "hccl", 60)
+    script = "import os, mindspore.communication; print(os.environ['RANK_ID'])"
+    command = [vendor.find_python(None)[0], "-c", script]
+    assert subprocess.check_output(command, env=plan.ranks[1]).split()[-1] == b"1"
 
 
 @pytest.fixture

@@ -61,6 +61,7 @@ def test_every_emitted_operator_is_documented_for_ascend_and_cpu(python):
         name: "".join(re.findall(r"Supported Platforms:\s*(.*)", doc)) for name, doc in docs.items()
     }
     assert {"Conv2D", "AllReduce", "Depend"} <= platforms.keys()
+    assert [name for name, doc in docs.items() if "deprecated" in doc] == ["unsorted_segment_sum"]
     assert not {
         name: line for name, line in platforms.items() if "Ascend" not in line or "CPU" not in line
     }
