@@ -1,5 +1,6 @@
 """The device that a worker opens for its first job, and keeps for all that follow."""
 
+import atexit
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 _choices: list["Choice"] = []
 _references: dict[str, "Reference | None"] = {}
 _until_exit = ExitStack()
+atexit.register(_until_exit.close)
 
 
 @dataclass(frozen=True)
