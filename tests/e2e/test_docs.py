@@ -3,35 +3,68 @@
 import re
 import runpy
 import shlex
+from pathlib import Path
 
+import numpy as np
+import platformdirs
 import pytest
+from PIL import Image
+from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
-from tests.driving import ROOT, composer, ropeway
+from tests.driving import ROOT, composer, needs_mindspore, ropeway, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def commands(page, language):
-    blocks = re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    blocks = re.findall(rf"```(?:{language})\n(.*?)```", page.read_text(), re.DOTALL)
     return [line for block in blocks for line in re.findall(r"run\.py ([^#\n]*)", block)]
+
+
+def pages_with(language, run, *marks):
+    pages = [page for page in PAGES if commands(page, language)]
+    return [pytest.param(page, run, marks=marks, id=f"{page.name}-{language}") for page in pages]
+
+
+@pytest.fixture
+def home(tmp_path):
+    """The environment of a reader who has the files that the manual names."""
+    digits = load_digits()
+    for index in np.flatnonzero(digits.target < 3)[:130]:
+        folder = Path("new_photos" if index < 10 else f"photos/{digits.target[index]}")
+        folder.mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray((digits.images[index] * 15).astype(np.uint8))
+        picture.resize((32, 32)).save(folder / f"{index}.png")
+    header = ",".join(["label", *(f"pixel{n}" for n in range(64))])
+    rows = np.c_[digits.target, digits.data]
+    np.savetxt("train.csv", rows, "%d", ",", header=header, comments="")
+    iris = load_iris(as_frame=True)
+    iris.data.assign(species=iris.target_names[iris.target]).to_csv("flowers.csv", index=False)
+    return {"HOME": str(tmp_path), "XDG_CACHE_HOME": platformdirs.user_cache_dir()}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p, "sh")], ids=lambda page: page.name
+    ("page", "languages"),
+    [*pages_with("sh", "sh"), *pages_with("shell", "sh|shell", pytest.mark.thorough)],
 )
-def test_commands_run(page, mlflow):
-    for arguments in commands(page, "sh"):
-        output = ropeway(arguments)
+def test_commands_run(page, languages, home, mlflow):
+    for arguments in commands(page, languages):
+        if re.search("ascend|mindspore", arguments):
+            needs_mindspore()
+        if arguments.split() == ["ui"]:
+            with serving():
+                continue
+        output = ropeway(arguments, env=home)
         assert output.stdout
         assert all(line.startswith("Warning: ") for line in output.stderr.splitlines())
 
 
 @each_page
 def test_the_other_commands_compose(page):
-    for arguments in commands(page, "bash"):
+    for arguments in commands(page, "bash|shell"):
         words = shlex.split(arguments)
         if "=" in words[0] or words[0] == "-m":
             overrides = [with_text_quoted(w, sweeping=False) for w in words if "=" in w]
