@@ -6,12 +6,14 @@ TIMM := .venv-timm
 PEERS := .venv-peers
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: run install test thorough quick lint bench
+.PHONY: run mindspore install test thorough quick lint bench
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
 
-install: $(VENV)/.dev $(MINDSPORE)/.done $(TIMM)/.done
+mindspore: $(MINDSPORE)/.done
+
+install: $(VENV)/.dev mindspore $(TIMM)/.done
 
 bench: $(VENV)/.dev $(PEERS)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -40,7 +40,7 @@ def job(overrides=""):
 
 
 def needs_mindspore():
-    needs((ROOT / ".venv-mindspore/bin/python").exists(), "MindSpore: run `make install`")
+    needs((ROOT / ".venv-mindspore/bin/python").exists(), "MindSpore: run `make mindspore`")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from ropeway.errors import UserError
 
 ROOT = Path("/")
 WORKER = Path(__file__).resolve().parent / "worker"
-_OWN_ENVIRONMENT = Path(".venv-mindspore/bin/python")  # which `make install` builds
+_OWN_ENVIRONMENT = Path(".venv-mindspore/bin/python")  # which `make mindspore` builds
 _HUAWEI, _ACCELERATOR_CLASS = "0x19e5", "0x1200"  # on the PCI bus
 _PROBE_SECONDS = 300
 
@@ -57,7 +57,7 @@ def find_python(python: str | None) -> tuple[str, dict[str, str]]:
         cause = f"has no {facts['missing']}" if "missing" in facts else f"fails: {facts['log']}"
         raise UserError(f"device.python={python} {cause}. Give a Python with MindSpore and NumPy.")
     raise DeviceAbsent(
-        "no Python with MindSpore was found. Run `make install`, or set device.python."
+        "no Python with MindSpore was found. Run `make mindspore`, or set device.python."
     )
 
 

@@ -31,7 +31,7 @@ def main(
     store = Store(tracking)
     named = [store.find(reference) for reference in runs]
     if not named:
-        named = [store.find("latest", _is_sweep)]
+        named = [store.find("latest", _is_sweep, "sweep")]
         terminal.say(f"The latest sweep is {named[0]}.")
     anchor = store.find(baseline) if baseline else None
     if anchor and _is_sweep(anchor):

@@ -30,7 +30,7 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
     def can_go_on(each: StoredRun) -> bool:
         return can_resume(each.tags) and (lengthens or each.status != "FINISHED")
 
-    stored = store.find(run, can_go_on)
+    stored = store.find(run, can_go_on, "training run" if lengthens else "unfinished training run")
     if run == "latest":
         terminal.say(f"The latest run to resume is {stored}.")
     if "resumable" not in stored.tags:

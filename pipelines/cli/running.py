@@ -17,6 +17,7 @@ from ropeway.pipelines.tracking.courier import courier
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.stored import can_resume
+from ropeway.pipelines.tracking.ui import route
 
 
 def execute(job: Job, spec: RunSpec) -> None:
@@ -58,7 +59,7 @@ def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) 
         for problem in problems:
             terminal.warn(problem)
         facts["MLflow"] = f"run {receipt['run_id']} in {store}"
-        page = f"{store}/#/experiments/{receipt['experiment_id']}/runs/{receipt['run_id']}"
+        page = f"{store}/{route(receipt['experiment_id'], receipt['run_id'])}"
         facts["Open it"] = page if is_server(store) else store_command("ui", tracking)
     terminal.show_facts(facts)
 

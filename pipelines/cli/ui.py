@@ -19,5 +19,9 @@ def main(composer: Composer, overrides: Sequence[str], port: int | None) -> None
     ui.check_port(port)
     for problem in store.bring_up_to_date():
         terminal.warn(problem)
-    terminal.say(f"MLflow starts on http://{ui.HOST}:{port} with {store.name}. Ctrl-C stops it.")
+    newest = next(store.runs(), None)
+    route = ui.route(newest.experiment_id) if newest else ""
+    terminal.say(f"MLflow starts with {store.name}. Ctrl-C stops it.")
+    terminal.say(f"Open http://{ui.HOST}:{port}/{route}")
+    terminal.say('Choose "Model training" at its top left, if it shows "GenAI".')
     ui.become_server(tracking.uri, port)

@@ -1,5 +1,8 @@
 """The text of --help."""
 
+import shutil
+import textwrap
+
 from ropeway.conf.composer import Composer
 from ropeway.conf.mistakes import hydra_mistakes
 from ropeway.pipelines.cli.subcommands import SUBCOMMANDS
@@ -12,8 +15,8 @@ def usage(composer: Composer) -> str:
     groups = []
     for group, options in composer.groups.items():
         options = sorted(options, key=lambda option: option != defaults.get(group))
-        groups.append(f"  {group:<11} {'(none), ' * (group not in defaults)}{', '.join(options)}")
-    subcommands = [f"  {name:<11} {entry.summary}" for name, entry in SUBCOMMANDS.items()]
+        groups.append(_entry(group, "(none), " * (group not in defaults) + ", ".join(options)))
+    subcommands = [_entry(name, entry.summary) for name, entry in SUBCOMMANDS.items()]
     return "\n".join(
         [
             "Ropeway runs an experiment on any device, and tracks it in MLflow.",
@@ -31,3 +34,9 @@ def usage(composer: Composer) -> str:
             "`--cfg job` prints every setting. `--hydra-help` lists Hydra's other flags.",
         ]
     )
+
+
+def _entry(name: str, text: str) -> str:
+    label = f"  {name:<11} "
+    width = shutil.get_terminal_size().columns
+    return textwrap.fill(text, width, initial_indent=label, subsequent_indent=" " * len(label))

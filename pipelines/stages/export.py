@@ -44,7 +44,7 @@ class Export:
         shape = terminal.shape_text(network.preprocessing.stored_shape)
         self.plan = {
             "weights": str(store.find(from_run)),
-            "onnx": f"opset {onnx.OPSET}; inputs batch×{shape}",
+            "format": f"ONNX, opset {onnx.OPSET}; inputs batch×{shape}",
         }
 
     def _outputs(self, weights: weights_file.Weights, inputs: jax.Array) -> dict[str, jax.Array]:

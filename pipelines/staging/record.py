@@ -10,6 +10,7 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.staging.picture import draw_graph
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.stored import WEIGHTS_TAG, StoredRun
+from ropeway.pipelines.tracking.ui import route
 
 FORMAT = 1
 
@@ -38,7 +39,7 @@ def show(outcomes: Mapping[str, Outcome]) -> None:
 def point_to(tracking: TrackingConfig, spec: RunSpec, outcome: Outcome) -> None:
     """The child of a stage that did not run. It claims no result of its own."""
     assert outcome.run
-    link = f"#/experiments/{outcome.run.experiment_id}/runs/{outcome.run.id}"
+    link = route(outcome.run.experiment_id, outcome.run.id)
     with start_run(tracking, spec) as run:
         note = f"Not run again. Its results are in [{outcome.run.id}]({link})."
         run.tags({"stage.reused": outcome.run.id, "mlflow.note.content": note})

@@ -206,7 +206,7 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
         client.delete_experiment(found.experiment_id)
     file = sqlite_file(client.tracking_uri)
     location = str(artifact_root(file) / secrets.token_hex(4)) if file else None
-    kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on LLM traces
+    kind = {"mlflow.experimentKind": "custom_model_development"}  # not one of LLM traces
     try:
         return client.create_experiment(name, location, kind)
     except MlflowException as error:

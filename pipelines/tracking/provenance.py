@@ -7,6 +7,7 @@ import platform
 import shlex
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 import yaml
 
@@ -64,7 +65,11 @@ def record_environment(run: Run, *, git_diff: bool) -> None:
     if commit := _git("rev-parse", "HEAD").strip():
         paths = [f":/{pattern}" for pattern in _SOURCE_FILES]
         diff = _git("diff", "--no-color", "--no-ext-diff", "HEAD", "--", *paths)
-        tags |= {"mlflow.source.git.commit": commit, "git.dirty": str(bool(diff)).lower()}
+        tags |= {
+            "mlflow.source.name": Path.cwd().name,  # without which the UI shows no commit
+            "mlflow.source.git.commit": commit,
+            "git.dirty": str(bool(diff)).lower(),
+        }
         if diff and git_diff:
             note = "\n[cut off here]\n" if len(diff) > MAX_DIFF_CHARACTERS else ""
             run.text(f"{_folder(run)}environment/git.diff", diff[:MAX_DIFF_CHARACTERS] + note)

@@ -92,17 +92,17 @@ class Store:
                 yield from map(StoredRun.of, found)
 
     def find(
-        self, reference: str, suits: Callable[[StoredRun], bool] = lambda _: True
+        self, reference: str, suits: Callable[[StoredRun], bool] = lambda _: True, kind: str = "run"
     ) -> StoredRun:
-        """The run that RUN names. `suits` says which ones `latest` may mean."""
+        """The run that RUN names. `latest` may mean those of a `kind`, which `suits` tests for."""
         if reference == "latest":
             user = liveness.user_name()
             mine = (run for run in self.runs() if run.tags.get("mlflow.user") == user)
             if run := next(filter(suits, mine), None):
                 return self._settled(run)
             raise UserError(
-                f"`latest` finds no suitable run of yours in tracking.experiment="
-                f"{self.tracking.experiment} of {self.name}. Check both, or name the run."
+                f"You have no {kind} in tracking.experiment={self.tracking.experiment} of "
+                f"{self.name}. Check both, or name a run."
             )
         matches = self.matches(reference)
         if len(matches) == 1:
@@ -119,7 +119,7 @@ class Store:
         def suits(run: StoredRun) -> bool:
             return (run.has_weights or WEIGHTS_TAG in run.tags) and not run.was_pruned
 
-        run = self.find(reference, suits)
+        run = self.find(reference, suits, "run with weights")
         if WEIGHTS_TAG in run.tags:
             run = self.find(run.tags[WEIGHTS_TAG])
         if not run.has_weights:

@@ -12,6 +12,12 @@ from ropeway.pipelines.tracking.client import QUIET, artifact_root, connect
 HOST, DEFAULT_PORT = "127.0.0.1", 5000
 
 
+def route(experiment_id: str, run_id: str = "") -> str:
+    """To a run, or the table of runs. Left to itself, the UI opens on its pages for LLM traces."""
+    path = f"experiments/{experiment_id}/runs/{run_id}".rstrip("/")
+    return f"#/{path}?workflowType=machine_learning"
+
+
 def check_port(port: int) -> None:
     try:
         socket.create_server((HOST, port)).close()

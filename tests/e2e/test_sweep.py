@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ropeway.pipelines.tracking.client import connect
+from ropeway.pipelines.tracking.ui import route
 from tests.driving import TINY, history, needs, ropeway, runs, serving, start, wait_for
 from tests.own import CrashAtSeed, callback, signal_at
 
@@ -114,6 +115,11 @@ def test_compare_groups_the_seeds_and_its_link_opens_mlflows_page(swept, tmp_pat
         numbers = [float(x) for x in re.findall(r"\d+\.\d+", cells)]
         for score in scores:
             assert min(abs(number - score) for number in numbers) < 1e-3
+
+        sweep = client.get_run(children(client)[0].data.tags["mlflow.parentRunId"]).info
+        page.goto(f"{url}/{route(sweep.experiment_id)}")
+        expect(page.get_by_role("link", name=sweep.run_name)).to_be_visible(timeout=60_000)
+        expect(page.get_by_text("Evaluation runs")).to_have_count(0)  # as on the pages for LLMs
 
 
 def test_only_what_is_new_is_run_and_the_reason_is_given(mlflow):

@@ -31,6 +31,16 @@ def operator_rows(findings: Sequence[Finding], tolerance: float) -> list[Sequenc
     ]
 
 
+def telling(findings: Sequence[Finding], tolerance: float) -> list[Finding]:
+    """For the screen: each operator's failing cases, or else its worst one."""
+    shown = []
+    for operator in dict.fromkeys(f.operator for f in findings):
+        cases = [f for f in findings if f.operator == operator]
+        failing = [f for f in cases if not f.passes(tolerance)]
+        shown += failing or [max(cases, key=lambda f: f.error or 0)]
+    return shown
+
+
 def draw(run: Run, title: str, differences: Sequence[Difference], drifts: Sequence[float]) -> None:
     shown = [d for d in differences if d.kind != "labels"]
     rows = np.arange(len(shown))

@@ -79,7 +79,10 @@ class Parity:
     def _check_model(self, run: Run, results: dict[str, float]) -> list[str]:
         """Adds to the results, and returns what is wrong."""
         differences, drifts = self._compare_steps(run)
-        self._report(run, "parity", report.MODEL_COLUMNS, report.model_rows(differences))
+        rows = report.model_rows(differences)
+        self._log(run, "parity", report.MODEL_COLUMNS, rows)
+        terminal.say()
+        terminal.show_table(report.MODEL_COLUMNS, rows)
         report.draw(run, self.title, differences, drifts)
         terminal.say(f"Drift after {self.steps} steps on its own (not judged): {drifts[-1]:.1e}")
         for kind in dict.fromkeys(d.kind for d in differences):
@@ -97,7 +100,10 @@ class Parity:
         sides = self.target, self.precision, self.reference.target, self.reference.precision
         findings = list(check_operators(*sides, short=self.operators == "short"))
         rows = report.operator_rows(findings, self.tolerance)
-        self._report(run, "operators", report.OPERATOR_COLUMNS, rows)
+        self._log(run, "operators", report.OPERATOR_COLUMNS, rows)
+        telling = report.operator_rows(report.telling(findings, self.tolerance), self.tolerance)
+        terminal.say("\nEach operator's worst cases:")
+        terminal.show_table(report.OPERATOR_COLUMNS, telling)
         failed = [finding for finding in findings if not finding.passes(self.tolerance)]
         results |= {"operators/cases": len(findings), "operators/failed": len(failed)}
         if not failed:
@@ -132,11 +138,7 @@ class Parity:
         allowed = self.gradient_tolerance or math.sqrt(self.tolerance)
         return Difference("update", "", error, allowed, step + 1)
 
-    def _report(
-        self, run: Run, name: str, columns: Sequence[str], rows: list[Sequence[str]]
-    ) -> None:
-        terminal.say()
-        terminal.show_table(columns, rows)
+    def _log(self, run: Run, name: str, columns: Sequence[str], rows: list[Sequence[str]]) -> None:
         sides = (("Device", self.target.info), ("Reference", self.reference.target.info))
         facts = "".join(
             f"- {side}: {i.name} on {i.hardware}; {i.versions_text}\n" for side, i in sides

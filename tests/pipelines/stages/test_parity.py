@@ -79,7 +79,8 @@ def test_the_suite_names_a_broken_and_a_missing_operator(spoil, capsys):
     spoil("exp", lambda node: 1 / 0)
     with pytest.raises(RunFailed, match="5 of 15 operator cases fail, first matmul"):
         train("pipeline=parity pipeline.steps=0 pipeline.operators=short device=openvino")
-    assert "FAILED: division by zero" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert (shown.count("FAILED: division by zero"), shown.count("MISMATCH")) == (2, 3)
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=SLOW)])

@@ -84,6 +84,8 @@ def test_a_run_is_found_by_id_prefix_name_or_latest(mlflow):
     assert {store.find(reference).id for reference in (ids[0], ids[0][:7], "first")} == {ids[0]}
     assert store.find("latest").id == ids[2]
     assert store.find("latest", lambda run: "weights.step" in run.tags).id == ids[0]
+    with pytest.raises(UserError, match=r"You have no sweep in tracking\.experiment=ropeway"):
+        store.find("latest", lambda run: False, "sweep")
     with pytest.raises(UserError, match=f"fits several runs: .*{ids[1][:8]}"):
         store.find("twin")
     with pytest.raises(UserError, match=r"No run .* The newest are .*first"):
