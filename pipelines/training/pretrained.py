@@ -129,6 +129,10 @@ def _card(file: Path) -> _Card | None:
     try:
         fields = dict(json.loads(file.read_bytes())).get("pretrained_cfg")
         return _Card.model_validate(fields) if fields else None
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{file} is not valid JSON ({error}). Correct it, or move it away."
+        ) from error
     except (ValueError, TypeError) as error:
         raise UserError(
             f"{file} has no readable pretrained_cfg with input_size, mean and std. "
