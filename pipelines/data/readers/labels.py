@@ -28,6 +28,11 @@ def _key(label: str) -> str:
     return label.casefold() if len(label) > 1 else label
 
 
+def _unslipped(key: str) -> str:
+    """Without the slips of typing that are too doubtful to correct."""
+    return unicodedata.normalize("NFKC", key).rstrip(".,;:")
+
+
 class Classes:
     """Labels that differ only in letter case are one class, named by its commonest spelling."""
 
@@ -45,7 +50,11 @@ class Classes:
         keys = sorted(spellings, key=lambda key: (int(key) if numeric else 0, key))
         self.names = tuple(spellings[key] for key in keys)
         merged = [f"{x} counts as {spellings[_key(x)]}" for x in counts if x not in self.names]
-        self.notes = (f"The label {', '.join(merged[:3])}.",) if merged else ()
+        self.notes: tuple[str, ...] = (f"The label {', '.join(merged[:3])}.",) if merged else ()
+        alike = [(spellings[key], spellings.get(_unslipped(key))) for key in keys]
+        slips = [f'"{one}" is not "{other}"' for one, other in alike if other not in (None, one)]
+        if slips:
+            self.notes += (f"The class {', '.join(slips[:3])}. Correct the labels if it is.",)
         self._numbers = {key: number for number, key in enumerate(keys)}
 
     def numbers(self, labels: Sequence[str], where: Callable[[int], str]) -> np.ndarray:

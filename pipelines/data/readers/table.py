@@ -143,6 +143,8 @@ def _decoded(file: Path, encoding: str | None) -> tuple[str, tuple[str, ...]]:
         raise UserError(
             f"{file} has over {MAX_BYTES // 2**30} GiB of text. Save it as .npy, which is mapped."
         )
+    if not content:
+        return "", ()  # of which UnicodeDammit would log a false warning
     if encoding:
         try:
             return content.decode(encoding).removeprefix("\ufeff"), ()

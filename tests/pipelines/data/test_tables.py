@@ -58,6 +58,14 @@ def test_other_alphabets():
     assert load(russian, encoding="cp1251").class_names[1] == "роза"
 
 
+@pytest.mark.parametrize("slip", ["iris.", "ｉｒｉｓ"])
+def test_a_label_that_may_be_a_slip_stays_a_class_and_is_pointed_out(slip):
+    source = load(f"{CLEAN}7,8,{slip}\n")
+    assert slip in source.class_names
+    assert f'"{slip}" is not "iris"' in source.notes[-1]
+    assert load("x,label\n1,C\n2,C++\n3,C#\n").notes == ()
+
+
 def test_letter_case_parts_only_single_letters():
     assert load("x,label\n1,a\n2,A\n3,Cat\n4,cat\n5,cat\n").class_names == ("A", "a", "cat")
 
@@ -91,9 +99,10 @@ def test_a_zipped_table():
         ("", "is empty"),
     ],
 )
-def test_a_bad_table_names_the_place(content, message):
+def test_a_bad_table_names_the_place(content, message, caplog):
     with pytest.raises(UserError, match=message):
         load(content)
+    assert not caplog.text
 
 
 def test_the_label_column_by_name_or_index():
