@@ -1,11 +1,12 @@
-"""For XLA on a CPU: a narrow convolution and the 2×2 max-pooling after it, as one matrix product.
+"""For XLA on a CPU: other ways to compute the layers that it runs far below its speed.
 
-With few channels, XLA's own convolution and the gradient of its pooling run far below the speed
-of its products. The rewrite works on the traced forward pass, so any model gains from it, with the
-same parameters.
+A narrow convolution and the 2×2 max-pooling after it become one matrix product. A depthwise
+convolution becomes a sum of shifted inputs. The rewrite works on the traced forward pass, so any
+model gains from it, with the same parameters.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from ropeway.devices.target import Tree
 _MOST_CHANNELS = 8  # of the input. With more, XLA's convolution is as fast
 # Columns × channels: wide enough to fill a product, and narrow enough to waste little.
 _TILE_OUTPUTS = 48
+_MOST_TAPS = 49  # of a depthwise kernel, as each adds to the time to compile
 _WINDOW = (1, 2, 2, 1)
 _NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
@@ -28,7 +30,10 @@ def fused(forward: Callable[[], Tree]) -> Tree:
     """What `forward` gives, but for rounding."""
     closed, shapes = jax.make_jaxpr(forward, return_shape=True)()
     makers = {variable: equation for equation in closed.jaxpr.eqns for variable in equation.outvars}
-    equations = [_fused_pool(equation, makers) or equation for equation in closed.jaxpr.eqns]
+    equations = [
+        _fused_pool(equation, makers) or _shifted_depthwise(equation) or equation
+        for equation in closed.jaxpr.eqns
+    ]
     rewritten = core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)
     return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(rewritten)())
 
@@ -49,14 +54,35 @@ def _fused_pool(pool: core.JaxprEqn, makers: dict[Any, core.JaxprEqn]) -> core.J
         return None
     padding = source.params["padding"]
 
-    @jax.jit
     def conv_pool(x: Array, kernel: Array, *bias: Array) -> Array:
         y = sum(bias, _conv_pool(x, kernel, padding))
         return jax.nn.relu(y) if has_relu else y
 
-    operands = [*source.invars, *biases]
-    (call,) = jax.make_jaxpr(conv_pool)(*(operand.aval for operand in operands)).eqns
-    return call.replace(invars=operands, outvars=pool.outvars, source_info=source.source_info)
+    return _call(conv_pool, [*source.invars, *biases], pool).replace(source_info=source.source_info)
+
+
+def _shifted_depthwise(conv: core.JaxprEqn) -> core.JaxprEqn | None:
+    if not _is_plain_convolution(conv):
+        return None
+    params, (*window, _, outputs) = conv.params, _shape(conv.invars[1])
+    if not 1 < params["feature_group_count"] == _shape(conv.invars[0])[3] == outputs:
+        return None
+    if math.prod(window) > _MOST_TAPS:
+        return None
+
+    def depthwise(x: Array, kernel: Array) -> Array:
+        shifted = _shifts(x, window, params["window_strides"], params["padding"])
+        taps = kernel.reshape(-1, outputs).astype(jnp.float32)  # a convolution also sums in it
+        return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps)).astype(x.dtype)
+
+    return _call(depthwise, conv.invars, conv)
+
+
+def _call(
+    function: Callable[..., Array], operands: Sequence[Any], replaced: core.JaxprEqn
+) -> core.JaxprEqn:
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in operands)).eqns
+    return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
 
 
 def _shape(variable: Any) -> tuple[int, ...]:
@@ -82,17 +108,41 @@ def _is_relu(equation: core.JaxprEqn) -> bool:
     return str(inner) == str(own)
 
 
-def _is_narrow_convolution(equation: core.JaxprEqn) -> bool:
+def _is_plain_convolution(equation: core.JaxprEqn) -> bool:
     params = equation.params
     return (
         equation.primitive is lax.conv_general_dilated_p
         and params["dimension_numbers"] == _NHWC_HWIO
-        and {*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
-        and params["feature_group_count"] == params["batch_group_count"] == 1
+        and {params["batch_group_count"], *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
         and params["preferred_element_type"] in (None, equation.invars[0].aval.dtype)  # type: ignore[attr-defined]
+    )
+
+
+def _is_narrow_convolution(equation: core.JaxprEqn) -> bool:
+    return (
+        _is_plain_convolution(equation)
+        and {equation.params["feature_group_count"], *equation.params["window_strides"]} == {1}
         and _shape(equation.invars[0])[3] <= _MOST_CHANNELS
         and min(_shape(equation.outvars[0])[1:3]) > 1
     )
+
+
+def _shifts(
+    x: Array, window: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]
+) -> list[Array]:
+    """For each place in the window, row by row, what it sees of x."""
+    edges = [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)]
+    x = lax.pad(x, jnp.zeros((), x.dtype), edges)
+    batch, rows, columns, channels = x.shape
+    return [
+        lax.slice(
+            x,
+            (0, row, column, 0),
+            (batch, rows - window[0] + 1 + row, columns - window[1] + 1 + column, channels),
+            (1, *strides, 1),
+        )
+        for row, column in itertools.product(*map(range, window))
+    ]
 
 
 def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:

@@ -1,4 +1,4 @@
-"""The fused convolution and pooling, against JAX's own two."""
+"""The CPU's rewritten layers, against JAX's own."""
 
 import jax
 import numpy as np
@@ -9,11 +9,16 @@ from ropeway.devices.fusion import fused
 from tests.driving import TINY, train
 
 
+def convolution(padding, strides, **options):
+    layout = "NHWC", "HWIO", "NHWC"
+    return lambda x, kernel: jax.lax.conv_general_dilated(
+        x, kernel, strides, padding, dimension_numbers=layout, **options
+    )
+
+
 def stack(padding, activation, pool_padding="VALID", strides=(1, 1)):
     def forward(x, kernel, bias):
-        y = jax.lax.conv_general_dilated(
-            x, kernel, strides, padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
+        y = convolution(padding, strides)(x, kernel)
         y = activation(y + bias.reshape(1, 1, 1, -1)) if activation else y
         return nnx.max_pool(y, (2, 2), (2, 2), pool_padding)
 
@@ -23,6 +28,22 @@ def stack(padding, activation, pool_padding="VALID", strides=(1, 1)):
 def is_fused(forward, *arguments):
     text = jax.jit(lambda *xs: fused(lambda: forward(*xs))).lower(*arguments).as_text()
     return "stablehlo.convolution" not in text
+
+
+def check_exactly(forward, *shapes, dtype="float32"):
+    # Small whole numbers: many windows have several maxima, and no sum is rounded.
+    random = np.random.default_rng(0)
+    arguments = [random.integers(-1, 2, shape).astype(dtype) for shape in shapes]
+    cotangent = random.integers(-3, 4, jax.eval_shape(forward, *arguments).shape).astype(dtype)
+
+    def results(function):
+        value, backward = jax.vjp(function, *arguments)
+        return value, *backward(cotangent)
+
+    assert is_fused(forward, *arguments)
+    ours = jax.jit(lambda: results(lambda *xs: fused(lambda: forward(*xs))))()
+    for found, expected in zip(ours, jax.jit(lambda: results(forward))(), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -38,20 +59,34 @@ def is_fused(forward, *arguments):
 def test_values_and_gradients_are_the_same_even_where_maxima_tie(
     image, kernel, padding, activation
 ):
-    # Small whole numbers: many windows have several maxima, and no sum is rounded.
-    random, forward = np.random.default_rng(0), stack(padding, activation)
-    shapes = (3, *image, kernel[2]), kernel, kernel[3:]
-    arguments = [random.integers(-1, 2, shape).astype(np.float32) for shape in shapes]
-    cotangent = random.integers(-3, 4, jax.eval_shape(forward, *arguments).shape).astype(np.float32)
+    check_exactly(stack(padding, activation), (3, *image, kernel[2]), kernel, kernel[3:])
 
-    def results(function):
-        value, backward = jax.vjp(function, *arguments)
-        return value, *backward(cotangent)
 
-    assert is_fused(forward, *arguments)
-    ours = jax.jit(lambda: results(lambda *xs: fused(lambda: forward(*xs))))()
-    for found, expected in zip(ours, jax.jit(lambda: results(forward))(), strict=True):
-        np.testing.assert_array_equal(found, expected)
+@pytest.mark.parametrize(
+    ("window", "padding", "strides", "dtype"),
+    [
+        ((3, 3), "SAME", (1, 1), "float32"),
+        ((3, 3), ((1, 1), (1, 1)), (2, 2), "bfloat16"),
+        ((2, 5), ((0, 2), (3, -1)), (3, 2), "float32"),
+    ],
+)
+def test_a_depthwise_convolution_has_the_same_values_and_gradients(window, padding, strides, dtype):
+    forward = convolution(padding, strides, feature_group_count=5)
+    check_exactly(forward, (2, 8, 9, 5), (*window, 1, 5), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((3, 3, 2, 4), {"feature_group_count": 2}),
+        ((3, 3, 1, 8), {"feature_group_count": 4}),
+        ((3, 3, 1, 4), {"feature_group_count": 4, "rhs_dilation": (2, 2)}),
+    ],
+    ids=["grouped", "multiplier", "dilated"],
+)
+def test_other_grouped_convolutions_are_left_alone(kernel, options):
+    arguments = np.ones((2, 7, 7, 4), np.float32), np.ones(kernel, np.float32)
+    assert not is_fused(convolution("SAME", (1, 1), **options), *arguments)
 
 
 @pytest.mark.parametrize(
