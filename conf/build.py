@@ -19,11 +19,14 @@ def locate(component: Component, key: str) -> Callable[..., Any]:
     try:
         target = hydra.utils._locate(component.target)
     except (ImportError, ValueError) as error:
-        if isinstance(error.__cause__, UserError):  # a module that needs an extra says so
-            raise error.__cause__ from None
+        cause = error.__cause__ or error
+        if isinstance(cause, UserError):  # a module that needs an extra says so
+            raise cause from None
+        fix = "Give it as MODULE.NAME, installed or in the working folder."
+        if isinstance(cause, ImportError) and not component.target.startswith(cause.name or ""):
+            fix = "Check that its packages are installed, in versions that fit together."
         raise UserError(
-            f"{key}._target_={component.target} cannot be imported: {error.__cause__ or error}. "
-            "Give it as MODULE.NAME, installed or in the working folder."
+            f"{key}._target_={component.target} cannot be imported: {cause}. {fix}"
         ) from error
     if not callable(target):
         raise UserError(f"{key}._target_={component.target} is not a function or a class.")

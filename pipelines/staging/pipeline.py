@@ -16,6 +16,7 @@ from ropeway.pipelines.staging import inputs, record
 from ropeway.pipelines.staging.record import Outcome
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
@@ -148,7 +149,7 @@ class Pipeline:
         try:
             error = self._crew.start(job, spec, None, log).result()
         except BrokenExecutor as death:
-            raise RunFailed("Its process died.") from death
+            raise RunFailed(DIED) from death
         except KeyboardInterrupt:
             if log is None:  # a sweep closes its own crew
                 self._crew.close()  # so that the child ends before its parent

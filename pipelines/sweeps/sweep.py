@@ -15,6 +15,7 @@ from ropeway.pipelines.sweeps.space import Space
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.stored import ID_TAG, PRUNED_TAG
@@ -153,7 +154,7 @@ class Sweep:
             except RopewayError as error:
                 trial.error = str(error)
             except (BrokenExecutor, Interrupted):
-                trial.error = f"Its process died. See {trial.log}"
+                trial.error = f"{DIED} See {trial.log}"
             unharmed = State.PRUNED if PRUNED_TAG in trial.tags else State.FINISHED
             trial.state = State.FAILED if trial.error else unharmed
             end(trial)

@@ -10,7 +10,7 @@ from ropeway.conf.scheduler import slurm_job, slurm_restarts
 HEARTBEAT_TAG = "ropeway.heartbeat"
 HEARTBEAT_SECONDS = 30
 SILENCE_SECONDS = 150  # after which a run on another host counts as dead
-DIED = "Its process died without a word."
+DIED = "Its process died without a word. It was killed, or memory ran out."
 
 
 def user_name() -> str:

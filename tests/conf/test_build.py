@@ -26,3 +26,15 @@ from tests.driving import TINY, stage
 def test_a_targets_settings_are_checked_by_its_signature(overrides, message):
     with pytest.raises(UserError, match=re.escape(message)), stage(f"{TINY} {overrides}"):
         pass
+
+
+@pytest.mark.parametrize(
+    ("target", "fix"), [("needy.Net", "Check that its packages"), ("nedy.Net", "as MODULE.NAME")]
+)
+def test_a_missing_module_is_told_from_one_whose_own_import_fails(
+    target, fix, tmp_path, monkeypatch
+):
+    (tmp_path / "needy.py").write_text("from json import gone")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=fix), stage(f"{TINY} model._target_={target}"):
+        pass

@@ -1,5 +1,7 @@
 """A training step that shows everything it computes."""
 
+import itertools
+import math
 from dataclasses import dataclass
 
 import jax
@@ -10,10 +12,13 @@ from ropeway.devices.target import Target, Tree
 from ropeway.pipelines.training.setup import Setup
 from ropeway.pipelines.training.state import Arrays, Clock, TrainState
 
+# Of one layer's output for one example. All of ResNet-50's would be 5 GB for a batch of 32.
+_MOST_VALUES = 2**14
+
 
 @dataclass(frozen=True)
 class Observation:
-    activations: Arrays  # for the global batch, in the order of computation
+    activations: Arrays  # for the global batch, thinned, in the order of computation
     logits: np.ndarray
     loss: np.ndarray
     gradients: Arrays
@@ -34,7 +39,8 @@ class Probe:
     ) -> tuple[TrainState, Tree]:
         gradients, (forward, outputs) = self.step.gradients(state, clock, batch)
         self._layers = list(forward.activations)
-        by_row = [x.astype(np.float32) for x in (*forward.activations.values(), forward.logits)]
+        activations = map(thinned, forward.activations.values())
+        by_row = [x.astype(np.float32) for x in (*activations, forward.logits)]
         state, _ = self.step.update(state, clock, gradients, forward.statistics)
         return state, (by_row, outputs["loss"], gradients)
 
@@ -62,3 +68,12 @@ class Probe:
         first_replicas = {name: x[0] for name, x in gradients.items()}
         by_layer = dict(zip(self._layers, activations, strict=True))
         return Observation(by_layer, logits, losses.mean(), first_replicas, after)
+
+
+def thinned(output: jax.Array) -> jax.Array:
+    """Every nth value of each example. With no factor of the size, n favours no channel or edge."""
+    size = math.prod(output.shape[1:])
+    if size <= _MOST_VALUES:
+        return output
+    stride = next(n for n in itertools.count(-(-size // _MOST_VALUES)) if math.gcd(n, size) == 1)
+    return jax.lax.slice_in_dim(output.reshape(-1, size), 0, size, stride, axis=1)

@@ -4,6 +4,7 @@ import pytest
 from ropeway.devices.openvino.target import _import_quietly
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.stages.parity.compare import differing_labels
+from ropeway.pipelines.stages.parity.probe import thinned
 from tests.driving import TINY, train
 from tests.own import PLAIN
 
@@ -40,6 +41,14 @@ def test_the_operator_suite_passes(device, cases):
     report = (run.journal.artifacts / "reports/operators.md").read_text()
     assert report.count("| ok |") == cases
     assert "| max pool: input gradient | NCHW VALID stride 2 |" in report
+
+
+def test_a_large_output_is_thinned_evenly_over_rows_columns_and_channels():
+    shape = 56, 56, 64
+    kept = np.asarray(thinned(np.arange(2 * np.prod(shape)).reshape(2, *shape)))
+    assert 10_000 < kept.shape[1] <= 16_384
+    for places, size in zip(np.unravel_index(kept[0], shape), shape, strict=True):
+        np.testing.assert_allclose(np.bincount(places, minlength=size), kept[0].size / size, 0.05)
 
 
 @pytest.fixture
