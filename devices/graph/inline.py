@@ -3,14 +3,14 @@
 import enum
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
 
-from ropeway.devices.graph.rewrites import REWRITES
+from ropeway.devices.graph.rewrites import PLAIN_BODIES, REWRITES
 from ropeway.devices.graph.rules import Unsupported, operator_p
 
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
@@ -74,6 +74,8 @@ class Inliner:
         source, inputs = equation.source, equation.inputs
         if equation.name in _CALLS:
             body = source.params.get("jaxpr") or source.params["call_jaxpr"]
+            if plain := PLAIN_BODIES.get(_name_in_jax(body)):
+                body = _traced(plain, inputs)
             return self.inline(body, inputs, equation.layer, equation.where)
         known = max((value.known for value in inputs), default=Known.ALWAYS)
         if source.primitive is operator_p:
@@ -81,9 +83,8 @@ class Inliner:
         elif equation.name in ("axis_index", "psum"):
             known = max(known, Known.ON_HOST)
         if known is Known.ON_DEVICE and (rewrite := REWRITES.get(equation.name)):
-            shapes = [jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in inputs]
             try:
-                body = jax.make_jaxpr(functools.partial(rewrite, **source.params))(*shapes)
+                body = _traced(functools.partial(rewrite, **source.params), inputs)
             except Unsupported as error:
                 equation.refusal = str(error)
             else:
@@ -98,6 +99,17 @@ class Inliner:
             if equation in needed:
                 needed.update(value.producer for value in equation.inputs)
         return [equation for equation in self.equations if equation in needed]
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Value]) -> Any:
+    shapes = [jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in inputs]
+    return jax.make_jaxpr(function)(*shapes)
+
+
+def _name_in_jax(body: Any) -> str:
+    """Empty for a function of the user's, which may have the same name."""
+    info = getattr(body, "jaxpr", body).debug_info
+    return info.func_name if (info.func_filename or "").startswith(jax.__path__[0]) else ""
 
 
 def _scope(source: core.JaxprEqn) -> str:

@@ -126,12 +126,14 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "gt": lambda x, y: y < x,
     "ge": lambda x, y: y <= x,
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "integer_pow": _integer_pow,
     "rsqrt": lambda x, **_: 1 / lax.sqrt(x),
     "exp2": lambda x, **_: lax.exp(x * math.log(2)),
     "expm1": lambda x, **_: _near_zero(x, x + x * x / 2, lax.exp(x) - 1),
     "log1p": lambda x, **_: _near_zero(x, x - x * x / 2, lax.log(1 + x)),
-    "erfc": lambda x: 1 - lax.erf(x),
+    "log2": lambda x, **_: lax.log(x) / math.log(2),
+    "erfc": lambda x, **_: 1 - lax.erf(x),
     "ceil": lambda x: -lax.floor(-x),
     "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
     "is_finite": lambda x: abs(x) < np.inf,
@@ -160,3 +162,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "scatter-add": indexing.scatter_add,
     "dynamic_slice": indexing.dynamic_slice,
 }
+
+
+# JAX's own functions, by name, whose bodies win their last digits with operations on bits.
+PLAIN_BODIES: dict[str, Callable[..., Any]] = {"exp_neg_sq": lambda x: lax.exp(-x * x)}

@@ -185,7 +185,9 @@ class Pipeline:
         if last is None:
             return []
         now = {key: str(x) for key, x in inspection.settings.items() if key in last.params}
-        return list(differences({key: last.params[key] for key in now}, now).values())
+        changes = differences({key: last.params[key] for key in now}, now)
+        is_another_experiment = bool(changes.keys() & {"dataset._target_", "model._target_"})
+        return [] if is_another_experiment else list(changes.values())
 
     def _place(self, name: str) -> str:
         return run_name([self._job.choices.get("pipeline", ""), name], [], {}, "")

@@ -131,6 +131,7 @@ CASES = {
         together(
             *map(with_gradients, (jnp.tanh, jnp.sin, jnp.cos, jnp.exp2, jnp.square, lax.erf)),
             with_gradients(lambda x: lax.rsqrt(abs(x) + 1) + jnp.sqrt(abs(x)) + jnp.log(abs(x))),
+            with_gradients(lambda x: jnp.log2(abs(x) + 1)),
             lambda x: (
                 jnp.floor(x),
                 jnp.ceil(x),
