@@ -23,7 +23,8 @@ def locate(component: Component, key: str) -> Callable[..., Any]:
         if isinstance(cause, UserError):  # a module that needs an extra says so
             raise cause from None
         fix = "Give it as MODULE.NAME, installed or in the working folder."
-        if isinstance(cause, ImportError) and not component.target.startswith(cause.name or ""):
+        missing = cause.name if isinstance(cause, ImportError) else None
+        if missing and not f"{component.target}.".startswith(f"{missing}."):
             fix = "Check that its packages are installed, in versions that fit together."
         raise UserError(
             f"{key}._target_={component.target} cannot be imported: {cause}. {fix}"

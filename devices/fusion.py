@@ -71,8 +71,11 @@ def _shifted_depthwise(conv: core.JaxprEqn) -> core.JaxprEqn | None:
         return None
 
     def depthwise(x: Array, kernel: Array) -> Array:
-        shifted = _shifts(x, window, params["window_strides"], params["padding"])
-        taps = kernel.reshape(-1, outputs).astype(jnp.float32)  # a convolution also sums in it
+        # A convolution also sums in float32, forwards and backwards.
+        shifted = _shifts(
+            x.astype(jnp.float32), window, params["window_strides"], params["padding"]
+        )
+        taps = kernel.reshape(-1, outputs).astype(jnp.float32)
         return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps)).astype(x.dtype)
 
     return _call(depthwise, conv.invars, conv)

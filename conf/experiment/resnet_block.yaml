@@ -9,7 +9,7 @@ dataset:
   shape: [14, 14, 2048]
   classes: 1001
   train_size: 32
-  test_size: 32
+  test_size: 0
   fill: 0.01
   label: 1
   val_fraction: 0

@@ -1,7 +1,7 @@
 """Each core operator as a MindSpore expression.
 
-Only public operators whose documentation lists both Ascend and CPU may stand here, so that a
-rehearsal means something. `mint`'s convolutions, for one, are for Ascend alone.
+Besides plain slicing, only public operators whose documentation lists both Ascend and CPU may stand
+here, so that a rehearsal means something. `mint`'s convolutions, for one, are for Ascend alone.
 """
 
 from collections.abc import Callable

@@ -48,7 +48,9 @@ def _argmax(x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
 
 def _reversed(x: Array) -> Array:
     """Values in the opposite order of size."""
-    return jnp.iinfo(x.dtype).max - x if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else -x
+    if jnp.issubdtype(x.dtype, jnp.unsignedinteger):
+        return x.dtype.type(jnp.iinfo(x.dtype).max) - x
+    return -x
 
 
 def _near_zero(x: Array, series: Array, formula: Array) -> Array:

@@ -111,11 +111,12 @@ class Pipeline:
     def _settle(
         self, name: str, outcomes: dict[str, Outcome], parent: RunSpec, log: Path | None
     ) -> Outcome:
-        self._store.bring_up_to_date()
+        self._store.refresh()
         if name == self._given:
             return self._pointed_to(name, self._stand_in(name), parent)
         job, inspection = self._prepared(name, outcomes)
         with self._shared.locks[inspection.identity]:
+            self._store.refresh()  # another trial may just have failed at this stage
             verdict = self._verdict(name, inspection)
             if verdict.is_done:
                 reused = Outcome("reused", verdict.reason, verdict.earlier, self._outputs[name])
@@ -156,7 +157,7 @@ class Pipeline:
             raise
         if error:
             raise error
-        self._store.bring_up_to_date()
+        self._store.refresh()
         return self._store.find(spec.run_id)
 
     def _prepared(

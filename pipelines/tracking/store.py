@@ -71,12 +71,15 @@ class Store:
 
     def bring_up_to_date(self) -> list[str]:
         """Deliver what waits, as the first use of a store does. Returns what went wrong."""
-        vars(self).pop("_client", None)
         try:
             with self.using("an answer"):
                 return self.delivery_problems
         except UserError as error:
             return [reason(error)]
+
+    def refresh(self) -> None:
+        """Have the next use deliver what runs have written since the first."""
+        vars(self).pop("_client", None)
 
     def runs(self, *conditions: str, everywhere: bool = False) -> Iterator[StoredRun]:
         """The experiment's runs that meet MLflow filter conditions, newest first."""

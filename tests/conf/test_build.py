@@ -34,7 +34,7 @@ def test_a_targets_settings_are_checked_by_its_signature(overrides, message):
 def test_a_missing_module_is_told_from_one_whose_own_import_fails(
     target, fix, tmp_path, monkeypatch
 ):
-    (tmp_path / "needy.py").write_text("from json import gone")
+    (tmp_path / "needy.py").write_text("import need")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match=fix), stage(f"{TINY} model._target_={target}"):
         pass

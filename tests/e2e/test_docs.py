@@ -12,7 +12,9 @@ from PIL import Image
 from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
-from tests.driving import ROOT, composer, needs_mindspore, ropeway, serving
+from ropeway.errors import UserError
+from ropeway.pipelines.training.pretrained import from_hub
+from tests.driving import ROOT, composer, needs, needs_mindspore, ropeway, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -26,6 +28,13 @@ def commands(page, language):
 def pages_with(language, run, *marks):
     pages = [page for page in PAGES if commands(page, language)]
     return [pytest.param(page, run, marks=marks, id=f"{page.name}-{language}") for page in pages]
+
+
+def needs_hub():
+    try:
+        from_hub("timm/resnet18.a1_in1k")
+    except UserError as error:
+        needs(False, f"the Hugging Face hub: {error}")
 
 
 @pytest.fixture
@@ -54,6 +63,8 @@ def test_commands_run(page, languages, home, mlflow):
     for arguments in commands(page, languages):
         if re.search("ascend|mindspore", arguments):
             needs_mindspore()
+        if "experiment=transfer" in arguments:
+            needs_hub()
         if arguments.split() == ["ui"]:
             with serving():
                 continue
