@@ -12,6 +12,6 @@ dataset:
 model:
   pretrained: true
 optimizer:
-  lr: 0.003
+  lr: 0.02  # for the new head, which has few steps to learn in
 train:
   epochs: 3

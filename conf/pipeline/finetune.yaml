@@ -1,6 +1,6 @@
 # First the head of model.pretrained alone, then the whole network for train.epochs.
 head_epochs: 2
-body_lr_scale: 0.3  # the body's share of optimizer.lr in the second stage
+body_lr_scale: 0.05  # the body's share of optimizer.lr in the second stage
 stages:
   head:
     use: train
