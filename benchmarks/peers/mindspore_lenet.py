@@ -1,5 +1,6 @@
 """LeNet5 as a MindSpore user writes it. Prints images a second over the given number of steps."""
 
+import os
 import sys
 import time
 
@@ -8,6 +9,7 @@ import numpy as np
 from mindspore import nn
 
 BATCH = 32
+os.environ.setdefault("DNNL_MAX_CPU_ISA", "AVX2")  # as Ropeway sets it for its ranks
 ms.set_device("CPU")
 network = nn.SequentialCell(
     nn.Conv2d(1, 6, 5, pad_mode="valid"),

@@ -29,6 +29,8 @@ def plan_rendezvous(
     base = {
         "GLOG_v": "2",
         "PYTHONFAULTHANDLER": "1",
+        # With AVX-512, MindSpore's oneDNN takes its reference convolution, 30 times as slow.
+        "DNNL_MAX_CPU_ISA": "AVX2",
         "MS_CPU_COMM_OP_TIMEOUT": str(round(timeout)),  # or a rank waits 30 seconds for another
         # From Open MPI's variables, MindSpore would give all of a host's ranks one number.
         **{name: x for name, x in os.environ.items() if not name.startswith(("OMPI_", "PMIX_"))},
