@@ -1,6 +1,7 @@
 # First the head of model.pretrained alone, then the whole network for train.epochs.
 head_epochs: 2
-body_lr_scale: 0.05  # the body's share of optimizer.lr in the second stage
+body_lr_scale: 0.005  # the body's share of optimizer.lr in the second stage
+freeze: ['*.norm']  # model.freeze in the second stage; new statistics would undo the head's work
 stages:
   head:
     use: train
@@ -13,5 +14,6 @@ stages:
     inputs: {model.pretrained: head.weights}
     overrides:
       model:
+        freeze: ${pipeline.freeze}
         lr_scale:
           body: ${pipeline.body_lr_scale}

@@ -77,5 +77,5 @@ def test_transfer_trains_the_head_and_then_all():
     )
     assert (whole.inputs, whole.job.config.model.freeze) == (
         {"model.pretrained": ("head", "weights")},
-        None,
+        ("*.norm",),
     )
