@@ -71,14 +71,13 @@ def training_ranks(process):
 
 def test_a_rehearsal_avoids_the_slow_reference_convolution():
     """oneDNN chooses it only on a CPU with AVX-512."""
-    arguments = f"{TINY} model=lenet5 dataset.shape=[32,32,1] device=mindspore_cpu train.epochs=999"
-    with start(arguments, env={"DNNL_VERBOSE": "1"}) as process:
+    arguments = f"{TINY} model=lenet5 dataset.shape=[32,32,1] device=mindspore_cpu"
+    with start(f"{arguments} train.epochs=999999", env={"DNNL_VERBOSE": "1"}) as process:
         try:
             (rank,) = training_ranks(process)
             log = Path(f"/proc/{rank.pid}/fd/1").read_text()
         finally:
-            process.terminate()
-            process.communicate()
+            process.kill()
     kernels = set(re.findall(r"exec,cpu,convolution,([^,]+)", log))
     assert kernels
     assert [kernel for kernel in kernels if "ref:" in kernel] == []
