@@ -15,19 +15,25 @@ from pydantic import (
     model_validator,
 )
 
-from ropeway.conf.ranges import Count, Fraction, Natural, NonNegative, Positive, Seed
 from ropeway.conf.uris import checked_address, checked_store_uri
 from ropeway.errors import UserError, suggest
+from ropeway.ranges import (
+    Count,
+    Direction,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Precision,
+    Seed,
+)
 
-Precision = Literal["fp32", "bf16", "fp16"]
-Direction = Literal["min", "max"]
 BUILT_IN_METRICS: dict[str, Direction] = {
     "loss": "min",
     "accuracy": "max",
     "macro_f1": "max",
     "balanced_accuracy": "max",
 }
-SIGNS: dict[Direction, int] = {"max": 1, "min": -1}  # times a score: larger is better
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 
 

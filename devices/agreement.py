@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ropeway.conf.schema import Precision
+from ropeway.ranges import Precision
 
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 

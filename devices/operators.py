@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ropeway.conf.schema import Precision
 from ropeway.devices.agreement import relative_error
 from ropeway.devices.precision import DTYPES, matmul_precision
 from ropeway.devices.replicas import AXIS
 from ropeway.devices.target import Signature, Step, Target, Tree
+from ropeway.ranges import Precision
 
 _SIZES = {"N": 4, "H": 10, "W": 9, "C": 3}  # an even and an odd side pad differently
 _KERNEL_LAYOUTS = {"NHWC": "HWIO", "NCHW": "OIHW"}

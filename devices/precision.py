@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ropeway.conf.schema import Precision
+from ropeway.ranges import Precision
 
 DTYPES: dict[Precision, Any] = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import jax
 
-from ropeway.conf.schema import Precision
 from ropeway.errors import UserError
+from ropeway.ranges import Precision
 
 Tree = Any  # a pytree of arrays
 

@@ -3,8 +3,8 @@ import math
 import jax
 from flax import nnx
 
-from ropeway.conf.ranges import Count
 from ropeway.models.layers import as_images, image_shape
+from ropeway.ranges import Count
 
 KERNEL = 5
 SMALLEST_UNPADDED_SIDE = 28  # two unpadded convolutions would leave too little of a smaller image

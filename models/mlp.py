@@ -4,7 +4,7 @@ import math
 import jax
 from flax import nnx
 
-from ropeway.conf.ranges import Count, Fraction
+from ropeway.ranges import Count, Fraction
 
 
 class Mlp(nnx.Module):

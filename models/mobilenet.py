@@ -1,9 +1,9 @@
 import jax
 from flax import nnx
 
-from ropeway.conf.ranges import Fraction
 from ropeway.models.blocks import Block, Body, ConvNorm, identity, unit_names
 from ropeway.models.layers import as_images, image_shape
+from ropeway.ranges import Fraction
 
 _STEM, _FEATURES = 32, 1280
 # Each stage's expansion, channels, blocks and stride, from Sandler et al. (2018).

@@ -4,9 +4,9 @@ import jax
 from annotated_types import MinLen
 from flax import nnx
 
-from ropeway.conf.ranges import Count, Fraction, Positive
 from ropeway.models.blocks import Block, Body, ConvNorm, identity, unit_names
 from ropeway.models.layers import as_images, image_shape, relu_init
+from ropeway.ranges import Count, Fraction, Positive
 
 _EXPANSION = 4  # of a bottleneck block's last convolution
 

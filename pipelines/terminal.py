@@ -68,10 +68,6 @@ def cell(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def shape_text(shape: Sequence[int]) -> str:
-    return "×".join(map(str, shape))
-
-
 def command() -> str:
     """How this user starts Ropeway, for commands that are printed to be pasted."""
     script = Path(sys.argv[0])

@@ -58,6 +58,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
+def shape_text(shape: Iterable[int]) -> str:
+    """A shape as messages write it, such as 28×28×1."""
+    return "×".join(map(str, shape))
+
+
 def missing_extra(what: str, extra: str) -> UserError:
     return UserError(
         f"{what} needs a package that is not installed. "

@@ -3,7 +3,6 @@
 import os
 from typing import Any, Literal
 
-from ropeway.conf.ranges import Positive
 from ropeway.devices.ascend import ranks, vendor
 from ropeway.devices.ascend.layout import given_card, plan_layout
 from ropeway.devices.ascend.program import MindSporeProgram
@@ -13,6 +12,7 @@ from ropeway.devices.hosts.roll import Hosts
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo
 from ropeway.errors import UserError
+from ropeway.ranges import Positive
 
 Mode = Literal["graph", "eager"]
 PrecisionMode = Literal[

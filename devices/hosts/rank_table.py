@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from annotated_types import MinLen
 from pydantic import BaseModel, IPvAnyAddress, ValidationError
 
-from ropeway.conf.ranges import Natural
 from ropeway.errors import UserError
+from ropeway.ranges import Natural
 
 
 class Card(BaseModel):

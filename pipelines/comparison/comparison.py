@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, cast
 
-from ropeway.conf.schema import BUILT_IN_METRICS, SIGNS, Direction
+from ropeway.conf.schema import BUILT_IN_METRICS
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.comparison import statistics
 from ropeway.pipelines.comparison.rows import Row, group, is_complete, warnings_about
 from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.ranges import SIGNS, Direction
 
 _COSTS = ("_ms", "milliseconds", "_mib", "_error", "compile_seconds")
 

@@ -13,10 +13,9 @@ from numpy.random import RandomState
 
 from ropeway.conf.build import bind_function
 from ropeway.conf.schema import AugmentConfig
-from ropeway.errors import UserError
+from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Batch
-from ropeway.pipelines.terminal import shape_text
 
 # Stored inputs [batch, ...] -> others of that shape, on the same scale, and always of one type
 Change = Callable[[np.ndarray, RandomState], np.ndarray]

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ropeway.conf.schema import DatasetConfig
-from ropeway.errors import UserError
+from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.source import Fit, blocks
 from ropeway.pipelines.data.splits import Dataset, Split
-from ropeway.pipelines.terminal import shape_text
 
 _MEASURED_EXAMPLES = 10_000
 

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import numpy as np
+
+from ropeway.ranges import InputKind
 
 _BLOCK_BYTES = 4 * 2**20
 Fit = Literal["pad", "stretch", "crop"]
@@ -26,23 +28,40 @@ class Indexable(Protocol):
     def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
 
 
+def fields_of(inputs: Any) -> dict[str, Any]:
+    """A dict of inputs in the order of its names. A lone array is the field `inputs`."""
+    return dict(sorted(inputs.items())) if isinstance(inputs, Mapping) else {"inputs": inputs}
+
+
+def map_fields(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """The function's result for a lone array, or a dict of its results for a dict."""
+    if isinstance(inputs, Mapping):
+        return {name: function(x) for name, x in fields_of(inputs).items()}
+    return function(inputs)
+
+
 @dataclass(frozen=True, eq=False)
 class Examples:
-    inputs: Indexable  # [examples, ...] in their stored type; images are [height, width, channels]
-    labels: np.ndarray  # class indices [examples], or one-hot rows [examples, classes]
+    """The inputs and labels of one split, with a row for each example."""
+
+    # An `Indexable` [examples, ...] or a dict of them. Images are [height, width, channels].
+    inputs: Any
+    # An `Indexable` [examples, ...]: class indices, one-hot or multi-hot rows, amounts, masks, ...
+    labels: Any = None
     names: Sequence[str] | None = None  # for reports, such as the files' paths
     # With these, an example's split follows from its own key alone, and equal keys stay together.
     split_keys: Sequence[str] | None = None
     known_digests: np.ndarray | None = None  # from a cache, to save reading every input
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return next(iter(fields_of(self.inputs).values())).shape[0]
 
     def name(self, row: int) -> str:
         return self.names[row] if self.names else f"row {row + 1}"
 
     @cached_property
     def classes(self) -> np.ndarray:
+        """Each example's class index, where the labels are class indices or one-hot rows."""
         return self.labels.argmax(axis=1) if self.labels.ndim == 2 else self.labels.astype(np.int64)
 
     @cached_property
@@ -50,24 +69,32 @@ class Examples:
         """The SHA-256 of each input, as bytes [examples]."""
         if self.known_digests is not None:
             return self.known_digests
-        pieces = blocks(self.inputs, np.arange(len(self)))
-        return np.array([digest_of(x) for rows in pieces for x in self.inputs[rows]], "S32")
+        by_field = [_row_digests(x) for x in fields_of(self.inputs).values()]
+        return by_field[0] if len(by_field) == 1 else _row_digests(np.stack(by_field, axis=1))
+
+
+def _row_digests(values: Indexable) -> np.ndarray:
+    return np.array([digest_of(x) for rows in blocks(values) for x in values[rows]], "S32")
 
 
 def digest_of(example: np.ndarray) -> bytes:
+    """The SHA-256 of an array's bytes."""
     return hashlib.sha256(example.tobytes()).digest()
 
 
-def blocks(inputs: Indexable, rows: np.ndarray) -> list[np.ndarray]:
-    """`rows` in pieces whose inputs are small enough to hold at once."""
+def blocks(inputs: Indexable, rows: np.ndarray | None = None) -> list[np.ndarray]:
+    """Row numbers, by default all, in pieces whose values are small enough to hold at once."""
+    rows = np.arange(inputs.shape[0]) if rows is None else rows
     step = max(1, _BLOCK_BYTES // max(1, math.prod(inputs.shape[1:]) * inputs.dtype.itemsize))
     return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """A dataset as its reader found it, with what the reader knows about it."""
+
     train: Examples
-    class_names: tuple[str, ...]
+    class_names: tuple[str, ...] = ()  # where the labels, or a mask's pixels, are class indices
     val: Examples | None = None  # splits that the data lacks are cut from `train`
     test: Examples | None = None
     max_value: float = 1.0  # the stored value that becomes 1: 255 for 8-bit images
@@ -76,9 +103,15 @@ class Source:
     columns: tuple[str, ...] = ()  # the names of a table's inputs
     notes: tuple[str, ...] = ()  # what the reader decided, for the user to see
     unreadable: dict[str, str] = field(default_factory=dict)  # files left out, and why
+    task: str | None = None  # the built-in task that `task=auto` takes, such as "regression"
+    input_kind: InputKind | Mapping[str, InputKind] | None = None  # by field, for a dict
+    label_names: tuple[str, ...] = ()  # of the labels' columns, where they are not classes
+    ignore_label: int | None = None  # the value of a mask's pixels that do not count
+    palette: tuple[tuple[int, int, int], ...] = ()  # each class's colour, in masks with a palette
 
     @property
     def parts(self) -> dict[str, Examples]:
+        """The splits that the reader gave, by name."""
         parts = {"train": self.train, "val": self.val, "test": self.test}
         return {name: part for name, part in parts.items() if part is not None}
 
@@ -86,10 +119,15 @@ class Source:
     def part_hashes(self) -> dict[str, str]:
         """Hashes of what was decoded, whatever file held it, so that a change can be named."""
         hashes = {"class names": sha256(json.dumps(self.class_names).encode())}
-        for name, part in self.parts.items():
-            layout = f"{part.inputs.shape} {part.inputs.dtype.name} {self.max_value:g}"
-            hashes[f"{name} inputs"] = sha256(layout.encode() + part.digests.tobytes())
-            hashes[f"{name} labels"] = sha256(part.labels.astype("<f8").tobytes())
+        if self.label_names or self.ignore_label is not None:
+            meaning = json.dumps([self.label_names, self.ignore_label])
+            hashes["label names"] = sha256(meaning.encode())
+        for name, split in self.parts.items():
+            shapes = map_fields(lambda x: f"{x.shape} {x.dtype.name}", split.inputs)
+            layout = f"{shapes} {self.max_value:g}"
+            hashes[f"{name} inputs"] = sha256(layout.encode() + split.digests.tobytes())
+            if split.labels is not None:
+                hashes[f"{name} labels"] = _label_hash(split.labels)
         return hashes
 
     @property
@@ -97,5 +135,14 @@ class Source:
         return sha256(json.dumps(self.part_hashes).encode())
 
 
+def _label_hash(labels: Indexable) -> str:
+    """The same in whichever type the labels are stored, but for masks, which are too large."""
+    digest, is_mask = hashlib.sha256(), len(labels.shape) > 2
+    for rows in blocks(labels):
+        digest.update(labels[rows].astype(labels.dtype if is_mask else "<f8").tobytes())
+    return digest.hexdigest()
+
+
 def sha256(content: bytes) -> str:
+    """The SHA-256 of some bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()

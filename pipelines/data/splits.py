@@ -8,10 +8,10 @@ import numpy as np
 
 from ropeway.conf.build import build
 from ropeway.conf.schema import DatasetConfig
-from ropeway.errors import UserError
+from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.source import Examples, Source, sha256
 from ropeway.pipelines.keeping import kept
-from ropeway.pipelines.terminal import shape_text, warn
+from ropeway.pipelines.terminal import warn
 
 Batch = dict[str, np.ndarray]  # "inputs" and "labels"
 

@@ -7,16 +7,16 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from ropeway.conf.ranges import Positive
 from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.onnx import model as onnx
 from ropeway.devices.runtime import on_host
-from ropeway.errors import RunFailed
+from ropeway.errors import RunFailed, shape_text
 from ropeway.pipelines import terminal
 from ropeway.pipelines.stages.loading import fetch_weights, required
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training import weights_file
+from ropeway.ranges import Positive
 
 FORMAT = 1
 _CHECKED_BATCHES = (1, 4)  # neither is one that the graph was traced with
@@ -41,7 +41,7 @@ class Export:
             network.preprocessing.stored_shape,
             {"ropeway": json.dumps(facts)},
         )
-        shape = terminal.shape_text(network.preprocessing.stored_shape)
+        shape = shape_text(network.preprocessing.stored_shape)
         self.plan = {
             "weights": str(store.find(from_run)),
             "format": f"ONNX, opset {onnx.OPSET}; inputs batch×{shape}",

@@ -1,6 +1,6 @@
 """Stop a pipeline unless its weights are good enough, on validation data."""
 
-from ropeway.conf.schema import SIGNS, Experiment, Name
+from ropeway.conf.schema import Experiment, Name
 from ropeway.devices.target import Target
 from ropeway.errors import RunFailed, UserError, suggest
 from ropeway.pipelines import terminal
@@ -12,6 +12,7 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training import weights_file
 from ropeway.pipelines.training.metrics import Scorer
 from ropeway.pipelines.training.setup import Setup
+from ropeway.ranges import SIGNS
 
 
 class Gate:

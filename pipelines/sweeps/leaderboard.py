@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.overrides import key_of
-from ropeway.conf.schema import SIGNS, Config
+from ropeway.conf.schema import Config
 from ropeway.errors import RunFailed
 from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_csv
@@ -16,6 +16,7 @@ from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import TRIALS_FILE
 from ropeway.pipelines.workers.placing import Placement
+from ropeway.ranges import SIGNS
 
 _SHOWN = 20
 

@@ -13,12 +13,11 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Le
 
 from ropeway.conf.overrides import MAX_TRIALS
-from ropeway.conf.ranges import Natural, Seed
-from ropeway.conf.schema import Direction
 from ropeway.conf.space import Choices, Span, dimensions
 from ropeway.errors import UserError, missing_extra
 from ropeway.pipelines.sweeps.search import Point
 from ropeway.pipelines.sweeps.trial import State, Trial
+from ropeway.ranges import Direction, Natural, Seed
 
 _DIGITS = 4  # of a drawn number: enough to search with, and short enough to read and type
 _CHECKED_COMBINATIONS = 256

@@ -12,16 +12,16 @@ import numpy as np
 from flax import nnx
 
 from ropeway.conf.build import build
-from ropeway.conf.schema import Component, Precision
+from ropeway.conf.schema import Component
 from ropeway.devices.precision import DTYPES, matmul_precision
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.runtime import on_host
 from ropeway.devices.target import Tree
-from ropeway.errors import UserError
+from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.preprocessing import Preprocessing
-from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.training.interception import intercept
 from ropeway.pipelines.training.state import Arrays, Weights
+from ropeway.ranges import Precision
 
 _COLLECTIONS = nnx.RngState, nnx.Param, ...  # random streams, parameters, and the statistics
 

@@ -6,9 +6,9 @@ import jax
 import optax
 
 from ropeway.conf.build import build, parameters
-from ropeway.conf.ranges import Fraction, Positive
 from ropeway.conf.schema import OptimizerConfig
 from ropeway.devices.target import Tree
+from ropeway.ranges import Fraction, Positive
 
 
 def sgd(learning_rate: Tree, momentum: Fraction, nesterov: bool) -> optax.GradientTransformation:

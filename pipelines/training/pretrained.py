@@ -12,12 +12,12 @@ import safetensors
 import safetensors.numpy
 from pydantic import BaseModel
 
-from ropeway.conf.ranges import Count, Positive
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError, missing_extra
 from ropeway.pipelines.training import weights_file
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
+from ropeway.ranges import Count, Positive
 
 _HUB_FILE = "model.safetensors"
 _TORCH_LEAVES = {

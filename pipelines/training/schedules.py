@@ -7,8 +7,8 @@ import optax
 from annotated_types import Ge, Le
 
 from ropeway.conf.build import build
-from ropeway.conf.ranges import Positive
 from ropeway.conf.schema import ScheduleConfig
+from ropeway.ranges import Positive
 
 Share = Annotated[float, Ge(0), Le(1)]
 

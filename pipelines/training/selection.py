@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ropeway.conf.schema import SIGNS, Experiment
+from ropeway.conf.schema import Experiment
 from ropeway.pipelines.training.state import Weights
+from ropeway.ranges import SIGNS
 
 
 @dataclass(frozen=True)

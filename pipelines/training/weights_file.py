@@ -11,13 +11,13 @@ import safetensors.numpy
 from pydantic import BaseModel
 
 from ropeway.conf.credentials import redacted, restored
-from ropeway.conf.schema import Component, DatasetConfig, Precision
-from ropeway.errors import UserError
+from ropeway.conf.schema import Component, DatasetConfig
+from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.data.splits import Dataset
-from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays, Weights
+from ropeway.ranges import Precision
 
 FILE_NAME = "weights.safetensors"
 FORMAT = 1

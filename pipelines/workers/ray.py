@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from concurrent.futures import BrokenExecutor, Future, wait
 from typing import Any
 
-from ropeway.conf.ranges import Count, Natural
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError, missing_extra
 from ropeway.pipelines.interrupts import signal_handlers_kept
@@ -16,6 +15,7 @@ from ropeway.pipelines.workers import remote
 from ropeway.pipelines.workers.launcher import Allotment, Result
 from ropeway.pipelines.workers.local import LocalLauncher
 from ropeway.pipelines.workers.placing import Placement
+from ropeway.ranges import Count, Natural
 
 _LOOPBACK = "127.0.0.1"
 _CLOSING_SECONDS = 120

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection
 from concurrent.futures import BrokenExecutor, Future, wait
 from typing import Any
 
-from ropeway.conf.ranges import Count, Natural
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError, missing_extra
 from ropeway.pipelines.interrupts import handle_signals
@@ -18,6 +17,7 @@ from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.workers import remote
 from ropeway.pipelines.workers.launcher import Allotment, Result
 from ropeway.pipelines.workers.placing import Placement
+from ropeway.ranges import Count, Natural
 
 _WORKERS = 16  # unless told
 _POLL_SECONDS, _POLLS_FOR_EACH_SQUEUE = 0.5, 20

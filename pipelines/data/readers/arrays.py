@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ropeway.errors import UserError
+from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.readers.labels import Classes, is_missing
 from ropeway.pipelines.data.source import Examples, Indexable, Source, blocks
-from ropeway.pipelines.terminal import shape_text
 
 MAX_BYTES = 8 * 2**30  # of an array that has to be unpacked into memory
 

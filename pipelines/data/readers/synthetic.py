@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 import numpy as np
 from annotated_types import Ge, MinLen
 
-from ropeway.conf.ranges import Count, Natural
 from ropeway.errors import UserError
 from ropeway.pipelines.data.source import Examples, Source
+from ropeway.ranges import Count, Natural
 
 MAX_BYTES = 4 * 2**30
 

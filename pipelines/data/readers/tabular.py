@@ -9,7 +9,6 @@ from typing import Annotated
 
 import numpy as np
 
-from ropeway.conf.ranges import Count
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files, guesses
@@ -17,6 +16,7 @@ from ropeway.pipelines.data.readers.labels import Classes, clean
 from ropeway.pipelines.data.readers.numbers import Decimal, read_numbers
 from ropeway.pipelines.data.readers.table import Table, fold, is_number
 from ropeway.pipelines.data.source import Examples, Source
+from ropeway.ranges import Count
 
 
 @dataclass(frozen=True)

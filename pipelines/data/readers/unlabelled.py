@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ropeway.errors import UserError
+from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.readers import files, idx, image_cache, npz, pictures
 from ropeway.pipelines.data.readers.arrays import Named, model_inputs, white_level
 from ropeway.pipelines.data.readers.image_listing import is_image
 from ropeway.pipelines.data.readers.numbers import read_numbers
 from ropeway.pipelines.data.readers.tabular import Dialect, columns_by_name
 from ropeway.pipelines.data.source import Examples, Indexable
-from ropeway.pipelines.terminal import shape_text
 
 if TYPE_CHECKING:
     from ropeway.pipelines.data.preprocessing import Preprocessing

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from annotated_types import MinLen
 
-from ropeway.conf.ranges import Count, Natural
 from ropeway.conf.schema import DeviceConfig, Experiment, OneOrMore
 from ropeway.devices.choose import Reference
 from ropeway.devices.target import Target, require
@@ -23,6 +22,7 @@ from ropeway.pipelines.stages.benchmark.measure import (
 from ropeway.pipelines.stages.loading import load_setup
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.ranges import Count, Natural
 
 Counts = Annotated[Annotated[tuple[Count, ...], MinLen(1)] | None, OneOrMore]
 _SHOWN = ("images_per_second", "ratio", "labels_agree", "logits_error")

@@ -2,7 +2,6 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from ropeway.conf.ranges import Natural, Positive
 from ropeway.conf.schema import Experiment
 from ropeway.devices.agreement import TOLERANCES
 from ropeway.devices.choose import Reference
@@ -25,6 +24,7 @@ from ropeway.pipelines.stages.parity.probe import Observation, Probe
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.state import TrainState
+from ropeway.ranges import Natural, Positive
 
 
 class Parity:

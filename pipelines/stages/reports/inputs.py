@@ -1,9 +1,9 @@
 """What a run works on: its data, its model and its program."""
 
 from ropeway.devices.target import Program
+from ropeway.errors import shape_text
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.formats import as_markdown
-from ropeway.pipelines.terminal import shape_text
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.setup import Setup
 
