@@ -8,9 +8,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import PIL
@@ -78,21 +79,60 @@ def survey(paths: Sequence[str], owner: str) -> tuple[tuple[int, int] | None, bo
     return size and tuple(size), is_grey
 
 
+def findings(
+    paths: Sequence[str], inspect: Callable[[str], Any], key: Sequence[object]
+) -> list[Any]:
+    """What `inspect` says of each file, as JSON gives it back, or the reason why it is unreadable.
+
+    `key` names the list and the question. Only files that have changed are inspected again.
+    """
+
+    def finding(path: str) -> Any:
+        try:
+            return json.loads(json.dumps(inspect(path)))
+        except pictures.Unreadable as error:
+            return str(error)
+
+    folder, stamps = _folder(key), [stamp.hex() for stamp in _stamps(paths).tolist()]
+    with FileLock(folder / "lock"):
+        file = folder / "findings.json"
+        known = json.loads(file.read_text()) if file.exists() else {}
+        new = {stamp: path for stamp, path in zip(stamps, paths, strict=True) if stamp not in known}
+        if len(new) >= _ANNOUNCED_FILES:
+            terminal.say(f"Checking {len(new):,} files, once.")
+        if new:
+            known.update(zip(new, _in_parallel(finding, list(new.values())), strict=True))
+            with _writing_to(folder):
+                (folder / "draft.json").write_text(json.dumps({x: known[x] for x in stamps}))
+                (folder / "draft.json").replace(file)
+    return [known[stamp] for stamp in stamps]
+
+
 def decoded(paths: Sequence[str], layout: Layout, owner: str) -> Decoded:
-    """`owner` names the list. Its earlier cache gives the unchanged files, and is removed."""
-    folder, stamps = _folder([owner, vars(layout)]), _stamps(paths)
+    """The images in a layout, from the cache of the list that `owner` names."""
+    shape = layout.height, layout.width, layout.channels
+    return cached(paths, lambda i: pictures.decode(paths[i], layout), shape, [owner, vars(layout)])
+
+
+def cached(
+    paths: Sequence[str],
+    decode: Callable[[int], np.ndarray],
+    shape: tuple[int, ...],
+    key: Sequence[object],
+    details: Sequence[object] = (),
+) -> Decoded:
+    """The uint8 array of `shape` that `decode` gives for each position in `paths`.
+
+    `key` names the list and how it is decoded. Its earlier cache gives the unchanged files, and is
+    removed. `details` has, for each file, whatever else its array depends on.
+    """
+    folder, stamps = _folder(key), _stamps(paths, details)
     current = folder / sha256(stamps.tobytes())[:32]
     with FileLock(folder / "lock"):
         if not current.exists():
-            try:
-                _build(current, paths, stamps, layout)
-            except OSError as error:
-                shutil.rmtree(folder / "draft", ignore_errors=True)
-                raise UserError(
-                    f"The decoded images cannot be written to {folder}: {error.strerror}. "
-                    "Set ROPEWAY_CACHE to a larger disk, or lower dataset.image_size."
-                ) from error
-        inputs, entries = _open(current, layout)
+            with _writing_to(folder):
+                _build(current, decode, stamps, shape)
+        inputs, entries = _open(current, shape)
         failures = {
             int(k): why for k, why in json.loads((current / "unreadable.json").read_text()).items()
         }
@@ -100,30 +140,44 @@ def decoded(paths: Sequence[str], layout: Layout, owner: str) -> Decoded:
     return Decoded(inputs, entries["digest"], kept, {paths[k]: why for k, why in failures.items()})
 
 
-def _build(current: Path, paths: Sequence[str], stamps: np.ndarray, layout: Layout) -> None:
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        shutil.rmtree(folder / "draft", ignore_errors=True)
+        raise UserError(
+            f"The decoded images cannot be written to {folder}: {error.strerror}. "
+            "Set ROPEWAY_CACHE to a larger disk, or lower dataset.image_size."
+        ) from error
+
+
+def _build(
+    current: Path, decode: Callable[[int], np.ndarray], stamps: np.ndarray, shape: tuple[int, ...]
+) -> None:
     draft = current.with_name("draft")
     shutil.rmtree(draft, ignore_errors=True)
     older = [path for path in current.parent.iterdir() if path.is_dir()]
-    old_images, old_entries = _open(older[0], layout) if older else (None, np.empty(0, _ENTRY))
+    old_images, old_entries = _open(older[0], shape) if older else (None, np.empty(0, _ENTRY))
     old_rows = {stamp: row for row, stamp in enumerate(old_entries["stamp"].tolist())}
-    needed = len(paths) * layout.height * layout.width * layout.channels
+    needed = len(stamps) * math.prod(shape)
     if needed > shutil.disk_usage(current.parent).free:
         raise OSError(0, f"they need {math.ceil(needed / 2**30):,} GiB")
-    if len(paths) - len(old_rows) >= _ANNOUNCED_FILES:
-        terminal.say(f"Decoding {len(paths) - len(old_rows):,} images into the cache, once.")
+    if len(stamps) - len(old_rows) >= _ANNOUNCED_FILES:
+        terminal.say(f"Decoding {len(stamps) - len(old_rows):,} images into the cache, once.")
 
     def image_at(position: int) -> np.ndarray | str:
         if old_images and (row := old_rows.get(bytes(stamps[position]))) is not None:
             return old_images[np.array([row])][0]
         try:
-            return pictures.decode(paths[position], layout)
+            return decode(position)
         except pictures.Unreadable as error:
             return str(error)
 
     draft.mkdir()
-    entries, failures = np.zeros(len(paths), _ENTRY), {}
+    entries, failures = np.zeros(len(stamps), _ENTRY), {}
     with (draft / "images").open("wb") as stream:
-        for position, image in enumerate(_in_parallel(image_at, range(len(paths)))):
+        for position, image in enumerate(_in_parallel(image_at, range(len(stamps)))):
             if isinstance(image, str):
                 failures[position] = image
             else:
@@ -138,13 +192,12 @@ def _build(current: Path, paths: Sequence[str], stamps: np.ndarray, layout: Layo
         shutil.rmtree(folder)
 
 
-def _open(folder: Path, layout: Layout) -> tuple[MappedImages, np.ndarray]:
+def _open(folder: Path, shape: tuple[int, ...]) -> tuple[MappedImages, np.ndarray]:
     entries = np.load(folder / "entries.npy", allow_pickle=False)
-    shape = len(entries), layout.height, layout.width, layout.channels
-    return MappedImages(folder / "images", shape), entries
+    return MappedImages(folder / "images", (len(entries), *shape)), entries
 
 
-def _folder(key: list[object]) -> Path:
+def _folder(key: Sequence[object]) -> Path:
     name = sha256(json.dumps([FORMAT, PIL.__version__, *key]).encode())[:24]
     folder = cache_folder("images") / name
     try:
@@ -156,18 +209,19 @@ def _folder(key: list[object]) -> Path:
     return folder
 
 
-def _stamps(paths: Sequence[str]) -> np.ndarray:
+def _stamps(paths: Sequence[str], details: Sequence[object] = ()) -> np.ndarray:
     """They change with a file, even one that was copied in with its old date."""
 
-    def stamp(path: str) -> bytes:
+    def stamp(path: str, *detail: object) -> bytes:
         try:
             status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
             facts: object = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         except OSError:
             facts = None
-        return hashlib.sha256(ascii((path, facts)).encode()).digest()[:16]
+        return hashlib.sha256(ascii((path, facts, *detail)).encode()).digest()[:16]
 
-    return np.fromiter(map(stamp, paths), "S16", len(paths))
+    stamps = map(stamp, paths, details) if details else map(stamp, paths)
+    return np.fromiter(stamps, "S16", len(paths))
 
 
 def _in_parallel(function: Callable[..., Result], items: Sequence[object]) -> Iterator[Result]:

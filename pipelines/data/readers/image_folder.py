@@ -1,5 +1,6 @@
 """`dataset=image_folder`: a folder for each class, or a manifest that lists the files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -26,18 +27,7 @@ def load(
             f"dataset.path={path} has no training images. It needs a folder for each class, "
             "or a manifest."
         )
-    if image_size is None or channels is None:
-        common_size, is_grey = image_cache.survey(listings["train"].paths, str(path))
-        channels = channels or (1 if is_grey else 3)
-        if image_size is None and not (common_size and max(common_size) <= _LARGEST_KEPT_SIDE):
-            common_size = _DEFAULT_SIDE, _DEFAULT_SIDE
-            notes.append(
-                f"Images are brought to {_DEFAULT_SIDE} pixels a side; "
-                "dataset.image_size changes that."
-            )
-        image_size = image_size or common_size
-    assert image_size
-    layout = pictures.Layout(*image_size, channels, fit)
+    layout, layout_notes = choose_layout(listings["train"].paths, path, image_size, channels, fit)
     decoded = {
         split: image_cache.decoded(x.paths, layout, f"{path} {split}")
         for split, x in listings.items()
@@ -64,6 +54,30 @@ def load(
         max_value=255,
         origin=str(path),
         fit=fit,
-        notes=(*notes, *classes.notes),
+        notes=(*notes, *layout_notes, *classes.notes),
         unreadable=unreadable,
     )
+
+
+def choose_layout(
+    paths: Sequence[str],
+    root: Path,
+    image_size: tuple[int, int] | None,
+    channels: Literal[1, 3] | None,
+    fit: Fit,
+    default_side: int = _DEFAULT_SIDE,
+) -> tuple[pictures.Layout, list[str]]:
+    """Fills in the size and channels that are unset from the training images, with any notes."""
+    notes = []
+    if image_size is None or channels is None:
+        common_size, is_grey = image_cache.survey(paths, str(root))
+        channels = channels or (1 if is_grey else 3)
+        if image_size is None and not (common_size and max(common_size) <= _LARGEST_KEPT_SIDE):
+            common_size = default_side, default_side
+            notes.append(
+                f"Images are brought to {default_side} pixels a side; "
+                "dataset.image_size changes that."
+            )
+        image_size = image_size or common_size
+    assert image_size
+    return pictures.Layout(*image_size, channels, fit), notes

@@ -41,12 +41,12 @@ def from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
     # An archive often unpacks into one more folder.
     while (
         len(tops()) == 1
-        and not _is_split(*tops())
+        and not split_of_folder(*tops())
         and any(path[start:].count("/") > 1 for path in images)
     ):
         start += len(*tops()) + 1
-    has_splits = "train" in map(_is_split, tops())
-    if has_splits and (strays := sorted(name for name in tops() if not _is_split(name))):
+    has_splits = "train" in map(split_of_folder, tops())
+    if has_splits and (strays := sorted(name for name in tops() if not split_of_folder(name))):
         if not any(path[start:].count("/") > 1 for path in images):
             has_splits = False  # a class that is called train
         else:
@@ -59,8 +59,10 @@ def from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
     beneath: dict[str, set[str]] = {}  # each class's own folders
     for path in images:
         *folders, _ = path[start:].split("/")
-        split = _is_split(folders.pop(0)) if has_splits and folders else "train"
-        if has_splits and len(folders) > 1 and _is_split(folders[0]) == split:  # train/train/cat
+        split = split_of_folder(folders.pop(0)) if has_splits and folders else "train"
+        if (
+            has_splits and len(folders) > 1 and split_of_folder(folders[0]) == split
+        ):  # train/train/cat
             folders.pop(0)
         if folders and split:
             beneath.setdefault(folders[0], set()).add("".join(folders[1:2]))
@@ -81,8 +83,8 @@ def from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
     return listings, [f"Left out: {what} ({count:,})." for what, count in counts.items() if count]
 
 
-def _is_split(name: str) -> str | None:
-    """For train, Training, seg_train, trainset or val2017, and not for a class like test tube."""
+def split_of_folder(name: str) -> str | None:
+    """The split that a name like Training, seg_train or val2017 means. A test tube has none."""
     plain = re.sub(r"([ _-]?(set|data|dataset|dir|images|\d+))+$", "", name.lower())
     return files.SPLIT_WORDS.get("".join(files.words(plain)[-1:]))
 

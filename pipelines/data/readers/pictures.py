@@ -5,9 +5,11 @@ Every logged model carries a copy of this file, so it imports nothing of Ropeway
 
 import io
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
@@ -42,6 +44,15 @@ class Layout:
     fit: "Fit"
 
 
+class Box(NamedTuple):
+    """The pixels of a layout that an image covers. The rest is padding."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
 def describe(path: str) -> tuple[int, int, bool] | None:
     """Its upright height and width, and whether it is grey, from the header alone."""
     with suppress(Exception), _open(path) as image:
@@ -51,24 +62,54 @@ def describe(path: str) -> tuple[int, int, bool] | None:
     return None
 
 
+def geometry(path: str, layout: Layout) -> tuple[tuple[int, int], Box, bool]:
+    """An image's upright height and width, where `decode` puts it, and whether EXIF turns it."""
+    with opened(path) as image:
+        orientation = image.getexif().get(_ORIENTATION, 1)
+        # Pillow gives a TIFF's size upright, and any other format's as it is stored.
+        is_sideways = 5 <= orientation <= 8 and image.format != "TIFF"
+
+        def upright() -> tuple[int, int]:
+            return image.size if is_sideways else image.size[::-1]
+
+        size = upright()
+        _draft(image, layout)  # which rounds the sides, and can move the padding by a pixel
+        return size, _box(*upright(), layout), 2 <= orientation <= 8
+
+
 def decode(path: str | IO[bytes], layout: Layout) -> np.ndarray:
-    """uint8 [height, width, channels]"""
-    size = layout.width, layout.height
+    """An image file's pixels, as uint8 [height, width, channels]."""
+    with opened(path) as stored:
+        _draft(stored, layout)
+        image = _as_seen(ImageOps.exif_transpose(stored)).convert(
+            "L" if layout.channels == 1 else "RGB"
+        )
+    if image.size != (layout.width, layout.height):
+        image = _fitted(image, layout)
+    return np.asarray(image).reshape(layout.height, layout.width, layout.channels)
+
+
+@contextmanager
+def opened(path: str | IO[bytes]) -> Iterator[Image.Image]:
+    """Opens an image, and turns whatever goes wrong while it is read into `Unreadable`."""
     try:
-        with _open(path) as stored:
-            stored.draft(None, (2 * max(size),) * 2)  # JPEG can shrink as it decodes
-            image = _as_seen(ImageOps.exif_transpose(stored)).convert(
-                "L" if layout.channels == 1 else "RGB"
-            )
+        # From a stream: given a name, Pillow maps a raw TIFF, and scrambles one that is sideways.
+        with (
+            Path(path).open("rb") if isinstance(path, str) else nullcontext(path) as stream,
+            _open(stream) as image,
+        ):
+            yield image
     except Unreadable:
         raise
     except Image.UnidentifiedImageError as error:
         raise Unreadable("it is not an image in a format that can be read") from error
     except Exception as error:  # Pillow's decoders raise nearly every kind
         raise Unreadable(getattr(error, "strerror", None) or f"it is damaged ({error})") from error
-    if image.size != size:
-        image = _fitted(image, size, layout.fit)
-    return np.asarray(image).reshape(layout.height, layout.width, layout.channels)
+
+
+def _draft(image: Image.Image, layout: Layout) -> None:
+    """Lets a JPEG shrink as it decodes."""
+    image.draft(None, (2 * max(layout.height, layout.width),) * 2)
 
 
 def _open(path: str | IO[bytes]) -> Image.Image:
@@ -106,14 +147,19 @@ def _as_seen(image: Image.Image) -> Image.Image:
     )
 
 
-def _fitted(image: Image.Image, size: tuple[int, int], fit: "Fit") -> Image.Image:
-    method = Image.Resampling.BILINEAR
-    if fit != "pad":
-        return image.resize(size, method) if fit == "stretch" else ImageOps.fit(image, size, method)
-    scale = min(size[0] / image.width, size[1] / image.height)
-    inner = image.resize(
-        (max(1, round(image.width * scale)), max(1, round(image.height * scale))), method
-    )
+def _box(height: int, width: int, layout: Layout) -> Box:
+    if layout.fit != "pad":
+        return Box(0, 0, layout.height, layout.width)
+    scale = min(layout.width / width, layout.height / height)
+    height, width = max(1, round(height * scale)), max(1, round(width * scale))
+    return Box((layout.height - height) // 2, (layout.width - width) // 2, height, width)
+
+
+def _fitted(image: Image.Image, layout: Layout) -> Image.Image:
+    size, method = (layout.width, layout.height), Image.Resampling.BILINEAR
+    if layout.fit == "crop":
+        return ImageOps.fit(image, size, method)
+    box = _box(image.height, image.width, layout)
     padded = Image.new(image.mode, size)
-    padded.paste(inner, ((size[0] - inner.width) // 2, (size[1] - inner.height) // 2))
+    padded.paste(image.resize((box.width, box.height), method), (box.left, box.top))
     return padded

@@ -1,0 +1,164 @@
+"""`dataset=image_masks`: images, each with a mask that gives every pixel a class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.readers import files, image_cache, pictures
+from ropeway.pipelines.data.readers.image_folder import choose_layout
+from ropeway.pipelines.data.readers.mask_classes import MaskClasses, find_classes
+from ropeway.pipelines.data.readers.mask_listing import Pair, find_pairs
+from ropeway.pipelines.data.readers.masks import IGNORED, Contents, decode, inspect
+from ropeway.pipelines.data.source import Examples, Source
+from ropeway.ranges import Positive
+
+_DEFAULT_SIDE = 128
+# Splits by name survive the adding of files, but their sizes are near enough only in a large set.
+_PAIRS_SPLIT_BY_NAME = 300
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """A pair whose files can be read and have one size."""
+
+    pair: Pair
+    mask: Contents
+    box: pictures.Box
+    is_turned: bool
+
+
+def load(
+    path: Path,
+    image_size: tuple[int, int] | None = None,
+    fit: Literal["stretch", "pad"] = "stretch",
+    channels: Literal[1, 3] | None = None,
+    ignore_label: int | str | None = "auto",
+    classes: Sequence[int | str] | None = None,
+    threshold: Positive | None = None,
+    images: str | None = None,
+    masks: str | None = None,
+    skip_unpaired: bool = False,
+) -> Source:
+    """Reads the images under `path` and their masks, through the cache."""
+    if not files.require(path).is_dir():
+        raise UserError(f"dataset.path={path} is a file. Give the folder of images and masks.")
+    if threshold is not None and (classes or ignore_label not in ("auto", None)):
+        raise UserError(
+            "dataset.threshold makes every pixel 0 or 255, so "
+            f"dataset.{'classes' if classes else 'ignore_label'} does not apply. Unset one."
+        )
+    pairs, notes = find_pairs(path, images, masks, skip_unpaired=skip_unpaired)
+    layout, layout_notes = choose_layout(
+        [pair.image for pair in pairs["train"]], path, image_size, channels, fit, _DEFAULT_SIDE
+    )
+    owners = {split: f"{path} {split} pairs" for split in pairs}
+    checked, decoded = {}, {}
+    unreadable: dict[str, str] = {}
+    for split, owner in owners.items():
+        rows, failures = _checked(pairs[split], layout, threshold, owner)
+        decoded[split] = image_cache.decoded([x.pair.image for x in rows], layout, owner)
+        checked[split] = [rows[position] for position in decoded[split].kept]
+        unreadable |= failures | decoded[split].unreadable
+    if not checked["train"]:
+        file, why = next(iter(unreadable.items()))
+        raise UserError(f"No training pair can be read. Replace files such as {file}: {why}.")
+    everything = [x for rows in checked.values() for x in rows]
+    found = find_classes(
+        {x.pair.mask: x.mask for x in everything},
+        [x.pair.mask for x in checked["train"]],
+        ignore_label,
+        classes or None,
+    )
+
+    def examples(split: str) -> Examples:
+        rows = checked[split]
+        return Examples(
+            decoded[split].inputs,
+            _labels(rows, found, layout, threshold, owners[split]),
+            [x.pair.image for x in rows],
+            [x.pair.key for x in rows] if len(rows) >= _PAIRS_SPLIT_BY_NAME else None,
+            decoded[split].digests,
+        )
+
+    notes += layout_notes
+    if turned := sum(x.is_turned for x in everything):
+        notes.append(
+            f"Images with an EXIF rotation ({turned:,}) are turned upright, "
+            "and their masks must fit them that way."
+        )
+    if threshold is not None:
+        notes.append(f"Mask values from {threshold:g} up count as 255, and the rest as 0.")
+    splits = {split: examples(split) for split in pairs}
+    return Source(
+        splits["train"],
+        found.names,
+        splits.get("val"),
+        splits.get("test"),
+        max_value=255,
+        origin=str(path),
+        fit=fit,
+        notes=(*notes, *found.notes, *(["Padding is ignored."] if fit == "pad" else [])),
+        unreadable=unreadable,
+        task="segmentation",
+        input_kind="image",
+        ignore_label=IGNORED,
+        palette=found.palette,
+    )
+
+
+def _checked(
+    pairs: list[Pair], layout: pictures.Layout, threshold: float | None, owner: str
+) -> tuple[list[_Checked], dict[str, str]]:
+    """The pairs that can be read, and the reason for each file that cannot."""
+    geometries = image_cache.findings(
+        [pair.image for pair in pairs],
+        partial(pictures.geometry, layout=layout),
+        [owner, "geometry", vars(layout)],
+    )
+    contents = image_cache.findings(
+        [pair.mask for pair in pairs],
+        partial(inspect, threshold=threshold),
+        [owner, "contents", threshold],
+    )
+    rows = []
+    unreadable: dict[str, str] = {}
+    for pair, geometry, content in zip(pairs, geometries, contents, strict=True):
+        findings = {pair.image: geometry, pair.mask: content}
+        if failures := {file: why for file, why in findings.items() if isinstance(why, str)}:
+            unreadable |= failures
+            continue
+        (size, box, is_turned), mask = geometry, Contents(*content)
+        if mask.size != size:
+            turned = " once its EXIF rotation is applied" if is_turned else ""
+            raise UserError(
+                f"{pair.mask} is {shape_text(mask.size)} (height×width), and {pair.image} is "
+                f"{shape_text(size)}{turned}. Export the mask at its image's size."
+            )
+        rows.append(_Checked(pair, mask, pictures.Box(*box), is_turned))
+    return rows, unreadable
+
+
+def _labels(
+    rows: list[_Checked],
+    classes: MaskClasses,
+    layout: pictures.Layout,
+    threshold: float | None,
+    owner: str,
+) -> image_cache.MappedImages:
+    """The masks as class indices, uint8 [examples, height, width]."""
+    size, paths = (layout.height, layout.width), [x.pair.mask for x in rows]
+    details = [(classes.indices(x.mask), x.box) for x in rows]
+
+    def mask_at(position: int) -> np.ndarray:
+        return decode(paths[position], threshold, *details[position], size)
+
+    key = [owner, "masks", size, layout.fit, threshold, classes.ignored]
+    labels = image_cache.cached(paths, mask_at, size, key, details)
+    for file, why in labels.unreadable.items():
+        raise UserError(f"{file} cannot be read: {why}. Save it again.")
+    return labels.inputs

@@ -1,0 +1,231 @@
+"""Which of the values in a set of masks are classes, and which one is ignored."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.readers.masks import GREY_STEP, IGNORED, WHITE, Contents, Kind
+
+MAX_CLASSES = IGNORED
+_SMALL = 40  # values up to this are class numbers, since nobody could tell them apart as greys
+_STRAY_INTERIOR, _STRAYS_OF_A_BLUR = 0.02, 3
+_LISTED = 24  # classes in a note
+
+
+@dataclass(frozen=True)
+class MaskClasses:
+    """The classes of a set of masks, as its own values."""
+
+    kind: Kind
+    values: tuple[int, ...]
+    ignored: int | None
+    palette: tuple[tuple[int, int, int], ...]
+    notes: tuple[str, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Each class's value as text."""
+        return tuple(_name(value, self.kind) for value in self.values)
+
+    def indices(self, mask: Contents) -> dict[int, int]:
+        """The class index of each value that one file stores."""
+        return {
+            stored: IGNORED if value == self.ignored else self.values.index(value)
+            for stored, value in zip(mask.values, _values(mask, self.kind), strict=True)
+        }
+
+
+def find_classes(
+    masks: Mapping[str, Contents],
+    training: Sequence[str],
+    ignore_label: int | str | None,
+    stated: Sequence[int | str] | None,
+) -> MaskClasses:
+    """Decides the classes from the masks at the paths in `training`, and checks the others."""
+    for path, mask in masks.items():
+        if not mask.values:
+            raise _blurred(path, mask)
+    kind = _common_kind(masks)
+    held = {path: _values(mask, kind) for path, mask in masks.items()}
+    everywhere = {value for values in held.values() for value in values}
+    classes = None if stated is None else {_parsed(x, kind, "classes") for x in stated}
+    if classes is None:
+        _refuse_blur(masks, kind)
+    if ignore_label == "auto":
+        if classes is None and kind == "grey":
+            _refuse_two_foregrounds(held)
+        is_void = kind != "colour" and WHITE in everywhere - (classes or set())
+        ignored = WHITE if is_void and _are_class_numbers(everywhere - {WHITE}) else None
+    else:
+        ignored = None if ignore_label is None else _parsed(ignore_label, kind, "ignore_label")
+
+    pixels: Counter[int] = Counter()
+    for path in training:
+        for value, count in zip(held[path], masks[path].pixels, strict=True):
+            pixels[value] += count
+    values = sorted((classes or set(pixels)) - {ignored})
+    known = {*values, ignored}
+    for path, own in held.items():
+        if unknown := [value for value in own if value not in known]:
+            lacking = "dataset.classes lacks" if classes else "no training mask has"
+            raise UserError(
+                f"{path} has the value {_name(unknown[0], kind)}, which {lacking}. Correct the "
+                "mask, list every class in dataset.classes, or set dataset.ignore_label."
+            )
+    _check_count(values, kind, training[0])
+    colours = _colours(masks.values()) if kind == "palette" else {}
+    palette = [colours.get(value, value * GREY_STEP) for value in values] if colours else []
+    notes = _notes(values, ignored, pixels, kind, is_guess=ignore_label == "auto")
+    if any(mask.has_transparency for mask in masks.values()):
+        notes.append(f"Transparent pixels count as {_name(0, kind)}.")
+    if kind != "palette" and any(mask.kind == "palette" for mask in masks.values()):
+        notes.append("The masks do not share one palette, so they are read by colour.")
+    rgb = tuple((x >> 16, x >> 8 & 255, x & 255) for x in palette)
+    return MaskClasses(kind, tuple(values), ignored, rgb, tuple(notes))
+
+
+def _colours(masks: Collection[Contents]) -> dict[int, int]:
+    """Each palette index's colour, or nothing if the masks do not agree on them."""
+    if any(mask.kind != "palette" for mask in masks):
+        return {}
+    entries = {entry for mask in masks for entry in zip(mask.values, mask.colours, strict=True)}
+    return dict(entries) if len(dict(entries)) == len(entries) else {}
+
+
+def _common_kind(masks: Mapping[str, Contents]) -> Kind:
+    """Optimisers and GIF writers give each file its own palette: then only colours compare."""
+    if _colours(masks.values()):
+        return "palette"
+    coloured = [path for path, mask in masks.items() if _is_coloured(mask)]
+    if not coloured:
+        return "grey"
+    for path, mask in masks.items():
+        if mask.kind == "grey" and any(x and not _SMALL < x <= WHITE for x in mask.values):
+            raise UserError(
+                f"{path} holds class numbers, and {coloured[0]} holds colours. "
+                "Save all the masks in one way."
+            )
+    return "colour"
+
+
+def _is_coloured(mask: Contents) -> bool:
+    return any(colour % GREY_STEP for colour in _values(mask, "colour"))
+
+
+def _values(mask: Contents, kind: Kind) -> list[int]:
+    """A file's values in the terms of the whole set."""
+    if mask.kind == kind:
+        return mask.values
+    if mask.kind == "grey":
+        return [value * GREY_STEP for value in mask.values]
+    colours = mask.colours or mask.values
+    return colours if kind == "colour" else [colour // GREY_STEP for colour in colours]
+
+
+def _name(value: int, kind: Kind) -> str:
+    return f"#{value:06x}" if kind == "colour" else str(value)
+
+
+def _parsed(setting: int | str, kind: Kind, key: str) -> int:
+    text = str(setting).strip()
+    if kind == "colour" and re.fullmatch(r"#[0-9a-fA-F]{6}", text):
+        return int(text[1:], 16)
+    if kind != "colour" and re.fullmatch(r"-?\d+", text):
+        return int(text)
+    held, example = {
+        "colour": ("colours", "\"'#ffffff'\", with its quotes"),
+        "palette": ("palette indices", "255"),
+        "grey": ("grey values", "255"),
+    }[kind]
+    raise UserError(f"dataset.{key} has {text}, but the masks hold {held}. Use one like {example}.")
+
+
+def _are_class_numbers(values: Collection[int]) -> bool:
+    """Whether they count classes, as 0, 1, 2 do, and are not greys to be seen, as 0, 128 are."""
+    return len(values) > 1 and max(values) <= max(_SMALL, min(2 * len(values), WHITE))
+
+
+def _refuse_two_foregrounds(held: Mapping[str, list[int]]) -> None:
+    first_with: dict[int, str] = {}
+    for path, values in held.items():
+        foreground = set(values) - {0}
+        if len(foreground) > 1 or not foreground <= {1, WHITE, 65535}:
+            return
+        if foreground:
+            first_with.setdefault(foreground.pop(), path)
+    if len(first_with) > 1:
+        (low, one), (high, other) = sorted(first_with.items())[:2]
+        raise UserError(
+            f"{one} marks pixels with {low}, and {other} with {high}. Add dataset.threshold=1 if "
+            f"both mean the same, dataset.ignore_label={high} if {high} does not count, or "
+            "dataset.ignore_label=null if they are two classes."
+        )
+
+
+def _refuse_blur(masks: Mapping[str, Contents], kind: Kind) -> None:
+    """A class fills an area somewhere in the set. The values of a blur only line the edges."""
+    if not any(map(_is_coloured, masks.values())):
+        kind = "grey"  # or the indices of a palette of greys would pass for class numbers
+    held = {path: _values(mask, kind) for path, mask in masks.items()}
+    pixels: Counter[int] = Counter()
+    interior: Counter[int] = Counter()
+    for path, mask in masks.items():
+        for value, count, inside in zip(held[path], mask.pixels, mask.interior, strict=True):
+            pixels[value] += count
+            interior[value] += inside
+    strays = {value for value in pixels if interior[value] < _STRAY_INTERIOR * pixels[value]}
+    strays -= {min(pixels), max(pixels)}  # a blur lies between the true values
+    # Among many classes a few may be thin, but in a blur most values are.
+    is_smooth = max(strays, default=0) > _SMALL and 2 * len(strays) > len(pixels)
+    for path, mask in masks.items():
+        count = len(strays.intersection(held[path]))
+        if (mask.is_jpeg and count) or (count >= _STRAYS_OF_A_BLUR and is_smooth):
+            raise _blurred(path, mask)
+
+
+def _blurred(path: str, mask: Contents) -> UserError:
+    cause = (
+        "JPEG compression has blurred it"
+        if mask.is_jpeg
+        else "it was probably resized or anti-aliased"
+    )
+    exact = "" if mask.is_jpeg or not mask.values else " If all are classes, set dataset.classes."
+    return UserError(
+        f"{path} has {mask.distinct:,} different values: {cause}. Export the masks as PNG without "
+        "smoothing. For two classes, dataset.threshold will do: 128 for masks of 0 and 255."
+        f"{exact}"
+    )
+
+
+def _check_count(values: Sequence[int], kind: Kind, example: str) -> None:
+    if len(values) > MAX_CLASSES:
+        raise UserError(
+            f"The training masks, such as {example}, have {len(values):,} classes, and at most "
+            f"{MAX_CLASSES} can be used. If they number objects, add dataset.threshold=1."
+        )
+    if len(values) < 2:
+        held = f"only the class {_name(values[0], kind)}" if values else "no class"
+        raise UserError(
+            f"The training masks, such as {example}, have {held}, and two are needed. "
+            "Check them, dataset.ignore_label and dataset.threshold."
+        )
+
+
+def _notes(
+    values: Sequence[int], ignored: int | None, pixels: Counter[int], kind: Kind, *, is_guess: bool
+) -> list[str]:
+    total = pixels.total()
+
+    def with_share(value: int) -> str:
+        share = pixels[value] / total
+        return f"{_name(value, kind)} ({'<0.1%' if 0 < share < 0.001 else f'{share:.1%}'})"
+
+    listed = ", ".join(map(with_share, values[:_LISTED]))
+    more = f" and {len(values) - _LISTED} more" if len(values) > _LISTED else ""
+    notes = [f"The masks have {len(values)} classes, with these shares of pixels: {listed}{more}."]
+    if ignored is None:
+        return [*notes, "No value is ignored."]
+    why = ", since it stands beside class numbers; dataset.ignore_label=null makes it a class"
+    return [*notes, f"The value {with_share(ignored)} is ignored{why if is_guess else ''}."]
