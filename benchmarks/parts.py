@@ -49,11 +49,11 @@ def feed(folder: str) -> None:
         f"dataset=image_folder dataset.path={folder} dataset.val_fraction=0 dataset.test_fraction=0"
     )
     with _stage(f"{data} model=resnet_block augment.crop=16 augment.flip=true") as stage:
-        steps = stage.feed.steps_per_epoch
+        steps = stage.batches.steps_per_epoch
         for epoch in range(2):
             started = time.perf_counter()
             for step in range(epoch * steps, (epoch + 1) * steps):
-                stage.feed.chunk(range(step, step + 1))
+                stage.batches.chunk(range(step, step + 1))
     print("speed", PHOTOS / (time.perf_counter() - started))
 
 
@@ -70,10 +70,9 @@ class Stopwatch:
 
 def untracked() -> None:
     with _stage(LOOP) as stage:
-        stage.program.compile()
-        stage.program.write(stage.step.initial_state(stage.setup.weights()))
+        stage.trainer.start(stage.trainer.step.initial_state(stage.assembly.weights()))
         watch = Stopwatch()
-        for event in loop.train(stage.program, stage.feed, loop.Position(), stage.selection, None):
+        for event in loop.train(stage.trainer, stage.batches, loop.Progress()):
             watch(event)
 
 

@@ -72,11 +72,13 @@ def bind_fully(component: Component, key: str, /, **offered: Any) -> functools.p
     return bound
 
 
-def bind_function(component: Component, key: str, *arguments: str) -> functools.partial[Any]:
-    """As `bind`, for a target that will be called with these positional arguments."""
+def bind_function(
+    component: Component, key: str, *arguments: str, **named: Any
+) -> functools.partial[Any]:
+    """As `bind`, for a target that will be called with these arguments."""
     bound = bind(component, key)
     try:
-        inspect.signature(bound).bind(*arguments)
+        inspect.signature(bound).bind(*arguments, **named)
     except TypeError as error:
         raise UserError(
             f"{key}: {component.target} must take ({', '.join(arguments)}): {error}."

@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - dataset: digits
+  - task: auto
   - model: lenet5
   - optimizer: momentum
   - schedule: constant
@@ -16,18 +17,19 @@ defaults:
 seed: 0  # initial weights, batch order and dropout; never the splits
 from_run: null  # a run's id, a unique prefix of it, its name, or latest
 input: null  # what pipeline=predict reads: images, a table or an array
+legacy: []  # behaviours of the first release, which its stored runs keep
 
 train:
   epochs: 20
   steps: null  # when set, it replaces epochs
   batch_size: 32  # global: the devices share it
-  accumulate: 1  # take each batch in this many parts, one after the other, to save memory
+  accumulate: 1  # take each batch in this many microbatches, one after the other, to save memory
   precision: fp32  # fp32, bf16, or fp16 with a dynamic loss scale
   label_smoothing: 0.0
   class_weights: null  # in the loss: balanced, or a list with one for each class
   sampling: shuffled  # or balanced, which draws every class equally often
   ema: null  # the decay of an average of the weights, which is then validated and kept
-  monitor: accuracy  # loss, accuracy, macro_f1, balanced_accuracy, or a name under metrics
+  monitor: null  # a metric of the task, or a name under metrics; null is the task's first
   patience: null  # stop after this many validations without improvement
   min_delta: 0.0  # a smaller gain does not reset the patience
   validate_every: null  # steps; null means after each epoch
@@ -45,6 +47,8 @@ dataset:
   image_size: null  # resize to a side, or to [height, width]
   mean: null  # of inputs scaled to [0, 1], one or one a channel; null measures the training split
   std: null
+  normalize: null  # false passes the inputs on unchanged, in their own type
+  input_kind: null  # image has a mean for each channel, features one for each; null asks the reader
   skip_unreadable: false  # leave out image files that cannot be read
 
 augment:  # training batches, in this order
@@ -71,9 +75,9 @@ schedule:
   horizon: null  # steps that the schedule spans; null is the whole run
 
 objective:
-  _target_: optax.softmax_cross_entropy  # (logits, targets) -> one loss an example
+  _target_: optax.softmax_cross_entropy  # of a classification: (logits, targets) -> one loss an example
 
-metrics: {}  # name: {_target_: a function of (labels, probabilities), best: max or min}
+metrics: {}  # name: {_target_: a function of (labels, predictions), best: max or min}
 callbacks: {}  # name: {_target_: a class whose instances are called with each training event}
 
 device:

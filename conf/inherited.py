@@ -2,12 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from ropeway.conf.overrides import key_of
+from ropeway.conf.schema import Legacy
 from ropeway.errors import UserError
 
-_KEPT_WITH_THE_WEIGHTS = ("model", "dataset.image_size", "dataset.mean", "dataset.std")
+_KEPT_WITH_THE_WEIGHTS = (
+    "model",
+    "task",
+    "dataset.image_size",
+    "dataset.mean",
+    "dataset.std",
+    "dataset.normalize",
+    "dataset.input_kind",
+)
+# What a config means that was stored before these sections existed.
+FIRST_RELEASE: dict[str, Any] = {
+    "task": {"_target_": "ropeway.pipelines.tasks.classification.Classification"},
+    "legacy": list(get_args(Legacy)),
+}
 
 
 @dataclass(frozen=True)
@@ -22,4 +36,4 @@ class Inherited:
 def refuse_changes_to_stored_model(overrides: Sequence[str]) -> None:
     for key in map(key_of, overrides):
         if any(f"{key}.".startswith(f"{kept}.") for kept in _KEPT_WITH_THE_WEIGHTS):
-            raise UserError(f"from_run brings its own model and preprocessing. Remove {key}.")
+            raise UserError(f"from_run brings its own model, task and preprocessing. Remove {key}.")

@@ -16,11 +16,12 @@ from pydantic import (
 )
 
 from ropeway.conf.uris import checked_address, checked_store_uri
-from ropeway.errors import UserError, suggest
+from ropeway.errors import UserError
 from ropeway.ranges import (
     Count,
     Direction,
     Fraction,
+    InputKind,
     Natural,
     NonNegative,
     Positive,
@@ -28,12 +29,14 @@ from ropeway.ranges import (
     Seed,
 )
 
+# The metrics of the first release, whose names a user's own may not take.
 BUILT_IN_METRICS: dict[str, Direction] = {
     "loss": "min",
     "accuracy": "max",
     "macro_f1": "max",
     "balanced_accuracy": "max",
 }
+Legacy = Literal["one_mean", "decay_by_rank", "training_iterate", "shared_randomness"]
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 
 
@@ -81,6 +84,8 @@ class DatasetConfig(Component):
     mean: Annotated[tuple[float, ...] | None, OneOrMore]
     std: Annotated[tuple[Positive, ...] | None, OneOrMore]
     skip_unreadable: bool
+    normalize: bool | None = None
+    input_kind: InputKind | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -171,7 +176,7 @@ class TrainConfig(Settings):
     class_weights: Literal["balanced"] | tuple[NonNegative, ...] | None
     sampling: Literal["shuffled", "balanced"]
     ema: Fraction | None
-    monitor: str
+    monitor: str | None
     patience: Count | None
     min_delta: NonNegative
     validate_every: Count | None
@@ -182,9 +187,11 @@ class TrainConfig(Settings):
     deterministic: bool
 
     @property
-    def part_size(self) -> int:
+    def microbatch_size(self) -> int:
         """As large a batch as the devices hold at once."""
         return max(1, self.batch_size // self.accumulate)
+
+    part_size = microbatch_size  # its name in the first release
 
 
 class DeviceConfig(Component):
@@ -274,23 +281,22 @@ class Experiment(Settings):
     schedule: ScheduleConfig
     objective: Component
     metrics: dict[Name, MetricConfig]
+    task: Component
+    legacy: Annotated[tuple[Legacy, ...], OneOrMore]
 
     @property
     def directions(self) -> dict[str, Direction]:
-        """Of every metric, which way is better."""
+        """Which way is better, for the metrics that are known without the task."""
         return BUILT_IN_METRICS | {name: metric.best for name, metric in self.metrics.items()}
 
     @property
     def monitor_direction(self) -> Direction:
-        return self.directions[self.train.monitor]
+        return self.directions[self.train.monitor or "accuracy"]
 
     @model_validator(mode="after")
-    def _monitor_exists(self) -> Self:
+    def _metrics_have_their_own_names(self) -> Self:
         if taken := sorted(self.metrics.keys() & {*BUILT_IN_METRICS, "examples"}):
             raise UserError(f"metrics.{taken[0]} has a built-in metric's name. Choose another.")
-        known = [*BUILT_IN_METRICS, *self.metrics]
-        if (monitor := self.train.monitor) not in known:
-            raise UserError(f"train.monitor={monitor} is not a metric. {suggest(monitor, known)}")
         return self
 
 

@@ -13,9 +13,20 @@ CPU_REPLICAS = 2  # for parallel=data where there are no accelerators to count
 
 @dataclass(frozen=True)
 class Replicas:
+    """How a global batch is cut: into microbatches, and each of those among the replicas."""
+
     count: int
-    parts: int = 1  # into which the global batch is cut, to be taken one after the other
-    part: Tree = 0
+    microbatches: int = 1  # which are taken one after the other
+    microbatch: Tree = 0  # the one in hand
+
+    @property
+    def pieces(self) -> int:
+        return self.microbatches * self.count
+
+    @property
+    def piece(self) -> Tree:
+        """The number of this replica's piece of the global batch."""
+        return self.microbatch * self.count + (jax.lax.axis_index(AXIS) if self.axis else 0)
 
     @property
     def axis(self) -> str | None:
@@ -31,8 +42,8 @@ class Replicas:
 
     def own_rows(self, rows: jax.Array) -> jax.Array:
         """[global batch, ...] -> [this replica's batch, ...]"""
-        if self.parts > 1:
-            rows = rows.reshape(self.parts, -1, *rows.shape[1:])[self.part]
+        if self.microbatches > 1:
+            rows = rows.reshape(self.microbatches, -1, *rows.shape[1:])[self.microbatch]
         if not self.axis:
             return rows
         return rows.reshape(self.count, -1, *rows.shape[1:])[jax.lax.axis_index(self.axis)]

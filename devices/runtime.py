@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -37,11 +37,6 @@ def start_jax(
             jax.devices()
         except RuntimeError as error:
             raise UserError(f"JAX cannot start: {error} Mend that, or use device=cpu.") from error
-
-
-def on_host() -> AbstractContextManager[None]:
-    """For initial weights and random numbers, so that they are the same beside every device."""
-    return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
 @contextmanager

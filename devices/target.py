@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -47,10 +48,14 @@ class Signature:
         return cls(shapes(state), shapes(shared), shapes(rows), max_steps, min_steps)
 
     def steps_per_chunk(self, more_bytes: int = 0) -> int:
-        """How many steps' rows to send at once, so that a chunk stays small in memory."""
-        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.rows))
-        fitting = _CHUNK_BYTES // max(size + more_bytes, 1)
+        """How many steps to take at once, so that their rows and `more_bytes` each stay small."""
+        fitting = _CHUNK_BYTES // max(size_in_bytes(self.rows) + more_bytes, 1)
         return max(self.min_steps, min(fitting, self.max_steps or _CHUNK_STEPS))
+
+
+def size_in_bytes(tree: Tree) -> int:
+    """Of all the arrays, or shapes of arrays, in a tree."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,16 @@ class Target(Protocol):
 
     def close(self) -> None:
         """Release the devices. The programs are of no use afterwards."""
+
+
+def on_host() -> AbstractContextManager[None]:
+    """For initial weights and random numbers, so that they are the same beside every device."""
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def state_in_place(program: Program) -> Tree:
+    """A program's state until its next `run`: where it lies, if the program offers a `view`."""
+    return getattr(program, "view", program.read)()
 
 
 def require(target: Target, capability: str, setting: str) -> None:

@@ -18,7 +18,7 @@ from ropeway.devices.fusion import fused
 from ropeway.devices.hosts.roll import Hosts
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
-from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree
+from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree, size_in_bytes
 from ropeway.errors import UserError
 
 # XLA gives convolutions and products to YNNPACK by default, whose kernel gradient takes up to six
@@ -136,7 +136,7 @@ class XlaProgram:
         self._looped = not (target.op_by_op or (on_cpu and _convolves(live)))
         # Virtual CPU devices share threads, and deadlock in all-reduce if dozens of calls queue.
         self._waits_for_each_call = on_cpu and mesh.size > 1
-        self.capacity = signature.steps_per_chunk()
+        self.capacity = signature.steps_per_chunk(size_in_bytes(self._outputs))
         self.traffic: dict[str, float] = {}
         self._listings: dict[str, Any] = {"jaxpr.txt": self._jaxpr}
 
@@ -175,7 +175,11 @@ class XlaProgram:
         if self._target.mesh.is_multi_process:
             state = multihost_utils.broadcast_one_to_all(state)
         # The copy keeps donation from reusing the caller's memory.
-        self._state = _placed(jax.tree.map(np.array, state), self._everywhere)
+        self._state = _placed(jax.tree.map(self._copied, state), self._everywhere)
+
+    def _copied(self, x: Any) -> Any:
+        is_here = isinstance(x, jax.Array) and x.sharding == self._everywhere
+        return jax.device_put(x, self._everywhere, may_alias=False) if is_here else np.array(x)
 
     def run(self, shared: Tree, rows: Tree) -> Tree:
         steps = len(jax.tree.leaves(rows)[0])
@@ -203,6 +207,10 @@ class XlaProgram:
 
     def read(self, replica: int = 0) -> Tree:
         return jax.tree.map(lambda x: np.array(x.addressable_data(replica)), self._state)
+
+    def view(self) -> Tree:
+        """The state on the devices, which the next `run` uses up. Several hosts get a copy."""
+        return self.read() if self._target.mesh.is_multi_process else self._state
 
     def agree(self, *values: int) -> list[int]:
         return np.max(self._target.hosts.gather(list(map(int, values))), axis=0).tolist()

@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ropeway.pipelines import terminal
 from ropeway.pipelines.terminal import cell
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Rows = Iterable[Sequence[object]]
+_SHOWN_ROWS = 20
 
 
 def as_csv(columns: Sequence[str], rows: Rows) -> str:
@@ -27,6 +29,16 @@ def as_csv(columns: Sequence[str], rows: Rows) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in (columns, *rows))
     return text.getvalue()
+
+
+def report_table(run: Any, name: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
+    """Logs a table among a run's reports, and shows its first rows."""
+    run.text(f"reports/{name}.csv", as_csv(columns, rows))
+    if rows:
+        terminal.say()
+        terminal.show_table(columns, rows[:_SHOWN_ROWS])
+    if len(rows) > _SHOWN_ROWS:
+        terminal.say(f"The other {len(rows) - _SHOWN_ROWS:,} are in reports/{name}.csv.")
 
 
 def as_markdown(columns: Sequence[str], rows: Rows) -> str:

@@ -12,6 +12,7 @@ from ropeway.devices.hosts.finding import find_place
 from ropeway.devices.hosts.roll import ALONE, Hosts
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, terminal
+from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.stages.stage import Pruner, Stage
 from ropeway.pipelines.tracking import provenance
@@ -59,8 +60,9 @@ def run_on(
     reference: Reference | None,
     pruner: Pruner | None = None,
     hosts: Hosts = ALONE,
+    cache: Cache | None = None,
 ) -> None:
-    stage = build_stage(job, choice, reference, spec.resumes, pruner, hosts)
+    stage = build_stage(job, choice, reference, spec.resumes, pruner, hosts, cache)
     with ExitStack() as stack:
         if not choice.target.info.leads:  # it does the same work, and its records are dropped
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -90,6 +92,7 @@ def build_stage(
     resumes: StoredRun | None = None,
     pruner: Pruner | None = None,
     hosts: Hosts = ALONE,
+    cache: Cache | None = None,
 ) -> Stage:
     config, stage = job.config, job.config.pipeline.stage
     for key, user in ("input", "predict"), ("from_run", "evaluate"):
@@ -100,6 +103,7 @@ def build_stage(
             )
     offered = dict(config) | {"experiment": config.experiment, "store": Store(config.tracking)}
     offered |= {"target": choice.target, "device": choice.device, "reference": reference}
+    offered |= {"cache": cache or Cache()}
     return build(stage, "pipeline", resumes=resumes, pruner=pruner, hosts=hosts, **offered)
 
 

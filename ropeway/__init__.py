@@ -1,9 +1,53 @@
 """Declarative JAX experiment pipelines, tracked in MLflow.
 
-Importing this package is cheap: JAX and MLflow load only when work starts.
+Importing this package is cheap: NumPy, JAX and MLflow load only when a name needs them.
 """
+
+from typing import TYPE_CHECKING
 
 from ropeway.api import Result, run
 from ropeway.errors import RunFailed, UserError
+from ropeway.moved import forwarding
 
-__all__ = ["Result", "RunFailed", "UserError", "run"]
+if TYPE_CHECKING:
+    from ropeway.pipelines.data.loading import load_dataset
+    from ropeway.pipelines.data.source import Examples, Source
+    from ropeway.pipelines.data.splits import Dataset
+    from ropeway.pipelines.tasks.task import Evaluation, PerExample, Task, Total, Weighted
+    from ropeway.pipelines.tracking.run import Run
+    from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
+
+_LAZY = {
+    "data.loading": ("load_dataset",),
+    "data.source": ("Examples", "Source"),
+    "data.splits": ("Dataset",),
+    "tasks.task": ("Evaluation", "PerExample", "Task", "Total", "Weighted"),
+    "tracking.run": ("Run",),
+    "training.events": ("Advanced", "Event", "Logged", "Settled", "Validated"),
+}
+__getattr__ = forwarding(
+    __name__,
+    {name: f"ropeway.pipelines.{module}" for module, names in _LAZY.items() for name in names},
+)
+
+__all__ = [
+    "Advanced",
+    "Dataset",
+    "Evaluation",
+    "Event",
+    "Examples",
+    "Logged",
+    "PerExample",
+    "Result",
+    "Run",
+    "RunFailed",
+    "Settled",
+    "Source",
+    "Task",
+    "Total",
+    "UserError",
+    "Validated",
+    "Weighted",
+    "load_dataset",
+    "run",
+]

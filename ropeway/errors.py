@@ -58,7 +58,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
-def shape_text(shape: Iterable[int]) -> str:
+def shape_text(shape: Iterable[object]) -> str:
     """A shape as messages write it, such as 28×28×1."""
     return "×".join(map(str, shape))
 

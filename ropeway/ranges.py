@@ -16,3 +16,6 @@ Direction = Literal["min", "max"]  # in which a metric is better
 SIGNS: dict[Direction, int] = {"max": 1, "min": -1}  # times a score: larger is better
 # Standardised for each channel, standardised for each feature, or passed on as they are.
 InputKind = Literal["image", "features", "tokens"]
+# What a task wants labels that are numbers to become. "auto" leaves it to the numbers themselves,
+# and "unchanged" makes classes only of those that count from 0 already.
+LabelKind = Literal["classes", "numbers", "auto", "unchanged"]

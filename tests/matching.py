@@ -28,16 +28,15 @@ EXPERIMENTS = {
 def trajectories(overrides, steps):
     """For each seed: the first gradients, and the weights after `steps`."""
     with stage(f"{DATA} train.steps={steps} {overrides}") as built:
-        built.program.compile()
-        results = []
+        trainer, results = built.trainer, []
         for seed in SEEDS:
-            feed = replace(built.feed, seed=seed)
-            built.program.write(built.step.initial_state(built.network.initial_weights(seed)))
-            built.program.run(*feed.chunk(range(1)))
-            gradients = _first_gradients(built.program.read().optimizer)
-            built.program.run(*feed.chunk(range(1, steps)))
-            weights = built.program.read().weights
-            results.append((gradients, weights.arrays))
+            batches = replace(built.batches, seed=seed)
+            trainer.start(trainer.step.initial_state(built.assembly.network.initial_weights(seed)))
+            trainer.program.run(*batches.chunk(range(1)))
+            gradients = _first_gradients(trainer.read().optimizer)
+            if steps > 1:
+                trainer.program.run(*batches.chunk(range(1, steps)))
+            results.append((gradients, trainer.read().weights.arrays))
     return results
 
 

@@ -1,4 +1,4 @@
-output: null  # a CSV file to write, beside the one in the run
+output: null  # a CSV file to write, beside the one in the run; for masks, a folder
 stages:
   predict:
     _target_: ropeway.pipelines.stages.predict.Predict

@@ -1,8 +1,8 @@
 # From data to a registered model. With from_run=RUN, it releases those weights.
 name: ${tracking.experiment}  # of the registered model
 alias: candidate  # which the new version is given
-metric: accuracy  # by which the gate judges, on validation data
-threshold: 0.5  # the worst score that passes
+metric: auto  # by which the gate judges; auto is accuracy for classification, or else train.monitor
+threshold: auto  # the worst validation score that passes; auto is 0.5 for classification, or else none
 beats: champion  # an alias whose holder, if it has one, must be beaten too
 allow_fallback: false
 from_run_replaces: train

@@ -11,7 +11,7 @@ import numpy as np
 
 from ropeway.devices.graph.inline import Inliner, Value
 from ropeway.devices.replicas import AXIS
-from ropeway.devices.runtime import on_host
+from ropeway.devices.target import on_host
 
 
 def host_function(

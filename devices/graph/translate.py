@@ -84,15 +84,15 @@ class Translation:
         )
         self.traffic = self.graph.traffic(replicas)
         self.capacity = signature.steps_per_chunk(
-            replicas * sum(nodes[x].nbytes for x in from_host)
+            replicas * sum(x.nbytes for x in (*map(nodes.get, from_host), *self.graph.outputs) if x)
         )
 
     def fed(self, shared: Tree, rows: Tree) -> list[np.ndarray]:
         """For a chunk, each of the graph's fed inputs as [steps, replicas, ...]."""
-        batch, clock = jax.tree.leaves(rows), jax.tree.leaves(shared)
-        by_step = [self._host(*(x[step] for x in clock)) for step in range(len(batch[0]))]
+        batch, values = jax.tree.leaves(rows), jax.tree.leaves(shared)
+        by_step = [self._host(*(x[step] for x in values)) for step in range(len(batch[0]))]
         split = [x.reshape(len(x), self._replicas, -1, *x.shape[2:]) for x in batch]
-        return split + [np.stack(values) for values in zip(*by_step, strict=True)]
+        return split + [np.stack(x) for x in zip(*by_step, strict=True)]
 
     def flat_state(self, state: Tree) -> list[np.ndarray]:
         leaves = jax.tree.leaves(state)

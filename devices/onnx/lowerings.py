@@ -8,7 +8,6 @@ from onnx import helper, numpy_helper
 
 from ropeway.devices.graph.ir import Node
 
-INPUT = "inputs"
 Size = tuple[int, int]  # so much for each example in the batch, and so much more
 _TO_THE_END = np.iinfo(np.int64).max
 
@@ -18,8 +17,9 @@ class BatchBound(Exception):
 
 
 class Writer:
-    def __init__(self, sizes: Callable[[Node], list[Size]]) -> None:
+    def __init__(self, sizes: Callable[[Node], list[Size]], first_input: str) -> None:
         self.sizes = sizes  # of a node's axes
+        self._first_input = first_input  # which tells the batch's size
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self.layer = ""
@@ -41,7 +41,7 @@ class Writer:
         each, more = zip(*self.sizes(node), strict=True) if node.shape else ((), ())
         if not any(each):
             return self.ints(node.shape)
-        batch = self.op("Gather", self.op("Shape", INPUT), self.ints([0]))
+        batch = self.op("Gather", self.op("Shape", self._first_input), self.ints([0]))
         return self.op("Add", self.op("Mul", batch, self.ints(each)), self.ints(more))
 
 

@@ -12,21 +12,23 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
 from ropeway.devices.graph.ir import Node
 from ropeway.devices.graph.translate import Translation
-from ropeway.devices.onnx.lowerings import INPUT, LOWERINGS, BatchBound, Size, Writer
-from ropeway.devices.target import Signature
+from ropeway.devices.onnx.lowerings import LOWERINGS, BatchBound, Size, Writer
+from ropeway.devices.target import Signature, Tree
 from ropeway.errors import UserError
 
 OPSET = 13  # old enough for every compiler that we know of
 _BATCHES = 101, 102  # unlike any layer's size, so that the two graphs are simplified alike
-Forward = Callable[[jax.Array], dict[str, jax.Array]]
+INPUT = "inputs"  # the name of a lone array
+Forward = Callable[[Tree], dict[str, jax.Array]]
 
 
-def serialized(forward: Forward, example_shape: tuple[int, ...], metadata: dict[str, str]) -> bytes:
-    translation, other = (_translated(forward, (size, *example_shape)) for size in _BATCHES)
+def serialized(forward: Forward, like: Tree, metadata: dict[str, str]) -> bytes:
+    """The file's content. `like` has the shape and type of a batch: one array, or a dict."""
+    translation, other = (_translated(forward, like, size) for size in _BATCHES)
     graph, wider = translation.graph, other.graph
     twins: dict[Node, Any] = dict(zip_longest(graph.names(), wider.names()))
 
@@ -34,7 +36,8 @@ def serialized(forward: Forward, example_shape: tuple[int, ...], metadata: dict[
         pairs = zip(node.shape, twins[node].shape, strict=True)
         return [(more - size, size - (more - size) * _BATCHES[0]) for size, more in pairs]
 
-    writer, made = Writer(sizes), {graph.fed[0]: INPUT}
+    inputs = dict(zip(_named(like), graph.fed, strict=True))
+    writer, made = Writer(sizes, next(iter(inputs))), {x: name for name, x in inputs.items()}
     for node in graph.nodes:
         writer.layer, twin = node.layer, twins[node]
         try:
@@ -53,15 +56,18 @@ def serialized(forward: Forward, example_shape: tuple[int, ...], metadata: dict[
             ) from None
 
     def declared(name: str, node: Node) -> Any:
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *node.shape[1:]])
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(node.dtype))
+        return helper.make_tensor_value_info(name, kind, ["batch", *node.shape[1:]])
 
     outputs: dict[str, Node] = translation.outputs(graph.outputs)
+    if shared := sorted(inputs.keys() & outputs.keys()):
+        raise UserError(f"An input and a prediction are both called {shared[0]}. Rename one.")
     writer.nodes += [helper.make_node("Identity", [made[x]], [name]) for name, x in outputs.items()]
     model = helper.make_model_gen_version(
         helper.make_graph(
             writer.nodes,
             "ropeway",
-            [declared(INPUT, graph.fed[0])],
+            [declared(*pair) for pair in inputs.items()],
             [declared(*pair) for pair in outputs.items()],
             writer.constants,
         ),
@@ -73,16 +79,22 @@ def serialized(forward: Forward, example_shape: tuple[int, ...], metadata: dict[
     return model.SerializeToString()
 
 
-def runner(content: bytes) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+def runner(content: bytes) -> Callable[[Tree], dict[str, np.ndarray]]:
+    """The model as a function, in ONNX Runtime."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(names, {INPUT: inputs}), strict=True))
+    return lambda inputs: dict(zip(names, session.run(names, _named(inputs)), strict=True))
 
 
-def _translated(forward: Forward, shape: tuple[int, ...]) -> Translation:
+def _named(inputs: Tree) -> dict[str, Any]:
+    return dict(sorted(inputs.items())) if isinstance(inputs, dict) else {INPUT: inputs}
+
+
+def _translated(forward: Forward, like: Tree, size: int) -> Translation:
     """The weights are constants in it, so what is computed from them alone is folded."""
-    signature = Signature((), (), jax.ShapeDtypeStruct(shape, np.float32))
+    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), like)
+    signature = Signature((), (), rows)
     return Translation(lambda *args: ((), forward(args[2])), signature, 1, "ONNX")

@@ -14,6 +14,7 @@ from ropeway.pipelines.comparison.comparison import compare
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, TRIALS_FILE, StoredRun
+from ropeway.ranges import Direction
 
 
 def main(
@@ -22,6 +23,7 @@ def main(
     runs: list[str],
     metric: str | None,
     baseline: str | None,
+    best: Direction | None,
     alpha: float,
     output: Path | None,
 ) -> None:
@@ -42,7 +44,7 @@ def main(
         member for run in named for member in (_trials(store, run) if _is_sweep(run) else [run])
     ]
     distinct = {run.id: run for run in [*members, anchor] if run}
-    comparison = compare(list(distinct.values()), metric, anchor, alpha)
+    comparison = compare(list(distinct.values()), metric, anchor, alpha, best)
     report.show(comparison)
 
     folder = output or tracking.dir / "comparisons" / Journal.new(tracking.dir).id

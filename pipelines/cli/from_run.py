@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from ropeway.conf.composer import Composer
-from ropeway.conf.inherited import Inherited, refuse_changes_to_stored_model
+from ropeway.conf.inherited import FIRST_RELEASE, Inherited, refuse_changes_to_stored_model
 from ropeway.conf.job import Job
 from ropeway.conf.overrides import key_of, quoted
 from ropeway.conf.schema import Experiment, TrackingConfig, flattened
@@ -71,8 +71,12 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
 
 
 def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> Inherited:
+    """These sections of a stored run's config. One that it lacks means the old behaviour."""
     whole = store.config(run)
+    predates_tasks = "task" not in whole
+    whole = FIRST_RELEASE | whole
     stored = {name: value for name, value in whole.items() if name in sections}
     groups = [name for name, value in stored.items() if isinstance(value, dict) and value]
     choices = {name: option for name in groups if (option := run.choice(name))}
+    choices |= {"task": "classification"} if predates_tasks else {}
     return Inherited(stored, choices, {key: flattened(whole)[key] for key in _ALWAYS_INHERITED})

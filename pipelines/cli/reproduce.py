@@ -74,9 +74,10 @@ def _verdict(
         return "different", "the weights have other names or shapes"
     largest = max(float(np.abs(x - after[name]).max()) for name, x in before.items())
     detail = f"the weights differ by up to {largest:.1e} (--tolerance {tolerance:g})"
-    if all("test/accuracy" in each.metrics for each in (original, repeat)):
-        then, now = original.metrics["test/accuracy"], repeat.metrics["test/accuracy"]
-        detail += f"; test accuracy was {then:.4f} and is {now:.4f}"
+    name = original.goal.headline
+    if all(f"test/{name}" in each.metrics for each in (original, repeat)):
+        then, now = original.metrics[f"test/{name}"], repeat.metrics[f"test/{name}"]
+        detail += f"; test {name} was {then:.4f} and is {now:.4f}"
     return "within tolerance" if largest <= tolerance else "different", detail
 
 

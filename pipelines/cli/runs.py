@@ -7,7 +7,7 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
-_COLUMNS = ("Id", "Name", "Status", "Started", "Device", "Test acc")
+_COLUMNS = ("Id", "Name", "Status", "Started", "Device", "Test score")
 
 
 def main(composer: Composer, overrides: Sequence[str], limit: int) -> None:
@@ -26,4 +26,6 @@ def _row(run: StoredRun) -> Sequence[object]:
     if run.tags.get("device.fell_back") == "true":
         device += f" (not {run.tags['device.requested']})"
     started = datetime.datetime.fromtimestamp(run.started).strftime("%m-%d %H:%M")
-    return run.id[:8], run.name, run.status, started, device, run.metrics.get("test/accuracy")
+    score = run.metrics.get(f"test/{run.goal.headline}")
+    tested = "" if score is None else f"{run.goal.headline} {terminal.cell(score)}"
+    return run.id[:8], run.name, run.status, started, device, tested

@@ -40,6 +40,7 @@ SUBCOMMANDS = {
         {
             "runs": {"metavar": "RUN", "nargs": "*", "help": "sweeps or runs"},
             "--metric": {"help": "the default is train.monitor's best on validation data"},
+            "--best": {"choices": ("min", "max"), "help": "where the task does not say which is"},
             "--baseline": {"metavar": "RUN", "help": "test against this run's row, not the best"},
             "--alpha": {"type": float, "default": 0.05, "help": "the level of the tests"},
             "--output": {"type": Path, "metavar": "FOLDER", "help": "for the tables and the plot"},

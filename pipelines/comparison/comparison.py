@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
-from ropeway.conf.schema import BUILT_IN_METRICS
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.comparison import statistics
 from ropeway.pipelines.comparison.rows import Row, group, is_complete, warnings_about
+from ropeway.pipelines.goal import usual_direction
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.ranges import SIGNS, Direction
 
@@ -16,7 +16,10 @@ _COSTS = ("_ms", "milliseconds", "_mib", "_error", "compile_seconds")
 
 @dataclass(frozen=True)
 class Comparison:
+    """Rows of runs, ranked by a metric and tested against one of them."""
+
     metric: str
+    sign: int  # times a score, larger is better
     alpha: float
     rows: list[Row]  # the best first
     anchor: int  # the best row, or the baseline
@@ -47,7 +50,7 @@ class Comparison:
             return "not distinguishable"
         ours, theirs = (self.rows[i].scores(self.metric) for i in (index, self.anchor))
         gain = sum(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
-        return "better" if gain * _sign(self.metric, self.rows) > 0 else "worse"
+        return "better" if gain * self.sign > 0 else "worse"
 
     @property
     def verdict(self) -> str:
@@ -68,8 +71,13 @@ class Comparison:
 
 
 def compare(
-    runs: Sequence[StoredRun], metric: str | None, baseline: StoredRun | None, alpha: float
+    runs: Sequence[StoredRun],
+    metric: str | None,
+    baseline: StoredRun | None,
+    alpha: float,
+    best: Direction | None = None,
 ) -> Comparison:
+    """Groups the runs by their settings. `best` says which way the metric is better."""
     complete = list(filter(is_complete, runs))
     if not complete:
         raise UserError("None of these runs has finished, so there is nothing to compare.")
@@ -77,7 +85,7 @@ def compare(
     if metric not in (known := {name for run in complete for name in run.metrics}):
         raise UserError(f"--metric {metric} is in none of the runs. {suggest(metric, known)}")
     rows = group(runs)
-    sign = _sign(metric, rows)
+    sign = SIGNS[best or _direction(metric, complete)]
 
     def rank(row: Row) -> tuple[bool, bool, bool, float]:
         """Rows with failed seeds, or with just one, come last: their mean may be luck."""
@@ -89,19 +97,28 @@ def compare(
     scores = [row.scores(metric) for row in rows]
     p_values = statistics.against(scores, anchor, chosen_beforehand=baseline is not None)
     return Comparison(
-        metric, alpha, rows, anchor, baseline is not None, p_values, warnings_about(runs)
+        metric, sign, alpha, rows, anchor, baseline is not None, p_values, warnings_about(runs)
     )
 
 
 def _default_metric(runs: Sequence[StoredRun]) -> str:
     """Choosing by a test score would spoil it, so validation comes first."""
-    monitored = f"best/val/{runs[0].params.get('train.monitor')}"
-    return monitored if all(monitored in run.metrics for run in runs) else "test/accuracy"
+    if len(headlines := sorted({run.goal.headline for run in runs if run.has_scores})) > 1:
+        raise UserError(
+            f"The runs have different tasks, with the metrics {' and '.join(headlines)}. "
+            "Compare runs of one task, or name a --metric."
+        )
+    goal = next((run for run in runs if run.has_scores), runs[0]).goal
+    monitored = f"best/val/{goal.monitor}"
+    return monitored if all(monitored in run.metrics for run in runs) else f"test/{goal.headline}"
 
 
-def _sign(metric: str, rows: Sequence[Row]) -> int:
+def _direction(metric: str, runs: Sequence[StoredRun]) -> Direction:
     name = metric.rpartition("/")[2]
-    params = next(iter(rows[0].by_seed.values())).params
+    directions = next(run for run in runs if metric in run.metrics).goal.directions
+    if name in directions and directions[name] is None:
+        raise UserError(
+            f"The task does not say which way {name} is better. Add --best min or --best max."
+        )
     is_a_cost = metric.startswith("parity/") or name.endswith(_COSTS)
-    own = params.get(f"metrics.{name}.best", "min" if is_a_cost else "max")
-    return SIGNS[BUILT_IN_METRICS.get(name, cast(Direction, own))]
+    return directions.get(name) or usual_direction(name) or ("min" if is_a_cost else "max")

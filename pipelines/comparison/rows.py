@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ropeway.pipelines.identity import INCIDENTAL
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
-_IGNORED = (*INCIDENTAL, "resume.", "device.threads")
+_IGNORED = (*INCIDENTAL, "resume.", "device.threads", "legacy", "task._target_")
 _GROUPS_THAT_CHANGE_NOTHING = ("seed", "tracking", "launcher", "sweep")
 
 
@@ -43,6 +43,9 @@ def group(runs: Sequence[StoredRun]) -> list[Row]:
     """Of two runs with the same settings and seed, the newest complete one counts."""
     ordered = sorted(runs, key=lambda run: (is_complete(run), run.started))
     settings = [_settings(run) for run in ordered]
+    # A setting that is newer than a run counts as unset there.
+    unset = {key: "None" for own in settings for key, value in own.items() if value == "None"}
+    settings = [unset | own for own in settings]
     keys = _telling_keys(settings)
     members: dict[tuple[str, ...], list[StoredRun]] = {}
     for run, own in zip(ordered, settings, strict=True):
@@ -63,6 +66,10 @@ def _settings(run: StoredRun) -> dict[str, str]:
         for key, value in run.params.items()
         if not key.startswith(_IGNORED) and key not in _GROUPS_THAT_CHANGE_NOTHING
     }
+    # As they turned out, so that `auto`, a default and a run that predates the setting are alike.
+    if "goal.monitor" in run.tags or run.has_scores:
+        settings["task"] = run.tags.get("task.actual", "classification")
+        settings["train.monitor"] = run.goal.monitor
     if "dataset.path" in run.params:
         settings["dataset.path"] = run.params["dataset.path"]
     for number in range(1, run.resumes + 1):  # params cannot change, and a run's length can

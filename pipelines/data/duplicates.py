@@ -9,12 +9,15 @@ from ropeway.pipelines.data.splits import Dataset
 
 @dataclass(frozen=True)
 class Copy:
+    """One of several examples with the same inputs."""
+
     split: str
     name: str
     label: str
 
 
 def duplicates(data: Dataset) -> list[list[Copy]]:
+    """Each group of examples with the same inputs."""
     splits = data.splits
     digests = np.concatenate([split.digests for split in splits.values()])
     _, group, sizes = np.unique(digests, return_inverse=True, return_counts=True)
@@ -23,8 +26,8 @@ def duplicates(data: Dataset) -> list[list[Copy]]:
     for name, split in splits.items():
         own = group[start : start + len(split)]
         for position in np.flatnonzero(sizes[own] > 1):
-            label = data.source.class_names[split.classes[position]]
-            copy = Copy(name, split.examples.name(split.rows[position]), label)
+            row = split.rows[position]
+            copy = Copy(name, split.examples.name(row), data.source.label_text(split.examples, row))
             groups.setdefault(own[position], []).append(copy)
         start += len(split)
     return list(groups.values())

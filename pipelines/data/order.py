@@ -24,13 +24,13 @@ def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(size)
 
 
-def balanced_positions(classes: np.ndarray, batch_size: int, seed: int, steps: range) -> np.ndarray:
-    """Positions [steps, batch] drawn with replacement, with every class equally likely."""
-    by_class = np.argsort(classes, kind="stable")
-    _, first, size = np.unique(classes[by_class], return_index=True, return_counts=True)
+def balanced_positions(strata: np.ndarray, batch_size: int, seed: int, steps: range) -> np.ndarray:
+    """Positions [steps, batch] drawn with replacement, with every stratum equally likely."""
+    grouped = np.argsort(strata, kind="stable")
+    _, first, size = np.unique(strata[grouped], return_index=True, return_counts=True)
     batches = []
     for step in steps:
         random = np.random.RandomState([seed, step, SAMPLING])
         chosen = random.randint(len(size), size=batch_size)
-        batches.append(by_class[first[chosen] + random.randint(size[chosen])])
+        batches.append(grouped[first[chosen] + random.randint(size[chosen])])
     return np.stack(batches)

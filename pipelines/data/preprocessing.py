@@ -1,76 +1,171 @@
 """From stored values to what a model reads. It runs on the device, and travels with the weights."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.source import Fit, blocks
-from ropeway.pipelines.data.splits import Dataset, Split
+from ropeway.pipelines.data.input_kinds import guess_input_kind
+from ropeway.pipelines.data.source import Fit, Indexable, blocks, fields_of
+from ropeway.pipelines.data.splits import Dataset, for_devices
+from ropeway.ranges import InputKind
 
 _MEASURED_EXAMPLES = 10_000
+Moments = tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """How one array of inputs is scaled, resized and standardised."""
+
     stored_shape: tuple[int, ...]  # of one example
     input_shape: tuple[int, ...]  # after resizing
-    max_value: float
-    mean: tuple[float, ...]  # one value, or one for each entry of the last axis
-    std: tuple[float, ...]
+    max_value: float = 1.0
+    mean: Moments = (0.0,)  # one value, or one for each channel or feature
+    std: Moments = (1.0,)
     fit: Fit = "pad"  # how a new image file gets to `stored_shape`
     columns: tuple[str, ...] = ()  # by which a new table is matched
+    kind: InputKind = "image"
+    dtype: str = "float32"  # in which new examples are given
 
     def __call__(self, stored: jax.Array) -> jax.Array:
-        """[batch, *stored_shape] of any type -> [batch, *input_shape] float32"""
+        """[batch, *stored_shape] -> [batch, *input_shape], in float32 unless it is passed on"""
+        if self.kind == "tokens":
+            return stored
         x = stored.astype(jnp.float32) / self.max_value
         x = x.reshape(x.shape + (1,) * (1 + len(self.input_shape) - x.ndim))
         # Along the channels, this repeats grey for a colour model, and the reverse.
         x = jax.image.resize(x, (len(x), *self.input_shape), "bilinear")
-        return (x - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        return (x - self.along_features(self.mean)) / self.along_features(self.std)
+
+    def along_features(self, moments: Moments) -> np.ndarray:
+        """The moments in a shape that broadcasts against a batch."""
+        values = np.array(moments, np.float32)
+        return values[:, None] if _ends_in_one_channel(self.input_shape, self.kind) else values
+
+    def describe(self) -> str:
+        if self.kind == "tokens":
+            return f"passed on unchanged, as {self.dtype}"
+        if self.kind == "image" and len(self.input_shape) > 1:
+            each = "one mean" if len(self.mean) == 1 else "a mean for each channel"
+            return f"images, standardised with {each}"
+        each = "one mean" if len(self.mean) == 1 else f"a mean for each of {len(self.mean):,}"
+        return f"features, standardised with {each}"
+
+
+Inputs = Preprocessing | dict[str, Preprocessing]  # for a lone array, or for each field of a dict
+
+
+def preprocessed(preprocessing: Inputs, stored: Any) -> Any:
+    """What the model reads for a batch of stored inputs."""
+    return jax.tree.map(lambda one, x: one(x), preprocessing, stored)
+
+
+def stored_inputs(preprocessing: Inputs, batch_size: int) -> Any:
+    """The shapes and types in which a batch of new examples is given."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch_size, *x.stored_shape), x.dtype), preprocessing
+    )
 
 
 def fit_preprocessing(
-    config: DatasetConfig, dataset: Dataset, channels: int | None = None
-) -> Preprocessing:
-    """`channels` is for a model whose number of them is settled already."""
-    shape = input_shape = dataset.example_shape
-    if config.image_size:
+    data: Dataset,
+    *,
+    normalize: bool = True,
+    kind: InputKind | None = None,
+    image_size: tuple[int, int] | None = None,
+    channels: int | None = None,
+    mean: Moments | None = None,
+    std: Moments | None = None,
+) -> Inputs:
+    """Measures the training split. `channels` is for a model whose number of them is settled."""
+    source, inputs, rows = data.source, data.source.train.inputs, data.train.rows
+    stated: dict[str, Any] = fields_of(source.input_kind)
+    settings = {"image_size": image_size, "mean": mean, "std": std}
+    if isinstance(inputs, dict):
+        _refuse(settings | {"input_kind": kind}, "a dict of inputs")
+        kinds = {
+            name: stated.get(name) or ("features" if x.dtype.kind == "f" else "tokens")
+            for name, x in inputs.items()
+        }
+        return {
+            name: _fitted(x, rows, kinds[name] if normalize else "tokens", source.max_value)
+            for name, x in inputs.items()
+        }
+
+    shape = inputs.shape[1:]
+    kind = kind or stated["inputs"] if normalize else "tokens"
+    if kind == "tokens":
+        _refuse(settings, "inputs that are passed on unchanged")
+    elif kind is None and len(shape) == 2 and not image_size:
+        kind = guess_input_kind(inputs)
+    elif kind is None:
+        kind = "features" if len(shape) == 1 else "image"
+    if image_size:
         if len(shape) not in (2, 3):
             raise UserError(
                 f"dataset.image_size needs images, and an example is {shape_text(shape)}. Unset it."
             )
-        input_shape = (*config.image_size, *([channels] if channels else shape[2:]))
-    channels = 1 if len(input_shape) == 2 else input_shape[-1]
-    for name, values in ("mean", config.mean), ("std", config.std):
-        if values is not None and len(values) not in (1, channels):
+        kind, shape = "image", (*image_size, *([channels] if channels else shape[2:]))
+    fitted = _fitted(inputs, rows, kind, source.max_value, shape, mean, std)
+    return replace(fitted, fit=source.fit, columns=source.columns)
+
+
+def _refuse(settings: dict[str, Any], what: str) -> None:
+    for name, value in settings.items():
+        if value is not None:
+            raise UserError(f"dataset.{name} does not apply to {what}. Unset it.")
+
+
+def _fitted(
+    inputs: Indexable,
+    rows: np.ndarray,
+    kind: InputKind,
+    max_value: float,
+    input_shape: tuple[int, ...] | None = None,
+    mean: Moments | None = None,
+    std: Moments | None = None,
+) -> Preprocessing:
+    stored_shape = inputs.shape[1:]
+    shape = input_shape or stored_shape
+    if kind == "tokens":
+        dtype = for_devices(np.zeros(0, inputs.dtype)).dtype.name
+        return Preprocessing(stored_shape, shape, max_value, kind=kind, dtype=dtype)
+    if _ends_in_one_channel(shape, kind):
+        count = shape[-2]
+    else:
+        count = 1 if kind == "image" and len(shape) == 2 else math.prod(shape[-1:])
+    for name, values in ("mean", mean), ("std", std):
+        if values is not None and len(values) not in (1, count):
+            what = "channels" if kind == "image" else "features"
             raise UserError(
-                f"dataset.{name} has {len(values)} values for {channels} channels. "
+                f"dataset.{name} has {len(values)} values for {count} {what}. "
                 "Give one, or one for each."
             )
-    max_value = dataset.source.max_value
-    mean, std = config.mean, config.std
     if mean is None or std is None:
-        measured_mean, measured_std = _moments(dataset.train, channels, max_value)
+        measured_mean, measured_std = _moments(inputs, rows, count, max_value)
         mean, std = mean or measured_mean, std or measured_std
-    return Preprocessing(
-        shape, input_shape, max_value, mean, std, dataset.source.fit, dataset.source.columns
-    )
+    return Preprocessing(stored_shape, shape, max_value, mean, std, kind=kind)
+
+
+def _ends_in_one_channel(shape: tuple[int, ...], kind: InputKind) -> bool:
+    """Whether these are [time, features, 1], as the readers of arrays give them."""
+    return kind == "features" and len(shape) == 3 and shape[2] == 1
 
 
 def _moments(
-    split: Split, channels: int, max_value: float
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and standard deviation, over evenly spaced examples."""
-    rows = split.rows[:: -(-len(split) // _MEASURED_EXAMPLES)]
-    inputs = split.examples.inputs
-    origin = inputs[rows[:1]].reshape(-1, channels)[0].astype(np.float64)  # keeps the sums small
-    count, total, squares = 0, np.zeros(channels), np.zeros(channels)
+    inputs: Indexable, rows: np.ndarray, columns: int, max_value: float
+) -> tuple[Moments, Moments]:
+    """Each column's mean and standard deviation, over evenly spaced examples."""
+    rows = rows[:: -(-len(rows) // _MEASURED_EXAMPLES)]
+    origin = inputs[rows[:1]].reshape(-1, columns)[0].astype(np.float64)  # keeps the sums small
+    count, total, squares = 0, np.zeros(columns), np.zeros(columns)
     for block in blocks(inputs, rows):
-        values = inputs[block].reshape(-1, channels) - origin
+        values = inputs[block].reshape(-1, columns) - origin
         count += len(values)
         total += values.sum(axis=0)
         squares += np.einsum("nc,nc->c", values, values)

@@ -13,6 +13,7 @@ import numpy as np
 from ropeway.ranges import InputKind
 
 _BLOCK_BYTES = 4 * 2**20
+_SHOWN_VALUES = 16
 Fit = Literal["pad", "stretch", "crop"]
 
 
@@ -116,6 +117,33 @@ class Source:
         return {name: part for name, part in parts.items() if part is not None}
 
     @cached_property
+    def has_one_class_each(self) -> bool:
+        """Whether every example belongs to one class, given as an index or as a one-hot row."""
+        if not self.class_names or (labels := self.train.labels) is None:
+            return False
+        if len(labels.shape) == 2:
+            return labels.shape[1] == len(self.class_names) and are_one_hot(labels)
+        return len(labels.shape) == 1
+
+    def label_text(self, examples: Examples, row: int) -> str:
+        """An example's label for a report. One with many values is given by its hash."""
+        if self.has_one_class_each:
+            return self.class_names[examples.classes[row]]
+        if examples.labels is None:
+            return ""
+        values = examples.labels[np.array([row])].ravel()
+        if len(values) > _SHOWN_VALUES:
+            return sha256(values.tobytes())[:8]
+        return " ".join(f"{x:g}" for x in values)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its arrays take, leaving out what is mapped from files."""
+        splits = self.parts.values()
+        arrays = [x for split in splits for x in (*fields_of(split.inputs).values(), split.labels)]
+        return sum(x.nbytes for x in arrays if type(x) is np.ndarray)
+
+    @cached_property
     def part_hashes(self) -> dict[str, str]:
         """Hashes of what was decoded, whatever file held it, so that a change can be named."""
         hashes = {"class names": sha256(json.dumps(self.class_names).encode())}
@@ -133,6 +161,12 @@ class Source:
     @property
     def sha256(self) -> str:
         return sha256(json.dumps(self.part_hashes).encode())
+
+
+def are_one_hot(labels: np.ndarray) -> bool:
+    """Whether each row of labels is a distribution over two or more classes."""
+    is_positive = labels.dtype.kind in "buif" and labels.shape[1] > 1 and (labels >= 0).all()
+    return bool(is_positive and np.allclose(labels.sum(axis=1), 1, atol=1e-3))
 
 
 def _label_hash(labels: Indexable) -> str:

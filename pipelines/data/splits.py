@@ -1,43 +1,62 @@
-"""From a dataset's config to stratified training, validation and test splits."""
+"""A source's examples as training, validation and test splits."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import jax
 import numpy as np
 
-from ropeway.conf.build import build
-from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.source import Examples, Source, sha256
-from ropeway.pipelines.keeping import kept
-from ropeway.pipelines.terminal import warn
+from ropeway.moved import forwarding
+from ropeway.pipelines.data.source import Examples, Source, fields_of, map_fields, sha256
 
-Batch = dict[str, np.ndarray]  # "inputs" and "labels"
+Batch = dict[str, Any]  # "inputs", an array or a dict of them, and "labels" if there are any
+
+__getattr__ = forwarding(__name__)
 
 
 @dataclass(frozen=True)
-class Share:
+class HostRows:
     """The rows of each batch that go to this host's replicas."""
 
     own: range = range(1)
     replicas: int = 1
-    parts: int = 1  # a batch is cut into these first, and each among the replicas
+    microbatches: int = 1  # a batch is cut into these first, and each among the replicas
 
     @property
     def is_whole(self) -> bool:
         return len(self.own) == self.replicas
 
     def of(self, batch_size: int) -> np.ndarray:
-        return np.arange(batch_size).reshape(self.parts, self.replicas, -1)[:, self.own].ravel()
+        places = np.arange(batch_size).reshape(self.microbatches, self.replicas, -1)
+        return places[:, self.own].ravel()
 
 
 def spread(batch: Batch, columns: np.ndarray, shape: tuple[int, ...]) -> Batch:
     """Some columns of the last axis of `shape`, in their places among zeros."""
-    whole = {k: np.zeros(shape + x.shape[len(shape) :], x.dtype) for k, x in batch.items()}
-    for name, values in batch.items():
-        whole[name][(slice(None),) * (len(shape) - 1) + (columns,)] = values
-    return whole
+
+    def among_zeros(values: np.ndarray) -> np.ndarray:
+        whole = np.zeros(shape + values.shape[len(shape) :], values.dtype)
+        whole[(slice(None),) * (len(shape) - 1) + (columns,)] = values
+        return whole
+
+    return jax.tree.map(among_zeros, batch)
+
+
+def for_devices(values: np.ndarray) -> np.ndarray:
+    """The same values as float32, int32, uint8 or bool, which every device holds."""
+    if values.dtype in (np.uint8, np.bool_):
+        return values
+    if values.dtype.kind not in "iu":
+        return values.astype(np.float32, copy=False)
+    narrow = values.astype(np.int32, copy=False)
+    if narrow is not values and len(lost := values[narrow != values]):
+        raise UserError(
+            f"The data holds the integer {lost[0]}, and devices compute with 32 bits. "
+            "Number the values from 0, or store them as floats."
+        )
+    return narrow
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +65,7 @@ class Split:
 
     examples: Examples
     rows: np.ndarray
+    as_floats: bool = True  # whether a lone array of inputs is going to be standardised
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,10 +75,18 @@ class Split:
         return self.examples.classes[self.rows]
 
     @property
+    def labels(self) -> np.ndarray:
+        """All its labels at once, in their stored type."""
+        return self.examples.labels[self.rows]
+
+    @property
     def digests(self) -> np.ndarray:
         return self.examples.digests[self.rows]
 
-    def take(self, positions: np.ndarray, share: Share | None = None) -> Batch:
+    def select(self, positions: np.ndarray | slice) -> "Split":
+        return Split(self.examples, self.rows[positions], self.as_floats)
+
+    def take(self, positions: np.ndarray, share: HostRows | None = None) -> Batch:
         """The examples at `positions`, which may have any shape, in types that devices hold.
 
         With a `share` of the last axis, only that is read, and zeros stand for the rest.
@@ -67,16 +95,22 @@ class Split:
             columns = share.of(positions.shape[-1])
             return spread(self.take(positions[..., columns]), columns, positions.shape)
         rows = self.rows[positions].ravel()
-        inputs, labels = self.examples.inputs[rows], self.examples.labels[rows]
-        batch = {
-            "inputs": inputs if inputs.dtype == np.uint8 else inputs.astype(np.float32, copy=False),
-            "labels": labels.astype(np.int32 if labels.ndim == 1 else np.float32),
-        }
-        return {name: x.reshape(positions.shape + x.shape[1:]) for name, x in batch.items()}
+        inputs = map_fields(lambda x: x[rows], self.examples.inputs)
+        if self.as_floats and not isinstance(inputs, dict) and inputs.dtype != np.uint8:
+            inputs = inputs.astype(np.float32, copy=False)
+        batch = {"inputs": inputs}
+        if self.examples.labels is not None:
+            labels = self.examples.labels[rows]
+            # Masks stay in 8 bits. Other integers are widened, so that sums cannot overflow.
+            is_narrow = labels.dtype == np.uint8 and labels.ndim < 3
+            batch["labels"] = labels.astype(np.int32) if is_narrow else labels
+        return jax.tree.map(lambda x: for_devices(x).reshape(positions.shape + x.shape[1:]), batch)
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """A source with its three splits. A split that was not asked for is empty."""
+
     source: Source
     train: Split
     val: Split
@@ -87,8 +121,9 @@ class Dataset:
         return {"train": self.train, "val": self.val, "test": self.test}
 
     @property
-    def example_shape(self) -> tuple[int, ...]:
-        return self.source.train.inputs.shape[1:]
+    def example_shape(self) -> Any:
+        """The shape of one stored input, or a dict of them."""
+        return map_fields(lambda x: x.shape[1:], self.source.train.inputs)
 
     @cached_property
     def part_hashes(self) -> dict[str, str]:
@@ -97,56 +132,58 @@ class Dataset:
         return self.source.part_hashes | {"splits": sha256(rows)}
 
     def plan(self) -> dict[str, str]:
+        """What the user is told of it, a line for each heading."""
+        source, labels = self.source, self.source.train.labels
         sizes = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
-        classes = f"{len(self.source.class_names):,} classes"
-        notes = {"reading": " ".join(self.source.notes)} if self.source.notes else {}
-        return {"dataset": f"{sizes}; {shape_text(self.example_shape)}; {classes}"} | notes
+        if source.class_names:
+            about = f"{len(source.class_names):,} classes"
+        elif labels is None:
+            about = "no labels"
+        else:
+            about = f"labels of {shape_text(labels.shape[1:])}" if labels.shape[1:] else "one label"
+        notes = {"reading": " ".join(source.notes)} if source.notes else {}
+        return {"dataset": f"{sizes}; {shapes_text(self.example_shape)}; {about}"} | notes
 
 
-def load_dataset(config: DatasetConfig, *, keep_going: bool = False) -> Dataset:
-    """With `keep_going`, unreadable files are left in `source.unreadable` without a word."""
-    offered = {"split_seed": config.split_seed, "image_size": config.image_size}
-    key = repr((config.target, config.options, offered))
-    source = kept("data", key, lambda: build(config, "dataset", **offered))
-    if not isinstance(source, Source):
-        raise UserError(
-            f"{config.target} returned {type(source).__name__}. It must return a Source."
-        )
-    if not keep_going:
-        report_unreadable(source.unreadable, skip=config.skip_unreadable)
-    _check(source)
+def shapes_text(shape: Any) -> str:
+    """An example's shape, or those of its fields."""
+    if not isinstance(shape, dict):
+        return shape_text(shape)
+    return ", ".join(f"{name} {shape_text(x) or 1}" for name, x in fields_of(shape).items())
+
+
+def split_source(
+    source: Source,
+    *,
+    val_fraction: float = 0.1,
+    test_fraction: float = 0.2,
+    seed: int = 0,
+    limit: int | None = None,
+    as_floats: bool = True,
+) -> Dataset:
+    """Cuts the splits that a source lacks from its training examples, stratified by any classes."""
     pool, keys = np.arange(len(source.train)), source.train.split_keys
+    strata = source.train.classes if source.has_one_class_each else np.zeros(len(pool), int)
     held_out = {}
-    for name, fraction in ("test", config.test_fraction), ("val", config.val_fraction):
+    for name, fraction in ("test", test_fraction), ("val", val_fraction):
         if (given := source.parts.get(name)) is not None:
-            held_out[name] = Split(given, np.arange(len(given)))
+            held_out[name] = Split(given, np.arange(len(given)), as_floats)
             continue
         if keys is None:
             count = max(1, round(fraction * len(pool))) if fraction else 0
-            chosen, rest = _stratified(source.train.classes, pool, count, config.split_seed)
+            chosen, rest = _stratified(strata, pool, count, seed)
         else:
-            is_held = np.array(
-                [_lot(f"{config.split_seed} {name} {keys[int(row)]}") < fraction for row in pool]
-            )
+            is_held = np.array([_lot(f"{seed} {name} {keys[int(row)]}") < fraction for row in pool])
             chosen, rest = pool[is_held], pool[~is_held]
         if not len(rest):
             raise UserError(
                 f"dataset.{name}_fraction={fraction} leaves none of {len(pool)} examples to train "
                 "on. Lower it."
             )
-        held_out[name], pool = Split(source.train, chosen), rest
-    if config.limit:
-        pool, _ = _stratified(source.train.classes, pool, config.limit, config.split_seed)
-    return Dataset(source, Split(source.train, pool), **held_out)
-
-
-def report_unreadable(files: Mapping[str, str], *, skip: bool) -> None:
-    if files and not skip:
-        lines = [f"  {file}: {why}" for file, why in files.items()]
-        fix = "Replace them, or add dataset.skip_unreadable=true."
-        raise UserError("\n".join(["These files cannot be read:", *lines, fix]))
-    if files:
-        warn(f"Files left out as unreadable: {len(files):,}, the first being {next(iter(files))}.")
+        held_out[name], pool = Split(source.train, chosen, as_floats), rest
+    if limit:
+        pool, _ = _stratified(strata, pool, limit, seed)
+    return Dataset(source, Split(source.train, pool, as_floats), **held_out)
 
 
 def _lot(key: str) -> float:
@@ -155,38 +192,18 @@ def _lot(key: str) -> float:
 
 
 def _stratified(
-    classes: np.ndarray, rows: np.ndarray, count: int, seed: int
+    strata: np.ndarray, rows: np.ndarray, count: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`count` of `rows` with every class in proportion, and the rest.
+    """`count` of `rows` with every stratum in proportion, and the rest.
 
-    Each class is shuffled and spread evenly over [0, 1], so every prefix of the merged order is
-    stratified. Unlike scikit-learn's splitter, this accepts a class with one example.
+    Each stratum is shuffled and spread evenly over [0, 1], so every prefix of the merged order is
+    stratified. Unlike scikit-learn's splitter, this accepts a stratum with one example.
     """
     # NumPy freezes RandomState's stream across its releases, and does not freeze Generator's.
     rows = np.random.RandomState(seed).permutation(rows)
-    by_class = np.argsort(classes[rows], kind="stable")
-    _, first, size = np.unique(classes[rows][by_class], return_index=True, return_counts=True)
+    grouped = np.argsort(strata[rows], kind="stable")
+    _, first, size = np.unique(strata[rows][grouped], return_index=True, return_counts=True)
     place = np.empty(len(rows))
-    place[by_class] = (np.arange(len(rows)) - np.repeat(first, size) + 0.5) / np.repeat(size, size)
+    place[grouped] = (np.arange(len(rows)) - np.repeat(first, size) + 0.5) / np.repeat(size, size)
     rows = rows[np.argsort(place, kind="stable")]
     return np.sort(rows[:count]), np.sort(rows[count:])
-
-
-def _check(source: Source) -> None:
-    count, shape = len(source.class_names), source.train.inputs.shape[1:]
-    for name, part in source.parts.items():
-        where = f"The {name} data of {source.origin}"
-        if part.inputs.shape[0] != len(part):
-            raise UserError(f"{where} has {part.inputs.shape[0]} inputs and {len(part)} labels.")
-        if part.inputs.shape[1:] != shape:
-            raise UserError(
-                f"{where} has examples of {shape_text(part.inputs.shape[1:])}, and the training "
-                f"data of {shape_text(shape)}. They must agree."
-            )
-        if name == "train" and not (len(part) and shape and all(shape)):
-            raise UserError(f"{where} is empty.")
-        if len(wrong := part.classes[(part.classes < 0) | (part.classes >= count)]):
-            raise UserError(
-                f"{where} has the label {wrong[0]}, outside the classes 0 to {count - 1} "
-                "that training knows."
-            )

@@ -10,35 +10,51 @@ import json
 import platform
 import shutil
 from pathlib import Path
+from typing import Any
 
 import jax
-import numpy as np
 import yaml
 
 from ropeway.pipelines.data import readers
-from ropeway.pipelines.keeping import kept
+from ropeway.pipelines.data.preprocessing import Preprocessing, stored_inputs
+from ropeway.pipelines.data.source import map_fields
+from ropeway.pipelines.tasks.task import Task
+from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
+from ropeway.pipelines.weights.weights_file import Header
 
 FOLDER = "model"
-FORMAT = 1
+FORMAT = 2  # a model carries its own loader, so one of any format opens
 _REQUIRED = ("mlflow", "jax", "jaxlib", "flatbuffers", "numpy", "pandas", "pillow", "safetensors")
 
 
-def write(folder: Path, network: Network, weights_file: Path) -> None:
-    program = kept("models", network, lambda: _program(network))
+def exported(network: Network, task: Task) -> jax.export.Exported:
+    """The task's prediction for one example, as not every model traces with a free batch size."""
+
+    def forward(arrays: Arrays, inputs: Any) -> Arrays:
+        return predict(network, task, network.shapes.filled(arrays), inputs)
+
+    arguments = network.shapes.arrays, stored_inputs(network.preprocessing, 1)
+    return jax.export.export(jax.jit(forward), platforms=["cpu"])(*arguments)
+
+
+def write(
+    folder: Path, program: jax.export.Exported, header: Header, task: Task, weights_file: Path
+) -> None:
+    """Writes the whole model folder anew."""
     shutil.rmtree(folder, ignore_errors=True)  # a run that was trained for longer has one
     (data := folder / "data").mkdir(parents=True)
-    (data / "forward.stablehlo").write_bytes(program)
+    (data / "forward.stablehlo").write_bytes(program.serialize())
     shutil.copyfile(weights_file, data / "weights.safetensors")
-    like = network.preprocessing
+    described = map_fields(_described, header.preprocessing)
+    has_fields = isinstance(header.preprocessing, dict)
+    columns = {name: list(names) for name, names in task.served_columns().items()}
     facts = {
         "format": FORMAT,
-        "class_names": list(network.class_names),
-        "stored_shape": list(like.stored_shape),
-        "max_value": like.max_value,
-        "fit": like.fit,
-        "columns": list(like.columns),
+        "class_names": list(header.class_names),
+        "answer_columns": columns,
+        **({"fields": described} if has_fields else described),
     }
     (data / "model.json").write_text(json.dumps(facts))
 
@@ -63,8 +79,9 @@ def write(folder: Path, network: Network, weights_file: Path) -> None:
         "python_version": python,
     }
     # The only input type that MLflow lets through for arrays and for files alike.
-    inputs = [{"type": "tensor", "tensor-spec": {"dtype": "object", "shape": [-1]}}]
-    outputs = [{"type": "double", "name": name, "required": True} for name in network.class_names]
+    anything = {"type": "tensor", "tensor-spec": {"dtype": "object", "shape": [-1]}}
+    inputs = [anything | {"name": name} for name in described] if has_fields else [anything]
+    outputs = _output_schema(jax.tree.unflatten(program.out_tree, program.out_avals), columns)
     description = {
         "flavors": {"python_function": flavor},
         "signature": {"inputs": json.dumps(inputs), "outputs": json.dumps(outputs)},
@@ -74,16 +91,26 @@ def write(folder: Path, network: Network, weights_file: Path) -> None:
     (folder / "MLmodel").write_text(yaml.safe_dump(description))
 
 
-def _program(network: Network) -> bytes:
-    """For one example, as not every model can be traced with a free batch size."""
+def _described(like: Preprocessing) -> dict[str, Any]:
+    return {
+        "stored_shape": list(like.stored_shape),
+        "dtype": like.dtype,
+        "max_value": like.max_value,
+        "fit": like.fit,
+        "columns": list(like.columns),
+    }
 
-    def forward(arrays: Arrays, inputs: jax.Array) -> jax.Array:
-        weights = network.shapes.filled(arrays)
-        return jax.nn.softmax(network.apply(weights, inputs).logits)
 
-    arrays = network.shapes.arrays
-    inputs = jax.ShapeDtypeStruct((1, *network.preprocessing.stored_shape), np.float32)
-    return bytes(jax.export.export(jax.jit(forward), platforms=["cpu"])(arrays, inputs).serialize())
+def _output_schema(shapes: Arrays, columns: dict[str, list[str]]) -> list[dict[str, Any]]:
+    if columns:
+        types = {name: "double" if x.dtype.kind == "f" else "long" for name, x in shapes.items()}
+        return [
+            {"type": types[name], "name": column, "required": True}
+            for name, names in columns.items()
+            for column in names
+        ]
+    specs = {k: {"dtype": x.dtype.name, "shape": [-1, *x.shape[1:]]} for k, x in shapes.items()}
+    return [{"name": name, "type": "tensor", "tensor-spec": spec} for name, spec in specs.items()]
 
 
 @functools.cache

@@ -7,15 +7,17 @@ from ropeway.devices.hosts.roll import Hosts
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.stages import reports
-from ropeway.pipelines.stages.loading import load_setup, required
+from ropeway.pipelines.stages.loading import assemble, required
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.training import weights_file
-from ropeway.pipelines.training.metrics import Scorer
+from ropeway.pipelines.weights import weights_file
 
 
 class Evaluate:
+    """The stage that scores stored weights on one split, and logs the task's reports."""
+
     def __init__(
         self,
         *,
@@ -24,30 +26,31 @@ class Evaluate:
         from_run: str | None,
         target: Target,
         store: Store,
+        cache: Cache,
         hosts: Hosts,
     ) -> None:
         from_run = required(from_run)
-        self.setup, self.split = load_setup(experiment, store, from_run), split
-        hosts.require_alike("data", self.setup.data.part_hashes)
-        if not self.setup.data.splits[split]:
+        self.assembly, self.split = assemble(experiment, store, cache, from_run), split
+        hosts.require_alike("data", self.assembly.data.part_hashes)
+        if not self.assembly.data.splits[split]:
             raise UserError(f"pipeline.split={split} has no examples. Choose another split.")
-        self.evaluate, self.score = self.setup.evaluator_on(target), Scorer(experiment.metrics)
+        self.scorer = self.assembly.scorer(target)
         source = store.find(from_run)
-        self.plan = self.setup.describe() | {"weights": str(source)}
-        if self.setup.data.source.sha256 != source.tags.get("data.sha256"):
-            self.plan["note"] = "This is not the data that the weights were trained on."
-        elif self.setup.data.part_hashes != source.tags_under("data.part."):
+        self.plan = reports.plan_of(self.assembly) | {"weights": str(source)}
+        if self.assembly.data.source.sha256 != source.tags.get("data.sha256"):
+            self.plan["weights"] += ". This is not the data that the weights were trained on."
+        elif self.assembly.data.part_hashes != source.tags_under("data.part."):
             terminal.warn(
                 "The splits are not those of from_run, so its training examples may be scored."
             )
 
     def run(self, run: Run) -> dict[str, float]:
-        data, weights = self.setup.data, self.setup.weights()
-        reports.describe_inputs(run, self.setup)
+        data, weights = self.assembly.data, self.assembly.weights()
+        reports.describe_inputs(run, self.assembly)
         run.tags({"weights.sha256": weights_file.sha256(weights)})
-        self.evaluate.program.compile()
-        reports.describe_program(run, self.evaluate.program)
-        predictions = self.evaluate(weights, data.splits[self.split])
-        results = reports.report_split(run, self.split, data, predictions, self.score(predictions))
+        self.scorer.evaluator.compile()
+        reports.describe_program(run, self.scorer.evaluator.program)
+        split = data.splits[self.split]
+        results = reports.report_split(run, self.split, split, self.scorer, weights)
         run.metrics(results)
         return results

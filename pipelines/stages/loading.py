@@ -1,40 +1,44 @@
-"""An experiment's setup, with the weights that `from_run` or `model.pretrained` names."""
+"""An experiment's assembly, with the weights that `from_run` or `model.pretrained` names."""
 
 from pathlib import Path
 
 from ropeway.conf.schema import Experiment, ModelConfig
 from ropeway.errors import UserError
-from ropeway.pipelines.keeping import kept
+from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.training import pretrained, weights_file
-from ropeway.pipelines.training.pretrained import Pretrained
-from ropeway.pipelines.training.setup import Setup
-from ropeway.pipelines.training.weights_file import StoredWeights
+from ropeway.pipelines.weights import pretrained, weights_file
+from ropeway.pipelines.weights.pretrained import Pretrained
+from ropeway.pipelines.weights.weights_file import StoredWeights
 
 
-def load_setup(experiment: Experiment, store: Store, from_run: str | None = None) -> Setup:
+def assemble(
+    experiment: Experiment, store: Store, cache: Cache, from_run: str | None = None
+) -> Assembly:
+    """Fetches any weights that the experiment starts from, and reads its data."""
     if from_run:
-        return Setup.load(experiment, stored=fetch_weights(store, from_run))
-    model = experiment.model
-    if not model.source:
-        return Setup.load(experiment)
-    return Setup.load(
-        experiment, pretrained=kept("weights", model.source, lambda: _pretrained(model, store))
-    )
+        return Assembly.load(experiment, fetch_weights(store, cache, from_run), cache=cache)
+    model, given = experiment.model, None
+    if model.source:
+        given = cache.get("weights", model.source, lambda: _pretrained(model, store))
+    return Assembly.load(experiment, pretrained=given, cache=cache)
 
 
 def required(from_run: str | None) -> str:
+    """The run whose weights a stage cannot do without."""
     if from_run is None:
         raise UserError("This pipeline needs weights. Add from_run=RUN, or from_run=latest.")
     return from_run
 
 
-def fetch_weights(store: Store, run: str) -> StoredWeights:
+def fetch_weights(store: Store, cache: Cache, run: str) -> StoredWeights:
+    """A stored run's weights file."""
+
     def fetch() -> StoredWeights:
         with store.artifact(store.find_weights(run), weights_file.FILE_NAME) as file:
             return weights_file.load(file)
 
-    return kept("weights", f"from_run={run}", fetch)
+    return cache.get("weights", f"from_run={run}", fetch)
 
 
 def _pretrained(model: ModelConfig, store: Store) -> Pretrained:

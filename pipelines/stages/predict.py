@@ -1,31 +1,38 @@
-"""Name the class of new examples, with a stored run's model and preprocessing."""
+"""Predict for new examples, with a stored run's model, task and preprocessing."""
 
 import os
 import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ropeway.conf.build import bind
 from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
-from ropeway.errors import UserError
+from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.assembly import make_network, make_task
+from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers.tabular import Dialect
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
-from ropeway.pipelines.data.splits import Split, report_unreadable
+from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.stages.loading import fetch_weights
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.training.evaluation import Evaluator
+from ropeway.pipelines.training.evaluation import Predictor
 
-_SHOWN = 10
+_TABLE, _FOLDER = "predictions.csv", "predictions"
+_SHOWN_ROWS, _SHOWN_COLUMNS = 10, 9
+_MOST_COLUMNS = 64  # for one prediction in the table; a larger one gets an array file
 
 
 class Predict:
-    outputs: ClassVar = {"predictions": "predictions.csv"}
+    """The stage that writes a table with a row for each example, and any files beside it."""
+
+    outputs: ClassVar = {"predictions": _TABLE}
     reads_dataset = False  # of `experiment`, it takes only how files are read
 
     def __init__(
@@ -37,47 +44,102 @@ class Predict:
         experiment: Experiment,
         target: Target,
         store: Store,
+        cache: Cache,
     ) -> None:
         if input is None or from_run is None:
             raise UserError("pipeline=predict needs from_run=RUN and input=PATH. Add them.")
-        self.output = file = output and output.expanduser().resolve()
-        if file and (file == input or file.is_dir() or not os.access(file.parent, os.W_OK)):
+        self._root = input if input.is_dir() else input.parent
+        self.output = path = output and output.expanduser().resolve()
+        if path and (path == input or _is_taken(path) or not os.access(path.parent, os.W_OK)):
             raise UserError(
-                f"pipeline.output={output} cannot be written, or is the input. Name another file."
+                f"pipeline.output={output} cannot be written, holds other files, or is the input. "
+                "Name a file, or a new folder."
             )
         train, options = experiment.train, experiment.dataset.options
         require_precision(target, train.precision)
-        stored = fetch_weights(store, from_run)
-        self.network = stored.network(train.precision)
-        self.weights = stored.weights(self.network)
+        stored = fetch_weights(store, cache, from_run)
+        network, self.task = make_network(stored.header, train.precision), make_task(stored.header)
+        self.weights, like = stored.weights(network), network.preprocessing
         dialect = Dialect(*map(options.get, ("header", "decimal", "encoding")))
-        examples, unreadable = read_unlabelled(input, self.network.preprocessing, dialect)
+        examples, unreadable = read_unlabelled(input, like, dialect)
         report_unreadable(unreadable, skip=experiment.dataset.skip_unreadable and len(examples) > 0)
-        self.examples = Split(examples, np.arange(len(examples)))
-        objective = bind(experiment.objective, "objective")
-        self.evaluate = Evaluator(
-            target, self.network, objective, self.examples, train.part_size, None
-        )
+        as_floats = getattr(like, "kind", None) != "tokens"
+        self.examples = Split(examples, np.arange(len(examples)), as_floats)
+        self.predictor = Predictor(self.task, target, network, self.examples, train.microbatch_size)
         self.plan = {
             "input": f"{len(examples):,} examples in {input}",
             "weights": str(store.find(from_run)),
         }
 
     def run(self, run: Run) -> dict[str, float]:
-        self.evaluate.program.compile()
-        predictions = self.evaluate(self.weights, self.examples)
-        names = self.examples.examples.names
-        columns = ("file" if names else "row", "class", "probability")
-        classes = [self.network.class_names[index] for index in predictions.predicted]
-        certainty = predictions.probabilities.max(axis=1).round(6).tolist()
-        rows = list(zip(names or range(1, len(classes) + 1), classes, certainty, strict=True))
-        with run.artifact(self.outputs["predictions"]) as file:
+        folder, names = run.journal.artifacts / _FOLDER, self.examples.examples.names
+        table: dict[str, list[Any]] = {
+            "file" if names else "row": list(names or range(1, len(self.examples) + 1))
+        }
+        own: dict[str, list[Any]] = {}
+        for name, values in self._columns(folder):
+            own.setdefault(name, []).extend(values)
+        columns, rows = [*table, *own], list(zip(*table.values(), *own.values(), strict=True))
+        with run.artifact(_TABLE) as file:
             file.write_text(as_csv(columns, rows), encoding="utf-8", errors="replace")
+        if folder.exists():
+            with run.artifact(_FOLDER):
+                shutil.copyfile(file, folder / _TABLE)
         if self.output:
-            shutil.copyfile(file, self.output)
             run.tags({"reusable": "false"})  # as that file may change or go
+            file, folder = _copied(file, folder, self.output)
         terminal.say()
-        terminal.show_table(columns, rows[:_SHOWN])
-        terminal.say(f"All {len(rows):,} are in {self.output or file}")
+        shown = [row[:_SHOWN_COLUMNS] for row in rows[:_SHOWN_ROWS]]
+        terminal.show_table(columns[:_SHOWN_COLUMNS], shown)
+        terminal.say(f"All {len(rows):,} are in {file}")
+        if folder.exists():
+            terminal.say(f"Their files are in {folder}")
         run.metrics({"predict/examples": len(rows)})
         return {}
+
+    def _columns(self, folder: Path) -> Iterator[tuple[str, list[Any]]]:
+        """Each column's cells, for a few examples at a time."""
+        count, start = len(self.examples), 0
+        files = [str(self._root / name) for name in self.examples.examples.names or ()]
+        names = files or [f"row_{number}" for number in range(1, count + 1)]
+        arrays: dict[str, np.ndarray] = {}
+        for predictions in self.predictor.stream(self.weights, self.examples):
+            rows = slice(start, start + len(next(iter(predictions.values()))))
+            for name, given in self.task.tabulate(predictions, names[rows], folder).items():
+                values = np.asarray(given)
+                if values[0].size <= _MOST_COLUMNS:
+                    yield from _cells(name, values).items()
+                    continue
+                if name not in arrays:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    shape, file = (count, *values.shape[1:]), folder / f"{Path(name).name}.npy"
+                    arrays[name] = np.lib.format.open_memmap(file, "w+", values.dtype, shape)
+                arrays[name][rows] = values
+            start = rows.stop
+
+
+def _cells(name: str, values: np.ndarray) -> Mapping[str, list[Any]]:
+    if values.dtype == np.float32:  # with no more digits than it has
+        values = values.astype(str).astype(float)
+    columns = values.reshape(len(values), -1).T.tolist()
+    if len(columns) == 1:
+        return {name: columns[0]}
+    return {f"{name}_{index}": column for index, column in enumerate(columns)}
+
+
+def _is_taken(path: Path) -> bool:
+    """Whether it is a folder with other files than earlier predictions."""
+    return path.is_dir() and any(path.iterdir()) and not (path / _TABLE).exists()
+
+
+def _copied(table: Path, folder: Path, output: Path) -> tuple[Path, Path]:
+    """Files go into a folder that is named as `output` without its suffix."""
+    destination = output if output.is_dir() else output.with_suffix("")
+    if folder.exists():
+        if _is_taken(destination) or destination.is_file():
+            raise RunFailed(
+                f"{destination} holds other files, so pipeline.output was not written. "
+                f"The predictions are in {folder}"
+            )
+        folder = shutil.copytree(folder, destination, dirs_exist_ok=True)
+    return shutil.copyfile(table, output / _TABLE if output.is_dir() else output), folder

@@ -9,31 +9,34 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ropeway.pipelines import terminal
+from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Validated
-from ropeway.pipelines.training.feed import Feed
 
 _LINES = 10  # in a log, plus one for each quiet spell
 _QUIET_SECONDS = 30
+_SHORT = {"accuracy": "acc"}  # so that the line fits a narrow terminal
 
 
 class _Status:
-    def __init__(self, feed: Feed, first_step: int) -> None:
-        self._feed, self._first_step, self._started = feed, first_step, time.monotonic()
+    def __init__(self, batches: Batches, goal: Goal, first_step: int) -> None:
+        self._batches, self._first_step, self._started = batches, first_step, time.monotonic()
         self.step, self._step_seconds = first_step, 0.0
         self._train: dict[str, float] = {}
-        self._validation = ""
+        self._goal, self._validation = goal, ""
 
     def note(self, event: Event) -> None:
         self.step = event.step
         if isinstance(event, Advanced):
             self._step_seconds, self._train = event.seconds / event.steps, event.metrics
         elif isinstance(event, Validated):
-            monitor = self._feed.train.monitor
-            self._validation = f"  val {event.metrics[monitor]:.3f}"
+            monitor = self._goal.monitor
+            self._validation = f"  val {_SHORT.get(monitor, monitor)} {event.metrics[monitor]:.3f}"
 
     def place(self) -> str:
         epoch, epochs = (
-            math.ceil(n / self._feed.steps_per_epoch) for n in (self.step, self._feed.total_steps)
+            math.ceil(n / self._batches.steps_per_epoch)
+            for n in (self.step, self._batches.total_steps)
         )
         return f"epoch {epoch}/{epochs}"
 
@@ -41,16 +44,22 @@ class _Status:
         if not self._train:
             return ""
         pace = (time.monotonic() - self._started) / (self.step - self._first_step)
-        left = datetime.timedelta(seconds=round(pace * (self._feed.total_steps - self.step)))
+        left = datetime.timedelta(seconds=round(pace * (self._batches.total_steps - self.step)))
+        names = list(dict.fromkeys(["loss", *self._train]))
+        shown = [x for x in names if x in self._train and x != "lr"][:2]
+        train = "  ".join(f"{_SHORT.get(x, x)} {self._train[x]:.3f}" for x in shown)
         return (
-            f"loss {self._train['loss']:.3f}  acc {self._train['accuracy']:.3f}{self._validation}  "
+            f"{train}{self._validation}  "
             f"{1000 * self._step_seconds:,.1f} ms/step  {str(left).removeprefix('0:')} left"
         )
 
 
-def show_progress(feed: Feed, first_step: int) -> AbstractContextManager[Callback]:
+def show_progress(
+    batches: Batches, goal: Goal, first_step: int
+) -> AbstractContextManager[Callback]:
+    """Gives the callback, and ends the display when its block ends."""
     show = _bar if terminal.console().is_terminal else _lines
-    return show(_Status(feed, first_step), feed.total_steps)
+    return show(_Status(batches, goal, first_step), batches.total_steps)
 
 
 @contextmanager

@@ -4,17 +4,19 @@ from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import PRUNED_TAG
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged, Validated
-from ropeway.pipelines.training.feed import Feed
 
 
 class Recorder:
+    """Logs the metrics of training and validation, and times the steps."""
+
     def __init__(self, run: Run, batch_size: int) -> None:
         self._run, self._batch_size = run, batch_size
-        self._steps, self._seconds = 0, 0.0
+        self._steps, self._seconds, self._last_step = 0, 0.0, 0
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Advanced(steps=steps, seconds=seconds):
+            case Advanced(step, steps, seconds):
+                self._last_step = step
                 self._steps += steps
                 self._seconds += seconds
             case Logged(step, metrics):
@@ -25,20 +27,22 @@ class Recorder:
     def summary(self) -> dict[str, float]:
         if not self._steps:
             return {}
+        speed = self._steps * self._batch_size / self._seconds
+        self._run.metrics({"perf/images_per_second": speed}, self._last_step)  # its older name
         return {
-            "perf/images_per_second": self._steps * self._batch_size / self._seconds,
+            "perf/examples_per_second": speed,
             "perf/step_milliseconds": 1000 * self._seconds / self._steps,
         }
 
 
-def pruning(run: Run, feed: Feed, pruner: Pruner) -> Callback:
+def pruning(run: Run, monitor: str, total_steps: int, pruner: Pruner) -> Callback:
     """Asks a search, after each validation but the last, whether to give this trial up."""
-    scores = run.history()[f"val/{feed.train.monitor}"]
+    scores = run.history()[f"val/{monitor}"]
 
     def callback(event: Event) -> bool:
-        if not isinstance(event, Validated) or event.step == feed.total_steps:
+        if not isinstance(event, Validated) or event.step == total_steps:
             return False
-        scores[event.step] = event.metrics[feed.train.monitor]
+        scores[event.step] = event.metrics[monitor]
         if prune := pruner([score for step, score in sorted(scores.items()) if step <= event.step]):
             run.tags({PRUNED_TAG: event.step})
         return prune

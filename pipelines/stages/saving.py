@@ -7,61 +7,63 @@ from types import TracebackType
 from typing import Self
 
 from ropeway.conf.schema import TrainConfig
-from ropeway.devices.target import Program
 from ropeway.errors import Interrupted, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.identity import differences
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
-from ropeway.pipelines.training import checkpoints
-from ropeway.pipelines.training.checkpoints import Checkpoint
-from ropeway.pipelines.training.loop import Position
+from ropeway.pipelines.training.loop import Progress
+from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import TrainState
+from ropeway.pipelines.weights import checkpoints
+from ropeway.pipelines.weights.checkpoints import Checkpoint
 
 
 class Saver:
     """Copies the state between two chunks, and writes it while training goes on."""
 
     def __init__(
-        self, run: Run, program: Program, position: Position, train: TrainConfig, *, writes: bool
+        self, run: Run, trainer: Trainer, progress: Progress, train: TrainConfig, *, writes: bool
     ) -> None:
         """Of a job's processes one `writes`, and all decide together when."""
         self._writes = writes
-        self._run, self._program, self._position, self._train = run, program, position, train
-        self._saved_step, self._saved_at = position.step, time.monotonic()
+        self._run, self._trainer, self._progress, self._train = run, trainer, progress, train
+        self._saved, self._saved_at = (progress.step, progress.validated), time.monotonic()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] = self._thread.submit(lambda: None)
 
     def save_if_due(self, signal_number: int) -> None:
         """After a signal, it saves and then raises."""
-        step, train = self._position.step, self._train
+        step, train = self._progress.step, self._train
         is_time = (
             self._writes
             and time.monotonic() - self._saved_at >= train.checkpoint_seconds
             and self._writing.done()
         )
-        by_time, signal_number = self._program.agree(is_time, signal_number)
+        by_time, signal_number = self._trainer.program.agree(is_time, signal_number)
         by_step = train.checkpoint_every and step % train.checkpoint_every == 0
         if by_time or by_step or signal_number:
             self.save()
         if signal_number or self._writing.done():
             self._writing.result()
         if signal_number:
-            self._program.agree(0)  # a launcher may kill the writer once another process exits
+            self._trainer.program.agree(
+                0
+            )  # a launcher may kill the writer once another process exits
             raise Interrupted(signal_number, f"Step {step:,} is saved.")
 
     def save(self) -> None:
-        position = self._position
-        if position.step == self._saved_step or not self._writes:
+        progress = self._progress
+        if (progress.step, progress.validated) == self._saved or not self._writes:
             return
         self._writing.result()
-        copy = Checkpoint(self._program.read(), replace(position, unlogged=list(position.unlogged)))
+        copy = Checkpoint(self._trainer.read(), replace(progress, unlogged=list(progress.unlogged)))
         self._writing = self._thread.submit(self._write, copy)
-        self._saved_step, self._saved_at = position.step, time.monotonic()
+        self._saved, self._saved_at = (progress.step, progress.validated), time.monotonic()
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        name = checkpoints.file_name(checkpoint.position.step)
+        name = checkpoints.file_name(checkpoint.progress.step)
         with self._run.artifact(name, keep=self._train.checkpoints_kept) as file:
             checkpoints.save(file, checkpoint, self._run.journal.folder)
 
@@ -74,7 +76,23 @@ class Saver:
             self._writing.result()
 
 
-def newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpoint | None:
+def checkpoint_to_resume(
+    store: Store, run: StoredRun, like: TrainState, hashes: dict[str, str], total_steps: int
+) -> Checkpoint | None:
+    """Where a run goes on from. It is refused if its data has changed or it has no step left."""
+    _check_same_data(run, hashes)
+    if (checkpoint := _newest_checkpoint(store, run, like)) is None:
+        return None
+    taken = checkpoint.progress.step
+    if taken > total_steps or (taken == total_steps and run.status == "FINISHED"):
+        raise UserError(
+            f"{run} has taken {taken:,} steps, and would end at {total_steps:,}. "
+            "Raise train.epochs or train.steps."
+        )
+    return checkpoint
+
+
+def _newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpoint | None:
     """The newest whole one, or None if the run stopped before its first."""
     names = sorted(store.artifact_names(run, checkpoints.FOLDER), reverse=True)
     for name in names:
@@ -86,8 +104,8 @@ def newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpo
     return None
 
 
-def check_same_data(run: StoredRun, parts: dict[str, str]) -> None:
-    changed = differences(run.tags_under("data.part."), parts)
+def _check_same_data(run: StoredRun, hashes: dict[str, str]) -> None:
+    changed = differences(run.tags_under("data.part."), hashes)
     if changed and "data.sha256" in run.tags:
         raise UserError(
             f"The data changed since {run} stopped: its {' and '.join(changed)} differ. "

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ropeway.conf.job import StageJob
 from ropeway.conf.schema import TrackingConfig
 from ropeway.pipelines import terminal
+from ropeway.pipelines.goal import TAG_PREFIX
 from ropeway.pipelines.staging.picture import draw_graph
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.stored import WEIGHTS_TAG, StoredRun
@@ -67,5 +68,9 @@ def conclude(parent: Run, stages: Mapping[str, StageJob], outcomes: Mapping[str,
     trained = [x.run for x in outcomes.values() if "weights" in x.outputs]
     if trained and (last := trained[-1]):
         parent.metrics({k: x for k, x in last.metrics.items() if k.startswith(("best/", "test/"))})
-        facts = {k: x for k, x in last.tags.items() if k.startswith(("device.", "data.sha256"))}
+        facts = {
+            k: x
+            for k, x in last.tags.items()
+            if k.startswith(("device.", "data.sha256", TAG_PREFIX))
+        }
         parent.tags({WEIGHTS_TAG: last.id} | facts)

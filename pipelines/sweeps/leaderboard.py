@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.overrides import key_of
-from ropeway.conf.schema import Config
 from ropeway.errors import RunFailed
 from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_csv
@@ -16,17 +15,20 @@ from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import TRIALS_FILE
 from ropeway.pipelines.workers.placing import Placement
-from ropeway.ranges import SIGNS
 
 _SHOWN = 20
 
 
-def conclude(trials: Sequence[Trial], config: Config, parent: Run | None) -> None:
-    """Raises if a trial has failed. Without a `parent`, nothing is recorded."""
-    metric = f"best/val/{config.train.monitor}"
-    ranked = _ranked(trials, metric, SIGNS[config.monitor_direction])
-    columns = ("#", "Trial", "State", metric, "test/accuracy", "Device")
-    rows = [_row(trial, metric) for trial in ranked]
+def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
+    """Shows the ranking, and raises if a trial has failed. Only a `parent` records it."""
+    goals = [trial.goal for trial in trials if {"test/loss", "best/val/loss"} & {*trial.history}]
+    goal = goals[0] if goals else trials[0].goal
+    metric, tested = f"best/val/{goal.monitor}", f"test/{goal.headline}"
+    if others := sorted({other.monitor for other in goals} - {goal.monitor}):
+        terminal.warn(f"The ranking is by {goal.monitor}, not by {' or '.join(others)}.")
+    ranked = _ranked(trials, metric, goal.sign)
+    columns = ("#", "Trial", "State", metric, tested, "Device")
+    rows = [_row(trial, metric, tested) for trial in ranked]
     terminal.say()
     terminal.show_table(columns, rows[:_SHOWN])
     if (hidden := len(rows) - _SHOWN) > 0:
@@ -44,7 +46,7 @@ def conclude(trials: Sequence[Trial], config: Config, parent: Run | None) -> Non
         if parent:
             parent.tags({"sweep.best": best.label, "sweep.best_command": _command(best)})
             parent.metrics({metric: score}, step=len(trials))
-            plots.draw(parent, ranked, config.train.monitor)
+            plots.draw(parent, ranked, goal.monitor)
     if failed := [f"{x.label}: {x.error}" for x in ranked if x.state is State.FAILED]:
         raise RunFailed("\n  ".join([f"{len(failed)} of {len(ranked)} trials failed.", *failed]))
 
@@ -66,8 +68,8 @@ def _score(trial: Trial, metric: str) -> float | None:
     return score if score is not None and math.isfinite(score) else None
 
 
-def _row(trial: Trial, metric: str) -> Sequence[object]:
-    scores = trial.last(metric), trial.last("test/accuracy")
+def _row(trial: Trial, *metrics: str) -> Sequence[object]:
+    scores = map(trial.last, metrics)
     return trial.number + 1, trial.label, str(trial.state), *scores, trial.tags.get("device.actual")
 
 

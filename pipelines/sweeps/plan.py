@@ -48,6 +48,8 @@ class Plan:
         for trial in self.trials.values():
             self._look_up(trial)
         self._check()
+        if space.search.adapts:
+            self._require_one_goal()
 
     @property
     def has_nothing_new(self) -> bool:
@@ -121,6 +123,15 @@ class Plan:
         rerun = self._space.config.sweep.rerun
         verdict = reuse.FORCED if rerun else reuse.look_up(self._store, trial.identity, counts)
         trial.settle(verdict, self._store)
+
+    def _require_one_goal(self) -> None:
+        plain = [job for job in self._space.known.values() if not job.stages]
+        monitors = sorted({goal.monitor for goal in self._crew.ask(preflight.goal, plain)})
+        if len(monitors) > 1:
+            raise UserError(
+                f"A search needs one metric, and these trials have {' and '.join(monitors)}. "
+                "Search each task alone."
+            )
 
     def _check(self) -> None:
         """Only what may run, so that a sweep with nothing new traces no model."""

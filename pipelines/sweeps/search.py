@@ -11,7 +11,7 @@ Point = tuple[str, ...]  # an override for each swept key
 
 
 class Search(Protocol):
-    """Built from `sweep._target_`, with `overrides`, and `monitor` and its `direction`."""
+    """Built from `sweep._target_`, with `overrides`. To its pruner, higher scores are better."""
 
     total: int
     adapts: bool  # whether its points are chosen as it goes, by validation scores

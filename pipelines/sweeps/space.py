@@ -21,8 +21,7 @@ class Space:
                 raise UserError(f"{key} holds for the whole sweep. Give it one value.")
         first = self.compose(first_point(self.overrides))
         self.config, self.choices = first.config, first.choices  # for what all trials share
-        goal = {"monitor": self.config.train.monitor, "direction": self.config.monitor_direction}
-        self.search: Search = build(self.config.sweep, "sweep", overrides=self.overrides, **goal)
+        self.search: Search = build(self.config.sweep, "sweep", overrides=self.overrides)
         self.known = {point: self.job(point) for point in self.search.known}
 
     def job(self, point: Point) -> Job:

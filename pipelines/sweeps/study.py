@@ -17,7 +17,7 @@ from ropeway.conf.space import Choices, Span, dimensions
 from ropeway.errors import UserError, missing_extra
 from ropeway.pipelines.sweeps.search import Point
 from ropeway.pipelines.sweeps.trial import State, Trial
-from ropeway.ranges import Direction, Natural, Seed
+from ropeway.ranges import Natural, Seed
 
 _DIGITS = 4  # of a drawn number: enough to search with, and short enough to read and type
 _CHECKED_COMBINATIONS = 256
@@ -29,8 +29,6 @@ class Study:
     def __init__(
         self,
         overrides: Sequence[str],
-        monitor: str,
-        direction: Direction,
         sampler: Literal["random", "tpe"],
         trials: Annotated[int, Ge(1), Le(MAX_TRIALS)],
         seed: Seed,
@@ -43,7 +41,7 @@ class Study:
         except ImportError as error:
             raise missing_extra(f"sweep={sampler}", "optuna") from error
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._optuna, self._monitor, self.total = optuna, monitor, trials
+        self._optuna, self.total = optuna, trials
         self._sampler, self._seed, self._prune, self._startup = sampler, seed, prune, startup_trials
         self._dimensions = dimensions(overrides)
         if not self._dimensions:
@@ -55,7 +53,7 @@ class Study:
             dimension.key: self._distribution(dimension) for dimension in self._dimensions
         }
         self._study = optuna.create_study(
-            direction="maximize" if direction == "max" else "minimize",
+            direction="maximize",  # scores come with their goal's sign
             pruner=optuna.pruners.MedianPruner(startup_trials, warmup_validations),
         )
         self._asked: dict[int, Any] = {}
@@ -92,11 +90,12 @@ class Study:
 
     def tell(self, trial: Trial) -> None:
         asked, states = self._asked.pop(trial.number), self._optuna.trial.TrialState
-        for index, (_, value) in enumerate(sorted(trial.history[f"val/{self._monitor}"].items())):
-            asked.report(value, index)
-        score = trial.last(f"best/val/{self._monitor}")
+        goal = trial.goal
+        for index, (_, value) in enumerate(sorted(trial.history[f"val/{goal.monitor}"].items())):
+            asked.report(goal.sign * value, index)
+        score = trial.last(f"best/val/{goal.monitor}")
         if trial.state is State.FINISHED and score is not None and math.isfinite(score):
-            self._study.tell(asked, score)
+            self._study.tell(asked, goal.sign * score)
         else:  # TPE ignores a failed trial, and would go back to where training diverges
             self._study.tell(asked, state=states.PRUNED)
 

@@ -97,13 +97,13 @@ class Sweep:
 
     def _conclude(self, plan: Plan, trials: Sequence[Trial], parent: Run | None) -> None:
         self.concluded = self._parent_id(plan)
-        leaderboard.conclude(trials, self._config, parent)
+        leaderboard.conclude(trials, parent)
 
     def _run_trials(self, plan: Plan) -> list[Trial]:
         search = self._space.search
         trials: list[Trial] = []
         first_at: dict[tuple[str, ...], Trial] = {}
-        with show_board(search.total, self._config.train.monitor) as show:
+        with show_board(search.total) as show:
 
             def end(trial: Trial) -> None:
                 search.tell(trial)

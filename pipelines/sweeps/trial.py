@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ropeway.conf.job import Job
-from ropeway.pipelines.identity import Identity
+from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.identity import Identity, settings
 from ropeway.pipelines.tracking.journal import Journal, fold
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
@@ -50,6 +51,11 @@ class Trial:
         return self.journal.id if self.journal and self.journal.first_record() else None
 
     @property
+    def goal(self) -> Goal:
+        """What it is judged by. Only its run can tell, as the task may follow from the data."""
+        return Goal.of(self.tags, settings(self.job.config))
+
+    @property
     def progress(self) -> str:
         steps, total = list(self.history.get("train/loss", ())), self.tags.get("train.total_steps")
         return f"{max(steps) / int(total):.0%}" if steps and total else ""
@@ -62,8 +68,8 @@ class Trial:
         self.reason, self.earlier = verdict.reason, verdict.earlier
         if (run := verdict.earlier) is None:
             return
-        curves = {"train/loss", "val/loss", f"val/{self.job.config.train.monitor}"}
         self.tags = dict(run.tags)
+        curves = {"train/loss", "val/loss", f"val/{self.goal.monitor}"}
         self.history |= {name: {0: x} for name, x in run.metrics.items()}
         self.history |= store.history(run, curves & run.metrics.keys())
         if verdict.is_done:

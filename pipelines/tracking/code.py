@@ -19,7 +19,9 @@ _OWN_FOLDERS = (
     "models",
     "devices",
     "pipelines/data",
+    "pipelines/tasks",
     "pipelines/training",
+    "pipelines/weights",
     "pipelines/serving",
     "pipelines/stages",
 )
@@ -47,7 +49,8 @@ def fingerprint(targets: Iterable[str]) -> dict[str, str]:
 @functools.cache
 def _own_modules() -> dict[str, str]:
     root = Path(ropeway.__file__).parent
-    files = (file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py"))
+    files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
+    files.append(root / "pipelines/assembly.py")
     return {
         ".".join(("ropeway", *f.relative_to(root).with_suffix("").parts)): _sha256(f) for f in files
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import Journal
 
@@ -48,6 +49,14 @@ class StoredRun:
     @property
     def has_weights(self) -> bool:
         return {"weights.step", "weights.sha256"} <= self.tags.keys()
+
+    @property
+    def goal(self) -> Goal:
+        return Goal.of(self.tags, self.params)
+
+    @property
+    def has_scores(self) -> bool:
+        return bool({"test/loss", "best/val/loss"} & self.metrics.keys())
 
     @property
     def was_pruned(self) -> bool:

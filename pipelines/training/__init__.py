@@ -1,4 +1,5 @@
-"""The state, the pure step and the loop, with evaluation beside them.
+"""The training core: the state, the pure step and the loop, with evaluation beside them.
 
-May import `data` and `devices`. It reports through events, and knows nothing of tracking.
+It is handed plain objects: a network, a task, an Optax transformation and batches. It imports no
+config, MLflow or terminal code, so it also works from a notebook.
 """

@@ -1,53 +1,175 @@
-"""Predictions for a whole split, on the target, with every example counted once."""
+"""A whole split through a model on the target, with every example counted once."""
 
 import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Signature, Target, Tree
-from ropeway.pipelines.data.splits import Share, Split
-from ropeway.pipelines.training.metrics import Predictions
+from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.splits import Batch, HostRows, Split
+from ropeway.pipelines.tasks.task import Evaluation, Predictions, Task
+from ropeway.pipelines.training.losses import Term, compute_losses, merged, ratio_of
 from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.programs import Loaded
+from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
-from ropeway.pipelines.training.step import Objective, targets_of
 
 
-class Evaluator:
+class Window(NamedTuple):
+    """Where a batch lies in its split. The last one is filled up with repeats."""
+
+    first: Tree  # the place of its first example
+    end: Tree  # the number of examples in the split
+
+
+# (weights, one replica's batch, its randomness, whether each row counts) -> outputs
+Function = Callable[[Weights, Batch, Randomness, jax.Array], Tree]
+
+
+class Inference(Loaded):
+    """A function of the weights and a batch on a target, taken over splits in order."""
+
     def __init__(
         self,
+        function: Function,
         target: Target,
         network: Network,
-        objective: Objective,
         like: Split,
         batch_size: int,
-        max_steps: int | None,
+        max_steps: int | None = None,
+        *,
+        repeats_randomness: bool = False,
     ) -> None:
-        def step(weights: Weights, _shared: Tree, batch: Tree) -> tuple[Weights, Arrays]:
-            logits = target.info.rewrite(lambda: network.apply(weights, batch["inputs"]).logits)
-            with jax.named_scope("loss"):
-                losses = objective(logits, targets_of(batch["labels"], logits.shape[1]))
-            return weights, {"logits": logits, "losses": losses}
+        replicas = Replicas(target.info.replicas)
 
-        replicas = target.info.replicas
-        self._share = Share(target.info.own_replicas, replicas)
-        self._batch_size = math.ceil(batch_size / replicas) * replicas
-        batch = like.take(np.zeros(self._batch_size, int))
-        self.program = target.load(step, Signature.of(network.shapes, (), batch, max_steps))
+        def step(weights: Weights, window: Window, batch: Batch) -> tuple[Weights, Tree]:
+            piece = None if repeats_randomness else window.first + replicas.piece
+            randomness = Randomness(replicas=replicas, first_place=window.first, piece=piece)
+            counts = randomness.places(len(jax.tree.leaves(batch)[0])) < window.end
+            return weights, target.info.rewrite(
+                lambda: function(weights, batch, randomness, counts)
+            )
+
+        self._share = HostRows(target.info.own_replicas, replicas.count)
+        self._batch_size = math.ceil(batch_size / replicas.count) * replicas.count
+        window, batch = jax.tree.map(lambda x: x[0], self.chunk(like, range(1)))
+        super().__init__(target.load(step, Signature.of(network.shapes, window, batch, max_steps)))
+
+    def chunk(self, split: Split, batches: range) -> tuple[Window, Batch]:
+        """What the program is given for some of a split's batches."""
+        first = np.array(batches, np.int32) * np.int32(self._batch_size)
+        positions = (first[:, None] + np.arange(self._batch_size)) % len(split)
+        return Window(first, np.full_like(first, len(split))), split.take(positions, self._share)
+
+    def outputs(self, weights: Weights, split: Split) -> Iterator[tuple[Tree, int]]:
+        """Each chunk's outputs [batches, replicas, ...], and how many of its examples count."""
+        self.compile()
+        self.program.write(weights)
+        batches = range(math.ceil(len(split) / self._batch_size))
+        for start in batches[:: self.program.capacity]:
+            outputs = self.program.run(*self.chunk(split, batches[start:][: self.program.capacity]))
+            yield outputs, len(split) - start * self._batch_size
+
+
+class Evaluator(Inference):
+    """Reduces a task's losses on the target. Only sums, and what the task keeps, reach the host."""
+
+    def __init__(
+        self, task: Task, target: Target, network: Network, *args: Tree, **kwargs: Tree
+    ) -> None:
+        def reduced(weights: Weights, batch: Batch, randomness: Randomness, counts: Tree) -> Tree:
+            losses = compute_losses(network, task, weights, batch, randomness=randomness).result
+
+            def counted(x: jax.Array) -> jax.Array:
+                return x.astype(jnp.float32) * counts.reshape(-1, *[1] * (x.ndim - 1))
+
+            def summed(term: Term) -> Tree:
+                own = jnp.ones_like(term.values) if term.weights is None else term.weights
+                return ratio_of(Term(term.values, counted(own)), jnp.sum)
+
+            means = {name: list(map(summed, terms)) for name, terms in losses.means.items()}
+            totals = {name: counted(x).sum(axis=0) for name, x in losses.totals.items()}
+            return means, totals, losses.per_example
+
+        super().__init__(reduced, target, network, *args, **kwargs)
+
+    def __call__(self, weights: Weights, split: Split) -> Evaluation:
+        sums, kept = None, []
+        for (*reduced, per_example), count in self.outputs(weights, split):
+            new = jax.tree.map(lambda x: x.sum(axis=(0, 1), dtype=np.float64), reduced)
+            sums = new if sums is None else jax.tree.map(np.add, sums, new)
+            kept.append(_by_example(per_example, count))
+        means, totals = sums or ({}, {})
+        scores = {name: merged(terms, 1) for name, terms in means.items()}
+        if not scores["loss"][1]:
+            raise UserError(
+                f"The loss has no weight in any of {len(split):,} examples that are to be scored. "
+                "Check their masks, or give the split more examples."
+            )
+        means = {k: float(x[0]) if counts else math.nan for k, (x, counts) in scores.items()}
+        return Evaluation(split, means, totals, _joined(kept))
+
+
+class Predictor(Inference):
+    """Gives a task's predictions for each example."""
+
+    def __init__(
+        self, task: Task, target: Target, network: Network, *args: Tree, **kwargs: Tree
+    ) -> None:
+        def predicted(weights: Weights, batch: Batch, randomness: Randomness, _: Tree) -> Tree:
+            return predict(network, task, weights, batch["inputs"], randomness)
+
+        super().__init__(predicted, target, network, *args, **kwargs)
+
+    def chunk(self, split: Split, batches: range) -> tuple[Window, Batch]:
+        window, batch = super().chunk(split, batches)
+        return window, {"inputs": batch["inputs"]}
+
+    def stream(self, weights: Weights, split: Split) -> Iterator[Predictions]:
+        """In order and a few at a time, so that they need not all fit in memory."""
+        return (_by_example(*chunk) for chunk in self.outputs(weights, split))
 
     def __call__(self, weights: Weights, split: Split) -> Predictions:
-        self.program.write(weights)
-        # The last batch is filled up with repeats, whose results are cut off below.
-        batches = math.ceil(len(split) / self._batch_size)
-        positions = np.resize(np.arange(len(split)), (batches, self._batch_size))
-        chunks = [
-            self.program.run(
-                (), split.take(positions[start : start + self.program.capacity], self._share)
+        return _joined(list(self.stream(weights, split)))
+
+
+def predict(
+    network: Network,
+    task: Task,
+    weights: Weights,
+    inputs: Tree,
+    randomness: Randomness | None = None,
+) -> Arrays:
+    """A task's predictions for a batch of stored inputs, as a pure function."""
+    origin, rows = f"{type(task).__name__}.predict", len(jax.tree.leaves(inputs)[0])
+    try:
+        outputs = network.call(task.predict, weights, inputs, randomness=randomness).result
+    except TypeError as error:
+        if type(task).predict is not Task.predict:
+            raise
+        raise UserError(
+            f"The model cannot be called with the inputs alone ({str(error).splitlines()[0]}). "
+            f"Give {type(task).__name__} a method predict(self, model, inputs)."
+        ) from error
+    if not isinstance(outputs, dict) or not outputs:
+        raise UserError(f"{origin} must return a dict of arrays.")
+    for name, x in outputs.items():
+        if jnp.shape(x)[:1] != (rows,):
+            raise UserError(
+                f"{origin} gives {name} as {shape_text(jnp.shape(x)) or 'one number'} for a batch "
+                f"of {rows}. Write a predict method that gives a row for each example."
             )
-            for start in range(0, batches, self.program.capacity)
-        ]
+    return outputs
 
-        def by_example(*parts: np.ndarray) -> np.ndarray:
-            return np.concatenate(parts).reshape(-1, *parts[0].shape[3:])[: len(split)]
 
-        return Predictions(split.classes, **jax.tree.map(by_example, *chunks))
+def _by_example(outputs: Arrays, count: int) -> Arrays:
+    return {name: x.reshape(-1, *x.shape[3:])[:count] for name, x in outputs.items()}
+
+
+def _joined(chunks: list[Arrays]) -> Arrays:
+    return jax.tree.map(lambda *x: np.concatenate(x), *chunks)

@@ -24,6 +24,8 @@ class Logged:
 
 @dataclass(frozen=True)
 class Validated:
+    """The scores of this step's weights on the validation split."""
+
     step: int
     metrics: dict[str, float]
     is_best: bool
@@ -37,4 +39,4 @@ class Settled:
 
 
 Event = Advanced | Logged | Validated | Settled
-Callback = Callable[[Event], bool | None]  # True stops the training after this chunk
+Callback = Callable[[Event], bool | None]  # True stops the training at the event's step

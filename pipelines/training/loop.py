@@ -3,91 +3,127 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from ropeway.devices.target import Program
+import jax
+import numpy as np
+
+from ropeway.devices.target import Tree, state_in_place
 from ropeway.errors import Diverged
+from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.chunks import Chunks
+from ropeway.pipelines.training.early_stopping import Best, EarlyStopping
 from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
-from ropeway.pipelines.training.feed import Feed
-from ropeway.pipelines.training.selection import Best, Selection
-from ropeway.pipelines.training.state import Arrays, Weights
+from ropeway.pipelines.training.losses import merged
+from ropeway.pipelines.training.programs import Trainer
+from ropeway.pipelines.training.state import Weights
 
 _CHUNK_SECONDS = 0.25  # long enough to hide the host's share, short enough to stay responsive
 
 
 @dataclass
-class Position:
+class Progress:
     """How far training has come: with the program's state, all that it needs to go on."""
 
     step: int = 0
     best: Best | None = None
     unlogged: list[dict[str, float]] = field(default_factory=list)  # one entry a step
     stopped: bool = False  # early, by patience or by a callback
+    validated: int = 0  # the step of the last validation
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How weights are scored, how often, and what follows from their scores."""
+
+    score: Callable[[Weights], dict[str, float]]
+    every: int  # steps
+    early_stopping: EarlyStopping = field(default_factory=EarlyStopping)
 
 
 def train(
-    program: Program,
-    feed: Feed,
-    position: Position,
-    selection: Selection,
-    validate: Callable[[Weights], dict[str, float]] | None,
+    trainer: Trainer,
+    batches: Batches,
+    progress: Progress,
+    validation: Validation | None = None,
+    *,
+    log_every: int = 10,
+    pauses: tuple[int | None, ...] = (),
 ) -> Iterator[Event]:
-    """Advance `position` to the end. A consumer may set `position.stopped` to end sooner."""
-    validate_every = feed.train.validate_every or feed.steps_per_epoch
-    parts = feed.train.accumulate
-    pauses = validate_every, feed.train.checkpoint_every
-    chunks = Chunks(feed, program.capacity // parts, position.step, pauses)
-    while position.step < feed.total_steps and not position.stopped:
+    """Advances `progress` to the end, from the state that the trainer was started with.
+
+    A consumer may set `progress.stopped`, and training then ends with the chunk that is done.
+    A chunk ends at each validation and at every multiple of each of `pauses`.
+    """
+    program, total = trainer.program, batches.total_steps
+    capacity = program.capacity // batches.microbatches
+    chunks = Chunks(batches, capacity, progress.step, (validation and validation.every, *pauses))
+    while progress.step < total and not progress.stopped:
         started = time.perf_counter()
-        clocks, batches = chunks.next()
-        outputs, count = program.run(clocks, batches), len(clocks.step) // parts
+        inputs, rows = chunks.next()
+        outputs, count = program.run(inputs, rows), len(inputs.step) // batches.microbatches
         seconds = time.perf_counter() - started
 
         by_step = _by_step(outputs, count)
         for metrics in by_step:
-            position.step += 1
-            require_finite(metrics["loss"], "The loss", position.step)
-            position.unlogged.append(metrics)
-            if position.step % feed.train.log_every == 0:
-                yield _logged(position)
-        yield Advanced(position.step, count, seconds, _means(by_step))
+            progress.step += 1
+            require_finite(metrics.get("loss", 0), "The loss", progress.step)
+            progress.unlogged.append(metrics)
+            if progress.step % log_every == 0:
+                yield _logged(progress)
+        yield Advanced(progress.step, count, seconds, _means(by_step))
 
         fitting = math.ceil(count * _CHUNK_SECONDS / seconds)
-        chunks.length, stopped = program.agree(fitting, position.stopped)
-        position.stopped = bool(stopped)
-        ending = position.step == feed.total_steps or position.stopped
-        if validate and (position.step % validate_every == 0 or ending):
-            weights = program.read().result
-            scores = validate(weights)
-            require_finite(scores["loss"], "The validation loss", position.step)
-            position.best = selection.updated(position.best, position.step, scores, weights)
-            position.stopped |= selection.out_of_patience(position.best)
-            yield Validated(position.step, scores, is_best=position.best.step == position.step)
-        yield Settled(position.step)
-        position.stopped = bool(program.agree(position.stopped)[0])  # one host's callback may stop
-    if position.unlogged:
-        yield _logged(position)
+        chunks.length, stopped = program.agree(fitting, progress.stopped)
+        progress.stopped = bool(stopped)
+        is_last = progress.step == total or progress.stopped
+        if validation and (progress.step % validation.every == 0 or is_last):
+            yield _validated(trainer, progress, validation)
+        yield Settled(progress.step)
+        progress.stopped = bool(program.agree(progress.stopped)[0])  # one host's callback may stop
+    if validation and progress.validated < progress.step:  # it was stopped once it had settled
+        yield _validated(trainer, progress, validation)
+    if progress.unlogged:
+        yield _logged(progress)
 
 
-def _by_step(outputs: Arrays, count: int) -> list[dict[str, float]]:
-    """Means over the parts and the replicas of each step."""
-    columns = [x.reshape(count, -1).mean(axis=1, dtype=float).tolist() for x in outputs.values()]
-    return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+def _validated(trainer: Trainer, progress: Progress, validation: Validation) -> Validated:
+    step, rule = progress.step, validation.early_stopping
+    weights = trainer.step.eval_weights(state_in_place(trainer.program))
+    scores = validation.score(weights)
+    require_finite(scores["loss"], "The validation loss", step)
+    best = rule.updated(progress.best, step, scores, weights)
+    if best.step == step:  # only now do they leave the device
+        best = replace(best, weights=jax.tree.map(np.array, weights))
+    progress.best, progress.validated = best, step
+    progress.stopped |= rule.out_of_patience(best)
+    return Validated(step, scores, is_best=best.step == step)
 
 
-def _logged(position: Position) -> Logged:
-    event = Logged(position.step, _means(position.unlogged))
-    position.unlogged = []
+def _by_step(outputs: Tree, count: int) -> list[dict[str, float]]:
+    """Each entry's mean over a step's microbatches and replicas, if anything in it had weight."""
+    by_step: list[dict[str, float]] = [{} for _ in range(count)]
+    for name, terms in outputs.items():
+        values, has_weight = merged(terms, count)
+        for step in np.flatnonzero(has_weight):
+            by_step[step][name] = float(values[step])
+    return by_step
+
+
+def _logged(progress: Progress) -> Logged:
+    event = Logged(progress.step, _means(progress.unlogged))
+    progress.unlogged = []
     return event
 
 
 def _means(by_step: list[dict[str, float]]) -> dict[str, float]:
-    return {name: fmean(metrics[name] for metrics in by_step) for name in by_step[0]}
+    names = dict.fromkeys(name for metrics in by_step for name in metrics)
+    return {name: fmean(x[name] for x in by_step if name in x) for name in names}
 
 
 def require_finite(loss: float, what: str, step: int) -> None:
+    """Ends a run that has diverged."""
     if not math.isfinite(loss):
         raise Diverged(
             f"{what} became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}. "

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,15 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ropeway.conf.build import build
-from ropeway.conf.schema import Component
 from ropeway.devices.precision import DTYPES, matmul_precision
-from ropeway.devices.replicas import Replicas
-from ropeway.devices.runtime import on_host
-from ropeway.devices.target import Tree
-from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.preprocessing import Preprocessing
+from ropeway.devices.target import Tree, on_host
+from ropeway.pipelines.data.preprocessing import Inputs, preprocessed
+from ropeway.pipelines.data.source import fields_of
 from ropeway.pipelines.training.interception import intercept
+from ropeway.pipelines.training.layer_calls import LayerCalls, cast
+from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.ranges import Precision
 
@@ -27,59 +24,39 @@ _COLLECTIONS = nnx.RngState, nnx.Param, ...  # random streams, parameters, and t
 
 
 class Forward(NamedTuple):
-    logits: jax.Array  # [batch, classes] float32
-    statistics: Arrays
+    """What one use of the model gave."""
+
+    result: Tree  # of the function that used it
+    output: Tree  # of the model's first call
+    statistics: Arrays  # as they are afterwards
     activations: Arrays  # each layer's output, in the order of computation
-
-
-@dataclass(frozen=True)
-class Layer:
-    path: str
-    kind: str
-    output_shape: tuple[int, ...]
-    parameters: int
+    sown: dict[str, list[jax.Array]]  # the values that its layers gave to `sow`, by name
 
 
 class Network:
+    """A model's structure. Its weights are given to each call."""
+
     def __init__(
         self,
-        model: Component,
-        preprocessing: Preprocessing,
-        class_names: tuple[str, ...],
-        precision: Precision,
+        build: Callable[[nnx.Rngs], nnx.Module],
+        preprocessing: Inputs,
+        precision: Precision = "fp32",
     ) -> None:
-        self.model, self.preprocessing = model, preprocessing
-        self.class_names, self.precision = class_names, precision
-        abstract = nnx.eval_shape(lambda: self._build(0))
-        self._graph, self._random, *self._templates = nnx.split(abstract, *_COLLECTIONS)
-        self._kinds = {
-            ".".join(map(str, path)): type(layer).__name__
-            for path, layer in nnx.iter_modules(abstract)
-        }
-        self.torch_names: dict[str, str] = getattr(abstract, "torch_names", dict)()
+        self._build, self.preprocessing, self.precision = build, preprocessing, precision
+        abstract = nnx.eval_shape(lambda: build(nnx.Rngs(jax.random.key(0))))
+        self._graph, self._streams, *self._templates = nnx.split(abstract, *_COLLECTIONS)
         self.shapes = Weights(*map(_named, self._templates))
-        self.layers = self._checked_layers()
-
-    def _build(self, seed: Tree, more_classes: int = 0) -> nnx.Module:
-        model = build(
-            self.model,
-            "model",
-            input_shape=self.preprocessing.input_shape,
-            num_classes=len(self.class_names) + more_classes,
-            rngs=nnx.Rngs(jax.random.key(seed)),
-        )
-        if not isinstance(model, nnx.Module):
-            raise UserError(f"model._target_={self.model.target} does not give an nnx.Module.")
-        return model
+        self.kinds = {_dotted(path): type(layer) for path, layer in nnx.iter_modules(abstract)}
+        self.torch_names: dict[str, str] = getattr(abstract, "torch_names", dict)()
 
     @property
     def parameter_count(self) -> int:
         return sum(x.size for x in self.shapes.params.values())
 
-    def head(self) -> set[str]:
-        """The parameters whose shapes depend on the number of classes."""
-        wider = jax.eval_shape(lambda: _weights_of(self._build(0, more_classes=1))).params
-        return {name for name, x in self.shapes.params.items() if x.shape != wider[name].shape}
+    @property
+    def has_own_randomness(self) -> bool:
+        """Whether it holds a random stream that is not an `nnx.Dropout`'s."""
+        return not all(map(self._is_for_dropout, _named(self._streams)))
 
     def initial_weights(self, seed: int, given: Arrays | None = None) -> Weights:
         """Those not `given` are drawn on the host, so every device starts from the same bits."""
@@ -88,114 +65,78 @@ class Network:
             arrays = given | jax.device_get(self._draw(np.uint32(seed), frozenset(given)))
         return self.shapes.filled(arrays)
 
+    def call(
+        self,
+        function: Callable[[Any, Any], Tree],
+        weights: Weights,
+        inputs: Tree,
+        *,
+        training: bool = False,
+        randomness: Randomness | None = None,
+        frozen: Collection[str] = (),
+    ) -> Forward:
+        """Calls `function(model, preprocessed inputs)` on one replica, from stored inputs."""
+        dtype, randomness = DTYPES[self.precision], randomness or Randomness()
+        model = self._assembled(weights._replace(params=cast(weights.params, dtype)), randomness)
+        (model.train if training else model.eval)()
+        for path, layer in nnx.iter_modules(model):
+            if isinstance(layer, nnx.BatchNorm):
+                layer.axis_name = randomness.replicas.axis
+                if _dotted((*path, "mean")) in frozen:
+                    layer.use_running_average = True
+        calls = LayerCalls(dtype, randomness if training else None)
+        intercept(model, calls)
+        with matmul_precision(self.precision):
+            with jax.named_scope("preprocessing"):
+                inputs = preprocessed(self.preprocessing, inputs)
+                activations = OrderedDict(
+                    (f"preprocessing.{name}".removesuffix(".inputs"), x)
+                    for name, x in fields_of(cast(inputs, dtype)).items()
+                )
+            result = function(model, inputs)
+        statistics, sown = self._state_after(model)
+        return Forward(result, calls.output, statistics, activations | calls.activations, sown)
+
+    def apply(self, weights: Weights, inputs: Tree) -> Tree:
+        """The model's output for stored inputs, in evaluation mode."""
+        return self.call(lambda model, x: model(x), weights, inputs).result
+
     @cached_property
     def _draw(self) -> Callable[[Tree, frozenset[str]], Arrays]:
         def draw(seed: Tree, given: frozenset[str]) -> Arrays:
-            arrays = _weights_of(self._build(seed)).arrays
-            return {name: x for name, x in arrays.items() if name not in given}
+            model = self._build(nnx.Rngs(jax.random.key(seed)))
+            _, params, statistics = map(_named, nnx.state(model, *_COLLECTIONS))
+            return {name: x for name, x in (params | statistics).items() if name not in given}
 
         # It runs once, and optimising the random initialisers would take four times as long.
         unoptimised = {"xla_backend_optimization_level": 0}
         return jax.jit(draw, static_argnums=1, compiler_options=unoptimised)
 
-    def apply(
-        self,
-        weights: Weights,
-        inputs: jax.Array,
-        *,
-        key: jax.Array | None = None,
-        replicas: Replicas = Replicas(1),  # noqa: B008
-        frozen: Collection[str] = (),
-    ) -> Forward:
-        """One replica's forward pass on stored inputs. With a `key`, it is in training mode."""
-        dtype = DTYPES[self.precision]
-        weights = weights._replace(params=_cast(weights.params, dtype))
-        model = self._assembled(weights, key, replicas, frozen)
-        activations: Arrays = OrderedDict()  # JAX sorts a plain dict's keys
-
-        def around(
-            path: str, layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any
-        ) -> Any:
-            with jax.named_scope(path):
-                if isinstance(layer, nnx.Dropout) and key is not None:
-                    output = _dropout(call, replicas, *args, **kwargs)
-                else:
-                    output = call(*args, **kwargs)
-                output = _cast(output, dtype)  # or one float32 layer would promote all that follow
-            if isinstance(output, jax.Array):
-                calls = sum(name.partition("#")[0] == path for name in activations)
-                activations[f"{path}#{calls + 1}" if calls else path] = output
-            return output
-
-        intercept(model, around)
-        with matmul_precision(self.precision):
-            with jax.named_scope("preprocessing"):
-                inputs = activations["preprocessing"] = self.preprocessing(inputs).astype(dtype)
-            logits = model(inputs).astype(jnp.float32)
-        return Forward(logits, _weights_of(model).statistics, activations)
-
-    def _assembled(
-        self, weights: Weights, key: jax.Array | None, replicas: Replicas, frozen: Collection[str]
-    ) -> Any:
-        def fresh(index: int, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def _assembled(self, weights: Weights, randomness: Randomness) -> Any:
+        def fresh(number: int, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
             if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
                 return jnp.zeros(like.shape, like.dtype)  # a stream's count
-            stream = jax.random.fold_in(jax.random.key(0) if key is None else key, index)
-            return jax.random.split(stream, like.shape)
+            return randomness.stream(number, like.shape, is_for_dropout=self._is_for_dropout(name))
 
-        # The model's random streams start anew from each step's key, so they are never stored.
-        leaves, structure = jax.tree.flatten(self._random)
-        random = jax.tree.unflatten(structure, [fresh(*pair) for pair in enumerate(leaves)])
-        model = nnx.merge(self._graph, random, *map(_filled, self._templates, weights))
-        (model.eval if key is None else model.train)()
-        for path, layer in nnx.iter_modules(model):
-            if isinstance(layer, nnx.BatchNorm):
-                layer.axis_name = replicas.axis
-                if ".".join(map(str, (*path, "mean"))) in frozen:
-                    layer.use_running_average = True
-        return model
+        named = enumerate(_named(self._streams).items())
+        streams = _filled(self._streams, {name: fresh(n, name, x) for n, (name, x) in named})
+        return nnx.merge(self._graph, streams, *map(_filled, self._templates, weights))
 
-    def _checked_layers(self) -> list[Layer]:
-        layers = []
+    def _is_for_dropout(self, stream: str) -> bool:
+        return issubclass(self.kinds.get(stream.rpartition(".rngs.")[0], object), nnx.Dropout)
 
-        def trace(weights: Weights, inputs: jax.Array) -> jax.Array:
-            forward = self.apply(weights, inputs)
-            for name, output in forward.activations.items():
-                own = [
-                    x.size for path, x in weights.params.items() if path.rpartition(".")[0] == name
-                ]
-                kind = self._kinds.get(name.partition("#")[0], "")
-                layers.append(Layer(name, kind, output.shape[1:], sum(own)))
-            return forward.logits
-
-        inputs = jax.ShapeDtypeStruct((2, *self.preprocessing.stored_shape), jnp.float32)
-        shape = jax.eval_shape(trace, self.shapes, inputs).shape
-        if shape != (2, len(self.class_names)):
-            raise UserError(
-                f"{self.model.target} gives {shape_text(shape)} for a batch of 2. "
-                f"It must give one logit for each of the {len(self.class_names)} classes."
-            )
-        return layers
+    def _state_after(self, model: nnx.Module) -> tuple[Arrays, dict[str, list[jax.Array]]]:
+        """The statistics, and whatever else the model holds now and did not before."""
+        rest, known = nnx.state(model, *_COLLECTIONS)[-1], self.shapes.statistics
+        sown: dict[str, list[jax.Array]] = {}
+        for path, variable in nnx.to_flat_state(rest):
+            if not any(f"{name}.".startswith(f"{_dotted(path)}.") for name in known):
+                sown.setdefault(str(path[-1]), []).extend(jax.tree.leaves(variable))
+        return {name: x for name, x in _named(rest).items() if name in known}, sown
 
 
-def _dropout(
-    call: Callable[..., jax.Array], replicas: Replicas, inputs: jax.Array, **options: Any
-) -> jax.Array:
-    """Draws the mask for the global batch, so that the number of replicas does not change it."""
-    ones = jnp.ones((replicas.parts * replicas.count * len(inputs), *inputs.shape[1:]))
-    return inputs * replicas.own_rows(call(ones, **options)).astype(inputs.dtype)
-
-
-def _cast(tree: Tree, dtype: Any) -> Tree:
-    def is_float(x: Any) -> bool:
-        return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-
-    return jax.tree.map(lambda x: x.astype(dtype) if is_float(x) else x, tree)
-
-
-def _weights_of(model: nnx.Module) -> Weights:
-    _, params, statistics = nnx.state(model, *_COLLECTIONS)
-    return Weights(_named(params), _named(statistics))
+def _dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
 
 
 def _named(state: Tree) -> Arrays:

@@ -6,29 +6,29 @@ from typing import Annotated
 import optax
 from annotated_types import Ge, Le
 
-from ropeway.conf.build import build
-from ropeway.conf.schema import ScheduleConfig
 from ropeway.ranges import Positive
 
-Share = Annotated[float, Ge(0), Le(1)]
+Portion = Annotated[float, Ge(0), Le(1)]
 
 
 def constant() -> optax.Schedule:
+    """The whole rate at every step."""
     return optax.constant_schedule(1.0)
 
 
-def cosine(steps: int, final: Share) -> optax.Schedule:
+def cosine(steps: int, final: Portion) -> optax.Schedule:
+    """Half a cosine, from the whole rate down to a `final` share of it."""
     return optax.cosine_decay_schedule(1.0, steps, alpha=final)
 
 
-def step(steps: int, at: tuple[Share, ...], factor: Positive) -> optax.Schedule:
+def step(steps: int, at: tuple[Portion, ...], factor: Positive) -> optax.Schedule:
+    """A rate that is multiplied by `factor` after each of some shares of the steps."""
     drops = Counter(round(share * steps) for share in at)
     return optax.piecewise_constant_schedule(1.0, {when: factor**n for when, n in drops.items()})
 
 
-def make_schedule(config: ScheduleConfig, total_steps: int) -> optax.Schedule:
-    warmup = config.warmup_steps
-    schedule = build(config, "schedule", steps=max(1, (config.horizon or total_steps) - warmup))
+def after_warmup(schedule: optax.Schedule, warmup: int) -> optax.Schedule:
+    """A linear rise over `warmup` steps, and then the schedule from its start."""
     if not warmup:
         return schedule
     rise = optax.linear_schedule(1 / (warmup + 1), 1.0, warmup)  # the first step moves too

@@ -14,6 +14,8 @@ _GROWTH_INTERVAL = 2000
 
 
 class Weights(NamedTuple):
+    """A model's arrays, by their paths in it."""
+
     params: Arrays
     statistics: Arrays  # what the model updates by itself, such as batch norm's running moments
 
@@ -23,7 +25,7 @@ class Weights(NamedTuple):
 
     def filled(self, arrays: Arrays) -> "Weights":
         """These names, with those values."""
-        return Weights(*({name: arrays[name] for name in part} for part in self))
+        return Weights(*({name: arrays[name] for name in group} for group in self))
 
 
 class LossScale(NamedTuple):
@@ -40,23 +42,20 @@ class LossScale(NamedTuple):
 
 
 class TrainState(NamedTuple):
+    """All that one step hands to the next."""
+
     weights: Weights
     optimizer: Tree
     loss_scale: LossScale | None
     average: Weights | None  # the moving average of the weights, with `train.ema`
-    gradients: Arrays | None = None  # of this batch's parts so far, with `train.accumulate`
-
-    @property
-    def result(self) -> Weights:
-        """What is validated and kept."""
-        return self.weights if self.average is None else self.average
+    gradients: Tree = None  # of this batch's microbatches so far, with `train.accumulate`
 
 
-class Clock(NamedTuple):
+class StepInputs(NamedTuple):
     """A step's run-time values. As none is compiled in, one program serves a whole sweep."""
 
     step: Tree  # steps taken before this one
-    part: Tree  # of this step's batch, with `train.accumulate`
+    microbatch: Tree  # its number within this step's batch
     seed: Tree
     lr: Tree
     weight_decay: Tree

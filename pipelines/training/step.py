@@ -1,127 +1,164 @@
 """The training step: a pure function, written for one replica."""
 
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ropeway.conf.schema import OptimizerConfig
 from ropeway.devices.replicas import Replicas
-from ropeway.devices.runtime import on_host
-from ropeway.devices.target import Rewrite, Tree
+from ropeway.devices.target import Rewrite, Tree, on_host
+from ropeway.pipelines.data.splits import Batch
+from ropeway.pipelines.tasks.task import Task
+from ropeway.pipelines.training.losses import Ratio, compute_losses, ratio_of
 from ropeway.pipelines.training.network import Forward, Network
-from ropeway.pipelines.training.optimizers import make_optimizer
-from ropeway.pipelines.training.state import Arrays, Clock, LossScale, TrainState, Weights
-from ropeway.pipelines.training.tuning import Tuning
-
-Objective = Callable[[jax.Array, jax.Array], jax.Array]  # logits, targets -> losses [batch]
-
-
-def targets_of(labels: jax.Array, classes: int) -> jax.Array:
-    """Class indices [batch] or one-hot rows -> probabilities [batch, classes]"""
-    return labels if labels.ndim == 2 else jax.nn.one_hot(labels, classes)
+from ropeway.pipelines.training.optimizers import eval_params
+from ropeway.pipelines.training.randomness import Randomness
+from ropeway.pipelines.training.state import Arrays, LossScale, StepInputs, TrainState, Weights
+from ropeway.pipelines.training.trainable import Trainable
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TrainStep:
-    network: Network
-    objective: Objective
-    optimizer: OptimizerConfig
-    schedule: optax.Schedule
-    replicas: Replicas
-    rewrite: Rewrite
-    tuning: Tuning
-    class_weights: np.ndarray | None
-    ema: float | None
+    """Takes one microbatch to its gradients, and a batch's last one on to the next weights."""
 
-    def __call__(self, state: TrainState, clock: Clock, batch: Tree) -> tuple[TrainState, Arrays]:
-        gradients, (forward, outputs) = self.gradients(state, clock, batch)
+    network: Network
+    task: Task
+    # Its `update` is also given `learning_rate` and `weight_decay`, if it takes extra arguments.
+    optimizer: optax.GradientTransformation
+    schedule: optax.Schedule = field(default_factory=lambda: optax.constant_schedule(1.0))
+    replicas: Replicas = field(default_factory=lambda: Replicas(1))
+    rewrite: Rewrite = operator.call
+    trainable: Trainable = field(default_factory=Trainable)
+    ema: float | None = None
+    eval_params: Callable[[Tree, Arrays], Arrays] = eval_params
+    repeats_randomness: bool = False  # on each piece of a batch, as the first release did
+
+    def __call__(self, state: TrainState, now: StepInputs, batch: Batch) -> tuple[TrainState, Tree]:
+        gradients, forward = self.gradients(state, now, batch)
+        outputs = forward.result | {"lr": [Ratio(self.learning_rate(now))]}
         if state.gradients is None:
-            state, lr = self.update(state, clock, gradients, forward.statistics)
-            return state, outputs | {"lr": lr}
-        total = optax.tree.add_scale(state.gradients, 1 / self.replicas.parts, gradients)
-        updated, lr = self.update(state, clock, total, forward.statistics)
-        updated = updated._replace(gradients=optax.tree.zeros_like(total))
+            return self.update(state, now, divided(gradients), forward.statistics), outputs
+        count = self.replicas.microbatches
+        so_far = optax.tree.add_scale(state.gradients, 1 / count, gradients)
+        updated = self.update(state, now, divided(so_far), forward.statistics)
+        updated = updated._replace(gradients=optax.tree.zeros_like(so_far))
         weights = state.weights._replace(statistics=forward.statistics)
-        waiting = state._replace(weights=weights, gradients=total)
-        is_last = clock.part == self.replicas.parts - 1
-        return optax.tree.where(is_last, updated, waiting), outputs | {"lr": lr}
+        waiting = state._replace(weights=weights, gradients=so_far)
+        return optax.tree.where(now.microbatch == count - 1, updated, waiting), outputs
 
     def gradients(
-        self, state: TrainState, clock: Clock, batch: Tree
-    ) -> tuple[Arrays, tuple[Forward, Arrays]]:
-        """The gradient of the global batch's mean loss, and this replica's own results."""
-        scale = 1.0 if state.loss_scale is None else state.loss_scale.value
+        self, state: TrainState, now: StepInputs, batch: Batch
+    ) -> tuple[list[Ratio], Forward]:
+        """The gradient of each term of the loss, over all replicas, and this replica's own pass."""
 
-        def scaled_loss(learning: Arrays) -> tuple[jax.Array, tuple[Forward, Arrays]]:
+        def loss_terms(learning: Arrays) -> tuple[list[jax.Array], Forward]:
             weights = state.weights._replace(params=state.weights.params | learning)
-            replicas, frozen = replace(self.replicas, part=clock.part), self.tuning.frozen
-            forward = self.rewrite(
-                lambda: self.network.apply(
-                    weights, batch["inputs"], key=clock.key(), replicas=replicas, frozen=frozen
-                )
-            )
-            with jax.named_scope("loss"):
-                targets = targets_of(batch["labels"], forward.logits.shape[1])
-                smoothed = optax.smooth_labels(targets, clock.label_smoothing)
-                losses = self.objective(forward.logits, smoothed)
-                if self.class_weights is not None:
-                    losses *= (targets * self.class_weights).sum(axis=1)
-                loss = losses.mean()
-                accuracy = (forward.logits.argmax(1) == targets.argmax(1)).mean()
-            return loss * scale, (forward, {"loss": loss, "accuracy": accuracy})
+            forward = self.rewrite(lambda: self.forward(weights, now, batch))
+            return [term.total for term in forward.result["loss"]], forward
 
-        learning = self.tuning.learning(state.weights.params)
-        gradients, results = jax.grad(scaled_loss, has_aux=True)(learning)
-        return jax.tree.map(lambda g: g / scale, self.replicas.mean(gradients)), results
+        learning = self.trainable.of(state.weights.params)
+        totals, pull_back, forward = jax.vjp(loss_terms, learning, has_aux=True)
+        scale = np.float32(1) if state.loss_scale is None else state.loss_scale.value
+        gradients = []
+        for seed, term in zip(np.eye(len(totals), dtype="f4"), forward.result["loss"], strict=True):
+            (scaled,) = pull_back([scale * one for one in seed])
+            gradients.append(Ratio(scaled, term.weight))
+        gradients = self.replicas.mean(gradients)
+        if state.loss_scale is not None:
+            gradients = [x._replace(total=optax.tree.scale(1 / scale, x.total)) for x in gradients]
+        return gradients, forward
+
+    def forward(self, weights: Weights, now: StepInputs, batch: Batch) -> Forward:
+        """A pass in training mode, whose `result` has the ratios of each logged entry."""
+        replicas = replace(self.replicas, microbatch=now.microbatch)
+        is_cut = replicas.pieces > 1 and not self.repeats_randomness
+        forward = compute_losses(
+            self.network,
+            self.task,
+            weights,
+            batch,
+            training=True,
+            randomness=Randomness(now.key(), replicas, piece=replicas.piece if is_cut else None),
+            label_smoothing=now.label_smoothing,
+            frozen=self.trainable.frozen,
+        )
+        with jax.named_scope("loss"):
+            ratios = {name: list(map(ratio_of, x)) for name, x in forward.result.means.items()}
+        return forward._replace(result=ratios)
+
+    def learning_rate(self, now: StepInputs) -> jax.Array:
+        return now.lr * self.schedule(now.step)
 
     @jax.named_scope("optimizer")
     def update(
-        self, state: TrainState, clock: Clock, gradients: Arrays, statistics: Arrays
-    ) -> tuple[TrainState, jax.Array]:
-        """The next state, and the learning rate that led to it."""
-        lr = clock.lr * self.schedule(clock.step)
-        rule = make_optimizer(self.optimizer, lr, clock.weight_decay)
-        before = self.tuning.learning(state.weights.params)
-        updates, moments = rule.update(gradients, state.optimizer, before)
-        params = optax.apply_updates(before, jax.tree.map(jnp.multiply, updates, self.tuning.rates))
+        self, state: TrainState, now: StepInputs, gradients: Arrays, statistics: Arrays
+    ) -> TrainState:
+        """The state that follows from a whole batch's gradients."""
+        before = self.trainable.of(state.weights.params)
+        updates, moments = optax.with_extra_args_support(self.optimizer).update(
+            gradients,
+            state.optimizer,
+            before,
+            learning_rate=self.learning_rate(now),
+            weight_decay=now.weight_decay,
+        )
+        params = optax.apply_updates(before, self.trainable.scaled(updates))
         loss_scale = state.loss_scale
         if loss_scale is not None:
             finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
-            kept = before, state.optimizer
-            params, moments = optax.tree.where(finite, (params, moments), kept)
+            params, moments = optax.tree.where(finite, (params, moments), (before, state.optimizer))
             loss_scale = loss_scale.adjusted(finite)
-        weights, average = Weights(state.weights.params | params, statistics), None
-        if self.ema is not None:
-            # Lower at first, or the initial weights would linger for thousands of steps.
-            decay = jnp.minimum(self.ema, (1 + clock.step) / (10 + clock.step))
-            average = optax.incremental_update(weights, state.average, 1 - decay)
-        return TrainState(weights, moments, loss_scale, average), lr
+        weights = Weights(state.weights.params | params, statistics)
+        after = TrainState(weights, moments, loss_scale, average=None)
+        if self.ema is None:
+            return after
+        # Lower at first, or the initial weights would linger for thousands of steps.
+        decay = jnp.minimum(self.ema, (1 + now.step) / (10 + now.step))
+        average = optax.incremental_update(self.eval_weights(after), state.average, 1 - decay)
+        return after._replace(average=average)
+
+    def eval_weights(self, state: TrainState) -> Weights:
+        """What is validated and kept: the moving average, or else the optimizer's own choice."""
+        if state.average is not None:
+            return state.average
+        params = state.weights.params
+        chosen = self.eval_params(state.optimizer, self.trainable.of(params))
+        return state.weights._replace(params=params | chosen)
 
     def initial_state(self, weights: Weights) -> TrainState:
+        """The state before the first step, as a checkpoint holds it."""
         with on_host():
-            moments = jax.device_get(jax.jit(self._initial_moments)(weights.params))
-        return self._state(weights, moments)
+            moments = jax.jit(self.optimizer.init)(self.trainable.of(weights.params))
+        return self._state(weights, jax.device_get(moments))
 
     def state_shapes(self) -> TrainState:
-        moments = jax.eval_shape(self._initial_moments, self.network.shapes.params)
-        return self._state(self.network.shapes, moments)
+        shapes = self.network.shapes
+        return self._state(
+            shapes, jax.eval_shape(self.optimizer.init, self.trainable.of(shapes.params))
+        )
 
-    def _initial_moments(self, params: Arrays) -> Tree:
-        rule = make_optimizer(self.optimizer, lr=np.float32(0), weight_decay=np.float32(0))
-        return rule.init(self.tuning.learning(params))
+    def with_accumulators(self, state: TrainState, now: StepInputs, batch: Batch) -> TrainState:
+        """With zeros in which microbatches add up their gradients, if a batch has several."""
+        if self.replicas.microbatches == 1:
+            return state
+        alone = replace(self, replicas=Replicas(1))
+        terms = jax.eval_shape(alone.forward, self.network.shapes, now, batch).result["loss"]
+        like = [Ratio(self.trainable.of(state.weights.params), term.weight) for term in terms]
+        return state._replace(gradients=jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like))
 
     def _state(self, weights: Weights, moments: Tree) -> TrainState:
         loss_scale = LossScale() if self.network.precision == "fp16" else None
-        learning = self.tuning.learning(weights.params)
-        zeros = {name: np.zeros(x.shape, x.dtype) for name, x in learning.items()}
-        return TrainState(
-            weights,
-            moments,
-            loss_scale,
-            average=None if self.ema is None else weights,
-            gradients=zeros if self.replicas.parts > 1 else None,
-        )
+        return TrainState(weights, moments, loss_scale, None if self.ema is None else weights)
+
+
+def divided(gradients: list[Ratio]) -> Arrays:
+    """The gradient of the loss. A term without any weight, as in a batch of padding, adds none."""
+    means = [
+        total if weight is None else optax.tree.scale(1 / jnp.where(weight == 0, 1, weight), total)
+        for total, weight in gradients
+    ]
+    return means[0] if len(means) == 1 else optax.tree.add(*means)

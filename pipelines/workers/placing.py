@@ -1,20 +1,16 @@
-"""The device that a worker opens for its first job, and keeps for all that follow."""
+"""What a worker keeps for all its jobs: the device that it opened for the first, and a cache."""
 
 import atexit
+import functools
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ropeway.conf.job import Job
-from ropeway.pipelines import keeping
+from ropeway.pipelines.cache import Cache
 
 if TYPE_CHECKING:
     from ropeway.devices.choose import Choice, Reference
-
-_choices: list["Choice"] = []
-_references: dict[str, "Reference | None"] = {}
-_until_exit = ExitStack()
-atexit.register(_until_exit.close)
 
 
 @dataclass(frozen=True)
@@ -28,30 +24,46 @@ class Placement:
     fell_back: bool
 
 
+class WorkerState:
+    """The owner of a worker's open devices and of its cache."""
+
+    def __init__(self) -> None:
+        self.cache, self._devices = Cache(), ExitStack()
+        self._choice: Choice | None = None
+        self._references: dict[str, Reference | None] = {}
+
+    def opened(self, job: Job) -> tuple["Choice", "Reference | None"]:
+        from ropeway.devices.choose import opened_choice, opened_reference
+
+        self._choice = self._choice or self._devices.enter_context(opened_choice(job))
+        if (key := repr((job.reference, job.config.pipeline.reference))) not in self._references:
+            self._references[key] = self._devices.enter_context(opened_reference(job))
+        return self._choice, self._references[key]
+
+    def placement(self, job: Job) -> Placement:
+        choice, _ = self.opened(job)
+        info = choice.target.info
+        return Placement(
+            device=info.name,
+            replicas=info.replicas,
+            accelerators=info.available,
+            visibility_variable=info.visibility_variable,
+            fell_back=bool(choice.passed_over),
+        )
+
+    def close(self) -> None:
+        self._devices.close()
+
+
+@functools.cache
+def this_worker() -> WorkerState:
+    """The state of the process in which a launcher calls a function. It lasts until the exit."""
+    state = WorkerState()
+    atexit.register(state.close)
+    return state
+
+
 def process_settings(job: Job) -> str:
     """What JAX fixes once for each process. A worker serves only jobs that agree in it."""
     config = job.config
     return repr((job.devices, config.parallel, job.reference_to_start, config.train.deterministic))
-
-
-def opened(job: Job) -> tuple["Choice", "Reference | None"]:
-    from ropeway.devices.choose import opened_choice, opened_reference
-
-    keeping.start_keeping()
-    if not _choices:
-        _choices.append(_until_exit.enter_context(opened_choice(job)))
-    if (key := repr((job.reference, job.config.pipeline.reference))) not in _references:
-        _references[key] = _until_exit.enter_context(opened_reference(job))
-    return _choices[0], _references[key]
-
-
-def placement(job: Job) -> Placement:
-    choice, _ = opened(job)
-    info = choice.target.info
-    return Placement(
-        device=info.name,
-        replicas=info.replicas,
-        accelerators=info.available,
-        visibility_variable=info.visibility_variable,
-        fell_back=bool(choice.passed_over),
-    )

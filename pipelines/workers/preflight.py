@@ -6,18 +6,22 @@
 import functools
 import hashlib
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ropeway.conf.build import bind, locate, stage_parameters
 from ropeway.conf.job import Job
 from ropeway.errors import UserError
 from ropeway.pipelines import identity
+from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.tracking.code import fingerprint
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.workers import placing
-from ropeway.pipelines.workers.placing import Placement
+from ropeway.pipelines.workers.placing import Placement, this_worker
+
+if TYPE_CHECKING:
+    from ropeway.pipelines.assembly import Assembly
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Inspection:
+    """What can be told of a job once its inputs exist."""
+
     identity: Identity
     settings: dict[str, Any]  # those that the identity covers
     placement: Placement
@@ -37,40 +43,51 @@ class Inspection:
 
 
 def declare(job: Job, threads: int | None) -> Declaration | UserError:
+    """A stage's outputs and placement, or the mistake that its `precheck` finds."""
     try:
-        placement = placing.placement(job.with_threads(threads))
+        placement = this_worker().placement(job.with_threads(threads))
         bound = bind(job.config.pipeline.stage, "pipeline")
         if precheck := getattr(bound.func, "precheck", None):
-            precheck(job.config.experiment, **bound.keywords)
+            offered = {"store": Store(job.config.tracking), "cache": this_worker().cache}
+            named = {k: x for k, x in offered.items() if k in signature(precheck).parameters}
+            precheck(job.config.experiment, **bound.keywords | named)
     except UserError as error:
         return error
     return Declaration(dict(getattr(bound.func, "outputs", {})), placement)
 
 
 def inspect(job: Job, threads: int | None) -> Inspection:
-    from ropeway.pipelines.data.splits import load_dataset
-    from ropeway.pipelines.stages.loading import load_setup
+    """A job's identity, for which its data is read."""
+    from ropeway.pipelines.assembly import task_class
+    from ropeway.pipelines.data.loading import load_dataset
 
-    config, placement = job.config, placing.placement(job.with_threads(threads))
+    config, placement = job.config, this_worker().placement(job.with_threads(threads))
     named, store = stage_parameters(config), Store(config.tracking)
     settings = identity.stage_settings(job, named)
     inputs, data = _inputs(job, store), None
-    reads_dataset = getattr(locate(config.pipeline.stage, "pipeline"), "reads_dataset", True)
-    if "experiment" in named and reads_dataset:
-        setup = load_setup(config.experiment, store, config.from_run)
-        data = setup.data
-        if given := setup.pretrained:
+    if assembly := _assembly(job):
+        data = assembly.data
+        if given := assembly.pretrained:
             inputs["pretrained"] = given.sha256, given.input_shape, given.mean, given.std
     elif "dataset" in named:
-        data = load_dataset(config.dataset, keep_going=True)
-    parts = Identity(
+        kind = task_class(config.task).label_kind if "task" in named else "auto"
+        cache = this_worker().cache
+        data = load_dataset(config.dataset, keep_going=True, label_kind=kind, cache=cache)
+    found = Identity(
         settings=identity.digest(settings),
         data=identity.digest(data and [data.part_hashes, data.source.unreadable]),
         inputs=identity.digest(inputs),
         code=_code(identity.targets(settings)),
         device=f"{placement.device} ×{placement.replicas}" if "target" in named else "none",
     )
-    return Inspection(parts, settings, placement, bool(data and data.val))
+    return Inspection(found, settings, placement, bool(data and data.val))
+
+
+def goal(job: Job, threads: int | None) -> Goal:
+    """What a job will be judged by."""
+    this_worker().opened(job.with_threads(threads))  # before anything else starts JAX
+    assembly = _assembly(job)
+    return assembly.goal if assembly else Goal.of({}, identity.settings(job.config))
 
 
 def check(job: Job, threads: int | None) -> UserError | None:
@@ -79,12 +96,23 @@ def check(job: Job, threads: int | None) -> UserError | None:
 
     job = job.with_threads(threads)
     try:
-        build_stage(job, *placing.opened(job))
+        build_stage(job, *this_worker().opened(job), cache=this_worker().cache)
     except UserError as error:
         return error
     except (Exception, SystemExit):
         pass  # a fault in the code, which fails that job alone when it runs
     return None
+
+
+def _assembly(job: Job) -> "Assembly | None":
+    """Of a stage that is given the whole experiment, and reads its data."""
+    from ropeway.pipelines.stages.loading import assemble
+
+    config = job.config
+    reads_dataset = getattr(locate(config.pipeline.stage, "pipeline"), "reads_dataset", True)
+    if "experiment" not in stage_parameters(config) or not reads_dataset:
+        return None
+    return assemble(config.experiment, Store(config.tracking), this_worker().cache, config.from_run)
 
 
 def _inputs(job: Job, store: Store) -> dict[str, object]:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ropeway.conf.job import Job
 from ropeway.errors import RopewayError, RunFailed
-from ropeway.pipelines import keeping
+from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import RunSpec
-from ropeway.pipelines.workers import placing, preflight
+from ropeway.pipelines.workers import preflight
+from ropeway.pipelines.workers.placing import this_worker
 
 
 def run(
@@ -21,22 +22,30 @@ def run(
 
     if log:
         _send_output_to(log)
+    worker = this_worker()
     try:
         # Asked again, as this worker may have another device or code than the one that planned.
         spec.tags.update(preflight.inspect(job, threads).identity.tags)
+        if pruner:
+            pruner = _turned(pruner, preflight.goal(job, threads))
         job = job.with_threads(threads)
-        run_on(job, spec, *placing.opened(job), pruner)
+        run_on(job, spec, *worker.opened(job), pruner, cache=worker.cache)
     except RopewayError as error:
-        keeping.forget("programs")  # which may have lived in ranks that have died
+        worker.cache.forget("programs")  # which may have lived in ranks that have died
         return error
     except (Exception, SystemExit) as error:
-        keeping.forget("programs")
+        worker.cache.forget("programs")
         traceback.print_exc()
         where = f"in {log}" if log else "above"
         return RunFailed(f"{type(error).__name__}: {error} (traceback {where})")
     finally:
         sys.stdout.flush()
     return None
+
+
+def _turned(pruner: Pruner, goal: Goal) -> Pruner:
+    """A search takes higher scores for better ones, and only the task knows which way they go."""
+    return lambda scores: pruner([goal.sign * score for score in scores])
 
 
 def _send_output_to(log: Path) -> None:

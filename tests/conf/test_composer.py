@@ -25,7 +25,6 @@ from tests.driving import composer, job
         ("optimizer.lr=nan", "optimizer.lr=nan should be a finite number"),
         ("dataset.val_fraction=1", "dataset.val_fraction=1 should be less than 1"),
         ("train.precision=fp8", "should be 'fp32', 'bf16' or 'fp16'"),
-        ("train.monitor=acuracy", "Did you mean accuracy?"),
         ("dataset=idx", "dataset.path has no default"),
         ("seed=1,2", "Add -m to sweep"),
         ("seed=(", "Cannot read seed=("),

@@ -45,8 +45,8 @@ def test_the_cases_reach_every_operator():
 
 def translated(overrides, replicas=1):
     with stage(f"{TINY} {overrides} parallel.devices={replicas}") as built:
-        signature = built.feed.signature(built.step.state_shapes())
-        return Translation(built.step, signature, replicas, "any").graph
+        signature = built.batches.signature(built.trainer.step.state_shapes())
+        return Translation(built.trainer.step, signature, replicas, "any").graph
 
 
 def test_the_saved_graph_names_layers_and_has_no_dead_node():

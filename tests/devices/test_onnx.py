@@ -26,12 +26,12 @@ def test_every_operator_has_a_lowering():
 )
 def test_onnx_runtime_computes_what_jax_does_for_any_batch_size(overrides):
     with stage(f"{TINY} {overrides}") as built:
-        weights = built.setup.weights()
+        weights = built.assembly.weights()
 
     def forward(inputs):
-        return {"logits": built.network.apply(weights, inputs).logits}
+        return {"logits": built.assembly.network.apply(weights, inputs)}
 
-    content = model.serialized(forward, (8, 8, 1), {})
+    content = model.serialized(forward, np.zeros((1, 8, 8, 1), "f4"), {})
     assert onnx.load_from_string(content).graph.input[0].type.tensor_type.shape.dim[0].dim_param
     inputs = np.random.default_rng(0).random((130, 8, 8, 1), np.float32)
     expected, infer = jax.jit(forward)(inputs)["logits"], model.runner(content)
@@ -44,4 +44,4 @@ def test_onnx_runtime_computes_what_jax_does_for_any_batch_size(overrides):
 )
 def test_a_model_that_is_bound_to_its_batch_is_refused(function):
     with pytest.raises(UserError, match="free batch size"):
-        model.serialized(lambda x: {"y": function(x)}, (3,), {})
+        model.serialized(lambda x: {"y": function(x)}, np.zeros((1, 3), "f4"), {})

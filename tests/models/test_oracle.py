@@ -71,7 +71,7 @@ CASES = [
 def test_logits_and_gradients_match_numpy(oracle, overrides):
     plain = "dataset.mean=0 dataset.std=1 train.batch_size=4"
     with stage(f"{TINY} {plain} model={oracle.__name__} {overrides}") as built:
-        step, feed = built.step, built.feed
+        step, feed = built.trainer.step, built.batches
     random = np.random.default_rng(0)
     # Moved off the initial zeros and ones, which would hide a bias or a scale that is left out.
     weights = jax.tree.map(
@@ -101,9 +101,9 @@ def test_logits_and_gradients_match_numpy(oracle, overrides):
 @pytest.mark.parametrize("shape", ["[1]", "[13]", "[5,3]", "[1,1,1]", "[29,31,3]", "[2,3,4,5]"])
 def test_every_model_takes_every_shape(model, shape):
     with stage(f"{TINY} model={model} dataset.shape={shape} dataset.classes=3") as built:
-        assert built.network.layers[-1].output_shape == (3,)
+        assert built.assembly.network.layers[-1].output_shape == (3,)
 
 
 def test_lenet5_has_the_classic_size():
     with stage(f"{TINY} dataset.shape=[32,32,1]") as built:
-        assert built.network.parameter_count == 150 + 2400 + 48120 + 10164 + 850
+        assert built.assembly.network.parameter_count == 150 + 2400 + 48120 + 10164 + 850

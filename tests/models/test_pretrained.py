@@ -11,15 +11,16 @@ from safetensors.numpy import save_file
 from sklearn.datasets import load_sample_images
 
 from ropeway.errors import UserError
-from ropeway.pipelines.stages.loading import load_setup
-from ropeway.pipelines.training.pretrained import from_file
+from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.stages.loading import assemble
+from ropeway.pipelines.weights.pretrained import from_file
 from tests.driving import ROOT, TINY, job, needs, train
 
 SMALL_RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=4 train.steps=3"
 
 
-def setup_of(overrides):
-    return load_setup(job(overrides).config.experiment, None)
+def assembly_of(overrides):
+    return assemble(job(overrides).config.experiment, None, Cache())
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +47,11 @@ def timm(tmp_path_factory):
 )
 def test_the_logits_are_timms(timm, model, weights):
     imagenet = "dataset.shape=[224,224,3] dataset.classes=1000 dataset.train_size=2 dataset.fill=0"
-    setup = setup_of(f"{TINY} {imagenet} model={model} model.pretrained={weights.format(timm)}")
-    forward = jax.jit(lambda weights, x: setup.network.apply(weights, x).logits)
-    ours = forward(setup.weights(), np.load(timm / "photos.npy") / np.float32(255))
+    assembly = assembly_of(
+        f"{TINY} {imagenet} model={model} model.pretrained={weights.format(timm)}"
+    )
+    forward = jax.jit(assembly.network.apply)
+    ours = forward(assembly.weights(), np.load(timm / "photos.npy") / np.float32(255))
     theirs = np.load(timm / f"{model}.npy")
     print(f"{model}: {np.abs(ours - theirs).max():.1e}")
     assert np.abs(theirs[0] - theirs[1]).max() > 0.1
@@ -57,7 +60,7 @@ def test_the_logits_are_timms(timm, model, weights):
 
 def test_resnet20_has_the_published_size():
     assert (
-        setup_of(f"{TINY} dataset.shape=[32,32,3] model=resnet20").network.parameter_count
+        assembly_of(f"{TINY} dataset.shape=[32,32,3] model=resnet20").network.parameter_count
         == 272_474
     )
 

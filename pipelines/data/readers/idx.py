@@ -62,9 +62,8 @@ def _family(file: Path, root: Path) -> tuple[str, ...]:
 
 
 def read_source(found: Files, origin: str, class_names: tuple[str, ...] = ()) -> Source:
-    return source_of(
-        {key: Named(str(file), read(file)) for key, file in found.items()}, origin, class_names
-    )
+    arrays = {key: Named(str(file), read(file)) for key, file in found.items()}
+    return source_of(arrays, origin, class_names, label_kind="classes")
 
 
 def read(file: Path) -> np.ndarray:

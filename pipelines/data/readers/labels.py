@@ -8,8 +8,28 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ropeway.errors import UserError
+from ropeway.ranges import LabelKind
 
 MAX_CLASSES = 100_000
+FEW_VALUES = 20
+
+
+def are_classes(labels: np.ndarray, wanted: LabelKind) -> bool:
+    """Whether labels [examples] are to be read as classes. Words always are, if that is allowed."""
+    if wanted == "numbers" or labels.dtype.kind not in "buif":
+        return wanted != "numbers"
+    values, counts = np.unique(labels.astype(np.float64), return_counts=True)
+    if (values != values.round()).any():
+        return False
+    has_no_gap = values[-1] - values[0] + 1 == len(values)
+    if wanted != "auto":
+        return wanted == "classes" or bool(has_no_gap and values[0] == 0 and len(values) > 1)
+    are_numbered, repeat = has_no_gap and values[0] in (0, 1), 2 * len(values) <= len(labels)
+    if len(values) <= FEW_VALUES:
+        return bool(are_numbered or repeat or len(values) <= 2)
+    # Amounts have gaps or rare values. Many classes are numbered through, or evenly filled.
+    are_even = counts.min() >= 5 and counts.max() <= 1.25 * counts.min()
+    return bool((are_numbered and repeat) or are_even)
 
 
 def clean(label: str) -> str:

@@ -15,12 +15,18 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.arrays import Named, check_size, source_of
 from ropeway.pipelines.data.source import Source
+from ropeway.ranges import InputKind, LabelKind
 
 SUFFIXES = (".npy", ".npz")
 _UNNAMED = {"arr_0": "inputs", "arr_1": "labels"}
 
 
-def load(path: Path) -> Source:
+def load(
+    path: Path,
+    ignore_label: int | None = None,
+    label_kind: LabelKind = "auto",
+    input_kind: InputKind | None = None,
+) -> Source:
     """One .npz file, or a folder of either kind. One .npy file stands for its folder."""
     is_one = files.require(path).is_file() and path.suffix.lower() != ".npy"
     candidates = (
@@ -53,7 +59,8 @@ def load(path: Path) -> Source:
             f"dataset.path={path} has {', '.join(unused[:8]) or 'no arrays'}. "
             "Name them x_train and y_train, or train_images and train_labels."
         )
-    source = source_of(found, str(path))
+    source = source_of(found, str(path), label_kind=label_kind, input_kind=input_kind)
+    source = replace(source, ignore_label=ignore_label)
     note = f"Arrays that are not used: {', '.join(unused[:8])}."
     return replace(source, notes=(*source.notes, note)) if unused else source
 

@@ -16,7 +16,7 @@ Decimal = Literal[".", ","]
 def read_numbers(table: Table, columns: Sequence[int], decimal: Decimal | None) -> np.ndarray:
     """[rows, columns] float32. No cell is ever filled in or skipped."""
     pick = itemgetter(*columns, columns[0])  # which would not give a tuple for one column
-    decimal = decimal or _decimal_mark(table, columns)
+    decimal = decimal or decimal_mark(table, columns)
     rows = []
     with np.errstate(over="ignore"):
         for line, cells in table.rows():
@@ -26,7 +26,7 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: Decimal | None) 
             except ValueError:
                 row = None
             if row is None:
-                row = np.array([_number(text, decimal) for text in texts], np.float32)
+                row = np.array([parse_number(text, decimal) for text in texts], np.float32)
             if not np.isfinite(row).all():
                 column = columns[int(np.isfinite(row).argmin())]
                 cause = (
@@ -42,8 +42,11 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: Decimal | None) 
     return np.stack(rows)
 
 
-def _number(text: str, decimal: Decimal) -> float:
-    """NaN if it is none. Marks between thousands count only where they group by three."""
+def parse_number(text: str, decimal: Decimal) -> float:
+    """A cell's number, or NaN if it is none.
+
+    Marks between thousands count only where they group by three.
+    """
     text, other = text.strip().replace("\u2212", "-"), "," if decimal == "." else "."
     if not text.isdecimal():
         marks = f"[{other}' \u00a0\u202f]"
@@ -57,7 +60,7 @@ def _number(text: str, decimal: Decimal) -> float:
         return np.nan
 
 
-def _decimal_mark(table: Table, columns: Sequence[int]) -> Decimal:
+def decimal_mark(table: Table, columns: Sequence[int]) -> Decimal:
     """From the first cell that shows it. 1,234 alone does not, unless commas cannot group here."""
     doubtful = None
     if table.delimiter == "," and not table.has_quotes:

@@ -1,22 +1,22 @@
 """`dataset=csv`: pixel tables as Kaggle ships them, and tables of numeric features."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+from annotated_types import MinLen
 
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files, guesses
-from ropeway.pipelines.data.readers.labels import Classes, clean
+from ropeway.pipelines.data.readers.label_columns import LabelColumns
 from ropeway.pipelines.data.readers.numbers import Decimal, read_numbers
 from ropeway.pipelines.data.readers.table import Table, fold, is_number
 from ropeway.pipelines.data.source import Examples, Source
-from ropeway.ranges import Count
+from ropeway.ranges import Count, LabelKind
 
 
 @dataclass(frozen=True)
@@ -38,38 +38,39 @@ class Dialect:
 
 def load(
     path: Path,
-    label_column: int | str | None,
+    label_column: Annotated[Annotated[tuple[int | str, ...], MinLen(1)] | None, OneOrMore],
     ignore_columns: Annotated[tuple[int | str, ...], OneOrMore],
     shape: tuple[Count, ...] | None,
     header: bool | None,
     decimal: Decimal | None,
     encoding: str | None,
+    label_kind: LabelKind = "auto",
 ) -> Source:
     """One file, or a folder with train, val and test in its files' names."""
     dialect = Dialect(header, decimal, encoding)
     tables = {split: dialect.open(file) for split, file in _files(path).items()}
     train = tables["train"]
     notes = [note for table in tables.values() for note in table.notes]
-    label, inputs = _choose_columns(train, label_column, ignore_columns, notes)
+    labels, inputs = _choose_columns(train, label_column, ignore_columns, notes)
     names = tuple(train.names[i] for i in inputs) if train.names else ()
 
-    values, texts, lines = {}, {}, {}
+    values, label_columns = {}, {}
     for split, table in tables.items():
         by_name = table is not train and bool(names and table.names)
-        own_label = label if table.width == train.width else None
+        own = labels if table.width == train.width else []
         if by_name:
-            own_label = table.named([train.names[label]])
-        if own_label is None and split == "test" and (by_name or table.width == train.width - 1):
+            own = [i for x in labels if (i := table.named([train.names[x]])) is not None]
+        if not own and split == "test" and (by_name or table.width == train.width - len(labels)):
             notes.append(f"{table.file.name} has no labels, so it is left for pipeline=predict.")
             continue
-        if own_label is None:
+        if len(own) < len(labels):
             raise UserError(
                 f"{table.file} lacks columns that {train.file.name} has. Save them alike."
             )
         values[split] = read_numbers(
             table, columns_by_name(table, names) if by_name else inputs, decimal
         )
-        lines[split], texts[split] = _labels(table, own_label)
+        label_columns[split] = LabelColumns(table, own, decimal)
 
     is_8_bit = all(((x == x.round()) & (x >= 0) & (x <= 255)).all() for x in values.values())
     shape = (
@@ -78,51 +79,58 @@ def load(
         else guesses.example_shape(len(inputs), names, is_8_bit)
     )
     is_8_bit &= len(shape) > 1
-    classes = Classes(texts["train"], path)
+    classes = label_columns["train"].classes(label_kind, path)
     if any(map(is_number, names)):
         notes.append(f"The first row of {train.file.name} is taken as a header.")
     if shape[2:] == (3,):
         notes.append("Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz.")
 
     def examples(split: str) -> Examples:
-        rows = [f"row {line} of {tables[split].file.name}" for line in lines[split]]
         x = values[split].reshape(-1, *shape).astype(np.uint8 if is_8_bit else "f4", copy=False)
-        return Examples(x, classes.numbers(texts[split], lambda row: f"R{rows[row][1:]}"), rows)
+        own = label_columns[split]
+        return Examples(x, own.indices(classes) if classes else own.numbers(), own.row_names)
 
     parts = {split: examples(split) for split in values}
     return Source(
         parts["train"],
-        classes.names,
+        classes.names if classes else (),
         parts.get("val"),
         parts.get("test"),
         max_value=255 if is_8_bit else 1,
         origin=str(path),
         columns=names,
-        notes=(*notes, *classes.notes),
+        notes=(*notes, *(classes.notes if classes else ())),
+        label_names=() if classes else label_columns["train"].names,
     )
 
 
 def _choose_columns(
-    train: Table, label_column: int | str | None, ignore: Sequence[int | str], notes: list[str]
-) -> tuple[int, list[int]]:
+    train: Table,
+    label_column: Sequence[int | str] | int | str | None,
+    ignore: Sequence[int | str],
+    notes: list[str],
+) -> tuple[list[int], list[int]]:
     """The labels' and the inputs'. What is a guess is added to the notes."""
     ignored = {train.column(column, "dataset.ignore_columns") for column in ignore}
     if label_column is not None:
-        label = train.column(label_column, "dataset.label_column")
+        asked = [label_column] if isinstance(label_column, int | str) else label_column
+        labels = [train.column(column, "dataset.label_column") for column in asked]
+        if len(set(labels)) < len(labels):
+            raise UserError("dataset.label_column names a column twice. Name each once.")
     else:
-        label = guesses.label_column(train, ignored)
-        name = train.names[label] if train.names else str(label)
+        labels = [guesses.label_column(train, ignored)]
+        name = train.names[labels[0]] if train.names else str(labels[0])
         if fold(name) not in guesses.LABEL_NAMES:
             notes.append(
                 f"The labels are taken from column {name}; dataset.label_column changes that."
             )
-    numbering = guesses.row_number_columns(train) - {label}
+    numbering = guesses.row_number_columns(train) - {*labels}
     for index in sorted(numbering - ignored):
         notes.append(f"Column {train.names[index] or index} numbers the rows, so it is left out.")
-    inputs = [i for i in range(train.width) if i not in {label, *ignored, *numbering}]
+    inputs = [i for i in range(train.width) if i not in {*labels, *ignored, *numbering}]
     if not inputs:
         raise UserError(f"{train.file} has no column beside the labels. Check its separators.")
-    return label, inputs
+    return labels, inputs
 
 
 def columns_by_name(table: Table, names: Sequence[str]) -> list[int]:
@@ -160,20 +168,6 @@ def _files(path: Path) -> dict[str, Path]:
     if len(tables) == 1:
         return {"train": tables[0]}
     return {split: found[split] for split in ("train", "val", "test") if split in found}
-
-
-def _labels(table: Table, column: int) -> tuple[list[int], list[str]]:
-    lines, texts = [], []
-    for row in table.rows():
-        text = clean(table.word(row, column))
-        if re.fullmatch(r"-?\d*[.,]\d+", text):
-            raise UserError(
-                f"{table.place(row[0], column)} is {text}, which is no class. "
-                "Give each row a whole number or a word."
-            )
-        lines.append(row[0])
-        texts.append(text)
-    return lines, texts
 
 
 def _checked_shape(shape: tuple[int, ...], count: int) -> tuple[int, ...]:

@@ -2,7 +2,8 @@
 
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,11 +13,15 @@ import numpy as np
 from ropeway.conf.schema import DeviceConfig, Experiment
 from ropeway.devices.agreement import relative_error
 from ropeway.devices.choose import open_target
-from ropeway.devices.target import Program, Target, Tree
-from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.training.pretrained import Pretrained
-from ropeway.pipelines.training.setup import Setup
-from ropeway.pipelines.training.weights_file import StoredWeights
+from ropeway.devices.target import Target
+from ropeway.errors import UserError
+from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.tasks.task import Predictions, Task
+from ropeway.pipelines.training.evaluation import Predictor
+from ropeway.pipelines.training.programs import Trainer
+from ropeway.pipelines.weights.pretrained import Pretrained
+from ropeway.pipelines.weights.weights_file import StoredWeights
 
 Mode = Literal["inference", "training"]
 _COMPARED_EXAMPLES = 256
@@ -24,6 +29,8 @@ _COMPARED_EXAMPLES = 256
 
 @dataclass(frozen=True)
 class Request:
+    """What a fresh process is asked to time."""
+
     experiment: Experiment
     stored: StoredWeights | None
     pretrained: Pretrained | None
@@ -38,17 +45,21 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
+    """The timings of one batch size."""
+
     batch_size: int
     compile_seconds: float
     latencies: np.ndarray  # [steps] seconds, from the host's batch to the host's results
     peak_bytes: int
-    logits: np.ndarray  # of the same examples and weights on every device
+    predictions: Predictions  # for the same examples and weights on every device
 
     @property
     def figures(self) -> dict[str, float]:
         low, median, high, p95 = 1000 * np.percentile(self.latencies, [25, 50, 75, 95])
+        speed = self.batch_size / float(self.latencies.mean())
         return {
-            "images_per_second": self.batch_size / float(self.latencies.mean()),
+            "examples_per_second": speed,
+            "images_per_second": speed,  # its older name
             "latency_median_ms": median,
             "latency_p95_ms": p95,
             "latency_iqr_ms": high - low,
@@ -59,56 +70,69 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Pair:
+    """The device's measurement beside the reference's."""
+
     threads: str  # their number, or "default"
     ours: Measurement
     theirs: Measurement
+    task: Task
+
+    @cached_property
+    def agreement(self) -> dict[str, float]:
+        """How far the two sides' predictions lie apart."""
+        ours, theirs = self.ours.predictions, self.theirs.predictions
+        # Untrained weights may give every example one label, so the labels alone show little.
+        floats = [name for name, x in theirs.items() if x.dtype.kind == "f"]
+        errors = {f"{name}_error": relative_error(ours[name], theirs[name]) for name in floats}
+        if "logits" not in theirs:
+            return errors
+        differing = self.task.disagreement(ours["logits"], theirs["logits"], 0)
+        return errors if differing is None else {"labels_agree": 1 - differing} | errors
 
     @property
     def metrics(self) -> dict[str, float]:
-        ours, theirs = self.ours, self.theirs
+        ours, theirs = self.ours.figures, self.theirs.figures
         return {
-            **ours.figures,
-            "ratio": ours.figures["images_per_second"] / theirs.figures["images_per_second"],
-            "labels_agree": float(np.mean(ours.logits.argmax(1) == theirs.logits.argmax(1))),
-            # Untrained weights may give every example one label, which then shows little.
-            "logits_error": relative_error(ours.logits, theirs.logits),
-            **{f"reference/{name}": x for name, x in theirs.figures.items()},
+            **ours,
+            "ratio": ours["examples_per_second"] / theirs["examples_per_second"],
+            **self.agreement,
+            **{f"reference/{name}": x for name, x in theirs.items()},
         }
 
 
 def measure(request: Request) -> list[Measurement]:
+    """Opens the device, and times each batch size on it."""
     # A cached compilation would report the cache's time, not the compiler's.
     jax.config.update("jax_enable_compilation_cache", False)
     deterministic = request.experiment.train.deterministic
     with closing(open_target(request.device, request.replicas, deterministic)) as target:
-        setup = Setup.load(request.experiment, request.stored, request.pretrained)
-        return [
-            _measure(request, setup.with_train(batch_size=n), target) for n in request.batch_sizes
-        ]
+        assembly = Assembly.load(request.experiment, request.stored, request.pretrained)
+        sized = (assembly.with_train(batch_size=size) for size in request.batch_sizes)
+        return [_measure(request, replace(each, cache=Cache()), target) for each in sized]
 
 
-def timed_program(setup: Setup, target: Target, mode: Mode) -> Program:
-    if mode == "inference":
-        setup.feed.check(target.info.replicas)
-        return setup.evaluator_on(target, max_steps=1).program
-    step = setup.step_for(target)
-    return target.load(step, setup.feed.signature(step.state_shapes(), max_steps=1))
+def timed_program(assembly: Assembly, target: Target, mode: Mode) -> Trainer | Predictor:
+    """The program whose single steps are timed."""
+    if mode == "training":
+        return assembly.trainer(target, max_steps=1)
+    return assembly.inference(Predictor, target, max_steps=1)
 
 
-def _measure(request: Request, setup: Setup, target: Target) -> Measurement:
-    weights, training = setup.weights(), request.mode == "training"
-    evaluate = setup.evaluator_on(target, max_steps=1)
-    program = timed_program(setup, target, request.mode) if training else evaluate.program
-    started = time.perf_counter()
-    program.compile()
-    compile_seconds = time.perf_counter() - started
-    program.write(setup.step_for(target).initial_state(weights) if training else weights)
+def _measure(request: Request, assembly: Assembly, target: Target) -> Measurement:
+    weights, batches = assembly.weights(), assembly.batches(target)
+    timed = timed_program(assembly, target, request.mode)
+    compile_seconds = timed.compile()
+    if isinstance(timed, Trainer):
+        timed.start(timed.step.initial_state(weights))
+        chunk = batches.chunk
+    else:
+        timed.program.write(weights)
+        chunk = partial(timed.chunk, batches.split)  # type: ignore[assignment]
 
     def latency(step: int) -> float:
-        clock, batch = setup.feed.chunk(range(step, step + 1))
-        shared: Tree = clock if training else ()
+        arguments = chunk(range(step, step + 1))
         started = time.perf_counter()
-        program.run(shared, batch)  # returns once the results are on the host
+        timed.program.run(*arguments)  # returns once the results are on the host
         return time.perf_counter() - started
 
     for step in range(request.warmup):
@@ -116,12 +140,13 @@ def _measure(request: Request, setup: Setup, target: Target) -> Measurement:
     latencies = np.array([latency(request.warmup + step) for step in range(request.steps)])
     peak_bytes = target.peak_memory()
     if request.trace:  # apart from the timed steps, which the profiler would slow down
-        with jax.profiler.trace(request.trace / f"batch_{setup.feed.train.batch_size}"):
+        with jax.profiler.trace(request.trace / f"batch_{batches.batch_size}"):
             for step in range(min(request.steps, 5)):
                 latency(step)
 
-    if training:
-        evaluate.program.compile()
-    train = setup.data.train
-    logits = evaluate(weights, Split(train.examples, train.rows[:_COMPARED_EXAMPLES])).logits
-    return Measurement(setup.feed.train.batch_size, compile_seconds, latencies, peak_bytes, logits)
+    try:
+        predictor = assembly.inference(Predictor, target, max_steps=1)
+        predictions = predictor(weights, batches.split.select(slice(_COMPARED_EXAMPLES)))
+    except UserError:  # a task that cannot predict can still be timed as it trains
+        predictions = {}
+    return Measurement(batches.batch_size, compile_seconds, latencies, peak_bytes, predictions)

@@ -8,7 +8,7 @@ from ropeway.pipelines.stages.benchmark.measure import Measurement, Pair
 from ropeway.pipelines.tracking.run import Run
 
 _FIGURES = {
-    "images_per_second": "Images/s",
+    "examples_per_second": "Examples/s",
     "latency_median_ms": "Median ms",
     "latency_p95_ms": "p95 ms",
     "latency_iqr_ms": "IQR ms",
@@ -16,14 +16,15 @@ _FIGURES = {
     "peak_memory_mib": "Peak MiB",
 }
 _COLUMNS = ("Device", "Threads", "Batch", *_FIGURES.values(), "Ratio", "Same labels")
-_PANELS = {"images_per_second": "images a second", "latency_median_ms": "median latency, ms"}
+_PANELS = {"examples_per_second": "examples a second", "latency_median_ms": "median latency, ms"}
 _SIDES = (("", "device", "o-"), ("reference/", "reference", "x--"))
 
 
 def tabulate(run: Run, device: str, pairs: Sequence[Pair]) -> None:
     rows = []
     for pair in pairs:
-        versus = f"{pair.metrics['ratio']:.2f}", f"{pair.metrics['labels_agree']:.1%}"
+        agree = pair.agreement.get("labels_agree")
+        versus = f"{pair.metrics['ratio']:.2f}", "" if agree is None else f"{agree:.1%}"
         rows.append((device, pair.threads, *_cells(pair.ours), *versus))
         rows.append(("reference", pair.threads, *_cells(pair.theirs), "", ""))
     terminal.say()

@@ -1,3 +1,5 @@
+"""The stage that times a device beside the reference."""
+
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Annotated
@@ -8,6 +10,7 @@ from ropeway.conf.schema import DeviceConfig, Experiment, OneOrMore
 from ropeway.devices.choose import Reference
 from ropeway.devices.target import Target, require
 from ropeway.errors import UserError
+from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.processes import Worker
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.benchmark import report
@@ -19,16 +22,17 @@ from ropeway.pipelines.stages.benchmark.measure import (
     measure,
     timed_program,
 )
-from ropeway.pipelines.stages.loading import load_setup
+from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.ranges import Count, Natural
 
 Counts = Annotated[Annotated[tuple[Count, ...], MinLen(1)] | None, OneOrMore]
-_SHOWN = ("images_per_second", "ratio", "labels_agree", "logits_error")
 
 
 class Benchmark:
+    """Times single steps for each batch size and thread count, each side in its own process."""
+
     def __init__(
         self,
         *,
@@ -44,26 +48,28 @@ class Benchmark:
         target: Target,
         reference: Reference,
         store: Store,
+        cache: Cache,
     ) -> None:
-        self.setup = load_setup(experiment, store, from_run).in_one_part()
-        experiment = self.setup.experiment
-        reference_setup = self.setup.with_train(precision=reference.precision)
+        self.assembly = assemble(experiment, store, cache, from_run).without_accumulation()
+        experiment = self.assembly.experiment
+        precise = self.assembly.with_train(precision=reference.precision)
+        self.plan = reports.plan_of(self.assembly)
         sizes = tuple(sorted(set(batch_sizes or [experiment.train.batch_size])))
         if trace:
             require(target, "trace", "pipeline.trace=true")
-        for setup, side in (self.setup, target), (reference_setup, reference.target):
+        for assembly, side in (self.assembly, target), (precise, reference.target):
             require(side, "benchmark", "pipeline=benchmark")
             for size in sizes:
                 try:
-                    setup.with_train(batch_size=size).feed.check(side.info.replicas)
+                    assembly.with_train(batch_size=size).batches(side)
                 except UserError as error:
                     key = "pipeline.batch_sizes" if batch_sizes else "train.batch_size"
                     raise UserError(str(error).replace("train.batch_size", key)) from error
-            timed_program(setup.with_train(batch_size=sizes[0]), side, mode)
+            timed_program(assembly.with_train(batch_size=sizes[0]), side, mode)
         self.ours = Request(
             experiment=experiment,
-            stored=self.setup.stored,
-            pretrained=self.setup.pretrained,
+            stored=self.assembly.stored,
+            pretrained=self.assembly.pretrained,
             device=device,
             replicas=target.info.replicas,
             mode=mode,
@@ -73,17 +79,17 @@ class Benchmark:
         )
         self.theirs = replace(
             self.ours,
-            experiment=reference_setup.experiment,
+            experiment=precise.experiment,
             device=reference.device,
             replicas=reference.target.info.replicas,
         )
         self.threads, self.trace = dict.fromkeys(threads or [device.threads]), trace
         self.labels = target.info.label(experiment.train.precision), reference.label
         timing = f"{mode}, {steps} steps after {warmup} to warm up"
-        self.plan = self.setup.describe() | {"timing": timing, "reference": reference.label}
+        self.plan |= {"timing": timing, "reference": reference.label}
 
     def run(self, run: Run) -> dict[str, float]:
-        reports.describe_inputs(run, self.setup)
+        reports.describe_inputs(run, self.assembly)
         pairs = [pair for threads in self.threads for pair in self._measured(run, threads)]
         for pair in pairs:
             metrics = {f"benchmark/threads_{pair.threads}/{k}": x for k, x in pair.metrics.items()}
@@ -91,16 +97,17 @@ class Benchmark:
         device, reference = self.labels
         report.tabulate(run, device, pairs)
         report.draw(run, f"{self.ours.mode.capitalize()}: {device} against {reference}", pairs)
-        fastest = max(pairs, key=lambda pair: pair.metrics["images_per_second"])
+        fastest = max(pairs, key=lambda pair: pair.metrics["examples_per_second"])
         run.metrics({f"benchmark/{name}": x for name, x in fastest.metrics.items()})
-        return {f"benchmark/{name}": fastest.metrics[name] for name in _SHOWN}
+        shown = "examples_per_second", "ratio", *fastest.agreement
+        return {f"benchmark/{name}": fastest.metrics[name] for name in shown}
 
     def _measured(self, run: Run, threads: int | None) -> list[Pair]:
         label = str(threads or "default")
         with run.artifact(f"trace/threads_{label}") if self.trace else nullcontext() as trace:
             ours = _in_a_fresh_process(replace(self.ours, trace=trace), threads)
         theirs = _in_a_fresh_process(self.theirs, threads)
-        return [Pair(label, *both) for both in zip(ours, theirs, strict=True)]
+        return [Pair(label, *both, self.assembly.task) for both in zip(ours, theirs, strict=True)]
 
 
 def _in_a_fresh_process(request: Request, threads: int | None) -> list[Measurement]:

@@ -2,22 +2,26 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ropeway.devices.agreement import norm, relative_error
+from ropeway.devices.agreement import TOLERANCES, norm, relative_error
 from ropeway.pipelines.stages.parity.probe import Observation
+from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.training.state import Arrays, Weights
 
 # A gradient that is zero but for rounding, like that of a bias before batch norm, has no size of
-# its own. None is measured against less than this share of the whole gradient. Likewise a running
-# mean that is zero, against all its layer's statistics.
-_FLOOR = 0.03
-_MOST_FLIPS = 1e-2
+# its own. So none is measured against less than this many tolerances of the whole gradient.
+_GRADIENT_FLOOR = 10
+_LARGEST_FLOOR = 0.03  # also for a running mean that is zero, against all its layer's statistics
+_SHALLOW_LAYERS, _MOST_WIDENING = 40, 3
 
 
 @dataclass(frozen=True)
 class Difference:
+    """How far one quantity lies from the reference's."""
+
     kind: str
     name: str
     error: float  # relative, but for labels, where it is the share that differs
@@ -29,17 +33,23 @@ class Difference:
         return self.error <= self.tolerance
 
 
-def usual_gradient_tolerance(ours: Observation, theirs: Observation, tolerance: float) -> float:
+def usual_gradient_tolerance(tolerance: float, layers: int) -> float:
     """Rounding by ε flips a share ε of a layer's ReLUs and maxima, which moves a gradient by √ε.
 
-    The flips of all layers add up, so a deep network's may pass the tolerance itself.
+    The flips of all layers add up, so in fp32 a deep model gets up to three times that. Nothing
+    that a device computes has a say in it, or a fault could widen its own tolerance.
     """
-    flips = sum(relative_error(ours.activations[k], x) for k, x in theirs.activations.items())
-    return math.sqrt(max(tolerance, min(flips, _MOST_FLIPS)))
+    widening = min(math.sqrt(max(1, layers / _SHALLOW_LAYERS)), _MOST_WIDENING)
+    return max(math.sqrt(tolerance), widening * math.sqrt(min(tolerance, TOLERANCES["fp32"])))
 
 
 def compare(
-    ours: Observation, theirs: Observation, step: int, tolerance: float, gradient_tolerance: float
+    task: Task,
+    ours: Observation,
+    theirs: Observation,
+    step: int,
+    tolerance: float,
+    gradient_tolerance: float,
 ) -> list[Difference]:
     """In the order of computation, so that the first mismatch lies nearest to its cause."""
 
@@ -52,25 +62,40 @@ def compare(
     def layer_of(name: str) -> str:
         return name.rpartition(".")[0]
 
-    found = [
-        of("output", name, ours.activations[name], x) for name, x in theirs.activations.items()
-    ]
+    found = [of("output", name, *pair) for name, pair in _paired_outputs(ours, theirs).items()]
 
     statistics = theirs.state.weights.statistics
     for name, x in statistics.items():
         whole = sum(norm(y) for other, y in statistics.items() if layer_of(other) == layer_of(name))
-        found.append(of("statistic", name, ours.state.weights.statistics[name], x, _FLOOR * whole))
+        found.append(
+            of("statistic", name, ours.state.weights.statistics[name], x, _LARGEST_FLOOR * whole)
+        )
 
     # Rounding does not shrink with a loss near 0.
     found.append(of("loss", "", ours.loss, theirs.loss, floor=1))
-    labels = differing_labels(ours.logits, theirs.logits, tolerance)
-    found.append(Difference("labels", "", labels, 0.0, step))
+    if ours.output is not None and theirs.output is not None:
+        labels = task.disagreement(ours.output, theirs.output, tolerance)
+        found += [] if labels is None else [Difference("labels", "", labels, 0.0, step)]
 
     order = {name: index for index, name in enumerate(theirs.activations)}
-    floor = _FLOOR * norm(np.array([norm(x) for x in theirs.gradients.values()]))
+    share = min(_GRADIENT_FLOOR * tolerance, _LARGEST_FLOOR)
+    floor = share * norm(np.array([norm(x) for x in theirs.gradients.values()]))
     for name in sorted(theirs.gradients, key=lambda name: -order.get(layer_of(name), -1)):
         found.append(of("gradient", name, ours.gradients[name], theirs.gradients[name], floor))
     return found
+
+
+def _paired_outputs(ours: Observation, theirs: Observation) -> dict[str, tuple[Any, Any]]:
+    """Each layer's output on both sides, unless their replicas' rows cannot be matched up."""
+    pairs = {}
+    for name, expected in theirs.activations.items():
+        found = ours.activations[name]
+        has_rows = (found.shape[1:2], expected.shape[1:2]) == ((ours.rows,), (theirs.rows,))
+        if found.shape == expected.shape or (has_rows and found.size == expected.size):
+            pairs[name] = found, expected
+        elif found.shape[1:] == expected.shape[1:]:  # such as an embedding of the positions
+            pairs[name] = found[0], expected[0]
+    return pairs
 
 
 def update_error(before: Arrays, found: Arrays, expected: Arrays) -> float:
@@ -81,12 +106,6 @@ def update_error(before: Arrays, found: Arrays, expected: Arrays) -> float:
     )
     rounding = 1e-4 * norm(np.array([norm(x) for x in before.values()]))  # a tiny step drowns in it
     return relative_error(ours, theirs, rounding)
-
-
-def differing_labels(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
-    """The share of examples with another label, where the reference's choice was not a near tie."""
-    behind = theirs.max(axis=1) - theirs[np.arange(len(ours)), ours.argmax(axis=1)]
-    return float(np.mean(behind > 2 * tolerance * np.abs(theirs).max()))
 
 
 def drift(ours: Weights, theirs: Weights) -> float:

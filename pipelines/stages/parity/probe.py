@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from ropeway.devices.runtime import on_host
-from ropeway.devices.target import Target, Tree
-from ropeway.pipelines.training.setup import Setup
-from ropeway.pipelines.training.state import Arrays, Clock, TrainState
+from ropeway.devices.target import Signature, Target, Tree, on_host
+from ropeway.pipelines.data.splits import Batch
+from ropeway.pipelines.training.batches import Batches
+from ropeway.pipelines.training.losses import merged
+from ropeway.pipelines.training.programs import Loaded
+from ropeway.pipelines.training.state import Arrays, StepInputs, TrainState
+from ropeway.pipelines.training.step import TrainStep, divided
 
 # Of one layer's output for one example. All of ResNet-50's would be 5 GB for a batch of 32.
 _MOST_VALUES = 2**14
@@ -18,56 +21,65 @@ _MOST_VALUES = 2**14
 
 @dataclass(frozen=True)
 class Observation:
-    activations: Arrays  # for the global batch, thinned, in the order of computation
-    logits: np.ndarray
+    """What one step computed."""
+
+    activations: Arrays  # [replicas, ...], thinned, in the order of computation
+    rows: int  # of the batch on each replica
+    output: np.ndarray | None  # the model's for the global batch, if it is one array
     loss: np.ndarray
     gradients: Arrays
     state: TrainState  # after the step
 
 
-class Probe:
-    def __init__(self, setup: Setup, target: Target) -> None:
-        self._setup, self.step = setup, setup.step_for(target)
+class Probe(Loaded):
+    """A step on a target that also returns its activations and gradients."""
+
+    def __init__(self, target: Target, step: TrainStep, batches: Batches) -> None:
+        self.step, self._update = step, jax.jit(step.update)
         self._layers: list[str] = []
-        self._update = jax.jit(self.step.update)
-        shapes = self.step.state_shapes()
+        shapes = step.state_shapes()
         self._loss_scale = shapes.loss_scale
-        self.program = target.load(self._observed_step, setup.feed.signature(shapes, max_steps=1))
+        signature = Signature.of(shapes, *batches.first(), max_steps=1)
+        super().__init__(target.load(self._observed_step, signature))
 
     def _observed_step(
-        self, state: TrainState, clock: Clock, batch: Tree
+        self, state: TrainState, now: StepInputs, batch: Batch
     ) -> tuple[TrainState, Tree]:
-        gradients, (forward, outputs) = self.step.gradients(state, clock, batch)
-        self._layers = list(forward.activations)
-        activations = map(thinned, forward.activations.values())
-        by_row = [x.astype(np.float32) for x in (*activations, forward.logits)]
-        state, _ = self.step.update(state, clock, gradients, forward.statistics)
-        return state, (by_row, outputs["loss"], gradients)
+        terms, forward = self.step.gradients(state, now, batch)
+        gradients, leaves = divided(terms), jax.tree.leaves_with_path(forward.output)
+        shown = forward.activations | {f"model{jax.tree_util.keystr(k)}": x for k, x in leaves}
+        self._layers = list(shown)
+        activations = [thinned(x).astype(np.float32) for x in shown.values()]
+        output = forward.output if isinstance(forward.output, jax.Array) else None
+        state = self.step.update(state, now, gradients, forward.statistics)
+        return state, (activations, output, forward.result["loss"], gradients)
 
-    def exact_update(self, state: TrainState, step: int, gradients: Arrays) -> Arrays:
+    def exact_update(self, state: TrainState, now: StepInputs, gradients: Arrays) -> Arrays:
         """The parameters that these gradients lead to, by JAX on the host."""
-        clock = jax.tree.map(lambda x: x[0], self._setup.feed.chunk(range(step, step + 1))[0])
         with on_host():
-            after, _ = self._update(
-                state._replace(loss_scale=None), clock, gradients, state.weights.statistics
-            )
+            unscaled = state._replace(loss_scale=None)
+            after = self._update(unscaled, now, gradients, state.weights.statistics)
         return jax.device_get(after.weights.params)
 
-    def observe(self, state: TrainState, step: int) -> Observation:
+    def observe(self, state: TrainState, batches: Batches, step: int) -> Observation:
         """One step from a state, which may come from another device or precision."""
         while True:
             self.program.write(state._replace(loss_scale=self._loss_scale))
-            outputs = self.program.run(*self._setup.feed.chunk(range(step, step + 1)))
+            outputs = self.program.run(*batches.chunk(range(step, step + 1)))
             before, after = self._loss_scale, self.program.read()
             self._loss_scale = after.loss_scale
             # An overflow in fp16 is no mismatch: training would go on with a smaller scale too.
             if before is None or after.loss_scale.value >= before.value:
                 break
-        by_row, losses, gradients = jax.tree.map(lambda x: x[0], outputs)
-        *activations, logits = (x.reshape(-1, *x.shape[2:]) for x in by_row)
-        first_replicas = {name: x[0] for name, x in gradients.items()}
-        by_layer = dict(zip(self._layers, activations, strict=True))
-        return Observation(by_layer, logits, losses.mean(), first_replicas, after)
+        activations, output, loss, gradients = jax.tree.map(lambda x: x[0], outputs)
+        return Observation(
+            dict(zip(self._layers, activations, strict=True)),
+            batches.batch_size // self.step.replicas.count,
+            None if output is None else output.reshape(-1, *output.shape[2:]),
+            merged(loss, 1)[0],
+            {name: x[0] for name, x in gradients.items()},
+            after,
+        )
 
 
 def thinned(output: jax.Array) -> jax.Array:

@@ -1,3 +1,5 @@
+"""The stage that compares a device with the reference."""
+
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -9,9 +11,11 @@ from ropeway.devices.operators import check_operators
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.stages import reports
-from ropeway.pipelines.stages.loading import load_setup
+from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.parity import report
 from ropeway.pipelines.stages.parity.compare import (
     Difference,
@@ -23,11 +27,13 @@ from ropeway.pipelines.stages.parity.compare import (
 from ropeway.pipelines.stages.parity.probe import Observation, Probe
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.training.state import TrainState
+from ropeway.pipelines.training.state import StepInputs, TrainState
 from ropeway.ranges import Natural, Positive
 
 
 class Parity:
+    """Takes the same steps on both sides, and fails at the first quantity that differs."""
+
     def __init__(
         self,
         *,
@@ -40,6 +46,7 @@ class Parity:
         target: Target,
         reference: Reference,
         store: Store,
+        cache: Cache,
     ) -> None:
         if not steps and operators == "none":
             raise UserError(
@@ -55,11 +62,12 @@ class Parity:
         self.title = f"{target.info.label(self.precision)} against {reference.label}"
         self.plan = {"reference": reference.label}
         if steps:
-            self.setup = load_setup(experiment, store, from_run).in_one_part()
-            self.ours = Probe(self.setup, target)
-            reference_setup = self.setup.with_train(precision=reference.precision)
-            self.theirs = Probe(reference_setup, reference.target)
-            self.plan = self.setup.describe() | self.plan
+            self.assembly = assemble(experiment, store, cache, from_run).without_accumulation()
+            pieces = max(target.info.replicas, reference.target.info.replicas)
+            self.plan = reports.plan_of(self.assembly, pieces) | self.plan
+            self.ours = _probe(self.assembly, target)
+            precise = self.assembly.with_train(precision=reference.precision)
+            self.theirs = _probe(precise, reference.target)
 
     def run(self, run: Run) -> dict[str, float]:
         results: dict[str, float] = {}
@@ -113,30 +121,32 @@ class Parity:
 
     def _compare_steps(self, run: Run) -> tuple[list[Difference], list[float]]:
         """Each quantity at its worst step, and the drift by step."""
-        reports.describe_inputs(run, self.setup)
-        self.ours.program.compile()
-        self.theirs.program.compile()
+        assembly, batches = self.assembly, self.assembly.batches()
+        reports.describe_inputs(run, assembly)
+        self.ours.compile()
+        self.theirs.compile()
         reports.describe_program(run, self.ours.program)
-        state = unaided = self.theirs.step.initial_state(self.setup.weights())
+        state = unaided = self.theirs.step.initial_state(assembly.weights())
+        usual = usual_gradient_tolerance(self.tolerance, len(assembly.summary.layers))
+        tolerances = self.tolerance, self.gradient_tolerance or usual
         by_step, drifts = [], []
         for step in range(self.steps):
-            ours, theirs = self.ours.observe(state, step), self.theirs.observe(state, step)
-            usual = usual_gradient_tolerance(ours, theirs, self.tolerance)
-            found = compare(
-                ours, theirs, step + 1, self.tolerance, self.gradient_tolerance or usual
-            )
-            by_step.append([*found, self._update_difference(state, step, ours)])
-            state, unaided = theirs.state, self.ours.observe(unaided, step).state
+            ours, theirs = (x.observe(state, batches, step) for x in (self.ours, self.theirs))
+            found = compare(assembly.task, ours, theirs, step + 1, *tolerances)
+            by_step.append([*found, self._update_difference(state, batches.first(step)[0], ours)])
+            state, unaided = theirs.state, self.ours.observe(unaided, batches, step).state
             drifts.append(drift(unaided.weights, state.weights))
             run.metrics({"parity/drift": drifts[-1]}, step + 1)
         histories = zip(*by_step, strict=True)
         return [max(each, key=lambda d: (not d.passes, d.error)) for each in histories], drifts
 
-    def _update_difference(self, before: TrainState, step: int, ours: Observation) -> Difference:
-        exact = self.ours.exact_update(before, step, ours.gradients)
+    def _update_difference(
+        self, before: TrainState, now: StepInputs, ours: Observation
+    ) -> Difference:
+        exact = self.ours.exact_update(before, now, ours.gradients)
         error = update_error(before.weights.params, ours.state.weights.params, exact)
         allowed = self.gradient_tolerance or math.sqrt(self.tolerance)
-        return Difference("update", "", error, allowed, step + 1)
+        return Difference("update", "", error, allowed, int(now.step) + 1)
 
     def _log(self, run: Run, name: str, columns: Sequence[str], rows: list[Sequence[str]]) -> None:
         sides = (("Device", self.target.info), ("Reference", self.reference.target.info))
@@ -144,3 +154,10 @@ class Parity:
             f"- {side}: {i.name} on {i.hardware}; {i.versions_text}\n" for side, i in sides
         )
         run.text(f"reports/{name}.md", f"# {self.title}\n\n{facts}\n{as_markdown(columns, rows)}")
+
+
+def _probe(assembly: Assembly, target: Target) -> Probe:
+    batches = assembly.batches(target)
+    return assembly.loaded(
+        target, "probe", lambda: Probe(target, assembly.step_for(target), batches)
+    )

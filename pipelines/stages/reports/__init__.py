@@ -1,7 +1,8 @@
-"""The tables and pictures that stages log."""
+"""The tables, pictures and tags that stages log whatever the task. A task draws its own."""
 
 from ropeway.pipelines.stages.reports.curves import draw_curves
 from ropeway.pipelines.stages.reports.inputs import describe_inputs, describe_program
+from ropeway.pipelines.stages.reports.plan import plan_of
 from ropeway.pipelines.stages.reports.scores import report_split
 
-__all__ = ["describe_inputs", "describe_program", "draw_curves", "report_split"]
+__all__ = ["describe_inputs", "describe_program", "draw_curves", "plan_of", "report_split"]

@@ -2,13 +2,16 @@
 
 from ropeway.devices.target import Program
 from ropeway.errors import shape_text
+from ropeway.pipelines import terminal
+from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.data.duplicates import leaked
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.training.setup import Setup
 
 
 def describe_data(run: Run, data: Dataset) -> None:
+    """Records the data's sizes and hashes."""
     source = data.source
     sizes = {f"{name}_examples": len(split) for name, split in data.splits.items()}
     profile = sizes | {"shape": data.example_shape, "classes": len(source.class_names)}
@@ -17,20 +20,38 @@ def describe_data(run: Run, data: Dataset) -> None:
     run.tags({"data.sha256": source.sha256} | parts)
 
 
-def describe_inputs(run: Run, setup: Setup) -> None:
-    describe_data(run, setup.data)
-    network = setup.network
-    run.tags({"model.parameters": network.parameter_count})
-    if given := setup.pretrained:
+def describe_inputs(run: Run, assembly: Assembly) -> None:
+    """Records the data, the task with its goal, and the model's layers."""
+    describe_data(run, assembly.data)
+    network = assembly.network
+    run.tags({"model.parameters": network.parameter_count, "task.actual": assembly.task_name})
+    run.tags(assembly.goal.tags)
+    if given := assembly.pretrained:
         run.tags({"pretrained.origin": given.origin, "pretrained.sha256": given.sha256})
     rows = [
-        (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}") for x in network.layers
+        (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}")
+        for x in assembly.summary.layers
     ]
     rows.append(("total", "", "", f"{network.parameter_count:,}"))
     run.text("reports/layers.md", as_markdown(("Layer", "Kind", "Output", "Parameters"), rows))
 
 
 def describe_program(run: Run, program: Program) -> None:
+    """Records a program's listings, and what it moves in a step."""
     run.metrics({f"perf/{name}": amount for name, amount in program.traffic.items()})
     for name, listing in program.listings().items():
         run.text(f"graph/{name}", listing)
+
+
+def warn_of_the_splits(run: Run, assembly: Assembly) -> None:
+    """Says where test examples also train, or a split that was asked for is empty."""
+    data, settings = assembly.data, assembly.experiment.dataset
+    if count := leaked(data, "test"):
+        run.tags({"data.test_examples_in_train": count})
+        terminal.warn(
+            f"{count:,} of the {len(data.test):,} test examples also stand in the "
+            "training set, which flatters the test scores. pipeline=audit lists them."
+        )
+    for name, fraction in ("val", settings.val_fraction), ("test", settings.test_fraction):
+        if fraction and name not in data.source.parts and not data.splits[name]:
+            terminal.warn(f"No example fell into the {name} split. Raise dataset.{name}_fraction.")

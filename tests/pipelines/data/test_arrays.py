@@ -12,8 +12,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.readers import cifar, npz
-from ropeway.pipelines.data.splits import load_dataset
 from tests.driving import job, write_idx
 
 X, Y = np.arange(4 * 5 * 6, dtype=np.uint8).reshape(4, 5, 6), np.array([0, 1, 1, 0])

@@ -56,14 +56,16 @@ def test_cutout_and_jitter_stay_within_their_size():
 def test_mixup_blends_labels_as_it_blends_inputs():
     with stage(f"{TINY} model=mlp augment.mixup=9") as built:
         labels = np.arange(10)
-        mixed = built.feed.augment({"inputs": np.eye(10)[labels], "labels": labels}, RandomState(0))
+        mixed = built.batches.augment(
+            {"inputs": np.eye(10)[labels], "labels": labels}, RandomState(0)
+        )
     np.testing.assert_allclose(mixed["inputs"], mixed["labels"])
     assert mixed["labels"].max(axis=1).min() < 0.9
 
 
 def test_a_steps_batch_depends_on_nothing_but_the_seed_and_the_step():
     with stage(f"{TINY} model=mlp train.sampling=balanced {ALL}") as built:
-        together, alone = built.feed.chunk(range(5))[1], built.feed.chunk(range(3, 4))[1]
+        together, alone = built.batches.chunk(range(5))[1], built.batches.chunk(range(3, 4))[1]
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[3], b[0]), together, alone)
 
 
@@ -85,7 +87,7 @@ def test_balanced_sampling_draws_rare_classes_as_often():
 def test_the_average_of_the_weights_is_what_is_kept():
     overrides = f"{TINY} model=mlp"
     with stage(overrides) as built:
-        average = built.network.initial_weights(0).params["head.bias"]
+        average = built.assembly.network.initial_weights(0).params["head.bias"]
     for steps, decay in (1, 1 / 10), (2, 0.15):
         average = (
             decay * average

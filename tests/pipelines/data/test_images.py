@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.readers import pictures
-from ropeway.pipelines.data.splits import load_dataset
 from tests.driving import job
 
 # Black at the top left, on white: every turn and mirror of it differs.

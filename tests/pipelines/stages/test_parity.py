@@ -3,8 +3,8 @@ import pytest
 
 from ropeway.devices.openvino.target import _import_quietly
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines.stages.parity.compare import differing_labels
 from ropeway.pipelines.stages.parity.probe import thinned
+from ropeway.pipelines.tasks.metrics import differing_choices
 from tests.driving import TINY, train
 from tests.own import PLAIN
 
@@ -102,7 +102,7 @@ def test_half_precision_passes_at_its_own_tolerance_and_fails_at_fp32s(precision
 
 def test_only_a_near_tie_may_change_a_label():
     theirs = np.array([[1.0, 0.99999], [1.0, 0.5]])
-    assert differing_labels(theirs[:, ::-1], theirs, 1e-4) == 0.5
+    assert differing_choices(theirs[:, ::-1], theirs, 1e-4) == 0.5
 
 
 @pytest.mark.parametrize(

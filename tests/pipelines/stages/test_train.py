@@ -67,6 +67,7 @@ def test_divergence_names_the_first_bad_step():
         ("train.patience=2", "train.patience needs validation data"),
         ("dataset.mean=[1,2]", "dataset.mean has 2 values for 1 channels"),
         ("dataset.shape=[9999,9999,3]", "would take over 4 GiB"),
+        ("train.monitor=acuracy", "Did you mean accuracy?"),
         ("from_run=latest", "pipeline=train does not use from_run"),
     ],
 )

@@ -3,33 +3,36 @@ import numpy as np
 import pytest
 
 from ropeway.errors import UserError
-from ropeway.pipelines.training import checkpoints
-from ropeway.pipelines.training.loop import Position
-from ropeway.pipelines.training.selection import Best
+from ropeway.pipelines.training.early_stopping import Best
+from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.state import LossScale
+from ropeway.pipelines.weights import checkpoints
 from tests.driving import TINY, stage, train
 
 
 @pytest.fixture
 def saved(tmp_path):
     with stage(f"{TINY} model=resnet_block optimizer=adam train.precision=fp16") as built:
-        weights = built.network.initial_weights(0), built.network.initial_weights(1)
-        state = built.step.initial_state(weights[0])._replace(
+        weights = (
+            built.assembly.network.initial_weights(0),
+            built.assembly.network.initial_weights(1),
+        )
+        state = built.trainer.step.initial_state(weights[0])._replace(
             loss_scale=LossScale(np.float32(8), np.int32(5))
         )
     best = Best(3, {"loss": 0.1}, weights[1], mark=-np.inf, waited=2)
-    checkpoint = checkpoints.Checkpoint(state, Position(7, best, [{"loss": 1 / 3}]))
+    checkpoint = checkpoints.Checkpoint(state, Progress(7, best, [{"loss": 1 / 3}]))
     checkpoints.save(tmp_path / "c.zip", checkpoint, tmp_path)
-    return tmp_path / "c.zip", checkpoint, built.step.state_shapes()
+    return tmp_path / "c.zip", checkpoint, built.trainer.step.state_shapes()
 
 
 def test_everything_comes_back(saved):
     file, before, like = saved
     after = checkpoints.load(file, like)
-    arrays = [(c.state, c.position.best.weights) for c in (before, after)]
+    arrays = [(c.state, c.progress.best.weights) for c in (before, after)]
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), *arrays)
-    best = after.position.best
-    assert (after.position.step, after.position.unlogged) == (7, [{"loss": 1 / 3}])
+    best = after.progress.best
+    assert (after.progress.step, after.progress.unlogged) == (7, [{"loss": 1 / 3}])
     assert (best.step, best.scores, best.mark, best.waited) == (3, {"loss": 0.1}, -np.inf, 2)
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from tests.driving import TINY, stage, train
 from tests.matching import EXPERIMENTS, assert_matches
@@ -32,9 +33,11 @@ def test_a_long_run_does_not_deadlock(model):
 def test_evaluation_counts_every_example_once(size, devices):
     overrides = f"model=mlp dataset.test_size={size} parallel.devices={devices} train.batch_size=8"
     with stage(f"{TINY} {overrides}") as built:
-        weights, test = built.network.initial_weights(0), built.data.test
-        built.evaluate.program.compile()
-        predictions = built.evaluate(weights, test)
-    at_once = built.network.apply(weights, test.take(np.arange(size))["inputs"]).logits
-    np.testing.assert_allclose(predictions.logits, at_once, atol=1e-5)
-    assert predictions.losses.shape == (size,)
+        weights, test = built.assembly.network.initial_weights(0), built.assembly.data.test
+        evaluation = built.scorer.evaluator(weights, test)
+        predictions = built.scorer.predictor()(weights, test)
+    at_once = built.assembly.network.apply(weights, test.take(np.arange(size))["inputs"])
+    np.testing.assert_allclose(predictions["logits"], at_once, atol=1e-5)
+    losses = -log_softmax(np.float64(at_once), axis=1)[np.arange(size), test.classes]
+    np.testing.assert_allclose(evaluation.per_example["losses"], losses, atol=1e-5)
+    assert evaluation.means["loss"] == pytest.approx(losses.mean(), abs=1e-5)

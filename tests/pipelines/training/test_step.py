@@ -3,11 +3,13 @@ import math
 import jax
 import numpy as np
 import pytest
+from jax.extend import core
 
-from ropeway.pipelines.training.optimizers import make_optimizer
-from ropeway.pipelines.training.schedules import make_schedule
+from ropeway.pipelines.assembly import make_optimizer, make_schedule
+from ropeway.pipelines.training.losses import merged
 from ropeway.pipelines.training.state import LossScale
 from tests.driving import TINY, job, stage, train
+from tests.own import PLAIN
 
 PARAMS = {"kernel": np.float32([[1, -2]]), "bias": np.float32([3])}
 GRADIENTS = {"kernel": np.float32([[3, 0]]), "bias": np.float32([4])}
@@ -15,10 +17,12 @@ GRADIENTS = {"kernel": np.float32([[3, 0]]), "bias": np.float32([4])}
 
 def updates(overrides, steps=1):
     config = job(overrides).config.optimizer
-    rule = make_optimizer(config, config.lr, config.weight_decay)
+    rule = make_optimizer(config, {"kernel"})
     state = rule.init(PARAMS)
     for _ in range(steps):
-        update, state = rule.update(GRADIENTS, state, PARAMS)
+        update, state = rule.update(
+            GRADIENTS, state, PARAMS, learning_rate=config.lr, weight_decay=config.weight_decay
+        )
     return [*update["kernel"][0].tolist(), *update["bias"].tolist()]
 
 
@@ -57,36 +61,40 @@ def test_schedules(overrides, expected):
 
 def first_step(overrides):
     with stage(f"{TINY} model=mlp {overrides}") as built:
-        state = built.step.initial_state(built.network.initial_weights(0))
-        return built.step, state, *jax.tree.map(lambda x: x[0], built.feed.chunk(range(1)))
+        state = built.trainer.step.initial_state(built.assembly.network.initial_weights(0))
+        return built.trainer.step, state, *built.batches.first()
+
+
+def loss_of(outputs):
+    return merged(outputs["loss"], 1)[0].item()
 
 
 def test_label_smoothing_moves_weight_to_every_class():
-    step, state, clock, batch = first_step("train.label_smoothing=0.2")
-    _, (forward, outputs) = jax.jit(step.gradients)(state, clock, batch)
-    logits = np.float64(forward.logits)
+    step, state, now, batch = first_step("train.label_smoothing=0.2")
+    _, forward = jax.jit(step.gradients)(state, now, batch)
+    logits = np.float64(forward.output)
     surprise = np.log(np.exp(logits).sum(1, keepdims=True)) - logits
     expected = 0.8 * surprise[np.arange(32), batch["labels"]].mean() + 0.2 * surprise.mean()
-    assert outputs["loss"] == pytest.approx(expected, rel=1e-5)
+    assert loss_of(forward.result) == pytest.approx(expected, rel=1e-5)
 
 
 def test_one_hot_labels_train_as_indices_do():
     results = [first_step(f"dataset.labels={kind}") for kind in ("index", "one_hot")]
-    losses = [float(jax.jit(step)(*arguments)[1]["loss"]) for step, *arguments in results]
+    losses = [loss_of(jax.jit(step)(*arguments)[1]) for step, *arguments in results]
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
 
 
 def test_dropout_changes_with_the_step_and_the_seed():
-    step, state, clock, batch = first_step("")
-    clocks = clock, clock, clock._replace(step=np.int32(1)), clock._replace(seed=np.uint32(1))
-    losses = [float(jax.jit(step)(state, each, batch)[1]["loss"]) for each in clocks]
+    step, state, now, batch = first_step("")
+    variants = now, now, now._replace(step=np.int32(1)), now._replace(seed=np.uint32(1))
+    losses = [loss_of(jax.jit(step)(state, each, batch)[1]) for each in variants]
     assert losses[0] == losses[1]
     assert len(set(losses)) == 3
 
 
 def test_an_fp16_overflow_skips_the_update_and_halves_the_scale():
-    step, state, clock, batch = first_step("train.precision=fp16")
-    after, _ = jax.jit(step)(state._replace(loss_scale=LossScale(np.float32(2**24))), clock, batch)
+    step, state, now, batch = first_step("train.precision=fp16")
+    after, _ = jax.jit(step)(state._replace(loss_scale=LossScale(np.float32(2**24))), now, batch)
     assert after.loss_scale.value == 2**23
     jax.tree.map(np.testing.assert_array_equal, after[:2], state[:2])
 
@@ -96,11 +104,31 @@ def test_the_loss_scale_doubles_after_2000_good_steps():
     assert LossScale(8.0, 1999).adjusted(True) == (16, 0)
 
 
+def product_types(jaxpr):
+    """The types of the operands of every matrix product and convolution."""
+    found = set()
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+            found |= {operand.aval.dtype.name for operand in equation.invars}
+        found = found.union(*map(product_types, core.jaxprs_in_params(equation.params)))
+    return found
+
+
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
-def test_half_precision_computes_in_half_and_keeps_float32_weights(precision, dtype):
-    step, state, _, batch = first_step(f"model=resnet_block train.precision={precision}")
-    forward = jax.eval_shape(step.network.apply, state.weights, batch["inputs"])
-    assert {x.dtype.name for x in forward.activations.values()} == {dtype}
+@pytest.mark.parametrize("model", ["model=resnet_block", "model=lenet5", PLAIN])
+def test_half_precision_multiplies_in_half_forwards_and_backwards(model, precision, dtype):
+    step, *arguments = first_step(f"{model} train.precision={precision}")
+    assert product_types(jax.make_jaxpr(step)(*arguments).jaxpr) == {dtype}
+
+
+def test_the_check_of_the_products_sees_one_layer_that_is_left_in_float32(monkeypatch):
+    monkeypatch.setattr("ropeway.pipelines.training.layer_calls.cast", lambda tree, _: tree)
+    step, *arguments = first_step("model=resnet_block train.precision=bf16")
+    assert "float32" in product_types(jax.make_jaxpr(step)(*arguments).jaxpr)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_learns_and_keeps_float32_weights(precision):
     run = train(f"{TINY} model=mlp train.steps=60 train.precision={precision}")
     assert run.metrics["train/accuracy"] > 0.95
     assert {x.dtype.name for x in run.weights.values()} == {"float32"}

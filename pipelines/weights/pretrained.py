@@ -14,10 +14,10 @@ from pydantic import BaseModel
 
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError, missing_extra
-from ropeway.pipelines.training import weights_file
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
-from ropeway.ranges import Count, Positive
+from ropeway.pipelines.weights import weights_file
+from ropeway.ranges import Count, InputKind, Positive
 
 _HUB_FILE = "model.safetensors"
 _TORCH_LEAVES = {
@@ -38,47 +38,60 @@ class _Card(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
+    """Weights of another training, with the preprocessing that they expect."""
+
     origin: str
     sha256: str
     arrays: Arrays
     input_shape: tuple[int, ...]
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    class_names: tuple[str, ...] | None  # PyTorch's files have none, and another layout
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+    output_names: tuple[str, ...] | None  # PyTorch's files have none, and another layout
     note: str = ""
+    kind: InputKind | None = "image"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self.arrays.values())
 
     @property
     def channels(self) -> int | None:
-        return self.input_shape[2] if len(self.input_shape) == 3 else None
+        return self.input_shape[2] if len(self.input_shape) == 3 and self.kind == "image" else None
 
     def reading(self, dataset: DatasetConfig) -> DatasetConfig:
         """With these weights' preprocessing, where the user has set none."""
-        size = self.input_shape[:2] if len(self.input_shape) in (2, 3) else None
+        is_image = self.kind == "image" and len(self.input_shape) in (2, 3)
+        size = self.input_shape[:2] if is_image else None
         brought = {"image_size": size, "mean": self.mean, "std": self.std}
+        if self.kind != "image":
+            brought["input_kind"] = self.kind  # type: ignore[assignment]
         return dataset.model_copy(
             update={key: x for key, x in brought.items() if getattr(dataset, key) is None}
         )
 
-    def fitted_to(self, network: Network) -> Arrays:
-        """By the network's names, and without the head if that was made for other classes."""
+    def fitted_to(
+        self, network: Network, model: str, head: set[str], output_names: tuple[str, ...]
+    ) -> Arrays:
+        """By the network's names, and without the `head` if that was made for other outputs."""
         wanted = network.shapes.arrays
-        found = self.arrays if self.class_names else _from_torch(self.arrays, wanted, network)
-        head = network.head()
-        has_same_classes = self.class_names in (None, network.class_names) and all(
+        is_ours = self.output_names is not None
+        found = self.arrays if is_ours else _from_torch(self.arrays, wanted, network)
+        has_same_outputs = self.output_names in (None, output_names) and all(
             name in found and found[name].shape == wanted[name].shape for name in head
         )
-        if not has_same_classes:
+        if not has_same_outputs:
             found, wanted = ({k: x for k, x in d.items() if k not in head} for d in (found, wanted))
         weights_file.require_fit(
             found,
             wanted,
-            f"The weights of model.pretrained={self.origin} do not fit {network.model.target}",
+            f"The weights of model.pretrained={self.origin} do not fit {model}",
             "Choose the model that they were trained with.",
         )
         return {name: found[name].astype(like.dtype) for name, like in wanted.items()}
 
 
 def from_hub(name: str) -> Pretrained:
+    """The weights of a model on the Hugging Face hub, downloaded once."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
@@ -99,6 +112,7 @@ def from_hub(name: str) -> Pretrained:
 
 
 def from_file(file: Path, origin: str) -> Pretrained:
+    """The weights in a safetensors file, or in the folder that holds one."""
     file = file / _HUB_FILE if file.is_dir() else file
     try:
         with file.open("rb") as stream:
@@ -113,8 +127,14 @@ def from_file(file: Path, origin: str) -> Pretrained:
         ) from error
     if is_ours:
         ours = weights_file.load(file)
-        p, classes = ours.header.preprocessing, ours.header.class_names
-        return Pretrained(origin, sha256, ours.arrays, p.input_shape, p.mean, p.std, classes)
+        like, names = ours.header.preprocessing, ours.header.output_names
+        if isinstance(like, dict) or like.kind == "tokens":
+            kind = None if isinstance(like, dict) else like.kind
+            return Pretrained(origin, sha256, ours.arrays, (), None, None, names, kind=kind)
+        moments = like.mean, like.std
+        return Pretrained(
+            origin, sha256, ours.arrays, like.input_shape, *moments, names, kind=like.kind
+        )
     card = _card(file.with_name("config.json"))
     note = "" if card else "with no config.json of timm's, inputs are as for ImageNet"
     card = card or _Card()

@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ropeway.conf.schema import Experiment
 from ropeway.pipelines.training.state import Weights
-from ropeway.ranges import SIGNS
+from ropeway.ranges import SIGNS, Direction
 
 
 @dataclass(frozen=True)
 class Best:
+    """The best validation so far."""
+
     step: int
     scores: dict[str, float]
     weights: Weights
@@ -18,26 +19,29 @@ class Best:
     waited: int  # validations since then
 
 
-class Selection:
-    def __init__(self, experiment: Experiment) -> None:
-        self._train = experiment.train
-        self._sign = SIGNS[experiment.monitor_direction]
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Ranks validations by one metric. Without a `patience`, it never stops a run."""
+
+    monitor: str = "loss"
+    direction: Direction = "min"
+    patience: int | None = None
+    min_delta: float = 0.0
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, float]:
         """Larger is better. Ties, which are common for accuracy, go to the lower loss."""
-        score = self._sign * scores[self._train.monitor]
+        score = SIGNS[self.direction] * scores[self.monitor]
         return -math.inf if math.isnan(score) else score, -scores["loss"]
 
     def updated(
         self, best: Best | None, step: int, scores: dict[str, float], weights: Weights
     ) -> Best:
         score = self.rank(scores)[0]
-        if best is None or score > best.mark + self._train.min_delta:
+        if best is None or score > best.mark + self.min_delta:
             return Best(step, scores, weights, mark=score, waited=0)
         if self.rank(scores) > self.rank(best.scores):
             best = replace(best, step=step, scores=scores, weights=weights)
         return replace(best, waited=best.waited + 1)
 
-    def out_of_patience(self, best: Best | None) -> bool:
-        patience = self._train.patience
-        return best is not None and patience is not None and best.waited >= patience
+    def out_of_patience(self, best: Best) -> bool:
+        return self.patience is not None and best.waited >= self.patience

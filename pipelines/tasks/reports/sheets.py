@@ -5,22 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from ropeway.pipelines.stages.reports.canvas import TITLE_HEIGHT, canvas, font
-from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.data.source import fields_of
+from ropeway.pipelines.data.splits import Batch
+from ropeway.pipelines.tasks.reports.canvas import TITLE_HEIGHT, canvas, font
+from ropeway.pipelines.tasks.task import Artifacts
 
 COLUMNS = 8
 _CELL, _SIDE, _CAPTION = 144, 120, 28  # pixels
 
 
 def draw_sheet(
-    run: Run, name: str, title: str, rows: Sequence[Sequence[tuple[np.ndarray, str]]]
+    run: Artifacts, name: str, title: str, rows: Sequence[Sequence[tuple[np.ndarray, str]]]
 ) -> None:
+    """Logs rows of examples, each with its caption."""
     height = TITLE_HEIGHT + len(rows) * (_CAPTION + _CELL)
     with canvas(run, name, title, COLUMNS * _CELL, height) as (sheet, pen):
         for row, cells in enumerate(rows):
             top = TITLE_HEIGHT + row * (_CAPTION + _CELL) + _CAPTION
             for column, (example, caption) in enumerate(cells):
-                picture = Image.fromarray((255 * _picture(example)).round().astype(np.uint8))
+                picture = as_picture(example)
                 is_small = max(picture.size) < _SIDE
                 method = Image.Resampling.NEAREST if is_small else Image.Resampling.BILINEAR
                 left = column * _CELL + (_CELL - _SIDE) // 2
@@ -28,6 +31,16 @@ def draw_sheet(
                 pen.text(
                     (left + _SIDE / 2, top - 3), caption, "black", font(11), "md", align="center"
                 )
+
+
+def first_field(batch: Batch) -> np.ndarray:
+    """A batch's inputs, or of a dict the field with the most axes."""
+    return max(fields_of(batch["inputs"]).values(), key=np.ndim)
+
+
+def as_picture(example: np.ndarray) -> Image.Image:
+    """Any example as a grey or a colour picture."""
+    return Image.fromarray((255 * _picture(example)).round().astype(np.uint8))
 
 
 def _picture(example: np.ndarray) -> np.ndarray:

@@ -17,34 +17,38 @@ import numpy as np
 
 from ropeway.devices.target import Tree
 from ropeway.errors import DISK_FULL, UserError
-from ropeway.pipelines.training.loop import Position
-from ropeway.pipelines.training.selection import Best
+from ropeway.pipelines.training.early_stopping import Best
+from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.state import TrainState
 
-FORMAT = 1
+# Format 1 lacks `validated`, and has zeros for the gradients of microbatches.
+FORMAT = 2
 FOLDER = "checkpoints"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A run between two steps."""
+
     state: TrainState
-    position: Position
+    progress: Progress
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint cannot be read whole."""
 
 
 def file_name(step: int) -> str:
+    """The artifact that holds a step's checkpoint."""
     return f"{FOLDER}/step_{step:010}.zip"
 
 
 def save(file: Path, checkpoint: Checkpoint, scratch: Path) -> None:
-    """`scratch` is a folder on the same file system."""
-    ocp, position = _orbax(), checkpoint.position
-    best = position.best
+    """Writes the file whole or not at all. `scratch` is a folder on the same file system."""
+    ocp, progress = _orbax(), checkpoint.progress
+    best = progress.best
     arrays = _by_name({"state": checkpoint.state, "best": best and best.weights})
-    facts = vars(position) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
+    facts = vars(progress) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
     arrays = jax.tree.map(np.asarray, arrays)  # Orbax would give scalars back as Python numbers
     with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
         folder, draft = Path(name).resolve() / "orbax", Path(name) / "draft.zip"
@@ -67,6 +71,7 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path) -> None:
 
 
 def load(file: Path, like: TrainState) -> Checkpoint:
+    """Reads a checkpoint whose arrays must have the names and shapes of `like`."""
     ocp = _orbax()
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -83,12 +88,12 @@ def load(file: Path, like: TrainState) -> Checkpoint:
                     "Set TMPDIR to a larger disk."
                 ) from error
             raise Damaged(str(error).partition("\n")[0][:200]) from error
-    facts = dict(stored.position)
+    facts = {"validated": stored.position["step"]} | dict(stored.position)
     if facts.pop("format") > FORMAT:
         raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
     wanted = {"state": like, "best": facts["best"] and like.weights}
     shapes = {name: x.shape for name, x in _by_name(wanted).items()}
-    found = {name: x.shape for name, x in stored.arrays.items()}
+    found = {k: x.shape for k, x in stored.arrays.items() if not k.startswith("state.gradients.")}
     if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
         raise UserError(
             f"{file.name} does not fit the model and optimizer as they are now: {misfits[0]} is "
@@ -99,7 +104,7 @@ def load(file: Path, like: TrainState) -> Checkpoint:
         jax.tree.structure(wanted), [np.asarray(stored.arrays[name]) for name in shapes]
     )
     best = facts["best"] and Best(**facts["best"] | {"weights": tree["best"]})
-    return Checkpoint(tree["state"], replace(Position(**facts), best=best))
+    return Checkpoint(tree["state"], replace(Progress(**facts), best=best))
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A batch in parts: one after the other, or on several hosts."""
+"""A batch in pieces: one after the other, or on several hosts."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.splits import Share
+from ropeway.pipelines.data.splits import HostRows
 from tests.driving import TINY, stage, train
 from tests.matching import DATA, SEEDS, largest_difference
 
@@ -18,11 +18,12 @@ def test_four_quarter_batches_match_one_whole_batch(placement):
 
     def by_seed(overrides):
         with stage(f"{experiment} {overrides}") as built:
-            built.program.compile()
             for seed in SEEDS:
-                built.program.write(built.step.initial_state(built.network.initial_weights(seed)))
-                built.program.run(*replace(built.feed, seed=seed).chunk(range(20)))
-                yield built.program.read().weights.params
+                built.trainer.start(
+                    built.trainer.step.initial_state(built.assembly.network.initial_weights(seed))
+                )
+                built.trainer.program.run(*replace(built.batches, seed=seed).chunk(range(20)))
+                yield built.trainer.program.read().weights.params
 
     worst = max(map(largest_difference, by_seed(""), by_seed(f"train.accumulate=4 {placement}")))
     print(f"weights {worst:.1e}")
@@ -46,8 +47,8 @@ def test_a_run_logs_whole_steps_and_holds_a_quarter_at_a_time():
 )
 def test_a_host_reads_only_its_rows_and_gets_what_one_process_would(augment):
     with stage(f"{TINY} model=mlp train.accumulate=2 {augment}") as built:
-        feed = built.feed
-    examples, read = feed.split.examples, []
+        batches = built.batches
+    examples, read = batches.split.examples, []
 
     class Watched:
         shape, dtype = examples.inputs.shape, examples.inputs.dtype
@@ -56,9 +57,9 @@ def test_a_host_reads_only_its_rows_and_gets_what_one_process_would(augment):
             read.extend(rows)
             return examples.inputs[rows]
 
-    split = replace(feed.split, examples=replace(examples, inputs=Watched()))
-    second_of_two = replace(feed, split=split, share=Share(range(2, 4), 4, 2))
-    own, whole = (each.chunk(range(3))[1] for each in (second_of_two, feed))
+    split = replace(batches.split, examples=replace(examples, inputs=Watched()))
+    second_of_two = replace(batches, split=split, share=HostRows(range(2, 4), 4, 2))
+    own, whole = (each.chunk(range(3))[1] for each in (second_of_two, batches))
     assert len(read) == 3 * 16
     for name, values in whole.items():
         np.testing.assert_array_equal(own[name][:, 8:], values[:, 8:])

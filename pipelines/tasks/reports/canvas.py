@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tasks.task import Artifacts
 
 TITLE_HEIGHT = 40
 
 
 @functools.cache
 def font(size: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's, which has more alphabets than Pillow's own."""
+    """Matplotlib's font, which has more alphabets than Pillow's own."""
     file = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
     return ImageFont.truetype(
         str(importlib.metadata.distribution("matplotlib").locate_file(file)), size
@@ -23,8 +23,9 @@ def font(size: int) -> ImageFont.FreeTypeFont:
 
 @contextmanager
 def canvas(
-    run: Run, name: str, title: str, width: int, height: int
+    run: Artifacts, name: str, title: str, width: int, height: int
 ) -> Iterator[tuple[Image.Image, ImageDraw.ImageDraw]]:
+    """A white picture with a title, and a pen for it. It is logged when the block ends."""
     image = Image.new("RGB", (width, height), "white")
     pen = ImageDraw.Draw(image)
     pen.text((width / 2, TITLE_HEIGHT / 2), title, "black", font(16), "mm")

@@ -1,0 +1,2 @@
+# One class for each example.
+_target_: ropeway.pipelines.tasks.classification.Classification

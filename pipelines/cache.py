@@ -1,0 +1,42 @@
+"""What a worker keeps from job to job, so that it loads and traces each thing once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, TypeVar
+
+import psutil
+
+Value = TypeVar("Value")
+Kind = Literal["data", "weights", "networks", "programs", "models"]
+
+# A sweep checks all its jobs before the first one runs, so many are traced before any is used.
+_MOST_ENTRIES = 64
+_MOST_COMPILED = 8  # programs, which hold their state on the device
+_MEMORY_SHARE = 1 / 8  # for each kind of values that tell their `nbytes`
+_ALWAYS_KEPT = 2  # however large they are: a gate scores two sets of weights
+
+
+class Cache:
+    """Values by kind and key. When a kind is full, the one that was used longest ago goes."""
+
+    def __init__(self, most_bytes: int | None = None) -> None:
+        self._most_bytes = most_bytes or psutil.virtual_memory().total * _MEMORY_SHARE
+        self._entries: dict[Kind, dict[Hashable, Any]] = defaultdict(dict)
+
+    def get(self, kind: Kind, key: Hashable, make: Callable[[], Value]) -> Value:
+        """The value under this key, which is made if there is none."""
+        entries = self._entries[kind]
+        value = entries[key] = entries.pop(key) if key in entries else make()
+        compiled = [name for name, x in entries.items() if getattr(x, "is_compiled", False)]
+        for name in compiled[:-_MOST_COMPILED]:
+            del entries[name]
+        while len(entries) > _ALWAYS_KEPT and self._is_full(entries):
+            del entries[next(iter(entries))]
+        return value
+
+    def forget(self, kind: Kind) -> None:
+        self._entries[kind].clear()
+
+    def _is_full(self, entries: dict[Hashable, Any]) -> bool:
+        size = sum(getattr(x, "nbytes", 0) for x in entries.values())
+        return len(entries) > _MOST_ENTRIES or size > self._most_bytes

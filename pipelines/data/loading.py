@@ -1,0 +1,66 @@
+"""From a dataset's config to its splits."""
+
+from collections.abc import Mapping
+
+from ropeway.conf.build import build, parameters
+from ropeway.conf.schema import DatasetConfig
+from ropeway.errors import UserError
+from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data.readers.checks import checked
+from ropeway.pipelines.data.source import Source
+from ropeway.pipelines.data.splits import Dataset, split_source
+from ropeway.pipelines.terminal import warn
+from ropeway.ranges import LabelKind
+
+
+def load_dataset(
+    config: DatasetConfig,
+    *,
+    keep_going: bool = False,
+    label_kind: LabelKind = "auto",
+    cache: Cache | None = None,
+) -> Dataset:
+    """Reads the data, checks it, and cuts it into splits.
+
+    With `keep_going`, unreadable files are left in `source.unreadable` without a word.
+    """
+    offered = {"split_seed": config.split_seed, "image_size": config.image_size}
+    offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
+    offered |= {"label_kind": label_kind}
+    named = {name: x for name, x in offered.items() if name in parameters(config, "dataset")}
+
+    def read() -> Source:
+        source = build(config, "dataset", **offered)
+        if not isinstance(source, Source):
+            raise UserError(
+                f"{config.target} returned {type(source).__name__}. It must return a Source."
+            )
+        return checked(source, label_kind)
+
+    key = repr((config.target, config.options, named, label_kind))
+    source = (cache or Cache()).get("data", key, read)
+    if not keep_going:
+        report_unreadable(source.unreadable, skip=config.skip_unreadable)
+    return split_source(
+        source,
+        val_fraction=config.val_fraction,
+        test_fraction=config.test_fraction,
+        seed=config.split_seed,
+        limit=config.limit,
+        as_floats=normalizes(config) and (config.input_kind or source.input_kind) != "tokens",
+    )
+
+
+def normalizes(config: DatasetConfig) -> bool:
+    """Whether Ropeway standardises the inputs. A reader's own `normalize` is the reader's alone."""
+    return config.normalize is not False or "normalize" in parameters(config, "dataset")
+
+
+def report_unreadable(files: Mapping[str, str], *, skip: bool) -> None:
+    """Refuses files that cannot be read, or with `skip` warns of them."""
+    if files and not skip:
+        lines = [f"  {file}: {why}" for file, why in files.items()]
+        fix = "Replace them, or add dataset.skip_unreadable=true."
+        raise UserError("\n".join(["These files cannot be read:", *lines, fix]))
+    if files:
+        warn(f"Files left out as unreadable: {len(files):,}, the first being {next(iter(files))}.")

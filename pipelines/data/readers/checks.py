@@ -1,0 +1,179 @@
+"""What every `Source` must satisfy, whoever wrote its reader, and what its labels stand for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+
+from ropeway.errors import UserError, shape_text, suggest
+from ropeway.pipelines.data.readers.labels import Classes, are_classes
+from ropeway.pipelines.data.source import (
+    Examples,
+    Source,
+    are_one_hot,
+    blocks,
+    fields_of,
+    map_fields,
+)
+from ropeway.pipelines.data.splits import shapes_text
+from ropeway.ranges import InputKind, LabelKind
+
+
+def checked(source: Source, label_kind: LabelKind) -> Source:
+    """The source with its labels as the task wants them. Raises if it could mislead."""
+    source = _each_split(source, lambda _, examples: _as_arrays(examples))
+    for name, examples in source.parts.items():
+        _check_arrays(f"The {name} data of {source.origin}", examples, source.train)
+    _check_input_kinds(source)
+    if source.train.labels is None:
+        return source
+    if label_kind == "numbers" and source.has_one_class_each:
+        source = _with_amounts(source)
+    elif not source.class_names:
+        source = _with_classes(source, label_kind)
+    if source.train.labels.dtype.kind not in "buif":
+        raise UserError(
+            f"The labels of {source.origin} are {source.train.labels.dtype}, and this task needs "
+            "numbers. Give numbers, or use task=classification."
+        )
+    if source.has_one_class_each and source.train.labels.ndim == 1:
+        source = _each_split(source, lambda name, x: _with_indices(source, name, x))
+    return source
+
+
+def _each_split(source: Source, change: Callable[[str, Examples], Examples]) -> Source:
+    changed: dict[str, Any] = {name: change(name, x) for name, x in source.parts.items()}
+    return replace(source, **changed)
+
+
+def _as_arrays(examples: Examples) -> Examples:
+    """Lists and pandas' objects become arrays, since they do not index by position."""
+
+    def array(values: Any) -> Any:
+        is_indexable = hasattr(values, "dtype") and not hasattr(values, "iloc")
+        return values if is_indexable else np.asarray(values)
+
+    if isinstance(examples.labels, Mapping):
+        raise UserError("Labels must be one array. Put further ones into the dict of inputs.")
+    labels = None if examples.labels is None else array(examples.labels)
+    if labels is not None and len(labels.shape) < 3:
+        labels = np.asarray(labels[np.arange(labels.shape[0])])
+        labels = labels.astype(str) if labels.dtype.kind in "OS" else labels
+    return replace(examples, inputs=map_fields(array, examples.inputs), labels=labels)
+
+
+def _check_arrays(where: str, examples: Examples, train: Examples) -> None:
+    arrays = fields_of(examples.inputs)
+    if examples is train and not (
+        arrays and all(x.shape and all(x.shape) for x in arrays.values())
+    ):
+        raise UserError(f"{where} is empty.")
+    if not isinstance(examples.inputs, dict) and len(examples.inputs.shape) < 2:
+        raise UserError(f"{where} has one number for each example. Give it as a column, [n, 1].")
+    for name, values in arrays.items():
+        if values.dtype.kind not in "buif":
+            raise UserError(f"{where} has {name} of the type {values.dtype}. Give numbers.")
+    found, wanted = (map_fields(lambda x: x.shape[1:], x.inputs) for x in (examples, train))
+    if found != wanted:
+        raise UserError(
+            f"{where} has examples of {shapes_text(found)}, and the training data of "
+            f"{shapes_text(wanted)}. They must agree."
+        )
+    found, wanted = (
+        "none" if x.labels is None else shape_text(("n", *x.labels.shape[1:]))
+        for x in (examples, train)
+    )
+    if found != wanted:
+        raise UserError(
+            f"{where} has the labels {found}, and the training data {wanted}. They must agree."
+        )
+    labels = {} if examples.labels is None else {"labels": examples.labels}
+    for name, values in (arrays | labels).items():
+        if values.shape[0] != len(examples):
+            raise UserError(
+                f"{where} has {len(examples)} {next(iter(arrays))} and {values.shape[0]} {name}."
+            )
+    for values in filter(lambda x: x.dtype.kind == "f", labels.values()):
+        for rows in blocks(values):
+            if len(bad := rows[~np.isfinite(values[rows]).reshape(len(rows), -1).all(axis=1)]):
+                raise UserError(
+                    f"{where} has a label that is NaN or infinite, in {examples.name(bad[0])}. "
+                    "Correct or remove it."
+                )
+
+
+def _check_input_kinds(source: Source) -> None:
+    kinds, fields = source.input_kind, fields_of(source.train.inputs)
+    for name, kind in ({} if kinds is None else fields_of(kinds)).items():
+        if kind not in get_args(InputKind):
+            raise UserError(
+                f"{source.origin} gives the input_kind {kind}. {suggest(kind, get_args(InputKind))}"
+            )
+        if name not in fields:
+            raise UserError(
+                f"The input_kind of {source.origin} must be a dict whose keys are among its "
+                f"inputs: {', '.join(fields)}."
+            )
+
+
+def _with_classes(source: Source, label_kind: LabelKind) -> Source:
+    """Names the classes of a source that left them unnamed, if its labels are classes."""
+    if source.task and label_kind == "auto":
+        label_kind = "classes" if source.task == "classification" else "numbers"
+    labels = source.train.labels
+    if len(labels.shape) == 2 and labels.shape[1] == 1 and are_classes(labels[:, 0], label_kind):
+        source = _each_split(source, lambda _, x: replace(x, labels=x.labels[:, 0]))
+        labels = source.train.labels
+    if len(labels.shape) == 2 and label_kind != "numbers" and are_one_hot(labels):
+        names = source.label_names or tuple(map(str, range(labels.shape[1])))
+        return replace(source, class_names=names, label_names=())
+    if len(labels.shape) != 1 or not are_classes(labels, label_kind):
+        return source
+    classes = Classes(labels.astype(str).tolist(), source.origin)
+
+    def numbered(split: str, examples: Examples) -> Examples:
+        indices = classes.numbers(
+            examples.labels.astype(str).tolist(),
+            lambda row: f"In the {split} data of {source.origin}, {examples.name(row)}",
+        )
+        return replace(examples, labels=indices)
+
+    notes = (*source.notes, *classes.notes)
+    source = _each_split(source, numbered)
+    return replace(source, class_names=classes.names, label_names=(), notes=notes)
+
+
+def _with_amounts(source: Source) -> Source:
+    """Class indices become the numbers that name their classes."""
+    labels = source.train.labels
+    if labels.ndim == 2:
+        return replace(source, class_names=(), label_names=source.class_names)
+    if labels.dtype.kind == "f" and (labels != labels.round()).any():
+        return replace(source, class_names=())
+    try:
+        amounts = np.array(source.class_names, float)
+    except ValueError:
+        raise UserError(
+            f"The labels of {source.origin} are classes, such as {source.class_names[0]}, and "
+            "this task needs numbers. Use task=classification."
+        ) from None
+
+    def looked_up(name: str, examples: Examples) -> Examples:
+        return replace(examples, labels=amounts[_with_indices(source, name, examples).labels])
+
+    return replace(_each_split(source, looked_up), class_names=())
+
+
+def _with_indices(source: Source, split: str, examples: Examples) -> Examples:
+    labels, count = examples.labels, len(source.class_names)
+    where = f"The {split} data of {source.origin} has the label"
+    if labels.dtype.kind == "f" and len(wrong := labels[labels != labels.round()]):
+        raise UserError(
+            f"{where} {wrong[0]:g}, which is no class. Give whole numbers, or use task=regression."
+        )
+    if len(wrong := labels[(labels < 0) | (labels >= count)]):
+        raise UserError(
+            f"{where} {wrong[0]}, outside the classes 0 to {count - 1} that training knows."
+        )
+    return replace(examples, labels=labels.astype(np.int64))

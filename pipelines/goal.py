@@ -1,0 +1,55 @@
+"""What a run is judged by. It is found from the task, and stored in the run's tags."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ropeway.ranges import SIGNS, Direction
+
+TAG_PREFIX = "goal."
+_LOWER = re.compile(r"(.*_)?(loss(es)?|errors?|mae|mse|rmse|nll|perplexity)")
+_HIGHER = re.compile(r"(.*_)?(accuracy|f1|precision|recall|auc|r2|m?iou|psnr|ssim)")
+
+
+def usual_direction(name: str) -> Direction | None:
+    """Which way a metric is better, where its name leaves no doubt."""
+    return "min" if _LOWER.fullmatch(name) else "max" if _HIGHER.fullmatch(name) else None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The metric that chooses the weights, and which way each metric is better."""
+
+    monitor: str
+    headline: str  # the task's first metric, which listings show
+    directions: Mapping[str, Direction | None]  # None where the task does not say
+
+    @classmethod
+    def of(cls, tags: Mapping[str, str], settings: Mapping[str, object]) -> "Goal":
+        """A run's. One without these tags is a classifier, and has its monitor in its settings."""
+        if f"{TAG_PREFIX}monitor" in tags:
+            monitor, headline, directions = (tags[TAG_PREFIX + name] for name in cls.__match_args__)
+            return cls(monitor, headline, json.loads(directions))
+        monitor = str(settings.get("train.monitor"))
+        monitor = "accuracy" if monitor == "None" else monitor
+        own = {
+            found[1]: best
+            for key, best in settings.items()
+            if (found := re.fullmatch(r"metrics\.(.+)\.best", key))
+        }
+        return cls(monitor, "accuracy", {monitor: usual_direction(monitor)} | own)  # type: ignore[arg-type]
+
+    @property
+    def tags(self) -> dict[str, str]:
+        values = self.monitor, self.headline, json.dumps(self.directions)
+        return {TAG_PREFIX + name: x for name, x in zip(self.__match_args__, values, strict=True)}
+
+    @property
+    def direction(self) -> Direction:
+        return self.directions[self.monitor] or "max"
+
+    @property
+    def sign(self) -> int:
+        """Times a monitored score, larger is better."""
+        return SIGNS[self.direction]

@@ -1,0 +1,72 @@
+"""Settings that do not fit each other, the data or the task, refused by name."""
+
+from collections.abc import Collection, Mapping
+from typing import get_origin
+
+from ropeway.conf.build import parameters
+from ropeway.conf.schema import Component, Experiment, TrainConfig
+from ropeway.errors import UserError, suggest
+from ropeway.pipelines.data.source import Source
+from ropeway.ranges import Direction
+
+_USUAL_OBJECTIVE = Component(_target_="optax.softmax_cross_entropy")
+
+
+def check_batch_size(train: TrainConfig, replicas: int, examples: int) -> None:
+    """A batch must divide among the replicas and microbatches, and fit in the training split."""
+    size = train.batch_size
+    if size % (pieces := replicas * train.accumulate):
+        below = size - size % pieces
+        nearest = " or ".join(str(n) for n in (below, below + pieces) if n)
+        factors = {"parallel.devices": replicas, "train.accumulate": train.accumulate}
+        among = [f"{key}={count}" for key, count in factors.items() if count > 1]
+        raise UserError(
+            f"train.batch_size={size} does not divide among {' times '.join(among)}. Use {nearest}."
+        )
+    if size > examples:
+        raise UserError(
+            f"train.batch_size={size} exceeds the {examples:,} training examples. "
+            "Lower it, or train on more data."
+        )
+
+
+def check_task_settings(
+    experiment: Experiment, task: str, takes: Collection[str], source: Source
+) -> None:
+    """A setting applies to a task whose constructor or whose `losses` names it."""
+    train = experiment.train
+    asked = {
+        "objective": experiment.objective != _USUAL_OBJECTIVE,
+        "train.class_weights": train.class_weights is not None,
+        "train.label_smoothing": train.label_smoothing > 0,
+    }
+    for key, is_set in asked.items():
+        if is_set and key.rpartition(".")[2] not in takes:
+            raise UserError(f"{key} does not apply to the task {task}. Unset it.")
+    if train.sampling == "balanced" and not source.has_one_class_each:
+        raise UserError(
+            f"train.sampling=balanced needs one class for each example, and the task is {task}. "
+            "Unset it."
+        )
+
+
+def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]) -> Direction:
+    """Which way the metric that a setting names is better."""
+    if name not in directions:
+        raise UserError(f"{key}={name} is not a metric of this task. {suggest(name, directions)}")
+    if (direction := directions[name]) is None:
+        raise UserError(
+            f"{key}={name}: the task does not say which way that is better. "
+            f'Give its class `directions = {{"{name}": "min"}}`, or "max".'
+        )
+    return direction
+
+
+def check_model_reads(model: Component, input_shape: object) -> None:
+    """A model whose `input_shape` is a tuple cannot be given a dict of inputs."""
+    wanted = parameters(model, "model").get("input_shape")
+    if isinstance(input_shape, dict) and wanted and get_origin(wanted.annotation) is tuple:
+        raise UserError(
+            f"{model.target} reads one array, and the inputs are a dict of "
+            f"{', '.join(input_shape)}. Use a model of your own, or give one array."
+        )

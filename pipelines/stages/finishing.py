@@ -1,0 +1,89 @@
+"""The end of a training run: choosing its weights, testing them, and keeping them."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+
+from ropeway.devices.target import Target
+from ropeway.errors import UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.serving import package
+from ropeway.pipelines.stages import reports
+from ropeway.pipelines.tasks.task import Task
+from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.training.loop import Progress, require_finite
+from ropeway.pipelines.training.programs import Trainer
+from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.weights import weights_file
+
+
+def test_and_keep(
+    run: Run, assembly: Assembly, target: Target, progress: Progress, results: dict[str, float]
+) -> dict[str, float]:
+    """Logs the weights, their scores and their reports. Returns `results` with the scores."""
+    best, trainer = progress.best, assembly.trainer(target)
+    weights = jax.device_get(trainer.step.eval_weights(trainer.read()))
+    if not weights_file.is_finite(weights):
+        require_finite(math.nan, "A weight", progress.step)
+    if target.info.replicas > 1:
+        _compare_replicas(run, trainer, target)
+    run.tags({"weights.step": best.step if best else progress.step})
+    if best:
+        monitor, weights = assembly.goal.monitor, best.weights
+        terminal.say(f"Keeping the weights of step {best.step:,}, the best by val/{monitor}.")
+        results = results | {f"best/val/{name}": score for name, score in best.scores.items()}
+    assembly = _calibrated(assembly, target, weights)
+    if test := assembly.data.test:
+        results = results | reports.report_split(
+            run, "test", test, assembly.scorer(target), weights
+        )
+        require_finite(results["test/loss"], "The test loss", progress.step)
+    run.metrics(results, progress.step)
+    with run.artifact(weights_file.FILE_NAME) as file:
+        weights_file.save(file, assembly.header, weights)
+    run.tags({"weights.sha256": weights_file.sha256(weights)})
+    _package(run, assembly, file)
+    reports.draw_curves(run, assembly.goal, best.step if best else None)
+    return results
+
+
+def _calibrated(assembly: Assembly, target: Target, weights: Weights) -> Assembly:
+    task, split = assembly.task, assembly.data.val
+    if not split or type(task).calibrate is Task.calibrate:
+        return assembly
+    if not (facts := task.calibrate(assembly.scorer(target).evaluator(weights, split))):
+        return assembly
+    calibrated = replace(assembly, calibration=weights_file.as_stored(facts))
+    terminal.say(f"Calibrated on the validation split: {calibrated.task.describe() or facts}.")
+    return calibrated
+
+
+def _package(run: Run, assembly: Assembly, weights: Path) -> None:
+    network, task, header = assembly.network, assembly.task, assembly.header
+    try:
+        key = network, header.model_dump_json()
+        program = assembly.cache.get("models", key, lambda: package.exported(network, task))
+    # Such as a model that calls the host, or a task that cannot predict.
+    except (UserError, ValueError, NotImplementedError) as error:
+        run.tags({"model.error": error})
+        terminal.warn(f"This model cannot be served, so only its weights are kept: {error}")
+        return
+    with run.artifact(package.FOLDER) as folder:
+        package.write(folder, program, header, task, weights)
+
+
+def _compare_replicas(run: Run, trainer: Trainer, target: Target) -> None:
+    program, info = trainer.program, target.info
+    own = (program.read(index).weights for index in range(len(info.own_replicas)))
+    # As numbers, which is all that the hosts of a job can compare.
+    marks = [int(weights_file.sha256(weights)[:15], 16) for weights in own]
+    largest, negated_smallest = program.agree(max(marks), -min(marks))
+    identical = largest == -negated_smallest
+    run.tags({"parallel.replicas_identical": str(identical).lower()})
+    if identical:
+        terminal.say(f"The {info.replicas} replicas hold identical weights.")
+    else:
+        terminal.warn("The replicas' weights differ. The first replica's are kept.")

@@ -1,0 +1,63 @@
+"""What the user is told of an experiment before it runs: above all, what Ropeway chose."""
+
+import numpy as np
+
+from ropeway.pipelines.assembly import Assembly, task_class
+from ropeway.pipelines.data.source import fields_of
+from ropeway.pipelines.tasks.auto import Auto
+from ropeway.pipelines.training.losses import is_sown_loss
+from ropeway.pipelines.training.summary import draws_own_randomness
+
+
+def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
+    """A line for each heading. `pieces` is into how many a training batch is cut."""
+    network = assembly.network
+    plan = assembly.data.plan() | {
+        "inputs": _inputs(assembly),
+        "task": _task(assembly),
+        "model": f"{network.parameter_count:,} parameters, {network.precision}",
+    }
+    if given := assembly.pretrained:
+        is_whole = len(assembly.given_weights) == len(network.shapes.arrays)
+        notes = given.origin, "" if is_whole else "with a new head", given.note
+        plan["pretrained"] = "; ".join(filter(None, notes))
+    return plan | ({"note": " ".join(notes)} if (notes := _notes(assembly, pieces)) else {})
+
+
+def _inputs(assembly: Assembly) -> str:
+    like = assembly.header.preprocessing
+    if isinstance(like, dict):
+        return "; ".join(f"{name}: {x.describe()}" for name, x in fields_of(like).items())
+    has_two_axes = len(like.stored_shape) == 2 or like.stored_shape[2:] == (1,)
+    is_8_bit = assembly.data.source.train.inputs.dtype == np.uint8
+    is_doubtful = has_two_axes and not is_8_bit and not assembly.experiment.dataset.input_kind
+    return like.describe() + "; dataset.input_kind changes that" * is_doubtful
+
+
+def _task(assembly: Assembly) -> str:
+    phrases = [assembly.task.describe(), f"judged by {assembly.goal.monitor}"]
+    if task_class(assembly.experiment.task) is Auto:
+        why = "from_run's" if assembly.stored else f"as {Auto.choose(assembly.data.source)[1]}"
+        phrases.insert(0, f"{assembly.task_name}, {why}")
+    return "; ".join(filter(None, phrases))
+
+
+def _notes(assembly: Assembly, pieces: int) -> list[str]:
+    notes, sown = [], assembly.summary.sown
+    if added := list(filter(is_sown_loss, sown)):
+        notes.append(f"The model's {', '.join(added)} is added to the loss.")
+    if others := [name for name in sown if name not in added]:
+        notes.append(f"The model sows {', '.join(others)}; only names that end in _loss count.")
+    labels, blind = assembly.data.source.train.labels, assembly.augmentation.blind_to_labels()
+    if blind and labels is not None and len(labels.shape) > 2:
+        notes.append(f"augment.own.{blind[0]} takes no `labels`, so it must not move any pixel.")
+    if pieces > 1:
+        batch = assembly.data.train.take(np.zeros(2, int))
+        if draws_own_randomness(assembly.network, assembly.task, batch):
+            repeats = "shared_randomness" in assembly.experiment.legacy
+            notes.append(
+                "The model draws random numbers outside nnx.Dropout. Each device and microbatch "
+                f"draws {'the same' if repeats else 'its own'}, so the run differs from one on a "
+                "single device. Draw from the task's `keys` to avoid that."
+            )
+    return notes

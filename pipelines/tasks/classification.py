@@ -1,0 +1,158 @@
+"""One class for each example."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.splits import Batch, Dataset, Split
+from ropeway.pipelines.tasks import metrics
+from ropeway.pipelines.tasks.metrics import ClassWeights, Counts
+from ropeway.pipelines.tasks.task import (
+    Artifacts,
+    Evaluation,
+    Facts,
+    PerExample,
+    Predictions,
+    Task,
+    require_labels,
+    require_output,
+)
+
+Objective = Callable[[jax.Array, jax.Array], jax.Array]  # logits, targets -> losses [batch]
+
+
+class Classification(Task):
+    """Softmax over the classes, from labels that are class indices or one-hot rows."""
+
+    label_kind = "classes"
+    release_bar = "accuracy", 0.5
+
+    def __init__(
+        self,
+        class_names: Sequence[str],
+        objective: Objective = optax.softmax_cross_entropy,
+        class_weights: ClassWeights = None,
+        class_sizes: Sequence[int] = (),
+    ) -> None:
+        self.class_names, self.objective = class_names, objective
+        self.weights = metrics.weights_by_class(class_weights, [*class_sizes], len(class_names))
+        self.is_binary = len(class_names) == 2
+        names = ["accuracy", "macro_f1", "balanced_accuracy"]
+        names += ["roc_auc", "average_precision"] * self.is_binary
+        self.directions = dict.fromkeys(names, "max")
+
+    @staticmethod
+    def measure(data: Dataset) -> Facts:
+        require_labels(data, "classification", (0, 1), "one class for each example")
+        source = data.source
+        if not source.has_one_class_each:
+            labels = source.train.labels
+            odd = labels[labels != labels.round()] if labels.ndim == 1 else ()
+            found = (
+                f"the label {odd[0]:g}" if len(odd) else "rows of labels that do not add up to 1"
+            )
+            raise UserError(
+                f"{source.origin} has {found}, and task=classification needs one class for each "
+                "example. Use task=regression for amounts, or task=multilabel for several labels."
+            )
+        sizes = np.bincount(data.train.classes, minlength=len(source.class_names))
+        return {"class_sizes": sizes.tolist()}
+
+    def describe(self) -> str:
+        return f"the positive class is {self.class_names[1]}" if self.is_binary else ""
+
+    def losses(
+        self, model: Any, batch: Batch, training: bool, label_smoothing: jax.Array
+    ) -> dict[str, Any]:
+        logits, labels = self._logits(model, batch["inputs"]), batch["labels"]
+        count = len(self.class_names)
+        targets = labels.astype(jnp.float32) if labels.ndim == 2 else jax.nn.one_hot(labels, count)
+        loss = self.objective(
+            logits, optax.smooth_labels(targets, label_smoothing) if training else targets
+        )
+        if loss.shape != logits.shape[:1]:
+            raise UserError("The objective must give one loss for each example, not their mean.")
+        if training and self.weights is not None:
+            loss *= (targets * self.weights).sum(axis=1)
+        predicted = logits.argmax(axis=1)
+        entries = {"loss": loss, "accuracy": predicted == targets.argmax(axis=1)}
+        if training:
+            return entries
+        # Three numbers an example, however many classes there are, serve all metrics and reports.
+        kept = {"predicted": predicted, "losses": loss, "confidence": jax.nn.softmax(logits).max(1)}
+        if self.is_binary:
+            kept["log_odds"] = logits[:, 1] - logits[:, 0]
+        return entries | {name: PerExample(x) for name, x in kept.items()}
+
+    def scores(self, evaluation: Evaluation) -> dict[str, float]:
+        counts = self._counts(evaluation)
+        scores = {
+            "macro_f1": counts.f1[counts.occurs].mean(),
+            "balanced_accuracy": counts.recall[counts.true > 0].mean(),
+        }
+        if self.is_binary:
+            ranking = evaluation.split.classes == 1, evaluation.per_example["log_odds"]
+            scores["roc_auc"] = metrics.roc_auc(*ranking)
+            scores["average_precision"] = metrics.average_precision(*ranking)
+        return scores
+
+    def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: Any) -> None:
+        from ropeway.pipelines.tasks.reports import classes
+
+        classes.report(run, name, evaluation, self._counts(evaluation), self.class_names)
+
+    def audit(self, run: Artifacts, data: Dataset) -> dict[str, float]:
+        from ropeway.pipelines.tasks.reports import balance, classes
+
+        sizes = {
+            name: np.bincount(split.classes, minlength=len(self.class_names))
+            for name, split in data.splits.items()
+        }
+        classes.draw_contact_sheet(run, data.train, self.class_names)
+        return balance.report(run, "class", self.class_names, sizes, "examples")
+
+    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+        logits = self._logits(model, inputs)
+        return {"logits": logits, "probabilities": jax.nn.softmax(logits)}
+
+    def served_columns(self) -> dict[str, Sequence[str]]:
+        return {"probabilities": self.class_names}
+
+    def tabulate(
+        self, predictions: Predictions, names: Sequence[str], folder: Path
+    ) -> dict[str, Any]:
+        return {
+            "class": [self.class_names[index] for index in predictions["logits"].argmax(axis=1)],
+            "probability": _probabilities(predictions["logits"]).max(axis=1).round(6),
+        }
+
+    def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
+        return split.classes, _probabilities(predictions["logits"])
+
+    def soft_labels(self, labels: np.ndarray) -> np.ndarray:
+        return labels if labels.ndim == 2 else labels[:, None] == np.arange(len(self.class_names))
+
+    def disagreement(self, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
+        return metrics.differing_choices(ours, theirs, tolerance)
+
+    def _logits(self, model: Any, inputs: Any) -> jax.Array:
+        """[batch, classes]"""
+        count, rows = len(self.class_names), len(jax.tree.leaves(inputs)[0])
+        meaning = f"one logit for each of the {count} classes"
+        return require_output(model(inputs), [(rows, count)], meaning)
+
+    def _counts(self, evaluation: Evaluation) -> Counts:
+        true, predicted = evaluation.split.classes, evaluation.per_example["predicted"]
+        groups = true, predicted, true[true == predicted]
+        return Counts(*(np.bincount(x, minlength=len(self.class_names)) for x in groups))
+
+
+def _probabilities(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
+    return odds / odds.sum(axis=1, keepdims=True)

@@ -1,0 +1,166 @@
+"""Any number of labels for each example."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from annotated_types import Gt, Lt
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.splits import Batch, Dataset, Split
+from ropeway.pipelines.tasks import metrics
+from ropeway.pipelines.tasks.metrics import Counts
+from ropeway.pipelines.tasks.task import (
+    Artifacts,
+    Evaluation,
+    Facts,
+    PerExample,
+    Predictions,
+    Task,
+    require_labels,
+    require_output,
+)
+
+# A label with this many positives in the validation split moves halfway to its best threshold.
+_HALF_TRUST = 20
+
+
+class Multilabel(Task):
+    """A sigmoid for each label, from multi-hot rows. A label is given from its threshold on."""
+
+    directions = {"micro_f1": "max", "macro_f1": "max", "average_precision": "max"}  # noqa: RUF012
+    label_kind = "numbers"
+    fixed_facts = ("names",)
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        threshold: Annotated[float, Gt(0), Lt(1)] | None = None,
+        thresholds: Sequence[float] = (),
+    ) -> None:
+        self.names, self.threshold = names, threshold
+        self.thresholds = np.array(thresholds or [threshold or 0.5] * len(names), np.float32)
+
+    @staticmethod
+    def measure(data: Dataset) -> Facts:
+        require_labels(data, "multilabel", (1,), "a row of 0s and 1s for each example")
+        source = data.source
+        for examples in source.parts.values():
+            for row, column in np.argwhere(~np.isin(examples.labels, (0, 1)))[:1]:
+                raise UserError(
+                    f"{source.origin} has the label {examples.labels[row, column]:g} in "
+                    f"{examples.name(row)}, and task=multilabel needs 0 or 1. Correct it, or use "
+                    "task=regression."
+                )
+        count = source.train.labels.shape[1]
+        names = source.label_names or source.class_names or tuple(map(str, range(count)))
+        if len(names) != count:
+            raise UserError(
+                f"{source.origin} names {len(names)} labels and has {count}. Name each one."
+            )
+        return {"names": names}
+
+    @staticmethod
+    def output_size(data: Dataset) -> int:
+        return data.source.train.labels.shape[1]
+
+    def describe(self) -> str:
+        low, high = self.thresholds.min(), self.thresholds.max()
+        span = f"{low:.2f}" if low == high else f"{low:.2f} to {high:.2f}"
+        return f"{len(self.names):,} labels, given from a probability of {span}"
+
+    def losses(
+        self, model: Any, batch: Batch, training: bool, label_smoothing: jax.Array
+    ) -> dict[str, Any]:
+        logits, targets = self._logits(model, batch["inputs"]), batch["labels"].astype(jnp.float32)
+        smoothed = targets + label_smoothing * (0.5 - targets)
+        entries = {"loss": optax.sigmoid_binary_cross_entropy(logits, smoothed).mean(axis=1)}
+        if training:
+            return entries
+        return entries | {"probabilities": PerExample(jax.nn.sigmoid(logits))}
+
+    def scores(self, evaluation: Evaluation) -> dict[str, float]:
+        counts = self._counts(evaluation)
+        return {
+            "micro_f1": float(Counts(*(x.sum() for x in counts)).f1),
+            "macro_f1": counts.f1.mean(),
+            "average_precision": self._average_precisions(evaluation).mean(),
+        }
+
+    def calibrate(self, validation: Evaluation) -> Facts:
+        """Each label's threshold for the best F1, drawn towards 0.5 where positives are few."""
+        if self.threshold is not None:
+            return {}
+        columns = zip(
+            validation.split.labels.T, validation.per_example["probabilities"].T, strict=True
+        )
+        return {"thresholds": [_threshold(truth > 0, scores) for truth, scores in columns]}
+
+    def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: Any) -> None:
+        from ropeway.pipelines.tasks.reports import labels
+
+        counts, precisions = self._counts(evaluation), self._average_precisions(evaluation)
+        labels.report(run, name, self.names, counts, precisions, self.thresholds)
+
+    def audit(self, run: Artifacts, data: Dataset) -> dict[str, float]:
+        from ropeway.pipelines.tasks.reports import balance
+
+        sizes = {name: (split.labels > 0).sum(axis=0) for name, split in data.splits.items()}
+        return balance.report(run, "label", self.names, sizes, "examples")
+
+    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+        logits = self._logits(model, inputs)
+        probabilities = jax.nn.sigmoid(logits)
+        given = (probabilities >= self.thresholds).astype(jnp.int32)
+        return {"logits": logits, "probabilities": probabilities, "labels": given}
+
+    def served_columns(self) -> dict[str, Sequence[str]]:
+        return {"labels": self.names, "probabilities": [f"{x} probability" for x in self.names]}
+
+    def tabulate(
+        self, predictions: Predictions, names: Sequence[str], folder: Path
+    ) -> dict[str, Any]:
+        return {
+            column: values
+            for name, columns in self.served_columns().items()
+            for column, values in zip(columns, predictions[name].T, strict=True)
+        }
+
+    def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
+        return split.labels, predictions["probabilities"].astype(np.float64)
+
+    def soft_labels(self, labels: np.ndarray) -> np.ndarray:
+        return labels
+
+    def disagreement(self, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
+        cut = np.log(self.thresholds / (1 - self.thresholds))
+        is_clear = np.abs(theirs - cut) > 2 * tolerance * np.abs(theirs).max()
+        return float(np.mean(is_clear & ((ours >= cut) != (theirs >= cut))))
+
+    def _logits(self, model: Any, inputs: Any) -> jax.Array:
+        """[batch, labels]"""
+        count, rows = len(self.names), len(jax.tree.leaves(inputs)[0])
+        meaning = f"one logit for each of the {count} labels"
+        return require_output(model(inputs), [(rows, count)], meaning)
+
+    def _counts(self, evaluation: Evaluation) -> Counts:
+        true = evaluation.split.labels > 0
+        given = evaluation.per_example["probabilities"] >= self.thresholds
+        return Counts(true.sum(axis=0), given.sum(axis=0), (true & given).sum(axis=0))
+
+    def _average_precisions(self, evaluation: Evaluation) -> np.ndarray:
+        columns = evaluation.split.labels.T > 0, evaluation.per_example["probabilities"].T
+        return np.array(list(map(metrics.average_precision, *columns)))
+
+
+def _threshold(truth: np.ndarray, probabilities: np.ndarray) -> float:
+    scores, true, false = metrics.ranked_counts(truth, probabilities)
+    best = np.argmax(true / (true + false + true[-1]))
+    # Midway to the next score, so that rounding cannot move an example across it.
+    midway = (scores[best] + np.append(scores, 0)[best + 1]) / 2
+    trust = true[-1] / (true[-1] + _HALF_TRUST)
+    return float(0.5 + trust * (midway - 0.5))

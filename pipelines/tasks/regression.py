@@ -1,0 +1,136 @@
+"""One amount for each example, or several."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.splits import Batch, Dataset, Split
+from ropeway.pipelines.tasks.task import (
+    Artifacts,
+    Evaluation,
+    Facts,
+    Predictions,
+    Task,
+    Total,
+    require_labels,
+    require_output,
+)
+from ropeway.ranges import Positive
+
+_FINEST_SPREAD = 1e-5  # as a share of the labels' size: float32 resolves about 100 steps of it
+
+
+class Regression(Task):
+    """The model learns standardised labels. Metrics and predictions are in the labels' units."""
+
+    directions = {"rmse": "min", "mae": "min", "r2": "max"}  # noqa: RUF012
+    label_kind = "numbers"
+
+    def __init__(
+        self,
+        mean: Sequence[float],
+        std: Sequence[float],
+        label_names: Sequence[str] = (),
+        loss: Literal["squared", "absolute", "huber"] = "squared",
+        huber_delta: Positive = 1.0,
+    ) -> None:
+        self.mean, self.std = np.array(mean, np.float32), np.array(std, np.float32)
+        numbered = (
+            [f"prediction_{n}" for n in range(len(mean))] if len(mean) > 1 else ["prediction"]
+        )
+        self.names, self.loss, self.huber_delta = label_names or numbered, loss, huber_delta
+
+    @staticmethod
+    def measure(data: Dataset) -> Facts:
+        require_labels(data, "regression", (0, 1), "a number or a row of them for each example")
+        labels = data.train.labels.reshape(len(data.train), -1).astype(np.float64)
+        mean, std, varies = labels.mean(axis=0), labels.std(axis=0), np.ptp(labels, axis=0) > 0
+        for column in np.flatnonzero(varies & (std < _FINEST_SPREAD * np.abs(mean))):
+            raise UserError(
+                f"The labels of {data.source.origin} vary by {std[column]:.3g} around "
+                f"{mean[column]:.9g}, which float32 cannot resolve. Subtract a constant from them."
+            )
+        return {"mean": mean.tolist(), "std": np.where(varies, std, 1).tolist()}
+
+    @staticmethod
+    def output_size(data: Dataset) -> int:
+        return int(np.prod(data.source.train.labels.shape[1:]))
+
+    def describe(self) -> str:
+        if len(self.names) > 1:
+            return f"{self.loss} loss on {len(self.names):,} standardised labels"
+        return f"{self.loss} loss on labels standardised from {self.mean[0]:g} ± {self.std[0]:g}"
+
+    def losses(self, model: Any, batch: Batch, training: bool) -> dict[str, Any]:
+        outputs = self._outputs(model, batch["inputs"])  # [batch, labels]
+        targets = (batch["labels"].reshape(outputs.shape) - self.mean) / self.std
+        error = outputs - targets
+        loss = {
+            "squared": error**2,
+            "absolute": jnp.abs(error),
+            "huber": optax.huber_loss(error, delta=self.huber_delta),
+        }[self.loss]
+        entries = {"loss": loss.mean(axis=1), "mae": (jnp.abs(error) * self.std).mean(axis=1)}
+        return entries if training else entries | {"squared_error": Total(error**2)}
+
+    def scores(self, evaluation: Evaluation) -> dict[str, float]:
+        """With several labels, each metric is the mean of theirs, as in scikit-learn."""
+        rmse, r2 = self._by_label(evaluation)
+        return {"rmse": rmse.mean(), "r2": r2.mean()}
+
+    def report(
+        self,
+        run: Artifacts,
+        name: str,
+        evaluation: Evaluation,
+        predict: Callable[[Split], Predictions],
+    ) -> None:
+        from ropeway.pipelines.tasks.reports import amounts
+
+        amounts.report(
+            run, name, evaluation.split, predict, self.names, *self._by_label(evaluation)
+        )
+
+    def audit(self, run: Artifacts, data: Dataset) -> dict[str, float]:
+        from ropeway.pipelines.tasks.reports import amounts
+
+        amounts.draw_histograms(run, data, self.names)
+        return {}
+
+    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+        return {"predictions": self._outputs(model, inputs) * self.std + self.mean}
+
+    def served_columns(self) -> dict[str, Sequence[str]]:
+        return {"predictions": self.names}
+
+    def tabulate(
+        self, predictions: Predictions, names: Sequence[str], folder: Path
+    ) -> dict[str, Any]:
+        return dict(zip(self.names, predictions["predictions"].T, strict=True))
+
+    def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
+        labels = split.labels  # in one shape, so that a difference cannot broadcast
+        return labels, predictions["predictions"].astype(np.float64).reshape(labels.shape)
+
+    def soft_labels(self, labels: np.ndarray) -> np.ndarray:
+        return labels
+
+    def _outputs(self, model: Any, inputs: Any) -> jax.Array:
+        rows, count = len(jax.tree.leaves(inputs)[0]), len(self.names)
+        shapes = [(rows, count), *[(rows,)] * (count == 1)]
+        return require_output(model(inputs), shapes, f"{count} for each example")
+
+    def _by_label(self, evaluation: Evaluation) -> tuple[np.ndarray, np.ndarray]:
+        """Each label's root mean squared error and R²."""
+        split = evaluation.split
+        mse = evaluation.totals["squared_error"] / len(split) * self.std.astype(np.float64) ** 2
+        variance = split.labels.reshape(len(split), -1).var(axis=0, dtype=np.float64)
+        # A constant label has nothing to explain: only an exact prediction of it scores.
+        r2 = np.where(variance > 0, 1 - mse / np.where(variance > 0, variance, 1), mse == 0)
+        return np.sqrt(mse), r2

@@ -1,0 +1,69 @@
+"""What happens around each layer's call: its name, its precision, and the record of its output."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.extend.core import get_opaque_trace_state
+
+from ropeway.devices.target import Tree
+from ropeway.pipelines.training.randomness import Randomness
+from ropeway.pipelines.training.state import Arrays
+
+
+class LayerCalls:
+    """Stands around the layers of one pass. They compute in `dtype`, and a task gets float32."""
+
+    def __init__(self, dtype: Any, dropout: Randomness | None) -> None:
+        self.activations: Arrays = OrderedDict()  # JAX would sort a plain dict's keys
+        self.output: Tree = None  # of the first call from outside the model
+        self._dtype, self._dropout = dtype, dropout
+        self._trace, self._depth, self._calls = get_opaque_trace_state(), 0, Counter[str]()
+
+    def __call__(
+        self, path: str, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        given = args
+        with jax.named_scope(path or "model"):
+            if self._dtype != jnp.float32:  # one float32 operand would promote a whole product
+                args, kwargs = cast((args, kwargs), self._dtype)
+            self._depth += 1
+            try:
+                if isinstance(layer, nnx.Dropout) and self._dropout:
+                    output = self._dropout.dropout(method, *args, **kwargs)
+                else:
+                    output = method(*args, **kwargs)
+            finally:
+                self._depth -= 1
+            output = cast(output, self._dtype if self._depth else jnp.float32)
+            if isinstance(layer, nnx.RNNCellBase) and given:  # a scan's carry must keep its type
+                carry = jax.tree.map(lambda new, old: new.astype(old.dtype), output[0], given[0])
+                output = carry, *output[1:]
+        # A value from inside `nnx.scan`, `nnx.remat` or `nnx.vmap` may not leave it.
+        if get_opaque_trace_state() == self._trace:
+            self._record(path, output)
+        return output
+
+    def _record(self, path: str, output: Any) -> None:
+        is_arrays = all(isinstance(x, jax.Array) for x in jax.tree.leaves(output))
+        if not self._depth and self.output is None and is_arrays:
+            self.output = output
+        if path and isinstance(output, jax.Array):
+            self._calls[path] += 1
+            count = self._calls[path]
+            self.activations[f"{path}#{count}" if count > 1 else path] = output
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """Its floats in this type. Modules and random streams stay the objects that they are."""
+
+    def is_object(x: Any) -> bool:
+        return isinstance(x, nnx.Pytree | nnx.Variable)
+
+    def is_float(x: Any) -> bool:
+        return not is_object(x) and hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+
+    return jax.tree.map(lambda x: x.astype(dtype) if is_float(x) else x, tree, is_leaf=is_object)

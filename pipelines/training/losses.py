@@ -1,0 +1,173 @@
+"""A task's losses on one replica's examples, checked and sorted by how they are reduced."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ropeway.devices.target import Tree
+from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.splits import Batch
+from ropeway.pipelines.tasks.task import PerExample, Task, Total, Weighted
+from ropeway.pipelines.training.network import Forward, Network
+from ropeway.pipelines.training.randomness import Randomness
+from ropeway.pipelines.training.state import Arrays, Weights
+
+_ARGUMENTS = ("model", "batch", "keys", "training", "label_smoothing")
+_RESERVED = ("lr", "examples")  # logged beside a task's entries
+
+
+class Term(NamedTuple):
+    """Values [rows, ...] to be averaged. Without weights, there is one value for each example."""
+
+    values: jax.Array
+    weights: jax.Array | None = None
+
+
+class Ratio(NamedTuple):
+    """A mean before its division, so that replicas and microbatches can add theirs."""
+
+    total: Tree
+    weight: Tree = None  # None where every piece of the batch weighs the same
+
+
+class Losses(NamedTuple):
+    """The entries of `Task.losses` and the model's own losses, by name."""
+
+    means: dict[str, list[Term]]  # each entry is the sum of its terms' means
+    totals: Arrays
+    per_example: Arrays
+
+
+def compute_losses(
+    network: Network,
+    task: Task,
+    weights: Weights,
+    batch: Batch,
+    *,
+    training: bool = False,
+    randomness: Randomness | None = None,
+    label_smoothing: Tree = 0.0,
+    frozen: Collection[str] = (),
+) -> Forward:
+    """A forward pass through `task.losses`, whose `result` is `Losses`."""
+    rows, draws = len(jax.tree.leaves(batch)[0]), randomness or Randomness()
+    named = arguments_of(task)
+
+    def losses(model: Any, inputs: Tree) -> Losses:
+        offered = {
+            "model": model,
+            "batch": batch | {"inputs": inputs},
+            "keys": draws.example_keys(rows) if "keys" in named else None,
+            "training": training,
+            "label_smoothing": label_smoothing,
+        }
+        with jax.named_scope("loss"):
+            entries = task.losses(**{name: offered[name] for name in named})
+            return _sorted(entries, rows, f"{type(task).__name__}.losses")
+
+    forward = network.call(
+        losses, weights, batch["inputs"], training=training, randomness=draws, frozen=frozen
+    )
+    return forward._replace(result=_with_sown_losses(forward.result, forward.sown, rows))
+
+
+def arguments_of(task: Task) -> list[str]:
+    """What the task's `losses` asks for."""
+    parameters = inspect.signature(task.losses).parameters
+    if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        return list(_ARGUMENTS)
+    for name, parameter in parameters.items():
+        if name not in _ARGUMENTS and parameter.default is parameter.empty:
+            raise UserError(
+                f"{type(task).__name__}.losses asks for {name}. "
+                f"It may name only {', '.join(_ARGUMENTS)}."
+            )
+    return [name for name in parameters if name in _ARGUMENTS]
+
+
+def is_sown_loss(name: str) -> bool:
+    """Whether a value that a model sows under this name is added to the loss."""
+    return name.endswith(("_loss", "_losses")) or name in ("loss", "losses")
+
+
+def ratio_of(term: Term, reduce: Callable[[jax.Array], jax.Array] = jnp.mean) -> Ratio:
+    """By default both sides are means, which keeps fp16 gradients at a size that fits."""
+    if term.weights is None:
+        return Ratio(reduce(term.values))
+    # What has no weight has no say, even if it is NaN.
+    values = jnp.where(term.weights == 0, 0, term.values)
+    return Ratio(reduce(values * term.weights), reduce(term.weights))
+
+
+def merged(terms: list[Ratio], groups: int) -> tuple[np.ndarray, np.ndarray]:
+    """An entry's value in each of some groups of pieces, and whether the group had any weight.
+
+    The ratios are NumPy arrays, with the pieces of each group one after the other.
+    """
+    values, has_weight = np.zeros(groups), np.zeros(groups, bool)
+    for term in terms:
+        pair = term.total, np.ones_like(term.total) if term.weight is None else term.weight
+        total, weight = (np.reshape(x, (groups, -1)).sum(axis=1, dtype=np.float64) for x in pair)
+        values += total / np.where(weight == 0, 1, weight)
+        has_weight |= weight != 0
+    return values, has_weight
+
+
+def _sorted(entries: Any, rows: int, origin: str) -> Losses:
+    if not isinstance(entries, Mapping) or "loss" not in entries:
+        raise UserError(f'{origin} must return a dict with the entry "loss".')
+    losses = Losses({}, {}, {})
+    for name, entry in entries.items():
+        if name in _RESERVED:
+            raise UserError(
+                f"{origin} gives the entry {name}, a name that Ropeway uses. Rename it."
+            )
+        is_wrapped = isinstance(entry, Weighted | Total | PerExample)
+        values = jnp.asarray(entry.values if is_wrapped else entry)
+        if values.shape[:1] != (rows,) or not (is_wrapped or values.ndim == 1):
+            raise UserError(
+                f"{origin} gives {name} as {shape_text(values.shape) or 'one number'} for a batch "
+                f"of {rows}. Give one number for each example, or ropeway.Weighted(values, "
+                "weights), and leave the mean over the batch to Ropeway."
+            )
+        if isinstance(entry, Weighted):
+            weights = jax.lax.stop_gradient(jnp.asarray(entry.weights, jnp.float32))
+            if weights.shape != values.shape:
+                raise UserError(
+                    f"{origin} gives {name} with values of {shape_text(values.shape)} and weights "
+                    f"of {shape_text(weights.shape) or 'one number'}. Give both one shape."
+                )
+            losses.means[name] = [Term(values.astype(jnp.float32), weights)]
+        elif not is_wrapped:
+            losses.means[name] = [Term(values.astype(jnp.float32))]
+        elif name == "loss":
+            raise UserError(f"{origin} must give loss as plain or as ropeway.Weighted values.")
+        else:
+            (losses.totals if isinstance(entry, Total) else losses.per_example)[name] = values
+    return losses
+
+
+def _with_sown_losses(losses: Losses, sown: dict[str, list[jax.Array]], rows: int) -> Losses:
+    """Each is logged, and added to the loss as a plain mean over the examples."""
+
+    def by_example(values: jax.Array) -> jax.Array:
+        values = jnp.asarray(values, jnp.float32)
+        if values.shape[:1] == (rows,):
+            return values.reshape(rows, -1).mean(axis=1)
+        return jnp.broadcast_to(values.mean(), (rows,))
+
+    own = {name: sum(map(by_example, x)) for name, x in sown.items() if is_sown_loss(name)}
+    if not own:
+        return losses
+    (main,), added = losses.means["loss"], jnp.asarray(sum(own.values()))
+    # A weighted mean and a plain one have different divisors, and so stay two terms.
+    terms = [Term(main.values + added)] if main.weights is None else [main, Term(added)]
+    logged = {
+        f"model_{name}" if name in losses.means else name: [Term(jnp.asarray(values))]
+        for name, values in own.items()
+    }
+    return losses._replace(means=losses.means | logged | {"loss": terms})

@@ -1,0 +1,32 @@
+"""A split's scores: the task's own, and the user's functions of labels and predictions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.tasks.task import Evaluation, Task
+from ropeway.pipelines.training.evaluation import Evaluator, Predictor
+from ropeway.pipelines.training.state import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """Scores weights on a split. Predictions are made only if a function in `own` needs them."""
+
+    task: Task
+    evaluator: Evaluator
+    predictor: Callable[[], Predictor]
+    own: Mapping[str, Callable[[Any, Any], float]] = field(default_factory=dict)
+
+    def __call__(self, weights: Weights, split: Split) -> dict[str, float]:
+        return self.scores(weights, self.evaluator(weights, split))
+
+    def scores(self, weights: Weights, evaluation: Evaluation) -> dict[str, float]:
+        """With the loss first, and then in the order of the task's metrics."""
+        found, split = evaluation.means | self.task.scores(evaluation), evaluation.split
+        scores = {k: found[k] for k in ("loss", *self.task.directions, *found) if k in found}
+        if self.own:
+            arguments = self.task.metric_arguments(split, self.predictor()(weights, split))
+            scores |= {name: metric(*arguments) for name, metric in self.own.items()}
+        return {name: float(score) for name, score in scores.items()}

@@ -1,0 +1,168 @@
+"""Trained weights as one safetensors file, whose header says how to use them."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import BaseModel
+
+from ropeway.conf.credentials import redacted, restored
+from ropeway.conf.inherited import FIRST_RELEASE
+from ropeway.conf.schema import Component, DatasetConfig
+from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.preprocessing import Preprocessing
+from ropeway.pipelines.data.source import fields_of, map_fields
+from ropeway.pipelines.data.splits import Dataset, shapes_text
+from ropeway.pipelines.tasks.task import Facts
+from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.state import Arrays, Weights
+
+FILE_NAME = "weights.safetensors"
+FORMAT = 2  # format 1 had no task, since every model was a classifier of one array
+HEADER_KEY = "ropeway"
+
+
+class Header(BaseModel):
+    """All that is needed to build the network and the task again, without the data."""
+
+    format: int = FORMAT
+    model: Component
+    preprocessing: Preprocessing | dict[str, Preprocessing]
+    output_size: int
+    class_names: tuple[str, ...]
+    label_names: tuple[str, ...] = ()
+    task: Component = Component(**FIRST_RELEASE["task"])
+    facts: Facts = {}  # what the task measured and calibrated
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.class_names or self.label_names
+
+
+@dataclass(frozen=True, eq=False)
+class StoredWeights:
+    """A weights file in memory."""
+
+    header: Header
+    arrays: dict[str, np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self.arrays.values())
+
+    def weights(self, network: Network) -> Weights:
+        require_fit(
+            self.arrays,
+            network.shapes.arrays,
+            f"The weights no longer fit {self.header.model.target}",
+            "Use the code that the run recorded.",
+        )
+        return network.shapes.filled(self.arrays)
+
+    def header_for(self, measured: Facts, fixed: Collection[str], output_size: int) -> Header:
+        """The header for data on which the task measured these facts. The stored ones prevail."""
+        header = self.header
+        _require_same("number of outputs", output_size, header.output_size)
+        for name in fixed:
+            _require_same(f"list of {name}", measured[name], header.facts[name])
+        return header.model_copy(update={"facts": measured | header.facts})
+
+    def reading(self, dataset: DatasetConfig) -> DatasetConfig:
+        """The dataset's settings, changed so that its files are read as the training data was."""
+        stored = self.header.preprocessing
+        if isinstance(stored, dict):
+            return dataset
+        dataset = dataset.model_copy(update={"input_kind": stored.kind})
+        if len(stored.stored_shape) != 3 or "fit" not in dataset.options:
+            return dataset
+        height, width, channels = stored.stored_shape
+        return dataset.model_copy(
+            update={"image_size": (height, width), "channels": channels, "fit": stored.fit}
+        )
+
+    def check_data(self, data: Dataset) -> None:
+        """Refuse data that the network would misread."""
+        header, source, stored = self.header, data.source, self.header.preprocessing
+        shapes = map_fields(lambda x: x.stored_shape, stored)
+        one = next(iter(fields_of(stored).values()))
+        comparisons: dict[str, tuple[object, object]] = {
+            "example shape": (shapes_text(data.example_shape), shapes_text(shapes)),
+            "largest stored value": (f"{source.max_value:g}", f"{one.max_value:g}"),
+            "class list": (source.class_names, header.class_names),
+        }
+        if source.columns and one.columns:
+            comparisons["column order"] = source.columns, one.columns
+        if source.label_names and header.label_names:
+            comparisons["list of labels"] = source.label_names, header.label_names
+        for what, pair in comparisons.items():
+            _require_same(what, *pair)
+
+
+def _require_same(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise UserError(
+            f"The dataset's {what} is {str(found)[:120]}, and from_run was trained with "
+            f"{str(wanted)[:120]}. Use data of the same kind."
+        )
+
+
+def as_stored(facts: Facts) -> Facts:
+    """A task's facts as they will be when a weights file gives them back."""
+    return json.loads(json.dumps(facts, default=lambda x: np.asarray(x).tolist()))
+
+
+def require_fit(found: Arrays, wanted: Arrays, verdict: str, fix: str) -> None:
+    """Refuses arrays whose names or shapes are not the wanted ones, and lists them."""
+
+    def size(among: Arrays, name: str) -> str:
+        return shape_text(among[name].shape) if name in among else "absent"
+
+    if misfits := [
+        f"  {name} is {size(found, name)} in the file and {size(wanted, name)} in the model"
+        for name in sorted(wanted.keys() | found.keys())
+        if size(found, name) != size(wanted, name)
+    ]:
+        raise UserError("\n".join([f"{verdict}:", *misfits, fix]))
+
+
+def sha256(weights: Weights) -> str:
+    """A hash of every array's name, shape, type and bits."""
+    digest = hashlib.sha256()
+    for name, values in sorted(weights.arrays.items()):
+        digest.update(f"{name} {values.shape} {values.dtype}".encode())
+        digest.update(values.tobytes())
+    return digest.hexdigest()
+
+
+def save(file: Path, header: Header, weights: Weights) -> None:
+    """Writes the weights with their header."""
+    arrays = {name: np.asarray(x, order="C") for name, x in weights.arrays.items()}
+    metadata = {HEADER_KEY: json.dumps(redacted(header.model_dump(mode="json")))}
+    file.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+
+def load(file: Path) -> StoredWeights:
+    """Reads a weights file of this format or an earlier one."""
+    try:
+        with safetensors.safe_open(file, "numpy") as stored:
+            fields = json.loads(stored.metadata()[HEADER_KEY])
+        arrays = safetensors.numpy.load_file(file)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"The run's {FILE_NAME} is damaged: {error}.") from error
+    if fields["format"] > FORMAT:
+        raise UserError(f"The run's {FILE_NAME} has format {fields['format']}. Upgrade Ropeway.")
+    if fields["format"] == 1:
+        is_flat = len(fields["preprocessing"]["stored_shape"]) == 1
+        fields["preprocessing"]["kind"] = "features" if is_flat else "image"
+        fields |= {"format": FORMAT, "output_size": len(fields["class_names"])}
+    return StoredWeights(Header(**restored(fields)), arrays)
+
+
+def is_finite(weights: Weights) -> bool:
+    """Whether no weight is NaN or infinite."""
+    return all(np.isfinite(x).all() for x in weights.arrays.values())

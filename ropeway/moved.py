@@ -1,0 +1,45 @@
+"""Public names that have moved since a release, and that still import from their old place."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+# By old module, each name with the module that has it now.
+MOVED = {
+    "ropeway.pipelines.data.splits": {"load_dataset": "ropeway.pipelines.data.loading"},
+    "ropeway.devices.hosts.roll": dict.fromkeys(
+        ("Hosts", "ALONE"), "ropeway.devices.hosts.rendezvous"
+    ),
+    "ropeway.conf.ranges": dict.fromkeys(
+        ("Count", "Natural", "Seed", "Positive", "NonNegative", "Fraction"), "ropeway.ranges"
+    ),
+}
+
+
+def forwarding(module: str, homes: dict[str, str] | None = None) -> Callable[[str], Any]:
+    """A `__getattr__` for a module, which imports each of its moved names when it is asked for."""
+    homes = homes or MOVED[module]
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name]), name)
+
+    return find
+
+
+class _GoneModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Stands in for the modules in the table that no longer have a file."""
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+        return importlib.machinery.ModuleSpec(name, self) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = forwarding(module.__name__)
+
+
+sys.meta_path.append(_GoneModules())
