@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MINDSPORE := .venv-mindspore
 TIMM := .venv-timm
 PEERS := .venv-peers
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run mindspore install test thorough quick lint bench
 
@@ -18,7 +18,7 @@ install: $(VENV)/.dev mindspore $(TIMM)/.done
 bench: $(VENV)/.dev $(PEERS)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-test: install
+test: $(VENV)/.dev mindspore
 	$(PYTEST) -m "not thorough" $(ARGS)
 
 thorough: install

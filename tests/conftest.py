@@ -1,3 +1,6 @@
+"""What every test shares: a clean environment, eight CPU devices and a folder of its own."""
+
+import gc
 import os
 import shutil
 import tempfile
@@ -20,10 +23,16 @@ def pytest_configure():
     os.environ.update(QUIET, TF_CPP_MIN_LOG_LEVEL="3", ORT_DISABLE_TELEMETRY="1")
     # Compiled steps are shared between tests, and kept out of the user's own cache.
     os.environ["ROPEWAY_CACHE"] = str(Path(tempfile.gettempdir()) / f"ropeway-tests-{os.getuid()}")
+    gc.set_threshold(100_000)  # importing and tracing make millions of lasting objects
 
     from ropeway.devices.runtime import start_jax
 
     start_jax(accelerators=False, cpu_devices=8, threads=None)
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection the walk through all that was imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

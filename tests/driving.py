@@ -10,7 +10,7 @@ import struct
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from ropeway.devices import choose
 from ropeway.pipelines import runner
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
+from tests.forking import warm_starts
 
 ROOT = Path(__file__).parent.parent
 # No test split and no validation: for tests of training alone.
@@ -88,12 +89,17 @@ def train(overrides=""):
     return Recorded(journal)
 
 
-def start(arguments="", env=None, prefix=(), **options):
-    return subprocess.Popen(
-        [*prefix, sys.executable, str(ROOT / "run.py"), *shlex.split(arguments)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
-    )
+def start(arguments="", env=None, prefix=(), fresh=False, **options):
+    """Starts `python run.py ARGUMENTS`: as a fork with the libraries loaded, unless `fresh`.
+
+    Forks share one hash seed, and cannot show what a command imports or in which order.
+    """
+    with nullcontext() if fresh else warm_starts():
+        return subprocess.Popen(
+            [*prefix, sys.executable, str(ROOT / "run.py"), *shlex.split(arguments)],
+            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
+        )
 
 
 def ropeway(arguments="", code=0, **options):

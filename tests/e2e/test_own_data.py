@@ -11,9 +11,16 @@ from sklearn.datasets import load_digits
 
 import ropeway
 from tests.driving import train
+from tests.forking import warm_starts
 
 DIGITS = load_digits()
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _warm():
+    with warm_starts():
+        yield
 
 
 def picture(index, side=28):

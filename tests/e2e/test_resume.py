@@ -23,6 +23,7 @@ from tests.driving import (
     wait_for,
     write_idx,
 )
+from tests.forking import warm_starts
 from tests.matching import largest_difference
 from tests.own import PLAIN, FullDiskAt, WaitAt, callback, signal_at
 
@@ -44,7 +45,8 @@ def assert_as_unbroken(mlflow, overrides):
 
 def test_kill_9_at_random_moments_loses_nothing():
     command = [sys.executable, ROOT / "benchmarks/faults.py", "--kills", "3"]
-    report = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    with warm_starts():
+        report = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert (report.returncode, "3 kills" in report.stdout) == (0, True), (
         report.stdout + report.stderr
     )

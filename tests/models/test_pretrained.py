@@ -37,6 +37,7 @@ def timm(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model", "weights"),
     [
