@@ -21,8 +21,9 @@ bench: $(VENV)/.dev $(PEERS)/.done
 test: $(VENV)/.dev mindspore
 	$(PYTEST) -m "not thorough" $(ARGS)
 
+# With XLA_FLAGS set, the tests compile as users do. See tests/conftest.py.
 thorough: install
-	$(PYTEST) $(ARGS)
+	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) $(ARGS)
 
 quick: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARGS)

@@ -3,6 +3,8 @@
 import gc
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,19 +17,45 @@ from ropeway.pipelines.tracking.client import QUIET, connect
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Most tests take a few steps, so compiling costs more than running. These flags make it about five
+# times as quick, and change only rounding. To compile as users do, set XLA_FLAGS, even to nothing.
+QUICK_COMPILING = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+# Started first, longest first, so that no core idles at the end while the other runs a long file.
+LONG_FILES = ("e2e/test_docs.py", "e2e/test_ascend.py", "e2e/test_sweep.py", "e2e/test_resume.py")
+
+
+def _xla_knows(flags):
+    """XLA aborts its process on a flag that its version lacks, so another process tries them."""
+    command = [sys.executable, "-c", "import jax; jax.devices()"]
+    environment = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
+    return subprocess.run(command, env=environment, capture_output=True).returncode == 0
+
 
 def pytest_configure():
+    """Sets the environment that the tests and their commands share, and starts JAX."""
     for name in (*JOB_VARIABLES, "MLFLOW_TRACKING_URI", "ROPEWAY_DEVICE", "SLURM_RESTART_COUNT"):
         os.environ.pop(name, None)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles all the source
     os.environ.update(QUIET, TF_CPP_MIN_LOG_LEVEL="3", ORT_DISABLE_TELEMETRY="1")
     # Compiled steps are shared between tests, and kept out of the user's own cache.
     os.environ["ROPEWAY_CACHE"] = str(Path(tempfile.gettempdir()) / f"ropeway-tests-{os.getuid()}")
+    if "XLA_FLAGS" not in os.environ:
+        os.environ["XLA_FLAGS"] = QUICK_COMPILING if _xla_knows(QUICK_COMPILING) else ""
     gc.set_threshold(100_000)  # importing and tracing make millions of lasting objects
 
     from ropeway.devices.runtime import start_jax
 
     start_jax(accelerators=False, cpu_devices=8, threads=None)
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the long files first, then the others that have slow tests, then the rest."""
+    with_slow_tests = {item.path for item in items if item.get_closest_marker("slow")}
+    places = {Path(__file__).parent / name: place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda x: (places.get(x.path, len(places)), x.path not in with_slow_tests))
 
 
 def pytest_collection_finish():

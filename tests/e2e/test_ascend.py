@@ -25,7 +25,8 @@ from tests.driving import (
 )
 
 pytestmark = pytest.mark.slow
-REHEARSAL = f"{TINY} model=mlp device=mindspore_cpu parallel=data"
+# MindSpore's threads spin while they wait, so ranks that share cores are quicker with one each.
+REHEARSAL = f"{TINY} model=mlp device=mindspore_cpu parallel=data device.threads=1"
 
 
 @pytest.fixture(autouse=True)
@@ -33,11 +34,16 @@ def _mindspore():
     needs_mindspore()
 
 
-def test_the_headline_command_rehearses_on_two_ranks(mlflow):
-    output = ropeway("device=ascend parallel=data")
+@pytest.mark.parametrize(
+    ("shortened", "accuracy"),
+    [("train.epochs=3 device.threads=1", 0.85), pytest.param("", 0.96, marks=pytest.mark.thorough)],
+    ids=["short", "whole"],
+)
+def test_the_headline_command_rehearses_on_two_ranks(mlflow, shortened, accuracy):
+    output = ropeway(f"device=ascend parallel=data {shortened}")
     assert (output.stdout.count("rehearsal on CPU"), output.stderr) == (2, "")
     (run,) = runs(mlflow)
-    assert run.data.metrics["test/accuracy"] >= 0.96
+    assert run.data.metrics["test/accuracy"] >= accuracy
     assert run.data.metrics["perf/collectives_per_step"] == 1
     assert run.data.metrics["perf/host_bytes_per_step"] == pytest.approx(32 * (64 + 4), abs=64)
     truth = {

@@ -152,7 +152,8 @@ def test_one_changed_image_is_named_by_reproduce_and_refused_by_resume(mlflow):
         "model=mlp dataset=idx dataset.path=data dataset.test_fraction=0 dataset.val_fraction=0 "
         "tracking.run_name=first"
     )
-    assert re.search("Verdict +identical", ropeway("reproduce first").stdout)
+    # In a new interpreter, whose sets have another order.
+    assert re.search("Verdict +identical", ropeway("reproduce first", fresh=True).stdout)
     original, repeat = runs(mlflow)
     assert (
         repeat.data.tags.items()

@@ -29,7 +29,7 @@ def project(tmp_path_factory):
     subprocess.run(commit, shell=True, cwd=folder, check=True)
     (folder / "mine.py").write_text("after = 2\n")
     (folder / ".env").write_text("secret\n")
-    output = ropeway(cwd=folder)
+    output = ropeway(cwd=folder, fresh=True, env={"XLA_FLAGS": ""})  # just as a user runs it
     client = connect(f"sqlite:///{folder / 'mlflow.db'}")
     (run,) = runs(client)
     return folder, output, client, run

@@ -67,7 +67,9 @@ def test_a_killed_sweep_ends_with_each_trial_trained_once(swept):
     assert reports == {"reports/curves.png", "reports/settings.png", "reports/leaderboard.csv"}
 
     journals = set(folder.glob("outputs/2*"))
-    assert "Nothing is new" in ropeway(GRID.replace("workers=2", "workers=1"), cwd=folder).stdout
+    # In new interpreters, since a trial's identity must not depend on the hash seed.
+    again = ropeway(GRID.replace("workers=2", "workers=1"), cwd=folder, fresh=True)
+    assert "Nothing is new" in again.stdout
     assert set(folder.glob("outputs/2*")) == journals
 
 

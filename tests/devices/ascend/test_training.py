@@ -14,6 +14,8 @@ from tests.driving import TINY, needs_mindspore, stage, train
 from tests.matching import EXPERIMENTS, assert_matches
 
 pytestmark = pytest.mark.slow
+# MindSpore's threads spin while they wait, so ranks that share cores are quicker with one each.
+MINDSPORE = "device=mindspore_cpu device.threads=1"
 
 
 @pytest.fixture(autouse=True)
@@ -22,9 +24,10 @@ def python():
     return vendor.find_python(None)[0]
 
 
+# One rank comes last, since the tests below can then use the same MindSpore process.
 @pytest.mark.parametrize(("ranks", "name"), [*((2, name) for name in EXPERIMENTS), (1, "lenet5")])
 def test_mindspore_matches_xla(ranks, name):
-    assert_matches(EXPERIMENTS[name], f"device=mindspore_cpu parallel.devices={ranks}", 10, 1e-4)
+    assert_matches(EXPERIMENTS[name], f"{MINDSPORE} parallel.devices={ranks}", 10, 1e-4)
 
 
 SMALL = f"{TINY} model=resnet_block model.channels=4 train.steps=4 train.log_every=1"
@@ -43,7 +46,7 @@ SMALL = f"{TINY} model=resnet_block model.channels=4 train.steps=4 train.log_eve
     ],
 )
 def test_other_settings_give_xlas_losses(overrides, placement, tolerance):
-    ours = train(f"{SMALL} {overrides} device=mindspore_cpu {placement}").history["train/loss"]
+    ours = train(f"{SMALL} {overrides} {MINDSPORE} {placement}").history["train/loss"]
     assert ours == pytest.approx(train(f"{SMALL} {overrides}").history["train/loss"], abs=tolerance)
 
 
