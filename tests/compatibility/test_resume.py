@@ -1,0 +1,49 @@
+"""A release's runs resume and reproduce as the experiments that they were."""
+
+import re
+
+import pytest
+
+from tests.driving import runs, start
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "digits",  # built-in data and model, with augmentation and dropout
+        "sensors",  # keeps the mean and the standard deviation that it began with
+        "attention",  # keeps decaying the arrays that it began with
+        "table",  # microbatches, an average of the weights, batch norm and a schedule
+    ],
+)
+def test_an_interrupted_run_ends_as_the_unbroken_one_did(release, project, name):
+    old = release.expected["experiments"][name]
+    output = project.ropeway(f"resume {old['interrupted']}").stdout
+    assert "after step 7" in output  # and not from the start, which would end alike
+    project.assert_ended_as(old["interrupted"], old["result"])
+
+
+@pytest.mark.parametrize("name", ["digits", "table"])
+def test_a_finished_run_reproduces(release, project, name):
+    old = release.expected["experiments"][name]
+    (repeat,) = project.new_runs(f"reproduce {old['finished']}")
+    assert repeat.data.tags["reproduce.settings"] == repeat.data.tags["reproduce.data"] == "same"
+    project.assert_ended_as(repeat.info.run_id, old["result"])
+
+
+@pytest.mark.parametrize("name", ["sensors", "attention"])
+def test_a_run_whose_result_a_fix_changes_reproduces_or_blames_the_code(release, project, name):
+    old = release.expected["experiments"][name]
+    with start(f"reproduce {old['finished']}", cwd=project.folder) as process:
+        out, err = process.communicate(timeout=600)
+    assert process.returncode in (0, 1) and "Traceback" not in err, out + err
+    (repeat,) = [
+        x for x in runs(project.client) if x.data.tags.get("reproduces") == old["finished"]
+    ]
+    assert repeat.data.tags["reproduce.data"] == "same"
+    if process.returncode == 0:
+        project.assert_ended_as(repeat.info.run_id, old["result"])
+    else:
+        assert re.search(r"What changed: .*\bcode\b", err), err
