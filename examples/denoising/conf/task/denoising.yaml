@@ -1,0 +1,2 @@
+_target_: denoising.Denoising
+noise: 0.5
