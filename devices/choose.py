@@ -8,7 +8,7 @@ from ropeway.conf.build import build, parameters
 from ropeway.conf.job import Job
 from ropeway.conf.scheduler import job_variable
 from ropeway.conf.schema import DeviceConfig
-from ropeway.devices.hosts.roll import ALONE, Hosts
+from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax
 from ropeway.devices.target import DeviceAbsent, Target, require

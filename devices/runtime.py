@@ -11,7 +11,7 @@ import jax
 import psutil
 
 from ropeway.conf.folders import cache_folder
-from ropeway.devices.hosts.roll import ALONE, Hosts
+from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.hosts.xla import initialize
 from ropeway.errors import UserError
 

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ropeway.devices.fusion import fused
-from ropeway.devices.hosts.roll import Hosts
+from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree, size_in_bytes

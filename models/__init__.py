@@ -1,4 +1,4 @@
-"""Flax NNX classifiers, each built from `input_shape`, `num_classes` and `rngs`.
+"""Flax NNX models, each built from `input_shape`, its number of outputs and `rngs`.
 
 They use plain NNX layers and know nothing of devices or pipelines.
 """

@@ -233,7 +233,7 @@ class Assembly:
             label_smoothing=train.label_smoothing,
             augment=self.augmentation,
             strata=split.classes if train.sampling == "balanced" else None,
-            share=HostRows(own, replicas, train.accumulate),
+            host_rows=HostRows(own, replicas, train.accumulate),
         )
 
     @cached_property

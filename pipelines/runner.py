@@ -9,7 +9,7 @@ from ropeway.conf.build import build, stage_parameters
 from ropeway.conf.job import Job
 from ropeway.devices.choose import Choice, Reference, opened
 from ropeway.devices.hosts.finding import find_place
-from ropeway.devices.hosts.roll import ALONE, Hosts
+from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cache import Cache

@@ -10,32 +10,35 @@ from ropeway.errors import RunFailed, UserError
 from ropeway.moved import forwarding
 
 if TYPE_CHECKING:
+    from ropeway.conf.schema import DatasetConfig, Experiment
     from ropeway.pipelines.data.loading import load_dataset
     from ropeway.pipelines.data.source import Examples, Source
-    from ropeway.pipelines.data.splits import Dataset
+    from ropeway.pipelines.data.splits import Dataset, Split
     from ropeway.pipelines.tasks.task import Evaluation, PerExample, Task, Total, Weighted
     from ropeway.pipelines.tracking.run import Run
     from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
 
 _LAZY = {
-    "data.loading": ("load_dataset",),
-    "data.source": ("Examples", "Source"),
-    "data.splits": ("Dataset",),
-    "tasks.task": ("Evaluation", "PerExample", "Task", "Total", "Weighted"),
-    "tracking.run": ("Run",),
-    "training.events": ("Advanced", "Event", "Logged", "Settled", "Validated"),
+    "conf.schema": ("DatasetConfig", "Experiment"),
+    "pipelines.data.loading": ("load_dataset",),
+    "pipelines.data.source": ("Examples", "Source"),
+    "pipelines.data.splits": ("Dataset", "Split"),
+    "pipelines.tasks.task": ("Evaluation", "PerExample", "Task", "Total", "Weighted"),
+    "pipelines.tracking.run": ("Run",),
+    "pipelines.training.events": ("Advanced", "Event", "Logged", "Settled", "Validated"),
 }
 __getattr__ = forwarding(
-    __name__,
-    {name: f"ropeway.pipelines.{module}" for module, names in _LAZY.items() for name in names},
+    __name__, {name: f"ropeway.{home}.{name}" for home, names in _LAZY.items() for name in names}
 )
 
 __all__ = [
     "Advanced",
     "Dataset",
+    "DatasetConfig",
     "Evaluation",
     "Event",
     "Examples",
+    "Experiment",
     "Logged",
     "PerExample",
     "Result",
@@ -43,6 +46,7 @@ __all__ = [
     "RunFailed",
     "Settled",
     "Source",
+    "Split",
     "Task",
     "Total",
     "UserError",

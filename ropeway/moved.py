@@ -8,15 +8,17 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-# By old module, each name with the module that has it now.
+# By old module, each name with its dotted name now.
 MOVED = {
-    "ropeway.pipelines.data.splits": {"load_dataset": "ropeway.pipelines.data.loading"},
-    "ropeway.devices.hosts.roll": dict.fromkeys(
-        ("Hosts", "ALONE"), "ropeway.devices.hosts.rendezvous"
-    ),
-    "ropeway.conf.ranges": dict.fromkeys(
-        ("Count", "Natural", "Seed", "Positive", "NonNegative", "Fraction"), "ropeway.ranges"
-    ),
+    "ropeway.conf.ranges": {
+        name: f"ropeway.ranges.{name}"
+        for name in ("Count", "Natural", "Seed", "Positive", "NonNegative", "Fraction")
+    },
+    "ropeway.devices.hosts.roll": {"Hosts": "ropeway.devices.hosts.rendezvous.Hosts"},
+    "ropeway.pipelines.data.splits": {
+        "load_dataset": "ropeway.pipelines.data.loading.load_dataset"
+    },
+    "ropeway.pipelines.training.feed": {"Feed": "ropeway.pipelines.training.batches.Batches"},
 }
 
 
@@ -27,7 +29,8 @@ def forwarding(module: str, homes: dict[str, str] | None = None) -> Callable[[st
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(homes[name]), name)
+        home, _, attribute = homes[name].rpartition(".")
+        return getattr(importlib.import_module(home), attribute)
 
     return find
 

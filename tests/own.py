@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ropeway.pipelines.training.events import Logged
+from ropeway import Logged
 
 
 class Plain(nnx.Module):

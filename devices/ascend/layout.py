@@ -11,7 +11,7 @@ from ropeway.errors import UserError
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankLayout:
     size: int  # ranks in the whole job
     cards: dict[int, int]  # the ranks that this process starts, and the card of each
     rank_table: Path | None  # if it describes just this job
@@ -27,7 +27,7 @@ def given_card() -> int | None:
     return _number("DEVICE_ID") if card is None else card
 
 
-def plan_layout(replicas: int | None, visible_cards: int | None, place: Place = Place()) -> Layout:  # noqa: B008
+def plan_layout(replicas: int | None, visible_cards: int | None, place: Place = Place()) -> RankLayout:  # noqa: B008
     """`visible_cards` is None on a CPU. The driver numbers the visible cards from 0."""
     file = Path(name).resolve() if (name := os.environ.get("RANK_TABLE_FILE")) else None
     table = read_rank_table(file) if file else None
@@ -50,7 +50,7 @@ def plan_layout(replicas: int | None, visible_cards: int | None, place: Place = 
             )
         if card is None:
             card = table.cards[rank] if table else rank % (visible_cards or size)
-        return _checked(Layout(size, {rank: card}, file), visible_cards)
+        return _checked(RankLayout(size, {rank: card}, file), visible_cards)
 
     if table and table.server_count > 1:
         raise UserError(
@@ -73,7 +73,7 @@ def plan_layout(replicas: int | None, visible_cards: int | None, place: Place = 
             "Ask for fewer, or give the job more cards."
         )
     whole_table = file if table and count == len(table.cards) else None
-    return _checked(Layout(count, dict(enumerate(cards[:count])), whole_table), visible_cards)
+    return _checked(RankLayout(count, dict(enumerate(cards[:count])), whole_table), visible_cards)
 
 
 def _of_one_host(
@@ -82,12 +82,12 @@ def _of_one_host(
     place: Place,
     table: RankTable | None,
     file: Path | None,
-) -> Layout:
+) -> RankLayout:
     if table is None:
         unasked = (visible_cards or CPU_REPLICAS) if place.local_index is None else 1
         own = replicas // place.count if replicas else unasked
         first_rank, first_card = own * place.index, own * (place.local_index or 0)
-        return Layout(own * place.count, {first_rank + n: first_card + n for n in range(own)}, None)
+        return RankLayout(own * place.count, {first_rank + n: first_card + n for n in range(own)}, None)
     size = len(table.cards)
     if table.server_count != place.count or replicas not in (None, size):
         raise UserError(
@@ -97,10 +97,10 @@ def _of_one_host(
     cards = dict(sorted((x.rank_id, x.device_id) for x in table.servers[place.index].device))
     if max(cards) - min(cards) >= len(cards):
         raise UserError("RANK_TABLE_FILE must give each server consecutive ranks. Renumber them.")
-    return Layout(size, cards, file)
+    return RankLayout(size, cards, file)
 
 
-def _checked(layout: Layout, visible_cards: int | None) -> Layout:
+def _checked(layout: RankLayout, visible_cards: int | None) -> RankLayout:
     if visible_cards is not None and (card := max(layout.cards.values())) >= visible_cards:
         raise UserError(
             f"The job names card {card}, but sees cards 0 to {visible_cards - 1}. "

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ropeway.devices.ascend.layout import Layout
+from ropeway.devices.ascend.layout import RankLayout
 from ropeway.devices.ascend.ranks import Arrays, Ranks
 from ropeway.devices.ascend.source import module_source
 from ropeway.devices.graph.translate import Translation
@@ -19,7 +19,7 @@ _in_use: WeakValueDictionary[str, "MindSporeProgram"] = WeakValueDictionary()
 
 class MindSporeProgram:
     def __init__(
-        self, translation: Translation, layout: Layout, ranks: Callable[[], Ranks]
+        self, translation: Translation, layout: RankLayout, ranks: Callable[[], Ranks]
     ) -> None:
         self._translation, self._layout, self._ranks = translation, layout, ranks
         self._name = f"program{next(_numbers)}"

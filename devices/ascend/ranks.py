@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ropeway.devices.ascend.layout import Layout
+from ropeway.devices.ascend.layout import RankLayout
 from ropeway.devices.ascend.rendezvous import plan_rendezvous
 from ropeway.devices.ascend.vendor import WORKER
 from ropeway.devices.ascend.worker import wire
-from ropeway.devices.hosts.roll import Hosts
+from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.errors import RunFailed
 
 Arrays = list[np.ndarray]
@@ -34,7 +34,7 @@ _LOG_LINES = 12
 @dataclass(frozen=True)
 class RankSettings:
     python: str
-    layout: Layout
+    layout: RankLayout
     timeout: float
     worker: dict[str, Any]  # for worker/rank.py
     hosts: Hosts

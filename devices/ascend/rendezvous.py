@@ -5,8 +5,8 @@ import socket
 import zlib
 from dataclasses import dataclass
 
-from ropeway.devices.ascend.layout import Layout
-from ropeway.devices.hosts.roll import ALONE, Hosts
+from ropeway.devices.ascend.layout import RankLayout
+from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 
 LOOPBACK = "127.0.0.1"
 _INHERITED = ("MS_ROLE", "MS_NODE_ID", "MS_WORKER_NUM", "RANK_TABLE_FILE")
@@ -24,7 +24,7 @@ def job_id() -> str | None:
 
 
 def plan_rendezvous(
-    layout: Layout, collectives: str, timeout: float, hosts: Hosts = ALONE
+    layout: RankLayout, collectives: str, timeout: float, hosts: Hosts = ALONE
 ) -> Rendezvous:
     base = {
         "GLOG_v": "2",

@@ -8,7 +8,7 @@ from ropeway.devices.ascend.layout import given_card, plan_layout
 from ropeway.devices.ascend.program import MindSporeProgram
 from ropeway.devices.ascend.rendezvous import job_id
 from ropeway.devices.graph.translate import Translation
-from ropeway.devices.hosts.roll import Hosts
+from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo
 from ropeway.errors import UserError

@@ -12,7 +12,7 @@ from ropeway.conf.schema import ParallelConfig
 from ropeway.devices.hosts.rank_table import read_rank_table
 from ropeway.errors import UserError
 
-_PORTS = range(21_000, 23_000, 2)  # the roll is called on the one after the coordinator's
+_PORTS = range(21_000, 23_000, 2)  # the rendezvous uses the one after the coordinator's
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import jax
 
-from ropeway.devices.hosts.roll import Hosts
+from ropeway.devices.hosts.rendezvous import Hosts
 
-_PATIENCE = 600  # seconds beyond the roll's own, so that it speaks first
+_PATIENCE = 600  # seconds beyond Ropeway's own rendezvous, so that it speaks first
 
 
 def initialize(hosts: Hosts) -> None:

@@ -2,8 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.training.events import Event, Validated
+from ropeway import Event, Run, Validated
 
 
 def focal_loss(logits: jax.Array, targets: jax.Array, gamma: int) -> jax.Array:

@@ -1,6 +1,6 @@
 import numpy as np
 
-from ropeway.pipelines.data.source import Examples, Source
+from ropeway import Examples, Source
 
 STROKES = {"upright": (1, 0), "flat": (0, 1), "slanted": (1, 1)}
 

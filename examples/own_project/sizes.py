@@ -1,6 +1,4 @@
-from ropeway.conf.schema import DatasetConfig
-from ropeway.pipelines.data.splits import load_dataset
-from ropeway.pipelines.tracking.run import Run
+from ropeway import DatasetConfig, Run, load_dataset
 
 
 class Sizes:

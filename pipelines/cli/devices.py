@@ -7,7 +7,7 @@ from ropeway.conf.schema import DeviceConfig
 from ropeway.devices import xla
 from ropeway.devices.agreement import TOLERANCES
 from ropeway.devices.choose import open_target
-from ropeway.devices.hosts.roll import ALONE
+from ropeway.devices.hosts.rendezvous import ALONE
 from ropeway.devices.operators import check_operators
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax

@@ -58,14 +58,14 @@ def _in_slurm_job(job: Job, spec: RunSpec) -> RunSpec | None:
 
 
 def _staged(job: Job, spec: RunSpec) -> RunSpec | None:
-    from ropeway.pipelines.staging import record
-    from ropeway.pipelines.staging.pipeline import Pipeline, Shared
-    from ropeway.pipelines.workers.crew import Crew
+    from ropeway.pipelines.scheduling import record
+    from ropeway.pipelines.scheduling.pipeline import Pipeline, Shared
+    from ropeway.pipelines.workers.pool import WorkerPool
 
     tracking = job.config.tracking
-    with tracked(tracking, spec.journal), closing(Crew(job.config)) as crew:
-        crew.allot(1, [], None)
-        pipeline = Pipeline(job, crew, Shared(), Store(tracking).bring_up_to_date)
+    with tracked(tracking, spec.journal), closing(WorkerPool(job.config)) as pool:
+        pool.allot(1, [], None)
+        pipeline = Pipeline(job, pool, Shared(), Store(tracking).bring_up_to_date)
         pipeline.check()
         if job.config.pipeline.dry_run:
             record.show(pipeline.foresee())

@@ -86,13 +86,13 @@ class Split:
     def select(self, positions: np.ndarray | slice) -> "Split":
         return Split(self.examples, self.rows[positions], self.as_floats)
 
-    def take(self, positions: np.ndarray, share: HostRows | None = None) -> Batch:
+    def take(self, positions: np.ndarray, host_rows: HostRows | None = None) -> Batch:
         """The examples at `positions`, which may have any shape, in types that devices hold.
 
-        With a `share` of the last axis, only that is read, and zeros stand for the rest.
+        With `host_rows`, only those of the last axis are read, and zeros stand for the rest.
         """
-        if share and not share.is_whole:
-            columns = share.of(positions.shape[-1])
+        if host_rows and not host_rows.is_whole:
+            columns = host_rows.of(positions.shape[-1])
             return spread(self.take(positions[..., columns]), columns, positions.shape)
         rows = self.rows[positions].ravel()
         inputs = map_fields(lambda x: x[rows], self.examples.inputs)

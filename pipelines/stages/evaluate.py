@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ropeway.conf.schema import Experiment
-from ropeway.devices.hosts.roll import Hosts
+from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal

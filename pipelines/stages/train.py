@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ropeway.conf.build import bind_fully, build
 from ropeway.conf.schema import Component, Experiment
-from ropeway.devices.hosts.roll import Hosts
+from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.target import Target
 from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import terminal

@@ -14,7 +14,7 @@ from ropeway.pipelines.sweeps import plots
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import TRIALS_FILE
-from ropeway.pipelines.workers.placing import Placement
+from ropeway.pipelines.workers.placement import Placement
 
 _SHOWN = 20
 

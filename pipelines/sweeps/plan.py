@@ -7,22 +7,22 @@ from contextlib import suppress
 from ropeway.conf.job import Job
 from ropeway.errors import UserError
 from ropeway.pipelines import identity
-from ropeway.pipelines.staging.pipeline import Pipeline, Shared
+from ropeway.pipelines.scheduling.pipeline import Pipeline, Shared
 from ropeway.pipelines.sweeps.search import Point
 from ropeway.pipelines.sweeps.space import Space, in_trial
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.workers import preflight, reuse
-from ropeway.pipelines.workers.crew import Crew
-from ropeway.pipelines.workers.placing import Placement
+from ropeway.pipelines.workers.pool import WorkerPool
+from ropeway.pipelines.workers.placement import Placement
 
 _ROUNDS_OF_A_SEARCH = 4
 
 
 class Plan:
-    def __init__(self, space: Space, crew: Crew) -> None:
-        self._space, self._crew = space, crew
+    def __init__(self, space: Space, pool: WorkerPool) -> None:
+        self._space, self._pool = space, pool
         self._store, self._shared = Store(space.config.tracking), Shared()
         self._inspections: dict[Point, preflight.Inspection] = {}
         self.pipelines: dict[Point, Pipeline] = {}  # of the trials that have several stages
@@ -70,16 +70,16 @@ class Plan:
         if search.adapts and self._space.config.sweep.workers is None:
             at_once = max(1, at_once // _ROUNDS_OF_A_SEARCH)  # or it has no results to learn from
         threads = max(job.config.device.threads or 0 for job in self._space.known.values())
-        self._crew.allot(at_once, placements, threads or None)
+        self._pool.allot(at_once, placements, threads or None)
 
     def _inspect(self, jobs: dict[Point, Job]) -> None:
         meanwhile = self._store.bring_up_to_date
         plain = {point: job for point, job in jobs.items() if not job.stages}
-        found = self._crew.ask(preflight.inspect, list(plain.values()), meanwhile)
+        found = self._pool.ask(preflight.inspect, list(plain.values()), meanwhile)
         self._inspections.update(zip(plain, found, strict=True))
         for point in filter(lambda point: point not in plain, jobs):
             try:
-                self.pipelines[point] = Pipeline(jobs[point], self._crew, self._shared, meanwhile)
+                self.pipelines[point] = Pipeline(jobs[point], self._pool, self._shared, meanwhile)
                 self.pipelines[point].check()
             except UserError as error:
                 raise in_trial(point, error) from error
@@ -126,7 +126,7 @@ class Plan:
 
     def _require_one_goal(self) -> None:
         plain = [job for job in self._space.known.values() if not job.stages]
-        monitors = sorted({goal.monitor for goal in self._crew.ask(preflight.goal, plain)})
+        monitors = sorted({goal.monitor for goal in self._pool.ask(preflight.goal, plain)})
         if len(monitors) > 1:
             raise UserError(
                 f"A search needs one metric, and these trials have {' and '.join(monitors)}. "
@@ -139,7 +139,7 @@ class Plan:
         if len(self.trials) < self._space.search.total:
             jobs |= self._space.known
         jobs = {point: job for point, job in jobs.items() if not job.stages}
-        mistakes = self._crew.ask(preflight.check, list(jobs.values()))
+        mistakes = self._pool.ask(preflight.check, list(jobs.values()))
         for point, mistake in zip(jobs, mistakes, strict=True):
             if mistake:
                 raise in_trial(point, mistake)

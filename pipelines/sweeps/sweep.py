@@ -19,7 +19,7 @@ from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.stored import ID_TAG, PRUNED_TAG
-from ropeway.pipelines.workers.crew import Crew
+from ropeway.pipelines.workers.pool import WorkerPool
 
 _POLL_SECONDS = 0.25
 
@@ -27,15 +27,15 @@ _POLL_SECONDS = 0.25
 class Sweep:
     def __init__(self, space: Space) -> None:
         self._space, self._config = space, space.config
-        self._crew = Crew(space.config)
+        self._pool = WorkerPool(space.config)
         self._running: dict[Future[RopewayError | None], Trial] = {}
         self.journal = Journal.new(space.config.tracking.dir)
         self.concluded: str | None = None  # the parent run's id, once there are results
 
     def run(self) -> None:
         try:
-            with closing(self._crew):
-                plan = Plan(self._space, self._crew)
+            with closing(self._pool):
+                plan = Plan(self._space, self._pool)
                 if self._config.pipeline.dry_run:
                     self._foresee(plan)
                 elif plan.has_nothing_new:
@@ -65,9 +65,9 @@ class Sweep:
 
     def _lead(self, plan: Plan) -> None:
         spec = RunSpec(self.journal, self._name(plan), None, plan.earlier, {"sweep.key": plan.key})
-        pace = f"{self._space.search.total:,}, {self._crew.allotment.workers} at a time"
-        if self._crew.allotment.threads and not self._config.device.threads:
-            pace += f", each with device.threads={self._crew.allotment.threads}"
+        pace = f"{self._space.search.total:,}, {self._pool.allotment.workers} at a time"
+        if self._pool.allotment.threads and not self._config.device.threads:
+            pace += f", each with device.threads={self._pool.allotment.threads}"
         name = f"{spec.name} (continued)" if plan.earlier else spec.name
         terminal.show_facts({"Sweep": name, "Trials": pace})
         leaderboard.alert_to_fallback(plan.placements)
@@ -75,8 +75,8 @@ class Sweep:
             provenance.record_sweep(parent, self._space.overrides, self._config)
             # In this order, so that children end before their parents.
             with (
-                ThreadPoolExecutor(self._crew.allotment.workers) as self._leaders,
-                closing(self._crew),
+                ThreadPoolExecutor(self._pool.allotment.workers) as self._leaders,
+                closing(self._pool),
             ):
                 trials = self._run_trials(plan)
             try:
@@ -110,7 +110,7 @@ class Sweep:
                 show(trial)
 
             for number in range(search.total):
-                while len(self._running) == self._crew.allotment.workers:
+                while len(self._running) == self._pool.allotment.workers:
                     self._follow(end)
                 planned = plan.trials.get(number)
                 point, pruner = search.ask(number, planned.point if planned else None)
@@ -140,7 +140,7 @@ class Sweep:
         if pipeline := plan.pipelines.get(trial.point):
             self._running[self._leaders.submit(pipeline.run, spec, trial.log)] = trial
         else:
-            self._running[self._crew.start(trial.job, spec, pruner, trial.log, trial.retry)] = trial
+            self._running[self._pool.start(trial.job, spec, pruner, trial.log, trial.retry)] = trial
 
     def _follow(self, end: Callable[[Trial], None]) -> None:
         """Wait a moment for the running trials, and read what they have logged."""

@@ -26,7 +26,7 @@ class Batches:
     label_smoothing: float = 0.0
     strata: np.ndarray | None = None  # of the examples: each stratum is then drawn as often
     augment: Augmentation = field(default_factory=Augmentation)
-    share: HostRows = field(default_factory=HostRows)
+    host_rows: HostRows = field(default_factory=HostRows)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -54,7 +54,7 @@ class Batches:
         if self.augment:
             batches = jax.tree.map(lambda *x: np.stack(x), *map(self._augmented, steps, positions))
         else:
-            batches = self.split.take(positions, self.share)
+            batches = self.split.take(positions, self.host_rows)
         return inputs, jax.tree.map(lambda x: x.reshape(calls, -1, *x.shape[2:]), batches)
 
     def first(self, step: int = 0) -> tuple[StepInputs, Batch]:
@@ -63,8 +63,8 @@ class Batches:
 
     def _augmented(self, step: int, positions: np.ndarray) -> Batch:
         random = np.random.RandomState([self.seed, step, AUGMENTATION])
-        if self.share.is_whole or self.augment.mixes_examples:
+        if self.host_rows.is_whole or self.augment.mixes_examples:
             return self.augment(self.split.take(positions), random)
-        rows = self.share.of(len(positions))
+        rows = self.host_rows.of(len(positions))
         draws: Any = RowsOf(random, rows, len(positions))
         return spread(self.augment(self.split.take(positions[rows]), draws), rows, positions.shape)

@@ -55,7 +55,7 @@ class Inference(Loaded):
                 lambda: function(weights, batch, randomness, counts)
             )
 
-        self._share = HostRows(target.info.own_replicas, replicas.count)
+        self._host_rows = HostRows(target.info.own_replicas, replicas.count)
         self._batch_size = math.ceil(batch_size / replicas.count) * replicas.count
         window, batch = jax.tree.map(lambda x: x[0], self.chunk(like, range(1)))
         super().__init__(target.load(step, Signature.of(network.shapes, window, batch, max_steps)))
@@ -64,7 +64,7 @@ class Inference(Loaded):
         """What the program is given for some of a split's batches."""
         first = np.array(batches, np.int32) * np.int32(self._batch_size)
         positions = (first[:, None] + np.arange(self._batch_size)) % len(split)
-        return Window(first, np.full_like(first, len(split))), split.take(positions, self._share)
+        return Window(first, np.full_like(first, len(split))), split.take(positions, self._host_rows)
 
     def outputs(self, weights: Weights, split: Split) -> Iterator[tuple[Tree, int]]:
         """Each chunk's outputs [batches, replicas, ...], and how many of its examples count."""

@@ -8,7 +8,7 @@ from typing import Any
 from ropeway.errors import UserError
 from ropeway.pipelines.processes import Worker, usable_cores
 from ropeway.pipelines.workers.launcher import Allotment, Result
-from ropeway.pipelines.workers.placing import Placement
+from ropeway.pipelines.workers.placement import Placement
 
 
 class LocalLauncher:

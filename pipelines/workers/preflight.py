@@ -18,7 +18,7 @@ from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.tracking.code import fingerprint
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.workers.placing import Placement, this_worker
+from ropeway.pipelines.workers.placement import Placement, this_worker
 
 if TYPE_CHECKING:
     from ropeway.pipelines.assembly import Assembly

@@ -14,7 +14,7 @@ from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.workers import remote
 from ropeway.pipelines.workers.launcher import Allotment, Result
 from ropeway.pipelines.workers.local import LocalLauncher
-from ropeway.pipelines.workers.placing import Placement
+from ropeway.pipelines.workers.placement import Placement
 from ropeway.ranges import Count, Natural
 
 _LOOPBACK = "127.0.0.1"

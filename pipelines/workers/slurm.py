@@ -16,7 +16,7 @@ from ropeway.pipelines.interrupts import handle_signals
 from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.workers import remote
 from ropeway.pipelines.workers.launcher import Allotment, Result
-from ropeway.pipelines.workers.placing import Placement
+from ropeway.pipelines.workers.placement import Placement
 from ropeway.ranges import Count, Natural
 
 _WORKERS = 16  # unless told

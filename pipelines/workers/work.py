@@ -11,7 +11,7 @@ from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.workers import preflight
-from ropeway.pipelines.workers.placing import this_worker
+from ropeway.pipelines.workers.placement import this_worker
 
 
 def run(

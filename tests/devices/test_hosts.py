@@ -1,4 +1,4 @@
-"""Finding a job's hosts, and the roll that they answer."""
+"""Finding a job's hosts, and their rendezvous."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ import pytest
 
 from ropeway.devices.ascend.layout import plan_layout
 from ropeway.devices.hosts.finding import Place, find_place
-from ropeway.devices.hosts.roll import Hosts
+from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.errors import RunFailed, UserError
 from tests.driving import free_port, job
 

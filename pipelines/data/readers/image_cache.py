@@ -21,7 +21,7 @@ from ropeway.conf.folders import cache_folder
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.data.readers import pictures
-from ropeway.pipelines.data.readers.pictures import Layout
+from ropeway.pipelines.data.readers.pictures import ImageFormat
 from ropeway.pipelines.data.source import digest_of, sha256
 from ropeway.pipelines.processes import usable_cores
 
@@ -108,10 +108,10 @@ def findings(
     return [known[stamp] for stamp in stamps]
 
 
-def decoded(paths: Sequence[str], layout: Layout, owner: str) -> Decoded:
-    """The images in a layout, from the cache of the list that `owner` names."""
-    shape = layout.height, layout.width, layout.channels
-    return cached(paths, lambda i: pictures.decode(paths[i], layout), shape, [owner, vars(layout)])
+def decoded(paths: Sequence[str], image_format: ImageFormat, owner: str) -> Decoded:
+    """The images in one format, from the cache of the list that `owner` names."""
+    shape = image_format.height, image_format.width, image_format.channels
+    return cached(paths, lambda i: pictures.decode(paths[i], image_format), shape, [owner, vars(image_format)])
 
 
 def cached(

@@ -27,9 +27,9 @@ def load(
             f"dataset.path={path} has no training images. It needs a folder for each class, "
             "or a manifest."
         )
-    layout, layout_notes = choose_layout(listings["train"].paths, path, image_size, channels, fit)
+    image_format, format_notes = choose_format(listings["train"].paths, path, image_size, channels, fit)
     decoded = {
-        split: image_cache.decoded(x.paths, layout, f"{path} {split}")
+        split: image_cache.decoded(x.paths, image_format, f"{path} {split}")
         for split, x in listings.items()
     }
     classes = Classes(listings["train"].labels, path)
@@ -54,19 +54,19 @@ def load(
         max_value=255,
         origin=str(path),
         fit=fit,
-        notes=(*notes, *layout_notes, *classes.notes),
+        notes=(*notes, *format_notes, *classes.notes),
         unreadable=unreadable,
     )
 
 
-def choose_layout(
+def choose_format(
     paths: Sequence[str],
     root: Path,
     image_size: tuple[int, int] | None,
     channels: Literal[1, 3] | None,
     fit: Fit,
     default_side: int = _DEFAULT_SIDE,
-) -> tuple[pictures.Layout, list[str]]:
+) -> tuple[pictures.ImageFormat, list[str]]:
     """Fills in the size and channels that are unset from the training images, with any notes."""
     notes = []
     if image_size is None or channels is None:
@@ -80,4 +80,4 @@ def choose_layout(
             )
         image_size = image_size or common_size
     assert image_size
-    return pictures.Layout(*image_size, channels, fit), notes
+    return pictures.ImageFormat(*image_size, channels, fit), notes

@@ -10,7 +10,7 @@ import numpy as np
 
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.readers import files, image_cache, pictures
-from ropeway.pipelines.data.readers.image_folder import choose_layout
+from ropeway.pipelines.data.readers.image_folder import choose_format
 from ropeway.pipelines.data.readers.mask_classes import MaskClasses, find_classes
 from ropeway.pipelines.data.readers.mask_listing import Pair, find_pairs
 from ropeway.pipelines.data.readers.masks import IGNORED, Contents, decode, inspect
@@ -53,15 +53,15 @@ def load(
             f"dataset.{'classes' if classes else 'ignore_label'} does not apply. Unset one."
         )
     pairs, notes = find_pairs(path, images, masks, skip_unpaired=skip_unpaired)
-    layout, layout_notes = choose_layout(
+    image_format, format_notes = choose_format(
         [pair.image for pair in pairs["train"]], path, image_size, channels, fit, _DEFAULT_SIDE
     )
     owners = {split: f"{path} {split} pairs" for split in pairs}
     checked, decoded = {}, {}
     unreadable: dict[str, str] = {}
     for split, owner in owners.items():
-        rows, failures = _checked(pairs[split], layout, threshold, owner)
-        decoded[split] = image_cache.decoded([x.pair.image for x in rows], layout, owner)
+        rows, failures = _checked(pairs[split], image_format, threshold, owner)
+        decoded[split] = image_cache.decoded([x.pair.image for x in rows], image_format, owner)
         checked[split] = [rows[position] for position in decoded[split].kept]
         unreadable |= failures | decoded[split].unreadable
     if not checked["train"]:
@@ -79,13 +79,13 @@ def load(
         rows = checked[split]
         return Examples(
             decoded[split].inputs,
-            _labels(rows, found, layout, threshold, owners[split]),
+            _labels(rows, found, image_format, threshold, owners[split]),
             [x.pair.image for x in rows],
             [x.pair.key for x in rows] if len(rows) >= _PAIRS_SPLIT_BY_NAME else None,
             decoded[split].digests,
         )
 
-    notes += layout_notes
+    notes += format_notes
     if turned := sum(x.is_turned for x in everything):
         notes.append(
             f"Images with an EXIF rotation ({turned:,}) are turned upright, "
@@ -112,13 +112,13 @@ def load(
 
 
 def _checked(
-    pairs: list[Pair], layout: pictures.Layout, threshold: float | None, owner: str
+    pairs: list[Pair], image_format: pictures.ImageFormat, threshold: float | None, owner: str
 ) -> tuple[list[_Checked], dict[str, str]]:
     """The pairs that can be read, and the reason for each file that cannot."""
     geometries = image_cache.findings(
         [pair.image for pair in pairs],
-        partial(pictures.geometry, layout=layout),
-        [owner, "geometry", vars(layout)],
+        partial(pictures.geometry, image_format=image_format),
+        [owner, "geometry", vars(image_format)],
     )
     contents = image_cache.findings(
         [pair.mask for pair in pairs],
@@ -146,18 +146,18 @@ def _checked(
 def _labels(
     rows: list[_Checked],
     classes: MaskClasses,
-    layout: pictures.Layout,
+    image_format: pictures.ImageFormat,
     threshold: float | None,
     owner: str,
 ) -> image_cache.MappedImages:
     """The masks as class indices, uint8 [examples, height, width]."""
-    size, paths = (layout.height, layout.width), [x.pair.mask for x in rows]
+    size, paths = (image_format.height, image_format.width), [x.pair.mask for x in rows]
     details = [(classes.indices(x.mask), x.box) for x in rows]
 
     def mask_at(position: int) -> np.ndarray:
         return decode(paths[position], threshold, *details[position], size)
 
-    key = [owner, "masks", size, layout.fit, threshold, classes.ignored]
+    key = [owner, "masks", size, image_format.fit, threshold, classes.ignored]
     labels = image_cache.cached(paths, mask_at, size, key, details)
     for file, why in labels.unreadable.items():
         raise UserError(f"{file} cannot be read: {why}. Save it again.")

@@ -37,7 +37,7 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageFormat:
     height: int
     width: int
     channels: int  # 1 or 3
@@ -45,7 +45,7 @@ class Layout:
 
 
 class Box(NamedTuple):
-    """The pixels of a layout that an image covers. The rest is padding."""
+    """The pixels of a format that an image covers. The rest is padding."""
 
     top: int
     left: int
@@ -56,37 +56,34 @@ class Box(NamedTuple):
 def describe(path: str) -> tuple[int, int, bool] | None:
     """Its upright height and width, and whether it is grey, from the header alone."""
     with suppress(Exception), _open(path) as image:
-        is_sideways = image.getexif().get(_ORIENTATION, 1) > 4
-        height, width = image.size if is_sideways else image.size[::-1]
-        return height, width, image.mode.partition(";")[0] in _GREY_MODES
+        return *_upright_size(image), image.mode.partition(";")[0] in _GREY_MODES
     return None
 
 
-def geometry(path: str, layout: Layout) -> tuple[tuple[int, int], Box, bool]:
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    """Height and width. Pillow gives a TIFF's size upright, and any other's as it is stored."""
+    is_sideways = 5 <= image.getexif().get(_ORIENTATION, 1) <= 8 and image.format != "TIFF"
+    return image.size if is_sideways else image.size[::-1]
+
+
+def geometry(path: str, image_format: ImageFormat) -> tuple[tuple[int, int], Box, bool]:
     """An image's upright height and width, where `decode` puts it, and whether EXIF turns it."""
     with opened(path) as image:
-        orientation = image.getexif().get(_ORIENTATION, 1)
-        # Pillow gives a TIFF's size upright, and any other format's as it is stored.
-        is_sideways = 5 <= orientation <= 8 and image.format != "TIFF"
-
-        def upright() -> tuple[int, int]:
-            return image.size if is_sideways else image.size[::-1]
-
-        size = upright()
-        _draft(image, layout)  # which rounds the sides, and can move the padding by a pixel
-        return size, _box(*upright(), layout), 2 <= orientation <= 8
+        size, is_turned = _upright_size(image), 2 <= image.getexif().get(_ORIENTATION, 1) <= 8
+        _draft(image, image_format)  # which rounds the sides, and can move the padding by a pixel
+        return size, _box(*_upright_size(image), image_format), is_turned
 
 
-def decode(path: str | IO[bytes], layout: Layout) -> np.ndarray:
+def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
     """An image file's pixels, as uint8 [height, width, channels]."""
     with opened(path) as stored:
-        _draft(stored, layout)
+        _draft(stored, image_format)
         image = _as_seen(ImageOps.exif_transpose(stored)).convert(
-            "L" if layout.channels == 1 else "RGB"
+            "L" if image_format.channels == 1 else "RGB"
         )
-    if image.size != (layout.width, layout.height):
-        image = _fitted(image, layout)
-    return np.asarray(image).reshape(layout.height, layout.width, layout.channels)
+    if image.size != (image_format.width, image_format.height):
+        image = _fitted(image, image_format)
+    return np.asarray(image).reshape(image_format.height, image_format.width, image_format.channels)
 
 
 @contextmanager
@@ -107,9 +104,9 @@ def opened(path: str | IO[bytes]) -> Iterator[Image.Image]:
         raise Unreadable(getattr(error, "strerror", None) or f"it is damaged ({error})") from error
 
 
-def _draft(image: Image.Image, layout: Layout) -> None:
+def _draft(image: Image.Image, image_format: ImageFormat) -> None:
     """Lets a JPEG shrink as it decodes."""
-    image.draft(None, (2 * max(layout.height, layout.width),) * 2)
+    image.draft(None, (2 * max(image_format.height, image_format.width),) * 2)
 
 
 def _open(path: str | IO[bytes]) -> Image.Image:
@@ -147,19 +144,19 @@ def _as_seen(image: Image.Image) -> Image.Image:
     )
 
 
-def _box(height: int, width: int, layout: Layout) -> Box:
-    if layout.fit != "pad":
-        return Box(0, 0, layout.height, layout.width)
-    scale = min(layout.width / width, layout.height / height)
+def _box(height: int, width: int, image_format: ImageFormat) -> Box:
+    if image_format.fit != "pad":
+        return Box(0, 0, image_format.height, image_format.width)
+    scale = min(image_format.width / width, image_format.height / height)
     height, width = max(1, round(height * scale)), max(1, round(width * scale))
-    return Box((layout.height - height) // 2, (layout.width - width) // 2, height, width)
+    return Box((image_format.height - height) // 2, (image_format.width - width) // 2, height, width)
 
 
-def _fitted(image: Image.Image, layout: Layout) -> Image.Image:
-    size, method = (layout.width, layout.height), Image.Resampling.BILINEAR
-    if layout.fit == "crop":
+def _fitted(image: Image.Image, image_format: ImageFormat) -> Image.Image:
+    size, method = (image_format.width, image_format.height), Image.Resampling.BILINEAR
+    if image_format.fit == "crop":
         return ImageOps.fit(image, size, method)
-    box = _box(image.height, image.width, layout)
+    box = _box(image.height, image.width, image_format)
     padded = Image.new(image.mode, size)
     padded.paste(image.resize((box.width, box.height), method), (box.left, box.top))
     return padded

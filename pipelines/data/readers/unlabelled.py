@@ -81,7 +81,7 @@ def _images(path: Path, like: Preprocessing) -> tuple[Examples, dict[str, str]]:
     if not paths:
         raise UserError(f"input={path} holds no images. Check the path.")
     images = image_cache.decoded(
-        paths, pictures.Layout(shape[0], shape[1], shape[2], like.fit), str(path)
+        paths, pictures.ImageFormat(shape[0], shape[1], shape[2], like.fit), str(path)
     )
     root = path if path.is_dir() else path.parent
     names = [paths[position].removeprefix(f"{root}/") for position in images.kept]

@@ -55,7 +55,7 @@ def test_every_emitted_operator_is_documented_for_ascend_and_cpu(python):
         module_source(Translation(*as_step(*case), 1, "any").graph) for case in CASES.values()
     ]
     with stage(f"{SMALL} device=mindspore_cpu parallel=data") as built:
-        sources.append(built.program.listings()["mindspore_step.py"])
+        sources.append(built.trainer.program.listings()["mindspore_step.py"])
     names = sorted(set(re.findall(r"\bops\.(\w+)", "".join(sources))))
     script = "import json, sys; from mindspore import ops\n"
     script += "print(json.dumps({name: getattr(ops, name).__doc__ for name in sys.argv[1:]}))"

@@ -28,7 +28,7 @@ def _own_cache(tmp_path, monkeypatch):
 
 def seen(image, name, layout=(16, 32, 1, "pad"), **options):
     image.save(name, **options)
-    return pictures.decode(name, pictures.Layout(*layout)).squeeze().astype(int)
+    return pictures.decode(name, pictures.ImageFormat(*layout)).squeeze().astype(int)
 
 
 def test_a_jpeg_stored_sideways_is_upright():
@@ -77,7 +77,7 @@ def test_a_header_that_claims_too_many_pixels_is_refused():
     header = png[12:16] + struct.pack(">II", 12_000, 12_000) + png[24:29]
     Path("a.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
     with pytest.raises(pictures.Unreadable, match="over 120,000,000 pixels"):
-        pictures.decode("a.png", pictures.Layout(8, 8, 1, "pad"))
+        pictures.decode("a.png", pictures.ImageFormat(8, 8, 1, "pad"))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "GIF"])
@@ -91,7 +91,7 @@ def test_any_bytes_give_a_picture_or_our_own_error(kind):
             whole[:place] + noise + (b"" if cut else whole[place + len(noise) :])
         )
         with suppress(pictures.Unreadable):
-            assert pictures.decode("a.png", pictures.Layout(8, 8, 3, "pad")).shape == (8, 8, 3)
+            assert pictures.decode("a.png", pictures.ImageFormat(8, 8, 3, "pad")).shape == (8, 8, 3)
 
     check()
 

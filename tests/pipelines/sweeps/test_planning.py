@@ -6,7 +6,7 @@ from ropeway.pipelines.sweeps.space import Space
 from ropeway.pipelines.sweeps.study import Study
 from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.workers import local
-from ropeway.pipelines.workers.placing import Placement
+from ropeway.pipelines.workers.placement import Placement
 from tests.driving import composer
 
 SPACE = [

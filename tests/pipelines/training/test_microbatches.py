@@ -58,7 +58,7 @@ def test_a_host_reads_only_its_rows_and_gets_what_one_process_would(augment):
             return examples.inputs[rows]
 
     split = replace(batches.split, examples=replace(examples, inputs=Watched()))
-    second_of_two = replace(batches, split=split, share=HostRows(range(2, 4), 4, 2))
+    second_of_two = replace(batches, split=split, host_rows=HostRows(range(2, 4), 4, 2))
     own, whole = (each.chunk(range(3))[1] for each in (second_of_two, batches))
     assert len(read) == 3 * 16
     for name, values in whole.items():

@@ -20,13 +20,13 @@ from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.workers import placing, work
+from ropeway.pipelines.workers import placement, work
 from ropeway.pipelines.workers.launcher import Allotment, Launcher
 
 Answer = TypeVar("Answer")
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, config: Config) -> None:
         if (hosts := find_place(config.parallel).count) > 1:
             raise UserError(
@@ -40,7 +40,7 @@ class Crew:
         self.allotment = Allotment(1, None)
 
     def allot(
-        self, at_once: int, placements: Collection[placing.Placement], threads: int | None
+        self, at_once: int, placements: Collection[placement.Placement], threads: int | None
     ) -> None:
         self.allotment = self._launcher.allot(self._workers, at_once, placements, threads)
 
@@ -108,7 +108,7 @@ class Crew:
         self._launcher.close()
 
     def _settings(self, job: Job) -> str:
-        return placing.process_settings(job.with_threads(self.allotment.threads))
+        return placement.process_settings(job.with_threads(self.allotment.threads))
 
     def _submit(self, settings: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         with self._lock:

@@ -8,7 +8,7 @@ from ropeway.conf.job import StageJob
 from ropeway.conf.schema import TrackingConfig
 from ropeway.pipelines import terminal
 from ropeway.pipelines.goal import TAG_PREFIX
-from ropeway.pipelines.staging.picture import draw_graph
+from ropeway.pipelines.scheduling.picture import draw_graph
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.stored import WEIGHTS_TAG, StoredRun
 from ropeway.pipelines.tracking.ui import route

@@ -10,7 +10,7 @@ from filelock import FileLock
 from ropeway.conf.job import Job, StageJob
 from ropeway.conf.schema import Config
 from ropeway.errors import UserError, suggest
-from ropeway.pipelines.staging.record import Outcome
+from ropeway.pipelines.scheduling.record import Outcome
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 

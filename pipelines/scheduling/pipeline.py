@@ -12,8 +12,8 @@ from ropeway.conf.job import Job
 from ropeway.errors import RopewayError, RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.identity import Identity, differences
-from ropeway.pipelines.staging import inputs, record
-from ropeway.pipelines.staging.record import Outcome
+from ropeway.pipelines.scheduling import inputs, record
+from ropeway.pipelines.scheduling.record import Outcome
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.liveness import DIED
@@ -22,8 +22,8 @@ from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.workers import preflight, reuse
-from ropeway.pipelines.workers.crew import Crew
-from ropeway.pipelines.workers.placing import Placement
+from ropeway.pipelines.workers.pool import WorkerPool
+from ropeway.pipelines.workers.placement import Placement
 from ropeway.pipelines.workers.reuse import Verdict
 
 _CHANGES_SHOWN = 3
@@ -41,14 +41,14 @@ class Shared:
 
 class Pipeline:
     def __init__(
-        self, job: Job, crew: Crew, shared: Shared, meanwhile: Callable[[], object] = lambda: None
+        self, job: Job, pool: WorkerPool, shared: Shared, meanwhile: Callable[[], object] = lambda: None
     ) -> None:
         """Makes every check that needs no stage's output."""
-        self._job, self._crew, self._shared = job, crew, shared
+        self._job, self._pool, self._shared = job, pool, shared
         self._store, stages = Store(job.config.tracking), job.stages
         self._outputs: dict[str, dict[str, str]] = {}
         self.placements: set[Placement] = set()
-        declared = crew.ask(preflight.declare, [stage.job for stage in stages.values()], meanwhile)
+        declared = pool.ask(preflight.declare, [stage.job for stage in stages.values()], meanwhile)
         for name, answer in zip(stages, declared, strict=True):
             if isinstance(answer, UserError):
                 raise answer.within(f"stage {name}")
@@ -58,7 +58,7 @@ class Pipeline:
 
         self._given = job.config.pipeline.from_run_replaces if job.config.from_run else None
         sources = [name for name, x in stages.items() if not x.inputs and name != self._given]
-        found = crew.ask(preflight.inspect, [stages[name].job for name in sources])
+        found = pool.ask(preflight.inspect, [stages[name].job for name in sources])
         self._inspections = dict(zip(sources, found, strict=True))
 
     @property
@@ -69,7 +69,7 @@ class Pipeline:
     def check(self) -> None:
         """Builds those of them that will run, which finds the mistakes that need the data."""
         due = [name for name, x in self._inspections.items() if not self._verdict(name, x).is_done]
-        mistakes = self._crew.ask(preflight.check, [self._job.stages[name].job for name in due])
+        mistakes = self._pool.ask(preflight.check, [self._job.stages[name].job for name in due])
         for name, mistake in zip(due, mistakes, strict=True):
             if mistake:
                 raise mistake.within(f"stage {name}")
@@ -148,12 +148,12 @@ class Pipeline:
         if verdict.earlier and verdict.is_hopeless:
             raise RunFailed(f"As in {verdict.earlier}: {verdict.earlier.tags.get('error')}")
         try:
-            error = self._crew.start(job, spec, None, log).result()
+            error = self._pool.start(job, spec, None, log).result()
         except BrokenExecutor as death:
             raise RunFailed(DIED) from death
         except KeyboardInterrupt:
-            if log is None:  # a sweep closes its own crew
-                self._crew.close()  # so that the child ends before its parent
+            if log is None:  # a sweep closes its own pool
+                self._pool.close()  # so that the child ends before its parent
             raise
         if error:
             raise error
@@ -164,7 +164,7 @@ class Pipeline:
         self, name: str, outcomes: dict[str, Outcome]
     ) -> tuple[Job, preflight.Inspection]:
         job = inputs.filled(self._job.stages[name], outcomes, self._store)
-        return job, self._inspections.get(name) or self._crew.ask(preflight.inspect, [job])[0]
+        return job, self._inspections.get(name) or self._pool.ask(preflight.inspect, [job])[0]
 
     def _stand_in(self, name: str) -> Outcome:
         run = self._store.find_weights(str(self._job.config.from_run))
