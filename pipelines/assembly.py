@@ -244,8 +244,9 @@ class Assembly:
             key = f"augment.own.{name}"
             named = {"labels": None} if "labels" in parameters(change, key) else {}
             own[name] = bind_function(change, key, "inputs", "random", **named)
+        built_in = config.model_dump(exclude={"own"})
         augmentation = Augmentation(
-            **dict(config) | {"own": own}, soft_labels=task.soft_labels, outside=task.outside_label
+            **built_in, own=own, soft_labels=task.soft_labels, outside=task.outside_label
         )
         augmentation.check(self.data.source)
         return augmentation

@@ -38,7 +38,7 @@ def forwarding(module: str, homes: dict[str, str] | None = None) -> Callable[[st
 class _GoneModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Stands in for the modules in the table that no longer have a file."""
 
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         return importlib.machinery.ModuleSpec(name, self) if name in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:

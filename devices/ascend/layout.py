@@ -27,7 +27,11 @@ def given_card() -> int | None:
     return _number("DEVICE_ID") if card is None else card
 
 
-def plan_layout(replicas: int | None, visible_cards: int | None, place: Place = Place()) -> RankLayout:  # noqa: B008
+def plan_layout(
+    replicas: int | None,
+    visible_cards: int | None,
+    place: Place = Place(),  # noqa: B008
+) -> RankLayout:
     """`visible_cards` is None on a CPU. The driver numbers the visible cards from 0."""
     file = Path(name).resolve() if (name := os.environ.get("RANK_TABLE_FILE")) else None
     table = read_rank_table(file) if file else None
@@ -87,7 +91,9 @@ def _of_one_host(
         unasked = (visible_cards or CPU_REPLICAS) if place.local_index is None else 1
         own = replicas // place.count if replicas else unasked
         first_rank, first_card = own * place.index, own * (place.local_index or 0)
-        return RankLayout(own * place.count, {first_rank + n: first_card + n for n in range(own)}, None)
+        return RankLayout(
+            own * place.count, {first_rank + n: first_card + n for n in range(own)}, None
+        )
     size = len(table.cards)
     if table.server_count != place.count or replicas not in (None, size):
         raise UserError(

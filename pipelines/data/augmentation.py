@@ -74,7 +74,8 @@ class Augmentation:
         return [name for name in self.own if name not in self._given_labels]
 
     def __call__(self, batch: Batch, random: RandomState) -> Batch:
-        inputs, labels = batch["inputs"], batch.get("labels")
+        inputs = batch["inputs"]
+        labels: Any = batch.get("labels")
         for name, change in self._built_in.items():
             if name in _GEOMETRIC and labels is not None and labels.ndim > 2:
                 inputs, labels = self._moved_together(name, inputs, labels, random)

@@ -24,7 +24,7 @@ def load_dataset(
 
     With `keep_going`, unreadable files are left in `source.unreadable` without a word.
     """
-    offered = {"split_seed": config.split_seed, "image_size": config.image_size}
+    offered: dict[str, object] = {"split_seed": config.split_seed, "image_size": config.image_size}
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
     offered |= {"label_kind": label_kind}
     named = {name: x for name, x in offered.items() if name in parameters(config, "dataset")}

@@ -88,7 +88,7 @@ def fit_preprocessing(
     settings = {"image_size": image_size, "mean": mean, "std": std}
     if isinstance(inputs, dict):
         _refuse(settings | {"input_kind": kind}, "a dict of inputs")
-        kinds = {
+        kinds: dict[str, InputKind] = {
             name: stated.get(name) or ("features" if x.dtype.kind == "f" else "tokens")
             for name, x in inputs.items()
         }

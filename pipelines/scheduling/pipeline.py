@@ -22,8 +22,8 @@ from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.workers import preflight, reuse
-from ropeway.pipelines.workers.pool import WorkerPool
 from ropeway.pipelines.workers.placement import Placement
+from ropeway.pipelines.workers.pool import WorkerPool
 from ropeway.pipelines.workers.reuse import Verdict
 
 _CHANGES_SHOWN = 3
@@ -41,7 +41,11 @@ class Shared:
 
 class Pipeline:
     def __init__(
-        self, job: Job, pool: WorkerPool, shared: Shared, meanwhile: Callable[[], object] = lambda: None
+        self,
+        job: Job,
+        pool: WorkerPool,
+        shared: Shared,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         """Makes every check that needs no stage's output."""
         self._job, self._pool, self._shared = job, pool, shared

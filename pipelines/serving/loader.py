@@ -74,7 +74,9 @@ def _image(content: str | bytes, like: dict[str, Any]) -> np.ndarray:
         raise ValueError(f"The model reads arrays of the shape {shape}, not image files.")
     try:
         file = io.BytesIO(base64.b64decode(content) if isinstance(content, str) else content)
-        image = pictures.decode(file, pictures.ImageFormat(shape[0], shape[1], shape[2], like["fit"]))
+        image = pictures.decode(
+            file, pictures.ImageFormat(shape[0], shape[1], shape[2], like["fit"])
+        )
     except (binascii.Error, pictures.Unreadable) as error:
         raise ValueError(f"An image cannot be read: {error}. Send a file, in base64.") from error
     return image * np.float32(like["max_value"] / 255)

@@ -14,8 +14,8 @@ from ropeway.pipelines.sweeps.trial import State, Trial
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.workers import preflight, reuse
-from ropeway.pipelines.workers.pool import WorkerPool
 from ropeway.pipelines.workers.placement import Placement
+from ropeway.pipelines.workers.pool import WorkerPool
 
 _ROUNDS_OF_A_SEARCH = 4
 

@@ -53,7 +53,7 @@ class Classification(Task):
         source = data.source
         if not source.has_one_class_each:
             labels = source.train.labels
-            odd = labels[labels != labels.round()] if labels.ndim == 1 else ()
+            odd = labels[labels != labels.round()] if labels.ndim == 1 else np.zeros(0)
             found = (
                 f"the label {odd[0]:g}" if len(odd) else "rows of labels that do not add up to 1"
             )

@@ -52,7 +52,7 @@ class MaskWriter:
         for index, plane in enumerate(np.moveaxis(logits, -1, 0)):
             resized = Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR)
             indices[np.asarray(resized) > best] = index
-            best = np.maximum(best, resized)
+            best = np.maximum(best, np.asarray(resized))
         return indices
 
     def _picture(self, indices: np.ndarray) -> Image.Image:

@@ -64,7 +64,9 @@ class Inference(Loaded):
         """What the program is given for some of a split's batches."""
         first = np.array(batches, np.int32) * np.int32(self._batch_size)
         positions = (first[:, None] + np.arange(self._batch_size)) % len(split)
-        return Window(first, np.full_like(first, len(split))), split.take(positions, self._host_rows)
+        return Window(first, np.full_like(first, len(split))), split.take(
+            positions, self._host_rows
+        )
 
     def outputs(self, weights: Weights, split: Split) -> Iterator[tuple[Tree, int]]:
         """Each chunk's outputs [batches, replicas, ...], and how many of its examples count."""

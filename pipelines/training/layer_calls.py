@@ -27,6 +27,7 @@ class LayerCalls:
         self, path: str, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         given = args
+        output: Tree
         with jax.named_scope(path or "model"):
             if self._dtype != jnp.float32:  # one float32 operand would promote a whole product
                 args, kwargs = cast((args, kwargs), self._dtype)

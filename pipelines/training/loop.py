@@ -58,7 +58,8 @@ def train(
     """
     program, total = trainer.program, batches.total_steps
     capacity = program.capacity // batches.microbatches
-    chunks = Chunks(batches, capacity, progress.step, (validation and validation.every, *pauses))
+    validate_every = validation.every if validation else None
+    chunks = Chunks(batches, capacity, progress.step, (validate_every, *pauses))
     while progress.step < total and not progress.stopped:
         started = time.perf_counter()
         inputs, rows = chunks.next()

@@ -70,7 +70,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
         if given := assembly.pretrained:
             inputs["pretrained"] = given.sha256, given.input_shape, given.mean, given.std
     elif "dataset" in named:
-        kind = task_class(config.task).label_kind if "task" in named else "auto"
+        kind: Any = task_class(config.task).label_kind if "task" in named else "auto"
         cache = this_worker().cache
         data = load_dataset(config.dataset, keep_going=True, label_kind=kind, cache=cache)
     found = Identity(

@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
 from ropeway.errors import UserError
-from ropeway.pipelines.training.pretrained import from_hub
+from ropeway.pipelines.weights.pretrained import from_hub
 from tests.driving import ROOT, composer, needs, needs_mindspore, ropeway, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

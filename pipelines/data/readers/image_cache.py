@@ -111,7 +111,9 @@ def findings(
 def decoded(paths: Sequence[str], image_format: ImageFormat, owner: str) -> Decoded:
     """The images in one format, from the cache of the list that `owner` names."""
     shape = image_format.height, image_format.width, image_format.channels
-    return cached(paths, lambda i: pictures.decode(paths[i], image_format), shape, [owner, vars(image_format)])
+    return cached(
+        paths, lambda i: pictures.decode(paths[i], image_format), shape, [owner, vars(image_format)]
+    )
 
 
 def cached(

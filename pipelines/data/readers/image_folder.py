@@ -27,7 +27,9 @@ def load(
             f"dataset.path={path} has no training images. It needs a folder for each class, "
             "or a manifest."
         )
-    image_format, format_notes = choose_format(listings["train"].paths, path, image_size, channels, fit)
+    image_format, format_notes = choose_format(
+        listings["train"].paths, path, image_size, channels, fit
+    )
     decoded = {
         split: image_cache.decoded(x.paths, image_format, f"{path} {split}")
         for split, x in listings.items()

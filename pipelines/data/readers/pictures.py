@@ -149,7 +149,9 @@ def _box(height: int, width: int, image_format: ImageFormat) -> Box:
         return Box(0, 0, image_format.height, image_format.width)
     scale = min(image_format.width / width, image_format.height / height)
     height, width = max(1, round(height * scale)), max(1, round(width * scale))
-    return Box((image_format.height - height) // 2, (image_format.width - width) // 2, height, width)
+    return Box(
+        (image_format.height - height) // 2, (image_format.width - width) // 2, height, width
+    )
 
 
 def _fitted(image: Image.Image, image_format: ImageFormat) -> Image.Image:

@@ -19,8 +19,8 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
     }
     if given := assembly.pretrained:
         is_whole = len(assembly.given_weights) == len(network.shapes.arrays)
-        notes = given.origin, "" if is_whole else "with a new head", given.note
-        plan["pretrained"] = "; ".join(filter(None, notes))
+        phrases = given.origin, "" if is_whole else "with a new head", given.note
+        plan["pretrained"] = "; ".join(filter(None, phrases))
     return plan | ({"note": " ".join(notes)} if (notes := _notes(assembly, pieces)) else {})
 
 
