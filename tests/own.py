@@ -55,6 +55,16 @@ class StopAt:
         return event.step >= self.step
 
 
+class StopOn:
+    """Stops at one kind of event, at exactly one step."""
+
+    def __init__(self, event: str, step: int):
+        self.event, self.step = event, step
+
+    def __call__(self, event):
+        return (type(event).__name__, event.step) == (self.event, self.step)
+
+
 class SignalAt:
     """Sends its own process a signal, once in each working folder."""
 

@@ -33,7 +33,7 @@ class Auto:
         if (labels := source.train.labels) is None:
             raise UserError(
                 f"{source.origin} has no labels, and the built-in tasks need them. "
-                "Set task= to one of your own, as docs/tasks.md shows."
+                "Set task= to one of your own, as docs/own-task.md shows."
             )
         if source.has_one_class_each:
             return "classification", "each example has one class"

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from sklearn.datasets import load_digits, load_iris
 from ropeway.conf.overrides import first_point, with_text_quoted
 from ropeway.errors import UserError
 from ropeway.pipelines.weights.pretrained import from_hub
-from tests.driving import ROOT, composer, needs, needs_mindspore, ropeway, serving
+from tests import own_tasks
+from tests.driving import ROOT, composer, needs, needs_mindspore, ropeway, runs, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -51,6 +53,15 @@ def home(tmp_path):
     np.savetxt("train.csv", rows, "%d", ",", header=header, comments="")
     iris = load_iris(as_frame=True)
     iris.data.assign(species=iris.target_names[iris.target]).to_csv("flowers.csv", index=False)
+    flats, songs = own_tasks.two_amounts(), own_tasks.three_labels()
+    for name, source, labels in ("flats", flats, "rent,fees"), ("songs", songs, "calm,sad,loud"):
+        rows = np.c_[source.train.inputs, source.train.labels]
+        np.savetxt(f"{name}.csv", rows, "%g", ",", header=f"a,b,c,d,e,{labels}", comments="")
+    cells = own_tasks.masks().train
+    for folder, arrays in ("images", cells.inputs[..., 0]), ("masks", cells.labels):
+        Path("cells", folder).mkdir(parents=True)
+        for number, array in enumerate(arrays[:20]):
+            Image.fromarray(array).save(f"cells/{folder}/{number}.png")
     return {"HOME": str(tmp_path), "XDG_CACHE_HOME": platformdirs.user_cache_dir()}
 
 
@@ -71,6 +82,21 @@ def test_commands_run(page, languages, home, mlflow):
         output = ropeway(arguments, env=home)
         assert output.stdout
         assert all(line.startswith("Warning: ") for line in output.stderr.splitlines())
+
+
+@pytest.mark.slow
+def test_the_denoising_example_trains_resumes_sweeps_and_passes_parity(mlflow):
+    shutil.copytree(ROOT / "examples/denoising", ".", dirs_exist_ok=True)
+    lines = re.findall(r"(?m)^ropeway (.*)", Path("README.md").read_text())
+    outputs = [ropeway(line) for line in lines]
+    assert [output.stderr for output in outputs] == [""] * 4
+    first, *_, parity = runs(mlflow)
+    assert first.data.metrics["test/loss"] < 0.2  # copying the input gives 0.25
+    assert "resume.1.overrides" in first.data.tags
+    assert (parity.data.tags["parity.verdict"], parity.data.tags["parallel.replicas"]) == (
+        "ok",
+        "2",
+    )
 
 
 @each_page

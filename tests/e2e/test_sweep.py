@@ -12,8 +12,10 @@ from playwright.sync_api import expect, sync_playwright
 
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.ui import route
+from tests import own_tasks
 from tests.driving import TINY, history, needs, ropeway, runs, serving, start, wait_for
 from tests.own import CrashAtSeed, callback, signal_at
+from tests.own_tasks import using
 
 pytestmark = pytest.mark.slow
 SMALL = f"{TINY} model=mlp dataset.val_fraction=0.25 train.steps=30 "
@@ -211,3 +213,10 @@ def test_pruning_saves_steps_and_a_killed_search_goes_on(mlflow, tmp_path):
     assert {run.info.status for run in runs(mlflow)} == {"FINISHED"}
     ropeway(f"{search} sweep.prune=false tracking.experiment=whole")
     assert steps("ropeway") < steps("whole") == 8 * 30
+
+
+def test_a_worker_reads_the_data_once_and_traces_the_step_once(mlflow):
+    counting = using(own_tasks.counted, own_tasks.Linear, own_tasks.Counted)
+    ropeway(f"-m {counting} train.steps=2 optimizer.lr=0.1,0.2 seed=0,1 sweep.workers=1")
+    assert len(runs(mlflow)) == 5
+    assert Path("calls.txt").read_text().split() == ["read", "traced"]

@@ -49,13 +49,14 @@ def row_number_columns(table: Table) -> set[int]:
 
 
 def label_column(table: Table, ignored: set[int]) -> int:
-    if (named := table.named(LABEL_NAMES)) is not None:
+    wanted = [x for x in LABEL_NAMES if table.named([x]) not in ignored]
+    if (named := table.named(wanted)) is not None:
         return named
     free = sorted(set(range(table.width)) - ignored - row_number_columns(table))
     sample = [cells for _, cells in itertools.islice(table.rows(), len(table.head))]
     candidates = [i for i in free if not any(is_number(cells[i]) for cells in sample)]
     if not candidates and free:
-        ends = {free[0], free[-1], table.named(["y"]) or free[0]}
+        ends = {free[0], free[-1], table.named(["y"]) or free[0]} - ignored
         seen = {i: {clean(cells[i]) for _, cells in table.rows()} for i in ends}
         candidates = [i for i in ends if _look_like_classes(seen[i])]
     if len(candidates) != 1:

@@ -54,8 +54,8 @@ def draw_overlays(
     hues = (0.6 + 0.382 * np.arange(len(names))) % 1
     colours = 255 * np.array([colorsys.hsv_to_rgb(hue, 0.9, 1) for hue in hues])
     size = truth.shape[:0:-1]
-    pictures = [as_picture(x).convert("RGB").resize(size) for x in first_field(batch)]
-    images = np.stack(list(map(np.asarray, pictures)))
+    resized = [as_picture(x).convert("RGB").resize(size) for x in first_field(batch)]
+    images = np.stack(list(map(np.asarray, resized)))
 
     def over(colour: np.ndarray, where: np.ndarray, opacity: float = _OPACITY) -> np.ndarray:
         return np.where(where[..., None], images + opacity * (colour - images), images)

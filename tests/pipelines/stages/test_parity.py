@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from ropeway.devices.openvino.target import _import_quietly
+from ropeway.devices.replicas import Replicas
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.stages.parity.probe import thinned
 from ropeway.pipelines.tasks.metrics import differing_choices
@@ -81,6 +82,36 @@ def test_a_broken_lowering_is_traced_to_its_layer(spoil, op, condition, culprit)
     spoil(op, condition)
     with pytest.raises(RunFailed, match=f"The first to diverge is {culprit}.*, by .* at step"):
         train(f"{TINY} {PARITY} {PLAIN} device=openvino")
+
+
+DEPTHS = [
+    pytest.param("model=mlp", "hidden.0.kernel", id="shallow"),
+    pytest.param("model=resnet20", "body.stages.1.1.conv1.kernel", id="deep", marks=SLOW),
+]
+ON_TWO = f"{TINY} {PARITY} pipeline.steps=1 parallel=data parallel.devices=2"
+
+
+@pytest.mark.parametrize(("model", "layer"), DEPTHS)
+def test_one_layers_gradient_that_is_5_percent_off_fails(model, layer, monkeypatch):
+    assert train(f"{ON_TWO} {model}").tags["parity.verdict"] == "ok"
+    sound = Replicas.mean
+
+    def spoiled(replicas, terms):
+        factor = 1.05 if replicas.count > 1 else 1
+        terms = [x._replace(total=x.total | {layer: factor * x.total[layer]}) for x in terms]
+        return sound(replicas, terms)
+
+    monkeypatch.setattr(Replicas, "mean", spoiled)
+    with pytest.raises(RunFailed, match=f"first to diverge is the gradient of {layer}, by 5.0e-02"):
+        train(f"{ON_TWO} {model}")
+
+
+@pytest.mark.parametrize(("model", "layer"), DEPTHS)
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=SLOW)])
+def test_a_missing_mean_over_the_replicas_fails(model, layer, precision, monkeypatch):
+    monkeypatch.setattr(Replicas, "mean", lambda _, terms: terms)
+    with pytest.raises(RunFailed, match="first to diverge is the gradient"):
+        train(f"{ON_TWO} {model} train.precision={precision}")
 
 
 def test_the_suite_names_a_broken_and_a_missing_operator(spoil, capsys):

@@ -6,6 +6,7 @@ import pytest
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.formats import as_csv, as_markdown
 from tests.driving import TINY, train
+from tests.own import StopOn, callback
 
 MLP = f"{TINY} model=mlp"
 
@@ -49,6 +50,18 @@ def test_the_best_weights_are_the_ones_tested_and_kept():
 def test_a_callback_can_stop_training():
     stop = "+callbacks.stop._target_=tests.own.StopAt +callbacks.stop.step=1"
     assert list(train(f"{MLP} {stop}").history["train/loss"]) == [1]
+
+
+@pytest.mark.parametrize(("event", "step"), [("Logged", 350), ("Validated", 360), ("Settled", 120)])
+def test_a_stop_takes_effect_at_its_events_step_and_is_validated(event, step):
+    run = train(f"model=mlp {callback(StopOn, event=event, step=step)}")
+    assert run.tags["stopped_early_at"] == str(step)
+    assert max(run.history["train/loss"]) == max(run.history["val/loss"]) == step
+
+
+def test_a_stop_between_two_validations_is_followed_by_one():
+    run = train(f"model=mlp {callback(StopOn, event='Settled', step=50)}")
+    assert list(run.history["val/loss"]) == [40, 50]
 
 
 def test_divergence_names_the_first_bad_step():
