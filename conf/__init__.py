@@ -1,4 +1,5 @@
-"""The YAML options, their schema, and the edge where Hydra's config becomes typed values.
+"""The YAML options, their schema, and the code that turns Hydra's config into typed values.
 
-Imports nothing else of Ropeway but its errors, and neither JAX nor MLflow.
+May import only `ropeway`'s small shared modules, such as `errors` and `ranges`, and neither JAX nor
+MLflow. No other package may import Hydra or OmegaConf.
 """

@@ -16,6 +16,7 @@ _LENIENT = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_
 
 
 def locate(component: Component, key: str) -> Callable[..., Any]:
+    """Imports and returns the function or class that a component's `_target_` names."""
     try:
         target = hydra.utils._locate(component.target)
     except (ImportError, ValueError) as error:
@@ -35,18 +36,23 @@ def locate(component: Component, key: str) -> Callable[..., Any]:
 
 
 def parameters(component: Component, key: str) -> Mapping[str, inspect.Parameter]:
+    """Returns the parameters of a component's target, by name."""
     return _signature(locate(component, key)).parameters
 
 
 def stage_parameters(config: Config) -> Collection[str]:
-    """What a stage names is what it is given, and what it depends on."""
+    """Returns the names of the parameters that the pipeline's only stage takes.
+
+    They decide what the stage is given, and which settings its result depends on.
+    """
     return parameters(config.pipeline.stage, "pipeline").keys()
 
 
 def bind(component: Component, key: str, /, **offered: Any) -> functools.partial[Any]:
-    """The target with its settings bound, and those of `offered` that it names as parameters.
+    """Returns a component's target with its settings checked and bound.
 
-    `key` is where the component stands in the config, for messages.
+    Of `offered`, only what the target names as a parameter is bound. `key` is where the component
+    stands in the config, for messages.
     """
     accepted = parameters(component, key)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
@@ -63,7 +69,7 @@ def bind(component: Component, key: str, /, **offered: Any) -> functools.partial
 
 
 def bind_fully(component: Component, key: str, /, **offered: Any) -> functools.partial[Any]:
-    """As `bind`, for a target that will be given no further arguments."""
+    """Binds a target as `bind` does, and refuses it if a required parameter has no value."""
     bound = bind(component, key, **offered)
     for name, parameter in parameters(component, key).items():
         variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
@@ -75,7 +81,7 @@ def bind_fully(component: Component, key: str, /, **offered: Any) -> functools.p
 def bind_function(
     component: Component, key: str, *arguments: str, **named: Any
 ) -> functools.partial[Any]:
-    """As `bind`, for a target that will be called with these arguments."""
+    """Binds a target as `bind` does, and checks that it can be called with these arguments."""
     bound = bind(component, key)
     try:
         inspect.signature(bound).bind(*arguments, **named)
@@ -87,6 +93,7 @@ def bind_function(
 
 
 def build(component: Component, key: str, /, **offered: Any) -> Any:
+    """Calls a component's target with its settings, and with what it takes of `offered`."""
     return bind_fully(component, key, **offered)()
 
 

@@ -35,6 +35,8 @@ OmegaConf.register_new_resolver("outside_jobs", _outside_jobs, replace=True)
 
 
 class Composer:
+    """A reader of the config folders that turns a list of overrides into a checked `Job`."""
+
     def __init__(
         self, name: str | None = None, path: str | None = None, extra_folder: str | None = None
     ) -> None:

@@ -14,14 +14,14 @@ _SHORTEST_SECRET = 8  # anything shorter would be found inside innocent text
 
 
 def without_credentials(text: str) -> str:
-    """Without the user, password and secret parameters of any URI."""
+    """Returns the text without the user, password and secret parameters of any URI in it."""
     return _SECRET_PARAMETER.sub(r"\1REDACTED", _USER_INFO.sub("", text))
 
 
 def redacted(value: Any) -> Any:
-    """Text or a tree of it, also without the secrets of the environment.
+    """Returns text, or a tree of it, without URI credentials or the environment's secrets.
 
-    Each becomes a reference to its variable, so that what is stored can still be used.
+    Each secret becomes a reference to its variable, so that what is stored can still be used.
     """
 
     def of_text(text: str) -> str:
@@ -34,7 +34,7 @@ def redacted(value: Any) -> Any:
 
 
 def restored(value: Any) -> Any:
-    """With the secrets that this environment has back in their places."""
+    """Puts this environment's secrets back where `redacted` left references to them."""
 
     def secret(match: re.Match[str]) -> str:
         return os.environ.get(match[1], match[0]) if _is_secret(match[1]) else match[0]
@@ -47,6 +47,7 @@ def _is_secret(variable: str) -> bool:
 
 
 def each_text(change: Callable[[str], str], value: Any) -> Any:
+    """Applies `change` to every string in nested dicts and lists. Tuples become lists."""
     if isinstance(value, dict):
         return {key: each_text(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

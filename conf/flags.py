@@ -13,6 +13,7 @@ from ropeway.errors import UserError, suggest
 
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parses the command line with Hydra's parser, and refuses unknown flags."""
     parser = get_args_parser()
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
@@ -23,7 +24,10 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def answer_query(flags: argparse.Namespace, composer: Composer) -> bool:
-    """Print what --cfg, --info, --hydra-help or --shell-completion asks for, if one was given."""
+    """Prints what --cfg, --info, --hydra-help or --shell-completion asks for.
+
+    Returns whether one of them was given.
+    """
     hydra = Hydra("ropeway", composer.loader)
     with hydra_mistakes():
         if flags.cfg == "job":

@@ -26,7 +26,7 @@ FIRST_RELEASE: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Inherited:
-    """Sections of another config. They replace today's defaults; overrides still apply."""
+    """Sections of another config that replace the defaults. Overrides still apply to them."""
 
     sections: dict[str, Any]
     choices: dict[str, str]
@@ -34,6 +34,7 @@ class Inherited:
 
 
 def refuse_changes_to_stored_model(overrides: Sequence[str]) -> None:
+    """Refuses overrides of the model, task and preprocessing, which come with the weights."""
     for key in map(key_of, overrides):
         if any(f"{key}.".startswith(f"{kept}.") for kept in _KEPT_WITH_THE_WEIGHTS):
             raise UserError(f"from_run brings its own model, task and preprocessing. Remove {key}.")

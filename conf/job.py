@@ -36,6 +36,8 @@ class Job:
 
 @dataclass(frozen=True)
 class StageJob:
+    """One stage of a pipeline: its job, the outputs it takes, and the stages it waits for."""
+
     job: Job  # with a placeholder for each input
     inputs: dict[str, tuple[str, str]]  # a key of its config, and the stage and output that fill it
     after: tuple[str, ...]

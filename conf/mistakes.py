@@ -15,6 +15,7 @@ from ropeway.errors import UserError
 
 
 def unknown_setting(key: str, known: Iterable[str], choices: dict[str, str]) -> UserError:
+    """Returns the error for a key that is not a setting, with a guess at what was meant."""
     names = [name for name in known if name != key and "_target_" not in name]
     section, _, leaf = key.rpartition(".")
     owner = f" of {section}={choices[section]}" if section in choices else ""
@@ -30,6 +31,7 @@ def unknown_setting(key: str, known: Iterable[str], choices: dict[str, str]) -> 
 
 
 def unknown_option(key: str, option: str, known: Sequence[str]) -> UserError:
+    """Returns the error for an option that a group lacks, with the options that it has."""
     guess = "".join(
         f"Did you mean {x}? " for x in difflib.get_close_matches(option.lower(), known, 1)
     )
@@ -41,6 +43,7 @@ def _initials(name: str) -> str:
 
 
 def invalid_value(error: ValidationError, prefix: str = "") -> UserError:
+    """Returns pydantic's first complaint as an error that names the setting and its value."""
     problem = error.errors()[0]
     names = [part for part in problem["loc"] if isinstance(part, str) and "[" not in part]
     key = ".".join([prefix, *names] if prefix else names)
@@ -71,6 +74,7 @@ def _as_typed(value: Any) -> str:
 
 @contextmanager
 def hydra_mistakes() -> Iterator[None]:
+    """Turns the errors that Hydra, OmegaConf and YAML raise in the block into `UserError`."""
     try:
         yield
     except MissingConfigException as error:

@@ -22,10 +22,13 @@ _FREE_TEXT = re.compile(
 
 
 def quoted(text: str) -> str:
+    """Returns the text in quotes, so that Hydra reads it as one string."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def as_line(key: str, value: object) -> str:
+    """Returns the override `KEY=VALUE` for a Python value, in Hydra's grammar."""
+
     def text(x: object) -> str:
         if isinstance(x, dict):
             return "{" + ",".join(f"{name}:{text(item)}" for name, item in x.items()) + "}"
@@ -37,6 +40,10 @@ def as_line(key: str, value: object) -> str:
 
 
 def with_text_quoted(line: str, *, sweeping: bool) -> str:
+    """Quotes an override's value if its key takes free text, such as a path or a run's id.
+
+    When `sweeping`, commas still separate the values.
+    """
     key, _, value = line.partition("=")
     if not _FREE_TEXT.fullmatch(key) or value in ("", "null") or value[0] in "'\"" or "${" in value:
         return line
@@ -46,6 +53,7 @@ def with_text_quoted(line: str, *, sweeping: bool) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def parse(line: str) -> Override:
+    """Parses one override with Hydra's grammar, or raises `UserError`."""
     try:
         return OverridesParser.create().parse_overrides([line])[0]
     except HydraException as error:
@@ -56,15 +64,17 @@ def parse(line: str) -> Override:
 
 
 def key_of(line: str) -> str:
+    """Returns an override's key, without a leading `+` or `~`."""
     return line.partition("=")[0].lstrip("+~")
 
 
 def is_sweep(line: str) -> bool:
+    """Returns whether an override sweeps over values, as `seed=0,1` does."""
     return parse(line).is_sweep_override()
 
 
 def grid(lines: Sequence[str]) -> list[list[str]]:
-    """The overrides of each trial, for every combination of the swept values."""
+    """Returns the overrides of each trial, for every combination of the swept values."""
     axes = [swept_values(line) for line in lines]
     if math.prod(map(len, axes)) > MAX_TRIALS:
         raise UserError(f"This sweep has more than {MAX_TRIALS:,} trials. Sweep fewer values.")
@@ -72,6 +82,7 @@ def grid(lines: Sequence[str]) -> list[list[str]]:
 
 
 def swept_values(line: str) -> list[str]:
+    """Expands an override into one for each of its values. A continuous sweep is refused."""
     override = parse(line)
     if not override.is_sweep_override():
         return [line]
@@ -87,7 +98,7 @@ def swept_values(line: str) -> list[str]:
 
 
 def first_point(lines: Sequence[str]) -> list[str]:
-    """The overrides with one value in place of each sweep."""
+    """Returns the overrides with each sweep replaced by its first value."""
 
     def first(line: str) -> str:
         override = parse(line)

@@ -15,23 +15,24 @@ JOB_VARIABLES = _SCHEDULERS + _ASCEND_JOBS
 
 
 def job_variable() -> str | None:
-    """The first environment variable which shows that this is a scheduled job."""
+    """Returns the first environment variable that marks this as a scheduled job, if any."""
     return next((name for name in JOB_VARIABLES if os.environ.get(name)), None)
 
 
 def is_follower() -> bool:
-    """Whether a launcher started this process as a rank other than the first."""
+    """Returns whether a launcher started this process as a rank other than the first."""
     return (
         os.environ.get("RANK_ID", "0") not in ("", "0") or os.environ.get("MS_ROLE") == "MS_SCHED"
     )
 
 
 def slurm_job() -> str | None:
-    """What stays the same when Slurm requeues a job."""
+    """Returns this Slurm job's `CLUSTER:ID`, if any. It stays the same after a requeue."""
     job = os.environ.get("SLURM_JOB_ID")
     return job and f"{os.environ.get('SLURM_CLUSTER_NAME', '')}:{job}"
 
 
 def slurm_restarts() -> int:
+    """Returns how often Slurm has restarted this job, or 0 outside Slurm."""
     count = os.environ.get("SLURM_RESTART_COUNT", "")
     return int(count) if count.isdecimal() else 0

@@ -59,13 +59,18 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 
 
 class Settings(BaseModel):
+    """The base of every config section: frozen, and by default refusing unknown keys."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
 
 class Component(Settings):
-    """Something built from `_target_`. Keys beyond the fields are that target's arguments."""
+    """A config section that names a function or class in `_target_`.
+
+    Keys beyond the fields are that target's arguments.
+    """
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
     target: str = Field(alias="_target_")
@@ -76,6 +81,8 @@ class Component(Settings):
 
 
 class DatasetConfig(Component):
+    """The settings of `dataset`: the reader, the splits and the preprocessing."""
+
     limit: Count | None
     val_fraction: Fraction
     test_fraction: Fraction
@@ -97,6 +104,8 @@ class DatasetConfig(Component):
 
 
 class ModelConfig(Component):
+    """The settings of `model`: the architecture, its pretrained weights and what is trained."""
+
     pretrained: bool | str | None
     usual_weights: str | None
     freeze: Annotated[tuple[str, ...] | None, OneOrMore]
@@ -142,6 +151,8 @@ class ModelConfig(Component):
 
 
 class AugmentConfig(Settings):
+    """The settings of `augment`: the random changes to training batches."""
+
     crop: Natural
     flip: bool
     rotate: Annotated[NonNegative, Le(180)]
@@ -152,21 +163,29 @@ class AugmentConfig(Settings):
 
 
 class OptimizerConfig(Component):
+    """The settings of `optimizer`."""
+
     lr: NonNegative
     weight_decay: NonNegative
     clip_norm: Positive | None
 
 
 class ScheduleConfig(Component):
+    """The settings of `schedule`, which varies the learning rate over the steps."""
+
     warmup_steps: Natural
     horizon: Count | None
 
 
 class MetricConfig(Component):
+    """One entry of `metrics`: a user's metric function, and which way it is better."""
+
     best: Direction = "max"
 
 
 class TrainConfig(Settings):
+    """The settings of `train`."""
+
     epochs: Count
     steps: Count | None
     batch_size: Count
@@ -195,11 +214,15 @@ class TrainConfig(Settings):
 
 
 class DeviceConfig(Component):
+    """The settings of `device`: the back end, its fallbacks and its CPU threads."""
+
     fallback: Annotated[tuple[str, ...] | None, OneOrMore]
     threads: Annotated[Count, Le(4096)] | None
 
 
 class ParallelConfig(Settings):
+    """The settings of `parallel`: how many devices and hosts, and where the hosts meet."""
+
     devices: DeviceCount | None
     hosts: Annotated[Count, Le(1024)] | None
     host_index: Natural | None
@@ -208,16 +231,22 @@ class ParallelConfig(Settings):
 
 
 class LauncherConfig(Component):
+    """The settings of `launcher`, which starts the workers of a sweep or a pipeline."""
+
     remote: bool
     retries: Natural
 
 
 class SweepConfig(Component):
+    """The settings of `sweep`: how trials are chosen, and how many run at once."""
+
     workers: Annotated[Count, Le(1024)] | None
     rerun: bool
 
 
 class TrackingConfig(Settings):
+    """The settings of `tracking`: the MLflow store, and the folder for runs' journals."""
+
     uri: Annotated[str, AfterValidator(checked_store_uri)]
     experiment: Annotated[str, Field(min_length=1, max_length=250)]
     run_name: Name | None
@@ -227,6 +256,8 @@ class TrackingConfig(Settings):
 
 
 class ReferenceConfig(Settings):
+    """The settings of `pipeline.reference`: the device that a stage compares results with."""
+
     device: str
     devices: DeviceCount | None
     precision: Precision
@@ -243,7 +274,10 @@ class Wiring(Settings):
 
 
 class PipelineConfig(Settings):
-    """Keys beyond the fields are the settings of its only stage, or values for several to share."""
+    """The settings of `pipeline`: its stages, and how they are run.
+
+    Keys beyond the fields are the settings of its only stage, or values for several to share.
+    """
 
     model_config = ConfigDict(extra="allow")
     stages: Annotated[dict[Name, dict[str, Any]], Field(min_length=1, max_length=100)]
@@ -270,7 +304,7 @@ class PipelineConfig(Settings):
 
 
 class Experiment(Settings):
-    """What is computed, as opposed to where it runs and where it is recorded."""
+    """The settings that say what is computed, but not where it runs or is recorded."""
 
     seed: Seed
     train: TrainConfig
@@ -301,6 +335,8 @@ class Experiment(Settings):
 
 
 class Config(Experiment):
+    """The whole config: an experiment, its pipeline, where it runs and where it is recorded."""
+
     from_run: str | None
     input: Annotated[Path, AfterValidator(_absolute)] | None
     callbacks: dict[Name, Component]
@@ -317,7 +353,7 @@ class Config(Experiment):
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    """Returns nested dicts as one with dotted keys: `{"a": {"b": 1}}` gives `{"a.b": 1}`."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value:

@@ -11,12 +11,16 @@ from ropeway.errors import UserError
 
 @dataclass(frozen=True)
 class Choices:
+    """A dimension of a search that has a list of values."""
+
     key: str
     values: tuple[str, ...]  # as they are written in an override
 
 
 @dataclass(frozen=True)
 class Span:
+    """A dimension of a search that has a range of numbers, with both ends included."""
+
     key: str
     low: float
     high: float
@@ -26,6 +30,7 @@ class Span:
 
 
 def dimensions(lines: Sequence[str]) -> list[Choices | Span]:
+    """Returns a dimension for each override that sweeps."""
     return [_dimension(line) for line in lines if parse(line).is_sweep_override()]
 
 

@@ -18,6 +18,7 @@ Compose = Callable[[Sequence[str], Inherited], Job]
 
 
 def stage_jobs(whole: Job, compose: Compose, groups: Sequence[str]) -> dict[str, StageJob]:
+    """Composes a job for each stage of a pipeline, in an order in which they can run."""
     pipeline = whole.config.pipeline
     wirings = {name: _wiring(name, declared) for name, declared in pipeline.stages.items()}
     replaced = pipeline.from_run_replaces

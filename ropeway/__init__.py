@@ -1,6 +1,8 @@
 """Declarative JAX experiment pipelines, tracked in MLflow.
 
-Importing this package is cheap: NumPy, JAX and MLflow load only when a name needs them.
+This package holds the public names, `run` in `api`, and the small shared modules `errors`,
+`interpreter`, `moved` and `ranges`. Every package may import those four, and they import nothing
+else of Ropeway. Importing it is cheap: NumPy, JAX and MLflow load only when a name needs them.
 """
 
 from typing import TYPE_CHECKING

@@ -13,6 +13,8 @@ from ropeway.interpreter import python_command
 
 @dataclass(frozen=True)
 class Result:
+    """A finished run as `run` returns it: its id, metrics, tags and folder of artifacts."""
+
     run_id: str  # for from_run: MLflow's id, or Ropeway's own while the store is out of reach
     name: str
     metrics: dict[str, float]  # each one's last value
@@ -22,7 +24,7 @@ class Result:
 
 
 def run(*overrides: str, quiet: bool = False) -> Result:
-    """As the command line: `run("model=mlp", "device=openvino")`.
+    """Runs a pipeline with command-line overrides: `run("model=mlp", "device=openvino")`.
 
     Each call has a process of its own, since JAX fixes its devices once for each. So a `_target_`
     must be in a file, not in the notebook. Raises `UserError` or `RunFailed`.

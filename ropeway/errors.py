@@ -9,6 +9,8 @@ DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class RopewayError(Exception):
+    """The base of the errors that end a command with one message and an exit code."""
+
     exit_code: int
 
     def within(self, place: str) -> "RopewayError":
@@ -24,12 +26,14 @@ class UserError(RopewayError):
 
 
 class RunFailed(RopewayError):
-    """The work started and could not finish."""
+    """The error for work that started and could not finish."""
 
     exit_code = 1
 
 
 class Diverged(RunFailed):
+    """The error for a run whose loss became NaN or infinite, with the step at which it did."""
+
     def __init__(self, message: str, step: int) -> None:
         super().__init__(message, step)
         self.step = step
@@ -39,7 +43,7 @@ class Diverged(RunFailed):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal asked the process to stop."""
+    """The exception for a signal that asks the process to stop, such as Ctrl-C or SIGTERM."""
 
     def __init__(self, signal_number: int, detail: str = "") -> None:
         super().__init__(signal_number, detail)
@@ -51,7 +55,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or all of them if none is near."""
+    """Returns a sentence that offers the nearest of `known`, or all of them if none is near."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean {nearest[0]}?"
@@ -59,11 +63,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def shape_text(shape: Iterable[object]) -> str:
-    """A shape as messages write it, such as 28×28×1."""
+    """Returns a shape as messages write it, such as 28×28×1."""
     return "×".join(map(str, shape))
 
 
 def missing_extra(what: str, extra: str) -> UserError:
+    """Returns the error that tells the user to install the optional extra that `what` needs."""
     return UserError(
         f"{what} needs a package that is not installed. "
         f"Run `pip install '.[{extra}]'` in Ropeway's folder."

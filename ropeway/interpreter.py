@@ -7,7 +7,10 @@ import sys
 
 
 def python_command(function: str, *arguments: str, first: str = "pass") -> list[str]:
-    """To call `module:function` in a new process that finds the modules that this one does."""
+    """Returns a command that calls `module:function` in a new Python with this `sys.path`.
+
+    `first` is a statement to run before anything is imported.
+    """
     module, _, name = function.partition(":")
     script = (
         f"{first}; import json, sys; sys.path = json.loads(sys.argv[1]); "
@@ -17,6 +20,9 @@ def python_command(function: str, *arguments: str, first: str = "pass") -> list[
 
 
 def collect_garbage_rarely() -> None:
-    """Importing and tracing make millions of lasting objects, which each collection walks."""
+    """Makes the garbage collector run rarely, and skip the objects that are left at exit.
+
+    Importing and tracing make millions of lasting objects, which each collection would walk.
+    """
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

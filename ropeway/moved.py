@@ -23,7 +23,7 @@ MOVED = {
 
 
 def forwarding(module: str, homes: dict[str, str] | None = None) -> Callable[[str], Any]:
-    """A `__getattr__` for a module, which imports each of its moved names when it is asked for."""
+    """Returns a `__getattr__` for a module, which imports each moved name when asked for it."""
     homes = homes or MOVED[module]
 
     def find(name: str) -> Any:
