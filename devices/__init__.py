@@ -1,4 +1,5 @@
 """Where a pure function runs: the `Target` protocol, and one implementation for each back end.
 
-Knows nothing of models or pipelines. Vendors' libraries are imported late.
+May import `conf` and `ropeway`'s small shared modules, but neither `models` nor `pipelines`.
+Vendors' libraries are imported only when they are needed.
 """

@@ -10,7 +10,10 @@ TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray, floor: float = 0.0) -> float:
-    """The distance between two arrays, as a share of the expected one's norm or of `floor`."""
+    """Returns the distance between two arrays, relative to the norm of `expected`.
+
+    A norm below `floor` counts as `floor`. A distance that is not finite gives infinity.
+    """
     distance = float(np.linalg.norm(np.ravel(found).astype(float) - np.ravel(expected)))
     if not math.isfinite(distance):
         return math.inf
@@ -18,4 +21,5 @@ def relative_error(found: np.ndarray, expected: np.ndarray, floor: float = 0.0) 
 
 
 def norm(values: np.ndarray) -> float:
+    """Returns the Euclidean norm of all of an array's entries, computed in float64."""
     return float(np.linalg.norm(np.ravel(values).astype(float)))

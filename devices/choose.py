@@ -18,6 +18,8 @@ from ropeway.ranges import Precision
 
 @dataclass(frozen=True)
 class Choice:
+    """The device that was opened for a job, and why any before it were passed over."""
+
     target: Target
     device: DeviceConfig  # of the target
     requested: str
@@ -26,7 +28,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Reference:
-    """What a stage compares the chosen device with."""
+    """The open device, and the precision, that a stage compares the chosen device with."""
 
     target: Target
     device: DeviceConfig
@@ -39,13 +41,14 @@ class Reference:
 
 @contextmanager
 def opened(job: Job, hosts: Hosts = ALONE) -> Iterator[tuple[Choice, Reference | None]]:
-    """The job's device, and its reference if it has one."""
+    """Opens the job's device, and its reference if it has one, for the length of the block."""
     with opened_choice(job, hosts) as choice, opened_reference(job) as reference:
         yield choice, reference
 
 
 @contextmanager
 def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
+    """Opens the job's device, or its first usable fallback, for the length of the block."""
     config = job.config
     if wanted := job.reference_to_start:  # JAX starts only once, with what either of them needs
         count = max(parallel.devices or CPU_REPLICAS for parallel in (config.parallel, wanted))
@@ -63,6 +66,7 @@ def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
 
 @contextmanager
 def opened_reference(job: Job) -> Iterator[Reference | None]:
+    """Opens the device of `pipeline.reference` for the block, or yields None if it is unset."""
     if not ((wanted := job.config.pipeline.reference) and job.reference):
         yield None
         return
@@ -78,6 +82,7 @@ def opened_reference(job: Job) -> Iterator[Reference | None]:
 def open_target(
     device: DeviceConfig, replicas: int | None, deterministic: bool = False, hosts: Hosts = ALONE
 ) -> Target:
+    """Opens one device from its config, with no fallback. The caller closes it."""
     if hosts.place.count > 1 and "hosts" not in parameters(device, "device"):
         raise UserError(
             f"{device.target} runs on one host. Choose another device, or parallel=single."
@@ -99,6 +104,10 @@ def choose(
     may_fall_back: bool = True,
     hosts: Hosts = ALONE,
 ) -> Choice:
+    """Opens the first candidate that is not absent, or raises `UserError` with each reason.
+
+    `may_fall_back` only changes the advice in that error.
+    """
     requested = next(iter(candidates))
     absent: dict[str, str] = {}
     for name, device in candidates.items():

@@ -27,7 +27,7 @@ _NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
 def fused(forward: Callable[[], Tree]) -> Tree:
-    """What `forward` gives, but for rounding."""
+    """Computes `forward()` with its slow layers rewritten. Only the rounding differs."""
     closed, shapes = jax.make_jaxpr(forward, return_shape=True)()
     makers = {variable: equation for equation in closed.jaxpr.eqns for variable in equation.outvars}
     equations = [

@@ -23,6 +23,8 @@ _KERNEL_LAYOUTS = {"NHWC": "HWIO", "NCHW": "OIHW"}
 
 @dataclass(frozen=True)
 class Case:
+    """One variant of an operator to test: its function, and the shapes of its operands."""
+
     operator: str
     variant: str
     function: Callable[..., Array]
@@ -32,6 +34,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of comparing one result or gradient with the reference's."""
+
     operator: str
     variant: str
     error: float | None  # relative; None if it did not run
@@ -42,6 +46,7 @@ class Finding:
 
 
 def cases(*, short: bool) -> Iterator[Case]:
+    """Yields the suite's cases. With `short`, each operator has only one variant."""
     variants = list(itertools.product(_KERNEL_LAYOUTS, ("SAME", "VALID"), (1, 2)))
     for layout, padding, stride in [("NHWC", "SAME", 2)] if short else variants:
         variant = f"{layout} {padding} stride {stride}"
@@ -88,6 +93,10 @@ def check_operators(
     *,
     short: bool,
 ) -> Iterator[Finding]:
+    """Runs each case on both devices, and yields a finding for its result and each gradient.
+
+    A target with several replicas also has its all-reduce checked.
+    """
     for case in cases(short=short):
         operands = [_numbers(shape, seed) for seed, shape in enumerate(case.shapes)]
         expected = _once(reference, _step(case, reference_precision), operands)

@@ -12,5 +12,8 @@ DTYPES: dict[Precision, Any] = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16
 
 
 def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
-    """Left to themselves, GPUs and TPUs multiply float32 with fewer bits."""
+    """Returns a context in which `fp32` matrix products use all the bits of float32.
+
+    By default, GPUs and TPUs multiply float32 with fewer bits.
+    """
     return jax.default_matmul_precision("highest" if precision == "fp32" else "default")

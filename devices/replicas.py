@@ -13,7 +13,7 @@ CPU_REPLICAS = 2  # for parallel=data where there are no accelerators to count
 
 @dataclass(frozen=True)
 class Replicas:
-    """How a global batch is cut: into microbatches, and each of those among the replicas."""
+    """The division of a global batch into microbatches, and of each among the replicas."""
 
     count: int
     microbatches: int = 1  # which are taken one after the other

@@ -19,7 +19,7 @@ from ropeway.errors import UserError
 def start_jax(
     *, accelerators: bool, cpu_devices: int, threads: int | None, hosts: Hosts = ALONE
 ) -> None:
-    """Start JAX's back ends. If they are running already, they stay as they are."""
+    """Starts JAX's back ends. If they are running already, they stay as they are."""
     try:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
     except RuntimeError:
@@ -41,6 +41,7 @@ def start_jax(
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -54,6 +55,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def cpu_name() -> str:
+    """Returns the CPU's model name, or its architecture where the system gives no name."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
@@ -61,7 +63,10 @@ def cpu_name() -> str:
 
 
 def peak_host_memory(pid: int | None = None) -> int:
-    """A process's largest resident size in bytes; where the system keeps none, its present one."""
+    """Returns the largest resident size so far of a process, by default this one, in bytes.
+
+    Where the system records no peak, it returns the present size.
+    """
     process = psutil.Process(pid)
     status = Path(f"/proc/{process.pid}/status")
     if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):

@@ -25,7 +25,10 @@ _CHUNK_BYTES, _CHUNK_STEPS = 16 * 2**20, 256
 
 
 class DeviceAbsent(UserError):
-    """The device is not on this machine, so a fallback may be taken. A broken one is not absent."""
+    """The error for a device that this machine lacks, which allows a fallback.
+
+    A device that is present but broken raises a plain `UserError`.
+    """
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,14 @@ class Signature:
 
 
 def size_in_bytes(tree: Tree) -> int:
-    """Of all the arrays, or shapes of arrays, in a tree."""
+    """Returns the total size of the arrays, or shapes of arrays, in a tree."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 @dataclass(frozen=True)
 class TargetInfo:
+    """The facts about an open target: its hardware, its replicas and what it can do."""
+
     name: str  # the device option that is really in use: never "auto"
     hardware: str
     replicas: int
@@ -120,6 +125,8 @@ class Program(Protocol):
 
 
 class Target(Protocol):
+    """An open device, with its replicas, that turns a step into a `Program`."""
+
     info: TargetInfo
 
     def load(self, step: Step, signature: Signature) -> Program:
@@ -133,16 +140,23 @@ class Target(Protocol):
 
 
 def on_host() -> AbstractContextManager[None]:
-    """For initial weights and random numbers, so that they are the same beside every device."""
+    """Returns a context in which JAX computes on the CPU by default.
+
+    Initial weights and random numbers are made there, so that they are the same for every device.
+    """
     return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
 def state_in_place(program: Program) -> Tree:
-    """A program's state until its next `run`: where it lies, if the program offers a `view`."""
+    """Returns a program's state, without a copy if the program offers a `view`.
+
+    The result is valid only until the program's next `run`.
+    """
     return getattr(program, "view", program.read)()
 
 
 def require(target: Target, capability: str, setting: str) -> None:
+    """Raises a `UserError` that names `setting` if the target lacks a capability."""
     if capability not in target.info.capabilities:
         offered = ", ".join(sorted(target.info.capabilities))
         raise UserError(
@@ -152,4 +166,5 @@ def require(target: Target, capability: str, setting: str) -> None:
 
 
 def require_precision(target: Target, precision: Precision) -> None:
+    """Raises `UserError` if the target cannot compute in this `train.precision`."""
     require(target, precision, f"train.precision={precision}")

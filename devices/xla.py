@@ -95,6 +95,8 @@ interpreter = functools.partial(_open, "cpu", True)
 
 @dataclass
 class XlaTarget:
+    """A `Target` on a mesh of JAX's own devices, with one replica on each."""
+
     info: TargetInfo
     mesh: Mesh
     op_by_op: bool
@@ -113,7 +115,7 @@ class XlaTarget:
 
 
 class XlaProgram:
-    """Steps through a chunk that lies on the devices, in one loop or with one call a step.
+    """A `Program` that steps through a chunk on JAX's devices, in one loop or call by call.
 
     Chunks are padded to `capacity` and the loop's length is an argument, so that one compilation
     serves chunks of every length.

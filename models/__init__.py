@@ -1,4 +1,5 @@
 """Flax NNX models, each built from `input_shape`, its number of outputs and `rngs`.
 
-They use plain NNX layers and know nothing of devices or pipelines.
+They use plain NNX layers. They may import `conf` and `ropeway`'s small shared modules, such as
+`ranges`, but neither `devices` nor `pipelines`.
 """

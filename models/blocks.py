@@ -11,6 +11,7 @@ Activation = Callable[[jax.Array], jax.Array]
 
 
 def identity(x: jax.Array) -> jax.Array:
+    """Returns its input unchanged, to serve as no activation or as a plain shortcut."""
     return x
 
 
@@ -54,7 +55,10 @@ class ConvNorm(nnx.Module):
 
 
 class Block(nnx.Module):
-    """Units in a row. With a `shortcut`, what it makes of the input is added to their result."""
+    """A sequence of `ConvNorm` units, with an optional residual connection.
+
+    `shortcut(inputs)` is added to the units' result before the activation.
+    """
 
     def __init__(
         self,
@@ -72,7 +76,7 @@ class Block(nnx.Module):
 
 
 class Body(nnx.Module):
-    """A stem, then stages of blocks: all of a network but its head."""
+    """A network without its head: a stem, stages of blocks, and global average pooling."""
 
     def __init__(self, stem: ConvNorm, stages: Sequence[Sequence[Block]], *, pool: bool) -> None:
         self.stem, self.pool = stem, pool
@@ -90,5 +94,5 @@ class Body(nnx.Module):
 
 
 def unit_names(unit: str, conv: str, norm: str) -> dict[str, str]:
-    """For `torch_names`: a `ConvNorm`'s two layers."""
+    """Maps a `ConvNorm`'s two layers to their PyTorch names, for a model's `torch_names`."""
     return {f"{unit}.conv": conv, f"{unit}.norm": norm}

@@ -9,7 +9,7 @@ relu_init = nnx.initializers.he_normal()
 
 
 def image_shape(input_shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """An example of any rank as (height, width, channels), so that convolutions can read it."""
+    """Returns the (height, width, channels) as which convolutions read an example's shape."""
     match input_shape:
         case (features,):
             return 1, features, 1
@@ -20,5 +20,5 @@ def image_shape(input_shape: tuple[int, ...]) -> tuple[int, int, int]:
 
 
 def as_images(inputs: jax.Array) -> jax.Array:
-    """[batch, ...] -> [batch, height, width, channels]"""
+    """Reshapes a batch [batch, ...] to [batch, height, width, channels]."""
     return inputs.reshape(len(inputs), *image_shape(inputs.shape[1:]))

@@ -11,7 +11,7 @@ SMALLEST_UNPADDED_SIDE = 28  # two unpadded convolutions would leave too little 
 
 
 class LeNet5(nnx.Module):
-    """Two rounds of convolution, ReLU and max-pooling, then three dense layers."""
+    """LeNet-5: two rounds of convolution, ReLU and max-pooling, then three dense layers."""
 
     def __init__(
         self,

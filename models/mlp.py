@@ -8,7 +8,7 @@ from ropeway.ranges import Count, Fraction
 
 
 class Mlp(nnx.Module):
-    """Dense layers with ReLU and dropout, on the flattened input."""
+    """A multilayer perceptron: dense layers with ReLU and dropout, on the flattened input."""
 
     def __init__(
         self,

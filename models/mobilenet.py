@@ -19,6 +19,8 @@ _STAGES = (
 
 
 class MobileNetV2(nnx.Module):
+    """The MobileNetV2 of Sandler et al. (2018), built from inverted residual blocks."""
+
     def __init__(
         self, input_shape: tuple[int, ...], num_classes: int, *, dropout: Fraction, rngs: nnx.Rngs
     ) -> None:

@@ -12,7 +12,10 @@ _EXPANSION = 4  # of a bottleneck block's last convolution
 
 
 class ResNet(nnx.Module):
-    """He et al. (2016). As in torchvision and timm, a bottleneck strides in its 3×3 convolution."""
+    """The residual network of He et al. (2016), with basic or bottleneck blocks.
+
+    As in torchvision and timm, a bottleneck strides in its 3×3 convolution.
+    """
 
     def __init__(
         self,
@@ -82,9 +85,10 @@ def _residual(
 
 
 class ResNetBlock(nnx.Module):
-    """Max-pooling, one residual 1×1 convolution with batch norm, a global mean and a dense head.
+    """A small network with a single residual block.
 
-    A 3×3 convolution, the stem, first brings other inputs to `channels`.
+    It has max-pooling, one residual 1×1 convolution with batch norm, a global mean and a dense
+    head. If the input has another number of channels, a 3×3 stem first brings it to `channels`.
     """
 
     def __init__(

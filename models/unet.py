@@ -33,7 +33,7 @@ class UNet(nnx.Module):
 
 
 class EncoderDecoder(nnx.Module):
-    """All of a U-Net but its head. `widths` has each level's channels, from the top."""
+    """A U-Net without its head. `widths` has each level's channels, from the top."""
 
     def __init__(self, channels: int, widths: list[int], rngs: nnx.Rngs) -> None:
         self.stem = _two_convolutions(channels, widths[0], rngs)

@@ -12,6 +12,8 @@ from ropeway.errors import UserError
 
 @dataclass(frozen=True)
 class RankLayout:
+    """The ranks of a job that this process starts, and the card of each."""
+
     size: int  # ranks in the whole job
     cards: dict[int, int]  # the ranks that this process starts, and the card of each
     rank_table: Path | None  # if it describes just this job
@@ -23,6 +25,7 @@ class RankLayout:
 
 
 def given_card() -> int | None:
+    """Returns the card that the launcher gave this process, if any."""
     card = _number("ASCEND_DEVICE_ID")
     return _number("DEVICE_ID") if card is None else card
 
@@ -32,7 +35,10 @@ def plan_layout(
     visible_cards: int | None,
     place: Place = Place(),  # noqa: B008
 ) -> RankLayout:
-    """`visible_cards` is None on a CPU. The driver numbers the visible cards from 0."""
+    """Decides which ranks this process starts, and on which cards.
+
+    `visible_cards` is None on a CPU. The driver numbers the visible cards from 0.
+    """
     file = Path(name).resolve() if (name := os.environ.get("RANK_TABLE_FILE")) else None
     table = read_rank_table(file) if file else None
     rank, size, card = _number("RANK_ID"), _number("RANK_SIZE"), given_card()

@@ -22,6 +22,7 @@ Lowering = Callable[..., str | Primitive]  # (the node, its operands' names) -> 
 
 
 def dtype(name: str) -> str:
+    """Returns the MindSpore expression for a NumPy type's name, such as `ms.float32`."""
     return f"ms.{'bool_' if name == 'bool' else name}"
 
 

@@ -18,6 +18,8 @@ _in_use: WeakValueDictionary[str, "MindSporeProgram"] = WeakValueDictionary()
 
 
 class MindSporeProgram:
+    """A `Program` that runs a translated step in MindSpore worker processes."""
+
     def __init__(
         self, translation: Translation, layout: RankLayout, ranks: Callable[[], Ranks]
     ) -> None:

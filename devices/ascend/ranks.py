@@ -33,6 +33,8 @@ _LOG_LINES = 12
 
 @dataclass(frozen=True)
 class RankSettings:
+    """All that is needed to start the ranks. Idle ranks are reused only if these are equal."""
+
     python: str
     layout: RankLayout
     timeout: float
@@ -100,6 +102,8 @@ class _Process:
 
 
 class Ranks:
+    """The MindSpore worker processes that this process starts, one for each of its ranks."""
+
     def __init__(self, settings: RankSettings) -> None:
         self.settings, self.is_open = settings, True
         self._folder = Path(tempfile.mkdtemp(prefix="ropeway-ranks-"))
@@ -187,6 +191,7 @@ _idle: list[Ranks] = []  # MindSpore takes seconds to import, so the last ranks 
 
 
 def acquire(settings: RankSettings) -> Ranks:
+    """Returns the idle ranks if they are alive and have these settings, or starts new ones."""
     if _idle:
         ranks = _idle.pop()
         if ranks.settings == settings and not ranks._dead():
@@ -196,6 +201,7 @@ def acquire(settings: RankSettings) -> Ranks:
 
 
 def release(ranks: Ranks) -> None:
+    """Unloads the ranks' programs, and keeps their processes for the next `acquire`."""
     if not ranks.is_open:
         return
     with suppress(RunFailed):  # their work is done, so a death now fails nothing

@@ -15,17 +15,21 @@ _LAUNCHER_PORTS = range(20_000, 21_000)  # clear of those from 8118 up, where th
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """The environment variables with which each rank, and the ranks' scheduler, is started."""
+
     ranks: dict[int, dict[str, str]]  # each rank's whole environment
     scheduler: dict[str, str] | None  # if this process is to start one
 
 
 def job_id() -> str | None:
+    """Returns the id that a cluster's scheduler gave this job, if any."""
     return os.environ.get("JOB_ID") or os.environ.get("SLURM_JOB_ID")
 
 
 def plan_rendezvous(
     layout: RankLayout, collectives: str, timeout: float, hosts: Hosts = ALONE
 ) -> Rendezvous:
+    """Returns the environments through which this process's ranks find all the others."""
     base = {
         "GLOG_v": "2",
         "PYTHONFAULTHANDLER": "1",

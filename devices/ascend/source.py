@@ -17,6 +17,7 @@ from numpy import inf, nan
 
 
 def module_source(graph: Graph) -> str:
+    """Returns the source of a Python module whose `step` computes the graph in MindSpore."""
     names = graph.names()
     primitives: dict[str, str] = {}
     constants, body = [], []

@@ -38,6 +38,7 @@ def ascend(
     deterministic: bool,
     hosts: Hosts,
 ) -> "MindSporeTarget":
+    """Opens `device=ascend`. Raises `DeviceAbsent` if this machine has no Ascend NPU."""
     vendor.require_driver()
     try:
         python, _ = vendor.find_python(python)
@@ -79,6 +80,7 @@ def mindspore_cpu(
     timeout: Positive,
     hosts: Hosts,
 ) -> "MindSporeTarget":
+    """Opens `device=mindspore_cpu`, which runs the Ascend program on the CPU."""
     python, versions = vendor.find_python(python)
     worker = {"target": "CPU", "collectives": "mccl", "mode": mode, "threads": threads}
     layout = plan_layout(replicas, None, hosts.place)
@@ -93,6 +95,8 @@ def mindspore_cpu(
 
 
 class MindSporeTarget:
+    """A `Target` whose replicas are MindSpore worker processes, started on first use."""
+
     def __init__(self, settings: ranks.RankSettings, tags: dict[str, str], **facts: Any) -> None:
         if os.environ.get("MS_ROLE") == "MS_SCHED":
             # msrun starts the user's command once more, to be the scheduler.

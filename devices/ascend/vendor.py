@@ -20,6 +20,7 @@ _PROBE_SECONDS = 300
 
 
 def require_driver() -> None:
+    """Raises `DeviceAbsent` without an Ascend NPU, and `UserError` if one lacks its driver."""
     if any((ROOT / "dev").glob("davinci[0-9]*")):
         if not (ROOT / "dev/davinci_manager").exists():
             raise UserError(
@@ -38,7 +39,7 @@ def require_driver() -> None:
 
 
 def find_python(python: str | None) -> tuple[str, dict[str, str]]:
-    """A Python that has MindSpore, and its versions."""
+    """Returns the path of a Python that has MindSpore, and the versions installed there."""
     if python is not None:
         if not (found := shutil.which(Path(python).expanduser())):
             raise UserError(f"device.python={python} is not a program. Give the path of a Python.")
@@ -62,7 +63,7 @@ def find_python(python: str | None) -> tuple[str, dict[str, str]]:
 
 
 def ask_npus(python: str, card: int) -> dict[str, Any]:
-    """The number of visible cards, the chip's name and the vendor's versions."""
+    """Returns the number of visible cards, the chip's name and the vendor's versions."""
     facts = _probe(python, str(card))
     if "count" not in facts:
         cause = "cannot load the CANN toolkit" if "missing" in facts else f"cannot open card {card}"

@@ -9,6 +9,8 @@ from ropeway.devices.graph.ir import BINARY, Node
 
 
 class Builder:
+    """A maker of graph nodes that merges duplicates and leaves out those that do nothing."""
+
     def __init__(self) -> None:
         self.layer = ""  # given to the nodes that are made next
         self._made: dict[Any, Node] = {}

@@ -28,6 +28,7 @@ def convolve(
     preferred_element_type: Any,
     **_: Any,
 ) -> Array:
+    """Rewrites `conv_general_dilated`, over one or two axes, with the core `conv` operator."""
     if x.ndim not in (3, 4):
         raise Unsupported(f"over {x.ndim - 2} axes")
     dtype = preferred_element_type or x.dtype

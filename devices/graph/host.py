@@ -17,7 +17,10 @@ from ropeway.devices.target import on_host
 def host_function(
     inliner: Inliner, arguments: Sequence[Value], results: Sequence[Value], replicas: int
 ) -> Callable[..., list[np.ndarray]]:
-    """A function from the arguments to the results, each [replicas, ...]."""
+    """Returns a function that computes `results` from `arguments` in JAX, on the host.
+
+    Each result has the shape [replicas, ...].
+    """
     equations = inliner.needed_by(results)
 
     def evaluate(*given: Any) -> list[Any]:

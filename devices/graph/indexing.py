@@ -23,6 +23,7 @@ def gather(
     fill_value: Any,
     **_: Any,
 ) -> Array:
+    """Rewrites `gather` as a `take` from the flattened operand."""
     positions, in_range = _positions(x.shape, indices, dimension_numbers, slice_sizes)
     taken = operator("take", positions, x.ravel(), shape=positions.shape)
     if mode == Mode.FILL_OR_DROP:
@@ -39,7 +40,7 @@ def scatter_add(
     mode: Mode,
     **_: Any,
 ) -> Array:
-    """Adds at the positions that the matching gather reads."""
+    """Rewrites `scatter-add` as a `segment_sum` at the positions that a gather would read."""
     numbers = dimension_numbers
     windows = iter(updates.shape[axis] for axis in numbers.update_window_dims)
     single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
@@ -54,6 +55,7 @@ def scatter_add(
 
 
 def dynamic_slice(x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array:
+    """Rewrites `dynamic_slice` as a gather whose start is clipped to the operand."""
     axes = tuple(range(x.ndim))
     numbers = lax.GatherDimensionNumbers(axes, (), axes)
     return lax.gather(x, jnp.stack(starts), numbers, slice_sizes, mode=Mode.CLIP)

@@ -17,7 +17,7 @@ _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 
 
 class Known(enum.IntEnum):
-    """When a value is known. A result is known as late as its latest operand."""
+    """The point at which a value is known. A result is known as late as its latest operand."""
 
     ALWAYS = 0
     ON_HOST = 1  # from the step's shared values and the replica's index
@@ -26,6 +26,8 @@ class Known(enum.IntEnum):
 
 @dataclass(eq=False)
 class Value:
+    """A variable or constant of the inlined jaxpr, with its type and when it is known."""
+
     aval: Any
     known: Known
     producer: "Equation | None" = None
@@ -34,6 +36,8 @@ class Value:
 
 @dataclass(eq=False)
 class Equation:
+    """One primitive's call in the inlined jaxpr, with the layer and line that it comes from."""
+
     source: core.JaxprEqn
     inputs: list[Value]
     layer: str
@@ -47,6 +51,8 @@ class Equation:
 
 
 class Inliner:
+    """A collector of a jaxpr's equations that inlines calls and applies the rewrites."""
+
     def __init__(self) -> None:
         self.equations: list[Equation] = []
 
@@ -122,6 +128,6 @@ def _scope(source: core.JaxprEqn) -> str:
 
 
 def place(equation: Equation) -> str:
-    """For a message: the layer and the line that an equation comes from."""
+    """Returns the layer and the source line that an equation comes from, for a message."""
     line = source_info_util.summarize(equation.where)
     return " at ".join(filter(None, [equation.layer and f"layer {equation.layer}", line]))

@@ -48,6 +48,8 @@ OPERATORS = (*UNARY, *BINARY, *OTHERS)  # a back end lowers these, besides "inpu
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """An input, a constant or an operator's call in the graph, with its shape and type."""
+
     op: str
     inputs: tuple["Node", ...] = field(repr=False)
     shape: tuple[int, ...]
@@ -62,7 +64,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """One replica's step."""
+    """One replica's step, as nodes from its state and inputs to its new state and outputs."""
 
     state: list[Node]  # inputs that stay on the device
     fed: list[Node]  # inputs that the host sends for each step

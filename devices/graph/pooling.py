@@ -25,7 +25,10 @@ def pool(
     base_dilation: Sizes,
     window_dilation: Sizes,
 ) -> Array:
-    """One axis after the other, so that a k×k window takes 2k slices and not k²."""
+    """Rewrites a `reduce_window` as strided slices that are merged with `combine`.
+
+    It takes one axis after the other, so that a k×k window needs 2k slices and not k².
+    """
     if not jnp.issubdtype(x.dtype, jnp.floating) and identity:
         raise Unsupported(f"on {x.dtype}")
     config = [(*pair, gap - 1) for pair, gap in zip(padding, base_dilation, strict=True)]
@@ -47,7 +50,10 @@ def max_pool_gradient(
     window_strides: Sizes,
     padding: Sequence[tuple[int, int]],
 ) -> Array:
-    """Each window's cotangent goes to its first largest entry, as in XLA."""
+    """Rewrites `select_and_scatter_add`, the gradient of max-pooling, with slices and pads.
+
+    Each window's cotangent goes to its first largest entry, as in XLA.
+    """
     shape = x.shape
     x = x if select_prim is lax.ge_p else -x
     x = lax.pad(x, np.array(-np.inf, x.dtype), [(*pair, 0) for pair in padding])

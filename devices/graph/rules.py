@@ -11,7 +11,7 @@ operator_p.def_abstract_eval(lambda *_, shape, dtype, **__: jax.core.ShapedArray
 
 
 def operator(op: str, *operands: jax.Array, shape: tuple[int, ...], **attrs: Any) -> jax.Array:
-    """The result has the type of the last operand."""
+    """Puts a core operator into the jaxpr being traced, with the type of its last operand."""
     dtype = operands[-1].dtype
     return operator_p.bind(
         *operands, op=op, shape=tuple(shape), dtype=dtype, attrs=tuple(attrs.items())
@@ -19,4 +19,4 @@ def operator(op: str, *operands: jax.Array, shape: tuple[int, ...], **attrs: Any
 
 
 class Unsupported(Exception):
-    """Raised by a rewrite, with the form of its primitive that it cannot handle."""
+    """The error of a rewrite that cannot handle a form of its primitive, which it names."""

@@ -39,6 +39,8 @@ _DIRECT: dict[str, Callable[..., tuple[str, dict[str, Any]]]] = {
 
 
 class Translation:
+    """A step translated into a `Graph`, with the conversions of its inputs and outputs."""
+
     def __init__(self, step: Step, signature: Signature, replicas: int, device: str) -> None:
         self._replicas = replicas
         rows = jax.tree.map(

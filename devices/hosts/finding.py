@@ -17,6 +17,8 @@ _PORTS = range(21_000, 23_000, 2)  # the rendezvous uses the one after the coord
 
 @dataclass(frozen=True)
 class Place:
+    """This process's index among a job's hosts, their count, and the address where they meet."""
+
     count: int = 1
     index: int = 0
     coordinator: str = ""  # the first host's IPv4 address
@@ -34,6 +36,7 @@ class _Hint:
 
 
 def find_place(parallel: ParallelConfig) -> Place:
+    """Returns this process's place, from `parallel`, Open MPI, Slurm or a rank table."""
     # With RANK_ID, an Ascend launcher has made each process a rank, and they meet by themselves.
     if parallel.hosts == 1 or (parallel.hosts is None and os.environ.get("RANK_ID")):
         return Place()

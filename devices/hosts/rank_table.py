@@ -11,17 +11,23 @@ from ropeway.ranges import Natural
 
 
 class Card(BaseModel):
+    """One NPU in a rank table, with the rank that uses it."""
+
     device_id: Natural
     device_ip: IPvAnyAddress | Literal[""] = ""  # one server alone needs none
     rank_id: Natural
 
 
 class Server(BaseModel):
+    """One machine in a rank table, with its cards."""
+
     server_id: str
     device: Annotated[list[Card], MinLen(1)]
 
 
 class RankTable(BaseModel):
+    """The content of an Ascend rank table: which rank runs on which card of which server."""
+
     version: str
     status: Literal["completed"]
     server_count: Natural
@@ -40,6 +46,8 @@ class RankTable(BaseModel):
 
 
 def read_rank_table(file: Path) -> RankTable:
+    """Reads and checks a rank table. A mistake raises a `UserError` that names the field."""
+
     def malformed(field: str, cause: str) -> UserError:
         return UserError(
             f"RANK_TABLE_FILE={file}: {field} {cause}. Correct it, or generate it anew."

@@ -41,6 +41,8 @@ class _Line:
 
 
 class Hosts:
+    """The connections through which a job's hosts share small values and watch each other."""
+
     def __init__(self, place: Place, timeout: float) -> None:
         self.place, self.timeout = place, timeout
         self.name = f"Host {place.index} ({socket.gethostname()})"

@@ -12,6 +12,7 @@ _PATIENCE = 600  # seconds beyond Ropeway's own rendezvous, so that it speaks fi
 
 
 def initialize(hosts: Hosts) -> None:
+    """Joins this host to JAX's distributed runtime. JAX's back ends must not have started."""
     place = hosts.place
     address = f"{place.coordinator}:{place.port}"
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us

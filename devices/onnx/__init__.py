@@ -1,4 +1,8 @@
-"""A forward pass as an ONNX file: a third table of lowerings from the neutral graph."""
+"""The export of a forward pass to an ONNX file, through the neutral graph.
+
+May import `graph` and the shared modules of `devices`. Importing it raises `UserError` unless the
+`onnx` extra is installed.
+"""
 
 import importlib.util
 

@@ -13,10 +13,12 @@ _TO_THE_END = np.iinfo(np.int64).max
 
 
 class BatchBound(Exception):
-    """The node means something else for another batch size."""
+    """The error for a node that cannot be written for a batch of any size."""
 
 
 class Writer:
+    """A collector of an ONNX graph's nodes and constants, which names each by its layer."""
+
     def __init__(self, sizes: Callable[[Node], list[Size]], first_input: str) -> None:
         self.sizes = sizes  # of a node's axes
         self._first_input = first_input  # which tells the batch's size

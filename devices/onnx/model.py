@@ -27,7 +27,10 @@ Forward = Callable[[Tree], dict[str, jax.Array]]
 
 
 def serialized(forward: Forward, like: Tree, metadata: dict[str, str]) -> bytes:
-    """The file's content. `like` has the shape and type of a batch: one array, or a dict."""
+    """Returns the bytes of an ONNX model that computes `forward` for any batch size.
+
+    `like` has the shape and type of a batch: one array, or a dict.
+    """
     translation, other = (_translated(forward, like, size) for size in _BATCHES)
     graph, wider = translation.graph, other.graph
     twins: dict[Node, Any] = dict(zip_longest(graph.names(), wider.names()))
@@ -80,7 +83,7 @@ def serialized(forward: Forward, like: Tree, metadata: dict[str, str]) -> bytes:
 
 
 def runner(content: bytes) -> Callable[[Tree], dict[str, np.ndarray]]:
-    """The model as a function, in ONNX Runtime."""
+    """Returns a function that runs a serialized model in ONNX Runtime, on the CPU."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 

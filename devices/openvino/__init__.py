@@ -1,1 +1,5 @@
-"""Intel's OpenVINO, in this process: a table of lowerings from the graph, and a runner."""
+"""The back end for Intel's OpenVINO, which runs the neutral graph in this process.
+
+May import `graph` and the shared modules of `devices`. `target` imports OpenVINO only when the
+device is opened.
+"""

@@ -14,6 +14,8 @@ from ropeway.devices.target import Tree
 
 
 class OpenVinoProgram:
+    """A `Program` that runs a translated step in OpenVINO, with one inference for each step."""
+
     def __init__(self, translation: Translation, compile_model: Callable[[Any], Any]) -> None:
         self._translation, self._compile_model = translation, compile_model
         self.capacity, self.traffic = translation.capacity, translation.traffic

@@ -12,6 +12,7 @@ from ropeway.errors import UserError, suggest
 
 
 def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVinoTarget":
+    """Opens `device=openvino`. Raises `DeviceAbsent` if OpenVINO or the plugin is missing."""
     library = _import_quietly()
     if replicas != 1:
         raise UserError("device=openvino has one replica. Use parallel=single.")
@@ -57,6 +58,8 @@ def _import_quietly() -> Any:
 
 @dataclass
 class OpenVinoTarget:
+    """A `Target` with one replica, on one of OpenVINO's plugins."""
+
     info: TargetInfo
     compile_model: Any
 

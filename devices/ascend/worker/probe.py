@@ -11,6 +11,10 @@ from typing import Any
 
 
 def facts(card: int | None) -> dict[str, Any]:
+    """Returns this Python's versions, or what it is missing.
+
+    Given a card, it also returns the number of visible cards and the chip's name.
+    """
     versions = {"mindspore_python": platform.python_version()}
     for package, name in ("mindspore", "mindspore"), ("numpy", "mindspore_numpy"):
         try:

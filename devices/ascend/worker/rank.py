@@ -27,7 +27,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Rank:
-    """Each public method is a request. It takes the message's arrays, and returns arrays."""
+    """One rank's programs and their state, on its MindSpore device.
+
+    Each public method is a request. It takes the message's arrays, and returns arrays.
+    """
 
     def __init__(self, settings: dict[str, Any]) -> None:
         import mindspore as ms
@@ -108,6 +111,7 @@ def _die_with(parent: int) -> None:
 
 
 def main(settings: dict[str, Any]) -> None:
+    """Starts a rank, and answers the requests on its socket until that closes."""
     _die_with(settings["parent"])
     rank = Rank(settings)
     if os.environ.get("MS_ROLE") == "MS_SCHED":

@@ -14,6 +14,7 @@ import numpy as np
 
 
 def send(stream: BufferedRWPair, fields: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:
+    """Writes one message, made of these fields and arrays."""
     layout = [(array.dtype.str, array.shape) for array in arrays]
     stream.write(json.dumps([fields, layout]).encode() + b"\n")
     for array in arrays:
@@ -22,6 +23,7 @@ def send(stream: BufferedRWPair, fields: dict[str, Any], arrays: Sequence[np.nda
 
 
 def receive(stream: BufferedRWPair) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """Reads one message's fields and arrays. Raises `EOFError` if the stream ends first."""
     line = stream.readline()
     if not line.endswith(b"\n"):
         raise EOFError
