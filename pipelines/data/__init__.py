@@ -1,4 +1,5 @@
 """Readers that give a `Source`, and what turns one into splits, batches and model inputs.
 
-Imports nothing of tasks, training or tracking. Only `loading` and `readers` see the config.
+May import `conf` and the small modules of `pipelines`, such as `cache` and `terminal`, but nothing
+of `tasks`, `training` or `tracking`. Only `loading` and `readers` see the config.
 """

@@ -132,7 +132,7 @@ class Augmentation:
 
 
 class RowsOf:
-    """A `RandomState` for some rows of a batch. It draws for all, and gives these theirs."""
+    """A `RandomState` for some rows of a batch, which draws for all and returns only theirs."""
 
     def __init__(self, random: RandomState, rows: np.ndarray, batch_size: int) -> None:
         def for_rows(draw: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
@@ -143,7 +143,7 @@ class RowsOf:
 
 
 def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
-    """A window of the same size from the image padded with zeros: a shift by up to `padding`."""
+    """Shifts each image at random by up to `padding` pixels, and fills the gap with zeros."""
     height, width = images.shape[1:3]
     shifted = np.zeros_like(images)
     shifts = random.randint(-padding, padding + 1, (len(images), 2))
@@ -154,7 +154,7 @@ def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
 
 
 def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
-    """Half of the images, mirrored left to right."""
+    """Mirrors each image left to right, with a probability of one half."""
     mirrored, chosen = images.copy(), random.uniform(0, 1, len(images)) < 0.5
     for row, channel in itertools.product(np.flatnonzero(chosen), range(images.shape[3])):
         mirrored[row, :, :, channel] = images[row, :, ::-1, channel]  # NumPy is slow on short runs
@@ -162,7 +162,10 @@ def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
 
 
 def rotate(images: np.ndarray, random: RandomState, degrees: float, order: int = 1) -> np.ndarray:
-    """Each image turned about its centre. An `order` of 0 takes the nearest pixel."""
+    """Turns each image about its centre by a random angle within ± `degrees`.
+
+    An `order` of 0 takes the nearest pixel.
+    """
     from scipy import ndimage
 
     turn = partial(
@@ -173,7 +176,7 @@ def rotate(images: np.ndarray, random: RandomState, degrees: float, order: int =
 
 
 def jitter(images: np.ndarray, random: RandomState, strength: float) -> np.ndarray:
-    """Saturation, contrast and brightness, each by a factor within 1 ± strength."""
+    """Scales each image's saturation, contrast and brightness by factors within 1 ± strength."""
     factors = random.uniform(1 - strength, 1 + strength, (len(images), 3, 1, 1, 1))
     saturation, contrast, brightness = factors.astype(np.float32).swapaxes(0, 1)
     x = images.astype(np.float32)
@@ -184,7 +187,7 @@ def jitter(images: np.ndarray, random: RandomState, strength: float) -> np.ndarr
 
 
 def cutout(images: np.ndarray, random: RandomState, side: int) -> np.ndarray:
-    """Zeros over a square, whose centre is anywhere in the image."""
+    """Sets a square of each image to zero, centred on a random pixel."""
     holed = images.copy()
     corners = random.randint(0, images.shape[1:3], (len(images), 2)) - side // 2
     for image, (top, left) in zip(holed, corners, strict=True):

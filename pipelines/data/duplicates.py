@@ -17,7 +17,7 @@ class Copy:
 
 
 def duplicates(data: Dataset) -> list[list[Copy]]:
-    """Each group of examples with the same inputs."""
+    """Returns each group of examples with the same inputs."""
     splits = data.splits
     digests = np.concatenate([split.digests for split in splits.values()])
     _, group, sizes = np.unique(digests, return_inverse=True, return_counts=True)
@@ -34,5 +34,5 @@ def duplicates(data: Dataset) -> list[list[Copy]]:
 
 
 def leaked(data: Dataset, split: str) -> int:
-    """How many examples of a split also stand in the training split."""
+    """Returns how many examples of a split have the same inputs as a training example."""
     return int(np.isin(data.splits[split].digests, data.train.digests).sum())

@@ -11,9 +11,10 @@ _JUMP = 5  # between two neighbouring columns, in standard deviations or as a ra
 
 
 def guess_input_kind(inputs: Indexable) -> InputKind:
-    """For examples of [rows, columns], maybe with one channel.
+    """Guesses whether examples of [rows, columns] are grey images or sequences of features.
 
-    An image's neighbouring columns are alike. Features in their own units are not.
+    An example may also have one channel. An image's neighbouring columns are alike, and features
+    in their own units are not.
     """
     count, rows, columns = inputs.shape[:3]
     if inputs.dtype == np.uint8 or columns == 1:

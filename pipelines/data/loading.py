@@ -52,7 +52,10 @@ def load_dataset(
 
 
 def normalizes(config: DatasetConfig) -> bool:
-    """Whether Ropeway standardises the inputs. A reader's own `normalize` is the reader's alone."""
+    """Returns whether Ropeway standardises the inputs.
+
+    If the reader takes a `normalize` parameter, the setting is the reader's, and this is true.
+    """
     return config.normalize is not False or "normalize" in parameters(config, "dataset")
 
 

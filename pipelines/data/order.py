@@ -8,9 +8,9 @@ SAMPLING, AUGMENTATION = 1, 2  # keep the random streams of one step apart
 
 
 def batch_positions(size: int, batch_size: int, seed: int, steps: range) -> np.ndarray:
-    """Positions [steps, batch] in a split that is reshuffled each epoch. Steps count from 0.
+    """Returns the positions [steps, batch] of these steps' examples, reshuffled each epoch.
 
-    The short batch at an epoch's end is dropped.
+    Steps count from 0. The short batch at an epoch's end is dropped.
     """
     batches = []
     for step in steps:
@@ -25,7 +25,7 @@ def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def balanced_positions(strata: np.ndarray, batch_size: int, seed: int, steps: range) -> np.ndarray:
-    """Positions [steps, batch] drawn with replacement, with every stratum equally likely."""
+    """Returns positions [steps, batch] drawn with replacement, each stratum equally likely."""
     grouped = np.argsort(strata, kind="stable")
     _, first, size = np.unique(strata[grouped], return_index=True, return_counts=True)
     batches = []

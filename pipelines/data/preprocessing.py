@@ -20,7 +20,7 @@ Moments = tuple[float, ...]
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How one array of inputs is scaled, resized and standardised."""
+    """The scaling, resizing and standardising of one array of inputs."""
 
     stored_shape: tuple[int, ...]  # of one example
     input_shape: tuple[int, ...]  # after resizing
@@ -61,12 +61,12 @@ Inputs = Preprocessing | dict[str, Preprocessing]  # for a lone array, or for ea
 
 
 def preprocessed(preprocessing: Inputs, stored: Any) -> Any:
-    """What the model reads for a batch of stored inputs."""
+    """Returns what the model reads for a batch of stored inputs."""
     return jax.tree.map(lambda one, x: one(x), preprocessing, stored)
 
 
 def stored_inputs(preprocessing: Inputs, batch_size: int) -> Any:
-    """The shapes and types in which a batch of new examples is given."""
+    """Returns the shapes and types in which a batch of new examples is given."""
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((batch_size, *x.stored_shape), x.dtype), preprocessing
     )
@@ -82,7 +82,10 @@ def fit_preprocessing(
     mean: Moments | None = None,
     std: Moments | None = None,
 ) -> Inputs:
-    """Measures the training split. `channels` is for a model whose number of them is settled."""
+    """Returns the preprocessing for a dataset, with unset moments measured on its training split.
+
+    `channels` is for a model that needs a certain number of them.
+    """
     source, inputs, rows = data.source, data.source.train.inputs, data.train.rows
     stated: dict[str, Any] = fields_of(source.input_kind)
     settings = {"image_size": image_size, "mean": mean, "std": std}

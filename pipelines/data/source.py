@@ -30,12 +30,12 @@ class Indexable(Protocol):
 
 
 def fields_of(inputs: Any) -> dict[str, Any]:
-    """A dict of inputs in the order of its names. A lone array is the field `inputs`."""
+    """Returns inputs as a dict in the order of its names. A lone array is the field `inputs`."""
     return dict(sorted(inputs.items())) if isinstance(inputs, Mapping) else {"inputs": inputs}
 
 
 def map_fields(function: Callable[[Any], Any], inputs: Any) -> Any:
-    """The function's result for a lone array, or a dict of its results for a dict."""
+    """Applies a function to a lone array, or to each field of a dict."""
     if isinstance(inputs, Mapping):
         return {name: function(x) for name, x in fields_of(inputs).items()}
     return function(inputs)
@@ -79,12 +79,12 @@ def _row_digests(values: Indexable) -> np.ndarray:
 
 
 def digest_of(example: np.ndarray) -> bytes:
-    """The SHA-256 of an array's bytes."""
+    """Returns the SHA-256 of an array's bytes."""
     return hashlib.sha256(example.tobytes()).digest()
 
 
 def blocks(inputs: Indexable, rows: np.ndarray | None = None) -> list[np.ndarray]:
-    """Row numbers, by default all, in pieces whose values are small enough to hold at once."""
+    """Cuts row numbers, by default all, into pieces whose values are small enough to hold."""
     rows = np.arange(inputs.shape[0]) if rows is None else rows
     step = max(1, _BLOCK_BYTES // max(1, math.prod(inputs.shape[1:]) * inputs.dtype.itemsize))
     return [rows[start : start + step] for start in range(0, len(rows), step)]
@@ -164,7 +164,7 @@ class Source:
 
 
 def are_one_hot(labels: np.ndarray) -> bool:
-    """Whether each row of labels is a distribution over two or more classes."""
+    """Returns whether each row of labels is a distribution over two or more classes."""
     is_positive = labels.dtype.kind in "buif" and labels.shape[1] > 1 and (labels >= 0).all()
     return bool(is_positive and np.allclose(labels.sum(axis=1), 1, atol=1e-3))
 
@@ -178,5 +178,5 @@ def _label_hash(labels: Indexable) -> str:
 
 
 def sha256(content: bytes) -> str:
-    """The SHA-256 of some bytes, in hexadecimal."""
+    """Returns the SHA-256 of some bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()

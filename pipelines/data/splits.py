@@ -34,7 +34,10 @@ class HostRows:
 
 
 def spread(batch: Batch, columns: np.ndarray, shape: tuple[int, ...]) -> Batch:
-    """Some columns of the last axis of `shape`, in their places among zeros."""
+    """Returns a batch with leading axes of `shape`: these rows at `columns`, and zeros elsewhere.
+
+    `columns` indexes the last axis of `shape`.
+    """
 
     def among_zeros(values: np.ndarray) -> np.ndarray:
         whole = np.zeros(shape + values.shape[len(shape) :], values.dtype)
@@ -45,7 +48,7 @@ def spread(batch: Batch, columns: np.ndarray, shape: tuple[int, ...]) -> Batch:
 
 
 def for_devices(values: np.ndarray) -> np.ndarray:
-    """The same values as float32, int32, uint8 or bool, which every device holds."""
+    """Returns the same values as float32, int32, uint8 or bool, which every device holds."""
     if values.dtype in (np.uint8, np.bool_):
         return values
     if values.dtype.kind not in "iu":
@@ -146,7 +149,7 @@ class Dataset:
 
 
 def shapes_text(shape: Any) -> str:
-    """An example's shape, or those of its fields."""
+    """Returns an example's shape, or those of its fields, as text for a message."""
     if not isinstance(shape, dict):
         return shape_text(shape)
     return ", ".join(f"{name} {shape_text(x) or 1}" for name, x in fields_of(shape).items())

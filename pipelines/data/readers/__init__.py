@@ -1,1 +1,4 @@
-"""One module for each kind of dataset, and what they share. Nothing here unpickles."""
+"""The dataset readers: one module for each kind of dataset, and what they share.
+
+May import the rest of `data`, and whatever that may. Nothing here unpickles.
+"""

@@ -19,6 +19,8 @@ MAX_BYTES = 8 * 2**30  # of an array that has to be unpacked into memory
 
 @dataclass(frozen=True, eq=False)
 class Named:
+    """An array, with the name by which messages refer to it."""
+
     name: str  # the file, and the key within it
     values: np.ndarray
 
@@ -27,6 +29,7 @@ Arrays = Mapping[tuple[str, str], Named]  # by split, and by "inputs" or "labels
 
 
 def check_size(name: object, shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Returns the bytes of the array that a header claims, refusing an empty or a huge one."""
     size = math.prod(shape) * dtype.itemsize
     claim = f"{name} claims an array of {shape_text(shape)}, which is"
     if size <= 0:
@@ -45,7 +48,7 @@ def source_of(
     label_kind: LabelKind = "auto",
     input_kind: InputKind | None = None,
 ) -> Source:
-    """The arrays as a source. A lone pair is the training data, whatever its name."""
+    """Builds a `Source` from arrays. A lone pair is the training data, whatever its name."""
     splits = [
         split
         for split in ("train", "val", "test")
@@ -119,7 +122,7 @@ def _input_kind(stored: Named, inputs: np.ndarray) -> InputKind | None:
 
 
 def white_level(inputs: Indexable) -> float:
-    """255 for what is 8-bit, or an image with such values in another type. Else 1."""
+    """Returns the value of white: 255 for uint8 or for images in that range, or else 1."""
     if inputs.dtype == np.uint8 or len(inputs.shape) < 4:
         return 255 if inputs.dtype == np.uint8 else 1
     sample = inputs[blocks(inputs, np.arange(inputs.shape[0]))[0]]
@@ -127,7 +130,10 @@ def white_level(inputs: Indexable) -> float:
 
 
 def model_inputs(array: Named) -> np.ndarray:
-    """With images as [examples, height, width, channels], and 8-bit ones as uint8."""
+    """Checks an array of inputs, and returns images as [examples, height, width, channels].
+
+    Images of integers from 0 to 255 become uint8, unless they are mapped from a file.
+    """
     x = array.values
     if x.ndim < 2 or x.dtype.kind not in "buif" or not x.size:
         raise UserError(

@@ -21,7 +21,7 @@ from ropeway.ranges import InputKind, LabelKind
 
 
 def checked(source: Source, label_kind: LabelKind) -> Source:
-    """The source with its labels as the task wants them. Raises if it could mislead."""
+    """Checks a source's arrays, and returns it with its labels as the task wants them."""
     source = _each_split(source, lambda _, examples: _as_arrays(examples))
     for name, examples in source.parts.items():
         _check_arrays(f"The {name} data of {source.origin}", examples, source.train)

@@ -22,11 +22,13 @@ _MAX_FILE_BYTES = 2**28  # the largest has 154 MB
 
 
 def cifar10(path: Path | None) -> Source:
+    """Reads CIFAR-10 from its binary archive or folder, which is downloaded if `path` is None."""
     batches = [f"data_batch_{n}.bin" for n in range(1, 6)]
     return _read(path, CIFAR10, batches, "test_batch.bin", "batches.meta.txt", label_bytes=1)
 
 
 def cifar100(path: Path | None) -> Source:
+    """Reads CIFAR-100 with its fine labels, and downloads it if `path` is None."""
     return _read(path, CIFAR100, ["train.bin"], "test.bin", "fine_label_names.txt", label_bytes=2)
 
 

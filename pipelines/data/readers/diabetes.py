@@ -10,7 +10,7 @@ _COLUMNS = ("age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6")
 
 
 def load() -> Source:
-    """The measurements in their own units, as `load_diabetes(scaled=False)` gives them."""
+    """Reads the diabetes data in its own units, as `load_diabetes(scaled=False)` gives it."""
     # Read from its files, since importing scikit-learn would take longer than the training.
     folder = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data")
     inputs = np.loadtxt(f"{folder}/diabetes_data_raw.csv.gz", np.float32)

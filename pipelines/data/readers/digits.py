@@ -6,6 +6,7 @@ from ropeway.pipelines.data.source import Examples, Source
 
 
 def load() -> Source:
+    """Reads the 8×8 images of handwritten digits that come with scikit-learn."""
     # The file behind `load_digits`. Importing scikit-learn would take longer than the training.
     file = importlib.metadata.distribution("scikit-learn").locate_file(
         "sklearn/datasets/data/digits.csv.gz"

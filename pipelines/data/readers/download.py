@@ -17,6 +17,8 @@ _TIMEOUT_SECONDS = 15
 
 @dataclass(frozen=True)
 class Download:
+    """The files of a public dataset, with their mirrors and checksums."""
+
     name: str
     mirrors: Sequence[str]
     checksums: Mapping[str, str]  # "md5:..." by file name

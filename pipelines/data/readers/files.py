@@ -39,18 +39,22 @@ DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, Run
 
 
 def is_litter(name: str) -> bool:
-    """What operating systems, editors and notebooks leave behind."""
+    """Returns whether a name is a hidden file's, or one that systems and editors leave behind."""
     return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
 def require(path: Path, key: str = "dataset.path") -> Path:
+    """Returns the path if it exists, and otherwise raises a `UserError` that names `key`."""
     if not path.exists():
         raise UserError(f"{key}={path} does not exist. Check the path.")
     return path
 
 
 def files_under(folder: Path, depth: int = 64) -> Iterator[str]:
-    """In order of name, with links followed and litter left out."""
+    """Yields the paths of the files in a folder and up to `depth` levels of folders below it.
+
+    They come in order of name, with links followed and litter left out.
+    """
 
     def walk(current: str, ancestors: frozenset[str]) -> Iterator[str]:
         try:
@@ -70,6 +74,7 @@ def files_under(folder: Path, depth: int = 64) -> Iterator[str]:
 
 
 def words(name: str) -> list[str]:
+    """Splits a name into lower-case words: `xTrain.npy` gives x, train and npy."""
     return re.findall(
         r"[a-z0-9]+",
         re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=^[xyXY])(?=train|val|test)", " ", name).lower(),
@@ -77,16 +82,21 @@ def words(name: str) -> list[str]:
 
 
 def split_of(name: str) -> str | None:
+    """Returns "train", "val" or "test" if a word in the name means that split."""
     return next((SPLIT_WORDS[word] for word in reversed(words(name)) if word in SPLIT_WORDS), None)
 
 
 def role_of(name: str) -> str | None:
+    """Returns "inputs" or "labels" if a word in the name means that, such as x or y."""
     return next((_ROLE_WORDS[word] for word in reversed(words(name)) if word in _ROLE_WORDS), None)
 
 
 @contextmanager
 def unpacked(file: Path) -> Iterator[IO[bytes]]:
-    """Its content decides, since browsers unpack a download and keep its name."""
+    """Opens a file for reading, and unpacks gzip, bzip2, xz or a zip of one file.
+
+    The content decides the format, since browsers unpack a download and keep its name.
+    """
     try:
         with file.open("rb") as stored:
             head = stored.peek(6)
@@ -117,7 +127,10 @@ def _only_member(archive: zipfile.ZipFile, file: Path) -> IO[bytes]:
 
 
 def read_at_most(stream: IO[bytes], limit: int) -> bytearray:
-    """In pieces, so that a false header cannot make us allocate what it claims."""
+    """Reads up to `limit` bytes from a stream.
+
+    It reads in pieces, so that a false header cannot make it allocate what the header claims.
+    """
     content = bytearray()
     while len(content) < limit and (piece := stream.read(min(_READ_BYTES, limit - len(content)))):
         content += piece

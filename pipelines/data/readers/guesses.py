@@ -20,6 +20,7 @@ _FEW_CLASSES = 100
 
 
 def has_header(table: Table) -> bool:
+    """Guesses whether a table's first row is a header, or raises `UserError` if in doubt."""
     first, second = table.head[0][1], table.head[min(1, len(table.head) - 1)][1]
     numbers = [cell.strip() for cell in first if is_number(cell)]
     if not numbers or (len(numbers) > 3 and numbers == list(map(str, range(len(numbers))))):
@@ -45,10 +46,12 @@ def has_header(table: Table) -> bool:
 
 
 def row_number_columns(table: Table) -> set[int]:
+    """Returns the columns whose heading is empty or suggests an id or a row number."""
     return {index for index, name in enumerate(table.names) if _ROW_NUMBER_NAME.fullmatch(name)}
 
 
 def label_column(table: Table, ignored: set[int]) -> int:
+    """Guesses which column holds the labels, or raises `UserError` if in doubt."""
     if (named := table.named(LABEL_NAMES)) is not None:
         return named
     free = sorted(set(range(table.width)) - ignored - row_number_columns(table))
@@ -71,6 +74,7 @@ def _look_like_classes(values: set[str]) -> bool:
 
 
 def example_shape(count: int, names: Sequence[str], is_8_bit: bool) -> tuple[int, ...]:
+    """Guesses whether a row of `count` values is a square image or flat, and returns the shape."""
     named_as_pixels = all(_PIXEL_NAME.fullmatch(fold(name)) for name in names)
     if named_as_pixels and (is_8_bit or "pix" in "".join(names).lower()):
         for channels in 1, 3:

@@ -16,7 +16,7 @@ Files = dict[tuple[str, str], Path]  # by split, and by "inputs" or "labels"
 
 
 def load(path: Path) -> Source:
-    """The files in a folder, or those that belong with one file."""
+    """Reads the IDX files in a folder, or those that belong with one file."""
     if not (found := find(path)):
         raise UserError(
             f"dataset.path={path} holds no IDX files. Give the folder with "
@@ -26,11 +26,15 @@ def load(path: Path) -> Source:
 
 
 def is_idx(name: str) -> bool:
+    """Returns whether a name looks like an IDX file's."""
     return any(word.startswith("idx") or word == "ubyte" for word in files.words(name))
 
 
 def find(path: Path) -> Files:
-    """Two folders deep, where torchvision and Kaggle put them."""
+    """Returns the IDX files of one dataset, by split and role.
+
+    It searches two folders deep, where torchvision and Kaggle put them.
+    """
     folder = path if files.require(path).is_dir() else path.parent
     families: dict[tuple[str, ...], Files] = {}
     for file in map(Path, files.files_under(folder, depth=2 if path.is_dir() else 0)):
@@ -62,11 +66,16 @@ def _family(file: Path, root: Path) -> tuple[str, ...]:
 
 
 def read_source(found: Files, origin: str, class_names: tuple[str, ...] = ()) -> Source:
+    """Reads IDX files into a `Source` whose labels are classes."""
     arrays = {key: Named(str(file), read(file)) for key, file in found.items()}
     return source_of(arrays, origin, class_names, label_kind="classes")
 
 
 def read(file: Path) -> np.ndarray:
+    """Reads the array in one IDX file, compressed or not.
+
+    EMNIST's images are transposed to be upright, and QMNIST's labels are cut to the class.
+    """
     with files.unpacked(file) as stream:
         head = stream.read(4)
         if len(head) == 4 and not (head[:2] == b"\0\0" and head[2] in _TYPES and 0 < head[3] <= 8):

@@ -34,7 +34,10 @@ Result = TypeVar("Result")
 
 
 class MappedImages:
-    """Rows of a file. The pages are let go after each read, so that memory stays flat."""
+    """Decoded images in a memory-mapped file, indexed by an array of row numbers.
+
+    The pages are released after each read, so that memory stays flat.
+    """
 
     dtype = np.dtype(np.uint8)
 
@@ -57,6 +60,8 @@ class MappedImages:
 
 @dataclass(frozen=True, eq=False)
 class Decoded:
+    """The decoded images of a list of files, and the reason for each unreadable file."""
+
     inputs: MappedImages
     digests: np.ndarray
     kept: list[int]  # the positions of the readable files
@@ -64,7 +69,7 @@ class Decoded:
 
 
 def survey(paths: Sequence[str], owner: str) -> tuple[tuple[int, int] | None, bool]:
-    """The size that all the images have, if there is one, and whether all are grey."""
+    """Returns the size that all the images have, if there is one, and whether all are grey."""
     folder, stamp = _folder([owner, "survey"]), sha256(_stamps(paths).tobytes())
     with FileLock(folder / "lock"):
         if not (file := folder / f"{stamp}.json").exists():
@@ -82,9 +87,10 @@ def survey(paths: Sequence[str], owner: str) -> tuple[tuple[int, int] | None, bo
 def findings(
     paths: Sequence[str], inspect: Callable[[str], Any], key: Sequence[object]
 ) -> list[Any]:
-    """What `inspect` says of each file, as JSON gives it back, or the reason why it is unreadable.
+    """Returns what `inspect` says of each file, or the reason why the file is unreadable.
 
-    `key` names the list and the question. Only files that have changed are inspected again.
+    Results are cached, and come back as JSON gives them. `key` names the list and the question.
+    Only files that have changed are inspected again.
     """
 
     def finding(path: str) -> Any:
@@ -109,7 +115,7 @@ def findings(
 
 
 def decoded(paths: Sequence[str], image_format: ImageFormat, owner: str) -> Decoded:
-    """The images in one format, from the cache of the list that `owner` names."""
+    """Decodes image files into one format, through the cache of the list that `owner` names."""
     shape = image_format.height, image_format.width, image_format.channels
     return cached(
         paths, lambda i: pictures.decode(paths[i], image_format), shape, [owner, vars(image_format)]
@@ -123,7 +129,7 @@ def cached(
     key: Sequence[object],
     details: Sequence[object] = (),
 ) -> Decoded:
-    """The uint8 array of `shape` that `decode` gives for each position in `paths`.
+    """Returns the uint8 array of `shape` that `decode` gives for each position in `paths`.
 
     `key` names the list and how it is decoded. Its earlier cache gives the unchanged files, and is
     removed. `details` has, for each file, whatever else its array depends on.

@@ -20,6 +20,7 @@ def load(
     channels: Literal[1, 3] | None,
     encoding: str | None,
 ) -> Source:
+    """Reads images from a folder for each class, or from a manifest, through the cache."""
     is_folder = files.require(path).is_dir()
     listings, notes = from_folders(path) if is_folder else from_manifest(path, encoding)
     if "train" not in listings:
@@ -69,7 +70,10 @@ def choose_format(
     fit: Fit,
     default_side: int = _DEFAULT_SIDE,
 ) -> tuple[pictures.ImageFormat, list[str]]:
-    """Fills in the size and channels that are unset from the training images, with any notes."""
+    """Returns the format to decode images into, and notes for the user.
+
+    A size or a number of channels that is unset is chosen from the training images.
+    """
     notes = []
     if image_size is None or channels is None:
         common_size, is_grey = image_cache.survey(paths, str(root))

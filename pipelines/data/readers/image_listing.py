@@ -16,6 +16,8 @@ _PATH_NAMES = ("path", "file", "filename", "filepath", "image", "imagepath")
 
 @dataclass
 class Listing:
+    """The image files of one split, with the label of each."""
+
     paths: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)  # by which each is given its split
@@ -27,10 +29,12 @@ class Listing:
 
 
 def is_image(path: str) -> bool:
+    """Returns whether a path has the suffix of an image format."""
     return path.lower().endswith(pictures.SUFFIXES)
 
 
 def from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
+    """Lists each split's images, labelled by their folders, with notes on what was left out."""
     everything = list(files.files_under(root))
     images = list(filter(is_image, everything))
     start = len(str(root)) + 1
@@ -84,12 +88,16 @@ def from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
 
 
 def split_of_folder(name: str) -> str | None:
-    """The split that a name like Training, seg_train or val2017 means. A test tube has none."""
+    """Returns the split that a folder's name means, such as Training or val2017, if any.
+
+    Only the last word counts, so seg_train is a split and test_tube is not.
+    """
     plain = re.sub(r"([ _-]?(set|data|dataset|dir|images|\d+))+$", "", name.lower())
     return files.SPLIT_WORDS.get("".join(files.words(plain)[-1:]))
 
 
 def from_manifest(file: Path, encoding: str | None) -> tuple[dict[str, Listing], list[str]]:
+    """Lists each split's images from a table of paths and labels, with notes for the user."""
     table = Table(file, encoding)
     table.take_header()
     path, label = table.named(_PATH_NAMES), table.named(LABEL_NAMES)

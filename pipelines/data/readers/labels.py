@@ -15,7 +15,10 @@ FEW_VALUES = 20
 
 
 def are_classes(labels: np.ndarray, wanted: LabelKind) -> bool:
-    """Whether labels [examples] are to be read as classes. Words always are, if that is allowed."""
+    """Returns whether labels [examples] are to be read as classes.
+
+    Words always are, unless numbers are wanted.
+    """
     if wanted == "numbers" or labels.dtype.kind not in "buif":
         return wanted != "numbers"
     values, counts = np.unique(labels.astype(np.float64), return_counts=True)
@@ -33,13 +36,13 @@ def are_classes(labels: np.ndarray, wanted: LabelKind) -> bool:
 
 
 def clean(label: str) -> str:
-    """The same whether macOS wrote its accents or a spreadsheet made 3 into 3,0."""
+    """Returns a label with its accents and spaces normalised, and with 3.0 or 3,0 as 3."""
     text = " ".join(unicodedata.normalize("NFC", label.replace("\0", "")).split())
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 
 def is_missing(cell: str) -> bool:
-    """How people, R, pandas and spreadsheets write that there is no value."""
+    """Returns whether a cell means that there is no value: empty, NA, ?, #N/A and the like."""
     return bool(re.fullmatch(r"|\?|NA|(?i:n/a|nan|null|#n/?[av]|#.+[!?])", cell.strip()))
 
 
@@ -54,7 +57,11 @@ def _unslipped(key: str) -> str:
 
 
 class Classes:
-    """Labels that differ only in letter case are one class, named by its commonest spelling."""
+    """The classes among the training labels, each with a name and a number.
+
+    Labels of several letters that differ only in case are one class, named by its commonest
+    spelling.
+    """
 
     def __init__(self, training_labels: Iterable[str], origin: object) -> None:
         spellings: dict[str, str] = {}

@@ -16,7 +16,7 @@ _LISTED = 24  # classes in a note
 
 @dataclass(frozen=True)
 class MaskClasses:
-    """The classes of a set of masks, as its own values."""
+    """The classes of a set of masks: the value that stands for each, and the ignored value."""
 
     kind: Kind
     values: tuple[int, ...]

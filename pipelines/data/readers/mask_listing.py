@@ -47,7 +47,7 @@ class _File:
 def find_pairs(
     root: Path, image_folder: str | None, mask_folder: str | None, *, skip_unpaired: bool
 ) -> tuple[dict[str, list[Pair]], list[str]]:
-    """The pairs of each split, and notes on what was left out."""
+    """Pairs each image with its mask. Returns each split's pairs, and notes on what is left out."""
     everything = list(files.files_under(root))
     paths = list(filter(is_image, everything))
     if not paths:

@@ -17,7 +17,7 @@ Kind = Literal["grey", "palette", "colour"]
 
 
 class Contents(NamedTuple):
-    """What one mask holds, at its full size."""
+    """A summary of the values that one mask holds, at its full size."""
 
     size: tuple[int, int]  # upright height and width
     kind: Kind
@@ -67,7 +67,7 @@ def decode(
     box: pictures.Box,
     size: tuple[int, int],
 ) -> np.ndarray:
-    """A mask as class indices, uint8 [height, width], lying in `box` as its image does.
+    """Returns a mask as class indices, uint8 [height, width], placed in `box` as its image is.
 
     `indices` gives the class index of each value that the file stores.
     """

@@ -61,10 +61,12 @@ GARMENTS = (
 
 
 def mnist(path: Path | None) -> Source:
+    """Reads MNIST from a folder of IDX files, which are downloaded if `path` is None."""
     return _read(path or MNIST.fetch(), tuple("0123456789"))
 
 
 def fashion_mnist(path: Path | None) -> Source:
+    """Reads Fashion-MNIST from `path`, or else from Debian's package or a download."""
     if path is None and DEBIAN_FASHION_MNIST.is_dir():
         path = DEBIAN_FASHION_MNIST
     return _read(path or FASHION_MNIST.fetch(), GARMENTS)

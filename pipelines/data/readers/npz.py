@@ -27,7 +27,10 @@ def load(
     label_kind: LabelKind = "auto",
     input_kind: InputKind | None = None,
 ) -> Source:
-    """One .npz file, or a folder of either kind. One .npy file stands for its folder."""
+    """Reads one .npz file, or a folder of .npz and .npy files.
+
+    One .npy file stands for its folder.
+    """
     is_one = files.require(path).is_file() and path.suffix.lower() != ".npy"
     candidates = (
         [path]
@@ -66,7 +69,7 @@ def load(
 
 
 def keys_of(file: Path) -> list[str]:
-    """A .npy file has the one key ''."""
+    """Returns the names of a file's arrays. A .npy file has the one name ''."""
     if file.suffix.lower() == ".npy":
         return [""]
     with _damage_explained(file), zipfile.ZipFile(file) as archive:
@@ -74,7 +77,7 @@ def keys_of(file: Path) -> list[str]:
 
 
 def read(file: Path, key: str) -> Named:
-    """A .npy file is mapped, so it may be larger than memory."""
+    """Reads one array of a file. A .npy file is mapped, so it may be larger than memory."""
     name = f"{key} in {file}" if key else str(file)
     with _damage_explained(file):
         if not key:

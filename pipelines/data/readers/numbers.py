@@ -14,7 +14,7 @@ Decimal = Literal[".", ","]
 
 
 def read_numbers(table: Table, columns: Sequence[int], decimal: Decimal | None) -> np.ndarray:
-    """[rows, columns] float32. No cell is ever filled in or skipped."""
+    """Reads columns as float32 [rows, columns], and refuses any cell that is no finite number."""
     pick = itemgetter(*columns, columns[0])  # which would not give a tuple for one column
     decimal = decimal or decimal_mark(table, columns)
     rows = []
@@ -43,7 +43,7 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: Decimal | None) 
 
 
 def parse_number(text: str, decimal: Decimal) -> float:
-    """A cell's number, or NaN if it is none.
+    """Returns a cell's number, or NaN if it is none.
 
     Marks between thousands count only where they group by three.
     """
@@ -61,7 +61,10 @@ def parse_number(text: str, decimal: Decimal) -> float:
 
 
 def decimal_mark(table: Table, columns: Sequence[int]) -> Decimal:
-    """From the first cell that shows it. 1,234 alone does not, unless commas cannot group here."""
+    """Returns the decimal mark of these columns, from the first cell that shows it.
+
+    A cell such as 1,234 does not. If only such cells have a mark, `UserError` asks for it.
+    """
     doubtful = None
     if table.delimiter == "," and not table.has_quotes:
         return "."

@@ -33,11 +33,15 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # our own limit and errors s
 
 
 class Unreadable(Exception):
+    """The error for an image file that cannot be used. Its message gives the reason."""
+
     pass
 
 
 @dataclass(frozen=True)
 class ImageFormat:
+    """The size and channels that images are decoded to, and how other shapes are fitted."""
+
     height: int
     width: int
     channels: int  # 1 or 3
@@ -54,7 +58,10 @@ class Box(NamedTuple):
 
 
 def describe(path: str) -> tuple[int, int, bool] | None:
-    """Its upright height and width, and whether it is grey, from the header alone."""
+    """Returns an image's upright height and width and whether it is grey, from its header.
+
+    An unreadable file gives None.
+    """
     with suppress(Exception), _open(path) as image:
         return *_upright_size(image), image.mode.partition(";")[0] in _GREY_MODES
     return None
@@ -67,7 +74,7 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def geometry(path: str, image_format: ImageFormat) -> tuple[tuple[int, int], Box, bool]:
-    """An image's upright height and width, where `decode` puts it, and whether EXIF turns it."""
+    """Returns an image's upright size, where `decode` puts it, and whether EXIF turns it."""
     with opened(path) as image:
         size, is_turned = _upright_size(image), 2 <= image.getexif().get(_ORIENTATION, 1) <= 8
         _draft(image, image_format)  # which rounds the sides, and can move the padding by a pixel
@@ -75,7 +82,7 @@ def geometry(path: str, image_format: ImageFormat) -> tuple[tuple[int, int], Box
 
 
 def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
-    """An image file's pixels, as uint8 [height, width, channels]."""
+    """Returns an image file's pixels, as uint8 [height, width, channels]."""
     with opened(path) as stored:
         _draft(stored, image_format)
         image = _as_seen(ImageOps.exif_transpose(stored)).convert(

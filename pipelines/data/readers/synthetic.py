@@ -21,7 +21,10 @@ def generate(
     label: Natural | None,
     split_seed: int,
 ) -> Source:
-    """Examples that can be learnt: a random pattern for each class, under noise."""
+    """Generates examples that can be learnt: a random pattern for each class, under noise.
+
+    `fill` makes every input that one value, and `label` gives every example that one class.
+    """
     if label is not None and label >= classes:
         raise UserError(f"dataset.label={label} is not below dataset.classes={classes}. Lower it.")
     size = train_size + test_size

@@ -22,11 +22,15 @@ Row = tuple[int, list[str]]  # its line in the file, and its cells
 
 
 def is_number(cell: str) -> bool:
+    """Returns whether a cell looks like a number, with either decimal mark."""
     return bool(re.fullmatch(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
 
 
 class Table:
-    """Titles above the table, empty rows and empty columns at its right are not part of it."""
+    """A CSV file as rows of cells, with its encoding and delimiter detected.
+
+    Titles above the table, empty rows and empty columns at its right are not part of it.
+    """
 
     def __init__(self, file: Path, encoding: str | None) -> None:
         self.file = file
@@ -127,6 +131,7 @@ class Table:
 
 
 def fold(name: str) -> str:
+    """Returns a name in lower case and without spaces, `_`, `#` or `-`, for loose matching."""
     return re.sub(r"[\s_#-]+", "", name).casefold()
 
 

@@ -21,7 +21,7 @@ from ropeway.ranges import Count, LabelKind
 
 @dataclass(frozen=True)
 class Dialect:
-    """What the user says of the files. None is left to be worked out."""
+    """The user's settings for reading a CSV file. What is None is guessed from the file."""
 
     header: bool | None = None
     decimal: Decimal | None = None
@@ -46,7 +46,7 @@ def load(
     encoding: str | None,
     label_kind: LabelKind = "auto",
 ) -> Source:
-    """One file, or a folder with train, val and test in its files' names."""
+    """Reads one CSV file, or a folder with train, val and test in its files' names."""
     dialect = Dialect(header, decimal, encoding)
     tables = {split: dialect.open(file) for split, file in _files(path).items()}
     train = tables["train"]
@@ -134,7 +134,10 @@ def _choose_columns(
 
 
 def columns_by_name(table: Table, names: Sequence[str]) -> list[int]:
-    """An exact name first; else one that differs only in letter case and punctuation."""
+    """Returns the index of each named column, and refuses a table that lacks one.
+
+    An exact name comes first, then one that differs only in letter case and separators.
+    """
     exact = {name: index for index, name in enumerate(table.names)}
     loose = {fold(name): index for name, index in exact.items()}
     columns = [exact.get(name, loose.get(fold(name), -1)) for name in names]

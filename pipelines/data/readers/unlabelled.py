@@ -16,7 +16,10 @@ from ropeway.pipelines.data.source import Examples, Indexable
 
 
 def read_unlabelled(path: Path, like: Inputs, dialect: Dialect) -> tuple[Examples, dict[str, str]]:
-    """The examples, and the files that cannot be read. Images have names; rows have none."""
+    """Reads examples to predict, in the stored shape that `like` expects.
+
+    It also returns the reason for each unreadable file. Only examples from images have names.
+    """
     files.require(path, "input")
     if isinstance(like, dict):
         return Examples(_fields(path, like)), {}
