@@ -17,7 +17,7 @@ _ALWAYS_KEPT = 2  # however large they are: a gate scores two sets of weights
 
 
 class Cache:
-    """Values by kind and key. When a kind is full, the one that was used longest ago goes."""
+    """A cache of values by kind and key. A full kind drops its least recently used value."""
 
     def __init__(self, most_bytes: int | None = None) -> None:
         self._most_bytes = most_bytes or psutil.virtual_memory().total * _MEMORY_SHARE

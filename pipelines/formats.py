@@ -21,6 +21,8 @@ _SHOWN_ROWS = 20
 
 
 def as_csv(columns: Sequence[str], rows: Rows) -> str:
+    """Returns a table as CSV, with text escaped that a spreadsheet would run as a formula."""
+
     def inert(value: object) -> object:
         is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
         is_number = is_formula and re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", str(value))
@@ -42,6 +44,7 @@ def report_table(run: Any, name: str, columns: Sequence[str], rows: Sequence[Any
 
 
 def as_markdown(columns: Sequence[str], rows: Rows) -> str:
+    """Returns a table as Markdown, with the markup in its cells escaped."""
     escapes = str.maketrans({"\n": " "} | {mark: f"\\{mark}" for mark in "\\|<>[]*`"})
     lines = [columns, ["---"] * len(columns), *rows]
     return "".join(
@@ -51,7 +54,7 @@ def as_markdown(columns: Sequence[str], rows: Rows) -> str:
 
 @contextmanager
 def figure(file: Path, width: float, height: float) -> Iterator["Figure"]:
-    """A figure of a size in inches, saved when the block ends."""
+    """Yields a Matplotlib figure of a size in inches, and saves it when the block ends."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -69,7 +72,10 @@ def figure(file: Path, width: float, height: float) -> Iterator["Figure"]:
 
 
 def plain_log_ticks(axis: "Axis") -> None:
-    """Matplotlib's own are written as formulas, which `figure` does not parse."""
+    """Labels a logarithmic axis with plain numbers.
+
+    Matplotlib's own labels are formulas, which `figure` does not parse.
+    """
     from matplotlib.ticker import LogFormatter
 
     axis.set_major_formatter("{x:g}")

@@ -13,7 +13,7 @@ _HIGHER = re.compile(r"(.*_)?(accuracy|f1|precision|recall|auc|r2|m?iou|psnr|ssi
 
 
 def usual_direction(name: str) -> Direction | None:
-    """Which way a metric is better, where its name leaves no doubt."""
+    """Returns which way a metric is better, or None if its name does not tell."""
     return "min" if _LOWER.fullmatch(name) else "max" if _HIGHER.fullmatch(name) else None
 
 

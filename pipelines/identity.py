@@ -32,7 +32,10 @@ _RUN_TIME_VALUES = ("seed", "optimizer.lr", "train.label_smoothing")
 
 @dataclass(frozen=True)
 class Identity:
-    """Two runs with the same identity give the same result, but for rounding."""
+    """All that a run's result depends on: its settings, data, inputs, code and device.
+
+    Two runs with the same identity give the same result, but for rounding.
+    """
 
     settings: str
     data: str
@@ -53,13 +56,16 @@ class Identity:
 
 
 def settings(config: Experiment) -> dict[str, Any]:
-    """All that can change a result."""
+    """Returns the settings that can change a result, by dotted key."""
     flat = flattened(config.model_dump(mode="json"))
     return {key: value for key, value in flat.items() if not key.startswith(INCIDENTAL)}
 
 
 def stage_settings(job: Job, named: Collection[str]) -> dict[str, Any]:
-    """Those that a stage is given, when it names these parameters. Its inputs count apart."""
+    """Returns the settings that a stage depends on, given the parameters that it takes.
+
+    Those that other stages' outputs fill are left out, as they count among its inputs.
+    """
     sections = {*named} - {"pipeline", "from_run", "input"}
     sections |= {*Experiment.model_fields} if "experiment" in named else set()
     sections |= {"device", "parallel"} if "target" in named else set()
@@ -70,26 +76,31 @@ def stage_settings(job: Job, named: Collection[str]) -> dict[str, Any]:
 
 
 def targets(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns the value of every `_target_` among flat settings."""
     return tuple(value for key, value in settings.items() if key.endswith("_target_"))
 
 
 def experiment_settings(config: Config) -> dict[str, Any]:
-    """Those that can change it by more than rounding, or by where it stops."""
+    """Returns the settings that define the experiment, whichever device it runs on.
+
+    Those left out change a result only by rounding, or by where training stops.
+    """
     return {key: value for key, value in settings(config).items() if not key.startswith(_PLACEMENT)}
 
 
 def compiled_settings(experiment: Experiment) -> dict[str, Any]:
-    """Those that a compiled step may depend on. It is given the others at run time."""
+    """Returns the settings that a compiled step may depend on. It gets the others at run time."""
     fixed = {key: x for key, x in settings(experiment).items() if key not in _RUN_TIME_VALUES}
     return fixed | {"optimizer.weight_decay": bool(experiment.optimizer.weight_decay)}
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
-    """A phrase for each key whose value differs."""
+    """Returns a phrase for each key whose value differs."""
     absent = "absent"
     pairs = {key: (before.get(key, absent), after.get(key, absent)) for key in {**before, **after}}
     return {key: f"{key} was {old} and is {new}" for key, (old, new) in pairs.items() if old != new}
 
 
 def digest(value: Any) -> str:
+    """Returns the SHA-256 of a value's JSON, in hexadecimal, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -14,6 +14,8 @@ _SHOW_CURSOR = "\x1b[?25h"  # which a progress bar hides
 
 @dataclass
 class Deferral:
+    """The record of a signal that came during a `deferred` block."""
+
     signal_number: int = 0  # that came in the meantime
 
 
@@ -21,13 +23,14 @@ _deferrals: list[Deferral] = []
 
 
 def handle_signals() -> None:
+    """Makes Ctrl-C and SIGTERM raise `Interrupted`. A second Ctrl-C ends the process at once."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
 
 
 @contextmanager
 def signal_handlers_kept() -> Iterator[None]:
-    """Around a library that sets its own."""
+    """Restores the handlers of SIGINT and SIGTERM after a block in which a library sets its own."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -38,7 +41,10 @@ def signal_handlers_kept() -> Iterator[None]:
 
 @contextmanager
 def deferred() -> Iterator[Deferral]:
-    """A signal in this block is only noted, for the block to act on. It is raised at the end."""
+    """Holds back a signal until the block ends, and then raises `Interrupted`.
+
+    The block can see the signal in the `Deferral`, and act on it first.
+    """
     _deferrals.append(deferral := Deferral())
     try:
         yield deferral

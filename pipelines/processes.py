@@ -18,10 +18,12 @@ Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
+    """Returns the number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_thread(function: Callable[[], Result]) -> Future[Result]:
+    """Calls a function in a new thread, and returns the future of its result."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(function)
     pool.shutdown(wait=False)
@@ -29,7 +31,7 @@ def in_thread(function: Callable[[], Result]) -> Future[Result]:
 
 
 class Worker:
-    """Takes one call at a time."""
+    """A child process that takes one call at a time, and ends when its parent does."""
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:
         # Spawned, because a fork of a process with threads can deadlock.

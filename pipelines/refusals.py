@@ -13,7 +13,10 @@ _USUAL_OBJECTIVE = Component(_target_="optax.softmax_cross_entropy")
 
 
 def check_batch_size(train: TrainConfig, replicas: int, examples: int) -> None:
-    """A batch must divide among the replicas and microbatches, and fit in the training split."""
+    """Refuses a batch size that the training split cannot fill, or that does not divide evenly.
+
+    It must divide among the replicas times the microbatches.
+    """
     size = train.batch_size
     if size % (pieces := replicas * train.accumulate):
         below = size - size % pieces
@@ -33,7 +36,10 @@ def check_batch_size(train: TrainConfig, replicas: int, examples: int) -> None:
 def check_task_settings(
     experiment: Experiment, task: str, takes: Collection[str], source: Source
 ) -> None:
-    """A setting applies to a task whose constructor or whose `losses` names it."""
+    """Refuses settings of the loss or of sampling that do not apply to the task.
+
+    `takes` has the parameters of the task's constructor and of its `losses`.
+    """
     train = experiment.train
     asked = {
         "objective": experiment.objective != _USUAL_OBJECTIVE,
@@ -51,7 +57,7 @@ def check_task_settings(
 
 
 def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]) -> Direction:
-    """Which way the metric that a setting names is better."""
+    """Returns which way a setting's metric is better, and refuses it if the task cannot say."""
     if name not in directions:
         raise UserError(f"{key}={name} is not a metric of this task. {suggest(name, directions)}")
     if (direction := directions[name]) is None:
@@ -63,7 +69,7 @@ def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]
 
 
 def check_model_reads(model: Component, input_shape: object) -> None:
-    """A model whose `input_shape` is a tuple cannot be given a dict of inputs."""
+    """Refuses a dict of inputs for a model whose `input_shape` is annotated as a tuple."""
     wanted = parameters(model, "model").get("input_shape")
     if isinstance(input_shape, dict) and wanted and get_origin(wanted.annotation) is tuple:
         raise UserError(

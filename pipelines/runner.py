@@ -24,6 +24,7 @@ from ropeway.pipelines.tracking.stored import StoredRun
 
 
 def run_job(job: Job, spec: RunSpec) -> None:
+    """Joins the job's hosts, opens its device, and runs its stage as one tracked run."""
     config = job.config
     with Hosts(find_place(config.parallel), config.parallel.timeout).joined() as hosts:
         if hosts.place.count > 1:
@@ -46,7 +47,7 @@ def _require_one_job(job: Job, hosts: Hosts) -> None:
 
 
 def rehearse(job: Job) -> None:
-    """Every check, and no run."""
+    """Makes a dry run: checks the job and prints its plan, without starting a run."""
     with opened(job) as (choice, reference):
         _announce(job, "none, as this is a dry run", build_stage(job, choice, reference))
         if "target" in stage_parameters(job.config):
@@ -62,6 +63,7 @@ def run_on(
     hosts: Hosts = ALONE,
     cache: Cache | None = None,
 ) -> None:
+    """Runs a job's stage as one tracked run on an open device, and prints its results."""
     stage = build_stage(job, choice, reference, spec.resumes, pruner, hosts, cache)
     with ExitStack() as stack:
         if not choice.target.info.leads:  # it does the same work, and its records are dropped
@@ -94,6 +96,7 @@ def build_stage(
     hosts: Hosts = ALONE,
     cache: Cache | None = None,
 ) -> Stage:
+    """Constructs the job's stage, and gives it whichever settings and resources it names."""
     config, stage = job.config, job.config.pipeline.stage
     for key, user in ("input", "predict"), ("from_run", "evaluate"):
         if getattr(config, key) and key not in stage_parameters(config):

@@ -1,4 +1,4 @@
 """The command line: flags, subcommands and exit codes.
 
-May import everything, but imports JAX and MLflow only once there is work for them.
+May import every other package. JAX and MLflow are loaded only once there is work for them.
 """

@@ -27,6 +27,7 @@ def main(
     alpha: float,
     output: Path | None,
 ) -> None:
+    """Runs `compare`: ranks and tests the runs, prints the result, and writes it to files."""
     if not 0 < alpha < 1:
         raise UserError(f"--alpha {alpha} is not between 0 and 1. The usual level is 0.05.")
     tracking = composer.tracking(overrides)

@@ -17,6 +17,7 @@ from ropeway.pipelines import terminal
 
 
 def main(composer: Composer, overrides: Sequence[str], check: bool) -> None:
+    """Runs `devices`: says which back ends are usable, and with `check` tests their operators."""
     devices = every_device(composer, overrides)
     start_jax(accelerators=True, cpu_devices=CPU_REPLICAS, threads=None)
     broken = []
@@ -71,7 +72,10 @@ def _passes_check(device: DeviceConfig, info: TargetInfo) -> bool:
 
 
 def every_device(composer: Composer, overrides: Sequence[str]) -> dict[str, DeviceConfig]:
-    """Each option of the group, with those overrides that it has a setting for."""
+    """Returns the config of each `device` option, or only of those that the overrides choose.
+
+    Each gets only the `device.*` overrides that it has a setting for.
+    """
     chosen = [line.partition("=")[2] for line in overrides if key_of(line) == "device"]
     devices, applied = {}, set()
     for name in chosen or composer.groups["device"]:

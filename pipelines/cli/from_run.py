@@ -22,7 +22,7 @@ _ALWAYS_INHERITED = (
 
 
 class JobMaker:
-    """Composes jobs. With `from_run`, that run's settings take the place of the defaults."""
+    """A composer of jobs in which the settings of any `from_run` replace the defaults."""
 
     def __init__(self, composer: Composer) -> None:
         self._composer = composer
@@ -56,7 +56,10 @@ class JobMaker:
 
 
 def locating(overrides: Sequence[str], *more: str) -> list[str]:
-    """Those that say where the store is. The others may name keys that only a stored config has."""
+    """Returns the overrides that say where the store is, and those of the sections in `more`.
+
+    The others may name keys that only a stored config has.
+    """
     return [
         line for line in overrides if key_of(line).split(".")[0] in ("tracking", "hydra", *more)
     ]
@@ -71,7 +74,10 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
 
 
 def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> Inherited:
-    """These sections of a stored run's config. One that it lacks means the old behaviour."""
+    """Returns these sections of a stored run's config, for a new job to inherit.
+
+    A section that the stored config predates gets its value from `FIRST_RELEASE`.
+    """
     whole = store.config(run)
     predates_tasks = "task" not in whole
     whole = FIRST_RELEASE | whole

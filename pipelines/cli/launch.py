@@ -19,7 +19,10 @@ from ropeway.pipelines.tracking.store import Store
 
 
 def single(composer: Composer, overrides: Sequence[str]) -> RunSpec | None:
-    """Returns where the run is recorded, unless there was nothing to do."""
+    """Runs the pipeline that the overrides describe, once.
+
+    Returns where the run is recorded, or None if there was nothing to do.
+    """
     job = JobMaker(composer)(overrides)
     for line in overrides:
         is_for_stages = job.stages and key_of(line) == "sweep.rerun"
@@ -80,6 +83,7 @@ def _staged(job: Job, spec: RunSpec) -> RunSpec | None:
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> None:
+    """Runs the sweep that the overrides describe, and prints the command to compare its trials."""
     from ropeway.pipelines.sweeps.space import Space
     from ropeway.pipelines.sweeps.sweep import Sweep
 

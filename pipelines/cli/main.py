@@ -19,6 +19,7 @@ from ropeway.pipelines.interrupts import handle_signals
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit code."""
     _prepare()
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def serve_call(answer_file: str, *overrides: str) -> None:
-    """The other end of `ropeway.run`."""
+    """Runs one pipeline for `ropeway.run`, and writes the result or error to a JSON file."""
     from ropeway.pipelines.cli import launch
 
     _prepare()

@@ -28,6 +28,7 @@ _SHOWN = 6
 
 
 def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: float) -> None:
+    """Runs `reproduce`: repeats a stored run, and fails if weights differ beyond `tolerance`."""
     store = Store(composer.tracking(locating(overrides)))
     original = store.find_weights(run)
     if original.was_pruned:

@@ -24,6 +24,7 @@ _LENGTH = ("train.epochs", "train.steps", "schedule.horizon")
 
 
 def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
+    """Runs `resume`: continues a stored training run, perhaps on another device or for longer."""
     store = Store(composer.tracking(locating(overrides)))
     lengthens = bool({*map(key_of, overrides)} & {*_LENGTH})
 
@@ -72,7 +73,11 @@ def _length_changed(before: Job, after: Job) -> bool:
 
 
 def whole_config(store: Store, run: StoredRun) -> Inherited:
-    """All but where it is tracked, which is how it was found."""
+    """Returns a stored run's config for a job that resumes or repeats it.
+
+    It leaves out `tracking`, `sweep`, `launcher` and how the hosts met. Inside a scheduled job, it
+    also drops a fallback that the run's own overrides did not ask for.
+    """
     sections = Config.model_fields.keys() - {"tracking", "sweep", "launcher"}
     inherited = inherited_from(store, run, sections)
     parallel = inherited.sections["parallel"]  # how its hosts met does not carry over

@@ -21,6 +21,7 @@ from ropeway.pipelines.tracking.ui import route
 
 
 def execute(job: Job, spec: RunSpec) -> None:
+    """Runs a job in this process, with tracking. If it stops early, says how to resume it."""
     tracking = job.config.tracking
     try:
         is_follower = find_place(job.config.parallel).index > 0
@@ -37,6 +38,7 @@ def execute(job: Job, spec: RunSpec) -> None:
 
 @contextmanager
 def tracked(tracking: TrackingConfig, journal: Journal) -> Iterator[None]:
+    """Delivers records to MLflow during the block, and afterwards prints where they are."""
     check_store(tracking.uri)
     problems: list[str] = []
     try:
@@ -65,7 +67,7 @@ def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) 
 
 
 def store_command(words: str, tracking: TrackingConfig) -> str:
-    """A subcommand to paste, with the overrides that it needs to find this store."""
+    """Returns a subcommand to paste, with the overrides that it needs to find this store."""
     changed = ["uri", "dir"]
     with suppress(UserError):  # the defaults may be what the user has overridden for good reason
         default = Composer().tracking([])

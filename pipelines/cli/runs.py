@@ -11,6 +11,7 @@ _COLUMNS = ("Id", "Name", "Status", "Started", "Device", "Test score")
 
 
 def main(composer: Composer, overrides: Sequence[str], limit: int) -> None:
+    """Runs `runs`: prints a table of the experiment's newest runs."""
     tracking = composer.tracking(overrides)
     store = Store(tracking)
     if runs := list(islice(store.runs(), max(limit, 1))):

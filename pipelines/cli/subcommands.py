@@ -15,6 +15,8 @@ from ropeway.pipelines.terminal import command
 
 @dataclass(frozen=True)
 class Subcommand:
+    """A subcommand's line of help and its arguments."""
+
     summary: str
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # as for argparse
 
@@ -66,6 +68,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def run_subcommand(name: str, arguments: list[str]) -> None:
+    """Parses a subcommand's arguments and overrides, and calls the `main` of its module."""
     if name not in SUBCOMMANDS:
         raise UserError(
             f"{name} is not a command. {suggest(name, SUBCOMMANDS)} Settings are written KEY=VALUE."

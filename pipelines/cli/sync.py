@@ -9,6 +9,7 @@ from ropeway.pipelines.tracking.store import Store
 
 
 def main(composer: Composer, overrides: Sequence[str]) -> None:
+    """Runs `sync`: delivers the records that still wait on disk to the store."""
     tracking = composer.tracking(overrides)
     store = Store(tracking)
     waiting = pending_for(tracking.uri, tracking.dir)

@@ -9,6 +9,7 @@ from ropeway.pipelines.tracking.store import Store
 
 
 def main(composer: Composer, overrides: Sequence[str], port: int | None) -> None:
+    """Runs `ui`: serves MLflow's UI on the store, or prints the address of the store's own."""
     tracking = composer.tracking(overrides)
     check_store(tracking.uri)
     store = Store(tracking)

@@ -10,6 +10,7 @@ from ropeway.pipelines.terminal import command
 
 
 def usage(composer: Composer) -> str:
+    """Returns the text of --help, with every config group and subcommand."""
     with hydra_mistakes():
         _, defaults = composer.tree([])
     groups = []

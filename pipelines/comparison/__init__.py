@@ -1,4 +1,4 @@
-"""Comparing stored runs over their seeds, with statistics that can be trusted.
+"""The comparison of stored runs over their seeds: grouping, statistical tests and reports.
 
-May import tracking. Never starts JAX.
+May import `tracking` and the layers below it, but neither `cli` nor `sweeps`. Never starts JAX.
 """

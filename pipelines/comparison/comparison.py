@@ -77,7 +77,11 @@ def compare(
     alpha: float,
     best: Direction | None = None,
 ) -> Comparison:
-    """Groups the runs by their settings. `best` says which way the metric is better."""
+    """Groups runs by their settings, ranks the rows, and tests them against one of them.
+
+    That one is the row of `baseline`, or else the first. `best` says which way the metric is
+    better.
+    """
     complete = list(filter(is_complete, runs))
     if not complete:
         raise UserError("None of these runs has finished, so there is nothing to compare.")

@@ -33,6 +33,7 @@ def _heading(comparison: Comparison) -> str:
 
 
 def show(comparison: Comparison) -> None:
+    """Prints a comparison's table, verdict and warnings."""
     terminal.say(f"{_heading(comparison)}\n")
     terminal.show_table(*_table(comparison))
     terminal.say(f"\n{comparison.verdict}")
@@ -41,6 +42,7 @@ def show(comparison: Comparison) -> None:
 
 
 def write(comparison: Comparison, store: Store, folder: Path) -> None:
+    """Writes `comparison.md`, `.csv`, `.json` and `.png` into a folder."""
     notes = as_markdown(
         ["Verdict"], [[text] for text in (comparison.verdict, *comparison.warnings)]
     )
@@ -91,7 +93,7 @@ def _curves(store: Store, row: Row, name: str) -> tuple[list[int], np.ndarray]:
 
 
 def link(store: Store, runs: Sequence[StoredRun]) -> str:
-    """To MLflow's compare page."""
+    """Returns the URL of MLflow's page that compares these runs."""
     server = store.name if is_server(store.name) else f"http://{HOST}:{DEFAULT_PORT}"
     ids = [run.id for run in runs[:_LINKED_RUNS]]
     experiments = sorted({run.experiment_id for run in runs})

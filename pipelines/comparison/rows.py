@@ -14,6 +14,8 @@ _GROUPS_THAT_CHANGE_NOTHING = ("seed", "tracking", "launcher", "sweep")
 
 @dataclass(frozen=True)
 class Row:
+    """The runs that have the same settings, one for each seed."""
+
     settings: dict[str, str]  # only those that differ between rows
     by_seed: dict[str, StoredRun]
     run_ids: frozenset[str]  # repeats of a seed included
@@ -36,11 +38,15 @@ class Row:
 
 
 def is_complete(run: StoredRun) -> bool:
+    """Returns whether a run finished without being pruned."""
     return run.status == "FINISHED" and not run.was_pruned
 
 
 def group(runs: Sequence[StoredRun]) -> list[Row]:
-    """Of two runs with the same settings and seed, the newest complete one counts."""
+    """Groups runs that differ only in their seed into rows.
+
+    Of two runs with the same settings and seed, the newest complete one counts.
+    """
     ordered = sorted(runs, key=lambda run: (is_complete(run), run.started))
     settings = [_settings(run) for run in ordered]
     # A setting that is newer than a run counts as unset there.
@@ -98,6 +104,10 @@ def _telling_keys(settings: Sequence[dict[str, str]]) -> list[str]:
 
 
 def warnings_about(runs: Sequence[StoredRun]) -> list[str]:
+    """Returns a warning for each thing that makes these runs hard to compare.
+
+    These are different data or code, a change of device, and runs that were pruned or still run.
+    """
     found = []
     for tag, what in ("data.sha256", "data"), ("code.sha256", "code or package versions"):
         if len(kinds := {run.tags[tag]: run for run in runs if tag in run.tags}) > 1:

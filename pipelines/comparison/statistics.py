@@ -12,6 +12,8 @@ Scores = Mapping[str, float]  # by seed
 
 @dataclass(frozen=True)
 class Summary:
+    """A mean, standard deviation and confidence interval, each None with too few scores."""
+
     mean: float | None
     std: float | None = None
     low: float | None = None
@@ -19,7 +21,7 @@ class Summary:
 
 
 def summarise(scores: Scores, alpha: float) -> Summary:
-    """With Student's interval for the mean, at confidence 1 - alpha."""
+    """Returns the scores' mean, standard deviation and t interval at confidence 1 - alpha."""
     values = np.array(list(scores.values()))
     if len(values) < 2:
         return Summary(float(values[0]) if len(values) else None)
@@ -29,7 +31,10 @@ def summarise(scores: Scores, alpha: float) -> Summary:
 
 
 def paired_p(these: Scores, those: Scores) -> float | None:
-    """The two-sided paired t-test over the seeds that both have. None with fewer than two."""
+    """Returns the p-value of a two-sided paired t-test over the seeds that both rows have.
+
+    With fewer than two such seeds, it returns None.
+    """
     differences = np.array([these[seed] - those[seed] for seed in these if seed in those])
     if (count := len(differences)) < 2:
         return None
@@ -42,7 +47,10 @@ def paired_p(these: Scores, those: Scores) -> float | None:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them stays within the level."""
+    """Returns the p-values with Holm's correction, in their given order.
+
+    The chance of any false finding among them then stays within the level.
+    """
     order = np.argsort(p_values)
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(
@@ -52,7 +60,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def against(rows: Sequence[Scores], anchor: int, *, chosen_beforehand: bool) -> dict[int, float]:
-    """The adjusted p-value of each row that can be tested against the anchor.
+    """Returns the adjusted p-value of each row that can be tested against the anchor.
 
     A best row was picked by looking at all the rows, so all pairs count towards the correction.
     """

@@ -1,4 +1,5 @@
 """Pipelines of several stages: a parent run, and for each stage a job that runs or is reused.
 
-It leads, and computes nothing: the stages run in workers.
+The stages run in workers, so nothing is computed here. May import `workers` and the layers below
+it, but not `sweeps`, `comparison` or `cli`.
 """

@@ -18,6 +18,7 @@ _TAKE_A_RUN = ("from_run", "model.pretrained")  # any other setting is given a p
 
 
 def check(stages: Mapping[str, StageJob], outputs: Mapping[str, dict[str, str]]) -> None:
+    """Refuses an input that names no output, or another output where weights are needed."""
     for name, stage in stages.items():
         for key, (source, output) in stage.inputs.items():
             if output not in outputs[source]:
@@ -33,6 +34,7 @@ def check(stages: Mapping[str, StageJob], outputs: Mapping[str, dict[str, str]])
 
 
 def filled(stage: StageJob, outcomes: Mapping[str, Outcome], store: Store) -> Job:
+    """Returns a stage's job with earlier stages' outputs in place of its placeholders."""
     tree, uris = stage.job.config.model_dump(mode="json"), {}
     for key, (source, output) in stage.inputs.items():
         run, artifact = outcomes[source].run, outcomes[source].outputs[output]

@@ -13,7 +13,10 @@ _HALF_WIDTH = 0.27
 def draw_graph(
     run: Run, stages: Mapping[str, StageJob], states: Mapping[str, tuple[str, str]]
 ) -> None:
-    """`states` has each stage's state and device."""
+    """Draws the stages and their dependencies into the run's `pipeline/graph.png`.
+
+    `states` has each stage's state and device.
+    """
     edges = {
         name: dict.fromkeys(stage.after, "") | dict(stage.inputs.values())
         for name, stage in stages.items()

@@ -31,7 +31,7 @@ _CHANGES_SHOWN = 3
 
 @dataclass
 class Shared:
-    """Between the pipelines of one sweep, so that a stage which they have in common runs once."""
+    """The state that a sweep's pipelines share, so that a stage they have in common runs once."""
 
     locks: dict[Identity, threading.Lock] = field(
         default_factory=lambda: defaultdict(threading.Lock)
@@ -40,6 +40,8 @@ class Shared:
 
 
 class Pipeline:
+    """A pipeline of several stages, each of which is reused or run in a worker, in order."""
+
     def __init__(
         self,
         job: Job,

@@ -18,6 +18,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Outcome:
+    """The state in which a stage ended, the reason for it, and the run with its outputs."""
+
     state: str
     reason: str
     run: StoredRun | None = None  # that holds the outputs
@@ -33,12 +35,16 @@ class Outcome:
 
 
 def show(outcomes: Mapping[str, Outcome]) -> None:
+    """Prints a table of the stages' outcomes."""
     rows = [(name, x.state, x.run, x.device, x.reason) for name, x in outcomes.items()]
     terminal.show_table(("Stage", "State", "Run", "Device", "Why"), rows)
 
 
 def point_to(tracking: TrackingConfig, spec: RunSpec, outcome: Outcome) -> None:
-    """The child of a stage that did not run. It claims no result of its own."""
+    """Records a child run for a stage that did not run, with a link to the run that stands in.
+
+    The child claims no result of its own.
+    """
     assert outcome.run
     link = route(outcome.run.experiment_id, outcome.run.id)
     with start_run(tracking, spec) as run:
@@ -49,6 +55,7 @@ def point_to(tracking: TrackingConfig, spec: RunSpec, outcome: Outcome) -> None:
 
 
 def conclude(parent: Run, stages: Mapping[str, StageJob], outcomes: Mapping[str, Outcome]) -> None:
+    """Logs on the parent run the stages' lineage, their graph and the last weights' scores."""
     lineage = {
         name: {
             "state": outcome.state,

@@ -1,4 +1,5 @@
-"""Many jobs under one parent run, each sent to a worker process by a launcher.
+"""Sweeps: many jobs under one parent run, each sent to a worker process by a launcher.
 
-May import the runner and tracking. The process that leads a sweep never starts JAX.
+May import `scheduling` and the layers below it, but neither `comparison` nor `cli`. The process
+that leads a sweep never starts JAX.
 """

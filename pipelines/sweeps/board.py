@@ -23,7 +23,10 @@ def _score(trial: Trial) -> str:
 
 
 def show_board(total: int) -> AbstractContextManager[Callable[[Trial], None]]:
-    """Gives what to call when a trial starts or ends."""
+    """Returns a context that shows a sweep's progress.
+
+    It yields a function to call with each trial that starts or ends.
+    """
     if terminal.console().is_terminal:
         return _live_table(total)
     return nullcontext(functools.partial(_print_line, total))

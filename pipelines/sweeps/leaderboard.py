@@ -82,6 +82,7 @@ def _command(trial: Trial) -> str:
 
 
 def alert_to_fallback(placements: Collection[Placement]) -> None:
+    """Prints an alert if any trial runs on a fallback device."""
     if used := sorted({placement.device for placement in placements if placement.fell_back}):
         terminal.alert(
             "FALLBACK", f"Trials run on {' and '.join(used)}, NOT on the device that they ask for."

@@ -21,6 +21,8 @@ _ROUNDS_OF_A_SEARCH = 4
 
 
 class Plan:
+    """A sweep's trials before any runs: checked, and matched with earlier runs in the store."""
+
     def __init__(self, space: Space, pool: WorkerPool) -> None:
         self._space, self._pool = space, pool
         self._store, self._shared = Store(space.config.tracking), Shared()

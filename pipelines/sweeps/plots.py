@@ -11,6 +11,7 @@ _LOG_SPAN = 20  # a ratio of largest to smallest from which an axis is logarithm
 
 
 def draw(parent: Run, ranked: Sequence[Trial], monitor: str) -> None:
+    """Logs plots of the trials' validation curves, and of their scores by swept setting."""
     scored = [trial for trial in ranked if trial.last(f"best/val/{monitor}") is not None]
     with parent.figure("reports/curves.png", 8, 4.5) as drawing:
         axes = drawing.subplots()

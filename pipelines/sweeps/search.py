@@ -11,7 +11,10 @@ Point = tuple[str, ...]  # an override for each swept key
 
 
 class Search(Protocol):
-    """Built from `sweep._target_`, with `overrides`. To its pruner, higher scores are better."""
+    """A strategy that chooses the points of a sweep.
+
+    It is built from `sweep._target_`, with `overrides`. To its pruner, higher scores are better.
+    """
 
     total: int
     adapts: bool  # whether its points are chosen as it goes, by validation scores
@@ -25,6 +28,8 @@ class Search(Protocol):
 
 
 class Grid:
+    """A `Search` that tries every combination of the swept values once."""
+
     adapts = False
 
     def __init__(self, overrides: Sequence[str]) -> None:

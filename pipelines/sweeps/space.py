@@ -12,6 +12,8 @@ _ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor", "pipelin
 
 
 class Space:
+    """A sweep's fixed and swept overrides, its search, and the job for each point."""
+
     def __init__(self, compose: Callable[[Sequence[str]], Job], overrides: Sequence[str]) -> None:
         self.compose, self.overrides = compose, overrides
         self.fixed = [line for line in self.overrides if not is_sweep(line)]
@@ -32,4 +34,5 @@ class Space:
 
 
 def in_trial(point: Point, error: UserError) -> RopewayError:
+    """Returns the error with the trial's overrides named in its message."""
     return error.within(f"trial with {' '.join(point)}") if point else error

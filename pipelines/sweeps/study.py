@@ -24,6 +24,8 @@ _CHECKED_COMBINATIONS = 256
 
 
 class Study:
+    """A `Search` that draws points with Optuna, at random or by TPE, and can prune trials."""
+
     adapts = True
 
     def __init__(

@@ -25,6 +25,8 @@ _POLL_SECONDS = 0.25
 
 
 class Sweep:
+    """The leader of a sweep, which runs the new trials in workers and then ranks them all."""
+
     def __init__(self, space: Space) -> None:
         self._space, self._config = space, space.config
         self._pool = WorkerPool(space.config)

@@ -16,6 +16,8 @@ from ropeway.pipelines.workers.reuse import Verdict
 
 
 class State(enum.StrEnum):
+    """The state of a trial."""
+
     WAITING = "waiting"
     RUNNING = "running"
     FINISHED = "finished"
@@ -25,6 +27,8 @@ class State(enum.StrEnum):
 
 @dataclass(eq=False)
 class Trial:
+    """One point of a sweep, with its job, its state, and what its run has logged so far."""
+
     number: int  # from 0
     point: tuple[str, ...]  # the overrides that vary
     job: Job

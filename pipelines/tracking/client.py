@@ -27,6 +27,7 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_BACKO
 
 
 def import_mlflow() -> "type[MlflowClient]":
+    """Imports MLflow with quiet defaults and few retries, and returns its client class."""
     for name, value in (QUIET | _IMPATIENT).items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient
@@ -35,7 +36,7 @@ def import_mlflow() -> "type[MlflowClient]":
 
 
 def check_store(uri: str) -> None:
-    """Refuse a SQLite path that can never work. A server that is away may come back."""
+    """Refuses a SQLite path that can never work. A server is not checked: it may come back."""
     if (file := sqlite_file(uri)) is None:
         return
     nearest = next(path for path in (file, *file.parents) if path.exists())
@@ -50,6 +51,7 @@ def check_store(uri: str) -> None:
 
 
 def connect(uri: str) -> "MlflowClient":
+    """Returns an MLflow client, after creating a SQLite store or mending a moved one's paths."""
     if file := sqlite_file(uri):
         follow_move(file, artifact_root(file)) if file.exists() else _create(file)
     return import_mlflow()(uri, registry_uri=uri)
@@ -72,12 +74,15 @@ def _create(file: Path) -> None:
 
 
 def artifact_root(file: Path) -> Path:
-    """Beside the database. MLflow's default is in whatever folder the process runs in."""
+    """Returns the folder for a SQLite store's artifacts, which lies beside the database.
+
+    MLflow's default is in whatever folder the process runs in.
+    """
     return file.parent / "mlruns"
 
 
 def reason(error: BaseException) -> str:
-    """The innermost cause, which says what the layers of clients above it bury."""
+    """Returns the message of an error's innermost cause, as one short line without secrets."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     return redacted(str(error) or type(error).__name__).splitlines()[0][:300]

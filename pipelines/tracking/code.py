@@ -28,7 +28,10 @@ _OWN_FOLDERS = (
 
 
 def fingerprint(targets: Iterable[str]) -> dict[str, str]:
-    """A hash for each module of Ropeway's or the user's, and a version for each package."""
+    """Returns a hash for each module that can change a result, and each package's version.
+
+    It covers the code that Ropeway computes with, and the user's modules that `targets` reach.
+    """
     found = dict(_own_modules())
     waiting = [*targets, *_NUMERICAL_PACKAGES]
     while waiting:

@@ -28,12 +28,13 @@ _OUTLAST_SIGTERM = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def pending_for(uri: str, root: Path) -> list[Journal]:
+    """Returns the journals under `root` that this store does not yet hold in full."""
     return [journal for journal in Journal.pending(root) if journal.is_for(uri)]
 
 
 @contextmanager
 def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
-    """Deliver during the block, and for at most `tracking.wait` seconds after it.
+    """Runs a process that delivers journals in the block, and up to `tracking.wait` after it.
 
     Yields a list, which afterwards holds what went wrong.
     """
@@ -70,7 +71,7 @@ def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
 
 
 def serve() -> None:
-    """Deliver until standard input closes, then once more."""
+    """Runs the courier's loop: delivers until standard input closes, and then once more."""
     uri, root, experiment, wait = json.loads(sys.stdin.readline())
     collect_garbage_rarely()
     import_mlflow()

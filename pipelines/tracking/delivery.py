@@ -22,7 +22,10 @@ _RECORDS_AT_ONCE = 2000
 
 
 def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> list[str]:
-    """Send what is new. Returns the reasons for any records that the store refused for good."""
+    """Sends a journal's new records to MLflow, and ends its run if the process has died.
+
+    Returns the reasons for any records that the store refused for good.
+    """
     with journal.delivery_lock().acquire(timeout=patience):
         if not journal.pending_mark.exists():
             return []
@@ -71,7 +74,7 @@ def _send_all(
 
 
 def settle(client: MlflowClient, run: StoredRun) -> None:
-    """Make the store tell the truth about a run whose process may have died."""
+    """Brings a stored run up to date: delivers its journal, or marks it KILLED if it died."""
     journal, uri = run.journal, client.tracking_uri
     # A copy of a SQLite file names the journals of the original, whose records it must not take.
     if journal and journal.pending_mark.exists() and (journal.is_for(uri) or not sqlite_file(uri)):
@@ -85,6 +88,7 @@ def settle(client: MlflowClient, run: StoredRun) -> None:
 
 
 def settle_experiment(client: MlflowClient, name: str) -> None:
+    """Settles each run of an experiment that is marked RUNNING but whose process is gone."""
     if experiment := client.get_experiment_by_name(name):
         running = f"attributes.status = 'RUNNING' and tags.`{ID_TAG}` LIKE '%'"
         for run in list(paged(client.search_runs, [experiment.experiment_id], running)):
@@ -166,7 +170,7 @@ def _upload(client: MlflowClient, run_id: str, journal: Journal, record: Record)
 def deliver_pending(
     client: MlflowClient, journals: list[Journal], patience: float
 ) -> tuple[list[str], list[str]]:
-    """Returns why records were refused for good, and why others have to wait."""
+    """Delivers each journal. Returns why records were refused, and why others have to wait."""
     refusals, obstacles = [], []
     for journal in journals:
         try:

@@ -20,6 +20,8 @@ Record = dict[str, Any]  # "kind" says which other keys it has
 
 @dataclass(frozen=True)
 class Journal:
+    """A run's folder on disk, with the append-only file of its records and its artifacts."""
+
     folder: Path
 
     @classmethod
@@ -129,7 +131,7 @@ class Journal:
 def fold(
     records: list[tuple[Record, int]], tags: dict[str, str], history: dict[str, dict[int, float]]
 ) -> tuple[dict[str, str], dict[str, dict[int, float]]]:
-    """Add the records' tags and metrics to those so far."""
+    """Adds the records' tags and metrics to `tags` and `history` in place, and returns both."""
     for record, _ in records:
         if record["kind"] == "tags":
             tags |= record["values"]

@@ -14,6 +14,7 @@ DIED = "Its process died without a word. It was killed, or memory ran out."
 
 
 def user_name() -> str:
+    """Returns the user's login name, or "unknown"."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -21,7 +22,7 @@ def user_name() -> str:
 
 
 def whereabouts() -> dict[str, str]:
-    """Tags that say where this process is."""
+    """Returns the tags that give this process's host and Slurm job, and a heartbeat."""
     tags = {"host": socket.gethostname(), HEARTBEAT_TAG: str(round(time.time()))}
     if job := slurm_job():
         tags |= {"slurm.job": job, "slurm.restarts": str(slurm_restarts())}
@@ -29,11 +30,15 @@ def whereabouts() -> dict[str, str]:
 
 
 def is_here(tags: Mapping[str, str]) -> bool:
+    """Returns whether a run's tags name this host."""
     return tags.get("host") == socket.gethostname()
 
 
 def beats(tags: Mapping[str, str], last_heartbeat: float) -> bool:
-    """For a process that cannot be asked. Slurm ends one attempt before it starts the next."""
+    """Returns whether a process that cannot be asked counts as alive, by its last heartbeat.
+
+    An earlier attempt of this Slurm job never does, as Slurm ends one before it starts the next.
+    """
     if tags.get("slurm.job", "") == slurm_job() and int(tags["slurm.restarts"]) < slurm_restarts():
         return False
     return time.time() - last_heartbeat < SILENCE_SECONDS

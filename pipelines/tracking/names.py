@@ -12,7 +12,10 @@ _NOT_THE_EXPERIMENT = ("tracking", "hydra", "launcher", "sweep")
 def run_name(
     lead: Iterable[str], overrides: Iterable[str], choices: Mapping[str, str], id_: str
 ) -> str:
-    """Such as `lenet5-digits-lr_0.003-9f3a`. The id's end keeps a repeat's name unique."""
+    """Returns a run's name, made from its overrides, such as `lenet5-digits-lr_0.003-9f3a`.
+
+    The end of the id keeps a repeat's name unique.
+    """
     words = list(lead)
     for line in redacted(list(overrides)):
         key, _, value = line.lstrip("+~").partition("=")

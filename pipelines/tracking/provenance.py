@@ -30,6 +30,7 @@ def _folder(run: Run) -> str:
 
 
 def record_settings(run: Run, job: Job) -> None:
+    """Logs a job's config, its overrides and the fingerprint of its code, without secrets."""
     settings = redacted(job.config.model_dump(mode="json"))
     run.text(CONFIG_FILE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
     overrides = redacted(job.overrides)
@@ -49,6 +50,7 @@ def record_settings(run: Run, job: Job) -> None:
 
 
 def record_sweep(run: Run, overrides: Sequence[str], config: Config) -> None:
+    """Logs a sweep's overrides and environment on its parent run."""
     run.tags({"overrides": shlex.join(overrides)})
     if not run.resumes:
         run.params(dict(line.lstrip("+").partition("=")[::2] for line in overrides))
@@ -56,6 +58,7 @@ def record_sweep(run: Run, overrides: Sequence[str], config: Config) -> None:
 
 
 def record_environment(run: Run, *, git_diff: bool) -> None:
+    """Logs the packages' versions, the git commit and, with `git_diff`, uncommitted changes."""
     versions = packages()
     run.text(_folder(run) + PACKAGES_FILE, "".join(f"{n}=={v}\n" for n, v in versions.items()))
     tags = {
@@ -79,6 +82,7 @@ def record_environment(run: Run, *, git_diff: bool) -> None:
 
 @functools.cache
 def packages() -> dict[str, str]:
+    """Returns the version of every installed package, by lower-case name."""
     # Reversed, so that of two copies the one that Python imports wins.
     found = [package.metadata for package in importlib.metadata.distributions()][::-1]
     return dict(sorted({m["Name"].lower(): m["Version"] for m in found if "Name" in m}.items()))

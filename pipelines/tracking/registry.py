@@ -27,11 +27,14 @@ Alias = Annotated[Name, AfterValidator(_unreserved)]
 
 @dataclass(frozen=True)
 class Version:
+    """One version of a registered model, and the run that it comes from."""
+
     number: str
     run_id: str | None
 
 
 def holder(store: Store, name: str, alias: str) -> Version | None:
+    """Returns the version of a registered model that holds an alias, if any."""
     with store.using(f"the registered model {name}") as client:
         model = client and client.search_registered_models(f"name = '{name}'")
         if not model or alias not in client.get_registered_model(name).aliases:
@@ -43,7 +46,10 @@ def holder(store: Store, name: str, alias: str) -> Version | None:
 def register(
     store: Store, name: str, alias: str, run: StoredRun, artifact: str, tags: Mapping[str, str]
 ) -> tuple[Version, bool]:
-    """Give the alias to a run's model. Also says whether that needed a new version."""
+    """Registers a run's model under a name, and gives it the alias.
+
+    Returns its version, and whether that version is new.
+    """
     with store.using(f"the registered model {name}") as client:
         from mlflow.exceptions import MlflowException
 
@@ -62,11 +68,12 @@ def register(
 
 
 def seen(name: str, alias: str, version: Version | None) -> dict[str, str]:
-    """The tag of a run whose result stands only while that version holds the alias."""
+    """Returns the tag for a run whose result stands only while this version holds the alias."""
     return {_SEEN_TAG: json.dumps([name, alias, version and version.number])}
 
 
 def is_as_seen_by(store: Store, run: StoredRun) -> bool:
+    """Returns whether the alias in a run's `seen` tag has not moved. True without that tag."""
     if _SEEN_TAG not in run.tags:
         return True
     name, alias, _ = json.loads(run.tags[_SEEN_TAG])

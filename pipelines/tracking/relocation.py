@@ -16,7 +16,7 @@ _PATH_COLUMNS = {
 
 
 def follow_move(file: Path, root: Path) -> None:
-    """Point each experiment whose folder now lies under `root` there."""
+    """Rewrites a SQLite store's artifact paths for experiments that now lie under `root`."""
     # A store that cannot be written is still worth reading.
     with suppress(sqlite3.Error), closing(sqlite3.connect(file, timeout=30)) as database:
         for (location,) in database.execute("SELECT artifact_location FROM experiments").fetchall():

@@ -28,7 +28,7 @@ _MAX_KEY, _MAX_VALUE = 250, 6000  # MLflow's limits
 
 @dataclass(frozen=True)
 class RunSpec:
-    """Where a run is to be recorded."""
+    """A run that is about to start: its journal, name, parent, tags and any run it resumes."""
 
     journal: Journal
     name: str
@@ -43,6 +43,8 @@ class RunSpec:
 
 
 class Run:
+    """A run in progress, to which a stage logs params, tags, metrics and artifacts."""
+
     def __init__(self, spec: RunSpec, earlier: History) -> None:
         self.journal, self.name, self.resumes = spec.journal, spec.name, spec.resumes
         self.given_tags = spec.tags
@@ -97,7 +99,7 @@ class Run:
 
 @contextmanager
 def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
-    """A run that ends as FINISHED, FAILED or KILLED, as the block does."""
+    """Starts or resumes a run for the block, and ends it as FINISHED, FAILED or KILLED."""
     journal = spec.journal
     try:
         journal.folder.mkdir(parents=True, exist_ok=True)

@@ -37,6 +37,8 @@ _CANDIDATES_SHOWN = 5
 
 
 class Store:
+    """The MLflow store, for finding and reading runs. Its first use delivers pending journals."""
+
     def __init__(self, tracking: TrackingConfig) -> None:
         self.tracking = tracking
         self.name = without_credentials(tracking.uri)

@@ -22,6 +22,8 @@ _PAGE = 200
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A snapshot of a run in the store: its status, params, tags and last metrics."""
+
     id: str
     experiment_id: str
     name: str
@@ -89,10 +91,12 @@ class StoredRun:
 
 
 def can_resume(tags: Mapping[str, str]) -> bool:
+    """Returns whether a run's tags show that it is resumable and has not diverged."""
     return "resumable" in tags and "diverged_at" not in tags
 
 
 def paged(search: Any, *arguments: Any) -> Iterator[Any]:
+    """Yields every result of an MLflow search function, page after page."""
     token = None
     while True:
         page = search(*arguments, max_results=_PAGE, page_token=token)

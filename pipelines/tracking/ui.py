@@ -13,12 +13,16 @@ HOST, DEFAULT_PORT = "127.0.0.1", 5000
 
 
 def route(experiment_id: str, run_id: str = "") -> str:
-    """To a run, or the table of runs. Left to itself, the UI opens on its pages for LLM traces."""
+    """Returns the UI's path to a run, or to an experiment's table of runs.
+
+    It selects the pages for model training, as the UI otherwise opens on those for LLM traces.
+    """
     path = f"experiments/{experiment_id}/runs/{run_id}".rstrip("/")
     return f"#/{path}?workflowType=machine_learning"
 
 
 def check_port(port: int) -> None:
+    """Raises `UserError` if the UI cannot listen on this port."""
     try:
         socket.create_server((HOST, port)).close()
     except (OSError, OverflowError) as error:
@@ -28,7 +32,7 @@ def check_port(port: int) -> None:
 
 
 def become_server(uri: str, port: int) -> NoReturn:
-    """Replace this process with the server, so that stopping one stops the other."""
+    """Replaces this process with MLflow's server, so that stopping one stops the other."""
     arguments = ["server", "--host", HOST, "--port", str(port), "--workers", "1"]
     arguments += ["--uvicorn-opts", "--log-level warning"]
     if file := sqlite_file(uri):

@@ -1,4 +1,5 @@
-"""Running jobs in other processes, here or on a cluster, and not running what has run before.
+"""The running of jobs in other processes, here or on a cluster, and the reuse of earlier runs.
 
-Sweeps and pipelines of several stages both stand on it. It may import the runner.
+Sweeps and pipelines of several stages both use it. May import `runner` and the layers below it, but
+not `scheduling`, `sweeps`, `comparison` or `cli`.
 """

@@ -12,12 +12,17 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Allotment:
+    """The number of workers that run at once, and the CPU threads of each."""
+
     workers: int
     threads: int | None  # for each of them
 
 
 class Launcher(Protocol):
-    """Built from `launcher._target_`, with `tracking` if it names that."""
+    """A provider of worker processes, on this machine or on a cluster.
+
+    It is built from `launcher._target_`, with `tracking` if it names that.
+    """
 
     def allot(
         self,

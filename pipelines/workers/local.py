@@ -12,6 +12,8 @@ from ropeway.pipelines.workers.placement import Placement
 
 
 class LocalLauncher:
+    """A `Launcher` whose workers are processes that share this machine's cores and cards."""
+
     def __init__(self) -> None:
         self.environments: list[dict[str, str]] = []  # one for each place that a worker can fill
         self._workers: dict[int, tuple[tuple[str, dict[str, str]], Worker]] = {}

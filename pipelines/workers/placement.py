@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Placement:
-    """What a job finds on a worker."""
+    """The device that a job gets on a worker, with its replicas and accelerators."""
 
     device: str
     replicas: int
@@ -57,13 +57,16 @@ class WorkerState:
 
 @functools.cache
 def this_worker() -> WorkerState:
-    """The state of the process in which a launcher calls a function. It lasts until the exit."""
+    """Returns this worker process's state, which lasts until the process exits."""
     state = WorkerState()
     atexit.register(state.close)
     return state
 
 
 def process_settings(job: Job) -> str:
-    """What JAX fixes once for each process. A worker serves only jobs that agree in it."""
+    """Returns, as text, the settings of a job that JAX fixes once for each process.
+
+    A worker serves only jobs that agree in them.
+    """
     config = job.config
     return repr((job.devices, config.parallel, job.reference_to_start, config.train.deterministic))

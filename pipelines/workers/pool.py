@@ -27,6 +27,8 @@ Answer = TypeVar("Answer")
 
 
 class WorkerPool:
+    """A launcher's workers, which answer questions about jobs and run them, with retries."""
+
     def __init__(self, config: Config) -> None:
         if (hosts := find_place(config.parallel).count) > 1:
             raise UserError(

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Declaration:
-    """What can be told of a stage before its inputs exist."""
+    """A stage's outputs and placement, which are known before its inputs exist."""
 
     outputs: dict[str, str]
     placement: Placement
@@ -34,7 +34,7 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Inspection:
-    """What can be told of a job once its inputs exist."""
+    """A job's identity and placement, which are known once its inputs exist."""
 
     identity: Identity
     settings: dict[str, Any]  # those that the identity covers
@@ -43,7 +43,7 @@ class Inspection:
 
 
 def declare(job: Job, threads: int | None) -> Declaration | UserError:
-    """A stage's outputs and placement, or the mistake that its `precheck` finds."""
+    """Returns a stage's outputs and placement, or the mistake that its `precheck` finds."""
     try:
         placement = this_worker().placement(job.with_threads(threads))
         bound = bind(job.config.pipeline.stage, "pipeline")
@@ -57,7 +57,7 @@ def declare(job: Job, threads: int | None) -> Declaration | UserError:
 
 
 def inspect(job: Job, threads: int | None) -> Inspection:
-    """A job's identity, for which its data is read."""
+    """Returns a job's identity and placement, for which it reads the job's data."""
     from ropeway.pipelines.assembly import task_class
     from ropeway.pipelines.data.loading import load_dataset
 
@@ -84,14 +84,14 @@ def inspect(job: Job, threads: int | None) -> Inspection:
 
 
 def goal(job: Job, threads: int | None) -> Goal:
-    """What a job will be judged by."""
+    """Returns the `Goal` that a job will be judged by."""
     this_worker().opened(job.with_threads(threads))  # before anything else starts JAX
     assembly = _assembly(job)
     return assembly.goal if assembly else Goal.of({}, identity.settings(job.config))
 
 
 def check(job: Job, threads: int | None) -> UserError | None:
-    """The mistake that the job's stage finds before it would make a run."""
+    """Builds the job's stage without running it, and returns the `UserError` it raises, if any."""
     from ropeway.pipelines.runner import build_stage
 
     job = job.with_threads(threads)

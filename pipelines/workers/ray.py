@@ -40,6 +40,8 @@ class _Actor:
 
 
 class RayLauncher:
+    """A `Launcher` whose workers are Ray actors, on a cluster or on this machine."""
+
     def __init__(
         self,
         address: str | None,

@@ -16,7 +16,7 @@ from ropeway.errors import UserError
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The leader's, by which a worker finds the user's modules, data and journals."""
+    """The leader's folders and import path, by which a worker finds modules, data and journals."""
 
     marker: Path  # a file in tracking.dir
     folder: Path = field(default_factory=Path.cwd)
@@ -39,6 +39,7 @@ class Surroundings:
 
 
 def require_reachable_store(tracking: TrackingConfig, hosts: Collection[str]) -> None:
+    """Refuses a SQLite or loopback store if any of these hosts is another machine."""
     others = sorted({x.partition(".")[0] for x in hosts} - {socket.gethostname().partition(".")[0]})
     is_file = sqlite_file(tracking.uri)
     if others and (is_file or urlsplit(tracking.uri).hostname in ("localhost", "127.0.0.1")):
@@ -50,7 +51,10 @@ def require_reachable_store(tracking: TrackingConfig, hosts: Collection[str]) ->
 
 
 def outcome(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """An exception as a value, which the cluster's own library then leaves as it is."""
+    """Calls a function, and returns `(result, None)` or `(None, exception)`.
+
+    As a value, the exception passes through the cluster's own library unchanged.
+    """
     try:
         return call(), None
     except BaseException as error:
@@ -58,6 +62,7 @@ def outcome(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
 
 
 def unwrapped(pair: tuple[Any, BaseException | None]) -> Any:
+    """Returns the result in a pair from `outcome`, or raises its exception."""
     if pair[1]:
         raise pair[1]
     return pair[0]

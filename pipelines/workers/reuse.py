@@ -11,6 +11,8 @@ from ropeway.pipelines.tracking.stored import StoredRun
 
 @dataclass(frozen=True)
 class Verdict:
+    """The decision whether a job runs anew, resumes a run or reuses one, with the reason."""
+
     reason: str
     earlier: StoredRun | None = None  # the run that holds the result, or that is to be resumed
 
@@ -31,6 +33,7 @@ def look_up(
     identity: Identity,
     counts: Callable[[StoredRun], bool] = lambda run: not run.was_pruned,
 ) -> Verdict:
+    """Searches the store for runs of this identity, and decides whether the job has to run."""
     alike = list(store.runs(f"tags.`identity.settings` = '{identity.settings}'"))
     same = [run for run in alike if _is_same(run, identity) and counts(run)]
     if any(run.tags.get("reusable") == "false" for run in same):

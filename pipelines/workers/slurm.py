@@ -25,6 +25,8 @@ _WARNING_SECONDS = 90  # before the time limit, for the trial to save a checkpoi
 
 
 class SlurmLauncher:
+    """A `Launcher` that submits each call as a Slurm job of its own."""
+
     def __init__(
         self,
         partition: str | None,

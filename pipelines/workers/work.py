@@ -17,7 +17,10 @@ from ropeway.pipelines.workers.placement import this_worker
 def run(
     job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log: Path | None
 ) -> RopewayError | None:
-    """Returns the error, if the job fails."""
+    """Runs a job in this worker, and returns the error if it fails.
+
+    With a `log`, all that the process prints goes to that file.
+    """
     from ropeway.pipelines.runner import run_on
 
     if log:
