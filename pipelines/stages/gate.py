@@ -129,9 +129,10 @@ def _bar(
     metric = usual_metric if metric == "auto" else metric or goal.monitor
     threshold = usual_threshold if threshold == "auto" else threshold
     _require_a_bar(threshold, beats)
+    sign = SIGNS[check_metric("pipeline.metric", metric, goal.directions)]
     if not assembly.data.val:
         raise UserError("A gate judges on validation data. Raise dataset.val_fraction.")
-    return metric, SIGNS[check_metric("pipeline.metric", metric, goal.directions)], threshold
+    return metric, sign, threshold
 
 
 def _require_a_bar(threshold: object, beats: str | None) -> None:

@@ -21,6 +21,8 @@ _ROUNDS_OF_A_SEARCH = 4
 
 
 class Plan:
+    """A sweep's trials before any runs: checked, and matched with earlier runs in the store."""
+
     def __init__(self, space: Space, pool: WorkerPool) -> None:
         self._space, self._pool = space, pool
         self._store, self._shared = Store(space.config.tracking), Shared()
@@ -120,8 +122,9 @@ class Plan:
 
         if trial.identity is None:  # its stages are looked up one by one, as they come
             return
-        rerun = self._space.config.sweep.rerun
-        verdict = reuse.FORCED if rerun else reuse.look_up(self._store, trial.identity, counts)
+        verdict = reuse.FORCED
+        if not self._space.config.sweep.rerun:
+            verdict = reuse.look_up(self._store, trial.identity, trial.job, counts)
         trial.settle(verdict, self._store)
 
     def _require_one_goal(self) -> None:

@@ -17,7 +17,7 @@ from tests.driving import TINY, stage
         ("schedule=cosine schedule.final=2", "schedule.final=2 should be less than or equal to 1"),
         ("model._target_=nowhere.Net", "model._target_=nowhere.Net cannot be imported"),
         ("objective._target_=tests.own.mean_loss", "must give one loss for each example"),
-        ("+metrics.m._target_=math.sqrt", "must take (labels, probabilities)"),
+        ("+metrics.m._target_=math.sqrt", "must take (labels, predictions)"),
         ("train.class_weights=[1,2]", "has 2 values for 10 classes"),
         ("dataset.labels=words", "dataset.labels=words should be 'index' or 'one_hot'"),
         ("+callbacks.x._target_=tests.own.StopAt", "needs callbacks.x.step"),

@@ -7,6 +7,7 @@ import pytest
 
 from ropeway.devices.graph.ir import OPERATORS
 from ropeway.devices.graph.translate import Translation
+from ropeway.devices.target import Signature
 from ropeway.errors import UserError
 from tests.devices.cases import CASES, as_step
 from tests.driving import TINY, opened, stage
@@ -45,7 +46,7 @@ def test_the_cases_reach_every_operator():
 
 def translated(overrides, replicas=1):
     with stage(f"{TINY} {overrides} parallel.devices={replicas}") as built:
-        signature = built.batches.signature(built.trainer.step.state_shapes())
+        signature = Signature.of(built.trainer.step.state_shapes(), *built.batches.first(), None)
         return Translation(built.trainer.step, signature, replicas, "any").graph
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ropeway.pipelines.training.step import divided
 from tests.driving import TINY, stage
 
 
@@ -71,25 +72,25 @@ CASES = [
 def test_logits_and_gradients_match_numpy(oracle, overrides):
     plain = "dataset.mean=0 dataset.std=1 train.batch_size=4"
     with stage(f"{TINY} {plain} model={oracle.__name__} {overrides}") as built:
-        step, feed = built.trainer.step, built.batches
+        step, batches = built.trainer.step, built.batches
     random = np.random.default_rng(0)
     # Moved off the initial zeros and ones, which would hide a bias or a scale that is left out.
     weights = jax.tree.map(
         lambda x: x + np.float32(random.uniform(0, 0.02, x.shape)), step.network.initial_weights(0)
     )
-    clock, batch = jax.tree.map(lambda x: x[0], feed.chunk(range(1)))
+    now, batch = batches.first()
     exact = {name: np.float64(x) for name, x in weights.arrays.items()}
     inputs = np.float64(batch["inputs"])
 
-    logits = jax.jit(step.network.apply)(weights, batch["inputs"]).logits
+    logits = jax.jit(step.network.apply)(weights, batch["inputs"])
     np.testing.assert_allclose(logits, oracle(exact, inputs, False), rtol=1e-4, atol=1e-5)
 
     def loss(params):
         z = oracle(params, inputs, True)
         return np.mean(np.log(np.exp(z).sum(1)) - z[np.arange(len(z)), batch["labels"]])
 
-    gradients, _ = jax.jit(step.gradients)(step.initial_state(weights), clock, batch)
-    for name, gradient in gradients.items():
+    terms, _ = jax.jit(step.gradients)(step.initial_state(weights), now, batch)
+    for name, gradient in divided(terms).items():
         direction = random.normal(size=gradient.shape)
         ahead, behind = (loss(exact | {name: exact[name] + h * direction}) for h in (1e-7, -1e-7))
         assert np.sum(gradient * direction) == pytest.approx((ahead - behind) / 2e-7, 1e-3, 1e-4), (
@@ -101,7 +102,7 @@ def test_logits_and_gradients_match_numpy(oracle, overrides):
 @pytest.mark.parametrize("shape", ["[1]", "[13]", "[5,3]", "[1,1,1]", "[29,31,3]", "[2,3,4,5]"])
 def test_every_model_takes_every_shape(model, shape):
     with stage(f"{TINY} model={model} dataset.shape={shape} dataset.classes=3") as built:
-        assert built.assembly.network.layers[-1].output_shape == (3,)
+        assert built.assembly.summary.layers[-1].output_shape == (3,)
 
 
 def test_lenet5_has_the_classic_size():

@@ -71,7 +71,11 @@ def test_other_back_ends_give_the_gradient_that_jax_does(device):
 def test_onnx_takes_any_batch_size():
     model = nnx.merge(*small())
     model.eval()
-    run = runner(serialized(lambda x: {"logits": model(x)}, IMAGES.shape[1:], {}))
+    run = runner(
+        serialized(
+            lambda x: {"logits": model(x)}, jax.ShapeDtypeStruct((1, *IMAGES.shape[1:]), "f4"), {}
+        )
+    )
     expected = jax.jit(lambda x: model(x))(IMAGES)
     for count in 1, 3:
         np.testing.assert_allclose(run(IMAGES[:count])["logits"], expected[:count], 1e-4, 1e-4)

@@ -88,7 +88,6 @@ def test_a_zipped_table():
         ("1,,a\n2,3,b\n4,5,a\n", "Row 1, column 2 of t.csv is empty"),
         ("1,NA,a\n2,3,b\n4,5,a\n", "Row 1, column 2 of t.csv is NA"),
         ("a;label\n1.200;x\n3;y\n", "1.200, which may be a fraction or thousands"),
-        ("a,label\n1,0.5\n3,0.7\n", "is 0.5, which is no class"),
         ("1,5,0\n2,6,1\n", "not clear which column"),
         ("cat,,,3\n" + "dog,1,2,3\ncat,4,5,6\n" * 2, "Row 1, column 2 of t.csv is empty"),
         ("400,410,species\n" + "1,2,a\n3,4,b\n" * 3, "may be a header"),
@@ -103,6 +102,18 @@ def test_a_bad_table_names_the_place(content, message, caplog):
     with pytest.raises(UserError, match=message):
         load(content)
     assert not caplog.text
+
+
+def test_fractions_are_amounts_and_never_classes():
+    fractions = "a,label\n1,0.5\n3,0.7\n"
+    assert load(fractions).train.labels.tolist() == [0.5, 0.7]
+    with pytest.raises(UserError, match=r"is 0\.5, which is no class"):
+        load(fractions, label_kind="classes")
+
+
+def test_an_ignored_column_is_not_taken_for_the_labels():
+    source = load("a,category,species\n1,x,rose\n2,y,iris\n", ignore_columns=["category"])
+    assert source.class_names == ("iris", "rose")
 
 
 def test_the_label_column_by_name_or_index():

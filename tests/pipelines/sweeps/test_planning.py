@@ -19,7 +19,7 @@ SPACE = [
 
 
 def study(sampler="random", overrides=SPACE):
-    return Study(overrides, "loss", "min", sampler, 99, 0, False, 5, 1)
+    return Study(overrides, sampler, 99, 0, False, 5, 1)
 
 
 def values(point):
@@ -43,10 +43,11 @@ def test_a_second_start_draws_the_points_that_the_first_would_have():
 
 def test_tpe_learns_from_the_validation_score():
     search, distances = study("tpe", ["x=interval(0,10)"]), []
+    lowest_loss = composer().job(["train.monitor=loss"])
     for number in range(40):
         point, _ = search.ask(number, None)
         distances.append(abs(float(values(point)[0]) - 9))
-        trial = Trial(number, point, None, None, State.FINISHED)
+        trial = Trial(number, point, lowest_loss, None, State.FINISHED)
         trial.history |= {"best/val/loss": {1: distances[-1]}, "test/loss": {1: -distances[-1]}}
         search.tell(trial)
     assert sorted(distances[20:])[10] < 1.5  # the median is 4 by chance
