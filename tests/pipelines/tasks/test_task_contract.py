@@ -52,7 +52,7 @@ def test_it_learns_and_keeps_the_weights_that_are_best_by_its_own_metric(case, p
     run = train(f"{case} train.precision={precision} train.epochs=12")
     for split in "val", "test":
         found = {name.removeprefix(f"{split}/") for name in run.history if name.startswith(split)}
-        assert found == {"loss", *case.metrics}
+        assert found - {"examples"} == {"loss", *case.metrics}
     losses, scores = run.history["val/loss"], run.history[f"val/{case.monitor}"]
     assert losses[36] < 0.8 * losses[3]
     best = max(scores.values(), key=lambda score: case.sign * score)

@@ -1,7 +1,5 @@
 """Models and optimizers that go beyond a stack of plain layers."""
 
-from dataclasses import replace
-
 import jax
 import numpy as np
 import optax
@@ -103,7 +101,9 @@ def test_a_masked_loss_and_a_sown_one_have_the_gradient_that_plain_jax_gives():
         return (by_word * mask).sum() / mask.sum() + 0.1 * (hidden**2).mean()
 
     value, expected = jax.value_and_grad(loss)(weights.params)
-    assert merged(forward.result["loss"], 1)[0].item() == pytest.approx(float(value), rel=1e-5)
+    assert merged(jax.device_get(forward.result["loss"]), 1)[0].item() == pytest.approx(
+        float(value), rel=1e-5
+    )
     for name, gradient in divided(terms).items():
         np.testing.assert_allclose(gradient, expected[name], atol=1e-6)
 
@@ -116,7 +116,7 @@ def test_a_batch_of_nothing_but_padding_changes_no_weight():
             built.batches.first(),
         )
     ignored = batch | {"labels": np.full_like(batch["labels"], 255)}
-    after, _ = replace(step, optimizer=optax.sgd(1))(step.initial_state(weights), now, ignored)
+    after, _ = jax.jit(step)(step.initial_state(weights), now, ignored)
     jax.tree.map(np.testing.assert_array_equal, after.weights, weights)
 
 
