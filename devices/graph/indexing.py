@@ -66,9 +66,10 @@ def _positions(
 ) -> tuple[Array, Array]:
     """Where in the flat operand each gathered entry lies, and whether its index was in range."""
     numbered = jnp.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-    from_zero = lax.gather(
-        numbered, np.zeros(indices.shape, np.int32), numbers, sizes, mode=Mode.CLIP
-    )
+    # One window stands for all that read the same rows, so this constant has no batch's size in it.
+    kept = (*numbers.start_indices_batching_dims, indices.ndim - 1)
+    zeros = np.zeros([n if axis in kept else 1 for axis, n in enumerate(indices.shape)], np.int32)
+    from_zero = lax.gather(numbered, zeros, numbers, sizes, mode=Mode.CLIP)
     shift, in_range = jnp.zeros(indices.shape[:-1], np.int32), jnp.ones(indices.shape[:-1], bool)
     for column, axis in enumerate(numbers.start_index_map):
         start = lax.index_in_dim(indices, column, -1, keepdims=False).astype(np.int32)

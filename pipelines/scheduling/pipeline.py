@@ -181,7 +181,7 @@ class Pipeline:
             return Verdict("done for another trial", run)
         if self._job.config.sweep.rerun:
             return reuse.FORCED
-        verdict = reuse.look_up(self._store, inspection.identity, self._job.stages[name].job)
+        verdict = reuse.look_up(self._store, inspection.identity)
         if verdict is reuse.NEW and (changes := self._changes(name, inspection)):
             return Verdict("; ".join(changes[:_CHANGES_SHOWN]))
         return verdict

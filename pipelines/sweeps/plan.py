@@ -122,10 +122,11 @@ class Plan:
 
         if trial.identity is None:  # its stages are looked up one by one, as they come
             return
-        verdict = reuse.FORCED
-        if not self._space.config.sweep.rerun:
-            verdict = reuse.look_up(self._store, trial.identity, trial.job, counts)
-        trial.settle(verdict, self._store)
+        store, rerun = self._store, self._space.config.sweep.rerun
+        verdict = reuse.FORCED if rerun else reuse.look_up(store, trial.identity, counts)
+        if verdict is reuse.NEW and reuse.ran_with_other_code(store, trial.identity, trial.job):
+            verdict = reuse.Verdict("code changed")
+        trial.settle(verdict, store)
 
     def _require_one_goal(self) -> None:
         plain = [job for job in self._space.known.values() if not job.stages]

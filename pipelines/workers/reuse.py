@@ -35,7 +35,6 @@ NEW, FORCED = Verdict("new"), Verdict("sweep.rerun is set")
 def look_up(
     store: Store,
     identity: Identity,
-    job: Job,
     counts: Callable[[StoredRun], bool] = lambda run: not run.was_pruned,
 ) -> Verdict:
     """Searches the store for runs of this identity, and decides whether the job has to run."""
@@ -44,9 +43,7 @@ def look_up(
     if any(run.tags.get("reusable") == "false" for run in same):
         return Verdict("it writes outside its run")
     if not same:
-        if not alike:
-            return Verdict("code changed") if _ran_with_other_code(store, identity, job) else NEW
-        changed = Identity.of(alike[0].tags).changes(identity)
+        changed = Identity.of(alike[0].tags).changes(identity) if alike else []
         return Verdict(f"{' and '.join(changed)} changed") if changed else NEW
     if finished := [run for run in same if run.status == "FINISHED"]:
         valid = next((run for run in finished if registry.is_as_seen_by(store, run)), None)
@@ -60,8 +57,11 @@ def look_up(
     return Verdict(f"resumed after {cause}", run)
 
 
-def _ran_with_other_code(store: Store, identity: Identity, job: Job) -> bool:
-    """Another release has other keys, so only the overrides show that a run was this job's."""
+def ran_with_other_code(store: Store, identity: Identity, job: Job) -> bool:
+    """Returns whether a job's overrides have run before, with other code.
+
+    Another release has other keys, so its runs never have this job's settings.
+    """
     overrides = shlex.join(redacted(job.overrides))
     pattern = re.sub(r"[^\w=. ]", "_", overrides, flags=re.ASCII)  # a filter cannot escape quotes
     return any(
