@@ -72,7 +72,7 @@ class Regression(Task):
         targets = (batch["labels"].reshape(outputs.shape) - self.mean) / self.std
         error = outputs - targets
         loss = {
-            "squared": error**2,
+            "squared": optax.l2_loss(error),  # half the square, which is also Huber's near 0
             "absolute": jnp.abs(error),
             "huber": optax.huber_loss(error, delta=self.huber_delta),
         }[self.loss]

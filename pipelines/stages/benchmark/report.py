@@ -21,6 +21,7 @@ _SIDES = (("", "device", "o-"), ("reference/", "reference", "x--"))
 
 
 def tabulate(run: Run, device: str, pairs: Sequence[Pair]) -> None:
+    """Shows and logs a row for each case on each side."""
     rows = []
     for pair in pairs:
         agree = pair.agreement.get("labels_agree")
@@ -38,6 +39,7 @@ def _cells(side: Measurement) -> list[str]:
 
 
 def draw(run: Run, title: str, pairs: Sequence[Pair]) -> None:
+    """Logs a picture of speed and latency by batch size."""
     sizes = sorted({pair.ours.batch_size for pair in pairs})
     with run.figure("reports/benchmark.png", 10, 3.8) as drawing:
         drawing.suptitle(title)

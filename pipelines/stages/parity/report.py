@@ -16,6 +16,7 @@ _PLOTTED = (1e-9, 1e2)  # a logarithmic axis has no place for 0 and infinity
 
 
 def model_rows(differences: Sequence[Difference]) -> list[Sequence[str]]:
+    """Returns a table's row for each compared quantity."""
     return [
         (d.kind, d.name, f"{d.error:.1e}", f"{d.tolerance:.1e}", "ok" if d.passes else "MISMATCH")
         for d in differences
@@ -23,6 +24,7 @@ def model_rows(differences: Sequence[Difference]) -> list[Sequence[str]]:
 
 
 def operator_rows(findings: Sequence[Finding], tolerance: float) -> list[Sequence[str]]:
+    """Returns a table's row for each case of the operator suite."""
     return [
         (f.operator, f.variant, "", f"FAILED: {f.failure}")
         if f.error is None
@@ -42,6 +44,7 @@ def telling(findings: Sequence[Finding], tolerance: float) -> list[Finding]:
 
 
 def draw(run: Run, title: str, differences: Sequence[Difference], drifts: Sequence[float]) -> None:
+    """Logs a picture of each quantity's error, and of the drift."""
     shown = [d for d in differences if d.kind != "labels"]
     rows = np.arange(len(shown))
     height = 2 + 0.16 * min(len(shown), _LABELLED_ROWS)

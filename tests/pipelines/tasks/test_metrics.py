@@ -54,7 +54,7 @@ def test_regression(dataset):
 @pytest.mark.parametrize(
     ("setting", "loss"),
     [
-        ("task.loss=squared", np.square),
+        ("task.loss=squared", lambda x: x**2 / 2),
         ("task.loss=absolute", np.abs),
         ("task.loss=huber task.huber_delta=0.5", lambda x: _huber(0.5, x)),
     ],
