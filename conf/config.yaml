@@ -15,7 +15,7 @@ defaults:
   - experiment: null
 
 seed: 0  # initial weights, batch order and dropout; never the splits
-from_run: null  # a run's id, a unique prefix of it, its name, or latest
+from_run: null  # a run's id, a unique prefix of it, its name, latest or best
 input: null  # what pipeline=predict reads: images, a table or an array
 legacy: []  # behaviours of the first release, which its stored runs keep
 

@@ -2,14 +2,32 @@
 
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 SQLITE = "sqlite:///"
-_SERVED = re.compile(r"(https?|(postgresql|mysql|mssql)(\+\w+)?)://.+|databricks.*")
+_SQLITE_URI = re.compile(
+    r"sqlite(?:\+pysqlite)?:///(?P<prefix>file:(?=.*uri=true))?(?P<path>.*?)(?P<query>\?\w+=[^/]*)?",
+    re.DOTALL,
+)
+_IN_MEMORY = re.compile(r"sqlite(\+\w+)?:///?(\?.*)?|sqlite.*(:memory:|mode=memory).*")
+_ANY_STORE = re.compile(r"(?!file:)[a-z][\w+.-]*://.+|databricks.*")
 
 
 def sqlite_file(uri: str) -> Path | None:
     """Returns the file that a SQLite URI names, or None for any other URI."""
-    return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+    if not (match := _SQLITE_URI.fullmatch(uri)):
+        return None
+    typed, decoded = Path(match["path"]), Path(unquote(match["path"]))
+    # A pasted path may have a % that is no escape.
+    return typed if typed.parent.is_dir() and not decoded.parent.is_dir() else decoded
+
+
+def sqlite_uri(file: Path, like: str = SQLITE) -> str:
+    """Returns the URI of a SQLite file, with the options of the URI `like`."""
+    match = _SQLITE_URI.fullmatch(like)
+    assert match
+    path = str(file).replace("%", "%25").replace("?", "%3F")
+    return f"{SQLITE}{match['prefix'] or ''}{path}{match['query'] or ''}"
 
 
 def is_server(uri: str) -> bool:
@@ -22,12 +40,14 @@ def checked_store_uri(uri: str) -> str:
 
     A SQLite path is made absolute, so that every process means the same file.
     """
+    if _IN_MEMORY.fullmatch(uri):
+        raise ValueError(f"is in memory, where no other process finds it. Use {SQLITE}PATH.db")
     if file := sqlite_file(uri):
         file = file.expanduser().resolve()
         if file.is_dir():
-            raise ValueError(f"is a folder. Name a file, such as {SQLITE}{file / 'mlflow.db'}")
-        return f"{SQLITE}{file}"
-    if not _SERVED.fullmatch(uri):
+            raise ValueError(f"is a folder. Name a file, such as {sqlite_uri(file / 'mlflow.db')}")
+        return sqlite_uri(file, like=uri)
+    if not _ANY_STORE.fullmatch(uri):
         raise ValueError(f"is not a tracking store. Use {SQLITE}PATH.db, or a server's http:// URL")
     return uri.rstrip("/")
 

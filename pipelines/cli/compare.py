@@ -11,6 +11,7 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.cli.running import store_command
 from ropeway.pipelines.comparison import output as report
 from ropeway.pipelines.comparison.comparison import compare
+from ropeway.pipelines.files import make_shared_folder
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, TRIALS_FILE, StoredRun
@@ -34,15 +35,15 @@ def main(
     store = Store(tracking)
     named = [store.find(reference) for reference in runs]
     if not named:
-        named = [store.find("latest", _is_sweep, "sweep")]
+        named = [store.find("latest", lambda run: run.is_sweep, "sweep")]
         terminal.say(f"The latest sweep is {named[0]}.")
     anchor = store.find(baseline) if baseline else None
-    if anchor and _is_sweep(anchor):
+    if anchor and anchor.is_sweep:
         raise UserError(
             f"--baseline {baseline} is a sweep. Name one run of the row to compare with."
         )
     members = [
-        member for run in named for member in (_trials(store, run) if _is_sweep(run) else [run])
+        member for run in named for member in (_trials(store, run) if run.is_sweep else [run])
     ]
     distinct = {run.id: run for run in [*members, anchor] if run}
     comparison = compare(list(distinct.values()), metric, anchor, alpha, best)
@@ -50,6 +51,8 @@ def main(
 
     folder = output or tracking.dir / "comparisons" / Journal.new(tracking.dir).id
     try:
+        if not output:
+            make_shared_folder(folder.parent, tracking.dir)
         report.write(comparison, store, folder.expanduser())
     except OSError as error:
         raise UserError(
@@ -66,15 +69,13 @@ def main(
     terminal.show_facts(facts)
 
 
-def _is_sweep(run: StoredRun) -> bool:
-    return "sweep.key" in run.tags
-
-
 def _trials(store: Store, sweep: StoredRun) -> list[StoredRun]:
-    """Its children, and the runs of earlier sweeps that stood in for its other trials."""
+    """Those that it ranked, reused ones included. If it has not ended, its children too."""
     children = list(store.runs(f"tags.`mlflow.parentRunId` = '{sweep.id}'", everywhere=True))
     if TRIALS_FILE not in store.artifact_names(sweep, str(Path(TRIALS_FILE).parent)):
         return children
     trials = set(json.loads(store.text(sweep, TRIALS_FILE)))
+    if sweep.status not in ("RUNNING", "KILLED"):  # other children were superseded
+        children = [run for run in children if run.tags.get(ID_TAG) in trials]
     others = trials - {run.tags.get(ID_TAG) for run in children}
     return children + [run for own_id in sorted(others) for run in store.matches(own_id)]

@@ -52,7 +52,7 @@ def tracked(tracking: TrackingConfig, journal: Journal) -> Iterator[None]:
 def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) -> None:
     facts = {"Files": str(journal.folder)}
     receipt, store = journal.receipt(), without_credentials(tracking.uri)
-    if journal.pending_mark.exists() or not receipt:
+    if journal.pending_mark.exists() or "run_id" not in receipt:
         terminal.warn(
             f"Not every record has reached {store}: {'; '.join(problems) or 'it was busy'}. "
             f"They wait on disk. Deliver them with `{store_command('sync', tracking)}`."

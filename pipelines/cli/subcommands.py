@@ -22,7 +22,7 @@ class Subcommand:
 
 
 _RUN: dict[str, dict[str, Any]] = {
-    "run": {"metavar": "RUN", "help": "an id, a prefix of one, a name, or latest"}
+    "run": {"metavar": "RUN", "help": "an id, a prefix of one, a name, latest or best"}
 }
 SUBCOMMANDS = {
     "devices": Subcommand(

@@ -1,15 +1,17 @@
 """A quiet MLflow client, on a store that many processes may be creating at once."""
 
+import importlib.metadata
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
-from ropeway.conf.credentials import redacted
-from ropeway.conf.uris import SQLITE, sqlite_file
+from ropeway.conf.credentials import redacted, without_credentials
+from ropeway.conf.uris import sqlite_file, sqlite_uri
 from ropeway.errors import UserError
-from ropeway.pipelines.tracking.relocation import follow_move
+from ropeway.pipelines.files import make_shared_folder, share_as_its_folder, shared_lock
+from ropeway.pipelines.tracking.relocation import follow_move, location_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -23,7 +25,15 @@ QUIET = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 # MLflow's own retries take minutes. The journal keeps the records, so we can give up early.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0"}
+_ATTEMPTS = 4
+_IMPATIENT = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": str(_ATTEMPTS - 1),
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0.5",
+    "MLFLOW_HTTP_RESPECT_RETRY_AFTER_HEADER": "false",
+}
+TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_BUILT_IN_SCHEMES = r"https?|sqlite|postgresql|mysql|mssql|databricks(-uc)?|uc"
 
 
 def import_mlflow() -> "type[MlflowClient]":
@@ -35,10 +45,15 @@ def import_mlflow() -> "type[MlflowClient]":
     return MlflowClient
 
 
+def give_up_after(seconds: float) -> None:
+    """Makes all the attempts at one request to a silent server take about this long together."""
+    os.environ.setdefault(TIMEOUT_VARIABLE, str(max(1, int(seconds / _ATTEMPTS))))
+
+
 def check_store(uri: str) -> None:
-    """Refuses a SQLite path that can never work. A server is not checked: it may come back."""
+    """Refuses a store that can never work. A server is not asked: it may come back."""
     if (file := sqlite_file(uri)) is None:
-        return
+        return check_scheme(uri)
     nearest = next(path for path in (file, *file.parents) if path.exists())
     if not os.access(nearest, os.W_OK) or (nearest != file and not nearest.is_dir()):
         raise UserError(f"tracking.uri={uri} cannot be written. Choose another place.")
@@ -48,19 +63,31 @@ def check_store(uri: str) -> None:
                 raise UserError(
                     f"tracking.uri={uri} is not a SQLite database. Choose another file."
                 )
+    return None
+
+
+def check_scheme(uri: str) -> None:
+    """Refuses a URI whose scheme neither MLflow nor one of its plugins knows."""
+    if re.fullmatch(_BUILT_IN_SCHEMES, scheme := uri.partition(":")[0].partition("+")[0]):
+        return
+    if scheme not in importlib.metadata.entry_points(group="mlflow.tracking_store").names:
+        raise UserError(
+            f"tracking.uri={without_credentials(uri)}: neither MLflow nor an installed plugin "
+            f"knows {scheme}://. Check the spelling, or install the plugin."
+        )
 
 
 def connect(uri: str) -> "MlflowClient":
     """Returns an MLflow client, after creating a SQLite store or mending a moved one's paths."""
     if file := sqlite_file(uri):
         follow_move(file, artifact_root(file)) if file.exists() else _create(file)
-    return import_mlflow()(uri, registry_uri=uri)
+    return import_mlflow()(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
 
 def _create(file: Path) -> None:
     """MLflow's migrations survive neither a rival process nor a kill, so they run on a draft."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_name(f".{file.name}.lock")):
+    with shared_lock(file.with_name(f".{file.name}.lock")):
         if file.exists():
             return
         import_mlflow()
@@ -69,7 +96,9 @@ def _create(file: Path) -> None:
         draft = file.with_name(f".{file.name}.draft")
         for leftover in draft, draft.with_name(f"{draft.name}-journal"):
             leftover.unlink(missing_ok=True)
-        SqlAlchemyStore(f"{SQLITE}{draft}", str(artifact_root(file))).engine.dispose()
+        make_shared_folder(root := artifact_root(file), root)
+        SqlAlchemyStore(sqlite_uri(draft), location_of(root)).engine.dispose()
+        share_as_its_folder(draft)
         draft.replace(file)
 
 
@@ -83,6 +112,21 @@ def artifact_root(file: Path) -> Path:
 
 def reason(error: BaseException) -> str:
     """Returns the message of an error's innermost cause, as one short line without secrets."""
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return redacted(str(error) or type(error).__name__).splitlines()[0][:300]
+    *_, cause = _causes(error)
+    return redacted(str(cause) or type(cause).__name__).splitlines()[0][:300]
+
+
+def is_forbidden(error: BaseException) -> bool:
+    """Returns whether a store refused a request for want of a login or a permission."""
+    return any(
+        getattr(cause, "error_code", None) in ("PERMISSION_DENIED", "UNAUTHENTICATED")
+        or getattr(getattr(cause, "response", None), "status_code", None) in (401, 403)
+        or "readonly database" in str(cause)
+        for cause in _causes(error)
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -18,11 +18,12 @@ from pathlib import Path
 from ropeway.conf.credentials import redacted
 from ropeway.conf.schema import TrackingConfig
 from ropeway.interpreter import collect_garbage_rarely, python_command
-from ropeway.pipelines.tracking.client import connect, import_mlflow, reason
+from ropeway.pipelines.tracking.client import TIMEOUT_VARIABLE, connect, import_mlflow, reason
 from ropeway.pipelines.tracking.journal import Journal
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 3.0
+_REQUEST_SECONDS = 120
 # A scheduler sends SIGTERM to every process of a job, and the last checkpoint comes after it.
 _OUTLAST_SIGTERM = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)"
 
@@ -74,10 +75,12 @@ def serve() -> None:
     """Runs the courier's loop: delivers until standard input closes, and then once more."""
     uri, root, experiment, wait = json.loads(sys.stdin.readline())
     collect_garbage_rarely()
+    # Nobody waits for one of its requests, and a large upload may take a server long to answer.
+    os.environ[TIMEOUT_VARIABLE] = str(max(_REQUEST_SECONDS, int(os.getenv(TIMEOUT_VARIABLE, "0"))))
     import_mlflow()
     from ropeway.pipelines.tracking import delivery
 
-    client = None
+    client, has_settled = None, False
     while True:
         closed = select.select([sys.stdin], [], [], 0)[0]
         refusals: list[str] = []
@@ -85,9 +88,11 @@ def serve() -> None:
         if journals := pending_for(uri, Path(root)):  # until then, a mistake leaves no store behind
             try:
                 if client is None:
-                    delivery.settle_experiment(connected := connect(uri), experiment)
-                    client = connected
+                    client = connect(uri)
                 refusals, obstacles = delivery.deliver_pending(client, journals, wait)
+                if not (obstacles or has_settled):
+                    delivery.settle_experiment(client, experiment)
+                    has_settled = True
             except Exception as error:  # the store may come back
                 obstacles = [reason(error)]
         for problem in refusals + obstacles if closed else refusals:

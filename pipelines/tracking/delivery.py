@@ -4,31 +4,38 @@ import json
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import PurePosixPath
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from ropeway.conf.uris import sqlite_file
-from ropeway.pipelines.tracking.client import artifact_root, reason
+from ropeway.pipelines.tracking.artifacts import Artifacts
+from ropeway.pipelines.tracking.client import artifact_root, is_forbidden, reason
 from ropeway.pipelines.tracking.journal import FORMAT, Journal, Record
 from ropeway.pipelines.tracking.liveness import DIED
+from ropeway.pipelines.tracking.relocation import location_of
 from ropeway.pipelines.tracking.stored import ID_TAG, OWNER_TAG, StoredRun, paged
 
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")
 _RECORDS_AT_ONCE = 2000
 
 
+class _Deleted(Exception):
+    """The run is among MLflow's deleted ones, which take no records but can be restored."""
+
+
 def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> list[str]:
     """Sends a journal's new records to MLflow, and ends its run if the process has died.
 
-    Returns the reasons for any records that the store refused for good.
+    Returns a sentence about each record that was damaged, or that the store refused for good.
     """
     with journal.delivery_lock().acquire(timeout=patience):
         if not journal.pending_mark.exists():
             return []
+        notes = journal.set_damage_aside()
+        if journal.first_record() is None:
+            return notes
         alive = journal.is_alive()  # asked first: a run that is dead now has written all it will
         receipt = journal.receipt()
         records = journal.read(receipt.get("offset", 0))
@@ -36,11 +43,18 @@ def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> lis
             journal.append("tags", values={"error": DIED})
             journal.append("end", status="KILLED")
             records = journal.read(receipt.get("offset", 0))
-        refusals = _send_all(client, journal, records, alive) if records else []
-        _upload_waiting(client, journal)
+        try:
+            if records or receipt.get("uploads"):
+                notes += _send_all(client, journal, records, alive)
+        except _Deleted as run:
+            if not alive:  # `settle` takes the journal up again
+                notes.append(
+                    f"{run} was deleted in MLflow. If it is restored, the next command "
+                    f"delivers the rest of its records from {journal.folder}."
+                )
         if not alive:
             journal.pending_mark.unlink(missing_ok=True)
-        return refusals
+        return notes
 
 
 def _send_all(
@@ -48,15 +62,16 @@ def _send_all(
 ) -> list[str]:
     if "run_id" not in journal.receipt():
         _create_run(client, journal, records[0][0])
+    rest = {"offset": records[-1][1]} if records else {}
     try:
-        run = StoredRun.of(client.get_run(journal.receipt()["run_id"]))
+        run = _undeleted(client, journal.receipt()["run_id"])
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        journal.write_receipt(offset=records[-1][1], ended=True, uploads=[])
+        journal.write_receipt(**rest, ended=True, uploads=[])
         return [f"The run of {journal.id} is no longer in the store. Its records stay on disk."]
-    if PurePosixPath(run.tags.get(OWNER_TAG, journal.id)).name != journal.id:
-        journal.write_receipt(offset=records[-1][1], ended=True, uploads=[])
+    if run.owner not in (None, journal.id):
+        journal.write_receipt(**rest, ended=True, uploads=[])
         return [f"{run} was resumed elsewhere, so the later records of {journal.id} are dropped."]
     if alive and run.status == "KILLED" and run.tags.get("error") == DIED:  # only out of reach
         client.update_run(run.id, "RUNNING")
@@ -64,27 +79,49 @@ def _send_all(
     refusals = []
     for batch, offset in _batches(records):
         try:
-            _send(client, journal, run.id, batch)
+            _send(client, journal, run, batch)
         except MlflowException as error:
             if error.error_code not in _REFUSALS:
                 raise
+            _undeleted(client, run.id)
             refusals.append(f"MLflow refused {batch[0]['kind']} of {run}: {error.message}")
         journal.write_receipt(offset=offset, ended=batch[-1]["kind"] == "end")
+    waiting = journal.receipt().get("uploads", [])
+    while waiting:
+        _upload(client, run, journal, waiting.pop(0))
+        journal.write_receipt(uploads=waiting)
     return refusals
 
 
+def _undeleted(client: MlflowClient, run_id: str) -> StoredRun:
+    if (run := client.get_run(run_id)).info.lifecycle_stage == "deleted":
+        raise _Deleted(StoredRun.of(run))
+    return StoredRun.of(run)
+
+
 def settle(client: MlflowClient, run: StoredRun) -> None:
-    """Brings a stored run up to date: delivers its journal, or marks it KILLED if it died."""
+    """Brings a stored run up to date: delivers its journal, or marks it KILLED if it died.
+
+    It leaves the run as it is if this user may only read it.
+    """
     journal, uri = run.journal, client.tracking_uri
     # A copy of a SQLite file names the journals of the original, whose records it must not take.
-    if journal and journal.pending_mark.exists() and (journal.is_for(uri) or not sqlite_file(uri)):
-        deliver(client, journal)
-    elif run.status == "RUNNING" and not run.is_alive():
-        # Asked again, as it may have ended by itself since it was listed.
-        now = StoredRun.of(client.get_run(run.id))
-        if now.status == "RUNNING" and not now.is_alive():
-            client.set_tag(run.id, "error", DIED)
-            client.set_terminated(run.id, "KILLED")
+    is_ours = journal and journal.is_writable() and (journal.is_for(uri) or not sqlite_file(uri))
+    try:
+        if journal and is_ours:
+            if run.status == "RUNNING" and not journal.is_alive():
+                journal.pending_mark.touch()  # which went when the run was deleted
+            if journal.pending_mark.exists():
+                deliver(client, journal)
+        if run.status == "RUNNING" and not run.is_alive():
+            # Asked again, as it may have ended by itself since it was listed.
+            now = StoredRun.of(client.get_run(run.id))
+            if now.status == "RUNNING" and not now.is_alive():
+                client.set_tag(run.id, "error", DIED)
+                client.set_terminated(run.id, "KILLED")
+    except (MlflowException, OSError) as error:
+        if not (isinstance(error, PermissionError) or is_forbidden(error)):
+            raise
 
 
 def settle_experiment(client: MlflowClient, name: str) -> None:
@@ -93,7 +130,7 @@ def settle_experiment(client: MlflowClient, name: str) -> None:
         running = f"attributes.status = 'RUNNING' and tags.`{ID_TAG}` LIKE '%'"
         for run in list(paged(client.search_runs, [experiment.experiment_id], running)):
             if not (stored := StoredRun.of(run)).is_alive():
-                with suppress(OSError):  # another user's folder
+                with suppress(OSError):  # one run's files must not stop the command
                     settle(client, stored)
 
 
@@ -109,8 +146,8 @@ def _batches(records: list[tuple[Record, int]]) -> Iterator[tuple[list[Record], 
             batch = []
 
 
-def _send(client: MlflowClient, journal: Journal, run_id: str, batch: list[Record]) -> None:
-    record = batch[0]
+def _send(client: MlflowClient, journal: Journal, run: StoredRun, batch: list[Record]) -> None:
+    record, run_id = batch[0], run.id
     match record["kind"]:
         case "metrics":
             # MLflow drops a point that it has already, as long as the timestamp is the same.
@@ -134,37 +171,23 @@ def _send(client: MlflowClient, journal: Journal, run_id: str, batch: list[Recor
             client.log_inputs(run_id, [DatasetInput(dataset, [])])
         case "artifact":
             try:
-                _upload(client, run_id, journal, record)
+                _upload(client, run, journal, record)
             except Exception:  # the artifact store may fail alone, and must not hold up the rest
                 journal.write_receipt(uploads=[*journal.receipt().get("uploads", []), record])
         case "end":
             client.set_terminated(run_id, record["status"], record["time"])
 
 
-def _upload_waiting(client: MlflowClient, journal: Journal) -> None:
-    receipt = journal.receipt()
-    while waiting := receipt.get("uploads"):
-        _upload(client, receipt["run_id"], journal, waiting.pop(0))
-        journal.write_receipt(uploads=waiting)
-
-
-def _upload(client: MlflowClient, run_id: str, journal: Journal, record: Record) -> None:
-    name, folder = record["name"], PurePosixPath(record["name"]).parent
-    path = journal.artifacts / name
+def _upload(client: MlflowClient, run: StoredRun, journal: Journal, record: Record) -> None:
+    artifacts, path = Artifacts(client, run), journal.artifacts / record["name"]
     try:
-        client.log_artifact(run_id, str(path), str(folder) if folder.name else None)
+        artifacts.upload(path, record["name"])
     except FileNotFoundError:
         if path.exists():
             raise
         return  # a newer checkpoint has taken its place
     if record["keep"]:  # only now, so that the store is never without one
-        names = sorted(x.path for x in client.list_artifacts(run_id, str(folder)) if x.path <= name)
-        files = get_artifact_repository(
-            client.get_run(run_id).info.artifact_uri, client.tracking_uri
-        )
-        for old in names[: -record["keep"]]:
-            with suppress(NotImplementedError):  # a few kinds of artifact store cannot delete
-                files.delete_artifacts(old)
+        artifacts.keep_newest(record["name"], record["keep"])
 
 
 def deliver_pending(
@@ -185,15 +208,17 @@ def _create_run(client: MlflowClient, journal: Journal, start: Record) -> None:
         raise ValueError(f"{journal.folder} has format {start['format']}. Upgrade Ropeway.")
     experiment = _experiment_id(client, start["experiment"])
 
-    def find(own_id: str) -> str | None:
-        runs = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{own_id}'", ViewType.ALL)
+    def find(condition: str) -> str | None:
+        runs = client.search_runs([experiment], condition, ViewType.ALL)
         return runs[0].info.run_id if runs else None
 
-    # An earlier attempt may have made the run and died before it wrote the receipt.
-    if (run_id := find(journal.id)) is None:
+    # The run may exist already, if its receipt was never written or was lost.
+    if (run_id := find(f"tags.`{OWNER_TAG}` LIKE '%{journal.id}'")) is None:
+        run_id = find(f"tags.`{ID_TAG}` = '{journal.id}'")
+    if run_id is None:
         tags = start["tags"] | start["whereabouts"]
         tags |= {ID_TAG: journal.id, OWNER_TAG: str(journal.folder)}
-        if start["parent"] and (parent := find(start["parent"])):
+        if start["parent"] and (parent := find(f"tags.`{ID_TAG}` = '{start['parent']}'")):
             tags["mlflow.parentRunId"] = parent
         run_id = client.create_run(experiment, start["time"], tags, start["name"]).info.run_id
     journal.write_receipt(run_id=run_id, experiment_id=experiment)
@@ -209,7 +234,7 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
         client.rename_experiment(found.experiment_id, f"{name} (deleted, {found.experiment_id})")
         client.delete_experiment(found.experiment_id)
     file = sqlite_file(client.tracking_uri)
-    location = str(artifact_root(file) / secrets.token_hex(4)) if file else None
+    location = location_of(artifact_root(file) / secrets.token_hex(4)) if file else None
     kind = {"mlflow.experimentKind": "custom_model_development"}  # not one of LLM traces
     try:
         return client.create_experiment(name, location, kind)

@@ -1,6 +1,8 @@
 """A run's folder: the journal of its records, and the marks that show how far they have come."""
 
+import fcntl
 import json
+import os
 import secrets
 import time
 from collections import defaultdict
@@ -8,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from ropeway.conf.credentials import without_credentials
-from ropeway.conf.uris import SQLITE
+from ropeway.conf.uris import sqlite_file
+from ropeway.pipelines.files import flush, shared_lock, write_whole
 from ropeway.pipelines.tracking import liveness
 
 FORMAT = 1
@@ -30,11 +33,13 @@ class Journal:
 
     @classmethod
     def pending(cls, root: Path) -> list["Journal"]:
-        """Those that MLflow does not hold whole, parents before their children."""
-        marks = (root / ".pending").glob("*")
-        journals = [cls(root / mark.name) for mark in marks]
-        found = [(start["time"], j) for j in journals if (start := j.first_record())]
-        return [journal for _, journal in sorted(found, key=lambda pair: pair[0])]
+        """Those that MLflow does not hold whole, parents before their children.
+
+        Another user's are left out, unless this one may write to them.
+        """
+        journals = [cls(root / mark.name) for mark in (root / ".pending").glob("*")]
+        own = [journal for journal in journals if journal.is_writable()]
+        return sorted(own, key=lambda journal: (journal.first_record() or {}).get("time", 0))
 
     @property
     def id(self) -> str:
@@ -53,23 +58,35 @@ class Journal:
     def _file(self) -> Path:
         return self.folder / "journal.jsonl"
 
+    @property
+    def _receipt_file(self) -> Path:
+        return self.folder / "receipt.json"
+
     def writer_lock(self) -> FileLock:
         """Held for as long as the run is alive. The system frees it however the process ends."""
         return FileLock(self.folder / ".writer.lock")
 
     def delivery_lock(self) -> FileLock:
-        return FileLock(self.folder / ".delivery.lock")
+        return shared_lock(self.folder / ".delivery.lock")
+
+    def is_writable(self) -> bool:
+        return os.access(self.folder, os.W_OK) and os.access(self._file, os.W_OK)
 
     def is_alive(self) -> bool:
         whereabouts = (self.first_record() or {}).get("whereabouts", {})
         if not liveness.is_here(whereabouts):  # a lock may not reach across a network file system
             return not self.has_ended() and liveness.beats(whereabouts, self._file.stat().st_mtime)
         try:
-            # With patience, or two processes that only ask would take each other for the writer.
-            with self.writer_lock().acquire(timeout=0.1, poll_interval=0.02):
-                return False
-        except Timeout:
+            # A shared lock on a file opened for reading, so that any user can ask, and all at once.
+            with (self.folder / ".writer.lock").open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
             return True
+        except FileNotFoundError:
+            return False
+        except OSError:  # the file system has no locks, or the file is private
+            return not self.has_ended() and liveness.beats(whereabouts, self._file.stat().st_mtime)
+        return False
 
     def has_ended(self) -> bool:
         with self._file.open("rb") as file:
@@ -77,12 +94,13 @@ class Journal:
             return b'"kind": "end"' in file.read().strip().rpartition(b"\n")[2]
 
     def is_for(self, uri: str) -> bool:
-        start = self.first_record() or {}
-        file = start.get("store_file")
-        return without_credentials(uri) in (
-            start.get("store"),
-            file and f"{SQLITE}{(self.folder / file).resolve()}",
-        )
+        """Whether its records go to this store. One that has lost its start could be for any."""
+        if (start := self.first_record()) is None:
+            return True
+        if (file := sqlite_file(uri)) and start.get("store_file"):
+            moved = (self.folder / start["store_file"]).resolve()
+            return file in (moved, sqlite_file(start["store"]))
+        return without_credentials(uri) == start.get("store")
 
     def append(self, kind: str, **fields: Any) -> None:
         record = {"kind": kind, "time": round(time.time() * 1000), **fields}
@@ -113,19 +131,32 @@ class Journal:
     def first_record(self) -> Record | None:
         try:
             with self._file.open("rb") as file:
-                return next(filter(None, map(_parsed, file)), None)
+                first = next(filter(None, map(_parsed, file)), None)
         except OSError:
             return None
+        return first if first and first["kind"] == "start" else None
 
     def receipt(self) -> dict[str, Any]:
         """MLflow's ids for the run, and the offset up to which it has the records."""
-        file = self.folder / "receipt.json"
-        return json.loads(file.read_text()) if file.exists() else {}
+        try:
+            receipt = json.loads(self._receipt_file.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+        return receipt if isinstance(receipt, dict) else {}
 
     def write_receipt(self, **fields: Any) -> None:
-        draft = self.folder / "receipt.json.new"
-        draft.write_text(json.dumps(self.receipt() | fields))
-        draft.replace(self.folder / "receipt.json")
+        flush(self._file)  # or a power cut could leave a receipt for records that are gone
+        write_whole(self._receipt_file, json.dumps(self.receipt() | fields))
+
+    def set_damage_aside(self) -> list[str]:
+        """Puts what is damaged out of the way, and returns a sentence about it."""
+        if self.first_record() is None:
+            self.pending_mark.unlink(missing_ok=True)
+            return [f"{self._file} is damaged, so no more of it is delivered. Its files stay."]
+        if self._receipt_file.exists() and not self.receipt():
+            aside = self._receipt_file.replace(self.folder / "receipt.json.damaged")
+            return [f"A damaged receipt was set aside as {aside}. Its run is delivered again."]
+        return []
 
 
 def fold(
@@ -143,6 +174,7 @@ def fold(
 
 def _parsed(line: bytes) -> Record | None:
     try:
-        return json.loads(line)
+        record = json.loads(line)
     except ValueError:
         return None
+    return record if isinstance(record, dict) and "kind" in record else None

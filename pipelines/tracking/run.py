@@ -1,5 +1,6 @@
 """What a stage records with. Every call is one append to the journal."""
 
+import json
 import os
 import re
 import shutil
@@ -14,16 +15,18 @@ from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import DISK_FULL, RunFailed, UserError
+from ropeway.pipelines.files import make_shared_folder
 from ropeway.pipelines.formats import figure
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG, History, StoredRun
+from ropeway.pipelines.tracking.stored import ARTIFACTS_TAG, ID_TAG, History, StoredRun, tally
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_KEY, _MAX_VALUE = 250, 6000  # MLflow's limits
+_LISTED_ARTIFACTS = 20  # whose names always fit into one tag
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Run:
         self.given_tags = spec.tags
         self.dataset_name = "data"
         self._earlier = earlier
+        self._lasting: set[Path] = set()  # the artifacts that no later one replaces
 
     def params(self, values: Mapping[str, object]) -> None:
         self.journal.append("params", values=_as_text(values))
@@ -86,6 +90,8 @@ class Run:
         if keep:
             for old in sorted(file for file in path.parent.iterdir() if file <= path)[:-keep]:
                 old.unlink()
+        else:
+            self._lasting.add(path)
 
     @contextmanager
     def figure(self, name: str, width: float, height: float) -> Iterator["Figure"]:
@@ -96,14 +102,23 @@ class Run:
         with self.artifact(name) as path:
             path.write_text(redacted(content), encoding="utf-8", errors="replace")
 
+    def _list_artifacts(self) -> None:
+        """Records what it has stored, so that a later reuse can tell if any of that is gone."""
+        files = {x for path in self._lasting for x in (path, *path.rglob("*")) if x.is_file()}
+        root = self.journal.artifacts
+        totals = tally((str(file.relative_to(root)), file.stat().st_size) for file in files)
+        totals.pop("checkpoints", None)
+        listed = dict(sorted(totals.items())[:_LISTED_ARTIFACTS])
+        self.tags({ARTIFACTS_TAG: json.dumps(listed, ensure_ascii=False)})
+
 
 @contextmanager
 def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
     """Starts or resumes a run for the block, and ends it as FINISHED, FAILED or KILLED."""
     journal = spec.journal
     try:
-        journal.folder.mkdir(parents=True, exist_ok=True)
-        journal.pending_mark.parent.mkdir(exist_ok=True)
+        make_shared_folder(journal.pending_mark.parent, journal.folder.parent)
+        journal.folder.mkdir(exist_ok=True)
         lock = journal.writer_lock().acquire()
     except OSError as error:
         raise UserError(
@@ -120,6 +135,7 @@ def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
                 was_stopped = isinstance(error, KeyboardInterrupt)
                 journal.append("end", status="KILLED" if was_stopped else "FAILED")
             raise
+        run._list_artifacts()
         journal.append("end", status="FINISHED")
 
 
@@ -143,7 +159,13 @@ def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
         raise
     if spec.resumes:
         journal.append("tags", values=_as_text(spec.tags))
-    journal.pending_mark.touch()
+    try:
+        journal.pending_mark.touch()
+    except PermissionError as error:
+        raise UserError(
+            f"{journal.pending_mark.parent} belongs to another user. Have them make it writable "
+            "for you, or choose another tracking.dir."
+        ) from error
     return Run(spec, earlier)
 
 

@@ -1,6 +1,7 @@
 """Reading runs back, and taking one over to resume it."""
 
 import json
+import operator
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,24 +17,41 @@ from ropeway.conf.credentials import without_credentials
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import RopewayError, UserError
+from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking import liveness
-from ropeway.pipelines.tracking.client import connect, reason
+from ropeway.pipelines.tracking.client import (
+    check_scheme,
+    connect,
+    give_up_after,
+    is_forbidden,
+    reason,
+)
 from ropeway.pipelines.tracking.courier import pending_for
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.stored import (
+    ARTIFACTS_TAG,
+    BEST_TAG,
     CONFIG_FILE,
     ID_TAG,
     OWNER_TAG,
+    TRIALS_FILE,
     WEIGHTS_TAG,
     History,
     StoredRun,
     paged,
+    tally,
 )
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+    from ropeway.pipelines.tracking.artifacts import Artifacts
+
 _CANDIDATES_SHOWN = 5
+
+
+class Unreachable(UserError):
+    """The error for a store that gives no usable answer, and may do so again later."""
 
 
 class Store:
@@ -51,12 +69,18 @@ class Store:
         pending = pending_for(self.tracking.uri, self.tracking.dir)
         if file and not file.exists() and not pending:
             return None
+        check_scheme(self.tracking.uri)
+        give_up_after(self.tracking.wait)
         client = connect(self.tracking.uri)
         from ropeway.pipelines.tracking import delivery
 
+        client.get_experiment_by_name(self.tracking.experiment)  # a silent server costs one wait
+        notes, self.delivery_problems = delivery.deliver_pending(
+            client, pending, self.tracking.wait
+        )
+        for note in notes:
+            terminal.warn(note)
         delivery.settle_experiment(client, self.tracking.experiment)
-        refusals, obstacles = delivery.deliver_pending(client, pending, self.tracking.wait)
-        self.delivery_problems = refusals + obstacles
         return client
 
     @contextmanager
@@ -66,9 +90,13 @@ class Store:
         except RopewayError:
             raise
         except Exception as error:  # MLflow passes on the errors of every driver beneath it
-            raise UserError(
-                f"Cannot get {what} from tracking.uri={self.name}: {reason(error)}. "
-                "Check that the store is whole and can be reached."
+            failure = f"Cannot get {what} from tracking.uri={self.name}: {reason(error)}."
+            if is_forbidden(error):
+                raise UserError(
+                    f"{failure} Check your login and your permissions for the store."
+                ) from error
+            raise Unreachable(
+                f"{failure} Check that the store is whole and can be reached."
             ) from error
 
     def bring_up_to_date(self) -> list[str]:
@@ -82,6 +110,17 @@ class Store:
     def refresh(self) -> None:
         """Have the next use deliver what runs have written since the first."""
         vars(self).pop("_client", None)
+
+    def delivered(self, journal: Journal) -> StoredRun:
+        """Delivers a journal now, without waiting for the courier, and returns its run."""
+        if vars(self).get("_client") is None:  # the store may have been made since
+            self.refresh()
+        with self.using() as client:
+            from ropeway.pipelines.tracking import delivery
+
+            for note in delivery.deliver(client, journal, self.tracking.wait):
+                terminal.warn(note)
+            return StoredRun.of(client.get_run(journal.receipt()["run_id"]))
 
     def runs(self, *conditions: str, everywhere: bool = False) -> Iterator[StoredRun]:
         """The experiment's runs that meet MLflow filter conditions, newest first."""
@@ -104,19 +143,40 @@ class Store:
             user = liveness.user_name()
             mine = (run for run in self.runs() if run.tags.get("mlflow.user") == user)
             if run := next(filter(suits, mine), None):
-                return self._settled(run)
+                return self.settled(run)
             raise UserError(
                 f"You have no {kind} in tracking.experiment={self.tracking.experiment} of "
                 f"{self.name}. Check both, or name a run."
             )
         matches = self.matches(reference)
+        if reference == "best" and not matches:
+            return self._best()
+        if reference == "best" and len(matches) == 1:
+            terminal.say(f"best is the name of {matches[0]}, so no sweep's best trial is taken.")
         if len(matches) == 1:
-            return self._settled(matches[0])
+            return self.settled(matches[0])
         if matches:
             raise UserError(f"{reference} fits several runs: {_listed(matches)}. Give one's id.")
         newest = list(islice(self.runs(), _CANDIDATES_SHOWN))
         hint = f"The newest are {_listed(newest)}." if newest else "Check tracking.uri."
         raise UserError(f"No run in {self.name} has the name or id {reference}. {hint}")
+
+    def _best(self) -> StoredRun:
+        sweep = self.find("latest", lambda run: run.is_sweep, "sweep")
+        if sweep.status in ("RUNNING", "KILLED"):
+            raise UserError(
+                f"best is a trial of your newest sweep, and {sweep} has not come to its end. "
+                "Let its command finish, or name a run."
+            )
+        if not sweep.tags.get(BEST_TAG):
+            raise UserError(
+                f"best is a trial of your newest sweep, and no finished trial of {sweep} has a "
+                "validation score. Name a run."
+            )
+        trial = self.find(json.loads(self.text(sweep, TRIALS_FILE))[0])
+        run = self.find(trial.tags[WEIGHTS_TAG]) if WEIGHTS_TAG in trial.tags else trial
+        terminal.say(f"The best trial of {sweep} is {run}, with {sweep.tags[BEST_TAG]}.")
+        return run
 
     def find_weights(self, reference: str) -> StoredRun:
         """The training run that RUN names, or that gave the pipeline of that name its weights."""
@@ -142,7 +202,7 @@ class Store:
                 return found
         return []
 
-    def _settled(self, run: StoredRun) -> StoredRun:
+    def settled(self, run: StoredRun) -> StoredRun:
         """With what its journal still holds, which may lie in another project's folder."""
         from ropeway.pipelines.tracking import delivery
 
@@ -159,16 +219,34 @@ class Store:
             points = {name: client.get_metric_history(run.id, name) for name in names}
         return {name: dict(sorted((p.step, p.value) for p in ps)) for name, ps in points.items()}
 
+    @contextmanager
+    def _artifacts(self, run: StoredRun, what: str) -> Iterator["Artifacts"]:
+        with self.using(f"{what} of {run}") as client:
+            from ropeway.pipelines.tracking.artifacts import Artifacts
+
+            yield Artifacts(client, run)
+
     def artifact_names(self, run: StoredRun, folder: str) -> list[str]:
-        with self.using(f"{folder} of {run}") as client:
-            return [entry.path for entry in client.list_artifacts(run.id, folder)]
+        with self._artifacts(run, folder) as artifacts:
+            return artifacts.names(folder)
+
+    def lost_artifacts(self, run: StoredRun) -> list[str]:
+        """The artifacts that a run finished with, and that the store no longer holds whole."""
+        expected = json.loads(run.tags.get(ARTIFACTS_TAG, "{}"))
+        with self._artifacts(run, "the artifacts") as artifacts:
+            found = tally(artifacts.sizes(skip="checkpoints"))
+        return [
+            name
+            for name, amounts in expected.items()
+            if any(map(operator.lt, found.get(name, (0, 0)), amounts))
+        ]
 
     @contextmanager
     def artifact(self, run: StoredRun, name: str) -> Iterator[Path]:
         """A local copy, for the length of the block."""
         with tempfile.TemporaryDirectory() as folder:
-            with self.using(f"{name} of {run}") as client:
-                path = Path(client.download_artifacts(run.id, name, folder))
+            with self._artifacts(run, name) as artifacts:
+                path = artifacts.download(name, folder)
             yield path
 
     def text(self, run: StoredRun, name: str) -> str:
@@ -195,7 +273,7 @@ class Store:
     def take_over(self, run: StoredRun, journal: Journal) -> History:
         """Make `journal` the one that writes to a dead run. Returns the run's metrics so far."""
         self.require_dead(run)
-        run_now = self._settled(run)
+        run_now = self.settled(run)
         from mlflow.entities import Param, RunTag
         from mlflow.exceptions import MlflowException
 
@@ -210,7 +288,7 @@ class Store:
                     run.id, [], [claim], [RunTag(*tag) for tag in tags.items()], synchronous=True
                 )
             except MlflowException as error:
-                if claim.key not in client.get_run(run.id).data.params:
+                if is_forbidden(error) or claim.key not in client.get_run(run.id).data.params:
                     raise
                 raise UserError(
                     f"Another command has just resumed {run}. Leave it to that one."

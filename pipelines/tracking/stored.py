@@ -1,6 +1,6 @@
 """A run as the store has it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,9 @@ OWNER_TAG = "ropeway.journal"  # the folder of the journal that writes to the ru
 WEIGHTS_TAG = "weights.run"  # on a pipeline, or a reused stage: the run that has its weights
 PRUNED_TAG = "pruned_at"  # the step at which a search gave the trial up
 PLACES_TAG = "device.history"  # such as "cpu ×1 from step 0; ascend ×8 from step 400"
+ARTIFACTS_TAG = "artifacts"  # as JSON: the files and bytes of each artifact that it finished with
+BEST_TAG = "sweep.best"  # on a sweep: the overrides of its best trial
+MIXED_TAG = "identity.mixed"  # what a resume changed, so that no job has the run's identity
 CONFIG_FILE = "config/config.yaml"
 TRIALS_FILE = "sweep/trials.json"  # on a sweep: the id of each trial's run, reused ones included
 History = dict[str, dict[int, float]]  # by metric and step
@@ -32,14 +35,14 @@ class StoredRun:
     params: dict[str, str]
     metrics: dict[str, float]  # each one's last value
     tags: dict[str, str]
+    artifact_uri: str = ""
 
     @classmethod
     def of(cls, run: Any) -> "StoredRun":
         info, data = run.info, run.data
         place = info.run_id, info.experiment_id, info.run_name
-        return cls(
-            *place, info.status, info.start_time / 1000, data.params, data.metrics, data.tags
-        )
+        logged = data.params, data.metrics, data.tags
+        return cls(*place, info.status, info.start_time / 1000, *logged, info.artifact_uri)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.id[:8]})"
@@ -61,6 +64,10 @@ class StoredRun:
         return bool({"test/loss", "best/val/loss"} & self.metrics.keys())
 
     @property
+    def is_sweep(self) -> bool:
+        return "sweep.key" in self.tags
+
+    @property
     def was_pruned(self) -> bool:
         return PRUNED_TAG in self.tags
 
@@ -78,6 +85,11 @@ class StoredRun:
         return self.tags.get(f"choice.{group}", self.params.get(group))
 
     @property
+    def owner(self) -> str | None:
+        """The id of the journal that writes to it."""
+        return Path(self.tags[OWNER_TAG]).name if OWNER_TAG in self.tags else None
+
+    @property
     def journal(self) -> Journal | None:
         """The one that writes to it, if that can be seen from here."""
         journal = Journal(Path(self.tags.get(OWNER_TAG, "")))
@@ -93,6 +105,15 @@ class StoredRun:
 def can_resume(tags: Mapping[str, str]) -> bool:
     """Returns whether a run's tags show that it is resumable and has not diverged."""
     return "resumable" in tags and "diverged_at" not in tags
+
+
+def tally(sizes: Iterable[tuple[str, float]]) -> dict[str, tuple[int, float]]:
+    """Returns the number of files and of bytes under each top-level name, from files' sizes."""
+    totals: dict[str, tuple[int, float]] = {}
+    for name, size in sizes:
+        files, total = totals.get(top := name.partition("/")[0], (0, 0))
+        totals[top] = files + 1, total + size
+    return totals
 
 
 def paged(search: Any, *arguments: Any) -> Iterator[Any]:
