@@ -15,7 +15,7 @@ from PIL import Image
 from ropeway.conf.composer import Composer
 from ropeway.devices.choose import opened
 from ropeway.pipelines.cli.main import main
-from ropeway.pipelines.runner import build_stage
+from ropeway.pipelines.scheduling.runner import build_stage
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.events import Advanced, Event
 

@@ -93,9 +93,10 @@ pipeline:
   dry_run: false  # check everything, and print what would run, what would be reused, and why
   allow_fallback: true  # false ignores device.fallback
   from_run_replaces: null  # of several stages, the one for which from_run=RUN stands in
+  winner_only: false  # of a stage: in a sweep of pipelines, only the best trial runs it and those after it
 
 sweep:
-  workers: null  # trials side by side; null is as many as the cores or accelerators allow
+  workers: null  # jobs side by side; null is as many as the cores, accelerators and memory allow
   rerun: false  # run even the trials and stages that have finished before
 
 launcher:

@@ -285,6 +285,7 @@ class PipelineConfig(Settings):
     dry_run: bool
     allow_fallback: bool
     from_run_replaces: Name | None
+    winner_only: bool = False
 
     @property
     def is_staged(self) -> bool:

@@ -13,7 +13,7 @@ from flax import nnx
 from ropeway.conf.build import bind, bind_fully, bind_function, build, locate, parameters
 from ropeway.conf.schema import Component, Experiment, OptimizerConfig, ScheduleConfig
 from ropeway.devices.replicas import Replicas
-from ropeway.devices.target import Target, Tree, require_precision
+from ropeway.devices.target import Target, Tree, require_precision, size_in_bytes
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, refusals
 from ropeway.pipelines.cache import Cache
@@ -22,6 +22,7 @@ from ropeway.pipelines.data.loading import load_dataset, normalizes
 from ropeway.pipelines.data.preprocessing import fit_preprocessing
 from ropeway.pipelines.data.source import map_fields
 from ropeway.pipelines.data.splits import Dataset, HostRows
+from ropeway.pipelines.footprint import Footprint
 from ropeway.pipelines.goal import Goal, usual_direction
 from ropeway.pipelines.tasks.auto import BUILT_IN, Auto
 from ropeway.pipelines.tasks.task import Facts, Task
@@ -277,11 +278,26 @@ class Assembly:
 
     def trainer(self, target: Target, max_steps: int | None = None) -> Trainer:
         batches = self.batches(target)
-        return self.loaded(
-            target,
-            ("train", max_steps),
-            lambda: Trainer(target, self.step_for(target), batches, max_steps),
-        )
+
+        def load() -> Trainer:
+            self._require_room(self.training_footprint(target), target)
+            return Trainer(target, self.step_for(target), batches, max_steps)
+
+        return self.loaded(target, ("train", max_steps), load)
+
+    def training_footprint(self, target: Target) -> Footprint:
+        """Of the weights, their gradients and the optimizer's state."""
+
+        def state_bytes() -> int:
+            step = self.step_for(target)
+            gradients = step.trainable.of(self.network.shapes.params)
+            return size_in_bytes((step.state_shapes(), gradients))
+
+        size = self._kept("networks", "state bytes", state_bytes)
+        return Footprint.of(size, self.summary, self.experiment, target.info)
+
+    def _require_room(self, footprint: Footprint, target: Target) -> None:
+        footprint.require_room(self.experiment, self.network.parameter_count, target.info.replicas)
 
     def inference(self, kind: type[Pass], target: Target, max_steps: int | None = None) -> Pass:
         """An `Evaluator` or a `Predictor` for this data's splits."""
@@ -307,7 +323,9 @@ class Assembly:
     def loaded(self, target: Target, name: object, load: Callable[[], Loadable]) -> Loadable:
         """A program on the target. Another job's serves if it differs only in run-time values."""
         require_precision(target, self.experiment.train.precision)
-        _ = self.summary  # which finds a mistake in the shapes in plainer words than a trace would
+        summary = self.summary  # which finds a mistake in the shapes in plainer words than a trace
+        weights = size_in_bytes(self.network.shapes)
+        self._require_room(Footprint.of(weights, summary, self.experiment, target.info), target)
         return self._kept("programs", (name, id(target)), load)
 
     def _kept(self, kind: Any, name: object, make: Callable[[], Loadable]) -> Loadable:
@@ -316,8 +334,10 @@ class Assembly:
     @cached_property
     def _key(self) -> str:
         """Equal for two assemblies whose steps compile to the same programs."""
-        source, stored = self.data.source, self.stored and self.stored.header.model_dump_json()
-        described = [source.columns, source.fit, source.task, source.input_kind, source.palette]
+        described, stored = (
+            self.data.source.description,
+            self.stored and self.stored.header.model_dump_json(),
+        )
         channels = self.pretrained and self.pretrained.channels
         settings = identity.compiled_settings(self.experiment)
         return identity.digest([settings, self.data.part_hashes, described, stored, channels])

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, TypeVar
 
-import psutil
+from ropeway.devices.memory import usable_memory
 
 Value = TypeVar("Value")
 Kind = Literal["data", "weights", "networks", "programs", "models"]
@@ -20,7 +20,7 @@ class Cache:
     """A cache of values by kind and key. A full kind drops its least recently used value."""
 
     def __init__(self, most_bytes: int | None = None) -> None:
-        self._most_bytes = most_bytes or psutil.virtual_memory().total * _MEMORY_SHARE
+        self._most_bytes = most_bytes or usable_memory() * _MEMORY_SHARE
         self._entries: dict[Kind, dict[Hashable, Any]] = defaultdict(dict)
 
     def get(self, kind: Kind, key: Hashable, make: Callable[[], Value]) -> Value:

@@ -40,7 +40,7 @@ class Identity:
     settings: str
     data: str
     inputs: str  # other runs' outputs, pretrained weights, and what is to be predicted
-    code: str
+    code: str  # Ropeway's. The user's is known only once the job has run: see `tracking.code`
     device: str  # the one really used, and how many
 
     @classmethod

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+_SCHEDULING = "ropeway.pipelines.scheduling"
 # By old module, each name with its dotted name now.
 MOVED = {
     "ropeway.conf.ranges": {
@@ -17,6 +18,16 @@ MOVED = {
     "ropeway.devices.hosts.roll": {"Hosts": "ropeway.devices.hosts.rendezvous.Hosts"},
     "ropeway.pipelines.data.splits": {
         "load_dataset": "ropeway.pipelines.data.loading.load_dataset"
+    },
+    "ropeway.pipelines.sweeps.search": {"Grid": f"{_SCHEDULING}.search.grid.Grid"},
+    "ropeway.pipelines.sweeps.study": {"Study": f"{_SCHEDULING}.search.study.Study"},
+    **{
+        f"ropeway.pipelines.workers.{module}": {name: f"{_SCHEDULING}.workers.{module}.{name}"}
+        for module, name in (
+            ("local", "LocalLauncher"),
+            ("ray", "RayLauncher"),
+            ("slurm", "SlurmLauncher"),
+        )
     },
     "ropeway.pipelines.training.feed": {"Feed": "ropeway.pipelines.training.batches.Batches"},
 }
@@ -39,10 +50,13 @@ class _GoneModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Stands in for the modules in the table that no longer have a file."""
 
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in MOVED else None
+        is_package = any(old.startswith(f"{name}.") for old in MOVED)
+        spec = importlib.machinery.ModuleSpec(name, self, is_package=is_package)
+        return spec if is_package or name in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = forwarding(module.__name__)
+        if module.__name__ in MOVED:
+            vars(module)["__getattr__"] = forwarding(module.__name__)
 
 
 sys.meta_path.append(_GoneModules())

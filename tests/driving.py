@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 
 from ropeway.conf.composer import Composer
 from ropeway.devices import choose
-from ropeway.pipelines import runner
+from ropeway.pipelines.scheduling import runner
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
 from tests.forking import warm_starts

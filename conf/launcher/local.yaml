@@ -1,1 +1,1 @@
-_target_: ropeway.pipelines.workers.local.LocalLauncher
+_target_: ropeway.pipelines.scheduling.workers.local.LocalLauncher

@@ -1,4 +1,4 @@
-_target_: ropeway.pipelines.workers.ray.RayLauncher
+_target_: ropeway.pipelines.scheduling.workers.ray.RayLauncher
 address: ${oc.env:RAY_ADDRESS,null}  # HOST:PORT or auto; null starts a cluster on this machine
 cpus: 1  # for each trial
 gpus: 0

@@ -1,4 +1,4 @@
-_target_: ropeway.pipelines.workers.slurm.SlurmLauncher
+_target_: ropeway.pipelines.scheduling.workers.slurm.SlurmLauncher
 partition: null
 minutes: 60  # for each job; a trial that needs longer goes on in the next
 cpus: 1  # for each trial

@@ -23,6 +23,7 @@ stages:
     use: gate
     inputs: {from_run: train.weights}
     after: [evaluate, parity]
+    winner_only: true
     name: ${pipeline.name}
     metric: ${pipeline.metric}
     threshold: ${pipeline.threshold}

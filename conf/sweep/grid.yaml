@@ -1,2 +1,2 @@
 # Every combination of the swept values.
-_target_: ropeway.pipelines.sweeps.search.Grid
+_target_: ropeway.pipelines.scheduling.search.grid.Grid

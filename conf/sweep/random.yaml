@@ -1,4 +1,4 @@
-_target_: ropeway.pipelines.sweeps.study.Study
+_target_: ropeway.pipelines.scheduling.search.study.Study
 sampler: random
 trials: 20
 seed: 0  # of the search, not of its trials

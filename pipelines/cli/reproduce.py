@@ -16,6 +16,7 @@ from ropeway.pipelines.cli.from_run import locating
 from ropeway.pipelines.cli.resume import whole_config
 from ropeway.pipelines.cli.running import execute
 from ropeway.pipelines.identity import differences, experiment_settings
+from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
@@ -42,7 +43,7 @@ def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: floa
     job = composer.job([beside, *overrides], inherited)
     journal = Journal.new(job.config.tracking.dir)
     name = run_name(["reproduce", original.name], [], {}, journal.id)
-    execute(job, RunSpec(journal, name, tags={"reproduces": original.id}))
+    execute(Space.of_one(job), RunSpec(journal, name, tags={"reproduces": original.id}))
 
     repeat = store.find(journal.id)
     verdict, detail = _verdict(store, original, repeat, tolerance)

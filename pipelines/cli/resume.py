@@ -13,12 +13,13 @@ from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cli.from_run import inherited_from, locating
 from ropeway.pipelines.cli.running import execute
-from ropeway.pipelines.identity import differences, experiment_settings
+from ropeway.pipelines.identity import differences, experiment_settings, settings
+from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.registry import REGISTERED_TAG
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun, can_resume
+from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun, can_resume
 
 _LENGTH = ("train.epochs", "train.steps", "schedule.horizon")
 
@@ -62,10 +63,13 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
             f"That would make {stored.name} another experiment: {'; '.join(refused)}. "
             "Remove it, or start a new run."
         )
-    # With another length, a sweep's trial no longer answers for the settings that it began with.
-    tags = {"identity.settings": ""} if changes and "identity.settings" in stored.tags else {}
+    # Such a run no longer answers for the settings that it began with.
+    is_mixed = "identity.settings" in stored.tags and settings(before.config) != settings(
+        job.config
+    )
+    tags = {MIXED_TAG: "settings"} if is_mixed else {}
     journal = Journal.new(job.config.tracking.dir)
-    execute(job, RunSpec(journal, stored.name, resumes=stored, tags=tags))
+    execute(Space.of_one(job), RunSpec(journal, stored.name, resumes=stored, tags=tags))
 
 
 def _length_changed(before: Job, after: Job) -> bool:

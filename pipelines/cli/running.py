@@ -6,12 +6,13 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import without_credentials
-from ropeway.conf.job import Job
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import is_server
 from ropeway.devices.hosts.finding import find_place
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.scheduling.command import Command
+from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking.client import check_store
 from ropeway.pipelines.tracking.courier import courier
 from ropeway.pipelines.tracking.journal import Journal
@@ -20,20 +21,24 @@ from ropeway.pipelines.tracking.stored import can_resume
 from ropeway.pipelines.tracking.ui import route
 
 
-def execute(job: Job, spec: RunSpec) -> None:
-    """Runs a job in this process, with tracking. If it stops early, says how to resume it."""
-    tracking = job.config.tracking
+def execute(space: Space, spec: RunSpec) -> RunSpec:
+    """Carries out a command with tracking, says what to do next, and returns its own run."""
+    config, command = space.config, Command(space, spec)
+    tracking = config.tracking
     try:
-        is_follower = find_place(job.config.parallel).index > 0
-        with nullcontext() if is_follower else tracked(tracking, spec.journal):
-            from ropeway.pipelines.runner import run_job
-
-            run_job(job, spec)
+        is_silent = find_place(config.parallel).index > 0 or config.pipeline.dry_run
+        with nullcontext() if is_silent else tracked(tracking, spec.journal):
+            try:
+                command.run()
+            finally:
+                if sweep := command.ranked_in:
+                    terminal.show_facts({"Compare": store_command(f"compare {sweep}", tracking)})
     except (Interrupted, RunFailed) as error:
         if spec.journal.first_record() and can_resume(spec.journal.tags()):
             reference = spec.journal.receipt().get("run_id", spec.journal.id)
             error.add_note(f"To go on: {store_command(f'resume {reference}', tracking)}")
         raise
+    return command.spec
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
@@ -109,6 +109,13 @@ class Source:
     label_names: tuple[str, ...] = ()  # of the labels' columns, where they are not classes
     ignore_label: int | None = None  # the value of a mask's pixels that do not count
     palette: tuple[tuple[int, int, int], ...] = ()  # each class's colour, in masks with a palette
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What the reader says of the data, beyond its values, that a trained model depends on."""
+        aside = ("train", "val", "test", "origin", "notes")
+        values = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in aside}
+        return {name: repr(value) for name, value in values.items()}
 
     @property
     def parts(self) -> dict[str, Examples]:

@@ -1,5 +1,6 @@
-"""Pipelines of several stages: a parent run, and for each stage a job that runs or is reused.
+"""The one scheduler: it turns a command into a graph of jobs, decides what must run, and runs it.
 
-The stages run in workers, so nothing is computed here. May import `workers` and the layers below
-it, but not `sweeps`, `comparison` or `cli`.
+A single run, a pipeline, a sweep and a sweep of pipelines differ only in the graph's shape. Start
+with `command`. May import `stages` and the layers below it, but neither `comparison` nor `cli`.
+The process that leads workers never starts JAX.
 """

@@ -33,12 +33,13 @@ def required(from_run: str | None) -> str:
 
 def fetch_weights(store: Store, cache: Cache, run: str) -> StoredWeights:
     """A stored run's weights file."""
+    source = store.find_weights(run)
 
     def fetch() -> StoredWeights:
-        with store.artifact(store.find_weights(run), weights_file.FILE_NAME) as file:
+        with store.artifact(source, weights_file.FILE_NAME) as file:
             return weights_file.load(file)
 
-    return cache.get("weights", f"from_run={run}", fetch)
+    return cache.get("weights", (source.id, source.tags["weights.sha256"]), fetch)
 
 
 def _pretrained(model: ModelConfig, store: Store) -> Pretrained:

@@ -3,6 +3,7 @@
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import PRUNED_TAG
+from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged, Validated
 
 
@@ -35,15 +36,16 @@ class Recorder:
         }
 
 
-def pruning(run: Run, monitor: str, total_steps: int, pruner: Pruner) -> Callback:
+def pruning(run: Run, monitor: str, batches: Batches, pruner: Pruner) -> Callback:
     """Asks a search, after each validation but the last, whether to give this trial up."""
     scores = run.history()[f"val/{monitor}"]
 
     def callback(event: Event) -> bool:
-        if not isinstance(event, Validated) or event.step == total_steps:
+        if not isinstance(event, Validated) or event.step == batches.total_steps:
             return False
         scores[event.step] = event.metrics[monitor]
-        if prune := pruner([score for step, score in sorted(scores.items()) if step <= event.step]):
+        steps = sorted(step for step in scores if step <= event.step)
+        if prune := pruner([scores[x] for x in steps], [x * batches.batch_size for x in steps]):
             run.tags({PRUNED_TAG: event.step})
         return prune
 

@@ -1,11 +1,19 @@
 """What the runner expects of a stage."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from ropeway.pipelines.tracking.run import Run
 
-Pruner = Callable[[Sequence[float]], bool]  # from the validation scores so far: whether to stop
+
+class Pruner(Protocol):
+    """A search's rule for giving a trial up."""
+
+    def __call__(self, scores: Sequence[float], examples: Sequence[int] | None = None) -> bool:
+        """Whether to stop, from the validation scores so far and the examples seen at each.
+
+        Without `examples`, trials are compared at their nth validation.
+        """
 
 
 class Stage(Protocol):

@@ -125,7 +125,7 @@ class Train:
         with show_progress(batches, goal, progress.step) as display, deferred() as deferral:
             callbacks: list[Callback] = [recorder, display, *own]
             if self._pruner:
-                callbacks.append(pruning(run, goal.monitor, batches.total_steps, self._pruner))
+                callbacks.append(pruning(run, goal.monitor, batches, self._pruner))
             for event in events:
                 for callback in callbacks:
                     asks_to_stop = callback(event) == True  # noqa: E712 (NumPy has its own True)

@@ -1,18 +1,19 @@
-"""A fingerprint of the code that a config reaches, found without importing any of it."""
+"""Fingerprints of the code that a result depends on: Ropeway's own, and what a job has loaded."""
 
-import ast
 import functools
-import hashlib
-import importlib.machinery
 import importlib.metadata
-import importlib.util
+import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import ropeway
+from ropeway.pipelines.identity import digest
+from ropeway.pipelines.tracking.imports import Module, is_users, sha256_of, watched_imports
 
+OWN_TAG = "code.ropeway"  # the digest of `own_code`
+MODULE_PREFIX = "module."  # of a tag for each entry of `loaded_by`
 _NUMERICAL_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy")
 # What Ropeway computes with. A change to its command line or its tracking changes no result.
 _OWN_FOLDERS = (
@@ -27,72 +28,82 @@ _OWN_FOLDERS = (
 )
 
 
-def fingerprint(targets: Iterable[str]) -> dict[str, str]:
-    """Returns a hash for each module that can change a result, and each package's version.
-
-    It covers the code that Ropeway computes with, and the user's modules that `targets` reach.
-    """
-    found = dict(_own_modules())
-    waiting = [*targets, *_NUMERICAL_PACKAGES]
-    while waiting:
-        parts = waiting.pop().split(".")
-        if parts[0] == "ropeway" or parts[0] in sys.stdlib_module_names:
-            continue
-        for name, file in _modules_along(parts):
-            if name in found:
-                continue
-            if {"site-packages", "dist-packages"} & {*file.parts}:
-                found[parts[0]] = f"version {_version(parts[0])}"
-                break
-            found[name] = _sha256(file)
-            waiting += _imports(name, file)
-    return dict(sorted(found.items()))
-
-
 @functools.cache
-def _own_modules() -> dict[str, str]:
+def own_code() -> dict[str, str]:
+    """Returns a hash for each module that Ropeway computes with, and its libraries' versions."""
     root = Path(ropeway.__file__).parent
     files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
     files.append(root / "pipelines/assembly.py")
-    return {
-        ".".join(("ropeway", *f.relative_to(root).with_suffix("").parts)): _sha256(f) for f in files
-    }
+    names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)
+    hashes = {name: str(sha256_of(file)) for name, file in zip(names, files, strict=True)}
+    return hashes | {name: _version(name) for name in _NUMERICAL_PACKAGES}
 
 
-def _modules_along(parts: list[str]) -> Iterator[tuple[str, Path]]:
-    """For a.b.c, those of a, a.b and a.b.c that are files."""
-    try:
-        spec = importlib.util.find_spec(parts[0])  # which runs nothing, for a top-level name
-    except (ImportError, ValueError):
-        return
-    for count in range(1, len(parts) + 1):
-        if spec is None:
-            return
-        if spec.origin and spec.has_location:
-            yield ".".join(parts[:count]), Path(spec.origin)
-        folders = list(spec.submodule_search_locations or ())
-        more = folders and count < len(parts)
-        spec = importlib.machinery.PathFinder.find_spec(parts[count], folders) if more else None
+def loaded_by(targets: Iterable[str]) -> dict[str, str]:
+    """Returns an entry for each module and package that these `_target_`s have loaded so far.
+
+    An entry is `version NUMBER`, or a hash. A path follows the hash of a module that Python does
+    not find by its name alone.
+    """
+    imports, entries = watched_imports(), {}
+    for found in sorted(imports.reached_from(targets), key=repr):
+        if isinstance(found, Module):
+            name, entry = found.name, found.sha256
+            if _find(name, imports.search_path) != Path(found.file).resolve():
+                entry += f" {os.path.relpath(found.file)}"
+        else:
+            name, entry = found, _version(found)
+        while name in entries:  # two files that were loaded under one name
+            name += "-"
+        entries[name] = entry
+    return entries
 
 
-def _imports(name: str, file: Path) -> Iterator[str]:
-    package = name if file.stem == "__init__" else name.rpartition(".")[0]
-    with suppress(SyntaxError, ValueError, ImportError):  # importing it will say what is wrong
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
+def fingerprint(targets: Iterable[str]) -> dict[str, str]:
+    """Returns the hash or version of all the code that these `_target_`s have used so far."""
+    loaded = {name: _without_path(entry) for name, entry in loaded_by(targets).items()}
+    return dict(sorted((own_code() | loaded).items()))
+
+
+def changed_since(tags: Mapping[str, str], loaded: Mapping[str, str] | None = None) -> list[str]:
+    """Returns the modules and packages that are no longer what a run's tags say that it used.
+
+    `loaded` is what a job has loaded now, which may be other files of the same names.
+    """
+    changed = []
+    for key, entry in tags.items():
+        if (name := key.removeprefix(MODULE_PREFIX)) != key:
+            in_use = (loaded or {}).get(name, entry)
+            if {_without_path(in_use), _on_disk(name, entry)} != {_without_path(entry)}:
+                changed.append(name)
+    has_other_release = "code.sha256" in tags and tags.get(OWN_TAG) != digest(own_code())
+    return ["Ropeway or its libraries"] * has_other_release + sorted(changed)
+
+
+def _without_path(entry: str) -> str:
+    return entry if entry.startswith("version ") else entry.partition(" ")[0]
+
+
+def _on_disk(name: str, entry: str) -> str | None:
+    if entry != _without_path(entry):
+        return sha256_of(entry.partition(" ")[2])
+    file = _find(name, sys.path)
+    return sha256_of(file) if file and is_users(name, str(file)) else _version(name)
+
+
+def _find(name: str, search_path: Iterable[str]) -> Path | None:
+    """The source file that an import of this name would load, found without running anything."""
+    stems = (Path(folder, *name.split(".")) for folder in search_path)
+    files = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
+    return next((file.resolve() for file in files if os.path.isfile(file)), None)  # noqa: PTH113
 
 
 @functools.cache
 def _version(module: str) -> str:
     with suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(module)
-    names = importlib.metadata.packages_distributions().get(module, [])  # slow, so only if needed
-    return ", ".join(map(importlib.metadata.version, names)) or "unknown"
+        return f"version {importlib.metadata.version(module)}"
+    names = _distributions().get(module, [])
+    return f"version {', '.join(map(importlib.metadata.version, names)) or 'unknown'}"
 
 
-def _sha256(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+_distributions = functools.cache(importlib.metadata.packages_distributions)  # which is slow

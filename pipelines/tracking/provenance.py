@@ -6,7 +6,8 @@ import json
 import platform
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -15,9 +16,11 @@ from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job
 from ropeway.conf.schema import Config, flattened
 from ropeway.pipelines import identity, terminal
-from ropeway.pipelines.tracking.code import fingerprint
+from ropeway.pipelines.identity import Identity
+from ropeway.pipelines.tracking import code
+from ropeway.pipelines.tracking.imports import watched_imports
 from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.tracking.stored import CONFIG_FILE
+from ropeway.pipelines.tracking.stored import CONFIG_FILE, MIXED_TAG
 
 CODE_FILE, PACKAGES_FILE = "environment/code.json", "environment/packages.txt"
 MAX_DIFF_CHARACTERS = 500_000
@@ -30,23 +33,63 @@ def _folder(run: Run) -> str:
 
 
 def record_settings(run: Run, job: Job) -> None:
-    """Logs a job's config, its overrides and the fingerprint of its code, without secrets."""
+    """Logs a job's config and its overrides, without secrets."""
     settings = redacted(job.config.model_dump(mode="json"))
     run.text(CONFIG_FILE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
     overrides = redacted(job.overrides)
     run.text(f"{_folder(run)}config/overrides.yaml", yaml.safe_dump(overrides, allow_unicode=True))
-    code = fingerprint(identity.targets(identity.settings(job.config)))
-    run.text(_folder(run) + CODE_FILE, json.dumps(code, indent=1))
-    tags = {"code.sha256": identity.digest(code), "overrides": shlex.join(overrides)}
+    tags = {"overrides": shlex.join(overrides)}
     if run.resumes and "seed" in run.resumes.params:  # its params stand for good
-        if run.resumes.tags.get("code.sha256", tags["code.sha256"]) != tags["code.sha256"]:
-            terminal.warn("The code or its packages changed since this run began.")
         run.tags({f"resume.{run.resumes.resumes + 1}.{key}": value for key, value in tags.items()})
         chosen = job.choices.items()
         run.tags({f"choice.{group}": x for group, x in chosen if run.resumes.choice(group) != x})
     else:
         run.params(flattened(settings) | job.choices)
         run.tags(tags)
+
+
+@contextmanager
+def recording_code(run: Run, targets: Sequence[str]) -> Iterator[None]:
+    """Logs the code that these `_target_`s have loaded, and what more they load in the block.
+
+    A run that is resumed with other code or data is marked, so that it is never reused.
+    """
+    recorded: dict[str, str] = {}
+
+    def new_modules() -> dict[str, str]:
+        tags = {code.MODULE_PREFIX + name: x for name, x in code.loaded_by(targets).items()}
+        new = dict(tags.items() - recorded.items())
+        recorded.update(new)
+        return new
+
+    def record_at_once() -> None:  # or a checkpoint could be stored without its code
+        if new := new_modules():
+            run.tags(new)
+
+    def write_fingerprint() -> str:
+        found = code.fingerprint(targets)
+        run.text(_folder(run) + CODE_FILE, json.dumps(found, indent=1))
+        return identity.digest(found)
+
+    tags = {"code.sha256": write_fingerprint(), code.OWN_TAG: identity.digest(code.own_code())}
+    if (earlier := run.resumes) and "code.sha256" in earlier.tags:
+        tags = {f"resume.{earlier.resumes + 1}.code.sha256": tags["code.sha256"]}
+        if modules := code.changed_since(earlier.tags, code.loaded_by(targets)):
+            terminal.warn(f"The code changed since this run began: {', '.join(modules)}.")
+            tags[MIXED_TAG] = "code"
+    is_scheduled = earlier and "identity.data" in earlier.tags.keys() & run.given_tags.keys()
+    before = Identity.of(earlier.tags) if earlier and is_scheduled else None
+    if before and (changed := before.changes(Identity.of(run.given_tags))):
+        tags[MIXED_TAG] = " and ".join(changed)
+    run.tags(tags | new_modules())
+    imports, known = watched_imports(), len(recorded)
+    imports.on_change = record_at_once
+    try:
+        yield
+    finally:
+        imports.on_change = lambda: None
+    if len(recorded) > known:
+        write_fingerprint()
 
 
 def record_sweep(run: Run, overrides: Sequence[str], config: Config) -> None:

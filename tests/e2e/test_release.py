@@ -53,6 +53,7 @@ def released(tmp_path_factory):
 def test_a_release_is_a_parent_with_a_child_for_each_stage_and_their_lineage(released):
     _, client = released
     parent, *children = runs(client)[:8]
+    children.sort(key=lambda run: STAGES.index(run.data.tags["stage.name"]))
     assert [run.data.tags["stage.name"] for run in children] == STAGES
     assert {run.data.tags["mlflow.parentRunId"] for run in children} == {parent.info.run_id}
     ids = dict(zip(STAGES, (run.info.run_id for run in children), strict=True))

@@ -60,7 +60,8 @@ def ran(client, stage):
 def test_a_failed_pipeline_goes_on_and_trials_share_their_common_stages(mlflow):
     failed = ropeway("pipeline=mine seed=5 device.threads=1", code=1)
     assert "In the stage last: Not yet." in failed.stderr
-    assert list(states(failed.stdout).values()) == ["ran", "ran", "FAILED", "not run"]
+    expected = {"prepare": "ran", "fit": "ran", "last": "FAILED", "score": "ran"}
+    assert states(failed.stdout) == expected
 
     Path("mended").touch()
     assert "Best " in ropeway("-m pipeline=mine seed=5,6 device.threads=1").stdout

@@ -77,7 +77,8 @@ def test_a_killed_sweep_ends_with_each_trial_trained_once(swept):
 
 def test_the_best_trials_command_gives_its_weights_when_run_alone(swept, mlflow):
     _, client, _, output = swept
-    best = min(children(client), key=lambda run: run.data.metrics["best/val/loss"]).data
+    fastest = [run for run in children(client) if run.data.params["optimizer.lr"] == "0.03"]
+    best = min(fastest, key=lambda run: run.data.metrics["best/val/loss"]).data
     command = re.search(r"Repeat it .*run\.py (.*)", output)[1]
     ropeway(command)
     assert runs(mlflow)[0].data.tags["weights.sha256"] == best.tags["weights.sha256"]

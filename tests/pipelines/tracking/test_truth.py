@@ -12,7 +12,6 @@ from ropeway.conf.composer import Inherited
 from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking import liveness
-from ropeway.pipelines.tracking.code import fingerprint
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec, start_run
@@ -140,22 +139,3 @@ def test_a_redacted_config_resolves_again(monkeypatch):
     callbacks = {"c": {"_target_": "x", "token": "hunter2-token", "text": "${seed}"}}
     assert "hunter2" not in str(stored := redacted({"callbacks": callbacks}))
     assert composer().job([], Inherited(stored, {})).config.model_dump()["callbacks"] == callbacks
-
-
-def test_the_code_fingerprint_follows_imports_without_running_them(tmp_path, monkeypatch):
-    (tmp_path / "mine").mkdir()
-    files = {
-        "__init__": "1 / 0",
-        "net": "import sklearn, json\ndef f():\n from . import part",
-        "part": "",
-        "other": "",
-    }
-    for name, text in files.items():
-        (tmp_path / f"mine/{name}.py").write_text(text)
-    monkeypatch.syspath_prepend(tmp_path)
-    before = fingerprint(["mine.net.Net"])
-    assert (before["sklearn"].startswith("version 1."), "mine.other" in before) == (True, False)
-    (tmp_path / "mine/part.py").write_text("changed = True")
-    assert [name for name, x in fingerprint(["mine.net.Net"]).items() if before[name] != x] == [
-        "mine.part"
-    ]

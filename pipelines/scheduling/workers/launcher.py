@@ -1,11 +1,11 @@
-"""The seam between a sweep or a pipeline and the machines that it runs on."""
+"""The seam between the scheduler and the machines that it runs on."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from ropeway.pipelines.workers.placement import Placement
+from ropeway.pipelines.scheduling.workers.placement import Placement
 
 Result = TypeVar("Result")
 
@@ -16,6 +16,7 @@ class Allotment:
 
     workers: int
     threads: int | None  # for each of them
+    note: str = ""  # why there are fewer than the user would expect
 
 
 class Launcher(Protocol):

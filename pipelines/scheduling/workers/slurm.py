@@ -14,9 +14,9 @@ from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError, missing_extra
 from ropeway.pipelines.interrupts import handle_signals
 from ropeway.pipelines.processes import in_thread
-from ropeway.pipelines.workers import remote
-from ropeway.pipelines.workers.launcher import Allotment, Result
-from ropeway.pipelines.workers.placement import Placement
+from ropeway.pipelines.scheduling.workers import remote
+from ropeway.pipelines.scheduling.workers.launcher import Allotment, Result
+from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.ranges import Count, Natural
 
 _WORKERS = 16  # unless told

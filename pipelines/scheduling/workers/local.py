@@ -5,10 +5,13 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any
 
+from ropeway.devices.memory import bytes_text, usable_memory
 from ropeway.errors import UserError
 from ropeway.pipelines.processes import Worker, usable_cores
-from ropeway.pipelines.workers.launcher import Allotment, Result
-from ropeway.pipelines.workers.placement import Placement
+from ropeway.pipelines.scheduling.workers.launcher import Allotment, Result
+from ropeway.pipelines.scheduling.workers.placement import Placement
+
+_WORKER_BYTES = 2**30  # for the libraries and the compiler, before any data or model
 
 
 class LocalLauncher:
@@ -37,16 +40,18 @@ class LocalLauncher:
         by_cores = [
             max(1, cores // max(p.replicas, threads or 1)) for p in placements if not p.accelerators
         ]
-        count = min(workers or min([*limits, *by_cores], default=cores), trials)
+        count, note = min(workers or min([*limits, *by_cores], default=cores), trials), ""
+        each = _WORKER_BYTES + max((placement.memory for placement in placements), default=0)
+        if not workers and (fitting := max(1, usable_memory() // each)) < count:
+            count = fitting
+            note = f"The memory holds no more trials of about {bytes_text(each)} each."
         self.environments = [{} for _ in range(count)]
         for placement in sorted(accelerated, key=lambda p: p.replicas):  # the widest comes last
             if count > 1 and (variable := placement.visibility_variable):
-                cards, each = _visible_cards(variable, placement), placement.replicas
+                cards, size = _visible_cards(variable, placement), placement.replicas
                 for place, environment in enumerate(self.environments):
-                    environment[variable] = ",".join(cards[place * each : (place + 1) * each])
-        for place in [place for place in self._workers if place >= count]:
-            self._workers.pop(place)[1].close()
-        return Allotment(count, max(1, cores // count) if count > 1 else None)
+                    environment[variable] = ",".join(cards[place * size : (place + 1) * size])
+        return Allotment(count, max(1, cores // count) if count > 1 else None, note)
 
     def submit(
         self, settings: str, function: Callable[..., Result], *arguments: Any
@@ -60,6 +65,8 @@ class LocalLauncher:
             )
 
         places = range(len(self.environments))
+        for surplus in self._workers.keys() - {*places}:
+            self._workers.pop(surplus)[1].close()
         free = [p for p in places if p not in self._workers or not self._workers[p][1].is_busy]
         place = max(free, key=lambda p: (suits(p), p not in self._workers))
         if not suits(place):

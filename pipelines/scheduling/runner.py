@@ -17,6 +17,7 @@ from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.stages.stage import Pruner, Stage
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.code import fingerprint
+from ropeway.pipelines.tracking.imports import watched_imports
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
@@ -26,6 +27,7 @@ from ropeway.pipelines.tracking.stored import StoredRun
 def run_job(job: Job, spec: RunSpec) -> None:
     """Joins the job's hosts, opens its device, and runs its stage as one tracked run."""
     config = job.config
+    watched_imports()
     with Hosts(find_place(config.parallel), config.parallel.timeout).joined() as hosts:
         if hosts.place.count > 1:
             _require_one_job(job, hosts)
@@ -43,7 +45,6 @@ def _require_one_job(job: Job, hosts: Hosts) -> None:
     settings = identity.settings(job.config)
     pauses = {"train.checkpoint_every": job.config.train.checkpoint_every}
     hosts.require_alike("settings", settings | pauses)
-    hosts.require_alike("code", fingerprint(identity.targets(settings)))
 
 
 def rehearse(job: Job) -> None:
@@ -65,6 +66,8 @@ def run_on(
 ) -> None:
     """Runs a job's stage as one tracked run on an open device, and prints its results."""
     stage = build_stage(job, choice, reference, spec.resumes, pruner, hosts, cache)
+    targets = identity.targets(identity.stage_settings(job, stage_parameters(job.config)))
+    hosts.require_alike("code", fingerprint(targets))
     with ExitStack() as stack:
         if not choice.target.info.leads:  # it does the same work, and its records are dropped
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -83,7 +86,8 @@ def run_on(
             run.dataset_name = job.choices.get("dataset", run.dataset_name)
             provenance.record_settings(run, job)
             provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
-            metrics = stage.run(run)
+            with provenance.recording_code(run, targets):
+                metrics = stage.run(run)
         _show_results(metrics)
 
 

@@ -2,11 +2,11 @@ import pytest
 
 from ropeway.conf.composer import Composer
 from ropeway.errors import UserError
-from ropeway.pipelines.sweeps.space import Space
-from ropeway.pipelines.sweeps.study import Study
-from ropeway.pipelines.sweeps.trial import State, Trial
-from ropeway.pipelines.workers import local
-from ropeway.pipelines.workers.placement import Placement
+from ropeway.pipelines.scheduling.graph import State, Trial
+from ropeway.pipelines.scheduling.search.space import Space
+from ropeway.pipelines.scheduling.search.study import Study
+from ropeway.pipelines.scheduling.workers import local
+from ropeway.pipelines.scheduling.workers.placement import Placement
 from tests.driving import composer
 
 SPACE = [
@@ -28,7 +28,7 @@ def values(point):
 
 def test_hydras_syntax_spans_the_space():
     search = study()
-    a, b, c, d = zip(*(values(search.ask(n, None)[0]) for n in range(60)), strict=True)
+    a, b, c, d = zip(*(values(search.ask(n)[0]) for n in range(60)), strict=True)
     assert (set(b), set(c), set(d)) == ({"8", "16", "24", "32"}, {"x", "[1,2]"}, {"1", "2", "3"})
     assert all(1e-4 <= float(x) <= 1 for x in a)
     assert 20 < sum(float(x) < 1e-2 for x in a) < 40  # half of the range, on a log scale
@@ -36,8 +36,9 @@ def test_hydras_syntax_spans_the_space():
 
 def test_a_second_start_draws_the_points_that_the_first_would_have():
     first, second = study(), study()
-    points = [first.ask(n, None)[0] for n in range(4)]
-    assert [second.ask(n, points[n] if n < 2 else None)[0] for n in range(4)] == points
+    points = [first.ask(n)[0] for n in range(4)]
+    second.remember(dict(enumerate(points[:2])))
+    assert [second.ask(n)[0] for n in range(4)] == points
     assert len(set(points)) == 4
 
 
@@ -45,10 +46,14 @@ def test_tpe_learns_from_the_validation_score():
     search, distances = study("tpe", ["x=interval(0,10)"]), []
     lowest_loss = composer().job(["train.monitor=loss"])
     for number in range(40):
-        point, _ = search.ask(number, None)
+        point, _ = search.ask(number)
         distances.append(abs(float(values(point)[0]) - 9))
-        trial = Trial(number, point, lowest_loss, None, State.FINISHED)
-        trial.history |= {"best/val/loss": {1: distances[-1]}, "test/loss": {1: -distances[-1]}}
+        trial = Trial(point, lowest_loss, number)
+        trial.scored.state = State.RAN
+        trial.scored.history |= {
+            "best/val/loss": {1: distances[-1]},
+            "test/loss": {1: -distances[-1]},
+        }
         search.tell(trial)
     assert sorted(distances[20:])[10] < 1.5  # the median is 4 by chance
 
@@ -89,6 +94,7 @@ def test_yaml_is_read_once(tmp_path):
 @pytest.fixture
 def launcher(monkeypatch):
     monkeypatch.setattr(local, "usable_cores", lambda: 16)
+    monkeypatch.setattr(local, "usable_memory", lambda: 64 * 2**30)
     return local.LocalLauncher()
 
 

@@ -22,6 +22,7 @@ class Placement:
     accelerators: int | None
     visibility_variable: str | None  # limits a process to some of the accelerators
     fell_back: bool
+    memory: int = 0  # the bytes of the host that its data and model will take, where known
 
 
 class WorkerState:

@@ -3,9 +3,9 @@
 `threads` is for a job that sets none, and is no part of its identity.
 """
 
-import functools
 import hashlib
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,12 +16,14 @@ from ropeway.errors import UserError
 from ropeway.pipelines import identity
 from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.identity import Identity
-from ropeway.pipelines.tracking.code import fingerprint
+from ropeway.pipelines.scheduling.workers.placement import Placement, this_worker
+from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.workers.placement import Placement, this_worker
 
 if TYPE_CHECKING:
     from ropeway.pipelines.assembly import Assembly
+
+_COPIES = 3  # of the least that training takes: the best weights and a checkpoint stand beside it
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,19 @@ class Inspection:
 
     identity: Identity
     settings: dict[str, Any]  # those that the identity covers
+    modules: dict[str, str]  # the code that it has loaded so far. Running may load more
     placement: Placement
     has_validation: bool
 
 
-def declare(job: Job, threads: int | None) -> Declaration | UserError:
-    """Returns a stage's outputs and placement, or the mistake that its `precheck` finds."""
-    try:
-        placement = this_worker().placement(job.with_threads(threads))
-        bound = bind(job.config.pipeline.stage, "pipeline")
-        if precheck := getattr(bound.func, "precheck", None):
-            offered = {"store": Store(job.config.tracking), "cache": this_worker().cache}
-            named = {k: x for k, x in offered.items() if k in signature(precheck).parameters}
-            precheck(job.config.experiment, **bound.keywords | named)
-    except UserError as error:
-        return error
+def declare(job: Job, threads: int | None) -> Declaration:
+    """Returns a stage's outputs and placement, or raises the mistake that its `precheck` finds."""
+    placement = this_worker().placement(job.with_threads(threads))
+    bound = bind(job.config.pipeline.stage, "pipeline")
+    if precheck := getattr(bound.func, "precheck", None):
+        offered = {"store": Store(job.config.tracking), "cache": this_worker().cache}
+        named = {k: x for k, x in offered.items() if k in signature(precheck).parameters}
+        precheck(job.config.experiment, **bound.keywords | named)
     return Declaration(dict(getattr(bound.func, "outputs", {})), placement)
 
 
@@ -75,12 +75,13 @@ def inspect(job: Job, threads: int | None) -> Inspection:
         data = load_dataset(config.dataset, keep_going=True, label_kind=kind, cache=cache)
     found = Identity(
         settings=identity.digest(settings),
-        data=identity.digest(data and [data.part_hashes, data.source.unreadable]),
+        data=identity.digest(data and [data.part_hashes, data.source.description]),
         inputs=identity.digest(inputs),
-        code=_code(identity.targets(settings)),
+        code=identity.digest(code.own_code()),
         device=f"{placement.device} ×{placement.replicas}" if "target" in named else "none",
     )
-    return Inspection(found, settings, placement, bool(data and data.val))
+    modules = code.loaded_by(identity.targets(settings))
+    return Inspection(found, settings, modules, placement, bool(data and data.val))
 
 
 def goal(job: Job, threads: int | None) -> Goal:
@@ -90,18 +91,25 @@ def goal(job: Job, threads: int | None) -> Goal:
     return assembly.goal if assembly else Goal.of({}, identity.settings(job.config))
 
 
-def check(job: Job, threads: int | None) -> UserError | None:
-    """Builds the job's stage without running it, and returns the `UserError` it raises, if any."""
-    from ropeway.pipelines.runner import build_stage
+def check(job: Job, threads: int | None) -> Placement:
+    """Builds the job's stage without running it, and returns its placement with its memory."""
+    from ropeway.pipelines.scheduling.runner import build_stage
 
-    job = job.with_threads(threads)
+    job, worker, memory = job.with_threads(threads), this_worker(), 0
     try:
-        build_stage(job, *this_worker().opened(job), cache=this_worker().cache)
-    except UserError as error:
-        return error
+        choice, reference = worker.opened(job)
+        build_stage(job, choice, reference, cache=worker.cache)
+        assembly = _assembly(job)
+    except UserError:
+        raise
     except (Exception, SystemExit):
-        pass  # a fault in the code, which fails that job alone when it runs
-    return None
+        assembly = None  # a fault in the code, which fails that job alone when it runs
+    if assembly:
+        with suppress(Exception):  # a stage that does not train may have settings that could not
+            memory = assembly.data.source.nbytes
+            footprint = assembly.training_footprint(choice.target)
+            memory += _COPIES * (footprint.state + footprint.activations)
+    return replace(worker.placement(job), memory=memory)
 
 
 def _assembly(job: Job) -> "Assembly | None":
@@ -135,9 +143,3 @@ def _content(path: Path) -> str:
         with file.open("rb") as stream:
             digest.update(bytes(file) + hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()
-
-
-@functools.cache
-def _code(targets: tuple[str, ...]) -> str:
-    """As it was when this process imported it."""
-    return identity.digest(fingerprint(targets))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ropeway.pipelines.formats import plain_log_ticks
-from ropeway.pipelines.sweeps.trial import State, Trial
+from ropeway.pipelines.scheduling.graph import Trial
 from ropeway.pipelines.tracking.run import Run
 
 _NAMED_CURVES, _CURVES, _PANELS, _LABEL_LENGTH = 5, 100, 6, 50
@@ -12,12 +12,12 @@ _LOG_SPAN = 20  # a ratio of largest to smallest from which an axis is logarithm
 
 def draw(parent: Run, ranked: Sequence[Trial], monitor: str) -> None:
     """Logs plots of the trials' validation curves, and of their scores by swept setting."""
-    scored = [trial for trial in ranked if trial.last(f"best/val/{monitor}") is not None]
+    scored = [trial for trial in ranked if trial.scored.last(f"best/val/{monitor}") is not None]
     with parent.figure("reports/curves.png", 8, 4.5) as drawing:
         axes = drawing.subplots()
         for place, trial in enumerate(scored[:_CURVES]):
-            # A pipeline of stages has only its best score.
-            points = trial.history[f"val/{monitor}"] or trial.history[f"best/val/{monitor}"]
+            history = trial.scored.history
+            points = history[f"val/{monitor}"] or history[f"best/val/{monitor}"]
             steps, scores = zip(*sorted(points.items()), strict=True)
             if place < _NAMED_CURVES:
                 axes.plot(
@@ -34,12 +34,14 @@ def draw(parent: Run, ranked: Sequence[Trial], monitor: str) -> None:
     with parent.figure("reports/settings.png", 1 + 3.2 * len(keys), 3.6) as drawing:
         panels = drawing.subplots(1, len(keys), sharey=True, squeeze=False)[0]
         panels[0].set(ylabel=f"best val/{monitor} (grey: pruned)")
-        colours = ["tab:blue" if trial.state is State.FINISHED else "lightgrey" for trial in scored]
+        colours = ["tab:blue" if trial.has_finished else "lightgrey" for trial in scored]
         for index, (axes, key) in enumerate(zip(panels, keys, strict=True)):
             values = _numbers_if_possible(
                 [trial.point[index].partition("=")[2] for trial in scored]
             )
-            axes.scatter(values, [trial.last(f"best/val/{monitor}") for trial in scored], c=colours)
+            axes.scatter(
+                values, [trial.scored.last(f"best/val/{monitor}") for trial in scored], c=colours
+            )
             numbers = [x for x in values if isinstance(x, float)]
             if numbers and min(numbers) > 0 and max(numbers) >= _LOG_SPAN * min(numbers):
                 axes.set_xscale("log")

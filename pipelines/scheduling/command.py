@@ -1,0 +1,117 @@
+"""Carrying out a command: plan its graph, and then show the plan or run it."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from ropeway.errors import Interrupted, RunFailed
+from ropeway.pipelines import terminal
+from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
+from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
+from ropeway.pipelines.scheduling.graph import Trial
+from ropeway.pipelines.scheduling.parents import Parents, located
+from ropeway.pipelines.scheduling.planning import Plan
+from ropeway.pipelines.scheduling.reports import leaderboard
+from ropeway.pipelines.scheduling.scheduler import Scheduler
+from ropeway.pipelines.scheduling.search.space import Space
+from ropeway.pipelines.scheduling.workers.pool import WorkerPool
+from ropeway.pipelines.tracking.run import Run, RunSpec
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import ID_TAG
+
+
+class Command:
+    """A command's jobs, with the run that stands for all of them."""
+
+    def __init__(self, space: Space, spec: RunSpec) -> None:
+        self.space, self.spec = space, spec
+        self.ranked_in: str | None = None  # the id of the sweep, once it has results
+
+    def run(self) -> None:
+        if not self.space.is_sweep and not self.space.known[()].stages:
+            return self._run_here(Trial((), self.space.known[()]))
+        try:
+            with closing(WorkerPool(self.space.config)) as pool:
+                plan = Plan(self.space, pool)
+                trials = list(plan.trials.values())
+                if self.space.config.pipeline.dry_run:
+                    show_states(trials, self.space.is_sweep)
+                    if undrawn := self.space.search.total - len(trials):
+                        terminal.say(f"The search would draw {undrawn:,} more trials.")
+                elif plan.earlier and plan.has_nothing_new:
+                    again = "sweep.rerun=true runs it all again."
+                    terminal.say(f"Nothing is new since {plan.earlier}. {again}")
+                    self._conclude_sweep(trials, plan.earlier.tags[ID_TAG], None)
+                else:
+                    self._lead(plan)
+        except Interrupted as error:
+            proviso = " without sweep.rerun" if self.space.config.sweep.rerun else ""
+            error.add_note(f"The same command{proviso} goes on from here.")
+            raise
+        return None
+
+    def _run_here(self, trial: Trial) -> None:
+        """A graph of one job needs no worker, and the job's errors reach the user as they are."""
+        from ropeway.pipelines.scheduling.runner import rehearse, run_job
+
+        node, job, store = trial.scored, trial.job, Store(trial.job.config.tracking)
+        if self.spec.resumes is None:  # or `resume` has decided already
+            node.decision = decision = decide(job, None, store)
+            if job.config.pipeline.dry_run:
+                rehearse(job)
+                node.end_as_decided()
+                return show_states([trial], False)
+            if decision.action is Action.REUSE:
+                return terminal.say(
+                    f"This job finished {decision.earlier} before Slurm requeued it."
+                )
+            self.spec = replace(self.spec, tags=self.spec.tags | slurm_tags(job))
+            if earlier := decision.earlier:
+                self.spec = replace(self.spec, name=earlier.name, resumes=earlier)
+        return run_job(job, self.spec)
+
+    def _lead(self, plan: Plan) -> None:
+        parents = Parents(plan, self.spec)
+        with parents.sweep() as sweep:
+            self._announce(plan, parents.spec)
+            try:
+                with show_progress(self.space.search.total, self.space.is_sweep) as display:
+                    (scheduler := Scheduler(plan, parents, display)).run()
+            finally:
+                if sweep is None:
+                    show_states(list(plan.trials.values()), False)
+            plan.pool.close()
+            if edited := scheduler.edited_modules():
+                terminal.warn(
+                    f"The code changed while this ran ({', '.join(edited)}), so some results are "
+                    "from before the change. The same command runs those again."
+                )
+            if sweep:
+                try:
+                    self._conclude_sweep(scheduler.trials, parents.spec.run_id, sweep)
+                finally:
+                    alert_to_fallback(plan.placements)
+            elif failure := scheduler.trials[0].failure:
+                if isinstance(error := located(failure), RunFailed):
+                    error.add_note("Run again, the pipeline goes on from that stage.")
+                raise error
+
+    def _announce(self, plan: Plan, spec: RunSpec) -> None:
+        if not self.space.is_sweep:
+            stages = ", ".join(self.space.known[()].stages)
+            return terminal.show_facts({"Pipeline": spec.name, "Stages": stages})
+        pool = plan.pool
+        pace = f"{self.space.search.total:,}, {pool.trials_at_once} at a time"
+        if pool.allotment.threads and not self.space.config.device.threads:
+            pace += f", each with device.threads={pool.allotment.threads}"
+        facts = {"Sweep": f"{spec.name} (continued)" if spec.resumes else spec.name, "Trials": pace}
+        terminal.show_facts(facts | ({"Note": pool.allotment.note} if pool.allotment.note else {}))
+        return alert_to_fallback(plan.placements)
+
+    def _conclude_sweep(self, trials: list[Trial], run_id: str, sweep: Run | None) -> None:
+        self.ranked_in = run_id
+        if self.space.search.is_exhausted:
+            terminal.say(f"The space has only {len(trials):,} distinct points, and all were tried.")
+        leaderboard.conclude(trials, sweep)
+        if failures := [trial.failure for trial in trials if trial.failure]:
+            lines = [f"{node.trial.label}: {located(node)}" for node in failures]
+            raise RunFailed("\n  ".join([f"{len(lines)} of {len(trials)} trials failed.", *lines]))

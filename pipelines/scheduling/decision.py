@@ -1,0 +1,164 @@
+"""Whether a job runs, resumes or is reused, and why.
+
+Reuse is a claim that the result would be the same. In any doubt, the job runs.
+"""
+
+import enum
+import re
+import shlex
+from dataclasses import dataclass
+
+from ropeway.conf.credentials import redacted
+from ropeway.conf.job import Job
+from ropeway.conf.scheduler import slurm_job, slurm_restarts
+from ropeway.pipelines import identity
+from ropeway.pipelines.identity import Identity
+from ropeway.pipelines.scheduling.workers.preflight import Inspection
+from ropeway.pipelines.tracking import code, registry
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun
+
+PLACE_TAG = "stage.place"  # see `Node.place`
+SWEEP_TAG = "sweep.run"  # on a job's run: the id of the sweep that started it
+_CHANGES_SHOWN = 3
+
+
+class Action(enum.Enum):
+    """What becomes of a job."""
+
+    RUN = enum.auto()
+    RESUME = enum.auto()
+    REUSE = enum.auto()
+    WAIT = enum.auto()  # another command is at it
+    SKIP = enum.auto()  # the graph has no use for it
+
+
+@dataclass(frozen=True)
+class Decision:
+    """An action, the reason for it, and the earlier run that it reuses or resumes."""
+
+    action: Action
+    reason: str
+    earlier: StoredRun | None = None
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+def decide(
+    job: Job,
+    inspection: Inspection | None,
+    store: Store,
+    place: str = "",
+    sweep: str | None = None,
+) -> Decision:
+    """Looks at a job's identity and the store, and decides whether the job has to run.
+
+    A single run has no `inspection`. `place` finds the job's predecessor, to say what changed.
+    `sweep` is the search whose pruned runs count as answers.
+    """
+    if inspection is None:
+        return _for_a_single_run(job, store)
+    if job.config.sweep.rerun:
+        return Decision(Action.RUN, "sweep.rerun is set")
+    unfinished, objections = [], []
+    for run in store.runs(f"tags.`identity.settings` = '{inspection.identity.settings}'"):
+        if run.status == "RUNNING" and not run.is_alive():
+            run = store.settled(run)
+        if objection := _objection(run, inspection, store, sweep):
+            objections.append(objection)
+        elif run.status == "FINISHED":
+            return Decision(Action.REUSE, "done before", run)
+        else:
+            unfinished.append(run)
+    if alive := next(filter(StoredRun.is_alive, unfinished), None):
+        return Decision(Action.WAIT, "another command is running it", detail=str(alive))
+    if unfinished:
+        return _going_on_from(unfinished[0])
+    return objections[0] if objections else _after_other_settings(job, inspection, store, place)
+
+
+def slurm_tags(job: Job) -> dict[str, str]:
+    """Returns the tag by which a single run finds itself again after Slurm has requeued it."""
+    if not slurm_job():
+        return {}
+    command = [slurm_job(), identity.settings(job.config), job.overrides]
+    return {"slurm.command": identity.digest(command)}
+
+
+def _for_a_single_run(job: Job, store: Store) -> Decision:
+    conditions = [f"tags.`{key}` = '{value}'" for key, value in slurm_tags(job).items()]
+    earlier = next(store.runs(*conditions), None) if conditions and slurm_restarts() else None
+    if earlier and earlier.status == "FINISHED":
+        return Decision(Action.REUSE, "finished before Slurm requeued the job", earlier)
+    if earlier and "resumable" in earlier.tags:
+        return Decision(Action.RESUME, "Slurm requeued the job", earlier)
+    return Decision(Action.RUN, "a single run always runs")
+
+
+def _objection(
+    run: StoredRun, inspection: Inspection, store: Store, sweep: str | None
+) -> Decision | None:
+    """Why a run with the job's settings cannot stand for the job."""
+
+    def again(reason: str, *details: str) -> Decision:
+        return Decision(Action.RUN, reason, detail=_listed(list(details), ", "))
+
+    changed = Identity.of(run.tags).changes(inspection.identity)
+    if modules := code.changed_since(run.tags, inspection.modules):
+        changed = list(dict.fromkeys([*changed, "code"]))
+    if changed:
+        return again(f"{' and '.join(changed)} changed", *modules)
+    if MIXED_TAG in run.tags:
+        return again(f"its run was resumed with other {run.tags[MIXED_TAG]}")
+    if not run.devices <= {inspection.identity.device}:
+        return again("its run was resumed on another device")
+    if run.was_pruned and run.tags.get(SWEEP_TAG) != sweep:
+        return again("another search pruned it")
+    if run.tags.get("reusable") == "false":
+        return again("it writes outside its run")
+    if run.status == "FINISHED" and not registry.is_as_seen_by(store, run):
+        return again("the alias moved")
+    if run.status == "FINISHED" and (lost := store.lost_artifacts(run)):
+        return again("its artifacts were deleted", *lost)
+    return None
+
+
+def _going_on_from(run: StoredRun) -> Decision:
+    if "diverged_at" in run.tags:  # it would do the same again
+        return Decision(Action.REUSE, "diverged before", run)
+    cause = "a failure" if run.status == "FAILED" else "an interruption"
+    if run.metrics and "resumable" not in run.tags:  # MLflow cannot replace those
+        return Decision(Action.RUN, f"again after {cause}")
+    return Decision(Action.RESUME, f"resumed after {cause}", run)
+
+
+def _after_other_settings(job: Job, inspection: Inspection, store: Store, place: str) -> Decision:
+    """The job runs. The reason says how it differs from the last one in its place."""
+    last = next(store.runs(f"tags.`{PLACE_TAG}` = '{place}'"), None) or _twin_by_command(job, store)
+    if last is None or last.tags.get("identity.settings") == inspection.identity.settings:
+        return Decision(Action.RUN, "new")
+    now = {key: redacted(str(x)) for key, x in inspection.settings.items() if key in last.params}
+    if not job.config.device.threads:  # a run has the number that its worker was given
+        now.pop("device.threads", None)
+    changes = identity.differences({key: last.params[key] for key in now}, now)
+    if changes.keys() & {"dataset._target_", "model._target_"}:  # another experiment altogether
+        return Decision(Action.RUN, "new")
+    if not changes and (modules := code.changed_since(last.tags)):  # a release has other keys
+        return Decision(Action.RUN, "code changed", detail=_listed(modules, ", "))
+    return Decision(Action.RUN, "settings changed", detail=_listed([*changes.values()], "; "))
+
+
+def _twin_by_command(job: Job, store: Store) -> StoredRun | None:
+    """A trial with the same overrides, from the first release, which gave trials no place."""
+    overrides = shlex.join(redacted(job.overrides))
+    pattern = re.sub(r"[^\w=. ]", "_", overrides, flags=re.ASCII)  # a filter cannot escape quotes
+    runs = store.runs(f"tags.overrides LIKE '{pattern}'", "tags.`identity.code` LIKE '%'")
+    placeless = (run for run in runs if PLACE_TAG not in run.tags)
+    return next((run for run in placeless if run.tags["overrides"] == overrides), None)
+
+
+def _listed(items: list[str], separator: str) -> str:
+    more = [f"and {len(items) - _CHANGES_SHOWN} more"] if len(items) > _CHANGES_SHOWN else []
+    return separator.join([*items[:_CHANGES_SHOWN], *more])

@@ -1,0 +1,196 @@
+"""The graph of a command's jobs: a trial for each point of a sweep, a node for each stage."""
+
+import enum
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ropeway.conf.job import Job, StageJob
+from ropeway.errors import Interrupted, RopewayError, RunFailed
+from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.identity import digest, settings
+from ropeway.pipelines.scheduling.decision import Action, Decision
+from ropeway.pipelines.scheduling.workers.preflight import Inspection
+from ropeway.pipelines.tracking.journal import Journal, fold
+from ropeway.pipelines.tracking.names import run_name
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import ID_TAG, PRUNED_TAG, History, StoredRun
+
+Point = tuple[str, ...]  # an override for each swept key
+
+
+class State(enum.StrEnum):
+    """The state of a node."""
+
+    WAITING = "waiting"
+    RUNNING = "running"
+    RAN = "ran"
+    REUSED = "reused"
+    GIVEN = "given"  # `from_run` stands in for it
+    FAILED = "FAILED"
+    STOPPED = "stopped"
+    NOT_RUN = "not run"
+    WOULD_RUN = "would run"
+
+
+@dataclass(eq=False)
+class Node:
+    """One job of the graph, with what is known of it so far."""
+
+    name: str
+    trial: "Trial" = field(repr=False)
+    stage: StageJob
+    job: Job  # the stage's, with its inputs filled in once they exist
+    outputs: dict[str, str] = field(default_factory=dict)  # each one's artifact
+    inspection: Inspection | None = None  # of `job`
+    decision: Decision | None = None
+    state: State = State.WAITING
+    error: RopewayError | Interrupted | None = None
+    run_id: str | None = None  # by which `Store.find` finds its run
+    run: StoredRun | None = None  # once the store holds its results
+    journal: Journal | None = None  # once it has been started
+    log: Path | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    history: History = field(default_factory=lambda: defaultdict(dict))
+    _offsets: dict[Journal, int] = field(default_factory=dict)
+
+    @property
+    def needs(self) -> list["Node"]:
+        """The nodes that must succeed first."""
+        sources = [source for source, _ in self.stage.inputs.values()]
+        return [self.trial.nodes[name] for name in dict.fromkeys([*sources, *self.stage.after])]
+
+    @property
+    def place(self) -> str:
+        """Its name in later commands too, whatever their settings are."""
+        point = digest(self.trial.point)[:8] if self.trial.point else ""
+        return run_name([self.trial.job.choices.get("pipeline", ""), self.name, point], [], {}, "")
+
+    @property
+    def why(self) -> str:
+        return str(self.decision or "")
+
+    @property
+    def uris(self) -> dict[str, str]:
+        return {k: f"runs:/{self.run.id}/{x}" for k, x in self.outputs.items()} if self.run else {}
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in (State.WAITING, State.RUNNING)
+
+    @property
+    def has_result(self) -> bool:
+        return self.state in (State.RAN, State.REUSED, State.GIVEN)
+
+    @property
+    def was_pruned(self) -> bool:
+        return PRUNED_TAG in self.tags
+
+    @property
+    def blocks_others(self) -> bool:
+        """Whether the nodes that need it can never run."""
+        return self.was_pruned or self.state in (State.FAILED, State.STOPPED, State.NOT_RUN)
+
+    @property
+    def goal(self) -> Goal:
+        """What it is judged by. Only its run can tell, as the task may follow from the data."""
+        return Goal.of(self.tags, settings(self.job.config))
+
+    def last(self, metric: str) -> float | None:
+        """The metric's latest value, if that is a finite number."""
+        points = self.history.get(metric)
+        return points[max(points)] if points and math.isfinite(points[max(points)]) else None
+
+    def adopt(self, decision: Decision, store: Store) -> None:
+        """Takes a decision, with what the store holds of the run that it names."""
+        self.decision, self.error, self.run = decision, None, None
+        self.tags, self.history = {}, defaultdict(dict)
+        if run := decision.earlier:
+            self.run_id, self.tags = run.tags.get(ID_TAG, run.id), dict(run.tags)
+            curves = {"val/loss", f"val/{self.goal.monitor}"} & run.metrics.keys()
+            self.history |= {name: {0: x} for name, x in run.metrics.items()}
+            self.history |= store.history(run, curves)
+            self.run = run if decision.action is Action.REUSE else None
+
+    def end_as_decided(self) -> None:
+        """Ends without running. In a dry run, every node does."""
+        assert self.decision
+        if self.decision.action is Action.SKIP:
+            self.state = State.NOT_RUN
+        elif self.decision.action is not Action.REUSE:
+            self.state = State.WOULD_RUN
+        elif "diverged_at" in self.tags:
+            self.state, self.error = State.FAILED, RunFailed(self.tags.get("error", "It diverged."))
+        else:
+            self.state = State.GIVEN if self.name == self.trial.given else State.REUSED
+
+    def end_as(self, twin: "Node") -> None:
+        """Takes the outcome of an equal job of another trial."""
+        self.decision = Decision(Action.REUSE, "done for another trial")
+        self.state = twin.state if twin.error else State.REUSED
+        self.error, self.run_id, self.run = twin.error, twin.run_id, twin.run
+        self.tags, self.history = twin.tags, twin.history
+
+    def follow(self) -> None:
+        """Reads what its worker has added to the journal."""
+        if (journal := self.journal) is None or not journal.first_record():
+            return
+        self.run_id = self.run_id or journal.id
+        if records := journal.read(self._offsets.get(journal, 0)):
+            self._offsets[journal] = records[-1][1]
+            fold(records, self.tags, self.history)
+
+
+class Trial:
+    """One point of a sweep, with a node for each stage. Without a sweep there is one trial."""
+
+    def __init__(self, point: Point, job: Job, number: int = 0) -> None:
+        self.point, self.job, self.number = point, job, number
+        self.parent_id: str | None = None  # of its own parent run, if it has several stages
+        self.given = job.config.pipeline.from_run_replaces if job.config.from_run else None
+        stages = job.stages or dict.fromkeys(job.config.pipeline.stages, StageJob(job, {}, ()))
+        self.nodes = {name: Node(name, self, stage, stage.job) for name, stage in stages.items()}
+        self.for_winner: list[Node] = []  # they run only if this trial turns out the best
+        for node in self.nodes.values() if job.stages else ():
+            if node.job.config.pipeline.winner_only or {*node.needs} & {*self.for_winner}:
+                self.for_winner.append(node)
+        self.for_all = [node for node in self.nodes.values() if node not in self.for_winner]
+
+    @property
+    def label(self) -> str:
+        return " ".join(self.point) or "(no overrides)"
+
+    @property
+    def is_staged(self) -> bool:
+        return bool(self.job.stages)
+
+    @property
+    def scored(self) -> Node:
+        """The node whose validation score is the trial's: the last that trains."""
+        trainers = [node for node in self.for_all if "weights" in node.outputs]
+        return (trainers or self.for_all or self.for_winner)[-1]
+
+    @property
+    def run_id(self) -> str | None:
+        return self.parent_id if self.is_staged else self.scored.run_id
+
+    @property
+    def failure(self) -> Node | None:
+        return next((node for node in self.nodes.values() if node.error), None)
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether it can win: the stages that every trial runs have all come to their ends."""
+        return all(node.has_result and not node.was_pruned for node in self.for_all)
+
+    @property
+    def status(self) -> str:
+        return "FAILED" if self.failure else "pruned" if self.scored.was_pruned else "finished"
+
+    def curve(self) -> tuple[list[int], list[float]]:
+        """The examples seen at each validation, and the scores there, with higher being better."""
+        node, goal = self.scored, self.scored.goal
+        points = sorted(node.history[f"val/{goal.monitor}"].items())
+        size = node.job.config.train.batch_size
+        return [step * size for step, _ in points], [goal.sign * score for _, score in points]

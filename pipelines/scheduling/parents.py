@@ -1,0 +1,126 @@
+"""The runs that hold a graph together: the sweep's, and that of each trial with several stages."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from ropeway.errors import UserError
+from ropeway.pipelines.scheduling.decision import PLACE_TAG, SWEEP_TAG
+from ropeway.pipelines.scheduling.graph import Node, Trial
+from ropeway.pipelines.scheduling.planning import Plan
+from ropeway.pipelines.scheduling.reports import lineage
+from ropeway.pipelines.tracking import provenance
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.names import run_name
+from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
+from ropeway.pipelines.tracking.stored import WEIGHTS_TAG
+from ropeway.pipelines.tracking.ui import route
+
+
+class Parents:
+    """The keeper of a command's parent runs, which also gives each job its place under them.
+
+    `spec` is the run of the command itself: its sweep's, or else that of its one pipeline.
+    """
+
+    def __init__(self, plan: Plan, spec: RunSpec) -> None:
+        self._plan, self._tracking, self.spec = plan, plan.space.config.tracking, spec
+        self.journal = spec.journal
+        self._open: dict[Trial, tuple[Run, ExitStack]] = {}
+        self._journals: dict[Trial, Journal] = {}
+
+    @contextmanager
+    def sweep(self) -> Iterator[Run | None]:
+        """Yields the sweep's run, which continues an earlier one if it can. None if no sweep."""
+        plan = self._plan
+        if not plan.space.is_sweep:
+            yield None
+            return
+        self.spec = new = replace(self.spec, tags={"sweep.key": plan.key})
+        with ExitStack() as stack:
+            try:
+                if earlier := plan.earlier:
+                    self.spec = replace(new, name=earlier.name, resumes=earlier)
+                run = stack.enter_context(start_run(self._tracking, self.spec))
+            except UserError:
+                if self.spec is new:
+                    raise
+                self.spec = new  # another command has just continued that one
+                run = stack.enter_context(start_run(self._tracking, new))
+            provenance.record_sweep(run, plan.space.overrides, plan.space.config)
+            yield run
+
+    def open(self, trial: Trial) -> None:
+        """Starts a trial's parent run. The winner's is opened a second time, to publish."""
+        if not trial.is_staged:
+            return
+        spec, store = self.spec, self._plan.store
+        if self._plan.space.is_sweep:
+            store.delivered(self.journal)  # a parent must be in the store before its children
+            earlier = store.delivered(self._journals[trial]) if trial in self._journals else None
+            spec = replace(self._trial_spec(trial), resumes=earlier)
+        stack = ExitStack()
+        run = stack.enter_context(start_run(self._tracking, spec))
+        self._open[trial], self._journals[trial] = (run, stack), spec.journal
+        trial.parent_id = spec.run_id
+        if not spec.resumes:
+            provenance.record_settings(run, trial.job)
+            provenance.record_environment(run, git_diff=self._tracking.git_diff)
+
+    def close(self, trial: Trial, error: BaseException | None = None) -> None:
+        """Ends a trial's parent run: as failed if a stage failed, or with the command's error."""
+        if trial not in self._open:
+            return
+        run, stack = self._open.pop(trial)
+        try:
+            lineage.record(run, trial)
+        finally:
+            error = error or (located(trial.failure) if trial.failure else None)
+            stack.__exit__(type(error) if error else None, error, None)
+
+    def spec_for(self, node: Node) -> RunSpec:
+        """The run that a node is about to start or resume."""
+        trial, earlier = node.trial, node.decision.earlier if node.decision else None
+        tags = {PLACE_TAG: node.place}
+        if self._plan.space.is_sweep:
+            tags[SWEEP_TAG] = self.spec.run_id
+        if trial.is_staged:
+            spec = self._stage_spec(node)
+            tags |= {f"input.{key}": uri for key, uri in node.job.inputs.items()}
+            # This also moves a resumed run under its new parent.
+            tags["mlflow.parentRunId"] = self._plan.store.delivered(self._journals[trial]).id
+        else:
+            spec = self._trial_spec(trial)
+        name = earlier.name if earlier else spec.name
+        return replace(spec, name=name, resumes=earlier, tags=spec.tags | tags)
+
+    def point_to(self, node: Node) -> None:
+        """Gives a stage that did not run a child run with a link, and no result of its own."""
+        if not (node.trial.is_staged and node.run):
+            return
+        spec, link = self._stage_spec(node), route(node.run.experiment_id, node.run.id)
+        with start_run(self._tracking, replace(spec, name=f"{spec.name}-reused")) as run:
+            note = f"Not run again. Its results are in [{node.run.id}]({link})."
+            run.tags({"stage.reused": node.run.id, "mlflow.note.content": note})
+            if node.run.has_weights:
+                run.tags({WEIGHTS_TAG: node.run.id})
+
+    def _trial_spec(self, trial: Trial) -> RunSpec:
+        journal = Journal.new(self._tracking.dir)
+        name = run_name([], trial.point, trial.job.choices, journal.id)
+        tags = {"sweep.number": str(trial.number), "sweep.point": json.dumps(trial.point)}
+        return RunSpec(journal, name, self.spec.run_id, tags=tags)
+
+    def _stage_spec(self, node: Node) -> RunSpec:
+        journal = Journal.new(self._tracking.dir)
+        name = run_name([node.name], [], {}, journal.id)
+        return RunSpec(journal, name, node.trial.parent_id, tags={"stage.name": node.name})
+
+
+def located(node: Node) -> BaseException:
+    """Returns a failed node's error, with the stage's name if its trial has several."""
+    assert node.error
+    if isinstance(node.error, KeyboardInterrupt) or not node.trial.is_staged:
+        return node.error
+    return node.error.within(f"stage {node.name}")

@@ -1,0 +1,73 @@
+"""The order of a sweep's trials by validation, and the winners that go on to publish."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from ropeway.conf.overrides import key_of
+from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.identity import digest
+from ropeway.pipelines.scheduling.graph import Point, Trial
+
+
+def common_goal(trials: Sequence[Trial]) -> Goal:
+    """Returns the goal of the first trial that has scores."""
+    nodes = [trial.scored for trial in trials]
+    return next((x for x in nodes if {"test/loss", "best/val/loss"} & {*x.history}), nodes[0]).goal
+
+
+def setting_of(trial: Trial) -> Point:
+    """Returns a trial's point without its seed."""
+    return tuple(line for line in trial.point if key_of(line) != "seed")
+
+
+def ranked(trials: Sequence[Trial]) -> list[Trial]:
+    """Returns the trials with the best first.
+
+    Settings are ordered by their mean over seeds, and a setting's seeds by their own scores. Ties
+    go to the lower loss. A setting with an unfinished seed comes later, as its mean may be luck.
+    """
+    goal = common_goal(trials)
+
+    def costs(trial: Trial) -> tuple[float, float]:
+        if (score := trial.scored.last(f"best/val/{goal.monitor}")) is None:
+            return math.inf, math.inf
+        return -goal.sign * score, trial.scored.last("best/val/loss") or 0
+
+    seeds: dict[Point, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        seeds[setting_of(trial)].append(trial)
+
+    def standing(group: list[Trial]) -> tuple[float, ...]:
+        finished = [trial for trial in group if trial.has_finished]
+        means = map(fmean, zip(*map(costs, finished or group), strict=True))
+        return len(finished) < len(group), *means, group[0].number
+
+    standings = {setting: standing(group) for setting, group in seeds.items()}
+
+    def rank(trial: Trial) -> tuple[object, ...]:
+        has_failed = any(node.error for node in trial.for_all)
+        return not trial.has_finished, has_failed, standings[setting_of(trial)], costs(trial)
+
+    return sorted(trials, key=rank)
+
+
+def best_of(trials: Sequence[Trial]) -> Trial | None:
+    """Returns the best trial, or None if no finished one has a validation score."""
+    best, metric = ranked(trials)[0], f"best/val/{common_goal(trials).monitor}"
+    return best if best.has_finished and best.scored.last(metric) is not None else None
+
+
+def contests(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """Groups the trials that would publish to the same place, such as one registered model."""
+    groups: dict[str, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        if stages := [node.stage.job.config.pipeline.stage for node in trial.for_winner]:
+            groups[digest([stage.model_dump(mode="json") for stage in stages])].append(trial)
+    return list(groups.values())
+
+
+def winner_of(rivals: Sequence[Trial]) -> Trial | None:
+    """Returns the trial of a contest that publishes. One without rivals needs no score."""
+    return rivals[0] if len(rivals) == 1 else best_of(rivals)

@@ -1,0 +1,73 @@
+"""How a sweep ends: the ranking, the best trial's command and the plots."""
+
+import json
+import shlex
+from collections.abc import Sequence
+
+from ropeway.conf.credentials import redacted
+from ropeway.conf.overrides import key_of
+from ropeway.pipelines import terminal
+from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.scheduling import ranking
+from ropeway.pipelines.scheduling.graph import Trial
+from ropeway.pipelines.scheduling.reports import plots
+from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.stored import BEST_TAG, TRIALS_FILE
+
+_SHOWN = 20
+
+
+def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
+    """Shows the ranking and the best trial. Only a `parent` records them."""
+    goal, ranked = ranking.common_goal(trials), ranking.ranked(trials)
+    metric, tested = f"best/val/{goal.monitor}", f"test/{goal.headline}"
+    monitors = {x.scored.goal.monitor for x in trials if "best/val/loss" in x.scored.history}
+    if others := sorted(monitors - {goal.monitor}):
+        terminal.warn(f"The ranking is by {goal.monitor}, not by {' or '.join(others)}.")
+    columns = ("#", "Trial", "State", metric, tested, "Device")
+    rows = [_row(trial, metric, tested) for trial in ranked]
+    terminal.say()
+    terminal.show_table(columns, rows[:_SHOWN])
+    if (hidden := len(rows) - _SHOWN) > 0:
+        terminal.say(f"The other {hidden:,} are in the sweep's reports/leaderboard.csv.")
+    terminal.say()
+    best = ranking.best_of(trials)
+    terminal.show_facts(_facts(trials, best, metric))
+    if parent is None:
+        return
+    parent.text("reports/leaderboard.csv", as_csv(columns, rows))
+    parent.text(TRIALS_FILE, json.dumps([trial.run_id for trial in ranked if trial.run_id]))
+    parent.tags({BEST_TAG: best.label if best else ""})
+    if best and (score := best.scored.last(metric)) is not None:
+        parent.tags({"sweep.best_command": _command(best)})
+        later = max(parent.history()[metric], default=0) + 1  # than an earlier start's best
+        parent.metrics({metric: score}, step=max(len(trials), later))
+        plots.draw(parent, ranked, goal.monitor)
+
+
+def _facts(trials: Sequence[Trial], best: Trial | None, metric: str) -> dict[str, str]:
+    if best is None:
+        return {"Best": "none: no finished trial has a validation score"}
+    seeds = sum(ranking.setting_of(trial) == ranking.setting_of(best) for trial in trials)
+    how = f"by {metric}"
+    if 1 < seeds < len(trials):
+        how = f"by the mean {metric} of its setting's {seeds} seeds, and then by its own"
+    facts = {"Best": f"{best.label}, {how}", "Repeat it": _command(best)}
+    published = [x for x in trials if x.for_winner and all(n.has_result for n in x.for_winner)]
+    if published:
+        stages = ", ".join(node.name for node in published[0].for_winner)
+        facts["Published"] = f"{' and '.join(x.label for x in published)}, through {stages}"
+    return facts
+
+
+def _row(trial: Trial, *metrics: str) -> Sequence[object]:
+    scores, device = map(trial.scored.last, metrics), trial.scored.tags.get("device.actual")
+    return trial.number + 1, trial.label, trial.status, *scores, device
+
+
+def _command(trial: Trial) -> str:
+    own = [x for x in trial.job.overrides if key_of(x).split(".")[0] not in ("sweep", "launcher")]
+    threads = trial.scored.tags.get("device.threads", "")
+    if threads.isdecimal() and not trial.job.config.device.threads:  # for the very same weights
+        own.append(f"device.threads={threads}")
+    return f"{terminal.command()} {shlex.join(redacted(own))}"

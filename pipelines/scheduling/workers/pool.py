@@ -1,0 +1,190 @@
+"""A launcher's workers, as the scheduler uses them: by job."""
+
+import signal
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ropeway.conf.build import build
+from ropeway.conf.job import Job
+from ropeway.conf.schema import Config
+from ropeway.devices.hosts.finding import find_place
+from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
+from ropeway.pipelines.processes import in_thread
+from ropeway.pipelines.scheduling.workers import placement, work
+from ropeway.pipelines.scheduling.workers.launcher import Allotment, Launcher
+from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.liveness import DIED
+from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.store import Store
+
+Answer = TypeVar("Answer")
+
+
+class WorkerDied(RunFailed):
+    """The error for a job whose process ended without an answer."""
+
+
+class WorkerPool:
+    """A launcher's workers, which answer questions about jobs and run them, with retries."""
+
+    def __init__(self, config: Config) -> None:
+        if (hosts := find_place(config.parallel).count) > 1:
+            raise UserError(
+                f"A sweep or a pipeline of stages has one leader, and this job has {hosts} hosts. "
+                "Start it once, or set parallel.hosts=1."
+            )
+        self._launcher: Launcher = build(config.launcher, "launcher", tracking=config.tracking)
+        self._workers = config.sweep.workers
+        self._lock, self._is_closed = threading.Lock(), False
+        self._has_started = False
+        self.allotment, self.trials_at_once = Allotment(1, None), 1
+
+    def allot(
+        self,
+        trials: int,
+        width: int,
+        placements: Collection[placement.Placement],
+        threads: int | None,
+    ) -> None:
+        """Finds workers for so many trials, each with up to `width` stages side by side.
+
+        Only the trials share out the cores, as a pipeline mostly runs one stage at a time.
+        """
+        for_trials = self._launcher.allot(self._workers, trials, placements, threads)
+        self.allotment, self.trials_at_once = for_trials, for_trials.workers
+        if width > 1:
+            jobs = width * self.trials_at_once
+            workers = self._launcher.allot(self._workers, jobs, placements, threads).workers
+            self.allotment = replace(for_trials, workers=workers)
+
+    def ask(
+        self,
+        function: Callable[[Job, int | None], Answer],
+        jobs: Sequence[Job],
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> list[Answer | UserError]:
+        """Each job's answer or mistake, from as few workers as their devices allow."""
+        groups: dict[str, list[int]] = {}
+        for index, job in enumerate(jobs):
+            groups.setdefault(self._settings(job), []).append(index)
+        answers: dict[int, Answer | UserError] = {}
+        waiting = iter(groups.values())
+        free = 1 if self._has_started else self.allotment.workers
+        while batch := list(islice(waiting, free)):
+            calls = [self._ask_one_worker(function, [jobs[i] for i in group]) for group in batch]
+            meanwhile()
+            for indices, call in zip(batch, calls, strict=True):
+                answers.update(zip(indices, call.result(), strict=True))
+        return [answers[index] for index in range(len(jobs))]
+
+    def ask_one(self, function: Callable[[Job, int | None], Answer], job: Job) -> Future[Answer]:
+        """One job's answer. Whatever goes wrong, the future raises a `RopewayError`."""
+
+        def answer() -> Answer:
+            try:
+                (found,) = self._ask_one_worker(function, [job]).result()
+            except RopewayError:
+                raise
+            except Exception as error:
+                raise RunFailed(f"{type(error).__name__}: {error}") from error
+            if isinstance(found, UserError):
+                raise found
+            return found
+
+        self._has_started = True
+        return in_thread(answer)
+
+    def start(
+        self,
+        job: Job,
+        spec: RunSpec,
+        pruner: Pruner | None,
+        log: Path,
+        on_retry: Callable[[RunSpec], None],
+    ) -> Future[None]:
+        """Runs a job. The future raises a `RopewayError` or `Interrupted` unless it finishes."""
+
+        def attempts(spec: RunSpec, retries: int) -> None:
+            while True:
+                try:
+                    return self._call(job, work.run, job, self.allotment.threads, spec, pruner, log)
+                except BrokenExecutor as error:
+                    if self._is_closed or not retries:
+                        raise WorkerDied(f"{DIED} See {log}") from error
+                    retries -= 1
+                except Interrupted as error:
+                    if self._is_closed or not retries:
+                        raise
+                    has_saved = bool(error.detail)  # as it does at a time limit, which is progress
+                    retries -= not has_saved
+                spec = _continuation(job, spec)
+                if spec.resumes and spec.resumes.status == "FINISHED":
+                    return None  # only the answer was lost
+                on_retry(spec)
+
+        self._has_started = True
+        return in_thread(lambda: attempts(spec, job.config.launcher.retries))
+
+    def close(self) -> None:
+        with self._lock:
+            was_closed, self._is_closed = self._is_closed, True
+        if not was_closed:
+            self._launcher.close()
+
+    def _settings(self, job: Job) -> str:
+        return placement.process_settings(job.with_threads(self.allotment.threads))
+
+    def _ask_one_worker(
+        self, function: Callable[[Job, int | None], Answer], jobs: Sequence[Job]
+    ) -> Future[list[Answer | UserError]]:
+        def answers() -> list[Answer | UserError]:
+            try:
+                return self._call(jobs[0], _for_each, function, jobs, self.allotment.threads)
+            except (BrokenExecutor, SystemExit) as error:
+                raise WorkerDied(
+                    f"A worker died while it loaded the data or checked the jobs. {error}"
+                ) from error
+
+        return in_thread(answers)
+
+    def _call(self, job: Job, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a function in a worker that suits the job, and whose code is up to date."""
+        while True:
+            with self._lock:
+                if self._is_closed:
+                    raise Interrupted(signal.SIGTERM)
+                call = self._launcher.submit(self._settings(job), work.answer, function, *arguments)
+            with suppress(work.Outdated):  # the launcher replaces that worker
+                return call.result()
+
+
+def _for_each(
+    function: Callable[[Job, int | None], Answer], jobs: Sequence[Job], threads: int | None
+) -> list[Answer | UserError]:
+    answers: list[Answer | UserError] = []
+    for job in jobs:
+        try:
+            answers.append(function(job, threads))
+        except UserError as error:
+            answers.append(error)
+    return answers
+
+
+def _continuation(job: Job, spec: RunSpec) -> RunSpec:
+    """Of a run whose worker is known to be gone, so that no heartbeat need be waited out."""
+    journal, tracking = spec.journal, job.config.tracking
+    if not journal.first_record():
+        return spec
+    with journal.writer_lock().acquire():  # a process ends a moment after its parent
+        if not journal.has_ended():
+            journal.append("tags", values={"error": DIED})
+            journal.append("end", status="KILLED")
+    earlier = Store(tracking).find(spec.run_id)
+    return replace(spec, journal=Journal.new(tracking.dir), resumes=earlier)

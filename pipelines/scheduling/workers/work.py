@@ -1,0 +1,70 @@
+"""Running a job in a worker process."""
+
+import io
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ropeway.conf.job import Job
+from ropeway.errors import RopewayError, RunFailed
+from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.scheduling.workers import preflight
+from ropeway.pipelines.scheduling.workers.placement import this_worker
+from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.tracking.imports import watched_imports
+from ropeway.pipelines.tracking.run import RunSpec
+
+Answer = TypeVar("Answer")
+
+
+class Outdated(BrokenExecutor):
+    """A module that this worker has loaded was edited since, so a new worker must take over."""
+
+
+def answer(function: Callable[..., Answer], *arguments: Any) -> Answer:
+    """Calls a function in this worker, unless the worker's code is out of date."""
+    if edited := watched_imports().edited():
+        raise Outdated(", ".join(edited))
+    return function(*arguments)
+
+
+def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log: Path) -> None:
+    """Runs a job in this worker. All that the process prints goes to `log`."""
+    from ropeway.pipelines.scheduling.runner import run_on
+
+    _send_output_to(log)
+    worker = this_worker()
+    try:
+        # Asked again, as this worker may have another device or data than the one that planned.
+        spec.tags.update(preflight.inspect(job, threads).identity.tags)
+        if pruner:
+            pruner = _turned(pruner, preflight.goal(job, threads))
+        job = job.with_threads(threads)
+        run_on(job, spec, *worker.opened(job), pruner, cache=worker.cache)
+    except (Exception, SystemExit) as error:
+        worker.cache.forget("programs")  # which may have lived in ranks that have died
+        if isinstance(error, RopewayError):
+            raise
+        traceback.print_exc()
+        raise RunFailed(f"{type(error).__name__}: {error} (traceback in {log})") from None
+    finally:
+        sys.stdout.flush()
+
+
+def _turned(pruner: Pruner, goal: Goal) -> Pruner:
+    """A search takes higher scores for better ones, and only the task knows which way they go."""
+    return lambda scores, examples=None: pruner([goal.sign * x for x in scores], examples)
+
+
+def _send_output_to(log: Path) -> None:
+    """By descriptor, to catch what native code prints too."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a") as file:
+        for descriptor in 1, 2:
+            os.dup2(file.fileno(), descriptor)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the leader may be showing the log as it grows
+        sys.stdout.reconfigure(line_buffering=True, errors="replace")

@@ -1,0 +1,142 @@
+"""Watching which of the user's modules this process loads, and what each of them imports.
+
+A worker keeps the modules of earlier jobs, so `sys.modules` cannot say which ones a job used.
+Python offers no event for the import of a loaded module, so this wraps the import functions.
+"""
+
+import builtins
+import functools
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Module:
+    """One of the user's modules, with the hash of the text that this process loaded."""
+
+    name: str
+    file: str
+    sha256: str
+
+
+def sha256_of(file: str | Path) -> str | None:
+    """Returns the SHA-256 of a file as it is now, or None if it cannot be read."""
+    try:
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
+def is_users(name: str, file: str) -> bool:
+    """Returns whether a module is neither Ropeway's, nor Python's, nor an installed package's."""
+    is_installed = {"site-packages", "dist-packages"} & {*Path(file).parts}
+    is_pythons = file.startswith(f"{sysconfig.get_path('stdlib')}/")
+    return not (is_installed or is_pythons or name.partition(".")[0] == "ropeway")
+
+
+class Imports:
+    """The graph of imports among the user's modules, and from them to installed packages."""
+
+    def __init__(self) -> None:
+        self.search_path = tuple(sys.path)  # before the user's code adds to it
+        self.on_change: Callable[[], object] = lambda: None
+        self._modules: dict[str, Module] = {}  # by file
+        self._top_names: set[str] = set()
+        self._imported: dict[str, set[Module | str]] = defaultdict(set)  # by the importer's file
+
+    def reached_from(self, targets: Iterable[str]) -> set[Module | str]:
+        """The user's modules that these `_target_`s have used so far, and the packages' names."""
+        found: set[Module | str] = set()
+        waiting = [x for target in targets for x in self._along(target)]
+        while waiting:
+            if (entry := waiting.pop()) not in found:
+                found.add(entry)
+                waiting += self._imported[entry.file] if isinstance(entry, Module) else []
+        return found
+
+    def edited(self) -> list[str]:
+        """The names of the loaded modules whose files have changed since."""
+        return [x.name for x in list(self._modules.values()) if sha256_of(x.file) != x.sha256]
+
+    def install(self) -> None:
+        loader = importlib.machinery.SourceFileLoader
+        get_code, statement, by_name = loader.get_code, builtins.__import__, importlib.import_module
+
+        def load(source: Any, name: str) -> CodeType | None:
+            if not is_users(name, source.path):
+                return get_code(source, name)
+            # From the very bytes that are hashed. Cached bytecode can miss an edit within a second.
+            text = source.get_data(source.path)
+            module = self._add(name, source.path, hashlib.sha256(text).hexdigest())
+            self._link(sys._getframe(1), [module])
+            return source.source_to_code(text, source.path)
+
+        def import_statement(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            try:
+                return statement(name, globals, locals, fromlist, level)
+            finally:  # also after a failure, as the module may be there next time
+                if self._modules:
+                    package = globals.get("__package__") if level and globals else None
+                    self._note(sys._getframe(1), "." * level + name, package, fromlist or ())
+
+        def import_module(name: str, package: str | None = None) -> Any:
+            try:
+                return by_name(name, package)
+            finally:
+                self._note(sys._getframe(1), name, package, ())
+
+        loader.get_code = load  # type: ignore[method-assign, assignment]
+        builtins.__import__, importlib.import_module = import_statement, import_module
+
+    def _note(self, frame: FrameType, name: str, package: str | None, parts: Iterable[str]) -> None:
+        is_users_import = frame.f_code.co_filename in self._modules
+        if is_users_import or name.partition(".")[0] in self._top_names:
+            with suppress(ImportError):
+                name = importlib.util.resolve_name(name, package)
+                names = [name, *(f"{name}.{part}" for part in parts)]
+                self._link(frame, [x for each in names for x in self._along(each)])
+
+    def _link(self, frame: FrameType | None, imported: Iterable[Module | str]) -> None:
+        """From the nearest caller in the user's code, for whom a library may be importing."""
+        while frame and frame.f_code.co_filename not in self._modules:
+            frame = frame.f_back
+        if frame and (new := {*imported} - self._imported[frame.f_code.co_filename]):
+            self._imported[frame.f_code.co_filename] |= new
+            self.on_change()
+
+    def _along(self, dotted: str) -> Iterator[Module | str]:
+        """For a.b.c, the user's loaded modules among a, a.b and a.b.c, or else the package a."""
+        parts, has_own = dotted.split("."), False
+        for name in (".".join(parts[: count + 1]) for count in range(len(parts))):
+            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+            if isinstance(file, str) and (file in self._modules or is_users(name, file)):
+                has_own = True
+                yield self._modules.get(file) or self._add(name, file, sha256_of(file) or "")
+        is_known = parts[0] in ("", "ropeway", *self._top_names) or has_own
+        if not is_known and parts[0] not in sys.stdlib_module_names:
+            yield parts[0]
+
+    def _add(self, name: str, file: str, sha256: str) -> Module:
+        self._top_names.add(name.partition(".")[0])
+        return self._modules.setdefault(file, Module(name, file, sha256))
+
+
+@functools.cache
+def watched_imports() -> Imports:
+    """Returns this process's graph of imports. Call it before any of the user's code is loaded."""
+    imports = Imports()
+    imports.install()
+    return imports
