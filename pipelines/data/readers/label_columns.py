@@ -12,6 +12,7 @@ from ropeway.pipelines.data.readers.table import Table
 from ropeway.ranges import LabelKind
 
 _FRACTION = re.compile(r"-?\d*[.,]\d+")
+_WITH_UNIT = re.compile(r"-?[$€£¥₹]? ?-?\d([\d.,' ]*\d)?( ?[%$€£¥₹]| [^\W\d]{1,3})?")
 _YES_OR_NO = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
 
 
@@ -37,9 +38,10 @@ class LabelColumns:
             is_classes = True
         elif all(re.fullmatch(r"[-+]?\d+", x) for x in set(texts)):
             is_classes = are_classes(np.array(texts, float), wanted)
-        else:  # a stray word among many numbers is a mistake, and does not make them classes
+        else:  # a stray word or a unit among many numbers is a mistake, and makes no classes
             has_fractions = any(map(_FRACTION.fullmatch, amounts))
-            are_most = len(amounts) > max(FEW_VALUES, 0.9 * len(set(texts)))
+            numeric = amounts | set(filter(_WITH_UNIT.fullmatch, set(texts)))
+            are_most = len(numeric) > max(FEW_VALUES, 0.9 * len(set(texts)))
             is_classes = not (has_fractions or are_most or amounts == set(texts))
         return Classes(texts, origin) if is_classes else None
 
@@ -55,20 +57,20 @@ class LabelColumns:
         return classes.numbers(texts, lambda row: f"R{self.row_names[row][1:]}")
 
     def numbers(self) -> np.ndarray:
-        """float64 [rows] for one column, and [rows, columns] for several. Yes is 1, and no is 0."""
+        """float64 [rows] for one column, and [rows, columns] for several."""
         table = self._table
         decimal = self._decimal or self._decimal_mark()
-        values = np.array(
-            [
-                [_YES_OR_NO.get(text.casefold(), parse_number(text, decimal)) for text in cells]
-                for cells in self._cells
-            ]
-        )
+        values = np.column_stack([_parsed(x, decimal) for x in zip(*self._cells, strict=True)])
         for row, column in np.argwhere(~np.isfinite(values))[:1]:
             fix = "Correct it" + ", or use task=classification" * (len(self._columns) == 1)
             raise UserError(
                 f"{table.place(self._lines[row], self._columns[column])} is "
                 f"{self._cells[row][column][:40]}, which is no number. {fix}."
+            )
+        if _ends_with_total(values):
+            raise UserError(
+                f"Row {self._lines[-1]} of {table.file} holds the total of the labels above it. "
+                "Remove that row."
             )
         return values[:, 0] if len(self._columns) == 1 else values
 
@@ -78,6 +80,23 @@ class LabelColumns:
             return decimal_mark(self._table, self._columns)
         except UserError:
             return decimal_mark(self._table, range(self._table.width))
+
+
+def _parsed(texts: Sequence[str], decimal: Decimal) -> np.ndarray:
+    """One column's numbers, or NaN. Yes is 1 and no is 0, unless the column has other amounts."""
+    values = np.array([parse_number(text, decimal) for text in texts])
+    are_words = np.isnan(values)
+    if np.isin(values[~are_words], (0, 1)).all():
+        for row in np.flatnonzero(are_words):
+            values[row] = _YES_OR_NO.get(texts[row].casefold(), np.nan)
+    return values
+
+
+def _ends_with_total(values: np.ndarray) -> bool:
+    """Whether the last row sums up so many others that it cannot be chance."""
+    above, last = values[:-1], values[-1]
+    are_many = np.count_nonzero(above) > FEW_VALUES and (above >= 0).all()
+    return bool(are_many and np.allclose(above.sum(axis=0), last, rtol=1e-3, atol=0))
 
 
 def _is_amount(text: str) -> bool:

@@ -95,11 +95,18 @@ class Table:
         return line, cells[: self.width]
 
     def column(self, wanted: str | int, key: str) -> int:
-        """By name in any letter case, or by index."""
-        if (found := self.named([str(wanted)])) is not None and isinstance(wanted, str):
-            return found
+        """Finds a column by its index, else by its exact name, else by a loosely equal name."""
         if isinstance(wanted, int) and -self.width <= wanted < self.width:
             return wanted % self.width
+        exact = [i for i, name in enumerate(self.names) if name == str(wanted)]
+        loose = [i for i, name in enumerate(self.names) if fold(name) == fold(str(wanted))]
+        if len(found := exact or loose) == 1:
+            return found[0]
+        if found:
+            raise UserError(
+                f"{key}={wanted} fits {len(found)} columns of {self.file}. "
+                f"Give the index instead: {' or '.join(map(str, found))}."
+            )
         fix = (
             suggest(str(wanted), self.names[:30])
             if self.names

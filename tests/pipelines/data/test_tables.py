@@ -111,6 +111,53 @@ def test_fractions_are_amounts_and_never_classes():
         load(fractions, label_kind="classes")
 
 
+RENTS = [500 + 7 * row**2 for row in range(30)]
+
+
+def labelled(labels):
+    return "x,label\n" + "".join(f"{row},{label}\n" for row, label in enumerate(labels))
+
+
+@pytest.mark.parametrize("form", ["${}.50", "{} €", "{}%", "{}.5 kg"])
+def test_amounts_with_a_unit_are_not_taken_for_classes(form):
+    content = labelled(map(form.format, RENTS))
+    with pytest.raises(UserError, match=r"Row 2, column label .* which is no number"):
+        load(content)
+    assert len(load(content, label_kind="classes").class_names) == len(RENTS)
+
+
+@pytest.mark.parametrize("form", ["n0{}", "class {}", "{}b", "{}.Cat"])
+def test_names_with_a_number_are_classes(form):
+    assert len(load(labelled(map(form.format, RENTS))).class_names) == len(RENTS)
+
+
+def test_no_is_zero_only_in_a_column_without_amounts():
+    content = "x,rent,lift\n1,950.5,Yes\n2,700,no\n3,820,1\n"
+    labels = load(content, label_column=["rent", "lift"]).train.labels
+    assert labels.tolist() == [[950.5, 1], [700, 0], [820, 1]]
+    with pytest.raises(UserError, match=r"Row 3, column rent of t\.csv is no, which is no number"):
+        load(content.replace("700", "no"), label_column=["rent", "lift"])
+
+
+def test_a_row_of_totals_is_refused():
+    assert load(labelled(RENTS), label_kind="numbers").train.labels.tolist() == RENTS
+    with pytest.raises(UserError, match=r"Row 32 of t\.csv holds the total"):
+        load(labelled([*RENTS, sum(RENTS)]), label_kind="numbers")
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted"), [("t,T", "T"), ("C,C#", "C#"), ("2019,2020", 2020), ("a,b_c", "B C")]
+)
+def test_the_label_column_is_the_one_whose_name_fits_best(names, wanted):
+    source = load(f"x,{names}\n1,2,0.5\n3,4,0.7\n", label_column=wanted)
+    assert source.train.labels.tolist() == [0.5, 0.7]
+
+
+def test_a_label_column_that_stands_twice_does_not_become_an_input():
+    with pytest.raises(UserError, match=r"rent fits 2 columns .* 1 or 2"):
+        load("x,rent,rent\n1,0.5,0.5\n3,0.7,0.7\n", label_column="rent")
+
+
 def test_an_ignored_column_is_not_taken_for_the_labels():
     source = load("a,category,species\n1,x,rose\n2,y,iris\n", ignore_columns=["category"])
     assert source.class_names == ("iris", "rose")
