@@ -142,8 +142,10 @@ class Dataset:
             about = f"{len(source.class_names):,} classes"
         elif labels is None:
             about = "no labels"
+        elif labels.shape[1:] in ((), (1,)):
+            about = "one label"
         else:
-            about = f"labels of {shape_text(labels.shape[1:])}" if labels.shape[1:] else "one label"
+            about = f"{shape_text(labels.shape[1:])} labels"
         notes = {"reading": " ".join(source.notes)} if source.notes else {}
         return {"dataset": f"{sizes}; {shapes_text(self.example_shape)}; {about}"} | notes
 

@@ -10,6 +10,7 @@ BUILT_IN = {
     name: f"ropeway.pipelines.tasks.{name}.{name.capitalize()}"
     for name in ("classification", "regression", "multilabel", "segmentation")
 }
+_NEARLY_ALL = 0.95
 
 
 class Auto:
@@ -46,6 +47,12 @@ class Auto:
         are_few = len(values) <= min(FEW_VALUES, labels.size / 2)
         if not (are_whole or are_few or source.class_names):
             return "regression", "the labels are fractional numbers"
+        if labels.ndim == 2 and (are_binary := np.isin(labels, (0, 1))).mean() > _NEARLY_ALL:
+            row, column = np.argwhere(~are_binary)[0]
+            raise UserError(
+                f"The labels of {source.origin} are 0s and 1s, but {source.train.name(row)} has "
+                f"{labels[row, column]:g}. Correct it, or set task=regression."
+            )
         other = "classes" if labels.ndim == 1 else "tags"
         fix = "task=classification" if labels.ndim == 1 else "a task of your own"
         raise UserError(

@@ -60,6 +60,7 @@ def test_auto_takes_the_task_that_the_labels_leave_no_doubt_about(labels, option
         (ROWS % 2, ("cat", "dog"), "task=regression", "classes, such as cat"),
         (ROWS % 2, (), "task=multilabel", "needs a row of 0s and 1s"),
         (np.c_[ROWS % 2, ROWS % 3], (), "task=multilabel", "the label 2 in row 3"),
+        (np.c_[ROWS % 2, (ROWS == 9) * 11], (), "", "are 0s and 1s, but row 10 has 11"),
         (ROWS % 2, (), "task=segmentation", "needs a mask"),
         (None, (), "", "has no labels"),
         (1e9 + ROWS / 7, (), "", "which float32 cannot resolve"),
@@ -73,6 +74,11 @@ def test_auto_takes_the_task_that_the_labels_leave_no_doubt_about(labels, option
 def test_what_would_be_a_guess_or_does_not_apply_is_refused(labels, names, overrides, message):
     with pytest.raises(UserError, match=re.escape(message)):
         train(f"{given(labels, names)} {overrides}")
+
+
+def test_the_plan_counts_the_labels_of_an_example():
+    with stage(given(np.c_[ROWS / 7, ROWS])) as built:
+        assert built.plan["dataset"].endswith("; 2 labels")
 
 
 class Averaged(ropeway.Task):
