@@ -62,6 +62,21 @@ def test_the_headline_command_rehearses_on_two_ranks(mlflow, shortened, accuracy
     )
 
 
+def test_a_regression_on_two_ranks_matches_the_cpu(mlflow):
+    regression = "dataset=diabetes model=mlp train.epochs=2"
+    ropeway(f"{regression} device=ascend parallel=data device.threads=1")
+    (run,) = runs(mlflow)
+    truth = {
+        "device.actual": "mindspore_cpu",
+        "parallel.replicas": "2",
+        "parallel.replicas_identical": "true",
+    }
+    assert run.data.tags.items() >= truth.items()
+    expected = train(f"{regression} device=cpu tracking.dir=reference").metrics
+    for name in "train/loss", "val/rmse", "test/rmse", "test/mae", "test/r2", "test/examples":
+        assert run.data.metrics[name] == pytest.approx(expected[name], rel=1e-4)
+
+
 def training_ranks(process):
     """Once they train: rank 0, rank 1 and the scheduler."""
     wait_for(
