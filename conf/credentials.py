@@ -26,7 +26,7 @@ def redacted(value: Any) -> Any:
 
     def of_text(text: str) -> str:
         for name, secret in os.environ.items():
-            if len(secret) >= _SHORTEST_SECRET and secret in text and _is_secret(name):
+            if len(secret) >= _SHORTEST_SECRET and secret in text and is_secret(name):
                 text = text.replace(secret, f"${{oc.env:{name}}}")
         return without_credentials(text)
 
@@ -37,12 +37,13 @@ def restored(value: Any) -> Any:
     """Puts this environment's secrets back where `redacted` left references to them."""
 
     def secret(match: re.Match[str]) -> str:
-        return os.environ.get(match[1], match[0]) if _is_secret(match[1]) else match[0]
+        return os.environ.get(match[1], match[0]) if is_secret(match[1]) else match[0]
 
     return each_text(lambda text: re.sub(r"\$\{oc\.env:(\w+)\}", secret, text), value)
 
 
-def _is_secret(variable: str) -> bool:
+def is_secret(variable: str) -> bool:
+    """Returns whether an environment variable's name says that it holds a secret."""
     return bool(re.search(_SECRET_WORD, variable.upper()))
 
 

@@ -1,11 +1,13 @@
 """Starting JAX, which fixes its devices and threads once for each process."""
 
+import glob
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import warnings
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
@@ -14,6 +16,10 @@ from ropeway.conf.folders import cache_folder
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.hosts.xla import initialize
 from ropeway.errors import UserError
+from ropeway.interpreter import environment
+
+MOST_CPU_DEVICES = 256  # XLA has no more threads for them, and an all-reduce needs one for each
+_DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '([^']*)'"
 
 
 def start_jax(
@@ -21,7 +27,7 @@ def start_jax(
 ) -> None:
     """Starts JAX's back ends. If they are running already, they stay as they are."""
     try:
-        jax.config.update("jax_num_cpu_devices", cpu_devices)
+        jax.config.update("jax_num_cpu_devices", min(cpu_devices, MOST_CPU_DEVICES))
     except RuntimeError:
         return
     if not accelerators:
@@ -29,6 +35,7 @@ def start_jax(
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        _drop_damaged_programs(cache_folder("xla"))
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)
     if hosts.place.count > 1:
         initialize(hosts)
@@ -39,19 +46,20 @@ def start_jax(
             raise UserError(f"JAX cannot start: {error} Mend that, or use device=cpu.") from error
 
 
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Sets environment variables for the length of the block."""
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+def _drop_damaged_programs(folder: Path) -> None:
+    """JAX warns of a cache entry that it cannot read, but never replaces it."""
+    show = warnings.showwarning
+
+    def drop_or_show(message: Any, *arguments: Any, **named: Any) -> None:
+        if not (damaged := re.match(_DAMAGED_ENTRY, str(message))):
+            return show(message, *arguments, **named)
+        with suppress(OSError):  # the warning names the function, and not the file
+            for entry in folder.glob(f"{glob.escape(damaged[1])}-*"):
+                entry.unlink(missing_ok=True)
+        return None
+
+    warnings.showwarning = drop_or_show
+    warnings.filterwarnings("always", _DAMAGED_ENTRY)
 
 
 def cpu_name() -> str:

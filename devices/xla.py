@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from ropeway.devices.fusion import fused
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
-from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
+from ropeway.devices.runtime import MOST_CPU_DEVICES, cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo, Tree, size_in_bytes
 from ropeway.errors import UserError
 
@@ -62,6 +62,12 @@ def _open(
     fewest = min(map(len, by_host))
     own_count = own_count or (CPU_REPLICAS if platform == "cpu" else fewest)
     count, first = own_count * host_count, own_count * jax.process_index()
+    if platform == "cpu" and own_count > MOST_CPU_DEVICES:
+        raise UserError(
+            f"parallel.devices={count} needs {own_count:,} threads and as many copies of the model "
+            f"in this machine's memory, and XLA runs {MOST_CPU_DEVICES} on a CPU at most. "
+            f"Use {MOST_CPU_DEVICES * host_count} or fewer."
+        )
     if own_count > fewest:
         raise UserError(
             f"parallel.devices={count}, but this job has {fewest * host_count} {platform} devices. "

@@ -1,6 +1,7 @@
-"""Ctrl-C and SIGTERM as exceptions, so that a run can save its work and record how it ended."""
+"""Signals as exceptions, so that a run can save its work and record how it ended."""
 
 import os
+import select
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from types import FrameType
 
 from ropeway.errors import Interrupted
 
+_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _SHOW_CURSOR = "\x1b[?25h"  # which a progress bar hides
 
 
@@ -23,15 +25,16 @@ _deferrals: list[Deferral] = []
 
 
 def handle_signals() -> None:
-    """Makes Ctrl-C and SIGTERM raise `Interrupted`. A second Ctrl-C ends the process at once."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    """Makes Ctrl-C, SIGTERM and SIGHUP raise `Interrupted`. A second Ctrl-C ends at once."""
+    for number in _SIGNALS:
+        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
+            signal.signal(number, _interrupt)
 
 
 @contextmanager
 def signal_handlers_kept() -> Iterator[None]:
-    """Restores the handlers of SIGINT and SIGTERM after a block in which a library sets its own."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    """Restores the signals' handlers after a block in which a library sets its own."""
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
     try:
         yield
     finally:
@@ -59,8 +62,20 @@ def _interrupt(number: int, _frame: FrameType | None) -> None:
     # SIGTERM often comes twice, from a scheduler and from a script that passes it on.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if number == signal.SIGHUP:
+        _leave_closed_output()
     if not _deferrals:
         raise Interrupted(number)
     _deferrals[-1].signal_number = number
     if os.isatty(2):
         os.write(2, f"{_SHOW_CURSOR}\nSaving a checkpoint. Ctrl-C again stops at once.\n".encode())
+
+
+def _leave_closed_output() -> None:
+    """Printing to a closed terminal, or to a pipe that went with it, would fail the save."""
+    streams = select.poll()
+    for descriptor in 1, 2:
+        streams.register(descriptor, select.POLLHUP | select.POLLERR)
+    for descriptor, _ in streams.poll(0):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

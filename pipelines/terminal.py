@@ -1,5 +1,6 @@
 """What the user sees. Markup is off, so that a name with brackets stays a name."""
 
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,17 @@ from rich.table import Table
 from rich.text import Text
 
 _PIPED_WIDTH = 400  # lines in a log file are not wrapped
+# All but the line break and the tab, and also those that turn the direction of text around.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Returns text with each control character as an escape, which a terminal does not obey."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -22,22 +34,24 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(text: str = "") -> None:
     """Prints a line of text."""
-    console().print(text, soft_wrap=True)
+    console().print(printable(text), soft_wrap=True)
 
 
 def heading(text: str) -> None:
     """Prints a bold heading after an empty line."""
-    console().print(Text(f"\n== {text}", "bold"), soft_wrap=True)
+    console().print(Text(f"\n== {_one_line(text)}", "bold"), soft_wrap=True)
 
 
 def warn(text: str) -> None:
     """Prints a warning to standard error."""
-    console(stderr=True).print(Text.assemble(("Warning: ", "bold yellow"), text), soft_wrap=True)
+    line = Text.assemble(("Warning: ", "bold yellow"), printable(text))
+    console(stderr=True).print(line, soft_wrap=True)
 
 
 def alert(title: str, text: str) -> None:
     """Prints a notice that stands out: in a box on a terminal, and between stars in a log."""
     if console().is_terminal:
+        text = printable(text)
         console().print(Panel(text, title=title, style="bold yellow", box=box.HEAVY, expand=False))
     else:
         say(f"*** {title}: {' '.join(text.splitlines())} ***")
@@ -46,7 +60,7 @@ def alert(title: str, text: str) -> None:
 def show_facts(facts: Mapping[str, str]) -> None:
     """Prints a line for each label and its value."""
     for label, value in facts.items():
-        line = Text.assemble((f"{label:<10} ", "bold cyan"), value)
+        line = Text.assemble((f"{_one_line(label):<10} ", "bold cyan"), _one_line(value))
         console().print(line, soft_wrap=True)
 
 
@@ -54,9 +68,9 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """Returns a Rich table of these rows, with each value formatted by `cell`."""
     grid = Table(box=None, header_style="bold cyan", pad_edge=False)
     for column in columns:
-        grid.add_column(column, overflow="fold")
+        grid.add_column(_one_line(column), overflow="fold")
     for row in rows:
-        grid.add_row(*map(cell, row))
+        grid.add_row(*(_one_line(cell(value)) for value in row))
     return grid
 
 

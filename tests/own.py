@@ -133,7 +133,7 @@ class CrashAtSeed:
     """Ends its process without a word, as a fault in native code would."""
 
     def __init__(self, run):
-        self.doomed = "seed_13" in run.name
+        self.doomed = any(x.get("values", {}).get("seed") == "13" for x, _ in run.journal.read())
 
     def __call__(self, event):
         if self.doomed:

@@ -9,6 +9,7 @@ from ropeway.devices.ascend.program import MindSporeProgram
 from ropeway.devices.ascend.rendezvous import job_id
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.hosts.rendezvous import Hosts
+from ropeway.devices.memory import require_memory
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo
 from ropeway.errors import UserError
@@ -25,6 +26,7 @@ PrecisionMode = Literal[
     "allow_mix_precision_fp16",
     "allow_mix_precision_bf16",
 ]
+_RANK_BYTES = 150 * 2**20  # what a process has to itself once it has imported MindSpore
 
 
 def ascend(
@@ -84,6 +86,11 @@ def mindspore_cpu(
     python, versions = vendor.find_python(python)
     worker = {"target": "CPU", "collectives": "mccl", "mode": mode, "threads": threads}
     layout = plan_layout(replicas, None, hosts.place)
+    require_memory(
+        len(layout.cards) * _RANK_BYTES,
+        f"parallel.devices={layout.size}, with a MindSpore process for each,",
+        "Lower it.",
+    )
     return MindSporeTarget(
         ranks.RankSettings(python, layout, timeout, worker, hosts),
         {},

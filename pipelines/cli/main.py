@@ -16,6 +16,7 @@ from ropeway.interpreter import collect_garbage_rarely
 from ropeway.pipelines.cli.subcommands import run_subcommand
 from ropeway.pipelines.cli.usage import usage
 from ropeway.pipelines.interrupts import handle_signals
+from ropeway.pipelines.terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -71,7 +72,9 @@ def _prepare() -> None:
 
 
 def _message(error: BaseException) -> str:
-    return redacted("\n".join([str(error), *getattr(error, "__notes__", [])]))
+    # JAX adds a note about its traceback, which is not shown.
+    notes = [x for x in getattr(error, "__notes__", []) if "JAX_TRACEBACK_FILTERING" not in x]
+    return printable(redacted("\n".join([str(error), *notes])))
 
 
 def _dispatch(arguments: list[str]) -> None:

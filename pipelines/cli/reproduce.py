@@ -92,6 +92,10 @@ def _changes(
         changed = differences(before[kind], after[kind])
         are_hashes = kind in ("Data", "Code")
         found[kind] = [f"{name} changed" if are_hashes else text for name, text in changed.items()]
+    own = [name for name in found["Code"] if name.startswith("ropeway.")]
+    if len(own) > _SHOWN:  # another release
+        others = [name for name in found["Code"] if name not in own]
+        found["Code"] = [f"{len(own)} of Ropeway's own modules changed", *others]
     if original.resumes:
         found["Device"].append(f"the original was resumed ({original.tags[PLACES_TAG]})")
     return {kind: _listed(items) for kind, items in found.items()}

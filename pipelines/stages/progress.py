@@ -75,7 +75,7 @@ def _bar(status: _Status, total: int) -> Iterator[Callback]:
         def redraw(event: Event) -> None:
             if isinstance(event, Advanced | Validated):
                 status.note(event)
-                place, figures = status.place(), status.figures()
+                place, figures = status.place(), terminal.printable(status.figures())
                 bar.update(task, completed=status.step, description=place, figures=figures)
 
         yield redraw

@@ -6,10 +6,13 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
-from ropeway.conf.schema import TrainConfig
+import optax
+
+from ropeway.conf.schema import ScheduleConfig, TrainConfig
 from ropeway.errors import Interrupted, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.identity import differences
+from ropeway.pipelines.data.splits import Dataset
+from ropeway.pipelines.identity import differences, digest
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
@@ -77,10 +80,10 @@ class Saver:
 
 
 def checkpoint_to_resume(
-    store: Store, run: StoredRun, like: TrainState, hashes: dict[str, str], total_steps: int
+    store: Store, run: StoredRun, like: TrainState, data: Dataset, total_steps: int
 ) -> Checkpoint | None:
     """Where a run goes on from. It is refused if its data has changed or it has no step left."""
-    _check_same_data(run, hashes)
+    _check_same_data(run, data)
     if (checkpoint := _newest_checkpoint(store, run, like)) is None:
         return None
     taken = checkpoint.progress.step
@@ -90,6 +93,28 @@ def checkpoint_to_resume(
             "Raise train.epochs or train.steps."
         )
     return checkpoint
+
+
+def check_new_length(
+    run: StoredRun, config: ScheduleConfig, schedule: optax.Schedule, total_steps: int
+) -> dict[str, str]:
+    """Refuses added steps that would learn nothing. Returns a note if the schedule is cut short."""
+    earlier, span = int(run.tags.get("train.total_steps", total_steps)), config.horizon
+    if span is None or total_steps == earlier:
+        return {}
+    last = float(schedule(total_steps - 1))
+    if total_steps > earlier and last <= 0:
+        raise UserError(
+            f"The schedule of {run} reaches a learning rate of 0 by step {span:,}, so the steps "
+            f"from there to {total_steps:,} would learn nothing. Add "
+            f"schedule.horizon={total_steps} to stretch it, which raises the rate again."
+        )
+    if total_steps < span and last != float(schedule(span - 1)):
+        return {
+            "schedule": f"it spans {span:,} steps, so the run ends before it does, at {last:.0%} "
+            f"of optimizer.lr. schedule.horizon={total_steps} would shorten it"
+        }
+    return {}
 
 
 def _newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpoint | None:
@@ -104,8 +129,10 @@ def _newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkp
     return None
 
 
-def _check_same_data(run: StoredRun, hashes: dict[str, str]) -> None:
-    changed = differences(run.tags_under("data.part."), hashes)
+def _check_same_data(run: StoredRun, data: Dataset) -> None:
+    changed = list(differences(run.tags_under("data.part."), data.part_hashes))
+    if run.tags.get("data.columns", columns := digest(data.source.columns)) != columns:
+        changed.append("column names")
     if changed and "data.sha256" in run.tags:
         raise UserError(
             f"The data changed since {run} stopped: its {' and '.join(changed)} differ. "

@@ -17,7 +17,7 @@ from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning
 from ropeway.pipelines.stages.reports.inputs import warn_of_the_splits
-from ropeway.pipelines.stages.saving import Saver, checkpoint_to_resume
+from ropeway.pipelines.stages.saving import Saver, check_new_length, checkpoint_to_resume
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -59,9 +59,11 @@ class Train:
         self.trainer, self.scorer = assembly.trainer(target), assembly.scorer(target)
         self._checkpoint = None
         if resumes:
-            like, hashes = self.trainer.step.state_shapes(), assembly.data.part_hashes
-            total = self.batches.total_steps
-            self._checkpoint = checkpoint_to_resume(store, resumes, like, hashes, total)
+            step, total = self.trainer.step, self.batches.total_steps
+            self._checkpoint = checkpoint_to_resume(
+                store, resumes, step.state_shapes(), assembly.data, total
+            )
+            self.plan |= check_new_length(resumes, experiment.schedule, step.schedule, total)
         self._first_step = self._checkpoint.progress.step if self._checkpoint else 0
         hosts.require_alike("checkpoint", {"step": self._first_step})
         self.plan |= self._plan_of_steps(is_resumed=resumes is not None)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,11 +24,13 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.data.readers import pictures
 from ropeway.pipelines.data.readers.pictures import ImageFormat
 from ropeway.pipelines.data.source import digest_of, sha256
+from ropeway.pipelines.files import flush, write_whole
 from ropeway.pipelines.processes import usable_cores
 
 FORMAT = 1  # part of the folder's name, so another format is simply decoded anew
 _FILES_A_TASK = 32
 _ROWS_MAPPED = 16  # at once. The system maps up to megabytes around each
+_ROWS_CHECKED = 16
 _ANNOUNCED_FILES = 2000
 _ENTRY = np.dtype([("stamp", "S16"), ("digest", "S32")])
 Result = TypeVar("Result")
@@ -72,14 +75,13 @@ def survey(paths: Sequence[str], owner: str) -> tuple[tuple[int, int] | None, bo
     """Returns the size that all the images have, if there is one, and whether all are grey."""
     folder, stamp = _folder([owner, "survey"]), sha256(_stamps(paths).tobytes())
     with FileLock(folder / "lock"):
-        if not (file := folder / f"{stamp}.json").exists():
+        if not isinstance(_read_json(file := folder / f"{stamp}.json"), list):
             kinds = set(filter(None, _in_parallel(pictures.describe, paths)))
             sizes = {kind[:2] for kind in kinds}
             for old in folder.glob("*.json"):
                 old.unlink()
             findings = sizes.pop() if len(sizes) == 1 else None, all(kind[2] for kind in kinds)
-            (folder / "draft").write_text(json.dumps(findings))
-            (folder / "draft").replace(file)
+            write_whole(file, json.dumps(findings))
         size, is_grey = json.loads(file.read_text())
     return size and tuple(size), is_grey
 
@@ -102,15 +104,14 @@ def findings(
     folder, stamps = _folder(key), [stamp.hex() for stamp in _stamps(paths).tolist()]
     with FileLock(folder / "lock"):
         file = folder / "findings.json"
-        known = json.loads(file.read_text()) if file.exists() else {}
+        known = found if isinstance(found := _read_json(file), dict) else {}
         new = {stamp: path for stamp, path in zip(stamps, paths, strict=True) if stamp not in known}
         if len(new) >= _ANNOUNCED_FILES:
             terminal.say(f"Checking {len(new):,} files, once.")
         if new:
             known.update(zip(new, _in_parallel(finding, list(new.values())), strict=True))
             with _writing_to(folder):
-                (folder / "draft.json").write_text(json.dumps({x: known[x] for x in stamps}))
-                (folder / "draft.json").replace(file)
+                write_whole(file, json.dumps({x: known[x] for x in stamps}))
     return [known[stamp] for stamp in stamps]
 
 
@@ -137,6 +138,10 @@ def cached(
     folder, stamps = _folder(key), _stamps(paths, details)
     current = folder / sha256(stamps.tobytes())[:32]
     with FileLock(folder / "lock"):
+        for old in filter(Path.is_dir, list(folder.iterdir())):
+            if old.name != "draft" and not _is_whole(old, shape):
+                terminal.warn(f"The image cache in {old} is damaged, and is made again.")
+                shutil.rmtree(old)
         if not current.exists():
             with _writing_to(folder):
                 _build(current, decode, stamps, shape)
@@ -194,10 +199,36 @@ def _build(
         stream.flush()
         os.fsync(stream.fileno())
     np.save(draft / "entries.npy", np.delete(entries, list(failures)))
-    (draft / "unreadable.json").write_text(json.dumps(failures))
+    flush(draft / "entries.npy")
+    write_whole(draft / "unreadable.json", json.dumps(failures))
     draft.replace(current)
     for folder in older:
         shutil.rmtree(folder)
+
+
+def _is_whole(folder: Path, shape: tuple[int, ...]) -> bool:
+    """By its files' sizes and dates and by a sample, as hashing it all would cost what it saves."""
+    try:
+        images, entries = _open(folder, shape)
+        files = [(folder / name).stat() for name in ("images", "entries.npy", "unreadable.json")]
+        sample = np.linspace(0, len(entries) - 1, min(len(entries), _ROWS_CHECKED), dtype=int)
+        digests = np.array([digest_of(image) for image in images[sample]], "S32")
+        return (
+            isinstance(_read_json(folder / "unreadable.json"), dict)
+            and files[0].st_size == math.prod(images.shape)
+            and max(file.st_mtime_ns for file in files) == files[-1].st_mtime_ns
+            and np.array_equal(digests, entries["digest"][sample])
+        )
+    except (OSError, EOFError, ValueError, IndexError, SyntaxError, TokenError):  # NumPy's header
+        return False
+
+
+def _read_json(file: Path) -> Any:
+    """None if the file is absent or damaged."""
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def _open(folder: Path, shape: tuple[int, ...]) -> tuple[MappedImages, np.ndarray]:

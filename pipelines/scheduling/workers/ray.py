@@ -110,7 +110,9 @@ class RayLauncher:
         if idle := sorted(self._idle, key=lambda entry: entry[0] != settings):
             self._idle.remove(idle[0])
         actor = idle[0][1] if idle else self._new_actor()
-        answer = actor.call.remote(self._surroundings, settings, function, *arguments)
+        # As an argument, since Ray would write a runtime environment's variables to its logs.
+        surroundings = self._surroundings.for_call(*arguments)
+        answer = actor.call.remote(surroundings, settings, function, *arguments)
 
         def result() -> Result:
             try:

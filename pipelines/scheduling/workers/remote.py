@@ -1,32 +1,56 @@
 """What the launchers for clusters share."""
 
 import os
+import pickle
 import socket
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from ropeway.conf.credentials import is_secret
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import UserError
+from ropeway.pipelines.files import make_shared_folder
+
+# MLflow's and Hugging Face's, and those by which MLflow reaches an artifact store.
+_PASSED_ON = (
+    *("MLFLOW_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_", "ROPEWAY_CACHE"),
+    *("AWS_", "AZURE_", "DATABRICKS_", "GOOGLE_APPLICATION_CREDENTIALS"),
+)
 
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The leader's folders and import path, by which a worker finds modules, data and journals."""
+    """The leader's folders, import path and variables, by which a worker finds what it needs."""
 
     marker: Path  # a file in tracking.dir
     folder: Path = field(default_factory=Path.cwd)
     path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def here(cls, tracking: TrackingConfig) -> "Surroundings":
-        tracking.dir.mkdir(parents=True, exist_ok=True)
-        (marker := tracking.dir / ".shared").touch()
+        make_shared_folder(tracking.dir, tracking.dir)
+        if not (marker := tracking.dir / ".shared").exists():
+            marker.touch()
         return cls(marker)
+
+    def for_call(self, *arguments: Any) -> "Surroundings":
+        """With the variables for the store and for Hugging Face, and secrets that the call holds.
+
+        The worker must know those secrets' names to keep them out of its records.
+        """
+        call = pickle.dumps(arguments)
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(_PASSED_ON) or (is_secret(name) and os.fsencode(value) in call)
+        }
+        return replace(self, variables=variables)
 
     def enter(self) -> None:
         if not (self.marker.exists() and self.folder.is_dir()):
@@ -34,6 +58,7 @@ class Surroundings:
                 f"The worker on {socket.gethostname()} cannot see {self.folder} and tracking.dir="
                 f"{self.marker.parent}. Work in a folder that every node has at the same path."
             )
+        os.environ.update(self.variables)
         os.chdir(self.folder)
         sys.path[:] = dict.fromkeys([*self.path, *sys.path])
 

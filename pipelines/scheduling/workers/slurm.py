@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,8 @@ from typing import Any
 
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError, missing_extra
+from ropeway.interpreter import environment
+from ropeway.pipelines.files import make_shared_folder
 from ropeway.pipelines.interrupts import handle_signals
 from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.scheduling.workers import remote
@@ -19,6 +22,7 @@ from ropeway.pipelines.scheduling.workers.launcher import Allotment, Result
 from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.ranges import Count, Natural
 
+_KEY_VARIABLE = "ROPEWAY_CALL_KEY"  # it travels in the job's environment, and in no file of ours
 _WORKERS = 16  # unless told
 _POLL_SECONDS, _POLLS_FOR_EACH_SQUEUE = 0.5, 20
 _WARNING_SECONDS = 90  # before the time limit, for the trial to save a checkpoint
@@ -40,6 +44,7 @@ class SlurmLauncher:
     ) -> None:
         try:
             import submitit
+            from cryptography.fernet import Fernet
         except ImportError as error:
             raise missing_extra("launcher=slurm", "slurm") from error
         if not shutil.which("sbatch"):
@@ -51,6 +56,8 @@ class SlurmLauncher:
         logging.getLogger("submitit").setLevel(logging.ERROR)
         self._surroundings, self._cpus = remote.Surroundings.here(tracking), cpus
         self._submitit = submitit
+        self._key = Fernet.generate_key().decode()
+        make_shared_folder(tracking.dir / "slurm", tracking.dir)
         self._executor = submitit.SlurmExecutor(tracking.dir / "slurm" / "%j")
         self._executor.update_parameters(
             job_name="ropeway",
@@ -80,16 +87,19 @@ class SlurmLauncher:
     ) -> Future[Result]:
         # Without the variables of a job that the leader may be in, but with the user's own.
         kept = {k: x for k, x in os.environ.items() if k.startswith(("SLURM_CONF", "SBATCH_"))}
+        if (export := kept.get("SBATCH_EXPORT", "ALL")) != "ALL":
+            kept["SBATCH_EXPORT"] = f"{export},{_KEY_VARIABLE}".removeprefix("NONE,")
+        surroundings = self._surroundings.for_call(*arguments)
+        sealed = _seal(self._key, (surroundings, function, arguments))
         try:
-            with self._submitit.helpers.clean_env():
-                os.environ.update(kept)
-                job = self._executor.submit(_serve, self._surroundings, function, *arguments)
+            with self._submitit.helpers.clean_env(), environment(kept | {_KEY_VARIABLE: self._key}):
+                job = self._executor.submit(_serve, sealed)
         except self._submitit.core.utils.FailedJobError as error:
             cause = " ".join(str(error).split())
             raise UserError(
                 f"Slurm refuses the job: {cause} Check the launcher's settings."
             ) from error
-        call = in_thread(lambda: _result(job))
+        call = in_thread(lambda: _result(job, self._key))
         self._calls = {x: own for x, own in self._calls.items() if not x.done()}
         self._calls[call] = job.job_id
         return call
@@ -100,17 +110,33 @@ class SlurmLauncher:
         wait(self._calls)
 
 
-def _serve(surroundings: remote.Surroundings, function: Callable[..., Any], *arguments: Any) -> Any:
+def _serve(sealed: bytes) -> bytes:
+    key = os.environ.pop(_KEY_VARIABLE)
+
     def carry_out() -> Any:
         handle_signals()
         signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))  # the warning
+        surroundings, function, arguments = _unseal(key, sealed)
         surroundings.enter()
         return function(*arguments)
 
-    return remote.outcome(carry_out)
+    return _seal(key, remote.outcome(carry_out))
 
 
-def _result(job: Any) -> Any:
+def _seal(key: str, value: Any) -> bytes:
+    """Calls and answers pass through files, and may hold credentials."""
+    from cryptography.fernet import Fernet
+
+    return Fernet(key).encrypt(pickle.dumps(value))
+
+
+def _unseal(key: str, sealed: bytes) -> Any:
+    from cryptography.fernet import Fernet
+
+    return pickle.loads(Fernet(key).decrypt(sealed))
+
+
+def _result(job: Any, key: str) -> Any:
     """By squeue. submitit's own way needs Slurm's accounting, which not every cluster has."""
     is_queued = True
     while True:
@@ -121,8 +147,7 @@ def _result(job: Any) -> Any:
                     answer = job.result()
                 except RuntimeError as error:  # the node could not even start the call
                     raise BrokenExecutor(f"See {job.paths.stdout}") from error
-                job.paths.submitted_pickle.unlink(missing_ok=True)  # it may hold credentials
-                return remote.unwrapped(answer)
+                return remote.unwrapped(_unseal(key, answer))
             time.sleep(_POLL_SECONDS)
         if not is_queued:
             raise BrokenExecutor(f"Slurm job {job.job_id} left no result. See {job.paths.stdout}")

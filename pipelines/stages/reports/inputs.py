@@ -7,6 +7,7 @@ from ropeway.pipelines.assembly import Assembly
 from ropeway.pipelines.data.duplicates import leaked
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.formats import as_markdown
+from ropeway.pipelines.identity import digest
 from ropeway.pipelines.tracking.run import Run
 
 
@@ -17,7 +18,7 @@ def describe_data(run: Run, data: Dataset) -> None:
     profile = sizes | {"shape": data.example_shape, "classes": len(source.class_names)}
     run.dataset(source.sha256, source.origin, profile)
     parts = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
-    run.tags({"data.sha256": source.sha256} | parts)
+    run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | parts)
 
 
 def describe_inputs(run: Run, assembly: Assembly) -> None:

@@ -1,7 +1,10 @@
+import psutil
 import pytest
 
 from ropeway.conf.composer import Composer
+from ropeway.devices.memory import usable_memory
 from ropeway.errors import UserError
+from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.graph import State, Trial
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.scheduling.search.study import Study
@@ -114,3 +117,67 @@ def test_each_worker_gets_its_own_of_the_cards_that_the_job_was_given(launcher, 
     assert launcher.environments == [{"CARDS": "2,3"}, {"CARDS": "5,6"}]
     with pytest.raises(UserError, match="the accelerators serve 2"):
         launcher.allot(3, 99, pairs, None)
+
+
+def ended(number, point, loss, overrides=(), state=State.RAN):
+    trial = Trial(point, composer().job(["train.monitor=loss", *overrides]), number)
+    trial.scored.state = state
+    trial.scored.history |= {"best/val/loss": {1: loss}}
+    return trial
+
+
+@pytest.mark.parametrize(
+    ("space", "size"),
+    [(["a=1,2,3", "b=range(4)"], 12), (["a=interval(0.1,0.1002)"], 3), (["a=range(30)"], 20)],
+)
+def test_tpe_never_repeats_a_point_and_stops_when_none_is_left(space, size):
+    search, points = Study(space, "tpe", 20, 0, False, 2, 1), []
+    while len(points) < search.total and (drawn := search.ask(len(points))):
+        search.tell(ended(len(points), drawn[0], float(values(drawn[0])[0])))
+        points.append(drawn[0])
+    assert (len(points), len(set(points)), search.is_exhausted) == (size, size, size < 20)
+
+
+def test_pruning_compares_trials_after_as_many_examples():
+    search = Study(["train.batch_size=8,64"], "tpe", 2, 0, True, 1, 0)
+    large = ended(0, search.ask(0)[0], 1.0, ["train.batch_size=64"])
+    large.scored.history["val/loss"] = {10: 3.0, 20: 2.0, 30: 1.0}
+    search.tell(large)
+    _, pruner = search.ask(1)
+    # After 960 examples the other stood at 2.5. At its second validation it had seen more.
+    assert not pruner([-2.9, -2.4], [480, 960])
+    assert pruner([-2.9, -2.6], [480, 960])
+    assert not pruner([-9.0], [80])  # nothing is known of the other so early
+    assert pruner([-2.9, -2.4])  # a stage that counts no examples is compared by validations
+
+
+def test_a_setting_wins_by_its_mean_over_seeds_and_not_by_one_lucky_seed():
+    losses = {"lucky": (0.1, 0.9), "steady": (0.4, 0.3), "crashing": (0.05, 0.05)}
+    points = [((f"a={name}", f"seed={n}"), x[n]) for name, x in losses.items() for n in (0, 1)]
+    trials = [ended(number, point, loss) for number, (point, loss) in enumerate(points)]
+    trials[-1].scored.state = State.FAILED
+    assert ranking.best_of(trials).label == "a=steady seed=1"
+
+
+def test_the_default_workers_fit_the_memory(launcher):
+    large = [Placement("cpu", 1, None, None, False, memory=20 * 2**30)]
+    allotment = launcher.allot(None, 99, large, None)
+    assert (allotment.workers, allotment.threads, "21.0 GiB" in allotment.note) == (3, 5, True)
+    assert launcher.allot(8, 99, large, None).workers == 8
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/task", {"job/memory.max": "3000000", "job/task/memory.max": "max"}),
+        ("0::/", {"memory.max": "3000000"}),
+        ("5:cpu:/x\n4:memory:/docker/1", {"memory/memory.limit_in_bytes": "3000000"}),
+    ],
+)
+def test_a_containers_limit_counts_as_the_memory(membership, files, tmp_path):
+    assert usable_memory(tmp_path) == psutil.virtual_memory().total
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert usable_memory(tmp_path) == 3_000_000
