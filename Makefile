@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 MINDSPORE := .venv-mindspore
 TIMM := .venv-timm
+MLFLOW2 := .venv-mlflow2
 PEERS := .venv-peers
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
@@ -13,7 +14,7 @@ run: $(VENV)/.run
 
 mindspore: $(MINDSPORE)/.done
 
-install: $(VENV)/.dev mindspore $(TIMM)/.done
+install: $(VENV)/.dev mindspore $(TIMM)/.done $(MLFLOW2)/.done
 
 bench: $(VENV)/.dev $(PEERS)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)
@@ -63,6 +64,12 @@ $(MINDSPORE)/.done:
 $(TIMM)/.done:
 	$(PYTHON) -m venv $(TIMM)
 	$(TIMM)/bin/pip install --quiet torch==2.13.0 'torchvision==0.28.*' timm
+	@touch $@
+
+# An older server, as teams still run.
+$(MLFLOW2)/.done:
+	$(PYTHON) -m venv $(MLFLOW2)
+	$(MLFLOW2)/bin/pip install --quiet 'mlflow==2.22.*' 'sqlalchemy<2.1'
 	@touch $@
 
 $(PEERS)/.done: benchmarks/peers/requirements.txt

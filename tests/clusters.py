@@ -106,3 +106,25 @@ def slurm():
                 lambda: b"idle" in subprocess.run([*inside, "sinfo"], capture_output=True).stdout
             )
             yield inside
+
+
+RAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_RAY_HEAD = """
+import pathlib, signal, sys, ray
+options = {"num_cpus": 1, "include_dashboard": False, "_temp_dir": sys.argv[1]}
+cluster = ray.init("local", _node_ip_address="127.0.0.1", **options)
+print(cluster.address_info["gcs_address"], flush=True)
+signal.pause()
+"""
+
+
+@contextmanager
+def ray():
+    """A Ray cluster on loopback. Yields its address and the folder of its files."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        command, environment = (
+            [sys.executable, "-c", _RAY_HEAD, folder],
+            os.environ | RAY_ON_LOOPBACK,
+        )
+        with ended(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)) as head:
+            yield head.stdout.readline().decode().strip(), folder

@@ -127,7 +127,9 @@ class Scheduler:
 
     def _choose_among(self, rivals: list[Trial]) -> None:
         errors = (node.error for trial in rivals for node in trial.for_all)
-        if len(rivals) > 1 and any(isinstance(x, WorkerDied | Interrupted) for x in errors):
+        if not any(trial.has_finished for trial in rivals):
+            return None
+        if any(isinstance(x, WorkerDied | Interrupted) for x in errors):
             cause = "a trial was cut off, and may be the best. The same command goes on with it"
         elif winner := ranking.winner_of(rivals):
             return self._begin(winner, winner.for_winner)

@@ -58,7 +58,8 @@ class Imports:
     def reached_from(self, targets: Iterable[str]) -> set[Module | str]:
         """The user's modules that these `_target_`s have used so far, and the packages' names."""
         found: set[Module | str] = set()
-        waiting = [x for target in targets for x in self._along(target)]
+        loaded = [target for target in targets if target.partition(".")[0] in sys.modules]
+        waiting = [x for target in loaded for x in self._along(target)]
         while waiting:
             if (entry := waiting.pop()) not in found:
                 found.add(entry)
@@ -80,6 +81,7 @@ class Imports:
             text = source.get_data(source.path)
             module = self._add(name, source.path, hashlib.sha256(text).hexdigest())
             self._link(sys._getframe(1), [module])
+            self.on_change()  # as it may be a `_target_`'s own module, which has no importer
             return source.source_to_code(text, source.path)
 
         def import_statement(

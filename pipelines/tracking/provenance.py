@@ -88,6 +88,7 @@ def recording_code(run: Run, targets: Sequence[str]) -> Iterator[None]:
         yield
     finally:
         imports.on_change = lambda: None
+    record_at_once()
     if len(recorded) > known:
         write_fingerprint()
 

@@ -85,6 +85,8 @@ class Store:
 
     @contextmanager
     def using(self, what: str = "runs") -> Iterator[Any]:
+        if vars(self).get("_client") is None:  # the store may have been made since
+            self.refresh()
         try:
             yield self._client
         except RopewayError:
@@ -113,8 +115,6 @@ class Store:
 
     def delivered(self, journal: Journal) -> StoredRun:
         """Delivers a journal now, without waiting for the courier, and returns its run."""
-        if vars(self).get("_client") is None:  # the store may have been made since
-            self.refresh()
         with self.using() as client:
             from ropeway.pipelines.tracking import delivery
 

@@ -99,6 +99,50 @@ def test_a_trial_that_slurm_cancels_goes_on_in_a_new_job(inside, mlflow):
     assert [step for step, _ in history(mlflow, trial, "train/loss")] == [5, 10, 15, 20, 25, 30]
 
 
+SEEING = """
+import os
+from ropeway import RunFailed
+
+class Check:
+    def __init__(self, token: str):
+        if {os.environ.get(x) for x in ("HF_TOKEN", "MLFLOW_TRACKING_TOKEN")} != {token}:
+            raise RunFailed("The worker lacks the variables.")
+
+    def __call__(self, event):
+        pass
+"""
+SECRET = "never-on-any-disk"
+NEEDING_SECRETS = f"-m {SMALL} seed=range(1) +callbacks.c._target_=seeing.Check "
+NEEDING_SECRETS += "'+callbacks.c.token=${oc.env:HF_TOKEN}'"
+SECRETS = dict.fromkeys(("HF_TOKEN", "MLFLOW_TRACKING_TOKEN"), SECRET)
+
+
+def files_with_the_secret(*folders):
+    files = [file for folder in folders for file in Path(folder).rglob("*") if file.is_file()]
+    assert len(files) > 20
+    return [file for file in files if SECRET.encode() in file.read_bytes()]
+
+
+def test_slurm_workers_get_the_variables_even_where_jobs_inherit_none(inside, mlflow):
+    Path("seeing.py").write_text(SEEING)
+    variables = SECRETS | {"SBATCH_EXPORT": "PATH,PYTHONPATH,SLURM_CONF"}
+    ropeway(
+        f"{NEEDING_SECRETS} launcher=slurm launcher.partition=main", prefix=inside, env=variables
+    )
+    assert list(Path().glob("outputs/slurm/*/*.pkl"))
+    assert files_with_the_secret(".") == []
+
+
+def test_ray_workers_get_the_variables_on_a_cluster_that_was_started_without_them(mlflow):
+    Path("seeing.py").write_text(SEEING)
+    with clusters.ray() as (address, folder):
+        ropeway(
+            f"{NEEDING_SECRETS} launcher=ray launcher.address={address}",
+            env=SECRETS | clusters.RAY_ON_LOOPBACK,
+        )
+        assert files_with_the_secret(".", folder) == []
+
+
 def test_a_sqlite_store_is_refused_for_nodes_elsewhere(inside):
     refusal = ropeway(
         "-m seed=0,1 launcher=slurm launcher.partition=elsewhere", code=2, prefix=inside

@@ -62,7 +62,8 @@ def test_independent_stages_run_side_by_side_and_print_in_turn(mlflow):
 
 
 def test_a_swept_release_publishes_once_and_for_the_best_trial(mlflow):
-    sweep = f"-m pipeline=release {SMALL} optimizer.lr=0.03,0.0005 pipeline.threshold=0"
+    sweep = f"-m pipeline=release {SMALL} optimizer.lr=0.03,0.0005 pipeline.threshold=0 "
+    sweep += "dataset.test_size=16"
     assert "only if this trial is the best" in ropeway(f"{sweep} pipeline.dry_run=true").stdout
     ropeway(sweep)
     stages = "audit", "train", "evaluate", "gate", "export", "register"

@@ -238,3 +238,29 @@ def test_a_bad_manifest_names_the_row(row, message):
         manifest(
             ["cat/cat0.png,cat,a,train", "dog/dog0.png,dog,b,train", row], "path,label,group,split"
         )
+
+
+DAMAGES = {
+    "emptied": lambda content: b"",
+    "cut short": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: bytes(len(content)),
+    "altered": lambda content: content[:-1] + bytes([content[-1] ^ 1]),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("pattern", ["images", "entries.npy", "*.json"])
+def test_a_damaged_cache_is_rebuilt(pattern, damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path / "cache"))
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 6, 6, 3), np.uint8)
+    for number, image in enumerate(pixels):
+        (tmp_path / f"photos/{number // 20}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"photos/{number // 20}/{number:02}.png")
+    config = job("dataset=image_folder dataset.path=photos").config.dataset
+    before = load_dataset(config).source.sha256
+    files = [file for file in (tmp_path / "cache").rglob(pattern) if file.is_file()]
+    for file in files:
+        file.write_bytes(DAMAGES[damage](file.read_bytes()))
+    source = load_dataset(config).source
+    assert (bool(files), source.sha256) == (True, before)
+    assert np.array_equal(source.train.inputs[np.arange(40)], pixels)

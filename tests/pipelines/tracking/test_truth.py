@@ -7,9 +7,11 @@ import time
 from pathlib import Path
 
 import pytest
+import sqlalchemy
 
 from ropeway.conf.composer import Inherited
 from ropeway.conf.credentials import redacted, without_credentials
+from ropeway.conf.uris import checked_store_uri, sqlite_file
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.delivery import deliver
@@ -139,3 +141,40 @@ def test_a_redacted_config_resolves_again(monkeypatch):
     callbacks = {"c": {"_target_": "x", "token": "hunter2-token", "text": "${seed}"}}
     assert "hunter2" not in str(stored := redacted({"callbacks": callbacks}))
     assert composer().job([], Inherited(stored, {})).config.model_dump()["callbacks"] == callbacks
+
+
+def test_a_move_leaves_other_peoples_experiments_alone(mlflow, tmp_path):
+    (tmp_path / "mlruns/7").mkdir(parents=True)
+    theirs = mlflow.create_experiment("ropeway", "/home/someone/mlruns/7")
+    unused = mlflow.create_experiment("unused", "/home/someone/mlruns/12345678")
+    mlflow.create_run(theirs, tags={"ropeway.id": "a guest"})
+    store().bring_up_to_date()
+    locations = [mlflow.get_experiment(each).artifact_location for each in (theirs, unused)]
+    assert locations == ["/home/someone/mlruns/7", "/home/someone/mlruns/12345678"]
+
+
+@pytest.mark.parametrize(
+    ("uri", "file"),
+    [
+        ("sqlite:///a.db?timeout=30", "a.db"),
+        ("sqlite+pysqlite:///a%20b/c.db", "a b/c.db"),
+        ("sqlite:///what now? 50%20/a.db", "what now? 50%20/a.db"),
+        ("sqlite:///file:a.db?uri=true&cache=shared", "a.db"),
+    ],
+)
+def test_a_sqlite_uri_names_the_file_that_sqlalchemy_opens(uri, file, tmp_path):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    normal = checked_store_uri(uri)
+    with (engine := sqlalchemy.create_engine(normal)).begin() as database:
+        database.exec_driver_sql("CREATE TABLE t (x)")
+    engine.dispose()
+    assert list(tmp_path.rglob("*.db*")) == [sqlite_file(normal)] == [tmp_path / file]
+    assert checked_store_uri(normal) == normal
+
+
+@pytest.mark.parametrize(
+    "uri", ["mlruns", "file:///mlruns", "sqlite://", "sqlite:///:memory:", "sqlite:///."]
+)
+def test_a_folder_or_a_database_in_memory_is_no_store(uri):
+    with pytest.raises(ValueError, match="sqlite:///"):
+        checked_store_uri(uri)
