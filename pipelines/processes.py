@@ -54,7 +54,7 @@ class Worker:
         return not stopped and psutil.pid_exists(self._pid.result())
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
-        self._last = self._pool.submit(function, *arguments)
+        self._last = self._pool.submit(_interruptible, function, *arguments)
         return self._last
 
     def interrupt(self) -> None:
@@ -72,8 +72,17 @@ def _start(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     collect_garbage_rarely()
     os.setpgid(0, 0)  # Ctrl-C goes to the parent, which passes it on
-    handle_signals()
     threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _interruptible(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Between calls there is nothing to save, and a signal ends the process without a traceback."""
+    handle_signals()
+    try:
+        return function(*arguments)
+    finally:
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # as it is after an interruption
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _die_with_parent() -> None:

@@ -166,9 +166,8 @@ def test_options_in_the_uri_and_another_registry_are_honoured(mlflow, tmp_path):
 
 
 PLUGIN = """
-from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
 def store(store_uri, artifact_uri):
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
     return SqlAlchemyStore("sqlite:///mlflow.db", "mlruns")
 """
 

@@ -68,6 +68,7 @@ class SlurmLauncher:
             mem=memory,
             signal_delay_s=min(_WARNING_SECONDS, 15 * minutes),
             stderr_to_stdout=True,
+            srun_args=["--export=ALL"],  # all of the job's own, however few sbatch passed on
             # The leader submits a pre-empted trial anew, as the continuation of its run.
             additional_parameters={"no-requeue": True} | options,
         )
