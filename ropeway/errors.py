@@ -12,6 +12,7 @@ class RopewayError(Exception):
     """The base of the errors that end a command with one message and an exit code."""
 
     exit_code: int
+    is_temporary = False  # whether its cause lies outside the job, so that another try may work
 
     def within(self, place: str) -> "RopewayError":
         """The same error, saying in which stage or trial it arose."""
@@ -31,6 +32,12 @@ class RunFailed(RopewayError):
     exit_code = 1
 
 
+class CutOff(RunFailed):
+    """The error for work that the machine ended: its process died, or the disk was full."""
+
+    is_temporary = True
+
+
 class Diverged(RunFailed):
     """The error for a run whose loss became NaN or infinite, with the step at which it did."""
 
@@ -44,6 +51,8 @@ class Diverged(RunFailed):
 
 class Interrupted(KeyboardInterrupt):
     """The exception for a signal that asks the process to stop, such as Ctrl-C or SIGTERM."""
+
+    is_temporary = True
 
     def __init__(self, signal_number: int, detail: str = "") -> None:
         super().__init__(signal_number, detail)

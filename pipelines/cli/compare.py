@@ -35,7 +35,7 @@ def main(
     store = Store(tracking)
     named = [store.find(reference) for reference in runs]
     if not named:
-        named = [store.find("latest", lambda run: run.is_sweep, "sweep")]
+        named = [store.newest_sweep()]
         terminal.say(f"The latest sweep is {named[0]}.")
     anchor = store.find(baseline) if baseline else None
     if anchor and anchor.is_sweep:

@@ -1,9 +1,9 @@
 """Carrying out a command: plan its graph, and then show the plan or run it."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
-from ropeway.errors import Interrupted, RunFailed
+from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
@@ -16,7 +16,7 @@ from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.tracking.run import Run, RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG
+from ropeway.pipelines.tracking.stored import ID_TAG, last_used_tag
 
 
 class Command:
@@ -40,6 +40,8 @@ class Command:
                 elif plan.earlier and plan.has_nothing_new:
                     again = "sweep.rerun=true runs it all again."
                     terminal.say(f"Nothing is new since {plan.earlier}. {again}")
+                    with suppress(UserError):  # this user may only be allowed to read it
+                        plan.store.set_tags(plan.earlier, last_used_tag())
                     self._conclude_sweep(trials, plan.earlier.tags[ID_TAG], None)
                 else:
                     self._lead(plan)

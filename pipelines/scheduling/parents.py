@@ -14,7 +14,7 @@ from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
-from ropeway.pipelines.tracking.stored import WEIGHTS_TAG
+from ropeway.pipelines.tracking.stored import WEIGHTS_TAG, last_used_tag
 from ropeway.pipelines.tracking.ui import route
 
 
@@ -49,6 +49,7 @@ class Parents:
                 self.spec = new  # another command has just continued that one
                 run = stack.enter_context(start_run(self._tracking, new))
             provenance.record_sweep(run, plan.space.overrides, plan.space.config)
+            run.tags(last_used_tag())
             yield run
 
     def open(self, trial: Trial) -> None:
@@ -92,6 +93,8 @@ class Parents:
             tags["mlflow.parentRunId"] = self._plan.store.delivered(self._journals[trial]).id
         else:
             spec = self._trial_spec(trial)
+            # A resumed run stays under its first parent, and keeps its number there.
+            spec = replace(spec, tags={}) if earlier else spec
         name = earlier.name if earlier else spec.name
         return replace(spec, name=name, resumes=earlier, tags=spec.tags | tags)
 

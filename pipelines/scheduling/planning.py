@@ -15,6 +15,7 @@ from ropeway.pipelines.scheduling.search.space import Space, in_trial
 from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
+from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.store import Store, Unreachable
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 
@@ -30,9 +31,11 @@ class Plan:
     def __init__(self, space: Space, pool: WorkerPool) -> None:
         self.space, self.pool, self.store = space, pool, Store(space.config.tracking)
         self.placements: set[Placement] = set()
-        self.is_offline = False
+        self.is_offline = self._lacks_a_winner = False
+        code.own_code()  # now, so that an edit from here on is noticed
         self._known = {point: Trial(point, job) for point, job in space.known.items()}
         known = list(self._known.values())
+        self.has_stages = any(trial.is_staged for trial in known)
         self._allot()
         self.declare(known)
         sources = [x for x in _nodes(known) if not x.stage.inputs and x.name != x.trial.given]
@@ -58,7 +61,8 @@ class Plan:
     def has_nothing_new(self) -> bool:
         was_concluded = self.earlier is not None and self.earlier.status != "KILLED"
         is_due = any(x.state is State.WOULD_RUN for x in _nodes(self.trials.values()))
-        return was_concluded and len(self.trials) == self.space.search.total and not is_due
+        is_complete = len(self.trials) == self.space.search.total and not self._lacks_a_winner
+        return was_concluded and is_complete and not is_due
 
     def trial(self, number: int, point: Point) -> Trial:
         """The trial at a point. For one that is not known yet, it needs a free worker."""
@@ -98,7 +102,7 @@ class Plan:
         try:
             return None if self.is_offline else call()
         except Unreachable as error:
-            if any(trial.is_staged for trial in self._known.values()):
+            if self.has_stages:
                 raise
             self.is_offline = True
             terminal.warn(f"{error} The sweep goes on, and reuses nothing more.")
@@ -164,6 +168,7 @@ class Plan:
                 node.state is State.WOULD_RUN for trial in rivals for node in trial.for_all
             )
             winner = None if is_open and self.space.search.total > 1 else ranking.winner_of(rivals)
+            self._lacks_a_winner |= winner is None
             undecided = Decision(Action.RUN, "only if this trial is the best")
             for node in (x for trial in rivals if trial is not winner for x in trial.for_winner):
                 node.decision = undecided if is_open else OUTRANKED

@@ -16,11 +16,11 @@ from ropeway.pipelines.scheduling.graph import Node, State, Trial
 from ropeway.pipelines.scheduling.parents import Parents
 from ropeway.pipelines.scheduling.planning import BLOCKED, OUTRANKED, Plan
 from ropeway.pipelines.scheduling.workers import preflight
-from ropeway.pipelines.scheduling.workers.pool import WorkerDied
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.claims import Claims
 from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.stored import MIXED_TAG
 
 _POLL_SECONDS = 0.25
 _CLAIM_SECONDS = 0.5, 1.5  # between tries, at random so that two commands fall out of step
@@ -64,15 +64,14 @@ class Scheduler:
 
     def edited_modules(self) -> list[str]:
         """The modules that have changed since one of this command's results was computed."""
-        nodes = (x for trial in self.trials for x in trial.nodes.values())
+        nodes = [x for trial in self.trials for x in trial.nodes.values()]
+        nodes = [node for node in nodes if node.state in (State.RAN, State.REUSED)]
         used = {
-            tag
-            for node in nodes
-            if node.state in (State.RAN, State.REUSED)
-            for tag in node.tags.items()
-            if tag[0].startswith(code.MODULE_PREFIX)
+            x for node in nodes for x in node.tags.items() if x[0].startswith(code.MODULE_PREFIX)
         }
-        return sorted({name for tag in used for name in code.changed_since(dict([tag]))})
+        edited = {name for tag in used for name in code.changed_since(dict([tag]))}
+        mixed = {f"while {node.name} was interrupted" for node in nodes if MIXED_TAG in node.tags}
+        return sorted({*edited, *code.edited_own_modules(), *mixed})
 
     def _run_open_trials(self) -> None:
         while True:
@@ -129,7 +128,7 @@ class Scheduler:
         errors = (node.error for trial in rivals for node in trial.for_all)
         if not any(trial.has_finished for trial in rivals):
             return None
-        if any(isinstance(x, WorkerDied | Interrupted) for x in errors):
+        if any(error and error.is_temporary for error in errors):
             cause = "a trial was cut off, and may be the best. The same command goes on with it"
         elif winner := ranking.winner_of(rivals):
             return self._begin(winner, winner.for_winner)
@@ -253,7 +252,7 @@ class Scheduler:
         node.inspection = inspection
 
     def _ran(self, node: Node, _: None) -> None:
-        if node.trial.is_staged and node.journal:  # later stages take its outputs from the store
+        if self._plan.has_stages and node.journal:  # later stages take its outputs from the store
             node.run = self._plan.store.delivered(node.journal)
         node.state = State.RAN
         self._display.show(node)

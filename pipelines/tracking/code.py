@@ -31,12 +31,21 @@ _OWN_FOLDERS = (
 @functools.cache
 def own_code() -> dict[str, str]:
     """Returns a hash for each module that Ropeway computes with, and its libraries' versions."""
+    return _own_modules() | {name: _version(name) for name in _NUMERICAL_PACKAGES}
+
+
+def edited_own_modules() -> list[str]:
+    """Returns those of Ropeway's modules that have changed since `own_code` was first called."""
+    before = own_code()
+    return [name for name, sha256 in _own_modules().items() if before.get(name) != sha256]
+
+
+def _own_modules() -> dict[str, str]:
     root = Path(ropeway.__file__).parent
     files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
     files.append(root / "pipelines/assembly.py")
     names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)
-    hashes = {name: str(sha256_of(file)) for name, file in zip(names, files, strict=True)}
-    return hashes | {name: _version(name) for name in _NUMERICAL_PACKAGES}
+    return dict(zip(names, map(sha256_of, files), strict=True))
 
 
 def loaded_by(targets: Iterable[str]) -> dict[str, str]:
@@ -84,7 +93,7 @@ def _without_path(entry: str) -> str:
     return entry if entry.startswith("version ") else entry.partition(" ")[0]
 
 
-def _on_disk(name: str, entry: str) -> str | None:
+def _on_disk(name: str, entry: str) -> str:
     if entry != _without_path(entry):
         return sha256_of(entry.partition(" ")[2])
     file = _find(name, sys.path)

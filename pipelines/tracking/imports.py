@@ -30,12 +30,12 @@ class Module:
     sha256: str
 
 
-def sha256_of(file: str | Path) -> str | None:
-    """Returns the SHA-256 of a file as it is now, or None if it cannot be read."""
-    try:
-        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-    except OSError:
-        return None
+def sha256_of(file: str | Path) -> str:
+    """Returns the SHA-256 of a file as it is now, or of the archive that holds it."""
+    for path in Path(file), *Path(file).parents:
+        with suppress(OSError):
+            return hashlib.sha256(path.read_bytes()).hexdigest()
+    return "unreadable"
 
 
 def is_users(name: str, file: str) -> bool:
@@ -126,7 +126,7 @@ class Imports:
             file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
             if isinstance(file, str) and (file in self._modules or is_users(name, file)):
                 has_own = True
-                yield self._modules.get(file) or self._add(name, file, sha256_of(file) or "")
+                yield self._modules.get(file) or self._add(name, file, sha256_of(file))
         is_known = parts[0] in ("", "ropeway", *self._top_names) or has_own
         if not is_known and parts[0] not in sys.stdlib_module_names:
             yield parts[0]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
-from ropeway.errors import DISK_FULL, RunFailed, UserError
+from ropeway.errors import DISK_FULL, CutOff, UserError
 from ropeway.pipelines.files import make_shared_folder
 from ropeway.pipelines.formats import figure
 from ropeway.pipelines.tracking import liveness
@@ -192,7 +192,7 @@ def _full_disk_explained(journal: Journal) -> Iterator[None]:
     except OSError as error:
         if error.errno not in DISK_FULL:
             raise
-        raise RunFailed(
+        raise CutOff(
             f"Cannot write to {journal.folder}: {error.strerror}. Earlier checkpoints are whole. "
             "Free some space, or choose another tracking.dir."
         ) from error

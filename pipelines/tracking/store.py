@@ -38,6 +38,7 @@ from ropeway.pipelines.tracking.stored import (
     WEIGHTS_TAG,
     History,
     StoredRun,
+    last_used_tag,
     paged,
     tally,
 )
@@ -52,6 +53,8 @@ _CANDIDATES_SHOWN = 5
 
 class Unreachable(UserError):
     """The error for a store that gives no usable answer, and may do so again later."""
+
+    is_temporary = True
 
 
 class Store:
@@ -161,8 +164,15 @@ class Store:
         hint = f"The newest are {_listed(newest)}." if newest else "Check tracking.uri."
         raise UserError(f"No run in {self.name} has the name or id {reference}. {hint}")
 
+    def newest_sweep(self) -> StoredRun:
+        """The sweep whose command this user has typed last, which may have continued an old one."""
+        (key,) = last_used_tag()
+        if used := list(self.runs(f"tags.`{key}` LIKE '%'")):
+            return self.settled(max(used, key=lambda run: float(run.tags[key])))
+        return self.find("latest", lambda run: run.is_sweep, "sweep")  # of the first release
+
     def _best(self) -> StoredRun:
-        sweep = self.find("latest", lambda run: run.is_sweep, "sweep")
+        sweep = self.newest_sweep()
         if sweep.status in ("RUNNING", "KILLED"):
             raise UserError(
                 f"best is a trial of your newest sweep, and {sweep} has not come to its end. "

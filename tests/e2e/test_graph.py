@@ -1,12 +1,14 @@
 """One graph of jobs: side by side, shared between trials and commands, and published once."""
 
+import os
 import re
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.driving import TINY, ended, ropeway, runs, start, states, wait_for
+from ropeway.pipelines.tracking.store import Store
+from tests.driving import TINY, ended, family_of, job, ropeway, runs, start, states, wait_for
 from tests.own import CrashAtSeed, WaitAt, callback
 
 pytestmark = pytest.mark.slow
@@ -136,3 +138,33 @@ def test_a_search_ends_when_its_space_is_exhausted(mlflow):
     rates = [run.data.params["optimizer.lr"] for run in runs(mlflow)[1:]]
     assert sorted(rates) == ["0.01", "0.02", "0.03"]
     assert "Nothing is new" in ropeway(search).stdout
+
+
+def test_a_plain_trial_can_stand_in_for_a_stage_and_best_follows_the_last_command(mlflow):
+    mixed = f"-m pipeline=train,ship {SMALL}"
+    ropeway(mixed)
+    (version,) = mlflow.search_model_versions()
+    assert sum("train/loss" in run.data.metrics for run in runs(mlflow)) == 1
+    ropeway(f"-m {SMALL} seed=range(1,2)")
+    assert "Nothing is new" in ropeway(mixed).stdout
+    assert Store(job().config.tracking).find("best").id == version.run_id
+
+
+def test_a_contest_without_scores_fails_every_time(mlflow):
+    for _ in range(2):
+        failed = ropeway(f"-m pipeline=ship {SMALL} dataset.val_fraction=0 seed=0,1", code=1)
+        assert "no finished trial has a validation score" in failed.stderr
+
+
+def test_weights_from_two_versions_of_the_code_are_not_published(mlflow):
+    Path("mine.py").write_text("from optax import softmax_cross_entropy as loss")
+    command = f"pipeline=ship {SMALL} objective._target_=mine.loss launcher.retries=1 "
+    command += f"train.checkpoint_every=5 {callback(WaitAt, step=15)}"
+    with ended(start(command)) as leader:
+        wait_for(lambda: Path("waiting").exists() or leader.poll() is not None)
+        Path("mine.py").write_text("from optax import softmax_cross_entropy as loss  # edited")
+        (worker,) = (x for x in family_of(leader) if os.getpgid(x.pid) == x.pid != os.getsid(x.pid))
+        worker.kill()
+        Path("go").touch()
+        assert "so nothing is published" in leader.communicate(timeout=200)[1]
+    assert mlflow.search_model_versions() == []

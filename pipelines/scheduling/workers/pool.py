@@ -14,7 +14,7 @@ from ropeway.conf.build import build
 from ropeway.conf.job import Job
 from ropeway.conf.schema import Config
 from ropeway.devices.hosts.finding import find_place
-from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
+from ropeway.errors import CutOff, Interrupted, RopewayError, RunFailed, UserError
 from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.scheduling.workers import placement, work
 from ropeway.pipelines.scheduling.workers.launcher import Allotment, Launcher
@@ -25,10 +25,6 @@ from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
 
 Answer = TypeVar("Answer")
-
-
-class WorkerDied(RunFailed):
-    """The error for a job whose process ended without an answer."""
 
 
 class WorkerPool:
@@ -117,7 +113,7 @@ class WorkerPool:
                     return self._call(job, work.run, job, self.allotment.threads, spec, pruner, log)
                 except BrokenExecutor as error:
                     if self._is_closed or not retries:
-                        raise WorkerDied(f"{DIED} See {log}") from error
+                        raise CutOff(f"{DIED} See {log}") from error
                     retries -= 1
                 except Interrupted as error:
                     if self._is_closed or not retries:
@@ -148,7 +144,7 @@ class WorkerPool:
             try:
                 return self._call(jobs[0], _for_each, function, jobs, self.allotment.threads)
             except (BrokenExecutor, SystemExit) as error:
-                raise WorkerDied(
+                raise CutOff(
                     f"A worker died while it loaded the data or checked the jobs. {error}"
                 ) from error
 

@@ -15,6 +15,7 @@ from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import this_worker
 from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.tracking.code import edited_own_modules
 from ropeway.pipelines.tracking.imports import watched_imports
 from ropeway.pipelines.tracking.run import RunSpec
 
@@ -27,7 +28,7 @@ class Outdated(BrokenExecutor):
 
 def answer(function: Callable[..., Answer], *arguments: Any) -> Answer:
     """Calls a function in this worker, unless the worker's code is out of date."""
-    if edited := watched_imports().edited():
+    if edited := watched_imports().edited() + edited_own_modules():
         raise Outdated(", ".join(edited))
     return function(*arguments)
 

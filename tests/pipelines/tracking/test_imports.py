@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -107,3 +108,16 @@ def test_stale_bytecode_is_never_run_under_a_new_hash():
     os.utime("mine.py", ns=(before.st_atime_ns, before.st_mtime_ns))
     loaded("mine")
     assert Path("said").read_text() == "b"
+
+
+def test_a_helper_in_an_archive_counts_by_the_archive():
+    def pack(text):
+        with zipfile.ZipFile("lib.zip", "w") as archive:
+            archive.writestr("helper.py", text)
+
+    pack("VALUE = 1")
+    write(mine="import sys\nsys.path.insert(0, 'lib.zip')\nimport helper")
+    entries = loaded("mine")["mine"]
+    assert changed(entries) == []
+    pack("VALUE = 2")
+    assert changed(entries) == ["helper"]
