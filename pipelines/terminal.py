@@ -1,9 +1,11 @@
 """What the user sees. Markup is off, so that a name with brackets stays a name."""
 
+import functools
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -28,7 +30,14 @@ def _one_line(text: str) -> str:
 def console(*, stderr: bool = False) -> Console:
     """Returns a Rich console, without markup, on the current standard output or error."""
     stream = sys.stderr if stderr else sys.stdout
-    width = None if stream.isatty() else _PIPED_WIDTH
+    stream = getattr(stream, "rich_proxied_file", stream)  # which a live display puts in between
+    return _console_on(stream, stream.isatty())
+
+
+@functools.lru_cache(maxsize=4)
+def _console_on(stream: TextIO, is_terminal: bool) -> Console:
+    """One for each stream, so that what is printed goes above a live display and not into it."""
+    width = None if is_terminal else _PIPED_WIDTH
     return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
 
 
@@ -45,7 +54,8 @@ def heading(text: str) -> None:
 def warn(text: str) -> None:
     """Prints a warning to standard error."""
     line = Text.assemble(("Warning: ", "bold yellow"), printable(text))
-    console(stderr=True).print(line, soft_wrap=True)
+    shares_the_screen = sys.stdout.isatty() and sys.stderr.isatty()  # with any live display
+    console(stderr=not shares_the_screen).print(line, soft_wrap=True)
 
 
 def alert(title: str, text: str) -> None:

@@ -15,6 +15,7 @@ from ropeway.pipelines.files import make_shared_folder
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, TRIALS_FILE, StoredRun
+from ropeway.pipelines.tracking.sweeps import newest_sweep
 from ropeway.ranges import Direction
 
 
@@ -35,7 +36,7 @@ def main(
     store = Store(tracking)
     named = [store.find(reference) for reference in runs]
     if not named:
-        named = [store.newest_sweep()]
+        named = [newest_sweep(store)]
         terminal.say(f"The latest sweep is {named[0]}.")
     anchor = store.find(baseline) if baseline else None
     if anchor and anchor.is_sweep:

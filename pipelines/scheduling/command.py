@@ -16,7 +16,8 @@ from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.tracking.run import Run, RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG, last_used_tag
+from ropeway.pipelines.tracking.stored import ID_TAG
+from ropeway.pipelines.tracking.sweeps import last_used_tag
 
 
 class Command:

@@ -54,6 +54,8 @@ class Display:
         ]
         counts = Counter(map(_word, nodes))
         summary = ", ".join(f"{count:,} {word}" for word, count in counts.items())
+        if unopened := self._trials - len({node.trial for node in nodes}):
+            summary += f"; trials still to start: {unopened:,}"
         table = terminal.table(("Job", "State", "Done", "Score", "Why"), rows)
         return Group(table, summary) if rows else Group()
 
@@ -114,9 +116,10 @@ def _print_log(node: Node, offset: int) -> int:
         text = log.read()
     text = text if node.has_ended else text[: text.rfind(b"\n") + 1]
     for line in text.decode(errors="replace").splitlines():
-        terminal.warn(line.removeprefix(_WARNING)) if line.startswith(_WARNING) else terminal.say(
-            line
-        )
+        if line.startswith(_WARNING):
+            terminal.warn(line.removeprefix(_WARNING))
+        else:
+            terminal.say(line)
     return offset + len(text)
 
 

@@ -4,6 +4,7 @@ import enum
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from ropeway.conf.job import Job, StageJob
@@ -43,6 +44,7 @@ class Node:
     stage: StageJob
     job: Job  # the stage's, with its inputs filled in once they exist
     outputs: dict[str, str] = field(default_factory=dict)  # each one's artifact
+    publishes: bool = False  # as its stage's class says
     inspection: Inspection | None = None  # of `job`
     decision: Decision | None = None
     state: State = State.WAITING
@@ -151,11 +153,19 @@ class Trial:
         self.given = job.config.pipeline.from_run_replaces if job.config.from_run else None
         stages = job.stages or dict.fromkeys(job.config.pipeline.stages, StageJob(job, {}, ()))
         self.nodes = {name: Node(name, self, stage, stage.job) for name, stage in stages.items()}
-        self.for_winner: list[Node] = []  # they run only if this trial turns out the best
-        for node in self.nodes.values() if job.stages else ():
-            if node.job.config.pipeline.winner_only or {*node.needs} & {*self.for_winner}:
-                self.for_winner.append(node)
-        self.for_all = [node for node in self.nodes.values() if node not in self.for_winner]
+
+    @cached_property
+    def for_winner(self) -> list[Node]:
+        """The nodes that run only if this trial is the best. Its stages have been declared."""
+        nodes: list[Node] = []
+        for node in self.nodes.values() if self.is_staged else ():
+            if node.publishes or node.job.config.pipeline.winner_only or {*node.needs} & {*nodes}:
+                nodes.append(node)
+        return nodes
+
+    @cached_property
+    def for_all(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node not in self.for_winner]
 
     @property
     def label(self) -> str:

@@ -14,7 +14,8 @@ from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
-from ropeway.pipelines.tracking.stored import WEIGHTS_TAG, last_used_tag
+from ropeway.pipelines.tracking.stored import WEIGHTS_TAG
+from ropeway.pipelines.tracking.sweeps import last_used_tag
 from ropeway.pipelines.tracking.ui import route
 
 

@@ -76,7 +76,7 @@ class Plan:
         staged = [trial for trial in trials if trial.is_staged]
         nodes = _nodes(staged)
         for node, found in zip(nodes, self._ask(preflight.declare, nodes), strict=True):
-            node.outputs = found.outputs
+            node.outputs, node.publishes = found.outputs, found.publishes
             self.placements.add(found.placement)
         for trial in staged:
             try:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
-from ropeway.pipelines.identity import Identity, digest
+from ropeway.pipelines.identity import digest
 from ropeway.pipelines.scheduling import inputs, ranking
 from ropeway.pipelines.scheduling.decision import Action, Decision
 from ropeway.pipelines.scheduling.display import Display
@@ -37,7 +37,7 @@ class Scheduler:
         self._open: dict[Trial, list[Node]] = {}  # the trials under way, with their nodes
         self._pruners: dict[Node, Pruner | None] = {}
         self._calls: dict[Future[Any], tuple[Node, Callable[[Node, Any], None]]] = {}
-        self._first: dict[Identity, Node] = {}  # of equal jobs, the one that stands for all
+        self._first: dict[str, Node] = {}  # of equal jobs, the one that stands for all
         self._claimed: set[Node] = set()
         self._held_until: dict[Node, float] = {}  # those that another command has
         self._is_drawing = True
@@ -158,14 +158,21 @@ class Scheduler:
             if has_worker := self._has_free_worker():
                 self._calls[self._pool.ask_one(preflight.inspect, node.job)] = node, self._inspected
             return has_worker
-        assert node.inspection
-        if (first := self._first.setdefault(node.inspection.identity, node)) is not node:
+        if (first := self._first_of_its_kind(node)) is not node:
             return first.has_ended and self._end_unrun(node, first)
         if node.run and node.decision and node.decision.action is Action.REUSE:  # as foreseen
             return self._end_unrun(node)
         if not self._has_free_worker() or time.monotonic() < self._held_until.get(node, 0):
             return False
         return self._claim_and_decide(node)
+
+    def _first_of_its_kind(self, node: Node) -> Node:
+        """The node that runs for all of this identity. If it is cut off, the next does."""
+        first = self._first.setdefault(key := _key(node), node)
+        if first.error and first.error.is_temporary:
+            self._release([first])
+            first = self._first[key] = node
+        return first
 
     def _claim_and_decide(self, node: Node) -> bool:
         """In this order, since the command that had the claim may just have finished the job."""

@@ -16,6 +16,8 @@ from ropeway.pipelines.tracking.store import Store
 class Register:
     """The stage that adds a run's model to the registry, and gives it an alias."""
 
+    publishes = True
+
     def __init__(
         self,
         *,

@@ -26,6 +26,7 @@ class Stage(Protocol):
     section that it names has changed.
 
     A class attribute `outputs` may name its artifacts for later stages: `{"table": "table.csv"}`.
+    With `publishes = True`, it runs only for the best trial of a swept pipeline.
     A static `precheck(experiment, **settings)` may refuse settings before earlier stages have run.
     """
 

@@ -30,18 +30,16 @@ from ropeway.pipelines.tracking.courier import pending_for
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.stored import (
     ARTIFACTS_TAG,
-    BEST_TAG,
     CONFIG_FILE,
     ID_TAG,
     OWNER_TAG,
-    TRIALS_FILE,
     WEIGHTS_TAG,
     History,
     StoredRun,
-    last_used_tag,
     paged,
     tally,
 )
+from ropeway.pipelines.tracking.sweeps import best_trial
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -153,7 +151,7 @@ class Store:
             )
         matches = self.matches(reference)
         if reference == "best" and not matches:
-            return self._best()
+            return best_trial(self)
         if reference == "best" and len(matches) == 1:
             terminal.say(f"best is the name of {matches[0]}, so no sweep's best trial is taken.")
         if len(matches) == 1:
@@ -163,30 +161,6 @@ class Store:
         newest = list(islice(self.runs(), _CANDIDATES_SHOWN))
         hint = f"The newest are {_listed(newest)}." if newest else "Check tracking.uri."
         raise UserError(f"No run in {self.name} has the name or id {reference}. {hint}")
-
-    def newest_sweep(self) -> StoredRun:
-        """The sweep whose command this user has typed last, which may have continued an old one."""
-        (key,) = last_used_tag()
-        if used := list(self.runs(f"tags.`{key}` LIKE '%'")):
-            return self.settled(max(used, key=lambda run: float(run.tags[key])))
-        return self.find("latest", lambda run: run.is_sweep, "sweep")  # of the first release
-
-    def _best(self) -> StoredRun:
-        sweep = self.newest_sweep()
-        if sweep.status in ("RUNNING", "KILLED"):
-            raise UserError(
-                f"best is a trial of your newest sweep, and {sweep} has not come to its end. "
-                "Let its command finish, or name a run."
-            )
-        if not sweep.tags.get(BEST_TAG):
-            raise UserError(
-                f"best is a trial of your newest sweep, and no finished trial of {sweep} has a "
-                "validation score. Name a run."
-            )
-        trial = self.find(json.loads(self.text(sweep, TRIALS_FILE))[0])
-        run = self.find(trial.tags[WEIGHTS_TAG]) if WEIGHTS_TAG in trial.tags else trial
-        terminal.say(f"The best trial of {sweep} is {run}, with {sweep.tags[BEST_TAG]}.")
-        return run
 
     def find_weights(self, reference: str) -> StoredRun:
         """The training run that RUN names, or that gave the pipeline of that name its weights."""

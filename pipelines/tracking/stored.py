@@ -1,7 +1,5 @@
 """A run as the store has it."""
 
-import re
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,12 +105,6 @@ class StoredRun:
 def can_resume(tags: Mapping[str, str]) -> bool:
     """Returns whether a run's tags show that it is resumable and has not diverged."""
     return "resumable" in tags and "diverged_at" not in tags
-
-
-def last_used_tag() -> dict[str, str]:
-    """Returns the tag that marks a sweep as the one whose command this user has just typed."""
-    user = re.sub(r"\W", "_", liveness.user_name())
-    return {f"sweep.last_used.{user}": f"{time.time():.3f}"}
 
 
 def tally(sizes: Iterable[tuple[str, float]]) -> dict[str, tuple[int, float]]:

@@ -44,7 +44,7 @@ def assert_as_unbroken(mlflow, overrides):
 
 
 def test_kill_9_at_random_moments_loses_nothing():
-    command = [sys.executable, ROOT / "benchmarks/faults.py", "--kills", "3"]
+    command = [sys.executable, ROOT / "benchmarks/faults.py", "training", "--kills", "3"]
     with warm_starts():
         report = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert (report.returncode, "3 kills" in report.stdout) == (0, True), (

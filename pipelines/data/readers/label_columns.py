@@ -87,7 +87,7 @@ def _parsed(texts: Sequence[str], decimal: Decimal) -> np.ndarray:
     values = np.array([parse_number(text, decimal) for text in texts])
     are_words = np.isnan(values)
     if np.isin(values[~are_words], (0, 1)).all():
-        for row in np.flatnonzero(are_words):
+        for row in np.flatnonzero(are_words).tolist():
             values[row] = _YES_OR_NO.get(texts[row].casefold(), np.nan)
     return values
 

@@ -31,6 +31,7 @@ class Declaration:
     """A stage's outputs and placement, which are known before its inputs exist."""
 
     outputs: dict[str, str]
+    publishes: bool
     placement: Placement
 
 
@@ -53,7 +54,8 @@ def declare(job: Job, threads: int | None) -> Declaration:
         offered = {"store": Store(job.config.tracking), "cache": this_worker().cache}
         named = {k: x for k, x in offered.items() if k in signature(precheck).parameters}
         precheck(job.config.experiment, **bound.keywords | named)
-    return Declaration(dict(getattr(bound.func, "outputs", {})), placement)
+    outputs, publishes = getattr(bound.func, "outputs", {}), getattr(bound.func, "publishes", False)
+    return Declaration(dict(outputs), publishes, placement)
 
 
 def inspect(job: Job, threads: int | None) -> Inspection:
