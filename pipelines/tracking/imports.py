@@ -100,6 +100,9 @@ class Imports:
             finally:
                 self._note(sys._getframe(1), name, package, ())
 
+        # `warnings` skips frames of such a name, and so still points at the line that imports.
+        code = import_statement.__code__
+        import_statement.__code__ = code.replace(co_filename="<importlib._bootstrap, watched>")
         loader.get_code = load  # type: ignore[method-assign, assignment]
         builtins.__import__, importlib.import_module = import_statement, import_module
 

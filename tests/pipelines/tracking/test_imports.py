@@ -39,14 +39,17 @@ def write(**modules):
         file.write_text(text)
 
 
-def loaded(*modules):
+def load(*modules):
     command = [sys.executable, "-c", SCRIPT, *modules]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    return json.loads(subprocess.run(command, env=environment, capture_output=True).stdout)
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def loaded(*modules):
+    return json.loads(load(*modules).stdout)
 
 
 def changed(entries):
-
     return changed_since({f"module.{name}": entry for name, entry in entries.items()})
 
 
@@ -121,3 +124,8 @@ def test_a_helper_in_an_archive_counts_by_the_archive():
     assert changed(entries) == []
     pack("VALUE = 2")
     assert changed(entries) == ["helper"]
+
+
+def test_a_warning_during_an_import_still_names_the_line_that_imports():
+    write(old="import warnings\nwarnings.warn('Use another', stacklevel=2)", mine="\nimport old")
+    assert "mine.py:2: UserWarning: Use another" in load("mine").stderr
