@@ -1,6 +1,6 @@
-"""LeNet5 through the bridge, beside the same network written by hand in MindSpore.
+"""LeNet5 and ResNet-20 through the bridge, beside the same networks written by hand in MindSpore.
 
-Both train on 32×32 images at batch 32, compiled, on MindSpore's CPU back end, in turns.
+Both sides train on 32×32 images at batch 32, compiled, on MindSpore's CPU back end, in turns.
 """
 
 import subprocess
@@ -12,29 +12,31 @@ from harness import last_metrics, ropeway, spread
 from ropeway.devices.ascend.vendor import find_python
 from ropeway.devices.runtime import cpu_name
 
-STEPS, ROUNDS = 300, 3
-DATA = "dataset=synthetic dataset.val_fraction=0"
+ROUNDS = 3
+MODELS = {"lenet5": (1, 300), "resnet20": (3, 30)}  # the images' channels, and the steps
+DATA = "dataset=synthetic dataset.val_fraction=0 dataset.test_size=0"
+PEER = Path(__file__).with_name("peers") / "with_mindspore.py"
 
 
-def main() -> None:
-    by_hand = [
-        find_python(None)[0],
-        str(Path(__file__).with_name("peers") / "mindspore_lenet.py"),
-        str(STEPS),
-    ]
+def compare(model: str, channels: int, steps: int, folder: Path) -> None:
+    overrides = f"model={model} {DATA} dataset.shape=[32,32,{channels}] train.steps={steps}"
+    by_hand = [find_python(None)[0], str(PEER), model, str(steps)]
     ours, theirs = [], []
-    with tempfile.TemporaryDirectory() as name:
-        for _ in range(ROUNDS):
-            ropeway(
-                Path(name),
-                f"device=mindspore_cpu {DATA} train.steps={STEPS}",
-            )
-            ours.append(last_metrics(Path(name))["perf/images_per_second"])
-            theirs.append(float(subprocess.check_output(by_hand, cwd=name).split()[-1]))
-    print(f"Images a second on {cpu_name()}: median (range) of {ROUNDS}")
+    for _ in range(ROUNDS):
+        ropeway(folder, f"device=mindspore_cpu {overrides}")
+        ours.append(last_metrics(folder)["perf/images_per_second"])
+        theirs.append(float(subprocess.check_output(by_hand, cwd=folder).split()[-1]))
+    print(f"\n{model}")
     print(f"Ropeway's bridge   {spread(ours)}")
     print(f"MindSpore by hand  {spread(theirs)}")
     print(f"Ratio              {spread([a / b for a, b in zip(ours, theirs, strict=True)], '.2f')}")
+
+
+def main() -> None:
+    print(f"Images a second on {cpu_name()}: median (range) of {ROUNDS}")
+    with tempfile.TemporaryDirectory() as folder:
+        for model, (channels, steps) in MODELS.items():
+            compare(model, channels, steps, Path(folder))
 
 
 if __name__ == "__main__":

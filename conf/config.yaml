@@ -24,7 +24,8 @@ train:
   steps: null  # when set, it replaces epochs
   batch_size: 32  # global: the devices share it
   accumulate: 1  # take each batch in this many microbatches, one after the other, to save memory
-  precision: fp32  # fp32, bf16, or fp16 with a dynamic loss scale
+  precision: fp32  # fp32, tf32 (on NVIDIA cards), bf16, or fp16 with a dynamic loss scale
+  sync_batch_norm: true  # false takes statistics on each device: quicker, and another experiment
   label_smoothing: 0.0
   class_weights: null  # in the loss: balanced, or a list with one for each class
   sampling: shuffled  # or balanced, which draws every class equally often

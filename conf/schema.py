@@ -191,6 +191,7 @@ class TrainConfig(Settings):
     batch_size: Count
     accumulate: Count
     precision: Precision
+    sync_batch_norm: bool
     label_smoothing: Fraction
     class_weights: Literal["balanced"] | tuple[NonNegative, ...] | None
     sampling: Literal["shuffled", "balanced"]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ropeway.ranges import Precision
 
-TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray, floor: float = 0.0) -> float:

@@ -11,7 +11,7 @@ from ropeway.conf.schema import DeviceConfig
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax
-from ropeway.devices.target import DeviceAbsent, Target, require
+from ropeway.devices.target import DeviceAbsent, Target, require_precision
 from ropeway.errors import UserError
 from ropeway.ranges import Precision
 
@@ -72,7 +72,7 @@ def opened_reference(job: Job) -> Iterator[Reference | None]:
         return
     try:
         target = open_target(job.reference, wanted.devices, job.config.train.deterministic)
-        require(target, wanted.precision, wanted.precision)
+        require_precision(target, wanted.precision, "pipeline.reference.precision")
     except UserError as error:
         raise UserError(f"pipeline.reference is not usable: {error}") from error
     with closing(target):

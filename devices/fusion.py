@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from ropeway.devices.jaxprs import Makers, as_call, is_call_of, rewritten
 from ropeway.devices.target import Tree
 
 _MOST_CHANNELS = 8  # of the input. With more, XLA's convolution is as fast
@@ -28,23 +29,17 @@ _NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 def fused(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with its slow layers rewritten. Only the rounding differs."""
-    closed, shapes = jax.make_jaxpr(forward, return_shape=True)()
-    makers = {variable: equation for equation in closed.jaxpr.eqns for variable in equation.outvars}
-    equations = [
-        _fused_pool(equation, makers) or _shifted_depthwise(equation) or equation
-        for equation in closed.jaxpr.eqns
-    ]
-    rewritten = core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)
-    return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(rewritten)())
+    return rewritten(forward, lambda x, makers: _fused_pool(x, makers) or _shifted_depthwise(x))
 
 
-def _fused_pool(pool: core.JaxprEqn, makers: dict[Any, core.JaxprEqn]) -> core.JaxprEqn | None:
+def _fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
     """A bias and a ReLU may stand between the two, as both commute with the maximum."""
     if not _is_plain_pool(pool):
         return None
     biases: Sequence[Any] = ()
     source = makers.get(pool.invars[0])
-    has_relu = source is not None and _is_relu(source)
+    # The gradient of JAX's own ReLU is 0 at 0, so it does not matter which of those wins a tie.
+    has_relu = source is not None and is_call_of(jax.nn.relu, source)
     if source and has_relu:
         source = makers.get(source.invars[0])
     if source and source.primitive is lax.add_p and _shape(source.invars[1])[:3] == (1, 1, 1):
@@ -58,7 +53,8 @@ def _fused_pool(pool: core.JaxprEqn, makers: dict[Any, core.JaxprEqn]) -> core.J
         y = sum(bias, _conv_pool(x, kernel, padding))
         return jax.nn.relu(y) if has_relu else y
 
-    return _call(conv_pool, [*source.invars, *biases], pool).replace(source_info=source.source_info)
+    call = as_call(conv_pool, [*source.invars, *biases], pool)
+    return call.replace(source_info=source.source_info)
 
 
 def _shifted_depthwise(conv: core.JaxprEqn) -> core.JaxprEqn | None:
@@ -78,14 +74,7 @@ def _shifted_depthwise(conv: core.JaxprEqn) -> core.JaxprEqn | None:
         taps = kernel.reshape(-1, outputs).astype(jnp.float32)
         return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps)).astype(x.dtype)
 
-    return _call(depthwise, conv.invars, conv)
-
-
-def _call(
-    function: Callable[..., Array], operands: Sequence[Any], replaced: core.JaxprEqn
-) -> core.JaxprEqn:
-    (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in operands)).eqns
-    return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
+    return as_call(depthwise, conv.invars, conv)
 
 
 def _shape(variable: Any) -> tuple[int, ...]:
@@ -100,15 +89,6 @@ def _is_plain_pool(equation: core.JaxprEqn) -> bool:
         and {*params["base_dilation"], *params["window_dilation"]} == {1}
         and not any(map(any, params["padding"]))
     )
-
-
-def _is_relu(equation: core.JaxprEqn) -> bool:
-    """JAX's own, whose gradient at 0 is 0, so that it does not matter which of those wins a tie."""
-    if equation.primitive.name != "custom_jvp_call":
-        return False
-    inner = equation.params["call_jaxpr"].eqns
-    own = jax.make_jaxpr(jax.nn.relu)(equation.invars[0].aval).eqns[0].params["call_jaxpr"].eqns
-    return str(inner) == str(own)
 
 
 def _is_plain_convolution(equation: core.JaxprEqn) -> bool:

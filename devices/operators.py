@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from jax import Array, lax
 from ropeway.devices.agreement import relative_error
 from ropeway.devices.precision import DTYPES, matmul_precision
 from ropeway.devices.replicas import AXIS
-from ropeway.devices.target import Signature, Step, Target, Tree
+from ropeway.devices.target import Rewrite, Signature, Step, Target, Tree
 from ropeway.ranges import Precision
 
 _SIZES = {"N": 4, "H": 10, "W": 9, "C": 3}  # an even and an odd side pad differently
@@ -101,9 +102,8 @@ def check_operators(
         operands = [_numbers(shape, seed) for seed, shape in enumerate(case.shapes)]
         expected = _once(reference, _step(case, reference_precision), operands)
         names = [case.operator, *(f"{case.operator}: {name} gradient" for name in case.gradients)]
-        yield from _findings(
-            target, _step(case, precision), operands, names, case.variant, [x[0] for x in expected]
-        )
+        step = _step(case, precision, target.info.rewrite)
+        yield from _findings(target, step, operands, names, case.variant, [x[0] for x in expected])
     if (count := target.info.replicas) > 1:
         parts = _numbers((count, 1001), 0)
 
@@ -139,12 +139,13 @@ def _numbers(shape: tuple[int, ...], seed: int) -> np.ndarray:
     return np.random.RandomState(seed).randint(-20, 21, shape).astype(np.float32) / 10
 
 
-def _step(case: Case, precision: Precision) -> Step:
+def _step(case: Case, precision: Precision, rewrite: Rewrite = operator.call) -> Step:
+    def function(*operands: Array) -> Array:
+        return rewrite(lambda: case.function(*operands))
+
     def step(operands: Tree, _shared: Tree, _rows: Tree) -> tuple[Tree, Tree]:
         with matmul_precision(precision):
-            result, pull_back = jax.vjp(
-                case.function, *(x.astype(DTYPES[precision]) for x in operands)
-            )
+            result, pull_back = jax.vjp(function, *(x.astype(DTYPES[precision]) for x in operands))
             gradients = pull_back(jnp.asarray(_numbers(result.shape, 9), result.dtype))
         return operands, [x.astype(np.float32) for x in (result, *gradients)]
 

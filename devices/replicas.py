@@ -11,6 +11,13 @@ AXIS = "replica"
 CPU_REPLICAS = 2  # for parallel=data where there are no accelerators to count
 
 
+@jax.jit  # so that it is one equation, which the neutral graph keeps whole
+def mean_over_replicas(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns each array's mean over the replicas, which they exchange as one vector."""
+    vector, unflatten = ravel_pytree(arrays)
+    return unflatten(jax.lax.pmean(vector, AXIS))
+
+
 @dataclass(frozen=True)
 class Replicas:
     """The division of a global batch into microbatches, and of each among the replicas."""
@@ -37,8 +44,8 @@ class Replicas:
         """In one collective, as each has a latency of its own."""
         if not self.axis:
             return tree
-        vector, unflatten = ravel_pytree(tree)
-        return unflatten(jax.lax.pmean(vector, self.axis))
+        leaves, structure = jax.tree.flatten(tree)
+        return jax.tree.unflatten(structure, mean_over_replicas(*leaves))
 
     def own_rows(self, rows: jax.Array) -> jax.Array:
         """[global batch, ...] -> [this replica's batch, ...]"""

@@ -19,6 +19,7 @@ from ropeway.errors import UserError
 from ropeway.interpreter import environment
 
 MOST_CPU_DEVICES = 256  # XLA has no more threads for them, and an all-reduce needs one for each
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '([^']*)'"
 
 
@@ -32,6 +33,10 @@ def start_jax(
         return
     if not accelerators:
         jax.config.update("jax_platforms", "cpu")  # or JAX would reserve the memory of every GPU
+    elif (named := jax.config.values["jax_platforms"]) and "cpu" not in named.split(","):
+        jax.config.update(
+            "jax_platforms", f"{named},cpu"
+        )  # for `on_host`. The first is the default
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -39,7 +44,9 @@ def start_jax(
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)
     if hosts.place.count > 1:
         initialize(hosts)
-    with environment({"PJRT_NPROC": str(threads)} if threads else {}):
+    # A GPU's memory is taken as it is needed, since a benchmark or a trial opens the GPU too.
+    variables = {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
+    with environment(variables | ({"PJRT_NPROC": str(threads)} if threads else {})):
         try:
             jax.devices()
         except RuntimeError as error:

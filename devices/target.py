@@ -165,6 +165,9 @@ def require(target: Target, capability: str, setting: str) -> None:
         )
 
 
-def require_precision(target: Target, precision: Precision) -> None:
-    """Raises `UserError` if the target cannot compute in this `train.precision`."""
-    require(target, precision, f"train.precision={precision}")
+def require_precision(target: Target, precision: Precision, key: str = "train.precision") -> None:
+    """Raises `UserError` if the target cannot compute in this `train.precision`.
+
+    `tf32` only allows fewer bits, so a target without it computes in fp32.
+    """
+    require(target, "fp32" if precision == "tf32" else precision, f"{key}={precision}")

@@ -14,6 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from ropeway.devices import nvidia
 from ropeway.devices.fusion import fused
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
@@ -24,6 +25,8 @@ from ropeway.errors import UserError
 # XLA gives convolutions and products to YNNPACK by default, whose kernel gradient takes up to six
 # times as long as Eigen's. It keeps the reductions, where it is ahead.
 _ON_CPU: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+# By XLA's "Determinism (GPU)", the first covers scatters, products and convolutions. Max-pooling's
+# gradient becomes a scatter before that. The second keeps timings from choosing the kernels.
 _DETERMINISTIC: dict[str, Any] = {
     "xla_gpu_exclude_nondeterministic_ops": True,
     "xla_gpu_autotune_level": 0,
@@ -52,12 +55,12 @@ def _open(
     try:
         found = jax.devices(platform)
     except RuntimeError as error:
-        extra = "cuda" if platform == "gpu" else "tpu"
+        install = nvidia.install_command() if platform == "gpu" else "pip install '.[tpu]'"
         raise DeviceAbsent(
             f"JAX finds no {str(platform).upper()}. If there is one, "
-            f"run `pip install '.[{extra}]'` in Ropeway's folder."
+            f"run `{install}` in Ropeway's folder."
         ) from error
-    platform = found[0].platform
+    is_left_to_jax, platform = platform is None, found[0].platform
     by_host = [[x for x in found if x.process_index == index] for index in range(host_count)]
     fewest = min(map(len, by_host))
     own_count = own_count or (CPU_REPLICAS if platform == "cpu" else fewest)
@@ -76,6 +79,8 @@ def _open(
     capabilities = {"fp32", "bf16", "fp16", "data_parallel", "trace"}
     if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
         capabilities.add("benchmark")
+    if platform == "tpu" or (platform == "gpu" and nvidia.has_tf32(found[0])):
+        capabilities.add("tf32")
     info = TargetInfo(
         name="interpreter" if op_by_op else platform,
         hardware=cpu_name() if platform == "cpu" else found[0].device_kind,
@@ -86,6 +91,7 @@ def _open(
         rewrite=fused if platform == "cpu" and not op_by_op else operator.call,
         capabilities=frozenset(capabilities),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
+        note=nvidia.unused_card_note() if is_left_to_jax and platform == "cpu" else "",
     )
     mesh = Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,))
     options = (_DETERMINISTIC if deterministic else {}) | (_ON_CPU if platform == "cpu" else {})

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -76,7 +76,7 @@ def make_task(header: Header, experiment: Experiment | None = None) -> Task:
     return build(header.task, "task", **offered)
 
 
-def make_network(header: Header, precision: Precision) -> Network:
+def make_network(header: Header, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
     """The network that a header describes."""
     input_shape = map_fields(lambda x: x.input_shape, header.preprocessing)
     refusals.check_model_reads(header.model, input_shape)
@@ -88,7 +88,7 @@ def make_network(header: Header, precision: Precision) -> Network:
             raise UserError(f"model._target_={header.model.target} does not give an nnx.Module.")
         return module
 
-    return Network(model, header.preprocessing, precision)
+    return Network(model, header.preprocessing, precision, sync_batch_norm=sync_batch_norm)
 
 
 def make_optimizer(config: OptimizerConfig, decayed: set[str]) -> optax.GradientTransformation:
@@ -179,8 +179,9 @@ class Assembly:
 
     @cached_property
     def network(self) -> Network:
-        precision = self.experiment.train.precision
-        return self._kept("networks", "network", lambda: make_network(self.header, precision))
+        train, header = self.experiment.train, self.header
+        make = partial(make_network, header, train.precision, sync_batch_norm=train.sync_batch_norm)
+        return self._kept("networks", "network", make)
 
     @cached_property
     def summary(self) -> Summary:

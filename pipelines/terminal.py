@@ -1,6 +1,7 @@
 """What the user sees. Markup is off, so that a name with brackets stays a name."""
 
 import functools
+import logging
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,6 +45,19 @@ def _console_on(stream: TextIO, is_terminal: bool) -> Console:
 def say(text: str = "") -> None:
     """Prints a line of text."""
     console().print(printable(text), soft_wrap=True)
+
+
+class _Notices(logging.Handler):
+    """Prints what the packages below the terminal log, such as a device that is compiling."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        (warn if record.levelno >= logging.WARNING else say)(record.getMessage())
+
+
+_logger = logging.getLogger("ropeway")
+_logger.addHandler(_Notices())
+_logger.setLevel(logging.INFO)
+_logger.propagate = False
 
 
 def heading(text: str) -> None:

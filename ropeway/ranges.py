@@ -11,7 +11,7 @@ Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Ge(0), Lt(1)]
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Direction = Literal["min", "max"]  # in which a metric is better
 SIGNS: dict[Direction, int] = {"max": 1, "min": -1}  # times a score: larger is better
 # Standardised for each channel, standardised for each feature, or passed on as they are.

@@ -1,5 +1,7 @@
 # A rehearsal for Ascend: the same program and ranks, on MindSpore's CPU back end.
 _target_: ropeway.devices.ascend.target.mindspore_cpu
-python: null  # a Python with MindSpore; null looks in .venv-mindspore, then on PATH
+python: null  # a Python with MindSpore; null looks in .venv-mindspore and on PATH
 mode: graph  # or eager, op by op
-timeout: 600  # seconds that a rank may take to start, to compile, or over one chunk of steps
+jit_level: O0  # O1 also fuses small operators, and is experimental in MindSpore
+timeout: 600  # seconds that a rank may take over one chunk of steps
+compile_timeout: 7200  # seconds that a rank may take to start and compile a step

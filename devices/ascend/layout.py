@@ -1,6 +1,7 @@
 """Which ranks this process starts, on which cards: from `parallel` and the job's environment."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,13 +16,48 @@ class RankLayout:
     """The ranks of a job that this process starts, and the card of each."""
 
     size: int  # ranks in the whole job
-    cards: dict[int, int]  # the ranks that this process starts, and the card of each
+    cards: dict[int, int]  # this process's ranks, and the place of each one's among the visible
     rank_table: Path | None  # if it describes just this job
 
     @property
     def is_partial(self) -> bool:
         """Whether other processes start the other ranks."""
         return len(self.cards) < self.size
+
+    @property
+    def hides_other_cards(self) -> bool:
+        """Whether the ranks are shown only their own cards.
+
+        Without a rank table, some versions of MindSpore put a host's nth rank on its nth card,
+        whichever it was given. So the nth of the cards that it sees must be the right one.
+        """
+        return self.rank_table is None and len(self.cards) > 1
+
+    def own_card(self, rank: int) -> int:
+        """The number by which a rank's process knows its card."""
+        card = self.cards.get(rank, 0)
+        return sorted({card, *self.cards.values()}).index(card) if self.hides_other_cards else card
+
+
+def visible_cards() -> list[int] | None:
+    """Returns the cards that ASCEND_RT_VISIBLE_DEVICES names, if it is set."""
+    if not (text := os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").strip()):
+        return None
+    cards = [int(word) for word in text.split(",") if word.strip().isdecimal()]
+    if len(cards) <= text.count(",") or cards != sorted(set(cards)):
+        raise UserError(
+            f"ASCEND_RT_VISIBLE_DEVICES={text} is not what CANN takes. "
+            "List the cards' numbers in rising order, such as 4,5,6,7."
+        )
+    return cards
+
+
+def first_card(physical: Sequence[int], place: Place) -> int:
+    """Returns a card of this job's own, on which to ask about the chip."""
+    is_told = any(os.environ.get(name) for name in ("RANK_TABLE_FILE", "RANK_ID"))
+    if is_told or place.count > 1:
+        return next(iter(plan_layout(None, physical, place).cards.values()))
+    return _checked(RankLayout(1, {0: given_card() or 0}, None), len(physical)).cards[0]
 
 
 def given_card() -> int | None:
@@ -32,13 +68,15 @@ def given_card() -> int | None:
 
 def plan_layout(
     replicas: int | None,
-    visible_cards: int | None,
+    physical: Sequence[int] | None,
     place: Place = Place(),  # noqa: B008
 ) -> RankLayout:
     """Decides which ranks this process starts, and on which cards.
 
-    `visible_cards` is None on a CPU. The driver numbers the visible cards from 0.
+    `physical` has the server's own number of each visible card, and is None on a CPU. A rank table
+    names cards by those numbers. DEVICE_ID and the driver count the visible ones from 0.
     """
+    visible = None if physical is None else len(physical)
     file = Path(name).resolve() if (name := os.environ.get("RANK_TABLE_FILE")) else None
     table = read_rank_table(file) if file else None
     rank, size, card = _number("RANK_ID"), _number("RANK_SIZE"), given_card()
@@ -49,7 +87,7 @@ def plan_layout(
     size = size or (len(table.cards) if table else None)
 
     if place.count > 1:
-        return _checked(_of_one_host(replicas, visible_cards, place, table, file), visible_cards)
+        return _checked(_of_one_host(replicas, physical, place, table, file), visible)
     if rank is not None and size is not None and size > 1:
         if rank >= size:
             raise UserError(f"RANK_ID={rank} is not below RANK_SIZE={size}. Count ranks from 0.")
@@ -58,9 +96,11 @@ def plan_layout(
                 f"A launcher started {size} ranks (RANK_SIZE), but parallel.devices={replicas}. "
                 "Use parallel=data, and leave parallel.devices unset."
             )
-        if card is None:
-            card = table.cards[rank] if table else rank % (visible_cards or size)
-        return _checked(RankLayout(size, {rank: card}, file), visible_cards)
+        if table:  # HCCL accepts no other card
+            card = _place_of(table.cards[rank], physical)
+        elif card is None:
+            card = rank % (visible or size)
+        return _checked(RankLayout(size, {rank: card}, file), visible)
 
     if table and table.server_count > 1:
         raise UserError(
@@ -69,11 +109,11 @@ def plan_layout(
     if card is not None and (replicas or size or 1) == 1:
         cards, giver = [card], "DEVICE_ID"
     elif table:
-        cards, giver = table.cards, "RANK_TABLE_FILE"
+        cards, giver = [_place_of(x, physical) for x in table.cards[:replicas]], "RANK_TABLE_FILE"
     elif card is not None:
         cards, giver = [card], "DEVICE_ID"
-    elif visible_cards is not None:
-        cards, giver = list(range(visible_cards)), "the driver"
+    elif visible is not None:
+        cards, giver = list(range(visible)), "the driver"
     else:
         cards, giver = list(range(replicas or size or CPU_REPLICAS)), ""
     count = replicas or size or len(cards)
@@ -83,18 +123,19 @@ def plan_layout(
             "Ask for fewer, or give the job more cards."
         )
     whole_table = file if table and count == len(table.cards) else None
-    return _checked(RankLayout(count, dict(enumerate(cards[:count])), whole_table), visible_cards)
+    cards = cards[:count] if whole_table else sorted(cards[:count])
+    return _checked(RankLayout(count, dict(enumerate(cards)), whole_table), visible)
 
 
 def _of_one_host(
     replicas: int | None,
-    visible_cards: int | None,
+    physical: Sequence[int] | None,
     place: Place,
     table: RankTable | None,
     file: Path | None,
 ) -> RankLayout:
     if table is None:
-        unasked = (visible_cards or CPU_REPLICAS) if place.local_index is None else 1
+        unasked = (len(physical or ()) or CPU_REPLICAS) if place.local_index is None else 1
         own = replicas // place.count if replicas else unasked
         first_rank, first_card = own * place.index, own * (place.local_index or 0)
         return RankLayout(
@@ -106,16 +147,29 @@ def _of_one_host(
             f"RANK_TABLE_FILE has {size} ranks on {table.server_count} servers. "
             "Make parallel.devices and parallel.hosts agree with it, or leave them unset."
         )
-    cards = dict(sorted((x.rank_id, x.device_id) for x in table.servers[place.index].device))
+    own_ranks = table.servers[place.index].device
+    cards = dict(sorted((x.rank_id, _place_of(x.device_id, physical)) for x in own_ranks))
     if max(cards) - min(cards) >= len(cards):
         raise UserError("RANK_TABLE_FILE must give each server consecutive ranks. Renumber them.")
     return RankLayout(size, cards, file)
 
 
-def _checked(layout: RankLayout, visible_cards: int | None) -> RankLayout:
-    if visible_cards is not None and (card := max(layout.cards.values())) >= visible_cards:
+def _place_of(card: int, physical: Sequence[int] | None) -> int:
+    """Where a rank table's card stands among the visible ones."""
+    if physical is None:
+        return card
+    if card not in physical:
         raise UserError(
-            f"The job names card {card}, but sees cards 0 to {visible_cards - 1}. "
+            f"RANK_TABLE_FILE names card {card}, but this job sees cards "
+            f"{', '.join(map(str, physical))}. Make it agree with ASCEND_RT_VISIBLE_DEVICES."
+        )
+    return physical.index(card)
+
+
+def _checked(layout: RankLayout, visible: int | None) -> RankLayout:
+    if visible is not None and (card := max(layout.cards.values())) >= visible:
+        raise UserError(
+            f"The job names card {card}, but sees cards 0 to {visible - 1}. "
             "Cards are counted within ASCEND_RT_VISIBLE_DEVICES."
         )
     return layout

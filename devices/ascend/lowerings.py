@@ -1,58 +1,83 @@
-"""Each core operator as a MindSpore expression.
+"""The portable form of each operator: MindSpore calls that have kernels for Ascend and the CPU.
 
-Besides plain slicing, only public operators whose documentation lists both Ascend and CPU may stand
-here, so that a rehearsal means something. `mint`'s convolutions, for one, are for Ascend alone.
+The rehearsal runs these. A card runs those for which `compiled` has no better form.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
+from ropeway.devices.ascend.calls import Calls, Lowering, Name, dtype, primitive
 from ropeway.devices.graph.ir import Node
 
 
-@dataclass(frozen=True)
-class Primitive:
-    """A call of an operator that is made once, with its settings, outside the step."""
-
-    constructor: str
-    arguments: str
-
-
-Lowering = Callable[..., str | Primitive]  # (the node, its operands' names) -> the expression
-
-
-def dtype(name: str) -> str:
-    """Returns the MindSpore expression for a NumPy type's name, such as `ms.float32`."""
-    return f"ms.{'bool_' if name == 'bool' else name}"
-
-
 def _function(name: str) -> Lowering:
-    return lambda _node, *operands: f"ops.{name}({', '.join(operands)})"
+    return lambda call, _node, *operands: call(f"ops.{name}", *operands)
 
 
 def _reduction(name: str) -> Lowering:
-    return lambda node, x: Primitive(f"ops.{name}()", f"{x}, {node.attrs['axes']}")
+    return lambda call, node, x: call(primitive(f"ops.{name}"), x, node.attrs["axes"])
 
 
-def _matmul(node: Node, a: str, b: str) -> Primitive:
-    kind = "MatMul" if len(node.shape) == 2 else "BatchMatMul"
-    return Primitive(
-        f"ops.{kind}({node.attrs['transpose_a']}, {node.attrs['transpose_b']})", f"{a}, {b}"
-    )
+def _matmul(call: Calls, node: Node, a: Name, b: Name) -> Name:
+    kind = "ops.MatMul" if len(node.shape) == 2 else "ops.BatchMatMul"
+    return call(primitive(kind, node.attrs["transpose_a"], node.attrs["transpose_b"]), a, b)
 
 
-def _conv(node: Node, x: str, kernel: str) -> Primitive:
-    attrs, (channels, _, *sides) = node.attrs, node.inputs[1].shape
-    return Primitive(
-        f"ops.Conv2D({channels}, {tuple(sides)}, pad_mode='pad', pad={sum(attrs['padding'], ())}, "
-        f"stride={attrs['strides']}, dilation={attrs['dilation']}, group={attrs['groups']})",
-        f"{x}, {kernel}",
-    )
+def _convolution(kind: str, node: Node, **more: object) -> str:
+    attrs, (channels, _, *sides) = node.attrs, node.inputs[-1].shape
+    settings = {"stride": attrs["strides"], "dilation": attrs["dilation"], "group": attrs["groups"]}
+    padding = sum(attrs["padding"], ())
+    return primitive(kind, channels, (*sides,), pad_mode="pad", pad=padding, **settings, **more)
 
 
-def _slice(node: Node, x: str) -> str:
-    bounds = zip(node.attrs["start"], node.attrs["stop"], node.attrs["step"], strict=True)
-    return f"{x}[{', '.join(':'.join(map(str, axis)) for axis in bounds)}]"
+def _conv_input_grad(call: Calls, node: Node, dy: Name, _x: Name, kernel: Name) -> Name:
+    return call(_convolution("ops.Conv2DTranspose", node), dy, kernel, node.shape)
+
+
+def _conv_kernel_grad(call: Calls, node: Node, dy: Name, x: Name, _kernel: Name) -> Name:
+    padding = sum(node.attrs["padding"], ())
+    gradient = _convolution("gradients.Conv2DBackpropFilter", node, pad_list=padding)
+    return call(gradient, dy, x, node.shape)
+
+
+def _batch_norm(call: Calls, node: Node, x: Name, scale: Name, bias: Name) -> list[Name]:
+    # It moves running statistics in place. The step has its own, so it is given some to spare.
+    spare = [
+        call.define(name, f"ms.Parameter(np.ones({channels}, 'float32'), '{name}{channels}')")
+        for channels in node.inputs[1].shape
+        for name in ("spare_mean", "spare_variance")
+    ]
+    results = call(primitive("ops.BatchNorm", True, node.attrs["epsilon"]), x, scale, bias, *spare)
+    return [results.item(index) for index in (0, 3, 4)]
+
+
+def _batch_norm_grad(call: Calls, node: Node, *operands: Name) -> list[Name]:
+    gradient = primitive("gradients.BatchNormGrad", True, node.attrs["epsilon"])
+    results = call(gradient, *operands, operands[-1])  # the last is room for a GPU's notes
+    return [results.item(index) for index in range(3)]
+
+
+def _batch_norm_apply(call: Calls, node: Node, *operands: Name) -> Name:
+    return call(primitive("ops.BatchNorm", False, node.attrs["epsilon"]), *operands).item(0)
+
+
+def _cross_entropy(call: Calls, _node: Node, logits: Name, targets: Name) -> Name:
+    # MindSpore's own operator for the two together needs targets that add up to 1.
+    products = call("ops.mul", call("ops.log_softmax", logits, -1), targets)
+    return call("ops.neg", call("mint.sum", products, -1))
+
+
+def _cross_entropy_grad(call: Calls, node: Node, dy: Name, logits: Name, targets: Name) -> Name:
+    column = call("ops.reshape", call("ops.neg", dy), (*node.shape[:-1], 1))
+    operands = call("ops.log_softmax", logits, -1), call("ops.mul", column, targets)
+    return call(primitive("gradients.LogSoftmaxGrad", -1), *operands)
+
+
+def _split(call: Calls, node: Node, x: Name) -> list[Name]:
+    parts = call("mint.split", x, node.attrs["sizes"], node.attrs["axis"])
+    return [parts.item(index) for index in range(len(node.attrs["sizes"]))]
+
+
+def _argmax(call: Calls, node: Node, x: Name) -> Name:
+    places = call("mint.argmax", x, node.attrs["axis"])
+    return call(primitive("ops.Cast"), places, dtype(node.dtype))
 
 
 _SAME_NAME = ("neg", "abs", "exp", "log", "sqrt", "tanh", "erf", "floor", "sin", "cos", "select")
@@ -68,24 +93,46 @@ _OTHER_NAME = {
     "not": "logical_not",
 }
 
-LOWERINGS: dict[str, Lowering] = {
+CORE: dict[str, Lowering] = {
     **{name: _function(name) for name in (*_SAME_NAME, "add", "sub", "mul", "div", "pow")},
     **{op: _function(name) for op, name in _OTHER_NAME.items()},
-    "cast": lambda node, x: Primitive("ops.Cast()", f"{x}, {dtype(node.dtype)}"),
-    "reshape": lambda node, x: f"ops.reshape({x}, {node.shape})",
-    "broadcast": lambda node, x: f"ops.broadcast_to({x}, {node.shape})",
-    "transpose": lambda node, x: f"ops.transpose({x}, {node.attrs['permutation']})",
-    "reverse": lambda node, x: f"ops.flip({x}, {node.attrs['axes']})",
-    "slice": _slice,
-    "concat": lambda node, *parts: f"ops.cat(({', '.join(parts)}), {node.attrs['axis']})",
+    "cast": lambda call, node, x: call(primitive("ops.Cast"), x, dtype(node.dtype)),
+    "reshape": lambda call, node, x: call("ops.reshape", x, node.shape),
+    "broadcast": lambda call, node, x: call("ops.broadcast_to", x, node.shape),
+    "transpose": lambda call, node, x: call("ops.transpose", x, node.attrs["permutation"]),
+    "reverse": lambda call, node, x: call("ops.flip", x, node.attrs["axes"]),
+    "slice": lambda call, node, x: call(
+        "ops.strided_slice", x, *(node.attrs[key] for key in ("start", "stop", "step"))
+    ),
+    "concat": lambda call, node, *parts: call("ops.cat", parts, node.attrs["axis"]),
     "reduce_sum": _reduction("ReduceSum"),
     "reduce_max": _reduction("ReduceMax"),
     "matmul": _matmul,
-    "conv": _conv,
-    "take": lambda _node, indices, x: f"ops.gather({x}, {indices}, 0)",
+    "conv": lambda call, node, *operands: call(_convolution("ops.Conv2D", node), *operands),
+    "take": lambda call, _node, indices, x: call("ops.gather", x, indices, 0),
     # Deprecated, as are the scatters. The interfaces of the other candidates are due to change.
-    "segment_sum": lambda node, indices, x: (
-        f"ops.unsorted_segment_sum({x}, {indices}, {node.shape[0]})"
+    "segment_sum": lambda call, node, indices, x: call(
+        "ops.unsorted_segment_sum", x, indices, node.shape[0]
     ),
-    "all_reduce": lambda _node, x: Primitive("ops.AllReduce()", x),
+    "all_reduce": lambda call, _node, x: call(primitive("ops.AllReduce"), x),
+}
+
+# ReLU itself is missing, because on the CPU it turns NaN into 0, and would hide a divergence.
+PORTABLE: dict[str, Lowering] = CORE | {
+    "conv_input_grad": _conv_input_grad,
+    "conv_kernel_grad": _conv_kernel_grad,
+    "batch_norm": _batch_norm,
+    "batch_norm_grad": _batch_norm_grad,
+    "batch_norm_apply": _batch_norm_apply,
+    "relu_grad": lambda call, _node, dy, y: call(primitive("gradients.ReluGrad"), dy, y),
+    "softmax_cross_entropy": _cross_entropy,
+    "softmax_cross_entropy_grad": _cross_entropy_grad,
+    "embedding": lambda call, _node, table, indices: call("ops.gather", table, indices, 0),
+    "embedding_grad": lambda call, node, dy, indices: call(
+        "ops.unsorted_segment_sum", dy, indices, node.attrs["rows"]
+    ),
+    "rsqrt": _function("rsqrt"),
+    "argmax": _argmax,
+    "cumsum": lambda call, node, x: call("ops.cumsum", x, node.attrs["axis"]),
+    "split": _split,
 }

@@ -2,6 +2,8 @@
 
 import atexit
 import json
+import logging
+import math
 import os
 import re
 import select
@@ -29,6 +31,7 @@ from ropeway.errors import RunFailed
 Arrays = list[np.ndarray]
 _POLL_SECONDS = 0.5
 _LOG_LINES = 12
+_QUIET_SECONDS = 10  # of compiling, before the user is told of it, and then told each minute
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,12 @@ class RankSettings:
     python: str
     layout: RankLayout
     timeout: float
+    compile_timeout: float
     worker: dict[str, Any]  # for worker/rank.py
     hosts: Hosts
 
     def command(self, rank: int, **more: Any) -> list[str]:
-        place = {"rank": rank, "size": self.layout.size, "card": self.layout.cards.get(rank, 0)}
+        place = {"rank": rank, "size": self.layout.size, "card": self.layout.own_card(rank)}
         return [self.python, str(WORKER / "rank.py"), json.dumps(self.worker | place | more)]
 
 
@@ -107,9 +111,9 @@ class Ranks:
     def __init__(self, settings: RankSettings) -> None:
         self.settings, self.is_open = settings, True
         self._folder = Path(tempfile.mkdtemp(prefix="ropeway-ranks-"))
-        plan = plan_rendezvous(
-            settings.layout, settings.worker["collectives"], settings.timeout, settings.hosts
-        )
+        patience = max(settings.timeout, settings.compile_timeout)
+        collectives = settings.worker["collectives"]
+        plan = plan_rendezvous(settings.layout, collectives, patience, settings.hosts)
         self._ranks = {n: _Process(settings, n, env, self._folder) for n, env in plan.ranks.items()}
         self._all = list(self._ranks.values())
         if plan.scheduler:
@@ -121,24 +125,39 @@ class Ranks:
         self, request: str, arrays: Mapping[int, Sequence[np.ndarray]], **fields: Any
     ) -> list[Arrays]:
         """Send a request to the ranks that `arrays` names, and return their answers in order."""
+        return self._exchange({"request": request, **fields}, arrays, compiles=False)
+
+    def compile(self, request: str, arrays: Arrays, **fields: Any) -> list[Arrays]:
+        """Ask all ranks something for which they compile, which has a time limit of its own."""
+        everyone = dict.fromkeys(self._ranks, arrays)
+        return self._exchange({"request": request, **fields}, everyone, compiles=True)
+
+    def _exchange(
+        self, fields: dict[str, Any], arrays: Mapping[int, Sequence[np.ndarray]], *, compiles: bool
+    ) -> list[Arrays]:
         waiting = [self._ranks[rank] for rank in arrays]
         answers: dict[_Process, Arrays] = {}
-        deadline = time.monotonic() + self.settings.timeout
+        limit = "compile_timeout" if compiles else "timeout"
+        started, next_notice = time.monotonic(), _QUIET_SECONDS if compiles else math.inf
         try:
             for rank, own in zip(waiting, arrays.values(), strict=True):
-                wire.send(rank.stream, {"request": request, **fields}, own)
+                wire.send(rank.stream, fields, own)
             while silent := [rank for rank in waiting if rank not in answers]:
-                for rank in select.select(silent, [], [], _POLL_SECONDS)[0]:
-                    answers[rank] = wire.receive(rank.stream)[1]
                 if loss := self.settings.hosts.loss:
                     self._kill()
                     raise RunFailed(loss)
-                if time.monotonic() > deadline or self._dead():
-                    self._fail(silent)
+                seconds = time.monotonic() - started
+                if seconds > getattr(self.settings, limit) or self._dead():
+                    self._fail(silent, limit)
+                if seconds > next_notice:
+                    _say_compiling(seconds)
+                    next_notice += 60
+                for rank in select.select(silent, [], [], _POLL_SECONDS)[0]:
+                    answers[rank] = wire.receive(rank.stream)[1]
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 rank.process.wait(2)
-            self._fail([rank])
+            self._fail([rank], "timeout")
         except KeyboardInterrupt:
             self._kill()  # half-way through a message, they cannot be asked again
             raise
@@ -147,7 +166,7 @@ class Ranks:
     def _dead(self) -> list[_Process]:
         return [each for each in self._all if each.process.poll() is not None]
 
-    def _fail(self, silent: list[_Process]) -> NoReturn:
+    def _fail(self, silent: list[_Process], limit: str) -> NoReturn:
         # MindSpore's scheduler brings the other ranks down when one misses its heartbeats.
         verdicts = self._all[-1].log.read_text(errors="replace")
         late = {int(number) for number in re.findall(r"The node: (\d+) is timed out", verdicts)}
@@ -157,7 +176,7 @@ class Ranks:
         elif dead:
             reports = [each.report(_ending(each.process.returncode)) for each in dead]
         else:
-            hang = f"did not answer within device.timeout={self.settings.timeout:g} seconds"
+            hang = f"did not answer within device.{limit}={getattr(self.settings, limit):g} seconds"
             reports = [rank.report(hang) for rank in silent]
         self._kill()
         raise RunFailed("\n".join(reports))
@@ -183,6 +202,13 @@ class Ranks:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
+def _say_compiling(seconds: float) -> None:
+    logging.getLogger(__name__).info(
+        f"MindSpore is compiling, for {seconds:.0f} seconds so far. "
+        "On a card, the first time can take many minutes."
+    )
+
+
 def _ending(code: int) -> str:
     return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
@@ -206,6 +232,11 @@ def release(ranks: Ranks) -> None:
         return
     with suppress(RunFailed):  # their work is done, so a death now fails nothing
         ranks.ask("unload", dict.fromkeys(ranks.settings.layout.cards, ()), keep=[])
-        while _idle:
-            _idle.pop().close()
+        close_idle()
         _idle.append(ranks)
+
+
+def close_idle() -> None:
+    """Ends the ranks that wait for more work, and so frees their cards."""
+    while _idle:
+        _idle.pop().close()

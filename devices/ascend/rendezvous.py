@@ -5,7 +5,7 @@ import socket
 import zlib
 from dataclasses import dataclass
 
-from ropeway.devices.ascend.layout import RankLayout
+from ropeway.devices.ascend.layout import RankLayout, visible_cards
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 
 LOOPBACK = "127.0.0.1"
@@ -29,13 +29,18 @@ def job_id() -> str | None:
 def plan_rendezvous(
     layout: RankLayout, collectives: str, timeout: float, hosts: Hosts = ALONE
 ) -> Rendezvous:
-    """Returns the environments through which this process's ranks find all the others."""
+    """Returns the environments through which this process's ranks find all the others.
+
+    They wait for each other for `timeout` seconds, as one may still be compiling.
+    """
     base = {
         "GLOG_v": "2",
         "PYTHONFAULTHANDLER": "1",
         # With AVX-512, MindSpore's oneDNN takes its reference convolution, 30 times as slow.
         "DNNL_MAX_CPU_ISA": "AVX2",
         "MS_CPU_COMM_OP_TIMEOUT": str(round(timeout)),  # or a rank waits 30 seconds for another
+        "HCCL_CONNECT_TIMEOUT": str(min(max(round(timeout), 120), 7200)),  # the range that it takes
+        "HCCL_EXEC_TIMEOUT": str(min(max(round(timeout), 1836), 17_340)),  # its default, its most
         # From Open MPI's variables, MindSpore would give all of a host's ranks one number.
         **{name: x for name, x in os.environ.items() if not name.startswith(("OMPI_", "PMIX_"))},
     }
@@ -66,7 +71,13 @@ def plan_rendezvous(
     if common.get("MS_SCHED_HOST") == LOOPBACK:
         common["MS_WORKER_IP"] = LOOPBACK  # or a rank listens on the host's own address
 
-    def of_rank(rank: int, card: int) -> dict[str, str]:
+    if layout.hides_other_cards and collectives == "hccl":
+        visible, own = visible_cards(), sorted(layout.cards.values())
+        shown = ",".join(str(visible[card] if visible else card) for card in own)
+        common = common | {"ASCEND_RT_VISIBLE_DEVICES": shown}
+
+    def of_rank(rank: int) -> dict[str, str]:
+        card = layout.own_card(rank)
         numbers = {
             "RANK_ID": rank,
             "RANK_SIZE": layout.size,
@@ -77,7 +88,7 @@ def plan_rendezvous(
             numbers["MS_NODE_ID"] = rank
         return common | {name: str(number) for name, number in numbers.items()}
 
-    ranks = {rank: of_rank(rank, card) for rank, card in layout.cards.items()}
+    ranks = {rank: of_rank(rank) for rank in layout.cards}
     return Rendezvous(ranks, scheduler and common | scheduler)
 
 

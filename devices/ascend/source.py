@@ -1,65 +1,100 @@
 """A graph as the source of a MindSpore module. `ms.jit` is fastest when it can read source."""
 
-from ropeway.devices.ascend.lowerings import LOWERINGS, Primitive, dtype
-from ropeway.devices.graph.ir import Graph, Node
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ropeway.devices.ascend.calls import Calls, Lowering, Name, dtype, primitive
+from ropeway.devices.graph.ir import TUPLE, Graph, Node
 
 _HEAD = '''"""One replica's step, written by Ropeway. It needs only NumPy and MindSpore.
 
 Call `step`, or `ms.jit(step)`, with a tensor for each entry of STATE and then of FED. It returns
-the new values of the state's entries that UPDATED lists, and then the step's outputs.
+the new values of the state's entries that UPDATED lists, and then the step's outputs. An entry of
+the state may hold several arrays, and graph.json says which.
 """
 
 import mindspore as ms
 import numpy as np
-from mindspore import ops
+from mindspore import mint, ops
+from mindspore.ops import auto_generate as aclnn
+from mindspore.ops.operations import _grad_ops as gradients
 from numpy import inf, nan
 '''
+_BF16 = "bfloat16"
 
 
-def module_source(graph: Graph) -> str:
-    """Returns the source of a Python module whose `step` computes the graph in MindSpore."""
-    names = graph.names()
-    primitives: dict[str, str] = {}
-    constants, body = [], []
+@dataclass(frozen=True)
+class Module:
+    """The source of a Python module whose `step` computes a graph, and the calls in that."""
+
+    source: str
+    calls: dict[str, int]  # by MindSpore's operator, without those that only reshape
+
+
+def module_of(graph: Graph, forms: Mapping[str, Lowering], *, has_bf16: bool = True) -> Module:
+    """Writes a graph with a form for each operator.
+
+    Without `has_bf16`, a result of that type is computed in float32 and then rounded.
+    """
+    call, inputs = Calls(), {node: Name(name) for node, name in graph.names().items()}
+
+    def cast(x: Name, kind: str) -> Name:
+        return call(primitive("ops.Cast"), x, dtype(kind))
+
+    def lowered(node: Node, *operands: Any) -> Any:
+        if node.op == "constant":
+            values = node.attrs["value"].astype(on_the_wire(node.dtype)).tolist()
+            return call.tensor(values, node.dtype if has_bf16 else on_the_wire(node.dtype))
+        form: Any = _item if node.op == "item" else forms[node.op]
+        if has_bf16 or node.dtype != _BF16:
+            return form(call, node, *operands)
+        precise = form(call, replace(node, dtype="float32"), *operands)
+        return cast(cast(precise, _BF16), "float32")
+
+    made: dict[Node, Any] = {
+        node: cast(inputs[node], _BF16) if has_bf16 and node.dtype == _BF16 else inputs[node]
+        for node in (*graph.state, *graph.fed)
+    }
     layer = last_collective = None
     for node in graph.nodes:
-        if node.op == "constant":
-            constants.append(f"{names[node]} = {_tensor(node)}")
-            continue
-        operands = [names[operand] for operand in node.inputs]
-        if node.op == "all_reduce":
+        operands, start = [made[operand] for operand in node.inputs], len(call.lines)
+        if node.op == "all_reduce" and last_collective:
             # Left free, two ranks could start independent collectives in different orders.
-            if last_collective:
-                operands = [f"ops.Depend()({operands[0]}, {last_collective})"]
-            last_collective = names[node]
-        call = LOWERINGS[node.op](node, *operands)
-        if isinstance(call, Primitive):
-            name = primitives.setdefault(call.constructor, f"{node.op}{len(primitives)}")
-            call = f"{name}({call.arguments})"
-        if node.layer != layer:
+            operands = [call(primitive("ops.Depend"), *operands, last_collective)]
+        made[node] = lowered(node, *operands)
+        last_collective = made[node] if node.op == "all_reduce" else last_collective
+        if len(call.lines) > start and node.dtype != TUPLE:
+            call.lines[-1] += f"  # {node.dtype}{list(node.shape)}"
+        if len(call.lines) > start and node.layer != layer:
             layer = node.layer
-            body.append(f"\n    # {layer or 'between layers'}")
-        body.append(f"    {names[node]} = {call}  # {node.dtype}{list(node.shape)}")
-    results = [*graph.updates.values(), *graph.outputs]
-    return "\n".join(
-        [
-            _HEAD,
-            _table("STATE", graph.state),
-            _table("FED", graph.fed),
-            f"UPDATED = {list(graph.updates)}\n",
-            *(f"{name} = {constructor}" for constructor, name in primitives.items()),
-            *constants,
-            f"\n\ndef step({', '.join(names[node] for node in (*graph.state, *graph.fed))}):",
-            *body,
-            f"    return ({''.join(f'{names[node]}, ' for node in results)})\n",
-        ]
+            call.lines.insert(start, f"\n    # {layer or 'between layers'}")
+    results = tuple(
+        cast(made[node], "float32") if has_bf16 and node.dtype == _BF16 else made[node]
+        for node in (*graph.updates.values(), *graph.outputs)
     )
+    lines = [
+        _HEAD,
+        _table("STATE", graph.state),
+        _table("FED", graph.fed),
+        f"UPDATED = {list(graph.updates)}\n",
+        *(f"{name} = {expression}" for expression, name in call.definitions.items()),
+        f"\n\ndef step({', '.join(inputs[node] for node in (*graph.state, *graph.fed))}):",
+        *call.lines,
+        f"    return {results}\n",
+    ]
+    return Module("\n".join(lines), dict(call.counts.most_common()))
+
+
+def _item(_call: Calls, node: Node, results: list[Name]) -> Name:
+    return results[node.attrs["index"]]
+
+
+def on_the_wire(kind: str) -> str:
+    """Returns the type in which arrays travel to and from a rank, whose NumPy has no bfloat16."""
+    return "float32" if kind == _BF16 else kind
 
 
 def _table(name: str, inputs: list[Node]) -> str:
-    rows = "".join(f"    {(node.layer, node.shape, node.dtype)},\n" for node in inputs)
+    rows = "".join(f"    {(node.layer, node.shape, on_the_wire(node.dtype))},\n" for node in inputs)
     return f"{name} = [\n{rows}]"
-
-
-def _tensor(node: Node) -> str:
-    return f"ms.Tensor(np.array({node.attrs['value'].tolist()}), {dtype(node.dtype)})"

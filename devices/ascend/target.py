@@ -1,12 +1,18 @@
 """`device=ascend` and `device=mindspore_cpu`: one path, with two names for MindSpore's back end."""
 
+import functools
+import logging
 import os
+from collections import Counter
 from typing import Any, Literal
 
 from ropeway.devices.ascend import ranks, vendor
-from ropeway.devices.ascend.layout import given_card, plan_layout
+from ropeway.devices.ascend.kernels import ON_THE_CPU, Kernels, Preference, remembered
+from ropeway.devices.ascend.layout import first_card, given_card, plan_layout
 from ropeway.devices.ascend.program import MindSporeProgram
 from ropeway.devices.ascend.rendezvous import job_id
+from ropeway.devices.ascend.samples import samples
+from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.memory import require_memory
@@ -16,6 +22,7 @@ from ropeway.errors import UserError
 from ropeway.ranges import Positive
 
 Mode = Literal["graph", "eager"]
+JitLevel = Literal["O0", "O1"]
 PrecisionMode = Literal[
     "must_keep_origin_dtype",
     "force_fp16",
@@ -26,6 +33,7 @@ PrecisionMode = Literal[
     "allow_mix_precision_fp16",
     "allow_mix_precision_bf16",
 ]
+_COMPILE_SECONDS = 7200  # the longest that HCCL can be told to wait for a rank
 _RANK_BYTES = 150 * 2**20  # what a process has to itself once it has imported MindSpore
 
 
@@ -39,32 +47,43 @@ def ascend(
     hf32: bool,
     deterministic: bool,
     hosts: Hosts,
+    jit_level: JitLevel = "O0",
+    compile_timeout: Positive = _COMPILE_SECONDS,
+    kernels: Preference = "compiled",
 ) -> "MindSporeTarget":
     """Opens `device=ascend`. Raises `DeviceAbsent` if this machine has no Ascend NPU."""
     vendor.require_driver()
     try:
-        python, _ = vendor.find_python(python)
+        python, _ = vendor.find_python(python, has_cards=True)
     except DeviceAbsent as error:  # the NPU is there, so this is no reason to fall back
         raise UserError(f"This machine has Ascend NPUs, but {error}") from error
-    npus = vendor.ask_npus(python, given_card() or 0)
+    npus = vendor.ask_npus(python, first_card(vendor.physical_cards(), hosts.place))
     worker = {
         "target": "Ascend",
         "collectives": "hccl",
         "mode": mode,
+        "jit_level": jit_level,
         "threads": threads,
         "precision_mode": precision_mode,
         "hf32": hf32,
         "deterministic": deterministic,
     }
-    layout = plan_layout(replicas, npus["count"], hosts.place)
-    settings = ranks.RankSettings(python, layout, timeout, worker, hosts)
-    cards = ",".join(map(str, settings.layout.cards.values()))
+    physical = vendor.physical_cards(npus["count"])
+    layout = plan_layout(replicas, physical, hosts.place)
+    settings = ranks.RankSettings(python, layout, timeout, compile_timeout, worker, hosts)
+    _prepare(settings)
+    chosen = remembered(settings, kernels, {"chip": npus["chip"], **npus["versions"]})
     tags = {
-        "ascend.cards": cards,
+        "ascend.cards": ",".join(str(physical[card]) for card in layout.cards.values()),
         "ascend.visible_cards": os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "all"),
+        "ascend.kernels": kernels,
+        "ascend.failed_checks": ",".join(chosen.failures) or "none",
     }
+    if chosen.warning:
+        logging.getLogger(__name__).warning(chosen.warning)
     return MindSporeTarget(
         settings,
+        chosen,
         tags,
         name="ascend",
         hardware=npus["chip"],
@@ -81,18 +100,24 @@ def mindspore_cpu(
     mode: Mode,
     timeout: Positive,
     hosts: Hosts,
+    jit_level: JitLevel = "O0",
+    compile_timeout: Positive = _COMPILE_SECONDS,
 ) -> "MindSporeTarget":
     """Opens `device=mindspore_cpu`, which runs the Ascend program on the CPU."""
     python, versions = vendor.find_python(python)
-    worker = {"target": "CPU", "collectives": "mccl", "mode": mode, "threads": threads}
+    worker = {"target": "CPU", "collectives": "mccl", "threads": threads}
+    worker |= {"mode": mode, "jit_level": jit_level}
     layout = plan_layout(replicas, None, hosts.place)
     require_memory(
         len(layout.cards) * _RANK_BYTES,
         f"parallel.devices={layout.size}, with a MindSpore process for each,",
         "Lower it.",
     )
+    settings = ranks.RankSettings(python, layout, timeout, compile_timeout, worker, hosts)
+    _prepare(settings)
     return MindSporeTarget(
-        ranks.RankSettings(python, layout, timeout, worker, hosts),
+        settings,
+        ON_THE_CPU,
         {},
         name="mindspore_cpu",
         hardware=cpu_name(),
@@ -101,37 +126,60 @@ def mindspore_cpu(
     )
 
 
+def _prepare(settings: ranks.RankSettings) -> None:
+    if os.environ.get("MS_ROLE") == "MS_SCHED":
+        # msrun starts the user's command once more, to be the scheduler.
+        os.execv(settings.python, settings.command(0, parent=os.getppid()))
+    start_jax(accelerators=False, cpu_devices=1, threads=settings.worker["threads"])
+
+
 class MindSporeTarget:
     """A `Target` whose replicas are MindSpore worker processes, started on first use."""
 
-    def __init__(self, settings: ranks.RankSettings, tags: dict[str, str], **facts: Any) -> None:
-        if os.environ.get("MS_ROLE") == "MS_SCHED":
-            # msrun starts the user's command once more, to be the scheduler.
-            os.execv(settings.python, settings.command(0, parent=os.getppid()))
-        start_jax(accelerators=False, cpu_devices=1, threads=settings.worker["threads"])
-        self._settings = settings
+    def __init__(
+        self, settings: ranks.RankSettings, kernels: Kernels, tags: dict[str, str], **facts: Any
+    ) -> None:
+        self.settings, self.kernels = settings, kernels
+        # The rehearsal has no kernels for bf16, but rounds as they would.
+        halves = ["fp16", "bf16"] if kernels.has_bf16 or kernels is ON_THE_CPU else ["fp16"]
         self._ranks: ranks.Ranks | None = None
         self.info = TargetInfo(
             replicas=settings.layout.size,
             share=range(min(settings.layout.cards), max(settings.layout.cards) + 1),
-            capabilities=frozenset({"fp32", "fp16", "data_parallel", "benchmark"}),
+            capabilities=frozenset({"fp32", *halves, "data_parallel", "benchmark"}),
+            rewrite=keep_whole,
             tags=tags | ({"job.id": job} if (job := job_id()) else {}),
             **facts,
         )
 
     def load(self, step: Step, signature: Signature) -> MindSporeProgram:
-        translation = Translation(step, signature, self.info.replicas, f"device={self.info.name}")
-        return MindSporeProgram(translation, self._settings.layout, self._started_ranks)
+        device = f"device={self.info.name}"
+        translate = functools.partial(Translation, step, signature, self.info.replicas, device)
+        return MindSporeProgram(translate, self.kernels, self.settings.layout, self._started_ranks)
+
+    def check_kernels(self) -> tuple[list[tuple[str, str, str]], str, bool]:
+        """Checks each operator's forms again. Returns a row for each, a summary and a verdict."""
+        self.close()
+        ranks.close_idle()  # the check needs a card to itself
+        facts = {"chip": self.info.hardware, **self.info.versions}
+        found = remembered(self.settings, self.kernels.preferred, facts, again=True)
+        self.kernels = self.kernels if self.kernels is ON_THE_CPU else found
+        rows = [
+            (op, found.form_of(op), "; ".join(map(" ".join, found.failures.get(op, {}).items())))
+            for op in dict.fromkeys(sample.op for sample in samples())
+        ]
+        forms = ", ".join(f"{n} {form}" for form, n in Counter(row[1] for row in rows).items())
+        return rows, f"{forms}. {found.warning or 'None fails its check.'}", not found.broken
 
     def _started_ranks(self) -> ranks.Ranks:
         if self._ranks is None or not self._ranks.is_open:
-            self._ranks = ranks.acquire(self._settings)
+            self._ranks = ranks.acquire(self.settings)
         return self._ranks
 
     def peak_memory(self) -> int:
-        if self._settings.worker["target"] == "CPU":
+        if self.settings.worker["target"] == "CPU":
             return sum(map(peak_host_memory, self._started_ranks().pids))
-        everyone = dict.fromkeys(self._settings.layout.cards, ())
+        everyone = dict.fromkeys(self.settings.layout.cards, ())
         return sum(int(size) for (size,) in self._started_ranks().ask("peak_memory", everyone))
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ropeway.devices.ascend.layout import visible_cards
 from ropeway.devices.target import DeviceAbsent
 from ropeway.errors import UserError
 
@@ -38,16 +39,38 @@ def require_driver() -> None:
     raise DeviceAbsent("this machine has no Ascend NPU (no /dev/davinciN).")
 
 
-def find_python(python: str | None) -> tuple[str, dict[str, str]]:
-    """Returns the path of a Python that has MindSpore, and the versions installed there."""
+def physical_cards(count: int | None = None) -> list[int]:
+    """Returns the server's own number of each card that this process sees, in the driver's order.
+
+    A container has only some of the server's cards, and the driver counts those from 0. `count` is
+    how many MindSpore finds, if that is known.
+    """
+    files = (file.name.removeprefix("davinci") for file in (ROOT / "dev").glob("davinci[0-9]*"))
+    present, visible = sorted(int(name) for name in files if name.isdecimal()), visible_cards()
+    if visible is None:
+        return present if count in (None, len(present)) else list(range(count or 0))
+    if visible[-1] >= len(present):
+        raise UserError(
+            f"ASCEND_RT_VISIBLE_DEVICES names card {visible[-1]}, but there are {len(present)} "
+            "here. Count them from 0, in a container too."
+        )
+    return [present[card] for card in visible]
+
+
+def find_python(python: str | None, *, has_cards: bool = False) -> tuple[str, dict[str, str]]:
+    """Returns the path of a Python that has MindSpore, and the versions installed there.
+
+    Where there are cards, the vendor's comes first, as only that is matched with their CANN.
+    """
     if python is not None:
         if not (found := shutil.which(Path(python).expanduser())):
             raise UserError(f"device.python={python} is not a program. Give the path of a Python.")
         candidates = [found]
     else:
         folders = Path.cwd(), WORKER.parents[2]
-        names = [*(folder / _OWN_ENVIRONMENT for folder in folders), Path(sys.executable)]
-        names += [Path(folder) / "python3" for folder in os.get_exec_path()]
+        own = [folder / _OWN_ENVIRONMENT for folder in folders]
+        others = [Path(sys.executable), *(Path(x) / "python3" for x in os.get_exec_path())]
+        names = [*others, *own] if has_cards else [*own, *others]
         candidates = [str(name) for name in dict.fromkeys(names) if os.access(name, os.X_OK)]
     for candidate in candidates:
         # Not resolved: a virtual environment's Python is a link, and must be started as one.

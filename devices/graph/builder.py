@@ -1,11 +1,17 @@
 """Making nodes, and not making the ones that would do nothing or do it again."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ropeway.devices.graph.ir import BINARY, Node
+from ropeway.devices.graph.ir import BINARY, ELEMENTWISE, TUPLE, Graph, Node
+
+Shape = tuple[int, ...]
+# Each changes nothing if its result has its operand's shape and type.
+_IDLE = ("reshape", "broadcast", "slice", "cast", "concat", "reduce_sum", "reduce_max")
+_HALVES = ("float16", "bfloat16")
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # as the second operand
 
 
 class Builder:
@@ -23,29 +29,39 @@ class Builder:
         node = Node("constant", (), value.shape, value.dtype.name, {"value": value}, self.layer)
         return self._made.setdefault((value.shape, value.dtype.name, value.tobytes()), node)
 
-    def add(
-        self, op: str, inputs: Iterable[Node], shape: tuple[int, ...], dtype: str, **attrs: Any
-    ) -> Node:
+    def add(self, op: str, inputs: Iterable[Node], shape: Shape, dtype: str, **attrs: Any) -> Node:
+        """Returns a node with the result of this operator, which may be a simpler one."""
         operands = tuple(inputs)
-        x = operands[0]
-        if op == "transpose":
-            order = attrs["permutation"]
-            if x.op == "transpose":
-                merged = tuple(x.attrs["permutation"][axis] for axis in order)
-                return self.add(op, x.inputs, shape, dtype, permutation=merged)
-            if (moved := [axis for axis in order if x.shape[axis] > 1]) == sorted(moved):
-                return self.add("reshape", operands, shape, dtype)
-        elif op == "reshape" and x.op == "reshape":
-            return self.add(op, x.inputs, shape, dtype)
-        elif op == "reshape" and x.op == "constant":
-            return self.constant(x.attrs["value"].reshape(shape))
-        elif op in ("reshape", "broadcast", "slice", "cast", "concat", "reduce_sum", "reduce_max"):
-            if (x.shape, x.dtype) == (shape, dtype):
-                return x
-        elif op in BINARY:
+        if op in BINARY:
             operands = _without_needless_broadcasts(operands, shape)
+        if simpler := self._simpler(op, operands, shape, dtype, attrs):
+            return simpler
         key = op, operands, shape, dtype, tuple(attrs.items())
         return self._made.setdefault(key, Node(op, operands, shape, dtype, attrs, self.layer))
+
+    def add_several(self, op: str, inputs: Sequence[Node], **attrs: Any) -> list[Node]:
+        """Returns a node for each of an operator's `results`."""
+        if op == "split" and (parts := _parts(inputs[0], attrs["axis"], attrs["sizes"])):
+            return parts
+        node = Builder.add(self, op, inputs, (), TUPLE, **attrs)
+        results = enumerate(attrs["results"])
+        return [self.add("item", [node], *result, index=index) for index, result in results]
+
+    def reshaped(self, x: Node, shape: Shape) -> Node:
+        return self.add("reshape", [x], shape, x.dtype)
+
+    def transposed(self, x: Node, order: Sequence[int]) -> Node:
+        shape = tuple(x.shape[axis] for axis in order)
+        return self.add("transpose", [x], shape, x.dtype, permutation=tuple(map(int, order)))
+
+    def copy(self, node: Node, operands: Sequence[Node]) -> Any:
+        """Makes another graph's node from these operands. For several results it gives a list."""
+        self.layer = node.layer
+        if node.op == "constant":
+            return self.constant(node.attrs["value"])
+        if node.dtype == TUPLE:
+            return self.add_several(node.op, operands, **node.attrs)
+        return self.add(node.op, operands, node.shape, node.dtype, **node.attrs)
 
     def needed_by(self, results: Iterable[Node]) -> list[Node]:
         needed = set(results)
@@ -54,10 +70,95 @@ class Builder:
                 needed.update(node.inputs)
         return [node for node in self._made.values() if node in needed]
 
+    def _simpler(
+        self, op: str, operands: tuple[Node, ...], shape: Shape, dtype: str, attrs: dict[str, Any]
+    ) -> Node | None:
+        x = operands[0]
+        if op in _IDLE and (x.shape, x.dtype) == (shape, dtype):
+            return x
+        if op in ELEMENTWISE:
+            return self._simpler_arithmetic(op, operands, shape, dtype)
+        if op == "transpose":
+            return self._simpler_transpose(x, attrs["permutation"], shape)
+        if op in ("reshape", "broadcast") and x.op == op:
+            return self.add(op, x.inputs, shape, dtype)
+        if op == "reshape" and x.op == "constant":
+            return self.constant(x.attrs["value"].reshape(shape))
+        if op in ("reshape", "slice") and x.op == "broadcast" and x.inputs[0].size == 1:
+            one = self.reshaped(x.inputs[0], (1,) * len(shape))
+            return self.add("broadcast", [one], shape, dtype)
+        if op == "slice" and x.op == "concat":
+            return _part_at(x, attrs["start"], attrs["stop"], shape)
+        if op == "concat" and x.op == "item" and (split := x.inputs[0]).op == "split":
+            in_order = [(split, index) for index in range(len(split.attrs["sizes"]))]
+            given = [(*each.inputs[:1], each.attrs.get("index")) for each in operands]
+            if given == in_order and attrs["axis"] == split.attrs["axis"]:
+                return split.inputs[0]
+        return None
 
-def _without_needless_broadcasts(
-    pair: tuple[Node, ...], shape: tuple[int, ...]
-) -> tuple[Node, ...]:
+    def _simpler_arithmetic(
+        self, op: str, operands: tuple[Node, ...], shape: Shape, dtype: str
+    ) -> Node | None:
+        if op == "select":
+            return operands[1] if operands[1] is operands[2] else None
+        if op == "cast" and (x := operands[0]).op == "cast":
+            is_there_and_back = x.dtype == "float32" and x.inputs[0].dtype == dtype in _HALVES
+            if is_there_and_back:
+                return x.inputs[0]
+        if op in _NEUTRAL:
+            for x, other in [operands, operands[::-1]] if op in ("add", "mul") else [operands]:
+                is_neutral = other.op == "constant" and (other.attrs["value"] == _NEUTRAL[op]).all()
+                if is_neutral and x.shape == shape:
+                    return x
+        if len(operands) == 1 or op in BINARY:  # what is repeated is computed once
+            small = [x.inputs[0] if x.op == "broadcast" else x for x in operands]
+            if (own := np.broadcast_shapes(*(x.shape for x in small))) != shape:
+                return self.add("broadcast", [self.add(op, small, own, dtype)], shape, dtype)
+        return None
+
+    def _simpler_transpose(self, x: Node, order: Shape, shape: Shape) -> Node | None:
+        if x.op == "transpose":
+            return self.transposed(x.inputs[0], [x.attrs["permutation"][axis] for axis in order])
+        if (moved := [axis for axis in order if x.shape[axis] > 1]) == sorted(moved):
+            return self.reshaped(x, shape)
+        if x.op == "constant":
+            return self.constant(x.attrs["value"].transpose(order))
+        if x.op == "broadcast" and (small := self.transposed(x.inputs[0], order)).op != "transpose":
+            return self.add("broadcast", [small], shape, x.dtype)
+        if x.op == "matmul" and len(shape) == 2:
+            flags = {"transpose_a": not x.attrs["transpose_b"]}
+            flags["transpose_b"] = not x.attrs["transpose_a"]
+            return self.add("matmul", x.inputs[::-1], shape, x.dtype, **flags)
+        return None
+
+
+def copied(
+    graph: Graph, inputs: dict[Node, Node], copy: Callable[[Node, list[Node]], Any]
+) -> dict[Node, Any]:
+    """Makes a graph's nodes anew from other inputs. Returns what each node has become."""
+    made: dict[Node, Any] = {node: node for node in (*graph.state, *graph.fed)} | inputs
+    for node in graph.nodes:
+        operands = [made[operand] for operand in node.inputs]
+        made[node] = operands[0][node.attrs["index"]] if node.op == "item" else copy(node, operands)
+    return made
+
+
+def _parts(x: Node, axis: int, sizes: Shape) -> list[Node] | None:
+    """What a split gives, if it does nothing or only undoes a concatenation."""
+    parts = x.inputs if x.op == "concat" and x.attrs["axis"] == axis else (x,)
+    return list(parts) if tuple(part.shape[axis] for part in parts) == sizes else None
+
+
+def _part_at(concat: Node, start: Shape, stop: Shape, shape: Shape) -> Node | None:
+    axis, offset = concat.attrs["axis"], 0
+    for part in concat.inputs:
+        if (offset, offset + part.shape[axis], part.shape) == (start[axis], stop[axis], shape):
+            return part
+        offset += part.shape[axis]
+    return None
+
+
+def _without_needless_broadcasts(pair: tuple[Node, ...], shape: Shape) -> tuple[Node, ...]:
     operands = list(pair)
     for side in 0, 1:
         if operands[side].op == "broadcast":

@@ -61,6 +61,17 @@ def dynamic_slice(x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array
     return lax.gather(x, jnp.stack(starts), numbers, slice_sizes, mode=Mode.CLIP)
 
 
+def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
+    """Rewrites `dynamic_update_slice` as a choice between x and the update, moved into place."""
+    is_inside = jnp.ones((), bool)
+    for axis, (start, size, part) in enumerate(zip(starts, x.shape, update.shape, strict=True)):
+        if part < size:
+            places = jnp.arange(size) - jnp.clip(start.astype(np.int32), 0, size - part)
+            update = jnp.take(update, places, axis, mode="clip")
+            is_inside &= ((places >= 0) & (places < part)).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return jnp.where(is_inside, update, x)
+
+
 def _positions(
     shape: Sequence[int], indices: Array, numbers: lax.GatherDimensionNumbers, sizes: Sequence[int]
 ) -> tuple[Array, Array]:

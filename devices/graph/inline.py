@@ -3,17 +3,21 @@
 import enum
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core, source_info_util
 
+from ropeway.devices import replicas
 from ropeway.devices.graph.rewrites import PLAIN_BODIES, REWRITES
-from ropeway.devices.graph.rules import Unsupported, operator_p
+from ropeway.devices.graph.rules import DECOMPOSITIONS, Unsupported, decomposed, operator_p
 
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+MEAN = "mean_over_replicas"  # whole only until the layout is settled
 
 
 class Known(enum.IntEnum):
@@ -47,14 +51,26 @@ class Equation:
 
     @property
     def name(self) -> str:
-        return self.source.primitive.name
+        """The primitive's, or that of the graph's operator for which the equation stands."""
+        primitive, params = self.source.primitive, self.source.params
+        if primitive is operator_p:
+            return params["op"]
+        is_ours = primitive.name == "jit" and _file(params["jaxpr"]) == replicas.__file__
+        return MEAN if is_ours else primitive.name
 
 
 class Inliner:
-    """A collector of a jaxpr's equations that inlines calls and applies the rewrites."""
+    """A collector of a jaxpr's equations that inlines calls and applies the rewrites.
 
-    def __init__(self) -> None:
+    Of the whole operators, it keeps those in `whole`, and decomposes the others.
+    """
+
+    def __init__(self, replica_count: int, whole: Collection[str]) -> None:
         self.equations: list[Equation] = []
+        self._axes, self._whole = [(replicas.AXIS, replica_count)], whole
+        self._traces: dict[Any, Any] = {}
+        self._literals: dict[Any, Value] = {}
+        self._off_the_device: dict[Any, Equation] = {}
 
     def inline(
         self, closed: Any, arguments: Sequence[Value], layer: str = "", where: Any = None
@@ -66,7 +82,9 @@ class Inliner:
 
         def read(atom: Any) -> Value:
             if isinstance(atom, core.Literal):
-                return Value(atom.aval, Known.ALWAYS, constant=atom.val)
+                key = atom.aval, np.asarray(atom.val).tobytes()
+                literal = Value(atom.aval, Known.ALWAYS, constant=atom.val)
+                return self._literals.setdefault(key, literal)
             return values[atom]
 
         for source in jaxpr.eqns:
@@ -78,26 +96,45 @@ class Inliner:
 
     def _results(self, equation: Equation) -> list[Value]:
         source, inputs = equation.source, equation.inputs
-        if equation.name in _CALLS:
-            body = source.params.get("jaxpr") or source.params["call_jaxpr"]
-            if plain := PLAIN_BODIES.get(_name_in_jax(body)):
-                body = _traced(plain, inputs)
-            return self.inline(body, inputs, equation.layer, equation.where)
         known = max((value.known for value in inputs), default=Known.ALWAYS)
-        if source.primitive is operator_p:
+        if source.primitive is operator_p and equation.name not in DECOMPOSITIONS:
             known = Known.ON_DEVICE
         elif equation.name in ("axis_index", "psum"):
             known = max(known, Known.ON_HOST)
-        if known is Known.ON_DEVICE and (rewrite := REWRITES.get(equation.name)):
-            try:
-                body = _traced(functools.partial(rewrite, **source.params), inputs)
-            except Unsupported as error:
-                equation.refusal = str(error)
-            else:
+        try:
+            if body := self._body(equation, known):
                 return self.inline(body, inputs, equation.layer, equation.where)
+        except Unsupported as error:
+            equation.refusal = str(error)
+        if known is not Known.ON_DEVICE:  # a rate that is computed for each array is sent once
+            key = source.primitive, *source.params.items(), *inputs
+            if (first := self._off_the_device.setdefault(key, equation)) is not equation:
+                return first.outputs
         equation.outputs = [Value(variable.aval, known, equation) for variable in source.outvars]
         self.equations.append(equation)
         return equation.outputs
+
+    def _body(self, equation: Equation, known: Known) -> Any:
+        """The jaxpr that takes an equation's place, or None if the equation stays."""
+        primitive, params = equation.source.primitive, equation.source.params
+        if known is Known.ON_DEVICE and equation.name in self._whole and _has_whole_form(equation):
+            return None
+        if primitive.name in _CALLS:
+            body = params.get("jaxpr") or params["call_jaxpr"]
+            plain = PLAIN_BODIES.get(_name_in_jax(body))
+            return self._traced(plain, {}, equation.inputs) if plain else body
+        if primitive is operator_p:
+            is_whole = equation.name in DECOMPOSITIONS
+            return self._traced(decomposed, params, equation.inputs) if is_whole else None
+        rewrite = REWRITES.get(equation.name) if known is Known.ON_DEVICE else None
+        return rewrite and self._traced(rewrite, params, equation.inputs)
+
+    def _traced(self, function: Callable[..., Any], params: Any, inputs: Sequence[Value]) -> Any:
+        shapes = [jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in inputs]
+        if (key := (function, *params.items(), *shapes)) not in self._traces:
+            trace = jax.make_jaxpr(functools.partial(function, **params), axis_env=self._axes)
+            self._traces[key] = trace(*shapes)
+        return self._traces[key]
 
     def needed_by(self, results: Iterable[Value]) -> list[Equation]:
         needed = {value.producer for value in results}
@@ -107,15 +144,22 @@ class Inliner:
         return [equation for equation in self.equations if equation in needed]
 
 
-def _traced(function: Callable[..., Any], inputs: Sequence[Value]) -> Any:
-    shapes = [jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in inputs]
-    return jax.make_jaxpr(function)(*shapes)
+def _has_whole_form(equation: Equation) -> bool:
+    """Whole operators compute on floats, and sum forwards."""
+    types = {value.aval.dtype for value in equation.inputs}
+    is_float = jnp.issubdtype(equation.inputs[0].aval.dtype, jnp.floating)
+    is_mixed = equation.name == MEAN and len(types) > 1
+    return is_float and not is_mixed and not equation.source.params.get("reverse")
+
+
+def _file(body: Any) -> str:
+    return getattr(body, "jaxpr", body).debug_info.func_filename or ""
 
 
 def _name_in_jax(body: Any) -> str:
     """Empty for a function of the user's, which may have the same name."""
-    info = getattr(body, "jaxpr", body).debug_info
-    return info.func_name if (info.func_filename or "").startswith(jax.__path__[0]) else ""
+    is_jaxs = _file(body).startswith(jax.__path__[0])
+    return getattr(body, "jaxpr", body).debug_info.func_name if is_jaxs else ""
 
 
 def _scope(source: core.JaxprEqn) -> str:

@@ -1,4 +1,4 @@
-"""The neutral graph. Every shape is static, and every node has one result."""
+"""The neutral graph, in which every shape is static."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 1
+FORMAT = 2  # a back end that names no whole operators gets format 1, which has only the core
 
 # Operands of these broadcast as NumPy's do, and have one type.
 UNARY = (
@@ -43,7 +43,45 @@ OTHERS = {
     "segment_sum": "(int32 indices, a vector as long): its entries, added up at those",
     "all_reduce": "the sum over the replicas",
 }
-OPERATORS = (*UNARY, *BINARY, *OTHERS)  # a back end lowers these, besides "input" and "constant"
+OPERATORS = (*UNARY, *BINARY, *OTHERS)  # the core, which every back end lowers
+
+# A back end names those of these that it has. All of them compute on floats, and images are NCHW.
+WHOLE = {
+    "conv_input_grad": "(cotangent, x, kernel), with the attributes of the `conv`",
+    "conv_kernel_grad": "(cotangent, x, kernel), likewise",
+    "max_pool": "by `window`, `strides` and `padding`, which is at most half the window",
+    "max_pool_grad": "(cotangent, x): each window's goes to its first largest entry",
+    "avg_pool": "as `max_pool`; its padding is the same on both sides, and counts as zeros",
+    "avg_pool_grad": "(cotangent, x)",
+    "batch_norm": "(x, scale, bias), with `epsilon` -> y, and x's mean and biased variance",
+    "batch_norm_grad": "(cotangent, x, scale, mean, variance) -> those of x, scale and bias",
+    "batch_norm_apply": "(x, scale, bias, mean, variance): with statistics that are given",
+    "batch_moments": "(x) -> each channel's mean and biased variance",
+    "batch_norm_sums": "(cotangent, x, scale, mean, 1 / std) -> each channel's sum of the "
+    "cotangent, and of its product with x - mean",
+    "batch_norm_input_grad": "(cotangent, x, scale, mean, 1 / std, those sums), over `count` "
+    "values on all replicas",
+    "layer_norm": "(x, scale, bias), over the last axis, with `epsilon`",
+    "layer_norm_grad": "(cotangent, x, scale, bias) -> those of x, scale and bias",
+    "relu": "the larger of x and 0",
+    "relu_grad": "(cotangent, the ReLU's result)",
+    "relu6": "x, clipped to between 0 and 6",
+    "relu6_grad": "(cotangent, the ReLU6's result)",
+    "softmax_cross_entropy": "(logits, targets), over the last axis, which is dropped",
+    "softmax_cross_entropy_grad": "(cotangent, logits, targets) -> that of the logits",
+    "embedding": "(table, int32 indices of any shape that are in range): its rows there",
+    "embedding_grad": "(cotangent, indices) -> that of a table with `rows` rows",
+    "rsqrt": "1 / sqrt(x)",
+    "argmax": "the first largest entry's place along `axis`",
+    "cumsum": "along `axis`",
+    "split": "along `axis` -> parts of `sizes`",
+}
+_ACTIVATIONS = ("relu", "relu_grad", "relu6", "relu6_grad")
+ELEMENTWISE = frozenset({*UNARY, *BINARY, *_ACTIVATIONS, "select", "cast", "rsqrt"})
+# A node with several results has this type, and lists their shapes and types as `results`. A node
+# with the operator "item" stands for the one at its `index`.
+TUPLE = "tuple"
+_FREE = ("input", "constant", "item", "reshape")  # which neither compute nor move data
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +96,12 @@ class Node:
     layer: str = ""
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return self.size * np.dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -71,15 +113,17 @@ class Graph:
     nodes: list[Node]  # all the others, in an order in which they can run
     updates: dict[int, Node]  # new values, by position in `state`; the rest stays as it is
     outputs: list[Node]
+    format: int = 1
 
     def names(self) -> dict[Node, str]:
         groups = {"state": self.state, "fed": self.fed, "v": self.nodes}
         return {n: f"{prefix}{i}" for prefix, nodes in groups.items() for i, n in enumerate(nodes)}
 
     def traffic(self, replicas: int) -> dict[str, float]:
-        """What one step moves: among the replicas, and from the host to all of them."""
+        """What one step does, and moves: among the replicas, and from the host to them all."""
         collectives = [node for node in self.nodes if node.op == "all_reduce"]
         return {
+            "operators_per_step": sum(node.op not in _FREE for node in self.nodes),
             "collectives_per_step": len(collectives),
             "collective_bytes_per_step": sum(node.nbytes for node in collectives),
             "host_bytes_per_step": replicas * sum(node.nbytes for node in self.fed),
@@ -93,12 +137,14 @@ class Graph:
             attrs = node.attrs
             if node.op == "constant":
                 attrs = {"value": " ".join(map(str, attrs["value"].ravel()))}
+            elif "holds" in attrs:
+                attrs = {"holds": [array._asdict() for array in attrs["holds"]]}
             inputs = [names[operand] for operand in node.inputs]
             entry = {"name": names[node], "op": node.op, "inputs": inputs, "shape": node.shape}
             return json.dumps(entry | {"dtype": node.dtype, "layer": node.layer, **attrs})
 
         head = {
-            "format": FORMAT,
+            "format": self.format,
             "updates": {names[self.state[i]]: names[node] for i, node in self.updates.items()},
             "outputs": [names[node] for node in self.outputs],
         }

@@ -81,3 +81,20 @@ def max_pool_gradient(
             functools.reduce(lax.add, placed[i : i + size]) for i in range(0, len(placed), size)
         ]
     return shares[0]
+
+
+def rounds_up(
+    sides: Sizes, window: Sizes, strides: Sizes, padding: Sequence[tuple[int, int]]
+) -> bool | None:
+    """Returns the `ceil_mode` with which a vendor's pooling does this padding, or None if neither.
+
+    That pads both sides alike, by at most half the window, and can round its result's size up.
+    """
+    before, after = np.transpose(padding)
+    if (np.maximum(before, after) > np.array(window) // 2).any():
+        return None
+    wanted, room = ((sides + before + other - window) for other in (after, before))
+    for is_up, steps in (False, room // strides), (True, -(-room // strides)):
+        if (room >= 0).all() and (steps == wanted // strides).all():
+            return is_up
+    return None

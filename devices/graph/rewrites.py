@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ropeway.devices.graph import convolution, indexing, pooling
+from ropeway.devices.graph import control, convolution, indexing, pooling
 from ropeway.devices.graph.rules import operator
 
 
@@ -163,6 +163,10 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "gather": indexing.gather,
     "scatter-add": indexing.scatter_add,
     "dynamic_slice": indexing.dynamic_slice,
+    "dynamic_update_slice": indexing.dynamic_update_slice,
+    "scan": control.scan,
+    "cond": control.cond,
+    "cumsum": control.cumsum,
 }
 
 

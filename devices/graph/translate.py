@@ -1,24 +1,31 @@
 """From a step to its graph, and to the arrays that the graph is fed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ropeway.devices.graph.buffers import in_flat_buffers
 from ropeway.devices.graph.builder import Builder
 from ropeway.devices.graph.host import host_function
-from ropeway.devices.graph.inline import Equation, Inliner, Known, Value, place
-from ropeway.devices.graph.ir import BINARY, UNARY, Graph, Node
+from ropeway.devices.graph.inline import MEAN, Equation, Inliner, Known, Value, place
+from ropeway.devices.graph.ir import BINARY, FORMAT, UNARY, Graph, Node
+from ropeway.devices.graph.layout import in_one_layout
+from ropeway.devices.graph.storage import packed, unpacked
 from ropeway.devices.replicas import AXIS
 from ropeway.devices.target import Signature, Step, Tree
 from ropeway.errors import UserError
 
-# Primitives that are core operators already: the operator, and its attributes from the parameters.
+# Primitives that are operators already: the operator, and its attributes from the parameters.
 _DIRECT: dict[str, Callable[..., tuple[str, dict[str, Any]]]] = {
-    **{name: lambda name=name, **_: (name, {}) for name in (*UNARY, *BINARY, "reshape")},
-    "core_operator": lambda op, attrs, **_: (op, dict(attrs)),
+    **{name: lambda name=name, **_: (name, {}) for name in (*UNARY, *BINARY, "reshape", "rsqrt")},
+    "graph_operator": lambda op, attrs, **_: (op, dict(attrs)),
+    "jit": lambda **_: (MEAN, {}),  # the only call that is not inlined
+    "argmax": lambda axes, **_: ("argmax", {"axis": int(axes[0])}),
+    "cumsum": lambda axis, **_: ("cumsum", {"axis": int(axis)}),
+    "split": lambda sizes, axis: ("split", {"axis": int(axis), "sizes": _ints(sizes)}),
     "convert_element_type": lambda **_: ("cast", {}),
     "broadcast_in_dim": lambda **_: ("broadcast", {}),
     "transpose": lambda permutation: ("transpose", {"permutation": _ints(permutation)}),
@@ -39,9 +46,19 @@ _DIRECT: dict[str, Callable[..., tuple[str, dict[str, Any]]]] = {
 
 
 class Translation:
-    """A step translated into a `Graph`, with the conversions of its inputs and outputs."""
+    """A step translated into a `Graph`, with the conversions of its inputs and outputs.
 
-    def __init__(self, step: Step, signature: Signature, replicas: int, device: str) -> None:
+    `whole` names the whole operators that the back end lowers. Without it the graph has format 1.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        signature: Signature,
+        replicas: int,
+        device: str,
+        whole: Collection[str] | None = None,
+    ) -> None:
         self._replicas = replicas
         rows = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((x.shape[0] // replicas, *x.shape[1:]), x.dtype),
@@ -58,7 +75,7 @@ class Translation:
             [Value(x, known) for x in jax.tree.leaves(tree)]
             for tree, known in zip(arguments, whens, strict=True)
         )
-        inliner = Inliner()
+        inliner = Inliner(replicas, () if whole is None else {*whole, MEAN})
         results = inliner.inline(jaxpr, [*state, *shared, *batch])
         equations = _for_the_device(inliner, results)
         _refuse_unsupported(equations, device)
@@ -75,7 +92,7 @@ class Translation:
             nodes[value] = builder.constant(np.asarray(array[0]))
         for equation in equations:
             operands = [nodes[x] for x in equation.inputs]
-            nodes[equation.outputs[0]] = _node(builder, equation, operands)
+            nodes.update(zip(equation.outputs, _nodes(builder, equation, operands), strict=True))
         final = [nodes[value] for value in results]
         self.graph = Graph(
             state=[nodes[value] for value in state],
@@ -83,7 +100,10 @@ class Translation:
             nodes=builder.needed_by(final),
             updates={i: final[i] for i, old in enumerate(state) if final[i] is not nodes[old]},
             outputs=final[len(state) :],
+            format=1 if whole is None else FORMAT,
         )
+        if whole is not None:
+            self.graph = in_flat_buffers(in_one_layout(self.graph), replicas, "split" in whole)
         self.traffic = self.graph.traffic(replicas)
         self.capacity = signature.steps_per_chunk(
             replicas * sum(x.nbytes for x in (*map(nodes.get, from_host), *self.graph.outputs) if x)
@@ -97,11 +117,12 @@ class Translation:
         return split + [np.stack(x) for x in zip(*by_step, strict=True)]
 
     def flat_state(self, state: Tree) -> list[np.ndarray]:
-        leaves = jax.tree.leaves(state)
-        return [np.array(x, node.dtype) for x, node in zip(leaves, self.graph.state, strict=True)]
+        """A new array for each of the graph's state inputs, in the form that the device keeps."""
+        return packed(self.graph.state, jax.tree.leaves(state))
 
     def state(self, leaves: list[np.ndarray]) -> Tree:
-        return jax.tree.unflatten(self._state_tree, leaves)
+        """The inverse of `flat_state`."""
+        return jax.tree.unflatten(self._state_tree, unpacked(self.graph.state, leaves))
 
     def outputs(self, leaves: list[Any]) -> Tree:
         return jax.tree.unflatten(self._output_tree, leaves)
@@ -129,11 +150,14 @@ def _inputs(values: list[Value], named_like: Tree) -> dict[Value, Node]:
     }
 
 
-def _node(builder: Builder, equation: Equation, operands: list[Node]) -> Node:
+def _nodes(builder: Builder, equation: Equation, operands: list[Node]) -> list[Node]:
     builder.layer = equation.layer
     params, result = equation.source.params, equation.outputs[0].aval
-    op, attrs = _DIRECT[equation.name](**params)
+    op, attrs = _DIRECT[equation.source.primitive.name](**params)
     x = operands[0]
+    if len(equation.outputs) > 1 or op in (MEAN, "split"):
+        results = tuple((each.aval.shape, each.aval.dtype.name) for each in equation.outputs)
+        return builder.add_several(op, operands, results=results, **attrs)
     if op == "broadcast":
         sizes = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
         shape = tuple(sizes.get(axis, 1) for axis in range(result.ndim))
@@ -143,7 +167,7 @@ def _node(builder: Builder, equation: Equation, operands: list[Node]) -> Node:
         operands = [builder.add("transpose", [x], shape, x.dtype, permutation=_ints(order))]
     elif op == "pow":  # JAX alone allows an integer exponent
         operands = [x, builder.add("cast", operands[1:], operands[1].shape, x.dtype)]
-    return builder.add(op, operands, result.shape, result.dtype.name, **attrs)
+    return [builder.add(op, operands, result.shape, result.dtype.name, **attrs)]
 
 
 def _refuse_unsupported(equations: list[Equation], device: str) -> None:
@@ -156,7 +180,7 @@ def _refuse_unsupported(equations: list[Equation], device: str) -> None:
 
 
 def _unsupported(equation: Equation) -> str:
-    if equation.name not in _DIRECT:
+    if equation.source.primitive.name not in _DIRECT:
         return f"{equation.name} {equation.refusal}".strip()
     dtype = equation.outputs[0].aval.dtype
     is_float = jnp.issubdtype(dtype, jnp.floating)

@@ -1,4 +1,4 @@
-"""Each core operator in ONNX's operator set 13, for a batch of any size."""
+"""Each core operator, and the whole ones that ONNX's operator set 13 has, for any batch size."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -95,6 +95,15 @@ def _conv(w: Writer, node: Node, x: str, kernel: str) -> str:
     )
 
 
+def _pooling(kind: str, **more: int) -> Lowering:
+    def pool(w: Writer, node: Node, x: str) -> str:
+        before, after = zip(*node.attrs["padding"], strict=True)
+        sizes = {"kernel_shape": node.attrs["window"], "strides": node.attrs["strides"]}
+        return w.op(kind, x, pads=before + after, **sizes, **more)
+
+    return pool
+
+
 def _segment_sum(*_: Any) -> str:
     raise BatchBound  # which only gradients need, and operator set 13 lacks
 
@@ -107,6 +116,8 @@ _CAPITALISED = ["neg", "abs", "exp", "log", "sqrt", "tanh", "erf", "floor", "sin
 _CAPITALISED += ["add", "sub", "mul", "div", "pow", "max", "min", "and", "or"]
 _OTHER_NAME = {
     "logistic": "Sigmoid",
+    "relu": "Relu",
+    "embedding": "Gather",
     "eq": "Equal",
     "lt": "Less",
     "le": "LessOrEqual",
@@ -132,4 +143,13 @@ LOWERINGS: dict[str, Lowering] = {
     "conv": _conv,
     "take": lambda w, _node, indices, x: w.op("Gather", x, indices),
     "segment_sum": _segment_sum,
+    "max_pool": _pooling("MaxPool"),
+    "avg_pool": _pooling("AveragePool", count_include_pad=1),
+    "batch_norm_apply": lambda w, node, *operands: w.op(
+        "BatchNormalization", *operands, epsilon=float(node.attrs["epsilon"])
+    ),
+    "relu6": lambda w, node, x: w.op(
+        "Clip", x, *(w.constant(np.array(n, node.dtype)) for n in (0, 6))
+    ),
+    "cumsum": lambda w, node, x: w.op("CumSum", x, w.constant(np.array(node.attrs["axis"]))),
 }

@@ -15,6 +15,7 @@ import onnx
 from onnx import helper
 
 from ropeway.devices.graph.ir import Node
+from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.onnx.lowerings import LOWERINGS, BatchBound, Size, Writer
 from ropeway.devices.target import Signature, Tree
@@ -99,5 +100,8 @@ def _named(inputs: Tree) -> dict[str, Any]:
 def _translated(forward: Forward, like: Tree, size: int) -> Translation:
     """The weights are constants in it, so what is computed from them alone is folded."""
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), like)
-    signature = Signature((), (), rows)
-    return Translation(lambda *args: ((), forward(args[2])), signature, 1, "ONNX")
+
+    def step(state: Tree, _shared: Tree, batch: Tree) -> tuple[Tree, Tree]:
+        return state, keep_whole(lambda: forward(batch))
+
+    return Translation(step, Signature((), (), rows), 1, "ONNX", LOWERINGS)

@@ -1,4 +1,4 @@
-"""Each core operator in OpenVINO's operator set 13."""
+"""Each core operator, and the whole ones that OpenVINO has, in its operator set 13."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import openvino.opset13 as ops
 
 from ropeway.devices.graph.ir import Node
 
-Lowering = Callable[..., Any]  # (the node, its operands) -> the result
+Lowering = Callable[..., Any]  # (the node, its operands) -> the result, or a list of several
 
 
 def _ints(values: Sequence[int] | int) -> Any:
@@ -28,6 +28,45 @@ def _conv(node: Node, x: Any, kernel: Any) -> Any:
     return ops.group_convolution(
         x, ops.reshape(kernel, _ints([channels, 1, 1, *sides]), False), *arguments
     )
+
+
+def _conv_input_grad(node: Node, dy: Any, _x: Any, kernel: Any) -> Any:
+    attrs, (channels, _, *sides) = node.attrs, node.inputs[2].shape
+    before, after = map(list, zip(*attrs["padding"], strict=True))
+    reach = (np.array(sides) - 1) * attrs["dilation"] + 1
+    unread = (node.shape[2:] + np.add(before, after) - reach) % attrs["strides"]
+    settings = {"pads_begin": before, "pads_end": after, "dilations": list(attrs["dilation"])}
+    settings |= {"strides": list(attrs["strides"]), "output_padding": unread.tolist()}
+    if attrs["groups"] == 1:
+        return ops.convolution_backprop_data(dy, kernel, **settings)
+    kernel = ops.reshape(kernel, _ints([channels, 1, 1, *sides]), False)
+    return ops.group_convolution_backprop_data(dy, kernel, **settings)
+
+
+def _pooling(node: Node) -> dict[str, list[int]]:
+    before, after = map(list, zip(*node.attrs["padding"], strict=True))
+    sizes = {"kernel_shape": list(node.attrs["window"]), "strides": list(node.attrs["strides"])}
+    return sizes | {"pads_begin": before, "pads_end": after}
+
+
+def _batch_norm_apply(node: Node, *operands: Any) -> Any:
+    return ops.batch_norm_inference(*operands, node.attrs["epsilon"])
+
+
+def _layer_norm(node: Node, x: Any, scale: Any, bias: Any) -> Any:
+    last = _ints([len(node.shape) - 1])
+    standardised = ops.mvn(x, last, True, node.attrs["epsilon"], "inside_sqrt")
+    return ops.add(ops.multiply(standardised, scale), bias)
+
+
+def _cross_entropy(node: Node, logits: Any, targets: Any) -> Any:
+    last = len(node.shape)
+    products = ops.multiply(ops.log_softmax(logits, last), targets)
+    return ops.negative(ops.reduce_sum(products, _ints([last])))
+
+
+def _split(node: Node, x: Any) -> Any:
+    return ops.variadic_split(x, _ints(node.attrs["axis"]), _ints(node.attrs["sizes"])).outputs()
 
 
 def _reverse(node: Node, x: Any) -> Any:
@@ -86,4 +125,15 @@ LOWERINGS: dict[str, Lowering] = {
     "take": lambda _node, indices, x: ops.gather(x, indices, _ints(0)),
     "segment_sum": _segment_sum,
     "all_reduce": lambda _node, x: x,  # over one replica
+    "conv_input_grad": _conv_input_grad,
+    "max_pool": lambda node, x: ops.max_pool(x, dilations=[1, 1], **_pooling(node)).output(0),
+    "avg_pool": lambda node, x: ops.avg_pool(x, exclude_pad=False, **_pooling(node)),
+    "batch_norm_apply": _batch_norm_apply,
+    "layer_norm": _layer_norm,
+    "relu": _function("relu"),
+    "relu6": lambda _node, x: ops.clamp(x, 0, 6),
+    "softmax_cross_entropy": _cross_entropy,
+    "embedding": lambda _node, table, indices: ops.gather(table, indices, _ints(0)),
+    "cumsum": lambda node, x: ops.cum_sum(x, _ints(node.attrs["axis"])),
+    "split": _split,
 }

@@ -55,6 +55,8 @@ def _model(graph: Graph) -> Any:
     for node in graph.nodes:
         if node.op == "constant":
             made[node] = ops.constant(np.array(node.attrs["value"]))
+        elif node.op == "item":
+            made[node] = made[node.inputs[0]][node.attrs["index"]]
         else:
             made[node] = LOWERINGS[node.op](node, *(made[operand] for operand in node.inputs))
     results = [ops.result(made[node]) for node in (*graph.updates.values(), *graph.outputs)]

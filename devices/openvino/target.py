@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.runtime import peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Program, Signature, Step, TargetInfo
@@ -36,6 +37,7 @@ def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVin
         replicas=1,
         capabilities=frozenset({"fp32", "benchmark"}),
         versions={"openvino": library.__version__.partition("-")[0]},
+        rewrite=keep_whole,
         tags={"openvino.plugin": plugin},
     )
     return OpenVinoTarget(info, lambda model: core.compile_model(model, plugin, settings))
@@ -64,11 +66,11 @@ class OpenVinoTarget:
     compile_model: Any
 
     def load(self, step: Step, signature: Signature) -> Program:
+        from ropeway.devices.openvino.lowerings import LOWERINGS
         from ropeway.devices.openvino.program import OpenVinoProgram
 
-        return OpenVinoProgram(
-            Translation(step, signature, 1, "device=openvino"), self.compile_model
-        )
+        translation = Translation(step, signature, 1, "device=openvino", LOWERINGS)
+        return OpenVinoProgram(translation, self.compile_model)
 
     def peak_memory(self) -> int:
         return peak_host_memory()

@@ -1,74 +1,72 @@
+"""`devices`: which back ends are usable here, and whether they compute correctly."""
+
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import key_of
 from ropeway.conf.schema import DeviceConfig
-from ropeway.devices import xla
-from ropeway.devices.agreement import TOLERANCES
 from ropeway.devices.choose import open_target
-from ropeway.devices.hosts.rendezvous import ALONE
-from ropeway.devices.operators import check_operators
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax
 from ropeway.devices.target import DeviceAbsent, TargetInfo
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.cli import device_report
+from ropeway.pipelines.cli.device_report import Section
 
 
-def main(composer: Composer, overrides: Sequence[str], check: bool) -> None:
-    """Runs `devices`: says which back ends are usable, and with `check` tests their operators."""
+def main(composer: Composer, overrides: Sequence[str], check: bool, report: Path) -> None:
+    """Says which back ends are usable. With `check` it tests each, and writes a report."""
     devices = every_device(composer, overrides)
     start_jax(accelerators=True, cpu_devices=CPU_REPLICAS, threads=None)
-    broken = []
-    for name, device in devices.items():
+    sections = {name: Section() for name in devices}
+    for name, section in sections.items():
         try:
-            with closing(open_target(device, 1)) as target:
-                info = target.info
-        except UserError as error:
+            _examine(composer, name, devices[name], section, check)
+        except (UserError, RunFailed) as error:
+            section.lines["not usable"] = str(error)
+            section.passes = isinstance(error, DeviceAbsent)
             _show(name, f"not usable: {error}")
-            if not isinstance(error, DeviceAbsent):
-                broken.append(name)
-            continue
-        _describe(name, info)
-        if check and info.name == name and not _passes_check(device, info):
-            broken.append(name)
-    if check and broken:
-        raise RunFailed(
-            f"The check fails on {', '.join(broken)}. For the whole suite as a report, run "
-            f"`{terminal.command()} pipeline=parity pipeline.steps=0 device={broken[0]}`."
-        )
+    if check:
+        device_report.write(report, sections)
+        if broken := [name for name, section in sections.items() if not section.passes]:
+            raise RunFailed(f"The check fails on {', '.join(broken)}. {report} has the details.")
 
 
-def _describe(name: str, info: TargetInfo) -> None:
+def _examine(
+    composer: Composer, name: str, device: DeviceConfig, section: Section, check: bool
+) -> None:
+    with closing(open_target(device, 1)) as target:
+        info = target.info
+    section.lines |= _facts(name, info)
+    for index, (key, line) in enumerate(section.lines.items()):
+        _show("" if index else name, f"{key}: {line}")
+    if check and info.name == name:
+        replicas = None if "data_parallel" in info.capabilities else 1
+        with closing(open_target(device, replicas)) as target:
+            found = device_report.check(composer, name, device, target)
+            section.lines |= target.info.tags | found.lines
+        section.tables, section.passes = found.tables, found.passes
+        for key, line in found.lines.items():
+            _show("", f"{key}: {line}")
+
+
+def _facts(name: str, info: TargetInfo) -> dict[str, str]:
     count = f"{info.available} × " if info.available else ""
     alias = f", as device={info.name}" if info.name != name else ""
-    _show(name, f"usable: {count}{info.hardware}{alias}")
-    _show("", f"can do: {', '.join(sorted(info.capabilities))}")
-    for line in filter(None, [info.versions_text, info.note]):
-        _show("", line)
+    facts = {
+        "usable": f"{count}{info.hardware}{alias}",
+        "can do": ", ".join(sorted(info.capabilities)),
+        "versions": info.versions_text,
+        "note": info.note,
+    }
+    return {key: line for key, line in facts.items() if line}
 
 
 def _show(name: str, line: str) -> None:
     terminal.show_facts({f"{name:<13}": line})
-
-
-def _passes_check(device: DeviceConfig, info: TargetInfo) -> bool:
-    replicas = None if "data_parallel" in info.capabilities else 1
-    with closing(open_target(device, replicas)) as target:
-        findings = list(
-            check_operators(target, "fp32", xla.cpu(1, None, False, ALONE), "fp32", short=True)
-        )
-    failed = [finding for finding in findings if not finding.passes(TOLERANCES["fp32"])]
-    worst = max(finding.error or 0 for finding in findings)
-    _show(
-        "",
-        f"check: {len(findings) - len(failed)} of {len(findings)} cases pass on "
-        f"{target.info.label('fp32')}; largest relative error {worst:.1e}",
-    )
-    for finding in failed:
-        _show("", f"FAILS: {finding.operator}, {finding.variant} {finding.failure}")
-    return not failed
 
 
 def every_device(composer: Composer, overrides: Sequence[str]) -> dict[str, DeviceConfig]:

@@ -30,8 +30,14 @@ SUBCOMMANDS = {
         {
             "--check": {
                 "action": "store_true",
-                "help": "test each one's operators, on all its cards",
-            }
+                "help": "test and time each one on all its cards, and write a report",
+            },
+            "--report": {
+                "type": Path,
+                "default": Path("device-report.md"),
+                "metavar": "FILE",
+                "help": "where --check writes; the default is device-report.md",
+            },
         },
     ),
     "runs": Subcommand(

@@ -52,7 +52,7 @@ def rehearse(job: Job) -> None:
     with opened(job) as (choice, reference):
         _announce(job, "none, as this is a dry run", build_stage(job, choice, reference))
         if "target" in stage_parameters(job.config):
-            _announce_device(choice)
+            _announce_device(choice, job)
 
 
 def run_on(
@@ -77,12 +77,13 @@ def run_on(
         _announce(job, spec.name, stage)
         # A stage that is given no target, such as an audit, must not claim a device.
         if uses_device := "target" in stage_parameters(job.config):
-            _announce_device(choice)
+            _announce_device(choice, job)
             stack.callback(_alert_to_device, choice)
         with start_run(job.config.tracking, spec) as run, hosts.blame():
             if uses_device:
                 _record_device(run, choice)
                 run.tags({"parallel.hosts": hosts.place.count})
+                run.tags({"device.precision": _precision(choice, job)})
             run.dataset_name = job.choices.get("dataset", run.dataset_name)
             provenance.record_settings(run, job)
             provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
@@ -122,11 +123,18 @@ def _announce(job: Job, name: str, stage: Stage) -> None:
     terminal.show_facts(facts)
 
 
-def _announce_device(choice: Choice) -> None:
+def _announce_device(choice: Choice, job: Job) -> None:
     info = choice.target.info
     replicas = f", {info.replicas} replicas, data parallel" if info.replicas > 1 else ""
     terminal.show_facts({"Device": f"{info.name}: {info.hardware}{replicas}"})
+    if _precision(choice, job) != job.config.train.precision:
+        terminal.show_facts({"Note": f"{info.name} has no tf32, so this run computes in fp32."})
     _alert_to_device(choice)
+
+
+def _precision(choice: Choice, job: Job) -> str:
+    wanted = job.config.train.precision
+    return wanted if wanted in choice.target.info.capabilities else "fp32"
 
 
 def _alert_to_device(choice: Choice) -> None:

@@ -104,7 +104,9 @@ class Train:
         plan = {"optimizer": f"lr {batches.lr:g}, batch {batches.batch_size}, {length}"}
         if traffic := self.trainer.program.traffic:
             plan["each step"] = (
-                "{host_bytes_per_step:,} bytes from the host; collectives: "
+                "{operators_per_step:,} operators; "
+                * ("operators_per_step" in traffic)
+                + "{host_bytes_per_step:,} bytes from the host; collectives: "
                 "{collectives_per_step}, with {collective_bytes_per_step:,} bytes"
             ).format_map(traffic)
         return plan | ({"resuming": f"after step {self._first_step:,}"} if is_resumed else {})

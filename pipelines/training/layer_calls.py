@@ -1,7 +1,7 @@
 """What happens around each layer's call: its name, its precision, and the record of its output."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import get_opaque_trace_state
 
+from ropeway.devices.graph.layers import as_whole_operator
 from ropeway.devices.target import Tree
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays
@@ -24,7 +25,7 @@ class LayerCalls:
         self._trace, self._depth, self._calls = get_opaque_trace_state(), 0, Counter[str]()
 
     def __call__(
-        self, path: str, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, path: str, layer: Any, method: partial[Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         given = args
         output: Tree
@@ -36,7 +37,7 @@ class LayerCalls:
                 if isinstance(layer, nnx.Dropout) and self._dropout:
                     output = self._dropout.dropout(method, *args, **kwargs)
                 else:
-                    output = method(*args, **kwargs)
+                    output = as_whole_operator(layer, method, self._dtype)(*args, **kwargs)
             finally:
                 self._depth -= 1
             output = cast(output, self._dtype if self._depth else jnp.float32)

@@ -41,7 +41,10 @@ class Network:
         build: Callable[[nnx.Rngs], nnx.Module],
         preprocessing: Inputs,
         precision: Precision = "fp32",
+        *,
+        sync_batch_norm: bool = True,
     ) -> None:
+        self.sync_batch_norm = sync_batch_norm  # whether it takes the statistics of all replicas
         self._build, self.preprocessing, self.precision = build, preprocessing, precision
         abstract = nnx.eval_shape(lambda: build(nnx.Rngs(jax.random.key(0))))
         self._graph, self._streams, *self._templates = nnx.split(abstract, *_COLLECTIONS)
@@ -52,6 +55,12 @@ class Network:
     @property
     def parameter_count(self) -> int:
         return sum(x.size for x in self.shapes.params.values())
+
+    @property
+    def batch_statistics(self) -> list[str]:
+        """The names of batch norm's running moments."""
+        layers = {name: self.kinds.get(name.rpartition(".")[0]) for name in self.shapes.statistics}
+        return [name for name, kind in layers.items() if kind and issubclass(kind, nnx.BatchNorm)]
 
     @property
     def has_own_randomness(self) -> bool:
@@ -81,7 +90,7 @@ class Network:
         (model.train if training else model.eval)()
         for path, layer in nnx.iter_modules(model):
             if isinstance(layer, nnx.BatchNorm):
-                layer.axis_name = randomness.replicas.axis
+                layer.axis_name = randomness.replicas.axis if self.sync_batch_norm else None
                 if _dotted((*path, "mean")) in frozen:
                     layer.use_running_average = True
         calls = LayerCalls(dtype, randomness if training else None)

@@ -67,10 +67,18 @@ class TrainStep:
         for seed, term in zip(np.eye(len(totals), dtype="f4"), forward.result["loss"], strict=True):
             (scaled,) = pull_back([scale * one for one in seed])
             gradients.append(Ratio(scaled, term.weight))
-        gradients = self.replicas.mean(gradients)
+        gradients, forward = self._averaged(gradients, forward)
         if state.loss_scale is not None:
             gradients = [x._replace(total=optax.tree.scale(1 / scale, x.total)) for x in gradients]
         return gradients, forward
+
+    def _averaged(self, gradients: list[Ratio], forward: Forward) -> tuple[list[Ratio], Forward]:
+        """Over the replicas. So are statistics that each took alone, as all keep one state."""
+        if self.network.sync_batch_norm:
+            return self.replicas.mean(gradients), forward
+        own = {name: forward.statistics[name] for name in self.network.batch_statistics}
+        gradients, own = self.replicas.mean((gradients, self.trainable.of(own)))
+        return gradients, forward._replace(statistics=forward.statistics | own)
 
     def forward(self, weights: Weights, now: StepInputs, batch: Batch) -> Forward:
         """A pass in training mode, whose `result` has the ratios of each logged entry."""
@@ -109,7 +117,7 @@ class TrainStep:
         params = optax.apply_updates(before, self.trainable.scaled(updates))
         loss_scale = state.loss_scale
         if loss_scale is not None:
-            finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
+            finite = jnp.isfinite(optax.tree.norm(gradients))
             params, moments = optax.tree.where(finite, (params, moments), (before, state.optimizer))
             loss_scale = loss_scale.adjusted(finite)
         weights = Weights(state.weights.params | params, statistics)

@@ -4,6 +4,7 @@ Each case is `(function, operands)`.
 """
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax import lax
 from ropeway.devices.target import Signature
 
 random = np.random.RandomState(0)
+REWRITE = jax.make_user_context(operator.call)  # of each function, before it is differentiated
 
 
 def normal(*shape):
@@ -31,7 +33,7 @@ def sizes(count, low=1, high=5):
 
 def with_gradients(function):
     def both(*operands):
-        result, pull_back = jax.vjp(function, *operands)
+        result, pull_back = jax.vjp(lambda *xs: REWRITE.value(lambda: function(*xs)), *operands)
         weights = np.cos(np.arange(result.size, dtype=np.float32)).reshape(result.shape)
         return result, [g for g in pull_back(weights) if g.dtype != jax.dtypes.float0]
 
@@ -100,6 +102,27 @@ def reductions():
         lambda x: (x.argmax(axis), x.argmin(axis), x.sum(), x.max((0, 2)), (x > 0).sum(axis)),
         lambda x: ((x > 1).any(axis), (x < 2).all(axis)),
     ), [with_ties(*sizes(3, 2))]
+
+
+def recurrence(reverse, xs, weights):
+    def cell(carry, x):
+        return nnx.relu(carry @ weights + x), carry * x
+
+    last, outputs = lax.scan(cell, xs[0], xs, reverse=reverse)
+    return last + outputs
+
+
+def between_convolutions(x, kernel):
+    """Everything that a transpose is moved through."""
+
+    def conv(x):
+        return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=NHWC) / 4
+
+    x = conv(x)
+    x = conv(x.repeat(2, axis=1).repeat(2, axis=2)[:, 1:-1, ::2] * x.max((1, 2), keepdims=True))
+    x = conv(jnp.concatenate(jnp.split(jnp.flip(x, 2), [1], 3)[::-1], 3).cumsum(1))
+    x = conv(jnp.where(x > 0, x, x.mean(3, keepdims=True)).reshape(2, 4, 9, 3))
+    return x.sum(2) + x.reshape(2, 4, 3, 9).sum(3) + x.sum(0).sum(1)
 
 
 ACTIVATIONS = [
@@ -188,6 +211,55 @@ CASES = {
         with_gradients(lambda x, kernel: lax.conv_transpose(x, kernel, (2, 3), "SAME")),
         [normal(2, 3, 4, 2), normal(3, 3, 2, 4)],
     ),
+    "cross_entropy": (
+        with_gradients(optax.softmax_cross_entropy),
+        [40 * normal(3, 2, 5), np.maximum(with_ties(3, 2, 5), 0)],
+    ),
+    "embedding": (
+        together(
+            with_gradients(lambda table, i: jnp.take(table, i, axis=0, fill_value=7)),
+            with_gradients(lambda table, i: jnp.take(table, i, axis=0, mode="clip")),
+            with_gradients(lambda table, i: table[i]),
+        ),
+        [normal(5, 3), np.int32([[4, 0, -1], [0, 9, 2]])],
+    ),
+    "cumsum": (
+        together(
+            with_gradients(lambda x: x.cumsum(1)),
+            with_gradients(lambda x: lax.cumsum(x, 0, reverse=True)),
+            lambda x: (x > 0).cumsum(1),
+        ),
+        [normal(3, 7)],
+    ),
+    "scan": (
+        together(*(with_gradients(functools.partial(recurrence, x)) for x in (False, True))),
+        [normal(4, 2, 3), normal(3, 3)],
+    ),
+    "cond": (
+        together(
+            with_gradients(lambda x, i: lax.cond(i[0] > 0, jnp.sin, jnp.log, x)),
+            with_gradients(lambda x, i: lax.switch(i[1], [jnp.sqrt, jnp.tanh, nnx.relu], x)),
+            with_gradients(lambda x, i: lax.fori_loop(0, 3, lambda n, y: y * x + n, x)),
+        ),
+        [normal(3, 2), np.int32([1, 7])],
+    ),
+    "dynamic_slices": (
+        together(
+            with_gradients(lambda x, y, i: lax.dynamic_update_slice(x, y, (i[0], 0, i[1]))),
+            with_gradients(lambda x, y, i: lax.dynamic_slice(x, (i[1], 0, i[0]), y.shape)),
+        ),
+        [normal(4, 2, 5), normal(2, 2, 3), np.int32([1, 4])],
+    ),
+    "between_convolutions": (
+        with_gradients(between_convolutions),
+        [normal(2, 4, 6, 3), normal(3, 3, 3, 3)],
+    ),
+    "pooling_one_axis": (
+        with_gradients(
+            lambda x: nnx.max_pool(x, (3,), (2,), ((2, 2),)) + nnx.avg_pool(x, (1,))[:, :4]
+        ),
+        [with_ties(2, 6, 3)],
+    ),
     **{
         f"conv_{layout[0]}_groups{groups}_{n}": convolution(layout, groups)
         for layout, repeats in ((NHWC, 4), (NCHW, 1), (ONE_AXIS, 1))
@@ -208,8 +280,11 @@ CASES = {
 }
 
 
-def as_step(function, operands):
+def as_step(function, operands, rewrite=operator.call):
     """The arguments of `Target.load`, for a step whose state is the operands."""
-    return lambda state, _, rows: (state, function(*state)), Signature.of(
-        operands, (), np.zeros(1, np.float32)
-    )
+
+    def step(state, _shared, _rows):
+        with REWRITE(rewrite):
+            return state, function(*state)
+
+    return step, Signature.of(operands, (), np.zeros(1, np.float32))

@@ -25,7 +25,7 @@ def target(request):
 @pytest.mark.parametrize("name", CASES)
 def test_lowerings_compute_what_jax_does(target, name):
     function, operands = CASES[name]
-    program = target.load(*as_step(function, operands))
+    program = target.load(*as_step(function, operands, target.info.rewrite))
     program.compile()
     program.write(operands)
     ours, theirs = program.run((), np.zeros((1, 1), np.float32)), jax.jit(function)(*operands)

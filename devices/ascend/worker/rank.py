@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import itertools
 import json
 import os
 import signal
@@ -24,6 +25,7 @@ else:
 
 Arrays = list[np.ndarray]
 _PR_SET_PDEATHSIG = 1
+_numbers = itertools.count()
 
 
 class Rank:
@@ -37,9 +39,10 @@ class Rank:
         from mindspore import communication
 
         self._ms, self._rank, self._size = ms, settings["rank"], settings["size"]
-        self._eager = settings["mode"] == "eager"
+        self._eager, self._jit_level = settings["mode"] == "eager", settings["jit_level"]
         self._programs: dict[str, tuple[Any, list[int]]] = {}
         self._states: dict[str, list[Any]] = {}
+        self._shared: dict[str, dict[str, Any]] = {}  # each program's unchanging tensors, by key
         ms.set_device(settings["target"], settings["card"])
         if settings["threads"]:
             ms.device_context.cpu.op_tuning.threads_num(settings["threads"])
@@ -54,34 +57,67 @@ class Rank:
                 ms.set_deterministic(True)
         if self._size > 1:
             communication.init(settings["collectives"])
+            if settings["target"] == "Ascend" and ms.get_context("device_id") != settings["card"]:
+                sys.exit(
+                    f"MindSpore moved this rank from card {settings['card']} to another. "
+                    "Name the job's cards in ASCEND_RT_VISIBLE_DEVICES, and unset DEVICE_ID."
+                )
 
     def load(self, _: Arrays, program: str, source: str, keep: list[str]) -> Arrays:
         self.unload([], keep)
-        file = Path(f"{program}_rank{self._rank}.py").resolve()
-        file.write_text(source, encoding="utf-8")
-        spec: Any = importlib.util.spec_from_file_location(file.stem, file)
-        module = sys.modules[file.stem] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        step = module.step if self._eager else self._ms.jit(module.step)
+        module, step = self._imported(source)
         self._programs[program] = step, module.UPDATED
-        # MindSpore compiles at the first call.
+        # MindSpore compiles at the first call, and CANN as each kernel first runs.
         inputs = module.STATE + module.FED
         zeros = [self._ms.Tensor(np.zeros(shape, dtype)) for _, shape, dtype in inputs]
         for result in step(*zeros):
             result.asnumpy()
         return []
 
+    def attempt(self, inputs: Arrays, source: str) -> Arrays:
+        """Calls a module once. Returns the text of any error as bytes, and then the results."""
+        try:
+            step = self._imported(source)[1]
+            results, error = [x.asnumpy() for x in step(*map(self._ms.Tensor, inputs))], ""
+        except Exception as raised:  # whatever the vendor raises is the answer
+            text = " ".join(word for word in str(raised).split() if word.strip("-"))
+            results, error = [], f"{type(raised).__name__}: {text[:200]}"
+        return [np.frombuffer(error.encode(), np.uint8), *results]
+
+    def _imported(self, source: str) -> tuple[Any, Any]:
+        """The module, and its step as it is to be called."""
+        file = Path(f"step{next(_numbers)}_rank{self._rank}.py").resolve()
+        file.write_text(source, encoding="utf-8")
+        spec: Any = importlib.util.spec_from_file_location(file.stem, file)
+        module = sys.modules[file.stem] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        if self._eager:
+            return module, module.step
+        return module, self._ms.jit(module.step, jit_level=self._jit_level)
+
     def unload(self, _: Arrays, keep: list[str]) -> Arrays:
-        self._programs = {name: x for name, x in self._programs.items() if name in keep}
-        self._states = {name: x for name, x in self._states.items() if name in keep}
+        for by_program in self._programs, self._states, self._shared:
+            for name in by_program.keys() - set(keep):
+                del by_program[name]
         return []
 
-    def write(self, state: Arrays, program: str) -> Arrays:
-        self._states[program] = [self._ms.Tensor(array) for array in state]
+    def missing(self, _: Arrays, keys: list[str | None]) -> Arrays:
+        """Which arrays `write` needs: those without a key, and those that no program holds."""
+        held = self._held()
+        return [np.array([key not in held for key in keys], bool)]
+
+    def write(self, missing: Arrays, program: str, keys: list[str | None]) -> Arrays:
+        held, sent = self._held(), map(self._ms.Tensor, missing)
+        state = self._states[program] = [held[key] if key in held else next(sent) for key in keys]
+        self._shared[program] = {key: state[n] for n, key in enumerate(keys) if key}
         return []
+
+    def _held(self) -> dict[Any, Any]:
+        return {key: x for shared in self._shared.values() for key, x in shared.items()}
 
     def read(self, _: Arrays, program: str) -> Arrays:
-        return [tensor.asnumpy() for tensor in self._states[program]]
+        """Only what the step changes."""
+        return [self._states[program][n].asnumpy() for n in self._programs[program][1]]
 
     def run(self, fed: Arrays, program: str) -> Arrays:
         (step, updated), state = self._programs[program], self._states[program]

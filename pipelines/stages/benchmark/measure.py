@@ -108,7 +108,7 @@ def measure(request: Request) -> list[Measurement]:
     with closing(open_target(request.device, request.replicas, deterministic)) as target:
         assembly = Assembly.load(request.experiment, request.stored, request.pretrained)
         sized = (assembly.with_train(batch_size=size) for size in request.batch_sizes)
-        return [_measure(request, replace(each, cache=Cache()), target) for each in sized]
+        return [measure_on(target, request, replace(each, cache=Cache())) for each in sized]
 
 
 def timed_program(assembly: Assembly, target: Target, mode: Mode) -> Trainer | Predictor:
@@ -118,7 +118,8 @@ def timed_program(assembly: Assembly, target: Target, mode: Mode) -> Trainer | P
     return assembly.inference(Predictor, target, max_steps=1)
 
 
-def _measure(request: Request, assembly: Assembly, target: Target) -> Measurement:
+def measure_on(target: Target, request: Request, assembly: Assembly) -> Measurement:
+    """Times an assembly's steps on a device that is open already."""
     weights, batches = assembly.weights(), assembly.batches(target)
     timed = timed_program(assembly, target, request.mode)
     compile_seconds = timed.compile()

@@ -51,6 +51,12 @@ def _notes(assembly: Assembly, pieces: int) -> list[str]:
     labels, blind = assembly.data.source.train.labels, assembly.augmentation.blind_to_labels()
     if blind and labels is not None and len(labels.shape) > 2:
         notes.append(f"augment.own.{blind[0]} takes no `labels`, so it must not move any pixel.")
+    network, train = assembly.network, assembly.experiment.train
+    if pieces > train.accumulate and network.batch_statistics and not train.sync_batch_norm:
+        notes.append(
+            "train.sync_batch_norm=false changes the experiment: each device normalises its own "
+            f"{train.batch_size // pieces} examples, so the number of devices matters."
+        )
     if pieces > 1:
         batch = assembly.data.train.take(np.zeros(2, int))
         if draws_own_randomness(assembly.network, assembly.task, batch):

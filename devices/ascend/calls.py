@@ -1,0 +1,58 @@
+"""The MindSpore calls of a step, as lines of source."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+_FREE = ("reshape", "Depend")  # which neither compute nor move data
+
+
+class Name(str):
+    """An expression in the module, which stands in a call as it is and not in quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def item(self, index: int) -> "Name":
+        return Name(f"{self}[{index}]")
+
+
+def dtype(name: str) -> Name:
+    """Returns the MindSpore expression for a NumPy type's name, such as `ms.float32`."""
+    return Name(f"ms.{'bool_' if name == 'bool' else name}")
+
+
+def primitive(kind: str, *settings: Any, **named: Any) -> str:
+    """Returns the expression that makes an operator with its settings, such as `ops.MatMul()`."""
+    return f"{kind}({', '.join([*map(repr, settings), *(f'{k}={x!r}' for k, x in named.items())])})"
+
+
+class Calls:
+    """A collector of a step's lines, one call each. A call that is repeated is made only once."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.definitions: dict[str, Name] = {}  # of what is made once, outside the step
+        self.counts: Counter[str] = Counter()  # by operator
+        self._results: dict[str, Name] = {}
+
+    def __call__(self, function: str, *arguments: Any) -> Name:
+        """Calls a function, or a `primitive`, and returns the name of the result."""
+        operator = function.partition("(")[0].rpartition(".")[2]
+        callee = self.define(operator.lower(), function) if function.endswith(")") else function
+        call = primitive(callee, *arguments)
+        if call not in self._results:
+            self._results[call] = Name(f"v{len(self._results)}")
+            self.lines.append(f"    {self._results[call]} = {call}")
+            self.counts.update([] if operator in _FREE else [operator])
+        return self._results[call]
+
+    def define(self, prefix: str, expression: str) -> Name:
+        return self.definitions.setdefault(expression, Name(f"{prefix}_{len(self.definitions)}"))
+
+    def tensor(self, values: Any, kind: str) -> Name:
+        return self.define("constant", f"ms.Tensor(np.array({values}), {dtype(kind)})")
+
+
+# (the calls, the node, its operands) -> the result, or a list of several
+Lowering = Callable[..., Name | list[Name]]

@@ -1,0 +1,62 @@
+"""Loops and branches without control flow: a loop is unrolled, and every branch is computed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from ropeway.devices.graph.rules import Unsupported
+
+_MOST_EQUATIONS = 50_000  # of one unrolled loop. With more, compiling would take hours
+
+
+def scan(
+    *operands: Array,
+    jaxpr: core.ClosedJaxpr,
+    length: int,
+    num_consts: int,
+    num_carry: int,
+    reverse: bool,
+    **_: Any,
+) -> list[Array]:
+    """Rewrites `scan` as one call of its body for each step."""
+    if not 0 < length * _size(jaxpr.jaxpr) <= _MOST_EQUATIONS:
+        raise Unsupported(
+            f"of {length:,} steps (at most {_MOST_EQUATIONS // _size(jaxpr.jaxpr):,})"
+        )
+    body, end = jax.jit(core.jaxpr_as_fun(jaxpr)), num_consts + num_carry
+    constants, carry, sequences = operands[:num_consts], operands[num_consts:end], operands[end:]
+    steps, outputs = [lax.unstack(x) for x in sequences], {}
+    for index in reversed(range(length)) if reverse else range(length):
+        results = body(*constants, *carry, *(x[index] for x in steps))
+        carry, outputs[index] = results[:num_carry], results[num_carry:]
+    in_order = (outputs[index] for index in range(length))
+    return [*carry, *map(jnp.stack, zip(*in_order, strict=True))]
+
+
+def _size(jaxpr: core.Jaxpr) -> int:
+    """Its equations, once all calls are inlined and all loops unrolled."""
+    bodies = (
+        equation.params.get("length", 1) * _size(body)
+        for equation in jaxpr.eqns
+        for body in core.jaxprs_in_params(equation.params)
+    )
+    return max(len(jaxpr.eqns) + sum(bodies), 1)
+
+
+def cond(index: Array, *operands: Array, branches: Any, **_: Any) -> list[Array]:
+    """Rewrites `cond` as a choice among the results of all its branches."""
+    results = [core.jaxpr_as_fun(branch)(*operands) for branch in branches]
+    return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
+
+
+def cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
+    """Rewrites `cumsum` as sums of x and itself, shifted by 1, 2, 4 and so on."""
+    size = x.shape[axis]
+    for shift in (2**n for n in range((size - 1).bit_length())):
+        edges = [(0, 0, 0)] * x.ndim
+        edges[axis] = (-shift, shift, 0) if reverse else (shift, -shift, 0)
+        x = x + lax.pad(x, jnp.zeros((), x.dtype), edges)
+    return x

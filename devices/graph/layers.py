@@ -1,0 +1,88 @@
+"""Flax's normalisation layers as whole operators.
+
+In a jaxpr they are dozens of small equations, so they are recognised where they are called.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from ropeway.devices.graph import normalisation
+from ropeway.devices.graph.recognition import keeps_whole
+from ropeway.devices.replicas import AXIS
+
+
+def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) -> Callable[..., Any]:
+    """Returns what to call for a layer's bound method: itself, unless `keep_whole` has another.
+
+    `dtype` is the type in which the layers hand on their results.
+    """
+    own = _CALLS.get(method.func) if keeps_whole.value else None
+    if own is None:
+        return method
+
+    def call(x: Array, *args: Any, **kwargs: Any) -> Array:
+        is_plain = kwargs.get("mask") is None and layer.axis_index_groups is None
+        y = own(layer, dtype, x, *args, **kwargs) if is_plain and x.ndim > 1 else None
+        return method(x, *args, **kwargs) if y is None else y
+
+    return call
+
+
+def _batch_norm(
+    layer: nnx.BatchNorm,
+    dtype: Any,
+    x: Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: None = None,
+) -> Array | None:
+    if not isinstance(layer.axis, int) or layer.axis_name not in (None, AXIS):
+        return None
+    channels_first = jnp.moveaxis(x, layer.axis, 1)
+    shape = channels_first.shape
+    images = channels_first if x.ndim == 4 else channels_first.reshape(*shape[:2], -1, 1)
+    (precise, scale, bias), _ = _operands(layer, images, shape[1])
+    images = images if x.dtype == dtype and layer.dtype is None else precise
+    running = layer.mean[...], layer.var[...]
+    if layer.use_running_average if use_running_average is None else use_running_average:
+        y = normalisation.batch_norm_apply(images, scale, bias, *running, epsilon=layer.epsilon)
+    else:
+        normalise = normalisation.batch_norm
+        if layer.axis_name:
+            replicas = lax.axis_size(AXIS)
+            normalise = functools.partial(normalisation.sync_batch_norm, replicas=replicas)
+        y, *statistics = normalise(images, scale, bias, epsilon=layer.epsilon)
+        layer.mean[...], layer.var[...] = (
+            layer.momentum * old + (1 - layer.momentum) * lax.stop_gradient(new)
+            for old, new in zip(running, statistics, strict=True)
+        )
+    return jnp.moveaxis(y.reshape(shape), 1, layer.axis).astype(layer.dtype or jnp.float32)
+
+
+def _layer_norm(layer: nnx.LayerNorm, _dtype: Any, x: Array, *, mask: None = None) -> Array | None:
+    last = -1, (-1,), x.ndim - 1
+    if layer.reduction_axes not in last or layer.feature_axes not in last or layer.axis_name:
+        return None
+    operands, dtype = _operands(layer, x, x.shape[-1])
+    return normalisation.layer_norm(*operands, epsilon=layer.epsilon).astype(dtype)
+
+
+def _operands(layer: Any, x: Array, features: int) -> tuple[list[Array], Any]:
+    """The input, scale and bias in float32, in which Flax normalises, and their common type."""
+    scale, bias = (None if each is None else each[...] for each in (layer.scale, layer.bias))
+    x, scale, bias = layer.promote_dtype((x, scale, bias), dtype=layer.dtype)
+    scale = jnp.ones(features) if scale is None else scale
+    bias = jnp.zeros(features) if bias is None else bias
+    return jax.tree.map(lambda each: each.astype(jnp.float32), [x, scale, bias]), x.dtype
+
+
+_CALLS: dict[Any, Callable[..., Array | None]] = {
+    nnx.BatchNorm.__call__: _batch_norm,
+    nnx.LayerNorm.__call__: _layer_norm,
+}

@@ -1,0 +1,136 @@
+"""Keeping activations and kernels in the layout of the whole operators, NCHW and OIHW.
+
+A model computes in NHWC, so each whole operator stands between two transposes. The one after it
+is moved down the graph until it meets the one before the next, and the two cancel. A kernel's
+transposes cancel once the device keeps it transposed.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ropeway.devices.graph.builder import Builder, Shape, copied
+from ropeway.devices.graph.inline import MEAN
+from ropeway.devices.graph.ir import ELEMENTWISE, Graph, Node
+from ropeway.devices.graph.storage import Held
+
+_ALONG_AN_AXIS = ("concat", "cumsum")
+_BY_AXIS = ("start", "stop", "step")  # attributes with an entry for each axis
+
+
+def in_one_layout(graph: Graph) -> Graph:
+    """Returns the same step with few transposes. Its state inputs say how they are kept."""
+    builder, orders = _Sinking(), _state_orders(graph)
+    stored, inputs = [], {}
+    for position, node in enumerate(graph.state):
+        order = orders.get(node.shape, tuple(range(len(node.shape))))
+        held = Held(node.layer, position, _permuted(node.shape, order), order)
+        stored.append(replace(node, shape=held.shape, attrs={"holds": (held,)}))
+        inputs[node] = builder.transposed(stored[-1], _inverse(order))
+    made = copied(graph, inputs, builder.copy)
+    updates = {
+        position: builder.transposed(made[node], stored[position].attrs["holds"][0].permutation)
+        for position, node in graph.updates.items()
+    }
+    outputs = [made[node] for node in graph.outputs]
+    nodes = builder.needed_by([*updates.values(), *outputs])
+    return replace(graph, state=stored, nodes=nodes, updates=updates, outputs=outputs)
+
+
+def _state_orders(graph: Graph) -> dict[Shape, Shape]:
+    """By shape, so that a kernel's momentum and average are kept as the kernel is."""
+    state = set(graph.state)
+    orders: dict[Shape, Shape] = {}
+    for node in graph.nodes:
+        if node.op == "transpose" and len(node.shape) > 2:
+            (source,) = node.inputs
+            if (source.inputs[0] if source.op == "cast" else source) in state:
+                orders.setdefault(source.shape, node.attrs["permutation"])
+    return orders
+
+
+class _Sinking(Builder):
+    """A builder that computes before a transpose what it is asked to compute after it."""
+
+    def add(self, op: str, inputs: Iterable[Node], shape: Shape, dtype: str, **attrs: Any) -> Node:
+        operands = tuple(inputs)
+        order = None if op == "transpose" else _common_order(operands)
+        sunk = order and self._sunk(op, operands, shape, dtype, attrs, order)
+        return sunk or super().add(op, operands, shape, dtype, **attrs)
+
+    def add_several(self, op: str, inputs: Sequence[Node], **attrs: Any) -> list[Node]:
+        if op == MEAN:
+            orders = [_common_order([x]) or tuple(range(len(x.shape))) for x in inputs]
+        elif op == "split" and (order := _common_order(inputs)):
+            orders, axis = [order] * len(attrs["sizes"]), order[attrs["axis"]]
+            attrs = attrs | {"axis": axis}
+        else:
+            return super().add_several(op, inputs, **attrs)
+        operands = [self.transposed(x, _inverse(p)) for x, p in zip(inputs, orders, strict=False)]
+        results = zip(attrs["results"], orders, strict=True)
+        attrs["results"] = tuple((_permuted(s, _inverse(p)), kind) for (s, kind), p in results)
+        return list(map(self.transposed, super().add_several(op, operands, **attrs), orders))
+
+    def _sunk(
+        self, op: str, operands: Sequence[Node], shape: Shape, dtype: str, attrs: Any, order: Shape
+    ) -> Node | None:
+        """The operator on its operands as they were before `order`, and then transposed."""
+        back = _inverse(order)
+        if op in (*ELEMENTWISE, "broadcast"):
+            changes, after = {}, order
+        elif op in _ALONG_AN_AXIS:
+            changes, after = {"axis": order[attrs["axis"]]}, order
+        elif op == "slice":
+            changes, after = {key: _permuted(attrs[key], back) for key in _BY_AXIS}, order
+        elif op in ("reverse", "reduce_sum", "reduce_max"):
+            changes = {"axes": tuple(sorted(order[axis] for axis in attrs["axes"]))}
+            kept = [axis for axis in order if axis not in changes["axes"]]
+            after = order if op == "reverse" else _inverse(_inverse(kept))
+        elif op == "reshape" and (new := _order_after_reshape(operands[0].shape, shape, order)):
+            changes, after = {}, new
+        else:
+            return None
+        before = [self.transposed(x, back) if x.shape else x for x in operands]
+        result = self.add(op, before, _permuted(shape, _inverse(after)), dtype, **attrs | changes)
+        return self.transposed(result, after)
+
+
+def _common_order(operands: Sequence[Node]) -> Shape | None:
+    """The permutation of the largest operand, if it is transposed and the others turn cheaply."""
+    largest = max(x.size for x in operands)
+    large = [x for x in operands if x.size == largest]
+    order = next((x.attrs["permutation"] for x in large if x.op == "transpose"), None)
+    cheap = "transpose", "broadcast", "constant", "input"
+    is_cheap = all(x.op in cheap or max(x.shape, default=1) == x.size for x in large)
+    return order if is_cheap and len(order or ()) > 2 else None
+
+
+def _order_after_reshape(old: Shape, new: Shape, order: Shape) -> Shape | None:
+    """For a reshape that merges only axes which were neighbours before the transpose, too."""
+    wide = [axis for axis in range(len(old)) if old[axis] > 1]
+    ranks = dict(zip(wide, _inverse(_inverse([order[axis] for axis in wide])), strict=True))
+    starts = {math.prod(new[:axis]) for axis in range(len(new))}
+    first_ranks, previous = {}, None  # of each group of axes, by the entries before it
+    for axis in wide:
+        if (start := math.prod(old[:axis])) in starts:
+            first_ranks[start] = ranks[axis]
+        elif previous is None or ranks[axis] != ranks[previous] + 1:
+            return None
+        previous = axis
+
+    def place(axis: int) -> tuple[int, int]:
+        return first_ranks[max(x for x in first_ranks if x <= math.prod(new[:axis]))], axis
+
+    return _inverse(sorted(range(len(new)), key=place)) if 0 not in old else None
+
+
+def _permuted(values: Sequence[int], order: Sequence[int]) -> Shape:
+    return tuple(values[axis] for axis in order)
+
+
+def _inverse(order: Sequence[int]) -> Shape:
+    """Applied twice, it numbers any distinct values from 0, by their size."""
+    return tuple(np.argsort(order).tolist())

@@ -1,0 +1,135 @@
+"""Batch norm and layer norm as whole operators, each defined by its decomposition.
+
+One replica's batch norm is one operator, and its gradient another. Over several replicas each of
+the two comes in halves, with a collective between them. Its images may have half precision, and
+its vectors are float32, in which it computes.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ropeway.devices.graph.rules import gradient_of, whole
+from ropeway.devices.replicas import AXIS
+
+_ALL_BUT_CHANNELS = 0, 2, 3
+
+
+def _by_channel(x: Array) -> Array:
+    return x.reshape(1, -1, 1, 1)
+
+
+@whole
+def batch_moments(x: Array) -> tuple[Array, Array]:
+    """Each channel's mean and variance, by Flax's formula."""
+    x = x.astype(jnp.float32)
+    mean = x.mean(_ALL_BUT_CHANNELS)
+    return mean, jnp.maximum((x * x).mean(_ALL_BUT_CHANNELS) - mean * mean, 0)
+
+
+@whole
+def batch_norm_apply(
+    x: Array, scale: Array, bias: Array, mean: Array, variance: Array, *, epsilon: float
+) -> Array:
+    """Batch norm with given statistics."""
+    factor = scale * lax.rsqrt(variance + epsilon)
+    return ((x - _by_channel(mean)) * _by_channel(factor) + _by_channel(bias)).astype(x.dtype)
+
+
+@whole
+def batch_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> tuple[Array, ...]:
+    """Batch norm with the statistics of x, which it also returns."""
+    statistics = batch_moments(x)
+    return batch_norm_apply(x, scale, bias, *statistics, epsilon=epsilon), *statistics
+
+
+@whole
+def sync_batch_norm(
+    x: Array, scale: Array, bias: Array, *, epsilon: float, replicas: int
+) -> tuple[Array, ...]:
+    """Batch norm with the statistics of all replicas. Every back end gets its decomposition."""
+    mean, variance = batch_moments(x)
+    sums = lax.psum(jnp.concatenate([mean, variance + mean * mean]), AXIS)
+    mean, square = jnp.split(sums / replicas, 2)
+    variance = jnp.maximum(square - mean * mean, 0)
+    return batch_norm_apply(x, scale, bias, mean, variance, epsilon=epsilon), mean, variance
+
+
+@whole
+def batch_norm_sums(
+    dy: Array, x: Array, _scale: Array, mean: Array, _inverse_std: Array
+) -> tuple[Array, Array]:
+    """The two sums through which each value's gradient depends on the rest of the batch."""
+    dy = dy.astype(jnp.float32)
+    return dy.sum(_ALL_BUT_CHANNELS), (dy * (x - _by_channel(mean))).sum(_ALL_BUT_CHANNELS)
+
+
+@whole
+def batch_norm_input_grad(
+    dy: Array, x: Array, scale: Array, mean: Array, inverse_std: Array, *sums: Array, count: int
+) -> Array:
+    """The gradient of batch norm's input, from the sums over the whole batch."""
+    shift, slope = sums[0] / count, sums[1] * inverse_std * inverse_std / count
+    centred = dy - _by_channel(shift) - (x - _by_channel(mean)) * _by_channel(slope)
+    return (centred * _by_channel(scale * inverse_std)).astype(x.dtype)
+
+
+@whole
+def batch_norm_grad(
+    dy: Array, x: Array, scale: Array, mean: Array, variance: Array, *, epsilon: float
+) -> tuple[Array, ...]:
+    """The gradients of batch norm's input, scale and bias."""
+    return _in_halves(dy, x, scale, mean, variance, epsilon, replicas=1)
+
+
+def _in_halves(
+    dy: Array, x: Array, scale: Array, mean: Array, variance: Array, epsilon: float, replicas: int
+) -> tuple[Array, ...]:
+    inverse_std = lax.rsqrt(variance + epsilon)
+    operands = dy, x, scale, mean, inverse_std
+    sums = own = batch_norm_sums(*operands)
+    if replicas > 1:
+        sums = jnp.split(lax.psum(jnp.concatenate(own), AXIS), 2)
+    dx = batch_norm_input_grad(*operands, *sums, count=replicas * x.size // len(scale))
+    return dx, own[1] * inverse_std, own[0]
+
+
+@gradient_of("batch_norm")
+def _batch_norm_gradients(
+    dy: Array, results: list[Array], x: Array, scale: Array, _bias: Array, **attrs: Any
+) -> tuple[Array, ...]:
+    return batch_norm_grad(dy, x, scale, *results[1:], **attrs)
+
+
+@gradient_of("sync_batch_norm")
+def _sync_batch_norm_gradients(
+    dy: Array, results: list[Array], x: Array, scale: Array, _bias: Array, **attrs: Any
+) -> tuple[Array, ...]:
+    _, mean, variance = results
+    return _in_halves(dy, x, scale, mean, variance, **attrs)
+
+
+@whole
+def layer_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+    """Layer norm over the last axis."""
+    return _standardised(x, epsilon) * scale + bias
+
+
+@whole
+def layer_norm_grad(
+    dy: Array, x: Array, scale: Array, bias: Array, *, epsilon: float
+) -> tuple[Array, ...]:
+    """The gradients of layer norm's input, scale and bias."""
+    return jax.vjp(lambda x, a, b: _standardised(x, epsilon) * a + b, x, scale, bias)[1](dy)
+
+
+def _standardised(x: Array, epsilon: float) -> Array:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
+
+
+@gradient_of("layer_norm")
+def _layer_norm_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> list[Array]:
+    return layer_norm_grad(dy, *operands, **attrs)

@@ -1,0 +1,134 @@
+"""Finding the large operations in a forward pass, so that they and their gradients stay whole.
+
+It must happen before differentiation, which leaves no trace of what an equation was part of.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+from ropeway.devices.graph import whole
+from ropeway.devices.graph.convolution import convolve
+from ropeway.devices.graph.pooling import rounds_up
+from ropeway.devices.graph.rules import GRADIENTS, with_gradient
+from ropeway.devices.jaxprs import Makers, as_call, is_call_of, rewritten
+from ropeway.devices.target import Tree
+
+keeps_whole = jax.make_user_context(False)  # whether `keep_whole` is tracing
+
+
+def keep_whole(forward: Callable[[], Tree]) -> Tree:
+    """Computes `forward()` with whole operators. It is the `Rewrite` of a graph's back end."""
+    with keeps_whole(True):
+        return rewritten(forward, _replacement)
+
+
+def _replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+    name, params, operands = equation.primitive.name, equation.params, equation.invars
+    if not operands or not jnp.issubdtype(operands[0].aval.dtype, jnp.floating):  # type: ignore[attr-defined]
+        return None
+    shape = _shape(operands[0])
+    if name == "graph_operator" and params["op"] in GRADIENTS:
+        return as_call(functools.partial(with_gradient, **params), operands, equation)
+
+    function: Callable[..., Array] | None = None
+    if name == "conv_general_dilated" and len(shape) in (3, 4):
+        function = functools.partial(convolve, **params)
+    elif name in ("reduce_window_max", "reduce_window_sum"):
+        function = _pooling(name == "reduce_window_max", shape, **params)
+    elif name == "gather" and _looks_up_rows(equation):
+        function = functools.partial(_rows, mode=params["mode"], fill=params["fill_value"])
+    elif name == "neg" and (pair := _logits_and_targets(equation, makers)):
+        function, operands = whole.softmax_cross_entropy, pair
+    elif is_call_of(jax.nn.relu, equation):
+        function = whole.relu
+    elif is_call_of(jax.nn.relu6, equation):
+        function = whole.relu6
+    if function is None:
+        return None
+    return as_call(lambda *xs: keep_whole(lambda: function(*xs)), operands, equation)
+
+
+def _shape(variable: Any) -> tuple[int, ...]:
+    return variable.aval.shape
+
+
+def _pooling(
+    is_max: bool,
+    shape: tuple[int, ...],
+    *,
+    window_dimensions: tuple[int, ...],
+    window_strides: tuple[int, ...],
+    padding: tuple[tuple[int, int], ...],
+    base_dilation: tuple[int, ...],
+    window_dilation: tuple[int, ...],
+) -> Callable[[Array], Array] | None:
+    """For a `reduce_window` over one or two axes, beside a batch and a channel axis."""
+    by_axis = list(zip(window_dimensions, window_strides, padding, strict=True))
+    order = sorted(range(len(shape)), key=lambda axis: by_axis[axis] != (1, 1, (0, 0)))
+    is_plain = {*base_dilation, *window_dilation} == {1} and np.min(padding, initial=0) == 0
+    if len(shape) not in (3, 4) or by_axis[order[1]] != (1, 1, (0, 0)) or not is_plain:
+        return None
+    spatial = [by_axis[axis] for axis in order[2:]] + [(1, 1, (0, 0))] * (4 - len(shape))
+    window, strides, edges = jax.tree.map(int, tuple(zip(*spatial, strict=True)))
+
+    def pool(x: Array) -> Array:
+        x = x.transpose(order)
+        images, own_edges = x if x.ndim == 4 else x[..., None], edges
+        mode = rounds_up(images.shape[2:], window, strides, edges)
+        if mode is None or (not is_max and any(before != after for before, after in edges)):
+            # CANN's pooling takes no infinity.
+            fill = np.array(jnp.finfo(x.dtype).min if is_max else 0, x.dtype)
+            images = jnp.pad(images, ((0, 0), (0, 0), *edges), constant_values=fill)
+            own_edges = (0, 0), (0, 0)
+        attrs = {"window": window, "strides": strides, "padding": own_edges}
+        y = (whole.max_pool if is_max else whole.avg_pool)(images, **attrs)
+        y = y if is_max else y * math.prod(window)
+        return y.reshape(y.shape[: x.ndim]).transpose(np.argsort(order).tolist())
+
+    return pool
+
+
+def _looks_up_rows(gather: core.JaxprEqn) -> bool:
+    table, indices = map(_shape, gather.invars)
+    of_rows = lax.GatherDimensionNumbers((len(indices) - 1,), (0,), (0,))
+    numbers, sizes = gather.params["dimension_numbers"], gather.params["slice_sizes"]
+    return len(indices) > 1 and numbers == of_rows and sizes == (1, *table[1:])
+
+
+def _rows(table: Array, indices: Array, *, mode: lax.GatherScatterMode, fill: Any) -> Array:
+    wanted = indices.astype(np.int32)
+    clipped = jnp.clip(wanted, 0, len(table) - 1)
+    rows = whole.embedding(table, clipped.reshape(clipped.shape[:-1]))
+    if mode == lax.GatherScatterMode.CLIP:
+        return rows
+    fills = mode == lax.GatherScatterMode.FILL_OR_DROP
+    outside = table.dtype.type(fill) if fills else lax.stop_gradient(rows)
+    return jnp.where(clipped == wanted, rows, outside)
+
+
+def _logits_and_targets(negation: core.JaxprEqn, makers: Makers) -> list[Any] | None:
+    """The operands of `-(targets * log_softmax(logits)).sum(-1)`, if that is what this ends."""
+
+    def maker(variable: Any) -> core.JaxprEqn | None:
+        return None if isinstance(variable, core.Literal) else makers.get(variable)
+
+    total = maker(negation.invars[0])
+    if not (total and total.primitive is lax.reduce_sum_p):
+        return None
+    product, shape = maker(total.invars[0]), _shape(total.invars[0])
+    if not (product and product.primitive is lax.mul_p):
+        return None
+    if total.params["axes"] != (len(shape) - 1,) or {*map(_shape, product.invars)} != {shape}:
+        return None
+    for targets, other in product.invars, product.invars[::-1]:
+        if (call := maker(other)) and is_call_of(jax.nn.log_softmax, call):
+            return [call.invars[0], targets]
+    return None

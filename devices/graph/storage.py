@@ -1,0 +1,48 @@
+"""The form in which a device keeps the state: arrays transposed, and several in one buffer."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ropeway.devices.graph.ir import Node
+
+
+class Held(NamedTuple):
+    """One array of the step's state, as a state input holds it."""
+
+    name: str
+    position: int  # among the state's leaves
+    shape: tuple[int, ...]  # on the device, that is, once it is transposed
+    permutation: tuple[int, ...]
+
+
+def held_by(state: Sequence[Node]) -> list[tuple[Held, ...]]:
+    """Returns what each state input holds. In format 1 that is one array, as it is."""
+    return [
+        node.attrs.get("holds") or (Held(node.layer, n, node.shape, (*range(len(node.shape)),)),)
+        for n, node in enumerate(state)
+    ]
+
+
+def packed(state: Sequence[Node], leaves: Sequence[Any]) -> list[np.ndarray]:
+    """Returns a new array for each state input, from the state's leaves."""
+    buffers = []
+    for node, arrays in zip(state, held_by(state), strict=True):
+        parts = [
+            np.asarray(leaves[x.position], node.dtype).transpose(x.permutation) for x in arrays
+        ]
+        buffers.append(np.concatenate([part.ravel() for part in parts]).reshape(node.shape))
+    return buffers
+
+
+def unpacked(state: Sequence[Node], buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns the state's leaves, from an array for each state input."""
+    leaves = {}
+    for buffer, arrays in zip(buffers, held_by(state), strict=True):
+        ends = np.cumsum([math.prod(x.shape) for x in arrays])
+        for x, part in zip(arrays, np.split(np.ravel(buffer), ends[:-1]), strict=True):
+            turned_back = part.reshape(x.shape).transpose(np.argsort(x.permutation))
+            leaves[x.position] = np.asarray(turned_back, order="C")
+    return [leaves[position] for position in sorted(leaves)]

@@ -1,0 +1,183 @@
+"""The whole operators, each defined by its decomposition, and their gradients.
+
+`ir.WHOLE` says what each takes and gives. Those of normalisation are in `normalisation`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ropeway.devices.graph.rules import gradient_of, whole
+
+Pair = tuple[int, int]
+Padding = tuple[Pair, Pair]  # before and after, for each of the two axes
+
+
+def _pulled_back(function: Callable[[Array], Array], x: Array, cotangent: Array) -> Array:
+    return jax.vjp(function, x)[1](cotangent)[0]
+
+
+@whole
+def conv_input_grad(
+    dy: Array,
+    x: Array,
+    kernel: Array,
+    *,
+    strides: Pair,
+    dilation: Pair,
+    padding: Padding,
+    groups: int,
+) -> Array:
+    """The gradient of a convolution's input."""
+    conv = convolution(strides, dilation, padding, groups)
+    return _pulled_back(lambda x: conv(x, kernel), x, dy)
+
+
+@whole
+def conv_kernel_grad(
+    dy: Array,
+    x: Array,
+    kernel: Array,
+    *,
+    strides: Pair,
+    dilation: Pair,
+    padding: Padding,
+    groups: int,
+) -> Array:
+    """The gradient of a convolution's kernel."""
+    conv = convolution(strides, dilation, padding, groups)
+    return _pulled_back(lambda kernel: conv(x, kernel), kernel, dy)
+
+
+def convolution(strides: Pair, dilation: Pair, padding: Padding, groups: int) -> Any:
+    """Returns the function in JAX that a `conv` node with these attributes stands for."""
+    return functools.partial(
+        lax.conv_general_dilated,
+        window_strides=strides,
+        padding=padding,
+        rhs_dilation=dilation,
+        feature_group_count=groups,
+    )
+
+
+@gradient_of("conv")
+def _conv_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> tuple[Array, Array]:
+    return conv_input_grad(dy, *operands, **attrs), conv_kernel_grad(dy, *operands, **attrs)
+
+
+@whole
+def max_pool(x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
+    """The largest entry of each window."""
+    return _pooled(lax.max, -np.inf, x, window, strides, padding)
+
+
+@whole
+def max_pool_grad(dy: Array, x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
+    """The gradient of max-pooling."""
+    return _pulled_back(lambda x: _pooled(lax.max, -np.inf, x, window, strides, padding), x, dy)
+
+
+@whole
+def avg_pool(x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
+    """The mean of each window."""
+    return _pooled(lax.add, 0, x, window, strides, padding) / math.prod(window)
+
+
+@whole
+def avg_pool_grad(dy: Array, x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
+    """The gradient of average pooling."""
+    share = dy / math.prod(window)
+    return _pulled_back(lambda x: _pooled(lax.add, 0, x, window, strides, padding), x, share)
+
+
+def _pooled(
+    combine: Any, identity: float, x: Array, window: Pair, strides: Pair, padding: Padding
+) -> Array:
+    start, edges = np.array(identity, x.dtype), ((0, 0), (0, 0), *padding)
+    return lax.reduce_window(x, start, combine, (1, 1, *window), (1, 1, *strides), edges)
+
+
+@gradient_of("max_pool")
+def _max_pool_gradients(dy: Array, _y: Array, x: Array, **attrs: Any) -> tuple[Array]:
+    return (max_pool_grad(dy, x, **attrs),)
+
+
+@gradient_of("avg_pool")
+def _avg_pool_gradients(dy: Array, _y: Array, x: Array, **attrs: Any) -> tuple[Array]:
+    return (avg_pool_grad(dy, x, **attrs),)
+
+
+@whole
+def relu(x: Array) -> Array:
+    """The larger of x and 0."""
+    return jax.nn.relu(x)
+
+
+@whole
+def relu_grad(dy: Array, y: Array) -> Array:
+    """The gradient of ReLU. It reads the result, which the next layer keeps anyway."""
+    return jnp.where(y > 0, dy, 0)
+
+
+@gradient_of("relu")
+def _relu_gradients(dy: Array, y: Array, _x: Array) -> tuple[Array]:
+    return (relu_grad(dy, y),)
+
+
+@whole
+def relu6(x: Array) -> Array:
+    """ReLU, and at most 6."""
+    return jax.nn.relu6(x)
+
+
+@whole
+def relu6_grad(dy: Array, y: Array) -> Array:
+    """The gradient of ReLU6, from its result."""
+    return jnp.where((y > 0) & (y < 6), dy, 0)
+
+
+@gradient_of("relu6")
+def _relu6_gradients(dy: Array, y: Array, _x: Array) -> tuple[Array]:
+    return (relu6_grad(dy, y),)
+
+
+@whole
+def softmax_cross_entropy(logits: Array, targets: Array) -> Array:
+    """The cross-entropy of the logits' softmax with the targets."""
+    return -(targets * jax.nn.log_softmax(logits)).sum(axis=-1)
+
+
+@whole
+def softmax_cross_entropy_grad(dy: Array, logits: Array, targets: Array) -> Array:
+    """The gradient of the logits. The targets need not add up to 1."""
+    return _pulled_back(jax.nn.log_softmax, logits, -dy[..., None] * targets)
+
+
+@gradient_of("softmax_cross_entropy")
+def _cross_entropy_gradients(dy: Array, _y: Array, logits: Array, targets: Array) -> list[Array]:
+    of_targets = -dy[..., None] * jax.nn.log_softmax(logits)
+    return [softmax_cross_entropy_grad(dy, logits, targets), of_targets]
+
+
+@whole
+def embedding(table: Array, indices: Array) -> Array:
+    """A table's rows."""
+    return jnp.take(table, indices, axis=0, mode="clip")
+
+
+@whole
+def embedding_grad(dy: Array, indices: Array, *, rows: int) -> Array:
+    """The gradient of a table whose rows were looked up."""
+    table = jnp.zeros((rows, dy.shape[-1]), dy.dtype)
+    return _pulled_back(lambda table: jnp.take(table, indices, axis=0, mode="clip"), table, dy)
+
+
+@gradient_of("embedding")
+def _embedding_gradients(dy: Array, _y: Array, table: Array, indices: Array) -> tuple[Array, None]:
+    return embedding_grad(dy, indices, rows=len(table)), None

@@ -1,0 +1,67 @@
+"""Replacing equations in a traced forward pass, before it is differentiated."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from ropeway.devices.target import Tree
+
+Makers = dict[Any, core.JaxprEqn]  # the equation that gives each variable
+Replacement = Callable[[core.JaxprEqn, Makers], core.JaxprEqn | None]
+
+# Functions with a derivative of their own are not among these, as their bodies must stay as is.
+_WITH_BODIES = ("jit", "closed_call", "remat2", "scan", "cond")
+
+
+def rewritten(forward: Callable[[], Tree], replacement: Replacement) -> Tree:
+    """Computes `forward()`, with each equation for which there is a replacement replaced."""
+    closed, shapes = jax.make_jaxpr(forward, return_shape=True)()
+    results = core.jaxpr_as_fun(_replaced(closed, replacement))()
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def as_call(
+    function: Callable[..., Tree], operands: Sequence[Any], replaced: core.JaxprEqn
+) -> core.JaxprEqn:
+    """Returns an equation that calls `function` on these variables, in another's place."""
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in operands)).eqns
+    closed_over = call.invars[: len(call.invars) - len(operands)]
+    assert not closed_over, "a replacement takes all its arrays as arguments"
+    return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
+
+
+def is_call_of(function: Callable[[jax.Array], jax.Array], equation: core.JaxprEqn) -> bool:
+    """Whether an equation calls this function of JAX's, with its default options."""
+    body = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
+    if not isinstance(body, core.ClosedJaxpr) or len(equation.invars) != 1:
+        return False
+    if body.jaxpr.debug_info.func_name != function.__name__:
+        return False
+    (own,) = jax.make_jaxpr(function)(equation.invars[0].aval).eqns
+    own_body = own.params.get("jaxpr") or own.params["call_jaxpr"]
+    return own.primitive is equation.primitive and str(own_body) == str(body)
+
+
+def _replaced(body: Any, replacement: Replacement) -> Any:
+    """A jaxpr, or a `cond`'s tuple of them. It is the same object if nothing in it has changed."""
+    if isinstance(body, tuple):
+        branches = tuple(_replaced(branch, replacement) for branch in body)
+        return body if branches == body else branches
+    jaxpr = body.jaxpr if isinstance(body, core.ClosedJaxpr) else body
+    makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+    equations = [replacement(x, makers) or _with_replaced_body(x, replacement) for x in jaxpr.eqns]
+    if all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True)):
+        return body
+    changed = jaxpr.replace(eqns=equations)
+    return changed if jaxpr is body else core.ClosedJaxpr(changed, body.consts)
+
+
+def _with_replaced_body(equation: core.JaxprEqn, replacement: Replacement) -> core.JaxprEqn:
+    if equation.primitive.name not in _WITH_BODIES:
+        return equation
+    key = next(key for key in ("jaxpr", "call_jaxpr", "branches") if key in equation.params)
+    body = _replaced(equation.params[key], replacement)
+    is_same = body is equation.params[key]
+    return equation if is_same else equation.replace(params=equation.params | {key: body})

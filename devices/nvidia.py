@@ -1,0 +1,36 @@
+"""What this machine has of NVIDIA's: a card that JAX cannot use, a driver, TensorFloat-32."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+ROOT = Path("/")
+_CUDA_13_DRIVER = 580  # the oldest that it runs on
+
+
+def install_command() -> str:
+    """Returns the command that installs JAX's CUDA plugin for this machine's driver."""
+    file = ROOT / "proc/driver/nvidia/version"
+    driver = re.search(r" (\d{3})\.\d+", file.read_text() if file.is_file() else "")
+    extra = "cuda12" if driver and int(driver[1]) < _CUDA_13_DRIVER else "cuda"
+    return f"pip install '.[{extra}]'"
+
+
+def has_tf32(device: Any) -> bool:
+    """Whether one of JAX's GPUs has TensorFloat-32, which came with compute capability 8."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return major.isdecimal() and int(major) >= 8
+
+
+def unused_card_note() -> str:
+    """Returns what to tell a user for whom JAX has found only the CPU, if there is a card."""
+    in_wsl = ROOT / "usr/lib/wsl/lib/libcuda.so"  # which has no device files for its cards
+    has_card = any((ROOT / "dev").glob("nvidia[0-9]*")) or in_wsl.exists()
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not has_card or is_hidden or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return ""
+    return (
+        "This machine has an NVIDIA card, but JAX has no CUDA plugin that works with it, so this "
+        f"runs on the CPU. Run `{install_command()}` in Ropeway's folder, or choose device=cpu."
+    )

@@ -1,0 +1,141 @@
+"""What `devices --check` does on one device, and the report that a user can send on."""
+
+import io
+import os
+import platform
+import re
+import socket
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+from ropeway.conf.composer import Composer
+from ropeway.conf.credentials import redacted
+from ropeway.conf.schema import DeviceConfig
+from ropeway.devices.choose import Choice, opened_reference
+from ropeway.devices.target import Target
+from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.formats import as_markdown
+from ropeway.pipelines.scheduling.runner import run_on
+from ropeway.pipelines.stages.benchmark.measure import Request, measure_on
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.run import RunSpec
+
+# It has convolutions, pooling and batch norm, and so collectives in both passes.
+_MODEL = "dataset=synthetic", "model=resnet_block", "model.channels=16"
+_PARITY = "pipeline=parity", "pipeline.steps=2", "pipeline.operators=short"
+_ROWS = 16  # of the batch, for each replica
+_WARMUP, _STEPS = 3, 20
+_PACKAGES = "ropeway", "jax", "jaxlib", "flax", "optax", "numpy"
+# Only these are reported. None of them holds an address or a path.
+_VARIABLES = (
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "ASCEND_DEVICE_ID",
+    "DEVICE_ID",
+    "RANK_ID",
+    "RANK_SIZE",
+    "HCCL_CONNECT_TIMEOUT",
+    "HCCL_EXEC_TIMEOUT",
+    "CUDA_VISIBLE_DEVICES",
+    "JAX_PLATFORMS",
+)
+
+
+@dataclass
+class Section:
+    """One device's part of the report: a line for each fact and check, and then any tables."""
+
+    lines: dict[str, str] = field(default_factory=dict)
+    tables: list[str] = field(default_factory=list)
+    passes: bool = True
+
+
+def check(composer: Composer, name: str, device: DeviceConfig, target: Target) -> Section:
+    """Runs the operator suite, parity and a short benchmark on an open device, without a run."""
+    section, overrides = Section(), [*_MODEL, f"train.batch_size={_ROWS * target.info.replicas}"]
+    if check_kernels := getattr(target, "check_kernels", None):
+        rows, section.lines["kernels"], section.passes = check_kernels()
+        section.tables.append(as_markdown(("Operator", "Form in use", "What failed"), rows))
+    for key, part in ("parity", _check_parity), ("benchmark", _time_steps):
+        try:
+            part(section, composer, overrides, Choice(target, device, name, {}))
+        except (RunFailed, UserError) as error:
+            section.lines[key], section.passes = f"FAILS: {error}", False
+    return section
+
+
+def _check_parity(
+    section: Section, composer: Composer, overrides: list[str], choice: Choice
+) -> None:
+    job = composer.job([*overrides, *_PARITY])
+    with tempfile.TemporaryDirectory() as folder, opened_reference(job) as reference:
+        journal = Journal.new(Path(folder))
+        try:
+            with redirect_stdout(io.StringIO()):
+                run_on(job, RunSpec(journal, "check"), choice, reference)
+        finally:
+            files = [journal.artifacts / f"reports/{name}.md" for name in ("operators", "parity")]
+            for file in filter(Path.exists, files):
+                text = file.read_text(encoding="utf-8")
+                section.tables.append(text[text.index("\n| ") + 1 :])
+        worst = {key: max(points.values()) for key, points in dict(journal.history()).items()}
+    label, count = choice.target.info.label("fp32"), choice.target.info.replicas
+    among = f", among them an all-reduce over {count} replicas" * (count > 1)
+    section.lines["operators"] = f"all {worst['operators/cases']:g} cases pass on {label}{among}"
+    section.lines["parity"] = (
+        f"holds for a residual block; largest relative error {worst['parity/output']:.1e} in an "
+        f"output, and {worst['parity/gradient']:.1e} in a gradient"
+    )
+
+
+def _time_steps(section: Section, composer: Composer, overrides: list[str], choice: Choice) -> None:
+    experiment, target = composer.job(overrides).config.experiment, choice.target
+    size, replicas = experiment.train.batch_size, target.info.replicas
+    request = Request(
+        experiment, None, None, choice.device, replicas, "training", (size,), _WARMUP, _STEPS
+    )
+    figures = measure_on(target, request, Assembly.load(experiment)).figures
+    section.lines["benchmark"] = (
+        f"it trains on {figures['examples_per_second']:,.0f} examples a second at batch {size}, "
+        f"after {figures['compile_seconds']:.1f} seconds of compiling"
+    )
+
+
+def write(file: Path, sections: Mapping[str, Section]) -> None:
+    """Writes the report as Markdown, without secrets, addresses or the user's and host's names."""
+    machine = {
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "python": platform.python_version(),
+        **{name: _version(name) for name in _PACKAGES},
+        **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "rank table": "set" if os.environ.get("RANK_TABLE_FILE") else "not set",
+    }
+    parts = ["# Ropeway's device report\n", _facts(machine)]
+    for name, section in sections.items():
+        parts += [f"## {name}\n", _facts(section.lines), *section.tables]
+    try:
+        file.write_text(_anonymous("\n".join(parts)), encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{file} cannot be written: {error.strerror}. Change --report.") from error
+    terminal.say(f"\nThe report is in {file}. It holds no secrets, so you can send it to us.")
+
+
+def _version(package: str) -> str:
+    return next((x.version for x in metadata.distributions(name=package)), "not installed")
+
+
+def _facts(facts: Mapping[str, str]) -> str:
+    rows: Sequence[Sequence[str]] = [(key, redacted(text)) for key, text in facts.items()]
+    return as_markdown(("What", "Found"), rows)
+
+
+def _anonymous(text: str) -> str:
+    """A vendor's error can quote its log, with paths and the other servers' addresses."""
+    text = re.sub(r"(?<![\w/])(?:/[^/\s|]+)+/(?=[^/\s|])", ".../", redacted(text))
+    text = re.sub(r"(?<![\w.])[1-9]\d{1,2}(?:\.\d{1,3}){3}\b", "ADDRESS", text)
+    return re.sub(rf"(?<![\w.]){re.escape(socket.gethostname())}(?![\w])", "HOST", text)
