@@ -15,15 +15,17 @@ from ropeway.devices.runtime import cpu_name
 ROUNDS = 3
 MODELS = {"lenet5": (1, 300), "resnet20": (3, 30)}  # the images' channels, and the steps
 DATA = "dataset=synthetic dataset.val_fraction=0 dataset.test_size=0"
+# Small, or the loss would reach 0, and the CPU would spend its time on subnormal numbers.
+RATE = 1e-5
 PEER = Path(__file__).with_name("peers") / "with_mindspore.py"
 
 
 def compare(model: str, channels: int, steps: int, folder: Path) -> None:
     overrides = f"model={model} {DATA} dataset.shape=[32,32,{channels}] train.steps={steps}"
-    by_hand = [find_python(None)[0], str(PEER), model, str(steps)]
+    by_hand = [find_python(None)[0], str(PEER), model, str(steps), str(RATE)]
     ours, theirs = [], []
     for _ in range(ROUNDS):
-        ropeway(folder, f"device=mindspore_cpu {overrides}")
+        ropeway(folder, f"device=mindspore_cpu {overrides} optimizer.lr={RATE}")
         ours.append(last_metrics(folder)["perf/images_per_second"])
         theirs.append(float(subprocess.check_output(by_hand, cwd=folder).split()[-1]))
     print(f"\n{model}")

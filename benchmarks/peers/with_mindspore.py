@@ -1,4 +1,4 @@
-"""A model as a MindSpore user writes it. `with_mindspore.py MODEL STEPS` prints images a second."""
+"""A model as a MindSpore user writes it. `with_mindspore.py MODEL STEPS LR` prints its speed."""
 
 import os
 import sys
@@ -9,7 +9,9 @@ import numpy as np
 from mindspore import nn, ops
 
 BATCH = 32
-os.environ.setdefault("DNNL_MAX_CPU_ISA", "AVX2")  # as Ropeway sets it for its ranks
+# As Ropeway sets them for its ranks.
+os.environ.setdefault("DNNL_MAX_CPU_ISA", "AVX2")
+os.environ.setdefault("MS_DEV_RUNTIME_CONF", "graph_pipeline:False")
 ms.set_device("CPU")
 
 
@@ -61,11 +63,11 @@ def resnet20() -> nn.Cell:
     )
 
 
-MODEL, STEPS = sys.argv[1], int(sys.argv[2])
+MODEL, STEPS, RATE = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
 make, channels = {"lenet5": (lenet5, 1), "resnet20": (resnet20, 3)}[MODEL]
 network = make().set_train()
 criterion = nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
-optimizer = nn.Momentum(network.trainable_params(), 0.01, 0.9)
+optimizer = nn.Momentum(network.trainable_params(), RATE, 0.9)
 loss_and_gradients = ms.value_and_grad(
     nn.WithLossCell(network, criterion), None, optimizer.parameters
 )

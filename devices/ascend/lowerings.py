@@ -3,6 +3,8 @@
 The rehearsal runs these. A card runs those for which `compiled` has no better form.
 """
 
+import jax.numpy as jnp
+
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, dtype, primitive
 from ropeway.devices.graph.ir import Node
 
@@ -35,6 +37,26 @@ def _conv_kernel_grad(call: Calls, node: Node, dy: Name, x: Name, _kernel: Name)
     padding = sum(node.attrs["padding"], ())
     gradient = _convolution("gradients.Conv2DBackpropFilter", node, pad_list=padding)
     return call(gradient, dy, x, node.shape)
+
+
+def _padded(call: Calls, node: Node, x: Name) -> Name:
+    """For max-pooling, which can only pad as TensorFlow's SAME does. CANN takes no infinity."""
+    edges = sum(node.attrs["padding"][::-1], ())
+    lowest = float(jnp.finfo(node.inputs[-1].dtype).min)
+    return call("ops.pad", x, edges, "constant", lowest) if any(edges) else x
+
+
+def _max_pool(call: Calls, node: Node, x: Name) -> Name:
+    pool = primitive("ops.MaxPool", node.attrs["window"], node.attrs["strides"])
+    return call(pool, _padded(call, node, x))
+
+
+def _max_pool_grad(call: Calls, node: Node, dy: Name, x: Name) -> Name:
+    gradient = primitive("gradients.MaxPoolGrad", node.attrs["window"], node.attrs["strides"])
+    padded = _padded(call, node, x)
+    dx = call(gradient, padded, _max_pool(call, node, x), dy)
+    start = 0, 0, *(before for before, _ in node.attrs["padding"])
+    return dx if padded is x else call("ops.slice", dx, start, node.shape)
 
 
 def _batch_norm(call: Calls, node: Node, x: Name, scale: Name, bias: Name) -> list[Name]:
@@ -71,7 +93,8 @@ def _cross_entropy_grad(call: Calls, node: Node, dy: Name, logits: Name, targets
 
 
 def _split(call: Calls, node: Node, x: Name) -> list[Name]:
-    parts = call("mint.split", x, node.attrs["sizes"], node.attrs["axis"])
+    # `mint.split` gives views, whose size the CPU's batch norm mistakes for that of the whole.
+    parts = call(primitive("aclnn.SplitWithSize"), x, node.attrs["sizes"], node.attrs["axis"])
     return [parts.item(index) for index in range(len(node.attrs["sizes"]))]
 
 
@@ -121,6 +144,8 @@ CORE: dict[str, Lowering] = {
 PORTABLE: dict[str, Lowering] = CORE | {
     "conv_input_grad": _conv_input_grad,
     "conv_kernel_grad": _conv_kernel_grad,
+    "max_pool": _max_pool,
+    "max_pool_grad": _max_pool_grad,
     "batch_norm": _batch_norm,
     "batch_norm_grad": _batch_norm_grad,
     "batch_norm_apply": _batch_norm_apply,

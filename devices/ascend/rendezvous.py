@@ -44,6 +44,9 @@ def plan_rendezvous(
         # From Open MPI's variables, MindSpore would give all of a host's ranks one number.
         **{name: x for name, x in os.environ.items() if not name.startswith(("OMPI_", "PMIX_"))},
     }
+    if collectives == "mccl":
+        # Or the thread that waits for a result spins, and takes a core from those that compute it.
+        base.setdefault("MS_DEV_RUNTIME_CONF", "graph_pipeline:False")
     common = {name: value for name, value in base.items() if name not in _INHERITED}
     scheduler = None
     if layout.size > 1 and not layout.is_partial:
