@@ -3,6 +3,7 @@
 Both sides train on 32×32 images at batch 32, compiled, on MindSpore's CPU back end, in turns.
 """
 
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,26 +13,31 @@ from harness import last_metrics, ropeway, spread
 from ropeway.devices.ascend.vendor import find_python
 from ropeway.devices.runtime import cpu_name
 
-ROUNDS = 3
+ROUNDS = 5
 MODELS = {"lenet5": (1, 300), "resnet20": (3, 30)}  # the images' channels, and the steps
 DATA = "dataset=synthetic dataset.val_fraction=0 dataset.test_size=0"
 # Small, or the loss would reach 0, and the CPU would spend its time on subnormal numbers.
 RATE = 1e-5
 PEER = Path(__file__).with_name("peers") / "with_mindspore.py"
+# The second has the developers' switch that Ropeway sets, so that no waiting thread spins.
+PEERS = {"by hand": {}, "by hand, tuned": {"MS_DEV_RUNTIME_CONF": "graph_pipeline:False"}}
 
 
 def compare(model: str, channels: int, steps: int, folder: Path) -> None:
     overrides = f"model={model} {DATA} dataset.shape=[32,32,{channels}] train.steps={steps}"
     by_hand = [find_python(None)[0], str(PEER), model, str(steps), str(RATE)]
-    ours, theirs = [], []
+    ours: list[float] = []
+    theirs: dict[str, list[float]] = {name: [] for name in PEERS}
     for _ in range(ROUNDS):
         ropeway(folder, f"device=mindspore_cpu {overrides} optimizer.lr={RATE}")
         ours.append(last_metrics(folder)["perf/images_per_second"])
-        theirs.append(float(subprocess.check_output(by_hand, cwd=folder).split()[-1]))
-    print(f"\n{model}")
-    print(f"Ropeway's bridge   {spread(ours)}")
-    print(f"MindSpore by hand  {spread(theirs)}")
-    print(f"Ratio              {spread([a / b for a, b in zip(ours, theirs, strict=True)], '.2f')}")
+        for name, variables in PEERS.items():
+            printed = subprocess.check_output(by_hand, cwd=folder, env=os.environ | variables)
+            theirs[name].append(float(printed.split()[-1]))
+    print(f"\n{model}\n{'through the bridge':<20}{spread(ours)}")
+    for name, speeds in theirs.items():
+        ratios = [a / b for a, b in zip(ours, speeds, strict=True)]
+        print(f"{name:<20}{spread(speeds)}; the bridge's ratio {spread(ratios, '.2f')}")
 
 
 def main() -> None:

@@ -9,9 +9,7 @@ import numpy as np
 from mindspore import nn, ops
 
 BATCH = 32
-# As Ropeway sets them for its ranks.
-os.environ.setdefault("DNNL_MAX_CPU_ISA", "AVX2")
-os.environ.setdefault("MS_DEV_RUNTIME_CONF", "graph_pipeline:False")
+os.environ.setdefault("DNNL_MAX_CPU_ISA", "AVX2")  # as Ropeway sets it for its ranks
 ms.set_device("CPU")
 
 

@@ -50,6 +50,9 @@ class Calls:
     def define(self, prefix: str, expression: str) -> Name:
         return self.definitions.setdefault(expression, Name(f"{prefix}_{len(self.definitions)}"))
 
+    def cast(self, x: Any, kind: str) -> Name:
+        return self(primitive("ops.Cast"), x, dtype(kind))
+
     def tensor(self, values: Any, kind: str) -> Name:
         return self.define("constant", f"ms.Tensor(np.array({values}), {dtype(kind)})")
 

@@ -69,6 +69,18 @@ def _max_pool_grad(call: Calls, node: Node, dy: Name, x: Name) -> Name:
     return call(_max_pooling("MaxPoolGradWithMask", node), x, dy, mask)
 
 
+def _without_bf16(form: Lowering) -> Lowering:
+    """For an operator that MindSpore refuses in bfloat16, which float32 holds exactly."""
+
+    def widened(call: Calls, node: Node, *operands: Name) -> Name | list[Name]:
+        pairs = zip(operands, node.inputs, strict=True)
+        precise = (call.cast(x, "float32") if like.dtype == "bfloat16" else x for x, like in pairs)
+        result = form(call, node, *precise)
+        return call.cast(result, node.dtype) if node.dtype == "bfloat16" else result
+
+    return widened
+
+
 def _avg_pooling(kind: str) -> Lowering:
     return lambda call, node, *operands: _aclnn(call, kind, *operands, *_pooling(node), True, None)
 
@@ -151,14 +163,14 @@ COMPILED: dict[str, Lowering] = {
     "conv": _conv,
     "conv_input_grad": _conv_input_grad,
     "conv_kernel_grad": _conv_kernel_grad,
-    "max_pool": _max_pool,
-    "max_pool_grad": _max_pool_grad,
+    "max_pool": _without_bf16(_max_pool),
+    "max_pool_grad": _without_bf16(_max_pool_grad),
     "avg_pool": _avg_pooling("AvgPool2D"),
     "avg_pool_grad": _avg_pooling("AvgPool2DGrad"),
     "batch_norm": _batch_norm,
     "batch_norm_grad": _batch_norm_grad,
     "batch_norm_apply": _batch_norm_apply,
-    "batch_moments": _batch_moments,
+    "batch_moments": _without_bf16(_batch_moments),
     "batch_norm_sums": lambda call, _node, *operands: _items(_sums(call, *operands), 0, 1),
     "batch_norm_input_grad": lambda call, node, *xs: _input_grad(call, node.attrs["count"], *xs),
     "layer_norm": lambda call, node, *operands: _layer_norm_results(call, node, *operands).item(0),

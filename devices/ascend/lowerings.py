@@ -5,7 +5,7 @@ The rehearsal runs these. A card runs those for which `compiled` has no better f
 
 import jax.numpy as jnp
 
-from ropeway.devices.ascend.calls import Calls, Lowering, Name, dtype, primitive
+from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.ir import Node
 
 
@@ -99,8 +99,7 @@ def _split(call: Calls, node: Node, x: Name) -> list[Name]:
 
 
 def _argmax(call: Calls, node: Node, x: Name) -> Name:
-    places = call("mint.argmax", x, node.attrs["axis"])
-    return call(primitive("ops.Cast"), places, dtype(node.dtype))
+    return call.cast(call("mint.argmax", x, node.attrs["axis"]), node.dtype)
 
 
 _SAME_NAME = ("neg", "abs", "exp", "log", "sqrt", "tanh", "erf", "floor", "sin", "cos", "select")
@@ -119,7 +118,7 @@ _OTHER_NAME = {
 CORE: dict[str, Lowering] = {
     **{name: _function(name) for name in (*_SAME_NAME, "add", "sub", "mul", "div", "pow")},
     **{op: _function(name) for op, name in _OTHER_NAME.items()},
-    "cast": lambda call, node, x: call(primitive("ops.Cast"), x, dtype(node.dtype)),
+    "cast": lambda call, node, x: call.cast(x, node.dtype),
     "reshape": lambda call, node, x: call("ops.reshape", x, node.shape),
     "broadcast": lambda call, node, x: call("ops.broadcast_to", x, node.shape),
     "transpose": lambda call, node, x: call("ops.transpose", x, node.attrs["permutation"]),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ropeway.devices.ascend.calls import Calls, Lowering, Name, dtype, primitive
+from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.ir import TUPLE, Graph, Node
 
 _HEAD = '''"""One replica's step, written by Ropeway. It needs only NumPy and MindSpore.
@@ -38,9 +38,7 @@ def module_of(graph: Graph, forms: Mapping[str, Lowering], *, has_bf16: bool = T
     Without `has_bf16`, a result of that type is computed in float32 and then rounded.
     """
     call, inputs = Calls(), {node: Name(name) for node, name in graph.names().items()}
-
-    def cast(x: Name, kind: str) -> Name:
-        return call(primitive("ops.Cast"), x, dtype(kind))
+    cast = call.cast
 
     def lowered(node: Node, *operands: Any) -> Any:
         if node.op == "constant":
