@@ -34,9 +34,7 @@ def start_jax(
     if not accelerators:
         jax.config.update("jax_platforms", "cpu")  # or JAX would reserve the memory of every GPU
     elif (named := jax.config.values["jax_platforms"]) and "cpu" not in named.split(","):
-        jax.config.update(
-            "jax_platforms", f"{named},cpu"
-        )  # for `on_host`. The first is the default
+        jax.config.update("jax_platforms", f"{named},cpu")  # which `on_host` needs
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

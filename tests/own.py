@@ -86,15 +86,15 @@ class Exotic(nnx.Module):
 
     def __init__(self, input_shape, num_classes, rngs):
         self.head = nnx.Linear(int(np.prod(input_shape)), num_classes, rngs=rngs)
-        self.running_total = RunningTotal()
+        self.running_product = RunningProduct()
 
     def __call__(self, x):
-        return self.head(self.running_total(jnp.sort(x.reshape(len(x), -1))))
+        return self.head(self.running_product(jnp.sort(x.reshape(len(x), -1))))
 
 
-class RunningTotal(nnx.Module):
+class RunningProduct(nnx.Module):
     def __call__(self, x):
-        return x.cumsum(axis=1)
+        return x.cumprod(axis=1)
 
 
 class FullDiskAt:

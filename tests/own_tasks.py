@@ -15,9 +15,9 @@ COUNT, WORDS, TAGS, LENGTH = 150, 12, 3, 6
 
 
 def using(dataset=None, model=None, task=None):
-    """The overrides that choose functions and classes of this module."""
+    """The overrides that choose these functions and classes."""
     targets = {"dataset": dataset, "model": model, "task": task}
-    chosen = [f"{key}._target_={__name__}.{x.__name__}" for key, x in targets.items() if x]
+    chosen = [f"{key}._target_={x.__module__}.{x.__name__}" for key, x in targets.items() if x]
     return " ".join(["model=mlp ~model.hidden ~model.dropout"] * bool(model) + chosen)
 
 
@@ -201,3 +201,25 @@ class Recurrent(nnx.Module):
 
     def __call__(self, x):
         return self.head(self.rnn(x, initial_carry=jnp.zeros((len(x), 8)))[:, -1])
+
+
+def words():
+    """The class follows from the last word but one."""
+    ids = np.random.default_rng(0).integers(0, WORDS, (COUNT, LENGTH), np.int32)
+    return Source(Examples({"ids": ids}, ids[:, -2] % TAGS))
+
+
+class Reader(nnx.Module):
+    def __init__(self, num_outputs, rngs):
+        self.embed = nnx.Embed(WORDS, 8, rngs=rngs)
+        self.rnn = nnx.RNN(nnx.LSTMCell(8, 8, rngs=rngs))
+        self.head = nnx.Linear(8, num_outputs, rngs=rngs)
+
+    def __call__(self, inputs):
+        return self.head(self.rnn(self.embed(inputs["ids"]))[:, -1])
+
+
+def membranes():
+    """Masks of the size that a U-Net usually gets."""
+    images = np.random.default_rng(0).integers(0, 256, (4, 512, 512, 1), np.uint8)
+    return Source(Examples(images, images[..., 0] // 128), max_value=255)

@@ -1,7 +1,7 @@
 """The MindSpore calls of a step, as lines of source."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _FREE = ("reshape", "Depend")  # which neither compute nor move data
@@ -40,7 +40,14 @@ class Calls:
         """Calls a function, or a `primitive`, and returns the name of the result."""
         operator = function.partition("(")[0].rpartition(".")[2]
         callee = self.define(operator.lower(), function) if function.endswith(")") else function
-        call = primitive(callee, *arguments)
+        return self._line(operator, primitive(callee, *arguments))
+
+    def sliced(self, x: Name, *bounds: Iterable[int]) -> Name:
+        """Plain indexing, by starts, stops and any steps. The functions for it are deprecated."""
+        axes = (":".join(map(str, axis)) for axis in zip(*bounds, strict=True))
+        return self._line("StridedSlice", f"{x}[{', '.join(axes)}]")
+
+    def _line(self, operator: str, call: str) -> Name:
         if call not in self._results:
             self._results[call] = Name(f"v{len(self._results)}")
             self.lines.append(f"    {self._results[call]} = {call}")
@@ -52,6 +59,12 @@ class Calls:
 
     def cast(self, x: Any, kind: str) -> Name:
         return self(primitive("ops.Cast"), x, dtype(kind))
+
+    def spare_statistics(self, channels: int) -> list[Name]:
+        """Batch norm moves running statistics in place. The step has its own, and spares these."""
+        ones = f"np.ones({channels}, 'float32')"
+        names = "spare_mean", "spare_variance"
+        return [self.define(x, f"ms.Parameter({ones}, '{x}{channels}')") for x in names]
 
     def tensor(self, values: Any, kind: str) -> Name:
         return self.define("constant", f"ms.Tensor(np.array({values}), {dtype(kind)})")

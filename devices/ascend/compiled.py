@@ -87,7 +87,7 @@ def _avg_pooling(kind: str) -> Lowering:
 
 def _batch_norm(call: Calls, node: Node, *operands: Name) -> list[Name]:
     # By CANN's documents its third result is the variance up to the Atlas A3, and not on the 950.
-    settings = None, None, True, 0.1, node.attrs["epsilon"]
+    settings = *call.spare_statistics(node.inputs[1].size), True, 0.1, node.attrs["epsilon"]
     return _items(_aclnn(call, "BatchNormExt", *operands, *settings), 0, 1, 2)
 
 
@@ -180,6 +180,9 @@ COMPILED: dict[str, Lowering] = {
     "relu6_grad": lambda call, _node, dy, y: _aclnn(call, "HardtanhGrad", dy, y, 0.0, 6.0),
     "embedding": _rows,
     "embedding_grad": _embedding_grad,
+    "argmax": lambda call, node, x: call.cast(
+        call("mint.argmax", x, node.attrs["axis"]), node.dtype
+    ),
     "cumsum": lambda call, node, x: call("mint.cumsum", x, node.attrs["axis"]),
     "slice": _slice,
     "reduce_sum": _reduce_sum,

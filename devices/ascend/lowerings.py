@@ -3,6 +3,8 @@
 The rehearsal runs these. A card runs those for which `compiled` has no better form.
 """
 
+from operator import add
+
 import jax.numpy as jnp
 
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
@@ -56,16 +58,11 @@ def _max_pool_grad(call: Calls, node: Node, dy: Name, x: Name) -> Name:
     padded = _padded(call, node, x)
     dx = call(gradient, padded, _max_pool(call, node, x), dy)
     start = 0, 0, *(before for before, _ in node.attrs["padding"])
-    return dx if padded is x else call("ops.slice", dx, start, node.shape)
+    return dx if padded is x else call.sliced(dx, start, map(add, start, node.shape))
 
 
 def _batch_norm(call: Calls, node: Node, x: Name, scale: Name, bias: Name) -> list[Name]:
-    # It moves running statistics in place. The step has its own, so it is given some to spare.
-    spare = [
-        call.define(name, f"ms.Parameter(np.ones({channels}, 'float32'), '{name}{channels}')")
-        for channels in node.inputs[1].shape
-        for name in ("spare_mean", "spare_variance")
-    ]
+    spare = call.spare_statistics(node.inputs[1].size)
     results = call(primitive("ops.BatchNorm", True, node.attrs["epsilon"]), x, scale, bias, *spare)
     return [results.item(index) for index in (0, 3, 4)]
 
@@ -99,7 +96,8 @@ def _split(call: Calls, node: Node, x: Name) -> list[Name]:
 
 
 def _argmax(call: Calls, node: Node, x: Name) -> Name:
-    return call.cast(call("mint.argmax", x, node.attrs["axis"]), node.dtype)
+    places = call(primitive("ops.Argmax", node.attrs["axis"]), x)
+    return places if node.dtype == "int32" else call.cast(places, node.dtype)
 
 
 _SAME_NAME = ("neg", "abs", "exp", "log", "sqrt", "tanh", "erf", "floor", "sin", "cos", "select")
@@ -123,8 +121,8 @@ CORE: dict[str, Lowering] = {
     "broadcast": lambda call, node, x: call("ops.broadcast_to", x, node.shape),
     "transpose": lambda call, node, x: call("ops.transpose", x, node.attrs["permutation"]),
     "reverse": lambda call, node, x: call("ops.flip", x, node.attrs["axes"]),
-    "slice": lambda call, node, x: call(
-        "ops.strided_slice", x, *(node.attrs[key] for key in ("start", "stop", "step"))
+    "slice": lambda call, node, x: call.sliced(
+        x, *(node.attrs[key] for key in ("start", "stop", "step"))
     ),
     "concat": lambda call, node, *parts: call("ops.cat", parts, node.attrs["axis"]),
     "reduce_sum": _reduction("ReduceSum"),

@@ -122,7 +122,9 @@ def _order_after_reshape(old: Shape, new: Shape, order: Shape) -> Shape | None:
         previous = axis
 
     def place(axis: int) -> tuple[int, int]:
-        return first_ranks[max(x for x in first_ranks if x <= math.prod(new[:axis]))], axis
+        """An axis of size 1 stays behind the one before it, as `repeat` will widen it."""
+        start = max(math.prod(new[:axis]) - (new[axis] == 1), 1)
+        return first_ranks[max(x for x in first_ranks if x <= start)], axis
 
     return _inverse(sorted(range(len(new)), key=place)) if 0 not in old else None
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.driving import runs, start
+from tests.driving import needs_mindspore, runs, start
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +22,17 @@ def test_an_interrupted_run_ends_as_the_unbroken_one_did(release, project, name)
     old = release.expected["experiments"][name]
     output = project.ropeway(f"resume {old['interrupted']}").stdout
     assert "after step 7" in output  # and not from the start, which would end alike
+    project.assert_ended_as(old["interrupted"], old["result"])
+
+
+@pytest.mark.parametrize("device", ["openvino", "mindspore_cpu"])
+def test_it_goes_on_through_a_bridge_that_keeps_its_state_in_another_form(
+    release, tmp_path, device
+):
+    if device == "mindspore_cpu":
+        needs_mindspore()
+    old, project = release.expected["experiments"]["table"], release.unpack(tmp_path)
+    assert "after step 7" in project.ropeway(f"resume {old['interrupted']} device={device}").stdout
     project.assert_ended_as(old["interrupted"], old["result"])
 
 

@@ -44,7 +44,7 @@ def test_a_rank_table_gives_the_place_and_the_cards(monkeypatch):
     monkeypatch.setenv("RANK_TABLE_FILE", "table.json")
     found = place()
     assert (found.count, found.index, found.coordinator) == (2, 1, "127.0.0.9")
-    layout = plan_layout(None, 8, found)
+    layout = plan_layout(None, range(8), found)
     assert (layout.size, layout.cards) == (4, {2: 4, 3: 5})
 
 

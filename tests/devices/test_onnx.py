@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ropeway.devices.graph.ir import OPERATORS
+from ropeway.devices.graph.ir import OPERATORS, WHOLE
 from ropeway.devices.onnx import model
 from ropeway.devices.onnx.lowerings import LOWERINGS
 from ropeway.errors import UserError
@@ -13,18 +13,18 @@ from tests.own import PLAIN
 
 
 def test_every_operator_has_a_lowering():
-    assert LOWERINGS.keys() == {*OPERATORS}
+    assert LOWERINGS.keys() - WHOLE.keys() == {*OPERATORS}
 
 
 @pytest.mark.parametrize(
-    "overrides",
+    ("overrides", "whole"),
     [
-        "model=lenet5 dataset.image_size=29",
-        PLAIN,
-        "model=resnet50 model.blocks=[1,1] model.width=2",
+        ("model=lenet5 dataset.image_size=29", {"MaxPool", "Relu"}),
+        (PLAIN, {"AveragePool", "BatchNormalization"}),
+        ("model=resnet50 model.blocks=[1,1] model.width=2", {"MaxPool", "BatchNormalization"}),
     ],
 )
-def test_onnx_runtime_computes_what_jax_does_for_any_batch_size(overrides):
+def test_onnx_runtime_computes_what_jax_does_for_any_batch_size(overrides, whole):
     with stage(f"{TINY} {overrides}") as built:
         weights = built.assembly.weights()
 
@@ -32,11 +32,29 @@ def test_onnx_runtime_computes_what_jax_does_for_any_batch_size(overrides):
         return {"logits": built.assembly.network.apply(weights, inputs)}
 
     content = model.serialized(forward, np.zeros((1, 8, 8, 1), "f4"), {})
-    assert onnx.load_from_string(content).graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    saved = onnx.load_from_string(content)
+    assert saved.graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    kinds = [node.op_type for node in saved.graph.node]
+    assert {*kinds} >= whole
+    assert saved.opset_import[0].version == 13
+    assert "Transpose" not in kinds or "lenet5" in overrides  # which resizes, and flattens
     inputs = np.random.default_rng(0).random((130, 8, 8, 1), np.float32)
     expected, infer = jax.jit(forward)(inputs)["logits"], model.runner(content)
     for size in 1, 130:
         np.testing.assert_allclose(infer(inputs[:size])["logits"], expected[:size], atol=1e-4)
+
+
+def test_a_lookup_a_running_sum_and_relu6_are_onnxs_own_operators():
+    table = np.linspace(-3, 4, 15, dtype=np.float32).reshape(5, 3)
+
+    def forward(ids):
+        return {"y": jax.nn.relu6(jnp.take(table, ids, axis=0).cumsum(1))}
+
+    ids = np.int32([[4, 4, 0], [1, -1, 3]])
+    content = model.serialized(forward, ids, {})
+    kinds = {node.op_type for node in onnx.load_from_string(content).graph.node}
+    assert kinds >= {"Gather", "CumSum", "Clip"}
+    np.testing.assert_allclose(model.runner(content)(ids)["y"], forward(ids)["y"], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """One experiment, moved between devices."""
 
 import csv
+import socket
 from pathlib import Path
 
+import jax
 import pytest
 
 from tests.driving import TINY, needs_mindspore, ropeway, runs, train
@@ -41,11 +43,34 @@ def test_the_check_runs_on_every_usable_device():
     needs_mindspore()
     output = ropeway("devices --check").stdout
     for passed in (
-        "16 of 16 cases pass on cpu ×2",
-        "15 of 15 cases pass on openvino",
+        "all 16 cases pass on cpu ×2",
+        "all 15 cases pass on openvino",
         "pass on mindspore_cpu ×2",
+        "None fails its check",
     ):
         assert passed in output
+        assert passed in Path("device-report.md").read_text()
+
+
+def test_the_check_writes_one_report_that_holds_no_secret():
+    secret = "s3cr3t-of-some-length"
+    env = {"MY_TOKEN": secret, "CUDA_VISIBLE_DEVICES": "0", "SOME_OTHER": "private"}
+    python = f"{Path.cwd()}/{secret}/10.1.2.3/{socket.gethostname()}"
+    choice = f"device=cpu device=mindspore_cpu device.python={python}"
+    errors = ropeway(f"devices --check --report sent.md {choice}", code=1, env=env).stderr
+    assert "The check fails on mindspore_cpu. sent.md has the details." in errors
+    report = Path("sent.md").read_text()
+    for part in (
+        f"| jax | {jax.__version__} |",
+        "| CUDA_VISIBLE_DEVICES | 0 |",
+        "| all-reduce | 2 replicas |",
+        "| gradient | norm.scale |",
+        "examples a second",
+        "device.python=.../HOST is not a program",
+    ):
+        assert part in report
+    assert [x for x in (secret, "private", "10.1.2.3", str(Path.cwd())) if x in report] == []
+    assert [file.name for file in Path().iterdir()] == ["sent.md"]
 
 
 @pytest.mark.thorough

@@ -4,16 +4,19 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from ropeway.devices.ascend import vendor
-from ropeway.devices.ascend.layout import plan_layout
+from ropeway.devices.ascend.layout import first_card, plan_layout
 from ropeway.devices.ascend.rendezvous import plan_rendezvous
+from ropeway.devices.hosts.finding import Place
 from ropeway.devices.hosts.rank_table import read_rank_table
 from ropeway.errors import UserError
 from tests.driving import needs_mindspore, opened
 
+VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 TABLE = json.dumps(
     {
         "version": "1.0",
@@ -36,10 +39,15 @@ TABLE = json.dumps(
 def layout(monkeypatch, tmp_path):
     (tmp_path / "table.json").write_text(TABLE)
 
-    def on_eight_cards(variables, replicas=None):
+    monkeypatch.setattr(vendor, "ROOT", tmp_path)
+    (tmp_path / "dev").mkdir()
+
+    def on_eight_cards(variables, replicas=None, present=range(8)):
+        for card in present:
+            (tmp_path / f"dev/davinci{card}").touch()
         for pair in variables.split():
             monkeypatch.setenv(*pair.split("="))
-        return plan_layout(replicas, 8)
+        return plan_layout(replicas, vendor.physical_cards())
 
     return on_eight_cards
 
@@ -73,6 +81,10 @@ def test_ranks_take_the_cards_that_the_job_was_given(layout, variables, replicas
         ("RANK_ID=2 RANK_SIZE=2", None, "RANK_ID=2 is not below"),
         ("RANK_SIZE=two", None, "RANK_SIZE=two is not a whole number"),
         ("RANK_SIZE=4 RANK_TABLE_FILE=table.json", None, "has 2 ranks"),
+        (f"{VISIBLE}=4,5 RANK_TABLE_FILE=table.json", None, "names card 6, but .* cards 4, 5"),
+        (f"{VISIBLE}=5,4", None, "in rising order"),
+        (f"{VISIBLE}=4-7", None, "in rising order"),
+        (f"{VISIBLE}=7,8", None, "names card 8, but there are 8 here"),
         ("RANK_TABLE_FILE=nowhere.json", None, "cannot be read"),
     ],
 )
@@ -110,6 +122,62 @@ def test_hccl_takes_a_rank_table_in_place_of_a_scheduler(layout, tmp_path):
     }
     assert plan.ranks[1].items() >= wanted.items()
     assert plan.scheduler is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "replicas", "present", "physical"),
+    [
+        (f"{VISIBLE}=4,5,6,7", None, range(8), [4, 5, 6, 7]),
+        (f"{VISIBLE}=4,5,6,7", 2, range(8), [4, 5]),
+        (f"{VISIBLE}=4,5,6,7 DEVICE_ID=2", 1, range(8), [6]),
+        (f"{VISIBLE}=4,5,6,7 RANK_TABLE_FILE=table.json", None, range(8), [4, 6]),
+        (f"{VISIBLE}=4,6 RANK_TABLE_FILE=table.json RANK_ID=1 DEVICE_ID=6", None, range(8), [6]),
+        ("RANK_TABLE_FILE=table.json", None, range(4, 8), [4, 6]),  # in a container
+        (f"{VISIBLE}=2,3", None, range(4, 8), [6, 7]),
+    ],
+)
+def test_each_rank_opens_its_physical_card(layout, variables, replicas, present, physical):
+    planned = layout(variables, replicas, present)
+    found = []
+    for local_rank, (rank, env) in enumerate(plan_rendezvous(planned, "hccl", 60).ranks.items()):
+        seen = [present[int(n)] for n in env[VISIBLE].split(",")] if VISIBLE in env else present
+        found.append(seen[planned.own_card(rank)])
+        assert env["DEVICE_ID"] == str(planned.own_card(rank))
+        if planned.size > 1 and "RANK_TABLE_FILE" not in env:
+            assert seen[local_rank] == found[-1]  # the one that an older MindSpore takes
+    assert found == physical
+    assert vendor.physical_cards()[first_card(vendor.physical_cards(), Place())] == physical[0]
+
+
+def test_a_second_process_on_a_host_shows_its_ranks_only_their_cards(layout):
+    layout("")
+    planned = plan_layout(8, vendor.physical_cards(), Place(index=1, count=2, local_index=1))
+    envs = plan_rendezvous(planned, "hccl", 60).ranks.values()
+    assert [(env[VISIBLE], env["DEVICE_ID"]) for env in envs] == [("4,5,6,7", n) for n in "0123"]
+
+
+def test_hccl_waits_as_long_as_a_rank_may_compile_unless_told(layout, monkeypatch):
+    def limits(seconds):
+        env = plan_rendezvous(layout("", 2), "hccl", seconds).ranks[0]
+        return env["HCCL_CONNECT_TIMEOUT"], env["HCCL_EXEC_TIMEOUT"]
+
+    assert [limits(x) for x in (1, 3000, 1e5)] == [
+        ("120", "1836"),
+        ("3000",) * 2,
+        ("7200", "17340"),
+    ]
+    monkeypatch.setenv("HCCL_CONNECT_TIMEOUT", "200")
+    assert limits(3000) == ("200", "3000")
+
+
+@pytest.mark.slow
+def test_the_vendors_python_comes_first_where_there_are_cards(monkeypatch, tmp_path):
+    needs_mindspore()
+    own = vendor.find_python(None)[0]
+    (tmp_path / "vendor").symlink_to(Path(own).parents[1])
+    monkeypatch.setenv("PATH", str(tmp_path / "vendor/bin"))
+    assert vendor.find_python(None, has_cards=True)[0] == str(tmp_path / "vendor/bin/python3")
+    assert vendor.find_python(None)[0] == own
 
 
 @pytest.mark.slow

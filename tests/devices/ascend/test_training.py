@@ -3,14 +3,21 @@
 import json
 import re
 import subprocess
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from ropeway.devices.ascend import vendor
-from ropeway.devices.ascend.source import module_source
+from ropeway.devices.ascend import ranks, vendor
+from ropeway.devices.ascend.kernels import ON_THE_CPU
+from ropeway.devices.ascend.source import module_of
+from ropeway.devices.ascend.worker import wire
+from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
+from ropeway.errors import RunFailed
 from tests.devices.cases import CASES, as_step
-from tests.driving import TINY, needs_mindspore, stage, train
+from tests.devices.steps import translated
+from tests.driving import TINY, needs_mindspore, opened, train
 from tests.matching import EXPERIMENTS, assert_matches
 
 pytestmark = pytest.mark.slow
@@ -25,9 +32,9 @@ def python():
 
 
 # One rank comes last, since the tests below can then use the same MindSpore process.
-@pytest.mark.parametrize(("ranks", "name"), [*((2, name) for name in EXPERIMENTS), (1, "lenet5")])
-def test_mindspore_matches_xla(ranks, name):
-    assert_matches(EXPERIMENTS[name], f"{MINDSPORE} parallel.devices={ranks}", 10, 1e-4)
+@pytest.mark.parametrize(("count", "name"), [*((2, name) for name in EXPERIMENTS), (1, "lenet5")])
+def test_mindspore_matches_xla(count, name):
+    assert_matches(EXPERIMENTS[name], f"{MINDSPORE} parallel.devices={count}", 10, 1e-4)
 
 
 SMALL = f"{TINY} model=resnet_block model.channels=4 train.steps=4 train.log_every=1"
@@ -42,6 +49,7 @@ SMALL = f"{TINY} model=resnet_block model.channels=4 train.steps=4 train.log_eve
             "",
             1e-5,
         ),
+        ("", "device.jit_level=O1", 1e-5),
         ("", "device.mode=eager", 1e-5),
     ],
 )
@@ -50,13 +58,68 @@ def test_other_settings_give_xlas_losses(overrides, placement, tolerance):
     assert ours == pytest.approx(train(f"{SMALL} {overrides}").history["train/loss"], abs=tolerance)
 
 
-def test_every_emitted_operator_is_documented_for_ascend_and_cpu(python):
-    sources = [
-        module_source(Translation(*as_step(*case), 1, "any").graph) for case in CASES.values()
-    ]
-    with stage(f"{SMALL} device=mindspore_cpu parallel=data") as built:
-        sources.append(built.trainer.program.listings()["mindspore_step.py"])
-    names = sorted(set(re.findall(r"\bops\.(\w+)", "".join(sources))))
+def test_bf16_is_rehearsed_with_its_own_rounding():
+    def losses(overrides):
+        return np.array([*train(f"{SMALL} {overrides}").history["train/loss"].values()])
+
+    ours, precise = losses(f"{MINDSPORE} train.precision=bf16"), losses("")
+    assert ours == pytest.approx(losses("train.precision=bf16"), abs=2e-2)
+    assert 1e-4 < abs(ours - precise).max() < 2e-2
+
+
+def test_frozen_weights_travel_once_and_never_back(monkeypatch):
+    sent, received = [], []
+    send, receive = wire.send, wire.receive
+
+    def counted_send(stream, fields, arrays):
+        sent.extend(x.size for x in arrays if fields["request"] == "write")
+        send(stream, fields, arrays)
+
+    def counted_receive(stream):
+        fields, arrays = receive(stream)
+        received.extend(x.size for x in arrays)
+        return fields, arrays
+
+    monkeypatch.setattr(wire, "send", counted_send)
+    monkeypatch.setattr(wire, "receive", counted_receive)
+    overrides = f"{TINY} model=mlp model.hidden=[101] model.freeze=[dense] train.accumulate=2 "
+    overrides += "dataset.val_fraction=0.2 dataset.test_size=32 train.epochs=3"
+    run = train(f"{overrides} {MINDSPORE}")
+    assert [sum(x >= 64 * 101 and x % 101 == 0 for x in way) for way in (sent, received)] == [1, 0]
+    assert run.history["val/loss"] == pytest.approx(train(overrides).history["val/loss"], abs=1e-5)
+
+
+def test_a_run_records_its_operators_and_the_step_that_a_card_would_get():
+    run = train(f"{SMALL} {MINDSPORE}")
+    folder = run.journal.artifacts / "graph"
+    used = json.loads((folder / "operators.json").read_text())
+    assert (used["forms"]["batch_norm"], used["calls"]["Conv2DBackpropFilter"]) == ("portable", 2)
+    for_a_card = (folder / "ascend_step.py").read_text()
+    assert "ConvolutionGrad" in for_a_card
+    calls = re.findall(r"(?m)^    v\d+ = (?!ops\.reshape)", for_a_card)
+    assert run.metrics["perf/operators_per_step"] == len(calls)
+
+
+def test_compiling_is_shown_and_has_its_own_time_limit(monkeypatch, capsys):
+    slow = "import time; time.sleep(2); STATE = FED = UPDATED = []; step = tuple"
+    monkeypatch.setattr(ranks, "_QUIET_SECONDS", 0.5)
+    with opened(f"{MINDSPORE} device.mode=eager") as target:
+        workers = ranks.acquire(target.settings)
+        workers.ask("unload", {0: ()}, keep=[])
+        workers.settings = replace(target.settings, timeout=1)
+        workers.compile("load", [], program="slow", source=slow, keep=[])
+        assert "MindSpore is compiling, for 1 seconds so far" in capsys.readouterr().out
+        workers.settings = replace(target.settings, compile_timeout=1)
+        with pytest.raises(RunFailed, match=r"within device\.compile_timeout=1 seconds"):
+            workers.compile("load", [], program="slow", source=slow, keep=[])
+
+
+def test_every_public_operator_of_the_rehearsal_is_documented_for_ascend_and_cpu(python):
+    forms = ON_THE_CPU.lowerings
+    steps = (as_step(*case, keep_whole) for case in CASES.values())
+    sources = [module_of(Translation(*x, 1, "any", forms).graph, forms).source for x in steps]
+    sources += [module_of(translated(SMALL, n, forms).graph, forms).source for n in (1, 2)]
+    names = sorted(set(re.findall(r"(?<!\.)\bops\.(\w+)", "".join(sources))))
     script = "import json, sys; from mindspore import ops\n"
     script += "print(json.dumps({name: getattr(ops, name).__doc__ for name in sys.argv[1:]}))"
     docs = json.loads(subprocess.check_output([python, "-c", script, *names]).splitlines()[-1])

@@ -74,8 +74,8 @@ def spoil(monkeypatch):
     [
         ("conv", lambda node: node.attrs["groups"] > 1, "the output of depthwise"),
         pytest.param("mul", lambda node: node.layer == "optimizer", "the update", marks=SLOW),
-        pytest.param("sqrt", lambda node: True, "the output of batch_norm", marks=SLOW),
-        pytest.param("reverse", lambda node: True, "the gradient of depthwise", marks=SLOW),
+        pytest.param("batch_norm_apply", lambda node: True, "the output of batch_norm", marks=SLOW),
+        pytest.param("conv_input_grad", lambda node: True, "the gradient of depthwise", marks=SLOW),
     ],
 )
 def test_a_broken_lowering_is_traced_to_its_layer(spoil, op, condition, culprit):

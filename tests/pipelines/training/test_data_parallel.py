@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -41,3 +42,30 @@ def test_evaluation_counts_every_example_once(size, devices):
     losses = -log_softmax(np.float64(at_once), axis=1)[np.arange(size), test.classes]
     np.testing.assert_allclose(evaluation.per_example["losses"], losses, atol=1e-5)
     assert evaluation.means["loss"] == pytest.approx(losses.mean(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("mindspore_cpu device.threads=1", marks=pytest.mark.slow)]
+)
+def test_statistics_on_each_device_are_those_of_its_own_rows_and_the_run_says_so(device):
+    experiment = f"{TINY} model=resnet_block optimizer=sgd model.norm_momentum=0"
+
+    def after_a_step(overrides, rows=slice(None)):
+        with stage(f"{experiment} {overrides}") as built:
+            trainer, (now, batch) = built.trainer, built.batches.chunk(range(1))
+            trainer.start(trainer.step.initial_state(built.assembly.weights()))
+            doubled = jax.tree.map(
+                lambda x: np.tile(x[:, rows], (1, 2, *[1] * (x.ndim - 2))), batch
+            )
+            trainer.program.run(now, batch if rows == slice(None) else doubled)
+            last = trainer.program.read(trainer.step.replicas.count - 1)
+            return last.weights.arrays, built.plan.get("note", "")
+
+    ours, note = after_a_step(f"device={device} parallel=data train.sync_batch_norm=false")
+    assert "changes the experiment: each device normalises its own 16 examples" in note
+    (first, _), (second, _) = (after_a_step("", half) for half in (slice(16), slice(16, None)))
+    whole, note = after_a_step("train.sync_batch_norm=false")
+    assert note == ""
+    for name, x in ours.items():
+        np.testing.assert_allclose(x, (first[name] + second[name]) / 2, 1e-5, 2e-6, err_msg=name)
+    assert abs(ours["conv.kernel"] - whole["conv.kernel"]).max() > 1e-5

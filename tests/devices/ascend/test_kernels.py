@@ -1,0 +1,105 @@
+"""Choosing the operators' forms. The CPU stands in for a card on which no compiled form runs."""
+
+import re
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from ropeway.devices.ascend import kernels
+from ropeway.devices.ascend.compiled import COMPILED
+from ropeway.devices.ascend.kernels import Kernels, Trials
+from ropeway.devices.ascend.lowerings import CORE, PORTABLE
+from ropeway.devices.ascend.samples import samples
+from ropeway.devices.graph.ir import OPERATORS, WHOLE
+from ropeway.errors import RunFailed
+from tests.driving import opened
+
+SLOW = pytest.mark.slow
+SAMPLES = list(samples())
+
+
+def of(op):
+    return [sample for sample in SAMPLES if sample.op == op]
+
+
+@pytest.fixture(scope="module")
+def settings():
+    with opened("device=mindspore_cpu device.threads=1") as target:
+        return target.settings
+
+
+@pytest.fixture(scope="module")
+def trials(settings):
+    with closing(Trials(settings)) as trials:
+        yield trials
+
+
+def test_a_card_has_every_operator_and_a_sample_of_each_that_has_a_choice_of_forms():
+    assert CORE.keys() == {*OPERATORS}
+    assert kernels.ON_A_CARD.lowerings.keys() == {*OPERATORS, *WHOLE}
+    assert {sample.op for sample in SAMPLES} >= {*COMPILED, *WHOLE}
+
+
+@SLOW
+@pytest.mark.parametrize("op", sorted({sample.op for sample in SAMPLES} & {*PORTABLE}))
+def test_a_portable_form_gives_what_the_decomposition_does(trials, op):
+    assert trials.failure(of(op), CORE | {op: PORTABLE[op]}, ["fp32", "fp16"]) == ""
+
+
+@SLOW
+@pytest.mark.parametrize("op", COMPILED)
+def test_mindspore_accepts_a_compiled_forms_arguments_and_lacks_at_most_its_kernel(trials, op):
+    for sample in of(op):
+        why = trials.failure([sample], CORE | {op: COMPILED[op]}, ["fp32"])
+        assert why == "" or re.search(r"Unsupported op \[\w+\] on CPU", why)
+
+
+def unbiased(call, node, *operands):
+    y, mean, variance = PORTABLE["batch_norm"](call, node, *operands)
+    return [y, mean, call("ops.mul", variance, 8 / 7)]
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("op", "form", "why"),
+    [
+        ("batch_norm", unbiased, "in fp32, its result is off by 1.4e-01"),
+        ("relu", lambda call, _, x: call("ops.relu", x, 1, 2, 3), "takes 2 positional arguments"),
+        ("relu", lambda call, _, x: call("ops.ravel", x), "its results have the shapes"),
+    ],
+)
+def test_a_form_that_means_something_else_fails(trials, op, form, why):
+    assert why in trials.failure(of(op), CORE | {op: form}, ["fp32"])
+
+
+@SLOW
+def test_a_card_falls_back_with_a_warning_and_the_result_is_remembered(
+    settings, monkeypatch, tmp_path
+):
+    def crash(call, _node, x):
+        return call.define("crash", "__import__('os').abort()") and x
+
+    monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path))
+    monkeypatch.setitem(COMPILED, "relu6", crash)
+    chosen = ["matmul", "relu6", "relu", "conv_kernel_grad", "layer_norm"]
+    monkeypatch.setattr(kernels, "samples", lambda: [of(op)[0] for op in chosen])
+    found = kernels.remembered(settings, "compiled", {"chip": "one"})
+    forms = ["portable", "decomposed", "compiled", "portable", "decomposed"]
+    assert (list(map(found.form_of, chosen)), found.has_bf16) == (forms, False)
+    assert "was ended by SIGABRT" in found.failures["relu6"]["compiled"]
+    assert "conv_kernel_grad (portable), layer_norm (decomposed)" in found.warning
+    assert found.lowerings["conv_kernel_grad"] is PORTABLE["conv_kernel_grad"]
+    assert "layer_norm" not in found.lowerings
+
+    unable = replace(settings, python="false")
+    assert kernels.remembered(unable, "compiled", {"chip": "one"}) == found
+    with pytest.raises(RunFailed, match="Rank 0 exited"):
+        kernels.remembered(unable, "compiled", {"chip": "another"})
+    assert len(list(tmp_path.glob("ascend/*.json"))) == 1
+
+
+def test_a_core_operator_without_a_sound_form_is_named():
+    found = Kernels("compiled", False, {"conv": {"compiled": "off", "portable": "off"}})
+    assert (found.broken, found.lowerings["conv"]) == (["conv"], PORTABLE["conv"])
+    assert found.warning.startswith("No form of conv passes")

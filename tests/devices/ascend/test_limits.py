@@ -1,0 +1,97 @@
+"""The steps of the shipped models, as a card would get them, against the limits of CANN.
+
+The limits are those that CANN's documents of its operators give for the Atlas A2 and A3.
+"""
+
+import functools
+
+import pytest
+
+from ropeway.devices.ascend.kernels import ON_A_CARD
+from ropeway.devices.ascend.source import module_of
+from ropeway.devices.graph.ir import TUPLE, WHOLE
+from tests.devices.steps import translated
+from tests.driving import composer
+from tests.own_tasks import membranes, using
+
+SLOW = pytest.mark.slow
+DATA = "dataset=synthetic dataset.train_size=32 dataset.test_size=0 dataset.val_fraction=0"
+SIZES = {
+    "lenet5": "[32,32,1]",
+    "mlp": "[28,28,1]",
+    "resnet_block": "[32,32,3]",
+    "resnet20": "[32,32,3]",
+    "resnet18": "[224,224,3]",
+    "resnet50": "[224,224,3]",
+    "mobilenet_v2": "[224,224,3]",
+    "unet": None,
+}
+FLOATS = {"float32", "float16", "bfloat16"}
+MOST_AXES, MOST_SIDE, MOST_STRIDE, MOST_SIZE = 8, 255, 63, 1_000_000
+
+
+@functools.cache
+def graph_of(model, replicas):
+    data = f"{DATA} dataset.shape={SIZES[model]}"
+    if model == "unet":
+        data = (
+            f"{using(membranes)} dataset.val_fraction=0 dataset.test_fraction=0 train.batch_size=4"
+        )
+    return translated(f"{data} model={model}", replicas, ON_A_CARD.lowerings).graph
+
+
+def breaches(graph):
+    for node in (*graph.state, *graph.fed, *graph.nodes):
+        attrs, types = node.attrs, {x.dtype for x in node.inputs}
+        rules = {
+            "rank": len(node.shape) <= MOST_AXES and node.size < 2**31,
+            "type": node.dtype in {*FLOATS, "int32", "uint8", "bool", TUPLE},
+            "floats": node.op not in {"matmul", "conv", *WHOLE} or node.inputs[0].dtype in FLOATS,
+        }
+        if node.op.startswith("conv"):
+            x, kernel = node.inputs[-2:]
+            rules |= {
+                "one type": len(types) == 1,
+                "filter": max(*kernel.shape[2:], *attrs["dilation"]) <= MOST_SIDE,
+                "padding": all(0 <= n <= MOST_SIDE for pair in attrs["padding"] for n in pair),
+                "stride": max(attrs["strides"]) <= MOST_STRIDE,
+                "size": max(*x.shape, *kernel.shape) <= MOST_SIZE,
+                "groups": attrs["groups"] == 1 or attrs["groups"] == x.shape[1] == kernel.shape[0],
+            }
+        if "_pool" in node.op:
+            pairs = zip(attrs["padding"], attrs["window"], strict=True)
+            rules["padding"] = all(max(pair) <= size // 2 for pair, size in pairs)
+        yield from ((node.layer, node.op, rule) for rule, holds in rules.items() if not holds)
+
+
+def filters(graph):
+    return {node.inputs[-1].shape[2:] for node in graph.nodes if node.op.startswith("conv")}
+
+
+def test_every_shipped_model_is_listed():
+    assert sorted(composer().groups["model"]) == sorted(SIZES)
+
+
+@SLOW
+@pytest.mark.parametrize("model", SIZES)
+def test_a_step_on_two_cards_keeps_to_the_limits_and_to_the_models_own_filters(model):
+    graph = graph_of(model, 2)
+    assert list(breaches(graph)) == []
+    held = [x for node in graph.state for x in node.attrs["holds"] if x.name.endswith(".kernel")]
+    assert filters(graph) == {x.shape[2:] for x in held if len(x.shape) == 4}
+
+
+def test_a_gradient_that_is_a_convolution_with_a_large_filter_would_be_noticed():
+    graph = translated(f"{DATA} dataset.shape=[300,300,1] model=lenet5", whole=()).graph
+    assert ("conv1", "conv", "filter") in breaches(graph)
+    assert (296, 296) in filters(graph)
+
+
+@pytest.mark.parametrize(
+    ("model", "most"),
+    [("lenet5", 80), ("resnet20", 400), pytest.param("resnet50", 1000, marks=SLOW)],
+)
+def test_a_step_has_few_calls(model, most):
+    module = module_of(graph_of(model, 1), ON_A_CARD.lowerings)
+    lines = [line for line in module.source.splitlines() if line.startswith("    v")]
+    assert sum(module.calls.values()) == sum("ops.reshape(" not in line for line in lines) <= most

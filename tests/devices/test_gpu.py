@@ -1,0 +1,102 @@
+"""What can be shown of the GPU's path without one."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from ropeway.devices import nvidia, xla
+from ropeway.errors import UserError
+from tests.driving import ROOT, TINY, opened, stage, train
+
+DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {}  Release Build\nGCC: 12.2.0"
+
+
+@pytest.fixture
+def card(monkeypatch, tmp_path):
+    """The files by which a machine shows an NVIDIA card and its driver."""
+    monkeypatch.setattr(nvidia, "ROOT", tmp_path)
+    for name in "CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS":
+        monkeypatch.delenv(name, raising=False)
+
+    def with_driver(version):
+        for name, text in ("dev/nvidia0", ""), ("proc/driver/nvidia/version", DRIVER):
+            (tmp_path / name).parent.mkdir(parents=True)
+            (tmp_path / name).write_text(text.format(version))
+
+    return with_driver
+
+
+def note(device):
+    with opened(f"device={device}") as target:
+        return target.info.note
+
+
+@pytest.mark.parametrize(("driver", "extra"), [("580.65.06", "cuda"), ("535.183.01", "cuda12")])
+def test_a_card_that_jax_cannot_use_is_named_with_the_install_command(card, capsys, driver, extra):
+    assert note("auto") == ""
+    card(driver)
+    train(f"{TINY} model=mlp train.steps=1")
+    shown = capsys.readouterr().out
+    assert shown.count("has an NVIDIA card") == shown.count(f"pip install '.[{extra}]'") == 2
+    with pytest.raises(UserError, match=rf"pip install '\.\[{extra}\]'"):
+        note("gpu")
+    assert f'\n{extra} = ["jax[cuda' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_who_chooses_the_cpu_or_hides_the_card_is_not_told(card, monkeypatch):
+    card("580.65.06")
+    assert note("cpu") == ""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert note("auto") == ""
+
+
+@pytest.mark.slow
+def test_jax_starts_with_a_cpu_beside_the_named_platform_and_reserves_no_memory():
+    script = """
+import os, jax
+from jax._src import xla_bridge
+from jaxlib import xla_client
+from ropeway.devices.runtime import start_jax
+from ropeway.devices.target import on_host
+discover = xla_bridge._discover_and_register_pjrt_plugins
+def watched():  # a CUDA plugin reads its options here
+    print(xla_client.generate_pjrt_gpu_plugin_options().get("preallocate"))
+    discover()
+xla_bridge._discover_and_register_pjrt_plugins = watched
+start_jax(accelerators=True, cpu_devices=1, threads=None)
+with on_host():
+    print(jax.config.jax_platforms)
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"JAX_PLATFORMS": "cuda"}, text=True
+    )
+    assert [printed.split()[n] for n in (0, -1)] == ["False", "cuda,cpu"]
+
+
+def test_xla_knows_the_options_for_determinism():
+    def scatter(x):
+        return x.at[jnp.array([0, 0])].add(1)
+
+    assert jax.jit(scatter, compiler_options=xla._DETERMINISTIC)(jnp.zeros(1)) == 2
+    with pytest.raises(Exception, match="No such compile option"):
+        jax.jit(scatter, compiler_options={"xla_gpu_no_such_option": True})(jnp.zeros(1))
+
+
+@pytest.mark.parametrize(("precision", "asked"), [("fp32", "HIGHEST"), ("tf32", "HIGH")])
+def test_tf32_asks_for_fewer_bits_in_every_product_and_convolution(precision, asked):
+    with stage(f"{TINY} model=resnet_block train.precision={precision}") as built:
+        jaxpr = built.trainer.program.listings()["jaxpr.txt"]
+    products = jaxpr.count("conv_general_dilated[") + jaxpr.count("dot_general[")
+    assert jaxpr.count(f"precision=(Precision.{asked}, Precision.{asked})") == products > 5
+
+
+def test_a_device_without_tf32_computes_in_fp32_and_says_so(capsys):
+    overrides = f"{TINY} model=mlp train.steps=2 device=openvino"
+    run = train(f"{overrides} train.precision=tf32")
+    assert "openvino has no tf32, so this run computes in fp32." in capsys.readouterr().out
+    assert run.tags["device.precision"] == "fp32"
+    assert run.history["train/loss"] == train(overrides).history["train/loss"]
