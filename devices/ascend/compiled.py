@@ -175,7 +175,6 @@ COMPILED: dict[str, Lowering] = {
     "batch_norm_input_grad": lambda call, node, *xs: _input_grad(call, node.attrs["count"], *xs),
     "layer_norm": lambda call, node, *operands: _layer_norm_results(call, node, *operands).item(0),
     "layer_norm_grad": _layer_norm_grad,
-    "relu": lambda call, _node, x: call("ops.relu", x),
     "relu6": lambda call, _node, x: _aclnn(call, "Hardtanh", x, 0.0, 6.0),
     "relu6_grad": lambda call, _node, dy, y: _aclnn(call, "HardtanhGrad", dy, y, 0.0, 6.0),
     "embedding": _rows,

@@ -45,8 +45,9 @@ class Kernels:
     """Which forms a device uses: all that it has, but for those that have failed on it."""
 
     preferred: Preference
-    has_bf16: bool
+    has_bf16: bool  # kernels for it
     failures: dict[str, dict[str, str]] = field(default_factory=dict)  # by operator, then by form
+    is_rehearsal: bool = False
 
     def form_of(self, op: str) -> str:
         """The first form that has not failed. Only a whole operator has a decomposition."""
@@ -78,7 +79,7 @@ class Kernels:
 
 
 ON_A_CARD = Kernels("compiled", has_bf16=True)  # if every check passes
-ON_THE_CPU = Kernels("portable", has_bf16=False)
+ON_THE_CPU = Kernels("portable", has_bf16=False, is_rehearsal=True)
 
 
 def remembered(

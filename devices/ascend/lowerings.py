@@ -137,7 +137,6 @@ CORE: dict[str, Lowering] = {
     "all_reduce": lambda call, _node, x: call(primitive("ops.AllReduce"), x),
 }
 
-# ReLU itself is missing, because on the CPU it turns NaN into 0, and would hide a divergence.
 PORTABLE: dict[str, Lowering] = CORE | {
     "conv_input_grad": _conv_input_grad,
     "conv_kernel_grad": _conv_kernel_grad,
@@ -146,6 +145,7 @@ PORTABLE: dict[str, Lowering] = CORE | {
     "batch_norm": _batch_norm,
     "batch_norm_grad": _batch_norm_grad,
     "batch_norm_apply": _batch_norm_apply,
+    "relu": _function("relu"),
     "relu_grad": lambda call, _node, dy, y: call(primitive("gradients.ReluGrad"), dy, y),
     "softmax_cross_entropy": _cross_entropy,
     "softmax_cross_entropy_grad": _cross_entropy_grad,

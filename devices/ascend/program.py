@@ -10,12 +10,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ropeway.devices.ascend.kernels import ON_A_CARD, ON_THE_CPU, Kernels
+from ropeway.devices.ascend.kernels import ON_A_CARD, Kernels
 from ropeway.devices.ascend.layout import RankLayout
 from ropeway.devices.ascend.ranks import Arrays, Ranks
 from ropeway.devices.ascend.source import Module, module_of, on_the_wire
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.target import Tree
+from ropeway.errors import UserError
 
 _numbers = itertools.count()
 _in_use: WeakValueDictionary[str, "MindSporeProgram"] = WeakValueDictionary()
@@ -50,13 +51,15 @@ class MindSporeProgram:
 
     @functools.cached_property
     def _for_a_card(self) -> Module:
-        if self._kernels is not ON_THE_CPU:
+        if not self._kernels.is_rehearsal:
             return self._module
         return module_of(self._translate(ON_A_CARD.lowerings).graph, ON_A_CARD.lowerings)
 
     def compile(self) -> None:
         source, keep = self._module.source, list(_in_use)
         self._ranks().compile("load", [], program=self._name, source=source, keep=keep)
+        if self._layout.is_partial:
+            self._require_one_graph()
 
     def write(self, state: Tree) -> None:
         """What the step never changes goes by its content, so a rank is sent it only once."""
@@ -104,11 +107,21 @@ class MindSporeProgram:
             "mindspore_step.py": self._module.source,
             "operators.json": json.dumps(operators, indent=2),
         }
-        is_rehearsal = self._kernels is ON_THE_CPU
+        is_rehearsal = self._kernels.is_rehearsal
         return listings | ({"ascend_step.py": self._for_a_card.source} if is_rehearsal else {})
 
     def _ask_all(self, request: str, arrays: Arrays, **fields: Any) -> list[Arrays]:
         return self._ranks().ask(request, dict.fromkeys(self._layout.cards, arrays), **fields)
+
+    def _require_one_graph(self) -> None:
+        """With other operators, another host could order the gradients' vector differently."""
+        operators = " ".join(sorted(self._kernels.lowerings)).encode()
+        digests = self._from_everyone(np.frombuffer(hashlib.sha256(operators).digest(), np.uint8))
+        if (digests != digests[0]).any():
+            raise UserError(
+                "The job's hosts do not use the same operators, as a check has failed on only "
+                "some of them. Run `devices --check` on each, and give them the same software."
+            )
 
     def _as_on_rank_0(self, arrays: Arrays) -> Arrays:
         """The processes compare digests first, as they nearly always have the same arrays."""

@@ -141,7 +141,7 @@ class MindSporeTarget:
     ) -> None:
         self.settings, self.kernels = settings, kernels
         # The rehearsal has no kernels for bf16, but rounds as they would.
-        halves = ["fp16", "bf16"] if kernels.has_bf16 or kernels is ON_THE_CPU else ["fp16"]
+        halves = ["fp16", "bf16"] if kernels.has_bf16 or kernels.is_rehearsal else ["fp16"]
         self._ranks: ranks.Ranks | None = None
         self.info = TargetInfo(
             replicas=settings.layout.size,
@@ -163,7 +163,7 @@ class MindSporeTarget:
         ranks.close_idle()  # the check needs a card to itself
         facts = {"chip": self.info.hardware, **self.info.versions}
         found = remembered(self.settings, self.kernels.preferred, facts, again=True)
-        self.kernels = self.kernels if self.kernels is ON_THE_CPU else found
+        self.kernels = self.kernels if self.kernels.is_rehearsal else found
         rows = [
             (op, found.form_of(op), "; ".join(map(" ".join, found.failures.get(op, {}).items())))
             for op in dict.fromkeys(sample.op for sample in samples())

@@ -8,6 +8,7 @@ each array's own norm, as LAMB does, has another formula for each array, and sta
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -145,9 +146,13 @@ class _Flattening(Builder):
 
     def _join(self, nodes: tuple[Node, ...], depth: int) -> Node:
         first, shape = nodes[0], (sum(x.size for x in nodes),)
-        operations = set(map(_operation, nodes))
-        if len(operations) > 1 or None in operations or depth > _MOST_DEPTH or len(nodes) == 1:
-            flat = [self.reshaped(x, (x.size,)) for x in nodes]
+        if len(nodes) == 1:
+            return self.reshaped(first, shape)
+        # A node that is not elementwise is like no other, and so a run of its own.
+        runs = [(*run,) for _, run in groupby(nodes, lambda x: _operation(x) or object())]
+        if len(runs) > 1 or depth > _MOST_DEPTH:
+            parts = runs if depth <= _MOST_DEPTH else zip(nodes)
+            flat = [self.joined(part, depth) for part in parts]
             return self.add("concat", flat, shape, first.dtype, axis=0)
         operands = [
             self.joined(column, depth + 1)

@@ -9,8 +9,8 @@ from ropeway.devices.graph.ir import BINARY, ELEMENTWISE, TUPLE, Graph, Node
 
 Shape = tuple[int, ...]
 # Each changes nothing if its result has its operand's shape and type.
-_IDLE = ("reshape", "broadcast", "slice", "cast", "concat", "reduce_sum", "reduce_max")
-_HALVES = ("float16", "bfloat16")
+_MAY_DO_NOTHING = ("reshape", "broadcast", "slice", "cast", "concat", "reduce_sum", "reduce_max")
+_HALF_PRECISIONS = ("float16", "bfloat16")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # as the second operand
 
 
@@ -74,8 +74,10 @@ class Builder:
         self, op: str, operands: tuple[Node, ...], shape: Shape, dtype: str, attrs: dict[str, Any]
     ) -> Node | None:
         x = operands[0]
-        if op in _IDLE and (x.shape, x.dtype) == (shape, dtype):
+        if op in _MAY_DO_NOTHING and (x.shape, x.dtype) == (shape, dtype):
             return x
+        if op == "reduce_sum" and not x.size:
+            return self.constant(np.zeros(shape, dtype))
         if op in ELEMENTWISE:
             return self._simpler_arithmetic(op, operands, shape, dtype)
         if op == "transpose":
@@ -102,7 +104,9 @@ class Builder:
         if op == "select":
             return operands[1] if operands[1] is operands[2] else None
         if op == "cast" and (x := operands[0]).op == "cast":
-            is_there_and_back = x.dtype == "float32" and x.inputs[0].dtype == dtype in _HALVES
+            is_there_and_back = (
+                x.dtype == "float32" and x.inputs[0].dtype == dtype in _HALF_PRECISIONS
+            )
             if is_there_and_back:
                 return x.inputs[0]
         if op in _NEUTRAL:

@@ -44,6 +44,8 @@ def _batch_norm(
 ) -> Array | None:
     if not isinstance(layer.axis, int) or layer.axis_name not in (None, AXIS):
         return None
+    if not layer.use_fast_variance:  # which a vendor's kernel, and the sum over replicas, may use
+        return None
     channels_first = jnp.moveaxis(x, layer.axis, 1)
     shape = channels_first.shape
     images = channels_first if x.ndim == 4 else channels_first.reshape(*shape[:2], -1, 1)

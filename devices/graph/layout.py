@@ -23,7 +23,7 @@ _BY_AXIS = ("start", "stop", "step")  # attributes with an entry for each axis
 
 def in_one_layout(graph: Graph) -> Graph:
     """Returns the same step with few transposes. Its state inputs say how they are kept."""
-    builder, orders = _Sinking(), _state_orders(graph)
+    builder, orders = _LateTransposes(), _state_orders(graph)
     stored, inputs = [], {}
     for position, node in enumerate(graph.state):
         order = orders.get(node.shape, tuple(range(len(node.shape))))
@@ -52,14 +52,14 @@ def _state_orders(graph: Graph) -> dict[Shape, Shape]:
     return orders
 
 
-class _Sinking(Builder):
+class _LateTransposes(Builder):
     """A builder that computes before a transpose what it is asked to compute after it."""
 
     def add(self, op: str, inputs: Iterable[Node], shape: Shape, dtype: str, **attrs: Any) -> Node:
         operands = tuple(inputs)
         order = None if op == "transpose" else _common_order(operands)
-        sunk = order and self._sunk(op, operands, shape, dtype, attrs, order)
-        return sunk or super().add(op, operands, shape, dtype, **attrs)
+        moved = order and self._moved(op, operands, shape, dtype, attrs, order)
+        return moved or super().add(op, operands, shape, dtype, **attrs)
 
     def add_several(self, op: str, inputs: Sequence[Node], **attrs: Any) -> list[Node]:
         if op == MEAN:
@@ -74,7 +74,7 @@ class _Sinking(Builder):
         attrs["results"] = tuple((_permuted(s, _inverse(p)), kind) for (s, kind), p in results)
         return list(map(self.transposed, super().add_several(op, operands, **attrs), orders))
 
-    def _sunk(
+    def _moved(
         self, op: str, operands: Sequence[Node], shape: Shape, dtype: str, attrs: Any, order: Shape
     ) -> Node | None:
         """The operator on its operands as they were before `order`, and then transposed."""
@@ -88,18 +88,20 @@ class _Sinking(Builder):
         elif op in ("reverse", "reduce_sum", "reduce_max"):
             changes = {"axes": tuple(sorted(order[axis] for axis in attrs["axes"]))}
             kept = [axis for axis in order if axis not in changes["axes"]]
-            after = order if op == "reverse" else _inverse(_inverse(kept))
+            after = order if op == "reverse" else _ranks(kept)
         elif op == "reshape" and (new := _order_after_reshape(operands[0].shape, shape, order)):
             changes, after = {}, new
         else:
             return None
+        back_after = _inverse(after)
         before = [self.transposed(x, back) if x.shape else x for x in operands]
-        result = self.add(op, before, _permuted(shape, _inverse(after)), dtype, **attrs | changes)
+        # Not through this class's `add`: an input that was just transposed would move it back.
+        result = super().add(op, before, _permuted(shape, back_after), dtype, **attrs | changes)
         return self.transposed(result, after)
 
 
 def _common_order(operands: Sequence[Node]) -> Shape | None:
-    """The permutation of the largest operand, if it is transposed and the others turn cheaply."""
+    """The permutation of a largest operand, if transposing the others back adds little work."""
     largest = max(x.size for x in operands)
     large = [x for x in operands if x.size == largest]
     order = next((x.attrs["permutation"] for x in large if x.op == "transpose"), None)
@@ -111,7 +113,7 @@ def _common_order(operands: Sequence[Node]) -> Shape | None:
 def _order_after_reshape(old: Shape, new: Shape, order: Shape) -> Shape | None:
     """For a reshape that merges only axes which were neighbours before the transpose, too."""
     wide = [axis for axis in range(len(old)) if old[axis] > 1]
-    ranks = dict(zip(wide, _inverse(_inverse([order[axis] for axis in wide])), strict=True))
+    ranks = dict(zip(wide, _ranks([order[axis] for axis in wide]), strict=True))
     starts = {math.prod(new[:axis]) for axis in range(len(new))}
     first_ranks, previous = {}, None  # of each group of axes, by the entries before it
     for axis in wide:
@@ -122,7 +124,7 @@ def _order_after_reshape(old: Shape, new: Shape, order: Shape) -> Shape | None:
         previous = axis
 
     def place(axis: int) -> tuple[int, int]:
-        """An axis of size 1 stays behind the one before it, as `repeat` will widen it."""
+        """An axis of size 1 stays behind the one before it, where `jnp.repeat` needs it."""
         start = max(math.prod(new[:axis]) - (new[axis] == 1), 1)
         return first_ranks[max(x for x in first_ranks if x <= start)], axis
 
@@ -134,5 +136,9 @@ def _permuted(values: Sequence[int], order: Sequence[int]) -> Shape:
 
 
 def _inverse(order: Sequence[int]) -> Shape:
-    """Applied twice, it numbers any distinct values from 0, by their size."""
     return tuple(np.argsort(order).tolist())
+
+
+def _ranks(values: Sequence[int]) -> Shape:
+    """Each value's place among them, from the smallest."""
+    return _inverse(_inverse(values))

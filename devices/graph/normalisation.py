@@ -1,8 +1,8 @@
 """Batch norm and layer norm as whole operators, each defined by its decomposition.
 
 One replica's batch norm is one operator, and its gradient another. Over several replicas each of
-the two comes in halves, with a collective between them. Its images may have half precision, and
-its vectors are float32, in which it computes.
+the two comes in two parts, with a collective between them. Its images may have half precision,
+and its vectors are float32, in which it computes.
 """
 
 from typing import Any
@@ -23,10 +23,11 @@ def _by_channel(x: Array) -> Array:
 
 @whole
 def batch_moments(x: Array) -> tuple[Array, Array]:
-    """Each channel's mean and variance, by Flax's formula."""
+    """Each channel's mean and variance."""
     x = x.astype(jnp.float32)
     mean = x.mean(_ALL_BUT_CHANNELS)
-    return mean, jnp.maximum((x * x).mean(_ALL_BUT_CHANNELS) - mean * mean, 0)
+    centred = x - _by_channel(mean)
+    return mean, (centred * centred).mean(_ALL_BUT_CHANNELS)
 
 
 @whole
@@ -81,10 +82,10 @@ def batch_norm_grad(
     dy: Array, x: Array, scale: Array, mean: Array, variance: Array, *, epsilon: float
 ) -> tuple[Array, ...]:
     """The gradients of batch norm's input, scale and bias."""
-    return _in_halves(dy, x, scale, mean, variance, epsilon, replicas=1)
+    return _in_two_parts(dy, x, scale, mean, variance, epsilon, replicas=1)
 
 
-def _in_halves(
+def _in_two_parts(
     dy: Array, x: Array, scale: Array, mean: Array, variance: Array, epsilon: float, replicas: int
 ) -> tuple[Array, ...]:
     inverse_std = lax.rsqrt(variance + epsilon)
@@ -108,7 +109,7 @@ def _sync_batch_norm_gradients(
     dy: Array, results: list[Array], x: Array, scale: Array, _bias: Array, **attrs: Any
 ) -> tuple[Array, ...]:
     _, mean, variance = results
-    return _in_halves(dy, x, scale, mean, variance, **attrs)
+    return _in_two_parts(dy, x, scale, mean, variance, **attrs)
 
 
 @whole

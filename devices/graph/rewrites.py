@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from ropeway.devices.graph import control, convolution, indexing, pooling
-from ropeway.devices.graph.rules import operator
+from ropeway.devices.graph.rules import Unsupported, operator
 
 
 def _integer_pow(x: Array, *, y: int) -> Array:
@@ -51,6 +51,18 @@ def _reversed(x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.unsignedinteger):
         return x.dtype.type(jnp.iinfo(x.dtype).max) - x
     return -x
+
+
+def _rem(x: Array, y: Array) -> Array:
+    """Of integers. A quotient in float32 is only close, so what it leaves is divided once more."""
+    if x.dtype != np.int32:
+        raise Unsupported(f"on {x.dtype}")
+    rest, divisor = abs(x), abs(y)
+    for shrink in 1 - 2**-20, 1:  # the first must not overshoot, or its product could overflow
+        quotient = rest.astype(np.float32) * shrink / divisor.astype(np.float32)
+        rest -= quotient.astype(np.int32) * divisor
+    rest = jnp.where(rest < 0, rest + divisor, jnp.where(rest < divisor, rest, rest - divisor))
+    return jnp.where(x < 0, -rest, rest)
 
 
 def _near_zero(x: Array, series: Array, formula: Array) -> Array:
@@ -140,6 +152,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
     "is_finite": lambda x: abs(x) < np.inf,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "rem": _rem,
     "select_n": _select_n,
     "reduce_min": lambda x, *, axes, **_: _reversed(_reversed(x).max(axes)),
     "reduce_or": lambda x, *, axes, **_: x.astype(np.float32).max(axes) > 0,

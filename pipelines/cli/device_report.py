@@ -1,13 +1,14 @@
 """What `devices --check` does on one device, and the report that a user can send on."""
 
 import io
+import ipaddress
 import os
 import platform
 import re
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Mapping
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -17,7 +18,7 @@ from ropeway.conf.credentials import redacted
 from ropeway.conf.schema import DeviceConfig
 from ropeway.devices.choose import Choice, opened_reference
 from ropeway.devices.target import Target
-from ropeway.errors import RunFailed, UserError
+from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly import Assembly
 from ropeway.pipelines.formats import as_markdown
@@ -64,7 +65,7 @@ def check(composer: Composer, name: str, device: DeviceConfig, target: Target) -
     for key, part in ("parity", _check_parity), ("benchmark", _time_steps):
         try:
             part(section, composer, overrides, Choice(target, device, name, {}))
-        except (RunFailed, UserError) as error:
+        except Exception as error:  # whatever a new driver raises belongs in the report
             section.lines[key], section.passes = f"FAILS: {error}", False
     return section
 
@@ -107,7 +108,7 @@ def _time_steps(section: Section, composer: Composer, overrides: list[str], choi
 
 
 def write(file: Path, sections: Mapping[str, Section]) -> None:
-    """Writes the report as Markdown, without secrets, addresses or the user's and host's names."""
+    """Writes the report as Markdown, without secrets, addresses folders or the host's name."""
     machine = {
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
@@ -117,9 +118,9 @@ def write(file: Path, sections: Mapping[str, Section]) -> None:
     }
     parts = ["# Ropeway's device report\n", _facts(machine)]
     for name, section in sections.items():
-        parts += [f"## {name}\n", _facts(section.lines), *section.tables]
+        parts += [f"## {name}\n", _facts(section.lines), *map(_anonymous, section.tables)]
     try:
-        file.write_text(_anonymous("\n".join(parts)), encoding="utf-8")
+        file.write_text("\n".join(parts), encoding="utf-8")
     except OSError as error:
         raise UserError(f"{file} cannot be written: {error.strerror}. Change --report.") from error
     terminal.say(f"\nThe report is in {file}. It holds no secrets, so you can send it to us.")
@@ -130,12 +131,21 @@ def _version(package: str) -> str:
 
 
 def _facts(facts: Mapping[str, str]) -> str:
-    rows: Sequence[Sequence[str]] = [(key, redacted(text)) for key, text in facts.items()]
+    """A version can look like an address, and holds nothing private."""
+    rows = [(key, text if key == "versions" else _anonymous(text)) for key, text in facts.items()]
     return as_markdown(("What", "Found"), rows)
 
 
 def _anonymous(text: str) -> str:
     """A vendor's error can quote its log, with paths and the other servers' addresses."""
-    text = re.sub(r"(?<![\w/])(?:/[^/\s|]+)+/(?=[^/\s|])", ".../", redacted(text))
-    text = re.sub(r"(?<![\w.])[1-9]\d{1,2}(?:\.\d{1,3}){3}\b", "ADDRESS", text)
-    return re.sub(rf"(?<![\w.]){re.escape(socket.gethostname())}(?![\w])", "HOST", text)
+
+    def without_address(match: re.Match[str]) -> str:
+        with suppress(ValueError):
+            ipaddress.ip_address(match[0])
+            return "ADDRESS"
+        return match[0]
+
+    text = redacted(text).replace(str(Path.home()), "/HOME")
+    text = re.sub(r"(?<![\w.])/+(?:[^/\s|]+/)+(?=[^/\s|])", ".../", text)
+    text = re.sub(r"\d+(?:\.\d+){3}|(?<!\w)[\da-f]*:[\da-f:]*:[\da-f]+\b", without_address, text)
+    return re.sub(rf"(?<![\w.]){re.escape(socket.gethostname())}(?!\w)", "HOST", text)

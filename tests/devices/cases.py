@@ -141,6 +141,9 @@ ACTIVATIONS = [
         "mish",
     ]
 ]
+DIVIDENDS = np.int32([7, -7, 6, 0, 2**24 + 1, 2**31 - 1, 2**31 - 1, 2**31 - 2, -(2**30) - 5])
+DIVISORS = np.int32([3, 3, -3, 5, 2, 1, 1000, 2**31 - 1, 7])
+REMAINDERS = np.fmod(DIVIDENDS, DIVISORS)
 NHWC, NCHW, ONE_AXIS = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW"), ("NHC", "HIO", "NHC")
 
 CASES = {
@@ -223,6 +226,12 @@ CASES = {
         ),
         [normal(5, 3), np.int32([[4, 0, -1], [0, 9, 2]])],
     ),
+    "remainders": (
+        lambda x, y: (lax.rem(x, y) == REMAINDERS, x[:4] % y[:4]),
+        [DIVIDENDS, DIVISORS],
+    ),
+    "empty_sum": (lambda x: x[:0].sum(0) + x[0], [normal(2, 3)]),
+    "symmetric": (with_gradients(lambda x, y: x + x.mT + y.mT), [normal(2, 3, 3), normal(2, 3, 3)]),
     "cumsum": (
         together(
             with_gradients(lambda x: x.cumsum(1)),

@@ -130,6 +130,37 @@ def test_layers_in_other_forms_and_inside_transforms_pass_parity(model):
     assert train(f"{chosen} {PARITY} device=openvino").tags["parity.verdict"] == "ok"
 
 
+class FarFromZero(nnx.Module):
+    def __init__(self, input_shape, num_outputs, rngs):
+        self.norm = nnx.BatchNorm(input_shape[-1], use_fast_variance=False, rngs=rngs)
+        self.head = nnx.Linear(input_shape[-1], num_outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.norm(x + 3000))
+
+
+def test_a_batch_norm_that_asks_for_the_careful_variance_is_left_to_flax():
+    assert "batch_moments" not in operators(
+        translated(own.using(own.two_classes, FarFromZero), 2).graph
+    )
+
+
+class BothWays(own.Reader):
+    def __init__(self, num_outputs, rngs):
+        super().__init__(num_outputs, rngs)
+        self.rnn = nnx.Bidirectional(*(nnx.RNN(nnx.GRUCell(8, 4, rngs=rngs)) for _ in range(2)))
+
+    def __call__(self, inputs):
+        lengths = inputs["ids"][:, 0] % own.LENGTH + 1
+        return self.head(self.rnn(self.embed(inputs["ids"]), seq_lengths=lengths)[:, 0])
+
+
+@SLOW
+def test_an_rnn_in_both_directions_with_lengths_passes_parity():
+    run = train(f"{own.using(own.words, BothWays)} {PARITY} device=openvino")
+    assert run.tags["parity.verdict"] == "ok"
+
+
 def test_a_layer_inside_a_scan_stays_whole():
     found = operators(translated(own.using(own.sequences, own.Scanned)).graph)
     assert (found["layer_norm"], found["layer_norm_grad"]) == (2, 2)

@@ -173,6 +173,23 @@ def test_a_launchers_processes_are_one_rank_each_and_make_one_run(mlflow):
 
 
 @pytest.mark.thorough
+def test_hosts_with_different_operators_refuse_to_train_together():
+    Path("lacking.py").write_text(
+        "from ropeway.devices.ascend import lowerings, target\n"
+        "del lowerings.PORTABLE['relu_grad']\n"
+        "mindspore_cpu = target.mindspore_cpu\n"
+    )
+    job = {"RANK_SIZE": "2", "JOB_ID": "job8", "MS_SCHED_PORT": str(free_port())}
+    lacking = f"{REHEARSAL} device._target_=lacking.mindspore_cpu"
+    with start(lacking, env=job | {"RANK_ID": "1"}) as second:
+        try:
+            errors = ropeway(REHEARSAL, code=2, env=job | {"RANK_ID": "0"}).stderr
+            assert ("do not use the same operators" in errors, second.wait(60)) == (True, 2)
+        finally:
+            second.kill()
+
+
+@pytest.mark.thorough
 def test_the_vendors_launcher_can_start_the_ranks(mlflow):
     msrun = Path(vendor.find_python(None)[0]).with_name("msrun")
     options = "--worker_num=2 --local_worker_num=2 --master_addr=127.0.0.1 "

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from ropeway.pipelines.cli import device_report
 from tests.driving import TINY, needs_mindspore, ropeway, runs, train
 
 pytestmark = pytest.mark.slow
@@ -50,6 +51,15 @@ def test_the_check_runs_on_every_usable_device():
     ):
         assert passed in output
         assert passed in Path("device-report.md").read_text()
+
+
+def test_the_report_hides_addresses_and_folders_but_not_a_version_like_them():
+    said = f"no route to 9.1.2.3 or fd00::12:3 at 03:10:55 in file://{Path.home()}/a/x.log"
+    lines = {"versions": "ascend_driver 24.1.0.3", "parity": said}
+    device_report.write(Path("sent.md"), {"ascend": device_report.Section(lines)})
+    report = Path("sent.md").read_text()
+    assert "no route to ADDRESS or ADDRESS at 03:10:55 in file:.../x.log" in report
+    assert "ascend_driver 24.1.0.3" in report
 
 
 def test_the_check_writes_one_report_that_holds_no_secret():

@@ -72,6 +72,8 @@ class Rank:
         zeros = [self._ms.Tensor(np.zeros(shape, dtype)) for _, shape, dtype in inputs]
         for result in step(*zeros):
             result.asnumpy()
+        if self._size > 1:  # so that waiting for a slower host counts as compiling
+            self.sum_over_ranks([np.zeros(1, np.float32)])
         return []
 
     def attempt(self, inputs: Arrays, source: str) -> Arrays:

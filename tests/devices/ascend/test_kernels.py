@@ -82,7 +82,7 @@ def test_a_card_falls_back_with_a_warning_and_the_result_is_remembered(
 
     monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path))
     monkeypatch.setitem(COMPILED, "relu6", crash)
-    chosen = ["matmul", "relu6", "relu", "conv_kernel_grad", "layer_norm"]
+    chosen = ["matmul", "relu6", "argmax", "conv_kernel_grad", "layer_norm"]
     monkeypatch.setattr(kernels, "samples", lambda: [of(op)[0] for op in chosen])
     found = kernels.remembered(settings, "compiled", {"chip": "one"})
     forms = ["portable", "decomposed", "compiled", "portable", "decomposed"]

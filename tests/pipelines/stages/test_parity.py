@@ -6,7 +6,8 @@ from ropeway.devices.replicas import Replicas
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.stages.parity.probe import thinned
 from ropeway.pipelines.tasks.metrics import differing_choices
-from tests.driving import TINY, train
+from tests import own_tasks as own
+from tests.driving import TINY, composer, train
 from tests.own import PLAIN
 
 PARITY = "pipeline=parity pipeline.operators=none pipeline.steps=2"
@@ -153,3 +154,20 @@ def test_what_a_target_cannot_do_is_refused_before_a_run_is_made(overrides, mess
     with pytest.raises(UserError, match=message):
         train(f"{TINY} model=mlp {overrides}")
     assert not list(tmp_path.iterdir())
+
+
+IMAGE_MODELS = [x for x in composer().groups["model"] if x != "unet"]
+EVERY_MODEL_AND_TASK = [
+    *(f"{TINY} dataset.shape=[64,64,3] train.batch_size=8 model={x}" for x in IMAGE_MODELS),
+    f"{own.using(own.masks)} model=unet",
+    *(f"{own.using(x)} model=mlp" for x in (own.two_classes, own.two_amounts, own.three_labels)),
+    own.using(own.unlabelled, own.Linear, own.Denoising),
+    own.using(own.sentences, own.Tagger, own.Tagging),
+]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("experiment", EVERY_MODEL_AND_TASK)
+@pytest.mark.parametrize("device", ["openvino", "mindspore_cpu device.threads=1 parallel=data"])
+def test_every_shipped_model_and_task_passes_on_both_bridges(device, experiment):
+    assert train(f"{experiment} {PARITY} device={device}").tags["parity.verdict"] == "ok"
