@@ -15,7 +15,7 @@ from ropeway.pipelines.training.state import Arrays, Weights
 # its own. So none is measured against less than this many tolerances of the whole gradient.
 _GRADIENT_FLOOR = 10
 _LARGEST_FLOOR = 0.03  # also for a running mean that is zero, against all its layer's statistics
-_SHALLOW_LAYERS, _MOST_WIDENING = 40, 3
+SHALLOW_LAYERS, _MOST_WIDENING = 40, 3
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def usual_gradient_tolerance(tolerance: float, layers: int) -> float:
     The flips of all layers add up, so in fp32 a deep model gets up to three times that. Nothing
     that a device computes has a say in it, or a fault could widen its own tolerance.
     """
-    widening = min(math.sqrt(max(1, layers / _SHALLOW_LAYERS)), _MOST_WIDENING)
+    widening = min(math.sqrt(max(1, layers / SHALLOW_LAYERS)), _MOST_WIDENING)
     return max(math.sqrt(tolerance), widening * math.sqrt(min(tolerance, TOLERANCES["fp32"])))
 
 

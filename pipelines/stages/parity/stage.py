@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from ropeway.conf.schema import Experiment
@@ -18,12 +19,14 @@ from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.parity import report
 from ropeway.pipelines.stages.parity.compare import (
+    SHALLOW_LAYERS,
     Difference,
     compare,
     drift,
     update_error,
     usual_gradient_tolerance,
 )
+from ropeway.pipelines.stages.parity.kinks import with_faded_kinks
 from ropeway.pipelines.stages.parity.probe import Observation, Probe
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -158,6 +161,11 @@ class Parity:
 
 def _probe(assembly: Assembly, target: Target) -> Probe:
     batches = assembly.batches(target)
-    return assembly.loaded(
-        target, "probe", lambda: Probe(target, assembly.step_for(target), batches)
-    )
+
+    def load() -> Probe:
+        step = assembly.step_for(target)
+        if len(assembly.summary.layers) > SHALLOW_LAYERS:
+            step = replace(step, rewrite=with_faded_kinks(step.rewrite))
+        return Probe(target, step, batches)
+
+    return assembly.loaded(target, "probe", load)
