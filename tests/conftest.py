@@ -25,6 +25,7 @@ QUICK_COMPILING = (
 )
 # Started first, longest first, so that no core idles at the end while the other runs a long file.
 LONG_FILES = ("e2e/test_docs.py", "e2e/test_ascend.py", "e2e/test_sweep.py", "e2e/test_resume.py")
+KEPT_RANKS = 3  # sets of idle MindSpore processes, which take up to ten seconds to start
 
 
 def _xla_knows(flags):
@@ -61,6 +62,26 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Spares every later garbage collection the walk through all that was imported."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _warm_ranks():
+    """Keeps idle MindSpore ranks for the usual settings, where Ropeway keeps only the last."""
+    from ropeway.devices.ascend import ranks
+
+    acquire, kept = ranks.acquire, []
+
+    def from_all_that_are_kept(settings):
+        kept.extend(ranks._idle)
+        ranks._idle[:] = [each for each in kept if each.settings == settings][:1]
+        kept[:] = [each for each in kept if each not in ranks._idle]
+        if len(kept) > KEPT_RANKS:
+            kept.pop(0).close()
+        return acquire(settings)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ranks, "acquire", from_all_that_are_kept)
+        yield
 
 
 @pytest.fixture(autouse=True)

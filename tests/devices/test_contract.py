@@ -25,7 +25,7 @@ def loaded(request):
         noise = replicas.own_rows(jax.random.uniform(jax.random.key(rate.astype(int)), (8,)))
         return {"total": total, "calls": state["calls"] + 1}, {"sums": rows.sum(1), "noise": noise}
 
-    with opened(f"device={name} parallel.devices={count}") as target:
+    with opened(f"device={name} parallel.devices={count} device.threads=1") as target:
         assert (target.info.name, target.info.replicas) == (name, count)
         program = target.load(step, Signature.of(START, RATES[0], ROWS[0]))
         program.compile()

@@ -134,7 +134,10 @@ def test_timms_card_gives_the_preprocessing_or_says_where_it_is_broken():
 @pytest.mark.parametrize(
     ("model", "device"),
     [
-        ("resnet18 model.blocks=[1,1] model.width=8", "mindspore_cpu parallel=data"),
+        (
+            "resnet18 model.blocks=[1,1] model.width=8",
+            "mindspore_cpu device.threads=1 parallel=data",
+        ),
         ("resnet50 model.blocks=[2,1] model.width=4", "openvino"),
     ],
 )

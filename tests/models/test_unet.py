@@ -49,7 +49,7 @@ def test_the_default_has_three_levels_from_16_channels():
 
 
 @pytest.mark.parametrize(
-    "device", ["openvino", pytest.param("mindspore_cpu", marks=pytest.mark.slow)]
+    "device", ["openvino", pytest.param("mindspore_cpu device.threads=1", marks=pytest.mark.slow)]
 )
 def test_other_back_ends_give_the_gradient_that_jax_does(device):
     graph, params, statistics = small()

@@ -70,7 +70,9 @@ def test_a_steps_batch_depends_on_nothing_but_the_seed_and_the_step():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("placement", ["parallel=data", "device=openvino", "device=mindspore_cpu"])
+@pytest.mark.parametrize(
+    "placement", ["parallel=data", "device=openvino", "device=mindspore_cpu device.threads=1"]
+)
 def test_every_device_trains_alike_with_all_of_it(placement):
     overrides = f"{TINY} model=mlp train.steps=6 train.ema=0.9 train.class_weights=balanced {ALL}"
     ours, theirs = train(f"{overrides} {placement}").weights, train(overrides).weights

@@ -22,7 +22,7 @@ SLOW = pytest.mark.slow
         ("interpreter", "mlp"),
         ("openvino", "lenet5"),
         ("openvino", "resnet_block"),
-        ("mindspore_cpu parallel=data", "mlp"),
+        ("mindspore_cpu device.threads=1 parallel=data", "mlp"),
     ],
 )
 def test_every_device_agrees_with_the_reference(device, model):
