@@ -13,7 +13,7 @@ from harness import last_metrics, ropeway, spread
 from ropeway.devices.ascend.vendor import find_python
 from ropeway.devices.runtime import cpu_name
 
-ROUNDS = 5
+ROUNDS = 3
 MODELS = {"lenet5": (1, 300), "resnet20": (3, 30)}  # the images' channels, and the steps
 DATA = "dataset=synthetic dataset.val_fraction=0 dataset.test_size=0"
 # Small, or the loss would reach 0, and the CPU would spend its time on subnormal numbers.

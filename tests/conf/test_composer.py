@@ -24,7 +24,7 @@ from tests.driving import composer, job
         ("train.batch_size=0", "train.batch_size=0 should be greater than or equal to 1"),
         ("optimizer.lr=nan", "optimizer.lr=nan should be a finite number"),
         ("dataset.val_fraction=1", "dataset.val_fraction=1 should be less than 1"),
-        ("train.precision=fp8", "should be 'fp32', 'bf16' or 'fp16'"),
+        ("train.precision=fp8", "should be 'fp32', 'tf32', 'bf16' or 'fp16'"),
         ("dataset=idx", "dataset.path has no default"),
         ("seed=1,2", "Add -m to sweep"),
         ("seed=(", "Cannot read seed=("),

@@ -217,8 +217,9 @@ def test_two_jobs_share_a_server(mlflow):
 
 
 def test_devices_lists_every_back_end_with_a_reason_or_its_versions():
-    lines = {line.split()[0]: line for line in ropeway("devices").stdout.splitlines()}
+    shown = ropeway("devices").stdout
+    lines = {line.split()[0]: line for line in shown.splitlines()}
     assert "not usable: this machine has no Ascend NPU" in lines["ascend"]
     assert "pip install" in lines["gpu"]
     assert " usable: " in lines["mindspore_cpu"]
-    assert any("mindspore 2." in line for line in lines.values())
+    assert re.search(r"versions: .*mindspore 2\.", shown)

@@ -48,9 +48,7 @@ FACTORS = {
 def is_refused(row):
     """As docs/devices.md says."""
     device, precision = row.get("device"), row.get("precision", "fp32")
-    if device == "openvino":
-        return row.get("parallel") == "data" or precision != "fp32"
-    return (device, precision) == ("mindspore_cpu", "bf16")
+    return device == "openvino" and (row.get("parallel") == "data" or precision != "fp32")
 
 
 def pairwise():
@@ -115,7 +113,6 @@ def test_a_combination_works(row, mlflow):
     [
         "device=openvino parallel=data",
         "device=openvino train.precision=fp16",
-        "device=mindspore_cpu train.precision=bf16",
     ],
 )
 def test_the_others_are_refused_with_the_reason(pair, tmp_path):

@@ -57,11 +57,6 @@ class Rank:
                 ms.set_deterministic(True)
         if self._size > 1:
             communication.init(settings["collectives"])
-            if settings["target"] == "Ascend" and ms.get_context("device_id") != settings["card"]:
-                sys.exit(
-                    f"MindSpore moved this rank from card {settings['card']} to another. "
-                    "Name the job's cards in ASCEND_RT_VISIBLE_DEVICES, and unset DEVICE_ID."
-                )
 
     def load(self, _: Arrays, program: str, source: str, keep: list[str]) -> Arrays:
         self.unload([], keep)
@@ -148,12 +143,24 @@ def _die_with(parent: int) -> None:
         sys.exit(1)
 
 
+def _require_card(card: int) -> None:
+    """MindSpore writes the card that it took into the C library's copy of the environment."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    if (taken := int(getenv(b"DEVICE_ID"))) != card:
+        sys.exit(
+            f"MindSpore moved this rank from card {card} to card {taken}. "
+            "Name the job's cards in ASCEND_RT_VISIBLE_DEVICES, and unset DEVICE_ID."
+        )
+
+
 def main(settings: dict[str, Any]) -> None:
     """Starts a rank, and answers the requests on its socket until that closes."""
     _die_with(settings["parent"])
     rank = Rank(settings)
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         return  # MindSpore serves the ranks from its exit handler, until they leave
+    _require_card(settings["card"])
     stream = socket.socket(fileno=settings["socket"]).makefile("rwb")
     while True:
         try:

@@ -1,19 +1,23 @@
 """Choosing the operators' forms. The CPU stands in for a card on which no compiled form runs."""
 
+import json
 import re
 from contextlib import closing
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
 
-from ropeway.devices.ascend import kernels
+from ropeway.devices.ascend import kernels, vendor
 from ropeway.devices.ascend.compiled import COMPILED
 from ropeway.devices.ascend.kernels import Kernels, Trials
 from ropeway.devices.ascend.lowerings import CORE, PORTABLE
+from ropeway.devices.ascend.ranks import Ranks, RankSettings
 from ropeway.devices.ascend.samples import samples
 from ropeway.devices.graph.ir import OPERATORS, WHOLE
-from ropeway.errors import RunFailed
-from tests.driving import opened
+from ropeway.errors import RunFailed, UserError
+from tests.driving import TINY, needs_mindspore, opened, train
+from tests.own import PLAIN
 
 SLOW = pytest.mark.slow
 SAMPLES = list(samples())
@@ -97,6 +101,46 @@ def test_a_card_falls_back_with_a_warning_and_the_result_is_remembered(
     with pytest.raises(RunFailed, match="Rank 0 exited"):
         kernels.remembered(unable, "compiled", {"chip": "another"})
     assert len(list(tmp_path.glob("ascend/*.json"))) == 1
+
+
+@pytest.mark.thorough
+def test_device_ascend_trains_with_the_forms_that_passed_and_records_the_others(
+    monkeypatch, tmp_path, capsys
+):
+    """All of the path to a card, but that the worker is told to open the CPU."""
+    needs_mindspore()
+    for name in "davinci4", "davinci5", "davinci_manager":
+        (tmp_path / "dev").mkdir(exist_ok=True)
+        (tmp_path / "dev" / name).touch()
+    monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path))
+    monkeypatch.setattr(vendor, "ROOT", tmp_path)
+    monkeypatch.setattr(vendor, "ask_npus", lambda *_: {"count": 2, "chip": "CPU", "versions": {}})
+    command = RankSettings.command
+    on_the_cpu = {"target": "CPU", "collectives": "mccl"}
+    monkeypatch.setattr(RankSettings, "command", partialmethod(command, **on_the_cpu))
+
+    experiment = f"{TINY} {PLAIN} train.steps=3 train.log_every=1"
+    run = train(f"{experiment} device=ascend parallel=data device.threads=1")
+    shown = capsys.readouterr()
+    assert "Checking each of MindSpore's operators" in shown.out
+    assert re.search(r"Warning: These fail their check.* conv \(portable\)", shown.err)
+    assert (run.tags["device.actual"], run.tags["ascend.cards"]) == ("ascend", "4,5")
+    assert "layer_norm" in run.tags["ascend.failed_checks"]
+    used = json.loads((run.journal.artifacts / "graph/operators.json").read_text())
+    assert (used["forms"]["conv"], used["forms"]["argmax"]) == ("portable", "compiled")
+    assert run.metrics["perf/operators_per_step"] == sum(used["calls"].values())
+    expected = train(experiment).history["train/loss"]
+    assert run.history["train/loss"] == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(UserError, match=r"cannot do train\.precision=bf16"):
+        train(f"{experiment} device=ascend train.precision=bf16")
+    assert "Checking" not in capsys.readouterr().out
+
+
+@SLOW
+def test_a_rank_that_is_on_another_card_than_its_own_stops(settings, monkeypatch):
+    monkeypatch.setattr(RankSettings, "command", partialmethod(RankSettings.command, card=3))
+    with pytest.raises(RunFailed, match="moved this rank from card 3 to card 0"):
+        Ranks(settings).ask("unload", {0: ()}, keep=[])
 
 
 def test_a_core_operator_without_a_sound_form_is_named():
