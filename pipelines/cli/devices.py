@@ -44,7 +44,9 @@ def _examine(
     for index, (key, line) in enumerate(section.lines.items()):
         _show("" if index else name, f"{key}: {line}")
     if check and info.name == name:
-        replicas = None if "data_parallel" in info.capabilities else 1
+        # Op by op, several replicas would take minutes, and show nothing that `cpu` does not.
+        is_parallel = "data_parallel" in info.capabilities and name != "interpreter"
+        replicas = None if is_parallel else 1
         with closing(open_target(device, replicas)) as target:
             found = device_report.check(composer, name, device, target)
             section.lines |= target.info.tags | found.lines
