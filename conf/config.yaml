@@ -45,6 +45,8 @@ dataset:
   val_fraction: 0.1  # of the training data; 0 means no validation
   test_fraction: 0.2  # used only where the data has no test split
   split_seed: 0
+  folds: null  # for cross-validation, cut the data into this many parts
+  fold: null  # the part that is held out, from 0
   image_size: null  # resize to a side, or to [height, width]
   mean: null  # of inputs scaled to [0, 1], one or one a channel; null measures the training split
   std: null

@@ -36,7 +36,14 @@ BUILT_IN_METRICS: dict[str, Direction] = {
     "macro_f1": "max",
     "balanced_accuracy": "max",
 }
-Legacy = Literal["one_mean", "decay_by_rank", "training_iterate", "shared_randomness"]
+Legacy = Literal[
+    "one_mean",
+    "decay_by_rank",
+    "training_iterate",
+    "shared_randomness",
+    "counters_as_inputs",
+    "scale_each_image",
+]
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 
 
@@ -93,6 +100,19 @@ class DatasetConfig(Component):
     skip_unreadable: bool
     normalize: bool | None = None
     input_kind: InputKind | None = None
+    folds: Annotated[int, Ge(2), Le(1000)] | None = None
+    fold: Natural | None = None
+
+    @model_validator(mode="after")
+    def _fold_is_among_the_folds(self) -> Self:
+        if self.folds is None and self.fold is not None:
+            raise UserError(f"dataset.fold={self.fold} needs dataset.folds. Add dataset.folds=5.")
+        if self.folds is not None and self.fold not in range(self.folds):
+            raise UserError(
+                f"dataset.folds={self.folds} needs a dataset.fold from 0 to {self.folds - 1}. "
+                f"To run them all, use -m 'dataset.fold=range({self.folds})'."
+            )
+        return self
 
     @model_validator(mode="before")
     @classmethod

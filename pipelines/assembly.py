@@ -79,8 +79,10 @@ def make_task(header: Header, experiment: Experiment | None = None) -> Task:
 def make_network(header: Header, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
     """The network that a header describes."""
     input_shape = map_fields(lambda x: x.input_shape, header.preprocessing)
-    refusals.check_model_reads(header.model, input_shape)
-    sizes = dict.fromkeys(("num_outputs", "num_classes"), header.output_size)
+    counts = header.table.category_counts if header.table else ()
+    refusals.check_model_reads(header.model, input_shape, counts)
+    sizes: dict[str, Any] = dict.fromkeys(("num_outputs", "num_classes"), header.output_size)
+    sizes["category_counts"] = counts
 
     def model(rngs: nnx.Rngs) -> nnx.Module:
         module = build(header.model, "model", input_shape=input_shape, rngs=rngs, **sizes)
@@ -146,7 +148,13 @@ class Assembly:
         if given := stored or pretrained:
             dataset = given.reading(dataset)
         label_kind = task_class(stored.header.task if stored else experiment.task).label_kind
-        data = load_dataset(dataset, label_kind=label_kind, cache=cache)
+        data = load_dataset(
+            dataset,
+            label_kind=label_kind,
+            cache=cache,
+            legacy=experiment.legacy,
+            trained_with=given.trained_with if given else None,
+        )
         if stored:
             stored.check_data(data)
         experiment = experiment.model_copy(update={"dataset": dataset})
@@ -367,4 +375,5 @@ class Assembly:
             label_names=data.source.label_names,
             task=task,
             facts=facts,
+            table=data.source.table,
         )

@@ -1,6 +1,6 @@
 """Settings that do not fit each other, the data or the task, refused by name."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import get_origin
 
 from ropeway.conf.build import parameters
@@ -68,10 +68,24 @@ def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]
     return direction
 
 
-def check_model_reads(model: Component, input_shape: object) -> None:
-    """Refuses a dict of inputs for a model whose `input_shape` is annotated as a tuple."""
-    wanted = parameters(model, "model").get("input_shape")
-    if isinstance(input_shape, dict) and wanted and get_origin(wanted.annotation) is tuple:
+def check_model_reads(
+    model: Component, input_shape: object, category_counts: Sequence[int]
+) -> None:
+    """Refuses a dict of inputs for a model that reads one array, or only the dict of a table.
+
+    The first kind has `input_shape` annotated as a tuple. The second takes `category_counts`.
+    """
+    if not isinstance(input_shape, dict):
+        return
+    taken = parameters(model, "model")
+    reads_tables = "category_counts" in taken
+    if category_counts and not reads_tables:
+        raise UserError(
+            f"{model.target} takes no `category_counts`, and the table has columns with so many "
+            "categories that they are embedded. Use model=mlp, or raise dataset.one_hot_limit."
+        )
+    is_for_arrays = "input_shape" in taken and get_origin(taken["input_shape"].annotation) is tuple
+    if not category_counts and (is_for_arrays or reads_tables):
         raise UserError(
             f"{model.target} reads one array, and the inputs are a dict of "
             f"{', '.join(input_shape)}. Use a model of your own, or give one array."

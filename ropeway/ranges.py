@@ -10,6 +10,7 @@ Seed = Annotated[int, Ge(0), Lt(2**32)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Ge(0), Lt(1)]
+Probability = Annotated[float, Gt(0), Lt(1)]
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Direction = Literal["min", "max"]  # in which a metric is better

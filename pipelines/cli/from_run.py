@@ -17,6 +17,8 @@ _ALWAYS_INHERITED = (
     "dataset.split_seed",
     "dataset.val_fraction",
     "dataset.test_fraction",
+    "dataset.folds",
+    "dataset.fold",
     "tracking.git_diff",
 )
 
@@ -85,4 +87,4 @@ def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> I
     groups = [name for name, value in stored.items() if isinstance(value, dict) and value]
     choices = {name: option for name in groups if (option := run.choice(name))}
     choices |= {"task": "classification"} if predates_tasks else {}
-    return Inherited(stored, choices, {key: flattened(whole)[key] for key in _ALWAYS_INHERITED})
+    return Inherited(stored, choices, {key: flattened(whole).get(key) for key in _ALWAYS_INHERITED})

@@ -35,4 +35,7 @@ def duplicates(data: Dataset) -> list[list[Copy]]:
 
 def leaked(data: Dataset, split: str) -> int:
     """Returns how many examples of a split have the same inputs as a training example."""
-    return int(np.isin(data.splits[split].digests, data.train.digests).sum())
+    # A digest's first 64 bits tell examples apart as well, and sort many times faster.
+    own, known = (x.digests.view("u8")[::4] for x in (data.splits[split], data.train))
+    known = np.sort(known)
+    return int((known[np.searchsorted(known, own).clip(max=len(known) - 1)] == own).sum())

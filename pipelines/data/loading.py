@@ -1,6 +1,7 @@
 """From a dataset's config to its splits."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import DatasetConfig
@@ -8,9 +9,19 @@ from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.readers.checks import checked
 from ropeway.pipelines.data.source import Source
-from ropeway.pipelines.data.splits import Dataset, split_source
+from ropeway.pipelines.data.splits import Dataset
+from ropeway.pipelines.data.splitting import Fold, split_source
+from ropeway.pipelines.data.tables.encoding import Encoding
+from ropeway.pipelines.data.tables.fitting import encoded
 from ropeway.pipelines.terminal import warn
 from ropeway.ranges import LabelKind
+
+
+class TrainedWith(NamedTuple):
+    """What was measured on the training data of some weights while it was read."""
+
+    table: Encoding | None = None
+    levels: tuple[float, float] | None = None
 
 
 def load_dataset(
@@ -19,14 +30,19 @@ def load_dataset(
     keep_going: bool = False,
     label_kind: LabelKind = "auto",
     cache: Cache | None = None,
+    legacy: Collection[str] = (),
+    trained_with: TrainedWith | None = None,
 ) -> Dataset:
     """Reads the data, checks it, and cuts it into splits.
 
     With `keep_going`, unreadable files are left in `source.unreadable` without a word.
+    `trained_with` makes it read the data as the training data of some weights was read.
     """
     offered: dict[str, object] = {"split_seed": config.split_seed, "image_size": config.image_size}
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
-    offered |= {"label_kind": label_kind}
+    table, levels = trained_with or (None, None)
+    offered |= {"label_kind": label_kind, "legacy": legacy}
+    offered |= {"trained_table": table, "trained_levels": levels}
     named = {name: x for name, x in offered.items() if name in parameters(config, "dataset")}
 
     def read() -> Source:
@@ -41,14 +57,16 @@ def load_dataset(
     source = (cache or Cache()).get("data", key, read)
     if not keep_going:
         report_unreadable(source.unreadable, skip=config.skip_unreadable)
-    return split_source(
+    data = split_source(
         source,
         val_fraction=config.val_fraction,
         test_fraction=config.test_fraction,
         seed=config.split_seed,
         limit=config.limit,
+        fold=None if config.folds is None else Fold(config.fold or 0, config.folds),
         as_floats=normalizes(config) and (config.input_kind or source.input_kind) != "tokens",
     )
+    return encoded(data, table) if source.table else data
 
 
 def normalizes(config: DatasetConfig) -> bool:

@@ -12,6 +12,7 @@ from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.input_kinds import guess_input_kind
 from ropeway.pipelines.data.source import Fit, Indexable, blocks, fields_of
 from ropeway.pipelines.data.splits import Dataset, for_devices
+from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.ranges import InputKind
 
 _MEASURED_EXAMPLES = 10_000
@@ -31,6 +32,7 @@ class Preprocessing:
     columns: tuple[str, ...] = ()  # by which a new table is matched
     kind: InputKind = "image"
     dtype: str = "float32"  # in which new examples are given
+    levels: tuple[float, float] | None = None  # black and white, in new image files of floats
 
     def __call__(self, stored: jax.Array) -> jax.Array:
         """[batch, *stored_shape] -> [batch, *input_shape], in float32 unless it is passed on"""
@@ -95,10 +97,11 @@ def fit_preprocessing(
             name: stated.get(name) or ("features" if x.dtype.kind == "f" else "tokens")
             for name, x in inputs.items()
         }
-        return {
+        fields = {
             name: _fitted(x, rows, kinds[name] if normalize else "tokens", source.max_value)
             for name, x in inputs.items()
         }
+        return {name: _for_amounts(x, source.table) for name, x in fields.items()}
 
     shape = inputs.shape[1:]
     kind = kind or stated["inputs"] if normalize else "tokens"
@@ -115,7 +118,16 @@ def fit_preprocessing(
             )
         kind, shape = "image", (*image_size, *([channels] if channels else shape[2:]))
     fitted = _fitted(inputs, rows, kind, source.max_value, shape, mean, std)
-    return replace(fitted, fit=source.fit, columns=source.columns)
+    fitted = fitted if mean or std else _for_amounts(fitted, source.table)
+    return replace(fitted, fit=source.fit, columns=source.columns, levels=source.levels)
+
+
+def _for_amounts(fitted: Preprocessing, table: Encoding | None) -> Preprocessing:
+    """Leaves a table's 0s and 1s alone: standardised, a rare category's 1 would be huge."""
+    if table is None or fitted.kind != "features":
+        return fitted
+    mean, std = np.where(table.are_amounts, [fitted.mean, fitted.std], [[0], [1]]).tolist()
+    return replace(fitted, mean=tuple(mean), std=tuple(std))
 
 
 def _refuse(settings: dict[str, Any], what: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.ranges import InputKind
 
 _BLOCK_BYTES = 4 * 2**20
@@ -53,6 +54,8 @@ class Examples:
     # With these, an example's split follows from its own key alone, and equal keys stay together.
     split_keys: Sequence[str] | None = None
     known_digests: np.ndarray | None = None  # from a cache, to save reading every input
+    groups: np.ndarray | None = None  # [examples]; those with equal values stay in one split
+    times: np.ndarray | None = None  # [examples]; the earliest train, and the latest test
 
     def __len__(self) -> int:
         return next(iter(fields_of(self.inputs).values())).shape[0]
@@ -75,7 +78,12 @@ class Examples:
 
 
 def _row_digests(values: Indexable) -> np.ndarray:
-    return np.array([digest_of(x) for rows in blocks(values) for x in values[rows]], "S32")
+    digests = []
+    for rows in blocks(values):
+        content = np.ascontiguousarray(values[rows]).reshape(len(rows), -1)
+        examples = content.view(f"V{content[0].nbytes}").ravel().tolist()  # as bytes
+        digests.append(b"".join([hashlib.sha256(x).digest() for x in examples]))
+    return np.frombuffer(b"".join(digests), "S32")
 
 
 def digest_of(example: np.ndarray) -> bytes:
@@ -109,11 +117,15 @@ class Source:
     label_names: tuple[str, ...] = ()  # of the labels' columns, where they are not classes
     ignore_label: int | None = None  # the value of a mask's pixels that do not count
     palette: tuple[tuple[int, int, int], ...] = ()  # each class's colour, in masks with a palette
+    table: Encoding | None = None  # how a table's columns become inputs
+    left_out: dict[str, str] = field(default_factory=dict)  # a table's other columns, and why
+    raw: "Source | None" = None  # the table as it was read, before its encoding was fitted
+    levels: tuple[float, float] | None = None  # black and white, in image files of floats
 
     @property
     def description(self) -> dict[str, Any]:
         """What the reader says of the data, beyond its values, that a trained model depends on."""
-        aside = ("train", "val", "test", "origin", "notes")
+        aside = ("train", "val", "test", "origin", "notes", "raw")
         values = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in aside}
         return {name: repr(value) for name, value in values.items()}
 
@@ -146,14 +158,21 @@ class Source:
     @property
     def nbytes(self) -> int:
         """The memory that its arrays take, leaving out what is mapped from files."""
-        splits = self.parts.values()
+        splits = (self.raw or self).parts.values()
         arrays = [x for split in splits for x in (*fields_of(split.inputs).values(), split.labels)]
         return sum(x.nbytes for x in arrays if type(x) is np.ndarray)
 
     @cached_property
     def part_hashes(self) -> dict[str, str]:
         """Hashes of what was decoded, whatever file held it, so that a change can be named."""
+        if self.raw:
+            return self.raw.part_hashes
         hashes = {"class names": sha256(json.dumps(self.class_names).encode())}
+        columns = self.table.columns if self.table else ()
+        if any(column.kind != "number" for column in columns):
+            hashes["columns"] = sha256(
+                json.dumps([(x.kind, x.categories) for x in columns]).encode()
+            )
         if self.label_names or self.ignore_label is not None:
             meaning = json.dumps([self.label_names, self.ignore_label])
             hashes["label names"] = sha256(meaning.encode())

@@ -169,7 +169,10 @@ def _show_results(metrics: dict[str, float]) -> None:
     for key, value in metrics.items():
         heading, _, name = key.rpartition("/")
         label = heading.replace("/", " ").capitalize() or "Result"
-        lines.setdefault(label, []).append(f"{name} {terminal.cell(value)}")
+        trivial = metrics.get(f"baseline/{key.removeprefix('best/')}")
+        beside = "" if trivial is None else f" (baseline {terminal.cell(trivial)})"
+        if not key.startswith("baseline/"):
+            lines.setdefault(label, []).append(f"{name} {terminal.cell(value)}{beside}")
     if lines:
         terminal.say()
     terminal.show_facts({label: ", ".join(parts) for label, parts in lines.items()})

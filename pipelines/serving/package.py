@@ -1,23 +1,22 @@
-"""Writing a folder in MLflow's model format: StableHLO, safetensors and two modules of source.
+"""Writing a folder in MLflow's model format: StableHLO, safetensors and a few modules of source.
 
 By hand, as importing MLflow to do it would cost a run seconds.
 """
 
-import functools
-import hashlib
 import importlib.metadata
 import json
 import platform
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import jax
 import yaml
 
-from ropeway.pipelines.data import readers
-from ropeway.pipelines.data.preprocessing import Preprocessing, stored_inputs
+from ropeway.pipelines.data.preprocessing import stored_inputs
 from ropeway.pipelines.data.source import map_fields
+from ropeway.pipelines.serving import portable, signature
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
@@ -25,18 +24,25 @@ from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.weights.weights_file import Header
 
 FOLDER = "model"
-FORMAT = 2  # a model carries its own loader, so one of any format opens
-_REQUIRED = ("mlflow", "jax", "jaxlib", "flatbuffers", "numpy", "pandas", "pillow", "safetensors")
+FORMAT = 3  # a model carries its own loader, so one of any format opens
+_REQUIRED = "mlflow jax jaxlib flatbuffers numpy pandas pillow pyarrow safetensors"
+_SHOWN = ("stored_shape", "dtype", "max_value", "fit", "columns")  # of the preprocessing, in MLflow
 
 
 def exported(network: Network, task: Task) -> jax.export.Exported:
-    """The task's prediction for one example, as not every model traces with a free batch size."""
+    """The task's prediction for a batch of any size.
 
-    def forward(arrays: Arrays, inputs: Any) -> Arrays:
-        return predict(network, task, network.shapes.filled(arrays), inputs)
+    The model is traced for one example and vectorised, so its code never meets a symbolic size.
+    """
 
-    arguments = network.shapes.arrays, stored_inputs(network.preprocessing, 1)
-    return jax.export.export(jax.jit(forward), platforms=["cpu"])(*arguments)
+    def for_one(arrays: Arrays, example: Any) -> Arrays:
+        inputs = jax.tree.map(lambda x: x[None], example)
+        outputs = predict(network, task, network.shapes.filled(arrays), inputs)
+        return jax.tree.map(lambda x: x[0], outputs)
+
+    (batch,) = jax.export.symbolic_shape("batch")
+    forward = jax.export.export(jax.jit(jax.vmap(for_one, (None, 0))), platforms=["cpu"])
+    return forward(network.shapes.arrays, stored_inputs(network.preprocessing, batch))
 
 
 def write(
@@ -47,79 +53,65 @@ def write(
     (data := folder / "data").mkdir(parents=True)
     (data / "forward.stablehlo").write_bytes(program.serialize())
     shutil.copyfile(weights_file, data / "weights.safetensors")
-    described = map_fields(_described, header.preprocessing)
-    has_fields = isinstance(header.preprocessing, dict)
     columns = {name: list(names) for name, names in task.served_columns().items()}
-    facts = {
-        "format": FORMAT,
-        "class_names": list(header.class_names),
-        "answer_columns": columns,
-        **({"fields": described} if has_fields else described),
-    }
-    (data / "model.json").write_text(json.dumps(facts))
+    facts = {"format": FORMAT, "class_names": list(header.class_names), "answer_columns": columns}
+    table = {"table": header.table and asdict(header.table)}
+    (data / "model.json").write_text(json.dumps(facts | _described(header) | table))
 
-    module, sources = _code()
-    (code := folder / "code" / module).mkdir(parents=True)
-    for name, source in sources.items():
-        (code / name).write_text(source, encoding="utf-8")
-    versions = {name: importlib.metadata.version(name) for name in _REQUIRED}
-    (folder / "requirements.txt").write_text("".join(f"{k}=={x}\n" for k, x in versions.items()))
+    module = portable.unique_name(portable.FOR_SERVING)
+    portable.write_package(folder / "code" / module, portable.FOR_SERVING)
+    flavor = {"loader_module": f"{module}.loader", "code": "code", "data": "data"}
+    shapes = jax.tree.unflatten(program.out_tree, program.out_avals)
+    description = {
+        "flavors": {"python_function": flavor | _write_environments(folder)},
+        "signature": {
+            "inputs": json.dumps(signature.input_schema(header)),
+            "outputs": json.dumps(signature.output_schema(shapes, columns)),
+        },
+        "metadata": facts | _described(header, _SHOWN),
+        "mlflow_version": importlib.metadata.version("mlflow"),
+    }
+    if header.table:
+        example = signature.input_example(header.table)
+        description["saved_input_example_info"] = _write_example(folder, example)
+    (folder / "MLmodel").write_text(yaml.safe_dump(description))
+
+
+def _described(header: Header, only: tuple[str, ...] = ()) -> dict[str, Any]:
+    described = map_fields(
+        lambda like: {name: x for name, x in asdict(like).items() if name in only or not only},
+        header.preprocessing,
+    )
+    return {"fields": described} if isinstance(header.preprocessing, dict) else described
+
+
+def _write_environments(folder: Path) -> dict[str, Any]:
+    """Pins the packages for each of MLflow's environment managers, and returns where."""
     python = platform.python_version()
-    environment = {
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in _REQUIRED.split()]
+    (folder / "requirements.txt").write_text("".join(f"{pin}\n" for pin in pins))
+    virtualenv = {
         "python": python,
         "build_dependencies": ["pip"],
         "dependencies": ["-r requirements.txt"],
     }
-    (folder / "python_env.yaml").write_text(yaml.safe_dump(environment))
-    flavor = {
-        "loader_module": f"{module}.loader",
-        "code": "code",
-        "data": "data",
-        "env": {"virtualenv": "python_env.yaml"},
-        "python_version": python,
+    conda = {
+        "name": "mlflow-env",
+        "channels": ["conda-forge"],
+        "dependencies": [f"python={python}", "pip", {"pip": pins}],
     }
-    # The only input type that MLflow lets through for arrays and for files alike.
-    anything = {"type": "tensor", "tensor-spec": {"dtype": "object", "shape": [-1]}}
-    inputs = [anything | {"name": name} for name in described] if has_fields else [anything]
-    outputs = _output_schema(jax.tree.unflatten(program.out_tree, program.out_avals), columns)
-    description = {
-        "flavors": {"python_function": flavor},
-        "signature": {"inputs": json.dumps(inputs), "outputs": json.dumps(outputs)},
-        "metadata": facts,
-        "mlflow_version": versions["mlflow"],
-    }
-    (folder / "MLmodel").write_text(yaml.safe_dump(description))
+    (folder / "python_env.yaml").write_text(yaml.safe_dump(virtualenv))
+    (folder / "conda.yaml").write_text(yaml.safe_dump(conda))
+    files = {"virtualenv": "python_env.yaml", "conda": "conda.yaml"}
+    return {"env": files, "python_version": python}
 
 
-def _described(like: Preprocessing) -> dict[str, Any]:
+def _write_example(folder: Path, example: dict[str, Any]) -> dict[str, str]:
+    (folder / "input_example.json").write_text(json.dumps(example))
+    (folder / "serving_input_example.json").write_text(json.dumps({"dataframe_split": example}))
     return {
-        "stored_shape": list(like.stored_shape),
-        "dtype": like.dtype,
-        "max_value": like.max_value,
-        "fit": like.fit,
-        "columns": list(like.columns),
+        "artifact_path": "input_example.json",
+        "serving_input_path": "serving_input_example.json",
+        "type": "dataframe",
+        "pandas_orient": "split",
     }
-
-
-def _output_schema(shapes: Arrays, columns: dict[str, list[str]]) -> list[dict[str, Any]]:
-    if columns:
-        types = {name: "double" if x.dtype.kind == "f" else "long" for name, x in shapes.items()}
-        return [
-            {"type": types[name], "name": column, "required": True}
-            for name, names in columns.items()
-            for column in names
-        ]
-    specs = {k: {"dtype": x.dtype.name, "shape": [-1, *x.shape[1:]]} for k, x in shapes.items()}
-    return [{"name": name, "type": "tensor", "tensor-spec": spec} for name, spec in specs.items()]
-
-
-@functools.cache
-def _code() -> tuple[str, dict[str, str]]:
-    """Named by its content, so that models from two versions of Ropeway load side by side."""
-    loader = Path(__file__).with_name("loader.py").read_text(encoding="utf-8")
-    sources = {
-        "__init__.py": "",
-        "loader.py": loader.replace(f"from {readers.__name__} import", "from . import"),
-        "pictures.py": Path(readers.__file__).with_name("pictures.py").read_text(encoding="utf-8"),
-    }
-    return f"ropeway_model_{hashlib.sha256(repr(sources).encode()).hexdigest()[:8]}", sources

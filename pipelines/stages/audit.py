@@ -9,8 +9,9 @@ from ropeway.pipelines.assembly import measured_facts, settled_task, task_class
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.duplicates import duplicates
 from ropeway.pipelines.data.loading import load_dataset
+from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.formats import report_table
-from ropeway.pipelines.stages.reports.inputs import describe_data
+from ropeway.pipelines.stages.reports.inputs import describe_data, warn_of_giveaways
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 
@@ -29,7 +30,7 @@ class Audit:
         self.data = data = load_dataset(
             dataset, keep_going=True, label_kind=label_kind, cache=cache
         )
-        self.plan, self._task = data.plan(), None
+        self.plan, self._task = plan_of_data(data), None
         try:
             task = settled_task(task, data)
         except UserError as doubt:  # all but the labels can be audited without a task
@@ -41,6 +42,7 @@ class Audit:
 
     def run(self, run: Run) -> dict[str, float]:
         describe_data(run, self.data)
+        warn_of_giveaways(run, self.data)
         results: dict[str, float] = {name: len(split) for name, split in self.data.splits.items()}
         results |= self._task.audit(run, self.data) if self._task else {}
         unreadable = list(self.data.source.unreadable.items())

@@ -52,5 +52,6 @@ class Evaluate:
         reports.describe_program(run, self.scorer.evaluator.program)
         split = data.splits[self.split]
         results = reports.report_split(run, self.split, split, self.scorer, weights)
+        results |= reports.baselines(self.scorer.task, data, self.split)
         run.metrics(results)
         return results

@@ -17,6 +17,7 @@ from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.preprocessing import Preprocessing, stored_inputs
 from ropeway.pipelines.data.source import map_fields
 from ropeway.pipelines.data.splits import shapes_text
+from ropeway.pipelines.serving import portable
 from ropeway.pipelines.stages.loading import fetch_weights, required
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -24,7 +25,8 @@ from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.weights import weights_file
 from ropeway.ranges import Positive
 
-FORMAT = 2  # format 1 had no task and no label names, and always one array of inputs
+FORMAT = 3  # format 1 had no task, no label names and one array of inputs; format 2 had no table
+_INPUTS_PACKAGE = "model_inputs"
 _CHECKED_BATCHES = (1, 4)  # neither is one that the graph was traced with
 _NEAR_TIES = 1e-3  # the share of whole-numbered predictions that rounding may change
 
@@ -48,6 +50,7 @@ class Export:
             "class_names": header.class_names,
             "label_names": header.label_names,
             "preprocessing": map_fields(asdict, like),
+            "table": header.table and asdict(header.table),
             "weights_sha256": weights_file.sha256(self.weights),
         }
         self.content = onnx.serialized(
@@ -80,7 +83,10 @@ class Export:
             )
         with run.artifact(self.outputs["onnx"]) as file:
             file.write_bytes(self.content)
+        with run.artifact(_INPUTS_PACKAGE) as folder:
+            portable.write_package(folder, portable.FOR_INPUTS)
         terminal.say(f"ONNX Runtime agrees with the model. The file is {file}")
+        terminal.say(f"Beside it, {folder.name}.prepare makes its inputs from tables or images.")
         return results
 
 

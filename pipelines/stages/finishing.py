@@ -41,6 +41,7 @@ def test_and_keep(
             run, "test", test, assembly.scorer(target), weights
         )
         require_finite(results["test/loss"], "The test loss", progress.step)
+    results = results | reports.baselines(assembly.task, assembly.data, "val", "test")
     run.metrics(results, progress.step)
     with run.artifact(weights_file.FILE_NAME) as file:
         weights_file.save(file, assembly.header, weights)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ropeway.conf.build import parameters
 from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
@@ -15,14 +16,16 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly import make_network, make_task
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.loading import report_unreadable
-from ropeway.pipelines.data.readers.tabular import Dialect
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
 from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.data.tables.frames import numbered_apart
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.stages.loading import fetch_weights
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.evaluation import Predictor
+from ropeway.pipelines.weights.weights_file import Header
+from ropeway.ranges import Probability
 
 _TABLE, _FOLDER = "predictions.csv", "predictions"
 _SHOWN_ROWS, _SHOWN_COLUMNS = 10, 9
@@ -45,6 +48,7 @@ class Predict:
         target: Target,
         store: Store,
         cache: Cache,
+        threshold: Probability | None = None,
     ) -> None:
         if input is None or from_run is None:
             raise UserError("pipeline=predict needs from_run=RUN and input=PATH. Add them.")
@@ -58,10 +62,12 @@ class Predict:
         train, options = experiment.train, experiment.dataset.options
         require_precision(target, train.precision)
         stored = fetch_weights(store, cache, from_run)
-        network, self.task = make_network(stored.header, train.precision), make_task(stored.header)
+        header = stored.header if threshold is None else _with_threshold(stored.header, threshold)
+        network, self.task = make_network(header, train.precision), make_task(header)
         self.weights, like = stored.weights(network), network.preprocessing
-        dialect = Dialect(*map(options.get, ("header", "decimal", "encoding")))
-        examples, unreadable = read_unlabelled(input, like, dialect)
+        examples, unreadable, self._ids, notes, self._warnings = read_unlabelled(
+            input, like, header.table, options
+        )
         report_unreadable(unreadable, skip=experiment.dataset.skip_unreadable and len(examples) > 0)
         as_floats = getattr(like, "kind", None) != "tokens"
         self.examples = Split(examples, np.arange(len(examples)), as_floats)
@@ -70,6 +76,8 @@ class Predict:
             "input": f"{len(examples):,} examples in {input}",
             "weights": str(store.find(from_run)),
         }
+        phrases = {"reading": " ".join(notes), "task": self.task.describe()}
+        self.plan |= {heading: text for heading, text in phrases.items() if text}
 
     def run(self, run: Run) -> dict[str, float]:
         folder, names = run.journal.artifacts / _FOLDER, self.examples.examples.names
@@ -79,7 +87,8 @@ class Predict:
         own: dict[str, list[Any]] = {}
         for name, values in self._columns(folder):
             own.setdefault(name, []).extend(values)
-        columns, rows = [*table, *own], list(zip(*table.values(), *own.values(), strict=True))
+        columns = numbered_apart([*table, *own, *self._ids])
+        rows = list(zip(*table.values(), *own.values(), *self._ids.values(), strict=True))
         with run.artifact(_TABLE) as file:
             file.write_text(as_csv(columns, rows), encoding="utf-8", errors="replace")
         if folder.exists():
@@ -94,6 +103,8 @@ class Predict:
         terminal.say(f"All {len(rows):,} are in {file}")
         if folder.exists():
             terminal.say(f"Their files are in {folder}")
+        for warning in self._warnings:
+            terminal.warn(warning)
         run.metrics({"predict/examples": len(rows)})
         return {}
 
@@ -116,6 +127,14 @@ class Predict:
                     arrays[name] = np.lib.format.open_memmap(file, "w+", values.dtype, shape)
                 arrays[name][rows] = values
             start = rows.stop
+
+
+def _with_threshold(header: Header, threshold: float) -> Header:
+    """It replaces any thresholds that were chosen on validation data."""
+    if "threshold" not in parameters(header.task, "task"):
+        raise UserError(f"pipeline.threshold does not apply to {header.task.target}. Unset it.")
+    task = header.task.model_copy(update={"threshold": threshold})
+    return header.model_copy(update={"task": task})
 
 
 def _cells(name: str, values: np.ndarray) -> Mapping[str, list[Any]]:

@@ -16,7 +16,7 @@ from ropeway.pipelines.stages import finishing, reports
 from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning
-from ropeway.pipelines.stages.reports.inputs import warn_of_the_splits
+from ropeway.pipelines.stages.reports.inputs import warn_of_giveaways, warn_of_the_splits
 from ropeway.pipelines.stages.saving import Saver, check_new_length, checkpoint_to_resume
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
@@ -81,6 +81,7 @@ class Train:
         )
         reports.describe_inputs(run, assembly)
         warn_of_the_splits(run, assembly)
+        warn_of_giveaways(run, assembly.data)
         run.metrics({"perf/compile_seconds": trainer.compile() + self.scorer.evaluator.compile()})
         reports.describe_program(run, trainer.program)
 

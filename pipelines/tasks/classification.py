@@ -1,5 +1,6 @@
 """One class for each example."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,10 @@ from ropeway.pipelines.tasks.task import (
     require_labels,
     require_output,
 )
+from ropeway.ranges import Probability
 
 Objective = Callable[[jax.Array, jax.Array], jax.Array]  # logits, targets -> losses [batch]
+_MOST_COLUMNS = 256  # of probabilities in predictions.csv. More go into an array file
 
 
 class Classification(Task):
@@ -39,10 +42,15 @@ class Classification(Task):
         objective: Objective = optax.softmax_cross_entropy,
         class_weights: ClassWeights = None,
         class_sizes: Sequence[int] = (),
+        threshold: Probability | None = None,
     ) -> None:
         self.class_names, self.objective = class_names, objective
         self.weights = metrics.weights_by_class(class_weights, [*class_sizes], len(class_names))
-        self.is_binary = len(class_names) == 2
+        self.is_binary, self.threshold = len(class_names) == 2, threshold
+        if threshold is not None and not self.is_binary:
+            raise UserError(
+                f"A threshold needs two classes, and there are {len(class_names):,}. Unset it."
+            )
         names = ["accuracy", "macro_f1", "balanced_accuracy"]
         names += ["roc_auc", "average_precision"] * self.is_binary
         self.directions = dict.fromkeys(names, "max")
@@ -65,7 +73,8 @@ class Classification(Task):
         return {"class_sizes": sizes.tolist()}
 
     def describe(self) -> str:
-        return f"the positive class is {self.class_names[1]}" if self.is_binary else ""
+        given = f", given from a probability of {self.threshold:g}" if self.threshold else ""
+        return f"the positive class is {self.class_names[1]}{given}" if self.is_binary else ""
 
     def losses(
         self, model: Any, batch: Batch, training: bool, label_smoothing: jax.Array
@@ -80,7 +89,7 @@ class Classification(Task):
             raise UserError("The objective must give one loss for each example, not their mean.")
         if training and self.weights is not None:
             loss *= (targets * self.weights).sum(axis=1)
-        predicted = logits.argmax(axis=1)
+        predicted = self._chosen(logits)
         entries = {"loss": loss, "accuracy": predicted == targets.argmax(axis=1)}
         if training:
             return entries
@@ -101,6 +110,13 @@ class Classification(Task):
             scores["roc_auc"] = metrics.roc_auc(*ranking)
             scores["average_precision"] = metrics.average_precision(*ranking)
         return scores
+
+    def baseline(self, train: Split, split: Split) -> dict[str, float]:
+        """Of always giving the training split's commonest class."""
+        predicted = np.full(len(split), np.bincount(train.classes).argmax())
+        guesses = {"predicted": predicted, "log_odds": np.zeros(len(split))}
+        accuracy = float(np.mean(predicted == split.classes))
+        return {"accuracy": accuracy} | self.scores(Evaluation(split, {}, {}, guesses))
 
     def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: Any) -> None:
         from ropeway.pipelines.tasks.reports import classes
@@ -127,10 +143,16 @@ class Classification(Task):
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
     ) -> dict[str, Any]:
-        return {
-            "class": [self.class_names[index] for index in predictions["logits"].argmax(axis=1)],
-            "probability": _probabilities(predictions["logits"]).max(axis=1).round(6),
+        chosen, every = self._chosen(predictions["logits"]), _probabilities(predictions["logits"])
+        every = every.round(6)
+        columns = {
+            "class": [self.class_names[index] for index in chosen],
+            "probability": every[np.arange(len(chosen)), chosen],
         }
+        if len(self.class_names) > _MOST_COLUMNS:
+            return columns | {"probabilities": every.astype(np.float32)}
+        pairs = zip(self.class_names, every.T, strict=True)
+        return columns | {f"{name} probability": column for name, column in pairs}
 
     def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
         return split.classes, _probabilities(predictions["logits"])
@@ -146,6 +168,13 @@ class Classification(Task):
         count, rows = len(self.class_names), len(jax.tree.leaves(inputs)[0])
         meaning = f"one logit for each of the {count} classes"
         return require_output(model(inputs), [(rows, count)], meaning)
+
+    def _chosen(self, logits: Any) -> Any:
+        """The predicted class indices [batch], in NumPy or in JAX as the logits are."""
+        if self.threshold is None:
+            return logits.argmax(axis=1)
+        log_odds = math.log(self.threshold / (1 - self.threshold))
+        return (logits[:, 1] - logits[:, 0] >= log_odds).astype(np.int32)
 
     def _counts(self, evaluation: Evaluation) -> Counts:
         true, predicted = evaluation.split.classes, evaluation.per_example["predicted"]

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from annotated_types import Gt, Lt
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
@@ -24,6 +23,7 @@ from ropeway.pipelines.tasks.task import (
     require_labels,
     require_output,
 )
+from ropeway.ranges import Probability
 
 # A label with this many positives in the validation split moves halfway to its best threshold.
 _HALF_TRUST = 20
@@ -39,11 +39,12 @@ class Multilabel(Task):
     def __init__(
         self,
         names: Sequence[str],
-        threshold: Annotated[float, Gt(0), Lt(1)] | None = None,
+        threshold: Probability | None = None,
         thresholds: Sequence[float] = (),
     ) -> None:
         self.names, self.threshold = names, threshold
-        self.thresholds = np.array(thresholds or [threshold or 0.5] * len(names), np.float32)
+        chosen = thresholds if thresholds and threshold is None else [threshold or 0.5] * len(names)
+        self.thresholds = np.array(chosen, np.float32)
 
     @staticmethod
     def measure(data: Dataset) -> Facts:
@@ -90,6 +91,11 @@ class Multilabel(Task):
             "macro_f1": counts.f1.mean(),
             "average_precision": self._average_precisions(evaluation).mean(),
         }
+
+    def baseline(self, train: Split, split: Split) -> dict[str, float]:
+        """Of giving every label always, which is the best F1 that needs no inputs."""
+        always = np.ones(split.labels.shape, np.float32)
+        return self.scores(Evaluation(split, {}, {}, {"probabilities": always}))
 
     def calibrate(self, validation: Evaluation) -> Facts:
         """Each label's threshold for the best F1, drawn towards 0.5 where positives are few."""

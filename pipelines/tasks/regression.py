@@ -84,6 +84,13 @@ class Regression(Task):
         rmse, r2 = self._by_label(evaluation)
         return {"rmse": rmse.mean(), "r2": r2.mean()}
 
+    def baseline(self, train: Split, split: Split) -> dict[str, float]:
+        """Of always giving the training split's mean."""
+        mean = train.labels.reshape(len(train), -1).mean(axis=0, dtype=np.float64)
+        error = split.labels.reshape(len(split), -1) - mean
+        totals = {"squared_error": np.square(error / self.std).sum(axis=0)}
+        return {"mae": np.abs(error).mean()} | self.scores(Evaluation(split, {}, totals, {}))
+
     def report(
         self,
         run: Artifacts,

@@ -54,7 +54,7 @@ class Segmentation(Task):
         """`values` are what stands for each class in the labels, and `size` is a mask's."""
         self.values, self.size = np.array(values, np.int32), tuple(size)
         self.names = class_names or [str(value) for value in values]
-        self.dice, self.palette, self.fit = dice, palette, fit
+        self.dice, self.palette, self.fit, self.class_sizes = dice, palette, fit, class_sizes
         self.weights = metrics.weights_by_class(class_weights, [*class_sizes], len(values))
 
     @staticmethod
@@ -104,6 +104,15 @@ class Segmentation(Task):
         """Over all the split's pixels, as means over the classes that occur or are predicted."""
         counts = Counts(*evaluation.totals["counts"])
         return {"miou": counts.iou[counts.occurs].mean(), "dice": counts.f1[counts.occurs].mean()}
+
+    def baseline(self, train: Split, split: Split) -> dict[str, float]:
+        """Of giving every pixel the training split's commonest class."""
+        found = _pixel_counts(split, None)
+        true = np.array([found[value] for value in self.values])
+        is_given = np.arange(len(true)) == np.argmax(self.class_sizes)
+        counts = np.stack([true, is_given * true.sum(), is_given * true])
+        accuracy = counts[2].sum() / max(true.sum(), 1)
+        return {"accuracy": accuracy} | self.scores(Evaluation(split, {}, {"counts": counts}, {}))
 
     def report(
         self,

@@ -109,6 +109,10 @@ class Task(abc.ABC):
         """Metrics of a whole split that are no means over its examples. It runs in NumPy."""
         return {}
 
+    def baseline(self, train: Split, split: Split) -> dict[str, float]:
+        """The metrics on a split of a guess that ignores the inputs, such as the mean label."""
+        return {}
+
     def calibrate(self, validation: Evaluation) -> Facts:
         """Facts that are chosen with the final weights. The task is built again with them."""
         return {}

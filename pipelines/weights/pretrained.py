@@ -5,6 +5,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError, missing_extra
+from ropeway.pipelines.data.loading import TrainedWith
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.weights import weights_file
@@ -49,6 +51,7 @@ class Pretrained:
     output_names: tuple[str, ...] | None  # PyTorch's files have none, and another layout
     note: str = ""
     kind: InputKind | None = "image"
+    trained_with: TrainedWith | None = None
 
     @property
     def nbytes(self) -> int:
@@ -128,13 +131,10 @@ def from_file(file: Path, origin: str) -> Pretrained:
     if is_ours:
         ours = weights_file.load(file)
         like, names = ours.header.preprocessing, ours.header.output_names
+        given = partial(Pretrained, origin, sha256, ours.arrays, trained_with=ours.trained_with)
         if isinstance(like, dict) or like.kind == "tokens":
-            kind = None if isinstance(like, dict) else like.kind
-            return Pretrained(origin, sha256, ours.arrays, (), None, None, names, kind=kind)
-        moments = like.mean, like.std
-        return Pretrained(
-            origin, sha256, ours.arrays, like.input_shape, *moments, names, kind=like.kind
-        )
+            return given((), None, None, names, kind=None if isinstance(like, dict) else like.kind)
+        return given(like.input_shape, like.mean, like.std, names, kind=like.kind)
     card = _card(file.with_name("config.json"))
     note = "" if card else "with no config.json of timm's, inputs are as for ImageNet"
     card = card or _Card()

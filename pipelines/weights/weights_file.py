@@ -15,15 +15,17 @@ from ropeway.conf.credentials import redacted, restored
 from ropeway.conf.inherited import FIRST_RELEASE
 from ropeway.conf.schema import Component, DatasetConfig
 from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.loading import TrainedWith
 from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.data.source import fields_of, map_fields
 from ropeway.pipelines.data.splits import Dataset, shapes_text
+from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.pipelines.tasks.task import Facts
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays, Weights
 
 FILE_NAME = "weights.safetensors"
-FORMAT = 2  # format 1 had no task, since every model was a classifier of one array
+FORMAT = 3  # format 1 had no task, as every model classified one array; format 2 had no table
 HEADER_KEY = "ropeway"
 
 
@@ -38,10 +40,15 @@ class Header(BaseModel):
     label_names: tuple[str, ...] = ()
     task: Component = Component(**FIRST_RELEASE["task"])
     facts: Facts = {}  # what the task measured and calibrated
+    table: Encoding | None = None  # what makes the stored inputs from a table's columns
 
     @property
     def output_names(self) -> tuple[str, ...]:
         return self.class_names or self.label_names
+
+    @property
+    def trained_with(self) -> TrainedWith:
+        return TrainedWith(self.table, getattr(self.preprocessing, "levels", None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +61,10 @@ class StoredWeights:
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays.values())
+
+    @property
+    def trained_with(self) -> TrainedWith:
+        return self.header.trained_with
 
     def weights(self, network: Network) -> Weights:
         require_fit(
@@ -91,16 +102,21 @@ class StoredWeights:
         shapes = map_fields(lambda x: x.stored_shape, stored)
         one = next(iter(fields_of(stored).values()))
         comparisons: dict[str, tuple[object, object]] = {
+            "kind of inputs": (_kind_of_inputs(source.table), _kind_of_inputs(header.table)),
             "example shape": (shapes_text(data.example_shape), shapes_text(shapes)),
             "largest stored value": (f"{source.max_value:g}", f"{one.max_value:g}"),
             "class list": (source.class_names, header.class_names),
         }
-        if source.columns and one.columns:
+        if source.columns and one.columns and not (source.table and header.table):
             comparisons["column order"] = source.columns, one.columns
         if source.label_names and header.label_names:
             comparisons["list of labels"] = source.label_names, header.label_names
         for what, pair in comparisons.items():
             _require_same(what, *pair)
+
+
+def _kind_of_inputs(table: Encoding | None) -> str:
+    return "a table with words, dates or gaps" if table and not table.is_identity else "numbers"
 
 
 def _require_same(what: str, found: object, wanted: object) -> None:

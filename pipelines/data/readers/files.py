@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import re
@@ -92,25 +93,30 @@ def role_of(name: str) -> str | None:
 
 
 @contextmanager
+def stored(file: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file for reading, and turns whatever goes wrong with it into a `UserError`."""
+    try:
+        with file.open("rb") as stream:
+            yield stream
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
+    except DAMAGE as error:
+        raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
+
+
+@contextmanager
 def unpacked(file: Path) -> Iterator[IO[bytes]]:
     """Opens a file for reading, and unpacks gzip, bzip2, xz or a zip of one file.
 
     The content decides the format, since browsers unpack a download and keep its name.
     """
-    try:
-        with file.open("rb") as stored:
-            head = stored.peek(6)
-            if head.startswith(b"PK\x03\x04"):
-                yield _only_member(zipfile.ZipFile(stored), file)
-            else:
-                unpack = next(
-                    (x for magic, x in _UNPACKERS.items() if head.startswith(magic)), None
-                )
-                yield unpack(stored) if unpack else stored
-    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
-    except DAMAGE as error:
-        raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
+    with stored(file) as stream:
+        head = stream.peek(6)
+        if head.startswith(b"PK\x03\x04"):
+            yield _only_member(zipfile.ZipFile(stream), file)
+        else:
+            unpack = next((x for magic, x in _UNPACKERS.items() if head.startswith(magic)), None)
+            yield unpack(stream) if unpack else stream
 
 
 def _only_member(archive: zipfile.ZipFile, file: Path) -> IO[bytes]:
@@ -119,8 +125,6 @@ def _only_member(archive: zipfile.ZipFile, file: Path) -> IO[bytes]:
         for n in archive.namelist()
         if not n.endswith("/") and not any(map(is_litter, n.split("/")))
     ]
-    if "[Content_Types].xml" in names or "mimetype" in names:
-        raise UserError(f"{file} is a spreadsheet. Save it as CSV.")
     if len(names) != 1:
         raise UserError(f"{file} holds {len(names)} files. Unpack it, and give the folder.")
     return archive.open(names[0])

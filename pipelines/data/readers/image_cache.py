@@ -118,9 +118,8 @@ def findings(
 def decoded(paths: Sequence[str], image_format: ImageFormat, owner: str) -> Decoded:
     """Decodes image files into one format, through the cache of the list that `owner` names."""
     shape = image_format.height, image_format.width, image_format.channels
-    return cached(
-        paths, lambda i: pictures.decode(paths[i], image_format), shape, [owner, vars(image_format)]
-    )
+    stated = {name: x for name, x in vars(image_format).items() if x is not None}
+    return cached(paths, lambda i: pictures.decode(paths[i], image_format), shape, [owner, stated])
 
 
 def cached(

@@ -1,12 +1,14 @@
 """`dataset=image_folder`: a folder for each class, or a manifest that lists the files."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files, image_cache, pictures
-from ropeway.pipelines.data.readers.image_listing import from_folders, from_manifest
+from ropeway.pipelines.data.readers.image_listing import Listing, from_folders, split_of_folder
+from ropeway.pipelines.data.readers.image_tables import from_manifest, side_labels
 from ropeway.pipelines.data.readers.labels import Classes
 from ropeway.pipelines.data.source import Examples, Fit, Source
 
@@ -19,10 +21,12 @@ def load(
     fit: Fit,
     channels: Literal[1, 3] | None,
     encoding: str | None,
+    legacy: Collection[str] = (),
+    trained_levels: pictures.Levels | None = None,
 ) -> Source:
     """Reads images from a folder for each class, or from a manifest, through the cache."""
     is_folder = files.require(path).is_dir()
-    listings, notes = from_folders(path) if is_folder else from_manifest(path, encoding)
+    listings, notes = _from_folders(path) if is_folder else from_manifest(path, encoding)
     if "train" not in listings:
         raise UserError(
             f"dataset.path={path} has no training images. It needs a folder for each class, "
@@ -31,6 +35,10 @@ def load(
     image_format, format_notes = choose_format(
         listings["train"].paths, path, image_size, channels, fit
     )
+    if "scale_each_image" not in legacy:
+        image_format = with_levels(
+            image_format, listings["train"].paths, path, trained_levels, notes
+        )
     decoded = {
         split: image_cache.decoded(x.paths, image_format, f"{path} {split}")
         for split, x in listings.items()
@@ -59,7 +67,45 @@ def load(
         fit=fit,
         notes=(*notes, *format_notes, *classes.notes),
         unreadable=unreadable,
+        levels=image_format.levels,
     )
+
+
+def _from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
+    """A split without a folder for each class takes its labels from a side file, if it has one."""
+    found = from_folders(root)
+    classes = {*found.listings.get("train", Listing()).labels}
+    for folder, images in found.unlabelled.items():
+        if side := side_labels(folder, images.paths, classes):
+            listing = found.listings.setdefault(split_of_folder(folder.name) or "", Listing())
+            for image in zip(images.paths, side[1], images.keys, strict=True):
+                listing.add(*image)
+            found.notes.append(f"The labels of {folder.name} are taken from {side[0].name}.")
+        else:
+            found.notes.append(
+                f"{folder.name} has images outside any class's folder ({len(images.paths):,}) and "
+                "no file of their labels, so it is left for pipeline=predict."
+            )
+    return found.listings, found.notes
+
+
+def with_levels(
+    image_format: pictures.ImageFormat,
+    paths: Sequence[str],
+    root: Path,
+    trained_levels: pictures.Levels | None,
+    notes: list[str],
+) -> pictures.ImageFormat:
+    """Returns the format with one scale for all images whose files state none, such as floats."""
+    tiffs = [path for path in paths if path.lower().endswith((".tif", ".tiff"))]
+    levels = trained_levels
+    if tiffs and not levels:
+        found = image_cache.findings(tiffs, pictures.value_range, [str(root), "values"])
+        if ranges := [x for x in found if isinstance(x, list)]:
+            levels = pictures.levels_for(min(x[0] for x in ranges), max(x[1] for x in ranges))
+    if levels:
+        notes.append("In all images of floats, {:g} is black and {:g} is white.".format(*levels))
+    return replace(image_format, levels=levels)
 
 
 def choose_format(

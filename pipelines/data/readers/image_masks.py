@@ -10,7 +10,7 @@ import numpy as np
 
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.readers import files, image_cache, pictures
-from ropeway.pipelines.data.readers.image_folder import choose_format
+from ropeway.pipelines.data.readers.image_folder import choose_format, with_levels
 from ropeway.pipelines.data.readers.mask_classes import MaskClasses, find_classes
 from ropeway.pipelines.data.readers.mask_listing import Pair, find_pairs
 from ropeway.pipelines.data.readers.masks import IGNORED, Contents, decode, inspect
@@ -43,6 +43,7 @@ def load(
     images: str | None = None,
     masks: str | None = None,
     skip_unpaired: bool = False,
+    trained_levels: pictures.Levels | None = None,
 ) -> Source:
     """Reads the images under `path` and their masks, through the cache."""
     if not files.require(path).is_dir():
@@ -53,9 +54,11 @@ def load(
             f"dataset.{'classes' if classes else 'ignore_label'} does not apply. Unset one."
         )
     pairs, notes = find_pairs(path, images, masks, skip_unpaired=skip_unpaired)
+    paths = [pair.image for pair in pairs["train"]]
     image_format, format_notes = choose_format(
-        [pair.image for pair in pairs["train"]], path, image_size, channels, fit, _DEFAULT_SIDE
+        paths, path, image_size, channels, fit, _DEFAULT_SIDE
     )
+    image_format = with_levels(image_format, paths, path, trained_levels, notes)
     owners = {split: f"{path} {split} pairs" for split in pairs}
     checked, decoded = {}, {}
     unreadable: dict[str, str] = {}
@@ -108,6 +111,7 @@ def load(
         input_kind="image",
         ignore_label=IGNORED,
         palette=found.palette,
+        levels=image_format.levels,
     )
 
 

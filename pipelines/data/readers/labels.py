@@ -65,7 +65,9 @@ class Classes:
 
     def __init__(self, training_labels: Iterable[str], origin: object) -> None:
         spellings: dict[str, str] = {}
-        counts = Counter(map(clean, training_labels))
+        counts = Counter[str]()
+        for label, count in Counter(training_labels).items():
+            counts[clean(label)] += count
         for label in sorted(counts, key=lambda label: (-counts[label], label)):
             spellings.setdefault(_key(label), label)
         if not 2 <= len(spellings) <= MAX_CLASSES:

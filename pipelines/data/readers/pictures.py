@@ -28,6 +28,9 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG200
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 _LIGHT_INK = 224  # a drawing lighter than this would vanish on white
 _ORIENTATION = 0x0112
+_WHITES = (1, 255, 65535)
+_NO_DATA = 1e30  # satellite images mark pixels without data with float32's extremes
+Levels = tuple[float, float]  # the values of black and white
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # our own limit and errors speak for it
 
@@ -46,6 +49,7 @@ class ImageFormat:
     width: int
     channels: int  # 1 or 3
     fit: "Fit"
+    levels: Levels | None = None  # for files that state no scale. None scales each by itself
 
 
 class Box(NamedTuple):
@@ -67,6 +71,39 @@ def describe(path: str) -> tuple[int, int, bool] | None:
     return None
 
 
+def value_range(path: str) -> Levels | None:
+    """Returns the least and the greatest value of an image of floats or of 32-bit integers."""
+    with opened(path) as image:
+        values = np.asarray(image, np.float32) if image.mode in ("F", "I") else np.zeros(0)
+    values = values[np.abs(values) < _NO_DATA]
+    return (float(values.min()), float(values.max())) if values.size else None
+
+
+def levels_for(low: float, high: float) -> Levels:
+    """Returns a usual scale, such as 0 to 1, if values in this range suit one, or else the range."""
+    black = low if low < -0.05 * high else 0.0
+    usual = [white for white in _WHITES if white / 4 <= high <= 1.05 * white and not black]
+    return black, float(usual[0]) if usual else high if high > black else black + 1
+
+
+def check_range(pixels: np.ndarray, white: float, mean: float) -> None:
+    """Raises `ValueError` for pixels that were scaled to about 1 and should not be, or the reverse.
+
+    `mean` is the training data's, as a share of `white`.
+    """
+    low, high = pixels.min(initial=0), pixels.max(initial=0)
+    are_small = 0 < high <= (2 if low >= 0 else 10)  # standardised ones reach further
+    if white > 2 and are_small and (mean * white > 2 or (pixels != pixels.round()).any()):
+        fix = f"Multiply them by {white:g}" if low >= 0 else "Do not standardise them"
+    elif white == 1 and mean <= 1 and low >= 0 and 2 < high <= 255:
+        fix = "Divide them by 255"
+    else:
+        return
+    raise ValueError(
+        f"values up to {high:.3g}, and the model reads values from 0 to {white:g}. {fix}."
+    )
+
+
 def _upright_size(image: Image.Image) -> tuple[int, int]:
     """Height and width. Pillow gives a TIFF's size upright, and any other's as it is stored."""
     is_sideways = 5 <= image.getexif().get(_ORIENTATION, 1) <= 8 and image.format != "TIFF"
@@ -85,7 +122,7 @@ def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
     """Returns an image file's pixels, as uint8 [height, width, channels]."""
     with opened(path) as stored:
         _draft(stored, image_format)
-        image = _as_seen(ImageOps.exif_transpose(stored)).convert(
+        image = _as_seen(ImageOps.exif_transpose(stored), image_format.levels).convert(
             "L" if image_format.channels == 1 else "RGB"
         )
     if image.size != (image_format.width, image_format.height):
@@ -128,14 +165,16 @@ def _open(path: str | IO[bytes]) -> Image.Image:
     return image
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _as_seen(image: Image.Image, levels: Levels | None) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
-        whites = [1, 255, 65535] if image.mode == "F" else [255, 65535]
         if image.mode != "F" and (";" in image.mode or image.format == "PPM"):
-            whites = [65535]  # the file says that it has 16 bits
-        white = next((level for level in whites if values.max() <= 1.5 * level), values.max())
-        return Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+            levels = 0, 65535  # the file says that it has 16 bits
+        whites = _WHITES if image.mode == "F" else _WHITES[1:]
+        own = next((level for level in whites if values.max() <= 1.5 * level), values.max())
+        black, white = levels or (0, own)
+        values = (values.clip(black, white) - black) * (255 / (white - black))
+        return Image.fromarray(values.round().astype(np.uint8))
     if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError, OSError):  # a viewer ignores a broken profile too
             own = ImageCms.ImageCmsProfile(io.BytesIO(profile))

@@ -1,8 +1,8 @@
-"""`dataset=csv`: pixel tables as Kaggle ships them, and tables of numeric features."""
+"""`dataset=table`: tables of numbers, words and dates, and pixel tables as Kaggle ships them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,154 +11,108 @@ from annotated_types import MinLen
 
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import files, guesses
-from ropeway.pipelines.data.readers.label_columns import LabelColumns
-from ropeway.pipelines.data.readers.numbers import Decimal, read_numbers
-from ropeway.pipelines.data.readers.table import Table, fold, is_number
+from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.source import Examples, Source
-from ropeway.ranges import Count, LabelKind
+from ropeway.pipelines.data.tables import inputs, labels, ordering
+from ropeway.pipelines.data.tables.cells import Decimal
+from ropeway.pipelines.data.tables.encoding import Encoding
+from ropeway.pipelines.data.tables.formats import SUFFIXES, Dialect
+from ropeway.pipelines.data.tables.roles import Roles, find_roles, split_names
+from ropeway.pipelines.data.tables.table import RowNames, Table
+from ropeway.ranges import Count, LabelKind, Natural
 
-
-@dataclass(frozen=True)
-class Dialect:
-    """The user's settings for reading a CSV file. What is None is guessed from the file."""
-
-    header: bool | None = None
-    decimal: Decimal | None = None
-    encoding: str | None = None
-
-    def open(self, file: Path) -> Table:
-        table = Table(file, self.encoding)
-        if guesses.has_header(table) if self.header is None else self.header:
-            table.take_header()
-        if not table.head:
-            raise UserError(f"{file} has a header and no rows. Check the file.")
-        return table
+Columns = Annotated[tuple[int | str, ...] | None, OneOrMore]
+_ONE_HOT_LIMIT = 32
+_OTHER_KIND = ", or list the column in dataset.category_columns or dataset.ignore_columns"
 
 
 def load(
     path: Path,
     label_column: Annotated[Annotated[tuple[int | str, ...], MinLen(1)] | None, OneOrMore],
-    ignore_columns: Annotated[tuple[int | str, ...], OneOrMore],
+    ignore_columns: Columns,
     shape: tuple[Count, ...] | None,
     header: bool | None,
     decimal: Decimal | None,
     encoding: str | None,
     label_kind: LabelKind = "auto",
+    *,
+    id_column: Columns = None,
+    split_column: int | str | None = None,
+    group_column: int | str | None = None,
+    time_column: int | str | None = None,
+    number_columns: Columns = None,
+    category_columns: Columns = None,
+    boolean_columns: Columns = None,
+    date_columns: Columns = None,
+    na_is_value: Columns = None,
+    na_is_missing: Columns = None,
+    missing_values: Annotated[tuple[str, ...] | None, OneOrMore] = None,
+    day_first: bool | None = None,
+    sheet: str | None = None,
+    one_hot_limit: Natural | None = None,
+    legacy: Collection[str] = (),
+    trained_table: Encoding | None = None,
 ) -> Source:
-    """Reads one CSV file, or a folder with train, val and test in its files' names."""
-    dialect = Dialect(header, decimal, encoding)
-    tables = {split: dialect.open(file) for split, file in _files(path).items()}
-    train = tables["train"]
-    notes = [note for table in tables.values() for note in table.notes]
-    labels, inputs = _choose_columns(train, label_column, ignore_columns, notes)
-    names = tuple(train.names[i] for i in inputs) if train.names else ()
+    """Reads one file, or a folder with train, val and test in its files' names.
 
-    values, label_columns = {}, {}
-    for split, table in tables.items():
-        by_name = table is not train and bool(names and table.names)
-        own = labels if table.width == train.width else []
-        if by_name:
-            own = [i for x in labels if (i := table.named([train.names[x]])) is not None]
-        if not own and split == "test" and (by_name or table.width == train.width - len(labels)):
-            notes.append(f"{table.file.name} has no labels, so it is left for pipeline=predict.")
-            continue
-        if len(own) < len(labels):
-            raise UserError(
-                f"{table.file} lacks columns that {train.file.name} has. Save them alike."
-            )
-        values[split] = read_numbers(
-            table, columns_by_name(table, names) if by_name else inputs, decimal
-        )
-        label_columns[split] = LabelColumns(table, own, decimal)
-
-    is_8_bit = all(((x == x.round()) & (x >= 0) & (x <= 255)).all() for x in values.values())
-    shape = (
-        _checked_shape(shape, len(inputs))
-        if shape
-        else guesses.example_shape(len(inputs), names, is_8_bit)
-    )
-    is_8_bit &= len(shape) > 1
-    classes = label_columns["train"].classes(label_kind, path)
-    if any(map(is_number, names)):
-        notes.append(f"The first row of {train.file.name} is taken as a header.")
-    if shape[2:] == (3,):
-        notes.append("Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz.")
-
-    def examples(split: str) -> Examples:
-        x = values[split].reshape(-1, *shape).astype(np.uint8 if is_8_bit else "f4", copy=False)
-        own = label_columns[split]
-        return Examples(x, own.indices(classes) if classes else own.numbers(), own.row_names)
-
-    parts = {split: examples(split) for split in values}
-    return Source(
-        parts["train"],
-        classes.names if classes else (),
-        parts.get("val"),
-        parts.get("test"),
-        max_value=255 if is_8_bit else 1,
-        origin=str(path),
-        columns=names,
-        notes=(*notes, *(classes.notes if classes else ())),
-        label_names=() if classes else label_columns["train"].names,
-    )
-
-
-def _choose_columns(
-    train: Table,
-    label_column: Sequence[int | str] | int | str | None,
-    ignore: Sequence[int | str],
-    notes: list[str],
-) -> tuple[list[int], list[int]]:
-    """The labels' and the inputs'. What is a guess is added to the notes."""
-    ignored = {train.column(column, "dataset.ignore_columns") for column in ignore}
-    if label_column is not None:
-        asked = [label_column] if isinstance(label_column, int | str) else label_column
-        labels = [train.column(column, "dataset.label_column") for column in asked]
-        if len(set(labels)) < len(labels):
-            raise UserError("dataset.label_column names a column twice. Name each once.")
-    else:
-        labels = [guesses.label_column(train, ignored)]
-        name = train.names[labels[0]] if train.names else str(labels[0])
-        if fold(name) not in guesses.LABEL_NAMES:
-            notes.append(
-                f"The labels are taken from column {name}; dataset.label_column changes that."
-            )
-    numbering = guesses.row_number_columns(train) - {*labels}
-    for index in sorted(numbering - ignored):
-        notes.append(f"Column {train.names[index] or index} numbers the rows, so it is left out.")
-    inputs = [i for i in range(train.width) if i not in {*labels, *ignored, *numbering}]
-    if not inputs:
-        raise UserError(f"{train.file} has no column beside the labels. Check its separators.")
-    return labels, inputs
-
-
-def columns_by_name(table: Table, names: Sequence[str]) -> list[int]:
-    """Returns the index of each named column, and refuses a table that lacks one.
-
-    An exact name comes first, then one that differs only in letter case and separators.
+    The inputs are the columns' values, with gaps as NaN and categories as codes. `load_dataset`
+    makes a model's inputs of them, once it has cut the training split.
     """
-    exact = {name: index for index, name in enumerate(table.names)}
-    loose = {fold(name): index for name, index in exact.items()}
-    columns = [exact.get(name, loose.get(fold(name), -1)) for name in names]
-    if -1 in columns:
-        raise UserError(
-            f"{table.file} lacks the column {names[columns.index(-1)]}, "
-            "which the training data has. Add it."
+    dialect = Dialect(header, decimal, encoding, sheet, missing_values or ())
+    tables = _opened(path, dialect, trained_table)
+    settings = {
+        "label_column": label_column,
+        "ignore_columns": ignore_columns,
+        "id_column": id_column,
+        "split_column": split_column,
+        "group_column": group_column,
+        "time_column": time_column,
+        "number_columns": number_columns,
+        "category_columns": category_columns,
+        "boolean_columns": boolean_columns,
+        "date_columns": date_columns,
+        "na_is_value": na_is_value,
+        "na_is_missing": na_is_missing,
+    }
+    known = inputs.located(tables["train"], trained_table) if trained_table else ()
+    roles = find_roles(tables["train"], settings, tables.get("test"), known)
+    notes = [*(note for table in tables.values() for note in table.notes), *roles.notes]
+    tables = _labelled(tables, roles, notes)
+    train = tables["train"]
+    if trained_table:
+        listed, left_out = trained_table, {}
+    else:
+        chosen, left_out = inputs.choose_inputs(
+            train, roles, day_first, finds_counters="counters_as_inputs" not in legacy
         )
-    if len(set(columns)) < len(columns):
-        raise UserError(f"{table.file} has two columns of one name. Rename one.")
-    return columns
+        ids = tuple(train.name(column) for column, x in left_out.items() if x.kind == "id")
+        limit = _ONE_HOT_LIMIT if one_hot_limit is None else one_hot_limit
+        layout = bool(train.names), train.width, tuple(roles.labels)
+        listed = Encoding(tuple(chosen), *layout, ids, missing_values or (), limit)
+    source = _source(tables, roles, listed, label_kind, day_first, path)
+    source = replace(
+        source,
+        notes=(*notes, *source.notes),
+        left_out={train.heading(i): f"{x.kind}: {x.why}" for i, x in left_out.items()},
+    )
+    return source if trained_table else _shaped(source, shape)
+
+
+def _opened(path: Path, dialect: Dialect, trained_table: Encoding | None) -> dict[str, Table]:
+    found, tables = _files(path), {}
+    names: Sequence[str] = trained_table.header if trained_table else ()
+    for split, file in found.items():
+        tables[split] = dialect.open(file, names)
+        names = tables["train"].names
+    return tables
 
 
 def _files(path: Path) -> dict[str, Path]:
     if files.require(path).is_file():
         return {"train": path}
-    tables = [
-        Path(x)
-        for x in files.files_under(path, depth=0)
-        if {"csv", "tsv"} & {*files.words(Path(x).name)}
-    ]
+    formats = {suffix.removeprefix(".") for suffix in SUFFIXES}
+    paths = map(Path, files.files_under(path, depth=0))
+    tables = [file for file in paths if formats & {*files.words(file.name)}]
     found: dict[str, Path] = {}
     for file in tables:
         if (split := files.split_of(file.name)) and found.setdefault(split, file) != file:
@@ -173,9 +127,135 @@ def _files(path: Path) -> dict[str, Path]:
     return {split: found[split] for split in ("train", "val", "test") if split in found}
 
 
-def _checked_shape(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
-    if math.prod(shape) != count:
-        raise UserError(
-            f"dataset.shape={list(shape)} does not hold the table's {count} inputs. Correct it."
+def _labelled(tables: Mapping[str, Table], roles: Roles, notes: list[str]) -> dict[str, Table]:
+    """The tables' rows that have labels. What is left out is added to the notes."""
+    train, kept = tables["train"], {}
+    for split, table in tables.items():
+        own = [table.counterpart(train, column) for column in roles.labels]
+        is_narrower = (table.names and train.names) or table.width == train.width - len(own)
+        if split == "test" and own == [None] * len(own) and is_narrower:
+            has_labels = np.zeros(len(table), bool)
+        else:
+            found = [table.required(train, column) for column in roles.labels]
+            has_labels = labels.labelled(
+                table, found, na_is_value=roles.labels[0] in roles.na_values
+            )
+        if has_labels.any():
+            kept[split] = table.where(has_labels)
+            if count := len(table) - len(kept[split]):
+                notes.append(f"Left out: rows of {table.file.name} with no label ({count:,}).")
+        elif split == "test":
+            notes.append(f"{table.file.name} has no labels, so it is left for pipeline=predict.")
+        else:
+            raise UserError(f"No row of {table.file} has a label. Check dataset.label_column.")
+    return kept
+
+
+def _source(
+    tables: Mapping[str, Table],
+    roles: Roles,
+    listed: Encoding,
+    label_kind: LabelKind,
+    day_first: bool | None,
+    path: Path,
+) -> Source:
+    train = tables["train"]
+    own = [(table, inputs.located(table, listed)) for table in tables.values()]
+    listed = inputs.with_categories(listed, own)
+    groups = times = [None] * len(tables)
+    if roles.group is not None:
+        groups = ordering.groups([(x, x.required(train, roles.group)) for x in tables.values()])
+    if roles.time is not None:
+        found = [(x, x.required(train, roles.time)) for x in tables.values()]
+        times = ordering.times(found, day_first)
+    rows = _rows_by_split(tables, roles)
+    pool = train if roles.split is None else train.where(rows["train"][1])
+    classes = labels.classes_in(pool, roles.labels, label_kind, path)
+    whole = {}
+    for name, (table, columns), *order in zip(tables, own, groups, times, strict=True):
+        found = [table.required(train, column) for column in roles.labels]
+        y = labels.indices(table, found[0], classes) if classes else labels.amounts(table, found)
+        whole[name] = (
+            inputs.read_values(table, columns, listed, _OTHER_KIND),
+            y,
+            table.lines,
+            *order,
         )
-    return (*shape, 1) if len(shape) == 2 else shape
+
+    def examples(file: str, chosen: np.ndarray | slice) -> Examples:
+        x, y, lines, groups, times = (None if x is None else x[chosen] for x in whole[file])
+        return Examples(x, y, RowNames(tables[file].file, lines), groups=groups, times=times)
+
+    parts = {split: examples(*pair) for split, pair in rows.items()}
+    ordering.check_given_splits(parts)
+    return Source(
+        parts["train"],
+        classes.names if classes else (),
+        parts.get("val"),
+        parts.get("test"),
+        origin=str(path),
+        columns=tuple(train.names[x] for x in own[0][1]) if train.names else (),
+        notes=classes.notes if classes else (),
+        label_names=() if classes else tuple(map(train.heading, roles.labels)),
+        table=listed,
+    )
+
+
+def _rows_by_split(
+    tables: Mapping[str, Table], roles: Roles
+) -> dict[str, tuple[str, np.ndarray | slice]]:
+    """For each split, the key of its table, and its rows there."""
+    rows: dict[str, tuple[str, np.ndarray | slice]] = {x: (x, slice(None)) for x in tables}
+    if roles.split is None:
+        return rows
+    train = tables["train"]
+    names, column = split_names(train, roles.split), train.name(roles.split)
+    for split in "train", "val", "test":
+        if (chosen := names == split).any():
+            if split != "train" and split in tables:
+                raise UserError(
+                    f"Both {tables[split].file} and column {column} of {train.file.name} give "
+                    f"{split} rows. Keep one."
+                )
+            rows[split] = "train", chosen
+        elif split == "train":
+            raise UserError(f"Column {column} of {train.file} has no train row. Add some.")
+    return rows
+
+
+def _shaped(source: Source, shape: tuple[int, ...] | None) -> Source:
+    """The source of pictures or sequences that a table of nothing but numbers may stand for."""
+    assert source.table
+    values, columns = [x.inputs for x in source.parts.values()], source.table.columns
+    if shape and math.prod(shape) != len(columns):
+        raise UserError(
+            f"dataset.shape={list(shape)} does not hold the table's {len(columns)} inputs. "
+            "Correct it."
+        )
+    may_be = shape or inputs.example_shape(source.columns, len(columns), is_8_bit=True)
+    if len(may_be) == 1 or not (shape or source.table.takes_arrays):
+        return source
+    are_bytes = (np.isnan(x) | ((x == x.round()) & (x >= 0) & (x <= 255)) for x in values)
+    is_8_bit = all(x.all() for x in are_bytes)
+    shape = shape or inputs.example_shape(source.columns, len(columns), is_8_bit)
+    if len(shape) == 1:
+        return source
+    for examples in source.parts.values():
+        are_wrong = np.isnan(examples.inputs) | [x.kind in ("category", "date") for x in columns]
+        for row, index in np.argwhere(are_wrong)[:1].tolist():
+            raise UserError(
+                f"In {examples.name(row)}, column {columns[index].name} has no number, which an "
+                f"example of the shape {list(shape)} needs. Correct it, or set "
+                f"dataset.shape=[{len(columns)}]."
+            )
+    shape = (*shape, 1) if len(shape) == 2 else shape
+    dtype = np.uint8 if is_8_bit else np.float32
+    parts = {
+        name: replace(x, inputs=x.inputs.reshape(-1, *shape).astype(dtype, copy=False))
+        for name, x in source.parts.items()
+    }
+    notes = ["Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz."]
+    notes = [*source.notes, *(notes if shape[2:] == (3,) else [])]
+    return replace(
+        source, **parts, max_value=255 if is_8_bit else 1, notes=tuple(notes), table=None
+    )

@@ -1,45 +1,64 @@
 """New examples to predict, read as a model's training data was."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.preprocessing import Inputs, Preprocessing
 from ropeway.pipelines.data.readers import files, idx, image_cache, npz, pictures
-from ropeway.pipelines.data.readers.arrays import Named, model_inputs, white_level
+from ropeway.pipelines.data.readers.arrays import Named, model_inputs
 from ropeway.pipelines.data.readers.image_listing import is_image
-from ropeway.pipelines.data.readers.numbers import read_numbers
-from ropeway.pipelines.data.readers.tabular import Dialect, columns_by_name
-from ropeway.pipelines.data.source import Examples, Indexable
+from ropeway.pipelines.data.source import Examples, Indexable, blocks, fields_of
+from ropeway.pipelines.data.tables.encoding import Column, Encoding
+from ropeway.pipelines.data.tables.formats import Dialect
+from ropeway.pipelines.data.tables.frames import numbered_apart, surprises
+from ropeway.pipelines.data.tables.inputs import id_columns, located, read_values
 
 
-def read_unlabelled(path: Path, like: Inputs, dialect: Dialect) -> tuple[Examples, dict[str, str]]:
-    """Reads examples to predict, in the stored shape that `like` expects.
+class Unlabelled(NamedTuple):
+    """Examples to predict. Only those from image files have names."""
 
-    It also returns the reason for each unreadable file. Only examples from images have names.
-    """
+    examples: Examples
+    unreadable: Mapping[str, str] = {}  # the reason for each file that is left out
+    ids: Mapping[str, list[str]] = {}  # a table's id columns, as they were typed
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+
+def read_unlabelled(
+    path: Path, like: Inputs, table: Encoding | None, options: Mapping[str, Any]
+) -> Unlabelled:
+    """Reads examples in the stored shape that `like` expects. `options` are the dataset's."""
     files.require(path, "input")
-    if isinstance(like, dict):
-        return Examples(_fields(path, like)), {}
-    if path.is_dir() or is_image(path.name):
+    is_images, is_idx = path.is_dir() or is_image(path.name), idx.is_idx(path.name)
+    is_arrays = is_idx or path.suffix.lower() in npz.SUFFIXES
+    if table and (is_images or (is_arrays and not table.takes_arrays)):
+        raise UserError(f"input={path} is no table, and the model reads one. Give a table's file.")
+    if isinstance(like, dict) and not table:
+        return Unlabelled(Examples(_fields(path, like)))
+    if not (is_images or is_arrays):
+        return _table(path, like, table, options)
+    assert isinstance(like, Preprocessing)
+    if is_images:
         return _images(path, like)
-    if path.suffix.lower() in npz.SUFFIXES:
-        inputs = model_inputs(_only_array(path))
-    elif idx.is_idx(path.name):
-        inputs = model_inputs(Named(str(path), idx.read(path)))
-    else:
-        inputs = _table(path, like, dialect)
-    inputs = _fitted(inputs, like, f"input={path}")
-    is_image_batch = inputs.ndim == 4 and like.kind != "features" and like.max_value in (1, 255)
-    if is_image_batch and (is_8_bit := white_level(inputs) == 255) != (like.max_value == 255):
-        found, fix = ("255", "Divide") if is_8_bit else ("about 1", "Multiply")
-        raise UserError(
-            f"input={path} has values up to {found}, "
-            f"and the model reads values up to {like.max_value:g}. {fix} them by 255."
-        )
-    return Examples(inputs), {}
+    values = model_inputs(Named(str(path), idx.read(path)) if is_idx else _only_array(path))
+    if table and not table.is_identity and values.shape[1:] == (len(table.columns),):
+        values = table.features(values)
+    return Unlabelled(Examples(_in_range(_fitted(values, like, f"input={path}"), like, path)))
+
+
+def _in_range(inputs: np.ndarray, like: Preprocessing, path: Path) -> np.ndarray:
+    if inputs.ndim == 4 and like.kind != "features":
+        try:
+            pictures.check_range(inputs[blocks(inputs)[0]], like.max_value, np.mean(like.mean))
+        except ValueError as error:
+            raise UserError(f"input={path} has {error}") from None
+    return inputs
 
 
 def _fitted(values: np.ndarray, like: Preprocessing, where: str) -> np.ndarray:
@@ -73,7 +92,7 @@ def _fields(path: Path, like: dict[str, Preprocessing]) -> dict[str, np.ndarray]
     return fields
 
 
-def _images(path: Path, like: Preprocessing) -> tuple[Examples, dict[str, str]]:
+def _images(path: Path, like: Preprocessing) -> Unlabelled:
     shape = like.stored_shape
     if len(shape) != 3 or shape[2] not in (1, 3):
         raise UserError(
@@ -84,14 +103,14 @@ def _images(path: Path, like: Preprocessing) -> tuple[Examples, dict[str, str]]:
     if not paths:
         raise UserError(f"input={path} holds no images. Check the path.")
     images = image_cache.decoded(
-        paths, pictures.ImageFormat(shape[0], shape[1], shape[2], like.fit), str(path)
+        paths, pictures.ImageFormat(shape[0], shape[1], shape[2], like.fit, like.levels), str(path)
     )
     root = path if path.is_dir() else path.parent
     names = [paths[position].removeprefix(f"{root}/") for position in images.kept]
     inputs: Indexable = images.inputs
     if like.max_value != 255:  # white is the largest value of the training data
         inputs = inputs[np.arange(len(names))] * np.float32(like.max_value / 255)
-    return Examples(inputs, names=names), images.unreadable
+    return Unlabelled(Examples(inputs, names=names), images.unreadable)
 
 
 def _only_array(file: Path) -> Named:
@@ -106,13 +125,29 @@ def _only_array(file: Path) -> Named:
     return npz.read(file, inputs[0])
 
 
-def _table(file: Path, like: Preprocessing, dialect: Dialect) -> np.ndarray:
-    table, count = dialect.open(file), math.prod(like.stored_shape)
-    if like.columns and table.names:
-        return read_numbers(table, columns_by_name(table, like.columns), dialect.decimal)
-    if table.width != count:
-        raise UserError(
-            f"input={file} has {table.width} columns, and the model reads {count}. "
-            "Remove any labels and ids."
-        )
-    return read_numbers(table, range(count), dialect.decimal)
+def _table(
+    file: Path, like: Inputs, trained: Encoding | None, options: Mapping[str, Any]
+) -> Unlabelled:
+    encoding = trained or _plain_numbers(fields_of(like)["inputs"])
+    if (day_first := options.get("day_first")) is not None:
+        columns = tuple(replace(column, day_first=day_first) for column in encoding.columns)
+        encoding = replace(encoding, columns=columns)
+    dialect = Dialect.of(options, encoding.missing_values)
+    table = dialect.open_like(file, encoding)
+    values = read_values(table, located(table, encoding), encoding)
+    fields = {name: encoder(values) for name, encoder in encoding.encoders.items()}
+    inputs: Any = fields
+    if isinstance(like, Preprocessing):
+        inputs = _in_range(_fitted(fields["inputs"], like, f"input={file}"), like, file)
+    ids = {
+        table.name(column) or "index": table.texts(column)
+        for column in id_columns(table, encoding, options.get("id_column"))
+    }
+    return Unlabelled(Examples(inputs), {}, ids, table.notes, surprises(values, encoding))
+
+
+def _plain_numbers(like: Preprocessing) -> Encoding:
+    """For a model of arrays or pixels: a column for each value, by name if it knows the names."""
+    names = numbered_apart(like.columns) or map(str, range(math.prod(like.stored_shape)))
+    columns = tuple(Column(name, position=index, fill=None) for index, name in enumerate(names))
+    return Encoding(columns, bool(like.columns))

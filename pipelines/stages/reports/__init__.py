@@ -3,6 +3,13 @@
 from ropeway.pipelines.stages.reports.curves import draw_curves
 from ropeway.pipelines.stages.reports.inputs import describe_inputs, describe_program
 from ropeway.pipelines.stages.reports.plan import plan_of
-from ropeway.pipelines.stages.reports.scores import report_split
+from ropeway.pipelines.stages.reports.scores import baselines, report_split
 
-__all__ = ["describe_inputs", "describe_program", "draw_curves", "plan_of", "report_split"]
+__all__ = [
+    "baselines",
+    "describe_inputs",
+    "describe_program",
+    "draw_curves",
+    "plan_of",
+    "report_split",
+]

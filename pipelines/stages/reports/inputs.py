@@ -6,7 +6,8 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly import Assembly
 from ropeway.pipelines.data.duplicates import leaked
 from ropeway.pipelines.data.splits import Dataset
-from ropeway.pipelines.formats import as_markdown
+from ropeway.pipelines.data.tables.reports import column_rows, giveaways
+from ropeway.pipelines.formats import as_csv, as_markdown
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.tracking.run import Run
 
@@ -19,6 +20,8 @@ def describe_data(run: Run, data: Dataset) -> None:
     run.dataset(source.sha256, source.origin, profile)
     parts = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
     run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | parts)
+    if rows := column_rows(data):
+        run.text("reports/columns.csv", as_csv(("kind", "column", "treatment"), rows))
 
 
 def describe_inputs(run: Run, assembly: Assembly) -> None:
@@ -42,6 +45,17 @@ def describe_program(run: Run, program: Program) -> None:
     run.metrics({f"perf/{name}": amount for name, amount in program.traffic.items()})
     for name, listing in program.listings().items():
         run.text(f"graph/{name}", listing)
+
+
+def warn_of_giveaways(run: Run, data: Dataset) -> None:
+    """Names the columns of a table that each nearly give the label away."""
+    if names := giveaways(data):
+        run.tags({"data.giveaways": ", ".join(names)})
+        subject = f"Column {names[0]}" if len(names) == 1 else f"Each of {', '.join(names[:10])}"
+        terminal.warn(
+            f"{subject} alone nearly gives the label away. If it is not known before the label "
+            "is, add it to dataset.ignore_columns."
+        )
 
 
 def warn_of_the_splits(run: Run, assembly: Assembly) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from ropeway.pipelines.assembly import Assembly, task_class
 from ropeway.pipelines.data.source import fields_of
+from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.tasks.auto import Auto
 from ropeway.pipelines.training.losses import is_sown_loss
 from ropeway.pipelines.training.summary import draws_own_randomness
@@ -12,7 +13,7 @@ from ropeway.pipelines.training.summary import draws_own_randomness
 def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
     """A line for each heading. `pieces` is into how many a training batch is cut."""
     network = assembly.network
-    plan = assembly.data.plan() | {
+    plan = plan_of_data(assembly.data) | {
         "inputs": _inputs(assembly),
         "task": _task(assembly),
         "model": f"{network.parameter_count:,} parameters, {network.precision}",
@@ -25,7 +26,10 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
 
 
 def _inputs(assembly: Assembly) -> str:
-    like = assembly.header.preprocessing
+    like, table = assembly.header.preprocessing, assembly.header.table
+    if table and not table.is_identity:
+        embedded = f" and {len(table.category_counts):,} embedded" * bool(table.category_counts)
+        return f"{len(table.are_amounts):,} features{embedded}, from {len(table.columns):,} columns"
     if isinstance(like, dict):
         return "; ".join(f"{name}: {x.describe()}" for name, x in fields_of(like).items())
     has_two_axes = len(like.stored_shape) == 2 or like.stored_shape[2:] == (1,)

@@ -2,7 +2,8 @@
 
 import math
 
-from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.data.splits import Dataset, Split
+from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.scoring import Scorer
 from ropeway.pipelines.training.state import Weights
@@ -17,3 +18,13 @@ def report_split(
     if math.isfinite(scores["loss"]):  # or there is nothing that could be drawn
         scorer.task.report(run, name, evaluation, lambda some: scorer.predictor()(weights, some))
     return {f"{name}/{metric}": score for metric, score in scores.items()}
+
+
+def baselines(task: Task, data: Dataset, *splits: str) -> dict[str, float]:
+    """Returns what a trivial guess scores on these splits, as `baseline/test/accuracy` and so on."""
+    return {
+        f"baseline/{name}/{metric}": float(score)
+        for name in splits
+        if (split := data.splits[name]) and data.train
+        for metric, score in task.baseline(data.train, split).items()
+    }

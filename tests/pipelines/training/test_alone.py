@@ -13,7 +13,7 @@ from ropeway import Examples, Source, Task, Validated
 from ropeway.devices.hosts.rendezvous import ALONE
 from ropeway.devices.xla import cpu
 from ropeway.pipelines.data.preprocessing import fit_preprocessing
-from ropeway.pipelines.data.splits import split_source
+from ropeway.pipelines.data.splitting import split_source
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.evaluation import Evaluator

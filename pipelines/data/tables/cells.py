@@ -1,0 +1,198 @@
+"""One column's cells as numbers, booleans, dates or categories, however they are spelled."""
+
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Decimal = Literal[".", ","]
+STRAY = np.inf  # the value of a cell that is not of the column's kind. A gap is NaN
+GAP = r"|\?|NA|<NA>|NaT|\\N|(?i:n/a|nan|null|#n/?[av])|#\S+[!?]"
+_GAP_AMONG_AMOUNTS = r"(?i:na|none)"  # which among words may be meant
+_SAMPLED = 200
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "t", "y", "1", "1.0"), 1.0),
+    **dict.fromkeys(("false", "no", "f", "n", "0", "0.0"), 0.0),
+}
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_TIME = r"(?:,?[ T]+\d\d?:\d\d[\d:.,]* ?(?i:[ap]m)? ?(?:Z|UTC|[-+]\d\d:?(?:\d\d)?)?)?"
+_YEAR_FIRST = rf"\d{{4}}(?:[-/.]\d\d?[-/.]\d\d?|[- ]{_MONTH}[- ]\d\d?)"
+_YEAR_LAST = r"\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
+_NAMED = rf"(?:[A-Za-z]+,? )?(?:{_DAY}[-. ]+{_MONTH}|{_MONTH} {_DAY}),?[- ]\d\d(?:\d\d)?"
+DATE = rf"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}"
+
+
+def number_pattern(decimal: Decimal) -> str:
+    """Returns a pattern for numbers with this decimal mark. Thousands must group by three."""
+    grouped = rf"[1-9]\d{{0,2}}(?:{_separator(decimal)}\d{{3}})+(?:\{decimal}\d*)?"
+    return rf"[-+−]?(?:{grouped}|(?:\d+\{decimal}?\d*|\{decimal}\d+)(?:[eE][-+]?\d+)?)"  # noqa: RUF001
+
+
+def _separator(decimal: Decimal) -> str:
+    return f"[{',' if decimal == '.' else '.'}'\u2019 \u00a0\u202f]"
+
+
+class Doubt(ValueError):
+    """The error for a cell that can be read in two ways, with its row from 0."""
+
+    def __init__(self, row: int, readings: str, setting: str) -> None:
+        super().__init__(readings)
+        self.row, self.setting = row, setting
+
+
+class Distinct(NamedTuple):
+    """A column's distinct cells, trimmed, and the index among them of each row's."""
+
+    texts: pa.Array
+    rows: np.ndarray
+
+
+class Cells:
+    """A column of any Arrow type. Whatever is slow is done once for each distinct cell."""
+
+    def __init__(self, values: pa.ChunkedArray, missing_values: Collection[str] = ()) -> None:
+        self.values, self.missing_values = values, missing_values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def text(self, row: int) -> str:
+        return self.distinct.texts[self.distinct.rows[row]].as_py()
+
+    @cached_property
+    def distinct(self) -> Distinct:
+        encoded = self.values.cast(pa.string()).dictionary_encode("encode").combine_chunks()
+        texts = pc.utf8_trim_whitespace(encoded.dictionary.fill_null(""))
+        return Distinct(texts, encoded.indices.to_numpy())
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How many rows have each distinct cell."""
+        return np.bincount(self.distinct.rows, minlength=len(self.distinct.texts))
+
+    def match(self, pattern: str) -> np.ndarray:
+        """Whether each distinct cell matches as a whole."""
+        found = pc.match_substring_regex(self.distinct.texts, f"^(?s:{pattern})$")
+        return found.to_numpy(zero_copy_only=False)
+
+    def first_row(self, chosen: np.ndarray) -> int:
+        """The first row that has one of the chosen distinct cells."""
+        return int(chosen[self.distinct.rows].argmax())
+
+    def gaps(self, *, na_is_value: bool = False, among_words: bool = True) -> np.ndarray:
+        """Whether each distinct cell means that there is no value."""
+        own = [
+            re.sub(r"[^\w\s]", lambda x: f"\\x{{{ord(x[0]):x}}}", x) for x in self.missing_values
+        ]
+        own = [x + r"(?:[.,]0+)?" * x[-1:].isdigit() for x in own]
+        gaps = self.match("|".join([GAP, *own, *([] if among_words else [_GAP_AMONG_AMOUNTS])]))
+        return gaps & ~self.match("NA") if na_is_value else gaps
+
+    @cached_property
+    def plain_numbers(self) -> np.ndarray | None:
+        """The values, if all are numbers that Arrow reads by itself, which is quick."""
+        if not self.missing_values and not pa.types.is_temporal(self.values.type):
+            with suppress(pa.ArrowException):
+                self.values[:_SAMPLED].cast(pa.float64(), safe=False)  # each failure is slow
+                return self.values.cast(pa.float64(), safe=False).to_numpy()
+        return None
+
+    @cached_property
+    def decimal(self) -> Decimal | None:
+        """The decimal mark that the cells show. A cell such as 1,234 shows none."""
+        if self.plain_numbers is not None and (self.plain_numbers % 1 == 0).all():
+            shown = Cells(
+                self.values.filter(pc.match_substring(self.values.cast(pa.string()), "."))
+            )
+        else:
+            shown = self
+        for cells in Cells(shown.values[:_SAMPLED]), shown:
+            point, comma = cells.match(number_pattern(".")), cells.match(number_pattern(","))
+            if (point != comma).any():
+                return "." if cells.counts @ point >= cells.counts @ comma else ","
+        return None
+
+    def numbers(
+        self, decimal: Decimal | None, others: Callable[[str], Decimal | None]
+    ) -> np.ndarray:
+        """The values. Where the cells leave the mark in doubt, `others` is asked, with such a cell."""
+        is_text = pa.types.is_string(self.values.type) or pa.types.is_large_string(self.values.type)
+        decimal = (decimal or self.decimal or self._settled(others)) if is_text else "."
+        if decimal == "." and self.plain_numbers is not None:
+            return self.plain_numbers
+        gaps = self.gaps(among_words=False)
+        are_numbers = self.match(number_pattern(decimal)) & ~gaps
+        texts = self.distinct.texts.filter(are_numbers)
+        texts = pc.replace_substring_regex(texts, rf"{_separator(decimal)}|^\+", "")
+        texts = pc.replace_substring(pc.replace_substring(texts, ",", "."), "\u2212", "-")
+        values = np.where(gaps, np.nan, STRAY)
+        values[are_numbers] = texts.cast(pa.float64()).to_numpy()
+        return values[self.distinct.rows]
+
+    def _settled(self, others: Callable[[str], Decimal | None]) -> Decimal:
+        pattern = r"^\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*$"
+        row = pc.index(pc.match_substring_regex(self.values, pattern), True).as_py()
+        if not (decimal := "." if row < 0 else others(self.text(row))):
+            raise Doubt(row, "a fraction or thousands", "dataset.decimal=. or dataset.decimal=,")
+        return decimal
+
+    def booleans(self) -> np.ndarray:
+        """The values: 1 for true or yes, and 0 for false or no."""
+        words = pc.utf8_lower(self.distinct.texts).to_pylist()
+        values = np.array([_BOOLEANS.get(word, STRAY) for word in words])
+        return np.where(self.gaps(among_words=False), np.nan, values)[self.distinct.rows]
+
+    def day_first(self) -> bool | None:
+        """Whether dates such as 01/02/2024 begin with the day, as far as the cells show it."""
+        above_12 = r"(?:1[3-9]|[23]\d)"
+        days = self.counts @ self.match(rf"{above_12}[-/.]\d\d?[-/.].*|\d\d?\.\d\d?\..*")
+        months = self.counts @ self.match(rf"\d\d?[-/.]{above_12}[-/.].*")
+        return bool(days > months) if days or months else None
+
+    def dates(self, day_first: bool | None) -> np.ndarray:
+        """The values, in days since 1970. A time with a zone counts as the same moment in UTC."""
+        import pandas as pd
+        from pandas.tseries.api import guess_datetime_format
+
+        gaps, year_last = self.gaps(among_words=False), self.match(f"(?:{_YEAR_LAST}){_TIME}")
+        if (day_first := self.day_first() if day_first is None else day_first) is None:
+            for row in [self.first_row(year_last)] * year_last.any():
+                raise Doubt(row, "day first or month first", "dataset.day_first=true or false")
+        # With the month first, since pandas' own `dayfirst` is only a preference.
+        swapped = r"\2/\1/" if day_first else r"\1/\2/"
+        texts = pc.replace_substring_regex(
+            self.distinct.texts, r"^(\d\d?)[-/.](\d\d?)[-/.]", swapped
+        )
+        texts, values = pd.Series(texts.to_pandas()), np.where(gaps, np.nan, STRAY)
+        left = self.match(DATE) & ~gaps & ~texts.str.match(r"(?:1[3-9]|[2-9]\d)/").to_numpy(bool)
+        with warnings.catch_warnings(action="ignore"):  # about the formats that it tries
+            usual = guess_datetime_format(texts[left].iloc[0]) if left.any() else None
+            for form in filter(None, ["ISO8601", usual, "mixed"]):  # the last is the slowest
+                moments = pd.to_datetime(texts[left], format=form, errors="coerce", utc=True)
+                days = moments.dt.tz_localize(None).to_numpy("M8[ms]") - np.datetime64(0, "ms")
+                values[left] = np.nan_to_num(days / np.timedelta64(1, "D"), nan=STRAY)
+                left &= values == STRAY
+        return values[self.distinct.rows]
+
+    def categories(self, *, na_is_value: bool = False) -> list[str | None]:
+        """The category of each distinct cell, or None for a gap."""
+        pairs = zip(
+            self.distinct.texts.to_pylist(), self.gaps(na_is_value=na_is_value), strict=True
+        )
+        return [None if is_gap else _category(text) for text, is_gap in pairs]
+
+
+def _category(text: str) -> str:
+    """Alike in any letter case and spacing, and for 007, 7 and 7.0. Single letters keep their case."""
+    if whole := re.fullmatch(r"(-?)0*(\d+)(?:[.,]0+)?", text):
+        return whole[1] + whole[2]
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    return text.casefold() if len(text) > 1 else text

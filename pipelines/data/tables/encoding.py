@@ -1,0 +1,123 @@
+"""How a table's columns become a model's inputs. It is stored with the weights.
+
+Between the cells and the inputs stand the *values*, one float for each cell: a number, 0 or 1 for a
+boolean, days since 1970 for a date, or a category's code. A gap is NaN.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+Kind = Literal["number", "boolean", "category", "date"]
+KINDS = get_args(Kind)
+RARE = 0  # the code of every category that is not listed
+_YEAR, _WEEK = 365.2425, 7  # in days
+
+
+@dataclass(frozen=True)
+class Column:
+    """One input column: how its cells are read, and what the training split says of it."""
+
+    name: str
+    kind: Kind = "number"
+    position: int = 0  # in the training file
+    categories: tuple[str, ...] = ()  # their codes count from 1
+    na_is_value: bool = False
+    day_first: bool | None = None  # how 01/02/2024 is read, if the training file showed it
+    fill: float | None = 0.0  # the value for a gap; None refuses gaps
+    has_indicator: bool = False  # whether a feature marks its gaps
+    is_embedded: bool = False
+    span: tuple[float, float] = (0, 0)  # a date's first and last value
+
+    def codes(self, categories: Sequence[str]) -> np.ndarray:
+        known = {category: code for code, category in enumerate(self.categories, 1)}
+        return np.array([known.get(category, RARE) for category in categories], np.float32)
+
+    def filled(self, values: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(values), self.fill or 0, values)
+
+    def features(self, values: np.ndarray) -> np.ndarray:
+        """[rows] -> [rows, features]. An embedded category has none but its indicator."""
+        filled = self.filled(values)
+        if self.kind == "category":
+            count = 0 if self.is_embedded else len(self.categories)
+            parts = [filled[:, None] == np.arange(1, count + 1)]
+        elif self.kind == "date":
+            angles = 2 * np.pi * np.c_[filled / _YEAR % 1, filled % 1]  # the season and the hour
+            weekday = (filled // 1 % _WEEK)[:, None] == np.arange(_WEEK)
+            # A network does not extrapolate a trend well, so it stops where the training data did.
+            parts = [
+                filled.clip(*self.span) - self.span[0],
+                np.sin(angles),
+                np.cos(angles),
+                weekday,
+            ]
+        else:
+            parts = [filled]
+        return np.column_stack([*parts, np.isnan(values)] if self.has_indicator else parts)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The input columns of a table, in the order in which the model reads them."""
+
+    columns: tuple[Column, ...]
+    has_header: bool = True  # without one, a column's name is its position
+    width: int = 0  # of the training file, with its labels and ids
+    label_positions: tuple[int, ...] = ()
+    id_columns: tuple[str, ...] = ()
+    missing_values: tuple[str, ...] = ()  # that mean a gap, beyond the usual ones
+    one_hot_limit: int = 0  # a column with more categories is embedded
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Encoding":
+        return cls(**{**fields, "columns": tuple(Column(**x) for x in fields["columns"])})
+
+    @property
+    def header(self) -> tuple[str, ...]:
+        """The columns' names, if the training file had any."""
+        return tuple(column.name for column in self.columns) if self.has_header else ()
+
+    @property
+    def takes_arrays(self) -> bool:
+        return all(column.kind in ("number", "boolean") for column in self.columns)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether values without gaps are the features already."""
+        return self.takes_arrays and not any(column.has_indicator for column in self.columns)
+
+    @property
+    def category_counts(self) -> tuple[int, ...]:
+        """The number of codes of each embedded column."""
+        return tuple(len(x.categories) + 1 for x in self.columns if x.is_embedded)
+
+    @property
+    def are_amounts(self) -> list[bool]:
+        """For each feature, whether it is to be standardised. The others lie within ±1."""
+        return [
+            index == 0 and column.kind != "category"
+            for column in self.columns
+            for index in range(column.features(np.zeros(0)).shape[1])
+        ]
+
+    @property
+    def encoders(self) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+        """What makes each of the model's inputs from values. A lone array is called `inputs`."""
+        if not self.category_counts:
+            return {"inputs": self.features}
+        return {"categories": self.codes} | (
+            {"features": self.features} if self.are_amounts else {}
+        )
+
+    def features(self, values: np.ndarray) -> np.ndarray:
+        """Values [rows, columns] -> float32 [rows, features]"""
+        parts = [column.features(x) for column, x in zip(self.columns, values.T, strict=True)]
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
+    def codes(self, values: np.ndarray) -> np.ndarray:
+        """Values [rows, columns] -> int32 [rows, embedded columns]"""
+        pairs = zip(self.columns, values.T, strict=True)
+        return np.column_stack([c.filled(x) for c, x in pairs if c.is_embedded]).astype(np.int32)

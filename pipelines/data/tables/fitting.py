@@ -1,0 +1,90 @@
+"""Measuring a table's encoding on the training split, and giving every split its inputs by it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ropeway.pipelines.data.source import Examples, Source
+from ropeway.pipelines.data.splits import Dataset
+from ropeway.pipelines.data.tables.encoding import Column, Encoding
+
+_FEWEST_ROWS = 3  # for an embedding of its own. Rarer categories teach the rare code
+_MOST_CATEGORIES = 100_000
+_MEASURED_ROWS = 100_000  # for a median
+
+
+class Encoded:
+    """A model's inputs, made from a table's values for the rows that are asked for."""
+
+    def __init__(self, values: np.ndarray, encode: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._values, self._encode = values, encode
+        empty = encode(values[:0])
+        self.shape, self.dtype = (len(values), *empty.shape[1:]), empty.dtype
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray:
+        return self._encode(self._values[rows])
+
+
+def fit_encoding(listed: Encoding, values: np.ndarray, rows: np.ndarray) -> Encoding:
+    """Returns the encoding that these rows of a table give. `listed` names its categories' codes."""
+    has_gaps = np.isnan(values)[rows].any(axis=0).tolist()
+    sample = values[rows[:: -(-len(rows) // _MEASURED_ROWS)]]
+
+    def fitted(index: int, column: Column) -> Column:
+        column = replace(column, has_indicator=has_gaps[index])
+        own = sample[:, index] if column.kind in ("number", "boolean") else values[rows, index]
+        own = own[~np.isnan(own)]
+        if column.kind == "category":
+            return _with_common_categories(column, own, listed.one_hot_limit)
+        if not len(own):
+            return replace(column, fill=0.0)
+        span = (float(own.min()), float(own.max())) if column.kind == "date" else column.span
+        return replace(column, fill=float(np.quantile(own, 0.5, method="lower")), span=span)
+
+    return replace(listed, columns=tuple(fitted(*pair) for pair in enumerate(listed.columns)))
+
+
+def _with_common_categories(column: Column, codes: np.ndarray, one_hot_limit: int) -> Column:
+    counts = np.bincount(codes.astype(np.int64), minlength=len(column.categories) + 1)[1:]
+    fewest = _FEWEST_ROWS if np.count_nonzero(counts) > one_hot_limit else 1
+    order = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]  # so the commonest has code 1
+    are_common = counts[order] >= min(fewest, max(1, counts.max(initial=0)))
+    kept = tuple(column.categories[index] for index in order[are_common])
+    return replace(column, categories=kept, fill=1.0, is_embedded=len(kept) > one_hot_limit)
+
+
+def encoded(data: Dataset, trained_with: Encoding | None) -> Dataset:
+    """Returns a table's splits with a model's inputs, by the given encoding or by a new one."""
+    raw, listed = data.source, data.source.table
+    assert listed
+    encoding = trained_with or fit_encoding(listed, raw.train.inputs, data.train.rows)
+    recodings = {
+        index: np.r_[np.nan, fitted.codes(own.categories)]
+        for index, (own, fitted) in enumerate(zip(listed.columns, encoding.columns, strict=True))
+        if own.kind == "category"
+    }
+
+    def recoded(values: np.ndarray) -> np.ndarray:
+        values = values.copy()
+        for index, codes in recodings.items():
+            values[:, index] = codes[np.nan_to_num(values[:, index]).astype(np.int64)]
+        return values
+
+    def with_inputs(examples: Examples) -> Examples:
+        values = examples.inputs
+        if encoding.is_identity and not np.isnan(values).any():
+            return examples
+        fields = {
+            name: Encoded(values, lambda x, encode=encode: encode(recoded(x)))
+            for name, encode in encoding.encoders.items()
+        }
+        return replace(
+            examples, inputs=fields.get("inputs", fields), known_digests=examples.digests
+        )
+
+    parts = {examples: with_inputs(examples) for examples in raw.parts.values()}
+    by_name = {name: parts[examples] for name, examples in raw.parts.items()}
+    source: Source = replace(raw, **by_name, table=encoding, raw=raw)
+    splits = {name: replace(x, examples=parts[x.examples]) for name, x in data.splits.items()}
+    return Dataset(source, **splits)

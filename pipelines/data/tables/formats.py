@@ -1,0 +1,277 @@
+"""A CSV, Parquet or Excel file as a `Table`."""
+
+import csv
+import io
+import itertools
+import statistics
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from bs4 import UnicodeDammit
+
+from ropeway.errors import UserError, suggest
+from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.tables import layout
+from ropeway.pipelines.data.tables.cells import Cells, Decimal
+from ropeway.pipelines.data.tables.encoding import Encoding
+from ropeway.pipelines.data.tables.layout import Row
+from ropeway.pipelines.data.tables.roles import listed
+from ropeway.pipelines.data.tables.table import Table
+
+MAX_BYTES = 2**30  # of text, or of a workbook once it is unpacked
+MAX_CELLS = 500_000_000  # of a Parquet file
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", *_WORKBOOKS)
+_DELIMITERS = "\t;|,"  # a comma last, as it may also be a decimal one
+_SAMPLED_ROWS, _ROWS_AT_ONCE = 50, 10_000
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The user's settings for reading a table's file. What is None is worked out from the file."""
+
+    header: bool | None = None
+    decimal: Decimal | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    missing_values: Collection[str] = ()
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], missing_values: Collection[str]) -> "Dialect":
+        """From the settings of whichever dataset, for another file than the dataset's own."""
+        own = map(str, listed(options.get("missing_values")))
+        return cls(
+            *map(options.get, ("header", "decimal", "encoding", "sheet")), (*missing_values, *own)
+        )
+
+    def open_like(self, file: Path, trained: Encoding) -> Table:
+        """Reads a file of new rows, which may be too few to tell a header from data."""
+        if self.header is not None or trained.has_header:
+            return self.open(file, trained.header)
+        grid = replace(self, header=False).open(file)
+        is_data = layout.starts_with_data(grid, trained)
+        return grid if is_data else replace(self, header=True).open(file)
+
+    def open(self, file: Path, known_names: Collection[str] = ()) -> Table:
+        """Reads a file. A first row with some of the `known_names` is a header."""
+        with files.stored(file) as stream:
+            start = stream.read(8)
+        if start.startswith(b"PAR1"):
+            table = _parquet(file)
+        else:
+            is_workbook = start.startswith(b"\xd0\xcf\x11\xe0") or _is_zipped_workbook(file)
+            grid = _sheet(file, self.sheet) if is_workbook else _delimited(file, self.encoding)
+            table = layout.with_header(grid, self.header, known_names)
+        if not len(table):
+            raise UserError(f"{file} has a header and no rows. Check the file.")
+        columns = [Cells(cells.values, self.missing_values) for cells in table.columns]
+        return replace(table, columns=columns, decimal=self.decimal)
+
+
+def _parquet(file: Path) -> Table:
+    import pyarrow.parquet
+
+    try:
+        stored = pyarrow.parquet.ParquetFile(file)
+        if (count := stored.metadata.num_rows * stored.metadata.num_columns) > MAX_CELLS:
+            raise UserError(
+                f"{file} has {count:,} cells, and the limit is {MAX_CELLS:,}. "
+                "Save fewer rows or columns."
+            )
+        content = stored.read()
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
+    names, columns = [], []
+    for name, values in zip(content.column_names, content.columns, strict=True):
+        # pandas saves an index that has no name, where a CSV file has an empty heading.
+        names.append("" if name.startswith("__index_level_") else " ".join(name.split()))
+        with suppress(pa.ArrowException):
+            if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type)):
+                values = values.cast(pa.string())
+            columns.append(Cells(values))
+        if len(columns) < len(names):
+            raise UserError(
+                f"The column {name} of {file} holds {values.type}, and a cell must be one number, "
+                "word or date. Save the table without it."
+            )
+    return _without_empty_rows(
+        Table(file, columns, np.arange(len(content)) + 1, names, (), None, True)
+    )
+
+
+def _is_zipped_workbook(file: Path) -> bool:
+    with suppress(*files.DAMAGE), zipfile.ZipFile(file) as archive:
+        if {"[Content_Types].xml", "mimetype"} & {*archive.namelist()}:
+            _require_room(file, sum(member.file_size for member in archive.infolist()))
+            return True
+    return False
+
+
+def _sheet(file: Path, wanted: str | None) -> Table:
+    import pandas as pd
+
+    try:
+        with file.open("rb") as stream, pd.ExcelFile(stream, engine="calamine") as book:
+            names = book.sheet_names
+            if wanted is not None and wanted not in names:
+                raise UserError(
+                    f"dataset.sheet={wanted} is not a sheet of {file}. {suggest(wanted, names)}"
+                )
+            for name in [wanted] if wanted else names:
+                if not (
+                    frame := book.parse(name, header=None, dtype=object, na_filter=False)
+                ).empty:
+                    break
+    except UserError:
+        raise
+    except Exception as error:  # calamine has an error for each format
+        raise UserError(
+            f"{file} cannot be read: {error}. Save it again, with no password."
+        ) from error
+    cells = ([str(cell) for cell in row] for row in frame.itertuples(index=False))
+    table = _from_rows(file, _filled(enumerate(cells, 1)))
+    note = f"Of its {len(names)} sheets, {name} is read; dataset.sheet changes that."
+    notes = (note, *table.notes) if len(names) > 1 and not wanted else table.notes
+    return replace(table, notes=notes, prefers_point=True)
+
+
+def _delimited(file: Path, encoding: str | None) -> Table:
+    content, notes = _as_utf8(file, encoding)
+    delimiter = max(_DELIMITERS, key=lambda each: _evenness(file, content, each))
+    head = list(itertools.islice(_rows(file, content, delimiter), _SAMPLED_ROWS))
+    table = _regular(file, content, delimiter, head)
+    if table is None:
+        table = _from_rows(file, _rows(file, content, delimiter))
+        if any(pc.any(pc.match_substring(x.values, "\n")).as_py() for x in table.columns):
+            sum(1 for _ in _rows(file, content, delimiter, strict=True))  # finds an unclosed quote
+    return replace(table, notes=(*notes, *table.notes), prefers_point=delimiter == ",")
+
+
+def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Table | None:
+    """The table as Arrow reads it, if each row is one line with the same number of cells."""
+    (first, cells), width, notes = layout.start(file, head)
+    names = list(map(str, range(statistics.mode(len(row) for _, row in reversed(head)))))
+    if len(cells) != len(names) or (b'"' in content and f'{delimiter} "'.encode() in content):
+        return None  # Arrow would take a quote after a space for text
+    try:
+        found = pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            pyarrow.csv.ReadOptions(
+                skip_rows=first - 1, column_names=names, block_size=max(2**22, len(names) * 2**12)
+            ),
+            pyarrow.csv.ParseOptions(delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    is_quoted = b'"' in content
+    if is_quoted and first - 1 + len(found) != content.count(b"\n") + (content[-1:] != b"\n"):
+        return None
+    if any(x.null_count < len(x) for x in found.columns[width:]):
+        return None
+    columns = [Cells(x) for x in found.columns[:width]]
+    return _without_empty_rows(Table(file, columns, np.arange(len(found)) + first, notes=notes))
+
+
+def _from_rows(file: Path, rows: Iterator[Row]) -> Table:
+    head = list(itertools.islice(rows, _SAMPLED_ROWS))
+    (first, cells), width, notes = layout.start(file, head)
+    if len(cells) == width - 1 and not any(map(layout.is_number, cells)):
+        cells = ["", *cells]  # R does not name its row numbers
+    rows = itertools.chain([(first, cells)], (row for row in head if row[0] > first), rows)
+    lines, pieces = [], []
+    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        for line, cells in some:
+            if len(cells) < width or (filled := layout.filled_width(cells)) > width:
+                raise UserError(
+                    f"Row {line} of {file} has {len(cells) if len(cells) < width else filled} "
+                    f"cells, and the others have {width}. Correct or remove it."
+                )
+            lines.append(line)
+        by_column = zip(*(cells[:width] for _, cells in some), strict=True)
+        pieces.append([pa.array(x, pa.string()) for x in by_column])
+    columns = [Cells(pa.chunked_array(x)) for x in zip(*pieces, strict=True)]
+    return Table(file, columns, np.array(lines), notes=notes)
+
+
+def _without_empty_rows(table: Table) -> Table:
+    are_empty = np.ones(len(table), bool)
+    for cells in table.columns:
+        if are_empty.any():
+            some = cells.values if are_empty.all() else cells.values.filter(are_empty)
+            if pa.types.is_string(some.type):
+                is_blank = pc.or_(pc.utf8_is_space(some), pc.equal(some, "")).fill_null(True)
+            else:
+                is_blank = some.is_null(nan_is_null=True)
+            are_empty[are_empty] = is_blank.to_numpy()
+    return table.where(~are_empty)
+
+
+def _rows(file: Path, content: bytes, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 0
+    try:
+        for line, cells in enumerate(reader, 1):
+            yield from _filled([(line, cells)])
+    except csv.Error as error:
+        raise UserError(
+            f"Row {line + 1} of {file} cannot be read: {error}. Check its quotes."
+        ) from error
+
+
+def _filled(rows: "Iterator[Row] | list[Row]") -> Iterator[Row]:
+    return (row for row in rows if any(map(str.strip, row[1])))
+
+
+def _evenness(file: Path, content: bytes, delimiter: str) -> int:
+    """How many of the first rows this delimiter cuts into the same number of cells."""
+    try:
+        head = itertools.islice(_rows(file, content, delimiter), _SAMPLED_ROWS)
+        widths = Counter(len(cells) for _, cells in head)
+    except UserError:
+        return 0
+    return max((count for width, count in widths.items() if width > 1), default=0)
+
+
+def _as_utf8(file: Path, encoding: str | None) -> tuple[bytes, tuple[str, ...]]:
+    _require_room(file, file.stat().st_size)
+    with files.unpacked(file) as stream:
+        content = stream.read(MAX_BYTES + 1)
+    _require_room(file, len(content))
+    if not content:
+        return b"", ()  # of which UnicodeDammit would log a false warning
+    if encoding:
+        try:
+            return content.decode(encoding).removeprefix("\ufeff").encode(), ()
+        except (LookupError, UnicodeError) as error:
+            raise UserError(
+                f"{file} cannot be read with dataset.encoding={encoding}: {error}."
+            ) from error
+    # A byte-order mark decides; else UTF-8; else what Excel writes in Western locales.
+    text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
+    used = text.original_encoding or "utf-8"
+    note = f"{file.name} is read as {used}; dataset.encoding changes that."
+    notes = () if used.startswith(("ascii", "utf")) else (note,)
+    return (text.unicode_markup or "").encode(errors="replace"), notes
+
+
+def _require_room(file: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise UserError(
+            f"{file} has over {MAX_BYTES // 2**30} GiB of text. Save it as Parquet, or as .npy."
+        )

@@ -1,0 +1,143 @@
+"""New rows as a model's inputs, whether they come from a file, a DataFrame or a request."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from .cells import Cells, Decimal, Doubt
+from .encoding import RARE, Column, Encoding
+
+_SHOWN = 3
+
+
+class BadCell(ValueError):
+    """The error for a cell that cannot be used, with its row from 0."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+def encode(rows: Any, stored: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Returns a model's inputs for whatever makes a DataFrame, and warnings about the rows."""
+    import pandas as pd
+
+    encoding = Encoding.from_json(stored)
+    frame = pd.DataFrame(rows)
+    names = [str(name) for name in frame.columns]
+    is_numbered = names == list(map(str, range(len(names))))
+    found, by_column = matching(encoding, [] if is_numbered else names, len(names)), []
+    for column, index in zip(encoding.columns, found, strict=True):
+        series = frame.iloc[:, index]
+        series = series if series.dtype.kind in "biufM" else series.astype("string")
+        cells = Cells(pa.chunked_array(pa.array(series)), encoding.missing_values)
+        try:
+            by_column.append(values_of(cells, column, None, lambda x: "." if "." in x else None))
+        except Doubt as doubt:
+            raise ValueError(
+                f"Row {doubt.row + 1}, column {column.name} is {cells.text(doubt.row)}, which may "
+                f"be {doubt}. Send numbers as 1234.5, and dates as 2024-12-31."
+            ) from None
+        except BadCell as error:
+            raise ValueError(f"Row {error.row + 1}, column {column.name} {error}.") from None
+    values = np.column_stack(by_column)
+    inputs = {name: encoder(values) for name, encoder in encoding.encoders.items()}
+    return inputs, surprises(values, encoding)
+
+
+def values_of(
+    cells: Cells,
+    column: Column,
+    decimal: Decimal | None,
+    others: Callable[[str], Decimal | None],
+) -> np.ndarray:
+    """Returns a column's values, and raises `BadCell` for the first that is not of its kind."""
+    if column.kind == "category":
+        categories = cells.categories(na_is_value=column.na_is_value)
+        codes = column.codes([category or "" for category in categories])
+        codes[[category is None for category in categories]] = np.nan
+        return codes[cells.distinct.rows]
+    if column.kind == "number":
+        with np.errstate(over="ignore"):
+            values = cells.numbers(decimal, others).astype(np.float32)
+    else:
+        values = cells.dates(column.day_first) if column.kind == "date" else cells.booleans()
+    for row in np.flatnonzero(np.isinf(values))[:1].tolist():
+        raise BadCell(row, f"is {cells.text(row)[:40]}, which is no {column.kind}")
+    if column.fill is None:
+        for row in np.flatnonzero(np.isnan(values))[:1].tolist():
+            raise BadCell(row, f"is {cells.text(row) or 'empty'}, and this model takes no gaps")
+    return values
+
+
+def matching(encoding: Encoding, names: Sequence[str], width: int) -> list[int]:
+    """Returns the index of each of the model's columns among new ones, which may have no `names`.
+
+    An exact name comes first, then one that differs only in letter case and separators.
+    """
+    count = len(encoding.columns)
+    exact = {name: index for index, name in enumerate(numbered_apart(names))}
+    if names and (encoding.has_header or all(x.name in exact for x in encoding.columns)):
+        loose = {fold(name): index for name, index in exact.items()}
+        found = [exact.get(x.name, loose.get(fold(x.name), -1)) for x in encoding.columns]
+        if -1 in found:
+            raise ValueError(
+                f"The column {encoding.columns[found.index(-1)].name} is missing. Add it."
+            )
+        own = {x.name for x in encoding.columns}
+        twice = [x for x, n in Counter(names).items() if n > 1 and x in own and f"{x}.1" not in own]
+        if twice or len(set(found)) < count:
+            raise ValueError("Two columns have one name. Rename one.")
+        return found
+    if width == count:
+        return list(range(count))
+    if found := moved(encoding, [column.position for column in encoding.columns], width):
+        return found
+    raise ValueError(
+        f"There are {width} columns to match by position, and the model reads {count}. "
+        "Remove any labels and ids."
+    )
+
+
+def moved(encoding: Encoding, positions: Sequence[int], width: int) -> list[int]:
+    """Returns where the training file's columns stand in one like it, with or without labels."""
+    if width == encoding.width - len(labels := encoding.label_positions):
+        return [position - sum(label < position for label in labels) for position in positions]
+    return list(positions) if width == encoding.width else []
+
+
+def surprises(values: np.ndarray, encoding: Encoding) -> list[str]:
+    """Returns a warning for each way in which new rows differ from the training split."""
+    pairs = list(zip(encoding.columns, values.T, strict=True))
+    counts = {
+        "Categories that training saw never or too rarely get the rare code": {
+            column.name: (x == RARE).sum() for column, x in pairs if column.kind == "category"
+        },
+        "Gaps in columns that had none in training are filled": {
+            column.name: np.isnan(x).sum() for column, x in pairs if not column.has_indicator
+        },
+    }
+    notes = []
+    for what, by_name in counts.items():
+        if found := [f"{count:,} in {name}" for name, count in by_name.items() if count]:
+            more = f", and others in {len(found) - _SHOWN} columns" if len(found) > _SHOWN else ""
+            notes.append(f"{what}: {', '.join(found[:_SHOWN])}{more}.")
+    return notes
+
+
+def fold(name: str) -> str:
+    """Returns a name in lower case and without spaces, `_`, `#` or `-`, for loose matching."""
+    return re.sub(r"[\s_#-]+", "", name).casefold()
+
+
+def numbered_apart(names: Sequence[str]) -> list[str]:
+    """Returns names with the repeats of `a` as `a.1` and so on, as pandas reads them."""
+    seen, unique = Counter[str](), []
+    for name in names:
+        unique.append(f"{name}.{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return unique

@@ -1,0 +1,123 @@
+"""What a column is, judged by its cells."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ropeway.pipelines.data.readers.labels import FEW_VALUES
+from ropeway.pipelines.data.tables.cells import DATE, Cells, number_pattern
+from ropeway.pipelines.data.tables.table import Table
+
+NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
+# An amount with its unit or currency, which Ropeway does not take off.
+WITH_UNIT = r"[-(]?[$€£¥₹]? ?-?\d(?:[\d.,' ]*\d)?(?: ?[%$€£¥₹]| \pL{1,3}| ?[a-z°²³/]{2,4})?\)?"
+_ID_NAME = re.compile(r"(?i:|id|.*[ _-]id|index|unnamed: 0)|.*[a-z]I[dD]")
+_FEW_STRAYS = 0.05  # of a column's cells
+_SHORTEST_COUNTER = 10
+
+
+class Verdict(NamedTuple):
+    """What a column is: an input of some `Kind`, or an id, free text, a constant or ignored."""
+
+    kind: Any
+    why: str = ""  # it is no input
+
+
+COUNTER = Verdict("id", "it numbers the rows")
+CONSTANT_NUMBER = Verdict("constant", "it has one number")
+
+
+def is_named_as_id(table: Table, column: int) -> bool:
+    """Returns whether a column's heading is empty or suggests an id or a row number."""
+    return bool(table.names and _ID_NAME.fullmatch(table.names[column]))
+
+
+def judged(table: Table, column: int, *, na_is_value: bool) -> Verdict:
+    """Returns what a column is. One that is a number or a date may still have strays."""
+    cells = table.columns[column]
+    if cells.plain_numbers is None:
+        present = ~cells.gaps(na_is_value=na_is_value)
+        if not present.any():
+            return Verdict("constant", "it is empty")
+    elif np.isnan(cells.plain_numbers).all():
+        return Verdict("constant", "it is empty")
+    if is_named_as_id(table, column):
+        return Verdict("id", "its name says so" if table.names[column] else "it has no name")
+    if cells.plain_numbers is None and not _are_amounts(cells):
+        return _of_words(cells, present, na_is_value)
+    values = table.numbers(column)
+    if np.isfinite(values[0]) and (values == values[0]).all():
+        return CONSTANT_NUMBER
+    return COUNTER if _counts_rows(values, table.width) else Verdict("number")
+
+
+def is_full(table: Table, column: int) -> bool:
+    """Returns whether a column has a number in every row."""
+    return bool(np.isfinite(table.numbers(column)).all())
+
+
+def has_na_among_words(cells: Cells) -> bool:
+    """Returns whether this is a column of words, one of which is NA."""
+    return bool(cells.plain_numbers is None and cells.match("NA").any() and not _are_amounts(cells))
+
+
+def na_is_a_code(cells: Cells) -> bool:
+    """Returns whether NA stands among codes like it, such as EU and SA."""
+    others = ~cells.gaps()
+    are_codes, are_pairs = cells.match(r"[A-Z][A-Z\d]{1,4}"), cells.match("[A-Z]{2}")
+    return bool(are_codes[others].all() and 2 * are_pairs[others].sum() > others.sum())
+
+
+def _are_amounts(cells: Cells) -> bool:
+    """Whether it is a column of numbers, perhaps with strays that must not make it categories."""
+    present = ~cells.gaps(among_words=False)
+    amounts = cells.match(WITH_UNIT) & ~cells.match(DATE) & present
+    numbers = cells.match(NUMBER) & present
+    are_many = (amounts | numbers).sum() > max(FEW_VALUES, 0.9 * present.sum())
+    return bool(are_many) or _nearly_all(cells, numbers, present)
+
+
+def _nearly_all(cells: Cells, chosen: np.ndarray, present: np.ndarray) -> bool:
+    count, strays = cells.counts @ (chosen & present), cells.counts @ (present & ~chosen)
+    return bool(count > strays and strays <= max(2, _FEW_STRAYS * count))
+
+
+def _of_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> Verdict:
+    filled, dates = ~cells.gaps(among_words=False), cells.match(DATE)
+    if (
+        present.all()
+        and len(present) <= FEW_VALUES
+        and len({*cells.categories(na_is_value=na_is_value)}) == 1
+    ):
+        return Verdict("constant", "it has one value")
+    if _nearly_all(cells, dates, filled) or dates.sum() > max(FEW_VALUES, 0.9 * filled.sum()):
+        return Verdict("date")
+    if (
+        cells.match("(?i:true|false|yes|no|[tfyn]|[01](?:\\.0)?)")[present].all()
+        and not na_is_value
+    ):
+        return Verdict("boolean")
+    count, rows = int(present.sum()), int(cells.counts @ present)
+    if (count > FEW_VALUES and 2 * count > rows) or count == rows >= _SHORTEST_COUNTER:
+        is_prose = 2 * (cells.match(r".*\S\s+\S.*") & present).sum() > count
+        return Verdict("free text" if is_prose else "id", f"{count:,} of {rows:,} cells differ")
+    return Verdict("category")
+
+
+def _counts_rows(values: np.ndarray, width: int) -> bool:
+    """Whether these are whole numbers that lie too close together to be all different by chance.
+
+    That finds a counter whatever its start and step, also after rows were removed or shuffled.
+    """
+    values = values[~np.isnan(values)]
+    for some in values[:2000], values:  # most columns have a repeat or a fraction early on
+        steps = np.diff(np.sort(some))
+        if len(some) < _SHORTEST_COUNTER or not (np.abs(some) < 2**53).all():
+            return False
+        if (some % 1).any() or not steps.all():
+            return False
+    places = steps.sum() / np.gcd.reduce(steps.astype(np.int64))
+    expected_repeats = len(values) ** 2 / (2 * places)
+    return bool((np.diff(values) == 1).all() or expected_repeats > 10 + math.log(width))

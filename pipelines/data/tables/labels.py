@@ -1,0 +1,107 @@
+"""A table's label columns, as classes or as numbers."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.readers.labels import FEW_VALUES, Classes, are_classes, clean
+from ropeway.pipelines.data.tables.kinds import NUMBER, WITH_UNIT
+from ropeway.pipelines.data.tables.table import Table
+from ropeway.ranges import LabelKind
+
+_FRACTION = r"-?\d*[.,]\d*[1-9]\d*"
+
+
+def labelled(table: Table, columns: Sequence[int], *, na_is_value: bool) -> np.ndarray:
+    """Returns whether each row has its labels. A row with only some of them is refused."""
+    by_column = []
+    for column in columns:
+        if (cells := table.columns[column]).plain_numbers is None:
+            table.require_single_lines(column)
+            gaps = cells.gaps(na_is_value=na_is_value)[cells.distinct.rows]
+        else:
+            gaps = np.isnan(cells.plain_numbers)
+        by_column.append(gaps)
+    gaps = np.column_stack(by_column)
+    for row, index in np.argwhere(gaps & ~gaps.all(axis=1, keepdims=True))[:1].tolist():
+        rest = ", and the row has its other labels. Fill it in, or remove the row."
+        raise table.refusal(row, columns[index], rest)
+    return ~gaps[:, 0]
+
+
+def classes_in(
+    table: Table, columns: Sequence[int], wanted: LabelKind, origin: object
+) -> Classes | None:
+    """Returns the classes that the label column names, or None if the labels are numbers."""
+    if len(columns) > 1 or wanted == "numbers":
+        return None
+    cells = table.columns[columns[0]]
+    if wanted == "classes":
+        is_classes = True
+    elif cells.match(r"[-+]?\d+(?:[.,]0+)?").all():
+        values = np.array([clean(text) for text in cells.distinct.texts.to_pylist()], float)
+        is_classes = are_classes(values[cells.distinct.rows], wanted)
+    else:  # a stray word or a unit among many numbers is a mistake, and makes no classes
+        numbers = cells.match(NUMBER)
+        are_most = (numbers | cells.match(WITH_UNIT)).sum() > max(FEW_VALUES, 0.9 * len(numbers))
+        is_classes = not (cells.match(_FRACTION).any() or are_most or numbers.all())
+    if not is_classes:
+        return None
+    _refuse_fractions(table, columns[0])
+    counts = Counter[str]()
+    for text, count in zip(cells.distinct.texts.to_pylist(), cells.counts.tolist(), strict=True):
+        counts[text] += count
+    return Classes(counts, origin)
+
+
+def indices(table: Table, column: int, classes: Classes) -> np.ndarray:
+    """Returns each row's class index."""
+    _refuse_fractions(table, column)
+    texts, rows = table.columns[column].distinct
+
+    def where(index: int) -> str:
+        return f"Row {table.lines[(rows == index).argmax()]} of {table.file.name}"
+
+    return classes.numbers(texts.to_pylist(), where)[rows]
+
+
+def amounts(table: Table, columns: Sequence[int]) -> np.ndarray:
+    """Returns the labels as float64: [rows] for one column, and [rows, columns] for several."""
+    values = np.column_stack([_amounts(table, column) for column in columns])
+    for row, index in np.argwhere(~np.isfinite(values))[:1].tolist():
+        fix = "Correct it, or use task=classification" if len(columns) == 1 else "Correct it"
+        raise table.refusal(row, columns[index], f", which is no number. {fix}.")
+    if _ends_with_total(values):
+        raise UserError(
+            f"Row {table.lines[-1]} of {table.file} holds the total of the labels above it. "
+            "Remove that row."
+        )
+    return values[:, 0] if len(columns) == 1 else values
+
+
+def _amounts(table: Table, column: int) -> np.ndarray:
+    """Yes is 1 and no is 0, unless the column has other amounts."""
+    cells = table.columns[column]
+    if str(cells.values.type) == "float":  # as a CSV file has it: 0.1, and not 0.10000000149
+        return cells.values.cast("string").cast("double").to_numpy()
+    values = table.numbers(column)
+    are_words = np.isinf(values)
+    if are_words.any() and np.isin(values[~are_words], (0, 1)).all():
+        return np.where(are_words, cells.booleans(), values)
+    return values
+
+
+def _refuse_fractions(table: Table, column: int) -> None:
+    cells = table.columns[column]
+    if (fractions := cells.match(_FRACTION)).any():
+        fix = "Give each row a whole number or a word, or use task=regression."
+        raise table.refusal(cells.first_row(fractions), column, f", which is no class. {fix}")
+
+
+def _ends_with_total(values: np.ndarray) -> bool:
+    """Whether the last row sums up so many others that it cannot be chance."""
+    above, last = values[:-1], values[-1]
+    are_many = np.count_nonzero(above) > FEW_VALUES and (above >= 0).all()
+    return bool(are_many and np.allclose(above.sum(axis=0), last, rtol=1e-3, atol=0))

@@ -1,0 +1,115 @@
+"""Where in a sheet the table starts, and whether its first row is a header."""
+
+import re
+import statistics
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.tables.cells import DATE, GAP, Cells
+from ropeway.pipelines.data.tables.encoding import RARE, Encoding
+from ropeway.pipelines.data.tables.frames import fold, matching, values_of
+from ropeway.pipelines.data.tables.table import Table
+
+LABEL_NAMES = ("label", "labels", "class", "target", "category")
+Row = tuple[int, list[str]]  # its number in the file, and its cells
+_SAMPLED_ROWS = 20
+
+
+def is_number(cell: str) -> bool:
+    """Returns whether a cell looks like a number, with either decimal mark."""
+    return bool(re.fullmatch(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
+
+
+def filled_width(cells: list[str]) -> int:
+    """Returns the number of cells, without the empty ones at the end."""
+    return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell.strip()), 0)
+
+
+def start(file: Path, head: list[Row]) -> tuple[Row, int, tuple[str, ...]]:
+    """Returns the first row below any titles, the table's width, and notes for the user."""
+    if not head:
+        raise UserError(f"{file} is empty. Check the path.")
+    filled = [[cell for cell in cells if cell.strip()] for _, cells in head]
+    usual = statistics.mode(map(len, reversed(filled)))
+    least = max(usual - 1, min(usual, 2))
+    full = next((i for i, cells in enumerate(filled) if len(cells) >= least), 0)
+    # A short row with a number is data with gaps, unless a header follows it.
+    with_numbers = [i for i in range(full + 1) if any(map(is_number, filled[i]))]
+    titles = with_numbers[0] if full in with_numbers else full
+    first, widths = head[titles], [filled_width(cells) for _, cells in head[titles:]]
+    if titles in with_numbers:  # no header says how wide it is, and its last cells may be gaps
+        width = min(max(widths), statistics.mode(len(cells) for _, cells in reversed(head)))
+    else:
+        width = max(widths[0], statistics.mode(reversed(widths)))
+    note = f"The table in {file.name} starts at row {first[0]}."
+    return first, width, (note,) if titles else ()
+
+
+def with_header(grid: Table, header: bool | None, known_names: Collection[str]) -> Table:
+    """Returns the table with its first row as the names, if that row is a header."""
+    first = [" ".join((cells.values[0].as_py() or "").split()) for cells in grid.columns]
+    columns = [Cells(cells.values[1:]) for cells in grid.columns]
+    table = replace(grid, columns=columns, lines=grid.lines[1:], names=first)
+    known = {*map(fold, known_names)}
+    if header is None:
+        header = 2 * len(known & {*map(fold, first)}) > len(known) or _has_header(table)
+    if header and any(map(is_number, first)):
+        note = f"The first row of {grid.file.name} is taken as a header."
+        return replace(table, notes=(*table.notes, note))
+    return table if header else grid
+
+
+def starts_with_data(grid: Table, trained: Encoding) -> bool:
+    """Returns whether the first row is like the rows of a training file that had no header."""
+    first = [cells.values[:1] for cells in grid.columns]
+    if _count_from_0([str(cell[0]) for cell in first]):
+        return False
+    try:
+        pairs = list(zip(trained.columns, matching(trained, [], grid.width), strict=True))
+    except ValueError:
+        return True  # which is refused next
+    fitting = 0
+    for column, index in pairs:
+        with suppress(ValueError):
+            value = values_of(Cells(first[index]), column, grid.decimal, lambda _: ".")[0]
+            fitting += bool(column.kind != "category" or value != RARE)
+    amounts = sum(column.kind != "category" for column in trained.columns)
+    return 2 * fitting > amounts
+
+
+def _count_from_0(names: list[str]) -> bool:
+    """As pandas names columns that have no names."""
+    return len(names) > 3 and names == list(map(str, range(len(names))))
+
+
+def _has_header(table: Table) -> bool:
+    """Whether the names are unlike the cells below them. If in doubt, the user is asked."""
+    numbers = [name for name in table.names if is_number(name) or re.fullmatch(DATE, name)]
+    if _count_from_0(numbers):
+        return True
+    words = {
+        index: name
+        for index, name in enumerate(table.names)
+        if name not in numbers and not re.fullmatch(GAP, name)
+    }
+    for index in words:
+        below = table.columns[index].values[:_SAMPLED_ROWS].drop_null().to_pylist()
+        if 2 * sum(is_number(x) or bool(re.fullmatch(DATE, x.strip())) for x in below) > len(below):
+            return True
+    below = {i: {*map(fold, table.columns[i].distinct.texts.to_pylist())} for i in words}
+    new = [index for index, word in words.items() if fold(word) not in below[index]]
+    if 2 * len(new) < len(words):
+        return False
+    # Columns may be named by numbers, such as years. Then the labels' heading is no label.
+    if not numbers or any(fold(words[index]) in LABEL_NAMES for index in new):
+        return True
+    for index in new:
+        if 3 * len(below[index]) <= len(table):
+            raise UserError(
+                f"Only the first row of {table.file} has {words[index]}, so it may be a header. "
+                "Set dataset.header to true or false."
+            )
+    return False

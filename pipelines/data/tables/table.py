@@ -1,0 +1,160 @@
+"""A file's rows and columns, whichever format held them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ropeway.errors import UserError, suggest
+from ropeway.pipelines.data.tables.cells import Cells, Decimal, Doubt
+from ropeway.pipelines.data.tables.encoding import Column
+from ropeway.pipelines.data.tables.frames import BadCell, fold, numbered_apart, values_of
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The cells of a file, without its titles, its header and its empty rows."""
+
+    file: Path
+    columns: list[Cells]
+    lines: np.ndarray  # each row's number, as a spreadsheet shows it
+    names: Sequence[str] = ()  # if it has a header
+    notes: tuple[str, ...] = ()
+    decimal: Decimal | None = None  # the user's setting
+    prefers_point: bool = False  # whether 1.234 is a fraction, unless other cells say otherwise
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def name(self, column: int) -> str:
+        """A name that no other column has: the heading, or else the position."""
+        return self._unique_names[column]
+
+    def heading(self, column: int) -> str:
+        """A name for the user to read."""
+        return (self.names and self.names[column]) or f"column {column}"
+
+    @cached_property
+    def _unique_names(self) -> list[str]:
+        return numbered_apart(self.names) if self.names else list(map(str, range(self.width)))
+
+    def where(self, chosen: np.ndarray) -> "Table":
+        """The table of the rows for which `chosen` is true."""
+        if chosen.all():
+            return self
+        columns = [Cells(x.values.filter(chosen), x.missing_values) for x in self.columns]
+        return replace(self, columns=columns, lines=self.lines[chosen])
+
+    def column(self, wanted: str | int, key: str) -> int:
+        """Finds a column by its index, else by its exact name, else by a loosely equal name."""
+        if isinstance(wanted, int) and -self.width <= wanted < self.width:
+            return wanted % self.width
+        exact = [i for i, name in enumerate(self.names) if name == str(wanted)]
+        loose = [i for i, name in enumerate(self.names) if fold(name) == fold(str(wanted))]
+        if len(found := exact or loose) == 1:
+            return found[0]
+        if found:
+            raise UserError(
+                f"{key}={wanted} fits {len(found)} columns of {self.file}. "
+                f"Give the index instead: {' or '.join(map(str, found))}."
+            )
+        fix = (
+            suggest(str(wanted), self.names[:30])
+            if self.names
+            else f"It seems to have no header. Give an index below {self.width}, "
+            "or set dataset.header=true."
+        )
+        raise UserError(f"{key}={wanted} is not a column of {self.file}. {fix}")
+
+    def named(self, candidates: Sequence[str]) -> int | None:
+        """The column with the first of these names that any has, matched loosely."""
+        folded = [fold(name) for name in self.names]
+        return next((folded.index(fold(name)) for name in candidates if fold(name) in folded), None)
+
+    def counterpart(self, other: "Table", column: int) -> int | None:
+        """The column that stands for one of another table's: by name, or else by position."""
+        if not (self.names and other.names):
+            return column if self.width == other.width else None
+        name, names = other.name(column), self._unique_names
+        return names.index(name) if name in names else self.named([name])
+
+    def required(self, other: "Table", column: int) -> int:
+        if (found := self.counterpart(other, column)) is None:
+            raise UserError(
+                f"{self.file} lacks the column {other.name(column)}, which {other.file.name} has. "
+                "Save them alike."
+            )
+        return found
+
+    def place(self, row: int, column: int) -> str:
+        name = (self.names and self.names[column]) or f"{column} (from 0)"
+        return f"Row {self.lines[row]}, column {name} of {self.file}"
+
+    def refusal(self, row: int, column: int, rest: str) -> UserError:
+        """The error that names a cell and its text, and goes on with `rest`."""
+        text = self.columns[column].text(row)[:40] or "empty"
+        return UserError(f"{self.place(row, column)} is {text}{rest}")
+
+    def require_filled(self, column: int, *, na_is_value: bool = False) -> None:
+        cells = self.columns[column]
+        if (gaps := cells.gaps(na_is_value=na_is_value)).any():
+            raise self.refusal(cells.first_row(gaps), column, ". Fill it in, or remove the row.")
+
+    def require_single_lines(self, column: int) -> None:
+        """A line break in a word comes from a quote that swallowed the rows after it."""
+        cells = self.columns[column]
+        if (broken := cells.match(r".*[\r\n].*")).any():
+            place = self.place(cells.first_row(broken), column)
+            raise UserError(f"{place} is a text of several lines. Check its quotes.")
+
+    def texts(self, column: int) -> list[str]:
+        """Every row's cell, as it was typed."""
+        texts, rows = self.columns[column].distinct
+        return texts.take(rows).to_pylist()
+
+    def numbers(self, column: int) -> np.ndarray:
+        """A column's values in float64, with any strays left in them."""
+        with self._explained(column, ""):
+            return self.columns[column].numbers(self.decimal, self._usual_decimal)
+
+    def values(self, column: int, like: Column, fix: str) -> np.ndarray:
+        """A column's values. A stray is refused, and `fix` says what else can be done about it."""
+        with self._explained(column, fix):
+            return values_of(self.columns[column], like, self.decimal, self._usual_decimal)
+
+    @contextmanager
+    def _explained(self, column: int, fix: str) -> Iterator[None]:
+        try:
+            yield
+        except Doubt as doubt:
+            rest = f", which may be {doubt}. Set {doubt.setting} to say which."
+            raise self.refusal(doubt.row, column, rest) from None
+        except BadCell as error:
+            raise UserError(f"{self.place(error.row, column)} {error}. Correct it{fix}.") from None
+
+    def _usual_decimal(self, doubtful: str) -> Decimal | None:
+        shown = {cells.decimal for cells in self.columns} - {None}
+        if len(shown) == 1:
+            return shown.pop()
+        return "." if self.prefers_point and "." in doubtful else None
+
+
+class RowNames(Sequence[str]):
+    """The names of a table's rows in reports, each made when it is asked for."""
+
+    def __init__(self, file: Path, lines: np.ndarray) -> None:
+        self._file, self._lines = file, lines
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, row: Any) -> Any:
+        return f"row {self._lines[row]} of {self._file.name}"

@@ -1,0 +1,38 @@
+"""The modules that are copied beside a model, as one package that needs nothing of Ropeway's."""
+
+import functools
+import hashlib
+import re
+from importlib.resources import files
+from pathlib import Path
+
+# Each imports only others of these, and as `from PACKAGE import MODULE` or relatively.
+FOR_INPUTS = (
+    "serving/inputs.py",
+    "data/readers/pictures.py",
+    "data/tables/cells.py",
+    "data/tables/encoding.py",
+    "data/tables/frames.py",
+)
+FOR_SERVING = (*FOR_INPUTS, "serving/loader.py")
+
+
+def write_package(folder: Path, modules: tuple[str, ...]) -> None:
+    """Writes these modules into a folder, from which `prepare` can then be imported."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, source in _sources(modules).items():
+        (folder / name).write_text(source, encoding="utf-8")
+
+
+def unique_name(modules: tuple[str, ...]) -> str:
+    """Returns a name by content, so that models from two versions of Ropeway load side by side."""
+    return f"ropeway_model_{hashlib.sha256(repr(_sources(modules)).encode()).hexdigest()[:8]}"
+
+
+@functools.cache
+def _sources(modules: tuple[str, ...]) -> dict[str, str]:
+    sources = {"__init__.py": "from .inputs import prepare\n"}
+    for module in modules:
+        source = files("ropeway.pipelines").joinpath(module).read_text(encoding="utf-8")
+        sources[Path(module).name] = re.sub(r"(?m)^from ropeway\S+ import", "from . import", source)
+    return sources
