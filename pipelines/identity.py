@@ -27,6 +27,7 @@ INCIDENTAL = (
 _PLACEMENT = ("device.", "parallel.", "callbacks", "train.deterministic")
 
 
+REPETITIONS = ("seed", "dataset.fold")  # runs that differ only in these try one setting
 _RUN_TIME_VALUES = ("seed", "optimizer.lr", "train.label_smoothing")
 
 

@@ -8,6 +8,7 @@ import threading
 
 LIBRARIES = """
 bs4 filelock pandas PIL.Image PIL.ImageCms PIL.ImageDraw PIL.ImageOps pooch psutil pydantic.main
+pyarrow.compute pyarrow.csv pyarrow.parquet
 rich.live rich.panel rich.progress rich.table safetensors.numpy yaml
 hydra hydra._internal.config_loader_impl hydra._internal.hydra hydra.utils
 jax jax.experimental.multihost_utils jax.extend jax.flatten_util jaxlib.mlir.dialects.mhlo

@@ -59,7 +59,7 @@ def main(
         raise UserError(
             f"--output {folder} cannot be written: {error.strerror}. Name another folder."
         ) from error
-    shown = [run for row in comparison.rows for run in row.by_seed.values()]
+    shown = [run for row in comparison.rows for run in row.runs.values()]
     facts = {
         "Files": f"{folder}/comparison.md, .csv, .json and .png",
         "MLflow": report.link(store, shown),

@@ -27,16 +27,23 @@ class Comparison:
     p_values: dict[int, float]  # adjusted, by row
     warnings: list[str]
 
+    @property
+    def unit(self) -> str:
+        """What the means are taken over."""
+        kinds = {"fold" if row.folds else "seed" for row in self.rows}
+        return kinds.pop() if len(kinds) == 1 else "run"
+
     def records(self) -> list[dict[str, Any]]:
         return [
             {
                 "settings": row.settings,
-                "seeds": len(row.scores(self.metric)),
+                "seeds": len({run.params.get("seed") for run in row.scored(self.metric)}),
+                "folds": row.folds and len(row.scores(self.metric).by_unit),
                 "failed": row.failed,
                 **asdict(statistics.summarise(row.scores(self.metric), self.alpha)),
                 "p": self.p_values.get(index),
                 "finding": self._finding(index),
-                "runs": {seed: run.id for seed, run in row.by_seed.items()},
+                "runs": {name: run.id for name, run in row.runs.items()},
             }
             for index, row in enumerate(self.rows)
         ]
@@ -49,8 +56,7 @@ class Comparison:
         if self.p_values[index] > self.alpha:
             return "not distinguishable"
         ours, theirs = (self.rows[i].scores(self.metric) for i in (index, self.anchor))
-        gain = sum(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
-        return "better" if gain * self.sign > 0 else "worse"
+        return "better" if ours.minus(theirs).sum() * self.sign > 0 else "worse"
 
     @property
     def verdict(self) -> str:
@@ -58,9 +64,10 @@ class Comparison:
         if not others:
             return "The runs have the same settings, so there is nothing to tell apart."
         if not self.p_values:
-            return "Cannot tell whether the rows differ: that takes at least two seeds in common."
+            needed = f"at least two {self.unit}s in common"
+            return f"Cannot tell whether the rows differ: that takes {needed}."
         findings = [self._finding(index) for index in self.p_values]
-        method = f"(paired by seed, Holm-corrected, level {self.alpha:g})"
+        method = f"(paired by {self.unit}, Holm-corrected, level {self.alpha:g})"
         if not self.has_baseline and findings.count("worse") == others:
             return f"{label} is better than every other row {method}."
         apart = len(findings) - findings.count("not distinguishable")
@@ -93,20 +100,23 @@ def compare(
 
     def rank(row: Row) -> tuple[bool, bool, bool, float]:
         """Rows with failed seeds, or with just one, come last: their mean may be luck."""
-        mean = statistics.summarise(row.scores(metric), alpha).mean
-        return mean is None, row.failed > 0, len(row.scores(metric)) < 2, -sign * (mean or 0)
+        mean = statistics.summarise(own := row.scores(metric), alpha).mean
+        return mean is None, row.failed > 0, len(own.by_unit) < 2, -sign * (mean or 0)
 
     rows.sort(key=rank)
     anchor = next((i for i, row in enumerate(rows) if baseline and baseline.id in row.run_ids), 0)
     scores = [row.scores(metric) for row in rows]
     p_values = statistics.against(scores, anchor, chosen_beforehand=baseline is not None)
-    return Comparison(
-        metric, sign, alpha, rows, anchor, baseline is not None, p_values, warnings_about(runs)
-    )
+    warnings = warnings_about(runs) + [
+        f"Only {len(own.by_unit)} of the {own.folds} folds have a score for {row.label}."
+        for row, own in zip(rows, scores, strict=True)
+        if len(own.by_unit) < (own.folds or 0)
+    ]
+    return Comparison(metric, sign, alpha, rows, anchor, baseline is not None, p_values, warnings)
 
 
 def _default_metric(runs: Sequence[StoredRun]) -> str:
-    """Choosing by a test score would spoil it, so validation comes first."""
+    """Choosing by a test score would spoil it, so validation comes first, except over folds."""
     if len(headlines := sorted({run.goal.headline for run in runs if run.has_scores})) > 1:
         raise UserError(
             f"The runs have different tasks, with the metrics {' and '.join(headlines)}. "
@@ -114,7 +124,9 @@ def _default_metric(runs: Sequence[StoredRun]) -> str:
         )
     goal = next((run for run in runs if run.has_scores), runs[0]).goal
     monitored = f"best/val/{goal.monitor}"
-    return monitored if all(monitored in run.metrics for run in runs) else f"test/{goal.headline}"
+    are_validated = all(monitored in run.metrics for run in runs)
+    are_folds_tested = all(run.tags.get("data.folded") == "test" for run in runs)
+    return monitored if are_validated and not are_folds_tested else f"test/{goal.headline}"
 
 
 def _direction(metric: str, runs: Sequence[StoredRun]) -> Direction:

@@ -17,19 +17,23 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.tracking.ui import DEFAULT_PORT, HOST
 
-FORMAT = 1
-_FIELDS = ("seeds", "failed", "mean", "std", "low", "high", "p", "finding")
+FORMAT = 2  # format 1 had no folds
+_FIELDS = ("seeds", "folds", "failed", "mean", "std", "low", "high", "p", "finding")
 _PLOTTED_ROWS, _MARKED_POINTS, _LINKED_RUNS = 8, 30, 50
 
 
 def _table(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
-    columns = [*comparison.rows[0].settings, *_FIELDS]
-    return columns, [[*r["settings"].values(), *map(r.get, _FIELDS)] for r in comparison.records()]
+    fields = [x for x in _FIELDS if x != "folds" or comparison.unit != "seed"]
+    columns = [*comparison.rows[0].settings, *fields]
+    return columns, [[*r["settings"].values(), *map(r.get, fields)] for r in comparison.records()]
 
 
 def _heading(comparison: Comparison) -> str:
     level = f"{100 * (1 - comparison.alpha):g}%"
-    return f"{comparison.metric} over seeds. Low to high is the mean's {level} confidence interval."
+    return (
+        f"{comparison.metric} over {comparison.unit}s. "
+        f"Low to high is the mean's {level} confidence interval."
+    )
 
 
 def show(comparison: Comparison) -> None:
@@ -68,7 +72,7 @@ def write(comparison: Comparison, store: Store, folder: Path) -> None:
 def _draw(comparison: Comparison, store: Store, file: Path) -> None:
     curves = ["train/loss", f"val/{comparison.metric.rpartition('/')[2]}"]
     with figure(file, 10, 4) as drawing:
-        drawing.suptitle("Mean over seeds, with a band of one standard deviation")
+        drawing.suptitle(f"Mean over {comparison.unit}s, with a band of one standard deviation")
         for axes, name in zip(drawing.subplots(1, 2), curves, strict=True):
             for index, row in enumerate(comparison.rows[:_PLOTTED_ROWS]):
                 steps, values = _curves(store, row, name)
@@ -85,8 +89,8 @@ def _draw(comparison: Comparison, store: Store, file: Path) -> None:
 
 
 def _curves(store: Store, row: Row, name: str) -> tuple[list[int], np.ndarray]:
-    """The steps that all the row's seeds have, and the values [seeds, steps]."""
-    runs = [run for run in row.by_seed.values() if is_complete(run) and name in run.metrics]
+    """The steps that all the row's runs have, and the values [runs, steps]."""
+    runs = [run for run in row.runs.values() if is_complete(run) and name in run.metrics]
     histories = [store.history(run, [name])[name] for run in runs]
     steps = sorted(set.intersection(*map(set, histories))) if runs else []
     return steps, np.array([[history[step] for step in steps] for history in histories])

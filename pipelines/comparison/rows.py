@@ -1,40 +1,53 @@
-"""Grouping runs that differ only in their seed."""
+"""Grouping runs that differ only in their seed or fold."""
 
 import math
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
-from ropeway.pipelines.identity import INCIDENTAL
+from ropeway.pipelines.comparison.statistics import Scores
+from ropeway.pipelines.identity import INCIDENTAL, REPETITIONS
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
 _IGNORED = (*INCIDENTAL, "resume.", "device.threads", "legacy", "task._target_")
-_GROUPS_THAT_CHANGE_NOTHING = ("seed", "tracking", "launcher", "sweep")
+_NO_SETTINGS = (*REPETITIONS, "tracking", "launcher", "sweep")
 
 
 @dataclass(frozen=True)
 class Row:
-    """The runs that have the same settings, one for each seed."""
+    """The runs that have the same settings, one for each seed and fold."""
 
     settings: dict[str, str]  # only those that differ between rows
-    by_seed: dict[str, StoredRun]
+    runs: dict[str, StoredRun]  # by seed, or such as 0/3 for seed 0 and fold 3
     run_ids: frozenset[str]  # repeats of a seed included
 
     @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.settings.items() if value) or "all"
 
-    def scores(self, metric: str) -> dict[str, float]:
-        found = {
-            seed: run.metrics.get(metric, math.nan)
-            for seed, run in self.by_seed.items()
-            if is_complete(run)
-        }
-        return {seed: score for seed, score in found.items() if math.isfinite(score)}
+    @property
+    def folds(self) -> int | None:
+        """The number of folds, if the row is a cross-validation."""
+        folds = next(iter(self.runs.values())).params.get("dataset.folds", "")
+        return int(folds) if folds.isdecimal() else None
+
+    def scored(self, metric: str) -> list[StoredRun]:
+        complete = filter(is_complete, self.runs.values())
+        return [run for run in complete if math.isfinite(run.metrics.get(metric, math.nan))]
+
+    def scores(self, metric: str) -> Scores:
+        """A fold's score is its mean over seeds, since more seeds bring no more data."""
+        found = defaultdict[str, list[float]](list)
+        for run in self.scored(metric):
+            fold = f"{run.params.get('dataset.fold')} of {self.folds}"
+            found[fold if self.folds else run.params.get("seed", "")].append(run.metrics[metric])
+        return Scores({unit: fmean(own) for unit, own in found.items()}, self.folds)
 
     @property
     def failed(self) -> int:
-        return sum(run.status in ("FAILED", "KILLED") for run in self.by_seed.values())
+        return sum(run.status in ("FAILED", "KILLED") for run in self.runs.values())
 
 
 def is_complete(run: StoredRun) -> bool:
@@ -43,9 +56,9 @@ def is_complete(run: StoredRun) -> bool:
 
 
 def group(runs: Sequence[StoredRun]) -> list[Row]:
-    """Groups runs that differ only in their seed into rows.
+    """Groups runs that differ only in their seed or fold into rows.
 
-    Of two runs with the same settings and seed, the newest complete one counts.
+    Of two runs with the same settings, seed and fold, the newest complete one counts.
     """
     ordered = sorted(runs, key=lambda run: (is_complete(run), run.started))
     settings = [_settings(run) for run in ordered]
@@ -59,18 +72,22 @@ def group(runs: Sequence[StoredRun]) -> list[Row]:
     return [
         Row(
             dict(zip(keys, values, strict=True)),
-            {run.params.get("seed", ""): run for run in alike},
+            {"/".join(_repetition(run)): run for run in alike},
             frozenset(run.id for run in alike),
         )
         for values, alike in members.items()
     ]
 
 
+def _repetition(run: StoredRun) -> list[str]:
+    return [run.params[key] for key in REPETITIONS if run.params.get(key, "None") != "None"]
+
+
 def _settings(run: StoredRun) -> dict[str, str]:
     settings = {
         key: value
         for key, value in run.params.items()
-        if not key.startswith(_IGNORED) and key not in _GROUPS_THAT_CHANGE_NOTHING
+        if not key.startswith(_IGNORED) and key not in _NO_SETTINGS
     }
     # As they turned out, so that `auto`, a default and a run that predates the setting are alike.
     if "goal.monitor" in run.tags or "task._target_" not in run.params or run.has_scores:

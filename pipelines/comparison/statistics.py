@@ -3,11 +3,28 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
-Scores = Mapping[str, float]  # by seed
+
+class Scores(NamedTuple):
+    """A row's scores, by seed or by the fold of a cross-validation."""
+
+    by_unit: Mapping[str, float]
+    folds: int | None = None
+
+    def standard_error(self, std: float, count: int) -> float:
+        """Of a mean. Folds share training examples, which Nadeau and Bengio (2003) allow for."""
+        held_out_per_trained = 1 / (self.folds - 1) if self.folds else 0
+        return std * (1 / count + held_out_per_trained) ** 0.5
+
+    def minus(self, other: "Scores") -> np.ndarray:
+        """The differences, for each seed or fold that both have."""
+        return np.array(
+            [x - other.by_unit[k] for k, x in self.by_unit.items() if k in other.by_unit]
+        )
 
 
 @dataclass(frozen=True)
@@ -22,20 +39,22 @@ class Summary:
 
 def summarise(scores: Scores, alpha: float) -> Summary:
     """Returns the scores' mean, standard deviation and t interval at confidence 1 - alpha."""
-    values = np.array(list(scores.values()))
+    values = np.array(list(scores.by_unit.values()))
     if len(values) < 2:
         return Summary(float(values[0]) if len(values) else None)
     mean, std = float(values.mean()), float(values.std(ddof=1))
-    margin = float(stats.t.isf(alpha / 2, len(values) - 1)) * std / len(values) ** 0.5
+    margin = float(stats.t.isf(alpha / 2, len(values) - 1)) * scores.standard_error(
+        std, len(values)
+    )
     return Summary(mean, std, mean - margin, mean + margin)
 
 
 def paired_p(these: Scores, those: Scores) -> float | None:
-    """Returns the p-value of a two-sided paired t-test over the seeds that both rows have.
+    """Returns the p-value of a two-sided paired t-test over what both rows have.
 
-    With fewer than two such seeds, it returns None.
+    With fewer than two such seeds or folds, it returns None.
     """
-    differences = np.array([these[seed] - those[seed] for seed in these if seed in those])
+    differences = these.minus(those)
     if (count := len(differences)) < 2:
         return None
     mean, std = differences.mean(), differences.std(ddof=1)
@@ -43,7 +62,7 @@ def paired_p(these: Scores, those: Scores) -> float | None:
         # Accuracy moves in steps, so equal differences happen by chance, and t would be infinite.
         # The sign test needs no spread.
         return 2.0 ** (1 - count) if mean else 1.0
-    return float(2 * stats.t.sf(abs(mean) / std * count**0.5, count - 1))
+    return float(2 * stats.t.sf(abs(mean) / these.standard_error(std, count), count - 1))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -64,7 +83,7 @@ def against(rows: Sequence[Scores], anchor: int, *, chosen_beforehand: bool) -> 
 
     A best row was picked by looking at all the rows, so all pairs count towards the correction.
     """
-    testable = [index for index, row in enumerate(rows) if len(row) > 1]
+    testable = [index for index, row in enumerate(rows) if len(row.by_unit) > 1]
     pairs = [
         pair
         for pair in itertools.combinations(testable, 2)

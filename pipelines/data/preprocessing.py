@@ -67,8 +67,8 @@ def preprocessed(preprocessing: Inputs, stored: Any) -> Any:
     return jax.tree.map(lambda one, x: one(x), preprocessing, stored)
 
 
-def stored_inputs(preprocessing: Inputs, batch_size: int) -> Any:
-    """Returns the shapes and types in which a batch of new examples is given."""
+def stored_inputs(preprocessing: Inputs, batch_size: Any) -> Any:
+    """Returns the shapes and types of a batch of new examples, whose size may be symbolic."""
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((batch_size, *x.stored_shape), x.dtype), preprocessing
     )

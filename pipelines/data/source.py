@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
@@ -134,6 +134,9 @@ class Source:
         """The splits that the reader gave, by name."""
         parts = {"train": self.train, "val": self.val, "test": self.test}
         return {name: part for name, part in parts.items() if part is not None}
+
+    def with_parts(self, parts: Mapping[str, Examples]) -> "Source":
+        return replace(self, train=parts["train"], val=parts.get("val"), test=parts.get("test"))
 
     @cached_property
     def has_one_class_each(self) -> bool:

@@ -118,6 +118,7 @@ class Dataset:
     train: Split
     val: Split
     test: Split
+    folded: str | None = None  # the name of the split that is a fold of a cross-validation
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -137,7 +138,10 @@ class Dataset:
     def plan(self) -> dict[str, str]:
         """What the user is told of it, a line for each heading."""
         source, labels = self.source, self.source.train.labels
-        sizes = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
+        sizes = ", ".join(
+            f"{len(split):,} {name}{' (the fold)' if name == self.folded else ''}"
+            for name, split in self.splits.items()
+        )
         if source.class_names:
             about = f"{len(source.class_names):,} classes"
         elif labels is None:

@@ -16,7 +16,7 @@ class Fold(NamedTuple):
     """One of the parts of a cross-validation."""
 
     number: int  # from 0
-    count: int
+    of: int  # so many folds
 
 
 def split_source(
@@ -63,7 +63,8 @@ def split_source(
         held_out[name], pool = Split(train, chosen, as_floats), rest
     if limit:
         pool, _ = _Cutter(strata, None, None, seed).first(pool, limit)
-    return Dataset(source, Split(train, pool, as_floats), held_out["val"], held_out["test"])
+    held_out["train"] = Split(train, pool, as_floats)
+    return Dataset(source, **held_out, folded=lacking[0] if fold else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,10 +95,10 @@ class _Cutter:
     def fold(self, rows: np.ndarray, fold: Fold) -> Cut:
         """With times, there is one part more, and only the parts before the fold's are left."""
         order, ends = self._ordered(rows)
-        parts = fold.count + (self.times is not None)
+        parts = fold.of + (self.times is not None)
         if len(ends) < parts:
             raise UserError(
-                f"dataset.folds={fold.count} needs {parts} {self.unit}, and the data has "
+                f"dataset.folds={fold.of} needs {parts} {self.unit}, and the data has "
                 f"{len(ends)}. Lower it."
             )
         cuts, used = [0], 0
@@ -108,7 +109,7 @@ class _Cutter:
         if self.times is None:
             start, end = cuts[fold.number : fold.number + 2]
             return _sorted(order[start:end]), _sorted(np.r_[order[:start], order[end:]])
-        start, end = cuts[fold.count - 1 - fold.number : fold.count + 1 - fold.number]
+        start, end = cuts[fold.of - 1 - fold.number : fold.of + 1 - fold.number]
         return _sorted(order[start:end]), _sorted(order[end:])
 
     def _ordered(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

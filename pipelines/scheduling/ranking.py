@@ -7,7 +7,7 @@ from statistics import fmean
 
 from ropeway.conf.overrides import key_of
 from ropeway.pipelines.goal import Goal
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.identity import REPETITIONS, digest
 from ropeway.pipelines.scheduling.graph import Point, Trial
 
 
@@ -18,15 +18,16 @@ def common_goal(trials: Sequence[Trial]) -> Goal:
 
 
 def setting_of(trial: Trial) -> Point:
-    """Returns a trial's point without its seed."""
-    return tuple(line for line in trial.point if key_of(line) != "seed")
+    """Returns a trial's point without its seed and fold."""
+    return tuple(line for line in trial.point if key_of(line) not in REPETITIONS)
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
     """Returns the trials with the best first.
 
-    Settings are ordered by their mean over seeds, and a setting's seeds by their own scores. Ties
-    go to the lower loss. A setting with an unfinished seed comes later, as its mean may be luck.
+    Settings are ordered by their mean over seeds and folds, and a setting's trials by their own
+    scores. Ties go to the lower loss. A setting with an unfinished trial comes later, as its mean
+    may be luck.
     """
     goal = common_goal(trials)
 

@@ -1,4 +1,4 @@
-"""New examples as the arrays that a served or exported model reads: tables, image files or arrays."""
+"""Tables, image files or arrays as the inputs of a served or exported model."""
 
 import base64
 import binascii

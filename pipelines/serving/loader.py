@@ -1,4 +1,4 @@
-"""MLflow's way into a Ropeway model: tables, arrays or image files in, the task's predictions out."""
+"""MLflow's way into a Ropeway model: new examples in, and the task's predictions out."""
 
 import json
 from pathlib import Path

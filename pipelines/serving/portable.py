@@ -6,7 +6,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
-# Each imports only others of these, and as `from PACKAGE import MODULE` or relatively.
+# Of Ropeway's modules, each imports only others of these.
 FOR_INPUTS = (
     "serving/inputs.py",
     "data/readers/pictures.py",
@@ -15,6 +15,7 @@ FOR_INPUTS = (
     "data/tables/frames.py",
 )
 FOR_SERVING = (*FOR_INPUTS, "serving/loader.py")
+_PACKAGES = r"(?m)^from ropeway\.pipelines\.(?:serving|data\.readers|data\.tables)\.?"
 
 
 def write_package(folder: Path, modules: tuple[str, ...]) -> None:
@@ -34,5 +35,5 @@ def _sources(modules: tuple[str, ...]) -> dict[str, str]:
     sources = {"__init__.py": "from .inputs import prepare\n"}
     for module in modules:
         source = files("ropeway.pipelines").joinpath(module).read_text(encoding="utf-8")
-        sources[Path(module).name] = re.sub(r"(?m)^from ropeway\S+ import", "from . import", source)
+        sources[Path(module).name] = re.sub(_PACKAGES, "from .", source)
     return sources

@@ -80,7 +80,7 @@ def value_range(path: str) -> Levels | None:
 
 
 def levels_for(low: float, high: float) -> Levels:
-    """Returns a usual scale, such as 0 to 1, if values in this range suit one, or else the range."""
+    """Returns a usual scale, such as 0 to 1, if this range suits one, or else the range."""
     black = low if low < -0.05 * high else 0.0
     usual = [white for white in _WHITES if white / 4 <= high <= 1.05 * white and not black]
     return black, float(usual[0]) if usual else high if high > black else black + 1

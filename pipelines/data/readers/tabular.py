@@ -17,6 +17,7 @@ from ropeway.pipelines.data.tables import inputs, labels, ordering
 from ropeway.pipelines.data.tables.cells import Decimal
 from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.pipelines.data.tables.formats import SUFFIXES, Dialect
+from ropeway.pipelines.data.tables.kinds import Verdict
 from ropeway.pipelines.data.tables.roles import Roles, find_roles, split_names
 from ropeway.pipelines.data.tables.table import RowNames, Table
 from ropeway.ranges import Count, LabelKind, Natural
@@ -79,8 +80,9 @@ def load(
     notes = [*(note for table in tables.values() for note in table.notes), *roles.notes]
     tables = _labelled(tables, roles, notes)
     train = tables["train"]
+    left_out: dict[int, Verdict] = {}
     if trained_table:
-        listed, left_out = trained_table, {}
+        listed = trained_table
     else:
         chosen, left_out = inputs.choose_inputs(
             train, roles, day_first, finds_counters="counters_as_inputs" not in legacy
@@ -162,31 +164,31 @@ def _source(
     train = tables["train"]
     own = [(table, inputs.located(table, listed)) for table in tables.values()]
     listed = inputs.with_categories(listed, own)
-    groups = times = [None] * len(tables)
+    groups: Sequence[np.ndarray | None] = [None] * len(tables)
+    times = groups
     if roles.group is not None:
         groups = ordering.groups([(x, x.required(train, roles.group)) for x in tables.values()])
     if roles.time is not None:
-        found = [(x, x.required(train, roles.time)) for x in tables.values()]
-        times = ordering.times(found, day_first)
+        timed = [(x, x.required(train, roles.time)) for x in tables.values()]
+        times = ordering.times(timed, day_first)
     rows = _rows_by_split(tables, roles)
-    pool = train if roles.split is None else train.where(rows["train"][1])
+    pool = train.where(rows["train"][1])
     classes = labels.classes_in(pool, roles.labels, label_kind, path)
-    whole = {}
-    for name, (table, columns), *order in zip(tables, own, groups, times, strict=True):
+    parts = {}
+    for key, (table, columns), group, time in zip(tables, own, groups, times, strict=True):
         found = [table.required(train, column) for column in roles.labels]
         y = labels.indices(table, found[0], classes) if classes else labels.amounts(table, found)
-        whole[name] = (
-            inputs.read_values(table, columns, listed, _OTHER_KIND),
-            y,
-            table.lines,
-            *order,
-        )
-
-    def examples(file: str, chosen: np.ndarray | slice) -> Examples:
-        x, y, lines, groups, times = (None if x is None else x[chosen] for x in whole[file])
-        return Examples(x, y, RowNames(tables[file].file, lines), groups=groups, times=times)
-
-    parts = {split: examples(*pair) for split, pair in rows.items()}
+        x = inputs.read_values(table, columns, listed, _OTHER_KIND)
+        for split, (its_table, mask) in rows.items():
+            chosen = slice(None) if mask.all() else mask  # a slice copies nothing
+            if its_table == key:
+                parts[split] = Examples(
+                    x[chosen],
+                    y[chosen],
+                    RowNames(table.file, table.lines[chosen]),
+                    groups=None if group is None else group[chosen],
+                    times=None if time is None else time[chosen],
+                )
     ordering.check_given_splits(parts)
     return Source(
         parts["train"],
@@ -201,11 +203,9 @@ def _source(
     )
 
 
-def _rows_by_split(
-    tables: Mapping[str, Table], roles: Roles
-) -> dict[str, tuple[str, np.ndarray | slice]]:
-    """For each split, the key of its table, and its rows there."""
-    rows: dict[str, tuple[str, np.ndarray | slice]] = {x: (x, slice(None)) for x in tables}
+def _rows_by_split(tables: Mapping[str, Table], roles: Roles) -> dict[str, tuple[str, np.ndarray]]:
+    """For each split, the key of its table, and whether each row there is its own."""
+    rows = {split: (split, np.ones(len(table), bool)) for split, table in tables.items()}
     if roles.split is None:
         return rows
     train = tables["train"]
@@ -256,6 +256,5 @@ def _shaped(source: Source, shape: tuple[int, ...] | None) -> Source:
     }
     notes = ["Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz."]
     notes = [*source.notes, *(notes if shape[2:] == (3,) else [])]
-    return replace(
-        source, **parts, max_value=255 if is_8_bit else 1, notes=tuple(notes), table=None
-    )
+    max_value = 255 if is_8_bit else 1
+    return replace(source.with_parts(parts), max_value=max_value, notes=tuple(notes), table=None)

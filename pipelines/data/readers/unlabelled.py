@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def read_unlabelled(
 def _in_range(inputs: np.ndarray, like: Preprocessing, path: Path) -> np.ndarray:
     if inputs.ndim == 4 and like.kind != "features":
         try:
-            pictures.check_range(inputs[blocks(inputs)[0]], like.max_value, np.mean(like.mean))
+            pictures.check_range(inputs[blocks(inputs)[0]], like.max_value, fmean(like.mean))
         except ValueError as error:
             raise UserError(f"input={path} has {error}") from None
     return inputs

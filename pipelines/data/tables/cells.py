@@ -123,7 +123,7 @@ class Cells:
     def numbers(
         self, decimal: Decimal | None, others: Callable[[str], Decimal | None]
     ) -> np.ndarray:
-        """The values. Where the cells leave the mark in doubt, `others` is asked, with such a cell."""
+        """The values. A cell that leaves the decimal mark in doubt is passed to `others`."""
         is_text = pa.types.is_string(self.values.type) or pa.types.is_large_string(self.values.type)
         decimal = (decimal or self.decimal or self._settled(others)) if is_text else "."
         if decimal == "." and self.plain_numbers is not None:
@@ -163,9 +163,10 @@ class Cells:
         from pandas.tseries.api import guess_datetime_format
 
         gaps, year_last = self.gaps(among_words=False), self.match(f"(?:{_YEAR_LAST}){_TIME}")
-        if (day_first := self.day_first() if day_first is None else day_first) is None:
-            for row in [self.first_row(year_last)] * year_last.any():
-                raise Doubt(row, "day first or month first", "dataset.day_first=true or false")
+        day_first = self.day_first() if day_first is None else day_first
+        if day_first is None and year_last.any():
+            row = self.first_row(year_last)
+            raise Doubt(row, "day first or month first", "dataset.day_first=true or false")
         # With the month first, since pandas' own `dayfirst` is only a preference.
         swapped = r"\2/\1/" if day_first else r"\1/\2/"
         texts = pc.replace_substring_regex(
@@ -191,7 +192,7 @@ class Cells:
 
 
 def _category(text: str) -> str:
-    """Alike in any letter case and spacing, and for 007, 7 and 7.0. Single letters keep their case."""
+    """Alike in any spacing and letter case, single letters apart, and for 007, 7 and 7.0."""
     if whole := re.fullmatch(r"(-?)0*(\d+)(?:[.,]0+)?", text):
         return whole[1] + whole[2]
     text = " ".join(unicodedata.normalize("NFC", text).split())

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ropeway.pipelines.data.source import Examples, Source
+from ropeway.pipelines.data.source import Examples
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.tables.encoding import Column, Encoding
 
@@ -27,7 +28,7 @@ class Encoded:
 
 
 def fit_encoding(listed: Encoding, values: np.ndarray, rows: np.ndarray) -> Encoding:
-    """Returns the encoding that these rows of a table give. `listed` names its categories' codes."""
+    """Returns the encoding that these rows give. `listed` says what the values' codes mean."""
     has_gaps = np.isnan(values)[rows].any(axis=0).tolist()
     sample = values[rows[:: -(-len(rows) // _MEASURED_ROWS)]]
 
@@ -65,19 +66,19 @@ def encoded(data: Dataset, trained_with: Encoding | None) -> Dataset:
         if own.kind == "category"
     }
 
-    def recoded(values: np.ndarray) -> np.ndarray:
+    def encode(encoder: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
         values = values.copy()
         for index, codes in recodings.items():
             values[:, index] = codes[np.nan_to_num(values[:, index]).astype(np.int64)]
-        return values
+        return encoder(values)
 
     def with_inputs(examples: Examples) -> Examples:
         values = examples.inputs
         if encoding.is_identity and not np.isnan(values).any():
             return examples
         fields = {
-            name: Encoded(values, lambda x, encode=encode: encode(recoded(x)))
-            for name, encode in encoding.encoders.items()
+            name: Encoded(values, partial(encode, encoder))
+            for name, encoder in encoding.encoders.items()
         }
         return replace(
             examples, inputs=fields.get("inputs", fields), known_digests=examples.digests
@@ -85,6 +86,6 @@ def encoded(data: Dataset, trained_with: Encoding | None) -> Dataset:
 
     parts = {examples: with_inputs(examples) for examples in raw.parts.values()}
     by_name = {name: parts[examples] for name, examples in raw.parts.items()}
-    source: Source = replace(raw, **by_name, table=encoding, raw=raw)
+    source = replace(raw.with_parts(by_name), table=encoding, raw=raw)
     splits = {name: replace(x, examples=parts[x.examples]) for name, x in data.splits.items()}
-    return Dataset(source, **splits)
+    return Dataset(source, **splits, folded=data.folded)

@@ -49,9 +49,8 @@ class Dialect:
     def of(cls, options: Mapping[str, Any], missing_values: Collection[str]) -> "Dialect":
         """From the settings of whichever dataset, for another file than the dataset's own."""
         own = map(str, listed(options.get("missing_values")))
-        return cls(
-            *map(options.get, ("header", "decimal", "encoding", "sheet")), (*missing_values, *own)
-        )
+        settings = {key: options.get(key) for key in ("header", "decimal", "encoding", "sheet")}
+        return cls(**settings, missing_values=(*missing_values, *own))
 
     def open_like(self, file: Path, trained: Encoding) -> Table:
         """Reads a file of new rows, which may be too few to tell a header from data."""
@@ -78,10 +77,10 @@ class Dialect:
 
 
 def _parquet(file: Path) -> Table:
-    import pyarrow.parquet
+    from pyarrow import parquet
 
     try:
-        stored = pyarrow.parquet.ParquetFile(file)
+        stored = parquet.ParquetFile(file)
         if (count := stored.metadata.num_rows * stored.metadata.num_columns) > MAX_CELLS:
             raise UserError(
                 f"{file} has {count:,} cells, and the limit is {MAX_CELLS:,}. "
@@ -168,7 +167,7 @@ def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Tab
             pyarrow.csv.ReadOptions(
                 skip_rows=first - 1, column_names=names, block_size=max(2**22, len(names) * 2**12)
             ),
-            pyarrow.csv.ParseOptions(delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],

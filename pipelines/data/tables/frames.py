@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .cells import Cells, Decimal, Doubt
-from .encoding import RARE, Column, Encoding
+from ropeway.pipelines.data.tables.cells import Cells, Decimal, Doubt
+from ropeway.pipelines.data.tables.encoding import RARE, Column, Encoding
 
 _SHOWN = 3
 

@@ -1,4 +1,4 @@
-"""Which of a table's columns are the labels, which cut the splits, and what the user says of any."""
+"""Which of a table's columns are the labels, which cut the splits, and which the user named."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -158,8 +158,8 @@ def _label_column(table: Table, free: Sequence[int], test: Table | None) -> int:
     verdicts = {column: kinds.judged(table, column, na_is_value=False) for column in free}
     candidates = [x for x in free if verdicts[x].kind in ("category", "boolean")]
     if not candidates and (numbers := [x for x in free if verdicts[x].kind == "number"]):
-        ends = {free[0], numbers[0], numbers[-1], table.named(["y"])} & {*numbers}
-        candidates = [column for column in ends if _look_like_classes(table, column)]
+        ends = {free[0], numbers[0], numbers[-1], table.named(["y"])}
+        candidates = [x for x in numbers if x in ends and _look_like_classes(table, x)]
     if len(candidates) != 1:
         raise UserError(
             f"It is not clear which column of {table.file} has the labels. "

@@ -40,7 +40,7 @@ class Table:
 
     def heading(self, column: int) -> str:
         """A name for the user to read."""
-        return (self.names and self.names[column]) or f"column {column}"
+        return (self.names[column] if self.names else "") or f"column {column}"
 
     @cached_property
     def _unique_names(self) -> list[str]:

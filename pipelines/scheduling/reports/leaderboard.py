@@ -48,10 +48,10 @@ def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
 def _facts(trials: Sequence[Trial], best: Trial | None, metric: str) -> dict[str, str]:
     if best is None:
         return {"Best": "none: no finished trial has a validation score"}
-    seeds = sum(ranking.setting_of(trial) == ranking.setting_of(best) for trial in trials)
-    how = f"by {metric}"
-    if 1 < seeds < len(trials):
-        how = f"by the mean {metric} of its setting's {seeds} seeds, and then by its own"
+    alike = sum(ranking.setting_of(trial) == ranking.setting_of(best) for trial in trials)
+    how, unit = f"by {metric}", "trials" if best.job.config.dataset.folds else "seeds"
+    if 1 < alike < len(trials):
+        how = f"by the mean {metric} of its setting's {alike} {unit}, and then by its own"
     facts = {"Best": f"{best.label}, {how}", "Repeat it": _command(best)}
     published = [x for x in trials if x.for_winner and all(n.has_result for n in x.for_winner)]
     if published:

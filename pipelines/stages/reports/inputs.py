@@ -20,6 +20,8 @@ def describe_data(run: Run, data: Dataset) -> None:
     run.dataset(source.sha256, source.origin, profile)
     parts = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
     run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | parts)
+    if data.folded:
+        run.tags({"data.folded": data.folded})
     if rows := column_rows(data):
         run.text("reports/columns.csv", as_csv(("kind", "column", "treatment"), rows))
 

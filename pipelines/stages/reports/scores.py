@@ -21,7 +21,7 @@ def report_split(
 
 
 def baselines(task: Task, data: Dataset, *splits: str) -> dict[str, float]:
-    """Returns what a trivial guess scores on these splits, as `baseline/test/accuracy` and so on."""
+    """Returns a trivial guess's scores on these splits, such as `baseline/test/accuracy`."""
     return {
         f"baseline/{name}/{metric}": float(score)
         for name in splits

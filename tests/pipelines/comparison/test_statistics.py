@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ropeway.pipelines.comparison.statistics import against, holm, paired_p, summarise
+from ropeway.pipelines.comparison.statistics import Scores, against, holm, paired_p, summarise
 
 
 def by_seed(values):
-    return dict(enumerate(values))
+    return Scores(dict(enumerate(values)))
 
 
 @pytest.mark.parametrize("count", [2, 3, 10])
@@ -17,10 +17,21 @@ def test_intervals_and_p_values_are_scipys(count):
         stats.ttest_1samp(a, 0).confidence_interval(0.9)
     )
     assert (summary.mean, summary.std) == pytest.approx((stats.tmean(a), stats.tstd(a)))
-    shuffled_with_a_stray = dict(reversed(by_seed(b).items())) | {99: 5.0}
+    shuffled_with_a_stray = Scores(dict(reversed([*enumerate(b)])) | {99: 5.0})
     assert paired_p(by_seed(a), shuffled_with_a_stray) == pytest.approx(
         stats.ttest_rel(a, b).pvalue
     )
+
+
+def test_folds_get_the_corrected_resampled_t():
+    """For five folds, the variance of the mean grows by (1/5 + 1/4) / (1/5), which is 1.5²."""
+    a, b = np.random.default_rng(0).normal(size=(2, 5))
+    these, those = (Scores(dict(enumerate(x)), folds=5) for x in (a, b))
+    low, high = stats.ttest_1samp(a, 0).confidence_interval(0.95)
+    summary = summarise(these, 0.05)
+    assert summary.high - summary.low == pytest.approx(1.5 * (high - low))
+    t = stats.ttest_rel(a, b).statistic / 1.5
+    assert paired_p(these, those) == pytest.approx(2 * stats.t.sf(abs(t), 4))
 
 
 def test_equal_differences_get_the_sign_test():
