@@ -5,6 +5,7 @@ import os
 import random
 import re
 import shlex
+import shutil
 import socket
 import struct
 import subprocess
@@ -112,6 +113,46 @@ def ropeway(arguments="", code=0, **options):
     assert process.returncode == code, out + err
     assert "Traceback" not in err, err
     return subprocess.CompletedProcess(process.args, code, out, err)
+
+
+def blocks(page, language):
+    """The code blocks of a page of the manual."""
+    return re.findall(rf"```(?:{language})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page, language):
+    return [x for block in blocks(page, language) for x in re.findall(r"run\.py ([^#\n]*)", block)]
+
+
+def run_beside_the_export(code, folder):
+    """Runs Python code of the manual in a copy of what `pipeline=export` logged under a folder."""
+    (file,) = (folder / "mlruns").rglob("model.onnx")
+    shutil.copytree(file.parent, ".", dirs_exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path.cwd())
+        try:
+            exec(code, names := {})
+        finally:
+            for module in [name for name in sys.modules if name.startswith("model_inputs")]:
+                del sys.modules[module]
+    return names
+
+
+@contextmanager
+def model_server(model, tracking_uri):
+    """`mlflow models serve`, where Ropeway cannot be imported. Yields a function that asks it."""
+    Path("blocked").mkdir()
+    Path("blocked/ropeway.py").write_text("raise ImportError('Ropeway is not installed here')")
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", model]
+    command += ["--env-manager", "local", "--host", "127.0.0.1", "--port", str(port)]
+    environment = os.environ | {
+        "MLFLOW_TRACKING_URI": tracking_uri,
+        "PYTHONPATH": str(Path("blocked").resolve()),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    with listening(subprocess.Popen(command, env=environment), port) as (url, _):
+        yield lambda **body: requests.post(f"{url}/invocations", json=body, timeout=60).json()
 
 
 def runs(client, experiment="ropeway"):

@@ -151,7 +151,8 @@ class Dataset:
         else:
             about = f"{shape_text(labels.shape[1:])} labels"
         notes = {"reading": " ".join(source.notes)} if source.notes else {}
-        return {"dataset": f"{sizes}; {shapes_text(self.example_shape)}; {about}"} | notes
+        shape = f"{len(source.table.columns):,} columns" if source.table else ""
+        return {"dataset": f"{sizes}; {shape or shapes_text(self.example_shape)}; {about}"} | notes
 
 
 def shapes_text(shape: Any) -> str:

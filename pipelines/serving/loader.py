@@ -7,12 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from mlflow.exceptions import MlflowException
 from safetensors.numpy import load_file
 
 from ropeway.pipelines.serving import inputs
 
 _BATCH_SIZES = (1, 8, 64, 512)  # a batch is padded to one of these, as each size is compiled once
 _BATCH_VALUES = 2**21
+
+
+class BadInput(MlflowException, ValueError):
+    """The error for examples that do not fit. MLflow's server hides the text of any other kind."""
 
 
 class Model:
@@ -31,8 +36,11 @@ class Model:
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """A table where the task names columns, and else a dict of arrays."""
-        batches = self._batches(inputs.prepare(model_input, self._facts))
-        arrays = jax.tree.map(lambda *x: np.concatenate(x), self._empty, *batches)
+        try:
+            fields = inputs.prepare(model_input, self._facts)
+        except ValueError as error:
+            raise BadInput.invalid_parameter_value(str(error)) from None
+        arrays = jax.tree.map(lambda *x: np.concatenate(x), self._empty, *self._batches(fields))
         if not (columns := self._facts["answer_columns"]):
             return arrays
         tables = [

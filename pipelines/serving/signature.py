@@ -15,9 +15,10 @@ def input_schema(header: Header) -> Schema:
     if table := header.table:
         # A stricter type would refuse a gap among integers, or a code that is sent as a number.
         takes_positions = table.takes_arrays or not table.has_header
-        names: list[str | int] = [column.name for column in table.columns]
-        # MLflow drops columns that are not listed. One too many shows an array that is too wide.
-        names += range(table.width + 1) if takes_positions else ()
+        # MLflow drops columns that are not listed, so one too many shows an array that is too wide.
+        # Positions come first, as MLflow takes the name 0 for no name, and uses the place instead.
+        positions = range(table.width + 1) if takes_positions else ()
+        names = [*positions, *(column.name for column in table.columns)]
         return [{"type": "any", "name": name, "required": not takes_positions} for name in names]
     # The only type that MLflow lets through for arrays and for files alike.
     anything = {"type": "tensor", "tensor-spec": {"dtype": "object", "shape": [-1]}}

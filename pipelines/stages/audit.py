@@ -25,10 +25,12 @@ _TROUBLES = {
 class Audit:
     """The stage that reports a dataset's sizes, labels, unreadable files and duplicates."""
 
-    def __init__(self, *, dataset: DatasetConfig, task: Component, cache: Cache) -> None:
+    def __init__(
+        self, *, dataset: DatasetConfig, task: Component, cache: Cache, legacy: tuple[str, ...] = ()
+    ) -> None:
         label_kind = task_class(task).label_kind
         self.data = data = load_dataset(
-            dataset, keep_going=True, label_kind=label_kind, cache=cache
+            dataset, keep_going=True, label_kind=label_kind, cache=cache, legacy=legacy
         )
         self.plan, self._task = plan_of_data(data), None
         try:

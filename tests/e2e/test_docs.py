@@ -15,20 +15,16 @@ from sklearn.datasets import load_digits, load_iris
 from ropeway.conf.overrides import first_point, with_text_quoted
 from ropeway.errors import UserError
 from ropeway.pipelines.weights.pretrained import from_hub
-from tests import own_tasks
-from tests.driving import ROOT, composer, needs, needs_mindspore, ropeway, runs, serving
+from tests import own_tasks, tables
+from tests.driving import ROOT, commands, composer, needs, needs_mindspore, ropeway, runs, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def commands(page, language):
-    blocks = re.findall(rf"```(?:{language})\n(.*?)```", page.read_text(), re.DOTALL)
-    return [line for block in blocks for line in re.findall(r"run\.py ([^#\n]*)", block)]
-
-
 def pages_with(language, run, *marks):
-    pages = [page for page in PAGES if commands(page, language)]
+    others = [page for page in PAGES if page.name != "tables.md"]  # see test_customers.py
+    pages = [page for page in others if commands(page, language)]
     return [pytest.param(page, run, marks=marks, id=f"{page.name}-{language}") for page in pages]
 
 
@@ -57,6 +53,7 @@ def home(tmp_path):
     for name, source, labels in ("flats", flats, "rent,fees"), ("songs", songs, "calm,sad,loud"):
         rows = np.c_[source.train.inputs, source.train.labels]
         np.savetxt(f"{name}.csv", rows, "%g", ",", header=f"a,b,c,d,e,{labels}", comments="")
+    tables.write_customers()
     cells = own_tasks.masks().train
     for folder, arrays in ("images", cells.inputs[..., 0]), ("masks", cells.labels):
         Path("cells", folder).mkdir(parents=True)

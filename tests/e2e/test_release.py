@@ -3,21 +3,17 @@
 import base64
 import csv
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-import requests
 from PIL import Image
 
 from ropeway.pipelines.tracking.client import connect
-from tests.driving import free_port, listening, ropeway, runs, states
+from tests.driving import ROOT, blocks, model_server, ropeway, run_beside_the_export, runs, states
 
 pytestmark = pytest.mark.slow
 RELEASE = "pipeline=release model=mlp dataset=image_folder dataset.path=bars train.epochs=5 "
@@ -81,27 +77,15 @@ def test_the_server_onnx_runtime_and_predict_agree_on_a_sideways_jpeg(released, 
     }
     assert list(predicted) == ["lying", "upright"]
 
-    Path("ropeway.py").write_text("raise ImportError('Ropeway is not installed here')")
-    port, files = free_port(), sorted((folder / "new").iterdir())
-    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", "models:/ropeway@candidate"]
-    command += ["--env-manager", "local", "--host", "127.0.0.1", "--port", str(port)]
-    environment = os.environ | {
-        "MLFLOW_TRACKING_URI": client.tracking_uri,
-        "PYTHONPATH": str(tmp_path),
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    }
+    files = sorted((folder / "new").iterdir())
     pixels = np.asarray(Image.open(files[0]))
-    with listening(subprocess.Popen(command, env=environment), port) as (url, _):
+    with model_server("models:/ropeway@candidate", client.tracking_uri) as ask:
+        encoded = [base64.b64encode(x.read_bytes()).decode() for x in files]
         as_files, as_array = (
-            requests.post(f"{url}/invocations", json={"inputs": inputs}, timeout=60).json()[
-                "predictions"
-            ]
-            for inputs in (
-                [base64.b64encode(x.read_bytes()).decode() for x in files],
-                [pixels.tolist()],
-            )
+            ask(inputs=x)["predictions"] for x in (encoded, [pixels.tolist()] * 2)
         )
-    assert as_array == as_files[:1]
+        assert "reads values from 0 to 255" in str(ask(inputs=[(pixels / 255).tolist()]))
+    assert as_array[0] == as_files[0]
     for served, (name, probability) in zip(as_files, predicted.items(), strict=True):
         assert (sum(served.values()), served[name]) == pytest.approx((1, probability), abs=1e-5)
 
@@ -112,6 +96,10 @@ def test_the_server_onnx_runtime_and_predict_agree_on_a_sideways_jpeg(released, 
     names = json.loads(session.get_modelmeta().custom_metadata_map["ropeway"])["class_names"]
     assert [names[index] for index in found.argmax(axis=1)] == list(predicted)
     assert found[0, 0] == pytest.approx(predicted["lying"], abs=1e-5)
+
+    shutil.copyfile(files[1], "photo.jpg")
+    names = run_beside_the_export(blocks(ROOT / "docs/serving.md", "python")[-1], folder)
+    assert names["probabilities"][0] == pytest.approx([*as_files[1].values()], abs=1e-5)
 
 
 def test_the_model_loads_in_python_and_holds_no_pickle(released):
@@ -132,6 +120,8 @@ def test_the_model_loads_in_python_and_holds_no_pickle(released):
     )
     with pytest.raises(ValueError, match=r"the model reads \(12, 12, 3\)"):
         model.predict(np.zeros((1, 5)))
+    with pytest.raises(ValueError, match=r"from 0 to 255\. Multiply them by 255"):
+        model.predict(np.array([Image.open(file)]) / 255)
 
 
 def test_only_what_changed_runs_and_a_closed_gate_registers_nothing(released):

@@ -108,7 +108,8 @@ class Cells:
     @cached_property
     def decimal(self) -> Decimal | None:
         """The decimal mark that the cells show. A cell such as 1,234 shows none."""
-        if self.plain_numbers is not None and (self.plain_numbers % 1 == 0).all():
+        plain = self.plain_numbers
+        if plain is not None and not (plain > np.floor(plain)).any():  # no fractions
             shown = Cells(
                 self.values.filter(pc.match_substring(self.values.cast(pa.string()), "."))
             )

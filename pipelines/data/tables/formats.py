@@ -126,9 +126,8 @@ def _sheet(file: Path, wanted: str | None) -> Table:
                     f"dataset.sheet={wanted} is not a sheet of {file}. {suggest(wanted, names)}"
                 )
             for name in [wanted] if wanted else names:
-                if not (
-                    frame := book.parse(name, header=None, dtype=object, na_filter=False)
-                ).empty:
+                frame = pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
+                if not frame.empty:
                     break
     except UserError:
         raise

@@ -74,7 +74,9 @@ def inspect(job: Job, threads: int | None) -> Inspection:
     elif "dataset" in named:
         kind: Any = task_class(config.task).label_kind if "task" in named else "auto"
         cache = this_worker().cache
-        data = load_dataset(config.dataset, keep_going=True, label_kind=kind, cache=cache)
+        data = load_dataset(
+            config.dataset, keep_going=True, label_kind=kind, cache=cache, legacy=config.legacy
+        )
     found = Identity(
         settings=identity.digest(settings),
         data=identity.digest(data and [data.part_hashes, data.source.description]),

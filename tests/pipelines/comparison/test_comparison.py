@@ -1,4 +1,7 @@
 import itertools
+from statistics import fmean, stdev
+
+import pytest
 
 from ropeway.pipelines.comparison.comparison import compare
 from ropeway.pipelines.tracking.stored import StoredRun
@@ -68,3 +71,15 @@ def test_other_data_other_code_and_a_fallback_are_warned_of():
     assert ("different data" in data, "different code" in code, "ran on cpu" in device) == (
         True,
     ) * 3
+
+
+def test_folds_form_one_row_and_their_seeds_count_once():
+    def fold(number):
+        scores = [LOW[number] - 0.05, LOW[number] + 0.05]
+        return row(scores, {"data.folded": "test"}, dataset__folds="5", dataset__fold=str(number))
+
+    comparison = compare([run for number in range(4) for run in fold(number)], None, None, 0.05)
+    (found,) = comparison.records()
+    assert (comparison.metric, found["seeds"], found["folds"]) == ("test/accuracy", 2, 4)
+    assert (found["mean"], found["std"]) == pytest.approx((fmean(LOW), stdev(LOW)))
+    assert comparison.warnings == ["Only 4 of the 5 folds have a score for all."]

@@ -120,6 +120,54 @@ def names(data):
     }
 
 
+@pytest.mark.parametrize("under", ["", "train/"])
+@pytest.mark.parametrize("other", ["passenger_train", "crash_test", "car"])
+def test_a_class_may_end_in_the_name_of_a_split(under, other):
+    write(*(f"{under}{kind}/{kind}{n}.png" for kind in ("freight_train", other) for n in range(5)))
+    assert {*load().source.class_names} == {"freight_train", other}
+
+
+@pytest.mark.parametrize(
+    ("side_file", "header", "row"),
+    [
+        ("val/val_annotations.txt", "", "val_{}.JPEG\t{}\t0\t32\t44\t62\n"),
+        ("val.csv", "image,kind\n", "images/val_{}.JPEG,{}\n"),
+        ("val/labels.txt", "", "val_{}.JPEG {}\n"),
+    ],
+)
+def test_a_split_takes_its_labels_from_a_side_file(side_file, header, row):
+    write(*(f"train/n0{kind}/images/{kind}_{n}.JPEG" for kind in (1, 2) for n in range(9)))
+    write(*(f"{split}/images/{split}_{n}.JPEG" for split in ("val", "test") for n in range(4)))
+    labels = {3: "n01", 0: "n02", 2: "n02", 1: "n01"}
+    Path("data", side_file).write_text(header + "".join(row.format(*x) for x in labels.items()))
+    source = load().source
+    assert (source.class_names, source.val.labels.tolist()) == (("n01", "n02"), [1, 0, 1, 0])
+    assert source.test is None
+    assert "left for pipeline=predict" in " ".join(source.notes)
+    write("val/images/val_4.JPEG")
+    with pytest.raises(UserError, match=r"has no label for .*val_4\.JPEG"):
+        load()
+
+
+def test_float_images_share_one_scale():
+    for kind, peak in ("cold", 0.8), ("warm", 200), ("hot", 1000):
+        Path("data", kind).mkdir(parents=True)
+        Image.fromarray(np.array([[0, peak]] * 2, np.float32)).save(f"data/{kind}/a.tif")
+    overrides = "dataset.val_fraction=0 dataset.test_fraction=0"
+    source = load(overrides).source
+    assert source.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [0, 255, 51]
+    assert source.levels == (0, 1000)
+    config = job(f"dataset=image_folder dataset.path=data {overrides}").config.dataset
+    as_released = load_dataset(config, legacy=["scale_each_image"]).source
+    assert as_released.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [204, 4, 200]
+
+
+def test_folds_of_image_files_test_each_once():
+    write(*animals(range(9)))
+    tested = [names(load(f"dataset.folds=3 dataset.fold={n}"))["test"] for n in range(3)]
+    assert (list(map(len, tested)), len(set.union(*tested))) == ([6, 6, 6], 18)
+
+
 def test_litter_and_a_wrapping_folder_change_nothing():
     write(*animals(range(9)))
     clean = load()

@@ -80,19 +80,12 @@ def test_a_zipped_table():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace(",3,", ",,"), "Row 3, column width of t.csv is empty"),
-        (CLEAN.replace(",3,", ",NaN,"), "Row 3, column width of t.csv is NaN, which is no number"),
-        (CLEAN.replace("iris", ""), "Row 3, column class of t.csv is empty"),
         (CLEAN.replace(",3,", ","), "Row 3 of t.csv has 2 cells, and the others have 3"),
         (CLEAN.replace(",3,", ",3,4,"), "Row 3 of t.csv has 4 cells"),
-        ("1,,a\n2,3,b\n4,5,a\n", "Row 1, column 2 of t.csv is empty"),
-        ("1,NA,a\n2,3,b\n4,5,a\n", "Row 1, column 2 of t.csv is NA"),
         ("a;label\n1.200;x\n3;y\n", "1.200, which may be a fraction or thousands"),
         ("1,5,0\n2,6,1\n", "not clear which column"),
-        ("cat,,,3\n" + "dog,1,2,3\ncat,4,5,6\n" * 2, "Row 1, column 2 of t.csv is empty"),
         ("400,410,species\n" + "1,2,a\n3,4,b\n" * 3, "may be a header"),
         (CLEAN + '1,2,"iris\n3,4,iris\n', "Check its quotes"),
-        (CLEAN.replace("iris", "NA"), "Row 3, column class of t.csv is NA"),
         ("a\tlabel\n1.200\tx\n950\ty\n", "may be a fraction or thousands"),
         ("a,label\n", "a header and no rows"),
         ("", "is empty"),
@@ -102,6 +95,18 @@ def test_a_bad_table_names_the_place(content, message, caplog):
     with pytest.raises(UserError, match=message):
         load(content)
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "first_row"),
+    [
+        ("1,,a\n2,3,b\n4,5,a\n", [1, np.nan]),
+        ("1,NA,a\n2,3,b\n4,5,a\n", [1, np.nan]),
+        ("cat,,,3\n" + "dog,1,2,3\ncat,4,5,6\n" * 2, [np.nan, np.nan, 3]),
+    ],
+)
+def test_a_first_row_with_gaps_is_neither_a_header_nor_a_title(content, first_row):
+    np.testing.assert_equal(load(content).train.inputs[0], first_row)
 
 
 def test_fractions_are_amounts_and_never_classes():
@@ -186,4 +191,4 @@ def test_any_bytes_give_data_or_our_own_error(noise, place):
     noise = noise.encode() if isinstance(noise, str) else noise
     for content in noise, CLEAN.encode()[:place] + noise[:6] + CLEAN.encode()[place:]:
         with suppress(UserError):
-            assert np.isfinite(load(content).train.inputs).all()
+            assert not np.isinf(load(content).train.inputs).any()
