@@ -4,6 +4,7 @@ Each reader runs in a new process, and its imports are not counted.
 """
 
 import argparse
+import importlib
 import multiprocessing
 import re
 import statistics
@@ -41,23 +42,25 @@ def mebibytes(field: str) -> float:
     return int(amount) / 1024
 
 
-def measure(reader: str, file: Path) -> tuple[float, float]:
-    """Returns the seconds, and the MiB by which the process grew at its peak."""
+def measure(reader: str, file: Path) -> tuple[float, float, float]:
+    """Returns the seconds, the MiB by which the process grew, and the seconds of hashing."""
     config = Composer().job(["dataset=table", f"dataset.path={file}"]).config.dataset
+    importlib.import_module(config.target.rpartition(".")[0])
     before, started = mebibytes("VmRSS"), time.perf_counter()
     if reader == "pandas":
         pd.read_csv(file)
-    else:
-        data = load_dataset(config)
-        data.train.take(np.arange(32))
-        data.part_hashes  # noqa: B018  # every run records them before it trains
-    return time.perf_counter() - started, mebibytes("VmHWM") - before
+        return time.perf_counter() - started, mebibytes("VmHWM") - before, 0
+    data = load_dataset(config)
+    data.train.take(np.arange(32))
+    ready = time.perf_counter()
+    assert data.part_hashes
+    return ready - started, mebibytes("VmHWM") - before, time.perf_counter() - ready
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 2_000_000])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
     print(f"On {cpu_name()}: the median, with the least and the most")
     processes = multiprocessing.get_context("spawn")
@@ -66,14 +69,17 @@ def main() -> None:
             for name, table in tables(rows).items():
                 table.to_csv(file := Path(folder, "table.csv"), index=False)
                 print(f"{rows:,} rows, {name}: {file.stat().st_size / 2**20:.0f} MiB of CSV")
-                found: dict[str, list[tuple[float, float]]] = {"pandas": [], "Ropeway": []}
+                found: dict[str, list[tuple[float, ...]]] = {"pandas": [], "Ropeway": []}
                 for reader in [*found] * options.repeats:
                     found[reader].append(pool.apply(measure, (reader, file)))
                 for reader, pairs in found.items():
-                    seconds, memory = zip(*pairs, strict=True)
+                    seconds, memory, hashing = zip(*pairs, strict=True)
                     print(f"  {reader}: {spread(seconds, '.2f')} s, {spread(memory)} MiB")
-                theirs, ours = (statistics.median(x for x, _ in pairs) for pairs in found.values())
+                theirs, ours = (statistics.median(x[0] for x in pairs) for pairs in found.values())
                 print(f"  Ropeway takes {ours / theirs:.2f} times as long")
+                print(
+                    f"  and then {spread(hashing, '.2f')} s to hash the rows for the run's record"
+                )
 
 
 if __name__ == "__main__":

@@ -56,6 +56,7 @@ class Examples:
     known_digests: np.ndarray | None = None  # from a cache, to save reading every input
     groups: np.ndarray | None = None  # [examples]; those with equal values stay in one split
     times: np.ndarray | None = None  # [examples]; the earliest train, and the latest test
+    raw: "Examples | None" = None  # the rows of a table that these were encoded from
 
     def __len__(self) -> int:
         return next(iter(fields_of(self.inputs).values())).shape[0]
@@ -71,6 +72,8 @@ class Examples:
     @cached_property
     def digests(self) -> np.ndarray:
         """The SHA-256 of each input, as bytes [examples]."""
+        if self.raw is not None:
+            return self.raw.digests
         if self.known_digests is not None:
             return self.known_digests
         by_field = [_row_digests(x) for x in fields_of(self.inputs).values()]
@@ -78,11 +81,11 @@ class Examples:
 
 
 def _row_digests(values: Indexable) -> np.ndarray:
-    digests = []
+    digests, finish = [], type(hashlib.sha256()).digest  # `map` is quicker than a loop
     for rows in blocks(values):
         content = np.ascontiguousarray(values[rows]).reshape(len(rows), -1)
         examples = content.view(f"V{content[0].nbytes}").ravel().tolist()  # as bytes
-        digests.append(b"".join([hashlib.sha256(x).digest() for x in examples]))
+        digests.append(b"".join(map(finish, map(hashlib.sha256, examples))))
     return np.frombuffer(b"".join(digests), "S32")
 
 

@@ -54,6 +54,12 @@ class Distinct(NamedTuple):
     texts: pa.Array
     rows: np.ndarray
 
+    @classmethod
+    def of(cls, values: pa.ChunkedArray) -> "Distinct":
+        encoded = values.cast(pa.string()).dictionary_encode("encode").combine_chunks()
+        texts = pc.utf8_trim_whitespace(encoded.dictionary.fill_null(""))
+        return cls(texts, encoded.indices.to_numpy())
+
 
 class Cells:
     """A column of any Arrow type. Whatever is slow is done once for each distinct cell."""
@@ -64,14 +70,19 @@ class Cells:
     def __len__(self) -> int:
         return len(self.values)
 
+    def read_ahead(self) -> None:
+        """Does the slowest step now, so that threads can do it for several columns at once."""
+        # Not through the properties, which before Python 3.12 have one lock for all objects.
+        self.plain_numbers = self._parsed()
+        if self.plain_numbers is None:
+            self.distinct = Distinct.of(self.values)
+
     def text(self, row: int) -> str:
         return self.distinct.texts[self.distinct.rows[row]].as_py()
 
     @cached_property
     def distinct(self) -> Distinct:
-        encoded = self.values.cast(pa.string()).dictionary_encode("encode").combine_chunks()
-        texts = pc.utf8_trim_whitespace(encoded.dictionary.fill_null(""))
-        return Distinct(texts, encoded.indices.to_numpy())
+        return Distinct.of(self.values)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -99,27 +110,34 @@ class Cells:
     @cached_property
     def plain_numbers(self) -> np.ndarray | None:
         """The values, if all are numbers that Arrow reads by itself, which is quick."""
+        return self._parsed()
+
+    def _parsed(self) -> np.ndarray | None:
         if not self.missing_values and not pa.types.is_temporal(self.values.type):
             with suppress(pa.ArrowException):
                 self.values[:_SAMPLED].cast(pa.float64(), safe=False)  # each failure is slow
-                return self.values.cast(pa.float64(), safe=False).to_numpy()
+                numbers = np.empty(len(self))
+                ends = np.cumsum([len(chunk) for chunk in self.values.chunks], dtype=int)
+                for chunk, part in zip(self.values.chunks, np.split(numbers, ends), strict=False):
+                    part[:] = chunk.cast(pa.float64(), safe=False)  # a chunk stays in the cache
+                return numbers
         return None
 
     @cached_property
     def decimal(self) -> Decimal | None:
         """The decimal mark that the cells show. A cell such as 1,234 shows none."""
-        plain = self.plain_numbers
-        if plain is not None and not (plain > np.floor(plain)).any():  # no fractions
-            shown = Cells(
-                self.values.filter(pc.match_substring(self.values.cast(pa.string()), "."))
-            )
-        else:
-            shown = self
-        for cells in Cells(shown.values[:_SAMPLED]), shown:
-            point, comma = cells.match(number_pattern(".")), cells.match(number_pattern(","))
-            if (point != comma).any():
-                return "." if cells.counts @ point >= cells.counts @ comma else ","
-        return None
+        if shown := Cells(self.values[:_SAMPLED])._commoner_decimal():
+            return shown
+        if self.plain_numbers is None:
+            return self._commoner_decimal()
+        with_point = pc.match_substring(self.values.cast(pa.string()), ".")
+        return Cells(self.values.filter(with_point))._commoner_decimal()
+
+    def _commoner_decimal(self) -> Decimal | None:
+        point, comma = self.match(number_pattern(".")), self.match(number_pattern(","))
+        if (point == comma).all():
+            return None
+        return "." if self.counts @ point >= self.counts @ comma else ","
 
     def numbers(
         self, decimal: Decimal | None, others: Callable[[str], Decimal | None]

@@ -80,9 +80,7 @@ def encoded(data: Dataset, trained_with: Encoding | None) -> Dataset:
             name: Encoded(values, partial(encode, encoder))
             for name, encoder in encoding.encoders.items()
         }
-        return replace(
-            examples, inputs=fields.get("inputs", fields), known_digests=examples.digests
-        )
+        return replace(examples, inputs=fields.get("inputs", fields), raw=examples)
 
     parts = {examples: with_inputs(examples) for examples in raw.parts.values()}
     by_name = {name: parts[examples] for name, examples in raw.parts.items()}

@@ -7,6 +7,7 @@ import statistics
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -73,6 +74,8 @@ class Dialect:
         if not len(table):
             raise UserError(f"{file} has a header and no rows. Check the file.")
         columns = [Cells(cells.values, self.missing_values) for cells in table.columns]
+        with ThreadPoolExecutor(pa.cpu_count()) as threads:
+            list(threads.map(Cells.read_ahead, columns))
         return replace(table, columns=columns, decimal=self.decimal)
 
 
@@ -164,7 +167,7 @@ def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Tab
         found = pyarrow.csv.read_csv(
             pa.BufferReader(content),
             pyarrow.csv.ReadOptions(
-                skip_rows=first - 1, column_names=names, block_size=max(2**22, len(names) * 2**12)
+                skip_rows=first - 1, column_names=names, block_size=max(2**20, len(names) * 2**12)
             ),
             pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(
@@ -173,6 +176,7 @@ def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Tab
                 strings_can_be_null=True,
                 check_utf8=False,
             ),
+            pa.system_memory_pool(),  # Arrow's own takes huge pages, which are slow to get in a VM
         )
     except pa.ArrowInvalid:
         return None
@@ -251,8 +255,8 @@ def _as_utf8(file: Path, encoding: str | None) -> tuple[bytes, tuple[str, ...]]:
     with files.unpacked(file) as stream:
         content = stream.read(MAX_BYTES + 1)
     _require_room(file, len(content))
-    if not content:
-        return b"", ()  # of which UnicodeDammit would log a false warning
+    if content.isascii() and not encoding:
+        return content, ()  # which saves two copies of it
     if encoding:
         try:
             return content.decode(encoding).removeprefix("\ufeff").encode(), ()

@@ -111,13 +111,14 @@ def _counts_rows(values: np.ndarray, width: int) -> bool:
 
     That finds a counter whatever its start and step, also after rows were removed or shuffled.
     """
-    values = values[~np.isnan(values)]
     for some in values[:2000], values:  # most columns have a repeat or a fraction early on
-        steps = np.diff(np.sort(some))
-        if len(some) < _SHORTEST_COUNTER or not (np.abs(some) < 2**53).all():
+        numbers = some[~np.isnan(some)]
+        if not (np.abs(numbers) < 2**53).all() or (numbers != np.floor(numbers)).any():
             return False
-        if (some % 1).any() or not steps.all():
+        if not (steps := np.diff(np.sort(numbers))).all():
             return False
+    if len(numbers) < _SHORTEST_COUNTER:
+        return False
     places = steps.sum() / np.gcd.reduce(steps.astype(np.int64))
-    expected_repeats = len(values) ** 2 / (2 * places)
-    return bool((np.diff(values) == 1).all() or expected_repeats > 10 + math.log(width))
+    expected_repeats = len(numbers) ** 2 / (2 * places)
+    return bool((np.diff(numbers) == 1).all() or expected_repeats > 10 + math.log(width))
