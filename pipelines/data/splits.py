@@ -151,8 +151,10 @@ class Dataset:
         else:
             about = f"{shape_text(labels.shape[1:])} labels"
         notes = {"reading": " ".join(source.notes)} if source.notes else {}
-        shape = f"{len(source.table.columns):,} columns" if source.table else ""
-        return {"dataset": f"{sizes}; {shape or shapes_text(self.example_shape)}; {about}"} | notes
+        shape = shapes_text(self.example_shape)
+        if source.table:
+            shape = f"{(count := len(source.table.columns)):,} column{'s' * (count != 1)}"
+        return {"dataset": f"{sizes}; {shape}; {about}"} | notes
 
 
 def shapes_text(shape: Any) -> str:

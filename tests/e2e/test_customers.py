@@ -24,6 +24,7 @@ from tests.driving import (
     runs,
     train,
 )
+from tests.matching import assert_matches
 
 pytestmark = pytest.mark.slow
 PAGE = ROOT / "docs/tables.md"
@@ -130,6 +131,18 @@ def test_a_row_number_does_not_flatter_the_score_and_a_giveaway_is_named(capsys)
     assert capsys.readouterr().err == ""
     assert train(f"{overrides} legacy=counters_as_inputs").metrics["test/accuracy"] > 0.85
     assert "Column Row alone nearly gives the label away" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        "parallel=data parallel.devices=4",
+        "device=mindspore_cpu device.threads=1 parallel.devices=2",
+    ],
+)
+def test_embedded_columns_train_alike_on_every_device(placement):
+    tables.write_customers()
+    assert_matches(CHURN, placement, steps=2, tolerance=1e-5)
 
 
 def test_a_sweep_over_folds_is_a_cross_validation(mlflow):

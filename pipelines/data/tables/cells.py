@@ -214,5 +214,5 @@ def _category(text: str) -> str:
     """Alike in any spacing and letter case, single letters apart, and for 007, 7 and 7.0."""
     if whole := re.fullmatch(r"(-?)0*(\d+)(?:[.,]0+)?", text):
         return whole[1] + whole[2]
-    text = " ".join(unicodedata.normalize("NFC", text).split())
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
     return text.casefold() if len(text) > 1 else text

@@ -28,8 +28,8 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
 def _inputs(assembly: Assembly) -> str:
     like, table = assembly.header.preprocessing, assembly.header.table
     if table and not table.is_identity:
-        embedded = f" and {len(table.category_counts):,} embedded" * bool(table.category_counts)
-        return f"{len(table.are_amounts):,} features{embedded}, from {len(table.columns):,} columns"
+        embedded = f", and {len(table.category_counts):,} embedded" if table.category_counts else ""
+        return f"{len(table.are_amounts):,} features{embedded}"
     if isinstance(like, dict):
         return "; ".join(f"{name}: {x.describe()}" for name, x in fields_of(like).items())
     has_two_axes = len(like.stored_shape) == 2 or like.stored_shape[2:] == (1,)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as oracle
+from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from ropeway.pipelines.tasks import metrics
 from tests import own_tasks as own
@@ -106,6 +107,45 @@ def test_segmentation_leaves_out_the_ignored_pixels():
         },
         rel=1e-5,
     )
+
+
+def test_a_threshold_decides_between_two_classes():
+    setting = "task=classification task.threshold=0.3"
+    scores, labels, predictions = scored(own.two_classes, overrides=setting)
+    positive = predictions["probabilities"][:, 1]
+    expected = oracle.accuracy_score(labels, positive >= 0.3)
+    assert scores["accuracy"] == pytest.approx(expected)
+    assert expected != oracle.accuracy_score(labels, positive >= 0.5)
+
+
+def baseline(dataset, model=own.Linear):
+    """The baseline's test scores, with the labels of training and of the test."""
+    with stage(using(dataset, model)) as built:
+        data = built.assembly.data
+        found = built.assembly.task.baseline(data.train, data.test)
+    return found, data.train.labels, data.test.labels
+
+
+def test_the_baseline_of_a_regression_is_the_training_mean():
+    found, known, labels = baseline(own.two_amounts)
+    pair = labels, DummyRegressor().fit(known, known).predict(labels)
+    scores = oracle.root_mean_squared_error, oracle.mean_absolute_error, oracle.r2_score
+    expected = dict(zip(("rmse", "mae", "r2"), (score(*pair) for score in scores), strict=True))
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_baseline_of_several_labels_gives_them_all():
+    found, _, labels = baseline(own.three_labels)
+    expected = oracle.f1_score(labels, np.ones_like(labels), average="micro")
+    assert found["micro_f1"] == pytest.approx(expected)
+
+
+def test_the_baseline_of_masks_is_the_commonest_class():
+    found, *masks = baseline(own.masks, own.Pixelwise)
+    known, labels = (x[x != 255] for x in masks)
+    pair = labels, DummyClassifier().fit(known, known).predict(labels)
+    expected = oracle.jaccard_score(*pair, average="macro"), oracle.accuracy_score(*pair)
+    assert (found["miou"], found["accuracy"]) == pytest.approx(expected)
 
 
 @settings(max_examples=40)
