@@ -131,7 +131,12 @@ def from_file(file: Path, origin: str) -> Pretrained:
     if is_ours:
         ours = weights_file.load(file)
         like, names = ours.header.preprocessing, ours.header.output_names
-        given = partial(Pretrained, origin, sha256, ours.arrays, trained_with=ours.trained_with)
+        trained_with, note = ours.trained_with, ""
+        if ours.header.table and ours.header.table.is_identity:  # any numbers fit, as in an array
+            trained_with, note = TrainedWith(), "its columns are matched by position"
+        given = partial(
+            Pretrained, origin, sha256, ours.arrays, note=note, trained_with=trained_with
+        )
         if isinstance(like, dict) or like.kind == "tokens":
             return given((), None, None, names, kind=None if isinstance(like, dict) else like.kind)
         return given(like.input_shape, like.mean, like.std, names, kind=like.kind)

@@ -12,6 +12,7 @@ import yaml
 from sklearn.dummy import DummyClassifier
 from sklearn.metrics import f1_score
 
+from ropeway.errors import UserError
 from ropeway.pipelines.tracking.client import connect
 from tests import tables
 from tests.driving import (
@@ -88,6 +89,8 @@ def test_predict_the_served_model_and_onnx_agree(followed):
         for orient in "records", "split":
             body = json.loads(rows.to_json(orient=orient, date_format="iso"))
             found.append(pd.DataFrame(ask(**{f"dataframe_{orient}": body})["predictions"]))
+        texts = pd.read_csv("new_customers.csv", dtype=str, keep_default_na=False)
+        found.append(pd.DataFrame(ask(inputs=texts.to_dict("list"))["predictions"]))
         (shown,) = re.findall(r"-d '(.*)'", PAGE.read_text())
         assert [*ask(**json.loads(shown))["predictions"][0]] == ["no", "yes"]
         stray = ask(dataframe_records=[json.loads(shown)["dataframe_records"][0] | {"age": "old"}])
@@ -120,6 +123,21 @@ def test_a_model_of_numbers_takes_an_array_or_its_columns_in_any_order():
     assert model.predict(array).equals(model.predict(table.iloc[:, ::-1]))
     with pytest.raises(ValueError, match="the model reads 2"):
         model.predict(np.zeros((1, 5)))
+    with pytest.raises(ValueError, match="The column age is missing"):
+        model.predict(table.add_prefix("my_"))
+
+
+def test_pretrained_weights_decide_the_columns_unless_they_read_plain_numbers(followed, capsys):
+    tables.write_customers()
+    weights = next(followed[0].glob("outputs/*/artifacts/weights.safetensors"))
+    with pytest.raises(UserError, match="label_column names the column plan, which the weights"):
+        train(f"{CHURN} model.pretrained={weights} dataset.label_column=plan")
+    numbers = tables.customers()[["spend", "churned"]]
+    numbers.to_csv("customers.csv", index=False)
+    weights = train(f"{CHURN} train.steps=1").journal.artifacts / "weights.safetensors"
+    numbers.rename(columns={"spend": "cost"}).to_csv("customers.csv", index=False)
+    train(f"{CHURN} train.steps=1 model.pretrained={weights}")
+    assert "columns are matched by position" in capsys.readouterr().out
 
 
 def test_a_row_number_does_not_flatter_the_score_and_a_giveaway_is_named(capsys):

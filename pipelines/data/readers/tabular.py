@@ -17,7 +17,6 @@ from ropeway.pipelines.data.tables import inputs, labels, ordering
 from ropeway.pipelines.data.tables.cells import Decimal
 from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.pipelines.data.tables.formats import SUFFIXES, Dialect
-from ropeway.pipelines.data.tables.kinds import Verdict
 from ropeway.pipelines.data.tables.roles import Roles, find_roles, split_names
 from ropeway.pipelines.data.tables.table import RowNames, Table
 from ropeway.ranges import Count, LabelKind, Natural
@@ -80,9 +79,8 @@ def load(
     notes = [*(note for table in tables.values() for note in table.notes), *roles.notes]
     tables = _labelled(tables, roles, notes)
     train = tables["train"]
-    left_out: dict[int, Verdict] = {}
     if trained_table:
-        listed = trained_table
+        listed, left_out = trained_table, inputs.unread_by(trained_table, train, roles)
     else:
         chosen, left_out = inputs.choose_inputs(
             train, roles, day_first, finds_counters="counters_as_inputs" not in legacy
@@ -90,7 +88,9 @@ def load(
         ids = tuple(train.name(column) for column, x in left_out.items() if x.kind == "id")
         limit = _ONE_HOT_LIMIT if one_hot_limit is None else one_hot_limit
         layout = bool(train.names), train.width, tuple(roles.labels)
-        listed = Encoding(tuple(chosen), *layout, ids, missing_values or (), limit)
+        listed = Encoding(
+            tuple(chosen), *layout, ids, missing_values or (), limit, train.has_decimal_commas
+        )
     source = _source(tables, roles, listed, label_kind, day_first, path)
     source = replace(
         source,

@@ -26,8 +26,13 @@ _DAY = r"\d\d?(?:st|nd|rd|th)?"
 _TIME = r"(?:,?[ T]+\d\d?:\d\d[\d:.,]* ?(?i:[ap]m)? ?(?:Z|UTC|[-+]\d\d:?(?:\d\d)?)?)?"
 _YEAR_FIRST = rf"\d{{4}}(?:[-/.]\d\d?[-/.]\d\d?|[- ]{_MONTH}[- ]\d\d?)"
 _YEAR_LAST = r"\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
-_NAMED = rf"(?:[A-Za-z]+,? )?(?:{_DAY}[-. ]+{_MONTH}|{_MONTH} {_DAY}),?[- ]\d\d(?:\d\d)?"
-DATE = rf"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}){_TIME}"
+_NAMED = rf"(?:[A-Za-z]+,? )?(?:{_DAY}[-/. ]*{_MONTH},?[-/ ]?|{_MONTH} +{_DAY},?[- ])"
+_YEAR = r"(?:19|20)\d\d"
+_NO_DAY = rf"{_YEAR}[-/](?:0[1-9]|1[0-2])|{_MONTH}[- ]{_YEAR}"
+_YEAR_AFTER_TIME = rf"{_NAMED}[\d:]{{8}} (?:UTC )?{_YEAR}"
+DATE = rf"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}\d\d(?:\d\d)?){_TIME}|{_NO_DAY}|{_YEAR_AFTER_TIME}"
+_BEFORE_SHORT_YEAR = rf"\d\d?[-/.]\d\d?[-/.]|{_NAMED}"
+_CENTURIES = {"20": r"[0-3]\d", "19": r"69|[7-9]\d"}  # the years between could be of either
 
 
 def number_pattern(decimal: Decimal) -> str:
@@ -43,9 +48,9 @@ def _separator(decimal: Decimal) -> str:
 class Doubt(ValueError):
     """The error for a cell that can be read in two ways, with its row from 0."""
 
-    def __init__(self, row: int, readings: str, setting: str) -> None:
+    def __init__(self, row: int, readings: str, fix: str) -> None:
         super().__init__(readings)
-        self.row, self.setting = row, setting
+        self.row, self.fix = row, fix
 
 
 class Distinct(NamedTuple):
@@ -56,9 +61,15 @@ class Distinct(NamedTuple):
 
     @classmethod
     def of(cls, values: pa.ChunkedArray) -> "Distinct":
-        encoded = values.cast(pa.string()).dictionary_encode("encode").combine_chunks()
-        texts = pc.utf8_trim_whitespace(encoded.dictionary.fill_null(""))
-        return cls(texts, encoded.indices.to_numpy())
+        is_float = pa.types.is_floating(values.type)
+        encoded = (values if is_float else values.cast(pa.string())).dictionary_encode("encode")
+        cells = (encoded := encoded.combine_chunks()).dictionary
+        texts = cells.cast(pa.string())
+        if is_float:  # as a gap makes of whole numbers, of which Arrow spells long ones as 1.2e+10
+            whole = cells.cast(pa.int64(), safe=False)
+            are_whole = pc.equal(whole.cast(cells.type, safe=False), cells)
+            texts = pc.if_else(are_whole, whole.cast(pa.string()), texts)
+        return cls(pc.utf8_trim_whitespace(texts.fill_null("")), encoded.indices.to_numpy())
 
 
 class Cells:
@@ -160,7 +171,8 @@ class Cells:
         pattern = r"^\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*$"
         row = pc.index(pc.match_substring_regex(self.values, pattern), True).as_py()
         if not (decimal := "." if row < 0 else others(self.text(row))):
-            raise Doubt(row, "a fraction or thousands", "dataset.decimal=. or dataset.decimal=,")
+            fix = "Set dataset.decimal=. or dataset.decimal=, to say which"
+            raise Doubt(row, "a fraction or thousands", fix)
         return decimal
 
     def booleans(self) -> np.ndarray:
@@ -174,7 +186,25 @@ class Cells:
         above_12 = r"(?:1[3-9]|[23]\d)"
         days = self.counts @ self.match(rf"{above_12}[-/.]\d\d?[-/.].*|\d\d?\.\d\d?\..*")
         months = self.counts @ self.match(rf"\d\d?[-/.]{above_12}[-/.].*")
-        return bool(days > months) if days or months else None
+        return bool(days > months) if (days or months) and not self._may_begin_with_year() else None
+
+    def _may_begin_with_year(self) -> bool:
+        """Whether dates such as 22-03-05 end in what looks more like a day than their start."""
+        pattern = rf"^(?P<first>\d\d)[-/.](?P<month>\d\d)[-/.](?P<last>\d\d){_TIME}$"
+        found = pc.extract_regex(self.distinct.texts, pattern).drop_null().flatten()
+        first, month, last = (np.unique(x.cast(pa.int64())) for x in found)
+        return bool(len(last) > len(first) and month.max() <= 12 and last.max() <= 31)
+
+    def _with_centuries(self) -> pa.Array:
+        """The distinct cells with years of four digits. pandas would go by today's date."""
+        if (doubtful := self.match(rf"(?:{_BEFORE_SHORT_YEAR})(?:[45]\d|6[0-8]){_TIME}")).any():
+            fix = "Write the years with four digits"
+            raise Doubt(self.first_row(doubtful), "of the last century or of this one", fix)
+        texts = self.distinct.texts
+        for century, years in _CENTURIES.items():
+            pattern = rf"^({_BEFORE_SHORT_YEAR})({years})({_TIME})$"
+            texts = pc.replace_substring_regex(texts, pattern, rf"\1{century}\2\3")
+        return texts
 
     def dates(self, day_first: bool | None) -> np.ndarray:
         """The values, in days since 1970. A time with a zone counts as the same moment in UTC."""
@@ -184,15 +214,17 @@ class Cells:
         gaps, year_last = self.gaps(among_words=False), self.match(f"(?:{_YEAR_LAST}){_TIME}")
         day_first = self.day_first() if day_first is None else day_first
         if day_first is None and year_last.any():
-            row = self.first_row(year_last)
-            raise Doubt(row, "day first or month first", "dataset.day_first=true or false")
+            orders = "day, month or year" if self._may_begin_with_year() else "day or month"
+            fix = "Set dataset.day_first=true or false, or write dates as 2024-12-31"
+            raise Doubt(self.first_row(year_last), f"{orders} first", fix)
         # With the month first, since pandas' own `dayfirst` is only a preference.
         swapped = r"\2/\1/" if day_first else r"\1/\2/"
         texts = pc.replace_substring_regex(
-            self.distinct.texts, r"^(\d\d?)[-/.](\d\d?)[-/.]", swapped
+            self._with_centuries(), r"^(\d\d?)[-/.](\d\d?)[-/.]", swapped
         )
         texts, values = pd.Series(texts.to_pandas()), np.where(gaps, np.nan, STRAY)
-        left = self.match(DATE) & ~gaps & ~texts.str.match(r"(?:1[3-9]|[2-9]\d)/").to_numpy(bool)
+        left = self.match(rf"{DATE}|\d{{8}}") & ~gaps
+        left &= ~texts.str.match(r"(?:1[3-9]|[2-9]\d)/").to_numpy(bool)
         with warnings.catch_warnings(action="ignore"):  # about the formats that it tries
             usual = guess_datetime_format(texts[left].iloc[0]) if left.any() else None
             for form in filter(None, ["ISO8601", usual, "mixed"]):  # the last is the slowest

@@ -70,6 +70,7 @@ class Encoding:
     id_columns: tuple[str, ...] = ()
     missing_values: tuple[str, ...] = ()  # that mean a gap, beyond the usual ones
     one_hot_limit: int = 0  # a column with more categories is embedded
+    has_decimal_commas: bool = False  # then the text 1.234 in a request may mean thousands
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Encoding":

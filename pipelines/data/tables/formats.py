@@ -97,9 +97,7 @@ def _parquet(file: Path) -> Table:
         # pandas saves an index that has no name, where a CSV file has an empty heading.
         names.append("" if name.startswith("__index_level_") else " ".join(name.split()))
         with suppress(pa.ArrowException):
-            if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type)):
-                values = values.cast(pa.string())
-            columns.append(Cells(values))
+            columns.append(Cells(_as_in_a_csv(values)))
         if len(columns) < len(names):
             raise UserError(
                 f"The column {name} of {file} holds {values.type}, and a cell must be one number, "
@@ -107,6 +105,18 @@ def _parquet(file: Path) -> Table:
             )
     return _without_empty_rows(
         Table(file, columns, np.arange(len(content)) + 1, names, (), None, True)
+    )
+
+
+def _as_in_a_csv(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Numbers stay numbers, and the rest becomes the text that pandas would write."""
+    if pa.types.is_floating(values.type) or pa.types.is_integer(values.type):
+        return values
+    if pa.types.is_boolean(values.type):
+        return pc.if_else(values, "True", "False")
+    texts = values.cast(pa.string())
+    return (
+        pc.replace_substring_regex(texts, r"\.0+$", "") if pa.types.is_time(values.type) else texts
     )
 
 

@@ -28,15 +28,23 @@ def encode(rows: Any, stored: Mapping[str, Any]) -> tuple[dict[str, np.ndarray],
 
     encoding = Encoding.from_json(stored)
     frame = pd.DataFrame(rows)
+    if len(frame) == 1 and all(map(pd.api.types.is_list_like, frame.iloc[0])):
+        frame = pd.DataFrame(frame.iloc[0].to_dict())  # MLflow makes one row of a dict of words
     names = [str(name) for name in frame.columns]
     is_numbered = names == list(map(str, range(len(names))))
     found, by_column = matching(encoding, [] if is_numbered else names, len(names)), []
+
+    def usual_decimal(doubtful: str) -> Decimal | None:
+        return "." if "." in doubtful and not encoding.has_decimal_commas else None
+
     for column, index in zip(encoding.columns, found, strict=True):
         series = frame.iloc[:, index]
+        if series.dtype == object and any(map(pd.api.types.is_list_like, series)):
+            raise ValueError(f"The column {column.name} holds lists. Give one value in each cell.")
         series = series if series.dtype.kind in "biufM" else series.astype("string")
         cells = Cells(pa.chunked_array(pa.array(series)), encoding.missing_values)
         try:
-            by_column.append(values_of(cells, column, None, lambda x: "." if "." in x else None))
+            by_column.append(values_of(cells, column, None, usual_decimal))
         except Doubt as doubt:
             raise ValueError(
                 f"Row {doubt.row + 1}, column {column.name} is {cells.text(doubt.row)}, which may "
@@ -81,7 +89,9 @@ def matching(encoding: Encoding, names: Sequence[str], width: int) -> list[int]:
     """
     count = len(encoding.columns)
     exact = {name: index for index, name in enumerate(numbered_apart(names))}
-    if names and (encoding.has_header or all(x.name in exact for x in encoding.columns)):
+    if not width or (
+        names and (encoding.has_header or all(x.name in exact for x in encoding.columns))
+    ):
         loose = {fold(name): index for name, index in exact.items()}
         found = [exact.get(x.name, loose.get(fold(x.name), -1)) for x in encoding.columns]
         if -1 in found:

@@ -12,7 +12,7 @@ from ropeway.pipelines.data.tables import kinds
 from ropeway.pipelines.data.tables.encoding import KINDS, Column, Encoding
 from ropeway.pipelines.data.tables.frames import fold, matching, moved
 from ropeway.pipelines.data.tables.kinds import Verdict
-from ropeway.pipelines.data.tables.roles import Named, Roles, listed
+from ropeway.pipelines.data.tables.roles import ROLES, Named, Roles, listed
 from ropeway.pipelines.data.tables.table import Table
 
 _PIXEL_NAME = re.compile(r"(pixel|pix|px|p)?\d+(x?\d+)?")
@@ -56,6 +56,20 @@ def choose_inputs(
 
     left_out = {column: x for column, x in verdicts.items() if column not in kept}
     return list(map(described, sorted(kept))), left_out
+
+
+def unread_by(trained: Encoding, table: Table, roles: Roles) -> dict[int, Verdict]:
+    """Returns the columns that some weights leave out, and refuses settings that contradict them."""
+    read = dict(zip(located(table, trained), trained.columns, strict=True))
+    for index, column in read.items():
+        if (role := roles.by_column.get(index, column.kind)) != column.kind:
+            key = next(key for key, its_role in ROLES.items() if its_role == role)
+            raise UserError(
+                f"dataset.{key} names the column {table.name(index)}, which the weights read as a "
+                f"{column.kind}. Change it, or train a new model."
+            )
+    others = {*range(table.width)} - {*read, *roles.labels, roles.split}
+    return dict.fromkeys(sorted(others), Verdict("ignored", "the weights do not read it"))
 
 
 def located(table: Table, encoding: Encoding) -> list[int]:

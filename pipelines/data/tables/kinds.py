@@ -14,6 +14,11 @@ NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
 # An amount with its unit or currency, which Ropeway does not take off.
 WITH_UNIT = r"[-(]?[$€£¥₹]? ?-?\d(?:[\d.,' ]*\d)?(?: ?[%$€£¥₹]| \pL{1,3}| ?[a-z°²³/]{2,4})?\)?"
 _ID_NAME = re.compile(r"(?i:|id|.*[ _-]id|index|unnamed: 0)|.*[a-z]I[dD]")
+# What people type into a column of numbers: <5, 10-19, 3+ or 12 years.
+_NEARLY_A_NUMBER = r"[<>≤≥~≈=]+ ?-?\d.*|\d[\d.,]*(?: ?- ?\d[\d.,]*| ?\pL+\.?|\+)"
+_WITH_A_WORD = r"-?\d[\d.,]* \p{Ll}+"
+_BOOLEANS = ("true|false|t|f", "yes|no|y|n", "true|false|yes|no")  # but F and N are two categories
+_FEW_REPEATS = 0.02  # of a counter's cells
 _FEW_STRAYS = 0.05  # of a column's cells
 _SHORTEST_COUNTER = 10
 
@@ -25,7 +30,7 @@ class Verdict(NamedTuple):
     why: str = ""  # it is no input
 
 
-COUNTER = Verdict("id", "it numbers the rows")
+COUNTER = Verdict("id", "it numbers the rows; dataset.number_columns keeps it")
 CONSTANT_NUMBER = Verdict("constant", "it has one number")
 
 
@@ -73,10 +78,16 @@ def na_is_a_code(cells: Cells) -> bool:
 def _are_amounts(cells: Cells) -> bool:
     """Whether it is a column of numbers, perhaps with strays that must not make it categories."""
     present = ~cells.gaps(among_words=False)
-    amounts = cells.match(WITH_UNIT) & ~cells.match(DATE) & present
+    with_word = cells.match(_WITH_A_WORD)
+    amounts = (cells.match(WITH_UNIT) | with_word) & ~cells.match(DATE) & present
     numbers = cells.match(NUMBER) & present
     are_many = (amounts | numbers).sum() > max(FEW_VALUES, 0.9 * present.sum())
-    return bool(are_many) or _nearly_all(cells, numbers, present)
+    # More strays are allowed if they are nearly numbers, but 0, 1, 2 and 3+ are categories.
+    strays = present & ~numbers
+    nearly = strays & cells.match(_NEARLY_A_NUMBER)
+    are_most = cells.counts @ strays < min(cells.counts @ numbers, 2 * cells.counts @ nearly)
+    are_measured = numbers.sum() > FEW_VALUES or with_word.any()
+    return bool(are_many or (are_most and are_measured)) or _nearly_all(cells, numbers, present)
 
 
 def _nearly_all(cells: Cells, chosen: np.ndarray, present: np.ndarray) -> bool:
@@ -94,10 +105,10 @@ def _of_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> Verdict:
         return Verdict("constant", "it has one value")
     if _nearly_all(cells, dates, filled) or dates.sum() > max(FEW_VALUES, 0.9 * filled.sum()):
         return Verdict("date")
-    if (
-        cells.match("(?i:true|false|yes|no|[tfyn]|[01](?:\\.0)?)")[present].all()
-        and not na_is_value
-    ):
+    are_booleans = (
+        cells.match(rf"(?i:{words}|[01](?:\.0)?)")[present].all() for words in _BOOLEANS
+    )
+    if any(are_booleans) and not na_is_value:
         return Verdict("boolean")
     count, rows = int(present.sum()), int(cells.counts @ present)
     if (count > FEW_VALUES and 2 * count > rows) or count == rows >= _SHORTEST_COUNTER:
@@ -109,16 +120,19 @@ def _of_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> Verdict:
 def _counts_rows(values: np.ndarray, width: int) -> bool:
     """Whether these are whole numbers that lie too close together to be all different by chance.
 
-    That finds a counter whatever its start and step, also after rows were removed or shuffled.
+    That finds a counter whatever its start and step, also after rows were removed or shuffled,
+    or a few were repeated.
     """
     for some in values[:2000], values:  # most columns have a repeat or a fraction early on
         numbers = some[~np.isnan(some)]
         if not (np.abs(numbers) < 2**53).all() or (numbers != np.floor(numbers)).any():
             return False
-        if not (steps := np.diff(np.sort(numbers))).all():
+        steps = np.diff(np.sort(numbers))
+        if (repeats := np.count_nonzero(steps == 0)) > _FEW_REPEATS * len(numbers):
             return False
     if len(numbers) < _SHORTEST_COUNTER:
         return False
     places = steps.sum() / np.gcd.reduce(steps.astype(np.int64))
     expected_repeats = len(numbers) ** 2 / (2 * places)
-    return bool((np.diff(numbers) == 1).all() or expected_repeats > 10 + math.log(width))
+    are_too_few = expected_repeats > 10 + math.log(width) + 4 * repeats
+    return bool((np.diff(numbers) == 1).all() or are_too_few)

@@ -53,7 +53,7 @@ def find_roles(
         key: [table.column(x, f"dataset.{key}") for x in listed(value)]
         for key, value in settings.items()
     }
-    by_column, notes = _stated(table, asked), []
+    by_column, notes = _stated(table, asked), _taken_as_indices(table, settings)
     group, time = (next(iter(asked[key]), None) for key in ("group_column", "time_column"))
     if group is not None and time is not None:
         raise UserError(
@@ -92,6 +92,17 @@ def split_names(table: Table, column: int) -> np.ndarray:
 def listed(value: Named) -> Sequence[int | str]:
     """Returns a setting of one column, or of none or several, as a list."""
     return [value] if isinstance(value, int | str) else value or ()
+
+
+def _taken_as_indices(table: Table, settings: Mapping[str, Named]) -> list[str]:
+    """A note for each number that is one column's index and another's name."""
+    return [
+        f"dataset.{key}={index} is an index from 0, which is the column {table.name(index)}."
+        for key, value in settings.items()
+        for index in listed(value)
+        if isinstance(index, int) and index < table.width and str(index) in table.names
+        if table.name(index) != str(index)
+    ]
 
 
 def _stated(table: Table, asked: Mapping[str, list[int]]) -> dict[int, str]:

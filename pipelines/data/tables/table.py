@@ -135,10 +135,15 @@ class Table:
         try:
             yield
         except Doubt as doubt:
-            rest = f", which may be {doubt}. Set {doubt.setting} to say which."
+            rest = f", which may be {doubt}. {doubt.fix}."
             raise self.refusal(doubt.row, column, rest) from None
         except BadCell as error:
             raise UserError(f"{self.place(error.row, column)} {error}. Correct it{fix}.") from None
+
+    @property
+    def has_decimal_commas(self) -> bool:
+        marks = (cells.decimal for cells in self.columns if cells.plain_numbers is None)
+        return self.decimal == "," if self.decimal else "," in marks
 
     def _usual_decimal(self, doubtful: str) -> Decimal | None:
         shown = {cells.decimal for cells in self.columns} - {None}

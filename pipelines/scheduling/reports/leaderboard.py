@@ -52,6 +52,8 @@ def _facts(trials: Sequence[Trial], best: Trial | None, metric: str) -> dict[str
     how, unit = f"by {metric}", "trials" if best.job.config.dataset.folds else "seeds"
     if 1 < alike < len(trials):
         how = f"by the mean {metric} of its setting's {alike} {unit}, and then by its own"
+    elif alike > 1 and best.job.config.dataset.folds:
+        how += ", which is partly luck: report the mean over the folds that compare gives"
     facts = {"Best": f"{best.label}, {how}", "Repeat it": _command(best)}
     published = [x for x in trials if x.for_winner and all(n.has_result for n in x.for_winner)]
     if published:

@@ -1,5 +1,6 @@
 """What each column of a table is taken for, and the inputs that it becomes."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.tables import formats
+from ropeway.pipelines.data.tables.frames import encode
 from ropeway.pipelines.data.tables.reports import giveaways, plan_of_data
 from tests.tables import customers, read
 
@@ -204,8 +206,9 @@ def test_a_stray_among_numbers_is_named(stray, numbers):
         np.arange(120, 0, -1),
         np.sort(RANDOM.choice(200, 120, replace=False)),
         RANDOM.permutation(120),
+        np.r_[0, np.arange(119)],
     ],
-    ids=["from 1", "in tens", "backwards", "with rows removed", "shuffled"],
+    ids=["from 1", "in tens", "backwards", "with rows removed", "shuffled", "with a repeat"],
 )
 def test_a_counter_is_left_out_by_its_content(counter):
     data = read(NOISE.sort_values("label").assign(Row=counter))
@@ -249,3 +252,75 @@ def test_a_parquet_file_past_the_limit_is_refused_by_its_footer(monkeypatch):
     NOISE.to_parquet("t.parquet")
     with pytest.raises(UserError, match="240 cells, and the limit is 239"):
         read(None, name="t.parquet")
+
+
+def spelled(form, first="1975-01-01", step="149D"):
+    return NOISE.assign(c=pd.date_range(first, periods=len(NOISE), freq=step).strftime(form))
+
+
+@pytest.mark.parametrize("form", ["%m/%d/%y", "%d-%b-%y", "%d%b%Y", "%d/%b/%Y", "%a %b %d %T %Y"])
+def test_rarer_spellings_of_dates(form):
+    assert read(spelled(form)).source.sha256 == read(spelled("%F")).source.sha256
+
+
+@pytest.mark.parametrize(
+    ("form", "overrides"), [("%Y-%m", ""), ("%b %Y", ""), ("%Y%m%d", "dataset.date_columns=c")]
+)
+def test_months_and_dates_without_separators(form, overrides):
+    expected = read(spelled("%F", step="MS")).source.sha256
+    assert read(spelled(form, step="MS"), overrides).source.sha256 == expected
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (spelled("%y-%m-%d", "2020-01-01", "9D"), "may be day, month or year first"),
+        (spelled("%m/%d/%y", "1960-01-01"), "Write the years with four digits"),
+    ],
+)
+def test_short_years_in_doubt_are_asked_about(table, message):
+    with pytest.raises(UserError, match=message):
+        read(table, "dataset.time_column=c")
+
+
+def test_parquet_types_mean_what_their_text_does():
+    table = cycled(12345678901, None, 12345678902).astype({"c": float})
+    table = table.assign(at=pd.to_datetime(["2020-01-01 12:30", "2020-01-01 08:00"] * 60).time)
+    table.assign(label=table.x > 0).to_parquet("t.parquet")
+    overrides = "dataset.category_columns=c"
+    expected = read(table.assign(label=table.x > 0), overrides).source.sha256
+    assert read(None, overrides, "t.parquet").source.sha256 == expected
+
+
+@pytest.mark.parametrize("cells", [("F", "N"), ("n", "y", "f"), (0, 1, 2, 0, 1, "3+")])
+def test_categories_that_look_like_booleans_or_numbers(cells):
+    assert len(read(cycled(*cells)).source.table.columns[1].categories) == len({*cells})
+
+
+@pytest.mark.parametrize(("form", "top"), [("{} years", 99), ("<{}", 99), ("{} kg", 12)])
+def test_many_strays_that_are_nearly_numbers_are_refused_too(form, top):
+    cells = [form.format(n % top) if n % 7 == 6 else n % top for n in range(120)]
+    with pytest.raises(UserError, match="Row 8, column c"):
+        read(cycled(*cells))
+
+
+def test_a_number_that_is_an_index_and_a_name_is_explained():
+    rows = "1,2,3\n" + "".join(f"{n / 7},{n / 9},{n + 0.5}\n" for n in range(20))
+    notes = read(rows, "dataset.header=true dataset.label_column=2").source.notes
+    assert "dataset.label_column=2 is an index from 0, which is the column 3." in notes
+
+
+def test_a_request_is_read_as_the_training_file_was():
+    table = cycled(12345678901, 12345678902)
+    stored = asdict(read(table, "dataset.category_columns=c").source.table)
+
+    def features(rows, stored=stored):
+        return encode(rows, stored)[0]["inputs"].tolist()
+
+    assert features({"x": [1, 2], "c": [12345678902, None]})[0] == features([[1, 12345678902]])[0]
+    assert features([{"x": ["1", "2.345"], "c": ["a", "b"]}])[1][0] == pytest.approx(2.345)
+    with pytest.raises(ValueError, match="holds lists"):
+        features([{"x": 1, "c": ["a", "b"]}])
+    german = asdict(read(NOISE.to_csv(sep=";", decimal=",", index=False)).source.table)
+    with pytest.raises(ValueError, match="may be a fraction or thousands"):
+        features({"x": ["2.345"]}, german)
