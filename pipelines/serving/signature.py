@@ -18,16 +18,10 @@ def input_schema(header: Header) -> Schema:
         # MLflow drops columns that are not listed, so one too many shows an array that is too wide.
         # Positions come first, as MLflow takes the name 0 for no name, and uses the place instead.
         positions = range(table.width + 1) if takes_positions else ()
-        named = (
-            [column.name for column in table.columns] if table.has_header else map(str, positions)
-        )
-        names = [*positions, *named]
+        named = [x.name for x in table.columns] if table.has_header else [*map(str, positions)]
         # pandas reads a workbook's heading 2021 as a number.
-        names += (
-            sorted({int(x) for x in names if str(x).isdecimal()} - {*positions})
-            if positions
-            else []
-        )
+        numbered = {int(name) for name in named if takes_positions and name.isdecimal()}
+        names = [*positions, *named, *sorted(numbered - {*positions})]
         return [{"type": "any", "name": name, "required": not takes_positions} for name in names]
     # The only type that MLflow lets through for arrays and for files alike.
     anything = {"type": "tensor", "tensor-spec": {"dtype": "object", "shape": [-1]}}

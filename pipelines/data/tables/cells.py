@@ -224,7 +224,7 @@ class Cells:
         )
         texts, values = pd.Series(texts.to_pandas()), np.where(gaps, np.nan, STRAY)
         left = self.match(rf"{DATE}|\d{{8}}") & ~gaps
-        left &= ~texts.str.match(r"(?:1[3-9]|[2-9]\d)/").to_numpy(bool)
+        left &= ~texts.str.match(r"(?:1[3-9]|[2-9]\d)/\d").to_numpy(bool)  # no such month
         with warnings.catch_warnings(action="ignore"):  # about the formats that it tries
             usual = guess_datetime_format(texts[left].iloc[0]) if left.any() else None
             for form in filter(None, ["ISO8601", usual, "mixed"]):  # the last is the slowest

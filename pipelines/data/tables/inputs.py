@@ -59,7 +59,7 @@ def choose_inputs(
 
 
 def unread_by(trained: Encoding, table: Table, roles: Roles) -> dict[int, Verdict]:
-    """Returns the columns that some weights leave out, and refuses settings that contradict them."""
+    """Returns the columns that the weights leave out, and refuses a setting that disagrees."""
     read = dict(zip(located(table, trained), trained.columns, strict=True))
     for index, column in read.items():
         if (role := roles.by_column.get(index, column.kind)) != column.kind:
