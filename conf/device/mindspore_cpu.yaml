@@ -1,4 +1,4 @@
-# A rehearsal for Ascend: the same program and ranks, on MindSpore's CPU back end.
+# A rehearsal for Ascend: the same ranks, with portable operators, on MindSpore's CPU back end.
 _target_: ropeway.devices.ascend.target.mindspore_cpu
 python: null  # a Python with MindSpore; null looks in .venv-mindspore and on PATH
 mode: graph  # or eager, op by op

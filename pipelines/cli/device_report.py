@@ -108,7 +108,7 @@ def _time_steps(section: Section, composer: Composer, overrides: list[str], choi
 
 
 def write(file: Path, sections: Mapping[str, Section]) -> None:
-    """Writes the report as Markdown, without secrets, addresses folders or the host's name."""
+    """Writes the report as Markdown, without secrets, addresses, folders or the host's name."""
     machine = {
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
@@ -145,7 +145,9 @@ def _anonymous(text: str) -> str:
             return "ADDRESS"
         return match[0]
 
-    text = redacted(text).replace(str(Path.home()), "/HOME")
+    text, home = redacted(text), Path.home()
+    if home.name:  # a container's user may have / for a home
+        text = text.replace(str(home), "/HOME")
     text = re.sub(r"(?<![\w.])/+(?:[^/\s|]+/)+(?=[^/\s|])", ".../", text)
     text = re.sub(r"\d+(?:\.\d+){3}|(?<!\w)[\da-f]*:[\da-f:]*:[\da-f]+\b", without_address, text)
     return re.sub(rf"(?<![\w.]){re.escape(socket.gethostname())}(?!\w)", "HOST", text)
