@@ -46,10 +46,6 @@ class Header(BaseModel):
     def output_names(self) -> tuple[str, ...]:
         return self.class_names or self.label_names
 
-    @property
-    def trained_with(self) -> TrainedWith:
-        return TrainedWith(self.table, getattr(self.preprocessing, "levels", None))
-
 
 @dataclass(frozen=True, eq=False)
 class StoredWeights:
@@ -64,7 +60,7 @@ class StoredWeights:
 
     @property
     def trained_with(self) -> TrainedWith:
-        return self.header.trained_with
+        return TrainedWith(self.header.table, getattr(self.header.preprocessing, "levels", None))
 
     def weights(self, network: Network) -> Weights:
         require_fit(

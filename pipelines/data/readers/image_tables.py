@@ -59,11 +59,11 @@ def side_labels(
     beside = [
         x for x in files.files_under(folder.parent, 0) if files.split_of(Path(x).name) == split
     ]
+    stems = {Path(image).stem for image in images}
     for file in map(Path, [*files.files_under(folder, 1), *beside]):
         if file.suffix.lower() not in _SIDE_SUFFIXES:
             continue
         columns = _columns(file)
-        stems = {Path(image).stem for image in images}
         names = next((x for x in columns if _mostly_in({*map(_stem, x)}, stems)), None)
         others = (x for x in columns if x is not names)
         labels = next((x for x in others if _mostly_in([*map(str.casefold, x)], known)), None)

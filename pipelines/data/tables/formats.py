@@ -171,7 +171,8 @@ def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Tab
     """The table as Arrow reads it, if each row is one line with the same number of cells."""
     (first, cells), width, notes = layout.start(file, head)
     names = list(map(str, range(statistics.mode(len(row) for _, row in reversed(head)))))
-    if len(cells) != len(names) or (b'"' in content and f'{delimiter} "'.encode() in content):
+    is_quoted = b'"' in content
+    if len(cells) != len(names) or (is_quoted and f'{delimiter} "'.encode() in content):
         return None  # Arrow would take a quote after a space for text
     try:
         found = pyarrow.csv.read_csv(
@@ -190,7 +191,6 @@ def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Tab
         )
     except pa.ArrowInvalid:
         return None
-    is_quoted = b'"' in content
     if is_quoted and first - 1 + len(found) != content.count(b"\n") + (content[-1:] != b"\n"):
         return None
     if any(x.null_count < len(x) for x in found.columns[width:]):

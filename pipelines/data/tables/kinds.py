@@ -75,19 +75,27 @@ def na_is_a_code(cells: Cells) -> bool:
     return bool(are_codes[others].all() and 2 * are_pairs[others].sum() > others.sum())
 
 
+def are_many_and_most(chosen: np.ndarray, among: int) -> bool:
+    """Returns whether the chosen distinct cells are more than a few, and nine in ten of so many."""
+    return bool(chosen.sum() > max(FEW_VALUES, 0.9 * among))
+
+
 def _are_amounts(cells: Cells) -> bool:
     """Whether it is a column of numbers, perhaps with strays that must not make it categories."""
     present = ~cells.gaps(among_words=False)
     with_word = cells.match(_WITH_A_WORD)
     amounts = (cells.match(WITH_UNIT) | with_word) & ~cells.match(DATE) & present
     numbers = cells.match(NUMBER) & present
-    are_many = (amounts | numbers).sum() > max(FEW_VALUES, 0.9 * present.sum())
     # More strays are allowed if they are nearly numbers, but 0, 1, 2 and 3+ are categories.
     strays = present & ~numbers
     nearly = strays & cells.match(_NEARLY_A_NUMBER)
     are_most = cells.counts @ strays < min(cells.counts @ numbers, 2 * cells.counts @ nearly)
     are_measured = numbers.sum() > FEW_VALUES or with_word.any()
-    return bool(are_many or (are_most and are_measured)) or _nearly_all(cells, numbers, present)
+    return (
+        are_many_and_most(amounts | numbers, present.sum())
+        or bool(are_most and are_measured)
+        or _nearly_all(cells, numbers, present)
+    )
 
 
 def _nearly_all(cells: Cells, chosen: np.ndarray, present: np.ndarray) -> bool:
@@ -103,7 +111,7 @@ def _of_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> Verdict:
         and len({*cells.categories(na_is_value=na_is_value)}) == 1
     ):
         return Verdict("constant", "it has one value")
-    if _nearly_all(cells, dates, filled) or dates.sum() > max(FEW_VALUES, 0.9 * filled.sum()):
+    if _nearly_all(cells, dates, filled) or are_many_and_most(dates, filled.sum()):
         return Verdict("date")
     are_booleans = (
         cells.match(rf"(?i:{words}|[01](?:\.0)?)")[present].all() for words in _BOOLEANS

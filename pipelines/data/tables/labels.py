@@ -7,7 +7,7 @@ import numpy as np
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers.labels import FEW_VALUES, Classes, are_classes, clean
-from ropeway.pipelines.data.tables.kinds import NUMBER, WITH_UNIT
+from ropeway.pipelines.data.tables.kinds import NUMBER, WITH_UNIT, are_many_and_most
 from ropeway.pipelines.data.tables.table import Table
 from ropeway.ranges import LabelKind
 
@@ -45,7 +45,7 @@ def classes_in(
         is_classes = are_classes(values[cells.distinct.rows], wanted)
     else:  # a stray word or a unit among many numbers is a mistake, and makes no classes
         numbers = cells.match(NUMBER)
-        are_most = (numbers | cells.match(WITH_UNIT)).sum() > max(FEW_VALUES, 0.9 * len(numbers))
+        are_most = are_many_and_most(numbers | cells.match(WITH_UNIT), len(numbers))
         is_classes = not (cells.match(_FRACTION).any() or are_most or numbers.all())
     if not is_classes:
         return None

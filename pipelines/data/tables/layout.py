@@ -85,9 +85,13 @@ def _count_from_0(names: list[str]) -> bool:
     return len(names) > 3 and names == list(map(str, range(len(names))))
 
 
+def _is_number_or_date(cell: str) -> bool:
+    return is_number(cell) or bool(re.fullmatch(DATE, cell.strip()))
+
+
 def _has_header(table: Table) -> bool:
     """Whether the names are unlike the cells below them. If in doubt, the user is asked."""
-    numbers = [name for name in table.names if is_number(name) or re.fullmatch(DATE, name)]
+    numbers = [name for name in table.names if _is_number_or_date(name)]
     if _count_from_0(numbers):
         return True
     words = {
@@ -97,7 +101,7 @@ def _has_header(table: Table) -> bool:
     }
     for index in words:
         below = table.columns[index].values[:_SAMPLED_ROWS].drop_null().to_pylist()
-        if 2 * sum(is_number(x) or bool(re.fullmatch(DATE, x.strip())) for x in below) > len(below):
+        if 2 * sum(map(_is_number_or_date, below)) > len(below):
             return True
     below = {i: {*map(fold, table.columns[i].distinct.texts.to_pylist())} for i in words}
     new = [index for index, word in words.items() if fold(word) not in below[index]]
