@@ -108,7 +108,7 @@ def test_compiling_is_shown_and_has_its_own_time_limit(monkeypatch, capsys):
         workers.ask("unload", {0: ()}, keep=[])
         workers.settings = replace(target.settings, timeout=1)
         workers.compile("load", [], program="slow", source=slow, keep=[])
-        assert re.search(r"MindSpore is compiling, for \d seconds so far", capsys.readouterr().out)
+        assert "MindSpore is compiling, for 1 seconds so far" in capsys.readouterr().out
         workers.settings = replace(target.settings, compile_timeout=1)
         with pytest.raises(RunFailed, match=r"within device\.compile_timeout=1 seconds"):
             workers.compile("load", [], program="slow", source=slow, keep=[])
