@@ -34,6 +34,7 @@ train:
   patience: null  # stop after this many validations without improvement
   min_delta: 0.0  # a smaller gain does not reset the patience
   validate_every: null  # steps; null means after each epoch
+  validate_first: false  # also validate the weights that training starts from, as step 0
   log_every: 10  # steps that one point of train/loss averages
   checkpoint_every: null  # steps
   checkpoint_seconds: 60  # also this often, on a signal, and at the end
@@ -64,10 +65,14 @@ augment:  # training batches, in this order
   mixup: 0  # blend pairs of examples and their labels; the Beta distribution's alpha
 
 model:
-  pretrained: null  # true, a Hugging Face name, a .safetensors file, or a RUN
+  pretrained: null  # true, a Hugging Face name, a folder, a .safetensors file, or a RUN
   usual_weights: null  # what pretrained=true means for this model
   freeze: null  # patterns of layers, such as [body], whose parameters and statistics stay
   lr_scale: null  # patterns and their shares of optimizer.lr, such as {body: 0.1}
+  lora:
+    rank: null  # train only adapters of this rank, added to the linear layers
+    alpha: null  # an adapter's output is scaled by alpha / rank; null is the rank
+    layers: ["*"]  # patterns of the linear layers that get one, such as ["*.query", "*.value"]
 
 optimizer:
   weight_decay: 0.0  # on kernels, not on biases or norm scales

@@ -17,7 +17,7 @@ MAX_TRIALS = 10_000
 
 # Hydra rejects a bare ~/data or données, and reads the run id 12e45 as a number.
 _FREE_TEXT = re.compile(
-    r"\+*(from_run|input|model\.pretrained|tracking\.(experiment|run_name)|.*\.(path|uri|address|coordinator|dir|python|output|decimal))"
+    r"\+*(from_run|input|model\.pretrained|tracking\.(experiment|run_name)|.*\.(path|uri|address|coordinator|dir|python|output|decimal|prompt|tokenizer))"
 )
 
 

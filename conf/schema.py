@@ -51,6 +51,19 @@ def _absolute(path: str | Path) -> Path:
     return Path(path).expanduser().resolve()
 
 
+def _names_a_file(value: object, *marks: str) -> bool:
+    """Whether it is a path, and no name on the hub: by its form, or by a file that it has."""
+    if not isinstance(value, str):
+        return False
+    has_mark = value.endswith(".json") or any(Path(value, mark).exists() for mark in marks)
+    return has_mark or value.startswith(("/", "~", "."))
+
+
+def _anchored(path: str) -> str:
+    # Links are not followed: the hub's cache has a file's companions beside the link.
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+
+
 def _listed(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
@@ -119,8 +132,28 @@ class DatasetConfig(Component):
     def _anchor_path(cls, values: Any) -> Any:
         # A stored config must mean the same files when it is read from another folder.
         if isinstance(values, dict) and values.get("path") is not None:
-            return values | {"path": str(_absolute(str(values["path"])))}
+            values = values | {"path": str(_absolute(str(values["path"])))}
+        if isinstance(values, dict) and _names_a_file(values.get("tokenizer"), "tokenizer.json"):
+            values = values | {"tokenizer": _anchored(values["tokenizer"])}
         return values
+
+
+class LoraConfig(Settings):
+    """The settings of `model.lora`: low-rank adapters, which then train in the weights' place."""
+
+    rank: Annotated[Count, Le(4096)] | None = None
+    alpha: Positive | None = None
+    layers: Annotated[tuple[str, ...], OneOrMore, Field(min_length=1)] = ("*",)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 1.0
+
+    @model_validator(mode="after")
+    def _has_a_rank(self) -> Self:
+        if self.rank is None and (self.alpha or self.layers != ("*",)):
+            raise UserError("model.lora has settings, and no rank. Add model.lora.rank=8.")
+        return self
 
 
 class ModelConfig(Component):
@@ -130,6 +163,7 @@ class ModelConfig(Component):
     usual_weights: str | None
     freeze: Annotated[tuple[str, ...] | None, OneOrMore]
     lr_scale: dict[str, NonNegative] | None
+    lora: LoraConfig = LoraConfig()
 
     @field_validator("pretrained")
     @classmethod
@@ -138,13 +172,10 @@ class ModelConfig(Component):
             return value
         if value.lower() in ("true", "false"):
             return value.lower() == "true"
-        is_file = (
-            value.lower().endswith(_WEIGHT_SUFFIXES)
-            or value.startswith(("/", "~", "."))
-            or Path(value, "model.safetensors").exists()
+        is_file = value.lower().endswith(_WEIGHT_SUFFIXES) or _names_a_file(
+            value, "model.safetensors", "config.json"
         )
-        # Links are not followed: the hub's cache has its config.json beside the link.
-        return os.path.abspath(Path(value).expanduser()) if is_file else value  # noqa: PTH100
+        return _anchored(value) if is_file else value
 
     @model_validator(mode="after")
     def _has_usual_weights(self) -> Self:
@@ -220,6 +251,7 @@ class TrainConfig(Settings):
     patience: Count | None
     min_delta: NonNegative
     validate_every: Count | None
+    validate_first: bool = False
     log_every: Count
     checkpoint_every: Count | None
     checkpoint_seconds: Positive

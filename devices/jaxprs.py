@@ -1,5 +1,7 @@
 """Replacing equations in a traced forward pass, before it is differentiated."""
 
+import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,16 +34,26 @@ def as_call(
     return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
 
 
-def is_call_of(function: Callable[[jax.Array], jax.Array], equation: core.JaxprEqn) -> bool:
-    """Whether an equation calls this function of JAX's, with its default options."""
+def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **options: Any) -> bool:
+    """Whether an equation calls this function of JAX's, with just these options."""
     body = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
-    if not isinstance(body, core.ClosedJaxpr) or len(equation.invars) != 1:
+    if (
+        not isinstance(body, core.ClosedJaxpr)
+        or body.jaxpr.debug_info.func_name != function.__name__
+    ):
         return False
-    if body.jaxpr.debug_info.func_name != function.__name__:
+    try:
+        trace = jax.make_jaxpr(functools.partial(function, **options))
+        (own,) = trace(*(operand.aval for operand in equation.invars)).eqns
+    except TypeError:  # the equation has other operands
         return False
-    (own,) = jax.make_jaxpr(function)(equation.invars[0].aval).eqns
     own_body = own.params.get("jaxpr") or own.params["call_jaxpr"]
-    return own.primitive is equation.primitive and str(own_body) == str(body)
+    return own.primitive is equation.primitive and _text(own_body) == _text(body)
+
+
+def _text(body: core.ClosedJaxpr) -> str:
+    """Without its products' precision, which comes from the context that it was traced in."""
+    return re.sub(r"\s|precision=(\([^)]*\)|\S+)", "", str(body))
 
 
 def _replaced(body: Any, replacement: Replacement) -> Any:

@@ -68,7 +68,7 @@ class TargetInfo:
     name: str  # the device option that is really in use: never "auto"
     hardware: str
     replicas: int
-    capabilities: frozenset[str]  # the precisions, "data_parallel", "benchmark", "trace"
+    capabilities: frozenset[str]  # precisions, "data_parallel", "benchmark", "trace", "generation"
     versions: dict[str, str]
     available: int | None = None  # accelerators that it could use; None on a CPU
     visibility_variable: str | None = None  # limits a process to some of those
@@ -105,7 +105,7 @@ class Program(Protocol):
         """Do the one-off work. Comes before every other call."""
 
     def write(self, state: Tree) -> None:
-        """Give every replica this state."""
+        """Give every replica this state. Arrays that the step never changes may be shared."""
 
     def run(self, shared: Tree, rows: Tree) -> Tree:
         """Take shared [steps, ...] and rows [steps, batch, ...] through the step, in order.

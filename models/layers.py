@@ -1,6 +1,8 @@
 """What the models share."""
 
 import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 from flax import nnx
@@ -22,3 +24,19 @@ def image_shape(input_shape: tuple[int, ...]) -> tuple[int, int, int]:
 def as_images(inputs: jax.Array) -> jax.Array:
     """Reshapes a batch [batch, ...] to [batch, height, width, channels]."""
     return inputs.reshape(len(inputs), *image_shape(inputs.shape[1:]))
+
+
+def through(blocks: Iterable[Any], x: jax.Array, *, remat: bool) -> jax.Array:
+    """Calls blocks in turn. With `remat`, the backward pass computes each one's insides again."""
+
+    def call(block: Any, x: jax.Array) -> jax.Array:
+        return block(x)
+
+    for block in blocks:
+        x = (nnx.remat(call) if remat else call)(block, x)
+    return x
+
+
+def dropout_layer(rate: float, rngs: nnx.Rngs) -> Callable[[jax.Array], jax.Array]:
+    """Returns dropout, or at a rate of 0 a plain function, which needs no random stream."""
+    return nnx.Dropout(rate, rngs=rngs) if rate else nnx.identity

@@ -38,6 +38,8 @@ from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.pipelines.training.step import TrainStep
 from ropeway.pipelines.training.summary import Summary, summarise
 from ropeway.pipelines.training.trainable import Trainable, kernels
+from ropeway.pipelines.weights import adapters, architecture
+from ropeway.pipelines.weights.base import NO_BASE, Base
 from ropeway.pipelines.weights.pretrained import Pretrained
 from ropeway.pipelines.weights.weights_file import Header, StoredWeights, as_stored
 from ropeway.ranges import Precision
@@ -70,6 +72,7 @@ def measured_facts(task: Component, data: Dataset) -> Facts:
 def make_task(header: Header, experiment: Experiment | None = None) -> Task:
     """The task of some weights. The experiment gives the settings that change only its loss."""
     offered = header.facts | {"class_names": header.class_names, "label_names": header.label_names}
+    offered["tokenizer"] = header.tokenizer
     if experiment:
         objective = bind_function(experiment.objective, "objective", "logits", "targets")
         offered |= {"objective": objective, "class_weights": experiment.train.class_weights}
@@ -88,6 +91,8 @@ def make_network(header: Header, precision: Precision, *, sync_batch_norm: bool 
         module = build(header.model, "model", input_shape=input_shape, rngs=rngs, **sizes)
         if not isinstance(module, nnx.Module):
             raise UserError(f"model._target_={header.model.target} does not give an nnx.Module.")
+        if (lora := header.lora) and lora.rank:
+            adapters.add_adapters(module, lora.rank, lora.scale, lora.layers, rngs.params())
         return module
 
     return Network(model, header.preprocessing, precision, sync_batch_norm=sync_batch_norm)
@@ -217,13 +222,26 @@ class Assembly:
         """Those of the pretrained weights that fit this network."""
         if not self.pretrained:
             return {}
-        header, params = self.header, self.network.shapes.params
-        wider = header.model_copy(update={"output_size": header.output_size + 1})
-        others = make_network(wider, "fp32").shapes.params
-        head = {name for name, x in params.items() if x.shape != others[name].shape}
-        return self.pretrained.fitted_to(
-            self.network, header.model.target, head, header.output_names
-        )
+        header, head = self.header.without_adapters, set()
+        plain = make_network(header, "fp32") if self.header.lora else self.network
+        if not header.tokenizer:  # with which the outputs are those that the weights were made for
+            wider = header.model_copy(update={"output_size": header.output_size + 1})
+            others = make_network(wider, "fp32").shapes.params
+            head = {k for k, x in plain.shapes.params.items() if x.shape != others[k].shape}
+        return self.pretrained.fitted_to(plain, header.model.target, head, header.output_names)
+
+    @cached_property
+    def base_names(self) -> frozenset[str]:
+        """The arrays that adapters leave as they are. A new head is not among them."""
+        if self.stored or not self.header.lora:
+            return self.stored.base_names if self.stored else frozenset()
+        names = {*self.network.shapes.params, *self.network.batch_statistics}
+        names &= self.given_weights.keys() if self.pretrained else names
+        return frozenset(name for name in names if not adapters.is_adapter(name))
+
+    @cached_property
+    def base(self) -> Base:
+        return Base.among(self.weights(), self.base_names) if self.base_names else NO_BASE
 
     def batches(self, target: Target | None = None) -> Batches:
         """With a target, only the rows of this host's replicas are read."""
@@ -272,7 +290,9 @@ class Assembly:
             make_schedule(experiment.schedule, self.batches(target).total_steps),
             Replicas(target.info.replicas, experiment.train.accumulate),
             target.info.rewrite,
-            Trainable.matching(network.shapes, model.freeze or (), model.lr_scale or {}),
+            Trainable.matching(
+                network.shapes, model.freeze or (), model.lr_scale or {}, self.base_names
+            ),
             experiment.train.ema,
             repeats_randomness="shared_randomness" in experiment.legacy,
         )
@@ -347,9 +367,9 @@ class Assembly:
             self.data.source.description,
             self.stored and self.stored.header.model_dump_json(),
         )
-        channels = self.pretrained and self.pretrained.channels
+        given = self.pretrained and (self.pretrained.sha256, self.pretrained.config)
         settings = identity.compiled_settings(self.experiment)
-        return identity.digest([settings, self.data.part_hashes, described, stored, channels])
+        return identity.digest([settings, self.data.part_hashes, described, stored, given])
 
     def _measured_header(self) -> Header:
         experiment, data, dataset = self.experiment, self.data, self.experiment.dataset
@@ -358,6 +378,7 @@ class Assembly:
         facts, output_size = measured_facts(task, data), kind.output_size(data)
         if self.stored:
             return self.stored.header_for(facts, kind.fixed_facts, output_size)
+        model = experiment.model
         preprocessing = fit_preprocessing(
             data,
             normalize=normalizes(dataset),
@@ -368,7 +389,7 @@ class Assembly:
             std=dataset.std,
         )
         return Header(
-            model=experiment.model.architecture,
+            model=architecture.settled(model, self.pretrained.config if self.pretrained else {}),
             preprocessing=preprocessing,
             output_size=output_size,
             class_names=data.source.class_names,
@@ -376,4 +397,6 @@ class Assembly:
             task=task,
             facts=facts,
             table=data.source.table,
+            lora=model.lora if model.lora.rank else None,
+            tokenizer=data.source.tokenizer,
         )

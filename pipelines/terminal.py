@@ -47,6 +47,13 @@ def say(text: str = "") -> None:
     console().print(printable(text), soft_wrap=True)
 
 
+def write(text: str) -> None:
+    """Prints text at once, without ending the line."""
+    stream = console().file
+    stream.write(printable(text))
+    stream.flush()
+
+
 class _Notices(logging.Handler):
     """Prints what the packages below the terminal log, such as a device that is compiling."""
 

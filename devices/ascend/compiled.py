@@ -4,6 +4,7 @@ CANN compiles their portable counterparts at first use, for each shape. These ha
 the CPU, so no rehearsal runs them, and `kernels` checks each on the card before it is used.
 """
 
+from ropeway.devices.ascend import attention
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, dtype, primitive
 from ropeway.devices.graph.ir import Node
 from ropeway.devices.graph.pooling import rounds_up
@@ -132,6 +133,15 @@ def _layer_norm_grad(call: Calls, node: Node, dy: Name, x: Name, *weights: Name)
     return _items(_aclnn(call, "LayerNormGradExt", *operands, (1, 1, 1)), 0, 1, 2)
 
 
+def _rms_norm_results(call: Calls, node: Node, x: Name, scale: Name) -> Name:
+    return call(primitive("aclnn.RmsNorm", node.attrs["epsilon"]), x, scale)
+
+
+def _rms_norm_grad(call: Calls, node: Node, dy: Name, x: Name, scale: Name) -> list[Name]:
+    inverse_rms = _rms_norm_results(call, node, x, scale).item(1)
+    return _items(_aclnn(call, "RmsNormGrad", dy, x, inverse_rms, scale), 0, 1)
+
+
 def _slice(call: Calls, node: Node, x: Name) -> Name:
     bounds = zip(*(node.attrs[key] for key in ("start", "stop", "step")), strict=True)
     for axis, each in enumerate(bounds):
@@ -175,6 +185,9 @@ COMPILED: dict[str, Lowering] = {
     "batch_norm_input_grad": lambda call, node, *xs: _input_grad(call, node.attrs["count"], *xs),
     "layer_norm": lambda call, node, *operands: _layer_norm_results(call, node, *operands).item(0),
     "layer_norm_grad": _layer_norm_grad,
+    "rms_norm": lambda call, node, *operands: _rms_norm_results(call, node, *operands).item(0),
+    "rms_norm_grad": _rms_norm_grad,
+    **attention.FUSED,
     "relu6": lambda call, _node, x: _aclnn(call, "Hardtanh", x, 0.0, 6.0),
     "relu6_grad": lambda call, _node, dy, y: _aclnn(call, "HardtanhGrad", dy, y, 0.0, 6.0),
     "embedding": _rows,

@@ -7,6 +7,7 @@ from operator import add
 
 import jax.numpy as jnp
 
+from ropeway.devices.ascend import attention
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.ir import Node
 
@@ -138,6 +139,7 @@ CORE: dict[str, Lowering] = {
 }
 
 PORTABLE: dict[str, Lowering] = CORE | {
+    **attention.FROM_PRODUCTS,
     "conv_input_grad": _conv_input_grad,
     "conv_kernel_grad": _conv_kernel_grad,
     "max_pool": _max_pool,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ropeway.devices.graph import normalisation, whole
+from ropeway.devices.graph import attention, normalisation, whole
 from ropeway.devices.target import Tree
 
 _IMAGES = 2, 4, 8, 7
@@ -89,6 +89,13 @@ def samples() -> Iterator[Sample]:
     rows = numbers(2, 3, 4)
     yield of(normalisation.layer_norm, rows, scale, bias, epsilon=0.5)
     yield of(normalisation.layer_norm_grad, numbers(2, 3, 4), rows, scale, bias, epsilon=0.5)
+    yield of(normalisation.rms_norm, rows, scale, epsilon=0.5)
+    yield of(normalisation.rms_norm_grad, numbers(2, 3, 4), rows, scale, epsilon=0.5)
+    for causal, shared_heads in (True, 2), (False, 4):
+        query, dy = numbers(2, 2, 5, 4, 16) / 2
+        key, value = numbers(2, 2, 5, shared_heads, 16) / 2
+        yield of(attention.attention, query, key, value, causal=causal)
+        yield of(attention.attention_grad, dy, query, key, value, causal=causal)
 
     yield of(whole.relu, x)
     yield of(whole.relu_grad, numbers(*_IMAGES), np.maximum(x, 0))

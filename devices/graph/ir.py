@@ -63,6 +63,11 @@ WHOLE = {
     "values on all replicas",
     "layer_norm": "(x, scale, bias), over the last axis, with `epsilon`",
     "layer_norm_grad": "(cotangent, x, scale, bias) -> those of x, scale and bias",
+    "rms_norm": "(x, scale), over the last axis, with `epsilon`",
+    "rms_norm_grad": "(cotangent, x, scale) -> those of x and scale",
+    "attention": "(query, key, value), each [batch, length, heads, size], scaled by 1 / sqrt(size) "
+    "and maybe `causal`. Neighbouring query heads may share a key and value head",
+    "attention_grad": "(cotangent, query, key, value) -> those of the three",
     "relu": "the larger of x and 0",
     "relu_grad": "(cotangent, the ReLU's result)",
     "relu6": "x, clipped to between 0 and 6",

@@ -68,16 +68,28 @@ def _batch_norm(
 
 
 def _layer_norm(layer: nnx.LayerNorm, _dtype: Any, x: Array, *, mask: None = None) -> Array | None:
-    last = -1, (-1,), x.ndim - 1
-    if layer.reduction_axes not in last or layer.feature_axes not in last or layer.axis_name:
+    if not _is_over_the_last_axis(layer, x):
         return None
     operands, dtype = _operands(layer, x, x.shape[-1])
     return normalisation.layer_norm(*operands, epsilon=layer.epsilon).astype(dtype)
 
 
+def _rms_norm(layer: nnx.RMSNorm, _dtype: Any, x: Array, mask: None = None) -> Array | None:
+    if mask is not None or not _is_over_the_last_axis(layer, x):
+        return None
+    (x, scale, _), dtype = _operands(layer, x, x.shape[-1])
+    return normalisation.rms_norm(x, scale, epsilon=layer.epsilon).astype(dtype)
+
+
+def _is_over_the_last_axis(layer: Any, x: Array) -> bool:
+    last = -1, (-1,), x.ndim - 1
+    return layer.reduction_axes in last and layer.feature_axes in last and not layer.axis_name
+
+
 def _operands(layer: Any, x: Array, features: int) -> tuple[list[Array], Any]:
     """The input, scale and bias in float32, in which Flax normalises, and their common type."""
-    scale, bias = (None if each is None else each[...] for each in (layer.scale, layer.bias))
+    own = layer.scale, getattr(layer, "bias", None)
+    scale, bias = (None if each is None else each[...] for each in own)
     x, scale, bias = layer.promote_dtype((x, scale, bias), dtype=layer.dtype)
     scale = jnp.ones(features) if scale is None else scale
     bias = jnp.zeros(features) if bias is None else bias
@@ -87,4 +99,5 @@ def _operands(layer: Any, x: Array, features: int) -> tuple[list[Array], Any]:
 _CALLS: dict[Any, Callable[..., Array | None]] = {
     nnx.BatchNorm.__call__: _batch_norm,
     nnx.LayerNorm.__call__: _layer_norm,
+    nnx.RMSNorm.__call__: _rms_norm,
 }

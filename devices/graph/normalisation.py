@@ -1,4 +1,4 @@
-"""Batch norm and layer norm as whole operators, each defined by its decomposition.
+"""Batch, layer and RMS norm as whole operators, each defined by its decomposition.
 
 One replica's batch norm is one operator, and its gradient another. Over several replicas each of
 the two comes in two parts, with a collective between them. Its images may have half precision,
@@ -134,3 +134,27 @@ def _standardised(x: Array, epsilon: float) -> Array:
 @gradient_of("layer_norm")
 def _layer_norm_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> list[Array]:
     return layer_norm_grad(dy, *operands, **attrs)
+
+
+@whole
+def rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
+    """RMS norm over the last axis."""
+    return x * _inverse_rms(x, epsilon) * scale
+
+
+@whole
+def rms_norm_grad(dy: Array, x: Array, scale: Array, *, epsilon: float) -> tuple[Array, Array]:
+    """The gradients of RMS norm's input and scale."""
+    inverse = _inverse_rms(x, epsilon)
+    normalised, scaled = x * inverse, dy * scale
+    dx = (scaled - normalised * (scaled * normalised).mean(-1, keepdims=True)) * inverse
+    return dx, (dy * normalised).sum(tuple(range(x.ndim - 1)))
+
+
+def _inverse_rms(x: Array, epsilon: float) -> Array:
+    return lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon)
+
+
+@gradient_of("rms_norm")
+def _rms_norm_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> list[Array]:
+    return rms_norm_grad(dy, *operands, **attrs)

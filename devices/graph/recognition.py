@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from ropeway.devices.graph import whole
+from ropeway.devices.graph.attention import attention, causality_of
 from ropeway.devices.graph.convolution import convolve
 from ropeway.devices.graph.pooling import rounds_up
 from ropeway.devices.graph.rules import GRADIENTS, with_gradient
@@ -51,6 +52,8 @@ def _replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | Non
         function = whole.relu
     elif is_call_of(jax.nn.relu6, equation):
         function = whole.relu6
+    elif (causal := causality_of(equation)) is not None:
+        function = functools.partial(attention, causal=causal)
     if function is None:
         return None
     return as_call(lambda *xs: keep_whole(lambda: function(*xs)), operands, equation)

@@ -1,6 +1,6 @@
 """The whole operators, each defined by its decomposition, and their gradients.
 
-`ir.WHOLE` says what each takes and gives. Those of normalisation are in `normalisation`.
+`ir.WHOLE` says what each takes and gives. `normalisation` and `attention` have theirs.
 """
 
 import functools

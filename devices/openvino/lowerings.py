@@ -59,6 +59,17 @@ def _layer_norm(node: Node, x: Any, scale: Any, bias: Any) -> Any:
     return ops.add(ops.multiply(standardised, scale), bias)
 
 
+def _attention(node: Node, *operands: Any) -> Any:
+    swapped = _ints([0, 2, 1, 3])
+    query, key, value = (ops.transpose(x, swapped) for x in operands)
+    heads, shared = node.shape[2], node.inputs[1].shape[2]
+    if shared < heads:
+        of_each_head = _ints(np.repeat(range(shared), heads // shared).tolist())
+        key, value = (ops.gather(x, of_each_head, _ints(1)) for x in (key, value))
+    mixed = ops.scaled_dot_product_attention(query, key, value, causal=node.attrs["causal"])
+    return ops.transpose(mixed, swapped)
+
+
 def _cross_entropy(node: Node, logits: Any, targets: Any) -> Any:
     last = len(node.shape)
     products = ops.multiply(ops.log_softmax(logits, last), targets)
@@ -130,6 +141,7 @@ LOWERINGS: dict[str, Lowering] = {
     "avg_pool": lambda node, x: ops.avg_pool(x, exclude_pad=False, **_pooling(node)),
     "batch_norm_apply": _batch_norm_apply,
     "layer_norm": _layer_norm,
+    "attention": _attention,
     "relu": _function("relu"),
     "relu6": lambda _node, x: ops.clamp(x, 0, 6),
     "softmax_cross_entropy": _cross_entropy,

@@ -13,6 +13,7 @@ from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.splitting import Fold, split_source
 from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.pipelines.data.tables.fitting import encoded
+from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.terminal import warn
 from ropeway.ranges import LabelKind
 
@@ -22,6 +23,7 @@ class TrainedWith(NamedTuple):
 
     table: Encoding | None = None
     levels: tuple[float, float] | None = None
+    tokenizer: Tokenizer | None = None
 
 
 def load_dataset(
@@ -40,9 +42,9 @@ def load_dataset(
     """
     offered: dict[str, object] = {"split_seed": config.split_seed, "image_size": config.image_size}
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
-    table, levels = trained_with or (None, None)
+    table, levels, tokenizer = trained_with or TrainedWith()
     offered |= {"label_kind": label_kind, "legacy": legacy}
-    offered |= {"trained_table": table, "trained_levels": levels}
+    offered |= {"trained_table": table, "trained_levels": levels, "trained_tokenizer": tokenizer}
     named = {name: x for name, x in offered.items() if name in parameters(config, "dataset")}
 
     def read() -> Source:

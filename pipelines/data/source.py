@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from ropeway.pipelines.data.tables.encoding import Encoding
+from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.ranges import InputKind
 
 _BLOCK_BYTES = 4 * 2**20
@@ -124,6 +125,7 @@ class Source:
     left_out: dict[str, str] = field(default_factory=dict)  # a table's other columns, and why
     raw: "Source | None" = None  # the table as it was read, before its encoding was fitted
     levels: tuple[float, float] | None = None  # black and white, in image files of floats
+    tokenizer: Tokenizer | None = None  # where the inputs and the labels are ids of its tokens
 
     @property
     def description(self) -> dict[str, Any]:
@@ -182,6 +184,10 @@ class Source:
         if self.label_names or self.ignore_label is not None:
             meaning = json.dumps([self.label_names, self.ignore_label])
             hashes["label names"] = sha256(meaning.encode())
+        if self.tokenizer:
+            hashes["tokens"] = sha256(
+                json.dumps(self.tokenizer.vocabulary, sort_keys=True).encode()
+            )
         for name, split in self.parts.items():
             shapes = map_fields(lambda x: f"{x.shape} {x.dtype.name}", split.inputs)
             layout = f"{shapes} {self.max_value:g}"

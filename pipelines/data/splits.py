@@ -142,7 +142,9 @@ class Dataset:
             f"{len(split):,} {name}{' (the fold)' if name == self.folded else ''}"
             for name, split in self.splits.items()
         )
-        if source.class_names:
+        if source.tokenizer:
+            about = f"a vocabulary of {source.tokenizer.size:,}"
+        elif source.class_names:
             about = f"{len(source.class_names):,} classes"
         elif labels is None:
             about = "no labels"
@@ -152,6 +154,8 @@ class Dataset:
             about = f"{shape_text(labels.shape[1:])} labels"
         notes = {"reading": " ".join(source.notes)} if source.notes else {}
         shape = shapes_text(self.example_shape)
+        if source.tokenizer:
+            shape = f"windows of {shape} tokens"
         if source.table:
             shape = f"{(count := len(source.table.columns)):,} column{'s' * (count != 1)}"
         return {"dataset": f"{sizes}; {shape}; {about}"} | notes

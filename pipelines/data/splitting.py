@@ -56,6 +56,7 @@ def split_source(
             chosen, rest = pool[lots < fractions[name]], pool[lots >= fractions[name]]
         if not len(rest):
             fix = "Lower it." if cutter.unit == "examples" else f"It takes more {cutter.unit}."
+            fix = "It takes more text, or a lower dataset.context." if source.tokenizer else fix
             raise UserError(
                 f"dataset.{name}_fraction={fractions[name]} leaves none of {len(pool)} examples "
                 f"to train on. {fix}"

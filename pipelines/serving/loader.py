@@ -27,8 +27,7 @@ class Model:
         facts = json.loads((folder / "model.json").read_text(encoding="utf-8"))
         self._facts = facts | {"preprocessing": facts.get("fields", facts)}
         self._cpu = jax.local_devices(backend="cpu")[0]
-        self._weights = jax.device_put(load_file(folder / "weights.safetensors"), self._cpu)
-        program = jax.export.deserialize(bytearray((folder / "forward.stablehlo").read_bytes()))
+        self._weights, program = read_weights(folder), read_program(folder)
         self._forward = jax.jit(program.call)
         self._empty = jax.tree.unflatten(
             program.out_tree, [np.empty((0, *x.shape[1:]), x.dtype) for x in program.out_avals]
@@ -63,6 +62,19 @@ class Model:
             )
             batches.append({name: np.asarray(x)[:real] for name, x in answer.items()})
         return batches
+
+
+def read_program(folder: Path) -> jax.export.Exported:
+    """Returns the model's compiled function."""
+    return jax.export.deserialize(bytearray((folder / "forward.stablehlo").read_bytes()))
+
+
+def read_weights(folder: Path) -> dict[str, jax.Array]:
+    """Returns the model's arrays on the CPU. The base under adapters may be stored in bfloat16."""
+    arrays = load_file(folder / "weights.safetensors")
+    if (base := folder / "base.safetensors").exists():
+        arrays |= {name: x.astype(np.float32) for name, x in load_file(base).items()}
+    return jax.device_put(arrays, jax.local_devices(backend="cpu")[0])
 
 
 def _load_pyfunc(path: str) -> Model:

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import platform
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ import yaml
 
 from ropeway.pipelines.data.preprocessing import stored_inputs
 from ropeway.pipelines.data.source import map_fields
-from ropeway.pipelines.serving import portable, signature
+from ropeway.pipelines.files import link_or_copy
+from ropeway.pipelines.serving import portable, signature, text
+from ropeway.pipelines.serving.signature import Flavor
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
@@ -24,16 +27,18 @@ from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.weights.weights_file import Header
 
 FOLDER = "model"
-FORMAT = 3  # a model carries its own loader, so one of any format opens
+FORMAT = 4  # a model carries its own loader, so one of any format opens
 _REQUIRED = "mlflow jax jaxlib flatbuffers numpy pandas pillow pyarrow safetensors"
 _SHOWN = ("stored_shape", "dtype", "max_value", "fit", "columns")  # of the preprocessing, in MLflow
 
 
-def exported(network: Network, task: Task) -> jax.export.Exported:
-    """The task's prediction for a batch of any size.
+def exported(network: Network, task: Task, header: Header) -> jax.export.Exported:
+    """The task's prediction for a batch of any size, or a language model's decoding step.
 
     The model is traced for one example and vectorised, so its code never meets a symbolic size.
     """
+    if text.is_served(task):
+        return text.exported(network, header)
 
     def for_one(arrays: Arrays, example: Any) -> Arrays:
         inputs = jax.tree.map(lambda x: x[None], example)
@@ -46,35 +51,52 @@ def exported(network: Network, task: Task) -> jax.export.Exported:
 
 
 def write(
-    folder: Path, program: jax.export.Exported, header: Header, task: Task, weights_file: Path
+    folder: Path,
+    program: jax.export.Exported,
+    network: Network,
+    header: Header,
+    task: Task,
+    weights_files: Sequence[Path],
 ) -> None:
     """Writes the whole model folder anew."""
     shutil.rmtree(folder, ignore_errors=True)  # a run that was trained for longer has one
     (data := folder / "data").mkdir(parents=True)
     (data / "forward.stablehlo").write_bytes(program.serialize())
-    shutil.copyfile(weights_file, data / "weights.safetensors")
-    columns = {name: list(names) for name, names in task.served_columns().items()}
-    facts = {"format": FORMAT, "class_names": list(header.class_names), "answer_columns": columns}
-    table = {"table": header.table and asdict(header.table)}
-    (data / "model.json").write_text(json.dumps(facts | _described(header) | table))
+    for file in weights_files:
+        link_or_copy(file, data / file.name)
+    is_text = text.is_served(task)
+    flavor = text.flavor(network, header) if is_text else _of_predictions(program, header, task)
+    (data / "model.json").write_text(json.dumps({"format": FORMAT} | flavor.facts))
 
-    module = portable.unique_name(portable.FOR_SERVING)
-    portable.write_package(folder / "code" / module, portable.FOR_SERVING)
-    flavor = {"loader_module": f"{module}.loader", "code": "code", "data": "data"}
-    shapes = jax.tree.unflatten(program.out_tree, program.out_avals)
+    package = portable.unique_name(flavor.modules)
+    portable.write_package(folder / "code" / package, flavor.modules)
+    loader = f"{package}.{Path(flavor.modules[-1]).stem}"
+    places = {"loader_module": loader, "code": "code", "data": "data"}
     description = {
-        "flavors": {"python_function": flavor | _write_environments(folder)},
-        "signature": {
-            "inputs": json.dumps(signature.input_schema(header)),
-            "outputs": json.dumps(signature.output_schema(shapes, columns)),
-        },
-        "metadata": facts | _described(header, _SHOWN),
+        "flavors": {"python_function": places | _write_environments(folder, flavor.packages)},
+        "signature": {name: json.dumps(schema) for name, schema in flavor.schemas.items()},
+        "metadata": {"format": FORMAT} | flavor.metadata,
         "mlflow_version": importlib.metadata.version("mlflow"),
     }
     if header.table:
         example = signature.input_example(header.table)
         description["saved_input_example_info"] = _write_example(folder, example)
     (folder / "MLmodel").write_text(yaml.safe_dump(description))
+
+
+def _of_predictions(program: jax.export.Exported, header: Header, task: Task) -> Flavor:
+    columns = {name: list(names) for name, names in task.served_columns().items()}
+    facts = {"class_names": list(header.class_names), "answer_columns": columns}
+    shapes = jax.tree.unflatten(program.out_tree, program.out_avals)
+    return Flavor(
+        portable.FOR_SERVING,
+        facts | _described(header) | {"table": header.table and asdict(header.table)},
+        facts | _described(header, _SHOWN),
+        {
+            "inputs": signature.input_schema(header),
+            "outputs": signature.output_schema(shapes, columns),
+        },
+    )
 
 
 def _described(header: Header, only: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -85,10 +107,10 @@ def _described(header: Header, only: tuple[str, ...] = ()) -> dict[str, Any]:
     return {"fields": described} if isinstance(header.preprocessing, dict) else described
 
 
-def _write_environments(folder: Path) -> dict[str, Any]:
+def _write_environments(folder: Path, more: Sequence[str]) -> dict[str, Any]:
     """Pins the packages for each of MLflow's environment managers, and returns where."""
     python = platform.python_version()
-    pins = [f"{name}=={importlib.metadata.version(name)}" for name in _REQUIRED.split()]
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in (*_REQUIRED.split(), *more)]
     (folder / "requirements.txt").write_text("".join(f"{pin}\n" for pin in pins))
     virtualenv = {
         "python": python,

@@ -15,7 +15,14 @@ FOR_INPUTS = (
     "data/tables/frames.py",
 )
 FOR_SERVING = (*FOR_INPUTS, "serving/loader.py")
-_PACKAGES = r"(?m)^from ropeway\.pipelines\.(?:serving|data\.readers|data\.tables)\.?"
+FOR_TEXT = (
+    *FOR_SERVING,
+    "data/text/chat.py",
+    "data/text/sampling.py",
+    "data/text/tokenizer.py",
+    "serving/text_loader.py",
+)
+_PACKAGES = r"(?m)^from ropeway\.pipelines\.(?:serving|data\.(?:readers|tables|text))\.?"
 
 
 def write_package(folder: Path, modules: tuple[str, ...]) -> None:

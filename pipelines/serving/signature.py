@@ -1,13 +1,23 @@
 """What a served model tells MLflow that it takes and gives, and an example of a table's row."""
 
 import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from ropeway.pipelines.data.tables.encoding import Column, Encoding
 from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.weights.weights_file import Header
 
 Schema = list[dict[str, Any]]
+
+
+class Flavor(NamedTuple):
+    """What differs between a model that predicts and one that writes text."""
+
+    modules: tuple[str, ...]  # that are copied into it, with its loader last
+    facts: dict[str, Any]  # for that loader
+    metadata: dict[str, Any]  # for MLflow to show
+    schemas: dict[str, Schema]  # of its inputs, its outputs and any parameters
+    packages: tuple[str, ...] = ()  # that it needs, beyond those of every model
 
 
 def input_schema(header: Header) -> Schema:

@@ -40,6 +40,7 @@ class Audit:
             return
         if task_class(task).audit is not Task.audit:
             names = {"class_names": data.source.class_names, "label_names": data.source.label_names}
+            names["tokenizer"] = data.source.tokenizer  # type: ignore[assignment]
             self._task = build(task, "task", **measured_facts(task, data) | names)
 
     def run(self, run: Run) -> dict[str, float]:

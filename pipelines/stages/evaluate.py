@@ -12,7 +12,7 @@ from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.loading import assemble, required
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.weights import weights_file
+from ropeway.pipelines.weights.base import sha256
 
 
 class Evaluate:
@@ -47,7 +47,7 @@ class Evaluate:
     def run(self, run: Run) -> dict[str, float]:
         data, weights = self.assembly.data, self.assembly.weights()
         reports.describe_inputs(run, self.assembly)
-        run.tags({"weights.sha256": weights_file.sha256(weights)})
+        run.tags({"weights.sha256": sha256(weights)})
         self.scorer.evaluator.compile()
         reports.describe_program(run, self.scorer.evaluator.program)
         split = data.splits[self.split]

@@ -1,49 +1,84 @@
-"""A run's model as ONNX, checked against the model itself."""
+"""A run's model as ONNX, checked against the model itself, and as a folder for transformers."""
 
 import json
 from dataclasses import asdict
+from functools import partial
 from typing import ClassVar
 
 import jax
 import numpy as np
 
 from ropeway.devices.agreement import TOLERANCES, relative_error
-from ropeway.devices.onnx import model as onnx
-from ropeway.devices.target import Tree, on_host
-from ropeway.errors import RunFailed
+from ropeway.devices.target import Tree, on_host, size_in_bytes
+from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly import make_network, make_task
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.preprocessing import Preprocessing, stored_inputs
 from ropeway.pipelines.data.source import map_fields
 from ropeway.pipelines.data.splits import shapes_text
+from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.serving import portable
 from ropeway.pipelines.stages.loading import fetch_weights, required
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.evaluation import predict
-from ropeway.pipelines.weights import weights_file
+from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.weights import transformers_folder
+from ropeway.pipelines.weights.base import sha256
+from ropeway.pipelines.weights.weights_file import Header
 from ropeway.ranges import Positive
 
 FORMAT = 3  # format 1 had no task, no label names and one array of inputs; format 2 had no table
-_INPUTS_PACKAGE = "model_inputs"
+_INPUTS_PACKAGE, _TRANSFORMERS = "model_inputs", "transformers"
+_LARGEST_ONNX = (
+    1.5e9  # bytes of weights. The format's limit is 2 GiB, and a tied embedding is in it twice
+)
 _CHECKED_BATCHES = (1, 4)  # neither is one that the graph was traced with
 _NEAR_TIES = 1e-3  # the share of whole-numbered predictions that rounding may change
 
 
 class Export:
-    """The stage that writes a task's predictions as an ONNX file."""
+    """The stage that writes a task's predictions as an ONNX file, with any adapters merged in."""
 
     outputs: ClassVar = {"onnx": "model.onnx"}
 
     def __init__(
-        self, *, tolerance: Positive | None, from_run: str | None, store: Store, cache: Cache
+        self,
+        *,
+        tolerance: Positive | None,
+        from_run: str | None,
+        store: Store,
+        cache: Cache,
+        onnx: bool = True,
     ) -> None:
         from_run = required(from_run)
-        stored = fetch_weights(store, cache, from_run)
-        header, like = stored.header, stored.header.preprocessing
-        self.network, self.task = make_network(header, "fp32"), make_task(header)
-        self.weights, self.tolerance = stored.weights(self.network), tolerance or TOLERANCES["fp32"]
+        self.trained = fetch_weights(store, cache, from_run)
+        stored, self.tolerance = self.trained.merged(), tolerance or TOLERANCES["fp32"]
+        self.network, self.task = make_network(stored.header, "fp32"), make_task(stored.header)
+        self.weights, self.content = stored.weights(self.network), b""
+        self.for_transformers = transformers_folder.can_write(self.network)
+        formats = ["a folder for transformers"] * self.for_transformers
+        if onnx:
+            formats.insert(0, self._translate(stored.header))
+        if not formats:
+            raise UserError(
+                "pipeline.onnx=false leaves nothing to export for this model. Unset it."
+            )
+        merged = "; adapters merged in" * (stored is not self.trained)
+        self.plan = {"weights": f"{store.find(from_run)}{merged}", "format": "; ".join(formats)}
+
+    def _translate(self, header: Header) -> str:
+        """Makes the ONNX file's content, and returns what it is."""
+        from ropeway.devices.onnx import model as onnx
+
+        if (size := size_in_bytes(self.weights)) > _LARGEST_ONNX:
+            raise UserError(
+                f"The weights take {size / 1e9:.1f} GB, and an ONNX file has room for "
+                f"{_LARGEST_ONNX / 1e9:g}." + " Add pipeline.onnx=false." * self.for_transformers
+            )
+        like = header.preprocessing
         facts = {
             "format": FORMAT,
             "task": header.task.target,
@@ -51,7 +86,7 @@ class Export:
             "label_names": header.label_names,
             "preprocessing": map_fields(asdict, like),
             "table": header.table and asdict(header.table),
-            "weights_sha256": weights_file.sha256(self.weights),
+            "weights_sha256": sha256(Weights(self.trained.arrays, {})),
         }
         self.content = onnx.serialized(
             lambda inputs: predict(self.network, self.task, self.weights, inputs),
@@ -59,40 +94,61 @@ class Export:
             {"ropeway": json.dumps(facts)},
         )
         shapes = shapes_text(map_fields(lambda x: ("batch", *x.stored_shape), like))
-        self.plan = {
-            "weights": str(store.find(from_run)),
-            "format": f"ONNX, opset {onnx.OPSET}; inputs {shapes}",
-        }
+        return f"ONNX, opset {onnx.OPSET}; inputs {shapes}"
 
     def run(self, run: Run) -> dict[str, float]:
-        inputs = map_fields(_examples, self.network.preprocessing)
-        with on_host():
-            forward = jax.jit(lambda *arguments: predict(self.network, self.task, *arguments))
-            expected = jax.device_get(forward(self.weights, inputs))
-        infer = onnx.runner(self.content)
+        header = self.trained.header
+        inputs = map_fields(partial(_examples, header.tokenizer), header.preprocessing)
+        trained = make_network(header, "fp32") if header.lora else self.network
+        expected = self._predictions(trained, self.trained.weights(trained), inputs)
+        if self.content:
+            from ropeway.devices.onnx.model import runner
+
+            infer, subject = runner(self.content), "ONNX Runtime's"
+            answers = {size: infer(_first(inputs, size)) for size in _CHECKED_BATCHES}
+        else:
+            subject = "The merged weights'"
+            answers = {max(_CHECKED_BATCHES): self._predictions(self.network, self.weights, inputs)}
         error = max(
             _error(found, expected[name][:size])
-            for size in _CHECKED_BATCHES
-            for name, found in infer(_first(inputs, size)).items()
+            for size, answer in answers.items()
+            for name, found in answer.items()
         )
         run.metrics(results := {"export/error": error})
         if error > self.tolerance:
             raise RunFailed(
-                f"ONNX Runtime's results differ from the model's by {error:.1e} "
+                f"{subject} results differ from the model's by {error:.1e} "
                 f"(pipeline.tolerance {self.tolerance:g}), so the file is not logged."
             )
-        with run.artifact(self.outputs["onnx"]) as file:
-            file.write_bytes(self.content)
-        with run.artifact(_INPUTS_PACKAGE) as folder:
-            portable.write_package(folder, portable.FOR_INPUTS)
-        terminal.say(f"ONNX Runtime agrees with the model. The file is {file}")
-        terminal.say(f"Beside it, {folder.name}.prepare makes its inputs from tables or images.")
+        if self.content:
+            self._log_onnx(run)
+        if self.for_transformers:
+            with run.artifact(_TRANSFORMERS) as folder:
+                transformers_folder.write(folder, self.network, self.weights, header.tokenizer)
+            terminal.say(f"The folder for transformers is {folder}")
         return results
 
+    def _predictions(self, network: Network, weights: Weights, inputs: Tree) -> Tree:
+        with on_host():
+            return jax.device_get(jax.jit(partial(predict, network, self.task))(weights, inputs))
 
-def _examples(like: Preprocessing) -> np.ndarray:
+    def _log_onnx(self, run: Run) -> None:
+        with run.artifact(self.outputs["onnx"]) as file:
+            file.write_bytes(self.content)
+        terminal.say(f"ONNX Runtime agrees with the model. The file is {file}")
+        if not self.trained.header.tokenizer:
+            with run.artifact(_INPUTS_PACKAGE) as folder:
+                portable.write_package(folder, portable.FOR_INPUTS)
+            terminal.say(
+                f"Beside it, {folder.name}.prepare makes its inputs from tables or images."
+            )
+
+
+def _examples(tokenizer: Tokenizer | None, like: Preprocessing) -> np.ndarray:
     """Noise with the training data's mean and spread, so that the data need not be here."""
     shape, random = (max(_CHECKED_BATCHES), *like.stored_shape), np.random.RandomState(0)
+    if tokenizer:
+        return random.randint(tokenizer.size, size=shape, dtype=np.int32)
     if np.dtype(like.dtype).kind != "f":  # 0 and 1 are valid as tokens and as masks
         return (random.uniform(size=shape) < 0.8).astype(like.dtype)
     has_same_axes = like.stored_shape[-1:] == like.input_shape[-1:]

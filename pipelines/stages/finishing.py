@@ -18,6 +18,7 @@ from ropeway.pipelines.training.loop import Progress, require_finite
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import Weights
 from ropeway.pipelines.weights import weights_file
+from ropeway.pipelines.weights.base import sha256
 
 
 def test_and_keep(
@@ -44,9 +45,15 @@ def test_and_keep(
     results = results | reports.baselines(assembly.task, assembly.data, "val", "test")
     run.metrics(results, progress.step)
     with run.artifact(weights_file.FILE_NAME) as file:
-        weights_file.save(file, assembly.header, weights)
-    run.tags({"weights.sha256": weights_file.sha256(weights)})
-    _package(run, assembly, file)
+        weights_file.save(file, assembly.header, weights, assembly.base)
+    files = [file]
+    if assembly.header.lora:
+        with run.artifact(weights_file.BASE_FILE) as file:
+            weights_file.save_base(file, assembly.base)
+        run.tags({"weights.base_sha256": assembly.base.sha256})
+        files.append(file)
+    run.tags({"weights.sha256": sha256(weights)})
+    _package(run, assembly, files)
     reports.draw_curves(run, assembly.goal, best.step if best else None)
     return results
 
@@ -62,25 +69,25 @@ def _calibrated(assembly: Assembly, target: Target, weights: Weights) -> Assembl
     return calibrated
 
 
-def _package(run: Run, assembly: Assembly, weights: Path) -> None:
+def _package(run: Run, assembly: Assembly, files: list[Path]) -> None:
     network, task, header = assembly.network, assembly.task, assembly.header
     try:
         key = network, header.model_dump_json()
-        program = assembly.cache.get("models", key, lambda: package.exported(network, task))
+        program = assembly.cache.get("models", key, lambda: package.exported(network, task, header))
     # Such as a model that calls the host, or a task that cannot predict.
     except (UserError, ValueError, NotImplementedError) as error:
         run.tags({"model.error": error})
         terminal.warn(f"This model cannot be served, so only its weights are kept: {error}")
         return
     with run.artifact(package.FOLDER) as folder:
-        package.write(folder, program, header, task, weights)
+        package.write(folder, program, network, header, task, files)
 
 
 def _compare_replicas(run: Run, trainer: Trainer, target: Target) -> None:
     program, info = trainer.program, target.info
     own = (program.read(index).weights for index in range(len(info.own_replicas)))
     # As numbers, which is all that the hosts of a job can compare.
-    marks = [int(weights_file.sha256(weights)[:15], 16) for weights in own]
+    marks = [int(sha256(weights)[:15], 16) for weights in own]
     largest, negated_smallest = program.agree(max(marks), -min(marks))
     identical = largest == -negated_smallest
     run.tags({"parallel.replicas_identical": str(identical).lower()})

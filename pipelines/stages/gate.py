@@ -14,7 +14,7 @@ from ropeway.pipelines.stages.reports.inputs import describe_data
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.weights import weights_file
+from ropeway.pipelines.weights.base import sha256
 from ropeway.ranges import SIGNS
 
 
@@ -94,7 +94,7 @@ class Gate:
             shortfalls.append(f"misses the threshold of {self.threshold:g}")
         if self.rival:
             bar = results[f"gate/holder/{self.metric}"] = self._score(self.rival)
-            hashes = {weights_file.sha256(x.weights()) for x in (self.assembly, self.rival)}
+            hashes = {sha256(x.weights()) for x in (self.assembly, self.rival)}
             if len(hashes) > 1 and not self.sign * (score - bar) > 0:
                 shortfalls.append(f"does not beat the {bar:.4f} of {self.name}@{self.beats}")
         run.metrics(results)

@@ -1,5 +1,6 @@
 """An experiment's assembly, with the weights that `from_run` or `model.pretrained` names."""
 
+from functools import partial
 from pathlib import Path
 
 from ropeway.conf.schema import Experiment, ModelConfig
@@ -7,7 +8,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.weights import pretrained, weights_file
+from ropeway.pipelines.weights import architecture, pretrained, weights_file
 from ropeway.pipelines.weights.pretrained import Pretrained
 from ropeway.pipelines.weights.weights_file import StoredWeights
 
@@ -18,9 +19,7 @@ def assemble(
     """Fetches any weights that the experiment starts from, and reads its data."""
     if from_run:
         return Assembly.load(experiment, fetch_weights(store, cache, from_run), cache=cache)
-    model, given = experiment.model, None
-    if model.source:
-        given = cache.get("weights", model.source, lambda: _pretrained(model, store))
+    given = fetch_pretrained(experiment.model, store, cache)
     return Assembly.load(experiment, pretrained=given, cache=cache)
 
 
@@ -37,17 +36,23 @@ def fetch_weights(store: Store, cache: Cache, run: str) -> StoredWeights:
 
     def fetch() -> StoredWeights:
         with store.artifact(source, weights_file.FILE_NAME) as file:
-            return weights_file.load(file)
+            return weights_file.load(file, partial(store.artifact, source, weights_file.BASE_FILE))
 
     return cache.get("weights", (source.id, source.tags["weights.sha256"]), fetch)
 
 
-def _pretrained(model: ModelConfig, store: Store) -> Pretrained:
-    source = str(model.source)
-    if model.source_kind == "hub":
-        return pretrained.from_hub(source)
-    if model.source_kind == "file":
-        return pretrained.from_file(Path(source), source)
-    run = store.find_weights(source)
-    with store.artifact(run, weights_file.FILE_NAME) as file:
-        return pretrained.from_file(file, str(run))
+def fetch_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretrained | None:
+    """The weights that `model.pretrained` names, if it is set."""
+    source, accept = str(model.source), partial(architecture.settled, model)
+
+    def fetch() -> Pretrained:
+        if model.source_kind == "hub":
+            return pretrained.from_hub(source, accept)
+        if model.source_kind == "file":
+            return pretrained.from_file(Path(source), source, accept)
+        run = store.find_weights(source)
+        base_file = partial(store.artifact, run, weights_file.BASE_FILE)
+        with store.artifact(run, weights_file.FILE_NAME) as file:
+            return pretrained.from_file(file, str(run), base_file=base_file)
+
+    return cache.get("weights", source, fetch) if model.source else None

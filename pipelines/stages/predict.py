@@ -16,6 +16,7 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly import make_network, make_task
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.loading import report_unreadable
+from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.data.tables.frames import numbered_apart
@@ -62,6 +63,8 @@ class Predict:
         train, options = experiment.train, experiment.dataset.options
         require_precision(target, train.precision)
         stored = fetch_weights(store, cache, from_run)
+        if stored.header.tokenizer and input.suffix.lower() not in npz.SUFFIXES:
+            raise UserError("from_run is a language model. Use pipeline=generate for a text.")
         header = stored.header if threshold is None else _with_threshold(stored.header, threshold)
         network, self.task = make_network(header, train.precision), make_task(header)
         self.weights, like = stored.weights(network), network.preprocessing

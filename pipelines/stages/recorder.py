@@ -1,5 +1,7 @@
 """The callbacks that write the loop's events to the run."""
 
+from collections.abc import Mapping
+
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import PRUNED_TAG
@@ -10,8 +12,8 @@ from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged,
 class Recorder:
     """Logs the metrics of training and validation, and times the steps."""
 
-    def __init__(self, run: Run, batch_size: int) -> None:
-        self._run, self._batch_size = run, batch_size
+    def __init__(self, run: Run, batch_size: int, units: Mapping[str, int]) -> None:
+        self._run, self._batch_size, self._units = run, batch_size, units
         self._steps, self._seconds, self._last_step = 0, 0.0, 0
 
     def __call__(self, event: Event) -> None:
@@ -32,6 +34,7 @@ class Recorder:
         self._run.metrics({"perf/images_per_second": speed}, self._last_step)  # its older name
         return {
             "perf/examples_per_second": speed,
+            **{f"perf/{name}_per_second": speed * count for name, count in self._units.items()},
             "perf/step_milliseconds": 1000 * self._seconds / self._steps,
         }
 

@@ -20,6 +20,7 @@ from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.weights import checkpoints
+from ropeway.pipelines.weights.base import Base
 from ropeway.pipelines.weights.checkpoints import Checkpoint
 
 
@@ -27,10 +28,17 @@ class Saver:
     """Copies the state between two chunks, and writes it while training goes on."""
 
     def __init__(
-        self, run: Run, trainer: Trainer, progress: Progress, train: TrainConfig, *, writes: bool
+        self,
+        run: Run,
+        trainer: Trainer,
+        progress: Progress,
+        train: TrainConfig,
+        base: Base,
+        *,
+        writes: bool,
     ) -> None:
         """Of a job's processes one `writes`, and all decide together when."""
-        self._writes = writes
+        self._writes, self._base = writes, base
         self._run, self._trainer, self._progress, self._train = run, trainer, progress, train
         self._saved, self._saved_at = (progress.step, progress.validated), time.monotonic()
         self._thread = ThreadPoolExecutor(1)
@@ -68,7 +76,7 @@ class Saver:
     def _write(self, checkpoint: Checkpoint) -> None:
         name = checkpoints.file_name(checkpoint.progress.step)
         with self._run.artifact(name, keep=self._train.checkpoints_kept) as file:
-            checkpoints.save(file, checkpoint, self._run.journal.folder)
+            checkpoints.save(file, checkpoint, self._run.journal.folder, self._base)
 
     def __enter__(self) -> Self:
         return self
@@ -80,11 +88,11 @@ class Saver:
 
 
 def checkpoint_to_resume(
-    store: Store, run: StoredRun, like: TrainState, data: Dataset, total_steps: int
+    store: Store, run: StoredRun, like: TrainState, base: Base, data: Dataset, total_steps: int
 ) -> Checkpoint | None:
     """Where a run goes on from. It is refused if its data has changed or it has no step left."""
     _check_same_data(run, data)
-    if (checkpoint := _newest_checkpoint(store, run, like)) is None:
+    if (checkpoint := _newest_checkpoint(store, run, like, base)) is None:
         return None
     taken = checkpoint.progress.step
     if taken > total_steps or (taken == total_steps and run.status == "FINISHED"):
@@ -117,13 +125,15 @@ def check_new_length(
     return {}
 
 
-def _newest_checkpoint(store: Store, run: StoredRun, like: TrainState) -> Checkpoint | None:
+def _newest_checkpoint(
+    store: Store, run: StoredRun, like: TrainState, base: Base
+) -> Checkpoint | None:
     """The newest whole one, or None if the run stopped before its first."""
     names = sorted(store.artifact_names(run, checkpoints.FOLDER), reverse=True)
     for name in names:
         with store.artifact(run, name) as file:
             try:
-                return checkpoints.load(file, like)
+                return checkpoints.load(file, like, base)
             except checkpoints.Damaged as error:
                 terminal.warn(f"{name} of {run} is damaged ({error}). Going back to before it.")
     return None

@@ -1,12 +1,13 @@
 """Train, test the best weights, and keep them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import ClassVar
 
 from ropeway.conf.build import bind_fully, build
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
-from ropeway.devices.target import Target
+from ropeway.devices.target import Target, state_in_place
 from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
@@ -19,12 +20,13 @@ from ropeway.pipelines.stages.recorder import Recorder, pruning
 from ropeway.pipelines.stages.reports.inputs import warn_of_giveaways, warn_of_the_splits
 from ropeway.pipelines.stages.saving import Saver, check_new_length, checkpoint_to_resume
 from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.early_stopping import EarlyStopping
-from ropeway.pipelines.training.events import Callback, Settled
+from ropeway.pipelines.training.events import Callback, Event, Settled, Validated
 from ropeway.pipelines.training.state import Weights
 from ropeway.pipelines.weights import weights_file
 from ropeway.pipelines.weights.checkpoints import Checkpoint
@@ -61,7 +63,7 @@ class Train:
         if resumes:
             step, total = self.trainer.step, self.batches.total_steps
             self._checkpoint = checkpoint_to_resume(
-                store, resumes, step.state_shapes(), assembly.data, total
+                store, resumes, step.state_shapes(), assembly.base, assembly.data, total
             )
             self.plan |= check_new_length(resumes, experiment.schedule, step.schedule, total)
         self._first_step = self._checkpoint.progress.step if self._checkpoint else 0
@@ -90,7 +92,7 @@ class Train:
         )
         trainer.start(start.state)
         progress, train = start.progress, assembly.experiment.train
-        with Saver(run, trainer, progress, train, writes=info.leads) as saver:
+        with Saver(run, trainer, progress, train, assembly.base, writes=info.leads) as saver:
             try:
                 speeds = self._train(run, progress, saver)
                 return finishing.test_and_keep(run, assembly, self._target, progress, speeds)
@@ -115,7 +117,10 @@ class Train:
     def _train(self, run: Run, progress: loop.Progress, saver: Saver) -> dict[str, float]:
         """Runs the loop to its end, and returns how fast it was."""
         batches, train = self.batches, self.assembly.experiment.train
-        goal, recorder = self.assembly.goal, Recorder(run, batches.batch_size)
+        goal, recorder = (
+            self.assembly.goal,
+            Recorder(run, batches.batch_size, self.assembly.task.units),
+        )
         own = [build(x, f"callbacks.{name}", run=run) for name, x in self._callbacks.items()]
         # A callback may stop at any logged step, so no chunk may run past one.
         pauses = train.checkpoint_every, train.log_every if own else None
@@ -128,7 +133,7 @@ class Train:
             pauses=pauses,
         )
         with show_progress(batches, goal, progress.step) as display, deferred() as deferral:
-            callbacks: list[Callback] = [recorder, display, *own]
+            callbacks: list[Callback] = [recorder, display, partial(self._preview, run), *own]
             if self._pruner:
                 callbacks.append(pruning(run, goal.monitor, batches, self._pruner))
             for event in events:
@@ -142,6 +147,13 @@ class Train:
             terminal.say(f"Stopped early, after step {progress.step:,}.")
             run.tags({"stopped_early_at": progress.step})
         return recorder.summary()
+
+    def _preview(self, run: Run, event: Event) -> None:
+        assembly, trainer = self.assembly, self.trainer
+        if isinstance(event, Validated) and type(assembly.task).preview is not Task.preview:
+            weights = trainer.step.eval_weights(state_in_place(trainer.program))
+            model = assembly.network.bound(weights)
+            assembly.task.preview(run, event.step, assembly.data.val, model)
 
     def _validation(self) -> loop.Validation | None:
         train, goal, split = (
@@ -160,4 +172,4 @@ class Train:
 
         rule = EarlyStopping(goal.monitor, goal.direction, train.patience, train.min_delta)
         every = train.validate_every or self.batches.steps_per_epoch
-        return loop.Validation(score, every, rule) if split else None
+        return loop.Validation(score, every, rule, train.validate_first) if split else None

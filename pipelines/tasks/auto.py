@@ -7,8 +7,8 @@ from ropeway.pipelines.data.readers.labels import FEW_VALUES
 from ropeway.pipelines.data.source import Source, fields_of
 
 BUILT_IN = {
-    name: f"ropeway.pipelines.tasks.{name}.{name.capitalize()}"
-    for name in ("classification", "regression", "multilabel", "segmentation")
+    name: f"ropeway.pipelines.tasks.{name}.{name.title().replace('_', '')}"
+    for name in ("classification", "regression", "multilabel", "segmentation", "language_model")
 }
 _NEARLY_ALL = 0.95
 

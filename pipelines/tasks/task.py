@@ -58,11 +58,25 @@ class Artifacts(Protocol):
     def text(self, name: str, content: str) -> None: ...
 
 
+class BoundModel(Protocol):
+    """A model with its present weights, for a task that calls it outside a step."""
+
+    @property
+    def structure(self) -> Any:
+        """The NNX module, with shapes in place of its arrays."""
+
+    def __call__(self, function: Callable[..., Any], inputs: Any, state: Any = ()) -> Any:
+        """Compiles `function(model, preprocessed inputs, state)` once, and calls it.
+
+        The state's arrays are given up, so that the result may take their place.
+        """
+
+
 class Task(abc.ABC):
     """What is being learnt. A subclass needs only `losses`; everything else has a default.
 
     Its constructor is given its own settings, and those that it names of `class_names`,
-    `label_names`, `objective`, `class_weights` and the facts from `measure`.
+    `label_names`, `tokenizer`, `objective`, `class_weights` and the facts from `measure`.
     """
 
     # Which way each metric is better. The first is what `train.monitor` defaults to.
@@ -71,6 +85,7 @@ class Task(abc.ABC):
     release_bar: ClassVar[tuple[str, float] | None] = None  # a release's default metric and score
     fixed_facts: ClassVar[tuple[str, ...]] = ()  # in which other data must agree, to be scored
     outside_label: ClassVar[int] = 0  # of a mask's pixels that augmentation brings into view
+    units: Mapping[str, int] = {}  # in each example, such as tokens, for perf/NAME_per_second
 
     @abc.abstractmethod
     def losses(self, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
@@ -95,6 +110,8 @@ class Task(abc.ABC):
     def output_size(data: Dataset) -> int:
         """What a model is given as `num_outputs`, and as `num_classes`."""
         labels = data.source.train.labels
+        if data.source.tokenizer:
+            return data.source.tokenizer.size
         if data.source.class_names:
             return len(data.source.class_names)
         if labels is None:  # as for an autoencoder
@@ -125,6 +142,10 @@ class Task(abc.ABC):
         predict: Callable[[Split], Predictions],
     ) -> None:
         """Logs tables and pictures of how the model did on the split with this name."""
+        return
+
+    def preview(self, run: Artifacts, step: int, split: Split, model: BoundModel) -> None:
+        """Logs something that the model makes, such as a text, after each validation."""
         return
 
     def audit(self, run: Artifacts, data: Dataset) -> dict[str, float]:

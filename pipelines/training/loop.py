@@ -40,6 +40,7 @@ class Validation:
     score: Callable[[Weights], dict[str, float]]
     every: int  # steps
     early_stopping: EarlyStopping = field(default_factory=EarlyStopping)
+    at_start: bool = False  # whether the initial weights are scored too
 
 
 def train(
@@ -60,6 +61,8 @@ def train(
     capacity = program.capacity // batches.microbatches
     validate_every = validation.every if validation else None
     chunks = Chunks(batches, capacity, progress.step, (validate_every, *pauses))
+    if validation and validation.at_start and progress.step == 0:
+        yield _validated(trainer, progress, validation)
     while progress.step < total and not progress.stopped:
         started = time.perf_counter()
         inputs, rows = chunks.next()
@@ -96,7 +99,11 @@ def _validated(trainer: Trainer, progress: Progress, validation: Validation) -> 
     require_finite(scores["loss"], "The validation loss", step)
     best = rule.updated(progress.best, step, scores, weights)
     if best.step == step:  # only now do they leave the device
-        best = replace(best, weights=jax.tree.map(np.array, weights))
+        changing = jax.tree.map(np.array, trainer.step.trainable.of(weights.arrays))
+        arrays = {
+            k: changing[k] if k in changing else np.asarray(x) for k, x in weights.arrays.items()
+        }
+        best = replace(best, weights=weights.filled(arrays))
     progress.best, progress.validated = best, step
     progress.stopped |= rule.out_of_patience(best)
     return Validated(step, scores, is_best=best.step == step)

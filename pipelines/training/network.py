@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -33,6 +34,23 @@ class Forward(NamedTuple):
     sown: dict[str, list[jax.Array]]  # the values that its layers gave to `sow`, by name
 
 
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A task's `BoundModel`. The weights go to the device when it is first called."""
+
+    structure: Any
+    compiled: Callable[..., Tree]
+    weights: Weights
+
+    def __call__(self, function: Callable[..., Tree], inputs: Tree, state: Tree = ()) -> Tree:
+        placed = jax.device_put((inputs, state), jax.local_devices()[0])
+        return self.compiled(function, self._placed, *placed)
+
+    @cached_property
+    def _placed(self) -> Weights:
+        return jax.device_put(self.weights, jax.local_devices()[0])
+
+
 class Network:
     """A model's structure. Its weights are given to each call."""
 
@@ -50,7 +68,7 @@ class Network:
         self._graph, self._streams, *self._templates = nnx.split(abstract, *_COLLECTIONS)
         self.shapes = Weights(*map(_named, self._templates))
         self.kinds = {_dotted(path): type(layer) for path, layer in nnx.iter_modules(abstract)}
-        self.torch_names: dict[str, str] = getattr(abstract, "torch_names", dict)()
+        self.structure: Any = abstract  # the module, with shapes in place of its arrays
 
     @property
     def parameter_count(self) -> int:
@@ -109,6 +127,17 @@ class Network:
     def apply(self, weights: Weights, inputs: Tree) -> Tree:
         """The model's output for stored inputs, in evaluation mode."""
         return self.call(lambda model, x: model(x), weights, inputs).result
+
+    def bound(self, weights: Weights) -> Bound:
+        """The model with these weights, on this process's first device of JAX's own."""
+        return Bound(self.structure, self._compiled, weights)
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Tree]:
+        def call(function: Any, weights: Weights, inputs: Tree, state: Tree) -> Tree:
+            return self.call(lambda model, x: function(model, x, state), weights, inputs).result
+
+        return jax.jit(call, static_argnums=0, donate_argnums=3)
 
     @cached_property
     def _draw(self) -> Callable[[Tree, frozenset[str]], Arrays]:

@@ -48,7 +48,12 @@ class TrainStep:
         updated = updated._replace(gradients=optax.tree.zeros_like(so_far))
         weights = state.weights._replace(statistics=forward.statistics)
         waiting = state._replace(weights=weights, gradients=so_far)
-        return optax.tree.where(now.microbatch == count - 1, updated, waiting), outputs
+        is_last = now.microbatch == count - 1
+        # What is frozen stays the very same array, which a target then need not copy.
+        chosen = jax.tree.map(
+            lambda new, old: old if new is old else jnp.where(is_last, new, old), updated, waiting
+        )
+        return chosen, outputs
 
     def gradients(
         self, state: TrainState, now: StepInputs, batch: Batch
@@ -126,8 +131,11 @@ class TrainStep:
             return after
         # Lower at first, or the initial weights would linger for thousands of steps.
         decay = jnp.minimum(self.ema, (1 + now.step) / (10 + now.step))
-        average = optax.incremental_update(self.eval_weights(after), state.average, 1 - decay)
-        return after._replace(average=average)
+        assert state.average
+        earlier = state.average.arrays
+        moving = self.trainable.of(self.eval_weights(after).arrays)
+        moved = optax.incremental_update(moving, self.trainable.of(earlier), 1 - decay)
+        return after._replace(average=state.average.filled(earlier | moved))
 
     def eval_weights(self, state: TrainState) -> Weights:
         """What is validated and kept: the moving average, or else the optimizer's own choice."""

@@ -1,7 +1,7 @@
 """Which parameters learn, how fast, and which of them decay."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -21,16 +21,24 @@ class Trainable:
 
     @classmethod
     def matching(
-        cls, shapes: Weights, freeze: Sequence[str], lr_scale: Mapping[str, float]
+        cls,
+        shapes: Weights,
+        freeze: Sequence[str],
+        lr_scale: Mapping[str, float],
+        base: Collection[str] = (),
     ) -> "Trainable":
-        """From patterns of layers. Of two that fit a parameter, the longer gives its share."""
+        """From patterns of layers. Of two that fit a parameter, the longer gives its share.
+
+        `base` names the arrays under any adapters, which are frozen too.
+        """
         names = list(shapes.arrays)
-        frozen = {name for pattern in freeze for name in _matches(pattern, names, "freeze")}
+        frozen = {name for pattern in freeze for name in matching_names(pattern, names, "freeze")}
+        frozen |= {*base}
         if shapes.params.keys() <= frozen:
             raise UserError("model.freeze leaves no parameter to train. Freeze less.")
         shares: dict[str, float] = {}
         for pattern in sorted(lr_scale, key=len):
-            shares |= dict.fromkeys(_matches(pattern, names, "lr_scale"), lr_scale[pattern])
+            shares |= dict.fromkeys(matching_names(pattern, names, "lr_scale"), lr_scale[pattern])
         return cls(frozenset(frozen), shares)
 
     def of(self, params: Arrays) -> Arrays:
@@ -55,8 +63,8 @@ def kernels(network: Network) -> set[str]:
     return {name for name, x in network.shapes.params.items() if x.ndim > 1 and is_kernel(name)}
 
 
-def _matches(pattern: str, names: list[str], key: str) -> list[str]:
-    """A pattern that fits a layer fits all that is inside it."""
+def matching_names(pattern: str, names: list[str], key: str) -> list[str]:
+    """Returns the arrays' names that a pattern fits. One that fits a layer fits all inside it."""
     if found := [x for x in names if fnmatchcase(x, pattern) or fnmatchcase(x, f"{pattern}.*")]:
         return found
     layers = dict.fromkeys(".".join(name.split(".")[:-1][:3]) for name in names)

@@ -20,9 +20,11 @@ from ropeway.errors import DISK_FULL, UserError
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.state import TrainState
+from ropeway.pipelines.weights.base import NO_BASE, Base
 
-# Format 1 lacks `validated`, and has zeros for the gradients of microbatches.
-FORMAT = 2
+# Format 1 lacks `validated`, and has zeros for the gradients of microbatches. Format 2
+# has no `base`.
+FORMAT = 3
 FOLDER = "checkpoints"
 
 
@@ -43,12 +45,13 @@ def file_name(step: int) -> str:
     return f"{FOLDER}/step_{step:010}.zip"
 
 
-def save(file: Path, checkpoint: Checkpoint, scratch: Path) -> None:
+def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE) -> None:
     """Writes the file whole or not at all. `scratch` is a folder on the same file system."""
     ocp, progress = _orbax(), checkpoint.progress
     best = progress.best
-    arrays = _by_name({"state": checkpoint.state, "best": best and best.weights})
+    arrays = _by_name(base.taken_from({"state": checkpoint.state, "best": best and best.weights}))
     facts = vars(progress) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
+    facts["base"] = base.sha256
     arrays = jax.tree.map(np.asarray, arrays)  # Orbax would give scalars back as Python numbers
     with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
         folder, draft = Path(name).resolve() / "orbax", Path(name) / "draft.zip"
@@ -70,7 +73,7 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path) -> None:
         draft.replace(file)
 
 
-def load(file: Path, like: TrainState) -> Checkpoint:
+def load(file: Path, like: TrainState, base: Base = NO_BASE) -> Checkpoint:
     """Reads a checkpoint whose arrays must have the names and shapes of `like`."""
     ocp = _orbax()
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +94,12 @@ def load(file: Path, like: TrainState) -> Checkpoint:
     facts = {"validated": stored.position["step"]} | dict(stored.position)
     if facts.pop("format") > FORMAT:
         raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
-    wanted = {"state": like, "best": facts["best"] and like.weights}
+    if (then := facts.pop("base", NO_BASE.sha256)) != base.sha256:
+        raise UserError(
+            f"The adapters in {file.name} belong to base weights with the hash {then[:12]}, and "
+            f"those of model.pretrained now have {base.sha256[:12]}. Put the original back."
+        )
+    wanted = base.taken_from({"state": like, "best": facts["best"] and like.weights})
     shapes = {name: x.shape for name, x in _by_name(wanted).items()}
     found = {k: x.shape for k, x in stored.arrays.items() if not k.startswith("state.gradients.")}
     if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
@@ -103,6 +111,7 @@ def load(file: Path, like: TrainState) -> Checkpoint:
     tree = jax.tree.unflatten(
         jax.tree.structure(wanted), [np.asarray(stored.arrays[name]) for name in shapes]
     )
+    tree = base.added_to(tree)
     best = facts["best"] and Best(**facts["best"] | {"weights": tree["best"]})
     return Checkpoint(tree["state"], replace(Progress(**facts), best=best))
 

@@ -1,33 +1,32 @@
-"""Weights to start from: a file of PyTorch's or of Ropeway's, and how it fits a network."""
+"""Weights to start from: files of PyTorch's or of Ropeway's, and how they fit a network."""
 
 import hashlib
-import json
-import os
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import safetensors
-import safetensors.numpy
 from pydantic import BaseModel
 
 from ropeway.conf.schema import DatasetConfig
-from ropeway.errors import UserError, missing_extra
+from ropeway.errors import UserError
+from ropeway.pipelines import hub
 from ropeway.pipelines.data.loading import TrainedWith
+from ropeway.pipelines.data.text import tokenizer_files
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.weights import weights_file
+from ropeway.pipelines.weights.torch_layout import from_torch
+from ropeway.pipelines.weights.weights_file import StoredWeights, widened
 from ropeway.ranges import Count, InputKind, Positive
 
-_HUB_FILE = "model.safetensors"
-_TORCH_LEAVES = {
-    "kernel": "weight",
-    "scale": "weight",
-    "mean": "running_mean",
-    "var": "running_var",
-}
+HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"
+_INDEX_FILE = f"{HUB_FILE}.index.json"  # which lists the files of a large model
+_KEY = "model.pretrained"
+
+Accept = Callable[[dict[str, Any]], object]  # may refuse a config.json, before any weights are read
 
 
 class _Card(BaseModel):
@@ -45,13 +44,14 @@ class Pretrained:
     origin: str
     sha256: str
     arrays: Arrays
-    input_shape: tuple[int, ...]
-    mean: tuple[float, ...] | None
-    std: tuple[float, ...] | None
-    output_names: tuple[str, ...] | None  # PyTorch's files have none, and another layout
+    config: dict[str, Any]  # their config.json, or the model's settings in a file of Ropeway's
+    input_shape: tuple[int, ...] = ()
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    output_names: tuple[str, ...] | None = None  # PyTorch's files have none, and another layout
     note: str = ""
     kind: InputKind | None = "image"
-    trained_with: TrainedWith | None = None
+    trained_with: TrainedWith = field(default_factory=TrainedWith)
 
     @property
     def nbytes(self) -> int:
@@ -68,6 +68,12 @@ class Pretrained:
         brought = {"image_size": size, "mean": self.mean, "std": self.std}
         if self.kind != "image":
             brought["input_kind"] = self.kind  # type: ignore[assignment]
+        lacks_tokenizer = not self.trained_with.tokenizer
+        if lacks_tokenizer and dataset.options.get("tokenizer", "") in (None, "characters"):
+            raise UserError(
+                f"{_KEY}={self.origin} has no {tokenizer_files.DEFINITION}. "
+                "Set dataset.tokenizer to the one that it was trained with."
+            )
         return dataset.model_copy(
             update={key: x for key, x in brought.items() if getattr(dataset, key) is None}
         )
@@ -77,8 +83,7 @@ class Pretrained:
     ) -> Arrays:
         """By the network's names, and without the `head` if that was made for other outputs."""
         wanted = network.shapes.arrays
-        is_ours = self.output_names is not None
-        found = self.arrays if is_ours else _from_torch(self.arrays, wanted, network)
+        found = from_torch(self.arrays, network) if self.output_names is None else self.arrays
         has_same_outputs = self.output_names in (None, output_names) and all(
             name in found and found[name].shape == wanted[name].shape for name in head
         )
@@ -87,93 +92,108 @@ class Pretrained:
         weights_file.require_fit(
             found,
             wanted,
-            f"The weights of model.pretrained={self.origin} do not fit {model}",
+            f"The weights of {_KEY}={self.origin} do not fit {model}",
             "Choose the model that they were trained with.",
         )
-        return {name: found[name].astype(like.dtype) for name, like in wanted.items()}
+        return {name: found[name].astype(like.dtype, copy=False) for name, like in wanted.items()}
 
 
-def from_hub(name: str) -> Pretrained:
+def from_hub(name: str, accept: Accept = bool) -> Pretrained:
     """The weights of a model on the Hugging Face hub, downloaded once."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError as error:
-        raise missing_extra(f"model.pretrained={name}", "pretrained") from error
-    try:
-        file = Path(hf_hub_download(name, _HUB_FILE))
-        with suppress(errors.RemoteEntryNotFoundError):  # which `from_file` tells the user
-            hf_hub_download(name, "config.json", revision=file.parent.name)
-    except Exception as error:  # the hub's client passes on the errors of its transport
-        cause = str(error).strip().splitlines()[0].partition(" (Request ID")[0]
-        raise UserError(
-            f"model.pretrained={name}: the Hugging Face hub gives no {_HUB_FILE} ({cause}). "
-            "Check the name, or download that file and config.json elsewhere and give its path."
-        ) from error
-    return from_file(file, name)
+    folder = hub.download(_KEY, name, [CONFIG_FILE, _INDEX_FILE, *tokenizer_files.FILES])
+    accept(hub.read_json(folder / CONFIG_FILE))
+    hub.download(_KEY, name, [file.name for file in _files_in(folder)], revision=folder.name)
+    return from_file(folder, name)
 
 
-def from_file(file: Path, origin: str) -> Pretrained:
-    """The weights in a safetensors file, or in the folder that holds one."""
-    file = file / _HUB_FILE if file.is_dir() else file
-    try:
-        with file.open("rb") as stream:
-            sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
-        with safetensors.safe_open(file, "numpy") as stored:
-            is_ours = weights_file.HEADER_KEY in (stored.metadata() or {})
-    except (OSError, safetensors.SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or "it is not a whole safetensors file"
-        raise UserError(
-            f"model.pretrained={origin} cannot be read: {cause}. Give a .safetensors file; "
-            "pickles, such as .pth and .bin, are never opened."
-        ) from error
+def from_file(
+    path: Path, origin: str, accept: Accept = bool, base_file: weights_file.BaseFile | None = None
+) -> Pretrained:
+    """The weights in a safetensors file, or in a folder that holds one or several."""
+    folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
+    with _readable(files[0], origin), safetensors.safe_open(files[0], "numpy") as stored:
+        is_ours = weights_file.HEADER_KEY in (stored.metadata() or {})
     if is_ours:
-        ours = weights_file.load(file)
-        like, names = ours.header.preprocessing, ours.header.output_names
-        trained_with, note = ours.trained_with, ""
-        if ours.header.table and ours.header.table.is_identity:  # any numbers fit, as in an array
-            trained_with, note = TrainedWith(), "its columns are matched by position"
-        given = partial(
-            Pretrained, origin, sha256, ours.arrays, note=note, trained_with=trained_with
-        )
-        if isinstance(like, dict) or like.kind == "tokens":
-            return given((), None, None, names, kind=None if isinstance(like, dict) else like.kind)
-        return given(like.input_shape, like.mean, like.std, names, kind=like.kind)
-    card = _card(file.with_name("config.json"))
+        return _from_stored(weights_file.load(files[0], base_file), origin, _sha256(files[0]))
+    accept(config := hub.read_json(folder / CONFIG_FILE))
+    arrays: Arrays = {}
+    hashes = []
+    for file in files:
+        with _readable(file, origin), safetensors.safe_open(file, "numpy") as stored:
+            arrays |= {name: widened(stored.get_tensor(name)) for name in stored.keys()}  # noqa: SIM118
+            hashes.append(_sha256(file))
+    sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
+    given = Pretrained(origin, sha256, arrays, config)
+    if config.get("model_type") == "llama":
+        file = folder / tokenizer_files.DEFINITION
+        tokenizer = tokenizer_files.read(file) if file.exists() else None
+        return replace(given, kind="tokens", trained_with=TrainedWith(tokenizer=tokenizer))
+    card = _card(config, folder / CONFIG_FILE)
     note = "" if card else "with no config.json of timm's, inputs are as for ImageNet"
     card = card or _Card()
     shape = (*card.input_size[1:], card.input_size[0])
-    arrays = safetensors.numpy.load_file(file)
-    return Pretrained(origin, sha256, arrays, shape, card.mean, card.std, None, note)
+    return replace(given, input_shape=shape, mean=card.mean, std=card.std, note=note)
 
 
-def _card(file: Path) -> _Card | None:
-    if not file.exists():
-        return None
+def _from_stored(stored: StoredWeights, origin: str, sha256: str) -> Pretrained:
+    """The weights of one of Ropeway's runs, with any adapters merged in."""
+    ours = stored.merged()
+    header, like = ours.header, ours.header.preprocessing
+    given = Pretrained(
+        origin,
+        sha256,
+        ours.arrays,
+        header.model.model_dump(),
+        output_names=header.output_names,
+        kind=None if isinstance(like, dict) else like.kind,
+        trained_with=ours.trained_with,
+    )
+    if header.table and header.table.is_identity:  # any numbers fit, as in an array
+        given = replace(
+            given, trained_with=TrainedWith(), note="its columns are matched by position"
+        )
+    if isinstance(like, dict):
+        return given
+    if like.kind == "tokens":
+        return replace(given, input_shape=like.input_shape)
+    return replace(given, input_shape=like.input_shape, mean=like.mean, std=like.std)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    shards = hub.read_json(folder / _INDEX_FILE).get("weight_map")
+    names = {*map(str, shards.values())} if shards and isinstance(shards, dict) else {HUB_FILE}
+    for name in names:
+        if Path(name).name != name or not name.endswith(".safetensors"):
+            raise UserError(
+                f"{folder / _INDEX_FILE} lists {name}, which is no safetensors file beside it. "
+                "Save the model again."
+            )
+    return [folder / name for name in sorted(names)]
+
+
+@contextmanager
+def _readable(file: Path, origin: str) -> Iterator[None]:
     try:
-        fields = dict(json.loads(file.read_bytes())).get("pretrained_cfg")
-        return _Card.model_validate(fields) if fields else None
-    except json.JSONDecodeError as error:
+        file.open("rb").close()  # whose errors are plainer than the library's
+        yield
+    except (OSError, safetensors.SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or "it is not a whole safetensors file"
         raise UserError(
-            f"{file} is not valid JSON ({error}). Correct it, or move it away."
+            f"{_KEY}={origin} cannot be read: {file.name}: {cause}. Give a .safetensors file; "
+            "pickles, such as .pth and .bin, are never opened."
         ) from error
-    except (ValueError, TypeError) as error:
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _card(config: dict[str, Any], file: Path) -> _Card | None:
+    try:
+        return _Card.model_validate(fields) if (fields := config.get("pretrained_cfg")) else None
+    except ValueError as error:
         raise UserError(
             f"{file} has no readable pretrained_cfg with input_size, mean and std. "
             "Correct it, or move it away."
         ) from error
-
-
-def _from_torch(arrays: Arrays, wanted: Arrays, network: Network) -> Arrays:
-    """Under the network's names and in Flax's layout. What it has no name for keeps its own."""
-    left = {name: x for name, x in arrays.items() if not name.endswith("num_batches_tracked")}
-    found = {}
-    for name in wanted:
-        layer, _, leaf = name.rpartition(".")
-        theirs = f"{network.torch_names.get(layer, layer)}.{_TORCH_LEAVES.get(leaf, leaf)}"
-        if theirs in left:
-            x = left.pop(theirs)
-            # [outputs, inputs, *window] -> [*window, inputs, outputs]
-            found[name] = np.moveaxis(x, (0, 1), (-1, -2)) if leaf == "kernel" and x.ndim > 1 else x
-    return left | found

@@ -1,32 +1,40 @@
 """Trained weights as one safetensors file, whose header says how to use them."""
 
-import hashlib
 import json
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ropeway.conf.credentials import redacted, restored
 from ropeway.conf.inherited import FIRST_RELEASE
-from ropeway.conf.schema import Component, DatasetConfig
+from ropeway.conf.schema import Component, DatasetConfig, LoraConfig
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.loading import TrainedWith
 from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.data.source import fields_of, map_fields
 from ropeway.pipelines.data.splits import Dataset, shapes_text
 from ropeway.pipelines.data.tables.encoding import Encoding
+from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.tasks.task import Facts
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays, Weights
+from ropeway.pipelines.weights import adapters
+from ropeway.pipelines.weights.base import NO_BASE, Base, sha256
 
 FILE_NAME = "weights.safetensors"
-FORMAT = 3  # format 1 had no task, as every model classified one array; format 2 had no table
+BASE_FILE = "base.safetensors"  # of a model with adapters
+# Format 1 had no task, as every model classified one array. 2 had no table, and 3 no adapters.
+FORMAT = 4
 HEADER_KEY = "ropeway"
+
+BaseFile = Callable[[], AbstractContextManager[Path]]
 
 
 class Header(BaseModel):
@@ -41,10 +49,16 @@ class Header(BaseModel):
     task: Component = Component(**FIRST_RELEASE["task"])
     facts: Facts = {}  # what the task measured and calibrated
     table: Encoding | None = None  # what makes the stored inputs from a table's columns
+    lora: LoraConfig | None = None
+    tokenizer: Tokenizer | None = Field(None, exclude=True)
 
     @property
     def output_names(self) -> tuple[str, ...]:
         return self.class_names or self.label_names
+
+    @property
+    def without_adapters(self) -> "Header":
+        return self.model_copy(update={"lora": None})
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +67,7 @@ class StoredWeights:
 
     header: Header
     arrays: dict[str, np.ndarray]
+    base_names: frozenset[str] = frozenset()  # of the arrays under its adapters
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +75,15 @@ class StoredWeights:
 
     @property
     def trained_with(self) -> TrainedWith:
-        return TrainedWith(self.header.table, getattr(self.header.preprocessing, "levels", None))
+        header = self.header
+        levels = getattr(header.preprocessing, "levels", None)
+        return TrainedWith(header.table, levels, header.tokenizer)
+
+    def merged(self) -> "StoredWeights":
+        """The same model without adapters."""
+        if not (lora := self.header.lora):
+            return self
+        return StoredWeights(self.header.without_adapters, adapters.merged(self.arrays, lora.scale))
 
     def weights(self, network: Network) -> Weights:
         require_fit(
@@ -85,6 +108,8 @@ class StoredWeights:
         if isinstance(stored, dict):
             return dataset
         dataset = dataset.model_copy(update={"input_kind": stored.kind})
+        if self.header.tokenizer and dataset.options.get("context", 0) is None:
+            return dataset.model_copy(update={"context": stored.stored_shape[0]})
         if len(stored.stored_shape) != 3 or "fit" not in dataset.options:
             return dataset
         height, width, channels = stored.stored_shape
@@ -142,24 +167,35 @@ def require_fit(found: Arrays, wanted: Arrays, verdict: str, fix: str) -> None:
         raise UserError("\n".join([f"{verdict}:", *misfits, fix]))
 
 
-def sha256(weights: Weights) -> str:
-    """A hash of every array's name, shape, type and bits."""
-    digest = hashlib.sha256()
-    for name, values in sorted(weights.arrays.items()):
-        digest.update(f"{name} {values.shape} {values.dtype}".encode())
-        digest.update(values.tobytes())
-    return digest.hexdigest()
+def save(file: Path, header: Header, weights: Weights, base: Base = NO_BASE) -> None:
+    """Writes the weights with their header, but for any base, which `save_base` writes."""
+    fields = redacted(header.model_dump(mode="json"))
+    # Not redacted: a vocabulary has tokens that look like parts of an address.
+    fields |= {"tokenizer": header.tokenizer and asdict(header.tokenizer), "base": base.sha256}
+    _write(file, base.taken_from(weights).arrays, {HEADER_KEY: json.dumps(fields)})
 
 
-def save(file: Path, header: Header, weights: Weights) -> None:
-    """Writes the weights with their header."""
-    arrays = {name: np.asarray(x, order="C") for name, x in weights.arrays.items()}
-    metadata = {HEADER_KEY: json.dumps(redacted(header.model_dump(mode="json")))}
-    file.write_bytes(safetensors.numpy.save(arrays, metadata))
+def save_base(file: Path, base: Base) -> None:
+    """Writes the weights under adapters, in bfloat16 where that keeps every bit."""
+
+    def narrowed(x: np.ndarray) -> np.ndarray:
+        is_narrow = x.dtype == np.float32 and not (x.view(np.uint32) & 0xFFFF).any()
+        return x.astype(jnp.bfloat16, order="C") if is_narrow else x
+
+    _write(file, {name: narrowed(x) for name, x in base.weights.arrays.items()}, None)
 
 
-def load(file: Path) -> StoredWeights:
-    """Reads a weights file of this format or an earlier one."""
+def _write(file: Path, arrays: Arrays, metadata: dict[str, str] | None) -> None:
+    in_order = {name: np.asarray(x, order="C") for name, x in arrays.items()}
+    file.unlink(missing_ok=True)  # a served model may have a link to it
+    file.write_bytes(safetensors.numpy.save(in_order, metadata))
+
+
+def load(file: Path, base_file: BaseFile | None = None) -> StoredWeights:
+    """Reads a weights file of this format or an earlier one.
+
+    For adapters, `base_file` gives their base's file, which by default lies beside theirs.
+    """
     try:
         with safetensors.safe_open(file, "numpy") as stored:
             fields = json.loads(stored.metadata()[HEADER_KEY])
@@ -172,7 +208,32 @@ def load(file: Path) -> StoredWeights:
         is_flat = len(fields["preprocessing"]["stored_shape"]) == 1
         fields["preprocessing"]["kind"] = "features" if is_flat else "image"
         fields |= {"format": FORMAT, "output_size": len(fields["class_names"])}
-    return StoredWeights(Header(**restored(fields)), arrays)
+    tokenizer, base_sha256, base = fields.pop("tokenizer", None), fields.pop("base", None), {}
+    header = Header(**restored(fields), tokenizer=tokenizer and Tokenizer(**tokenizer))
+    if header.lora:
+        with base_file() if base_file else nullcontext(file.with_name(BASE_FILE)) as found:
+            base = _base_arrays(found, base_sha256)
+    return StoredWeights(header, base | arrays, frozenset(base))
+
+
+def _base_arrays(file: Path, expected: str) -> Arrays:
+    arrays = {}
+    with (
+        suppress(OSError, safetensors.SafetensorError),
+        safetensors.safe_open(file, "numpy") as found,
+    ):
+        arrays = {name: widened(found.get_tensor(name)) for name in found.keys()}  # noqa: SIM118
+    if sha256(Weights(arrays, {})) != expected:
+        raise UserError(
+            f"The adapters in {FILE_NAME} need the {BASE_FILE} with the hash {expected[:12]}, "
+            "which is absent, damaged or another. Put their run's own beside them."
+        )
+    return arrays
+
+
+def widened(x: np.ndarray) -> np.ndarray:
+    """Returns a file's array in float32 if it has half precision."""
+    return x.astype(np.float32) if x.dtype in (jnp.bfloat16, np.float16) else x
 
 
 def is_finite(weights: Weights) -> bool:

@@ -22,11 +22,12 @@ from ropeway.ranges import InputKind, LabelKind
 
 def checked(source: Source, label_kind: LabelKind) -> Source:
     """Checks a source's arrays, and returns it with its labels as the task wants them."""
-    source = _each_split(source, lambda _, examples: _as_arrays(examples))
+    if not source.tokenizer:  # whose labels are as large as the text, and stay on the disk
+        source = _each_split(source, lambda _, examples: _as_arrays(examples))
     for name, examples in source.parts.items():
         _check_arrays(f"The {name} data of {source.origin}", examples, source.train)
     _check_input_kinds(source)
-    if source.train.labels is None:
+    if source.train.labels is None or source.tokenizer:
         return source
     if label_kind == "numbers" and source.has_one_class_each:
         source = _with_amounts(source)

@@ -70,7 +70,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
     if assembly := _assembly(job):
         data = assembly.data
         if given := assembly.pretrained:
-            inputs["pretrained"] = given.sha256, given.input_shape, given.mean, given.std
+            inputs["pretrained"] = given.sha256, given.config
     elif "dataset" in named:
         kind: Any = task_class(config.task).label_kind if "task" in named else "auto"
         cache = this_worker().cache

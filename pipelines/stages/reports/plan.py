@@ -8,6 +8,7 @@ from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.tasks.auto import Auto
 from ropeway.pipelines.training.losses import is_sown_loss
 from ropeway.pipelines.training.summary import draws_own_randomness
+from ropeway.pipelines.weights.adapters import is_adapter
 
 
 def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
@@ -19,9 +20,18 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
         "model": f"{network.parameter_count:,} parameters, {network.precision}",
     }
     if given := assembly.pretrained:
-        is_whole = len(assembly.given_weights) == len(network.shapes.arrays)
+        is_whole = all(map(is_adapter, network.shapes.arrays.keys() - assembly.given_weights))
         phrases = given.origin, "" if is_whole else "with a new head", given.note
         plan["pretrained"] = "; ".join(filter(None, phrases))
+    if lora := assembly.header.lora:
+        params, base = network.shapes.params, assembly.base_names
+        layers, trained = sum(map(is_adapter, params)) // 2, params.keys() - base
+        plan["adapters"] = (
+            f"rank {lora.rank} on {layers:,} layer{'s' * (layers != 1)}; "
+            f"{sum(params[name].size for name in trained):,} parameters train"
+            + ", and the others keep their random values"
+            * (not given and not assembly.stored)
+        )
     return plan | ({"note": " ".join(notes)} if (notes := _notes(assembly, pieces)) else {})
 
 

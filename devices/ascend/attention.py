@@ -1,0 +1,112 @@
+"""Attention in MindSpore: from matrix products anywhere, and as one fused kernel on a card."""
+
+from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
+from ropeway.devices.graph.ir import Node
+
+_HALF = "float16", "bfloat16"
+_MOST_HEADS, _LARGEST_HEAD, _LARGEST_BATCH = 256, 512, 2000  # of the fused kernel
+_MASK_SIDE = 2048  # of the mask that it takes for a causal attention of any length
+_DENSE, _CAUSAL = 0, 2  # its sparse modes
+_UNLIMITED = 2**31 - 1  # tokens that a position may look back or ahead
+
+
+class _Products:
+    """One attention's matrices in float32, stacked by example and key head.
+
+    The query heads that share a key head stand below each other, as more rows.
+    """
+
+    def __init__(self, call: Calls, node: Node, query: Name, key: Name, value: Name) -> None:
+        self.call, (self.like_query, self.like_key, _) = call, node.inputs[-3:]
+        _, length, _, size = self.like_query.shape
+        self.scale = call.tensor(size**-0.5, "float32")
+        self.query = call("ops.mul", self.stacked(query, self.like_query), self.scale)
+        self.key, self.value = (self.stacked(x, self.like_key) for x in (key, value))
+        scores = self.product(self.query, self.key, transpose_b=True)
+        if node.attrs["causal"]:
+            later = f"ms.Tensor(np.triu(np.full(({length}, {length}), -1e30, 'float32'), 1))"
+            by_head = call("ops.reshape", scores, (-1, length, length))
+            masked = call("ops.add", by_head, call.define("later", later))
+            scores = call("ops.reshape", masked, (self._stack, -1, length))
+        self.weights = call("ops.softmax", scores, -1)
+
+    @property
+    def _stack(self) -> int:
+        return self.like_key.shape[0] * self.like_key.shape[2]
+
+    def stacked(self, x: Name, like: Node) -> Name:
+        x = x if like.dtype == "float32" else self.call.cast(x, "float32")
+        by_head = self.call("ops.transpose", x, (0, 2, 1, 3))
+        return self.call("ops.reshape", by_head, (self._stack, -1, like.shape[3]))
+
+    def unstacked(self, x: Name, like: Node) -> Name:
+        batch, length, heads, size = like.shape
+        by_head = self.call("ops.reshape", x, (batch, heads, length, size))
+        x = self.call("ops.transpose", by_head, (0, 2, 1, 3))
+        return x if like.dtype == "float32" else self.call.cast(x, like.dtype)
+
+    def product(
+        self, a: Name, b: Name, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Name:
+        return self.call(primitive("ops.BatchMatMul", transpose_a, transpose_b), a, b)
+
+
+def _attention(call: Calls, node: Node, *operands: Name) -> Name:
+    of = _Products(call, node, *operands)
+    return of.unstacked(of.product(of.weights, of.value), of.like_query)
+
+
+def _attention_grad(call: Calls, node: Node, dy: Name, *operands: Name) -> list[Name]:
+    of = _Products(call, node, *operands)  # whose calls are those of the forward pass
+    dy = of.stacked(dy, of.like_query)
+    weighted = call("ops.mul", of.product(dy, of.value, transpose_b=True), of.weights)
+    shared = call("ops.mul", of.weights, call("mint.sum", weighted, -1, True))
+    d_scores = call("ops.sub", weighted, shared)
+    return [
+        of.unstacked(call("ops.mul", of.product(d_scores, of.key), of.scale), of.like_query),
+        of.unstacked(of.product(d_scores, of.query, transpose_a=True), of.like_key),
+        of.unstacked(of.product(of.weights, dy, transpose_a=True), of.like_key),
+    ]
+
+
+def _fits_the_kernel(node: Node) -> bool:
+    batch, _, heads, size = (query := node.inputs[-3]).shape
+    is_small = batch <= _LARGEST_BATCH and heads <= _MOST_HEADS and size <= _LARGEST_HEAD
+    return query.dtype in _HALF and size % 16 == 0 and is_small
+
+
+def _kernel(kind: str, node: Node) -> str:
+    *_, heads, size = node.inputs[-3].shape
+    ahead, mode = (0, _CAUSAL) if node.attrs["causal"] else (_UNLIMITED, _DENSE)
+    return primitive(f"aclnn.{kind}", heads, 1.0, size**-0.5, _UNLIMITED, ahead, 0, "BSND", mode)
+
+
+def _masks(call: Calls, node: Node) -> tuple[Name | None, ...]:
+    """No shift, dropout or padding, and then the positions that are hidden."""
+    hidden = f"ms.Tensor(np.triu(np.ones(({_MASK_SIDE}, {_MASK_SIDE}), 'uint8'), 1))"
+    return None, None, None, call.define("hidden", hidden) if node.attrs["causal"] else None
+
+
+def _fused_results(call: Calls, node: Node, *operands: Name) -> Name:
+    """The softmax's maxima, its sums, an unused result, and the output."""
+    return call(_kernel("FlashAttentionScore", node), *operands, *_masks(call, node))
+
+
+def _fused(call: Calls, node: Node, *operands: Name) -> Name:
+    if not _fits_the_kernel(node):
+        return _attention(call, node, *operands)
+    return _fused_results(call, node, *operands).item(3)
+
+
+def _fused_grad(call: Calls, node: Node, dy: Name, *operands: Name) -> list[Name]:
+    if not _fits_the_kernel(node):
+        return _attention_grad(call, node, dy, *operands)
+    saved = map(_fused_results(call, node, *operands).item, range(4))
+    results = call(
+        _kernel("FlashAttentionScoreGrad", node), *operands, dy, *_masks(call, node), *saved
+    )
+    return [results.item(index) for index in range(3)]
+
+
+FROM_PRODUCTS: dict[str, Lowering] = {"attention": _attention, "attention_grad": _attention_grad}
+FUSED: dict[str, Lowering] = {"attention": _fused, "attention_grad": _fused_grad}

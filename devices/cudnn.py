@@ -1,0 +1,32 @@
+"""For NVIDIA cards: cuDNN's fused attention in place of XLA's, wherever it takes the operands."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from ropeway.devices.graph.attention import causality_of
+from ropeway.devices.jaxprs import Makers, as_call, rewritten
+from ropeway.devices.target import Tree
+
+_LARGEST_HEAD = 128  # on every card from Ampere on
+
+
+def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
+    """Computes `forward()`, without ever holding a half-precision attention's matrix of scores."""
+    return rewritten(forward, _fused)
+
+
+def _fused(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:
+    if (causal := causality_of(equation)) is None:
+        return None
+    query: Tree = equation.invars[0].aval
+    size = query.shape[-1]
+    if query.dtype not in (jnp.bfloat16, jnp.float16) or size % 8 or size > _LARGEST_HEAD:
+        return None
+    fused = functools.partial(
+        jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn"
+    )
+    return as_call(fused, equation.invars, equation)

@@ -1,0 +1,48 @@
+"""Attention as a whole operator, and how a call of it is told in a trace.
+
+Its operands are [batch, length, heads, head_size]. The key and value may have fewer heads.
+"""
+
+import functools
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core
+
+from ropeway.devices.graph.rules import gradient_of, whole
+from ropeway.devices.jaxprs import is_call_of
+
+_jitted = jax.jit(jax.nn.dot_product_attention, static_argnames="is_causal")
+
+
+@whole
+def attention(query: Array, key: Array, value: Array, *, causal: bool) -> Array:
+    """Scaled dot-product attention."""
+    return _plain(query, key, value, causal=causal)
+
+
+@whole
+def attention_grad(dy: Array, *operands: Array, causal: bool) -> tuple[Array, ...]:
+    """The gradients of attention's query, key and value."""
+    return jax.vjp(functools.partial(_plain, causal=causal), *operands)[1](dy)
+
+
+def _plain(query: Array, key: Array, value: Array, *, causal: bool) -> Array:
+    return jax.nn.dot_product_attention(query, key, value, is_causal=causal)
+
+
+@gradient_of("attention")
+def _attention_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> list[Array]:
+    return attention_grad(dy, *operands, **attrs)
+
+
+def causality_of(equation: core.JaxprEqn) -> bool | None:
+    """Returns whether a jitted `jax.nn.dot_product_attention` is causal, if it has no other option.
+
+    For any other equation, it returns None.
+    """
+    shapes: list[Any] = [getattr(x.aval, "shape", ()) for x in equation.invars]
+    if [*map(len, shapes)] != [4, 4, 4] or shapes[0][1] != shapes[1][1]:
+        return None
+    return next((x for x in (True, False) if is_call_of(_jitted, equation, is_causal=x)), None)

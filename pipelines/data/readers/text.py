@@ -1,0 +1,156 @@
+"""Text and JSONL files as windows of tokens, each labelled with the tokens that follow."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from annotated_types import Ge, Le
+
+from ropeway.errors import UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.source import Examples, Source, blocks
+from ropeway.pipelines.data.text import tokenizer_files
+from ropeway.pipelines.data.text.corpus import Corpus, tokenized
+from ropeway.pipelines.data.text.documents import is_text_file
+from ropeway.pipelines.data.text.tokenizer import Tokenizer
+from ropeway.pipelines.data.text.windows import IGNORED, Windows, cut
+
+_USUAL_CONTEXT, _LONGEST_CHOSEN_CONTEXT, _CONTEXT_STEP = 128, 1024, 16
+_FEWEST_DOCUMENTS = 20  # with fewer, whole ones cannot make splits of about the right size
+_MUCH_PADDING = 0.25
+
+
+def load(
+    path: Path,
+    tokenizer: str | None,
+    context: Annotated[int, Ge(2), Le(2**20)] | None,
+    split_by: Literal["auto", "position", "document"],
+    encoding: str | None,
+    trained_tokenizer: Tokenizer | None = None,
+) -> Source:
+    """Reads a file or a folder. No window reaches from one document into the next."""
+    listed, notes = _listed(files.require(path))
+    corpus = tokenized(list(listed), _chosen(tokenizer, trained_tokenizer), encoding)
+    has_answers = corpus.kind != "text"
+    context = context or _usual_context(corpus)
+    _require_enough(path, corpus, context)
+
+    starts, lengths, documents = cut(corpus.ends, context + 1, only_first=has_answers)
+    labels = Windows(corpus.tokens, starts, lengths, context, are_labels=True)
+    kept = np.arange(len(starts))
+    if has_answers:
+        kept = np.concatenate([x[(labels[x] != IGNORED).any(axis=1)] for x in blocks(labels)])
+        notes += _of_long_examples(corpus, context, len(kept))
+    if split_by == "auto":
+        split_by = "document" if len(corpus.ends) >= _FEWEST_DOCUMENTS else "position"
+
+    def examples(rows: np.ndarray) -> Examples:
+        own = replace(labels, starts=starts[rows], lengths=lengths[rows])
+        whole = Examples(replace(own, are_labels=False), own)
+        if split_by == "position":
+            return replace(whole, times=np.arange(len(rows)))
+        return replace(whole, groups=documents[rows])
+
+    splits = np.array(list(listed.values()))[corpus.files[documents[kept]]]
+    parts = {name: examples(kept[splits == name]) for name in dict.fromkeys(listed.values())}
+    for name in (name for name, part in parts.items() if not len(part)):
+        raise UserError(f"The {name} files in {path} hold no text to learn from. Add some.")
+    if (padding := 1 - (lengths[kept] - 1).mean() / context) > _MUCH_PADDING:
+        notes.append(f"{padding:.0%} of the positions are padding, after a document's end.")
+    if corpus.unknown:
+        notes.append(f"{corpus.unknown:,} tokens stand for text that the tokenizer does not know.")
+    return Source(
+        parts["train"],
+        origin=str(path),
+        notes=(_summary(corpus, split_by, len(parts)), *notes),
+        task="language_model",
+        input_kind="tokens",
+        tokenizer=replace(corpus.tokenizer, is_for_chat=corpus.kind == "messages"),
+    ).with_parts(parts)
+
+
+def _listed(path: Path) -> tuple[dict[Path, str], list[str]]:
+    """Each file with its split, and a note on those that are left out."""
+    if not path.is_dir():
+        return {path: "train"}, []
+    found = list(map(Path, files.files_under(path)))
+    tops = {file: file.relative_to(path).parts[0] for file in found if is_text_file(file.name)}
+    if not tops:
+        raise UserError(
+            f"dataset.path={path} holds no .txt, .md or .jsonl file. Give a folder that does, or "
+            "one file of any name."
+        )
+    others = [file.name for file in found if file not in tops]
+    notes = [
+        f"Files of other kinds are left out: {len(others):,}, such as {x}." for x in others[:1]
+    ]
+    splits = {file: split for file, top in tops.items() if (split := files.split_of(top))}
+    if len(splits) == len(tops) and "train" in splits.values():
+        return splits, notes
+    # A name such as "The Test of Time.txt" means no split, and "test.txt" does.
+    for top in (x for x in tops.values() if x.partition(".")[0].lower() in files.SPLIT_WORDS):
+        stray = next((x for file, x in tops.items() if file not in splits), None)
+        cause = f"{stray}, which names no split" if stray else "nothing named train"
+        raise UserError(
+            f"dataset.path={path} holds {top}, and {cause}. Name every entry train, val or test, "
+            "or none."
+        )
+    return dict.fromkeys(tops, "train"), notes
+
+
+def _chosen(name: str | None, trained: Tokenizer | None) -> Tokenizer | None:
+    """A model's weights go only with its own tokens, though another's chat template may serve."""
+    if name is None:
+        return trained and replace(trained, is_for_chat=False)
+    given = None if name == "characters" else tokenizer_files.named(name)
+    if trained is None or (given and given.vocabulary == trained.vocabulary):
+        return given
+    if given is None and trained.is_of_characters:
+        return trained
+    raise UserError(
+        f"dataset.tokenizer={name} does not have the {trained.size:,} tokens that the model was "
+        "trained with. Unset it, and the model's own is used."
+    )
+
+
+def _usual_context(corpus: Corpus) -> int:
+    if corpus.kind == "text":
+        return _USUAL_CONTEXT
+    longest = np.diff(corpus.ends, prepend=0).max(initial=2) - 1
+    return min(_CONTEXT_STEP * math.ceil(longest / _CONTEXT_STEP), _LONGEST_CHOSEN_CONTEXT)
+
+
+def _require_enough(path: Path, corpus: Corpus, context: int) -> None:
+    if np.diff(corpus.ends, prepend=0).max(initial=0) < 2:
+        raise UserError(f"dataset.path={path} holds no text. Give a file that does.")
+    if corpus.kind == "text" and len(corpus.tokens) <= context:
+        raise UserError(
+            f"dataset.path={path} holds {len(corpus.tokens):,} tokens, and dataset.context="
+            f"{context} needs {context + 1:,} for one window. Lower it, or give more text."
+        )
+
+
+def _of_long_examples(corpus: Corpus, context: int, kept: int) -> list[str]:
+    lengths = np.diff(corpus.ends, prepend=0) - 1
+    fix = f"dataset.context={lengths.max()} would hold them all."
+    if not kept:
+        raise UserError(f"No answer begins within dataset.context={context} tokens. {fix}")
+    if not (count := (lengths > context).sum()):
+        return []
+    terminal.warn(
+        f"{count:,} of the {len(lengths):,} examples are cut off after dataset.context={context} "
+        f"tokens, and {len(lengths) - kept:,} of those are left out, as no answer remains. {fix}"
+    )
+    return [f"{count:,} examples are cut off."]
+
+
+def _summary(corpus: Corpus, split_by: str, given_splits: int) -> str:
+    unit = "characters" if corpus.tokenizer.is_of_characters else "tokens"
+    documents = f" in {len(corpus.ends):,} documents" * (len(corpus.ends) > 1)
+    learnt = "" if corpus.kind == "text" else f" of {corpus.kind}, whose answers alone count"
+    held_out = "The end is held out." if split_by == "position" else "Whole ones are held out."
+    how = "The files' names give the splits." if given_splits > 1 else held_out
+    return f"{len(corpus.tokens):,} {unit}{documents}{learnt}. {how}"

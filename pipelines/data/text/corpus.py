@@ -1,0 +1,168 @@
+"""Files as one stream of tokens, which is made once and then mapped from the cache."""
+
+import itertools
+import json
+import shutil
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from ropeway.conf.folders import cache_folder
+from ropeway.errors import DISK_FULL, UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.data.source import sha256
+from ropeway.pipelines.data.text import chat, tokenizer_files
+from ropeway.pipelines.data.text.documents import Document, Kind, documents
+from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
+from ropeway.pipelines.files import flush, write_whole
+
+FORMAT = 1
+_ANNOUNCED_BYTES = 2**25  # more than this takes long enough to be worth a line
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """Every document's tokens, one document after the other."""
+
+    tokens: np.ndarray  # int32, mapped from a file. A token that is not learnt is stored as ~id
+    ends: np.ndarray  # [documents]: the position after each one's last token
+    files: np.ndarray  # [documents]: each one's file, as a place in the list of files
+    kind: Kind
+    tokenizer: Tokenizer
+    unknown: int  # how many tokens stand for text that the tokenizer does not know
+
+
+def tokenized(files: Sequence[Path], tokenizer: Tokenizer | None, encoding: str | None) -> Corpus:
+    """Returns the files' tokens. Without a tokenizer, their characters make one."""
+    name = sha256(repr((FORMAT, files[0], tokenizer, encoding)).encode(errors="replace"))[:24]
+    folder = cache_folder("text") / name
+    stamp = sha256(json.dumps(list(map(_stamp, files))).encode())
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if _stored_stamp(folder) != stamp:
+                shutil.rmtree(folder, ignore_errors=True)  # a run that maps the old file keeps it
+                folder.mkdir()
+                _write(folder, files, tokenizer or _of_characters(files, encoding), encoding, stamp)
+            return _mapped(folder)
+    except OSError as error:
+        cause = "is full" if error.errno in DISK_FULL else f"cannot be written ({error.strerror})"
+        raise UserError(
+            f"The cache for the text's tokens, {folder.parent}, {cause}. It takes 4 bytes a token. "
+            "Set ROPEWAY_CACHE to another folder."
+        ) from error
+
+
+def _stamp(file: Path) -> tuple[object, ...]:
+    try:
+        facts = file.stat()
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
+    return str(file), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+
+
+def _stored_stamp(folder: Path) -> str | None:
+    """None for a cache that is absent, unfinished or cut off."""
+    try:
+        about = json.loads((folder / "about.json").read_text())
+        sizes = {name: (folder / name).stat().st_size for name in about["sizes"]}
+    except (OSError, ValueError):
+        return None
+    return about["stamp"] if sizes == about["sizes"] else None
+
+
+def _mapped(folder: Path) -> Corpus:
+    about = json.loads((folder / "about.json").read_text())
+    ends, files = np.fromfile(folder / "documents.bin", np.int64).reshape(-1, 2).T
+    file = folder / "tokens.bin"
+    tokens = np.memmap(file, np.int32, "r") if len(ends) else np.empty(0, np.int32)
+    tokenizer = Tokenizer(**about["tokenizer"])
+    return Corpus(tokens, ends, files, about["kind"], tokenizer, about["unknown"])
+
+
+def _of_characters(files: Sequence[Path], encoding: str | None) -> Tokenizer:
+    characters: set[str] = set()
+    count, has_answers = 0, False
+    for document in itertools.chain.from_iterable(documents(x, encoding) for x in files):
+        count, has_answers = count + 1, has_answers or document.kind != "text"
+        for text in document.texts:
+            characters.update(text)
+    # Half a surrogate pair is refused later, with its line.
+    whole = (x for x in characters or " " if not "\ud800" <= x <= "\udfff")
+    return tokenizer_files.of_characters(whole, has_end=count > 1 or has_answers)
+
+
+def _write(
+    folder: Path, files: Sequence[Path], tokenizer: Tokenizer, encoding: str | None, stamp: str
+) -> None:
+    if (size := sum(file.stat().st_size for file in files)) > _ANNOUNCED_BYTES:
+        terminal.say(f"Tokenizing {size / 1e6:,.0f} MB of text, once.")
+    index, first, end, unknown = array("q"), None, 0, 0
+    unknown_ids = {*tokenizer.special_ids("unk_token")} - tokenizer.end_ids
+    with (folder / "tokens.bin").open("wb") as stream:
+        for number, file in enumerate(files):
+            for document in documents(file, encoding):
+                first, start = first or document, end
+                if document.kind != first.kind:
+                    raise UserError(
+                        f"{document.place} has {document.kind}, and {first.place} has "
+                        f"{first.kind}. Give one kind."
+                    )
+                for ids in _tokens(document, tokenizer):
+                    stream.write(array("i", ids))
+                    end, unknown = end + len(ids), unknown + sum(map(ids.count, unknown_ids))
+                index.extend([end, number] * (end > start))
+    (folder / "documents.bin").write_bytes(index)
+    for file in (written := list(folder.iterdir())):
+        flush(file)
+    about = {
+        "stamp": stamp,
+        "sizes": {file.name: file.stat().st_size for file in written},
+        "kind": first.kind if first else "text",
+        "unknown": unknown,
+        "tokenizer": asdict(tokenizer),
+    }
+    write_whole(folder / "about.json", json.dumps(about))
+
+
+def _tokens(document: Document, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """A document's tokens in pieces, with those that are not learnt as ~id."""
+    start, end = tokenizer.start_ids, tokenizer.special_ids("eos_token")
+    try:
+        if document.kind == "messages":
+            yield from _in_turns(chat.turns(tokenizer, document.messages), tokenizer)
+        elif document.kind == "prompt and completion":
+            prompt, completion = _in_turns(document.texts, tokenizer)
+            # Something must stand before a completion's first token, or that is never learnt.
+            opening = start if start or prompt else tokenizer.special_ids("bos_token")
+            yield [~x for x in opening] + prompt + completion + end
+        elif first := next(texts := itertools.dropwhile(_is_blank, document.texts), None):
+            yield start + tokenizer.encode(first)
+            yield from map(tokenizer.encode, texts)
+            yield end
+    except TextError as error:
+        has_no_template = document.kind == "messages" and not tokenizer.chat_template
+        fix = "Set dataset.tokenizer to a chat model's." if has_no_template else "Correct it."
+        raise UserError(f"{document.place} {error}. {fix}") from None
+
+
+def _is_blank(text: str) -> bool:
+    return not text.strip()
+
+
+def _in_turns(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """The tokens of texts that are given and answered in turns. Only the answers are learnt."""
+    text, before = "", list[int]()
+    for piece, is_answer in zip(pieces, itertools.cycle([False, True])):
+        whole = tokenizer.encode(text := text + piece)
+        # Where a token would span the border, the piece stands alone, as it will in generation.
+        ids = whole[len(before) :] if whole[: len(before)] == before else tokenizer.encode(piece)
+        # What a template puts after an answer's end token is never generated.
+        ends = [place + 1 for place, x in enumerate(ids) if x in tokenizer.end_ids]
+        learnt = max(ends, default=len(ids)) if is_answer else 0
+        yield ids[:learnt] + [~x for x in ids[learnt:]]
+        before = whole

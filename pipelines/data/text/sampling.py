@@ -1,0 +1,94 @@
+"""Continuing a prompt, one token at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ropeway.pipelines.data.text.chat import rendered
+from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
+
+# A prompt is read so many tokens at a time, and its rest one by one. Each size is compiled once.
+CHUNK = 32
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A language model as generation sees it: it reads tokens into a cache that it is given."""
+
+    context: int  # the most tokens that the cache holds
+    empty_cache: Callable[[], Any]
+    extend: Callable[[np.ndarray, Any], tuple[Any, Any]]  # ([1, n], cache) -> ([1, tokens], cache)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each token is chosen. The draws are made on the host, and so are alike everywhere."""
+
+    temperature: float = 0.8
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """Each token's chance, after the temperature, then top-k, and then top-p."""
+        order = np.argsort(-logits, kind="stable")[: self.top_k if self.temperature else 1]
+        kept = np.exp((logits[order].astype(float) - logits.max()) / (self.temperature or 1))
+        if self.top_p:
+            kept[np.cumsum(kept) - kept >= self.top_p * kept.sum()] = 0
+        chances = np.zeros(len(logits))
+        chances[order] = kept / kept.sum()
+        return chances
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str, context: int, chat: bool | None) -> list[int]:
+    """Returns a prompt's tokens, as training showed them to the model. There is at least one."""
+    if tokenizer.is_for_chat if chat is None else chat:
+        message = {"role": "user", "content": prompt}
+        ids = tokenizer.encode(rendered(tokenizer, [message], opens_answer=True))
+    else:
+        ids = tokenizer.start_ids + tokenizer.encode(prompt)
+    if len(ids) > context:
+        raise TextError(f"has {len(ids):,} tokens, and the model reads {context:,} at most")
+    return ids or tokenizer.special_ids("bos_token") or [tokenizer.vocabulary.get("\n", 0)]
+
+
+def generated(
+    decoder: Decoder, tokenizer: Tokenizer, prompt: Sequence[int], count: int, sampling: Sampling
+) -> Iterator[int]:
+    """Yields up to `count` tokens, and stops before an end token.
+
+    Each follows from the last `context` tokens. Past that, the cache is filled anew for each.
+    """
+    tokens, random = list(prompt), np.random.RandomState(sampling.seed)
+    cache, unread = decoder.empty_cache(), list(prompt)
+    for _ in range(count):
+        if len(tokens) > decoder.context:
+            cache, unread = decoder.empty_cache(), tokens[-decoder.context :]
+        while unread:
+            size = CHUNK if len(unread) >= CHUNK else 1
+            logits, cache = decoder.extend(np.array([unread[:size]], np.int32), cache)
+            del unread[:size]
+        known = np.asarray(logits)[0, : tokenizer.size]  # an embedding may have spare rows
+        if not np.isfinite(known.max()):
+            raise TextError("gives logits that are not finite")
+        token = int(random.choice(len(known), p=sampling.probabilities(known)))
+        if token in tokenizer.end_ids:
+            return
+        tokens.append(token)
+        unread.append(token)
+        yield token
+
+
+def as_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterator[int]) -> Iterator[str]:
+    """Yields the tokens' text as it becomes certain: a character may span several tokens."""
+    ids = list(prompt[-1:])  # some decoders drop the space before a text's first word
+    shown = len(text := tokenizer.decode(ids))
+    for token in tokens:
+        ids.append(token)
+        text = tokenizer.decode(ids)
+        if not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            yield text[shown:]
+            shown = len(text)
+    yield text[shown:]

@@ -1,0 +1,71 @@
+"""What is served for a language model: its decoding step, and how a request steers it."""
+
+from dataclasses import asdict
+
+import jax
+import numpy as np
+
+from ropeway.devices.target import Tree
+from ropeway.pipelines.data.text.sampling import Sampling
+from ropeway.pipelines.serving import portable
+from ropeway.pipelines.serving.signature import Flavor, Schema
+from ropeway.pipelines.tasks.decoding import context_of, empty_cache, next_logits
+from ropeway.pipelines.tasks.language_model import LanguageModel
+from ropeway.pipelines.tasks.task import Task
+from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.state import Arrays
+from ropeway.pipelines.weights.weights_file import Header
+
+_LARGEST_CACHE = 2048  # tokens, unless its training windows were longer. Each step reads all of it
+_PARAMETERS: dict[str, tuple[float, float, float]] = {  # the default, the lowest and the highest
+    "tokens": (200, 1, 2**16),
+    "temperature": (Sampling.temperature, 0, 1000),
+    "top_k": (0, 0, 2**31),  # 0 keeps all
+    "top_p": (1.0, 1e-6, 1),
+    "seed": (0, 0, 2**32 - 1),
+}
+
+
+def is_served(task: Task) -> bool:
+    """Returns whether a task's model takes prompts and gives texts."""
+    return isinstance(task, LanguageModel) and task.tokenizer is not None
+
+
+def exported(network: Network, header: Header) -> jax.export.Exported:
+    """Returns `next_logits` for any number of new tokens, with the cache as a list of arrays."""
+    context = _context(network, header)
+    cache, structure = jax.tree.flatten(empty_cache(network.structure, context))
+
+    def extend(arrays: Arrays, tokens: jax.Array, cache: list[jax.Array]) -> Tree:
+        def call(model: Tree, tokens: jax.Array) -> Tree:
+            return next_logits(model, tokens, jax.tree.unflatten(structure, cache))
+
+        logits, extended = network.call(call, network.shapes.filled(arrays), tokens).result
+        return logits, jax.tree.leaves(extended)
+
+    shape = jax.export.symbolic_shape("1, count", constraints=[f"count <= {context}"])
+    export = jax.export.export(jax.jit(extend), platforms=["cpu"])
+    return export(network.shapes.arrays, jax.ShapeDtypeStruct(shape, np.int32), cache)
+
+
+def flavor(network: Network, header: Header) -> Flavor:
+    """Returns what the model's folder says beside its program and weights."""
+    assert header.tokenizer
+    shown = {"context": _context(network, header), "chat": header.tokenizer.is_for_chat}
+    facts = shown | {"parameters": _PARAMETERS, "tokenizer": asdict(header.tokenizer)}
+    texts = [{"type": "string", "required": True}]
+    parameters = [
+        {"name": name, "type": "long" if isinstance(x, int) else "double", "default": x}
+        for name, (x, _, _) in _PARAMETERS.items()
+    ]
+    schemas: dict[str, Schema] = {
+        "inputs": texts,
+        "outputs": texts,
+        "params": [x | {"shape": None} for x in parameters],
+    }
+    return Flavor(portable.FOR_TEXT, facts, shown, schemas, ("jinja2", "tokenizers"))
+
+
+def _context(network: Network, header: Header) -> int:
+    window = header.facts["window"]
+    return min(context_of(network.structure, window), max(window, _LARGEST_CACHE))

@@ -1,0 +1,56 @@
+"""MLflow's way into a language model: prompts in, and the texts that follow them out."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ropeway.pipelines.data.text.sampling import Decoder, Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
+from ropeway.pipelines.serving.loader import BadInput, read_program, read_weights
+
+
+class TextModel:
+    """The exported decoding step with its weights and its tokenizer, on the CPU."""
+
+    def __init__(self, folder: Path) -> None:
+        facts = json.loads((folder / "model.json").read_text(encoding="utf-8"))
+        program, weights = read_program(folder), read_weights(folder)
+        (_, _, cache), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
+        extend = jax.jit(program.call, donate_argnums=2)
+        self._parameters = facts["parameters"]  # each one's default, lowest and highest value
+        self._tokenizer = Tokenizer(**facts["tokenizer"])
+        self._decoder = Decoder(
+            facts["context"],
+            lambda: [np.zeros(x.shape, x.dtype) for x in cache],
+            lambda tokens, cache: extend(weights, tokens, cache),
+        )
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
+        """A text for each prompt, without the prompt itself."""
+        values = {name: (params or {}).get(name, x[0]) for name, x in self._parameters.items()}
+        for name, (_, lowest, highest) in self._parameters.items():
+            if not lowest <= values[name] <= highest:
+                raise BadInput.invalid_parameter_value(
+                    f"The parameter {name} must be from {lowest:g} to {highest:g}."
+                )
+        count, tokenizer, decoder = values.pop("tokens"), self._tokenizer, self._decoder
+        values["top_k"] = values["top_k"] or None
+        sampling = Sampling(**values)
+        texts = np.asarray(model_input, object).ravel()
+        if not all(isinstance(text, str) for text in texts):
+            raise BadInput.invalid_parameter_value("Each prompt must be a text.")
+        try:
+            prompts = [prompt_ids(tokenizer, text, decoder.context, None) for text in texts]
+        except TextError as error:
+            raise BadInput.invalid_parameter_value(f"A prompt {error}.") from None
+        return [
+            "".join(as_text(tokenizer, x, generated(decoder, tokenizer, x, count, sampling)))
+            for x in prompts
+        ]
+
+
+def _load_pyfunc(path: str) -> TextModel:
+    return TextModel(Path(path))

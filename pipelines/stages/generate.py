@@ -1,0 +1,147 @@
+"""Continue a prompt with a language model."""
+
+import time
+from typing import Annotated, ClassVar
+
+from annotated_types import Le
+
+from ropeway.conf.schema import Component, Experiment
+from ropeway.devices.target import Target, require, require_precision
+from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.assembly import make_network
+from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data.preprocessing import Preprocessing
+from ropeway.pipelines.data.text.sampling import Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.tokenizer import TextError
+from ropeway.pipelines.stages.loading import fetch_pretrained, fetch_weights
+from ropeway.pipelines.tasks.auto import BUILT_IN
+from ropeway.pipelines.tasks.decoding import context_of, decoder_of
+from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.weights import architecture
+from ropeway.pipelines.weights.weights_file import Header
+from ropeway.ranges import Count, NonNegative, Positive
+
+_FILE = "generated.txt"
+
+
+class Generate:
+    """The stage that prints a model's text as it is generated, and logs it."""
+
+    outputs: ClassVar = {"text": _FILE}
+    reads_dataset = False
+
+    def __init__(
+        self,
+        *,
+        prompt: str,
+        tokens: Annotated[Count, Le(2**20)],
+        temperature: NonNegative,
+        top_k: Count | None,
+        top_p: Annotated[Positive, Le(1)] | None,
+        chat: bool | None,
+        from_run: str | None,
+        experiment: Experiment,
+        target: Target,
+        store: Store,
+        cache: Cache,
+    ) -> None:
+        require(target, "generation", "pipeline=generate")
+        require_precision(target, experiment.train.precision)
+        if target.info.replicas > 1:
+            raise UserError("pipeline=generate runs on one device. Use parallel=single.")
+        self._tags: dict[str, str] = {}
+        if run := from_run or (experiment.model.source_kind == "run" and experiment.model.source):
+            stored, origin = fetch_weights(store, cache, run).merged(), str(store.find(run))
+            header = stored.header
+            if not header.tokenizer:
+                raise UserError(f"{origin} was not trained on text. Give a language model's run.")
+            self.network = make_network(header, experiment.train.precision)
+            self.weights = stored.weights(self.network)
+        else:
+            header, origin = self._from_pretrained(experiment, store, cache)
+        assert header.tokenizer and isinstance(header.preprocessing, Preprocessing)
+        self.tokenizer, (self.window,) = header.tokenizer, header.preprocessing.stored_shape
+        self.count, self.sampling = tokens, Sampling(temperature, top_k, top_p, experiment.seed)
+        context = context_of(self.network.structure, self.window)
+        try:
+            self.prompt = prompt_ids(self.tokenizer, prompt, context, chat)
+        except TextError as error:
+            raise UserError(f"pipeline.prompt {error}. Change it.") from None
+        is_chat = self.tokenizer.is_for_chat if chat is None else chat
+        self.opening = "" if is_chat else prompt
+        self.plan = {
+            "weights": f"{origin}; {self.network.parameter_count:,} parameters",
+            "prompt": f"{len(self.prompt):,} of at most {context:,} tokens"
+            + self._template_note(is_chat),
+            "sampling": self._sampling_text(),
+        }
+
+    def _from_pretrained(
+        self, experiment: Experiment, store: Store, cache: Cache
+    ) -> tuple[Header, str]:
+        if (given := fetch_pretrained(experiment.model, store, cache)) is None:
+            raise UserError(
+                "pipeline=generate needs a language model. Add from_run=RUN, or model=gpt "
+                "model.pretrained=HuggingFaceTB/SmolLM2-135M."
+            )
+        if (tokenizer := given.trained_with.tokenizer) is None:
+            raise UserError(
+                f"model.pretrained={given.origin} has no tokenizer.json. Put it beside the weights."
+            )
+        model = architecture.settled(experiment.model, given.config)
+        shape = given.input_shape or (1,)  # a config.json gives the model its own context
+        header = Header(
+            model=model,
+            preprocessing=Preprocessing(shape, shape, kind="tokens", dtype="int32"),
+            output_size=tokenizer.size,
+            class_names=(),
+            task=Component(_target_=BUILT_IN["language_model"]),
+            tokenizer=tokenizer,
+        )
+        self.network = make_network(header, experiment.train.precision)
+        self.weights = self.network.shapes.filled(
+            given.fitted_to(self.network, model.target, set(), ())
+        )
+        self._tags = {"pretrained.origin": given.origin, "pretrained.sha256": given.sha256}
+        return header, given.origin
+
+    def _template_note(self, is_chat: bool) -> str:
+        if is_chat:
+            return ", as a user's message in the chat template"
+        has_template = bool(self.tokenizer.chat_template)
+        return "; pipeline.chat=true puts it into the chat template" * has_template
+
+    def _sampling_text(self) -> str:
+        if not self.sampling.temperature:
+            return f"greedy, up to {self.count:,} tokens"
+        settings = [f"{name} {x}" for name, x in vars(self.sampling).items() if x is not None]
+        return f"{', '.join(settings)}, up to {self.count:,} tokens"
+
+    def run(self, run: Run) -> dict[str, float]:
+        run.tags(self._tags)
+        model = self.network.bound(self.weights)
+        decoder = decoder_of(model, self.window, len(self.prompt) + self.count)
+        times = []
+
+        def timed(token: int) -> int:
+            times.append(time.perf_counter())
+            return token
+
+        tokens = generated(decoder, self.tokenizer, self.prompt, self.count, self.sampling)
+        terminal.write(f"\n{(text := self.opening)}")
+        try:
+            for piece in as_text(self.tokenizer, self.prompt, map(timed, tokens)):
+                text += piece
+                terminal.write(piece)
+        except TextError as error:
+            raise RunFailed(f"The model {error}. Use train.precision=fp32.") from None
+        finally:  # also what came before an interrupt
+            terminal.say()
+            run.text(_FILE, text)
+        results: dict[str, float] = {"generate/tokens": len(times)}
+        if len(times) > 1:  # from the first token on, which leaves out reading the prompt
+            results["generate/tokens_per_second"] = (len(times) - 1) / (times[-1] - times[0])
+        run.metrics(results)
+        return results

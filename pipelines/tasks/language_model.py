@@ -1,0 +1,115 @@
+"""The next token at each position."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.source import blocks
+from ropeway.pipelines.data.splits import Batch, Dataset, Split
+from ropeway.pipelines.data.text.sampling import Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
+from ropeway.pipelines.tasks.decoding import decoder_of
+from ropeway.pipelines.tasks.task import Artifacts, BoundModel, Evaluation, Facts, Task, Weighted
+from ropeway.ranges import Natural
+
+_OPENING_TOKENS = 8  # of a plain text, which a sample continues
+_BASELINE_TOKENS = 2**21  # of each split, at most
+_LARGEST_EXPONENT = 700  # that a float holds
+
+
+class LanguageModel(Task):
+    """Cross-entropy in nats for each token. A negative label marks one that does not count."""
+
+    directions = {"loss": "min", "perplexity": "min"}  # noqa: RUF012
+    label_kind = "numbers"
+
+    def __init__(
+        self,
+        vocabulary: int,
+        window: int,
+        tokenizer: Tokenizer | None = None,
+        prompt: str | None = None,
+        sample_tokens: Natural = 64,
+    ) -> None:
+        self.vocabulary, self.window, self.tokenizer = vocabulary, window, tokenizer
+        self.sample_tokens, self.units = sample_tokens, {"tokens": window}
+        try:
+            is_given = tokenizer and prompt is not None
+            self._prompt = prompt_ids(tokenizer, prompt, window, None) if is_given else None  # type: ignore[arg-type]
+        except TextError as error:
+            raise UserError(f"task.prompt {error}. Change it.") from None
+
+    @staticmethod
+    def measure(data: Dataset) -> Facts:
+        return {"vocabulary": LanguageModel.output_size(data), "window": data.example_shape[0]}
+
+    @staticmethod
+    def output_size(data: Dataset) -> int:
+        source = data.source
+        if source.tokenizer:
+            return Task.output_size(data)
+        arrays = [x for part in source.parts.values() for x in (part.inputs, part.labels)]
+        shape = getattr(arrays[0], "shape", ())
+        are_ids = all(hasattr(x, "dtype") and x.dtype.kind in "iu" for x in arrays)
+        if not (are_ids and len(shape) == 2 and arrays[1].shape == shape):
+            raise UserError(
+                "task=language_model needs rows of token ids, with the next ones as their labels, "
+                f"and {source.origin} has other data. Use dataset=text."
+            )
+        return 1 + max(int(x[rows].max()) for x in arrays for rows in blocks(x))
+
+    def losses(self, model: Any, batch: Batch) -> dict[str, Any]:
+        logits, labels = self._logits(model, batch["inputs"]), batch["labels"]  # [batch, length]
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+        return {"loss": Weighted(loss, labels >= 0)}
+
+    def scores(self, evaluation: Evaluation) -> dict[str, float]:
+        return {"perplexity": math.exp(min(evaluation.means["loss"], _LARGEST_EXPONENT))}
+
+    def baseline(self, train: Split, split: Split) -> dict[str, float]:
+        """Of guessing each token by how often it stands in the training split."""
+        seen, scored = (np.concatenate([*self._some_labels(x)]) for x in (train, split))
+        counts = np.bincount(seen, minlength=self.vocabulary) + 1
+        loss = -np.log(counts[scored] / counts.sum()).mean()
+        return {"loss": loss, "perplexity": math.exp(loss)}
+
+    def preview(self, run: Artifacts, step: int, split: Split, model: BoundModel) -> None:
+        if not (self.tokenizer and self.sample_tokens):
+            return
+        prompt, count = self._prompt or _opening(split), self.sample_tokens
+        decoder = decoder_of(model, self.window, len(prompt) + count)
+        tokens = generated(decoder, self.tokenizer, prompt, count, Sampling())
+        text = "".join(as_text(self.tokenizer, prompt, tokens))
+        run.text(f"samples/step_{step:07}.txt", self.tokenizer.decode(prompt) + text)
+
+    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+        return {"logits": self._logits(model, inputs)}
+
+    def _logits(self, model: Any, tokens: jax.Array) -> jax.Array:
+        shape: tuple[int, ...] = getattr(logits := model(tokens), "shape", ())
+        if shape[:-1] != tokens.shape or shape[-1] < self.vocabulary:
+            raise UserError(
+                f"The model gives {shape_text(shape) or 'no array'} for {shape_text(tokens.shape)} "
+                f"tokens. It must give {self.vocabulary:,} logits for each. Use model=gpt."
+            )
+        return logits
+
+    def _some_labels(self, split: Split) -> Iterator[np.ndarray]:
+        every = math.ceil(len(split) * self.window / _BASELINE_TOKENS)
+        for rows in blocks(split.examples.labels, split.rows[::every]):
+            labels = split.examples.labels[rows]
+            yield labels[labels >= 0]
+
+
+def _opening(split: Split) -> list[int]:
+    """The split's first prompt, or else its first few tokens."""
+    batch = split.take(np.array([0]))
+    inputs, counts = batch["inputs"][0], batch["labels"][0] >= 0
+    given = int(counts.argmax()) + 1
+    return inputs[: given if given > 1 else min(_OPENING_TOKENS, counts.sum())].tolist()
