@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 MINDSPORE := .venv-mindspore
-TIMM := .venv-timm
+ORACLES := .venv-oracles
 MLFLOW2 := .venv-mlflow2
 PEERS := .venv-peers
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
@@ -14,7 +14,7 @@ run: $(VENV)/.run
 
 mindspore: $(MINDSPORE)/.done
 
-install: $(VENV)/.dev mindspore $(TIMM)/.done $(MLFLOW2)/.done
+install: $(VENV)/.dev mindspore $(ORACLES)/.done $(MLFLOW2)/.done
 
 bench: $(VENV)/.dev $(PEERS)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)
@@ -60,10 +60,10 @@ $(MINDSPORE)/.done:
 	done; \
 	echo "MindSpore needs Python 3.9 to 3.12, and none was found. Its tests will be skipped."
 
-# The oracle for pretrained weights, and the peers of `make bench`, stay out of Ropeway's own.
-$(TIMM)/.done:
-	$(PYTHON) -m venv $(TIMM)
-	$(TIMM)/bin/pip install --quiet torch==2.13.0 'torchvision==0.28.*' timm
+# The oracles for pretrained weights, and the peers of `make bench`, stay out of Ropeway's own.
+$(ORACLES)/.done:
+	$(PYTHON) -m venv $(ORACLES)
+	$(ORACLES)/bin/pip install --quiet torch==2.13.0 'torchvision==0.28.*' timm transformers
 	@touch $@
 
 # An older server, as teams still run.

@@ -4,14 +4,11 @@ import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from ropeway.devices.graph.attention import causality_of
 from ropeway.devices.jaxprs import Makers, as_call, rewritten
 from ropeway.devices.target import Tree
-
-_LARGEST_HEAD = 128  # on every card from Ampere on
 
 
 def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
@@ -22,11 +19,10 @@ def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
 def _fused(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:
     if (causal := causality_of(equation)) is None:
         return None
-    query: Tree = equation.invars[0].aval
-    size = query.shape[-1]
-    if query.dtype not in (jnp.bfloat16, jnp.float16) or size % 8 or size > _LARGEST_HEAD:
-        return None
     fused = functools.partial(
         jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn"
     )
-    return as_call(fused, equation.invars, equation)
+    try:
+        return as_call(fused, equation.invars, equation)
+    except NotImplementedError:  # how JAX refuses a type or a head size, which depends on the card
+        return None

@@ -1,8 +1,9 @@
 """For XLA on a CPU: other ways to compute the layers that it runs far below its speed.
 
 A narrow convolution and the 2×2 max-pooling after it become one matrix product. A depthwise
-convolution becomes a sum of shifted inputs. The rewrite works on the traced forward pass, so any
-model gains from it, with the same parameters.
+convolution becomes a sum of shifted inputs, and a dense layer on sequences a product of two
+matrices. The rewrite works on the traced forward pass, so any model gains from it, with the same
+parameters.
 """
 
 import functools
@@ -29,7 +30,30 @@ _NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 def fused(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with its slow layers rewritten. Only the rounding differs."""
-    return rewritten(forward, lambda x, makers: _fused_pool(x, makers) or _shifted_depthwise(x))
+
+    def faster(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+        return (
+            _fused_pool(equation, makers) or _shifted_depthwise(equation) or _flat_dense(equation)
+        )
+
+    return rewritten(forward, faster)
+
+
+def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:
+    if product.primitive is not lax.dot_general_p:
+        return None
+    shape, kernel_shape = map(_shape, product.invars)
+    (_, of_kernel), _ = product.params["dimension_numbers"]
+    is_dense = product.params["dimension_numbers"] == (((len(shape) - 1,), of_kernel), ((), ()))
+    if not (is_dense and len(shape) > 2 and len(kernel_shape) == 2):
+        return None
+
+    def dense(x: Array, kernel: Array) -> Array:
+        params = product.params | {"dimension_numbers": (((1,), of_kernel), ((), ()))}
+        y = lax.dot_general_p.bind(x.reshape(math.prod(shape[:-1]), -1), kernel, **params)
+        return y.reshape(_shape(product.outvars[0]))
+
+    return as_call(dense, product.invars, product)
 
 
 def _fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:

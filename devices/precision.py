@@ -1,11 +1,15 @@
 """What `train.precision` means to JAX."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
+from ropeway.devices.jaxprs import Makers, rewritten
+from ropeway.devices.target import Tree
 from ropeway.ranges import Precision
 
 DTYPES: dict[Precision, Any] = {
@@ -24,3 +28,17 @@ def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
     products and convolutions, down to the 10 bits of an NVIDIA card's TensorFloat-32.
     """
     return jax.default_matmul_precision(_PRODUCTS.get(precision, "default"))
+
+
+def on_any_device(forward: Callable[[], Tree], precision: Precision) -> Tree:
+    """Computes `forward()` without the algorithm for fp16 products that only GPUs have.
+
+    `jax.nn.dot_product_attention` asks for it. The products' types alone mean the same.
+    """
+
+    def plain(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:
+        if equation.params.get("precision") != jax.lax.DotAlgorithmPreset.F16_F16_F32:
+            return None
+        return equation.replace(params=equation.params | {"precision": None})
+
+    return rewritten(forward, plain) if precision == "fp16" else forward()

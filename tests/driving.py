@@ -22,7 +22,9 @@ from safetensors.numpy import load_file
 
 from ropeway.conf.composer import Composer
 from ropeway.devices import choose
+from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.scheduling import runner
+from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
 from tests.forking import warm_starts
@@ -57,6 +59,11 @@ def stage(overrides=""):
     """The pipeline's stage, checked and ready, with no run."""
     with choose.opened(composed := job(overrides)) as devices:
         yield runner.build_stage(composed, *devices)
+
+
+def assembly_of(overrides):
+    """The experiment's objects, with any pretrained weights and without a device."""
+    return assemble(job(overrides).config.experiment, None, Cache())
 
 
 @dataclass

@@ -45,5 +45,6 @@ def _lead(job: Job) -> list[str]:
     """The words that start a run's name, whether or not they were overridden."""
     pipeline = job.choices.get("pipeline", "train")
     groups = ["experiment"] if "experiment" in job.choices else ["model", "dataset"]
-    words = [job.choices[group] for group in groups if group in job.choices]
+    is_unused = {"dataset": pipeline == "generate"}
+    words = [job.choices[x] for x in groups if x in job.choices and not is_unused.get(x)]
     return words if pipeline == "train" else [pipeline, *words]

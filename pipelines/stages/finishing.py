@@ -35,6 +35,9 @@ def test_and_keep(
     if best:
         monitor, weights = assembly.goal.monitor, best.weights
         terminal.say(f"Keeping the weights of step {best.step:,}, the best by val/{monitor}.")
+        if (first := run.history()[f"val/{monitor}"].get(0)) is not None:
+            change = " to ".join(map(terminal.cell, (first, best.scores[monitor])))
+            terminal.say(f"Training took val/{monitor} from {change}.")
         results = results | {f"best/val/{name}": score for name, score in best.scores.items()}
     assembly = _calibrated(assembly, target, weights)
     if test := assembly.data.test:

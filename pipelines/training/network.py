@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ropeway.devices.precision import DTYPES, matmul_precision
+from ropeway.devices.precision import DTYPES, matmul_precision, on_any_device
 from ropeway.devices.target import Tree, on_host
 from ropeway.pipelines.data.preprocessing import Inputs, preprocessed
 from ropeway.pipelines.data.source import fields_of
@@ -103,7 +103,19 @@ class Network:
         frozen: Collection[str] = (),
     ) -> Forward:
         """Calls `function(model, preprocessed inputs)` on one replica, from stored inputs."""
-        dtype, randomness = DTYPES[self.precision], randomness or Randomness()
+        arguments = function, weights, inputs, training, randomness or Randomness(), frozen
+        return on_any_device(lambda: self._call(*arguments), self.precision)
+
+    def _call(
+        self,
+        function: Callable[[Any, Any], Tree],
+        weights: Weights,
+        inputs: Tree,
+        training: bool,
+        randomness: Randomness,
+        frozen: Collection[str],
+    ) -> Forward:
+        dtype = DTYPES[self.precision]
         model = self._assembled(weights._replace(params=cast(weights.params, dtype)), randomness)
         (model.train if training else model.eval)()
         for path, layer in nnx.iter_modules(model):

@@ -67,7 +67,7 @@ def _with_adapter(kind: Any, scale: float) -> type:
         axes = sorted(axis % x.ndim for axis in getattr(self, "axis", (-1,)))
         down, up = getattr(self, _DOWN)[...], getattr(self, _UP)[...]
         down = down.reshape(*(x.shape[axis] for axis in axes), -1)
-        narrow = jnp.tensordot(x, down, (axes, range(len(axes))))  # [..., rank]
+        narrow = jnp.tensordot(x, down, (axes, [*range(len(axes))]))  # [..., rank]
         return y + (scale * narrow @ up).reshape(y.shape).astype(y.dtype)
 
     return type(kind)(f"{kind.__name__}WithAdapter", (kind,), {"__call__": call})

@@ -11,21 +11,15 @@ from safetensors.numpy import save_file
 from sklearn.datasets import load_sample_images
 
 from ropeway.errors import UserError
-from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.weights.pretrained import from_file
-from tests.driving import ROOT, TINY, job, needs, train
+from tests.driving import ROOT, TINY, assembly_of, needs, train
 
 SMALL_RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=4 train.steps=3"
 
 
-def assembly_of(overrides):
-    return assemble(job(overrides).config.experiment, None, Cache())
-
-
 @pytest.fixture(scope="module")
 def timm(tmp_path_factory):
-    needs((python := ROOT / ".venv-timm/bin/python").exists(), "timm: run `make install`")
+    needs((python := ROOT / ".venv-oracles/bin/python").exists(), "timm: run `make install`")
     folder = tmp_path_factory.mktemp("timm")
     photos = np.stack([image[100:324, 200:424] for image in load_sample_images().images])
     np.save(folder / "photos.npy", photos)
@@ -43,6 +37,7 @@ def timm(tmp_path_factory):
     [
         ("resnet18", "timm/resnet18.a1_in1k"),
         ("resnet50", "true"),
+        ("vit", "true"),
         ("mobilenet_v2", "{}/mobilenet/model.safetensors"),
     ],
 )

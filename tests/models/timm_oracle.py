@@ -1,4 +1,4 @@
-"""Run in .venv-timm: timm's logits for photographs, and a MobileNetV2 that it writes."""
+"""Run in .venv-oracles: timm's logits for photographs, and a MobileNetV2 that it writes."""
 
 import sys
 from pathlib import Path
@@ -36,6 +36,7 @@ with torch.no_grad():
 save_for_hf(mobilenet, folder / "mobilenet", safe_serialization=True)
 
 models = {n: timm.create_model(f"{n}.a1_in1k", pretrained=True) for n in ("resnet18", "resnet50")}
+models["vit"] = timm.create_model("vit_base_patch16_224.augreg2_in21k_ft_in1k", pretrained=True)
 with torch.no_grad():
     for name, model in (models | {"mobilenet_v2": mobilenet}).items():
         np.save(folder / f"{name}.npy", model.eval()(normalised(model)).numpy())

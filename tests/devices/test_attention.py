@@ -1,0 +1,70 @@
+"""Which calls of attention a target replaces by a kernel of its own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+from ropeway.devices.ascend import kernels
+from ropeway.devices.ascend.source import module_of
+from ropeway.devices.cudnn import with_fused_attention
+from ropeway.devices.graph.attention import causality_of
+from ropeway.devices.precision import matmul_precision
+from tests import texts
+from tests.devices.steps import translated
+
+OPTIONS = "is_causal", "scale", "local_window_size"
+attention = jax.jit(jax.nn.dot_product_attention, static_argnames=OPTIONS)
+
+
+def operands(dtype="float32", size=8):
+    return [jax.ShapeDtypeStruct((2, 6, heads, size), dtype) for heads in (4, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, False),
+        ({"is_causal": True}, True),
+        ({"is_causal": True, "scale": 1.0}, None),
+        ({"local_window_size": 2}, None),
+        ({"mask": np.eye(6, dtype=bool)}, None),
+    ],
+)
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_only_plain_and_causal_attention_are_recognised(options, expected, precision):
+    with matmul_precision(precision):
+        (call,) = jax.make_jaxpr(functools.partial(attention, **options))(*operands()).eqns
+    assert causality_of(call) is expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "is_fused"),
+    [("bfloat16", 8, True), ("bfloat16", 6, False), ("float32", 8, False)],
+)
+def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
+    dtype, size, is_fused, monkeypatch
+):
+    # There is no card here to answer these three, and the kernel is traced but never run.
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda wanted: wanted <= "8.0")
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
+
+    def loss(*heads):
+        block = jax.checkpoint(functools.partial(attention, is_causal=True))
+        return with_fused_attention(lambda: block(*heads)).astype(jnp.float32).sum()
+
+    text = str(jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*operands(dtype, size)))
+    assert ("dot_product_attention_bwd" in text, "dot_general" in text) == (is_fused, not is_fused)
+
+
+@pytest.mark.parametrize(("precision", "fused"), [("bf16", 2), ("fp32", 0)])
+def test_an_ascend_card_gets_one_kernel_for_each_attention_and_norm(precision, fused):
+    model = f"model=gpt model.layers=2 model.width=32 model.heads=2 train.precision={precision}"
+    graph = translated(f"{texts.write_prose()} {model}").graph
+    calls = module_of(graph, kernels.ON_A_CARD.lowerings).calls
+    assert (calls["RmsNorm"], calls["RmsNormGrad"]) == (5, 5)
+    assert [calls.get(f"FlashAttentionScore{x}", 0) for x in ("", "Grad")] == [fused, fused]

@@ -1,0 +1,30 @@
+"""Run in .venv-oracles: what transformers computes with a model, for a JSON request."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+request = json.loads(Path(sys.argv[1]).read_text())
+tokenizer, answers = AutoTokenizer.from_pretrained(request["model"]), {}
+answers["ids"] = tokenizer(request["text"])["input_ids"]
+if "messages" in request:
+    answers["chat"] = tokenizer.apply_chat_template(request["messages"], return_dict=False)
+else:
+    model, problems = AutoModelForCausalLM.from_pretrained(
+        request["model"], dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(problems.values()), problems
+    ids = torch.tensor([answers["ids"]])
+    output = model(ids, labels=ids)
+    answers["logits"] = output.logits[0].detach()
+    if request.get("gradients"):
+        output.loss.backward()
+        answers |= {name: x.grad for name, x in model.named_parameters()}
+    prompt = tokenizer(request["prompt"], return_tensors="pt")["input_ids"]
+    greedy = model.generate(prompt, max_new_tokens=request["tokens"], do_sample=False)
+    answers["greedy"] = tokenizer.decode(greedy[0])
+np.savez(sys.argv[2], **{name: np.asarray(x) for name, x in answers.items()})
