@@ -66,7 +66,8 @@ def write_tokenizer(folder, template=CHAT_TEMPLATE):
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": {x: n for n, x in enumerate(tokens)}, "merges": merges},
     }
-    config = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": template}
+    end = {"__type": "AddedToken", "content": "</s>"}
+    config = {"bos_token": "<s>", "eos_token": end, "chat_template": template}
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "tokenizer.json").write_text(json.dumps(definition))
     Path(folder, "tokenizer_config.json").write_text(json.dumps(config))

@@ -1,6 +1,7 @@
 """Attention in MindSpore: from matrix products anywhere, and as one fused kernel on a card."""
 
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
+from ropeway.devices.graph.attention import HIDDEN
 from ropeway.devices.graph.ir import Node
 
 _HALF = "float16", "bfloat16"
@@ -24,7 +25,7 @@ class _Products:
         self.key, self.value = (self.stacked(x, self.like_key) for x in (key, value))
         scores = self.product(self.query, self.key, transpose_b=True)
         if node.attrs["causal"]:
-            later = f"ms.Tensor(np.triu(np.full(({length}, {length}), -1e30, 'float32'), 1))"
+            later = f"ms.Tensor(np.triu(np.full(({length}, {length}), {HIDDEN}, 'float32'), 1))"
             by_head = call("ops.reshape", scores, (-1, length, length))
             masked = call("ops.add", by_head, call.define("later", later))
             scores = call("ops.reshape", masked, (self._stack, -1, length))

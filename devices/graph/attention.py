@@ -7,12 +7,14 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
 from ropeway.devices.graph.rules import gradient_of, whole
 from ropeway.devices.jaxprs import is_call_of
 
+HIDDEN = -1e30  # added to the score of a later position. CANN takes no infinity
 _jitted = jax.jit(jax.nn.dot_product_attention, static_argnames="is_causal")
 
 
@@ -29,7 +31,15 @@ def attention_grad(dy: Array, *operands: Array, causal: bool) -> tuple[Array, ..
 
 
 def _plain(query: Array, key: Array, value: Array, *, causal: bool) -> Array:
-    return jax.nn.dot_product_attention(query, key, value, is_causal=causal)
+    """JAX's own has a mask of the batch's size, which would be a constant that large."""
+    (batch, length, _, size), shared = query.shape, key.shape[2]
+    grouped = query.reshape(batch, length, shared, -1, size)
+    scores = jnp.einsum("btkgh,bskh->bkgts", grouped, key, preferred_element_type=jnp.float32)
+    scores *= size**-0.5
+    if causal:
+        scores += jnp.triu(jnp.full((length, length), HIDDEN), 1)
+    weights = jax.nn.softmax(scores).astype(value.dtype)
+    return jnp.einsum("bkgts,bskh->btkgh", weights, value).reshape(query.shape)
 
 
 @gradient_of("attention")

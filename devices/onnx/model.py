@@ -23,16 +23,19 @@ from ropeway.errors import UserError
 
 OPSET = 13  # old enough for every compiler that we know of
 _BATCHES = 101, 102  # unlike any layer's size, so that the two graphs are simplified alike
+_LARGE = 2**16  # entries
 INPUT = "inputs"  # the name of a lone array
-Forward = Callable[[Tree], dict[str, jax.Array]]
+Forward = Callable[[dict[str, Tree], Tree], dict[str, jax.Array]]  # of the weights and a batch
 
 
-def serialized(forward: Forward, like: Tree, metadata: dict[str, str]) -> bytes:
+def serialized(
+    forward: Forward, weights: dict[str, np.ndarray], like: Tree, metadata: dict[str, str]
+) -> bytes:
     """Returns the bytes of an ONNX model that computes `forward` for any batch size.
 
     `like` has the shape and type of a batch: one array, or a dict.
     """
-    translation, other = (_translated(forward, like, size) for size in _BATCHES)
+    translation, other = (_translated(forward, weights, like, size) for size in _BATCHES)
     graph, wider = translation.graph, other.graph
     twins: dict[Node, Any] = dict(zip_longest(graph.names(), wider.names()))
 
@@ -42,6 +45,10 @@ def serialized(forward: Forward, like: Tree, metadata: dict[str, str]) -> bytes:
 
     inputs = dict(zip(_named(like), graph.fed, strict=True))
     writer, made = Writer(sizes, next(iter(inputs))), {x: name for name, x in inputs.items()}
+    used = {x for node in (*graph.nodes, *graph.outputs) for x in (node, *node.inputs)}
+    for node, (name, matrix) in zip(graph.state, _large_matrices(weights).items(), strict=True):
+        writer.layer = name
+        made |= {node: writer.constant(matrix)} if node in used else {}
     for node in graph.nodes:
         writer.layer, twin = node.layer, twins[node]
         try:
@@ -97,11 +104,20 @@ def _named(inputs: Tree) -> dict[str, Any]:
     return dict(sorted(inputs.items())) if isinstance(inputs, dict) else {INPUT: inputs}
 
 
-def _translated(forward: Forward, like: Tree, size: int) -> Translation:
-    """The weights are constants in it, so what is computed from them alone is folded."""
+def _large_matrices(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: x for name, x in sorted(weights.items()) if x.ndim == 2 and x.size >= _LARGE}
+
+
+def _translated(
+    forward: Forward, weights: dict[str, np.ndarray], like: Tree, size: int
+) -> Translation:
+    """What is computed from weights alone is folded, but for large matrices, its state.
+
+    They are nearly all of a large model, and folding would hold them in memory ten times over.
+    """
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), like)
 
     def step(state: Tree, _shared: Tree, batch: Tree) -> tuple[Tree, Tree]:
-        return state, keep_whole(lambda: forward(batch))
+        return state, keep_whole(lambda: forward(weights | state, batch))
 
-    return Translation(step, Signature((), (), rows), 1, "ONNX", LOWERINGS)
+    return Translation(step, Signature.of(_large_matrices(weights), (), rows), 1, "ONNX", LOWERINGS)

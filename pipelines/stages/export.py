@@ -32,9 +32,7 @@ from ropeway.ranges import Positive
 
 FORMAT = 3  # format 1 had no task, no label names and one array of inputs; format 2 had no table
 _INPUTS_PACKAGE, _TRANSFORMERS = "model_inputs", "transformers"
-_LARGEST_ONNX = (
-    1.5e9  # bytes of weights. The format's limit is 2 GiB, and a tied embedding is in it twice
-)
+_LARGEST_ONNX = 2e9  # bytes of weights, as the format's limit is 2 GiB
 _CHECKED_BATCHES = (1, 4)  # neither is one that the graph was traced with
 _NEAR_TIES = 1e-3  # the share of whole-numbered predictions that rounding may change
 
@@ -89,7 +87,8 @@ class Export:
             "weights_sha256": sha256(Weights(self.trained.arrays, {})),
         }
         self.content = onnx.serialized(
-            lambda inputs: predict(self.network, self.task, self.weights, inputs),
+            lambda arrays, x: predict(self.network, self.task, self.weights.filled(arrays), x),
+            self.weights.arrays,
             stored_inputs(like, 1),
             {"ropeway": json.dumps(facts)},
         )

@@ -84,9 +84,8 @@ def test_a_trained_models_export_computes_the_same(experiment, mlflow):
     Path("prose.txt").write_text(texts.prose(6000))
     ropeway(overrides := f"{experiment} dataset.path=prose.txt")
     ropeway("pipeline=export from_run=latest")
-    ropeway(
-        "pipeline=generate from_run=latest pipeline.prompt=the pipeline.tokens=30 pipeline.temperature=0"
-    )
+    greedy = "pipeline.prompt=the pipeline.tokens=30 pipeline.temperature=0"
+    ropeway(f"pipeline=generate from_run=latest {greedy}")
     trained, text = runs(mlflow)[0], texts.prose(10, seed=1)
     if "lora" in experiment:
         losses = [x.value for x in mlflow.get_metric_history(trained.info.run_id, "val/loss")]

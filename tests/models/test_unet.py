@@ -73,7 +73,10 @@ def test_onnx_takes_any_batch_size():
     model.eval()
     run = runner(
         serialized(
-            lambda x: {"logits": model(x)}, jax.ShapeDtypeStruct((1, *IMAGES.shape[1:]), "f4"), {}
+            lambda _, x: {"logits": model(x)},
+            {},
+            jax.ShapeDtypeStruct((1, *IMAGES.shape[1:]), "f4"),
+            {},
         )
     )
     expected = jax.jit(lambda x: model(x))(IMAGES)

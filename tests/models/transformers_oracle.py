@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+
+sys.modules["torchvision"] = None  # which text needs nothing of, and which fits only some torches
+from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
 request = json.loads(Path(sys.argv[1]).read_text())
 tokenizer, answers = AutoTokenizer.from_pretrained(request["model"]), {}
