@@ -1,4 +1,4 @@
-"""Ropeway beside its peers, in turns, on Fashion-MNIST. `make bench` runs it.
+"""Ropeway beside its peers, in turns. `make bench` runs it.
 
 python benchmarks/speed.py [--rounds N] [PART ...]
 """
@@ -6,8 +6,10 @@ python benchmarks/speed.py [--rounds N] [PART ...]
 import argparse
 import contextlib
 import os
+import random
 import re
 import shutil
+import string
 import subprocess
 import sys
 import tempfile
@@ -65,6 +67,8 @@ class Bench:
         figures = self.run([*COMMAND, *arguments.split()], place, "cold" if cold else "warm")
         metrics = last_metrics(self.folder / place)
         names = {"speed": "perf/images_per_second", "accuracy": "test/accuracy"}
+        if "perf/tokens_per_second" in metrics:
+            names["speed"] = "perf/tokens_per_second"
         return figures | {k: metrics[name] for k, name in names.items() if name in metrics}
 
     def peer(self, script: str, arguments: str = "", python: str = PEERS_PYTHON) -> Figures:
@@ -130,6 +134,18 @@ def steady(bench: Bench) -> None:
         )
 
 
+def gpt(bench: Bench) -> None:
+    text, steps = bench.folder / "text.txt", 300
+    text.write_text("".join(random.Random(0).choices(string.printable[:65], k=2**20)))
+    ours = f"experiment=shakespeare dataset.path={text} train.steps={steps} dataset.val_fraction=0"
+    bench.compare(
+        "Steady training of the GPT of experiment=shakespeare, in tokens a second",
+        ["speed"],
+        ropeway=lambda: bench.ours(ours),
+        pytorch=lambda: bench.peer("torch_gpt.py", f"{text} {steps}"),
+    )
+
+
 def inputs(bench: Bench) -> None:
     script, photos = str(HERE / "parts.py"), str(bench.folder / "photos")
     bench.run([sys.executable, script, "write_photos", photos], "parts")
@@ -185,7 +201,7 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (whole, steady, inputs, overhead, start, growth)}
+    parts = {part.__name__: part for part in (whole, steady, gpt, inputs, overhead, start, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the default is all")
     parser.add_argument("--rounds", type=int, default=3)

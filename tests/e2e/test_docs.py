@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits, load_iris
 from ropeway.conf.overrides import first_point, with_text_quoted
 from ropeway.errors import UserError
 from ropeway.pipelines.weights.pretrained import from_hub
-from tests import own_tasks, tables
+from tests import own_tasks, tables, texts
 from tests.driving import ROOT, commands, composer, needs, needs_mindspore, ropeway, runs, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,6 +54,7 @@ def home(tmp_path):
         rows = np.c_[source.train.inputs, source.train.labels]
         np.savetxt(f"{name}.csv", rows, "%g", ",", header=f"a,b,c,d,e,{labels}", comments="")
     tables.write_customers()
+    Path("story.txt").write_text(texts.prose(6000))
     cells = own_tasks.masks().train
     for folder, arrays in ("images", cells.inputs[..., 0]), ("masks", cells.labels):
         Path("cells", folder).mkdir(parents=True)
@@ -71,7 +72,7 @@ def test_commands_run(page, languages, home, mlflow):
     for arguments in commands(page, languages):
         if re.search("ascend|mindspore", arguments):
             needs_mindspore()
-        if "experiment=transfer" in arguments:
+        if re.search("experiment=(transfer|lora)|HuggingFaceTB", arguments):
             needs_hub()
         if arguments.split() == ["ui"]:
             with serving():
