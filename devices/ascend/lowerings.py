@@ -11,6 +11,8 @@ from ropeway.devices.ascend import attention
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.ir import Node
 
+_MOST_PARTS = 200  # of one split: `ms.jit` recurses over them, and gives up near 250
+
 
 def _function(name: str) -> Lowering:
     return lambda call, _node, *operands: call(f"ops.{name}", *operands)
@@ -91,9 +93,16 @@ def _cross_entropy_grad(call: Calls, node: Node, dy: Name, logits: Name, targets
 
 
 def _split(call: Calls, node: Node, x: Name) -> list[Name]:
-    # `mint.split` gives views, whose size the CPU's batch norm mistakes for that of the whole.
-    parts = call(primitive("aclnn.SplitWithSize"), x, node.attrs["sizes"], node.attrs["axis"])
-    return [parts.item(index) for index in range(len(node.attrs["sizes"]))]
+    def parts(x: Name, sizes: tuple[int, ...]) -> list[Name]:
+        if len(sizes) > _MOST_PARTS:
+            halves = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
+            first, second = map(parts, parts(x, (*map(sum, halves),)), halves)
+            return first + second
+        # `mint.split` gives views, whose size the CPU's batch norm mistakes for that of the whole.
+        results = call(primitive("aclnn.SplitWithSize"), x, sizes, node.attrs["axis"])
+        return [results.item(index) for index in range(len(sizes))]
+
+    return parts(x, node.attrs["sizes"])
 
 
 def _argmax(call: Calls, node: Node, x: Name) -> Name:

@@ -6,6 +6,8 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partialmethod
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from ropeway.devices.ascend import kernels, vendor
@@ -13,7 +15,7 @@ from ropeway.devices.ascend.compiled import COMPILED
 from ropeway.devices.ascend.kernels import Kernels, Trials
 from ropeway.devices.ascend.lowerings import CORE, PORTABLE
 from ropeway.devices.ascend.ranks import Ranks, RankSettings
-from ropeway.devices.ascend.samples import samples
+from ropeway.devices.ascend.samples import Sample, samples
 from ropeway.devices.graph.ir import OPERATORS, WHOLE
 from ropeway.errors import RunFailed, UserError
 from tests.driving import TINY, needs_mindspore, opened, train
@@ -57,6 +59,15 @@ def test_mindspore_accepts_a_compiled_forms_arguments_and_lacks_at_most_its_kern
     for sample in of(op):
         why = trials.failure([sample], CORE | {op: COMPILED[op]}, ["fp32"])
         assert why == "" or re.search(r"Unsupported op \[\w+\] on CPU", why)
+
+
+@SLOW
+def test_a_buffer_splits_into_more_parts_than_mindspore_takes_at_once(trials):
+    def reordered(x):
+        return jnp.concatenate(jnp.split(x, np.arange(1, 300) * 3 // 2)[::-1])
+
+    sample = Sample("split", reordered, [np.arange(450, dtype=np.float32)])
+    assert trials.failure([sample], CORE | {"split": PORTABLE["split"]}, ["fp32"]) == ""
 
 
 def unbiased(call, node, *operands):
