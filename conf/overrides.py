@@ -17,8 +17,12 @@ MAX_TRIALS = 10_000
 
 # Hydra rejects a bare ~/data or données, and reads the run id 12e45 as a number.
 _FREE_TEXT = re.compile(
-    r"\+*(from_run|input|model\.pretrained|tracking\.(experiment|run_name)|.*\.(path|uri|address|coordinator|dir|python|output|decimal|prompt|tokenizer))"
+    r"\+*(from_run|input|model\.pretrained|tracking\.(experiment|run_name)|.*\.(path|uri|address|coordinator|dir|python|output|decimal))"
+    r"|\+*dataset\.tokenizer"
 )
+# Prose, in which ${...} means itself, and so does a quotation mark unless two enclose all of it.
+_PROSE = re.compile(r"\+*(pipeline|task)\.prompt")
+_QUOTED = r""""(\\.|[^"\\])*"|'(\\.|[^'\\])*'"""
 
 
 def quoted(text: str) -> str:
@@ -45,7 +49,13 @@ def with_text_quoted(line: str, *, sweeping: bool) -> str:
     When `sweeping`, commas still separate the values.
     """
     key, _, value = line.partition("=")
-    if not _FREE_TEXT.fullmatch(key) or value in ("", "null") or value[0] in "'\"" or "${" in value:
+    if _PROSE.fullmatch(key):
+        if value in ("", "null") or re.fullmatch(f"(?s)({_QUOTED})(,({_QUOTED}))*", value):
+            return line
+        value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    elif (
+        not _FREE_TEXT.fullmatch(key) or value in ("", "null") or value[0] in "'\"" or "${" in value
+    ):
         return line
     parts = value.split(",") if sweeping else [value]
     return f"{key}={','.join(map(quoted, parts))}"

@@ -68,10 +68,11 @@ class XlaProgram:
 
     def _parted(self, state: Tree) -> tuple[list[Any], list[Any]]:
         """The state's arrays that change, and those that do not."""
-        pairs = list(zip(*map(jax.tree.leaves, (state, self._is_fixed)), strict=True))
-        return [x for x, is_fixed in pairs if not is_fixed], [
-            x for x, is_fixed in pairs if is_fixed
-        ]
+        changing: list[Any] = []
+        fixed: list[Any] = []
+        for x, is_fixed in zip(*map(jax.tree.leaves, (state, self._is_fixed)), strict=True):
+            (fixed if is_fixed else changing).append(x)
+        return changing, fixed
 
     def _joined(self, changing: list[Any], fixed: list[Any]) -> Tree:
         sources = iter(changing), iter(fixed)

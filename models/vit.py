@@ -77,7 +77,8 @@ class Encoder(nnx.Module):
         tokens = 1 + math.ceil(shape[0] / patch) * math.ceil(shape[1] / patch)
         self.patches = nnx.Conv(shape[2], width, (patch, patch), patch, rngs=rngs)
         self.class_token = nnx.Param(jnp.zeros((1, 1, width)))
-        self.positions = nnx.Param(small_init(rngs.params(), (1, tokens, width)))
+        # As large as the patches' values. With timm's 0.02, a short training barely finds them.
+        self.positions = nnx.Param(jax.random.normal(rngs.params(), (1, tokens, width)))
         self.blocks, self.remat = nnx.List(blocks), remat
         self.norm = _layer_norm(width, rngs=rngs)
 

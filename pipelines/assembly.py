@@ -233,10 +233,13 @@ class Assembly:
     @cached_property
     def base_names(self) -> frozenset[str]:
         """The arrays that adapters leave as they are. A new head is not among them."""
-        if self.stored or not self.header.lora:
-            return self.stored.base_names if self.stored else frozenset()
+        if self.stored:
+            return self.stored.base_names
+        if not self.header.lora:
+            return frozenset()
         names = {*self.network.shapes.params, *self.network.batch_statistics}
-        names &= self.given_weights.keys() if self.pretrained else names
+        if self.pretrained:
+            names &= self.given_weights.keys()
         return frozenset(name for name in names if not adapters.is_adapter(name))
 
     @cached_property

@@ -10,7 +10,7 @@ defaults:
 dataset:
   context: 128
   val_fraction: 0.02  # scoring a window takes a laptop about half as long as training on it
-  test_fraction: 0
+  test_fraction: 0.02
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M
   lora:

@@ -109,9 +109,13 @@ def build_stage(
             raise UserError(
                 f"pipeline={name} does not use {key}. Remove it, or add pipeline={user}."
             )
-    offered = dict(config) | {"experiment": config.experiment, "store": Store(config.tracking)}
+    store, cache = Store(config.tracking), cache or Cache()
+    offered = dict(config) | {"experiment": config.experiment, "store": store, "cache": cache}
     offered |= {"target": choice.target, "device": choice.device, "reference": reference}
-    offered |= {"cache": cache or Cache()}
+    if "trained_with" in stage_parameters(config):
+        from ropeway.pipelines.stages.loading import trained_tokens
+
+        offered["trained_with"] = trained_tokens(config, store, cache)
     return build(stage, "pipeline", resumes=resumes, pruner=pruner, hosts=hosts, **offered)
 
 

@@ -54,12 +54,14 @@ def flavor(network: Network, header: Header) -> Flavor:
     shown = {"context": _context(network, header), "chat": header.tokenizer.is_for_chat}
     facts = shown | {"parameters": _PARAMETERS, "tokenizer": asdict(header.tokenizer)}
     texts = [{"type": "string", "required": True}]
+    # A list of texts comes as the column 0, and a table or a dict names its column.
+    prompts = [{"type": "string", "name": name, "required": False} for name in (0, "prompt")]
     parameters = [
         {"name": name, "type": "long" if isinstance(x, int) else "double", "default": x}
         for name, (x, _, _) in _PARAMETERS.items()
     ]
     schemas: dict[str, Schema] = {
-        "inputs": texts,
+        "inputs": prompts,
         "outputs": texts,
         "params": [x | {"shape": None} for x in parameters],
     }

@@ -39,9 +39,11 @@ class TextModel:
         count, tokenizer, decoder = values.pop("tokens"), self._tokenizer, self._decoder
         values["top_k"] = values["top_k"] or None
         sampling = Sampling(**values)
-        texts = np.asarray(model_input, object).ravel()
+        texts = model_input.get("prompt", model_input.get(0, [None]))  # MLflow gives a table
         if not all(isinstance(text, str) for text in texts):
-            raise BadInput.invalid_parameter_value("Each prompt must be a text.")
+            raise BadInput.invalid_parameter_value(
+                "Send a list of texts, or a table with the column prompt."
+            )
         try:
             prompts = [prompt_ids(tokenizer, text, decoder.context, None) for text in texts]
         except TextError as error:

@@ -8,7 +8,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly import measured_facts, settled_task, task_class
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.duplicates import duplicates
-from ropeway.pipelines.data.loading import load_dataset
+from ropeway.pipelines.data.loading import TrainedWith, load_dataset
 from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.formats import report_table
 from ropeway.pipelines.stages.reports.inputs import describe_data, warn_of_giveaways
@@ -26,11 +26,22 @@ class Audit:
     """The stage that reports a dataset's sizes, labels, unreadable files and duplicates."""
 
     def __init__(
-        self, *, dataset: DatasetConfig, task: Component, cache: Cache, legacy: tuple[str, ...] = ()
+        self,
+        *,
+        dataset: DatasetConfig,
+        task: Component,
+        cache: Cache,
+        legacy: tuple[str, ...] = (),
+        trained_with: TrainedWith | None = None,
     ) -> None:
         label_kind = task_class(task).label_kind
         self.data = data = load_dataset(
-            dataset, keep_going=True, label_kind=label_kind, cache=cache, legacy=legacy
+            dataset,
+            keep_going=True,
+            label_kind=label_kind,
+            cache=cache,
+            legacy=legacy,
+            trained_with=trained_with,
         )
         self.plan, self._task = plan_of_data(data), None
         try:

@@ -33,7 +33,10 @@ class Evaluate:
         self.assembly, self.split = assemble(experiment, store, cache, from_run), split
         hosts.require_alike("data", self.assembly.data.part_hashes)
         if not self.assembly.data.splits[split]:
-            raise UserError(f"pipeline.split={split} has no examples. Choose another split.")
+            raise UserError(
+                f"pipeline.split={split} has no examples. Choose another split, or train with "
+                "dataset.val_fraction and dataset.test_fraction above 0."
+            )
         self.scorer = self.assembly.scorer(target)
         source = store.find(from_run)
         self.plan = reports.plan_of(self.assembly) | {"weights": str(source)}

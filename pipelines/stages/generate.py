@@ -52,8 +52,11 @@ class Generate:
         if target.info.replicas > 1:
             raise UserError("pipeline=generate runs on one device. Use parallel=single.")
         self._tags: dict[str, str] = {}
-        if run := from_run or (experiment.model.source_kind == "run" and experiment.model.source):
-            stored, origin = fetch_weights(store, cache, run).merged(), str(store.find(run))
+        if from_run:
+            stored, origin = (
+                fetch_weights(store, cache, from_run).merged(),
+                str(store.find(from_run)),
+            )
             header = stored.header
             if not header.tokenizer:
                 raise UserError(f"{origin} was not trained on text. Give a language model's run.")
@@ -91,6 +94,8 @@ class Generate:
                 f"model.pretrained={given.origin} has no tokenizer.json. Put it beside the weights."
             )
         model = architecture.settled(experiment.model, given.config)
+        if given.config.get("_target_", model.target) != model.target:
+            raise UserError(f"{given.origin} is no {model.target}. Use from_run, or add model=gpt.")
         shape = given.input_shape or (1,)  # a config.json gives the model its own context
         header = Header(
             model=model,
@@ -110,8 +115,8 @@ class Generate:
     def _template_note(self, is_chat: bool) -> str:
         if is_chat:
             return ", as a user's message in the chat template"
-        has_template = bool(self.tokenizer.chat_template)
-        return "; pipeline.chat=true puts it into the chat template" * has_template
+        hint = "; pipeline.chat=true puts it into the chat template"
+        return hint if self.tokenizer.chat_template else ""
 
     def _sampling_text(self) -> str:
         if not self.sampling.temperature:

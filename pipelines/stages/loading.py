@@ -3,10 +3,12 @@
 from functools import partial
 from pathlib import Path
 
+from ropeway.conf.build import parameters
 from ropeway.conf.schema import Experiment, ModelConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly import Assembly
 from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data.loading import TrainedWith
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.weights import architecture, pretrained, weights_file
 from ropeway.pipelines.weights.pretrained import Pretrained
@@ -21,6 +23,14 @@ def assemble(
         return Assembly.load(experiment, fetch_weights(store, cache, from_run), cache=cache)
     given = fetch_pretrained(experiment.model, store, cache)
     return Assembly.load(experiment, pretrained=given, cache=cache)
+
+
+def trained_tokens(experiment: Experiment, store: Store, cache: Cache) -> TrainedWith | None:
+    """A pretrained model's tokenizer, for a stage that reads a text without the model."""
+    if "trained_tokenizer" not in parameters(experiment.dataset, "dataset"):
+        return None
+    given = fetch_pretrained(experiment.model, store, cache)
+    return TrainedWith(tokenizer=given.trained_with.tokenizer) if given else None
 
 
 def required(from_run: str | None) -> str:

@@ -22,8 +22,9 @@ class Stage(Protocol):
     The constructor is given the config sections that it names as parameters (`seed`, `dataset`,
     `train`, ...), or `experiment` for all that are computed with. It is also given the pipeline's
     own settings, and those that it names of `target`, `device`, `reference`, `store`, `cache`,
-    `hosts`, `resumes` (the run that it continues) and `pruner`. It is run again when any config
-    section that it names has changed.
+    `hosts`, `resumes` (the run that it continues), `pruner` and `trained_with` (a pretrained
+    model's tokenizer, for `load_dataset`). It is run again when any config section that it names
+    has changed.
 
     A class attribute `outputs` may name its artifacts for later stages: `{"table": "table.csv"}`.
     With `publishes = True`, it runs only for the best trial of a swept pipeline.

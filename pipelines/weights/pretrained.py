@@ -98,16 +98,20 @@ class Pretrained:
         return {name: found[name].astype(like.dtype, copy=False) for name, like in wanted.items()}
 
 
-def from_hub(name: str, accept: Accept = bool) -> Pretrained:
+def _any(_config: dict[str, Any]) -> None:
+    """Accepts every config."""
+
+
+def from_hub(name: str, accept: Accept = _any) -> Pretrained:
     """The weights of a model on the Hugging Face hub, downloaded once."""
-    folder = hub.download(_KEY, name, [CONFIG_FILE, _INDEX_FILE, *tokenizer_files.FILES])
+    folder = hub.download(_KEY, name, [_INDEX_FILE, CONFIG_FILE, *tokenizer_files.FILES])
     accept(hub.read_json(folder / CONFIG_FILE))
     hub.download(_KEY, name, [file.name for file in _files_in(folder)], revision=folder.name)
     return from_file(folder, name)
 
 
 def from_file(
-    path: Path, origin: str, accept: Accept = bool, base_file: weights_file.BaseFile | None = None
+    path: Path, origin: str, accept: Accept = _any, base_file: weights_file.BaseFile | None = None
 ) -> Pretrained:
     """The weights in a safetensors file, or in a folder that holds one or several."""
     folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])

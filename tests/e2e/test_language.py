@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 from flax import nnx
 from safetensors.numpy import load_file
@@ -12,7 +13,7 @@ from scipy.special import log_softmax
 
 from ropeway.errors import UserError
 from tests import texts
-from tests.driving import TINY, assembly_of, ropeway, runs, stage, train
+from tests.driving import TINY, assembly_of, ropeway, runs, stage, states, train
 from tests.matching import assert_matches
 
 SLOW = pytest.mark.slow
@@ -77,6 +78,7 @@ def test_a_model_without_a_cache_is_sampled_and_served_too():
     assert run.metrics["baseline/val/loss"] == pytest.approx(np.log(7), abs=0.01)
     served = load_model(run.journal.artifacts / "model")
     assert served.predict(["ab", "g"], {"tokens": 10}) == ["cdefgabcde", "abcdefgabc"]
+    assert served.predict(pd.DataFrame({"id": ["a"], "prompt": ["d"]}), {"tokens": 2}) == ["ef"]
     for request, message in (
         (("x",), "character 'x'"),
         (("a" * 9,), "9 tokens"),
@@ -113,7 +115,7 @@ def test_adapters_learn_to_answer_resume_exactly_and_are_served_and_exported(mlf
     served = load_model(f"{unbroken.info.artifact_uri}/model")
     assert served.predict(list(answers), {"temperature": 0.0}) == list(answers.values())
 
-    ropeway("pipeline=export from_run=latest")
+    assert states(ropeway("pipeline=release from_run=latest").stdout)["register"] == "ran"
     folder = next(Path("mlruns").rglob("transformers"))
     config = json.loads((folder / "config.json").read_text())
     trained = next(Path(unbroken.info.artifact_uri.removeprefix("file://")).glob("weights.*"))

@@ -1,6 +1,7 @@
 """Text and JSONL files as windows of tokens, each labelled with the tokens that follow."""
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -21,6 +22,7 @@ from ropeway.pipelines.data.text.windows import IGNORED, Windows, cut
 _USUAL_CONTEXT, _LONGEST_CHOSEN_CONTEXT, _CONTEXT_STEP = 128, 1024, 16
 _FEWEST_DOCUMENTS = 20  # with fewer, whole ones cannot make splits of about the right size
 _MUCH_PADDING = 0.25
+_A_RECORD = re.compile(r'\{\s*"(text|prompt|messages)"\s*:')
 
 
 def load(
@@ -60,8 +62,7 @@ def load(
         raise UserError(f"The {name} files in {path} hold no text to learn from. Add some.")
     if (padding := 1 - (lengths[kept] - 1).mean() / context) > _MUCH_PADDING:
         notes.append(f"{padding:.0%} of the positions are padding, after a document's end.")
-    if corpus.unknown:
-        notes.append(f"{corpus.unknown:,} tokens stand for text that the tokenizer does not know.")
+    _warn_of_surprises(path, corpus)
     return Source(
         parts["train"],
         origin=str(path),
@@ -84,9 +85,7 @@ def _listed(path: Path) -> tuple[dict[Path, str], list[str]]:
             "one file of any name."
         )
     others = [file.name for file in found if file not in tops]
-    notes = [
-        f"Files of other kinds are left out: {len(others):,}, such as {x}." for x in others[:1]
-    ]
+    notes = [f"Other files are left out: {len(others):,}, such as {x}." for x in others[:1]]
     splits = {file: split for file, top in tops.items() if (split := files.split_of(top))}
     if len(splits) == len(tops) and "train" in splits.values():
         return splits, notes
@@ -106,8 +105,10 @@ def _chosen(name: str | None, trained: Tokenizer | None) -> Tokenizer | None:
     if name is None:
         return trained and replace(trained, is_for_chat=False)
     given = None if name == "characters" else tokenizer_files.named(name)
-    if trained is None or (given and given.vocabulary == trained.vocabulary):
+    if trained is None:
         return given
+    if given and given.vocabulary == trained.vocabulary:
+        return replace(given, special_tokens=trained.special_tokens | given.special_tokens)
     if given is None and trained.is_of_characters:
         return trained
     raise UserError(
@@ -147,9 +148,22 @@ def _of_long_examples(corpus: Corpus, context: int, kept: int) -> list[str]:
     return [f"{count:,} examples are cut off."]
 
 
+def _warn_of_surprises(path: Path, corpus: Corpus) -> None:
+    tokenizer = corpus.tokenizer
+    if corpus.unknown:
+        terminal.warn(f"{corpus.unknown:,} tokens stand for text that the tokenizer does not know.")
+    if corpus.kind == "prompt and completion" and not tokenizer.special_ids("eos_token"):
+        terminal.warn(
+            "The tokenizer names no end token, so the model cannot learn where a completion ends. "
+            'Put a tokenizer_config.json with its "eos_token" beside it.'
+        )
+    if corpus.kind == "text" and _A_RECORD.search(tokenizer.decode(corpus.tokens[:32])):
+        terminal.warn(f"{path} looks like JSONL, and is read as plain text. Name it .jsonl.")
+
+
 def _summary(corpus: Corpus, split_by: str, given_splits: int) -> str:
     unit = "characters" if corpus.tokenizer.is_of_characters else "tokens"
-    documents = f" in {len(corpus.ends):,} documents" * (len(corpus.ends) > 1)
+    documents = f" in {len(corpus.ends):,} documents" if len(corpus.ends) > 1 else ""
     learnt = "" if corpus.kind == "text" else f" of {corpus.kind}, whose answers alone count"
     held_out = "The end is held out." if split_by == "position" else "Whole ones are held out."
     how = "The files' names give the splits." if given_splits > 1 else held_out

@@ -20,7 +20,7 @@ from ropeway.pipelines.data.text.documents import Document, Kind, documents
 from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.files import flush, write_whole
 
-FORMAT = 1
+FORMAT = 2
 _ANNOUNCED_BYTES = 2**25  # more than this takes long enough to be worth a line
 
 
@@ -115,7 +115,8 @@ def _write(
                 for ids in _tokens(document, tokenizer):
                     stream.write(array("i", ids))
                     end, unknown = end + len(ids), unknown + sum(map(ids.count, unknown_ids))
-                index.extend([end, number] * (end > start))
+                if end > start:
+                    index.extend([end, number])
     (folder / "documents.bin").write_bytes(index)
     for file in (written := list(folder.iterdir())):
         flush(file)
@@ -134,12 +135,17 @@ def _tokens(document: Document, tokenizer: Tokenizer) -> Iterator[list[int]]:
     start, end = tokenizer.start_ids, tokenizer.special_ids("eos_token")
     try:
         if document.kind == "messages":
-            yield from _in_turns(chat.turns(tokenizer, document.messages), tokenizer)
+            turns = _in_turns(chat.turns(tokenizer, document.messages), tokenizer)
+            for given, answer in zip(turns, turns, strict=True):  # two at a time
+                # What a template puts after an answer's end token is never generated.
+                ends = [place + 1 for place, x in enumerate(answer) if x in tokenizer.end_ids]
+                learnt = max(ends, default=len(answer))
+                yield _unlearnt(given) + answer[:learnt] + _unlearnt(answer[learnt:])
         elif document.kind == "prompt and completion":
             prompt, completion = _in_turns(document.texts, tokenizer)
             # Something must stand before a completion's first token, or that is never learnt.
             opening = start if start or prompt else tokenizer.special_ids("bos_token")
-            yield [~x for x in opening] + prompt + completion + end
+            yield _unlearnt(opening + prompt) + completion + end
         elif first := next(texts := itertools.dropwhile(_is_blank, document.texts), None):
             yield start + tokenizer.encode(first)
             yield from map(tokenizer.encode, texts)
@@ -150,19 +156,19 @@ def _tokens(document: Document, tokenizer: Tokenizer) -> Iterator[list[int]]:
         raise UserError(f"{document.place} {error}. {fix}") from None
 
 
+def _unlearnt(ids: list[int]) -> list[int]:
+    return [~x for x in ids]
+
+
 def _is_blank(text: str) -> bool:
     return not text.strip()
 
 
 def _in_turns(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """The tokens of texts that are given and answered in turns. Only the answers are learnt."""
+    """Each piece's tokens, as they are in the whole text."""
     text, before = "", list[int]()
-    for piece, is_answer in zip(pieces, itertools.cycle([False, True])):
+    for piece in pieces:
         whole = tokenizer.encode(text := text + piece)
         # Where a token would span the border, the piece stands alone, as it will in generation.
-        ids = whole[len(before) :] if whole[: len(before)] == before else tokenizer.encode(piece)
-        # What a template puts after an answer's end token is never generated.
-        ends = [place + 1 for place, x in enumerate(ids) if x in tokenizer.end_ids]
-        learnt = max(ends, default=len(ids)) if is_answer else 0
-        yield ids[:learnt] + [~x for x in ids[learnt:]]
+        yield whole[len(before) :] if whole[: len(before)] == before else tokenizer.encode(piece)
         before = whole

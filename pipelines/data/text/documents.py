@@ -16,7 +16,8 @@ from ropeway.pipelines.data.text.chat import Messages
 
 Kind = Literal["text", "prompt and completion", "messages"]
 _PACKED = r"(\.(gz|bz2|xz|zip))?"
-_JSONL, _PLAIN = rf".*\.(jsonl?|ndjson){_PACKED}", rf".*\.(txt|text|md|rst){_PACKED}"
+_JSONL = rf".*\.(jsonl?|ndjson){_PACKED}"
+_IN_A_FOLDER = rf"(?!(readme|licen[cs]e)\.).*\.(txt|md|rst|jsonl|ndjson){_PACKED}"
 _BLOCK = 2**20  # characters of a text file that are tokenized at once
 _LONGEST_LINE = 2**26  # of JSONL
 # Before a lone space between two words, where a cut does not change the tokens.
@@ -36,7 +37,7 @@ class Document:
 
 def is_text_file(name: str) -> bool:
     """Returns whether a file in a folder is read, by its name."""
-    return bool(re.fullmatch(f"{_JSONL}|{_PLAIN}", name.lower()))
+    return bool(re.fullmatch(_IN_A_FOLDER, name.lower()))
 
 
 def documents(file: Path, encoding: str | None) -> Iterator[Document]:
@@ -86,6 +87,8 @@ def _between_words(blocks: Iterator[str]) -> Iterator[str]:
 
 
 def _record(line: str, place: str) -> Document:
+    if line.lstrip().startswith("["):
+        raise UserError(f"{place} starts a JSON array. Save it as JSONL, with one object a line.")
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -115,6 +118,8 @@ def _messages(given: Any, place: str) -> Messages:
             '"content". Correct it.'
         )
     messages = [x | {"role": x["role"].strip().lower()} for x in messages]
+    if any(x.get("weight", 1) != 1 for x in messages):
+        raise UserError(f'{place} gives a message a "weight", and all answers count. Remove it.')
     if not any(x["role"] == "assistant" for x in messages):
         raise UserError(
             f'{place} has no message with the role "assistant", so nothing to learn. Add one.'

@@ -83,7 +83,7 @@ def generated(
 
 def as_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterator[int]) -> Iterator[str]:
     """Yields the tokens' text as it becomes certain: a character may span several tokens."""
-    ids = list(prompt[-1:])  # some decoders drop the space before a text's first word
+    ids = list(prompt)  # as a token's text may depend on those before it
     shown = len(text := tokenizer.decode(ids))
     for token in tokens:
         ids.append(token)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from ropeway.pipelines.data.text.tokenizer import Tokenizer
 
 DEFINITION, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _ROLES_FILE, _GENERATION = "special_tokens_map.json", "generation_config.json"
-FILES = DEFINITION, _CONFIG, _TEMPLATE, _ROLES_FILE, _GENERATION
+_MODEL = "config.json"
+FILES = DEFINITION, _CONFIG, _TEMPLATE, _ROLES_FILE, _GENERATION, _MODEL
 _ROLES = "bos_token", "eos_token", "unk_token", "pad_token"
 _END = "<|end|>"
 
@@ -35,21 +37,29 @@ def read(file: Path) -> Tokenizer:
     definition = hub.read_json(file) | {"truncation": None, "padding": None}
     config = hub.read_json(file.with_name(_ROLES_FILE)) | hub.read_json(file.with_name(_CONFIG))
     tokens = {role: config[role] for role in _ROLES if config.get(role)}
-    stops = hub.read_json(file.with_name(_GENERATION)).get("eos_token_id")
+    ids = hub.read_json(file.with_name(_MODEL)) | hub.read_json(file.with_name(_GENERATION))
+    starts, stops = (_listed(ids.get(f"{role}_id")) for role in ("bos_token", "eos_token"))
     try:
         tokenizer = Tokenizer(
             json.dumps(definition),
             {role: x["content"] if isinstance(x, dict) else x for role, x in tokens.items()},
-            [stops] if isinstance(stops, int) else stops or [],
+            stops,
             _chat_template(file.with_name(_TEMPLATE), config.get("chat_template")),
         )
-        tokenizer.size  # noqa: B018 (which loads it)
+        by_id = {number: token for token, number in tokenizer.vocabulary.items()}
     except Exception as error:  # the library raises this very class
         raise UserError(
             f"{file} is no tokenizer that Hugging Face `tokenizers` reads ({str(error)[:200]}). "
             "Save it again with transformers."
         ) from error
-    return tokenizer
+    # Where no file of the tokenizer's names the two, the model's config gives their ids.
+    numbered = {"bos_token": starts, "eos_token": stops}
+    of_model = {role: by_id[x[0]] for role, x in numbered.items() if x and x[0] in by_id}
+    return replace(tokenizer, special_tokens=of_model | tokenizer.special_tokens)
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
 def _chat_template(file: Path, configured: Any) -> str | None:
@@ -78,12 +88,13 @@ def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def of_characters(characters: Iterable[str], *, has_end: bool) -> Tokenizer:
     """Returns a tokenizer with a token for each character, and maybe one that ends a document."""
-    tokens = sorted({*characters, *_END * has_end}) + [_END] * has_end
+    ends = [_END] if has_end else []
+    tokens = sorted({*characters, *"".join(ends)}) + ends
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     end = {"id": len(tokens) - 1, "content": _END, "special": True, **flags}
     definition = {
         "version": "1.0",
-        "added_tokens": [end] * has_end,
+        "added_tokens": [end] if has_end else [],
         **dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor")),
         "decoder": {"type": "Fuse"},
         "model": {"type": "BPE", "vocab": {x: n for n, x in enumerate(tokens)}, "merges": []},

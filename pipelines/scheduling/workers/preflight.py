@@ -62,6 +62,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
     """Returns a job's identity and placement, for which it reads the job's data."""
     from ropeway.pipelines.assembly import task_class
     from ropeway.pipelines.data.loading import load_dataset
+    from ropeway.pipelines.stages.loading import trained_tokens
 
     config, placement = job.config, this_worker().placement(job.with_threads(threads))
     named, store = stage_parameters(config), Store(config.tracking)
@@ -75,7 +76,12 @@ def inspect(job: Job, threads: int | None) -> Inspection:
         kind: Any = task_class(config.task).label_kind if "task" in named else "auto"
         cache = this_worker().cache
         data = load_dataset(
-            config.dataset, keep_going=True, label_kind=kind, cache=cache, legacy=config.legacy
+            config.dataset,
+            keep_going=True,
+            label_kind=kind,
+            cache=cache,
+            legacy=config.legacy,
+            trained_with=trained_tokens(config, store, cache),
         )
     found = Identity(
         settings=identity.digest(settings),

@@ -13,6 +13,7 @@ from ropeway.devices.graph.ir import TUPLE, WHOLE
 from tests.devices.steps import translated
 from tests.driving import composer
 from tests.own_tasks import membranes, using
+from tests.texts import write_prose
 
 SLOW = pytest.mark.slow
 DATA = "dataset=synthetic dataset.train_size=32 dataset.test_size=0 dataset.val_fraction=0"
@@ -24,7 +25,9 @@ SIZES = {
     "resnet18": "[224,224,3]",
     "resnet50": "[224,224,3]",
     "mobilenet_v2": "[224,224,3]",
+    "vit": "[32,32,3]",
     "unet": None,
+    "gpt": None,
 }
 FLOATS = {"float32", "float16", "bfloat16"}
 MOST_AXES, MOST_SIDE, MOST_STRIDE, MOST_SIZE = 8, 255, 63, 1_000_000
@@ -37,6 +40,8 @@ def graph_of(model, replicas):
         data = (
             f"{using(membranes)} dataset.val_fraction=0 dataset.test_fraction=0 train.batch_size=4"
         )
+    if model == "gpt":
+        data = write_prose()
     return translated(f"{data} model={model}", replicas, ON_A_CARD.lowerings).graph
 
 

@@ -10,13 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ropeway.conf.overrides import with_text_quoted
 from ropeway.errors import UserError
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.text import documents, tokenizer_files
 from ropeway.pipelines.data.text.sampling import Decoder, Sampling, as_text, generated
+from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.data.text.windows import cut
 from tests import texts
-from tests.driving import job
+from tests.driving import composer, job
 
 WHOLE = "dataset.val_fraction=0 dataset.test_fraction=0"
 BPE = "dataset.tokenizer=bpe"
@@ -108,26 +110,42 @@ def test_a_folders_files_are_documents_and_its_names_may_give_the_splits():
         ("train/a.txt", "a"),
         ("train/b.md", "b"),
         ("valid.txt", "v"),
-        ("x.png", ""),
+        ("README.md", "r"),
     ):
         Path("corpus", name).parent.mkdir(parents=True, exist_ok=True)
         Path("corpus", name).write_text(letter * 40)
     data = read("corpus", "dataset.context=8 dataset.test_fraction=0")
     assert [{x[0] for x, _ in windows(data, name)} for name in ("train", "val")] == [{*"ab"}, {"v"}]
-    assert "left out: 1, such as x.png" in data.plan()["reading"]
+    assert "left out: 1, such as README.md" in data.plan()["reading"]
     Path("corpus/notes.txt").write_text("more")
     with pytest.raises(UserError, match=r"holds train, and notes\.txt, which names no split"):
         read("corpus")
 
 
 def test_only_a_completion_counts_even_where_a_token_would_span_its_start():
-    pairs = [("the cat", " sat"), ("Say: ", "at"), ("", "the")]
+    pairs = [("the cat", " sat"), ("Say: ", "at"), ("", "the"), ("a", "b</s>c")]
     texts.write_lines("a.jsonl", [{"prompt": a, "completion": b} for a, b in pairs])
     assert windows(read("a.jsonl", f"{BPE} {WHOLE}")) == [
         ("the cat sat</s>", " sat</s>"),
         ("Say: at</s>", "at</s>"),
         ("<s>the</s>", "the</s>"),
+        ("ab</s>c</s>", "b</s>c</s>"),
     ]
+
+
+def test_the_end_token_may_come_from_the_models_config_and_is_missed_aloud(capsys):
+    texts.write_lines("a.jsonl", [{"prompt": "a", "completion": "b"}])
+    Path("bpe/tokenizer_config.json").unlink()
+    assert windows(read("a.jsonl", f"{BPE} {WHOLE}")) == [("ab", "b")]
+    assert "names no end token" in capsys.readouterr().err
+    Path("bpe/config.json").write_text('{"eos_token_id": [261]}')
+    assert windows(read("a.jsonl", f"{BPE} {WHOLE}")) == [("ab</s>", "b</s>")]
+
+
+def test_jsonl_under_another_name_is_not_learnt_as_text_in_silence(capsys):
+    texts.write_lines("a.txt", [{"text": "some words"}] * 50)
+    read("a.txt")
+    assert "looks like JSONL, and is read as plain text" in capsys.readouterr().err
 
 
 def chat(*contents):
@@ -206,7 +224,9 @@ GOOD = b'{"text": "some words"}\n\n'
         ("a.jsonl", GOOD + b'{"question": "?"}', "", 'Line 3 .* has question. It must have "text"'),
         ("a.jsonl", GOOD + b'{"completion": "?"}', "", "Line 3 .* has completion. It must"),
         ("a.jsonl", GOOD + b'{"text": null}', "", 'Line 3 .* has null as "text"'),
-        ("a.jsonl", GOOD + b"[1]", "", "Line 3 .* is no object"),
+        ("a.jsonl", GOOD + b"[1]", "", "Line 3 .* starts a JSON array"),
+        ("a.jsonl", GOOD + b"1", "", "Line 3 .* is no object"),
+        ("a.jsonl", b'{"messages": [{"role": "", "content": "", "weight": 0}]}', "", "weight"),
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', BPE, "Line 3 .* no Unicode character"),
         ("a.jsonl", GOOD + b'{"prompt": "", "completion": "a"}', "", "Line 1 .* Give one kind"),
         ("a.jsonl", b'{"messages": [{"from": "gpt"}]}', "", 'the texts "role" and "content"'),
@@ -271,3 +291,23 @@ def test_text_is_given_in_whole_characters_up_to_the_end_token():
     decoder = Decoder(99, lambda: 0, lambda _, n: (np.eye(262)[[script[n]]], n + 1))
     pieces = as_text(tokenizer, [65], generated(decoder, tokenizer, [65], 99, Sampling(0)))
     assert list(filter(None, pieces)) == ["n", "é", " ", "山"]
+
+
+def test_a_character_in_bytes_may_follow_another_across_the_prompts_end():
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    tokenizer = Tokenizer(json.dumps({"version": "1.0", "model": model, "decoder": decoder}))
+    assert "".join(as_text(tokenizer, "我喜欢".encode(), iter("猫 ok".encode()))) == "猫 ok"
+
+
+@pytest.mark.parametrize(
+    "prompt", ['"Hello," she said', "'Tis 1,2", "echo ${HOME} \\${x}", "12", "a\n b\\", "[x]: {y}"]
+)
+def test_a_prompt_on_the_command_line_stays_the_text_that_it_is(prompt):
+    line = with_text_quoted(f"pipeline.prompt={prompt}", sweeping=False)
+    assert with_text_quoted(line, sweeping=False) == line
+    assert (
+        composer().job(["pipeline=generate", line]).config.pipeline.stage.options["prompt"]
+        == prompt
+    )
