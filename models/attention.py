@@ -35,6 +35,7 @@ class SelfAttention(nnx.Module):
         causal: bool = False,
         rope_base: float | None = None,
         use_bias: bool = False,
+        init: nnx.Initializer = small_init,
         rngs: nnx.Rngs,
     ) -> None:
         self.kv_heads, self.head_size = kv_heads or heads, head_size or width // heads
@@ -54,7 +55,7 @@ class SelfAttention(nnx.Module):
             )
 
         def linear(inputs: int, outputs: int) -> nnx.Linear:
-            return nnx.Linear(inputs, outputs, use_bias=use_bias, kernel_init=small_init, rngs=rngs)
+            return nnx.Linear(inputs, outputs, use_bias=use_bias, kernel_init=init, rngs=rngs)
 
         self.query = linear(width, heads * self.head_size)
         self.key = linear(width, self.kv_heads * self.head_size)

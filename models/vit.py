@@ -33,6 +33,7 @@ _TIMM_BLOCK = {
     "up": "mlp.fc1",
     "down": "mlp.fc2",
 }
+_LECUN = nnx.initializers.lecun_normal()  # Flax's default, with which plain SGD learns too
 _layer_norm = functools.partial(nnx.LayerNorm, epsilon=1e-6)
 
 
@@ -49,10 +50,10 @@ class Block(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.attention_norm = _layer_norm(width, rngs=rngs)
-        self.attention = SelfAttention(width, heads, use_bias=True, rngs=rngs)
+        self.attention = SelfAttention(width, heads, use_bias=True, init=_LECUN, rngs=rngs)
         self.mlp_norm = _layer_norm(width, rngs=rngs)
-        self.up = nnx.Linear(width, hidden, kernel_init=small_init, rngs=rngs)
-        self.down = nnx.Linear(hidden, width, kernel_init=small_init, rngs=rngs)
+        self.up = nnx.Linear(width, hidden, rngs=rngs)
+        self.down = nnx.Linear(hidden, width, rngs=rngs)
         self.dropout = dropout
 
     def __call__(self, x: jax.Array) -> jax.Array:
