@@ -62,6 +62,14 @@ def test_mindspore_accepts_a_compiled_forms_arguments_and_lacks_at_most_its_kern
 
 
 @SLOW
+@pytest.mark.parametrize("op", ["attention", "attention_grad"])
+def test_mindspore_accepts_the_fused_attention_which_only_half_precision_gets(trials, op):
+    for sample in of(op):
+        why = trials.failure([sample], CORE | {op: COMPILED[op]}, ["fp16"])
+        assert re.search(r"Unsupported op \[FlashAttentionScore(Grad)?\] on CPU", why)
+
+
+@SLOW
 def test_a_buffer_splits_into_more_parts_than_mindspore_takes_at_once(trials):
     def reordered(x):
         return jnp.concatenate(jnp.split(x, np.arange(1, 300) * 3 // 2)[::-1])
