@@ -68,7 +68,8 @@ class TargetInfo:
     name: str  # the device option that is really in use: never "auto"
     hardware: str
     replicas: int
-    capabilities: frozenset[str]  # precisions, "data_parallel", "benchmark", "trace", "generation"
+    # The precisions, "data_parallel", "benchmark", "trace", and "jit" if `jax.jit` computes on it.
+    capabilities: frozenset[str]
     versions: dict[str, str]
     available: int | None = None  # accelerators that it could use; None on a CPU
     visibility_variable: str | None = None  # limits a process to some of those

@@ -80,7 +80,7 @@ def _open(
             f"parallel.devices={count}, but this job has {fewest * host_count} {platform} devices. "
             f"Use {fewest * host_count} or fewer."
         )
-    capabilities = {"fp32", "bf16", "fp16", "data_parallel", "trace", "generation"}
+    capabilities = {"fp32", "bf16", "fp16", "data_parallel", "trace", "jit"}
     if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
         capabilities.add("benchmark")
     if platform == "tpu" or (platform == "gpu" and nvidia.has_tf32(found[0])):

@@ -6,19 +6,20 @@ from typing import Annotated, ClassVar
 from annotated_types import Le
 
 from ropeway.conf.schema import Component, Experiment
-from ropeway.devices.target import Target, require, require_precision
+from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly import make_network
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.preprocessing import Preprocessing
-from ropeway.pipelines.data.text.sampling import Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.sampling import Decoder, Sampling, as_text, generated, prompt_ids
 from ropeway.pipelines.data.text.tokenizer import TextError
 from ropeway.pipelines.stages.loading import fetch_pretrained, fetch_weights
 from ropeway.pipelines.tasks.auto import BUILT_IN
-from ropeway.pipelines.tasks.decoding import context_of, decoder_of
+from ropeway.pipelines.tasks.decoding import capacity_for, context_of, decoder_of
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.training.stepwise import StepwiseModel
 from ropeway.pipelines.weights import architecture
 from ropeway.pipelines.weights.weights_file import Header
 from ropeway.ranges import Count, NonNegative, Positive
@@ -47,7 +48,6 @@ class Generate:
         store: Store,
         cache: Cache,
     ) -> None:
-        require(target, "generation", "pipeline=generate")
         require_precision(target, experiment.train.precision)
         if target.info.replicas > 1:
             raise UserError("pipeline=generate runs on one device. Use parallel=single.")
@@ -72,6 +72,10 @@ class Generate:
             self.prompt = prompt_ids(self.tokenizer, prompt, context, chat)
         except TextError as error:
             raise UserError(f"pipeline.prompt {error}. Change it.") from None
+        self._stepwise = None
+        if "jit" not in target.info.capabilities:
+            capacity = capacity_for(self.network.structure, self.window, len(self.prompt) + tokens)
+            self._stepwise = StepwiseModel(target, self.network, capacity)
         is_chat = self.tokenizer.is_for_chat if chat is None else chat
         self.opening = "" if is_chat else prompt
         self.plan = {
@@ -124,11 +128,15 @@ class Generate:
         settings = [f"{name} {x}" for name, x in vars(self.sampling).items() if x is not None]
         return f"{', '.join(settings)}, up to {self.count:,} tokens"
 
+    def _decoder(self) -> Decoder:
+        if self._stepwise:
+            return self._stepwise.decoder(self.weights)
+        model = self.network.bound(self.weights)
+        return decoder_of(model, self.window, len(self.prompt) + self.count)
+
     def run(self, run: Run) -> dict[str, float]:
         run.tags(self._tags)
-        model = self.network.bound(self.weights)
-        decoder = decoder_of(model, self.window, len(self.prompt) + self.count)
-        times = []
+        decoder, times = self._decoder(), []
 
         def timed(token: int) -> int:
             times.append(time.perf_counter())

@@ -17,13 +17,18 @@ def context_of(structure: Any, window: int) -> int:
     return getattr(structure, "context", window) if hasattr(structure, "extend") else window
 
 
+def capacity_for(structure: Any, window: int, longest: int) -> int:
+    """Returns the size of a cache that is not much larger than a text of `longest` tokens needs."""
+    context = context_of(structure, window)
+    rounded = max(CHUNK, 1 << (longest - 1).bit_length())  # so that few sizes are compiled
+    return min(context, rounded) if hasattr(structure, "extend") else context
+
+
 def decoder_of(model: BoundModel, window: int, longest: int) -> Decoder:
-    """Returns a decoder whose cache is no larger than a text of `longest` tokens needs."""
-    context = context_of(model.structure, window)
-    if hasattr(model.structure, "extend"):
-        context = min(context, max(CHUNK, 1 << (longest - 1).bit_length()))  # few sizes to compile
-    empty = partial(empty_cache, model.structure, context)
-    return Decoder(context, empty, partial(model, next_logits))
+    """Returns a decoder for texts of up to `longest` tokens."""
+    capacity = capacity_for(model.structure, window, longest)
+    empty = partial(empty_cache, model.structure, capacity)
+    return Decoder(capacity, empty, partial(model, next_logits))
 
 
 def empty_cache(structure: Any, capacity: int) -> Tree:

@@ -156,7 +156,7 @@ def test_a_pretrained_model_generates_by_its_seed_and_prints_no_control_characte
         ("", "needs a language model. Add from_run=RUN"),
         ("model.pretrained=llama", "Add model=gpt"),
         (f"{LLAMA} pipeline.top_p=1.5", "pipeline.top_p"),
-        (f"{LLAMA} device=openvino", "device=openvino cannot do pipeline=generate"),
+        (f"{LLAMA} parallel=data", "runs on one device. Use parallel=single"),
     ],
 )
 def test_a_mistake_in_generation_makes_no_run(overrides, message):
@@ -164,6 +164,20 @@ def test_a_mistake_in_generation_makes_no_run(overrides, message):
     with pytest.raises(UserError, match=message):
         train(f"pipeline=generate {overrides}")
     assert not Path("outputs").exists()
+
+
+@SLOW
+@pytest.mark.parametrize("device", ["openvino", "mindspore_cpu device.threads=1"])
+def test_a_bridge_generates_the_same_text_also_past_the_context(device):
+    texts.write_llama(max_position_embeddings=40)
+    command = f"pipeline=generate {LLAMA} pipeline.prompt={'x' * 34} pipeline.tokens=12"
+    runs = [train(f"{command} device={x}") for x in ("cpu", device)]
+    expected, found = ((x.journal.artifacts / "generated.txt").read_bytes() for x in runs)
+    assert found == expected
+    assert (runs[1].tags["device.actual"], runs[1].metrics["generate/tokens"]) == (
+        device.split()[0],
+        12,
+    )
 
 
 @SLOW
