@@ -73,7 +73,8 @@ def read_weights(folder: Path) -> dict[str, jax.Array]:
     """Returns the model's arrays on the CPU. The base under adapters may be stored in bfloat16."""
     arrays = load_file(folder / "weights.safetensors")
     if (base := folder / "base.safetensors").exists():
-        arrays |= {name: x.astype(np.float32) for name, x in load_file(base).items()}
+        for name, x in load_file(base).items():
+            arrays[name] = x.astype(np.float32) if x.dtype == jax.numpy.bfloat16 else x
     return jax.device_put(arrays, jax.local_devices(backend="cpu")[0])
 
 

@@ -54,7 +54,7 @@ class Generate:
         self._tags: dict[str, str] = {}
         if from_run:
             stored, origin = (
-                fetch_weights(store, cache, from_run).merged(),
+                fetch_weights(store, cache, from_run),
                 str(store.find(from_run)),
             )
             header = stored.header

@@ -29,7 +29,7 @@ def add_adapters(
     linear: dict[str, Any] = {
         ".".join(map(str, (*path, "kernel"))): layer
         for path, layer in nnx.iter_modules(model)
-        if isinstance(layer, nnx.Linear | nnx.LinearGeneral) and not getattr(layer, "batch_axis", 0)
+        if _is_linear(layer)
     }
     if not linear:
         raise UserError("model.lora.rank needs linear layers, and the model has none. Unset it.")
@@ -52,6 +52,12 @@ def merged(arrays: Arrays, scale: float) -> Arrays:
         kernel, change = plain[f"{layer}kernel"], arrays[layer + _DOWN] @ arrays[layer + _UP]
         plain[f"{layer}kernel"] = kernel + np.float32(scale) * change.reshape(kernel.shape)
     return plain
+
+
+def _is_linear(layer: Any) -> bool:
+    """A subclass with its own call may do anything to the product, and so could not be merged."""
+    is_plain = type(layer).__call__ in (nnx.Linear.__call__, nnx.LinearGeneral.__call__)
+    return is_plain and not getattr(layer, "batch_axis", None)
 
 
 def _as_matrices(layer: Any) -> tuple[int, ...]:

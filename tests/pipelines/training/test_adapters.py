@@ -18,8 +18,13 @@ from tests.driving import TINY, stage, train
 LORA = "model=gpt model.pretrained=llama model.lora.rank=2 optimizer=adamw optimizer.lr=0.02"
 
 
+class Squashed(nnx.Linear):
+    def __call__(self, x):
+        return nnx.tanh(super().__call__(x))
+
+
 class Mixed(nnx.Module):
-    """Each kind of linear layer: plain, with several axes, and stacked for a scan."""
+    """Each kind of linear layer: plain, with several axes, and stacked for a scan. And another."""
 
     def __init__(self, rngs):
         self.attention = nnx.MultiHeadAttention(2, 6, 4, decode=False, rngs=rngs)
@@ -27,10 +32,11 @@ class Mixed(nnx.Module):
             jax.random.split(rngs.params(), 3)
         )
         self.across = nnx.LinearGeneral(5, (2, 3), axis=1, rngs=rngs)
+        self.last = Squashed(3, 3, rngs=rngs)
 
     def __call__(self, x):
         layer_by_layer = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)
-        return self.across(layer_by_layer(self.attention(x), self.stack))
+        return self.last(self.across(layer_by_layer(self.attention(x), self.stack)))
 
 
 def named(model):
