@@ -27,8 +27,8 @@ def capacity_for(structure: Any, window: int, longest: int) -> int:
 def decoder_of(model: BoundModel, window: int, longest: int) -> Decoder:
     """Returns a decoder for texts of up to `longest` tokens."""
     capacity = capacity_for(model.structure, window, longest)
-    empty = partial(empty_cache, model.structure, capacity)
-    return Decoder(capacity, empty, partial(model, next_logits))
+    empty = empty_cache(model.structure, capacity)  # copied for each use, as a call gives it up
+    return Decoder(capacity, lambda: jax.tree.map(np.copy, empty), partial(model, next_logits))
 
 
 def empty_cache(structure: Any, capacity: int) -> Tree:

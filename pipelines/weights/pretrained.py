@@ -19,7 +19,7 @@ from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.weights import weights_file
 from ropeway.pipelines.weights.torch_layout import from_torch
-from ropeway.pipelines.weights.weights_file import StoredWeights, widened
+from ropeway.pipelines.weights.weights_file import StoredWeights
 from ropeway.ranges import Count, InputKind, Positive
 
 HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"
@@ -123,8 +123,8 @@ def from_file(
     arrays: Arrays = {}
     hashes = []
     for file in files:
-        with _readable(file, origin), safetensors.safe_open(file, "numpy") as stored:
-            arrays |= {name: widened(stored.get_tensor(name)) for name in stored.keys()}  # noqa: SIM118
+        with _readable(file, origin):
+            arrays |= weights_file.read_widened(file)
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
     given = Pretrained(origin, sha256, arrays, config)

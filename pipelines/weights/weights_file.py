@@ -218,11 +218,8 @@ def load(file: Path, base_file: BaseFile | None = None) -> StoredWeights:
 
 def _base_arrays(file: Path, expected: str) -> Arrays:
     arrays = {}
-    with (
-        suppress(OSError, safetensors.SafetensorError),
-        safetensors.safe_open(file, "numpy") as found,
-    ):
-        arrays = {name: widened(found.get_tensor(name)) for name in found.keys()}  # noqa: SIM118
+    with suppress(OSError, safetensors.SafetensorError):
+        arrays = read_widened(file)
     if sha256(Weights(arrays, {})) != expected:
         raise UserError(
             f"The adapters in {FILE_NAME} need the {BASE_FILE} with the hash {expected[:12]}, "
@@ -231,9 +228,17 @@ def _base_arrays(file: Path, expected: str) -> Arrays:
     return arrays
 
 
-def widened(x: np.ndarray) -> np.ndarray:
-    """Returns a file's array in float32 if it has half precision."""
-    return x.astype(np.float32) if x.dtype in (jnp.bfloat16, np.float16) else x
+def read_widened(file: Path) -> Arrays:
+    """Returns a safetensors file's arrays, with those in half precision as float32.
+
+    Each is widened as it is read, so that a model is never in memory in both types.
+    """
+
+    def widened(x: np.ndarray) -> np.ndarray:
+        return x.astype(np.float32) if x.dtype in (jnp.bfloat16, np.float16) else x
+
+    with safetensors.safe_open(file, "numpy") as stored:
+        return {name: widened(stored.get_tensor(name)) for name in stored.keys()}  # noqa: SIM118
 
 
 def is_finite(weights: Weights) -> bool:

@@ -120,12 +120,12 @@ def _chosen(name: str | None, trained: Tokenizer | None) -> Tokenizer | None:
 def _usual_context(corpus: Corpus) -> int:
     if corpus.kind == "text":
         return _USUAL_CONTEXT
-    longest = np.diff(corpus.ends, prepend=0).max(initial=2) - 1
+    longest = corpus.lengths.max(initial=2) - 1
     return min(_CONTEXT_STEP * math.ceil(longest / _CONTEXT_STEP), _LONGEST_CHOSEN_CONTEXT)
 
 
 def _require_enough(path: Path, corpus: Corpus, context: int) -> None:
-    if np.diff(corpus.ends, prepend=0).max(initial=0) < 2:
+    if corpus.lengths.max(initial=0) < 2:
         raise UserError(f"dataset.path={path} holds no text. Give a file that does.")
     if corpus.kind == "text" and len(corpus.tokens) <= context:
         raise UserError(
@@ -135,7 +135,7 @@ def _require_enough(path: Path, corpus: Corpus, context: int) -> None:
 
 
 def _of_long_examples(corpus: Corpus, context: int, kept: int) -> list[str]:
-    lengths = np.diff(corpus.ends, prepend=0) - 1
+    lengths = corpus.lengths - 1
     fix = f"dataset.context={lengths.max()} would hold them all."
     if not kept:
         raise UserError(f"No answer begins within dataset.context={context} tokens. {fix}")

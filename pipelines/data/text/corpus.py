@@ -6,6 +6,7 @@ import shutil
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,11 @@ class Corpus:
     kind: Kind
     tokenizer: Tokenizer
     unknown: int  # how many tokens stand for text that the tokenizer does not know
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Each document's number of tokens."""
+        return np.diff(self.ends, prepend=0)
 
 
 def tokenized(files: Sequence[Path], tokenizer: Tokenizer | None, encoding: str | None) -> Corpus:
