@@ -93,6 +93,7 @@ device:
   threads: null  # CPU threads; null leaves it to the back end
 
 parallel:
+  shard_state: false  # each device holds only a shard of the training state, as with parallel=fsdp
   host_index: null  # this host's, from 0
   coordinator: null  # host 0, as HOST:PORT; the next port is used too
   timeout: 120  # seconds for all hosts to join, and of silence before one counts as lost

@@ -281,6 +281,7 @@ class ParallelConfig(Settings):
     host_index: Natural | None
     coordinator: Annotated[str, AfterValidator(checked_address)] | None
     timeout: Annotated[float, Ge(5), Le(86_400)]
+    shard_state: bool = False
 
 
 class LauncherConfig(Component):

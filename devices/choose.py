@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ropeway.conf.build import build, parameters
 from ropeway.conf.job import Job
@@ -11,7 +11,8 @@ from ropeway.conf.schema import DeviceConfig
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax
-from ropeway.devices.target import DeviceAbsent, Target, require_precision
+from ropeway.devices.sharding.layout import Sharding
+from ropeway.devices.target import DeviceAbsent, Target, require, require_precision
 from ropeway.errors import UserError
 from ropeway.ranges import Precision
 
@@ -61,6 +62,8 @@ def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
         hosts,
     )
     with closing(choice.target):
+        if config.parallel.shard_state:
+            shard_state_on(choice.target)
         yield choice
 
 
@@ -95,6 +98,12 @@ def open_target(
         threads=device.threads,
         deterministic=deterministic,
     )
+
+
+def shard_state_on(target: Target) -> None:
+    """Makes a target shard the state of the programs that it loads from now on."""
+    require(target, "fsdp", "parallel=fsdp")
+    target.info = replace(target.info, sharding=Sharding(target.info.replicas))
 
 
 def choose(

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +32,14 @@ def as_call(
     closed_over = call.invars[: len(call.invars) - len(operands)]
     assert not closed_over, "a replacement takes all its arrays as arguments"
     return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
+
+
+def equations_in(equations: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+    """Yields these equations, and those inside their calls, loops and branches."""
+    for equation in equations:
+        yield equation
+        for body in core.jaxprs_in_params(equation.params):
+            yield from equations_in(body.eqns)
 
 
 def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **options: Any) -> bool:

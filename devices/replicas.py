@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import jax
+from jax.extend import core
 from jax.flatten_util import ravel_pytree
 
 from ropeway.devices.target import Tree
@@ -18,6 +19,12 @@ def mean_over_replicas(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     return unflatten(jax.lax.pmean(vector, AXIS))
 
 
+def is_mean(equation: core.JaxprEqn) -> bool:
+    """Returns whether an equation calls `mean_over_replicas`."""
+    is_call = equation.primitive.name == "jit"
+    return is_call and equation.params["jaxpr"].jaxpr.debug_info.func_filename == __file__
+
+
 @dataclass(frozen=True)
 class Replicas:
     """The division of a global batch into microbatches, and of each among the replicas."""
@@ -25,6 +32,7 @@ class Replicas:
     count: int
     microbatches: int = 1  # which are taken one after the other
     microbatch: Tree = 0  # the one in hand
+    are_sharded: bool = False  # whether each holds only a shard of the state
 
     @property
     def pieces(self) -> int:
@@ -46,6 +54,10 @@ class Replicas:
             return tree
         leaves, structure = jax.tree.flatten(tree)
         return jax.tree.unflatten(structure, mean_over_replicas(*leaves))
+
+    def mean_if(self, is_due: jax.Array, tree: Tree) -> Tree:
+        """The tree itself, and no collective, unless `is_due`."""
+        return jax.lax.cond(is_due, self.mean, lambda same: same, tree) if self.axis else tree
 
     def own_rows(self, rows: jax.Array) -> jax.Array:
         """[global batch, ...] -> [this replica's batch, ...]"""

@@ -1,5 +1,6 @@
 """What every back end offers."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 
 import jax
 
+from ropeway.devices.sharding.layout import Sharding
 from ropeway.errors import UserError
 from ropeway.ranges import Precision
 
@@ -17,6 +19,9 @@ Tree = Any  # a pytree of arrays
 # (state, shared, rows) -> (state, outputs), written for one replica. Every replica holds the
 # same state and sees the same shared values, and its own part of the leading axis of rows.
 Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+
+# A chunk of steps that has been sent to a target. Calling it, once, takes those steps.
+Sent = Callable[[], Tree]
 
 # Calls a model's forward pass, and may compute it in a faster way before it is differentiated.
 Rewrite = Callable[[Callable[[], Tree]], Tree]
@@ -68,7 +73,8 @@ class TargetInfo:
     name: str  # the device option that is really in use: never "auto"
     hardware: str
     replicas: int
-    # The precisions, "data_parallel", "benchmark", "trace", and "jit" if `jax.jit` computes on it.
+    # The precisions, "data_parallel", "fsdp", "benchmark", "trace", and "jit" if `jax.jit` computes
+    # on it.
     capabilities: frozenset[str]
     versions: dict[str, str]
     available: int | None = None  # accelerators that it could use; None on a CPU
@@ -77,6 +83,10 @@ class TargetInfo:
     rewrite: Rewrite = operator.call
     note: str = ""  # what the user must know about results from here
     tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record
+    memory: int | None = None  # the bytes that each accelerator offers, if it is known
+    # The job sets these two once the target is open.
+    sharding: Sharding = field(default_factory=Sharding)  # of every program's state
+    is_dry: bool = False  # whether programs are only going to be examined, and so need not fit
 
     @property
     def own_replicas(self) -> range:
@@ -97,7 +107,10 @@ class TargetInfo:
 
 
 class Program(Protocol):
-    """A step on a target, and the state that it carries from call to call."""
+    """A step on a target, and the state that it carries from call to call.
+
+    It may also have `send`, `view` and `peak_bytes`, which the functions below describe.
+    """
 
     capacity: int  # the most steps in one call of `run`
     traffic: dict[str, float]  # what one step moves, where the target can tell
@@ -116,7 +129,10 @@ class Program(Protocol):
         """
 
     def read(self, replica: int = 0) -> Tree:
-        """A NumPy copy of a replica's state, counted from this process's first."""
+        """A NumPy copy of a replica's state, counted from this process's first.
+
+        Sharded arrays come whole, so all of a job's processes must then ask together.
+        """
 
     def agree(self, *values: int) -> list[int]:
         """The largest of each value over the job's processes, so that all of them decide alike."""
@@ -151,9 +167,25 @@ def on_host() -> AbstractContextManager[None]:
 def state_in_place(program: Program) -> Tree:
     """Returns a program's state, without a copy if the program offers a `view`.
 
-    The result is valid only until the program's next `run`.
+    Its arrays may be JAX's own or `Resident` ones, which the `write` of the target's other programs
+    takes. They are valid only until the program's next `run`.
     """
     return getattr(program, "view", program.read)()
+
+
+def send(program: Program, shared: Tree, rows: Tree) -> Sent:
+    """Does all of a `run` that needs no state, if the program can `send` ahead.
+
+    It may be called from another thread while the program runs.
+    """
+    if sender := getattr(program, "send", None):
+        return sender(shared, rows)
+    return functools.partial(program.run, shared, rows)
+
+
+def peak_bytes(program: Program) -> int | None:
+    """Returns the most memory that a program will take on each device, if it can tell."""
+    return getattr(program, "peak_bytes", lambda: None)()
 
 
 def require(target: Target, capability: str, setting: str) -> None:

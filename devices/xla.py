@@ -23,12 +23,17 @@ from ropeway.devices.target import (
     Step,
     TargetInfo,
 )
+from ropeway.devices.xla_placement import Placement
 from ropeway.devices.xla_program import XlaProgram
 from ropeway.errors import UserError
 
 # XLA gives convolutions and products to YNNPACK by default, whose kernel gradient takes up to six
 # times as long as Eigen's. It keeps the reductions, where it is ahead.
-_ON_CPU: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+# It also drops barriers early on a CPU, and then keeps what was to be gathered or computed again.
+_ON_CPU: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
 # By XLA's "Determinism (GPU)", the first covers scatters, products and convolutions. Max-pooling's
 # gradient becomes a scatter before that. The second keeps timings from choosing the kernels.
 _DETERMINISTIC: dict[str, Any] = {
@@ -80,7 +85,7 @@ def _open(
             f"parallel.devices={count}, but this job has {fewest * host_count} {platform} devices. "
             f"Use {fewest * host_count} or fewer."
         )
-    capabilities = {"fp32", "bf16", "fp16", "data_parallel", "trace", "jit"}
+    capabilities = {"fp32", "bf16", "fp16", "data_parallel", "fsdp", "trace", "jit"}
     if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
         capabilities.add("benchmark")
     if platform == "tpu" or (platform == "gpu" and nvidia.has_tf32(found[0])):
@@ -90,6 +95,7 @@ def _open(
         hardware=cpu_name() if platform == "cpu" else found[0].device_kind,
         replicas=count,
         share=range(first, first + own_count),
+        memory=(by_host[jax.process_index()][0].memory_stats() or {}).get("bytes_limit"),
         available=None if platform == "cpu" else len(found),
         visibility_variable="CUDA_VISIBLE_DEVICES" if platform == "gpu" else None,
         rewrite=operator.call if op_by_op else _rewrite_for(found[0], deterministic),
@@ -127,8 +133,9 @@ class XlaTarget:
     hosts: Hosts
 
     def load(self, step: Step, signature: Signature) -> XlaProgram:
+        placement = Placement(self.mesh, self.info.sharding)
         return XlaProgram(
-            step, signature, self.mesh, self.op_by_op, self.compiler_options, self.hosts
+            step, signature, placement, self.op_by_op, self.compiler_options, self.hosts
         )
 
     def peak_memory(self) -> int:

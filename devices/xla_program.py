@@ -1,24 +1,23 @@
 """A step on a mesh of JAX's own devices."""
 
+import functools
 import operator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from ropeway.devices.hosts.rendezvous import Hosts
+from ropeway.devices.jaxprs import equations_in
 from ropeway.devices.replicas import AXIS
-from ropeway.devices.target import (
-    Signature,
-    Step,
-    Tree,
-    size_in_bytes,
-)
+from ropeway.devices.sharding.layout import Resident
+from ropeway.devices.sharding.transform import on_shards
+from ropeway.devices.target import Sent, Signature, Step, Tree, size_in_bytes
+from ropeway.devices.xla_placement import Placement, placed, shapes_on
 
 
 class XlaProgram:
@@ -33,33 +32,41 @@ class XlaProgram:
         self,
         step: Step,
         signature: Signature,
-        mesh: Mesh,
+        placement: Placement,
         op_by_op: bool,
         compiler_options: dict[str, Any],
         hosts: Hosts,
     ) -> None:
-        self._signature, self._mesh, self._hosts = signature, mesh, hosts
+        self._signature, self._placement, self._hosts = signature, placement, hosts
         self._op_by_op, self._compiler_options = op_by_op, compiler_options
-        self._everywhere = NamedSharding(mesh, P())
-        self._by_replica = NamedSharding(mesh, P(None, AXIS))
+        self._everywhere, self._by_replica = placement.everywhere, placement.along(1)
         self._is_fixed: Tree = None  # for each array of the state, once the step has been traced
+        mesh, self._state_shapes = placement.mesh, placement.shapes(signature.state)
+        own_step = on_shards(step, signature.state, placement.sharding)
+
+        def watched(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
+            after, outputs = own_step(state, shared, rows)
+            self._is_fixed = jax.tree.map(operator.is_, after, state)
+            return after, outputs
 
         def changes(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
-            after, outputs = step(state, shared, rows)
-            self._is_fixed = jax.tree.map(operator.is_, after, state)
+            specs = jax.tree.map(lambda x: x.sharding.spec, self._state_shapes)
+            after, outputs = _on_every_replica(watched, mesh, specs)(state, shared, rows)
             return self._parted(after)[0], outputs
 
-        self._step = jax.jit(_on_every_replica(changes, mesh))
+        self._step = jax.jit(changes)
         # Placed as they will be in a chunk, or compiling would trace the step a second time.
         traced = self._step.trace(
-            *_shapes((signature.state, signature.shared), self._everywhere),
-            _shapes(signature.rows, NamedSharding(mesh, P(AXIS))),
+            self._state_shapes,
+            shapes_on(self._everywhere, signature.shared),
+            shapes_on(placement.along(0), signature.rows),
         )
         self._jaxpr, self._outputs = traced.jaxpr, traced.out_info[1]
         live, _ = dce_jaxpr(self._jaxpr.jaxpr, [True] * len(self._jaxpr.out_avals))
         on_cpu = mesh.devices[0].platform == "cpu"
         # XLA's CPU convolution is several times slower inside a loop.
-        self._looped = not (op_by_op or (on_cpu and _convolves(live)))
+        convolves = (x.primitive is jax.lax.conv_general_dilated_p for x in equations_in(live.eqns))
+        self._looped = not (op_by_op or (on_cpu and any(convolves)))
         # Virtual CPU devices share threads, and deadlock in all-reduce if dozens of calls queue.
         self._waits_for_each_call = on_cpu and mesh.size > 1
         self.capacity = signature.steps_per_chunk(size_in_bytes(self._outputs))
@@ -92,51 +99,63 @@ class XlaProgram:
             self._call: Any = jax.disable_jit()(self._advance)
             return
 
-        changing, fixed = self._parted(_shapes(self._signature.state, self._everywhere))
+        changing, fixed = self._parted(self._state_shapes)
         lowered = jax.jit(
             self._loop if self._looped else self._advance,
             donate_argnums=1,
-            out_shardings=(self._everywhere, self._by_replica),
+            out_shardings=([x.sharding for x in changing], self._by_replica),
         ).lower(
-            _shapes(np.int32(0), self._everywhere),
-            (changing, _shapes(self._outputs, self._by_replica, self.capacity)),
+            shapes_on(self._everywhere, np.int32(0)),
+            (changing, shapes_on(self._by_replica, self._outputs, self.capacity)),
             fixed,
             (
-                _shapes(self._signature.shared, self._everywhere, self.capacity),
-                _shapes(self._signature.rows, self._by_replica, self.capacity),
+                shapes_on(self._everywhere, self._signature.shared, self.capacity),
+                shapes_on(self._by_replica, self._signature.rows, self.capacity),
             ),
         )
         self._listings["stablehlo.txt"] = lowered.as_text()
         self._call = lowered.compile(self._compiler_options)
 
-    def write(self, state: Tree) -> None:
-        if self._mesh.is_multi_process:
-            state = multihost_utils.broadcast_one_to_all(state)
-        changing, fixed = self._parted(state)
-        # The copy keeps donation from reusing the caller's memory.
-        self._changing = _placed(list(map(self._copied, changing)), self._everywhere)
-        self._fixed = _placed(fixed, self._everywhere)
+    def peak_bytes(self) -> int | None:
+        """The most memory that a call takes on each device, by the compiler's analysis."""
+        if self._op_by_op:
+            return None
+        if not hasattr(self, "_call"):
+            self.compile()
+        if (found := self._call.memory_analysis()) is None:
+            return None
+        results = found.output_size_in_bytes - found.alias_size_in_bytes
+        return found.argument_size_in_bytes + results + found.temp_size_in_bytes
 
-    def _copied(self, x: Any) -> Any:
-        is_here = isinstance(x, jax.Array) and x.sharding == self._everywhere
-        return jax.device_put(x, self._everywhere, may_alias=False) if is_here else np.array(x)
+    def write(self, state: Tree) -> None:
+        self._changing = self._fixed = []  # so that a device never holds two states
+        # What changes is copied, or donation would reuse the caller's memory.
+        arrays = self._placement.put(*map(jax.tree.leaves, (state, self._is_fixed)))
+        self._changing, self._fixed = self._parted(arrays)
+
+    def send(self, shared: Tree, rows: Tree) -> Sent:
+        empty = jax.tree.map(lambda x: np.zeros((self.capacity, *x.shape), x.dtype), self._outputs)
+        outputs = placed(empty, self._by_replica)
+        chunk = (
+            placed(jax.tree.map(self._padded, shared), self._everywhere),
+            placed(jax.tree.map(self._padded, rows), self._by_replica),
+        )
+        steps = len(jax.tree.leaves(rows)[0])
+        return functools.partial(self._run, steps, *jax.block_until_ready((chunk, outputs)))
 
     def run(self, shared: Tree, rows: Tree) -> Tree:
-        steps = len(jax.tree.leaves(rows)[0])
-        empty = jax.tree.map(lambda x: np.zeros((self.capacity, *x.shape), x.dtype), self._outputs)
-        carry = self._changing, _placed(empty, self._by_replica)
-        chunk = (
-            _placed(jax.tree.map(self._padded, shared), self._everywhere),
-            _placed(jax.tree.map(self._padded, rows), self._by_replica),
-        )
+        return self.send(shared, rows)()
+
+    def _run(self, steps: int, chunk: Tree, outputs: Tree) -> Tree:
+        carry = self._changing, outputs
         for argument in [steps] if self._looped else range(steps):
             carry = self._call(np.int32(argument), carry, self._fixed, chunk)
             if self._waits_for_each_call:
                 jax.block_until_ready(carry)
         self._changing, outputs = carry
-        if self._mesh.is_multi_process:
+        if self._placement.mesh.is_multi_process:
             outputs = multihost_utils.process_allgather(outputs, tiled=True)
-        return jax.tree.map(lambda x: np.asarray(x)[:steps], outputs)
+        return jax.tree.map(lambda x: x[:steps], jax.device_get(outputs))
 
     def _padded(self, values: np.ndarray) -> np.ndarray:
         if len(values) == self.capacity:
@@ -146,16 +165,16 @@ class XlaProgram:
         return padded
 
     def read(self, replica: int = 0) -> Tree:
-        changing = [np.array(x.addressable_data(replica)) for x in self._changing]
-        return self._joined(
-            changing, [np.asarray(x.addressable_data(replica)) for x in self._fixed]
-        )
+        def on_host(x: Any, is_fixed: bool) -> np.ndarray:
+            if isinstance(x, Resident):
+                return x.fetch()
+            return (np.asarray if is_fixed else np.array)(x.addressable_data(replica))
+
+        return jax.tree.map(on_host, self.view(), self._is_fixed)
 
     def view(self) -> Tree:
-        """The state on the devices, which the next `run` uses up. Several hosts get a copy."""
-        if self._mesh.is_multi_process:
-            return self.read()
-        return self._joined(self._changing, self._fixed)
+        state = self._joined(self._changing, self._fixed)
+        return jax.tree.map(self._placement.view, state, self._signature.state)
 
     def agree(self, *values: int) -> list[int]:
         return np.max(self._hosts.gather(list(map(int, values))), axis=0).tolist()
@@ -165,22 +184,7 @@ class XlaProgram:
         return self._listings
 
 
-def _shapes(tree: Tree, sharding: NamedSharding, *leading: int) -> Tree:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding), tree
-    )
-
-
-def _placed(tree: Tree, sharding: NamedSharding) -> Tree:
-    if sharding.is_fully_addressable:
-        return jax.device_put(tree, sharding)
-    # `device_put` would compare the whole array between the hosts, and each has only its rows.
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
-    )
-
-
-def _on_every_replica(step: Step, mesh: Mesh) -> Step:
+def _on_every_replica(step: Step, mesh: Mesh, state_specs: Tree) -> Step:
     def replica(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
         state, outputs = step(state, shared, rows)
         return state, jax.tree.map(lambda x: x[None], outputs)
@@ -190,13 +194,9 @@ def _on_every_replica(step: Step, mesh: Mesh) -> Step:
     # With check_vma, JAX would add collectives of its own. Here the step states them all, so that
     # it means the same on every target.
     return jax.shard_map(
-        replica, mesh=mesh, in_specs=(P(), P(), P(AXIS)), out_specs=(P(), P(AXIS)), check_vma=False
-    )
-
-
-def _convolves(jaxpr: core.Jaxpr) -> bool:
-    return any(
-        equation.primitive is jax.lax.conv_general_dilated_p
-        or any(map(_convolves, core.jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
+        replica,
+        mesh=mesh,
+        in_specs=(state_specs, P(), P(AXIS)),
+        out_specs=(state_specs, P(AXIS)),
+        check_vma=False,
     )

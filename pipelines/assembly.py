@@ -284,6 +284,7 @@ class Assembly:
 
     def step_for(self, target: Target) -> TrainStep:
         experiment, network, model = self.experiment, self.network, self.experiment.model
+        info = target.info
         by_rank = {name for name, x in network.shapes.params.items() if x.ndim > 1}
         decayed = by_rank if "decay_by_rank" in experiment.legacy else kernels(network)
         step = TrainStep(
@@ -291,8 +292,8 @@ class Assembly:
             self.task,
             make_optimizer(experiment.optimizer, decayed),
             make_schedule(experiment.schedule, self.batches(target).total_steps),
-            Replicas(target.info.replicas, experiment.train.accumulate),
-            target.info.rewrite,
+            Replicas(info.replicas, experiment.train.accumulate, are_sharded=bool(info.sharding)),
+            info.rewrite,
             Trainable.matching(
                 network.shapes, model.freeze or (), model.lr_scale or {}, self.base_names
             ),

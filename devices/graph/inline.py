@@ -55,8 +55,7 @@ class Equation:
         primitive, params = self.source.primitive, self.source.params
         if primitive is operator_p:
             return params["op"]
-        is_ours = primitive.name == "jit" and _file(params["jaxpr"]) == replicas.__file__
-        return MEAN if is_ours else primitive.name
+        return MEAN if replicas.is_mean(self.source) else primitive.name
 
 
 class Inliner:

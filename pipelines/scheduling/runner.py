@@ -129,7 +129,8 @@ def _announce(job: Job, name: str, stage: Stage) -> None:
 
 def _announce_device(choice: Choice, job: Job) -> None:
     info = choice.target.info
-    replicas = f", {info.replicas} replicas, data parallel" if info.replicas > 1 else ""
+    mode = "each with a shard of the state" if info.sharding else "data parallel"
+    replicas = f", {info.replicas} replicas, {mode}" if info.replicas > 1 else ""
     terminal.show_facts({"Device": f"{info.name}: {info.hardware}{replicas}"})
     if _precision(choice, job) != job.config.train.precision:
         terminal.show_facts({"Note": f"{info.name} has no tf32, so this run computes in fp32."})

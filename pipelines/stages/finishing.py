@@ -4,8 +4,6 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import jax
-
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
@@ -26,10 +24,10 @@ def test_and_keep(
 ) -> dict[str, float]:
     """Logs the weights, their scores and their reports. Returns `results` with the scores."""
     best, trainer = progress.best, assembly.trainer(target)
-    weights = jax.device_get(trainer.step.eval_weights(trainer.read()))
+    weights = trainer.fetched(trainer.eval_weights())
     if not weights_file.is_finite(weights):
         require_finite(math.nan, "A weight", progress.step)
-    if target.info.replicas > 1:
+    if target.info.replicas > 1 and not target.info.sharding:
         _compare_replicas(run, trainer, target)
     run.tags({"weights.step": best.step if best else progress.step})
     if best:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from ropeway.conf.build import bind_fully, build
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
-from ropeway.devices.target import Target, state_in_place
+from ropeway.devices.target import Target
 from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
@@ -151,8 +151,7 @@ class Train:
     def _preview(self, run: Run, event: Event) -> None:
         assembly, trainer = self.assembly, self.trainer
         if isinstance(event, Validated) and type(assembly.task).preview is not Task.preview:
-            weights = trainer.step.eval_weights(state_in_place(trainer.program))
-            model = assembly.network.bound(weights)
+            model = assembly.network.bound(trainer.eval_weights())
             assembly.task.preview(run, event.step, assembly.data.val, model)
 
     def _validation(self) -> loop.Validation | None:

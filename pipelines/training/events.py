@@ -12,6 +12,7 @@ class Advanced:
     steps: int  # in this chunk
     seconds: float
     metrics: dict[str, float]  # means over this chunk
+    waited: float = 0.0  # of the seconds, those in which the device waited for its data
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-import jax
 import numpy as np
 
-from ropeway.devices.target import Tree, state_in_place
+from ropeway.devices.target import Tree
 from ropeway.errors import Diverged
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.chunks import Chunks
@@ -58,34 +58,35 @@ def train(
     A chunk ends at each validation and at every multiple of each of `pauses`.
     """
     program, total = trainer.program, batches.total_steps
-    capacity = program.capacity // batches.microbatches
-    validate_every = validation.every if validation else None
-    chunks = Chunks(batches, capacity, progress.step, (validate_every, *pauses))
-    if validation and validation.at_start and progress.step == 0:
-        yield _validated(trainer, progress, validation)
-    while progress.step < total and not progress.stopped:
-        started = time.perf_counter()
-        inputs, rows = chunks.next()
-        outputs, count = program.run(inputs, rows), len(inputs.step) // batches.microbatches
-        seconds = time.perf_counter() - started
-
-        by_step = _by_step(outputs, count)
-        for metrics in by_step:
-            progress.step += 1
-            require_finite(metrics.get("loss", 0), "The loss", progress.step)
-            progress.unlogged.append(metrics)
-            if progress.step % log_every == 0:
-                yield _logged(progress)
-        yield Advanced(progress.step, count, seconds, _means(by_step))
-
-        fitting = math.ceil(count * _CHUNK_SECONDS / seconds)
-        chunks.length, stopped = program.agree(fitting, progress.stopped)
-        progress.stopped = bool(stopped)
-        is_last = progress.step == total or progress.stopped
-        if validation and (progress.step % validation.every == 0 or is_last):
+    pauses = validation.every if validation else None, *pauses
+    with closing(Chunks(program, batches, progress.step, pauses)) as chunks:
+        if validation and validation.at_start and progress.step == 0:
             yield _validated(trainer, progress, validation)
-        yield Settled(progress.step)
-        progress.stopped = bool(program.agree(progress.stopped)[0])  # one host's callback may stop
+        while progress.step < total and not progress.stopped:
+            started = time.perf_counter()
+            run_chunk, count = chunks.next()
+            waited = time.perf_counter() - started
+            outputs = run_chunk()
+            seconds = time.perf_counter() - started
+
+            by_step = _by_step(outputs, count)
+            for metrics in by_step:
+                progress.step += 1
+                require_finite(metrics.get("loss", 0), "The loss", progress.step)
+                progress.unlogged.append(metrics)
+                if progress.step % log_every == 0:
+                    yield _logged(progress)
+            yield Advanced(progress.step, count, seconds, _means(by_step), waited)
+
+            fitting = math.ceil(count * _CHUNK_SECONDS / seconds)
+            chunks.length, stopped = program.agree(fitting, progress.stopped)
+            progress.stopped = bool(stopped)
+            is_last = progress.step == total or progress.stopped
+            if validation and (progress.step % validation.every == 0 or is_last):
+                yield _validated(trainer, progress, validation)
+            yield Settled(progress.step)
+            # One host's callback may have asked to stop.
+            progress.stopped = bool(program.agree(progress.stopped)[0])
     if validation and progress.validated < progress.step:  # it was stopped once it had settled
         yield _validated(trainer, progress, validation)
     if progress.unlogged:
@@ -94,16 +95,12 @@ def train(
 
 def _validated(trainer: Trainer, progress: Progress, validation: Validation) -> Validated:
     step, rule = progress.step, validation.early_stopping
-    weights = trainer.step.eval_weights(state_in_place(trainer.program))
+    weights = trainer.eval_weights()
     scores = validation.score(weights)
     require_finite(scores["loss"], "The validation loss", step)
     best = rule.updated(progress.best, step, scores, weights)
     if best.step == step:  # only now do they leave the device
-        changing = jax.tree.map(np.array, trainer.step.trainable.of(weights.arrays))
-        arrays = {
-            k: changing[k] if k in changing else np.asarray(x) for k, x in weights.arrays.items()
-        }
-        best = replace(best, weights=weights.filled(arrays))
+        best = replace(best, weights=trainer.fetched(weights))
     progress.best, progress.validated = best, step
     progress.stopped |= rule.out_of_patience(best)
     return Validated(step, scores, is_best=best.step == step)

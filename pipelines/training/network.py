@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from ropeway.devices.precision import DTYPES, matmul_precision, on_any_device
+from ropeway.devices.sharding.layout import Resident
 from ropeway.devices.target import Tree, on_host
 from ropeway.pipelines.data.preprocessing import Inputs, preprocessed
 from ropeway.pipelines.data.source import fields_of
@@ -36,19 +37,41 @@ class Forward(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    """A task's `BoundModel`. The weights go to the device when it is first called."""
+    """A task's `BoundModel`. The weights go to the device when it is first called.
+
+    Weights that are sharded over JAX's devices stay so, and the compiler spreads the work.
+    """
 
     structure: Any
     compiled: Callable[..., Tree]
     weights: Weights
 
     def __call__(self, function: Callable[..., Tree], inputs: Tree, state: Tree = ()) -> Tree:
-        placed = jax.device_put((inputs, state), jax.local_devices()[0])
-        return self.compiled(function, self._placed, *placed)
+        placed = jax.device_put((inputs, state), self._where)
+        return self.compiled(function, self._where, self._placed, *placed)
+
+    @cached_property
+    def _where(self) -> jax.sharding.Sharding:
+        """The place of inputs and results."""
+        for x in filter(_is_on_a_mesh, self.weights.arrays.values()):
+            return jax.NamedSharding(x.place.sharding.mesh, jax.P())
+        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
     @cached_property
     def _placed(self) -> Weights:
-        return jax.device_put(self.weights, jax.local_devices()[0])
+        def placed(x: Any) -> jax.Array:
+            if _is_on_a_mesh(x):
+                return x.place
+            if not isinstance(x, jax.Array):
+                return jax.device_put(np.asarray(x), self._where)
+            is_there = x.sharding.device_set == self._where.device_set
+            return x if is_there else jax.device_put(x.addressable_data(0), self._where)
+
+        return jax.tree.map(placed, self.weights)
+
+
+def _is_on_a_mesh(x: Any) -> bool:
+    return isinstance(x, Resident) and isinstance(x.place, jax.Array)
 
 
 class Network:
@@ -141,15 +164,17 @@ class Network:
         return self.call(lambda model, x: model(x), weights, inputs).result
 
     def bound(self, weights: Weights) -> Bound:
-        """The model with these weights, on this process's first device of JAX's own."""
+        """The model with these weights, on JAX's own devices."""
         return Bound(self.structure, self._compiled, weights)
 
     @cached_property
     def _compiled(self) -> Callable[..., Tree]:
-        def call(function: Any, weights: Weights, inputs: Tree, state: Tree) -> Tree:
-            return self.call(lambda model, x: function(model, x, state), weights, inputs).result
+        def call(function: Any, where: Any, padded: Weights, inputs: Tree, state: Tree) -> Tree:
+            weights = jax.tree.map(lambda x, y: x[*map(slice, y.shape)], padded, self.shapes)
+            result = self.call(lambda model, x: function(model, x, state), weights, inputs).result
+            return jax.lax.with_sharding_constraint(result, where)
 
-        return jax.jit(call, static_argnums=0, donate_argnums=3)
+        return jax.jit(call, static_argnums=(0, 1), donate_argnums=4)
 
     @cached_property
     def _draw(self) -> Callable[[Tree, frozenset[str]], Arrays]:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -38,17 +39,21 @@ class TrainStep:
     repeats_randomness: bool = False  # on each piece of a batch, as the first release did
 
     def __call__(self, state: TrainState, now: StepInputs, batch: Batch) -> tuple[TrainState, Tree]:
-        gradients, forward = self.gradients(state, now, batch)
+        # Sharded sums have no room for a replica's own gradients, which are therefore not kept.
+        waits = state.gradients is not None and not self.replicas.are_sharded
+        gradients, forward = self.gradients(state, now, batch, averaged=not waits)
         outputs = forward.result | {"lr": [Ratio(self.learning_rate(now))]}
         if state.gradients is None:
             return self.update(state, now, divided(gradients), forward.statistics), outputs
         count = self.replicas.microbatches
         so_far = optax.tree.add_scale(state.gradients, 1 / count, gradients)
-        updated = self.update(state, now, divided(so_far), forward.statistics)
+        is_last = now.microbatch == count - 1
+        mean = partial(self.replicas.mean_if, is_last)
+        total, last = self._averaged(so_far, forward, mean) if waits else (so_far, forward)
+        updated = self.update(state, now, divided(total), last.statistics)
         updated = updated._replace(gradients=optax.tree.zeros_like(so_far))
         weights = state.weights._replace(statistics=forward.statistics)
         waiting = state._replace(weights=weights, gradients=so_far)
-        is_last = now.microbatch == count - 1
         # What is frozen stays the very same array, which a target then need not copy.
         chosen = jax.tree.map(
             lambda new, old: old if new is old else jnp.where(is_last, new, old), updated, waiting
@@ -56,9 +61,9 @@ class TrainStep:
         return chosen, outputs
 
     def gradients(
-        self, state: TrainState, now: StepInputs, batch: Batch
+        self, state: TrainState, now: StepInputs, batch: Batch, *, averaged: bool = True
     ) -> tuple[list[Ratio], Forward]:
-        """The gradient of each term of the loss, over all replicas, and this replica's own pass."""
+        """The gradient of each term of the loss, `averaged` over the replicas, and the own pass."""
 
         def loss_terms(learning: Arrays) -> tuple[list[jax.Array], Forward]:
             weights = state.weights._replace(params=state.weights.params | learning)
@@ -72,17 +77,20 @@ class TrainStep:
         for seed, term in zip(np.eye(len(totals), dtype="f4"), forward.result["loss"], strict=True):
             (scaled,) = pull_back([scale * one for one in seed])
             gradients.append(Ratio(scaled, term.weight))
-        gradients, forward = self._averaged(gradients, forward)
+        if averaged:
+            gradients, forward = self._averaged(gradients, forward, self.replicas.mean)
         if state.loss_scale is not None:
             gradients = [x._replace(total=optax.tree.scale(1 / scale, x.total)) for x in gradients]
         return gradients, forward
 
-    def _averaged(self, gradients: list[Ratio], forward: Forward) -> tuple[list[Ratio], Forward]:
+    def _averaged(
+        self, gradients: list[Ratio], forward: Forward, mean: Callable[[Tree], Tree]
+    ) -> tuple[list[Ratio], Forward]:
         """Over the replicas. So are statistics that each took alone, as all keep one state."""
         if self.network.sync_batch_norm:
-            return self.replicas.mean(gradients), forward
+            return mean(gradients), forward
         own = {name: forward.statistics[name] for name in self.network.batch_statistics}
-        gradients, own = self.replicas.mean((gradients, self.trainable.of(own)))
+        gradients, own = mean((gradients, self.trainable.of(own)))
         return gradients, forward._replace(statistics=forward.statistics | own)
 
     def forward(self, weights: Weights, now: StepInputs, batch: Batch) -> Forward:
@@ -158,13 +166,13 @@ class TrainStep:
         )
 
     def with_accumulators(self, state: TrainState, now: StepInputs, batch: Batch) -> TrainState:
-        """With zeros in which microbatches add up their gradients, if a batch has several."""
+        """With the shapes in which microbatches add up their gradients, if a batch has several."""
         if self.replicas.microbatches == 1:
             return state
         alone = replace(self, replicas=Replicas(1))
         terms = jax.eval_shape(alone.forward, self.network.shapes, now, batch).result["loss"]
         like = [Ratio(self.trainable.of(state.weights.params), term.weight) for term in terms]
-        return state._replace(gradients=jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like))
+        return state._replace(gradients=like)
 
     def _state(self, weights: Weights, moments: Tree) -> TrainState:
         loss_scale = LossScale() if self.network.precision == "fp16" else None

@@ -1,0 +1,102 @@
+"""How the state's arrays are cut among the replicas. It depends only on their shapes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# The fewest entries that are worth their collectives. Vectors are mostly biases and scales.
+_LEAST_MATRIX, _LEAST_VECTOR = 2**10, 2**16
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The consecutive shards of an array that one process holds, without their padding."""
+
+    values: np.ndarray
+    axis: int
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Cuts each large array of floats along one axis into `count` equal shards.
+
+    An axis that does not divide is padded at its end. With a count of 1, every array stays whole.
+    """
+
+    count: int = 1
+
+    def __bool__(self) -> bool:
+        return self.count > 1
+
+    def axis_of(self, x: Any) -> int | None:
+        """The first of the axes that need the least padding, or None if the array stays whole."""
+        rank = len(x.shape)
+        is_large = math.prod(x.shape) >= (_LEAST_MATRIX if rank > 1 else _LEAST_VECTOR)
+        if not (self and is_large and jnp.issubdtype(x.dtype, jnp.floating)):
+            return None
+        # The first of three axes may count the layers of a scan, which are gathered one by one.
+        axes = range(1 if rank > 2 else 0, rank)
+        return min(axes, key=lambda axis: self.length(x.shape[axis]) / x.shape[axis])
+
+    def length(self, size: int) -> int:
+        """The length of each shard of an axis."""
+        return -(-size // self.count)
+
+    def shapes(self, tree: Any, replicas: int = 1) -> Any:
+        """The shape and type of what so many replicas hold of each array, with its padding."""
+
+        def held(x: Any) -> jax.ShapeDtypeStruct:
+            shape = list(x.shape)
+            if (axis := self.axis_of(x)) is not None:
+                shape[axis] = replicas * self.length(shape[axis])
+            return jax.ShapeDtypeStruct(tuple(shape), x.dtype)
+
+        return jax.tree.map(held, tree)
+
+    def piece(self, x: np.ndarray, replicas: range) -> Piece | np.ndarray:
+        """What these replicas hold of an array."""
+        if (axis := self.axis_of(x)) is None:
+            return x
+        length = self.length(x.shape[axis])
+        return Piece(_cut(x, axis, replicas.start * length, replicas.stop * length), axis)
+
+    def shard(self, x: np.ndarray, replica: int) -> np.ndarray:
+        """What one replica holds of an array, with its padding."""
+        if not isinstance(own := self.piece(x, range(replica, replica + 1)), Piece):
+            return own
+        missing = np.subtract(self.shapes(x).shape, own.values.shape)
+        return np.pad(own.values, [(0, n) for n in missing])
+
+    def joined(self, shards: Sequence[np.ndarray], like: Any, first: int = 0) -> Piece:
+        """The shards of an array with the shape of `like`, from replica `first` on, as one."""
+        axis = self.axis_of(like)
+        assert axis is not None
+        left = max(like.shape[axis] - first * self.length(like.shape[axis]), 0)
+        return Piece(_cut(np.concatenate(shards, axis), axis, 0, left), axis)
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """An array of a program's state that stays on the devices until NumPy asks for it.
+
+    Another program of the same target takes it as it is. If it is sharded among several
+    processes, all of them must ask for it together.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    place: Any  # where it is, in the terms of its target
+    fetch: Callable[[], np.ndarray]
+    fetch_own: Callable[[], Piece | np.ndarray]  # only what this process's replicas hold
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.fetch(), dtype)
+
+
+def _cut(x: np.ndarray, axis: int, start: int, stop: int) -> np.ndarray:
+    return x[(slice(None),) * axis + (slice(start, stop),)]

@@ -1,0 +1,280 @@
+"""Turning a step on whole arrays into the same step on a sharded state.
+
+The step is traced as it is, backward pass and optimizer included, and then replayed:
+
+- Elementwise operations and sums stay on the shards. That covers most optimizers, and clipping.
+- A large array that is only going to be averaged over the replicas is reduce-scattered at once.
+- Every other operation gathers its operands, each time anew. So an unknown operation can cost
+  memory, and never a wrong result.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core, source_info_util
+
+from ropeway.devices.jaxprs import equations_in
+from ropeway.devices.replicas import is_mean, mean_over_replicas
+from ropeway.devices.sharding.layout import Sharding
+from ropeway.devices.sharding.values import (
+    Addend,
+    Shard,
+    Value,
+    Whole,
+    after_each_other,
+    operands_of,
+    own_shard,
+    shard_of_mean,
+    whole,
+    with_array,
+    without_padding,
+)
+from ropeway.devices.target import Step, Tree
+
+_ELEMENTWISE = frozenset(
+    """abs add add_any and clamp convert_element_type copy div eq exp expm1 ge gt integer_pow
+    is_finite le log log1p logistic lt max min mul name ne neg not or pow rsqrt select_n sign sqrt
+    square stop_gradient sub tanh""".split()  # noqa: SIM905
+)
+_REARRANGING = (
+    "broadcast_in_dim",
+    "convert_element_type",
+    "reshape",
+    "rev",
+    "squeeze",
+    "transpose",
+)
+_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+
+Axes = Sequence[int | None]  # for each result, the axis along which its mean is wanted, if it is
+
+
+def on_shards(step: Step, state_shapes: Tree, sharding: Sharding) -> Step:
+    """Returns a step that takes and gives one replica's shards of the state."""
+    if not sharding:
+        return step
+    replay, shapes = _Replay(sharding), jax.tree.leaves(state_shapes)
+
+    def sharded_step(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
+        jaxpr, (_, outputs) = jax.make_jaxpr(step, return_shape=True)(state_shapes, shared, rows)
+        arguments = [
+            *map(replay.held, jax.tree.leaves(state), shapes),
+            *(Whole(x, varies=False) for x in jax.tree.leaves(shared)),
+            *(Whole(x, varies=True) for x in jax.tree.leaves(rows)),
+        ]
+        results = replay.run(jaxpr, arguments)
+        return (
+            jax.tree.unflatten(jax.tree.structure(state), map(replay.stored, results, shapes)),
+            jax.tree.unflatten(jax.tree.structure(outputs), map(whole, results[len(shapes) :])),
+        )
+
+    return sharded_step
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """An interpreter of jaxprs whose values may be shards. A rule gives None if it does not fit."""
+
+    sharding: Sharding
+
+    def held(self, array: Any, like: Any) -> Value:
+        """The value of an array that is cut as the state is."""
+        axis = self.sharding.axis_of(like)
+        return Whole(array, varies=False) if axis is None else Shard(array, axis, like.shape[axis])
+
+    def stored(self, value: Value, like: Any) -> Any:
+        """The inverse of `held`."""
+        axis = self.sharding.axis_of(like)
+        return whole(value) if axis is None else own_shard(value, axis, self.sharding).array
+
+    def run(self, closed: Any, arguments: Sequence[Value], averaged: Axes = ()) -> list[Value]:
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
+        values.update(zip(jaxpr.constvars, (Whole(x, False) for x in constants), strict=True))
+        wanted = self._only_averaged(jaxpr, averaged)
+
+        def read(atom: Any) -> Value:
+            return Whole(atom.val, False) if isinstance(atom, core.Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            where, axes = equation.source_info, list(map(wanted.get, equation.outvars))
+            scope = source_info_util.current_name_stack() + where.name_stack
+            with source_info_util.user_context(where.traceback, name_stack=scope):
+                results = self._results(equation, list(map(read, equation.invars)), axes)
+                values.update(zip(equation.outvars, map(self._mean, results, axes), strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _only_averaged(self, jaxpr: core.Jaxpr, results: Axes) -> dict[Any, int]:
+        """The large variables of which only the mean over the replicas is used, and their axes."""
+        operands = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
+        uses = Counter(x for x in operands if isinstance(x, core.Var))
+        found: dict[Any, int] = {}
+
+        def note(atoms: Sequence[Any], axes: Axes) -> None:
+            for x, axis in zip(atoms, axes, strict=False):
+                if axis is not None and isinstance(x, core.Var) and uses[x] == 1:
+                    found[x] = axis
+
+        note(jaxpr.outvars, results)
+        for equation in reversed(jaxpr.eqns):
+            if is_mean(equation):
+                note(equation.invars, [self.sharding.axis_of(x.aval) for x in equation.invars])
+            elif _widens_floats(equation):
+                note(equation.invars, [found.get(equation.outvars[0])])
+        return found
+
+    def _mean(self, value: Value, axis: int | None) -> Value:
+        if axis is None or not value.varies:
+            return value
+        return shard_of_mean(value.array, axis, self.sharding)
+
+    def _results(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
+        name, results = equation.primitive.name, None
+        is_plain = all(isinstance(x, Whole) for x in inputs)
+        if is_mean(equation):
+            results = self._means(equation, inputs)
+        elif name in _CALLS and not (is_plain and set(axes) <= {None}):
+            results = self._call(equation, inputs, axes)
+        elif not is_plain:
+            rule = {"scan": self._scan, "cond": self._cond, "reduce_sum": self._sum}.get(name)
+            results = (rule or self._elementwise)(equation, inputs, axes)
+            results = results or self._added(equation, inputs) or _deferred(equation, inputs)
+        return results or _gathering(equation, inputs)
+
+    def _means(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+        """Large arrays are reduce-scattered, and the others share one all-reduce."""
+        axes = [self.sharding.axis_of(x.aval) for x in equation.invars]
+        values = list(map(self._mean, inputs, axes))
+        small = [x for x in values if x.varies]
+        means = iter(mean_over_replicas(*map(whole, small)) if small else ())
+        return [Whole(next(means), False) if x.varies else x for x in values]
+
+    def _call(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
+        params = equation.params
+        if params.get("differentiated") and params["prevent_cse"]:  # as JAX compiles `remat`
+            inputs = after_each_other(inputs)
+        return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs, axes)
+
+    def _elementwise(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
+        shards = [x for x in inputs if isinstance(x, Shard)]
+        if equation.primitive.name not in _ELEMENTWISE or not shards:
+            return None
+        shape, axis = equation.outvars[0].aval.shape, shards[0].axis
+        if any(x.then for x in shards) or any(x.varies for x in inputs):
+            return None
+
+        def own(value: Value, atom: Any) -> Any:
+            is_repeated = atom.aval.shape[axis : axis + 1] != (shape[axis],)
+            return whole(value) if is_repeated else own_shard(value, axis, self.sharding).array
+
+        (result,) = _bound(equation, list(map(own, inputs, equation.invars)))
+        return [Shard(result, axis, shape[axis])]
+
+    def _sum(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
+        (x,) = inputs
+        if not isinstance(x, Shard) or x.then or x.axis not in equation.params["axes"]:
+            return None
+        return list(map(Addend, _bound(equation, [without_padding(x, self.sharding)])))
+
+    def _added(self, equation: core.JaxprEqn, inputs: list[Value]) -> Any:
+        """Addends are added first, so that a norm over all arrays takes one all-reduce."""
+        is_float = jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating)
+        if equation.primitive.name != "add" or not is_float:
+            return None
+        if any(x.varies or isinstance(x, Shard) for x in inputs):
+            return None
+        count = self.sharding.count
+        terms = [x.array if isinstance(x, Addend) else jnp.divide(x.array, count) for x in inputs]
+        return list(map(Addend, _bound(equation, terms)))
+
+    def _scan(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
+        """Stacked layers are gathered, and their gradients scattered, inside the loop."""
+        params = equation.params
+        first, carried = params["num_consts"], params["num_carry"]
+        end = first + carried
+        stays = [
+            n >= end and isinstance(x, Shard) and x.axis > 0 and not x.then
+            for n, x in enumerate(inputs)
+        ]
+        gathered = iter(operands_of([x for x, s in zip(inputs, stays, strict=True) if not s]))
+        values = [
+            x if s else Whole(next(gathered), x.varies) for x, s in zip(inputs, stays, strict=True)
+        ]
+        averaged = [axis - 1 if axis and n >= carried else None for n, axis in enumerate(axes)]
+        made: list[Value] = []
+
+        def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            arguments = [*values[:first], *(Whole(x, True) for x in carry)]
+            arguments += [_moved(x, row, -1) for x, row in zip(values[end:], rows, strict=True)]
+            results = self.run(params["jaxpr"], arguments, averaged)
+            made[:] = [
+                x if isinstance(x, Shard) and not x.then else Whole(whole(x), True)
+                for x in results[carried:]
+            ]
+            return list(map(whole, results[:carried])), [x.array for x in made]
+
+        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+        arrays = [x.array for x in values]
+        carry, stacks = lax.scan(body, arrays[first:end], arrays[end:], **options)
+        return [
+            *(Whole(x, True) for x in carry),
+            *(_moved(x, stack, 1) for x, stack in zip(made, stacks, strict=True)),
+        ]
+
+    def _cond(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
+        """A choice that all replicas make alike, as in `optax.apply_if_finite`."""
+        if _varies(equation, inputs):
+            return None
+        index, *operands = (Whole(x.total, False) if isinstance(x, Addend) else x for x in inputs)
+        shapes = [x.aval for x in equation.outvars]
+
+        def branch(jaxpr: Any) -> Callable[[], list[Any]]:
+            return lambda: list(map(self.stored, self.run(jaxpr, operands), shapes))
+
+        chosen = lax.switch(whole(index), list(map(branch, equation.params["branches"])))
+        return list(map(self.held, chosen, shapes))
+
+
+def _gathering(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+    operands, name = operands_of(inputs), equation.primitive.name
+    varies = name != "psum" and _varies(equation, inputs)
+    fill = operands[0] if name == "broadcast_in_dim" and not np.ndim(operands[0]) else None
+    return [Whole(x, varies, fill) for x in _bound(equation, operands)]
+
+
+def _deferred(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | None:
+    if equation.primitive.name not in _REARRANGING or not isinstance(x := inputs[0], Shard):
+        return None
+    return [replace(x, then=(*x.then, lambda array: _bound(equation, [array])[0]))]
+
+
+def _moved(like: Value, array: Any, by: int) -> Value:
+    """A value that is held like another, and has one leading axis more or less."""
+    if isinstance(like, Shard):
+        return Shard(array, like.axis + by, like.size)
+    return with_array(like, array)
+
+
+def _varies(equation: core.JaxprEqn, inputs: list[Value]) -> bool:
+    is_own = (x.primitive is lax.axis_index_p for x in equations_in([equation]))
+    return any(x.varies for x in inputs) or any(is_own)
+
+
+def _widens_floats(equation: core.JaxprEqn) -> bool:
+    if equation.primitive is not lax.convert_element_type_p:
+        return False
+    is_float = jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)  # type: ignore[attr-defined]
+    return is_float and equation.params["new_dtype"] == np.float32
+
+
+def _bound(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]

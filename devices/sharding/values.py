@@ -1,0 +1,122 @@
+"""What one replica can hold of a traced value, and the collectives that change which it is."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ropeway.devices.replicas import AXIS
+from ropeway.devices.sharding.layout import Sharding
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """All of a value, which `varies` if it may differ between the replicas, as activations do."""
+
+    array: Any
+    varies: bool
+    fill: Any = None  # the scalar that it only repeats
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """This replica's part of a value that is the same on all replicas."""
+
+    array: Array
+    axis: int
+    size: int  # of that axis, without the padding
+    # Reshapes and the like, which wait until the value is gathered so that it need not stay whole.
+    then: tuple[Callable[[Array], Array], ...] = ()
+    varies: bool = field(default=False, init=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Addend:
+    """This replica's term of a sum over all replicas, which is taken only when it is needed."""
+
+    array: Array
+    varies: bool = field(default=False, init=False)
+
+    @cached_property
+    def total(self) -> Array:
+        return lax.psum(self.array, AXIS)
+
+
+Value = Whole | Shard | Addend
+
+
+def whole(value: Value) -> Any:
+    """Returns all of a value. A shard is gathered anew at each call."""
+    if not isinstance(value, Shard):
+        return value.total if isinstance(value, Addend) else value.array
+    # Every back end's collectives work on the first axis.
+    padded = lax.all_gather(jnp.moveaxis(value.array, value.axis, 0), AXIS, tiled=True)
+    x = jnp.moveaxis(lax.slice_in_dim(padded, 0, value.size), 0, value.axis)
+    for change in value.then:
+        x = change(x)
+    return x
+
+
+def operands_of(values: Sequence[Value]) -> list[Any]:
+    """Returns an operation's operands whole, and gathers none before the others are ready.
+
+    Without that order, a compiler would gather all weights at the start, or keep those of the
+    forward pass for the backward pass.
+    """
+    shards = [x for x in values if isinstance(x, Shard)]
+    others = [x for x in values if x.varies]
+    if shards and others:
+        tied = dict(zip(shards + others, after_each_other(shards + others), strict=True))
+        values = [tied.get(x, x) for x in values]
+    return list(map(whole, values))
+
+
+def after_each_other(values: Sequence[Value]) -> list[Value]:
+    """Returns the same values, of which none can be used until all have been computed."""
+    arrays = lax.optimization_barrier([x.array for x in values])
+    return [with_array(x, array) for x, array in zip(values, arrays, strict=True)]
+
+
+def with_array(value: Value, array: Array) -> Value:
+    """Returns a value that is held as this one is."""
+    if isinstance(value, Shard):
+        return Shard(array, value.axis, value.size, value.then)
+    return Addend(array) if isinstance(value, Addend) else Whole(array, value.varies)
+
+
+def own_shard(value: Value, axis: int, sharding: Sharding) -> Shard:
+    """Returns this replica's shard of a value that is the same on all replicas."""
+    if isinstance(value, Shard) and value.axis == axis and not value.then:
+        return value
+    x = jnp.asarray(whole(value))
+    length = sharding.length(size := x.shape[axis])
+    if isinstance(value, Whole) and value.fill is not None:
+        shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+        return Shard(lax.broadcast(value.fill, shape), axis, size)
+    start = lax.axis_index(AXIS) * length
+    own = lax.dynamic_slice_in_dim(_padded(x, axis, sharding), start, length, axis)
+    return Shard(own, axis, size)
+
+
+def shard_of_mean(x: Array, axis: int, sharding: Sharding) -> Shard:
+    """Returns this replica's shard of the mean over all replicas, in float32: a reduce-scatter."""
+    padded = jnp.moveaxis(_padded(x.astype(jnp.float32), axis, sharding), axis, 0)
+    own = lax.psum_scatter(padded, AXIS, tiled=True) / sharding.count
+    return Shard(jnp.moveaxis(own, 0, axis), axis, x.shape[axis])
+
+
+def without_padding(shard: Shard, sharding: Sharding) -> Array:
+    """Returns a shard with zeros in its padding, where a computation may have left anything."""
+    x, length = shard.array, shard.array.shape[shard.axis]
+    if length * sharding.count == shard.size:
+        return x
+    is_real = lax.axis_index(AXIS) * length + jnp.arange(length) < shard.size
+    return jnp.where(is_real.reshape(-1, *[1] * (x.ndim - 1 - shard.axis)), x, 0)
+
+
+def _padded(x: Array, axis: int, sharding: Sharding) -> Array:
+    missing = -x.shape[axis] % sharding.count
+    return jnp.pad(x, [(0, missing * (n == axis)) for n in range(x.ndim)]) if missing else x

@@ -1,0 +1,110 @@
+"""Where arrays lie on a mesh of JAX's own devices, and how they get there and back."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from ropeway.devices.replicas import AXIS
+from ropeway.devices.sharding.layout import Piece, Resident, Sharding
+from ropeway.devices.target import Tree
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A mesh with one replica on each device, and the way in which they share the state."""
+
+    mesh: Mesh
+    sharding: Sharding
+
+    @property
+    def everywhere(self) -> NamedSharding:
+        return self.along(None)
+
+    def along(self, axis: int | None) -> NamedSharding:
+        """Cut among the replicas along this axis."""
+        return NamedSharding(self.mesh, P() if axis is None else P(*[None] * axis, AXIS))
+
+    def shapes(self, state: Tree) -> Tree:
+        """The state's arrays as JAX sees them: with their padding, and with their places."""
+        return jax.tree.map(
+            lambda x, padded: shapes_on(self.along(self.sharding.axis_of(x)), padded),
+            state,
+            self.sharding.shapes(state, self.mesh.size),
+        )
+
+    def put(self, arrays: list[Any], may_alias: list[bool]) -> list[jax.Array]:
+        """Places the state's arrays. A device is sent only its own shard of each."""
+        if self.mesh.is_multi_process:  # hosts with other CPUs may have drawn other last bits
+            is_own = [self.sharding.axis_of(x) is None and not self._holds(x) for x in arrays]
+            if own := [x for x, chosen in zip(arrays, is_own, strict=True) if chosen]:
+                first = iter(multihost_utils.broadcast_one_to_all(own))
+                arrays = [next(first) if c else x for x, c in zip(arrays, is_own, strict=True)]
+        return list(map(self._put, arrays, may_alias))
+
+    def view(self, array: jax.Array, like: Any) -> jax.Array | Resident:
+        """An array of the state, with the shape that it has in the step."""
+        if self.sharding.axis_of(like) is None:
+            return array
+        own = functools.partial(self._own_piece, array, like)
+        whole = functools.partial(self._gathered, array, like)
+        return Resident(like.shape, like.dtype, array, whole, own)
+
+    def _holds(self, x: Any) -> bool:
+        """Whether an array is placed as the state needs it."""
+        array, wanted = x.place if isinstance(x, Resident) else x, self.shapes(x)
+        if not isinstance(array, jax.Array) or array.shape != wanted.shape:
+            return False
+        return array.sharding.is_equivalent_to(wanted.sharding, array.ndim)
+
+    def _put(self, x: Any, may_alias: bool) -> jax.Array:
+        wanted = self.shapes(x)
+        if self._holds(x):
+            array = x.place if isinstance(x, Resident) else x
+            return array if may_alias else array.copy()
+        if self.sharding.axis_of(x) is None:
+            return placed(np.asarray(x) if may_alias else np.array(x), wanted.sharding)
+        values = np.asarray(x)
+        shards = [
+            jax.device_put(self.sharding.shard(values, replica), device)
+            for replica, device in self._own_devices().items()
+        ]
+        return jax.make_array_from_single_device_arrays(wanted.shape, wanted.sharding, shards)
+
+    def _own_devices(self) -> dict[int, Any]:
+        here = jax.process_index()
+        return {n: x for n, x in enumerate(self.mesh.devices) if x.process_index == here}
+
+    def _own_piece(self, array: jax.Array, like: Any) -> Piece:
+        by_device, own = {x.device: x.data for x in array.addressable_shards}, self._own_devices()
+        return self.sharding.joined(
+            [np.asarray(by_device[x]) for x in own.values()], like, min(own)
+        )
+
+    def _gathered(self, array: jax.Array, like: Any) -> np.ndarray:
+        if not self.mesh.is_multi_process:
+            return self._own_piece(array, like).values
+        padded = multihost_utils.process_allgather(array, tiled=True)
+        return self.sharding.joined([padded], like).values
+
+
+def shapes_on(sharding: NamedSharding, tree: Tree, *leading: int) -> Tree:
+    """Returns the shapes of a tree's arrays, with more leading axes and with a place."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding), tree
+    )
+
+
+def placed(tree: Tree, sharding: NamedSharding) -> Tree:
+    """Sends a tree's arrays from the host to this process's devices."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    # `device_put` would compare the whole array between the hosts, and each has only its rows.
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
