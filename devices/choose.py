@@ -1,18 +1,19 @@
 """Opening the requested device, or the first usable one of its fallbacks."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 from ropeway.conf.build import build, parameters
 from ropeway.conf.job import Job
 from ropeway.conf.scheduler import job_variable
 from ropeway.conf.schema import DeviceConfig
+from ropeway.devices import xla
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.replicas import CPU_REPLICAS
-from ropeway.devices.runtime import start_jax
+from ropeway.devices.runtime import MOST_CPU_DEVICES, start_jax
 from ropeway.devices.sharding.layout import Sharding
-from ropeway.devices.target import DeviceAbsent, Target, require, require_precision
+from ropeway.devices.target import DeviceAbsent, Target, TooFewDevices, require, require_precision
 from ropeway.errors import UserError
 from ropeway.ranges import Precision
 
@@ -25,6 +26,7 @@ class Choice:
     device: DeviceConfig  # of the target
     requested: str
     passed_over: dict[str, str]  # why each device before the chosen one was not usable
+    stands_in: bool = False  # in a dry run, for devices that are not there
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,11 @@ def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
     config = job.config
     if wanted := job.reference_to_start:  # JAX starts only once, with what either of them needs
         count = max(parallel.devices or CPU_REPLICAS for parallel in (config.parallel, wanted))
-        start_jax(accelerators=True, cpu_devices=count, threads=config.device.threads)
+        start_jax(
+            accelerators=True,
+            cpu_devices=min(count, MOST_CPU_DEVICES),
+            threads=config.device.threads,
+        )
     choice = choose(
         job.devices,
         config.parallel.devices,
@@ -65,6 +71,28 @@ def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
         if config.parallel.shard_state:
             shard_state_on(choice.target)
         yield choice
+
+
+@contextmanager
+def opened_for_a_dry_run(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
+    """As `opened`, but with stand-ins if `parallel.devices` asks for more than there are."""
+    config, count = job.config, job.config.parallel.devices or 1
+    if count > 1:
+        reference = job.reference_to_start
+        most = max(count, (reference.devices or CPU_REPLICAS) if reference else 1)
+        start_jax(accelerators=True, cpu_devices=most, threads=config.device.threads)
+    with ExitStack() as stack:
+        try:
+            choice = stack.enter_context(opened_choice(job))
+        except (DeviceAbsent, TooFewDevices) as error:
+            if count == 1 or not (target := xla.stand_in(count)):
+                raise
+            requested = next(iter(job.devices))
+            choice = Choice(target, config.device, requested, {requested: str(error)}, True)
+            if config.parallel.shard_state:
+                shard_state_on(target)
+        choice.target.info = replace(choice.target.info, is_dry=True)
+        yield choice, stack.enter_context(opened_reference(job))
 
 
 @contextmanager
@@ -131,4 +159,4 @@ def choose(
         raise UserError(f"{message} This pipeline accepts no fallback. Choose another device.")
     if len(candidates) == 1 and (variable := job_variable()):
         message += f" A scheduled job ({variable} is set) never falls back unasked."
-    raise UserError(f"{message} To run on the CPU instead, add device.fallback=[cpu].")
+    raise DeviceAbsent(f"{message} To run on the CPU instead, add device.fallback=[cpu].")

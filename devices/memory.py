@@ -1,11 +1,18 @@
 """How much memory this machine gives a process, and refusing what cannot fit."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from ropeway.errors import UserError
+
+# XLA's words, and MindSpore's as they stand in the log of a rank that has died.
+_OUT_OF_MEMORY = re.compile(
+    r"RESOURCE_EXHAUSTED: (Out of memory|Failed to allocate)|Out of memory allocating"
+    r"|Memory not enough|memory isn't enough"
+)
 
 
 def usable_memory(root: Path = Path("/")) -> int:
@@ -26,7 +33,13 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 def bytes_text(size: float) -> str:
     """Returns a number of bytes as messages write it, such as 1.5 GiB."""
-    return f"{size / 2**40:,.1f} TiB" if size >= 2**40 else f"{size / 2**30:,.1f} GiB"
+    power = next((n for n in (4, 3, 2) if size >= 1024**n), 1)
+    return f"{size / 1024**power:,.1f} {'KMGT'[power - 1]}iB"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Returns whether an error is a back end's for memory that it could not allocate."""
+    return not isinstance(error, UserError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def require_memory(needed: float, what: str, fix: str) -> None:

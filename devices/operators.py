@@ -105,15 +105,20 @@ def check_operators(
         step = _step(case, precision, target.info.rewrite)
         yield from _findings(target, step, operands, names, case.variant, [x[0] for x in expected])
     if (count := target.info.replicas) > 1:
-        parts = _numbers((count, 1001), 0)
+        parts = _numbers((count, 501 * count), 0)
 
-        def all_reduce(state: Tree, _shared: Tree, _rows: Tree) -> tuple[Tree, Tree]:
-            own = (jnp.arange(count) == lax.axis_index(AXIS))[:, None]
-            return state, [lax.psum((state[0] * own).sum(axis=0), AXIS)]
+        names = ["all-reduce", *(["reduce-scatter, all-gather"] if target.info.sharding else [])]
 
-        yield from _findings(
-            target, all_reduce, [parts], ["all-reduce"], f"{count} replicas", [parts.sum(axis=0)]
-        )
+        def sums(state: Tree, _shared: Tree, _rows: Tree) -> tuple[Tree, Tree]:
+            is_own = (jnp.arange(count) == lax.axis_index(AXIS))[:, None]
+            totals = [lax.psum(own := (state[0] * is_own).sum(axis=0), AXIS)]
+            if target.info.sharding:
+                shard = lax.psum_scatter(own, AXIS, tiled=True)
+                totals.append(lax.all_gather(shard, AXIS, tiled=True))
+            return state, totals
+
+        expected = [parts.sum(axis=0)] * len(names)
+        yield from _findings(target, sums, [parts], names, f"{count} replicas", expected)
 
 
 def _findings(

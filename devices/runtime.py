@@ -28,7 +28,7 @@ def start_jax(
 ) -> None:
     """Starts JAX's back ends. If they are running already, they stay as they are."""
     try:
-        jax.config.update("jax_num_cpu_devices", min(cpu_devices, MOST_CPU_DEVICES))
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
     except RuntimeError:
         return
     if not accelerators:

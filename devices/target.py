@@ -36,6 +36,10 @@ class DeviceAbsent(UserError):
     """
 
 
+class TooFewDevices(UserError):
+    """The error for a job that asks for more devices than there are. A dry run goes on."""
+
+
 @dataclass(frozen=True)
 class Signature:
     """The shapes and types of a step's arguments. `rows` is the global batch."""

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from ropeway.devices import nvidia
 from ropeway.devices.cudnn import with_fused_attention
 from ropeway.devices.fusion import fused
-from ropeway.devices.hosts.rendezvous import Hosts
+from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
 from ropeway.devices.runtime import MOST_CPU_DEVICES, cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import (
@@ -22,6 +22,7 @@ from ropeway.devices.target import (
     Signature,
     Step,
     TargetInfo,
+    TooFewDevices,
 )
 from ropeway.devices.xla_placement import Placement
 from ropeway.devices.xla_program import XlaProgram
@@ -40,6 +41,7 @@ _DETERMINISTIC: dict[str, Any] = {
     "xla_gpu_exclude_nondeterministic_ops": True,
     "xla_gpu_autotune_level": 0,
 }
+_CAPABILITIES = frozenset({"fp32", "bf16", "fp16", "data_parallel", "fsdp", "trace", "jit"})
 
 
 def _open(
@@ -57,7 +59,7 @@ def _open(
     own_count = replicas and replicas // host_count
     start_jax(
         accelerators=platform != "cpu",
-        cpu_devices=own_count or CPU_REPLICAS,
+        cpu_devices=min(own_count or CPU_REPLICAS, MOST_CPU_DEVICES),
         threads=threads,
         hosts=hosts,
     )
@@ -75,17 +77,17 @@ def _open(
     own_count = own_count or (CPU_REPLICAS if platform == "cpu" else fewest)
     count, first = own_count * host_count, own_count * jax.process_index()
     if platform == "cpu" and own_count > MOST_CPU_DEVICES:
-        raise UserError(
+        raise TooFewDevices(
             f"parallel.devices={count} needs {own_count:,} threads and as many copies of the model "
             f"in this machine's memory, and XLA runs {MOST_CPU_DEVICES} on a CPU at most. "
             f"Use {MOST_CPU_DEVICES * host_count} or fewer."
         )
     if own_count > fewest:
-        raise UserError(
+        raise TooFewDevices(
             f"parallel.devices={count}, but this job has {fewest * host_count} {platform} devices. "
             f"Use {fewest * host_count} or fewer."
         )
-    capabilities = {"fp32", "bf16", "fp16", "data_parallel", "fsdp", "trace", "jit"}
+    capabilities = {*_CAPABILITIES}
     if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
         capabilities.add("benchmark")
     if platform == "tpu" or (platform == "gpu" and nvidia.has_tf32(found[0])):
@@ -113,6 +115,25 @@ def _rewrite_for(device: Any, deterministic: bool) -> Rewrite:
     if device.platform == "gpu" and nvidia.has_tf32(device) and not deterministic:
         return with_fused_attention
     return fused if device.platform == "cpu" else operator.call
+
+
+def stand_in(count: int) -> "XlaTarget | None":
+    """Returns a target for which a dry run can compile in place of `count` absent accelerators.
+
+    It has virtual CPU devices. It is None if JAX has been started with too few of those.
+    """
+    if len(devices := jax.devices("cpu")[:count]) < count:
+        return None
+    info = TargetInfo(
+        name="cpu",
+        hardware="stand-ins",
+        replicas=count,
+        capabilities=_CAPABILITIES | {"benchmark", "tf32"},
+        versions={},
+        available=count,
+        memory=(jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
+    )
+    return XlaTarget(info, Mesh(np.array(devices), (AXIS,)), False, _ON_CPU, ALONE)
 
 
 auto = functools.partial(_open, None, False)

@@ -128,7 +128,8 @@ class XlaProgram:
         return found.argument_size_in_bytes + results + found.temp_size_in_bytes
 
     def write(self, state: Tree) -> None:
-        self._changing = self._fixed = []  # so that a device never holds two states
+        self._changing: list[jax.Array] = []  # so that a device never holds two states
+        self._fixed: list[jax.Array] = []
         # What changes is copied, or donation would reuse the caller's memory.
         arrays = self._placement.put(*map(jax.tree.leaves, (state, self._is_fixed)))
         self._changing, self._fixed = self._parted(arrays)

@@ -13,7 +13,7 @@ from flax import nnx
 from ropeway.conf.build import bind, bind_fully, bind_function, build, locate, parameters
 from ropeway.conf.schema import Component, Experiment, OptimizerConfig, ScheduleConfig
 from ropeway.devices.replicas import Replicas
-from ropeway.devices.target import Target, Tree, require_precision, size_in_bytes
+from ropeway.devices.target import Target, Tree, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, refusals
 from ropeway.pipelines.cache import Cache
@@ -34,7 +34,7 @@ from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.schedules import after_warmup
 from ropeway.pipelines.training.scoring import Scorer
-from ropeway.pipelines.training.state import Arrays, Weights
+from ropeway.pipelines.training.state import Arrays, TrainState, Weights
 from ropeway.pipelines.training.step import TrainStep
 from ropeway.pipelines.training.summary import Summary, summarise
 from ropeway.pipelines.training.trainable import Trainable, kernels
@@ -313,24 +313,20 @@ class Assembly:
         batches = self.batches(target)
 
         def load() -> Trainer:
-            self._require_room(self.training_footprint(target), target)
+            self.training_footprint(target).require_room()
             return Trainer(target, self.step_for(target), batches, max_steps)
 
         return self.loaded(target, ("train", max_steps), load)
 
     def training_footprint(self, target: Target) -> Footprint:
-        """Of the weights, their gradients and the optimizer's state."""
+        """From the shapes of the weights, their gradients and the optimizer's state."""
 
-        def state_bytes() -> int:
+        def shapes() -> tuple[TrainState, Arrays]:
             step = self.step_for(target)
-            gradients = step.trainable.of(self.network.shapes.params)
-            return size_in_bytes((step.state_shapes(), gradients))
+            return step.state_shapes(), step.trainable.of(self.network.shapes.params)
 
-        size = self._kept("networks", "state bytes", state_bytes)
-        return Footprint.of(size, self.summary, self.experiment, target.info)
-
-    def _require_room(self, footprint: Footprint, target: Target) -> None:
-        footprint.require_room(self.experiment, self.network.parameter_count, target.info.replicas)
+        state, gradients = self._kept("networks", "state shapes", shapes)
+        return Footprint.from_shapes(self.experiment, target.info, self.summary, state, gradients)
 
     def inference(self, kind: type[Pass], target: Target, max_steps: int | None = None) -> Pass:
         """An `Evaluator` or a `Predictor` for this data's splits."""
@@ -357,8 +353,8 @@ class Assembly:
         """A program on the target. Another job's serves if it differs only in run-time values."""
         require_precision(target, self.experiment.train.precision)
         summary = self.summary  # which finds a mistake in the shapes in plainer words than a trace
-        weights = size_in_bytes(self.network.shapes)
-        self._require_room(Footprint.of(weights, summary, self.experiment, target.info), target)
+        weights = TrainState(self.network.shapes, (), None, None)
+        Footprint.from_shapes(self.experiment, target.info, summary, weights).require_room()
         return self._kept("programs", (name, id(target)), load)
 
     def _kept(self, kind: Any, name: object, make: Callable[[], Loadable]) -> Loadable:

@@ -1,47 +1,171 @@
-"""The host's memory that an experiment takes at the least, found from shapes alone."""
+"""The memory that an experiment takes on each device, and what would make it fit."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from ropeway.conf.schema import Experiment
-from ropeway.devices.memory import require_memory
-from ropeway.devices.target import TargetInfo
+from ropeway.devices.memory import bytes_text, is_out_of_memory, usable_memory
+from ropeway.devices.target import TargetInfo, Tree, size_in_bytes
+from ropeway.errors import UserError
+from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.training.summary import Summary
 
 _BYTES_A_VALUE = 2  # of an activation, in the narrowest precision
+_LARGE_SHARE = 0.2  # of the memory. A smaller part is not worth a remedy
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The bytes of a program's state on all of this host's replicas, and of one layer's output."""
+    """The bytes that each device needs."""
 
-    state: int
-    activations: int
+    experiment: Experiment
+    info: TargetInfo
+    parameters: int
+    weights: int
+    optimizer: int  # its state, and any moving average
+    gradients: int
+    activations: int  # and all else that a step holds for a while
+    on_the_host: int  # which draws, loads and saves the whole state
+    is_lower_bound: bool = True
 
     @classmethod
-    def of(
-        cls, state_bytes: int, summary: Summary, experiment: Experiment, info: TargetInfo
+    def from_shapes(
+        cls,
+        experiment: Experiment,
+        info: TargetInfo,
+        summary: Summary,
+        state: TrainState,
+        gradients: Tree = (),
     ) -> "Footprint":
-        if info.available is not None:  # on accelerators, of which the host holds one copy
-            return cls(state_bytes, 0)
+        """A lower bound, in which the widest layer's output stands for the activations."""
+        parts = state.weights, (state.optimizer, state.average), gradients
+        weights, optimizer, learning = (size_in_bytes(info.sharding.shapes(x)) for x in parts)
         widest = max((math.prod(layer.output_shape) for layer in summary.layers), default=0)
-        rows = experiment.train.microbatch_size * len(info.own_replicas) // info.replicas
-        return cls(state_bytes * len(info.own_replicas), widest * rows * _BYTES_A_VALUE)
+        activations = widest * experiment.train.microbatch_size // info.replicas * _BYTES_A_VALUE
+        parameters = sum(x.size for x in state.weights.params.values())
+        whole = size_in_bytes(parts[:2])
+        return cls(experiment, info, parameters, weights, optimizer, learning, activations, whole)
 
-    def require_room(self, experiment: Experiment, parameters: int, replicas: int) -> None:
-        """Refuses it if it cannot fit, and names the settings that make it large."""
+    def with_peak(self, peak: int | None) -> "Footprint":
+        """With the activations that follow from a program's own figure for its peak."""
+        if peak is None:
+            return self
+        gradients = min(self.gradients, rest := max(peak - self.state, 0))
+        return replace(
+            self, gradients=gradients, activations=rest - gradients, is_lower_bound=False
+        )
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return self.state + self.gradients + self.activations
+
+    @property
+    def host_total(self) -> int:
+        """The bytes of this host's memory, in which a CPU's replicas lie too."""
+        own = len(self.info.own_replicas) if self.info.available is None else 0
+        return max(self.on_the_host, own * self.total)
+
+    def describe(self) -> str:
+        least = "at least " if self.is_lower_bound else ""
+        offered = f", of {bytes_text(self.info.memory)}" if self.info.memory else ""
+        return (
+            f"{least}{bytes_text(self.total)} on each device{offered}: "
+            f"weights {bytes_text(self.weights)}, optimizer state {bytes_text(self.optimizer)}, "
+            f"activations and gradients {least}{bytes_text(self.gradients + self.activations)}"
+        )
+
+    def shortage(self) -> str:
+        """Why it cannot fit, with the settings that make it large and what would help, or ""."""
+        info, sizes = self.info, self._sizes()
+        if info.memory and self.total > info.memory:
+            need = f"{bytes_text(self.total)} on each device, and each has"
+            room = info.memory
+        elif self.host_total > (room := usable_memory()):
+            need = f"{bytes_text(self.host_total)} of memory, and this machine has"
+        else:
+            return ""
+        named = ", ".join(f"{key}={value}" for key, value in sizes.items())
+        lower = f"lower {' or '.join(sizes)}" if sizes else "use a smaller model"
+        helpful = "" if self.on_the_host > usable_memory() else self.advice()
+        return (
+            f"With {named or self.experiment.model.target}, a model of {self.parameters:,} "
+            f"parameters needs about {need} {bytes_text(room)}. "
+            + (f"{helpful} Or {lower}." if helpful else f"{lower[0].upper()}{lower[1:]}.")
+        )
+
+    def require_room(self) -> None:
+        """Refuses what cannot fit, except in a dry run."""
+        if not self.info.is_dry and (why := self.shortage()):
+            raise UserError(why)
+
+    def advice(self) -> str:
+        """The settings that shrink a large part of it."""
+        lasting = self.state + self.gradients
+        return _advice(
+            self.experiment,
+            self.info,
+            state=lasting > _LARGE_SHARE * self.total,
+            activations=self.activations > _LARGE_SHARE * self.total,
+        )
+
+    def _sizes(self) -> dict[str, str]:
         sizes = {
             f"model.{key}": str(value).replace(" ", "")
-            for key, value in experiment.model.options.items()
+            for key, value in self.experiment.model.options.items()
             if isinstance(value, int | list) and not isinstance(value, bool)
         }
-        if replicas > 1:
-            sizes["parallel.devices"] = str(replicas)
+        if self.info.replicas > 1 and self.info.available is None and not self.info.sharding:
+            sizes["parallel.devices"] = str(self.info.replicas)
         if self.activations > self.state:
-            sizes["train.batch_size"] = str(experiment.train.batch_size)
-        named = ", ".join(f"{key}={value}" for key, value in sizes.items())
-        require_memory(
-            self.state + self.activations,
-            f"With {named or experiment.model.target}, a model of {parameters:,} parameters",
-            f"Lower {' or '.join(sizes)}." if sizes else "Use a smaller model.",
-        )
+            sizes["train.batch_size"] = str(self.experiment.train.batch_size)
+        return sizes
+
+
+@contextmanager
+def out_of_memory_explained(
+    experiment: Experiment, info: TargetInfo, footprint: Footprint | None = None
+) -> Iterator[None]:
+    """Turns a device's own error for a failed allocation into one message with advice."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        sentences = [f"device={info.name} ran out of memory."]
+        if footprint:
+            sentences += [f"Training needs {footprint.describe()}.", footprint.advice()]
+        else:
+            sentences.append(_advice(experiment, info, state=True, activations=True))
+        sentences.append("Check too that nothing else is using the device.")
+        raise UserError(" ".join(filter(None, sentences))) from error
+
+
+def _advice(experiment: Experiment, info: TargetInfo, *, state: bool, activations: bool) -> str:
+    train, remedies = experiment.train, []
+    has_own_memory = info.available is not None  # a CPU's devices all share the host's
+    if state and info.sharding and has_own_memory:
+        remedies.append("more devices for parallel=fsdp")
+    elif state and not info.sharding and "fsdp" in info.capabilities:
+        if info.replicas > 1:
+            remedies.append(
+                f"parallel=fsdp, which shares the state among the {info.replicas} devices"
+            )
+        elif has_own_memory:
+            remedies.append("parallel=fsdp on several devices, which then share the state")
+    if activations:
+        rows = train.microbatch_size // info.replicas
+        if factor := next((n for n in range(2, rows + 1) if rows % n == 0), None):
+            remedies.append(f"train.accumulate={factor * train.accumulate} or more")
+        halves = [x for x in ("bf16", "fp16") if x in info.capabilities]
+        if halves and train.precision not in halves:
+            remedies.append(f"half precision, with train.precision={halves[0]}")
+        if (remat := experiment.model.options.get("remat")) is not True:
+            how = "nnx.remat in the model's code" if remat is None else "model.remat=true"
+            remedies.append(f"rematerialisation, with {how}")
+    return f"What would help: {'; '.join(remedies)}." if remedies else ""

@@ -200,4 +200,6 @@ COMPILED: dict[str, Lowering] = {
     "reduce_sum": _reduce_sum,
     "take": lambda call, node, indices, x: _rows(call, node, x, indices),
     "segment_sum": _segment_sum,
+    # HCCL's. One card cannot check it, so the operator suite does.
+    "reduce_scatter": lambda call, _node, x: call(primitive("ops.ReduceScatter"), x),
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 from ropeway.devices.hosts.finding import Place
 from ropeway.devices.hosts.rank_table import RankTable, read_rank_table
 from ropeway.devices.replicas import CPU_REPLICAS
+from ropeway.devices.target import TooFewDevices
 from ropeway.errors import UserError
 
 
@@ -118,7 +119,7 @@ def plan_layout(
         cards, giver = list(range(replicas or size or CPU_REPLICAS)), ""
     count = replicas or size or len(cards)
     if count > len(cards):
-        raise UserError(
+        raise TooFewDevices(
             f"parallel.devices={count}, but {giver} gives this job {len(cards)}. "
             "Ask for fewer, or give the job more cards."
         )

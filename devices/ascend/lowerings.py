@@ -168,4 +168,5 @@ PORTABLE: dict[str, Lowering] = CORE | {
     "argmax": _argmax,
     "cumsum": lambda call, node, x: call("ops.cumsum", x, node.attrs["axis"]),
     "split": _split,
+    "all_gather": lambda call, _node, x: call(primitive("ops.AllGather"), x),
 }

@@ -1,6 +1,7 @@
 """The worker processes: starting them, asking them, and noticing when one dies or hangs."""
 
 import atexit
+import itertools
 import json
 import logging
 import math
@@ -14,6 +15,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,16 +75,20 @@ class _Process:
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(settings.timeout)
         self.stream = self.socket.makefile("rwb")
-        with theirs, self.log.open("w") as log, _sigterm_blocked():
+        # Chunks have a line of their own, so that they can arrive while a request is at work.
+        self._feed, their_feed = socket.socketpair()
+        self.feed = self._feed.makefile("rwb")
+        lines = {"socket": theirs.fileno(), "feed": their_feed.fileno()}
+        with theirs, their_feed, self.log.open("w") as log, _sigterm_blocked():
             # In a session of its own, so that Ctrl-C is ours to handle and its helpers end with it.
             self.process = subprocess.Popen(
-                settings.command(rank or 0, parent=os.getpid(), socket=theirs.fileno()),
+                settings.command(rank or 0, parent=os.getpid(), **lines),
                 env=env,
                 cwd=folder,  # MindSpore leaves files in its working folder
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=list(lines.values()),
                 start_new_session=True,
             )
 
@@ -90,9 +96,9 @@ class _Process:
         return self.socket.fileno()
 
     def hang_up(self) -> None:
-        with suppress(OSError):
-            self.stream.close()
-        self.socket.close()
+        for line in self.stream, self.socket, self.feed, self._feed:
+            with suppress(OSError):
+                line.close()
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
@@ -119,7 +125,22 @@ class Ranks:
         if plan.scheduler:
             self._all.append(_Process(settings, None, plan.scheduler, self._folder))
         self.pids = [rank.process.pid for rank in self._ranks.values()]
+        self._feeder, self._chunks = ThreadPoolExecutor(1), itertools.count()
         atexit.register(self.close)
+
+    def feed(self, arrays: Mapping[int, Sequence[np.ndarray]], program: str) -> int:
+        """Sends the ranks a chunk, from any thread, and returns the number that `run` asks for.
+
+        It never fails or waits for long. The request for the chunk finds a rank that is gone.
+        """
+        fields = {"program": program, "chunk": (number := next(self._chunks))}
+
+        def send() -> None:
+            for rank, own in arrays.items():
+                wire.send(self._ranks[rank].feed, fields, own)
+
+        wait([self._feeder.submit(send)], _POLL_SECONDS)
+        return number
 
     def ask(
         self, request: str, arrays: Mapping[int, Sequence[np.ndarray]], **fields: Any

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
-from ropeway.devices.graph.ir import TUPLE, Graph, Node
+from ropeway.devices.graph.ir import COLLECTIVES, TUPLE, Graph, Node
 
 _HEAD = '''"""One replica's step, written by Ropeway. It needs only NumPy and MindSpore.
 
@@ -57,11 +57,11 @@ def module_of(graph: Graph, forms: Mapping[str, Lowering], *, has_bf16: bool = T
     layer = last_collective = None
     for node in graph.nodes:
         operands, start = [made[operand] for operand in node.inputs], len(call.lines)
-        if node.op == "all_reduce" and last_collective:
+        if node.op in COLLECTIVES and last_collective:
             # Left free, two ranks could start independent collectives in different orders.
             operands = [call(primitive("ops.Depend"), *operands, last_collective)]
         made[node] = lowered(node, *operands)
-        last_collective = made[node] if node.op == "all_reduce" else last_collective
+        last_collective = made[node] if node.op in COLLECTIVES else last_collective
         if len(call.lines) > start and node.dtype != TUPLE:
             call.lines[-1] += f"  # {node.dtype}{list(node.shape)}"
         if len(call.lines) > start and node.layer != layer:

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections import Counter
+from dataclasses import replace
 from typing import Any, Literal
 
 from ropeway.devices.ascend import ranks, vendor
@@ -17,6 +18,7 @@ from ropeway.devices.graph.translate import Translation
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.memory import require_memory
 from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
+from ropeway.devices.sharding.transform import on_shards
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo
 from ropeway.errors import UserError
 from ropeway.ranges import Positive
@@ -146,7 +148,7 @@ class MindSporeTarget:
         self.info = TargetInfo(
             replicas=settings.layout.size,
             share=range(min(settings.layout.cards), max(settings.layout.cards) + 1),
-            capabilities=frozenset({"fp32", *halves, "data_parallel", "benchmark"}),
+            capabilities=frozenset({"fp32", *halves, "data_parallel", "fsdp", "benchmark"}),
             rewrite=keep_whole,
             tags=tags | ({"job.id": job} if (job := job_id()) else {}),
             **facts,
@@ -154,8 +156,12 @@ class MindSporeTarget:
 
     def load(self, step: Step, signature: Signature) -> MindSporeProgram:
         device = f"device={self.info.name}"
-        translate = functools.partial(Translation, step, signature, self.info.replicas, device)
-        return MindSporeProgram(translate, self.kernels, self.settings.layout, self._started_ranks)
+        sharding, shapes = self.info.sharding, signature.state
+        own = on_shards(step, shapes, sharding), replace(signature, state=sharding.shapes(shapes))
+        translate = functools.partial(Translation, *own, self.info.replicas, device)
+        return MindSporeProgram(
+            translate, self.kernels, self.settings.layout, self._started_ranks, shapes, sharding
+        )
 
     def check_kernels(self) -> tuple[list[tuple[str, str, str]], str, bool]:
         """Checks each operator's forms again. Returns a row for each, a summary and a verdict."""

@@ -73,8 +73,8 @@ def _groups(graph: Graph) -> list[list[int]]:
     return list(groups.values())
 
 
-def _scalar(x: Node) -> Any:
-    """The node or the constant's bytes that x only repeats. None if its entries differ."""
+def repeated_scalar(x: Node) -> Any:
+    """Returns the node or the constant's bytes that x only repeats, or else None."""
     while x.op in ("broadcast", "reshape") and x.inputs[0].size == 1:
         x = x.inputs[0]
     if x.op == "constant" and x.size == 1:
@@ -83,7 +83,7 @@ def _scalar(x: Node) -> Any:
 
 
 def _arrays(node: Node) -> list[Node]:
-    return [x for x in node.inputs if _scalar(x) is None]
+    return [x for x in node.inputs if repeated_scalar(x) is None]
 
 
 def _operation(node: Node) -> Hashable:
@@ -91,7 +91,7 @@ def _operation(node: Node) -> Hashable:
     arrays = _arrays(node) if node.op in ELEMENTWISE else []
     if not arrays or any(x.shape != node.shape for x in arrays):
         return None
-    return node.op, node.dtype, tuple((_scalar(x), x.dtype) for x in node.inputs)
+    return node.op, node.dtype, tuple((repeated_scalar(x), x.dtype) for x in node.inputs)
 
 
 class _Flattening(Builder):
@@ -156,7 +156,7 @@ class _Flattening(Builder):
             return self.add("concat", flat, shape, first.dtype, axis=0)
         operands = [
             self.joined(column, depth + 1)
-            if _scalar(column[0]) is None
+            if repeated_scalar(column[0]) is None
             else self._repeated(column[0], shape)
             for column in zip(*(x.inputs for x in nodes), strict=True)
         ]

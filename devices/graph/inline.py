@@ -13,6 +13,8 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from ropeway.devices import replicas
+from ropeway.devices.graph.collectives import is_along_first_axis
+from ropeway.devices.graph.ir import SHARDING
 from ropeway.devices.graph.rewrites import PLAIN_BODIES, REWRITES
 from ropeway.devices.graph.rules import DECOMPOSITIONS, Unsupported, decomposed, operator_p
 
@@ -98,7 +100,7 @@ class Inliner:
         known = max((value.known for value in inputs), default=Known.ALWAYS)
         if source.primitive is operator_p and equation.name not in DECOMPOSITIONS:
             known = Known.ON_DEVICE
-        elif equation.name in ("axis_index", "psum"):
+        elif equation.name in ("axis_index", "psum", *SHARDING):
             known = max(known, Known.ON_HOST)
         try:
             if body := self._body(equation, known):
@@ -144,11 +146,13 @@ class Inliner:
 
 
 def _has_whole_form(equation: Equation) -> bool:
-    """Whole operators compute on floats, and sum forwards."""
+    """Whole operators compute on floats, sum forwards, and gather along the first axis."""
     types = {value.aval.dtype for value in equation.inputs}
     is_float = jnp.issubdtype(equation.inputs[0].aval.dtype, jnp.floating)
     is_mixed = equation.name == MEAN and len(types) > 1
-    return is_float and not is_mixed and not equation.source.params.get("reverse")
+    params = equation.source.params
+    is_other_collective = equation.name in SHARDING and not is_along_first_axis(**params)
+    return is_float and not (is_mixed or is_other_collective or params.get("reverse"))
 
 
 def _file(body: Any) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 2  # a back end that names no whole operators gets format 1, which has only the core
+# A back end that names no whole operators gets format 1, which has only the core. Format 2 has
+# none of `SHARDING`.
+FORMAT = 3
 
 # Operands of these broadcast as NumPy's do, and have one type.
 UNARY = (
@@ -81,6 +83,12 @@ WHOLE = {
     "cumsum": "along `axis`",
     "split": "along `axis` -> parts of `sizes`",
 }
+# With `parallel=fsdp`. A back end that lacks one gets it composed from `all_reduce`.
+SHARDING = {
+    "all_gather": "all replicas' operands, in their order along the first axis",
+    "reduce_scatter": "this replica's share of the first axis of the sum over the replicas",
+}
+COLLECTIVES = ("all_reduce", *SHARDING)
 _ACTIVATIONS = ("relu", "relu_grad", "relu6", "relu6_grad")
 ELEMENTWISE = frozenset({*UNARY, *BINARY, *_ACTIVATIONS, "select", "cast", "rsqrt"})
 # A node with several results has this type, and lists their shapes and types as `results`. A node
@@ -106,7 +114,8 @@ class Node:
 
     @property
     def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
+        """Of a node with several results, each counts as its "item"."""
+        return 0 if self.dtype == TUPLE else self.size * np.dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -124,13 +133,29 @@ class Graph:
         groups = {"state": self.state, "fed": self.fed, "v": self.nodes}
         return {n: f"{prefix}{i}" for prefix, nodes in groups.items() for i, n in enumerate(nodes)}
 
+    @property
+    def collectives(self) -> list[Node]:
+        return [node for node in self.nodes if node.op in COLLECTIVES]
+
+    def peak_bytes(self) -> int:
+        """The most that is alive at once, if the nodes run in order and none works in place."""
+        last_use = {x: node for node in self.nodes for x in node.inputs}
+        lasting = {*self.state, *self.fed, *self.updates.values(), *self.outputs}
+        peak = alive = sum(node.nbytes for node in (*self.state, *self.fed))
+        for node in self.nodes:
+            alive += node.nbytes
+            ended = sum(x.nbytes for x in {*node.inputs} - lasting if last_use[x] is node)
+            peak = max(peak, alive - ended * (node.op == "reshape"))
+            alive -= ended
+        return peak
+
     def traffic(self, replicas: int) -> dict[str, float]:
         """What one step does, and moves: among the replicas, and from the host to them all."""
-        collectives = [node for node in self.nodes if node.op == "all_reduce"]
+        sizes = [max(node.nbytes, node.inputs[0].nbytes) for node in self.collectives]
         return {
             "operators_per_step": sum(node.op not in _FREE for node in self.nodes),
-            "collectives_per_step": len(collectives),
-            "collective_bytes_per_step": sum(node.nbytes for node in collectives),
+            "collectives_per_step": len(sizes),
+            "collective_bytes_per_step": sum(sizes),
             "host_bytes_per_step": replicas * sum(node.nbytes for node in self.fed),
         }
 

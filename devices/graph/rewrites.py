@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ropeway.devices.graph import control, convolution, indexing, pooling
+from ropeway.devices.graph import collectives, control, convolution, indexing, pooling
 from ropeway.devices.graph.rules import Unsupported, operator
 
 
@@ -180,6 +180,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "scan": control.scan,
     "cond": control.cond,
     "cumsum": control.cumsum,
+    "optimization_barrier": lambda *xs: xs,
+    "all_gather": collectives.all_gather,
+    "reduce_scatter": collectives.reduce_scatter,
 }
 
 

@@ -28,13 +28,13 @@ def held_by(state: Sequence[Node]) -> list[tuple[Held, ...]]:
 
 def packed(state: Sequence[Node], leaves: Sequence[Any]) -> list[np.ndarray]:
     """Returns a new array for each state input, from the state's leaves."""
-    buffers = []
-    for node, arrays in zip(state, held_by(state), strict=True):
-        parts = [
-            np.asarray(leaves[x.position], node.dtype).transpose(x.permutation) for x in arrays
-        ]
-        buffers.append(np.concatenate([part.ravel() for part in parts]).reshape(node.shape))
-    return buffers
+    return [packed_one(*pair, leaves) for pair in zip(state, held_by(state), strict=True)]
+
+
+def packed_one(node: Node, arrays: Sequence[Held], leaves: Any) -> np.ndarray:
+    """Returns a new array for one state input, from the leaves by their positions."""
+    parts = [np.asarray(leaves[x.position], node.dtype).transpose(x.permutation) for x in arrays]
+    return np.concatenate([part.ravel() for part in parts]).reshape(node.shape)
 
 
 def unpacked(state: Sequence[Node], buffers: Sequence[np.ndarray]) -> list[np.ndarray]:

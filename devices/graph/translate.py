@@ -34,6 +34,8 @@ _DIRECT: dict[str, Callable[..., tuple[str, dict[str, Any]]]] = {
     "reduce_sum": lambda axes, **_: ("reduce_sum", {"axes": _ints(axes)}),
     "reduce_max": lambda axes, **_: ("reduce_max", {"axes": _ints(axes)}),
     "psum": lambda **_: ("all_reduce", {}),
+    "all_gather": lambda **_: ("all_gather", {}),
+    "reduce_scatter": lambda **_: ("reduce_scatter", {}),
     "slice": lambda start_indices, limit_indices, strides: (
         "slice",
         {

@@ -165,7 +165,7 @@ class _Replay:
         shards = [x for x in inputs if isinstance(x, Shard)]
         if equation.primitive.name not in _ELEMENTWISE or not shards:
             return None
-        shape, axis = equation.outvars[0].aval.shape, shards[0].axis
+        shape, axis = _aval(equation.outvars[0]).shape, shards[0].axis
         if any(x.then for x in shards) or any(x.varies for x in inputs):
             return None
 
@@ -184,7 +184,7 @@ class _Replay:
 
     def _added(self, equation: core.JaxprEqn, inputs: list[Value]) -> Any:
         """Addends are added first, so that a norm over all arrays takes one all-reduce."""
-        is_float = jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating)
+        is_float = jnp.issubdtype(_aval(equation.outvars[0]).dtype, jnp.floating)
         if equation.primitive.name != "add" or not is_float:
             return None
         if any(x.varies or isinstance(x, Shard) for x in inputs):
@@ -269,8 +269,12 @@ def _varies(equation: core.JaxprEqn, inputs: list[Value]) -> bool:
 def _widens_floats(equation: core.JaxprEqn) -> bool:
     if equation.primitive is not lax.convert_element_type_p:
         return False
-    is_float = jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)  # type: ignore[attr-defined]
+    is_float = jnp.issubdtype(_aval(equation.invars[0]).dtype, jnp.floating)
     return is_float and equation.params["new_dtype"] == np.float32
+
+
+def _aval(atom: Any) -> Any:
+    return atom.aval
 
 
 def _bound(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:

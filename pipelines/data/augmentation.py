@@ -5,7 +5,6 @@ every number of replicas sees the same bits, and a user's own may be any NumPy c
 """
 
 import inspect
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.random import RandomState
 
 from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.mirror import mirror_for
 from ropeway.pipelines.data.source import Source, map_fields
 from ropeway.pipelines.data.splits import Batch, for_devices, shapes_text
 
@@ -145,8 +145,8 @@ class RowsOf:
 def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
     """Shifts each image at random by up to `padding` pixels, and fills the gap with zeros."""
     height, width = images.shape[1:3]
-    shifted = np.zeros_like(images)
-    shifts = random.randint(-padding, padding + 1, (len(images), 2))
+    shifted = np.zeros(images.shape, images.dtype)
+    shifts = random.randint(-padding, padding + 1, (len(images), 2)).tolist()
     for source, target, (down, right) in zip(images, shifted, shifts, strict=True):
         kept = source[max(-down, 0) : height - max(down, 0), max(-right, 0) : width - max(right, 0)]
         target[max(down, 0) :, max(right, 0) :][: len(kept), : kept.shape[1]] = kept
@@ -155,10 +155,11 @@ def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
 
 def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
     """Mirrors each image left to right, with a probability of one half."""
-    mirrored, chosen = images.copy(), random.uniform(0, 1, len(images)) < 0.5
-    for row, channel in itertools.product(np.flatnonzero(chosen), range(images.shape[3])):
-        mirrored[row, :, :, channel] = images[row, :, ::-1, channel]  # NumPy is slow on short runs
-    return mirrored
+    flipped, chosen = np.empty(images.shape, images.dtype), random.uniform(0, 1, len(images)) < 0.5
+    mirror = mirror_for(images.shape[1:], images.dtype)
+    for source, target, is_chosen in zip(images, flipped, chosen, strict=True):
+        (mirror if is_chosen else np.copyto)(target, source)
+    return flipped
 
 
 def rotate(images: np.ndarray, random: RandomState, degrees: float, order: int = 1) -> np.ndarray:

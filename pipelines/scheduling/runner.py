@@ -7,12 +7,13 @@ from pathlib import Path
 
 from ropeway.conf.build import build, stage_parameters
 from ropeway.conf.job import Job
-from ropeway.devices.choose import Choice, Reference, opened
+from ropeway.devices.choose import Choice, Reference, opened, opened_for_a_dry_run
 from ropeway.devices.hosts.finding import find_place
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.footprint import out_of_memory_explained
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.stages.stage import Pruner, Stage
 from ropeway.pipelines.tracking import provenance
@@ -49,10 +50,14 @@ def _require_one_job(job: Job, hosts: Hosts) -> None:
 
 def rehearse(job: Job) -> None:
     """Makes a dry run: checks the job and prints its plan, without starting a run."""
-    with opened(job) as (choice, reference):
-        _announce(job, "none, as this is a dry run", build_stage(job, choice, reference))
+    with opened_for_a_dry_run(job) as (choice, reference):
+        _announce(job, "none, as this is a dry run", stage := build_stage(job, choice, reference))
         if "target" in stage_parameters(job.config):
             _announce_device(choice, job)
+        if footprint := getattr(stage, "footprint", None):
+            terminal.show_facts({"Memory": footprint.describe()})
+            if why := footprint.shortage():
+                terminal.alert("IT WOULD NOT FIT", why)
 
 
 def run_on(
@@ -87,7 +92,8 @@ def run_on(
             run.dataset_name = job.choices.get("dataset", run.dataset_name)
             provenance.record_settings(run, job)
             provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
-            with provenance.recording_code(run, targets):
+            explained = out_of_memory_explained(job.config.experiment, choice.target.info)
+            with provenance.recording_code(run, targets), explained:
                 metrics = stage.run(run)
         _show_results(metrics)
 
@@ -144,7 +150,11 @@ def _precision(choice: Choice, job: Job) -> str:
 
 def _alert_to_device(choice: Choice) -> None:
     info = choice.target.info
-    if choice.passed_over:
+    if choice.stands_in:
+        why = choice.passed_over[choice.requested]
+        instead = "So this dry run compiles for the CPU, and a real device's figures will differ."
+        terminal.alert("NOT ON THIS MACHINE", f"{why}\n{instead}")
+    elif choice.passed_over:
         reasons = [f"{name}: {why}" for name, why in choice.passed_over.items()]
         verdict = f"This run is on {info.name}, NOT on {choice.requested}."
         terminal.alert("FALLBACK", "\n".join(filter(None, [verdict, *reasons, info.note])))

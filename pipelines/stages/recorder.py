@@ -8,6 +8,8 @@ from ropeway.pipelines.tracking.stored import PRUNED_TAG
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged, Validated
 
+_LONG_WAIT_SHARE, _LONG_WAIT_SECONDS = 0.1, 1.0  # both, before the user is told
+
 
 class Recorder:
     """Logs the metrics of training and validation, and times the steps."""
@@ -15,13 +17,15 @@ class Recorder:
     def __init__(self, run: Run, batch_size: int, units: Mapping[str, int]) -> None:
         self._run, self._batch_size, self._units = run, batch_size, units
         self._steps, self._seconds, self._last_step = 0, 0.0, 0
+        self._waited = 0.0
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Advanced(step, steps, seconds):
+            case Advanced(step, steps, seconds, _, waited):
                 self._last_step = step
                 self._steps += steps
                 self._seconds += seconds
+                self._waited += waited
             case Logged(step, metrics):
                 self._run.metrics({f"train/{name}": x for name, x in metrics.items()}, step)
             case Validated(step, metrics):
@@ -36,7 +40,17 @@ class Recorder:
             "perf/examples_per_second": speed,
             **{f"perf/{name}_per_second": speed * count for name, count in self._units.items()},
             "perf/step_milliseconds": 1000 * self._seconds / self._steps,
+            "perf/data_wait_share": self._waited / self._seconds,
         }
+
+    def remark_on_waiting(self) -> str:
+        """What to tell a user whose device has often been idle, or else nothing."""
+        if self._waited <= max(_LONG_WAIT_SHARE * self._seconds, _LONG_WAIT_SECONDS):
+            return ""
+        return (
+            f"The device waited for data for {self._waited / self._seconds:.0%} of the training "
+            "time. Cheaper augmentation, a faster disk or more CPU cores would speed the run up."
+        )
 
 
 def pruning(run: Run, monitor: str, batches: Batches, pruner: Pruner) -> Callback:

@@ -1,45 +1,86 @@
-"""When checkpoints are taken, and finding the one to resume from."""
+"""When checkpoints are taken, and which process writes what."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
-import optax
+import jax
+import numpy as np
 
-from ropeway.conf.schema import ScheduleConfig, TrainConfig
-from ropeway.errors import Interrupted, UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.data.splits import Dataset
-from ropeway.pipelines.identity import differences, digest
+from ropeway.conf.schema import TrackingConfig, TrainConfig
+from ropeway.devices.sharding.layout import Piece, Resident
+from ropeway.devices.target import TargetInfo, Tree, state_in_place
+from ropeway.errors import Interrupted
+from ropeway.pipelines.tracking import parts
+from ropeway.pipelines.tracking.attachment import shared_run
 from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.programs import Trainer
-from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.weights import checkpoints
 from ropeway.pipelines.weights.base import Base
 from ropeway.pipelines.weights.checkpoints import Checkpoint
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Writes this process's checkpoints: whole ones, or its part of each if hosts share them."""
+
+    run: Run
+    info: TargetInfo
+    base: Base
+    attempt: str | None = None  # which the parts have in their names
+
+    def copy(self, trainer: Trainer, progress: Progress) -> Checkpoint:
+        """What is to be written, on the host."""
+        progress = replace(progress, unlogged=list(progress.unlogged))
+        if not self.attempt:
+            return Checkpoint(trainer.read(), progress)
+        state = state_in_place(trainer.program)._replace(gradients=None)
+        if best := progress.best:
+            progress.best = replace(best, weights=self._own(best.weights))
+        return Checkpoint(self._own(state), progress)
+
+    def write(self, checkpoint: Checkpoint, keep: int) -> None:
+        name = checkpoints.file_name(checkpoint.progress.step)
+        if self.attempt:
+            name = parts.part_name(name, self.attempt, self.info.own_replicas, self.info.replicas)
+        with self.run.artifact(name, keep=keep) as file:
+            checkpoints.save(file, checkpoint, self.run.journal.folder, self.base)
+
+    def _own(self, tree: Tree) -> Tree:
+        def own(x: Any) -> Piece | np.ndarray:
+            if isinstance(x, Resident):
+                return x.fetch_own()
+            lasting = x if isinstance(x, np.ndarray) else np.array(x)
+            return self.info.sharding.piece(lasting, self.info.own_replicas)
+
+        return jax.tree.map(own, self.base.taken_from(tree))
+
+
+@contextmanager
+def writer_for(
+    run: Run, tracking: TrackingConfig, trainer: Trainer, info: TargetInfo, base: Base
+) -> Iterator[Writer | None]:
+    """Of a job's processes the first writes, unless each holds other shards."""
+    if not info.sharding or len(info.own_replicas) == info.replicas:
+        yield Writer(run, info, base) if info.leads else None
+        return
+    with shared_run(run, tracking, trainer.program.agree, leads=info.leads) as (own, attempt):
+        yield Writer(own, info, base, attempt)
 
 
 class Saver:
     """Copies the state between two chunks, and writes it while training goes on."""
 
     def __init__(
-        self,
-        run: Run,
-        trainer: Trainer,
-        progress: Progress,
-        train: TrainConfig,
-        base: Base,
-        *,
-        writes: bool,
+        self, writer: Writer | None, trainer: Trainer, progress: Progress, train: TrainConfig
     ) -> None:
-        """Of a job's processes one `writes`, and all decide together when."""
-        self._writes, self._base = writes, base
-        self._run, self._trainer, self._progress, self._train = run, trainer, progress, train
+        """All of a job's processes decide together when."""
+        self._writer, self._trainer, self._progress, self._train = writer, trainer, progress, train
         self._saved, self._saved_at = (progress.step, progress.validated), time.monotonic()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] = self._thread.submit(lambda: None)
@@ -48,7 +89,7 @@ class Saver:
         """After a signal, it saves and then raises."""
         step, train = self._progress.step, self._train
         is_time = (
-            self._writes
+            self._writer is not None
             and time.monotonic() - self._saved_at >= train.checkpoint_seconds
             and self._writing.done()
         )
@@ -59,24 +100,18 @@ class Saver:
         if signal_number or self._writing.done():
             self._writing.result()
         if signal_number:
-            self._trainer.program.agree(
-                0
-            )  # a launcher may kill the writer once another process exits
+            # A launcher may kill a writer once another process exits.
+            self._trainer.program.agree(0)
             raise Interrupted(signal_number, f"Step {step:,} is saved.")
 
     def save(self) -> None:
         progress = self._progress
-        if (progress.step, progress.validated) == self._saved or not self._writes:
+        if (progress.step, progress.validated) == self._saved or not self._writer:
             return
         self._writing.result()
-        copy = Checkpoint(self._trainer.read(), replace(progress, unlogged=list(progress.unlogged)))
-        self._writing = self._thread.submit(self._write, copy)
+        copy = self._writer.copy(self._trainer, progress)
+        self._writing = self._thread.submit(self._writer.write, copy, self._train.checkpoints_kept)
         self._saved, self._saved_at = (progress.step, progress.validated), time.monotonic()
-
-    def _write(self, checkpoint: Checkpoint) -> None:
-        name = checkpoints.file_name(checkpoint.progress.step)
-        with self._run.artifact(name, keep=self._train.checkpoints_kept) as file:
-            checkpoints.save(file, checkpoint, self._run.journal.folder, self._base)
 
     def __enter__(self) -> Self:
         return self
@@ -85,66 +120,3 @@ class Saver:
         self._thread.shutdown()
         if kind is None:
             self._writing.result()
-
-
-def checkpoint_to_resume(
-    store: Store, run: StoredRun, like: TrainState, base: Base, data: Dataset, total_steps: int
-) -> Checkpoint | None:
-    """Where a run goes on from. It is refused if its data has changed or it has no step left."""
-    _check_same_data(run, data)
-    if (checkpoint := _newest_checkpoint(store, run, like, base)) is None:
-        return None
-    taken = checkpoint.progress.step
-    if taken > total_steps or (taken == total_steps and run.status == "FINISHED"):
-        raise UserError(
-            f"{run} has taken {taken:,} steps, and would end at {total_steps:,}. "
-            "Raise train.epochs or train.steps."
-        )
-    return checkpoint
-
-
-def check_new_length(
-    run: StoredRun, config: ScheduleConfig, schedule: optax.Schedule, total_steps: int
-) -> dict[str, str]:
-    """Refuses added steps that would learn nothing. Returns a note if the schedule is cut short."""
-    earlier, span = int(run.tags.get("train.total_steps", total_steps)), config.horizon
-    if span is None or total_steps == earlier:
-        return {}
-    last = float(schedule(total_steps - 1))
-    if total_steps > earlier and last <= 0:
-        raise UserError(
-            f"The schedule of {run} reaches a learning rate of 0 by step {span:,}, so the steps "
-            f"from there to {total_steps:,} would learn nothing. Add "
-            f"schedule.horizon={total_steps} to stretch it, which raises the rate again."
-        )
-    if total_steps < span and last != float(schedule(span - 1)):
-        return {
-            "schedule": f"it spans {span:,} steps, so the run ends before it does, at {last:.0%} "
-            f"of optimizer.lr. schedule.horizon={total_steps} would shorten it"
-        }
-    return {}
-
-
-def _newest_checkpoint(
-    store: Store, run: StoredRun, like: TrainState, base: Base
-) -> Checkpoint | None:
-    """The newest whole one, or None if the run stopped before its first."""
-    names = sorted(store.artifact_names(run, checkpoints.FOLDER), reverse=True)
-    for name in names:
-        with store.artifact(run, name) as file:
-            try:
-                return checkpoints.load(file, like, base)
-            except checkpoints.Damaged as error:
-                terminal.warn(f"{name} of {run} is damaged ({error}). Going back to before it.")
-    return None
-
-
-def _check_same_data(run: StoredRun, data: Dataset) -> None:
-    changed = list(differences(run.tags_under("data.part."), data.part_hashes))
-    if run.tags.get("data.columns", columns := digest(data.source.columns)) != columns:
-        changed.append("column names")
-    if changed and "data.sha256" in run.tags:
-        raise UserError(
-            f"The data changed since {run} stopped: its {' and '.join(changed)} differ. "
-            "Point dataset.path to the original, or start a new run."
-        )

@@ -27,6 +27,7 @@ class Stage(Protocol):
     has changed.
 
     A class attribute `outputs` may name its artifacts for later stages: `{"table": "table.csv"}`.
+    A dry run prints the `footprint` of a stage that has one.
     With `publishes = True`, it runs only for the best trial of a swept pipeline.
     A static `precheck(experiment, **settings)` may refuse settings before earlier stages have run.
     """

@@ -1,16 +1,17 @@
 """Train, test the best weights, and keep them."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar
 
 from ropeway.conf.build import bind_fully, build
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
-from ropeway.devices.target import Target
+from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
 from ropeway.pipelines.interrupts import deferred
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import finishing, reports
@@ -18,7 +19,8 @@ from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning
 from ropeway.pipelines.stages.reports.inputs import warn_of_giveaways, warn_of_the_splits
-from ropeway.pipelines.stages.saving import Saver, check_new_length, checkpoint_to_resume
+from ropeway.pipelines.stages.resuming import check_new_length, checkpoint_to_resume
+from ropeway.pipelines.stages.saving import Saver, writer_for
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
@@ -29,7 +31,6 @@ from ropeway.pipelines.training.early_stopping import EarlyStopping
 from ropeway.pipelines.training.events import Callback, Event, Settled, Validated
 from ropeway.pipelines.training.state import Weights
 from ropeway.pipelines.weights import weights_file
-from ropeway.pipelines.weights.checkpoints import Checkpoint
 
 
 class Train:
@@ -52,6 +53,7 @@ class Train:
         self.assembly = assembly = assemble(experiment, store, cache)
         hosts.require_alike("data", assembly.data.part_hashes)
         self._target, self._callbacks, self._pruner = target, callbacks, pruner
+        self._tracking = store.tracking
         self.batches, train = assembly.batches(target), experiment.train
         if train.patience and not assembly.data.val:
             raise UserError("train.patience needs validation data. Raise dataset.val_fraction.")
@@ -70,7 +72,19 @@ class Train:
         hosts.require_alike("checkpoint", {"step": self._first_step})
         self.plan |= self._plan_of_steps(is_resumed=resumes is not None)
 
+    @cached_property
+    def footprint(self) -> Footprint:
+        """The memory that training takes. Asking for it may compile the step."""
+        peak = peak_bytes(self.trainer.program)
+        return self.assembly.training_footprint(self._target).with_peak(peak)
+
     def run(self, run: Run) -> dict[str, float]:
+        self._prepare(run)
+        with out_of_memory_explained(self.assembly.experiment, self._target.info, self.footprint):
+            return self._train_and_test(run)
+
+    def _prepare(self, run: Run) -> None:
+        """Records what is going to be trained, and compiles it."""
         assembly, trainer, info = self.assembly, self.trainer, self._target.info
         earlier = run.resumes and run.resumes.tags.get(PLACES_TAG)
         place = f"{info.name} ×{info.replicas} from step {self._first_step}"
@@ -86,13 +100,19 @@ class Train:
         warn_of_giveaways(run, assembly.data)
         run.metrics({"perf/compile_seconds": trainer.compile() + self.scorer.evaluator.compile()})
         reports.describe_program(run, trainer.program)
+        terminal.show_facts({"Memory": self.footprint.describe()})
+        run.metrics({"perf/state_bytes_per_device": self.footprint.state})
+        self.footprint.require_room()
 
-        start = self._checkpoint or Checkpoint(
-            trainer.step.initial_state(assembly.weights()), loop.Progress()
-        )
-        trainer.start(start.state)
-        progress, train = start.progress, assembly.experiment.train
-        with Saver(run, trainer, progress, train, assembly.base, writes=info.leads) as saver:
+    def _train_and_test(self, run: Run) -> dict[str, float]:
+        assembly, trainer = self.assembly, self.trainer
+        start, train = self._checkpoint, assembly.experiment.train
+        trainer.start(start.state if start else trainer.step.initial_state(assembly.weights()))
+        progress = start.progress if start else loop.Progress()
+        with (
+            writer_for(run, self._tracking, trainer, self._target.info, assembly.base) as writer,
+            Saver(writer, trainer, progress, train) as saver,
+        ):
             try:
                 speeds = self._train(run, progress, saver)
                 return finishing.test_and_keep(run, assembly, self._target, progress, speeds)
@@ -146,6 +166,8 @@ class Train:
         if progress.step < batches.total_steps:
             terminal.say(f"Stopped early, after step {progress.step:,}.")
             run.tags({"stopped_early_at": progress.step})
+        if remark := recorder.remark_on_waiting():
+            terminal.say(remark)
         return recorder.summary()
 
     def _preview(self, run: Run, event: Event) -> None:

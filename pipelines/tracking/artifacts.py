@@ -1,5 +1,6 @@
 """A stored run's files, reached through its artifact URI, which any version of a server gives."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
 from ropeway.pipelines.files import link_or_copy, make_shared_folder
+from ropeway.pipelines.tracking import parts
 from ropeway.pipelines.tracking.client import is_forbidden
 from ropeway.pipelines.tracking.stored import StoredRun
 
@@ -54,11 +56,16 @@ class Artifacts:
             self._repository.log_artifact(str(path), str(folder) if folder.name else None)
 
     def keep_newest(self, name: str, count: int) -> None:
-        """Deletes all but `count` of a file and those before it in its folder, where allowed."""
-        names = sorted(x for x in self.names(str(PurePosixPath(name).parent)) if x <= name)
+        """Deletes all but `count` of an artifact and those before it in its folder, where allowed.
+
+        One that still lacks some of its parts does not count.
+        """
+        groups = parts.grouped(self.names(str(PurePosixPath(name).parent)))
+        end = next((n + 1 for n, files in enumerate(groups) if name in files), 0)
+        kept = [n for n in range(end) if parts.is_complete(groups[n])][-count:]
         try:
-            for old in names[:-count]:
-                with suppress(NotImplementedError, PermissionError):
+            for old in itertools.chain(*groups[: kept[0] if len(kept) == count else 0]):
+                with suppress(NotImplementedError, PermissionError, FileNotFoundError):
                     self._repository.delete_artifacts(old)
         except (MlflowException, OSError) as error:
             if not is_forbidden(error):  # deleting takes more than a server's EDIT permission

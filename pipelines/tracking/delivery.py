@@ -15,7 +15,7 @@ from ropeway.pipelines.tracking.client import artifact_root, is_forbidden, reaso
 from ropeway.pipelines.tracking.journal import FORMAT, Journal, Record
 from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.relocation import location_of
-from ropeway.pipelines.tracking.stored import ID_TAG, OWNER_TAG, StoredRun, paged
+from ropeway.pipelines.tracking.stored import ATTEMPT_TAG, ID_TAG, OWNER_TAG, StoredRun, paged
 
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")
 _RECORDS_AT_ONCE = 2000
@@ -61,7 +61,10 @@ def _send_all(
     client: MlflowClient, journal: Journal, records: list[tuple[Record, int]], alive: bool
 ) -> list[str]:
     if "run_id" not in journal.receipt():
-        _create_run(client, journal, records[0][0])
+        (_attach if records[0][0].get("attached_to") else _create_run)(
+            client, journal, records[0][0]
+        )
+    leader = journal.receipt().get("leader")  # whose run this journal only adds artifacts to
     rest = {"offset": records[-1][1]} if records else {}
     try:
         run = _undeleted(client, journal.receipt()["run_id"])
@@ -70,16 +73,19 @@ def _send_all(
             raise
         journal.write_receipt(**rest, ended=True, uploads=[])
         return [f"The run of {journal.id} is no longer in the store. Its records stay on disk."]
-    if run.owner not in (None, journal.id):
+    if run.owner not in (None, leader or journal.id):
         journal.write_receipt(**rest, ended=True, uploads=[])
         return [f"{run} was resumed elsewhere, so the later records of {journal.id} are dropped."]
-    if alive and run.status == "KILLED" and run.tags.get("error") == DIED:  # only out of reach
+    if (
+        not leader and alive and run.status == "KILLED" and run.tags.get("error") == DIED
+    ):  # only out of reach
         client.update_run(run.id, "RUNNING")
         client.delete_tag(run.id, "error")
     refusals = []
     for batch, offset in _batches(records):
         try:
-            _send(client, journal, run, batch)
+            if not leader or batch[0]["kind"] == "artifact":
+                _send(client, journal, run, batch)
         except MlflowException as error:
             if error.error_code not in _REFUSALS:
                 raise
@@ -222,6 +228,16 @@ def _create_run(client: MlflowClient, journal: Journal, start: Record) -> None:
             tags["mlflow.parentRunId"] = parent
         run_id = client.create_run(experiment, start["time"], tags, start["name"]).info.run_id
     journal.write_receipt(run_id=run_id, experiment_id=experiment)
+
+
+def _attach(client: MlflowClient, journal: Journal, start: Record) -> None:
+    key, found = f"{ATTEMPT_TAG}{start['attached_to']}", None
+    if experiment := client.get_experiment_by_name(start["experiment"]):
+        condition = f"tags.`{key}` LIKE '%'"
+        found = client.search_runs([experiment.experiment_id], condition, ViewType.ALL)
+    if not found:
+        raise LookupError(f"host 0 has not yet delivered the run to which {journal.id} belongs")
+    journal.write_receipt(run_id=found[0].info.run_id, leader=found[0].data.tags[key])
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:

@@ -38,6 +38,7 @@ class RunSpec:
     parent: str | None = None  # the id of the parent's first journal
     resumes: StoredRun | None = None
     tags: dict[str, str] = field(default_factory=dict)
+    attached_to: str | None = None  # the attempt of another process's run, which gets its artifacts
 
     @property
     def run_id(self) -> str:
@@ -149,6 +150,7 @@ def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
         experiment=tracking.experiment,
         name=spec.name,
         parent=spec.parent,
+        attached_to=spec.attached_to,
         tags=_as_text({"mlflow.user": liveness.user_name()} | spec.tags),
         whereabouts=liveness.whereabouts(),
     )

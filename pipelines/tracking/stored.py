@@ -17,6 +17,7 @@ PLACES_TAG = "device.history"  # such as "cpu ×1 from step 0; ascend ×8 from s
 ARTIFACTS_TAG = "artifacts"  # as JSON: the files and bytes of each artifact that it finished with
 BEST_TAG = "sweep.best"  # on a sweep: the overrides of its best trial
 MIXED_TAG = "identity.mixed"  # what a resume changed, so that no job has the run's identity
+ATTEMPT_TAG = "ropeway.attempt."  # and a word of one start's, by which its other hosts find it
 CONFIG_FILE = "config/config.yaml"
 TRIALS_FILE = "sweep/trials.json"  # on a sweep: the id of each trial's run, reused ones included
 History = dict[str, dict[int, float]]  # by metric and step

@@ -1,15 +1,21 @@
 """What each training step is given."""
 
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
+from ropeway.devices.target import size_in_bytes
 from ropeway.pipelines.data.augmentation import Augmentation, RowsOf
 from ropeway.pipelines.data.order import AUGMENTATION, balanced_positions, batch_positions
 from ropeway.pipelines.data.splits import Batch, HostRows, Split, spread
+from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.training.state import StepInputs
+
+_SLICE_BYTES, _MOST_THREADS = 2**20, 8  # with less for each, or more, they wait for Python's lock
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +58,7 @@ class Batches:
         else:
             positions = balanced_positions(self.strata, size, self.seed, steps)
         if self.augment:
-            batches = jax.tree.map(lambda *x: np.stack(x), *map(self._augmented, steps, positions))
+            batches = self._augmented(steps, positions)
         else:
             batches = self.split.take(positions, self.host_rows)
         return inputs, jax.tree.map(lambda x: x.reshape(calls, -1, *x.shape[2:]), batches)
@@ -61,10 +67,32 @@ class Batches:
         """What a step's first call is given."""
         return jax.tree.map(lambda x: x[0], self.chunk(range(step, step + 1)))
 
-    def _augmented(self, step: int, positions: np.ndarray) -> Batch:
-        random = np.random.RandomState([self.seed, step, AUGMENTATION])
-        if self.host_rows.is_whole or self.augment.mixes_examples:
-            return self.augment(self.split.take(positions), random)
-        rows = self.host_rows.of(len(positions))
-        draws: Any = RowsOf(random, rows, len(positions))
-        return spread(self.augment(self.split.take(positions[rows]), draws), rows, positions.shape)
+    def _augmented(self, steps: range, positions: np.ndarray) -> Batch:
+        """[steps, batch, ...]. A large batch is changed on several threads, a slice on each."""
+        size = self.batch_size
+        if self.augment.mixes_examples:
+            changed = map(self.augment, map(self.split.take, positions), map(self._random, steps))
+            return jax.tree.map(lambda *x: np.stack(x), *changed)
+        rows = self.host_rows.of(size)
+        batches = self.split.take(positions[:, rows])
+        count = size_in_bytes(batches) // len(steps) // _SLICE_BYTES
+        count = max(1, min(count, len(rows), usable_cores(), _MOST_THREADS))
+
+        def changed_slice(index: int, own: np.ndarray) -> Batch:
+            draws: Any = RowsOf(self._random(steps[index]), rows[own], size)
+            return self.augment(
+                jax.tree.map(lambda x: x[index, own[0] : own[-1] + 1], batches), draws
+            )
+
+        slices = itertools.product(range(len(steps)), np.array_split(np.arange(len(rows)), count))
+        with ThreadPoolExecutor(count) as threads:
+            parts = list(
+                (threads.map if count > 1 else map)(changed_slice, *zip(*slices, strict=True))
+            )
+        joined = jax.tree.map(
+            lambda *x: np.concatenate(x).reshape(len(steps), -1, *x[0].shape[1:]), *parts
+        )
+        return joined if self.host_rows.is_whole else spread(joined, rows, positions.shape)
+
+    def _random(self, step: int) -> np.random.RandomState:
+        return np.random.RandomState([self.seed, step, AUGMENTATION])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ropeway.devices.replicas import Replicas
-from ropeway.devices.target import Signature, Target, Tree
+from ropeway.devices.target import Sent, Signature, Target, Tree, send
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.splits import Batch, HostRows, Split
 from ropeway.pipelines.tasks.task import Evaluation, Predictions, Task
@@ -73,9 +74,18 @@ class Inference(Loaded):
         self.compile()
         self.program.write(weights)
         batches = range(math.ceil(len(split) / self._batch_size))
-        for start in batches[:: self.program.capacity]:
-            outputs = self.program.run(*self.chunk(split, batches[start:][: self.program.capacity]))
-            yield outputs, len(split) - start * self._batch_size
+        capacity = self.program.capacity
+
+        def sent(start: int) -> Sent:
+            return send(self.program, *self.chunk(split, batches[start:][:capacity]))
+
+        with ThreadPoolExecutor(1) as thread:
+            upcoming = None
+            for start in batches[::capacity]:
+                run_chunk = upcoming.result() if upcoming else sent(start)
+                if start + capacity < len(batches):
+                    upcoming = thread.submit(sent, start + capacity)
+                yield run_chunk(), len(split) - start * self._batch_size
 
 
 class Evaluator(Inference):

@@ -2,12 +2,14 @@
 
 The archive makes it one atomic write and one upload, with a checksum for every part. Its arrays
 are plain NumPy ones by name, so no device, device count or sharding is part of the format.
+Where hosts hold different shards, each writes such a file with its pieces of the arrays.
 """
 
 import logging
 import os
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ropeway.devices.sharding.layout import Piece
 from ropeway.devices.target import Tree
 from ropeway.errors import DISK_FULL, UserError
 from ropeway.pipelines.training.early_stopping import Best
@@ -23,8 +26,8 @@ from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.weights.base import NO_BASE, Base
 
 # Format 1 lacks `validated`, and has zeros for the gradients of microbatches. Format 2
-# has no `base`.
-FORMAT = 3
+# has no `base`, and format 3 no `axes`.
+FORMAT = 4
 FOLDER = "checkpoints"
 
 
@@ -52,6 +55,9 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
     arrays = _by_name(base.taken_from({"state": checkpoint.state, "best": best and best.weights}))
     facts = vars(progress) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
     facts["base"] = base.sha256
+    pieces = {name: arrays.pop(name) for name, x in list(arrays.items()) if isinstance(x, Piece)}
+    facts["axes"] = {name: x.axis for name, x in pieces.items()}
+    arrays |= {name: x.values for name, x in pieces.items() if x.values.size}  # or only padding
     arrays = jax.tree.map(np.asarray, arrays)  # Orbax would give scalars back as Python numbers
     with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
         folder, draft = Path(name).resolve() / "orbax", Path(name) / "draft.zip"
@@ -73,8 +79,36 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
         draft.replace(file)
 
 
-def load(file: Path, like: TrainState, base: Base = NO_BASE) -> Checkpoint:
-    """Reads a checkpoint whose arrays must have the names and shapes of `like`."""
+def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Checkpoint:
+    """Reads a checkpoint, or its parts in order. Its arrays must be named and shaped as `like`."""
+    file, parts = files[0], list(map(_read, files))
+    arrays, facts = parts[0]
+    for name, axis in facts.pop("axes", {}).items():
+        arrays[name] = np.concatenate([own.pop(name) for own, _ in parts if name in own], axis)
+    if (then := facts.pop("base", NO_BASE.sha256)) != base.sha256:
+        raise UserError(
+            f"The adapters in {file.name} belong to base weights with the hash {then[:12]}, and "
+            f"those of model.pretrained now have {base.sha256[:12]}. Put the original back."
+        )
+    wanted = base.taken_from({"state": like, "best": facts["best"] and like.weights})
+    shapes = {name: x.shape for name, x in _by_name(wanted).items()}
+    found = {k: x.shape for k, x in arrays.items() if not k.startswith("state.gradients.")}
+    if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
+        raise UserError(
+            f"{file.name} does not fit the model and optimizer as they are now: {misfits[0]} is "
+            f"{found.get(misfits[0], 'absent')} there and {shapes.get(misfits[0], 'absent')} here. "
+            "Use the code that the run recorded."
+        )
+    tree = jax.tree.unflatten(
+        jax.tree.structure(wanted), [np.asarray(arrays[name]) for name in shapes]
+    )
+    tree = base.added_to(tree)
+    best = facts["best"] and Best(**facts["best"] | {"weights": tree["best"]})
+    return Checkpoint(tree["state"], replace(Progress(**facts), best=best))
+
+
+def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """One file's arrays by name, and its facts."""
     ocp = _orbax()
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -94,26 +128,7 @@ def load(file: Path, like: TrainState, base: Base = NO_BASE) -> Checkpoint:
     facts = {"validated": stored.position["step"]} | dict(stored.position)
     if facts.pop("format") > FORMAT:
         raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
-    if (then := facts.pop("base", NO_BASE.sha256)) != base.sha256:
-        raise UserError(
-            f"The adapters in {file.name} belong to base weights with the hash {then[:12]}, and "
-            f"those of model.pretrained now have {base.sha256[:12]}. Put the original back."
-        )
-    wanted = base.taken_from({"state": like, "best": facts["best"] and like.weights})
-    shapes = {name: x.shape for name, x in _by_name(wanted).items()}
-    found = {k: x.shape for k, x in stored.arrays.items() if not k.startswith("state.gradients.")}
-    if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
-        raise UserError(
-            f"{file.name} does not fit the model and optimizer as they are now: {misfits[0]} is "
-            f"{found.get(misfits[0], 'absent')} there and {shapes.get(misfits[0], 'absent')} here. "
-            "Use the code that the run recorded."
-        )
-    tree = jax.tree.unflatten(
-        jax.tree.structure(wanted), [np.asarray(stored.arrays[name]) for name in shapes]
-    )
-    tree = base.added_to(tree)
-    best = facts["best"] and Best(**facts["best"] | {"weights": tree["best"]})
-    return Checkpoint(tree["state"], replace(Progress(**facts), best=best))
+    return dict(stored.arrays), facts
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:

@@ -9,10 +9,13 @@ import ctypes
 import importlib.util
 import itertools
 import json
+import math
 import os
 import signal
 import socket
 import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +31,32 @@ _PR_SET_PDEATHSIG = 1
 _numbers = itertools.count()
 
 
+class Inbox:
+    """The chunks that have arrived, which a thread receives while the rank computes."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[tuple[str, int], Arrays] = {}
+        self._arrival = threading.Condition()
+
+    def receive(self, stream: Any) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                fields, arrays = wire.receive(stream)
+                with self._arrival:
+                    self._chunks[fields["program"], fields["chunk"]] = arrays
+                    self._arrival.notify()
+
+    def take(self, program: str, chunk: int) -> Arrays:
+        with self._arrival:
+            self._arrival.wait_for(lambda: (program, chunk) in self._chunks)
+            return self._chunks.pop((program, chunk))
+
+    def drop(self, program: str) -> None:
+        """Forgets those that a run which stopped early has left."""
+        with self._arrival:
+            self._chunks = {key: x for key, x in self._chunks.items() if key[0] != program}
+
+
 class Rank:
     """One rank's programs and their state, on its MindSpore device.
 
@@ -40,7 +69,9 @@ class Rank:
 
         self._ms, self._rank, self._size = ms, settings["rank"], settings["size"]
         self._eager, self._jit_level = settings["mode"] == "eager", settings["jit_level"]
-        self._programs: dict[str, tuple[Any, list[int]]] = {}
+        self.inbox = Inbox()
+        # Each program's step and any shortcut, with what they update, and the shortcut's condition.
+        self._programs: dict[str, tuple[list[tuple[Any, list[int]]], int | None]] = {}
         self._states: dict[str, list[Any]] = {}
         self._shared: dict[str, dict[str, Any]] = {}  # each program's unchanging tensors, by key
         ms.set_device(settings["target"], settings["card"])
@@ -58,15 +89,18 @@ class Rank:
         if self._size > 1:
             communication.init(settings["collectives"])
 
-    def load(self, _: Arrays, program: str, source: str, keep: list[str]) -> Arrays:
+    def load(
+        self, _: Arrays, program: str, sources: list[str], condition: int | None, keep: list[str]
+    ) -> Arrays:
         self.unload([], keep)
-        module, step = self._imported(source)
-        self._programs[program] = step, module.UPDATED
-        # MindSpore compiles at the first call, and CANN as each kernel first runs.
-        inputs = module.STATE + module.FED
-        zeros = [self._ms.Tensor(np.zeros(shape, dtype)) for _, shape, dtype in inputs]
-        for result in step(*zeros):
-            result.asnumpy()
+        imported = list(map(self._imported, sources))
+        self._programs[program] = [(step, module.UPDATED) for module, step in imported], condition
+        for module, step in imported:
+            # MindSpore compiles at the first call, and CANN as each kernel first runs.
+            inputs = module.STATE + module.FED
+            zeros = [self._ms.Tensor(np.zeros(shape, dtype)) for _, shape, dtype in inputs]
+            for result in step(*zeros):
+                result.asnumpy()
         if self._size > 1:  # so that waiting for a slower host counts as compiling
             self.sum_over_ranks([np.zeros(1, np.float32)])
         return []
@@ -96,6 +130,7 @@ class Rank:
         for by_program in self._programs, self._states, self._shared:
             for name in by_program.keys() - set(keep):
                 del by_program[name]
+                self.inbox.drop(name)
         return []
 
     def missing(self, _: Arrays, keys: list[str | None]) -> Arrays:
@@ -103,23 +138,45 @@ class Rank:
         held = self._held()
         return [np.array([key not in held for key in keys], bool)]
 
-    def write(self, missing: Arrays, program: str, keys: list[str | None]) -> Arrays:
+    def write(
+        self, missing: Arrays, program: str, keys: dict[str, Any], lent: dict[str, Any]
+    ) -> Arrays:
+        """By its position, each tensor is either among the `keys` or `lent` by another program."""
         held, sent = self._held(), map(self._ms.Tensor, missing)
-        state = self._states[program] = [held[key] if key in held else next(sent) for key in keys]
-        self._shared[program] = {key: state[n] for n, key in enumerate(keys) if key}
+        state = {n: held[key] if key in held else next(sent) for n, key in keys.items()}
+        state.update((n, self._region(*region)) for n, region in lent.items())
+        self._states[program] = [state[n] for n in sorted(state, key=int)]
+        self._shared[program] = {key: state[n] for n, key in keys.items() if key}
+        self.inbox.drop(program)
         return []
+
+    def fetch(self, _: Arrays, region: list[Any]) -> Arrays:
+        return [self._region(*region).asnumpy()]
+
+    def _region(
+        self, program: str, buffer: int, start: int, shape: list[int], permutation: list[int]
+    ) -> Any:
+        """One array out of a program's state, without leaving the device."""
+        x, size = self._states[program][buffer], math.prod(shape)
+        if x.shape != tuple(shape):
+            x = x.reshape(-1)[start : start + size].reshape(tuple(shape)).contiguous()
+        if permutation != sorted(permutation):
+            x = x.permute(tuple(permutation)).contiguous()
+        return x
 
     def _held(self) -> dict[Any, Any]:
         return {key: x for shared in self._shared.values() for key, x in shared.items()}
 
     def read(self, _: Arrays, program: str) -> Arrays:
         """Only what the step changes."""
-        return [self._states[program][n].asnumpy() for n in self._programs[program][1]]
+        steps = self._programs[program][0]
+        return [self._states[program][n].asnumpy() for n in steps[0][1]]
 
-    def run(self, fed: Arrays, program: str) -> Arrays:
-        (step, updated), state = self._programs[program], self._states[program]
-        outputs = []
+    def run(self, _: Arrays, program: str, chunk: int) -> Arrays:
+        (steps, condition), state = self._programs[program], self._states[program]
+        fed, outputs = self.inbox.take(program, chunk), []
         for index in range(len(fed[0])):
+            step, updated = steps[0 if condition is None or fed[condition][index] else 1]
             results = step(*state, *(self._ms.Tensor(np.asarray(array[index])) for array in fed))
             for offset, position in enumerate(updated):
                 state[position] = results[offset]
@@ -162,6 +219,8 @@ def main(settings: dict[str, Any]) -> None:
         return  # MindSpore serves the ranks from its exit handler, until they leave
     _require_card(settings["card"])
     stream = socket.socket(fileno=settings["socket"]).makefile("rwb")
+    feed = socket.socket(fileno=settings["feed"]).makefile("rwb")
+    threading.Thread(target=rank.inbox.receive, args=(feed,), daemon=True).start()
     while True:
         try:
             fields, arrays = wire.receive(stream)

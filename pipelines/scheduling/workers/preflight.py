@@ -117,8 +117,7 @@ def check(job: Job, threads: int | None) -> Placement:
     if assembly:
         with suppress(Exception):  # a stage that does not train may have settings that could not
             memory = assembly.data.source.nbytes
-            footprint = assembly.training_footprint(choice.target)
-            memory += _COPIES * (footprint.state + footprint.activations)
+            memory += _COPIES * assembly.training_footprint(choice.target).host_total
     return replace(worker.placement(job), memory=memory)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ropeway.conf.schema import DeviceConfig, Experiment
 from ropeway.devices.agreement import relative_error
-from ropeway.devices.choose import open_target
+from ropeway.devices.choose import open_target, shard_state_on
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly import Assembly
@@ -41,6 +41,7 @@ class Request:
     warmup: int
     steps: int
     trace: Path | None = None
+    shards_state: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +107,8 @@ def measure(request: Request) -> list[Measurement]:
     jax.config.update("jax_enable_compilation_cache", False)
     deterministic = request.experiment.train.deterministic
     with closing(open_target(request.device, request.replicas, deterministic)) as target:
+        if request.shards_state:
+            shard_state_on(target)
         assembly = Assembly.load(request.experiment, request.stored, request.pretrained)
         sized = (assembly.with_train(batch_size=size) for size in request.batch_sizes)
         return [measure_on(target, request, replace(each, cache=Cache())) for each in sized]

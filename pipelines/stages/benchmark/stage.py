@@ -76,12 +76,14 @@ class Benchmark:
             batch_sizes=sizes,
             warmup=warmup,
             steps=steps,
+            shards_state=bool(target.info.sharding),
         )
         self.theirs = replace(
             self.ours,
             experiment=precise.experiment,
             device=reference.device,
             replicas=reference.target.info.replicas,
+            shards_state=False,
         )
         self.threads, self.trace = dict.fromkeys(threads or [device.threads]), trace
         self.labels = target.info.label(experiment.train.precision), reference.label

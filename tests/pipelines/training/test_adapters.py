@@ -79,12 +79,12 @@ def test_only_the_chosen_adapters_have_gradients_moments_and_a_place_in_the_file
 
     (file,) = (run.journal.artifacts / "checkpoints").iterdir()
     assert (
-        checkpoints.load(file, shapes, base).state.weights.params.keys()
+        checkpoints.load([file], shapes, base).state.weights.params.keys()
         == shapes.weights.params.keys()
     )
     other = Base(jax.tree.map(lambda x: x + 1, base.weights))
     with pytest.raises(UserError, match=f"hash {run.tags['weights.base_sha256'][:12]}, and those"):
-        checkpoints.load(file, shapes, other)
+        checkpoints.load([file], shapes, other)
     stored = checkpoints._checkpointer().restore(_unpacked(file)).arrays
     assert not [name for name in stored if name.endswith(("kernel", "scale", "embedding"))]
 

@@ -28,7 +28,7 @@ def saved(tmp_path):
 
 def test_everything_comes_back(saved):
     file, before, like = saved
-    after = checkpoints.load(file, like)
+    after = checkpoints.load([file], like)
     arrays = [(c.state, c.progress.best.weights) for c in (before, after)]
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), *arrays)
     best = after.progress.best
@@ -47,14 +47,14 @@ def test_a_cut_or_a_flipped_bit_in_the_weights_is_noticed(saved):
     ):
         file.write_bytes(damaged)
         with pytest.raises(checkpoints.Damaged):
-            checkpoints.load(file, like)
+            checkpoints.load([file], like)
 
 
 def test_another_model_is_refused_by_leaf(saved):
     file, _, like = saved
     like.weights.params["head.bias"] = np.zeros(3)
     with pytest.raises(UserError, match=r"head\.bias is \(10,\) there and \(3,\) here"):
-        checkpoints.load(file, like)
+        checkpoints.load([file], like)
 
 
 def steps_saved(overrides):

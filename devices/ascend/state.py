@@ -1,0 +1,129 @@
+"""A program's state on its ranks: putting it there, lending it to other programs, reading it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ropeway.devices.ascend import exchange
+from ropeway.devices.ascend.ranks import Arrays, Ranks
+from ropeway.devices.ascend.source import on_the_wire
+from ropeway.devices.graph.ir import Graph
+from ropeway.devices.graph.storage import held_by, packed_one, unpacked
+from ropeway.devices.sharding.layout import Piece, Resident, Sharding
+from ropeway.devices.target import Tree
+
+
+class Region(NamedTuple):
+    """Where one array lies in a program's state on each rank, and how it is to be transposed."""
+
+    program: str
+    buffer: int
+    start: int
+    shape: tuple[int, ...]
+    permutation: tuple[int, ...]
+
+
+class RankState:
+    """The state of one program, of which each rank holds a copy or its shards."""
+
+    def __init__(
+        self, name: str, graph: Graph, shapes: Tree, sharding: Sharding, ranks: Callable[[], Ranks]
+    ) -> None:
+        self._name, self._graph, self._sharding, self._ranks = name, graph, sharding, ranks
+        self._shapes, self._structure = jax.tree.flatten(shapes)
+        self._held = held_by(graph.state)
+        self._fixed = {
+            x.position for n, own in enumerate(self._held) if n not in graph.updates for x in own
+        }
+        self._unchanging: dict[int, Any] = {}  # as written, by position among the leaves
+
+    def write(self, state: Tree) -> None:
+        """What never changes goes by its content, so that a rank is sent it only once."""
+        ranks, leaves = self._ranks(), jax.tree.leaves(state)
+        lent = self._lent(leaves)
+        staying = {self._held[n][0].position for n in lent}
+        arrays = self._alike({n: np.asarray(x) for n, x in enumerate(leaves) if n not in staying})
+        self._unchanging = {n: x for n, x in arrays.items() if n in self._fixed}
+        others = [n for n in range(len(self._held)) if n not in lent]
+        keys = {str(n): None if n in self._graph.updates else self._key(n, arrays) for n in others}
+        everyone = dict.fromkeys(ranks.settings.layout.cards, ())
+        is_missing = ranks.ask("missing", everyone, keys=list(keys.values()))[0][0]
+        missing = list(itertools.compress(others, is_missing))
+        whole = None if self._sharding else self._buffers(missing, arrays, 0)
+        sent = {rank: whole or self._buffers(missing, arrays, rank) for rank in everyone}
+        ranks.ask("write", sent, program=self._name, keys=keys, lent=lent)
+
+    def read(self, replica: int) -> Tree:
+        if self._sharding:
+            return jax.tree.map(np.asarray, self.view())
+        ranks, graph = self._ranks(), self._graph
+        rank = min(ranks.settings.layout.cards) + replica
+        (buffers,) = ranks.ask("read", {rank: ()}, program=self._name)
+        updated = unpacked([graph.state[n] for n in graph.updates], buffers)
+        positions = sorted({*range(len(self._shapes))} - self._fixed)
+        leaves = jax.tree.leaves(self.view())
+        for n, x in zip(positions, updated, strict=True):
+            leaves[n] = x.astype(self._shapes[n].dtype)
+        return jax.tree.unflatten(self._structure, map(np.asarray, leaves))
+
+    def view(self) -> Tree:
+        leaves = {}
+        for buffer, own in enumerate(self._held):
+            starts = itertools.accumulate((math.prod(x.shape) for x in own), initial=0)
+            for x, start in zip(own, starts, strict=False):
+                back = tuple(np.argsort(x.permutation).tolist())
+                region = Region(self._name, buffer, start, x.shape, back)
+                like = self._shapes[x.position]
+                fetch = (functools.partial(self._fetch, region, like, a) for a in (True, False))
+                leaves[x.position] = Resident(like.shape, like.dtype, region, *fetch)  # type: ignore[arg-type]
+        leaves |= self._unchanging
+        return jax.tree.unflatten(self._structure, [leaves[n] for n in sorted(leaves)])
+
+    def _lent(self, leaves: list[Any]) -> dict[int, Region]:
+        """By buffer, the arrays that another program holds on the ranks already."""
+        lent = {}
+        for buffer, (first, *more) in enumerate(self._held):
+            region = getattr(leaves[first.position], "place", None)
+            if isinstance(region, Region) and not more:
+                order = tuple(region.permutation[axis] for axis in first.permutation)
+                lent[buffer] = region._replace(permutation=order)
+        return lent
+
+    def _alike(self, arrays: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """With the first process's bits in each array of which all ranks get a copy."""
+        if not (ranks := self._ranks()).settings.layout.is_partial:
+            return arrays
+        whole = {n: x for n, x in arrays.items() if self._sharding.axis_of(x) is None}
+        first = exchange.as_on_rank_0(ranks, list(whole.values()))
+        return arrays | dict(zip(whole, first, strict=True))
+
+    def _key(self, buffer: int, arrays: dict[int, np.ndarray]) -> str:
+        held = self._held[buffer]
+        form = [(x.shape, x.permutation) for x in held]
+        return f"{exchange.digest(*(arrays[x.position] for x in held))} {form}"
+
+    def _buffers(self, buffers: list[int], arrays: dict[int, np.ndarray], rank: int) -> Arrays:
+        def buffer(n: int) -> np.ndarray:
+            node, held = self._graph.state[n], self._held[n]
+            own = {x.position: self._sharding.shard(arrays[x.position], rank) for x in held}
+            return packed_one(node, held, own).astype(on_the_wire(node.dtype), copy=False)
+
+        return list(map(buffer, buffers))
+
+    def _fetch(self, region: Region, like: Any, is_whole: bool) -> Piece | np.ndarray:
+        ranks = self._ranks()
+        layout, is_sharded = ranks.settings.layout, self._sharding.axis_of(like) is not None
+        asked = list(layout.cards) if is_sharded else [min(layout.cards)]
+        answers, first = ranks.ask("fetch", dict.fromkeys(asked, ()), region=region), min(asked)
+        if is_sharded and is_whole and layout.is_partial:
+            answers, first = exchange.from_ranks(ranks, range(layout.size), answers), 0
+        shards = [x.astype(like.dtype, copy=False) for (x,) in answers]
+        if not is_sharded:
+            return shards[0]
+        piece = self._sharding.joined(shards, like, first)
+        return piece.values if is_whole else piece

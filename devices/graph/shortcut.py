@@ -1,0 +1,45 @@
+"""A shorter graph for the calls in which a step throws a collective's result away.
+
+The graph has no branches. So a step that averages its gradients only after the last microbatch
+would average them after each, and then select the old values.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ropeway.devices.graph.buffers import repeated_scalar
+from ropeway.devices.graph.builder import Builder, copied
+from ropeway.devices.graph.ir import Graph, Node
+
+
+class Shortcut(NamedTuple):
+    """A graph on the same inputs, which gives the same results while one of them is false."""
+
+    condition: int  # its position among the fed inputs
+    graph: Graph
+
+
+def shortcut_of(graph: Graph) -> Shortcut | None:
+    """Returns the shortcut with the fewest collectives, if any has fewer than the graph."""
+    shortcuts = (
+        Shortcut(position, _while_false(graph, node))
+        for position, node in enumerate(graph.fed)
+        if graph.collectives and (node.shape, node.dtype) == ((), "bool")
+    )
+    saving = (x for x in shortcuts if len(x.graph.collectives) < len(graph.collectives))
+    return min(saving, key=lambda x: (len(x.graph.collectives), len(x.graph.nodes)), default=None)
+
+
+def _while_false(graph: Graph, condition: Node) -> Graph:
+    builder = Builder()
+
+    def copy(node: Node, operands: Sequence[Node]) -> Any:
+        is_decided = node.op == "select" and repeated_scalar(node.inputs[0]) is condition
+        return operands[2] if is_decided else builder.copy(node, operands)
+
+    made = copied(graph, {}, copy)
+    updates = {n: made[x] for n, x in graph.updates.items() if made[x] is not graph.state[n]}
+    outputs = [made[node] for node in graph.outputs]
+    nodes = builder.needed_by([*updates.values(), *outputs])
+    return replace(graph, nodes=nodes, updates=updates, outputs=outputs)
