@@ -92,12 +92,19 @@ class Footprint:
             return ""
         named = ", ".join(f"{key}={value}" for key, value in sizes.items())
         lower = f"lower {' or '.join(sizes)}" if sizes else "use a smaller model"
-        helpful = "" if self.on_the_host > usable_memory() else self.advice()
-        return (
+        sentences = [
             f"With {named or self.experiment.model.target}, a model of {self.parameters:,} "
-            f"parameters needs about {need} {bytes_text(room)}. "
-            + (f"{helpful} Or {lower}." if helpful else f"{lower[0].upper()}{lower[1:]}.")
-        )
+            f"parameters needs about {need} {bytes_text(room)}."
+        ]
+        if self.on_the_host > usable_memory():
+            sentences.append(f"In every mode, {self.host_note}.")
+        advice = self.advice()
+        sentences.append(f"{advice} Or {lower}." if advice else f"{lower[0].upper()}{lower[1:]}.")
+        return " ".join(sentences)
+
+    @property
+    def host_note(self) -> str:
+        return f"each host holds the whole state of {bytes_text(self.on_the_host)} for a while"
 
     def require_room(self) -> None:
         """Refuses what cannot fit, except in a dry run."""
@@ -152,12 +159,8 @@ def _advice(experiment: Experiment, info: TargetInfo, *, state: bool, activation
     if state and info.sharding and has_own_memory:
         remedies.append("more devices for parallel=fsdp")
     elif state and not info.sharding and "fsdp" in info.capabilities:
-        if info.replicas > 1:
-            remedies.append(
-                f"parallel=fsdp, which shares the state among the {info.replicas} devices"
-            )
-        elif has_own_memory:
-            remedies.append("parallel=fsdp on several devices, which then share the state")
+        among = f"the {info.replicas} devices" if info.replicas > 1 else "several accelerators"
+        remedies.append(f"parallel=fsdp, which shares the state among {among}")
     if activations:
         rows = train.microbatch_size // info.replicas
         if factor := next((n for n in range(2, rows + 1) if rows % n == 0), None):

@@ -13,7 +13,7 @@ from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.footprint import out_of_memory_explained
+from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.stages.stage import Pruner, Stage
 from ropeway.pipelines.tracking import provenance
@@ -55,9 +55,7 @@ def rehearse(job: Job) -> None:
         if "target" in stage_parameters(job.config):
             _announce_device(choice, job)
         if footprint := getattr(stage, "footprint", None):
-            terminal.show_facts({"Memory": footprint.describe()})
-            if why := footprint.shortage():
-                terminal.alert("IT WOULD NOT FIT", why)
+            _announce_footprint(footprint, choice)
 
 
 def run_on(
@@ -143,6 +141,17 @@ def _announce_device(choice: Choice, job: Job) -> None:
     _alert_to_device(choice)
 
 
+def _announce_footprint(footprint: Footprint, choice: Choice) -> None:
+    terminal.show_facts({"Memory": footprint.describe()})
+    memory = choice.target.info.memory
+    if choice.stands_in and not (memory and footprint.total > memory):  # this host's is no measure
+        terminal.show_facts({"Host": footprint.host_note})
+        if not memory and (advice := footprint.advice()):
+            terminal.show_facts({"If tight": advice})
+    elif why := footprint.shortage():
+        terminal.alert("IT WOULD NOT FIT", why)
+
+
 def _precision(choice: Choice, job: Job) -> str:
     wanted = job.config.train.precision
     return wanted if wanted in choice.target.info.capabilities else "fp32"
@@ -151,9 +160,9 @@ def _precision(choice: Choice, job: Job) -> str:
 def _alert_to_device(choice: Choice) -> None:
     info = choice.target.info
     if choice.stands_in:
-        why = choice.passed_over[choice.requested]
+        why = choice.passed_over[choice.requested].partition(". ")[0]  # without the fix
         instead = "So this dry run compiles for the CPU, and a real device's figures will differ."
-        terminal.alert("NOT ON THIS MACHINE", f"{why}\n{instead}")
+        terminal.alert("NOT ON THIS MACHINE", f"{why}.\n{instead}")
     elif choice.passed_over:
         reasons = [f"{name}: {why}" for name, why in choice.passed_over.items()]
         verdict = f"This run is on {info.name}, NOT on {choice.requested}."

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -27,6 +28,7 @@ from tests.driving import (
 )
 from tests.matching import largest_difference
 from tests.own import PLAIN, WaitAt, callback
+from tests.texts import SMALL_GPT, write_prose
 
 pytestmark = pytest.mark.slow
 # With batch norm, dropout and augmentation, and a test split that four does not divide.
@@ -34,8 +36,8 @@ EXPERIMENT = f"{TINY} {PLAIN} dataset.test_size=33 train.steps=20 train.log_ever
 
 
 @contextmanager
-def two_hosts(arguments, second=""):
-    meeting = f"parallel=data parallel.hosts=2 parallel.coordinator=127.0.0.1:{free_port(2)}"
+def two_hosts(arguments, second="", mode="data"):
+    meeting = f"parallel={mode} parallel.hosts=2 parallel.coordinator=127.0.0.1:{free_port(2)}"
     with ExitStack() as stack:
         yield [
             stack.enter_context(
@@ -51,7 +53,7 @@ def outcomes(hosts):
 
 def assert_as_on_one_process(mlflow, tolerance):
     (run,), alone = runs(mlflow), train(f"{EXPERIMENT} tracking.dir=alone")
-    weights = load_file(mlflow.download_artifacts(run.info.run_id, "weights.safetensors", "."))
+    weights = stored_weights(mlflow, run)
     print(f"weights {largest_difference(weights, alone.weights):.1e}")
     assert largest_difference(weights, alone.weights) < tolerance
     losses = dict(history(mlflow, run, "train/loss"))
@@ -90,6 +92,60 @@ def test_a_killed_host_is_named_and_one_process_finishes_the_run(mlflow):
     assert re.search(r"Error: Host 1 \(.*\) has died", errors)
     assert "after step 10" in ropeway("resume latest parallel=single").stdout
     assert_as_on_one_process(mlflow, 1e-5)
+
+
+SHARDED = {
+    "mlp": "model=mlp model.hidden=[67,35] optimizer=adam train.ema=0.9",
+    "resnet": "model=resnet20 model.blocks=[1,1] model.width=11",
+    "gpt": f"{SMALL_GPT} model.width=40 task=language_model task.sample_tokens=4",
+}
+THOROUGH = pytest.mark.thorough
+
+
+def stored_weights(mlflow, run):
+    return load_file(mlflow.download_artifacts(run.info.run_id, "weights.safetensors", "."))
+
+
+@pytest.mark.parametrize(
+    ("model", "device"),
+    [
+        ("mlp", "device=cpu parallel.devices=4"),
+        pytest.param("resnet", "device=cpu", marks=THOROUGH),
+        pytest.param("gpt", "device=cpu", marks=THOROUGH),
+        pytest.param("mlp", "device=mindspore_cpu parallel.devices=2", marks=THOROUGH),
+    ],
+)
+def test_each_host_stores_its_shards_and_the_store_alone_resumes_them(mlflow, model, device):
+    if "mindspore" in device:
+        needs_mindspore()
+    experiment = f"{SHARDED[model]} train.steps=20 train.validate_every=5 train.checkpoint_every=5 "
+    experiment += write_prose() if model == "gpt" else ""
+    with two_hosts(f"{experiment} {device}", "tracking.dir=second", "fsdp") as hosts:
+        first, second = outcomes(hosts)
+    assert (first[1:], second) == (("", 0), ("", "", 0))
+    (run,), alone = runs(mlflow), train(f"{experiment} tracking.dir=alone")
+    assert largest_difference(stored_weights(mlflow, run), alone.weights) < 1e-5
+    assert dict(history(mlflow, run, "val/loss")) == pytest.approx(alone.history["val/loss"], 1e-5)
+
+    own = [sorted(Path(x).glob("*/artifacts/checkpoints/*")) for x in ("outputs", "second")]
+    stored = sorted(Path("mlruns").rglob("step_*.zip"))
+    assert [x.name for x in stored] == sorted(x.name for x in own[0] + own[1])
+    assert len(stored) == 6
+    whole = max(alone.journal.artifacts.glob("checkpoints/*")).stat().st_size
+    assert max(x.stat().st_size for x in stored) < 0.85 * whole
+    for folder in "outputs", "second":
+        shutil.rmtree(folder)
+    stored[-1].unlink()
+    resumed = ropeway("resume latest device=cpu parallel=single")
+    assert ("after step 15" in resumed.stdout, "lacks another host's" in resumed.stderr) == (1, 1)
+    assert largest_difference(stored_weights(mlflow, runs(mlflow)[0]), alone.weights) < 1e-5
+
+
+def test_shards_for_stores_that_the_hosts_do_not_share_are_refused():
+    own = "tracking.dir=second tracking.uri=sqlite:///second.db"
+    with two_hosts(f"{TINY} model=mlp", own, "fsdp") as hosts:
+        for _, errors, code in outcomes(hosts):
+            assert (code, "a file that not all of them reach" in errors) == (2, True)
 
 
 @pytest.mark.thorough

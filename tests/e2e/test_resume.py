@@ -172,3 +172,17 @@ def test_one_changed_image_is_named_by_reproduce_and_refused_by_resume(mlflow):
     )
     assert "What changed: data." in output.stderr
     assert "its train inputs differ" in ropeway("resume first train.epochs=30", code=2).stderr
+
+
+def test_a_killed_sharded_run_goes_on_with_the_same_bits_or_in_any_other_mode(mlflow):
+    sharded = f"{SMALL} optimizer=adam train.checkpoint_every=8 parallel=fsdp parallel.devices=8"
+    ropeway(f"{sharded} {signal_at(20, signal.SIGKILL)}", code=-signal.SIGKILL)
+    assert "after step" in ropeway("resume latest").stdout
+    assert_as_unbroken(mlflow, sharded)
+
+    moved = "tracking.experiment=moved"
+    ropeway(f"{sharded} {moved} train.steps=10 schedule.horizon=50")
+    for steps, mode in (20, "single"), (30, "data"), (50, "fsdp parallel.devices=4"):
+        ropeway(f"resume latest {moved} train.steps={steps} parallel={mode}")
+    ours, unbroken = (runs(mlflow, name)[0] for name in ("moved", "unbroken"))
+    assert ours.data.metrics["val/loss"] == pytest.approx(unbroken.data.metrics["val/loss"], 1e-5)

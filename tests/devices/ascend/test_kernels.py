@@ -16,7 +16,7 @@ from ropeway.devices.ascend.kernels import Kernels, Trials
 from ropeway.devices.ascend.lowerings import CORE, PORTABLE
 from ropeway.devices.ascend.ranks import Ranks, RankSettings
 from ropeway.devices.ascend.samples import Sample, samples
-from ropeway.devices.graph.ir import OPERATORS, WHOLE
+from ropeway.devices.graph.ir import OPERATORS, SHARDING, WHOLE
 from ropeway.errors import RunFailed, UserError
 from tests.driving import TINY, needs_mindspore, opened, train
 from tests.own import PLAIN
@@ -43,8 +43,8 @@ def trials(settings):
 
 def test_a_card_has_every_operator_and_a_sample_of_each_that_has_a_choice_of_forms():
     assert CORE.keys() == {*OPERATORS}
-    assert kernels.ON_A_CARD.lowerings.keys() == {*OPERATORS, *WHOLE}
-    assert {sample.op for sample in SAMPLES} >= {*COMPILED, *WHOLE}
+    assert kernels.ON_A_CARD.lowerings.keys() == {*OPERATORS, *WHOLE, *SHARDING}
+    assert {sample.op for sample in SAMPLES} >= {*COMPILED, *WHOLE} - {*SHARDING}
 
 
 @SLOW
@@ -54,7 +54,7 @@ def test_a_portable_form_gives_what_the_decomposition_does(trials, op):
 
 
 @SLOW
-@pytest.mark.parametrize("op", COMPILED)
+@pytest.mark.parametrize("op", sorted(COMPILED.keys() - SHARDING))
 def test_mindspore_accepts_a_compiled_forms_arguments_and_lacks_at_most_its_kernel(trials, op):
     for sample in of(op):
         why = trials.failure([sample], CORE | {op: COMPILED[op]}, ["fp32"])

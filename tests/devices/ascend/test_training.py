@@ -17,8 +17,8 @@ from ropeway.devices.graph.translate import Translation
 from ropeway.errors import RunFailed
 from tests.devices.cases import CASES, as_step
 from tests.devices.steps import translated
-from tests.driving import TINY, needs_mindspore, opened, train
-from tests.matching import EXPERIMENTS, assert_matches
+from tests.driving import TINY, needs_mindspore, opened, stage, train
+from tests.matching import EXPERIMENTS, assert_matches, largest_difference
 
 pytestmark = pytest.mark.slow
 # MindSpore's threads spin while they wait, so ranks that share cores are quicker with one each.
@@ -67,12 +67,14 @@ def test_bf16_is_rehearsed_with_its_own_rounding():
     assert 1e-4 < abs(ours - precise).max() < 2e-2
 
 
-def test_frozen_weights_travel_once_and_never_back(monkeypatch):
+@pytest.fixture
+def traffic(monkeypatch):
+    """The sizes of the state's arrays that are sent to the ranks, and of all that come back."""
     sent, received = [], []
     send, receive = wire.send, wire.receive
 
     def counted_send(stream, fields, arrays):
-        sent.extend(x.size for x in arrays if fields["request"] == "write")
+        sent.extend(x.size for x in arrays if fields.get("request") == "write")
         send(stream, fields, arrays)
 
     def counted_receive(stream):
@@ -82,11 +84,35 @@ def test_frozen_weights_travel_once_and_never_back(monkeypatch):
 
     monkeypatch.setattr(wire, "send", counted_send)
     monkeypatch.setattr(wire, "receive", counted_receive)
+    return sent, received
+
+
+def test_frozen_weights_travel_once_and_never_back(traffic):
     overrides = f"{TINY} model=mlp model.hidden=[101] model.freeze=[dense] train.accumulate=2 "
     overrides += "dataset.val_fraction=0.2 dataset.test_size=32 train.epochs=3"
     run = train(f"{overrides} {MINDSPORE}")
-    assert [sum(x >= 64 * 101 and x % 101 == 0 for x in way) for way in (sent, received)] == [1, 0]
+    assert [sum(x >= 64 * 101 and x % 101 == 0 for x in way) for way in traffic] == [1, 0]
     assert run.history["val/loss"] == pytest.approx(train(overrides).history["val/loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["data", "fsdp"])
+def test_ranks_accumulate_as_xla_does_and_validate_without_moving_a_weight(traffic, mode):
+    overrides = f"{TINY} model=lenet5 train.accumulate=2 train.ema=0.9 dataset.val_fraction=0.2"
+    scores = []
+    for side in "", f"device=mindspore_cpu device.threads=1 parallel={mode}":
+        with stage(f"{overrides} {side}") as built:
+            trainer = built.trainer
+            trainer.start(trainer.step.initial_state(built.assembly.weights()))
+            trainer.program.run(*built.batches.chunk(range(3)))
+            sent, received = map(len, traffic)
+            scores.append(built.scorer(trainer.eval_weights(), built.assembly.data.val)["loss"])
+            moved = traffic[0][sent:], max(traffic[1][received:], default=0)
+            scores.append(trainer.read().weights.params)
+    assert scores[2] == pytest.approx(scores[0], abs=1e-5)
+    assert largest_difference(scores[3], scores[1]) < 1e-5
+    assert (moved[0], moved[1] < 500) == ([], True)
+    state = sum(traffic[0]) / 2 / built.assembly.network.parameter_count  # with the accumulators
+    assert state == pytest.approx({"data": 4, "fsdp": 2}[mode], rel=0.1)
 
 
 def test_a_run_records_its_operators_and_the_step_that_a_card_would_get():
@@ -107,11 +133,11 @@ def test_compiling_is_shown_and_has_its_own_time_limit(monkeypatch, capsys):
         workers = ranks.acquire(target.settings)
         workers.ask("unload", {0: ()}, keep=[])
         workers.settings = replace(target.settings, timeout=1)
-        workers.compile("load", [], program="slow", source=slow, keep=[])
+        workers.compile("load", [], program="slow", sources=[slow], condition=None, keep=[])
         assert "MindSpore is compiling, for 1 seconds so far" in capsys.readouterr().out
         workers.settings = replace(target.settings, compile_timeout=1)
         with pytest.raises(RunFailed, match=r"within device\.compile_timeout=1 seconds"):
-            workers.compile("load", [], program="slow", source=slow, keep=[])
+            workers.compile("load", [], program="slow", sources=[slow], condition=None, keep=[])
 
 
 def test_every_public_operator_of_the_rehearsal_is_documented_for_ascend_and_cpu(python):

@@ -35,6 +35,14 @@ def test_about_half_are_mirrored():
     assert ((mirrored ^ kept).all(), 80 < mirrored.sum() < 120) == (True, True)
 
 
+@pytest.mark.parametrize("shape", [(224, 224, 3), (75, 77, 3), (130, 130, 1), (70, 70, 4)])
+def test_large_images_are_mirrored_by_the_same_draws(shape):
+    images = RandomState(0).randint(0, 256, (6, *shape)).astype(np.uint8)
+    chosen = (RandomState(1).uniform(0, 1, 6) < 0.5)[:, None, None, None]
+    expected = np.where(chosen, images[:, :, ::-1], images)
+    np.testing.assert_array_equal(augmentation.flip(images, RandomState(1)), expected)
+
+
 def test_rotation_stays_within_its_angle():
     dots = np.zeros((99, 41, 41, 1))
     dots[:, 20, 35] = 1

@@ -6,8 +6,10 @@ from ropeway.errors import UserError
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
+from ropeway.pipelines.tracking.parts import grouped, is_complete, part_name
 from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import ATTEMPT_TAG
 from tests.driving import job, runs
 
 
@@ -31,6 +33,31 @@ def test_delivering_twice_changes_nothing(mlflow):
         (n, n / 2) for n in range(1500)
     ]
     assert (stored.info.status, Journal.pending(run.journal.folder.parent)) == ("FINISHED", [])
+
+
+def test_shards_reach_the_first_hosts_run_and_only_whole_checkpoints_displace_older_ones(mlflow):
+    def store(run, step, own):
+        with run.artifact(part_name(f"checkpoints/{step}.zip", "a1", own, 4), keep=1) as file:
+            file.write_text("shards")
+        deliver(mlflow, run.journal)
+        (stored,) = runs(mlflow)
+        names = [x.path for x in mlflow.list_artifacts(stored.info.run_id, "checkpoints")]
+        return [(files[0][12], is_complete(files)) for files in grouped(names)]
+
+    tracking = job().config.tracking
+    spec = RunSpec(Journal.new(tracking.dir), "second", attached_to="a1")
+    with started() as first:
+        with start_run(tracking, spec) as second:
+            with pytest.raises(LookupError, match="host 0 has not yet delivered"):
+                deliver(mlflow, second.journal)
+            first.tags({f"{ATTEMPT_TAG}a1": first.journal.id})
+            assert store(first, 1, range(3)) == [("1", False)]
+            assert store(second, 1, range(3, 4)) == [("1", True)]
+            assert store(first, 2, range(3)) == [("1", True), ("2", False)]
+            assert store(first, 3, range(3)) == [("1", True), ("2", False), ("3", False)]
+            assert store(second, 3, range(3, 4)) == [("3", True)]
+        deliver(mlflow, second.journal)
+        assert (runs(mlflow)[0].info.status, runs(mlflow)[0].info.run_name) == ("RUNNING", "run")
 
 
 def test_a_live_run_is_delivered_in_parts(mlflow):
