@@ -177,8 +177,10 @@ class Hosts:
         """A collective that fails for a lost host says nothing of which one."""
         try:
             yield
+        except UserError:  # which stands, even if the other hosts have stopped for the same reason
+            raise
         except Exception as error:
-            if self._lines and not isinstance(error, UserError):
+            if self._lines:
                 time.sleep(0 if self.loss else _BEAT_SECONDS)
             if self.loss and str(error) != self.loss:
                 raise RunFailed(self.loss) from error

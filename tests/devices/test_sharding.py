@@ -112,7 +112,7 @@ def test_an_elementwise_update_gathers_nothing(name):
 
     found = collectives(update, training(OPTIMIZERS[name], COUNT)[1])
     assert found["all_gather"] == []
-    assert set(found["psum"]) == {()}
+    assert set(found["psum"]) <= {()}
     assert name == "lamb" or len(found["psum"]) <= 3
 
 

@@ -96,7 +96,7 @@ def test_a_killed_host_is_named_and_one_process_finishes_the_run(mlflow):
 
 SHARDED = {
     "mlp": "model=mlp model.hidden=[67,35] optimizer=adam train.ema=0.9",
-    "resnet": "model=resnet20 model.blocks=[1,1] model.width=11",
+    "resnet": "model=resnet20 model.blocks=[1,1] model.width=22",
     "gpt": f"{SMALL_GPT} model.width=40 task=language_model task.sample_tokens=4",
 }
 THOROUGH = pytest.mark.thorough
@@ -122,7 +122,7 @@ def test_each_host_stores_its_shards_and_the_store_alone_resumes_them(mlflow, mo
     experiment += write_prose() if model == "gpt" else ""
     with two_hosts(f"{experiment} {device}", "tracking.dir=second", "fsdp") as hosts:
         first, second = outcomes(hosts)
-    assert (first[1:], second) == (("", 0), ("", "", 0))
+    assert (first[1:], second) == (("", 0), ("", "", 0)), second[1]
     (run,), alone = runs(mlflow), train(f"{experiment} tracking.dir=alone")
     assert largest_difference(stored_weights(mlflow, run), alone.weights) < 1e-5
     assert dict(history(mlflow, run, "val/loss")) == pytest.approx(alone.history["val/loss"], 1e-5)
@@ -136,6 +136,7 @@ def test_each_host_stores_its_shards_and_the_store_alone_resumes_them(mlflow, mo
     for folder in "outputs", "second":
         shutil.rmtree(folder)
     stored[-1].unlink()
+    mlflow.update_run(run.info.run_id, "KILLED")
     resumed = ropeway("resume latest device=cpu parallel=single")
     assert ("after step 15" in resumed.stdout, "lacks another host's" in resumed.stderr) == (1, 1)
     assert largest_difference(stored_weights(mlflow, runs(mlflow)[0]), alone.weights) < 1e-5
