@@ -48,8 +48,9 @@ class Writer:
         name = checkpoints.file_name(checkpoint.progress.step)
         if self.attempt:
             name = parts.part_name(name, self.attempt, self.info.own_replicas, self.info.replicas)
+        save = checkpoints.save if self.info.leads else checkpoints.save_shards
         with self.run.artifact(name, keep=keep) as file:
-            checkpoints.save(file, checkpoint, self.run.journal.folder, self.base)
+            save(file, checkpoint, self.run.journal.folder, self.base)
 
     def _own(self, tree: Tree) -> Tree:
         def own(x: Any) -> Piece | np.ndarray:

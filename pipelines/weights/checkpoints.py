@@ -2,20 +2,24 @@
 
 The archive makes it one atomic write and one upload, with a checksum for every part. Its arrays
 are plain NumPy ones by name, so no device, device count or sharding is part of the format.
-Where hosts hold different shards, each writes such a file with its pieces of the arrays.
+Where hosts hold different shards, the first writes such a file with its pieces of the arrays, and
+each of the others an archive of safetensors files with its own.
 """
 
 import logging
 import os
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 from ropeway.devices.sharding.layout import Piece
 from ropeway.devices.target import Tree
@@ -52,15 +56,15 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
     """Writes the file whole or not at all. `scratch` is a folder on the same file system."""
     ocp, progress = _orbax(), checkpoint.progress
     best = progress.best
-    arrays = _by_name(base.taken_from({"state": checkpoint.state, "best": best and best.weights}))
+    arrays = _arrays(checkpoint, base)
     facts = vars(progress) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
     facts["base"] = base.sha256
-    pieces = {name: arrays.pop(name) for name, x in list(arrays.items()) if isinstance(x, Piece)}
+    pieces = {name: x for name, x in arrays.items() if isinstance(x, Piece)}
     facts["axes"] = {name: x.axis for name, x in pieces.items()}
-    arrays |= {name: x.values for name, x in pieces.items() if x.values.size}  # or only padding
+    arrays |= {name: x.values for name, x in pieces.items()}
     arrays = jax.tree.map(np.asarray, arrays)  # Orbax would give scalars back as Python numbers
-    with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
-        folder, draft = Path(name).resolve() / "orbax", Path(name) / "draft.zip"
+    with _archive(file, scratch) as (archive, beside):
+        folder = beside / "orbax"
         parts = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(arrays), position=ocp.args.JsonSave(facts)
         )
@@ -70,21 +74,25 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
             if code := next((x for x in DISK_FULL if os.strerror(x) in str(error)), None):
                 raise OSError(code, os.strerror(code)) from error
             raise
-        with draft.open("wb") as stream:
-            with zipfile.ZipFile(stream, "w") as archive:
-                for part in sorted(folder.rglob("*")):
-                    archive.write(part, part.relative_to(folder))
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
+        for part in sorted(folder.rglob("*")):
+            archive.write(part, part.relative_to(folder))
+
+
+def save_shards(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE) -> None:
+    """Writes the pieces of a host other than the first, on which Orbax skips NumPy's arrays."""
+    with _archive(file, scratch) as (archive, _):
+        for number, (name, x) in enumerate(_arrays(checkpoint, base).items()):
+            if isinstance(x, Piece):
+                content = safetensors.numpy.save({name: np.ascontiguousarray(x.values)})
+                archive.writestr(f"{number}.safetensors", content)
 
 
 def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Checkpoint:
     """Reads a checkpoint, or its parts in order. Its arrays must be named and shaped as `like`."""
-    file, parts = files[0], list(map(_read, files))
-    arrays, facts = parts[0]
+    arrays, facts = _read(file := files[0])
+    parts = [arrays, *map(_read_shards, files[1:])]
     for name, axis in facts.pop("axes", {}).items():
-        arrays[name] = np.concatenate([own.pop(name) for own, _ in parts if name in own], axis)
+        arrays[name] = np.concatenate([own.pop(name) for own in parts], axis)
     if (then := facts.pop("base", NO_BASE.sha256)) != base.sha256:
         raise UserError(
             f"The adapters in {file.name} belong to base weights with the hash {then[:12]}, and "
@@ -110,14 +118,41 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
 def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """One file's arrays by name, and its facts."""
     ocp = _orbax()
+    parts = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), position=ocp.args.JsonRestore())
+    with _unpacked(file) as folder:
+        stored = _checkpointer().restore(folder, parts)
+    facts = {"validated": stored.position["step"]} | dict(stored.position)
+    if facts.pop("format") > FORMAT:
+        raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
+    return dict(stored.arrays), facts
+
+
+def _read_shards(file: Path) -> dict[str, Any]:
+    with _unpacked(file) as folder:
+        return dict(ChainMap(*map(safetensors.numpy.load_file, folder.iterdir())))
+
+
+@contextmanager
+def _archive(file: Path, scratch: Path) -> Iterator[tuple[zipfile.ZipFile, Path]]:
+    """An archive that becomes the file once it is on the disk, and a folder to work in."""
+    with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
+        draft = Path(name).resolve() / "draft.zip"
+        with draft.open("wb") as stream:
+            with zipfile.ZipFile(stream, "w") as archive:
+                yield archive, draft.parent
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+
+
+@contextmanager
+def _unpacked(file: Path) -> Iterator[Path]:
+    """A folder with the archive's files. An error while they are read means damage."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             with zipfile.ZipFile(file) as archive:
                 archive.extractall(folder)
-            parts = ocp.args.Composite(
-                arrays=ocp.args.PyTreeRestore(), position=ocp.args.JsonRestore()
-            )
-            stored = _checkpointer().restore(Path(folder), parts)
+            yield Path(folder)
         except Exception as error:  # zipfile, Orbax and TensorStore each have several of their own
             if getattr(error, "errno", None) in DISK_FULL:
                 raise UserError(
@@ -125,10 +160,11 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                     "Set TMPDIR to a larger disk."
                 ) from error
             raise Damaged(str(error).partition("\n")[0][:200]) from error
-    facts = {"validated": stored.position["step"]} | dict(stored.position)
-    if facts.pop("format") > FORMAT:
-        raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
-    return dict(stored.arrays), facts
+
+
+def _arrays(checkpoint: Checkpoint, base: Base) -> dict[str, Any]:
+    best = checkpoint.progress.best
+    return _by_name(base.taken_from({"state": checkpoint.state, "best": best and best.weights}))
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:

@@ -138,7 +138,8 @@ def test_each_host_stores_its_shards_and_the_store_alone_resumes_them(mlflow, mo
     stored[-1].unlink()
     mlflow.update_run(run.info.run_id, "KILLED")
     resumed = ropeway("resume latest device=cpu parallel=single")
-    assert ("after step 15" in resumed.stdout, "lacks another host's" in resumed.stderr) == (1, 1)
+    assert "after step 15" in resumed.stdout, resumed.stderr
+    assert "lacks another host's" in resumed.stderr
     assert largest_difference(stored_weights(mlflow, runs(mlflow)[0]), alone.weights) < 1e-5
 
 
