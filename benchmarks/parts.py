@@ -28,7 +28,7 @@ LOOP += " train.checkpoint_every=3000"
 
 
 @contextmanager
-def _stage(overrides: str) -> Iterator[Any]:
+def built_stage(overrides: str) -> Iterator[Any]:
     with opened(job := Composer().job(overrides.split())) as devices:
         yield build_stage(job, *devices)
 
@@ -48,13 +48,26 @@ def feed(folder: str) -> None:
     data = (
         f"dataset=image_folder dataset.path={folder} dataset.val_fraction=0 dataset.test_fraction=0"
     )
-    with _stage(f"{data} model=resnet_block augment.crop=16 augment.flip=true") as stage:
+    with built_stage(f"{data} model=resnet_block augment.crop=16 augment.flip=true") as stage:
         steps = stage.batches.steps_per_epoch
         for epoch in range(2):
             started = time.perf_counter()
             for step in range(epoch * steps, (epoch + 1) * steps):
                 stage.batches.chunk(range(step, step + 1))
     print("speed", PHOTOS / (time.perf_counter() - started))
+
+
+def augment(side: str, padding: str, steps: str) -> None:
+    shape = 1024, int(side), int(side), 3
+    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    np.savez("decoded.npz", x=pixels, y=np.arange(len(pixels)) % 2)
+    data = "dataset=npz dataset.path=decoded.npz dataset.val_fraction=0 dataset.test_fraction=0"
+    changes = f"augment.crop={padding} augment.flip=true train.batch_size=128"
+    with built_stage(f"{data} model=resnet_block {changes}") as stage:
+        started = time.perf_counter()
+        for step in range(int(steps)):
+            stage.batches.chunk(range(step, step + 1))
+    print("speed", 128 * int(steps) / (time.perf_counter() - started))
 
 
 class Stopwatch:
@@ -69,7 +82,7 @@ class Stopwatch:
 
 
 def untracked() -> None:
-    with _stage(LOOP) as stage:
+    with built_stage(LOOP) as stage:
         stage.trainer.start(stage.trainer.step.initial_state(stage.assembly.weights()))
         watch = Stopwatch()
         for event in loop.train(stage.trainer, stage.batches, loop.Progress()):

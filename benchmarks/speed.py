@@ -157,6 +157,18 @@ def inputs(bench: Bench) -> None:
     )
 
 
+def augment(bench: Bench) -> None:
+    for side, padding, steps in (32, 4, 400), (224, 16, 100):
+        given = f"{side} {padding} {steps}"
+        ours = [sys.executable, str(HERE / "parts.py"), "augment", *given.split()]
+        bench.compare(
+            f"Crop and flip of decoded {side}-pixel images, on all cores, in images a second",
+            ["speed"],
+            ropeway=lambda ours=ours: bench.run(ours, "parts"),
+            torchvision=lambda given=given: bench.peer("torch_augment.py", given),
+        )
+
+
 def overhead(bench: Bench) -> None:
     def part(name: str) -> Figures:
         return bench.run([sys.executable, str(HERE / "parts.py"), name], "parts")
@@ -201,7 +213,8 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (whole, steady, gpt, inputs, overhead, start, growth)}
+    every = whole, steady, gpt, inputs, augment, overhead, start, growth
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the default is all")
     parser.add_argument("--rounds", type=int, default=3)

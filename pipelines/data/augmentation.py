@@ -2,6 +2,8 @@
 
 They are made on the host, for the global batch, from the seed and the step. So every device and
 every number of replicas sees the same bits, and a user's own may be any NumPy code.
+
+A change may overwrite the images that it is given, as new memory costs more than a crop or a flip.
 """
 
 import inspect
@@ -44,6 +46,11 @@ class Augmentation:
         """Whether it may, in which case each host has to read whole batches."""
         return bool(self.own or self.mixup)
 
+    @property
+    def gains_from_threads(self) -> bool:
+        """The other changes are so quick that threads would only wait for Python's lock."""
+        return bool(self.rotate or self.jitter)
+
     def check(self, source: Source) -> None:
         """Refuses changes that do not suit this data."""
         shape = map_fields(lambda x: x.shape[1:], source.train.inputs)
@@ -74,8 +81,11 @@ class Augmentation:
         return [name for name in self.own if name not in self._given_labels]
 
     def __call__(self, batch: Batch, random: RandomState) -> Batch:
+        """The changed batch. The given one may be overwritten."""
         inputs = batch["inputs"]
         labels: Any = batch.get("labels")
+        if self._built_in:
+            inputs = np.require(inputs, requirements=["WRITEABLE", "C_CONTIGUOUS"])
         for name, change in self._built_in.items():
             if name in _GEOMETRIC and labels is not None and labels.ndim > 2:
                 inputs, labels = self._moved_together(name, inputs, labels, random)
@@ -126,7 +136,7 @@ class Augmentation:
         random.set_state(state)
         # Each change fills with 0, which this shift turns into `outside`.
         dtype = np.float32 if masks.dtype.kind == "f" else np.int32
-        shifted = masks.astype(dtype).reshape(*masks.shape[:3], -1) - self.outside
+        shifted = masks.astype(dtype, order="C").reshape(*masks.shape[:3], -1) - self.outside
         moved = change(shifted, random, **({"order": 0} if name == "rotate" else {}))
         return images, (moved.astype(dtype) + self.outside).reshape(masks.shape)
 
@@ -144,22 +154,22 @@ class RowsOf:
 
 def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
     """Shifts each image at random by up to `padding` pixels, and fills the gap with zeros."""
-    height, width = images.shape[1:3]
-    shifted = np.zeros(images.shape, images.dtype)
-    shifts = random.randint(-padding, padding + 1, (len(images), 2)).tolist()
-    for source, target, (down, right) in zip(images, shifted, shifts, strict=True):
-        kept = source[max(-down, 0) : height - max(down, 0), max(-right, 0) : width - max(right, 0)]
-        target[max(down, 0) :, max(right, 0) :][: len(kept), : kept.shape[1]] = kept
-    return shifted
+    height, width, channels = images.shape[1:]
+    padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), images.dtype)
+    middle = padded[padding:, padding:][:height, :width]
+    corners = padding - random.randint(-padding, padding + 1, (len(images), 2))
+    for image, (top, left) in zip(images, corners.tolist(), strict=True):
+        middle[...] = image
+        image[...] = padded[top : top + height, left : left + width]
+    return images
 
 
 def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
     """Mirrors each image left to right, with a probability of one half."""
-    flipped, chosen = np.empty(images.shape, images.dtype), random.uniform(0, 1, len(images)) < 0.5
     mirror = mirror_for(images.shape[1:], images.dtype)
-    for source, target, is_chosen in zip(images, flipped, chosen, strict=True):
-        (mirror if is_chosen else np.copyto)(target, source)
-    return flipped
+    for index in np.flatnonzero(random.uniform(0, 1, len(images)) < 0.5):
+        mirror(images[index])
+    return images
 
 
 def rotate(images: np.ndarray, random: RandomState, degrees: float, order: int = 1) -> np.ndarray:
@@ -189,8 +199,7 @@ def jitter(images: np.ndarray, random: RandomState, strength: float) -> np.ndarr
 
 def cutout(images: np.ndarray, random: RandomState, side: int) -> np.ndarray:
     """Sets a square of each image to zero, centred on a random pixel."""
-    holed = images.copy()
     corners = random.randint(0, images.shape[1:3], (len(images), 2)) - side // 2
-    for image, (top, left) in zip(holed, corners, strict=True):
+    for image, (top, left) in zip(images, corners, strict=True):
         image[max(top, 0) : top + side, max(left, 0) : left + side] = 0
-    return holed
+    return images

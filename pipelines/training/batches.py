@@ -76,7 +76,8 @@ class Batches:
         rows = self.host_rows.of(size)
         batches = self.split.take(positions[:, rows])
         count = size_in_bytes(batches) // len(steps) // _SLICE_BYTES
-        count = max(1, min(count, len(rows), usable_cores(), _MOST_THREADS))
+        most = _MOST_THREADS if self.augment.gains_from_threads else 1
+        count = max(1, min(count, len(rows), usable_cores(), most))
 
         def changed_slice(index: int, own: np.ndarray) -> Batch:
             draws: Any = RowsOf(self._random(steps[index]), rows[own], size)
@@ -89,10 +90,15 @@ class Batches:
             parts = list(
                 (threads.map if count > 1 else map)(changed_slice, *zip(*slices, strict=True))
             )
-        joined = jax.tree.map(
-            lambda *x: np.concatenate(x).reshape(len(steps), -1, *x[0].shape[1:]), *parts
-        )
+        joined = jax.tree.map(_joined, batches, *parts)
         return joined if self.host_rows.is_whole else spread(joined, rows, positions.shape)
 
     def _random(self, step: int) -> np.random.RandomState:
         return np.random.RandomState([self.seed, step, AUGMENTATION])
+
+
+def _joined(given: np.ndarray, *slices: np.ndarray) -> np.ndarray:
+    """The changed slices of [steps, rows, ...] as one array, which they may be already."""
+    if all(np.may_share_memory(given, x) for x in slices):
+        return given
+    return np.concatenate(slices).reshape(given.shape)

@@ -18,7 +18,9 @@ ALL += "+augment.own.invert._target_=tests.own.invert"
 
 def test_a_crop_is_a_window_of_the_padded_image():
     padded, found = np.pad(IMAGES, [(0, 0), (2, 2), (2, 2), (0, 0)]), set()
-    for whole, window in zip(padded, augmentation.crop(IMAGES, RandomState(0), 2), strict=True):
+    for whole, window in zip(
+        padded, augmentation.crop(IMAGES.copy(), RandomState(0), 2), strict=True
+    ):
         (offset,) = [
             (y, x)
             for y in range(5)
@@ -30,12 +32,14 @@ def test_a_crop_is_a_window_of_the_padded_image():
 
 
 def test_about_half_are_mirrored():
-    flipped = augmentation.flip(IMAGES, RandomState(0))
+    flipped = augmentation.flip(IMAGES.copy(), RandomState(0))
     mirrored, kept = ((flipped == x).all(axis=(1, 2, 3)) for x in (IMAGES[:, :, ::-1], IMAGES))
     assert ((mirrored ^ kept).all(), 80 < mirrored.sum() < 120) == (True, True)
 
 
-@pytest.mark.parametrize("shape", [(224, 224, 3), (75, 77, 3), (130, 130, 1), (70, 70, 4)])
+@pytest.mark.parametrize(
+    "shape", [(224, 224, 3), (75, 80, 3), (75, 77, 3), (130, 130, 1), (70, 70, 4)]
+)
 def test_large_images_are_mirrored_by_the_same_draws(shape):
     images = RandomState(0).randint(0, 256, (6, *shape)).astype(np.uint8)
     chosen = (RandomState(1).uniform(0, 1, 6) < 0.5)[:, None, None, None]
@@ -53,7 +57,9 @@ def test_rotation_stays_within_its_angle():
 
 
 def test_cutout_and_jitter_stay_within_their_size():
-    holes = (augmentation.cutout(IMAGES, RandomState(0), 3) == 0).all(axis=3).sum(axis=(1, 2))
+    holes = (
+        (augmentation.cutout(IMAGES.copy(), RandomState(0), 3) == 0).all(axis=3).sum(axis=(1, 2))
+    )
     assert (holes.min(), holes.max()) == (4, 9)
     gains = augmentation.jitter(np.float32(IMAGES), RandomState(0), 0.2).mean(
         (1, 2, 3)
@@ -75,6 +81,14 @@ def test_a_steps_batch_depends_on_nothing_but_the_seed_and_the_step():
     with stage(f"{TINY} model=mlp train.sampling=balanced {ALL}") as built:
         together, alone = built.batches.chunk(range(5))[1], built.batches.chunk(range(3, 4))[1]
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[3], b[0]), together, alone)
+
+
+def test_the_changes_leave_the_dataset_as_it_is():
+    with stage(f"{TINY} model=mlp augment.crop=2 augment.flip=true augment.cutout=2") as built:
+        images = built.batches.split.examples.inputs
+        before = images.copy()
+        built.batches.chunk(range(5))
+    np.testing.assert_array_equal(images, before)
 
 
 @pytest.mark.slow
