@@ -13,7 +13,17 @@ from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import MOST_CPU_DEVICES, start_jax
 from ropeway.devices.sharding.layout import Sharding
-from ropeway.devices.target import DeviceAbsent, Target, TooFewDevices, require, require_precision
+from ropeway.devices.target import (
+    DeviceAbsent,
+    Program,
+    Signature,
+    Step,
+    Target,
+    TargetInfo,
+    TooFewDevices,
+    require,
+    require_precision,
+)
 from ropeway.errors import UserError
 from ropeway.ranges import Precision
 
@@ -73,6 +83,23 @@ def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
         yield choice
 
 
+@dataclass
+class _DryTarget:
+    """A target with other facts. A user's own may not allow them to be changed."""
+
+    info: TargetInfo
+    real: Target
+
+    def load(self, step: Step, signature: Signature) -> Program:
+        return self.real.load(step, signature)
+
+    def peak_memory(self) -> int:
+        return self.real.peak_memory()
+
+    def close(self) -> None:
+        self.real.close()
+
+
 @contextmanager
 def opened_for_a_dry_run(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
     """As `opened`, but with stand-ins if `parallel.devices` asks for more than there are."""
@@ -91,8 +118,9 @@ def opened_for_a_dry_run(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
             choice = Choice(target, config.device, requested, {requested: str(error)}, True)
             if config.parallel.shard_state:
                 shard_state_on(target)
-        choice.target.info = replace(choice.target.info, is_dry=True)
-        yield choice, stack.enter_context(opened_reference(job))
+        real = choice.target
+        dry = _DryTarget(replace(real.info, is_dry=True), real)
+        yield replace(choice, target=dry), stack.enter_context(opened_reference(job))
 
 
 @contextmanager

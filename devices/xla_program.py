@@ -169,7 +169,7 @@ class XlaProgram:
         def on_host(x: Any, is_fixed: bool) -> np.ndarray:
             if isinstance(x, Resident):
                 return x.fetch()
-            return (np.asarray if is_fixed else np.array)(x.addressable_data(replica))
+            return (np.asarray if is_fixed else np.array)(x.addressable_shards[replica].data)
 
         return jax.tree.map(on_host, self.view(), self._is_fixed)
 

@@ -28,6 +28,7 @@ class Footprint:
     gradients: int
     activations: int  # and all else that a step holds for a while
     on_the_host: int  # which draws, loads and saves the whole state
+    largest: int  # of the parameters, whole
     is_lower_bound: bool = True
 
     @classmethod
@@ -46,7 +47,9 @@ class Footprint:
         activations = widest * experiment.train.microbatch_size // info.replicas * _BYTES_A_VALUE
         parameters = sum(x.size for x in state.weights.params.values())
         whole = size_in_bytes(parts[:2])
-        return cls(experiment, info, parameters, weights, optimizer, learning, activations, whole)
+        largest = max(map(size_in_bytes, state.weights.params.values()), default=0)
+        sizes = weights, optimizer, learning, activations, whole, largest
+        return cls(experiment, info, parameters, *sizes)
 
     def with_peak(self, peak: int | None) -> "Footprint":
         """With the activations that follow from a program's own figure for its peak."""
@@ -118,8 +121,15 @@ class Footprint:
             self.experiment,
             self.info,
             state=lasting > _LARGE_SHARE * self.total,
-            activations=self.activations > _LARGE_SHARE * self.total,
+            activations=self._of_the_batch > _LARGE_SHARE * self.total,
+            # Half of the activations go, and the sum of the gradients comes.
+            accumulation=self._of_the_batch > 2 * self.gradients,
         )
+
+    @property
+    def _of_the_batch(self) -> int:
+        """The activations, without a sharded layer's weights, their gradient and a copy of it."""
+        return max(self.activations - 3 * self.largest * bool(self.info.sharding), 0)
 
     def _sizes(self) -> dict[str, str]:
         sizes = {
@@ -129,7 +139,7 @@ class Footprint:
         }
         if self.info.replicas > 1 and self.info.available is None and not self.info.sharding:
             sizes["parallel.devices"] = str(self.info.replicas)
-        if self.activations > self.state:
+        if self._of_the_batch > self.state:
             sizes["train.batch_size"] = str(self.experiment.train.batch_size)
         return sizes
 
@@ -153,7 +163,14 @@ def out_of_memory_explained(
         raise UserError(" ".join(filter(None, sentences))) from error
 
 
-def _advice(experiment: Experiment, info: TargetInfo, *, state: bool, activations: bool) -> str:
+def _advice(
+    experiment: Experiment,
+    info: TargetInfo,
+    *,
+    state: bool,
+    activations: bool,
+    accumulation: bool = True,
+) -> str:
     train, remedies = experiment.train, []
     has_own_memory = info.available is not None  # a CPU's devices all share the host's
     if state and info.sharding and has_own_memory:
@@ -163,7 +180,8 @@ def _advice(experiment: Experiment, info: TargetInfo, *, state: bool, activation
         remedies.append(f"parallel=fsdp, which shares the state among {among}")
     if activations:
         rows = train.microbatch_size // info.replicas
-        if factor := next((n for n in range(2, rows + 1) if rows % n == 0), None):
+        factor = next((n for n in range(2, rows + 1) if rows % n == 0), None)
+        if factor and accumulation:
             remedies.append(f"train.accumulate={factor * train.accumulate} or more")
         halves = [x for x in ("bf16", "fp16") if x in info.capabilities]
         if halves and train.precision not in halves:

@@ -11,7 +11,7 @@ The step is traced as it is, backward pass and optimizer included, and then repl
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from ropeway.devices.jaxprs import equations_in
-from ropeway.devices.replicas import is_mean, mean_over_replicas
+from ropeway.devices.replicas import AXIS, is_mean, mean_over_replicas
 from ropeway.devices.sharding.layout import Sharding
 from ropeway.devices.sharding.values import (
     Addend,
@@ -30,7 +30,7 @@ from ropeway.devices.sharding.values import (
     after_each_other,
     operands_of,
     own_shard,
-    shard_of_mean,
+    shard_of_sum,
     whole,
     with_array,
     without_padding,
@@ -89,9 +89,13 @@ class _Replay:
         return Whole(array, varies=False) if axis is None else Shard(array, axis, like.shape[axis])
 
     def stored(self, value: Value, like: Any) -> Any:
-        """The inverse of `held`."""
-        axis = self.sharding.axis_of(like)
-        return whole(value) if axis is None else own_shard(value, axis, self.sharding).array
+        """Undoes `held`. A shard of an array that varies is cut from the first replica's."""
+        if (axis := self.sharding.axis_of(like)) is None:
+            return whole(value)
+        if value.varies:
+            first = jnp.where(lax.axis_index(AXIS) == 0, value.array, 0)
+            return shard_of_sum(first, axis, self.sharding).array.astype(like.dtype)
+        return own_shard(value, axis, self.sharding).array
 
     def run(self, closed: Any, arguments: Sequence[Value], averaged: Axes = ()) -> list[Value]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -132,7 +136,8 @@ class _Replay:
     def _mean(self, value: Value, axis: int | None) -> Value:
         if axis is None or not value.varies:
             return value
-        return shard_of_mean(value.array, axis, self.sharding)
+        total = shard_of_sum(value.array, axis, self.sharding)
+        return replace(total, array=total.array / self.sharding.count)
 
     def _results(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
         name, results = equation.primitive.name, None
@@ -153,7 +158,11 @@ class _Replay:
         values = list(map(self._mean, inputs, axes))
         small = [x for x in values if x.varies]
         means = iter(mean_over_replicas(*map(whole, small)) if small else ())
-        return [Whole(next(means), False) if x.varies else x for x in values]
+        values = [Whole(next(means), False) if x.varies else x for x in values]
+        return [
+            with_array(x, x.array.astype(_aval(atom).dtype)) if _is_plain_shard(x) else x
+            for x, atom in zip(values, equation.outvars, strict=True)
+        ]
 
     def _call(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
         params = equation.params
@@ -184,8 +193,7 @@ class _Replay:
 
     def _added(self, equation: core.JaxprEqn, inputs: list[Value]) -> Any:
         """Addends are added first, so that a norm over all arrays takes one all-reduce."""
-        is_float = jnp.issubdtype(_aval(equation.outvars[0]).dtype, jnp.floating)
-        if equation.primitive.name != "add" or not is_float:
+        if equation.primitive.name != "add" or not _is_float(equation.outvars[0]):
             return None
         if any(x.varies or isinstance(x, Shard) for x in inputs):
             return None
@@ -198,24 +206,21 @@ class _Replay:
         params = equation.params
         first, carried = params["num_consts"], params["num_carry"]
         end = first + carried
-        stays = [
-            n >= end and isinstance(x, Shard) and x.axis > 0 and not x.then
-            for n, x in enumerate(inputs)
-        ]
+        stays = [n >= end and _is_plain_shard(x) and x.axis > 0 for n, x in enumerate(inputs)]
         gathered = iter(operands_of([x for x, s in zip(inputs, stays, strict=True) if not s]))
         values = [
             x if s else Whole(next(gathered), x.varies) for x, s in zip(inputs, stays, strict=True)
         ]
         averaged = [axis - 1 if axis and n >= carried else None for n, axis in enumerate(axes)]
         made: list[Value] = []
+        varies = _varies(equation, inputs)
 
         def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-            arguments = [*values[:first], *(Whole(x, True) for x in carry)]
+            arguments = [*values[:first], *(Whole(x, varies) for x in carry)]
             arguments += [_moved(x, row, -1) for x, row in zip(values[end:], rows, strict=True)]
             results = self.run(params["jaxpr"], arguments, averaged)
             made[:] = [
-                x if isinstance(x, Shard) and not x.then else Whole(whole(x), True)
-                for x in results[carried:]
+                x if _is_plain_shard(x) else Whole(whole(x), varies) for x in results[carried:]
             ]
             return list(map(whole, results[:carried])), [x.array for x in made]
 
@@ -223,7 +228,7 @@ class _Replay:
         arrays = [x.array for x in values]
         carry, stacks = lax.scan(body, arrays[first:end], arrays[end:], **options)
         return [
-            *(Whole(x, True) for x in carry),
+            *(Whole(x, varies) for x in carry),
             *(_moved(x, stack, 1) for x, stack in zip(made, stacks, strict=True)),
         ]
 
@@ -243,7 +248,8 @@ class _Replay:
 
 def _gathering(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
     operands, name = operands_of(inputs), equation.primitive.name
-    varies = name != "psum" and _varies(equation, inputs)
+    is_total = name == "psum" and AXIS in equation.params["axes"]
+    varies = not is_total and _varies(equation, inputs)
     fill = operands[0] if name == "broadcast_in_dim" and not np.ndim(operands[0]) else None
     return [Whole(x, varies, fill) for x in _bound(equation, operands)]
 
@@ -269,8 +275,15 @@ def _varies(equation: core.JaxprEqn, inputs: list[Value]) -> bool:
 def _widens_floats(equation: core.JaxprEqn) -> bool:
     if equation.primitive is not lax.convert_element_type_p:
         return False
-    is_float = jnp.issubdtype(_aval(equation.invars[0]).dtype, jnp.floating)
-    return is_float and equation.params["new_dtype"] == np.float32
+    return _is_float(equation.invars[0]) and equation.params["new_dtype"] == np.float32
+
+
+def _is_float(atom: Any) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.floating)
+
+
+def _is_plain_shard(value: Value) -> TypeGuard[Shard]:
+    return isinstance(value, Shard) and not value.then
 
 
 def _aval(atom: Any) -> Any:

@@ -101,10 +101,10 @@ def own_shard(value: Value, axis: int, sharding: Sharding) -> Shard:
     return Shard(own, axis, size)
 
 
-def shard_of_mean(x: Array, axis: int, sharding: Sharding) -> Shard:
-    """Returns this replica's shard of the mean over all replicas, in float32: a reduce-scatter."""
+def shard_of_sum(x: Array, axis: int, sharding: Sharding) -> Shard:
+    """Returns this replica's shard of the sum over all replicas, in float32: a reduce-scatter."""
     padded = jnp.moveaxis(_padded(x.astype(jnp.float32), axis, sharding), axis, 0)
-    own = lax.psum_scatter(padded, AXIS, tiled=True) / sharding.count
+    own = lax.psum_scatter(padded, AXIS, tiled=True)
     return Shard(jnp.moveaxis(own, 0, axis), axis, x.shape[axis])
 
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from jax.errors import InconclusiveDimensionOperation
+
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
@@ -27,7 +29,9 @@ def test_and_keep(
     weights = trainer.fetched(trainer.eval_weights())
     if not weights_file.is_finite(weights):
         require_finite(math.nan, "A weight", progress.step)
-    if target.info.replicas > 1 and not target.info.sharding:
+    # Comparing would gather all shards, and only a model's own statistics can drift apart.
+    has_own_statistics = weights.statistics.keys() - {*assembly.network.batch_statistics}
+    if target.info.replicas > 1 and (has_own_statistics or not target.info.sharding):
         _compare_replicas(run, trainer, target)
     run.tags({"weights.step": best.step if best else progress.step})
     if best:
@@ -76,7 +80,7 @@ def _package(run: Run, assembly: Assembly, files: list[Path]) -> None:
         key = network, header.model_dump_json()
         program = assembly.cache.get("models", key, lambda: package.exported(network, task, header))
     # Such as a model that calls the host, or a task that cannot predict.
-    except (UserError, ValueError, NotImplementedError) as error:
+    except (UserError, ValueError, NotImplementedError, InconclusiveDimensionOperation) as error:
         run.tags({"model.error": error})
         terminal.warn(f"This model cannot be served, so only its weights are kept: {error}")
         return

@@ -142,3 +142,34 @@ def test_what_the_padding_becomes_never_counts():
     outputs, _ = run_sharded(step, x, ROWS[:1])
     for ours, expected in zip(outputs, step(x, (), ())[1], strict=True):
         np.testing.assert_allclose(ours[0, 0], expected, rtol=1e-6)
+
+
+def pooled(kernel, rows):
+    total = jax.vmap(lambda x: jax.lax.psum(x, "part"), axis_name="part", out_axes=None)
+    return total(rows.reshape(2, -1, 33)).mean(0)[:, None] * kernel
+
+
+def printing(kernel, rows):
+    jax.debug.print("{}", (kernel**2).sum())
+    return rows.mean(0)[:, None] * kernel
+
+
+def narrow(kernel, rows):
+    return (rows.mean(0)[:, None] * kernel).astype(jnp.bfloat16)
+
+
+@pytest.mark.parametrize("change", [pooled, printing, narrow])
+def test_unusual_operations_are_averaged_over_the_replicas_too(change):
+    def step(kernel, _shared, rows):
+        mean = Replicas(COUNT).mean(change(kernel, rows))
+        return jax.lax.add(mean, mean).astype("f4"), ()
+
+    own = [change(PARAMS["odd"], x).astype("f4") for x in np.split(ROWS[0], COUNT)]
+    _, found = run_sharded(step, PARAMS["odd"], ROWS[:1])
+    tolerance = 2**-8 if change is narrow else 1e-5
+    np.testing.assert_allclose(found, 2 * np.mean(own, 0), rtol=tolerance, atol=1e-7)
+
+
+def test_an_array_that_differs_between_the_replicas_is_the_first_ones():
+    _, found = run_sharded(lambda _, __, rows: (rows, ()), ROWS[0, :64], ROWS[:1])
+    np.testing.assert_array_equal(found, ROWS[0, :64])

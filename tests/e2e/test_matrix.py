@@ -39,7 +39,7 @@ FACTORS = {
     "model": list(MODELS),
     "dataset": list(DATASETS),
     "device": ["cpu", "interpreter", "openvino", "mindspore_cpu"],
-    "parallel": ["single", "data"],
+    "parallel": ["single", "data", "fsdp"],
     "precision": ["fp32", "bf16", "fp16"],
     "way": ["once", "resumed", "swept"],
 }
@@ -48,7 +48,9 @@ FACTORS = {
 def is_refused(row):
     """As docs/devices.md says."""
     device, precision = row.get("device"), row.get("precision", "fp32")
-    return device == "openvino" and (row.get("parallel") == "data" or precision != "fp32")
+    return device == "openvino" and (
+        row.get("parallel", "single") != "single" or precision != "fp32"
+    )
 
 
 def pairwise():

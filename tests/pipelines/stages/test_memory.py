@@ -1,13 +1,16 @@
 """What a run and a dry run say of each device's memory."""
 
 import re
+from collections import namedtuple
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+from ropeway.devices import xla
 from ropeway.devices.choose import opened
+from ropeway.devices.hosts.rendezvous import ALONE
 from ropeway.errors import UserError
 from ropeway.pipelines.scheduling import runner
 from tests.driving import TINY, job, ropeway, stage, train
@@ -64,6 +67,19 @@ def test_the_advice_names_only_what_would_help():
     for remedy in "train.accumulate=2 or more", "train.precision=bf16", "model.remat=true":
         assert (remedy in activations, remedy in state) == (True, False)
     assert "fsdp" not in activations
+    gathered = refusal(f"{TINY} model=mlp model.hidden=[2048,2048] parallel=fsdp", 2**20 * 32)
+    assert ("accumulate" in gathered, "batch_size" in gathered) == (False, False)
+
+
+def test_a_dry_run_changes_nothing_in_a_back_end_of_the_users(capsys):
+    own = "device=cpu device._target_=tests.pipelines.stages.test_memory.unchangeable"
+    runner.rehearse(job(f"{TINY} model=mlp {own}"))
+    assert figures(capsys.readouterr().out)
+
+
+def unchangeable(**_):
+    real = xla.cpu(replicas=1, threads=None, deterministic=False, hosts=ALONE)
+    return namedtuple("Own", "info load close")(real.info, real.load, real.close)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from ropeway.devices.sharding.layout import Resident
 from ropeway.errors import UserError
@@ -84,6 +85,27 @@ def test_a_schedule_free_optimizer_is_validated_at_its_own_iterate():
     ours, alone = train(f"{overrides} {fsdp(2)}"), train(overrides)
     assert largest_difference(ours.weights, alone.weights) < 1e-5
     assert ours.history["val/loss"] == pytest.approx(alone.history["val/loss"], abs=1e-5)
+
+
+class WithOwnMean(nnx.Module):
+    def __init__(self, num_outputs, rngs, **_):
+        self.head, self.mean = (
+            nnx.Linear(64, num_outputs, rngs=rngs),
+            nnx.BatchStat(np.zeros(64, "f4")),
+        )
+
+    def __call__(self, x):
+        x = x.reshape(len(x), -1)
+        self.mean[...] = x.mean(0)
+        return self.head(x)
+
+
+@pytest.mark.parametrize("mode", ["data", "fsdp"])
+def test_replicas_whose_own_statistics_drift_apart_are_noticed(mode, capsys):
+    own = "model=mlp model._target_=tests.pipelines.training.test_fsdp.WithOwnMean"
+    run = train(f"{TINY} {own} train.steps=1 parallel={mode}")
+    assert run.tags["parallel.replicas_identical"] == "false"
+    assert "The replicas' weights differ" in capsys.readouterr().err
 
 
 def bytes_by_device(tree):
