@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +40,14 @@ def equations_in(equations: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
         yield equation
         for body in core.jaxprs_in_params(equation.params):
             yield from equations_in(body.eqns)
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Returns how many of a `scan`'s operands are constants, and how many are carried."""
+    if "num_consts" in params:  # in JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
 
 
 def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **options: Any) -> bool:

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from ropeway.devices.graph.rules import Unsupported
+from ropeway.devices.jaxprs import scan_counts
 
 _MOST_EQUATIONS = 50_000  # of one unrolled loop. With more, compiling would take hours
 
@@ -16,16 +17,15 @@ def scan(
     *operands: Array,
     jaxpr: core.ClosedJaxpr,
     length: int,
-    num_consts: int,
-    num_carry: int,
     reverse: bool,
-    **_: Any,
+    **params: Any,
 ) -> list[Array]:
     """Rewrites `scan` as one call of its body for each step."""
     if not 0 < length * _size(jaxpr.jaxpr) <= _MOST_EQUATIONS:
         raise Unsupported(
             f"of {length:,} steps (at most {_MOST_EQUATIONS // _size(jaxpr.jaxpr):,})"
         )
+    num_consts, num_carry = scan_counts(params)
     body, end = jax.jit(core.jaxpr_as_fun(jaxpr)), num_consts + num_carry
     constants, carry, sequences = operands[:num_consts], operands[num_consts:end], operands[end:]
     steps, outputs = [lax.unstack(x) for x in sequences], {}

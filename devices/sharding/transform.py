@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from ropeway.devices.jaxprs import equations_in
+from ropeway.devices.jaxprs import equations_in, scan_counts
 from ropeway.devices.replicas import AXIS, is_mean, mean_over_replicas
 from ropeway.devices.sharding.layout import Sharding
 from ropeway.devices.sharding.values import (
@@ -204,7 +204,7 @@ class _Replay:
     def _scan(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
         """Stacked layers are gathered, and their gradients scattered, inside the loop."""
         params = equation.params
-        first, carried = params["num_consts"], params["num_carry"]
+        first, carried = scan_counts(params)
         end = first + carried
         stays = [n >= end and _is_plain_shard(x) and x.axis > 0 for n, x in enumerate(inputs)]
         gathered = iter(operands_of([x for x, s in zip(inputs, stays, strict=True) if not s]))
