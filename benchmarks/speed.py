@@ -16,20 +16,42 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 from harness import COMMAND, ROOT, last_metrics, spread
 
 from ropeway.devices.runtime import cpu_name
+from ropeway.interpreter import environment
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.tracking.client import QUIET
 
 HERE = Path(__file__).resolve().parent
 PEERS_PYTHON = str(ROOT / ".venv-peers/bin/python")
-EPOCH = "dataset=fashion_mnist train.epochs=1"
+EPOCH = "dataset=fashion_mnist dataset.image_size=32 train.epochs=1"
 RATES, SEEDS, LIMIT = "0.003,0.01,0.02,0.03", "0,1", 6400
-STEADY = {"lenet5": (32, 1500), "mlp": (128, 3000), "resnet20": (128, 8)}  # batch and steps
+# Each model's batch, steps and data. The files hold images of 128×128.
+STEADY = {
+    "lenet5": (32, 1500, "fashion"),
+    "resnet20": (128, 16, "fashion"),
+    "resnet18": (32, 8, "images.npz"),
+    "unet": (4, 32, "masks.npz"),
+}
+OTHERS = {
+    "mlp": (128, 3000, "fashion"),
+    "resnet_block": (128, 50, "fashion"),
+    "resnet50": (16, 4, "images.npz"),
+    "mobilenet_v2": (32, 6, "images.npz"),
+    "vit": (32, 50, "images.npz"),
+}
+# What Ropeway asks of glibc's allocator while it trains.
+KEPT_PAGES = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+}
 Figures = dict[str, float]
 
 
@@ -41,11 +63,11 @@ class Bench:
     def run(self, command: Sequence[str], place: str, cache: str = "warm") -> Figures:
         """Its seconds, its processes' peak memory together, and the figures that it prints."""
         (cwd := self.folder / place).mkdir(exist_ok=True)
-        environment = os.environ | QUIET | {"ROPEWAY_CACHE": str(self.folder / cache)}
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        variables = os.environ | QUIET | {"ROPEWAY_CACHE": str(self.folder / cache)}
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
         peak, started = 0, time.perf_counter()
         with tempfile.TemporaryFile("w+") as output:
-            process = psutil.Popen(command, cwd=cwd, env=environment, stdout=output, stderr=output)
+            process = psutil.Popen(command, cwd=cwd, env=variables, stdout=output, stderr=output)
             while True:
                 with contextlib.suppress(psutil.TimeoutExpired):
                     code = process.wait(0.2)
@@ -71,8 +93,11 @@ class Bench:
             names["speed"] = "perf/tokens_per_second"
         return figures | {k: metrics[name] for k, name in names.items() if name in metrics}
 
-    def peer(self, script: str, arguments: str = "", python: str = PEERS_PYTHON) -> Figures:
-        return self.run([python, str(HERE / "peers" / script), *arguments.split()], script)
+    def peer(
+        self, script: str, arguments: str = "", python: str = PEERS_PYTHON, *, tuned: bool = False
+    ) -> Figures:
+        with environment(KEPT_PAGES if tuned else {}):
+            return self.run([python, str(HERE / "peers" / script), *arguments.split()], script)
 
     def compare(self, title: str, keys: Sequence[str], **entrants: Callable[[], Figures]) -> None:
         """Each is given as a multiple of the first one's figure in the same round."""
@@ -119,18 +144,48 @@ def whole(bench: Bench) -> None:
     )
 
 
-def steady(bench: Bench) -> None:
-    for model, (size, steps) in STEADY.items():
-        # A small validation split, as scoring is no part of the figure.
-        ours = f"dataset=fashion_mnist model={model} train.batch_size={size} train.steps={steps}"
-        ours += " dataset.val_fraction=0.002"
-        theirs = f"{model} {size} {steps}"
+def _steady(bench: Bench, models: dict[str, tuple[int, int, str]]) -> None:
+    draw = np.random.default_rng(0).integers
+    images = draw(256, size=(128, 128, 128, 3), dtype=np.uint8)
+    np.savez(bench.folder / "images.npz", x=images, y=np.arange(128) % 10)
+    np.savez(bench.folder / "masks.npz", x=images, y=draw(10, size=images.shape[:3], dtype="u1"))
+    for model, (size, steps, data) in models.items():
+        # Small splits for validation and the test, as scoring is no part of the figure.
+        ours = "dataset=fashion_mnist dataset.val_fraction=0.002"
+        if data != "fashion":
+            data = str(bench.folder / data)
+            ours = f"dataset=npz dataset.path={data} dataset.val_fraction=0 dataset.test_fraction=0"
+        ours += f" model={model} train.batch_size={size} train.steps={steps}"
+        theirs = f"{model} {size} {steps} {data}"
         bench.compare(
             f"Steady training of {model} at batch {size}, in images a second",
-            ["speed"],
-            ropeway=lambda ours=ours: bench.ours(ours),
-            pytorch=lambda theirs=theirs: bench.peer("bare_torch.py", theirs),
-            stock_jax=lambda theirs=theirs: bench.peer("bare_jax.py", theirs, sys.executable),
+            ["speed", "MiB"],
+            ropeway=partial(bench.ours, ours),
+            pytorch=partial(bench.peer, "bare_torch.py", theirs),
+            pytorch_tuned=partial(bench.peer, "bare_torch.py", f"{theirs} tuned", tuned=True),
+        )
+
+
+def steady(bench: Bench) -> None:
+    _steady(bench, STEADY)
+
+
+def others(bench: Bench) -> None:
+    _steady(bench, OTHERS)
+
+
+def stock(bench: Bench) -> None:
+    for model in "lenet5", "resnet20":
+        size, steps, _ = STEADY[model]
+        ours = f"dataset=fashion_mnist dataset.val_fraction=0.002 model={model}"
+        bench.compare(
+            f"Steady training of {model} without the native kernels, in images a second",
+            ["speed", "MiB"],
+            ropeway=partial(
+                bench.ours, ours := f"{ours} train.batch_size={size} train.steps={steps}"
+            ),
+            not_native=partial(bench.ours, f"{ours} device.native=false"),
+            stock_jax=partial(bench.peer, "bare_jax.py", f"{model} {size} {steps}", sys.executable),
         )
 
 
@@ -143,6 +198,7 @@ def gpt(bench: Bench) -> None:
         ["speed"],
         ropeway=lambda: bench.ours(ours),
         pytorch=lambda: bench.peer("torch_gpt.py", f"{text} {steps}"),
+        pytorch_tuned=lambda: bench.peer("torch_gpt.py", f"{text} {steps}", tuned=True),
     )
 
 
@@ -213,7 +269,7 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    every = whole, steady, gpt, inputs, augment, overhead, start, growth
+    every = whole, steady, others, stock, gpt, inputs, augment, overhead, start, growth
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the default is all")

@@ -30,13 +30,12 @@ _NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 def fused(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with its slow layers rewritten. Only the rounding differs."""
-
-    def faster(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-        return (
-            _fused_pool(equation, makers) or _shifted_depthwise(equation) or _flat_dense(equation)
-        )
-
     return rewritten(forward, faster)
+
+
+def faster(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+    """Returns an equation's faster form, if it has one."""
+    return _fused_pool(equation, makers) or _shifted_depthwise(equation) or _flat_dense(equation)
 
 
 def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:

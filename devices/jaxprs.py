@@ -50,6 +50,12 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
+def maker_of(atom: Any, makers: Makers, primitive: Any = None) -> core.JaxprEqn | None:
+    """Returns the equation that gives a variable, if there is one of this primitive, or of any."""
+    maker = None if isinstance(atom, core.Literal) else makers.get(atom)
+    return maker if maker and primitive in (None, maker.primitive) else None
+
+
 def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **options: Any) -> bool:
     """Whether an equation calls this function of JAX's, with just these options."""
     body = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")

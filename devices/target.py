@@ -88,6 +88,8 @@ class TargetInfo:
     note: str = ""  # what the user must know about results from here
     tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record
     memory: int | None = None  # the bytes that each accelerator offers, if it is known
+    kernels: str = ""  # any that compute in place of its compiler's own
+    why_no_kernels: str = ""  # if it should have some, and they cannot be had
     # The job sets these two once the target is open.
     sharding: Sharding = field(default_factory=Sharding)  # of every program's state
     is_dry: bool = False  # whether programs are only going to be examined, and so need not fit

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ from ropeway.devices import nvidia
 from ropeway.devices.cudnn import with_fused_attention
 from ropeway.devices.fusion import fused
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
+from ropeway.devices.native import library
+from ropeway.devices.native.rewrite import with_native_kernels
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
 from ropeway.devices.runtime import MOST_CPU_DEVICES, cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import (
@@ -52,6 +54,7 @@ def _open(
     threads: int | None,
     deterministic: bool,
     hosts: Hosts,
+    native: bool = False,  # as it was for a run that stored no such setting
 ) -> "XlaTarget":
     host_count = hosts.place.count
     if op_by_op and host_count > 1:
@@ -105,9 +108,19 @@ def _open(
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
         note=nvidia.unused_card_note() if is_left_to_jax and platform == "cpu" else "",
     )
+    if native and platform == "cpu":
+        info = _made_native(info)
     mesh = Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,))
     options = (_DETERMINISTIC if deterministic else {}) | (_ON_CPU if platform == "cpu" else {})
     return XlaTarget(info, mesh, op_by_op, options, hosts)
+
+
+def _made_native(info: TargetInfo) -> TargetInfo:
+    try:
+        library.loaded()
+    except library.Unavailable as error:
+        return replace(info, why_no_kernels=str(error))
+    return replace(info, rewrite=with_native_kernels, kernels=f"oneDNN {library.ONEDNN}")
 
 
 def _rewrite_for(device: Any, deterministic: bool) -> Rewrite:

@@ -43,6 +43,7 @@ class Identity:
     inputs: str  # other runs' outputs, pretrained weights, and what is to be predicted
     code: str  # Ropeway's. The user's is known only once the job has run: see `tracking.code`
     device: str  # the one really used, and how many
+    kernels: str = ""  # any that the device uses in place of its compiler's
 
     @classmethod
     def of(cls, tags: Mapping[str, str]) -> "Identity":

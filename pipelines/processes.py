@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from ropeway.allocator import use_one_heap
 from ropeway.interpreter import collect_garbage_rarely
 from ropeway.pipelines.interrupts import handle_signals
 
@@ -71,6 +72,7 @@ class Worker:
 def _start(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     collect_garbage_rarely()
+    use_one_heap()
     os.setpgid(0, 0)  # Ctrl-C goes to the parent, which passes it on
     threading.Thread(target=_die_with_parent, daemon=True).start()
 

@@ -7,7 +7,7 @@ import numpy as np
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
 MEAN, STD = 0.286, 0.353
-Examples = tuple[np.ndarray, np.ndarray]  # normalised images [n, 28, 28], and labels
+Examples = tuple[np.ndarray, np.ndarray]  # normalised images [n, side, side], and labels
 
 
 def _read(name: str) -> Examples:
@@ -18,9 +18,12 @@ def _read(name: str) -> Examples:
     return images[16:].reshape(-1, 28, 28), labels[8:].astype(np.int64)
 
 
-def splits(limit: int | None = None) -> tuple[Examples, Examples, Examples]:
+def splits(limit: int | None = None, side: int = 28) -> tuple[Examples, Examples, Examples]:
     """Training, validation and test, with the sizes of Ropeway's defaults."""
     (images, labels), test = _read("train"), _read("t10k")
     parts = (images[6000:][:limit], labels[6000:][:limit]), (images[:6000], labels[:6000]), test
-    train, val, test = (((x.astype(np.float32) / 255 - MEAN) / STD, y) for x, y in parts)
+    edges = [(0, 0), *[((side - 28) // 2,) * 2] * 2]
+    train, val, test = (
+        ((np.pad(x, edges).astype(np.float32) / 255 - MEAN) / STD, y) for x, y in parts
+    )
     return train, val, test

@@ -10,14 +10,7 @@ import sys
 import time
 
 import torch
-
-try:
-    import torchvision  # noqa: F401
-except RuntimeError:  # its compiled operators, which are not used here, fit only some torch builds
-    for operator in "nms", "qnms":
-        torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
-
-from torchvision.transforms import v2
+from vision import v2
 
 BATCH, IMAGES = 128, 1024
 side, padding, steps = map(int, sys.argv[1:])

@@ -16,10 +16,10 @@ from omegaconf import DictConfig
 @hydra.main(".", "config", version_base="1.3")
 def main(config: DictConfig) -> None:
     keras.utils.set_random_seed(config.seed)
-    train, val, test = ((x[..., None], y) for x, y in fashion.splits(config.limit))
+    train, val, test = ((x[..., None], y) for x, y in fashion.splits(config.limit, side=32))
     model = keras.Sequential(
         [
-            keras.Input((28, 28, 1)),
+            keras.Input((32, 32, 1)),
             *(layers.Conv2D(6, 5, use_bias=False), layers.MaxPool2D(), layers.ReLU()),
             *(layers.Conv2D(16, 5, use_bias=False), layers.MaxPool2D(), layers.ReLU()),
             *(

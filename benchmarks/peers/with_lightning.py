@@ -16,7 +16,7 @@ class Classifier(lightning.LightningModule):
     def __init__(self, lr: float) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.network = lenet5()
+        self.network = lenet5(side=32)
 
     def _step(self, split: str, batch: Batch) -> torch.Tensor:
         logits = self.network(batch[0])
@@ -43,7 +43,7 @@ def main(config: DictConfig) -> None:
     lightning.seed_everything(config.seed)
     train, val, test = (
         TensorDataset(torch.from_numpy(x[:, None]), torch.from_numpy(y))
-        for x, y in fashion.splits(config.limit)
+        for x, y in fashion.splits(config.limit, side=32)
     )
     logger = MLFlowLogger("lightning", tracking_uri="sqlite:///mlflow.db", log_model=True)
     trainer = lightning.Trainer(max_epochs=1, logger=logger, enable_progress_bar=False)

@@ -13,16 +13,17 @@ from flax import nnx
 from jax import Array, lax
 
 from ropeway.devices.graph import normalisation
-from ropeway.devices.graph.recognition import keeps_whole
+from ropeway.devices.graph.recognition import whole_layers
 from ropeway.devices.replicas import AXIS
 
 
 def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) -> Callable[..., Any]:
-    """Returns what to call for a layer's bound method: itself, unless `keep_whole` has another.
+    """Returns what to call for a layer's bound method: itself, unless `whole_layers` names it.
 
     `dtype` is the type in which the layers hand on their results.
     """
-    own = _CALLS.get(method.func) if keeps_whole.value else None
+    calls = {getattr(nnx, name).__call__: _CALLS[name] for name in whole_layers.value}
+    own = calls.get(method.func)
     if own is None:
         return method
 
@@ -96,8 +97,8 @@ def _operands(layer: Any, x: Array, features: int) -> tuple[list[Array], Any]:
     return jax.tree.map(lambda each: each.astype(jnp.float32), [x, scale, bias]), x.dtype
 
 
-_CALLS: dict[Any, Callable[..., Array | None]] = {
-    nnx.BatchNorm.__call__: _batch_norm,
-    nnx.LayerNorm.__call__: _layer_norm,
-    nnx.RMSNorm.__call__: _rms_norm,
+_CALLS: dict[str, Callable[..., Array | None]] = {
+    "BatchNorm": _batch_norm,
+    "LayerNorm": _layer_norm,
+    "RMSNorm": _rms_norm,
 }

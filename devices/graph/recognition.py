@@ -19,15 +19,15 @@ from ropeway.devices.graph.attention import attention, causality_of
 from ropeway.devices.graph.convolution import convolve
 from ropeway.devices.graph.pooling import rounds_up
 from ropeway.devices.graph.rules import GRADIENTS, with_gradient
-from ropeway.devices.jaxprs import Makers, as_call, is_call_of, rewritten
+from ropeway.devices.jaxprs import Makers, as_call, is_call_of, maker_of, rewritten
 from ropeway.devices.target import Tree
 
-keeps_whole = jax.make_user_context(False)  # whether `keep_whole` is tracing
+whole_layers = jax.make_user_context(())  # the names of the layers that are traced as one operator
 
 
 def keep_whole(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with whole operators. It is the `Rewrite` of a graph's back end."""
-    with keeps_whole(True):
+    with whole_layers(("BatchNorm", "LayerNorm", "RMSNorm")):
         return rewritten(forward, _replacement)
 
 
@@ -119,19 +119,14 @@ def _rows(table: Array, indices: Array, *, mode: lax.GatherScatterMode, fill: An
 
 def _logits_and_targets(negation: core.JaxprEqn, makers: Makers) -> list[Any] | None:
     """The operands of `-(targets * log_softmax(logits)).sum(-1)`, if that is what this ends."""
-
-    def maker(variable: Any) -> core.JaxprEqn | None:
-        return None if isinstance(variable, core.Literal) else makers.get(variable)
-
-    total = maker(negation.invars[0])
-    if not (total and total.primitive is lax.reduce_sum_p):
+    if not (total := maker_of(negation.invars[0], makers, lax.reduce_sum_p)):
         return None
-    product, shape = maker(total.invars[0]), _shape(total.invars[0])
-    if not (product and product.primitive is lax.mul_p):
+    shape = _shape(total.invars[0])
+    if not (product := maker_of(total.invars[0], makers, lax.mul_p)):
         return None
     if total.params["axes"] != (len(shape) - 1,) or {*map(_shape, product.invars)} != {shape}:
         return None
     for targets, other in product.invars, product.invars[::-1]:
-        if (call := maker(other)) and is_call_of(jax.nn.log_softmax, call):
+        if (call := maker_of(other, makers)) and is_call_of(jax.nn.log_softmax, call):
             return [call.invars[0], targets]
     return None

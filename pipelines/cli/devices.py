@@ -58,9 +58,11 @@ def _examine(
 def _facts(name: str, info: TargetInfo) -> dict[str, str]:
     count = f"{info.available} × " if info.available else ""
     alias = f", as device={info.name}" if info.name != name else ""
+    why = info.why_no_kernels
     facts = {
         "usable": f"{count}{info.hardware}{alias}",
         "can do": ", ".join(sorted(info.capabilities)),
+        "kernels": info.kernels or (why and f"XLA's, and not the faster native ones, as {why}"),
         "versions": info.versions_text,
         "note": info.note,
     }

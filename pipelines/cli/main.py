@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ropeway.allocator import use_one_heap
 from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import redacted
 from ropeway.conf.flags import answer_query, parse_flags
@@ -65,6 +66,7 @@ def serve_call(answer_file: str, *overrides: str) -> None:
 def _prepare() -> None:
     handle_signals()
     collect_garbage_rarely()
+    use_one_heap()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail a run in an ASCII locale
         sys.stdout.reconfigure(errors="replace")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA's native logging

@@ -110,7 +110,8 @@ def _origins(store: Store, run: StoredRun, job: Job) -> dict[str, dict[str, Any]
         "Data": run.tags_under("data.part."),
         "Code": {module: x for module, x in code.items() if not x.startswith("version")},
         "Packages": packages | run.tags_under("version."),
-        "Device": {tag: run.tags.get(tag, "") for tag in _DEVICE_TAGS},
+        "Device": {tag: run.tags.get(tag, "") for tag in _DEVICE_TAGS}
+        | {"device.kernels": run.kernels},
     }
 
 

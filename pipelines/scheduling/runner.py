@@ -5,6 +5,7 @@ import tempfile
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
+from ropeway.allocator import keeping_freed_pages
 from ropeway.conf.build import build, stage_parameters
 from ropeway.conf.job import Job
 from ropeway.devices.choose import Choice, Reference, opened, opened_for_a_dry_run
@@ -22,7 +23,7 @@ from ropeway.pipelines.tracking.imports import watched_imports
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.stored import DEFAULT_KERNELS, StoredRun
 
 
 def run_job(job: Job, spec: RunSpec) -> None:
@@ -70,7 +71,7 @@ def run_on(
     """Runs a job's stage as one tracked run on an open device, and prints its results."""
     stage = build_stage(job, choice, reference, spec.resumes, pruner, hosts, cache)
     targets = identity.targets(identity.stage_settings(job, stage_parameters(job.config)))
-    hosts.require_alike("code", fingerprint(targets))
+    hosts.require_alike("code", fingerprint(targets) | {"kernels": choice.target.info.kernels})
     with ExitStack() as stack:
         if not choice.target.info.leads:  # it does the same work, and its records are dropped
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -91,7 +92,7 @@ def run_on(
             provenance.record_settings(run, job)
             provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
             explained = out_of_memory_explained(job.config.experiment, choice.target.info)
-            with provenance.recording_code(run, targets), explained:
+            with provenance.recording_code(run, targets), explained, keeping_freed_pages():
                 metrics = stage.run(run)
         _show_results(metrics)
 
@@ -133,9 +134,10 @@ def _announce(job: Job, name: str, stage: Stage) -> None:
 
 def _announce_device(choice: Choice, job: Job) -> None:
     info = choice.target.info
+    kernels = f" with {info.kernels}" if info.kernels else ""
     mode = "each with a shard of the state" if info.sharding else "data parallel"
     replicas = f", {info.replicas} replicas, {mode}" if info.replicas > 1 else ""
-    terminal.show_facts({"Device": f"{info.name}: {info.hardware}{replicas}"})
+    terminal.show_facts({"Device": f"{info.name}: {info.hardware}{kernels}{replicas}"})
     if _precision(choice, job) != job.config.train.precision:
         terminal.show_facts({"Note": f"{info.name} has no tf32, so this run computes in fp32."})
     _alert_to_device(choice)
@@ -173,8 +175,14 @@ def _alert_to_device(choice: Choice) -> None:
 
 def _record_device(run: Run, choice: Choice) -> None:
     info = choice.target.info
+    kernels = info.kernels or DEFAULT_KERNELS
+    if run.resumes and (before := run.resumes.kernels) != kernels:
+        terminal.warn(
+            f"The kernels changed from {before} to {kernels}, so the run now rounds differently."
+        )
     run.tags(
         {
+            "device.kernels": kernels,
             "device.requested": choice.requested,
             "device.actual": info.name,
             "device.hardware": info.hardware,

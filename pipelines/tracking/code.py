@@ -45,7 +45,10 @@ def _own_modules() -> dict[str, str]:
     files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
     files.append(root / "pipelines/assembly.py")
     names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)
-    return dict(zip(names, map(sha256_of, files), strict=True))
+    native = {f"ropeway.devices.native.{x.name}": x for x in root.glob("devices/native/*.[ch]*")}
+    return {
+        name: sha256_of(x) for name, x in (dict(zip(names, files, strict=True)) | native).items()
+    }
 
 
 def loaded_by(targets: Iterable[str]) -> dict[str, str]:

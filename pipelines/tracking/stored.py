@@ -13,6 +13,7 @@ ID_TAG = "ropeway.id"  # the first journal's id
 OWNER_TAG = "ropeway.journal"  # the folder of the journal that writes to the run now
 WEIGHTS_TAG = "weights.run"  # on a pipeline, or a reused stage: the run that has its weights
 PRUNED_TAG = "pruned_at"  # the step at which a search gave the trial up
+DEFAULT_KERNELS = "default"  # the tag device.kernels, where the device's compiler makes them all
 PLACES_TAG = "device.history"  # such as "cpu ×1 from step 0; ascend ×8 from step 400"
 ARTIFACTS_TAG = "artifacts"  # as JSON: the files and bytes of each artifact that it finished with
 BEST_TAG = "sweep.best"  # on a sweep: the overrides of its best trial
@@ -77,6 +78,11 @@ class StoredRun:
         """Those that it has trained on, each as "cpu ×2". Several, if a resume moved it."""
         places = self.tags.get(PLACES_TAG, "").split("; ")
         return {place.partition(" from")[0] for place in places if place}
+
+    @property
+    def kernels(self) -> str:
+        """Those that it last computed with."""
+        return self.tags.get("device.kernels", DEFAULT_KERNELS)
 
     def tags_under(self, prefix: str) -> dict[str, str]:
         return {k.removeprefix(prefix): v for k, v in self.tags.items() if k.startswith(prefix)}

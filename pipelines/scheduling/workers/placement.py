@@ -22,6 +22,7 @@ class Placement:
     accelerators: int | None
     visibility_variable: str | None  # limits a process to some of the accelerators
     fell_back: bool
+    kernels: str = ""
     memory: int = 0  # the bytes of the host that its data and model will take, where known
 
 
@@ -50,6 +51,7 @@ class WorkerState:
             accelerators=info.available,
             visibility_variable=info.visibility_variable,
             fell_back=bool(choice.passed_over),
+            kernels=info.kernels,
         )
 
     def close(self) -> None:

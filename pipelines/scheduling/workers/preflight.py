@@ -89,6 +89,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
         inputs=identity.digest(inputs),
         code=identity.digest(code.own_code()),
         device=f"{placement.device} ×{placement.replicas}" if "target" in named else "none",
+        kernels=placement.kernels if "target" in named else "",
     )
     modules = code.loaded_by(identity.targets(settings))
     return Inspection(found, settings, modules, placement, bool(data and data.val))

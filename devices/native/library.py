@@ -1,0 +1,96 @@
+"""Compiling the native kernels, once for each machine, and handing them to XLA."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+from filelock import FileLock
+
+from ropeway.conf.folders import cache_folder
+
+ONEDNN = "3.2"
+_FOLDER = Path(__file__).parent
+_FLAGS = "-std=c++17 -O2 -mavx2 -mfma -fopenmp -shared -fPIC -w"
+_HANDLERS = (
+    *(f"convolution_{x}" for x in ("forward", "input_gradient", "kernel_gradient")),
+    *(f"batch_norm_{x}" for x in ("moments", "apply", "gradient_sums", "input_gradient")),
+)
+
+
+class Unavailable(Exception):
+    """The native kernels cannot be had on this machine. The message says why, and what to do."""
+
+
+@functools.cache  # as XLA's table of handlers is the process's too
+def loaded() -> ctypes.CDLL:
+    """Returns the library, with its handlers registered. It raises `Unavailable` if it cannot."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise Unavailable("they are written for Linux on x86")
+    if not {"avx2", "fma"} <= {*Path("/proc/cpuinfo").read_text().split()}:
+        raise Unavailable("this processor lacks AVX2")
+    onednn = _installed("onednn-cpu-gomp", f"libdnnl.so.{ONEDNN}")
+    try:
+        file = _compiled(onednn)
+        ctypes.CDLL(str(onednn))  # first, so that the library need not know where it lies
+        library = ctypes.CDLL(str(file))
+    except OSError as error:
+        raise Unavailable(str(error)) from error
+    for name in _HANDLERS:
+        capsule = jax.ffi.pycapsule(getattr(library, name))
+        jax.ffi.register_ffi_target(f"ropeway_{name}", capsule, platform="cpu")
+    library.is_fast_convolution.restype = ctypes.c_bool
+    return library
+
+
+def kernel(name: str, results: Any) -> Callable[..., Any]:
+    """Returns a handler as a JAX function. `results` are float32 arrays, or their shapes."""
+    return jax.ffi.ffi_call(f"ropeway_{name}", results)
+
+
+def _installed(package: str, name: str) -> Path:
+    try:
+        files = metadata.files(package) or ()
+    except metadata.PackageNotFoundError:
+        files = ()
+    if found := [Path(file.locate()).resolve() for file in files if file.name == name]:
+        return min(found, key=lambda path: len(path.parts))
+    raise Unavailable(f"{package} is not installed. Install Ropeway again, with its dependencies")
+
+
+def _compiled(onednn: Path) -> Path:
+    sources = [x.read_bytes() for x in sorted(_FOLDER.iterdir()) if x.suffix in (".cc", ".h")]
+    key = repr((sources, _FLAGS, ONEDNN, jaxlib.__version__, platform.libc_ver()))
+    file = cache_folder("native") / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
+    if file.exists():
+        return file
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(file.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=file.parent) as own:
+        if not file.exists():
+            _compile(draft := Path(own, file.name), onednn)
+            draft.replace(file)
+    return file
+
+
+def _compile(file: Path, onednn: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "g++")
+    headers = jax.ffi.include_dir(), _installed("onednn-devel-cpu-gomp", "dnnl.hpp").parent
+    command = [*compiler, *_FLAGS.split(), *(f"-I{x}" for x in headers), _FOLDER / "kernels.cc"]
+    try:
+        done = subprocess.run([*command, onednn, "-o", file], capture_output=True, text=True)
+    except FileNotFoundError as error:
+        raise Unavailable(f"there is no compiler {compiler[0]}. Install g++, or set CXX") from error
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit code {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise Unavailable(f"{compiler[0]} fails on them ({cause}). Set CXX to a C++17 compiler")

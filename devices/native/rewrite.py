@@ -1,0 +1,91 @@
+"""Putting the native kernels into a traced forward pass, so that any model gains from them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+from ropeway.devices import fusion
+from ropeway.devices.graph.recognition import whole_layers
+from ropeway.devices.graph.rules import operator_p
+from ropeway.devices.jaxprs import Makers, as_call, is_call_of, maker_of, rewritten
+from ropeway.devices.native import batch_norm, convolution
+from ropeway.devices.target import Tree
+
+_BATCH_NORMS = "batch_norm", "sync_batch_norm", "batch_norm_apply"
+_TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
+
+
+def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
+    """Computes `forward()` with native convolutions and batch norm. Only the rounding differs."""
+
+    def replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+        native = _convolution(equation) or _batch_norm(equation) or _norm_relu(equation, makers)
+        return native or fusion.faster(equation, makers)
+
+    with whole_layers(("BatchNorm",)):
+        return rewritten(forward, replacement)
+
+
+def _convolution(equation: core.JaxprEqn) -> core.JaxprEqn | None:
+    if equation.primitive is not lax.conv_general_dilated_p:
+        return None
+    avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
+    if any(x.dtype.name not in ("float32", "bfloat16", "float16") for x in avals):
+        return None
+    native = convolution.native_form(*avals, **equation.params)
+    return native and as_call(native, equation.invars, equation)
+
+
+def _options(equation: core.JaxprEqn | None) -> batch_norm.Options | None:
+    """Those of a whole batch norm, whose images are NCHW."""
+    if not (equation and equation.primitive is operator_p):
+        return None
+    op, images = equation.params["op"], equation.outvars[0].aval
+    if op not in _BATCH_NORMS or not images.size:  # type: ignore[attr-defined]
+        return None
+    return batch_norm.Options(
+        **dict(equation.params["attrs"]), is_training=op != "batch_norm_apply"
+    )
+
+
+def _batch_norm(equation: core.JaxprEqn) -> core.JaxprEqn | None:
+    if not (options := _options(equation)):
+        return None
+
+    def norm(images: Array, scale: Array, bias: Array, *given: Array) -> tuple[Array, ...]:
+        x = images.transpose(_TO_NHWC).astype(np.float32)  # which XLA cancels with the layer's own
+        own = () if given else batch_norm.statistics(x, options.replicas)
+        y = batch_norm.normalised(options, x, scale, bias, *given, *own, None)
+        return y.astype(images.dtype).transpose(_TO_NCHW), *own
+
+    return as_call(norm, equation.invars, equation)
+
+
+def _norm_relu(relu: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+    """A ReLU of a batch norm, or of its sum with a residual. XLA drops what is left unused."""
+    if not is_call_of(jax.nn.relu, relu):
+        return None
+    (value,) = relu.invars
+    candidates: list[Any] = [[value]]
+    if (total := maker_of(value, makers, lax.add_p)) and len({x.aval for x in total.invars}) == 1:
+        candidates = [total.invars, total.invars[::-1]]
+    for first, *residual in candidates:
+        back = maker_of(first, makers, lax.transpose_p)
+        norm = back and maker_of(back.invars[0], makers, operator_p)
+        if not (back and norm and (options := _options(norm))):
+            continue
+        if back.params["permutation"] == _TO_NHWC and first.aval.dtype == np.float32:
+            operands = [*norm.invars, *norm.outvars[1:], *residual]
+            return as_call(functools.partial(_fused, options._replace(relu=True)), operands, relu)
+    return None
+
+
+def _fused(options: batch_norm.Options, images: Array, *others: Array) -> Array:
+    scale, bias, mean, variance, residual = (*others, None)[:5]
+    x = images.transpose(_TO_NHWC)
+    return batch_norm.normalised(options, x, scale, bias, mean, variance, residual)

@@ -1,0 +1,44 @@
+"""Making glibc's allocator keep its pages while a job computes.
+
+XLA frees a step's temporary memory after each call. glibc would give it back to the kernel, and
+the next call would pay a page fault for every 4 KiB of it.
+"""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # the names of malloc.h, after M_
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}  # which is never
+_USUAL = {_MMAP_MAX: 65536, _TRIM_THRESHOLD: 2**26}
+_own: list[ctypes.CDLL] = []  # the C library, once this process's allocator is Ropeway's to tune
+
+
+def use_one_heap() -> None:
+    """Takes charge of the allocator of one of Ropeway's own processes, before it has threads.
+
+    Only the main heap can hold large blocks. A user who has tuned the allocator is left alone.
+    """
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        _own[:] = [ctypes.CDLL(None)]
+        _set({_ARENA_MAX: 1})
+
+
+@contextmanager
+def keeping_freed_pages() -> Iterator[None]:
+    """Keeps freed memory for the length of the block, in a process that called `use_one_heap`."""
+    _set(_KEEPING)
+    try:
+        yield
+    finally:
+        _set(_USUAL)
+
+
+def _set(options: dict[int, int]) -> None:
+    for libc in _own:
+        libc.malloc_trim(0)
+        for option, value in options.items():
+            libc.mallopt(option, value)
