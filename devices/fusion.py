@@ -35,7 +35,7 @@ def fused(forward: Callable[[], Tree]) -> Tree:
 
 def faster(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
     """Returns an equation's faster form, if it has one."""
-    return _fused_pool(equation, makers) or _shifted_depthwise(equation) or _flat_dense(equation)
+    return fused_pool(equation, makers) or _shifted_depthwise(equation) or _flat_dense(equation)
 
 
 def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:
@@ -55,8 +55,11 @@ def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:
     return as_call(dense, product.invars, product)
 
 
-def _fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-    """A bias and a ReLU may stand between the two, as both commute with the maximum."""
+def fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+    """Returns one product for a narrow convolution and its pooling.
+
+    A bias and a ReLU may stand between the two, as both commute with the maximum.
+    """
     if not _is_plain_pool(pool):
         return None
     biases: Sequence[Any] = ()

@@ -44,6 +44,7 @@ def pytest_configure():
     # Compiled steps are shared between tests, and kept out of the user's own cache.
     os.environ["ROPEWAY_CACHE"] = str(Path(tempfile.gettempdir()) / f"ropeway-tests-{os.getuid()}")
     if "XLA_FLAGS" not in os.environ:
+        os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # the same kernels on every machine
         os.environ["XLA_FLAGS"] = QUICK_COMPILING if _xla_knows(QUICK_COMPILING) else ""
     gc.set_threshold(100_000)  # importing and tracing make millions of lasting objects
 

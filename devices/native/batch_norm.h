@@ -13,14 +13,16 @@ struct Lines {
   int64_t channels, size, width, parts;
 
   explicit Lines(const Floats& x)
-      : channels(x.dimensions().back()), size(x.element_count()),
+      : channels(x.dimensions().back()),
+        size(x.element_count()),
         width(channels * std::max<int64_t>(1, 256 / channels)),
         parts(std::clamp<int64_t>(size >> 15, 1, 64)) {}
 
   // A vector with a value for each channel, repeated to the width of a line.
   std::vector<float> tiled(const Floats& vector) const {
     std::vector<float> line(width);
-    for (int64_t i = 0; i < width; i += channels) std::copy_n(vector.typed_data(), channels, &line[i]);
+    for (int64_t i = 0; i < width; i += channels)
+      std::copy_n(vector.typed_data(), channels, &line[i]);
     return line;
   }
 
@@ -68,7 +70,8 @@ inline ffi::Error moments(ffi::ThreadPool pool, Floats x, FloatsOut result) {
         squares[i] += values[at + i] * values[at + i];
       }
     });
-    for (size_t i = 0; i < sums.size(); ++i) result->typed_data()[i] = sums[i] / (lines.size / lines.channels);
+    for (size_t i = 0; i < sums.size(); ++i)
+      result->typed_data()[i] = sums[i] / (lines.size / lines.channels);
   });
 }
 
@@ -82,7 +85,8 @@ inline ffi::Error apply(ffi::ThreadPool pool, Floats x, Floats mean, Floats fact
     const float least = relu ? 0 : -std::numeric_limits<float>::infinity();
     for_each(pool, lines.parts, [&](int64_t n) {
       lines.of_part(n, [&](int64_t at, int64_t length) {
-        const float *in = x.typed_data() + at, *m = means.data(), *f = factors.data(), *b = biases.data();
+        const float *in = x.typed_data() + at, *m = means.data(), *f = factors.data(),
+                    *b = biases.data();
         const float* added = residual.element_count() ? residual.typed_data() + at : zeros.data();
         float *out = result->typed_data() + at, floor = least;
 #pragma omp simd
@@ -125,8 +129,8 @@ inline ffi::Error gradient_sums(ffi::ThreadPool pool, Floats dy, Floats y, Float
 }
 
 // (dy - shift - (x - mean) * slope) * factor
-inline ffi::Error input_gradient(ffi::ThreadPool pool, Floats dy, Floats x, Floats mean, Floats shift,
-                                 Floats slope, Floats factor, FloatsOut result) {
+inline ffi::Error input_gradient(ffi::ThreadPool pool, Floats dy, Floats x, Floats mean,
+                                 Floats shift, Floats slope, Floats factor, FloatsOut result) {
   return guarded([&] {
     Lines lines(x);
     auto means = lines.tiled(mean), shifts = lines.tiled(shift), slopes = lines.tiled(slope),

@@ -10,7 +10,7 @@
 #include <new>
 
 #include "dnnl.hpp"
-#include "threads.h"
+#include "geometry.h"
 
 namespace convolution {
 
@@ -19,20 +19,16 @@ using Tag = memory::format_tag;
 
 enum Pass { kForward, kInputGradient, kKernelGradient };
 
-// The fields of `Geometry` in convolution.py, in their order.
-struct Geometry {
-  int64_t batch, input[2], inputs, output[2], outputs, groups, window[2], strides[2], dilation[2],
-      before[2], after[2];
+inline memory::desc floats(memory::dims dims, Tag tag) {
+  return {dims, memory::data_type::f32, tag};
+}
 
-  int64_t input_size() const { return input[0] * input[1] * inputs; }
-  int64_t output_size() const { return output[0] * output[1] * outputs; }
-  memory::desc kernel(bool is_plain) const {
-    if (groups == 1) return floats({outputs, inputs, window[0], window[1]}, is_plain ? Tag::hwio : Tag::any);
-    return floats({groups, outputs / groups, inputs / groups, window[0], window[1]},
-                  is_plain ? Tag::hwigo : Tag::any);
-  }
-  static memory::desc floats(memory::dims dims, Tag tag) { return {dims, memory::data_type::f32, tag}; }
-};
+// A kernel as JAX holds it, or else in whichever layout a primitive likes.
+inline memory::desc kernel_layout(const Geometry& g, bool is_plain) {
+  memory::dims dims{g.outputs / g.groups, g.inputs / g.groups, g.window[0], g.window[1]};
+  if (g.groups > 1) dims.insert(dims.begin(), g.groups);
+  return floats(dims, !is_plain ? Tag::any : g.groups > 1 ? Tag::hwigo : Tag::hwio);
+}
 
 inline const dnnl::engine& engine() {
   static auto* cpu = new dnnl::engine(dnnl::engine::kind::cpu, 0);  // XLA's threads outlive main
@@ -47,24 +43,49 @@ struct Scratch {
   float* data;
 };
 
+// oneDNN would start OpenMP's threads, which spin beside XLA's. The setting is the thread's own.
+struct OneThread {
+  int before = omp_get_max_threads();
+  OneThread() { omp_set_num_threads(1); }
+  ~OneThread() { omp_set_num_threads(before); }
+};
+
+struct Argument {
+  int role;
+  const memory::desc& layout;
+  float* data;
+};
+
+inline void execute(const dnnl::primitive& primitive, std::initializer_list<Argument> arguments) {
+  OneThread alone;
+  std::unordered_map<int, memory> memories;
+  for (auto& each : arguments)
+    memories.emplace(each.role, memory(each.layout, engine(), each.data));
+  primitive.execute(dnnl::stream(engine()), memories);
+}
+
 // A primitive for one slice of a batch, and the reorder between HWIO and the layout that it likes.
 struct Plan {
+  Pass pass;
   memory::desc x, y, kernel, plain_kernel, scratchpad;
   dnnl::primitive primitive, reorder;
   bool is_fast;
 
-  Plan(Pass pass, const Geometry& g, const memory::desc& wanted_kernel) : plain_kernel(g.kernel(true)) {
-    x = g.floats({g.batch, g.inputs, g.input[0], g.input[1]}, Tag::nhwc);
-    y = g.floats({g.batch, g.outputs, g.output[0], g.output[1]}, Tag::nhwc);
+  Plan(Pass pass, const Geometry& g, const memory::desc& wanted_kernel)
+      : pass(pass), plain_kernel(kernel_layout(g, true)) {
+    x = floats({g.batch, g.inputs, g.input[0], g.input[1]}, Tag::nhwc);
+    y = floats({g.batch, g.outputs, g.output[0], g.output[1]}, Tag::nhwc);
     memory::dims strides{g.strides[0], g.strides[1]}, gaps{g.dilation[0] - 1, g.dilation[1] - 1},
         before{g.before[0], g.before[1]}, after{g.after[0], g.after[1]};
     dnnl::primitive_attr attributes;
-    attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);  // so threads can share a primitive
+    attributes.set_scratchpad_mode(
+        dnnl::scratchpad_mode::user);  // so threads can share a primitive
     attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
     auto direct = dnnl::algorithm::convolution_direct;
     dnnl::convolution_forward::primitive_desc forward(
-        engine(), dnnl::prop_kind::forward_training, direct, x, pass == kForward ? wanted_kernel : g.kernel(false),
-        y, strides, gaps, before, after, attributes);
+        engine(), dnnl::prop_kind::forward_training, direct, x,
+        pass == kForward ? wanted_kernel : kernel_layout(g, false), y, strides, gaps, before, after,
+        attributes);
     dnnl::primitive_desc chosen = forward;
     if (pass == kInputGradient)
       chosen = dnnl::convolution_backward_data::primitive_desc(
@@ -80,13 +101,23 @@ struct Plan {
     auto to = pass == kKernelGradient ? plain_kernel : kernel;
     reorder = dnnl::reorder(dnnl::reorder::primitive_desc(engine(), from, engine(), to));
   }
-};
 
-// oneDNN would start OpenMP's threads, which spin beside XLA's. The setting is the thread's own.
-struct OneThread {
-  int before = omp_get_max_threads();
-  OneThread() { omp_set_num_threads(1); }
-  ~OneThread() { omp_set_num_threads(before); }
+  // Fills `own` from `plain`, or for the kernel's gradient the other way round.
+  void reorder_kernel(float* plain, float* own) const {
+    bool back = pass == kKernelGradient;
+    execute(reorder, {{back ? DNNL_ARG_TO : DNNL_ARG_FROM, plain_kernel, plain},
+                      {back ? DNNL_ARG_FROM : DNNL_ARG_TO, kernel, own}});
+  }
+
+  // Each array stands for itself or for its gradient. The pass says which one is written.
+  void run(float* input, float* output, float* weights) const {
+    Scratch workspace(scratchpad.get_size());
+    execute(primitive,
+            {{pass == kInputGradient ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC, x, input},
+             {pass == kForward ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST, y, output},
+             {pass == kKernelGradient ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS, kernel, weights},
+             {DNNL_ARG_SCRATCHPAD, scratchpad, workspace.data}});
+  }
 };
 
 // A batch cut into slices, with plans for the longer and the shorter ones that share one layout.
@@ -95,7 +126,9 @@ struct Sliced {
   Plan longer, shorter;
 
   Sliced(Pass pass, const Geometry& g, int64_t count)
-      : batch(g.batch), count(count), longer(pass, slice(g, 0), g.kernel(false)),
+      : batch(g.batch),
+        count(count),
+        longer(pass, slice(g, 0), kernel_layout(g, false)),
         shorter(pass, slice(g, count - 1), longer.kernel) {}
   Geometry slice(Geometry g, int64_t n) const { return g.batch = Part(batch, count, n).length, g; }
   const Plan& plan(int64_t n) const { return n < batch % count ? longer : shorter; }
@@ -111,64 +144,40 @@ inline const Sliced& sliced(Pass pass, const Geometry& g, int64_t count) {
   return cache->try_emplace(key, pass, g, count).first->second;
 }
 
-struct Argument {
-  int role;
-  const memory::desc& layout;
-  float* data;
-};
-
-inline void execute(const dnnl::primitive& primitive, std::initializer_list<Argument> arguments) {
-  OneThread alone;
-  std::unordered_map<int, memory> memories;
-  for (auto& each : arguments) memories.emplace(each.role, memory(each.layout, engine(), each.data));
-  primitive.execute(dnnl::stream(engine()), memories);
-}
-
 constexpr int64_t kSlicesEach = 4;  // for each thread, so that a slow one holds nobody up
 
 // The forward pass, or the input's gradient, which has the same operands in other roles.
 template <Pass pass>
-ffi::Error with_kernel(ffi::ThreadPool pool, Floats given, Floats kernel, FloatsOut result,
-                       ffi::Span<const int64_t> geometry) {
+ffi::Error with_kernel(ffi::ThreadPool pool, ffi::Span<const int64_t> geometry, Floats given,
+                       Floats kernel, FloatsOut result) {
   return guarded([&] {
-    auto& g = *reinterpret_cast<const Geometry*>(geometry.begin());
+    auto& g = Geometry::of(geometry);
     auto& slices = sliced(pass, g, kSlicesEach * thread_count(pool));
     auto& first = slices.longer;
     Scratch weights(first.kernel.get_size());
-    execute(first.reorder, {{DNNL_ARG_FROM, first.plain_kernel, kernel.typed_data()},
-                            {DNNL_ARG_TO, first.kernel, weights.data}});
+    first.reorder_kernel(kernel.typed_data(), weights.data);
     float *x = given.typed_data(), *y = result->typed_data();
     if (pass == kInputGradient) std::swap(x, y);
     for_each(pool, slices.count, [&](int64_t n) {
-      auto& plan = slices.plan(n);
       int64_t start = Part(g.batch, slices.count, n).start;
-      Scratch scratchpad(plan.scratchpad.get_size());
-      execute(plan.primitive,
-              {{pass == kForward ? DNNL_ARG_SRC : DNNL_ARG_DIFF_SRC, plan.x, x + start * g.input_size()},
-               {pass == kForward ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST, plan.y, y + start * g.output_size()},
-               {DNNL_ARG_WEIGHTS, plan.kernel, weights.data},
-               {DNNL_ARG_SCRATCHPAD, plan.scratchpad, scratchpad.data}});
+      slices.plan(n).run(x + start * g.input_size(), y + start * g.output_size(), weights.data);
     });
   });
 }
 
 // The slices' gradients are added in their order, so the bits do not depend on the timing.
-inline ffi::Error kernel_gradient(ffi::ThreadPool pool, Floats x, Floats dy, FloatsOut result,
-                                  ffi::Span<const int64_t> geometry) {
+inline ffi::Error kernel_gradient(ffi::ThreadPool pool, ffi::Span<const int64_t> geometry, Floats x,
+                                  Floats dy, FloatsOut result) {
   return guarded([&] {
-    auto& g = *reinterpret_cast<const Geometry*>(geometry.begin());
+    auto& g = Geometry::of(geometry);
     auto& slices = sliced(kKernelGradient, g, thread_count(pool));
     auto& first = slices.longer;
     int64_t size = (first.kernel.get_size() + 63) / 64 * 16;
     Scratch sums(slices.count * size * sizeof(float));
     for_each(pool, slices.count, [&](int64_t n) {
-      auto& plan = slices.plan(n);
       int64_t start = Part(g.batch, slices.count, n).start;
-      Scratch scratchpad(plan.scratchpad.get_size());
-      execute(plan.primitive, {{DNNL_ARG_SRC, plan.x, x.typed_data() + start * g.input_size()},
-                               {DNNL_ARG_DIFF_DST, plan.y, dy.typed_data() + start * g.output_size()},
-                               {DNNL_ARG_DIFF_WEIGHTS, plan.kernel, sums.data + n * size},
-                               {DNNL_ARG_SCRATCHPAD, plan.scratchpad, scratchpad.data}});
+      slices.plan(n).run(x.typed_data() + start * g.input_size(),
+                         dy.typed_data() + start * g.output_size(), sums.data + n * size);
     });
     int64_t used = first.kernel.get_size() / sizeof(float), parts = 1 + (used >> 16);
     for_each(pool, parts, [&](int64_t n) {
@@ -177,8 +186,7 @@ inline ffi::Error kernel_gradient(ffi::ThreadPool pool, Floats x, Floats dy, Flo
       for (int64_t slice = 1; slice < slices.count; ++slice)
         for (int64_t i = 0; i < own.length; ++i) total[i] += total[slice * size + i];
     });
-    execute(first.reorder, {{DNNL_ARG_FROM, first.kernel, sums.data},
-                            {DNNL_ARG_TO, first.plain_kernel, result->typed_data()}});
+    first.reorder_kernel(result->typed_data(), sums.data);
   });
 }
 

@@ -21,9 +21,10 @@ from ropeway.conf.folders import cache_folder
 
 ONEDNN = "3.2"
 _FOLDER = Path(__file__).parent
-_FLAGS = "-std=c++17 -O2 -mavx2 -mfma -fopenmp -shared -fPIC -w"
+_FLAGS = "-std=c++17 -O2 -mavx2 -mfma -fno-trapping-math -fopenmp -shared -fPIC -w"
 _HANDLERS = (
     *(f"convolution_{x}" for x in ("forward", "input_gradient", "kernel_gradient")),
+    *(f"pooling_{x}" for x in ("forward", "gradient")),
     *(f"batch_norm_{x}" for x in ("moments", "apply", "gradient_sums", "input_gradient")),
 )
 
@@ -49,7 +50,7 @@ def loaded() -> ctypes.CDLL:
     for name in _HANDLERS:
         capsule = jax.ffi.pycapsule(getattr(library, name))
         jax.ffi.register_ffi_target(f"ropeway_{name}", capsule, platform="cpu")
-    library.is_fast_convolution.restype = ctypes.c_bool
+    library.is_usable_convolution.restype = ctypes.c_bool
     return library
 
 

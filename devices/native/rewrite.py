@@ -13,32 +13,47 @@ from ropeway.devices import fusion
 from ropeway.devices.graph.recognition import whole_layers
 from ropeway.devices.graph.rules import operator_p
 from ropeway.devices.jaxprs import Makers, as_call, is_call_of, maker_of, rewritten
-from ropeway.devices.native import batch_norm, convolution
+from ropeway.devices.native import batch_norm, convolution, pooling
 from ropeway.devices.target import Tree
 
+_WINDOWED: dict[Any, tuple[Callable[..., Any], Callable[..., Array]]] = {
+    lax.conv_general_dilated_p: (convolution.geometry_of, convolution.convolve),
+    lax.reduce_window_max_p: (pooling.geometry_of, pooling.max_pool),
+}
+_FLOATS = "float32", "bfloat16", "float16"
 _BATCH_NORMS = "batch_norm", "sync_batch_norm", "batch_norm_apply"
 _TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
 def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
-    """Computes `forward()` with native convolutions and batch norm. Only the rounding differs."""
+    """Computes `forward()` with the native kernels. Only the rounding differs."""
 
     def replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-        native = _convolution(equation) or _batch_norm(equation) or _norm_relu(equation, makers)
-        return native or fusion.faster(equation, makers)
+        return (
+            fusion.fused_pool(equation, makers)  # which is faster still
+            or _windowed(equation)
+            or _batch_norm(equation)
+            or _norm_relu(equation, makers)
+            or fusion.faster(equation, makers)
+        )
 
     with whole_layers(("BatchNorm",)):
         return rewritten(forward, replacement)
 
 
-def _convolution(equation: core.JaxprEqn) -> core.JaxprEqn | None:
-    if equation.primitive is not lax.conv_general_dilated_p:
-        return None
+def _windowed(equation: core.JaxprEqn) -> core.JaxprEqn | None:
+    """A convolution or a max-pooling. Half precision is widened, as XLA does on a CPU."""
     avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
-    if any(x.dtype.name not in ("float32", "bfloat16", "float16") for x in avals):
+    if equation.primitive not in _WINDOWED or any(x.dtype.name not in _FLOATS for x in avals):
         return None
-    native = convolution.native_form(*avals, **equation.params)
-    return native and as_call(native, equation.invars, equation)
+    geometry_of, function = _WINDOWED[equation.primitive]
+    if not (geometry := geometry_of(*avals, **equation.params)):
+        return None
+
+    def native(*operands: Array) -> Array:
+        return function(geometry, *(x.astype(np.float32) for x in operands)).astype(avals[-1].dtype)
+
+    return as_call(native, equation.invars, equation)
 
 
 def _options(equation: core.JaxprEqn | None) -> batch_norm.Options | None:

@@ -46,7 +46,8 @@ inline void for_each(ffi::ThreadPool& pool, int64_t count, std::function<void(in
       }
     }
   };
-  for (int64_t n = 1; n < std::min(count, thread_count(pool)); ++n) pool.Schedule(decltype(work)(work));
+  for (int64_t n = 1; n < std::min(count, thread_count(pool)); ++n)
+    pool.Schedule(decltype(work)(work));
   work();
   while (queue->done < count) std::this_thread::yield();
   if (queue->error) std::rethrow_exception(queue->error);

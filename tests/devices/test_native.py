@@ -17,7 +17,7 @@ from ropeway.pipelines.training.network import Network
 from tests.driving import TINY, needs, ropeway, runs, stage, train
 from tests.matching import largest_difference
 
-RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=5 train.steps=4"
+RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=16 train.steps=4"
 NO_COMPILER = {"CXX": "no-such-compiler", "ROPEWAY_CACHE": "empty"}
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
 
@@ -76,6 +76,28 @@ def test_a_convolution_and_its_gradients_are_xlas(
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
 
 
+@settings(max_examples=25)
+@given(
+    size=pairs(3, 12),
+    channels=st.sampled_from([1, 8, 19]),
+    window=pairs(1, 3),
+    strides=pairs(1, 3),
+    padding=st.sampled_from(["SAME", "VALID"]),
+)
+def test_max_pooling_is_xlas_even_where_maxima_tie(size, channels, window, strides, padding):
+    def pool(x):
+        return nnx.max_pool(x, window, strides, padding)
+
+    random = np.random.default_rng(0)
+    x = random.integers(-3, 1, (3, *size, channels)).astype("f4")
+    cotangent = random.integers(1, 9, jax.eval_shape(pool, x).shape).astype("f4")
+    ours, text = value_and_gradients(natively(pool), [x], cotangent)
+    assert "@ropeway_pooling_gradient" in text
+    jax.tree.map(np.testing.assert_array_equal, ours, value_and_gradients(pool, [x], cotangent)[0])
+    with_nans = jax.jit(natively(pool))(np.where(x == -2, np.nan, x))
+    np.testing.assert_array_equal(np.isnan(with_nans), pool(np.float32(x == -2)))
+
+
 class Normed(nnx.Module):
     def __init__(self, channels, after, rngs):
         self.norm, self.after = nnx.BatchNorm(channels, rngs=rngs), after
@@ -130,6 +152,12 @@ def test_a_resnet_calls_one_kernel_for_each_norm_with_its_residual_and_relu():
     layers = sum(kind is nnx.BatchNorm for kind in built.assembly.network.kinds.values())
     assert text.count('target="ropeway_batch_norm_apply"') == layers == 6
     assert (" convolution(" in text, text.count("relu = true")) == (False, 5)
+
+
+def test_a_shape_at_which_onednn_would_overwrite_memory_is_left_to_xla():
+    with stage(f"{RESNET} model.width=5") as built:  # a shortcut of 1×1, with stride 2
+        built.trainer.compile()
+        assert "stablehlo.convolution" in built.trainer.program.listings()["stablehlo.txt"]
 
 
 def test_it_trains_as_xla_does_with_the_same_bits_each_time_and_no_further_threads():
