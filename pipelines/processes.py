@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -16,6 +17,7 @@ from ropeway.interpreter import collect_garbage_rarely
 from ropeway.pipelines.interrupts import handle_signals
 
 Result = TypeVar("Result")
+_CAN_FORK = sys.platform == "linux"  # macOS's own libraries do not survive it
 
 
 def usable_cores() -> int:
@@ -34,11 +36,12 @@ def in_thread(function: Callable[[], Result]) -> Future[Result]:
 class Worker:
     """A child process that takes one call at a time, and ends when its parent does."""
 
-    def __init__(self, environment: dict[str, str] | None = None) -> None:
-        # Spawned, because a fork of a process with threads can deadlock.
-        self._pool = ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), _start, (environment or {},)
-        )
+    def __init__(self, environment: dict[str, str] | None = None, *, warm: bool = False) -> None:
+        """A `warm` one is forked from a server that has loaded the libraries, and ends with us."""
+        # Never forked from this process, because a fork of one with threads can deadlock.
+        context = multiprocessing.get_context("forkserver" if warm and _CAN_FORK else "spawn")
+        multiprocessing.set_forkserver_preload(["ropeway.preloaded"])
+        self._pool = ProcessPoolExecutor(1, context, _start, (os.environ | (environment or {}),))
         self._pid = self._pool.submit(os.getpid)
         self._last: Future[Any] = self._pid
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special  # which loads in a quarter of the time of scipy.stats
 
 
 class Scores(NamedTuple):
@@ -43,7 +43,7 @@ def summarise(scores: Scores, alpha: float) -> Summary:
     if len(values) < 2:
         return Summary(float(values[0]) if len(values) else None)
     mean, std = float(values.mean()), float(values.std(ddof=1))
-    margin = float(stats.t.isf(alpha / 2, len(values) - 1)) * scores.standard_error(
+    margin = -float(special.stdtrit(len(values) - 1, alpha / 2)) * scores.standard_error(
         std, len(values)
     )
     return Summary(mean, std, mean - margin, mean + margin)
@@ -62,7 +62,7 @@ def paired_p(these: Scores, those: Scores) -> float | None:
         # Accuracy moves in steps, so equal differences happen by chance, and t would be infinite.
         # The sign test needs no spread.
         return 2.0 ** (1 - count) if mean else 1.0
-    return float(2 * stats.t.sf(abs(mean) / these.standard_error(std, count), count - 1))
+    return float(2 * special.stdtr(count - 1, -abs(mean) / these.standard_error(std, count)))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -119,7 +119,7 @@ class Plan:
         return answers  # type: ignore[return-value]
 
     def _warm_up_the_store(self) -> None:
-        self.if_online(lambda: next(self.store.runs("attributes.run_id = ''"), None))
+        self.if_online(self.store.connect)
 
     def _inspect(self, nodes: Sequence[Node]) -> None:
         for node, inspection in zip(nodes, self._ask(preflight.inspect, nodes), strict=True):

@@ -85,6 +85,9 @@ class Saver:
         self._saved, self._saved_at = (progress.step, progress.validated), time.monotonic()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] = self._thread.submit(lambda: None)
+        self._writing.result()
+        if writer:
+            self._thread.submit(checkpoints.orbax)  # its import then overlaps with training
 
     def save_if_due(self, signal_number: int) -> None:
         """After a signal, it saves and then raises."""

@@ -2,10 +2,12 @@
 
 import json
 import operator
+import os
 import re
+import sqlite3
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -20,6 +22,7 @@ from ropeway.errors import RopewayError, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.client import (
+    artifact_root,
     check_scheme,
     connect,
     give_up_after,
@@ -28,6 +31,8 @@ from ropeway.pipelines.tracking.client import (
 )
 from ropeway.pipelines.tracking.courier import pending_for
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.relocation import follow_move
+from ropeway.pipelines.tracking.sqlite import SqliteReader
 from ropeway.pipelines.tracking.stored import (
     ARTIFACTS_TAG,
     CONFIG_FILE,
@@ -84,12 +89,32 @@ class Store:
         delivery.settle_experiment(client, self.tracking.experiment)
         return client
 
+    def _reader(self) -> SqliteReader | None:
+        """The quick way to read, until MLflow is loaded, if a SQLite store is up to date."""
+        file, tracking = sqlite_file(self.tracking.uri), self.tracking
+        if vars(self).get("_client") or not (file and file.exists()):
+            return None
+        if "MLFLOW_WORKSPACE" in os.environ or pending_for(tracking.uri, tracking.dir):
+            return None
+        follow_move(file, artifact_root(file))
+        with suppress(sqlite3.Error):  # on which MLflow has the last word
+            running = (reader := SqliteReader(file)).runs(["attributes.status = 'RUNNING'"], None)
+            if reader.has_one_workspace() and all(run.is_alive() for run in running):
+                return reader
+        return None
+
     @contextmanager
     def using(self, what: str = "runs") -> Iterator[Any]:
+        """Yields MLflow's client, or None if there is no store yet."""
         if vars(self).get("_client") is None:  # the store may have been made since
             self.refresh()
-        try:
+        with self._explained(what):
             yield self._client
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
         except RopewayError:
             raise
         except Exception as error:  # MLflow passes on the errors of every driver beneath it
@@ -101,6 +126,11 @@ class Store:
             raise Unreachable(
                 f"{failure} Check that the store is whole and can be reached."
             ) from error
+
+    def connect(self) -> None:
+        """Loads MLflow now, for a command that is going to write."""
+        with self.using():
+            pass
 
     def bring_up_to_date(self) -> list[str]:
         """Deliver what waits, as the first use of a store does. Returns what went wrong."""
@@ -125,6 +155,10 @@ class Store:
 
     def runs(self, *conditions: str, everywhere: bool = False) -> Iterator[StoredRun]:
         """The experiment's runs that meet MLflow filter conditions, newest first."""
+        if SqliteReader.understands(conditions) and (reader := self._reader()):
+            with self._explained("runs"):
+                yield from reader.runs(conditions, None if everywhere else self.tracking.experiment)
+            return
         with self.using() as client:
             if client is None:
                 return
@@ -188,6 +222,8 @@ class Store:
 
     def settled(self, run: StoredRun) -> StoredRun:
         """With what its journal still holds, which may lie in another project's folder."""
+        if run.status != "RUNNING" and self._reader() and not _has_pending_records(run):
+            return run
         from ropeway.pipelines.tracking import delivery
 
         with self.using() as client:
@@ -199,6 +235,9 @@ class Store:
             return client.get_experiment(run.experiment_id).name
 
     def history(self, run: StoredRun, names: Iterable[str]) -> History:
+        if reader := self._reader():
+            with self._explained(f"the metrics of {run}"):
+                return {name: dict(sorted(reader.history(run, name))) for name in names}
         with self.using(f"the metrics of {run}") as client:
             points = {name: client.get_metric_history(run.id, name) for name in names}
         return {name: dict(sorted((p.step, p.value) for p in ps)) for name, ps in points.items()}
@@ -211,6 +250,8 @@ class Store:
             yield Artifacts(client, run)
 
     def artifact_names(self, run: StoredRun, folder: str) -> list[str]:
+        if (own := run.local_artifacts) and self._reader():
+            return sorted(str(path.relative_to(own)) for path in (own / folder).glob("*"))
         with self._artifacts(run, folder) as artifacts:
             return artifacts.names(folder)
 
@@ -234,6 +275,9 @@ class Store:
             yield path
 
     def text(self, run: StoredRun, name: str) -> str:
+        if (own := run.local_artifacts) and self._reader():
+            with suppress(OSError):
+                return (own / name).read_text(encoding="utf-8")
         with self.artifact(run, name) as file:
             return file.read_text(encoding="utf-8")
 
@@ -282,6 +326,10 @@ class Store:
                 client.delete_tag(run.id, "error")
         journal.write_receipt(run_id=run.id, experiment_id=run.experiment_id)
         return self.history(run, run_now.metrics)
+
+
+def _has_pending_records(run: StoredRun) -> bool:
+    return bool(run.journal and run.journal.pending_mark.exists())
 
 
 def _listed(runs: list[StoredRun]) -> str:

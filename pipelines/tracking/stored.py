@@ -1,5 +1,6 @@
 """A run as the store has it."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,6 +102,12 @@ class StoredRun:
         """The one that writes to it, if that can be seen from here."""
         journal = Journal(Path(self.tags.get(OWNER_TAG, "")))
         return journal if OWNER_TAG in self.tags and journal.first_record() else None
+
+    @property
+    def local_artifacts(self) -> Path | None:
+        """The folder of its artifacts, if the store names it as a plain path."""
+        is_plain = re.fullmatch(r"/[^%?#;]*", self.artifact_uri)
+        return Path(self.artifact_uri) if is_plain else None
 
     def is_alive(self) -> bool:
         if self.journal:

@@ -54,7 +54,7 @@ def file_name(step: int) -> str:
 
 def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE) -> None:
     """Writes the file whole or not at all. `scratch` is a folder on the same file system."""
-    ocp, progress = _orbax(), checkpoint.progress
+    ocp, progress = orbax(), checkpoint.progress
     best = progress.best
     arrays = _arrays(checkpoint, base)
     facts = vars(progress) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
@@ -117,7 +117,7 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
 
 def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """One file's arrays by name, and its facts."""
-    ocp = _orbax()
+    ocp = orbax()
     parts = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), position=ocp.args.JsonRestore())
     with _unpacked(file) as folder:
         stored = _checkpointer().restore(folder, parts)
@@ -174,7 +174,7 @@ def _by_name(tree: Tree) -> dict[str, Any]:
 
 def _checkpointer() -> Any:
     """For this process alone. By default, Orbax would wait for a job's other hosts."""
-    ocp, own = _orbax(), jax.process_index()
+    ocp, own = orbax(), jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     registry = ocp.handlers.create_default_handler_registry(
         arrays=ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
@@ -187,9 +187,9 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def _orbax() -> Any:
-    """Imported by the first save, on its own thread, as it takes a second."""
-    import orbax.checkpoint
+def orbax() -> Any:
+    """Returns Orbax, which is imported late, as that takes a second."""
+    from orbax import checkpoint
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    return orbax.checkpoint
+    return checkpoint

@@ -73,7 +73,7 @@ class LocalLauncher:
             if place in self._workers:
                 self._workers[place][1].close()
             environment = self.environments[place]
-            self._workers[place] = (settings, environment), Worker(environment)
+            self._workers[place] = (settings, environment), Worker(environment, warm=True)
         return self._workers[place][1].submit(function, *arguments)
 
     def close(self) -> None:
