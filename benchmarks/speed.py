@@ -246,6 +246,15 @@ def start(bench: Bench) -> None:
         cfg_job=lambda: bench.run([*COMMAND, "--cfg", "job"], "start"),
         mistake=lambda: bench.run([*COMMAND, "train.epoch=1"], "mistake"),
     )
+    bench.ours("-m train.epochs=1 optimizer.lr=0.01,0.02 seed=0,1", "stored")
+    bench.compare(
+        "Commands that read the store, and one epoch of digits",
+        ["seconds"],
+        import_mlflow=lambda: bench.run([sys.executable, "-c", "import mlflow"], "start"),
+        runs=lambda: bench.run([*COMMAND, "runs"], "stored"),
+        compare=lambda: bench.run([*COMMAND, "compare"], "stored"),
+        digits=lambda: bench.run([*COMMAND, "train.epochs=1"], "stored"),
+    )
 
 
 def growth(bench: Bench) -> None:

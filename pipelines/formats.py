@@ -1,8 +1,10 @@
 """Writing tables and figures, so that users' text stays text."""
 
 import csv
+import importlib
 import io
 import re
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 Rows = Iterable[Sequence[object]]
 _SHOWN_ROWS = 20
+_LOADING = threading.Lock()
 
 
 def as_csv(columns: Sequence[str], rows: Rows) -> str:
@@ -52,9 +55,17 @@ def as_markdown(columns: Sequence[str], rows: Rows) -> str:
     )
 
 
+def load_matplotlib() -> None:
+    """Imports Matplotlib. A thread may call it early, so that the first figure need not wait."""
+    with _LOADING:  # two threads in its circular imports could each find the other's half done
+        importlib.import_module("matplotlib.figure")
+        importlib.import_module("matplotlib.backends.backend_agg")
+
+
 @contextmanager
 def figure(file: Path, width: float, height: float) -> Iterator["Figure"]:
     """Yields a Matplotlib figure of a size in inches, and saves it when the block ends."""
+    load_matplotlib()
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.formats import load_matplotlib
+from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
 from ropeway.pipelines.scheduling.graph import Trial
@@ -76,6 +78,7 @@ class Command:
         parents = Parents(plan, self.spec)
         with parents.sweep() as sweep:
             self._announce(plan, parents.spec)
+            in_thread(load_matplotlib)
             try:
                 with show_progress(self.space.search.total, self.space.is_sweep) as display:
                     (scheduler := Scheduler(plan, parents, display)).run()

@@ -12,7 +12,9 @@ from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
+from ropeway.pipelines.formats import load_matplotlib
 from ropeway.pipelines.interrupts import deferred
+from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import finishing, reports
 from ropeway.pipelines.stages.loading import assemble
@@ -106,6 +108,8 @@ class Train:
 
     def _train_and_test(self, run: Run) -> dict[str, float]:
         assembly, trainer = self.assembly, self.trainer
+        if not self._callbacks:  # which might import it at the same time
+            in_thread(load_matplotlib)
         start, train = self._checkpoint, assembly.experiment.train
         trainer.start(start.state if start else trainer.step.initial_state(assembly.weights()))
         progress = start.progress if start else loop.Progress()
