@@ -16,7 +16,7 @@ mindspore: $(MINDSPORE)/.done
 
 install: $(VENV)/.dev mindspore $(ORACLES)/.done $(MLFLOW2)/.done
 
-bench: $(VENV)/.dev $(PEERS)/.done
+bench: $(VENV)/.dev $(PEERS)/.done $(ORACLES)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 test: $(VENV)/.dev mindspore

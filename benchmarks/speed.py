@@ -30,20 +30,22 @@ from ropeway.pipelines.tracking.client import QUIET
 
 HERE = Path(__file__).resolve().parent
 PEERS_PYTHON = str(ROOT / ".venv-peers/bin/python")
+# With torchvision, which Lightning would import, and be slowed by.
+VISION_PYTHON = str(ROOT / ".venv-oracles/bin/python")
 EPOCH = "dataset=fashion_mnist dataset.image_size=32 train.epochs=1"
 RATES, SEEDS, LIMIT = "0.003,0.01,0.02,0.03", "0,1", 6400
 # Each model's batch, steps and data. The files hold images of 128×128.
 STEADY = {
     "lenet5": (32, 1500, "fashion"),
-    "resnet20": (128, 16, "fashion"),
-    "resnet18": (32, 8, "images.npz"),
-    "unet": (4, 32, "masks.npz"),
+    "resnet20": (128, 30, "fashion"),
+    "resnet18": (32, 12, "images.npz"),
+    "unet": (4, 60, "masks.npz"),
 }
 OTHERS = {
     "mlp": (128, 3000, "fashion"),
     "resnet_block": (128, 50, "fashion"),
-    "resnet50": (16, 4, "images.npz"),
-    "mobilenet_v2": (32, 6, "images.npz"),
+    "resnet50": (16, 8, "images.npz"),
+    "mobilenet_v2": (32, 16, "images.npz"),
     "vit": (32, 50, "images.npz"),
 }
 # What Ropeway asks of glibc's allocator while it trains.
@@ -161,8 +163,10 @@ def _steady(bench: Bench, models: dict[str, tuple[int, int, str]]) -> None:
             f"Steady training of {model} at batch {size}, in images a second",
             ["speed", "MiB"],
             ropeway=partial(bench.ours, ours),
-            pytorch=partial(bench.peer, "bare_torch.py", theirs),
-            pytorch_tuned=partial(bench.peer, "bare_torch.py", f"{theirs} tuned", tuned=True),
+            pytorch=partial(bench.peer, "bare_torch.py", theirs, VISION_PYTHON),
+            pytorch_tuned=partial(
+                bench.peer, "bare_torch.py", f"{theirs} tuned", VISION_PYTHON, tuned=True
+            ),
         )
 
 
@@ -175,6 +179,10 @@ def others(bench: Bench) -> None:
 
 
 def stock(bench: Bench) -> None:
+    def with_usual_allocator(arguments: str) -> Figures:
+        with environment({"GLIBC_TUNABLES": ""}):
+            return bench.ours(arguments)
+
     for model in "lenet5", "resnet20":
         size, steps, _ = STEADY[model]
         ours = f"dataset=fashion_mnist dataset.val_fraction=0.002 model={model}"
@@ -184,6 +192,7 @@ def stock(bench: Bench) -> None:
             ropeway=partial(
                 bench.ours, ours := f"{ours} train.batch_size={size} train.steps={steps}"
             ),
+            usual_allocator=partial(with_usual_allocator, ours),
             not_native=partial(bench.ours, f"{ours} device.native=false"),
             stock_jax=partial(bench.peer, "bare_jax.py", f"{model} {size} {steps}", sys.executable),
         )
@@ -221,7 +230,7 @@ def augment(bench: Bench) -> None:
             f"Crop and flip of decoded {side}-pixel images, on all cores, in images a second",
             ["speed"],
             ropeway=lambda ours=ours: bench.run(ours, "parts"),
-            torchvision=lambda given=given: bench.peer("torch_augment.py", given),
+            torchvision=lambda given=given: bench.peer("torch_augment.py", given, VISION_PYTHON),
         )
 
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -17,7 +18,13 @@ from ropeway.interpreter import collect_garbage_rarely
 from ropeway.pipelines.interrupts import handle_signals
 
 Result = TypeVar("Result")
-_CAN_FORK = sys.platform == "linux"  # macOS's own libraries do not survive it
+# Libraries only, so that each worker reads Ropeway's code and the user's as they are by then.
+# None of them starts JAX's back end or a thread.
+_PRELOADED = """
+hydra.utils pydantic.main rich.progress jax flax.nnx optax orbax.checkpoint
+matplotlib.figure matplotlib.backends.backend_agg
+"""
+_LONGEST_TMPDIR = 70  # in which the fork server's socket has a path of at most 107 bytes
 
 
 def usable_cores() -> int:
@@ -39,8 +46,8 @@ class Worker:
     def __init__(self, environment: dict[str, str] | None = None, *, warm: bool = False) -> None:
         """A `warm` one is forked from a server that has loaded the libraries, and ends with us."""
         # Never forked from this process, because a fork of one with threads can deadlock.
-        context = multiprocessing.get_context("forkserver" if warm and _CAN_FORK else "spawn")
-        multiprocessing.set_forkserver_preload(["ropeway.preloaded"])
+        context = multiprocessing.get_context("forkserver" if warm and _can_fork() else "spawn")
+        multiprocessing.set_forkserver_preload(_PRELOADED.split())
         self._pool = ProcessPoolExecutor(1, context, _start, (os.environ | (environment or {}),))
         self._pid = self._pool.submit(os.getpid)
         self._last: Future[Any] = self._pid
@@ -70,6 +77,11 @@ class Worker:
         """Interrupts a call that is still running, and waits for it to wind up."""
         self.interrupt()
         self._pool.shutdown()
+
+
+def _can_fork() -> bool:
+    """The libraries of macOS do not survive a fork."""
+    return sys.platform == "linux" and len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR
 
 
 def _start(environment: dict[str, str]) -> None:

@@ -20,8 +20,9 @@ pytestmark = pytest.mark.slow
 )
 def test_an_interrupted_run_ends_as_the_unbroken_one_did(release, project, name):
     old = release.expected["experiments"][name]
-    output = project.ropeway(f"resume {old['interrupted']}").stdout
-    assert "after step 7" in output  # and not from the start, which would end alike
+    output = project.ropeway(f"resume {old['interrupted']}")
+    assert "after step 7" in output.stdout  # and not from the start, which would end alike
+    assert ("oneDNN" in output.stdout, "kernels changed" in output.stderr) == (False, False)
     project.assert_ended_as(old["interrupted"], old["result"])
 
 

@@ -1,6 +1,7 @@
 """Ropeway as a built wheel, away from the checkout."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.driving import ROOT, runs
+from tests.driving import ROOT, TINY, needs, runs
 
 pytestmark = pytest.mark.slow
 
@@ -45,3 +46,12 @@ def test_the_example_project_runs_from_the_wheel(installed, mlflow, tmp_path):
         assert data.metrics["test/accuracy"] > 0.9
         assert data.metrics["test/confidence"] > 0.7
     assert sizes.metrics["sizes/test"] == 120
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the native kernels are for x86")
+def test_the_wheel_compiles_its_native_kernels(installed, mlflow):
+    needs(shutil.which("g++"), "g++")
+    command = [installed / "bin/ropeway", *f"{TINY} model=resnet_block train.steps=1".split()]
+    own = {"PYTHONPATH": str(installed), "ROPEWAY_CACHE": "empty"}
+    subprocess.run(command, env=os.environ | own, check=True)
+    assert runs(mlflow)[0].data.tags["device.kernels"].startswith("oneDNN")
