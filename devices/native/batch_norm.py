@@ -1,7 +1,7 @@
 """Native batch norm on [..., channels], with its own gradient and a fused residual and ReLU."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ def normalised(
     return apply(x, mean, factor, bias, _or_empty(residual), relu=options.relu)
 
 
-def _forward(options: Options, *operands: Array) -> tuple[Array, tuple[Array | None, ...]]:
+def _forward(options: Options, *operands: Array) -> tuple[Array, tuple[Any, ...]]:
     x, scale, _, mean, variance, residual = operands
     y = normalised(options, *operands)
     return y, (

@@ -86,7 +86,7 @@ def _compiled(onednn: Path) -> Path:
 def _compile(file: Path, onednn: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     headers = jax.ffi.include_dir(), _installed("onednn-devel-cpu-gomp", "dnnl.hpp").parent
-    command = [*compiler, *_FLAGS.split(), *(f"-I{x}" for x in headers), _FOLDER / "kernels.cc"]
+    command = [*compiler, *_FLAGS.split(), *(f"-I{x}" for x in headers), f"{_FOLDER}/kernels.cc"]
     try:
         done = subprocess.run([*command, onednn, "-o", file], capture_output=True, text=True)
     except FileNotFoundError as error:
