@@ -70,8 +70,7 @@ class Composer:
         if config.pipeline.reference:
             name = config.pipeline.reference.device
             reference = self._other_device("pipeline.reference.device", name, config.device)
-            if "native" in reference.options:  # a reference is plain XLA
-                reference = reference.model_copy(update={"native": False})
+            reference = reference.model_copy(update={"native": False})  # so that they are checked
         job = Job(config, choices, tuple(overrides), devices, reference)
         if config.pipeline.is_staged:
             return replace(job, stages=stage_jobs(job, self.job, list(self.groups)))

@@ -91,6 +91,7 @@ callbacks: {}  # name: {_target_: a class whose instances are called with each t
 device:
   fallback: null  # devices to try in order, where the hardware of this one is absent
   threads: null  # CPU threads; null leaves it to the back end
+  native: true  # on an x86 CPU, use oneDNN and Ropeway's own kernels; false leaves everything to XLA
 
 parallel:
   shard_state: false  # each device holds only a shard of the training state, as with parallel=fsdp

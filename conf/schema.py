@@ -271,6 +271,7 @@ class DeviceConfig(Component):
 
     fallback: Annotated[tuple[str, ...] | None, OneOrMore]
     threads: Annotated[Count, Le(4096)] | None
+    native: bool = False
 
 
 class ParallelConfig(Settings):

@@ -152,6 +152,7 @@ def open_target(
         replicas=replicas,
         hosts=hosts,
         threads=device.threads,
+        native=device.native,
         deterministic=deterministic,
     )
 

@@ -54,7 +54,7 @@ def _open(
     threads: int | None,
     deterministic: bool,
     hosts: Hosts,
-    native: bool = False,  # as it was for a run that stored no such setting
+    native: bool = False,
 ) -> "XlaTarget":
     host_count = hosts.place.count
     if op_by_op and host_count > 1:
@@ -108,7 +108,7 @@ def _open(
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
         note=nvidia.unused_card_note() if is_left_to_jax and platform == "cpu" else "",
     )
-    if native and platform == "cpu":
+    if native and platform == "cpu" and not op_by_op:
         info = _made_native(info)
     mesh = Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,))
     options = (_DETERMINISTIC if deterministic else {}) | (_ON_CPU if platform == "cpu" else {})

@@ -90,6 +90,7 @@ def whole_config(store: Store, run: StoredRun) -> Inherited:
         "host_index": None,
         "coordinator": None,
     }
+    inherited.sections["device"].setdefault("native", False)  # it began before there were any
     asked = "device.fallback" in map(key_of, shlex.split(run.tags.get("overrides", "")))
     if job_variable() and not asked:
         inherited.sections["device"]["fallback"] = None

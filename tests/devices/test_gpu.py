@@ -88,7 +88,9 @@ def test_xla_knows_the_options_for_determinism():
 
 @pytest.mark.parametrize(("precision", "asked"), [("fp32", "HIGHEST"), ("tf32", "HIGH")])
 def test_tf32_asks_for_fewer_bits_in_every_product_and_convolution(precision, asked):
-    with stage(f"{TINY} model=resnet_block train.precision={precision}") as built:
+    with stage(
+        f"{TINY} model=resnet_block train.precision={precision} device.native=false"
+    ) as built:
         jaxpr = built.trainer.program.listings()["jaxpr.txt"]
     products = jaxpr.count("conv_general_dilated[") + jaxpr.count("dot_general[")
     assert jaxpr.count(f"precision=(Precision.{asked}, Precision.{asked})") == products > 5
