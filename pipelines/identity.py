@@ -54,7 +54,10 @@ class Identity:
         return {f"identity.{part}": value for part, value in vars(self).items()}
 
     def changes(self, later: "Identity") -> list[str]:
-        return list(differences(vars(self), vars(later)))
+        changed = differences(vars(self), vars(later))
+        if "device" in changed:  # which has other kernels as a matter of course
+            changed.pop("kernels", None)
+        return list(changed)
 
 
 def settings(config: Experiment) -> dict[str, Any]:

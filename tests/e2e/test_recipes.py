@@ -55,4 +55,5 @@ def test_resnet_block():
     first, second = run.history["train/loss"].values()
     assert first == pytest.approx(math.log(1001), abs=0.05)
     assert second < first
-    assert "reduce_window" in (run.journal.artifacts / "graph/stablehlo.txt").read_text()
+    pooling = "reduce_window" if run.tags["device.kernels"] == "default" else "ropeway_pooling"
+    assert pooling in (run.journal.artifacts / "graph/stablehlo.txt").read_text()
