@@ -25,7 +25,7 @@ _MOST_CHANNELS = 8  # of the input. With more, XLA's convolution is as fast
 _TILE_OUTPUTS = 48
 _MOST_TAPS = 49  # of a depthwise kernel, as each adds to the time to compile
 _WINDOW = (1, 2, 2, 1)
-_NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
 def fused(forward: Callable[[], Tree]) -> Tree:
@@ -121,7 +121,7 @@ def _is_plain_convolution(equation: core.JaxprEqn) -> bool:
     params = equation.params
     return (
         equation.primitive is lax.conv_general_dilated_p
-        and params["dimension_numbers"] == _NHWC_HWIO
+        and params["dimension_numbers"] == NHWC_HWIO
         and {params["batch_group_count"], *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
         and params["preferred_element_type"] in (None, equation.invars[0].aval.dtype)  # type: ignore[attr-defined]
     )

@@ -4,18 +4,17 @@ import functools
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 
+from ropeway.devices.fusion import NHWC_HWIO
 from ropeway.devices.native import library
 from ropeway.devices.native.geometry import Geometry
-
-_NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
 def geometry_of(x: Any, kernel: Any, y: Any, **params: Any) -> Geometry | None:
     """Returns that of a `conv_general_dilated` with these shapes, if oneDNN is fit for it."""
     is_plain = {params["batch_group_count"], *params["lhs_dilation"]} == {1}
-    if not (is_plain and params["dimension_numbers"] == _NHWC_HWIO):
+    if not (is_plain and params["dimension_numbers"] == NHWC_HWIO):
         return None
     geometry = Geometry.of(
         x,
