@@ -88,6 +88,8 @@ def _start(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     collect_garbage_rarely()
     use_one_heap()
+    if numpy_random := sys.modules.get("numpy.random"):  # or every fork would draw the same numbers
+        numpy_random.seed()
     os.setpgid(0, 0)  # Ctrl-C goes to the parent, which passes it on
     threading.Thread(target=_die_with_parent, daemon=True).start()
 

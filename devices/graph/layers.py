@@ -29,10 +29,18 @@ def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) ->
 
     def call(x: Array, *args: Any, **kwargs: Any) -> Array:
         is_plain = kwargs.get("mask") is None and layer.axis_index_groups is None
-        y = own(layer, dtype, x, *args, **kwargs) if is_plain and x.ndim > 1 else None
+        y = own(layer, dtype, x, *args, **kwargs) if is_plain and _is_usual(layer, x) else None
         return method(x, *args, **kwargs) if y is None else y
 
     return call
+
+
+def _is_usual(layer: Any, x: Array) -> bool:
+    """Whether it is a batch with some values in it, all of which float32 can hold."""
+    dtypes = (
+        jnp.dtype(each) for each in (x.dtype, layer.dtype, layer.param_dtype) if each is not None
+    )
+    return x.ndim > 1 and x.size > 0 and all(each.itemsize <= 4 for each in dtypes)
 
 
 def _batch_norm(
@@ -46,6 +54,8 @@ def _batch_norm(
     if not isinstance(layer.axis, int) or layer.axis_name not in (None, AXIS):
         return None
     if not layer.use_fast_variance:  # which a vendor's kernel, and the sum over replicas, may use
+        return None
+    if x.shape[layer.axis] != layer.num_features:  # which Flax reports
         return None
     channels_first = jnp.moveaxis(x, layer.axis, 1)
     shape = channels_first.shape

@@ -46,7 +46,7 @@ inline bool is_usable(const Geometry& g) {
   try {
     OneThread alone;
     return passes_agree(g);
-  } catch (const dnnl::error&) {
+  } catch (const std::exception&) {  // oneDNN's own, or a lack of memory
     return false;
   }
 }

@@ -45,7 +45,7 @@ def loaded() -> ctypes.CDLL:
         file = _compiled(onednn)
         ctypes.CDLL(str(onednn))  # first, so that the library need not know where it lies
         library = ctypes.CDLL(str(file))
-    except OSError as error:
+    except (OSError, ValueError) as error:  # the latter for a CXX with an open quotation mark
         raise Unavailable(str(error)) from error
     for name in _HANDLERS:
         capsule = jax.ffi.pycapsule(getattr(library, name))
@@ -73,14 +73,24 @@ def _compiled(onednn: Path) -> Path:
     sources = [x.read_bytes() for x in sorted(_FOLDER.iterdir()) if x.suffix in (".cc", ".h")]
     key = repr((sources, _FLAGS, ONEDNN, jaxlib.__version__, platform.libc_ver()))
     file = cache_folder("native") / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
-    if file.exists():
+    if _is_whole(file):
         return file
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(file.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=file.parent) as own:
-        if not file.exists():
+        if not _is_whole(file):
             _compile(draft := Path(own, file.name), onednn)
             draft.replace(file)
+            file.with_suffix(".sha256").write_bytes(hashlib.sha256(file.read_bytes()).digest())
     return file
+
+
+def _is_whole(file: Path) -> bool:
+    """To load a library that a power cut has left short would crash the process."""
+    try:
+        expected = file.with_suffix(".sha256").read_bytes()
+        return hashlib.sha256(file.read_bytes()).digest() == expected
+    except FileNotFoundError:
+        return False
 
 
 def _compile(file: Path, onednn: Path) -> None:

@@ -1,6 +1,9 @@
 """The CPU's native kernels, against XLA's, and what happens where they cannot be had."""
 
+import os
 import platform
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +14,10 @@ from flax import nnx
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from ropeway.conf.folders import cache_folder
 from ropeway.devices.native import library
 from ropeway.devices.native.rewrite import with_native_kernels
+from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.training.network import Network
 from tests.driving import TINY, needs, ropeway, runs, stage, train
 from tests.matching import largest_difference
@@ -145,6 +150,26 @@ def test_batch_norm_its_statistics_and_its_gradients_are_flaxs(rows, channels, a
         assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected) + 1e-5
 
 
+@pytest.mark.parametrize("x", [np.arange(12).reshape(4, 3) * (1 + 2j), np.zeros((0, 3))])
+def test_batch_norm_of_complex_numbers_or_of_nothing_is_left_to_flax(x):
+    def build(rngs):
+        return nnx.BatchNorm(3, use_running_average=True, rngs=rngs)
+
+    def forward():
+        return network.call(lambda model, _: model(jnp.asarray(x)), weights, np.ones((1, 3))).result
+
+    network = Network(build, Preprocessing((3,), (3,), kind="tokens", dtype="float32"))
+    weights = network.initial_weights(0)
+    np.testing.assert_allclose(with_native_kernels(forward), build(nnx.Rngs(0))(x), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_library_that_was_cut_short_is_compiled_again():
+    for file in shutil.copytree(cache_folder("native"), Path("cache/native")).glob("*.so"):
+        os.truncate(file, 100_000)
+    assert "kernels: oneDNN" in ropeway("devices device=cpu", env={"ROPEWAY_CACHE": "cache"}).stdout
+
+
 def test_a_resnet_calls_one_kernel_for_each_norm_with_its_residual_and_relu():
     with stage(RESNET) as built:
         built.trainer.compile()
@@ -184,7 +209,8 @@ def test_without_a_compiler_a_run_goes_on_and_says_that_its_kernels_changed(mlfl
     ropeway(RESNET)
     resumed = ropeway("resume latest train.steps=6", env=NO_COMPILER)
     assert "The kernels changed from oneDNN 3.2 to default" in resumed.stderr
-    assert runs(mlflow)[0].data.tags["device.kernels"] == "default"
+    tags = runs(mlflow)[0].data.tags
+    assert (tags["device.kernels"], tags["identity.mixed"]) == ("default", "kernels")
     listed = " ".join(ropeway("devices device=cpu", env=NO_COMPILER).stdout.split())
     assert "there is no compiler no-such-compiler. Install g++" in listed
 

@@ -16,6 +16,7 @@ from ropeway.pipelines.processes import Worker
 STATE = '''(
     (modules := __import__("sys").modules)["jax._src.xla_bridge"].backends_are_initialized(),
     modules["os"].environ["PLACE"],
+    modules["numpy.random"].randint(2**62),
     modules["os"].getppid(),
     modules["os"].getpid(),
 )'''
@@ -31,6 +32,7 @@ def test_workers_have_jax_loaded_but_not_started_and_nothing_outlives_a_killed_c
     # The output ends only once every process that could write to it has gone.
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, timeout=120)
     first, second = (line.split() for line in done.stdout.decode().splitlines())
+    assert first.pop(2) != second.pop(2)  # each has NumPy's random numbers to itself
     assert (first[:2], second[:2], first[2]) == (["False", "a"], ["False", "b"], second[2])
     for pid in map(int, {*first[2:], *second[2:]}):
         with suppress(psutil.NoSuchProcess):
