@@ -9,10 +9,13 @@ import hydra.utils
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ropeway.conf.mistakes import invalid_value, unknown_setting
-from ropeway.conf.schema import Component, Config
+from ropeway.conf.schema import Component, Config, targets_in
 from ropeway.errors import UserError
+from ropeway.tracebacks import users_frames
 
 _LENIENT = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+# Arguments always arrive as plain lists and dicts, which is all that `_convert_` can ask for.
+_FOR_HYDRA = ("_args_", "_partial_", "_recursive_", "_convert_")
 
 
 def locate(component: Component, key: str) -> Callable[..., Any]:
@@ -27,6 +30,9 @@ def locate(component: Component, key: str) -> Callable[..., Any]:
         missing = cause.name if isinstance(cause, ImportError) else None
         if missing and not f"{component.target}.".startswith(f"{missing}."):
             fix = "Check that its packages are installed, in versions that fit together."
+        elif users_frames(cause):
+            fix = "Mend that."
+        fix = "\n".join(filter(None, [fix, users_frames(cause)]))
         raise UserError(
             f"{key}._target_={component.target} cannot be imported: {cause}. {fix}"
         ) from error
@@ -55,23 +61,29 @@ def bind(component: Component, key: str, /, **offered: Any) -> functools.partial
     stands in the config, for messages.
     """
     accepted = parameters(component, key)
+    positional = _built(component.options.get("_args_", []), f"{key}._args_")
+    builds_nested = component.options.get("_recursive_", True)
+    offered = {k: x for k, x in offered.items() if k not in list(accepted)[: len(positional)]}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     arguments = {name: value for name, value in offered.items() if name in accepted}
     for name, value in component.options.items():
-        if name in accepted:
-            arguments[name] = _converted(value, accepted[name].annotation, f"{key}.{name}")
-        elif takes_any:
-            arguments[name] = _converted(value, Any, f"{key}.{name}")
-        else:
+        if name in _FOR_HYDRA:
+            continue
+        if name not in accepted and not takes_any:
             known = (accepted.keys() - offered.keys()) | type(component).model_fields.keys()
             raise unknown_setting(f"{key}.{name}", [f"{key}.{other}" for other in known], {})
-    return functools.partial(locate(component, key), **arguments)
+        if builds_nested and (built := _built(value, f"{key}.{name}")) is not value:
+            arguments[name] = built
+        else:
+            annotation = accepted[name].annotation if name in accepted else Any
+            arguments[name] = _converted(value, annotation, f"{key}.{name}")
+    return functools.partial(locate(component, key), *positional, **arguments)
 
 
 def bind_fully(component: Component, key: str, /, **offered: Any) -> functools.partial[Any]:
     """Binds a target as `bind` does, and refuses it if a required parameter has no value."""
     bound = bind(component, key, **offered)
-    for name, parameter in parameters(component, key).items():
+    for name, parameter in list(parameters(component, key).items())[len(bound.args) :]:
         variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if parameter.default is parameter.empty and not variadic and name not in bound.keywords:
             raise UserError(f"{component.target} needs {key}.{name}. Add +{key}.{name}=...")
@@ -97,6 +109,16 @@ def build(component: Component, key: str, /, **offered: Any) -> Any:
     return bind_fully(component, key, **offered)()
 
 
+def instantiate(component: Component, key: str, /, **offered: Any) -> Any:
+    """Builds a component, or only binds it if it has Hydra's `_partial_: true`."""
+    return (bind if is_partial(component) else build)(component, key, **offered)
+
+
+def is_partial(component: Component) -> bool:
+    """Returns whether a component stands for its target itself, and not for the call's result."""
+    return component.options.get("_partial_") is True
+
+
 def _signature(target: Callable[..., Any]) -> inspect.Signature:
     # A metaclass, such as Flax's, hides a class's real parameters behind (*args, **kwargs).
     function = functools.partial(target.__init__, None) if inspect.isclass(target) else target
@@ -106,9 +128,18 @@ def _signature(target: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(function)
 
 
+def _built(value: Any, key: str) -> Any:
+    """The value with each `_target_` in it called. One without any is returned itself."""
+    if not targets_in(value):
+        return value
+    if isinstance(value, list):
+        return [_built(item, f"{key}.{index}") for index, item in enumerate(value)]
+    if "_target_" in value:
+        return instantiate(Component(**value), key)
+    return {name: _built(item, f"{key}.{name}") for name, item in value.items()}
+
+
 def _converted(value: Any, annotation: Any, key: str) -> Any:
-    if isinstance(value, dict) and "_target_" in value:
-        return build(Component(**value), key)
     if annotation is inspect.Parameter.empty or isinstance(annotation, str):
         return value
     try:

@@ -1,5 +1,6 @@
 """From overrides to a checked `Job`. The only code that handles Hydra's config tree."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,27 +12,25 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobRuntime, setup_globals
+from hydra.core.utils import JobRuntime
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
 from ropeway.conf.credentials import each_text, restored
-from ropeway.conf.inherited import Inherited
+from ropeway.conf.hydra_settings import HydraSettings, swept_in_files
+from ropeway.conf.inherited import Inherited, refuse_changes_to_resolved_vars
 from ropeway.conf.job import Job
 from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option, unknown_setting
-from ropeway.conf.scheduler import job_variable
+from ropeway.conf.resolvers import register_resolvers
 from ropeway.conf.schema import Config, DeviceConfig, TrackingConfig, flattened
 from ropeway.conf.stages import stage_jobs
 from ropeway.errors import UserError
 
-
-def _outside_jobs(value: Sequence[str], *, _root_: DictConfig) -> list[str] | None:
-    return None if job_variable() or _root_.launcher.remote else list(value)
-
-
-OmegaConf.register_new_resolver("outside_jobs", _outside_jobs, replace=True)
+EXPERIMENT_VARIABLE = "MLFLOW_EXPERIMENT_NAME"
+_SHIPPED = Path(__file__).resolve().parent
+_logger = logging.getLogger(__name__)
 
 
 class Composer:
@@ -48,12 +47,16 @@ class Composer:
         for folder in filter(None, (path, extra_folder)):
             search_path.prepend("user", f"file://{Path(folder).resolve()}", SearchPathQuery("main"))
         own = Path("conf").resolve()  # after Ropeway's, so that it adds options and replaces none
-        if own.is_dir() and own != Path(__file__).resolve().parent:
+        self._project = own if own.is_dir() and own != _SHIPPED else None
+        self._has_own_files = bool(self._project or path or extra_folder or name)
+        if self._project:
             search_path.append("project", f"file://{own}", SearchPathQuery("main"))
-        setup_globals()
+        register_resolvers()
         JobRuntime().set("name", "ropeway")
         self.loader = ConfigLoaderImpl(search_path)
         self._loaded: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._times: dict[Any, str] = {}  # so that `${now:...}` is the same in every trial
+        self._warnings: dict[str, bool] = {}  # and whether each has been shown
 
     @cached_property
     def groups(self) -> dict[str, list[str]]:
@@ -62,6 +65,7 @@ class Composer:
 
     def job(self, overrides: Sequence[str], inherited: Inherited | None = None) -> Job:
         tree, choices = self.tree(overrides, inherited)
+        self.warn()
         config = _checked(tree, choices)
         devices = {choices["device"]: config.device}
         for name in (config.device.fallback or ()) if config.pipeline.allow_fallback else ():
@@ -71,15 +75,28 @@ class Composer:
             name = config.pipeline.reference.device
             reference = self._other_device("pipeline.reference.device", name, config.device)
             reference = reference.model_copy(update={"native": False})  # so that they are checked
-        job = Job(config, choices, tuple(overrides), devices, reference)
+        given = set(map(grammar.key_of, overrides))
+        with hydra_mistakes():
+            unswept = [key for key in map(grammar.key_of, swept_in_files(tree)) if key not in given]
+        job = Job(config, choices, tuple(overrides), devices, reference, unswept_keys=(*unswept,))
         if config.pipeline.is_staged:
-            return replace(job, stages=stage_jobs(job, self.job, list(self.groups)))
+            stages = cast(dict[str, Any], OmegaConf.to_container(tree.pipeline.stages))
+            return replace(job, stages=stage_jobs(job, self.job, list(self.groups), stages))
         return job
 
+    def warn(self) -> None:
+        """Says, once, what has no effect in the configs that were read so far."""
+        for text in [text for text, was_shown in self._warnings.items() if not was_shown]:
+            _logger.warning(text)
+            self._warnings[text] = True
+
     def tracking(self, overrides: Sequence[str]) -> TrackingConfig:
-        """Alone, as the rest of the config may not be whole without a stored run's."""
+        """Where the store is. The rest of the config may not be whole without a stored run's."""
         try:
-            return TrackingConfig.model_validate(_resolved(self.tree(overrides)[0].tracking))
+            section = self.tree(overrides)[0].tracking
+            with open_dict(section):
+                section.tags, section.note = {}, None  # which may refer to any other setting
+            return TrackingConfig.model_validate(_resolved(section))
         except ValidationError as error:
             raise invalid_value(error, "tracking") from error
 
@@ -97,46 +114,77 @@ class Composer:
                 f"{line} has several values. Add -m to sweep, or write a list as [a,b]."
             )
         groups = self.groups
-        selections = [line for line in overrides if _selects(line, groups)]
+        selections = [line for line in overrides if selects(line, groups)]
         for line in selections:
             key, value = grammar.key_of(line), grammar.parse(line).value()
-            if key in groups and not line.startswith("~") and not isinstance(value, str):
+            if key in groups and not line.startswith("~") and not isinstance(value, str | list):
                 raise unknown_option(key, line.partition("=")[2], groups[key])
         with hydra_mistakes():
-            tree, choices = self._load(selections)
+            tree, choices, hydra = self._load(selections)
             selected = {grammar.key_of(line) for line in selections} & groups.keys()
             if (default := os.environ.get("ROPEWAY_DEVICE")) and "device" not in selected:
                 if default not in groups["device"]:
                     raise unknown_option("ROPEWAY_DEVICE", default, groups["device"])
                 if choices.get("device") == "auto":
                     selections = [*selections, f"device={default}"]
-                    tree, choices = self._load(selections)
+                    tree, choices, hydra = self._load(selections)
+            if "experiment" in tree:
+                raise UserError(
+                    f"The keys of experiment/{choices.get('experiment')}.yaml do not reach the "
+                    "settings. Give that file the first line `# @package _global_`."
+                )
             if "experiment" in choices and selected - {"experiment"}:
                 self._drop_settings_of_replaced_options(tree, selections)
             if inherited:
                 _inherit(tree, choices, inherited, selected)
+                refuse_changes_to_resolved_vars(overrides, inherited)
             _assign(tree, choices, [line for line in overrides if line not in selections], groups)
+            _choose_experiment(tree)
+        hydra.attach(tree, choices, overrides)
+        OmegaConf.get_cache(tree)["now"] = self._times
         return tree, choices
 
-    def _load(self, selections: Sequence[str]) -> tuple[DictConfig, dict[str, str]]:
+    def _load(self, selections: Sequence[str]) -> tuple[DictConfig, dict[str, str], HydraSettings]:
         """Files are read once for each selection, as Hydra takes a tenth of a second over it."""
         # `+experiment=NAME` is the habit of other Hydra projects.
-        lines = tuple(x.lstrip("+") if x.startswith("+experiment=") else x for x in selections)
+        optional = "+experiment=", "+debug="
+        lines = tuple(x.lstrip("+") if x.startswith(optional) else x for x in selections)
         if lines not in self._loaded:
             whole = self.loader.load_configuration(self.name, list(lines), RunMode.RUN)
             HydraConfig.instance().set_config(whole)
-            self._loaded[lines] = cast(dict[str, Any], OmegaConf.to_container(whole))
+            loaded = cast(dict[str, Any], OmegaConf.to_container(whole))
+            found = self._hidden_files(lines)
+            if self._has_own_files or any("hydra" in grammar.key_of(x) for x in lines):
+                found += HydraSettings(loaded["hydra"]).warnings()
+            self._warnings = dict.fromkeys(found, False) | self._warnings
+            self._loaded[lines] = loaded
         settings = dict(self._loaded[lines])
-        chosen = settings.pop("hydra")["runtime"]["choices"]
+        hydra = HydraSettings(settings.pop("hydra"))
         tree = OmegaConf.create(settings)
         OmegaConf.set_struct(tree, True)
-        return tree, {g: str(chosen[g]) for g in chosen if chosen[g] and "hydra/" not in g}
+        return tree, hydra.choices, hydra
+
+    def _hidden_files(self, selections: Sequence[str]) -> list[str]:
+        """A warning for each of the project's files in whose place a shipped one was read."""
+        project = self._project
+        own = {str(x.relative_to(project)) for x in project.rglob("*.yaml")} if project else set()
+        if not (twins := {name for name in own if (_SHIPPED / name).exists()}):
+            return []
+        used = self.loader.compute_defaults_list(self.name, list(selections), RunMode.RUN).defaults
+        warnings = []
+        for name in sorted(twins & {f"{default.config_path}.yaml" for default in used}):
+            if getattr(self.loader.repository.load_config(name), "provider", "") == "main":
+                fix = "Rename it, or add --config-dir conf."
+                if name == "config.yaml":
+                    fix = "Move its settings to a file in conf/experiment."
+                warnings.append(f"conf/{name} is not used, as Ropeway has one of that name. {fix}")
+        return warnings
 
     def _drop_settings_of_replaced_options(self, tree: DictConfig, selections: list[str]) -> None:
         """With `experiment=X dataset=Y`, what X set for its own dataset alone no longer applies."""
         recipe = [line for line in selections if grammar.key_of(line) == "experiment"]
-        _, recipe_choices = self._load(recipe)
-        plain, choices = self._load([line for line in selections if line not in recipe])
+        _, recipe_choices, _ = self._load(recipe)
+        plain, choices, _ = self._load([line for line in selections if line not in recipe])
         for group in map(grammar.key_of, selections):
             if group in plain and choices.get(group) != recipe_choices.get(group):
                 with open_dict(tree):
@@ -153,18 +201,30 @@ class Composer:
         return DeviceConfig(**own | {key: shared[key] for key in shared.keys() & own.keys()})
 
 
-def _selects(line: str, groups: dict[str, list[str]]) -> bool:
-    """Whether Hydra needs this override while it picks files, rather than after."""
+def selects(line: str, groups: dict[str, list[str]]) -> bool:
+    """Returns whether Hydra needs this override while it picks files, rather than after."""
     key = grammar.key_of(line)
-    return key.startswith(("hydra.", "hydra/")) or (key.split("@")[0] in groups and "{" not in line)
+    group = key.split("@")[0].split("/")[0]
+    return key.startswith(("hydra.", "hydra/")) or (group in groups and "{" not in line)
+
+
+def _choose_experiment(tree: DictConfig) -> None:
+    if OmegaConf.is_dict(section := tree.get("tracking")):
+        unresolved = cast(dict[str, Any], OmegaConf.to_container(section))
+        if unresolved.get("experiment", "") is None:
+            section.experiment = as_text(os.environ.get(EXPERIMENT_VARIABLE) or "ropeway")
+
+
+def as_text(value: str) -> str:
+    """Returns text escaped, so that it is not read as an interpolation."""
+    return value.replace("${", r"\${")
 
 
 def _inherit(
     tree: DictConfig, choices: dict[str, str], inherited: Inherited, selected: set[str]
 ) -> None:
     for key in inherited.sections.keys() - selected:
-        # Stored text stays text: it is not read as an interpolation.
-        stored = each_text(lambda x: x.replace("${", r"\${"), restored(inherited.sections[key]))
+        stored = each_text(as_text, restored(inherited.sections[key]))
         if isinstance(stored, dict):
             # A setting that is newer than the stored config keeps its default.
             fields = getattr(Config.model_fields[key].annotation, "model_fields", {})
@@ -188,6 +248,8 @@ def _assign(
     for line in lines:
         key = grammar.key_of(line)
         exists = any(f"{name}.".startswith(f"{key}.") or _indexes(key, name) for name in known)
+        if f"{key}.".startswith("tracking.tags.") and not line.startswith("~"):
+            line = f"++{line.lstrip('+')}"  # any name is a tag's
         if not exists and not line.startswith("+"):
             raise unknown_setting(key, [*known, *groups], choices)
         ConfigLoaderImpl._apply_overrides_to_config([grammar.parse(line)], tree)

@@ -13,11 +13,13 @@ defaults:
   - launcher: local
   - tracking: local
   - experiment: null
+  - debug: null
 
 seed: 0  # initial weights, batch order and dropout; never the splits
 from_run: null  # a run's id, a unique prefix of it, its name, latest or best
 input: null  # what pipeline=predict reads: images, a table or an array
 legacy: []  # behaviours of the first release, which its stored runs keep
+vars: {}  # your own values, for other settings to refer to as ${vars.NAME}
 
 train:
   epochs: 20
@@ -36,6 +38,7 @@ train:
   validate_every: null  # steps; null means after each epoch
   validate_first: false  # also validate the weights that training starts from, as step 0
   log_every: 10  # steps that one point of train/loss averages
+  log_grad_norm: true  # log train/grad_norm, the gradient's global norm before any clipping
   checkpoint_every: null  # steps
   checkpoint_seconds: 60  # also this often, on a signal, and at the end
   checkpoints_kept: 3  # each holds the best weights so far too
@@ -88,10 +91,15 @@ objective:
 metrics: {}  # name: {_target_: a function of (labels, predictions), best: max or min}
 callbacks: {}  # name: {_target_: a class whose instances are called with each training event}
 
+debug:
+  quick: false  # take a few steps of every phase, and store nothing
+  overfit: false  # train and validate on one batch, without augmentation
+  nans: false  # check every step, and name the layer that first gives a NaN or an infinity
+
 device:
   fallback: null  # devices to try in order, where the hardware of this one is absent
   threads: null  # CPU threads; null leaves it to the back end
-  native: true  # on an x86 CPU, use oneDNN and Ropeway's own kernels; false leaves everything to XLA
+  native: true  # on an x86 CPU, use oneDNN and Ropeway's own kernels; false uses XLA's
 
 parallel:
   shard_state: false  # each device holds only a shard of the training state, as with parallel=fsdp
@@ -114,8 +122,11 @@ launcher:
   retries: 0  # how often a trial whose worker died or was pre-empted goes on from its checkpoint
 
 tracking:
-  experiment: ropeway
+  experiment: null  # null is MLFLOW_EXPERIMENT_NAME, or else ropeway
   run_name: null  # null names the run by what was overridden
+  tags: {}  # name: value, or a list of names; every run of the command gets them
+  note: null  # the run's description in MLflow
+  system_metrics: ${oc.env:MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING,false}  # log the use of CPUs, memory, disk, network and GPUs
   dir: outputs  # each run's own folder, with its journal, lies here
   git_diff: true  # log uncommitted changes to tracked source files
   wait: 60  # seconds to wait for the store at exit; what is left waits for `sync`

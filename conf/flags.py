@@ -1,6 +1,7 @@
 """Hydra's flags, and the ones among them that only print something."""
 
 import argparse
+import importlib.metadata
 from collections.abc import Sequence
 
 from hydra._internal.hydra import Hydra
@@ -14,7 +15,10 @@ from ropeway.errors import UserError, suggest
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     """Parses the command line with Hydra's parser, and refuses unknown flags."""
-    parser = get_args_parser()
+    parser = argparse.ArgumentParser(
+        add_help=False, parents=[get_args_parser()], conflict_handler="resolve"
+    )
+    parser.add_argument("--version", action="store_true")  # in the place of Hydra's own
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
         raise UserError(f"{unknown[0]} is not a flag. Settings are written KEY=VALUE; see --help.")
@@ -24,13 +28,15 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def answer_query(flags: argparse.Namespace, composer: Composer) -> bool:
-    """Prints what --cfg, --info, --hydra-help or --shell-completion asks for.
+    """Prints what --version, --cfg, --info, --hydra-help or --shell-completion asks for.
 
     Returns whether one of them was given.
     """
     hydra = Hydra("ropeway", composer.loader)
     with hydra_mistakes():
-        if flags.cfg == "job":
+        if flags.version:
+            print(f"Ropeway {importlib.metadata.version('ropeway')}")
+        elif flags.cfg == "job":
             print(_config_text(flags, composer), end="")
         elif flags.cfg:
             hydra.show_cfg(composer.name, flags.overrides, flags.cfg, flags.package, flags.resolve)
@@ -47,6 +53,7 @@ def answer_query(flags: argparse.Namespace, composer: Composer) -> bool:
 
 def _config_text(flags: argparse.Namespace, composer: Composer) -> str:
     node = tree = composer.tree(flags.overrides)[0]
+    composer.warn()
     if (package := flags.package) not in (None, "_global_"):
         node = OmegaConf.select(tree, package, default=...)
         if node is ...:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from ropeway.conf.overrides import key_of
-from ropeway.conf.schema import Legacy
+from ropeway.conf.schema import Experiment, Legacy
 from ropeway.errors import UserError
 
 _KEPT_WITH_THE_WEIGHTS = (
@@ -17,6 +17,8 @@ _KEPT_WITH_THE_WEIGHTS = (
     "dataset.normalize",
     "dataset.input_kind",
 )
+# The sections of a stored config that `from_run` takes as the defaults.
+INHERITED_WITH_WEIGHTS = tuple(name for name in Experiment.model_fields if name != "debug")
 # What a config means that was stored before these sections existed.
 FIRST_RELEASE: dict[str, Any] = {
     "task": {"_target_": "ropeway.pipelines.tasks.classification.Classification"},
@@ -38,3 +40,13 @@ def refuse_changes_to_stored_model(overrides: Sequence[str]) -> None:
     for key in map(key_of, overrides):
         if any(f"{key}.".startswith(f"{kept}.") for kept in _KEPT_WITH_THE_WEIGHTS):
             raise UserError(f"from_run brings its own model, task and preprocessing. Remove {key}.")
+
+
+def refuse_changes_to_resolved_vars(overrides: Sequence[str], inherited: Inherited) -> None:
+    """Refuses an override of inherited `vars`, as the settings that use them hold their values."""
+    for key in map(key_of, overrides):
+        if key.split(".")[0] == "vars" and inherited.sections.get("vars"):
+            raise UserError(
+                f"{key} would have no effect, as the settings that refer to it are filled in "
+                "already. Change those settings instead."
+            )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from ropeway.conf.schema import Config, DeviceConfig, ReferenceConfig
+from ropeway.errors import RopewayError
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Job:
     reference: DeviceConfig | None  # the device that pipeline.reference names
     stages: dict[str, "StageJob"] = field(default_factory=dict)  # in an order that can run
     inputs: dict[str, str] = field(default_factory=dict)  # of a stage: each key's artifact URI
+    unswept_keys: tuple[str, ...] = ()  # of hydra.sweeper.params, which no override has set
 
     @property
     def reference_to_start(self) -> ReferenceConfig | None:
@@ -41,3 +43,11 @@ class StageJob:
     job: Job  # with a placeholder for each input
     inputs: dict[str, tuple[str, str]]  # a key of its config, and the stage and output that fill it
     after: tuple[str, ...]
+    sources: dict[str, str] = field(default_factory=dict)  # a key, and the pipeline's that sets it
+
+    def located(self, error: RopewayError, name: str) -> RopewayError:
+        """The error with the stage's name, and with the setting that the user can change."""
+        hints = [
+            f"pipeline.{x} sets {key}." for key, x in self.sources.items() if key in str(error)
+        ]
+        return error.within(f"stage {name}", *hints)

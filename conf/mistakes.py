@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -12,6 +13,11 @@ from pydantic import ValidationError
 
 from ropeway.conf.credentials import without_credentials
 from ropeway.errors import UserError
+
+PLUGINS = {
+    "hydra/sweeper": "Use sweep=grid, sweep=random or sweep=tpe.",
+    "hydra/launcher": "Use launcher=local, launcher=ray or launcher=slurm.",
+}
 
 
 def unknown_setting(key: str, known: Iterable[str], choices: dict[str, str]) -> UserError:
@@ -26,12 +32,24 @@ def unknown_setting(key: str, known: Iterable[str], choices: dict[str, str]) -> 
         + [name for short, name in siblings.items() if short == _initials(leaf)]
         + difflib.get_close_matches(key.lower(), set(names) - {*siblings.values()}, cutoff=0.8)
     )
-    fix = f"Did you mean {guesses[0]}?" if guesses else "`--cfg job` prints the settings."
+    fix = "`--cfg job` prints the settings."
+    if not section or section == "vars":
+        fix += f" A value of your own goes under vars: +vars.{leaf}=..."
+    if guesses:
+        fix = f"Did you mean {guesses[0]}?"
     return UserError(f"{key} is not a setting{owner}. {fix}")
 
 
 def unknown_option(key: str, option: str, known: Sequence[str]) -> UserError:
     """Returns the error for an option that a group lacks, with the options that it has."""
+    if key in PLUGINS:
+        return UserError(f"Ropeway does not use {key}={option}. {PLUGINS[key]}")
+    if Path(file := f"conf/{key}/{option}.yml").is_file():
+        return UserError(
+            f"{key}={option} is not an option, as Hydra reads only .yaml. Rename {file}."
+        )
+    if Path(file := f"configs/{key}/{option}.yaml").is_file():
+        return UserError(f"{key}={option} is not an option. For {file}, rename configs to conf.")
     guess = "".join(
         f"Did you mean {x}? " for x in difflib.get_close_matches(option.lower(), known, 1)
     )

@@ -5,9 +5,19 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
+from hydra._internal.grammar import grammar_functions
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
+from hydra.core.override_parser.types import (
+    ChoiceSweep,
+    IntervalSweep,
+    Override,
+    Quote,
+    QuotedString,
+    RangeSweep,
+)
 from hydra.errors import HydraException
 
 from ropeway.conf.credentials import without_credentials
@@ -18,10 +28,10 @@ MAX_TRIALS = 10_000
 # Hydra rejects a bare ~/data or données, and reads the run id 12e45 as a number.
 _FREE_TEXT = re.compile(
     r"\+*(from_run|input|model\.pretrained|tracking\.(experiment|run_name)|.*\.(path|uri|address|coordinator|dir|python|output|decimal))"
-    r"|\+*dataset\.tokenizer"
+    r"|\+*(dataset\.tokenizer|tracking\.tags\.[^.]+)"
 )
 # Prose, in which ${...} means itself, and so does a quotation mark unless two enclose all of it.
-_PROSE = re.compile(r"\+*(pipeline|task)\.prompt")
+_PROSE = re.compile(r"\+*((pipeline|task)\.prompt|tracking\.note)")
 _QUOTED = r""""(\\.|[^"\\])*"|'(\\.|[^'\\])*'"""
 
 
@@ -57,20 +67,42 @@ def with_text_quoted(line: str, *, sweeping: bool) -> str:
         not _FREE_TEXT.fullmatch(key) or value in ("", "null") or value[0] in "'\"" or "${" in value
     ):
         return line
-    parts = value.split(",") if sweeping else [value]
+    parts = value.split(",") if sweeping and key_of(line) != "tracking.note" else [value]
     return f"{key}={','.join(map(quoted, parts))}"
+
+
+def as_typed(line: str) -> str:
+    """Returns an override without the quotes that `with_text_quoted` would give it again."""
+    key, _, value = line.partition("=")
+    bare = f"{key}={value[1:-1]}"
+    is_same = all(with_text_quoted(bare, sweeping=x) == line for x in (False, True))
+    return bare if value.startswith("'") and is_same else line
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(line: str) -> Override:
     """Parses one override with Hydra's grammar, or raises `UserError`."""
+    parser = OverridesParser.create()
+    parser.functions.functions["sort"] = _sort
     try:
-        return OverridesParser.create().parse_overrides([line])[0]
+        return parser.parse_overrides([line])[0]
     except HydraException as error:
         raise UserError(
             f"Cannot read {without_credentials(line)}. Write KEY=VALUE, and put a value with "
             "special characters in two pairs of quotes: KEY=\"'VALUE'\"."
         ) from error
+
+
+def _sort(*values: Any, sweep: Any = None, reverse: bool = False, **named: Any) -> Any:
+    """Hydra's `sort`, which turns a range around wrongly unless its step divides its span."""
+    given = sweep or (values[0] if len(values) == 1 else None)
+    if not isinstance(given, RangeSweep):
+        return grammar_functions.sort(*values, sweep=sweep, reverse=reverse, **named)
+    if isinstance(numbers := given.range(), range):
+        numbers = numbers[::-1] if (numbers.step > 0) == reverse else numbers
+        return replace(given, start=numbers.start, stop=numbers.stop, step=numbers.step)
+    first = itertools.islice(numbers, MAX_TRIALS + 1)
+    return ChoiceSweep(tags=given.tags, list=sorted(first, reverse=reverse))
 
 
 def key_of(line: str) -> str:

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from ropeway.conf.tags import NOTE_TAG, checked_tags
 from ropeway.conf.uris import checked_address, checked_store_uri
 from ropeway.errors import UserError
 from ropeway.ranges import (
@@ -253,6 +254,7 @@ class TrainConfig(Settings):
     validate_every: Count | None
     validate_first: bool = False
     log_every: Count
+    log_grad_norm: bool = True
     checkpoint_every: Count | None
     checkpoint_seconds: Positive
     checkpoints_kept: Annotated[int, Ge(2)]  # one to fall back on
@@ -264,6 +266,14 @@ class TrainConfig(Settings):
         return max(1, self.batch_size // self.accumulate)
 
     part_size = microbatch_size  # its name in the first release
+
+
+class DebugConfig(Settings):
+    """The settings of `debug`: ways to find a fault quickly."""
+
+    quick: bool = False
+    overfit: bool = False
+    nans: bool = False
 
 
 class DeviceConfig(Component):
@@ -308,6 +318,14 @@ class TrackingConfig(Settings):
     dir: Annotated[Path, AfterValidator(_absolute)]
     git_diff: bool
     wait: Annotated[float, Gt(0), Le(86_400)]
+    tags: Annotated[dict[str, str], BeforeValidator(checked_tags)] = {}
+    note: Annotated[str, Field(max_length=5000)] | None = None
+    system_metrics: bool = False
+
+    @property
+    def run_tags(self) -> dict[str, str]:
+        """The user's tags and note, as MLflow stores them."""
+        return self.tags | ({NOTE_TAG: self.note} if self.note else {})
 
 
 class ReferenceConfig(Settings):
@@ -373,6 +391,7 @@ class Experiment(Settings):
     metrics: dict[Name, MetricConfig]
     task: Component
     legacy: Annotated[tuple[Legacy, ...], OneOrMore]
+    debug: DebugConfig = DebugConfig()
 
     @property
     def directions(self) -> dict[str, Direction]:
@@ -402,6 +421,7 @@ class Config(Experiment):
     sweep: SweepConfig
     launcher: LauncherConfig
     tracking: TrackingConfig
+    vars: dict[str, Any] = {}
 
     @property
     def experiment(self) -> Experiment:
@@ -417,3 +437,13 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def targets_in(value: Any) -> list[str]:
+    """Returns every `_target_` in nested dicts and lists, whose keys may be dotted."""
+    if isinstance(value, list | tuple):
+        return [target for item in value for target in targets_in(item)]
+    if not isinstance(value, dict):
+        return []
+    own = [x for key, x in value.items() if str(key).rpartition(".")[2] == "_target_"]
+    return own + targets_in(list(value.values()))

@@ -1,13 +1,14 @@
 """A pipeline of several stages, as one job for each stage, in an order in which they can run."""
 
 import graphlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from ropeway.conf.inherited import Inherited, refuse_changes_to_stored_model
+from ropeway.conf.inherited import INHERITED_WITH_WEIGHTS, Inherited, refuse_changes_to_stored_model
 from ropeway.conf.job import Job, StageJob
 from ropeway.conf.mistakes import invalid_value
 from ropeway.conf.overrides import as_line
@@ -17,8 +18,13 @@ from ropeway.errors import UserError, suggest
 Compose = Callable[[Sequence[str], Inherited], Job]
 
 
-def stage_jobs(whole: Job, compose: Compose, groups: Sequence[str]) -> dict[str, StageJob]:
-    """Composes a job for each stage of a pipeline, in an order in which they can run."""
+def stage_jobs(
+    whole: Job, compose: Compose, groups: Sequence[str], unresolved: dict[str, Any]
+) -> dict[str, StageJob]:
+    """Composes a job for each stage of a pipeline, in an order in which they can run.
+
+    `unresolved` is `pipeline.stages` with its interpolations.
+    """
     pipeline = whole.config.pipeline
     wirings = {name: _wiring(name, declared) for name, declared in pipeline.stages.items()}
     replaced = pipeline.from_run_replaces
@@ -46,8 +52,18 @@ def stage_jobs(whole: Job, compose: Compose, groups: Sequence[str]) -> dict[str,
             job = _job(name, wiring, whole, trainer, compose, groups)
         except UserError as error:
             raise error.within(f"stage {name}") from error
-        stages[name] = StageJob(job, inputs, wiring.after)
+        stages[name] = StageJob(job, inputs, wiring.after, _sources(unresolved.get(name)))
     return stages
+
+
+def _sources(declared: Any) -> dict[str, str]:
+    """For each of a stage's overrides, the first of the pipeline's settings that it refers to."""
+    overrides = declared.get("overrides") if isinstance(declared, dict) else None
+    return {
+        key: found[1]
+        for key, value in (flattened(overrides) if isinstance(overrides, dict) else {}).items()
+        if (found := re.search(r"\$\{pipeline\.([\w.]+)\}", str(value)))
+    }
 
 
 def _wiring(name: str, declared: dict[str, Any]) -> Wiring:
@@ -127,7 +143,7 @@ def _job(
         sections |= trainer.config.experiment.model_dump(mode="json")
         choices |= {k: x for k, x in trainer.choices.items() if k in Experiment.model_fields}
     if "experiment" in wiring.overrides:
-        sections = {k: x for k, x in sections.items() if k not in Experiment.model_fields}
+        sections = {k: x for k, x in sections.items() if k not in INHERITED_WITH_WEIGHTS}
 
     settings = dict(wiring.model_extra or {})
     placeholders = {_config_key(key): f"<{text}>" for key, text in wiring.inputs.items()}

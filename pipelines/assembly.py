@@ -17,6 +17,7 @@ from ropeway.devices.target import Target, Tree, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, refusals
 from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.loading import load_dataset, normalizes
 from ropeway.pipelines.data.preprocessing import fit_preprocessing
@@ -31,8 +32,9 @@ from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.evaluation import Evaluator, Predictor
 from ropeway.pipelines.training.losses import arguments_of
 from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.plateau import PlateauRule
 from ropeway.pipelines.training.programs import Trainer
-from ropeway.pipelines.training.schedules import after_warmup
+from ropeway.pipelines.training.schedules import Plateau, after_warmup
 from ropeway.pipelines.training.scoring import Scorer
 from ropeway.pipelines.training.state import Arrays, TrainState, Weights
 from ropeway.pipelines.training.step import TrainStep
@@ -163,7 +165,7 @@ class Assembly:
         if stored:
             stored.check_data(data)
         experiment = experiment.model_copy(update={"dataset": dataset})
-        return cls(experiment, data, stored, pretrained, cache)
+        return cls(experiment, debugging.cut_down(data, experiment), stored, pretrained, cache)
 
     def with_train(self, **changes: Any) -> "Assembly":
         train = self.experiment.train.model_copy(update=changes)
@@ -211,6 +213,17 @@ class Assembly:
         refusals.check_metric("train.monitor", monitor, directions)
         return Goal(monitor, headline, directions)
 
+    @cached_property
+    def plateau(self) -> PlateauRule | None:
+        """The rule of `schedule=plateau`, which only the loop can follow."""
+        if locate(self.experiment.schedule, "schedule") is not Plateau:
+            return None
+        schedule = build(self.experiment.schedule, "schedule")
+        direction = refusals.check_metric(
+            "schedule.monitor", schedule.monitor, self.goal.directions
+        )
+        return PlateauRule(direction=direction, **vars(schedule))
+
     def weights(self) -> Weights:
         """The stored ones, or else the pretrained ones and the seed's."""
         if self.stored:
@@ -248,22 +261,24 @@ class Assembly:
 
     def batches(self, target: Target | None = None) -> Batches:
         """With a target, only the rows of this host's replicas are read."""
-        experiment, train, split = self.experiment, self.experiment.train, self.data.train
+        experiment, train, debug = self.experiment, self.experiment.train, self.experiment.debug
+        split = self.data.val if debug.overfit else self.data.train
         own, replicas = (
             (target.info.own_replicas, target.info.replicas) if target else (range(1), 1)
         )
         refusals.check_batch_size(train, replicas, len(split))
+        steps = train.steps or train.epochs * (len(split) // train.batch_size)
         return Batches(
             split,
             train.batch_size,
-            total_steps=train.steps or train.epochs * (len(split) // train.batch_size),
+            total_steps=min(steps, debugging.QUICK_STEPS) if debug.quick else steps,
             seed=experiment.seed,
             microbatches=train.accumulate,
             lr=experiment.optimizer.lr,
             weight_decay=experiment.optimizer.weight_decay,
             label_smoothing=train.label_smoothing,
-            augment=self.augmentation,
-            strata=split.classes if train.sampling == "balanced" else None,
+            augment=Augmentation() if debug.overfit else self.augmentation,
+            strata=split.classes if train.sampling == "balanced" and not debug.overfit else None,
             host_rows=HostRows(own, replicas, train.accumulate),
         )
 
@@ -299,6 +314,7 @@ class Assembly:
             ),
             experiment.train.ema,
             repeats_randomness="shared_randomness" in experiment.legacy,
+            logs_grad_norm=experiment.train.log_grad_norm,
         )
         if "training_iterate" in experiment.legacy:
             return replace(step, eval_params=lambda _state, params: params)

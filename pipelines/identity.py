@@ -7,13 +7,15 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ropeway.conf.job import Job
-from ropeway.conf.schema import Config, Experiment, flattened
+from ropeway.conf.schema import Config, Experiment, flattened, targets_in
 
-# Where a run is recorded and carried out, and what the data's own hash speaks for.
+# Where a run is recorded and carried out, what other settings hold again,
+# and what the data's own hash speaks for.
 INCIDENTAL = (
     "tracking.",
     "launcher.",
     "sweep.",
+    "vars",
     "device.fallback",
     "parallel.host_index",
     "parallel.coordinator",
@@ -24,7 +26,7 @@ INCIDENTAL = (
     "dataset.path",
     "dataset.skip_unreadable",
 )
-_PLACEMENT = ("device.", "parallel.", "callbacks", "train.deterministic")
+_PLACEMENT = ("device.", "parallel.", "callbacks", "train.deterministic", "debug.nans")
 
 
 REPETITIONS = ("seed", "dataset.fold")  # runs that differ only in these try one setting
@@ -82,7 +84,7 @@ def stage_settings(job: Job, named: Collection[str]) -> dict[str, Any]:
 
 def targets(settings: Mapping[str, Any]) -> tuple[str, ...]:
     """Returns the value of every `_target_` among flat settings."""
-    return tuple(value for key, value in settings.items() if key.endswith("_target_"))
+    return tuple(targets_in(dict(settings)))
 
 
 def experiment_settings(config: Config) -> dict[str, Any]:

@@ -1,21 +1,23 @@
 """Declarative JAX experiment pipelines, tracked in MLflow.
 
-This package holds the public names, `run` in `api`, and the small shared modules `errors`,
-`interpreter`, `moved` and `ranges`. Every package may import those four, and they import nothing
-else of Ropeway. Importing it is cheap: NumPy, JAX and MLflow load only when a name needs them.
+This package holds the public names, with their functions in `api`. Its other modules are small
+shared ones, such as `errors` and `ranges`, which import nothing else of Ropeway. Importing it is
+cheap: NumPy, JAX and MLflow load only when a name needs them.
 """
 
 from typing import TYPE_CHECKING
 
-from ropeway.api import Result, run
+from ropeway.api import load, run, runs, sweep
 from ropeway.errors import RunFailed, UserError
 from ropeway.moved import forwarding
+from ropeway.result import Result
 
 if TYPE_CHECKING:
     from ropeway.conf.schema import DatasetConfig, Experiment
     from ropeway.pipelines.data.loading import load_dataset
     from ropeway.pipelines.data.source import Examples, Source
     from ropeway.pipelines.data.splits import Dataset, Split
+    from ropeway.pipelines.library.model import TrainedModel
     from ropeway.pipelines.tasks.task import Evaluation, PerExample, Task, Total, Weighted
     from ropeway.pipelines.tracking.run import Run
     from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
@@ -25,6 +27,7 @@ _LAZY = {
     "pipelines.data.loading": ("load_dataset",),
     "pipelines.data.source": ("Examples", "Source"),
     "pipelines.data.splits": ("Dataset", "Split"),
+    "pipelines.library.model": ("TrainedModel",),
     "pipelines.tasks.task": ("Evaluation", "PerExample", "Task", "Total", "Weighted"),
     "pipelines.tracking.run": ("Run",),
     "pipelines.training.events": ("Advanced", "Event", "Logged", "Settled", "Validated"),
@@ -51,9 +54,13 @@ __all__ = [
     "Split",
     "Task",
     "Total",
+    "TrainedModel",
     "UserError",
     "Validated",
     "Weighted",
+    "load",
     "load_dataset",
     "run",
+    "runs",
+    "sweep",
 ]

@@ -1,44 +1,47 @@
-"""Running a pipeline from Python."""
+"""The Python API: running pipelines and sweeps, listing runs, and loading a trained model."""
 
+import codecs
 import json
 import signal
 import subprocess
 import tempfile
-from dataclasses import dataclass
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ropeway.errors import RunFailed, UserError
 from ropeway.interpreter import python_command
+from ropeway.result import Result
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-@dataclass(frozen=True)
-class Result:
-    """A finished run as `run` returns it: its id, metrics, tags and folder of artifacts."""
+    from ropeway.pipelines.library.model import TrainedModel
 
-    run_id: str  # for from_run: MLflow's id, or Ropeway's own while the store is out of reach
-    name: str
-    metrics: dict[str, float]  # each one's last value
-    history: dict[str, dict[int, float]]  # by metric and step
-    tags: dict[str, str]
-    artifacts: Path
+_SHOWN_LINES = 30
 
 
 def run(*overrides: str, quiet: bool = False) -> Result:
-    """Runs a pipeline with command-line overrides: `run("model=mlp", "device=openvino")`.
+    """Runs a pipeline, and returns its result.
 
     Each call has a process of its own, since JAX fixes its devices once for each. So a `_target_`
-    must be in a file, not in the notebook. Raises `UserError` or `RunFailed`.
+    must be in a file, not in the notebook.
+
+    Args:
+        *overrides: As on the command line.
+        quiet: Whether to hide what the run prints.
+
+    Raises:
+        UserError: For a mistake in a setting or a file.
+        RunFailed: If the work started and could not finish.
+
+    Example:
+        >>> result = ropeway.run("model=mlp", "train.epochs=2", quiet=True)
+        >>> result.metrics["test/accuracy"] > 0.8
+        True
     """
-    with tempfile.TemporaryDirectory() as folder:
-        answer = Path(folder) / "answer.json"
-        command = python_command("ropeway.pipelines.cli.main:serve_call", str(answer), *overrides)
-        lines = _relay(command, quiet)
-        if not answer.exists():
-            raise RunFailed("".join(["The run's process ended with:\n", *lines[-30:]]))
-        facts = json.loads(answer.read_text())
-    if "error" in facts:
-        kind = UserError if facts["exit_code"] == UserError.exit_code else RunFailed
-        raise kind(facts["error"])
+    facts = _call("run", overrides, quiet)
     history = {name: dict(points) for name, points in facts["history"].items()}
     metrics = {name: points[max(points)] for name, points in history.items()}
     return Result(
@@ -46,24 +49,96 @@ def run(*overrides: str, quiet: bool = False) -> Result:
     )
 
 
-def _relay(command: list[str], quiet: bool) -> list[str]:
+def sweep(*overrides: str, quiet: bool = False) -> "pd.DataFrame":
+    """Runs a sweep as `-m` does, and returns a row for each trial, with the best first.
+
+    The columns are those of `runs`. Called again, it runs only what is new. If some trials fail,
+    it warns and gives them the status FAILED, and if all do, it raises `RunFailed`.
+
+    Args:
+        *overrides: As on the command line after `-m`.
+        quiet: Whether to hide what the sweep prints.
+
+    Example:
+        >>> trials = ropeway.sweep("model=mlp", "train.epochs=1", "optimizer.lr=0,0.05", quiet=True)
+        >>> trials["optimizer.lr"].tolist()
+        [0.05, 0.0]
+    """
+    from ropeway.pipelines.library.rows import frame_of
+
+    facts = _call("sweep", overrides, quiet)
+    if facts["failure"]:
+        warnings.warn(facts["failure"], stacklevel=2)
+    return frame_of(facts["rows"])
+
+
+def runs(*overrides: str, filter: str | None = None) -> "pd.DataFrame":
+    """Returns a row for each run of the experiment, with the newest first.
+
+    The columns are `run_id`, `name`, `status`, `started` and `parent_id`, then the metrics and the
+    params under their names in MLflow, and then your own tags as `tags.NAME` and your `note`.
+
+    Args:
+        *overrides: `tracking.uri=...` and `tracking.experiment=...` say where to look. Any other
+            keeps the runs that have that setting.
+        filter: A condition, as for the command's `--filter`.
+
+    Example:
+        >>> good = ropeway.runs("model=mlp", filter="test/accuracy > 0.8")
+        >>> bool((good["test/accuracy"] > 0.8).all()) and len(good) > 0
+        True
+    """
+    from ropeway.pipelines.library.rows import frame_of, stored_rows
+
+    return frame_of(stored_rows(overrides, filter))
+
+
+def load(run: "str | Result", *overrides: str) -> "TrainedModel":
+    """Loads the kept weights of a training run, with its preprocessing and its task.
+
+    Args:
+        run: A `Result`, a run's id, a unique prefix of it, its name, `latest` or `best`.
+        *overrides: Such as `tracking.uri=...`, `device=cpu` or `pipeline.threshold=0.3`.
+
+    Example:
+        >>> from sklearn.datasets import load_digits
+        >>> ropeway.load("best").predict(load_digits().images[:2])["class"].tolist()
+        The best trial of ...
+        ['0', '1']
+    """
+    from ropeway.pipelines.library.model import TrainedModel
+
+    return TrainedModel(run.run_id if isinstance(run, Result) else run, overrides)
+
+
+def _call(function: str, overrides: Sequence[str], quiet: bool) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        answer, module = Path(folder) / "answer.json", "ropeway.pipelines.library.calls"
+        output = _relay(python_command(f"{module}:{function}", str(answer), *overrides), quiet)
+        if not answer.exists():
+            last_lines = output.splitlines()[-_SHOWN_LINES:]
+            raise RunFailed("\n".join(["The run's process ended with:", *last_lines]))
+        facts = json.loads(answer.read_text())
+    if "error" in facts:
+        kind = UserError if facts["exit_code"] == UserError.exit_code else RunFailed
+        raise kind(facts["error"])
+    return facts
+
+
+def _relay(command: list[str], quiet: bool) -> str:
     """Through `print`, which a notebook shows. An interrupt lets the run save a checkpoint."""
-    lines = []
+    pieces, decoder = [], codecs.getincrementaldecoder("utf-8")("replace")
     with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        start_new_session=True,
+        command, bufsize=0, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
     ) as process:
         try:
-            for line in process.stdout or ():
-                lines.append(line)
+            # Not by lines, since a debugger's prompt ends none.
+            while process.stdout and (piece := process.stdout.read(2**16)):
+                pieces.append(decoder.decode(piece))
                 if not quiet:
-                    print(line, end="", flush=True)
+                    print(pieces[-1], end="", flush=True)
         except KeyboardInterrupt:
             process.send_signal(signal.SIGINT)
-            print(process.communicate()[0], end="")
+            print(decoder.decode(process.communicate()[0]), end="")
             raise
-    return lines
+    return "".join(pieces)

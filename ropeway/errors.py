@@ -14,10 +14,10 @@ class RopewayError(Exception):
     exit_code: int
     is_temporary = False  # whether its cause lies outside the job, so that another try may work
 
-    def within(self, place: str) -> "RopewayError":
+    def within(self, place: str, *hints: str) -> "RopewayError":
         """The same error, saying in which stage or trial it arose."""
         kind = UserError if isinstance(self, UserError) else RunFailed
-        return kind(f"In the {place}: {self}")
+        return kind(" ".join([f"In the {place}: {self}", *hints]))
 
 
 class UserError(RopewayError):

@@ -1,12 +1,14 @@
 # First the head of model.pretrained alone, then the whole network for train.epochs.
 head_epochs: 2
+head_freeze: [body]  # model.freeze in the first stage: the layers that make up the body
 body_lr_scale: 0.005  # the body's share of optimizer.lr in the second stage
 freeze: ['*.norm']  # model.freeze in the second stage; new statistics would undo the head's work
 stages:
   head:
     use: train
     overrides:
-      model: {freeze: [body]}
+      model:
+        freeze: ${pipeline.head_freeze}
       train:
         epochs: ${pipeline.head_epochs}
   all:
@@ -15,5 +17,4 @@ stages:
     overrides:
       model:
         freeze: ${pipeline.freeze}
-        lr_scale:
-          body: ${pipeline.body_lr_scale}
+        lr_scale: ${same_for_each:${pipeline.head_freeze},${pipeline.body_lr_scale}}

@@ -3,10 +3,15 @@
 from collections.abc import Collection, Sequence
 
 from ropeway.conf.composer import Composer
-from ropeway.conf.inherited import FIRST_RELEASE, Inherited, refuse_changes_to_stored_model
+from ropeway.conf.inherited import (
+    FIRST_RELEASE,
+    INHERITED_WITH_WEIGHTS,
+    Inherited,
+    refuse_changes_to_stored_model,
+)
 from ropeway.conf.job import Job
 from ropeway.conf.overrides import key_of, quoted
-from ropeway.conf.schema import Experiment, TrackingConfig, flattened
+from ropeway.conf.schema import TrackingConfig, flattened
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store
@@ -63,7 +68,9 @@ def locating(overrides: Sequence[str], *more: str) -> list[str]:
     The others may name keys that only a stored config has.
     """
     return [
-        line for line in overrides if key_of(line).split(".")[0] in ("tracking", "hydra", *more)
+        line
+        for line in overrides
+        if key_of(line).split(".")[0] in ("tracking", "hydra", "vars", *more)
     ]
 
 
@@ -72,7 +79,7 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
     run = store.find_weights(reference)
     if reference == "latest":
         terminal.say(f"The latest run with weights is {run}.")
-    return run, inherited_from(store, run, list(Experiment.model_fields))
+    return run, inherited_from(store, run, INHERITED_WITH_WEIGHTS)
 
 
 def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> Inherited:

@@ -1,44 +1,54 @@
-"""Running a pipeline, once or as a sweep."""
+"""Turning a command's overrides into what it runs: one pipeline, or a sweep of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.job import Job
 from ropeway.conf.overrides import key_of
+from ropeway.conf.sweeping import refuse_unswept_params, sweep_overrides
 from ropeway.errors import UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.cli import scratch
 from ropeway.pipelines.cli.from_run import JobMaker
-from ropeway.pipelines.cli.running import execute
+from ropeway.pipelines.scheduling.command import Command
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec
 
 
-def single(composer: Composer, overrides: Sequence[str]) -> RunSpec | None:
-    """Runs the pipeline that the overrides describe, once.
-
-    Returns where the run is recorded, or None if there was nothing to do.
-    """
-    job = JobMaker(composer)(overrides)
+def single(composer: Composer, overrides: Sequence[str]) -> Command:
+    """Returns the command that runs the pipeline of these overrides once."""
+    job = (compose := JobMaker(composer))(overrides)
     for line in overrides:
         section = key_of(line).split(".")[0]
         is_for_workers = section == "launcher" or key_of(line) in ("sweep.rerun", "sweep.workers")
         if section in ("sweep", "launcher") and not (job.stages and is_for_workers):
             raise UserError(f"{line} is for a sweep. Add -m, or remove it.")
-    tracking = job.config.tracking
-    journal = Journal.new(tracking.dir)
-    name = tracking.run_name or run_name(_lead(job), job.overrides, job.choices, journal.id)
-    spec = execute(Space.of_one(job), RunSpec(journal, name))
-    return spec if journal.first_record() else None
+    if keys := job.unswept_keys:
+        terminal.warn(f"hydra.sweeper.params sweeps {', '.join(keys)} only with -m.")
+    if job.config.debug.quick and job.stages:
+        job = scratch.with_own_store(compose)(overrides)
+    journal = Journal.new(job.config.tracking.dir)
+    if job.config.debug.quick and not job.stages:
+        journal = scratch.undelivered_journal(job)
+    name = job.config.tracking.run_name or run_name(
+        _lead(job), job.overrides, job.choices, journal.id
+    )
+    return Command(Space.of_one(job), RunSpec(journal, name))
 
 
-def sweep(composer: Composer, overrides: Sequence[str]) -> None:
-    """Runs the sweep that the overrides describe."""
-    space = Space(JobMaker(composer), overrides)
+def sweep(composer: Composer, overrides: Sequence[str]) -> Command:
+    """Returns the command that runs the sweep of these overrides."""
+    compose: Callable[[Sequence[str]], Job] = JobMaker(composer)
+    space = Space(compose, lines := sweep_overrides(composer, overrides))
+    refuse_unswept_params(space.known.values())
+    if space.config.debug.quick:
+        space = Space(scratch.with_own_store(compose), lines)
     tracking, words = space.config.tracking, [key.rpartition(".")[2] for key in space.swept]
     journal = Journal.new(tracking.dir)
     name = tracking.run_name or run_name(["sweep", *words], space.fixed, space.choices, journal.id)
-    execute(space, RunSpec(journal, name))
+    return Command(space, RunSpec(journal, name))
 
 
 def _lead(job: Job) -> list[str]:

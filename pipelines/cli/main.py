@@ -1,10 +1,12 @@
 """The entry point."""
 
 import io
-import json
 import os
 import sys
-from collections.abc import Sequence
+import traceback
+from bdb import BdbQuit
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from ropeway.allocator import use_one_heap
@@ -12,22 +14,25 @@ from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import redacted
 from ropeway.conf.flags import answer_query, parse_flags
 from ropeway.conf.overrides import with_text_quoted
-from ropeway.errors import Interrupted, RopewayError, UserError
+from ropeway.conf.sweeping import asks_for_a_sweep
+from ropeway.errors import Interrupted, RopewayError, RunFailed
 from ropeway.interpreter import collect_garbage_rarely
 from ropeway.pipelines.cli.subcommands import run_subcommand
 from ropeway.pipelines.cli.usage import usage
 from ropeway.pipelines.interrupts import handle_signals
 from ropeway.pipelines.terminal import printable
+from ropeway.tracebacks import in_users_code
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit code."""
-    _prepare()
+    prepare_process()
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        with users_errors_explained():
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (RopewayError, Interrupted) as error:
         label = "Error: " if isinstance(error, RopewayError) else "\n"
-        print(label + _message(error), file=sys.stderr)
+        print(label + message_of(error), file=sys.stderr)
         if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
             sys.stdout.flush()
             os._exit(error.exit_code)  # or JAX would wait at exit for hosts that are gone
@@ -38,32 +43,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def serve_call(answer_file: str, *overrides: str) -> None:
-    """Runs one pipeline for `ropeway.run`, and writes the result or error to a JSON file."""
-    from ropeway.pipelines.cli import launch
-
-    _prepare()
+@contextmanager
+def users_errors_explained() -> Iterator[None]:
+    """Turns an exception from the user's own code into a message with only their frames."""
     try:
-        spec = launch.single(Composer(), [with_text_quoted(x, sweeping=False) for x in overrides])
-        if spec is None:
-            raise UserError(
-                "There is no result: this is a dry run, or finished before Slurm requeued the job."
-            )
-    except (RopewayError, Interrupted) as error:
-        answer: dict[str, object] = {"error": _message(error), "exit_code": error.exit_code}
-    else:
-        journal = spec.journal
-        answer = {
-            "run_id": journal.receipt().get("run_id", journal.id),
-            "name": spec.name,
-            "history": {name: list(points.items()) for name, points in journal.history().items()},
-            "tags": journal.tags(),
-            "artifacts": str(journal.artifacts),
-        }
-    Path(answer_file).write_text(json.dumps(answer))
+        yield
+    except BdbQuit:
+        raise RunFailed("The debugger was left, which ends the run.") from None
+    except Exception as error:
+        is_handled = isinstance(error, RopewayError | BrokenPipeError)
+        if is_handled or not (shown := in_users_code(error)):
+            raise
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            whole = "".join(traceback.format_exception(error))
+            raise RunFailed(f"{shown}\n\n{whole.rstrip()}") from None
+        raise RunFailed(f"{shown}\nHYDRA_FULL_ERROR=1 shows the libraries' frames too.") from None
 
 
-def _prepare() -> None:
+def prepare_process() -> None:
+    """Sets up a process that runs a command: its signals, memory, output and import path."""
     handle_signals()
     collect_garbage_rarely()
     use_one_heap()
@@ -73,7 +71,8 @@ def _prepare() -> None:
     sys.path.insert(0, str(Path.cwd()))  # so that `_target_` finds the user's modules
 
 
-def _message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
+    """Returns an error's message with its notes, without secrets or control characters."""
     # JAX adds a note about its traceback, which is not shown.
     notes = [x for x in getattr(error, "__notes__", []) if "JAX_TRACEBACK_FILTERING" not in x]
     return printable(redacted("\n".join([str(error), *notes])))
@@ -84,11 +83,16 @@ def _dispatch(arguments: list[str]) -> None:
         run_subcommand(arguments[0], arguments[1:])
         return
     flags = parse_flags(arguments)
-    flags.overrides = [with_text_quoted(line, sweeping=flags.multirun) for line in flags.overrides]
+    typed = flags.overrides
+    flags.overrides = [with_text_quoted(line, sweeping=flags.multirun) for line in typed]
     composer = Composer(flags.config_name, flags.config_path, flags.config_dir)
     if flags.help:
         print(usage(composer))
     elif not answer_query(flags, composer):
-        from ropeway.pipelines.cli import launch
+        from ropeway.pipelines.cli import launch, running
 
-        (launch.sweep if flags.multirun else launch.single)(composer, flags.overrides)
+        if flags.multirun or asks_for_a_sweep(composer, flags.overrides):
+            command = launch.sweep(composer, [with_text_quoted(x, sweeping=True) for x in typed])
+        else:
+            command = launch.single(composer, flags.overrides)
+        running.execute(command)

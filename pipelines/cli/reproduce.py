@@ -16,6 +16,7 @@ from ropeway.pipelines.cli.from_run import locating
 from ropeway.pipelines.cli.resume import whole_config
 from ropeway.pipelines.cli.running import execute
 from ropeway.pipelines.identity import differences, experiment_settings
+from ropeway.pipelines.scheduling.command import Command
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
@@ -41,9 +42,11 @@ def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: floa
     inherited = whole_config(store, original)
     beside = f"tracking.experiment={quoted(store.experiment_name(original))}"
     job = composer.job([beside, *overrides], inherited)
+    if job.config.debug.quick:
+        raise UserError("debug=quick stores no weights to compare. Remove it.")
     journal = Journal.new(job.config.tracking.dir)
     name = run_name(["reproduce", original.name], [], {}, journal.id)
-    execute(Space.of_one(job), RunSpec(journal, name, tags={"reproduces": original.id}))
+    execute(Command(Space.of_one(job), RunSpec(journal, name, tags={"reproduces": original.id})))
 
     repeat = store.find(journal.id)
     verdict, detail = _verdict(store, original, repeat, tolerance)

@@ -14,6 +14,7 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.cli.from_run import inherited_from, locating
 from ropeway.pipelines.cli.running import execute
 from ropeway.pipelines.identity import differences, experiment_settings, settings
+from ropeway.pipelines.scheduling.command import Command
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.registry import REGISTERED_TAG
@@ -69,7 +70,7 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
     )
     tags = {MIXED_TAG: "settings"} if is_mixed else {}
     journal = Journal.new(job.config.tracking.dir)
-    execute(Space.of_one(job), RunSpec(journal, stored.name, resumes=stored, tags=tags))
+    execute(Command(Space.of_one(job), RunSpec(journal, stored.name, resumes=stored, tags=tags)))
 
 
 def _length_changed(before: Job, after: Job) -> bool:

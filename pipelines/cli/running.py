@@ -1,32 +1,42 @@
 """Doing the work with a courier beside it, and saying afterwards where the records are."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-from ropeway.conf.composer import Composer
+from ropeway.conf.composer import EXPERIMENT_VARIABLE, Composer
 from ropeway.conf.credentials import without_credentials
+from ropeway.conf.overrides import key_of
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import is_server
 from ropeway.devices.hosts.finding import find_place
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.cli import scratch
 from ropeway.pipelines.scheduling.command import Command
-from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking.client import check_store
 from ropeway.pipelines.tracking.courier import courier
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.stored import can_resume
 from ropeway.pipelines.tracking.ui import route
 
+_UNUSED_VARIABLES = {
+    "MLFLOW_EXPERIMENT_ID": f"Set {EXPERIMENT_VARIABLE} or tracking.experiment.",
+    "MLFLOW_RUN_ID": "Ropeway starts a run of its own. To go on with one, use `resume RUN`.",
+}
 
-def execute(space: Space, spec: RunSpec) -> RunSpec:
-    """Carries out a command with tracking, says what to do next, and returns its own run."""
-    config, command = space.config, Command(space, spec)
+
+def execute(command: Command) -> None:
+    """Carries out a command with tracking, and says what to do next."""
+    config, spec = command.space.config, command.spec
     tracking = config.tracking
+    if config.debug.quick:
+        return _execute_unrecorded(command)
     try:
         is_silent = find_place(config.parallel).index > 0 or config.pipeline.dry_run
+        if not (is_silent or spec.resumes):
+            _say_what_the_environment_chose(command)
         with nullcontext() if is_silent else tracked(tracking, spec.journal):
             try:
                 command.run()
@@ -38,7 +48,31 @@ def execute(space: Space, spec: RunSpec) -> RunSpec:
             reference = spec.journal.receipt().get("run_id", spec.journal.id)
             error.add_note(f"To go on: {store_command(f'resume {reference}', tracking)}")
         raise
-    return command.spec
+    return None
+
+
+def _execute_unrecorded(command: Command) -> None:
+    """Several jobs hand their results on through a temporary store, which `scratch` has set."""
+    tracking = command.space.config.tracking
+    has_own_store = command.spec.journal.folder.parent == tracking.dir
+    try:
+        with courier(tracking) if has_own_store else nullcontext():
+            command.run()
+    except RunFailed:
+        if has_own_store:
+            scratch.keep_for_inspection()
+        raise
+    terminal.show_facts({"Stored": "nothing, as debug.quick is set. The scores mean little."})
+
+
+def _say_what_the_environment_chose(command: Command) -> None:
+    name, job = command.space.config.tracking.experiment, next(iter(command.space.known.values()))
+    is_typed = "tracking.experiment" in map(key_of, job.overrides)
+    if os.environ.get(EXPERIMENT_VARIABLE) == name and not is_typed:
+        terminal.show_facts({"Experiment": f"{name}, from {EXPERIMENT_VARIABLE}"})
+    for variable, instead in _UNUSED_VARIABLES.items():
+        if os.environ.get(variable):
+            terminal.warn(f"{variable} has no effect. {instead}")
 
 
 @contextmanager
@@ -71,9 +105,9 @@ def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) 
     terminal.show_facts(facts)
 
 
-def store_command(words: str, tracking: TrackingConfig) -> str:
+def store_command(words: str, tracking: TrackingConfig, *, with_experiment: bool = False) -> str:
     """Returns a subcommand to paste, with the overrides that it needs to find this store."""
-    changed = ["uri", "dir"]
+    changed = ["uri", "dir", *["experiment"] * with_experiment]
     with suppress(UserError):  # the defaults may be what the user has overridden for good reason
         default = Composer().tracking([])
         changed = [key for key in changed if getattr(tracking, key) != getattr(default, key)]

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,10 @@ _RUN: dict[str, dict[str, Any]] = {
     "run": {"metavar": "RUN", "help": "an id, a prefix of one, a name, latest or best"}
 }
 SUBCOMMANDS = {
+    "init": Subcommand(
+        "Write a small project that trains at once. It overwrites nothing.",
+        {"folder": {"type": Path, "nargs": "?", "default": Path(), "metavar": "FOLDER"}},
+    ),
     "devices": Subcommand(
         "List every back end: whether it is usable here, and if not, why.",
         {
@@ -41,8 +46,21 @@ SUBCOMMANDS = {
         },
     ),
     "runs": Subcommand(
-        "List the newest runs.", {"--limit": {"type": int, "default": 20, "help": "how many"}}
+        "List the newest runs, or those that have some settings or scores.",
+        {
+            "--limit": {"type": int, "default": 20, "help": "how many"},
+            "--filter": {
+                "action": "append",
+                "default": [],
+                "dest": "filters",
+                "metavar": "CONDITION",
+                "help": "such as 'test/accuracy > 0.9', 'status = failed' or 'tags.team = vision'",
+            },
+            "--sort": {"metavar": "NAME", "help": "by a metric, the best first, or by a setting"},
+            "--reverse": {"action": "store_true", "help": "turn the order around"},
+        },
     ),
+    "show": Subcommand("Show a run's own settings, scores, artifacts and command.", _RUN),
     "compare": Subcommand(
         "Compare a sweep's trials (the latest, unless told) or any runs, over their seeds.",
         {
@@ -65,6 +83,13 @@ SUBCOMMANDS = {
         | {"--tolerance": {"type": float, "default": 1e-4, "help": "of a weight's difference"}},
     ),
     "sync": Subcommand("Deliver the records that still wait on disk."),
+    "clean": Subcommand(
+        "List the delivered run folders, old checkpoints and caches that can be deleted.",
+        {
+            "--only": {"action": "append", "choices": ("folders", "checkpoints", "caches")},
+            "--yes": {"action": "store_true", "help": "delete them"},
+        },
+    ),
 }
 
 
@@ -87,10 +112,12 @@ def run_subcommand(name: str, arguments: list[str]) -> None:
     for argument, options in SUBCOMMANDS[name].arguments.items():
         parser.add_argument(argument, **options)
     parser.add_argument("--config-dir", "-cd", help="a folder with more options")
-    overrides = [word for word in arguments if re.match(r"~[a-z_][\w.]*$|[^-][^=]*=", word)]
-    values = vars(
-        parser.parse_intermixed_args([word for word in arguments if word not in overrides])
-    )
+    overrides: list[str] = []
+    others: list[str] = []
+    for before, word in itertools.pairwise(["", *arguments]):
+        is_override = before != "--filter" and re.match(r"~[a-z_][\w.]*$|[^-][^=]*=", word)
+        (overrides if is_override else others).append(word)
+    values = vars(parser.parse_intermixed_args(others))
     importlib.import_module(f"{__package__}.{name}").main(
         Composer(extra_folder=values.pop("config_dir")),
         [with_text_quoted(line, sweeping=False) for line in overrides],

@@ -3,10 +3,12 @@
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from ropeway.conf.credentials import redacted
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import load_matplotlib
 from ropeway.pipelines.processes import in_thread
+from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
 from ropeway.pipelines.scheduling.graph import Trial
@@ -28,6 +30,7 @@ class Command:
     def __init__(self, space: Space, spec: RunSpec) -> None:
         self.space, self.spec = space, spec
         self.ranked_in: str | None = None  # the id of the sweep, once it has results
+        self.ranked: list[Trial] = []  # the sweep's trials, the best first
 
     def run(self) -> None:
         if not self.space.is_sweep and not self.space.known[()].stages:
@@ -43,8 +46,9 @@ class Command:
                 elif plan.earlier and plan.has_nothing_new:
                     again = "sweep.rerun=true runs it all again."
                     terminal.say(f"Nothing is new since {plan.earlier}. {again}")
+                    own_tags = redacted(self.space.config.tracking.run_tags)
                     with suppress(UserError):  # this user may only be allowed to read it
-                        plan.store.set_tags(plan.earlier, last_used_tag())
+                        plan.store.set_tags(plan.earlier, last_used_tag() | own_tags)
                     self._conclude_sweep(trials, plan.earlier.tags[ID_TAG], None)
                 else:
                     self._lead(plan)
@@ -114,7 +118,7 @@ class Command:
         return alert_to_fallback(plan.placements)
 
     def _conclude_sweep(self, trials: list[Trial], run_id: str, sweep: Run | None) -> None:
-        self.ranked_in = run_id
+        self.ranked_in, self.ranked = run_id, ranking.ranked(trials)
         if self.space.search.is_exhausted:
             terminal.say(f"The space has only {len(trials):,} distinct points, and all were tried.")
         leaderboard.conclude(trials, sweep)

@@ -127,4 +127,4 @@ def located(node: Node) -> BaseException:
     assert node.error
     if isinstance(node.error, KeyboardInterrupt) or not node.trial.is_staged:
         return node.error
-    return node.error.within(f"stage {node.name}")
+    return node.stage.located(node.error, node.name)

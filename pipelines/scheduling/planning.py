@@ -114,7 +114,7 @@ class Plan:
         answers = self.pool.ask(question, [node.job for node in nodes], self._warm_up_the_store)
         for node, answer in zip(nodes, answers, strict=True):
             if isinstance(answer, UserError):
-                within = answer.within(f"stage {node.name}") if node.trial.is_staged else answer
+                within = node.stage.located(answer, node.name) if node.trial.is_staged else answer
                 raise in_trial(node.trial.point, within)
         return answers  # type: ignore[return-value]
 

@@ -2,7 +2,7 @@
 
 import io
 import tempfile
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, nullcontext, redirect_stdout
 from pathlib import Path
 
 from ropeway.allocator import keeping_freed_pages
@@ -23,7 +23,8 @@ from ropeway.pipelines.tracking.imports import watched_imports
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import DEFAULT_KERNELS, StoredRun
+from ropeway.pipelines.tracking.stored import DEFAULT_KERNELS, MIXED_TAG, StoredRun
+from ropeway.pipelines.tracking.system_metrics import logging_system_metrics
 
 
 def run_job(job: Job, spec: RunSpec) -> None:
@@ -92,7 +93,13 @@ def run_on(
             provenance.record_settings(run, job)
             provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
             explained = out_of_memory_explained(job.config.experiment, choice.target.info)
-            with provenance.recording_code(run, targets), explained, keeping_freed_pages():
+            is_monitored = job.config.tracking.system_metrics
+            with (
+                logging_system_metrics(run) if is_monitored else nullcontext(),
+                provenance.recording_code(run, targets),
+                explained,
+                keeping_freed_pages(),
+            ):
                 metrics = stage.run(run)
         _show_results(metrics)
 
@@ -180,6 +187,7 @@ def _record_device(run: Run, choice: Choice) -> None:
         terminal.warn(
             f"The kernels changed from {before} to {kernels}, so the run now rounds differently."
         )
+        run.tags({MIXED_TAG: "kernels"})
     run.tags(
         {
             "device.kernels": kernels,

@@ -86,6 +86,7 @@ def _package(run: Run, assembly: Assembly, files: list[Path]) -> None:
         return
     with run.artifact(package.FOLDER) as folder:
         package.write(folder, program, network, header, task, files)
+    run.model(package.FOLDER)
 
 
 def _compare_replicas(run: Run, trainer: Trainer, target: Target) -> None:

@@ -18,7 +18,6 @@ from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
-from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.data.tables.frames import numbered_apart
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.stages.loading import fetch_weights
@@ -53,7 +52,6 @@ class Predict:
     ) -> None:
         if input is None or from_run is None:
             raise UserError("pipeline=predict needs from_run=RUN and input=PATH. Add them.")
-        self._root = input if input.is_dir() else input.parent
         self.output = path = output and output.expanduser().resolve()
         if path and (path == input or _is_taken(path) or not os.access(path.parent, os.W_OK)):
             raise UserError(
@@ -65,15 +63,13 @@ class Predict:
         stored = fetch_weights(store, cache, from_run)
         if stored.header.tokenizer and input.suffix.lower() not in npz.SUFFIXES:
             raise UserError("from_run is a language model. Use pipeline=generate for a text.")
-        header = stored.header if threshold is None else _with_threshold(stored.header, threshold)
+        header = with_threshold(stored.header, threshold)
         network, self.task = make_network(header, train.precision), make_task(header)
         self.weights, like = stored.weights(network), network.preprocessing
-        examples, unreadable, self._ids, notes, self._warnings = read_unlabelled(
-            input, like, header.table, options
-        )
+        read = read_unlabelled(input, like, header.table, options)
+        examples, unreadable, self._ids, notes, self._warnings, self._root = read
         report_unreadable(unreadable, skip=experiment.dataset.skip_unreadable and len(examples) > 0)
-        as_floats = getattr(like, "kind", None) != "tokens"
-        self.examples = Split(examples, np.arange(len(examples)), as_floats)
+        self.examples = read.as_split(like)
         self.predictor = Predictor(self.task, target, network, self.examples, train.microbatch_size)
         self.plan = {
             "input": f"{len(examples):,} examples in {input}",
@@ -132,8 +128,10 @@ class Predict:
             start = rows.stop
 
 
-def _with_threshold(header: Header, threshold: float) -> Header:
-    """It replaces any thresholds that were chosen on validation data."""
+def with_threshold(header: Header, threshold: float | None) -> Header:
+    """Returns the header with a threshold in the place of any chosen on validation data."""
+    if threshold is None:
+        return header
     if "threshold" not in parameters(header.task, "task"):
         raise UserError(f"pipeline.threshold does not apply to {header.task.target}. Unset it.")
     task = header.task.model_copy(update={"threshold": threshold})

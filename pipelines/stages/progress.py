@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ropeway.pipelines import terminal
+from ropeway.pipelines.breakpoints import before_breakpoints
 from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Validated
@@ -46,7 +47,7 @@ class _Status:
         pace = (time.monotonic() - self._started) / (self.step - self._first_step)
         left = datetime.timedelta(seconds=round(pace * (self._batches.total_steps - self.step)))
         names = list(dict.fromkeys(["loss", *self._train]))
-        shown = [x for x in names if x in self._train and x != "lr"][:2]
+        shown = [x for x in names if x in self._train and x not in ("lr", "grad_norm")][:2]
         train = "  ".join(f"{_SHORT.get(x, x)} {self._train[x]:.3f}" for x in shown)
         return (
             f"{train}{self._validation}  "
@@ -78,7 +79,8 @@ def _bar(status: _Status, total: int) -> Iterator[Callback]:
                 place, figures = status.place(), terminal.printable(status.figures())
                 bar.update(task, completed=status.step, description=place, figures=figures)
 
-        yield redraw
+        with before_breakpoints(bar.stop):  # it would draw over the debugger's prompt
+            yield redraw
 
 
 @contextmanager

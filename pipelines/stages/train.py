@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import ClassVar
 
-from ropeway.conf.build import bind_fully, build
+from ropeway.conf.build import bind, bind_fully, instantiate, is_partial
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.target import Target, peak_bytes
@@ -17,6 +17,7 @@ from ropeway.pipelines.interrupts import deferred
 from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import finishing, reports
+from ropeway.pipelines.stages.divergence import with_nans_traced
 from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning
@@ -57,10 +58,11 @@ class Train:
         self._target, self._callbacks, self._pruner = target, callbacks, pruner
         self._tracking = store.tracking
         self.batches, train = assembly.batches(target), experiment.train
-        if train.patience and not assembly.data.val:
-            raise UserError("train.patience needs validation data. Raise dataset.val_fraction.")
+        if (train.patience or assembly.plateau) and not assembly.data.val:
+            setting = "train.patience" if train.patience else "schedule=plateau"
+            raise UserError(f"{setting} needs validation data. Raise dataset.val_fraction.")
         for name, callback in callbacks.items():
-            bind_fully(callback, f"callbacks.{name}", run=None)
+            (bind if is_partial(callback) else bind_fully)(callback, f"callbacks.{name}", run=None)
         self.plan = reports.plan_of(assembly, target.info.replicas * train.accumulate)
         self.trainer, self.scorer = assembly.trainer(target), assembly.scorer(target)
         self._checkpoint = None
@@ -145,17 +147,20 @@ class Train:
             self.assembly.goal,
             Recorder(run, batches.batch_size, self.assembly.task.units),
         )
-        own = [build(x, f"callbacks.{name}", run=run) for name, x in self._callbacks.items()]
+        own = [instantiate(x, f"callbacks.{name}", run=run) for name, x in self._callbacks.items()]
         # A callback may stop at any logged step, so no chunk may run past one.
         pauses = train.checkpoint_every, train.log_every if own else None
+        traces_nans = self.assembly.experiment.debug.nans
         events = loop.train(
             self.trainer,
             batches,
             progress,
             self._validation(),
             log_every=train.log_every,
-            pauses=pauses,
+            pauses=(1,) if traces_nans else pauses,
         )
+        if traces_nans:
+            events = with_nans_traced(events, self.trainer, batches, self.assembly.data.val)
         with show_progress(batches, goal, progress.step) as display, deferred() as deferral:
             callbacks: list[Callback] = [recorder, display, partial(self._preview, run), *own]
             if self._pruner:
@@ -197,4 +202,5 @@ class Train:
 
         rule = EarlyStopping(goal.monitor, goal.direction, train.patience, train.min_delta)
         every = train.validate_every or self.batches.steps_per_epoch
-        return loop.Validation(score, every, rule, train.validate_first) if split else None
+        plateau = self.assembly.plateau
+        return loop.Validation(score, every, rule, train.validate_first, plateau) if split else None

@@ -24,13 +24,9 @@ class MaskWriter:
 
     def write(self, logits: np.ndarray, image: str) -> str:
         """Takes logits [height, width, classes] and the example's name. Returns the file's name."""
-        if facts := pictures.describe(image):
-            indices = self._at_size(logits, *facts[:2])
-        else:
-            indices = logits.argmax(axis=-1)
         file = self._free_file(image)
         file.parent.mkdir(parents=True, exist_ok=True)
-        self._picture(indices).save(file)
+        self._picture(class_indices(logits, image, self.fit)).save(file)
         return file.name
 
     def _free_file(self, image: str) -> Path:
@@ -38,22 +34,6 @@ class MaskWriter:
         stem = Path(image).stem
         stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         return next(file for x in stems if not (file := self.folder / f"{x}.png").exists())
-
-    def _at_size(self, logits: np.ndarray, height: int, width: int) -> np.ndarray:
-        """Undoes the fit. The logits are interpolated, one class at a time, and never the mask."""
-        rows, columns = logits.shape[:2]
-        if self.fit == "pad":
-            scale = min(rows / height, columns / width)
-            inner = max(1, round(height * scale)), max(1, round(width * scale))
-            top, left = (rows - inner[0]) // 2, (columns - inner[1]) // 2
-            logits = logits[top : top + inner[0], left : left + inner[1]]
-        best = np.full((height, width), -np.inf, np.float32)
-        indices = np.zeros((height, width), np.int32)
-        for index, plane in enumerate(np.moveaxis(logits, -1, 0)):
-            resized = Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR)
-            indices[np.asarray(resized) > best] = index
-            best = np.maximum(best, np.asarray(resized))
-        return indices
 
     def _picture(self, indices: np.ndarray) -> Image.Image:
         names = self.class_names
@@ -67,3 +47,26 @@ class MaskWriter:
             colours[values] = self.palette
             picture.putpalette(colours.tobytes())
         return picture
+
+
+def class_indices(logits: np.ndarray, image: str, fit: Fit) -> np.ndarray:
+    """Returns each pixel's likeliest class, at the size of the image's file if it has one."""
+    facts = pictures.describe(image)
+    return _at_size(logits, fit, *facts[:2]) if facts else logits.argmax(axis=-1)
+
+
+def _at_size(logits: np.ndarray, fit: Fit, height: int, width: int) -> np.ndarray:
+    """Undoes the fit. The logits are interpolated, one class at a time, and never the mask."""
+    rows, columns = logits.shape[:2]
+    if fit == "pad":
+        scale = min(rows / height, columns / width)
+        inner = max(1, round(height * scale)), max(1, round(width * scale))
+        top, left = (rows - inner[0]) // 2, (columns - inner[1]) // 2
+        logits = logits[top : top + inner[0], left : left + inner[1]]
+    best = np.full((height, width), -np.inf, np.float32)
+    indices = np.zeros((height, width), np.int32)
+    for index, plane in enumerate(np.moveaxis(logits, -1, 0)):
+        resized = Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR)
+        indices[np.asarray(resized) > best] = index
+        best = np.maximum(best, np.asarray(resized))
+    return indices

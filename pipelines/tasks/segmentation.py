@@ -147,6 +147,14 @@ class Segmentation(Task):
         writer = MaskWriter(folder, self.names, self.palette, self.fit)
         return {"mask": list(map(writer.write, predictions["logits"], names))}
 
+    def decoded(self, predictions: Predictions, names: Sequence[str]) -> Any:
+        """Each pixel's class index: as one array, or as a list if the images differ in size."""
+        from ropeway.pipelines.tasks.mask_files import class_indices
+
+        pairs = zip(predictions["logits"], names, strict=True)
+        masks = [class_indices(logits, name, self.fit) for logits, name in pairs]
+        return np.stack(masks) if len({mask.shape for mask in masks}) == 1 else masks
+
     def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
         return split.labels, np.asarray(jax.nn.softmax(predictions["logits"]))
 

@@ -176,6 +176,10 @@ class Task(abc.ABC):
         """
         return predictions
 
+    def decoded(self, predictions: Predictions, names: Sequence[str]) -> Any:
+        """What a loaded model's `predict` returns, for a task without `served_columns`."""
+        return predictions["outputs"] if predictions.keys() == {"outputs"} else predictions
+
     def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
         """What a function under `metrics` is called with: the labels and the predictions."""
         labels = None if split.examples.labels is None else split.labels

@@ -15,14 +15,13 @@ from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 from ropeway.pipelines.files import link_or_copy, make_shared_folder
 from ropeway.pipelines.tracking import parts
 from ropeway.pipelines.tracking.client import is_forbidden
-from ropeway.pipelines.tracking.stored import StoredRun
 
 
 class Artifacts:
-    """The artifacts of one run in the store."""
+    """The artifacts of one run or logged model in the store."""
 
-    def __init__(self, client: MlflowClient, run: StoredRun) -> None:
-        uri = add_databricks_profile_info_to_artifact_uri(run.artifact_uri, client.tracking_uri)
+    def __init__(self, client: MlflowClient, artifact_uri: str) -> None:
+        uri = add_databricks_profile_info_to_artifact_uri(artifact_uri, client.tracking_uri)
         self._repository = get_artifact_repository(uri, client.tracking_uri)
 
     def names(self, folder: str) -> list[str]:
@@ -39,18 +38,22 @@ class Artifacts:
     def download(self, name: str, folder: str) -> Path:
         return Path(self._repository.download_artifacts(name, folder))
 
+    def delete(self, name: str) -> None:
+        self._repository.delete_artifacts(name)
+
     def upload(self, path: Path, name: str) -> None:
         """Stores a file or a folder. On the same disk it is linked, so that one copy is kept."""
         if isinstance(self._repository, LocalArtifactRepository):
             own = Path(self._repository.artifact_dir)  # ROOT/EXPERIMENT/RUN/artifacts
-            root = own.parents[min(2, len(own.parents) - 1)]
+            depth = 3 if own.parent.parent.name == "models" else 2  # or .../models/MODEL/artifacts
+            root = own.parents[min(depth, len(own.parents) - 1)]
             files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
             for file in files:
                 destination = own / name / file.relative_to(path)
                 make_shared_folder(destination.parent, root)
                 link_or_copy(file, destination)
         elif path.is_dir():
-            self._repository.log_artifacts(str(path), name)
+            self._repository.log_artifacts(str(path), name or None)
         else:
             folder = PurePosixPath(name).parent
             self._repository.log_artifact(str(path), str(folder) if folder.name else None)
@@ -66,7 +69,7 @@ class Artifacts:
         try:
             for old in itertools.chain(*groups[: kept[0] if len(kept) == count else 0]):
                 with suppress(NotImplementedError, PermissionError, FileNotFoundError):
-                    self._repository.delete_artifacts(old)
+                    self.delete(old)
         except (MlflowException, OSError) as error:
             if not is_forbidden(error):  # deleting takes more than a server's EDIT permission
                 raise

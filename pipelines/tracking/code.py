@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import ropeway
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.tracking.imports import Module, is_users, sha256_of, watched_imports
 
@@ -41,7 +40,7 @@ def edited_own_modules() -> list[str]:
 
 
 def _own_modules() -> dict[str, str]:
-    root = Path(ropeway.__file__).parent
+    root = Path(__file__).parents[2]
     files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
     files.append(root / "pipelines/assembly.py")
     names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)

@@ -14,6 +14,7 @@ from ropeway.pipelines.tracking.artifacts import Artifacts
 from ropeway.pipelines.tracking.client import artifact_root, is_forbidden, reason
 from ropeway.pipelines.tracking.journal import FORMAT, Journal, Record
 from ropeway.pipelines.tracking.liveness import DIED
+from ropeway.pipelines.tracking.logged_models import log_model
 from ropeway.pipelines.tracking.relocation import location_of
 from ropeway.pipelines.tracking.stored import ATTEMPT_TAG, ID_TAG, OWNER_TAG, StoredRun, paged
 
@@ -175,7 +176,7 @@ def _send(client: MlflowClient, journal: Journal, run: StoredRun, batch: list[Re
             digest = record["sha256"][:32]  # MLflow holds 36 characters
             dataset = Dataset(record["name"], digest, "local", source, profile=profile)
             client.log_inputs(run_id, [DatasetInput(dataset, [])])
-        case "artifact":
+        case "artifact" | "model":
             try:
                 _upload(client, run, journal, record)
             except Exception:  # the artifact store may fail alone, and must not hold up the rest
@@ -185,15 +186,18 @@ def _send(client: MlflowClient, journal: Journal, run: StoredRun, batch: list[Re
 
 
 def _upload(client: MlflowClient, run: StoredRun, journal: Journal, record: Record) -> None:
-    artifacts, path = Artifacts(client, run), journal.artifacts / record["name"]
+    artifacts, path = Artifacts(client, run.artifact_uri), journal.artifacts / record["name"]
+    if record["kind"] == "model":
+        return log_model(client, run.id, journal.id, path)
     try:
         artifacts.upload(path, record["name"])
     except FileNotFoundError:
         if path.exists():
             raise
-        return  # a newer checkpoint has taken its place
+        return None  # a newer checkpoint has taken its place
     if record["keep"]:  # only now, so that the store is never without one
         artifacts.keep_newest(record["name"], record["keep"])
+    return None
 
 
 def deliver_pending(

@@ -11,7 +11,6 @@ import importlib
 import importlib.machinery
 import importlib.util
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -19,6 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
+
+from ropeway.tracebacks import is_installed
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,7 @@ def sha256_of(file: str | Path) -> str:
 
 def is_users(name: str, file: str) -> bool:
     """Returns whether a module is neither Ropeway's, nor Python's, nor an installed package's."""
-    is_installed = {"site-packages", "dist-packages"} & {*Path(file).parts}
-    is_pythons = file.startswith(f"{sysconfig.get_path('stdlib')}/")
-    return not (is_installed or is_pythons or name.partition(".")[0] == "ropeway")
+    return not (is_installed(file) or name.partition(".")[0] == "ropeway")
 
 
 class Imports:

@@ -17,7 +17,7 @@ from ropeway.conf.uris import sqlite_file
 from ropeway.pipelines.files import flush, shared_lock, write_whole
 from ropeway.pipelines.tracking import liveness
 
-FORMAT = 2  # in format 1, no journal is "attached_to" another's run
+FORMAT = 3  # format 2 has no record "model", and in format 1 none is "attached_to" another's run
 Record = dict[str, Any]  # "kind" says which other keys it has
 
 

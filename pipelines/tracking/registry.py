@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 
 from ropeway.conf.schema import Name
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.stored import StoredRun, paged
 
 REGISTERED_TAG = "registry.model"  # on a run whose model is a version
 _SEEN_TAG = "registry.seen"
@@ -65,6 +65,15 @@ def register(
             client.set_model_version_tag(name, version.version, key, value)
         client.set_registered_model_alias(name, alias, version.version)
     return Version(str(version.version), run.id), not known
+
+
+def registered_runs(store: Store) -> set[str]:
+    """Returns the ids of the runs whose models are in the registry, by whoever registered them."""
+    with store.using("the registered models") as client:
+        versions = list(paged(client.search_model_versions)) if client else []
+        logged = {x.source.removeprefix("models:/") for x in versions if not x.run_id}
+        models = [client.get_logged_model(x) for x in logged if re.fullmatch(r"m-\w+", x)]
+    return {x.run_id for x in versions} | {x.source_run_id for x in models}
 
 
 def seen(name: str, alias: str, version: Version | None) -> dict[str, str]:

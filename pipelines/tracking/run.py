@@ -78,6 +78,10 @@ class Run:
         fields = {"name": self.dataset_name, "sha256": sha256, "origin": redacted(origin)}
         self.journal.append("dataset", **fields, profile=profile)
 
+    def model(self, artifact: str) -> None:
+        """Makes an artifact that holds an MLflow model one of the experiment's logged models."""
+        self.journal.append("model", name=artifact)
+
     @contextmanager
     def artifact(self, name: str, keep: int | None = None) -> Iterator[Path]:
         """A path to write a file or a folder to. It is logged when the block ends.
@@ -142,6 +146,7 @@ def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
 
 def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
     journal, file = spec.journal, sqlite_file(tracking.uri)
+    tags = tracking.run_tags | spec.tags
     journal.append(
         "start",
         format=FORMAT,
@@ -151,7 +156,7 @@ def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
         name=spec.name,
         parent=spec.parent,
         attached_to=spec.attached_to,
-        tags=_as_text({"mlflow.user": liveness.user_name()} | spec.tags),
+        tags=_as_text({"mlflow.user": liveness.user_name()} | tags),
         whereabouts=liveness.whereabouts(),
     )
     try:
@@ -160,7 +165,7 @@ def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
         shutil.rmtree(journal.folder)
         raise
     if spec.resumes:
-        journal.append("tags", values=_as_text(spec.tags))
+        journal.append("tags", values=_as_text(tags))
     try:
         journal.pending_mark.touch()
     except PermissionError as error:

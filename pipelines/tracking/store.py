@@ -243,22 +243,23 @@ class Store:
         return {name: dict(sorted((p.step, p.value) for p in ps)) for name, ps in points.items()}
 
     @contextmanager
-    def _artifacts(self, run: StoredRun, what: str) -> Iterator["Artifacts"]:
+    def artifacts(self, run: StoredRun, what: str) -> Iterator["Artifacts"]:
+        """Yields a run's files. `what` names those that are wanted, for a failure's message."""
         with self.using(f"{what} of {run}") as client:
             from ropeway.pipelines.tracking.artifacts import Artifacts
 
-            yield Artifacts(client, run)
+            yield Artifacts(client, run.artifact_uri)
 
     def artifact_names(self, run: StoredRun, folder: str) -> list[str]:
         if (own := run.local_artifacts) and self._reader():
             return sorted(str(path.relative_to(own)) for path in (own / folder).glob("*"))
-        with self._artifacts(run, folder) as artifacts:
+        with self.artifacts(run, folder) as artifacts:
             return artifacts.names(folder)
 
     def lost_artifacts(self, run: StoredRun) -> list[str]:
         """The artifacts that a run finished with, and that the store no longer holds whole."""
         expected = json.loads(run.tags.get(ARTIFACTS_TAG, "{}"))
-        with self._artifacts(run, "the artifacts") as artifacts:
+        with self.artifacts(run, "the artifacts") as artifacts:
             found = tally(artifacts.sizes(skip="checkpoints"))
         return [
             name
@@ -270,7 +271,7 @@ class Store:
     def artifact(self, run: StoredRun, name: str) -> Iterator[Path]:
         """A local copy, for the length of the block."""
         with tempfile.TemporaryDirectory() as folder:
-            with self._artifacts(run, name) as artifacts:
+            with self.artifacts(run, name) as artifacts:
                 path = artifacts.download(name, folder)
             yield path
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ropeway.conf.tags import is_users_tag
 from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import Journal
@@ -84,6 +85,10 @@ class StoredRun:
     def kernels(self) -> str:
         """Those that it last computed with."""
         return self.tags.get("device.kernels", DEFAULT_KERNELS)
+
+    @property
+    def users_tags(self) -> dict[str, str]:
+        return {name: x for name, x in sorted(self.tags.items()) if is_users_tag(name)}
 
     def tags_under(self, prefix: str) -> dict[str, str]:
         return {k.removeprefix(prefix): v for k, v in self.tags.items() if k.startswith(prefix)}

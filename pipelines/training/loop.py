@@ -16,6 +16,7 @@ from ropeway.pipelines.training.chunks import Chunks
 from ropeway.pipelines.training.early_stopping import Best, EarlyStopping
 from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
 from ropeway.pipelines.training.losses import merged
+from ropeway.pipelines.training.plateau import PlateauRule, PlateauState
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import Weights
 
@@ -31,6 +32,7 @@ class Progress:
     unlogged: list[dict[str, float]] = field(default_factory=list)  # one entry a step
     stopped: bool = False  # early, by patience or by a callback
     validated: int = 0  # the step of the last validation
+    plateau: PlateauState = field(default_factory=PlateauState)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Validation:
     every: int  # steps
     early_stopping: EarlyStopping = field(default_factory=EarlyStopping)
     at_start: bool = False  # whether the initial weights are scored too
+    plateau: PlateauRule | None = None
 
 
 def train(
@@ -59,7 +62,14 @@ def train(
     """
     program, total = trainer.program, batches.total_steps
     pauses = validation.every if validation else None, *pauses
-    with closing(Chunks(program, batches, progress.step, pauses)) as chunks:
+    rate_may_change = validation.every if validation and validation.plateau else None
+
+    def at_present_rate() -> Batches:
+        return replace(batches, lr=batches.lr * progress.plateau.share)
+
+    with closing(
+        Chunks(program, at_present_rate(), progress.step, pauses, rate_may_change)
+    ) as chunks:
         if validation and validation.at_start and progress.step == 0:
             yield _validated(trainer, progress, validation)
         while progress.step < total and not progress.stopped:
@@ -84,6 +94,7 @@ def train(
             is_last = progress.step == total or progress.stopped
             if validation and (progress.step % validation.every == 0 or is_last):
                 yield _validated(trainer, progress, validation)
+                chunks.batches = at_present_rate()
             yield Settled(progress.step)
             # One host's callback may have asked to stop.
             progress.stopped = bool(program.agree(progress.stopped)[0])
@@ -102,6 +113,9 @@ def _validated(trainer: Trainer, progress: Progress, validation: Validation) -> 
     if best.step == step:  # only now do they leave the device
         best = replace(best, weights=trainer.fetched(weights))
     progress.best, progress.validated = best, step
+    # One that only ends a run does not count, or a longer resume would differ from a long run.
+    if validation.plateau and step % validation.every == 0:
+        progress.plateau = validation.plateau.updated(progress.plateau, scores)
     progress.stopped |= rule.out_of_patience(best)
     return Validated(step, scores, is_best=best.step == step)
 
@@ -132,6 +146,7 @@ def require_finite(loss: float, what: str, step: int) -> None:
     if not math.isfinite(loss):
         raise Diverged(
             f"{what} became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}. "
-            "Lower optimizer.lr, or set optimizer.clip_norm or schedule.warmup_steps.",
+            "Lower optimizer.lr, or set optimizer.clip_norm or schedule.warmup_steps. "
+            "debug=nans names the layer.",
             step,
         )

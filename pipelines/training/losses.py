@@ -17,7 +17,7 @@ from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
 
 _ARGUMENTS = ("model", "batch", "keys", "training", "label_smoothing")
-_RESERVED = ("lr", "examples")  # logged beside a task's entries
+_RESERVED = ("lr", "grad_norm", "examples")  # logged beside a task's entries
 
 
 class Term(NamedTuple):

@@ -163,6 +163,11 @@ class Network:
         """The model's output for stored inputs, in evaluation mode."""
         return self.call(lambda model, x: model(x), weights, inputs).result
 
+    def module(self, weights: Weights) -> nnx.Module:
+        """The plain NNX module with these weights, in evaluation mode."""
+        (model := self._assembled(weights, Randomness())).eval()
+        return model
+
     def bound(self, weights: Weights) -> Bound:
         """The model with these weights, on JAX's own devices."""
         return Bound(self.structure, self._compiled, weights)

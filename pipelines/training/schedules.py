@@ -1,12 +1,13 @@
 """Optax schedules. Each gives the share of `optimizer.lr` that a step uses."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Annotated
 
 import optax
-from annotated_types import Ge, Le
+from annotated_types import Ge, Le, Lt
 
-from ropeway.ranges import Positive
+from ropeway.ranges import Fraction, Natural, Positive
 
 Portion = Annotated[float, Ge(0), Le(1)]
 
@@ -25,6 +26,21 @@ def step(steps: int, at: tuple[Portion, ...], factor: Positive) -> optax.Schedul
     """A rate that is multiplied by `factor` after each of some shares of the steps."""
     drops = Counter(round(share * steps) for share in at)
     return optax.piecewise_constant_schedule(1.0, {when: factor**n for when, n in drops.items()})
+
+
+@dataclass(frozen=True)
+class Plateau:
+    """A rate that is constant as far as the step can tell. The loop lowers it: see `plateau`."""
+
+    monitor: str
+    factor: Annotated[Positive, Lt(1)]
+    patience: Natural
+    threshold: Fraction
+    cooldown: Natural
+    final: Portion
+
+    def __call__(self, step: object) -> float:
+        return 1.0
 
 
 def after_warmup(schedule: optax.Schedule, warmup: int) -> optax.Schedule:

@@ -37,6 +37,7 @@ class TrainStep:
     ema: float | None = None
     eval_params: Callable[[Tree, Arrays], Arrays] = eval_params
     repeats_randomness: bool = False  # on each piece of a batch, as the first release did
+    logs_grad_norm: bool = True
 
     def __call__(self, state: TrainState, now: StepInputs, batch: Batch) -> tuple[TrainState, Tree]:
         # Sharded sums have no room for a replica's own gradients, which are therefore not kept.
@@ -44,13 +45,14 @@ class TrainStep:
         gradients, forward = self.gradients(state, now, batch, averaged=not waits)
         outputs = forward.result | {"lr": [Ratio(self.learning_rate(now))]}
         if state.gradients is None:
-            return self.update(state, now, divided(gradients), forward.statistics), outputs
+            whole = divided(gradients)
+            return self.update(state, now, whole, forward.statistics), outputs | self._norm(whole)
         count = self.replicas.microbatches
         so_far = optax.tree.add_scale(state.gradients, 1 / count, gradients)
         is_last = now.microbatch == count - 1
         mean = partial(self.replicas.mean_if, is_last)
         total, last = self._averaged(so_far, forward, mean) if waits else (so_far, forward)
-        updated = self.update(state, now, divided(total), last.statistics)
+        updated = self.update(state, now, whole := divided(total), last.statistics)
         updated = updated._replace(gradients=optax.tree.zeros_like(so_far))
         weights = state.weights._replace(statistics=forward.statistics)
         waiting = state._replace(weights=weights, gradients=so_far)
@@ -58,7 +60,15 @@ class TrainStep:
         chosen = jax.tree.map(
             lambda new, old: old if new is old else jnp.where(is_last, new, old), updated, waiting
         )
-        return chosen, outputs
+        return chosen, outputs | self._norm(whole, is_last)
+
+    def _norm(self, gradients: Arrays, is_whole: Tree = True) -> dict[str, list[Ratio]]:
+        """The entry `grad_norm`. A step that fp16 skips for its overflow has no weight in it."""
+        if not self.logs_grad_norm:
+            return {}
+        norm = optax.tree.norm(gradients)
+        counts = jnp.isfinite(norm) & is_whole
+        return {"grad_norm": [Ratio(jnp.where(counts, norm, 0), counts.astype(norm.dtype))]}
 
     def gradients(
         self, state: TrainState, now: StepInputs, batch: Batch, *, averaged: bool = True

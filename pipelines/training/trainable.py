@@ -9,6 +9,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays, Weights
 
+_NORMS = "*.norm"
 _BIAS_OR_SCALE = re.compile(r"(?i)(.*_)?(bias(es)?|scales?|gains?|gamma|beta)(_.*|\d*)|b(\d*|_.*)")
 
 
@@ -32,6 +33,8 @@ class Trainable:
         `base` names the arrays under any adapters, which are frozen too.
         """
         names = list(shapes.arrays)
+        if not shapes.statistics and not any(".norm." in name for name in names):
+            freeze = [x for x in freeze if x != _NORMS]  # a model without any has none to freeze
         frozen = {name for pattern in freeze for name in matching_names(pattern, names, "freeze")}
         frozen |= {*base}
         if shapes.params.keys() <= frozen:

@@ -26,12 +26,13 @@ from ropeway.devices.target import Tree
 from ropeway.errors import DISK_FULL, UserError
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
+from ropeway.pipelines.training.plateau import PlateauState
 from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.weights.base import NO_BASE, Base
 
 # Format 1 lacks `validated`, and has zeros for the gradients of microbatches. Format 2
-# has no `base`, and format 3 no `axes`.
-FORMAT = 4
+# has no `base`, format 3 no `axes`, and format 4 no `plateau`.
+FORMAT = 5
 FOLDER = "checkpoints"
 
 
@@ -58,7 +59,7 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
     best = progress.best
     arrays = _arrays(checkpoint, base)
     facts = vars(progress) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
-    facts["base"] = base.sha256
+    facts |= {"base": base.sha256, "plateau": vars(progress.plateau)}
     pieces = {name: x for name, x in arrays.items() if isinstance(x, Piece)}
     facts["axes"] = {name: x.axis for name, x in pieces.items()}
     arrays |= {name: x.values for name, x in pieces.items()}
@@ -112,7 +113,8 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
     )
     tree = base.added_to(tree)
     best = facts["best"] and Best(**facts["best"] | {"weights": tree["best"]})
-    return Checkpoint(tree["state"], replace(Progress(**facts), best=best))
+    plateau = PlateauState(**facts.get("plateau", {}))
+    return Checkpoint(tree["state"], replace(Progress(**facts), best=best, plateau=plateau))
 
 
 def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -15,9 +15,10 @@ from ropeway.pipelines.data.readers import files, idx, image_cache, npz, picture
 from ropeway.pipelines.data.readers.arrays import Named, model_inputs
 from ropeway.pipelines.data.readers.image_listing import is_image
 from ropeway.pipelines.data.source import Examples, Indexable, blocks, fields_of
+from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.data.tables.encoding import Column, Encoding
 from ropeway.pipelines.data.tables.formats import Dialect
-from ropeway.pipelines.data.tables.frames import numbered_apart, surprises
+from ropeway.pipelines.data.tables.frames import encode, numbered_apart, surprises
 from ropeway.pipelines.data.tables.inputs import id_columns, located, read_values
 
 
@@ -29,6 +30,11 @@ class Unlabelled(NamedTuple):
     ids: Mapping[str, list[str]] = {}  # a table's id columns, as they were typed
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    folder: Path = Path()  # in which the examples' names are paths
+
+    def as_split(self, like: Inputs) -> Split:
+        as_floats = getattr(like, "kind", None) != "tokens"
+        return Split(self.examples, np.arange(len(self.examples)), as_floats)
 
 
 def read_unlabelled(
@@ -41,24 +47,70 @@ def read_unlabelled(
     if table and (is_images or (is_arrays and not table.takes_arrays)):
         raise UserError(f"input={path} is no table, and the model reads one. Give a table's file.")
     if isinstance(like, dict) and not table:
-        return Unlabelled(Examples(_fields(path, like)))
+        return _fields(_archive(path, like), like, f"input={path}")
     if not (is_images or is_arrays):
         return _table(path, like, table, options)
     assert isinstance(like, Preprocessing)
     if is_images:
-        return _images(path, like)
-    values = model_inputs(Named(str(path), idx.read(path)) if is_idx else _only_array(path))
+        paths = list(filter(is_image, files.files_under(path))) if path.is_dir() else [str(path)]
+        return _images(paths, path if path.is_dir() else path.parent, like, f"input={path}")
+    array = Named(str(path), idx.read(path)) if is_idx else _only_array(path)
+    return _array(array, like, table, f"input={path}")
+
+
+def from_memory(given: Any, like: Inputs, table: Encoding | None) -> Unlabelled:
+    """Takes a DataFrame, records, an array, a dict of arrays or a list of image files."""
+    where, is_list = "The input", isinstance(given, list | tuple) and len(given) > 0
+    is_named = hasattr(given, "columns") or isinstance(given[0] if is_list else given, Mapping)
+    if isinstance(like, dict) and not table:
+        if not isinstance(given, Mapping) or not like.keys() <= given.keys():
+            raise UserError(f"The model reads a dict with the arrays {', '.join(like)}. Give one.")
+        return _fields({name: np.asarray(given[name]) for name in like}, like, "the input")
+    if is_named or (table and not table.takes_arrays):
+        return _rows(given, like, table)
+    assert isinstance(like, Preprocessing)
+    if is_list and all(isinstance(item, str | Path) for item in given):
+        return _images([str(Path(x).expanduser()) for x in given], Path(), like, where)
+    try:
+        values = np.asarray(given)
+    except ValueError:
+        raise UserError("The examples differ in shape. Give them one, or give files.") from None
+    sides = tuple(side for side in like.stored_shape if side > 1)
+    if sides and values.shape in (like.stored_shape, sides) and len(values) > 1:
+        raise UserError("The input is one example, and a batch is needed. Give [example].")
+    return _array(Named(where, values), like, table, where)
+
+
+def _rows(given: Any, like: Inputs, table: Encoding | None) -> Unlabelled:
+    encoding = table or _plain_numbers(fields_of(like)["inputs"])
+    try:
+        fields, warnings = encode(given, asdict(encoding))
+    except ValueError as error:
+        raise UserError(f"The input does not fit the training data. {error}") from None
+    if not len(next(iter(fields.values()))):
+        raise UserError("The input has no rows. Give at least one.")
+    return Unlabelled(Examples(_as_read_by(like, fields, "The input")), warnings=warnings)
+
+
+def _as_read_by(like: Inputs, fields: dict[str, Any], where: str) -> Any:
+    if isinstance(like, dict):
+        return fields
+    return _in_range(_fitted(fields["inputs"], like, where), like, where)
+
+
+def _array(array: Named, like: Preprocessing, table: Encoding | None, where: str) -> Unlabelled:
+    values = model_inputs(array)
     if table and not table.is_identity and values.shape[1:] == (len(table.columns),):
         values = table.features(values)
-    return Unlabelled(Examples(_in_range(_fitted(values, like, f"input={path}"), like, path)))
+    return Unlabelled(Examples(_as_read_by(like, {"inputs": values}, where)))
 
 
-def _in_range(inputs: np.ndarray, like: Preprocessing, path: Path) -> np.ndarray:
+def _in_range(inputs: np.ndarray, like: Preprocessing, where: str) -> np.ndarray:
     if inputs.ndim == 4 and like.kind != "features":
         try:
             pictures.check_range(inputs[blocks(inputs)[0]], like.max_value, fmean(like.mean))
         except ValueError as error:
-            raise UserError(f"input={path} has {error}") from None
+            raise UserError(f"{where} has {error}") from None
     return inputs
 
 
@@ -79,39 +131,43 @@ def _fitted(values: np.ndarray, like: Preprocessing, where: str) -> np.ndarray:
     return converted
 
 
-def _fields(path: Path, like: dict[str, Preprocessing]) -> dict[str, np.ndarray]:
+def _archive(path: Path, like: dict[str, Preprocessing]) -> dict[str, np.ndarray]:
     if path.suffix.lower() != ".npz" or not like.keys() <= {*npz.keys_of(path)}:
         raise UserError(f"input={path} must be a .npz file with the arrays {', '.join(like)}.")
+    return {name: npz.read(path, name).values for name in like}
+
+
+def _fields(
+    arrays: dict[str, np.ndarray], like: dict[str, Preprocessing], where: str
+) -> Unlabelled:
     fields = {}
-    for name, one in like.items():
-        values = npz.read(path, name).values
+    for name, values in arrays.items():
         if not values.shape or values.dtype.kind not in "buif" or not np.isfinite(values).all():
-            raise UserError(f"{name} in input={path} must hold finite numbers for each example.")
-        fields[name] = _fitted(values, one, f"{name} in input={path}")
+            raise UserError(f"{name} in {where} must hold finite numbers for each example.")
+        fields[name] = _fitted(values, like[name], f"{name} in {where}")
     if len(counts := {len(x) for x in fields.values()}) > 1 or 0 in counts:
-        raise UserError(f"The arrays in input={path} need the same number of rows, at least one.")
-    return fields
+        raise UserError(f"The arrays in {where} need the same number of rows, at least one.")
+    return Unlabelled(Examples(fields))
 
 
-def _images(path: Path, like: Preprocessing) -> Unlabelled:
+def _images(paths: list[str], root: Path, like: Preprocessing, where: str) -> Unlabelled:
     shape = like.stored_shape
     if len(shape) != 3 or shape[2] not in (1, 3):
         raise UserError(
-            f"input={path} is images, and the model reads {shape_text(shape)}. "
-            "Give a table or an array."
+            f"{where} is images, and the model reads {shape_text(shape)}. Give a table or an array."
         )
-    paths = list(filter(is_image, files.files_under(path))) if path.is_dir() else [str(path)]
     if not paths:
-        raise UserError(f"input={path} holds no images. Check the path.")
+        raise UserError(f"{where} holds no images. Check the path.")
     images = image_cache.decoded(
-        paths, pictures.ImageFormat(shape[0], shape[1], shape[2], like.fit, like.levels), str(path)
+        paths,
+        pictures.ImageFormat(shape[0], shape[1], shape[2], like.fit, like.levels),
+        where.removeprefix("input="),
     )
-    root = path if path.is_dir() else path.parent
     names = [paths[position].removeprefix(f"{root}/") for position in images.kept]
     inputs: Indexable = images.inputs
     if like.max_value != 255:  # white is the largest value of the training data
         inputs = inputs[np.arange(len(names))] * np.float32(like.max_value / 255)
-    return Unlabelled(Examples(inputs, names=names), images.unreadable)
+    return Unlabelled(Examples(inputs, names=names), images.unreadable, folder=root)
 
 
 def _only_array(file: Path) -> Named:
@@ -137,9 +193,7 @@ def _table(
     table = dialect.open_like(file, encoding)
     values = read_values(table, located(table, encoding), encoding)
     fields = {name: encoder(values) for name, encoder in encoding.encoders.items()}
-    inputs: Any = fields
-    if isinstance(like, Preprocessing):
-        inputs = _in_range(_fitted(fields["inputs"], like, f"input={file}"), like, file)
+    inputs = _as_read_by(like, fields, f"input={file}")
     ids = {
         table.name(column) or "index": table.texts(column)
         for column in id_columns(table, encoding, options.get("id_column"))

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from ropeway.conf.credentials import redacted
-from ropeway.conf.overrides import key_of
+from ropeway.conf.overrides import as_typed, key_of
 from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.scheduling import ranking
@@ -72,4 +72,4 @@ def _command(trial: Trial) -> str:
     threads = trial.scored.tags.get("device.threads", "")
     if threads.isdecimal() and not trial.job.config.device.threads:  # for the very same weights
         own.append(f"device.threads={threads}")
-    return f"{terminal.command()} {shlex.join(redacted(own))}"
+    return f"{terminal.command()} {shlex.join(map(as_typed, redacted(own)))}"

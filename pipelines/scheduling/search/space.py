@@ -10,7 +10,7 @@ from ropeway.errors import RopewayError, UserError
 from ropeway.pipelines.scheduling.graph import Point
 from ropeway.pipelines.scheduling.search.grid import Grid, Search
 
-_ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor", "pipeline.dry_run")
+_ONE_FOR_THE_SWEEP = ("tracking", "sweep", "launcher", "train.monitor", "pipeline.dry_run", "debug")
 
 
 class Space:

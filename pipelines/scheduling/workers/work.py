@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ropeway.conf.job import Job
 from ropeway.errors import RopewayError, RunFailed
+from ropeway.pipelines.breakpoints import before_breakpoints, refuse_in_a_worker
 from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import this_worker
@@ -18,6 +19,7 @@ from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking.code import edited_own_modules
 from ropeway.pipelines.tracking.imports import watched_imports
 from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.tracebacks import in_users_code
 
 Answer = TypeVar("Answer")
 
@@ -30,7 +32,13 @@ def answer(function: Callable[..., Answer], *arguments: Any) -> Answer:
     """Calls a function in this worker, unless the worker's code is out of date."""
     if edited := watched_imports().edited() + edited_own_modules():
         raise Outdated(", ".join(edited))
-    return function(*arguments)
+    try:
+        with before_breakpoints(refuse_in_a_worker):
+            return function(*arguments)
+    except Exception as error:
+        if isinstance(error, RopewayError) or not (shown := in_users_code(error)):
+            raise
+        raise RunFailed(shown) from None  # as its frames cannot go to another process
 
 
 def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log: Path) -> None:
@@ -51,7 +59,8 @@ def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log
         if isinstance(error, RopewayError):
             raise
         traceback.print_exc()
-        raise RunFailed(f"{type(error).__name__}: {error} (traceback in {log})") from None
+        shown = in_users_code(error) or f"{type(error).__name__}: {error}"
+        raise RunFailed(f"{shown} (traceback in {log})") from None
     finally:
         sys.stdout.flush()
 

@@ -63,6 +63,8 @@ def warn_of_giveaways(run: Run, data: Dataset) -> None:
 def warn_of_the_splits(run: Run, assembly: Assembly) -> None:
     """Says where test examples also train, or a split that was asked for is empty."""
     data, settings = assembly.data, assembly.experiment.dataset
+    if assembly.experiment.debug.overfit:
+        return
     if count := leaked(data, "test"):
         run.tags({"data.test_examples_in_train": count})
         terminal.warn(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ropeway.pipelines.assembly import Assembly, task_class
+from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.source import fields_of
 from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.tasks.auto import Auto
@@ -32,6 +33,8 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
             + ", and the others keep their random values"
             * (not given and not assembly.stored)
         )
+    if modes := debugging.describe(assembly.experiment):
+        plan["debugging"] = modes
     return plan | ({"note": " ".join(notes)} if (notes := _notes(assembly, pieces)) else {})
 
 
@@ -62,6 +65,11 @@ def _notes(assembly: Assembly, pieces: int) -> list[str]:
         notes.append(f"The model's {', '.join(added)} is added to the loss.")
     if others := [name for name in sown if name not in added]:
         notes.append(f"The model sows {', '.join(others)}; only names that end in _loss count.")
+    if "learning_rate" in assembly.experiment.optimizer.options:
+        notes.append(
+            "optimizer.learning_rate replaces optimizer.lr and the schedule, which train/lr still "
+            "shows. To use those, remove it."
+        )
     labels, blind = assembly.data.source.train.labels, assembly.augmentation.blind_to_labels()
     if blind and labels is not None and len(labels.shape) > 2:
         notes.append(f"augment.own.{blind[0]} takes no `labels`, so it must not move any pixel.")

@@ -1,0 +1,1 @@
+# No debugging, as without the group. It undoes an experiment's choice.

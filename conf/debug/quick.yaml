@@ -1,0 +1,2 @@
+# A few steps of every phase, with nothing left in the store.
+quick: true

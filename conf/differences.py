@@ -1,0 +1,60 @@
+"""How a stored config differs from the one that some overrides compose today."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from omegaconf import OmegaConf
+
+from ropeway.conf.composer import Composer, as_text
+from ropeway.conf.credentials import each_text, redacted
+from ropeway.conf.overrides import as_line, key_of
+from ropeway.conf.schema import flattened
+
+ABSENT = "(none)"
+# They say where a run was recorded and started, or follow from the group's option.
+_LEFT_OUT = ("tracking", "sweep", "launcher", "pipeline.stages", "device.fallback")
+
+
+class Difference(NamedTuple):
+    """A group or a setting whose stored value is not the composed one."""
+
+    key: str
+    stored: Any
+    composed: Any
+    override: str  # which gives the stored value
+
+
+def differences(
+    composer: Composer,
+    overrides: Sequence[str],
+    stored: Mapping[str, Any],
+    choices: Mapping[str, str],
+) -> list[Difference]:
+    """Returns the groups, and then the settings within the stored options, that differ."""
+    chosen = composer.tree(overrides)[1]
+    found = [
+        Difference(group, x, chosen.get(group, ABSENT), f"{group}={x}")
+        for group, x in choices.items()
+        if chosen.get(group) != x and not _is_left_out(group)
+    ]
+    regrouped = {x.key for x in found}
+    lines = [x for x in overrides if key_of(x) not in regrouped] + [x.override for x in found]
+    then = flattened(dict(stored))
+    required = OmegaConf.missing_keys(composer.tree(lines)[0]) & then.keys()
+    found += [_setting(key, then[key], ABSENT, "") for key in sorted(required)]
+    job = composer.job([*lines, *(x.override for x in found if x.key in required)])
+    now = flattened(redacted(job.config.model_dump(mode="json")))
+    for key, value in then.items():
+        if not _is_left_out(key) and value != now.get(key, ABSENT) and value != {}:
+            found.append(_setting(key, value, now.get(key, ABSENT), "" if key in now else "++"))
+    return found
+
+
+def _setting(key: str, stored: Any, composed: Any, prefix: str) -> Difference:
+    is_secret = "${oc.env:" in str(stored)  # which is to be read from the environment again
+    line = as_line(prefix + key, stored if is_secret else each_text(as_text, stored))
+    return Difference(key, stored, composed, line)
+
+
+def _is_left_out(key: str) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in _LEFT_OUT)

@@ -1,0 +1,132 @@
+"""The `hydra` section of a config: what Ropeway follows of it, and what it has in its place."""
+
+import copy
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError
+
+from ropeway.conf.mistakes import PLUGINS
+from ropeway.conf.overrides import key_of
+from ropeway.conf.schema import flattened
+from ropeway.errors import UserError
+
+_FOLLOWED = (
+    "mode",
+    "sweeper.params",
+    "searchpath",
+    "overrides",
+    "runtime",
+    "job.override_dirname",
+    "job.config",
+    "job.config_name",
+)
+_FOLDERS = "Each run gets a folder of its own in tracking.dir."
+_LOGGING = "Ropeway does not set up Python's logging. Call logging.basicConfig in your own code."
+# To go on without these would change what is computed, or where.
+_REFUSED = {
+    "sweeper._target_": PLUGINS["hydra/sweeper"],
+    "launcher._target_": PLUGINS["hydra/launcher"],
+    "job.env_set": "Set the variable in the shell that starts Ropeway.",
+}
+_WITHOUT_EFFECT = {
+    "run.dir": _FOLDERS,
+    "sweep.dir": _FOLDERS,
+    "sweep.subdir": _FOLDERS,
+    "output_subdir": "A run's config is among its artifacts, in config/.",
+    "job.chdir": "The working folder never changes. A callback saves files with run.artifact.",
+    "job.name": "Use tracking.run_name.",
+    "job.env_copy": "Set the variable where the workers start.",
+    "sweeper.max_batch_size": "Use sweep.workers to say how many trials run at once.",
+    "callbacks": "Use callbacks.NAME._target_, which is called with each training event.",
+    "job_logging": _LOGGING,
+    "hydra_logging": _LOGGING,
+    "verbose": _LOGGING,
+}
+_UNKNOWN_EARLY = {
+    "runtime.output_dir": f"{_FOLDERS} A callback saves files there with run.artifact.",
+    "job.num": "A trial's number is its tag sweep.number. For a seed, sweep 'seed=range(N)'.",
+    "job.id": "A run's id is made when it starts. tracking.run_name gives it a name.",
+}
+_CACHE = "hydra"
+
+
+@dataclass(frozen=True)
+class HydraSettings:
+    """The unresolved `hydra` section of one composed config."""
+
+    section: dict[str, Any]
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """The option chosen in each of the config's own groups."""
+        chosen = self.section["runtime"]["choices"]
+        return {group: str(x) for group, x in chosen.items() if x and "hydra/" not in group}
+
+    def warnings(self) -> Iterator[str]:
+        """Yields a sentence for each changed setting that has no effect, or refuses it."""
+        defaults = _defaults()
+        changed = [
+            key
+            for key, value in flattened(self.section).items()
+            if value != defaults.get(key) and not _below(key, _FOLLOWED)
+        ]
+        for key in changed:
+            if refused := _below(key, _REFUSED):
+                name = key.replace("._target_", "")
+                raise UserError(f"Ropeway does not use hydra.{name}. {_REFUSED[refused]}")
+        if self.section["job"]["chdir"] is False:  # which is what Ropeway does
+            changed.remove("job.chdir")
+        for name in dict.fromkeys(_below(key, _WITHOUT_EFFECT) or key for key in changed):
+            yield f"hydra.{name} has no effect. {_WITHOUT_EFFECT.get(name, 'Remove it.')}"
+
+    def attach(self, tree: DictConfig, choices: Mapping[str, str], lines: Sequence[str]) -> None:
+        """Lets `${hydra:...}` in the tree read this section, as these overrides leave it."""
+        own = [line for line in lines if not key_of(line).startswith(("hydra.", "hydra/"))]
+        form = self.section["job"]["config"]["override_dirname"]
+        named = [x for x in own if key_of(x) not in form["exclude_keys"]]
+        dirname = form["item_sep"].join(x.replace("=", form["kv_sep"]) for x in sorted(named))
+        section = copy.deepcopy(self.section)
+        section["overrides"]["task"], section["job"]["override_dirname"] = own, dirname
+        section["runtime"]["choices"].update(choices)
+        OmegaConf.get_cache(tree)[_CACHE] = section
+
+
+def resolve(path: str, *, _root_: DictConfig) -> Any:
+    """Returns the value of `${hydra:PATH}`. Hydra's own resolver gives None for what it lacks."""
+    whole = cast(dict[str, Any], OmegaConf.to_container(_root_))
+    tree = OmegaConf.create(whole | {"hydra": OmegaConf.get_cache(_root_)[_CACHE]})
+    OmegaConf.get_cache(tree).update(OmegaConf.get_cache(_root_))
+    if (value := OmegaConf.select(tree, f"hydra.{path}", default=...)) is ...:
+        fix = _UNKNOWN_EARLY.get(path, "`--cfg hydra` prints the keys.")
+        raise InterpolationResolutionError(f"${{hydra:{path}}} has no value in Ropeway. {fix}")
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def swept_in_files(tree: DictConfig) -> tuple[str, ...]:
+    """Returns the overrides that `hydra.sweeper.params` stands for."""
+    if not OmegaConf.get_cache(tree)[_CACHE]["sweeper"].get("params"):
+        return ()
+    return tuple(f"{key}={x}" for key, x in resolve("sweeper.params", _root_=tree).items())
+
+
+def asks_for_a_sweep(tree: DictConfig) -> bool:
+    """Returns whether `hydra.mode` is MULTIRUN, which stands for `-m`."""
+    return OmegaConf.get_cache(tree)[_CACHE]["mode"] is RunMode.MULTIRUN
+
+
+def _below(key: str, names: Mapping[str, str] | Sequence[str]) -> str | None:
+    return next((name for name in names if f"{key}.".startswith(f"{name}.")), None)
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    loader = ConfigLoaderImpl(create_config_search_path(None))
+    section = loader.load_configuration(None, [], RunMode.RUN).hydra
+    return flattened(cast(dict[str, Any], OmegaConf.to_container(section)))

@@ -1,0 +1,37 @@
+"""Making `breakpoint()` usable in the user's code, or saying why it cannot be."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ropeway.errors import UserError
+
+
+@contextmanager
+def before_breakpoints(prepare: Callable[[], None]) -> Iterator[None]:
+    """Has each `breakpoint()` in the block call `prepare` before Python's debugger starts."""
+
+    def hook(*_arguments: Any, **_named: Any) -> None:
+        import pdb
+
+        prepare()
+        pdb.Pdb(nosigint=True).set_trace(sys._getframe(1))
+
+    before = sys.breakpointhook
+    if before is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = hook  # and otherwise the user has chosen a debugger, or none
+    try:
+        yield
+    finally:
+        sys.breakpointhook = before
+
+
+def refuse_in_a_worker() -> None:
+    """Raises the error for a `breakpoint()` in a process that has no terminal."""
+    frame = sys._getframe(2)
+    raise UserError(
+        f"The breakpoint() in {frame.f_code.co_filename}, line {frame.f_lineno}, is in a worker "
+        "process, which has no terminal. Run the job alone: without -m, and with one stage."
+    )

@@ -1,0 +1,47 @@
+"""Freeing disk space: listing what can go, and deleting it when told."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import get_args
+
+from ropeway.conf.composer import Composer
+from ropeway.devices.memory import bytes_text
+from ropeway.errors import RunFailed
+from ropeway.pipelines import terminal
+from ropeway.pipelines.cli.running import store_command
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.surplus import Kind, Survey, freed_bytes
+
+_HEADINGS = {"folders": "Run folders", "checkpoints": "Old checkpoints", "caches": "Caches"}
+_SHOWN = 10
+
+
+def main(composer: Composer, overrides: Sequence[str], only: list[Kind] | None, yes: bool) -> None:
+    """Runs `clean`: lists the run folders, checkpoints and caches that can go, or deletes them."""
+    store = Store(composer.tracking(overrides))
+    survey, kinds = Survey(store), [kind for kind in get_args(Kind) if not only or kind in only]
+    found = [each for kind in kinds for each in getattr(survey, kind)()]
+    going = [each for each in found if not each.kept_because]
+    for kind in kinds:
+        own = [each for each in going if each.kind == kind]
+        kept = Counter(x.kept_because for x in found if x.kind == kind and x.kept_because)
+        staying = f"; kept: {', '.join(f'{n:,} {why}' for why, n in kept.items())}" if kept else ""
+        terminal.say(f"{_HEADINGS[kind]}: {len(own):,} can go{staying}")
+        for each in own[:_SHOWN]:
+            terminal.say(f"  {bytes_text(freed_bytes([each])):>10}  {each.name}")
+        if len(own) > _SHOWN:
+            terminal.say(f"  and {len(own) - _SHOWN:,} more")
+    size = bytes_text(freed_bytes(going))
+    terminal.say()
+    if not going:
+        return terminal.say("There is nothing to delete.")
+    if not yes:
+        chosen = "".join(f" --only {kind}" for kind in only or ())
+        command = store_command(f"clean --yes{chosen}", store.tracking, with_experiment=True)
+        return terminal.say(f"That would free {size}. Nothing was deleted. To delete it: {command}")
+    try:
+        for each in going:
+            each.delete()
+    except OSError as error:
+        raise RunFailed(f"Cannot delete {error.filename}: {error.strerror}.") from error
+    return terminal.say(f"Freed {size}.")

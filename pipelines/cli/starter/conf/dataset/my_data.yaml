@@ -1,0 +1,3 @@
+_target_: my_data.load
+count: 1500
+noise: 0.2

@@ -1,0 +1,2 @@
+_target_: my_model.MyModel
+width: 64

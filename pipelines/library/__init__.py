@@ -1,0 +1,4 @@
+"""What stands behind `ropeway.run`, `sweep`, `runs` and `load`.
+
+It is the top layer, and may import every other package.
+"""

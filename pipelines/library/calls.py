@@ -1,0 +1,63 @@
+"""The child process of `ropeway.run` and `ropeway.sweep`. It answers through a JSON file."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ropeway.conf.composer import Composer
+from ropeway.conf.overrides import with_text_quoted
+from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
+from ropeway.pipelines.cli import launch
+from ropeway.pipelines.cli.main import message_of, prepare_process, users_errors_explained
+from ropeway.pipelines.cli.running import execute
+from ropeway.pipelines.library.rows import row_of
+from ropeway.pipelines.tracking.store import Store
+
+
+def run(answer_file: str, *overrides: str) -> None:
+    """Runs one pipeline, and writes its result or its error."""
+    _answer(answer_file, _result, [with_text_quoted(x, sweeping=False) for x in overrides])
+
+
+def sweep(answer_file: str, *overrides: str) -> None:
+    """Runs a sweep, and writes a row for each trial or the error."""
+    _answer(answer_file, _trials, [with_text_quoted(x, sweeping=True) for x in overrides])
+
+
+def _answer(file: str, work: Callable[[Sequence[str]], Any], overrides: Sequence[str]) -> None:
+    prepare_process()
+    try:
+        with users_errors_explained():
+            answer = work(overrides)
+    except (RopewayError, Interrupted) as error:
+        answer = {"error": message_of(error), "exit_code": error.exit_code}
+    Path(file).write_text(json.dumps(answer))
+
+
+def _result(overrides: Sequence[str]) -> dict[str, Any]:
+    execute(command := launch.single(Composer(), overrides))
+    if not (journal := command.spec.journal).first_record():
+        raise UserError(
+            "There is no result: this is a dry run, or finished before Slurm requeued the job."
+        )
+    return {
+        "run_id": journal.receipt().get("run_id", journal.id),
+        "name": command.spec.name,
+        "history": {name: list(points.items()) for name, points in journal.history().items()},
+        "tags": journal.tags(),
+        "artifacts": str(journal.artifacts),
+    }
+
+
+def _trials(overrides: Sequence[str]) -> dict[str, Any]:
+    command, failure = launch.sweep(Composer(), overrides), ""
+    try:
+        execute(command)
+    except RunFailed as error:
+        if all(trial.failure for trial in command.ranked):
+            raise
+        failure = message_of(error)
+    store = Store(command.space.config.tracking)
+    runs = [store.find(trial.run_id) for trial in command.ranked if trial.run_id]
+    return {"rows": list(map(row_of, runs)), "failure": failure}

@@ -1,0 +1,177 @@
+"""A trained model in the user's own process."""
+
+import sys
+import tempfile
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from flax import nnx
+
+from ropeway.conf.composer import Composer
+from ropeway.conf.overrides import quoted, with_text_quoted
+from ropeway.devices.choose import choose
+from ropeway.devices.target import Target, require_precision
+from ropeway.errors import UserError
+from ropeway.pipelines.assembly import make_network, make_task
+from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.cli.from_run import JobMaker
+from ropeway.pipelines.data.loading import report_unreadable
+from ropeway.pipelines.data.preprocessing import preprocessed
+from ropeway.pipelines.data.readers import npz
+from ropeway.pipelines.data.readers.unlabelled import Unlabelled, from_memory, read_unlabelled
+from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.data.text.sampling import Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.tokenizer import TextError
+from ropeway.pipelines.stages.loading import fetch_weights
+from ropeway.pipelines.stages.predict import with_threshold
+from ropeway.pipelines.tasks.decoding import context_of, decoder_of
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.training.evaluation import Predictor
+
+
+class TrainedModel:
+    """A run's kept weights with its preprocessing and its task, as `ropeway.load` gives them.
+
+    Attributes:
+        run_id: MLflow's id of the run.
+        name: The run's name.
+        class_names: The classes in the order of the model's outputs, if it has any.
+    """
+
+    def __init__(self, run: str, overrides: Sequence[str] = ()) -> None:
+        if not {"", str(Path.cwd())} & {*sys.path}:  # so that `_target_` finds the user's modules
+            sys.path.insert(0, str(Path.cwd()))
+        lines = [with_text_quoted(line, sweeping=False) for line in overrides]
+        self._job = JobMaker(Composer())(["pipeline=predict", f"from_run={quoted(run)}", *lines])
+        self._config = config = self._job.config
+        store, self.run_id = Store(config.tracking), str(config.from_run)
+        stored = fetch_weights(store, Cache(), self.run_id)
+        self.name, self.class_names = store.find(self.run_id).name, stored.header.class_names
+        self._header = with_threshold(stored.header, config.pipeline.stage.options["threshold"])
+        self._target = self._opened()  # before JAX is used, as that fixes its devices
+        self._network = make_network(self._header, config.train.precision)
+        self._task, self._weights = make_task(self._header), stored.weights(self._network)
+        self._predictors: dict[str, Predictor] = {}  # by the types of the inputs
+
+    def __repr__(self) -> str:
+        return f"<ropeway.TrainedModel of {self.name} ({self.run_id[:8]})>"
+
+    @cached_property
+    def model(self) -> nnx.Module:
+        """A copy of the NNX module in evaluation mode. It takes what `preprocess` gives."""
+        return self._network.module(self._weights)
+
+    def preprocess(self, examples: Any) -> Any:
+        """Returns the examples as the NNX module takes them: encoded, resized and standardised."""
+        split, _ = self._read(examples)
+        inputs = split.take(np.arange(len(split)))["inputs"]
+        return preprocessed(self._network.preprocessing, jax.tree.map(jax.numpy.asarray, inputs))
+
+    def predict(self, examples: Any, **sampling: Any) -> Any:
+        """Predicts for new examples, as they were before any preprocessing.
+
+        Args:
+            examples: A path that `pipeline=predict` takes, a DataFrame, an array, a dict of arrays,
+                or a list of image files. For a language model, a prompt or a list of prompts.
+            **sampling: For a prompt, the arguments of `generate`.
+
+        Returns:
+            For classes, amounts and labels, a DataFrame with the columns of `predictions.csv`.
+            For masks, the class index of each pixel. For a prompt, the text that follows it.
+            For another task, what its `predict` gives, which by default is the model's output.
+        """
+        if self._is_prompt(examples):
+            return self.generate(examples, **sampling)
+        if isinstance(examples, list | tuple) and examples and all(map(self._is_prompt, examples)):
+            return [self.generate(prompt, **sampling) for prompt in examples]
+        if sampling:
+            raise UserError(f"{next(iter(sampling))} is only for a language model's prompt.")
+        split, read = self._read(examples)
+        predictions = self._predictor(split)(self._weights, split)
+        files = [str(read.folder / name) for name in read.examples.names or ()]
+        names = files or [f"row_{number + 1}" for number in range(len(split))]
+        if not self._task.served_columns():
+            return self._task.decoded(predictions, names)
+        with tempfile.TemporaryDirectory() as folder:
+            own = self._task.tabulate(predictions, names, Path(folder))
+        index = examples.index if isinstance(examples, pd.DataFrame) else None
+        return _frame(read, own, index)
+
+    def generate(
+        self, prompt: str, tokens: int = 200, chat: bool | None = None, **sampling: Any
+    ) -> str:
+        """Returns the text with which a language model continues a prompt.
+
+        It also takes `temperature`, `top_k`, `top_p` and `seed`. All are as in `pipeline=generate`.
+        """
+        if not (tokenizer := self._header.tokenizer):
+            raise UserError(f"{self.name} was not trained on text, so it cannot generate.")
+        if "jit" not in self._target.info.capabilities:
+            raise UserError(f"To generate on {self._target.info.name}, use pipeline=generate.")
+        how = Sampling(**{"seed": self._config.seed} | sampling)
+        if not (tokens > 0 and how.temperature >= 0 and (how.top_k or 0) >= 0):
+            raise UserError("tokens must be above 0, and temperature and top_k at least 0.")
+        window = self._header.facts["window"]
+        try:
+            ids = prompt_ids(tokenizer, prompt, context_of(self._network.structure, window), chat)
+        except TextError as error:
+            raise UserError(f"The prompt {error}. Change it.") from None
+        decoder = decoder_of(self._bound, window, len(ids) + tokens)
+        return "".join(as_text(tokenizer, ids, generated(decoder, tokenizer, ids, tokens, how)))
+
+    @cached_property
+    def _bound(self) -> Any:
+        return self._network.bound(self._weights)
+
+    def _opened(self) -> Target:
+        config = self._config
+        choice = choose(self._job.devices, config.parallel.devices, config.train.deterministic)
+        weakref.finalize(self, choice.target.close)
+        require_precision(choice.target, config.train.precision)
+        for name, why in choice.passed_over.items():
+            warnings.warn(f"On {choice.target.info.name}, not on {name}: {why}", stacklevel=4)
+        return choice.target
+
+    def _is_prompt(self, given: Any) -> bool:
+        is_text = self._header.tokenizer is not None and isinstance(given, str)
+        return is_text and not given.lower().endswith(tuple(npz.SUFFIXES))
+
+    def _read(self, examples: Any) -> tuple[Split, Unlabelled]:
+        like, table, dataset = self._network.preprocessing, self._header.table, self._config.dataset
+        if isinstance(examples, str | Path):
+            path = Path(examples).expanduser().resolve()
+            read = read_unlabelled(path, like, table, dataset.options)
+        else:
+            read = from_memory(examples, like, table)
+        report_unreadable(read.unreadable, skip=dataset.skip_unreadable and len(read.examples) > 0)
+        for warning in read.warnings:
+            warnings.warn(warning, stacklevel=3)
+        return read.as_split(like), read
+
+    def _predictor(self, split: Split) -> Predictor:
+        types = str(jax.tree.map(lambda x: x.dtype, split.take(np.zeros(1, int))))
+        if types not in self._predictors:
+            size = self._config.train.microbatch_size
+            self._predictors[types] = Predictor(
+                self._task, self._target, self._network, split, size
+            )
+        return self._predictors[types]
+
+
+def _frame(read: Unlabelled, own: Mapping[str, Any], index: Any) -> pd.DataFrame:
+    """An entry with several values for each example gets a column for each."""
+    tables = [pd.DataFrame({"file": list(read.examples.names)})] if read.examples.names else []
+    for name, given in own.items():
+        table = pd.DataFrame(np.reshape(given, (len(given), -1)))
+        tables.append(
+            table.set_axis([name], axis=1) if table.shape[1] == 1 else table.add_prefix(f"{name}_")
+        )
+    frame = pd.concat([*tables, pd.DataFrame(read.ids)], axis=1)
+    return frame if index is None else frame.set_axis(index)

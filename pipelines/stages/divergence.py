@@ -1,0 +1,102 @@
+"""What a run says when it diverges: advice, or with `debug=nans` the layer that is at fault."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from ropeway.devices.replicas import Replicas
+from ropeway.devices.target import Tree
+from ropeway.errors import Diverged
+from ropeway.pipelines.data.splits import HostRows, Split
+from ropeway.pipelines.training.batches import Batches
+from ropeway.pipelines.training.events import Advanced, Event
+from ropeway.pipelines.training.loop import require_finite
+from ropeway.pipelines.training.losses import compute_losses, ratio_of
+from ropeway.pipelines.training.nans import NanFinder, Origin
+from ropeway.pipelines.training.programs import Trainer
+from ropeway.pipelines.training.state import TrainState
+from ropeway.pipelines.training.step import TrainStep, divided
+from ropeway.pipelines.weights.weights_file import is_finite
+
+_NOT_REPEATED = (
+    "Computed again by plain JAX on one device, all of it is finite. "
+    "Check this device with pipeline=parity."
+)
+
+
+def with_nans_traced(
+    events: Iterator[Event], trainer: Trainer, batches: Batches, validation: Split
+) -> Iterator[Event]:
+    """Passes on the events of a loop with one step a chunk, and says where a NaN came from."""
+    step = replace(trainer.step, replicas=Replicas(1), rewrite=operator.call)
+    state, last_sound_step = trainer.read(), -1
+    try:
+        for event in events:
+            if isinstance(event, Advanced):
+                if not is_finite((after := trainer.read()).weights):
+                    require_finite(math.nan, "A weight", event.step)
+                state, last_sound_step = after, event.step
+            yield event
+    except Diverged as error:
+        if error.step == last_sound_step:
+            origin = _in_validation(step, state, validation, batches.batch_size)
+        else:
+            origin = _in_training(step, state, batches, error.step - 1)
+        what = str(error).partition(". ")[0]
+        where = _described(origin, step) if origin else _NOT_REPEATED
+        raise Diverged(f"{what}. {where}", error.step) from None
+
+
+def _in_training(step: TrainStep, state: TrainState, batches: Batches, taken: int) -> Origin | None:
+    def loss_and_weights(given: Tree) -> Tree:
+        state, now = given["state"], given["now"]
+        gradients, forward = step.gradients(state, now, given["batch"])
+        after = step.update(state, now, divided(gradients), forward.statistics)
+        return forward.result["loss"], after.weights
+
+    now, batch = replace(batches, host_rows=HostRows()).chunk(range(taken, taken + 1))
+    microbatches = [
+        {"state": state} | jax.tree.map(operator.itemgetter(index), {"now": now, "batch": batch})
+        for index in range(batches.microbatches)
+    ]
+    return next(filter(None, map(NanFinder(loss_and_weights, microbatches[0]), microbatches)), None)
+
+
+def _in_validation(step: TrainStep, state: TrainState, split: Split, size: int) -> Origin | None:
+    def loss(given: Tree) -> Tree:
+        losses = compute_losses(step.network, step.task, given["weights"], given["batch"]).result
+        return list(map(ratio_of, losses.means["loss"]))
+
+    weights = step.eval_weights(state)
+
+    def given(start: int) -> Tree:
+        return {"weights": weights, "batch": split.take((start + np.arange(size)) % len(split))}
+
+    every_batch = map(given, range(0, len(split), size))
+    return next(filter(None, map(NanFinder(loss, given(0)), every_batch)), None)
+
+
+def _described(origin: Origin, step: TrainStep) -> str:
+    value = "NaN" if origin.is_nan else "infinity"
+    if origin.is_argument:
+        return f"The first {value} is in {origin.operation}, before anything is computed."
+    others = {
+        "model": "the model itself, outside its layers",
+        "loss": "the loss",
+        "optimizer": "the optimizer",
+        "preprocessing": "the preprocessing",
+    }
+    places = others | {
+        path: f"the layer {path} ({kind.__name__})"
+        for path, kind in step.network.kinds.items()
+        if path
+    }
+    operation = f"the gradient of {origin.operation}" if origin.is_backward else origin.operation
+    place = places.get(origin.innermost(places) or "", "the step")
+    line = f", at {origin.line}" if origin.line else ""
+    advice = "" if origin.is_nan else " If values only grew too large, lower optimizer.lr."
+    return f"The first {value} comes from {operation} in {place}{line}.{advice}"

@@ -1,0 +1,120 @@
+"""Selecting and ordering runs by their settings, metrics and tags.
+
+It is done here and not by MLflow, which compares settings only as text.
+"""
+
+import math
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import yaml
+
+from ropeway.errors import UserError, suggest
+from ropeway.pipelines.goal import usual_direction
+from ropeway.pipelines.tracking.stored import StoredRun
+
+_ORDERINGS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_CONDITION = re.compile(
+    r"""\s*(?P<name>[^<>=!]+?)\s*(?P<operator>[<>!=]=|[<>=])\s*"""
+    r"""(?P<value>'[^']*'|"[^"]*"|[^'"<>=]+?)\s*(?:\s(?i:and)\s|$)"""
+)
+_PREFIXES = r"^(metrics\.(?=.*/)|params\.|attributes\.)"  # as MLflow's own filters have them
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A comparison of a run's setting, metric, tag, `status` or `name` with a value."""
+
+    name: str
+    operator: str
+    wanted: str
+
+    def holds_for(self, run: StoredRun) -> bool:
+        """A run that lacks the name is unequal to every value."""
+        found = value(run, self.name)
+        if self.operator in _ORDERINGS:
+            number = _number(found)
+            return number is not None and _ORDERINGS[self.operator](number, float(self.wanted))
+        return (found is not None and _is_alike(str(found), self.wanted)) == (self.operator == "=")
+
+
+def conditions(text: str) -> Iterator[Condition]:
+    """Yields the conditions of a filter, such as `model = mlp and test/accuracy > 0.9`."""
+    start = 0
+    while start < len(text) or not start:
+        if not (found := _CONDITION.match(text, start)):
+            raise UserError(
+                f"Cannot read the filter {text}. Write NAME=VALUE, or use !=, <, <=, > or >=, "
+                "and join several with `and`."
+            )
+        sign, wanted = found["operator"].replace("==", "="), found["value"].strip("'\"")
+        if sign in _ORDERINGS and _number(wanted) is None:
+            raise UserError(f"The filter {text} needs a number after {sign}. Give one.")
+        yield Condition(found["name"], sign, wanted)
+        start = found.end()
+
+
+def value(run: StoredRun, name: str) -> str | float | None:
+    """Returns a run's metric, setting, `tags.NAME` or own attribute, or None if it lacks it."""
+    return _values(run).get(_plain(name))
+
+
+def selected(
+    runs: Sequence[StoredRun], filters: Sequence[Condition], sort: str | None = None
+) -> list[StoredRun]:
+    """Returns the runs that meet every condition. Sorting leaves out those without the value.
+
+    A metric's best value comes first, and otherwise the lowest.
+    """
+    known = {name for run in runs for name in _values(run)}
+    for name in filter(None, [*(x.name for x in filters), sort]):
+        if runs and _plain(name) not in known:
+            guess = suggest(_plain(name), known)
+            fix = guess if guess.startswith("Did") else "`show RUN` prints a run's."
+            raise UserError(f"No run has a setting, metric or tag {name}. {fix}")
+    kept = [run for run in runs if all(condition.holds_for(run) for condition in filters)]
+    if sort is None:
+        return kept
+    kept = [run for run in kept if str(value(run, sort)) not in ("None", "nan")]
+    metric = _plain(sort).rpartition("/")[2]
+    directions = [run.goal.directions.get(metric) or usual_direction(metric) for run in kept]
+    sign = -1 if "/" in sort and "max" in directions else 1
+
+    def place(run: StoredRun) -> tuple[float, str]:
+        number = _number(found := value(run, sort))
+        return (math.inf, str(found)) if number is None else (sign * number, "")
+
+    return sorted(kept, key=place)
+
+
+def _values(run: StoredRun) -> dict[str, str | float]:
+    own = {"run_id": run.id, "name": run.name, "run_name": run.name, "status": run.status}
+    tags = {f"tags.{name}": x for name, x in run.tags.items()}
+    return {**run.tags, **tags, **run.params, **run.metrics, **own, "started": run.started}
+
+
+def _plain(name: str) -> str:
+    return re.sub(_PREFIXES, "", name.replace("`", "").replace('"', ""))
+
+
+def _number(text: str | float | None) -> float | None:
+    try:
+        return None if text is None else float(text)
+    except ValueError:
+        return None
+
+
+def _is_alike(found: str, wanted: str) -> bool:
+    """As text in any letter case and with `*` for anything, or as the values that both spell."""
+    pattern = re.sub(r"([\[?])", r"[\1]", wanted.lower())
+    if fnmatchcase(found.lower(), pattern):
+        return True
+    if (number := _number(found)) is not None:
+        return number == _number(wanted)
+    try:
+        return yaml.safe_load("null" if found == "None" else found) == yaml.safe_load(wanted)
+    except (yaml.YAMLError, ValueError):
+        return False

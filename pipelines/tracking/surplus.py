@@ -1,0 +1,154 @@
+"""Finding what can be deleted without losing a record, a registered model or a resume."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from ropeway.conf.folders import cache_folder
+from ropeway.pipelines.tracking import liveness, parts, registry
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun, can_resume
+
+Kind = Literal["folders", "checkpoints", "caches"]
+# Downloads are not among them: a machine without a network could not fetch them again.
+_CACHES = ("xla", "images", "text", "native", "ascend")
+_CHECKPOINTS = "checkpoints"
+_OF_A_JOURNAL = ("artifacts", "logs", "journal.jsonl", "receipt.json")  # beside hidden files
+
+
+@dataclass(frozen=True)
+class Surplus:
+    """Something that can be deleted, or that stays for a reason."""
+
+    kind: Kind
+    name: str
+    kept_because: str = ""
+    files: Sequence[Path] = ()
+    remote_bytes: float = 0  # of files that are not on this machine
+    delete: Callable[[], object] = lambda: None
+
+
+def freed_bytes(surplus: Sequence[Surplus]) -> int:
+    """Returns the space that deleting gives back. A file counts only if its last link goes."""
+    stats = [file.lstat() for each in surplus for file in each.files]
+    links = Counter((x.st_dev, x.st_ino) for x in stats)
+    gone = {x.st_ino: x.st_size for x in stats if links[x.st_dev, x.st_ino] == x.st_nlink}
+    return sum(gone.values()) + int(sum(each.remote_bytes for each in surplus))
+
+
+class Survey:
+    """A look at this user's run folders, checkpoints and caches. It deletes nothing by itself."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, user = store, liveness.user_name()
+        own = store.runs(f"tags.`{ID_TAG}` LIKE '%'", everywhere=True)
+        self._runs = {run.id: run for run in own if run.tags.get("mlflow.user") == user}
+        self._registered = registry.registered_runs(store)
+        journals = map(Journal, sorted(store.tracking.dir.glob("[!.]*")))
+        self._journals = [journal for journal in journals if journal.first_record()]
+
+    def folders(self) -> Iterator[Surplus]:
+        """The run folders in `tracking.dir`."""
+        for journal in self._journals:
+            reason, delete = self._why_folder_stays(journal), partial(shutil.rmtree, journal.folder)
+            yield Surplus("folders", str(journal.folder), reason, _files(journal.folder), 0, delete)
+
+    def checkpoints(self) -> Iterator[Surplus]:
+        """All but the newest of each run in `tracking.experiment`, from which it can train on."""
+        for run in (x for x in self._store.runs() if x.id in self._runs and "resumable" in x.tags):
+            with self._store.artifacts(run, "the checkpoints") as artifacts:
+                sizes = dict(artifacts.sizes(_CHECKPOINTS))
+            groups = parts.grouped(sizes)
+            newest = max((n for n, x in enumerate(groups) if parts.is_complete(x)), default=0)
+            if old := [name for group in groups[:newest] for name in group]:
+                folder = run.local_artifacts
+                yield Surplus(
+                    "checkpoints",
+                    f"{len(groups[:newest])} of {run}",
+                    self._why_run_stays(run),
+                    [folder / name for name in old] if folder else (),
+                    0 if folder else sum(x for x in map(sizes.__getitem__, old) if x < 2**62),
+                    partial(self._delete_checkpoints, run, old),
+                )
+
+    def caches(self) -> Iterator[Surplus]:
+        """What Ropeway makes again when it is needed. All of a user's projects share these."""
+        is_busy, in_use = any(x.is_alive() for x in self._journals), _open_files()
+        for folder in map(cache_folder, _CACHES):
+            if files := _files(folder):
+                reason = "in use" if is_busy or in_use & {*map(str, files)} else ""
+                yield Surplus("caches", str(folder), reason, files, 0, partial(_empty, folder))
+
+    def _why_folder_stays(self, journal: Journal) -> str:
+        if journal.is_alive():
+            return "running"
+        if not journal.is_for(self._store.tracking.uri):
+            return "for another store"
+        receipt = journal.receipt()
+        is_sent = receipt.get("ended") and not journal.read(receipt["offset"])
+        if journal.pending_mark.exists() or receipt.get("uploads") or not is_sent:
+            return "not delivered"
+        if (run := self._runs.get(receipt["run_id"])) is None:
+            return "deleted in the store, or another user's"
+        if reason := self._why_run_stays(run):
+            return reason
+        if run.status != "FINISHED" and (journal.folder / "logs").exists():
+            return "holds the logs of a failure"
+        return "" if self._store_has_its_files(run, journal) else "has files that the store lacks"
+
+    def _why_run_stays(self, run: StoredRun) -> str:
+        if run.status == "RUNNING":
+            return "running"
+        if run.id in self._registered or registry.REGISTERED_TAG in run.tags:
+            return "registered"
+        if run.journal and run.journal.pending_mark.exists():
+            return "not delivered"
+        return "can be resumed" if run.status != "FINISHED" and can_resume(run.tags) else ""
+
+    def _store_has_its_files(self, run: StoredRun, journal: Journal) -> bool:
+        if any(x.name not in _OF_A_JOURNAL for x in journal.folder.glob("[!.]*")):
+            return False
+        with self._store.artifacts(run, "the artifacts") as artifacts:
+            stored = dict(artifacts.sizes())
+        own = {str(x.relative_to(journal.artifacts)): x for x in _files(journal.artifacts)}
+        if run.owner != journal.id:  # a resume has replaced some, and has dropped checkpoints
+            return all(name in stored or name.startswith((_CHECKPOINTS, "model/")) for name in own)
+        older = sorted(name for name in own if name.startswith(f"{_CHECKPOINTS}/"))[:-1]
+        needed = {name: file for name, file in own.items() if name not in older}
+        return all(stored.get(name, -1) >= file.stat().st_size for name, file in needed.items())
+
+    def _delete_checkpoints(self, run: StoredRun, names: Sequence[str]) -> None:
+        if self._store.find(run.id).status == run.status:  # and it was not resumed since
+            with self._store.artifacts(run, "leave to delete checkpoints") as artifacts:
+                for name in names:
+                    artifacts.delete(name)
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file() or path.is_symlink()]
+
+
+def _empty(folder: Path) -> None:
+    """The folder stays, as a job of another project may be about to write to it."""
+    for entry in folder.iterdir():
+        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+
+
+def _open_files() -> set[str]:
+    """Those that this user's processes have open or mapped."""
+    found: set[str] = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, AttributeError):  # macOS does not tell what is mapped
+            if process.uids().real == os.getuid():
+                found.update(file.path for file in process.open_files())
+                found.update(file.path for file in process.memory_maps())
+    return found
