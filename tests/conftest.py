@@ -25,6 +25,13 @@ QUICK_COMPILING = (
 )
 # Started first, longest first, so that no core idles at the end while the other runs a long file.
 LONG_FILES = ("e2e/test_docs.py", "e2e/test_ascend.py", "e2e/test_sweep.py", "e2e/test_resume.py")
+USERS_VARIABLES = (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_EXPERIMENT_NAME",
+    "HYDRA_FULL_ERROR",
+    "ROPEWAY_DEVICE",
+    "SLURM_RESTART_COUNT",
+)
 KEPT_RANKS = 3  # sets of idle MindSpore processes, which take up to ten seconds to start
 
 
@@ -37,7 +44,7 @@ def _xla_knows(flags):
 
 def pytest_configure():
     """Sets the environment that the tests and their commands share, and starts JAX."""
-    for name in (*JOB_VARIABLES, "MLFLOW_TRACKING_URI", "ROPEWAY_DEVICE", "SLURM_RESTART_COUNT"):
+    for name in (*JOB_VARIABLES, *USERS_VARIABLES):
         os.environ.pop(name, None)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles all the source
     os.environ.update(QUIET, TF_CPP_MIN_LOG_LEVEL="3", ORT_DISABLE_TELEMETRY="1")

@@ -90,8 +90,8 @@ class Recorded:
 
 
 def train(overrides=""):
-    """A run in this process. Its journal is not delivered to MLflow."""
-    composed = job(overrides)
+    """A run in this process. Its journal is not delivered to MLflow. It also takes a `Job`."""
+    composed = job(overrides) if isinstance(overrides, str) else overrides
     journal = Journal.new(composed.config.tracking.dir)
     runner.run_job(composed, RunSpec(journal, "test"))
     return Recorded(journal)

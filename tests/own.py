@@ -143,3 +143,11 @@ class CrashAtSeed:
 def callback(kind, **settings):
     keys = {"_target_": f"tests.own.{kind.__name__}", **settings}
     return " ".join(f"+callbacks.test.{key}={value}" for key, value in keys.items())
+
+
+def keywords(**given):
+    return given
+
+
+def stop_from(event, step: int):
+    return event.step >= step

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +79,8 @@ def _state(x: jax.Array) -> jax.Array:
 
 def _origin(equation: core.JaxprEqn, is_nan: bool) -> Origin:
     stack, traceback = str(equation.source_info.name_stack), equation.source_info.traceback
-    frames = [x for x in traceback.frames if is_users_file(x.file_name)] if traceback else []
+    every: list[Any] = traceback.frames if traceback else []
+    frames = [frame for frame in every if is_users_file(frame.file_name)]
     return Origin(
         is_nan,
         str(equation.params.get("name", equation.primitive.name)),

@@ -16,7 +16,17 @@ from ropeway.conf.overrides import first_point, with_text_quoted
 from ropeway.errors import UserError
 from ropeway.pipelines.weights.pretrained import from_hub
 from tests import own_tasks, tables, texts
-from tests.driving import ROOT, commands, composer, needs, needs_mindspore, ropeway, runs, serving
+from tests.driving import (
+    ROOT,
+    blocks,
+    commands,
+    composer,
+    needs,
+    needs_mindspore,
+    ropeway,
+    runs,
+    serving,
+)
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -95,6 +105,20 @@ def test_the_denoising_example_trains_resumes_sweeps_and_passes_parity(mlflow):
         "ok",
         "2",
     )
+
+
+@pytest.mark.slow
+def test_the_project_of_the_lightning_page_trains(mlflow):
+    page = ROOT / "docs/lightning.md"
+    for block in blocks(page, "python|yaml"):
+        if name := re.match(r"# (\S+\.(?:py|yaml))\n", block):
+            Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(name[1]).write_text(block[name.end() :])
+    (lines,) = blocks(page, "sh")
+    assert [ropeway(x).stderr for x in re.findall(r"(?m)^ropeway ([^#\n]*)", lines)] == [""] * 3
+    (run,) = runs(mlflow)
+    assert run.data.metrics["val/error"] < 0.1
+    assert "test/loss" not in run.data.metrics
 
 
 @each_page

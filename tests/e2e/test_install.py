@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.driving import ROOT, TINY, needs, runs
+from tests.driving import ROOT, TINY, blocks, needs, ropeway, runs
 
 pytestmark = pytest.mark.slow
 
@@ -55,3 +55,27 @@ def test_the_wheel_compiles_its_native_kernels(installed, mlflow):
     own = {"PYTHONPATH": str(installed), "ROPEWAY_CACHE": "empty"}
     subprocess.run(command, env=os.environ | own, check=True)
     assert runs(mlflow)[0].data.tags["device.kernels"].startswith("oneDNN")
+
+
+def test_a_new_project_debugs_trains_sweeps_and_predicts_from_the_wheel(installed, tmp_path):
+    def run(*command):
+        own = os.environ | {"PYTHONPATH": str(installed)}
+        return subprocess.run(
+            command, env=own, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    run(command := installed / "bin/ropeway", "init")
+    assert "outputs/" in (tmp_path / ".gitignore").read_text()
+    for line in re.findall("(?m)^ropeway ([^#\n]*)", (tmp_path / "README.md").read_text()):
+        shown = run(command, *line.split())
+    assert float(re.search(r"(?m)^accuracy +(\S+)", shown)[1]) > 0.95
+    (code,) = blocks(tmp_path / "README.md", "python")
+    assert re.search(r"0 +blue .*\n1 +green", run(sys.executable, "-c", code))
+
+
+def test_init_overwrites_nothing(tmp_path):
+    (mine := tmp_path / "new/my_model.py").parent.mkdir()
+    mine.write_text("mine")
+    assert "Kept       new/my_model.py" in ropeway("init new").stdout
+    assert (mine.read_text(), (tmp_path / "new/my_data.py").exists()) == ("mine", True)
+    assert "Cannot write" in ropeway("init new/my_model.py", code=2).stderr
