@@ -26,6 +26,7 @@ from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option,
 from ropeway.conf.resolvers import register_resolvers
 from ropeway.conf.schema import Config, DeviceConfig, TrackingConfig, flattened
 from ropeway.conf.stages import stage_jobs
+from ropeway.conf.tags import by_name
 from ropeway.errors import UserError
 
 EXPERIMENT_VARIABLE = "MLFLOW_EXPERIMENT_NAME"
@@ -212,19 +213,14 @@ def _choose_experiment(tree: DictConfig) -> None:
     if OmegaConf.is_dict(section := tree.get("tracking")):
         unresolved = cast(dict[str, Any], OmegaConf.to_container(section))
         if unresolved.get("experiment", "") is None:
-            section.experiment = as_text(os.environ.get(EXPERIMENT_VARIABLE) or "ropeway")
-
-
-def as_text(value: str) -> str:
-    """Returns text escaped, so that it is not read as an interpolation."""
-    return value.replace("${", r"\${")
+            section.experiment = grammar.escaped(os.environ.get(EXPERIMENT_VARIABLE) or "ropeway")
 
 
 def _inherit(
     tree: DictConfig, choices: dict[str, str], inherited: Inherited, selected: set[str]
 ) -> None:
     for key in inherited.sections.keys() - selected:
-        stored = each_text(as_text, restored(inherited.sections[key]))
+        stored = each_text(grammar.escaped, restored(inherited.sections[key]))
         if isinstance(stored, dict):
             # A setting that is newer than the stored config keeps its default.
             fields = getattr(Config.model_fields[key].annotation, "model_fields", {})
@@ -249,12 +245,23 @@ def _assign(
         key = grammar.key_of(line)
         exists = any(f"{name}.".startswith(f"{key}.") or _indexes(key, name) for name in known)
         if f"{key}.".startswith("tracking.tags.") and not line.startswith("~"):
-            line = f"++{line.lstrip('+')}"  # any name is a tag's
+            _add_tags(tree, key, grammar.parse(line).value())
+            continue
         if not exists and not line.startswith("+"):
             raise unknown_setting(key, [*known, *groups], choices)
         ConfigLoaderImpl._apply_overrides_to_config([grammar.parse(line)], tree)
         if line.startswith("+"):
             known = _keys(tree)
+
+
+def _add_tags(tree: DictConfig, key: str, value: Any) -> None:
+    """Any name is a tag's, and those of the command line join those of the files."""
+    section = cast(dict[str, Any], OmegaConf.to_container(tree.tracking))
+    name = key.removeprefix("tracking.tags").removeprefix(".")
+    with open_dict(tree):
+        tree.tracking.tags = by_name(section.get("tags")) | by_name(
+            {name: value} if name else value
+        )
 
 
 def _indexes(key: str, name: str) -> bool:

@@ -124,7 +124,7 @@ launcher:
 tracking:
   experiment: null  # null is MLFLOW_EXPERIMENT_NAME, or else ropeway
   run_name: null  # null names the run by what was overridden
-  tags: {}  # name: value, or a list of names; every run of the command gets them
+  tags: null  # name: value, or a list of names; every run of the command gets them
   note: null  # the run's description in MLflow
   system_metrics: ${oc.env:MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING,false}  # log the use of CPUs, memory, disk, network and GPUs
   dir: outputs  # each run's own folder, with its journal, lies here

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from ropeway.conf.composer import Composer, as_text
+from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import each_text, redacted
-from ropeway.conf.overrides import as_line, key_of
+from ropeway.conf.overrides import as_line, escaped, key_of
 from ropeway.conf.schema import flattened
 
 ABSENT = "(none)"
@@ -52,7 +52,7 @@ def differences(
 
 def _setting(key: str, stored: Any, composed: Any, prefix: str) -> Difference:
     is_secret = "${oc.env:" in str(stored)  # which is to be read from the environment again
-    line = as_line(prefix + key, stored if is_secret else each_text(as_text, stored))
+    line = as_line(prefix + key, stored if is_secret else each_text(escaped, stored))
     return Difference(key, stored, composed, line)
 
 

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from ropeway.conf.mistakes import PLUGINS
-from ropeway.conf.overrides import key_of
+from ropeway.conf.overrides import escaped, key_of
 from ropeway.conf.schema import flattened
 from ropeway.errors import UserError
 
@@ -88,7 +88,7 @@ class HydraSettings:
 
     def attach(self, tree: DictConfig, choices: Mapping[str, str], lines: Sequence[str]) -> None:
         """Lets `${hydra:...}` in the tree read this section, as these overrides leave it."""
-        own = [line for line in lines if not key_of(line).startswith(("hydra.", "hydra/"))]
+        own = [escaped(line) for line in lines if not key_of(line).startswith(("hydra.", "hydra/"))]
         form = self.section["job"]["config"]["override_dirname"]
         named = [x for x in own if key_of(x) not in form["exclude_keys"]]
         dirname = form["item_sep"].join(x.replace("=", form["kv_sep"]) for x in sorted(named))

@@ -40,6 +40,11 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def escaped(text: str) -> str:
+    """Returns the text in a form in which no `${...}` is read as an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def as_line(key: str, value: object) -> str:
     """Returns the override `KEY=VALUE` for a Python value, in Hydra's grammar."""
 
@@ -62,7 +67,7 @@ def with_text_quoted(line: str, *, sweeping: bool) -> str:
     if _PROSE.fullmatch(key):
         if value in ("", "null") or re.fullmatch(f"(?s)({_QUOTED})(,({_QUOTED}))*", value):
             return line
-        value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+        value = escaped(value)
     elif (
         not _FREE_TEXT.fullmatch(key) or value in ("", "null") or value[0] in "'\"" or "${" in value
     ):

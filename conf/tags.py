@@ -24,17 +24,22 @@ def is_users_tag(name: str) -> bool:
     return bool(re.fullmatch(r"[\w -]{1,200}", name)) and name not in _TAKEN
 
 
+def by_name(tags: Any) -> dict[Any, Any]:
+    """Returns tags as a dict. One name, or each in a list of names, has the value `true`."""
+    if tags is None or isinstance(tags, dict):
+        return tags or {}
+    return dict.fromkeys(map(str, tags if isinstance(tags, list | tuple) else [tags]), True)
+
+
 def checked_tags(given: Any) -> dict[str, str]:
-    """Returns tags as text by name. In a list of names, each has the value `true`."""
-    if not isinstance(given, dict):
-        given = dict.fromkeys(given if isinstance(given, list | tuple) else [given], True)
+    """Returns tags as text by name, without those that are null."""
     tags = {}
-    for name, value in given.items():
+    for name, value in by_name(given).items():
         if isinstance(value, dict) or not is_users_tag(str(name)):
             raise ValueError(
                 f"has {name}, which has a dot or another sign, or is a tag of Ropeway's own. "
                 "Choose another name, of letters, digits, _ and -"
             )
-        if name is not None and value is not None:
+        if value is not None:
             tags[str(name)] = str(value).lower() if isinstance(value, bool) else str(value)
     return tags

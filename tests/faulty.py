@@ -13,7 +13,7 @@ class Logarithm(nnx.Module):
 
 class Root(nnx.Module):
     def __call__(self, x):
-        return jnp.sqrt(x * (x > 0))  # fault: gradient
+        return x + jnp.sqrt((x - x) ** 2)  # fault: gradient
 
 
 class Faulty(nnx.Module):

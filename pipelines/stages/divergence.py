@@ -22,6 +22,7 @@ from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.training.step import TrainStep, divided
 from ropeway.pipelines.weights.weights_file import is_finite
 
+_PARAMETERS = 2  # their place among a step's results, after the loss and the statistics
 _NOT_REPEATED = (
     "Computed again by plain JAX on one device, all of it is finite. "
     "Check this device with pipeline=parity."
@@ -56,7 +57,7 @@ def _in_training(step: TrainStep, state: TrainState, batches: Batches, taken: in
         state, now = given["state"], given["now"]
         gradients, forward = step.gradients(state, now, given["batch"])
         after = step.update(state, now, divided(gradients), forward.statistics)
-        return forward.result["loss"], after.weights
+        return forward.result["loss"], after.weights.statistics, after.weights.params
 
     now, batch = replace(batches, host_rows=HostRows()).chunk(range(taken, taken + 1))
     microbatches = [
@@ -69,7 +70,7 @@ def _in_training(step: TrainStep, state: TrainState, batches: Batches, taken: in
 def _in_validation(step: TrainStep, state: TrainState, split: Split, size: int) -> Origin | None:
     def loss(given: Tree) -> Tree:
         losses = compute_losses(step.network, step.task, given["weights"], given["batch"]).result
-        return list(map(ratio_of, losses.means["loss"]))
+        return (list(map(ratio_of, losses.means["loss"])),)
 
     weights = step.eval_weights(state)
 
@@ -95,8 +96,9 @@ def _described(origin: Origin, step: TrainStep) -> str:
         for path, kind in step.network.kinds.items()
         if path
     }
-    operation = f"the gradient of {origin.operation}" if origin.is_backward else origin.operation
-    place = places.get(origin.innermost(places) or "", "the step")
+    place = places.get(scope := origin.innermost(places) or "", "the step")
+    if origin.output == _PARAMETERS and scope != "optimizer":
+        place = f"the gradient of {place}"
     line = f", at {origin.line}" if origin.line else ""
     advice = "" if origin.is_nan else " If values only grew too large, lower optimizer.lr."
-    return f"The first {value} comes from {operation} in {place}{line}.{advice}"
+    return f"The first {value} comes from {origin.operation} in {place}{line}.{advice}"

@@ -19,11 +19,11 @@ _FINITE, _INFINITE, _NAN = range(3)
 class Origin:
     """Where a value that is not finite first arose."""
 
+    output: int  # which of the function's results it spoils first
     is_nan: bool
     operation: str  # or the path of an argument
     is_argument: bool = False
     scopes: tuple[str, ...] = ()  # of `jax.named_scope`, from the outermost
-    is_backward: bool = False
     line: str = ""  # the innermost of the user's code
 
     def innermost(self, names: Collection[str]) -> str | None:
@@ -37,8 +37,11 @@ class NanFinder:
     """
 
     def __init__(self, function: Callable[[Tree], Tree], like: Tree) -> None:
-        closed = jax.make_jaxpr(function)(like)
-        self._jaxpr = jaxpr = closed.jaxpr
+        """`function` returns a tuple of trees."""
+        closed, results = jax.make_jaxpr(function, return_shape=True)(like)
+        numbers = [n for n, tree in enumerate(results) for _ in jax.tree.leaves(tree)]
+        self._outputs = list(zip(closed.jaxpr.outvars, numbers, strict=True))
+        jaxpr = closed.jaxpr
         self._makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
         paths = [path for path, _ in jax.tree.leaves_with_path(like)]
         self._arguments = dict(zip(jaxpr.invars, paths, strict=True))
@@ -58,15 +61,17 @@ class NanFinder:
         def among_the_bad(values: Tree) -> list[core.Var]:
             return [x for x in values if isinstance(x, core.Var) and x in bad]
 
-        if not (causes := among_the_bad(self._jaxpr.outvars)[:1]):
+        if not (spoilt := [(x, number) for x, number in self._outputs if among_the_bad([x])]):
             return None
+        var, output = spoilt[0]
+        causes = [var]
         while causes:
             var = max(causes, key=bad.__getitem__)  # an infinity beside a NaN may be meant
             causes = among_the_bad(self._makers[var].invars) if var in self._makers else []
         if var in self._arguments:
             path = jax.tree_util.keystr(self._arguments[var], simple=True, separator=".")
-            return Origin(bad[var] == _NAN, path, is_argument=True)
-        return _origin(self._makers[var], bad[var] == _NAN)
+            return Origin(output, bad[var] == _NAN, path, is_argument=True)
+        return _origin(self._makers[var], output, bad[var] == _NAN)
 
 
 def _is_float(var: Tree) -> bool:
@@ -77,14 +82,14 @@ def _state(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x).any(), _NAN, jnp.where(jnp.isinf(x).any(), _INFINITE, _FINITE))
 
 
-def _origin(equation: core.JaxprEqn, is_nan: bool) -> Origin:
+def _origin(equation: core.JaxprEqn, output: int, is_nan: bool) -> Origin:
     stack, traceback = str(equation.source_info.name_stack), equation.source_info.traceback
     every: list[Any] = traceback.frames if traceback else []
     frames = [frame for frame in every if is_users_file(frame.file_name)]
     return Origin(
+        output,
         is_nan,
         str(equation.params.get("name", equation.primitive.name)),
         scopes=tuple(re.split(r"[/()]", stack)),  # such as transpose(jvp(loss))/model/conv
-        is_backward="transpose(" in stack,
         line=f"{frames[0].file_name}, line {frames[0].line_num}" if frames else "",
     )

@@ -199,6 +199,13 @@ def test_vars_feed_other_settings_and_can_be_swept():
     assert unused[0] == unused[1]
 
 
+def test_the_command_lines_tags_join_a_files():
+    write("experiment/t.yaml", GLOBAL + "tracking: {tags: [dev, old]}")
+    typed = "tracking.tags=[new] tracking.tags.v=1.10 tracking.tags={a:2} tracking.tags.old=null"
+    tags = composed(f"experiment=t {typed}").config.tracking.tags
+    assert tags == {"dev": "true", "new": "true", "v": "1.10", "a": "2"}
+
+
 def test_an_experiment_without_its_package_line_is_told_of_it():
     write("experiment/bare.yaml", "train: {epochs: 3}")
     with pytest.raises(UserError, match=r"experiment/bare\.yaml .* `# @package _global_`"):

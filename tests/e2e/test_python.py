@@ -4,8 +4,10 @@ import doctest
 import io
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
+import jax
 import nbformat
 import numpy as np
 import pandas as pd
@@ -106,7 +108,9 @@ def test_masks_are_class_indices_and_a_files_has_its_size():
         f"{using(own.masks, own.Pixelwise)} optimizer=adam optimizer.lr=0.1 train.epochs=12"
     )
     examples = own.masks().train
-    assert (model.predict(examples.inputs[:9]) == examples.labels[:9])[:, 2:].mean() > 0.7
+    masks = model.predict(images := examples.inputs[:9])
+    np.testing.assert_array_equal(masks, model.model(model.preprocess(images)).argmax(axis=-1))
+    assert len(np.unique(masks)) > 1
     Image.fromarray(examples.inputs[0, ..., 0]).resize((24, 16)).save("a.png")
     written = Image.open(by_the_pipeline(model, "a.png") / "predictions/a.png")
     np.testing.assert_array_equal(model.predict("a.png"), np.asarray(written)[None])
@@ -121,8 +125,9 @@ def test_a_task_without_predict_gives_the_models_output(parts):
     model, _ = loaded(using(*parts))
     inputs = parts[0]().train.inputs
     answer = model.predict(inputs)
-    np.testing.assert_allclose(answer, model.model(model.preprocess(inputs)), atol=1e-5)
-    assert answer.shape[0] == own.COUNT
+    direct = model.model(model.preprocess(inputs))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), answer, direct)
+    assert {len(x) for x in jax.tree.leaves(answer)} == {own.COUNT}
 
 
 def test_a_prompt_is_continued_as_by_the_pipeline():

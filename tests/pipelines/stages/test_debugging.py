@@ -26,7 +26,7 @@ def line_of(fault):
     [
         ("layer", "", r"loss became NaN at step 1.* from log in the layer middle \(Logarithm\)"),
         ("layer", "parallel=fsdp train.accumulate=2", "from log in the layer middle"),
-        ("gradient", "", "A weight became NaN at step 1.* the gradient of .* in the layer middle"),
+        ("gradient", "", "A weight became NaN at step 1.* in the gradient of the layer middle"),
         ("validation", "", "validation loss became NaN at step 3.* acos in the model itself"),
         ("loss", "task._target_=tests.faulty.Careless", "from log1p in the loss"),
     ],
@@ -46,9 +46,7 @@ def test_nans_changes_no_result_and_is_offered_when_a_run_diverges():
 
 
 def test_overfit_fits_one_batch_without_augmenting_it():
-    run = train(
-        "dataset=synthetic dataset.shape=[8,8,1] model=mlp model.dropout=0 debug=overfit augment.crop=3"
-    )
+    run = train("model=mlp model.dropout=0 debug=overfit augment.crop=3")
     losses = run.history["val/loss"]
     assert (losses[0] > 2, losses[300] < 0.01, "test/loss" in run.metrics) == (True, True, False)
     assert run.history["train/loss"][300] == pytest.approx(losses[300], rel=0.1)
