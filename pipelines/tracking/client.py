@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,6 +41,7 @@ def import_mlflow() -> "type[MlflowClient]":
     """Imports MLflow with quiet defaults and few retries, and returns its client class."""
     for name, value in (QUIET | _IMPATIENT).items():
         os.environ.setdefault(name, value)
+    warnings.filterwarnings("ignore", "IProgress not found")  # of its tqdm, in a notebook
     from mlflow import MlflowClient
 
     return MlflowClient

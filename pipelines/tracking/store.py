@@ -269,16 +269,16 @@ class Store:
 
     @contextmanager
     def artifact(self, run: StoredRun, name: str) -> Iterator[Path]:
-        """A local copy, for the length of the block."""
+        """An artifact on this machine, to be read and not changed, for the length of the block."""
+        if (own := run.local_artifacts) and os.access(own / name, os.R_OK) and self._reader():
+            yield own / name
+            return
         with tempfile.TemporaryDirectory() as folder:
             with self.artifacts(run, name) as artifacts:
                 path = artifacts.download(name, folder)
             yield path
 
     def text(self, run: StoredRun, name: str) -> str:
-        if (own := run.local_artifacts) and self._reader():
-            with suppress(OSError):
-                return (own / name).read_text(encoding="utf-8")
         with self.artifact(run, name) as file:
             return file.read_text(encoding="utf-8")
 
