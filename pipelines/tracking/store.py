@@ -4,6 +4,7 @@ import json
 import operator
 import os
 import re
+import shutil
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -269,13 +270,14 @@ class Store:
 
     @contextmanager
     def artifact(self, run: StoredRun, name: str) -> Iterator[Path]:
-        """An artifact on this machine, to be read and not changed, for the length of the block."""
-        if (own := run.local_artifacts) and os.access(own / name, os.R_OK) and self._reader():
-            yield own / name
-            return
+        """A local copy, for the length of the block."""
         with tempfile.TemporaryDirectory() as folder:
-            with self.artifacts(run, name) as artifacts:
-                path = artifacts.download(name, folder)
+            if (own := run.local_artifacts) and (own / name).is_file() and self._reader():
+                with self._explained(f"{name} of {run}"):
+                    path = Path(shutil.copy(own / name, folder))
+            else:
+                with self.artifacts(run, name) as artifacts:
+                    path = artifacts.download(name, folder)
             yield path
 
     def text(self, run: StoredRun, name: str) -> str:
