@@ -1,4 +1,4 @@
-"""From overrides to a checked `Job`. The only code that handles Hydra's config tree."""
+"""From overrides to a checked `Job`. It reads the config files through Hydra."""
 
 import logging
 import os
@@ -18,18 +18,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
-from ropeway.conf.credentials import each_text, restored
+from ropeway.conf.assignment import assign, choose_experiment, inherit, keys_of
 from ropeway.conf.hydra_settings import HydraSettings, swept_in_files
 from ropeway.conf.inherited import Inherited, refuse_changes_to_resolved_vars
 from ropeway.conf.job import Job
 from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option, unknown_setting
 from ropeway.conf.resolvers import register_resolvers
-from ropeway.conf.schema import Config, DeviceConfig, TrackingConfig, flattened
+from ropeway.conf.schema import Config, DeviceConfig, TrackingConfig
 from ropeway.conf.stages import stage_jobs
-from ropeway.conf.tags import by_name
 from ropeway.errors import UserError
 
-EXPERIMENT_VARIABLE = "MLFLOW_EXPERIMENT_NAME"
 _SHIPPED = Path(__file__).resolve().parent
 _logger = logging.getLogger(__name__)
 
@@ -137,10 +135,10 @@ class Composer:
             if "experiment" in choices and selected - {"experiment"}:
                 self._drop_settings_of_replaced_options(tree, selections)
             if inherited:
-                _inherit(tree, choices, inherited, selected)
+                inherit(tree, choices, inherited, selected)
                 refuse_changes_to_resolved_vars(overrides, inherited)
-            _assign(tree, choices, [line for line in overrides if line not in selections], groups)
-            _choose_experiment(tree)
+            assign(tree, choices, [line for line in overrides if line not in selections], groups)
+            choose_experiment(tree)
         hydra.attach(tree, choices, overrides)
         OmegaConf.get_cache(tree)["now"] = self._times
         return tree, choices
@@ -209,69 +207,6 @@ def selects(line: str, groups: dict[str, list[str]]) -> bool:
     return key.startswith(("hydra.", "hydra/")) or (group in groups and "{" not in line)
 
 
-def _choose_experiment(tree: DictConfig) -> None:
-    if OmegaConf.is_dict(section := tree.get("tracking")):
-        unresolved = cast(dict[str, Any], OmegaConf.to_container(section))
-        if unresolved.get("experiment", "") is None:
-            section.experiment = grammar.escaped(os.environ.get(EXPERIMENT_VARIABLE) or "ropeway")
-
-
-def _inherit(
-    tree: DictConfig, choices: dict[str, str], inherited: Inherited, selected: set[str]
-) -> None:
-    for key in inherited.sections.keys() - selected:
-        stored = each_text(grammar.escaped, restored(inherited.sections[key]))
-        if isinstance(stored, dict):
-            # A setting that is newer than the stored config keeps its default.
-            fields = getattr(Config.model_fields[key].annotation, "model_fields", {})
-            current = cast(dict[str, Any], OmegaConf.to_container(tree)).get(key) or {}
-            stored = {name: current[name] for name in fields.keys() & current.keys()} | stored
-        with open_dict(tree):
-            tree[key] = stored
-        if key in inherited.choices:
-            choices[key] = inherited.choices[key]
-    for key, value in inherited.values.items():
-        OmegaConf.update(tree, key, value)
-
-
-def _assign(
-    tree: DictConfig, choices: dict[str, str], lines: list[str], groups: dict[str, list[str]]
-) -> None:
-    keys = {grammar.key_of(line) for line in lines}
-    if "train.epochs" in keys and "train.steps" not in keys:
-        tree.train.steps = None  # or a recipe's step count would silently win
-    known = _keys(tree)
-    for line in lines:
-        key = grammar.key_of(line)
-        exists = any(f"{name}.".startswith(f"{key}.") or _indexes(key, name) for name in known)
-        if f"{key}.".startswith("tracking.tags.") and not line.startswith("~"):
-            _add_tags(tree, key, grammar.parse(line).value())
-            continue
-        if not exists and not line.startswith("+"):
-            raise unknown_setting(key, [*known, *groups], choices)
-        ConfigLoaderImpl._apply_overrides_to_config([grammar.parse(line)], tree)
-        if line.startswith("+"):
-            known = _keys(tree)
-
-
-def _add_tags(tree: DictConfig, key: str, value: Any) -> None:
-    """Any name is a tag's, and those of the command line join those of the files."""
-    section = cast(dict[str, Any], OmegaConf.to_container(tree.tracking))
-    name = key.removeprefix("tracking.tags").removeprefix(".")
-    with open_dict(tree):
-        tree.tracking.tags = by_name(section.get("tags")) | by_name(
-            {name: value} if name else value
-        )
-
-
-def _indexes(key: str, name: str) -> bool:
-    return key.removeprefix(f"{name}.").isdigit()
-
-
-def _keys(tree: DictConfig) -> list[str]:
-    return list(flattened(cast(dict[str, Any], OmegaConf.to_container(tree))))
-
-
 def _resolved(node: DictConfig) -> dict[str, Any]:
     with hydra_mistakes():
         return cast(
@@ -286,5 +221,5 @@ def _checked(tree: DictConfig, choices: dict[str, str]) -> Config:
         for problem in error.errors():
             if problem["type"] == "extra_forbidden":
                 key = ".".join(map(str, problem["loc"]))
-                raise unknown_setting(key, _keys(tree), choices) from error
+                raise unknown_setting(key, keys_of(tree), choices) from error
         raise invalid_value(error) from error

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ropeway import Logged
+from ropeway import Logged, Validated
 
 
 class Plain(nnx.Module):
@@ -147,6 +147,19 @@ def callback(kind, **settings):
 
 def keywords(**given):
     return given
+
+
+class Gap:
+    """Needs a step's training loss at its validation."""
+
+    def __init__(self, run):
+        self.run, self.losses = run, {}
+
+    def __call__(self, event):
+        if isinstance(event, Logged):
+            self.losses[event.step] = event.metrics["loss"]
+        elif isinstance(event, Validated):
+            self.run.metrics({"gap": event.metrics["loss"] - self.losses[event.step]}, event.step)
 
 
 def stop_from(event, step: int):

@@ -113,7 +113,7 @@ def _show_commands(store: Store, run: StoredRun, typed: list[str], more: list[st
         if key_of(line) not in dropped
         and not (is_alone and key_of(line).split(".")[0] in ("sweep", "launcher"))
     ]
-    facts = {"Files": str(run.local_artifacts or run.artifact_uri)}
+    facts = {"Stored in": str(run.local_artifacts or run.artifact_uri)}
     if "overrides" in run.tags:
         words = ["-m"] * run.is_sweep + own + more
         facts["Repeat it"] = f"{terminal.command()} {shlex.join(map(as_typed, words))}".strip()

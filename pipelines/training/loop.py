@@ -92,16 +92,19 @@ def train(
             chunks.length, stopped = program.agree(fitting, progress.stopped)
             progress.stopped = bool(stopped)
             is_last = progress.step == total or progress.stopped
+            if is_last and progress.unlogged:
+                yield _logged(progress)
             if validation and (progress.step % validation.every == 0 or is_last):
                 yield _validated(trainer, progress, validation)
                 chunks.batches = at_present_rate()
             yield Settled(progress.step)
             # One host's callback may have asked to stop.
             progress.stopped = bool(program.agree(progress.stopped)[0])
-    if validation and progress.validated < progress.step:  # it was stopped once it had settled
-        yield _validated(trainer, progress, validation)
+    # A stop that was asked for after the last validation, or once the step had settled.
     if progress.unlogged:
         yield _logged(progress)
+    if validation and progress.validated < progress.step:
+        yield _validated(trainer, progress, validation)
 
 
 def _validated(trainer: Trainer, progress: Progress, validation: Validation) -> Validated:

@@ -93,7 +93,7 @@ def test_show_gives_what_differs_and_a_command_that_repeats_even_a_lengthened_ru
     table = shown[shown.index("Setting") : shown.index("Score")]
     assert set(re.findall(r"(?m)^([a-z]\S+) +(\S+(?:, \S+)?) +(\S+) *$", table)) == {
         ("model", "mlp", "lenet5"),
-        ("model.hidden", "[64, 32]", "[512]"),
+        ("model.hidden", "[64, 32]", "[128]"),
         ("optimizer.lr", "0.05", "0.01"),
         ("train.epochs", "2", "20"),
         ("schedule.horizon", "40", "null"),
@@ -146,7 +146,7 @@ def test_the_browser_shows_the_logged_model_with_its_score_and_dataset(client):
         models = f"{url}/#/experiments/{run.info.experiment_id}/models"
         page.goto(f"{models}?workflowType=machine_learning")
         page.get_by_role("link", name="good").first.click(timeout=90_000)
-        row = page.get_by_role("row", name=re.compile("^test/accuracy"))
+        row = page.get_by_role("row", name=re.compile("^test.accuracy"))
         expect(row).to_contain_text("digits", timeout=60_000)
         expect(row).to_contain_text(f"{run.data.metrics['test/accuracy']:.2f}"[:3])
         page.screenshot(path="/tmp/logged.png")

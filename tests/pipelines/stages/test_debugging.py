@@ -11,6 +11,7 @@ import pytest
 from ropeway.errors import Diverged
 from tests import faulty, own_tasks
 from tests.driving import TINY, ropeway, runs, start, states, train
+from tests.own import Gap, callback
 from tests.own_tasks import using
 
 FAULTY = using(own_tasks.two_classes, faulty.Faulty)
@@ -50,6 +51,11 @@ def test_overfit_fits_one_batch_without_augmenting_it():
     losses = run.history["val/loss"]
     assert (losses[0] > 2, losses[300] < 0.01, "test/loss" in run.metrics) == (True, True, False)
     assert run.history["train/loss"][300] == pytest.approx(losses[300], rel=0.1)
+
+
+def test_the_last_steps_are_logged_before_they_are_validated():
+    found = train(f"model=mlp debug=quick {callback(Gap)}").metrics
+    assert found["gap"] == found["val/loss"] - found["train/loss"]
 
 
 def test_quick_takes_a_few_steps_of_every_phase_and_leaves_nothing(tmp_path, tmp_path_factory):
