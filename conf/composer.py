@@ -5,12 +5,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime
 from hydra.types import RunMode
@@ -22,13 +19,19 @@ from ropeway.conf.assignment import assign, choose_experiment, inherit, keys_of
 from ropeway.conf.hydra_settings import HydraSettings, swept_in_files
 from ropeway.conf.inherited import Inherited, refuse_changes_to_resolved_vars
 from ropeway.conf.job import Job
-from ropeway.conf.mistakes import hydra_mistakes, invalid_value, unknown_option, unknown_setting
+from ropeway.conf.mistakes import (
+    hydra_mistakes,
+    invalid_value,
+    missing_package_line,
+    unknown_option,
+    unknown_setting,
+)
 from ropeway.conf.resolvers import register_resolvers
 from ropeway.conf.schema import Config, DeviceConfig, TrackingConfig
+from ropeway.conf.search_path import SearchPath
 from ropeway.conf.stages import stage_jobs
 from ropeway.errors import UserError
 
-_SHIPPED = Path(__file__).resolve().parent
 _logger = logging.getLogger(__name__)
 
 
@@ -39,20 +42,11 @@ class Composer:
         self, name: str | None = None, path: str | None = None, extra_folder: str | None = None
     ) -> None:
         self.name = name or "config"
-        for folder in filter(None, (path, extra_folder)):
-            if not Path(folder).is_dir():
-                raise UserError(f"The config folder {folder} does not exist. Check its path.")
-        search_path = create_config_search_path("pkg://ropeway.conf")
-        for folder in filter(None, (path, extra_folder)):
-            search_path.prepend("user", f"file://{Path(folder).resolve()}", SearchPathQuery("main"))
-        own = Path("conf").resolve()  # after Ropeway's, so that it adds options and replaces none
-        self._project = own if own.is_dir() and own != _SHIPPED else None
-        self._has_own_files = bool(self._project or path or extra_folder or name)
-        if self._project:
-            search_path.append("project", f"file://{own}", SearchPathQuery("main"))
+        self.extra_folder = extra_folder
+        self._search_path = SearchPath(filter(None, (path, extra_folder)))
         register_resolvers()
         JobRuntime().set("name", "ropeway")
-        self.loader = ConfigLoaderImpl(search_path)
+        self.loader = ConfigLoaderImpl(self._search_path.for_hydra)
         self._loaded: dict[tuple[str, ...], dict[str, Any]] = {}
         self._times: dict[Any, str] = {}  # so that `${now:...}` is the same in every trial
         self._warnings: dict[str, bool] = {}  # and whether each has been shown
@@ -128,10 +122,7 @@ class Composer:
                     selections = [*selections, f"device={default}"]
                     tree, choices, hydra = self._load(selections)
             if "experiment" in tree:
-                raise UserError(
-                    f"The keys of experiment/{choices.get('experiment')}.yaml do not reach the "
-                    "settings. Give that file the first line `# @package _global_`."
-                )
+                raise missing_package_line(f"experiment/{choices.get('experiment')}.yaml")
             if "experiment" in choices and selected - {"experiment"}:
                 self._drop_settings_of_replaced_options(tree, selections)
             if inherited:
@@ -145,15 +136,19 @@ class Composer:
 
     def _load(self, selections: Sequence[str]) -> tuple[DictConfig, dict[str, str], HydraSettings]:
         """Files are read once for each selection, as Hydra takes a tenth of a second over it."""
-        # `+experiment=NAME` is the habit of other Hydra projects.
-        optional = "+experiment=", "+debug="
-        lines = tuple(x.lstrip("+") if x.startswith(optional) else x for x in selections)
+        lines = tuple(self._as_hydra_wants(line, selections) for line in selections)
         if lines not in self._loaded:
-            whole = self.loader.load_configuration(self.name, list(lines), RunMode.RUN)
+            try:
+                whole = self.loader.load_configuration(self.name, list(lines), RunMode.RUN)
+            except (AssertionError, AttributeError, KeyError) as error:  # of its own section
+                raise UserError(
+                    f"Hydra cannot apply a setting under `hydra` ({error!r}). Remove it: values to "
+                    "sweep follow -m, and variables are set in the shell."
+                ) from error
             HydraConfig.instance().set_config(whole)
             loaded = cast(dict[str, Any], OmegaConf.to_container(whole))
             found = self._hidden_files(lines)
-            if self._has_own_files or any("hydra" in grammar.key_of(x) for x in lines):
+            if self._search_path.has_own_files or any("hydra" in grammar.key_of(x) for x in lines):
                 found += HydraSettings(loaded["hydra"]).warnings()
             self._warnings = dict.fromkeys(found, False) | self._warnings
             self._loaded[lines] = loaded
@@ -163,11 +158,22 @@ class Composer:
         OmegaConf.set_struct(tree, True)
         return tree, hydra.choices, hydra
 
+    def _as_hydra_wants(self, line: str, selections: Sequence[str]) -> str:
+        """`experiment` and `debug` are chosen with or without a `+`, as Hydra projects differ.
+
+        `debug` is not among the defaults, so that an experiment's own may have it.
+        """
+        if line.startswith("+experiment="):
+            return line.lstrip("+")
+        if not line.lstrip("+").startswith("debug="):
+            return line
+        others = [other for other in selections if grammar.key_of(other) != "debug"]
+        is_chosen = self._search_path.has_own_files and "debug" in self._load(others)[1]
+        return "+" * (not is_chosen) + line.lstrip("+")
+
     def _hidden_files(self, selections: Sequence[str]) -> list[str]:
         """A warning for each of the project's files in whose place a shipped one was read."""
-        project = self._project
-        own = {str(x.relative_to(project)) for x in project.rglob("*.yaml")} if project else set()
-        if not (twins := {name for name in own if (_SHIPPED / name).exists()}):
+        if not (twins := self._search_path.hidden):
             return []
         used = self.loader.compute_defaults_list(self.name, list(selections), RunMode.RUN).defaults
         warnings = []

@@ -13,7 +13,6 @@ defaults:
   - launcher: local
   - tracking: local
   - experiment: null
-  - debug: null
 
 seed: 0  # initial weights, batch order and dropout; never the splits
 from_run: null  # a run's id, a unique prefix of it, its name, latest or best

@@ -1,8 +1,10 @@
 """How a stored config differs from the one that some overrides compose today."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
 from omegaconf import OmegaConf
 
 from ropeway.conf.composer import Composer
@@ -11,6 +13,7 @@ from ropeway.conf.overrides import as_line, escaped, key_of
 from ropeway.conf.schema import flattened
 
 ABSENT = "(none)"
+_SHARED = Path(__file__).with_name("config.yaml")
 # They say where a run was recorded and started, or follow from the group's option.
 _LEFT_OUT = ("tracking", "sweep", "launcher", "pipeline.stages", "device.fallback")
 
@@ -47,7 +50,25 @@ def differences(
     for key, value in then.items():
         if not _is_left_out(key) and value != now.get(key, ABSENT) and value != {}:
             found.append(_setting(key, value, now.get(key, ABSENT), "" if key in now else "++"))
+    # A key that only a newer Ropeway has, or that is unset, changes nothing.
+    shared = flattened(yaml.safe_load(_SHARED.read_text()))
+    is_set = (key for key, value in now.items() if key not in shared and value not in (None, {}))
+    added = (_first_absent(key, stored) for key in is_set)
+    for key in dict.fromkeys(filter(None, added)):
+        if not _is_left_out(key):
+            found.append(Difference(key, ABSENT, now.get(key, "{...}"), f"~{key}"))
     return found
+
+
+def _first_absent(key: str, config: Any) -> str | None:
+    """The shortest start of a dotted key that a nested config lacks."""
+    for depth, name in enumerate(names := key.split(".")):
+        if not isinstance(config, Mapping):
+            return None
+        if name not in config:
+            return ".".join(names[: depth + 1]) if depth else None
+        config = config[name]
+    return None
 
 
 def _setting(key: str, stored: Any, composed: Any, prefix: str) -> Difference:

@@ -10,6 +10,7 @@ from omegaconf import Container, OmegaConf
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.mistakes import hydra_mistakes
+from ropeway.conf.overrides import is_sweep
 from ropeway.errors import UserError, suggest
 
 
@@ -52,6 +53,10 @@ def answer_query(flags: argparse.Namespace, composer: Composer) -> bool:
 
 
 def _config_text(flags: argparse.Namespace, composer: Composer) -> str:
+    if flags.multirun and any(map(is_sweep, flags.overrides)):
+        raise UserError(
+            "--cfg prints one config. To see a sweep's trials, add pipeline.dry_run=true."
+        )
     node = tree = composer.tree(flags.overrides)[0]
     composer.warn()
     if (package := flags.package) not in (None, "_global_"):

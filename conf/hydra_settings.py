@@ -22,7 +22,9 @@ _FOLLOWED = (
     "sweeper.params",
     "searchpath",
     "overrides",
-    "runtime",
+    "runtime.choices",
+    "runtime.config_sources",
+    "runtime.cwd",
     "job.override_dirname",
     "job.config",
     "job.config_name",
@@ -37,6 +39,7 @@ _REFUSED = {
 }
 _WITHOUT_EFFECT = {
     "run.dir": _FOLDERS,
+    "runtime.output_dir": _FOLDERS,
     "sweep.dir": _FOLDERS,
     "sweep.subdir": _FOLDERS,
     "output_subdir": "A run's config is among its artifacts, in config/.",
@@ -52,6 +55,7 @@ _WITHOUT_EFFECT = {
 _UNKNOWN_EARLY = {
     "runtime.output_dir": f"{_FOLDERS} A callback saves files there with run.artifact.",
     "job.num": "A trial's number is its tag sweep.number. For a seed, sweep 'seed=range(N)'.",
+    "mode": "A trial has the same config as the run alone would.",
     "job.id": "A run's id is made when it starts. tracking.run_name gives it a name.",
 }
 _CACHE = "hydra"
@@ -103,7 +107,8 @@ def resolve(path: str, *, _root_: DictConfig) -> Any:
     whole = cast(dict[str, Any], OmegaConf.to_container(_root_))
     tree = OmegaConf.create(whole | {"hydra": OmegaConf.get_cache(_root_)[_CACHE]})
     OmegaConf.get_cache(tree).update(OmegaConf.get_cache(_root_))
-    if (value := OmegaConf.select(tree, f"hydra.{path}", default=...)) is ...:
+    value = OmegaConf.select(tree, f"hydra.{path}", default=...)
+    if value is ... or (value is None and path in _UNKNOWN_EARLY):
         fix = _UNKNOWN_EARLY.get(path, "`--cfg hydra` prints the keys.")
         raise InterpolationResolutionError(f"${{hydra:{path}}} has no value in Ropeway. {fix}")
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value

@@ -1,6 +1,7 @@
 """Errors of Hydra, OmegaConf and pydantic, reworded to name the setting, the cause and the fix."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +57,14 @@ def unknown_option(key: str, option: str, known: Sequence[str]) -> UserError:
     return UserError(f"{key}={option} is not an option. {guess}Choose from: {', '.join(known)}.")
 
 
+def missing_package_line(file: str) -> UserError:
+    """Returns the error for an experiment whose keys Hydra puts below `experiment`."""
+    return UserError(
+        f"The keys of {file} do not reach the settings. "
+        "Give that file the first line `# @package _global_`."
+    )
+
+
 def _initials(name: str) -> str:
     return "".join(word[:1] for word in name.split("_"))
 
@@ -107,4 +116,11 @@ def hydra_mistakes() -> Iterator[None]:
     except yaml.YAMLError as error:
         raise UserError(f"Invalid YAML: {' '.join(str(error).split())}") from error
     except HydraException as error:
+        if "@experiment." in str(error):
+            file = re.search(r"In '(experiment/.*?)'", str(error))
+            raise missing_package_line(f"{file[1]}.yaml" if file else "the experiment") from error
+        if "Could not override 'debug'" in str(error):
+            raise UserError(
+                "In a list of defaults, write `- /debug: NAME` without override."
+            ) from error
         raise UserError(" ".join(str(error).split("\n\n")[0].split())) from error

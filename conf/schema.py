@@ -243,7 +243,7 @@ class TrainConfig(Settings):
     batch_size: Count
     accumulate: Count
     precision: Precision
-    sync_batch_norm: bool
+    sync_batch_norm: bool = True
     label_smoothing: Fraction
     class_weights: Literal["balanced"] | tuple[NonNegative, ...] | None
     sampling: Literal["shuffled", "balanced"]
@@ -320,7 +320,7 @@ class TrackingConfig(Settings):
     wait: Annotated[float, Gt(0), Le(86_400)]
     tags: Annotated[dict[str, str], BeforeValidator(checked_tags)] = {}
     note: Annotated[str, Field(max_length=5000)] | None = None
-    system_metrics: bool = False
+    system_metrics: Annotated[bool, BeforeValidator(lambda given: given or False)] = False
 
     @property
     def run_tags(self) -> dict[str, str]:
@@ -389,8 +389,8 @@ class Experiment(Settings):
     schedule: ScheduleConfig
     objective: Component
     metrics: dict[Name, MetricConfig]
-    task: Component
-    legacy: Annotated[tuple[Legacy, ...], OneOrMore]
+    task: Component = Component(_target_="ropeway.pipelines.tasks.auto.Auto")
+    legacy: Annotated[tuple[Legacy, ...], OneOrMore] = ()
     debug: DebugConfig = DebugConfig()
 
     @property

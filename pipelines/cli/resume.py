@@ -1,5 +1,6 @@
 """Continuing a stored run."""
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -29,9 +30,11 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
     """Runs `resume`: continues a stored training run, perhaps on another device or for longer."""
     store = Store(composer.tracking(locating(overrides)))
     lengthens = bool({*map(key_of, overrides)} & {*_LENGTH})
+    looks_for_nans = any(re.match(r"\+?debug(=.*nans|\.nans)", line) for line in overrides)
 
     def can_go_on(each: StoredRun) -> bool:
-        return can_resume(each.tags) and (lengthens or each.status != "FINISHED")
+        is_sound = can_resume(each.tags) or (looks_for_nans and "diverged_at" in each.tags)
+        return is_sound and (lengthens or each.status != "FINISHED")
 
     stored = store.find(run, can_go_on, "training run" if lengthens else "unfinished training run")
     if run == "latest":

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from ropeway.conf.composer import Composer
-from ropeway.conf.overrides import key_of, parse
+from ropeway.conf.overrides import is_sweep, key_of, parse
+from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking import queries
 from ropeway.pipelines.tracking.store import Store
@@ -48,6 +49,8 @@ def store_and_conditions(
     finding = [x for x in overrides if key_of(x) in _LOCATING or key_of(x).startswith("hydra")]
     conditions = [condition for text in filters for condition in queries.conditions(text)]
     for line in (x for x in overrides if x not in finding):
+        if is_sweep(line):
+            raise UserError(f"{line} has several values. Give one, or a range with --filter.")
         wanted = parse(line).value() if line.endswith("'") else line.partition("=")[2]
         conditions.append(queries.Condition(key_of(line), "=", str(wanted)))
     recipe = [line for line in overrides if key_of(line) == "experiment"]  # it may name the store

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.differences import differences
+from ropeway.conf.inherited import FIRST_RELEASE
 from ropeway.conf.overrides import as_typed, key_of
 from ropeway.conf.tags import NOTE_TAG
 from ropeway.devices.memory import bytes_text
@@ -42,13 +43,17 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
     more = _show_settings(composer, store, stored, typed) if CONFIG_FILE in sizes else []
     _show_scores(stored)
     _show_artifacts(sizes)
-    _show_commands(store, stored, typed, more)
+    folder = ["--config-dir", composer.extra_folder] if composer.extra_folder else []
+    _show_commands(store, stored, typed, [*more, *folder])
 
 
 def _show_settings(composer: Composer, store: Store, run: StoredRun, typed: list[str]) -> list[str]:
     """Returns the overrides that the typed ones need today, to give the stored settings."""
     config, choices = store.config(run), {x: run.choice(x) for x in composer.groups}
     chosen = {group: option for group, option in choices.items() if option}
+    if "task" not in config:  # a run of the first release
+        config = FIRST_RELEASE | config | {"device": {"native": False} | config["device"]}
+        chosen["task"] = "classification"
     if "stage.name" in run.tags:  # whose pipeline is no option of the group
         config.pop("pipeline"), chosen.pop("pipeline", None)
     recipe = chosen.pop("experiment", None)
@@ -117,6 +122,8 @@ def _show_commands(store: Store, run: StoredRun, typed: list[str], more: list[st
     if "overrides" in run.tags:
         words = ["-m"] * run.is_sweep + own + more
         facts["Repeat it"] = f"{terminal.command()} {shlex.join(map(as_typed, words))}".strip()
+        if not is_alone or run.params.get("from_run", "None") != "None":
+            facts["Caution"] = "That is what was typed. Its YAML files may have changed since."
     if run.has_weights:
         facts["Check it"] = store_command(f"reproduce {run.id[:8]}", store.tracking)
     terminal.say()

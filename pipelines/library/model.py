@@ -1,5 +1,6 @@
 """A trained model in the user's own process."""
 
+import importlib
 import sys
 import tempfile
 import warnings
@@ -12,10 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+import psutil
 from flax import nnx
 
 from ropeway.conf.composer import Composer
-from ropeway.conf.overrides import quoted, with_text_quoted
+from ropeway.conf.overrides import key_of, quoted, with_text_quoted
 from ropeway.devices.choose import choose
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
@@ -32,7 +34,9 @@ from ropeway.pipelines.data.text.tokenizer import TextError
 from ropeway.pipelines.stages.loading import fetch_weights
 from ropeway.pipelines.stages.predict import with_threshold
 from ropeway.pipelines.tasks.decoding import context_of, decoder_of
+from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training.evaluation import Predictor
 
 
@@ -49,11 +53,18 @@ class TrainedModel:
         if not {"", str(Path.cwd())} & {*sys.path}:  # so that `_target_` finds the user's modules
             sys.path.insert(0, str(Path.cwd()))
         lines = [with_text_quoted(line, sweeping=False) for line in overrides]
+        for key in map(key_of, lines):
+            if (
+                key.split(".")[0] in ("pipeline", "input", "from_run")
+                and key != "pipeline.threshold"
+            ):
+                raise UserError(f"{key} does not apply to a loaded model. Remove it.")
         self._job = JobMaker(Composer())(["pipeline=predict", f"from_run={quoted(run)}", *lines])
         self._config = config = self._job.config
         store, self.run_id = Store(config.tracking), str(config.from_run)
         stored = fetch_weights(store, Cache(), self.run_id)
-        self.name, self.class_names = store.find(self.run_id).name, stored.header.class_names
+        _use_the_code_on_disk(source := store.find(self.run_id))
+        self.name, self.class_names = source.name, stored.header.class_names
         self._header = with_threshold(stored.header, config.pipeline.stage.options["threshold"])
         self._target = self._opened()  # before JAX is used, as that fixes its devices
         self._network = make_network(self._header, config.train.precision)
@@ -163,6 +174,22 @@ class TrainedModel:
                 self._task, self._target, self._network, split, size
             )
         return self._predictors[types]
+
+
+def _use_the_code_on_disk(run: StoredRun) -> None:
+    """A notebook keeps a module as it was first imported, while each run reads the file anew."""
+    names, started = code.users_modules(run.tags), psutil.Process().create_time()
+    files = [Path(x) for name in names if (x := getattr(sys.modules.get(name), "__file__", None))]
+    if any(not file.exists() or file.stat().st_mtime >= started for file in files):
+        for name in names:
+            sys.modules.pop(name, None)
+    importlib.invalidate_caches()
+    if edited := sorted({*names} & {*code.changed_since(run.tags)}):
+        warnings.warn(
+            f"The code has changed since {run} was trained: {', '.join(edited)}. "
+            "The weights are used with the code as it is now.",
+            stacklevel=4,
+        )
 
 
 def _frame(read: Unlabelled, own: Mapping[str, Any], index: Any) -> pd.DataFrame:

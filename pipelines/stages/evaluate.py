@@ -42,7 +42,9 @@ class Evaluate:
         self.plan = reports.plan_of(self.assembly) | {"weights": str(source)}
         if self.assembly.data.source.sha256 != source.tags.get("data.sha256"):
             self.plan["weights"] += ". This is not the data that the weights were trained on."
-        elif self.assembly.data.part_hashes != source.tags_under("data.part."):
+        elif not experiment.debug.quick and self.assembly.data.part_hashes != source.tags_under(
+            "data.part."
+        ):
             terminal.warn(
                 "The splits are not those of from_run, so its training examples may be scored."
             )

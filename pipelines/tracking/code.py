@@ -91,6 +91,12 @@ def changed_since(tags: Mapping[str, str], loaded: Mapping[str, str] | None = No
     return ["Ropeway or its libraries"] * has_other_release + sorted(changed)
 
 
+def users_modules(tags: Mapping[str, str]) -> list[str]:
+    """Returns the names of the user's own modules among those that a run's tags record."""
+    own = (key for key, entry in tags.items() if not entry.startswith("version "))
+    return [key.removeprefix(MODULE_PREFIX) for key in own if key.startswith(MODULE_PREFIX)]
+
+
 def _without_path(entry: str) -> str:
     return entry if entry.startswith("version ") else entry.partition(" ")[0]
 

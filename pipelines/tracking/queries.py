@@ -45,7 +45,8 @@ def conditions(text: str) -> Iterator[Condition]:
     """Yields the conditions of a filter, such as `model = mlp and test/accuracy > 0.9`."""
     start = 0
     while start < len(text) or not start:
-        if not (found := _CONDITION.match(text, start)):
+        found = _CONDITION.match(text, start)
+        if not found or re.match(r"(?i)[^'\"]*\sor\s", found["value"]):
             raise UserError(
                 f"Cannot read the filter {text}. Write NAME=VALUE, or use !=, <, <=, > or >=, "
                 "and join several with `and`."

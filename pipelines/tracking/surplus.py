@@ -1,6 +1,7 @@
 """Finding what can be deleted without losing a record, a registered model or a resume."""
 
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +17,22 @@ from ropeway.conf.folders import cache_folder
 from ropeway.pipelines.tracking import liveness, parts, registry
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun, can_resume
+from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 
 Kind = Literal["folders", "checkpoints", "caches"]
 # Downloads are not among them: a machine without a network could not fetch them again.
-_CACHES = ("xla", "images", "text", "native", "ascend")
+# Only entries with these names go, since ROPEWAY_CACHE may be a folder with the user's own files.
+_CACHES = {
+    "xla": r".*-[0-9a-f]{64}-(cache|atime)",
+    "images": r"[0-9a-f]{24}",
+    "text": r"[0-9a-f]{24}(\.lock)?",
+    "native": r"[0-9a-f]{24}\.(so|lock|sha256)",
+    "ascend": r"kernels-[0-9a-f]{16}\.json",
+}
 _CHECKPOINTS = "checkpoints"
-_OF_A_JOURNAL = ("artifacts", "logs", "journal.jsonl", "receipt.json")  # beside hidden files
+_OF_A_JOURNAL = re.compile(
+    r"artifacts/.*|logs/[^/]*\.log|journal\.jsonl|\.?receipt\.json.*|\.\w+\.lock|\.checkpoint-.*"
+)
 
 
 @dataclass(frozen=True)
@@ -83,10 +93,12 @@ class Survey:
     def caches(self) -> Iterator[Surplus]:
         """What Ropeway makes again when it is needed. All of a user's projects share these."""
         is_busy, in_use = any(x.is_alive() for x in self._journals), _open_files()
-        for folder in map(cache_folder, _CACHES):
-            if files := _files(folder):
+        for name, pattern in _CACHES.items():
+            folder = cache_folder(name)
+            entries = [entry for entry in folder.glob("*") if re.fullmatch(pattern, entry.name)]
+            if files := [file for entry in entries for file in _files(entry)]:
                 reason = "in use" if is_busy or in_use & {*map(str, files)} else ""
-                yield Surplus("caches", str(folder), reason, files, 0, partial(_empty, folder))
+                yield Surplus("caches", str(folder), reason, files, 0, partial(_remove, entries))
 
     def _why_folder_stays(self, journal: Journal) -> str:
         if journal.is_alive():
@@ -112,10 +124,11 @@ class Survey:
             return "registered"
         if run.journal and run.journal.pending_mark.exists():
             return "not delivered"
-        return "can be resumed" if run.status != "FINISHED" and can_resume(run.tags) else ""
+        return "can be resumed" if run.status != "FINISHED" and "resumable" in run.tags else ""
 
     def _store_has_its_files(self, run: StoredRun, journal: Journal) -> bool:
-        if any(x.name not in _OF_A_JOURNAL for x in journal.folder.glob("[!.]*")):
+        names = (str(file.relative_to(journal.folder)) for file in _files(journal.folder))
+        if not all(map(_OF_A_JOURNAL.fullmatch, names)):
             return False
         with self._store.artifacts(run, "the artifacts") as artifacts:
             stored = dict(artifacts.sizes())
@@ -133,13 +146,12 @@ class Survey:
                     artifacts.delete(name)
 
 
-def _files(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if path.is_file() or path.is_symlink()]
+def _files(entry: Path) -> list[Path]:
+    return [path for path in (entry, *entry.rglob("*")) if path.is_file() or path.is_symlink()]
 
 
-def _empty(folder: Path) -> None:
-    """The folder stays, as a job of another project may be about to write to it."""
-    for entry in folder.iterdir():
+def _remove(entries: Sequence[Path]) -> None:
+    for entry in entries:
         shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
 
 

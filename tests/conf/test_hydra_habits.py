@@ -54,6 +54,31 @@ def test_a_file_that_a_shipped_one_hides_is_named_once_and_still_loses(capsys):
     assert "conf/config.yaml is not used" in capsys.readouterr().err
 
 
+def test_a_projects_file_wins_over_an_option_that_came_after_the_first_release(capsys):
+    write("model/unet.yaml", "_target_: mine.Net")
+    write("../given/model/unet.yaml", "_target_: given.Net")
+    assert composed("model=unet").config.model.target == "mine.Net"
+    assert composed("model=unet", extra_folder="given").config.model.target == "given.Net"
+    assert capsys.readouterr().err == ""
+
+
+def test_debug_is_chosen_by_the_command_or_by_an_experiment():
+    def modes(overrides):
+        return [name for name, is_on in composed(overrides).config.debug if is_on]
+
+    write("experiment/a.yaml", GLOBAL + "defaults: [/debug: nans]")
+    write("experiment/b.yaml", GLOBAL + "debug: {quick: true}")
+    write("experiment/c.yaml", GLOBAL + "defaults: [override /debug: nans]")
+    assert (modes("experiment=a"), modes("experiment=a +debug=quick")) == (["nans"], ["quick"])
+    assert (modes("experiment=b debug=none"), modes("debug=[quick,nans]")) == (
+        [],
+        ["quick", "nans"],
+    )
+    assert composed("experiment=quickstart_mlp debug=overfit").config.train.steps == 300
+    with pytest.raises(UserError, match="without override"):
+        composed("experiment=c")
+
+
 def test_sweeper_params_are_swept_and_the_command_line_wins(capsys):
     write("experiment/grid.yaml", SWEEPER)
     points = [(x.seed, x.optimizer.lr) for x in trials("experiment=grid")]
@@ -83,6 +108,7 @@ def test_of_two_overrides_of_one_key_the_later_wins():
     [
         ("hydra.run.dir=here", "hydra.run.dir has no effect.*tracking.dir"),
         ("hydra.sweep.subdir=x", "hydra.sweep.subdir has no effect"),
+        ("hydra.runtime.output_dir=x", "hydra.runtime.output_dir has no effect"),
         ("hydra.job.chdir=true", "hydra.job.chdir has no effect"),
         ("hydra.job.name=mine", "tracking.run_name"),
         ("hydra.verbose=true", "hydra.verbose has no effect"),
@@ -108,6 +134,8 @@ def test_a_hydra_setting_without_effect_is_named(overrides, words, capsys):
         ("tracking.dir=${hydra:runtime.output_dir}/o", r"tracking.dir: .*output_dir} has no value"),
         ("seed=${hydra:job.num}", "sweep.number"),
         ("tracking.run_name=${hydra:job.nmae}", "--cfg hydra"),
+        ("tracking.dir=${hydra:mode}", "has no value"),
+        ("+hydra.job.env_copy=[NO_SUCH_VARIABLE]", "Hydra cannot apply"),
         ("+width=3", r"\+vars.width="),
         ("vars.width=3", r"\+vars.width="),
         ("tracking.tags.host=a", "a tag of Ropeway's own"),
@@ -206,8 +234,9 @@ def test_the_command_lines_tags_join_a_files():
     assert tags == {"dev": "true", "new": "true", "v": "1.10", "a": "2"}
 
 
-def test_an_experiment_without_its_package_line_is_told_of_it():
-    write("experiment/bare.yaml", "train: {epochs: 3}")
+@pytest.mark.parametrize("text", ["train: {epochs: 3}", "defaults: [override /dataset: mnist]"])
+def test_an_experiment_without_its_package_line_is_told_of_it(text):
+    write("experiment/bare.yaml", text)
     with pytest.raises(UserError, match=r"experiment/bare\.yaml .* `# @package _global_`"):
         composed("experiment=bare")
 

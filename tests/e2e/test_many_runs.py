@@ -30,6 +30,7 @@ from tests.own import WaitAt, callback, signal_at
 pytestmark = pytest.mark.slow
 SMALL = "model=mlp train.epochs=1"
 NOTE = 'the "first", at ${cost}: 5 €'
+PROGRAM = f"xla/jit_step-{64 * '0'}-cache"
 CHECKPOINTED = f"{TINY} model=mlp train.steps=30 train.checkpoint_every=10"
 
 
@@ -106,6 +107,15 @@ def test_show_gives_what_differs_and_a_command_that_repeats_even_a_lengthened_ru
     assert NOTE in ropeway("show slow").stdout
 
 
+def test_show_undoes_what_a_file_has_gained_since(mlflow):
+    (file := Path("mine/experiment/a.yaml")).parent.mkdir(parents=True)
+    file.write_text("# @package _global_\ndefaults: [override /model: mlp]\ntrain: {steps: 1}\n")
+    ropeway(f"--config-dir mine experiment=a {TINY}")
+    file.write_text(file.read_text() + "callbacks: {new: {_target_: a.B}}\nseed: 4\n")
+    shown = ropeway("show latest --config-dir mine").stdout
+    assert "seed=0 '~callbacks.new' --config-dir mine\n" in shown
+
+
 def test_a_logged_model_has_its_runs_scores_and_dataset_and_predicts(client):
     run = runs(client)[1]
     (output,) = client.get_run(run.info.run_id).outputs.model_outputs
@@ -149,7 +159,6 @@ def test_the_browser_shows_the_logged_model_with_its_score_and_dataset(client):
         row = page.get_by_role("row", name=re.compile("^test.accuracy"))
         expect(row).to_contain_text("digits", timeout=60_000)
         expect(row).to_contain_text(f"{run.data.metrics['test/accuracy']:.2f}"[:3])
-        page.screenshot(path="/tmp/logged.png")
 
 
 def test_clean_deletes_only_when_told_and_only_what_nothing_needs(mlflow):
@@ -179,7 +188,7 @@ def test_clean_deletes_only_when_told_and_only_what_nothing_needs(mlflow):
     mlflow.create_model_version("in-the-ui", f"{registered.artifact_uri}/model", registered.run_id)
     mlflow.delete_run(deleted.run_id)
     shutil.rmtree(Path(emptied.artifact_uri, "reports"))
-    for name in "xla/program", "datasets/mnist/file":
+    for name in PROGRAM, "images/mine.png", "datasets/mnist/file":
         (file := Path("cache", name)).parent.mkdir(parents=True)
         file.write_bytes(bytes(5000))
 
@@ -193,11 +202,9 @@ def test_clean_deletes_only_when_told_and_only_what_nothing_needs(mlflow):
         assert (checkpoints(), folders()) == before
         clean("--yes")
         assert checkpoints() == before[0] | {"plain": 1, "emptied": 1}
-        assert (folders(), Path("cache/xla/program").exists()) == (before[1] - {"plain"}, True)
+        assert (folders(), Path("cache", PROGRAM).exists()) == (before[1] - {"plain"}, True)
         Path("go").touch()
         process.communicate(timeout=120)
     assert "Freed 4.9 KiB" in clean("--yes --only caches")
-    assert [str(x) for x in Path("cache").rglob("*") if x.is_file()] == [
-        "cache/datasets/mnist/file"
-    ]
+    assert {x.name for x in Path("cache").rglob("*") if x.is_file()} == {"file", "mine.png"}
     assert "after step 30" in ropeway("resume plain train.steps=31").stdout

@@ -130,6 +130,18 @@ def test_a_task_without_predict_gives_the_models_output(parts):
     assert {len(x) for x in jax.tree.leaves(answer)} == {own.COUNT}
 
 
+def test_a_module_that_was_edited_in_this_session_is_read_again(monkeypatch):
+    source = "from tests.own_tasks import Linear\nclass Net(Linear):\n"
+    source += "    def __call__(self, x): return {} * super().__call__(x)\n"
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("edited.py").write_text(source.format(1))
+    before, _ = loaded(f"{using(own.four_classes, own.Linear)} model._target_=edited.Net")
+    Path("edited.py").write_text(source.format(-1))
+    with pytest.warns(UserWarning, match="The code has changed since .*: edited"):
+        after = ropeway.load(before.run_id)
+    np.testing.assert_array_equal(after.model(np.eye(5)), -before.model(np.eye(5)))
+
+
 def test_a_prompt_is_continued_as_by_the_pipeline():
     texts.write_prose()
     small = "model.layers=1 model.width=16 model.heads=2 dataset.context=16 train.steps=3"
