@@ -34,17 +34,27 @@ def as_call(
     return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
 
 
+def bodies_of(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
+    """Yields the jaxprs that an equation calls, loops over or chooses among."""
+    for param in equation.params.values():
+        for value in param if isinstance(param, tuple) else (param,):
+            if isinstance(value, core.Jaxpr):
+                yield value
+            elif isinstance(value, core.ClosedJaxpr):
+                yield value.jaxpr
+
+
 def equations_in(equations: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
     """Yields these equations, and those inside their calls, loops and branches."""
     for equation in equations:
         yield equation
-        for body in core.jaxprs_in_params(equation.params):
+        for body in bodies_of(equation):
             yield from equations_in(body.eqns)
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """Returns how many of a `scan`'s operands are constants, and how many are carried."""
-    if "num_consts" in params:  # in JAX 0.10
+    if "num_consts" in params:  # up to JAX 0.10
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
     return len(constants), len(carry)

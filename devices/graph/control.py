@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from ropeway.devices.graph.rules import Unsupported
-from ropeway.devices.jaxprs import scan_counts
+from ropeway.devices.jaxprs import bodies_of, scan_counts
 
 _MOST_EQUATIONS = 50_000  # of one unrolled loop. With more, compiling would take hours
 
@@ -28,7 +28,7 @@ def scan(
     num_consts, num_carry = scan_counts(params)
     body, end = jax.jit(core.jaxpr_as_fun(jaxpr)), num_consts + num_carry
     constants, carry, sequences = operands[:num_consts], operands[num_consts:end], operands[end:]
-    steps, outputs = [lax.unstack(x) for x in sequences], {}
+    steps, outputs = [jnp.unstack(x) for x in sequences], {}
     for index in reversed(range(length)) if reverse else range(length):
         results = body(*constants, *carry, *(x[index] for x in steps))
         carry, outputs[index] = results[:num_carry], results[num_carry:]
@@ -41,7 +41,7 @@ def _size(jaxpr: core.Jaxpr) -> int:
     bodies = (
         equation.params.get("length", 1) * _size(body)
         for equation in jaxpr.eqns
-        for body in core.jaxprs_in_params(equation.params)
+        for body in bodies_of(equation)
     )
     return max(len(jaxpr.eqns) + sum(bodies), 1)
 

@@ -291,7 +291,9 @@ def _aval(atom: Any) -> Any:
 
 
 def _bound(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
+    """Has JAX evaluate one equation, as the way to bind a primitive differs among its versions."""
+    empty = jax.make_jaxpr(lambda *_: ())(*operands).jaxpr
+    unscoped = equation.source_info.replace(name_stack=source_info_util.NameStack())
+    alone = equation.replace(invars=empty.invars, source_info=unscoped)  # `run` opens its scope
+    jaxpr = empty.replace(eqns=[alone], outvars=equation.outvars)
+    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))(*operands)

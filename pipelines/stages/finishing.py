@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from jax.errors import InconclusiveDimensionOperation
+from jax._src.core import InconclusiveDimensionOperation  # in jax.errors only since JAX 0.10.1
 
 from ropeway.devices.target import Target
 from ropeway.errors import UserError

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import get_opaque_trace_state
+from flax.nnx.tracers import TraceState
 
 from ropeway.devices.graph.layers import as_whole_operator
 from ropeway.devices.target import Tree
@@ -22,7 +22,7 @@ class LayerCalls:
         self.activations: Arrays = OrderedDict()  # JAX would sort a plain dict's keys
         self.output: Tree = None  # of the first call from outside the model
         self._dtype, self._dropout = dtype, dropout
-        self._trace, self._depth, self._calls = get_opaque_trace_state(), 0, Counter[str]()
+        self._trace, self._depth, self._calls = TraceState(), 0, Counter[str]()
 
     def __call__(
         self, path: str, layer: Any, method: partial[Any], /, *args: Any, **kwargs: Any
@@ -45,7 +45,7 @@ class LayerCalls:
                 carry = jax.tree.map(lambda new, old: new.astype(old.dtype), output[0], given[0])
                 output = carry, *output[1:]
         # A value from inside `nnx.scan`, `nnx.remat` or `nnx.vmap` may not leave it.
-        if get_opaque_trace_state() == self._trace:
+        if self._trace.is_valid():
             self._record(path, output)
         return output
 

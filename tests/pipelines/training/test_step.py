@@ -3,8 +3,8 @@ import math
 import jax
 import numpy as np
 import pytest
-from jax.extend import core
 
+from ropeway.devices.jaxprs import bodies_of
 from ropeway.pipelines.assembly import make_optimizer, make_schedule
 from ropeway.pipelines.training.losses import merged
 from ropeway.pipelines.training.state import LossScale
@@ -110,7 +110,7 @@ def product_types(jaxpr):
     for equation in jaxpr.eqns:
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
             found |= {operand.aval.dtype.name for operand in equation.invars}
-        found = found.union(*map(product_types, core.jaxprs_in_params(equation.params)))
+        found = found.union(*map(product_types, bodies_of(equation)))
     return found
 
 
