@@ -1,13 +1,18 @@
 PYTHON ?= python3
+PYTHON311 ?= python3.11
+PYTHON312 ?= python3.12
 VENV := .venv
 BIN := $(VENV)/bin
 MINDSPORE := .venv-mindspore
 ORACLES := .venv-oracles
 MLFLOW2 := .venv-mlflow2
 PEERS := .venv-peers
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+OLDEST := .venv-oldest
+VENV312 := .venv-python312
+WITH_PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/python $(WITH_PYTEST)
 
-.PHONY: run mindspore install test thorough quick lint bench
+.PHONY: run mindspore install test test-oldest test-python312 thorough quick lint bench
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -22,9 +27,16 @@ bench: $(VENV)/.dev $(PEERS)/.done $(ORACLES)/.done
 test: $(VENV)/.dev mindspore
 	$(PYTEST) -m "not thorough" $(ARGS)
 
+test-oldest: $(OLDEST)/.done mindspore
+	$(OLDEST)/bin/python $(WITH_PYTEST) -m "not thorough" $(ARGS)
+
+test-python312: $(VENV312)/.done mindspore
+	$(VENV312)/bin/python $(WITH_PYTEST) -m "not thorough" $(ARGS)
+
 # With XLA_FLAGS set, the tests compile as users do. See tests/conftest.py.
 thorough: install
 	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) $(ARGS)
+	$(MAKE) --keep-going test-oldest test-python312
 
 quick: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -47,6 +59,20 @@ $(VENV)/.run: pyproject.toml | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ $(VENV)/.run
+
+# Python 3.11 has wheels of all the oldest versions.
+$(OLDEST)/.done: pyproject.toml tests/lower_bounds.py
+	@$(PYTHON311) -V || { echo "Name a Python 3.11: make PYTHON311=/path/to/python"; exit 1; }
+	$(PYTHON311) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python tests/lower_bounds.py > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(VENV312)/.done: pyproject.toml
+	@$(PYTHON312) -V || { echo "Name a Python 3.12: make PYTHON312=/path/to/python"; exit 1; }
+	$(PYTHON312) -m venv --clear $(VENV312)
+	$(VENV312)/bin/pip install --quiet --editable '.[dev]'
+	@touch $@
 
 # MindSpore needs NumPy 1 and Python 3.9 to 3.12, so it cannot share JAX's environment.
 $(MINDSPORE)/.done:

@@ -43,7 +43,11 @@ class Release:
             if "out-of-date database schema" not in str(error):
                 raise
         # What a newer MLflow asks of a user with an older store.
-        subprocess.run([sys.executable, "-m", "mlflow", "db", "upgrade", uri], check=True)
+        command = [sys.executable, "-m", "mlflow", "db", "upgrade", uri]
+        upgrade = subprocess.run(command, capture_output=True, text=True)
+        if "Can't locate revision" in upgrade.stderr:
+            pytest.skip("this MLflow cannot open the release's store, which a later one made")
+        assert upgrade.returncode == 0, upgrade.stderr
         return Project(into / name, connect(uri))
 
 

@@ -18,6 +18,9 @@ from tests.devices.steps import translated
 
 OPTIONS = "is_causal", "scale", "local_window_size"
 attention = jax.jit(jax.nn.dot_product_attention, static_argnames=OPTIONS)
+HONOURS_WINDOWS = pytest.mark.skipif(
+    jax.__version_info__ < (0, 9), reason="this JAX may ignore a window that has no other mask"
+)
 
 
 def operands(dtype="float32", size=8):
@@ -30,7 +33,8 @@ def operands(dtype="float32", size=8):
         ({}, False),
         ({"is_causal": True}, True),
         ({"is_causal": True, "scale": 1.0}, None),
-        ({"local_window_size": 2}, None),
+        pytest.param({"local_window_size": 2}, None, marks=HONOURS_WINDOWS),
+        ({"is_causal": True, "local_window_size": 2}, None),
         ({"mask": np.eye(6, dtype=bool)}, None),
     ],
 )
