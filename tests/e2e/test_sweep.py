@@ -5,9 +5,11 @@ import json
 import re
 import shutil
 import signal
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 from playwright.sync_api import expect, sync_playwright
 
 from ropeway.pipelines.tracking.client import connect
@@ -124,6 +126,8 @@ def test_compare_groups_the_seeds_and_its_link_opens_mlflows_page(swept, tmp_pat
         sweep = client.get_run(children(client)[0].data.tags["mlflow.parentRunId"]).info
         page.goto(f"{url}/{route(sweep.experiment_id)}")
         expect(page.get_by_role("link", name=sweep.run_name)).to_be_visible(timeout=60_000)
+        if Version(version("mlflow")) < Version("3.16"):
+            pytest.skip("this MLflow's UI may ignore a link's choice of the pages for training")
         expect(page.get_by_text("Evaluation runs")).to_have_count(0)  # as on the pages for LLMs
 
 
