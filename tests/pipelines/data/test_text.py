@@ -219,7 +219,7 @@ GOOD = b'{"text": "some words"}\n\n'
         ("a.txt", b"caf\xe9 " * 99, "", "not text in utf-8. .* dataset.encoding"),
         ("a.txt", "text".encode("utf-16-le"), "", "not text in utf-8"),
         ("a.txt", b"text", "dataset.encoding=klingon", "dataset.encoding=klingon is unknown"),
-        ("a.txt.gz", gzip.compress(TEXT.encode())[:99], "", "cut off or damaged"),
+        ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:99], "", "cut off or damaged"),
         ("a.jsonl", GOOD + b'{"text": "cut', "", r"Line 3 of .*a\.jsonl is not valid JSON"),
         ("a.jsonl", GOOD + b'{"question": "?"}', "", 'Line 3 .* has question. It must have "text"'),
         ("a.jsonl", GOOD + b'{"completion": "?"}', "", "Line 3 .* has completion. It must"),
