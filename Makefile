@@ -12,7 +12,7 @@ VENV312 := .venv-python312
 WITH_PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/python $(WITH_PYTEST)
 
-.PHONY: run mindspore install test test-oldest test-python312 thorough quick lint bench
+.PHONY: docs run mindspore install test test-oldest test-python312 thorough quick lint bench
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -40,6 +40,10 @@ thorough: install
 
 quick: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/make_reference.py > docs/reference.md
+	$(BIN)/python docs/make_api.py > docs/api.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -57,7 +57,7 @@ def table(file: Path, prefix: str) -> Iterator[str]:
 
 def lines() -> Iterator[str]:
     yield "# Settings\n"
-    yield "Made by `python docs/make_reference.py > docs/reference.md`. A key with no type here is"
+    yield "`make docs` writes this page from the YAML files. A key with no type here is"
     yield "checked against its `_target_`'s annotations. `???` must be set.\n"
     yield "## Shared by every option\n"
     yield from table(CONF / "config.yaml", "")

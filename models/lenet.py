@@ -1,3 +1,5 @@
+"""LeNet5, the small convolutional network for digits."""
+
 import math
 
 import jax

@@ -1,3 +1,5 @@
+"""A multilayer perceptron, for tables and flattened images."""
+
 import itertools
 import math
 

@@ -1,3 +1,5 @@
+"""MobileNetV2, with the layers of timm's."""
+
 import jax
 from flax import nnx
 

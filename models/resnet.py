@@ -1,3 +1,5 @@
+"""The residual networks, for small images and for ImageNet."""
+
 from typing import Annotated, Literal
 
 import jax

@@ -1,3 +1,5 @@
+"""The entry point of `python -m ropeway`."""
+
 from ropeway.pipelines.cli.main import main
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+"""Delivering the records that wait on disk."""
+
 from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer

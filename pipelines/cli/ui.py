@@ -1,3 +1,5 @@
+"""Opening MLflow's pages on the store."""
+
 from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer

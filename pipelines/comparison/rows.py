@@ -12,6 +12,11 @@ from ropeway.pipelines.identity import INCIDENTAL, REPETITIONS
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
 _IGNORED = (*INCIDENTAL, "resume.", "device.threads", "legacy", "task._target_")
+# So that these do not part a run from one that was stored before they existed.
+_AS_WITHOUT_THE_KEY = {
+    "train.log_grad_norm": "True",
+    **{f"debug.{mode}": "False" for mode in ("quick", "overfit", "nans")},
+}
 _NO_SETTINGS = (*REPETITIONS, "tracking", "launcher", "sweep")
 
 
@@ -89,6 +94,7 @@ def _settings(run: StoredRun) -> dict[str, str]:
         for key, value in run.params.items()
         if not key.startswith(_IGNORED) and key not in _NO_SETTINGS
     }
+    settings = dict(settings.items() - _AS_WITHOUT_THE_KEY.items())
     # As they turned out, so that `auto`, a default and a run that predates the setting are alike.
     if "goal.monitor" in run.tags or "task._target_" not in run.params or run.has_scores:
         settings["task"] = run.tags.get("task.actual", "classification")

@@ -57,18 +57,21 @@ class Run:
         self._lasting: set[Path] = set()  # the artifacts that no later one replaces
 
     def params(self, values: Mapping[str, object]) -> None:
+        """Logs params, which cannot be changed afterwards."""
         self.journal.append("params", values=_as_text(values))
 
     def tags(self, values: Mapping[str, object]) -> None:
+        """Sets tags. A later value replaces an earlier one."""
         self.journal.append("tags", values=_as_text(values))
 
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
-        """MLflow cannot replace a point, so what was logged before a resume stands."""
+        """Logs metrics at a step. A point from before a resume stays, as MLflow replaces none."""
         numbers = {_key(name): float(value) for name, value in values.items()}
         if new := {key: x for key, x in numbers.items() if step not in self._earlier.get(key, ())}:
             self.journal.append("metrics", values=new, step=step)
 
     def history(self) -> History:
+        """Returns each metric's values so far, by step."""
         history = self.journal.history()
         for name, points in self._earlier.items():
             history[name] = dict(sorted((history[name] | points).items()))
@@ -84,7 +87,7 @@ class Run:
 
     @contextmanager
     def artifact(self, name: str, keep: int | None = None) -> Iterator[Path]:
-        """A path to write a file or a folder to. It is logged when the block ends.
+        """Yields a path to write a file or a folder to, and logs it when the block ends.
 
         With `keep`, only that many files stay in its folder: it, and those before it by name.
         """
@@ -100,10 +103,12 @@ class Run:
 
     @contextmanager
     def figure(self, name: str, width: float, height: float) -> Iterator["Figure"]:
+        """Yields a Matplotlib figure of a size in inches, and logs it when the block ends."""
         with self.artifact(name) as file, figure(file, width, height) as drawing:
             yield drawing
 
     def text(self, name: str, content: str) -> None:
+        """Logs a text file as an artifact."""
         with self.artifact(name) as path:
             path.write_text(redacted(content), encoding="utf-8", errors="replace")
 

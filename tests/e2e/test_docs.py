@@ -4,6 +4,8 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -107,13 +109,29 @@ def test_the_denoising_example_trains_resumes_sweeps_and_passes_parity(mlflow):
     )
 
 
-@pytest.mark.slow
-def test_the_project_of_the_lightning_page_trains(mlflow):
-    page = ROOT / "docs/lightning.md"
+def write_files_of(page):
+    """Writes each block that starts with a file's name."""
     for block in blocks(page, "python|yaml"):
         if name := re.match(r"# (\S+\.(?:py|yaml))\n", block):
             Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(name[1]).write_text(block[name.end() :])
+
+
+@pytest.mark.slow
+def test_the_model_and_the_task_of_contributing_train_in_a_checkout():
+    for folder in "conf", "devices", "models", "pipelines", "ropeway":
+        shutil.copytree(ROOT / folder, folder, symlinks=True)
+    shutil.copy(ROOT / "run.py", ".")
+    write_files_of(page := ROOT / "CONTRIBUTING.md")
+    (arguments,) = commands(page, "sh")
+    shown = subprocess.check_output([sys.executable, "run.py", *arguments.split()], text=True)
+    assert re.search(r"(?s)Task +quantile.*Model +linear: 11 parameters.*Test +loss", shown)
+
+
+@pytest.mark.slow
+def test_the_project_of_the_lightning_page_trains(mlflow):
+    page = ROOT / "docs/lightning.md"
+    write_files_of(page)
     (lines,) = blocks(page, "sh")
     assert [ropeway(x).stderr for x in re.findall(r"(?m)^ropeway ([^#\n]*)", lines)] == [""] * 3
     (run,) = runs(mlflow)
@@ -130,12 +148,21 @@ def test_the_other_commands_compose(page):
             assert composer().job(first_point(overrides))
 
 
-@each_page
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    def exists(name, anchor):
+        if not (file := page.parent / name if name else page).exists():
+            return False
+        headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else []
+        return not anchor or anchor in [
+            re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings
+        ]
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not exists(*link)] == []
 
 
-def test_the_reference_is_up_to_date():
-    lines = runpy.run_path(str(ROOT / "docs/make_reference.py"))["lines"]
-    assert "\n".join(lines()).strip() == (ROOT / "docs/reference.md").read_text().strip()
+@pytest.mark.parametrize("name", ["reference", "api"])
+def test_the_generated_pages_are_up_to_date(name):
+    lines = runpy.run_path(str(ROOT / f"docs/make_{name}.py"))["lines"]
+    assert "\n".join(lines()).strip() == (ROOT / f"docs/{name}.md").read_text().strip()

@@ -1,3 +1,5 @@
+"""scikit-learn's handwritten digits, which need no download."""
+
 import importlib.metadata
 
 import numpy as np

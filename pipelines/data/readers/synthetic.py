@@ -1,3 +1,5 @@
+"""Made-up images of any shape, for checks and benchmarks."""
+
 import math
 from typing import Annotated, Literal
 
