@@ -69,6 +69,10 @@ def _listed(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
+def _without_nulls(value: Any) -> Any:
+    return {k: x for k, x in value.items() if x is not None} if isinstance(value, dict) else value
+
+
 def _paired(value: Any) -> Any:
     return [value, value] if isinstance(value, int) else value
 
@@ -163,7 +167,7 @@ class ModelConfig(Component):
     pretrained: bool | str | None
     usual_weights: str | None
     freeze: Annotated[tuple[str, ...] | None, OneOrMore]
-    lr_scale: dict[str, NonNegative] | None
+    lr_scale: Annotated[dict[str, NonNegative] | None, BeforeValidator(_without_nulls)]
     lora: LoraConfig = LoraConfig()
 
     @field_validator("pretrained")

@@ -15,6 +15,8 @@ stages:
     use: train
     inputs: {model.pretrained: head.weights}
     overrides:
+      model.lr_scale: ${same_for_each:${pipeline.head_freeze},${pipeline.body_lr_scale}}
       model:
         freeze: ${pipeline.freeze}
-        lr_scale: ${same_for_each:${pipeline.head_freeze},${pipeline.body_lr_scale}}
+        lr_scale:  # joins the above, and keeps this key for the projects that set it
+          body: ${if_among:body,${pipeline.head_freeze},${pipeline.body_lr_scale}}

@@ -12,6 +12,7 @@ from ropeway.conf.build import locate
 from ropeway.conf.job import Job
 from ropeway.conf.overrides import quoted
 from ropeway.conf.uris import sqlite_uri
+from ropeway.devices.hosts.finding import find_place
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking.journal import Journal
 
@@ -24,6 +25,10 @@ def undelivered_journal(job: Job) -> Journal:
         raise UserError(
             f"pipeline={job.choices.get('pipeline')} writes to the store, which debug=quick must "
             "leave alone. Use pipeline.dry_run=true."
+        )
+    if job.config.parallel.shard_state and find_place(job.config.parallel).count > 1:
+        raise UserError(
+            "Several hosts store their shards, which debug=quick must not. Use one host."
         )
     return Journal.new(_folder_until_exit())
 

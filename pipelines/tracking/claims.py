@@ -35,8 +35,9 @@ class Claims:
 
     def _rival(self, key: str) -> StoredRun | None:
         for run in self._store.runs(f"tags.`{_tag(key)}` LIKE '%'"):
-            # A continued sweep still has the tags of the command that died.
-            is_current = run.tags[_tag(key)] == run.owner
+            # A continued sweep still has the tags of the command that died. And a claim may have
+            # been released between the search and the reading of the run's tags.
+            is_current = run.tags.get(_tag(key), "") == run.owner
             if is_current and run.owner != self._journal.id and run.is_alive():
                 return run
         return None

@@ -9,22 +9,29 @@ from mlflow.entities import LoggedModelOutput, Metric
 from mlflow.exceptions import MlflowException
 
 from ropeway.pipelines.tracking.artifacts import Artifacts
+from ropeway.pipelines.tracking.client import is_forbidden, reason
 from ropeway.pipelines.tracking.stored import OWNER_TAG, StoredRun
 
+_FINAL_ANSWERS = ("ENDPOINT_NOT_FOUND", "INVALID_PARAMETER_VALUE", "NOT_IMPLEMENTED")
 _LINKED_METRICS = ("test/", "best/val/")
 
 
 def log_model(client: MlflowClient, run_id: str, journal_id: str, folder: Path) -> None:
-    """Logs a finished model folder, once for each journal. An MLflow 2 server has no such thing."""
-    whole: Any = client.get_run(run_id)
-    run = StoredRun.of(whole)
+    """Logs a finished model folder, once for each journal.
+
+    Where the store never will take it, as an MLflow 2 server does not, a tag of the run says why.
+    """
     try:
-        own = f"tags.`{OWNER_TAG}` = '{journal_id}'"
-        found = client.search_logged_models([run.experiment_id], own)
+        _log(client, client.get_run(run_id), journal_id, folder)
     except MlflowException as error:
-        if error.error_code == "ENDPOINT_NOT_FOUND":
-            return
-        raise
+        if error.error_code not in _FINAL_ANSWERS and not is_forbidden(error):
+            raise
+        client.set_tag(run_id, "logged_model.error", reason(error))
+
+
+def _log(client: MlflowClient, whole: Any, journal_id: str, folder: Path) -> None:
+    run = StoredRun.of(whole)
+    found = client.search_logged_models([run.experiment_id], f"tags.`{OWNER_TAG}` = '{journal_id}'")
     tags = {OWNER_TAG: journal_id} | {
         f"weights.{k}": x for k, x in run.tags_under("weights.").items()
     }

@@ -99,7 +99,7 @@ def flaky(url, failures):
             self.end_headers()
             self.wfile.write(content)
 
-        do_GET = do_POST = do_PUT = do_DELETE = forward
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
 
         def log_message(self, *_):
             pass
@@ -206,7 +206,11 @@ def test_control_characters_never_reach_the_terminal(mlflow):
 
 def test_a_local_store_and_the_runs_folder_keep_one_copy(mlflow):
     ropeway(SMALL)
-    (own,), (stored,) = (list(Path(x).glob("**/artifacts")) for x in ("outputs", "mlruns"))
+    (own,), (stored,) = map(
+        list, (Path().glob("outputs/*/artifacts"), Path().glob("mlruns/*/*/artifacts"))
+    )
+    (logged,) = Path().glob("mlruns/*/models/*/artifacts/data/weights.safetensors")
+    assert logged.samefile(own / "weights.safetensors")
     files = [file.relative_to(own) for file in own.rglob("*") if file.is_file()]
     assert len(files) > 10
     assert [name for name in files if not (own / name).samefile(stored / name)] == []

@@ -28,10 +28,11 @@ def test_eight_runs_start_at_once_on_a_fresh_store_whatever_the_shell_holds(tmp_
             stack.enter_context(start(f"{SMALL} seed={n} tracking.wait=300", env=shell))
             for n in range(8)
         ]
-        assert [(p.communicate(timeout=600)[1], p.returncode) for p in processes] == [("", 0)] * 8
+        ((warnings, code),) = {(p.communicate(timeout=600)[1], p.returncode) for p in processes}
+    assert (code, warnings.count("\n"), "MLFLOW_RUN_ID has no effect" in warnings) == (0, 1, True)
     client = connect(f"sqlite:///{tmp_path / 'mlflow.db'}")
-    assert sorted(run.data.params["seed"] for run in runs(client)) == list("01234567")
-    for run in runs(client):
+    assert sorted(run.data.params["seed"] for run in runs(client, "other")) == list("01234567")
+    for run in runs(client, "other"):
         assert (run.info.status, steps(client, run)) == ("FINISHED", list(range(1, 41)))
 
 

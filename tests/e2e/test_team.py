@@ -131,6 +131,7 @@ def test_an_mlflow_2_server_works():
         assert ropeway(f"{release} train.checkpoint_every=4").stderr == ""
         assert "Nothing is new" in ropeway(f"{release} train.checkpoint_every=4").stdout
         assert connect(url).get_model_version_by_alias("ropeway", "candidate")
+        assert any("logged_model.error" in run.data.tags for run in runs(connect(url)))
         ropeway(f"{SMALL} tracking.uri={url}")
         assert ropeway(f"resume latest train.steps=25 tracking.uri={url}").stderr == ""
         ropeway(f"compare tracking.uri={url}")
