@@ -30,7 +30,7 @@ from ropeway.ranges import (
     Seed,
 )
 
-# The metrics of the first release, whose names a user's own may not take.
+# A user's own metric may not take one of these names.
 BUILT_IN_METRICS: dict[str, Direction] = {
     "loss": "min",
     "accuracy": "max",
@@ -53,7 +53,7 @@ def _absolute(path: str | Path) -> Path:
 
 
 def _names_a_file(value: object, *marks: str) -> bool:
-    """Whether it is a path, and no name on the hub: by its form, or by a file that it has."""
+    """Tells a path from a name on the hub, by its form or because it holds a file in `marks`."""
     if not isinstance(value, str):
         return False
     has_mark = value.endswith(".json") or any(Path(value, mark).exists() for mark in marks)
@@ -61,7 +61,7 @@ def _names_a_file(value: object, *marks: str) -> bool:
 
 
 def _anchored(path: str) -> str:
-    # Links are not followed: the hub's cache has a file's companions beside the link.
+    # Links are not followed, because the hub's cache keeps a model's other files beside the link.
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
 
 
@@ -106,7 +106,14 @@ class Component(Settings):
 
 
 class DatasetConfig(Component):
-    """The settings of `dataset`: the reader, the splits and the preprocessing."""
+    """The settings of `dataset`: the reader, the splits and the preprocessing.
+
+    The settings that every dataset has are attributes, and the reader's own are in `options`.
+
+    Example:
+        >>> experiment.dataset.val_fraction, experiment.dataset.target.rpartition(".")[2]
+        (0.1, 'load')
+    """
 
     limit: Count | None
     val_fraction: Fraction
@@ -144,7 +151,7 @@ class DatasetConfig(Component):
 
 
 class LoraConfig(Settings):
-    """The settings of `model.lora`: low-rank adapters, which then train in the weights' place."""
+    """The settings of `model.lora`: low-rank adapters, which train instead of the weights."""
 
     rank: Annotated[Count, Le(4096)] | None = None
     alpha: Positive | None = None
@@ -266,7 +273,7 @@ class TrainConfig(Settings):
 
     @property
     def microbatch_size(self) -> int:
-        """As large a batch as the devices hold at once."""
+        """The number of examples that all devices together hold at once."""
         return max(1, self.batch_size // self.accumulate)
 
     part_size = microbatch_size  # its name in the first release
@@ -376,13 +383,20 @@ class PipelineConfig(Settings):
 
     @property
     def stage(self) -> Component:
-        """The only one, of a pipeline that is not staged."""
+        """The only stage of a pipeline that is not staged."""
         (stage,) = self.stages.values()
         return Component(**(self.model_extra or {}) | stage)
 
 
 class Experiment(Settings):
-    """The settings that say what is computed, but not where it runs or is recorded."""
+    """The settings that say what is computed, but not where it runs or is recorded.
+
+    They are checked and frozen, and have the same names as on the command line.
+
+    Example:
+        >>> experiment.seed, experiment.train.batch_size
+        (0, 32)
+    """
 
     seed: Seed
     train: TrainConfig
@@ -399,7 +413,7 @@ class Experiment(Settings):
 
     @property
     def directions(self) -> dict[str, Direction]:
-        """Which way is better, for the metrics that are known without the task."""
+        """Whether lower or higher is better, for the metrics that do not depend on the task."""
         return BUILT_IN_METRICS | {name: metric.best for name, metric in self.metrics.items()}
 
     @property

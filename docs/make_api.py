@@ -1,6 +1,5 @@
 """Prints api.md, from the docstrings of the names that `ropeway` exports."""
 
-import dataclasses
 import inspect
 import re
 import textwrap
@@ -16,7 +15,7 @@ SECTIONS = {
     "Callbacks": "Run Event Logged Validated Advanced Settled",
     "Your own stage": "Experiment DatasetConfig load_dataset",
 }
-_WITH_METHODS = ("TrainedModel", "Task", "Run")
+_WITH_METHODS = ("TrainedModel", "Task", "Split", "Run")
 
 
 def parameters(function: Any) -> str:
@@ -47,12 +46,9 @@ def described(name: str) -> Iterator[str]:
     if name == "Event":
         yield "### Event\n\nThe type of what a callback is given: any of the four below.\n"
         return
-    is_value = dataclasses.is_dataclass(thing) or hasattr(thing, "_fields")
     shown = parameters(thing) if inspect.isfunction(thing) else ""
     yield f"### `{name}{shown}`\n"
     yield from as_markdown(inspect.cleandoc(thing.__doc__))
-    if is_value and "Attributes:" not in thing.__doc__:
-        yield f"Its fields are {', '.join(f'`{x}`' for x in thing.__annotations__)}.\n"
     for member, value in vars(thing).items() if name in _WITH_METHODS else ():
         if not member.startswith("_") and hasattr(value, "__get__") and value.__doc__:
             method = getattr(thing, member)
@@ -65,7 +61,10 @@ def lines() -> Iterator[str]:
     assert sorted(names) == sorted(ropeway.__all__), "Give each public name a section."
     yield "# The Python API\n"
     yield "These are the names of `import ropeway`. [Python and notebooks](python.md) shows them in"
-    yield "use. `make docs` writes this page from their docstrings.\n"
+    yield "use. `make docs` writes this page from their docstrings, and the tests run the examples."
+    yield "\nThe examples assume that `ropeway`, `jax`, `jnp` and `np` are imported. `experiment` and"
+    yield "`run` are what a stage gets by default, `data` is that experiment's `Dataset`, and `result`"
+    yield "is from the first example.\n"
     for heading, section in SECTIONS.items():
         yield f"## {heading}\n"
         for name in section.split():

@@ -10,8 +10,8 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # the names of malloc.h, after M_
-_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}  # which is never
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # M_TRIM_THRESHOLD and so on, from malloc.h
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}  # never map a block apart, and never trim
 _USUAL = {_MMAP_MAX: 65536, _TRIM_THRESHOLD: 2**26}
 _own: list[ctypes.CDLL] = []  # the C library, once this process's allocator is Ropeway's to tune
 

@@ -25,8 +25,8 @@ _SHOWN_LINES = 30
 def run(*overrides: str, quiet: bool = False) -> Result:
     """Runs a pipeline, and returns its result.
 
-    Each call has a process of its own, since JAX fixes its devices once for each. So a `_target_`
-    must be in a file, not in the notebook.
+    Each call runs in a new process, because JAX chooses its devices once in each process. A
+    `_target_` must therefore be in a file, not in the notebook.
 
     Args:
         *overrides: As on the command line.
@@ -126,13 +126,16 @@ def _call(function: str, overrides: Sequence[str], quiet: bool) -> dict[str, Any
 
 
 def _relay(command: list[str], quiet: bool) -> str:
-    """Through `print`, which a notebook shows. An interrupt lets the run save a checkpoint."""
+    """Runs a command and returns its output, which it also prints so that a notebook shows it.
+
+    An interrupt is passed on to the command, which then saves a checkpoint.
+    """
     pieces, decoder = [], codecs.getincrementaldecoder("utf-8")("replace")
     with subprocess.Popen(
         command, bufsize=0, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
     ) as process:
         try:
-            # Not by lines, since a debugger's prompt ends none.
+            # A debugger's prompt has no newline, so reading by lines would hide it.
             while process.stdout and (piece := process.stdout.read(2**16)):
                 pieces.append(decoder.decode(piece))
                 if not quiet:

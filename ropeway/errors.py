@@ -15,19 +15,33 @@ class RopewayError(Exception):
     is_temporary = False  # whether its cause lies outside the job, so that another try may work
 
     def within(self, place: str, *hints: str) -> "RopewayError":
-        """The same error, saying in which stage or trial it arose."""
+        """Returns the same error, saying in which stage or trial it arose."""
         kind = UserError if isinstance(self, UserError) else RunFailed
         return kind(" ".join([f"In the {place}: {self}", *hints]))
 
 
 class UserError(RopewayError):
-    """A mistake in a setting or a file. The message names it, the cause and the fix."""
+    """A mistake in a setting or a file. The message names it, the cause and the fix.
+
+    Your own code may raise it too. The command then prints the message and exits with code 2.
+
+    Example:
+        >>> ropeway.run("train.epoch=2", quiet=True)
+        Traceback (most recent call last):
+        ropeway.errors.UserError: ...train.epoch...Did you mean train.epochs?...
+    """
 
     exit_code = 2
 
 
 class RunFailed(RopewayError):
-    """The error for work that started and could not finish."""
+    """The error for work that started and could not finish. The command's exit code is 1.
+
+    Example:
+        >>> ropeway.run("model=mlp", "optimizer.lr=1e30", quiet=True)
+        Traceback (most recent call last):
+        ropeway.errors.RunFailed: The loss became ...
+    """
 
     exit_code = 1
 

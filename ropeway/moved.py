@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 _SCHEDULING = "ropeway.pipelines.scheduling"
-# By old module, each name with its dotted name now.
+# For each old module, the names that it had and their present dotted paths.
 MOVED = {
     "ropeway.conf.ranges": {
         name: f"ropeway.ranges.{name}"

@@ -13,10 +13,10 @@ Fraction = Annotated[float, Ge(0), Lt(1)]
 Probability = Annotated[float, Gt(0), Lt(1)]
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-Direction = Literal["min", "max"]  # in which a metric is better
-SIGNS: dict[Direction, int] = {"max": 1, "min": -1}  # times a score: larger is better
-# Standardised for each channel, standardised for each feature, or passed on as they are.
+Direction = Literal["min", "max"]  # whether a metric is better when lower or when higher
+SIGNS: dict[Direction, int] = {"max": 1, "min": -1}  # a score times its sign is better when larger
+# Images are standardised for each channel, features one by one, and tokens not at all.
 InputKind = Literal["image", "features", "tokens"]
-# What a task wants labels that are numbers to become. "auto" leaves it to the numbers themselves,
-# and "unchanged" makes classes only of those that count from 0 already.
+# How a reader treats labels that are numbers. "auto" decides from their values, and "unchanged"
+# takes them as classes only if they count from 0 already.
 LabelKind = Literal["classes", "numbers", "auto", "unchanged"]

@@ -19,6 +19,10 @@ class Result:
         history: Each metric's values by step.
         tags: The run's tags, such as `device.actual`.
         artifacts: The folder of its files.
+
+    Example:
+        >>> (result.artifacts / "weights.safetensors").exists(), result.tags["device.actual"]
+        (True, 'cpu')
     """
 
     run_id: str
@@ -31,14 +35,17 @@ class Result:
     def _repr_html_(self) -> str:
         device = f" on {self.tags['device.actual']}" if "device.actual" in self.tags else ""
         title = f"<b>{html.escape(self.name)}</b> ({self.run_id}){html.escape(device)}"
-        parts = [f"<p>{title}</p>", self._scores_html()]
+        sections = [f"<p>{title}</p>", self._scores_html()]
         if (curves := self.artifacts / "reports/curves.png").exists():
             picture = base64.b64encode(curves.read_bytes()).decode()
-            parts.append(f'<img alt="Learning curves" src="data:image/png;base64,{picture}">')
-        return "".join(parts)
+            sections.append(f'<img alt="Learning curves" src="data:image/png;base64,{picture}">')
+        return "".join(sections)
 
     def _scores_html(self) -> str:
-        """A row for each metric and a column for each split, or else for each prefix."""
+        """Returns a table with a row for each metric and a column for each split.
+
+        A run without the usual splits gets a column for each prefix of its metrics' names.
+        """
         keys = [key.rpartition("/")[::2] for key in self.metrics]
         found = list(dict.fromkeys(split for split, _ in keys))
         splits = [x for x in _SPLITS if x in found and not (x == "val" and "best/val" in found)]

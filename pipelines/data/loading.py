@@ -19,7 +19,7 @@ from ropeway.ranges import LabelKind
 
 
 class TrainedWith(NamedTuple):
-    """What was measured on the training data of some weights while it was read."""
+    """How a model's training data was read, so that other data can be read in the same way."""
 
     table: Encoding | None = None
     levels: tuple[float, float] | None = None
@@ -37,8 +37,17 @@ def load_dataset(
 ) -> Dataset:
     """Reads the data, checks it, and cuts it into splits.
 
-    With `keep_going`, unreadable files are left in `source.unreadable` without a word.
-    `trained_with` makes it read the data as the training data of some weights was read.
+    Args:
+        config: The `dataset` settings, as a stage gets them.
+        keep_going: Whether to list unreadable files in `source.unreadable`, and say nothing.
+        label_kind: How to treat labels that are numbers, as in `Task.label_kind`.
+        cache: The `cache` that a stage gets, so that a worker reads the files only once.
+        legacy: The experiment's `legacy` settings.
+        trained_with: What a stage gets under this name, to read text as a pretrained model does.
+
+    Example:
+        >>> ropeway.load_dataset(experiment.dataset).example_shape
+        (8, 8, 1)
     """
     offered: dict[str, object] = {"split_seed": config.split_seed, "image_size": config.image_size}
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)

@@ -1,4 +1,4 @@
-"""What a dataset's `_target_` returns."""
+"""`Source` and `Examples`, which a dataset's reader returns."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ Fit = Literal["pad", "stretch", "crop"]
 
 
 class Indexable(Protocol):
-    """An array, a memory map, or whatever else gives rows for an array of row numbers."""
+    """An array, a memory map, or any other object that can be indexed with row numbers."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -32,12 +32,12 @@ class Indexable(Protocol):
 
 
 def fields_of(inputs: Any) -> dict[str, Any]:
-    """Returns inputs as a dict in the order of its names. A lone array is the field `inputs`."""
+    """Returns inputs as a dict, sorted by name. A single array becomes the field `inputs`."""
     return dict(sorted(inputs.items())) if isinstance(inputs, Mapping) else {"inputs": inputs}
 
 
 def map_fields(function: Callable[[Any], Any], inputs: Any) -> Any:
-    """Applies a function to a lone array, or to each field of a dict."""
+    """Applies a function to a single array, or to each field of a dict."""
     if isinstance(inputs, Mapping):
         return {name: function(x) for name, x in fields_of(inputs).items()}
     return function(inputs)
@@ -45,18 +45,32 @@ def map_fields(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """The inputs and labels of one split, with a row for each example."""
+    """The inputs and labels of one split, with a row for each example.
 
-    # An `Indexable` [examples, ...] or a dict of them. Images are [height, width, channels].
+    Attributes:
+        inputs: An array [examples, ...], or a dict of such arrays. A memory map will do. Each image
+            is [height, width, channels].
+        labels: An optional array [examples, ...] of class indices, one-hot or multi-hot rows,
+            amounts or masks.
+        names: A name for each example in reports, such as its file's path.
+        split_keys: A text for each example, which alone decides the example's split. Examples with
+            equal keys stay together.
+        groups: An array [examples]. Examples with equal values stay in one split.
+        times: An array [examples]. The earliest examples are for training, and the latest for
+            testing.
+
+    Example:
+        >>> len(ropeway.Examples({"ids": np.zeros((6, 20), int), "mask": np.ones((6, 20), bool)}))
+        6
+    """
+
     inputs: Any
-    # An `Indexable` [examples, ...]: class indices, one-hot or multi-hot rows, amounts, masks, ...
     labels: Any = None
-    names: Sequence[str] | None = None  # for reports, such as the files' paths
-    # With these, an example's split follows from its own key alone, and equal keys stay together.
+    names: Sequence[str] | None = None
     split_keys: Sequence[str] | None = None
     known_digests: np.ndarray | None = None  # from a cache, to save reading every input
-    groups: np.ndarray | None = None  # [examples]; those with equal values stay in one split
-    times: np.ndarray | None = None  # [examples]; the earliest train, and the latest test
+    groups: np.ndarray | None = None
+    times: np.ndarray | None = None
     raw: "Examples | None" = None  # the rows of a table that these were encoded from
 
     def __len__(self) -> int:
@@ -96,7 +110,7 @@ def digest_of(example: np.ndarray) -> bytes:
 
 
 def blocks(inputs: Indexable, rows: np.ndarray | None = None) -> list[np.ndarray]:
-    """Cuts row numbers, by default all, into pieces whose values are small enough to hold."""
+    """Cuts `rows`, by default all rows, into blocks whose values take a few megabytes."""
     rows = np.arange(inputs.shape[0]) if rows is None else rows
     step = max(1, _BLOCK_BYTES // max(1, math.prod(inputs.shape[1:]) * inputs.dtype.itemsize))
     return [rows[start : start + step] for start in range(0, len(rows), step)]
@@ -104,32 +118,53 @@ def blocks(inputs: Indexable, rows: np.ndarray | None = None) -> list[np.ndarray
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A dataset as its reader found it, with what the reader knows about it."""
+    """A dataset as its reader found it. A dataset's `_target_` returns one.
+
+    Attributes:
+        train: The training examples. Only this is required.
+        class_names: The classes, if the labels or the pixels of masks are class indices.
+        val: The validation examples. By default, Ropeway cuts them from `train`.
+        test: The test examples. By default, Ropeway cuts them from `train`.
+        max_value: The stored input value that is scaled to 1, such as 255 for 8-bit images.
+        origin: Where the data came from, for the run's record.
+        notes: Sentences about what the reader decided, which the run prints.
+        task: The built-in task that `task=auto` should take, such as "regression".
+        input_kind: "image", "features" or "tokens", which decides the preprocessing. For a dict of
+            inputs, it is a dict too.
+        label_names: The names of the labels' columns, if the labels are not classes.
+        ignore_label: The value of the pixels in a mask that do not count.
+
+    Example:
+        >>> points = np.random.default_rng(0).normal(size=(100, 2))
+        >>> examples = ropeway.Examples(points, (points[:, 0] > 0).astype(int))
+        >>> len(ropeway.Source(train=examples, class_names=("left", "right")).train)
+        100
+    """
 
     train: Examples
-    class_names: tuple[str, ...] = ()  # where the labels, or a mask's pixels, are class indices
-    val: Examples | None = None  # splits that the data lacks are cut from `train`
+    class_names: tuple[str, ...] = ()
+    val: Examples | None = None
     test: Examples | None = None
-    max_value: float = 1.0  # the stored value that becomes 1: 255 for 8-bit images
-    origin: str = "code"  # where the data came from, for the run's record
+    max_value: float = 1.0
+    origin: str = "code"
     fit: Fit = "pad"  # how an image file of another shape is to be read
     columns: tuple[str, ...] = ()  # the names of a table's inputs
-    notes: tuple[str, ...] = ()  # what the reader decided, for the user to see
+    notes: tuple[str, ...] = ()
     unreadable: dict[str, str] = field(default_factory=dict)  # files left out, and why
-    task: str | None = None  # the built-in task that `task=auto` takes, such as "regression"
-    input_kind: InputKind | Mapping[str, InputKind] | None = None  # by field, for a dict
-    label_names: tuple[str, ...] = ()  # of the labels' columns, where they are not classes
-    ignore_label: int | None = None  # the value of a mask's pixels that do not count
+    task: str | None = None
+    input_kind: InputKind | Mapping[str, InputKind] | None = None
+    label_names: tuple[str, ...] = ()
+    ignore_label: int | None = None
     palette: tuple[tuple[int, int, int], ...] = ()  # each class's colour, in masks with a palette
     table: Encoding | None = None  # how a table's columns become inputs
     left_out: dict[str, str] = field(default_factory=dict)  # a table's other columns, and why
     raw: "Source | None" = None  # the table as it was read, before its encoding was fitted
-    levels: tuple[float, float] | None = None  # black and white, in image files of floats
-    tokenizer: Tokenizer | None = None  # where the inputs and the labels are ids of its tokens
+    levels: tuple[float, float] | None = None  # the values of black and white in float images
+    tokenizer: Tokenizer | None = None  # if the inputs and the labels are token ids
 
     @property
     def description(self) -> dict[str, Any]:
-        """What the reader says of the data, beyond its values, that a trained model depends on."""
+        """The fields that a trained model depends on, other than the examples, as text."""
         aside = ("train", "val", "test", "origin", "notes", "raw")
         values = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in aside}
         return {name: repr(value) for name, value in values.items()}
@@ -137,11 +172,12 @@ class Source:
     @property
     def parts(self) -> dict[str, Examples]:
         """The splits that the reader gave, by name."""
-        parts = {"train": self.train, "val": self.val, "test": self.test}
-        return {name: part for name, part in parts.items() if part is not None}
+        splits = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: split for name, split in splits.items() if split is not None}
 
-    def with_parts(self, parts: Mapping[str, Examples]) -> "Source":
-        return replace(self, train=parts["train"], val=parts.get("val"), test=parts.get("test"))
+    def with_parts(self, splits: Mapping[str, Examples]) -> "Source":
+        """Returns the same source with other examples in its splits."""
+        return replace(self, train=splits["train"], val=splits.get("val"), test=splits.get("test"))
 
     @cached_property
     def has_one_class_each(self) -> bool:
@@ -153,7 +189,7 @@ class Source:
         return len(labels.shape) == 1
 
     def label_text(self, examples: Examples, row: int) -> str:
-        """An example's label for a report. One with many values is given by its hash."""
+        """Returns an example's label as text for a report, or its hash if it has many values."""
         if self.has_one_class_each:
             return self.class_names[examples.classes[row]]
         if examples.labels is None:
@@ -172,7 +208,10 @@ class Source:
 
     @cached_property
     def part_hashes(self) -> dict[str, str]:
-        """Hashes of what was decoded, whatever file held it, so that a change can be named."""
+        """A hash for each component of the decoded data, so that a message can name what changed.
+
+        The format of the files makes no difference.
+        """
         if self.raw:
             return self.raw.part_hashes
         hashes = {"class names": sha256(json.dumps(self.class_names).encode())}
@@ -208,7 +247,7 @@ def are_one_hot(labels: np.ndarray) -> bool:
 
 
 def _label_hash(labels: Indexable) -> str:
-    """The same in whichever type the labels are stored, but for masks, which are too large."""
+    """Hashes labels as float64, so that their type does not matter. Masks are too large for it."""
     digest, is_mask = hashlib.sha256(), len(labels.shape) > 2
     for rows in blocks(labels):
         digest.update(labels[rows].astype(labels.dtype if is_mask else "<f8").tobytes())

@@ -22,13 +22,14 @@ class HostRows:
 
     own: range = range(1)
     replicas: int = 1
-    microbatches: int = 1  # a batch is cut into these first, and each among the replicas
+    microbatches: int = 1  # a batch is cut into microbatches, and each of those among the replicas
 
     @property
     def is_whole(self) -> bool:
         return len(self.own) == self.replicas
 
     def of(self, batch_size: int) -> np.ndarray:
+        """Returns the positions of this host's rows in a batch of this size."""
         places = np.arange(batch_size).reshape(self.microbatches, self.replicas, -1)
         return places[:, self.own].ravel()
 
@@ -64,11 +65,21 @@ def for_devices(values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Some rows of a source's examples. Nothing is copied until it is taken."""
+    """Some rows of a source's examples. No data is copied until `take` asks for it.
+
+    Attributes:
+        examples: The examples that the rows are from.
+        rows: The numbers of the rows.
+
+    Example:
+        >>> batch = data.train.take(np.arange(4))
+        >>> batch["inputs"].shape, batch["labels"].shape
+        ((4, 8, 8, 1), (4,))
+    """
 
     examples: Examples
     rows: np.ndarray
-    as_floats: bool = True  # whether a lone array of inputs is going to be standardised
+    as_floats: bool = True  # whether a single array of inputs is going to be standardised
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,7 +90,7 @@ class Split:
 
     @property
     def labels(self) -> np.ndarray:
-        """All its labels at once, in their stored type."""
+        """The labels of all rows, in their stored type."""
         return self.examples.labels[self.rows]
 
     @property
@@ -87,12 +98,14 @@ class Split:
         return self.examples.digests[self.rows]
 
     def select(self, positions: np.ndarray | slice) -> "Split":
+        """Returns a smaller split, of the rows at these positions."""
         return Split(self.examples, self.rows[positions], self.as_floats)
 
     def take(self, positions: np.ndarray, share: HostRows | None = None) -> Batch:
-        """The examples at `positions`, which may have any shape, in types that devices hold.
+        """Returns a batch of the examples at `positions`, an integer array of any shape.
 
-        With a host's `share` of the last axis, only that is read, and zeros stand for the rest.
+        Their types are those that every device supports. In a job on several hosts, `share` names
+        this host's rows along the last axis. Only those are read, and the others are zeros.
         """
         if share and not share.is_whole:
             columns = share.of(positions.shape[-1])
@@ -112,13 +125,25 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A source with its three splits. A split that was not asked for is empty."""
+    """A source with its training, validation and test splits.
+
+    Attributes:
+        source: What the reader returned.
+        train: The training split.
+        val: The validation split, which is empty if none was asked for.
+        test: The test split, which is empty if none was asked for.
+        folded: The name of the split that is the fold of a cross-validation, if one is.
+
+    Example:
+        >>> sum(len(split) for split in data.splits.values()), len(data.source.class_names)
+        (1797, 10)
+    """
 
     source: Source
     train: Split
     val: Split
     test: Split
-    folded: str | None = None  # the name of the split that is a fold of a cross-validation
+    folded: str | None = None
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -131,12 +156,12 @@ class Dataset:
 
     @cached_property
     def part_hashes(self) -> dict[str, str]:
-        """The source's, and one of the splits, which the names of files can change."""
+        """The source's hashes, and a hash of the splits' rows, which renamed files can change."""
         rows = b"/".join(split.rows.astype("<i8").tobytes() for split in self.splits.values())
         return self.source.part_hashes | {"splits": sha256(rows)}
 
     def plan(self) -> dict[str, str]:
-        """What the user is told of it, a line for each heading."""
+        """Returns the lines that a run prints about the dataset, by heading."""
         source, labels = self.source, self.source.train.labels
         sizes = ", ".join(
             f"{len(split):,} {name}{' (the fold)' if name == self.folded else ''}"

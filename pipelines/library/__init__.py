@@ -1,4 +1,4 @@
-"""What stands behind `ropeway.run`, `sweep`, `runs` and `load`.
+"""The implementation of `ropeway.run`, `sweep`, `runs` and `load`.
 
 It is the top layer, and may import every other package.
 """

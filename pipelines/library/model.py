@@ -47,6 +47,11 @@ class TrainedModel:
         run_id: MLflow's id of the run.
         name: The run's name.
         class_names: The classes in the order of the model's outputs, if it has any.
+
+    Example:
+        >>> trained = ropeway.load(result)
+        >>> trained.model(trained.preprocess(np.zeros((2, 8, 8)))).shape
+        (2, 10)
     """
 
     def __init__(self, run: str, overrides: Sequence[str] = ()) -> None:
@@ -177,7 +182,10 @@ class TrainedModel:
 
 
 def _use_the_code_on_disk(run: StoredRun) -> None:
-    """A notebook keeps a module as it was first imported, while each run reads the file anew."""
+    """Forgets the run's modules if their files have changed since this process started.
+
+    A notebook keeps a module as it was first imported, while each run reads the file again.
+    """
     names, started = code.users_modules(run.tags), psutil.Process().create_time()
     files = [Path(x) for name in names if (x := getattr(sys.modules.get(name), "__file__", None))]
     if any(not file.exists() or file.stat().st_mtime >= started for file in files):
@@ -193,7 +201,7 @@ def _use_the_code_on_disk(run: StoredRun) -> None:
 
 
 def _frame(read: Unlabelled, own: Mapping[str, Any], index: Any) -> pd.DataFrame:
-    """An entry with several values for each example gets a column for each."""
+    """Returns predictions as a DataFrame. An entry with several values gets a column for each."""
     tables = [pd.DataFrame({"file": list(read.examples.names)})] if read.examples.names else []
     for name, given in own.items():
         table = pd.DataFrame(np.reshape(given, (len(given), -1)))

@@ -48,7 +48,10 @@ def frame_of(rows: Sequence[dict[str, Any]]) -> "pd.DataFrame":
 
 
 def _typed(text: str) -> Any:
-    """MLflow stores every param as text. Lists stay so, since a list cannot be grouped by."""
+    """Turns a param's text back into a number, a bool or None.
+
+    A list stays text, because pandas cannot group by lists.
+    """
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         value = ast.literal_eval(text)
         if isinstance(value, bool | int | float | None) and str(value) == text:

@@ -20,36 +20,80 @@ Facts = dict[str, Any]  # plain JSON values, which are stored with the weights
 
 
 class Weighted(NamedTuple):
-    """Values [batch, ...] whose mean counts each by its weight, for tokens, pixels and masks."""
+    """An entry of `Task.losses` whose mean is weighted, as for tokens, pixels and masks.
+
+    The weighted values and the weights are both summed over the whole batch, and then divided.
+
+    Attributes:
+        values: An array [batch, ...].
+        weights: An array of the same shape. A weight of 0 leaves its value out.
+
+    Example:
+        >>> errors, is_real = jnp.array([[1.0, 3.0, 9.0]]), jnp.array([[1, 1, 0]])
+        >>> loss = ropeway.Weighted(errors, is_real)  # the 9 is padding
+        >>> float((loss.values * loss.weights).sum() / loss.weights.sum())
+        2.0
+    """
 
     values: jax.Array
-    weights: jax.Array  # of the same shape
+    weights: jax.Array
 
 
 class Total(NamedTuple):
-    """Values [batch, ...] that are added up over a split's examples, for `Task.scores`."""
+    """An entry of `Task.losses` that is summed over a split's examples, for `Task.scores`.
+
+    Attributes:
+        values: An array [batch, ...]. Its sum over the first axis is in `Evaluation.totals`.
+
+    Example:
+        >>> counts = ropeway.Total(jax.nn.one_hot(jnp.array([0, 2, 2]), 3))
+        >>> counts.values.sum(axis=0).tolist()
+        [1.0, 0.0, 2.0]
+    """
 
     values: jax.Array
 
 
 class PerExample(NamedTuple):
-    """Values [batch, ...] that are kept for each example of a split, for `Task.scores`."""
+    """An entry of `Task.losses` that is kept for every example of a split, for `Task.scores`.
+
+    Attributes:
+        values: An array [batch, ...]. The rows of all batches are in `Evaluation.per_example`.
+
+    Example:
+        >>> ropeway.PerExample(jnp.array([0.5, 0.25])).values.shape
+        (2,)
+    """
 
     values: jax.Array
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The entries of `Task.losses`, gathered over a whole split."""
+    """The entries of `Task.losses`, gathered over a whole split. `Task.scores` is given one.
+
+    Attributes:
+        split: The split that was evaluated.
+        means: The mean of each plain entry and each `Weighted` entry.
+        totals: The sum of each `Total` entry, in float64.
+        per_example: The values of each `PerExample` entry, with a row for each example.
+
+    Example:
+        >>> def scores(evaluation):
+        ...     return {"median_error": float(np.median(evaluation.per_example["error"]))}
+        >>> errors = {"error": np.array([0.1, 0.2, 5.0])}
+        >>> scores(ropeway.Evaluation(data.val, means={}, totals={}, per_example=errors))
+        {'median_error': 0.2}
+    """
 
     split: Split
-    means: dict[str, float]  # of the plain and the `Weighted` entries
-    totals: dict[str, np.ndarray]  # of the `Total` entries, in float64
-    per_example: dict[str, np.ndarray]  # of the `PerExample` entries
+    means: dict[str, float]
+    totals: dict[str, np.ndarray]
+    per_example: dict[str, np.ndarray]
 
 
 class Artifacts(Protocol):
-    """Where reports are written to. A tracked run is one."""
+    """A place that a task writes its reports to, such as a tracked run."""
 
     def artifact(self, name: str) -> AbstractContextManager[Path]: ...
 
@@ -68,47 +112,71 @@ class BoundModel(Protocol):
     def __call__(self, function: Callable[..., Any], inputs: Any, state: Any = ()) -> Any:
         """Compiles `function(model, preprocessed inputs, state)` once, and calls it.
 
-        The state's arrays are given up, so that the result may take their place.
+        The state's arrays are donated, so that the result can reuse their memory.
         """
 
 
 class Task(abc.ABC):
-    """What is being learnt. A subclass needs only `losses`; everything else has a default.
+    """A task defines what is being learnt. A subclass needs only the method `losses`.
 
-    Its constructor is given its own settings, and those that it names of `class_names`,
-    `label_names`, `tokenizer`, `objective`, `class_weights` and the facts from `measure`.
+    The constructor gets the task's own settings. If it has parameters of these names, it also gets
+    `class_names`, `label_names`, `tokenizer`, `objective`, `class_weights`, and the values that
+    `measure` returned.
+
+    Attributes:
+        directions: Whether each metric is better at its "min" or its "max". The first metric is
+            the default of `train.monitor`.
+        label_kind: How readers treat labels that are numbers: as "classes", as "numbers", or
+            "unchanged".
+        release_bar: The metric and the score that `pipeline=release` demands by default.
+        fixed_facts: The values from `measure` that must be equal in any other dataset on which the
+            weights are scored.
+        outside_label: The label for a mask's pixels that augmentation moves in from outside.
+        units: How many of each unit, such as tokens, an example has. The run logs
+            `perf/NAME_per_second` for each.
+
+    Example:
+        >>> class MeanAbsoluteError(ropeway.Task):
+        ...     def losses(self, model, batch):
+        ...         return {"loss": abs(model(batch["inputs"])[:, 0] - batch["labels"])}
+        >>> batch = {"inputs": jnp.array([[1.0], [2.0]]), "labels": jnp.array([2.0, 7.0])}
+        >>> MeanAbsoluteError().losses(lambda x: 2 * x, batch)["loss"].tolist()
+        [0.0, 3.0]
     """
 
-    # Which way each metric is better. The first is what `train.monitor` defaults to.
     directions: Mapping[str, Direction] = {"loss": "min"}
-    label_kind: ClassVar[LabelKind] = "unchanged"  # what readers make of labels that are numbers
-    release_bar: ClassVar[tuple[str, float] | None] = None  # a release's default metric and score
-    fixed_facts: ClassVar[tuple[str, ...]] = ()  # in which other data must agree, to be scored
-    outside_label: ClassVar[int] = 0  # of a mask's pixels that augmentation brings into view
-    units: Mapping[str, int] = {}  # in each example, such as tokens, for perf/NAME_per_second
+    label_kind: ClassVar[LabelKind] = "unchanged"
+    release_bar: ClassVar[tuple[str, float] | None] = None
+    fixed_facts: ClassVar[tuple[str, ...]] = ()
+    outside_label: ClassVar[int] = 0
+    units: Mapping[str, int] = {}
 
     @abc.abstractmethod
     def losses(self, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
-        """The loss and other figures of a batch, by name, in pure JAX. `loss` is minimised.
+        """Computes a batch's loss and metrics, in pure JAX.
 
-        It is given those that it names of:
-            model: the NNX module, in training or evaluation mode.
-            batch: "inputs", already preprocessed, and "labels" if the data has any.
-            keys: a random key for each example, the same for any number of devices.
-            training: whether this is a training step.
-            label_smoothing: the setting's value in training, and else 0.
+        The method declares only those of the following arguments that it needs.
 
-        Each entry has one number for each example, or is `Weighted`, `Total` or `PerExample`.
+        Args:
+            model: The NNX module, in training or evaluation mode.
+            batch: A dict with the preprocessed "inputs", and with "labels" if the data has any.
+            keys: A random key for each example, which does not depend on the number of devices.
+            training: Whether this is a training step.
+            label_smoothing: `train.label_smoothing` in training, and 0 otherwise.
+
+        Returns:
+            A dict, of which the entry "loss" is minimised. Each entry has one number for each
+            example, or is a `Weighted`, a `Total` or a `PerExample`.
         """
 
     @staticmethod
     def measure(data: Dataset) -> Facts:
-        """Checks the data, and returns what the constructor needs to know of it."""
+        """Checks the data, and returns JSON values about it that the constructor needs."""
         return {}
 
     @staticmethod
     def output_size(data: Dataset) -> int:
-        """What a model is given as `num_outputs`, and as `num_classes`."""
+        """Returns the size that a model gets as `num_outputs`, and as `num_classes`."""
         labels = data.source.train.labels
         if data.source.tokenizer:
             return data.source.tokenizer.size
@@ -119,19 +187,22 @@ class Task(abc.ABC):
         return labels.shape[-1] if labels.shape[1:] and labels.dtype.kind == "f" else 1
 
     def describe(self) -> str:
-        """What the user should know before the run starts."""
+        """Returns a line about the task, which the run prints before it starts."""
         return ""
 
     def scores(self, evaluation: Evaluation) -> dict[str, float]:
-        """Metrics of a whole split that are no means over its examples. It runs in NumPy."""
+        """Computes, in NumPy, the metrics of a whole split that are not means over examples."""
         return {}
 
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
-        """The metrics on a split of a guess that ignores the inputs, such as the mean label."""
+        """Returns the metrics on `split` of a guess that ignores the inputs, such as the mean."""
         return {}
 
     def calibrate(self, validation: Evaluation) -> Facts:
-        """Facts that are chosen with the final weights. The task is built again with them."""
+        """Returns constructor values that depend on the final weights, such as thresholds.
+
+        The task is then built again with these values.
+        """
         return {}
 
     def report(
@@ -141,7 +212,7 @@ class Task(abc.ABC):
         evaluation: Evaluation,
         predict: Callable[[Split], Predictions],
     ) -> None:
-        """Logs tables and pictures of how the model did on the split with this name."""
+        """Logs tables and pictures of how the model did on the split called `name`."""
         return
 
     def preview(self, run: Artifacts, step: int, split: Split, model: BoundModel) -> None:
@@ -153,7 +224,10 @@ class Task(abc.ABC):
         return {}
 
     def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
-        """What is predicted, served and exported for preprocessed inputs, in pure JAX."""
+        """Computes the predictions for preprocessed inputs, in pure JAX.
+
+        The served model and the exported model compute this function too.
+        """
         outputs = model(inputs)
         if isinstance(outputs, jax.Array):
             return {"outputs": outputs}
@@ -164,38 +238,45 @@ class Task(abc.ABC):
         }
 
     def served_columns(self) -> dict[str, Sequence[str]]:
-        """For a served model that answers with a table: the columns of each prediction in it."""
+        """Returns the column names of each prediction, if the served model gives a table."""
         return {}
 
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
     ) -> Mapping[str, Any]:
-        """The columns of predictions.csv for some examples. It may also write files to `folder`.
+        """Returns the columns of `predictions.csv` for some examples.
 
-        `names` are the paths of the examples' image files, or else `row_1` and so on.
+        Args:
+            predictions: What `predict` gave for the examples, as NumPy arrays.
+            names: The paths of the examples' image files, or else `row_1` and so on.
+            folder: A folder for further files, such as predicted masks.
         """
         return predictions
 
     def decoded(self, predictions: Predictions, names: Sequence[str]) -> Any:
-        """What a loaded model's `predict` returns, for a task without `served_columns`."""
+        """Returns the result of a loaded model's `predict`, if there are no `served_columns`."""
         return predictions["outputs"] if predictions.keys() == {"outputs"} else predictions
 
     def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
-        """What a function under `metrics` is called with: the labels and the predictions."""
+        """Returns the labels and the predictions that a function under `metrics` is given."""
         labels = None if split.examples.labels is None else split.labels
         return labels, next(iter(predictions.values())) if len(predictions) == 1 else predictions
 
     def soft_labels(self, labels: np.ndarray) -> np.ndarray:
-        """A batch's labels in a form that mixup can blend."""
+        """Returns a batch's labels in a form that mixup can blend."""
         raise UserError(f"augment.mixup does not apply to {type(self).__name__}. Unset it.")
 
     def disagreement(self, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float | None:
-        """The share of decisions on which two devices' logits differ, near ties aside."""
+        """Returns the fraction of decisions on which two devices' logits differ.
+
+        Decisions that are tied within `tolerance` do not count. None means that the task makes no
+        decisions.
+        """
         return None
 
 
 def require_output(output: Any, shapes: Sequence[tuple[int, ...]], meaning: str) -> jax.Array:
-    """A model's output in the first of these shapes. Any other than them is the user's mistake."""
+    """Returns a model's output in the first of `shapes`, and refuses it if it has none of them."""
     if not isinstance(output, jax.Array) or output.shape not in shapes:
         found = shape_text(output.shape) if hasattr(output, "shape") else type(output).__name__
         raise UserError(
@@ -205,7 +286,7 @@ def require_output(output: Any, shapes: Sequence[tuple[int, ...]], meaning: str)
 
 
 def require_labels(data: Dataset, task: str, ranks: Sequence[int], meaning: str) -> None:
-    """Refuses data whose labels do not have one of these numbers of axes for each example."""
+    """Refuses the data unless each example's label has one of `ranks` as its number of axes."""
     labels = data.source.train.labels
     if labels is None or len(labels.shape) - 1 not in ranks:
         found = "no labels" if labels is None else f"labels of {shape_text(labels.shape)}"

@@ -1,4 +1,4 @@
-"""What a stage records with. Every call is one append to the journal."""
+"""A run in progress. Each call that logs something appends one record to the run's journal."""
 
 import json
 import os
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_KEY, _MAX_VALUE = 250, 6000  # MLflow's limits
-_LISTED_ARTIFACTS = 20  # whose names always fit into one tag
+_LISTED_ARTIFACTS = 20  # the names of this many always fit into one tag
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,23 @@ class RunSpec:
     parent: str | None = None  # the id of the parent's first journal
     resumes: StoredRun | None = None
     tags: dict[str, str] = field(default_factory=dict)
-    attached_to: str | None = None  # the attempt of another process's run, which gets its artifacts
+    attached_to: str | None = None  # the journal id of another process's run that gets the artifacts
 
     @property
     def run_id(self) -> str:
-        """By which `Store.find` finds the run."""
+        """The id by which `Store.find` finds the run."""
         return self.resumes.tags[ID_TAG] if self.resumes else self.journal.id
 
 
 class Run:
-    """A run in progress, to which a stage logs params, tags, metrics and artifacts."""
+    """A run in progress, to which a stage or a callback logs params, tags, metrics and artifacts.
+
+    Example:
+        >>> run.metrics({"mine/margin": 0.5}, step=10)
+        >>> run.text("notes.txt", "The margin looks fine.")
+        >>> run.history()["mine/margin"]
+        {10: 0.5}
+    """
 
     def __init__(self, spec: RunSpec, earlier: History) -> None:
         self.journal, self.name, self.resumes = spec.journal, spec.name, spec.resumes
@@ -65,7 +72,7 @@ class Run:
         self.journal.append("tags", values=_as_text(values))
 
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
-        """Logs metrics at a step. A point from before a resume stays, as MLflow replaces none."""
+        """Logs metrics at a step. A value that was logged there before a resume is kept."""
         numbers = {_key(name): float(value) for name, value in values.items()}
         if new := {key: x for key, x in numbers.items() if step not in self._earlier.get(key, ())}:
             self.journal.append("metrics", values=new, step=step)
@@ -78,18 +85,19 @@ class Run:
         return history
 
     def dataset(self, sha256: str, origin: str, profile: Mapping[str, object]) -> None:
+        """Logs the dataset that the run uses, with its hash, its origin and figures about it."""
         fields = {"name": self.dataset_name, "sha256": sha256, "origin": redacted(origin)}
         self.journal.append("dataset", **fields, profile=profile)
 
     def model(self, artifact: str) -> None:
-        """Makes an artifact that holds an MLflow model one of the experiment's logged models."""
+        """Lists an artifact, which must be an MLflow model, among the logged models."""
         self.journal.append("model", name=artifact)
 
     @contextmanager
     def artifact(self, name: str, keep: int | None = None) -> Iterator[Path]:
         """Yields a path to write a file or a folder to, and logs it when the block ends.
 
-        With `keep`, only that many files stay in its folder: it, and those before it by name.
+        With `keep`, its folder keeps only that many files: this one and those that sort before it.
         """
         path = self.journal.artifacts / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -113,7 +121,7 @@ class Run:
             path.write_text(redacted(content), encoding="utf-8", errors="replace")
 
     def _list_artifacts(self) -> None:
-        """Records what it has stored, so that a later reuse can tell if any of that is gone."""
+        """Records the run's artifacts, so that a later reuse can tell whether any is gone."""
         files = {x for path in self._lasting for x in (path, *path.rglob("*")) if x.is_file()}
         root = self.journal.artifacts
         totals = tally((str(file.relative_to(root)), file.stat().st_size) for file in files)
@@ -211,9 +219,9 @@ def _full_disk_explained(journal: Journal) -> Iterator[None]:
 
 
 def _key(name: str) -> str:
-    """One key that MLflow rejects would lose the whole batch that it is sent in."""
-    parts = (re.sub(r"[^\w.\- ]|^\.+", "_", part) for part in name.split("/") if part)
-    return "/".join(parts)[:_MAX_KEY] or "_"
+    """Returns a key that MLflow accepts, as one bad key would lose a whole batch of records."""
+    words = (re.sub(r"[^\w.\- ]|^\.+", "_", word) for word in name.split("/") if word)
+    return "/".join(words)[:_MAX_KEY] or "_"
 
 
 def _as_text(values: Mapping[str, object]) -> dict[str, str]:

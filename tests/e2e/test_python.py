@@ -1,6 +1,7 @@
 """Ropeway from Python and from a notebook."""
 
 import doctest
+import inspect
 import io
 import re
 import shlex
@@ -18,9 +19,11 @@ from PIL import Image
 from sklearn.datasets import load_diabetes, load_digits
 
 import ropeway
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.run import RunSpec
 from tests import own_tasks as own
 from tests import tables, texts
-from tests.driving import ROOT, train
+from tests.driving import ROOT, job, train
 from tests.forking import warm_starts
 from tests.own_tasks import using
 
@@ -153,15 +156,21 @@ def test_a_prompt_is_continued_as_by_the_pipeline():
 
 
 @SLOW
-def test_the_examples_of_the_docstrings_hold():
+def test_every_public_name_has_an_example_that_holds():
     runner, report = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), io.StringIO()
+    config, first = job().config, ["run", "sweep", "runs", "load"]
+    names = {"ropeway": ropeway, "jax": jax, "jnp": jax.numpy, "np": np}
+    names |= {"experiment": config.experiment, "data": ropeway.load_dataset(config.dataset)}
+    names["run"] = ropeway.Run(RunSpec(journal := Journal.new(Path("elsewhere")), "example"), {})
+    journal.folder.mkdir(parents=True)
     with warm_starts():
-        for name in "run", "sweep", "runs", "load":
-            (test,) = doctest.DocTestFinder().find(
-                getattr(ropeway, name), globs={"ropeway": ropeway}
-            )
-            assert runner.run(test, out=report.write) == (0, len(test.examples)), report.getvalue()
-            assert test.examples
+        for name in [*first, *sorted({*ropeway.__all__} - {*first, "Event"})]:  # which is a union
+            text = inspect.getdoc(getattr(ropeway, name))
+            test = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+            outcome = runner.run(test, out=report.write, clear_globs=False)
+            assert test.examples, name
+            assert outcome == (0, len(test.examples)), report.getvalue()
+            names["result"] = test.globs["result"]
 
 
 @SLOW
