@@ -1,9 +1,11 @@
-"""Random changes to training batches.
+"""Data augmentation: random transforms of training batches.
 
-They are made on the host, for the global batch, from the seed and the step. So every device and
-every number of replicas sees the same bits, and a user's own may be any NumPy code.
+The transforms run on the host, for the global batch, and draw from the seed and the step. The
+result is therefore the same on every device and for any number of replicas, and a user's own
+transform may be any NumPy code.
 
-A change may overwrite the images that it is given, as new memory costs more than a crop or a flip.
+A transform may overwrite the images that it is given, because allocating memory costs more than a
+crop or a flip.
 """
 
 import inspect
@@ -25,17 +27,19 @@ _GEOMETRIC = ("crop", "flip", "rotate")
 
 @dataclass(frozen=True, eq=False)
 class Augmentation:
-    """The changes that are made to each training batch, in the order of these fields."""
+    """The transforms that are applied to each training batch, in the order of these fields."""
 
     crop: int = 0
     flip: bool = False
     rotate: float = 0
     jitter: float = 0
     cutout: int = 0
-    # (inputs, random) -> inputs. One that names `labels` is given them, and returns the pair.
+    # The user's transforms, (inputs, random) -> inputs. A transform with a `labels` parameter is
+    # also given the labels, and returns (inputs, labels).
     own: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     mixup: float = 0
-    soft_labels: Callable[[np.ndarray], np.ndarray] = np.asarray  # as mixup can blend them
+    # Converts labels to a form that mixup can blend, such as one-hot rows.
+    soft_labels: Callable[[np.ndarray], np.ndarray] = np.asarray
     outside: int = 0  # the label of a mask's pixels that come from beyond the image
 
     def __bool__(self) -> bool:
@@ -43,16 +47,16 @@ class Augmentation:
 
     @property
     def mixes_examples(self) -> bool:
-        """Whether it may, in which case each host has to read whole batches."""
+        """Whether a transform may mix examples, in which case each host must read whole batches."""
         return bool(self.own or self.mixup)
 
     @property
     def gains_from_threads(self) -> bool:
-        """The other changes are so quick that threads would only wait for Python's lock."""
+        """Whether any transform gains from threads. The quick ones would only wait for the GIL."""
         return bool(self.rotate or self.jitter)
 
     def check(self, source: Source) -> None:
-        """Refuses changes that do not suit this data."""
+        """Refuses transforms that do not suit this data."""
         shape = map_fields(lambda x: x.shape[1:], source.train.inputs)
         if self.mixup and isinstance(shape, dict):
             raise UserError("augment.mixup cannot blend a dict of inputs. Unset it.")
@@ -68,81 +72,88 @@ class Augmentation:
                 f"augment.crop={self.crop} would shift images of {shape_text(shape)} out of "
                 "sight. Lower it."
             )
-        labels = () if source.train.labels is None else source.train.labels.shape[1:]
-        moving = [name for name in _GEOMETRIC if name in self._built_in]
-        if moving and len(labels) > 1 and (labels[:2] != shape[:2] or len(labels) > 3):
+        label_shape = () if source.train.labels is None else source.train.labels.shape[1:]
+        geometric = [name for name in _GEOMETRIC if name in self._built_in]
+        if (
+            geometric
+            and len(label_shape) > 1
+            and (label_shape[:2] != shape[:2] or len(label_shape) > 3)
+        ):
             raise UserError(
-                f"augment.{moving[0]} moves images of {shape_text(shape)}, and cannot move labels "
-                f"of {shape_text(labels)} with them. Unset it."
+                f"augment.{geometric[0]} moves images of {shape_text(shape)}, and cannot move "
+                f"labels of {shape_text(label_shape)} with them. Unset it."
             )
 
     def blind_to_labels(self) -> list[str]:
-        """The names of the user's own changes that are given the inputs alone."""
-        return [name for name in self.own if name not in self._given_labels]
+        """Returns the names of the user's own transforms that do not take the labels."""
+        return [name for name in self.own if name not in self._taking_labels]
 
     def __call__(self, batch: Batch, random: RandomState) -> Batch:
-        """The changed batch. The given one may be overwritten."""
+        """Returns the augmented batch. The given batch may be overwritten."""
         inputs = batch["inputs"]
         labels: Any = batch.get("labels")
         if self._built_in:
             inputs = np.require(inputs, requirements=["WRITEABLE", "C_CONTIGUOUS"])
-        for name, change in self._built_in.items():
+        for name, transform in self._built_in.items():
             if name in _GEOMETRIC and labels is not None and labels.ndim > 2:
-                inputs, labels = self._moved_together(name, inputs, labels, random)
+                inputs, labels = self._transform_with_masks(name, inputs, labels, random)
             else:
-                inputs = change(inputs, random)
-        for name, change in self.own.items():
+                inputs = transform(inputs, random)
+        for name, transform in self.own.items():
             before = map_fields(np.shape, inputs), np.shape(labels)
-            if name in self._given_labels:
-                inputs, labels = change(inputs, random, labels=labels)
+            if name in self._taking_labels:
+                inputs, labels = transform(inputs, random, labels=labels)
             else:
-                inputs = change(inputs, random)
+                inputs = transform(inputs, random)
             if (after := (map_fields(np.shape, inputs), np.shape(labels))) != before:
-                changed = shapes_text(after[0] if after[0] != before[0] else after[1])
+                new_shape = shapes_text(after[0] if after[0] != before[0] else after[1])
                 raise UserError(
-                    f"augment.own.{name} changes the batch's shape to {changed}. It must keep it."
+                    f"augment.own.{name} changes the batch's shape to {new_shape}. It must keep it."
                 )
         if self.mixup:
-            share = np.float32(random.beta(self.mixup, self.mixup))
+            weight = np.float32(random.beta(self.mixup, self.mixup))
             partners = random.permutation(len(inputs))
             inputs, labels = (
-                share * x + (1 - share) * x[partners]
+                weight * x + (1 - weight) * x[partners]
                 for x in (inputs.astype(np.float32), self.soft_labels(labels).astype(np.float32))
             )
-        changed_batch = {"inputs": map_fields(lambda x: for_devices(np.asarray(x)), inputs)}
-        return changed_batch | ({} if labels is None else {"labels": for_devices(labels)})
+        augmented = {"inputs": map_fields(lambda x: for_devices(np.asarray(x)), inputs)}
+        return augmented | ({} if labels is None else {"labels": for_devices(labels)})
 
     @cached_property
     def _built_in(self) -> dict[str, Callable[..., np.ndarray]]:
-        changes: dict[str, Callable[..., np.ndarray]] = {
+        transforms: dict[str, Callable[..., np.ndarray]] = {
             "crop": partial(crop, padding=self.crop),
             "flip": flip,
             "rotate": partial(rotate, degrees=self.rotate),
             "jitter": partial(jitter, strength=self.jitter),
             "cutout": partial(cutout, side=self.cutout),
         }
-        return {name: change for name, change in changes.items() if getattr(self, name)}
+        return {name: transform for name, transform in transforms.items() if getattr(self, name)}
 
     @cached_property
-    def _given_labels(self) -> set[str]:
+    def _taking_labels(self) -> set[str]:
         return {k for k, x in self.own.items() if "labels" in inspect.signature(x).parameters}
 
-    def _moved_together(
+    def _transform_with_masks(
         self, name: str, images: np.ndarray, masks: np.ndarray, random: RandomState
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The masks get the same draws as their images, and are never interpolated."""
-        change, state = self._built_in[name], random.get_state()
-        images = change(images, random)
+        """Transforms images and masks with the same random draws, without interpolating masks."""
+        transform, state = self._built_in[name], random.get_state()
+        images = transform(images, random)
         random.set_state(state)
-        # Each change fills with 0, which this shift turns into `outside`.
+        # Each transform fills with 0, which this shift turns into `outside`.
         dtype = np.float32 if masks.dtype.kind == "f" else np.int32
         shifted = masks.astype(dtype, order="C").reshape(*masks.shape[:3], -1) - self.outside
-        moved = change(shifted, random, **({"order": 0} if name == "rotate" else {}))
+        moved = transform(shifted, random, **({"order": 0} if name == "rotate" else {}))
         return images, (moved.astype(dtype) + self.outside).reshape(masks.shape)
 
 
 class RowsOf:
-    """A `RandomState` for some rows of a batch, which draws for all and returns only theirs."""
+    """A stand-in for `RandomState` that draws for a whole batch and returns only some rows.
+
+    An example thus gets the same draws however the batch is divided among hosts and threads.
+    """
 
     def __init__(self, random: RandomState, rows: np.ndarray, batch_size: int) -> None:
         def for_rows(draw: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
@@ -173,9 +184,9 @@ def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
 
 
 def rotate(images: np.ndarray, random: RandomState, degrees: float, order: int = 1) -> np.ndarray:
-    """Turns each image about its centre by a random angle within ± `degrees`.
+    """Rotates each image about its centre by a random angle within ± `degrees`.
 
-    An `order` of 0 takes the nearest pixel.
+    `order` is the order of the interpolation: 0 takes the nearest pixel.
     """
     from scipy import ndimage
 

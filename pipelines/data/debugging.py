@@ -11,22 +11,23 @@ QUICK_STEPS, QUICK_BATCHES = 3, 2
 
 
 def cut_down(data: Dataset, experiment: Experiment) -> Dataset:
-    """Returns the data with the validation and test splits that `debug` leaves.
+    """Returns the data with its validation and test splits reduced as `debug` asks.
 
-    The training split stays whole, so the preprocessing and the task are those of a real run.
-    To overfit, the validation split is one batch of it, on which the model then trains too.
+    The training split stays whole, so the preprocessing and the task are those of a real run. With
+    `debug=overfit`, the validation split is one batch of the training split, and the model trains
+    on that same batch.
     """
     debug, size = experiment.debug, experiment.train.batch_size
     if debug.overfit:
-        return replace(data, val=_spread(data.train, size), test=data.test.select(slice(0)))
+        return replace(data, val=_sample(data.train, size), test=data.test.select(slice(0)))
     if debug.quick:
-        val, test = (_spread(split, QUICK_BATCHES * size) for split in (data.val, data.test))
+        val, test = (_sample(split, QUICK_BATCHES * size) for split in (data.val, data.test))
         return replace(data, val=val, test=test)
     return data
 
 
 def describe(experiment: Experiment) -> str:
-    """Returns what the user is told of `debug` before the run, if any of it is on."""
+    """Returns a line that tells the user what the active debug modes do, or "" if none is on."""
     effects = {
         "quick": f"at most {QUICK_STEPS} steps, and {QUICK_BATCHES} batches of each other split",
         "overfit": "one batch trains and validates, without augmentation",
@@ -35,7 +36,7 @@ def describe(experiment: Experiment) -> str:
     return "; ".join(effects[mode] for mode, is_on in experiment.debug if is_on)
 
 
-def _spread(split: Split, count: int) -> Split:
-    """Some examples from all over a split, which may be sorted by class."""
+def _sample(split: Split, count: int) -> Split:
+    """Returns evenly spaced examples, because the split may be sorted by class."""
     count = min(count, len(split))
     return split.select(np.arange(count) * len(split) // max(count, 1))

@@ -24,18 +24,19 @@ def duplicates(data: Dataset) -> list[list[Copy]]:
     groups: dict[int, list[Copy]] = {}
     start = 0
     for name, split in splits.items():
-        own = group[start : start + len(split)]
-        for position in np.flatnonzero(sizes[own] > 1):
+        split_groups = group[start : start + len(split)]
+        for position in np.flatnonzero(sizes[split_groups] > 1):
             row = split.rows[position]
             copy = Copy(name, split.examples.name(row), data.source.label_text(split.examples, row))
-            groups.setdefault(own[position], []).append(copy)
+            groups.setdefault(split_groups[position], []).append(copy)
         start += len(split)
     return list(groups.values())
 
 
 def leaked(data: Dataset, split: str) -> int:
     """Returns how many examples of a split have the same inputs as a training example."""
-    # A digest's first 64 bits tell examples apart as well, and sort many times faster.
-    own, known = (x.digests.view("u8")[::4] for x in (data.splits[split], data.train))
-    known = np.sort(known)
-    return int((known[np.searchsorted(known, own).clip(max=len(known) - 1)] == own).sum())
+    # A digest's first 64 bits are enough to tell examples apart, and sort many times faster.
+    keys, train_keys = (x.digests.view("u8")[::4] for x in (data.splits[split], data.train))
+    train_keys = np.sort(train_keys)
+    nearest = np.searchsorted(train_keys, keys).clip(max=len(train_keys) - 1)
+    return int((train_keys[nearest] == keys).sum())

@@ -7,14 +7,16 @@ from ropeway.ranges import InputKind
 
 _SAMPLED_EXAMPLES = 256
 _SMALLEST_SIDE = 8  # of an image that is not square
-_JUMP = 5  # between two neighbouring columns, in standard deviations or as a ratio of them
+# Neighbouring columns are unlike if their means are this many standard deviations apart, or if
+# their standard deviations differ by this factor.
+_JUMP = 5
 
 
 def guess_input_kind(inputs: Indexable) -> InputKind:
     """Guesses whether examples of [rows, columns] are grey images or sequences of features.
 
-    An example may also have one channel. An image's neighbouring columns are alike, and features
-    in their own units are not.
+    An example may also have a last axis of one channel. Neighbouring columns of an image have
+    similar statistics, whereas features in different units do not.
     """
     count, rows, columns = inputs.shape[:3]
     if inputs.dtype == np.uint8 or columns == 1:
@@ -23,7 +25,7 @@ def guess_input_kind(inputs: Indexable) -> InputKind:
         return "features"
     sample = inputs[np.arange(0, count, -(-count // _SAMPLED_EXAMPLES))]
     values = sample.reshape(-1, columns).astype(np.float64)
-    # A blank border differs from the picture beside it, and tells nothing.
+    # Blank columns are skipped, because an image's blank border would look like a jump.
     is_blank = (values == values.min()).mean(axis=0) > 0.5
     mean, std = values.mean(axis=0)[~is_blank], values.std(axis=0)[~is_blank]
     wider, narrower = np.maximum(std[1:], std[:-1]), np.minimum(std[1:], std[:-1])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 _WORD = 8  # bytes
-_LEAST_BYTES = 2**14  # of an image for which the several passes of `_by_words` pay
+_LEAST_BYTES = 2**14  # in smaller images, the several passes of `_by_words` do not pay off
 
 Mirror = Callable[[np.ndarray], None]
 
@@ -25,7 +25,7 @@ def _by_channels(image: np.ndarray) -> None:
 
 
 def _by_words(height: int, width: int) -> Mirror:
-    """Reverses each row of an RGB image a word at a time, and then mends its colours."""
+    """Returns a mirror that reverses each row's bytes, 8 at a time, and then restores RGB order."""
     size, rows = height * width * 3, math.gcd(height, 16)
     blocks = -1, rows * width * 3  # so that the masks are small enough for the CPU's cache
     backwards = np.zeros(size + 2 * _WORD, np.uint8)

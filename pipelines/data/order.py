@@ -1,16 +1,16 @@
-"""Which examples make each batch: a function of the seed and the step, and of nothing else."""
+"""The order of the training examples, which depends only on the seed and the step."""
 
 import functools
 
 import numpy as np
 
-SAMPLING, AUGMENTATION = 1, 2  # keep the random streams of one step apart
+SAMPLING, AUGMENTATION = 1, 2  # ids that keep the two random streams of a step independent
 
 
 def batch_positions(size: int, batch_size: int, seed: int, steps: range) -> np.ndarray:
     """Returns the positions [steps, batch] of these steps' examples, reshuffled each epoch.
 
-    Steps count from 0. The short batch at an epoch's end is dropped.
+    Steps count from 0. The incomplete batch at the end of an epoch is dropped.
     """
     batches = []
     for step in steps:

@@ -1,4 +1,4 @@
-"""From stored values to what a model reads. It runs on the device, and travels with the weights."""
+"""Turning stored values into model inputs. This runs on the device, and is saved with weights."""
 
 import math
 from dataclasses import dataclass, replace
@@ -28,28 +28,29 @@ class Preprocessing:
     max_value: float = 1.0
     mean: Moments = (0.0,)  # one value, or one for each channel or feature
     std: Moments = (1.0,)
-    fit: Fit = "pad"  # how a new image file gets to `stored_shape`
-    columns: tuple[str, ...] = ()  # by which a new table is matched
+    fit: Fit = "pad"  # how a new image file is resized to `stored_shape`
+    columns: tuple[str, ...] = ()  # the names by which a new table's columns are matched
     kind: InputKind = "image"
-    dtype: str = "float32"  # in which new examples are given
-    levels: tuple[float, float] | None = None  # black and white, in new image files of floats
+    dtype: str = "float32"  # the type in which new examples are given
+    levels: tuple[float, float] | None = None  # the values of black and white in float images
 
     def __call__(self, stored: jax.Array) -> jax.Array:
-        """[batch, *stored_shape] -> [batch, *input_shape], in float32 unless it is passed on"""
+        """Maps [batch, *stored_shape] to [batch, *input_shape]: float32, or unchanged tokens."""
         if self.kind == "tokens":
             return stored
         x = stored.astype(jnp.float32) / self.max_value
         x = x.reshape(x.shape + (1,) * (1 + len(self.input_shape) - x.ndim))
-        # Along the channels, this repeats grey for a colour model, and the reverse.
+        # Resizing the channel axis repeats grey for a colour model, or blends colours into grey.
         x = jax.image.resize(x, (len(x), *self.input_shape), "bilinear")
         return (x - self.along_features(self.mean)) / self.along_features(self.std)
 
     def along_features(self, moments: Moments) -> np.ndarray:
-        """The moments in a shape that broadcasts against a batch."""
+        """Returns the moments in a shape that broadcasts against a batch."""
         values = np.array(moments, np.float32)
         return values[:, None] if _ends_in_one_channel(self.input_shape, self.kind) else values
 
     def describe(self) -> str:
+        """Returns a phrase that tells the user how the inputs are treated."""
         if self.kind == "tokens":
             return f"passed on unchanged, as {self.dtype}"
         if self.kind == "image" and len(self.input_shape) > 1:
@@ -64,7 +65,7 @@ Inputs = Preprocessing | dict[str, Preprocessing]  # for a lone array, or for ea
 
 def preprocessed(preprocessing: Inputs, stored: Any) -> Any:
     """Returns what the model reads for a batch of stored inputs."""
-    return jax.tree.map(lambda one, x: one(x), preprocessing, stored)
+    return jax.tree.map(lambda preprocess, x: preprocess(x), preprocessing, stored)
 
 
 def stored_inputs(preprocessing: Inputs, batch_size: Any) -> Any:
@@ -84,29 +85,30 @@ def fit_preprocessing(
     mean: Moments | None = None,
     std: Moments | None = None,
 ) -> Inputs:
-    """Returns the preprocessing for a dataset, with unset moments measured on its training split.
+    """Returns the preprocessing for a dataset.
 
-    `channels` is for a model that needs a certain number of them.
+    A `mean` or `std` that is not given is measured on the training split. `channels` is for a model
+    that needs a certain number of channels.
     """
     source, inputs, rows = data.source, data.source.train.inputs, data.train.rows
     stated: dict[str, Any] = fields_of(source.input_kind)
     settings = {"image_size": image_size, "mean": mean, "std": std}
     if isinstance(inputs, dict):
-        _refuse(settings | {"input_kind": kind}, "a dict of inputs")
+        _refuse_settings(settings | {"input_kind": kind}, "a dict of inputs")
         kinds: dict[str, InputKind] = {
             name: stated.get(name) or ("features" if x.dtype.kind == "f" else "tokens")
             for name, x in inputs.items()
         }
         fields = {
-            name: _fitted(x, rows, kinds[name] if normalize else "tokens", source.max_value)
+            name: _fit_array(x, rows, kinds[name] if normalize else "tokens", source.max_value)
             for name, x in inputs.items()
         }
-        return {name: _for_amounts(x, source.table) for name, x in fields.items()}
+        return {name: _standardising_only_amounts(x, source.table) for name, x in fields.items()}
 
     shape = inputs.shape[1:]
-    kind = kind or stated["inputs"] if normalize else "tokens"
+    kind = (kind or stated["inputs"]) if normalize else "tokens"
     if kind == "tokens":
-        _refuse(settings, "inputs that are passed on unchanged")
+        _refuse_settings(settings, "inputs that are passed on unchanged")
     elif kind is None and len(shape) == 2 and not image_size:
         kind = guess_input_kind(inputs)
     elif kind is None:
@@ -117,26 +119,26 @@ def fit_preprocessing(
                 f"dataset.image_size needs images, and an example is {shape_text(shape)}. Unset it."
             )
         kind, shape = "image", (*image_size, *([channels] if channels else shape[2:]))
-    fitted = _fitted(inputs, rows, kind, source.max_value, shape, mean, std)
-    fitted = fitted if mean or std else _for_amounts(fitted, source.table)
+    fitted = _fit_array(inputs, rows, kind, source.max_value, shape, mean, std)
+    fitted = fitted if mean or std else _standardising_only_amounts(fitted, source.table)
     return replace(fitted, fit=source.fit, columns=source.columns, levels=source.levels)
 
 
-def _for_amounts(fitted: Preprocessing, table: Encoding | None) -> Preprocessing:
-    """Leaves a table's 0s and 1s alone: standardised, a rare category's 1 would be huge."""
+def _standardising_only_amounts(fitted: Preprocessing, table: Encoding | None) -> Preprocessing:
+    """Exempts a table's 0/1 features: once standardised, a rare category's 1 would be huge."""
     if table is None or fitted.kind != "features":
         return fitted
     mean, std = np.where(table.are_amounts, [fitted.mean, fitted.std], [[0], [1]]).tolist()
     return replace(fitted, mean=tuple(mean), std=tuple(std))
 
 
-def _refuse(settings: dict[str, Any], what: str) -> None:
+def _refuse_settings(settings: dict[str, Any], what: str) -> None:
     for name, value in settings.items():
         if value is not None:
             raise UserError(f"dataset.{name} does not apply to {what}. Unset it.")
 
 
-def _fitted(
+def _fit_array(
     inputs: Indexable,
     rows: np.ndarray,
     kind: InputKind,
@@ -168,14 +170,14 @@ def _fitted(
 
 
 def _ends_in_one_channel(shape: tuple[int, ...], kind: InputKind) -> bool:
-    """Whether these are [time, features, 1], as the readers of arrays give them."""
+    """Returns whether an example is [time, features, 1], as the array readers give a sequence."""
     return kind == "features" and len(shape) == 3 and shape[2] == 1
 
 
 def _moments(
     inputs: Indexable, rows: np.ndarray, columns: int, max_value: float
 ) -> tuple[Moments, Moments]:
-    """Each column's mean and standard deviation, over evenly spaced examples."""
+    """Returns each column's mean and standard deviation, measured on evenly spaced examples."""
     rows = rows[:: -(-len(rows) // _MEASURED_EXAMPLES)]
     origin = inputs[rows[:1]].reshape(-1, columns)[0].astype(np.float64)  # keeps the sums small
     count, total, squares = 0, np.zeros(columns), np.zeros(columns)
@@ -187,5 +189,5 @@ def _moments(
     mean = (origin + total / count) / max_value
     std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)) / max_value
     std[std == 0] = 1
-    # Rounded, so that the order of summation on another machine cannot change them.
+    # Rounded, so that the order of summation on another machine cannot change the moments.
     return tuple(mean.astype(np.float32).tolist()), tuple(std.astype(np.float32).tolist())
