@@ -1,4 +1,4 @@
-"""The dataset readers: one module for each kind of dataset, and what they share.
+"""The dataset readers: a module for each kind of dataset, and their shared code.
 
-May import the rest of `data`, and whatever that may. Nothing here unpickles.
+This package may import the rest of `data`, and whatever `data` may import. No reader unpickles.
 """

@@ -1,4 +1,4 @@
-"""From pairs of arrays, whichever format held them, to a `Source`."""
+"""Building a `Source` from arrays of inputs and labels, whichever file format held them."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.input_kinds import guess_input_kind
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.labels import Classes, are_classes, is_missing
+from ropeway.pipelines.data.readers.labels import Classes, are_classes, is_missing_label
 from ropeway.pipelines.data.source import Examples, Indexable, Source, are_one_hot, blocks
 from ropeway.ranges import InputKind, LabelKind
 
@@ -18,18 +18,18 @@ MAX_BYTES = 8 * 2**30  # of an array that has to be unpacked into memory
 
 
 @dataclass(frozen=True, eq=False)
-class Named:
+class NamedArray:
     """An array, with the name by which messages refer to it."""
 
     name: str  # the file, and the key within it
     values: np.ndarray
 
 
-Arrays = Mapping[tuple[str, str], Named]  # by split, and by "inputs" or "labels"
+Arrays = Mapping[tuple[str, str], NamedArray]  # by split, and by "inputs" or "labels"
 
 
 def check_size(name: object, shape: tuple[int, ...], dtype: np.dtype) -> int:
-    """Returns the bytes of the array that a header claims, refusing an empty or a huge one."""
+    """Returns the size in bytes of the array that a header claims, and refuses 0 or too many."""
     size = math.prod(shape) * dtype.itemsize
     claim = f"{name} claims an array of {shape_text(shape)}, which is"
     if size <= 0:
@@ -48,7 +48,7 @@ def source_of(
     label_kind: LabelKind = "auto",
     input_kind: InputKind | None = None,
 ) -> Source:
-    """Builds a `Source` from arrays. A lone pair is the training data, whatever its name."""
+    """Builds a `Source` from arrays. A lone split is the training data, whatever its name."""
     splits = [
         split
         for split in ("train", "val", "test")
@@ -58,55 +58,56 @@ def source_of(
     # Only a task of the user's own can do without labels.
     has_labels = label_kind != "unchanged" or any(role == "labels" for _, role in arrays)
     if has_labels and len(splits) > 1 and splits[-1] == "test" and ("test", "labels") not in arrays:
-        notes = (
-            f"{arrays[splits.pop(), 'inputs'].name} has no labels, "
-            "so it is left for pipeline=predict.",
-        )
+        unlabelled = arrays[splits.pop(), "inputs"]
+        notes = (f"{unlabelled.name} has no labels, so it is left for pipeline=predict.",)
     for split in splits:
         for role, other in ("inputs", "labels"), ("labels", "inputs"):
             if has_labels and (split, role) not in arrays:
                 raise UserError(f"{arrays[split, other].name} has no {role} beside it. Add them.")
     if len(splits) > 1 and splits[0] != "train":
         raise UserError(f"{origin} has no training data. Add it.")
-    labels = {split: _labels(arrays[split, "labels"]) for split in splits if has_labels}
-    first, classes = labels.get(splits[0]), None
-    if first is not None and not class_names:
-        if first.ndim == 1 and are_classes(first, label_kind):
-            classes = Classes(first.astype(str).tolist(), origin)
+    labels = {split: _checked_labels(arrays[split, "labels"]) for split in splits if has_labels}
+    train_labels, classes = labels.get(splits[0]), None
+    if train_labels is not None and not class_names:
+        if train_labels.ndim == 1 and are_classes(train_labels, label_kind):
+            classes = Classes(train_labels.astype(str).tolist(), origin)
             class_names = classes.names
-        elif first.ndim == 2 and label_kind != "numbers" and are_one_hot(first):
-            class_names = tuple(map(str, range(first.shape[1])))
+        elif train_labels.ndim == 2 and label_kind != "numbers" and are_one_hot(train_labels):
+            class_names = tuple(map(str, range(train_labels.shape[1])))
 
     def examples(split: str) -> Examples:
         inputs = model_inputs(arrays[split, "inputs"])
-        if first is None:
+        if train_labels is None:
             return Examples(inputs)
-        own, name = labels[split], arrays[split, "labels"].name
-        if len(inputs) != len(own) or own.shape[1:] != first.shape[1:]:
+        y, name = labels[split], arrays[split, "labels"].name
+        if len(inputs) != len(y) or y.shape[1:] != train_labels.shape[1:]:
             raise UserError(
                 f"{arrays[split, 'inputs'].name} has {len(inputs):,} examples, and {name} has "
-                f"labels of {shape_text(own.shape)}. Use files that belong together."
+                f"labels of {shape_text(y.shape)}. Use files that belong together."
             )
         if classes:
-            own = classes.numbers(own.astype(str).tolist(), lambda row: f"Row {row + 1} of {name}")
-        elif class_names and own.ndim == 2:
-            own = own.astype(np.float32)
-        return Examples(inputs, own)
+            y = classes.numbers(y.astype(str).tolist(), lambda row: f"Row {row + 1} of {name}")
+        elif class_names and y.ndim == 2:
+            y = y.astype(np.float32)
+        return Examples(inputs, y)
 
-    parts = dict(zip(splits if len(splits) > 1 else ["train"], map(examples, splits), strict=True))
-    input_kind = input_kind or _input_kind(arrays[splits[0], "inputs"], parts["train"].inputs)
-    whites = [white_level(part.inputs) for part in parts.values()]
-    # Features in their own units may lie just above 2 or 255 in one split and not in another.
-    sizes = [np.abs(part.inputs[blocks(part.inputs)[0]]).max() for part in parts.values()]
-    if len(set(whites)) > 1 and (input_kind != "features" or max(sizes) > 100.0 * min(sizes)):
+    by_split = dict(
+        zip(splits if len(splits) > 1 else ["train"], map(examples, splits), strict=True)
+    )
+    input_kind = input_kind or _input_kind(arrays[splits[0], "inputs"], by_split["train"].inputs)
+    whites = [white_level(x.inputs) for x in by_split.values()]
+    # Features in their own units may exceed 2 or 255 in only one split by chance, so they are
+    # refused only if their magnitudes are far apart too.
+    peaks = [np.abs(x.inputs[blocks(x.inputs)[0]]).max() for x in by_split.values()]
+    if len(set(whites)) > 1 and (input_kind != "features" or max(peaks) > 100.0 * min(peaks)):
         raise UserError(
             f"Some splits of {origin} go up to 255 and others do not. Scale them alike."
         )
     return Source(
-        parts["train"],
+        by_split["train"],
         class_names,
-        parts.get("val"),
-        parts.get("test"),
+        by_split.get("val"),
+        by_split.get("test"),
         max_value=whites[0],
         origin=origin,
         notes=(*notes, *(classes.notes if classes else ())),
@@ -114,24 +115,24 @@ def source_of(
     )
 
 
-def _input_kind(stored: Named, inputs: np.ndarray) -> InputKind | None:
-    """Of examples that were saved as [rows, columns], and so may be grey images or sequences."""
+def _input_kind(stored: NamedArray, inputs: np.ndarray) -> InputKind | None:
+    """Returns the kind of examples saved as [rows, columns], which may be images or sequences."""
     if stored.values.ndim != 3:
         return None
-    own_name = Path(stored.name.partition(" in ")[0]).name
-    is_named_so = {"image", "images", "imgs"} & {*files.words(own_name)}
-    return "image" if is_named_so else guess_input_kind(inputs)
+    array_name = Path(stored.name.partition(" in ")[0]).name
+    is_named_as_images = {"image", "images", "imgs"} & {*files.words(array_name)}
+    return "image" if is_named_as_images else guess_input_kind(inputs)
 
 
 def white_level(inputs: Indexable) -> float:
-    """Returns the value of white: 255 for uint8 or for images in that range, or else 1."""
+    """Returns the stored value of white: 255 for uint8 and for images in that range, else 1."""
     if inputs.dtype == np.uint8 or len(inputs.shape) < 4:
         return 255 if inputs.dtype == np.uint8 else 1
-    sample = inputs[blocks(inputs, np.arange(inputs.shape[0]))[0]]
+    sample = inputs[blocks(inputs)[0]]
     return 255 if sample.min() >= 0 and 2 < sample.max() <= 255 else 1
 
 
-def model_inputs(array: Named) -> np.ndarray:
+def model_inputs(array: NamedArray) -> np.ndarray:
     """Checks an array of inputs, and returns images as [examples, height, width, channels].
 
     Images of integers from 0 to 255 become uint8, unless they are mapped from a file.
@@ -143,22 +144,29 @@ def model_inputs(array: Named) -> np.ndarray:
             "not a numeric row for each example."
         )
     if x.dtype.kind == "f":
-        for rows in blocks(x, np.arange(len(x))):
-            if len(bad := rows[~np.isfinite(x[rows]).reshape(len(rows), -1).all(axis=1)]):
-                raise UserError(f"Row {bad[0] + 1} of {array.name} is NaN or infinite. Correct it.")
+        if (row := first_non_finite_row(x)) is not None:
+            raise UserError(f"Row {row + 1} of {array.name} is NaN or infinite. Correct it.")
     elif x.ndim > 2 and not isinstance(x, np.memmap) and 0 <= x.min() <= x.max() <= 255:
         x = x.astype(np.uint8, copy=False)
-    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:  # as PyTorch keeps them
+    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:  # channels first, as in PyTorch
         return x.transpose(0, 2, 3, 1)
     return x[..., None] if x.ndim == 3 else x
 
 
-def _labels(array: Named) -> np.ndarray:
+def first_non_finite_row(values: Indexable) -> int | None:
+    """Returns the first row that holds a NaN or an infinity, or None if all are finite."""
+    for rows in blocks(values):
+        if len(bad := rows[~np.isfinite(values[rows]).reshape(len(rows), -1).all(axis=1)]):
+            return int(bad[0])
+    return None
+
+
+def _checked_labels(array: NamedArray) -> np.ndarray:
     y = array.values
     y = y[..., 0] if y.ndim in (2, 4) and y.shape[-1] == 1 else y
     if y.ndim == 1 and y.dtype.kind in "US":
         words = np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y
-        if not any(map(is_missing, set(words.tolist()))):
+        if not any(map(is_missing_label, set(words.tolist()))):
             return words
     elif y.ndim > 2 and y.dtype.kind in "buif":  # masks, which may be mapped and large
         return y

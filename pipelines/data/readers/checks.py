@@ -1,4 +1,4 @@
-"""What every `Source` must satisfy, whoever wrote its reader, and what its labels stand for."""
+"""Checking a `Source` from any reader, and converting its labels to classes or to numbers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -7,23 +7,17 @@ from typing import Any, get_args
 import numpy as np
 
 from ropeway.errors import UserError, shape_text, suggest
+from ropeway.pipelines.data.readers.arrays import first_non_finite_row
 from ropeway.pipelines.data.readers.labels import Classes, are_classes
-from ropeway.pipelines.data.source import (
-    Examples,
-    Source,
-    are_one_hot,
-    blocks,
-    fields_of,
-    map_fields,
-)
+from ropeway.pipelines.data.source import Examples, Source, are_one_hot, fields_of, map_fields
 from ropeway.pipelines.data.splits import shapes_text
 from ropeway.ranges import InputKind, LabelKind
 
 
 def checked(source: Source, label_kind: LabelKind) -> Source:
-    """Checks a source's arrays, and returns it with its labels as the task wants them."""
-    if not source.tokenizer:  # whose labels are as large as the text, and stay on the disk
-        source = _each_split(source, lambda _, examples: _as_arrays(examples))
+    """Checks a source's arrays, and converts its labels to the kind that the task wants."""
+    if not source.tokenizer:  # a text's labels are as large as the text, so they stay on disk
+        source = _map_splits(source, lambda _, examples: _as_arrays(examples))
     for name, examples in source.parts.items():
         _check_arrays(f"The {name} data of {source.origin}", examples, source.train)
     _check_input_kinds(source)
@@ -39,17 +33,17 @@ def checked(source: Source, label_kind: LabelKind) -> Source:
             "numbers. Give numbers, or use task=classification."
         )
     if source.has_one_class_each and source.train.labels.ndim == 1:
-        source = _each_split(source, lambda name, x: _with_indices(source, name, x))
+        source = _map_splits(source, lambda name, x: _with_indices(source, name, x))
     return source
 
 
-def _each_split(source: Source, change: Callable[[str, Examples], Examples]) -> Source:
+def _map_splits(source: Source, change: Callable[[str, Examples], Examples]) -> Source:
     changed: dict[str, Any] = {name: change(name, x) for name, x in source.parts.items()}
     return replace(source, **changed)
 
 
 def _as_arrays(examples: Examples) -> Examples:
-    """Lists and pandas' objects become arrays, since they do not index by position."""
+    """Converts lists and pandas objects to arrays, which an array of row numbers can index."""
 
     def array(values: Any) -> Any:
         is_indexable = hasattr(values, "dtype") and not hasattr(values, "iloc")
@@ -95,13 +89,12 @@ def _check_arrays(where: str, examples: Examples, train: Examples) -> None:
             raise UserError(
                 f"{where} has {len(examples)} {next(iter(arrays))} and {values.shape[0]} {name}."
             )
-    for values in filter(lambda x: x.dtype.kind == "f", labels.values()):
-        for rows in blocks(values):
-            if len(bad := rows[~np.isfinite(values[rows]).reshape(len(rows), -1).all(axis=1)]):
-                raise UserError(
-                    f"{where} has a label that is NaN or infinite, in {examples.name(bad[0])}. "
-                    "Correct or remove it."
-                )
+    has_float_labels = examples.labels is not None and examples.labels.dtype.kind == "f"
+    if has_float_labels and (row := first_non_finite_row(examples.labels)) is not None:
+        raise UserError(
+            f"{where} has a label that is NaN or infinite, in {examples.name(row)}. "
+            "Correct or remove it."
+        )
 
 
 def _check_input_kinds(source: Source) -> None:
@@ -124,7 +117,7 @@ def _with_classes(source: Source, label_kind: LabelKind) -> Source:
         label_kind = "classes" if source.task == "classification" else "numbers"
     labels = source.train.labels
     if len(labels.shape) == 2 and labels.shape[1] == 1 and are_classes(labels[:, 0], label_kind):
-        source = _each_split(source, lambda _, x: replace(x, labels=x.labels[:, 0]))
+        source = _map_splits(source, lambda _, x: replace(x, labels=x.labels[:, 0]))
         labels = source.train.labels
     if len(labels.shape) == 2 and label_kind != "numbers" and are_one_hot(labels):
         names = source.label_names or tuple(map(str, range(labels.shape[1])))
@@ -141,12 +134,12 @@ def _with_classes(source: Source, label_kind: LabelKind) -> Source:
         return replace(examples, labels=indices)
 
     notes = (*source.notes, *classes.notes)
-    source = _each_split(source, numbered)
+    source = _map_splits(source, numbered)
     return replace(source, class_names=classes.names, label_names=(), notes=notes)
 
 
 def _with_amounts(source: Source) -> Source:
-    """Class indices become the numbers that name their classes."""
+    """Replaces class indices with the numbers that the class names spell."""
     labels = source.train.labels
     if labels.ndim == 2:
         return replace(source, class_names=(), label_names=source.class_names)
@@ -163,10 +156,11 @@ def _with_amounts(source: Source) -> Source:
     def looked_up(name: str, examples: Examples) -> Examples:
         return replace(examples, labels=amounts[_with_indices(source, name, examples).labels])
 
-    return replace(_each_split(source, looked_up), class_names=())
+    return replace(_map_splits(source, looked_up), class_names=())
 
 
 def _with_indices(source: Source, split: str, examples: Examples) -> Examples:
+    """Checks that the labels are valid class indices, and converts them to int64."""
     labels, count = examples.labels, len(source.class_names)
     where = f"The {split} data of {source.origin} has the label"
     if labels.dtype.kind == "f" and len(wrong := labels[labels != labels.round()]):

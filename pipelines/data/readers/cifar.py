@@ -33,35 +33,41 @@ def cifar100(path: Path | None) -> Source:
 
 
 def _read(
-    path: Path | None, download: Download, train: list[str], test: str, names: str, label_bytes: int
+    path: Path | None,
+    download: Download,
+    train: list[str],
+    test: str,
+    names_file: str,
+    label_bytes: int,
 ) -> Source:
     path = files.require(path) if path else download.fetch()
     (archive,) = download.checksums
-    content = _members(
-        path / archive if (path / archive).is_file() else path, {*train, test, names}
+    content = _read_members(
+        path / archive if (path / archive).is_file() else path, {*train, test, names_file}
     )
-    if missing := [name for name in (*train, test, names) if name not in content]:
+    if missing := [name for name in (*train, test, names_file) if name not in content]:
         raise UserError(
             f"dataset.path={path} lacks {missing[0]}. Give {archive}, or its unpacked folder; "
             "the Python version is a pickle, and is not read."
         )
 
-    def examples(parts: list[str]) -> Examples:
-        for name in parts:
+    def examples(file_names: list[str]) -> Examples:
+        for name in file_names:
             if not content[name] or len(content[name]) % (label_bytes + _PIXELS):
                 raise UserError(f"{name} in {path} is cut off. Copy or download it again.")
-        joined = b"".join(map(content.pop, parts))
+        joined = b"".join(map(content.pop, file_names))
         records = np.frombuffer(joined, np.uint8).reshape(-1, label_bytes + _PIXELS)
         images = records[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         return Examples(np.ascontiguousarray(images), records[:, label_bytes - 1].astype(np.int64))
 
-    class_names = tuple(content[names].decode(errors="replace").split())
+    class_names = tuple(content[names_file].decode(errors="replace").split())
     return Source(
         examples(train), class_names, test=examples([test]), max_value=255, origin=str(path)
     )
 
 
-def _members(path: Path, wanted: set[str]) -> dict[str, bytearray]:
+def _read_members(path: Path, wanted: set[str]) -> dict[str, bytearray]:
+    """Returns the content of the wanted files, by name, from a folder or a tar archive."""
     content = {}
     if path.is_dir():
         for file in map(Path, files.files_under(path, depth=1)):
@@ -70,11 +76,18 @@ def _members(path: Path, wanted: set[str]) -> dict[str, bytearray]:
                     content[file.name] = files.read_at_most(stream, _MAX_FILE_BYTES)
         return content
     try:
-        with files.unpacked(path) as packed, tarfile.open(fileobj=packed, mode="r|") as archive:
+        with (
+            files.open_unpacked(path) as packed,
+            tarfile.open(fileobj=packed, mode="r|") as archive,
+        ):
             for member in archive:
                 name = Path(member.name).name
-                if name in wanted and member.isfile() and (part := archive.extractfile(member)):
-                    content[name] = files.read_at_most(part, _MAX_FILE_BYTES)
+                if (
+                    name in wanted
+                    and member.isfile()
+                    and (member_stream := archive.extractfile(member))
+                ):
+                    content[name] = files.read_at_most(member_stream, _MAX_FILE_BYTES)
     except tarfile.TarError as error:
         raise UserError(f"{path} is cut off, or not a tar archive. Download it again.") from error
     return content

@@ -24,7 +24,7 @@ class Download:
     checksums: Mapping[str, str]  # "md5:..." by file name
 
     def fetch(self) -> Path:
-        """The cache folder, holding every file."""
+        """Downloads the files that the cache lacks, and returns the folder that holds them all."""
         folder = cache_folder("datasets") / self.name
         pooch.get_logger().setLevel(logging.ERROR)
         for file in self.checksums:
@@ -54,7 +54,7 @@ class Download:
 
 
 class _Bar:
-    """A Rich progress bar with the part of tqdm's interface that Pooch calls."""
+    """A Rich progress bar with those methods of tqdm's that Pooch calls."""
 
     total = 0
 

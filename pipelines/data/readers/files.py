@@ -1,4 +1,4 @@
-"""Finding users' files by the names that they circulate under, and opening them however packed."""
+"""Finding users' files by their customary names, and opening them, compressed or not."""
 
 import bz2
 import gzip
@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from ropeway.errors import UserError
 
-_LITTER = {
+_JUNK_NAMES = {
     "__macosx",
     "__pycache__",
     "@eadir",
@@ -36,12 +36,12 @@ _ROLE_WORDS = {
 }
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _READ_BYTES = 16 * 2**20
-DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
+DAMAGE_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
 
 
-def is_litter(name: str) -> bool:
-    """Returns whether a name is a hidden file's, or one that systems and editors leave behind."""
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
+def is_junk(name: str) -> bool:
+    """Returns whether a file is hidden, or was left behind by an operating system or editor."""
+    return name.startswith((".", "~$")) or name.lower() in _JUNK_NAMES
 
 
 def require(path: Path, key: str = "dataset.path") -> Path:
@@ -54,7 +54,7 @@ def require(path: Path, key: str = "dataset.path") -> Path:
 def files_under(folder: Path, depth: int = 64) -> Iterator[str]:
     """Yields the paths of the files in a folder and up to `depth` levels of folders below it.
 
-    They come in order of name, with links followed and litter left out.
+    The paths are sorted by name. Links are followed, and hidden and system files are skipped.
     """
 
     def walk(current: str, ancestors: frozenset[str]) -> Iterator[str]:
@@ -63,7 +63,7 @@ def files_under(folder: Path, depth: int = 64) -> Iterator[str]:
         except OSError as error:
             raise UserError(f"{current} cannot be read: {error.strerror}.") from error
         for name, is_folder in entries:
-            if is_litter(name):
+            if is_junk(name):
                 continue
             path = f"{current}/{name}"
             if not is_folder:
@@ -93,24 +93,25 @@ def role_of(name: str) -> str | None:
 
 
 @contextmanager
-def stored(file: Path) -> Iterator[io.BufferedReader]:
+def open_binary(file: Path) -> Iterator[io.BufferedReader]:
     """Opens a file for reading, and turns whatever goes wrong with it into a `UserError`."""
     try:
         with file.open("rb") as stream:
             yield stream
     except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from error
-    except DAMAGE as error:
+    except DAMAGE_ERRORS as error:
         raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
 
 
 @contextmanager
-def unpacked(file: Path) -> Iterator[IO[bytes]]:
+def open_unpacked(file: Path) -> Iterator[IO[bytes]]:
     """Opens a file for reading, and unpacks gzip, bzip2, xz or a zip of one file.
 
-    The content decides the format, since browsers unpack a download and keep its name.
+    The content decides the format, and not the suffix, because browsers may unpack a download and
+    keep its name.
     """
-    with stored(file) as stream:
+    with open_binary(file) as stream:
         head = stream.peek(6)
         if head.startswith(b"PK\x03\x04"):
             yield _only_member(zipfile.ZipFile(stream), file)
@@ -121,9 +122,7 @@ def unpacked(file: Path) -> Iterator[IO[bytes]]:
 
 def _only_member(archive: zipfile.ZipFile, file: Path) -> IO[bytes]:
     names = [
-        n
-        for n in archive.namelist()
-        if not n.endswith("/") and not any(map(is_litter, n.split("/")))
+        n for n in archive.namelist() if not n.endswith("/") and not any(map(is_junk, n.split("/")))
     ]
     if len(names) != 1:
         raise UserError(f"{file} holds {len(names)} files. Unpack it, and give the folder.")
@@ -133,7 +132,8 @@ def _only_member(archive: zipfile.ZipFile, file: Path) -> IO[bytes]:
 def read_at_most(stream: IO[bytes], limit: int) -> bytearray:
     """Reads up to `limit` bytes from a stream.
 
-    It reads in pieces, so that a false header cannot make it allocate what the header claims.
+    The bytes are read in pieces, so that a header that claims a huge size causes no huge
+    allocation.
     """
     content = bytearray()
     while len(content) < limit and (piece := stream.read(min(_READ_BYTES, limit - len(content)))):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.arrays import Named, check_size, source_of
+from ropeway.pipelines.data.readers.arrays import NamedArray, check_size, source_of
 from ropeway.pipelines.data.source import Source
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -16,7 +16,7 @@ Files = dict[tuple[str, str], Path]  # by split, and by "inputs" or "labels"
 
 
 def load(path: Path) -> Source:
-    """Reads the IDX files in a folder, or those that belong with one file."""
+    """Reads the IDX files in a folder or, given one file, those of the same dataset beside it."""
     if not (found := find(path)):
         raise UserError(
             f"dataset.path={path} holds no IDX files. Give the folder with "
@@ -33,7 +33,7 @@ def is_idx(name: str) -> bool:
 def find(path: Path) -> Files:
     """Returns the IDX files of one dataset, by split and role.
 
-    It searches two folders deep, where torchvision and Kaggle put them.
+    The search goes two folders deep, which is where torchvision and Kaggle put the files.
     """
     folder = path if files.require(path).is_dir() else path.parent
     families: dict[tuple[str, ...], Files] = {}
@@ -54,20 +54,22 @@ def find(path: Path) -> Files:
 
 
 def _family(file: Path, root: Path) -> tuple[str, ...]:
-    """What the files of one dataset have in common, such as emnist-letters."""
+    """Returns what the paths of one dataset's files have in common, such as emnist-letters."""
     folders = [
-        part
-        for part in file.relative_to(root).parts[:-1]
-        if not is_idx(part) and not files.split_of(part)
+        name
+        for name in file.relative_to(root).parts[:-1]
+        if not is_idx(name) and not files.split_of(name)
     ]
-    own = files.words(file.name)
-    end = next((i for i, word in enumerate(own) if files.split_of(word) or files.role_of(word)), 0)
-    return (*folders, *own[:end])
+    words = files.words(file.name)
+    end = next(
+        (i for i, word in enumerate(words) if files.split_of(word) or files.role_of(word)), 0
+    )
+    return (*folders, *words[:end])
 
 
 def read_source(found: Files, origin: str, class_names: tuple[str, ...] = ()) -> Source:
     """Reads IDX files into a `Source` whose labels are classes."""
-    arrays = {key: Named(str(file), read(file)) for key, file in found.items()}
+    arrays = {key: NamedArray(str(file), read(file)) for key, file in found.items()}
     return source_of(arrays, origin, class_names, label_kind="classes")
 
 
@@ -76,7 +78,7 @@ def read(file: Path) -> np.ndarray:
 
     EMNIST's images are transposed to be upright, and QMNIST's labels are cut to the class.
     """
-    with files.unpacked(file) as stream:
+    with files.open_unpacked(file) as stream:
         head = stream.read(4)
         if len(head) == 4 and not (head[:2] == b"\0\0" and head[2] in _TYPES and 0 < head[3] <= 8):
             raise UserError(f"{file} is not an IDX file. Copy or download it again.")
@@ -97,7 +99,7 @@ def read(file: Path) -> np.ndarray:
     array = np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
     family = files.words(file.name)[0]
     if family == "emnist" and array.ndim == 3:
-        return array.swapaxes(1, 2)  # it stores columns, not rows
+        return array.swapaxes(1, 2)  # EMNIST stores an image column by column
     if family == "qmnist" and array.ndim == 2:
-        return array[:, 0]  # the rest is about the writer
+        return array[:, 0]  # the other columns describe the writer
     return array

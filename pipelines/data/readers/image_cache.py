@@ -1,4 +1,4 @@
-"""Image files decoded once, in parallel, into a memory-mapped file that follows their changes."""
+"""A memory-mapped cache of decoded images. A file is decoded again only when it changes."""
 
 import hashlib
 import json
@@ -27,11 +27,11 @@ from ropeway.pipelines.data.source import digest_of, sha256
 from ropeway.pipelines.files import flush, write_whole
 from ropeway.pipelines.processes import usable_cores
 
-FORMAT = 1  # part of the folder's name, so another format is simply decoded anew
-_FILES_A_TASK = 32
-_ROWS_MAPPED = 16  # at once. The system maps up to megabytes around each
+FORMAT = 1  # hashed into the folder's name, so a new format starts a new cache
+_FILES_PER_TASK = 32
+_ROWS_MAPPED = 16  # rows mapped at once. The system may map megabytes around each row
 _ROWS_CHECKED = 16
-_ANNOUNCED_FILES = 2000
+_ANNOUNCED_FILES = 2000  # from this many files on, the user is told why there is a wait
 _ENTRY = np.dtype([("stamp", "S16"), ("digest", "S32")])
 Result = TypeVar("Result")
 
@@ -67,35 +67,35 @@ class Decoded:
 
     inputs: MappedImages
     digests: np.ndarray
-    kept: list[int]  # the positions of the readable files
+    readable: list[int]  # the positions of the readable files
     unreadable: dict[str, str]
 
 
-def survey(paths: Sequence[str], owner: str) -> tuple[tuple[int, int] | None, bool]:
+def survey(paths: Sequence[str], cache_name: str) -> tuple[tuple[int, int] | None, bool]:
     """Returns the size that all the images have, if there is one, and whether all are grey."""
-    folder, stamp = _folder([owner, "survey"]), sha256(_stamps(paths).tobytes())
+    folder, stamp = _folder([cache_name, "survey"]), sha256(_stamps(paths).tobytes())
     with FileLock(folder / "lock"):
         if not isinstance(_read_json(file := folder / f"{stamp}.json"), list):
-            kinds = set(filter(None, _in_parallel(pictures.describe, paths)))
-            sizes = {kind[:2] for kind in kinds}
+            headers = set(filter(None, _in_parallel(pictures.describe, paths)))
+            sizes = {header[:2] for header in headers}
             for old in folder.glob("*.json"):
                 old.unlink()
-            findings = sizes.pop() if len(sizes) == 1 else None, all(kind[2] for kind in kinds)
-            write_whole(file, json.dumps(findings))
+            summary = sizes.pop() if len(sizes) == 1 else None, all(header[2] for header in headers)
+            write_whole(file, json.dumps(summary))
         size, is_grey = json.loads(file.read_text())
     return size and tuple(size), is_grey
 
 
-def findings(
+def inspect_files(
     paths: Sequence[str], inspect: Callable[[str], Any], key: Sequence[object]
 ) -> list[Any]:
-    """Returns what `inspect` says of each file, or the reason why the file is unreadable.
+    """Returns the result of `inspect` for each file, or a string that says why it is unreadable.
 
-    Results are cached, and come back as JSON gives them. `key` names the list and the question.
-    Only files that have changed are inspected again.
+    The results are cached as JSON, so tuples come back as lists. `key` identifies the list of files
+    and the inspection. Only files that have changed are inspected again.
     """
 
-    def finding(path: str) -> Any:
+    def inspect_or_reason(path: str) -> Any:
         try:
             return json.loads(json.dumps(inspect(path)))
         except pictures.Unreadable as error:
@@ -109,20 +109,22 @@ def findings(
         if len(new) >= _ANNOUNCED_FILES:
             terminal.say(f"Checking {len(new):,} files, once.")
         if new:
-            known.update(zip(new, _in_parallel(finding, list(new.values())), strict=True))
+            known.update(zip(new, _in_parallel(inspect_or_reason, list(new.values())), strict=True))
             with _writing_to(folder):
                 write_whole(file, json.dumps({x: known[x] for x in stamps}))
     return [known[stamp] for stamp in stamps]
 
 
-def decoded(paths: Sequence[str], image_format: ImageFormat, owner: str) -> Decoded:
-    """Decodes image files into one format, through the cache of the list that `owner` names."""
+def decode_images(paths: Sequence[str], image_format: ImageFormat, cache_name: str) -> Decoded:
+    """Decodes image files into one format, through the cache that `cache_name` identifies."""
     shape = image_format.height, image_format.width, image_format.channels
     stated = {name: x for name, x in vars(image_format).items() if x is not None}
-    return cached(paths, lambda i: pictures.decode(paths[i], image_format), shape, [owner, stated])
+    return decode_cached(
+        paths, lambda i: pictures.decode(paths[i], image_format), shape, [cache_name, stated]
+    )
 
 
-def cached(
+def decode_cached(
     paths: Sequence[str],
     decode: Callable[[int], np.ndarray],
     shape: tuple[int, ...],
@@ -131,14 +133,15 @@ def cached(
 ) -> Decoded:
     """Returns the uint8 array of `shape` that `decode` gives for each position in `paths`.
 
-    `key` names the list and how it is decoded. Its earlier cache gives the unchanged files, and is
-    removed. `details` has, for each file, whatever else its array depends on.
+    `key` identifies the list of files and how they are decoded. Unchanged files are copied from the
+    previous cache with that key, which is then removed. `details` holds, for each file, anything
+    else that its array depends on.
     """
     folder, stamps = _folder(key), _stamps(paths, details)
     current = folder / sha256(stamps.tobytes())[:32]
     with FileLock(folder / "lock"):
         for old in filter(Path.is_dir, list(folder.iterdir())):
-            if old.name != "draft" and not _is_whole(old, shape):
+            if old.name != "draft" and not _is_intact(old, shape):
                 terminal.warn(f"The image cache in {old} is damaged, and is made again.")
                 shutil.rmtree(old)
         if not current.exists():
@@ -148,8 +151,10 @@ def cached(
         failures = {
             int(k): why for k, why in json.loads((current / "unreadable.json").read_text()).items()
         }
-    kept = [position for position in range(len(paths)) if position not in failures]
-    return Decoded(inputs, entries["digest"], kept, {paths[k]: why for k, why in failures.items()})
+    readable = [position for position in range(len(paths)) if position not in failures]
+    return Decoded(
+        inputs, entries["digest"], readable, {paths[k]: why for k, why in failures.items()}
+    )
 
 
 @contextmanager
@@ -167,6 +172,7 @@ def _writing_to(folder: Path) -> Iterator[None]:
 def _build(
     current: Path, decode: Callable[[int], np.ndarray], stamps: np.ndarray, shape: tuple[int, ...]
 ) -> None:
+    """Writes a cache into a draft folder, renames that to `current`, and removes older caches."""
     draft = current.with_name("draft")
     shutil.rmtree(draft, ignore_errors=True)
     older = [path for path in current.parent.iterdir() if path.is_dir()]
@@ -205,8 +211,11 @@ def _build(
         shutil.rmtree(folder)
 
 
-def _is_whole(folder: Path, shape: tuple[int, ...]) -> bool:
-    """By its files' sizes and dates and by a sample, as hashing it all would cost what it saves."""
+def _is_intact(folder: Path, shape: tuple[int, ...]) -> bool:
+    """Checks the files' sizes and dates, and a sample of the images.
+
+    Hashing every image would cost as much time as the cache saves.
+    """
     try:
         images, entries = _open(folder, shape)
         files = [(folder / name).stat() for name in ("images", "entries.npy", "unreadable.json")]
@@ -218,12 +227,13 @@ def _is_whole(folder: Path, shape: tuple[int, ...]) -> bool:
             and max(file.st_mtime_ns for file in files) == files[-1].st_mtime_ns
             and np.array_equal(digests, entries["digest"][sample])
         )
-    except (OSError, EOFError, ValueError, IndexError, SyntaxError, TokenError):  # NumPy's header
+    # NumPy parses a header as Python, so a damaged one can raise the last two.
+    except (OSError, EOFError, ValueError, IndexError, SyntaxError, TokenError):
         return False
 
 
 def _read_json(file: Path) -> Any:
-    """None if the file is absent or damaged."""
+    """Returns a file's JSON, or None if the file is absent or damaged."""
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError):
@@ -248,7 +258,7 @@ def _folder(key: Sequence[object]) -> Path:
 
 
 def _stamps(paths: Sequence[str], details: Sequence[object] = ()) -> np.ndarray:
-    """They change with a file, even one that was copied in with its old date."""
+    """Returns a stamp for each file that changes with it, even if it is copied with an old date."""
 
     def stamp(path: str, *detail: object) -> bytes:
         try:
@@ -263,13 +273,16 @@ def _stamps(paths: Sequence[str], details: Sequence[object] = ()) -> np.ndarray:
 
 
 def _in_parallel(function: Callable[..., Result], items: Sequence[object]) -> Iterator[Result]:
-    """In order, with few results held at once. Threads will do: Pillow decodes without the GIL."""
+    """Yields `function` of each item, in order, and holds only a few results at once.
 
-    def task(first: int) -> list[Result]:
-        return list(map(function, items[first : first + _FILES_A_TASK]))
+    Threads are enough, because Pillow releases the GIL while it decodes.
+    """
 
-    workers, firsts = usable_cores(), range(0, len(items), _FILES_A_TASK)
+    def task(offset: int) -> list[Result]:
+        return list(map(function, items[offset : offset + _FILES_PER_TASK]))
+
+    workers, offsets = usable_cores(), range(0, len(items), _FILES_PER_TASK)
     with ThreadPoolExecutor(workers) as pool:
-        for start in range(0, len(firsts), 4 * workers):
-            for results in pool.map(task, firsts[start : start + 4 * workers]):
+        for start in range(0, len(offsets), 4 * workers):
+            for results in pool.map(task, offsets[start : start + 4 * workers]):
                 yield from results

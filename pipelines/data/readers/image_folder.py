@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files, image_cache, pictures
@@ -12,7 +12,8 @@ from ropeway.pipelines.data.readers.image_tables import from_manifest, side_labe
 from ropeway.pipelines.data.readers.labels import Classes
 from ropeway.pipelines.data.source import Examples, Fit, Source
 
-_LARGEST_KEPT_SIDE, _DEFAULT_SIDE = 224, 64
+_LARGEST_KEPT_SIDE = 224  # images that all have one size keep it, up to this many pixels a side
+_DEFAULT_SIDE = 64
 
 
 def load(
@@ -40,7 +41,7 @@ def load(
             image_format, listings["train"].paths, path, trained_levels, notes
         )
     decoded = {
-        split: image_cache.decoded(x.paths, image_format, f"{path} {split}")
+        split: image_cache.decode_images(x.paths, image_format, f"{path} {split}")
         for split, x in listings.items()
     }
     classes = Classes(listings["train"].labels, path)
@@ -48,20 +49,18 @@ def load(
     def examples(split: str) -> Examples:
         listing, images = listings[split], decoded[split]
         columns = listing.paths, listing.labels, listing.keys
-        paths, labels, keys = ([column[i] for i in images.kept] for column in columns)
+        paths, labels, keys = ([column[i] for i in images.readable] for column in columns)
         return Examples(
             images.inputs, classes.numbers(labels, paths.__getitem__), paths, keys, images.digests
         )
 
-    parts = {split: examples(split) for split in listings}
+    splits: dict[str, Any] = {split: examples(split) for split in listings}
     unreadable = {
         file: why for images in decoded.values() for file, why in images.unreadable.items()
     }
     return Source(
-        parts["train"],
-        classes.names,
-        parts.get("val"),
-        parts.get("test"),
+        **splits,
+        class_names=classes.names,
         max_value=255,
         origin=str(path),
         fit=fit,
@@ -72,15 +71,16 @@ def load(
 
 
 def _from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
-    """A split without a folder for each class takes its labels from a side file, if it has one."""
+    """Lists each split's images. A split without class folders may have a file of labels."""
     found = from_folders(root)
     classes = {*found.listings.get("train", Listing()).labels}
     for folder, images in found.unlabelled.items():
         if side := side_labels(folder, images.paths, classes):
+            labels_file, labels = side
             listing = found.listings.setdefault(split_of_folder(folder.name) or "", Listing())
-            for image in zip(images.paths, side[1], images.keys, strict=True):
+            for image in zip(images.paths, labels, images.keys, strict=True):
                 listing.add(*image)
-            found.notes.append(f"The labels of {folder.name} are taken from {side[0].name}.")
+            found.notes.append(f"The labels of {folder.name} are taken from {labels_file.name}.")
         else:
             found.notes.append(
                 f"{folder.name} has images outside any class's folder ({len(images.paths):,}) and "
@@ -96,11 +96,15 @@ def with_levels(
     trained_levels: pictures.Levels | None,
     notes: list[str],
 ) -> pictures.ImageFormat:
-    """Returns the format with one scale for all images whose files state none, such as floats."""
+    """Returns the format with one black and one white level for all images of floats.
+
+    Such files state no scale. The levels are `trained_levels`, or else are measured on `paths`, and
+    a note on them is appended to `notes`.
+    """
     tiffs = [path for path in paths if path.lower().endswith((".tif", ".tiff"))]
     levels = trained_levels
     if tiffs and not levels:
-        found = image_cache.findings(tiffs, pictures.value_range, [str(root), "values"])
+        found = image_cache.inspect_files(tiffs, pictures.value_range, [str(root), "values"])
         if ranges := [x for x in found if isinstance(x, list)]:
             levels = pictures.levels_for(min(x[0] for x in ranges), max(x[1] for x in ranges))
     if levels:

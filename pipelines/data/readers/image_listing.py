@@ -1,4 +1,4 @@
-"""Which image has which label and split, by the folders that it lies in."""
+"""Listing images, with the label and the split that their folders give them."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from pathlib import Path
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files, pictures
 
-_NO_CLASS = re.compile(r"images?|imgs?|data|files|unknown|unlabell?ed", re.IGNORECASE)
+_GENERIC_FOLDER = re.compile(r"images?|imgs?|data|files|unknown|unlabell?ed", re.IGNORECASE)
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Listing:
 
     paths: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
-    keys: list[str] = field(default_factory=list)  # by which each is given its split
+    keys: list[str] = field(default_factory=list)  # the `split_keys` of `Examples`
 
     def add(self, path: str, label: str, key: str) -> None:
         self.paths.append(path)
@@ -47,7 +47,7 @@ def from_folders(root: Path) -> Folders:
     images = list(filter(is_image, everything))
     start = len(str(root)) + 1
     # An archive often unpacks into one more folder.
-    while len(tops := _tops(images, start)) == 1 and any(*tops.values()):
+    while len(tops := _top_folders(images, start)) == 1 and any(*tops.values()):
         if split_of_folder(*tops):
             break
         start += len(*tops) + 1
@@ -56,8 +56,10 @@ def from_folders(root: Path) -> Folders:
         raise UserError(
             f"{root} has {strays[0]} beside its train folder, and that is no split. Move it away."
         )
-    inner = next(iter(tops.values()), set())
-    are_alike = len(inner) > 1 and "" not in inner and all(x == inner for x in tops.values())
+    subfolders = next(iter(tops.values()), set())
+    are_alike = (
+        len(subfolders) > 1 and "" not in subfolders and all(x == subfolders for x in tops.values())
+    )
     if are_alike and not has_splits:
         raise UserError(
             f"{' and '.join(list(tops)[:2])} in {root} hold the same folders, so they look like "
@@ -85,14 +87,14 @@ def from_folders(root: Path) -> Folders:
     }
     found.notes += [f"Left out: {what} ({count:,})." for what, count in counts.items() if count]
     trains = [name for name in tops if split_of_folder(name) == "train"]
-    if len(trains) > has_splits:
+    if len(trains) > (1 if has_splits else 0):
         role = "the training split" if has_splits else "classes, and not as splits"
         found.notes.append(f"The folders are read as {role}: {', '.join(trains)}.")
     return found
 
 
-def _tops(images: Sequence[str], start: int) -> dict[str, set[str]]:
-    """The topmost folders, each with the folders in it. "" stands for its own images."""
+def _top_folders(images: Sequence[str], start: int) -> dict[str, set[str]]:
+    """Maps each top-level folder to its subfolders, with "" for images that lie directly in it."""
     tops: dict[str, set[str]] = {}
     for path in images:
         if folders := path[start:].split("/")[:-1]:
@@ -101,22 +103,24 @@ def _tops(images: Sequence[str], start: int) -> dict[str, set[str]]:
 
 
 def _are_splits(tops: Mapping[str, set[str]]) -> bool:
-    """Whether the topmost folders are splits, since a class may be called freight_train."""
+    """Returns whether the top-level folders are splits, and not classes such as freight_train."""
     trains = [name for name in tops if split_of_folder(name) == "train"]
-    inner = [folder for name in trains for folder in tops[name] if folder]
-    if not inner:  # so there are no classes below them
+    subfolders = [folder for name in trains for folder in tops[name] if folder]
+    if not subfolders:  # no train folder has class folders in it
         qualifiers = {tuple(_words(name)[:-1]) for name in tops}
         is_plain = len(trains) == 1 and (len(qualifiers) == 1 or len(_words(trains[0])) == 1)
         return is_plain and all(map(split_of_folder, tops))
-    have_classes_in_common = len({*inner}) < len(inner)
+    have_classes_in_common = len({*subfolders}) < len(subfolders)
     return len(trains) == 1 or have_classes_in_common or any(len(_words(x)) == 1 for x in trains)
 
 
-def _has_no_classes(inner: set[str], tops: Mapping[str, set[str]]) -> bool:
-    """Whether a split's images lie together: in its own folder, or in one such as `images`."""
-    name = next(iter(inner))
+def _has_no_classes(subfolders: set[str], tops: Mapping[str, set[str]]) -> bool:
+    """Returns whether a split's images all lie in its own folder, or in one such as `images`."""
+    name = next(iter(subfolders))
     is_a_class = any(name in x for top, x in tops.items() if split_of_folder(top) == "train")
-    return len(inner) == 1 and (not name or (bool(_NO_CLASS.fullmatch(name)) and not is_a_class))
+    return len(subfolders) == 1 and (
+        not name or (bool(_GENERIC_FOLDER.fullmatch(name)) and not is_a_class)
+    )
 
 
 def split_of_folder(name: str) -> str | None:
@@ -128,4 +132,5 @@ def split_of_folder(name: str) -> str | None:
 
 
 def _words(name: str) -> list[str]:
+    """Returns the words of a folder's name, without endings such as `set`, `data` or a number."""
     return files.words(re.sub(r"([ _-]?(set|data|dataset|dir|images|\d+))+$", "", name.lower()))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,13 +18,14 @@ from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import Positive
 
 _DEFAULT_SIDE = 128
-# Splits by name survive the adding of files, but their sizes are near enough only in a large set.
+# Splitting by file name keeps each pair in its split when files are added. The splits then have
+# only approximately the requested size, which is close enough from this many pairs on.
 _PAIRS_SPLIT_BY_NAME = 300
 
 
 @dataclass(frozen=True)
-class _Checked:
-    """A pair whose files can be read and have one size."""
+class _CheckedPair:
+    """A pair whose image and mask can both be read, and have the same size."""
 
     pair: Pair
     mask: Contents
@@ -59,20 +60,22 @@ def load(
         paths, path, image_size, channels, fit, _DEFAULT_SIDE
     )
     image_format = with_levels(image_format, paths, path, trained_levels, notes)
-    owners = {split: f"{path} {split} pairs" for split in pairs}
+    cache_names = {split: f"{path} {split} pairs" for split in pairs}
     checked, decoded = {}, {}
     unreadable: dict[str, str] = {}
-    for split, owner in owners.items():
-        rows, failures = _checked(pairs[split], image_format, threshold, owner)
-        decoded[split] = image_cache.decoded([x.pair.image for x in rows], image_format, owner)
-        checked[split] = [rows[position] for position in decoded[split].kept]
+    for split, cache_name in cache_names.items():
+        rows, failures = _check_pairs(pairs[split], image_format, threshold, cache_name)
+        decoded[split] = image_cache.decode_images(
+            [x.pair.image for x in rows], image_format, cache_name
+        )
+        checked[split] = [rows[position] for position in decoded[split].readable]
         unreadable |= failures | decoded[split].unreadable
     if not checked["train"]:
         file, why = next(iter(unreadable.items()))
         raise UserError(f"No training pair can be read. Replace files such as {file}: {why}.")
-    everything = [x for rows in checked.values() for x in rows]
-    found = find_classes(
-        {x.pair.mask: x.mask for x in everything},
+    all_pairs = [x for rows in checked.values() for x in rows]
+    mask_classes = find_classes(
+        {x.pair.mask: x.mask for x in all_pairs},
         [x.pair.mask for x in checked["train"]],
         ignore_label,
         classes or None,
@@ -82,52 +85,50 @@ def load(
         rows = checked[split]
         return Examples(
             decoded[split].inputs,
-            _labels(rows, found, image_format, threshold, owners[split]),
+            _decode_masks(rows, mask_classes, image_format, threshold, cache_names[split]),
             [x.pair.image for x in rows],
             [x.pair.key for x in rows] if len(rows) >= _PAIRS_SPLIT_BY_NAME else None,
             decoded[split].digests,
         )
 
     notes += format_notes
-    if turned := sum(x.is_turned for x in everything):
+    if turned := sum(x.is_turned for x in all_pairs):
         notes.append(
             f"Images with an EXIF rotation ({turned:,}) are turned upright, "
             "and their masks must fit them that way."
         )
     if threshold is not None:
         notes.append(f"Mask values from {threshold:g} up count as 255, and the rest as 0.")
-    splits = {split: examples(split) for split in pairs}
+    splits: dict[str, Any] = {split: examples(split) for split in pairs}
     return Source(
-        splits["train"],
-        found.names,
-        splits.get("val"),
-        splits.get("test"),
+        **splits,
+        class_names=mask_classes.names,
         max_value=255,
         origin=str(path),
         fit=fit,
-        notes=(*notes, *found.notes, *(["Padding is ignored."] if fit == "pad" else [])),
+        notes=(*notes, *mask_classes.notes, *(["Padding is ignored."] if fit == "pad" else [])),
         unreadable=unreadable,
         task="segmentation",
         input_kind="image",
         ignore_label=IGNORED,
-        palette=found.palette,
+        palette=mask_classes.palette,
         levels=image_format.levels,
     )
 
 
-def _checked(
-    pairs: list[Pair], image_format: pictures.ImageFormat, threshold: float | None, owner: str
-) -> tuple[list[_Checked], dict[str, str]]:
-    """The pairs that can be read, and the reason for each file that cannot."""
-    geometries = image_cache.findings(
+def _check_pairs(
+    pairs: list[Pair], image_format: pictures.ImageFormat, threshold: float | None, cache_name: str
+) -> tuple[list[_CheckedPair], dict[str, str]]:
+    """Returns the pairs that can be read, and the reason for each file that cannot."""
+    geometries = image_cache.inspect_files(
         [pair.image for pair in pairs],
         partial(pictures.geometry, image_format=image_format),
-        [owner, "geometry", vars(image_format)],
+        [cache_name, "geometry", vars(image_format)],
     )
-    contents = image_cache.findings(
+    contents = image_cache.inspect_files(
         [pair.mask for pair in pairs],
         partial(inspect, threshold=threshold),
-        [owner, "contents", threshold],
+        [cache_name, "contents", threshold],
     )
     rows = []
     unreadable: dict[str, str] = {}
@@ -143,26 +144,26 @@ def _checked(
                 f"{pair.mask} is {shape_text(mask.size)} (height×width), and {pair.image} is "
                 f"{shape_text(size)}{turned}. Export the mask at its image's size."
             )
-        rows.append(_Checked(pair, mask, pictures.Box(*box), is_turned))
+        rows.append(_CheckedPair(pair, mask, pictures.Box(*box), is_turned))
     return rows, unreadable
 
 
-def _labels(
-    rows: list[_Checked],
+def _decode_masks(
+    rows: list[_CheckedPair],
     classes: MaskClasses,
     image_format: pictures.ImageFormat,
     threshold: float | None,
-    owner: str,
+    cache_name: str,
 ) -> image_cache.MappedImages:
-    """The masks as class indices, uint8 [examples, height, width]."""
+    """Returns the masks as class indices, uint8 [examples, height, width]."""
     size, paths = (image_format.height, image_format.width), [x.pair.mask for x in rows]
     details = [(classes.indices(x.mask), x.box) for x in rows]
 
     def mask_at(position: int) -> np.ndarray:
         return decode(paths[position], threshold, *details[position], size)
 
-    key = [owner, "masks", size, image_format.fit, threshold, classes.ignored]
-    labels = image_cache.cached(paths, mask_at, size, key, details)
+    key = [cache_name, "masks", size, image_format.fit, threshold, classes.ignored]
+    labels = image_cache.decode_cached(paths, mask_at, size, key, details)
     for file, why in labels.unreadable.items():
         raise UserError(f"{file} cannot be read: {why}. Save it again.")
     return labels.inputs

@@ -1,4 +1,4 @@
-"""Images whose labels stand in a table: a manifest, or a side file beside one split's images."""
+"""Images whose labels are in a table: a manifest, or a file beside one split's images."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -35,17 +35,17 @@ def from_manifest(file: Path, encoding: str | None) -> tuple[dict[str, Listing],
     rows = list(zip(names, table.texts(label), keys, splits, strict=True))
     first_with_key: dict[str, int] = {}
     group_of: dict[str, str] = {}
-    for row, (name, _, key, own_split) in enumerate(rows):
-        if splits[first := first_with_key.setdefault(key, row)] != own_split:
+    for row, (name, _, key, row_split) in enumerate(rows):
+        if splits[first := first_with_key.setdefault(key, row)] != row_split:
             raise UserError(
                 f"{file} puts {key} in {splits[first]} (row {table.lines[first]}) and in "
-                f"{own_split} (row {table.lines[row]}). Choose one."
+                f"{row_split} (row {table.lines[row]}). Choose one."
             )
         if group_of.setdefault(name, key) != key:
             raise UserError(f"{table.place(row, path)} is in two groups. Keep one.")
     listings: dict[str, Listing] = {}
-    for name, text, key, own_split in sorted(rows):  # so that sorting the sheet changes nothing
-        listings.setdefault(own_split, Listing()).add(str(file.parent / name), text, key)
+    for name, text, key, row_split in sorted(rows):  # so that sorting the sheet changes nothing
+        listings.setdefault(row_split, Listing()).add(str(file.parent / name), text, key)
     unused = [x for i, x in enumerate(table.names) if x and i not in (path, label, group, split)]
     notes = [f"Columns that are not used: {', '.join(unused)}."] if unused else []
     return listings, [*table.notes, *notes]
@@ -54,7 +54,10 @@ def from_manifest(file: Path, encoding: str | None) -> tuple[dict[str, Listing],
 def side_labels(
     folder: Path, images: Sequence[str], classes: Collection[str]
 ) -> tuple[Path, list[str]] | None:
-    """Returns the file in or beside a split's folder that labels its images, and their labels."""
+    """Looks for a file in or beside a split's folder that labels its images.
+
+    Returns that file and each image's label, or None if there is no such file.
+    """
     split, known = files.split_of(folder.name), {name.casefold() for name in classes}
     beside = [
         x for x in files.files_under(folder.parent, 0) if files.split_of(Path(x).name) == split
@@ -72,14 +75,19 @@ def side_labels(
             for name, label in zip(names, labels, strict=True):
                 if found.setdefault(_stem(name), label) != label:
                     raise UserError(f"{file} gives {name} two labels. Keep one.")
-            if lost := [image for image in images if not found.get(Path(image).stem)]:
-                raise UserError(f"{file} has no label for {lost[0]}. Add it, or remove the image.")
+            if unlabelled := [image for image in images if not found.get(Path(image).stem)]:
+                raise UserError(
+                    f"{file} has no label for {unlabelled[0]}. Add it, or remove the image."
+                )
             return file, [found[Path(image).stem] for image in images]
     return None
 
 
 def _columns(file: Path) -> list[list[str]]:
-    """Any header stays among the rows, where it matches no image. Prose has no columns."""
+    """Returns a file's columns, or none if the file is not a table.
+
+    A header is left among the rows, which is harmless because it matches no image.
+    """
     with suppress(UserError):
         table = Dialect(header=False).open(file)
         if table.width > 1:

@@ -1,4 +1,4 @@
-"""From labels as users write them to class numbers. The training data fixes the classes."""
+"""Turning labels as users write them into class indices. The training data fixes the classes."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ FEW_VALUES = 20
 def are_classes(labels: np.ndarray, wanted: LabelKind) -> bool:
     """Returns whether labels [examples] are to be read as classes.
 
-    Words always are, unless numbers are wanted.
+    Labels that are words are always classes, unless `wanted` is "numbers".
     """
     if wanted == "numbers" or labels.dtype.kind not in "buif":
         return wanted != "numbers"
@@ -27,12 +27,13 @@ def are_classes(labels: np.ndarray, wanted: LabelKind) -> bool:
     has_no_gap = values[-1] - values[0] + 1 == len(values)
     if wanted != "auto":
         return wanted == "classes" or bool(has_no_gap and values[0] == 0 and len(values) > 1)
-    are_numbered, repeat = has_no_gap and values[0] in (0, 1), 2 * len(values) <= len(labels)
+    are_numbered, are_repeated = has_no_gap and values[0] in (0, 1), 2 * len(values) <= len(labels)
     if len(values) <= FEW_VALUES:
-        return bool(are_numbered or repeat or len(values) <= 2)
-    # Amounts have gaps or rare values. Many classes are numbered through, or evenly filled.
+        return bool(are_numbered or are_repeated or len(values) <= 2)
+    # Many distinct values are classes only if they are numbered consecutively, or are about equally
+    # frequent. Amounts skip numbers, or have rare values.
     are_even = counts.min() >= 5 and counts.max() <= 1.25 * counts.min()
-    return bool((are_numbered and repeat) or are_even)
+    return bool((are_numbered and are_repeated) or are_even)
 
 
 def clean(label: str) -> str:
@@ -41,23 +42,23 @@ def clean(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 
-def is_missing(cell: str) -> bool:
-    """Returns whether a cell means that there is no value: empty, NA, ?, #N/A and the like."""
+def is_missing_label(cell: str) -> bool:
+    """Returns whether a label means that there is no value: empty, NA, ?, #N/A and the like."""
     return bool(re.fullmatch(r"|\?|NA|(?i:n/a|nan|null|#n/?[av]|#.+[!?])", cell.strip()))
 
 
 def _key(label: str) -> str:
-    """Single letters keep their case: there, it is the point."""
+    """Folds a label's case, except in a single letter, where `a` and `A` may be two classes."""
     return label.casefold() if len(label) > 1 else label
 
 
-def _unslipped(key: str) -> str:
-    """Without the slips of typing that are too doubtful to correct."""
+def _without_typos(key: str) -> str:
+    """Removes likely typos, such as a final full stop, that are reported but not corrected."""
     return unicodedata.normalize("NFKC", key).rstrip(".,;:")
 
 
 class Classes:
-    """The classes among the training labels, each with a name and a number.
+    """The classes among the training labels, each with a name and an index.
 
     Labels of several letters that differ only in case are one class, named by its commonest
     spelling.
@@ -80,13 +81,14 @@ class Classes:
         self.names = tuple(spellings[key] for key in keys)
         merged = [f"{x} counts as {spellings[_key(x)]}" for x in counts if x not in self.names]
         self.notes: tuple[str, ...] = (f"The label {', '.join(merged[:3])}.",) if merged else ()
-        alike = [(spellings[key], spellings.get(_unslipped(key))) for key in keys]
-        slips = [f'"{one}" is not "{other}"' for one, other in alike if other not in (None, one)]
-        if slips:
-            self.notes += (f"The class {', '.join(slips[:3])}. Correct the labels if it is.",)
+        alike = [(spellings[key], spellings.get(_without_typos(key))) for key in keys]
+        typos = [f'"{one}" is not "{other}"' for one, other in alike if other not in (None, one)]
+        if typos:
+            self.notes += (f"The class {', '.join(typos[:3])}. Correct the labels if it is.",)
         self._numbers = {key: number for number, key in enumerate(keys)}
 
     def numbers(self, labels: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
+        """Returns each label's class index. `where` names a row in the error for a new label."""
         known = {label: self._numbers.get(_key(clean(label)), -1) for label in set(labels)}
         numbers = np.array([known[label] for label in labels], np.int64)
         if (numbers < 0).any():

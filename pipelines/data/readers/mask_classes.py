@@ -1,4 +1,4 @@
-"""Which of the values in a set of masks are classes, and which one is ignored."""
+"""Deciding which values in a set of masks are classes, and which value is ignored."""
 
 import re
 from collections import Counter
@@ -9,9 +9,10 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.readers.masks import GREY_STEP, IGNORED, WHITE, Contents, Kind
 
 MAX_CLASSES = IGNORED
-_SMALL = 40  # values up to this are class numbers, since nobody could tell them apart as greys
-_STRAY_INTERIOR, _STRAYS_OF_A_BLUR = 0.02, 3
-_LISTED = 24  # classes in a note
+_LARGEST_CLASS_NUMBER = 40  # nobody could tell values up to this apart as greys
+_LEAST_INTERIOR = 0.02  # a value with a smaller fraction of interior pixels only lines edges
+_EDGE_VALUES_OF_A_BLUR = 3  # a mask with this many such values may be blurred
+_SHOWN_CLASSES = 24  # in a note
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,10 @@ class MaskClasses:
         return tuple(_name(value, self.kind) for value in self.values)
 
     def indices(self, mask: Contents) -> dict[int, int]:
-        """The class index of each value that one file stores."""
+        """Maps each value that one mask file stores to its class index."""
         return {
             stored: IGNORED if value == self.ignored else self.values.index(value)
-            for stored, value in zip(mask.values, _values(mask, self.kind), strict=True)
+            for stored, value in zip(mask.values, _values_as(mask, self.kind), strict=True)
         }
 
 
@@ -43,39 +44,43 @@ def find_classes(
     ignore_label: int | str | None,
     stated: Sequence[int | str] | None,
 ) -> MaskClasses:
-    """Decides the classes from the masks at the paths in `training`, and checks the others."""
+    """Decides the classes from the training masks, and checks that no mask has another value.
+
+    `masks` holds every mask by path, and `training` lists the paths of the training masks. `stated`
+    is `dataset.classes`, which is used instead if it is set.
+    """
     for path, mask in masks.items():
         if not mask.values:
-            raise _blurred(path, mask)
+            raise _blur_error(path, mask)
     kind = _common_kind(masks)
-    held = {path: _values(mask, kind) for path, mask in masks.items()}
-    everywhere = {value for values in held.values() for value in values}
-    classes = None if stated is None else {_parsed(x, kind, "classes") for x in stated}
+    values_by_path = {path: _values_as(mask, kind) for path, mask in masks.items()}
+    all_values = {value for values in values_by_path.values() for value in values}
+    classes = None if stated is None else {_parse_value(x, kind, "classes") for x in stated}
     if classes is None:
         _refuse_blur(masks, kind)
     if ignore_label == "auto":
         if classes is None and kind == "grey":
-            _refuse_two_foregrounds(held)
-        is_void = kind != "colour" and WHITE in everywhere - (classes or set())
-        ignored = WHITE if is_void and _are_class_numbers(everywhere - {WHITE}) else None
+            _refuse_two_foregrounds(values_by_path)
+        is_void = kind != "colour" and WHITE in all_values - (classes or set())
+        ignored = WHITE if is_void and _are_class_numbers(all_values - {WHITE}) else None
     else:
-        ignored = None if ignore_label is None else _parsed(ignore_label, kind, "ignore_label")
+        ignored = None if ignore_label is None else _parse_value(ignore_label, kind, "ignore_label")
 
     pixels: Counter[int] = Counter()
     for path in training:
-        for value, count in zip(held[path], masks[path].pixels, strict=True):
+        for value, count in zip(values_by_path[path], masks[path].pixels, strict=True):
             pixels[value] += count
     values = sorted((classes or set(pixels)) - {ignored})
     known = {*values, ignored}
-    for path, own in held.items():
-        if unknown := [value for value in own if value not in known]:
+    for path, mask_values in values_by_path.items():
+        if unknown := [value for value in mask_values if value not in known]:
             lacking = "dataset.classes lacks" if classes else "no training mask has"
             raise UserError(
                 f"{path} has the value {_name(unknown[0], kind)}, which {lacking}. Correct the "
                 "mask, list every class in dataset.classes, or set dataset.ignore_label."
             )
     _check_count(values, kind, training[0])
-    colours = _colours(masks.values()) if kind == "palette" else {}
+    colours = _common_palette(masks.values()) if kind == "palette" else {}
     palette = [colours.get(value, value * GREY_STEP) for value in values] if colours else []
     notes = _notes(values, ignored, pixels, kind, is_guess=ignore_label == "auto")
     if any(mask.has_transparency for mask in masks.values()):
@@ -86,8 +91,8 @@ def find_classes(
     return MaskClasses(kind, tuple(values), ignored, rgb, tuple(notes))
 
 
-def _colours(masks: Collection[Contents]) -> dict[int, int]:
-    """Each palette index's colour, or nothing if the masks do not agree on them."""
+def _common_palette(masks: Collection[Contents]) -> dict[int, int]:
+    """Maps each palette index to its colour. The result is empty unless all the masks agree."""
     if any(mask.kind != "palette" for mask in masks):
         return {}
     entries = {entry for mask in masks for entry in zip(mask.values, mask.colours, strict=True)}
@@ -95,14 +100,20 @@ def _colours(masks: Collection[Contents]) -> dict[int, int]:
 
 
 def _common_kind(masks: Mapping[str, Contents]) -> Kind:
-    """Optimisers and GIF writers give each file its own palette: then only colours compare."""
-    if _colours(masks.values()):
+    """Returns the kind of value by which all the masks can be compared.
+
+    PNG optimisers and GIF writers give each file its own palette. Palette indices then differ from
+    file to file, and only the colours can be compared.
+    """
+    if _common_palette(masks.values()):
         return "palette"
     coloured = [path for path, mask in masks.items() if _is_coloured(mask)]
     if not coloured:
         return "grey"
     for path, mask in masks.items():
-        if mask.kind == "grey" and any(x and not _SMALL < x <= WHITE for x in mask.values):
+        if mask.kind == "grey" and any(
+            x and not _LARGEST_CLASS_NUMBER < x <= WHITE for x in mask.values
+        ):
             raise UserError(
                 f"{path} holds class numbers, and {coloured[0]} holds colours. "
                 "Save all the masks in one way."
@@ -111,11 +122,11 @@ def _common_kind(masks: Mapping[str, Contents]) -> Kind:
 
 
 def _is_coloured(mask: Contents) -> bool:
-    return any(colour % GREY_STEP for colour in _values(mask, "colour"))
+    return any(colour % GREY_STEP for colour in _values_as(mask, "colour"))
 
 
-def _values(mask: Contents, kind: Kind) -> list[int]:
-    """A file's values in the terms of the whole set."""
+def _values_as(mask: Contents, kind: Kind) -> list[int]:
+    """Returns a mask's values, converted to the kind that the whole set is read as."""
     if mask.kind == kind:
         return mask.values
     if mask.kind == "grey":
@@ -128,7 +139,7 @@ def _name(value: int, kind: Kind) -> str:
     return f"#{value:06x}" if kind == "colour" else str(value)
 
 
-def _parsed(setting: int | str, kind: Kind, key: str) -> int:
+def _parse_value(setting: int | str, kind: Kind, key: str) -> int:
     text = str(setting).strip()
     if kind == "colour" and re.fullmatch(r"#[0-9a-fA-F]{6}", text):
         return int(text[1:], 16)
@@ -143,13 +154,16 @@ def _parsed(setting: int | str, kind: Kind, key: str) -> int:
 
 
 def _are_class_numbers(values: Collection[int]) -> bool:
-    """Whether they count classes, as 0, 1, 2 do, and are not greys to be seen, as 0, 128 are."""
-    return len(values) > 1 and max(values) <= max(_SMALL, min(2 * len(values), WHITE))
+    """Returns whether values are class numbers, such as 0, 1, 2, and not greys, such as 0, 128."""
+    return len(values) > 1 and max(values) <= max(
+        _LARGEST_CLASS_NUMBER, min(2 * len(values), WHITE)
+    )
 
 
-def _refuse_two_foregrounds(held: Mapping[str, list[int]]) -> None:
+def _refuse_two_foregrounds(values_by_path: Mapping[str, list[int]]) -> None:
+    """Refuses binary masks that disagree on the foreground's value, such as 1 and 255."""
     first_with: dict[int, str] = {}
-    for path, values in held.items():
+    for path, values in values_by_path.items():
         foreground = set(values) - {0}
         if len(foreground) > 1 or not foreground <= {1, WHITE, 65535}:
             return
@@ -165,27 +179,34 @@ def _refuse_two_foregrounds(held: Mapping[str, list[int]]) -> None:
 
 
 def _refuse_blur(masks: Mapping[str, Contents], kind: Kind) -> None:
-    """A class fills an area somewhere in the set. The values of a blur only line the edges."""
+    """Refuses masks that were blurred by resizing, anti-aliasing or JPEG compression.
+
+    A real class fills an area in some mask, whereas the values that blurring adds only line edges.
+    """
     if not any(map(_is_coloured, masks.values())):
-        kind = "grey"  # or the indices of a palette of greys would pass for class numbers
-    held = {path: _values(mask, kind) for path, mask in masks.items()}
+        kind = "grey"  # otherwise a grey palette's indices would pass for class numbers
+    values_by_path = {path: _values_as(mask, kind) for path, mask in masks.items()}
     pixels: Counter[int] = Counter()
     interior: Counter[int] = Counter()
     for path, mask in masks.items():
-        for value, count, inside in zip(held[path], mask.pixels, mask.interior, strict=True):
+        for value, count, inside in zip(
+            values_by_path[path], mask.pixels, mask.interior, strict=True
+        ):
             pixels[value] += count
             interior[value] += inside
-    strays = {value for value in pixels if interior[value] < _STRAY_INTERIOR * pixels[value]}
-    strays -= {min(pixels), max(pixels)}  # a blur lies between the true values
-    # Among many classes a few may be thin, but in a blur most values are.
-    is_smooth = max(strays, default=0) > _SMALL and 2 * len(strays) > len(pixels)
+    edge_values = {value for value in pixels if interior[value] < _LEAST_INTERIOR * pixels[value]}
+    edge_values -= {min(pixels), max(pixels)}  # a blur lies between the true values
+    # A few of many real classes may be thin, but after blurring most values are thin.
+    is_smooth = max(edge_values, default=0) > _LARGEST_CLASS_NUMBER and 2 * len(edge_values) > len(
+        pixels
+    )
     for path, mask in masks.items():
-        count = len(strays.intersection(held[path]))
-        if (mask.is_jpeg and count) or (count >= _STRAYS_OF_A_BLUR and is_smooth):
-            raise _blurred(path, mask)
+        count = len(edge_values.intersection(values_by_path[path]))
+        if (mask.is_jpeg and count) or (count >= _EDGE_VALUES_OF_A_BLUR and is_smooth):
+            raise _blur_error(path, mask)
 
 
-def _blurred(path: str, mask: Contents) -> UserError:
+def _blur_error(path: str, mask: Contents) -> UserError:
     cause = (
         "JPEG compression has blurred it"
         if mask.is_jpeg
@@ -218,14 +239,14 @@ def _notes(
 ) -> list[str]:
     total = pixels.total()
 
-    def with_share(value: int) -> str:
-        share = pixels[value] / total
-        return f"{_name(value, kind)} ({'<0.1%' if 0 < share < 0.001 else f'{share:.1%}'})"
+    def with_percentage(value: int) -> str:
+        fraction = pixels[value] / total
+        return f"{_name(value, kind)} ({'<0.1%' if 0 < fraction < 0.001 else f'{fraction:.1%}'})"
 
-    listed = ", ".join(map(with_share, values[:_LISTED]))
-    more = f" and {len(values) - _LISTED} more" if len(values) > _LISTED else ""
+    listed = ", ".join(map(with_percentage, values[:_SHOWN_CLASSES]))
+    more = f" and {len(values) - _SHOWN_CLASSES} more" if len(values) > _SHOWN_CLASSES else ""
     notes = [f"The masks have {len(values)} classes, with these shares of pixels: {listed}{more}."]
     if ignored is None:
         return [*notes, "No value is ignored."]
     why = ", since it stands beside class numbers; dataset.ignore_label=null makes it a class"
-    return [*notes, f"The value {with_share(ignored)} is ignored{why if is_guess else ''}."]
+    return [*notes, f"The value {with_percentage(ignored)} is ignored{why if is_guess else ''}."]

@@ -1,4 +1,4 @@
-"""Which mask belongs to which image, and to which split, by the names of files and folders."""
+"""Pairing images with masks, and assigning them to splits, by the names of files and folders."""
 
 import re
 import unicodedata
@@ -32,11 +32,13 @@ class Pair:
 
     image: str
     mask: str
-    key: str  # by which it is given its split
+    key: str  # its entry in the `split_keys` of `Examples`
 
 
 @dataclass(frozen=True)
 class _File:
+    """A picture file, with what its path says about it."""
+
     path: str
     role: Role | None
     split: str | None
@@ -52,7 +54,7 @@ def find_pairs(
     paths = list(filter(is_image, everything))
     if not paths:
         raise UserError(f"dataset.path={root} has no images. Give the folder that holds them.")
-    found = _with_roles(_parsed(root, paths, image_folder, mask_folder))
+    found = _with_roles(_parse_paths(root, paths, image_folder, mask_folder))
     images, masks = ([x for x in found if x.role == role] for role in ("image", "mask"))
     if not images or not masks:
         raise UserError(
@@ -60,7 +62,7 @@ def find_pairs(
             "needs folders such as images and masks, or names such as a.png and a_mask.png. "
             "dataset.images and dataset.masks take other names of folders."
         )
-    mask_of, lone_masks = _matched(images, masks)
+    mask_of, lone_masks = _match_masks(images, masks)
     notes = []
     if not any(x.split == "test" for x in (*mask_of, *masks)):
         if count := sum(x.split == "test" for x in images):
@@ -79,48 +81,51 @@ def find_pairs(
     return _by_split([(x, mask_of[x]) for x in images if x in mask_of], root), notes
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _parsed(
+def _parse_paths(
     root: Path, paths: list[str], image_folder: str | None, mask_folder: str | None
 ) -> list[_File]:
-    """Each file with what its folders say about it."""
-    parts = [path[len(str(root)) + 1 :].split("/") for path in paths]
+    """Returns each file with the role and the split that its folders' names give it."""
+    components = [path[len(str(root)) + 1 :].split("/") for path in paths]
     # An archive often unpacks into more folders, whose names say nothing about any one file.
-    levels = zip(*(names[:-1] for names in parts), strict=False)
-    shared = list(takewhile(lambda level: len(set(level)) == 1, levels))
+    levels = zip(*(names[:-1] for names in components), strict=False)
+    common_folders = list(takewhile(lambda level: len(set(level)) == 1, levels))
     stated: dict[Role, str | None] = {"image": image_folder, "mask": mask_folder}
-    meanings = {name: _meaning(name, stated) for name in {x for names in parts for x in names[:-1]}}
+    meanings = {
+        name: _role_and_split(name, stated)
+        for name in {x for names in components for x in names[:-1]}
+    }
     for role, name in stated.items():
-        if name and not any(_plain(name.strip("/")) == _plain(x) for x in meanings):
+        if name and not any(_normalised(name.strip("/")) == _normalised(x) for x in meanings):
             raise UserError(
                 f"dataset.{role}s={name} names no folder with pictures in {root}. "
                 "Give the folder's own name, without a path."
             )
 
-    def parsed(path: str, names: list[str]) -> _File:
+    def parse(path: str, names: list[str]) -> _File:
         role, split, others = None, None, []
-        for name in names[len(shared) : -1]:
-            own_role, own_split = meanings[name]
-            role, split = own_role or role, split or own_split
-            if not (own_role or own_split):
-                others.append(_plain(name))
+        for name in names[len(common_folders) : -1]:
+            folder_role, folder_split = meanings[name]
+            role, split = folder_role or role, split or folder_split
+            if not (folder_role or folder_split):
+                others.append(_normalised(name))
         if role is None and image_folder and mask_folder:
             role = "other"
-        return _File(path, role, split, tuple(others), _plain(names[-1].rpartition(".")[0]))
+        return _File(path, role, split, tuple(others), _normalised(names[-1].rpartition(".")[0]))
 
-    return list(map(parsed, paths, parts))
+    return list(map(parse, paths, components))
 
 
-def _meaning(folder: str, stated: dict[Role, str | None]) -> tuple[Role | None, str | None]:
-    """The role and the split in a folder's name, such as train_masks or trainannot."""
+def _role_and_split(folder: str, stated: dict[Role, str | None]) -> tuple[Role | None, str | None]:
+    """Returns the role and the split in a folder's name, such as train_masks or trainannot."""
     text = re.sub(
         r"^(train|val|test)(?=annot|mask|label|im)", r"\1 ", " ".join(files.words(folder))
     )
     for role, name in stated.items():
-        if name and _plain(name.strip("/")) == _plain(folder):
+        if name and _normalised(name.strip("/")) == _normalised(folder):
             return role, files.split_of(text)
     if text == "segmentation object":  # Pascal VOC's instances, beside its classes
         return "other", None
@@ -132,7 +137,10 @@ def _meaning(folder: str, stated: dict[Role, str | None]) -> tuple[Role | None, 
 
 
 def _with_roles(found: list[_File]) -> list[_File]:
-    """Folders tell masks from images where they can, since a photo may be called face_mask."""
+    """Marks each file as an image or a mask: by its folder if possible, and else by its name.
+
+    Folders come first, because a photo may have a name such as face_mask.
+    """
     roles = {x.role for x in found} - {"other"}
     by_folder = "mask" in roles and len(roles) > 1
     with_image_folder = {x.split for x in found if x.role == "image"}
@@ -145,8 +153,8 @@ def _with_roles(found: list[_File]) -> list[_File]:
     return [replace(x, role=role(x)) for x in found]
 
 
-def _matched(images: list[_File], masks: list[_File]) -> tuple[dict[_File, _File], list[_File]]:
-    """Each image's mask, and the masks that have no image."""
+def _match_masks(images: list[_File], masks: list[_File]) -> tuple[dict[_File, _File], list[_File]]:
+    """Returns each image's mask, and the masks that have no image."""
     only_images_have_splits = all(x.split for x in images) and not any(x.split for x in masks)
     are_nested = any(len({x.folders for x in side}) > 1 for side in (images, masks))
 
@@ -162,25 +170,25 @@ def _matched(images: list[_File], masks: list[_File]) -> tuple[dict[_File, _File
     mask_of: dict[_File, _File] = {}
     lone = []
     for mask in masks:
-        # A name can have such a word at both ends, as target_1_mask has, and only one is added.
+        # In a name such as target_1_mask, either end may be the affix, so each is tried.
         affixes = _MASK_AFFIX.finditer(mask.stem)
         stems = [mask.stem, *(mask.stem[: x.start()] + mask.stem[x.end() :] for x in affixes)]
         stems.append(re.sub(rf"[ ._-]+(?:{_MASK_WORDS})$", "", mask.stem))
-        stems.append(
-            mask.stem.rpartition(".")[0] if is_image(mask.stem) else mask.stem
-        )  # a.jpg.png
+        if is_image(mask.stem):  # such as a.jpg.png
+            stems.append(mask.stem.rpartition(".")[0])
         keys = [key(mask, stem) for stem in stems]
-        owners = next((x[k] for x in (by_name, by_bare_name) for k in keys if k in x), [])
-        if len(owners) > 1:
+        candidates = next((x[k] for x in (by_name, by_bare_name) for k in keys if k in x), [])
+        if len(candidates) > 1:
             raise UserError(
-                f"{mask.path} could be the mask of {owners[0].path} or of {owners[1].path}. "
-                "Remove or rename one, or name the images' folder in dataset.images."
+                f"{mask.path} could be the mask of {candidates[0].path} or of "
+                f"{candidates[1].path}. Remove or rename one, or name the images' folder in "
+                "dataset.images."
             )
-        if not owners:
+        if not candidates:
             lone.append(mask)
-        elif (first := mask_of.setdefault(owners[0], mask)) is not mask:
+        elif (first := mask_of.setdefault(candidates[0], mask)) is not mask:
             raise UserError(
-                f"{owners[0].path} has two masks, {first.path} and {mask.path}. "
+                f"{candidates[0].path} has two masks, {first.path} and {mask.path}. "
                 "Remove one, or name the masks' folder in dataset.masks."
             )
     return mask_of, lone

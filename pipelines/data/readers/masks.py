@@ -1,4 +1,4 @@
-"""A mask file's values, exactly as they are stored: never blended, scaled or colour-managed."""
+"""Reading a mask's values exactly as they are stored: never blended, scaled or colour-managed."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from ropeway.pipelines.data.readers import pictures
 
-IGNORED = 255  # in place of a class index
+IGNORED = 255  # the label of a pixel that does not count
 WHITE = 255
 GREY_STEP = 0x010101  # a colour is the number 0xRRGGBB, so a grey is a multiple of this
 _MOST_VALUES, _MOST_JPEG_VALUES = 256, 32
@@ -23,11 +23,11 @@ class Contents(NamedTuple):
     kind: Kind
     is_jpeg: bool
     has_transparency: bool
-    distinct: int  # values. The lists are empty if these are too many, or fractions
+    distinct: int  # the number of values. With too many, or with fractions, the lists are empty
     values: list[int]
-    colours: list[int]  # of each value, where there is a palette
-    pixels: list[int]  # of each value
-    interior: list[int]  # of those pixels, how many equal all four of their neighbours
+    colours: list[int]  # each value's colour, if there is a palette
+    pixels: list[int]  # each value's number of pixels
+    interior: list[int]  # how many of those pixels equal all four of their neighbours
 
 
 class _Mask(NamedTuple):
@@ -67,12 +67,12 @@ def decode(
     box: pictures.Box,
     size: tuple[int, int],
 ) -> np.ndarray:
-    """Returns a mask as class indices, uint8 [height, width], placed in `box` as its image is.
+    """Returns a mask as class indices, uint8 [height, width], resized into `box` like its image.
 
     `indices` gives the class index of each value that the file stores.
     """
     stored = _read(path, threshold).values
-    # Each new pixel takes the old one under its centre, which is how the image is sampled too.
+    # Each new pixel takes the value under its centre, which is where the image is sampled too.
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
         for old, new in zip(stored.shape, (box.height, box.width), strict=True)
@@ -95,24 +95,27 @@ def _read(path: str, threshold: float | None) -> _Mask:
         image = ImageOps.exif_transpose(stored)
     if image.mode == "P" and threshold is None:
         palette = np.zeros((256, 3), np.uint8)
-        own = np.reshape(image.getpalette() or [], (-1, 3))
-        palette[: len(own)] = own
-        return _Mask(np.asarray(image), "palette", _packed(palette), is_jpeg, False)
+        entries = np.reshape(image.getpalette() or [], (-1, 3))
+        palette[: len(entries)] = entries
+        return _Mask(np.asarray(image), "palette", _pack_rgb(palette), is_jpeg, False)
     if image.mode.startswith(("1", "I", "F")) or image.mode == "L":
         values = np.asarray(image.convert("L") if image.mode == "1" else image)
         has_transparency = False
     else:
-        values, has_transparency = _flattened(image)
+        values, has_transparency = _without_alpha(image)
     if threshold is not None:
         brightest = values.max(axis=-1) if values.ndim == 3 else values
         values = np.where(brightest >= threshold, np.uint8(WHITE), np.uint8(0))
     if values.ndim == 3:
-        return _Mask(_packed(values), "colour", None, is_jpeg, has_transparency)
+        return _Mask(_pack_rgb(values), "colour", None, is_jpeg, has_transparency)
     return _Mask(values, "grey", None, is_jpeg, has_transparency)
 
 
-def _flattened(image: Image.Image) -> tuple[np.ndarray, bool]:
-    """The colours [height, width, 3], black where transparent, and whether any pixel is."""
+def _without_alpha(image: Image.Image) -> tuple[np.ndarray, bool]:
+    """Returns the colours [height, width, 3], and whether any pixel is transparent.
+
+    Transparent pixels become black.
+    """
     rgba = np.asarray(image.convert("RGBA"))
     colours, alpha = rgba[..., :3], rgba[..., 3:]
     if not alpha.any():  # an empty layer, or else a tool that never set the alpha channel
@@ -122,10 +125,10 @@ def _flattened(image: Image.Image) -> tuple[np.ndarray, bool]:
     if is_painted.all():
         return colours, False
     colours = colours * is_painted
-    # Black paint would equal the ground, so there the alpha channel is the mask.
+    # If all the paint is black, like the background, the alpha channel is the mask.
     return colours if colours.any() else np.where(is_painted, np.uint8(WHITE), colours), True
 
 
-def _packed(colours: np.ndarray) -> np.ndarray:
+def _pack_rgb(colours: np.ndarray) -> np.ndarray:
     red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
     return red << 16 | green << 8 | blue

@@ -73,7 +73,7 @@ def fashion_mnist(path: Path | None) -> Source:
 
 
 def _read(folder: Path, class_names: tuple[str, ...]) -> Source:
-    # No checksum here: a user's copy, like Debian's, may have been compressed anew.
+    # No checksum here: a user's copy, like Debian's, may have been recompressed.
     files = idx.find(folder)
     if missing := [name for key, name in FILES.items() if key not in files]:
         raise UserError(

@@ -13,7 +13,7 @@ import numpy as np
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.arrays import Named, check_size, source_of
+from ropeway.pipelines.data.readers.arrays import NamedArray, check_size, source_of
 from ropeway.pipelines.data.source import Source
 from ropeway.ranges import InputKind, LabelKind
 
@@ -29,34 +29,34 @@ def load(
 ) -> Source:
     """Reads one .npz file, or a folder of .npz and .npy files.
 
-    One .npy file stands for its folder.
+    Given a .npy file, it reads the whole folder that holds the file.
     """
-    is_one = files.require(path).is_file() and path.suffix.lower() != ".npy"
+    is_one_archive = files.require(path).is_file() and path.suffix.lower() != ".npy"
     candidates = (
         [path]
-        if is_one
+        if is_one_archive
         else map(Path, files.files_under(path if path.is_dir() else path.parent, depth=0))
     )
-    found: dict[tuple[str, str], Named] = {}
+    found: dict[tuple[str, str], NamedArray] = {}
     unused = []
     for file in candidates:
-        if not is_one and file.suffix.lower() not in SUFFIXES:
+        if not is_one_archive and file.suffix.lower() not in SUFFIXES:
             continue
         keys = keys_of(file)
         for key in keys:
-            implied = {1: files.role_of(file.stem), 2: _UNNAMED.get(key)}.get(len(keys))
-            role = files.role_of(key) or implied
+            implied_role = {1: files.role_of(file.stem), 2: _UNNAMED.get(key)}.get(len(keys))
+            role = files.role_of(key) or implied_role
             if not role or {"names", "name"} & {*files.words(key or file.stem)}:
                 unused.append(key or file.name)
                 continue
-            place = files.split_of(key) or files.split_of(file.stem) or "train", role
+            slot = files.split_of(key) or files.split_of(file.stem) or "train", role
             array = read(file, key)
-            if place in found:
+            if slot in found:
                 raise UserError(
-                    f"Both {found[place].name} and {array.name} look like the {' '.join(place)}. "
+                    f"Both {found[slot].name} and {array.name} look like the {' '.join(slot)}. "
                     "Keep one."
                 )
-            found[place] = array
+            found[slot] = array
     if not found:
         raise UserError(
             f"dataset.path={path} has {', '.join(unused[:8]) or 'no arrays'}. "
@@ -72,22 +72,22 @@ def keys_of(file: Path) -> list[str]:
     """Returns the names of a file's arrays. A .npy file has the one name ''."""
     if file.suffix.lower() == ".npy":
         return [""]
-    with _damage_explained(file), zipfile.ZipFile(file) as archive:
+    with _explaining_damage(file), zipfile.ZipFile(file) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
-def read(file: Path, key: str) -> Named:
+def read(file: Path, key: str) -> NamedArray:
     """Reads one array of a file. A .npy file is mapped, so it may be larger than memory."""
     name = f"{key} in {file}" if key else str(file)
-    with _damage_explained(file):
+    with _explaining_damage(file):
         if not key:
             with file.open("rb") as stream:
                 _header(stream, name)
-            return Named(name, np.load(file, mmap_mode="r", allow_pickle=False))
+            return NamedArray(name, np.load(file, mmap_mode="r", allow_pickle=False))
         with zipfile.ZipFile(file) as archive, archive.open(f"{key}.npy") as member:
             shape, is_fortran, dtype = _header(member, name)
             content = files.read_at_most(member, check_size(name, shape, dtype) + 1)
-        return Named(
+        return NamedArray(
             name, np.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C")
         )
 
@@ -105,12 +105,12 @@ def _header(stream: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dty
 
 
 @contextmanager
-def _damage_explained(file: Path) -> Iterator[None]:
+def _explaining_damage(file: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # NumPy parses a header as Python
             yield
     except (
-        *files.DAMAGE,
+        *files.DAMAGE_ERRORS,
         ValueError,
         OverflowError,
         SyntaxError,

@@ -1,4 +1,4 @@
-"""An image file as a person sees it, whatever the camera, scanner or export tool did.
+"""Decoding an image file as a viewer shows it, whatever the camera, scanner or export tool did.
 
 Every logged model carries a copy of this file, so it imports nothing of Ropeway's.
 """
@@ -23,7 +23,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif"),
 )
-# Not EPS, which is a program.
+# EPS is left out, because decoding it runs the PostScript program in the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 _LIGHT_INK = 224  # a drawing lighter than this would vanish on white
@@ -32,13 +32,11 @@ _WHITES = (1, 255, 65535)
 _NO_DATA = 1e30  # satellite images mark pixels without data with float32's extremes
 Levels = tuple[float, float]  # the values of black and white
 
-warnings.filterwarnings("ignore", module=r"PIL\.")  # our own limit and errors speak for it
+warnings.filterwarnings("ignore", module=r"PIL\.")  # this module's own errors cover them
 
 
 class Unreadable(Exception):
     """The error for an image file that cannot be used. Its message gives the reason."""
-
-    pass
 
 
 @dataclass(frozen=True)
@@ -49,11 +47,11 @@ class ImageFormat:
     width: int
     channels: int  # 1 or 3
     fit: "Fit"
-    levels: Levels | None = None  # for files that state no scale. None scales each by itself
+    levels: Levels | None = None  # for files that state no scale. None guesses it for each file
 
 
 class Box(NamedTuple):
-    """The pixels of a format that an image covers. The rest is padding."""
+    """The rectangle that an image covers once it is fitted to a format. The rest is padding."""
 
     top: int
     left: int
@@ -80,19 +78,25 @@ def value_range(path: str) -> Levels | None:
 
 
 def levels_for(low: float, high: float) -> Levels:
-    """Returns a usual scale, such as 0 to 1, if this range suits one, or else the range."""
+    """Returns the black and white levels for a range of values.
+
+    They are a usual scale, such as 0 to 1, if the range suits one, and otherwise follow the range.
+    """
     black = low if low < -0.05 * high else 0.0
     usual = [white for white in _WHITES if white / 4 <= high <= 1.05 * white and not black]
-    return black, float(usual[0]) if usual else high if high > black else black + 1
+    if usual:
+        return black, float(usual[0])
+    return black, high if high > black else black + 1
 
 
 def check_range(pixels: np.ndarray, white: float, mean: float) -> None:
-    """Raises `ValueError` for pixels that were scaled to about 1 and should not be, or the reverse.
+    """Raises `ValueError` if pixels seem to be on another scale than the training data's.
 
-    `mean` is the training data's, as a share of `white`.
+    That is the case for values of about 1 where white is 255, and for the reverse. `mean` is the
+    mean of the training data, as a fraction of `white`.
     """
     low, high = pixels.min(initial=0), pixels.max(initial=0)
-    are_small = 0 < high <= (2 if low >= 0 else 10)  # standardised ones reach further
+    are_small = 0 < high <= (2 if low >= 0 else 10)  # standardised pixels reach further
     if white > 2 and are_small and (mean * white > 2 or (pixels != pixels.round()).any()):
         fix = f"Multiply them by {white:g}" if low >= 0 else "Do not standardise them"
     elif white == 1 and mean <= 1 and low >= 0 and 2 < high <= 255:
@@ -105,7 +109,7 @@ def check_range(pixels: np.ndarray, white: float, mean: float) -> None:
 
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
-    """Height and width. Pillow gives a TIFF's size upright, and any other's as it is stored."""
+    """Returns the height and width after any EXIF rotation, which Pillow applies only to a TIFF."""
     is_sideways = 5 <= image.getexif().get(_ORIENTATION, 1) <= 8 and image.format != "TIFF"
     return image.size if is_sideways else image.size[::-1]
 
@@ -114,7 +118,7 @@ def geometry(path: str, image_format: ImageFormat) -> tuple[tuple[int, int], Box
     """Returns an image's upright size, where `decode` puts it, and whether EXIF turns it."""
     with opened(path) as image:
         size, is_turned = _upright_size(image), 2 <= image.getexif().get(_ORIENTATION, 1) <= 8
-        _draft(image, image_format)  # which rounds the sides, and can move the padding by a pixel
+        _draft(image, image_format)  # this rounds the sides, and can move the padding by a pixel
         return size, _box(*_upright_size(image), image_format), is_turned
 
 
@@ -126,7 +130,7 @@ def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
             "L" if image_format.channels == 1 else "RGB"
         )
     if image.size != (image_format.width, image_format.height):
-        image = _fitted(image, image_format)
+        image = _resized(image, image_format)
     return np.asarray(image).reshape(image_format.height, image_format.width, image_format.channels)
 
 
@@ -134,7 +138,7 @@ def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
 def opened(path: str | IO[bytes]) -> Iterator[Image.Image]:
     """Opens an image, and turns whatever goes wrong while it is read into `Unreadable`."""
     try:
-        # From a stream: given a name, Pillow maps a raw TIFF, and scrambles one that is sideways.
+        # Pillow gets a stream. Given a name, it maps a raw TIFF, and scrambles a rotated one.
         with (
             Path(path).open("rb") if isinstance(path, str) else nullcontext(path) as stream,
             _open(stream) as image,
@@ -144,12 +148,12 @@ def opened(path: str | IO[bytes]) -> Iterator[Image.Image]:
         raise
     except Image.UnidentifiedImageError as error:
         raise Unreadable("it is not an image in a format that can be read") from error
-    except Exception as error:  # Pillow's decoders raise nearly every kind
+    except Exception as error:  # Pillow's decoders raise errors of nearly every type
         raise Unreadable(getattr(error, "strerror", None) or f"it is damaged ({error})") from error
 
 
 def _draft(image: Image.Image, image_format: ImageFormat) -> None:
-    """Lets a JPEG shrink as it decodes."""
+    """Lets a JPEG be decoded at a reduced size, which is faster."""
     image.draft(None, (2 * max(image_format.height, image_format.width),) * 2)
 
 
@@ -166,25 +170,26 @@ def _open(path: str | IO[bytes]) -> Image.Image:
 
 
 def _as_seen(image: Image.Image, levels: Levels | None) -> Image.Image:
+    """Scales an image to 8 bits, applies its colour profile, and fills in any transparency."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
         if image.mode != "F" and (";" in image.mode or image.format == "PPM"):
             levels = 0, 65535  # the file says that it has 16 bits
         whites = _WHITES if image.mode == "F" else _WHITES[1:]
-        own = next((level for level in whites if values.max() <= 1.5 * level), values.max())
-        black, white = levels or (0, own)
+        own_white = next((level for level in whites if values.max() <= 1.5 * level), values.max())
+        black, white = levels or (0, own_white)
         values = (values.clip(black, white) - black) * (255 / (white - black))
         return Image.fromarray(values.round().astype(np.uint8))
     if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError, OSError):  # a viewer ignores a broken profile too
-            own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             screen, mode = ImageCms.createProfile("sRGB"), image.mode.replace("CMYK", "RGB")
-            image = ImageCms.profileToProfile(image, own, screen, outputMode=mode) or image
+            image = ImageCms.profileToProfile(image, embedded, screen, outputMode=mode) or image
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")
-    ink, cover = np.asarray(image.convert("LA"), np.float32).reshape(-1, 2).T
-    is_light = ink @ cover > _LIGHT_INK * cover.sum()
+    ink, alpha = np.asarray(image.convert("LA"), np.float32).reshape(-1, 2).T
+    is_light = ink @ alpha > _LIGHT_INK * alpha.sum()
     return Image.alpha_composite(
         Image.new("RGBA", image.size, "black" if is_light else "white"), image
     )
@@ -200,7 +205,7 @@ def _box(height: int, width: int, image_format: ImageFormat) -> Box:
     )
 
 
-def _fitted(image: Image.Image, image_format: ImageFormat) -> Image.Image:
+def _resized(image: Image.Image, image_format: ImageFormat) -> Image.Image:
     size, method = (image_format.width, image_format.height), Image.Resampling.BILINEAR
     if image_format.fit == "crop":
         return ImageOps.fit(image, size, method)

@@ -23,9 +23,9 @@ def generate(
     label: Natural | None,
     split_seed: int,
 ) -> Source:
-    """Generates examples that can be learnt: a random pattern for each class, under noise.
+    """Generates examples that a model can learn: a random pattern for each class, plus noise.
 
-    `fill` makes every input that one value, and `label` gives every example that one class.
+    `fill` sets every input to that value, and `label` gives every example that class.
     """
     if label is not None and label >= classes:
         raise UserError(f"dataset.label={label} is not below dataset.classes={classes}. Lower it.")

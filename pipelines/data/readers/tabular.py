@@ -23,7 +23,7 @@ from ropeway.ranges import Count, LabelKind, Natural
 
 Columns = Annotated[tuple[int | str, ...] | None, OneOrMore]
 _ONE_HOT_LIMIT = 32
-_OTHER_KIND = ", or list the column in dataset.category_columns or dataset.ignore_columns"
+_BAD_CELL_ADVICE = ", or list the column in dataset.category_columns or dataset.ignore_columns"
 
 
 def load(
@@ -55,11 +55,11 @@ def load(
 ) -> Source:
     """Reads one file, or a folder with train, val and test in its files' names.
 
-    The inputs are the columns' values, with gaps as NaN and categories as codes. `load_dataset`
-    makes a model's inputs of them, once it has cut the training split.
+    The inputs are the columns' raw values, with missing values as NaN and categories as codes.
+    `load_dataset` encodes them for the model once it has cut the training split.
     """
     dialect = Dialect(header, decimal, encoding, sheet, missing_values or ())
-    tables = _opened(path, dialect, trained_table)
+    tables = _open_tables(path, dialect, trained_table)
     settings = {
         "label_column": label_column,
         "ignore_columns": ignore_columns,
@@ -74,13 +74,13 @@ def load(
         "na_is_value": na_is_value,
         "na_is_missing": na_is_missing,
     }
-    known = inputs.located(tables["train"], trained_table) if trained_table else ()
-    roles = find_roles(tables["train"], settings, tables.get("test"), known)
+    trained_inputs = inputs.locate_columns(tables["train"], trained_table) if trained_table else ()
+    roles = find_roles(tables["train"], settings, tables.get("test"), trained_inputs)
     notes = [*(note for table in tables.values() for note in table.notes), *roles.notes]
-    tables = _labelled(tables, roles, notes)
+    tables = _drop_unlabelled(tables, roles, notes)
     train = tables["train"]
     if trained_table:
-        listed, left_out = trained_table, inputs.unread_by(trained_table, train, roles)
+        raw_encoding, left_out = trained_table, inputs.unread_columns(trained_table, train, roles)
     else:
         chosen, left_out = inputs.choose_inputs(
             train, roles, day_first, finds_counters="counters_as_inputs" not in legacy
@@ -88,20 +88,20 @@ def load(
         ids = tuple(train.name(column) for column, x in left_out.items() if x.kind == "id")
         limit = _ONE_HOT_LIMIT if one_hot_limit is None else one_hot_limit
         layout = bool(train.names), train.width, tuple(roles.labels)
-        listed = Encoding(
+        raw_encoding = Encoding(
             tuple(chosen), *layout, ids, missing_values or (), limit, train.has_decimal_commas
         )
-    source = _source(tables, roles, listed, label_kind, day_first, path)
+    source = _build_source(tables, roles, raw_encoding, label_kind, day_first, path)
     source = replace(
         source,
         notes=(*notes, *source.notes),
         left_out={train.heading(i): f"{x.kind}: {x.why}" for i, x in left_out.items()},
     )
-    return source if trained_table else _shaped(source, shape)
+    return source if trained_table else _reshape_rows(source, shape)
 
 
-def _opened(path: Path, dialect: Dialect, trained_table: Encoding | None) -> dict[str, Table]:
-    found, tables = _files(path), {}
+def _open_tables(path: Path, dialect: Dialect, trained_table: Encoding | None) -> dict[str, Table]:
+    found, tables = _find_files(path), {}
     names: Sequence[str] = trained_table.header if trained_table else ()
     for split, file in found.items():
         tables[split] = dialect.open(file, names)
@@ -109,7 +109,7 @@ def _opened(path: Path, dialect: Dialect, trained_table: Encoding | None) -> dic
     return tables
 
 
-def _files(path: Path) -> dict[str, Path]:
+def _find_files(path: Path) -> dict[str, Path]:
     if files.require(path).is_file():
         return {"train": path}
     formats = {suffix.removeprefix(".") for suffix in SUFFIXES}
@@ -129,82 +129,92 @@ def _files(path: Path) -> dict[str, Path]:
     return {split: found[split] for split in ("train", "val", "test") if split in found}
 
 
-def _labelled(tables: Mapping[str, Table], roles: Roles, notes: list[str]) -> dict[str, Table]:
-    """The tables' rows that have labels. What is left out is added to the notes."""
-    train, kept = tables["train"], {}
+def _drop_unlabelled(
+    tables: Mapping[str, Table], roles: Roles, notes: list[str]
+) -> dict[str, Table]:
+    """Drops the rows that have no labels, and appends what was dropped to `notes`."""
+    train, labelled = tables["train"], {}
     for split, table in tables.items():
-        own = [table.counterpart(train, column) for column in roles.labels]
-        is_narrower = (table.names and train.names) or table.width == train.width - len(own)
-        if split == "test" and own == [None] * len(own) and is_narrower:
+        label_columns = [table.counterpart(train, column) for column in roles.labels]
+        lacks_labels = all(column is None for column in label_columns)
+        # Without headers, only the width shows that it is the labels that are missing.
+        is_certain = (table.names and train.names) or table.width == train.width - len(roles.labels)
+        if split == "test" and lacks_labels and is_certain:
             has_labels = np.zeros(len(table), bool)
         else:
-            found = [table.required(train, column) for column in roles.labels]
-            has_labels = labels.labelled(
+            found = [table.require_counterpart(train, column) for column in roles.labels]
+            has_labels = labels.labelled_rows(
                 table, found, na_is_value=roles.labels[0] in roles.na_values
             )
         if has_labels.any():
-            kept[split] = table.where(has_labels)
-            if count := len(table) - len(kept[split]):
+            labelled[split] = table.where(has_labels)
+            if count := len(table) - len(labelled[split]):
                 notes.append(f"Left out: rows of {table.file.name} with no label ({count:,}).")
         elif split == "test":
             notes.append(f"{table.file.name} has no labels, so it is left for pipeline=predict.")
         else:
             raise UserError(f"No row of {table.file} has a label. Check dataset.label_column.")
-    return kept
+    return labelled
 
 
-def _source(
+def _build_source(
     tables: Mapping[str, Table],
     roles: Roles,
-    listed: Encoding,
+    raw_encoding: Encoding,
     label_kind: LabelKind,
     day_first: bool | None,
     path: Path,
 ) -> Source:
     train = tables["train"]
-    own = [(table, inputs.located(table, listed)) for table in tables.values()]
-    listed = inputs.with_categories(listed, own)
+    with_inputs = [(table, inputs.locate_columns(table, raw_encoding)) for table in tables.values()]
+    raw_encoding = inputs.with_categories(raw_encoding, with_inputs)
     groups: Sequence[np.ndarray | None] = [None] * len(tables)
     times = groups
     if roles.group is not None:
-        groups = ordering.groups([(x, x.required(train, roles.group)) for x in tables.values()])
+        groups = ordering.groups(
+            [(x, x.require_counterpart(train, roles.group)) for x in tables.values()]
+        )
     if roles.time is not None:
-        timed = [(x, x.required(train, roles.time)) for x in tables.values()]
+        timed = [(x, x.require_counterpart(train, roles.time)) for x in tables.values()]
         times = ordering.times(timed, day_first)
     rows = _rows_by_split(tables, roles)
-    pool = train.where(rows["train"][1])
-    classes = labels.classes_in(pool, roles.labels, label_kind, path)
-    parts = {}
-    for key, (table, columns), group, time in zip(tables, own, groups, times, strict=True):
-        found = [table.required(train, column) for column in roles.labels]
-        y = labels.indices(table, found[0], classes) if classes else labels.amounts(table, found)
-        x = inputs.read_values(table, columns, listed, _OTHER_KIND)
-        for split, (its_table, mask) in rows.items():
+    training_rows = train.where(rows["train"][1])
+    classes = labels.classes_in(training_rows, roles.labels, label_kind, path)
+    splits = {}
+    for key, (table, columns), group, time in zip(tables, with_inputs, groups, times, strict=True):
+        label_columns = [table.require_counterpart(train, column) for column in roles.labels]
+        y = (
+            labels.indices(table, label_columns[0], classes)
+            if classes
+            else labels.amounts(table, label_columns)
+        )
+        x = inputs.read_values(table, columns, raw_encoding, _BAD_CELL_ADVICE)
+        for split, (table_key, mask) in rows.items():
             chosen = slice(None) if mask.all() else mask  # a slice copies nothing
-            if its_table == key:
-                parts[split] = Examples(
+            if table_key == key:
+                splits[split] = Examples(
                     x[chosen],
                     y[chosen],
                     RowNames(table.file, table.lines[chosen]),
                     groups=None if group is None else group[chosen],
                     times=None if time is None else time[chosen],
                 )
-    ordering.check_given_splits(parts)
+    ordering.check_given_splits(splits)
     return Source(
-        parts["train"],
+        splits["train"],
         classes.names if classes else (),
-        parts.get("val"),
-        parts.get("test"),
+        splits.get("val"),
+        splits.get("test"),
         origin=str(path),
-        columns=tuple(train.names[x] for x in own[0][1]) if train.names else (),
+        columns=tuple(train.names[x] for x in with_inputs[0][1]) if train.names else (),
         notes=classes.notes if classes else (),
         label_names=() if classes else tuple(map(train.heading, roles.labels)),
-        table=listed,
+        table=raw_encoding,
     )
 
 
 def _rows_by_split(tables: Mapping[str, Table], roles: Roles) -> dict[str, tuple[str, np.ndarray]]:
-    """For each split, the key of its table, and whether each row there is its own."""
+    """Maps each split to the key of the table that holds its rows, and a mask of those rows."""
     rows = {split: (split, np.ones(len(table), bool)) for split, table in tables.items()}
     if roles.split is None:
         return rows
@@ -223,8 +233,11 @@ def _rows_by_split(tables: Mapping[str, Table], roles: Roles) -> dict[str, tuple
     return rows
 
 
-def _shaped(source: Source, shape: tuple[int, ...] | None) -> Source:
-    """The source of pictures or sequences that a table of nothing but numbers may stand for."""
+def _reshape_rows(source: Source, shape: tuple[int, ...] | None) -> Source:
+    """Reshapes the rows to `shape`, or to square images if they look like pixels.
+
+    A source whose rows stay flat is returned unchanged.
+    """
     assert source.table
     values, columns = [x.inputs for x in source.parts.values()], source.table.columns
     if shape and math.prod(shape) != len(columns):
@@ -232,8 +245,8 @@ def _shaped(source: Source, shape: tuple[int, ...] | None) -> Source:
             f"dataset.shape={list(shape)} does not hold the table's {len(columns)} inputs. "
             "Correct it."
         )
-    may_be = shape or inputs.example_shape(source.columns, len(columns), is_8_bit=True)
-    if len(may_be) == 1 or not (shape or source.table.takes_arrays):
+    possible_shape = shape or inputs.example_shape(source.columns, len(columns), is_8_bit=True)
+    if len(possible_shape) == 1 or not (shape or source.table.takes_arrays):
         return source
     are_bytes = (np.isnan(x) | ((x == x.round()) & (x >= 0) & (x <= 255)) for x in values)
     is_8_bit = all(x.all() for x in are_bytes)
@@ -250,11 +263,11 @@ def _shaped(source: Source, shape: tuple[int, ...] | None) -> Source:
             )
     shape = (*shape, 1) if len(shape) == 2 else shape
     dtype = np.uint8 if is_8_bit else np.float32
-    parts = {
+    splits = {
         name: replace(x, inputs=x.inputs.reshape(-1, *shape).astype(dtype, copy=False))
         for name, x in source.parts.items()
     }
     notes = ["Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz."]
     notes = [*source.notes, *(notes if shape[2:] == (3,) else [])]
     max_value = 255 if is_8_bit else 1
-    return replace(source.with_parts(parts), max_value=max_value, notes=tuple(notes), table=None)
+    return replace(source.with_parts(splits), max_value=max_value, notes=tuple(notes), table=None)

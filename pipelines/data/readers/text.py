@@ -14,15 +14,15 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.source import Examples, Source, blocks
 from ropeway.pipelines.data.text import tokenizer_files
-from ropeway.pipelines.data.text.corpus import Corpus, tokenized
+from ropeway.pipelines.data.text.corpus import Corpus, tokenize_files
 from ropeway.pipelines.data.text.documents import is_text_file
 from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.data.text.windows import IGNORED, Windows, cut
 
 _USUAL_CONTEXT, _LONGEST_CHOSEN_CONTEXT, _CONTEXT_STEP = 128, 1024, 16
-_FEWEST_DOCUMENTS = 20  # with fewer, whole ones cannot make splits of about the right size
+_FEWEST_DOCUMENTS = 20  # with fewer, whole documents cannot make splits of about the right size
 _MUCH_PADDING = 0.25
-_A_RECORD = re.compile(r'\{\s*"(text|prompt|messages)"\s*:')
+_JSONL_RECORD = re.compile(r'\{\s*"(text|prompt|messages)"\s*:')
 
 
 def load(
@@ -33,9 +33,11 @@ def load(
     encoding: str | None,
     trained_tokenizer: Tokenizer | None = None,
 ) -> Source:
-    """Reads a file or a folder. No window reaches from one document into the next."""
-    listed, notes = _listed(files.require(path))
-    corpus = tokenized(list(listed), _chosen(tokenizer, trained_tokenizer), encoding)
+    """Reads a text or JSONL file, or a folder of them. No window spans two documents."""
+    split_of_file, notes = _list_files(files.require(path))
+    corpus = tokenize_files(
+        list(split_of_file), _choose_tokenizer(tokenizer, trained_tokenizer), encoding
+    )
     has_answers = corpus.kind != "text"
     context = context or _usual_context(corpus)
     _require_enough(path, corpus, context)
@@ -45,36 +47,39 @@ def load(
     kept = np.arange(len(starts))
     if has_answers:
         kept = np.concatenate([x[(labels[x] != IGNORED).any(axis=1)] for x in blocks(labels)])
-        notes += _of_long_examples(corpus, context, len(kept))
+        notes += _report_long_examples(corpus, context, len(kept))
     if split_by == "auto":
         split_by = "document" if len(corpus.ends) >= _FEWEST_DOCUMENTS else "position"
 
     def examples(rows: np.ndarray) -> Examples:
-        own = replace(labels, starts=starts[rows], lengths=lengths[rows])
-        whole = Examples(replace(own, are_labels=False), own)
+        split_labels = replace(labels, starts=starts[rows], lengths=lengths[rows])
+        windows = Examples(replace(split_labels, are_labels=False), split_labels)
         if split_by == "position":
-            return replace(whole, times=np.arange(len(rows)))
-        return replace(whole, groups=documents[rows])
+            return replace(windows, times=np.arange(len(rows)))
+        return replace(windows, groups=documents[rows])
 
-    splits = np.array(list(listed.values()))[corpus.files[documents[kept]]]
-    parts = {name: examples(kept[splits == name]) for name in dict.fromkeys(listed.values())}
-    for name in (name for name, part in parts.items() if not len(part)):
-        raise UserError(f"The {name} files in {path} hold no text to learn from. Add some.")
+    window_splits = np.array(list(split_of_file.values()))[corpus.files[documents[kept]]]
+    splits = {
+        name: examples(kept[window_splits == name])
+        for name in dict.fromkeys(split_of_file.values())
+    }
+    if empty := [name for name, x in splits.items() if not len(x)]:
+        raise UserError(f"The {empty[0]} files in {path} hold no text to learn from. Add some.")
     if (padding := 1 - (lengths[kept] - 1).mean() / context) > _MUCH_PADDING:
         notes.append(f"{padding:.0%} of the positions are padding, after a document's end.")
     _warn_of_surprises(path, corpus)
     return Source(
-        parts["train"],
+        splits["train"],
         origin=str(path),
-        notes=(_summary(corpus, split_by, len(parts)), *notes),
+        notes=(_summary(corpus, split_by, len(splits)), *notes),
         task="language_model",
         input_kind="tokens",
         tokenizer=replace(corpus.tokenizer, is_for_chat=corpus.kind == "messages"),
-    ).with_parts(parts)
+    ).with_parts(splits)
 
 
-def _listed(path: Path) -> tuple[dict[Path, str], list[str]]:
-    """Each file with its split, and a note on those that are left out."""
+def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
+    """Returns each file with its split, and a note on the files that are left out."""
     if not path.is_dir():
         return {path: "train"}, []
     found = list(map(Path, files.files_under(path)))
@@ -89,19 +94,23 @@ def _listed(path: Path) -> tuple[dict[Path, str], list[str]]:
     splits = {file: split for file, top in tops.items() if (split := files.split_of(top))}
     if len(splits) == len(tops) and "train" in splits.values():
         return splits, notes
-    # A name such as "The Test of Time.txt" means no split, and "test.txt" does.
-    for top in (x for x in tops.values() if x.partition(".")[0].lower() in files.SPLIT_WORDS):
+    # A name such as "The Test of Time.txt" does not name a split, but "test.txt" does.
+    if named := [x for x in tops.values() if x.partition(".")[0].lower() in files.SPLIT_WORDS]:
         stray = next((x for file, x in tops.items() if file not in splits), None)
         cause = f"{stray}, which names no split" if stray else "nothing named train"
         raise UserError(
-            f"dataset.path={path} holds {top}, and {cause}. Name every entry train, val or test, "
-            "or none."
+            f"dataset.path={path} holds {named[0]}, and {cause}. Name every entry train, val or "
+            "test, or none."
         )
     return dict.fromkeys(tops, "train"), notes
 
 
-def _chosen(name: str | None, trained: Tokenizer | None) -> Tokenizer | None:
-    """A model's weights go only with its own tokens, though another's chat template may serve."""
+def _choose_tokenizer(name: str | None, trained: Tokenizer | None) -> Tokenizer | None:
+    """Returns the tokenizer to use, or None to make one from the text's characters.
+
+    Trained weights need their own vocabulary. A named tokenizer is accepted if it has that same
+    vocabulary, and may then bring its own chat template.
+    """
     if name is None:
         return trained and replace(trained, is_for_chat=False)
     given = None if name == "characters" else tokenizer_files.named(name)
@@ -134,7 +143,8 @@ def _require_enough(path: Path, corpus: Corpus, context: int) -> None:
         )
 
 
-def _of_long_examples(corpus: Corpus, context: int, kept: int) -> list[str]:
+def _report_long_examples(corpus: Corpus, context: int, kept: int) -> list[str]:
+    """Warns of examples that are longer than the context, and returns a note on them."""
     lengths = corpus.lengths - 1
     fix = f"dataset.context={lengths.max()} would hold them all."
     if not kept:
@@ -157,7 +167,7 @@ def _warn_of_surprises(path: Path, corpus: Corpus) -> None:
             "The tokenizer names no end token, so the model cannot learn where a completion ends. "
             'Put a tokenizer_config.json with its "eos_token" beside it.'
         )
-    if corpus.kind == "text" and _A_RECORD.search(tokenizer.decode(corpus.tokens[:32])):
+    if corpus.kind == "text" and _JSONL_RECORD.search(tokenizer.decode(corpus.tokens[:32])):
         terminal.warn(f"{path} looks like JSONL, and is read as plain text. Name it .jsonl.")
 
 

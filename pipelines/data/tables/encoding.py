@@ -1,7 +1,8 @@
-"""How a table's columns become a model's inputs. It is stored with the weights.
+"""How a table's columns become a model's inputs. The encoding is stored with the weights.
 
-Between the cells and the inputs stand the *values*, one float for each cell: a number, 0 or 1 for a
-boolean, days since 1970 for a date, or a category's code. A gap is NaN.
+Cells are first parsed into *values*, one float for each cell: a number, 0 or 1 for a boolean, days
+since 1970 for a date, or a category's code. A gap (a missing value) is NaN. The values are then
+encoded as the model's inputs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ _YEAR, _WEEK = 365.2425, 7  # in days
 
 @dataclass(frozen=True)
 class Column:
-    """One input column: how its cells are read, and what the training split says of it."""
+    """One input column: how its cells are read, and what was measured on the training split."""
 
     name: str
     kind: Kind = "number"
@@ -32,31 +33,36 @@ class Column:
     span: tuple[float, float] = (0, 0)  # a date's first and last value
 
     def codes(self, categories: Sequence[str]) -> np.ndarray:
+        """Returns each category's code, which is `RARE` for a category that is not listed."""
         known = {category: code for code, category in enumerate(self.categories, 1)}
         return np.array([known.get(category, RARE) for category in categories], np.float32)
 
     def filled(self, values: np.ndarray) -> np.ndarray:
+        """Returns the values with each gap replaced by `fill`."""
         return np.where(np.isnan(values), self.fill or 0, values)
 
     def features(self, values: np.ndarray) -> np.ndarray:
-        """[rows] -> [rows, features]. An embedded category has none but its indicator."""
+        """Maps values [rows] to [rows, features].
+
+        An embedded category has no features, apart from any indicator of its gaps.
+        """
         filled = self.filled(values)
         if self.kind == "category":
             count = 0 if self.is_embedded else len(self.categories)
-            parts = [filled[:, None] == np.arange(1, count + 1)]
+            blocks = [filled[:, None] == np.arange(1, count + 1)]
         elif self.kind == "date":
             angles = 2 * np.pi * np.c_[filled / _YEAR % 1, filled % 1]  # the season and the hour
             weekday = (filled // 1 % _WEEK)[:, None] == np.arange(_WEEK)
-            # A network does not extrapolate a trend well, so it stops where the training data did.
-            parts = [
+            # A network does not extrapolate a trend well, so dates are clipped to `span`.
+            blocks = [
                 filled.clip(*self.span) - self.span[0],
                 np.sin(angles),
                 np.cos(angles),
                 weekday,
             ]
         else:
-            parts = [filled]
-        return np.column_stack([*parts, np.isnan(values)] if self.has_indicator else parts)
+            blocks = [filled]
+        return np.column_stack([*blocks, np.isnan(values)] if self.has_indicator else blocks)
 
 
 @dataclass(frozen=True)
@@ -68,12 +74,13 @@ class Encoding:
     width: int = 0  # of the training file, with its labels and ids
     label_positions: tuple[int, ...] = ()
     id_columns: tuple[str, ...] = ()
-    missing_values: tuple[str, ...] = ()  # that mean a gap, beyond the usual ones
+    missing_values: tuple[str, ...] = ()  # spellings of a gap, beyond the usual ones
     one_hot_limit: int = 0  # a column with more categories is embedded
-    has_decimal_commas: bool = False  # then the text 1.234 in a request may mean thousands
+    has_decimal_commas: bool = False  # if so, the text 1.234 in a request may mean 1234
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Encoding":
+        """Rebuilds an encoding from its stored fields."""
         return cls(**{**fields, "columns": tuple(Column(**x) for x in fields["columns"])})
 
     @property
@@ -83,11 +90,12 @@ class Encoding:
 
     @property
     def takes_arrays(self) -> bool:
+        """Whether all columns are numbers or booleans, so that an array can stand for the table."""
         return all(column.kind in ("number", "boolean") for column in self.columns)
 
     @property
     def is_identity(self) -> bool:
-        """Whether values without gaps are the features already."""
+        """Whether encoding changes nothing, as long as the values have no gaps."""
         return self.takes_arrays and not any(column.has_indicator for column in self.columns)
 
     @property
@@ -106,7 +114,7 @@ class Encoding:
 
     @property
     def encoders(self) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
-        """What makes each of the model's inputs from values. A lone array is called `inputs`."""
+        """The function that makes each model input from values. A lone array is named `inputs`."""
         if not self.category_counts:
             return {"inputs": self.features}
         return {"categories": self.codes} | (
@@ -114,11 +122,11 @@ class Encoding:
         )
 
     def features(self, values: np.ndarray) -> np.ndarray:
-        """Values [rows, columns] -> float32 [rows, features]"""
-        parts = [column.features(x) for column, x in zip(self.columns, values.T, strict=True)]
-        return np.concatenate(parts, axis=1, dtype=np.float32)
+        """Maps values [rows, columns] to float32 [rows, features]."""
+        blocks = [column.features(x) for column, x in zip(self.columns, values.T, strict=True)]
+        return np.concatenate(blocks, axis=1, dtype=np.float32)
 
     def codes(self, values: np.ndarray) -> np.ndarray:
-        """Values [rows, columns] -> int32 [rows, embedded columns]"""
+        """Maps values [rows, columns] to int32 [rows, embedded columns]."""
         pairs = zip(self.columns, values.T, strict=True)
         return np.column_stack([c.filled(x) for c, x in pairs if c.is_embedded]).astype(np.int32)

@@ -1,4 +1,4 @@
-"""Measuring a table's encoding on the training split, and giving every split its inputs by it."""
+"""Fitting a table's encoding to the training split, and encoding every split with it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,13 +10,14 @@ from ropeway.pipelines.data.source import Examples
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.tables.encoding import Column, Encoding
 
-_FEWEST_ROWS = 3  # for an embedding of its own. Rarer categories teach the rare code
+# A category needs this many rows for its own embedding. Rarer ones train the rare code's embedding.
+_FEWEST_ROWS = 3
 _MOST_CATEGORIES = 100_000
 _MEASURED_ROWS = 100_000  # for a median
 
 
 class Encoded:
-    """A model's inputs, made from a table's values for the rows that are asked for."""
+    """An array of model inputs that encodes a table's rows only when they are indexed."""
 
     def __init__(self, values: np.ndarray, encode: Callable[[np.ndarray], np.ndarray]) -> None:
         self._values, self._encode = values, encode
@@ -27,23 +28,27 @@ class Encoded:
         return self._encode(self._values[rows])
 
 
-def fit_encoding(listed: Encoding, values: np.ndarray, rows: np.ndarray) -> Encoding:
-    """Returns the encoding that these rows give. `listed` says what the values' codes mean."""
+def fit_encoding(raw_encoding: Encoding, values: np.ndarray, rows: np.ndarray) -> Encoding:
+    """Fits an encoding to these rows. `raw_encoding` lists the categories that `values` codes."""
     has_gaps = np.isnan(values)[rows].any(axis=0).tolist()
     sample = values[rows[:: -(-len(rows) // _MEASURED_ROWS)]]
 
     def fitted(index: int, column: Column) -> Column:
         column = replace(column, has_indicator=has_gaps[index])
-        own = sample[:, index] if column.kind in ("number", "boolean") else values[rows, index]
-        own = own[~np.isnan(own)]
+        present = sample[:, index] if column.kind in ("number", "boolean") else values[rows, index]
+        present = present[~np.isnan(present)]
         if column.kind == "category":
-            return _with_common_categories(column, own, listed.one_hot_limit)
-        if not len(own):
+            return _with_common_categories(column, present, raw_encoding.one_hot_limit)
+        if not len(present):
             return replace(column, fill=0.0)
-        span = (float(own.min()), float(own.max())) if column.kind == "date" else column.span
-        return replace(column, fill=float(np.quantile(own, 0.5, method="lower")), span=span)
+        span = (
+            (float(present.min()), float(present.max())) if column.kind == "date" else column.span
+        )
+        return replace(column, fill=float(np.quantile(present, 0.5, method="lower")), span=span)
 
-    return replace(listed, columns=tuple(fitted(*pair) for pair in enumerate(listed.columns)))
+    return replace(
+        raw_encoding, columns=tuple(fitted(*pair) for pair in enumerate(raw_encoding.columns))
+    )
 
 
 def _with_common_categories(column: Column, codes: np.ndarray, one_hot_limit: int) -> Column:
@@ -56,14 +61,16 @@ def _with_common_categories(column: Column, codes: np.ndarray, one_hot_limit: in
 
 
 def encoded(data: Dataset, trained_with: Encoding | None) -> Dataset:
-    """Returns a table's splits with a model's inputs, by the given encoding or by a new one."""
-    raw, listed = data.source, data.source.table
-    assert listed
-    encoding = trained_with or fit_encoding(listed, raw.train.inputs, data.train.rows)
+    """Returns a table's splits as model inputs, encoded by `trained_with` or by a new encoding."""
+    raw, raw_encoding = data.source, data.source.table
+    assert raw_encoding
+    encoding = trained_with or fit_encoding(raw_encoding, raw.train.inputs, data.train.rows)
     recodings = {
-        index: np.r_[np.nan, fitted.codes(own.categories)]
-        for index, (own, fitted) in enumerate(zip(listed.columns, encoding.columns, strict=True))
-        if own.kind == "category"
+        index: np.r_[np.nan, fitted.codes(raw_column.categories)]
+        for index, (raw_column, fitted) in enumerate(
+            zip(raw_encoding.columns, encoding.columns, strict=True)
+        )
+        if raw_column.kind == "category"
     }
 
     def encode(encoder: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
@@ -82,8 +89,10 @@ def encoded(data: Dataset, trained_with: Encoding | None) -> Dataset:
         }
         return replace(examples, inputs=fields.get("inputs", fields), raw=examples)
 
-    parts = {examples: with_inputs(examples) for examples in raw.parts.values()}
-    by_name = {name: parts[examples] for name, examples in raw.parts.items()}
+    encoded_examples = {examples: with_inputs(examples) for examples in raw.parts.values()}
+    by_name = {name: encoded_examples[examples] for name, examples in raw.parts.items()}
     source = replace(raw.with_parts(by_name), table=encoding, raw=raw)
-    splits = {name: replace(x, examples=parts[x.examples]) for name, x in data.splits.items()}
+    splits = {
+        name: replace(x, examples=encoded_examples[x.examples]) for name, x in data.splits.items()
+    }
     return Dataset(source, **splits, folded=data.folded)

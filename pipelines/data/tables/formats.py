@@ -1,4 +1,4 @@
-"""A CSV, Parquet or Excel file as a `Table`."""
+"""Reading a CSV, Parquet or Excel file as a `Table`."""
 
 import csv
 import io
@@ -25,20 +25,20 @@ from ropeway.pipelines.data.tables import layout
 from ropeway.pipelines.data.tables.cells import Cells, Decimal
 from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.pipelines.data.tables.layout import Row
-from ropeway.pipelines.data.tables.roles import listed
+from ropeway.pipelines.data.tables.roles import as_list
 from ropeway.pipelines.data.tables.table import Table
 
 MAX_BYTES = 2**30  # of text, or of a workbook once it is unpacked
 MAX_CELLS = 500_000_000  # of a Parquet file
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", *_WORKBOOKS)
-_DELIMITERS = "\t;|,"  # a comma last, as it may also be a decimal one
+_DELIMITERS = "\t;|,"  # the comma is last, because it may also be a decimal mark
 _SAMPLED_ROWS, _ROWS_AT_ONCE = 50, 10_000
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The user's settings for reading a table's file. What is None is worked out from the file."""
+    """The user's settings for reading a table's file. A setting that is None is detected."""
 
     header: bool | None = None
     decimal: Decimal | None = None
@@ -48,10 +48,10 @@ class Dialect:
 
     @classmethod
     def of(cls, options: Mapping[str, Any], missing_values: Collection[str]) -> "Dialect":
-        """From the settings of whichever dataset, for another file than the dataset's own."""
-        own = map(str, listed(options.get("missing_values")))
+        """Returns a dialect from any dataset's settings, for reading a file of new rows."""
+        extra = map(str, as_list(options.get("missing_values")))
         settings = {key: options.get(key) for key in ("header", "decimal", "encoding", "sheet")}
-        return cls(**settings, missing_values=(*missing_values, *own))
+        return cls(**settings, missing_values=(*missing_values, *extra))
 
     def open_like(self, file: Path, trained: Encoding) -> Table:
         """Reads a file of new rows, which may be too few to tell a header from data."""
@@ -62,14 +62,18 @@ class Dialect:
         return grid if is_data else replace(self, header=True).open(file)
 
     def open(self, file: Path, known_names: Collection[str] = ()) -> Table:
-        """Reads a file. A first row with some of the `known_names` is a header."""
-        with files.stored(file) as stream:
+        """Reads a file. A first row that has most of the `known_names` is a header."""
+        with files.open_binary(file) as stream:
             start = stream.read(8)
         if start.startswith(b"PAR1"):
-            table = _parquet(file)
+            table = _read_parquet(file)
         else:
             is_workbook = start.startswith(b"\xd0\xcf\x11\xe0") or _is_zipped_workbook(file)
-            grid = _sheet(file, self.sheet) if is_workbook else _delimited(file, self.encoding)
+            grid = (
+                _read_sheet(file, self.sheet)
+                if is_workbook
+                else _read_delimited(file, self.encoding)
+            )
             table = layout.with_header(grid, self.header, known_names)
         if not len(table):
             raise UserError(f"{file} has a header and no rows. Check the file.")
@@ -79,7 +83,7 @@ class Dialect:
         return replace(table, columns=columns, decimal=self.decimal)
 
 
-def _parquet(file: Path) -> Table:
+def _read_parquet(file: Path) -> Table:
     from pyarrow import parquet
 
     try:
@@ -94,7 +98,7 @@ def _parquet(file: Path) -> Table:
         raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
     names, columns = [], []
     for name, values in zip(content.column_names, content.columns, strict=True):
-        # pandas saves an index that has no name, where a CSV file has an empty heading.
+        # An unnamed pandas index gets an empty heading, as it has in a CSV file.
         names.append("" if name.startswith("__index_level_") else " ".join(name.split()))
         with suppress(pa.ArrowException):
             columns.append(Cells(_as_in_a_csv(values)))
@@ -104,12 +108,12 @@ def _parquet(file: Path) -> Table:
                 "word or date. Save the table without it."
             )
     return _without_empty_rows(
-        Table(file, columns, np.arange(len(content)) + 1, names, (), None, True)
+        Table(file, columns, np.arange(len(content)) + 1, names, prefers_point=True)
     )
 
 
 def _as_in_a_csv(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Numbers stay numbers, and the rest becomes the text that pandas would write."""
+    """Leaves numbers as they are, and converts other types to the text that pandas would write."""
     if pa.types.is_floating(values.type) or pa.types.is_integer(values.type):
         return values
     if pa.types.is_boolean(values.type):
@@ -121,14 +125,14 @@ def _as_in_a_csv(values: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _is_zipped_workbook(file: Path) -> bool:
-    with suppress(*files.DAMAGE), zipfile.ZipFile(file) as archive:
+    with suppress(*files.DAMAGE_ERRORS), zipfile.ZipFile(file) as archive:
         if {"[Content_Types].xml", "mimetype"} & {*archive.namelist()}:
-            _require_room(file, sum(member.file_size for member in archive.infolist()))
+            _check_size(file, sum(member.file_size for member in archive.infolist()))
             return True
     return False
 
 
-def _sheet(file: Path, wanted: str | None) -> Table:
+def _read_sheet(file: Path, wanted: str | None) -> Table:
     import pandas as pd
 
     try:
@@ -149,17 +153,17 @@ def _sheet(file: Path, wanted: str | None) -> Table:
             f"{file} cannot be read: {error}. Save it again, with no password."
         ) from error
     cells = ([str(cell) for cell in row] for row in frame.itertuples(index=False))
-    table = _from_rows(file, _filled(enumerate(cells, 1)))
+    table = _from_rows(file, _non_empty(enumerate(cells, 1)))
     note = f"Of its {len(names)} sheets, {name} is read; dataset.sheet changes that."
     notes = (note, *table.notes) if len(names) > 1 and not wanted else table.notes
     return replace(table, notes=notes, prefers_point=True)
 
 
-def _delimited(file: Path, encoding: str | None) -> Table:
+def _read_delimited(file: Path, encoding: str | None) -> Table:
     content, notes = _as_utf8(file, encoding)
     delimiter = max(_DELIMITERS, key=lambda each: _evenness(file, content, each))
     head = list(itertools.islice(_rows(file, content, delimiter), _SAMPLED_ROWS))
-    table = _regular(file, content, delimiter, head)
+    table = _read_with_arrow(file, content, delimiter, head)
     if table is None:
         table = _from_rows(file, _rows(file, content, delimiter))
         if any(pc.any(pc.match_substring(x.values, "\n")).as_py() for x in table.columns):
@@ -167,9 +171,12 @@ def _delimited(file: Path, encoding: str | None) -> Table:
     return replace(table, notes=(*notes, *table.notes), prefers_point=delimiter == ",")
 
 
-def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Table | None:
-    """The table as Arrow reads it, if each row is one line with the same number of cells."""
-    (first, cells), width, notes = layout.start(file, head)
+def _read_with_arrow(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Table | None:
+    """Reads a table with Arrow's fast parser.
+
+    Returns None unless each row is one line, and all rows have the same number of cells.
+    """
+    (first, cells), width, notes = layout.find_start(file, head)
     names = list(map(str, range(statistics.mode(len(row) for _, row in reversed(head)))))
     is_quoted = b'"' in content
     if len(cells) != len(names) or (is_quoted and f'{delimiter} "'.encode() in content):
@@ -187,7 +194,7 @@ def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Tab
                 strings_can_be_null=True,
                 check_utf8=False,
             ),
-            pa.system_memory_pool(),  # Arrow's own takes huge pages, which are slow to get in a VM
+            pa.system_memory_pool(),  # Arrow's pool takes huge pages, which are slow in a VM
         )
     except pa.ArrowInvalid:
         return None
@@ -201,20 +208,20 @@ def _regular(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Tab
 
 def _from_rows(file: Path, rows: Iterator[Row]) -> Table:
     head = list(itertools.islice(rows, _SAMPLED_ROWS))
-    (first, cells), width, notes = layout.start(file, head)
+    (first, cells), width, notes = layout.find_start(file, head)
     if len(cells) == width - 1 and not any(map(layout.is_number, cells)):
         cells = ["", *cells]  # R does not name its row numbers
     rows = itertools.chain([(first, cells)], (row for row in head if row[0] > first), rows)
     lines, pieces = [], []
-    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        for line, cells in some:
+    while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        for line, cells in chunk:
             if len(cells) < width or (filled := layout.filled_width(cells)) > width:
                 raise UserError(
                     f"Row {line} of {file} has {len(cells) if len(cells) < width else filled} "
                     f"cells, and the others have {width}. Correct or remove it."
                 )
             lines.append(line)
-        by_column = zip(*(cells[:width] for _, cells in some), strict=True)
+        by_column = zip(*(cells[:width] for _, cells in chunk), strict=True)
         pieces.append([pa.array(x, pa.string()) for x in by_column])
     columns = [Cells(pa.chunked_array(x)) for x in zip(*pieces, strict=True)]
     return Table(file, columns, np.array(lines), notes=notes)
@@ -224,11 +231,13 @@ def _without_empty_rows(table: Table) -> Table:
     are_empty = np.ones(len(table), bool)
     for cells in table.columns:
         if are_empty.any():
-            some = cells.values if are_empty.all() else cells.values.filter(are_empty)
-            if pa.types.is_string(some.type):
-                is_blank = pc.or_(pc.utf8_is_space(some), pc.equal(some, "")).fill_null(True)
+            candidates = cells.values if are_empty.all() else cells.values.filter(are_empty)
+            if pa.types.is_string(candidates.type):
+                is_blank = pc.or_(pc.utf8_is_space(candidates), pc.equal(candidates, "")).fill_null(
+                    True
+                )
             else:
-                is_blank = some.is_null(nan_is_null=True)
+                is_blank = candidates.is_null(nan_is_null=True)
             are_empty[are_empty] = is_blank.to_numpy()
     return table.where(~are_empty)
 
@@ -239,19 +248,19 @@ def _rows(file: Path, content: bytes, delimiter: str, *, strict: bool = False) -
     line = 0
     try:
         for line, cells in enumerate(reader, 1):
-            yield from _filled([(line, cells)])
+            yield from _non_empty([(line, cells)])
     except csv.Error as error:
         raise UserError(
             f"Row {line + 1} of {file} cannot be read: {error}. Check its quotes."
         ) from error
 
 
-def _filled(rows: "Iterator[Row] | list[Row]") -> Iterator[Row]:
+def _non_empty(rows: "Iterator[Row] | list[Row]") -> Iterator[Row]:
     return (row for row in rows if any(map(str.strip, row[1])))
 
 
 def _evenness(file: Path, content: bytes, delimiter: str) -> int:
-    """How many of the first rows this delimiter cuts into the same number of cells."""
+    """Returns how many of the first rows this delimiter cuts into the same number of cells."""
     try:
         head = itertools.islice(_rows(file, content, delimiter), _SAMPLED_ROWS)
         widths = Counter(len(cells) for _, cells in head)
@@ -261,12 +270,13 @@ def _evenness(file: Path, content: bytes, delimiter: str) -> int:
 
 
 def _as_utf8(file: Path, encoding: str | None) -> tuple[bytes, tuple[str, ...]]:
-    _require_room(file, file.stat().st_size)
-    with files.unpacked(file) as stream:
+    """Returns a file's text as UTF-8, and a note for the user if its encoding was guessed."""
+    _check_size(file, file.stat().st_size)
+    with files.open_unpacked(file) as stream:
         content = stream.read(MAX_BYTES + 1)
-    _require_room(file, len(content))
+    _check_size(file, len(content))
     if content.isascii() and not encoding:
-        return content, ()  # which saves two copies of it
+        return content, ()  # skipping the decoding saves two copies of the text
     if encoding:
         try:
             return content.decode(encoding).removeprefix("\ufeff").encode(), ()
@@ -282,7 +292,7 @@ def _as_utf8(file: Path, encoding: str | None) -> tuple[bytes, tuple[str, ...]]:
     return (text.unicode_markup or "").encode(errors="replace"), notes
 
 
-def _require_room(file: Path, size: int) -> None:
+def _check_size(file: Path, size: int) -> None:
     if size > MAX_BYTES:
         raise UserError(
             f"{file} has over {MAX_BYTES // 2**30} GiB of text. Save it as Parquet, or as .npy."

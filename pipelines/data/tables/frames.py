@@ -1,4 +1,4 @@
-"""New rows as a model's inputs, whether they come from a file, a DataFrame or a request."""
+"""Encoding new rows from a file, a DataFrame or a request as a model's inputs."""
 
 import re
 from collections import Counter
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ropeway.pipelines.data.tables.cells import Cells, Decimal, Doubt
+from ropeway.pipelines.data.tables.cells import AmbiguousCell, Cells, Decimal
 from ropeway.pipelines.data.tables.encoding import RARE, Column, Encoding
 
 _SHOWN = 3
 
 
 class BadCell(ValueError):
-    """The error for a cell that cannot be used, with its row from 0."""
+    """The error for a cell that cannot be used. Its `row` counts from 0."""
 
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(cause)
@@ -23,18 +23,22 @@ class BadCell(ValueError):
 
 
 def encode(rows: Any, stored: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Returns a model's inputs for whatever makes a DataFrame, and warnings about the rows."""
+    """Returns a model's inputs for some rows, and warnings about those rows.
+
+    `rows` is anything that `pd.DataFrame` accepts, and `stored` is an `Encoding` as JSON fields.
+    """
     import pandas as pd
 
     encoding = Encoding.from_json(stored)
     frame = pd.DataFrame(rows)
     if len(frame) == 1 and all(map(pd.api.types.is_list_like, frame.iloc[0])):
-        frame = pd.DataFrame(frame.iloc[0].to_dict())  # MLflow makes one row of a dict of words
+        # MLflow turns a dict of lists of strings into a single row of lists.
+        frame = pd.DataFrame(frame.iloc[0].to_dict())
     names = [str(name) for name in frame.columns]
     is_numbered = names == list(map(str, range(len(names))))
-    found, by_column = matching(encoding, [] if is_numbered else names, len(names)), []
+    found, by_column = match_columns(encoding, [] if is_numbered else names, len(names)), []
 
-    def usual_decimal(doubtful: str) -> Decimal | None:
+    def guess_decimal(doubtful: str) -> Decimal | None:
         return "." if "." in doubtful and not encoding.has_decimal_commas else None
 
     for column, index in zip(encoding.columns, found, strict=True):
@@ -44,8 +48,8 @@ def encode(rows: Any, stored: Mapping[str, Any]) -> tuple[dict[str, np.ndarray],
         series = series if series.dtype.kind in "biufM" else series.astype("string")
         cells = Cells(pa.chunked_array(pa.array(series)), encoding.missing_values)
         try:
-            by_column.append(values_of(cells, column, None, usual_decimal))
-        except Doubt as doubt:
+            by_column.append(values_of(cells, column, None, guess_decimal))
+        except AmbiguousCell as doubt:
             raise ValueError(
                 f"Row {doubt.row + 1}, column {column.name} is {cells.text(doubt.row)}, which may "
                 f"be {doubt}. Send numbers as 1234.5, and dates as 2024-12-31."
@@ -54,16 +58,16 @@ def encode(rows: Any, stored: Mapping[str, Any]) -> tuple[dict[str, np.ndarray],
             raise ValueError(f"Row {error.row + 1}, column {column.name} {error}.") from None
     values = np.column_stack(by_column)
     inputs = {name: encoder(values) for name, encoder in encoding.encoders.items()}
-    return inputs, surprises(values, encoding)
+    return inputs, drift_warnings(values, encoding)
 
 
 def values_of(
     cells: Cells,
     column: Column,
     decimal: Decimal | None,
-    others: Callable[[str], Decimal | None],
+    guess_decimal: Callable[[str], Decimal | None],
 ) -> np.ndarray:
-    """Returns a column's values, and raises `BadCell` for the first that is not of its kind."""
+    """Returns a column's values, and raises `BadCell` for the first cell of the wrong kind."""
     if column.kind == "category":
         categories = cells.categories(na_is_value=column.na_is_value)
         codes = column.codes([category or "" for category in categories])
@@ -71,7 +75,7 @@ def values_of(
         return codes[cells.distinct.rows]
     if column.kind == "number":
         with np.errstate(over="ignore"):
-            values = cells.numbers(decimal, others).astype(np.float32)
+            values = cells.numbers(decimal, guess_decimal).astype(np.float32)
     else:
         values = cells.dates(column.day_first) if column.kind == "date" else cells.booleans()
     for row in np.flatnonzero(np.isinf(values))[:1].tolist():
@@ -82,30 +86,33 @@ def values_of(
     return values
 
 
-def matching(encoding: Encoding, names: Sequence[str], width: int) -> list[int]:
-    """Returns the index of each of the model's columns among new ones, which may have no `names`.
+def match_columns(encoding: Encoding, names: Sequence[str], width: int) -> list[int]:
+    """Returns the index of each of the model's columns among a new table's columns.
 
-    An exact name comes first, then one that differs only in letter case and separators.
+    An exact name is preferred to one that differs only in letter case and separators. If there are
+    no `names`, the columns are matched by position.
     """
     count = len(encoding.columns)
     exact = {name: index for index, name in enumerate(numbered_apart(names))}
     if not width or (
         names and (encoding.has_header or all(x.name in exact for x in encoding.columns))
     ):
-        loose = {fold(name): index for name, index in exact.items()}
-        found = [exact.get(x.name, loose.get(fold(x.name), -1)) for x in encoding.columns]
+        loose = {loose_name(name): index for name, index in exact.items()}
+        found = [exact.get(x.name, loose.get(loose_name(x.name), -1)) for x in encoding.columns]
         if -1 in found:
             raise ValueError(
                 f"The column {encoding.columns[found.index(-1)].name} is missing. Add it."
             )
-        own = {x.name for x in encoding.columns}
-        twice = [x for x, n in Counter(names).items() if n > 1 and x in own and f"{x}.1" not in own]
+        wanted = {x.name for x in encoding.columns}
+        twice = [
+            x for x, n in Counter(names).items() if n > 1 and x in wanted and f"{x}.1" not in wanted
+        ]
         if twice or len(set(found)) < count:
             raise ValueError("Two columns have one name. Rename one.")
         return found
     if width == count:
         return list(range(count))
-    if found := moved(encoding, [column.position for column in encoding.columns], width):
+    if found := shift_positions(encoding, [column.position for column in encoding.columns], width):
         return found
     raise ValueError(
         f"There are {width} columns to match by position, and the model reads {count}. "
@@ -113,14 +120,17 @@ def matching(encoding: Encoding, names: Sequence[str], width: int) -> list[int]:
     )
 
 
-def moved(encoding: Encoding, positions: Sequence[int], width: int) -> list[int]:
-    """Returns where the training file's columns stand in one like it, with or without labels."""
+def shift_positions(encoding: Encoding, positions: Sequence[int], width: int) -> list[int]:
+    """Maps positions in the training file to those in a file with or without its label columns.
+
+    The result is empty if `width` fits neither.
+    """
     if width == encoding.width - len(labels := encoding.label_positions):
         return [position - sum(label < position for label in labels) for position in positions]
     return list(positions) if width == encoding.width else []
 
 
-def surprises(values: np.ndarray, encoding: Encoding) -> list[str]:
+def drift_warnings(values: np.ndarray, encoding: Encoding) -> list[str]:
     """Returns a warning for each way in which new rows differ from the training split."""
     pairs = list(zip(encoding.columns, values.T, strict=True))
     counts = {
@@ -139,13 +149,13 @@ def surprises(values: np.ndarray, encoding: Encoding) -> list[str]:
     return notes
 
 
-def fold(name: str) -> str:
+def loose_name(name: str) -> str:
     """Returns a name in lower case and without spaces, `_`, `#` or `-`, for loose matching."""
     return re.sub(r"[\s_#-]+", "", name).casefold()
 
 
 def numbered_apart(names: Sequence[str]) -> list[str]:
-    """Returns names with the repeats of `a` as `a.1` and so on, as pandas reads them."""
+    """Makes names unique as pandas does: the repeats of `a` become `a.1`, `a.2` and so on."""
     seen, unique = Counter[str](), []
     for name in names:
         unique.append(f"{name}.{seen[name]}" if seen[name] else name)

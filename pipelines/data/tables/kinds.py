@@ -1,4 +1,4 @@
-"""What a column is, judged by its cells."""
+"""Inferring a column's kind from its cells."""
 
 import math
 import re
@@ -11,15 +11,16 @@ from ropeway.pipelines.data.tables.cells import DATE, Cells, number_pattern
 from ropeway.pipelines.data.tables.table import Table
 
 NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
-# An amount with its unit or currency, which Ropeway does not take off.
+# An amount with a unit or a currency. Ropeway recognises these, but does not parse them.
 WITH_UNIT = r"[-(]?[$€£¥₹]? ?-?\d(?:[\d.,' ]*\d)?(?: ?[%$€£¥₹]| \pL{1,3}| ?[a-z°²³/]{2,4})?\)?"
 _ID_NAME = re.compile(r"(?i:|id|.*[ _-]id|index|unnamed: 0)|.*[a-z]I[dD]")
 # What people type into a column of numbers: <5, 10-19, 3+ or 12 years.
 _NEARLY_A_NUMBER = r"[<>≤≥~≈=]+ ?-?\d.*|\d[\d.,]*(?: ?- ?\d[\d.,]*| ?\pL+\.?|\+)"
 _WITH_A_WORD = r"-?\d[\d.,]* \p{Ll}+"
-_BOOLEANS = ("true|false|t|f", "yes|no|y|n", "true|false|yes|no")  # but F and N are two categories
-_FEW_REPEATS = 0.02  # of a counter's cells
-_FEW_STRAYS = 0.05  # of a column's cells
+# The sets of words that make a column boolean. They are separate, so that F and N are categories.
+_BOOLEANS = ("true|false|t|f", "yes|no|y|n", "true|false|yes|no")
+_FEW_REPEATS = 0.02  # as a fraction of a counter's cells
+_FEW_STRAYS = 0.05  # as a fraction of a column's cells
 _SHORTEST_COUNTER = 10
 
 
@@ -27,7 +28,7 @@ class Verdict(NamedTuple):
     """What a column is: an input of some `Kind`, or an id, free text, a constant or ignored."""
 
     kind: Any
-    why: str = ""  # it is no input
+    why: str = ""  # the reason why the column is not an input
 
 
 COUNTER = Verdict("id", "it numbers the rows; dataset.number_columns keeps it")
@@ -39,8 +40,8 @@ def is_named_as_id(table: Table, column: int) -> bool:
     return bool(table.names and _ID_NAME.fullmatch(table.names[column]))
 
 
-def judged(table: Table, column: int, *, na_is_value: bool) -> Verdict:
-    """Returns what a column is. One that is a number or a date may still have strays."""
+def infer_kind(table: Table, column: int, *, na_is_value: bool) -> Verdict:
+    """Infers what a column is. A column of numbers or of dates may still have strays."""
     cells = table.columns[column]
     if cells.plain_numbers is None:
         present = ~cells.gaps(na_is_value=na_is_value)
@@ -51,7 +52,7 @@ def judged(table: Table, column: int, *, na_is_value: bool) -> Verdict:
     if is_named_as_id(table, column):
         return Verdict("id", "its name says so" if table.names[column] else "it has no name")
     if cells.plain_numbers is None and not _are_amounts(cells):
-        return _of_words(cells, present, na_is_value)
+        return _infer_from_words(cells, present, na_is_value)
     values = table.numbers(column)
     if np.isfinite(values[0]) and (values == values[0]).all():
         return CONSTANT_NUMBER
@@ -76,12 +77,12 @@ def na_is_a_code(cells: Cells) -> bool:
 
 
 def are_many_and_most(chosen: np.ndarray, among: int) -> bool:
-    """Returns whether the chosen distinct cells are more than a few, and nine in ten of so many."""
+    """Returns whether `chosen` marks more than a few distinct cells, and over 90% of `among`."""
     return bool(chosen.sum() > max(FEW_VALUES, 0.9 * among))
 
 
 def _are_amounts(cells: Cells) -> bool:
-    """Whether it is a column of numbers, perhaps with strays that must not make it categories."""
+    """Returns whether a column holds numbers. A few strays do not make it categorical."""
     present = ~cells.gaps(among_words=False)
     with_word = cells.match(_WITH_A_WORD)
     amounts = (cells.match(WITH_UNIT) | with_word) & ~cells.match(DATE) & present
@@ -99,11 +100,13 @@ def _are_amounts(cells: Cells) -> bool:
 
 
 def _nearly_all(cells: Cells, chosen: np.ndarray, present: np.ndarray) -> bool:
+    """Returns whether all but a few of the `present` rows have one of the `chosen` cells."""
     count, strays = cells.counts @ (chosen & present), cells.counts @ (present & ~chosen)
     return bool(count > strays and strays <= max(2, _FEW_STRAYS * count))
 
 
-def _of_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> Verdict:
+def _infer_from_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> Verdict:
+    """Infers the kind of a column that does not hold numbers."""
     filled, dates = ~cells.gaps(among_words=False), cells.match(DATE)
     if (
         present.all()
@@ -126,13 +129,14 @@ def _of_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> Verdict:
 
 
 def _counts_rows(values: np.ndarray, width: int) -> bool:
-    """Whether these are whole numbers that lie too close together to be all different by chance.
+    """Returns whether the values look like a row counter.
 
-    That finds a counter whatever its start and step, also after rows were removed or shuffled,
-    or a few were repeated.
+    They do if they are whole numbers that lie too close together to be all different by chance.
+    This finds a counter whatever its start and step, even after rows were removed or shuffled, or a
+    few were repeated.
     """
-    for some in values[:2000], values:  # most columns have a repeat or a fraction early on
-        numbers = some[~np.isnan(some)]
+    for sample in values[:2000], values:  # most columns have a repeat or a fraction early on
+        numbers = sample[~np.isnan(sample)]
         if not (np.abs(numbers) < 2**53).all() or (numbers != np.floor(numbers)).any():
             return False
         steps = np.diff(np.sort(numbers))
@@ -140,7 +144,7 @@ def _counts_rows(values: np.ndarray, width: int) -> bool:
             return False
     if len(numbers) < _SHORTEST_COUNTER:
         return False
-    places = steps.sum() / np.gcd.reduce(steps.astype(np.int64))
-    expected_repeats = len(numbers) ** 2 / (2 * places)
-    are_too_few = expected_repeats > 10 + math.log(width) + 4 * repeats
-    return bool((np.diff(numbers) == 1).all() or are_too_few)
+    possible_values = steps.sum() / np.gcd.reduce(steps.astype(np.int64))
+    expected_repeats = len(numbers) ** 2 / (2 * possible_values)
+    has_too_few_repeats = expected_repeats > 10 + math.log(width) + 4 * repeats
+    return bool((np.diff(numbers) == 1).all() or has_too_few_repeats)

@@ -1,4 +1,4 @@
-"""A table's label columns, as classes or as numbers."""
+"""Reading a table's label columns, as classes or as numbers."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from ropeway.ranges import LabelKind
 _FRACTION = r"-?\d*[.,]\d*[1-9]\d*"
 
 
-def labelled(table: Table, columns: Sequence[int], *, na_is_value: bool) -> np.ndarray:
+def labelled_rows(table: Table, columns: Sequence[int], *, na_is_value: bool) -> np.ndarray:
     """Returns whether each row has its labels. A row with only some of them is refused."""
     by_column = []
     for column in columns:
@@ -27,7 +27,7 @@ def labelled(table: Table, columns: Sequence[int], *, na_is_value: bool) -> np.n
     gaps = np.column_stack(by_column)
     for row, index in np.argwhere(gaps & ~gaps.all(axis=1, keepdims=True))[:1].tolist():
         rest = ", and the row has its other labels. Fill it in, or remove the row."
-        raise table.refusal(row, columns[index], rest)
+        raise table.cell_error(row, columns[index], rest)
     return ~gaps[:, 0]
 
 
@@ -43,7 +43,7 @@ def classes_in(
     elif cells.match(r"[-+]?\d+(?:[.,]0+)?").all():
         values = np.array([clean(text) for text in cells.distinct.texts.to_pylist()], float)
         is_classes = are_classes(values[cells.distinct.rows], wanted)
-    else:  # a stray word or a unit among many numbers is a mistake, and makes no classes
+    else:  # a stray word or unit among many numbers is a mistake, and not a sign of classes
         numbers = cells.match(NUMBER)
         are_most = are_many_and_most(numbers | cells.match(WITH_UNIT), len(numbers))
         is_classes = not (cells.match(_FRACTION).any() or are_most or numbers.all())
@@ -72,7 +72,7 @@ def amounts(table: Table, columns: Sequence[int]) -> np.ndarray:
     values = np.column_stack([_amounts(table, column) for column in columns])
     for row, index in np.argwhere(~np.isfinite(values))[:1].tolist():
         fix = "Correct it, or use task=classification" if len(columns) == 1 else "Correct it"
-        raise table.refusal(row, columns[index], f", which is no number. {fix}.")
+        raise table.cell_error(row, columns[index], f", which is no number. {fix}.")
     if _ends_with_total(values):
         raise UserError(
             f"Row {table.lines[-1]} of {table.file} holds the total of the labels above it. "
@@ -82,9 +82,10 @@ def amounts(table: Table, columns: Sequence[int]) -> np.ndarray:
 
 
 def _amounts(table: Table, column: int) -> np.ndarray:
-    """Yes is 1 and no is 0, unless the column has other amounts."""
+    """Returns a column's numbers. Among 0s and 1s only, yes counts as 1 and no as 0."""
     cells = table.columns[column]
-    if str(cells.values.type) == "float":  # as a CSV file has it: 0.1, and not 0.10000000149
+    if str(cells.values.type) == "float":
+        # float32 goes through text, so that 0.1 stays 0.1, as in a CSV file, and not 0.10000000149.
         return cells.values.cast("string").cast("double").to_numpy()
     values = table.numbers(column)
     are_words = np.isinf(values)
@@ -97,11 +98,11 @@ def _refuse_fractions(table: Table, column: int) -> None:
     cells = table.columns[column]
     if (fractions := cells.match(_FRACTION)).any():
         fix = "Give each row a whole number or a word, or use task=regression."
-        raise table.refusal(cells.first_row(fractions), column, f", which is no class. {fix}")
+        raise table.cell_error(cells.first_row(fractions), column, f", which is no class. {fix}")
 
 
 def _ends_with_total(values: np.ndarray) -> bool:
-    """Whether the last row sums up so many others that it cannot be chance."""
+    """Returns whether the last row is the sum of the others, which are too many for chance."""
     above, last = values[:-1], values[-1]
     are_many = np.count_nonzero(above) > FEW_VALUES and (above >= 0).all()
     return bool(are_many and np.allclose(above.sum(axis=0), last, rtol=1e-3, atol=0))

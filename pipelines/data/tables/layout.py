@@ -1,4 +1,4 @@
-"""Where in a sheet the table starts, and whether its first row is a header."""
+"""Finding where in a sheet the table starts, and whether its first row is a header."""
 
 import re
 import statistics
@@ -10,7 +10,7 @@ from pathlib import Path
 from ropeway.errors import UserError
 from ropeway.pipelines.data.tables.cells import DATE, GAP, Cells
 from ropeway.pipelines.data.tables.encoding import RARE, Encoding
-from ropeway.pipelines.data.tables.frames import fold, matching, values_of
+from ropeway.pipelines.data.tables.frames import loose_name, match_columns, values_of
 from ropeway.pipelines.data.tables.table import Table
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category")
@@ -28,24 +28,24 @@ def filled_width(cells: list[str]) -> int:
     return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
-def start(file: Path, head: list[Row]) -> tuple[Row, int, tuple[str, ...]]:
+def find_start(file: Path, head: list[Row]) -> tuple[Row, int, tuple[str, ...]]:
     """Returns the first row below any titles, the table's width, and notes for the user."""
     if not head:
         raise UserError(f"{file} is empty. Check the path.")
     filled = [[cell for cell in cells if cell.strip()] for _, cells in head]
-    usual = statistics.mode(map(len, reversed(filled)))
-    least = max(usual - 1, min(usual, 2))
-    full = next((i for i, cells in enumerate(filled) if len(cells) >= least), 0)
+    usual_width = statistics.mode(map(len, reversed(filled)))
+    least_width = max(usual_width - 1, min(usual_width, 2))
+    first_full = next((i for i, cells in enumerate(filled) if len(cells) >= least_width), 0)
     # A short row with a number is data with gaps, unless a header follows it.
-    with_numbers = [i for i in range(full + 1) if any(map(is_number, filled[i]))]
-    titles = with_numbers[0] if full in with_numbers else full
-    first, widths = head[titles], [filled_width(cells) for _, cells in head[titles:]]
-    if titles in with_numbers:  # no header says how wide it is, and its last cells may be gaps
+    with_numbers = [i for i in range(first_full + 1) if any(map(is_number, filled[i]))]
+    title_rows = with_numbers[0] if first_full in with_numbers else first_full
+    first, widths = head[title_rows], [filled_width(cells) for _, cells in head[title_rows:]]
+    if title_rows in with_numbers:  # no header gives the width, and a row may end in gaps
         width = min(max(widths), statistics.mode(len(cells) for _, cells in reversed(head)))
     else:
         width = max(widths[0], statistics.mode(reversed(widths)))
     note = f"The table in {file.name} starts at row {first[0]}."
-    return first, width, (note,) if titles else ()
+    return first, width, (note,) if title_rows else ()
 
 
 def with_header(grid: Table, header: bool | None, known_names: Collection[str]) -> Table:
@@ -53,9 +53,9 @@ def with_header(grid: Table, header: bool | None, known_names: Collection[str]) 
     first = [" ".join((cells.values[0].as_py() or "").split()) for cells in grid.columns]
     columns = [Cells(cells.values[1:]) for cells in grid.columns]
     table = replace(grid, columns=columns, lines=grid.lines[1:], names=first)
-    known = {*map(fold, known_names)}
+    known = {*map(loose_name, known_names)}
     if header is None:
-        header = 2 * len(known & {*map(fold, first)}) > len(known) or _has_header(table)
+        header = 2 * len(known & {*map(loose_name, first)}) > len(known) or _has_header(table)
     if header and any(map(is_number, first)):
         note = f"The first row of {grid.file.name} is taken as a header."
         return replace(table, notes=(*table.notes, note))
@@ -68,9 +68,9 @@ def starts_with_data(grid: Table, trained: Encoding) -> bool:
     if _count_from_0([str(cell[0]) for cell in first]):
         return False
     try:
-        pairs = list(zip(trained.columns, matching(trained, [], grid.width), strict=True))
+        pairs = list(zip(trained.columns, match_columns(trained, [], grid.width), strict=True))
     except ValueError:
-        return True  # which is refused next
+        return True  # the caller then refuses the file, because its columns do not match
     fitting = 0
     for column, index in pairs:
         with suppress(ValueError):
@@ -81,7 +81,7 @@ def starts_with_data(grid: Table, trained: Encoding) -> bool:
 
 
 def _count_from_0(names: list[str]) -> bool:
-    """As pandas names columns that have no names."""
+    """Returns whether the names are 0, 1, 2 and so on, as pandas gives to unnamed columns."""
     return len(names) > 3 and names == list(map(str, range(len(names))))
 
 
@@ -90,7 +90,7 @@ def _is_number_or_date(cell: str) -> bool:
 
 
 def _has_header(table: Table) -> bool:
-    """Whether the names are unlike the cells below them. If in doubt, the user is asked."""
+    """Returns whether the names are unlike the cells below them. A doubtful case is refused."""
     numbers = [name for name in table.names if _is_number_or_date(name)]
     if _count_from_0(numbers):
         return True
@@ -103,12 +103,13 @@ def _has_header(table: Table) -> bool:
         below = table.columns[index].values[:_SAMPLED_ROWS].drop_null().to_pylist()
         if 2 * sum(map(_is_number_or_date, below)) > len(below):
             return True
-    below = {i: {*map(fold, table.columns[i].distinct.texts.to_pylist())} for i in words}
-    new = [index for index, word in words.items() if fold(word) not in below[index]]
+    below = {i: {*map(loose_name, table.columns[i].distinct.texts.to_pylist())} for i in words}
+    new = [index for index, word in words.items() if loose_name(word) not in below[index]]
     if 2 * len(new) < len(words):
         return False
-    # Columns may be named by numbers, such as years. Then the labels' heading is no label.
-    if not numbers or any(fold(words[index]) in LABEL_NAMES for index in new):
+    # Columns may be named by numbers, such as years. The row is then a header if it has a usual
+    # name for the label column, and may be one if it has a word that is new to a repetitive column.
+    if not numbers or any(loose_name(words[index]) in LABEL_NAMES for index in new):
         return True
     for index in new:
         if 3 * len(below[index]) <= len(table):

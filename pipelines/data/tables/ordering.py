@@ -1,4 +1,4 @@
-"""The groups and the times of a table's rows, by which it is cut into splits."""
+"""The groups and the times of a table's rows, which decide how it is cut into splits."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,10 +17,13 @@ def groups(tables: Sequence[tuple[Table, int]]) -> list[np.ndarray]:
     for table, column in tables:
         table.require_filled(column, na_is_value=True)
         names.append(table.columns[column].categories(na_is_value=True))
-    numbers = {name: n for n, name in enumerate(sorted({x or "" for own in names for x in own}))}
+    numbers = {
+        name: n
+        for n, name in enumerate(sorted({x or "" for table_names in names for x in table_names}))
+    }
     return [
-        np.array([numbers[name or ""] for name in own])[table.columns[column].distinct.rows]
-        for own, (table, column) in zip(names, tables, strict=True)
+        np.array([numbers[name or ""] for name in table_names])[table.columns[column].distinct.rows]
+        for table_names, (table, column) in zip(names, tables, strict=True)
     ]
 
 
@@ -28,22 +31,24 @@ def times(tables: Sequence[tuple[Table, int]], day_first: bool | None) -> list[n
     """Returns each row's time in each table, from a column of dates or of numbers."""
     first = tables[0][0].columns[tables[0][1]]
     are_dates = first.plain_numbers is None and first.match(DATE).any()
-    like = Column("", "date", day_first=first.day_first() if day_first is None else day_first)
+    date_column = Column(
+        "", "date", day_first=first.day_first() if day_first is None else day_first
+    )
     found = []
     for table, column in tables:
-        values = table.values(column, like, "") if are_dates else table.numbers(column)
+        values = table.values(column, date_column, "") if are_dates else table.numbers(column)
         for row in np.flatnonzero(~np.isfinite(values))[:1].tolist():
             rest = ", and dataset.time_column needs a date or a number in each row. Correct it."
-            raise table.refusal(row, column, rest)
+            raise table.cell_error(row, column, rest)
         found.append(values)
     return found
 
 
-def check_given_splits(parts: Mapping[str, Examples]) -> None:
-    """Refuses splits of the user's own that share a group, or that are not in the order of time."""
+def check_given_splits(splits: Mapping[str, Examples]) -> None:
+    """Refuses splits given by the user that have a group in common, or are out of time order."""
     pairs = [("train", "val"), ("train", "test"), ("val", "test")]
-    for one, other in (pair for pair in pairs if parts.keys() >= {*pair}):
-        early, late = parts[one], parts[other]
+    for one, other in (pair for pair in pairs if splits.keys() >= {*pair}):
+        early, late = splits[one], splits[other]
         if early.groups is not None and late.groups is not None:
             wrong = np.isin(late.groups, early.groups)
             cause, key = f"is of a group that the {one} split has too", "group_column"

@@ -1,4 +1,4 @@
-"""What the user is told of a table's columns, and of any column that gives the label away."""
+"""Reports on a table's columns: how each is treated, and whether any leaks the label."""
 
 from collections import defaultdict
 
@@ -9,12 +9,13 @@ from ropeway.pipelines.data.tables.encoding import Column
 
 _HEADINGS = {"number": "numbers", "category": "categories", "boolean": "booleans", "date": "dates"}
 _SHOWN = 30  # columns under one heading
-_FEWEST_ROWS, _MOST_ROWS = 20, 5000  # in which a giveaway is looked for
-_CLASSES_GIVEN, _AMOUNTS_GIVEN = 0.9, 0.95  # the share of the labels' variance that is too much
+_FEWEST_ROWS, _MOST_ROWS = 20, 5000  # the bounds on the sample that `giveaways` examines
+# A column that explains more than this fraction of the labels' variance gives them away.
+_CLASSES_EXPLAINED, _AMOUNTS_EXPLAINED = 0.9, 0.95
 
 
 def column_rows(data: Dataset) -> list[tuple[str, str, str]]:
-    """Returns the heading, the name and the treatment of each column but the labels."""
+    """Returns the heading, the name and the treatment of each column except the labels."""
     source = data.source
     columns = source.table.columns if source.table else ()
     used = [(_HEADINGS[column.kind], column.name, _treatment(column)) for column in columns]
@@ -47,24 +48,25 @@ def _treatment(column: Column) -> str:
 def giveaways(data: Dataset) -> list[str]:
     """Returns the names of the columns that each nearly determine a label in the training split.
 
-    With the rows sorted by such a column, neighbours have nearly the same label. Half their mean
-    squared difference estimates the variance that the column leaves unexplained, whatever the
-    form of the dependence (Rice, 1984). Amounts count by their ranks, so outliers do not decide.
+    When the rows are sorted by such a column, neighbouring rows have nearly the same label. Half
+    their mean squared difference estimates the variance that the column leaves unexplained,
+    whatever the form of the dependence (Rice, 1984). Numeric labels are replaced by their ranks, so
+    that outliers do not dominate.
     """
     source, count = data.source, len(data.train)
     if not (source.table and source.raw) or count < _FEWEST_ROWS or source.train.labels is None:
         return []
-    # Shuffled, so that the file's order does not make neighbours of equal cells alike.
+    # The rows are shuffled, or a file sorted by label would make tied neighbours look alike.
     rows = data.train.rows[np.random.default_rng(0).choice(count, min(count, _MOST_ROWS), False)]
     orders = np.argsort(source.raw.train.inputs[rows].T, axis=1, kind="stable")
     if source.has_one_class_each:
         classes = source.train.classes[rows]
         impurity = 1 - np.square(np.bincount(classes) / len(rows)).sum()
-        found = np.mean(np.diff(classes[orders]) != 0, axis=1) < (1 - _CLASSES_GIVEN) * impurity
+        found = np.mean(np.diff(classes[orders]) != 0, axis=1) < (1 - _CLASSES_EXPLAINED) * impurity
     else:
         found = np.zeros(len(orders), bool)
         for labels in source.train.labels[rows].reshape(len(rows), -1).T:
             ranks = np.searchsorted(np.sort(labels), labels)
             unexplained = np.square(np.diff(ranks[orders])).mean(axis=1) / 2
-            found |= unexplained < (1 - _AMOUNTS_GIVEN) * ranks.var()
+            found |= unexplained < (1 - _AMOUNTS_EXPLAINED) * ranks.var()
     return [source.table.columns[index].name for index in np.flatnonzero(found)]

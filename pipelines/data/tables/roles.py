@@ -1,4 +1,4 @@
-"""Which of a table's columns are the labels, which cut the splits, and which the user named."""
+"""Finding the label columns, the columns that decide the splits, and those that the user named."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.readers.files import SPLIT_WORDS
 from ropeway.pipelines.data.readers.labels import clean
 from ropeway.pipelines.data.tables import kinds
-from ropeway.pipelines.data.tables.frames import fold
+from ropeway.pipelines.data.tables.frames import loose_name
 from ropeway.pipelines.data.tables.layout import LABEL_NAMES
 from ropeway.pipelines.data.tables.table import Table
 
@@ -24,36 +24,39 @@ ROLES = {
     "boolean_columns": "boolean",
     "date_columns": "date",
 }
-Named = Sequence[int | str] | int | str | None
+ColumnSetting = Sequence[int | str] | int | str | None
 _FEW_CLASSES = 100
 _SPLIT_WORD = f"(?i:{'|'.join(SPLIT_WORDS)})"
 
 
 @dataclass(frozen=True)
 class Roles:
-    """The columns that are not left to be judged by their cells, as indices."""
+    """The indices of the columns whose role is known, and so is not inferred from their cells."""
 
     by_column: dict[int, str]  # a value of `ROLES`
     labels: list[int]
     split: int | None
     group: int | None
     time: int | None
-    na_values: frozenset[int]  # where NA is a value, and no gap
+    na_values: frozenset[int]  # the columns in which NA is a value, and not a gap
     notes: tuple[str, ...]
 
 
 def find_roles(
-    table: Table, settings: Mapping[str, Named], test: Table | None, inputs: Collection[int] = ()
+    table: Table,
+    settings: Mapping[str, ColumnSetting],
+    test: Table | None,
+    inputs: Collection[int] = (),
 ) -> Roles:
     """Returns the roles that the settings give, and guesses the labels and any split column.
 
     `inputs` are columns that a trained model reads, which therefore have no other role.
     """
     asked = {
-        key: [table.column(x, f"dataset.{key}") for x in listed(value)]
+        key: [table.column(x, f"dataset.{key}") for x in as_list(value)]
         for key, value in settings.items()
     }
-    by_column, notes = _stated(table, asked), _taken_as_indices(table, settings)
+    by_column, notes = _stated_roles(table, asked), _index_notes(table, settings)
     group, time = (next(iter(asked[key]), None) for key in ("group_column", "time_column"))
     if group is not None and time is not None:
         raise UserError(
@@ -70,7 +73,7 @@ def find_roles(
     if not (labels := asked["label_column"]):
         labels = [_label_column(table, [x for x in free if x != split], test)]
         by_column[labels[0]] = "label"
-        if fold(name := table.name(labels[0])) not in ("label", "labels"):
+        if loose_name(name := table.name(labels[0])) not in ("label", "labels"):
             notes.append(
                 f"The labels are taken from column {name}; dataset.label_column changes that."
             )
@@ -84,34 +87,35 @@ def split_names(table: Table, column: int) -> np.ndarray:
     """Returns "train", "val" or "test" for each row."""
     cells = table.columns[column]
     if (others := ~cells.match(_SPLIT_WORD)).any():
-        raise table.refusal(cells.first_row(others), column, ". Use train, val or test.")
+        raise table.cell_error(cells.first_row(others), column, ". Use train, val or test.")
     texts, rows = cells.distinct
     return np.array([SPLIT_WORDS[text.lower()] for text in texts.to_pylist()])[rows]
 
 
-def listed(value: Named) -> Sequence[int | str]:
-    """Returns a setting of one column, or of none or several, as a list."""
+def as_list(value: ColumnSetting) -> Sequence[int | str]:
+    """Returns a setting that names no column, one column or several as a sequence."""
     return [value] if isinstance(value, int | str) else value or ()
 
 
-def _taken_as_indices(table: Table, settings: Mapping[str, Named]) -> list[str]:
-    """A note for each number that is one column's index and another's name."""
+def _index_notes(table: Table, settings: Mapping[str, ColumnSetting]) -> list[str]:
+    """Returns a note for each number that is one column's index and another column's name."""
     return [
         f"dataset.{key}={index} is an index from 0, which is the column {table.name(index)}."
         for key, value in settings.items()
-        for index in listed(value)
+        for index in as_list(value)
         if isinstance(index, int) and index < table.width and str(index) in table.names
         if table.name(index) != str(index)
     ]
 
 
-def _stated(table: Table, asked: Mapping[str, list[int]]) -> dict[int, str]:
+def _stated_roles(table: Table, asked: Mapping[str, list[int]]) -> dict[int, str]:
+    """Returns the role that the settings give each column, and refuses a column with two."""
     keys: dict[int, str] = {}
     for key in ROLES:
         for column in asked[key]:
             if keys.get(column) == key == "label_column":
                 raise UserError("dataset.label_column names a column twice. Name each once.")
-            # To ignore the labels or the splits only keeps them from the inputs, as they are.
+            # Ignoring a column of labels, splits or ids is harmless: it is not an input anyway.
             is_harmless = key == "ignore_columns"
             if keys.setdefault(column, key) != key and not is_harmless:
                 raise UserError(
@@ -122,6 +126,7 @@ def _stated(table: Table, asked: Mapping[str, list[int]]) -> dict[int, str]:
 
 
 def _with_na_as_code(table: Table, columns: Collection[int], notes: list[str]) -> list[int]:
+    """Returns the columns in which NA is a value, and appends each decision to `notes`."""
     doubtful = [x for x in sorted(columns) if kinds.has_na_among_words(table.columns[x])]
     codes = [column for column in doubtful if kinds.na_is_a_code(table.columns[column])]
     gaps = [column for column in doubtful if column not in codes]
@@ -142,7 +147,7 @@ def _split_column(table: Table, free: Sequence[int]) -> int | None:
             splits = {
                 SPLIT_WORDS[x.lower()] for x in cells.distinct.texts.filter(are_words).tolist()
             }
-            # With a few other cells it is one too, and they are refused as slips.
+            # A split column may have a few other cells, which are later refused as typos.
             if (
                 "train" in splits
                 and len(splits) > 1
@@ -166,7 +171,7 @@ def _label_column(table: Table, free: Sequence[int], test: Table | None) -> int:
     for name in LABEL_NAMES:
         if (named := table.named([name])) in free:
             return named
-    verdicts = {column: kinds.judged(table, column, na_is_value=False) for column in free}
+    verdicts = {column: kinds.infer_kind(table, column, na_is_value=False) for column in free}
     candidates = [x for x in free if verdicts[x].kind in ("category", "boolean")]
     if not candidates and (numbers := [x for x in free if verdicts[x].kind == "number"]):
         ends = {free[0], numbers[0], numbers[-1], table.named(["y"])}

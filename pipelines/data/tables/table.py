@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ropeway.errors import UserError, suggest
-from ropeway.pipelines.data.tables.cells import Cells, Decimal, Doubt
+from ropeway.pipelines.data.tables.cells import AmbiguousCell, Cells, Decimal
 from ropeway.pipelines.data.tables.encoding import Column
-from ropeway.pipelines.data.tables.frames import BadCell, fold, numbered_apart, values_of
+from ropeway.pipelines.data.tables.frames import BadCell, loose_name, numbered_apart, values_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +35,11 @@ class Table:
         return len(self.lines)
 
     def name(self, column: int) -> str:
-        """A name that no other column has: the heading, or else the position."""
+        """Returns a column's unique name: its heading, or else its position."""
         return self._unique_names[column]
 
     def heading(self, column: int) -> str:
-        """A name for the user to read."""
+        """Returns a column's name for the user to read."""
         return (self.names[column] if self.names else "") or f"column {column}"
 
     @cached_property
@@ -47,7 +47,7 @@ class Table:
         return numbered_apart(self.names) if self.names else list(map(str, range(self.width)))
 
     def where(self, chosen: np.ndarray) -> "Table":
-        """The table of the rows for which `chosen` is true."""
+        """Returns the table of the rows for which `chosen` is true."""
         if chosen.all():
             return self
         columns = [Cells(x.values.filter(chosen), x.missing_values) for x in self.columns]
@@ -58,7 +58,9 @@ class Table:
         if isinstance(wanted, int) and -self.width <= wanted < self.width:
             return wanted % self.width
         exact = [i for i, name in enumerate(self.names) if name == str(wanted)]
-        loose = [i for i, name in enumerate(self.names) if fold(name) == fold(str(wanted))]
+        loose = [
+            i for i, name in enumerate(self.names) if loose_name(name) == loose_name(str(wanted))
+        ]
         if len(found := exact or loose) == 1:
             return found[0]
         if found:
@@ -75,18 +77,22 @@ class Table:
         raise UserError(f"{key}={wanted} is not a column of {self.file}. {fix}")
 
     def named(self, candidates: Sequence[str]) -> int | None:
-        """The column with the first of these names that any has, matched loosely."""
-        folded = [fold(name) for name in self.names]
-        return next((folded.index(fold(name)) for name in candidates if fold(name) in folded), None)
+        """Returns the column with the first of these names that the table has, matched loosely."""
+        folded = [loose_name(name) for name in self.names]
+        return next(
+            (folded.index(loose_name(name)) for name in candidates if loose_name(name) in folded),
+            None,
+        )
 
     def counterpart(self, other: "Table", column: int) -> int | None:
-        """The column that stands for one of another table's: by name, or else by position."""
+        """Returns the column that corresponds to one of another table, by name or by position."""
         if not (self.names and other.names):
             return column if self.width == other.width else None
         name, names = other.name(column), self._unique_names
         return names.index(name) if name in names else self.named([name])
 
-    def required(self, other: "Table", column: int) -> int:
+    def require_counterpart(self, other: "Table", column: int) -> int:
+        """Returns the `counterpart` of another table's column, and refuses a table without it."""
         if (found := self.counterpart(other, column)) is None:
             raise UserError(
                 f"{self.file} lacks the column {other.name(column)}, which {other.file.name} has. "
@@ -95,57 +101,64 @@ class Table:
         return found
 
     def place(self, row: int, column: int) -> str:
+        """Returns a cell's row, column and file, for a message."""
         name = (self.names and self.names[column]) or f"{column} (from 0)"
         return f"Row {self.lines[row]}, column {name} of {self.file}"
 
-    def refusal(self, row: int, column: int, rest: str) -> UserError:
-        """The error that names a cell and its text, and goes on with `rest`."""
+    def cell_error(self, row: int, column: int, rest: str) -> UserError:
+        """Returns an error that gives a cell's place and text, and continues with `rest`."""
         text = self.columns[column].text(row)[:40] or "empty"
         return UserError(f"{self.place(row, column)} is {text}{rest}")
 
     def require_filled(self, column: int, *, na_is_value: bool = False) -> None:
+        """Refuses a column that has a gap."""
         cells = self.columns[column]
         if (gaps := cells.gaps(na_is_value=na_is_value)).any():
-            raise self.refusal(cells.first_row(gaps), column, ". Fill it in, or remove the row.")
+            raise self.cell_error(cells.first_row(gaps), column, ". Fill it in, or remove the row.")
 
     def require_single_lines(self, column: int) -> None:
-        """A line break in a word comes from a quote that swallowed the rows after it."""
+        """Refuses a cell with a line break, which means that a quote swallowed the next rows."""
         cells = self.columns[column]
         if (broken := cells.match(r".*[\r\n].*")).any():
             place = self.place(cells.first_row(broken), column)
             raise UserError(f"{place} is a text of several lines. Check its quotes.")
 
     def texts(self, column: int) -> list[str]:
-        """Every row's cell, as it was typed."""
+        """Returns every row's cell, as it was typed."""
         texts, rows = self.columns[column].distinct
         return texts.take(rows).to_pylist()
 
     def numbers(self, column: int) -> np.ndarray:
-        """A column's values in float64, with any strays left in them."""
-        with self._explained(column, ""):
-            return self.columns[column].numbers(self.decimal, self._usual_decimal)
+        """Returns a column's values in float64, with `STRAY` for a cell that is not a number."""
+        with self._explaining_errors(column, ""):
+            return self.columns[column].numbers(self.decimal, self._guess_decimal)
 
     def values(self, column: int, like: Column, fix: str) -> np.ndarray:
-        """A column's values. A stray is refused, and `fix` says what else can be done about it."""
-        with self._explained(column, fix):
-            return values_of(self.columns[column], like, self.decimal, self._usual_decimal)
+        """Returns a column's values, read as `like` says.
+
+        A stray is refused, and `fix` is further advice for that error.
+        """
+        with self._explaining_errors(column, fix):
+            return values_of(self.columns[column], like, self.decimal, self._guess_decimal)
 
     @contextmanager
-    def _explained(self, column: int, fix: str) -> Iterator[None]:
+    def _explaining_errors(self, column: int, fix: str) -> Iterator[None]:
         try:
             yield
-        except Doubt as doubt:
+        except AmbiguousCell as doubt:
             rest = f", which may be {doubt}. {doubt.fix}."
-            raise self.refusal(doubt.row, column, rest) from None
+            raise self.cell_error(doubt.row, column, rest) from None
         except BadCell as error:
             raise UserError(f"{self.place(error.row, column)} {error}. Correct it{fix}.") from None
 
     @property
     def has_decimal_commas(self) -> bool:
+        """Whether the user's setting, or else any column, has a comma as its decimal mark."""
         marks = (cells.decimal for cells in self.columns if cells.plain_numbers is None)
         return self.decimal == "," if self.decimal else "," in marks
 
-    def _usual_decimal(self, doubtful: str) -> Decimal | None:
+    def _guess_decimal(self, doubtful: str) -> Decimal | None:
+        """Guesses the decimal mark of an ambiguous cell from the table's other columns."""
         shown = {cells.decimal for cells in self.columns} - {None}
         if len(shown) == 1:
             return shown.pop()

@@ -1,4 +1,4 @@
-"""A conversation as one text, by a model's own chat template."""
+"""Rendering a conversation as text, with a model's chat template."""
 
 import functools
 import json
@@ -14,12 +14,12 @@ Messages = Sequence[Mapping[str, Any]]  # each with a role and its content
 _ANSWER_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # transformers' own addition
 
 
-def rendered(tokenizer: Tokenizer, messages: Messages, *, opens_answer: bool) -> str:
-    """Returns the conversation's text. With `opens_answer`, the assistant is about to speak."""
+def render(tokenizer: Tokenizer, messages: Messages, *, opens_answer: bool) -> str:
+    """Returns a conversation's text. `opens_answer` appends the start of the assistant's turn."""
     if not tokenizer.chat_template:
         raise TextError("needs a chat template, and the tokenizer has none")
     try:
-        return _compiled(tokenizer.chat_template).render(
+        return _compile(tokenizer.chat_template).render(
             messages=messages, add_generation_prompt=opens_answer, **tokenizer.special_tokens
         )
     except Exception as error:  # a template is a small program, which can fail in any way
@@ -27,11 +27,11 @@ def rendered(tokenizer: Tokenizer, messages: Messages, *, opens_answer: bool) ->
 
 
 def turns(tokenizer: Tokenizer, messages: Messages) -> list[str]:
-    """Cuts a conversation's text into what is given and what is answered, in turns."""
+    """Cuts a conversation's text into pieces that alternate between a prompt and an answer."""
     pieces, so_far = [], ""
     for end in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
         for count, opens_answer in (end, True), (end + 1, False):
-            text = rendered(tokenizer, messages[:count], opens_answer=opens_answer)
+            text = render(tokenizer, messages[:count], opens_answer=opens_answer)
             if not text.startswith(so_far):
                 raise TextError(
                     "cannot be cut into its answers, as the chat template rewrites earlier turns"
@@ -42,8 +42,11 @@ def turns(tokenizer: Tokenizer, messages: Messages) -> list[str]:
 
 
 @functools.lru_cache(maxsize=4)
-def _compiled(template: str) -> Any:
-    """In a sandbox, as the template comes from a stranger. Its options are those it expects."""
+def _compile(template: str) -> Any:
+    """Compiles a template with the options that `transformers` uses.
+
+    The template is untrusted code, so it runs in a sandbox.
+    """
 
     def raise_exception(message: str) -> NoReturn:
         raise ValueError(message)

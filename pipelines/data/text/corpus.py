@@ -1,4 +1,4 @@
-"""Files as one stream of tokens, which is made once and then mapped from the cache."""
+"""Tokenizing files into one stream, which is cached on disk and memory-mapped."""
 
 import itertools
 import json
@@ -22,16 +22,16 @@ from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.files import flush, write_whole
 
 FORMAT = 2
-_ANNOUNCED_BYTES = 2**25  # more than this takes long enough to be worth a line
+_ANNOUNCED_BYTES = 2**25  # above this size, the user is told why there is a wait
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
     """Every document's tokens, one document after the other."""
 
-    tokens: np.ndarray  # int32, mapped from a file. A token that is not learnt is stored as ~id
-    ends: np.ndarray  # [documents]: the position after each one's last token
-    files: np.ndarray  # [documents]: each one's file, as a place in the list of files
+    tokens: np.ndarray  # int32, mapped from a file. A token that the loss skips is stored as ~id
+    ends: np.ndarray  # [documents]: the position after each document's last token
+    files: np.ndarray  # [documents]: the index of each document's file
     kind: Kind
     tokenizer: Tokenizer
     unknown: int  # how many tokens stand for text that the tokenizer does not know
@@ -42,8 +42,10 @@ class Corpus:
         return np.diff(self.ends, prepend=0)
 
 
-def tokenized(files: Sequence[Path], tokenizer: Tokenizer | None, encoding: str | None) -> Corpus:
-    """Returns the files' tokens. Without a tokenizer, their characters make one."""
+def tokenize_files(
+    files: Sequence[Path], tokenizer: Tokenizer | None, encoding: str | None
+) -> Corpus:
+    """Returns the files' tokens. If `tokenizer` is None, one is made from their characters."""
     name = sha256(repr((FORMAT, files[0], tokenizer, encoding)).encode(errors="replace"))[:24]
     folder = cache_folder("text") / name
     stamp = sha256(json.dumps(list(map(_stamp, files))).encode())
@@ -53,8 +55,14 @@ def tokenized(files: Sequence[Path], tokenizer: Tokenizer | None, encoding: str 
             if _stored_stamp(folder) != stamp:
                 shutil.rmtree(folder, ignore_errors=True)  # a run that maps the old file keeps it
                 folder.mkdir()
-                _write(folder, files, tokenizer or _of_characters(files, encoding), encoding, stamp)
-            return _mapped(folder)
+                _write_cache(
+                    folder,
+                    files,
+                    tokenizer or _character_tokenizer(files, encoding),
+                    encoding,
+                    stamp,
+                )
+            return _open_cache(folder)
     except OSError as error:
         cause = "is full" if error.errno in DISK_FULL else f"cannot be written ({error.strerror})"
         raise UserError(
@@ -72,7 +80,7 @@ def _stamp(file: Path) -> tuple[object, ...]:
 
 
 def _stored_stamp(folder: Path) -> str | None:
-    """None for a cache that is absent, unfinished or cut off."""
+    """Returns the stamp of a cache's source files, or None if the cache is absent or incomplete."""
     try:
         about = json.loads((folder / "about.json").read_text())
         sizes = {name: (folder / name).stat().st_size for name in about["sizes"]}
@@ -81,7 +89,7 @@ def _stored_stamp(folder: Path) -> str | None:
     return about["stamp"] if sizes == about["sizes"] else None
 
 
-def _mapped(folder: Path) -> Corpus:
+def _open_cache(folder: Path) -> Corpus:
     about = json.loads((folder / "about.json").read_text())
     ends, files = np.fromfile(folder / "documents.bin", np.int64).reshape(-1, 2).T
     file = folder / "tokens.bin"
@@ -90,7 +98,7 @@ def _mapped(folder: Path) -> Corpus:
     return Corpus(tokens, ends, files, about["kind"], tokenizer, about["unknown"])
 
 
-def _of_characters(files: Sequence[Path], encoding: str | None) -> Tokenizer:
+def _character_tokenizer(files: Sequence[Path], encoding: str | None) -> Tokenizer:
     characters: set[str] = set()
     count, has_answers = 0, False
     for document in itertools.chain.from_iterable(documents(x, encoding) for x in files):
@@ -102,7 +110,7 @@ def _of_characters(files: Sequence[Path], encoding: str | None) -> Tokenizer:
     return tokenizer_files.of_characters(whole, has_end=count > 1 or has_answers)
 
 
-def _write(
+def _write_cache(
     folder: Path, files: Sequence[Path], tokenizer: Tokenizer, encoding: str | None, stamp: str
 ) -> None:
     if (size := sum(file.stat().st_size for file in files)) > _ANNOUNCED_BYTES:
@@ -137,21 +145,21 @@ def _write(
 
 
 def _tokens(document: Document, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """A document's tokens in pieces, with those that are not learnt as ~id."""
+    """Yields a document's tokens in pieces. A token that the loss skips is given as ~id."""
     start, end = tokenizer.start_ids, tokenizer.special_ids("eos_token")
     try:
         if document.kind == "messages":
-            turns = _in_turns(chat.turns(tokenizer, document.messages), tokenizer)
-            for given, answer in zip(turns, turns, strict=True):  # two at a time
+            turns = _encode_pieces(chat.turns(tokenizer, document.messages), tokenizer)
+            for context, answer in zip(turns, turns, strict=True):  # two at a time
                 # What a template puts after an answer's end token is never generated.
                 ends = [place + 1 for place, x in enumerate(answer) if x in tokenizer.end_ids]
                 learnt = max(ends, default=len(answer))
-                yield _unlearnt(given) + answer[:learnt] + _unlearnt(answer[learnt:])
+                yield _masked(context) + answer[:learnt] + _masked(answer[learnt:])
         elif document.kind == "prompt and completion":
-            prompt, completion = _in_turns(document.texts, tokenizer)
-            # Something must stand before a completion's first token, or that is never learnt.
+            prompt, completion = _encode_pieces(document.texts, tokenizer)
+            # A completion's first token can only be learnt if another token comes before it.
             opening = start if start or prompt else tokenizer.special_ids("bos_token")
-            yield _unlearnt(opening + prompt) + completion + end
+            yield _masked(opening + prompt) + completion + end
         elif first := next(texts := itertools.dropwhile(_is_blank, document.texts), None):
             yield start + tokenizer.encode(first)
             yield from map(tokenizer.encode, texts)
@@ -162,7 +170,7 @@ def _tokens(document: Document, tokenizer: Tokenizer) -> Iterator[list[int]]:
         raise UserError(f"{document.place} {error}. {fix}") from None
 
 
-def _unlearnt(ids: list[int]) -> list[int]:
+def _masked(ids: list[int]) -> list[int]:
     return [~x for x in ids]
 
 
@@ -170,11 +178,11 @@ def _is_blank(text: str) -> bool:
     return not text.strip()
 
 
-def _in_turns(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Each piece's tokens, as they are in the whole text."""
+def _encode_pieces(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """Yields each piece's tokens, as they come out when the text so far is tokenized as a whole."""
     text, before = "", list[int]()
     for piece in pieces:
         whole = tokenizer.encode(text := text + piece)
-        # Where a token would span the border, the piece stands alone, as it will in generation.
+        # If a token would span two pieces, this piece is tokenized alone, as it is in generation.
         yield whole[len(before) :] if whole[: len(before)] == before else tokenizer.encode(piece)
         before = whole

@@ -15,13 +15,13 @@ from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.text.chat import Messages
 
 Kind = Literal["text", "prompt and completion", "messages"]
-_PACKED = r"(\.(gz|bz2|xz|zip))?"
-_JSONL = rf".*\.(jsonl?|ndjson){_PACKED}"
-_IN_A_FOLDER = rf"(?!(readme|licen[cs]e)\.).*\.(txt|md|rst|jsonl|ndjson){_PACKED}"
+_COMPRESSED = r"(\.(gz|bz2|xz|zip))?"
+_JSONL = rf".*\.(jsonl?|ndjson){_COMPRESSED}"
+_IN_A_FOLDER = rf"(?!(readme|licen[cs]e)\.).*\.(txt|md|rst|jsonl|ndjson){_COMPRESSED}"
 _BLOCK = 2**20  # characters of a text file that are tokenized at once
 _LONGEST_LINE = 2**26  # of JSONL
-# Before a lone space between two words, where a cut does not change the tokens.
-_LAST_GAP = re.compile(r"(?s).*\S(?= \S)")
+# Matches up to the last single space between two words. A cut there does not change the tokens.
+_UP_TO_LAST_SPACE = re.compile(r"(?s).*\S(?= \S)")
 _FORMS = '"text", or "prompt" and "completion", or "messages"'
 
 
@@ -29,30 +29,30 @@ _FORMS = '"text", or "prompt" and "completion", or "messages"'
 class Document:
     """A text file, or one line of JSONL."""
 
-    place: str  # for a message
+    place: str  # the file and any line number, for messages
     kind: Kind
     texts: Iterable[str] = ()  # the pieces of a text, or a prompt and its completion
     messages: Messages = ()
 
 
 def is_text_file(name: str) -> bool:
-    """Returns whether a file in a folder is read, by its name."""
+    """Returns whether a file's name marks it as text to read, when a whole folder is given."""
     return bool(re.fullmatch(_IN_A_FOLDER, name.lower()))
 
 
 def documents(file: Path, encoding: str | None) -> Iterator[Document]:
-    """Yields a file's documents. Each must be read before the next is asked for."""
+    """Yields a file's documents. Each must be read before the next one is requested."""
     if re.fullmatch(_JSONL, file.name.lower()):
         for number, line in enumerate(_read(file, encoding, by_line=True), 1):
             if line.strip():
-                yield _record(line, f"Line {number:,} of {file}")
+                yield _parse_record(line, f"Line {number:,} of {file}")
     else:
         yield Document(str(file), "text", _between_words(_read(file, encoding, by_line=False)))
 
 
 def _read(file: Path, encoding: str | None, *, by_line: bool) -> Iterator[str]:
-    """Lines or blocks, with every kind of line ending as a line feed."""
-    with files.unpacked(file) as stream:
+    """Yields a file's lines or blocks, with every kind of line ending turned into a line feed."""
+    with files.open_unpacked(file) as stream:
         try:
             text = io.TextIOWrapper(stream, encoding := encoding or _marked_encoding(stream))
             while piece := text.readline(_LONGEST_LINE) if by_line else text.read(_BLOCK):
@@ -78,15 +78,16 @@ def _marked_encoding(stream: IO[bytes]) -> str:
 
 
 def _between_words(blocks: Iterator[str]) -> Iterator[str]:
+    """Yields the same text in blocks that end between two words, where that is possible."""
     rest = next(blocks, "")
     for block in blocks:
-        end = gap.end() if (gap := _LAST_GAP.match(rest)) else len(rest)
+        end = match.end() if (match := _UP_TO_LAST_SPACE.match(rest)) else len(rest)
         yield rest[:end]
         rest = rest[end:] + block
     yield rest
 
 
-def _record(line: str, place: str) -> Document:
+def _parse_record(line: str, place: str) -> Document:
     if line.lstrip().startswith("["):
         raise UserError(f"{place} starts a JSON array. Save it as JSONL, with one object a line.")
     try:
@@ -96,9 +97,9 @@ def _record(line: str, place: str) -> Document:
         raise UserError(
             f"{place} is not valid JSON ({cause}). Each line must hold one whole object."
         ) from None
-    fields = _by_lower_case(record)
+    fields = _with_lower_case_keys(record)
     if "messages" in fields:
-        return Document(place, "messages", messages=_messages(fields["messages"], place))
+        return Document(place, "messages", messages=_parse_messages(fields["messages"], place))
     names = ("prompt", "completion") if "completion" in fields else ("text",)
     if not fields.keys() >= {*names}:
         found = f"has {', '.join(fields)}" if fields else "is no object with fields"
@@ -110,8 +111,8 @@ def _record(line: str, place: str) -> Document:
     return Document(place, kind, [fields[name] for name in names])
 
 
-def _messages(given: Any, place: str) -> Messages:
-    messages = list(map(_by_lower_case, given)) if isinstance(given, list) else [{}]
+def _parse_messages(given: Any, place: str) -> Messages:
+    messages = list(map(_with_lower_case_keys, given)) if isinstance(given, list) else [{}]
     if not all(isinstance(x.get(key), str) for x in messages for key in ("role", "content")):
         raise UserError(
             f'{place} must have "messages" as a list of objects, each with the texts "role" and '
@@ -127,5 +128,5 @@ def _messages(given: Any, place: str) -> Messages:
     return messages
 
 
-def _by_lower_case(record: Any) -> dict[str, Any]:
+def _with_lower_case_keys(record: Any) -> dict[str, Any]:
     return {k.strip().lower(): x for k, x in record.items()} if isinstance(record, dict) else {}

@@ -6,25 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from ropeway.pipelines.data.text.chat import rendered
+from ropeway.pipelines.data.text.chat import render
 from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
 
-# A prompt is read so many tokens at a time, and its rest one by one. Each size is compiled once.
+# A prompt is read in chunks of this many tokens, and the remainder one token at a time, so that
+# only two sizes are compiled.
 CHUNK = 32
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A language model as generation sees it: it reads tokens into a cache that it is given."""
+    """A language model as generation uses it: a function that reads tokens into a KV cache."""
 
     context: int  # the most tokens that the cache holds
     empty_cache: Callable[[], Any]
-    extend: Callable[[np.ndarray, Any], tuple[Any, Any]]  # ([1, n], cache) -> ([1, tokens], cache)
+    # (token ids [1, n], cache) -> (logits of the next token [1, vocabulary], cache)
+    extend: Callable[[np.ndarray, Any], tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How each token is chosen. The draws are made on the host, and so are alike everywhere."""
+    """How each token is chosen. The host makes the draws, so they are the same on any device."""
 
     temperature: float = 0.8
     top_k: int | None = None
@@ -32,21 +34,22 @@ class Sampling:
     seed: int = 0
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """Each token's chance, after the temperature, then top-k, and then top-p."""
+        """Returns each token's probability, after the temperature, then top-k, and then top-p."""
         order = np.argsort(-logits, kind="stable")[: self.top_k if self.temperature else 1]
-        kept = np.exp((logits[order].astype(float) - logits.max()) / (self.temperature or 1))
+        weights = np.exp((logits[order].astype(float) - logits.max()) / (self.temperature or 1))
         if self.top_p:
-            kept[np.cumsum(kept) - kept >= self.top_p * kept.sum()] = 0
+            weights[np.cumsum(weights) - weights >= self.top_p * weights.sum()] = 0
         chances = np.zeros(len(logits))
-        chances[order] = kept / kept.sum()
+        chances[order] = weights / weights.sum()
         return chances
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str, context: int, chat: bool | None) -> list[int]:
-    """Returns a prompt's tokens, as training showed them to the model. There is at least one."""
-    if tokenizer.is_for_chat if chat is None else chat:
+    """Returns a prompt's tokens, formatted as in training. The result is never empty."""
+    as_chat = tokenizer.is_for_chat if chat is None else chat
+    if as_chat:
         message = {"role": "user", "content": prompt}
-        ids = tokenizer.encode(rendered(tokenizer, [message], opens_answer=True))
+        ids = tokenizer.encode(render(tokenizer, [message], opens_answer=True))
     else:
         ids = tokenizer.start_ids + tokenizer.encode(prompt)
     if len(ids) > context:
@@ -59,7 +62,8 @@ def generated(
 ) -> Iterator[int]:
     """Yields up to `count` tokens, and stops before an end token.
 
-    Each follows from the last `context` tokens. Past that, the cache is filled anew for each.
+    Each token is predicted from the last `context` tokens. Once the text is longer than that, the
+    cache is filled again for every token.
     """
     tokens, random = list(prompt), np.random.RandomState(sampling.seed)
     cache, unread = decoder.empty_cache(), list(prompt)
@@ -70,10 +74,10 @@ def generated(
             size = CHUNK if len(unread) >= CHUNK else 1
             logits, cache = decoder.extend(np.array([unread[:size]], np.int32), cache)
             del unread[:size]
-        known = np.asarray(logits)[0, : tokenizer.size]  # an embedding may have spare rows
-        if not np.isfinite(known.max()):
+        token_logits = np.asarray(logits)[0, : tokenizer.size]  # an embedding may have spare rows
+        if not np.isfinite(token_logits.max()):
             raise TextError("gives logits that are not finite")
-        token = int(random.choice(len(known), p=sampling.probabilities(known)))
+        token = int(random.choice(len(token_logits), p=sampling.probabilities(token_logits)))
         if token in tokenizer.end_ids:
             return
         tokens.append(token)
@@ -83,7 +87,7 @@ def generated(
 
 def as_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterator[int]) -> Iterator[str]:
     """Yields the tokens' text as it becomes certain: a character may span several tokens."""
-    ids = list(prompt)  # as a token's text may depend on those before it
+    ids = list(prompt)  # a token's text may depend on the tokens before it
     shown = len(text := tokenizer.decode(ids))
     for token in tokens:
         ids.append(token)

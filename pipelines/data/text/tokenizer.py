@@ -1,4 +1,4 @@
-"""A tokenizer, with all that a model needs to know of it."""
+"""A tokenizer, with the special tokens and the chat template that a model needs."""
 
 import hashlib
 import json
@@ -9,7 +9,10 @@ from typing import Any
 
 
 class TextError(ValueError):
-    """The error for text that a model cannot read. Its message continues a sentence about it."""
+    """The error for text that a model cannot read.
+
+    Its message has no subject, as in "has 600 tokens", so that the caller can say which text it is.
+    """
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,7 +21,7 @@ class Tokenizer:
 
     definition: str  # the content of tokenizer.json
     special_tokens: dict[str, str] = field(default_factory=dict)  # by role, such as eos_token
-    stop_ids: Sequence[int] = ()  # that end a generated text, beside the end token
+    stop_ids: Sequence[int] = ()  # tokens that end a generated text, besides `eos_token`
     chat_template: str | None = None
     is_for_chat: bool = False  # whether the model's prompts go into that template
 
@@ -35,7 +38,7 @@ class Tokenizer:
         import tokenizers
 
         loaded: Any = tokenizers.Tokenizer.from_str(self.definition)
-        # From version 1 on, it must be compiled. transformers still installs an earlier one.
+        # `tokenizers` must compile from version 1 on, but `transformers` installs an older one.
         return loaded.compile() if hasattr(loaded, "compile") else loaded
 
     @cached_property
@@ -44,32 +47,35 @@ class Tokenizer:
 
     @cached_property
     def size(self) -> int:
+        """The number of token ids: the largest id, plus one."""
         return max(self.vocabulary.values()) + 1
 
     @cached_property
     def is_of_characters(self) -> bool:
-        parts = json.loads(self.definition)
-        is_plain = not (parts.get("normalizer") or parts.get("pre_tokenizer"))
-        return is_plain and parts["model"].get("merges") == []
+        """Whether each character is one token."""
+        definition = json.loads(self.definition)
+        is_plain = not (definition.get("normalizer") or definition.get("pre_tokenizer"))
+        return is_plain and definition["model"].get("merges") == []
 
     @cached_property
     def start_ids(self) -> list[int]:
-        """What the tokenizer puts before every text, such as Llama's start token."""
+        """The ids that the tokenizer puts before every text, such as Llama's start token."""
         plain, marked = (self._library.encode("a", add_special_tokens=x).ids for x in (False, True))
         return marked[: marked.index(plain[0])] if plain else []
 
     def special_ids(self, role: str) -> list[int]:
-        """The id of the token with a role such as `eos_token`, in a list that is empty for none."""
+        """Returns a list with the id of the token that has a role such as `eos_token`, if any."""
         token = self.special_tokens.get(role)
         return [self.vocabulary[token]] if token in self.vocabulary else []
 
     @cached_property
     def end_ids(self) -> frozenset[int]:
+        """The ids of all the tokens that end a generated text."""
         return frozenset([*self.stop_ids, *self.special_ids("eos_token")])
 
     def encode(self, text: str) -> list[int]:
-        """The text's own tokens, without any start or end token."""
-        # The library would leave such a character out without a word.
+        """Returns a text's tokens, without any start or end token."""
+        # The library would silently drop an unknown character.
         if self.is_of_characters and (unknown := {*text} - self.vocabulary.keys()):
             raise TextError(f"has the character {min(unknown)!r}, which the model has never seen")
         try:
@@ -79,4 +85,5 @@ class Tokenizer:
         return self._library.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of some tokens, including any special tokens."""
         return self._library.decode([*map(int, ids)], skip_special_tokens=False)

@@ -1,4 +1,4 @@
-"""Tokenizers as `transformers` keeps them in a folder, and one made from a text's characters."""
+"""Reading and writing tokenizers in the files of `transformers`, and making one of characters."""
 
 import json
 from collections.abc import Iterable
@@ -33,12 +33,12 @@ def named(name: str) -> Tokenizer:
 
 def read(file: Path) -> Tokenizer:
     """Reads a tokenizer.json, and what the files beside it say of special tokens and chats."""
-    # Windows are cut and filled here, so the tokenizer itself must do neither.
+    # Ropeway cuts and pads the windows, so the tokenizer itself must do neither.
     definition = hub.read_json(file) | {"truncation": None, "padding": None}
     config = hub.read_json(file.with_name(_ROLES_FILE)) | hub.read_json(file.with_name(_CONFIG))
     tokens = {role: config[role] for role in _ROLES if config.get(role)}
     ids = hub.read_json(file.with_name(_MODEL)) | hub.read_json(file.with_name(_GENERATION))
-    starts, stops = (_listed(ids.get(f"{role}_id")) for role in ("bos_token", "eos_token"))
+    starts, stops = (_as_list(ids.get(f"{role}_id")) for role in ("bos_token", "eos_token"))
     try:
         tokenizer = Tokenizer(
             json.dumps(definition),
@@ -47,18 +47,18 @@ def read(file: Path) -> Tokenizer:
             _chat_template(file.with_name(_TEMPLATE), config.get("chat_template")),
         )
         by_id = {number: token for token, number in tokenizer.vocabulary.items()}
-    except Exception as error:  # the library raises this very class
+    except Exception as error:  # `tokenizers` raises plain `Exception`
         raise UserError(
             f"{file} is no tokenizer that Hugging Face `tokenizers` reads ({str(error)[:200]}). "
             "Save it again with transformers."
         ) from error
-    # Where no file of the tokenizer's names the two, the model's config gives their ids.
+    # If the tokenizer's files name no start or end token, the model's config gives its id.
     numbered = {"bos_token": starts, "eos_token": stops}
-    of_model = {role: by_id[x[0]] for role, x in numbered.items() if x and x[0] in by_id}
-    return replace(tokenizer, special_tokens=of_model | tokenizer.special_tokens)
+    from_config = {role: by_id[x[0]] for role, x in numbered.items() if x and x[0] in by_id}
+    return replace(tokenizer, special_tokens=from_config | tokenizer.special_tokens)
 
 
-def _listed(ids: int | list[int] | None) -> list[int]:
+def _as_list(ids: int | list[int] | None) -> list[int]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
@@ -71,7 +71,7 @@ def _chat_template(file: Path, configured: Any) -> str | None:
 
 
 def write(folder: Path, tokenizer: Tokenizer) -> None:
-    """Writes the files from which `AutoTokenizer` loads it."""
+    """Writes the files from which `AutoTokenizer` loads this tokenizer."""
     (folder / DEFINITION).write_text(tokenizer.definition, encoding="utf-8")
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     hub.write_json(folder / _CONFIG, config | tokenizer.special_tokens)
@@ -87,7 +87,7 @@ def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def of_characters(characters: Iterable[str], *, has_end: bool) -> Tokenizer:
-    """Returns a tokenizer with a token for each character, and maybe one that ends a document."""
+    """Returns a tokenizer with a token for each character and, with `has_end`, an end token."""
     ends = [_END] if has_end else []
     tokens = sorted({*characters, *"".join(ends)}) + ends
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

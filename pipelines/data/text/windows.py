@@ -1,4 +1,4 @@
-"""Stretches of a token stream as the inputs and labels of a language model."""
+"""Cutting a token stream into windows, which are the inputs and labels of a language model."""
 
 from dataclasses import dataclass
 
@@ -32,9 +32,10 @@ class Windows:
 
 
 def cut(ends: np.ndarray, size: int, *, only_first: bool) -> tuple[np.ndarray, ...]:
-    """Cuts documents into windows of `size` tokens that share none.
+    """Cuts documents into windows of up to `size` tokens that do not overlap.
 
-    Returns each window's start, its length and its document. One token alone makes no window.
+    Returns each window's start, length and document. A single leftover token makes no window. With
+    `only_first`, each document gives only its first window.
     """
     lengths = np.diff(ends, prepend=0)
     counts = (lengths + size - 2) // size
