@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from ropeway.devices.jaxprs import Makers, as_call, is_call_of, rewritten
+from ropeway.devices.jaxprs import Makers, as_call, aval_of, is_call_of, rewritten, shape_of
 from ropeway.devices.target import Tree
 
 _MOST_CHANNELS = 8  # of the input. With more, XLA's convolution is as fast
@@ -30,27 +30,31 @@ NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 def fused(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with its slow layers rewritten. Only the rounding differs."""
-    return rewritten(forward, faster)
+
+    def replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+        return fused_pool(equation, makers) or faster_layer(equation)
+
+    return rewritten(forward, replacement)
 
 
-def faster(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-    """Returns an equation's faster form, if it has one."""
-    return fused_pool(equation, makers) or _shifted_depthwise(equation) or _flat_dense(equation)
+def faster_layer(equation: core.JaxprEqn) -> core.JaxprEqn | None:
+    """Returns the faster form of a depthwise convolution or a dense layer, if it has one."""
+    return _shifted_depthwise(equation) or _flat_dense(equation)
 
 
 def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:
     if product.primitive is not lax.dot_general_p:
         return None
-    shape, kernel_shape = map(_shape, product.invars)
-    (_, of_kernel), _ = product.params["dimension_numbers"]
-    is_dense = product.params["dimension_numbers"] == (((len(shape) - 1,), of_kernel), ((), ()))
+    shape, kernel_shape = map(shape_of, product.invars)
+    (_, kernel_axes), _ = product.params["dimension_numbers"]
+    is_dense = product.params["dimension_numbers"] == (((len(shape) - 1,), kernel_axes), ((), ()))
     if not (is_dense and len(shape) > 2 and len(kernel_shape) == 2):
         return None
 
     def dense(x: Array, kernel: Array) -> Array:
-        params = product.params | {"dimension_numbers": (((1,), of_kernel), ((), ()))}
+        params = product.params | {"dimension_numbers": (((1,), kernel_axes), ((), ()))}
         y = lax.dot_general_p.bind(x.reshape(math.prod(shape[:-1]), -1), kernel, **params)
-        return y.reshape(_shape(product.outvars[0]))
+        return y.reshape(shape_of(product.outvars[0]))
 
     return as_call(dense, product.invars, product)
 
@@ -68,7 +72,7 @@ def fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
     has_relu = source is not None and is_call_of(jax.nn.relu, source)
     if source and has_relu:
         source = makers.get(source.invars[0])
-    if source and source.primitive is lax.add_p and _shape(source.invars[1])[:3] == (1, 1, 1):
+    if source and source.primitive is lax.add_p and shape_of(source.invars[1])[:3] == (1, 1, 1):
         biases = source.invars[1:]
         source = makers.get(source.invars[0])
     if not (source and _is_narrow_convolution(source)):
@@ -86,10 +90,10 @@ def fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
 def _shifted_depthwise(conv: core.JaxprEqn) -> core.JaxprEqn | None:
     if not _is_plain_convolution(conv):
         return None
-    params, (*window, _, outputs) = conv.params, _shape(conv.invars[1])
-    if not 1 < params["feature_group_count"] == _shape(conv.invars[0])[3] == outputs:
-        return None
-    if math.prod(window) > _MOST_TAPS:
+    params, (*window, _, outputs) = conv.params, shape_of(conv.invars[1])
+    groups, inputs = params["feature_group_count"], shape_of(conv.invars[0])[3]
+    is_depthwise = groups > 1 and groups == inputs == outputs
+    if not is_depthwise or math.prod(window) > _MOST_TAPS:
         return None
 
     def depthwise(x: Array, kernel: Array) -> Array:
@@ -101,10 +105,6 @@ def _shifted_depthwise(conv: core.JaxprEqn) -> core.JaxprEqn | None:
         return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps)).astype(x.dtype)
 
     return as_call(depthwise, conv.invars, conv)
-
-
-def _shape(variable: Any) -> tuple[int, ...]:
-    return variable.aval.shape
 
 
 def _is_plain_pool(equation: core.JaxprEqn) -> bool:
@@ -123,7 +123,7 @@ def _is_plain_convolution(equation: core.JaxprEqn) -> bool:
         equation.primitive is lax.conv_general_dilated_p
         and params["dimension_numbers"] == NHWC_HWIO
         and {params["batch_group_count"], *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
-        and params["preferred_element_type"] in (None, equation.invars[0].aval.dtype)  # type: ignore[attr-defined]
+        and params["preferred_element_type"] in (None, aval_of(equation.invars[0]).dtype)
     )
 
 
@@ -131,8 +131,8 @@ def _is_narrow_convolution(equation: core.JaxprEqn) -> bool:
     return (
         _is_plain_convolution(equation)
         and {equation.params["feature_group_count"], *equation.params["window_strides"]} == {1}
-        and _shape(equation.invars[0])[3] <= _MOST_CHANNELS
-        and min(_shape(equation.outvars[0])[1:3]) > 1
+        and shape_of(equation.invars[0])[3] <= _MOST_CHANNELS
+        and min(shape_of(equation.outvars[0])[1:3]) > 1
     )
 
 

@@ -10,10 +10,11 @@ from jax.extend import core
 
 from ropeway.devices.target import Tree
 
-Makers = dict[Any, core.JaxprEqn]  # the equation that gives each variable
+Makers = dict[Any, core.JaxprEqn]  # the equation that produces each variable
 Replacement = Callable[[core.JaxprEqn, Makers], core.JaxprEqn | None]
 
-# Functions with a derivative of their own are not among these, as their bodies must stay as is.
+CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")  # primitives
+# The primitives whose bodies are rewritten. A function with a custom derivative must keep its body.
 _WITH_BODIES = ("jit", "closed_call", "remat2", "scan", "cond")
 
 
@@ -32,6 +33,21 @@ def as_call(
     closed_over = call.invars[: len(call.invars) - len(operands)]
     assert not closed_over, "a replacement takes all its arrays as arguments"
     return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
+
+
+def aval_of(atom: Any) -> Any:
+    """Returns a variable's or literal's abstract value, whose static type in JAX has no shape."""
+    return atom.aval
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """Returns the shape of a jaxpr's variable or literal."""
+    return atom.aval.shape
+
+
+def called_jaxpr(call: core.JaxprEqn) -> Any:
+    """Returns the body of an equation whose primitive is one of `CALLS`."""
+    return call.params.get("jaxpr") or call.params["call_jaxpr"]
 
 
 def bodies_of(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
@@ -76,11 +92,11 @@ def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **op
         return False
     try:
         trace = jax.make_jaxpr(functools.partial(function, **options))
-        (own,) = trace(*(operand.aval for operand in equation.invars)).eqns
+        (expected,) = trace(*(operand.aval for operand in equation.invars)).eqns
     except TypeError:  # the equation has other operands
         return False
-    own_body = own.params.get("jaxpr") or own.params["call_jaxpr"]
-    return own.primitive is equation.primitive and _text(own_body) == _text(body)
+    is_same_primitive = expected.primitive is equation.primitive
+    return is_same_primitive and _text(called_jaxpr(expected)) == _text(body)
 
 
 def _text(body: core.ClosedJaxpr) -> str:

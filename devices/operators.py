@@ -100,25 +100,25 @@ def check_operators(
     """
     for case in cases(short=short):
         operands = [_numbers(shape, seed) for seed, shape in enumerate(case.shapes)]
-        expected = _once(reference, _step(case, reference_precision), operands)
+        expected = _run_once(reference, _step(case, reference_precision), operands)
         names = [case.operator, *(f"{case.operator}: {name} gradient" for name in case.gradients)]
         step = _step(case, precision, target.info.rewrite)
         yield from _findings(target, step, operands, names, case.variant, [x[0] for x in expected])
     if (count := target.info.replicas) > 1:
-        parts = _numbers((count, 501 * count), 0)
-
+        terms = _numbers((count, 501 * count), 0)
         names = ["all-reduce", *(["reduce-scatter, all-gather"] if target.info.sharding else [])]
 
         def sums(state: Tree, _shared: Tree, _rows: Tree) -> tuple[Tree, Tree]:
             is_own = (jnp.arange(count) == lax.axis_index(AXIS))[:, None]
-            totals = [lax.psum(own := (state[0] * is_own).sum(axis=0), AXIS)]
+            own = (state[0] * is_own).sum(axis=0)
+            totals = [lax.psum(own, AXIS)]
             if target.info.sharding:
                 shard = lax.psum_scatter(own, AXIS, tiled=True)
                 totals.append(lax.all_gather(shard, AXIS, tiled=True))
             return state, totals
 
-        expected = [parts.sum(axis=0)] * len(names)
-        yield from _findings(target, sums, [parts], names, f"{count} replicas", expected)
+        expected = [terms.sum(axis=0)] * len(names)
+        yield from _findings(target, sums, [terms], names, f"{count} replicas", expected)
 
 
 def _findings(
@@ -130,7 +130,7 @@ def _findings(
     expected: list[np.ndarray],
 ) -> list[Finding]:
     try:
-        results = _once(target, step, operands)
+        results = _run_once(target, step, operands)
     except Exception as error:  # whatever a new driver raises belongs in the report
         return [Finding(name, variant, None, " ".join(str(error).split())[-200:]) for name in names]
     return [
@@ -157,7 +157,7 @@ def _step(case: Case, precision: Precision, rewrite: Rewrite = operator.call) ->
     return step
 
 
-def _once(target: Target, step: Step, state: Tree) -> list[np.ndarray]:
+def _run_once(target: Target, step: Step, state: Tree) -> list[np.ndarray]:
     """The step's outputs, each [replicas, ...]."""
     rows = np.zeros((1, target.info.replicas), np.float32)
     program = target.load(step, Signature.of(state, (), rows[0], max_steps=1))

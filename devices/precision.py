@@ -18,7 +18,7 @@ DTYPES: dict[Precision, Any] = {
     "bf16": jnp.bfloat16,
     "fp16": jnp.float16,
 }
-_PRODUCTS = {"fp32": "highest", "tf32": "tensorfloat32"}
+_MATMUL_PRECISIONS = {"fp32": "highest", "tf32": "tensorfloat32"}
 
 
 def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
@@ -27,7 +27,7 @@ def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
     By default, GPUs and TPUs multiply float32 with fewer bits. `tf32` allows that in
     products and convolutions, down to the 10 bits of an NVIDIA card's TensorFloat-32.
     """
-    return jax.default_matmul_precision(_PRODUCTS.get(precision, "default"))
+    return jax.default_matmul_precision(_MATMUL_PRECISIONS.get(precision, "default"))
 
 
 def on_any_device(forward: Callable[[], Tree], precision: Precision) -> Tree:

@@ -74,7 +74,7 @@ def _open(
             f"JAX finds no {str(platform).upper()}. If there is one, "
             f"run `{install}` in Ropeway's folder."
         ) from error
-    is_left_to_jax, platform = platform is None, found[0].platform
+    is_auto, platform = platform is None, found[0].platform
     by_host = [[x for x in found if x.process_index == index] for index in range(host_count)]
     fewest = min(map(len, by_host))
     own_count = own_count or (CPU_REPLICAS if platform == "cpu" else fewest)
@@ -93,7 +93,7 @@ def _open(
     capabilities = {*_CAPABILITIES}
     if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
         capabilities.add("benchmark")
-    if platform == "tpu" or (platform == "gpu" and nvidia.has_tf32(found[0])):
+    if platform == "tpu" or _is_tf32_gpu(found[0]):
         capabilities.add("tf32")
     info = TargetInfo(
         name="interpreter" if op_by_op else platform,
@@ -106,16 +106,16 @@ def _open(
         rewrite=operator.call if op_by_op else _rewrite_for(found[0], deterministic),
         capabilities=frozenset(capabilities),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
-        note=nvidia.unused_card_note() if is_left_to_jax and platform == "cpu" else "",
+        note=nvidia.unused_card_note() if is_auto and platform == "cpu" else "",
     )
     if native and platform == "cpu" and not op_by_op:
-        info = _made_native(info)
+        info = _with_native_kernels_if_available(info)
     mesh = Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,))
     options = (_DETERMINISTIC if deterministic else {}) | (_ON_CPU if platform == "cpu" else {})
     return XlaTarget(info, mesh, op_by_op, options, hosts)
 
 
-def _made_native(info: TargetInfo) -> TargetInfo:
+def _with_native_kernels_if_available(info: TargetInfo) -> TargetInfo:
     try:
         library.loaded()
     except library.Unavailable as error:
@@ -123,9 +123,13 @@ def _made_native(info: TargetInfo) -> TargetInfo:
     return replace(info, rewrite=with_native_kernels, kernels=f"oneDNN {library.ONEDNN}")
 
 
+def _is_tf32_gpu(device: Any) -> bool:
+    return device.platform == "gpu" and nvidia.has_tf32(device)
+
+
 def _rewrite_for(device: Any, deterministic: bool) -> Rewrite:
     # cuDNN's attention came with the cards that have TF32, and its gradient is not deterministic.
-    if device.platform == "gpu" and nvidia.has_tf32(device) and not deterministic:
+    if _is_tf32_gpu(device) and not deterministic:
         return with_fused_attention
     return fused if device.platform == "cpu" else operator.call
 

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import jax
@@ -41,10 +42,7 @@ class Placement:
     def put(self, arrays: list[Any], may_alias: list[bool]) -> list[jax.Array]:
         """Places the state's arrays. A device is sent only its own shard of each."""
         if self.mesh.is_multi_process:  # hosts with other CPUs may have drawn other last bits
-            is_own = [self.sharding.axis_of(x) is None and not self._holds(x) for x in arrays]
-            if own := [x for x, chosen in zip(arrays, is_own, strict=True) if chosen]:
-                first = iter(multihost_utils.broadcast_one_to_all(own))
-                arrays = [next(first) if c else x for x, c in zip(arrays, is_own, strict=True)]
+            arrays = self._as_on_first_host(arrays)
         return list(map(self._put, arrays, may_alias))
 
     def view(self, array: jax.Array, like: Any) -> jax.Array | Resident:
@@ -55,7 +53,15 @@ class Placement:
         whole = functools.partial(self._gathered, array, like)
         return Resident(like.shape, like.dtype, array, whole, own)
 
-    def _holds(self, x: Any) -> bool:
+    def _as_on_first_host(self, arrays: list[Any]) -> list[Any]:
+        """Gives the first host's values to each replicated array that is not yet placed."""
+        is_sent = [self.sharding.axis_of(x) is None and not self._is_placed(x) for x in arrays]
+        if not any(is_sent):
+            return arrays
+        received = iter(multihost_utils.broadcast_one_to_all(list(compress(arrays, is_sent))))
+        return [next(received) if sent else x for x, sent in zip(arrays, is_sent, strict=True)]
+
+    def _is_placed(self, x: Any) -> bool:
         """Whether an array is placed as the state needs it."""
         array, wanted = x.place if isinstance(x, Resident) else x, self.shapes(x)
         if not isinstance(array, jax.Array) or array.shape != wanted.shape:
@@ -64,7 +70,7 @@ class Placement:
 
     def _put(self, x: Any, may_alias: bool) -> jax.Array:
         wanted = self.shapes(x)
-        if self._holds(x):
+        if self._is_placed(x):
             array = x.place if isinstance(x, Resident) else x
             return array if may_alias else array.copy()
         if self.sharding.axis_of(x) is None:

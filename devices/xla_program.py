@@ -44,17 +44,19 @@ class XlaProgram:
         mesh, self._state_shapes = placement.mesh, placement.shapes(signature.state)
         own_step = on_shards(step, signature.state, placement.sharding)
 
-        def watched(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
+        def noting_fixed_arrays(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
             after, outputs = own_step(state, shared, rows)
             self._is_fixed = jax.tree.map(operator.is_, after, state)
             return after, outputs
 
-        def changes(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
+        def step_on_mesh(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
             specs = jax.tree.map(lambda x: x.sharding.spec, self._state_shapes)
-            after, outputs = _on_every_replica(watched, mesh, specs)(state, shared, rows)
-            return self._parted(after)[0], outputs
+            after, outputs = _on_every_replica(noting_fixed_arrays, mesh, specs)(
+                state, shared, rows
+            )
+            return self._split_state(after)[0], outputs
 
-        self._step = jax.jit(changes)
+        self._step = jax.jit(step_on_mesh)
         # Placed as they will be in a chunk, or compiling would trace the step a second time.
         traced = self._step.trace(
             self._state_shapes,
@@ -73,7 +75,7 @@ class XlaProgram:
         self.traffic: dict[str, float] = {}
         self._listings: dict[str, Any] = {"jaxpr.txt": self._jaxpr}
 
-    def _parted(self, state: Tree) -> tuple[list[Any], list[Any]]:
+    def _split_state(self, state: Tree) -> tuple[list[Any], list[Any]]:
         """The state's arrays that change, and those that do not."""
         changing: list[Any] = []
         fixed: list[Any] = []
@@ -81,13 +83,13 @@ class XlaProgram:
             (fixed if is_fixed else changing).append(x)
         return changing, fixed
 
-    def _joined(self, changing: list[Any], fixed: list[Any]) -> Tree:
+    def _merge_state(self, changing: list[Any], fixed: list[Any]) -> Tree:
         sources = iter(changing), iter(fixed)
         return jax.tree.map(lambda is_fixed: next(sources[is_fixed]), self._is_fixed)
 
     def _advance(self, index: Any, carry: Tree, fixed: Tree, chunk: Tree) -> Tree:
         changing, outputs = carry
-        state = self._joined(changing, fixed)
+        state = self._merge_state(changing, fixed)
         changing, output = self._step(state, *jax.tree.map(lambda x: x[index], chunk))
         return changing, jax.tree.map(lambda all_, one: all_.at[index].set(one), outputs, output)
 
@@ -99,7 +101,7 @@ class XlaProgram:
             self._call: Any = jax.disable_jit()(self._advance)
             return
 
-        changing, fixed = self._parted(self._state_shapes)
+        changing, fixed = self._split_state(self._state_shapes)
         lowered = jax.jit(
             self._loop if self._looped else self._advance,
             donate_argnums=1,
@@ -132,7 +134,7 @@ class XlaProgram:
         self._fixed: list[jax.Array] = []
         # What changes is copied, or donation would reuse the caller's memory.
         arrays = self._placement.put(*map(jax.tree.leaves, (state, self._is_fixed)))
-        self._changing, self._fixed = self._parted(arrays)
+        self._changing, self._fixed = self._split_state(arrays)
 
     def send(self, shared: Tree, rows: Tree) -> Sent:
         empty = jax.tree.map(lambda x: np.zeros((self.capacity, *x.shape), x.dtype), self._outputs)
@@ -174,7 +176,7 @@ class XlaProgram:
         return jax.tree.map(on_host, self.view(), self._is_fixed)
 
     def view(self) -> Tree:
-        state = self._joined(self._changing, self._fixed)
+        state = self._merge_state(self._changing, self._fixed)
         return jax.tree.map(self._placement.view, state, self._signature.state)
 
     def agree(self, *values: int) -> list[int]:

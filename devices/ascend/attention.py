@@ -11,7 +11,7 @@ _DENSE, _CAUSAL = 0, 2  # its sparse modes
 _UNLIMITED = 2**31 - 1  # tokens that a position may look back or ahead
 
 
-class _Products:
+class _Stacks:
     """One attention's matrices in float32, stacked by example and key head.
 
     The query heads that share a key head stand below each other, as more rows.
@@ -53,20 +53,22 @@ class _Products:
 
 
 def _attention(call: Calls, node: Node, *operands: Name) -> Name:
-    of = _Products(call, node, *operands)
-    return of.unstacked(of.product(of.weights, of.value), of.like_query)
+    stacks = _Stacks(call, node, *operands)
+    return stacks.unstacked(stacks.product(stacks.weights, stacks.value), stacks.like_query)
 
 
 def _attention_grad(call: Calls, node: Node, dy: Name, *operands: Name) -> list[Name]:
-    of = _Products(call, node, *operands)  # whose calls are those of the forward pass
-    dy = of.stacked(dy, of.like_query)
-    weighted = call("ops.mul", of.product(dy, of.value, transpose_b=True), of.weights)
-    shared = call("ops.mul", of.weights, call("mint.sum", weighted, -1, True))
-    d_scores = call("ops.sub", weighted, shared)
+    stacks = _Stacks(call, node, *operands)  # whose calls are those of the forward pass
+    dy = stacks.stacked(dy, stacks.like_query)
+    weighted = call("ops.mul", stacks.product(dy, stacks.value, transpose_b=True), stacks.weights)
+    correction = call("ops.mul", stacks.weights, call("mint.sum", weighted, -1, True))
+    d_scores = call("ops.sub", weighted, correction)
     return [
-        of.unstacked(call("ops.mul", of.product(d_scores, of.key), of.scale), of.like_query),
-        of.unstacked(of.product(d_scores, of.query, transpose_a=True), of.like_key),
-        of.unstacked(of.product(of.weights, dy, transpose_a=True), of.like_key),
+        stacks.unstacked(
+            call("ops.mul", stacks.product(d_scores, stacks.key), stacks.scale), stacks.like_query
+        ),
+        stacks.unstacked(stacks.product(d_scores, stacks.query, transpose_a=True), stacks.like_key),
+        stacks.unstacked(stacks.product(stacks.weights, dy, transpose_a=True), stacks.like_key),
     ]
 
 
@@ -102,11 +104,11 @@ def _fused(call: Calls, node: Node, *operands: Name) -> Name:
 def _fused_grad(call: Calls, node: Node, dy: Name, *operands: Name) -> list[Name]:
     if not _fits_the_kernel(node):
         return _attention_grad(call, node, dy, *operands)
-    saved = map(_fused_results(call, node, *operands).item, range(4))
+    saved = _fused_results(call, node, *operands).items(0, 1, 2, 3)
     results = call(
         _kernel("FlashAttentionScoreGrad", node), *operands, dy, *_masks(call, node), *saved
     )
-    return [results.item(index) for index in range(3)]
+    return results.items(0, 1, 2)
 
 
 FROM_PRODUCTS: dict[str, Lowering] = {"attention": _attention, "attention_grad": _attention_grad}

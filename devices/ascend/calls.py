@@ -16,6 +16,9 @@ class Name(str):
     def item(self, index: int) -> "Name":
         return Name(f"{self}[{index}]")
 
+    def items(self, *indices: int) -> list["Name"]:
+        return [self.item(index) for index in indices]
+
 
 def dtype(name: str) -> Name:
     """Returns the MindSpore expression for a NumPy type's name, such as `ms.float32`."""
@@ -51,7 +54,8 @@ class Calls:
         if call not in self._results:
             self._results[call] = Name(f"v{len(self._results)}")
             self.lines.append(f"    {self._results[call]} = {call}")
-            self.counts.update([] if operator in _FREE else [operator])
+            if operator not in _FREE:
+                self.counts[operator] += 1
         return self._results[call]
 
     def define(self, prefix: str, expression: str) -> Name:

@@ -16,10 +16,6 @@ def _aclnn(call: Calls, kind: str, *arguments: object) -> Name:
     return call(primitive(f"aclnn.{kind}"), *arguments)
 
 
-def _items(results: Name, *indices: int) -> list[Name]:
-    return [results.item(index) for index in indices]
-
-
 def _convolution_operands(call: Calls, node: Node, x: Name, kernel: Name) -> tuple[object, ...]:
     """It pads both sides alike, so what one side has more is added to x first."""
     attrs, ((top, bottom), (left, right)) = node.attrs, node.attrs["padding"]
@@ -89,7 +85,7 @@ def _avg_pooling(kind: str) -> Lowering:
 def _batch_norm(call: Calls, node: Node, *operands: Name) -> list[Name]:
     # By CANN's documents its third result is the variance up to the Atlas A3, and not on the 950.
     settings = *call.spare_statistics(node.inputs[1].size), True, 0.1, node.attrs["epsilon"]
-    return _items(_aclnn(call, "BatchNormExt", *operands, *settings), 0, 1, 2)
+    return _aclnn(call, "BatchNormExt", *operands, *settings).items(0, 1, 2)
 
 
 def _batch_norm_apply(call: Calls, node: Node, *operands: Name) -> Name:
@@ -97,7 +93,7 @@ def _batch_norm_apply(call: Calls, node: Node, *operands: Name) -> Name:
 
 
 def _batch_moments(call: Calls, _node: Node, x: Name) -> list[Name]:
-    mean, inverse_std = _items(_aclnn(call, "BatchNormStats", x, _TINY), 0, 1)
+    mean, inverse_std = _aclnn(call, "BatchNormStats", x, _TINY).items(0, 1)
     shifted = call("ops.pow", inverse_std, call.tensor(-2, "float32"))
     return [mean, call("ops.sub", shifted, call.tensor(_TINY, "float32"))]
 
@@ -119,7 +115,7 @@ def _batch_norm_grad(call: Calls, node: Node, *operands: Name) -> list[Name]:
     shifted = call("ops.add", variance, call.tensor(node.attrs["epsilon"], "float32"))
     operands = *others, call("ops.rsqrt", shifted)
     sums, count = _sums(call, *operands), node.inputs[0].size // node.inputs[2].size
-    return [_input_grad(call, count, *operands, *_items(sums, 0, 1)), *_items(sums, 2, 3)]
+    return [_input_grad(call, count, *operands, *sums.items(0, 1)), *sums.items(2, 3)]
 
 
 def _layer_norm_results(call: Calls, node: Node, x: Name, scale: Name, bias: Name) -> Name:
@@ -128,9 +124,9 @@ def _layer_norm_results(call: Calls, node: Node, x: Name, scale: Name, bias: Nam
 
 
 def _layer_norm_grad(call: Calls, node: Node, dy: Name, x: Name, *weights: Name) -> list[Name]:
-    statistics = _items(_layer_norm_results(call, node, x, *weights), 1, 2)
+    statistics = _layer_norm_results(call, node, x, *weights).items(1, 2)
     operands = dy, x, node.inputs[-1].shape, *statistics, *weights
-    return _items(_aclnn(call, "LayerNormGradExt", *operands, (1, 1, 1)), 0, 1, 2)
+    return _aclnn(call, "LayerNormGradExt", *operands, (1, 1, 1)).items(0, 1, 2)
 
 
 def _rms_norm_results(call: Calls, node: Node, x: Name, scale: Name) -> Name:
@@ -139,7 +135,7 @@ def _rms_norm_results(call: Calls, node: Node, x: Name, scale: Name) -> Name:
 
 def _rms_norm_grad(call: Calls, node: Node, dy: Name, x: Name, scale: Name) -> list[Name]:
     inverse_rms = _rms_norm_results(call, node, x, scale).item(1)
-    return _items(_aclnn(call, "RmsNormGrad", dy, x, inverse_rms, scale), 0, 1)
+    return _aclnn(call, "RmsNormGrad", dy, x, inverse_rms, scale).items(0, 1)
 
 
 def _slice(call: Calls, node: Node, x: Name) -> Name:
@@ -181,7 +177,7 @@ COMPILED: dict[str, Lowering] = {
     "batch_norm_grad": _batch_norm_grad,
     "batch_norm_apply": _batch_norm_apply,
     "batch_moments": _without_bf16(_batch_moments),
-    "batch_norm_sums": lambda call, _node, *operands: _items(_sums(call, *operands), 0, 1),
+    "batch_norm_sums": lambda call, _node, *operands: _sums(call, *operands).items(0, 1),
     "batch_norm_input_grad": lambda call, node, *xs: _input_grad(call, node.attrs["count"], *xs),
     "layer_norm": lambda call, node, *operands: _layer_norm_results(call, node, *operands).item(0),
     "layer_norm_grad": _layer_norm_grad,

@@ -69,13 +69,16 @@ class Kernels:
         """What a user must know of the failures."""
         broken = self.broken
         slower = [f"{op} ({self.form_of(op)})" for op in self.failures if op not in broken]
-        sentences = [
-            f"No form of {', '.join(broken)} passes its check on this card." * bool(broken),
-            f"These fail their check, and run in a slower form: {', '.join(slower)}."
-            * bool(slower),
-            "`devices --check` checks again, and writes a report." * bool(self.failures),
-        ]
-        return " ".join(filter(None, sentences))
+        sentences = []
+        if broken:
+            sentences.append(f"No form of {', '.join(broken)} passes its check on this card.")
+        if slower:
+            sentences.append(
+                f"These fail their check, and run in a slower form: {', '.join(slower)}."
+            )
+        if self.failures:
+            sentences.append("`devices --check` checks again, and writes a report.")
+        return " ".join(sentences)
 
 
 ON_A_CARD = Kernels("compiled", has_bf16=True)  # if every check passes
@@ -93,13 +96,15 @@ def remembered(
     with FileLock(file.with_suffix(".lock")):  # the ranks of a launcher all start at once
         if again or not file.exists():
             logging.getLogger(__name__).info("Checking each of MindSpore's operators, once.")
-            partial = file.with_suffix(".partial")
-            partial.write_text(json.dumps(asdict(checked(settings, preferred))), encoding="utf-8")
-            partial.replace(file)
+            draft = file.with_suffix(".partial")
+            draft.write_text(
+                json.dumps(asdict(_check_forms(settings, preferred))), encoding="utf-8"
+            )
+            draft.replace(file)
         return Kernels(**json.loads(file.read_text(encoding="utf-8")))
 
 
-def checked(settings: RankSettings, preferred: Preference) -> Kernels:
+def _check_forms(settings: RankSettings, preferred: Preference) -> Kernels:
     """Tries each operator's forms in order, on the first card, until one passes."""
     by_operator: dict[str, list[Sample]] = defaultdict(list)
     for sample in samples():
@@ -107,7 +112,7 @@ def checked(settings: RankSettings, preferred: Preference) -> Kernels:
     failures: dict[str, dict[str, str]] = defaultdict(dict)
     with closing(Trials(settings)) as trials:
         has_bf16 = not trials.failure(by_operator["matmul"], PORTABLE, ["bf16"])
-        precisions: list[Precision] = ["fp32", "fp16", "bf16"][: 2 + has_bf16]  # type: ignore[assignment]
+        precisions: list[Precision] = ["fp32", "fp16", "bf16"] if has_bf16 else ["fp32", "fp16"]
         for op, own in by_operator.items():
             for form in _forms(op, preferred):
                 if not (why := trials.failure(own, CORE | {op: TABLES[form][op]}, precisions)):
@@ -135,7 +140,7 @@ class Trials:
         """Why the first of these samples to fail does so, or nothing if they all pass."""
         for sample in own:
             for precision in precisions:
-                if why := self._tried(sample, forms, precision):
+                if why := self._sample_failure(sample, forms, precision):
                     return f"in {precision}, {why}"
         return ""
 
@@ -143,7 +148,9 @@ class Trials:
         if self._ranks:
             self._ranks.close()
 
-    def _tried(self, sample: Sample, forms: Mapping[str, Lowering], precision: Precision) -> str:
+    def _sample_failure(
+        self, sample: Sample, forms: Mapping[str, Lowering], precision: Precision
+    ) -> str:
         function = functools.partial(sample.computed_in, DTYPES[precision])
         signature = Signature.of((), (), sample.operands)
         graph = Translation(lambda *x: ((), function(*x[2])), signature, 1, "Ascend", forms).graph

@@ -55,8 +55,8 @@ def visible_cards() -> list[int] | None:
 
 def first_card(physical: Sequence[int], place: Place) -> int:
     """Returns a card of this job's own, on which to ask about the chip."""
-    is_told = any(os.environ.get(name) for name in ("RANK_TABLE_FILE", "RANK_ID"))
-    if is_told or place.count > 1:
+    has_launcher = any(os.environ.get(name) for name in ("RANK_TABLE_FILE", "RANK_ID"))
+    if has_launcher or place.count > 1:
         return next(iter(plan_layout(None, physical, place).cards.values()))
     return _checked(RankLayout(1, {0: given_card() or 0}, None), len(physical)).cards[0]
 
@@ -88,7 +88,7 @@ def plan_layout(
     size = size or (len(table.cards) if table else None)
 
     if place.count > 1:
-        return _checked(_of_one_host(replicas, physical, place, table, file), visible)
+        return _checked(_layout_on_this_host(replicas, physical, place, table, file), visible)
     if rank is not None and size is not None and size > 1:
         if rank >= size:
             raise UserError(f"RANK_ID={rank} is not below RANK_SIZE={size}. Count ranks from 0.")
@@ -98,7 +98,7 @@ def plan_layout(
                 "Use parallel=data, and leave parallel.devices unset."
             )
         if table:  # HCCL accepts no other card
-            card = _place_of(table.cards[rank], physical)
+            card = _visible_index(table.cards[rank], physical)
         elif card is None:
             card = rank % (visible or size)
         return _checked(RankLayout(size, {rank: card}, file), visible)
@@ -108,19 +108,22 @@ def plan_layout(
             "RANK_TABLE_FILE has several servers. Use parallel=data, on every one of them."
         )
     if card is not None and (replicas or size or 1) == 1:
-        cards, giver = [card], "DEVICE_ID"
+        cards, card_source = [card], "DEVICE_ID"
     elif table:
-        cards, giver = [_place_of(x, physical) for x in table.cards[:replicas]], "RANK_TABLE_FILE"
+        cards, card_source = (
+            [_visible_index(x, physical) for x in table.cards[:replicas]],
+            "RANK_TABLE_FILE",
+        )
     elif card is not None:
-        cards, giver = [card], "DEVICE_ID"
+        cards, card_source = [card], "DEVICE_ID"
     elif visible is not None:
-        cards, giver = list(range(visible)), "the driver"
+        cards, card_source = list(range(visible)), "the driver"
     else:
-        cards, giver = list(range(replicas or size or CPU_REPLICAS)), ""
+        cards, card_source = list(range(replicas or size or CPU_REPLICAS)), ""
     count = replicas or size or len(cards)
     if count > len(cards):
         raise TooFewDevices(
-            f"parallel.devices={count}, but {giver} gives this job {len(cards)}. "
+            f"parallel.devices={count}, but {card_source} gives this job {len(cards)}. "
             "Ask for fewer, or give the job more cards."
         )
     whole_table = file if table and count == len(table.cards) else None
@@ -128,7 +131,7 @@ def plan_layout(
     return _checked(RankLayout(count, dict(enumerate(cards)), whole_table), visible)
 
 
-def _of_one_host(
+def _layout_on_this_host(
     replicas: int | None,
     physical: Sequence[int] | None,
     place: Place,
@@ -136,8 +139,8 @@ def _of_one_host(
     file: Path | None,
 ) -> RankLayout:
     if table is None:
-        unasked = (len(physical or ()) or CPU_REPLICAS) if place.local_index is None else 1
-        own = replicas // place.count if replicas else unasked
+        default_count = (len(physical or ()) or CPU_REPLICAS) if place.local_index is None else 1
+        own = replicas // place.count if replicas else default_count
         first_rank, first_card = own * place.index, own * (place.local_index or 0)
         return RankLayout(
             own * place.count, {first_rank + n: first_card + n for n in range(own)}, None
@@ -149,13 +152,13 @@ def _of_one_host(
             "Make parallel.devices and parallel.hosts agree with it, or leave them unset."
         )
     own_ranks = table.servers[place.index].device
-    cards = dict(sorted((x.rank_id, _place_of(x.device_id, physical)) for x in own_ranks))
+    cards = dict(sorted((x.rank_id, _visible_index(x.device_id, physical)) for x in own_ranks))
     if max(cards) - min(cards) >= len(cards):
         raise UserError("RANK_TABLE_FILE must give each server consecutive ranks. Renumber them.")
     return RankLayout(size, cards, file)
 
 
-def _place_of(card: int, physical: Sequence[int] | None) -> int:
+def _visible_index(card: int, physical: Sequence[int] | None) -> int:
     """Where a rank table's card stands among the visible ones."""
     if physical is None:
         return card

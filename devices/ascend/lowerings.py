@@ -11,7 +11,7 @@ from ropeway.devices.ascend import attention
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.ir import Node
 
-_MOST_PARTS = 200  # of one split: `ms.jit` recurses over them, and gives up near 250
+_MOST_SPLIT_RESULTS = 200  # of one split: `ms.jit` recurses over them, and gives up near 250
 
 
 def _function(name: str) -> Lowering:
@@ -67,13 +67,13 @@ def _max_pool_grad(call: Calls, node: Node, dy: Name, x: Name) -> Name:
 def _batch_norm(call: Calls, node: Node, x: Name, scale: Name, bias: Name) -> list[Name]:
     spare = call.spare_statistics(node.inputs[1].size)
     results = call(primitive("ops.BatchNorm", True, node.attrs["epsilon"]), x, scale, bias, *spare)
-    return [results.item(index) for index in (0, 3, 4)]
+    return results.items(0, 3, 4)
 
 
 def _batch_norm_grad(call: Calls, node: Node, *operands: Name) -> list[Name]:
     gradient = primitive("gradients.BatchNormGrad", True, node.attrs["epsilon"])
     results = call(gradient, *operands, operands[-1])  # the last is room for a GPU's notes
-    return [results.item(index) for index in range(3)]
+    return results.items(0, 1, 2)
 
 
 def _batch_norm_apply(call: Calls, node: Node, *operands: Name) -> Name:
@@ -93,16 +93,16 @@ def _cross_entropy_grad(call: Calls, node: Node, dy: Name, logits: Name, targets
 
 
 def _split(call: Calls, node: Node, x: Name) -> list[Name]:
-    def parts(x: Name, sizes: tuple[int, ...]) -> list[Name]:
-        if len(sizes) > _MOST_PARTS:
+    def split(x: Name, sizes: tuple[int, ...]) -> list[Name]:
+        if len(sizes) > _MOST_SPLIT_RESULTS:
             halves = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
-            first, second = map(parts, parts(x, (*map(sum, halves),)), halves)
+            first, second = map(split, split(x, (*map(sum, halves),)), halves)
             return first + second
         # `mint.split` gives views, whose size the CPU's batch norm mistakes for that of the whole.
         results = call(primitive("aclnn.SplitWithSize"), x, sizes, node.attrs["axis"])
-        return [results.item(index) for index in range(len(sizes))]
+        return results.items(*range(len(sizes)))
 
-    return parts(x, node.attrs["sizes"])
+    return split(x, node.attrs["sizes"])
 
 
 def _argmax(call: Calls, node: Node, x: Name) -> Name:
@@ -134,7 +134,7 @@ CORE: dict[str, Lowering] = {
     "slice": lambda call, node, x: call.sliced(
         x, *(node.attrs[key] for key in ("start", "stop", "step"))
     ),
-    "concat": lambda call, node, *parts: call("ops.cat", parts, node.attrs["axis"]),
+    "concat": lambda call, node, *operands: call("ops.cat", operands, node.attrs["axis"]),
     "reduce_sum": _reduction("ReduceSum"),
     "reduce_max": _reduction("ReduceMax"),
     "matmul": _matmul,

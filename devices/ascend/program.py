@@ -92,8 +92,8 @@ class MindSporeProgram:
         return self.send(shared, rows)()
 
     def _run(self, chunk: int) -> Tree:
-        ranks, everyone = self._ranks(), dict.fromkeys(self._layout.cards, ())
-        answers = ranks.ask("run", everyone, program=self._name, chunk=chunk)
+        ranks = self._ranks()
+        answers = ranks.ask_all("run", program=self._name, chunk=chunk)
         if self._layout.is_partial:
             answers = exchange.from_ranks(ranks, range(self._layout.size), answers)
         by_output = zip(self._graph.outputs, *answers, strict=True)
@@ -124,8 +124,9 @@ class MindSporeProgram:
             "mindspore_step.py": self._module.source,
             "operators.json": json.dumps(operators, indent=2),
         }
-        is_rehearsal = self._kernels.is_rehearsal
-        return listings | ({"ascend_step.py": self._for_a_card.source} if is_rehearsal else {})
+        if self._kernels.is_rehearsal:
+            listings["ascend_step.py"] = self._for_a_card.source
+        return listings
 
     def _require_one_graph(self) -> None:
         """With other operators, another host could order the gradients' vector differently."""

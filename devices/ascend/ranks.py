@@ -78,17 +78,17 @@ class _Process:
         # Chunks have a line of their own, so that they can arrive while a request is at work.
         self._feed, their_feed = socket.socketpair()
         self.feed = self._feed.makefile("rwb")
-        lines = {"socket": theirs.fileno(), "feed": their_feed.fileno()}
+        descriptors = {"socket": theirs.fileno(), "feed": their_feed.fileno()}
         with theirs, their_feed, self.log.open("w") as log, _sigterm_blocked():
             # In a session of its own, so that Ctrl-C is ours to handle and its helpers end with it.
             self.process = subprocess.Popen(
-                settings.command(rank or 0, parent=os.getpid(), **lines),
+                settings.command(rank or 0, parent=os.getpid(), **descriptors),
                 env=env,
                 cwd=folder,  # MindSpore leaves files in its working folder
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=list(lines.values()),
+                pass_fds=list(descriptors.values()),
                 start_new_session=True,
             )
 
@@ -96,9 +96,9 @@ class _Process:
         return self.socket.fileno()
 
     def hang_up(self) -> None:
-        for line in self.stream, self.socket, self.feed, self._feed:
+        for connection in self.stream, self.socket, self.feed, self._feed:
             with suppress(OSError):
-                line.close()
+                connection.close()
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
@@ -148,6 +148,10 @@ class Ranks:
         """Send a request to the ranks that `arrays` names, and return their answers in order."""
         return self._exchange({"request": request, **fields}, arrays, compiles=False)
 
+    def ask_all(self, request: str, **fields: Any) -> list[Arrays]:
+        """Sends a request without arrays to all of this process's ranks, as `ask` does."""
+        return self.ask(request, dict.fromkeys(self.settings.layout.cards, ()), **fields)
+
     def compile(self, request: str, arrays: Arrays, **fields: Any) -> list[Arrays]:
         """Ask all ranks something for which they compile, which has a time limit of its own."""
         everyone = dict.fromkeys(self._ranks, arrays)
@@ -171,7 +175,7 @@ class Ranks:
                 if seconds > getattr(self.settings, limit) or self._dead():
                     self._fail(silent, limit)
                 if seconds > next_notice:
-                    _say_compiling(seconds)
+                    _log_compile_time(seconds)
                     next_notice += 60
                 for rank in select.select(silent, [], [], _POLL_SECONDS)[0]:
                     answers[rank] = wire.receive(rank.stream)[1]
@@ -189,8 +193,10 @@ class Ranks:
 
     def _fail(self, silent: list[_Process], limit: str) -> NoReturn:
         # MindSpore's scheduler brings the other ranks down when one misses its heartbeats.
-        verdicts = self._all[-1].log.read_text(errors="replace")
-        late = {int(number) for number in re.findall(r"The node: (\d+) is timed out", verdicts)}
+        scheduler_log = self._all[-1].log.read_text(errors="replace")
+        late = {
+            int(number) for number in re.findall(r"The node: (\d+) is timed out", scheduler_log)
+        }
         dead = self._dead()
         if hung := [rank for n, rank in self._ranks.items() if n in late and rank not in dead]:
             reports = [rank.report("hangs: it missed MindSpore's heartbeats") for rank in hung]
@@ -223,7 +229,7 @@ class Ranks:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _say_compiling(seconds: float) -> None:
+def _log_compile_time(seconds: float) -> None:
     logging.getLogger(__name__).info(
         f"MindSpore is compiling, for {seconds:.0f} seconds so far. "
         "On a card, the first time can take many minutes."
@@ -252,7 +258,7 @@ def release(ranks: Ranks) -> None:
     if not ranks.is_open:
         return
     with suppress(RunFailed):  # their work is done, so a death now fails nothing
-        ranks.ask("unload", dict.fromkeys(ranks.settings.layout.cards, ()), keep=[])
+        ranks.ask_all("unload", keep=[])
         close_idle()
         _idle.append(ranks)
 

@@ -57,7 +57,9 @@ def samples() -> Iterator[Sample]:
 
     def of(op: Any, *operands: np.ndarray, **attrs: Any) -> Sample:
         is_norm = op.__module__ == normalisation.__name__
-        return Sample(op.__name__, functools.partial(op, **attrs), list(operands), 4 * is_norm)
+        return Sample(
+            op.__name__, functools.partial(op, **attrs), list(operands), 4 if is_norm else 0
+        )
 
     x, matrix, targets = numbers(*_IMAGES), numbers(5, 16), abs(numbers(5, 16))
     yield Sample("matmul", jnp.matmul, [matrix, numbers(16, 8)])
@@ -79,21 +81,23 @@ def samples() -> Iterator[Sample]:
     # Few values and a large epsilon, so that an unbiased variance or a lost epsilon shows.
     few, dy, scale, bias = 2 * numbers(2, 4, 2, 2), numbers(2, 4, 2, 2), numbers(4), numbers(4)
     mean, variance = few.mean((0, 2, 3)), few.var((0, 2, 3))
-    halves = dy, few, scale, mean, variance**-0.5
+    gradient_operands = dy, few, scale, mean, variance**-0.5
     yield of(normalisation.batch_norm, few, scale, bias, epsilon=0.5)
     yield of(normalisation.batch_norm_grad, dy, few, scale, mean, variance, epsilon=0.5)
     yield of(normalisation.batch_norm_apply, few, scale, bias, mean + 1, variance, epsilon=0.5)
     yield of(normalisation.batch_moments, few)
-    yield of(normalisation.batch_norm_sums, *halves)
-    yield of(normalisation.batch_norm_input_grad, *halves, 8 * bias, 8 * numbers(4), count=16)
+    yield of(normalisation.batch_norm_sums, *gradient_operands)
+    yield of(
+        normalisation.batch_norm_input_grad, *gradient_operands, 8 * bias, 8 * numbers(4), count=16
+    )
     rows = numbers(2, 3, 4)
     yield of(normalisation.layer_norm, rows, scale, bias, epsilon=0.5)
     yield of(normalisation.layer_norm_grad, numbers(2, 3, 4), rows, scale, bias, epsilon=0.5)
     yield of(normalisation.rms_norm, rows, scale, epsilon=0.5)
     yield of(normalisation.rms_norm_grad, numbers(2, 3, 4), rows, scale, epsilon=0.5)
-    for causal, shared_heads in (True, 2), (False, 4):
+    for causal, key_heads in (True, 2), (False, 4):
         query, dy = numbers(2, 2, 5, 4, 16) / 2
-        key, value = numbers(2, 2, 5, shared_heads, 16) / 2
+        key, value = numbers(2, 2, 5, key_heads, 16) / 2
         yield of(attention.attention, query, key, value, causal=causal)
         yield of(attention.attention_grad, dy, query, key, value, causal=causal)
 

@@ -13,7 +13,7 @@ from ropeway.devices.ascend import exchange
 from ropeway.devices.ascend.ranks import Arrays, Ranks
 from ropeway.devices.ascend.source import on_the_wire
 from ropeway.devices.graph.ir import Graph
-from ropeway.devices.graph.storage import held_by, packed_one, unpacked
+from ropeway.devices.graph.storage import stored_arrays, packed_one, unpacked
 from ropeway.devices.sharding.layout import Piece, Resident, Sharding
 from ropeway.devices.target import Tree
 
@@ -36,9 +36,9 @@ class RankState:
     ) -> None:
         self._name, self._graph, self._sharding, self._ranks = name, graph, sharding, ranks
         self._shapes, self._structure = jax.tree.flatten(shapes)
-        self._held = held_by(graph.state)
+        self._stored = stored_arrays(graph.state)
         self._fixed = {
-            x.position for n, own in enumerate(self._held) if n not in graph.updates for x in own
+            x.position for n, own in enumerate(self._stored) if n not in graph.updates for x in own
         }
         self._unchanging: dict[int, Any] = {}  # as written, by position among the leaves
 
@@ -46,16 +46,18 @@ class RankState:
         """What never changes goes by its content, so that a rank is sent it only once."""
         ranks, leaves = self._ranks(), jax.tree.leaves(state)
         lent = self._lent(leaves)
-        staying = {self._held[n][0].position for n in lent}
-        arrays = self._alike({n: np.asarray(x) for n, x in enumerate(leaves) if n not in staying})
+        on_ranks = {self._stored[n][0].position for n in lent}
+        arrays = self._as_on_first_process(
+            {n: np.asarray(x) for n, x in enumerate(leaves) if n not in on_ranks}
+        )
         self._unchanging = {n: x for n, x in arrays.items() if n in self._fixed}
-        others = [n for n in range(len(self._held)) if n not in lent]
+        others = [n for n in range(len(self._stored)) if n not in lent]
         keys = {str(n): None if n in self._graph.updates else self._key(n, arrays) for n in others}
-        everyone = dict.fromkeys(ranks.settings.layout.cards, ())
-        is_missing = ranks.ask("missing", everyone, keys=list(keys.values()))[0][0]
+        is_missing = ranks.ask_all("missing", keys=list(keys.values()))[0][0]
         missing = list(itertools.compress(others, is_missing))
         whole = None if self._sharding else self._buffers(missing, arrays, 0)
-        sent = {rank: whole or self._buffers(missing, arrays, rank) for rank in everyone}
+        cards = ranks.settings.layout.cards
+        sent = {rank: whole or self._buffers(missing, arrays, rank) for rank in cards}
         ranks.ask("write", sent, program=self._name, keys=keys, lent=lent)
 
     def read(self, replica: int) -> Tree:
@@ -73,28 +75,29 @@ class RankState:
 
     def view(self) -> Tree:
         leaves = {}
-        for buffer, own in enumerate(self._held):
+        for buffer, own in enumerate(self._stored):
             starts = itertools.accumulate((math.prod(x.shape) for x in own), initial=0)
             for x, start in zip(own, starts, strict=False):
                 back = tuple(np.argsort(x.permutation).tolist())
                 region = Region(self._name, buffer, start, x.shape, back)
                 like = self._shapes[x.position]
-                fetch = (functools.partial(self._fetch, region, like, a) for a in (True, False))
-                leaves[x.position] = Resident(like.shape, like.dtype, region, *fetch)  # type: ignore[arg-type]
+                fetch: Any = functools.partial(self._fetch, region, like, is_whole=True)
+                fetch_own = functools.partial(self._fetch, region, like, is_whole=False)
+                leaves[x.position] = Resident(like.shape, like.dtype, region, fetch, fetch_own)
         leaves |= self._unchanging
         return jax.tree.unflatten(self._structure, [leaves[n] for n in sorted(leaves)])
 
     def _lent(self, leaves: list[Any]) -> dict[int, Region]:
         """By buffer, the arrays that another program holds on the ranks already."""
         lent = {}
-        for buffer, (first, *more) in enumerate(self._held):
+        for buffer, (first, *more) in enumerate(self._stored):
             region = getattr(leaves[first.position], "place", None)
             if isinstance(region, Region) and not more:
                 order = tuple(region.permutation[axis] for axis in first.permutation)
                 lent[buffer] = region._replace(permutation=order)
         return lent
 
-    def _alike(self, arrays: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+    def _as_on_first_process(self, arrays: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """With the first process's bits in each array of which all ranks get a copy."""
         if not (ranks := self._ranks()).settings.layout.is_partial:
             return arrays
@@ -103,15 +106,15 @@ class RankState:
         return arrays | dict(zip(whole, first, strict=True))
 
     def _key(self, buffer: int, arrays: dict[int, np.ndarray]) -> str:
-        held = self._held[buffer]
-        form = [(x.shape, x.permutation) for x in held]
-        return f"{exchange.digest(*(arrays[x.position] for x in held))} {form}"
+        stored = self._stored[buffer]
+        form = [(x.shape, x.permutation) for x in stored]
+        return f"{exchange.digest(*(arrays[x.position] for x in stored))} {form}"
 
     def _buffers(self, buffers: list[int], arrays: dict[int, np.ndarray], rank: int) -> Arrays:
         def buffer(n: int) -> np.ndarray:
-            node, held = self._graph.state[n], self._held[n]
-            own = {x.position: self._sharding.shard(arrays[x.position], rank) for x in held}
-            return packed_one(node, held, own).astype(on_the_wire(node.dtype), copy=False)
+            node, stored = self._graph.state[n], self._stored[n]
+            own = {x.position: self._sharding.shard(arrays[x.position], rank) for x in stored}
+            return packed_one(node, stored, own).astype(on_the_wire(node.dtype), copy=False)
 
         return list(map(buffer, buffers))
 

@@ -74,7 +74,7 @@ def ascend(
     layout = plan_layout(replicas, physical, hosts.place)
     settings = ranks.RankSettings(python, layout, timeout, compile_timeout, worker, hosts)
     _prepare(settings)
-    chosen = remembered(settings, kernels, {"chip": npus["chip"], **npus["versions"]})
+    chosen = remembered(settings, kernels, _chip_facts(npus["chip"], npus["versions"]))
     tags = {
         "ascend.cards": ",".join(str(physical[card]) for card in layout.cards.values()),
         "ascend.visible_cards": os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "all"),
@@ -128,6 +128,11 @@ def mindspore_cpu(
     )
 
 
+def _chip_facts(chip: str, versions: dict[str, str]) -> dict[str, str]:
+    """Returns the facts under which the result of the operator checks is cached."""
+    return {"chip": chip, **versions}
+
+
 def _prepare(settings: ranks.RankSettings) -> None:
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         # msrun starts the user's command once more, to be the scheduler.
@@ -139,7 +144,7 @@ class MindSporeTarget:
     """A `Target` whose replicas are MindSpore worker processes, started on first use."""
 
     def __init__(
-        self, settings: ranks.RankSettings, kernels: Kernels, tags: dict[str, str], **facts: Any
+        self, settings: ranks.RankSettings, kernels: Kernels, tags: dict[str, str], **info: Any
     ) -> None:
         self.settings, self.kernels = settings, kernels
         # The rehearsal has no kernels for bf16, but rounds as they would.
@@ -151,14 +156,17 @@ class MindSporeTarget:
             capabilities=frozenset({"fp32", *halves, "data_parallel", "fsdp", "benchmark"}),
             rewrite=keep_whole,
             tags=tags | ({"job.id": job} if (job := job_id()) else {}),
-            **facts,
+            **info,
         )
 
     def load(self, step: Step, signature: Signature) -> MindSporeProgram:
         device = f"device={self.info.name}"
         sharding, shapes = self.info.sharding, signature.state
-        own = on_shards(step, shapes, sharding), replace(signature, state=sharding.shapes(shapes))
-        translate = functools.partial(Translation, *own, self.info.replicas, device)
+        rank_step = on_shards(step, shapes, sharding)
+        rank_signature = replace(signature, state=sharding.shapes(shapes))
+        translate = functools.partial(
+            Translation, rank_step, rank_signature, self.info.replicas, device
+        )
         return MindSporeProgram(
             translate, self.kernels, self.settings.layout, self._started_ranks, shapes, sharding
         )
@@ -167,7 +175,7 @@ class MindSporeTarget:
         """Checks each operator's forms again. Returns a row for each, a summary and a verdict."""
         self.close()
         ranks.close_idle()  # the check needs a card to itself
-        facts = {"chip": self.info.hardware, **self.info.versions}
+        facts = _chip_facts(self.info.hardware, self.info.versions)
         found = remembered(self.settings, self.kernels.preferred, facts, again=True)
         self.kernels = self.kernels if self.kernels.is_rehearsal else found
         rows = [
@@ -185,8 +193,7 @@ class MindSporeTarget:
     def peak_memory(self) -> int:
         if self.settings.worker["target"] == "CPU":
             return sum(map(peak_host_memory, self._started_ranks().pids))
-        everyone = dict.fromkeys(self.settings.layout.cards, ())
-        return sum(int(size) for (size,) in self._started_ranks().ask("peak_memory", everyone))
+        return sum(int(size) for (size,) in self._started_ranks().ask_all("peak_memory"))
 
     def close(self) -> None:
         if self._ranks is not None:

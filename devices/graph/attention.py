@@ -32,8 +32,8 @@ def attention_grad(dy: Array, *operands: Array, causal: bool) -> tuple[Array, ..
 
 def _plain(query: Array, key: Array, value: Array, *, causal: bool) -> Array:
     """JAX's own has a mask of the batch's size, which would be a constant that large."""
-    (batch, length, _, size), shared = query.shape, key.shape[2]
-    grouped = query.reshape(batch, length, shared, -1, size)
+    (batch, length, _, size), key_heads = query.shape, key.shape[2]
+    grouped = query.reshape(batch, length, key_heads, -1, size)
     scores = jnp.einsum("btkgh,bskh->bkgts", grouped, key, preferred_element_type=jnp.float32)
     scores *= size**-0.5
     if causal:

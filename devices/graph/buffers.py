@@ -7,7 +7,6 @@ each array's own norm, as LAMB does, has another formula for each array, and sta
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -36,9 +35,7 @@ def in_flat_buffers(graph: Graph, replicas: int, has_split: bool) -> Graph:
         if group[0] in graph.updates:
             values = [made[graph.updates[position]] for position in group]
             updates[index] = builder.joined(values) if len(group) > 1 else values[0]
-    outputs = [made[node] for node in graph.outputs]
-    nodes = builder.needed_by([*updates.values(), *outputs])
-    return replace(graph, state=state, nodes=nodes, updates=updates, outputs=outputs)
+    return builder.finished_copy(graph, made, state, updates)
 
 
 def _buffer(members: list[Node]) -> Node:
@@ -102,8 +99,10 @@ class _Flattening(Builder):
         self._replicas, self._has_split = replicas, has_split
         self._joined: dict[tuple[Node, ...], Node] = {}
         self._summed: dict[Node, tuple[Node, ...]] = {}  # the arrays that a scalar is the sum of
-        self._used_apart = {*graph.outputs, *graph.updates.values()}
-        self._used_apart.update(x for node in graph.nodes if node.op != "add" for x in node.inputs)
+        self._used_outside_sums = {*graph.outputs, *graph.updates.values()}
+        self._used_outside_sums.update(
+            x for node in graph.nodes if node.op != "add" for x in node.inputs
+        )
 
     def copy(self, node: Node, operands: Sequence[Node]) -> Any:
         """A mean over the replicas and a global norm also take all their arrays as one vector."""
@@ -118,25 +117,25 @@ class _Flattening(Builder):
             self._summed[made] = (operands[0],)
         elif node.op == "add" and all(x in self._summed for x in operands):
             self._summed[made] = self._summed[operands[0]] + self._summed[operands[1]]
-            if node in self._used_apart:
+            if node in self._used_outside_sums:
                 vector = self.joined(self._summed[made])
                 return self.add("reduce_sum", [vector], (), node.dtype, axes=(0,))
         return made
 
     def split(self, vector: Node, like: Sequence[Node]) -> list[Node]:
-        """The vector's parts, with these nodes' shapes."""
-        sizes, parts = tuple(x.size for x in like), [vector]
+        """The vector's slices, with these nodes' shapes."""
+        sizes, slices = tuple(x.size for x in like), [vector]
         if len(like) > 1 and self._has_split:
             results = tuple(((size,), vector.dtype) for size in sizes)
-            parts = self.add_several("split", [vector], results=results, axis=0, sizes=sizes)
+            slices = self.add_several("split", [vector], results=results, axis=0, sizes=sizes)
         elif len(like) > 1:
-            parts = [
+            slices = [
                 self.add(
                     "slice", [vector], (n,), vector.dtype, start=(end - n,), stop=(end,), step=(1,)
                 )
                 for n, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)
             ]
-        return [self.reshaped(part, x.shape) for part, x in zip(parts, like, strict=True)]
+        return [self.reshaped(flat, x.shape) for flat, x in zip(slices, like, strict=True)]
 
     def joined(self, nodes: Sequence[Node], depth: int = 0) -> Node:
         """The nodes' values in one vector, computed at once as far back as they are alike."""
@@ -151,8 +150,8 @@ class _Flattening(Builder):
         # A node that is not elementwise is like no other, and so a run of its own.
         runs = [(*run,) for _, run in groupby(nodes, lambda x: _operation(x) or object())]
         if len(runs) > 1 or depth > _MOST_DEPTH:
-            parts = runs if depth <= _MOST_DEPTH else zip(nodes)
-            flat = [self.joined(part, depth) for part in parts]
+            groups = runs if depth <= _MOST_DEPTH else [(node,) for node in nodes]
+            flat = [self.joined(group, depth) for group in groups]
             return self.add("concat", flat, shape, first.dtype, axis=0)
         operands = [
             self.joined(column, depth + 1)

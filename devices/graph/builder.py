@@ -1,6 +1,7 @@
 """Making nodes, and not making the ones that would do nothing or do it again."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,8 @@ class Builder:
 
     def add_several(self, op: str, inputs: Sequence[Node], **attrs: Any) -> list[Node]:
         """Returns a node for each of an operator's `results`."""
-        if op == "split" and (parts := _parts(inputs[0], attrs["axis"], attrs["sizes"])):
-            return parts
+        if op == "split" and (slices := _existing_slices(inputs[0], attrs["axis"], attrs["sizes"])):
+            return slices
         node = Builder.add(self, op, inputs, (), TUPLE, **attrs)
         results = enumerate(attrs["results"])
         return [self.add("item", [node], *result, index=index) for index, result in results]
@@ -70,6 +71,17 @@ class Builder:
                 needed.update(node.inputs)
         return [node for node in self._made.values() if node in needed]
 
+    def finished_copy(
+        self, graph: Graph, made: dict[Node, Any], state: list[Node], updates: dict[int, Node]
+    ) -> Graph:
+        """Returns the copy of `graph`, with this state and these updates, and no unused node.
+
+        `made` is the result of `copied`.
+        """
+        outputs = [made[node] for node in graph.outputs]
+        nodes = self.needed_by([*updates.values(), *outputs])
+        return replace(graph, state=state, nodes=nodes, updates=updates, outputs=outputs)
+
     def _simpler(
         self, op: str, operands: tuple[Node, ...], shape: Shape, dtype: str, attrs: dict[str, Any]
     ) -> Node | None:
@@ -90,7 +102,7 @@ class Builder:
             one = self.reshaped(x.inputs[0], (1,) * len(shape))
             return self.add("broadcast", [one], shape, dtype)
         if op == "slice" and x.op == "concat":
-            return _part_at(x, attrs["start"], attrs["stop"], shape)
+            return _operand_at(x, attrs["start"], attrs["stop"], shape)
         if op == "concat" and x.op == "item" and (split := x.inputs[0]).op == "split":
             in_order = [(split, index) for index in range(len(split.attrs["sizes"]))]
             given = [(*each.inputs[:1], each.attrs.get("index")) for each in operands]
@@ -104,10 +116,8 @@ class Builder:
         if op == "select":
             return operands[1] if operands[1] is operands[2] else None
         if op == "cast" and (x := operands[0]).op == "cast":
-            is_there_and_back = (
-                x.dtype == "float32" and x.inputs[0].dtype == dtype in _HALF_PRECISIONS
-            )
-            if is_there_and_back:
+            is_round_trip = x.dtype == "float32" and x.inputs[0].dtype == dtype
+            if is_round_trip and dtype in _HALF_PRECISIONS:
                 return x.inputs[0]
         if op in _NEUTRAL:
             for x, other in [operands, operands[::-1]] if op in ("add", "mul") else [operands]:
@@ -147,18 +157,22 @@ def copied(
     return made
 
 
-def _parts(x: Node, axis: int, sizes: Shape) -> list[Node] | None:
+def _existing_slices(x: Node, axis: int, sizes: Shape) -> list[Node] | None:
     """What a split gives, if it does nothing or only undoes a concatenation."""
-    parts = x.inputs if x.op == "concat" and x.attrs["axis"] == axis else (x,)
-    return list(parts) if tuple(part.shape[axis] for part in parts) == sizes else None
+    slices = x.inputs if x.op == "concat" and x.attrs["axis"] == axis else (x,)
+    return list(slices) if tuple(operand.shape[axis] for operand in slices) == sizes else None
 
 
-def _part_at(concat: Node, start: Shape, stop: Shape, shape: Shape) -> Node | None:
+def _operand_at(concat: Node, start: Shape, stop: Shape, shape: Shape) -> Node | None:
     axis, offset = concat.attrs["axis"], 0
-    for part in concat.inputs:
-        if (offset, offset + part.shape[axis], part.shape) == (start[axis], stop[axis], shape):
-            return part
-        offset += part.shape[axis]
+    for operand in concat.inputs:
+        if (offset, offset + operand.shape[axis], operand.shape) == (
+            start[axis],
+            stop[axis],
+            shape,
+        ):
+            return operand
+        offset += operand.shape[axis]
     return None
 
 

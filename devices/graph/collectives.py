@@ -22,8 +22,8 @@ def all_gather(x: Array, *, axis_size: int, **params: Any) -> Array:
 
 def reduce_scatter(x: Array, *, axis_size: int, **params: Any) -> Array:
     """Rewrites `reduce_scatter` as the whole sum, of which each replica keeps its part."""
-    parts = lax.psum(x, AXIS).reshape(axis_size, -1, *x.shape[1:])
-    return jnp.where(_is_own(x, axis_size, params), parts, 0).sum(axis=0)
+    shards = lax.psum(x, AXIS).reshape(axis_size, -1, *x.shape[1:])
+    return jnp.where(_is_own(x, axis_size, params), shards, 0).sum(axis=0)
 
 
 def _is_own(x: Array, count: int, params: dict[str, Any]) -> Array:

@@ -41,10 +41,10 @@ def convolve(
         )
 
     # Back ends pad by themselves only within the kernel's size, and never between entries.
-    amounts = (
+    is_within_kernel = (
         n in range(size) for pair, size in zip(padding, kernel.shape[2:], strict=True) for n in pair
     )
-    if not all(amounts) or max(lhs_dilation) > 1 or batch_group_count > 1:
+    if not all(is_within_kernel) or max(lhs_dilation) > 1 or batch_group_count > 1:
         spatial = [(lo, hi, gap - 1) for (lo, hi), gap in zip(padding, lhs_dilation, strict=True)]
         x = lax.pad(x, np.zeros((), dtype), [(0, 0, 0), (0, 0, 0), *spatial])
         padding = ((0, 0), (0, 0))
@@ -58,13 +58,13 @@ def convolve(
     else:
         attrs = {"strides": window_strides, "dilation": rhs_dilation, "padding": padding}
         y = _grouped(
-            x, kernel, feature_group_count, sides, **{k: _plain(v) for k, v in attrs.items()}
+            x, kernel, feature_group_count, sides, **{k: _as_ints(v) for k, v in attrs.items()}
         )
     return (y[..., 0] if is_1d else y).transpose(np.argsort(dimension_numbers.out_spec).tolist())
 
 
-def _plain(numbers: Any) -> Any:
-    return tuple(map(_plain, numbers)) if isinstance(numbers, tuple | list) else int(numbers)
+def _as_ints(numbers: Any) -> Any:
+    return tuple(map(_as_ints, numbers)) if isinstance(numbers, tuple | list) else int(numbers)
 
 
 def _grouped(x: Array, kernel: Array, groups: int, sides: Pair, **attrs: Any) -> Array:
@@ -73,8 +73,8 @@ def _grouped(x: Array, kernel: Array, groups: int, sides: Pair, **attrs: Any) ->
         return operator(
             "conv", x, kernel, shape=(len(x), len(kernel), *sides), groups=groups, **attrs
         )
-    parts = zip(jnp.split(x, groups, axis=1), jnp.split(kernel, groups), strict=True)
-    return jnp.concatenate([_grouped(*part, 1, sides, **attrs) for part in parts], axis=1)
+    pairs = zip(jnp.split(x, groups, axis=1), jnp.split(kernel, groups), strict=True)
+    return jnp.concatenate([_grouped(*pair, 1, sides, **attrs) for pair in pairs], axis=1)
 
 
 def _grouped_kernel_gradient(

@@ -64,11 +64,15 @@ def dynamic_slice(x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array
 def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     """Rewrites `dynamic_update_slice` as a choice between x and the update, moved into place."""
     is_inside = jnp.ones((), bool)
-    for axis, (start, size, part) in enumerate(zip(starts, x.shape, update.shape, strict=True)):
-        if part < size:
-            places = jnp.arange(size) - jnp.clip(start.astype(np.int32), 0, size - part)
+    for axis, (start, size, update_size) in enumerate(
+        zip(starts, x.shape, update.shape, strict=True)
+    ):
+        if update_size < size:
+            places = jnp.arange(size) - jnp.clip(start.astype(np.int32), 0, size - update_size)
             update = jnp.take(update, places, axis, mode="clip")
-            is_inside &= ((places >= 0) & (places < part)).reshape(-1, *[1] * (x.ndim - 1 - axis))
+            is_inside &= ((places >= 0) & (places < update_size)).reshape(
+                -1, *[1] * (x.ndim - 1 - axis)
+            )
     return jnp.where(is_inside, update, x)
 
 

@@ -17,8 +17,8 @@ from ropeway.devices.graph.collectives import is_along_first_axis
 from ropeway.devices.graph.ir import SHARDING
 from ropeway.devices.graph.rewrites import PLAIN_BODIES, REWRITES
 from ropeway.devices.graph.rules import DECOMPOSITIONS, Unsupported, decomposed, operator_p
+from ropeway.devices.jaxprs import CALLS, called_jaxpr
 
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 MEAN = "mean_over_replicas"  # whole only until the layout is settled
 
 
@@ -71,7 +71,7 @@ class Inliner:
         self._axes, self._whole = [(replicas.AXIS, replica_count)], whole
         self._traces: dict[Any, Any] = {}
         self._literals: dict[Any, Value] = {}
-        self._off_the_device: dict[Any, Equation] = {}
+        self._host_equations: dict[Any, Equation] = {}
 
     def inline(
         self, closed: Any, arguments: Sequence[Value], layer: str = "", where: Any = None
@@ -109,7 +109,7 @@ class Inliner:
             equation.refusal = str(error)
         if known is not Known.ON_DEVICE:  # a rate that is computed for each array is sent once
             key = source.primitive, *source.params.items(), *inputs
-            if (first := self._off_the_device.setdefault(key, equation)) is not equation:
+            if (first := self._host_equations.setdefault(key, equation)) is not equation:
                 return first.outputs
         equation.outputs = [Value(variable.aval, known, equation) for variable in source.outvars]
         self.equations.append(equation)
@@ -120,8 +120,8 @@ class Inliner:
         primitive, params = equation.source.primitive, equation.source.params
         if known is Known.ON_DEVICE and equation.name in self._whole and _has_whole_form(equation):
             return None
-        if primitive.name in _CALLS:
-            body = params.get("jaxpr") or params["call_jaxpr"]
+        if primitive.name in CALLS:
+            body = called_jaxpr(equation.source)
             plain = PLAIN_BODIES.get(_name_in_jax(body))
             return self._traced(plain, {}, equation.inputs) if plain else body
         if primitive is operator_p:
@@ -161,15 +161,15 @@ def _file(body: Any) -> str:
 
 def _name_in_jax(body: Any) -> str:
     """Empty for a function of the user's, which may have the same name."""
-    is_jaxs = _file(body).startswith(jax.__path__[0])
-    return getattr(body, "jaxpr", body).debug_info.func_name if is_jaxs else ""
+    is_from_jax = _file(body).startswith(jax.__path__[0])
+    return getattr(body, "jaxpr", body).debug_info.func_name if is_from_jax else ""
 
 
 def _scope(source: core.JaxprEqn) -> str:
     """The innermost `jax.named_scope`. In a gradient it reads `transpose(jvp(conv1))`."""
     scopes = (
-        part.rstrip(")").rpartition("(")[2]
-        for part in str(source.source_info.name_stack).split("/")
+        entry.rstrip(")").rpartition("(")[2]
+        for entry in str(source.source_info.name_stack).split("/")
     )
     return next((scope for scope in reversed(list(scopes)) if re.fullmatch(r"[\w.]+", scope)), "")
 

@@ -23,13 +23,14 @@ def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) ->
     `dtype` is the type in which the layers hand on their results.
     """
     calls = {getattr(nnx, name).__call__: _CALLS[name] for name in whole_layers.value}
-    own = calls.get(method.func)
-    if own is None:
+    whole_form = calls.get(method.func)
+    if whole_form is None:
         return method
 
     def call(x: Array, *args: Any, **kwargs: Any) -> Array:
         is_plain = kwargs.get("mask") is None and layer.axis_index_groups is None
-        y = own(layer, dtype, x, *args, **kwargs) if is_plain and _is_usual(layer, x) else None
+        is_eligible = is_plain and _is_usual(layer, x)
+        y = whole_form(layer, dtype, x, *args, **kwargs) if is_eligible else None
         return method(x, *args, **kwargs) if y is None else y
 
     return call
@@ -63,7 +64,9 @@ def _batch_norm(
     (precise, scale, bias), _ = _operands(layer, images, shape[1])
     images = images if x.dtype == dtype and layer.dtype is None else precise
     running = layer.mean[...], layer.var[...]
-    if layer.use_running_average if use_running_average is None else use_running_average:
+    if use_running_average is None:
+        use_running_average = layer.use_running_average
+    if use_running_average:
         y = normalisation.batch_norm_apply(images, scale, bias, *running, epsilon=layer.epsilon)
     else:
         normalise = normalisation.batch_norm

@@ -15,7 +15,7 @@ import numpy as np
 from ropeway.devices.graph.builder import Builder, Shape, copied
 from ropeway.devices.graph.inline import MEAN
 from ropeway.devices.graph.ir import ELEMENTWISE, Graph, Node
-from ropeway.devices.graph.storage import Held
+from ropeway.devices.graph.storage import StoredArray
 
 _ALONG_AN_AXIS = ("concat", "cumsum")
 _BY_AXIS = ("start", "stop", "step")  # attributes with an entry for each axis
@@ -27,7 +27,7 @@ def in_one_layout(graph: Graph) -> Graph:
     stored, inputs = [], {}
     for position, node in enumerate(graph.state):
         order = orders.get(node.shape, tuple(range(len(node.shape))))
-        held = Held(node.layer, position, _permuted(node.shape, order), order)
+        held = StoredArray(node.layer, position, _permuted(node.shape, order), order)
         stored.append(replace(node, shape=held.shape, attrs={"holds": (held,)}))
         inputs[node] = builder.transposed(stored[-1], _inverse(order))
     made = copied(graph, inputs, builder.copy)
@@ -35,9 +35,7 @@ def in_one_layout(graph: Graph) -> Graph:
         position: builder.transposed(made[node], stored[position].attrs["holds"][0].permutation)
         for position, node in graph.updates.items()
     }
-    outputs = [made[node] for node in graph.outputs]
-    nodes = builder.needed_by([*updates.values(), *outputs])
-    return replace(graph, state=stored, nodes=nodes, updates=updates, outputs=outputs)
+    return builder.finished_copy(graph, made, stored, updates)
 
 
 def _state_orders(graph: Graph) -> dict[Shape, Shape]:

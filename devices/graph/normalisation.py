@@ -82,10 +82,10 @@ def batch_norm_grad(
     dy: Array, x: Array, scale: Array, mean: Array, variance: Array, *, epsilon: float
 ) -> tuple[Array, ...]:
     """The gradients of batch norm's input, scale and bias."""
-    return _in_two_parts(dy, x, scale, mean, variance, epsilon, replicas=1)
+    return _gradients_from_sums(dy, x, scale, mean, variance, epsilon, replicas=1)
 
 
-def _in_two_parts(
+def _gradients_from_sums(
     dy: Array, x: Array, scale: Array, mean: Array, variance: Array, epsilon: float, replicas: int
 ) -> tuple[Array, ...]:
     inverse_std = lax.rsqrt(variance + epsilon)
@@ -109,7 +109,7 @@ def _sync_batch_norm_gradients(
     dy: Array, results: list[Array], x: Array, scale: Array, _bias: Array, **attrs: Any
 ) -> tuple[Array, ...]:
     _, mean, variance = results
-    return _in_two_parts(dy, x, scale, mean, variance, **attrs)
+    return _gradients_from_sums(dy, x, scale, mean, variance, **attrs)
 
 
 @whole

@@ -62,25 +62,25 @@ def max_pool_gradient(
     taps = [lax.slice(x, offset, (offset + reach).tolist(), window_strides) for offset in offsets]
     largest = functools.reduce(lax.max, taps)
 
-    shares, unclaimed = [], cotangent
+    by_tap, unclaimed = [], cotangent
     for tap in taps:
-        shares.append(unclaimed * (tap == largest).astype(x.dtype))
-        unclaimed = unclaimed - shares[-1]
+        by_tap.append(unclaimed * (tap == largest).astype(x.dtype))
+        unclaimed = unclaimed - by_tap[-1]
 
     # Back to the input's positions, the last axis first, as the offsets vary fastest there.
     zero = np.zeros((), x.dtype)
     for axis in reversed(range(x.ndim)):
         size, stride = window_dimensions[axis], window_strides[axis]
         placed = []
-        for index, share in enumerate(shares):
+        for index, gradient in enumerate(by_tap):
             before = index % size - padding[axis][0]
             config = [(0, 0, 0)] * x.ndim
             config[axis] = (before, int(shape[axis] - before - reach[axis]), stride - 1)
-            placed.append(lax.pad(share, zero, config))
-        shares = [
+            placed.append(lax.pad(gradient, zero, config))
+        by_tap = [
             functools.reduce(lax.add, placed[i : i + size]) for i in range(0, len(placed), size)
         ]
-    return shares[0]
+    return by_tap[0]
 
 
 def rounds_up(

@@ -19,7 +19,15 @@ from ropeway.devices.graph.attention import attention, causality_of
 from ropeway.devices.graph.convolution import convolve
 from ropeway.devices.graph.pooling import rounds_up
 from ropeway.devices.graph.rules import GRADIENTS, with_gradient
-from ropeway.devices.jaxprs import Makers, as_call, is_call_of, maker_of, rewritten
+from ropeway.devices.jaxprs import (
+    Makers,
+    as_call,
+    aval_of,
+    is_call_of,
+    maker_of,
+    rewritten,
+    shape_of,
+)
 from ropeway.devices.target import Tree
 
 whole_layers = jax.make_user_context(())  # the names of the layers that are traced as one operator
@@ -33,9 +41,9 @@ def keep_whole(forward: Callable[[], Tree]) -> Tree:
 
 def _replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
     name, params, operands = equation.primitive.name, equation.params, equation.invars
-    if not operands or not jnp.issubdtype(operands[0].aval.dtype, jnp.floating):  # type: ignore[attr-defined]
+    if not operands or not jnp.issubdtype(aval_of(operands[0]).dtype, jnp.floating):
         return None
-    shape = _shape(operands[0])
+    shape = shape_of(operands[0])
     if name == "graph_operator" and params["op"] in GRADIENTS:
         return as_call(functools.partial(with_gradient, **params), operands, equation)
 
@@ -57,10 +65,6 @@ def _replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | Non
     if function is None:
         return None
     return as_call(lambda *xs: keep_whole(lambda: function(*xs)), operands, equation)
-
-
-def _shape(variable: Any) -> tuple[int, ...]:
-    return variable.aval.shape
 
 
 def _pooling(
@@ -100,7 +104,7 @@ def _pooling(
 
 
 def _looks_up_rows(gather: core.JaxprEqn) -> bool:
-    table, indices = map(_shape, gather.invars)
+    table, indices = map(shape_of, gather.invars)
     of_rows = lax.GatherDimensionNumbers((len(indices) - 1,), (0,), (0,))
     numbers, sizes = gather.params["dimension_numbers"], gather.params["slice_sizes"]
     return len(indices) > 1 and numbers == of_rows and sizes == (1, *table[1:])
@@ -121,10 +125,10 @@ def _logits_and_targets(negation: core.JaxprEqn, makers: Makers) -> list[Any] | 
     """The operands of `-(targets * log_softmax(logits)).sum(-1)`, if that is what this ends."""
     if not (total := maker_of(negation.invars[0], makers, lax.reduce_sum_p)):
         return None
-    shape = _shape(total.invars[0])
+    shape = shape_of(total.invars[0])
     if not (product := maker_of(total.invars[0], makers, lax.mul_p)):
         return None
-    if total.params["axes"] != (len(shape) - 1,) or {*map(_shape, product.invars)} != {shape}:
+    if total.params["axes"] != (len(shape) - 1,) or {*map(shape_of, product.invars)} != {shape}:
         return None
     for targets, other in product.invars, product.invars[::-1]:
         if (call := maker_of(other, makers)) and is_call_of(jax.nn.log_softmax, call):

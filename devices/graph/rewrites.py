@@ -46,7 +46,7 @@ def _argmax(x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
     return (size - (is_largest * countdown).max(axis)).astype(index_dtype)
 
 
-def _reversed(x: Array) -> Array:
+def _order_reversed(x: Array) -> Array:
     """Values in the opposite order of size."""
     if jnp.issubdtype(x.dtype, jnp.unsignedinteger):
         return x.dtype.type(jnp.iinfo(x.dtype).max) - x
@@ -154,11 +154,11 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "rem": _rem,
     "select_n": _select_n,
-    "reduce_min": lambda x, *, axes, **_: _reversed(_reversed(x).max(axes)),
+    "reduce_min": lambda x, *, axes, **_: _order_reversed(_order_reversed(x).max(axes)),
     "reduce_or": lambda x, *, axes, **_: x.astype(np.float32).max(axes) > 0,
     "reduce_and": lambda x, *, axes, **_: ~(~x).any(axes),
     "argmax": _argmax,
-    "argmin": lambda x, **params: _argmax(_reversed(x), **params),
+    "argmin": lambda x, **params: _argmax(_order_reversed(x), **params),
     "squeeze": lambda x, *, dimensions: x.reshape(np.delete(x.shape, list(dimensions)).tolist()),
     "stack": lambda *xs, axis: lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis),
     "unstack": lambda x, *, axis: [

@@ -5,7 +5,6 @@ would average them after each, and then select the old values.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ropeway.devices.graph.buffers import repeated_scalar
@@ -40,6 +39,4 @@ def _while_false(graph: Graph, condition: Node) -> Graph:
 
     made = copied(graph, {}, copy)
     updates = {n: made[x] for n, x in graph.updates.items() if made[x] is not graph.state[n]}
-    outputs = [made[node] for node in graph.outputs]
-    nodes = builder.needed_by([*updates.values(), *outputs])
-    return replace(graph, nodes=nodes, updates=updates, outputs=outputs)
+    return builder.finished_copy(graph, made, graph.state, updates)

@@ -72,10 +72,10 @@ class Translation:
         self._state_tree = jax.tree.structure(signature.state)
         self._output_tree = jax.tree.structure(output_shapes)
 
-        whens = Known.ON_DEVICE, Known.ON_HOST, Known.ON_DEVICE
+        known_when = Known.ON_DEVICE, Known.ON_HOST, Known.ON_DEVICE
         state, shared, batch = (
             [Value(x, known) for x in jax.tree.leaves(tree)]
-            for tree, known in zip(arguments, whens, strict=True)
+            for tree, known in zip(arguments, known_when, strict=True)
         )
         inliner = Inliner(replicas, () if whole is None else {*whole, MEAN})
         results = inliner.inline(jaxpr, [*state, *shared, *batch])
@@ -135,8 +135,8 @@ def _for_the_device(inliner: Inliner, results: list[Value]) -> list[Equation]:
     wanted, chosen = set(results), []
     for equation in reversed(inliner.equations):
         on_device = any(value.known is Known.ON_DEVICE for value in equation.outputs)
-        goes_there = on_device or equation.name == "broadcast_in_dim"
-        if goes_there and wanted.intersection(equation.outputs):
+        is_sent_to_device = on_device or equation.name == "broadcast_in_dim"
+        if is_sent_to_device and wanted.intersection(equation.outputs):
             wanted.update(equation.inputs)
             chosen.append(equation)
     return chosen[::-1]

@@ -92,8 +92,8 @@ def avg_pool(x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Arra
 @whole
 def avg_pool_grad(dy: Array, x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
     """The gradient of average pooling."""
-    share = dy / math.prod(window)
-    return _pulled_back(lambda x: _pooled(lax.add, 0, x, window, strides, padding), x, share)
+    scaled = dy / math.prod(window)
+    return _pulled_back(lambda x: _pooled(lax.add, 0, x, window, strides, padding), x, scaled)
 
 
 def _pooled(

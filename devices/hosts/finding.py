@@ -80,9 +80,9 @@ def _slurm() -> _Hint | None:
     if (count := int(env.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
         return None
     first = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).partition(",")[0]
-    is_shared = count > int(env.get("SLURM_STEP_NUM_NODES", count))
+    shares_a_node = count > int(env.get("SLURM_STEP_NUM_NODES", count))
     job = int(env["SLURM_JOB_ID"]) * 7 + int(env.get("SLURM_STEP_ID", 0))
-    local_index = int(env["SLURM_LOCALID"]) if is_shared else None
+    local_index = int(env["SLURM_LOCALID"]) if shares_a_node else None
     return _Hint(count, int(env["SLURM_PROCID"]), first, job, local_index)
 
 

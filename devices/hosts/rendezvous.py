@@ -1,4 +1,4 @@
-"""A line from each host to the first, for small facts and for heartbeats.
+"""A connection from each host to the first, for small values and for heartbeats.
 
 The back ends' own rendezvous abort without saying which host is missing, and a collective can
 wait for ever for a host that hangs. So the hosts meet here first, and watch each other.
@@ -18,12 +18,12 @@ from typing import Any
 from ropeway.devices.hosts.finding import Place
 from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
 
-_BEAT_SECONDS = 1
+_HEARTBEAT_SECONDS = 1
 _GRACE_SECONDS = 20  # for the main thread to record a loss, unless it is stuck in a collective
-_LONGEST_LINE = 2**22
+_MOST_MESSAGE_BYTES = 2**22
 
 
-class _Line:
+class _Peer:
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         connection.settimeout(timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -37,7 +37,7 @@ class _Line:
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> dict[str, Any]:
-        return dict(json.loads(self._reader.readline(_LONGEST_LINE)))
+        return dict(json.loads(self._reader.readline(_MOST_MESSAGE_BYTES)))
 
 
 class Hosts:
@@ -48,17 +48,17 @@ class Hosts:
         self.name = f"Host {place.index} ({socket.gethostname()})"
         self.address = place.coordinator  # its own, on the network that leads to the first host
         self.loss = ""  # why the job cannot go on
-        self._lines: list[_Line] = []
+        self._peers: list[_Peer] = []
         self._ended = threading.Event()
 
     def gather(self, value: Any) -> list[Any]:
         """Every host's value, in order. All of them must call it."""
         if self.place.index:
-            self._lines[0].send(value=value)
-            return self._next(self._lines[0])
-        values = [value, *map(self._next, self._lines)]
-        for line in self._lines:
-            line.send(value=values)
+            self._peers[0].send(value=value)
+            return self._next_value(self._peers[0])
+        values = [value, *map(self._next_value, self._peers)]
+        for peer in self._peers:
+            peer.send(value=values)
         return values
 
     def require_alike(self, what: str, facts: Mapping[str, Any]) -> None:
@@ -73,14 +73,14 @@ class Hosts:
                     "Give every host the same command, code and data."
                 )
 
-    def _next(self, line: _Line) -> Any:
+    def _next_value(self, peer: _Peer) -> Any:
         while True:
             with suppress(queue.Empty):
-                return line.inbox.get(timeout=0.2)
+                return peer.inbox.get(timeout=0.2)
             if self.loss:
                 raise RunFailed(self.loss)
 
-    def _call_the_roll(self) -> None:
+    def _accept_other_hosts(self) -> None:
         place, deadline = self.place, time.monotonic() + self.timeout
         try:
             server = socket.create_server((place.coordinator, place.port + 1), backlog=place.count)
@@ -90,7 +90,7 @@ class Hosts:
                 "parallel.coordinator must be its own address, "
                 "with that port and the one before free."
             ) from error
-        present: dict[int, _Line] = {}
+        present: dict[int, _Peer] = {}
         verdict = ""
         with server:
             while not verdict and (absent := sorted({*range(1, place.count)} - {*present})):
@@ -99,41 +99,41 @@ class Hosts:
                     break
                 server.settimeout(left)
                 with suppress(OSError, ValueError, TypeError, KeyError):  # silence, or a stranger
-                    line = _Line(server.accept()[0], self.timeout)
-                    hello = line.receive()
-                    line.name = hello["name"]
+                    peer = _Peer(server.accept()[0], self.timeout)
+                    hello = peer.receive()
+                    peer.name = hello["name"]
                     if hello["count"] != place.count or hello["index"] not in absent:
                         verdict = (
-                            f"{line.name} has another parallel.hosts, or another host's index."
+                            f"{peer.name} has another parallel.hosts, or another host's index."
                         )
-                    present.setdefault(hello["index"], line)
-                    self._lines.append(line)
-        for line in self._lines:
-            line.send(verdict=verdict)
+                    present.setdefault(hello["index"], peer)
+                    self._peers.append(peer)
+        for peer in self._peers:
+            peer.send(verdict=verdict)
         if verdict:
             raise RunFailed(verdict)
-        self._lines = [present[index] for index in sorted(present)]
+        self._peers = [present[index] for index in sorted(present)]
 
-    def _answer_the_roll(self) -> None:
+    def _connect_to_first_host(self) -> None:
         place, deadline = self.place, time.monotonic() + self.timeout
-        while not self._lines:
+        while not self._peers:
             try:
                 connection = socket.create_connection((place.coordinator, place.port + 1), 5)
-                self._lines = [_Line(connection, self.timeout + 10)]
+                self._peers = [_Peer(connection, self.timeout + 10)]
             except OSError as error:
                 if time.monotonic() > deadline:
                     raise RunFailed(self._never_joined([0])) from error
                 time.sleep(0.2)
-        (line,) = self._lines
-        line.name, self.address = f"Host 0 ({place.coordinator})", line.socket.getsockname()[0]
-        line.send(name=self.name, index=place.index, count=place.count)
+        (peer,) = self._peers
+        peer.name, self.address = f"Host 0 ({place.coordinator})", peer.socket.getsockname()[0]
+        peer.send(name=self.name, index=place.index, count=place.count)
         try:
-            verdict = line.receive()["verdict"]
+            verdict = peer.receive()["verdict"]
         except (OSError, ValueError, TypeError, KeyError) as error:
-            raise RunFailed(f"{line.name} died before all hosts had joined.") from error
+            raise RunFailed(f"{peer.name} died before all hosts had joined.") from error
         if verdict:
             raise RunFailed(verdict)
-        line.socket.settimeout(self.timeout)
+        peer.socket.settimeout(self.timeout)
 
     def _never_joined(self, indices: list[int]) -> str:
         return (
@@ -142,35 +142,35 @@ class Hosts:
             "Start the same command there, and check that the port can be reached."
         )
 
-    def _beat(self) -> None:
-        while not self._ended.wait(_BEAT_SECONDS):
-            for line in self._lines:
-                line.send()
+    def _send_heartbeats(self) -> None:
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            for peer in self._peers:
+                peer.send()
 
-    def _watch(self, line: _Line) -> None:
+    def _watch(self, peer: _Peer) -> None:
         try:
-            while "loss" not in (message := line.receive()):
+            while "loss" not in (message := peer.receive()):
                 if "farewell" in message:
                     return
                 if "value" in message:
-                    line.inbox.put(message["value"])
+                    peer.inbox.put(message["value"])
             loss = message["loss"]
         except TimeoutError:
-            loss = f"{line.name} has been silent for parallel.timeout={self.timeout:g} seconds."
+            loss = f"{peer.name} has been silent for parallel.timeout={self.timeout:g} seconds."
         except (OSError, ValueError):
-            loss = f"{line.name} has died."
+            loss = f"{peer.name} has died."
         if self.loss or self._ended.is_set():
             return
-        self._tell(loss)
+        self._announce_loss(loss)
         # At once, as JAX aborts a process that has lost its coordinator.
         print(f"{loss} Stopping.", file=sys.stderr, flush=True)
         if not self._ended.wait(_GRACE_SECONDS):
             os._exit(RunFailed.exit_code)
 
-    def _tell(self, loss: str) -> None:
+    def _announce_loss(self, loss: str) -> None:
         self.loss = loss
-        for line in self._lines:
-            line.send(loss=loss)
+        for peer in self._peers:
+            peer.send(loss=loss)
 
     @contextmanager
     def blame(self) -> Iterator[None]:
@@ -180,8 +180,8 @@ class Hosts:
         except UserError:  # which stands, even if the other hosts have stopped for the same reason
             raise
         except Exception as error:
-            if self._lines:
-                time.sleep(0 if self.loss else _BEAT_SECONDS)
+            if self._peers:
+                time.sleep(0 if self.loss else _HEARTBEAT_SECONDS)
             if self.loss and str(error) != self.loss:
                 raise RunFailed(self.loss) from error
             raise
@@ -191,24 +191,27 @@ class Hosts:
         if self.place.count == 1:
             yield self
             return
-        (self._answer_the_roll if self.place.index else self._call_the_roll)()
-        threading.Thread(target=self._beat, daemon=True).start()
-        for line in self._lines:
-            threading.Thread(target=self._watch, args=(line,), daemon=True).start()
+        if self.place.index:
+            self._connect_to_first_host()
+        else:
+            self._accept_other_hosts()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        for peer in self._peers:
+            threading.Thread(target=self._watch, args=(peer,), daemon=True).start()
         try:
             with self.blame():
                 yield self
         except BaseException as error:
             # A signal that the hosts have agreed on has a detail: what was saved.
-            is_shared = self._ended.is_set() or (isinstance(error, Interrupted) and error.detail)
-            if not (is_shared or self.loss):
+            is_agreed_stop = isinstance(error, Interrupted) and error.detail
+            if not (self._ended.is_set() or is_agreed_stop or self.loss):
                 cause = error if isinstance(error, RopewayError | Interrupted) else repr(error)
-                self._tell(f"{self.name} stopped: {cause}")
+                self._announce_loss(f"{self.name} stopped: {cause}")
             raise
         finally:
             self._ended.set()
-            for line in self._lines:
-                line.send(farewell=True)
+            for peer in self._peers:
+                peer.send(farewell=True)
 
 
 ALONE = Hosts(Place(), 0)

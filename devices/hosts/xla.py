@@ -8,7 +8,7 @@ import jax
 
 from ropeway.devices.hosts.rendezvous import Hosts
 
-_PATIENCE = 600  # seconds beyond Ropeway's own rendezvous, so that it speaks first
+_EXTRA_SECONDS = 600  # seconds beyond Ropeway's own rendezvous, so that it speaks first
 
 
 def initialize(hosts: Hosts) -> None:
@@ -23,7 +23,7 @@ def initialize(hosts: Hosts) -> None:
         place.local_index,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,  # the default is every interface
-        heartbeat_timeout_seconds=round(hosts.timeout) + _PATIENCE,
+        heartbeat_timeout_seconds=round(hosts.timeout) + _EXTRA_SECONDS,
     )
     _bind_gloo_to(hosts.address)
     _silence_native_output()

@@ -47,18 +47,12 @@ def normalised(
 def _forward(options: Options, *operands: Array) -> tuple[Array, tuple[Any, ...]]:
     x, scale, _, mean, variance, residual = operands
     y = normalised(options, *operands)
-    return y, (
-        x,
-        scale,
-        mean,
-        variance,
-        y if options.relu else None,
-        None if residual is None else (),
-    )
+    residual_marker = None if residual is None else ()  # the gradient needs none of its values
+    return y, (x, scale, mean, variance, y if options.relu else None, residual_marker)
 
 
 def _backward(options: Options, saved: tuple[Array, ...], dy: Array) -> tuple[Array | None, ...]:
-    x, scale, mean, variance, y, residual = saved
+    x, scale, mean, variance, y, residual_marker = saved
     results = jax.typeof(_or_empty(y)), _two_vectors(x)
     before_relu, own = kernel("batch_norm_gradient_sums", results)(dy, _or_empty(y), x, mean)
     dy = before_relu if options.relu else dy
@@ -68,13 +62,13 @@ def _backward(options: Options, saved: tuple[Array, ...], dy: Array) -> tuple[Ar
         sums = lax.pmean(own, AXIS) if options.replicas > 1 else own
         shift, slope = sums / (x.size // len(mean))
         operands = dy, x, mean, shift, slope * inverse_std**2, factor
-        dx, of_statistics = (
-            kernel("batch_norm_input_gradient", jax.typeof(x))(*operands),
-            (None, None),
-        )
+        dx = kernel("batch_norm_input_gradient", jax.typeof(x))(*operands)
+        of_statistics = None, None
     else:
-        dx, of_statistics = dy * factor, (-own[0] * factor, -own[1] * factor * inverse_std**2 / 2)
-    return dx, own[1] * inverse_std, own[0], *of_statistics, None if residual is None else dy
+        dx = dy * factor
+        of_statistics = -own[0] * factor, -own[1] * factor * inverse_std**2 / 2
+    of_residual = None if residual_marker is None else dy
+    return dx, own[1] * inverse_std, own[0], *of_statistics, of_residual
 
 
 normalised.defvjp(_forward, _backward)

@@ -73,18 +73,18 @@ def _compiled(onednn: Path) -> Path:
     sources = [x.read_bytes() for x in sorted(_FOLDER.iterdir()) if x.suffix in (".cc", ".h")]
     key = repr((sources, _FLAGS, ONEDNN, jaxlib.__version__, platform.libc_ver()))
     file = cache_folder("native") / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
-    if _is_whole(file):
+    if _is_intact(file):
         return file
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(file.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=file.parent) as own:
-        if not _is_whole(file):
+        if not _is_intact(file):
             _compile(draft := Path(own, file.name), onednn)
             draft.replace(file)
             file.with_suffix(".sha256").write_bytes(hashlib.sha256(file.read_bytes()).digest())
     return file
 
 
-def _is_whole(file: Path) -> bool:
+def _is_intact(file: Path) -> bool:
     """To load a library that a power cut has left short would crash the process."""
     try:
         expected = file.with_suffix(".sha256").read_bytes()

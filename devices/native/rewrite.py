@@ -12,7 +12,7 @@ from jax.extend import core
 from ropeway.devices import fusion
 from ropeway.devices.graph.recognition import whole_layers
 from ropeway.devices.graph.rules import operator_p
-from ropeway.devices.jaxprs import Makers, as_call, is_call_of, maker_of, rewritten
+from ropeway.devices.jaxprs import Makers, as_call, aval_of, is_call_of, maker_of, rewritten
 from ropeway.devices.native import batch_norm, convolution, pooling
 from ropeway.devices.target import Tree
 
@@ -34,7 +34,7 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
             or _windowed(equation)
             or _batch_norm(equation)
             or _norm_relu(equation, makers)
-            or fusion.faster(equation, makers)
+            or fusion.faster_layer(equation)
         )
 
     with whole_layers(("BatchNorm",)):
@@ -60,8 +60,8 @@ def _options(equation: core.JaxprEqn | None) -> batch_norm.Options | None:
     """Those of a whole batch norm, whose images are NCHW."""
     if not (equation and equation.primitive is operator_p):
         return None
-    op, images = equation.params["op"], equation.outvars[0].aval
-    if op not in _BATCH_NORMS or not images.size:  # type: ignore[attr-defined]
+    op, images = equation.params["op"], aval_of(equation.outvars[0])
+    if op not in _BATCH_NORMS or not images.size:
         return None
     return batch_norm.Options(
         **dict(equation.params["attrs"]), is_training=op != "batch_norm_apply"
@@ -74,9 +74,9 @@ def _batch_norm(equation: core.JaxprEqn) -> core.JaxprEqn | None:
 
     def norm(images: Array, scale: Array, bias: Array, *given: Array) -> tuple[Array, ...]:
         x = images.transpose(_TO_NHWC).astype(np.float32)  # which XLA cancels with the layer's own
-        own = () if given else batch_norm.statistics(x, options.replicas)
-        y = batch_norm.normalised(options, x, scale, bias, *given, *own, None)
-        return y.astype(images.dtype).transpose(_TO_NCHW), *own
+        measured = () if given else batch_norm.statistics(x, options.replicas)
+        y = batch_norm.normalised(options, x, scale, bias, *given, *measured, None)
+        return y.astype(images.dtype).transpose(_TO_NCHW), *measured
 
     return as_call(norm, equation.invars, equation)
 

@@ -12,7 +12,7 @@ Size = tuple[int, int]  # so much for each example in the batch, and so much mor
 _TO_THE_END = np.iinfo(np.int64).max
 
 
-class BatchBound(Exception):
+class FixedBatchSize(Exception):
     """The error for a node that cannot be written for a batch of any size."""
 
 
@@ -61,7 +61,7 @@ def _slice(w: Writer, node: Node, x: str) -> str:
     for axis, (each, _) in enumerate(w.sizes(operand)):
         if each and w.sizes(node)[axis][0]:
             if node.shape[axis] != operand.shape[axis]:
-                raise BatchBound
+                raise FixedBatchSize
             stops[axis] = _TO_THE_END
     bounds = node.attrs["start"], stops, range(len(stops)), node.attrs["step"]
     return w.op("Slice", x, *map(w.ints, bounds))
@@ -105,7 +105,7 @@ def _pooling(kind: str, **more: int) -> Lowering:
 
 
 def _segment_sum(*_: Any) -> str:
-    raise BatchBound  # which only gradients need, and operator set 13 lacks
+    raise FixedBatchSize  # which only gradients need, and operator set 13 lacks
 
 
 def _plain(kind: str) -> Lowering:
@@ -136,7 +136,7 @@ LOWERINGS: dict[str, Lowering] = {
     "transpose": lambda w, node, x: w.op("Transpose", x, perm=node.attrs["permutation"]),
     "reverse": _reverse,
     "slice": _slice,
-    "concat": lambda w, node, *parts: w.op("Concat", *parts, axis=node.attrs["axis"]),
+    "concat": lambda w, node, *operands: w.op("Concat", *operands, axis=node.attrs["axis"]),
     "reduce_sum": lambda w, node, x: w.op("ReduceSum", x, w.ints(node.attrs["axes"]), keepdims=0),
     "reduce_max": lambda w, node, x: w.op("ReduceMax", x, axes=node.attrs["axes"], keepdims=0),
     "matmul": _matmul,

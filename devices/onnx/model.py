@@ -17,7 +17,7 @@ from onnx import helper
 from ropeway.devices.graph.ir import Node
 from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
-from ropeway.devices.onnx.lowerings import LOWERINGS, BatchBound, Size, Writer
+from ropeway.devices.onnx.lowerings import LOWERINGS, FixedBatchSize, Size, Writer
 from ropeway.devices.target import Signature, Tree
 from ropeway.errors import UserError
 
@@ -48,19 +48,20 @@ def serialized(
     used = {x for node in (*graph.nodes, *graph.outputs) for x in (node, *node.inputs)}
     for node, (name, matrix) in zip(graph.state, _large_matrices(weights).items(), strict=True):
         writer.layer = name
-        made |= {node: writer.constant(matrix)} if node in used else {}
+        if node in used:
+            made[node] = writer.constant(matrix)
     for node in graph.nodes:
         writer.layer, twin = node.layer, twins[node]
         try:
             if twin is None or twin.op != node.op:
-                raise BatchBound
+                raise FixedBatchSize
             if node.op != "constant":
                 made[node] = LOWERINGS[node.op](writer, node, *(made[x] for x in node.inputs))
             elif np.array_equal(node.attrs["value"], twin.attrs["value"], equal_nan=True):
                 made[node] = writer.constant(node.attrs["value"])
             else:
-                raise BatchBound
-        except BatchBound:
+                raise FixedBatchSize
+        except FixedBatchSize:
             raise UserError(
                 f"The model cannot be exported with a free batch size: {node.layer or 'it'} "
                 "computes with the batch's size or order. Treat every example alike."

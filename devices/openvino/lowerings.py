@@ -62,9 +62,9 @@ def _layer_norm(node: Node, x: Any, scale: Any, bias: Any) -> Any:
 def _attention(node: Node, *operands: Any) -> Any:
     swapped = _ints([0, 2, 1, 3])
     query, key, value = (ops.transpose(x, swapped) for x in operands)
-    heads, shared = node.shape[2], node.inputs[1].shape[2]
-    if shared < heads:
-        of_each_head = _ints(np.repeat(range(shared), heads // shared).tolist())
+    heads, key_heads = node.shape[2], node.inputs[1].shape[2]
+    if key_heads < heads:
+        of_each_head = _ints(np.repeat(range(key_heads), heads // key_heads).tolist())
         key, value = (ops.gather(x, of_each_head, _ints(1)) for x in (key, value))
     mixed = ops.scaled_dot_product_attention(query, key, value, causal=node.attrs["causal"])
     return ops.transpose(mixed, swapped)
@@ -126,7 +126,7 @@ LOWERINGS: dict[str, Lowering] = {
     "slice": lambda node, x: ops.slice(
         x, *(_ints(node.attrs[k]) for k in ("start", "stop", "step"))
     ),
-    "concat": lambda node, *parts: ops.concat(list(parts), node.attrs["axis"]),
+    "concat": lambda node, *operands: ops.concat(list(operands), node.attrs["axis"]),
     "reduce_sum": lambda node, x: ops.reduce_sum(x, _ints(node.attrs["axes"])),
     "reduce_max": lambda node, x: ops.reduce_max(x, _ints(node.attrs["axes"])),
     "matmul": lambda node, a, b: ops.matmul(

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from ropeway.devices.jaxprs import equations_in, scan_counts
+from ropeway.devices.jaxprs import CALLS, aval_of, called_jaxpr, equations_in, scan_counts
 from ropeway.devices.replicas import AXIS, is_mean, mean_over_replicas
 from ropeway.devices.sharding.layout import Sharding
 from ropeway.devices.sharding.values import (
@@ -27,12 +27,12 @@ from ropeway.devices.sharding.values import (
     Shard,
     Value,
     Whole,
-    after_each_other,
     operands_of,
     own_shard,
     shard_of_sum,
     whole,
     with_array,
+    with_barrier,
     without_padding,
 )
 from ropeway.devices.target import Step, Tree
@@ -50,7 +50,6 @@ _REARRANGING = (
     "squeeze",
     "transpose",
 )
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 
 Axes = Sequence[int | None]  # for each result, the axis along which its mean is wanted, if it is
 
@@ -64,13 +63,13 @@ def on_shards(step: Step, state_shapes: Tree, sharding: Sharding) -> Step:
     def sharded_step(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
         jaxpr, (_, outputs) = jax.make_jaxpr(step, return_shape=True)(state_shapes, shared, rows)
         arguments = [
-            *map(replay.held, jax.tree.leaves(state), shapes),
+            *map(replay.from_state, jax.tree.leaves(state), shapes),
             *(Whole(x, varies=False) for x in jax.tree.leaves(shared)),
             *(Whole(x, varies=True) for x in jax.tree.leaves(rows)),
         ]
         results = replay.run(jaxpr, arguments)
         return (
-            jax.tree.unflatten(jax.tree.structure(state), map(replay.stored, results, shapes)),
+            jax.tree.unflatten(jax.tree.structure(state), map(replay.to_state, results, shapes)),
             jax.tree.unflatten(jax.tree.structure(outputs), map(whole, results[len(shapes) :])),
         )
 
@@ -83,12 +82,12 @@ class _Replay:
 
     sharding: Sharding
 
-    def held(self, array: Any, like: Any) -> Value:
+    def from_state(self, array: Any, like: Any) -> Value:
         """The value of an array that is cut as the state is."""
         axis = self.sharding.axis_of(like)
         return Whole(array, varies=False) if axis is None else Shard(array, axis, like.shape[axis])
 
-    def stored(self, value: Value, like: Any) -> Any:
+    def to_state(self, value: Value, like: Any) -> Any:
         """Undoes `held`. A shard of an array that varies is cut from the first replica's."""
         if (axis := self.sharding.axis_of(like)) is None:
             return whole(value)
@@ -141,16 +140,16 @@ class _Replay:
 
     def _results(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
         name, results = equation.primitive.name, None
-        is_plain = all(isinstance(x, Whole) for x in inputs)
+        all_whole = all(isinstance(x, Whole) for x in inputs)
         if is_mean(equation):
             results = self._means(equation, inputs)
-        elif name in _CALLS and not (is_plain and set(axes) <= {None}):
+        elif name in CALLS and not (all_whole and set(axes) <= {None}):
             results = self._call(equation, inputs, axes)
-        elif not is_plain:
+        elif not all_whole:
             rule = {"scan": self._scan, "cond": self._cond, "reduce_sum": self._sum}.get(name)
             results = (rule or self._elementwise)(equation, inputs, axes)
             results = results or self._added(equation, inputs) or _deferred(equation, inputs)
-        return results or _gathering(equation, inputs)
+        return results or _on_gathered_operands(equation, inputs)
 
     def _means(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         """Large arrays are reduce-scattered, and the others share one all-reduce."""
@@ -160,36 +159,36 @@ class _Replay:
         means = iter(mean_over_replicas(*map(whole, small)) if small else ())
         values = [Whole(next(means), False) if x.varies else x for x in values]
         return [
-            with_array(x, x.array.astype(_aval(atom).dtype)) if _is_plain_shard(x) else x
+            with_array(x, x.array.astype(aval_of(atom).dtype)) if _is_plain_shard(x) else x
             for x, atom in zip(values, equation.outvars, strict=True)
         ]
 
     def _call(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
         params = equation.params
         if params.get("differentiated") and params["prevent_cse"]:  # as JAX compiles `remat`
-            inputs = after_each_other(inputs)
-        return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs, axes)
+            inputs = with_barrier(inputs)
+        return self.run(called_jaxpr(equation), inputs, axes)
 
     def _elementwise(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
         shards = [x for x in inputs if isinstance(x, Shard)]
         if equation.primitive.name not in _ELEMENTWISE or not shards:
             return None
-        shape, axis = _aval(equation.outvars[0]).shape, shards[0].axis
-        if any(x.then for x in shards) or any(x.varies for x in inputs):
+        shape, axis = aval_of(equation.outvars[0]).shape, shards[0].axis
+        if any(x.deferred for x in shards) or any(x.varies for x in inputs):
             return None
 
         def own(value: Value, atom: Any) -> Any:
             is_repeated = atom.aval.shape[axis : axis + 1] != (shape[axis],)
             return whole(value) if is_repeated else own_shard(value, axis, self.sharding).array
 
-        (result,) = _bound(equation, list(map(own, inputs, equation.invars)))
+        (result,) = _evaluate(equation, list(map(own, inputs, equation.invars)))
         return [Shard(result, axis, shape[axis])]
 
     def _sum(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
         (x,) = inputs
-        if not isinstance(x, Shard) or x.then or x.axis not in equation.params["axes"]:
+        if not isinstance(x, Shard) or x.deferred or x.axis not in equation.params["axes"]:
             return None
-        return list(map(Addend, _bound(equation, [without_padding(x, self.sharding)])))
+        return list(map(Addend, _evaluate(equation, [without_padding(x, self.sharding)])))
 
     def _added(self, equation: core.JaxprEqn, inputs: list[Value]) -> Any:
         """Addends are added first, so that a norm over all arrays takes one all-reduce."""
@@ -199,37 +198,44 @@ class _Replay:
             return None
         count = self.sharding.count
         terms = [x.array if isinstance(x, Addend) else jnp.divide(x.array, count) for x in inputs]
-        return list(map(Addend, _bound(equation, terms)))
+        return list(map(Addend, _evaluate(equation, terms)))
 
     def _scan(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
         """Stacked layers are gathered, and their gradients scattered, inside the loop."""
         params = equation.params
         first, carried = scan_counts(params)
         end = first + carried
-        stays = [n >= end and _is_plain_shard(x) and x.axis > 0 for n, x in enumerate(inputs)]
-        gathered = iter(operands_of([x for x, s in zip(inputs, stays, strict=True) if not s]))
+        stays_sharded = [
+            n >= end and _is_plain_shard(x) and x.axis > 0 for n, x in enumerate(inputs)
+        ]
+        gathered = iter(
+            operands_of([x for x, s in zip(inputs, stays_sharded, strict=True) if not s])
+        )
         values = [
-            x if s else Whole(next(gathered), x.varies) for x, s in zip(inputs, stays, strict=True)
+            x if s else Whole(next(gathered), x.varies)
+            for x, s in zip(inputs, stays_sharded, strict=True)
         ]
         averaged = [axis - 1 if axis and n >= carried else None for n, axis in enumerate(axes)]
-        made: list[Value] = []
+        stacked: list[Value] = []
         varies = _varies(equation, inputs)
 
         def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
             arguments = [*values[:first], *(Whole(x, varies) for x in carry)]
-            arguments += [_moved(x, row, -1) for x, row in zip(values[end:], rows, strict=True)]
+            arguments += [
+                _with_shifted_axis(x, row, -1) for x, row in zip(values[end:], rows, strict=True)
+            ]
             results = self.run(params["jaxpr"], arguments, averaged)
-            made[:] = [
+            stacked[:] = [
                 x if _is_plain_shard(x) else Whole(whole(x), varies) for x in results[carried:]
             ]
-            return list(map(whole, results[:carried])), [x.array for x in made]
+            return list(map(whole, results[:carried])), [x.array for x in stacked]
 
         options = {key: params[key] for key in ("length", "reverse", "unroll")}
         arrays = [x.array for x in values]
         carry, stacks = lax.scan(body, arrays[first:end], arrays[end:], **options)
         return [
             *(Whole(x, varies) for x in carry),
-            *(_moved(x, stack, 1) for x, stack in zip(made, stacks, strict=True)),
+            *(_with_shifted_axis(x, stack, 1) for x, stack in zip(stacked, stacks, strict=True)),
         ]
 
     def _cond(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
@@ -240,27 +246,27 @@ class _Replay:
         shapes = [x.aval for x in equation.outvars]
 
         def branch(jaxpr: Any) -> Callable[[], list[Any]]:
-            return lambda: list(map(self.stored, self.run(jaxpr, operands), shapes))
+            return lambda: list(map(self.to_state, self.run(jaxpr, operands), shapes))
 
         chosen = lax.switch(whole(index), list(map(branch, equation.params["branches"])))
-        return list(map(self.held, chosen, shapes))
+        return list(map(self.from_state, chosen, shapes))
 
 
-def _gathering(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+def _on_gathered_operands(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
     operands, name = operands_of(inputs), equation.primitive.name
     is_total = name == "psum" and AXIS in equation.params["axes"]
     varies = not is_total and _varies(equation, inputs)
     fill = operands[0] if name == "broadcast_in_dim" and not np.ndim(operands[0]) else None
-    return [Whole(x, varies, fill) for x in _bound(equation, operands)]
+    return [Whole(x, varies, fill) for x in _evaluate(equation, operands)]
 
 
 def _deferred(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | None:
     if equation.primitive.name not in _REARRANGING or not isinstance(x := inputs[0], Shard):
         return None
-    return [replace(x, then=(*x.then, lambda array: _bound(equation, [array])[0]))]
+    return [replace(x, deferred=(*x.deferred, lambda array: _evaluate(equation, [array])[0]))]
 
 
-def _moved(like: Value, array: Any, by: int) -> Value:
+def _with_shifted_axis(like: Value, array: Any, by: int) -> Value:
     """A value that is held like another, and has one leading axis more or less."""
     if isinstance(like, Shard):
         return Shard(array, like.axis + by, like.size)
@@ -268,8 +274,8 @@ def _moved(like: Value, array: Any, by: int) -> Value:
 
 
 def _varies(equation: core.JaxprEqn, inputs: list[Value]) -> bool:
-    is_own = (x.primitive is lax.axis_index_p for x in equations_in([equation]))
-    return any(x.varies for x in inputs) or any(is_own)
+    reads_axis_index = (x.primitive is lax.axis_index_p for x in equations_in([equation]))
+    return any(x.varies for x in inputs) or any(reads_axis_index)
 
 
 def _widens_floats(equation: core.JaxprEqn) -> bool:
@@ -283,14 +289,10 @@ def _is_float(atom: Any) -> bool:
 
 
 def _is_plain_shard(value: Value) -> TypeGuard[Shard]:
-    return isinstance(value, Shard) and not value.then
+    return isinstance(value, Shard) and not value.deferred
 
 
-def _aval(atom: Any) -> Any:
-    return atom.aval
-
-
-def _bound(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+def _evaluate(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """Has JAX evaluate one equation, as the way to bind a primitive differs among its versions."""
     empty = jax.make_jaxpr(lambda *_: ())(*operands).jaxpr
     unscoped = equation.source_info.replace(name_stack=source_info_util.NameStack())

@@ -29,7 +29,7 @@ class Shard:
     axis: int
     size: int  # of that axis, without the padding
     # Reshapes and the like, which wait until the value is gathered so that it need not stay whole.
-    then: tuple[Callable[[Array], Array], ...] = ()
+    deferred: tuple[Callable[[Array], Array], ...] = ()
     varies: bool = field(default=False, init=False)
 
 
@@ -55,7 +55,7 @@ def whole(value: Value) -> Any:
     # Every back end's collectives work on the first axis.
     padded = lax.all_gather(jnp.moveaxis(value.array, value.axis, 0), AXIS, tiled=True)
     x = jnp.moveaxis(lax.slice_in_dim(padded, 0, value.size), 0, value.axis)
-    for change in value.then:
+    for change in value.deferred:
         x = change(x)
     return x
 
@@ -69,12 +69,12 @@ def operands_of(values: Sequence[Value]) -> list[Any]:
     shards = [x for x in values if isinstance(x, Shard)]
     others = [x for x in values if x.varies]
     if shards and others:
-        tied = dict(zip(shards + others, after_each_other(shards + others), strict=True))
+        tied = dict(zip(shards + others, with_barrier(shards + others), strict=True))
         values = [tied.get(x, x) for x in values]
     return list(map(whole, values))
 
 
-def after_each_other(values: Sequence[Value]) -> list[Value]:
+def with_barrier(values: Sequence[Value]) -> list[Value]:
     """Returns the same values, of which none can be used until all have been computed."""
     arrays = lax.optimization_barrier([x.array for x in values])
     return [with_array(x, array) for x, array in zip(values, arrays, strict=True)]
@@ -83,13 +83,13 @@ def after_each_other(values: Sequence[Value]) -> list[Value]:
 def with_array(value: Value, array: Array) -> Value:
     """Returns a value that is held as this one is."""
     if isinstance(value, Shard):
-        return Shard(array, value.axis, value.size, value.then)
+        return Shard(array, value.axis, value.size, value.deferred)
     return Addend(array) if isinstance(value, Addend) else Whole(array, value.varies)
 
 
 def own_shard(value: Value, axis: int, sharding: Sharding) -> Shard:
     """Returns this replica's shard of a value that is the same on all replicas."""
-    if isinstance(value, Shard) and value.axis == axis and not value.then:
+    if isinstance(value, Shard) and value.axis == axis and not value.deferred:
         return value
     x = jnp.asarray(whole(value))
     length = sharding.length(size := x.shape[axis])

@@ -135,14 +135,14 @@ class Rank:
 
     def missing(self, _: Arrays, keys: list[str | None]) -> Arrays:
         """Which arrays `write` needs: those without a key, and those that no program holds."""
-        held = self._held()
+        held = self._shared_tensors()
         return [np.array([key not in held for key in keys], bool)]
 
     def write(
         self, missing: Arrays, program: str, keys: dict[str, Any], lent: dict[str, Any]
     ) -> Arrays:
         """By its position, each tensor is either among the `keys` or `lent` by another program."""
-        held, sent = self._held(), map(self._ms.Tensor, missing)
+        held, sent = self._shared_tensors(), map(self._ms.Tensor, missing)
         state = {n: held[key] if key in held else next(sent) for n, key in keys.items()}
         state.update((n, self._region(*region)) for n, region in lent.items())
         self._states[program] = [state[n] for n in sorted(state, key=int)]
@@ -164,7 +164,7 @@ class Rank:
             x = x.permute(tuple(permutation)).contiguous()
         return x
 
-    def _held(self) -> dict[Any, Any]:
+    def _shared_tensors(self) -> dict[Any, Any]:
         return {key: x for shared in self._shared.values() for key, x in shared.items()}
 
     def read(self, _: Arrays, program: str) -> Arrays:
