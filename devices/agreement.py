@@ -1,4 +1,4 @@
-"""How far two devices' results may lie apart."""
+"""The tolerances and the error measure with which two devices' results are compared."""
 
 import math
 

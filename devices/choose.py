@@ -30,18 +30,18 @@ from ropeway.ranges import Precision
 
 @dataclass(frozen=True)
 class Choice:
-    """The device that was opened for a job, and why any before it were passed over."""
+    """The device that was opened for a job, and why any earlier candidates were skipped."""
 
     target: Target
-    device: DeviceConfig  # of the target
+    device: DeviceConfig  # the config that opened the target
     requested: str
     passed_over: dict[str, str]  # why each device before the chosen one was not usable
-    stands_in: bool = False  # in a dry run, for devices that are not there
+    stands_in: bool = False  # whether a dry run uses virtual devices in place of absent ones
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The open device, and the precision, that a stage compares the chosen device with."""
+    """The open device and the precision that a stage compares the chosen device with."""
 
     target: Target
     device: DeviceConfig
@@ -63,7 +63,7 @@ def opened(job: Job, hosts: Hosts = ALONE) -> Iterator[tuple[Choice, Reference |
 def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
     """Opens the job's device, or its first usable fallback, for the length of the block."""
     config = job.config
-    if wanted := job.reference_to_start:  # JAX starts only once, with what either of them needs
+    if wanted := job.reference_to_start:  # JAX starts once, so it must suit both devices
         count = max(parallel.devices or CPU_REPLICAS for parallel in (config.parallel, wanted))
         start_jax(
             accelerators=True,
@@ -85,7 +85,7 @@ def opened_choice(job: Job, hosts: Hosts = ALONE) -> Iterator[Choice]:
 
 @dataclass
 class _DryTarget:
-    """A target with other facts. A user's own may not allow them to be changed."""
+    """A wrapper that gives a target another `info`, since a user's own target may be frozen."""
 
     info: TargetInfo
     real: Target
@@ -102,7 +102,10 @@ class _DryTarget:
 
 @contextmanager
 def opened_for_a_dry_run(job: Job) -> Iterator[tuple[Choice, Reference | None]]:
-    """As `opened`, but with stand-ins if `parallel.devices` asks for more than there are."""
+    """Opens the job's device and reference as `opened` does, but for a dry run.
+
+    If `parallel.devices` asks for more devices than there are, virtual CPU devices stand in.
+    """
     config, count = job.config, job.config.parallel.devices or 1
     if count > 1:
         reference = job.reference_to_start
@@ -158,7 +161,7 @@ def open_target(
 
 
 def shard_state_on(target: Target) -> None:
-    """Makes a target shard the state of the programs that it loads from now on."""
+    """Makes a target shard the state of every program that it loads after this call."""
     require(target, "fsdp", "parallel=fsdp")
     target.info = replace(target.info, sharding=Sharding(target.info.replicas))
 

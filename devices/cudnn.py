@@ -1,4 +1,4 @@
-"""For NVIDIA cards: cuDNN's fused attention in place of XLA's, wherever it takes the operands."""
+"""The rewrite for NVIDIA cards, which uses cuDNN's fused attention wherever cuDNN supports it."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from ropeway.devices.target import Tree
 
 
 def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
-    """Computes `forward()`, without ever holding a half-precision attention's matrix of scores."""
+    """Computes `forward()` with fused half-precision attention, which stores no score matrix."""
     return rewritten(forward, _fused)
 
 
@@ -24,5 +24,5 @@ def _fused(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:
     )
     try:
         return as_call(fused, equation.invars, equation)
-    except NotImplementedError:  # how JAX refuses a type or a head size, which depends on the card
+    except NotImplementedError:  # cuDNN lacks this type or head size on this card
         return None

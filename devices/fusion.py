@@ -1,9 +1,9 @@
-"""For XLA on a CPU: other ways to compute the layers that it runs far below its speed.
+"""Faster forms of the layers that XLA computes slowly on a CPU.
 
 A narrow convolution and the 2×2 max-pooling after it become one matrix product. A depthwise
-convolution becomes a sum of shifted inputs, and a dense layer on sequences a product of two
-matrices. The rewrite works on the traced forward pass, so any model gains from it, with the same
-parameters.
+convolution becomes a sum of shifted inputs, and a dense layer on sequences becomes a product of two
+matrices. The rewrite works on the traced forward pass, so it applies to any model and leaves the
+parameters as they are.
 """
 
 import functools
@@ -20,10 +20,10 @@ from jax.extend import core
 from ropeway.devices.jaxprs import Makers, as_call, aval_of, is_call_of, rewritten, shape_of
 from ropeway.devices.target import Tree
 
-_MOST_CHANNELS = 8  # of the input. With more, XLA's convolution is as fast
-# Columns × channels: wide enough to fill a product, and narrow enough to waste little.
+_MOST_CHANNELS = 8  # input channels. With more, XLA's convolution is just as fast
+# A tile's columns × channels: enough for an efficient product, and few enough to waste little.
 _TILE_OUTPUTS = 48
-_MOST_TAPS = 49  # of a depthwise kernel, as each adds to the time to compile
+_MOST_TAPS = 49  # entries of a depthwise kernel. Each one adds to the compile time
 _WINDOW = (1, 2, 2, 1)
 NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
@@ -60,15 +60,16 @@ def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:
 
 
 def fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-    """Returns one product for a narrow convolution and its pooling.
+    """Returns one matrix product for this max-pooling and a narrow convolution before it.
 
-    A bias and a ReLU may stand between the two, as both commute with the maximum.
+    It returns None for any other pattern. A bias and a ReLU may stand between the two layers, as
+    both commute with the maximum.
     """
     if not _is_plain_pool(pool):
         return None
     biases: Sequence[Any] = ()
     source = makers.get(pool.invars[0])
-    # The gradient of JAX's own ReLU is 0 at 0, so it does not matter which of those wins a tie.
+    # The gradient of JAX's own ReLU is 0 at 0, so it does not matter which zero wins a tie.
     has_relu = source is not None and is_call_of(jax.nn.relu, source)
     if source and has_relu:
         source = makers.get(source.invars[0])
@@ -139,7 +140,7 @@ def _is_narrow_convolution(equation: core.JaxprEqn) -> bool:
 def _shifts(
     x: Array, window: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]
 ) -> list[Array]:
-    """For each place in the window, row by row, what it sees of x."""
+    """Returns the slice of x that each position in the window reads, in row-major order."""
     edges = [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)]
     x = lax.pad(x, jnp.zeros((), x.dtype), edges)
     batch, rows, columns, channels = x.shape
@@ -155,7 +156,11 @@ def _shifts(
 
 
 def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:
-    """Each tile, two rows of the convolution's result, is one patch of x times a banded matrix."""
+    """Computes a convolution and the 2×2 max-pooling after it as one matrix product.
+
+    The convolution's result is cut into tiles of two rows. Each tile is one patch of x times a
+    banded matrix.
+    """
     batch, (kernel_rows, kernel_columns, channels, outputs) = len(x), kernel.shape
     rows, columns = (
         (x.shape[1 + axis] + sum(padding[axis]) - kernel.shape[axis] + 1) // 2 for axis in (0, 1)
@@ -164,7 +169,7 @@ def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> A
     tiles, row_pairs = math.ceil(2 * columns / tile), kernel_rows // 2 + 1
     span = tile + kernel_columns - 1
 
-    # Padded or cut to whole pairs of rows and whole tiles.
+    # Pad or crop x to whole pairs of rows and whole tiles.
     sides = 2 * (rows + row_pairs - 1), (tiles - 1) * tile + span
     edges = [
         (before, side - before - size, 0)
@@ -178,11 +183,11 @@ def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> A
     patches = jnp.concatenate([strips[:, n : n + rows] for n in range(row_pairs)], axis=3)
 
     def band(inputs: int, results: int, taps: int) -> Array:
-        """[input, result, tap]: whether that tap of that result reads that input."""
+        """Returns [input, result, tap], which is 1 where that result's tap reads that input."""
         places = jnp.arange(results)[:, None] + jnp.arange(taps)
         return (jnp.arange(inputs)[:, None, None] == places).astype(x.dtype)
 
-    # Its columns are ordered so that each quarter is one member of every pooling window.
+    # The columns are ordered so that each quarter of them gives one member of every pooling window.
     across = band(span, tile, kernel_columns).reshape(span, tile // 2, 2, kernel_columns)
     matrix = jnp.einsum(
         "vyh,utxw,hwco->vucyxto", band(2 * row_pairs, 2, kernel_rows), across, kernel
@@ -194,7 +199,7 @@ def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> A
 
 @jax.custom_vjp
 def _first_largest(*members: Array) -> Array:
-    """Of equal members, the first gets the whole gradient, as in XLA's pooling."""
+    """Returns the elementwise maximum. In a tie the first gets the gradient, as in XLA."""
     return functools.reduce(jnp.maximum, members)
 
 

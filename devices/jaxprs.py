@@ -19,7 +19,7 @@ _WITH_BODIES = ("jit", "closed_call", "remat2", "scan", "cond")
 
 
 def rewritten(forward: Callable[[], Tree], replacement: Replacement) -> Tree:
-    """Computes `forward()`, with each equation for which there is a replacement replaced."""
+    """Computes `forward()`, replacing each equation for which `replacement` returns a new one."""
     closed, shapes = jax.make_jaxpr(forward, return_shape=True)()
     results = core.jaxpr_as_fun(_replaced(closed, replacement))()
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -28,7 +28,7 @@ def rewritten(forward: Callable[[], Tree], replacement: Replacement) -> Tree:
 def as_call(
     function: Callable[..., Tree], operands: Sequence[Any], replaced: core.JaxprEqn
 ) -> core.JaxprEqn:
-    """Returns an equation that calls `function` on these variables, in another's place."""
+    """Returns an equation that calls `function` on `operands`, to take the place of `replaced`."""
     (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in operands)).eqns
     closed_over = call.invars[: len(call.invars) - len(operands)]
     assert not closed_over, "a replacement takes all its arrays as arguments"
@@ -77,13 +77,16 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def maker_of(atom: Any, makers: Makers, primitive: Any = None) -> core.JaxprEqn | None:
-    """Returns the equation that gives a variable, if there is one of this primitive, or of any."""
+    """Returns the equation that produces a variable, or None.
+
+    If `primitive` is given, an equation of any other primitive also gives None.
+    """
     maker = None if isinstance(atom, core.Literal) else makers.get(atom)
     return maker if maker and primitive in (None, maker.primitive) else None
 
 
 def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **options: Any) -> bool:
-    """Whether an equation calls this function of JAX's, with just these options."""
+    """Returns whether an equation calls this JAX function, with exactly these options."""
     body = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
     if (
         not isinstance(body, core.ClosedJaxpr)
@@ -100,12 +103,15 @@ def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **op
 
 
 def _text(body: core.ClosedJaxpr) -> str:
-    """Without its products' precision, which comes from the context that it was traced in."""
+    """Returns a jaxpr's text without matmul precisions, which depend on the tracing context."""
     return re.sub(r"\s|precision=(\([^)]*\)|\S+)", "", str(body))
 
 
 def _replaced(body: Any, replacement: Replacement) -> Any:
-    """A jaxpr, or a `cond`'s tuple of them. It is the same object if nothing in it has changed."""
+    """Applies `replacement` to a jaxpr, or to the tuple of a `cond`'s branches.
+
+    If nothing changes, the result is the same object.
+    """
     if isinstance(body, tuple):
         branches = tuple(_replaced(branch, replacement) for branch in body)
         return body if branches == body else branches

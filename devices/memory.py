@@ -1,4 +1,4 @@
-"""How much memory this machine gives a process, and refusing what cannot fit."""
+"""Finding how much memory this process may use, and refusing work that cannot fit."""
 
 import re
 from contextlib import suppress
@@ -8,7 +8,7 @@ import psutil
 
 from ropeway.errors import UserError
 
-# XLA's words, and MindSpore's as they stand in the log of a rank that has died.
+# XLA's messages, and those that MindSpore leaves in the log of a dead rank.
 _OUT_OF_MEMORY = re.compile(
     r"RESOURCE_EXHAUSTED: (Out of memory|Failed to allocate)|Out of memory allocating"
     r"|Memory not enough|memory isn't enough"
@@ -21,7 +21,7 @@ def usable_memory(root: Path = Path("/")) -> int:
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers not in ("", "memory"):  # of cgroup version 2, and of version 1
+            if controllers not in ("", "memory"):  # cgroup v2 has "", and v1 has "memory"
                 continue
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             for group in Path(path), *Path(path).parents:
@@ -38,12 +38,12 @@ def bytes_text(size: float) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Returns whether an error is a back end's for memory that it could not allocate."""
+    """Returns whether an error says that a back end could not allocate memory."""
     return not isinstance(error, UserError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def require_memory(needed: float, what: str, fix: str) -> None:
-    """Refuses something that needs more bytes than this machine has."""
+    """Raises `UserError` if `needed` is more bytes than this machine has."""
     if needed > (usable := usable_memory()):
         raise UserError(
             f"{what} needs about {bytes_text(needed)} of memory, and this machine has "

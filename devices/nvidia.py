@@ -1,4 +1,4 @@
-"""What this machine has of NVIDIA's: a card that JAX cannot use, a driver, TensorFloat-32."""
+"""Detecting NVIDIA's driver, TensorFloat-32, and a card that JAX cannot use."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path("/")
-_CUDA_13_DRIVER = 580  # the oldest that it runs on
+_CUDA_13_DRIVER = 580  # the oldest driver that CUDA 13 runs on
 
 
 def install_command() -> str:
@@ -18,14 +18,17 @@ def install_command() -> str:
 
 
 def has_tf32(device: Any) -> bool:
-    """Whether one of JAX's GPUs has TensorFloat-32, which came with compute capability 8."""
+    """Returns whether a JAX GPU has TensorFloat-32, which needs compute capability 8 or later."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return major.isdecimal() and int(major) >= 8
 
 
 def unused_card_note() -> str:
-    """Returns what to tell a user for whom JAX has found only the CPU, if there is a card."""
-    in_wsl = ROOT / "usr/lib/wsl/lib/libcuda.so"  # which has no device files for its cards
+    """Returns a note for a user whose NVIDIA card JAX has not found, or "" if none is due.
+
+    Call it only when JAX has found nothing but the CPU.
+    """
+    in_wsl = ROOT / "usr/lib/wsl/lib/libcuda.so"  # WSL has no device files for its cards
     has_card = any((ROOT / "dev").glob("nvidia[0-9]*")) or in_wsl.exists()
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not has_card or is_hidden or os.environ.get("JAX_PLATFORMS") == "cpu":

@@ -1,4 +1,4 @@
-"""The operator suite: the kernels that training depends on, one at a time, against a reference."""
+"""The operator suite, which compares each kernel that training needs with a reference device."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ class Case:
     variant: str
     function: Callable[..., Array]
     shapes: Sequence[tuple[int, ...]]
-    gradients: Sequence[str]  # a name for each operand's
+    gradients: Sequence[str]  # a name for each operand's gradient
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def _findings(
 
 
 def _numbers(shape: tuple[int, ...], seed: int) -> np.ndarray:
-    """Tenths: they tie in a pool in every precision, and they need every bit of a float32."""
+    """Returns random tenths, which tie in pooling at any precision and use all bits of float32."""
     return np.random.RandomState(seed).randint(-20, 21, shape).astype(np.float32) / 10
 
 
@@ -158,7 +158,7 @@ def _step(case: Case, precision: Precision, rewrite: Rewrite = operator.call) ->
 
 
 def _run_once(target: Target, step: Step, state: Tree) -> list[np.ndarray]:
-    """The step's outputs, each [replicas, ...]."""
+    """Runs one step on a target, and returns its outputs, each [replicas, ...]."""
     rows = np.zeros((1, target.info.replicas), np.float32)
     program = target.load(step, Signature.of(state, (), rows[0], max_steps=1))
     program.compile()

@@ -33,7 +33,8 @@ def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
 def on_any_device(forward: Callable[[], Tree], precision: Precision) -> Tree:
     """Computes `forward()` without the algorithm for fp16 products that only GPUs have.
 
-    `jax.nn.dot_product_attention` asks for it. The products' types alone mean the same.
+    `jax.nn.dot_product_attention` asks for that algorithm. Dropping it is safe, because the types
+    of a product's operands and result say the same.
     """
 
     def plain(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:

@@ -27,40 +27,44 @@ def is_mean(equation: core.JaxprEqn) -> bool:
 
 @dataclass(frozen=True)
 class Replicas:
-    """The division of a global batch into microbatches, and of each among the replicas."""
+    """The division of a global batch into microbatches, and of each among the replicas.
+
+    A piece is one replica's rows of one microbatch.
+    """
 
     count: int
-    microbatches: int = 1  # which are taken one after the other
-    microbatch: Tree = 0  # the one in hand
-    are_sharded: bool = False  # whether each holds only a shard of the state
+    microbatches: int = 1  # how many there are. They are computed one after the other
+    microbatch: Tree = 0  # the index of the current microbatch
+    are_sharded: bool = False  # whether each replica holds only a shard of the state
 
     @property
     def pieces(self) -> int:
+        """The number of pieces in the global batch."""
         return self.microbatches * self.count
 
     @property
     def piece(self) -> Tree:
-        """The number of this replica's piece of the global batch."""
+        """The index of this replica's current piece in the global batch."""
         return self.microbatch * self.count + (jax.lax.axis_index(AXIS) if self.axis else 0)
 
     @property
     def axis(self) -> str | None:
-        """The axis of collectives. A lone replica has none, so its step is a plain function."""
+        """The axis name for collectives, or None for one replica, whose step needs none."""
         return AXIS if self.count > 1 else None
 
     def mean(self, tree: Tree) -> Tree:
-        """In one collective, as each has a latency of its own."""
+        """Returns a tree's mean over the replicas, in one all-reduce to pay the latency once."""
         if not self.axis:
             return tree
         leaves, structure = jax.tree.flatten(tree)
         return jax.tree.unflatten(structure, mean_over_replicas(*leaves))
 
     def mean_if(self, is_due: jax.Array, tree: Tree) -> Tree:
-        """The tree itself, and no collective, unless `is_due`."""
+        """Returns the tree's mean if `is_due`, and otherwise the tree, without an all-reduce."""
         return jax.lax.cond(is_due, self.mean, lambda same: same, tree) if self.axis else tree
 
     def own_rows(self, rows: jax.Array) -> jax.Array:
-        """[global batch, ...] -> [this replica's batch, ...]"""
+        """Selects this replica's piece: [global batch, ...] -> [rows of the piece, ...]."""
         if self.microbatches > 1:
             rows = rows.reshape(self.microbatches, -1, *rows.shape[1:])[self.microbatch]
         if not self.axis:

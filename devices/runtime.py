@@ -18,7 +18,7 @@ from ropeway.devices.hosts.xla import initialize
 from ropeway.errors import UserError
 from ropeway.interpreter import environment
 
-MOST_CPU_DEVICES = 256  # XLA has no more threads for them, and an all-reduce needs one for each
+MOST_CPU_DEVICES = 256  # an all-reduce needs a thread for each device, and XLA has no more
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '([^']*)'"
 
@@ -42,7 +42,7 @@ def start_jax(
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)
     if hosts.place.count > 1:
         initialize(hosts)
-    # A GPU's memory is taken as it is needed, since a benchmark or a trial opens the GPU too.
+    # GPU memory is not preallocated, since a benchmark or a trial opens the GPU too.
     variables = {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
     with environment(variables | ({"PJRT_NPROC": str(threads)} if threads else {})):
         try:
@@ -52,7 +52,7 @@ def start_jax(
 
 
 def _drop_damaged_programs(folder: Path) -> None:
-    """JAX warns of a cache entry that it cannot read, but never replaces it."""
+    """Deletes each cache entry that JAX warns it cannot read, since JAX never replaces it."""
     show = warnings.showwarning
 
     def drop_or_show(message: Any, *arguments: Any, **named: Any) -> None:
@@ -76,9 +76,9 @@ def cpu_name() -> str:
 
 
 def peak_host_memory(pid: int | None = None) -> int:
-    """Returns the largest resident size so far of a process, by default this one, in bytes.
+    """Returns the peak resident size of a process, by default this one, in bytes.
 
-    Where the system records no peak, it returns the present size.
+    Where the system records no peak, it returns the current size.
     """
     process = psutil.Process(pid)
     status = Path(f"/proc/{process.pid}/status")

@@ -1,4 +1,4 @@
-"""What every back end offers."""
+"""The `Target` and `Program` protocols that every back end implements, and their helpers."""
 
 import functools
 import math
@@ -17,10 +17,10 @@ from ropeway.ranges import Precision
 Tree = Any  # a pytree of arrays
 
 # (state, shared, rows) -> (state, outputs), written for one replica. Every replica holds the
-# same state and sees the same shared values, and its own part of the leading axis of rows.
+# same state and sees the same shared values, and gets its own slice of the leading axis of rows.
 Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 
-# A chunk of steps that has been sent to a target. Calling it, once, takes those steps.
+# A chunk of steps that has been sent to a target. Call it once, to take those steps.
 Sent = Callable[[], Tree]
 
 # Calls a model's forward pass, and may compute it in a faster way before it is differentiated.
@@ -37,7 +37,10 @@ class DeviceAbsent(UserError):
 
 
 class TooFewDevices(UserError):
-    """The error for a job that asks for more devices than there are. A dry run goes on."""
+    """The error for a job that asks for more devices than there are.
+
+    A dry run catches it, and continues on stand-in devices.
+    """
 
 
 @dataclass(frozen=True)
@@ -47,20 +50,25 @@ class Signature:
     state: Tree
     shared: Tree
     rows: Tree
-    max_steps: int | None = None  # in one call of `run`, if the caller knows
-    min_steps: int = 1  # that one call must be able to take
+    max_steps: int | None = None  # the most steps in one call of `run`, if the caller knows
+    min_steps: int = 1  # the steps that one call must be able to take
 
     @classmethod
     def of(
         cls, state: Tree, shared: Tree, rows: Tree, max_steps: int | None = None, min_steps: int = 1
     ) -> "Signature":
+        """Returns the signature of a step that takes arrays like these."""
+
         def shapes(tree: Tree) -> Tree:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
         return cls(shapes(state), shapes(shared), shapes(rows), max_steps, min_steps)
 
     def steps_per_chunk(self, more_bytes: int = 0) -> int:
-        """How many steps to take at once, so that their rows and `more_bytes` each stay small."""
+        """Returns how many steps to take in one call, so that a chunk stays small in memory.
+
+        Each step takes the bytes of its rows, plus `more_bytes`.
+        """
         fitting = _CHUNK_BYTES // max(size_in_bytes(self.rows) + more_bytes, 1)
         return max(self.min_steps, min(fitting, self.max_steps or _CHUNK_STEPS))
 
@@ -77,33 +85,35 @@ class TargetInfo:
     name: str  # the device option that is really in use: never "auto"
     hardware: str
     replicas: int
-    # The precisions, "data_parallel", "fsdp", "benchmark", "trace", and "jit" if `jax.jit` computes
-    # on it.
+    # The precisions that the target has, and any of "data_parallel", "fsdp", "benchmark", "trace"
+    # and "jit". The last means that `jax.jit` computes on this device.
     capabilities: frozenset[str]
     versions: dict[str, str]
-    available: int | None = None  # accelerators that it could use; None on a CPU
-    visibility_variable: str | None = None  # limits a process to some of those
-    share: range | None = None  # this process's replicas, if others have the rest
+    available: int | None = None  # how many accelerators the job could use; None on a CPU
+    visibility_variable: str | None = None  # the environment variable that hides accelerators
+    share: range | None = None  # this process's replicas, if other processes run the rest
     rewrite: Rewrite = operator.call
-    note: str = ""  # what the user must know about results from here
+    note: str = ""  # what the user must know about this target's results
     tags: dict[str, str] = field(default_factory=dict)  # more facts for the run's record
     memory: int | None = None  # the bytes that each accelerator offers, if it is known
-    kernels: str = ""  # any that compute in place of its compiler's own
-    why_no_kernels: str = ""  # if it should have some, and they cannot be had
+    kernels: str = ""  # the library whose kernels replace the compiler's own, if any
+    why_no_kernels: str = ""  # why such kernels were wanted but are unavailable
     # The job sets these two once the target is open.
-    sharding: Sharding = field(default_factory=Sharding)  # of every program's state
+    sharding: Sharding = field(default_factory=Sharding)  # how every program's state is sharded
     is_dry: bool = False  # whether programs are only going to be examined, and so need not fit
 
     @property
     def own_replicas(self) -> range:
+        """The replicas that this process runs."""
         return self.share or range(self.replicas)
 
     @property
     def leads(self) -> bool:
-        """Of the processes in one job, only the leader prints and tracks."""
+        """Whether this process is the job's leader, the only one that prints and tracks."""
         return 0 in self.own_replicas
 
     def label(self, precision: str) -> str:
+        """Returns a short name for the target at a precision, such as "cpu ×2 fp32"."""
         count = f" ×{self.replicas}" if self.replicas > 1 else ""
         return f"{self.name}{count} {precision}"
 
@@ -113,38 +123,40 @@ class TargetInfo:
 
 
 class Program(Protocol):
-    """A step on a target, and the state that it carries from call to call.
+    """A step that is loaded on a target, with the state that it carries from call to call.
 
-    It may also have `send`, `view` and `peak_bytes`, which the functions below describe.
+    A program may also have the methods `send`, `view` and `peak_bytes`. The functions `send`,
+    `state_in_place` and `peak_bytes` below describe them.
     """
 
     capacity: int  # the most steps in one call of `run`
-    traffic: dict[str, float]  # what one step moves, where the target can tell
+    traffic: dict[str, float]  # one step's operators and bytes moved, if the target can tell
 
     def compile(self) -> None:
-        """Do the one-off work. Comes before every other call."""
+        """Does the one-off work, such as compiling. Call it before every other method."""
 
     def write(self, state: Tree) -> None:
-        """Give every replica this state. Arrays that the step never changes may be shared."""
+        """Gives every replica this state. Arrays that the step never changes may be shared."""
 
     def run(self, shared: Tree, rows: Tree) -> Tree:
-        """Take shared [steps, ...] and rows [steps, batch, ...] through the step, in order.
+        """Takes one step for each entry of shared [steps, ...] and rows [steps, batch, ...].
 
-        Only the rows of this process's replicas are read. Returns the outputs as NumPy arrays
+        It reads only the rows of this process's replicas, and returns the outputs as NumPy arrays
         [steps, replicas, ...]. How steps are grouped into calls never changes a result.
         """
 
     def read(self, replica: int = 0) -> Tree:
-        """A NumPy copy of a replica's state, counted from this process's first.
+        """Returns a NumPy copy of a replica's state. `replica` counts from this process's first.
 
-        Sharded arrays come whole, so all of a job's processes must then ask together.
+        Sharded arrays are gathered, so with a sharded state all of a job's processes must call this
+        together.
         """
 
     def agree(self, *values: int) -> list[int]:
-        """The largest of each value over the job's processes, so that all of them decide alike."""
+        """Returns each value's maximum over the job's processes, so that they all decide alike."""
 
     def listings(self) -> dict[str, str]:
-        """The program as text, by file name."""
+        """Returns the program as text, by file name."""
 
 
 class Target(Protocol):
@@ -153,13 +165,13 @@ class Target(Protocol):
     info: TargetInfo
 
     def load(self, step: Step, signature: Signature) -> Program:
-        """Trace the step, and refuse it if it cannot run here. Starts and compiles nothing."""
+        """Traces the step, and refuses it if it cannot run here. Starts and compiles nothing."""
 
     def peak_memory(self) -> int:
-        """The most bytes in use so far: on the accelerators, or else by the processes at work."""
+        """Returns the peak bytes used on the accelerators, or else by the computing processes."""
 
     def close(self) -> None:
-        """Release the devices. The programs are of no use afterwards."""
+        """Releases the devices. The target's programs cannot be used afterwards."""
 
 
 def on_host() -> AbstractContextManager[None]:
@@ -173,16 +185,17 @@ def on_host() -> AbstractContextManager[None]:
 def state_in_place(program: Program) -> Tree:
     """Returns a program's state, without a copy if the program offers a `view`.
 
-    Its arrays may be JAX's own or `Resident` ones, which the `write` of the target's other programs
-    takes. They are valid only until the program's next `run`.
+    The arrays may be JAX arrays or `Resident` ones, and any other program of the same target
+    accepts them in `write`. They are valid only until the program's next `run`.
     """
     return getattr(program, "view", program.read)()
 
 
 def send(program: Program, shared: Tree, rows: Tree) -> Sent:
-    """Does all of a `run` that needs no state, if the program can `send` ahead.
+    """Sends a chunk to a program, and returns the function that runs it.
 
-    It may be called from another thread while the program runs.
+    If the program has a `send` method, all work that needs no state is done at once. Another thread
+    may call this function while the program runs.
     """
     if sender := getattr(program, "send", None):
         return sender(shared, rows)
@@ -190,7 +203,7 @@ def send(program: Program, shared: Tree, rows: Tree) -> Sent:
 
 
 def peak_bytes(program: Program) -> int | None:
-    """Returns the most memory that a program will take on each device, if it can tell."""
+    """Returns a program's peak memory on each device in bytes, or None if it cannot tell."""
     return getattr(program, "peak_bytes", lambda: None)()
 
 
@@ -207,6 +220,6 @@ def require(target: Target, capability: str, setting: str) -> None:
 def require_precision(target: Target, precision: Precision, key: str = "train.precision") -> None:
     """Raises `UserError` if the target cannot compute in this `train.precision`.
 
-    `tf32` only allows fewer bits, so a target without it computes in fp32.
+    `tf32` permits fewer bits but does not demand them, so a target that lacks it computes in fp32.
     """
     require(target, "fp32" if precision == "tf32" else precision, f"{key}={precision}")

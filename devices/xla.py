@@ -1,4 +1,4 @@
-"""JAX's own devices: CPU, GPU and TPU, compiled by XLA or run op by op."""
+"""The targets for JAX's own devices: CPU, GPU and TPU, compiled by XLA or run op by op."""
 
 import functools
 import operator
@@ -30,18 +30,19 @@ from ropeway.devices.xla_placement import Placement
 from ropeway.devices.xla_program import XlaProgram
 from ropeway.errors import UserError
 
-# XLA gives convolutions and products to YNNPACK by default, whose kernel gradient takes up to six
-# times as long as Eigen's. It keeps the reductions, where it is ahead.
-# It also drops barriers early on a CPU, and then keeps what was to be gathered or computed again.
 _ON_CPU: dict[str, Any] = {
+    # By default XLA gives convolutions and products to YNNPACK, whose kernel gradient takes up to
+    # six times as long as Eigen's. This leaves YNNPACK only the reductions, where it is faster.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
+    # This pass drops barriers early. XLA would then keep values in memory that were meant to be
+    # gathered or computed again.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
-# By XLA's "Determinism (GPU)", the first covers scatters, products and convolutions. Max-pooling's
-# gradient becomes a scatter before that. The second keeps timings from choosing the kernels.
 _DETERMINISTIC: dict[str, Any] = {
+    # XLA's page "Determinism (GPU)" says that this covers scatters, products and convolutions. It
+    # also covers max-pooling's gradient, which has become a scatter by then.
     "xla_gpu_exclude_nondeterministic_ops": True,
-    "xla_gpu_autotune_level": 0,
+    "xla_gpu_autotune_level": 0,  # or timings would choose the kernels
 }
 _CAPABILITIES = frozenset({"fp32", "bf16", "fp16", "data_parallel", "fsdp", "trace", "jit"})
 
@@ -56,6 +57,7 @@ def _open(
     hosts: Hosts,
     native: bool = False,
 ) -> "XlaTarget":
+    """Opens a target on a JAX platform, or on the one that JAX prefers if `platform` is None."""
     host_count = hosts.place.count
     if op_by_op and host_count > 1:
         raise UserError("device=interpreter runs on one host. Use device=cpu.")
@@ -128,16 +130,17 @@ def _is_tf32_gpu(device: Any) -> bool:
 
 
 def _rewrite_for(device: Any, deterministic: bool) -> Rewrite:
-    # cuDNN's attention came with the cards that have TF32, and its gradient is not deterministic.
+    # cuDNN's attention needs a card with TF32, and its gradient is not deterministic.
     if _is_tf32_gpu(device) and not deterministic:
         return with_fused_attention
     return fused if device.platform == "cpu" else operator.call
 
 
 def stand_in(count: int) -> "XlaTarget | None":
-    """Returns a target for which a dry run can compile in place of `count` absent accelerators.
+    """Returns a target of `count` virtual CPU devices, on which a dry run can compile.
 
-    It has virtual CPU devices. It is None if JAX has been started with too few of those.
+    They stand in for absent accelerators. The result is None if JAX was started with too few
+    virtual devices.
     """
     if len(devices := jax.devices("cpu")[:count]) < count:
         return None

@@ -1,4 +1,4 @@
-"""Where arrays lie on a mesh of JAX's own devices, and how they get there and back."""
+"""Placing arrays on a mesh of JAX's own devices, and fetching them back."""
 
 import functools
 from dataclasses import dataclass
@@ -18,21 +18,22 @@ from ropeway.devices.target import Tree
 
 @dataclass(frozen=True)
 class Placement:
-    """A mesh with one replica on each device, and the way in which they share the state."""
+    """A mesh with one replica on each device, and how the state is sharded among them."""
 
     mesh: Mesh
     sharding: Sharding
 
     @property
     def everywhere(self) -> NamedSharding:
+        """The sharding that gives every replica the whole array."""
         return self.along(None)
 
     def along(self, axis: int | None) -> NamedSharding:
-        """Cut among the replicas along this axis."""
+        """Returns the sharding that splits this axis among the replicas. None splits no axis."""
         return NamedSharding(self.mesh, P() if axis is None else P(*[None] * axis, AXIS))
 
     def shapes(self, state: Tree) -> Tree:
-        """The state's arrays as JAX sees them: with their padding, and with their places."""
+        """Returns the global shapes of the state's arrays, with their padding and shardings."""
         return jax.tree.map(
             lambda x, padded: shapes_on(self.along(self.sharding.axis_of(x)), padded),
             state,
@@ -40,13 +41,16 @@ class Placement:
         )
 
     def put(self, arrays: list[Any], may_alias: list[bool]) -> list[jax.Array]:
-        """Places the state's arrays. A device is sent only its own shard of each."""
-        if self.mesh.is_multi_process:  # hosts with other CPUs may have drawn other last bits
+        """Places the state's arrays on the mesh. Each device receives only its own shards."""
+        if self.mesh.is_multi_process:  # on different CPUs, random weights may round differently
             arrays = self._as_on_first_host(arrays)
         return list(map(self._put, arrays, may_alias))
 
     def view(self, array: jax.Array, like: Any) -> jax.Array | Resident:
-        """An array of the state, with the shape that it has in the step."""
+        """Returns an array of the state without a copy.
+
+        A sharded array becomes a `Resident` with the unpadded shape of `like`.
+        """
         if self.sharding.axis_of(like) is None:
             return array
         own = functools.partial(self._own_piece, array, like)
@@ -62,7 +66,7 @@ class Placement:
         return [next(received) if sent else x for x, sent in zip(arrays, is_sent, strict=True)]
 
     def _is_placed(self, x: Any) -> bool:
-        """Whether an array is placed as the state needs it."""
+        """Returns whether an array already has the shape and sharding that the state needs."""
         array, wanted = x.place if isinstance(x, Resident) else x, self.shapes(x)
         if not isinstance(array, jax.Array) or array.shape != wanted.shape:
             return False
@@ -100,7 +104,7 @@ class Placement:
 
 
 def shapes_on(sharding: NamedSharding, tree: Tree, *leading: int) -> Tree:
-    """Returns the shapes of a tree's arrays, with more leading axes and with a place."""
+    """Returns the shapes of a tree's arrays, with this sharding and these extra leading axes."""
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding), tree
     )

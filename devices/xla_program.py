@@ -1,4 +1,4 @@
-"""A step on a mesh of JAX's own devices."""
+"""The program that runs a step on a mesh of JAX's own devices."""
 
 import functools
 import operator
@@ -24,8 +24,8 @@ class XlaProgram:
     """A `Program` that steps through a chunk on JAX's devices, in one loop or call by call.
 
     Chunks are padded to `capacity` and the loop's length is an argument, so that one compilation
-    serves chunks of every length. What the step returns as it got it, such as frozen weights, is
-    kept apart from the rest of the state, and is never copied.
+    serves chunks of every length. Arrays that the step returns unchanged, such as frozen weights,
+    are called fixed. They are kept apart from the rest of the state, and are never copied.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class XlaProgram:
         self._signature, self._placement, self._hosts = signature, placement, hosts
         self._op_by_op, self._compiler_options = op_by_op, compiler_options
         self._everywhere, self._by_replica = placement.everywhere, placement.along(1)
-        self._is_fixed: Tree = None  # for each array of the state, once the step has been traced
+        self._is_fixed: Tree = None  # a bool for each array of the state, set by tracing the step
         mesh, self._state_shapes = placement.mesh, placement.shapes(signature.state)
         own_step = on_shards(step, signature.state, placement.sharding)
 
@@ -57,7 +57,7 @@ class XlaProgram:
             return self._split_state(after)[0], outputs
 
         self._step = jax.jit(step_on_mesh)
-        # Placed as they will be in a chunk, or compiling would trace the step a second time.
+        # The arguments are sharded as in a chunk, or compiling would trace the step again.
         traced = self._step.trace(
             self._state_shapes,
             shapes_on(self._everywhere, signature.shared),
@@ -76,7 +76,7 @@ class XlaProgram:
         self._listings: dict[str, Any] = {"jaxpr.txt": self._jaxpr}
 
     def _split_state(self, state: Tree) -> tuple[list[Any], list[Any]]:
-        """The state's arrays that change, and those that do not."""
+        """Splits the state's arrays into those that change and those that are fixed."""
         changing: list[Any] = []
         fixed: list[Any] = []
         for x, is_fixed in zip(*map(jax.tree.leaves, (state, self._is_fixed)), strict=True):
@@ -88,6 +88,7 @@ class XlaProgram:
         return jax.tree.map(lambda is_fixed: next(sources[is_fixed]), self._is_fixed)
 
     def _advance(self, index: Any, carry: Tree, fixed: Tree, chunk: Tree) -> Tree:
+        """Takes the chunk's step at `index`, and writes its outputs into the carry."""
         changing, outputs = carry
         state = self._merge_state(changing, fixed)
         changing, output = self._step(state, *jax.tree.map(lambda x: x[index], chunk))
@@ -119,7 +120,7 @@ class XlaProgram:
         self._call = lowered.compile(self._compiler_options)
 
     def peak_bytes(self) -> int | None:
-        """The most memory that a call takes on each device, by the compiler's analysis."""
+        """Returns a call's peak memory on each device, by the compiler's analysis."""
         if self._op_by_op:
             return None
         if not hasattr(self, "_call"):
@@ -132,7 +133,7 @@ class XlaProgram:
     def write(self, state: Tree) -> None:
         self._changing: list[jax.Array] = []  # so that a device never holds two states
         self._fixed: list[jax.Array] = []
-        # What changes is copied, or donation would reuse the caller's memory.
+        # The changing arrays are copied, or donation would reuse the caller's memory.
         arrays = self._placement.put(*map(jax.tree.leaves, (state, self._is_fixed)))
         self._changing, self._fixed = self._split_state(arrays)
 

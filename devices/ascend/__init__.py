@@ -1,6 +1,8 @@
-"""The back end for Huawei Ascend NPUs, and for their rehearsal on a CPU, through MindSpore.
+"""The back end for Huawei Ascend NPUs, through MindSpore.
 
-The graph becomes a MindSpore module, which worker processes run in the vendor's own Python. May
-import `graph`, `hosts` and the shared modules of `devices`. Only `worker` imports MindSpore, and
-never in this process.
+The graph becomes a MindSpore module, which worker processes (the ranks) run in the vendor's own
+Python. `device=mindspore_cpu` runs the same path on a CPU, which is called the rehearsal.
+
+May import `graph`, `hosts` and the shared modules of `devices`. Only `worker` imports MindSpore,
+and never in this process.
 """

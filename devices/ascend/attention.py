@@ -5,16 +5,16 @@ from ropeway.devices.graph.attention import HIDDEN
 from ropeway.devices.graph.ir import Node
 
 _HALF = "float16", "bfloat16"
-_MOST_HEADS, _LARGEST_HEAD, _LARGEST_BATCH = 256, 512, 2000  # of the fused kernel
-_MASK_SIDE = 2048  # of the mask that it takes for a causal attention of any length
-_DENSE, _CAUSAL = 0, 2  # its sparse modes
+_MOST_HEADS, _LARGEST_HEAD, _LARGEST_BATCH = 256, 512, 2000  # the fused kernel's limits
+_MASK_SIDE = 2048  # the kernel takes a mask of this size for causal attention of any length
+_DENSE, _CAUSAL = 0, 2  # the kernel's sparse modes
 _UNLIMITED = 2**31 - 1  # tokens that a position may look back or ahead
 
 
 class _Stacks:
     """One attention's matrices in float32, stacked by example and key head.
 
-    The query heads that share a key head stand below each other, as more rows.
+    The query heads that share a key head are concatenated, as more rows of one matrix.
     """
 
     def __init__(self, call: Calls, node: Node, query: Name, key: Name, value: Name) -> None:
@@ -58,7 +58,7 @@ def _attention(call: Calls, node: Node, *operands: Name) -> Name:
 
 
 def _attention_grad(call: Calls, node: Node, dy: Name, *operands: Name) -> list[Name]:
-    stacks = _Stacks(call, node, *operands)  # whose calls are those of the forward pass
+    stacks = _Stacks(call, node, *operands)  # `Calls` reuses the forward pass's results
     dy = stacks.stacked(dy, stacks.like_query)
     weighted = call("ops.mul", stacks.product(dy, stacks.value, transpose_b=True), stacks.weights)
     correction = call("ops.mul", stacks.weights, call("mint.sum", weighted, -1, True))
@@ -85,13 +85,13 @@ def _kernel(kind: str, node: Node) -> str:
 
 
 def _masks(call: Calls, node: Node) -> tuple[Name | None, ...]:
-    """No shift, dropout or padding, and then the positions that are hidden."""
+    """Returns the kernel's shift, dropout and padding masks, all None, and any causal mask."""
     hidden = f"ms.Tensor(np.triu(np.ones(({_MASK_SIDE}, {_MASK_SIDE}), 'uint8'), 1))"
     return None, None, None, call.define("hidden", hidden) if node.attrs["causal"] else None
 
 
 def _fused_results(call: Calls, node: Node, *operands: Name) -> Name:
-    """The softmax's maxima, its sums, an unused result, and the output."""
+    """Calls the fused kernel: it gives the softmax's maxima and sums, a spare, and the output."""
     return call(_kernel("FlashAttentionScore", node), *operands, *_masks(call, node))
 
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-_FREE = ("reshape", "Depend")  # which neither compute nor move data
+_FREE = ("reshape", "Depend")  # these neither compute nor move data
 
 
 class Name(str):
-    """An expression in the module, which stands in a call as it is and not in quotes."""
+    """An expression in the generated module. Its `repr` has no quotes, so it is written as code."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -35,7 +35,7 @@ class Calls:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.definitions: dict[str, Name] = {}  # of what is made once, outside the step
+        self.definitions: dict[str, Name] = {}  # the name of each expression outside the step
         self.counts: Counter[str] = Counter()  # by operator
         self._results: dict[str, Name] = {}
 
@@ -46,7 +46,7 @@ class Calls:
         return self._line(operator, primitive(callee, *arguments))
 
     def sliced(self, x: Name, *bounds: Iterable[int]) -> Name:
-        """Plain indexing, by starts, stops and any steps. The functions for it are deprecated."""
+        """Slices x by starts, stops and any steps. It indexes, as the functions are deprecated."""
         axes = (":".join(map(str, axis)) for axis in zip(*bounds, strict=True))
         return self._line("StridedSlice", f"{x}[{', '.join(axes)}]")
 
@@ -59,13 +59,17 @@ class Calls:
         return self._results[call]
 
     def define(self, prefix: str, expression: str) -> Name:
+        """Defines an expression once, outside the step, and returns its name."""
         return self.definitions.setdefault(expression, Name(f"{prefix}_{len(self.definitions)}"))
 
     def cast(self, x: Any, kind: str) -> Name:
         return self(primitive("ops.Cast"), x, dtype(kind))
 
     def spare_statistics(self, channels: int) -> list[Name]:
-        """Batch norm moves running statistics in place. The step has its own, and spares these."""
+        """Returns dummy running statistics for MindSpore's batch norm to update in place.
+
+        The step computes the real ones itself.
+        """
         ones = f"np.ones({channels}, 'float32')"
         names = "spare_mean", "spare_variance"
         return [self.define(x, f"ms.Parameter({ones}, '{x}{channels}')") for x in names]

@@ -1,7 +1,7 @@
-"""The forms that a card prefers: operators whose kernels CANN ships compiled, its "aclnn" ones.
+"""The preferred form of each operator on a card: the "aclnn" kernels that CANN ships compiled.
 
-CANN compiles their portable counterparts at first use, for each shape. These have no kernels for
-the CPU, so no rehearsal runs them, and `kernels` checks each on the card before it is used.
+CANN compiles the portable forms at first use, once for each shape. The aclnn operators have no
+kernels for the CPU, so no rehearsal runs them. `kernels` checks each on the card before it is used.
 """
 
 from ropeway.devices.ascend import attention
@@ -17,7 +17,7 @@ def _aclnn(call: Calls, kind: str, *arguments: object) -> Name:
 
 
 def _convolution_operands(call: Calls, node: Node, x: Name, kernel: Name) -> tuple[object, ...]:
-    """It pads both sides alike, so what one side has more is added to x first."""
+    """Returns the arguments of aclnn's convolution, padding x first where the two sides differ."""
     attrs, ((top, bottom), (left, right)) = node.attrs, node.attrs["padding"]
     rows, columns = min(top, bottom), min(left, right)
     if any(extra := (left - columns, right - columns, top - rows, bottom - rows)):
@@ -46,7 +46,7 @@ def _conv_kernel_grad(call: Calls, node: Node, dy: Name, x: Name, kernel: Name) 
 
 
 def _pooling(node: Node) -> tuple[object, ...]:
-    """The window, the strides, the padding of both sides, and whether sizes are rounded up."""
+    """Returns the window, the strides, the padding of both sides, and whether sizes round up."""
     window, strides, padding = (node.attrs[key] for key in ("window", "strides", "padding"))
     is_up = rounds_up(node.inputs[-1].shape[2:], window, strides, padding)
     return window, strides, tuple(before for before, _ in padding), is_up
@@ -67,7 +67,7 @@ def _max_pool_grad(call: Calls, node: Node, dy: Name, x: Name) -> Name:
 
 
 def _without_bf16(form: Lowering) -> Lowering:
-    """For an operator that MindSpore refuses in bfloat16, which float32 holds exactly."""
+    """Runs a form in float32 where MindSpore refuses bfloat16. The widening is exact."""
 
     def widened(call: Calls, node: Node, *operands: Name) -> Name | list[Name]:
         pairs = zip(operands, node.inputs, strict=True)
@@ -83,7 +83,7 @@ def _avg_pooling(kind: str) -> Lowering:
 
 
 def _batch_norm(call: Calls, node: Node, *operands: Name) -> list[Name]:
-    # By CANN's documents its third result is the variance up to the Atlas A3, and not on the 950.
+    # CANN's documents say that the third result is the variance up to the Atlas A3, not on the 950.
     settings = *call.spare_statistics(node.inputs[1].size), True, 0.1, node.attrs["epsilon"]
     return _aclnn(call, "BatchNormExt", *operands, *settings).items(0, 1, 2)
 
@@ -99,7 +99,7 @@ def _batch_moments(call: Calls, _node: Node, x: Name) -> list[Name]:
 
 
 def _sums(call: Calls, dy: Name, x: Name, scale: Name, *statistics: Name) -> Name:
-    """The two sums, and then the gradients of the scale and the bias."""
+    """Calls the kernel that gives the two sums, and then the scale's and the bias's gradients."""
     return _aclnn(call, "BatchNormReduceGrad", dy, x, *statistics, scale, True, True, True)
 
 
@@ -196,6 +196,6 @@ COMPILED: dict[str, Lowering] = {
     "reduce_sum": _reduce_sum,
     "take": lambda call, node, indices, x: _rows(call, node, x, indices),
     "segment_sum": _segment_sum,
-    # HCCL's. One card cannot check it, so the operator suite does.
+    # This comes from HCCL. One card cannot check it, so the operator suite does.
     "reduce_scatter": lambda call, _node, x: call(primitive("ops.ReduceScatter"), x),
 }

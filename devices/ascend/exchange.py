@@ -9,14 +9,17 @@ from ropeway.devices.ascend.ranks import Arrays, Ranks
 
 
 def from_everyone(ranks: Ranks, own: np.ndarray) -> np.ndarray:
-    """Returns each rank's process's array, stacked. Every process calls this."""
+    """Returns the array of each rank's process, stacked by rank. Every process must call this."""
     layout = ranks.settings.layout
     offers = from_ranks(ranks, range(layout.size), [[own]] * len(layout.cards))
     return np.stack([offer for (offer,) in offers])
 
 
 def as_on_rank_0(ranks: Ranks, arrays: Arrays) -> Arrays:
-    """Returns the first process's arrays. Digests go first, as they are nearly always the same."""
+    """Returns the first process's arrays.
+
+    The processes compare digests first, and send only the arrays that differ, which is rare.
+    """
     digests = from_everyone(ranks, np.array([digest(), *map(digest, arrays)], "S64"))[:, 1:]
     differing = np.flatnonzero((digests != digests[0]).any(axis=0)).tolist()
     if not differing:
@@ -27,10 +30,11 @@ def as_on_rank_0(ranks: Ranks, arrays: Arrays) -> Arrays:
 
 
 def from_ranks(ranks: Ranks, sources: Sequence[int], by_rank: list[Arrays]) -> list[Arrays]:
-    """Returns the sources' arrays. Every process calls this with some for each of its ranks.
+    """Returns the arrays of each rank in `sources`.
 
-    On the CPU, an all-reduce can only sum floats. So each source puts its bytes, as small whole
-    numbers, in a row of its own among zeros, which loses no bit.
+    Every process must call this, with arrays for each of its own ranks. On the CPU, an all-reduce
+    can only sum floats. So each source writes its bytes, as 16-bit whole numbers, into its own row
+    of a table of zeros, and the sum of the tables loses no bit.
     """
     own, tables = by_rank[0], {}
     for rank, arrays in zip(ranks.settings.layout.cards, by_rank, strict=True):

@@ -1,6 +1,7 @@
 """Choosing each operator's form for a card, by trying the forms there once.
 
-A form is used only if it gives what JAX computes on the host from the operator's decomposition.
+An operator's form is compiled, portable or decomposed. A form is used only if its result matches
+what JAX computes on the host from the operator's decomposition.
 """
 
 import functools
@@ -36,26 +37,31 @@ from ropeway.ranges import Precision
 
 Preference = Literal["compiled", "portable"]
 TABLES: dict[Preference, dict[str, Lowering]] = {"compiled": COMPILED, "portable": PORTABLE}
-# It is to find a form that means something else. HF32 and CANN's precision modes round as fp16.
+# The check looks for a form that computes the wrong thing, and not for rounding errors. HF32 and
+# CANN's precision modes round as coarsely as fp16.
 _LEAST_TOLERANCE = TOLERANCES["fp16"]
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Which forms a device uses: all that it has, but for those that have failed on it."""
+    """The choice of a form for each operator on a device, which avoids forms that failed there."""
 
     preferred: Preference
-    has_bf16: bool  # kernels for it
+    has_bf16: bool  # whether the device has kernels for bfloat16
     failures: dict[str, dict[str, str]] = field(default_factory=dict)  # by operator, then by form
     is_rehearsal: bool = False
 
     def form_of(self, op: str) -> str:
-        """The first form that has not failed. Only a whole operator has a decomposition."""
+        """Returns an operator's first form that has not failed.
+
+        If all have failed, a whole operator is decomposed and a core operator stays portable.
+        """
         usable = (x for x in _forms(op, self.preferred) if x not in self.failures.get(op, ()))
         return next(usable, "portable" if op in CORE else "decomposed")
 
     @property
     def lowerings(self) -> dict[str, Lowering]:
+        """The lowering of each operator that is not decomposed."""
         forms = {op: self.form_of(op) for op in PORTABLE | COMPILED}
         return {op: TABLES[x][op] for op, x in forms.items() if x in TABLES}
 
@@ -66,7 +72,7 @@ class Kernels:
 
     @property
     def warning(self) -> str:
-        """What a user must know of the failures."""
+        """The warning that tells a user of the failures, or "" if there are none."""
         broken = self.broken
         slower = [f"{op} ({self.form_of(op)})" for op in self.failures if op not in broken]
         sentences = []
@@ -88,7 +94,7 @@ ON_THE_CPU = Kernels("portable", has_bf16=False, is_rehearsal=True)
 def remembered(
     settings: RankSettings, preferred: Preference, facts: Mapping[str, str], *, again: bool = False
 ) -> Kernels:
-    """Returns the result of `checked`, which is kept for this chip, software and code."""
+    """Returns the checked `Kernels`, which are cached on disk for this chip, software and code."""
     code = [file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))]
     key = json.dumps([facts, settings.worker | {"threads": None}, preferred, code], sort_keys=True)
     file = cache_folder("ascend") / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
@@ -127,7 +133,7 @@ def _forms(op: str, preferred: Preference) -> list[Preference]:
 
 
 class Trials:
-    """One rank on which samples are tried. If one of them ends it, another takes its place."""
+    """A rank on which samples are tried. If a sample kills the rank, a new rank is started."""
 
     def __init__(self, settings: RankSettings) -> None:
         card = next(iter(settings.layout.cards.values()))
@@ -137,7 +143,7 @@ class Trials:
     def failure(
         self, own: Sequence[Sample], forms: Mapping[str, Lowering], precisions: Sequence[Precision]
     ) -> str:
-        """Why the first of these samples to fail does so, or nothing if they all pass."""
+        """Returns why the first failing sample fails, or "" if they all pass."""
         for sample in own:
             for precision in precisions:
                 if why := self._sample_failure(sample, forms, precision):
@@ -156,7 +162,7 @@ class Trials:
         graph = Translation(lambda *x: ((), function(*x[2])), signature, 1, "Ascend", forms).graph
         if self._ranks is None or not self._ranks.is_open:
             self._ranks = Ranks(self._settings)
-            self._ranks.ask("unload", {0: ()}, keep=[])  # one that cannot start is no form's fault
+            self._ranks.ask("unload", {0: ()}, keep=[])  # a failure to start is no form's fault
         try:
             source = module_of(graph, forms).source
             ((error, *found),) = self._ranks.compile("attempt", sample.operands, source=source)

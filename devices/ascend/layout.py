@@ -1,4 +1,4 @@
-"""Which ranks this process starts, on which cards: from `parallel` and the job's environment."""
+"""Planning which ranks this process starts on which cards, from `parallel` and the environment."""
 
 import os
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ class RankLayout:
     """The ranks of a job that this process starts, and the card of each."""
 
     size: int  # ranks in the whole job
-    cards: dict[int, int]  # this process's ranks, and the place of each one's among the visible
-    rank_table: Path | None  # if it describes just this job
+    cards: dict[int, int]  # for each of this process's ranks, its index among the visible cards
+    rank_table: Path | None  # the rank table, if it describes exactly this job
 
     @property
     def is_partial(self) -> bool:
@@ -29,13 +29,13 @@ class RankLayout:
     def hides_other_cards(self) -> bool:
         """Whether the ranks are shown only their own cards.
 
-        Without a rank table, some versions of MindSpore put a host's nth rank on its nth card,
-        whichever it was given. So the nth of the cards that it sees must be the right one.
+        Without a rank table, some versions of MindSpore put a host's nth rank on its nth visible
+        card, whichever card the rank was given. Hiding the other cards makes that the right one.
         """
         return self.rank_table is None and len(self.cards) > 1
 
     def own_card(self, rank: int) -> int:
-        """The number by which a rank's process knows its card."""
+        """Returns the number by which a rank's process knows its card."""
         card = self.cards.get(rank, 0)
         return sorted({card, *self.cards.values()}).index(card) if self.hides_other_cards else card
 
@@ -54,7 +54,7 @@ def visible_cards() -> list[int] | None:
 
 
 def first_card(physical: Sequence[int], place: Place) -> int:
-    """Returns a card of this job's own, on which to ask about the chip."""
+    """Returns one of this job's own cards, on which to ask for the chip's name."""
     has_launcher = any(os.environ.get(name) for name in ("RANK_TABLE_FILE", "RANK_ID"))
     if has_launcher or place.count > 1:
         return next(iter(plan_layout(None, physical, place).cards.values()))
@@ -159,7 +159,7 @@ def _layout_on_this_host(
 
 
 def _visible_index(card: int, physical: Sequence[int] | None) -> int:
-    """Where a rank table's card stands among the visible ones."""
+    """Returns the index of a rank table's card among the visible cards."""
     if physical is None:
         return card
     if card not in physical:

@@ -1,6 +1,6 @@
 """The portable form of each operator: MindSpore calls that have kernels for Ascend and the CPU.
 
-The rehearsal runs these. A card runs those for which `compiled` has no better form.
+The rehearsal runs all of these. A card runs those for which `compiled` has no better form.
 """
 
 from operator import add
@@ -11,7 +11,7 @@ from ropeway.devices.ascend import attention
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.ir import Node
 
-_MOST_SPLIT_RESULTS = 200  # of one split: `ms.jit` recurses over them, and gives up near 250
+_MOST_SPLIT_RESULTS = 200  # `ms.jit` recurses over a split's results, and fails near 250
 
 
 def _function(name: str) -> Lowering:
@@ -45,7 +45,10 @@ def _conv_kernel_grad(call: Calls, node: Node, dy: Name, x: Name, _kernel: Name)
 
 
 def _padded(call: Calls, node: Node, x: Name) -> Name:
-    """For max-pooling, which can only pad as TensorFlow's SAME does. CANN takes no infinity."""
+    """Pads x for max-pooling, which by itself can only pad as TensorFlow's SAME does.
+
+    The fill is the lowest finite number, as CANN takes no infinity.
+    """
     edges = sum(node.attrs["padding"][::-1], ())
     lowest = float(jnp.finfo(node.inputs[-1].dtype).min)
     return call("ops.pad", x, edges, "constant", lowest) if any(edges) else x
@@ -72,7 +75,7 @@ def _batch_norm(call: Calls, node: Node, x: Name, scale: Name, bias: Name) -> li
 
 def _batch_norm_grad(call: Calls, node: Node, *operands: Name) -> list[Name]:
     gradient = primitive("gradients.BatchNormGrad", True, node.attrs["epsilon"])
-    results = call(gradient, *operands, operands[-1])  # the last is room for a GPU's notes
+    results = call(gradient, *operands, operands[-1])  # the last is scratch space for a GPU
     return results.items(0, 1, 2)
 
 
@@ -140,7 +143,7 @@ CORE: dict[str, Lowering] = {
     "matmul": _matmul,
     "conv": lambda call, node, *operands: call(_convolution("ops.Conv2D", node), *operands),
     "take": lambda call, _node, indices, x: call("ops.gather", x, indices, 0),
-    # Deprecated, as are the scatters. The interfaces of the other candidates are due to change.
+    # This is deprecated, but so are the scatters, and the other candidates are due to change.
     "segment_sum": lambda call, node, indices, x: call(
         "ops.unsorted_segment_sum", x, indices, node.shape[0]
     ),

@@ -1,4 +1,4 @@
-"""A step on MindSpore ranks."""
+"""The program that runs a step on MindSpore ranks."""
 
 import functools
 import hashlib
@@ -30,7 +30,7 @@ _in_use: WeakValueDictionary[str, "MindSporeProgram"] = WeakValueDictionary()
 class MindSporeProgram:
     """A `Program` that runs a translated step in MindSpore worker processes.
 
-    `translate` is given the operators that the device has.
+    `translate` takes the operators that the device has, and returns the step's translation.
     """
 
     def __init__(
@@ -61,6 +61,7 @@ class MindSporeProgram:
 
     @functools.cached_property
     def _for_a_card(self) -> Module:
+        """The module that a card would run. In a rehearsal, it is not the module that runs."""
         if not self._kernels.is_rehearsal:
             return self._module
         return module_of(self._translate(ON_A_CARD.lowerings).graph, ON_A_CARD.lowerings)
@@ -129,7 +130,10 @@ class MindSporeProgram:
         return listings
 
     def _require_one_graph(self) -> None:
-        """With other operators, another host could order the gradients' vector differently."""
+        """Raises `UserError` unless all hosts use the same operators.
+
+        With other operators, a host could put the gradients into their vector in another order.
+        """
         operators = " ".join(sorted(self._kernels.lowerings)).encode()
         own = np.frombuffer(hashlib.sha256(operators).digest(), np.uint8)
         if (exchange.from_everyone(self._ranks(), own) != own).any():

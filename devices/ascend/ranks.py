@@ -33,12 +33,12 @@ from ropeway.errors import RunFailed
 Arrays = list[np.ndarray]
 _POLL_SECONDS = 0.5
 _LOG_LINES = 12
-_QUIET_SECONDS = 10  # of compiling, before the user is told of it, and then told each minute
+_QUIET_SECONDS = 10  # a longer compilation is reported, and then again each minute
 
 
 @dataclass(frozen=True)
 class RankSettings:
-    """All that is needed to start the ranks. Idle ranks are reused only if these are equal."""
+    """The settings with which ranks are started. Idle ranks are reused only if these are equal."""
 
     python: str
     layout: RankLayout
@@ -48,16 +48,17 @@ class RankSettings:
     hosts: Hosts
 
     def command(self, rank: int, **more: Any) -> list[str]:
+        """Returns the command line that starts a rank."""
         place = {"rank": rank, "size": self.layout.size, "card": self.layout.own_card(rank)}
         return [self.python, str(WORKER / "rank.py"), json.dumps(self.worker | place | more)]
 
 
 @contextmanager
 def _sigterm_blocked() -> Iterator[None]:
-    """For the processes started here, which inherit the mask in all their threads.
+    """Blocks SIGTERM for the processes started in the block, in all of their threads.
 
-    A job's scheduler sends SIGTERM to every process, and a checkpoint still needs the ranks.
-    Ignoring it would not do, as MindSpore sets handlers of its own.
+    A job's scheduler sends SIGTERM to every process, but the last checkpoint still needs the ranks.
+    Ignoring the signal would not be enough, as MindSpore sets handlers of its own.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
@@ -67,6 +68,8 @@ def _sigterm_blocked() -> Iterator[None]:
 
 
 class _Process:
+    """The process of one rank, or of MindSpore's scheduler if `rank` is None."""
+
     def __init__(
         self, settings: RankSettings, rank: int | None, env: dict[str, str], folder: Path
     ) -> None:
@@ -75,12 +78,12 @@ class _Process:
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(settings.timeout)
         self.stream = self.socket.makefile("rwb")
-        # Chunks have a line of their own, so that they can arrive while a request is at work.
+        # Chunks have their own socket, so that they can arrive while a request is running.
         self._feed, their_feed = socket.socketpair()
         self.feed = self._feed.makefile("rwb")
         descriptors = {"socket": theirs.fileno(), "feed": their_feed.fileno()}
         with theirs, their_feed, self.log.open("w") as log, _sigterm_blocked():
-            # In a session of its own, so that Ctrl-C is ours to handle and its helpers end with it.
+            # In a new session, the rank gets no Ctrl-C, and can be killed with its children.
             self.process = subprocess.Popen(
                 settings.command(rank or 0, parent=os.getpid(), **descriptors),
                 env=env,
@@ -129,9 +132,9 @@ class Ranks:
         atexit.register(self.close)
 
     def feed(self, arrays: Mapping[int, Sequence[np.ndarray]], program: str) -> int:
-        """Sends the ranks a chunk, from any thread, and returns the number that `run` asks for.
+        """Sends the ranks a chunk, from any thread, and returns its number for the `run` request.
 
-        It never fails or waits for long. The request for the chunk finds a rank that is gone.
+        It never fails or waits for long. If a rank has died, the `run` request reports that.
         """
         fields = {"program": program, "chunk": (number := next(self._chunks))}
 
@@ -145,7 +148,7 @@ class Ranks:
     def ask(
         self, request: str, arrays: Mapping[int, Sequence[np.ndarray]], **fields: Any
     ) -> list[Arrays]:
-        """Send a request to the ranks that `arrays` names, and return their answers in order."""
+        """Sends a request to the ranks that `arrays` names, and returns their answers in order."""
         return self._exchange({"request": request, **fields}, arrays, compiles=False)
 
     def ask_all(self, request: str, **fields: Any) -> list[Arrays]:
@@ -153,7 +156,7 @@ class Ranks:
         return self.ask(request, dict.fromkeys(self.settings.layout.cards, ()), **fields)
 
     def compile(self, request: str, arrays: Arrays, **fields: Any) -> list[Arrays]:
-        """Ask all ranks something for which they compile, which has a time limit of its own."""
+        """Sends all ranks a request that makes them compile, which has its own time limit."""
         everyone = dict.fromkeys(self._ranks, arrays)
         return self._exchange({"request": request, **fields}, everyone, compiles=True)
 

@@ -1,4 +1,4 @@
-"""The environment by which ranks find each other."""
+"""The environment variables through which ranks find each other."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 
 LOOPBACK = "127.0.0.1"
 _INHERITED = ("MS_ROLE", "MS_NODE_ID", "MS_WORKER_NUM", "RANK_TABLE_FILE")
-_LAUNCHER_PORTS = range(20_000, 21_000)  # clear of those from 8118 up, where the ranks listen
+_LAUNCHER_PORTS = range(20_000, 21_000)  # clear of the ranks' own ports, from 8118 up
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Rendezvous:
     """The environment variables with which each rank, and the ranks' scheduler, is started."""
 
     ranks: dict[int, dict[str, str]]  # each rank's whole environment
-    scheduler: dict[str, str] | None  # if this process is to start one
+    scheduler: dict[str, str] | None  # the scheduler's environment, if this process starts it
 
 
 def job_id() -> str | None:
@@ -31,7 +31,7 @@ def plan_rendezvous(
 ) -> Rendezvous:
     """Returns the environments through which this process's ranks find all the others.
 
-    They wait for each other for `timeout` seconds, as one may still be compiling.
+    The ranks wait for each other for `timeout` seconds, as one of them may still be compiling.
     """
     base = {
         "GLOG_v": "2",
@@ -39,18 +39,18 @@ def plan_rendezvous(
         # With AVX-512, MindSpore's oneDNN takes its reference convolution, 30 times as slow.
         "DNNL_MAX_CPU_ISA": "AVX2",
         "MS_CPU_COMM_OP_TIMEOUT": str(round(timeout)),  # or a rank waits 30 seconds for another
-        "HCCL_CONNECT_TIMEOUT": str(min(max(round(timeout), 120), 7200)),  # the range that it takes
-        "HCCL_EXEC_TIMEOUT": str(min(max(round(timeout), 1836), 17_340)),  # its default, its most
+        "HCCL_CONNECT_TIMEOUT": str(min(max(round(timeout), 120), 7200)),  # HCCL's allowed range
+        "HCCL_EXEC_TIMEOUT": str(min(max(round(timeout), 1836), 17_340)),  # default to maximum
         # From Open MPI's variables, MindSpore would give all of a host's ranks one number.
         **{name: x for name, x in os.environ.items() if not name.startswith(("OMPI_", "PMIX_"))},
     }
     if collectives == "mccl":
-        # Or the thread that waits for a result spins, and takes a core from those that compute it.
+        # Otherwise the thread that waits for a result spins, and takes a core from the others.
         base.setdefault("MS_DEV_RUNTIME_CONF", "graph_pipeline:False")
     common = {name: value for name, value in base.items() if name not in _INHERITED}
     scheduler = None
     if layout.size > 1 and not layout.is_partial:
-        # Ports of our own, so that two jobs can share a server.
+        # The job gets its own ports, so that two jobs can share a server.
         common.setdefault("HCCL_IF_BASE_PORT", _free_port())
     if layout.is_partial and "MS_ROLE" in base:  # msrun has arranged everything
         common = base

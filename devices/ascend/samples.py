@@ -1,4 +1,4 @@
-"""Small calls of each operator that has several forms, with the results that JAX gives."""
+"""Small sample calls of each operator that has several forms, for checking those against JAX."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -37,6 +37,7 @@ class Sample:
     least_half_rank: int = 0  # operands with fewer axes stay float32, as they do in a step
 
     def computed_in(self, dtype: Any, *operands: jax.Array) -> list[jax.Array]:
+        """Calls the function on operands cast to `dtype`, and returns its results in float32."""
         cast = (
             x.astype(dtype) if x.dtype == np.float32 and x.ndim >= self.least_half_rank else x
             for x in operands
@@ -45,11 +46,11 @@ class Sample:
 
 
 def samples() -> Iterator[Sample]:
-    """Yields at least one sample of each such operator."""
+    """Yields at least one sample of each operator that has several forms."""
     random = np.random.RandomState(0)
 
     def numbers(*shape: int) -> np.ndarray:
-        """Eighths, which every type holds exactly, and which often tie."""
+        """Returns random eighths, which every type holds exactly and which often tie."""
         return random.randint(-16, 17, shape).astype(np.float32) / 8
 
     def like(function: Callable[..., Tree], *operands: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A graph as the source of a MindSpore module. `ms.jit` is fastest when it can read source."""
+"""Writing a graph as the source of a MindSpore module, since `ms.jit` is fastest on source."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,16 +26,16 @@ _BF16 = "bfloat16"
 
 @dataclass(frozen=True)
 class Module:
-    """The source of a Python module whose `step` computes a graph, and the calls in that."""
+    """The source of a Python module whose `step` computes a graph, and a count of its calls."""
 
     source: str
     calls: dict[str, int]  # by MindSpore's operator, without those that only reshape
 
 
 def module_of(graph: Graph, forms: Mapping[str, Lowering], *, has_bf16: bool = True) -> Module:
-    """Writes a graph with a form for each operator.
+    """Writes a graph as a module, with the lowering that `forms` gives for each operator.
 
-    Without `has_bf16`, a result of that type is computed in float32 and then rounded.
+    Without `has_bf16`, a bfloat16 result is computed in float32 and then rounded.
     """
     call, inputs = Calls(), {node: Name(name) for node, name in graph.names().items()}
     cast = call.cast
@@ -58,7 +58,7 @@ def module_of(graph: Graph, forms: Mapping[str, Lowering], *, has_bf16: bool = T
     for node in graph.nodes:
         operands, start = [made[operand] for operand in node.inputs], len(call.lines)
         if node.op in COLLECTIVES and last_collective:
-            # Left free, two ranks could start independent collectives in different orders.
+            # Without this dependency, two ranks could start collectives in different orders.
             operands = [call(primitive("ops.Depend"), *operands, last_collective)]
         made[node] = lowered(node, *operands)
         last_collective = made[node] if node.op in COLLECTIVES else last_collective

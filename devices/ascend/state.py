@@ -13,7 +13,7 @@ from ropeway.devices.ascend import exchange
 from ropeway.devices.ascend.ranks import Arrays, Ranks
 from ropeway.devices.ascend.source import on_the_wire
 from ropeway.devices.graph.ir import Graph
-from ropeway.devices.graph.storage import stored_arrays, packed_one, unpacked
+from ropeway.devices.graph.storage import packed_one, stored_arrays, unpacked
 from ropeway.devices.sharding.layout import Piece, Resident, Sharding
 from ropeway.devices.target import Tree
 
@@ -40,10 +40,14 @@ class RankState:
         self._fixed = {
             x.position for n, own in enumerate(self._stored) if n not in graph.updates for x in own
         }
-        self._unchanging: dict[int, Any] = {}  # as written, by position among the leaves
+        self._unchanging: dict[int, Any] = {}  # the fixed arrays as written, by leaf position
 
     def write(self, state: Tree) -> None:
-        """What never changes goes by its content, so that a rank is sent it only once."""
+        """Sends the state to the ranks.
+
+        An array that never changes is identified by its content, so that a rank receives it only
+        once.
+        """
         ranks, leaves = self._ranks(), jax.tree.leaves(state)
         lent = self._lent(leaves)
         on_ranks = {self._stored[n][0].position for n in lent}
@@ -61,6 +65,7 @@ class RankState:
         ranks.ask("write", sent, program=self._name, keys=keys, lent=lent)
 
     def read(self, replica: int) -> Tree:
+        """Returns a NumPy copy of a replica's state."""
         if self._sharding:
             return jax.tree.map(np.asarray, self.view())
         ranks, graph = self._ranks(), self._graph
@@ -74,6 +79,7 @@ class RankState:
         return jax.tree.unflatten(self._structure, map(np.asarray, leaves))
 
     def view(self) -> Tree:
+        """Returns the state as `Resident` arrays, and as written for arrays that never change."""
         leaves = {}
         for buffer, own in enumerate(self._stored):
             starts = itertools.accumulate((math.prod(x.shape) for x in own), initial=0)
@@ -88,7 +94,7 @@ class RankState:
         return jax.tree.unflatten(self._structure, [leaves[n] for n in sorted(leaves)])
 
     def _lent(self, leaves: list[Any]) -> dict[int, Region]:
-        """By buffer, the arrays that another program holds on the ranks already."""
+        """Returns the region of each buffer whose array another program holds on the ranks."""
         lent = {}
         for buffer, (first, *more) in enumerate(self._stored):
             region = getattr(leaves[first.position], "place", None)
@@ -98,7 +104,7 @@ class RankState:
         return lent
 
     def _as_on_first_process(self, arrays: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        """With the first process's bits in each array of which all ranks get a copy."""
+        """Gives every array that is not sharded the values of the first process."""
         if not (ranks := self._ranks()).settings.layout.is_partial:
             return arrays
         whole = {n: x for n, x in arrays.items() if self._sharding.axis_of(x) is None}

@@ -1,4 +1,4 @@
-"""`device=ascend` and `device=mindspore_cpu`: one path, with two names for MindSpore's back end."""
+"""The targets behind `device=ascend` and `device=mindspore_cpu`, which share all their code."""
 
 import functools
 import logging
@@ -36,7 +36,7 @@ PrecisionMode = Literal[
     "allow_mix_precision_bf16",
 ]
 _COMPILE_SECONDS = 7200  # the longest that HCCL can be told to wait for a rank
-_RANK_BYTES = 150 * 2**20  # what a process has to itself once it has imported MindSpore
+_RANK_BYTES = 150 * 2**20  # a process's private memory once it has imported MindSpore
 
 
 def ascend(

@@ -1,4 +1,4 @@
-"""What this machine has of Ascend: cards, a driver, a toolkit and a Python with MindSpore."""
+"""Detecting Ascend cards, their driver, the CANN toolkit and a Python with MindSpore."""
 
 import json
 import os
@@ -60,7 +60,8 @@ def physical_cards(count: int | None = None) -> list[int]:
 def find_python(python: str | None, *, has_cards: bool = False) -> tuple[str, dict[str, str]]:
     """Returns the path of a Python that has MindSpore, and the versions installed there.
 
-    Where there are cards, the vendor's comes first, as only that is matched with their CANN.
+    With `has_cards`, Ropeway's own MindSpore environment is tried last, because only the vendor's
+    installation matches the machine's CANN.
     """
     if python is not None:
         if not (found := shutil.which(Path(python).expanduser())):
@@ -73,7 +74,7 @@ def find_python(python: str | None, *, has_cards: bool = False) -> tuple[str, di
         names = [*others, *own] if has_cards else [*own, *others]
         candidates = [str(name) for name in dict.fromkeys(names) if os.access(name, os.X_OK)]
     for candidate in candidates:
-        # Not resolved: a virtual environment's Python is a link, and must be started as one.
+        # A virtual environment's Python is a symlink that must not be resolved.
         candidate = str(Path(candidate).absolute())
         if "versions" in (facts := _probe(candidate)):
             return candidate, facts["versions"]

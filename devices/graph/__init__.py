@@ -1,6 +1,8 @@
 """The translation of any step into a small neutral graph, for back ends that JAX does not have.
 
-A jaxpr is inlined, rare primitives are rewritten into a core of some forty operators, and what
-depends only on a step's shared values is left to the host. May import the shared modules of
-`devices`, but no particular back end.
+A jaxpr is inlined, and rare primitives are rewritten into a core of about forty operators. Values
+that depend only on a step's shared values are computed on the host. Large operations, such as batch
+norm, stay single nodes where the back end has them. These are the "whole operators".
+
+May import the shared modules of `devices`, but no particular back end.
 """

@@ -1,6 +1,6 @@
-"""Attention as a whole operator, and how a call of it is told in a trace.
+"""Attention as a whole operator, and recognising a call of it in a jaxpr.
 
-Its operands are [batch, length, heads, head_size]. The key and value may have fewer heads.
+The operands are [batch, length, heads, head_size]. The key and value may have fewer heads.
 """
 
 import functools
@@ -20,18 +20,18 @@ _jitted = jax.jit(jax.nn.dot_product_attention, static_argnames="is_causal")
 
 @whole
 def attention(query: Array, key: Array, value: Array, *, causal: bool) -> Array:
-    """Scaled dot-product attention."""
+    """Computes scaled dot-product attention."""
     return _plain(query, key, value, causal=causal)
 
 
 @whole
 def attention_grad(dy: Array, *operands: Array, causal: bool) -> tuple[Array, ...]:
-    """The gradients of attention's query, key and value."""
+    """Returns the gradients of attention's query, key and value."""
     return jax.vjp(functools.partial(_plain, causal=causal), *operands)[1](dy)
 
 
 def _plain(query: Array, key: Array, value: Array, *, causal: bool) -> Array:
-    """JAX's own has a mask of the batch's size, which would be a constant that large."""
+    """Computes attention directly, as JAX's own function makes a mask of the batch's size."""
     (batch, length, _, size), key_heads = query.shape, key.shape[2]
     grouped = query.reshape(batch, length, key_heads, -1, size)
     scores = jnp.einsum("btkgh,bskh->bkgts", grouped, key, preferred_element_type=jnp.float32)
@@ -48,9 +48,9 @@ def _attention_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -
 
 
 def causality_of(equation: core.JaxprEqn) -> bool | None:
-    """Returns whether a jitted `jax.nn.dot_product_attention` is causal, if it has no other option.
+    """Returns whether a call of the jitted `jax.nn.dot_product_attention` is causal.
 
-    For any other equation, it returns None.
+    It returns None if the call has any other option, or if the equation is not such a call.
     """
     shapes: list[Any] = [getattr(x.aval, "shape", ()) for x in equation.invars]
     if [*map(len, shapes)] != [4, 4, 4] or shapes[0][1] != shapes[1][1]:

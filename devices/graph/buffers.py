@@ -1,8 +1,9 @@
-"""Updating the state as a few flat buffers, in place of array by array.
+"""Updating the state as a few flat buffers, and not array by array.
 
-Arrays whose new values follow from the same elementwise formula share a buffer, and the formula
-is computed once, on all of it. This reads the graph and knows no optimizer. So a rule that takes
-each array's own norm, as LAMB does, has another formula for each array, and stays as it is.
+Arrays whose new values follow from the same elementwise formula share a buffer, and the formula is
+computed once, on the whole buffer. This module reads the graph and knows no optimizer. An optimizer
+that uses each array's own norm, such as LAMB, has a different formula for each array, so its arrays
+stay separate.
 """
 
 from collections import defaultdict
@@ -16,11 +17,14 @@ from ropeway.devices.graph.builder import Builder, copied
 from ropeway.devices.graph.inline import MEAN
 from ropeway.devices.graph.ir import ELEMENTWISE, Graph, Node
 
-_MOST_DEPTH = 64  # of a formula. A deeper one is an unrolled loop, and no optimizer's
+_MOST_DEPTH = 64  # a deeper formula is an unrolled loop, and not an optimizer's update
 
 
 def in_flat_buffers(graph: Graph, replicas: int, has_split: bool) -> Graph:
-    """Returns the same step on a state of few buffers, whose inputs say what they hold."""
+    """Returns the same step with its state in a few buffers.
+
+    The attribute `holds` of each state input lists the arrays in that buffer.
+    """
     builder = _Flattening(graph, replicas, has_split)
     state, groups = [], _groups(graph)
     inputs: dict[Node, Node] = {}
@@ -48,7 +52,10 @@ def _buffer(members: list[Node]) -> Node:
 
 
 def _groups(graph: Graph) -> list[list[int]]:
-    """Positions in the state. Those of a group have one formula, and are read by the same ones."""
+    """Groups the positions in the state whose arrays can share a buffer.
+
+    The arrays of a group are updated by the same formula, and are read by the same formulas.
+    """
     numbers: dict[Hashable, int] = {}
     formulas: dict[Node, int] = {}
     reads = {node: frozenset([position]) for position, node in enumerate(graph.state)}
@@ -63,7 +70,7 @@ def _groups(graph: Graph) -> list[list[int]]:
             readers[position].add(formulas.get(node))
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for position, node in enumerate(graph.state):
-        key: Hashable = position  # what never changes stays apart, and can be shared
+        key: Hashable = position  # a fixed array stays separate, so that programs can share it
         if node.shape and node.size and (update := graph.updates.get(position)) in formulas:
             key = formulas[update], frozenset(readers[position])
         groups[key].append(position)
@@ -71,7 +78,7 @@ def _groups(graph: Graph) -> list[list[int]]:
 
 
 def repeated_scalar(x: Node) -> Any:
-    """Returns the node or the constant's bytes that x only repeats, or else None."""
+    """Returns the scalar that x is or broadcasts, as a node or a constant's bytes, or else None."""
     while x.op in ("broadcast", "reshape") and x.inputs[0].size == 1:
         x = x.inputs[0]
     if x.op == "constant" and x.size == 1:
@@ -80,11 +87,12 @@ def repeated_scalar(x: Node) -> Any:
 
 
 def _arrays(node: Node) -> list[Node]:
+    """Returns a node's operands, without those that only repeat a scalar."""
     return [x for x in node.inputs if repeated_scalar(x) is None]
 
 
 def _operation(node: Node) -> Hashable:
-    """What an elementwise node does to its arrays, whatever their shape. None for other nodes."""
+    """Returns a key for what an elementwise node computes, whatever its shape, or else None."""
     arrays = _arrays(node) if node.op in ELEMENTWISE else []
     if not arrays or any(x.shape != node.shape for x in arrays):
         return None
@@ -105,7 +113,7 @@ class _Flattening(Builder):
         )
 
     def copy(self, node: Node, operands: Sequence[Node]) -> Any:
-        """A mean over the replicas and a global norm also take all their arrays as one vector."""
+        """Copies a node. A mean over the replicas or a global norm takes its arrays as a vector."""
         self.layer = node.layer
         if node.op == MEAN:
             vector = self.joined(operands)
@@ -123,7 +131,7 @@ class _Flattening(Builder):
         return made
 
     def split(self, vector: Node, like: Sequence[Node]) -> list[Node]:
-        """The vector's slices, with these nodes' shapes."""
+        """Splits a vector into arrays with the shapes of `like`."""
         sizes, slices = tuple(x.size for x in like), [vector]
         if len(like) > 1 and self._has_split:
             results = tuple(((size,), vector.dtype) for size in sizes)
@@ -138,7 +146,11 @@ class _Flattening(Builder):
         return [self.reshaped(flat, x.shape) for flat, x in zip(slices, like, strict=True)]
 
     def joined(self, nodes: Sequence[Node], depth: int = 0) -> Node:
-        """The nodes' values in one vector, computed at once as far back as they are alike."""
+        """Returns the nodes' values as one vector.
+
+        Where the nodes come from the same elementwise operation, their operands are joined instead,
+        and the operation is computed once.
+        """
         if (key := tuple(nodes)) not in self._joined:
             self._joined[key] = self._join(key, depth)
         return self._joined[key]
@@ -147,7 +159,7 @@ class _Flattening(Builder):
         first, shape = nodes[0], (sum(x.size for x in nodes),)
         if len(nodes) == 1:
             return self.reshaped(first, shape)
-        # A node that is not elementwise is like no other, and so a run of its own.
+        # Consecutive nodes of one operation form a run. A node that is not elementwise is alone.
         runs = [(*run,) for _, run in groupby(nodes, lambda x: _operation(x) or object())]
         if len(runs) > 1 or depth > _MOST_DEPTH:
             groups = runs if depth <= _MOST_DEPTH else [(node,) for node in nodes]

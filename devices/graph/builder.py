@@ -1,4 +1,4 @@
-"""Making nodes, and not making the ones that would do nothing or do it again."""
+"""Building a graph's nodes, while leaving out duplicates and nodes that do nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,20 +9,21 @@ import numpy as np
 from ropeway.devices.graph.ir import BINARY, ELEMENTWISE, TUPLE, Graph, Node
 
 Shape = tuple[int, ...]
-# Each changes nothing if its result has its operand's shape and type.
+# These operators change nothing if their result has their operand's shape and type.
 _MAY_DO_NOTHING = ("reshape", "broadcast", "slice", "cast", "concat", "reduce_sum", "reduce_max")
 _HALF_PRECISIONS = ("float16", "bfloat16")
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # as the second operand
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # the second operand that changes nothing
 
 
 class Builder:
-    """A maker of graph nodes that merges duplicates and leaves out those that do nothing."""
+    """A factory of graph nodes that merges duplicates and leaves out nodes that do nothing."""
 
     def __init__(self) -> None:
         self.layer = ""  # given to the nodes that are made next
         self._made: dict[Any, Node] = {}
 
     def constant(self, value: np.ndarray) -> Node:
+        """Returns a node for a constant. An array of equal entries becomes a broadcast scalar."""
         first = value.ravel()[:1]
         if value.size > 1 and (value == first).all():
             one = self.constant(first.reshape((1,) * value.ndim))
@@ -31,7 +32,7 @@ class Builder:
         return self._made.setdefault((value.shape, value.dtype.name, value.tobytes()), node)
 
     def add(self, op: str, inputs: Iterable[Node], shape: Shape, dtype: str, **attrs: Any) -> Node:
-        """Returns a node with the result of this operator, which may be a simpler one."""
+        """Returns a node with this operator's result, reusing or simplifying where it can."""
         operands = tuple(inputs)
         if op in BINARY:
             operands = _without_needless_broadcasts(operands, shape)
@@ -41,7 +42,7 @@ class Builder:
         return self._made.setdefault(key, Node(op, operands, shape, dtype, attrs, self.layer))
 
     def add_several(self, op: str, inputs: Sequence[Node], **attrs: Any) -> list[Node]:
-        """Returns a node for each of an operator's `results`."""
+        """Adds an operator with several `results`, and returns a node for each."""
         if op == "split" and (slices := _existing_slices(inputs[0], attrs["axis"], attrs["sizes"])):
             return slices
         node = Builder.add(self, op, inputs, (), TUPLE, **attrs)
@@ -56,7 +57,7 @@ class Builder:
         return self.add("transpose", [x], shape, x.dtype, permutation=tuple(map(int, order)))
 
     def copy(self, node: Node, operands: Sequence[Node]) -> Any:
-        """Makes another graph's node from these operands. For several results it gives a list."""
+        """Copies another graph's node onto these operands. Several results give a list."""
         self.layer = node.layer
         if node.op == "constant":
             return self.constant(node.attrs["value"])
@@ -65,6 +66,7 @@ class Builder:
         return self.add(node.op, operands, node.shape, node.dtype, **node.attrs)
 
     def needed_by(self, results: Iterable[Node]) -> list[Node]:
+        """Returns the nodes that these results depend on, in the order in which they were made."""
         needed = set(results)
         for node in reversed(self._made.values()):
             if node in needed:
@@ -124,7 +126,7 @@ class Builder:
                 is_neutral = other.op == "constant" and (other.attrs["value"] == _NEUTRAL[op]).all()
                 if is_neutral and x.shape == shape:
                     return x
-        if len(operands) == 1 or op in BINARY:  # what is repeated is computed once
+        if len(operands) == 1 or op in BINARY:  # compute before a broadcast, on the smaller arrays
             small = [x.inputs[0] if x.op == "broadcast" else x for x in operands]
             if (own := np.broadcast_shapes(*(x.shape for x in small))) != shape:
                 return self.add("broadcast", [self.add(op, small, own, dtype)], shape, dtype)
@@ -149,7 +151,7 @@ class Builder:
 def copied(
     graph: Graph, inputs: dict[Node, Node], copy: Callable[[Node, list[Node]], Any]
 ) -> dict[Node, Any]:
-    """Makes a graph's nodes anew from other inputs. Returns what each node has become."""
+    """Copies a graph's nodes with `copy`, replacing `inputs`. Returns each node's copy."""
     made: dict[Node, Any] = {node: node for node in (*graph.state, *graph.fed)} | inputs
     for node in graph.nodes:
         operands = [made[operand] for operand in node.inputs]
@@ -158,12 +160,13 @@ def copied(
 
 
 def _existing_slices(x: Node, axis: int, sizes: Shape) -> list[Node] | None:
-    """What a split gives, if it does nothing or only undoes a concatenation."""
+    """Returns a split's results if it does nothing or undoes a concatenation, or else None."""
     slices = x.inputs if x.op == "concat" and x.attrs["axis"] == axis else (x,)
     return list(slices) if tuple(operand.shape[axis] for operand in slices) == sizes else None
 
 
 def _operand_at(concat: Node, start: Shape, stop: Shape, shape: Shape) -> Node | None:
+    """Returns the operand of a concatenation that a slice selects exactly, or else None."""
     axis, offset = concat.attrs["axis"], 0
     for operand in concat.inputs:
         if (offset, offset + operand.shape[axis], operand.shape) == (

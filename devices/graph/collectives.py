@@ -15,13 +15,13 @@ def is_along_first_axis(*, tiled: bool, **params: Any) -> bool:
 
 
 def all_gather(x: Array, *, axis_size: int, **params: Any) -> Array:
-    """Rewrites `all_gather` as a sum to which each replica adds its part among zeros."""
+    """Rewrites `all_gather` as an all-reduce of each replica's shard, padded with zeros."""
     own = jnp.where(_is_own(x, axis_size, params), x, 0).astype(jnp.float32)
     return lax.psum(own, AXIS).astype(x.dtype).reshape(-1, *x.shape[1:])
 
 
 def reduce_scatter(x: Array, *, axis_size: int, **params: Any) -> Array:
-    """Rewrites `reduce_scatter` as the whole sum, of which each replica keeps its part."""
+    """Rewrites `reduce_scatter` as an all-reduce, of which each replica keeps its shard."""
     shards = lax.psum(x, AXIS).reshape(axis_size, -1, *x.shape[1:])
     return jnp.where(_is_own(x, axis_size, params), shards, 0).sum(axis=0)
 

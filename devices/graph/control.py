@@ -10,7 +10,7 @@ from jax.extend import core
 from ropeway.devices.graph.rules import Unsupported
 from ropeway.devices.jaxprs import bodies_of, scan_counts
 
-_MOST_EQUATIONS = 50_000  # of one unrolled loop. With more, compiling would take hours
+_MOST_EQUATIONS = 50_000  # in one unrolled loop. With more, compiling would take hours
 
 
 def scan(
@@ -37,7 +37,7 @@ def scan(
 
 
 def _size(jaxpr: core.Jaxpr) -> int:
-    """Its equations, once all calls are inlined and all loops unrolled."""
+    """Counts a jaxpr's equations, with all calls inlined and all loops unrolled."""
     bodies = (
         equation.params.get("length", 1) * _size(body)
         for equation in jaxpr.eqns

@@ -1,4 +1,4 @@
-"""Every convolution, gradients included, as the one plain form that all back ends have."""
+"""Rewriting every convolution, gradients included, into the plain form that all back ends have."""
 
 import itertools
 import math
@@ -68,7 +68,7 @@ def _as_ints(numbers: Any) -> Any:
 
 
 def _grouped(x: Array, kernel: Array, groups: int, sides: Pair, **attrs: Any) -> Array:
-    """Ascend has groups only in the depthwise form, so the others become one convolution each."""
+    """Emits one `conv` for each group unless it is depthwise, the only grouping on Ascend."""
     if groups == 1 or groups == x.shape[1] == len(kernel):
         return operator(
             "conv", x, kernel, shape=(len(x), len(kernel), *sides), groups=groups, **attrs
@@ -80,7 +80,10 @@ def _grouped(x: Array, kernel: Array, groups: int, sides: Pair, **attrs: Any) ->
 def _grouped_kernel_gradient(
     x: Array, cotangent: Array, groups: int, sides: Pair, strides: Pair, dilation: Pair
 ) -> Array:
-    """Its result is as small as a kernel, so each position is one product over a slice."""
+    """Computes a grouped convolution's kernel gradient, with one product for each position.
+
+    That is cheap, because the result has only as many positions as the kernel.
+    """
     terms = math.prod(cotangent.shape[1:])
     reach = (np.array(cotangent.shape[2:]) - 1) * dilation + 1
     products = []

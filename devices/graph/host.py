@@ -1,6 +1,6 @@
-"""The part of a step that stays in JAX, on the host: random masks, schedules and constants.
+"""Computing a step's random masks, schedules and constants in JAX, on the host.
 
-Not every device can make JAX's random bits. Ascend has no uint32 arithmetic.
+Not every device can make JAX's random bits. Ascend, for example, has no uint32 arithmetic.
 """
 
 from collections.abc import Callable, Sequence

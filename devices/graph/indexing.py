@@ -79,7 +79,7 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
 def _positions(
     shape: Sequence[int], indices: Array, numbers: lax.GatherDimensionNumbers, sizes: Sequence[int]
 ) -> tuple[Array, Array]:
-    """Where in the flat operand each gathered entry lies, and whether its index was in range."""
+    """Returns each gathered entry's position in the flat operand, and whether it was in range."""
     numbered = jnp.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     # One window stands for all that read the same rows, so this constant has no batch's size in it.
     kept = (*numbers.start_indices_batching_dims, indices.ndim - 1)

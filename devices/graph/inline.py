@@ -19,7 +19,7 @@ from ropeway.devices.graph.rewrites import PLAIN_BODIES, REWRITES
 from ropeway.devices.graph.rules import DECOMPOSITIONS, Unsupported, decomposed, operator_p
 from ropeway.devices.jaxprs import CALLS, called_jaxpr
 
-MEAN = "mean_over_replicas"  # whole only until the layout is settled
+MEAN = "mean_over_replicas"  # stays one node only until the layout is settled
 
 
 class Known(enum.IntEnum):
@@ -53,7 +53,7 @@ class Equation:
 
     @property
     def name(self) -> str:
-        """The primitive's, or that of the graph's operator for which the equation stands."""
+        """The name of the primitive, or of the graph's operator that the equation stands for."""
         primitive, params = self.source.primitive, self.source.params
         if primitive is operator_p:
             return params["op"]
@@ -63,7 +63,7 @@ class Equation:
 class Inliner:
     """A collector of a jaxpr's equations that inlines calls and applies the rewrites.
 
-    Of the whole operators, it keeps those in `whole`, and decomposes the others.
+    It keeps the whole operators that `whole` names, and decomposes the others.
     """
 
     def __init__(self, replica_count: int, whole: Collection[str]) -> None:
@@ -76,6 +76,7 @@ class Inliner:
     def inline(
         self, closed: Any, arguments: Sequence[Value], layer: str = "", where: Any = None
     ) -> list[Value]:
+        """Appends a jaxpr's equations, applied to these arguments, and returns its results."""
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
@@ -107,7 +108,7 @@ class Inliner:
                 return self.inline(body, inputs, equation.layer, equation.where)
         except Unsupported as error:
             equation.refusal = str(error)
-        if known is not Known.ON_DEVICE:  # a rate that is computed for each array is sent once
+        if known is not Known.ON_DEVICE:  # merge repeats, so that a learning rate is sent once
             key = source.primitive, *source.params.items(), *inputs
             if (first := self._host_equations.setdefault(key, equation)) is not equation:
                 return first.outputs
@@ -116,7 +117,7 @@ class Inliner:
         return equation.outputs
 
     def _body(self, equation: Equation, known: Known) -> Any:
-        """The jaxpr that takes an equation's place, or None if the equation stays."""
+        """Returns the jaxpr that replaces an equation, or None if the equation stays."""
         primitive, params = equation.source.primitive, equation.source.params
         if known is Known.ON_DEVICE and equation.name in self._whole and _has_whole_form(equation):
             return None
@@ -138,6 +139,7 @@ class Inliner:
         return self._traces[key]
 
     def needed_by(self, results: Iterable[Value]) -> list[Equation]:
+        """Returns the equations that these results depend on, in order."""
         needed = {value.producer for value in results}
         for equation in reversed(self.equations):
             if equation in needed:
@@ -146,7 +148,11 @@ class Inliner:
 
 
 def _has_whole_form(equation: Equation) -> bool:
-    """Whole operators compute on floats, sum forwards, and gather along the first axis."""
+    """Returns whether an equation fits its whole operator.
+
+    Whole operators take only floats, and a mean takes floats of one type. A `cumsum` runs only
+    forwards, and a collective works only along the first axis.
+    """
     types = {value.aval.dtype for value in equation.inputs}
     is_float = jnp.issubdtype(equation.inputs[0].aval.dtype, jnp.floating)
     is_mixed = equation.name == MEAN and len(types) > 1
@@ -160,13 +166,13 @@ def _file(body: Any) -> str:
 
 
 def _name_in_jax(body: Any) -> str:
-    """Empty for a function of the user's, which may have the same name."""
+    """Returns a JAX function's name, or "" for a user's function, which may have the same name."""
     is_from_jax = _file(body).startswith(jax.__path__[0])
     return getattr(body, "jaxpr", body).debug_info.func_name if is_from_jax else ""
 
 
 def _scope(source: core.JaxprEqn) -> str:
-    """The innermost `jax.named_scope`. In a gradient it reads `transpose(jvp(conv1))`."""
+    """Returns the innermost `jax.named_scope`, such as conv1 in `transpose(jvp(conv1))`."""
     scopes = (
         entry.rstrip(")").rpartition("(")[2]
         for entry in str(source.source_info.name_stack).split("/")

@@ -11,7 +11,7 @@ import numpy as np
 # none of `SHARDING`.
 FORMAT = 3
 
-# Operands of these broadcast as NumPy's do, and have one type.
+# The operands of an elementwise operator have one type, and broadcast as in NumPy.
 UNARY = (
     "neg",
     "abs",
@@ -41,22 +41,23 @@ OTHERS = {
     "matmul": "of two matrices or two stacks of them, with `transpose_a` and `transpose_b`",
     "conv": "of NCHW with OIHW, by `strides`, `dilation` and `padding` (before and after, for "
     "each axis, and less than the kernel's size); `groups` is 1, or both channel counts",
-    "take": "(int32 indices of any shape, a vector): its entries there",
-    "segment_sum": "(int32 indices, a vector as long): its entries, added up at those",
+    "take": "(int32 indices of any shape, a vector): the entries at those indices",
+    "segment_sum": "(int32 indices, a vector as long): its entries, summed by index",
     "all_reduce": "the sum over the replicas",
 }
 OPERATORS = (*UNARY, *BINARY, *OTHERS)  # the core, which every back end lowers
 
-# A back end names those of these that it has. All of them compute on floats, and images are NCHW.
+# The whole operators, of which a back end names those that it has. They all compute on floats,
+# and images are NCHW.
 WHOLE = {
     "conv_input_grad": "(cotangent, x, kernel), with the attributes of the `conv`",
     "conv_kernel_grad": "(cotangent, x, kernel), likewise",
     "max_pool": "by `window`, `strides` and `padding`, which is at most half the window",
-    "max_pool_grad": "(cotangent, x): each window's goes to its first largest entry",
+    "max_pool_grad": "(cotangent, x): each window's cotangent goes to its first largest entry",
     "avg_pool": "as `max_pool`; its padding is the same on both sides, and counts as zeros",
     "avg_pool_grad": "(cotangent, x)",
     "batch_norm": "(x, scale, bias), with `epsilon` -> y, and x's mean and biased variance",
-    "batch_norm_grad": "(cotangent, x, scale, mean, variance) -> those of x, scale and bias",
+    "batch_norm_grad": "(cotangent, x, scale, mean, variance) -> the gradients of x, scale, bias",
     "batch_norm_apply": "(x, scale, bias, mean, variance): with statistics that are given",
     "batch_moments": "(x) -> each channel's mean and biased variance",
     "batch_norm_sums": "(cotangent, x, scale, mean, 1 / std) -> each channel's sum of the "
@@ -64,29 +65,29 @@ WHOLE = {
     "batch_norm_input_grad": "(cotangent, x, scale, mean, 1 / std, those sums), over `count` "
     "values on all replicas",
     "layer_norm": "(x, scale, bias), over the last axis, with `epsilon`",
-    "layer_norm_grad": "(cotangent, x, scale, bias) -> those of x, scale and bias",
+    "layer_norm_grad": "(cotangent, x, scale, bias) -> the gradients of x, scale and bias",
     "rms_norm": "(x, scale), over the last axis, with `epsilon`",
-    "rms_norm_grad": "(cotangent, x, scale) -> those of x and scale",
+    "rms_norm_grad": "(cotangent, x, scale) -> the gradients of x and scale",
     "attention": "(query, key, value), each [batch, length, heads, size], scaled by 1 / sqrt(size) "
     "and maybe `causal`. Neighbouring query heads may share a key and value head",
-    "attention_grad": "(cotangent, query, key, value) -> those of the three",
+    "attention_grad": "(cotangent, query, key, value) -> the gradients of the three",
     "relu": "the larger of x and 0",
     "relu_grad": "(cotangent, the ReLU's result)",
     "relu6": "x, clipped to between 0 and 6",
     "relu6_grad": "(cotangent, the ReLU6's result)",
     "softmax_cross_entropy": "(logits, targets), over the last axis, which is dropped",
-    "softmax_cross_entropy_grad": "(cotangent, logits, targets) -> that of the logits",
-    "embedding": "(table, int32 indices of any shape that are in range): its rows there",
-    "embedding_grad": "(cotangent, indices) -> that of a table with `rows` rows",
+    "softmax_cross_entropy_grad": "(cotangent, logits, targets) -> the gradient of the logits",
+    "embedding": "(table, int32 indices of any shape that are in range): the rows at those indices",
+    "embedding_grad": "(cotangent, indices) -> the gradient of a table with `rows` rows",
     "rsqrt": "1 / sqrt(x)",
     "argmax": "the first largest entry's place along `axis`",
     "cumsum": "along `axis`",
-    "split": "along `axis` -> parts of `sizes`",
+    "split": "along `axis` -> slices of `sizes`",
 }
-# With `parallel=fsdp`. A back end that lacks one gets it composed from `all_reduce`.
+# The collectives of `parallel=fsdp`. For a back end that lacks one, it is built from `all_reduce`.
 SHARDING = {
     "all_gather": "all replicas' operands, in their order along the first axis",
-    "reduce_scatter": "this replica's share of the first axis of the sum over the replicas",
+    "reduce_scatter": "this replica's shard of the first axis of the sum over the replicas",
 }
 COLLECTIVES = ("all_reduce", *SHARDING)
 _ACTIVATIONS = ("relu", "relu_grad", "relu6", "relu6_grad")
@@ -94,7 +95,7 @@ ELEMENTWISE = frozenset({*UNARY, *BINARY, *_ACTIVATIONS, "select", "cast", "rsqr
 # A node with several results has this type, and lists their shapes and types as `results`. A node
 # with the operator "item" stands for the one at its `index`.
 TUPLE = "tuple"
-_FREE = ("input", "constant", "item", "reshape")  # which neither compute nor move data
+_FREE = ("input", "constant", "item", "reshape")  # these neither compute nor move data
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ class Node:
 
     @property
     def nbytes(self) -> int:
-        """Of a node with several results, each counts as its "item"."""
+        """The result's size in bytes. Several results count only in their "item" nodes."""
         return 0 if self.dtype == TUPLE else self.size * np.dtype(self.dtype).itemsize
 
 
@@ -130,6 +131,7 @@ class Graph:
     format: int = 1
 
     def names(self) -> dict[Node, str]:
+        """Returns each node's name, as in graph.json."""
         groups = {"state": self.state, "fed": self.fed, "v": self.nodes}
         return {n: f"{prefix}{i}" for prefix, nodes in groups.items() for i, n in enumerate(nodes)}
 
@@ -138,7 +140,7 @@ class Graph:
         return [node for node in self.nodes if node.op in COLLECTIVES]
 
     def peak_bytes(self) -> int:
-        """The most that is alive at once, if the nodes run in order and none works in place."""
+        """Returns the most bytes alive at once, if nodes run in order and none works in place."""
         last_use = {x: node for node in self.nodes for x in node.inputs}
         lasting = {*self.state, *self.fed, *self.updates.values(), *self.outputs}
         peak = alive = sum(node.nbytes for node in (*self.state, *self.fed))
@@ -150,7 +152,7 @@ class Graph:
         return peak
 
     def traffic(self, replicas: int) -> dict[str, float]:
-        """What one step does, and moves: among the replicas, and from the host to them all."""
+        """Counts one step's operators and collectives, and the bytes that it moves."""
         sizes = [max(node.nbytes, node.inputs[0].nbytes) for node in self.collectives]
         return {
             "operators_per_step": sum(node.op not in _FREE for node in self.nodes),
@@ -160,7 +162,7 @@ class Graph:
         }
 
     def to_json(self) -> str:
-        """One node a line. A constant's values are text, as JSON has no infinity."""
+        """Returns JSON with a line for each node. Constants are text, as JSON has no infinity."""
         names = self.names()
 
         def line(node: Node) -> str:

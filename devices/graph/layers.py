@@ -18,9 +18,9 @@ from ropeway.devices.replicas import AXIS
 
 
 def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) -> Callable[..., Any]:
-    """Returns what to call for a layer's bound method: itself, unless `whole_layers` names it.
+    """Returns a layer's bound method, made to emit a whole operator if `whole_layers` names it.
 
-    `dtype` is the type in which the layers hand on their results.
+    `dtype` is the type of the activations between layers.
     """
     calls = {getattr(nnx, name).__call__: _CALLS[name] for name in whole_layers.value}
     whole_form = calls.get(method.func)
@@ -37,7 +37,7 @@ def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) ->
 
 
 def _is_usual(layer: Any, x: Array) -> bool:
-    """Whether it is a batch with some values in it, all of which float32 can hold."""
+    """Returns whether x is a non-empty batch, and no type in the layer is wider than float32."""
     dtypes = (
         jnp.dtype(each) for each in (x.dtype, layer.dtype, layer.param_dtype) if each is not None
     )
@@ -54,9 +54,9 @@ def _batch_norm(
 ) -> Array | None:
     if not isinstance(layer.axis, int) or layer.axis_name not in (None, AXIS):
         return None
-    if not layer.use_fast_variance:  # which a vendor's kernel, and the sum over replicas, may use
+    if not layer.use_fast_variance:  # vendors' kernels and the all-reduce may use the fast form
         return None
-    if x.shape[layer.axis] != layer.num_features:  # which Flax reports
+    if x.shape[layer.axis] != layer.num_features:  # let Flax report the error
         return None
     channels_first = jnp.moveaxis(x, layer.axis, 1)
     shape = channels_first.shape
@@ -101,7 +101,7 @@ def _is_over_the_last_axis(layer: Any, x: Array) -> bool:
 
 
 def _operands(layer: Any, x: Array, features: int) -> tuple[list[Array], Any]:
-    """The input, scale and bias in float32, in which Flax normalises, and their common type."""
+    """Returns the input, scale and bias in float32, as Flax normalises, and their common type."""
     own = layer.scale, getattr(layer, "bias", None)
     scale, bias = (None if each is None else each[...] for each in own)
     x, scale, bias = layer.promote_dtype((x, scale, bias), dtype=layer.dtype)

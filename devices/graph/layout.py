@@ -1,8 +1,8 @@
 """Keeping activations and kernels in the layout of the whole operators, NCHW and OIHW.
 
-A model computes in NHWC, so each whole operator stands between two transposes. The one after it
-is moved down the graph until it meets the one before the next, and the two cancel. A kernel's
-transposes cancel once the device keeps it transposed.
+A model computes in NHWC, so each whole operator stands between two transposes. The transpose after
+an operator is moved down the graph until it meets the transpose before the next operator, and the
+two cancel. A kernel's transposes cancel once the device stores the kernel transposed.
 """
 
 import math
@@ -22,7 +22,10 @@ _BY_AXIS = ("start", "stop", "step")  # attributes with an entry for each axis
 
 
 def in_one_layout(graph: Graph) -> Graph:
-    """Returns the same step with few transposes. Its state inputs say how they are kept."""
+    """Returns the same step with few transposes.
+
+    The attribute `holds` of each state input says how its array is transposed on the device.
+    """
     builder, orders = _LateTransposes(), _state_orders(graph)
     stored, inputs = [], {}
     for position, node in enumerate(graph.state):
@@ -39,7 +42,10 @@ def in_one_layout(graph: Graph) -> Graph:
 
 
 def _state_orders(graph: Graph) -> dict[Shape, Shape]:
-    """By shape, so that a kernel's momentum and average are kept as the kernel is."""
+    """Returns the permutation in which the device stores the state's arrays of each shape.
+
+    It goes by shape, so that a kernel's momentum and moving average are stored like the kernel.
+    """
     state = set(graph.state)
     orders: dict[Shape, Shape] = {}
     for node in graph.nodes:
@@ -51,7 +57,7 @@ def _state_orders(graph: Graph) -> dict[Shape, Shape]:
 
 
 class _LateTransposes(Builder):
-    """A builder that computes before a transpose what it is asked to compute after it."""
+    """A builder that turns op(transpose(x)) into transpose(op(x)) wherever it can."""
 
     def add(self, op: str, inputs: Iterable[Node], shape: Shape, dtype: str, **attrs: Any) -> Node:
         operands = tuple(inputs)
@@ -75,7 +81,10 @@ class _LateTransposes(Builder):
     def _moved(
         self, op: str, operands: Sequence[Node], shape: Shape, dtype: str, attrs: Any, order: Shape
     ) -> Node | None:
-        """The operator on its operands as they were before `order`, and then transposed."""
+        """Applies the operator to the untransposed operands, and transposes the result.
+
+        It returns None for an operator that a transpose cannot pass.
+        """
         back = _inverse(order)
         if op in (*ELEMENTWISE, "broadcast"):
             changes, after = {}, order
@@ -93,13 +102,13 @@ class _LateTransposes(Builder):
             return None
         back_after = _inverse(after)
         before = [self.transposed(x, back) if x.shape else x for x in operands]
-        # Not through this class's `add`: an input that was just transposed would move it back.
+        # This class's own `add` would see the new transposes, and move the operator back.
         result = super().add(op, before, _permuted(shape, back_after), dtype, **attrs | changes)
         return self.transposed(result, after)
 
 
 def _common_order(operands: Sequence[Node]) -> Shape | None:
-    """The permutation of a largest operand, if transposing the others back adds little work."""
+    """Returns a largest operand's permutation, if transposing the others back costs little."""
     largest = max(x.size for x in operands)
     large = [x for x in operands if x.size == largest]
     order = next((x.attrs["permutation"] for x in large if x.op == "transpose"), None)
@@ -109,11 +118,14 @@ def _common_order(operands: Sequence[Node]) -> Shape | None:
 
 
 def _order_after_reshape(old: Shape, new: Shape, order: Shape) -> Shape | None:
-    """For a reshape that merges only axes which were neighbours before the transpose, too."""
+    """Returns the permutation that results from moving a transpose past a reshape.
+
+    It returns None if the reshape merges axes that were not neighbours before the transpose.
+    """
     wide = [axis for axis in range(len(old)) if old[axis] > 1]
     ranks = dict(zip(wide, _ranks([order[axis] for axis in wide]), strict=True))
     starts = {math.prod(new[:axis]) for axis in range(len(new))}
-    first_ranks, previous = {}, None  # of each group of axes, by the entries before it
+    first_ranks, previous = {}, None  # for each group of merged axes, by the size before it
     for axis in wide:
         if (start := math.prod(old[:axis])) in starts:
             first_ranks[start] = ranks[axis]
@@ -122,7 +134,7 @@ def _order_after_reshape(old: Shape, new: Shape, order: Shape) -> Shape | None:
         previous = axis
 
     def place(axis: int) -> tuple[int, int]:
-        """An axis of size 1 stays behind the one before it, where `jnp.repeat` needs it."""
+        """Sorts an axis of size 1 right after its predecessor, where `jnp.repeat` needs it."""
         start = max(math.prod(new[:axis]) - (new[axis] == 1), 1)
         return first_ranks[max(x for x in first_ranks if x <= start)], axis
 
@@ -138,5 +150,5 @@ def _inverse(order: Sequence[int]) -> Shape:
 
 
 def _ranks(values: Sequence[int]) -> Shape:
-    """Each value's place among them, from the smallest."""
+    """Returns each value's index in sorted order."""
     return _inverse(_inverse(values))

@@ -1,8 +1,8 @@
 """Batch, layer and RMS norm as whole operators, each defined by its decomposition.
 
-One replica's batch norm is one operator, and its gradient another. Over several replicas each of
-the two comes in two parts, with a collective between them. Its images may have half precision,
-and its vectors are float32, in which it computes.
+On one replica, batch norm is one operator and its gradient is another. Over several replicas, each
+of them is two operators with an all-reduce in between. Batch norm's images may have half precision.
+Its vectors are float32, and it computes in float32.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ def _by_channel(x: Array) -> Array:
 
 @whole
 def batch_moments(x: Array) -> tuple[Array, Array]:
-    """Each channel's mean and variance."""
+    """Returns each channel's mean and variance."""
     x = x.astype(jnp.float32)
     mean = x.mean(_ALL_BUT_CHANNELS)
     centred = x - _by_channel(mean)
@@ -34,14 +34,14 @@ def batch_moments(x: Array) -> tuple[Array, Array]:
 def batch_norm_apply(
     x: Array, scale: Array, bias: Array, mean: Array, variance: Array, *, epsilon: float
 ) -> Array:
-    """Batch norm with given statistics."""
+    """Computes batch norm with the given statistics."""
     factor = scale * lax.rsqrt(variance + epsilon)
     return ((x - _by_channel(mean)) * _by_channel(factor) + _by_channel(bias)).astype(x.dtype)
 
 
 @whole
 def batch_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> tuple[Array, ...]:
-    """Batch norm with the statistics of x, which it also returns."""
+    """Computes batch norm with the statistics of x, and also returns those."""
     statistics = batch_moments(x)
     return batch_norm_apply(x, scale, bias, *statistics, epsilon=epsilon), *statistics
 
@@ -50,7 +50,7 @@ def batch_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> tuple[
 def sync_batch_norm(
     x: Array, scale: Array, bias: Array, *, epsilon: float, replicas: int
 ) -> tuple[Array, ...]:
-    """Batch norm with the statistics of all replicas. Every back end gets its decomposition."""
+    """Computes batch norm with the statistics of all replicas. It is always decomposed."""
     mean, variance = batch_moments(x)
     sums = lax.psum(jnp.concatenate([mean, variance + mean * mean]), AXIS)
     mean, square = jnp.split(sums / replicas, 2)
@@ -62,7 +62,7 @@ def sync_batch_norm(
 def batch_norm_sums(
     dy: Array, x: Array, _scale: Array, mean: Array, _inverse_std: Array
 ) -> tuple[Array, Array]:
-    """The two sums through which each value's gradient depends on the rest of the batch."""
+    """Returns the two sums through which each value's gradient depends on the rest of the batch."""
     dy = dy.astype(jnp.float32)
     return dy.sum(_ALL_BUT_CHANNELS), (dy * (x - _by_channel(mean))).sum(_ALL_BUT_CHANNELS)
 
@@ -71,7 +71,7 @@ def batch_norm_sums(
 def batch_norm_input_grad(
     dy: Array, x: Array, scale: Array, mean: Array, inverse_std: Array, *sums: Array, count: int
 ) -> Array:
-    """The gradient of batch norm's input, from the sums over the whole batch."""
+    """Returns the gradient of batch norm's input, from the sums over the whole batch."""
     shift, slope = sums[0] / count, sums[1] * inverse_std * inverse_std / count
     centred = dy - _by_channel(shift) - (x - _by_channel(mean)) * _by_channel(slope)
     return (centred * _by_channel(scale * inverse_std)).astype(x.dtype)
@@ -81,7 +81,7 @@ def batch_norm_input_grad(
 def batch_norm_grad(
     dy: Array, x: Array, scale: Array, mean: Array, variance: Array, *, epsilon: float
 ) -> tuple[Array, ...]:
-    """The gradients of batch norm's input, scale and bias."""
+    """Returns the gradients of batch norm's input, scale and bias."""
     return _gradients_from_sums(dy, x, scale, mean, variance, epsilon, replicas=1)
 
 
@@ -114,7 +114,7 @@ def _sync_batch_norm_gradients(
 
 @whole
 def layer_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
-    """Layer norm over the last axis."""
+    """Computes layer norm over the last axis."""
     return _standardised(x, epsilon) * scale + bias
 
 
@@ -122,7 +122,7 @@ def layer_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
 def layer_norm_grad(
     dy: Array, x: Array, scale: Array, bias: Array, *, epsilon: float
 ) -> tuple[Array, ...]:
-    """The gradients of layer norm's input, scale and bias."""
+    """Returns the gradients of layer norm's input, scale and bias."""
     return jax.vjp(lambda x, a, b: _standardised(x, epsilon) * a + b, x, scale, bias)[1](dy)
 
 
@@ -138,13 +138,13 @@ def _layer_norm_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) 
 
 @whole
 def rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
-    """RMS norm over the last axis."""
+    """Computes RMS norm over the last axis."""
     return x * _inverse_rms(x, epsilon) * scale
 
 
 @whole
 def rms_norm_grad(dy: Array, x: Array, scale: Array, *, epsilon: float) -> tuple[Array, Array]:
-    """The gradients of RMS norm's input and scale."""
+    """Returns the gradients of RMS norm's input and scale."""
     inverse = _inverse_rms(x, epsilon)
     normalised, scaled = x * inverse, dy * scale
     dx = (scaled - normalised * (scaled * normalised).mean(-1, keepdims=True)) * inverse

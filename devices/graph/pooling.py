@@ -1,4 +1,4 @@
-"""Pooling and its gradients, from slices. Back ends keep their own gradient kernels private."""
+"""Pooling and its gradients, composed from slices, as back ends hide their gradient kernels."""
 
 import functools
 import itertools
@@ -67,7 +67,7 @@ def max_pool_gradient(
         by_tap.append(unclaimed * (tap == largest).astype(x.dtype))
         unclaimed = unclaimed - by_tap[-1]
 
-    # Back to the input's positions, the last axis first, as the offsets vary fastest there.
+    # Move each gradient to its input position, last axis first, as offsets vary fastest there.
     zero = np.zeros((), x.dtype)
     for axis in reversed(range(x.ndim)):
         size, stride = window_dimensions[axis], window_strides[axis]
@@ -86,9 +86,10 @@ def max_pool_gradient(
 def rounds_up(
     sides: Sizes, window: Sizes, strides: Sizes, padding: Sequence[tuple[int, int]]
 ) -> bool | None:
-    """Returns the `ceil_mode` with which a vendor's pooling does this padding, or None if neither.
+    """Returns the `ceil_mode` with which a vendor's pooling gives this padding, or None if neither.
 
-    That pads both sides alike, by at most half the window, and can round its result's size up.
+    A vendor's pooling pads both sides alike, by at most half the window, and can round the size of
+    its result up.
     """
     before, after = np.transpose(padding)
     if (np.maximum(before, after) > np.array(window) // 2).any():

@@ -1,6 +1,7 @@
 """Finding the large operations in a forward pass, so that they and their gradients stay whole.
 
-It must happen before differentiation, which leaves no trace of what an equation was part of.
+This must happen before differentiation, after which nothing shows which operation an equation came
+from.
 """
 
 import functools
@@ -34,7 +35,7 @@ whole_layers = jax.make_user_context(())  # the names of the layers that are tra
 
 
 def keep_whole(forward: Callable[[], Tree]) -> Tree:
-    """Computes `forward()` with whole operators. It is the `Rewrite` of a graph's back end."""
+    """Computes `forward()` with whole operators. It is the `Rewrite` of the graph's back ends."""
     with whole_layers(("BatchNorm", "LayerNorm", "RMSNorm")):
         return rewritten(forward, _replacement)
 
@@ -77,7 +78,10 @@ def _pooling(
     base_dilation: tuple[int, ...],
     window_dilation: tuple[int, ...],
 ) -> Callable[[Array], Array] | None:
-    """For a `reduce_window` over one or two axes, beside a batch and a channel axis."""
+    """Returns a `reduce_window` as a whole pooling, or None if it has no such form.
+
+    The window must cover one or two axes, beside a batch axis and a channel axis.
+    """
     by_axis = list(zip(window_dimensions, window_strides, padding, strict=True))
     order = sorted(range(len(shape)), key=lambda axis: by_axis[axis] != (1, 1, (0, 0)))
     is_plain = {*base_dilation, *window_dilation} == {1} and np.min(padding, initial=0) == 0
@@ -122,7 +126,7 @@ def _rows(table: Array, indices: Array, *, mode: lax.GatherScatterMode, fill: An
 
 
 def _logits_and_targets(negation: core.JaxprEqn, makers: Makers) -> list[Any] | None:
-    """The operands of `-(targets * log_softmax(logits)).sum(-1)`, if that is what this ends."""
+    """Returns the operands if `negation` ends `-(targets * log_softmax(logits)).sum(-1)`."""
     if not (total := maker_of(negation.invars[0], makers, lax.reduce_sum_p)):
         return None
     shape = shape_of(total.invars[0])

@@ -1,6 +1,7 @@
-"""Rare primitives as JAX functions of common ones: written once here, not once for each back end.
+"""Rare primitives as JAX functions of common ones, so that no back end has to lower them.
 
-A rewrite takes its primitive's operands and parameters. What it uses is rewritten in turn.
+A rewrite takes its primitive's operands and parameters. The primitives that it uses are rewritten
+in turn.
 """
 
 import functools
@@ -38,7 +39,7 @@ def _select_n(which: Array, *cases: Array) -> Array:
 
 
 def _argmax(x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
-    """The first of equal maxima, which not every back end's own argmax promises."""
+    """Returns the first of equal maxima, which not every back end's own argmax promises."""
     (axis,) = axes
     size = x.shape[axis]
     countdown = np.arange(size, 0, -1, dtype=np.float32).reshape(-1, *[1] * (x.ndim - 1 - axis))
@@ -47,18 +48,18 @@ def _argmax(x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
 
 
 def _order_reversed(x: Array) -> Array:
-    """Values in the opposite order of size."""
+    """Maps values so that their order is reversed, and the smallest becomes the largest."""
     if jnp.issubdtype(x.dtype, jnp.unsignedinteger):
         return x.dtype.type(jnp.iinfo(x.dtype).max) - x
     return -x
 
 
 def _rem(x: Array, y: Array) -> Array:
-    """Of integers. A quotient in float32 is only close, so what it leaves is divided once more."""
+    """Computes the remainder of int32 values, in two rounds, as a float32 quotient is inexact."""
     if x.dtype != np.int32:
         raise Unsupported(f"on {x.dtype}")
     rest, divisor = abs(x), abs(y)
-    for shrink in 1 - 2**-20, 1:  # the first must not overshoot, or its product could overflow
+    for shrink in 1 - 2**-20, 1:  # the first quotient must not be too large, or it may overflow
         quotient = rest.astype(np.float32) * shrink / divisor.astype(np.float32)
         rest -= quotient.astype(np.int32) * divisor
     rest = jnp.where(rest < 0, rest + divisor, jnp.where(rest < divisor, rest, rest - divisor))
@@ -66,7 +67,7 @@ def _rem(x: Array, y: Array) -> Array:
 
 
 def _near_zero(x: Array, series: Array, formula: Array) -> Array:
-    """The series, where the formula would lose the digits of x beside 1."""
+    """Chooses the series for a small x, where the formula would lose x's digits beside 1."""
     return jnp.where(abs(x) < float(jnp.finfo(x.dtype).eps) ** (1 / 3), series, formula)
 
 
@@ -78,7 +79,10 @@ def _dot_general(
     stack = [a.shape[axis] for axis in a_batch]
 
     def matrices(x: Array, batch: Any, summed: Any) -> tuple[Array, list[int], bool]:
-        """Also the free axes' sizes, and whether they come last, as they do if they did before."""
+        """Returns x as a matrix or a stack of them, the free axes' sizes, and their position.
+
+        The last result says whether the free axes come last. They do if x's last axis is free.
+        """
         free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
         free_last = x.ndim - 1 in free
         groups = ([batch] if batch else []) + ([summed, free] if free_last else [free, summed])
@@ -186,5 +190,5 @@ REWRITES: dict[str, Callable[..., Any]] = {
 }
 
 
-# JAX's own functions, by name, whose bodies win their last digits with operations on bits.
+# Plain versions, by name, of JAX functions that gain their last digits by operations on bits.
 PLAIN_BODIES: dict[str, Callable[..., Any]] = {"exp_neg_sq": lambda x: lax.exp(-x * x)}

@@ -1,4 +1,4 @@
-"""What rewrites and whole operators are written with."""
+"""The primitive and the decorators with which rewrites and whole operators are written."""
 
 import functools
 import inspect
@@ -19,14 +19,14 @@ DECOMPOSITIONS: dict[str, Callable[..., Tree]] = {}
 # (the result's cotangent, the result, *operands, **attributes) -> the operands' cotangents
 GRADIENTS: dict[str, Callable[..., Sequence[Array | None]]] = {}
 
-# Stands in a jaxpr for an operator of the graph that has no JAX primitive of just its form.
+# In a jaxpr, this primitive stands for any graph operator that no JAX primitive matches exactly.
 operator_p = core.Primitive("graph_operator")
 operator_p.multiple_results = True
 operator_p.def_abstract_eval(lambda *_, results, **__: [jax.core.ShapedArray(*x) for x in results])
 
 
 class Unsupported(Exception):
-    """The error of a rewrite that cannot handle a form of its primitive, which it names."""
+    """The error for a form of a primitive that its rewrite cannot handle. It names the form."""
 
 
 def operator(op: str, *operands: Array, shape: tuple[int, ...], **attrs: Any) -> Array:
@@ -36,7 +36,11 @@ def operator(op: str, *operands: Array, shape: tuple[int, ...], **attrs: Any) ->
 
 
 def whole(decomposition: Callable[..., Tree]) -> Callable[..., Any]:
-    """Turns a function into a whole operator of its name. Its keywords become the attributes."""
+    """Turns a function into a whole operator of the same name.
+
+    The function is the operator's decomposition. Its keyword-only parameters become the operator's
+    attributes, so it must name each of them.
+    """
     op, keywords = decomposition.__name__, inspect.getfullargspec(decomposition).kwonlyargs
     DECOMPOSITIONS[op] = jitted = jax.jit(decomposition, static_argnames=keywords)
 
@@ -79,7 +83,7 @@ def decomposed(*operands: Array, op: str, attrs: Attributes, **_: Any) -> list[A
     return jax.tree.leaves(DECOMPOSITIONS[op](*operands, **dict(attrs)))
 
 
-# A task or a model may itself differentiate or map a layer. It then gets the decomposition.
+# A task or a model may itself differentiate or vmap a layer. JAX then uses the decomposition.
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Tree:
     dense = [ad.instantiate_zeros(tangent) for tangent in tangents]
     return jax.jvp(functools.partial(decomposed, **params), list(primals), dense)

@@ -1,7 +1,7 @@
-"""A shorter graph for the calls in which a step throws a collective's result away.
+"""A shorter graph for the calls in which a step discards a collective's result.
 
 The graph has no branches. So a step that averages its gradients only after the last microbatch
-would average them after each, and then select the old values.
+would average them after every microbatch, and then select the old values.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from ropeway.devices.graph.ir import Graph, Node
 
 
 class Shortcut(NamedTuple):
-    """A graph on the same inputs, which gives the same results while one of them is false."""
+    """A graph with the same inputs, which gives the same results while one fed input is false."""
 
-    condition: int  # its position among the fed inputs
+    condition: int  # the position of that input among the fed inputs
     graph: Graph
 
 

@@ -1,4 +1,4 @@
-"""The form in which a device keeps the state: arrays transposed, and several in one buffer."""
+"""The form in which a device stores the state: arrays transposed, and several in one buffer."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from ropeway.devices.graph.ir import Node
 
 
 class StoredArray(NamedTuple):
-    """One array of the step's state, as a state input holds it."""
+    """The description of one array of the step's state inside a state input's buffer."""
 
     name: str
-    position: int  # among the state's leaves
-    shape: tuple[int, ...]  # on the device, that is, once it is transposed
+    position: int  # its index among the state's leaves
+    shape: tuple[int, ...]  # its shape on the device, after the transpose
     permutation: tuple[int, ...]
 
 
 def stored_arrays(state: Sequence[Node]) -> list[tuple[StoredArray, ...]]:
-    """Returns what each state input holds. In format 1 that is one array, as it is."""
+    """Returns the arrays in each state input. In format 1, each has one untransposed array."""
     return [
         node.attrs.get("holds")
         or (StoredArray(node.layer, n, node.shape, (*range(len(node.shape)),)),)
@@ -33,7 +33,7 @@ def packed(state: Sequence[Node], leaves: Sequence[Any]) -> list[np.ndarray]:
 
 
 def packed_one(node: Node, arrays: Sequence[StoredArray], leaves: Any) -> np.ndarray:
-    """Returns a new array for one state input, from the leaves by their positions."""
+    """Returns a new array for one state input. `leaves` is indexed by position in the state."""
     transposed = [
         np.asarray(leaves[x.position], node.dtype).transpose(x.permutation) for x in arrays
     ]

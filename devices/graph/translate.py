@@ -1,4 +1,4 @@
-"""From a step to its graph, and to the arrays that the graph is fed."""
+"""Translating a step into a graph, and its arguments into the arrays that the graph takes."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -18,7 +18,7 @@ from ropeway.devices.replicas import AXIS
 from ropeway.devices.target import Signature, Step, Tree
 from ropeway.errors import UserError
 
-# Primitives that are operators already: the operator, and its attributes from the parameters.
+# Primitives that match an operator. Each entry maps their parameters to (operator, attributes).
 _DIRECT: dict[str, Callable[..., tuple[str, dict[str, Any]]]] = {
     **{name: lambda name=name, **_: (name, {}) for name in (*UNARY, *BINARY, "reshape", "rsqrt")},
     "graph_operator": lambda op, attrs, **_: (op, dict(attrs)),
@@ -112,26 +112,30 @@ class Translation:
         )
 
     def fed(self, shared: Tree, rows: Tree) -> list[np.ndarray]:
-        """For a chunk, each of the graph's fed inputs as [steps, replicas, ...]."""
+        """Returns each of the graph's fed inputs for a chunk, as [steps, replicas, ...]."""
         batch, values = jax.tree.leaves(rows), jax.tree.leaves(shared)
         by_step = [self._host(*(x[step] for x in values)) for step in range(len(batch[0]))]
         split = [x.reshape(len(x), self._replicas, -1, *x.shape[2:]) for x in batch]
         return split + [np.stack(x) for x in zip(*by_step, strict=True)]
 
     def flat_state(self, state: Tree) -> list[np.ndarray]:
-        """A new array for each of the graph's state inputs, in the form that the device keeps."""
+        """Returns a new array for each of the graph's state inputs, as the device stores it."""
         return packed(self.graph.state, jax.tree.leaves(state))
 
     def state(self, leaves: list[np.ndarray]) -> Tree:
-        """The inverse of `flat_state`."""
+        """Returns the step's state from the graph's state inputs. It reverses `flat_state`."""
         return jax.tree.unflatten(self._state_tree, unpacked(self.graph.state, leaves))
 
     def outputs(self, leaves: list[Any]) -> Tree:
+        """Returns the graph's outputs in the tree structure of the step's outputs."""
         return jax.tree.unflatten(self._output_tree, leaves)
 
 
 def _for_the_device(inliner: Inliner, results: list[Value]) -> list[Equation]:
-    """Broadcasts go there too, wherever their operand is known, so that the host sends little."""
+    """Returns the equations that the device must compute for these results.
+
+    They include broadcasts of values that the host knows, so that the host sends little.
+    """
     wanted, chosen = set(results), []
     for equation in reversed(inliner.equations):
         on_device = any(value.known is Known.ON_DEVICE for value in equation.outputs)
@@ -167,7 +171,7 @@ def _nodes(builder: Builder, equation: Equation, operands: list[Node]) -> list[N
     elif op == "reshape" and (order := params.get("dimensions")):
         shape = tuple(x.shape[axis] for axis in order)
         operands = [builder.add("transpose", [x], shape, x.dtype, permutation=_ints(order))]
-    elif op == "pow":  # JAX alone allows an integer exponent
+    elif op == "pow":  # only JAX allows an integer exponent
         operands = [x, builder.add("cast", operands[1:], operands[1].shape, x.dtype)]
     return [builder.add(op, operands, result.shape, result.dtype.name, **attrs)]
 
@@ -182,6 +186,7 @@ def _refuse_unsupported(equations: list[Equation], device: str) -> None:
 
 
 def _unsupported(equation: Equation) -> str:
+    """Returns what the graph cannot express about an equation, or "" if it is supported."""
     if equation.source.primitive.name not in _DIRECT:
         return f"{equation.name} {equation.refusal}".strip()
     dtype = equation.outputs[0].aval.dtype

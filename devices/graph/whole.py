@@ -1,6 +1,7 @@
 """The whole operators, each defined by its decomposition, and their gradients.
 
-`ir.WHOLE` says what each takes and gives. `normalisation` and `attention` have theirs.
+`ir.WHOLE` lists each operator's operands and results. The operators for normalisation and attention
+are in `normalisation` and `attention`.
 """
 
 import functools
@@ -34,7 +35,7 @@ def conv_input_grad(
     padding: Padding,
     groups: int,
 ) -> Array:
-    """The gradient of a convolution's input."""
+    """Returns the gradient of a convolution's input."""
     conv = convolution(strides, dilation, padding, groups)
     return _pulled_back(lambda x: conv(x, kernel), x, dy)
 
@@ -50,7 +51,7 @@ def conv_kernel_grad(
     padding: Padding,
     groups: int,
 ) -> Array:
-    """The gradient of a convolution's kernel."""
+    """Returns the gradient of a convolution's kernel."""
     conv = convolution(strides, dilation, padding, groups)
     return _pulled_back(lambda kernel: conv(x, kernel), kernel, dy)
 
@@ -73,25 +74,25 @@ def _conv_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> tup
 
 @whole
 def max_pool(x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
-    """The largest entry of each window."""
+    """Returns the largest entry of each window."""
     return _pooled(lax.max, -np.inf, x, window, strides, padding)
 
 
 @whole
 def max_pool_grad(dy: Array, x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
-    """The gradient of max-pooling."""
+    """Returns the gradient of max-pooling's input."""
     return _pulled_back(lambda x: _pooled(lax.max, -np.inf, x, window, strides, padding), x, dy)
 
 
 @whole
 def avg_pool(x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
-    """The mean of each window."""
+    """Returns the mean of each window."""
     return _pooled(lax.add, 0, x, window, strides, padding) / math.prod(window)
 
 
 @whole
 def avg_pool_grad(dy: Array, x: Array, *, window: Pair, strides: Pair, padding: Padding) -> Array:
-    """The gradient of average pooling."""
+    """Returns the gradient of average pooling's input."""
     scaled = dy / math.prod(window)
     return _pulled_back(lambda x: _pooled(lax.add, 0, x, window, strides, padding), x, scaled)
 
@@ -115,13 +116,13 @@ def _avg_pool_gradients(dy: Array, _y: Array, x: Array, **attrs: Any) -> tuple[A
 
 @whole
 def relu(x: Array) -> Array:
-    """The larger of x and 0."""
+    """Returns the larger of x and 0."""
     return jax.nn.relu(x)
 
 
 @whole
 def relu_grad(dy: Array, y: Array) -> Array:
-    """The gradient of ReLU. It reads the result, which the next layer keeps anyway."""
+    """Returns the gradient of ReLU from its result, which the next layer keeps anyway."""
     return jnp.where(y > 0, dy, 0)
 
 
@@ -132,13 +133,13 @@ def _relu_gradients(dy: Array, y: Array, _x: Array) -> tuple[Array]:
 
 @whole
 def relu6(x: Array) -> Array:
-    """ReLU, and at most 6."""
+    """Returns x, clipped to between 0 and 6."""
     return jax.nn.relu6(x)
 
 
 @whole
 def relu6_grad(dy: Array, y: Array) -> Array:
-    """The gradient of ReLU6, from its result."""
+    """Returns the gradient of ReLU6 from its result."""
     return jnp.where((y > 0) & (y < 6), dy, 0)
 
 
@@ -149,13 +150,13 @@ def _relu6_gradients(dy: Array, y: Array, _x: Array) -> tuple[Array]:
 
 @whole
 def softmax_cross_entropy(logits: Array, targets: Array) -> Array:
-    """The cross-entropy of the logits' softmax with the targets."""
+    """Returns the cross-entropy of the logits' softmax with the targets."""
     return -(targets * jax.nn.log_softmax(logits)).sum(axis=-1)
 
 
 @whole
 def softmax_cross_entropy_grad(dy: Array, logits: Array, targets: Array) -> Array:
-    """The gradient of the logits. The targets need not add up to 1."""
+    """Returns the gradient of the logits. The targets need not add up to 1."""
     return _pulled_back(jax.nn.log_softmax, logits, -dy[..., None] * targets)
 
 
@@ -167,13 +168,13 @@ def _cross_entropy_gradients(dy: Array, _y: Array, logits: Array, targets: Array
 
 @whole
 def embedding(table: Array, indices: Array) -> Array:
-    """A table's rows."""
+    """Returns a table's rows at these indices."""
     return jnp.take(table, indices, axis=0, mode="clip")
 
 
 @whole
 def embedding_grad(dy: Array, indices: Array, *, rows: int) -> Array:
-    """The gradient of a table whose rows were looked up."""
+    """Returns the gradient of a table whose rows were looked up."""
     table = jnp.zeros((rows, dy.shape[-1]), dy.dtype)
     return _pulled_back(lambda table: jnp.take(table, indices, axis=0, mode="clip"), table, dy)
 

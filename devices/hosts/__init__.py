@@ -1,5 +1,5 @@
-"""One job on several hosts: finding them, their rendezvous, and noticing when one is lost.
+"""Running one job on several hosts: finding them, connecting them, and noticing a lost one.
 
-The arrays go through the back end's own collectives, never through here. May import `conf` and
-`ropeway`'s small shared modules. Only `xla` imports JAX.
+Arrays travel through the back end's own collectives, never through this package. May import `conf`
+and `ropeway`'s small shared modules. Only `xla` imports JAX.
 """

@@ -1,4 +1,4 @@
-"""This process's place among a job's hosts: from the settings, a launcher or a rank table."""
+"""Finding this process's place among a job's hosts, from settings, a launcher or a rank table."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from ropeway.conf.schema import ParallelConfig
 from ropeway.devices.hosts.rank_table import read_rank_table
 from ropeway.errors import UserError
 
-_PORTS = range(21_000, 23_000, 2)  # the rendezvous uses the one after the coordinator's
+_PORTS = range(21_000, 23_000, 2)  # the rendezvous uses the port after the coordinator's
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,13 @@ class Place:
     index: int = 0
     coordinator: str = ""  # the first host's IPv4 address
     port: int = 0
-    local_index: int | None = None  # where a launcher has put several processes on one machine
+    local_index: int | None = None  # its index on its machine, if several processes share that
 
 
 @dataclass(frozen=True)
 class _Hint:
+    """What a launcher or a rank table says about this process's place."""
+
     count: int | None = None
     index: int | None = None
     first_host: str | None = None
@@ -75,7 +77,7 @@ def find_place(parallel: ParallelConfig) -> Place:
 
 
 def _slurm() -> _Hint | None:
-    """Inside srun alone: a batch script's own process has a task count too."""
+    """Reads srun's variables. Those of sbatch would mislead, as a batch script has them too."""
     env = os.environ
     if (count := int(env.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
         return None
@@ -87,7 +89,7 @@ def _slurm() -> _Hint | None:
 
 
 def _open_mpi() -> _Hint | None:
-    """It does not say where rank 0 is, unless all ranks are here."""
+    """Reads Open MPI's variables, which do not always say where rank 0 is."""
     env = os.environ
     if (count := int(env.get("OMPI_COMM_WORLD_SIZE", 1))) == 1:
         return None

@@ -14,7 +14,7 @@ class Card(BaseModel):
     """One NPU in a rank table, with the rank that uses it."""
 
     device_id: Natural
-    device_ip: IPvAnyAddress | Literal[""] = ""  # one server alone needs none
+    device_ip: IPvAnyAddress | Literal[""] = ""  # optional for a single server
     rank_id: Natural
 
 
@@ -35,12 +35,12 @@ class RankTable(BaseModel):
 
     @property
     def servers(self) -> list[Server]:
-        """In the order of their ranks."""
+        """The servers, in the order of their ranks."""
         return sorted(self.server_list, key=lambda server: min(x.rank_id for x in server.device))
 
     @property
     def cards(self) -> list[int]:
-        """Each rank's card on its server."""
+        """Each rank's card number on its server, in the order of the ranks."""
         cards = (card for server in self.server_list for card in server.device)
         return [card.device_id for card in sorted(cards, key=lambda card: card.rank_id)]
 

@@ -1,7 +1,7 @@
 """A connection from each host to the first, for small values and for heartbeats.
 
-The back ends' own rendezvous abort without saying which host is missing, and a collective can
-wait for ever for a host that hangs. So the hosts meet here first, and watch each other.
+A back end's own rendezvous aborts without saying which host is missing, and a collective can wait
+for ever for a host that hangs. So the hosts meet here first, and watch each other.
 """
 
 import json
@@ -19,11 +19,13 @@ from ropeway.devices.hosts.finding import Place
 from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
 
 _HEARTBEAT_SECONDS = 1
-_GRACE_SECONDS = 20  # for the main thread to record a loss, unless it is stuck in a collective
+_GRACE_SECONDS = 20  # for the main thread to record a lost host, before the process exits
 _MOST_MESSAGE_BYTES = 2**22
 
 
 class _Peer:
+    """The connection to another host, which carries one JSON message on each line."""
+
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         connection.settimeout(timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -33,7 +35,7 @@ class _Peer:
         self.name = ""
 
     def send(self, **message: Any) -> None:
-        with self._sending, suppress(OSError):  # the watcher will notice
+        with self._sending, suppress(OSError):  # `_watch` reports a broken connection
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> dict[str, Any]:
@@ -46,13 +48,13 @@ class Hosts:
     def __init__(self, place: Place, timeout: float) -> None:
         self.place, self.timeout = place, timeout
         self.name = f"Host {place.index} ({socket.gethostname()})"
-        self.address = place.coordinator  # its own, on the network that leads to the first host
+        self.address = place.coordinator  # this host's address, as the first host sees it
         self.loss = ""  # why the job cannot go on
         self._peers: list[_Peer] = []
         self._ended = threading.Event()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every host's value, in order. All of them must call it."""
+        """Returns every host's value, in the order of the hosts. All hosts must call it."""
         if self.place.index:
             self._peers[0].send(value=value)
             return self._next_value(self._peers[0])
@@ -62,6 +64,7 @@ class Hosts:
         return values
 
     def require_alike(self, what: str, facts: Mapping[str, Any]) -> None:
+        """Raises `UserError` on every host if any host's `facts` differ from the first host's."""
         if self.place.count == 1:
             return
         (_, first), *others = self.gather(json.loads(json.dumps([self.name, facts])))
@@ -98,7 +101,7 @@ class Hosts:
                     verdict = self._never_joined(absent)
                     break
                 server.settimeout(left)
-                with suppress(OSError, ValueError, TypeError, KeyError):  # silence, or a stranger
+                with suppress(OSError, ValueError, TypeError, KeyError):  # a timeout, or not a host
                     peer = _Peer(server.accept()[0], self.timeout)
                     hello = peer.receive()
                     peer.name = hello["name"]
@@ -148,6 +151,7 @@ class Hosts:
                 peer.send()
 
     def _watch(self, peer: _Peer) -> None:
+        """Receives a peer's messages until it leaves, and stops the job if a host is lost."""
         try:
             while "loss" not in (message := peer.receive()):
                 if "farewell" in message:
@@ -162,7 +166,7 @@ class Hosts:
         if self.loss or self._ended.is_set():
             return
         self._announce_loss(loss)
-        # At once, as JAX aborts a process that has lost its coordinator.
+        # Print at once, as JAX aborts a process that has lost its coordinator.
         print(f"{loss} Stopping.", file=sys.stderr, flush=True)
         if not self._ended.wait(_GRACE_SECONDS):
             os._exit(RunFailed.exit_code)
@@ -174,10 +178,13 @@ class Hosts:
 
     @contextmanager
     def blame(self) -> Iterator[None]:
-        """A collective that fails for a lost host says nothing of which one."""
+        """Replaces an error in the block with one that names the lost host, if a host is lost.
+
+        The error of a failed collective does not say which host is missing.
+        """
         try:
             yield
-        except UserError:  # which stands, even if the other hosts have stopped for the same reason
+        except UserError:  # it is the real cause, even if other hosts have stopped for it too
             raise
         except Exception as error:
             if self._peers:
@@ -188,6 +195,7 @@ class Hosts:
 
     @contextmanager
     def joined(self) -> Iterator["Hosts"]:
+        """Connects the hosts for the length of the block, and tells the others if it fails."""
         if self.place.count == 1:
             yield self
             return
@@ -202,7 +210,7 @@ class Hosts:
             with self.blame():
                 yield self
         except BaseException as error:
-            # A signal that the hosts have agreed on has a detail: what was saved.
+            # When all hosts have agreed to stop for a signal, `detail` says what was saved.
             is_agreed_stop = isinstance(error, Interrupted) and error.detail
             if not (self._ended.is_set() or is_agreed_stop or self.loss):
                 cause = error if isinstance(error, RopewayError | Interrupted) else repr(error)

@@ -8,7 +8,7 @@ import jax
 
 from ropeway.devices.hosts.rendezvous import Hosts
 
-_EXTRA_SECONDS = 600  # seconds beyond Ropeway's own rendezvous, so that it speaks first
+_EXTRA_SECONDS = 600  # added to Ropeway's own timeout, so that Ropeway reports a lost host first
 
 
 def initialize(hosts: Hosts) -> None:
@@ -30,7 +30,7 @@ def initialize(hosts: Hosts) -> None:
 
 
 def _silence_native_output() -> None:
-    """gloo prints a line for each connection. Python's own output keeps its way out."""
+    """Discards native code's stdout, where gloo reports each connection. Python's is kept."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
     with Path(os.devnull).open("w") as nowhere:
@@ -38,7 +38,10 @@ def _silence_native_output() -> None:
 
 
 def _bind_gloo_to(address: str) -> None:
-    """Left to itself it takes the address of the host's name. JAX has no public way to choose."""
+    """Makes gloo listen on this address, and not on the one that the host's name resolves to.
+
+    JAX has no public way to choose the address.
+    """
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 

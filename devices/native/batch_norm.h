@@ -1,5 +1,5 @@
 // Batch norm on [..., channels] in float32, with the residual and the ReLU that may follow it.
-// Sums are taken over parts that depend only on the shape, so the threads do not change the bits.
+// Sums are taken over ranges that depend only on the shape, so any thread count gives one result.
 #pragma once
 
 #include <vector>
@@ -8,7 +8,7 @@
 
 namespace batch_norm {
 
-// The values as lines of whole pixels, so that a loop over one is long even for few channels.
+// Views the values as lines of whole pixels, so that the inner loop is long even for few channels.
 struct Lines {
   int64_t channels, size, width, parts;
 
@@ -18,7 +18,7 @@ struct Lines {
         width(channels * std::max<int64_t>(1, 256 / channels)),
         parts(std::clamp<int64_t>(size >> 15, 1, 64)) {}
 
-  // A vector with a value for each channel, repeated to the width of a line.
+  // Repeats a vector with a value for each channel to the width of a line.
   std::vector<float> tiled(const Floats& vector) const {
     std::vector<float> line(width);
     for (int64_t i = 0; i < width; i += channels)
@@ -34,10 +34,11 @@ struct Lines {
       line(at, std::min(width, size - at));
   }
 
-  // Two sums for each channel. add(offset, length, first, second) adds a line's terms to two lines.
+  // Returns two sums for each channel. add(offset, length, first, second) must add one line's terms
+  // to the running sums `first` and `second`.
   template <typename Add>
   std::vector<double> sums(ffi::ThreadPool& pool, Add add) const {
-    constexpr int kLinesInFloats = 32;  // after which they move on to doubles
+    constexpr int kLinesInFloats = 32;  // lines summed in float before the sum moves to double
     std::vector<double> by_part(parts * 2 * channels), totals(2 * channels);
     for_each(pool, parts, [&](int64_t n) {
       std::vector<float> recent(2 * width);
@@ -58,7 +59,7 @@ struct Lines {
   }
 };
 
-// The means of x and of its square: [2, channels].
+// Writes the means of x and of its square: [2, channels].
 inline ffi::Error moments(ffi::ThreadPool pool, Floats x, FloatsOut result) {
   return guarded([&] {
     Lines lines(x);
@@ -75,7 +76,7 @@ inline ffi::Error moments(ffi::ThreadPool pool, Floats x, FloatsOut result) {
   });
 }
 
-// (x - mean) * factor + bias, plus the residual unless that is empty, and then perhaps a ReLU.
+// Writes (x - mean) * factor + bias, plus the residual unless it is empty, with an optional ReLU.
 inline ffi::Error apply(ffi::ThreadPool pool, Floats x, Floats mean, Floats factor, Floats bias,
                         Floats residual, FloatsOut result, bool relu) {
   return guarded([&] {
@@ -92,15 +93,15 @@ inline ffi::Error apply(ffi::ThreadPool pool, Floats x, Floats mean, Floats fact
 #pragma omp simd
         for (int64_t i = 0; i < length; ++i) {
           float y = (in[i] - m[i]) * f[i] + b[i] + added[i];
-          out[i] = y < floor ? floor : y;  // which hands a NaN on
+          out[i] = y < floor ? floor : y;  // a NaN propagates
         }
       });
     });
   });
 }
 
-// The cotangent before the ReLU that gave y, and that cotangent's sum and its
-// sum with x - mean: [2, channels]. Without a ReLU, y and the first result are empty.
+// Writes the cotangent before the ReLU that gave y. Also writes [2, channels]: that cotangent's
+// sum, and the sum of its product with x - mean. Without a ReLU, y and the first result are empty.
 inline ffi::Error gradient_sums(ffi::ThreadPool pool, Floats dy, Floats y, Floats x, Floats mean,
                                 FloatsOut before_relu, FloatsOut result) {
   return guarded([&] {
@@ -128,7 +129,7 @@ inline ffi::Error gradient_sums(ffi::ThreadPool pool, Floats dy, Floats y, Float
   });
 }
 
-// (dy - shift - (x - mean) * slope) * factor
+// Writes (dy - shift - (x - mean) * slope) * factor.
 inline ffi::Error input_gradient(ffi::ThreadPool pool, Floats dy, Floats x, Floats mean,
                                  Floats shift, Floats slope, Floats factor, FloatsOut result) {
   return guarded([&] {

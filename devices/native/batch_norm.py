@@ -13,10 +13,10 @@ from ropeway.devices.replicas import AXIS
 
 
 class Options(NamedTuple):
-    """What is fixed of a batch norm."""
+    """The static settings of a batch norm."""
 
     epsilon: float
-    replicas: int = 1  # over whose rows the statistics are taken
+    replicas: int = 1  # how many replicas' rows the statistics cover
     is_training: bool = True  # whether the mean and the variance are those of x
     relu: bool = False
 
@@ -38,7 +38,7 @@ def normalised(
     variance: Array,
     residual: Array | None = None,
 ) -> Array:
-    """Returns batch norm of x, plus any residual, through a ReLU if the options ask for one."""
+    """Returns the batch norm of x, plus any residual, followed by a ReLU if `options.relu`."""
     factor = scale * lax.rsqrt(variance + options.epsilon)
     apply = kernel("batch_norm_apply", jax.typeof(x))
     return apply(x, mean, factor, bias, _or_empty(residual), relu=options.relu)

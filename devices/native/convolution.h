@@ -23,7 +23,7 @@ inline memory::desc floats(memory::dims dims, Tag tag) {
   return {dims, memory::data_type::f32, tag};
 }
 
-// A kernel as JAX holds it, or else in whichever layout a primitive likes.
+// Returns JAX's layout of a kernel if `is_plain`, and otherwise lets the primitive choose one.
 inline memory::desc kernel_layout(const Geometry& g, bool is_plain) {
   memory::dims dims{g.outputs / g.groups, g.inputs / g.groups, g.window[0], g.window[1]};
   if (g.groups > 1) dims.insert(dims.begin(), g.groups);
@@ -43,7 +43,7 @@ struct Scratch {
   float* data;
 };
 
-// oneDNN would start OpenMP's threads, which spin beside XLA's. The setting is the thread's own.
+// Limits OpenMP to the calling thread, or oneDNN would start threads that spin beside XLA's.
 struct OneThread {
   int before = omp_get_max_threads();
   OneThread() { omp_set_num_threads(1); }
@@ -64,7 +64,7 @@ inline void execute(const dnnl::primitive& primitive, std::initializer_list<Argu
   primitive.execute(dnnl::stream(engine()), memories);
 }
 
-// A primitive for one slice of a batch, and the reorder between HWIO and the layout that it likes.
+// A primitive for one slice of a batch, and the reorder between HWIO and its preferred layout.
 struct Plan {
   Pass pass;
   memory::desc x, y, kernel, plain_kernel, scratchpad;
@@ -144,9 +144,9 @@ inline const Sliced& sliced(Pass pass, const Geometry& g, int64_t count) {
   return cache->try_emplace(key, pass, g, count).first->second;
 }
 
-constexpr int64_t kSlicesEach = 4;  // for each thread, so that a slow one holds nobody up
+constexpr int64_t kSlicesEach = 4;  // for each thread, so that a slow thread delays no other
 
-// The forward pass, or the input's gradient, which has the same operands in other roles.
+// Computes the forward pass, or the input's gradient, which has the same operands in other roles.
 template <Pass pass>
 ffi::Error with_kernel(ffi::ThreadPool pool, ffi::Span<const int64_t> geometry, Floats given,
                        Floats kernel, FloatsOut result) {

@@ -12,7 +12,7 @@ from ropeway.devices.native.geometry import Geometry
 
 
 def geometry_of(x: Any, kernel: Any, y: Any, **params: Any) -> Geometry | None:
-    """Returns that of a `conv_general_dilated` with these shapes, if oneDNN is fit for it."""
+    """Returns the geometry of a `conv_general_dilated`, or None if oneDNN should not run it."""
     is_plain = {params["batch_group_count"], *params["lhs_dilation"]} == {1}
     if not (is_plain and params["dimension_numbers"] == NHWC_HWIO):
         return None

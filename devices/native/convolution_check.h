@@ -1,4 +1,4 @@
-// Whether oneDNN should compute a convolution. It has other code for each shape and each CPU.
+// Decides whether oneDNN should compute a convolution, since its code differs by shape and by CPU.
 #pragma once
 
 #include <cmath>
@@ -8,7 +8,7 @@
 
 namespace convolution {
 
-// The three passes on whole numbers, where <y, dy> = <x, dx> = <kernel, its gradient> exactly.
+// Runs the three passes on whole numbers, and checks that <y, dy> = <x, dx> = <kernel, dkernel>.
 inline bool passes_agree(const Geometry& g) {
   Plan plans[] = {{kForward, g, kernel_layout(g, false)},
                   {kInputGradient, g, kernel_layout(g, false)},
@@ -19,7 +19,7 @@ inline bool passes_agree(const Geometry& g) {
     for (float& value : values) value = int((state = state * 1664525 + 1013904223) >> 30) - 1;
     return values;
   };
-  // What each pass computes, in the order of `Pass`. The others are its operands.
+  // Random arrays like each pass's result, in the order of `Pass`. A pass reads the other two.
   std::vector<float> given[] = {drawn(plans[0].y), drawn(plans[0].x), drawn(plans[0].plain_kernel)};
   double products[3];
   for (Pass pass : {kForward, kInputGradient, kKernelGradient}) {

@@ -1,4 +1,4 @@
-// The numbers that define a window's walk over NHWC images.
+// The sizes that define how a window slides over NHWC images.
 #pragma once
 
 #include "threads.h"

@@ -1,11 +1,11 @@
-"""The numbers that define a window's walk over NHWC images."""
+"""The sizes that define how a window slides over NHWC images."""
 
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-Pair = tuple[int, int]  # along the height and the width
+Pair = tuple[int, int]  # a number for the height, and one for the width
 
 
 class Geometry(NamedTuple):
@@ -13,14 +13,14 @@ class Geometry(NamedTuple):
 
     batch: int
     input: Pair
-    inputs: int  # channels
+    inputs: int  # input channels
     output: Pair
-    outputs: int
+    outputs: int  # output channels
     groups: int
     window: Pair
     strides: Pair
     dilation: Pair
-    before: Pair  # the padding
+    before: Pair  # the padding before and after each axis
     after: Pair
 
     @classmethod
@@ -31,19 +31,22 @@ class Geometry(NamedTuple):
 
     @property
     def is_usual(self) -> bool:
-        """Whether nothing is empty or cut off, and no window lies wholly in the padding."""
+        """Whether no size is 0, no padding is negative, and no window lies wholly in padding."""
         spans = (np.array(self.window) - 1) * self.dilation + 1
         padding = np.array([self.before, self.after])
         return min(jax.tree.leaves(self[:5])) > 0 and ((padding >= 0) & (padding < spans)).all()
 
     @property
     def numbers(self) -> np.ndarray:
+        """The fields as one int64 vector, which is how the C++ code receives them."""
         return np.array(jax.tree.leaves(self), np.int64)
 
     @property
     def x(self) -> jax.ShapeDtypeStruct:
+        """The shape and type of the input."""
         return jax.ShapeDtypeStruct((self.batch, *self.input, self.inputs), np.float32)
 
     @property
     def y(self) -> jax.ShapeDtypeStruct:
+        """The shape and type of the output."""
         return jax.ShapeDtypeStruct((self.batch, *self.output, self.outputs), np.float32)

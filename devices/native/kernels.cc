@@ -1,4 +1,4 @@
-// What the library exports. It is one translation unit, as the headers take most of the time.
+// The library's exports. They are one translation unit, as the headers dominate the compile time.
 #include "batch_norm.h"
 #include "convolution.h"
 #include "convolution_check.h"

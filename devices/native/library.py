@@ -1,4 +1,4 @@
-"""Compiling the native kernels, once for each machine, and handing them to XLA."""
+"""Compiling the native kernels, once for each machine, and registering them with XLA."""
 
 import ctypes
 import functools
@@ -30,12 +30,12 @@ _HANDLERS = (
 
 
 class Unavailable(Exception):
-    """The native kernels cannot be had on this machine. The message says why, and what to do."""
+    """The error for a machine that cannot use the native kernels. It says why, and the fix."""
 
 
-@functools.cache  # as XLA's table of handlers is the process's too
+@functools.cache  # once for each process, like XLA's table of handlers
 def loaded() -> ctypes.CDLL:
-    """Returns the library, with its handlers registered. It raises `Unavailable` if it cannot."""
+    """Returns the library with its handlers registered, or raises `Unavailable`."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise Unavailable("they are written for Linux on x86")
     if not {"avx2", "fma"} <= {*Path("/proc/cpuinfo").read_text().split()}:
@@ -43,9 +43,9 @@ def loaded() -> ctypes.CDLL:
     onednn = _installed("onednn-cpu-gomp", f"libdnnl.so.{ONEDNN}")
     try:
         file = _compiled(onednn)
-        ctypes.CDLL(str(onednn))  # first, so that the library need not know where it lies
+        ctypes.CDLL(str(onednn))  # loaded first, so that our library needs no path to oneDNN
         library = ctypes.CDLL(str(file))
-    except (OSError, ValueError) as error:  # the latter for a CXX with an open quotation mark
+    except (OSError, ValueError) as error:  # ValueError is for an unclosed quote in CXX
         raise Unavailable(str(error)) from error
     for name in _HANDLERS:
         capsule = jax.ffi.pycapsule(getattr(library, name))
@@ -55,7 +55,7 @@ def loaded() -> ctypes.CDLL:
 
 
 def kernel(name: str, results: Any) -> Callable[..., Any]:
-    """Returns a handler as a JAX function. `results` are float32 arrays, or their shapes."""
+    """Returns a handler as a JAX function. `results` gives the shapes of its float32 results."""
     return jax.ffi.ffi_call(f"ropeway_{name}", results)
 
 
@@ -85,7 +85,7 @@ def _compiled(onednn: Path) -> Path:
 
 
 def _is_intact(file: Path) -> bool:
-    """To load a library that a power cut has left short would crash the process."""
+    """Checks the file's hash, since loading a truncated library would crash the process."""
     try:
         expected = file.with_suffix(".sha256").read_bytes()
         return hashlib.sha256(file.read_bytes()).digest() == expected

@@ -20,7 +20,7 @@ void for_each_tap(const Geometry& g, Visit visit) {
   }
 }
 
-// Each window's largest value, and its place.
+// Writes each window's largest value, and that value's place in the window.
 inline ffi::Error forward(ffi::ThreadPool pool, ffi::Span<const int64_t> geometry, Floats x,
                           FloatsOut y, FloatsOut places) {
   const Geometry& g = Geometry::of(geometry);
@@ -38,7 +38,7 @@ inline ffi::Error forward(ffi::ThreadPool pool, ffi::Span<const int64_t> geometr
 #pragma omp simd
       for (int64_t c = 0; c < channels; ++c) {
         float value = in[c], best = out[c], earlier = winner[c];
-        bool wins = (value > best) | (value != value);  // a NaN is handed on
+        bool wins = (value > best) | (value != value);  // a NaN propagates
         out[c] = wins ? value : best;
         winner[c] = wins ? place : earlier;
       }

@@ -1,4 +1,4 @@
-"""Native max-pooling, whose gradient XLA computes several times more slowly."""
+"""Native max-pooling, since XLA computes its gradient several times more slowly."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from ropeway.devices.native.library import kernel
 
 
 def geometry_of(x: Any, y: Any, **params: Any) -> Geometry | None:
-    """Returns that of a `reduce_window_max` with these shapes, if it pools NHWC images."""
+    """Returns the geometry of a `reduce_window_max`, or None unless it pools NHWC images."""
     window, strides, padding = (
         params[key] for key in ("window_dimensions", "window_strides", "padding")
     )

@@ -1,4 +1,4 @@
-"""Putting the native kernels into a traced forward pass, so that any model gains from them."""
+"""Putting the native kernels into a traced forward pass, which works for any model."""
 
 import functools
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
 
     def replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
         return (
-            fusion.fused_pool(equation, makers)  # which is faster still
+            fusion.fused_pool(equation, makers)  # faster than the native kernels
             or _windowed(equation)
             or _batch_norm(equation)
             or _norm_relu(equation, makers)
@@ -42,7 +42,7 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
 
 
 def _windowed(equation: core.JaxprEqn) -> core.JaxprEqn | None:
-    """A convolution or a max-pooling. Half precision is widened, as XLA does on a CPU."""
+    """Replaces a convolution or a max-pooling. Half precision is widened, as XLA does on a CPU."""
     avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     if equation.primitive not in _WINDOWED or any(x.dtype.name not in _FLOATS for x in avals):
         return None
@@ -57,7 +57,7 @@ def _windowed(equation: core.JaxprEqn) -> core.JaxprEqn | None:
 
 
 def _options(equation: core.JaxprEqn | None) -> batch_norm.Options | None:
-    """Those of a whole batch norm, whose images are NCHW."""
+    """Returns the options of a whole batch norm, whose images are NCHW, or None for any other."""
     if not (equation and equation.primitive is operator_p):
         return None
     op, images = equation.params["op"], aval_of(equation.outvars[0])
@@ -73,7 +73,8 @@ def _batch_norm(equation: core.JaxprEqn) -> core.JaxprEqn | None:
         return None
 
     def norm(images: Array, scale: Array, bias: Array, *given: Array) -> tuple[Array, ...]:
-        x = images.transpose(_TO_NHWC).astype(np.float32)  # which XLA cancels with the layer's own
+        # XLA cancels this transpose against the layer's own.
+        x = images.transpose(_TO_NHWC).astype(np.float32)
         measured = () if given else batch_norm.statistics(x, options.replicas)
         y = batch_norm.normalised(options, x, scale, bias, *given, *measured, None)
         return y.astype(images.dtype).transpose(_TO_NCHW), *measured
@@ -82,7 +83,10 @@ def _batch_norm(equation: core.JaxprEqn) -> core.JaxprEqn | None:
 
 
 def _norm_relu(relu: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-    """A ReLU of a batch norm, or of its sum with a residual. XLA drops what is left unused."""
+    """Fuses a ReLU with the batch norm before it, and with any residual added in between.
+
+    The original equations stay in the jaxpr, and XLA drops those that are unused.
+    """
     if not is_call_of(jax.nn.relu, relu):
         return None
     (value,) = relu.invars

@@ -14,7 +14,7 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using FloatsOut = ffi::ResultBuffer<ffi::F32>;
 
-// The nth of `count` nearly equal parts of [0, size). The longer ones come first.
+// The nth of `count` nearly equal ranges that cover [0, size). The longer ones come first.
 struct Part {
   int64_t start, length;
   Part(int64_t size, int64_t count, int64_t n)

@@ -1,4 +1,7 @@
-"""Each core operator, and the whole ones that ONNX's operator set 13 has, for any batch size."""
+"""The lowerings to ONNX's operator set 13, for every core operator and some whole ones.
+
+Each works for any batch size.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,25 +11,26 @@ from onnx import helper, numpy_helper
 
 from ropeway.devices.graph.ir import Node
 
-Size = tuple[int, int]  # so much for each example in the batch, and so much more
+Size = tuple[int, int]  # (a, b) for an axis whose size is a × the batch size + b
 _TO_THE_END = np.iinfo(np.int64).max
 
 
 class FixedBatchSize(Exception):
-    """The error for a node that cannot be written for a batch of any size."""
+    """The error for a node that is valid for only one batch size."""
 
 
 class Writer:
-    """A collector of an ONNX graph's nodes and constants, which names each by its layer."""
+    """A collector of an ONNX graph's nodes and constants, which names each after its layer."""
 
     def __init__(self, sizes: Callable[[Node], list[Size]], first_input: str) -> None:
-        self.sizes = sizes  # of a node's axes
-        self._first_input = first_input  # which tells the batch's size
+        self.sizes = sizes  # gives the size of each of a node's axes
+        self._first_input = first_input  # its first axis gives the batch size
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self.layer = ""
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        """Adds an ONNX node, and returns the name of its result."""
         name = f"{self.layer or 'model'}/{kind}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
@@ -40,6 +44,7 @@ class Writer:
         return self.constant(np.array(values, np.int64))
 
     def shape(self, node: Node) -> str:
+        """Returns the name of a tensor that holds a node's shape for the batch at run time."""
         each, more = zip(*self.sizes(node), strict=True) if node.shape else ((), ())
         if not any(each):
             return self.ints(node.shape)
@@ -105,7 +110,7 @@ def _pooling(kind: str, **more: int) -> Lowering:
 
 
 def _segment_sum(*_: Any) -> str:
-    raise FixedBatchSize  # which only gradients need, and operator set 13 lacks
+    raise FixedBatchSize  # operator set 13 lacks this operator, which only gradients need
 
 
 def _plain(kind: str) -> Lowering:

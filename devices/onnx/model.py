@@ -1,7 +1,7 @@
-"""From a function of a batch to an ONNX model whose batch size is free.
+"""Converting a function of a batch into an ONNX model that takes any batch size.
 
-The neutral graph has static shapes. So the function is translated for two batch sizes, and an
-axis whose size differs between the two follows the batch.
+The neutral graph has static shapes. So the function is translated for two batch sizes, and an axis
+whose size differs between the two graphs depends on the batch size.
 """
 
 import os
@@ -23,9 +23,9 @@ from ropeway.errors import UserError
 
 OPSET = 13  # old enough for every compiler that we know of
 _BATCHES = 101, 102  # unlike any layer's size, so that the two graphs are simplified alike
-_LARGE = 2**16  # entries
-INPUT = "inputs"  # the name of a lone array
-Forward = Callable[[dict[str, Tree], Tree], dict[str, jax.Array]]  # of the weights and a batch
+_LARGE = 2**16  # entries of a matrix that is too large to fold
+INPUT = "inputs"  # the input's name, if the batch is one array and not a dict
+Forward = Callable[[dict[str, Tree], Tree], dict[str, jax.Array]]  # takes weights and a batch
 
 
 def serialized(
@@ -112,9 +112,11 @@ def _large_matrices(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def _translated(
     forward: Forward, weights: dict[str, np.ndarray], like: Tree, size: int
 ) -> Translation:
-    """What is computed from weights alone is folded, but for large matrices, its state.
+    """Translates `forward` for one batch size.
 
-    They are nearly all of a large model, and folding would hold them in memory ten times over.
+    Values that depend only on the weights are folded into constants. Large matrices are the
+    exception, and become the graph's state: they are nearly all of a large model, and folding would
+    hold them in memory ten times over.
     """
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), like)
 

@@ -1,4 +1,4 @@
-"""Each core operator, and the whole ones that OpenVINO has, in its operator set 13."""
+"""The lowerings to OpenVINO's operator set 13, for every core operator and some whole ones."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A step as an OpenVINO model whose results are its next inputs."""
+"""The program that runs a step as an OpenVINO model, whose results are its next inputs."""
 
 from collections.abc import Callable
 from typing import Any

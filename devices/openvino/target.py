@@ -1,4 +1,4 @@
-"""`device=openvino`."""
+"""The target behind `device=openvino`."""
 
 import importlib
 import sys
@@ -44,7 +44,7 @@ def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVin
 
 
 def _import_quietly() -> Any:
-    """Without its model converter, which we never use and which sends telemetry on import."""
+    """Imports OpenVINO without its model converter, which is unused and sends telemetry."""
     converter = "openvino.tools.ovc"
     sys.modules.setdefault(converter, None)  # type: ignore[arg-type]
     try:

@@ -1,5 +1,5 @@
-"""`parallel=fsdp`: the state cut into a shard for each replica, and any step made to run on those.
+"""The code behind `parallel=fsdp`, which gives each replica only a shard of the state.
 
-`layout` says how an array is cut, `values` holds the collectives, and `transform` applies them to
-a traced step. Nothing here knows of models, optimizers or back ends.
+`layout` says how an array is sharded, `values` holds the collectives, and `transform` applies them
+to a traced step. Nothing here knows of models, optimizers or back ends.
 """

@@ -1,4 +1,4 @@
-"""How the state's arrays are cut among the replicas. It depends only on their shapes."""
+"""How the state's arrays are sharded among the replicas, by their shapes and types alone."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The fewest entries that are worth their collectives. Vectors are mostly biases and scales.
+# An array with fewer entries is not worth sharding. Vectors are mostly biases and scales.
 _LEAST_MATRIX, _LEAST_VECTOR = 2**10, 2**16
 
 
@@ -23,9 +23,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class Sharding:
-    """Cuts each large array of floats along one axis into `count` equal shards.
+    """The rule that cuts each large array of floats along one axis into `count` equal shards.
 
-    An axis that does not divide is padded at its end. With a count of 1, every array stays whole.
+    An axis that does not divide is padded at its end. With a count of 1, every array stays whole
+    and the value is false.
     """
 
     count: int = 1
@@ -34,21 +35,24 @@ class Sharding:
         return self.count > 1
 
     def axis_of(self, x: Any) -> int | None:
-        """The first of the axes that need the least padding, or None if the array stays whole."""
+        """Returns the axis along which an array is sharded, or None if the array stays whole.
+
+        It is the first of the axes that need the least padding.
+        """
         rank = len(x.shape)
         is_large = math.prod(x.shape) >= (_LEAST_MATRIX if rank > 1 else _LEAST_VECTOR)
         if not (self and is_large and jnp.issubdtype(x.dtype, jnp.floating)):
             return None
-        # The first of three axes may count the layers of a scan, which are gathered one by one.
+        # With three or more axes, the first may stack a scan's layers, which are gathered singly.
         axes = range(1 if rank > 2 else 0, rank)
         return min(axes, key=lambda axis: self.length(x.shape[axis]) / x.shape[axis])
 
     def length(self, size: int) -> int:
-        """The length of each shard of an axis."""
+        """Returns the length of each shard of an axis with this size."""
         return -(-size // self.count)
 
     def shapes(self, tree: Any, replicas: int = 1) -> Any:
-        """The shape and type of what so many replicas hold of each array, with its padding."""
+        """Returns the shape and type of `replicas` padded shards of each array, concatenated."""
 
         def held(x: Any) -> jax.ShapeDtypeStruct:
             shape = list(x.shape)
@@ -59,21 +63,24 @@ class Sharding:
         return jax.tree.map(held, tree)
 
     def piece(self, x: np.ndarray, replicas: range) -> Piece | np.ndarray:
-        """What these replicas hold of an array."""
+        """Returns these replicas' shards of an array, or the array itself if it is not sharded."""
         if (axis := self.axis_of(x)) is None:
             return x
         length = self.length(x.shape[axis])
         return Piece(_cut(x, axis, replicas.start * length, replicas.stop * length), axis)
 
     def shard(self, x: np.ndarray, replica: int) -> np.ndarray:
-        """What one replica holds of an array, with its padding."""
+        """Returns one replica's padded shard of an array, or the array if it is not sharded."""
         if not isinstance(own := self.piece(x, range(replica, replica + 1)), Piece):
             return own
         missing = np.subtract(self.shapes(x).shape, own.values.shape)
         return np.pad(own.values, [(0, n) for n in missing])
 
     def joined(self, shards: Sequence[np.ndarray], like: Any, first: int = 0) -> Piece:
-        """The shards of an array with the shape of `like`, from replica `first` on, as one."""
+        """Concatenates the shards of replica `first` onwards, and drops their padding.
+
+        `like` has the shape of the whole array.
+        """
         axis = self.axis_of(like)
         assert axis is not None
         left = max(like.shape[axis] - first * self.length(like.shape[axis]), 0)
@@ -84,15 +91,15 @@ class Sharding:
 class Resident:
     """An array of a program's state that stays on the devices until NumPy asks for it.
 
-    Another program of the same target takes it as it is. If it is sharded among several
-    processes, all of them must ask for it together.
+    Another program of the same target accepts it without a transfer to the host. If the array is
+    sharded among several processes, all of them must fetch it together.
     """
 
     shape: tuple[int, ...]
     dtype: Any
-    place: Any  # where it is, in the terms of its target
+    place: Any  # where the array is, in a form that only its target understands
     fetch: Callable[[], np.ndarray]
-    fetch_own: Callable[[], Piece | np.ndarray]  # only what this process's replicas hold
+    fetch_own: Callable[[], Piece | np.ndarray]  # fetches only this process's shards
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.fetch(), dtype)

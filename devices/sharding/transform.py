@@ -4,8 +4,8 @@ The step is traced as it is, backward pass and optimizer included, and then repl
 
 - Elementwise operations and sums stay on the shards. That covers most optimizers, and clipping.
 - A large array that is only going to be averaged over the replicas is reduce-scattered at once.
-- Every other operation gathers its operands, each time anew. So an unknown operation can cost
-  memory, and never a wrong result.
+- Every other operation gathers its operands, at each use. So an unknown operation can cost
+  memory, but never gives a wrong result.
 """
 
 from collections import Counter
@@ -51,11 +51,12 @@ _REARRANGING = (
     "transpose",
 )
 
-Axes = Sequence[int | None]  # for each result, the axis along which its mean is wanted, if it is
+# For each result: its shard axis if only its mean over the replicas is used, and otherwise None.
+Axes = Sequence[int | None]
 
 
 def on_shards(step: Step, state_shapes: Tree, sharding: Sharding) -> Step:
-    """Returns a step that takes and gives one replica's shards of the state."""
+    """Returns a step that takes and returns one replica's shards of the state."""
     if not sharding:
         return step
     replay, shapes = _Replay(sharding), jax.tree.leaves(state_shapes)
@@ -78,17 +79,20 @@ def on_shards(step: Step, state_shapes: Tree, sharding: Sharding) -> Step:
 
 @dataclass(frozen=True)
 class _Replay:
-    """An interpreter of jaxprs whose values may be shards. A rule gives None if it does not fit."""
+    """An interpreter of jaxprs whose values may be shards.
+
+    A rule, such as `_elementwise` or `_sum`, returns None for an equation that it cannot handle.
+    """
 
     sharding: Sharding
 
     def from_state(self, array: Any, like: Any) -> Value:
-        """The value of an array that is cut as the state is."""
+        """Returns the value of an array that is sharded as the state's array `like` is."""
         axis = self.sharding.axis_of(like)
         return Whole(array, varies=False) if axis is None else Shard(array, axis, like.shape[axis])
 
     def to_state(self, value: Value, like: Any) -> Any:
-        """Undoes `held`. A shard of an array that varies is cut from the first replica's."""
+        """Reverses `from_state`. A value that varies gets its shard from the first replica."""
         if (axis := self.sharding.axis_of(like)) is None:
             return whole(value)
         if value.varies:
@@ -97,6 +101,7 @@ class _Replay:
         return own_shard(value, axis, self.sharding).array
 
     def run(self, closed: Any, arguments: Sequence[Value], averaged: Axes = ()) -> list[Value]:
+        """Replays a jaxpr on these arguments, and returns its results."""
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
         values.update(zip(jaxpr.constvars, (Whole(x, False) for x in constants), strict=True))
@@ -114,7 +119,10 @@ class _Replay:
         return list(map(read, jaxpr.outvars))
 
     def _only_averaged(self, jaxpr: core.Jaxpr, results: Axes) -> dict[Any, int]:
-        """The large variables of which only the mean over the replicas is used, and their axes."""
+        """Finds the large variables of which only the mean over the replicas is used.
+
+        It returns the axis along which each is sharded.
+        """
         operands = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
         uses = Counter(x for x in operands if isinstance(x, core.Var))
         found: dict[Any, int] = {}
@@ -152,7 +160,10 @@ class _Replay:
         return results or _on_gathered_operands(equation, inputs)
 
     def _means(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        """Large arrays are reduce-scattered, and the others share one all-reduce."""
+        """Averages over the replicas, by a reduce-scatter for each large array.
+
+        The small arrays share one all-reduce.
+        """
         axes = [self.sharding.axis_of(x.aval) for x in equation.invars]
         values = list(map(self._mean, inputs, axes))
         small = [x for x in values if x.varies]
@@ -191,7 +202,7 @@ class _Replay:
         return list(map(Addend, _evaluate(equation, [without_padding(x, self.sharding)])))
 
     def _added(self, equation: core.JaxprEqn, inputs: list[Value]) -> Any:
-        """Addends are added first, so that a norm over all arrays takes one all-reduce."""
+        """Adds addends before their all-reduce, so that a global norm needs only one."""
         if equation.primitive.name != "add" or not _is_float(equation.outvars[0]):
             return None
         if any(x.varies or isinstance(x, Shard) for x in inputs):
@@ -201,7 +212,7 @@ class _Replay:
         return list(map(Addend, _evaluate(equation, terms)))
 
     def _scan(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
-        """Stacked layers are gathered, and their gradients scattered, inside the loop."""
+        """Replays a scan, gathering each stacked layer and scattering its gradient in the loop."""
         params = equation.params
         first, carried = scan_counts(params)
         end = first + carried
@@ -239,7 +250,7 @@ class _Replay:
         ]
 
     def _cond(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
-        """A choice that all replicas make alike, as in `optax.apply_if_finite`."""
+        """Replays a branch that all replicas take alike, as in `optax.apply_if_finite`."""
         if _varies(equation, inputs):
             return None
         index, *operands = (Whole(x.total, False) if isinstance(x, Addend) else x for x in inputs)
@@ -253,6 +264,7 @@ class _Replay:
 
 
 def _on_gathered_operands(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+    """Evaluates an equation on its whole operands, which is right for any primitive."""
     operands, name = operands_of(inputs), equation.primitive.name
     is_total = name == "psum" and AXIS in equation.params["axes"]
     varies = not is_total and _varies(equation, inputs)
@@ -261,13 +273,14 @@ def _on_gathered_operands(equation: core.JaxprEqn, inputs: list[Value]) -> list[
 
 
 def _deferred(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | None:
+    """Postpones a reshape, cast or similar operation on a shard until the shard is gathered."""
     if equation.primitive.name not in _REARRANGING or not isinstance(x := inputs[0], Shard):
         return None
     return [replace(x, deferred=(*x.deferred, lambda array: _evaluate(equation, [array])[0]))]
 
 
 def _with_shifted_axis(like: Value, array: Any, by: int) -> Value:
-    """A value that is held like another, and has one leading axis more or less."""
+    """Returns `array` in the form of `like`, with `by` more leading axes."""
     if isinstance(like, Shard):
         return Shard(array, like.axis + by, like.size)
     return with_array(like, array)
@@ -293,7 +306,7 @@ def _is_plain_shard(value: Value) -> TypeGuard[Shard]:
 
 
 def _evaluate(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """Has JAX evaluate one equation, as the way to bind a primitive differs among its versions."""
+    """Evaluates one equation as a jaxpr, since JAX's versions bind primitives differently."""
     empty = jax.make_jaxpr(lambda *_: ())(*operands).jaxpr
     unscoped = equation.source_info.replace(name_stack=source_info_util.NameStack())
     alone = equation.replace(invars=empty.invars, source_info=unscoped)  # `run` opens its scope

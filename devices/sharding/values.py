@@ -1,4 +1,4 @@
-"""What one replica can hold of a traced value, and the collectives that change which it is."""
+"""The forms in which a replica holds a traced value, and the collectives that convert them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,28 +14,31 @@ from ropeway.devices.sharding.layout import Sharding
 
 @dataclass(frozen=True, eq=False)
 class Whole:
-    """All of a value, which `varies` if it may differ between the replicas, as activations do."""
+    """A value that the replica holds in full.
+
+    `varies` says whether it may differ between the replicas, as activations do.
+    """
 
     array: Any
     varies: bool
-    fill: Any = None  # the scalar that it only repeats
+    fill: Any = None  # the scalar, if the array is only a broadcast scalar
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """This replica's part of a value that is the same on all replicas."""
+    """This replica's shard of a value that is the same on all replicas."""
 
     array: Array
     axis: int
-    size: int  # of that axis, without the padding
-    # Reshapes and the like, which wait until the value is gathered so that it need not stay whole.
+    size: int  # the full size of that axis, without the padding
+    # Reshapes and similar operations that run after each gather, so that the value stays sharded.
     deferred: tuple[Callable[[Array], Array], ...] = ()
     varies: bool = field(default=False, init=False)
 
 
 @dataclass(frozen=True, eq=False)
 class Addend:
-    """This replica's term of a sum over all replicas, which is taken only when it is needed."""
+    """This replica's term of a sum over all replicas. The all-reduce waits until it is needed."""
 
     array: Array
     varies: bool = field(default=False, init=False)
@@ -49,7 +52,7 @@ Value = Whole | Shard | Addend
 
 
 def whole(value: Value) -> Any:
-    """Returns all of a value. A shard is gathered anew at each call."""
+    """Returns a value in full. A shard is gathered again at each call."""
     if not isinstance(value, Shard):
         return value.total if isinstance(value, Addend) else value.array
     # Every back end's collectives work on the first axis.
@@ -61,10 +64,10 @@ def whole(value: Value) -> Any:
 
 
 def operands_of(values: Sequence[Value]) -> list[Any]:
-    """Returns an operation's operands whole, and gathers none before the others are ready.
+    """Returns an operation's operands in full, gathering no shard before the activations exist.
 
-    Without that order, a compiler would gather all weights at the start, or keep those of the
-    forward pass for the backward pass.
+    Without that order, a compiler would gather all weights at the start, or keep the gathered
+    weights of the forward pass for the backward pass.
     """
     shards = [x for x in values if isinstance(x, Shard)]
     others = [x for x in values if x.varies]
@@ -75,13 +78,13 @@ def operands_of(values: Sequence[Value]) -> list[Any]:
 
 
 def with_barrier(values: Sequence[Value]) -> list[Value]:
-    """Returns the same values, of which none can be used until all have been computed."""
+    """Returns the values behind a barrier, so that none is used until all have been computed."""
     arrays = lax.optimization_barrier([x.array for x in values])
     return [with_array(x, array) for x, array in zip(values, arrays, strict=True)]
 
 
 def with_array(value: Value, array: Array) -> Value:
-    """Returns a value that is held as this one is."""
+    """Returns a value of the same form as `value` that holds another array."""
     if isinstance(value, Shard):
         return Shard(array, value.axis, value.size, value.deferred)
     return Addend(array) if isinstance(value, Addend) else Whole(array, value.varies)

@@ -1,4 +1,7 @@
-"""Prints, as JSON on the last line, what this Python has. Given a card, it asks the NPUs."""
+"""A script that prints this Python's versions as JSON on its last line.
+
+Given a card's number, it also queries the NPUs.
+"""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ class Inbox:
             return self._chunks.pop((program, chunk))
 
     def drop(self, program: str) -> None:
-        """Forgets those that a run which stopped early has left."""
+        """Forgets the chunks that a program has left behind by stopping early."""
         with self._arrival:
             self._chunks = {key: x for key, x in self._chunks.items() if key[0] != program}
 
@@ -92,6 +92,7 @@ class Rank:
     def load(
         self, _: Arrays, program: str, sources: list[str], condition: int | None, keep: list[str]
     ) -> Arrays:
+        """Imports a program's modules, and compiles each by calling it on zeros."""
         self.unload([], keep)
         imported = list(map(self._imported, sources))
         self._programs[program] = [(step, module.UPDATED) for module, step in imported], condition
@@ -116,7 +117,7 @@ class Rank:
         return [np.frombuffer(error.encode(), np.uint8), *results]
 
     def _imported(self, source: str) -> tuple[Any, Any]:
-        """The module, and its step as it is to be called."""
+        """Imports a module from its source. Returns it and its step, jitted unless eager."""
         file = Path(f"step{next(_numbers)}_rank{self._rank}.py").resolve()
         file.write_text(source, encoding="utf-8")
         spec: Any = importlib.util.spec_from_file_location(file.stem, file)
@@ -127,6 +128,7 @@ class Rank:
         return module, self._ms.jit(module.step, jit_level=self._jit_level)
 
     def unload(self, _: Arrays, keep: list[str]) -> Arrays:
+        """Drops every program, with its state, that `keep` does not name."""
         for by_program in self._programs, self._states, self._shared:
             for name in by_program.keys() - set(keep):
                 del by_program[name]
@@ -134,14 +136,14 @@ class Rank:
         return []
 
     def missing(self, _: Arrays, keys: list[str | None]) -> Arrays:
-        """Which arrays `write` needs: those without a key, and those that no program holds."""
+        """Returns which arrays `write` needs: those without a key, or that no program holds."""
         held = self._shared_tensors()
         return [np.array([key not in held for key in keys], bool)]
 
     def write(
         self, missing: Arrays, program: str, keys: dict[str, Any], lent: dict[str, Any]
     ) -> Arrays:
-        """By its position, each tensor is either among the `keys` or `lent` by another program."""
+        """Sets a program's state. Each position is in `keys`, or is `lent` by another program."""
         held, sent = self._shared_tensors(), map(self._ms.Tensor, missing)
         state = {n: held[key] if key in held else next(sent) for n, key in keys.items()}
         state.update((n, self._region(*region)) for n, region in lent.items())
@@ -156,7 +158,7 @@ class Rank:
     def _region(
         self, program: str, buffer: int, start: int, shape: list[int], permutation: list[int]
     ) -> Any:
-        """One array out of a program's state, without leaving the device."""
+        """Returns one array of a program's state, without leaving the device."""
         x, size = self._states[program][buffer], math.prod(shape)
         if x.shape != tuple(shape):
             x = x.reshape(-1)[start : start + size].reshape(tuple(shape)).contiguous()
@@ -168,11 +170,12 @@ class Rank:
         return {key: x for shared in self._shared.values() for key, x in shared.items()}
 
     def read(self, _: Arrays, program: str) -> Arrays:
-        """Only what the step changes."""
+        """Returns the buffers of the state that the step changes."""
         steps = self._programs[program][0]
         return [self._states[program][n].asnumpy() for n in steps[0][1]]
 
     def run(self, _: Arrays, program: str, chunk: int) -> Arrays:
+        """Takes a chunk's steps, and returns each output as [steps, ...]."""
         (steps, condition), state = self._programs[program], self._states[program]
         fed, outputs = self.inbox.take(program, chunk), []
         for index in range(len(fed[0])):
@@ -188,12 +191,15 @@ class Rank:
         return [np.array(self._ms.runtime.max_memory_allocated())]
 
     def sum_over_ranks(self, arrays: Arrays) -> Arrays:
-        """For one vector of float32: the only collective that every back end has."""
+        """All-reduces one float32 vector, which is the only collective that every back end has."""
         return [self._ms.ops.AllReduce()(self._ms.Tensor(arrays[0])).asnumpy()]
 
 
 def _die_with(parent: int) -> None:
-    """The kernel does it, as a thread could not while MindSpore holds the interpreter's lock."""
+    """Has the kernel kill this process when its parent dies.
+
+    A watching thread would not work while MindSpore holds the interpreter's lock.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -201,7 +207,7 @@ def _die_with(parent: int) -> None:
 
 
 def _require_card(card: int) -> None:
-    """MindSpore writes the card that it took into the C library's copy of the environment."""
+    """Exits if MindSpore took another card, which it records in the C library's environment."""
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_char_p
     if (taken := int(getenv(b"DEVICE_ID"))) != card:

@@ -1,6 +1,6 @@
 """Messages between Ropeway and a rank: a line of JSON, then the bytes of the arrays it lists.
 
-No pickle, since the two sides have different versions of Python and NumPy.
+They avoid pickle, since the two sides have different versions of Python and NumPy.
 """
 
 from __future__ import annotations
