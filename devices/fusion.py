@@ -1,9 +1,9 @@
-"""For XLA on a CPU: other ways to compute the layers that it runs far below its speed.
+"""Faster forms of the layers that XLA computes slowly on a CPU.
 
 A narrow convolution and the 2×2 max-pooling after it become one matrix product. A depthwise
-convolution becomes a sum of shifted inputs, and a dense layer on sequences a product of two
-matrices. The rewrite works on the traced forward pass, so any model gains from it, with the same
-parameters.
+convolution becomes a sum of shifted inputs, and a dense layer on sequences becomes a product of two
+matrices. The rewrite works on the traced forward pass, so it applies to any model and leaves the
+parameters as they are.
 """
 
 import functools
@@ -17,58 +17,63 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from ropeway.devices.jaxprs import Makers, as_call, is_call_of, rewritten
+from ropeway.devices.jaxprs import Makers, as_call, aval_of, is_call_of, rewritten, shape_of
 from ropeway.devices.target import Tree
 
-_MOST_CHANNELS = 8  # of the input. With more, XLA's convolution is as fast
-# Columns × channels: wide enough to fill a product, and narrow enough to waste little.
+_MOST_CHANNELS = 8  # input channels. With more, XLA's convolution is just as fast
+# A tile's columns × channels: enough for an efficient product, and few enough to waste little.
 _TILE_OUTPUTS = 48
-_MOST_TAPS = 49  # of a depthwise kernel, as each adds to the time to compile
+_MOST_TAPS = 49  # entries of a depthwise kernel. Each one adds to the compile time
 _WINDOW = (1, 2, 2, 1)
 NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
 def fused(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with its slow layers rewritten. Only the rounding differs."""
-    return rewritten(forward, faster)
+
+    def replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+        return fused_pool(equation, makers) or faster_layer(equation)
+
+    return rewritten(forward, replacement)
 
 
-def faster(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-    """Returns an equation's faster form, if it has one."""
-    return fused_pool(equation, makers) or _shifted_depthwise(equation) or _flat_dense(equation)
+def faster_layer(equation: core.JaxprEqn) -> core.JaxprEqn | None:
+    """Returns the faster form of a depthwise convolution or a dense layer, if it has one."""
+    return _shifted_depthwise(equation) or _flat_dense(equation)
 
 
 def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:
     if product.primitive is not lax.dot_general_p:
         return None
-    shape, kernel_shape = map(_shape, product.invars)
-    (_, of_kernel), _ = product.params["dimension_numbers"]
-    is_dense = product.params["dimension_numbers"] == (((len(shape) - 1,), of_kernel), ((), ()))
+    shape, kernel_shape = map(shape_of, product.invars)
+    (_, kernel_axes), _ = product.params["dimension_numbers"]
+    is_dense = product.params["dimension_numbers"] == (((len(shape) - 1,), kernel_axes), ((), ()))
     if not (is_dense and len(shape) > 2 and len(kernel_shape) == 2):
         return None
 
     def dense(x: Array, kernel: Array) -> Array:
-        params = product.params | {"dimension_numbers": (((1,), of_kernel), ((), ()))}
+        params = product.params | {"dimension_numbers": (((1,), kernel_axes), ((), ()))}
         y = lax.dot_general_p.bind(x.reshape(math.prod(shape[:-1]), -1), kernel, **params)
-        return y.reshape(_shape(product.outvars[0]))
+        return y.reshape(shape_of(product.outvars[0]))
 
     return as_call(dense, product.invars, product)
 
 
 def fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-    """Returns one product for a narrow convolution and its pooling.
+    """Returns one matrix product for this max-pooling and a narrow convolution before it.
 
-    A bias and a ReLU may stand between the two, as both commute with the maximum.
+    It returns None for any other pattern. A bias and a ReLU may stand between the two layers, as
+    both commute with the maximum.
     """
     if not _is_plain_pool(pool):
         return None
     biases: Sequence[Any] = ()
     source = makers.get(pool.invars[0])
-    # The gradient of JAX's own ReLU is 0 at 0, so it does not matter which of those wins a tie.
+    # The gradient of JAX's own ReLU is 0 at 0, so it does not matter which zero wins a tie.
     has_relu = source is not None and is_call_of(jax.nn.relu, source)
     if source and has_relu:
         source = makers.get(source.invars[0])
-    if source and source.primitive is lax.add_p and _shape(source.invars[1])[:3] == (1, 1, 1):
+    if source and source.primitive is lax.add_p and shape_of(source.invars[1])[:3] == (1, 1, 1):
         biases = source.invars[1:]
         source = makers.get(source.invars[0])
     if not (source and _is_narrow_convolution(source)):
@@ -86,10 +91,10 @@ def fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
 def _shifted_depthwise(conv: core.JaxprEqn) -> core.JaxprEqn | None:
     if not _is_plain_convolution(conv):
         return None
-    params, (*window, _, outputs) = conv.params, _shape(conv.invars[1])
-    if not 1 < params["feature_group_count"] == _shape(conv.invars[0])[3] == outputs:
-        return None
-    if math.prod(window) > _MOST_TAPS:
+    params, (*window, _, outputs) = conv.params, shape_of(conv.invars[1])
+    groups, inputs = params["feature_group_count"], shape_of(conv.invars[0])[3]
+    is_depthwise = groups > 1 and groups == inputs == outputs
+    if not is_depthwise or math.prod(window) > _MOST_TAPS:
         return None
 
     def depthwise(x: Array, kernel: Array) -> Array:
@@ -101,10 +106,6 @@ def _shifted_depthwise(conv: core.JaxprEqn) -> core.JaxprEqn | None:
         return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps)).astype(x.dtype)
 
     return as_call(depthwise, conv.invars, conv)
-
-
-def _shape(variable: Any) -> tuple[int, ...]:
-    return variable.aval.shape
 
 
 def _is_plain_pool(equation: core.JaxprEqn) -> bool:
@@ -123,7 +124,7 @@ def _is_plain_convolution(equation: core.JaxprEqn) -> bool:
         equation.primitive is lax.conv_general_dilated_p
         and params["dimension_numbers"] == NHWC_HWIO
         and {params["batch_group_count"], *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
-        and params["preferred_element_type"] in (None, equation.invars[0].aval.dtype)  # type: ignore[attr-defined]
+        and params["preferred_element_type"] in (None, aval_of(equation.invars[0]).dtype)
     )
 
 
@@ -131,15 +132,15 @@ def _is_narrow_convolution(equation: core.JaxprEqn) -> bool:
     return (
         _is_plain_convolution(equation)
         and {equation.params["feature_group_count"], *equation.params["window_strides"]} == {1}
-        and _shape(equation.invars[0])[3] <= _MOST_CHANNELS
-        and min(_shape(equation.outvars[0])[1:3]) > 1
+        and shape_of(equation.invars[0])[3] <= _MOST_CHANNELS
+        and min(shape_of(equation.outvars[0])[1:3]) > 1
     )
 
 
 def _shifts(
     x: Array, window: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]
 ) -> list[Array]:
-    """For each place in the window, row by row, what it sees of x."""
+    """Returns the slice of x that each position in the window reads, in row-major order."""
     edges = [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)]
     x = lax.pad(x, jnp.zeros((), x.dtype), edges)
     batch, rows, columns, channels = x.shape
@@ -155,7 +156,11 @@ def _shifts(
 
 
 def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:
-    """Each tile, two rows of the convolution's result, is one patch of x times a banded matrix."""
+    """Computes a convolution and the 2×2 max-pooling after it as one matrix product.
+
+    The convolution's result is cut into tiles of two rows. Each tile is one patch of x times a
+    banded matrix.
+    """
     batch, (kernel_rows, kernel_columns, channels, outputs) = len(x), kernel.shape
     rows, columns = (
         (x.shape[1 + axis] + sum(padding[axis]) - kernel.shape[axis] + 1) // 2 for axis in (0, 1)
@@ -164,7 +169,7 @@ def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> A
     tiles, row_pairs = math.ceil(2 * columns / tile), kernel_rows // 2 + 1
     span = tile + kernel_columns - 1
 
-    # Padded or cut to whole pairs of rows and whole tiles.
+    # Pad or crop x to whole pairs of rows and whole tiles.
     sides = 2 * (rows + row_pairs - 1), (tiles - 1) * tile + span
     edges = [
         (before, side - before - size, 0)
@@ -178,11 +183,11 @@ def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> A
     patches = jnp.concatenate([strips[:, n : n + rows] for n in range(row_pairs)], axis=3)
 
     def band(inputs: int, results: int, taps: int) -> Array:
-        """[input, result, tap]: whether that tap of that result reads that input."""
+        """Returns [input, result, tap], which is 1 where that result's tap reads that input."""
         places = jnp.arange(results)[:, None] + jnp.arange(taps)
         return (jnp.arange(inputs)[:, None, None] == places).astype(x.dtype)
 
-    # Its columns are ordered so that each quarter is one member of every pooling window.
+    # The columns are ordered so that each quarter of them gives one member of every pooling window.
     across = band(span, tile, kernel_columns).reshape(span, tile // 2, 2, kernel_columns)
     matrix = jnp.einsum(
         "vyh,utxw,hwco->vucyxto", band(2 * row_pairs, 2, kernel_rows), across, kernel
@@ -194,7 +199,7 @@ def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> A
 
 @jax.custom_vjp
 def _first_largest(*members: Array) -> Array:
-    """Of equal members, the first gets the whole gradient, as in XLA's pooling."""
+    """Returns the elementwise maximum. In a tie the first gets the gradient, as in XLA."""
     return functools.reduce(jnp.maximum, members)
 
 

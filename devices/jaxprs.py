@@ -10,15 +10,16 @@ from jax.extend import core
 
 from ropeway.devices.target import Tree
 
-Makers = dict[Any, core.JaxprEqn]  # the equation that gives each variable
+Makers = dict[Any, core.JaxprEqn]  # the equation that produces each variable
 Replacement = Callable[[core.JaxprEqn, Makers], core.JaxprEqn | None]
 
-# Functions with a derivative of their own are not among these, as their bodies must stay as is.
+CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")  # primitives
+# The primitives whose bodies are rewritten. A function with a custom derivative must keep its body.
 _WITH_BODIES = ("jit", "closed_call", "remat2", "scan", "cond")
 
 
 def rewritten(forward: Callable[[], Tree], replacement: Replacement) -> Tree:
-    """Computes `forward()`, with each equation for which there is a replacement replaced."""
+    """Computes `forward()`, replacing each equation for which `replacement` returns a new one."""
     closed, shapes = jax.make_jaxpr(forward, return_shape=True)()
     results = core.jaxpr_as_fun(_replaced(closed, replacement))()
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -27,11 +28,26 @@ def rewritten(forward: Callable[[], Tree], replacement: Replacement) -> Tree:
 def as_call(
     function: Callable[..., Tree], operands: Sequence[Any], replaced: core.JaxprEqn
 ) -> core.JaxprEqn:
-    """Returns an equation that calls `function` on these variables, in another's place."""
+    """Returns an equation that calls `function` on `operands`, to take the place of `replaced`."""
     (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in operands)).eqns
     closed_over = call.invars[: len(call.invars) - len(operands)]
     assert not closed_over, "a replacement takes all its arrays as arguments"
     return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
+
+
+def aval_of(atom: Any) -> Any:
+    """Returns a variable's or literal's abstract value, whose static type in JAX has no shape."""
+    return atom.aval
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """Returns the shape of a jaxpr's variable or literal."""
+    return atom.aval.shape
+
+
+def called_jaxpr(call: core.JaxprEqn) -> Any:
+    """Returns the body of an equation whose primitive is one of `CALLS`."""
+    return call.params.get("jaxpr") or call.params["call_jaxpr"]
 
 
 def bodies_of(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
@@ -61,13 +77,16 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def maker_of(atom: Any, makers: Makers, primitive: Any = None) -> core.JaxprEqn | None:
-    """Returns the equation that gives a variable, if there is one of this primitive, or of any."""
+    """Returns the equation that produces a variable, or None.
+
+    If `primitive` is given, an equation of any other primitive also gives None.
+    """
     maker = None if isinstance(atom, core.Literal) else makers.get(atom)
     return maker if maker and primitive in (None, maker.primitive) else None
 
 
 def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **options: Any) -> bool:
-    """Whether an equation calls this function of JAX's, with just these options."""
+    """Returns whether an equation calls this JAX function, with exactly these options."""
     body = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
     if (
         not isinstance(body, core.ClosedJaxpr)
@@ -76,20 +95,23 @@ def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **op
         return False
     try:
         trace = jax.make_jaxpr(functools.partial(function, **options))
-        (own,) = trace(*(operand.aval for operand in equation.invars)).eqns
+        (expected,) = trace(*(operand.aval for operand in equation.invars)).eqns
     except TypeError:  # the equation has other operands
         return False
-    own_body = own.params.get("jaxpr") or own.params["call_jaxpr"]
-    return own.primitive is equation.primitive and _text(own_body) == _text(body)
+    is_same_primitive = expected.primitive is equation.primitive
+    return is_same_primitive and _text(called_jaxpr(expected)) == _text(body)
 
 
 def _text(body: core.ClosedJaxpr) -> str:
-    """Without its products' precision, which comes from the context that it was traced in."""
+    """Returns a jaxpr's text without matmul precisions, which depend on the tracing context."""
     return re.sub(r"\s|precision=(\([^)]*\)|\S+)", "", str(body))
 
 
 def _replaced(body: Any, replacement: Replacement) -> Any:
-    """A jaxpr, or a `cond`'s tuple of them. It is the same object if nothing in it has changed."""
+    """Applies `replacement` to a jaxpr, or to the tuple of a `cond`'s branches.
+
+    If nothing changes, the result is the same object.
+    """
     if isinstance(body, tuple):
         branches = tuple(_replaced(branch, replacement) for branch in body)
         return body if branches == body else branches

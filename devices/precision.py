@@ -18,7 +18,7 @@ DTYPES: dict[Precision, Any] = {
     "bf16": jnp.bfloat16,
     "fp16": jnp.float16,
 }
-_PRODUCTS = {"fp32": "highest", "tf32": "tensorfloat32"}
+_MATMUL_PRECISIONS = {"fp32": "highest", "tf32": "tensorfloat32"}
 
 
 def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
@@ -27,13 +27,14 @@ def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
     By default, GPUs and TPUs multiply float32 with fewer bits. `tf32` allows that in
     products and convolutions, down to the 10 bits of an NVIDIA card's TensorFloat-32.
     """
-    return jax.default_matmul_precision(_PRODUCTS.get(precision, "default"))
+    return jax.default_matmul_precision(_MATMUL_PRECISIONS.get(precision, "default"))
 
 
 def on_any_device(forward: Callable[[], Tree], precision: Precision) -> Tree:
     """Computes `forward()` without the algorithm for fp16 products that only GPUs have.
 
-    `jax.nn.dot_product_attention` asks for it. The products' types alone mean the same.
+    `jax.nn.dot_product_attention` asks for that algorithm. Dropping it is safe, because the types
+    of a product's operands and result say the same.
     """
 
     def plain(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:

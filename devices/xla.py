@@ -1,4 +1,4 @@
-"""JAX's own devices: CPU, GPU and TPU, compiled by XLA or run op by op."""
+"""The targets for JAX's own devices: CPU, GPU and TPU, compiled by XLA or run op by op."""
 
 import functools
 import operator
@@ -30,18 +30,19 @@ from ropeway.devices.xla_placement import Placement
 from ropeway.devices.xla_program import XlaProgram
 from ropeway.errors import UserError
 
-# XLA gives convolutions and products to YNNPACK by default, whose kernel gradient takes up to six
-# times as long as Eigen's. It keeps the reductions, where it is ahead.
-# It also drops barriers early on a CPU, and then keeps what was to be gathered or computed again.
 _ON_CPU: dict[str, Any] = {
+    # By default XLA gives convolutions and products to YNNPACK, whose kernel gradient takes up to
+    # six times as long as Eigen's. This leaves YNNPACK only the reductions, where it is faster.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
+    # This pass drops barriers early. XLA would then keep values in memory that were meant to be
+    # gathered or computed again.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
-# By XLA's "Determinism (GPU)", the first covers scatters, products and convolutions. Max-pooling's
-# gradient becomes a scatter before that. The second keeps timings from choosing the kernels.
 _DETERMINISTIC: dict[str, Any] = {
+    # XLA's page "Determinism (GPU)" says that this covers scatters, products and convolutions. It
+    # also covers max-pooling's gradient, which has become a scatter by then.
     "xla_gpu_exclude_nondeterministic_ops": True,
-    "xla_gpu_autotune_level": 0,
+    "xla_gpu_autotune_level": 0,  # or timings would choose the kernels
 }
 _CAPABILITIES = frozenset({"fp32", "bf16", "fp16", "data_parallel", "fsdp", "trace", "jit"})
 
@@ -56,6 +57,7 @@ def _open(
     hosts: Hosts,
     native: bool = False,
 ) -> "XlaTarget":
+    """Opens a target on a JAX platform, or on the one that JAX prefers if `platform` is None."""
     host_count = hosts.place.count
     if op_by_op and host_count > 1:
         raise UserError("device=interpreter runs on one host. Use device=cpu.")
@@ -74,7 +76,7 @@ def _open(
             f"JAX finds no {str(platform).upper()}. If there is one, "
             f"run `{install}` in Ropeway's folder."
         ) from error
-    is_left_to_jax, platform = platform is None, found[0].platform
+    is_auto, platform = platform is None, found[0].platform
     by_host = [[x for x in found if x.process_index == index] for index in range(host_count)]
     fewest = min(map(len, by_host))
     own_count = own_count or (CPU_REPLICAS if platform == "cpu" else fewest)
@@ -93,7 +95,7 @@ def _open(
     capabilities = {*_CAPABILITIES}
     if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
         capabilities.add("benchmark")
-    if platform == "tpu" or (platform == "gpu" and nvidia.has_tf32(found[0])):
+    if platform == "tpu" or _is_tf32_gpu(found[0]):
         capabilities.add("tf32")
     info = TargetInfo(
         name="interpreter" if op_by_op else platform,
@@ -106,16 +108,16 @@ def _open(
         rewrite=operator.call if op_by_op else _rewrite_for(found[0], deterministic),
         capabilities=frozenset(capabilities),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
-        note=nvidia.unused_card_note() if is_left_to_jax and platform == "cpu" else "",
+        note=nvidia.unused_card_note() if is_auto and platform == "cpu" else "",
     )
     if native and platform == "cpu" and not op_by_op:
-        info = _made_native(info)
+        info = _with_native_kernels_if_available(info)
     mesh = Mesh(np.ravel([own[:own_count] for own in by_host]), (AXIS,))
     options = (_DETERMINISTIC if deterministic else {}) | (_ON_CPU if platform == "cpu" else {})
     return XlaTarget(info, mesh, op_by_op, options, hosts)
 
 
-def _made_native(info: TargetInfo) -> TargetInfo:
+def _with_native_kernels_if_available(info: TargetInfo) -> TargetInfo:
     try:
         library.loaded()
     except library.Unavailable as error:
@@ -123,17 +125,22 @@ def _made_native(info: TargetInfo) -> TargetInfo:
     return replace(info, rewrite=with_native_kernels, kernels=f"oneDNN {library.ONEDNN}")
 
 
+def _is_tf32_gpu(device: Any) -> bool:
+    return device.platform == "gpu" and nvidia.has_tf32(device)
+
+
 def _rewrite_for(device: Any, deterministic: bool) -> Rewrite:
-    # cuDNN's attention came with the cards that have TF32, and its gradient is not deterministic.
-    if device.platform == "gpu" and nvidia.has_tf32(device) and not deterministic:
+    # cuDNN's attention needs a card with TF32, and its gradient is not deterministic.
+    if _is_tf32_gpu(device) and not deterministic:
         return with_fused_attention
     return fused if device.platform == "cpu" else operator.call
 
 
 def stand_in(count: int) -> "XlaTarget | None":
-    """Returns a target for which a dry run can compile in place of `count` absent accelerators.
+    """Returns a target of `count` virtual CPU devices, on which a dry run can compile.
 
-    It has virtual CPU devices. It is None if JAX has been started with too few of those.
+    They stand in for absent accelerators. The result is None if JAX was started with too few
+    virtual devices.
     """
     if len(devices := jax.devices("cpu")[:count]) < count:
         return None

@@ -1,4 +1,4 @@
-"""A step on a mesh of JAX's own devices."""
+"""The program that runs a step on a mesh of JAX's own devices."""
 
 import functools
 import operator
@@ -24,8 +24,8 @@ class XlaProgram:
     """A `Program` that steps through a chunk on JAX's devices, in one loop or call by call.
 
     Chunks are padded to `capacity` and the loop's length is an argument, so that one compilation
-    serves chunks of every length. What the step returns as it got it, such as frozen weights, is
-    kept apart from the rest of the state, and is never copied.
+    serves chunks of every length. Arrays that the step returns unchanged, such as frozen weights,
+    are called fixed. They are kept apart from the rest of the state, and are never copied.
     """
 
     def __init__(
@@ -40,22 +40,24 @@ class XlaProgram:
         self._signature, self._placement, self._hosts = signature, placement, hosts
         self._op_by_op, self._compiler_options = op_by_op, compiler_options
         self._everywhere, self._by_replica = placement.everywhere, placement.along(1)
-        self._is_fixed: Tree = None  # for each array of the state, once the step has been traced
+        self._is_fixed: Tree = None  # a bool for each array of the state, set by tracing the step
         mesh, self._state_shapes = placement.mesh, placement.shapes(signature.state)
         own_step = on_shards(step, signature.state, placement.sharding)
 
-        def watched(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
+        def noting_fixed_arrays(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
             after, outputs = own_step(state, shared, rows)
             self._is_fixed = jax.tree.map(operator.is_, after, state)
             return after, outputs
 
-        def changes(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
+        def step_on_mesh(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
             specs = jax.tree.map(lambda x: x.sharding.spec, self._state_shapes)
-            after, outputs = _on_every_replica(watched, mesh, specs)(state, shared, rows)
-            return self._parted(after)[0], outputs
+            after, outputs = _on_every_replica(noting_fixed_arrays, mesh, specs)(
+                state, shared, rows
+            )
+            return self._split_state(after)[0], outputs
 
-        self._step = jax.jit(changes)
-        # Placed as they will be in a chunk, or compiling would trace the step a second time.
+        self._step = jax.jit(step_on_mesh)
+        # The arguments are sharded as in a chunk, or compiling would trace the step again.
         traced = self._step.trace(
             self._state_shapes,
             shapes_on(self._everywhere, signature.shared),
@@ -73,21 +75,22 @@ class XlaProgram:
         self.traffic: dict[str, float] = {}
         self._listings: dict[str, Any] = {"jaxpr.txt": self._jaxpr}
 
-    def _parted(self, state: Tree) -> tuple[list[Any], list[Any]]:
-        """The state's arrays that change, and those that do not."""
+    def _split_state(self, state: Tree) -> tuple[list[Any], list[Any]]:
+        """Splits the state's arrays into those that change and those that are fixed."""
         changing: list[Any] = []
         fixed: list[Any] = []
         for x, is_fixed in zip(*map(jax.tree.leaves, (state, self._is_fixed)), strict=True):
             (fixed if is_fixed else changing).append(x)
         return changing, fixed
 
-    def _joined(self, changing: list[Any], fixed: list[Any]) -> Tree:
+    def _merge_state(self, changing: list[Any], fixed: list[Any]) -> Tree:
         sources = iter(changing), iter(fixed)
         return jax.tree.map(lambda is_fixed: next(sources[is_fixed]), self._is_fixed)
 
     def _advance(self, index: Any, carry: Tree, fixed: Tree, chunk: Tree) -> Tree:
+        """Takes the chunk's step at `index`, and writes its outputs into the carry."""
         changing, outputs = carry
-        state = self._joined(changing, fixed)
+        state = self._merge_state(changing, fixed)
         changing, output = self._step(state, *jax.tree.map(lambda x: x[index], chunk))
         return changing, jax.tree.map(lambda all_, one: all_.at[index].set(one), outputs, output)
 
@@ -99,7 +102,7 @@ class XlaProgram:
             self._call: Any = jax.disable_jit()(self._advance)
             return
 
-        changing, fixed = self._parted(self._state_shapes)
+        changing, fixed = self._split_state(self._state_shapes)
         lowered = jax.jit(
             self._loop if self._looped else self._advance,
             donate_argnums=1,
@@ -117,7 +120,7 @@ class XlaProgram:
         self._call = lowered.compile(self._compiler_options)
 
     def peak_bytes(self) -> int | None:
-        """The most memory that a call takes on each device, by the compiler's analysis."""
+        """Returns a call's peak memory on each device, by the compiler's analysis."""
         if self._op_by_op:
             return None
         if not hasattr(self, "_call"):
@@ -130,9 +133,9 @@ class XlaProgram:
     def write(self, state: Tree) -> None:
         self._changing: list[jax.Array] = []  # so that a device never holds two states
         self._fixed: list[jax.Array] = []
-        # What changes is copied, or donation would reuse the caller's memory.
+        # The changing arrays are copied, or donation would reuse the caller's memory.
         arrays = self._placement.put(*map(jax.tree.leaves, (state, self._is_fixed)))
-        self._changing, self._fixed = self._parted(arrays)
+        self._changing, self._fixed = self._split_state(arrays)
 
     def send(self, shared: Tree, rows: Tree) -> Sent:
         empty = jax.tree.map(lambda x: np.zeros((self.capacity, *x.shape), x.dtype), self._outputs)
@@ -174,7 +177,7 @@ class XlaProgram:
         return jax.tree.map(on_host, self.view(), self._is_fixed)
 
     def view(self) -> Tree:
-        state = self._joined(self._changing, self._fixed)
+        state = self._merge_state(self._changing, self._fixed)
         return jax.tree.map(self._placement.view, state, self._signature.state)
 
     def agree(self, *values: int) -> list[int]:

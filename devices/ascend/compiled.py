@@ -1,7 +1,7 @@
-"""The forms that a card prefers: operators whose kernels CANN ships compiled, its "aclnn" ones.
+"""The preferred form of each operator on a card: the "aclnn" kernels that CANN ships compiled.
 
-CANN compiles their portable counterparts at first use, for each shape. These have no kernels for
-the CPU, so no rehearsal runs them, and `kernels` checks each on the card before it is used.
+CANN compiles the portable forms at first use, once for each shape. The aclnn operators have no
+kernels for the CPU, so no rehearsal runs them. `kernels` checks each on the card before it is used.
 """
 
 from ropeway.devices.ascend import attention
@@ -16,12 +16,8 @@ def _aclnn(call: Calls, kind: str, *arguments: object) -> Name:
     return call(primitive(f"aclnn.{kind}"), *arguments)
 
 
-def _items(results: Name, *indices: int) -> list[Name]:
-    return [results.item(index) for index in indices]
-
-
 def _convolution_operands(call: Calls, node: Node, x: Name, kernel: Name) -> tuple[object, ...]:
-    """It pads both sides alike, so what one side has more is added to x first."""
+    """Returns the arguments of aclnn's convolution, padding x first where the two sides differ."""
     attrs, ((top, bottom), (left, right)) = node.attrs, node.attrs["padding"]
     rows, columns = min(top, bottom), min(left, right)
     if any(extra := (left - columns, right - columns, top - rows, bottom - rows)):
@@ -50,7 +46,7 @@ def _conv_kernel_grad(call: Calls, node: Node, dy: Name, x: Name, kernel: Name) 
 
 
 def _pooling(node: Node) -> tuple[object, ...]:
-    """The window, the strides, the padding of both sides, and whether sizes are rounded up."""
+    """Returns the window, the strides, the padding of both sides, and whether sizes round up."""
     window, strides, padding = (node.attrs[key] for key in ("window", "strides", "padding"))
     is_up = rounds_up(node.inputs[-1].shape[2:], window, strides, padding)
     return window, strides, tuple(before for before, _ in padding), is_up
@@ -71,7 +67,7 @@ def _max_pool_grad(call: Calls, node: Node, dy: Name, x: Name) -> Name:
 
 
 def _without_bf16(form: Lowering) -> Lowering:
-    """For an operator that MindSpore refuses in bfloat16, which float32 holds exactly."""
+    """Runs a form in float32 where MindSpore refuses bfloat16. The widening is exact."""
 
     def widened(call: Calls, node: Node, *operands: Name) -> Name | list[Name]:
         pairs = zip(operands, node.inputs, strict=True)
@@ -87,9 +83,9 @@ def _avg_pooling(kind: str) -> Lowering:
 
 
 def _batch_norm(call: Calls, node: Node, *operands: Name) -> list[Name]:
-    # By CANN's documents its third result is the variance up to the Atlas A3, and not on the 950.
+    # CANN's documents say that the third result is the variance up to the Atlas A3, not on the 950.
     settings = *call.spare_statistics(node.inputs[1].size), True, 0.1, node.attrs["epsilon"]
-    return _items(_aclnn(call, "BatchNormExt", *operands, *settings), 0, 1, 2)
+    return _aclnn(call, "BatchNormExt", *operands, *settings).items(0, 1, 2)
 
 
 def _batch_norm_apply(call: Calls, node: Node, *operands: Name) -> Name:
@@ -97,13 +93,13 @@ def _batch_norm_apply(call: Calls, node: Node, *operands: Name) -> Name:
 
 
 def _batch_moments(call: Calls, _node: Node, x: Name) -> list[Name]:
-    mean, inverse_std = _items(_aclnn(call, "BatchNormStats", x, _TINY), 0, 1)
+    mean, inverse_std = _aclnn(call, "BatchNormStats", x, _TINY).items(0, 1)
     shifted = call("ops.pow", inverse_std, call.tensor(-2, "float32"))
     return [mean, call("ops.sub", shifted, call.tensor(_TINY, "float32"))]
 
 
 def _sums(call: Calls, dy: Name, x: Name, scale: Name, *statistics: Name) -> Name:
-    """The two sums, and then the gradients of the scale and the bias."""
+    """Calls the kernel that gives the two sums, and then the scale's and the bias's gradients."""
     return _aclnn(call, "BatchNormReduceGrad", dy, x, *statistics, scale, True, True, True)
 
 
@@ -119,7 +115,7 @@ def _batch_norm_grad(call: Calls, node: Node, *operands: Name) -> list[Name]:
     shifted = call("ops.add", variance, call.tensor(node.attrs["epsilon"], "float32"))
     operands = *others, call("ops.rsqrt", shifted)
     sums, count = _sums(call, *operands), node.inputs[0].size // node.inputs[2].size
-    return [_input_grad(call, count, *operands, *_items(sums, 0, 1)), *_items(sums, 2, 3)]
+    return [_input_grad(call, count, *operands, *sums.items(0, 1)), *sums.items(2, 3)]
 
 
 def _layer_norm_results(call: Calls, node: Node, x: Name, scale: Name, bias: Name) -> Name:
@@ -128,9 +124,9 @@ def _layer_norm_results(call: Calls, node: Node, x: Name, scale: Name, bias: Nam
 
 
 def _layer_norm_grad(call: Calls, node: Node, dy: Name, x: Name, *weights: Name) -> list[Name]:
-    statistics = _items(_layer_norm_results(call, node, x, *weights), 1, 2)
+    statistics = _layer_norm_results(call, node, x, *weights).items(1, 2)
     operands = dy, x, node.inputs[-1].shape, *statistics, *weights
-    return _items(_aclnn(call, "LayerNormGradExt", *operands, (1, 1, 1)), 0, 1, 2)
+    return _aclnn(call, "LayerNormGradExt", *operands, (1, 1, 1)).items(0, 1, 2)
 
 
 def _rms_norm_results(call: Calls, node: Node, x: Name, scale: Name) -> Name:
@@ -139,7 +135,7 @@ def _rms_norm_results(call: Calls, node: Node, x: Name, scale: Name) -> Name:
 
 def _rms_norm_grad(call: Calls, node: Node, dy: Name, x: Name, scale: Name) -> list[Name]:
     inverse_rms = _rms_norm_results(call, node, x, scale).item(1)
-    return _items(_aclnn(call, "RmsNormGrad", dy, x, inverse_rms, scale), 0, 1)
+    return _aclnn(call, "RmsNormGrad", dy, x, inverse_rms, scale).items(0, 1)
 
 
 def _slice(call: Calls, node: Node, x: Name) -> Name:
@@ -181,7 +177,7 @@ COMPILED: dict[str, Lowering] = {
     "batch_norm_grad": _batch_norm_grad,
     "batch_norm_apply": _batch_norm_apply,
     "batch_moments": _without_bf16(_batch_moments),
-    "batch_norm_sums": lambda call, _node, *operands: _items(_sums(call, *operands), 0, 1),
+    "batch_norm_sums": lambda call, _node, *operands: _sums(call, *operands).items(0, 1),
     "batch_norm_input_grad": lambda call, node, *xs: _input_grad(call, node.attrs["count"], *xs),
     "layer_norm": lambda call, node, *operands: _layer_norm_results(call, node, *operands).item(0),
     "layer_norm_grad": _layer_norm_grad,
@@ -200,6 +196,6 @@ COMPILED: dict[str, Lowering] = {
     "reduce_sum": _reduce_sum,
     "take": lambda call, node, indices, x: _rows(call, node, x, indices),
     "segment_sum": _segment_sum,
-    # HCCL's. One card cannot check it, so the operator suite does.
+    # This comes from HCCL. One card cannot check it, so the operator suite does.
     "reduce_scatter": lambda call, _node, x: call(primitive("ops.ReduceScatter"), x),
 }

@@ -1,4 +1,4 @@
-"""Which ranks this process starts, on which cards: from `parallel` and the job's environment."""
+"""Planning which ranks this process starts on which cards, from `parallel` and the environment."""
 
 import os
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ class RankLayout:
     """The ranks of a job that this process starts, and the card of each."""
 
     size: int  # ranks in the whole job
-    cards: dict[int, int]  # this process's ranks, and the place of each one's among the visible
-    rank_table: Path | None  # if it describes just this job
+    cards: dict[int, int]  # for each of this process's ranks, its index among the visible cards
+    rank_table: Path | None  # the rank table, if it describes exactly this job
 
     @property
     def is_partial(self) -> bool:
@@ -29,13 +29,13 @@ class RankLayout:
     def hides_other_cards(self) -> bool:
         """Whether the ranks are shown only their own cards.
 
-        Without a rank table, some versions of MindSpore put a host's nth rank on its nth card,
-        whichever it was given. So the nth of the cards that it sees must be the right one.
+        Without a rank table, some versions of MindSpore put a host's nth rank on its nth visible
+        card, whichever card the rank was given. Hiding the other cards makes that the right one.
         """
         return self.rank_table is None and len(self.cards) > 1
 
     def own_card(self, rank: int) -> int:
-        """The number by which a rank's process knows its card."""
+        """Returns the number by which a rank's process knows its card."""
         card = self.cards.get(rank, 0)
         return sorted({card, *self.cards.values()}).index(card) if self.hides_other_cards else card
 
@@ -54,9 +54,9 @@ def visible_cards() -> list[int] | None:
 
 
 def first_card(physical: Sequence[int], place: Place) -> int:
-    """Returns a card of this job's own, on which to ask about the chip."""
-    is_told = any(os.environ.get(name) for name in ("RANK_TABLE_FILE", "RANK_ID"))
-    if is_told or place.count > 1:
+    """Returns one of this job's own cards, on which to ask for the chip's name."""
+    has_launcher = any(os.environ.get(name) for name in ("RANK_TABLE_FILE", "RANK_ID"))
+    if has_launcher or place.count > 1:
         return next(iter(plan_layout(None, physical, place).cards.values()))
     return _checked(RankLayout(1, {0: given_card() or 0}, None), len(physical)).cards[0]
 
@@ -88,7 +88,7 @@ def plan_layout(
     size = size or (len(table.cards) if table else None)
 
     if place.count > 1:
-        return _checked(_of_one_host(replicas, physical, place, table, file), visible)
+        return _checked(_layout_on_this_host(replicas, physical, place, table, file), visible)
     if rank is not None and size is not None and size > 1:
         if rank >= size:
             raise UserError(f"RANK_ID={rank} is not below RANK_SIZE={size}. Count ranks from 0.")
@@ -98,7 +98,7 @@ def plan_layout(
                 "Use parallel=data, and leave parallel.devices unset."
             )
         if table:  # HCCL accepts no other card
-            card = _place_of(table.cards[rank], physical)
+            card = _visible_index(table.cards[rank], physical)
         elif card is None:
             card = rank % (visible or size)
         return _checked(RankLayout(size, {rank: card}, file), visible)
@@ -108,19 +108,22 @@ def plan_layout(
             "RANK_TABLE_FILE has several servers. Use parallel=data, on every one of them."
         )
     if card is not None and (replicas or size or 1) == 1:
-        cards, giver = [card], "DEVICE_ID"
+        cards, card_source = [card], "DEVICE_ID"
     elif table:
-        cards, giver = [_place_of(x, physical) for x in table.cards[:replicas]], "RANK_TABLE_FILE"
+        cards, card_source = (
+            [_visible_index(x, physical) for x in table.cards[:replicas]],
+            "RANK_TABLE_FILE",
+        )
     elif card is not None:
-        cards, giver = [card], "DEVICE_ID"
+        cards, card_source = [card], "DEVICE_ID"
     elif visible is not None:
-        cards, giver = list(range(visible)), "the driver"
+        cards, card_source = list(range(visible)), "the driver"
     else:
-        cards, giver = list(range(replicas or size or CPU_REPLICAS)), ""
+        cards, card_source = list(range(replicas or size or CPU_REPLICAS)), ""
     count = replicas or size or len(cards)
     if count > len(cards):
         raise TooFewDevices(
-            f"parallel.devices={count}, but {giver} gives this job {len(cards)}. "
+            f"parallel.devices={count}, but {card_source} gives this job {len(cards)}. "
             "Ask for fewer, or give the job more cards."
         )
     whole_table = file if table and count == len(table.cards) else None
@@ -128,7 +131,7 @@ def plan_layout(
     return _checked(RankLayout(count, dict(enumerate(cards)), whole_table), visible)
 
 
-def _of_one_host(
+def _layout_on_this_host(
     replicas: int | None,
     physical: Sequence[int] | None,
     place: Place,
@@ -136,8 +139,8 @@ def _of_one_host(
     file: Path | None,
 ) -> RankLayout:
     if table is None:
-        unasked = (len(physical or ()) or CPU_REPLICAS) if place.local_index is None else 1
-        own = replicas // place.count if replicas else unasked
+        default_count = (len(physical or ()) or CPU_REPLICAS) if place.local_index is None else 1
+        own = replicas // place.count if replicas else default_count
         first_rank, first_card = own * place.index, own * (place.local_index or 0)
         return RankLayout(
             own * place.count, {first_rank + n: first_card + n for n in range(own)}, None
@@ -149,14 +152,14 @@ def _of_one_host(
             "Make parallel.devices and parallel.hosts agree with it, or leave them unset."
         )
     own_ranks = table.servers[place.index].device
-    cards = dict(sorted((x.rank_id, _place_of(x.device_id, physical)) for x in own_ranks))
+    cards = dict(sorted((x.rank_id, _visible_index(x.device_id, physical)) for x in own_ranks))
     if max(cards) - min(cards) >= len(cards):
         raise UserError("RANK_TABLE_FILE must give each server consecutive ranks. Renumber them.")
     return RankLayout(size, cards, file)
 
 
-def _place_of(card: int, physical: Sequence[int] | None) -> int:
-    """Where a rank table's card stands among the visible ones."""
+def _visible_index(card: int, physical: Sequence[int] | None) -> int:
+    """Returns the index of a rank table's card among the visible cards."""
     if physical is None:
         return card
     if card not in physical:

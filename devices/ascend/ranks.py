@@ -33,12 +33,12 @@ from ropeway.errors import RunFailed
 Arrays = list[np.ndarray]
 _POLL_SECONDS = 0.5
 _LOG_LINES = 12
-_QUIET_SECONDS = 10  # of compiling, before the user is told of it, and then told each minute
+_QUIET_SECONDS = 10  # a longer compilation is reported, and then again each minute
 
 
 @dataclass(frozen=True)
 class RankSettings:
-    """All that is needed to start the ranks. Idle ranks are reused only if these are equal."""
+    """The settings with which ranks are started. Idle ranks are reused only if these are equal."""
 
     python: str
     layout: RankLayout
@@ -48,16 +48,17 @@ class RankSettings:
     hosts: Hosts
 
     def command(self, rank: int, **more: Any) -> list[str]:
+        """Returns the command line that starts a rank."""
         place = {"rank": rank, "size": self.layout.size, "card": self.layout.own_card(rank)}
         return [self.python, str(WORKER / "rank.py"), json.dumps(self.worker | place | more)]
 
 
 @contextmanager
 def _sigterm_blocked() -> Iterator[None]:
-    """For the processes started here, which inherit the mask in all their threads.
+    """Blocks SIGTERM for the processes started in the block, in all of their threads.
 
-    A job's scheduler sends SIGTERM to every process, and a checkpoint still needs the ranks.
-    Ignoring it would not do, as MindSpore sets handlers of its own.
+    A job's scheduler sends SIGTERM to every process, but the last checkpoint still needs the ranks.
+    Ignoring the signal would not be enough, as MindSpore sets handlers of its own.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
@@ -67,6 +68,8 @@ def _sigterm_blocked() -> Iterator[None]:
 
 
 class _Process:
+    """The process of one rank, or of MindSpore's scheduler if `rank` is None."""
+
     def __init__(
         self, settings: RankSettings, rank: int | None, env: dict[str, str], folder: Path
     ) -> None:
@@ -75,20 +78,20 @@ class _Process:
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(settings.timeout)
         self.stream = self.socket.makefile("rwb")
-        # Chunks have a line of their own, so that they can arrive while a request is at work.
+        # Chunks have their own socket, so that they can arrive while a request is running.
         self._feed, their_feed = socket.socketpair()
         self.feed = self._feed.makefile("rwb")
-        lines = {"socket": theirs.fileno(), "feed": their_feed.fileno()}
+        descriptors = {"socket": theirs.fileno(), "feed": their_feed.fileno()}
         with theirs, their_feed, self.log.open("w") as log, _sigterm_blocked():
-            # In a session of its own, so that Ctrl-C is ours to handle and its helpers end with it.
+            # In a new session, the rank gets no Ctrl-C, and can be killed with its children.
             self.process = subprocess.Popen(
-                settings.command(rank or 0, parent=os.getpid(), **lines),
+                settings.command(rank or 0, parent=os.getpid(), **descriptors),
                 env=env,
                 cwd=folder,  # MindSpore leaves files in its working folder
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=list(lines.values()),
+                pass_fds=list(descriptors.values()),
                 start_new_session=True,
             )
 
@@ -96,9 +99,9 @@ class _Process:
         return self.socket.fileno()
 
     def hang_up(self) -> None:
-        for line in self.stream, self.socket, self.feed, self._feed:
+        for connection in self.stream, self.socket, self.feed, self._feed:
             with suppress(OSError):
-                line.close()
+                connection.close()
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
@@ -129,9 +132,9 @@ class Ranks:
         atexit.register(self.close)
 
     def feed(self, arrays: Mapping[int, Sequence[np.ndarray]], program: str) -> int:
-        """Sends the ranks a chunk, from any thread, and returns the number that `run` asks for.
+        """Sends the ranks a chunk, from any thread, and returns its number for the `run` request.
 
-        It never fails or waits for long. The request for the chunk finds a rank that is gone.
+        It never fails or waits for long. If a rank has died, the `run` request reports that.
         """
         fields = {"program": program, "chunk": (number := next(self._chunks))}
 
@@ -145,11 +148,15 @@ class Ranks:
     def ask(
         self, request: str, arrays: Mapping[int, Sequence[np.ndarray]], **fields: Any
     ) -> list[Arrays]:
-        """Send a request to the ranks that `arrays` names, and return their answers in order."""
+        """Sends a request to the ranks that `arrays` names, and returns their answers in order."""
         return self._exchange({"request": request, **fields}, arrays, compiles=False)
 
+    def ask_all(self, request: str, **fields: Any) -> list[Arrays]:
+        """Sends a request without arrays to all of this process's ranks, as `ask` does."""
+        return self.ask(request, dict.fromkeys(self.settings.layout.cards, ()), **fields)
+
     def compile(self, request: str, arrays: Arrays, **fields: Any) -> list[Arrays]:
-        """Ask all ranks something for which they compile, which has a time limit of its own."""
+        """Sends all ranks a request that makes them compile, which has its own time limit."""
         everyone = dict.fromkeys(self._ranks, arrays)
         return self._exchange({"request": request, **fields}, everyone, compiles=True)
 
@@ -171,7 +178,7 @@ class Ranks:
                 if seconds > getattr(self.settings, limit) or self._dead():
                     self._fail(silent, limit)
                 if seconds > next_notice:
-                    _say_compiling(seconds)
+                    _log_compile_time(seconds)
                     next_notice += 60
                 for rank in select.select(silent, [], [], _POLL_SECONDS)[0]:
                     answers[rank] = wire.receive(rank.stream)[1]
@@ -189,8 +196,10 @@ class Ranks:
 
     def _fail(self, silent: list[_Process], limit: str) -> NoReturn:
         # MindSpore's scheduler brings the other ranks down when one misses its heartbeats.
-        verdicts = self._all[-1].log.read_text(errors="replace")
-        late = {int(number) for number in re.findall(r"The node: (\d+) is timed out", verdicts)}
+        scheduler_log = self._all[-1].log.read_text(errors="replace")
+        late = {
+            int(number) for number in re.findall(r"The node: (\d+) is timed out", scheduler_log)
+        }
         dead = self._dead()
         if hung := [rank for n, rank in self._ranks.items() if n in late and rank not in dead]:
             reports = [rank.report("hangs: it missed MindSpore's heartbeats") for rank in hung]
@@ -223,7 +232,7 @@ class Ranks:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _say_compiling(seconds: float) -> None:
+def _log_compile_time(seconds: float) -> None:
     logging.getLogger(__name__).info(
         f"MindSpore is compiling, for {seconds:.0f} seconds so far. "
         "On a card, the first time can take many minutes."
@@ -252,7 +261,7 @@ def release(ranks: Ranks) -> None:
     if not ranks.is_open:
         return
     with suppress(RunFailed):  # their work is done, so a death now fails nothing
-        ranks.ask("unload", dict.fromkeys(ranks.settings.layout.cards, ()), keep=[])
+        ranks.ask_all("unload", keep=[])
         close_idle()
         _idle.append(ranks)
 

@@ -1,4 +1,4 @@
-"""Small calls of each operator that has several forms, with the results that JAX gives."""
+"""Small sample calls of each operator that has several forms, for checking those against JAX."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -37,6 +37,7 @@ class Sample:
     least_half_rank: int = 0  # operands with fewer axes stay float32, as they do in a step
 
     def computed_in(self, dtype: Any, *operands: jax.Array) -> list[jax.Array]:
+        """Calls the function on operands cast to `dtype`, and returns its results in float32."""
         cast = (
             x.astype(dtype) if x.dtype == np.float32 and x.ndim >= self.least_half_rank else x
             for x in operands
@@ -45,11 +46,11 @@ class Sample:
 
 
 def samples() -> Iterator[Sample]:
-    """Yields at least one sample of each such operator."""
+    """Yields at least one sample of each operator that has several forms."""
     random = np.random.RandomState(0)
 
     def numbers(*shape: int) -> np.ndarray:
-        """Eighths, which every type holds exactly, and which often tie."""
+        """Returns random eighths, which every type holds exactly and which often tie."""
         return random.randint(-16, 17, shape).astype(np.float32) / 8
 
     def like(function: Callable[..., Tree], *operands: np.ndarray) -> np.ndarray:
@@ -57,7 +58,9 @@ def samples() -> Iterator[Sample]:
 
     def of(op: Any, *operands: np.ndarray, **attrs: Any) -> Sample:
         is_norm = op.__module__ == normalisation.__name__
-        return Sample(op.__name__, functools.partial(op, **attrs), list(operands), 4 * is_norm)
+        return Sample(
+            op.__name__, functools.partial(op, **attrs), list(operands), 4 if is_norm else 0
+        )
 
     x, matrix, targets = numbers(*_IMAGES), numbers(5, 16), abs(numbers(5, 16))
     yield Sample("matmul", jnp.matmul, [matrix, numbers(16, 8)])
@@ -79,21 +82,23 @@ def samples() -> Iterator[Sample]:
     # Few values and a large epsilon, so that an unbiased variance or a lost epsilon shows.
     few, dy, scale, bias = 2 * numbers(2, 4, 2, 2), numbers(2, 4, 2, 2), numbers(4), numbers(4)
     mean, variance = few.mean((0, 2, 3)), few.var((0, 2, 3))
-    halves = dy, few, scale, mean, variance**-0.5
+    gradient_operands = dy, few, scale, mean, variance**-0.5
     yield of(normalisation.batch_norm, few, scale, bias, epsilon=0.5)
     yield of(normalisation.batch_norm_grad, dy, few, scale, mean, variance, epsilon=0.5)
     yield of(normalisation.batch_norm_apply, few, scale, bias, mean + 1, variance, epsilon=0.5)
     yield of(normalisation.batch_moments, few)
-    yield of(normalisation.batch_norm_sums, *halves)
-    yield of(normalisation.batch_norm_input_grad, *halves, 8 * bias, 8 * numbers(4), count=16)
+    yield of(normalisation.batch_norm_sums, *gradient_operands)
+    yield of(
+        normalisation.batch_norm_input_grad, *gradient_operands, 8 * bias, 8 * numbers(4), count=16
+    )
     rows = numbers(2, 3, 4)
     yield of(normalisation.layer_norm, rows, scale, bias, epsilon=0.5)
     yield of(normalisation.layer_norm_grad, numbers(2, 3, 4), rows, scale, bias, epsilon=0.5)
     yield of(normalisation.rms_norm, rows, scale, epsilon=0.5)
     yield of(normalisation.rms_norm_grad, numbers(2, 3, 4), rows, scale, epsilon=0.5)
-    for causal, shared_heads in (True, 2), (False, 4):
+    for causal, key_heads in (True, 2), (False, 4):
         query, dy = numbers(2, 2, 5, 4, 16) / 2
-        key, value = numbers(2, 2, 5, shared_heads, 16) / 2
+        key, value = numbers(2, 2, 5, key_heads, 16) / 2
         yield of(attention.attention, query, key, value, causal=causal)
         yield of(attention.attention_grad, dy, query, key, value, causal=causal)
 

@@ -1,6 +1,7 @@
-"""Making nodes, and not making the ones that would do nothing or do it again."""
+"""Building a graph's nodes, while leaving out duplicates and nodes that do nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,20 +9,21 @@ import numpy as np
 from ropeway.devices.graph.ir import BINARY, ELEMENTWISE, TUPLE, Graph, Node
 
 Shape = tuple[int, ...]
-# Each changes nothing if its result has its operand's shape and type.
+# These operators change nothing if their result has their operand's shape and type.
 _MAY_DO_NOTHING = ("reshape", "broadcast", "slice", "cast", "concat", "reduce_sum", "reduce_max")
 _HALF_PRECISIONS = ("float16", "bfloat16")
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # as the second operand
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # the second operand that changes nothing
 
 
 class Builder:
-    """A maker of graph nodes that merges duplicates and leaves out those that do nothing."""
+    """A factory of graph nodes that merges duplicates and leaves out nodes that do nothing."""
 
     def __init__(self) -> None:
         self.layer = ""  # given to the nodes that are made next
         self._made: dict[Any, Node] = {}
 
     def constant(self, value: np.ndarray) -> Node:
+        """Returns a node for a constant. An array of equal entries becomes a broadcast scalar."""
         first = value.ravel()[:1]
         if value.size > 1 and (value == first).all():
             one = self.constant(first.reshape((1,) * value.ndim))
@@ -30,7 +32,7 @@ class Builder:
         return self._made.setdefault((value.shape, value.dtype.name, value.tobytes()), node)
 
     def add(self, op: str, inputs: Iterable[Node], shape: Shape, dtype: str, **attrs: Any) -> Node:
-        """Returns a node with the result of this operator, which may be a simpler one."""
+        """Returns a node with this operator's result, reusing or simplifying where it can."""
         operands = tuple(inputs)
         if op in BINARY:
             operands = _without_needless_broadcasts(operands, shape)
@@ -40,9 +42,9 @@ class Builder:
         return self._made.setdefault(key, Node(op, operands, shape, dtype, attrs, self.layer))
 
     def add_several(self, op: str, inputs: Sequence[Node], **attrs: Any) -> list[Node]:
-        """Returns a node for each of an operator's `results`."""
-        if op == "split" and (parts := _parts(inputs[0], attrs["axis"], attrs["sizes"])):
-            return parts
+        """Adds an operator with several `results`, and returns a node for each."""
+        if op == "split" and (slices := _existing_slices(inputs[0], attrs["axis"], attrs["sizes"])):
+            return slices
         node = Builder.add(self, op, inputs, (), TUPLE, **attrs)
         results = enumerate(attrs["results"])
         return [self.add("item", [node], *result, index=index) for index, result in results]
@@ -55,7 +57,7 @@ class Builder:
         return self.add("transpose", [x], shape, x.dtype, permutation=tuple(map(int, order)))
 
     def copy(self, node: Node, operands: Sequence[Node]) -> Any:
-        """Makes another graph's node from these operands. For several results it gives a list."""
+        """Copies another graph's node onto these operands. Several results give a list."""
         self.layer = node.layer
         if node.op == "constant":
             return self.constant(node.attrs["value"])
@@ -64,11 +66,23 @@ class Builder:
         return self.add(node.op, operands, node.shape, node.dtype, **node.attrs)
 
     def needed_by(self, results: Iterable[Node]) -> list[Node]:
+        """Returns the nodes that these results depend on, in the order in which they were made."""
         needed = set(results)
         for node in reversed(self._made.values()):
             if node in needed:
                 needed.update(node.inputs)
         return [node for node in self._made.values() if node in needed]
+
+    def finished_copy(
+        self, graph: Graph, made: dict[Node, Any], state: list[Node], updates: dict[int, Node]
+    ) -> Graph:
+        """Returns the copy of `graph`, with this state and these updates, and no unused node.
+
+        `made` is the result of `copied`.
+        """
+        outputs = [made[node] for node in graph.outputs]
+        nodes = self.needed_by([*updates.values(), *outputs])
+        return replace(graph, state=state, nodes=nodes, updates=updates, outputs=outputs)
 
     def _simpler(
         self, op: str, operands: tuple[Node, ...], shape: Shape, dtype: str, attrs: dict[str, Any]
@@ -90,7 +104,7 @@ class Builder:
             one = self.reshaped(x.inputs[0], (1,) * len(shape))
             return self.add("broadcast", [one], shape, dtype)
         if op == "slice" and x.op == "concat":
-            return _part_at(x, attrs["start"], attrs["stop"], shape)
+            return _operand_at(x, attrs["start"], attrs["stop"], shape)
         if op == "concat" and x.op == "item" and (split := x.inputs[0]).op == "split":
             in_order = [(split, index) for index in range(len(split.attrs["sizes"]))]
             given = [(*each.inputs[:1], each.attrs.get("index")) for each in operands]
@@ -104,17 +118,15 @@ class Builder:
         if op == "select":
             return operands[1] if operands[1] is operands[2] else None
         if op == "cast" and (x := operands[0]).op == "cast":
-            is_there_and_back = (
-                x.dtype == "float32" and x.inputs[0].dtype == dtype in _HALF_PRECISIONS
-            )
-            if is_there_and_back:
+            is_round_trip = x.dtype == "float32" and x.inputs[0].dtype == dtype
+            if is_round_trip and dtype in _HALF_PRECISIONS:
                 return x.inputs[0]
         if op in _NEUTRAL:
             for x, other in [operands, operands[::-1]] if op in ("add", "mul") else [operands]:
                 is_neutral = other.op == "constant" and (other.attrs["value"] == _NEUTRAL[op]).all()
                 if is_neutral and x.shape == shape:
                     return x
-        if len(operands) == 1 or op in BINARY:  # what is repeated is computed once
+        if len(operands) == 1 or op in BINARY:  # compute before a broadcast, on the smaller arrays
             small = [x.inputs[0] if x.op == "broadcast" else x for x in operands]
             if (own := np.broadcast_shapes(*(x.shape for x in small))) != shape:
                 return self.add("broadcast", [self.add(op, small, own, dtype)], shape, dtype)
@@ -139,7 +151,7 @@ class Builder:
 def copied(
     graph: Graph, inputs: dict[Node, Node], copy: Callable[[Node, list[Node]], Any]
 ) -> dict[Node, Any]:
-    """Makes a graph's nodes anew from other inputs. Returns what each node has become."""
+    """Copies a graph's nodes with `copy`, replacing `inputs`. Returns each node's copy."""
     made: dict[Node, Any] = {node: node for node in (*graph.state, *graph.fed)} | inputs
     for node in graph.nodes:
         operands = [made[operand] for operand in node.inputs]
@@ -147,18 +159,23 @@ def copied(
     return made
 
 
-def _parts(x: Node, axis: int, sizes: Shape) -> list[Node] | None:
-    """What a split gives, if it does nothing or only undoes a concatenation."""
-    parts = x.inputs if x.op == "concat" and x.attrs["axis"] == axis else (x,)
-    return list(parts) if tuple(part.shape[axis] for part in parts) == sizes else None
+def _existing_slices(x: Node, axis: int, sizes: Shape) -> list[Node] | None:
+    """Returns a split's results if it does nothing or undoes a concatenation, or else None."""
+    slices = x.inputs if x.op == "concat" and x.attrs["axis"] == axis else (x,)
+    return list(slices) if tuple(operand.shape[axis] for operand in slices) == sizes else None
 
 
-def _part_at(concat: Node, start: Shape, stop: Shape, shape: Shape) -> Node | None:
+def _operand_at(concat: Node, start: Shape, stop: Shape, shape: Shape) -> Node | None:
+    """Returns the operand of a concatenation that a slice selects exactly, or else None."""
     axis, offset = concat.attrs["axis"], 0
-    for part in concat.inputs:
-        if (offset, offset + part.shape[axis], part.shape) == (start[axis], stop[axis], shape):
-            return part
-        offset += part.shape[axis]
+    for operand in concat.inputs:
+        if (offset, offset + operand.shape[axis], operand.shape) == (
+            start[axis],
+            stop[axis],
+            shape,
+        ):
+            return operand
+        offset += operand.shape[axis]
     return None
 
 

@@ -1,4 +1,4 @@
-"""Every convolution, gradients included, as the one plain form that all back ends have."""
+"""Rewriting every convolution, gradients included, into the plain form that all back ends have."""
 
 import itertools
 import math
@@ -41,10 +41,10 @@ def convolve(
         )
 
     # Back ends pad by themselves only within the kernel's size, and never between entries.
-    amounts = (
+    is_within_kernel = (
         n in range(size) for pair, size in zip(padding, kernel.shape[2:], strict=True) for n in pair
     )
-    if not all(amounts) or max(lhs_dilation) > 1 or batch_group_count > 1:
+    if not all(is_within_kernel) or max(lhs_dilation) > 1 or batch_group_count > 1:
         spatial = [(lo, hi, gap - 1) for (lo, hi), gap in zip(padding, lhs_dilation, strict=True)]
         x = lax.pad(x, np.zeros((), dtype), [(0, 0, 0), (0, 0, 0), *spatial])
         padding = ((0, 0), (0, 0))
@@ -58,29 +58,32 @@ def convolve(
     else:
         attrs = {"strides": window_strides, "dilation": rhs_dilation, "padding": padding}
         y = _grouped(
-            x, kernel, feature_group_count, sides, **{k: _plain(v) for k, v in attrs.items()}
+            x, kernel, feature_group_count, sides, **{k: _as_ints(v) for k, v in attrs.items()}
         )
     return (y[..., 0] if is_1d else y).transpose(np.argsort(dimension_numbers.out_spec).tolist())
 
 
-def _plain(numbers: Any) -> Any:
-    return tuple(map(_plain, numbers)) if isinstance(numbers, tuple | list) else int(numbers)
+def _as_ints(numbers: Any) -> Any:
+    return tuple(map(_as_ints, numbers)) if isinstance(numbers, tuple | list) else int(numbers)
 
 
 def _grouped(x: Array, kernel: Array, groups: int, sides: Pair, **attrs: Any) -> Array:
-    """Ascend has groups only in the depthwise form, so the others become one convolution each."""
+    """Emits one `conv` for each group unless it is depthwise, the only grouping on Ascend."""
     if groups == 1 or groups == x.shape[1] == len(kernel):
         return operator(
             "conv", x, kernel, shape=(len(x), len(kernel), *sides), groups=groups, **attrs
         )
-    parts = zip(jnp.split(x, groups, axis=1), jnp.split(kernel, groups), strict=True)
-    return jnp.concatenate([_grouped(*part, 1, sides, **attrs) for part in parts], axis=1)
+    pairs = zip(jnp.split(x, groups, axis=1), jnp.split(kernel, groups), strict=True)
+    return jnp.concatenate([_grouped(*pair, 1, sides, **attrs) for pair in pairs], axis=1)
 
 
 def _grouped_kernel_gradient(
     x: Array, cotangent: Array, groups: int, sides: Pair, strides: Pair, dilation: Pair
 ) -> Array:
-    """Its result is as small as a kernel, so each position is one product over a slice."""
+    """Computes a grouped convolution's kernel gradient, with one product for each position.
+
+    That is cheap, because the result has only as many positions as the kernel.
+    """
     terms = math.prod(cotangent.shape[1:])
     reach = (np.array(cotangent.shape[2:]) - 1) * dilation + 1
     products = []

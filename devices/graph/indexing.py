@@ -64,18 +64,22 @@ def dynamic_slice(x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array
 def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     """Rewrites `dynamic_update_slice` as a choice between x and the update, moved into place."""
     is_inside = jnp.ones((), bool)
-    for axis, (start, size, part) in enumerate(zip(starts, x.shape, update.shape, strict=True)):
-        if part < size:
-            places = jnp.arange(size) - jnp.clip(start.astype(np.int32), 0, size - part)
+    for axis, (start, size, update_size) in enumerate(
+        zip(starts, x.shape, update.shape, strict=True)
+    ):
+        if update_size < size:
+            places = jnp.arange(size) - jnp.clip(start.astype(np.int32), 0, size - update_size)
             update = jnp.take(update, places, axis, mode="clip")
-            is_inside &= ((places >= 0) & (places < part)).reshape(-1, *[1] * (x.ndim - 1 - axis))
+            is_inside &= ((places >= 0) & (places < update_size)).reshape(
+                -1, *[1] * (x.ndim - 1 - axis)
+            )
     return jnp.where(is_inside, update, x)
 
 
 def _positions(
     shape: Sequence[int], indices: Array, numbers: lax.GatherDimensionNumbers, sizes: Sequence[int]
 ) -> tuple[Array, Array]:
-    """Where in the flat operand each gathered entry lies, and whether its index was in range."""
+    """Returns each gathered entry's position in the flat operand, and whether it was in range."""
     numbered = jnp.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     # One window stands for all that read the same rows, so this constant has no batch's size in it.
     kept = (*numbers.start_indices_batching_dims, indices.ndim - 1)

@@ -1,4 +1,4 @@
-"""Pooling and its gradients, from slices. Back ends keep their own gradient kernels private."""
+"""Pooling and its gradients, composed from slices, as back ends hide their gradient kernels."""
 
 import functools
 import itertools
@@ -62,33 +62,34 @@ def max_pool_gradient(
     taps = [lax.slice(x, offset, (offset + reach).tolist(), window_strides) for offset in offsets]
     largest = functools.reduce(lax.max, taps)
 
-    shares, unclaimed = [], cotangent
+    by_tap, unclaimed = [], cotangent
     for tap in taps:
-        shares.append(unclaimed * (tap == largest).astype(x.dtype))
-        unclaimed = unclaimed - shares[-1]
+        by_tap.append(unclaimed * (tap == largest).astype(x.dtype))
+        unclaimed = unclaimed - by_tap[-1]
 
-    # Back to the input's positions, the last axis first, as the offsets vary fastest there.
+    # Move each gradient to its input position, last axis first, as offsets vary fastest there.
     zero = np.zeros((), x.dtype)
     for axis in reversed(range(x.ndim)):
         size, stride = window_dimensions[axis], window_strides[axis]
         placed = []
-        for index, share in enumerate(shares):
+        for index, gradient in enumerate(by_tap):
             before = index % size - padding[axis][0]
             config = [(0, 0, 0)] * x.ndim
             config[axis] = (before, int(shape[axis] - before - reach[axis]), stride - 1)
-            placed.append(lax.pad(share, zero, config))
-        shares = [
+            placed.append(lax.pad(gradient, zero, config))
+        by_tap = [
             functools.reduce(lax.add, placed[i : i + size]) for i in range(0, len(placed), size)
         ]
-    return shares[0]
+    return by_tap[0]
 
 
 def rounds_up(
     sides: Sizes, window: Sizes, strides: Sizes, padding: Sequence[tuple[int, int]]
 ) -> bool | None:
-    """Returns the `ceil_mode` with which a vendor's pooling does this padding, or None if neither.
+    """Returns the `ceil_mode` with which a vendor's pooling gives this padding, or None if neither.
 
-    That pads both sides alike, by at most half the window, and can round its result's size up.
+    A vendor's pooling pads both sides alike, by at most half the window, and can round the size of
+    its result up.
     """
     before, after = np.transpose(padding)
     if (np.maximum(before, after) > np.array(window) // 2).any():

@@ -1,11 +1,10 @@
-"""A shorter graph for the calls in which a step throws a collective's result away.
+"""A shorter graph for the calls in which a step discards a collective's result.
 
 The graph has no branches. So a step that averages its gradients only after the last microbatch
-would average them after each, and then select the old values.
+would average them after every microbatch, and then select the old values.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ropeway.devices.graph.buffers import repeated_scalar
@@ -14,9 +13,9 @@ from ropeway.devices.graph.ir import Graph, Node
 
 
 class Shortcut(NamedTuple):
-    """A graph on the same inputs, which gives the same results while one of them is false."""
+    """A graph with the same inputs, which gives the same results while one fed input is false."""
 
-    condition: int  # its position among the fed inputs
+    condition: int  # the position of that input among the fed inputs
     graph: Graph
 
 
@@ -40,6 +39,4 @@ def _while_false(graph: Graph, condition: Node) -> Graph:
 
     made = copied(graph, {}, copy)
     updates = {n: made[x] for n, x in graph.updates.items() if made[x] is not graph.state[n]}
-    outputs = [made[node] for node in graph.outputs]
-    nodes = builder.needed_by([*updates.values(), *outputs])
-    return replace(graph, nodes=nodes, updates=updates, outputs=outputs)
+    return builder.finished_copy(graph, made, graph.state, updates)

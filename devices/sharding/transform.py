@@ -4,8 +4,8 @@ The step is traced as it is, backward pass and optimizer included, and then repl
 
 - Elementwise operations and sums stay on the shards. That covers most optimizers, and clipping.
 - A large array that is only going to be averaged over the replicas is reduce-scattered at once.
-- Every other operation gathers its operands, each time anew. So an unknown operation can cost
-  memory, and never a wrong result.
+- Every other operation gathers its operands, at each use. So an unknown operation can cost
+  memory, but never gives a wrong result.
 """
 
 from collections import Counter
@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from ropeway.devices.jaxprs import equations_in, scan_counts
+from ropeway.devices.jaxprs import CALLS, aval_of, called_jaxpr, equations_in, scan_counts
 from ropeway.devices.replicas import AXIS, is_mean, mean_over_replicas
 from ropeway.devices.sharding.layout import Sharding
 from ropeway.devices.sharding.values import (
@@ -27,12 +27,12 @@ from ropeway.devices.sharding.values import (
     Shard,
     Value,
     Whole,
-    after_each_other,
     operands_of,
     own_shard,
     shard_of_sum,
     whole,
     with_array,
+    with_barrier,
     without_padding,
 )
 from ropeway.devices.target import Step, Tree
@@ -50,13 +50,13 @@ _REARRANGING = (
     "squeeze",
     "transpose",
 )
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 
-Axes = Sequence[int | None]  # for each result, the axis along which its mean is wanted, if it is
+# For each result: its shard axis if only its mean over the replicas is used, and otherwise None.
+Axes = Sequence[int | None]
 
 
 def on_shards(step: Step, state_shapes: Tree, sharding: Sharding) -> Step:
-    """Returns a step that takes and gives one replica's shards of the state."""
+    """Returns a step that takes and returns one replica's shards of the state."""
     if not sharding:
         return step
     replay, shapes = _Replay(sharding), jax.tree.leaves(state_shapes)
@@ -64,13 +64,13 @@ def on_shards(step: Step, state_shapes: Tree, sharding: Sharding) -> Step:
     def sharded_step(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
         jaxpr, (_, outputs) = jax.make_jaxpr(step, return_shape=True)(state_shapes, shared, rows)
         arguments = [
-            *map(replay.held, jax.tree.leaves(state), shapes),
+            *map(replay.from_state, jax.tree.leaves(state), shapes),
             *(Whole(x, varies=False) for x in jax.tree.leaves(shared)),
             *(Whole(x, varies=True) for x in jax.tree.leaves(rows)),
         ]
         results = replay.run(jaxpr, arguments)
         return (
-            jax.tree.unflatten(jax.tree.structure(state), map(replay.stored, results, shapes)),
+            jax.tree.unflatten(jax.tree.structure(state), map(replay.to_state, results, shapes)),
             jax.tree.unflatten(jax.tree.structure(outputs), map(whole, results[len(shapes) :])),
         )
 
@@ -79,17 +79,20 @@ def on_shards(step: Step, state_shapes: Tree, sharding: Sharding) -> Step:
 
 @dataclass(frozen=True)
 class _Replay:
-    """An interpreter of jaxprs whose values may be shards. A rule gives None if it does not fit."""
+    """An interpreter of jaxprs whose values may be shards.
+
+    A rule, such as `_elementwise` or `_sum`, returns None for an equation that it cannot handle.
+    """
 
     sharding: Sharding
 
-    def held(self, array: Any, like: Any) -> Value:
-        """The value of an array that is cut as the state is."""
+    def from_state(self, array: Any, like: Any) -> Value:
+        """Returns the value of an array that is sharded as the state's array `like` is."""
         axis = self.sharding.axis_of(like)
         return Whole(array, varies=False) if axis is None else Shard(array, axis, like.shape[axis])
 
-    def stored(self, value: Value, like: Any) -> Any:
-        """Undoes `held`. A shard of an array that varies is cut from the first replica's."""
+    def to_state(self, value: Value, like: Any) -> Any:
+        """Reverses `from_state`. A value that varies gets its shard from the first replica."""
         if (axis := self.sharding.axis_of(like)) is None:
             return whole(value)
         if value.varies:
@@ -98,6 +101,7 @@ class _Replay:
         return own_shard(value, axis, self.sharding).array
 
     def run(self, closed: Any, arguments: Sequence[Value], averaged: Axes = ()) -> list[Value]:
+        """Replays a jaxpr on these arguments, and returns its results."""
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
         values.update(zip(jaxpr.constvars, (Whole(x, False) for x in constants), strict=True))
@@ -115,7 +119,10 @@ class _Replay:
         return list(map(read, jaxpr.outvars))
 
     def _only_averaged(self, jaxpr: core.Jaxpr, results: Axes) -> dict[Any, int]:
-        """The large variables of which only the mean over the replicas is used, and their axes."""
+        """Finds the large variables of which only the mean over the replicas is used.
+
+        It returns the axis along which each is sharded.
+        """
         operands = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
         uses = Counter(x for x in operands if isinstance(x, core.Var))
         found: dict[Any, int] = {}
@@ -141,135 +148,147 @@ class _Replay:
 
     def _results(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
         name, results = equation.primitive.name, None
-        is_plain = all(isinstance(x, Whole) for x in inputs)
+        all_whole = all(isinstance(x, Whole) for x in inputs)
         if is_mean(equation):
             results = self._means(equation, inputs)
-        elif name in _CALLS and not (is_plain and set(axes) <= {None}):
+        elif name in CALLS and not (all_whole and set(axes) <= {None}):
             results = self._call(equation, inputs, axes)
-        elif not is_plain:
+        elif not all_whole:
             rule = {"scan": self._scan, "cond": self._cond, "reduce_sum": self._sum}.get(name)
             results = (rule or self._elementwise)(equation, inputs, axes)
             results = results or self._added(equation, inputs) or _deferred(equation, inputs)
-        return results or _gathering(equation, inputs)
+        return results or _on_gathered_operands(equation, inputs)
 
     def _means(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        """Large arrays are reduce-scattered, and the others share one all-reduce."""
+        """Averages over the replicas, by a reduce-scatter for each large array.
+
+        The small arrays share one all-reduce.
+        """
         axes = [self.sharding.axis_of(x.aval) for x in equation.invars]
         values = list(map(self._mean, inputs, axes))
         small = [x for x in values if x.varies]
         means = iter(mean_over_replicas(*map(whole, small)) if small else ())
         values = [Whole(next(means), False) if x.varies else x for x in values]
         return [
-            with_array(x, x.array.astype(_aval(atom).dtype)) if _is_plain_shard(x) else x
+            with_array(x, x.array.astype(aval_of(atom).dtype)) if _is_plain_shard(x) else x
             for x, atom in zip(values, equation.outvars, strict=True)
         ]
 
     def _call(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
         params = equation.params
         if params.get("differentiated") and params["prevent_cse"]:  # as JAX compiles `remat`
-            inputs = after_each_other(inputs)
-        return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs, axes)
+            inputs = with_barrier(inputs)
+        return self.run(called_jaxpr(equation), inputs, axes)
 
     def _elementwise(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
         shards = [x for x in inputs if isinstance(x, Shard)]
         if equation.primitive.name not in _ELEMENTWISE or not shards:
             return None
-        shape, axis = _aval(equation.outvars[0]).shape, shards[0].axis
-        if any(x.then for x in shards) or any(x.varies for x in inputs):
+        shape, axis = aval_of(equation.outvars[0]).shape, shards[0].axis
+        if any(x.deferred for x in shards) or any(x.varies for x in inputs):
             return None
 
         def own(value: Value, atom: Any) -> Any:
             is_repeated = atom.aval.shape[axis : axis + 1] != (shape[axis],)
             return whole(value) if is_repeated else own_shard(value, axis, self.sharding).array
 
-        (result,) = _bound(equation, list(map(own, inputs, equation.invars)))
+        (result,) = _evaluate(equation, list(map(own, inputs, equation.invars)))
         return [Shard(result, axis, shape[axis])]
 
     def _sum(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
         (x,) = inputs
-        if not isinstance(x, Shard) or x.then or x.axis not in equation.params["axes"]:
+        if not isinstance(x, Shard) or x.deferred or x.axis not in equation.params["axes"]:
             return None
-        return list(map(Addend, _bound(equation, [without_padding(x, self.sharding)])))
+        return list(map(Addend, _evaluate(equation, [without_padding(x, self.sharding)])))
 
     def _added(self, equation: core.JaxprEqn, inputs: list[Value]) -> Any:
-        """Addends are added first, so that a norm over all arrays takes one all-reduce."""
+        """Adds addends before their all-reduce, so that a global norm needs only one."""
         if equation.primitive.name != "add" or not _is_float(equation.outvars[0]):
             return None
         if any(x.varies or isinstance(x, Shard) for x in inputs):
             return None
         count = self.sharding.count
         terms = [x.array if isinstance(x, Addend) else jnp.divide(x.array, count) for x in inputs]
-        return list(map(Addend, _bound(equation, terms)))
+        return list(map(Addend, _evaluate(equation, terms)))
 
     def _scan(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
-        """Stacked layers are gathered, and their gradients scattered, inside the loop."""
+        """Replays a scan, gathering each stacked layer and scattering its gradient in the loop."""
         params = equation.params
         first, carried = scan_counts(params)
         end = first + carried
-        stays = [n >= end and _is_plain_shard(x) and x.axis > 0 for n, x in enumerate(inputs)]
-        gathered = iter(operands_of([x for x, s in zip(inputs, stays, strict=True) if not s]))
+        stays_sharded = [
+            n >= end and _is_plain_shard(x) and x.axis > 0 for n, x in enumerate(inputs)
+        ]
+        gathered = iter(
+            operands_of([x for x, s in zip(inputs, stays_sharded, strict=True) if not s])
+        )
         values = [
-            x if s else Whole(next(gathered), x.varies) for x, s in zip(inputs, stays, strict=True)
+            x if s else Whole(next(gathered), x.varies)
+            for x, s in zip(inputs, stays_sharded, strict=True)
         ]
         averaged = [axis - 1 if axis and n >= carried else None for n, axis in enumerate(axes)]
-        made: list[Value] = []
+        stacked: list[Value] = []
         varies = _varies(equation, inputs)
 
         def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
             arguments = [*values[:first], *(Whole(x, varies) for x in carry)]
-            arguments += [_moved(x, row, -1) for x, row in zip(values[end:], rows, strict=True)]
+            arguments += [
+                _with_shifted_axis(x, row, -1) for x, row in zip(values[end:], rows, strict=True)
+            ]
             results = self.run(params["jaxpr"], arguments, averaged)
-            made[:] = [
+            stacked[:] = [
                 x if _is_plain_shard(x) else Whole(whole(x), varies) for x in results[carried:]
             ]
-            return list(map(whole, results[:carried])), [x.array for x in made]
+            return list(map(whole, results[:carried])), [x.array for x in stacked]
 
         options = {key: params[key] for key in ("length", "reverse", "unroll")}
         arrays = [x.array for x in values]
         carry, stacks = lax.scan(body, arrays[first:end], arrays[end:], **options)
         return [
             *(Whole(x, varies) for x in carry),
-            *(_moved(x, stack, 1) for x, stack in zip(made, stacks, strict=True)),
+            *(_with_shifted_axis(x, stack, 1) for x, stack in zip(stacked, stacks, strict=True)),
         ]
 
     def _cond(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
-        """A choice that all replicas make alike, as in `optax.apply_if_finite`."""
+        """Replays a branch that all replicas take alike, as in `optax.apply_if_finite`."""
         if _varies(equation, inputs):
             return None
         index, *operands = (Whole(x.total, False) if isinstance(x, Addend) else x for x in inputs)
         shapes = [x.aval for x in equation.outvars]
 
         def branch(jaxpr: Any) -> Callable[[], list[Any]]:
-            return lambda: list(map(self.stored, self.run(jaxpr, operands), shapes))
+            return lambda: list(map(self.to_state, self.run(jaxpr, operands), shapes))
 
         chosen = lax.switch(whole(index), list(map(branch, equation.params["branches"])))
-        return list(map(self.held, chosen, shapes))
+        return list(map(self.from_state, chosen, shapes))
 
 
-def _gathering(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+def _on_gathered_operands(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+    """Evaluates an equation on its whole operands, which is right for any primitive."""
     operands, name = operands_of(inputs), equation.primitive.name
     is_total = name == "psum" and AXIS in equation.params["axes"]
     varies = not is_total and _varies(equation, inputs)
     fill = operands[0] if name == "broadcast_in_dim" and not np.ndim(operands[0]) else None
-    return [Whole(x, varies, fill) for x in _bound(equation, operands)]
+    return [Whole(x, varies, fill) for x in _evaluate(equation, operands)]
 
 
 def _deferred(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | None:
+    """Postpones a reshape, cast or similar operation on a shard until the shard is gathered."""
     if equation.primitive.name not in _REARRANGING or not isinstance(x := inputs[0], Shard):
         return None
-    return [replace(x, then=(*x.then, lambda array: _bound(equation, [array])[0]))]
+    return [replace(x, deferred=(*x.deferred, lambda array: _evaluate(equation, [array])[0]))]
 
 
-def _moved(like: Value, array: Any, by: int) -> Value:
-    """A value that is held like another, and has one leading axis more or less."""
+def _with_shifted_axis(like: Value, array: Any, by: int) -> Value:
+    """Returns `array` in the form of `like`, with `by` more leading axes."""
     if isinstance(like, Shard):
         return Shard(array, like.axis + by, like.size)
     return with_array(like, array)
 
 
 def _varies(equation: core.JaxprEqn, inputs: list[Value]) -> bool:
-    is_own = (x.primitive is lax.axis_index_p for x in equations_in([equation]))
-    return any(x.varies for x in inputs) or any(is_own)
+    reads_axis_index = (x.primitive is lax.axis_index_p for x in equations_in([equation]))
+    return any(x.varies for x in inputs) or any(reads_axis_index)
 
 
 def _widens_floats(equation: core.JaxprEqn) -> bool:
@@ -283,15 +302,11 @@ def _is_float(atom: Any) -> bool:
 
 
 def _is_plain_shard(value: Value) -> TypeGuard[Shard]:
-    return isinstance(value, Shard) and not value.then
+    return isinstance(value, Shard) and not value.deferred
 
 
-def _aval(atom: Any) -> Any:
-    return atom.aval
-
-
-def _bound(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """Has JAX evaluate one equation, as the way to bind a primitive differs among its versions."""
+def _evaluate(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Evaluates one equation as a jaxpr, since JAX's versions bind primitives differently."""
     empty = jax.make_jaxpr(lambda *_: ())(*operands).jaxpr
     unscoped = equation.source_info.replace(name_stack=source_info_util.NameStack())
     alone = equation.replace(invars=empty.invars, source_info=unscoped)  # `run` opens its scope
