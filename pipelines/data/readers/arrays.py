@@ -1,6 +1,7 @@
 """Building a `Source` from arrays of inputs and labels, whichever file format held them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.input_kinds import guess_input_kind
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.labels import Classes, are_classes, is_missing_label
+from ropeway.pipelines.data.readers.labels import Classes, are_classes
 from ropeway.pipelines.data.source import Examples, Indexable, Source, are_one_hot, blocks
 from ropeway.ranges import InputKind, LabelKind
 
@@ -166,7 +167,9 @@ def _checked_labels(array: NamedArray) -> np.ndarray:
     y = y[..., 0] if y.ndim in (2, 4) and y.shape[-1] == 1 else y
     if y.ndim == 1 and y.dtype.kind in "US":
         words = np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y
-        if not any(map(is_missing_label, set(words.tolist()))):
+        from ropeway.pipelines.data.tables.cells import GAP  # late, as it loads PyArrow
+
+        if not any(re.fullmatch(GAP, word.strip()) for word in set(words.tolist())):
             return words
     elif y.ndim > 2 and y.dtype.kind in "buif":  # masks, which may be mapped and large
         return y

@@ -42,11 +42,6 @@ def clean(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 
-def is_missing_label(cell: str) -> bool:
-    """Returns whether a label means that there is no value: empty, NA, ?, #N/A and the like."""
-    return bool(re.fullmatch(r"|\?|NA|(?i:n/a|nan|null|#n/?[av]|#.+[!?])", cell.strip()))
-
-
 def _key(label: str) -> str:
     """Folds a label's case, except in a single letter, where `a` and `A` may be two classes."""
     return label.casefold() if len(label) > 1 else label
@@ -82,9 +77,9 @@ class Classes:
         merged = [f"{x} counts as {spellings[_key(x)]}" for x in counts if x not in self.names]
         self.notes: tuple[str, ...] = (f"The label {', '.join(merged[:3])}.",) if merged else ()
         alike = [(spellings[key], spellings.get(_without_typos(key))) for key in keys]
-        typos = [f'"{one}" is not "{other}"' for one, other in alike if other not in (None, one)]
+        typos = [f'"{one}" and "{other}"' for one, other in alike if other not in (None, one)]
         if typos:
-            self.notes += (f"The class {', '.join(typos[:3])}. Correct the labels if it is.",)
+            self.notes += (f"{', '.join(typos[:3])} are two classes. Correct any that is a typo.",)
         self._numbers = {key: number for number, key in enumerate(keys)}
 
     def numbers(self, labels: Sequence[str], where: Callable[[int], str]) -> np.ndarray:

@@ -64,6 +64,11 @@ def test_modes_and_depths_look_alike(image, name):
     assert np.abs(seen(image, name) - GREYS).max() < 4
 
 
+@pytest.mark.parametrize("name", ["a.png", "a.pgm"])
+def test_a_dark_image_of_16_bits_stays_dark(name):
+    assert (seen(Image.fromarray(np.full((16, 32), 300, np.uint16)), name) == 1).all()
+
+
 @pytest.mark.parametrize(
     ("fit", "black"), [("pad", 32 * 16 + 64), ("stretch", 8 * 16), ("crop", 0)]
 )
