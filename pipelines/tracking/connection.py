@@ -1,0 +1,137 @@
+"""Opening the store, bringing it up to date, and explaining its errors."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ropeway.conf.credentials import without_credentials
+from ropeway.conf.schema import TrackingConfig
+from ropeway.conf.uris import sqlite_file
+from ropeway.errors import RopewayError, UserError
+from ropeway.pipelines import terminal
+from ropeway.pipelines.tracking.client import (
+    artifact_root,
+    check_scheme,
+    connect,
+    give_up_after,
+    is_forbidden,
+    reason,
+)
+from ropeway.pipelines.tracking.courier import pending_for
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.relocation import follow_move
+from ropeway.pipelines.tracking.sqlite import SqliteReader
+from ropeway.pipelines.tracking.stored import StoredRun
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+
+class Unreachable(UserError):
+    """The error for a store that gives no usable answer at present. A later try may work."""
+
+    is_temporary = True
+
+
+class Connection:
+    """A connection to the store that opens on first use. `Store` adds the queries to it."""
+
+    def __init__(self, tracking: TrackingConfig) -> None:
+        self.tracking = tracking
+        self.name = without_credentials(tracking.uri)
+        self.delivery_problems: list[str] = []
+
+    @cached_property
+    def _client(self) -> "MlflowClient | None":
+        """MLflow's client, once pending journals are delivered. It is None if no store exists."""
+        file = sqlite_file(self.tracking.uri)
+        pending = pending_for(self.tracking.uri, self.tracking.dir)
+        if file and not file.exists() and not pending:
+            return None
+        check_scheme(self.tracking.uri)
+        give_up_after(self.tracking.wait)
+        client = connect(self.tracking.uri)
+        from ropeway.pipelines.tracking import delivery
+
+        client.get_experiment_by_name(self.tracking.experiment)  # a silent server costs one wait
+        notes, self.delivery_problems = delivery.deliver_pending(
+            client, pending, self.tracking.wait
+        )
+        for note in notes:
+            terminal.warn(note)
+        delivery.settle_experiment(client, self.tracking.experiment)
+        return client
+
+    def _reader(self) -> SqliteReader | None:
+        """Returns a reader that avoids MLflow's slow import, or None if MLflow must be used.
+
+        The reader serves only an up-to-date SQLite store, and only until MLflow's client is open.
+        """
+        file, tracking = sqlite_file(self.tracking.uri), self.tracking
+        if vars(self).get("_client") or not (file and file.exists()):
+            return None
+        if "MLFLOW_WORKSPACE" in os.environ or pending_for(tracking.uri, tracking.dir):
+            return None
+        follow_move(file, artifact_root(file))
+        with suppress(sqlite3.Error):  # MLflow then tries, and reports any real fault
+            reader = SqliteReader(file)
+            running = reader.runs(["attributes.status = 'RUNNING'"], None)
+            if reader.has_one_workspace() and all(run.is_alive() for run in running):
+                return reader
+        return None
+
+    @contextmanager
+    def using(self, what: str = "runs") -> Iterator[Any]:
+        """Yields MLflow's client, or None if there is no store yet.
+
+        An error in the block becomes a `UserError`, whose message names `what` was wanted.
+        """
+        if vars(self).get("_client") is None:  # the store may have been made since
+            self.refresh()
+        with self._explained(what):
+            yield self._client
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except RopewayError:
+            raise
+        except Exception as error:  # MLflow passes on the errors of every driver beneath it
+            failure = f"Cannot get {what} from tracking.uri={self.name}: {reason(error)}."
+            if is_forbidden(error):
+                raise UserError(
+                    f"{failure} Check your login and your permissions for the store."
+                ) from error
+            raise Unreachable(
+                f"{failure} Check that the store is whole and can be reached."
+            ) from error
+
+    def connect(self) -> None:
+        """Loads MLflow now, for a command that is going to write."""
+        with self.using():
+            pass
+
+    def bring_up_to_date(self) -> list[str]:
+        """Delivers pending journals, as a store's first use does, and returns any problems."""
+        try:
+            with self.using("an answer"):
+                return self.delivery_problems
+        except UserError as error:
+            return [reason(error)]
+
+    def refresh(self) -> None:
+        """Makes the next use deliver pending journals again."""
+        vars(self).pop("_client", None)
+
+    def delivered(self, journal: Journal) -> StoredRun:
+        """Delivers a journal now, without waiting for the courier, and returns its run."""
+        with self.using() as client:
+            from ropeway.pipelines.tracking import delivery
+
+            for note in delivery.deliver(client, journal, self.tracking.wait):
+                terminal.warn(note)
+            return StoredRun.of(client.get_run(journal.receipt()["run_id"]))
