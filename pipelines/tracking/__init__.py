@@ -1,6 +1,17 @@
 """The recording of runs, and the reading of stored ones.
 
-A run appends to a journal in its own folder, and a second process delivers that to MLflow. This is
-the only package that may import MLflow, which it does only when needed. It may import `conf` and
-the small modules of `pipelines`, and knows nothing of training or devices.
+Training never waits for MLflow: a run writes to disk, and another process sends that on. The terms:
+
+- The *store* is the MLflow database or server that `tracking.uri` names.
+- A *journal* is an append-only file of records (params, tags, metrics, artifacts) in the run's own
+  folder. A resumed run writes a new journal, which becomes the run's *owner*.
+- *Delivery* copies a journal's records into the store, and is safe to repeat. A *receipt* beside
+  the journal says how far delivery has come. The journal is *pending* until its run has ended and
+  delivery has caught up.
+- The *courier* is the background process that delivers pending journals while a command works.
+- A *claim* is a tag with which a command reserves a job, so that other commands that use the same
+  store do not run that job at the same time.
+
+This is the only package that may import MLflow, which it does only when needed. It may import
+`conf` and the small modules of `pipelines`, and knows nothing of training or devices.
 """

@@ -1,4 +1,4 @@
-"""A stored run's files, reached through its artifact URI, which any version of a server gives."""
+"""A stored run's files. They are reached by artifact URI, which works with any MLflow server."""
 
 import itertools
 import math
@@ -25,6 +25,7 @@ class Artifacts:
         self._repository = get_artifact_repository(uri, client.tracking_uri)
 
     def names(self, folder: str) -> list[str]:
+        """Returns the paths of the files and folders directly inside a folder."""
         return [entry.path for entry in self._repository.list_artifacts(folder or None)]
 
     def sizes(self, folder: str = "", skip: str = "") -> Iterator[tuple[str, float]]:
@@ -36,20 +37,23 @@ class Artifacts:
                 yield from self.sizes(entry.path)
 
     def download(self, name: str, folder: str) -> Path:
+        """Copies an artifact into a local folder, and returns the path of the copy."""
         return Path(self._repository.download_artifacts(name, folder))
 
     def delete(self, name: str) -> None:
+        """Deletes an artifact from the store."""
         self._repository.delete_artifacts(name)
 
     def upload(self, path: Path, name: str) -> None:
-        """Stores a file or a folder. On the same disk it is linked, so that one copy is kept."""
+        """Stores a file or a folder. On the same disk, files are hard-linked and not copied."""
         if isinstance(self._repository, LocalArtifactRepository):
-            own = Path(self._repository.artifact_dir)  # ROOT/EXPERIMENT/RUN/artifacts
-            depth = 3 if own.parent.parent.name == "models" else 2  # or .../models/MODEL/artifacts
-            root = own.parents[min(depth, len(own.parents) - 1)]
+            # ROOT/EXPERIMENT/RUN/artifacts, or ROOT/EXPERIMENT/models/MODEL/artifacts
+            artifact_dir = Path(self._repository.artifact_dir)
+            depth = 3 if artifact_dir.parent.parent.name == "models" else 2
+            root = artifact_dir.parents[min(depth, len(artifact_dir.parents) - 1)]
             files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
             for file in files:
-                destination = own / name / file.relative_to(path)
+                destination = artifact_dir / name / file.relative_to(path)
                 make_shared_folder(destination.parent, root)
                 link_or_copy(file, destination)
         elif path.is_dir():
@@ -59,15 +63,17 @@ class Artifacts:
             self._repository.log_artifact(str(path), str(folder) if folder.name else None)
 
     def keep_newest(self, name: str, count: int) -> None:
-        """Deletes all but `count` of an artifact and those before it in its folder, where allowed.
+        """Deletes old artifacts from the folder of `name`, if the store allows deleting.
 
-        One that still lacks some of its parts does not count.
+        Of `name` and the artifacts that sort before it, the last `count` stay. An artifact that
+        still lacks some of its shards does not count.
         """
         groups = parts.grouped(self.names(str(PurePosixPath(name).parent)))
         end = next((n + 1 for n, files in enumerate(groups) if name in files), 0)
         kept = [n for n in range(end) if parts.is_complete(groups[n])][-count:]
+        outdated = groups[: kept[0]] if len(kept) == count else []
         try:
-            for old in itertools.chain(*groups[: kept[0] if len(kept) == count else 0]):
+            for old in itertools.chain(*outdated):
                 with suppress(NotImplementedError, PermissionError, FileNotFoundError):
                     self.delete(old)
         except (MlflowException, OSError) as error:

@@ -1,4 +1,4 @@
-"""Artifacts that another of a job's processes adds to the run of the first."""
+"""Letting every process of a multi-host job add artifacts to the leader's run."""
 
 import secrets
 import time
@@ -15,17 +15,19 @@ from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.stored import ATTEMPT_TAG
 
-Agree = Callable[..., list[int]]  # the largest of each value over the job's processes
-_SECONDS_FOR_THE_RUN = 20  # which the first process's courier may be about to create
+Agree = Callable[..., list[int]]  # returns each value's maximum over the job's processes
+_SECONDS_FOR_THE_RUN = 20  # how long to wait for the leader's courier to create the run
 
 
 @contextmanager
 def shared_run(
     run: Run, tracking: TrackingConfig, agree: Agree, *, leads: bool
 ) -> Iterator[tuple[Run, str]]:
-    """Gives each of a job's processes a run whose artifacts reach the first one's in the store.
+    """Yields the run that this process logs artifacts to, and the id of this attempt.
 
-    It also gives a word that all of them share, and that no other start of the run has.
+    The leader gets `run` itself. Every other process gets a run whose artifacts are delivered to
+    the leader's. All processes get the same attempt id, which is new each time the run starts or
+    resumes.
     """
     attempt = f"{agree(secrets.randbits(31) if leads else 0)[0]:08x}"
     _require_one_store(tracking, attempt, agree, leads)
@@ -37,8 +39,8 @@ def shared_run(
     try:
         with courier(tracking):
             try:
-                with start_run(tracking, spec) as own:
-                    yield own, attempt
+                with start_run(tracking, spec) as attached:
+                    yield attached, attempt
             finally:
                 _wait_for_the_run(journal, min(tracking.wait, _SECONDS_FOR_THE_RUN))
     finally:
@@ -55,17 +57,17 @@ def _wait_for_the_run(journal: Journal, seconds: float) -> None:
 
 
 def _require_one_store(tracking: TrackingConfig, attempt: str, agree: Agree, leads: bool) -> None:
-    """With a SQLite file on each host's own disk, no checkpoint would ever be whole."""
+    """Refuses a SQLite file that only some hosts reach, as no checkpoint would be complete."""
     mark = (file := sqlite_file(tracking.uri)) and Path(f"{file}.{attempt}")
     if mark and leads:
         with suppress(OSError):
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
-    agree(0)
-    (is_apart,) = agree(int(bool(mark and not mark.exists())))
+    agree(0)  # a barrier, so that the leader's mark exists before the others look for it
+    (is_missing_on_a_host,) = agree(int(bool(mark and not mark.exists())))
     if mark and leads:
         mark.unlink(missing_ok=True)
-    if is_apart:
+    if is_missing_on_a_host:
         raise UserError(
             "With parallel=fsdp each host stores its own shards, and tracking.uri is a file that "
             "not all of them reach. Use tracking=server, or a folder that all hosts share."

@@ -1,8 +1,8 @@
-"""Claims on jobs, so that two commands that share a store never run the same one at once.
+"""Taking and releasing claims on jobs.
 
-A claim is a tag on the command's parent run, and counts only while that command is alive. A
-command sets its tag and then looks for others', so of two that claim together at least one sees
-the other. It withdraws, and tries again later.
+A claim is a tag on the command's parent run, and counts only while that command is alive. A command
+sets its tag and then looks for rival tags. So if two commands claim a job together, at least one of
+them sees the other, withdraws its claim, and tries again later.
 """
 
 from ropeway.pipelines.tracking.journal import Journal
@@ -27,6 +27,7 @@ class Claims:
         return rival
 
     def release(self, key: str) -> None:
+        """Withdraws this command's claim on a job."""
         with self._store.using("a claim") as client:
             client.delete_tag(self._run_id(), _tag(key))
 

@@ -1,4 +1,4 @@
-"""A quiet MLflow client, on a store that many processes may be creating at once."""
+"""Opening a quiet MLflow client, even while other processes are creating the same store."""
 
 import importlib.metadata
 import os
@@ -27,7 +27,7 @@ QUIET = {
 }
 # MLflow's own retries take minutes. The journal keeps the records, so we can give up early.
 _ATTEMPTS = 4
-_IMPATIENT = {
+_FEW_RETRIES = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": str(_ATTEMPTS - 1),
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
     "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0.5",
@@ -39,21 +39,21 @@ _BUILT_IN_SCHEMES = r"https?|sqlite|postgresql|mysql|mssql|databricks(-uc)?|uc"
 
 def import_mlflow() -> "type[MlflowClient]":
     """Imports MLflow with quiet defaults and few retries, and returns its client class."""
-    for name, value in (QUIET | _IMPATIENT).items():
+    for name, value in (QUIET | _FEW_RETRIES).items():
         os.environ.setdefault(name, value)
-    warnings.filterwarnings("ignore", "IProgress not found")  # of its tqdm, in a notebook
+    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm warns of it in a notebook
     from mlflow import MlflowClient
 
     return MlflowClient
 
 
 def give_up_after(seconds: float) -> None:
-    """Makes all the attempts at one request to a silent server take about this long together."""
+    """Sets MLflow's timeout so that a request and its retries take about `seconds` in all."""
     os.environ.setdefault(TIMEOUT_VARIABLE, str(max(1, int(seconds / _ATTEMPTS))))
 
 
 def check_store(uri: str) -> None:
-    """Refuses a store that can never work. A server is not asked: it may come back."""
+    """Refuses a store that can never work. A server is not contacted, as an outage may pass."""
     if (file := sqlite_file(uri)) is None:
         return check_scheme(uri)
     nearest = next(path for path in (file, *file.parents) if path.exists())
@@ -80,14 +80,24 @@ def check_scheme(uri: str) -> None:
 
 
 def connect(uri: str) -> "MlflowClient":
-    """Returns an MLflow client, after creating a SQLite store or mending a moved one's paths."""
+    """Returns an MLflow client.
+
+    A SQLite store is created first if it is missing, and its artifact paths are updated if it has
+    moved.
+    """
     if file := sqlite_file(uri):
-        follow_move(file, artifact_root(file)) if file.exists() else _create(file)
+        if file.exists():
+            follow_move(file, artifact_root(file))
+        else:
+            _create(file)
     return import_mlflow()(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
 
 def _create(file: Path) -> None:
-    """MLflow's migrations survive neither a rival process nor a kill, so they run on a draft."""
+    """Creates a SQLite store under a temporary name, and renames it once it is complete.
+
+    MLflow's migrations survive neither a concurrent process nor a kill.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
     with shared_lock(file.with_name(f".{file.name}.lock")):
         if file.exists():
@@ -107,7 +117,7 @@ def _create(file: Path) -> None:
 def artifact_root(file: Path) -> Path:
     """Returns the folder for a SQLite store's artifacts, which lies beside the database.
 
-    MLflow's default is in whatever folder the process runs in.
+    MLflow's default would depend on the working folder.
     """
     return file.parent / "mlruns"
 

@@ -12,7 +12,7 @@ from ropeway.pipelines.identity import digest
 from ropeway.pipelines.tracking.imports import Module, is_users, sha256_of, watched_imports
 
 OWN_TAG = "code.ropeway"  # the digest of `own_code`
-MODULE_PREFIX = "module."  # of a tag for each entry of `loaded_by`
+MODULE_PREFIX = "module."  # each entry of `loaded_by` is stored as a tag with this prefix
 _NUMERICAL_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy")
 # What Ropeway computes with. A change to its command line or its tracking changes no result.
 _OWN_FOLDERS = (
@@ -45,9 +45,8 @@ def _own_modules() -> dict[str, str]:
     files.append(root / "pipelines/assembly.py")
     names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)
     native = {f"ropeway.devices.native.{x.name}": x for x in root.glob("devices/native/*.[ch]*")}
-    return {
-        name: sha256_of(x) for name, x in (dict(zip(names, files, strict=True)) | native).items()
-    }
+    sources = dict(zip(names, files, strict=True)) | native
+    return {name: sha256_of(file) for name, file in sources.items()}
 
 
 def loaded_by(targets: Iterable[str]) -> dict[str, str]:
@@ -77,9 +76,10 @@ def fingerprint(targets: Iterable[str]) -> dict[str, str]:
 
 
 def changed_since(tags: Mapping[str, str], loaded: Mapping[str, str] | None = None) -> list[str]:
-    """Returns the modules and packages that are no longer what a run's tags say that it used.
+    """Returns the modules and packages that differ from those that a run's tags record.
 
-    `loaded` is what a job has loaded now, which may be other files of the same names.
+    The tags are compared with the files on disk, and also with `loaded`: the entries of what a job
+    has loaded, which may be other files of the same names.
     """
     changed = []
     for key, entry in tags.items():
@@ -93,8 +93,8 @@ def changed_since(tags: Mapping[str, str], loaded: Mapping[str, str] | None = No
 
 def users_modules(tags: Mapping[str, str]) -> list[str]:
     """Returns the names of the user's own modules among those that a run's tags record."""
-    own = (key for key, entry in tags.items() if not entry.startswith("version "))
-    return [key.removeprefix(MODULE_PREFIX) for key in own if key.startswith(MODULE_PREFIX)]
+    hashed = (key for key, entry in tags.items() if not entry.startswith("version "))
+    return [key.removeprefix(MODULE_PREFIX) for key in hashed if key.startswith(MODULE_PREFIX)]
 
 
 def _without_path(entry: str) -> str:
@@ -102,6 +102,7 @@ def _without_path(entry: str) -> str:
 
 
 def _on_disk(name: str, entry: str) -> str:
+    """Returns the current hash or version of the module that a recorded entry describes."""
     if entry != _without_path(entry):
         return sha256_of(entry.partition(" ")[2])
     file = _find(name, sys.path)
@@ -109,7 +110,7 @@ def _on_disk(name: str, entry: str) -> str:
 
 
 def _find(name: str, search_path: Iterable[str]) -> Path | None:
-    """The source file that an import of this name would load, found without running anything."""
+    """Returns the source file that importing this name would load, without running any code."""
     stems = (Path(folder, *name.split(".")) for folder in search_path)
     files = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
     return next((file.resolve() for file in files if os.path.isfile(file)), None)  # noqa: PTH113
@@ -123,4 +124,4 @@ def _version(module: str) -> str:
     return f"version {', '.join(map(importlib.metadata.version, names)) or 'unknown'}"
 
 
-_distributions = functools.cache(importlib.metadata.packages_distributions)  # which is slow
+_distributions = functools.cache(importlib.metadata.packages_distributions)  # a slow call

@@ -1,7 +1,7 @@
-"""The second process, which delivers pending journals while the first one works.
+"""Starting the courier process, and the loop that it runs.
 
-It hides MLflow's slow start, retries through a server's outage, and outlives a killed command
-for long enough to record that.
+The courier hides MLflow's slow start and retries through a server's outage. If the command is
+killed, the courier lives on for long enough to record that.
 """
 
 import json
@@ -35,14 +35,14 @@ def pending_for(uri: str, root: Path) -> list[Journal]:
 
 @contextmanager
 def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
-    """Runs a process that delivers journals in the block, and up to `tracking.wait` after it.
+    """Runs the courier during the block, and for up to `tracking.wait` seconds after it.
 
-    Yields a list, which afterwards holds what went wrong.
+    Yields a list, which holds the delivery problems once the block has ended.
     """
     uri, root, wait = tracking.uri, tracking.dir, tracking.wait
     problems: list[str] = []
     with tempfile.TemporaryFile("w+", errors="replace") as output:
-        # In a session of its own, Ctrl-C does not reach it. The pipe keeps the URI out of `ps`.
+        # A new session keeps Ctrl-C from the courier. The pipe keeps the URI out of `ps`.
         process = subprocess.Popen(
             python_command(f"{__name__}:serve", first=_OUTLAST_SIGTERM),
             stdin=subprocess.PIPE,
@@ -75,7 +75,7 @@ def serve() -> None:
     """Runs the courier's loop: delivers until standard input closes, and then once more."""
     uri, root, experiment, wait = json.loads(sys.stdin.readline())
     collect_garbage_rarely()
-    # Nobody waits for one of its requests, and a large upload may take a server long to answer.
+    # Training never waits for the courier, and a server may be slow to answer a large upload.
     os.environ[TIMEOUT_VARIABLE] = str(max(_REQUEST_SECONDS, int(os.getenv(TIMEOUT_VARIABLE, "0"))))
     import_mlflow()
     from ropeway.pipelines.tracking import delivery
@@ -85,7 +85,8 @@ def serve() -> None:
         closed = select.select([sys.stdin], [], [], 0)[0]
         refusals: list[str] = []
         obstacles: list[str] = []
-        if journals := pending_for(uri, Path(root)):  # until then, a mistake leaves no store behind
+        # Connect only once a journal exists, so that a refused command creates no store.
+        if journals := pending_for(uri, Path(root)):
             try:
                 if client is None:
                     client = connect(uri)
@@ -95,7 +96,8 @@ def serve() -> None:
                     has_settled = True
             except Exception as error:  # the store may come back
                 obstacles = [reason(error)]
-        for problem in refusals + obstacles if closed else refusals:
+        # An obstacle may pass, so it is reported only after the last try.
+        for problem in (refusals + obstacles) if closed else refusals:
             print(" ".join(redacted(problem).split()), flush=True)
         if closed:
             os._exit(0)  # the command is waiting, and MLflow takes a while to unload

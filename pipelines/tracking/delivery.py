@@ -1,4 +1,4 @@
-"""Putting a journal's records into MLflow. Doing it twice, or being killed in it, does no harm."""
+"""Delivery of journals to MLflow. It is safe to repeat, and safe to kill at any point."""
 
 import json
 import secrets
@@ -23,12 +23,13 @@ _RECORDS_AT_ONCE = 2000
 
 
 class _Deleted(Exception):
-    """The run is among MLflow's deleted ones, which take no records but can be restored."""
+    """The error for a run that was deleted in MLflow. It takes no records until restored."""
 
 
 def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> list[str]:
     """Sends a journal's new records to MLflow, and ends its run if the process has died.
 
+    `patience` is how many seconds to wait for another process that is delivering this journal.
     Returns a sentence about each record that was damaged, or that the store refused for good.
     """
     with journal.delivery_lock().acquire(timeout=patience):
@@ -37,10 +38,11 @@ def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> lis
         notes = journal.set_damage_aside()
         if journal.first_record() is None:
             return notes
-        alive = journal.is_alive()  # asked first: a run that is dead now has written all it will
+        alive = journal.is_alive()  # checked before reading, so that a dead run is read to its end
         receipt = journal.receipt()
         records = journal.read(receipt.get("offset", 0))
-        if not alive and not (records[-1][0]["kind"] == "end" if records else receipt.get("ended")):
+        has_ended = records[-1][0]["kind"] == "end" if records else receipt.get("ended")
+        if not alive and not has_ended:
             journal.append("tags", values={"error": DIED})
             journal.append("end", status="KILLED")
             records = journal.read(receipt.get("offset", 0))
@@ -48,7 +50,7 @@ def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> lis
             if records or receipt.get("uploads"):
                 notes += _send_all(client, journal, records, alive)
         except _Deleted as run:
-            if not alive:  # `settle` takes the journal up again
+            if not alive:  # `settle` makes the journal pending again if the run is restored
                 notes.append(
                     f"{run} was deleted in MLflow. If it is restored, the next command "
                     f"delivers the rest of its records from {journal.folder}."
@@ -62,24 +64,25 @@ def _send_all(
     client: MlflowClient, journal: Journal, records: list[tuple[Record, int]], alive: bool
 ) -> list[str]:
     if "run_id" not in journal.receipt():
-        (_attach if records[0][0].get("attached_to") else _create_run)(
-            client, journal, records[0][0]
-        )
-    leader = journal.receipt().get("leader")  # whose run this journal only adds artifacts to
-    rest = {"offset": records[-1][1]} if records else {}
+        start = records[0][0]
+        if start.get("attached_to"):
+            _attach(client, journal, start)
+        else:
+            _create_run(client, journal, start)
+    leader = journal.receipt().get("leader")  # if set, only artifacts go to that journal's run
+    skip_to_end = {"offset": records[-1][1]} if records else {}
     try:
         run = _undeleted(client, journal.receipt()["run_id"])
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        journal.write_receipt(**rest, ended=True, uploads=[])
+        journal.write_receipt(**skip_to_end, ended=True, uploads=[])
         return [f"The run of {journal.id} is no longer in the store. Its records stay on disk."]
     if run.owner not in (None, leader or journal.id):
-        journal.write_receipt(**rest, ended=True, uploads=[])
+        journal.write_receipt(**skip_to_end, ended=True, uploads=[])
         return [f"{run} was resumed elsewhere, so the later records of {journal.id} are dropped."]
-    if (
-        not leader and alive and run.status == "KILLED" and run.tags.get("error") == DIED
-    ):  # only out of reach
+    was_presumed_dead = run.status == "KILLED" and run.tags.get("error") == DIED
+    if was_presumed_dead and alive and not leader:  # its heartbeats could not reach the store
         client.update_run(run.id, "RUNNING")
         client.delete_tag(run.id, "error")
     refusals = []
@@ -90,7 +93,7 @@ def _send_all(
         except MlflowException as error:
             if error.error_code not in _REFUSALS:
                 raise
-            _undeleted(client, run.id)
+            _undeleted(client, run.id)  # raises if the refusal is due to a deletion
             refusals.append(f"MLflow refused {batch[0]['kind']} of {run}: {error.message}")
         journal.write_receipt(offset=offset, ended=batch[-1]["kind"] == "end")
     waiting = journal.receipt().get("uploads", [])
@@ -117,11 +120,11 @@ def settle(client: MlflowClient, run: StoredRun) -> None:
     try:
         if journal and is_ours:
             if run.status == "RUNNING" and not journal.is_alive():
-                journal.pending_mark.touch()  # which went when the run was deleted
+                journal.pending_mark.touch()  # delivery removed the mark if the run was deleted
             if journal.pending_mark.exists():
                 deliver(client, journal)
         if run.status == "RUNNING" and not run.is_alive():
-            # Asked again, as it may have ended by itself since it was listed.
+            # Read the run again, as it may have ended normally since it was listed.
             now = StoredRun.of(client.get_run(run.id))
             if now.status == "RUNNING" and not now.is_alive():
                 client.set_tag(run.id, "error", DIED)
@@ -142,7 +145,11 @@ def settle_experiment(client: MlflowClient, name: str) -> None:
 
 
 def _batches(records: list[tuple[Record, int]]) -> Iterator[tuple[list[Record], int]]:
-    """Runs of metrics or of tags together, as a call costs far more than a point."""
+    """Yields records in batches, each with the journal offset that follows it.
+
+    Consecutive metrics records go together, as do tags, since a request costs far more than a
+    point.
+    """
     batch: list[Record] = []
     for index, (record, offset) in enumerate(records):
         batch.append(record)
@@ -195,7 +202,7 @@ def _upload(client: MlflowClient, run: StoredRun, journal: Journal, record: Reco
         if path.exists():
             raise
         return None  # a newer checkpoint has taken its place
-    if record["keep"]:  # only now, so that the store is never without one
+    if record["keep"]:  # after the upload, so that the store always holds a checkpoint
         artifacts.keep_newest(record["name"], record["keep"])
     return None
 
@@ -235,6 +242,7 @@ def _create_run(client: MlflowClient, journal: Journal, start: Record) -> None:
 
 
 def _attach(client: MlflowClient, journal: Journal, start: Record) -> None:
+    """Points the receipt of another host's journal at the leader's run."""
     key, found = f"{ATTEMPT_TAG}{start['attached_to']}", None
     if experiment := client.get_experiment_by_name(start["experiment"]):
         condition = f"tags.`{key}` LIKE '%'"
@@ -245,17 +253,18 @@ def _attach(client: MlflowClient, journal: Journal, start: Record) -> None:
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:
+    """Returns the id of the active experiment with this name, and creates it if need be."""
     found = client.get_experiment_by_name(name)
     if found and found.lifecycle_stage == "active":
         return found.experiment_id
     if found:
-        # A deleted experiment keeps its name from being used again, and only a live one renames.
+        # A deleted experiment still blocks its name, and must be restored to be renamed.
         client.restore_experiment(found.experiment_id)
         client.rename_experiment(found.experiment_id, f"{name} (deleted, {found.experiment_id})")
         client.delete_experiment(found.experiment_id)
     file = sqlite_file(client.tracking_uri)
     location = location_of(artifact_root(file) / secrets.token_hex(4)) if file else None
-    kind = {"mlflow.experimentKind": "custom_model_development"}  # not one of LLM traces
+    kind = {"mlflow.experimentKind": "custom_model_development"}  # as opposed to LLM tracing
     try:
         return client.create_experiment(name, location, kind)
     except MlflowException as error:

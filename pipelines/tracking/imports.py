@@ -55,10 +55,10 @@ class Imports:
         self._imported: dict[str, set[Module | str]] = defaultdict(set)  # by the importer's file
 
     def reached_from(self, targets: Iterable[str]) -> set[Module | str]:
-        """The user's modules that these `_target_`s have used so far, and the packages' names."""
+        """Returns the user's modules, and the names of the packages, that `targets` have used."""
         found: set[Module | str] = set()
         loaded = [target for target in targets if target.partition(".")[0] in sys.modules]
-        waiting = [x for target in loaded for x in self._along(target)]
+        waiting = [x for target in loaded for x in self._modules_along(target)]
         while waiting:
             if (entry := waiting.pop()) not in found:
                 found.add(entry)
@@ -66,21 +66,22 @@ class Imports:
         return found
 
     def edited(self) -> list[str]:
-        """The names of the loaded modules whose files have changed since."""
+        """Returns the names of the modules whose files have changed since they were loaded."""
         return [x.name for x in list(self._modules.values()) if sha256_of(x.file) != x.sha256]
 
     def install(self) -> None:
+        """Wraps Python's import functions, so that they record each import in this graph."""
         loader = importlib.machinery.SourceFileLoader
         get_code, statement, by_name = loader.get_code, builtins.__import__, importlib.import_module
 
         def load(source: Any, name: str) -> CodeType | None:
             if not is_users(name, source.path):
                 return get_code(source, name)
-            # From the very bytes that are hashed. Cached bytecode can miss an edit within a second.
+            # Compile the bytes that are hashed: cached bytecode can miss an edit within a second.
             text = source.get_data(source.path)
             module = self._add(name, source.path, hashlib.sha256(text).hexdigest())
             self._link(sys._getframe(1), [module])
-            self.on_change()  # as it may be a `_target_`'s own module, which has no importer
+            self.on_change()  # `_link` skips a `_target_`'s own module, which has no importer
             return source.source_to_code(text, source.path)
 
         def import_statement(
@@ -91,13 +92,13 @@ class Imports:
             finally:  # also after a failure, as the module may be there next time
                 if self._modules:
                     package = globals.get("__package__") if level and globals else None
-                    self._note(sys._getframe(1), "." * level + name, package, fromlist or ())
+                    self._record(sys._getframe(1), "." * level + name, package, fromlist or ())
 
         def import_module(name: str, package: str | None = None) -> Any:
             try:
                 return by_name(name, package)
             finally:
-                self._note(sys._getframe(1), name, package, ())
+                self._record(sys._getframe(1), name, package, ())
 
         # `warnings` skips frames of such a name, and so still points at the line that imports.
         code = import_statement.__code__
@@ -105,33 +106,39 @@ class Imports:
         loader.get_code = load  # type: ignore[method-assign, assignment]
         builtins.__import__, importlib.import_module = import_statement, import_module
 
-    def _note(self, frame: FrameType, name: str, package: str | None, parts: Iterable[str]) -> None:
+    def _record(
+        self, frame: FrameType, name: str, package: str | None, fromlist: Iterable[str]
+    ) -> None:
         is_users_import = frame.f_code.co_filename in self._modules
         if is_users_import or name.partition(".")[0] in self._top_names:
             with suppress(ImportError):
                 name = importlib.util.resolve_name(name, package)
-                names = [name, *(f"{name}.{part}" for part in parts)]
-                self._link(frame, [x for each in names for x in self._along(each)])
+                names = [name, *(f"{name}.{member}" for member in fromlist)]
+                self._link(frame, [x for each in names for x in self._modules_along(each)])
 
     def _link(self, frame: FrameType | None, imported: Iterable[Module | str]) -> None:
-        """From the nearest caller in the user's code, for whom a library may be importing."""
+        """Records imports under the nearest frame in the user's code.
+
+        That frame need not be the innermost, as a library may import on the user's behalf.
+        """
         while frame and frame.f_code.co_filename not in self._modules:
             frame = frame.f_back
         if frame and (new := {*imported} - self._imported[frame.f_code.co_filename]):
             self._imported[frame.f_code.co_filename] |= new
             self.on_change()
 
-    def _along(self, dotted: str) -> Iterator[Module | str]:
-        """For a.b.c, the user's loaded modules among a, a.b and a.b.c, or else the package a."""
-        parts, has_own = dotted.split("."), False
-        for name in (".".join(parts[: count + 1]) for count in range(len(parts))):
+    def _modules_along(self, dotted: str) -> Iterator[Module | str]:
+        """Yields the user's loaded modules among a, a.b and a.b.c, or else the package name a."""
+        pieces, has_users_module = dotted.split("."), False
+        for name in (".".join(pieces[: count + 1]) for count in range(len(pieces))):
             file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
             if isinstance(file, str) and (file in self._modules or is_users(name, file)):
-                has_own = True
+                has_users_module = True
                 yield self._modules.get(file) or self._add(name, file, sha256_of(file))
-        is_known = parts[0] in ("", "ropeway", *self._top_names) or has_own
-        if not is_known and parts[0] not in sys.stdlib_module_names:
-            yield parts[0]
+        package = pieces[0]
+        is_known = package in ("", "ropeway", *self._top_names) or has_users_module
+        if not is_known and package not in sys.stdlib_module_names:
+            yield package
 
     def _add(self, name: str, file: str, sha256: str) -> Module:
         self._top_names.add(name.partition(".")[0])

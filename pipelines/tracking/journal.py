@@ -1,4 +1,4 @@
-"""A run's folder: the journal of its records, and the marks that show how far they have come."""
+"""A run's folder: its journal, its artifacts, and the files that track their delivery."""
 
 import fcntl
 import json
@@ -17,7 +17,7 @@ from ropeway.conf.uris import sqlite_file
 from ropeway.pipelines.files import flush, shared_lock, write_whole
 from ropeway.pipelines.tracking import liveness
 
-FORMAT = 3  # format 2 has no record "model", and in format 1 none is "attached_to" another's run
+FORMAT = 3  # format 2 lacks the "model" record, and format 1 also the "attached_to" field
 Record = dict[str, Any]  # "kind" says which other keys it has
 
 
@@ -29,17 +29,18 @@ class Journal:
 
     @classmethod
     def new(cls, root: Path) -> "Journal":
+        """Returns a journal with a new id under `root`. Its folder is not created yet."""
         return cls(root / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
 
     @classmethod
     def pending(cls, root: Path) -> list["Journal"]:
-        """Those that MLflow does not hold whole, parents before their children.
+        """Returns the pending journals under `root`, oldest first, so parents precede children.
 
-        Another user's are left out, unless this one may write to them.
+        Another user's journals are left out, unless this user may write to them.
         """
         journals = [cls(root / mark.name) for mark in (root / ".pending").glob("*")]
-        own = [journal for journal in journals if journal.is_writable()]
-        return sorted(own, key=lambda journal: (journal.first_record() or {}).get("time", 0))
+        writable = [journal for journal in journals if journal.is_writable()]
+        return sorted(writable, key=lambda journal: (journal.first_record() or {}).get("time", 0))
 
     @property
     def id(self) -> str:
@@ -51,7 +52,8 @@ class Journal:
 
     @property
     def pending_mark(self) -> Path:
-        # Kept apart, so that finding them does not slow down as finished runs pile up.
+        """The empty file that exists for as long as this journal is pending."""
+        # The marks have their own folder, so that listing them stays fast as finished runs pile up.
         return self.folder.parent / ".pending" / self.id
 
     @property
@@ -63,19 +65,22 @@ class Journal:
         return self.folder / "receipt.json"
 
     def writer_lock(self) -> FileLock:
-        """Held for as long as the run is alive. The system frees it however the process ends."""
+        """Returns the lock that a live run holds. The system frees it however the process ends."""
         return FileLock(self.folder / ".writer.lock")
 
     def delivery_lock(self) -> FileLock:
+        """Returns the lock that lets only one process at a time deliver this journal."""
         return shared_lock(self.folder / ".delivery.lock")
 
     def is_writable(self) -> bool:
+        """Returns whether this user may write to the journal and its folder."""
         return os.access(self.folder, os.W_OK) and os.access(self._file, os.W_OK)
 
     def is_alive(self) -> bool:
+        """Returns whether the run's process is alive, judged by its lock or else its heartbeat."""
         whereabouts = (self.first_record() or {}).get("whereabouts", {})
         if not liveness.is_here(whereabouts):  # a lock may not reach across a network file system
-            return not self.has_ended() and liveness.beats(whereabouts, self._file.stat().st_mtime)
+            return self._has_heartbeat(whereabouts)
         try:
             # A shared lock on a file opened for reading, so that any user can ask, and all at once.
             with (self.folder / ".writer.lock").open("rb") as lock:
@@ -85,16 +90,20 @@ class Journal:
         except FileNotFoundError:
             return False
         except OSError:  # the file system has no locks, or the file is private
-            return not self.has_ended() and liveness.beats(whereabouts, self._file.stat().st_mtime)
+            return self._has_heartbeat(whereabouts)
         return False
 
+    def _has_heartbeat(self, whereabouts: dict[str, str]) -> bool:
+        return not self.has_ended() and liveness.beats(whereabouts, self._file.stat().st_mtime)
+
     def has_ended(self) -> bool:
+        """Returns whether the last record ends the run."""
         with self._file.open("rb") as file:
             file.seek(max(0, self._file.stat().st_size - 200))
             return b'"kind": "end"' in file.read().strip().rpartition(b"\n")[2]
 
     def is_for(self, uri: str) -> bool:
-        """Whether its records go to this store. One that has lost its start could be for any."""
+        """Returns whether the records go to this store. Without a start record, any store fits."""
         if (start := self.first_record()) is None:
             return True
         if (file := sqlite_file(uri)) and start.get("store_file"):
@@ -103,6 +112,7 @@ class Journal:
         return without_credentials(uri) == start.get("store")
 
     def append(self, kind: str, **fields: Any) -> None:
+        """Appends a record, stamped with the current time in milliseconds."""
         record = {"kind": kind, "time": round(time.time() * 1000), **fields}
         with self._file.open("ab", buffering=0) as file:  # one write, so threads do not interleave
             # The line break comes first, so that a record cut off by a crash stays on its own line.
@@ -111,7 +121,7 @@ class Journal:
                 line = line[file.write(line) :]
 
     def read(self, offset: int = 0) -> list[tuple[Record, int]]:
-        """The whole records from a byte offset on, each with the offset that follows it."""
+        """Returns the complete records from a byte offset on, each with the offset after it."""
         records = []
         with self._file.open("rb") as file:
             file.seek(offset)
@@ -122,13 +132,15 @@ class Journal:
         return records
 
     def history(self) -> dict[str, dict[int, float]]:
-        """By metric and step."""
+        """Returns the logged values, by metric and step."""
         return fold(self.read(), {}, defaultdict(dict))[1]
 
     def tags(self) -> dict[str, str]:
+        """Returns the latest value of each tag that was set after the start record."""
         return fold(self.read(), {}, defaultdict(dict))[0]
 
     def first_record(self) -> Record | None:
+        """Returns the start record, or None if the journal is missing or damaged."""
         try:
             with self._file.open("rb") as file:
                 first = next(filter(None, map(_parsed, file)), None)
@@ -137,7 +149,7 @@ class Journal:
         return first if first and first["kind"] == "start" else None
 
     def receipt(self) -> dict[str, Any]:
-        """MLflow's ids for the run, and the offset up to which it has the records."""
+        """Returns MLflow's ids for the run, and the offset up to which records are delivered."""
         try:
             receipt = json.loads(self._receipt_file.read_bytes())
         except (FileNotFoundError, ValueError):
@@ -145,11 +157,12 @@ class Journal:
         return receipt if isinstance(receipt, dict) else {}
 
     def write_receipt(self, **fields: Any) -> None:
+        """Updates these fields of the receipt, and keeps the others."""
         flush(self._file)  # or a power cut could leave a receipt for records that are gone
         write_whole(self._receipt_file, json.dumps(self.receipt() | fields))
 
     def set_damage_aside(self) -> list[str]:
-        """Puts what is damaged out of the way, and returns a sentence about it."""
+        """Gives up a damaged journal or moves a damaged receipt away, and returns what it did."""
         if self.first_record() is None:
             self.pending_mark.unlink(missing_ok=True)
             return [f"{self._file} is damaged, so no more of it is delivered. Its files stay."]

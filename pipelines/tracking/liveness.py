@@ -9,7 +9,7 @@ from ropeway.conf.scheduler import slurm_job, slurm_restarts
 
 HEARTBEAT_TAG = "ropeway.heartbeat"
 HEARTBEAT_SECONDS = 30
-SILENCE_SECONDS = 150  # after which a run on another host counts as dead
+SILENCE_SECONDS = 150  # a run on another host counts as dead after this long without a heartbeat
 DIED = "Its process died without a word. It was killed, or memory ran out."
 
 
@@ -35,9 +35,9 @@ def is_here(tags: Mapping[str, str]) -> bool:
 
 
 def beats(tags: Mapping[str, str], last_heartbeat: float) -> bool:
-    """Returns whether a process that cannot be asked counts as alive, by its last heartbeat.
+    """Returns whether a process's last heartbeat is recent enough for it to count as alive.
 
-    An earlier attempt of this Slurm job never does, as Slurm ends one before it starts the next.
+    An earlier attempt of this Slurm job is always dead, as Slurm ends it before starting the next.
     """
     if tags.get("slurm.job", "") == slurm_job() and int(tags["slurm.restarts"]) < slurm_restarts():
         return False

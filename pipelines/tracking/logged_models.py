@@ -12,25 +12,25 @@ from ropeway.pipelines.tracking.artifacts import Artifacts
 from ropeway.pipelines.tracking.client import is_forbidden, reason
 from ropeway.pipelines.tracking.stored import OWNER_TAG, StoredRun
 
-_FINAL_ANSWERS = ("ENDPOINT_NOT_FOUND", "INVALID_PARAMETER_VALUE", "NOT_IMPLEMENTED")
+_PERMANENT_ERRORS = ("ENDPOINT_NOT_FOUND", "INVALID_PARAMETER_VALUE", "NOT_IMPLEMENTED")
 _LINKED_METRICS = ("test/", "best/val/")
 
 
 def log_model(client: MlflowClient, run_id: str, journal_id: str, folder: Path) -> None:
     """Logs a finished model folder, once for each journal.
 
-    Where the store never will take it, as an MLflow 2 server does not, a tag of the run says why.
+    If the store refuses the model for good, as an MLflow 2 server does, a tag on the run says why.
     """
     try:
         _log(client, client.get_run(run_id), journal_id, folder)
     except MlflowException as error:
-        if error.error_code not in _FINAL_ANSWERS and not is_forbidden(error):
+        if error.error_code not in _PERMANENT_ERRORS and not is_forbidden(error):
             raise
         client.set_tag(run_id, "logged_model.error", reason(error))
 
 
-def _log(client: MlflowClient, whole: Any, journal_id: str, folder: Path) -> None:
-    run = StoredRun.of(whole)
+def _log(client: MlflowClient, mlflow_run: Any, journal_id: str, folder: Path) -> None:
+    run = StoredRun.of(mlflow_run)
     found = client.search_logged_models([run.experiment_id], f"tags.`{OWNER_TAG}` = '{journal_id}'")
     tags = {OWNER_TAG: journal_id} | {
         f"weights.{k}": x for k, x in run.tags_under("weights.").items()
@@ -43,9 +43,9 @@ def _log(client: MlflowClient, whole: Any, journal_id: str, folder: Path) -> Non
         else client.create_logged_model(run.experiment_id, name, run.id, tags, params)
     )
     Artifacts(client, model.artifact_location).upload(folder, "")
-    dataset = next((x.dataset for x in whole.inputs.dataset_inputs), None)
+    dataset = next((x.dataset for x in mlflow_run.inputs.dataset_inputs), None)
     link = {"dataset_name": dataset.name, "dataset_digest": dataset.digest} if dataset else {}
-    # With the timestamps that the run has them under, so that it gets no second point.
+    # Each point keeps its timestamp, or the run would get a duplicate of it.
     last = [
         max(client.get_metric_history(run.id, key), key=lambda point: point.step)
         for key in run.metrics
@@ -53,7 +53,7 @@ def _log(client: MlflowClient, whole: Any, journal_id: str, folder: Path) -> Non
     ]
     points = [Metric(x.key, x.value, x.timestamp, x.step, model.model_id, **link) for x in last]
     client.log_batch(run.id, metrics=points, synchronous=True)
-    if model.model_id not in [x.model_id for x in whole.outputs.model_outputs]:
+    if model.model_id not in [x.model_id for x in mlflow_run.outputs.model_outputs]:
         step = int(run.tags["weights.step"])
         client.log_outputs(run.id, [LoggedModelOutput(model.model_id, step)])
     client.finalize_logged_model(model.model_id, "READY")

@@ -14,7 +14,8 @@ def run_name(
 ) -> str:
     """Returns a run's name, made from its overrides, such as `lenet5-digits-lr_0.003-9f3a`.
 
-    The end of the id keeps a repeat's name unique.
+    The name starts with the words in `lead`. It ends with the end of the id, which tells repeats
+    apart.
     """
     words = list(lead)
     for line in redacted(list(overrides)):

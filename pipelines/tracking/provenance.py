@@ -28,7 +28,7 @@ _SOURCE_FILES = ("*.py", "*.pyi", "*.yaml", "*.yml", "*.toml", "*.sh", "*Makefil
 
 
 def _folder(run: Run) -> str:
-    """Each resume has its own, so that the first start's records stay."""
+    """Returns the artifact folder of this resume, so that earlier starts keep their files."""
     return f"resume_{run.resumes.resumes + 1}/" if run.resumes else ""
 
 
@@ -39,7 +39,7 @@ def record_settings(run: Run, job: Job) -> None:
     overrides = redacted(job.overrides)
     run.text(f"{_folder(run)}config/overrides.yaml", yaml.safe_dump(overrides, allow_unicode=True))
     tags = {"overrides": shlex.join(overrides)}
-    if run.resumes and "seed" in run.resumes.params:  # its params stand for good
+    if run.resumes and "seed" in run.resumes.params:  # params cannot change, so use tags
         run.tags({f"resume.{run.resumes.resumes + 1}.{key}": value for key, value in tags.items()})
         chosen = job.choices.items()
         run.tags({f"choice.{group}": x for group, x in chosen if run.resumes.choice(group) != x})
@@ -50,7 +50,7 @@ def record_settings(run: Run, job: Job) -> None:
 
 @contextmanager
 def recording_code(run: Run, targets: Sequence[str]) -> Iterator[None]:
-    """Logs the code that these `_target_`s have loaded, and what more they load in the block.
+    """Logs the code that these `_target_`s have loaded, and any more that they load in the block.
 
     A run that is resumed with other code or data is marked, so that it is never reused.
     """
@@ -113,7 +113,7 @@ def record_environment(run: Run, *, git_diff: bool) -> None:
         paths = [f":/{pattern}" for pattern in _SOURCE_FILES]
         diff = _git("diff", "--no-color", "--no-ext-diff", "HEAD", "--", *paths)
         tags |= {
-            "mlflow.source.name": Path.cwd().name,  # without which the UI shows no commit
+            "mlflow.source.name": Path.cwd().name,  # the UI shows no commit without it
             "mlflow.source.git.commit": commit,
             "git.dirty": str(bool(diff)).lower(),
         }
@@ -133,7 +133,7 @@ def packages() -> dict[str, str]:
 
 
 def _git(*arguments: str) -> str:
-    """Git's answer in the working folder; nothing without git or outside a repository."""
+    """Returns git's output in the working folder, or "" without git or outside a repository."""
     try:
         done = subprocess.run(["git", *arguments], capture_output=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):

@@ -1,6 +1,6 @@
 """Selecting and ordering runs by their settings, metrics and tags.
 
-It is done here and not by MLflow, which compares settings only as text.
+Ropeway does this itself because MLflow compares settings only as text.
 """
 
 import math
@@ -33,12 +33,13 @@ class Condition:
     wanted: str
 
     def holds_for(self, run: StoredRun) -> bool:
-        """A run that lacks the name is unequal to every value."""
+        """Returns whether a run meets the condition. A run without the value meets only `!=`."""
         found = value(run, self.name)
         if self.operator in _ORDERINGS:
             number = _number(found)
             return number is not None and _ORDERINGS[self.operator](number, float(self.wanted))
-        return (found is not None and _is_alike(str(found), self.wanted)) == (self.operator == "=")
+        is_equal = found is not None and _is_alike(str(found), self.wanted)
+        return is_equal if self.operator == "=" else not is_equal
 
 
 def conditions(text: str) -> Iterator[Condition]:
@@ -59,16 +60,16 @@ def conditions(text: str) -> Iterator[Condition]:
 
 
 def value(run: StoredRun, name: str) -> str | float | None:
-    """Returns a run's metric, setting, `tags.NAME` or own attribute, or None if it lacks it."""
+    """Returns a run's metric, setting, `tags.NAME` or attribute, or None if the run lacks it."""
     return _values(run).get(_plain(name))
 
 
 def selected(
     runs: Sequence[StoredRun], filters: Sequence[Condition], sort: str | None = None
 ) -> list[StoredRun]:
-    """Returns the runs that meet every condition. Sorting leaves out those without the value.
+    """Returns the runs that meet every condition, sorted by the value named `sort`, if given.
 
-    A metric's best value comes first, and otherwise the lowest.
+    Sorting leaves out runs without that value. Metrics sort best first, and all else lowest first.
     """
     known = {name for run in runs for name in _values(run)}
     for name in filter(None, [*(x.name for x in filters), sort]):
@@ -84,17 +85,17 @@ def selected(
     directions = [run.goal.directions.get(metric) or usual_direction(metric) for run in kept]
     sign = -1 if "/" in sort and "max" in directions else 1
 
-    def place(run: StoredRun) -> tuple[float, str]:
+    def sort_key(run: StoredRun) -> tuple[float, str]:
         number = _number(found := value(run, sort))
         return (math.inf, str(found)) if number is None else (sign * number, "")
 
-    return sorted(kept, key=place)
+    return sorted(kept, key=sort_key)
 
 
 def _values(run: StoredRun) -> dict[str, str | float]:
-    own = {"run_id": run.id, "name": run.name, "run_name": run.name, "status": run.status}
+    attributes = {"run_id": run.id, "name": run.name, "run_name": run.name, "status": run.status}
     tags = {f"tags.{name}": x for name, x in run.tags.items()}
-    return {**run.tags, **tags, **run.params, **run.metrics, **own, "started": run.started}
+    return {**run.tags, **tags, **run.params, **run.metrics, **attributes, "started": run.started}
 
 
 def _plain(name: str) -> str:
@@ -109,7 +110,7 @@ def _number(text: str | float | None) -> float | None:
 
 
 def _is_alike(found: str, wanted: str) -> bool:
-    """As text in any letter case and with `*` for anything, or as the values that both spell."""
+    """Compares as text, in any letter case and with `*` as a wildcard, then as numbers or YAML."""
     pattern = re.sub(r"([\[?])", r"[\1]", wanted.lower())
     if fnmatchcase(found.lower(), pattern):
         return True

@@ -12,7 +12,7 @@ from ropeway.conf.schema import Name
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun, paged
 
-REGISTERED_TAG = "registry.model"  # on a run whose model is a version
+REGISTERED_TAG = "registry.model"  # on a run whose model is registered
 _SEEN_TAG = "registry.seen"
 
 
@@ -77,12 +77,15 @@ def registered_runs(store: Store) -> set[str]:
 
 
 def seen(name: str, alias: str, version: Version | None) -> dict[str, str]:
-    """Returns the tag for a run whose result stands only while this version holds the alias."""
+    """Returns a tag that records which version holds an alias.
+
+    A run with this tag can be reused only while that version still holds the alias.
+    """
     return {_SEEN_TAG: json.dumps([name, alias, version and version.number])}
 
 
 def is_as_seen_by(store: Store, run: StoredRun) -> bool:
-    """Returns whether the alias in a run's `seen` tag has not moved. True without that tag."""
+    """Returns whether the alias in a run's `seen` tag has not moved, or True without that tag."""
     if _SEEN_TAG not in run.tags:
         return True
     name, alias, _ = json.loads(run.tags[_SEEN_TAG])

@@ -1,6 +1,6 @@
-"""Keeping a SQLite store's artifacts in reach after its folder was moved, renamed or copied.
+"""Updating a SQLite store's artifact paths after its folder was moved, renamed or copied.
 
-MLflow stores their paths as absolute ones, and has no public way to change them.
+MLflow stores absolute paths, and has no public way to change them.
 """
 
 import re
@@ -17,7 +17,7 @@ _PATH_COLUMNS = {
 }
 _OWN_RUNS = "SELECT run_uuid FROM runs JOIN tags USING (run_uuid) "
 _OWN_RUNS += "WHERE experiment_id = ? AND key = 'ropeway.id'"
-_OWN_FOLDER = re.compile(r"[0-9a-f]{8}")  # as Ropeway names those of the experiments that it makes
+_OWN_FOLDER = re.compile(r"[0-9a-f]{8}")  # how Ropeway names an experiment's artifact folder
 
 
 def location_of(folder: Path) -> str:
@@ -26,7 +26,7 @@ def location_of(folder: Path) -> str:
 
 
 def follow_move(file: Path, root: Path) -> None:
-    """Rewrites the artifact paths of Ropeway's own experiments that now lie under `root`."""
+    """Rewrites the artifact paths of Ropeway's own experiments that have moved under `root`."""
     # A store that cannot be written is still worth reading.
     with suppress(sqlite3.Error), closing(sqlite3.connect(file, timeout=30)) as database:
         experiments = database.execute("SELECT experiment_id, artifact_location FROM experiments")
@@ -36,9 +36,9 @@ def follow_move(file: Path, root: Path) -> None:
             if not old.is_absolute() or old.parent.name != root.name or old == new:
                 continue
             runs = [run for (run,) in database.execute(_OWN_RUNS, [experiment])]
-            has_come_along = any((new / run).is_dir() for run in runs)
+            files_have_moved = any((new / run).is_dir() for run in runs)
             has_no_files_yet = _OWN_FOLDER.fullmatch(old.name) and not old.parent.exists()
-            if has_come_along or (runs and has_no_files_yet):
+            if files_have_moved or (runs and has_no_files_yet):
                 _replace_prefix(database, location, location_of(new))
 
 

@@ -24,20 +24,25 @@ WHERE runs.lifecycle_stage = 'active' AND {} ORDER BY start_time DESC, run_uuid
 
 
 class SqliteReader:
-    """Gives the answers that MLflow's client would, to the questions that Ropeway asks most."""
+    """A reader that answers Ropeway's most common queries as MLflow's client would."""
 
     def __init__(self, file: Path) -> None:
         self._uri = f"{file.absolute().as_uri()}?mode=ro"
 
     @staticmethod
     def understands(conditions: Sequence[str]) -> bool:
+        """Returns whether `runs` supports all of these MLflow filter conditions."""
         return all(map(_CONDITION.fullmatch, conditions))
 
     def has_one_workspace(self) -> bool:
+        """Returns whether all experiments are in MLflow's default workspace."""
         return self._rows("SELECT DISTINCT workspace FROM experiments") == [("default",)]
 
     def runs(self, conditions: Sequence[str], experiment: str | None) -> Iterator[StoredRun]:
-        """Those that meet MLflow filter conditions, newest first. None means every experiment."""
+        """Yields the runs that meet MLflow filter conditions, newest first.
+
+        If `experiment` is None, all active experiments are searched.
+        """
         clauses = ["experiments.name = ?" if experiment else "experiments.lifecycle_stage = ?"]
         values = [experiment or "active"]
         for condition in filter(None, map(_CONDITION.fullmatch, conditions)):
@@ -61,12 +66,12 @@ class SqliteReader:
             )
 
     def history(self, run: StoredRun, name: str) -> list[tuple[int, float]]:
-        """Each step and value of a metric."""
+        """Returns each step and value of a metric."""
         query = f"SELECT step, {_NUMBER} FROM metrics WHERE run_uuid = ? AND key = ?"
         return [(step, _float(x)) for step, x in self._rows(query, run.id, name)]
 
     def _rows(self, query: str, *values: str) -> list[Any]:
-        """All at once, as an open query would keep writers waiting."""
+        """Fetches all of a query's rows at once, as an open cursor would keep writers waiting."""
         with closing(sqlite3.connect(self._uri, uri=True, timeout=30)) as database:
             database.execute("PRAGMA case_sensitive_like = true")
             return database.execute(query, values).fetchall()

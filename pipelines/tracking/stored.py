@@ -1,4 +1,4 @@
-"""A run as the store has it."""
+"""A run as it is read from the store, and the names of Ropeway's tags and files on it."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,15 +12,15 @@ from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import Journal
 
 ID_TAG = "ropeway.id"  # the first journal's id
-OWNER_TAG = "ropeway.journal"  # the folder of the journal that writes to the run now
+OWNER_TAG = "ropeway.journal"  # the folder of the journal that currently writes to the run
 WEIGHTS_TAG = "weights.run"  # on a pipeline, or a reused stage: the run that has its weights
 PRUNED_TAG = "pruned_at"  # the step at which a search gave the trial up
-DEFAULT_KERNELS = "default"  # the tag device.kernels, where the device's compiler makes them all
+DEFAULT_KERNELS = "default"  # the value of device.kernels if the compiler makes all kernels
 PLACES_TAG = "device.history"  # such as "cpu ×1 from step 0; ascend ×8 from step 400"
-ARTIFACTS_TAG = "artifacts"  # as JSON: the files and bytes of each artifact that it finished with
+ARTIFACTS_TAG = "artifacts"  # JSON: each artifact's file count and bytes when the run finished
 BEST_TAG = "sweep.best"  # on a sweep: the overrides of its best trial
-MIXED_TAG = "identity.mixed"  # what a resume changed, so that no job has the run's identity
-ATTEMPT_TAG = "ropeway.attempt."  # and a word of one start's, by which its other hosts find it
+MIXED_TAG = "identity.mixed"  # what a resume changed; a run with this tag is never reused
+ATTEMPT_TAG = "ropeway.attempt."  # plus an attempt's id; other hosts find the run by this tag
 CONFIG_FILE = "config/config.yaml"
 TRIALS_FILE = "sweep/trials.json"  # on a sweep: the id of each trial's run, reused ones included
 History = dict[str, dict[int, float]]  # by metric and step
@@ -37,22 +37,32 @@ class StoredRun:
     status: str
     started: float  # seconds since 1970
     params: dict[str, str]
-    metrics: dict[str, float]  # each one's last value
+    metrics: dict[str, float]  # each metric's last value
     tags: dict[str, str]
     artifact_uri: str = ""
 
     @classmethod
     def of(cls, run: Any) -> "StoredRun":
+        """Converts one of MLflow's `Run` objects."""
         info, data = run.info, run.data
-        place = info.run_id, info.experiment_id, info.run_name
-        logged = data.params, data.metrics, data.tags
-        return cls(*place, info.status, info.start_time / 1000, *logged, info.artifact_uri)
+        return cls(
+            id=info.run_id,
+            experiment_id=info.experiment_id,
+            name=info.run_name,
+            status=info.status,
+            started=info.start_time / 1000,
+            params=data.params,
+            metrics=data.metrics,
+            tags=data.tags,
+            artifact_uri=info.artifact_uri,
+        )
 
     def __str__(self) -> str:
         return f"{self.name} ({self.id[:8]})"
 
     @property
     def resumes(self) -> int:
+        """The number of times that the run was resumed."""
         return sum(key.startswith("resume.") for key in self.params)
 
     @property
@@ -77,13 +87,13 @@ class StoredRun:
 
     @property
     def devices(self) -> set[str]:
-        """Those that it has trained on, each as "cpu ×2". Several, if a resume moved it."""
+        """The devices that the run trained on, such as "cpu ×2". A resume can add another."""
         places = self.tags.get(PLACES_TAG, "").split("; ")
         return {place.partition(" from")[0] for place in places if place}
 
     @property
     def kernels(self) -> str:
-        """Those that it last computed with."""
+        """The kernels that the run last computed with."""
         return self.tags.get("device.kernels", DEFAULT_KERNELS)
 
     @property
@@ -91,30 +101,32 @@ class StoredRun:
         return {name: x for name, x in sorted(self.tags.items()) if is_users_tag(name)}
 
     def tags_under(self, prefix: str) -> dict[str, str]:
+        """Returns the tags whose names start with a prefix, without that prefix."""
         return {k.removeprefix(prefix): v for k, v in self.tags.items() if k.startswith(prefix)}
 
     def choice(self, group: str) -> str | None:
-        """The group's option: the first start's, unless a resume chose another."""
+        """Returns the option that the run chose in a config group, or that a resume changed to."""
         return self.tags.get(f"choice.{group}", self.params.get(group))
 
     @property
     def owner(self) -> str | None:
-        """The id of the journal that writes to it."""
+        """The id of the journal that writes to the run."""
         return Path(self.tags[OWNER_TAG]).name if OWNER_TAG in self.tags else None
 
     @property
     def journal(self) -> Journal | None:
-        """The one that writes to it, if that can be seen from here."""
+        """The journal that writes to the run, or None if this machine cannot read it."""
         journal = Journal(Path(self.tags.get(OWNER_TAG, "")))
         return journal if OWNER_TAG in self.tags and journal.first_record() else None
 
     @property
     def local_artifacts(self) -> Path | None:
-        """The folder of its artifacts, if the store names it as a plain path."""
+        """The folder of the run's artifacts, or None unless the store names a plain path."""
         is_plain = re.fullmatch(r"/[^%?#;]*", self.artifact_uri)
         return Path(self.artifact_uri) if is_plain else None
 
     def is_alive(self) -> bool:
+        """Returns whether the run's process is alive, judged by its journal or its heartbeat."""
         if self.journal:
             return self.journal.is_alive()
         heartbeat = float(self.tags.get(liveness.HEARTBEAT_TAG, "inf"))

@@ -20,8 +20,8 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 
 Kind = Literal["folders", "checkpoints", "caches"]
-# Downloads are not among them: a machine without a network could not fetch them again.
-# Only entries with these names go, since ROPEWAY_CACHE may be a folder with the user's own files.
+# Each cache folder, with a pattern for the entries that may be deleted: ROPEWAY_CACHE may also hold
+# the user's own files. Downloads stay, as a machine without a network could not fetch them again.
 _CACHES = {
     "xla": r".*-[0-9a-f]{64}-(cache|atime)",
     "images": r"[0-9a-f]{24}",
@@ -30,14 +30,14 @@ _CACHES = {
     "ascend": r"kernels-[0-9a-f]{16}\.json",
 }
 _CHECKPOINTS = "checkpoints"
-_OF_A_JOURNAL = re.compile(
+_RUN_FOLDER_FILE = re.compile(
     r"artifacts/.*|logs/[^/]*\.log|journal\.jsonl|\.?receipt\.json.*|\.\w+\.lock|\.checkpoint-.*"
 )
 
 
 @dataclass(frozen=True)
 class Surplus:
-    """Something that can be deleted, or that stays for a reason."""
+    """A run folder, a run's old checkpoints or a cache, deletable unless `kept_because` is set."""
 
     kind: Kind
     name: str
@@ -56,24 +56,27 @@ def freed_bytes(surplus: Sequence[Surplus]) -> int:
 
 
 class Survey:
-    """A look at this user's run folders, checkpoints and caches. It deletes nothing by itself."""
+    """A listing of this user's run folders, checkpoints and caches. It deletes nothing itself."""
 
     def __init__(self, store: Store) -> None:
         self._store, user = store, liveness.user_name()
-        own = store.runs(f"tags.`{ID_TAG}` LIKE '%'", everywhere=True)
-        self._runs = {run.id: run for run in own if run.tags.get("mlflow.user") == user}
+        runs = store.runs(f"tags.`{ID_TAG}` LIKE '%'", everywhere=True)
+        self._runs = {run.id: run for run in runs if run.tags.get("mlflow.user") == user}
         self._registered = registry.registered_runs(store)
         journals = map(Journal, sorted(store.tracking.dir.glob("[!.]*")))
         self._journals = [journal for journal in journals if journal.first_record()]
 
     def folders(self) -> Iterator[Surplus]:
-        """The run folders in `tracking.dir`."""
+        """Yields the run folders in `tracking.dir`."""
         for journal in self._journals:
             reason, delete = self._why_folder_stays(journal), partial(shutil.rmtree, journal.folder)
             yield Surplus("folders", str(journal.folder), reason, _files(journal.folder), 0, delete)
 
     def checkpoints(self) -> Iterator[Surplus]:
-        """All but the newest of each run in `tracking.experiment`, from which it can train on."""
+        """Yields the old checkpoints of each of this user's runs in `tracking.experiment`.
+
+        The newest complete checkpoint is never listed, so that the run can still train on.
+        """
         for run in (x for x in self._store.runs() if x.id in self._runs and "resumable" in x.tags):
             with self._store.artifacts(run, "the checkpoints") as artifacts:
                 sizes = dict(artifacts.sizes(_CHECKPOINTS))
@@ -81,17 +84,18 @@ class Survey:
             newest = max((n for n, x in enumerate(groups) if parts.is_complete(x)), default=0)
             if old := [name for group in groups[:newest] for name in group]:
                 folder = run.local_artifacts
+                known_bytes = sum(sizes[name] for name in old if sizes[name] < 2**62)
                 yield Surplus(
                     "checkpoints",
                     f"{len(groups[:newest])} of {run}",
                     self._why_run_stays(run),
                     [folder / name for name in old] if folder else (),
-                    0 if folder else sum(x for x in map(sizes.__getitem__, old) if x < 2**62),
+                    0 if folder else known_bytes,
                     partial(self._delete_checkpoints, run, old),
                 )
 
     def caches(self) -> Iterator[Surplus]:
-        """What Ropeway makes again when it is needed. All of a user's projects share these."""
+        """Yields the caches that Ropeway can rebuild. All of a user's projects share them."""
         is_busy, in_use = any(x.is_alive() for x in self._journals), _open_files()
         for name, pattern in _CACHES.items():
             folder = cache_folder(name)
@@ -128,19 +132,21 @@ class Survey:
 
     def _store_has_its_files(self, run: StoredRun, journal: Journal) -> bool:
         names = (str(file.relative_to(journal.folder)) for file in _files(journal.folder))
-        if not all(map(_OF_A_JOURNAL.fullmatch, names)):
+        if not all(map(_RUN_FOLDER_FILE.fullmatch, names)):
             return False
         with self._store.artifacts(run, "the artifacts") as artifacts:
             stored = dict(artifacts.sizes())
-        own = {str(x.relative_to(journal.artifacts)): x for x in _files(journal.artifacts)}
+        local = {str(x.relative_to(journal.artifacts)): x for x in _files(journal.artifacts)}
         if run.owner != journal.id:  # a resume has replaced some, and has dropped checkpoints
-            return all(name in stored or name.startswith((_CHECKPOINTS, "model/")) for name in own)
-        older = sorted(name for name in own if name.startswith(f"{_CHECKPOINTS}/"))[:-1]
-        needed = {name: file for name, file in own.items() if name not in older}
+            return all(
+                name in stored or name.startswith((_CHECKPOINTS, "model/")) for name in local
+            )
+        older = sorted(name for name in local if name.startswith(f"{_CHECKPOINTS}/"))[:-1]
+        needed = {name: file for name, file in local.items() if name not in older}
         return all(stored.get(name, -1) >= file.stat().st_size for name, file in needed.items())
 
     def _delete_checkpoints(self, run: StoredRun, names: Sequence[str]) -> None:
-        if self._store.find(run.id).status == run.status:  # and it was not resumed since
+        if self._store.find(run.id).status == run.status:  # the run was not resumed meanwhile
             with self._store.artifacts(run, "leave to delete checkpoints") as artifacts:
                 for name in names:
                     artifacts.delete(name)
@@ -152,11 +158,14 @@ def _files(entry: Path) -> list[Path]:
 
 def _remove(entries: Sequence[Path]) -> None:
     for entry in entries:
-        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
 
 
 def _open_files() -> set[str]:
-    """Those that this user's processes have open or mapped."""
+    """Returns the paths that this user's processes have open or mapped."""
     found: set[str] = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, AttributeError):  # macOS does not tell what is mapped

@@ -25,11 +25,15 @@ def newest_sweep(store: "Store") -> StoredRun:
     (key,) = last_used_tag()
     if used := list(store.runs(f"tags.`{key}` LIKE '%'")):
         return store.settled(max(used, key=lambda run: float(run.tags[key])))
-    return store.find("latest", lambda run: run.is_sweep, "sweep")  # one of the first release
+    # The first release's sweeps lack that tag.
+    return store.find("latest", lambda run: run.is_sweep, "sweep")
 
 
 def best_trial(store: "Store") -> StoredRun:
-    """Returns the run that `best` means, and says which. For a pipeline, it is the training run."""
+    """Returns the run that `best` means, and prints its name.
+
+    If the best trial is a pipeline, this is the run that trained its weights.
+    """
     sweep = newest_sweep(store)
     if sweep.status in ("RUNNING", "KILLED"):
         raise UserError(

@@ -1,4 +1,4 @@
-"""The machine's load, under the names and from the monitors of MLflow's system metrics."""
+"""Logging the machine's load, with the monitors and metric names of MLflow's system metrics."""
 
 import itertools
 import os
