@@ -1,4 +1,4 @@
-"""Freeing disk space: listing what can go, and deleting it when told."""
+"""The `clean` command, which lists what can be deleted and, with `--yes`, deletes it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,26 +21,26 @@ def main(composer: Composer, overrides: Sequence[str], only: list[Kind] | None, 
     store = Store(composer.tracking(overrides))
     survey, kinds = Survey(store), [kind for kind in get_args(Kind) if not only or kind in only]
     found = [each for kind in kinds for each in getattr(survey, kind)()]
-    going = [each for each in found if not each.kept_because]
+    deletable = [each for each in found if not each.kept_because]
     for kind in kinds:
-        own = [each for each in going if each.kind == kind]
+        of_kind = [each for each in deletable if each.kind == kind]
         kept = Counter(x.kept_because for x in found if x.kind == kind and x.kept_because)
         staying = f"; kept: {', '.join(f'{n:,} {why}' for why, n in kept.items())}" if kept else ""
-        terminal.say(f"{_HEADINGS[kind]}: {len(own):,} can go{staying}")
-        for each in own[:_SHOWN]:
+        terminal.say(f"{_HEADINGS[kind]}: {len(of_kind):,} can go{staying}")
+        for each in of_kind[:_SHOWN]:
             terminal.say(f"  {bytes_text(freed_bytes([each])):>10}  {each.name}")
-        if len(own) > _SHOWN:
-            terminal.say(f"  and {len(own) - _SHOWN:,} more")
-    size = bytes_text(freed_bytes(going))
+        if len(of_kind) > _SHOWN:
+            terminal.say(f"  and {len(of_kind) - _SHOWN:,} more")
+    size = bytes_text(freed_bytes(deletable))
     terminal.say()
-    if not going:
+    if not deletable:
         return terminal.say("There is nothing to delete.")
     if not yes:
         chosen = "".join(f" --only {kind}" for kind in only or ())
         command = store_command(f"clean --yes{chosen}", store.tracking, with_experiment=True)
         return terminal.say(f"That would free {size}. Nothing was deleted. To delete it: {command}")
     try:
-        for each in going:
+        for each in deletable:
             each.delete()
     except OSError as error:
         raise RunFailed(f"Cannot delete {error.filename}: {error.strerror}.") from error

@@ -71,7 +71,10 @@ def main(
 
 
 def _trials(store: Store, sweep: StoredRun) -> list[StoredRun]:
-    """Those that it ranked, reused ones included. If it has not ended, its children too."""
+    """Returns the trials that a sweep ranked, reused ones included.
+
+    For a sweep that has not ended, it returns all of the sweep's child runs too.
+    """
     children = list(store.runs(f"tags.`mlflow.parentRunId` = '{sweep.id}'", everywhere=True))
     if TRIALS_FILE not in store.artifact_names(sweep, str(Path(TRIALS_FILE).parent)):
         return children
@@ -79,4 +82,4 @@ def _trials(store: Store, sweep: StoredRun) -> list[StoredRun]:
     if sweep.status not in ("RUNNING", "KILLED"):  # other children were superseded
         children = [run for run in children if run.tags.get(ID_TAG) in trials]
     others = trials - {run.tags.get(ID_TAG) for run in children}
-    return children + [run for own_id in sorted(others) for run in store.matches(own_id)]
+    return children + [run for trial in sorted(others) for run in store.matches(trial)]

@@ -27,13 +27,13 @@ from ropeway.pipelines.stages.benchmark.measure import Request, measure_on
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
 
-# It has convolutions, pooling and batch norm, and so collectives in both passes.
+# This model has convolutions, pooling and batch norm, and so collectives in both passes.
 _MODEL = "dataset=synthetic", "model=resnet_block", "model.channels=16"
 _PARITY = "pipeline=parity", "pipeline.steps=2", "pipeline.operators=short"
 _ROWS = 16  # of the batch, for each replica
 _WARMUP, _STEPS = 3, 20
 _PACKAGES = "ropeway", "jax", "jaxlib", "flax", "optax", "numpy"
-# Only these are reported. None of them holds an address or a path.
+# The only environment variables that are reported. None of them holds an address or a path.
 _VARIABLES = (
     "ASCEND_RT_VISIBLE_DEVICES",
     "ASCEND_DEVICE_ID",
@@ -49,7 +49,7 @@ _VARIABLES = (
 
 @dataclass
 class Section:
-    """One device's part of the report: a line for each fact and check, and then any tables."""
+    """The report on one device: a line for each fact and check, and then any tables."""
 
     lines: dict[str, str] = field(default_factory=dict)
     tables: list[str] = field(default_factory=list)
@@ -62,9 +62,9 @@ def check(composer: Composer, name: str, device: DeviceConfig, target: Target) -
     if check_kernels := getattr(target, "check_kernels", None):
         rows, section.lines["kernels"], section.passes = check_kernels()
         section.tables.append(as_markdown(("Operator", "Form in use", "What failed"), rows))
-    for key, part in ("parity", _check_parity), ("benchmark", _time_steps):
+    for key, run_check in ("parity", _check_parity), ("benchmark", _time_steps):
         try:
-            part(section, composer, overrides, Choice(target, device, name, {}))
+            run_check(section, composer, overrides, Choice(target, device, name, {}))
         except Exception as error:  # whatever a new driver raises belongs in the report
             section.lines[key], section.passes = f"FAILS: {error}", False
     return section
@@ -116,11 +116,11 @@ def write(file: Path, sections: Mapping[str, Section]) -> None:
         **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "rank table": "set" if os.environ.get("RANK_TABLE_FILE") else "not set",
     }
-    parts = ["# Ropeway's device report\n", _facts(machine)]
+    blocks = ["# Ropeway's device report\n", _facts(machine)]
     for name, section in sections.items():
-        parts += [f"## {name}\n", _facts(section.lines), *map(_anonymous, section.tables)]
+        blocks += [f"## {name}\n", _facts(section.lines), *map(_anonymous, section.tables)]
     try:
-        file.write_text("\n".join(parts), encoding="utf-8")
+        file.write_text("\n".join(blocks), encoding="utf-8")
     except OSError as error:
         raise UserError(f"{file} cannot be written: {error.strerror}. Change --report.") from error
     terminal.say(f"\nThe report is in {file}. It holds no secrets, so you can send it to us.")
@@ -131,13 +131,16 @@ def _version(package: str) -> str:
 
 
 def _facts(facts: Mapping[str, str]) -> str:
-    """A version can look like an address, and holds nothing private."""
+    """Returns facts as an anonymised table. Versions are exempt, as they resemble addresses."""
     rows = [(key, text if key == "versions" else _anonymous(text)) for key, text in facts.items()]
     return as_markdown(("What", "Found"), rows)
 
 
 def _anonymous(text: str) -> str:
-    """A vendor's error can quote its log, with paths and the other servers' addresses."""
+    """Removes secrets, folders, IP addresses and the host's name from text.
+
+    A vendor's error can quote its log, with paths and the other servers' addresses.
+    """
 
     def without_address(match: re.Match[str]) -> str:
         with suppress(ValueError):

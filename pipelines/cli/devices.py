@@ -81,9 +81,9 @@ def every_device(composer: Composer, overrides: Sequence[str]) -> dict[str, Devi
     chosen = [line.partition("=")[2] for line in overrides if key_of(line) == "device"]
     devices, applied = {}, set()
     for name in chosen or composer.groups["device"]:
-        own = {f"device.{key}" for key in composer.setting("device", [f"device={name}"])}
-        lines = [x for x in overrides if key_of(x) in own or key_of(x).split(".")[0] != "device"]
+        keys = {f"device.{key}" for key in composer.setting("device", [f"device={name}"])}
+        lines = [x for x in overrides if key_of(x) in keys or key_of(x).split(".")[0] != "device"]
         devices[name] = composer.job([f"device={name}", *lines]).config.device
         applied.update(lines)
-    composer.job([line for line in overrides if line not in applied])  # names a misspelt one
+    composer.job([line for line in overrides if line not in applied])  # refuses a misspelt key
     return devices

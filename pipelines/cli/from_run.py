@@ -36,17 +36,17 @@ class JobMaker:
         self._found: dict[str, tuple[StoredRun, Inherited]] = {}
 
     def __call__(self, overrides: Sequence[str]) -> Job:
-        finding = locating(overrides, "from_run", "experiment", "pipeline")
-        reference = self._composer.setting("from_run", finding)
+        store_overrides = locating(overrides, "from_run", "experiment", "pipeline")
+        reference = self._composer.setting("from_run", store_overrides)
         if reference is None:
             return self._pretrained_pinned(self._composer.job(overrides))
         refuse_changes_to_stored_model(overrides)
-        run, inherited = self._stored(str(reference), self._composer.tracking(finding))
+        run, inherited = self._stored(str(reference), self._composer.tracking(store_overrides))
         pinned = [line for line in overrides if key_of(line) != "from_run"]
         return self._composer.job([*pinned, f"from_run={quoted(run.id)}"], inherited)
 
     def _pretrained_pinned(self, job: Job) -> Job:
-        """To a run's id, as `latest` and names come to mean other runs."""
+        """Replaces a run in `model.pretrained` by its id, as `latest` or a name is not stable."""
         if job.config.model.source_kind != "run":
             return job
         try:
@@ -65,7 +65,7 @@ class JobMaker:
 def locating(overrides: Sequence[str], *more: str) -> list[str]:
     """Returns the overrides that say where the store is, and those of the sections in `more`.
 
-    The others may name keys that only a stored config has.
+    The other overrides must wait, as they may name keys that only a stored config has.
     """
     return [
         line
@@ -87,11 +87,13 @@ def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> I
 
     A section that the stored config predates gets its value from `FIRST_RELEASE`.
     """
-    whole = store.config(run)
-    predates_tasks = "task" not in whole
-    whole = FIRST_RELEASE | whole
-    stored = {name: value for name, value in whole.items() if name in sections}
+    config = store.config(run)
+    predates_tasks = "task" not in config
+    config = FIRST_RELEASE | config
+    stored = {name: value for name, value in config.items() if name in sections}
     groups = [name for name, value in stored.items() if isinstance(value, dict) and value]
     choices = {name: option for name in groups if (option := run.choice(name))}
     choices |= {"task": "classification"} if predates_tasks else {}
-    return Inherited(stored, choices, {key: flattened(whole).get(key) for key in _ALWAYS_INHERITED})
+    return Inherited(
+        stored, choices, {key: flattened(config).get(key) for key in _ALWAYS_INHERITED}
+    )

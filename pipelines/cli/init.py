@@ -14,8 +14,10 @@ _RENAMED = {"gitignore.txt": ".gitignore"}  # a package cannot ship a hidden fil
 
 def main(_composer: Composer, overrides: Sequence[str], folder: Path) -> None:
     """Runs `init`: copies the starter project into a folder, and keeps any file that is there."""
-    for line in overrides:
-        raise UserError(f"init takes no settings. Remove {line}, or choose a folder without `=`.")
+    if overrides:
+        raise UserError(
+            f"init takes no settings. Remove {overrides[0]}, or choose a folder without `=`."
+        )
     folder = folder.expanduser()
     for source in sorted(x for x in _STARTER.rglob("*.*") if "__pycache__" not in x.parts):
         name = source.relative_to(_STARTER).with_name(_RENAMED.get(source.name, source.name))
@@ -27,6 +29,7 @@ def main(_composer: Composer, overrides: Sequence[str], folder: Path) -> None:
 
 
 def _copied(source: Path, file: Path) -> dict[str, str]:
+    """Copies a file unless it exists, and returns a label and a line that say what happened."""
     if file.exists() or file.is_symlink():
         ignored = ", ".join(source.read_text().split())
         advice = f"; have it ignore {ignored}" if file.name == ".gitignore" else ""

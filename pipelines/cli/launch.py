@@ -19,7 +19,8 @@ from ropeway.pipelines.tracking.run import RunSpec
 
 def single(composer: Composer, overrides: Sequence[str]) -> Command:
     """Returns the command that runs the pipeline of these overrides once."""
-    job = (compose := JobMaker(composer))(overrides)
+    compose = JobMaker(composer)
+    job = compose(overrides)
     for line in overrides:
         section = key_of(line).split(".")[0]
         is_for_workers = section == "launcher" or key_of(line) in ("sweep.rerun", "sweep.workers")
@@ -52,7 +53,7 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> Command:
 
 
 def _lead(job: Job) -> list[str]:
-    """The words that start a run's name, whether or not they were overridden."""
+    """Returns the words that start a run's name, whether or not they were overridden."""
     pipeline = job.choices.get("pipeline", "train")
     groups = ["experiment"] if "experiment" in job.choices else ["model", "dataset"]
     is_unused = {"dataset": pipeline == "generate"}

@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point of the command line, which turns errors into messages and exit codes."""
 
 import io
 import os

@@ -40,8 +40,8 @@ def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: floa
         )
     terminal.say(f"Reproducing {original}.")
     inherited = whole_config(store, original)
-    beside = f"tracking.experiment={quoted(store.experiment_name(original))}"
-    job = composer.job([beside, *overrides], inherited)
+    same_experiment = f"tracking.experiment={quoted(store.experiment_name(original))}"
+    job = composer.job([same_experiment, *overrides], inherited)
     if job.config.debug.quick:
         raise UserError("debug=quick stores no weights to compare. Remove it.")
     journal = Journal.new(job.config.tracking.dir)
@@ -68,6 +68,7 @@ def main(composer: Composer, overrides: Sequence[str], run: str, tolerance: floa
 def _verdict(
     store: Store, original: StoredRun, repeat: StoredRun, tolerance: float
 ) -> tuple[str, str]:
+    """Compares two runs' weights, and returns a verdict and the detail behind it."""
     if original.tags["weights.sha256"] == repeat.tags["weights.sha256"]:
         return "identical", "the weights are the same in every bit"
     with (
@@ -89,6 +90,7 @@ def _verdict(
 def _changes(
     store: Store, original: StoredRun, repeat: StoredRun, stored: Job, job: Job
 ) -> dict[str, str]:
+    """Returns what differs between two runs, as a line for each kind of input in `_origins`."""
     before, after = _origins(store, original, stored), _origins(store, repeat, job)
     found = {}
     for kind in before:
@@ -105,6 +107,7 @@ def _changes(
 
 
 def _origins(store: Store, run: StoredRun, job: Job) -> dict[str, dict[str, Any]]:
+    """Returns what a run was made from: its settings, data, code, packages and device."""
     code = json.loads(store.text(run, provenance.CODE_FILE))
     requirements = store.text(run, provenance.PACKAGES_FILE).splitlines()
     packages = dict(line.split("==", 1) for line in requirements)

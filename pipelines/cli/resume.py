@@ -67,10 +67,9 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
             f"That would make {stored.name} another experiment: {'; '.join(refused)}. "
             "Remove it, or start a new run."
         )
-    # Such a run no longer answers for the settings that it began with.
-    is_mixed = "identity.settings" in stored.tags and settings(before.config) != settings(
-        job.config
-    )
+    # A run that continues with other settings must not be reused for its original ones.
+    settings_changed = settings(before.config) != settings(job.config)
+    is_mixed = settings_changed and "identity.settings" in stored.tags
     tags = {MIXED_TAG: "settings"} if is_mixed else {}
     journal = Journal.new(job.config.tracking.dir)
     execute(Command(Space.of_one(job), RunSpec(journal, stored.name, resumes=stored, tags=tags)))
@@ -83,19 +82,21 @@ def _length_changed(before: Job, after: Job) -> bool:
 def whole_config(store: Store, run: StoredRun) -> Inherited:
     """Returns a stored run's config for a job that resumes or repeats it.
 
-    It leaves out `tracking`, `sweep`, `launcher` and how the hosts met. Inside a scheduled job, it
-    also drops a fallback that the run's own overrides did not ask for.
+    It leaves out `tracking`, `sweep`, `launcher` and the hosts' rendezvous settings. Inside a
+    scheduled job, it also drops a fallback that the run's own overrides did not ask for.
     """
     sections = Config.model_fields.keys() - {"tracking", "sweep", "launcher"}
     inherited = inherited_from(store, run, sections)
-    parallel = inherited.sections["parallel"]  # how its hosts met does not carry over
+    parallel = inherited.sections["parallel"]
     parallel |= {
         "hosts": 1 if parallel["devices"] == 1 else None,
         "host_index": None,
         "coordinator": None,
     }
-    inherited.sections["device"].setdefault("native", False)  # it began before there were any
-    asked = "device.fallback" in map(key_of, shlex.split(run.tags.get("overrides", "")))
-    if job_variable() and not asked:
+    inherited.sections["device"].setdefault("native", False)  # the run predates native kernels
+    asked_for_fallback = "device.fallback" in map(
+        key_of, shlex.split(run.tags.get("overrides", ""))
+    )
+    if job_variable() and not asked_for_fallback:
         inherited.sections["device"]["fallback"] = None
     return inherited

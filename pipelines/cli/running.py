@@ -1,4 +1,4 @@
-"""Doing the work with a courier beside it, and saying afterwards where the records are."""
+"""Running a command with a courier, and printing afterwards where its records are."""
 
 import os
 import shlex
@@ -53,7 +53,10 @@ def execute(command: Command) -> None:
 
 
 def _execute_unrecorded(command: Command) -> None:
-    """Several jobs hand their results on through a temporary store, which `scratch` has set."""
+    """Runs a `debug=quick` command, which leaves nothing in the user's store.
+
+    If it has several jobs, they pass their results through a temporary store from `scratch`.
+    """
     tracking = command.space.config.tracking
     has_own_store = command.spec.journal.folder.parent == tracking.dir
     try:
@@ -109,7 +112,7 @@ def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) 
 def store_command(words: str, tracking: TrackingConfig, *, with_experiment: bool = False) -> str:
     """Returns a subcommand to paste, with the overrides that it needs to find this store."""
     changed = ["uri", "dir", *["experiment"] * with_experiment]
-    with suppress(UserError):  # the defaults may be what the user has overridden for good reason
+    with suppress(UserError):  # if the defaults are invalid here, all the keys are spelt out
         default = Composer().tracking([])
         changed = [key for key in changed if getattr(tracking, key) != getattr(default, key)]
     overrides = [without_credentials(f"tracking.{key}={getattr(tracking, key)}") for key in changed]

@@ -28,33 +28,39 @@ def main(
     store, conditions = store_and_conditions(composer, overrides, filters)
     runs: Iterable[StoredRun] = store.runs()
     if conditions or sort or reverse:
-        runs = queries.selected(list(runs), conditions, sort)[:: -1 if reverse else 1]
+        selected = queries.selected(list(runs), conditions, sort)
+        runs = reversed(selected) if reverse else selected
     if not (shown := list(islice(runs, max(limit, 1)))):
         which = "No run fits" if conditions else "No runs yet"
         return terminal.say(
             f"{which} in the experiment {store.tracking.experiment} of {store.name}."
         )
     named = [x.name for x in conditions if x.operator != "="] + ([sort] if sort else [])
-    more = [name for name in dict.fromkeys(named) if name.capitalize() not in _COLUMNS]
-    rows = [[*_row(run), *(queries.value(run, name) for name in more)] for run in shown]
+    extra_columns = [name for name in dict.fromkeys(named) if name.capitalize() not in _COLUMNS]
+    rows = [[*_row(run), *(queries.value(run, name) for name in extra_columns)] for run in shown]
     if any(tags := list(map(tags_of, shown))):
-        more, rows = [*more, "Tags"], [[*row, own] for row, own in zip(rows, tags, strict=True)]
-    return terminal.show_table([*_COLUMNS, *more], rows)
+        extra_columns.append("Tags")
+        rows = [[*row, run_tags] for row, run_tags in zip(rows, tags, strict=True)]
+    return terminal.show_table([*_COLUMNS, *extra_columns], rows)
 
 
 def store_and_conditions(
     composer: Composer, overrides: Sequence[str], filters: Sequence[str]
 ) -> tuple[Store, list[queries.Condition]]:
-    """Returns the store that some overrides locate. The others select runs, as filters do."""
-    finding = [x for x in overrides if key_of(x) in _LOCATING or key_of(x).startswith("hydra")]
+    """Returns the store, and the conditions that select runs in it.
+
+    Overrides such as `tracking.uri` locate the store. Every other override is a condition, like the
+    filters.
+    """
+    locating = [x for x in overrides if key_of(x) in _LOCATING or key_of(x).startswith("hydra")]
     conditions = [condition for text in filters for condition in queries.conditions(text)]
-    for line in (x for x in overrides if x not in finding):
+    for line in (x for x in overrides if x not in locating):
         if is_sweep(line):
             raise UserError(f"{line} has several values. Give one, or a range with --filter.")
         wanted = parse(line).value() if line.endswith("'") else line.partition("=")[2]
         conditions.append(queries.Condition(key_of(line), "=", str(wanted)))
     recipe = [line for line in overrides if key_of(line) == "experiment"]  # it may name the store
-    return Store(composer.tracking([*recipe, *finding])), conditions
+    return Store(composer.tracking([*recipe, *locating])), conditions
 
 
 def _row(run: StoredRun) -> Sequence[object]:
@@ -65,7 +71,7 @@ def _row(run: StoredRun) -> Sequence[object]:
 
 
 def device_of(run: StoredRun) -> str:
-    """Returns the device that a run really used, with its count and any that it asked for."""
+    """Returns the device that a run used, its count and, after a fallback, the requested device."""
     device = run.tags.get("device.actual", "")
     if (replicas := run.tags.get("parallel.replicas", "1")) != "1":
         device += f" ×{replicas}"

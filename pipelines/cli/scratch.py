@@ -20,7 +20,10 @@ Compose = Callable[[Sequence[str]], Job]
 
 
 def undelivered_journal(job: Job) -> Journal:
-    """Returns a journal that no command delivers, for a single job, which may read the store."""
+    """Returns a temporary journal that is never delivered.
+
+    It is for a single job, which can still read the user's store.
+    """
     if getattr(locate(job.config.pipeline.stage, "pipeline"), "publishes", False):
         raise UserError(
             f"pipeline={job.choices.get('pipeline')} writes to the store, which debug=quick must "
@@ -34,7 +37,7 @@ def undelivered_journal(job: Job) -> Journal:
 
 
 def with_own_store(compose: Compose) -> Compose:
-    """Returns a composer of jobs for a temporary store, through which they pass their results."""
+    """Wraps `compose` so that its jobs use a temporary store to pass their results on."""
     folder = _folder_until_exit()
     os.environ.pop("MLFLOW_REGISTRY_URI", None)
     store = sqlite_uri(folder / "mlflow.db")

@@ -1,4 +1,4 @@
-"""Showing one run: what was special about it, what came of it, and how to repeat it."""
+"""Showing one run: its changed settings, its results, and how to repeat it."""
 
 import datetime
 import json
@@ -48,14 +48,19 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
 
 
 def _show_settings(composer: Composer, store: Store, run: StoredRun, typed: list[str]) -> list[str]:
-    """Returns the overrides that the typed ones need today, to give the stored settings."""
+    """Prints the settings that differ from the defaults.
+
+    Returns the overrides that must be added to `typed` to give the stored settings with the current
+    config files. If `typed` does not compose, it is cut down in place to its tracking overrides.
+    """
     config, choices = store.config(run), {x: run.choice(x) for x in composer.groups}
     chosen = {group: option for group, option in choices.items() if option}
     if "task" not in config:  # a run of the first release
         config = FIRST_RELEASE | config | {"device": {"native": False} | config["device"]}
         chosen["task"] = "classification"
-    if "stage.name" in run.tags:  # whose pipeline is no option of the group
-        config.pop("pipeline"), chosen.pop("pipeline", None)
+    if "stage.name" in run.tags:  # a stage's pipeline is not an option of the `pipeline` group
+        del config["pipeline"]
+        chosen.pop("pipeline", None)
     recipe = chosen.pop("experiment", None)
     terminal.say()
     try:
@@ -73,7 +78,7 @@ def _show_settings(composer: Composer, store: Store, run: StoredRun, typed: list
         return []
     try:
         return [x.override for x in differences(composer, typed, config, chosen)]
-    except UserError:  # what was typed no longer composes, so every setting is spelt out
+    except UserError:  # the typed overrides do not compose, so every setting is spelt out
         typed[:] = [line for line in typed if key_of(line).startswith("tracking")]
         return [x.override for x in found]
 
@@ -110,9 +115,9 @@ def _show_artifacts(sizes: dict[str, float]) -> None:
 
 
 def _show_commands(store: Store, run: StoredRun, typed: list[str], more: list[str]) -> None:
-    dropped = {"tracking.run_name", *map(key_of, more)}  # a name is to mean one run
+    dropped = {"tracking.run_name", *map(key_of, more)}  # a repeat needs a name of its own
     is_alone = not run.is_sweep and "stage.name" not in run.tags
-    own = [
+    kept = [
         line
         for line in typed
         if key_of(line) not in dropped
@@ -120,7 +125,7 @@ def _show_commands(store: Store, run: StoredRun, typed: list[str], more: list[st
     ]
     facts = {"Stored in": str(run.local_artifacts or run.artifact_uri)}
     if "overrides" in run.tags:
-        words = ["-m"] * run.is_sweep + own + more
+        words = ["-m"] * run.is_sweep + kept + more
         facts["Repeat it"] = f"{terminal.command()} {shlex.join(map(as_typed, words))}".strip()
         if not is_alone or run.params.get("from_run", "None") != "None":
             facts["Caution"] = "That is what was typed. Its YAML files may have changed since."

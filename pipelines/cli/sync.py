@@ -1,4 +1,4 @@
-"""Delivering the records that wait on disk."""
+"""The `sync` command, which delivers pending journals."""
 
 from collections.abc import Sequence
 

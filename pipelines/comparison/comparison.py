@@ -1,4 +1,4 @@
-"""The table and the verdict."""
+"""Ranking rows of runs, testing them against each other, and stating a verdict."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,21 +19,22 @@ class Comparison:
     """Rows of runs, ranked by a metric and tested against one of them."""
 
     metric: str
-    sign: int  # times a score, larger is better
+    sign: int  # 1 if a larger score is better, and -1 if a smaller one is
     alpha: float
     rows: list[Row]  # the best first
-    anchor: int  # the best row, or the baseline
+    anchor: int  # the index of the row that the others are tested against
     has_baseline: bool
-    p_values: dict[int, float]  # adjusted, by row
+    p_values: dict[int, float]  # Holm-corrected, by the row's index
     warnings: list[str]
 
     @property
     def unit(self) -> str:
-        """What the means are taken over."""
+        """What the means are taken over: "seed", "fold", or "run" if the rows differ in that."""
         kinds = {"fold" if row.folds else "seed" for row in self.rows}
         return kinds.pop() if len(kinds) == 1 else "run"
 
     def records(self) -> list[dict[str, Any]]:
+        """Returns each row's settings, statistics and finding as a dict, the best row first."""
         return [
             {
                 "settings": row.settings,
@@ -60,6 +61,7 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
+        """The outcome of the tests, as one sentence."""
         others, label = len(self.rows) - 1, self.rows[self.anchor].label
         if not others:
             return "The runs have the same settings, so there is nothing to tell apart."
@@ -84,9 +86,9 @@ def compare(
     alpha: float,
     best: Direction | None = None,
 ) -> Comparison:
-    """Groups runs by their settings, ranks the rows, and tests them against one of them.
+    """Groups runs by their settings, ranks the rows, and tests each row against an anchor.
 
-    That one is the row of `baseline`, or else the first. `best` says which way the metric is
+    The anchor is the row of `baseline`, or else the best row. `best` says which way the metric is
     better.
     """
     complete = list(filter(is_complete, runs))
@@ -99,24 +101,29 @@ def compare(
     sign = SIGNS[best or _direction(metric, complete)]
 
     def rank(row: Row) -> tuple[bool, bool, bool, float]:
-        """Rows with failed seeds, or with just one, come last: their mean may be luck."""
-        mean = statistics.summarise(own := row.scores(metric), alpha).mean
-        return mean is None, row.failed > 0, len(own.by_unit) < 2, -sign * (mean or 0)
+        """Ranks rows with failed seeds, or with only one, last: their mean may be luck."""
+        row_scores = row.scores(metric)
+        mean = statistics.summarise(row_scores, alpha).mean
+        return mean is None, row.failed > 0, len(row_scores.by_unit) < 2, -sign * (mean or 0)
 
     rows.sort(key=rank)
     anchor = next((i for i, row in enumerate(rows) if baseline and baseline.id in row.run_ids), 0)
     scores = [row.scores(metric) for row in rows]
     p_values = statistics.against(scores, anchor, chosen_beforehand=baseline is not None)
     warnings = warnings_about(runs) + [
-        f"Only {len(own.by_unit)} of the {own.folds} folds have a score for {row.label}."
-        for row, own in zip(rows, scores, strict=True)
-        if len(own.by_unit) < (own.folds or 0)
+        f"Only {len(row_scores.by_unit)} of the {row_scores.folds} folds "
+        f"have a score for {row.label}."
+        for row, row_scores in zip(rows, scores, strict=True)
+        if len(row_scores.by_unit) < (row_scores.folds or 0)
     ]
     return Comparison(metric, sign, alpha, rows, anchor, baseline is not None, p_values, warnings)
 
 
 def _default_metric(runs: Sequence[StoredRun]) -> str:
-    """Choosing by a test score would spoil it, so validation comes first, except over folds."""
+    """Returns the monitored validation metric, as choosing by a test score would bias that score.
+
+    It returns the test metric if a run lacks the validation score, or if the folds are test splits.
+    """
     if len(headlines := sorted({run.goal.headline for run in runs if run.has_scores})) > 1:
         raise UserError(
             f"The runs have different tasks, with the metrics {' and '.join(headlines)}. "

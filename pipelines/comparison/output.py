@@ -89,7 +89,7 @@ def _draw(comparison: Comparison, store: Store, file: Path) -> None:
 
 
 def _curves(store: Store, row: Row, name: str) -> tuple[list[int], np.ndarray]:
-    """The steps that all the row's runs have, and the values [runs, steps]."""
+    """Returns the steps that all of a row's runs logged, and the values there: [runs, steps]."""
     runs = [run for run in row.runs.values() if is_complete(run) and name in run.metrics]
     histories = [store.history(run, [name])[name] for run in runs]
     steps = sorted(set.intersection(*map(set, histories))) if runs else []

@@ -11,13 +11,13 @@ from ropeway.pipelines.comparison.statistics import Scores
 from ropeway.pipelines.identity import INCIDENTAL, REPETITIONS
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
-_IGNORED = (*INCIDENTAL, "resume.", "device.threads", "legacy", "task._target_")
-# So that these do not part a run from one that was stored before they existed.
-_AS_WITHOUT_THE_KEY = {
+_IGNORED_PREFIXES = (*INCIDENTAL, "resume.", "device.threads", "legacy", "task._target_")
+# These values count as absent, so that a run shares a row with runs that predate the keys.
+_IMPLIED_VALUES = {
     "train.log_grad_norm": "True",
     **{f"debug.{mode}": "False" for mode in ("quick", "overfit", "nans")},
 }
-_NO_SETTINGS = (*REPETITIONS, "tracking", "launcher", "sweep")
+_IGNORED_KEYS = (*REPETITIONS, "tracking", "launcher", "sweep")
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Row:
     """The runs that have the same settings, one for each seed and fold."""
 
     settings: dict[str, str]  # only those that differ between rows
-    runs: dict[str, StoredRun]  # by seed, or such as 0/3 for seed 0 and fold 3
-    run_ids: frozenset[str]  # repeats of a seed included
+    runs: dict[str, StoredRun]  # by seed, or by seed and fold: "0/3" is seed 0 and fold 3
+    run_ids: frozenset[str]  # includes repeats of a seed, which `runs` leaves out
 
     @property
     def label(self) -> str:
@@ -39,16 +39,20 @@ class Row:
         return int(folds) if folds.isdecimal() else None
 
     def scored(self, metric: str) -> list[StoredRun]:
+        """Returns the complete runs that have a finite value of the metric."""
         complete = filter(is_complete, self.runs.values())
         return [run for run in complete if math.isfinite(run.metrics.get(metric, math.nan))]
 
     def scores(self, metric: str) -> Scores:
-        """A fold's score is its mean over seeds, since more seeds bring no more data."""
+        """Returns a score for each seed or, in a cross-validation, for each fold.
+
+        A fold's score is its mean over seeds, since more seeds bring no more data.
+        """
         found = defaultdict[str, list[float]](list)
         for run in self.scored(metric):
             fold = f"{run.params.get('dataset.fold')} of {self.folds}"
             found[fold if self.folds else run.params.get("seed", "")].append(run.metrics[metric])
-        return Scores({unit: fmean(own) for unit, own in found.items()}, self.folds)
+        return Scores({unit: fmean(values) for unit, values in found.items()}, self.folds)
 
     @property
     def failed(self) -> int:
@@ -70,7 +74,7 @@ def group(runs: Sequence[StoredRun]) -> list[Row]:
     # A setting that is newer than a run counts as unset there.
     unset = {key: "None" for own in settings for key, value in own.items() if value == "None"}
     settings = [unset | own for own in settings]
-    keys = _telling_keys(settings)
+    keys = _distinguishing_keys(settings)
     members: dict[tuple[str, ...], list[StoredRun]] = {}
     for run, own in zip(ordered, settings, strict=True):
         members.setdefault(tuple(own.get(key, "") for key in keys), []).append(run)
@@ -89,19 +93,20 @@ def _repetition(run: StoredRun) -> list[str]:
 
 
 def _settings(run: StoredRun) -> dict[str, str]:
+    """Returns the settings by which a run is assigned to a row."""
     settings = {
         key: value
         for key, value in run.params.items()
-        if not key.startswith(_IGNORED) and key not in _NO_SETTINGS
+        if not key.startswith(_IGNORED_PREFIXES) and key not in _IGNORED_KEYS
     }
-    settings = dict(settings.items() - _AS_WITHOUT_THE_KEY.items())
-    # As they turned out, so that `auto`, a default and a run that predates the setting are alike.
+    settings = dict(settings.items() - _IMPLIED_VALUES.items())
+    # Use the resolved task and monitor, so that `auto`, a default and an absent key compare equal.
     if "goal.monitor" in run.tags or "task._target_" not in run.params or run.has_scores:
         settings["task"] = run.tags.get("task.actual", "classification")
         settings["train.monitor"] = run.goal.monitor
     if "dataset.path" in run.params:
         settings["dataset.path"] = run.params["dataset.path"]
-    for number in range(1, run.resumes + 1):  # params cannot change, and a run's length can
+    for number in range(1, run.resumes + 1):  # a resume can change the length, but not the params
         pairs = (
             line.partition("=")[::2]
             for line in shlex.split(run.tags.get(f"resume.{number}.overrides", ""))
@@ -110,8 +115,8 @@ def _settings(run: StoredRun) -> dict[str, str]:
     return settings
 
 
-def _telling_keys(settings: Sequence[dict[str, str]]) -> list[str]:
-    """Those that differ, but for the ones that merely follow from a group's option."""
+def _distinguishing_keys(settings: Sequence[dict[str, str]]) -> list[str]:
+    """Returns the keys whose values differ, except those that follow from a group's option."""
 
     def variety(*keys: str) -> int:
         return len({tuple(own.get(key) for key in keys) for own in settings})
@@ -129,7 +134,7 @@ def _telling_keys(settings: Sequence[dict[str, str]]) -> list[str]:
 def warnings_about(runs: Sequence[StoredRun]) -> list[str]:
     """Returns a warning for each thing that makes these runs hard to compare.
 
-    These are different data or code, a change of device, and runs that were pruned or still run.
+    It looks for different data or code, a change of device, and pruned or running runs.
     """
     found = []
     for tag, what in ("data.sha256", "data"), ("code.sha256", "code or package versions"):

@@ -1,4 +1,4 @@
-"""Means with their intervals, and paired tests that are corrected for their number."""
+"""Means with confidence intervals, and paired tests corrected for multiple comparisons."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special  # which loads in a quarter of the time of scipy.stats
+from scipy import special  # loads in a quarter of the time of scipy.stats
 
 
 class Scores(NamedTuple):
@@ -16,12 +16,15 @@ class Scores(NamedTuple):
     folds: int | None = None
 
     def standard_error(self, std: float, count: int) -> float:
-        """Of a mean. Folds share training examples, which Nadeau and Bengio (2003) allow for."""
+        """Returns the standard error of a mean of `count` scores.
+
+        Folds overlap in their training examples, so they get Nadeau and Bengio's (2003) correction.
+        """
         held_out_per_trained = 1 / (self.folds - 1) if self.folds else 0
         return std * (1 / count + held_out_per_trained) ** 0.5
 
     def minus(self, other: "Scores") -> np.ndarray:
-        """The differences, for each seed or fold that both have."""
+        """Returns the differences in score, for each seed or fold that both rows have."""
         return np.array(
             [x - other.by_unit[k] for k, x in self.by_unit.items() if k in other.by_unit]
         )
@@ -43,9 +46,8 @@ def summarise(scores: Scores, alpha: float) -> Summary:
     if len(values) < 2:
         return Summary(float(values[0]) if len(values) else None)
     mean, std = float(values.mean()), float(values.std(ddof=1))
-    margin = -float(special.stdtrit(len(values) - 1, alpha / 2)) * scores.standard_error(
-        std, len(values)
-    )
+    critical_t = -float(special.stdtrit(len(values) - 1, alpha / 2))
+    margin = critical_t * scores.standard_error(std, len(values))
     return Summary(mean, std, mean - margin, mean + margin)
 
 
@@ -60,7 +62,7 @@ def paired_p(these: Scores, those: Scores) -> float | None:
     mean, std = differences.mean(), differences.std(ddof=1)
     if std <= 1e-9 * abs(mean):
         # Accuracy moves in steps, so equal differences happen by chance, and t would be infinite.
-        # The sign test needs no spread.
+        # Use the sign test instead, which needs no standard deviation.
         return 2.0 ** (1 - count) if mean else 1.0
     return float(2 * special.stdtr(count - 1, -abs(mean) / these.standard_error(std, count)))
 
@@ -81,7 +83,8 @@ def holm(p_values: Sequence[float]) -> list[float]:
 def against(rows: Sequence[Scores], anchor: int, *, chosen_beforehand: bool) -> dict[int, float]:
     """Returns the adjusted p-value of each row that can be tested against the anchor.
 
-    A best row was picked by looking at all the rows, so all pairs count towards the correction.
+    Unless the anchor was chosen beforehand, it was picked by looking at all rows, so every pair of
+    rows counts towards the correction.
     """
     testable = [index for index, row in enumerate(rows) if len(row.by_unit) > 1]
     pairs = [
@@ -91,4 +94,4 @@ def against(rows: Sequence[Scores], anchor: int, *, chosen_beforehand: bool) -> 
     ]
     tested = {(a, b): p for a, b in pairs if (p := paired_p(rows[a], rows[b])) is not None}
     adjusted = zip(tested, holm(list(tested.values())), strict=True) if tested else ()
-    return {a + b - anchor: p for (a, b), p in adjusted if anchor in (a, b)}
+    return {b if a == anchor else a: p for (a, b), p in adjusted if anchor in (a, b)}
