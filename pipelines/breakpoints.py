@@ -11,7 +11,7 @@ from ropeway.errors import UserError
 
 @contextmanager
 def before_breakpoints(prepare: Callable[[], None]) -> Iterator[None]:
-    """Has each `breakpoint()` in the block call `prepare` before Python's debugger starts."""
+    """Makes each `breakpoint()` in the block call `prepare` before Python's debugger starts."""
 
     def hook(*_arguments: Any, **_named: Any) -> None:
         import pdb
@@ -20,8 +20,9 @@ def before_breakpoints(prepare: Callable[[], None]) -> Iterator[None]:
         pdb.Pdb(nosigint=True).set_trace(sys._getframe(1))
 
     before = sys.breakpointhook
+    # Leave the hook alone if the user has chosen another debugger, or has turned breakpoints off.
     if before is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
-        sys.breakpointhook = hook  # and otherwise the user has chosen a debugger, or none
+        sys.breakpointhook = hook
     try:
         yield
     finally:

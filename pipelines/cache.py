@@ -11,20 +11,20 @@ Kind = Literal["data", "weights", "networks", "programs", "models"]
 
 # A sweep checks all its jobs before the first one runs, so many are traced before any is used.
 _MOST_ENTRIES = 64
-_MOST_COMPILED = 8  # programs, which hold their state on the device
-_MEMORY_SHARE = 1 / 8  # for each kind of values that tell their `nbytes`
-_ALWAYS_KEPT = 2  # however large they are: a gate scores two sets of weights
+_MOST_COMPILED = 8  # fewer, because a compiled program holds its state on the device
+_MEMORY_FRACTION = 1 / 8  # of usable memory, for each kind; a value's size is its `nbytes`
+_ALWAYS_KEPT = 2  # values of a kind, however large, since a gate scores two sets of weights
 
 
 class Cache:
     """A cache of values by kind and key. A full kind drops its least recently used value."""
 
     def __init__(self, most_bytes: int | None = None) -> None:
-        self._most_bytes = most_bytes or usable_memory() * _MEMORY_SHARE
+        self._most_bytes = most_bytes or usable_memory() * _MEMORY_FRACTION
         self._entries: dict[Kind, dict[Hashable, Any]] = defaultdict(dict)
 
     def get(self, kind: Kind, key: Hashable, make: Callable[[], Value]) -> Value:
-        """The value under this key, which is made if there is none."""
+        """Returns the value under this key, and calls `make` for it if it is not cached."""
         entries = self._entries[kind]
         value = entries[key] = entries.pop(key) if key in entries else make()
         compiled = [name for name, x in entries.items() if getattr(x, "is_compiled", False)]
@@ -35,6 +35,7 @@ class Cache:
         return value
 
     def forget(self, kind: Kind) -> None:
+        """Drops all values of one kind."""
         self._entries[kind].clear()
 
     def _is_full(self, entries: dict[Hashable, Any]) -> bool:

@@ -16,7 +16,7 @@ def flush(path: Path) -> None:
     """Returns once a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with suppress(OSError):  # some network file systems cannot
+        with suppress(OSError):  # some network file systems do not support fsync
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -53,9 +53,9 @@ def shared_lock(file: Path) -> FileLock:
 
 
 def share_as_its_folder(path: Path) -> None:
-    """Lets those who may write in a folder write to this new entry too, whatever the umask is.
+    """Makes a new file or folder writable by all who may write in its parent, whatever the umask.
 
-    A sticky folder, such as /tmp, is open to all and shares nothing.
+    It does nothing in a sticky folder such as /tmp, where everyone may write.
     """
     folder_mode = path.parent.stat().st_mode
     if not folder_mode & stat.S_ISVTX:

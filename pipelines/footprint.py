@@ -12,23 +12,23 @@ from ropeway.errors import UserError
 from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.training.summary import Summary
 
-_BYTES_A_VALUE = 2  # of an activation, in the narrowest precision
-_LARGE_SHARE = 0.2  # of the memory. A smaller part is not worth a remedy
+_BYTES_PER_ACTIVATION = 2  # in the narrowest precision
+_LARGE_FRACTION = 0.2  # of the total; advice skips whatever takes less
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The bytes that each device needs."""
+    """An estimate of the bytes that each device needs, by what they hold."""
 
     experiment: Experiment
     info: TargetInfo
-    parameters: int
+    parameters: int  # a count, not bytes
     weights: int
-    optimizer: int  # its state, and any moving average
+    optimizer: int  # the optimizer's state, and any moving average of the weights
     gradients: int
-    activations: int  # and all else that a step holds for a while
-    on_the_host: int  # which draws, loads and saves the whole state
-    largest: int  # of the parameters, whole
+    activations: int  # including a step's other temporary arrays
+    host_state: int  # the unsharded state, which the host initialises, loads and saves
+    largest_parameter: int  # unsharded
     is_lower_bound: bool = True
 
     @classmethod
@@ -40,19 +40,26 @@ class Footprint:
         state: TrainState,
         gradients: Tree = (),
     ) -> "Footprint":
-        """A lower bound, in which the widest layer's output stands for the activations."""
-        parts = state.weights, (state.optimizer, state.average), gradients
-        weights, optimizer, learning = (size_in_bytes(info.sharding.shapes(x)) for x in parts)
+        """Returns a lower bound, in which the widest layer's output stands for the activations."""
+        optimizer_state, params = (state.optimizer, state.average), state.weights.params.values()
         widest = max((math.prod(layer.output_shape) for layer in summary.layers), default=0)
-        activations = widest * experiment.train.microbatch_size // info.replicas * _BYTES_A_VALUE
-        parameters = sum(x.size for x in state.weights.params.values())
-        whole = size_in_bytes(parts[:2])
-        largest = max(map(size_in_bytes, state.weights.params.values()), default=0)
-        sizes = weights, optimizer, learning, activations, whole, largest
-        return cls(experiment, info, parameters, *sizes)
+        activations = (
+            widest * experiment.train.microbatch_size // info.replicas * _BYTES_PER_ACTIVATION
+        )
+        return cls(
+            experiment,
+            info,
+            parameters=sum(x.size for x in params),
+            weights=size_in_bytes(info.sharding.shapes(state.weights)),
+            optimizer=size_in_bytes(info.sharding.shapes(optimizer_state)),
+            gradients=size_in_bytes(info.sharding.shapes(gradients)),
+            activations=activations,
+            host_state=size_in_bytes((state.weights, optimizer_state)),
+            largest_parameter=max(map(size_in_bytes, params), default=0),
+        )
 
     def with_peak(self, peak: int | None) -> "Footprint":
-        """With the activations that follow from a program's own figure for its peak."""
+        """Returns a copy whose activations follow from the peak memory that a program reports."""
         if peak is None:
             return self
         gradients = min(self.gradients, rest := max(peak - self.state, 0))
@@ -70,11 +77,12 @@ class Footprint:
 
     @property
     def host_total(self) -> int:
-        """The bytes of this host's memory, in which a CPU's replicas lie too."""
-        own = len(self.info.own_replicas) if self.info.available is None else 0
-        return max(self.on_the_host, own * self.total)
+        """The bytes needed in this host's memory, which on a CPU also holds the replicas."""
+        cpu_replicas = len(self.info.own_replicas) if self.info.available is None else 0
+        return max(self.host_state, cpu_replicas * self.total)
 
     def describe(self) -> str:
+        """Returns the total and its breakdown, as one line for the user."""
         least = "at least " if self.is_lower_bound else ""
         offered = f", of {bytes_text(self.info.memory)}" if self.info.memory else ""
         return (
@@ -84,8 +92,8 @@ class Footprint:
         )
 
     def shortage(self) -> str:
-        """Why it cannot fit, with the settings that make it large and what would help, or ""."""
-        info, sizes = self.info, self._sizes()
+        """Returns why the experiment cannot fit and which settings would help, or "" if it fits."""
+        info, sizes = self.info, self._size_settings()
         if info.memory and self.total > info.memory:
             need = f"{bytes_text(self.total)} on each device, and each has"
             room = info.memory
@@ -99,7 +107,7 @@ class Footprint:
             f"With {named or self.experiment.model.target}, a model of {self.parameters:,} "
             f"parameters needs about {need} {bytes_text(room)}."
         ]
-        if self.on_the_host > usable_memory():
+        if self.host_state > usable_memory():
             sentences.append(f"In every mode, {self.host_note}.")
         advice = self.advice()
         sentences.append(f"{advice} Or {lower}." if advice else f"{lower[0].upper()}{lower[1:]}.")
@@ -107,31 +115,36 @@ class Footprint:
 
     @property
     def host_note(self) -> str:
-        return f"each host holds the whole state of {bytes_text(self.on_the_host)} for a while"
+        return f"each host holds the whole state of {bytes_text(self.host_state)} for a while"
 
     def require_room(self) -> None:
-        """Refuses what cannot fit, except in a dry run."""
+        """Raises `UserError` if the experiment cannot fit, except in a dry run."""
         if not self.info.is_dry and (why := self.shortage()):
             raise UserError(why)
 
     def advice(self) -> str:
-        """The settings that shrink a large part of it."""
+        """Returns a sentence with the settings that would save much memory, or "" if none would."""
         lasting = self.state + self.gradients
         return _advice(
             self.experiment,
             self.info,
-            state=lasting > _LARGE_SHARE * self.total,
-            activations=self._of_the_batch > _LARGE_SHARE * self.total,
-            # Half of the activations go, and the sum of the gradients comes.
-            accumulation=self._of_the_batch > 2 * self.gradients,
+            state=lasting > _LARGE_FRACTION * self.total,
+            activations=self._batch_activations > _LARGE_FRACTION * self.total,
+            # Two microbatches halve the activations, but need a buffer for the summed gradients.
+            accumulation=self._batch_activations > 2 * self.gradients,
         )
 
     @property
-    def _of_the_batch(self) -> int:
-        """The activations, without a sharded layer's weights, their gradient and a copy of it."""
-        return max(self.activations - 3 * self.largest * bool(self.info.sharding), 0)
+    def _batch_activations(self) -> int:
+        """The bytes of activations that grow with the batch.
 
-    def _sizes(self) -> dict[str, str]:
+        With sharding, the peak also holds one layer's gathered weights, their gradient and a copy
+        of that gradient, which are subtracted here.
+        """
+        return max(self.activations - 3 * self.largest_parameter * bool(self.info.sharding), 0)
+
+    def _size_settings(self) -> dict[str, str]:
+        """Returns the settings that make the footprint large, with their values."""
         sizes = {
             f"model.{key}": str(value).replace(" ", "")
             for key, value in self.experiment.model.options.items()
@@ -139,7 +152,7 @@ class Footprint:
         }
         if self.info.replicas > 1 and self.info.available is None and not self.info.sharding:
             sizes["parallel.devices"] = str(self.info.replicas)
-        if self._of_the_batch > self.state:
+        if self._batch_activations > self.state:
             sizes["train.batch_size"] = str(self.experiment.train.batch_size)
         return sizes
 
@@ -183,9 +196,9 @@ def _advice(
         factor = next((n for n in range(2, rows + 1) if rows % n == 0), None)
         if factor and accumulation:
             remedies.append(f"train.accumulate={factor * train.accumulate} or more")
-        halves = [x for x in ("bf16", "fp16") if x in info.capabilities]
-        if halves and train.precision not in halves:
-            remedies.append(f"half precision, with train.precision={halves[0]}")
+        half_precisions = [x for x in ("bf16", "fp16") if x in info.capabilities]
+        if half_precisions and train.precision not in half_precisions:
+            remedies.append(f"half precision, with train.precision={half_precisions[0]}")
         if (remat := experiment.model.options.get("remat")) is not True:
             how = "nnx.remat in the model's code" if remat is None else "model.remat=true"
             remedies.append(f"rematerialisation, with {how}")

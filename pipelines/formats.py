@@ -1,4 +1,4 @@
-"""Writing tables and figures, so that users' text stays text."""
+"""Writing tables and figures, in which users' text is never read as a formula or as markup."""
 
 import csv
 import importlib
@@ -26,13 +26,13 @@ _LOADING = threading.Lock()
 def as_csv(columns: Sequence[str], rows: Rows) -> str:
     """Returns a table as CSV, with text escaped that a spreadsheet would run as a formula."""
 
-    def inert(value: object) -> object:
+    def escaped(value: object) -> object:
         is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
         is_number = is_formula and re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", str(value))
         return f"'{value}" if is_formula and not is_number else value
 
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in (columns, *rows))
+    csv.writer(text, lineterminator="\n").writerows(map(escaped, row) for row in (columns, *rows))
     return text.getvalue()
 
 
@@ -57,7 +57,7 @@ def as_markdown(columns: Sequence[str], rows: Rows) -> str:
 
 def load_matplotlib() -> None:
     """Imports Matplotlib. A thread may call it early, so that the first figure need not wait."""
-    with _LOADING:  # two threads in its circular imports could each find the other's half done
+    with _LOADING:  # its imports are circular, so two threads could see half-imported modules
         importlib.import_module("matplotlib.figure")
         importlib.import_module("matplotlib.backends.backend_agg")
 

@@ -1,4 +1,4 @@
-"""What a run is judged by. It is found from the task, and stored in the run's tags."""
+"""The metrics that a run is judged by. The task gives them, and the run's tags store them."""
 
 import json
 import re
@@ -27,18 +27,21 @@ class Goal:
 
     @classmethod
     def of(cls, tags: Mapping[str, str], settings: Mapping[str, object]) -> "Goal":
-        """A run's. One without these tags is a classifier, and has its monitor in its settings."""
+        """Reads a run's goal from its tags.
+
+        A run without these tags is a classifier, whose settings give the monitored metric.
+        """
         if f"{TAG_PREFIX}monitor" in tags:
             monitor, headline, directions = (tags[TAG_PREFIX + name] for name in cls.__match_args__)
             return cls(monitor, headline, json.loads(directions))
         monitor = str(settings.get("train.monitor"))
         monitor = "accuracy" if monitor == "None" else monitor
-        own = {
+        custom = {
             found[1]: best
             for key, best in settings.items()
             if (found := re.fullmatch(r"metrics\.(.+)\.best", key))
         }
-        return cls(monitor, "accuracy", {monitor: usual_direction(monitor)} | own)  # type: ignore[arg-type]
+        return cls(monitor, "accuracy", {monitor: usual_direction(monitor)} | custom)  # type: ignore[arg-type]
 
     @property
     def tags(self) -> dict[str, str]:
@@ -51,5 +54,5 @@ class Goal:
 
     @property
     def sign(self) -> int:
-        """Times a monitored score, larger is better."""
+        """The factor, 1 or -1, that turns a monitored score into one where larger is better."""
         return SIGNS[self.direction]

@@ -14,7 +14,7 @@ from ropeway.errors import UserError
 
 
 def download(key: str, name: str, files: Sequence[str], revision: str | None = None) -> Path:
-    """Returns the cached folder with those of the files that a repository has.
+    """Downloads those of `files` that a repository has, and returns their cached folder.
 
     The folder's name is the revision. `key` is the setting that names the repository.
     """
@@ -45,5 +45,5 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def write_json(file: Path, content: dict[str, Any]) -> None:
-    """Writes an object as the hub's files have it."""
+    """Writes an object as JSON, formatted like the hub's files."""
     file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

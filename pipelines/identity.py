@@ -1,4 +1,4 @@
-"""What makes two runs the same experiment. Resume, reproduce, sweeps and reuse all ask here."""
+"""What makes two runs the same experiment, for resume, reproduce, sweeps and reuse."""
 
 import hashlib
 import json
@@ -9,8 +9,8 @@ from typing import Any
 from ropeway.conf.job import Job
 from ropeway.conf.schema import Config, Experiment, flattened, targets_in
 
-# Where a run is recorded and carried out, what other settings hold again,
-# and what the data's own hash speaks for.
+# Prefixes of the settings that are left out of an identity. They say where a run is recorded or
+# executed, or their effect already shows in other settings or in the data's hash.
 INCIDENTAL = (
     "tracking.",
     "launcher.",
@@ -27,9 +27,7 @@ INCIDENTAL = (
     "dataset.skip_unreadable",
 )
 _PLACEMENT = ("device.", "parallel.", "callbacks", "train.deterministic", "debug.nans")
-
-
-REPETITIONS = ("seed", "dataset.fold")  # runs that differ only in these try one setting
+REPETITIONS = ("seed", "dataset.fold")  # runs that differ only in these repeat one experiment
 _RUN_TIME_VALUES = ("seed", "optimizer.lr", "train.label_smoothing")
 
 
@@ -37,27 +35,29 @@ _RUN_TIME_VALUES = ("seed", "optimizer.lr", "train.label_smoothing")
 class Identity:
     """All that a run's result depends on: its settings, data, inputs, code and device.
 
-    Two runs with the same identity give the same result, but for rounding.
+    Two runs with the same identity give the same result, up to rounding.
     """
 
     settings: str
     data: str
     inputs: str  # other runs' outputs, pretrained weights, and what is to be predicted
-    code: str  # Ropeway's. The user's is known only once the job has run: see `tracking.code`
-    device: str  # the one really used, and how many
-    kernels: str = ""  # any that the device uses in place of its compiler's
+    code: str  # Ropeway's only; the user's code is known once the job has run: see `tracking.code`
+    device: str  # the device that is really used, and the number of them
+    kernels: str = ""  # any kernels that replace those of the device's compiler
 
     @classmethod
     def of(cls, tags: Mapping[str, str]) -> "Identity":
-        return cls(*(tags.get(f"identity.{part.name}", "") for part in fields(cls)))
+        """Reads a run's identity from its tags. A missing component is the empty string."""
+        return cls(*(tags.get(f"identity.{field.name}", "") for field in fields(cls)))
 
     @property
     def tags(self) -> dict[str, str]:
-        return {f"identity.{part}": value for part, value in vars(self).items()}
+        return {f"identity.{component}": value for component, value in vars(self).items()}
 
     def changes(self, later: "Identity") -> list[str]:
+        """Returns the names of the components that differ in a later identity."""
         changed = differences(vars(self), vars(later))
-        if "device" in changed:  # which has other kernels as a matter of course
+        if "device" in changed:  # another device implies other kernels
             changed.pop("kernels", None)
         return list(changed)
 
@@ -69,14 +69,15 @@ def settings(config: Experiment) -> dict[str, Any]:
 
 
 def stage_settings(job: Job, named: Collection[str]) -> dict[str, Any]:
-    """Returns the settings that a stage depends on, given the parameters that it takes.
+    """Returns the settings that a stage depends on, given the names of its parameters.
 
-    Those that other stages' outputs fill are left out, as they count among its inputs.
+    Settings that are filled from other stages' outputs are left out, as they count as inputs.
     """
     sections = {*named} - {"pipeline", "from_run", "input"}
     sections |= {*Experiment.model_fields} if "experiment" in named else set()
     sections |= {"device", "parallel"} if "target" in named else set()
-    pipeline = job.config.pipeline  # a stage's name in it changes nothing
+    pipeline = job.config.pipeline
+    # The stage's name is left out, as it does not affect the result.
     own = pipeline.stage.model_dump(mode="json") | pipeline.model_dump(include={"reference"})
     given = {key: x for key, x in settings(job.config).items() if key.split(".")[0] in sections}
     return {k: x for k, x in (given | flattened(own, "pipeline.")).items() if k not in job.inputs}
@@ -90,7 +91,7 @@ def targets(settings: Mapping[str, Any]) -> tuple[str, ...]:
 def experiment_settings(config: Config) -> dict[str, Any]:
     """Returns the settings that define the experiment, whichever device it runs on.
 
-    Those left out change a result only by rounding, or by where training stops.
+    The settings that are left out affect only rounding, or the step at which training stops.
     """
     return {key: value for key, value in settings(config).items() if not key.startswith(_PLACEMENT)}
 

@@ -11,23 +11,24 @@ from types import FrameType
 from ropeway.errors import Interrupted
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-_SHOW_CURSOR = "\x1b[?25h"  # which a progress bar hides
+_SHOW_CURSOR = "\x1b[?25h"  # a progress bar hides the cursor
 
 
 @dataclass
 class Deferral:
     """The record of a signal that came during a `deferred` block."""
 
-    signal_number: int = 0  # that came in the meantime
+    signal_number: int = 0  # 0 until a signal comes
 
 
 _deferrals: list[Deferral] = []
 
 
 def handle_signals() -> None:
-    """Makes Ctrl-C, SIGTERM and SIGHUP raise `Interrupted`. A second Ctrl-C ends at once."""
+    """Makes Ctrl-C, SIGTERM and SIGHUP raise `Interrupted`. A second Ctrl-C kills the process."""
     for number in _SIGNALS:
-        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
+        is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_nohup:
             signal.signal(number, _interrupt)
 
 
@@ -73,7 +74,10 @@ def _interrupt(number: int, _frame: FrameType | None) -> None:
 
 
 def _leave_closed_output() -> None:
-    """Printing to a closed terminal, or to a pipe that went with it, would fail the save."""
+    """Redirects a closed standard output or error to /dev/null, so that printing cannot fail.
+
+    After a hangup, a failed print would otherwise stop the checkpoint from being saved.
+    """
     streams = select.poll()
     for descriptor in 1, 2:
         streams.register(descriptor, select.POLLHUP | select.POLLERR)

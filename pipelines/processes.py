@@ -18,13 +18,13 @@ from ropeway.interpreter import collect_garbage_rarely
 from ropeway.pipelines.interrupts import handle_signals
 
 Result = TypeVar("Result")
-# Libraries only, so that each worker reads Ropeway's code and the user's as they are by then.
-# None of them starts JAX's back end or a thread.
+# The fork server loads only libraries, so that each new worker reads the current text of Ropeway's
+# code and the user's. None of these libraries starts JAX's back end or a thread.
 _PRELOADED = """
 hydra.utils pydantic.main rich.progress jax flax.nnx optax orbax.checkpoint
 matplotlib.figure matplotlib.backends.backend_agg
 """
-_LONGEST_TMPDIR = 70  # in which the fork server's socket has a path of at most 107 bytes
+_LONGEST_TMPDIR = 70  # bytes, so that the path of the fork server's socket stays within 107
 
 
 def usable_cores() -> int:
@@ -44,7 +44,10 @@ class Worker:
     """A child process that takes one call at a time, and ends when its parent does."""
 
     def __init__(self, environment: dict[str, str] | None = None, *, warm: bool = False) -> None:
-        """A `warm` one is forked from a server that has loaded the libraries, and ends with us."""
+        """Starts the process. A `warm` worker is forked from a server with the libraries loaded.
+
+        That fork server ends when this process does.
+        """
         # Never forked from this process, because a fork of one with threads can deadlock.
         context = multiprocessing.get_context("forkserver" if warm and _can_fork() else "spawn")
         multiprocessing.set_forkserver_preload(_PRELOADED.split())
@@ -58,29 +61,31 @@ class Worker:
 
     @property
     def is_sound(self) -> bool:
-        """Whether it has neither died nor been told to stop."""
+        """Whether the worker has neither died nor been told to stop."""
         if self.is_busy:
             return True
         stopped = isinstance(self._last.exception(), BrokenExecutor | KeyboardInterrupt)
         return not stopped and psutil.pid_exists(self._pid.result())
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        """Starts a call in the worker, and returns the future of its result."""
         self._last = self._pool.submit(_interruptible, function, *arguments)
         return self._last
 
     def interrupt(self) -> None:
+        """Sends SIGTERM to the worker, if a call is running."""
         if self.is_busy and not self._pid.exception():
             with suppress(ProcessLookupError):
                 os.kill(self._pid.result(), signal.SIGTERM)
 
     def close(self) -> None:
-        """Interrupts a call that is still running, and waits for it to wind up."""
+        """Interrupts any call that is still running, and waits for the process to end."""
         self.interrupt()
         self._pool.shutdown()
 
 
 def _can_fork() -> bool:
-    """The libraries of macOS do not survive a fork."""
+    """Returns whether a fork server works here. The libraries of macOS do not survive a fork."""
     return sys.platform == "linux" and len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR
 
 
@@ -95,12 +100,15 @@ def _start(environment: dict[str, str]) -> None:
 
 
 def _interruptible(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Between calls there is nothing to save, and a signal ends the process without a traceback."""
+    """Calls a function, during which a signal raises `Interrupted`.
+
+    Between calls there is nothing to save, so SIGTERM ends the process without a traceback.
+    """
     handle_signals()
     try:
         return function(*arguments)
     finally:
-        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # as it is after an interruption
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # it stays ignored after a signal
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

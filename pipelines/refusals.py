@@ -1,4 +1,4 @@
-"""Settings that do not fit each other, the data or the task, refused by name."""
+"""Checks that refuse settings which do not fit each other, the data or the task."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import get_origin
@@ -38,7 +38,7 @@ def check_task_settings(
 ) -> None:
     """Refuses settings of the loss or of sampling that do not apply to the task.
 
-    `takes` has the parameters of the task's constructor and of its `losses`.
+    `takes` holds the parameter names of the task's constructor and of its `losses`.
     """
     train = experiment.train
     asked = {
@@ -71,9 +71,10 @@ def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]
 def check_model_reads(
     model: Component, input_shape: object, category_counts: Sequence[int]
 ) -> None:
-    """Refuses a dict of inputs for a model that reads one array, or only the dict of a table.
+    """Refuses a dict of inputs that the model cannot read.
 
-    The first kind has `input_shape` annotated as a tuple. The second takes `category_counts`.
+    A model whose `input_shape` is annotated as a tuple reads only one array. A model that takes
+    `category_counts` reads one array or a table's dict, and no other dict.
     """
     if not isinstance(input_shape, dict):
         return

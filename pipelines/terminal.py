@@ -1,4 +1,4 @@
-"""What the user sees. Markup is off, so that a name with brackets stays a name."""
+"""Printing to the terminal. Rich's markup is off, so that brackets in a name print as they are."""
 
 import functools
 import logging
@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 _PIPED_WIDTH = 400  # lines in a log file are not wrapped
-# All but the line break and the tab, and also those that turn the direction of text around.
+# Control characters other than line break and tab, and the marks that reverse text direction.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -31,13 +31,13 @@ def _one_line(text: str) -> str:
 def console(*, stderr: bool = False) -> Console:
     """Returns a Rich console, without markup, on the current standard output or error."""
     stream = sys.stderr if stderr else sys.stdout
-    stream = getattr(stream, "rich_proxied_file", stream)  # which a live display puts in between
+    stream = getattr(stream, "rich_proxied_file", stream)  # bypass a live display's proxy
     return _console_on(stream, stream.isatty())
 
 
 @functools.lru_cache(maxsize=4)
 def _console_on(stream: TextIO, is_terminal: bool) -> Console:
-    """One for each stream, so that what is printed goes above a live display and not into it."""
+    """Returns one console for each stream, so that output goes above any live display."""
     width = None if is_terminal else _PIPED_WIDTH
     return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
 
@@ -55,7 +55,7 @@ def write(text: str) -> None:
 
 
 class _Notices(logging.Handler):
-    """Prints what the packages below the terminal log, such as a device that is compiling."""
+    """A handler that prints the log messages of packages that may not import this module."""
 
     def emit(self, record: logging.LogRecord) -> None:
         (warn if record.levelno >= logging.WARNING else say)(record.getMessage())
@@ -75,8 +75,9 @@ def heading(text: str) -> None:
 def warn(text: str) -> None:
     """Prints a warning to standard error."""
     line = Text.assemble(("Warning: ", "bold yellow"), printable(text))
-    shares_the_screen = sys.stdout.isatty() and sys.stderr.isatty()  # with any live display
-    console(stderr=not shares_the_screen).print(line, soft_wrap=True)
+    # On a terminal, use standard output's console, so that the line goes above any live display.
+    is_terminal = sys.stdout.isatty() and sys.stderr.isatty()
+    console(stderr=not is_terminal).print(line, soft_wrap=True)
 
 
 def alert(title: str, text: str) -> None:
@@ -122,7 +123,7 @@ def cell(value: object) -> str:
 
 
 def command() -> str:
-    """Returns the command with which the user started Ropeway, for printing ones to paste."""
+    """Returns the command that the user started Ropeway with, to print commands to paste."""
     script = Path(sys.argv[0])
     if script.name == "run.py":
         return f"python {script}"
