@@ -65,7 +65,7 @@ def assign(
 
 
 def _add_tags(tree: DictConfig, key: str, value: Any) -> None:
-    """Any name is a tag's, and those of the command line join those of the files."""
+    """Merges an override's tags into those from the config files. A tag may have any name."""
     section = cast(dict[str, Any], OmegaConf.to_container(tree.tracking))
     name = key.removeprefix("tracking.tags").removeprefix(".")
     with open_dict(tree):
@@ -75,6 +75,7 @@ def _add_tags(tree: DictConfig, key: str, value: Any) -> None:
 
 
 def _indexes(key: str, name: str) -> bool:
+    """Returns whether `key` is an item of the list setting `name`, as in `model.widths.0`."""
     return key.removeprefix(f"{name}.").isdigit()
 
 

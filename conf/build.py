@@ -129,7 +129,7 @@ def _signature(target: Callable[..., Any]) -> inspect.Signature:
 
 
 def _built(value: Any, key: str) -> Any:
-    """The value with each `_target_` in it called. One without any is returned itself."""
+    """Returns the value with each nested `_target_` built, or the same object if it has none."""
     if not targets_in(value):
         return value
     if isinstance(value, list):

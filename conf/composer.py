@@ -1,4 +1,4 @@
-"""From overrides to a checked `Job`. It reads the config files through Hydra."""
+"""Turning overrides into a checked `Job`, with the config files that Hydra reads."""
 
 import logging
 import os
@@ -49,14 +49,16 @@ class Composer:
         self.loader = ConfigLoaderImpl(self._search_path.for_hydra)
         self._loaded: dict[tuple[str, ...], dict[str, Any]] = {}
         self._times: dict[Any, str] = {}  # so that `${now:...}` is the same in every trial
-        self._warnings: dict[str, bool] = {}  # and whether each has been shown
+        self._warnings: dict[str, bool] = {}  # each warning, and whether it has been shown
 
     @cached_property
     def groups(self) -> dict[str, list[str]]:
+        """The options of each config group."""
         names = set(self.loader.list_groups("")) - {"hydra"}
         return {name: self.loader.get_group_options(name) for name in sorted(names)}
 
     def job(self, overrides: Sequence[str], inherited: Inherited | None = None) -> Job:
+        """Composes and checks the job that these overrides describe."""
         tree, choices = self.tree(overrides, inherited)
         self.warn()
         config = _checked(tree, choices)
@@ -67,7 +69,8 @@ class Composer:
         if config.pipeline.reference:
             name = config.pipeline.reference.device
             reference = self._other_device("pipeline.reference.device", name, config.device)
-            reference = reference.model_copy(update={"native": False})  # so that they are checked
+            # The reference runs without native kernels, so that it is a check on them.
+            reference = reference.model_copy(update={"native": False})
         given = set(map(grammar.key_of, overrides))
         with hydra_mistakes():
             unswept = [key for key in map(grammar.key_of, swept_in_files(tree)) if key not in given]
@@ -78,30 +81,33 @@ class Composer:
         return job
 
     def warn(self) -> None:
-        """Says, once, what has no effect in the configs that were read so far."""
+        """Logs each warning about the configs read so far, unless it was logged before."""
         for text in [text for text, was_shown in self._warnings.items() if not was_shown]:
             _logger.warning(text)
             self._warnings[text] = True
 
     def tracking(self, overrides: Sequence[str]) -> TrackingConfig:
-        """Where the store is. The rest of the config may not be whole without a stored run's."""
+        """Returns the `tracking` section alone, which says where the store is.
+
+        The other sections are not checked, as they may be incomplete without a stored run's config.
+        """
         try:
             section = self.tree(overrides)[0].tracking
             with open_dict(section):
-                section.tags, section.note = {}, None  # which may refer to any other setting
+                section.tags, section.note = {}, None  # these may refer to any other setting
             return TrackingConfig.model_validate(_resolved(section))
         except ValidationError as error:
             raise invalid_value(error, "tracking") from error
 
     def setting(self, key: str, overrides: Sequence[str]) -> Any:
-        """One value, unchecked, where the others cannot be composed yet."""
+        """Returns one setting, unchecked, for use before the whole job can be composed."""
         with hydra_mistakes():
             return OmegaConf.select(self.tree(overrides)[0], key)
 
     def tree(
         self, overrides: Sequence[str], inherited: Inherited | None = None
     ) -> tuple[DictConfig, dict[str, str]]:
-        """The unresolved config, and the option chosen in each group."""
+        """Returns the unresolved config, and the option chosen in each group."""
         for line in filter(grammar.is_sweep, overrides):
             raise UserError(
                 f"{line} has several values. Add -m to sweep, or write a list as [a,b]."
@@ -135,12 +141,12 @@ class Composer:
         return tree, choices
 
     def _load(self, selections: Sequence[str]) -> tuple[DictConfig, dict[str, str], HydraSettings]:
-        """Files are read once for each selection, as Hydra takes a tenth of a second over it."""
+        """Reads the files that the selections choose, and caches them: Hydra takes 0.1 seconds."""
         lines = tuple(self._as_hydra_wants(line, selections) for line in selections)
         if lines not in self._loaded:
             try:
                 whole = self.loader.load_configuration(self.name, list(lines), RunMode.RUN)
-            except (AssertionError, AttributeError, KeyError) as error:  # of its own section
+            except (AssertionError, AttributeError, KeyError) as error:  # a bad `hydra` section
                 raise UserError(
                     f"Hydra cannot apply a setting under `hydra` ({error!r}). Remove it: values to "
                     "sweep follow -m, and variables are set in the shell."
@@ -159,9 +165,10 @@ class Composer:
         return tree, hydra.choices, hydra
 
     def _as_hydra_wants(self, line: str, selections: Sequence[str]) -> str:
-        """`experiment` and `debug` are chosen with or without a `+`, as Hydra projects differ.
+        """Adds or drops the `+` of `experiment=` and `debug=`, so that both forms work.
 
-        `debug` is not among the defaults, so that an experiment's own may have it.
+        Hydra projects differ in which form they use. `debug` is not in the defaults list, so that
+        an experiment's own defaults list may have it.
         """
         if line.startswith("+experiment="):
             return line.lstrip("+")
@@ -172,12 +179,12 @@ class Composer:
         return "+" * (not is_chosen) + line.lstrip("+")
 
     def _hidden_files(self, selections: Sequence[str]) -> list[str]:
-        """A warning for each of the project's files in whose place a shipped one was read."""
-        if not (twins := self._search_path.hidden):
+        """Returns a warning for each project file that a shipped file of the same name hides."""
+        if not (hidden := self._search_path.hidden):
             return []
         used = self.loader.compute_defaults_list(self.name, list(selections), RunMode.RUN).defaults
         warnings = []
-        for name in sorted(twins & {f"{default.config_path}.yaml" for default in used}):
+        for name in sorted(hidden & {f"{default.config_path}.yaml" for default in used}):
             if getattr(self.loader.repository.load_config(name), "provider", "") == "main":
                 fix = "Rename it, or add --config-dir conf."
                 if name == "config.yaml":
@@ -186,7 +193,7 @@ class Composer:
         return warnings
 
     def _drop_settings_of_replaced_options(self, tree: DictConfig, selections: list[str]) -> None:
-        """With `experiment=X dataset=Y`, what X set for its own dataset alone no longer applies."""
+        """With `experiment=X dataset=Y`, drops the keys that X set and that dataset Y lacks."""
         recipe = [line for line in selections if grammar.key_of(line) == "experiment"]
         _, recipe_choices, _ = self._load(recipe)
         plain, choices, _ = self._load([line for line in selections if line not in recipe])
@@ -197,7 +204,7 @@ class Composer:
                         del tree[group][key]
 
     def _other_device(self, key: str, name: str, requested: DeviceConfig) -> DeviceConfig:
-        """The device `name`, with the settings that it shares with the requested one."""
+        """Returns the config of device `name`, with the requested device's values for its keys."""
         if name not in self.groups["device"]:
             raise unknown_option(key, name, self.groups["device"])
         tree, _ = self.tree([f"device={name}"])
@@ -207,7 +214,10 @@ class Composer:
 
 
 def selects(line: str, groups: dict[str, list[str]]) -> bool:
-    """Returns whether Hydra needs this override while it picks files, rather than after."""
+    """Returns whether an override chooses a group's option or a `hydra` setting.
+
+    Hydra needs such a selection while it picks the files. Other overrides are applied afterwards.
+    """
     key = grammar.key_of(line)
     group = key.split("@")[0].split("/")[0]
     return key.startswith(("hydra.", "hydra/")) or (group in groups and "{" not in line)

@@ -13,8 +13,8 @@ from ropeway.conf.overrides import as_line, escaped, key_of
 from ropeway.conf.schema import flattened
 
 ABSENT = "(none)"
-_SHARED = Path(__file__).with_name("config.yaml")
-# They say where a run was recorded and started, or follow from the group's option.
+_BASE_CONFIG = Path(__file__).with_name("config.yaml")
+# These keys say where a run was recorded and started, or follow from a group's option.
 _LEFT_OUT = ("tracking", "sweep", "launcher", "pipeline.stages", "device.fallback")
 
 
@@ -24,7 +24,7 @@ class Difference(NamedTuple):
     key: str
     stored: Any
     composed: Any
-    override: str  # which gives the stored value
+    override: str  # the override that restores the stored value
 
 
 def differences(
@@ -33,7 +33,10 @@ def differences(
     stored: Mapping[str, Any],
     choices: Mapping[str, str],
 ) -> list[Difference]:
-    """Returns the groups, and then the settings within the stored options, that differ."""
+    """Returns where a stored config differs from the one that `overrides` compose.
+
+    Groups with another option come first. Settings follow, compared under the stored options.
+    """
     chosen = composer.tree(overrides)[1]
     found = [
         Difference(group, x, chosen.get(group, ABSENT), f"{group}={x}")
@@ -42,17 +45,17 @@ def differences(
     ]
     regrouped = {x.key for x in found}
     lines = [x for x in overrides if key_of(x) not in regrouped] + [x.override for x in found]
-    then = flattened(dict(stored))
-    required = OmegaConf.missing_keys(composer.tree(lines)[0]) & then.keys()
-    found += [_setting(key, then[key], ABSENT, "") for key in sorted(required)]
+    stored_values = flattened(dict(stored))
+    required = OmegaConf.missing_keys(composer.tree(lines)[0]) & stored_values.keys()
+    found += [_setting(key, stored_values[key], ABSENT, "") for key in sorted(required)]
     job = composer.job([*lines, *(x.override for x in found if x.key in required)])
     now = flattened(redacted(job.config.model_dump(mode="json")))
-    for key, value in then.items():
+    for key, value in stored_values.items():
         if not _is_left_out(key) and value != now.get(key, ABSENT) and value != {}:
             found.append(_setting(key, value, now.get(key, ABSENT), "" if key in now else "++"))
     # A key that only a newer Ropeway has, or that is unset, changes nothing.
-    shared = flattened(yaml.safe_load(_SHARED.read_text()))
-    is_set = (key for key, value in now.items() if key not in shared and value not in (None, {}))
+    base = flattened(yaml.safe_load(_BASE_CONFIG.read_text()))
+    is_set = (key for key, value in now.items() if key not in base and value not in (None, {}))
     added = (_first_absent(key, stored) for key in is_set)
     for key in dict.fromkeys(filter(None, added)):
         if not _is_left_out(key):
@@ -61,7 +64,10 @@ def differences(
 
 
 def _first_absent(key: str, config: Any) -> str | None:
-    """The shortest start of a dotted key that a nested config lacks."""
+    """Returns the shortest prefix of a dotted key that a nested config lacks.
+
+    It returns None if the config has the key, or lacks the whole top-level section.
+    """
     for depth, name in enumerate(names := key.split(".")):
         if not isinstance(config, Mapping):
             return None
@@ -72,7 +78,7 @@ def _first_absent(key: str, config: Any) -> str | None:
 
 
 def _setting(key: str, stored: Any, composed: Any, prefix: str) -> Difference:
-    is_secret = "${oc.env:" in str(stored)  # which is to be read from the environment again
+    is_secret = "${oc.env:" in str(stored)  # left unescaped, so that it is read again
     line = as_line(prefix + key, stored if is_secret else each_text(escaped, stored))
     return Difference(key, stored, composed, line)
 

@@ -1,4 +1,4 @@
-"""The `hydra` section of a config: what Ropeway follows of it, and what it has in its place."""
+"""The `hydra` section of a config: the settings that Ropeway follows, ignores or refuses."""
 
 import copy
 import functools
@@ -31,7 +31,7 @@ _FOLLOWED = (
 )
 _FOLDERS = "Each run gets a folder of its own in tracking.dir."
 _LOGGING = "Ropeway does not set up Python's logging. Call logging.basicConfig in your own code."
-# To go on without these would change what is computed, or where.
+# Ignoring these would change what is computed, or where.
 _REFUSED = {
     "sweeper._target_": PLUGINS["hydra/sweeper"],
     "launcher._target_": PLUGINS["hydra/launcher"],
@@ -52,6 +52,7 @@ _WITHOUT_EFFECT = {
     "hydra_logging": _LOGGING,
     "verbose": _LOGGING,
 }
+# These have no value while a config is composed.
 _UNKNOWN_EARLY = {
     "runtime.output_dir": f"{_FOLDERS} A callback saves files there with run.artifact.",
     "job.num": "A trial's number is its tag sweep.number. For a seed, sweep 'seed=range(N)'.",
@@ -74,7 +75,10 @@ class HydraSettings:
         return {group: str(x) for group, x in chosen.items() if x and "hydra/" not in group}
 
     def warnings(self) -> Iterator[str]:
-        """Yields a sentence for each changed setting that has no effect, or refuses it."""
+        """Yields a warning for each changed setting that has no effect.
+
+        It raises `UserError` for a setting that cannot safely be ignored.
+        """
         defaults = _defaults()
         changed = [
             key
@@ -85,13 +89,13 @@ class HydraSettings:
             if refused := _below(key, _REFUSED):
                 name = key.replace("._target_", "")
                 raise UserError(f"Ropeway does not use hydra.{name}. {_REFUSED[refused]}")
-        if self.section["job"]["chdir"] is False:  # which is what Ropeway does
+        if self.section["job"]["chdir"] is False:  # Ropeway never changes the folder anyway
             changed.remove("job.chdir")
         for name in dict.fromkeys(_below(key, _WITHOUT_EFFECT) or key for key in changed):
             yield f"hydra.{name} has no effect. {_WITHOUT_EFFECT.get(name, 'Remove it.')}"
 
     def attach(self, tree: DictConfig, choices: Mapping[str, str], lines: Sequence[str]) -> None:
-        """Lets `${hydra:...}` in the tree read this section, as these overrides leave it."""
+        """Lets `${hydra:...}` in the tree read this section, updated with these overrides."""
         own = [escaped(line) for line in lines if not key_of(line).startswith(("hydra.", "hydra/"))]
         form = self.section["job"]["config"]["override_dirname"]
         named = [x for x in own if key_of(x) not in form["exclude_keys"]]
@@ -103,7 +107,7 @@ class HydraSettings:
 
 
 def resolve(path: str, *, _root_: DictConfig) -> Any:
-    """Returns the value of `${hydra:PATH}`. Hydra's own resolver gives None for what it lacks."""
+    """Returns the value of `${hydra:PATH}`. Unlike Hydra's resolver, it refuses a missing value."""
     whole = cast(dict[str, Any], OmegaConf.to_container(_root_))
     tree = OmegaConf.create(whole | {"hydra": OmegaConf.get_cache(_root_)[_CACHE]})
     OmegaConf.get_cache(tree).update(OmegaConf.get_cache(_root_))
@@ -127,6 +131,7 @@ def asks_for_a_sweep(tree: DictConfig) -> bool:
 
 
 def _below(key: str, names: Mapping[str, str] | Sequence[str]) -> str | None:
+    """Returns the first of `names` that is this dotted key or one of its parents, or None."""
     return next((name for name in names if f"{key}.".startswith(f"{name}.")), None)
 
 

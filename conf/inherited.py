@@ -19,7 +19,7 @@ _KEPT_WITH_THE_WEIGHTS = (
 )
 # The sections of a stored config that `from_run` takes as the defaults.
 INHERITED_WITH_WEIGHTS = tuple(name for name in Experiment.model_fields if name != "debug")
-# What a config means that was stored before these sections existed.
+# The values of these sections for a config that was stored before they existed.
 FIRST_RELEASE: dict[str, Any] = {
     "task": {"_target_": "ropeway.pipelines.tasks.classification.Classification"},
     "legacy": list(get_args(Legacy)),
@@ -43,7 +43,7 @@ def refuse_changes_to_stored_model(overrides: Sequence[str]) -> None:
 
 
 def refuse_changes_to_resolved_vars(overrides: Sequence[str], inherited: Inherited) -> None:
-    """Refuses an override of inherited `vars`, as the settings that use them hold their values."""
+    """Refuses an override of inherited `vars`: the settings that used them are resolved already."""
     for key in map(key_of, overrides):
         if key.split(".")[0] == "vars" and inherited.sections.get("vars"):
             raise UserError(

@@ -1,4 +1,4 @@
-"""A checked config, with all else that composing it has found out."""
+"""A checked config, together with the choices and overrides that it was composed from."""
 
 from dataclasses import dataclass, field, replace
 
@@ -16,17 +16,17 @@ class Job:
     devices: dict[str, DeviceConfig]  # the requested device, then its fallbacks
     reference: DeviceConfig | None  # the device that pipeline.reference names
     stages: dict[str, "StageJob"] = field(default_factory=dict)  # in an order that can run
-    inputs: dict[str, str] = field(default_factory=dict)  # of a stage: each key's artifact URI
-    unswept_keys: tuple[str, ...] = ()  # of hydra.sweeper.params, which no override has set
+    inputs: dict[str, str] = field(default_factory=dict)  # a stage's artifact URIs, by config key
+    unswept_keys: tuple[str, ...] = ()  # the keys in hydra.sweeper.params that no override sets
 
     @property
     def reference_to_start(self) -> ReferenceConfig | None:
-        """Unless it is one CPU device, which JAX has in every process."""
+        """The reference device, or None if there is none or it is one CPU, which JAX always has."""
         wanted = self.config.pipeline.reference
         return None if wanted and (wanted.device, wanted.devices) == ("cpu", 1) else wanted
 
     def with_threads(self, threads: int | None) -> "Job":
-        """With this many CPU threads, unless it has a number of its own."""
+        """Returns the job with this many CPU threads, unless it sets `device.threads` itself."""
         if threads is None or self.config.device.threads:
             return self
         devices = {
@@ -41,12 +41,12 @@ class StageJob:
     """One stage of a pipeline: its job, the outputs it takes, and the stages it waits for."""
 
     job: Job  # with a placeholder for each input
-    inputs: dict[str, tuple[str, str]]  # a key of its config, and the stage and output that fill it
+    inputs: dict[str, tuple[str, str]]  # by config key: the stage and the output that fill it
     after: tuple[str, ...]
-    sources: dict[str, str] = field(default_factory=dict)  # a key, and the pipeline's that sets it
+    sources: dict[str, str] = field(default_factory=dict)  # by key: the pipeline setting behind it
 
     def located(self, error: RopewayError, name: str) -> RopewayError:
-        """The error with the stage's name, and with the setting that the user can change."""
+        """Returns the error with the stage's name, and the pipeline setting that causes it."""
         hints = [
             f"pipeline.{x} sets {key}." for key, x in self.sources.items() if key in str(error)
         ]

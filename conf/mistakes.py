@@ -72,7 +72,7 @@ def _initials(name: str) -> str:
 def invalid_value(error: ValidationError, prefix: str = "") -> UserError:
     """Returns pydantic's first complaint as an error that names the setting and its value."""
     problem = error.errors()[0]
-    names = [part for part in problem["loc"] if isinstance(part, str) and "[" not in part]
+    names = [name for name in problem["loc"] if isinstance(name, str) and "[" not in name]
     key = ".".join([prefix, *names] if prefix else names)
     context = problem.get("ctx", {})
     match problem["type"]:

@@ -30,7 +30,7 @@ _FREE_TEXT = re.compile(
     r"\+*(from_run|input|model\.pretrained|tracking\.(experiment|run_name)|.*\.(path|uri|address|coordinator|dir|python|output|decimal))"
     r"|\+*(dataset\.tokenizer|tracking\.tags\.[^.]+)"
 )
-# Prose, in which ${...} means itself, and so does a quotation mark unless two enclose all of it.
+# Keys that take prose. There, ${...} is literal, and so are quotes unless they enclose the value.
 _PROSE = re.compile(r"\+*((pipeline|task)\.prompt|tracking\.note)")
 _QUOTED = r""""(\\.|[^"\\])*"|'(\\.|[^'\\])*'"""
 
@@ -72,12 +72,12 @@ def with_text_quoted(line: str, *, sweeping: bool) -> str:
         not _FREE_TEXT.fullmatch(key) or value in ("", "null") or value[0] in "'\"" or "${" in value
     ):
         return line
-    parts = value.split(",") if sweeping and key_of(line) != "tracking.note" else [value]
-    return f"{key}={','.join(map(quoted, parts))}"
+    values = value.split(",") if sweeping and key_of(line) != "tracking.note" else [value]
+    return f"{key}={','.join(map(quoted, values))}"
 
 
 def as_typed(line: str) -> str:
-    """Returns an override without the quotes that `with_text_quoted` would give it again."""
+    """Returns an override without its quotes, if `with_text_quoted` would add them again."""
     key, _, value = line.partition("=")
     bare = f"{key}={value[1:-1]}"
     is_same = all(with_text_quoted(bare, sweeping=x) == line for x in (False, True))
@@ -99,7 +99,7 @@ def parse(line: str) -> Override:
 
 
 def _sort(*values: Any, sweep: Any = None, reverse: bool = False, **named: Any) -> Any:
-    """Hydra's `sort`, which turns a range around wrongly unless its step divides its span."""
+    """Replaces Hydra's `sort`, which reverses a range wrongly unless the step divides the span."""
     given = sweep or (values[0] if len(values) == 1 else None)
     if not isinstance(given, RangeSweep):
         return grammar_functions.sort(*values, sweep=sweep, reverse=reverse, **named)

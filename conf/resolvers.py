@@ -20,12 +20,15 @@ def register_resolvers() -> None:
 
 
 def _outside_jobs(value: Sequence[str], *, _root_: DictConfig) -> list[str] | None:
+    """Returns the list, or None inside a scheduled job or with a remote launcher."""
     return None if job_variable() or _root_.launcher.remote else list(value)
 
 
 def _same_for_each(keys: Sequence[str] | str | None, value: Any) -> dict[str, Any]:
+    """Returns a dict that gives each of the keys the same value."""
     return dict.fromkeys([keys] if isinstance(keys, str) else keys or (), value)
 
 
 def _if_among(key: str, keys: Sequence[str] | str | None, value: Any) -> Any:
+    """Returns `value` if `key` is one of `keys`, and otherwise None."""
     return _same_for_each(keys, value).get(key)

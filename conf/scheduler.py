@@ -1,4 +1,7 @@
-"""Whether this process is part of a scheduled job, whose allocation a fallback would waste."""
+"""Reading from the environment whether this process runs in a cluster's scheduled job.
+
+In such a job, falling back to another device would waste the allocation.
+"""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Where config files are looked for, and which of two with one name is read."""
+"""Where config files are looked for, and which file wins if two have the same name."""
 
 import tempfile
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from hydra.core.config_search_path import SearchPathQuery
 from ropeway.errors import UserError
 
 _SHIPPED = Path(__file__).resolve().parent
-# The first release's options, which win over a project's. No later one may, since a project that
-# had a file of its name would then train something else.
+# The first release's options, which win over a project's files. An option that was added later must
+# not win, or a project that already had a file of that name would train something else.
 _FIRST_RELEASE = {
     ".": "config",
     "dataset": "cifar10 cifar100 csv digits fashion_mnist idx image_folder mnist npz synthetic",
@@ -31,7 +31,11 @@ _FIRST_RELEASE = {
 
 
 class SearchPath:
-    """The folders of a command's flags, then Ropeway's options, then the project's `conf`."""
+    """The config folders by priority: those from flags, Ropeway's own, and the project's `conf`.
+
+    As an exception, a project's file wins over a shipped option that is newer than the first
+    release.
+    """
 
     def __init__(self, folders: Iterable[str]) -> None:
         self.for_hydra = create_config_search_path("pkg://ropeway.conf")
@@ -51,13 +55,13 @@ class SearchPath:
     def _add_project(self, project: Path) -> None:
         self.for_hydra.append("project", f"file://{project}", SearchPathQuery("main"))
         self.has_own_files = True
-        own = [file.relative_to(project) for file in project.rglob("*.yaml")]
-        twins = [name for name in own if (_SHIPPED / name).exists()]
+        files = [file.relative_to(project) for file in project.rglob("*.yaml")]
+        clashing = [name for name in files if (_SHIPPED / name).exists()]
         self.hidden = {
-            str(x) for x in twins if x.stem in _FIRST_RELEASE.get(str(x.parent), "").split()
+            str(x) for x in clashing if x.stem in _FIRST_RELEASE.get(str(x.parent), "").split()
         }
-        if newer := [name for name in twins if str(name) not in self.hidden]:
-            # Hydra ranks whole folders, so these files get one of their own.
+        if newer := [name for name in clashing if str(name) not in self.hidden]:
+            # Hydra ranks whole folders, so these files get a folder of their own.
             self._links = tempfile.TemporaryDirectory()
             for name in newer:
                 (link := self._links.name / name).parent.mkdir(exist_ok=True)

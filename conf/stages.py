@@ -44,8 +44,8 @@ def stage_jobs(
         inputs = {_config_key(key): _reference(text) for key, text in wiring.inputs.items()}
         trainer = stages[inputs["from_run"][0]].job if "from_run" in inputs else None
         if trainer and "dataset" not in wiring.overrides:  # its data may be a stage's output
-            theirs = stages[inputs["from_run"][0]].inputs
-            inputs = {key: x for key, x in theirs.items() if key.startswith("dataset.")} | inputs
+            upstream = stages[inputs["from_run"][0]].inputs
+            inputs = {key: x for key, x in upstream.items() if key.startswith("dataset.")} | inputs
         if whole.config.from_run and name == replaced:  # later stages take that run's settings
             wiring = wiring.model_copy(update={"overrides": {}})
         try:
@@ -57,7 +57,7 @@ def stage_jobs(
 
 
 def _sources(declared: Any) -> dict[str, str]:
-    """For each of a stage's overrides, the first of the pipeline's settings that it refers to."""
+    """Returns the first pipeline setting that each of a stage's overrides refers to, by key."""
     overrides = declared.get("overrides") if isinstance(declared, dict) else None
     return {
         key: found[1]
@@ -88,7 +88,7 @@ def _config_key(key: str) -> str:
 
 
 def _ordered(wirings: dict[str, Wiring]) -> list[str]:
-    """As they are written, as far as their references allow."""
+    """Returns the stages' names in their written order, as far as their dependencies allow."""
     needs = {
         name: [*(_reference(text)[0] for text in wiring.inputs.values()), *wiring.after]
         for name, wiring in wirings.items()
@@ -111,7 +111,7 @@ def _ordered(wirings: dict[str, Wiring]) -> list[str]:
 
 
 def _lines(overrides: dict[str, Any], groups: Sequence[str], prefix: str = "") -> list[str]:
-    """`{a: {b: 1}}` as `a.b=1`. Below a section's setting, a mapping is that setting's value."""
+    """Turns `{a: {b: 1}}` into `a.b=1`. A mapping nested any deeper stays one setting's value."""
     lines = []
     for key, value in overrides.items():
         if isinstance(value, dict) and "." not in prefix + key:
@@ -133,7 +133,10 @@ def _job(
     compose: Compose,
     groups: Sequence[str],
 ) -> Job:
-    """The whole pipeline's config is its defaults; with weights, their `trainer`'s experiment."""
+    """Composes one stage's job, with the whole pipeline's config as its defaults.
+
+    A stage that takes weights from another stage also inherits the experiment of that `trainer`.
+    """
     own = _lines(wiring.overrides, groups)
     sections, choices = whole.config.model_dump(mode="json"), dict(whole.choices)
     for key in "pipeline", "from_run", "input":

@@ -20,7 +20,8 @@ def asks_for_a_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
 def sweep_overrides(composer: Composer, overrides: Sequence[str]) -> list[str]:
     """Returns a sweep's overrides: `hydra.sweeper.params` and then the command's own.
 
-    Each `glob` is replaced by the options that it fits. Of two for one key the later wins.
+    Each `glob` is replaced by the options that it matches. If a swept key has several overrides,
+    the last one wins.
     """
     given = [with_text_quoted(x, sweeping=True) for x in _in_files(composer, overrides)]
     lines = [_without_glob(composer, line) for line in [*given, *overrides]]

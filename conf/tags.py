@@ -5,7 +5,7 @@ from typing import Any
 
 NOTE_TAG = "mlflow.note.content"
 # All of Ropeway's and MLflow's other tags have a dot in their names.
-_TAKEN = (
+_RESERVED = (
     "artifacts",
     "diverged_at",
     "error",
@@ -21,11 +21,11 @@ _TAKEN = (
 
 def is_users_tag(name: str) -> bool:
     """Returns whether a tag's name is one that Ropeway leaves to the user."""
-    return bool(re.fullmatch(r"[\w -]{1,200}", name)) and name not in _TAKEN
+    return bool(re.fullmatch(r"[\w -]{1,200}", name)) and name not in _RESERVED
 
 
 def by_name(tags: Any) -> dict[Any, Any]:
-    """Returns tags as a dict. One name, or each in a list of names, has the value `true`."""
+    """Returns tags as a dict. A bare name, or each name in a list, gets the value `true`."""
     if tags is None or isinstance(tags, dict):
         return tags or {}
     return dict.fromkeys(map(str, tags if isinstance(tags, list | tuple) else [tags]), True)

@@ -1,4 +1,4 @@
-"""Tracking URIs, and network addresses."""
+"""Parsing and checking tracking URIs and network addresses."""
 
 import re
 from pathlib import Path
