@@ -1,4 +1,4 @@
-"""What each training step is given."""
+"""The batches and the run-time inputs of a run's training steps."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +15,13 @@ from ropeway.pipelines.data.splits import Batch, HostRows, Split, spread
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.training.state import StepInputs
 
-_SLICE_BYTES, _MOST_THREADS = 2**20, 8  # with less for each, or more, they wait for Python's lock
+# With smaller slices or more threads, the augmentation threads only wait for the GIL.
+_SLICE_BYTES, _MAX_THREADS = 2**20, 8
 
 
 @dataclass(frozen=True, eq=False)
 class Batches:
-    """A run's batches and run-time values, as a function of the seed and the step."""
+    """A run's batches and `StepInputs`, as a function of the seed and the step."""
 
     split: Split
     batch_size: int
@@ -30,7 +31,7 @@ class Batches:
     lr: float = 1.0
     weight_decay: float = 0.0
     label_smoothing: float = 0.0
-    strata: np.ndarray | None = None  # of the examples: each stratum is then drawn as often
+    strata: np.ndarray | None = None  # [examples]; if given, all strata are drawn equally often
     augment: Augmentation = field(default_factory=Augmentation)
     host_rows: HostRows = field(default_factory=HostRows)
 
@@ -39,15 +40,16 @@ class Batches:
         return len(self.split) // self.batch_size
 
     def chunk(self, steps: range) -> tuple[StepInputs, Batch]:
-        """Values [calls] and batches [calls, rows, ...], with a call for each microbatch.
+        """Returns the `StepInputs` [calls] and the batches [calls, microbatch size, ...] of steps.
 
-        Steps count from 0.
+        The `TrainStep` is called once for each microbatch, so `calls` is `len(steps) *
+        microbatches`. Steps count from 0.
         """
-        count, size = self.microbatches, self.batch_size
-        calls = len(steps) * count
-        inputs = StepInputs(
-            step=np.repeat(np.array(steps, np.int32), count),
-            microbatch=np.arange(calls, dtype=np.int32) % count,
+        microbatches, size = self.microbatches, self.batch_size
+        calls = len(steps) * microbatches
+        step_inputs = StepInputs(
+            step=np.repeat(np.array(steps, np.int32), microbatches),
+            microbatch=np.arange(calls, dtype=np.int32) % microbatches,
             seed=np.full(calls, self.seed, np.uint32),
             lr=np.full(calls, self.lr, np.float32),
             weight_decay=np.full(calls, self.weight_decay, np.float32),
@@ -61,44 +63,46 @@ class Batches:
             batches = self._augmented(steps, positions)
         else:
             batches = self.split.take(positions, self.host_rows)
-        return inputs, jax.tree.map(lambda x: x.reshape(calls, -1, *x.shape[2:]), batches)
+        return step_inputs, jax.tree.map(lambda x: x.reshape(calls, -1, *x.shape[2:]), batches)
 
     def first(self, step: int = 0) -> tuple[StepInputs, Batch]:
-        """What a step's first call is given."""
+        """Returns the scalar inputs and the examples of a step's first microbatch."""
         return jax.tree.map(lambda x: x[0], self.chunk(range(step, step + 1)))
 
     def _augmented(self, steps: range, positions: np.ndarray) -> Batch:
-        """[steps, batch, ...]. A large batch is changed on several threads, a slice on each."""
+        """Returns the augmented examples at `positions` [steps, batch], as [steps, batch, ...].
+
+        A large batch is cut into slices, which are augmented on several threads.
+        """
         size = self.batch_size
-        if self.augment.mixes_examples:
-            changed = map(self.augment, map(self.split.take, positions), map(self._random, steps))
-            return jax.tree.map(lambda *x: np.stack(x), *changed)
+        if self.augment.mixes_examples:  # then every host needs the whole batch
+            augmented = map(self.augment, map(self.split.take, positions), map(self._random, steps))
+            return jax.tree.map(lambda *x: np.stack(x), *augmented)
         rows = self.host_rows.of(size)
         batches = self.split.take(positions[:, rows])
-        count = size_in_bytes(batches) // len(steps) // _SLICE_BYTES
-        most = _MOST_THREADS if self.augment.gains_from_threads else 1
-        count = max(1, min(count, len(rows), usable_cores(), most))
+        full_slices = size_in_bytes(batches) // len(steps) // _SLICE_BYTES
+        max_threads = _MAX_THREADS if self.augment.gains_from_threads else 1
+        threads = max(1, min(full_slices, len(rows), usable_cores(), max_threads))
 
-        def changed_slice(index: int, own: np.ndarray) -> Batch:
-            draws: Any = RowsOf(self._random(steps[index]), rows[own], size)
-            return self.augment(
-                jax.tree.map(lambda x: x[index, own[0] : own[-1] + 1], batches), draws
-            )
+        def augment_slice(index: int, slice_rows: np.ndarray) -> Batch:
+            random: Any = RowsOf(self._random(steps[index]), rows[slice_rows], size)
+            start, stop = slice_rows[0], slice_rows[-1] + 1
+            return self.augment(jax.tree.map(lambda x: x[index, start:stop], batches), random)
 
-        slices = itertools.product(range(len(steps)), np.array_split(np.arange(len(rows)), count))
-        with ThreadPoolExecutor(count) as threads:
-            parts = list(
-                (threads.map if count > 1 else map)(changed_slice, *zip(*slices, strict=True))
-            )
-        joined = jax.tree.map(_joined, batches, *parts)
+        rows_by_slice = np.array_split(np.arange(len(rows)), threads)
+        arguments = itertools.product(range(len(steps)), rows_by_slice)
+        with ThreadPoolExecutor(threads) as executor:
+            map_slices = executor.map if threads > 1 else map
+            slices = list(map_slices(augment_slice, *zip(*arguments, strict=True)))
+        joined = jax.tree.map(_join_slices, batches, *slices)
         return joined if self.host_rows.is_whole else spread(joined, rows, positions.shape)
 
     def _random(self, step: int) -> np.random.RandomState:
         return np.random.RandomState([self.seed, step, AUGMENTATION])
 
 
-def _joined(given: np.ndarray, *slices: np.ndarray) -> np.ndarray:
-    """The changed slices of [steps, rows, ...] as one array, which they may be already."""
-    if all(np.may_share_memory(given, x) for x in slices):
-        return given
-    return np.concatenate(slices).reshape(given.shape)
+def _join_slices(original: np.ndarray, *slices: np.ndarray) -> np.ndarray:
+    """Joins augmented slices into the shape of `original`, without a copy if they are its views."""
+    if all(np.may_share_memory(original, x) for x in slices):
+        return original
+    return np.concatenate(slices).reshape(original.shape)

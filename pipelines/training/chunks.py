@@ -1,4 +1,4 @@
-"""Cutting a run's steps into chunks, which are made and sent while the device is busy."""
+"""Prefetching: chunks of steps are built and sent to the target while the device is busy."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from ropeway.pipelines.training.batches import Batches
 
 
 class Chunks:
-    """The chunks of a run from some step on. While one runs, the next is sent and a third made."""
+    """A queue of chunks. While one runs, a thread sends the next and another builds a third."""
 
     def __init__(
         self,
@@ -17,26 +17,26 @@ class Chunks:
         batches: Batches,
         step: int,
         pauses: Sequence[int | None],
-        waits_every: int | None = None,
+        batches_change_every: int | None = None,
     ) -> None:
-        """A chunk ends at every multiple of each of `pauses`.
+        """Starts to prefetch at `step`. A chunk ends at every multiple of each of `pauses`.
 
-        One that starts at a multiple of `waits_every` is not made before it is asked for, so that
-        `batches` can still be replaced.
+        A chunk that starts at a multiple of `batches_change_every` is not prefetched, so that the
+        caller can still replace `batches` before asking for that chunk.
         """
-        self.batches, self._waits_every = batches, waits_every
-        self.length = 1  # wanted for the chunks that are not yet being made
-        self._program, self._step, self._last_length = program, step, 1
+        self.batches, self._batches_change_every = batches, batches_change_every
+        self.wanted_length = 1  # in steps, for the chunks that are not queued yet
+        self._program, self._next_step, self._last_length = program, step, 1
         self._pauses = [batches.total_steps, *filter(None, pauses)]
-        self._maker, self._sender = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._builder, self._sender = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._upcoming: deque[tuple[Future[Sent], int]] = deque()
         self._prefetch()
         self._prefetch()
 
     def next(self) -> tuple[Sent, int]:
-        """The next chunk once it is on the target, and its number of steps."""
+        """Waits for the next chunk, and returns a function that runs it and its number of steps."""
         if not self._upcoming:
-            self._make()
+            self._enqueue()
             self._prefetch()
         sending, count = self._upcoming.popleft()
         self._prefetch()
@@ -44,20 +44,23 @@ class Chunks:
 
     def close(self) -> None:
         """Drops the chunks that have not been asked for, and ends the threads."""
-        for thread in self._maker, self._sender:
+        for thread in self._builder, self._sender:
             thread.shutdown(cancel_futures=True)
 
     def _prefetch(self) -> None:
-        must_wait = self._waits_every and self._step % self._waits_every == 0
-        if self._step < self.batches.total_steps and not must_wait:
-            self._make()
+        every = self._batches_change_every
+        batches_may_change = every and self._next_step % every == 0
+        if self._next_step < self.batches.total_steps and not batches_may_change:
+            self._enqueue()
 
-    def _make(self) -> None:
+    def _enqueue(self) -> None:
         capacity = self._program.capacity // self.batches.microbatches
-        # A chunk that is much longer than those before it could not be ready when they end.
-        self._last_length = min(self.length, capacity, 2 * self._last_length)
-        count = min(self._last_length, *(every - self._step % every for every in self._pauses))
-        self._step += count
-        making = self._maker.submit(self.batches.chunk, range(self._step - count, self._step))
-        sending = self._sender.submit(lambda: send(self._program, *making.result()))
+        # Lengths at most double, or a chunk would not be ready when the shorter ones before it end.
+        self._last_length = min(self.wanted_length, capacity, 2 * self._last_length)
+        count = min(self._last_length, *(every - self._next_step % every for every in self._pauses))
+        self._next_step += count
+        building = self._builder.submit(
+            self.batches.chunk, range(self._next_step - count, self._next_step)
+        )
+        sending = self._sender.submit(lambda: send(self._program, *building.result()))
         self._upcoming.append((sending, count))

@@ -1,4 +1,4 @@
-"""Which weights are the best so far, and when to stop waiting for better ones."""
+"""Early stopping, and the choice of the best weights."""
 
 import math
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ class Best:
     step: int
     scores: dict[str, float]
     weights: Weights
-    mark: float  # the monitored score, larger being better, when the patience was last reset
-    waited: int  # validations since then
+    mark: float  # the signed score at the last improvement of more than `min_delta`
+    waited: int  # validations since that improvement
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,21 @@ class EarlyStopping:
     min_delta: float = 0.0
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, float]:
-        """Larger is better. Ties, which are common for accuracy, go to the lower loss."""
+        """Returns a sort key for which larger is better.
+
+        Ties, which are common for accuracy, go to the lower loss.
+        """
         score = SIGNS[self.direction] * scores[self.monitor]
         return -math.inf if math.isnan(score) else score, -scores["loss"]
 
     def updated(
         self, best: Best | None, step: int, scores: dict[str, float], weights: Weights
     ) -> Best:
+        """Returns the best validation, given one more.
+
+        Any improvement replaces the best weights, but only one of more than `min_delta` resets the
+        patience.
+        """
         score = self.rank(scores)[0]
         if best is None or score > best.mark + self.min_delta:
             return Best(step, scores, weights, mark=score, waited=0)

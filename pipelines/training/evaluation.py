@@ -1,4 +1,4 @@
-"""A whole split through a model on the target, with every example counted once."""
+"""Evaluation and prediction over a whole split, on the target. Every example counts once."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,25 +22,28 @@ from ropeway.pipelines.training.state import Arrays, Weights
 
 
 class Window(NamedTuple):
-    """Where a batch lies in its split. The last one is filled up with repeats."""
+    """The position of a batch in its split. The last batch is padded with repeated examples."""
 
-    first: Tree  # the place of its first example
+    first: Tree  # the index of the batch's first example
     end: Tree  # the number of examples in the split
 
 
-# (weights, one replica's batch, its randomness, whether each row counts) -> outputs
+# (weights, a piece [rows, ...], its randomness, a mask [rows] that is False for padding) -> outputs
 Function = Callable[[Weights, Batch, Randomness, jax.Array], Tree]
 
 
 class Inference(Loaded):
-    """A function of the weights and a batch on a target, taken over splits in order."""
+    """A program that applies a function to each batch of a split, in order.
+
+    The split `sample` gives only the shapes and types of the examples.
+    """
 
     def __init__(
         self,
         function: Function,
         target: Target,
         network: Network,
-        like: Split,
+        sample: Split,
         batch_size: int,
         max_steps: int | None = None,
         *,
@@ -50,85 +53,93 @@ class Inference(Loaded):
 
         def step(weights: Weights, window: Window, batch: Batch) -> tuple[Weights, Tree]:
             piece = None if repeats_randomness else window.first + replicas.piece
-            randomness = Randomness(replicas=replicas, first_place=window.first, piece=piece)
-            counts = randomness.places(len(jax.tree.leaves(batch)[0])) < window.end
-            return weights, target.info.rewrite(
-                lambda: function(weights, batch, randomness, counts)
-            )
+            randomness = Randomness(replicas=replicas, first_index=window.first, piece=piece)
+            rows = len(jax.tree.leaves(batch)[0])
+            mask = randomness.example_indices(rows) < window.end
+            return weights, target.info.rewrite(lambda: function(weights, batch, randomness, mask))
 
         self._host_rows = HostRows(target.info.own_replicas, replicas.count)
         self._batch_size = math.ceil(batch_size / replicas.count) * replicas.count
-        window, batch = jax.tree.map(lambda x: x[0], self.chunk(like, range(1)))
+        window, batch = jax.tree.map(lambda x: x[0], self.chunk(sample, range(1)))
         super().__init__(target.load(step, Signature.of(network.shapes, window, batch, max_steps)))
 
     def chunk(self, split: Split, batches: range) -> tuple[Window, Batch]:
-        """What the program is given for some of a split's batches."""
+        """Returns the windows [batches] and the examples [batches, batch, ...] of some batches."""
         first = np.array(batches, np.int32) * np.int32(self._batch_size)
         positions = (first[:, None] + np.arange(self._batch_size)) % len(split)
-        return Window(first, np.full_like(first, len(split))), split.take(
-            positions, self._host_rows
-        )
+        window = Window(first, np.full_like(first, len(split)))
+        return window, split.take(positions, self._host_rows)
 
     def outputs(self, weights: Weights, split: Split) -> Iterator[tuple[Tree, int]]:
-        """Each chunk's outputs [batches, replicas, ...], and how many of its examples count."""
+        """Yields each chunk's outputs [batches, replicas, ...], and how many examples remain.
+
+        That number includes the chunk's own examples, so any rows beyond it are padding. The next
+        chunk is sent while one runs.
+        """
         self.compile()
         self.program.write(weights)
         batches = range(math.ceil(len(split) / self._batch_size))
         capacity = self.program.capacity
 
-        def sent(start: int) -> Sent:
+        def send_chunk(start: int) -> Sent:
             return send(self.program, *self.chunk(split, batches[start:][:capacity]))
 
         with ThreadPoolExecutor(1) as thread:
             upcoming = None
             for start in batches[::capacity]:
-                run_chunk = upcoming.result() if upcoming else sent(start)
+                run_chunk = upcoming.result() if upcoming else send_chunk(start)
                 if start + capacity < len(batches):
-                    upcoming = thread.submit(sent, start + capacity)
+                    upcoming = thread.submit(send_chunk, start + capacity)
                 yield run_chunk(), len(split) - start * self._batch_size
 
 
 class Evaluator(Inference):
-    """Reduces a task's losses on the target. Only sums, and what the task keeps, reach the host."""
+    """Evaluates a task's losses on a split.
+
+    The losses are reduced on the target. Only sums and `PerExample` entries reach the host.
+    """
 
     def __init__(
         self, task: Task, target: Target, network: Network, *args: Tree, **kwargs: Tree
     ) -> None:
-        def reduced(weights: Weights, batch: Batch, randomness: Randomness, counts: Tree) -> Tree:
+        def reduce(weights: Weights, batch: Batch, randomness: Randomness, mask: Tree) -> Tree:
             losses = compute_losses(network, task, weights, batch, randomness=randomness).result
 
-            def counted(x: jax.Array) -> jax.Array:
-                return x.astype(jnp.float32) * counts.reshape(-1, *[1] * (x.ndim - 1))
+            def masked(x: jax.Array) -> jax.Array:
+                return x.astype(jnp.float32) * mask.reshape(-1, *[1] * (x.ndim - 1))
 
             def summed(term: Term) -> Tree:
-                own = jnp.ones_like(term.values) if term.weights is None else term.weights
-                return ratio_of(Term(term.values, counted(own)), jnp.sum)
+                unmasked = jnp.ones_like(term.values) if term.weights is None else term.weights
+                return ratio_of(Term(term.values, masked(unmasked)), jnp.sum)
 
             means = {name: list(map(summed, terms)) for name, terms in losses.means.items()}
-            totals = {name: counted(x).sum(axis=0) for name, x in losses.totals.items()}
+            totals = {name: masked(x).sum(axis=0) for name, x in losses.totals.items()}
             return means, totals, losses.per_example
 
-        super().__init__(reduced, target, network, *args, **kwargs)
+        super().__init__(reduce, target, network, *args, **kwargs)
 
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
-        sums, kept = None, []
-        for (*reduced, per_example), count in self.outputs(weights, split):
-            new = jax.tree.map(lambda x: x.sum(axis=(0, 1), dtype=np.float64), reduced)
-            sums = new if sums is None else jax.tree.map(np.add, sums, new)
-            kept.append(_by_example(per_example, count))
+        sums, per_example_chunks = None, []
+        for (*reduced, per_example), remaining in self.outputs(weights, split):
+            chunk_sums = jax.tree.map(lambda x: x.sum(axis=(0, 1), dtype=np.float64), reduced)
+            sums = chunk_sums if sums is None else jax.tree.map(np.add, sums, chunk_sums)
+            per_example_chunks.append(_by_example(per_example, remaining))
         means, totals = sums or ({}, {})
         scores = {name: merged(terms, 1) for name, terms in means.items()}
-        if not scores["loss"][1]:
+        _, loss_has_weight = scores["loss"]
+        if not loss_has_weight:
             raise UserError(
                 f"The loss has no weight in any of {len(split):,} examples that are to be scored. "
                 "Check their masks, or give the split more examples."
             )
-        means = {k: float(x[0]) if counts else math.nan for k, (x, counts) in scores.items()}
-        return Evaluation(split, means, totals, _joined(kept))
+        means = {
+            k: float(x[0]) if has_weight else math.nan for k, (x, has_weight) in scores.items()
+        }
+        return Evaluation(split, means, totals, _concatenate(per_example_chunks))
 
 
 class Predictor(Inference):
-    """Gives a task's predictions for each example."""
+    """Computes a task's predictions [examples, ...] for a split."""
 
     def __init__(
         self, task: Task, target: Target, network: Network, *args: Tree, **kwargs: Tree
@@ -143,11 +154,11 @@ class Predictor(Inference):
         return window, {"inputs": batch["inputs"]}
 
     def stream(self, weights: Weights, split: Split) -> Iterator[Predictions]:
-        """In order and a few at a time, so that they need not all fit in memory."""
+        """Yields the predictions in order, a chunk at a time, so they need not fit in memory."""
         return (_by_example(*chunk) for chunk in self.outputs(weights, split))
 
     def __call__(self, weights: Weights, split: Split) -> Predictions:
-        return _joined(list(self.stream(weights, split)))
+        return _concatenate(list(self.stream(weights, split)))
 
 
 def predict(
@@ -157,7 +168,7 @@ def predict(
     inputs: Tree,
     randomness: Randomness | None = None,
 ) -> Arrays:
-    """A task's predictions for a batch of stored inputs, as a pure function."""
+    """Returns a task's predictions [rows, ...] for raw inputs [rows, ...]. It is pure."""
     origin, rows = f"{type(task).__name__}.predict", len(jax.tree.leaves(inputs)[0])
     try:
         outputs = network.call(task.predict, weights, inputs, randomness=randomness).result
@@ -180,8 +191,9 @@ def predict(
 
 
 def _by_example(outputs: Arrays, count: int) -> Arrays:
+    """Flattens [batches, replicas, rows, ...] to [examples, ...], and keeps the first `count`."""
     return {name: x.reshape(-1, *x.shape[3:])[:count] for name, x in outputs.items()}
 
 
-def _joined(chunks: list[Arrays]) -> Arrays:
+def _concatenate(chunks: list[Arrays]) -> Arrays:
     return jax.tree.map(lambda *x: np.concatenate(x), *chunks)

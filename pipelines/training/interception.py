@@ -1,4 +1,4 @@
-"""A way to stand around every layer's call in an NNX model, which need not know of it."""
+"""Interception of every layer's call in an NNX model, without a change to the model's code."""
 
 import functools
 import inspect
@@ -18,12 +18,12 @@ def intercept(model: nnx.Module, around: Around) -> None:
     """
     for path, layer in list(nnx.iter_modules(model)):
         if callable(layer) or not path:
-            object.__setattr__(layer, "__class__", _intercepted(type(layer), not path))
+            object.__setattr__(layer, "__class__", _intercepting_subclass(type(layer), not path))
             layer._around = functools.partial(around, ".".join(map(str, path)))  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _intercepted(kind: Any, is_root: bool) -> type:
+def _intercepting_subclass(cls: Any, is_root: bool) -> type:
     def routed(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,9 +32,9 @@ def _intercepted(kind: Any, is_root: bool) -> type:
         return call
 
     def is_routed(name: str) -> bool:
-        is_own = is_root and not name.startswith("_") and not hasattr(nnx.Module, name)
-        return name == "__call__" or is_own
+        is_model_method = is_root and not name.startswith("_") and not hasattr(nnx.Module, name)
+        return name == "__call__" or is_model_method
 
-    methods = inspect.getmembers_static(kind, inspect.isfunction)
+    methods = inspect.getmembers_static(cls, inspect.isfunction)
     overrides = {name: routed(method) for name, method in methods if is_routed(name)}
-    return type(kind)(kind.__name__, (kind,), overrides)
+    return type(cls)(cls.__name__, (cls,), overrides)

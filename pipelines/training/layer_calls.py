@@ -1,4 +1,4 @@
-"""What happens around each layer's call: its name, its precision, and the record of its output."""
+"""The wrapper around each layer's call, which names it, casts it and records its output."""
 
 from collections import Counter, OrderedDict
 from functools import partial
@@ -16,18 +16,22 @@ from ropeway.pipelines.training.state import Arrays
 
 
 class LayerCalls:
-    """Stands around the layers of one pass. They compute in `dtype`, and a task gets float32."""
+    """Wraps every layer's call during one forward pass.
+
+    Layers compute in `dtype`, and the outermost call returns float32 to the task. In training,
+    `dropout` supplies the dropout masks.
+    """
 
     def __init__(self, dtype: Any, dropout: Randomness | None) -> None:
         self.activations: Arrays = OrderedDict()  # JAX would sort a plain dict's keys
-        self.output: Tree = None  # of the first call from outside the model
+        self.output: Tree = None  # what the first outermost call returned
         self._dtype, self._dropout = dtype, dropout
         self._trace, self._depth, self._calls = TraceState(), 0, Counter[str]()
 
     def __call__(
         self, path: str, layer: Any, method: partial[Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        given = args
+        uncast_args = args
         output: Tree
         with jax.named_scope(path or "model"):
             if self._dtype != jnp.float32:  # one float32 operand would promote a whole product
@@ -41,8 +45,11 @@ class LayerCalls:
             finally:
                 self._depth -= 1
             output = cast(output, self._dtype if self._depth else jnp.float32)
-            if isinstance(layer, nnx.RNNCellBase) and given:  # a scan's carry must keep its type
-                carry = jax.tree.map(lambda new, old: new.astype(old.dtype), output[0], given[0])
+            if isinstance(layer, nnx.RNNCellBase) and uncast_args:
+                # A scan's carry must keep its type.
+                carry = jax.tree.map(
+                    lambda new, old: new.astype(old.dtype), output[0], uncast_args[0]
+                )
                 output = carry, *output[1:]
         # A value from inside `nnx.scan`, `nnx.remat` or `nnx.vmap` may not leave it.
         if self._trace.is_valid():
@@ -60,7 +67,7 @@ class LayerCalls:
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:
-    """Its floats in this type. Modules and random streams stay the objects that they are."""
+    """Casts a tree's floating-point arrays to `dtype`. NNX modules and variables stay unchanged."""
 
     def is_object(x: Any) -> bool:
         return isinstance(x, nnx.Pytree | nnx.Variable)

@@ -1,4 +1,4 @@
-"""The training loop. It hands the target chunks of steps, and yields what happened."""
+"""The training loop, which runs chunks of steps on the target and yields events."""
 
 import math
 import time
@@ -20,24 +20,24 @@ from ropeway.pipelines.training.plateau import PlateauRule, PlateauState
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import Weights
 
-_CHUNK_SECONDS = 0.25  # long enough to hide the host's share, short enough to stay responsive
+_CHUNK_SECONDS = 0.25  # long enough to hide the host's overhead, short enough to stay responsive
 
 
 @dataclass
 class Progress:
-    """How far training has come: with the program's state, all that it needs to go on."""
+    """The loop's own state. Together with the `TrainState`, it is all that a resume needs."""
 
-    step: int = 0
+    step: int = 0  # the number of steps taken
     best: Best | None = None
-    unlogged: list[dict[str, float]] = field(default_factory=list)  # one entry a step
-    stopped: bool = False  # early, by patience or by a callback
+    unlogged: list[dict[str, float]] = field(default_factory=list)  # metrics, a dict for each step
+    stopped: bool = False  # whether early stopping or a callback has ended the training
     validated: int = 0  # the step of the last validation
     plateau: PlateauState = field(default_factory=PlateauState)
 
 
 @dataclass(frozen=True)
 class Validation:
-    """How weights are scored, how often, and what follows from their scores."""
+    """How and how often the weights are scored, and the rules that act on the scores."""
 
     score: Callable[[Weights], dict[str, float]]
     every: int  # steps
@@ -55,97 +55,107 @@ def train(
     log_every: int = 10,
     pauses: tuple[int | None, ...] = (),
 ) -> Iterator[Event]:
-    """Advances `progress` to the end, from the state that the trainer was started with.
+    """Trains from `progress.step` to the last step, updates `progress`, and yields events.
 
-    A consumer may set `progress.stopped`, and training then ends with the chunk that is done.
-    A chunk ends at each validation and at every multiple of each of `pauses`.
+    Call `trainer.start(state)` first. The consumer may set `progress.stopped`, and training then
+    ends after the current chunk. The state can be read only between chunks, so a chunk ends at each
+    validation and at every multiple of each interval in `pauses`, such as that of checkpoints.
     """
-    program, total = trainer.program, batches.total_steps
-    pauses = validation.every if validation else None, *pauses
-    rate_may_change = validation.every if validation and validation.plateau else None
+    program, total_steps = trainer.program, batches.total_steps
+    validate_every = validation.every if validation else None
+    lr_changes_every = validate_every if validation and validation.plateau else None
 
-    def at_present_rate() -> Batches:
+    def with_current_lr() -> Batches:
         return replace(batches, lr=batches.lr * progress.plateau.share)
 
-    with closing(
-        Chunks(program, at_present_rate(), progress.step, pauses, rate_may_change)
-    ) as chunks:
+    pauses = (validate_every, *pauses)
+    chunks = Chunks(program, with_current_lr(), progress.step, pauses, lr_changes_every)
+    with closing(chunks):
         if validation and validation.at_start and progress.step == 0:
-            yield _validated(trainer, progress, validation)
-        while progress.step < total and not progress.stopped:
+            yield _validate(trainer, progress, validation)
+        while progress.step < total_steps and not progress.stopped:
             started = time.perf_counter()
-            run_chunk, count = chunks.next()
-            waited = time.perf_counter() - started
+            run_chunk, steps = chunks.next()
+            data_wait = time.perf_counter() - started
             outputs = run_chunk()
             seconds = time.perf_counter() - started
 
-            by_step = _by_step(outputs, count)
-            for metrics in by_step:
+            step_metrics = _metrics_by_step(outputs, steps)
+            for metrics in step_metrics:
                 progress.step += 1
                 require_finite(metrics.get("loss", 0), "The loss", progress.step)
                 progress.unlogged.append(metrics)
                 if progress.step % log_every == 0:
-                    yield _logged(progress)
-            yield Advanced(progress.step, count, seconds, _means(by_step), waited)
+                    yield _flush_metrics(progress)
+            yield Advanced(progress.step, steps, seconds, _mean_metrics(step_metrics), data_wait)
 
-            fitting = math.ceil(count * _CHUNK_SECONDS / seconds)
-            chunks.length, stopped = program.agree(fitting, progress.stopped)
-            progress.stopped = bool(stopped)
-            is_last = progress.step == total or progress.stopped
+            # `agree` takes the maximum over the hosts, so that all of them stay in lockstep.
+            ideal_length = math.ceil(steps * _CHUNK_SECONDS / seconds)
+            chunks.wanted_length, any_host_stopped = program.agree(ideal_length, progress.stopped)
+            progress.stopped = bool(any_host_stopped)
+
+            is_last = progress.step == total_steps or progress.stopped
             if is_last and progress.unlogged:
-                yield _logged(progress)
+                yield _flush_metrics(progress)
             if validation and (progress.step % validation.every == 0 or is_last):
-                yield _validated(trainer, progress, validation)
-                chunks.batches = at_present_rate()
+                yield _validate(trainer, progress, validation)
+                chunks.batches = with_current_lr()
             yield Settled(progress.step)
-            # One host's callback may have asked to stop.
+            # A callback on one host may have asked to stop during those last events.
             progress.stopped = bool(program.agree(progress.stopped)[0])
-    # A stop that was asked for after the last validation, or once the step had settled.
+
+    # Such a late stop comes after `is_last`, so the final log and validation may still be due.
     if progress.unlogged:
-        yield _logged(progress)
+        yield _flush_metrics(progress)
     if validation and progress.validated < progress.step:
-        yield _validated(trainer, progress, validation)
+        yield _validate(trainer, progress, validation)
 
 
-def _validated(trainer: Trainer, progress: Progress, validation: Validation) -> Validated:
-    step, rule = progress.step, validation.early_stopping
+def _validate(trainer: Trainer, progress: Progress, validation: Validation) -> Validated:
+    """Scores the current weights, and applies early stopping and the plateau rule to `progress`."""
+    step, early_stopping = progress.step, validation.early_stopping
     weights = trainer.eval_weights()
     scores = validation.score(weights)
     require_finite(scores["loss"], "The validation loss", step)
-    best = rule.updated(progress.best, step, scores, weights)
-    if best.step == step:  # only now do they leave the device
+    best = early_stopping.updated(progress.best, step, scores, weights)
+    is_best = best.step == step
+    if is_best:  # only the best weights are copied to the host
         best = replace(best, weights=trainer.fetched(weights))
     progress.best, progress.validated = best, step
-    # One that only ends a run does not count, or a longer resume would differ from a long run.
+    # The extra validation at the end of a run does not count towards a plateau. If it did, a run
+    # that is resumed for more steps would differ from one that had all of them from the start.
     if validation.plateau and step % validation.every == 0:
         progress.plateau = validation.plateau.updated(progress.plateau, scores)
-    progress.stopped |= rule.out_of_patience(best)
-    return Validated(step, scores, is_best=best.step == step)
+    progress.stopped |= early_stopping.out_of_patience(best)
+    return Validated(step, scores, is_best=is_best)
 
 
-def _by_step(outputs: Tree, count: int) -> list[dict[str, float]]:
-    """Each entry's mean over a step's microbatches and replicas, if anything in it had weight."""
-    by_step: list[dict[str, float]] = [{} for _ in range(count)]
+def _metrics_by_step(outputs: Tree, steps: int) -> list[dict[str, float]]:
+    """Reduces a chunk's outputs [steps * microbatches, replicas] to a dict for each step.
+
+    A step's dict omits any entry whose total weight in that step is zero.
+    """
+    step_metrics: list[dict[str, float]] = [{} for _ in range(steps)]
     for name, terms in outputs.items():
-        values, has_weight = merged(terms, count)
+        values, has_weight = merged(terms, steps)
         for step in np.flatnonzero(has_weight):
-            by_step[step][name] = float(values[step])
-    return by_step
+            step_metrics[step][name] = float(values[step])
+    return step_metrics
 
 
-def _logged(progress: Progress) -> Logged:
-    event = Logged(progress.step, _means(progress.unlogged))
+def _flush_metrics(progress: Progress) -> Logged:
+    event = Logged(progress.step, _mean_metrics(progress.unlogged))
     progress.unlogged = []
     return event
 
 
-def _means(by_step: list[dict[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for metrics in by_step for name in metrics)
-    return {name: fmean(x[name] for x in by_step if name in x) for name in names}
+def _mean_metrics(step_metrics: list[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for metrics in step_metrics for name in metrics)
+    return {name: fmean(x[name] for x in step_metrics if name in x) for name in names}
 
 
 def require_finite(loss: float, what: str, step: int) -> None:
-    """Ends a run that has diverged."""
+    """Raises `Diverged` if the loss is NaN or infinite. The message begins with `what`."""
     if not math.isfinite(loss):
         raise Diverged(
             f"{what} became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}. "

@@ -1,4 +1,4 @@
-"""A task's losses on one replica's examples, checked and sorted by how they are reduced."""
+"""A task's losses on one piece of a batch, checked and grouped by how they are reduced."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -21,25 +21,28 @@ _RESERVED = ("lr", "grad_norm", "examples")  # logged beside a task's entries
 
 
 class Term(NamedTuple):
-    """Values [rows, ...] to be averaged. Without weights, there is one value for each example."""
+    """Values [rows, ...] to average, with weights of the same shape.
+
+    Without weights, the values are [rows], and all count equally.
+    """
 
     values: jax.Array
     weights: jax.Array | None = None
 
 
 class Ratio(NamedTuple):
-    """A mean before its division, so that replicas and microbatches can add theirs."""
+    """A weighted mean before its division, so that the pieces of a batch can be added up."""
 
     total: Tree
-    weight: Tree = None  # None where every piece of the batch weighs the same
+    weight: Tree = None  # the divisor, or None if every piece of the batch weighs the same
 
 
 class Losses(NamedTuple):
     """The entries of `Task.losses` and the model's own losses, by name."""
 
     means: dict[str, list[Term]]  # each entry is the sum of its terms' means
-    totals: Arrays
-    per_example: Arrays
+    totals: Arrays  # [rows, ...], to be summed over a split
+    per_example: Arrays  # [rows, ...], to be kept for each example
 
 
 def compute_losses(
@@ -53,30 +56,30 @@ def compute_losses(
     label_smoothing: Tree = 0.0,
     frozen: Collection[str] = (),
 ) -> Forward:
-    """A forward pass through `task.losses`, whose `result` is `Losses`."""
-    rows, draws = len(jax.tree.leaves(batch)[0]), randomness or Randomness()
-    named = arguments_of(task)
+    """Runs `task.losses` on a piece [rows, ...]. The `result` of the pass is `Losses`."""
+    rows, random_source = len(jax.tree.leaves(batch)[0]), randomness or Randomness()
+    wanted = arguments_of(task)
 
     def losses(model: Any, inputs: Tree) -> Losses:
         offered = {
             "model": model,
             "batch": batch | {"inputs": inputs},
-            "keys": draws.example_keys(rows) if "keys" in named else None,
+            "keys": random_source.example_keys(rows) if "keys" in wanted else None,
             "training": training,
             "label_smoothing": label_smoothing,
         }
         with jax.named_scope("loss"):
-            entries = task.losses(**{name: offered[name] for name in named})
-            return _sorted(entries, rows, f"{type(task).__name__}.losses")
+            entries = task.losses(**{name: offered[name] for name in wanted})
+            return _check_entries(entries, rows, f"{type(task).__name__}.losses")
 
     forward = network.call(
-        losses, weights, batch["inputs"], training=training, randomness=draws, frozen=frozen
+        losses, weights, batch["inputs"], training=training, randomness=random_source, frozen=frozen
     )
     return forward._replace(result=_with_sown_losses(forward.result, forward.sown, rows))
 
 
 def arguments_of(task: Task) -> list[str]:
-    """What the task's `losses` asks for."""
+    """Returns the names of the arguments that the task's `losses` method takes."""
     parameters = inspect.signature(task.losses).parameters
     if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         return list(_ARGUMENTS)
@@ -90,23 +93,28 @@ def arguments_of(task: Task) -> list[str]:
 
 
 def is_sown_loss(name: str) -> bool:
-    """Whether a value that a model sows under this name is added to the loss."""
+    """Returns whether a value that a model sows under this name is added to the loss."""
     return name.endswith(("_loss", "_losses")) or name in ("loss", "losses")
 
 
 def ratio_of(term: Term, reduce: Callable[[jax.Array], jax.Array] = jnp.mean) -> Ratio:
-    """By default both sides are means, which keeps fp16 gradients at a size that fits."""
+    """Reduces a term to a scalar total and a scalar weight.
+
+    By default both are means rather than sums, which keeps fp16 gradients in range.
+    """
     if term.weights is None:
         return Ratio(reduce(term.values))
-    # What has no weight has no say, even if it is NaN.
+    # A value of weight zero must not affect the result, even if it is NaN.
     values = jnp.where(term.weights == 0, 0, term.values)
     return Ratio(reduce(values * term.weights), reduce(term.weights))
 
 
 def merged(terms: list[Ratio], groups: int) -> tuple[np.ndarray, np.ndarray]:
-    """An entry's value in each of some groups of pieces, and whether the group had any weight.
+    """Computes an entry's value on the host, for each of several groups of pieces.
 
-    The ratios are NumPy arrays, with the pieces of each group one after the other.
+    The ratios hold NumPy arrays with a number for each piece. A group, such as the pieces of one
+    step, is consecutive in them. Returns the values [groups], and whether each group had any weight
+    [groups].
     """
     values, has_weight = np.zeros(groups), np.zeros(groups, bool)
     for term in terms:
@@ -117,7 +125,8 @@ def merged(terms: list[Ratio], groups: int) -> tuple[np.ndarray, np.ndarray]:
     return values, has_weight
 
 
-def _sorted(entries: Any, rows: int, origin: str) -> Losses:
+def _check_entries(entries: Any, rows: int, origin: str) -> Losses:
+    """Checks the entries that a task returned, and groups them by how they are reduced."""
     if not isinstance(entries, Mapping) or "loss" not in entries:
         raise UserError(f'{origin} must return a dict with the entry "loss".')
     losses = Losses({}, {}, {})
@@ -152,7 +161,7 @@ def _sorted(entries: Any, rows: int, origin: str) -> Losses:
 
 
 def _with_sown_losses(losses: Losses, sown: dict[str, list[jax.Array]], rows: int) -> Losses:
-    """Each is logged, and added to the loss as a plain mean over the examples."""
+    """Logs each loss that the model has sown, and adds its mean over the examples to the loss."""
 
     def by_example(values: jax.Array) -> jax.Array:
         values = jnp.asarray(values, jnp.float32)
@@ -160,14 +169,14 @@ def _with_sown_losses(losses: Losses, sown: dict[str, list[jax.Array]], rows: in
             return values.reshape(rows, -1).mean(axis=1)
         return jnp.broadcast_to(values.mean(), (rows,))
 
-    own = {name: sum(map(by_example, x)) for name, x in sown.items() if is_sown_loss(name)}
-    if not own:
+    sown_losses = {name: sum(map(by_example, x)) for name, x in sown.items() if is_sown_loss(name)}
+    if not sown_losses:
         return losses
-    (main,), added = losses.means["loss"], jnp.asarray(sum(own.values()))
+    (main,), added = losses.means["loss"], jnp.asarray(sum(sown_losses.values()))
     # A weighted mean and a plain one have different divisors, and so stay two terms.
     terms = [Term(main.values + added)] if main.weights is None else [main, Term(added)]
     logged = {
         f"model_{name}" if name in losses.means else name: [Term(jnp.asarray(values))]
-        for name, values in own.items()
+        for name, values in sown_losses.items()
     }
     return losses._replace(means=losses.means | logged | {"loss": terms})

@@ -26,20 +26,21 @@ _COLLECTIONS = nnx.RngState, nnx.Param, ...  # random streams, parameters, and t
 
 
 class Forward(NamedTuple):
-    """What one use of the model gave."""
+    """The record of one forward pass, in which `Network.call` gave the model to a function."""
 
-    result: Tree  # of the function that used it
-    output: Tree  # of the model's first call
-    statistics: Arrays  # as they are afterwards
+    result: Tree  # what the function returned
+    output: Tree  # what the model returned, the first time that the function called it
+    statistics: Arrays  # the model's statistics after the pass
     activations: Arrays  # each layer's output, in the order of computation
-    sown: dict[str, list[jax.Array]]  # the values that its layers gave to `sow`, by name
+    sown: dict[str, list[jax.Array]]  # the values that the layers gave to `sow`, by name
 
 
 @dataclass(frozen=True, eq=False)
-class Bound:
-    """A task's `BoundModel`. The weights go to the device when it is first called.
+class BoundNetwork:
+    """A network with fixed weights, which implements the `BoundModel` that tasks are given.
 
-    Weights that are sharded over JAX's devices stay so, and the compiler spreads the work.
+    The weights move to the device at the first call. Weights that are sharded over JAX's devices
+    stay sharded, and the compiler partitions the work.
     """
 
     structure: Any
@@ -47,27 +48,27 @@ class Bound:
     weights: Weights
 
     def __call__(self, function: Callable[..., Tree], inputs: Tree, state: Tree = ()) -> Tree:
-        placed = jax.device_put((inputs, state), self._where)
-        return self.compiled(function, self._where, self._placed, *placed)
+        inputs, state = jax.device_put((inputs, state), self._sharding)
+        return self.compiled(function, self._sharding, self._device_weights, inputs, state)
 
     @cached_property
-    def _where(self) -> jax.sharding.Sharding:
-        """The place of inputs and results."""
+    def _sharding(self) -> jax.sharding.Sharding:
+        """The sharding of inputs and results: replicated on the weights' mesh, or one device."""
         for x in filter(_is_on_a_mesh, self.weights.arrays.values()):
             return jax.NamedSharding(x.place.sharding.mesh, jax.P())
         return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
     @cached_property
-    def _placed(self) -> Weights:
-        def placed(x: Any) -> jax.Array:
+    def _device_weights(self) -> Weights:
+        def to_device(x: Any) -> jax.Array:
             if _is_on_a_mesh(x):
                 return x.place
             if not isinstance(x, jax.Array):
-                return jax.device_put(np.asarray(x), self._where)
-            is_there = x.sharding.device_set == self._where.device_set
-            return x if is_there else jax.device_put(x.addressable_data(0), self._where)
+                return jax.device_put(np.asarray(x), self._sharding)
+            is_there = x.sharding.device_set == self._sharding.device_set
+            return x if is_there else jax.device_put(x.addressable_data(0), self._sharding)
 
-        return jax.tree.map(placed, self.weights)
+        return jax.tree.map(to_device, self.weights)
 
 
 def _is_on_a_mesh(x: Any) -> bool:
@@ -75,7 +76,7 @@ def _is_on_a_mesh(x: Any) -> bool:
 
 
 class Network:
-    """A model's structure. Its weights are given to each call."""
+    """A model's structure and preprocessing. It holds no weights: each call is given them."""
 
     def __init__(
         self,
@@ -85,11 +86,12 @@ class Network:
         *,
         sync_batch_norm: bool = True,
     ) -> None:
-        self.sync_batch_norm = sync_batch_norm  # whether it takes the statistics of all replicas
+        self.sync_batch_norm = sync_batch_norm  # whether batch norm averages over all replicas
         self._build, self.preprocessing, self.precision = build, preprocessing, precision
         abstract = nnx.eval_shape(lambda: build(nnx.Rngs(jax.random.key(0))))
         self._graph, self._streams, *self._templates = nnx.split(abstract, *_COLLECTIONS)
-        self.shapes = Weights(*map(_named, self._templates))
+        self.shapes = Weights(*map(_by_path, self._templates))
+        # Each layer's class, by its path.
         self.kinds = {_dotted(path): type(layer) for path, layer in nnx.iter_modules(abstract)}
         self.structure: Any = abstract  # the module, with shapes in place of its arrays
 
@@ -105,14 +107,17 @@ class Network:
 
     @property
     def has_own_randomness(self) -> bool:
-        """Whether it holds a random stream that is not an `nnx.Dropout`'s."""
-        return not all(map(self._is_for_dropout, _named(self._streams)))
+        """Whether the model has a random stream that does not belong to an `nnx.Dropout`."""
+        return not all(map(self._is_for_dropout, _by_path(self._streams)))
 
     def initial_weights(self, seed: int, given: Arrays | None = None) -> Weights:
-        """Those not `given` are drawn on the host, so every device starts from the same bits."""
+        """Returns the `given` arrays, and initialises the others from the seed.
+
+        They are initialised on the host, so every device starts from the same bits.
+        """
         given = given or {}
         with on_host():
-            arrays = given | jax.device_get(self._draw(np.uint32(seed), frozenset(given)))
+            arrays = given | jax.device_get(self._initialise(np.uint32(seed), frozenset(given)))
         return self.shapes.filled(arrays)
 
     def call(
@@ -125,7 +130,12 @@ class Network:
         randomness: Randomness | None = None,
         frozen: Collection[str] = (),
     ) -> Forward:
-        """Calls `function(model, preprocessed inputs)` on one replica, from stored inputs."""
+        """Calls `function(model, preprocessed inputs)` on one replica, and records the pass.
+
+        `inputs` [rows, ...] are as the dataset stores them. The model is rebuilt from `weights` for
+        this call, and computes in the network's precision. A batch norm whose statistics are named
+        in `frozen` uses its running averages even in training.
+        """
         arguments = function, weights, inputs, training, randomness or Randomness(), frozen
         return on_any_device(lambda: self._call(*arguments), self.precision)
 
@@ -139,7 +149,7 @@ class Network:
         frozen: Collection[str],
     ) -> Forward:
         dtype = DTYPES[self.precision]
-        model = self._assembled(weights._replace(params=cast(weights.params, dtype)), randomness)
+        model = self._assemble(weights._replace(params=cast(weights.params, dtype)), randomness)
         (model.train if training else model.eval)()
         for path, layer in nnx.iter_modules(model):
             if isinstance(layer, nnx.BatchNorm):
@@ -156,76 +166,81 @@ class Network:
                     for name, x in fields_of(cast(inputs, dtype)).items()
                 )
             result = function(model, inputs)
-        statistics, sown = self._state_after(model)
+        statistics, sown = self._statistics_and_sown(model)
         return Forward(result, calls.output, statistics, activations | calls.activations, sown)
 
     def apply(self, weights: Weights, inputs: Tree) -> Tree:
-        """The model's output for stored inputs, in evaluation mode."""
+        """Returns the model's output for raw inputs [rows, ...], in evaluation mode."""
         return self.call(lambda model, x: model(x), weights, inputs).result
 
     def module(self, weights: Weights) -> nnx.Module:
-        """The plain NNX module with these weights, in evaluation mode."""
-        (model := self._assembled(weights, Randomness())).eval()
+        """Returns the plain NNX module with these weights, in evaluation mode."""
+        (model := self._assemble(weights, Randomness())).eval()
         return model
 
-    def bound(self, weights: Weights) -> Bound:
-        """The model with these weights, on JAX's own devices."""
-        return Bound(self.structure, self._compiled, weights)
+    def bound(self, weights: Weights) -> BoundNetwork:
+        """Returns a callable model with these weights, which runs on JAX's own devices."""
+        return BoundNetwork(self.structure, self._jitted_call, weights)
 
     @cached_property
-    def _compiled(self) -> Callable[..., Tree]:
-        def call(function: Any, where: Any, padded: Weights, inputs: Tree, state: Tree) -> Tree:
+    def _jitted_call(self) -> Callable[..., Tree]:
+        def call(function: Any, sharding: Any, padded: Weights, inputs: Tree, state: Tree) -> Tree:
+            # Sharded arrays may be padded, so that they divide among the devices.
             weights = jax.tree.map(lambda x, y: x[*map(slice, y.shape)], padded, self.shapes)
             result = self.call(lambda model, x: function(model, x, state), weights, inputs).result
-            return jax.lax.with_sharding_constraint(result, where)
+            return jax.lax.with_sharding_constraint(result, sharding)
 
         return jax.jit(call, static_argnums=(0, 1), donate_argnums=4)
 
     @cached_property
-    def _draw(self) -> Callable[[Tree, frozenset[str]], Arrays]:
-        def draw(seed: Tree, given: frozenset[str]) -> Arrays:
+    def _initialise(self) -> Callable[[Tree, frozenset[str]], Arrays]:
+        def initialise(seed: Tree, given: frozenset[str]) -> Arrays:
             model = self._build(nnx.Rngs(jax.random.key(seed)))
-            _, params, statistics = map(_named, nnx.state(model, *_COLLECTIONS))
+            _, params, statistics = map(_by_path, nnx.state(model, *_COLLECTIONS))
             return {name: x for name, x in (params | statistics).items() if name not in given}
 
-        # It runs once, and optimising the random initialisers would take four times as long.
+        # This program runs once, and with XLA's optimisations it would take four times as long.
         unoptimised = {"xla_backend_optimization_level": 0}
-        return jax.jit(draw, static_argnums=1, compiler_options=unoptimised)
+        return jax.jit(initialise, static_argnums=1, compiler_options=unoptimised)
 
-    def _assembled(self, weights: Weights, randomness: Randomness) -> Any:
-        def fresh(number: int, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def _assemble(self, weights: Weights, randomness: Randomness) -> Any:
+        """Builds the NNX module from its weights, with random streams that start afresh."""
+
+        def stream_state(number: int, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
             if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
                 return jnp.zeros(like.shape, like.dtype)  # a stream's count
             return randomness.stream(number, like.shape, is_for_dropout=self._is_for_dropout(name))
 
-        named = enumerate(_named(self._streams).items())
-        streams = _filled(self._streams, {name: fresh(n, name, x) for n, (name, x) in named})
-        return nnx.merge(self._graph, streams, *map(_filled, self._templates, weights))
+        numbered = enumerate(_by_path(self._streams).items())
+        states = {name: stream_state(number, name, x) for number, (name, x) in numbered}
+        streams = _fill(self._streams, states)
+        return nnx.merge(self._graph, streams, *map(_fill, self._templates, weights))
 
     def _is_for_dropout(self, stream: str) -> bool:
         return issubclass(self.kinds.get(stream.rpartition(".rngs.")[0], object), nnx.Dropout)
 
-    def _state_after(self, model: nnx.Module) -> tuple[Arrays, dict[str, list[jax.Array]]]:
-        """The statistics, and whatever else the model holds now and did not before."""
+    def _statistics_and_sown(self, model: nnx.Module) -> tuple[Arrays, dict[str, list[jax.Array]]]:
+        """Returns the model's statistics after a pass, and the values that the pass has sown."""
         rest, known = nnx.state(model, *_COLLECTIONS)[-1], self.shapes.statistics
         sown: dict[str, list[jax.Array]] = {}
         for path, variable in nnx.to_flat_state(rest):
             if not any(f"{name}.".startswith(f"{_dotted(path)}.") for name in known):
                 sown.setdefault(str(path[-1]), []).extend(jax.tree.leaves(variable))
-        return {name: x for name, x in _named(rest).items() if name in known}, sown
+        return {name: x for name, x in _by_path(rest).items() if name in known}, sown
 
 
 def _dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def _named(state: Tree) -> Arrays:
+def _by_path(state: Tree) -> Arrays:
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
     }
 
 
-def _filled(template: Tree, arrays: Arrays) -> Tree:
-    leaves = [jnp.asarray(arrays[name]) for name in _named(template)]
+def _fill(template: Tree, arrays: Arrays) -> Tree:
+    """Returns a tree like `template`, with the leaves from `arrays`. It undoes `_by_path`."""
+    leaves = [jnp.asarray(arrays[name]) for name in _by_path(template)]
     return jax.tree.unflatten(jax.tree.structure(template), leaves)

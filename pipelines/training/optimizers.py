@@ -1,4 +1,7 @@
-"""Optax optimizers, with their settings' ranges, and with hyperparameters that come at run time."""
+"""The built-in Optax optimizers, and a wrapper that gives them hyperparameters at run time.
+
+The annotations of their parameters are the ranges that the config is checked against.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +15,14 @@ from ropeway.ranges import Fraction, Positive
 
 
 def sgd(learning_rate: Tree, momentum: Fraction, nesterov: bool) -> optax.GradientTransformation:
-    """Gradient descent, with momentum unless that is 0."""
+    """Returns stochastic gradient descent, with momentum unless `momentum` is 0."""
     return optax.sgd(learning_rate, momentum or None, nesterov)
 
 
 def adam(
     learning_rate: Tree, b1: Fraction, b2: Fraction, eps: Positive
 ) -> optax.GradientTransformation:
-    """Optax's Adam."""
+    """Returns Optax's Adam."""
     return optax.adam(learning_rate, b1, b2, eps)
 
 
@@ -31,31 +34,34 @@ def adamw(
     b2: Fraction,
     eps: Positive,
 ) -> optax.GradientTransformation:
-    """Adam with weight decay that is decoupled from the gradient."""
+    """Returns Adam with weight decay that is decoupled from the gradient."""
     return optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=mask)
 
 
 def with_hyperparameters(
-    rule: Callable[[Tree, Tree], optax.GradientTransformation],
+    make_optimizer: Callable[[Tree, Tree], optax.GradientTransformation],
 ) -> optax.GradientTransformationExtraArgs:
-    """A transformation whose `update` takes the `learning_rate` and `weight_decay` of `rule`.
+    """Returns an optimizer whose `update` takes `learning_rate` and `weight_decay` as keywords.
 
-    Unlike `optax.inject_hyperparams`, it keeps neither in the state, so a checkpoint holds none.
+    Each update passes the two to `make_optimizer`. Unlike `optax.inject_hyperparams`, this keeps
+    neither in the optimizer's state, so a checkpoint holds neither.
     """
 
     def init(params: Tree) -> Tree:
-        return rule(np.float32(0), np.float32(0)).init(params)
+        return make_optimizer(np.float32(0), np.float32(0)).init(params)
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **values: Tree
     ) -> tuple[Tree, Tree]:
-        return rule(values["learning_rate"], values["weight_decay"]).update(updates, state, params)
+        return make_optimizer(values["learning_rate"], values["weight_decay"]).update(
+            updates, state, params
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def eval_params(state: Tree, params: Tree) -> Tree:
-    """The parameters to evaluate, which some optimizers keep apart from those that they train."""
+    """Returns the parameters to evaluate, which some optimizers keep apart from those trained."""
     for keeper in keepers_of_eval_params(state):
         if isinstance(keeper, optax.contrib.ScheduleFreeState):
             params = optax.contrib.schedule_free_eval_params(keeper, params)
@@ -65,7 +71,7 @@ def eval_params(state: Tree, params: Tree) -> Tree:
 
 
 def keepers_of_eval_params(state: Tree) -> list[Any]:
-    """The parts of an optimizer's state that are schedule-free, or have a method `eval_params`."""
+    """Returns the nodes of an optimizer's state that are schedule-free or have `eval_params`."""
 
     def is_keeper(node: Any) -> bool:
         return isinstance(node, optax.contrib.ScheduleFreeState) or hasattr(node, "eval_params")

@@ -1,4 +1,4 @@
-"""Steps that are loaded on a target, and that one trial of a sweep can pass on to the next."""
+"""Steps that are loaded on a target. A sweep's trials reuse them, and so compile only once."""
 
 import time
 from functools import cached_property
@@ -14,13 +14,13 @@ from ropeway.pipelines.training.step import TrainStep
 
 
 class Loaded:
-    """A traced program, which is compiled at most once."""
+    """The base of the classes that own a traced program. It compiles the program at most once."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.is_compiled = program, False
 
     def compile(self) -> float:
-        """Returns the seconds that it took."""
+        """Compiles the program unless it is compiled already, and returns the seconds taken."""
         if self.is_compiled:
             return 0.0
         started = time.perf_counter()
@@ -30,38 +30,39 @@ class Loaded:
 
 
 class Trainer(Loaded):
-    """A training step on a target, for batches of one shape."""
+    """A `TrainStep` that is loaded on a target, for batches of one shape."""
 
     def __init__(
         self, target: Target, step: TrainStep, batches: Batches, max_steps: int | None = None
     ) -> None:
-        self.step, (now, batch) = step, batches.first()
-        shapes = step.with_accumulators(step.state_shapes(), now, batch)
-        signature = Signature.of(shapes, now, batch, max_steps, batches.microbatches)
+        self.step = step
+        step_inputs, batch = batches.first()
+        shapes = step.with_accumulators(step.state_shapes(), step_inputs, batch)
+        signature = Signature.of(shapes, step_inputs, batch, max_steps, batches.microbatches)
         self.shapes: TrainState = signature.state
-        self._frozen: Arrays = {}  # on the host, once they have been asked for
+        self._frozen: Arrays = {}  # host copies of the frozen arrays, which `fetched` caches
         super().__init__(target.load(step, signature))
 
     def start(self, state: TrainState) -> None:
-        """Gives the target a state to go on from."""
+        """Compiles the program, and writes the state to train from to the target."""
         self.compile()
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.shapes.gradients)
         self._frozen = {}
         self.program.write(state._replace(gradients=zeros))
 
     def read(self) -> TrainState:
-        """A copy of the state between two steps, when no gradients are waiting."""
+        """Returns a host copy of the state. Accumulators are zero between steps, and left out."""
         return self.program.read()._replace(gradients=None)
 
     def eval_weights(self) -> Weights:
-        """The weights to validate, left on the target. They are valid until the next step."""
+        """Returns the weights to validate. They stay on the target, valid until the next step."""
         state = state_in_place(self.program)._replace(gradients=None)
         if self._computes_eval_weights:
             state = jax.tree.map(lambda x: x.fetch() if isinstance(x, Resident) else x, state)
         return self.step.eval_weights(state)
 
     def fetched(self, weights: Weights) -> Weights:
-        """A lasting copy of `eval_weights` on the host. What is frozen is fetched only once."""
+        """Copies the result of `eval_weights` to the host. Frozen arrays are copied only once."""
         frozen = self.step.trainable.frozen
         if not self._frozen:
             self._frozen = {k: np.asarray(x) for k, x in weights.arrays.items() if k in frozen}
@@ -70,6 +71,9 @@ class Trainer(Loaded):
 
     @cached_property
     def _computes_eval_weights(self) -> bool:
-        """As a schedule-free optimizer does. Other optimizers' are arrays of the state."""
+        """Whether the evaluation weights need arithmetic, as a schedule-free optimizer's do.
+
+        With other optimizers, they are arrays that the state already holds.
+        """
         jaxpr = jax.make_jaxpr(self.step.eval_weights)(self.shapes)
         return bool(jaxpr.eqns)

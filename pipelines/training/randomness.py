@@ -10,29 +10,36 @@ import jax.numpy as jnp
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Tree
 
-_EXAMPLES = 2**31 - 1  # folded into the key, apart from the numbers of the model's streams
+_EXAMPLE_STREAM = 2**31 - 1  # a stream number that none of the model's own streams has
 
 
 @dataclass(frozen=True)
 class Randomness:
-    """Examples' keys and dropout masks are those of one device. Other streams never repeat."""
+    """The source of random numbers for one piece of a batch.
+
+    The examples' keys and the dropout masks are the same however the batch is divided. The model's
+    other random streams differ from piece to piece, so that no piece repeats another's numbers.
+    """
 
     key: jax.Array = field(default_factory=lambda: jax.random.key(0))  # the same on all replicas
     replicas: Replicas = field(default_factory=lambda: Replicas(1))
-    first_place: Tree = 0  # of the global batch's first example
-    piece: Tree = None  # tells this replica's microbatch from all others with the same key
+    first_index: Tree = 0  # the index of the global batch's first example
+    piece: Tree = None  # a number that differs between all pieces that share `key`
 
-    def places(self, rows: int) -> jax.Array:
-        """Where this replica's examples stand in the global batch, [rows]."""
-        return self.first_place + self.replicas.own_rows(jnp.arange(self.replicas.pieces * rows))
+    def example_indices(self, rows: int) -> jax.Array:
+        """Returns the indices [rows] of this piece's examples, counted from `first_index`."""
+        return self.first_index + self.replicas.own_rows(jnp.arange(self.replicas.pieces * rows))
 
     def example_keys(self, rows: int) -> jax.Array:
-        """A key for each of this replica's examples, [rows]."""
-        key = jax.random.fold_in(self.key, _EXAMPLES)
-        return jax.vmap(lambda place: jax.random.fold_in(key, place))(self.places(rows))
+        """Returns a random key for each of this piece's examples, [rows]."""
+        key = jax.random.fold_in(self.key, _EXAMPLE_STREAM)
+        return jax.vmap(lambda index: jax.random.fold_in(key, index))(self.example_indices(rows))
 
     def stream(self, number: int, shape: tuple[int, ...], *, is_for_dropout: bool) -> jax.Array:
-        """The keys from which one of the model's streams starts. So they are never stored."""
+        """Returns the initial keys of one of the model's random streams.
+
+        They are derived for each pass, so the state and the checkpoints hold no keys.
+        """
         key = jax.random.fold_in(self.key, number)
         if self.piece is not None and not is_for_dropout:
             key = jax.random.fold_in(key, self.piece)
@@ -41,6 +48,6 @@ class Randomness:
     def dropout(
         self, layer: Callable[..., jax.Array], inputs: jax.Array, **options: Any
     ) -> jax.Array:
-        """Draws the mask for the global batch, and applies this replica's rows of it."""
+        """Draws the global batch's mask, and applies this piece's rows to `inputs` [rows, ...]."""
         ones = jnp.ones((self.replicas.pieces * len(inputs), *inputs.shape[1:]))
         return inputs * self.replicas.own_rows(layer(ones, **options)).astype(inputs.dtype)

@@ -1,4 +1,4 @@
-"""A split's scores: the task's own, and the user's functions of labels and predictions."""
+"""A split's scores: the task's metrics, and the user's functions of labels and predictions."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,21 +12,23 @@ from ropeway.pipelines.training.state import Weights
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """Scores weights on a split. Predictions are made only if a function in `own` needs them."""
+    """Scores weights on a split. It makes predictions only if there are `user_metrics`."""
 
     task: Task
     evaluator: Evaluator
     predictor: Callable[[], Predictor]
-    own: Mapping[str, Callable[[Any, Any], float]] = field(default_factory=dict)
+    user_metrics: Mapping[str, Callable[[Any, Any], float]] = field(default_factory=dict)
 
     def __call__(self, weights: Weights, split: Split) -> dict[str, float]:
         return self.scores(weights, self.evaluator(weights, split))
 
     def scores(self, weights: Weights, evaluation: Evaluation) -> dict[str, float]:
-        """With the loss first, and then in the order of the task's metrics."""
-        found, split = evaluation.means | self.task.scores(evaluation), evaluation.split
-        scores = {k: found[k] for k in ("loss", *self.task.directions, *found) if k in found}
-        if self.own:
+        """Returns an evaluation's scores: the loss first, then the task's metrics in order."""
+        available, split = evaluation.means | self.task.scores(evaluation), evaluation.split
+        scores = {
+            k: available[k] for k in ("loss", *self.task.directions, *available) if k in available
+        }
+        if self.user_metrics:
             arguments = self.task.metric_arguments(split, self.predictor()(weights, split))
-            scores |= {name: metric(*arguments) for name, metric in self.own.items()}
+            scores |= {name: metric(*arguments) for name, metric in self.user_metrics.items()}
         return {name: float(score) for name, score in scores.items()}

@@ -21,10 +21,16 @@ from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, LossScale, StepInputs, TrainState, Weights
 from ropeway.pipelines.training.trainable import Trainable
 
+Metrics = dict[str, list[Ratio]]  # each logged entry's terms, whose totals and weights are scalars
+
 
 @dataclass(frozen=True, eq=False)
 class TrainStep:
-    """Takes one microbatch to its gradients, and a batch's last one on to the next weights."""
+    """The function that a target compiles: forward pass, backward pass and optimizer update.
+
+    Losses and their gradients are kept as `Ratio`s, and are divided only after all replicas and
+    microbatches have been added up. Masks and padding therefore give the result of one big batch.
+    """
 
     network: Network
     task: Task
@@ -32,167 +38,225 @@ class TrainStep:
     optimizer: optax.GradientTransformation
     schedule: optax.Schedule = field(default_factory=lambda: optax.constant_schedule(1.0))
     replicas: Replicas = field(default_factory=lambda: Replicas(1))
-    rewrite: Rewrite = operator.call
+    rewrite: Rewrite = operator.call  # lets the target put faster kernels into the forward pass
     trainable: Trainable = field(default_factory=Trainable)
-    ema: float | None = None
+    ema: float | None = None  # the decay of the weights' exponential moving average
     eval_params: Callable[[Tree, Arrays], Arrays] = eval_params
-    repeats_randomness: bool = False  # on each piece of a batch, as the first release did
+    # Whether all pieces of a batch get the same random streams, which reproduces the first release.
+    repeats_randomness: bool = False
     logs_grad_norm: bool = True
 
-    def __call__(self, state: TrainState, now: StepInputs, batch: Batch) -> tuple[TrainState, Tree]:
-        # Sharded sums have no room for a replica's own gradients, which are therefore not kept.
-        waits = state.gradients is not None and not self.replicas.are_sharded
-        gradients, forward = self.gradients(state, now, batch, averaged=not waits)
-        outputs = forward.result | {"lr": [Ratio(self.learning_rate(now))]}
-        if state.gradients is None:
-            whole = divided(gradients)
-            return self.update(state, now, whole, forward.statistics), outputs | self._norm(whole)
-        count = self.replicas.microbatches
-        so_far = optax.tree.add_scale(state.gradients, 1 / count, gradients)
-        is_last = now.microbatch == count - 1
-        mean = partial(self.replicas.mean_if, is_last)
-        total, last = self._averaged(so_far, forward, mean) if waits else (so_far, forward)
-        updated = self.update(state, now, whole := divided(total), last.statistics)
-        updated = updated._replace(gradients=optax.tree.zeros_like(so_far))
-        weights = state.weights._replace(statistics=forward.statistics)
-        waiting = state._replace(weights=weights, gradients=so_far)
-        # What is frozen stays the very same array, which a target then need not copy.
-        chosen = jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(is_last, new, old), updated, waiting
+    def __call__(
+        self, state: TrainState, step_inputs: StepInputs, batch: Batch
+    ) -> tuple[TrainState, Metrics]:
+        """Trains on this replica's piece [rows, ...] of one microbatch.
+
+        Returns the next state, and the piece's metrics for the host to reduce.
+        """
+        accumulates = state.gradients is not None
+        # Accumulation needs only one all-reduce, after the last microbatch. With FSDP, however, the
+        # accumulators are sharded and cannot hold a replica's own gradients until then.
+        defers_all_reduce = accumulates and not self.replicas.are_sharded
+
+        terms, forward = self.gradients(state, step_inputs, batch, averaged=not defers_all_reduce)
+        metrics = forward.result | {"lr": [Ratio(self.learning_rate(step_inputs))]}
+        if accumulates:
+            state, grad_norm = self._accumulate(
+                state, step_inputs, terms, forward, defers_all_reduce
+            )
+            return state, metrics | grad_norm
+        gradients = divided(terms)
+        state = self.update(state, step_inputs, gradients, forward.statistics)
+        return state, metrics | self._grad_norm(gradients)
+
+    def forward(self, weights: Weights, step_inputs: StepInputs, batch: Batch) -> Forward:
+        """Runs the task on a piece [rows, ...] in training mode. The `result` is `Metrics`."""
+        replicas = replace(self.replicas, microbatch=step_inputs.microbatch)
+        streams_differ = replicas.pieces > 1 and not self.repeats_randomness
+        randomness = Randomness(
+            step_inputs.key(), replicas, piece=replicas.piece if streams_differ else None
         )
-        return chosen, outputs | self._norm(whole, is_last)
-
-    def _norm(self, gradients: Arrays, is_whole: Tree = True) -> dict[str, list[Ratio]]:
-        """The entry `grad_norm`. A step that fp16 skips for its overflow has no weight in it."""
-        if not self.logs_grad_norm:
-            return {}
-        norm = optax.tree.norm(gradients)
-        counts = jnp.isfinite(norm) & is_whole
-        return {"grad_norm": [Ratio(jnp.where(counts, norm, 0), counts.astype(norm.dtype))]}
-
-    def gradients(
-        self, state: TrainState, now: StepInputs, batch: Batch, *, averaged: bool = True
-    ) -> tuple[list[Ratio], Forward]:
-        """The gradient of each term of the loss, `averaged` over the replicas, and the own pass."""
-
-        def loss_terms(learning: Arrays) -> tuple[list[jax.Array], Forward]:
-            weights = state.weights._replace(params=state.weights.params | learning)
-            forward = self.rewrite(lambda: self.forward(weights, now, batch))
-            return [term.total for term in forward.result["loss"]], forward
-
-        learning = self.trainable.of(state.weights.params)
-        totals, pull_back, forward = jax.vjp(loss_terms, learning, has_aux=True)
-        scale = np.float32(1) if state.loss_scale is None else state.loss_scale.value
-        gradients = []
-        for seed, term in zip(np.eye(len(totals), dtype="f4"), forward.result["loss"], strict=True):
-            (scaled,) = pull_back([scale * one for one in seed])
-            gradients.append(Ratio(scaled, term.weight))
-        if averaged:
-            gradients, forward = self._averaged(gradients, forward, self.replicas.mean)
-        if state.loss_scale is not None:
-            gradients = [x._replace(total=optax.tree.scale(1 / scale, x.total)) for x in gradients]
-        return gradients, forward
-
-    def _averaged(
-        self, gradients: list[Ratio], forward: Forward, mean: Callable[[Tree], Tree]
-    ) -> tuple[list[Ratio], Forward]:
-        """Over the replicas. So are statistics that each took alone, as all keep one state."""
-        if self.network.sync_batch_norm:
-            return mean(gradients), forward
-        own = {name: forward.statistics[name] for name in self.network.batch_statistics}
-        gradients, own = mean((gradients, self.trainable.of(own)))
-        return gradients, forward._replace(statistics=forward.statistics | own)
-
-    def forward(self, weights: Weights, now: StepInputs, batch: Batch) -> Forward:
-        """A pass in training mode, whose `result` has the ratios of each logged entry."""
-        replicas = replace(self.replicas, microbatch=now.microbatch)
-        is_cut = replicas.pieces > 1 and not self.repeats_randomness
         forward = compute_losses(
             self.network,
             self.task,
             weights,
             batch,
             training=True,
-            randomness=Randomness(now.key(), replicas, piece=replicas.piece if is_cut else None),
-            label_smoothing=now.label_smoothing,
+            randomness=randomness,
+            label_smoothing=step_inputs.label_smoothing,
             frozen=self.trainable.frozen,
         )
         with jax.named_scope("loss"):
-            ratios = {name: list(map(ratio_of, x)) for name, x in forward.result.means.items()}
-        return forward._replace(result=ratios)
+            metrics = {name: list(map(ratio_of, x)) for name, x in forward.result.means.items()}
+        return forward._replace(result=metrics)
 
-    def learning_rate(self, now: StepInputs) -> jax.Array:
-        return now.lr * self.schedule(now.step)
+    def gradients(
+        self, state: TrainState, step_inputs: StepInputs, batch: Batch, *, averaged: bool = True
+    ) -> tuple[list[Ratio], Forward]:
+        """Returns the gradient of each term of the loss, and this replica's forward pass.
+
+        Each `Ratio` has a `total` shaped like the trainable parameters, and the term's scalar
+        `weight`. With `averaged`, both are all-reduced. `divided` makes one gradient of them.
+        """
+
+        def loss_totals(params: Arrays) -> tuple[list[jax.Array], Forward]:
+            weights = state.weights._replace(params=state.weights.params | params)
+            forward = self.rewrite(lambda: self.forward(weights, step_inputs, batch))
+            return [term.total for term in forward.result["loss"]], forward
+
+        params = self.trainable.of(state.weights.params)
+        totals, pull_back, forward = jax.vjp(loss_totals, params, has_aux=True)
+        scale = np.float32(1) if state.loss_scale is None else state.loss_scale.value
+        # Each term has its own divisor, which is not known yet, and so needs its own backward pass.
+        terms, one_hots = [], np.eye(len(totals), dtype="f4")
+        for one_hot, loss_term in zip(one_hots, forward.result["loss"], strict=True):
+            (scaled_gradient,) = pull_back([scale * x for x in one_hot])
+            terms.append(Ratio(scaled_gradient, loss_term.weight))
+        if averaged:
+            terms, forward = self._all_reduce(terms, forward, self.replicas.mean)
+        if state.loss_scale is not None:
+            terms = [x._replace(total=optax.tree.scale(1 / scale, x.total)) for x in terms]
+        return terms, forward
 
     @jax.named_scope("optimizer")
     def update(
-        self, state: TrainState, now: StepInputs, gradients: Arrays, statistics: Arrays
+        self, state: TrainState, step_inputs: StepInputs, gradients: Arrays, statistics: Arrays
     ) -> TrainState:
-        """The state that follows from a whole batch's gradients."""
-        before = self.trainable.of(state.weights.params)
-        updates, moments = optax.with_extra_args_support(self.optimizer).update(
+        """Applies a whole batch's gradients, and returns the next state with these statistics."""
+        old_params = self.trainable.of(state.weights.params)
+        updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
             gradients,
             state.optimizer,
-            before,
-            learning_rate=self.learning_rate(now),
-            weight_decay=now.weight_decay,
+            old_params,
+            learning_rate=self.learning_rate(step_inputs),
+            weight_decay=step_inputs.weight_decay,
         )
-        params = optax.apply_updates(before, self.trainable.scaled(updates))
+        params = optax.apply_updates(old_params, self.trainable.scaled(updates))
         loss_scale = state.loss_scale
-        if loss_scale is not None:
-            finite = jnp.isfinite(optax.tree.norm(gradients))
-            params, moments = optax.tree.where(finite, (params, moments), (before, state.optimizer))
-            loss_scale = loss_scale.adjusted(finite)
+        if loss_scale is not None:  # fp16 skips an update whose gradients have overflowed
+            is_finite = jnp.isfinite(optax.tree.norm(gradients))
+            params, opt_state = optax.tree.where(
+                is_finite, (params, opt_state), (old_params, state.optimizer)
+            )
+            loss_scale = loss_scale.adjusted(is_finite)
         weights = Weights(state.weights.params | params, statistics)
-        after = TrainState(weights, moments, loss_scale, average=None)
+        new_state = TrainState(weights, opt_state, loss_scale, average=None)
         if self.ema is None:
-            return after
-        # Lower at first, or the initial weights would linger for thousands of steps.
-        decay = jnp.minimum(self.ema, (1 + now.step) / (10 + now.step))
+            return new_state
+        # The decay starts low, or the initial weights would linger for thousands of steps.
+        decay = jnp.minimum(self.ema, (1 + step_inputs.step) / (10 + step_inputs.step))
         assert state.average
-        earlier = state.average.arrays
-        moving = self.trainable.of(self.eval_weights(after).arrays)
-        moved = optax.incremental_update(moving, self.trainable.of(earlier), 1 - decay)
-        return after._replace(average=state.average.filled(earlier | moved))
+        old_average = state.average.arrays
+        latest = self.trainable.of(self.eval_weights(new_state).arrays)
+        new_average = optax.incremental_update(latest, self.trainable.of(old_average), 1 - decay)
+        return new_state._replace(average=state.average.filled(old_average | new_average))
+
+    def learning_rate(self, step_inputs: StepInputs) -> jax.Array:
+        """Returns the base learning rate times the schedule's factor for this step."""
+        return step_inputs.lr * self.schedule(step_inputs.step)
+
+    def _accumulate(
+        self,
+        state: TrainState,
+        step_inputs: StepInputs,
+        terms: list[Ratio],
+        forward: Forward,
+        needs_all_reduce: bool,
+    ) -> tuple[TrainState, Metrics]:
+        """Adds a microbatch's gradients to the state, and applies them after the batch's last.
+
+        Every microbatch computes the update, and `jnp.where` discards it for all but the last.
+        Returns the next state and the entry `grad_norm`.
+        """
+        microbatches = self.replicas.microbatches
+        accumulated = optax.tree.add_scale(state.gradients, 1 / microbatches, terms)
+        is_last = step_inputs.microbatch == microbatches - 1
+
+        batch_terms, batch_forward = accumulated, forward
+        if needs_all_reduce:
+            mean_if_last = partial(self.replicas.mean_if, is_last)
+            batch_terms, batch_forward = self._all_reduce(accumulated, forward, mean_if_last)
+        gradients = divided(batch_terms)
+        if_last = self.update(state, step_inputs, gradients, batch_forward.statistics)
+        if_last = if_last._replace(gradients=optax.tree.zeros_like(accumulated))
+
+        weights = state.weights._replace(statistics=forward.statistics)
+        if_not_last = state._replace(weights=weights, gradients=accumulated)
+
+        def select(new: jax.Array, old: jax.Array) -> jax.Array:
+            # A frozen array stays the same object, so that the target need not copy it.
+            return old if new is old else jnp.where(is_last, new, old)
+
+        return jax.tree.map(select, if_last, if_not_last), self._grad_norm(gradients, is_last)
+
+    def _all_reduce(
+        self, terms: list[Ratio], forward: Forward, mean: Callable[[Tree], Tree]
+    ) -> tuple[list[Ratio], Forward]:
+        """Averages the gradients over the replicas.
+
+        Without synchronised batch norm, each replica has computed its own running statistics. The
+        same all-reduce averages those too, because all replicas must keep the same state.
+        """
+        if self.network.sync_batch_norm:
+            return mean(terms), forward
+        statistics = {name: forward.statistics[name] for name in self.network.batch_statistics}
+        terms, statistics = mean((terms, self.trainable.of(statistics)))
+        return terms, forward._replace(statistics=forward.statistics | statistics)
+
+    def _grad_norm(self, gradients: Arrays, is_whole_batch: Tree = True) -> Metrics:
+        """Returns the entry `grad_norm`, which ignores partial batches and fp16 overflows."""
+        if not self.logs_grad_norm:
+            return {}
+        norm = optax.tree.norm(gradients)
+        is_valid = jnp.isfinite(norm) & is_whole_batch
+        return {"grad_norm": [Ratio(jnp.where(is_valid, norm, 0), is_valid.astype(norm.dtype))]}
 
     def eval_weights(self, state: TrainState) -> Weights:
-        """What is validated and kept: the moving average, or else the optimizer's own choice."""
+        """Returns the weights to validate and save: the moving average, if there is one.
+
+        Otherwise they are the trained weights, or those that the optimizer keeps for evaluation.
+        """
         if state.average is not None:
             return state.average
         params = state.weights.params
-        chosen = self.eval_params(state.optimizer, self.trainable.of(params))
-        return state.weights._replace(params=params | chosen)
+        for_evaluation = self.eval_params(state.optimizer, self.trainable.of(params))
+        return state.weights._replace(params=params | for_evaluation)
 
     def initial_state(self, weights: Weights) -> TrainState:
-        """The state before the first step, as a checkpoint holds it."""
+        """Returns the state before the first step. Like a checkpoint, it has no accumulators."""
         with on_host():
-            moments = jax.jit(self.optimizer.init)(self.trainable.of(weights.params))
-        return self._state(weights, jax.device_get(moments))
+            opt_state = jax.jit(self.optimizer.init)(self.trainable.of(weights.params))
+        return self._new_state(weights, jax.device_get(opt_state))
 
     def state_shapes(self) -> TrainState:
+        """Returns the shapes and types of `initial_state`, without computing it."""
         shapes = self.network.shapes
-        return self._state(
-            shapes, jax.eval_shape(self.optimizer.init, self.trainable.of(shapes.params))
-        )
+        opt_state = jax.eval_shape(self.optimizer.init, self.trainable.of(shapes.params))
+        return self._new_state(shapes, opt_state)
 
-    def with_accumulators(self, state: TrainState, now: StepInputs, batch: Batch) -> TrainState:
-        """With the shapes in which microbatches add up their gradients, if a batch has several."""
+    def with_accumulators(
+        self, shapes: TrainState, step_inputs: StepInputs, batch: Batch
+    ) -> TrainState:
+        """Adds the gradient accumulators to a state's shapes, if there are several microbatches."""
         if self.replicas.microbatches == 1:
-            return state
-        alone = replace(self, replicas=Replicas(1))
-        terms = jax.eval_shape(alone.forward, self.network.shapes, now, batch).result["loss"]
-        like = [Ratio(self.trainable.of(state.weights.params), term.weight) for term in terms]
-        return state._replace(gradients=like)
+            return shapes
+        one_replica = replace(self, replicas=Replicas(1))
+        forward = jax.eval_shape(one_replica.forward, self.network.shapes, step_inputs, batch)
+        params = self.trainable.of(shapes.weights.params)
+        return shapes._replace(gradients=[Ratio(params, x.weight) for x in forward.result["loss"]])
 
-    def _state(self, weights: Weights, moments: Tree) -> TrainState:
+    def _new_state(self, weights: Weights, opt_state: Tree) -> TrainState:
         loss_scale = LossScale() if self.network.precision == "fp16" else None
-        return TrainState(weights, moments, loss_scale, None if self.ema is None else weights)
+        return TrainState(weights, opt_state, loss_scale, None if self.ema is None else weights)
 
 
-def divided(gradients: list[Ratio]) -> Arrays:
-    """The gradient of the loss. A term without any weight, as in a batch of padding, adds none."""
+def divided(terms: list[Ratio]) -> Arrays:
+    """Returns the gradient of the loss: the sum of each term's gradient divided by its weight.
+
+    A term whose weight is zero, as in a batch of padding, adds nothing.
+    """
     means = [
         total if weight is None else optax.tree.scale(1 / jnp.where(weight == 0, 1, weight), total)
-        for total, weight in gradients
+        for total, weight in terms
     ]
     return means[0] if len(means) == 1 else optax.tree.add(*means)

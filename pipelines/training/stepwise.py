@@ -12,7 +12,7 @@ from ropeway.pipelines.training.state import Weights
 
 
 class StepwiseModel(Loaded):
-    """A language model whose weights and cache stay on a target with one replica.
+    """A language model whose weights and key-value cache stay on a target with one replica.
 
     The cache is never emptied, as a position is always written before it is read.
     """
@@ -35,7 +35,11 @@ class StepwiseModel(Loaded):
         super().__init__(target.load(step, signature))
 
     def decoder(self, weights: Weights) -> Decoder:
-        """Its `cache` is only the number of tokens that the target has read."""
+        """Writes the weights to the target, and returns a `Decoder` that runs there.
+
+        The key-value cache stays on the target, so the decoder's `cache` is only the number of
+        tokens that have been read.
+        """
         self.compile()
         self.program.write((weights, self._cache))
 

@@ -1,4 +1,4 @@
-"""What a network and a task will do, found from shapes alone."""
+"""A summary of a network and a task, found by tracing them, without computing anything."""
 
 from dataclasses import dataclass
 
@@ -26,28 +26,28 @@ class Layer:
 
 @dataclass(frozen=True)
 class Summary:
-    """The layers that a task calls, and the names of what it and the model give."""
+    """The layers that a task calls, and the names of the logged and the sown values."""
 
     layers: list[Layer]
     means: list[str]  # the entries that are logged
-    sown: list[str]
+    sown: list[str]  # the names under which the model sows values
 
 
 def summarise(network: Network, task: Task, batch: Batch) -> Summary:
-    """Traces one evaluation, which also finds any mistake in the shapes."""
+    """Returns the summary from tracing one evaluation, which also raises any shape error."""
     forward = jax.eval_shape(
         lambda weights, batch: compute_losses(network, task, weights, batch), network.shapes, batch
     )
     layers = []
     for name, output in forward.activations.items():
-        own = [x.size for k, x in network.shapes.params.items() if k.rpartition(".")[0] == name]
+        sizes = [x.size for k, x in network.shapes.params.items() if k.rpartition(".")[0] == name]
         kind = getattr(network.kinds.get(name.partition("#")[0]), "__name__", "")
-        layers.append(Layer(name, kind, output.shape[1:], sum(own)))
+        layers.append(Layer(name, kind, output.shape[1:], sum(sizes)))
     return Summary(layers, list(forward.result.means), list(forward.sown))
 
 
 def draws_own_randomness(network: Network, task: Task, batch: Batch) -> bool:
-    """Whether a training step uses random numbers that depend on how its batch is cut."""
+    """Returns whether a step's random numbers depend on how its batch is divided into pieces."""
 
     def losses(piece: Tree, weights: Tree, batch: Batch) -> Tree:
         randomness = Randomness(piece=piece)
@@ -59,5 +59,6 @@ def draws_own_randomness(network: Network, task: Task, batch: Batch) -> bool:
     if not network.has_own_randomness:
         return False
     jaxpr = jax.make_jaxpr(losses)(np.int32(0), network.shapes, batch).jaxpr
+    # Dead-code elimination tells whether the losses depend on the first argument, `piece`.
     _, is_used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return is_used[0]

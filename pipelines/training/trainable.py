@@ -1,4 +1,4 @@
-"""Which parameters learn, how fast, and which of them decay."""
+"""Which parameters are trained, at what learning rate, and which of them get weight decay."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -15,10 +15,10 @@ _BIAS_OR_SCALE = re.compile(r"(?i)(.*_)?(bias(es)?|scales?|gains?|gamma|beta)(_.
 
 @dataclass(frozen=True, eq=False)
 class Trainable:
-    """By default every parameter learns, at the whole learning rate."""
+    """The frozen arrays and the learning-rate factors. By default, every parameter is trained."""
 
-    frozen: frozenset[str] = frozenset()  # parameters and statistics
-    shares: Mapping[str, float] = field(default_factory=dict)  # of the learning rate, if not 1
+    frozen: frozenset[str] = frozenset()  # the names of frozen parameters and statistics
+    lr_factors: Mapping[str, float] = field(default_factory=dict)  # by parameter; 1 if absent
 
     @classmethod
     def matching(
@@ -28,34 +28,41 @@ class Trainable:
         lr_scale: Mapping[str, float],
         base: Collection[str] = (),
     ) -> "Trainable":
-        """From patterns of layers. Of two that fit a parameter, the longer gives its share.
+        """Builds a `Trainable` from glob patterns of layers.
 
-        `base` names the arrays under any adapters, which are frozen too.
+        If two patterns of `lr_scale` match a parameter, the longer pattern wins. `base` names the
+        base model's arrays when adapters are trained, and those are frozen too.
         """
         names = list(shapes.arrays)
         if not shapes.statistics and not any(".norm." in name for name in names):
-            freeze = [x for x in freeze if x != _NORMS]  # a model without any has none to freeze
+            freeze = [x for x in freeze if x != _NORMS]  # the model has no norm layers to freeze
         frozen = {name for pattern in freeze for name in matching_names(pattern, names, "freeze")}
         frozen |= {*base}
         if shapes.params.keys() <= frozen:
             raise UserError("model.freeze leaves no parameter to train. Freeze less.")
-        shares: dict[str, float] = {}
+        lr_factors: dict[str, float] = {}
         for pattern in sorted(lr_scale, key=len):
-            shares |= dict.fromkeys(matching_names(pattern, names, "lr_scale"), lr_scale[pattern])
-        return cls(frozenset(frozen), shares)
+            lr_factors |= dict.fromkeys(
+                matching_names(pattern, names, "lr_scale"), lr_scale[pattern]
+            )
+        return cls(frozenset(frozen), lr_factors)
 
     def of(self, params: Arrays) -> Arrays:
-        """The parameters that learn."""
+        """Returns the arrays that are not frozen."""
         return {name: x for name, x in params.items() if name not in self.frozen}
 
     def scaled(self, updates: Arrays) -> Arrays:
-        return {k: x * self.shares[k] if k in self.shares else x for k, x in updates.items()}
+        """Multiplies each parameter's update by its learning-rate factor."""
+        return {
+            k: x * self.lr_factors[k] if k in self.lr_factors else x for k, x in updates.items()
+        }
 
 
 def kernels(network: Network) -> set[str]:
-    """The parameters that decay: matrices that are neither biases nor a normalisation's scales.
+    """Returns the names of the parameters that get weight decay.
 
-    Rank alone cannot tell, since attention has a bias for each head, and `nnx.scan` stacks layers.
+    They are the matrices that are neither biases nor a normalisation's scales. Rank alone cannot
+    tell, since attention has a bias for each head, and `nnx.scan` stacks layers.
     """
 
     def is_kernel(name: str) -> bool:
@@ -67,7 +74,10 @@ def kernels(network: Network) -> set[str]:
 
 
 def matching_names(pattern: str, names: list[str], key: str) -> list[str]:
-    """Returns the arrays' names that a pattern fits. One that fits a layer fits all inside it."""
+    """Returns the names that a pattern matches. A match of a layer includes all of its arrays.
+
+    If there are none, it raises a `UserError` about the setting `model.<key>`.
+    """
     if found := [x for x in names if fnmatchcase(x, pattern) or fnmatchcase(x, f"{pattern}.*")]:
         return found
     layers = dict.fromkeys(".".join(name.split(".")[:-1][:3]) for name in names)
