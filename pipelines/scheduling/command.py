@@ -1,4 +1,4 @@
-"""Carrying out a command: plan its graph, and then show the plan or run it."""
+"""The entry to the scheduler: it plans a command's graph, and then shows the plan or runs it."""
 
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -12,7 +12,7 @@ from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
 from ropeway.pipelines.scheduling.graph import Trial
-from ropeway.pipelines.scheduling.parents import Parents, located
+from ropeway.pipelines.scheduling.parents import Parents, error_of
 from ropeway.pipelines.scheduling.planning import Plan
 from ropeway.pipelines.scheduling.reports import leaderboard
 from ropeway.pipelines.scheduling.scheduler import Scheduler
@@ -25,14 +25,15 @@ from ropeway.pipelines.tracking.sweeps import last_used_tag
 
 
 class Command:
-    """A command's jobs, with the run that stands for all of them."""
+    """A command's jobs, and the spec of its outermost run: a parent, or the single job's run."""
 
     def __init__(self, space: Space, spec: RunSpec) -> None:
         self.space, self.spec = space, spec
-        self.ranked_in: str | None = None  # the id of the sweep, once it has results
+        self.ranked_in: str | None = None  # the id of the sweep's parent, once trials are ranked
         self.ranked: list[Trial] = []  # the sweep's trials, the best first
 
     def run(self) -> None:
+        """Runs the command's jobs, or for a dry run prints what would happen to each."""
         if not self.space.is_sweep and not self.space.known[()].stages:
             return self._run_here(Trial((), self.space.known[()]))
         try:
@@ -46,12 +47,12 @@ class Command:
                 elif plan.earlier and plan.has_nothing_new:
                     again = "sweep.rerun=true runs it all again."
                     terminal.say(f"Nothing is new since {plan.earlier}. {again}")
-                    own_tags = redacted(self.space.config.tracking.run_tags)
-                    with suppress(UserError):  # this user may only be allowed to read it
-                        plan.store.set_tags(plan.earlier, last_used_tag() | own_tags)
+                    user_tags = redacted(self.space.config.tracking.run_tags)
+                    with suppress(UserError):  # the user may have read-only access
+                        plan.store.set_tags(plan.earlier, last_used_tag() | user_tags)
                     self._conclude_sweep(trials, plan.earlier.tags[ID_TAG], None)
                 else:
-                    self._lead(plan)
+                    self._run_with_workers(plan)
         except Interrupted as error:
             proviso = " without sweep.rerun" if self.space.config.sweep.rerun else ""
             error.add_note(f"The same command{proviso} goes on from here.")
@@ -59,11 +60,11 @@ class Command:
         return None
 
     def _run_here(self, trial: Trial) -> None:
-        """A graph of one job needs no worker, and the job's errors reach the user as they are."""
+        """Runs a single job in this process, so that its errors reach the user unchanged."""
         from ropeway.pipelines.scheduling.runner import rehearse, run_job
 
         node, job, store = trial.scored, trial.job, Store(trial.job.config.tracking)
-        if self.spec.resumes is None:  # or `resume` has decided already
+        if self.spec.resumes is None:  # otherwise the `resume` command has decided already
             node.decision = decision = decide(job, None, store)
             if job.config.pipeline.dry_run:
                 rehearse(job)
@@ -78,7 +79,7 @@ class Command:
                 self.spec = replace(self.spec, name=earlier.name, resumes=earlier)
         return run_job(job, self.spec)
 
-    def _lead(self, plan: Plan) -> None:
+    def _run_with_workers(self, plan: Plan) -> None:
         parents = Parents(plan, self.spec)
         with parents.sweep() as sweep:
             self._announce(plan, parents.spec)
@@ -101,7 +102,7 @@ class Command:
                 finally:
                     alert_to_fallback(plan.placements)
             elif failure := scheduler.trials[0].failure:
-                if isinstance(error := located(failure), RunFailed):
+                if isinstance(error := error_of(failure), RunFailed):
                     error.add_note("Run again, the pipeline goes on from that stage.")
                 raise error
 
@@ -123,5 +124,5 @@ class Command:
             terminal.say(f"The space has only {len(trials):,} distinct points, and all were tried.")
         leaderboard.conclude(trials, sweep)
         if failures := [trial.failure for trial in trials if trial.failure]:
-            lines = [f"{node.trial.label}: {located(node)}" for node in failures]
+            lines = [f"{node.trial.label}: {error_of(node)}" for node in failures]
             raise RunFailed("\n  ".join([f"{len(lines)} of {len(trials)} trials failed.", *lines]))

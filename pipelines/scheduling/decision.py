@@ -1,6 +1,6 @@
-"""Whether a job runs, resumes or is reused, and why.
+"""The decision whether a job runs, resumes or is reused, and the reason for it.
 
-Reuse is a claim that the result would be the same. In any doubt, the job runs.
+A run is reused only if running the job would give the same result. In any doubt, the job runs.
 """
 
 import enum
@@ -18,7 +18,7 @@ from ropeway.pipelines.tracking import code, registry
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun
 
-PLACE_TAG = "stage.place"  # see `Node.place`
+STABLE_NAME_TAG = "stage.place"  # see `Node.stable_name`
 SWEEP_TAG = "sweep.run"  # on a job's run: the id of the sweep that started it
 _CHANGES_SHOWN = 3
 
@@ -29,8 +29,8 @@ class Action(enum.Enum):
     RUN = enum.auto()
     RESUME = enum.auto()
     REUSE = enum.auto()
-    WAIT = enum.auto()  # another command is at it
-    SKIP = enum.auto()  # the graph has no use for it
+    WAIT = enum.auto()  # another command has claimed the job, or is running it
+    SKIP = enum.auto()  # an earlier stage stopped, or another trial is the best
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,14 @@ def decide(
     job: Job,
     inspection: Inspection | None,
     store: Store,
-    place: str = "",
+    stable_name: str = "",
     sweep: str | None = None,
 ) -> Decision:
     """Looks at a job's identity and the store, and decides whether the job has to run.
 
-    A single run has no `inspection`. `place` finds the job's predecessor, to say what changed.
-    `sweep` is the search whose pruned runs count as answers.
+    A single run has no `inspection`. `stable_name` finds the last run of the same node, so that the
+    reason can say what changed. `sweep` is the id of the sweep being continued: a pruned run is
+    reused only if that sweep pruned it.
     """
     if inspection is None:
         return _for_a_single_run(job, store)
@@ -75,8 +76,8 @@ def decide(
     if alive := next(filter(StoredRun.is_alive, unfinished), None):
         return Decision(Action.WAIT, "another command is running it", detail=str(alive))
     if unfinished:
-        return _going_on_from(unfinished[0])
-    return objections[0] if objections else _after_other_settings(job, inspection, store, place)
+        return _for_an_unfinished_run(unfinished[0])
+    return objections[0] if objections else _for_new_settings(job, inspection, store, stable_name)
 
 
 def slurm_tags(job: Job) -> dict[str, str]:
@@ -100,65 +101,69 @@ def _for_a_single_run(job: Job, store: Store) -> Decision:
 def _objection(
     run: StoredRun, inspection: Inspection, store: Store, sweep: str | None
 ) -> Decision | None:
-    """Why a run with the job's settings cannot stand for the job."""
+    """Returns a decision to run again if a run with the job's settings cannot be used."""
 
-    def again(reason: str, *details: str) -> Decision:
-        return Decision(Action.RUN, reason, detail=_listed(list(details), ", "))
+    def rerun(reason: str, *details: str) -> Decision:
+        return Decision(Action.RUN, reason, detail=_shortened_list(list(details), ", "))
 
     changed = Identity.of(run.tags).changes(inspection.identity)
     if modules := code.changed_since(run.tags, inspection.modules):
         changed = list(dict.fromkeys([*changed, "code"]))
     if changed:
-        return again(f"{' and '.join(changed)} changed", *modules)
+        return rerun(f"{' and '.join(changed)} changed", *modules)
     if MIXED_TAG in run.tags:
-        return again(f"its run was resumed with other {run.tags[MIXED_TAG]}")
+        return rerun(f"its run was resumed with other {run.tags[MIXED_TAG]}")
     if not run.devices <= {inspection.identity.device}:
-        return again("its run was resumed on another device")
+        return rerun("its run was resumed on another device")
     if run.was_pruned and run.tags.get(SWEEP_TAG) != sweep:
-        return again("another search pruned it")
+        return rerun("another search pruned it")
     if run.tags.get("reusable") == "false":
-        return again("it writes outside its run")
+        return rerun("it writes outside its run")
     if run.status == "FINISHED" and not registry.is_as_seen_by(store, run):
-        return again("the alias moved")
+        return rerun("the alias moved")
     if run.status == "FINISHED" and (lost := store.lost_artifacts(run)):
-        return again("its artifacts were deleted", *lost)
+        return rerun("its artifacts were deleted", *lost)
     return None
 
 
-def _going_on_from(run: StoredRun) -> Decision:
-    if "diverged_at" in run.tags:  # it would do the same again
+def _for_an_unfinished_run(run: StoredRun) -> Decision:
+    if "diverged_at" in run.tags:  # the job would only diverge again
         return Decision(Action.REUSE, "diverged before", run)
     cause = "a failure" if run.status == "FAILED" else "an interruption"
-    if run.metrics and "resumable" not in run.tags:  # MLflow cannot replace those
+    if run.metrics and "resumable" not in run.tags:  # no checkpoint, and MLflow keeps the metrics
         return Decision(Action.RUN, f"again after {cause}")
     return Decision(Action.RESUME, f"resumed after {cause}", run)
 
 
-def _after_other_settings(job: Job, inspection: Inspection, store: Store, place: str) -> Decision:
-    """The job runs. The reason says how it differs from the last one in its place."""
-    last = next(store.runs(f"tags.`{PLACE_TAG}` = '{place}'"), None) or _twin_by_command(job, store)
+def _for_new_settings(job: Job, inspection: Inspection, store: Store, stable_name: str) -> Decision:
+    """Decides that the job runs, and says how it differs from the node's last run."""
+    same_name = store.runs(f"tags.`{STABLE_NAME_TAG}` = '{stable_name}'")
+    last = next(same_name, None) or _run_with_same_overrides(job, store)
     if last is None or last.tags.get("identity.settings") == inspection.identity.settings:
         return Decision(Action.RUN, "new")
-    now = {key: redacted(str(x)) for key, x in inspection.settings.items() if key in last.params}
-    if not job.config.device.threads:  # a run has the number that its worker was given
-        now.pop("device.threads", None)
-    changes = identity.differences({key: last.params[key] for key in now}, now)
+    current = {
+        key: redacted(str(x)) for key, x in inspection.settings.items() if key in last.params
+    }
+    if not job.config.device.threads:  # the run recorded the number that its worker was allotted
+        current.pop("device.threads", None)
+    changes = identity.differences({key: last.params[key] for key in current}, current)
     if changes.keys() & {"dataset._target_", "model._target_"}:  # another experiment altogether
         return Decision(Action.RUN, "new")
-    if not changes and (modules := code.changed_since(last.tags)):  # a release has other keys
-        return Decision(Action.RUN, "code changed", detail=_listed(modules, ", "))
-    return Decision(Action.RUN, "settings changed", detail=_listed([*changes.values()], "; "))
+    if not changes and (modules := code.changed_since(last.tags)):  # a release may change the keys
+        return Decision(Action.RUN, "code changed", detail=_shortened_list(modules, ", "))
+    detail = _shortened_list([*changes.values()], "; ")
+    return Decision(Action.RUN, "settings changed", detail=detail)
 
 
-def _twin_by_command(job: Job, store: Store) -> StoredRun | None:
-    """A trial with the same overrides, from the first release, which gave trials no place."""
+def _run_with_same_overrides(job: Job, store: Store) -> StoredRun | None:
+    """Finds the job's predecessor among the first release's runs, which have no stable name."""
     overrides = shlex.join(redacted(job.overrides))
     pattern = re.sub(r"[^\w=. ]", "_", overrides, flags=re.ASCII)  # a filter cannot escape quotes
     runs = store.runs(f"tags.overrides LIKE '{pattern}'", "tags.`identity.code` LIKE '%'")
-    placeless = (run for run in runs if PLACE_TAG not in run.tags)
-    return next((run for run in placeless if run.tags["overrides"] == overrides), None)
+    unnamed = (run for run in runs if STABLE_NAME_TAG not in run.tags)
+    return next((run for run in unnamed if run.tags["overrides"] == overrides), None)
 
 
-def _listed(items: list[str], separator: str) -> str:
+def _shortened_list(items: list[str], separator: str) -> str:
     more = [f"and {len(items) - _CHANGES_SHOWN} more"] if len(items) > _CHANGES_SHOWN else []
     return separator.join([*items[:_CHANGES_SHOWN], *more])

@@ -18,13 +18,15 @@ _WARNING = "Warning: "
 class Display:
     """The progress of a graph: a live table on a terminal, and a line for each change in a log.
 
-    Without a sweep, it also prints what the stages print. Those that run side by side take turns.
+    Without a sweep, it also prints the stages' output. The output of stages that run in parallel is
+    printed one stage after the other.
     """
 
     def __init__(self, trials: int, is_sweep: bool, is_live: bool) -> None:
         self._trials, self._is_sweep, self._is_live = trials, is_sweep, is_live
         self._nodes: dict[Node, None] = {}  # in the order of their last change
-        self._unprinted: dict[Node, int | None] = {}  # and how much of each log is printed
+        # The nodes whose logs are still to print, each with its offset, or None before its heading.
+        self._unprinted: dict[Node, int | None] = {}
 
     def show(self, node: Node) -> None:
         """Takes note of a node that has started, has ended, or waits for another command."""
@@ -37,6 +39,7 @@ class Display:
         self.refresh()
 
     def refresh(self) -> None:
+        """Prints the new output of the stages, up to the first stage that is still running."""
         for node, offset in list(self._unprinted.items()):
             if offset is None:
                 terminal.heading(f"Stage {node.name}: {node.why}")
@@ -46,16 +49,17 @@ class Display:
             del self._unprinted[node]
 
     def table(self) -> Group:
+        """Returns the live table: the unfinished nodes, and in a sweep the last that ended."""
         nodes = list(self._nodes.copy())
         ended = [node for node in nodes if node.has_ended][-_ENDED_ROWS:] if self._is_sweep else []
         rows = [
-            (self._label(x), _word(x), _progress(x), _score(x), x.why)
+            (self._label(x), _state_text(x), _progress(x), _score(x), x.why)
             for x in ended + [node for node in nodes if not node.has_ended]
         ]
-        counts = Counter(map(_word, nodes))
+        counts = Counter(map(_state_text, nodes))
         summary = ", ".join(f"{count:,} {word}" for word, count in counts.items())
-        if unopened := self._trials - len({node.trial for node in nodes}):
-            summary += f"; trials still to start: {unopened:,}"
+        if unstarted := self._trials - len({node.trial for node in nodes}):
+            summary += f"; trials still to start: {unstarted:,}"
         table = terminal.table(("Job", "State", "Done", "Score", "Why"), rows)
         return Group(table, summary) if rows else Group()
 
@@ -66,7 +70,7 @@ class Display:
         return f"[{node.trial.number + 1}/{self._trials}] {node.trial.label}{stage}"
 
     def _line(self, node: Node) -> str:
-        line = f"{self._label(node)}: {_word(node)}"
+        line = f"{self._label(node)}: {_state_text(node)}"
         if node.decision and not (node.has_ended and node.journal):
             line += f" ({node.decision.reason})"
             line += f": {node.decision.detail}" if node.decision.detail else ""
@@ -123,7 +127,7 @@ def _print_log(node: Node, offset: int) -> int:
     return offset + len(text)
 
 
-def _word(node: Node) -> str:
+def _state_text(node: Node) -> str:
     if not node.has_result:
         return node.state
     return "pruned" if node.was_pruned else "finished"
@@ -135,7 +139,7 @@ def _progress(node: Node) -> str:
 
 
 def _score(node: Node) -> str:
-    """Its best validation score so far, with the metric's name."""
+    """Returns the node's best validation score so far, with the metric's name."""
     metric = f"val/{node.goal.monitor}"
     best = node.last(f"best/{metric}")
     score = node.last(metric) if best is None else best

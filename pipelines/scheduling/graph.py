@@ -28,7 +28,7 @@ class State(enum.StrEnum):
     RUNNING = "running"
     RAN = "ran"
     REUSED = "reused"
-    GIVEN = "given"  # `from_run` stands in for it
+    GIVEN = "given"  # the run in `from_run` replaces this stage
     FAILED = "FAILED"
     STOPPED = "stopped"
     NOT_RUN = "not run"
@@ -37,25 +37,25 @@ class State(enum.StrEnum):
 
 @dataclass(eq=False)
 class Node:
-    """One job of the graph, with what is known of it so far."""
+    """One stage of one trial: its job, with all that is known about the job so far."""
 
     name: str
     trial: "Trial" = field(repr=False)
     stage: StageJob
-    job: Job  # the stage's, with its inputs filled in once they exist
-    outputs: dict[str, str] = field(default_factory=dict)  # each one's artifact
-    publishes: bool = False  # as its stage's class says
-    inspection: Inspection | None = None  # of `job`
+    job: Job  # the stage's job, with its inputs filled in once they exist
+    outputs: dict[str, str] = field(default_factory=dict)  # each output's artifact path, by name
+    publishes: bool = False  # whether the stage publishes, as by registering a model
+    inspection: Inspection | None = None  # a worker's answer about `job`
     decision: Decision | None = None
     state: State = State.WAITING
     error: RopewayError | Interrupted | None = None
-    run_id: str | None = None  # by which `Store.find` finds its run
-    run: StoredRun | None = None  # once the store holds its results
-    journal: Journal | None = None  # once it has been started
+    run_id: str | None = None  # the id by which `Store.find` finds the node's run
+    run: StoredRun | None = None  # set once the store holds the node's results
+    journal: Journal | None = None  # set once this command has started the job
     log: Path | None = None
     tags: dict[str, str] = field(default_factory=dict)
     history: History = field(default_factory=lambda: defaultdict(dict))
-    _offsets: dict[Journal, int] = field(default_factory=dict)
+    _offsets: dict[Journal, int] = field(default_factory=dict)  # how far each journal was read
 
     @property
     def needs(self) -> list["Node"]:
@@ -64,17 +64,19 @@ class Node:
         return [self.trial.nodes[name] for name in dict.fromkeys([*sources, *self.stage.after])]
 
     @property
-    def place(self) -> str:
-        """Its name in later commands too, whatever their settings are."""
+    def stable_name(self) -> str:
+        """A name that the node also has in later commands, even if their fixed settings differ."""
         point = digest(self.trial.point)[:8] if self.trial.point else ""
         return run_name([self.trial.job.choices.get("pipeline", ""), self.name, point], [], {}, "")
 
     @property
     def why(self) -> str:
+        """The reason for the node's decision, as the user sees it."""
         return str(self.decision or "")
 
     @property
     def uris(self) -> dict[str, str]:
+        """The artifact URI of each output, once the node has a stored run."""
         return {k: f"runs:/{self.run.id}/{x}" for k, x in self.outputs.items()} if self.run else {}
 
     @property
@@ -91,21 +93,24 @@ class Node:
 
     @property
     def blocks_others(self) -> bool:
-        """Whether the nodes that need it can never run."""
+        """Whether the nodes that need this one can never run."""
         return self.was_pruned or self.state in (State.FAILED, State.STOPPED, State.NOT_RUN)
 
     @property
     def goal(self) -> Goal:
-        """What it is judged by. Only its run can tell, as the task may follow from the data."""
+        """The goal that the node is judged by.
+
+        It is read from the run's tags, because the task, and so the metric, may depend on the data.
+        """
         return Goal.of(self.tags, settings(self.job.config))
 
     def last(self, metric: str) -> float | None:
-        """The metric's latest value, if that is a finite number."""
+        """Returns the metric's latest value, or None if there is none or it is not finite."""
         points = self.history.get(metric)
         return points[max(points)] if points and math.isfinite(points[max(points)]) else None
 
     def adopt(self, decision: Decision, store: Store) -> None:
-        """Takes a decision, with what the store holds of the run that it names."""
+        """Sets the node's decision, and loads the tags and metrics of the run that it names."""
         self.decision, self.error, self.run = decision, None, None
         self.tags, self.history = {}, defaultdict(dict)
         if run := decision.earlier:
@@ -116,7 +121,7 @@ class Node:
             self.run = run if decision.action is Action.REUSE else None
 
     def end_as_decided(self) -> None:
-        """Ends without running. In a dry run, every node does."""
+        """Ends the node without running it, in the state that its decision implies."""
         assert self.decision
         if self.decision.action is Action.SKIP:
             self.state = State.NOT_RUN
@@ -125,17 +130,17 @@ class Node:
         elif "diverged_at" in self.tags:
             self.state, self.error = State.FAILED, RunFailed(self.tags.get("error", "It diverged."))
         else:
-            self.state = State.GIVEN if self.name == self.trial.given else State.REUSED
+            self.state = State.GIVEN if self.name == self.trial.given_stage else State.REUSED
 
     def end_as(self, twin: "Node") -> None:
-        """Takes the outcome of an equal job of another trial."""
+        """Ends the node with the outcome of another trial's node that has an identical job."""
         self.decision = Decision(Action.REUSE, "done for another trial")
         self.state = twin.state if twin.error else State.REUSED
         self.error, self.run_id, self.run = twin.error, twin.run_id, twin.run
         self.tags, self.history = twin.tags, twin.history
 
-    def follow(self) -> None:
-        """Reads what its worker has added to the journal."""
+    def read_journal(self) -> None:
+        """Updates the tags and metrics with what the worker has added to the run's journal."""
         if (journal := self.journal) is None or not journal.first_record():
             return
         self.run_id = self.run_id or journal.id
@@ -145,27 +150,30 @@ class Node:
 
 
 class Trial:
-    """One point of a sweep, with a node for each stage. Without a sweep there is one trial."""
+    """One point of a sweep, with a node for each stage."""
 
     def __init__(self, point: Point, job: Job, number: int = 0) -> None:
         self.point, self.job, self.number = point, job, number
-        self.parent_id: str | None = None  # of its own parent run, if it has several stages
-        self.given = job.config.pipeline.from_run_replaces if job.config.from_run else None
+        self.parent_id: str | None = None  # set if the trial is a pipeline of stages
+        # The name of the stage that the run in `from_run` replaces.
+        self.given_stage = job.config.pipeline.from_run_replaces if job.config.from_run else None
         stages = job.stages or dict.fromkeys(job.config.pipeline.stages, StageJob(job, {}, ()))
         self.nodes = {name: Node(name, self, stage, stage.job) for name, stage in stages.items()}
 
     @cached_property
-    def for_winner(self) -> list[Node]:
-        """The nodes that run only if this trial is the best. Its stages have been declared."""
+    def winner_nodes(self) -> list[Node]:
+        """The nodes that run only if this trial is the best. `Plan.declare` must come first."""
         nodes: list[Node] = []
         for node in self.nodes.values() if self.is_staged else ():
-            if node.publishes or node.job.config.pipeline.winner_only or {*node.needs} & {*nodes}:
+            follows_winner_node = any(need in nodes for need in node.needs)
+            if node.publishes or node.job.config.pipeline.winner_only or follows_winner_node:
                 nodes.append(node)
         return nodes
 
     @cached_property
-    def for_all(self) -> list[Node]:
-        return [node for node in self.nodes.values() if node not in self.for_winner]
+    def common_nodes(self) -> list[Node]:
+        """The nodes that run whether or not this trial is the best."""
+        return [node for node in self.nodes.values() if node not in self.winner_nodes]
 
     @property
     def label(self) -> str:
@@ -173,13 +181,14 @@ class Trial:
 
     @property
     def is_staged(self) -> bool:
+        """Whether the trial is a pipeline of stages, and so has a parent of its own."""
         return bool(self.job.stages)
 
     @property
     def scored(self) -> Node:
-        """The node whose validation score is the trial's: the last that trains."""
-        trainers = [node for node in self.for_all if "weights" in node.outputs]
-        return (trainers or self.for_all or self.for_winner)[-1]
+        """The node whose validation score is the trial's: the last one that outputs weights."""
+        trainers = [node for node in self.common_nodes if "weights" in node.outputs]
+        return (trainers or self.common_nodes or self.winner_nodes)[-1]
 
     @property
     def run_id(self) -> str | None:
@@ -187,19 +196,23 @@ class Trial:
 
     @property
     def failure(self) -> Node | None:
+        """The first node that has an error, or None."""
         return next((node for node in self.nodes.values() if node.error), None)
 
     @property
     def has_finished(self) -> bool:
-        """Whether it can win: the stages that every trial runs have all come to their ends."""
-        return all(node.has_result and not node.was_pruned for node in self.for_all)
+        """Whether all the common nodes have a result and none was pruned, so the trial can win."""
+        return all(node.has_result and not node.was_pruned for node in self.common_nodes)
 
     @property
     def status(self) -> str:
         return "FAILED" if self.failure else "pruned" if self.scored.was_pruned else "finished"
 
     def curve(self) -> tuple[list[int], list[float]]:
-        """The examples seen at each validation, and the scores there, with higher being better."""
+        """Returns the number of examples seen at each validation, and the score there.
+
+        The scores are signed so that higher is better.
+        """
         node, goal = self.scored, self.scored.goal
         points = sorted(node.history[f"val/{goal.monitor}"].items())
         size = node.job.config.train.batch_size

@@ -1,4 +1,4 @@
-"""Giving a stage the outputs of earlier ones."""
+"""The wiring that gives a stage the outputs of earlier stages."""
 
 import shutil
 from dataclasses import replace
@@ -11,11 +11,11 @@ from ropeway.pipelines.scheduling.graph import Node, Trial
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
-_TAKE_A_RUN = ("from_run", "model.pretrained")  # any other setting is given a path
+_TAKE_A_RUN = ("from_run", "model.pretrained")  # these take a run's id, and other settings a path
 
 
 def check(trial: Trial) -> None:
-    """Refuses an input that names no output, or another output where weights are needed."""
+    """Refuses an input that names an unknown output, or gives something else for weights."""
     for name, node in trial.nodes.items():
         for key, (source, output) in node.stage.inputs.items():
             if output not in (outputs := trial.nodes[source].outputs):
@@ -30,10 +30,10 @@ def check(trial: Trial) -> None:
                 )
 
 
-def fill(node: Node, store: Store) -> bool:
+def fill(node: Node, store: Store) -> None:
     """Puts earlier stages' outputs in place of the placeholders of a node's job.
 
-    Returns whether the node has been inspected with these very inputs.
+    If that changes the job, the node's inspection and decision are cleared.
     """
     nodes, wiring = node.trial.nodes, node.stage.inputs
     uris = {key: nodes[source].uris[output] for key, (source, output) in wiring.items()}
@@ -49,11 +49,10 @@ def fill(node: Node, store: Store) -> bool:
             section[leaf] = run.id if key in _TAKE_A_RUN else str(_local_copy(store, run, artifact))
         node.job = replace(node.stage.job, config=Config.model_validate(tree), inputs=uris)
         node.inspection = node.decision = None
-    return node.inspection is not None
 
 
 def _local_copy(store: Store, run: StoredRun, name: str) -> Path:
-    """At a path that stays the same, so that caches and resumes find it again."""
+    """Downloads an artifact once, to a fixed path, so that caches and resumes find it again."""
     path = store.tracking.dir / ".inputs" / f"{run.id}-{run.resumes}" / name
     make_shared_folder(path.parent, store.tracking.dir)
     with shared_lock(path.with_name(f".{path.name}.lock")):

@@ -1,4 +1,4 @@
-"""The runs that hold a graph together: the sweep's, and that of each trial with several stages."""
+"""The parents of a graph's runs: one for the sweep, and one for each trial that has stages."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from ropeway.errors import UserError
-from ropeway.pipelines.scheduling.decision import PLACE_TAG, SWEEP_TAG
+from ropeway.pipelines.scheduling.decision import STABLE_NAME_TAG, SWEEP_TAG
 from ropeway.pipelines.scheduling.graph import Node, Trial
 from ropeway.pipelines.scheduling.planning import Plan
 from ropeway.pipelines.scheduling.reports import lineage
@@ -20,9 +20,9 @@ from ropeway.pipelines.tracking.ui import route
 
 
 class Parents:
-    """The keeper of a command's parent runs, which also gives each job its place under them.
+    """Opens and closes a command's parents, and puts each job's run under the right one.
 
-    `spec` is the run of the command itself: its sweep's, or else that of its one pipeline.
+    `spec` describes the outermost parent: that of the sweep, or else that of the single pipeline.
     """
 
     def __init__(self, plan: Plan, spec: RunSpec) -> None:
@@ -33,7 +33,7 @@ class Parents:
 
     @contextmanager
     def sweep(self) -> Iterator[Run | None]:
-        """Yields the sweep's run, which continues an earlier one if it can. None if no sweep."""
+        """Yields the sweep's parent, or None without a sweep. An earlier one is continued."""
         plan = self._plan
         if not plan.space.is_sweep:
             yield None
@@ -47,14 +47,14 @@ class Parents:
             except UserError:
                 if self.spec is new:
                     raise
-                self.spec = new  # another command has just continued that one
+                self.spec = new  # another command has just continued the earlier sweep
                 run = stack.enter_context(start_run(self._tracking, new))
             provenance.record_sweep(run, plan.space.overrides, plan.space.config)
             run.tags(last_used_tag())
             yield run
 
     def open(self, trial: Trial) -> None:
-        """Starts a trial's parent run. The winner's is opened a second time, to publish."""
+        """Starts a trial's parent. The winner's parent is opened a second time, to publish."""
         if not trial.is_staged:
             return
         spec, store = self.spec, self._plan.store
@@ -71,20 +71,20 @@ class Parents:
             provenance.record_environment(run, git_diff=self._tracking.git_diff)
 
     def close(self, trial: Trial, error: BaseException | None = None) -> None:
-        """Ends a trial's parent run: as failed if a stage failed, or with the command's error."""
+        """Ends a trial's parent, with the command's `error` or a failed stage's, if any."""
         if trial not in self._open:
             return
         run, stack = self._open.pop(trial)
         try:
             lineage.record(run, trial)
         finally:
-            error = error or (located(trial.failure) if trial.failure else None)
+            error = error or (error_of(trial.failure) if trial.failure else None)
             stack.__exit__(type(error) if error else None, error, None)
 
     def spec_for(self, node: Node) -> RunSpec:
-        """The run that a node is about to start or resume."""
+        """Returns the spec of the run that a node is about to start or resume."""
         trial, earlier = node.trial, node.decision.earlier if node.decision else None
-        tags = {PLACE_TAG: node.place}
+        tags = {STABLE_NAME_TAG: node.stable_name}
         if self._plan.space.is_sweep:
             tags[SWEEP_TAG] = self.spec.run_id
         if trial.is_staged:
@@ -99,8 +99,8 @@ class Parents:
         name = earlier.name if earlier else spec.name
         return replace(spec, name=name, resumes=earlier, tags=spec.tags | tags)
 
-    def point_to(self, node: Node) -> None:
-        """Gives a stage that did not run a child run with a link, and no result of its own."""
+    def link_reused(self, node: Node) -> None:
+        """Gives a reused stage a child run that has no results, and links to the reused run."""
         if not (node.trial.is_staged and node.run):
             return
         spec, link = self._stage_spec(node), route(node.run.experiment_id, node.run.id)
@@ -122,8 +122,8 @@ class Parents:
         return RunSpec(journal, name, node.trial.parent_id, tags={"stage.name": node.name})
 
 
-def located(node: Node) -> BaseException:
-    """Returns a failed node's error, with the stage's name if its trial has several."""
+def error_of(node: Node) -> BaseException:
+    """Returns a failed node's error, with the stage's name if its trial has stages."""
     assert node.error
     if isinstance(node.error, KeyboardInterrupt) or not node.trial.is_staged:
         return node.error

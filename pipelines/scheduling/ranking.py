@@ -17,17 +17,17 @@ def common_goal(trials: Sequence[Trial]) -> Goal:
     return next((x for x in nodes if {"test/loss", "best/val/loss"} & {*x.history}), nodes[0]).goal
 
 
-def setting_of(trial: Trial) -> Point:
-    """Returns a trial's point without its seed and fold."""
+def configuration_of(trial: Trial) -> Point:
+    """Returns a trial's point without its seed and fold, which only repeat a configuration."""
     return tuple(line for line in trial.point if key_of(line) not in REPETITIONS)
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
     """Returns the trials with the best first.
 
-    Settings are ordered by their mean over seeds and folds, and a setting's trials by their own
-    scores. Ties go to the lower loss. A setting with an unfinished trial comes later, as its mean
-    may be luck.
+    Configurations are ordered by their mean score over seeds and folds, and a configuration's
+    trials by their own scores. Ties go to the lower loss. A configuration with an unfinished trial
+    comes later, because its mean may be luck.
     """
     goal = common_goal(trials)
 
@@ -36,20 +36,20 @@ def ranked(trials: Sequence[Trial]) -> list[Trial]:
             return math.inf, math.inf
         return -goal.sign * score, trial.scored.last("best/val/loss") or 0
 
-    seeds: dict[Point, list[Trial]] = defaultdict(list)
+    repeats: dict[Point, list[Trial]] = defaultdict(list)
     for trial in trials:
-        seeds[setting_of(trial)].append(trial)
+        repeats[configuration_of(trial)].append(trial)
 
     def standing(group: list[Trial]) -> tuple[float, ...]:
         finished = [trial for trial in group if trial.has_finished]
         means = map(fmean, zip(*map(costs, finished or group), strict=True))
         return len(finished) < len(group), *means, group[0].number
 
-    standings = {setting: standing(group) for setting, group in seeds.items()}
+    standings = {configuration: standing(group) for configuration, group in repeats.items()}
 
     def rank(trial: Trial) -> tuple[object, ...]:
-        has_failed = any(node.error for node in trial.for_all)
-        return not trial.has_finished, has_failed, standings[setting_of(trial)], costs(trial)
+        has_failed = any(node.error for node in trial.common_nodes)
+        return not trial.has_finished, has_failed, standings[configuration_of(trial)], costs(trial)
 
     return sorted(trials, key=rank)
 
@@ -61,14 +61,14 @@ def best_of(trials: Sequence[Trial]) -> Trial | None:
 
 
 def contests(trials: Sequence[Trial]) -> list[list[Trial]]:
-    """Groups the trials that would publish to the same place, such as one registered model."""
+    """Groups the trials that compete to publish to the same place, such as one model name."""
     groups: dict[str, list[Trial]] = defaultdict(list)
     for trial in trials:
-        if stages := [node.stage.job.config.pipeline.stage for node in trial.for_winner]:
+        if stages := [node.stage.job.config.pipeline.stage for node in trial.winner_nodes]:
             groups[digest([stage.model_dump(mode="json") for stage in stages])].append(trial)
     return list(groups.values())
 
 
 def winner_of(rivals: Sequence[Trial]) -> Trial | None:
-    """Returns the trial of a contest that publishes. One without rivals needs no score."""
+    """Returns the trial of a contest that publishes. A trial without rivals needs no score."""
     return rivals[0] if len(rivals) == 1 else best_of(rivals)

@@ -1,4 +1,4 @@
-"""Running one job in this process: the device, the checks, then one tracked run."""
+"""Runs one job in this process: opens the device, makes the checks, and tracks the run."""
 
 import io
 import tempfile
@@ -33,27 +33,28 @@ def run_job(job: Job, spec: RunSpec) -> None:
     watched_imports()
     with Hosts(find_place(config.parallel), config.parallel.timeout).joined() as hosts:
         if hosts.place.count > 1:
-            _require_one_job(job, hosts)
+            _require_same_job_on_all_hosts(job, hosts)
         with opened(job, hosts) as (choice, reference):
             hosts.require_alike("device", {"device.actual": choice.target.info.name})
             run_on(job, spec, choice, reference, hosts=hosts)
-            hosts.gather("done")  # so that none leaves while the first still writes
+            hosts.gather("done")  # so that no host exits while the first is still writing
 
 
-def _require_one_job(job: Job, hosts: Hosts) -> None:
+def _require_same_job_on_all_hosts(job: Job, hosts: Hosts) -> None:
     if "hosts" not in stage_parameters(job.config):
         raise UserError(
             f"pipeline={job.choices.get('pipeline')} runs on one host. Start it on one."
         )
     settings = identity.settings(job.config)
-    pauses = {"train.checkpoint_every": job.config.train.checkpoint_every}
-    hosts.require_alike("settings", settings | pauses)
+    checkpoints = {"train.checkpoint_every": job.config.train.checkpoint_every}
+    hosts.require_alike("settings", settings | checkpoints)
 
 
 def rehearse(job: Job) -> None:
-    """Makes a dry run: checks the job and prints its plan, without starting a run."""
+    """Does a single job's dry run: checks the job and prints its plan, and starts no run."""
     with opened_for_a_dry_run(job) as (choice, reference):
-        _announce(job, "none, as this is a dry run", stage := build_stage(job, choice, reference))
+        stage = build_stage(job, choice, reference)
+        _announce(job, "none, as this is a dry run", stage)
         if "target" in stage_parameters(job.config):
             _announce_device(choice, job)
         if footprint := getattr(stage, "footprint", None):
@@ -74,13 +75,12 @@ def run_on(
     targets = identity.targets(identity.stage_settings(job, stage_parameters(job.config)))
     hosts.require_alike("code", fingerprint(targets) | {"kernels": choice.target.info.kernels})
     with ExitStack() as stack:
-        if not choice.target.info.leads:  # it does the same work, and its records are dropped
+        if not choice.target.info.leads:  # other hosts do the same work, but print and log nothing
             stack.enter_context(redirect_stdout(io.StringIO()))
-            spec = RunSpec(
-                Journal.new(Path(stack.enter_context(tempfile.TemporaryDirectory()))), spec.name
-            )
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            spec = RunSpec(Journal.new(scratch), spec.name)
         _announce(job, spec.name, stage)
-        # A stage that is given no target, such as an audit, must not claim a device.
+        # A stage that is given no target, such as an audit, must not report a device.
         if uses_device := "target" in stage_parameters(job.config):
             _announce_device(choice, job)
             stack.callback(_alert_to_device, choice)
@@ -115,11 +115,11 @@ def build_stage(
 ) -> Stage:
     """Constructs the job's stage, and gives it whichever settings and resources it names."""
     config, stage = job.config, job.config.pipeline.stage
-    for key, user in ("input", "predict"), ("from_run", "evaluate"):
+    for key, pipeline in ("input", "predict"), ("from_run", "evaluate"):
         if getattr(config, key) and key not in stage_parameters(config):
             name = job.choices.get("pipeline")
             raise UserError(
-                f"pipeline={name} does not use {key}. Remove it, or add pipeline={user}."
+                f"pipeline={name} does not use {key}. Remove it, or add pipeline={pipeline}."
             )
     store, cache = Store(config.tracking), cache or Cache()
     offered = dict(config) | {"experiment": config.experiment, "store": store, "cache": cache}
@@ -153,7 +153,8 @@ def _announce_device(choice: Choice, job: Job) -> None:
 def _announce_footprint(footprint: Footprint, choice: Choice) -> None:
     terminal.show_facts({"Memory": footprint.describe()})
     memory = choice.target.info.memory
-    if choice.stands_in and not (memory and footprint.total > memory):  # this host's is no measure
+    # If the CPU stands in for the device, this host's memory says nothing about the real machine.
+    if choice.stands_in and not (memory and footprint.total > memory):
         terminal.show_facts({"Host": footprint.host_note})
         if not memory and (advice := footprint.advice()):
             terminal.show_facts({"If tight": advice})
@@ -209,10 +210,10 @@ def _show_results(metrics: dict[str, float]) -> None:
     for key, value in metrics.items():
         heading, _, name = key.rpartition("/")
         label = heading.replace("/", " ").capitalize() or "Result"
-        trivial = metrics.get(f"baseline/{key.removeprefix('best/')}")
-        beside = "" if trivial is None else f" (baseline {terminal.cell(trivial)})"
+        baseline = metrics.get(f"baseline/{key.removeprefix('best/')}")
+        beside = "" if baseline is None else f" (baseline {terminal.cell(baseline)})"
         if not key.startswith("baseline/"):
             lines.setdefault(label, []).append(f"{name} {terminal.cell(value)}{beside}")
     if lines:
         terminal.say()
-    terminal.show_facts({label: ", ".join(parts) for label, parts in lines.items()})
+    terminal.show_facts({label: ", ".join(cells) for label, cells in lines.items()})

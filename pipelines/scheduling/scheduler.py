@@ -1,4 +1,4 @@
-"""The loop that takes a graph's nodes through the workers, each as soon as it can go."""
+"""The leader's loop, which hands each node's job to a worker as soon as the job can run."""
 
 import random
 import time
@@ -20,174 +20,189 @@ from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.claims import Claims
 from ropeway.pipelines.tracking.run import RunSpec
-from ropeway.pipelines.tracking.stored import MIXED_TAG
+from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun
 
 _POLL_SECONDS = 0.25
-_CLAIM_SECONDS = 0.5, 1.5  # between tries, at random so that two commands fall out of step
+_CLAIM_RETRY_SECONDS = 0.5, 1.5  # a random wait, so that two commands do not collide again
 
 
 class Scheduler:
-    """The leader of a command. It works in one thread, and its workers do the computing."""
+    """Runs a planned graph. It works in one thread, and the workers do the computing.
+
+    A node waits for the nodes that it needs. Then its inputs are filled in, a worker inspects its
+    job, and the job is claimed, decided and run. The node ends earlier if it need not run. The
+    methods that make these moves return whether they did, and the loop waits when nothing moves.
+    """
 
     def __init__(self, plan: Plan, parents: Parents, display: Display) -> None:
         self._plan, self._parents, self._display = plan, parents, display
         self._pool, self._search = plan.pool, plan.space.search
         self._claims = Claims(plan.store, parents.journal)
         self.trials: list[Trial] = []
-        self._open: dict[Trial, list[Node]] = {}  # the trials under way, with their nodes
+        self._active: dict[Trial, list[Node]] = {}  # the trials under way, and their nodes to run
         self._pruners: dict[Node, Pruner | None] = {}
+        # The calls to workers that are under way, each with its node and its result's handler.
         self._calls: dict[Future[Any], tuple[Node, Callable[[Node, Any], None]]] = {}
-        self._first: dict[str, Node] = {}  # of equal jobs, the one that stands for all
+        self._representatives: dict[str, Node] = {}  # for each identity, the node that runs it
         self._claimed: set[Node] = set()
-        self._held_until: dict[Node, float] = {}  # those that another command has
-        self._is_drawing = True
+        self._retry_claim_at: dict[Node, float] = {}  # for jobs that another command has
+        self._has_more_trials = True
 
     def run(self) -> None:
         """Runs every trial, and then the stages that are only for the winners."""
         try:
-            self._run_open_trials()
+            self._run_active_trials()
             if self._search.total > 1:
                 for rivals in ranking.contests(self.trials):
-                    self._choose_among(rivals)
-                self._run_open_trials()
+                    self._activate_winner(rivals)
+                self._run_active_trials()
         except BaseException as error:
-            self._pool.close()  # so that children end before their parents
-            for trial, nodes in self._open.items():
+            self._pool.close()  # first, so that the jobs' runs end before their parents
+            for trial, nodes in self._active.items():
                 for node in (x for x in nodes if not x.has_ended):
                     node.state = State.STOPPED if node.state is State.RUNNING else State.NOT_RUN
                     node.decision = BLOCKED if node.state is State.NOT_RUN else node.decision
                 self._parents.close(trial, error)
             raise
         finally:
-            with suppress(UserError):  # claims end with the command in any case
+            with suppress(UserError):  # in any case, a claim lapses when its command ends
                 self._release(list(self._claimed))
 
     def edited_modules(self) -> list[str]:
-        """The modules that have changed since one of this command's results was computed."""
+        """Returns the modules that have changed since any result of this command was computed."""
         nodes = [x for trial in self.trials for x in trial.nodes.values()]
         nodes = [node for node in nodes if node.state in (State.RAN, State.REUSED)]
-        used = {
+        module_tags = {
             x for node in nodes for x in node.tags.items() if x[0].startswith(code.MODULE_PREFIX)
         }
-        edited = {name for tag in used for name in code.changed_since(dict([tag]))}
+        edited = {name for tag in module_tags for name in code.changed_since(dict([tag]))}
         mixed = {f"while {node.name} was interrupted" for node in nodes if MIXED_TAG in node.tags}
         return sorted({*edited, *code.edited_own_modules(), *mixed})
 
-    def _run_open_trials(self) -> None:
+    def _run_active_trials(self) -> None:
         while True:
-            while self._advance() or self._draw():
+            while self._advance() or self._start_next_trial():
                 pass
-            if not self._open:
+            if not self._active:
                 return
             self._wait()
 
     def _advance(self) -> bool:
-        """Moves one node on, or ends one trial. Returns whether there was anything to do."""
-        asking = {node for node, _ in self._calls.values()}
-        for trial, nodes in self._open.items():
+        """Moves one waiting node on, or closes one trial whose nodes have all ended."""
+        busy = {node for node, _ in self._calls.values()}
+        for trial, nodes in self._active.items():
             for node in nodes:
-                if node.state is State.WAITING and node not in asking and self._try(node):
+                can_move = node.state is State.WAITING and node not in busy
+                if can_move and self._advance_node(node):
                     return True
             if all(node.has_ended for node in nodes):
-                del self._open[trial]
+                del self._active[trial]
                 self._parents.close(trial)
                 if trial.scored in nodes:
                     self._search.tell(trial)
                 return True
         return False
 
-    def _draw(self) -> bool:
-        """Opens the next trial, if there is room. A grid moves on past another command's jobs."""
-        held = set() if self._search.adapts else {node.trial for node in self._held_until}
-        has_room = len(self._open.keys() - held) < self._pool.trials_at_once
-        if not (self._is_drawing and has_room and self._has_free_worker()):
+    def _start_next_trial(self) -> bool:
+        """Asks the search for the next point and activates its trial, if there is room."""
+        # A grid's trial that waits for another command takes up no room.
+        blocked = set() if self._search.adapts else {node.trial for node in self._retry_claim_at}
+        has_room = len(self._active.keys() - blocked) < self._pool.trials_at_once
+        if not (self._has_more_trials and has_room and self._has_free_worker()):
             return False
         number = len(self.trials)
         if number == self._search.total or not (drawn := self._search.ask(number)):
-            self._is_drawing = False
+            self._has_more_trials = False
             return False
         point, pruner = drawn
-        self.trials.append(
-            trial := self._plan.trials.get(number) or self._plan.trial(number, point)
-        )
+        trial = self._plan.trials.get(number) or self._plan.trial(number, point)
+        self.trials.append(trial)
         self._pruners[trial.scored] = pruner
         has_rivals = self._search.total > 1
-        for node in trial.for_winner if has_rivals else ():
+        for node in trial.winner_nodes if has_rivals else ():
             node.state, node.decision, node.error = State.NOT_RUN, OUTRANKED, None
             node.run, node.tags = None, {}
-        self._begin(trial, trial.for_all if has_rivals else list(trial.nodes.values()))
+        self._activate(trial, trial.common_nodes if has_rivals else list(trial.nodes.values()))
         return True
 
-    def _begin(self, trial: Trial, nodes: list[Node]) -> None:
+    def _activate(self, trial: Trial, nodes: list[Node]) -> None:
         for node in nodes:
             node.state = State.WAITING
         self._parents.open(trial)
-        self._open[trial] = nodes
+        self._active[trial] = nodes
 
-    def _choose_among(self, rivals: list[Trial]) -> None:
-        errors = (node.error for trial in rivals for node in trial.for_all)
+    def _activate_winner(self, rivals: list[Trial]) -> None:
+        """Activates the best trial's winner nodes, or records why no winner can be chosen."""
+        errors = (node.error for trial in rivals for node in trial.common_nodes)
         if not any(trial.has_finished for trial in rivals):
             return None
         if any(error and error.is_temporary for error in errors):
             cause = "a trial was cut off, and may be the best. The same command goes on with it"
         elif winner := ranking.winner_of(rivals):
-            return self._begin(winner, winner.for_winner)
+            return self._activate(winner, winner.winner_nodes)
         else:
             cause = "no finished trial has a validation score to choose it by"
-        stage = ranking.ranked(rivals)[0].for_winner[0]
-        return self._end(stage, RunFailed(f"It is only for the best trial, and {cause}."))
+        node = ranking.ranked(rivals)[0].winner_nodes[0]
+        return self._end_with_error(node, RunFailed(f"It is only for the best trial, and {cause}."))
 
-    def _try(self, node: Node) -> bool:
+    def _advance_node(self, node: Node) -> bool:
         try:
-            return self._step(node)
+            return self._make_next_move(node)
         except RopewayError as error:
-            self._end(node, error)
+            self._end_with_error(node, error)
             return True
 
-    def _step(self, node: Node) -> bool:
-        """Takes a waiting node one step further, if it can. Returns whether it did."""
+    def _make_next_move(self, node: Node) -> bool:
+        """Makes a waiting node's next move, if that is possible yet."""
         if not all(need.has_ended for need in node.needs):
             return False
         if any(need.blocks_others for need in node.needs):
             node.adopt(BLOCKED, self._plan.store)
-            return self._end_unrun(node)
-        if node.name == node.trial.given:
+            return self._end_without_running(node)
+        if node.name == node.trial.given_stage:
             self._plan.decide(node)
-            return self._end_unrun(node)
-        if not inputs.fill(node, self._plan.store):
+            return self._end_without_running(node)
+        inputs.fill(node, self._plan.store)
+        if node.inspection is None:
             if has_worker := self._has_free_worker():
-                self._calls[self._pool.ask_one(preflight.inspect, node.job)] = node, self._inspected
+                call = self._pool.ask_one(preflight.inspect, node.job)
+                self._calls[call] = node, self._on_inspected
             return has_worker
-        if (first := self._first_of_its_kind(node)) is not node:
-            return first.has_ended and self._end_unrun(node, first)
-        if node.run and node.decision and node.decision.action is Action.REUSE:  # as foreseen
-            return self._end_unrun(node)
-        if not self._has_free_worker() or time.monotonic() < self._held_until.get(node, 0):
+        if (twin := self._representative_of(node)) is not node:
+            return twin.has_ended and self._end_without_running(node, twin)
+        if node.run and node.decision and node.decision.action is Action.REUSE:  # as planned
+            return self._end_without_running(node)
+        if not self._has_free_worker() or time.monotonic() < self._retry_claim_at.get(node, 0):
             return False
         return self._claim_and_decide(node)
 
-    def _first_of_its_kind(self, node: Node) -> Node:
-        """The node that runs for all of this identity. If it is cut off, the next does."""
-        first = self._first.setdefault(key := _key(node), node)
+    def _representative_of(self, node: Node) -> Node:
+        """Returns the node that runs the job for all nodes with the same identity.
+
+        That is the first to ask. If it ends with a temporary error, the next to ask takes over.
+        """
+        first = self._representatives.setdefault(key := _identity_key(node), node)
         if first.error and first.error.is_temporary:
             self._release([first])
-            first = self._first[key] = node
+            first = self._representatives[key] = node
         return first
 
     def _claim_and_decide(self, node: Node) -> bool:
-        """In this order, since the command that had the claim may just have finished the job."""
-        plan, was_held = self._plan, self._held_until.pop(node, None)
-        if node in node.trial.for_winner and (edited := self.edited_modules()):
+        """Claims a node's job, decides it, and then starts it, reuses it or waits.
+
+        The claim comes first, because the command that last held it may just have finished the job.
+        """
+        plan, was_claimed_elsewhere = self._plan, self._retry_claim_at.pop(node, None)
+        if node in node.trial.winner_nodes and (edited := self.edited_modules()):
             raise RunFailed(
                 f"The code changed while this ran ({', '.join(edited)}), so nothing is published. "
                 "The same command runs again what is out of date."
             )
-        if rival := plan.if_online(lambda: self._claim(node)):
-            node.adopt(
-                Decision(Action.WAIT, "another command has it", None, str(rival)), plan.store
-            )
+        if holder := plan.if_online(lambda: self._claim(node)):
+            decision = Decision(Action.WAIT, "another command has it", detail=str(holder))
+            node.adopt(decision, plan.store)
         else:
-            if was_held:
+            if was_claimed_elsewhere:
                 plan.store.refresh()  # that command may have died, with records still on disk
             plan.decide(node)
         assert node.decision
@@ -195,26 +210,27 @@ class Scheduler:
             return self._start(node)
         self._release([node])
         if node.decision.action is Action.REUSE:
-            return self._end_unrun(node)
-        self._held_until[node] = time.monotonic() + random.uniform(*_CLAIM_SECONDS)
-        if not was_held:
+            return self._end_without_running(node)
+        self._retry_claim_at[node] = time.monotonic() + random.uniform(*_CLAIM_RETRY_SECONDS)
+        if not was_claimed_elsewhere:
             self._display.show(node)
         return True
 
-    def _claim(self, node: Node) -> object:
+    def _claim(self, node: Node) -> StoredRun | None:
+        """Claims a node's job and returns None, or returns the parent that holds the claim."""
         if node.job.config.sweep.rerun:
             return None
-        if (rival := self._claims.take(_key(node))) is None:
+        if (holder := self._claims.take(_identity_key(node))) is None:
             self._claimed.add(node)
-        return rival
+        return holder
 
     def _release(self, nodes: list[Node]) -> None:
-        """A claim goes only once the store shows what came of it."""
+        """Releases the nodes' claims, each only after its run has been delivered to the store."""
 
         def release(node: Node) -> None:
-            if node.journal and node.journal.pending_mark.exists():
+            if node.journal and _is_undelivered(node):
                 self._plan.store.delivered(node.journal)
-            self._claims.release(_key(node))
+            self._claims.release(_identity_key(node))
 
         for node in filter(self._claimed.__contains__, nodes):
             self._claimed.remove(node)
@@ -230,49 +246,52 @@ class Scheduler:
         node.run_id = spec.run_id if spec.resumes else None
         node.log = self._parents.journal.folder / "logs" / f"{spec.name}.log"
         call = self._pool.start(node.job, spec, self._pruners.get(node), node.log, note_retry)
-        self._calls[call] = node, self._ran
+        self._calls[call] = node, self._on_finished
         self._display.show(node)
         return True
 
     def _wait(self) -> None:
-        """Waits a moment for the workers, and takes what they have logged or answered."""
+        """Waits briefly for the workers, and then handles what they have logged or returned."""
         done = wait(self._calls, _POLL_SECONDS, FIRST_COMPLETED).done
         if not self._calls:
             time.sleep(_POLL_SECONDS)
         for node, _ in self._calls.values():
-            node.follow()
+            node.read_journal()
         for call in done:
-            node, take = self._calls.pop(call)
+            node, handle = self._calls.pop(call)
             try:
-                take(node, call.result())
+                handle(node, call.result())
             except RopewayError as error:
-                self._end(node, error)
+                self._end_with_error(node, error)
             except Interrupted as error:
-                if call.exception() is not error:  # the signal came to this process
+                if call.exception() is not error:  # the signal was for the leader, not the worker
                     raise
-                self._end(node, error)
+                self._end_with_error(node, error)
         ended = [x for x in self._claimed if x.has_ended]
-        self._release([x for x in ended if not (x.journal and x.journal.pending_mark.exists())])
+        self._release([x for x in ended if not _is_undelivered(x)])
         self._display.refresh()
 
-    def _inspected(self, node: Node, inspection: preflight.Inspection) -> None:
+    def _on_inspected(self, node: Node, inspection: preflight.Inspection) -> None:
         node.inspection = inspection
 
-    def _ran(self, node: Node, _: None) -> None:
-        if self._plan.has_stages and node.journal:  # later stages take its outputs from the store
+    def _on_finished(self, node: Node, _: None) -> None:
+        if self._plan.has_stages and node.journal:  # later stages read outputs from the store
             node.run = self._plan.store.delivered(node.journal)
         node.state = State.RAN
         self._display.show(node)
 
-    def _end(self, node: Node, error: RopewayError | Interrupted) -> None:
+    def _end_with_error(self, node: Node, error: RopewayError | Interrupted) -> None:
         node.state = State.STOPPED if isinstance(error, Interrupted) else State.FAILED
         node.error = error
         self._display.show(node)
 
-    def _end_unrun(self, node: Node, twin: Node | None = None) -> bool:
-        node.end_as(twin) if twin else node.end_as_decided()
+    def _end_without_running(self, node: Node, twin: Node | None = None) -> bool:
+        if twin:
+            node.end_as(twin)
+        else:
+            node.end_as_decided()
         if node.has_result:
-            self._parents.point_to(node)
+            self._parents.link_reused(node)
         self._display.show(node)
         return True
 
@@ -280,6 +299,11 @@ class Scheduler:
         return len(self._calls) < self._pool.allotment.workers
 
 
-def _key(node: Node) -> str:
+def _is_undelivered(node: Node) -> bool:
+    """Returns whether the node's run has records that have not reached the store yet."""
+    return node.journal is not None and node.journal.pending_mark.exists()
+
+
+def _identity_key(node: Node) -> str:
     assert node.inspection
     return digest(node.inspection.identity.tags)

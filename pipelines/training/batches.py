@@ -42,8 +42,7 @@ class Batches:
     def chunk(self, steps: range) -> tuple[StepInputs, Batch]:
         """Returns the `StepInputs` [calls] and the batches [calls, microbatch size, ...] of steps.
 
-        The `TrainStep` is called once for each microbatch, so `calls` is `len(steps) *
-        microbatches`. Steps count from 0.
+        A step calls the `TrainStep` once for each of its microbatches. Steps count from 0.
         """
         microbatches, size = self.microbatches, self.batch_size
         calls = len(steps) * microbatches

@@ -53,9 +53,8 @@ def with_hyperparameters(
     def update(
         updates: Tree, state: Tree, params: Tree = None, **values: Tree
     ) -> tuple[Tree, Tree]:
-        return make_optimizer(values["learning_rate"], values["weight_decay"]).update(
-            updates, state, params
-        )
+        optimizer = make_optimizer(values["learning_rate"], values["weight_decay"])
+        return optimizer.update(updates, state, params)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -24,10 +24,9 @@ class Scorer:
 
     def scores(self, weights: Weights, evaluation: Evaluation) -> dict[str, float]:
         """Returns an evaluation's scores: the loss first, then the task's metrics in order."""
-        available, split = evaluation.means | self.task.scores(evaluation), evaluation.split
-        scores = {
-            k: available[k] for k in ("loss", *self.task.directions, *available) if k in available
-        }
+        unordered, split = evaluation.means | self.task.scores(evaluation), evaluation.split
+        order = ("loss", *self.task.directions, *unordered)
+        scores = {name: unordered[name] for name in order if name in unordered}
         if self.user_metrics:
             arguments = self.task.metric_arguments(split, self.predictor()(weights, split))
             scores |= {name: metric(*arguments) for name, metric in self.user_metrics.items()}

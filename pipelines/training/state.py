@@ -50,7 +50,7 @@ class TrainState(NamedTuple):
     optimizer: Tree  # the Optax state
     loss_scale: LossScale | None  # only in fp16
     average: Weights | None  # the moving average of the weights, with `train.ema`
-    gradients: Tree = None  # the sum over this batch's microbatches so far, with `train.accumulate`
+    gradients: Tree = None  # accumulated over this batch's microbatches, with `train.accumulate`
 
 
 class StepInputs(NamedTuple):

@@ -42,9 +42,8 @@ class Trainable:
             raise UserError("model.freeze leaves no parameter to train. Freeze less.")
         lr_factors: dict[str, float] = {}
         for pattern in sorted(lr_scale, key=len):
-            lr_factors |= dict.fromkeys(
-                matching_names(pattern, names, "lr_scale"), lr_scale[pattern]
-            )
+            matches = matching_names(pattern, names, "lr_scale")
+            lr_factors |= dict.fromkeys(matches, lr_scale[pattern])
         return cls(frozenset(frozen), lr_factors)
 
     def of(self, params: Arrays) -> Arrays:
@@ -53,9 +52,8 @@ class Trainable:
 
     def scaled(self, updates: Arrays) -> Arrays:
         """Multiplies each parameter's update by its learning-rate factor."""
-        return {
-            k: x * self.lr_factors[k] if k in self.lr_factors else x for k, x in updates.items()
-        }
+        factors = self.lr_factors
+        return {name: x * factors[name] if name in factors else x for name, x in updates.items()}
 
 
 def kernels(network: Network) -> set[str]:

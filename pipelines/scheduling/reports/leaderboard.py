@@ -1,4 +1,4 @@
-"""How a sweep ends: the ranking, the best trial's command and the plots."""
+"""The report at the end of a sweep: the ranking, the best trial's command and the plots."""
 
 import json
 import shlex
@@ -18,14 +18,14 @@ _SHOWN = 20
 
 
 def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
-    """Shows the ranking and the best trial. Only a `parent` records them."""
+    """Prints the ranking and the best trial, and logs them on `parent` unless that is None."""
     goal, ranked = ranking.common_goal(trials), ranking.ranked(trials)
-    metric, tested = f"best/val/{goal.monitor}", f"test/{goal.headline}"
+    metric, test_metric = f"best/val/{goal.monitor}", f"test/{goal.headline}"
     monitors = {x.scored.goal.monitor for x in trials if "best/val/loss" in x.scored.history}
     if others := sorted(monitors - {goal.monitor}):
         terminal.warn(f"The ranking is by {goal.monitor}, not by {' or '.join(others)}.")
-    columns = ("#", "Trial", "State", metric, tested, "Device")
-    rows = [_row(trial, metric, tested) for trial in ranked]
+    columns = ("#", "Trial", "State", metric, test_metric, "Device")
+    rows = [_row(trial, metric, test_metric) for trial in ranked]
     terminal.say()
     terminal.show_table(columns, rows[:_SHOWN])
     if (hidden := len(rows) - _SHOWN) > 0:
@@ -40,24 +40,27 @@ def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
     parent.tags({BEST_TAG: best.label if best else ""})
     if best and (score := best.scored.last(metric)) is not None:
         parent.tags({"sweep.best_command": _command(best)})
-        later = max(parent.history()[metric], default=0) + 1  # than an earlier start's best
-        parent.metrics({metric: score}, step=max(len(trials), later))
+        # A continued sweep logs at a later step, so that its best score replaces the earlier one.
+        next_step = max(parent.history()[metric], default=0) + 1
+        parent.metrics({metric: score}, step=max(len(trials), next_step))
         plots.draw(parent, ranked, goal.monitor)
 
 
 def _facts(trials: Sequence[Trial], best: Trial | None, metric: str) -> dict[str, str]:
     if best is None:
         return {"Best": "none: no finished trial has a validation score"}
-    alike = sum(ranking.setting_of(trial) == ranking.setting_of(best) for trial in trials)
+    repeats = sum(
+        ranking.configuration_of(trial) == ranking.configuration_of(best) for trial in trials
+    )
     how, unit = f"by {metric}", "trials" if best.job.config.dataset.folds else "seeds"
-    if 1 < alike < len(trials):
-        how = f"by the mean {metric} of its setting's {alike} {unit}, and then by its own"
-    elif alike > 1 and best.job.config.dataset.folds:
+    if 1 < repeats < len(trials):
+        how = f"by the mean {metric} of its setting's {repeats} {unit}, and then by its own"
+    elif repeats > 1 and best.job.config.dataset.folds:
         how += ", which is partly luck: report the mean over the folds that compare gives"
     facts = {"Best": f"{best.label}, {how}", "Repeat it": _command(best)}
-    published = [x for x in trials if x.for_winner and all(n.has_result for n in x.for_winner)]
+    published = [x for x in trials if x.winner_nodes and all(n.has_result for n in x.winner_nodes)]
     if published:
-        stages = ", ".join(node.name for node in published[0].for_winner)
+        stages = ", ".join(node.name for node in published[0].winner_nodes)
         facts["Published"] = f"{' and '.join(x.label for x in published)}, through {stages}"
     return facts
 
@@ -68,8 +71,11 @@ def _row(trial: Trial, *metrics: str) -> Sequence[object]:
 
 
 def _command(trial: Trial) -> str:
-    own = [x for x in trial.job.overrides if key_of(x).split(".")[0] not in ("sweep", "launcher")]
+    """Returns the command that repeats a trial as a single run."""
+    overrides = [
+        x for x in trial.job.overrides if key_of(x).split(".")[0] not in ("sweep", "launcher")
+    ]
     threads = trial.scored.tags.get("device.threads", "")
-    if threads.isdecimal() and not trial.job.config.device.threads:  # for the very same weights
-        own.append(f"device.threads={threads}")
-    return f"{terminal.command()} {shlex.join(map(as_typed, redacted(own)))}"
+    if threads.isdecimal() and not trial.job.config.device.threads:  # for bit-equal weights
+        overrides.append(f"device.threads={threads}")
+    return f"{terminal.command()} {shlex.join(map(as_typed, redacted(overrides)))}"

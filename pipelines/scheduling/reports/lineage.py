@@ -13,7 +13,7 @@ _INHERITED_TAGS = ("device.", "data.sha256", TAG_PREFIX, PRUNED_TAG)
 
 
 def record(parent: Run, trial: Trial) -> None:
-    """Logs on the parent run the stages' lineage, their graph and the last weights' scores."""
+    """Logs the stages' lineage, their graph and the final weights' scores on the parent."""
     nodes = trial.nodes
     lineage = {
         name: {
@@ -31,7 +31,7 @@ def record(parent: Run, trial: Trial) -> None:
     )
     states = {name: (x.state, x.tags.get("device.actual", "")) for name, x in nodes.items()}
     draw_graph(parent, trial.job.stages, states)
-    # These weights speak for the pipeline: in a comparison, and as `from_run`.
+    # The scored node's results represent the pipeline, in a comparison and as `from_run`.
     if "weights" in trial.scored.outputs and trial.scored.has_result and (last := trial.scored.run):
         parent.metrics({k: x for k, x in last.metrics.items() if k.startswith(("best/", "test/"))})
         facts = {k: x for k, x in last.tags.items() if k.startswith(_INHERITED_TAGS)}

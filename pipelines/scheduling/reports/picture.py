@@ -26,7 +26,7 @@ def draw_graph(
     for name, sources in edges.items():
         depths[name] = max((depths[source] + 1 for source in sources), default=0)
         columns[depths[name]].append(name)
-    places = {
+    positions = {
         name: (x, row - (len(names) - 1) / 2)
         for x, names in columns.items()
         for row, name in enumerate(names)
@@ -39,7 +39,7 @@ def draw_graph(
         axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(tallest / 2 + 0.8, -tallest / 2 - 0.2))
         axes.set_axis_off()
         axes.set_title(f"{run.name[:60]}\nsolid: an input; dashed: only waits")
-        for name, (x, y) in places.items():
+        for name, (x, y) in positions.items():
             state, device = states[name]
             colour = _COLOURS.get(state, "#eeeeee")
             corner = x - _HALF_WIDTH, y - 0.3
@@ -47,8 +47,8 @@ def draw_graph(
             axes.text(x, y - 0.11, name[:14], ha="center", va="center", weight="bold")
             axes.text(x, y + 0.12, f"{state}\n{device}".strip(), ha="center", va="center", size=7)
             for source, output in edges[name].items():
-                left, level = places[source]
-                is_long = x - left > 1  # it passes below the stages between
+                left, level = positions[source]
+                is_long = x - left > 1  # the arrow passes below the stages between
                 start = (left, level + 0.3) if is_long else (left + _HALF_WIDTH, level)
                 end = (x, y + 0.3) if is_long else (x - _HALF_WIDTH, y)
                 arrow = FancyArrowPatch(

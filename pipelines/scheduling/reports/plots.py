@@ -7,7 +7,7 @@ from ropeway.pipelines.scheduling.graph import Trial
 from ropeway.pipelines.tracking.run import Run
 
 _NAMED_CURVES, _CURVES, _PANELS, _LABEL_LENGTH = 5, 100, 6, 50
-_LOG_SPAN = 20  # a ratio of largest to smallest from which an axis is logarithmic
+_LOG_SPAN = 20  # an axis is logarithmic if its largest value is this many times its smallest
 
 
 def draw(parent: Run, ranked: Sequence[Trial], monitor: str) -> None:
@@ -15,13 +15,13 @@ def draw(parent: Run, ranked: Sequence[Trial], monitor: str) -> None:
     scored = [trial for trial in ranked if trial.scored.last(f"best/val/{monitor}") is not None]
     with parent.figure("reports/curves.png", 8, 4.5) as drawing:
         axes = drawing.subplots()
-        for place, trial in enumerate(scored[:_CURVES]):
+        for rank, trial in enumerate(scored[:_CURVES]):
             history = trial.scored.history
             points = history[f"val/{monitor}"] or history[f"best/val/{monitor}"]
             steps, scores = zip(*sorted(points.items()), strict=True)
-            if place < _NAMED_CURVES:
+            if rank < _NAMED_CURVES:
                 axes.plot(
-                    steps, scores, ".-", label=f" {trial.label[:_LABEL_LENGTH]}", zorder=9 - place
+                    steps, scores, ".-", label=f" {trial.label[:_LABEL_LENGTH]}", zorder=9 - rank
                 )
             else:
                 axes.plot(steps, scores, ".-", color="lightgrey", zorder=1)

@@ -1,4 +1,4 @@
-"""What a search is, and the simplest one."""
+"""The `Search` protocol, and grid search."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -11,22 +11,23 @@ from ropeway.pipelines.stages.stage import Pruner
 class Search(Protocol):
     """A strategy that chooses the points of a sweep, each of them once.
 
-    It is built from `sweep._target_`, with `overrides`. To its pruner, higher scores are better.
+    It is built from `sweep._target_`, and is given `overrides`. Its pruners get scores that are
+    signed so that higher is better.
     """
 
-    total: int
-    adapts: bool  # whether its points are chosen as it goes, by validation scores
+    total: int  # the number of trials
+    adapts: bool  # whether the points are drawn during the sweep, and judged by validation scores
     is_exhausted: bool  # whether the space has fewer points than were asked for
-    known: list[Point]  # to check before any trial starts: every point, or the edges of the space
+    known: list[Point]  # the points to check before any trial starts: all, or the space's edges
 
     def remember(self, points: Mapping[int, Point]) -> None:
-        """An earlier start of the sweep has chosen these points, by their trials' numbers."""
+        """Takes note of the points that an earlier start of the sweep chose, by trial number."""
 
     def ask(self, number: int) -> tuple[Point, Pruner | None] | None:
-        """The next trial's point, or None if there is no new one."""
+        """Returns the next trial's point and pruner, or None if no new point is left."""
 
     def tell(self, trial: Trial) -> None:
-        """The trial has ended."""
+        """Takes note of the result of a trial that has ended."""
 
 
 class Grid:

@@ -1,18 +1,19 @@
-"""Giving up a trial that falls behind those that have finished."""
+"""Pruning, which stops a trial that falls behind the trials that have finished."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-Curve = tuple[Sequence[int], Sequence[float]]  # the examples seen, and the score, by validation
+Curve = tuple[Sequence[int], Sequence[float]]  # the examples seen and the score at each validation
 
 
 @dataclass(frozen=True)
 class MedianPruner:
     """A `Pruner` that compares a trial's best score with the median of finished trials' scores.
 
-    The others' scores are those after as many examples, so that batch sizes compare fairly.
+    The finished trials' scores are taken after the same number of examples, so that different batch
+    sizes compare fairly.
     """
 
     finished: Sequence[Curve]
@@ -22,9 +23,8 @@ class MedianPruner:
         if len(scores) <= self.warmup_validations:
             return False
         if examples is None:
-            others = [
-                theirs[len(scores) - 1] for _, theirs in self.finished if theirs[len(scores) - 1 :]
-            ]
+            index = len(scores) - 1
+            others = [theirs[index] for _, theirs in self.finished if index < len(theirs)]
         else:
             others = [_score_after(curve, examples[-1]) for curve in self.finished]
         others = [score for score in others if not math.isnan(score)]
@@ -33,7 +33,7 @@ class MedianPruner:
 
 
 def _score_after(curve: Curve, examples: int) -> float:
-    """Interpolated between two validations. NaN before the first, where nothing is known."""
+    """Interpolates the score after this many examples. It is NaN before the first validation."""
     import numpy as np
 
     return float(np.interp(examples, *curve, left=math.nan)) if curve[0] else math.nan

@@ -1,4 +1,4 @@
-"""A command's points and their jobs. Making them needs no worker and no store."""
+"""A command's points and their jobs, which are composed without a worker or the store."""
 
 from collections.abc import Callable, Sequence
 
@@ -30,7 +30,7 @@ class Space:
             if any(f"{key}.".startswith(f"{single}.") for single in _ONE_FOR_THE_SWEEP):
                 raise UserError(f"{key} holds for the whole sweep. Give it one value.")
         first = self.compose(first_point(self.overrides))
-        self.config, self.choices = first.config, first.choices  # for what all trials share
+        self.config, self.choices = first.config, first.choices  # for the settings all trials share
         self.search: Search = (
             build(self.config.sweep, "sweep", overrides=overrides) if is_sweep else Grid([])
         )
@@ -38,10 +38,11 @@ class Space:
 
     @classmethod
     def of_one(cls, job: Job) -> "Space":
-        """The space of a command without a sweep, whose only point is empty."""
+        """Returns the space of a command without a sweep, whose only point is empty."""
         return cls(lambda _: job, [], is_sweep=False)
 
     def job(self, point: Point) -> Job:
+        """Composes the job at a point."""
         try:
             return self.compose([*self.fixed, *point])
         except UserError as error:

@@ -1,6 +1,6 @@
 """Random and TPE search with Optuna's ask and tell.
 
-The study lives in memory. Its record is the trials' runs, from which a new start rebuilds it.
+The study lives only in memory. A continued sweep rebuilds it from the trials' runs.
 """
 
 import itertools
@@ -18,10 +18,11 @@ from ropeway.pipelines.scheduling.graph import Point, Trial
 from ropeway.pipelines.scheduling.search.pruning import Curve, MedianPruner
 from ropeway.ranges import Natural, Seed
 
-_DIGITS = 4  # of a drawn number: enough to search with, and short enough to read and type
+_DIGITS = 4  # significant digits of a drawn number: enough to search, few enough to type
 _CHECKED_COMBINATIONS = 256
-_TPE_DRAWS, _DRAWS = 5, 200  # for a new point: by the chosen sampler, and then in all at random
-_LISTED_POINTS = 10 * MAX_TRIALS  # a larger space never runs short of new points
+# The attempts to draw an untried point: the first few by the chosen sampler, the rest at random.
+_TPE_DRAWS, _DRAWS = 5, 200
+_MAX_LISTED_POINTS = 10 * MAX_TRIALS  # a larger space never runs short of new points
 
 
 class Study:
@@ -55,14 +56,14 @@ class Study:
         self._space = {
             dimension.key: self._distribution(dimension) for dimension in self._dimensions
         }
-        self._study = optuna.create_study(direction="maximize")  # scores have their goal's sign
-        self._asked: dict[int, Any] = {}
+        self._study = optuna.create_study(direction="maximize")  # `tell` signs the scores
+        self._optuna_trials: dict[int, Any] = {}
         self._points: dict[int, Point] = {}  # by the trial's number
         self._curves: list[Curve] = []  # of the finished trials
-        self._all_points = _listed(self._dimensions)
+        self._all_points = _list_points(self._dimensions)
         self.total = min(trials, len(self._all_points or range(trials)))
         self.is_exhausted = self.total < trials
-        self.known = _edges(self._dimensions)
+        self.known = _edge_points(self._dimensions)
 
     def _distribution(self, dimension: Choices | Span) -> Any:
         kinds = self._optuna.distributions
@@ -83,12 +84,16 @@ class Study:
             return None
         pairs = zip(self._dimensions, point, strict=True)
         self._study.enqueue_trial({axis.key: _value(axis, line) for axis, line in pairs})
-        self._points[number], self._asked[number] = point, self._study.ask(self._space)
+        self._points[number], self._optuna_trials[number] = point, self._study.ask(self._space)
         can_prune = self._prune and len(self._curves) >= self._startup
         return point, MedianPruner(tuple(self._curves), self._warmup) if can_prune else None
 
     def _new_point(self, number: int) -> Point | None:
-        """Seeded by the trial's number, so that a second start draws what the first would have."""
+        """Draws a point that has not been tried, or returns None if it finds none.
+
+        The seed depends on the trial's number, so that a continued sweep draws the points that an
+        uninterrupted one would have.
+        """
         tried, samplers = set(self._points.values()), self._optuna.samplers
         seeds = random.Random(self._seed * MAX_TRIALS + number)
         for draw in range(_TPE_DRAWS if self._all_points else _DRAWS):
@@ -99,28 +104,28 @@ class Study:
                 else samplers.RandomSampler(seed)
             )
             drawn = self._study.ask(self._space)
-            self._study.tell(drawn, state=self._optuna.trial.TrialState.FAIL)  # which TPE ignores
-            point = tuple(_line(axis, drawn.params[axis.key]) for axis in self._dimensions)
+            self._study.tell(drawn, state=self._optuna.trial.TrialState.FAIL)  # TPE ignores these
+            point = tuple(_override(axis, drawn.params[axis.key]) for axis in self._dimensions)
             if point not in tried:
                 return point
         untried = [point for point in self._all_points or () if point not in tried]
         return seeds.choice(untried) if untried else None
 
     def tell(self, trial: Trial) -> None:
-        asked, goal = self._asked.pop(trial.number), trial.scored.goal
+        optuna_trial, goal = self._optuna_trials.pop(trial.number), trial.scored.goal
         examples, scores = trial.curve()
         for seen, value in zip(examples, scores, strict=True):
-            asked.report(value, seen)
+            optuna_trial.report(value, seen)
         score = trial.scored.last(f"best/val/{goal.monitor}")
         if trial.has_finished and score is not None:
-            self._study.tell(asked, goal.sign * score)
+            self._study.tell(optuna_trial, goal.sign * score)
             self._curves.append((examples, scores))
-        else:  # TPE ignores a failed trial, and would go back to where training diverges
-            self._study.tell(asked, state=self._optuna.trial.TrialState.PRUNED)
+        else:  # not FAIL, which TPE ignores: it would return to where training diverges
+            self._study.tell(optuna_trial, state=self._optuna.trial.TrialState.PRUNED)
 
 
-def _listed(space: Sequence[Choices | Span]) -> list[Point] | None:
-    """Every point of a space that has few enough."""
+def _list_points(space: Sequence[Choices | Span]) -> list[Point] | None:
+    """Returns every point of a space, or None if the space is continuous or too large."""
     axes: list[Sequence[Any]] = []
     for axis in space:
         if isinstance(axis, Choices):
@@ -129,12 +134,12 @@ def _listed(space: Sequence[Choices | Span]) -> list[Point] | None:
             axes.append(range(int(axis.low), int(axis.high) + 1, int(axis.step or 1)))
         else:
             return None
-    if math.prod(map(len, axes)) > _LISTED_POINTS:
+    if math.prod(map(len, axes)) > _MAX_LISTED_POINTS:
         return None
-    return [tuple(map(_line, space, values)) for values in itertools.product(*axes)]
+    return [tuple(map(_override, space, values)) for values in itertools.product(*axes)]
 
 
-def _line(dimension: Choices | Span, value: Any) -> str:
+def _override(dimension: Choices | Span, value: Any) -> str:
     if isinstance(dimension, Span) and not dimension.whole:
         value = min(max(float(f"{value:.{_DIGITS}g}"), dimension.low), dimension.high)
     return f"{dimension.key}={value}"
@@ -145,10 +150,13 @@ def _value(dimension: Choices | Span, line: str) -> Any:
     return text if isinstance(dimension, Choices) else (int if dimension.whole else float)(text)
 
 
-def _edges(space: Sequence[Choices | Span]) -> list[Point]:
-    """Every choice and both ends of every span: in all combinations, if those are few."""
+def _edge_points(space: Sequence[Choices | Span]) -> list[Point]:
+    """Returns points that cover every choice and both ends of every span.
+
+    They are all the combinations if those are few, and otherwise vary one dimension at a time.
+    """
     axes = [
-        [_line(d, x) for x in (d.values if isinstance(d, Choices) else (d.low, d.high))]
+        [_override(d, x) for x in (d.values if isinstance(d, Choices) else (d.low, d.high))]
         for d in space
     ]
     if math.prod(map(len, axes)) <= _CHECKED_COMBINATIONS:

@@ -1,4 +1,4 @@
-"""Jobs in other processes, here or on a cluster: the launchers, and what a worker does.
+"""The launchers, which start workers here or on a cluster, and the code that workers run.
 
-Of the scheduler it may import only `runner`.
+Of the rest of `scheduling`, this package may import only `runner`.
 """

@@ -1,4 +1,4 @@
-"""The seam between the scheduler and the machines that it runs on."""
+"""The interface between the scheduler and the machines that run its jobs."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -15,36 +15,37 @@ class Allotment:
     """The number of workers that run at once, and the CPU threads of each."""
 
     workers: int
-    threads: int | None  # for each of them
+    threads: int | None  # for each worker
     note: str = ""  # why there are fewer than the user would expect
 
 
 class Launcher(Protocol):
-    """A provider of worker processes, on this machine or on a cluster.
+    """A provider of workers, on this machine or on a cluster.
 
-    It is built from `launcher._target_`, with `tracking` if it names that.
+    It is built from `launcher._target_`, and is given `tracking` if its constructor takes that.
     """
 
     def allot(
         self,
         workers: int | None,
-        trials: int,
+        jobs: int,
         placements: Collection[Placement],
         threads: int | None,
     ) -> Allotment:
-        """Share out the cores and accelerators. Asked again once the placements are known.
+        """Divides the cores and accelerators among workers, for at most `jobs` jobs at once.
 
-        `workers` and `threads` are the user's own numbers.
+        `workers` and `threads` are the user's settings, or None. The leader calls this again when
+        it knows more about the placements.
         """
 
     def submit(
         self, settings: str, function: Callable[..., Result], *arguments: Any
     ) -> Future[Result]:
-        """Call a function in a worker that has served only these process settings.
+        """Calls a function in a worker that has only ever served these process settings.
 
-        No more calls are under way than there are workers. The future raises `BrokenExecutor` if
-        the worker dies.
+        The caller never has more calls under way than there are workers. The future raises
+        `BrokenExecutor` if the worker dies.
         """
 
     def close(self) -> None:
-        """End the workers. A trial that is still running saves a checkpoint first."""
+        """Ends the workers. A job that is still running saves a checkpoint first."""

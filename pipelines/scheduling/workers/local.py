@@ -15,66 +15,69 @@ _WORKER_BYTES = 2**30  # for the libraries and the compiler, before any data or 
 
 
 class LocalLauncher:
-    """A `Launcher` whose workers are processes that share this machine's cores and cards."""
+    """A `Launcher` whose workers are processes that share this machine's cores and accelerators."""
 
     def __init__(self) -> None:
-        self.environments: list[dict[str, str]] = []  # one for each place that a worker can fill
+        self.environments: list[dict[str, str]] = []  # the variables of each slot for a worker
+        # For each slot: ((process settings, variables), the worker that was started with them).
         self._workers: dict[int, tuple[tuple[str, dict[str, str]], Worker]] = {}
 
     def allot(
         self,
         workers: int | None,
-        trials: int,
+        jobs: int,
         placements: Collection[Placement],
         threads: int | None,
     ) -> Allotment:
         cores = usable_cores()
         accelerated = [p for p in placements if p.accelerators]
-        limits = [
+        by_accelerators = [
             (p.accelerators or 1) // p.replicas if p.visibility_variable else 1 for p in accelerated
         ]
-        if workers and limits and workers > min(limits):
+        if workers and by_accelerators and workers > min(by_accelerators):
             raise UserError(
-                f"sweep.workers={workers}, but the accelerators serve {min(limits)}. Lower it."
+                f"sweep.workers={workers}, but the accelerators serve {min(by_accelerators)}. "
+                "Lower it."
             )
         by_cores = [
             max(1, cores // max(p.replicas, threads or 1)) for p in placements if not p.accelerators
         ]
-        count, note = min(workers or min([*limits, *by_cores], default=cores), trials), ""
-        each = _WORKER_BYTES + max((placement.memory for placement in placements), default=0)
-        if not workers and (fitting := max(1, usable_memory() // each)) < count:
-            count = fitting
-            note = f"The memory holds no more trials of about {bytes_text(each)} each."
+        count, note = min(workers or min([*by_accelerators, *by_cores], default=cores), jobs), ""
+        worker_bytes = _WORKER_BYTES + max((p.memory for p in placements), default=0)
+        if not workers and (by_memory := max(1, usable_memory() // worker_bytes)) < count:
+            count = by_memory
+            note = f"The memory holds no more trials of about {bytes_text(worker_bytes)} each."
         self.environments = [{} for _ in range(count)]
-        for placement in sorted(accelerated, key=lambda p: p.replicas):  # the widest comes last
+        # The placement with the most replicas comes last, so its division of the devices stands.
+        for placement in sorted(accelerated, key=lambda p: p.replicas):
             if count > 1 and (variable := placement.visibility_variable):
-                cards, size = _visible_cards(variable, placement), placement.replicas
-                for place, environment in enumerate(self.environments):
-                    environment[variable] = ",".join(cards[place * size : (place + 1) * size])
+                devices, size = _visible_devices(variable, placement), placement.replicas
+                for slot, environment in enumerate(self.environments):
+                    environment[variable] = ",".join(devices[slot * size : (slot + 1) * size])
         return Allotment(count, max(1, cores // count) if count > 1 else None, note)
 
     def submit(
         self, settings: str, function: Callable[..., Result], *arguments: Any
     ) -> Future[Result]:
-        def suits(place: int) -> bool:
-            kind, worker = self._workers.get(place, (None, None))
+        def suits(slot: int) -> bool:
+            started_with, worker = self._workers.get(slot, (None, None))
             return (
                 worker is not None
                 and worker.is_sound
-                and kind == (settings, self.environments[place])
+                and started_with == (settings, self.environments[slot])
             )
 
-        places = range(len(self.environments))
-        for surplus in self._workers.keys() - {*places}:
+        slots = range(len(self.environments))
+        for surplus in self._workers.keys() - {*slots}:
             self._workers.pop(surplus)[1].close()
-        free = [p for p in places if p not in self._workers or not self._workers[p][1].is_busy]
-        place = max(free, key=lambda p: (suits(p), p not in self._workers))
-        if not suits(place):
-            if place in self._workers:
-                self._workers[place][1].close()
-            environment = self.environments[place]
-            self._workers[place] = (settings, environment), Worker(environment, warm=True)
-        return self._workers[place][1].submit(function, *arguments)
+        free = [x for x in slots if x not in self._workers or not self._workers[x][1].is_busy]
+        slot = max(free, key=lambda x: (suits(x), x not in self._workers))
+        if not suits(slot):
+            if slot in self._workers:
+                self._workers[slot][1].close()
+            environment = self.environments[slot]
+            self._workers[slot] = (settings, environment), Worker(environment, warm=True)
+        return self._workers[slot][1].submit(function, *arguments)
 
     def close(self) -> None:
         for _, worker in self._workers.values():
@@ -83,7 +86,7 @@ class LocalLauncher:
             worker.close()
 
 
-def _visible_cards(variable: str, placement: Placement) -> list[str]:
+def _visible_devices(variable: str, placement: Placement) -> list[str]:
     if visible := os.environ.get(variable):
         return visible.split(",")
-    return [str(card) for card in range(placement.accelerators or 0)]
+    return [str(index) for index in range(placement.accelerators or 0)]

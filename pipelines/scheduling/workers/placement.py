@@ -1,4 +1,4 @@
-"""What a worker keeps for all its jobs: the device that it opened for the first, and a cache."""
+"""The state that a worker keeps for all its jobs: an open device and a cache."""
 
 import atexit
 import functools
@@ -19,11 +19,11 @@ class Placement:
 
     device: str
     replicas: int
-    accelerators: int | None
+    accelerators: int | None  # how many the worker could use, or None on a CPU
     visibility_variable: str | None  # limits a process to some of the accelerators
     fell_back: bool
     kernels: str = ""
-    memory: int = 0  # the bytes of the host that its data and model will take, where known
+    memory: int = 0  # the bytes of host memory that the job's data and model need, or 0 if unknown
 
 
 class WorkerState:
@@ -35,6 +35,7 @@ class WorkerState:
         self._references: dict[str, Reference | None] = {}
 
     def opened(self, job: Job) -> tuple["Choice", "Reference | None"]:
+        """Returns the worker's device and the job's reference device, and opens each only once."""
         from ropeway.devices.choose import opened_choice, opened_reference
 
         self._choice = self._choice or self._devices.enter_context(opened_choice(job))
@@ -69,7 +70,7 @@ def this_worker() -> WorkerState:
 def process_settings(job: Job) -> str:
     """Returns, as text, the settings of a job that JAX fixes once for each process.
 
-    A worker serves only jobs that agree in them.
+    A worker serves only jobs for which these settings are equal.
     """
     config = job.config
     return repr((job.devices, config.parallel, job.reference_to_start, config.train.deterministic))

@@ -1,4 +1,4 @@
-"""A launcher's workers, as the scheduler uses them: by job."""
+"""The pool of workers, which is the leader's interface to a launcher."""
 
 import signal
 import threading
@@ -49,9 +49,9 @@ class WorkerPool:
         placements: Collection[placement.Placement],
         threads: int | None,
     ) -> None:
-        """Finds workers for so many trials, each with up to `width` stages side by side.
+        """Sets the number of workers for so many trials, each with up to `width` parallel stages.
 
-        Only the trials share out the cores, as a pipeline mostly runs one stage at a time.
+        The cores are divided among the trials only, as a pipeline mostly runs one stage at a time.
         """
         for_trials = self._launcher.allot(self._workers, trials, placements, threads)
         self.allotment, self.trials_at_once = for_trials, for_trials.workers
@@ -66,12 +66,17 @@ class WorkerPool:
         jobs: Sequence[Job],
         meanwhile: Callable[[], object] = lambda: None,
     ) -> list[Answer | UserError]:
-        """Each job's answer or mistake, from as few workers as their devices allow."""
+        """Calls `function(job, threads)` in the workers, and returns each answer or `UserError`.
+
+        Jobs with the same process settings go to one worker. The leader calls `meanwhile` while it
+        waits.
+        """
         groups: dict[str, list[int]] = {}
         for index, job in enumerate(jobs):
             groups.setdefault(self._settings(job), []).append(index)
         answers: dict[int, Answer | UserError] = {}
         waiting = iter(groups.values())
+        # Once the scheduler is running, only one worker is known to be free.
         free = 1 if self._has_started else self.allotment.workers
         while batch := list(islice(waiting, free)):
             calls = [self._ask_one_worker(function, [jobs[i] for i in group]) for group in batch]
@@ -81,7 +86,7 @@ class WorkerPool:
         return [answers[index] for index in range(len(jobs))]
 
     def ask_one(self, function: Callable[[Job, int | None], Answer], job: Job) -> Future[Answer]:
-        """One job's answer. Whatever goes wrong, the future raises a `RopewayError`."""
+        """Asks about one job without waiting. If that fails, the future raises `RopewayError`."""
 
         def answer() -> Answer:
             try:
@@ -105,9 +110,13 @@ class WorkerPool:
         log: Path,
         on_retry: Callable[[RunSpec], None],
     ) -> Future[None]:
-        """Runs a job. The future raises a `RopewayError` or `Interrupted` unless it finishes."""
+        """Starts a job in a worker, and retries it if the worker dies or is interrupted.
 
-        def attempts(spec: RunSpec, retries: int) -> None:
+        The future raises a `RopewayError` or `Interrupted` unless the job finishes. `on_retry` is
+        given the spec of each new attempt.
+        """
+
+        def run_with_retries(spec: RunSpec, retries: int) -> None:
             while True:
                 try:
                     return self._call(job, work.run, job, self.allotment.threads, spec, pruner, log)
@@ -118,17 +127,20 @@ class WorkerPool:
                 except Interrupted as error:
                     if self._is_closed or not retries:
                         raise
-                    has_saved = bool(error.detail)  # as it does at a time limit, which is progress
-                    retries -= not has_saved
-                spec = _continuation(job, spec)
+                    # A job that saved a checkpoint, as at a time limit, has made progress.
+                    has_saved = bool(error.detail)
+                    if not has_saved:
+                        retries -= 1
+                spec = _spec_for_retry(job, spec)
                 if spec.resumes and spec.resumes.status == "FINISHED":
-                    return None  # only the answer was lost
+                    return None  # the job finished, and only the worker's reply was lost
                 on_retry(spec)
 
         self._has_started = True
-        return in_thread(lambda: attempts(spec, job.config.launcher.retries))
+        return in_thread(lambda: run_with_retries(spec, job.config.launcher.retries))
 
     def close(self) -> None:
+        """Ends the workers. A second call does nothing."""
         with self._lock:
             was_closed, self._is_closed = self._is_closed, True
         if not was_closed:
@@ -156,7 +168,9 @@ class WorkerPool:
             with self._lock:
                 if self._is_closed:
                     raise Interrupted(signal.SIGTERM)
-                call = self._launcher.submit(self._settings(job), work.answer, function, *arguments)
+                call = self._launcher.submit(
+                    self._settings(job), work.call_if_current, function, *arguments
+                )
             with suppress(work.Outdated):  # the launcher replaces that worker
                 return call.result()
 
@@ -173,12 +187,15 @@ def _for_each(
     return answers
 
 
-def _continuation(job: Job, spec: RunSpec) -> RunSpec:
-    """Of a run whose worker is known to be gone, so that no heartbeat need be waited out."""
+def _spec_for_retry(job: Job, spec: RunSpec) -> RunSpec:
+    """Ends the run of a worker that is gone, and returns the spec that resumes the run.
+
+    Ending the run here saves the wait for its heartbeat to expire.
+    """
     journal, tracking = spec.journal, job.config.tracking
     if not journal.first_record():
         return spec
-    with journal.writer_lock().acquire():  # a process ends a moment after its parent
+    with journal.writer_lock().acquire():  # a dying worker may hold this a moment longer
         if not journal.has_ended():
             journal.append("tags", values={"error": DIED})
             journal.append("end", status="KILLED")

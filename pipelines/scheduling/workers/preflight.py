@@ -1,6 +1,7 @@
-"""What a leader asks a worker about a job before it runs. None of it makes a run.
+"""The questions that the leader asks a worker about a job. None of them starts a run.
 
-`threads` is for a job that sets none, and is no part of its identity.
+Each takes `threads`, the number of CPU threads for a job that sets none. That number does not
+affect the job's identity.
 """
 
 import hashlib
@@ -23,7 +24,8 @@ from ropeway.pipelines.tracking.store import Store
 if TYPE_CHECKING:
     from ropeway.pipelines.assembly import Assembly
 
-_COPIES = 3  # of the least that training takes: the best weights and a checkpoint stand beside it
+# The host holds the best weights and a checkpoint too, so it needs a multiple of the footprint.
+_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,14 @@ class Inspection:
     """A job's identity and placement, which are known once its inputs exist."""
 
     identity: Identity
-    settings: dict[str, Any]  # those that the identity covers
-    modules: dict[str, str]  # the code that it has loaded so far. Running may load more
+    settings: dict[str, Any]  # the settings that the identity covers
+    modules: dict[str, str]  # the modules that the job has loaded so far; running may load more
     placement: Placement
     has_validation: bool
 
 
 def declare(job: Job, threads: int | None) -> Declaration:
-    """Returns a stage's outputs and placement, or raises the mistake that its `precheck` finds."""
+    """Returns a stage's outputs and placement, or raises the error that its `precheck` finds."""
     placement = this_worker().placement(job.with_threads(threads))
     bound = bind(job.config.pipeline.stage, "pipeline")
     if precheck := getattr(bound.func, "precheck", None):
@@ -116,14 +118,14 @@ def check(job: Job, threads: int | None) -> Placement:
     except (Exception, SystemExit):
         assembly = None  # a fault in the code, which fails that job alone when it runs
     if assembly:
-        with suppress(Exception):  # a stage that does not train may have settings that could not
+        with suppress(Exception):  # a stage that does not train may lack valid settings for it
             memory = assembly.data.source.nbytes
             memory += _COPIES * assembly.training_footprint(choice.target).host_total
     return replace(worker.placement(job), memory=memory)
 
 
 def _assembly(job: Job) -> "Assembly | None":
-    """Of a stage that is given the whole experiment, and reads its data."""
+    """Returns the job's `Assembly`, or None unless its stage takes the experiment and its data."""
     from ropeway.pipelines.stages.loading import assemble
 
     config = job.config
@@ -134,6 +136,7 @@ def _assembly(job: Job) -> "Assembly | None":
 
 
 def _inputs(job: Job, store: Store) -> dict[str, object]:
+    """Returns what identifies a job's inputs: the runs that it reads, and its input files."""
     config = job.config
     sources = {key: uri.split("/")[1] for key, uri in job.inputs.items()}
     if config.from_run:
@@ -143,11 +146,11 @@ def _inputs(job: Job, store: Store) -> dict[str, object]:
         key: (run, job.inputs.get(key), store.find(run).resumes) for key, run in sources.items()
     }
     if config.input and "input" not in inputs:
-        inputs["input"] = _content(config.input)
+        inputs["input"] = _content_hash(config.input)
     return inputs
 
 
-def _content(path: Path) -> str:
+def _content_hash(path: Path) -> str:
     digest = hashlib.sha256()
     for file in filter(Path.is_file, [path, *sorted(path.rglob("*"))]):
         with file.open("rb") as stream:

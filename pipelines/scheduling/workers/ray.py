@@ -1,4 +1,4 @@
-"""`launcher=ray`: each worker is an actor that holds the resources, and a process beneath it."""
+"""`launcher=ray`: each worker is a subprocess of a Ray actor, which reserves its resources."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ _CLOSING_SECONDS = 120
 
 
 class _Actor:
-    """The work gets a process of its own, for its signals and for JAX's devices."""
+    """A Ray actor that passes calls to a worker, which needs its own signals and JAX devices."""
 
     def __init__(self) -> None:
         self._launcher = LocalLauncher()
@@ -40,7 +40,7 @@ class _Actor:
 
 
 class RayLauncher:
-    """A `Launcher` whose workers are Ray actors, on a cluster or on this machine."""
+    """A `Launcher` whose workers run under Ray actors, on a cluster or on this machine."""
 
     def __init__(
         self,
@@ -52,16 +52,16 @@ class RayLauncher:
     ) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
-        if address is None:  # or Ray puts the host's own address in place of the loopback one
+        if address is None:  # without this variable, Ray replaces loopback with the host's address
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         try:
             import ray
         except ImportError as error:
             raise missing_extra("launcher=ray", "ray") from error
         self._ray, self._address, self._tracking = ray, address, tracking
-        self._needs = {k: x for k, x in {"CPU": cpus, "GPU": gpus, "NPU": npus}.items() if x}
-        self._idle: list[tuple[str, Any]] = []
-        self._placing: dict[Any, Any] = {}  # for each new actor, what is ready once it has a node
+        self._resources = {k: x for k, x in {"CPU": cpus, "GPU": gpus, "NPU": npus}.items() if x}
+        self._idle: list[tuple[str, Any]] = []  # (the last process settings, an idle actor)
+        self._readiness: dict[Any, Any] = {}  # for each new actor, a ref that is ready once it runs
         self._calls: dict[Future[Any], Any] = {}
 
     def _connect(self) -> None:
@@ -80,29 +80,32 @@ class RayLauncher:
     def allot(
         self,
         workers: int | None,
-        trials: int,
+        jobs: int,
         placements: Collection[Placement],
         threads: int | None,
     ) -> Allotment:
         if not self._ray.is_initialized():
             self._connect()
-        nodes = [node for node in self._ray.nodes() if node["Alive"]]
-        remote.require_reachable_store(self._tracking, [x["NodeManagerHostname"] for x in nodes])
+        machines = [machine for machine in self._ray.nodes() if machine["Alive"]]
+        remote.require_reachable_store(self._tracking, [x["NodeManagerHostname"] for x in machines])
         self._surroundings = remote.Surroundings.here(self._tracking)
-        room = sum(
-            min(math.floor(node["Resources"].get(kind, 0) / x) for kind, x in self._needs.items())
-            for node in nodes
+        capacity = sum(
+            min(
+                math.floor(machine["Resources"].get(kind, 0) / x)
+                for kind, x in self._resources.items()
+            )
+            for machine in machines
         )
-        if not room and not (workers and self._address):  # a cluster may grow on demand
-            needs = " ".join(f"launcher.{kind.lower()}s={x}" for kind, x in self._needs.items())
+        if not capacity and not (workers and self._address):  # a cluster may grow on demand
+            needs = " ".join(f"launcher.{kind.lower()}s={x}" for kind, x in self._resources.items())
             raise UserError(f"No node of the Ray cluster has {needs}. Ask for less.")
-        if any(x.accelerators for x in placements) and self._needs.keys() == {"CPU"}:
+        if any(x.accelerators for x in placements) and self._resources.keys() == {"CPU"}:
             raise UserError(
                 "The trials would all share the node's accelerators. "
                 "Set launcher.gpus or launcher.npus, or device=cpu."
             )
-        count = workers if workers and self._address else min(workers or room, room)
-        return Allotment(min(count, trials), self._needs["CPU"])
+        count = workers if workers and self._address else min(workers or capacity, capacity)
+        return Allotment(min(count, jobs), self._resources["CPU"])
 
     def submit(
         self, settings: str, function: Callable[..., Result], *arguments: Any
@@ -110,7 +113,7 @@ class RayLauncher:
         if idle := sorted(self._idle, key=lambda entry: entry[0] != settings):
             self._idle.remove(idle[0])
         actor = idle[0][1] if idle else self._new_actor()
-        # As an argument, since Ray would write a runtime environment's variables to its logs.
+        # The variables travel as an argument, since Ray logs those of a runtime environment.
         surroundings = self._surroundings.for_call(*arguments)
         answer = actor.call.remote(surroundings, settings, function, *arguments)
 
@@ -121,27 +124,27 @@ class RayLauncher:
                 self._ray.kill(actor)
                 raise BrokenExecutor(str(error).splitlines()[0]) from error
             finally:
-                self._placing.pop(actor, None)
-            unplaced = list(self._placing.values())
-            if unplaced and self._ray.wait(unplaced, num_returns=len(unplaced), timeout=0)[1]:
-                self._ray.kill(actor)  # or it would hold what that one waits for
+                self._readiness.pop(actor, None)
+            starting = list(self._readiness.values())
+            if starting and self._ray.wait(starting, num_returns=len(starting), timeout=0)[1]:
+                self._ray.kill(actor)  # to free the resources that a new actor is waiting for
             else:
                 self._idle.append((settings, actor))
             return remote.unwrapped(pair)
 
         call = in_thread(result)
-        self._calls = {x: own for x, own in self._calls.items() if not x.done()} | {call: actor}
+        self._calls = {x: busy for x, busy in self._calls.items() if not x.done()} | {call: actor}
         return call
 
     def _new_actor(self) -> Any:
-        needs = dict(self._needs)
+        needs = dict(self._resources)
         options = {
             "num_cpus": needs.pop("CPU"),
             "num_gpus": needs.pop("GPU", 0),
             "resources": needs,
         }
         actor: Any = self._ray.remote(_Actor).options(max_concurrency=2, **options).remote()
-        self._placing[actor] = actor.__ray_ready__.remote()
+        self._readiness[actor] = actor.__ray_ready__.remote()
         return actor
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What the launchers for clusters share."""
+"""The code that the Ray and Slurm launchers share."""
 
 import os
 import pickle
@@ -16,7 +16,7 @@ from ropeway.conf.uris import sqlite_file
 from ropeway.errors import UserError
 from ropeway.pipelines.files import make_shared_folder
 
-# MLflow's and Hugging Face's, and those by which MLflow reaches an artifact store.
+# The prefixes of the variables that workers get: for MLflow, Hugging Face and artifact stores.
 _PASSED_ON = (
     *("MLFLOW_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_", "ROPEWAY_CACHE"),
     *("AWS_", "AZURE_", "DATABRICKS_", "GOOGLE_APPLICATION_CREDENTIALS"),
@@ -25,24 +25,26 @@ _PASSED_ON = (
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The leader's folders, import path and variables, by which a worker finds what it needs."""
+    """The leader's working folder, import path and variables, which a remote worker adopts."""
 
-    marker: Path  # a file in tracking.dir
+    marker: Path  # a file in tracking.dir, by which a worker checks that it sees that folder
     folder: Path = field(default_factory=Path.cwd)
     path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
     variables: dict[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def here(cls, tracking: TrackingConfig) -> "Surroundings":
+        """Returns the leader's surroundings, without variables, and creates the marker file."""
         make_shared_folder(tracking.dir, tracking.dir)
         if not (marker := tracking.dir / ".shared").exists():
             marker.touch()
         return cls(marker)
 
     def for_call(self, *arguments: Any) -> "Surroundings":
-        """With the variables for the store and for Hugging Face, and secrets that the call holds.
+        """Returns a copy with the environment variables that a call needs.
 
-        The worker must know those secrets' names to keep them out of its records.
+        They are those for the store and for Hugging Face, and any secret whose value is in the
+        arguments. The worker must know those secrets to keep them out of its records.
         """
         call = pickle.dumps(arguments)
         variables = {
@@ -53,6 +55,7 @@ class Surroundings:
         return replace(self, variables=variables)
 
     def enter(self) -> None:
+        """Adopts the surroundings in this worker, or refuses if it cannot see the folders."""
         if not (self.marker.exists() and self.folder.is_dir()):
             raise UserError(
                 f"The worker on {socket.gethostname()} cannot see {self.folder} and tracking.dir="

@@ -22,10 +22,10 @@ from ropeway.pipelines.scheduling.workers.launcher import Allotment, Result
 from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.ranges import Count, Natural
 
-_KEY_VARIABLE = "ROPEWAY_CALL_KEY"  # it travels in the job's environment, and in no file of ours
-_WORKERS = 16  # unless told
+_KEY_VARIABLE = "ROPEWAY_CALL_KEY"  # passed in the Slurm job's environment, never in our files
+_DEFAULT_WORKERS = 16
 _POLL_SECONDS, _POLLS_FOR_EACH_SQUEUE = 0.5, 20
-_WARNING_SECONDS = 90  # before the time limit, for the trial to save a checkpoint
+_WARNING_SECONDS = 90  # before the time limit, for the job to save a checkpoint
 
 
 class SlurmLauncher:
@@ -49,10 +49,11 @@ class SlurmLauncher:
             raise missing_extra("launcher=slurm", "slurm") from error
         if not shutil.which("sbatch"):
             raise UserError("launcher=slurm finds no sbatch. Run the command on a login node.")
-        chosen = ["--partition", partition] if partition else []
-        if not (nodes := (_slurm("sinfo", "--noheader", "--format=%n", *chosen) or "").split()):
+        partition_flags = ["--partition", partition] if partition else []
+        machines = (_slurm("sinfo", "--noheader", "--format=%n", *partition_flags) or "").split()
+        if not machines:
             raise UserError(f"sinfo lists no nodes for launcher.partition={partition}. Check it.")
-        remote.require_reachable_store(tracking, nodes)
+        remote.require_reachable_store(tracking, machines)
         logging.getLogger("submitit").setLevel(logging.ERROR)
         self._surroundings, self._cpus = remote.Surroundings.here(tracking), cpus
         self._submitit = submitit
@@ -68,8 +69,9 @@ class SlurmLauncher:
             mem=memory,
             signal_delay_s=min(_WARNING_SECONDS, 15 * minutes),
             stderr_to_stdout=True,
-            srun_args=["--export=ALL"],  # all of the job's own, however few sbatch passed on
-            # The leader submits a pre-empted trial anew, as the continuation of its run.
+            # srun passes on all of the Slurm job's variables, even if sbatch exported only a few.
+            srun_args=["--export=ALL"],
+            # The leader itself submits a pre-empted job again, and resumes its run.
             additional_parameters={"no-requeue": True} | options,
         )
         self._calls: dict[Future[Any], str] = {}
@@ -77,46 +79,52 @@ class SlurmLauncher:
     def allot(
         self,
         workers: int | None,
-        trials: int,
+        jobs: int,
         placements: Collection[Placement],
         threads: int | None,
     ) -> Allotment:
-        return Allotment(min(workers or _WORKERS, trials), self._cpus)
+        return Allotment(min(workers or _DEFAULT_WORKERS, jobs), self._cpus)
 
     def submit(
         self, settings: str, function: Callable[..., Result], *arguments: Any
     ) -> Future[Result]:
-        # Without the variables of a job that the leader may be in, but with the user's own.
-        kept = {k: x for k, x in os.environ.items() if k.startswith(("SLURM_CONF", "SBATCH_"))}
-        if (export := kept.get("SBATCH_EXPORT", "ALL")) != "ALL":
-            kept["SBATCH_EXPORT"] = f"{export},{_KEY_VARIABLE}".removeprefix("NONE,")
+        # The leader may itself run in a Slurm job, so `clean_env` drops all of Slurm's variables.
+        # Those that the user has set are put back.
+        variables = {k: x for k, x in os.environ.items() if k.startswith(("SLURM_CONF", "SBATCH_"))}
+        if (export := variables.get("SBATCH_EXPORT", "ALL")) != "ALL":
+            variables["SBATCH_EXPORT"] = f"{export},{_KEY_VARIABLE}".removeprefix("NONE,")
         surroundings = self._surroundings.for_call(*arguments)
         sealed = _seal(self._key, (surroundings, function, arguments))
         try:
-            with self._submitit.helpers.clean_env(), environment(kept | {_KEY_VARIABLE: self._key}):
-                job = self._executor.submit(_serve, sealed)
+            with (
+                self._submitit.helpers.clean_env(),
+                environment(variables | {_KEY_VARIABLE: self._key}),
+            ):
+                slurm_job = self._executor.submit(_serve, sealed)
         except self._submitit.core.utils.FailedJobError as error:
             cause = " ".join(str(error).split())
             raise UserError(
                 f"Slurm refuses the job: {cause} Check the launcher's settings."
             ) from error
-        call = in_thread(lambda: _result(job, self._key))
-        self._calls = {x: own for x, own in self._calls.items() if not x.done()}
-        self._calls[call] = job.job_id
+        call = in_thread(lambda: _wait_for_result(slurm_job, self._key))
+        self._calls = {x: job_id for x, job_id in self._calls.items() if not x.done()}
+        self._calls[call] = slurm_job.job_id
         return call
 
     def close(self) -> None:
-        if ids := [job for call, job in self._calls.items() if not call.done()]:
+        if ids := [job_id for call, job_id in self._calls.items() if not call.done()]:
             _slurm("scancel", *ids)
         wait(self._calls)
 
 
 def _serve(sealed: bytes) -> bytes:
+    """Runs an encrypted call inside the Slurm job, and returns its encrypted outcome."""
     key = os.environ.pop(_KEY_VARIABLE)
 
     def carry_out() -> Any:
         handle_signals()
-        signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))  # the warning
+        # Slurm sends SIGUSR2 shortly before the time limit.
+        signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))
         surroundings, function, arguments = _unseal(key, sealed)
         surroundings.enter()
         return function(*arguments)
@@ -125,7 +133,7 @@ def _serve(sealed: bytes) -> bytes:
 
 
 def _seal(key: str, value: Any) -> bytes:
-    """Calls and answers pass through files, and may hold credentials."""
+    """Pickles and encrypts a value. Calls and results go through files, and may hold secrets."""
     from cryptography.fernet import Fernet
 
     return Fernet(key).encrypt(pickle.dumps(value))
@@ -137,26 +145,31 @@ def _unseal(key: str, sealed: bytes) -> Any:
     return pickle.loads(Fernet(key).decrypt(sealed))
 
 
-def _result(job: Any, key: str) -> Any:
-    """By squeue. submitit's own way needs Slurm's accounting, which not every cluster has."""
+def _wait_for_result(slurm_job: Any, key: str) -> Any:
+    """Polls for a Slurm job's result, and asks squeue whether one can still come.
+
+    submitit's own polling needs Slurm's accounting, which not every cluster has.
+    """
     is_queued = True
     while True:
         for _ in range(_POLLS_FOR_EACH_SQUEUE):
-            # By listing the folder, as a network file system remembers that a file was absent.
-            if job.paths.result_pickle in job.paths.folder.iterdir():
+            # The folder is listed, because a network file system caches that a file is absent.
+            if slurm_job.paths.result_pickle in slurm_job.paths.folder.iterdir():
                 try:
-                    answer = job.result()
-                except RuntimeError as error:  # the node could not even start the call
-                    raise BrokenExecutor(f"See {job.paths.stdout}") from error
+                    answer = slurm_job.result()
+                except RuntimeError as error:  # the machine could not even start the call
+                    raise BrokenExecutor(f"See {slurm_job.paths.stdout}") from error
                 return remote.unwrapped(_unseal(key, answer))
             time.sleep(_POLL_SECONDS)
         if not is_queued:
-            raise BrokenExecutor(f"Slurm job {job.job_id} left no result. See {job.paths.stdout}")
+            raise BrokenExecutor(
+                f"Slurm job {slurm_job.job_id} left no result. See {slurm_job.paths.stdout}"
+            )
         listed = _slurm("squeue", "--noheader", "--me", "--all", "--format=%i")
-        is_queued = listed is None or job.job_id in listed.split()
+        is_queued = listed is None or slurm_job.job_id in listed.split()
 
 
 def _slurm(*command: str) -> str | None:
-    """None if the controller did not answer."""
+    """Runs a Slurm command, and returns its output, or None if the command failed."""
     done = subprocess.run(command, capture_output=True, text=True)
     return None if done.returncode else done.stdout

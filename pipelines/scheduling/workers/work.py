@@ -1,4 +1,4 @@
-"""Running a job in a worker process."""
+"""The functions that run a job inside a worker."""
 
 import io
 import os
@@ -25,11 +25,11 @@ Answer = TypeVar("Answer")
 
 
 class Outdated(BrokenExecutor):
-    """A module that this worker has loaded was edited since, so a new worker must take over."""
+    """The error of a worker that has loaded a module which was edited since. It is replaced."""
 
 
-def answer(function: Callable[..., Answer], *arguments: Any) -> Answer:
-    """Calls a function in this worker, unless the worker's code is out of date."""
+def call_if_current(function: Callable[..., Answer], *arguments: Any) -> Answer:
+    """Calls a function in this worker, or raises `Outdated` if the worker's code is stale."""
     if edited := watched_imports().edited() + edited_own_modules():
         raise Outdated(", ".join(edited))
     try:
@@ -38,7 +38,7 @@ def answer(function: Callable[..., Answer], *arguments: Any) -> Answer:
     except Exception as error:
         if isinstance(error, RopewayError) or not (shown := in_users_code(error)):
             raise
-        raise RunFailed(shown) from None  # as its frames cannot go to another process
+        raise RunFailed(shown) from None  # as text, because a traceback cannot be pickled
 
 
 def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log: Path) -> None:
@@ -48,14 +48,14 @@ def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log
     _send_output_to(log)
     worker = this_worker()
     try:
-        # Asked again, as this worker may have another device or data than the one that planned.
+        # The job is inspected again, as this worker's device or data may differ from the plan's.
         spec.tags.update(preflight.inspect(job, threads).identity.tags)
         if pruner:
-            pruner = _turned(pruner, preflight.goal(job, threads))
+            pruner = _with_signed_scores(pruner, preflight.goal(job, threads))
         job = job.with_threads(threads)
         run_on(job, spec, *worker.opened(job), pruner, cache=worker.cache)
     except (Exception, SystemExit) as error:
-        worker.cache.forget("programs")  # which may have lived in ranks that have died
+        worker.cache.forget("programs")  # they may have lived in rank processes that have died
         if isinstance(error, RopewayError):
             raise
         traceback.print_exc()
@@ -65,13 +65,13 @@ def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log
         sys.stdout.flush()
 
 
-def _turned(pruner: Pruner, goal: Goal) -> Pruner:
-    """A search takes higher scores for better ones, and only the task knows which way they go."""
+def _with_signed_scores(pruner: Pruner, goal: Goal) -> Pruner:
+    """Returns a pruner that first signs the scores, so that higher is better for any goal."""
     return lambda scores, examples=None: pruner([goal.sign * x for x in scores], examples)
 
 
 def _send_output_to(log: Path) -> None:
-    """By descriptor, to catch what native code prints too."""
+    """Redirects the descriptors of stdout and stderr, to catch native code's output too."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as file:
         for descriptor in 1, 2:
