@@ -1,4 +1,4 @@
-"""The self-attention that the transformers share."""
+"""Self-attention with rotary positions and a key-value cache, shared by GPT and ViT."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ from ropeway.errors import UserError
 
 small_init = nnx.initializers.normal(0.02)
 
-# Jitted, it is one equation of a trace, which a target can replace by its own fused kernel.
+# Under `jit`, attention is one equation of the jaxpr, which a target can replace by a fused kernel.
 _attention = jax.jit(jax.nn.dot_product_attention, static_argnames="is_causal")
 
 
 class KeyValues(NamedTuple):
-    """One layer's cache of the positions so far, each [batch, capacity, kv_heads, head_size]."""
+    """One layer's cached keys and values, each [batch, capacity, kv_heads, head_size]."""
 
     keys: jax.Array
     values: jax.Array
@@ -65,44 +65,50 @@ class SelfAttention(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, length, width] -> [batch, length, width]"""
         query, key, value = self._heads(x, jnp.arange(x.shape[1]))
-        mixed = _attention(query, key, value, is_causal=self.causal)  # as the query
-        return self.output(mixed.reshape(*x.shape[:2], -1))
+        y = _attention(query, key, value, is_causal=self.causal)  # shaped as the query
+        return self.output(y.reshape(*x.shape[:2], -1))  # [batch, length, width]
 
     def extend(
         self, x: jax.Array, start: jax.Array, cache: KeyValues
     ) -> tuple[jax.Array, KeyValues]:
-        """Causal attention for the positions from `start` on, with the earlier ones in a cache."""
-        positions = start + jnp.arange(x.shape[1])
-        query, *new = self._heads(x, positions)
-        keys, values = (
-            jax.lax.dynamic_update_slice_in_dim(old, part, start, axis=1)
-            for old, part in zip(cache, new, strict=True)
-        )
+        """Attends causally from the positions `start` onwards, and returns the updated cache too.
+
+        `x` is [batch, length, width], and `cache` holds the keys and values of earlier positions.
+        """
+        positions = start + jnp.arange(x.shape[1])  # [length]
+        query, key, value = self._heads(x, positions)
+        keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, key, start, axis=1)
+        values = jax.lax.dynamic_update_slice_in_dim(cache.values, value, start, axis=1)
         visible = jnp.arange(keys.shape[1]) <= positions[:, None]  # [length, capacity]
-        mixed = jax.nn.dot_product_attention(query, keys, values, mask=visible)
-        return self.output(mixed.reshape(*x.shape[:2], -1)), KeyValues(keys, values)
+        y = jax.nn.dot_product_attention(query, keys, values, mask=visible)
+        return self.output(y.reshape(*x.shape[:2], -1)), KeyValues(keys, values)
 
     def empty_cache(self, batch: int, capacity: int) -> KeyValues:
+        """Returns a cache of zeros with room for `capacity` positions."""
         shape, dtype = (batch, capacity, self.kv_heads, self.head_size), self.key.kernel.dtype
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def _heads(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
-        """The query [batch, length, heads, head_size], and the key and value with `kv_heads`."""
-        query, key, value = (
-            project(x).reshape(*x.shape[:2], -1, self.head_size)
-            for project in (self.query, self.key, self.value)
-        )
+        """Projects `x` to the query, key and value, with rotary positions if they are enabled."""
+        by_head = (*x.shape[:2], -1, self.head_size)
+        query = self.query(x).reshape(by_head)  # [batch, length, heads, head_size]
+        key = self.key(x).reshape(by_head)  # [batch, length, kv_heads, head_size]
+        value = self.value(x).reshape(by_head)  # [batch, length, kv_heads, head_size]
         if self.rope_base:
-            query, key = (rotated(each, positions, self.rope_base) for each in (query, key))
+            query = apply_rope(query, positions, self.rope_base)
+            key = apply_rope(key, positions, self.rope_base)
         return query, key, value
 
 
-def rotated(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
-    """Rotary positions for [batch, length, heads, head_size], which pair a head's two halves."""
+def apply_rope(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
+    """Applies rotary position embeddings (RoPE) to `x` [batch, length, heads, head_size].
+
+    Feature i of a head is paired with feature i + head_size / 2.
+    """
     half = x.shape[-1] // 2
     frequencies = 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
     angles = positions[:, None, None] * frequencies  # [length, 1, half], always in float32
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x, 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.astype(x.dtype)
+    first, second = jnp.split(x, 2, axis=-1)  # each [batch, length, heads, half]
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.astype(x.dtype)

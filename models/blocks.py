@@ -1,4 +1,4 @@
-"""The parts from which the ResNets and MobileNetV2 are put together."""
+"""The convolutional blocks that the ResNets, MobileNetV2 and the U-Net are built from."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -16,7 +16,7 @@ def identity(x: jax.Array) -> jax.Array:
 
 
 class ConvNorm(nnx.Module):
-    """A convolution, batch norm and an activation."""
+    """A convolution, batch norm and an activation. `scale` is batch norm's initial scale."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class ConvNorm(nnx.Module):
             outputs,
             (size, size),
             stride,
-            padding=size // 2,  # on both sides, as published weights expect; SAME is lopsided
+            padding=size // 2,  # symmetric, as published weights expect, which SAME may not be
             feature_group_count=groups,
             use_bias=False,
             kernel_init=relu_init,
@@ -51,6 +51,7 @@ class ConvNorm(nnx.Module):
         self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, height, width, inputs] -> [batch, height/stride, width/stride, outputs]"""
         return self.activation(self.norm(self.conv(x)))
 
 
@@ -83,14 +84,14 @@ class Body(nnx.Module):
         self.stages = nnx.List(map(nnx.List, stages))
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        """[batch, height, width, channels] -> features [batch, channels]"""
-        x = self.stem(images)
+        """[batch, height, width, channels] -> [batch, features]"""
+        x = self.stem(images)  # [batch, h, w, c]
         if self.pool:
-            x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+            x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))  # [batch, h/2, w/2, c]
         for stage in self.stages:
             for block in stage:
-                x = block(x)
-        return x.mean(axis=(1, 2))
+                x = block(x)  # a stage's first block may halve h and w, and change c
+        return x.mean(axis=(1, 2))  # [batch, c]
 
 
 def unit_names(unit: str, conv: str, norm: str) -> dict[str, str]:

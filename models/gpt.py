@@ -13,7 +13,7 @@ from flax import nnx
 from ropeway.errors import UserError
 from ropeway.models import llama
 from ropeway.models.attention import KeyValues, SelfAttention, small_init
-from ropeway.models.layers import dropout_layer, through
+from ropeway.models.layers import apply_blocks, dropout_layer
 from ropeway.ranges import Count, Fraction, Positive
 
 
@@ -27,11 +27,13 @@ class SwiGlu(nnx.Module):
         self.down = linear(hidden, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(nnx.silu(self.gate(x)) * self.up(x))  # [batch, length, width]
+        """[batch, length, width] -> [batch, length, width]"""
+        hidden = nnx.silu(self.gate(x)) * self.up(x)  # [batch, length, hidden]
+        return self.down(hidden)
 
 
 class Block(nnx.Module):
-    """Attention and then a feed-forward layer, each after a norm and added to its input."""
+    """A pre-norm transformer block: attention and a feed-forward layer, each with a residual."""
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class Block(nnx.Module):
     def extend(
         self, x: jax.Array, start: jax.Array, cache: KeyValues
     ) -> tuple[jax.Array, KeyValues]:
+        """Runs the block on the positions from `start` on, and returns the updated cache too."""
         attended, cache = self.attention.extend(self.attention_norm(x), start, cache)
         x += attended
         return x + self.mlp(self.mlp_norm(x)), cache
@@ -79,7 +82,8 @@ class Gpt(nnx.Module):
         remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        vocabulary, hidden = vocabulary or num_outputs, hidden or 8 * math.ceil(width / 3)
+        vocabulary = vocabulary or num_outputs
+        hidden = hidden or 8 * math.ceil(width / 3)
         self.context, self.remat = context or input_shape[0], remat
         if num_outputs > vocabulary:
             raise UserError(
@@ -120,37 +124,46 @@ class Gpt(nnx.Module):
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UserError("model=gpt reads a row of token ids. Use dataset=text.")
         x = self.embed(tokens)  # [batch, length, width]
-        x = through(self.blocks, x, remat=self.remat)
-        return self._logits(x)
+        x = apply_blocks(self.blocks, x, remat=self.remat)  # [batch, length, width]
+        return self._logits(x)  # [batch, length, vocabulary]
 
     def extend(
         self, tokens: jax.Array, start: jax.Array, cache: list[KeyValues]
     ) -> tuple[jax.Array, list[KeyValues]]:
-        """Reads tokens from position `start` on. Gives the last one's logits, and the new cache."""
-        x, extended = self.embed(tokens), []  # [batch, length, width]
-        for block, earlier in zip(self.blocks, cache, strict=True):
-            x, own = block.extend(x, start, earlier)
-            extended.append(own)
-        return self._logits(x[:, -1]), extended  # [batch, vocabulary]
+        """Reads `tokens` [batch, length], which stand at the positions from `start` on.
+
+        Returns the logits that follow the last token, and the updated cache.
+        """
+        x = self.embed(tokens)  # [batch, length, width]
+        new_cache = []
+        for block, block_cache in zip(self.blocks, cache, strict=True):
+            x, extended = block.extend(x, start, block_cache)
+            new_cache.append(extended)
+        return self._logits(x[:, -1]), new_cache  # [batch, vocabulary]
 
     def empty_cache(self, batch: int, capacity: int) -> list[KeyValues]:
+        """Returns an empty key-value cache for each block, with room for `capacity` positions."""
         return [block.attention.empty_cache(batch, capacity) for block in self.blocks]
 
     def _logits(self, x: jax.Array) -> jax.Array:
+        """[..., width] -> [..., vocabulary]"""
         x = self.norm(x)
         return self.embed.attend(x) if self.head is None else self.head(x)
 
-    # How it is stored on the Hugging Face hub.
+    # Conversion to and from the format of Hugging Face transformers.
 
     options_from = staticmethod(llama.options_from)
 
     def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns a transformers file's arrays, without those that this model derives itself."""
         return llama.without_derived(arrays, tied=self.head is None)
 
     def torch_names(self) -> dict[str, str]:
+        """Returns each layer's name in transformers."""
         return llama.layer_names(len(self.blocks))
 
     def transformers_config(self) -> dict[str, Any]:
+        """Returns the config.json that describes this model to transformers."""
         first = self.blocks[0]
         attention = first.attention
         return llama.config_of(

@@ -1,4 +1,4 @@
-"""What the models share."""
+"""Functions that several models share: reading inputs as images, remat and dropout."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ relu_init = nnx.initializers.he_normal()
 
 
 def image_shape(input_shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """Returns the (height, width, channels) as which convolutions read an example's shape."""
+    """Returns an example's shape as the (height, width, channels) that convolutions read."""
     match input_shape:
         case (features,):
             return 1, features, 1
@@ -26,8 +26,11 @@ def as_images(inputs: jax.Array) -> jax.Array:
     return inputs.reshape(len(inputs), *image_shape(inputs.shape[1:]))
 
 
-def through(blocks: Iterable[Any], x: jax.Array, *, remat: bool) -> jax.Array:
-    """Calls blocks in turn. With `remat`, the backward pass computes each one's insides again."""
+def apply_blocks(blocks: Iterable[Any], x: jax.Array, *, remat: bool) -> jax.Array:
+    """Calls the blocks in turn.
+
+    With `remat`, the backward pass recomputes each block's activations instead of storing them.
+    """
 
     def call(block: Any, x: jax.Array) -> jax.Array:
         return block(x)

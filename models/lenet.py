@@ -44,9 +44,12 @@ class LeNet5(nnx.Module):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[batch, ...] -> logits [batch, classes]"""
-        x = as_images(inputs)
+        x = as_images(inputs)  # [batch, height, width, channels]
         for conv in (self.conv1, self.conv2):
-            # ReLU commutes with the maximum, and has a quarter of the work after it.
-            x = nnx.relu(nnx.max_pool(conv(x), (2, 2), (2, 2), self.padding))
-        x = x.reshape(len(x), -1)
-        return self.head(nnx.relu(self.dense2(nnx.relu(self.dense1(x)))))
+            x = conv(x)  # [batch, h, w, c]
+            # ReLU commutes with max-pooling, so pooling first leaves ReLU a quarter of the work.
+            x = nnx.relu(nnx.max_pool(x, (2, 2), (2, 2), self.padding))  # [batch, h/2, w/2, c]
+        x = x.reshape(len(x), -1)  # [batch, area * channels[1]]
+        x = nnx.relu(self.dense1(x))  # [batch, hidden[0]]
+        x = nnx.relu(self.dense2(x))  # [batch, hidden[1]]
+        return self.head(x)  # [batch, classes]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-# Each of `Gpt`'s settings: its key in config.json, and what transformers assumes without that.
+# For each of `Gpt`'s settings: its key in config.json, and transformers' default for that key.
 _SETTINGS: dict[str, tuple[str, Any]] = {
     "layers": ("num_hidden_layers", 32),
     "width": ("hidden_size", 4096),
@@ -21,7 +21,7 @@ _SETTINGS: dict[str, tuple[str, Any]] = {
     "vocabulary": ("vocab_size", 32_000),
     "context": ("max_position_embeddings", 2048),
 }
-# Options of which only this value is implemented.
+# Options for which `Gpt` implements only one value.
 _FIXED: dict[str, Any] = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -30,13 +30,14 @@ _FIXED: dict[str, Any] = {
     "attention_dropout": 0.0,
     "mlp_bias": False,
 }
-_USUAL = {"rope_interleaved": False, "rope_parameters": {"rope_type": "default"}}
-# Keys that say how the model was made or stored, and change nothing that it computes.
-_REMARKS = re.compile(
+# More such options, which a config.json may have but `config_of` does not write.
+_OPTIONAL = {"rope_interleaved": False, "rope_parameters": {"rope_type": "default"}}
+# Keys that say how the model was made or stored, and do not affect what it computes.
+_IGNORED = re.compile(
     r"_name_or_path|transformers[._].*|unsloth_.*|(torch_)?dtype|(bos|eos|pad)_token_id"
     r"|initializer_range|is_llama_config|pretraining_tp|use_cache"
 )
-_IN_A_BLOCK = {
+_BLOCK_NAMES = {
     "attention_norm": "input_layernorm",
     "attention.query": "self_attn.q_proj",
     "attention.key": "self_attn.k_proj",
@@ -51,15 +52,16 @@ _IN_A_BLOCK = {
 
 def options_from(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `Gpt`'s settings for a config.json. A `ValueError` names what is not implemented."""
-    given = {key: x for key, x in config.items() if x is not None and not _REMARKS.fullmatch(key)}
+    given = {key: x for key, x in config.items() if x is not None and not _IGNORED.fullmatch(key)}
     if isinstance(rope := given.get("rope_parameters"), dict) and "rope_theta" in rope:
         given["rope_parameters"] = rope = dict(rope)
         given["rope_theta"] = rope.pop("rope_theta")
-    options = {name: given.pop(key, usual) for name, (key, usual) in _SETTINGS.items()}
-    if (kind := given.get("model_type")) != "llama":  # whose other options need no mention
+    options = {name: given.pop(key, default) for name, (key, default) in _SETTINGS.items()}
+    if (kind := given.get("model_type")) != "llama":  # its other options would be noise
         raise ValueError(f"model_type={json.dumps(kind)}")
-    if others := [key for key, value in given.items() if value != (_FIXED | _USUAL).get(key)]:
-        raise ValueError(", ".join(f"{key}={json.dumps(given[key])[:80]}" for key in others))
+    supported = _FIXED | _OPTIONAL
+    if unsupported := [key for key, value in given.items() if value != supported.get(key)]:
+        raise ValueError(", ".join(f"{key}={json.dumps(given[key])[:80]}" for key in unsupported))
     options["kv_heads"] = options["kv_heads"] or options["heads"]
     return options
 
@@ -74,12 +76,12 @@ def layer_names(blocks: int) -> dict[str, str]:
     return {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"} | {
         f"blocks.{index}.{ours}": f"model.layers.{index}.{theirs}"
         for index in range(blocks)
-        for ours, theirs in _IN_A_BLOCK.items()
+        for ours, theirs in _BLOCK_NAMES.items()
     }
 
 
 def without_derived(arrays: Mapping[str, np.ndarray], tied: bool) -> dict[str, np.ndarray]:
-    """Leaves out what some files repeat: rotary frequencies, and a head that is the embedding."""
+    """Drops the arrays that some files store needlessly: rotary frequencies and a tied head."""
     kept = {name: x for name, x in arrays.items() if not name.endswith("rotary_emb.inv_freq")}
     head, embedding = kept.get("lm_head.weight"), kept.get("model.embed_tokens.weight")
     if tied and head is not None and embedding is not None and np.array_equal(head, embedding):

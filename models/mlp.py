@@ -15,7 +15,8 @@ _LARGEST_EMBEDDING = 32
 class Mlp(nnx.Module):
     """A multilayer perceptron: dense layers with ReLU and dropout, on the flattened input.
 
-    A table with columns of many categories comes as a dict, and each such column is embedded.
+    If a table has columns with many categories, the inputs are a dict of `categories` and
+    `features`, and each of those columns is embedded.
     """
 
     def __init__(
@@ -28,7 +29,7 @@ class Mlp(nnx.Module):
         rngs: nnx.Rngs,
         category_counts: tuple[int, ...] = (),
     ) -> None:
-        # Small at first, so that a category that is seldom or never trained has little effect.
+        # Embeddings start small, so that a category that is seldom or never seen has little effect.
         small = nnx.initializers.normal(0.01)
         self.embed = nnx.List(
             nnx.Embed(count, _embedding_size(count), embedding_init=small, rngs=rngs)
@@ -43,13 +44,14 @@ class Mlp(nnx.Module):
     def __call__(self, inputs: jax.Array | dict[str, jax.Array]) -> jax.Array:
         """[batch, ...] -> logits [batch, classes]"""
         if isinstance(inputs, dict):  # categories [batch, columns] and features [batch, features]
-            parts = [embed(inputs["categories"][:, i]) for i, embed in enumerate(self.embed)]
-            parts += [inputs["features"]] if "features" in inputs else []
-            inputs = jnp.concatenate(parts, axis=1)
-        x = inputs.reshape(len(inputs), -1)
+            vectors = [embed(inputs["categories"][:, i]) for i, embed in enumerate(self.embed)]
+            if "features" in inputs:
+                vectors.append(inputs["features"])
+            inputs = jnp.concatenate(vectors, axis=1)  # [batch, embeddings + features]
+        x = inputs.reshape(len(inputs), -1)  # [batch, features]
         for dense in self.dense:
-            x = self.dropout(nnx.relu(dense(x)))
-        return self.head(x)
+            x = self.dropout(nnx.relu(dense(x)))  # [batch, hidden[i]]
+        return self.head(x)  # [batch, classes]
 
 
 def _embedding_size(count: int) -> int:

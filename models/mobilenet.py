@@ -1,4 +1,4 @@
-"""MobileNetV2, with the layers of timm's."""
+"""MobileNetV2, with the same layers as timm's, so that timm's weights load."""
 
 import jax
 from flax import nnx
@@ -7,7 +7,7 @@ from ropeway.models.blocks import Block, Body, ConvNorm, identity, unit_names
 from ropeway.models.layers import as_images, image_shape
 from ropeway.ranges import Fraction
 
-_STEM, _FEATURES = 32, 1280
+_STEM, _FEATURES = 32, 1280  # the channels after the first and the last convolution
 # Each stage's expansion, channels, blocks and stride, from Sandler et al. (2018).
 _STAGES = (
     (1, 16, 1, 1),
@@ -42,10 +42,11 @@ class MobileNetV2(nnx.Module):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[batch, ...] -> logits [batch, classes]"""
-        return self.head(self.dropout(self.body(as_images(inputs))))
+        features = self.body(as_images(inputs))  # [batch, 1280]
+        return self.head(self.dropout(features))  # [batch, classes]
 
     def torch_names(self) -> dict[str, str]:
-        """Each layer's name in timm."""
+        """Returns each layer's name in timm."""
         names = {"head": "classifier"} | unit_names("body.stem", "conv_stem", "bn1")
         names |= unit_names(f"body.stages.{len(_STAGES)}.0.units.0", "conv_head", "bn2")
         for stage, (expansion, _, blocks, _) in enumerate(_STAGES):
@@ -60,8 +61,10 @@ class MobileNetV2(nnx.Module):
 def _inverted_residual(
     inputs: int, outputs: int, expansion: int, stride: int, rngs: nnx.Rngs
 ) -> Block:
+    """Returns a block that widens the channels, convolves them depthwise, and narrows them."""
     wide = inputs * expansion
     units = [ConvNorm(inputs, wide, 1, nnx.relu6, rngs=rngs)] if expansion > 1 else []
     units.append(ConvNorm(wide, wide, 3, nnx.relu6, stride=stride, groups=wide, rngs=rngs))
     units.append(ConvNorm(wide, outputs, 1, rngs=rngs))
-    return Block(units, identity if (inputs, stride) == (outputs, 1) else None)
+    keeps_shape = inputs == outputs and stride == 1
+    return Block(units, identity if keeps_shape else None)

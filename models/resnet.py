@@ -10,7 +10,7 @@ from ropeway.models.blocks import Block, Body, ConvNorm, identity, unit_names
 from ropeway.models.layers import as_images, image_shape, relu_init
 from ropeway.ranges import Count, Fraction, Positive
 
-_EXPANSION = 4  # of a bottleneck block's last convolution
+_EXPANSION = 4  # the factor by which a bottleneck block's last convolution widens the channels
 
 
 class ResNet(nnx.Module):
@@ -38,7 +38,7 @@ class ResNet(nnx.Module):
         inputs = width
         for stage, count in enumerate(blocks):
             for index in range(count):
-                stride = 2 if stage and not index else 1
+                stride = 2 if stage > 0 and index == 0 else 1
                 block, inputs = _residual(inputs, width * 2**stage, stride, bottleneck, rngs)
                 stages[stage].append(block)
         self.body = Body(first, stages, pool=stem == "large")
@@ -46,10 +46,11 @@ class ResNet(nnx.Module):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[batch, ...] -> logits [batch, classes]"""
-        return self.head(self.body(as_images(inputs)))
+        features = self.body(as_images(inputs))  # [batch, features]
+        return self.head(features)  # [batch, classes]
 
     def torch_names(self) -> dict[str, str]:
-        """Each layer's name in timm and torchvision."""
+        """Returns each layer's name in timm and torchvision."""
         names = {"head": "fc"} | unit_names("body.stem", "conv1", "bn1")
         for stage, blocks in enumerate(self.body.stages):
             for index, block in enumerate(blocks):
@@ -67,13 +68,13 @@ class ResNet(nnx.Module):
 def _residual(
     inputs: int, width: int, stride: int, bottleneck: bool, rngs: nnx.Rngs
 ) -> tuple[Block, int]:
-    """Also the number of channels that it gives."""
+    """Returns a basic or a bottleneck block, and its number of output channels."""
     outputs = width * _EXPANSION if bottleneck else width
     if bottleneck:
         units = [
             ConvNorm(inputs, width, 1, nnx.relu, rngs=rngs),
             ConvNorm(width, width, 3, nnx.relu, stride=stride, rngs=rngs),
-            # It starts silent, as in timm: so many random blocks would magnify every rounding.
+            # The scale starts at 0, as in timm, or the many random blocks would magnify rounding.
             ConvNorm(width, outputs, 1, scale=0.0, rngs=rngs),
         ]
     else:
@@ -81,7 +82,7 @@ def _residual(
             ConvNorm(inputs, width, 3, nnx.relu, stride=stride, rngs=rngs),
             ConvNorm(width, outputs, 3, rngs=rngs),
         ]
-    keeps_shape = (inputs, stride) == (outputs, 1)
+    keeps_shape = inputs == outputs and stride == 1
     shortcut = identity if keeps_shape else ConvNorm(inputs, outputs, 1, stride=stride, rngs=rngs)
     return Block(units, shortcut, nnx.relu), outputs
 
@@ -90,7 +91,7 @@ class ResNetBlock(nnx.Module):
     """A small network with a single residual block.
 
     It has max-pooling, one residual 1×1 convolution with batch norm, a global mean and a dense
-    head. If the input has another number of channels, a 3×3 stem first brings it to `channels`.
+    head. If the input has a different number of channels, a 3×3 stem first brings it to `channels`.
     """
 
     def __init__(
@@ -117,9 +118,10 @@ class ResNetBlock(nnx.Module):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[batch, ...] -> logits [batch, classes]"""
-        x = as_images(inputs)
+        x = as_images(inputs)  # [batch, h, w, c]
         if self.stem is not None:
-            x = nnx.relu(self.stem(x))
-        x = nnx.max_pool(x, (3, 3), (2, 2), "SAME")
+            x = nnx.relu(self.stem(x))  # [batch, h, w, channels]
+        x = nnx.max_pool(x, (3, 3), (2, 2), "SAME")  # [batch, h/2, w/2, channels]
         x = nnx.relu(x + self.norm(self.conv(x)))
-        return self.head(x.mean(axis=(1, 2)))
+        x = x.mean(axis=(1, 2))  # [batch, channels]
+        return self.head(x)  # [batch, classes]

@@ -29,11 +29,12 @@ class UNet(nnx.Module):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[batch, height, width, channels] -> logits [batch, height, width, classes]"""
-        return self.head(self.body(as_images(inputs)))
+        features = self.body(as_images(inputs))  # [batch, height, width, features]
+        return self.head(features)
 
 
 class EncoderDecoder(nnx.Module):
-    """A U-Net without its head. `widths` has each level's channels, from the top."""
+    """A U-Net without its head. `widths` has each level's channels, finest level first."""
 
     def __init__(self, channels: int, widths: list[int], rngs: nnx.Rngs) -> None:
         self.stem = _two_convolutions(channels, widths[0], rngs)
@@ -52,7 +53,7 @@ class EncoderDecoder(nnx.Module):
             x = block(x)  # [batch, h/2, w/2, 2c]
         for narrow, block, skip in zip(self.narrow, self.up, reversed(skips), strict=True):
             x = narrow(x)  # [batch, h/2, w/2, c]
-            x = x.repeat(2, axis=1).repeat(2, axis=2)  # an odd side is now one too long
+            x = x.repeat(2, axis=1).repeat(2, axis=2)  # one too long where h or w is odd
             x = x[:, : skip.shape[1], : skip.shape[2]]  # [batch, h, w, c]
             x = jnp.concatenate([skip, x], axis=-1)  # [batch, h, w, 2c]
             x = block(x)  # [batch, h, w, c]

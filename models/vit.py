@@ -1,4 +1,4 @@
-"""The Vision Transformer of Dosovitskiy et al., in the form that timm has."""
+"""The Vision Transformer of Dosovitskiy et al., with the same layers as timm's."""
 
 import functools
 import json
@@ -13,10 +13,10 @@ import numpy as np
 from flax import nnx
 
 from ropeway.models.attention import SelfAttention, small_init
-from ropeway.models.layers import as_images, dropout_layer, image_shape, through
+from ropeway.models.layers import apply_blocks, as_images, dropout_layer, image_shape
 from ropeway.ranges import Count, Fraction
 
-_PATCHES_A_SIDE = 8  # where the patch's size is not set
+_PATCHES_PER_SIDE = 8  # if model.patch is not set
 _TIMM_SIZES = {  # the layers, the width and the heads
     "tiny": (12, 192, 3),
     "small": (12, 384, 6),
@@ -33,12 +33,12 @@ _TIMM_BLOCK = {
     "up": "mlp.fc1",
     "down": "mlp.fc2",
 }
-_LECUN = nnx.initializers.lecun_normal()  # Flax's default, with which plain SGD learns too
+_LECUN = nnx.initializers.lecun_normal()  # Flax's default, which also trains with plain SGD
 _layer_norm = functools.partial(nnx.LayerNorm, epsilon=1e-6)
 
 
 class Block(nnx.Module):
-    """Attention and then a feed-forward layer, each after a norm and added to its input."""
+    """A pre-norm transformer block: attention and a feed-forward layer, each with a residual."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Block(nnx.Module):
 
 
 class Encoder(nnx.Module):
-    """Reads an image as a sequence of patches, after a class token that sums them up."""
+    """A ViT without its head. It reads a class token and an image's patches as one sequence."""
 
     def __init__(
         self,
@@ -78,17 +78,19 @@ class Encoder(nnx.Module):
         tokens = 1 + math.ceil(shape[0] / patch) * math.ceil(shape[1] / patch)
         self.patches = nnx.Conv(shape[2], width, (patch, patch), patch, rngs=rngs)
         self.class_token = nnx.Param(jnp.zeros((1, 1, width)))
-        # As large as the patches' values. With timm's 0.02, a short training barely finds them.
+        # Positions start as large as the patch embeddings. At timm's scale of 0.02, a short
+        # training barely learns to use them.
         self.positions = nnx.Param(jax.random.normal(rngs.params(), (1, tokens, width)))
         self.blocks, self.remat = nnx.List(blocks), remat
         self.norm = _layer_norm(width, rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
+        """[batch, image height, image width, channels] -> the class token [batch, width]"""
         x = self.patches(images)  # [batch, rows, columns, width]
         x = x.reshape(len(x), -1, x.shape[-1])  # [batch, patches, width]
-        first = jnp.broadcast_to(self.class_token[...], (len(x), 1, x.shape[-1]))
-        x = jnp.concatenate([first, x], axis=1) + self.positions[...]  # [batch, tokens, width]
-        x = through(self.blocks, x, remat=self.remat)
+        token = jnp.broadcast_to(self.class_token[...], (len(x), 1, x.shape[-1]))
+        x = jnp.concatenate([token, x], axis=1) + self.positions[...]  # [batch, tokens, width]
+        x = apply_blocks(self.blocks, x, remat=self.remat)  # [batch, tokens, width]
         return self.norm(x[:, 0])  # [batch, width]
 
 
@@ -110,7 +112,7 @@ class Vit(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         shape = image_shape(input_shape)
-        patch = patch or max(2, math.ceil(max(shape[:2]) / _PATCHES_A_SIDE))
+        patch = patch or max(2, math.ceil(max(shape[:2]) / _PATCHES_PER_SIDE))
         blocks = [
             Block(width, heads, hidden or 4 * width, dropout_layer(dropout, rngs), rngs=rngs)
             for _ in range(layers)
@@ -120,24 +122,29 @@ class Vit(nnx.Module):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[batch, ...] -> logits [batch, classes]"""
-        return self.head(self.body(as_images(inputs)))
+        features = self.body(as_images(inputs))  # [batch, width]
+        return self.head(features)  # [batch, classes]
 
-    # How timm stores it.
+    # Conversion from timm's format.
 
     @staticmethod
     def options_from(config: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings for timm's config.json. A `ValueError` names what is not implemented."""
+        """Returns the settings for timm's config.json.
+
+        A `ValueError` names what is not implemented.
+        """
         name = config.get("architecture")
         if not (found := re.fullmatch(rf"vit_({'|'.join(_TIMM_SIZES)})_patch(\d+)_\d+", str(name))):
             raise ValueError(f"architecture={json.dumps(name)}")
-        for key, usual in ("global_pool", "token"), ("model_args", {}):
-            if config.get(key, usual) != usual:
+        for key, default in ("global_pool", "token"), ("model_args", {}):
+            if config.get(key, default) != default:
                 raise ValueError(f"{key}={json.dumps(config[key])}")
         layers, width, heads = _TIMM_SIZES[found[1]]
         sizes = {"layers": layers, "width": width, "heads": heads, "hidden": 4 * width}
         return sizes | {"patch": int(found[2])}
 
     def torch_names(self) -> dict[str, str]:
+        """Returns each layer's name in timm."""
         return {
             "body.patches": "patch_embed.proj",
             "body.class_token": "cls_token",
@@ -150,11 +157,11 @@ class Vit(nnx.Module):
         }
 
     def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """With timm's one projection for the query, key and value cut into three."""
-        cut = {
-            name.replace(".qkv.", f".{letter}."): part
+        """Returns timm's arrays, with each fused `qkv` projection split into `q`, `k` and `v`."""
+        split = {
+            name.replace(".qkv.", f".{letter}."): third
             for name, x in arrays.items()
             if ".qkv." in name
-            for letter, part in zip("qkv", np.array_split(x, 3), strict=True)
+            for letter, third in zip("qkv", np.array_split(x, 3), strict=True)
         }
-        return {name: x for name, x in arrays.items() if ".qkv." not in name} | cut
+        return {name: x for name, x in arrays.items() if ".qkv." not in name} | split
