@@ -1,4 +1,4 @@
-"""`task=auto`: the built-in task that a source leaves no doubt about."""
+"""`task=auto`, which picks the built-in task when the labels leave no doubt."""
 
 import numpy as np
 
@@ -10,20 +10,20 @@ BUILT_IN = {
     name: f"ropeway.pipelines.tasks.{name}.{name.title().replace('_', '')}"
     for name in ("classification", "regression", "multilabel", "segmentation", "language_model")
 }
-_NEARLY_ALL = 0.95
+_NEARLY_ALL = 0.95  # if a larger fraction of the labels is 0 or 1, the rest are likely mistakes
 
 
 class Auto:
-    """Stands for a task until the data has been read."""
+    """A placeholder for the task until the data has been read."""
 
     label_kind = "auto"
 
     def __init__(self) -> None:
-        """It has no settings. Those of a task need its name."""
+        """Takes no settings. To change a task's settings, the user must name that task."""
 
     @staticmethod
     def choose(source: Source) -> tuple[str, str]:
-        """The task's name, and the reason for it."""
+        """Returns the name of the task that fits the source, and the reason for choosing it."""
         if source.task:
             if source.task not in BUILT_IN:
                 raise UserError(
@@ -63,6 +63,7 @@ class Auto:
 
 
 def _for_grids(source: Source) -> tuple[str, str]:
+    """Chooses the task for labels that have two or more axes for each example."""
     labels, inputs = source.train.labels, fields_of(source.train.inputs).values()
     fits = len(labels.shape) == 3 and any(x.shape[1:3] == labels.shape[1:] for x in inputs)
     if fits and (labels.dtype.kind != "f" or source.class_names):

@@ -1,4 +1,4 @@
-"""One class for each example."""
+"""The task that gives each example one class."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,11 +27,11 @@ from ropeway.pipelines.tasks.task import (
 from ropeway.ranges import Probability
 
 Objective = Callable[[jax.Array, jax.Array], jax.Array]  # logits, targets -> losses [batch]
-_MOST_COLUMNS = 256  # of probabilities in predictions.csv. More go into an array file
+_MOST_COLUMNS = 256  # with more classes, probabilities go to an array file, not predictions.csv
 
 
 class Classification(Task):
-    """Softmax over the classes, from labels that are class indices or one-hot rows."""
+    """Trains a softmax over the classes, on labels that are class indices or one-hot rows."""
 
     label_kind = "classes"
     release_bar = "accuracy", 0.5
@@ -52,7 +52,8 @@ class Classification(Task):
                 f"A threshold needs two classes, and there are {len(class_names):,}. Unset it."
             )
         names = ["accuracy", "macro_f1", "balanced_accuracy"]
-        names += ["roc_auc", "average_precision"] * self.is_binary
+        if self.is_binary:
+            names += ["roc_auc", "average_precision"]
         self.directions = dict.fromkeys(names, "max")
 
     @staticmethod
@@ -61,9 +62,11 @@ class Classification(Task):
         source = data.source
         if not source.has_one_class_each:
             labels = source.train.labels
-            odd = labels[labels != labels.round()] if labels.ndim == 1 else np.zeros(0)
+            fractional = labels[labels != labels.round()] if labels.ndim == 1 else np.zeros(0)
             found = (
-                f"the label {odd[0]:g}" if len(odd) else "rows of labels that do not add up to 1"
+                f"the label {fractional[0]:g}"
+                if len(fractional)
+                else "rows of labels that do not add up to 1"
             )
             raise UserError(
                 f"{source.origin} has {found}, and task=classification needs one class for each "
@@ -89,15 +92,16 @@ class Classification(Task):
             raise UserError("The objective must give one loss for each example, not their mean.")
         if training and self.weights is not None:
             loss *= (targets * self.weights).sum(axis=1)
-        predicted = self._chosen(logits)
+        predicted = self._predicted_classes(logits)
         entries = {"loss": loss, "accuracy": predicted == targets.argmax(axis=1)}
         if training:
             return entries
-        # Three numbers an example, however many classes there are, serve all metrics and reports.
-        kept = {"predicted": predicted, "losses": loss, "confidence": jax.nn.softmax(logits).max(1)}
+        # Metrics and reports need only these few numbers per example, and not all the logits.
+        confidence = jax.nn.softmax(logits).max(1)
+        per_example = {"predicted": predicted, "losses": loss, "confidence": confidence}
         if self.is_binary:
-            kept["log_odds"] = logits[:, 1] - logits[:, 0]
-        return entries | {name: PerExample(x) for name, x in kept.items()}
+            per_example["log_odds"] = logits[:, 1] - logits[:, 0]
+        return entries | {name: PerExample(x) for name, x in per_example.items()}
 
     def scores(self, evaluation: Evaluation) -> dict[str, float]:
         counts = self._counts(evaluation)
@@ -112,7 +116,7 @@ class Classification(Task):
         return scores
 
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
-        """Of always giving the training split's commonest class."""
+        """Scores always predicting the training split's commonest class."""
         predicted = np.full(len(split), np.bincount(train.classes).argmax())
         guesses = {"predicted": predicted, "log_odds": np.zeros(len(split))}
         accuracy = float(np.mean(predicted == split.classes))
@@ -143,15 +147,15 @@ class Classification(Task):
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
     ) -> dict[str, Any]:
-        chosen, every = self._chosen(predictions["logits"]), _probabilities(predictions["logits"])
-        every = every.round(6)
+        chosen = self._predicted_classes(predictions["logits"])
+        probabilities = _probabilities(predictions["logits"]).round(6)
         columns = {
             "class": [self.class_names[index] for index in chosen],
-            "probability": every[np.arange(len(chosen)), chosen],
+            "probability": probabilities[np.arange(len(chosen)), chosen],
         }
         if len(self.class_names) > _MOST_COLUMNS:
-            return columns | {"probabilities": every.astype(np.float32)}
-        pairs = zip(self.class_names, every.T, strict=True)
+            return columns | {"probabilities": probabilities.astype(np.float32)}
+        pairs = zip(self.class_names, probabilities.T, strict=True)
         return columns | {f"{name} probability": column for name, column in pairs}
 
     def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
@@ -164,13 +168,13 @@ class Classification(Task):
         return metrics.differing_choices(ours, theirs, tolerance)
 
     def _logits(self, model: Any, inputs: Any) -> jax.Array:
-        """[batch, classes]"""
+        """Returns the model's logits [batch, classes], and refuses any other shape."""
         count, rows = len(self.class_names), len(jax.tree.leaves(inputs)[0])
         meaning = f"one logit for each of the {count} classes"
         return require_output(model(inputs), [(rows, count)], meaning)
 
-    def _chosen(self, logits: Any) -> Any:
-        """The predicted class indices [batch], in NumPy or in JAX as the logits are."""
+    def _predicted_classes(self, logits: Any) -> Any:
+        """Returns the predicted class indices [batch], for NumPy or JAX logits."""
         if self.threshold is None:
             return logits.argmax(axis=1)
         log_odds = math.log(self.threshold / (1 - self.threshold))

@@ -1,4 +1,4 @@
-"""The next token at each position."""
+"""The task that predicts the next token at each position."""
 
 import math
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ from ropeway.pipelines.tasks.decoding import decoder_of
 from ropeway.pipelines.tasks.task import Artifacts, BoundModel, Evaluation, Facts, Task, Weighted
 from ropeway.ranges import Natural
 
-_OPENING_TOKENS = 8  # of a plain text, which a sample continues
-_BASELINE_TOKENS = 2**21  # of each split, at most
-_LARGEST_EXPONENT = 700  # that a float holds
+_OPENING_TOKENS = 8  # how much of a plain text serves as the prompt for a sample
+_BASELINE_TOKENS = 2**21  # the baseline reads about this many tokens of a split, at most
+_LARGEST_EXPONENT = 700  # `math.exp` overflows a little above this
 
 
 class LanguageModel(Task):
-    """Cross-entropy in nats for each token. A negative label marks one that does not count."""
+    """Trains on the cross-entropy per token, in nats. Tokens with a negative label are ignored."""
 
     directions = {"loss": "min", "perplexity": "min"}  # noqa: RUF012
     label_kind = "numbers"
@@ -54,7 +54,7 @@ class LanguageModel(Task):
         source = data.source
         if source.tokenizer:
             return Task.output_size(data)
-        arrays = [x for part in source.parts.values() for x in (part.inputs, part.labels)]
+        arrays = [x for split in source.parts.values() for x in (split.inputs, split.labels)]
         shape = getattr(arrays[0], "shape", ())
         are_ids = all(hasattr(x, "dtype") and x.dtype.kind in "iu" for x in arrays)
         if not (are_ids and len(shape) == 2 and arrays[1].shape == shape):
@@ -73,8 +73,8 @@ class LanguageModel(Task):
         return {"perplexity": math.exp(min(evaluation.means["loss"], _LARGEST_EXPONENT))}
 
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
-        """Of guessing each token by how often it stands in the training split."""
-        seen, scored = (np.concatenate([*self._some_labels(x)]) for x in (train, split))
+        """Scores guessing each token by its frequency in the training split."""
+        seen, scored = (np.concatenate([*self._sampled_labels(x)]) for x in (train, split))
         counts = np.bincount(seen, minlength=self.vocabulary) + 1
         loss = -np.log(counts[scored] / counts.sum()).mean()
         return {"loss": loss, "perplexity": math.exp(loss)}
@@ -82,7 +82,7 @@ class LanguageModel(Task):
     def preview(self, run: Artifacts, step: int, split: Split, model: BoundModel) -> None:
         if not (self.tokenizer and self.sample_tokens):
             return
-        prompt, count = self._prompt or _opening(split), self.sample_tokens
+        prompt, count = self._prompt or _default_prompt(split), self.sample_tokens
         decoder = decoder_of(model, self.window, len(prompt) + count)
         tokens = generated(decoder, self.tokenizer, prompt, count, Sampling())
         text = "".join(as_text(self.tokenizer, prompt, tokens))
@@ -92,7 +92,9 @@ class LanguageModel(Task):
         return {"logits": self._logits(model, inputs)}
 
     def _logits(self, model: Any, tokens: jax.Array) -> jax.Array:
-        shape: tuple[int, ...] = getattr(logits := model(tokens), "shape", ())
+        """Returns the model's logits [batch, length, vocabulary], and refuses any other shape."""
+        logits = model(tokens)
+        shape: tuple[int, ...] = getattr(logits, "shape", ())
         if shape[:-1] != tokens.shape or shape[-1] < self.vocabulary:
             raise UserError(
                 f"The model gives {shape_text(shape) or 'no array'} for {shape_text(tokens.shape)} "
@@ -100,16 +102,18 @@ class LanguageModel(Task):
             )
         return logits
 
-    def _some_labels(self, split: Split) -> Iterator[np.ndarray]:
-        every = math.ceil(len(split) * self.window / _BASELINE_TOKENS)
-        for rows in blocks(split.examples.labels, split.rows[::every]):
+    def _sampled_labels(self, split: Split) -> Iterator[np.ndarray]:
+        """Yields the labels that count, from evenly spaced examples of the split."""
+        stride = math.ceil(len(split) * self.window / _BASELINE_TOKENS)
+        for rows in blocks(split.examples.labels, split.rows[::stride]):
             labels = split.examples.labels[rows]
             yield labels[labels >= 0]
 
 
-def _opening(split: Split) -> list[int]:
-    """The split's first prompt, or else its first few tokens."""
+def _default_prompt(split: Split) -> list[int]:
+    """Returns the prompt of the split's first example, or else that example's first few tokens."""
     batch = split.take(np.array([0]))
-    inputs, counts = batch["inputs"][0], batch["labels"][0] >= 0
-    given = int(counts.argmax()) + 1
-    return inputs[: given if given > 1 else min(_OPENING_TOKENS, counts.sum())].tolist()
+    inputs, is_scored = batch["inputs"][0], batch["labels"][0] >= 0
+    prompt_length = int(is_scored.argmax()) + 1  # up to the first token whose label counts
+    length = prompt_length if prompt_length > 1 else min(_OPENING_TOKENS, is_scored.sum())
+    return inputs[:length].tolist()

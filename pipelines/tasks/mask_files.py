@@ -1,4 +1,4 @@
-"""Predicted masks as PNG files, at their images' size and in the training masks' own values."""
+"""Writes predicted masks as PNG files, at their images' size and in the training masks' values."""
 
 import itertools
 import re
@@ -15,22 +15,22 @@ from ropeway.pipelines.data.source import Fit
 
 @dataclass(frozen=True)
 class MaskWriter:
-    """Writes a file for each example into a folder."""
+    """Writes a mask file for each example into a folder."""
 
     folder: Path
-    class_names: Sequence[str]  # grey values or colours; any others are written as indices
+    class_names: Sequence[str]  # grey values or colours; other names are written as class indices
     palette: Sequence[Sequence[int]]
-    fit: Fit  # by which an image was brought to the model's size
+    fit: Fit  # how each image was brought to the model's size
 
     def write(self, logits: np.ndarray, image: str) -> str:
-        """Takes logits [height, width, classes] and the example's name. Returns the file's name."""
+        """Writes the mask for logits [height, width, classes], and returns the file's name."""
         file = self._free_file(image)
         file.parent.mkdir(parents=True, exist_ok=True)
         self._picture(class_indices(logits, image, self.fit)).save(file)
         return file.name
 
     def _free_file(self, image: str) -> Path:
-        """Named as the image, with a number where two images share a name."""
+        """Returns an unused path named after the image, with a number if the name is taken."""
         stem = Path(image).stem
         stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         return next(file for x in stems if not (file := self.folder / f"{x}.png").exists())
@@ -50,13 +50,16 @@ class MaskWriter:
 
 
 def class_indices(logits: np.ndarray, image: str, fit: Fit) -> np.ndarray:
-    """Returns each pixel's likeliest class, at the size of the image's file if it has one."""
+    """Returns each pixel's likeliest class, at the original size if `image` names a file."""
     facts = pictures.describe(image)
     return _at_size(logits, fit, *facts[:2]) if facts else logits.argmax(axis=-1)
 
 
 def _at_size(logits: np.ndarray, fit: Fit, height: int, width: int) -> np.ndarray:
-    """Undoes the fit. The logits are interpolated, one class at a time, and never the mask."""
+    """Undoes the image's resizing and padding, and returns class indices [height, width].
+
+    It interpolates the logits, one class at a time, because class indices cannot be interpolated.
+    """
     rows, columns = logits.shape[:2]
     if fit == "pad":
         scale = min(rows / height, columns / width)

@@ -1,4 +1,7 @@
-"""Metrics from counts and scores, in float64. scikit-learn's take three seconds to import."""
+"""Metrics from counts and scores, in float64.
+
+They are written here because scikit-learn's metrics take three seconds to import.
+"""
 
 import math
 from typing import Literal, NamedTuple
@@ -11,7 +14,7 @@ ClassWeights = Literal["balanced"] | tuple[float, ...] | None
 
 
 class Counts(NamedTuple):
-    """For each class or label: how often it is true, predicted, and both."""
+    """How often each class or label is true, is predicted, and is both."""
 
     true: np.ndarray
     predicted: np.ndarray
@@ -35,12 +38,15 @@ class Counts(NamedTuple):
 
     @property
     def occurs(self) -> np.ndarray:
-        """Whether each is true or predicted at all."""
+        """Whether each class is true or predicted at least once."""
         return self.true + self.predicted > 0
 
 
 def ranked_counts(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each distinct score, falling, with the true and false positives that reach it."""
+    """Returns the distinct scores, highest first, and the true and false positives at each.
+
+    The positives at a score are the examples whose own score is at least as high.
+    """
     order = np.argsort(-scores, kind="stable")
     ends = np.append(np.flatnonzero(np.diff(scores[order])), len(order) - 1)
     true_positives = np.cumsum(truth[order], dtype=np.float64)[ends]
@@ -48,7 +54,7 @@ def ranked_counts(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ..
 
 
 def roc_auc(truth: np.ndarray, scores: np.ndarray) -> float:
-    """The area under the ROC curve. It is NaN unless both outcomes occur."""
+    """Returns the area under the ROC curve, or NaN unless both outcomes occur."""
     _, true, false = ranked_counts(truth, scores)
     if not (true[-1] and false[-1]):
         return math.nan
@@ -56,25 +62,31 @@ def roc_auc(truth: np.ndarray, scores: np.ndarray) -> float:
 
 
 def average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
-    """The precision at each threshold, weighted by the recall that it adds. 0 without positives."""
+    """Returns the mean precision over all thresholds, weighted by the recall that each adds.
+
+    It is 0 if there are no positives.
+    """
     _, true, false = ranked_counts(truth, scores)
     return float(np.diff(true, prepend=0) @ (true / (true + false)) / max(true[-1], 1))
 
 
 def differing_choices(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
-    """The share of rows of logits with another maximum, where theirs was not a near tie."""
+    """Returns the fraction of rows of logits whose argmax differs, leaving out near ties.
+
+    A row is a near tie if `theirs` scores both choices alike, within the tolerance.
+    """
     at_our_choice = np.take_along_axis(theirs, ours.argmax(axis=-1)[..., None], axis=-1)[..., 0]
-    return float(
-        np.mean(theirs.max(axis=-1) - at_our_choice > 2 * tolerance * np.abs(theirs).max())
-    )
+    margin = theirs.max(axis=-1) - at_our_choice
+    return float(np.mean(margin > 2 * tolerance * np.abs(theirs).max()))
 
 
-def weights_by_class(asked: ClassWeights, sizes: list[int], count: int) -> np.ndarray | None:
-    """What `train.class_weights` means for classes of these sizes."""
-    if asked == "balanced":  # every class weighs the same in all, and an example 1 on average
+def weights_by_class(requested: ClassWeights, sizes: list[int], count: int) -> np.ndarray | None:
+    """Returns each class's weight for the setting `train.class_weights`, or None if it is unset."""
+    if requested == "balanced":  # every class has the same total weight, and the mean weight is 1
         return (sum(sizes) / np.count_nonzero(sizes) / np.maximum(sizes, 1)).astype(np.float32)
-    if asked is not None and len(asked) != count:
+    if requested is not None and len(requested) != count:
         raise UserError(
-            f"train.class_weights has {len(asked)} values for {count} classes. Give one for each."
+            f"train.class_weights has {len(requested)} values for {count} classes. "
+            "Give one for each."
         )
-    return None if asked is None else np.array(asked, np.float32)
+    return None if requested is None else np.array(requested, np.float32)

@@ -1,4 +1,4 @@
-"""Any number of labels for each example."""
+"""The task that gives each example any number of labels."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,12 +25,16 @@ from ropeway.pipelines.tasks.task import (
 )
 from ropeway.ranges import Probability
 
-# A label with this many positives in the validation split moves halfway to its best threshold.
+# With this many positives in the validation split, a label's threshold moves halfway from 0.5 to
+# the threshold with the best F1.
 _HALF_TRUST = 20
 
 
 class Multilabel(Task):
-    """A sigmoid for each label, from multi-hot rows. A label is given from its threshold on."""
+    """Trains a sigmoid for each label, on multi-hot rows.
+
+    A label is predicted when its probability reaches that label's threshold.
+    """
 
     directions = {"micro_f1": "max", "macro_f1": "max", "average_precision": "max"}  # noqa: RUF012
     label_kind = "numbers"
@@ -93,18 +97,18 @@ class Multilabel(Task):
         }
 
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
-        """Of giving every label always, which is the best F1 that needs no inputs."""
+        """Scores always predicting every label, which has the best F1 that needs no inputs."""
         always = np.ones(split.labels.shape, np.float32)
         return self.scores(Evaluation(split, {}, {}, {"probabilities": always}))
 
     def calibrate(self, validation: Evaluation) -> Facts:
-        """Each label's threshold for the best F1, drawn towards 0.5 where positives are few."""
+        """Chooses each label's threshold on the validation split, unless the user has set one."""
         if self.threshold is not None:
             return {}
         columns = zip(
             validation.split.labels.T, validation.per_example["probabilities"].T, strict=True
         )
-        return {"thresholds": [_threshold(truth > 0, scores) for truth, scores in columns]}
+        return {"thresholds": [_best_threshold(truth > 0, scores) for truth, scores in columns]}
 
     def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: Any) -> None:
         from ropeway.pipelines.tasks.reports import labels
@@ -121,8 +125,8 @@ class Multilabel(Task):
     def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
         logits = self._logits(model, inputs)
         probabilities = jax.nn.sigmoid(logits)
-        given = (probabilities >= self.thresholds).astype(jnp.int32)
-        return {"logits": logits, "probabilities": probabilities, "labels": given}
+        labels = (probabilities >= self.thresholds).astype(jnp.int32)
+        return {"logits": logits, "probabilities": probabilities, "labels": labels}
 
     def served_columns(self) -> dict[str, Sequence[str]]:
         return {"labels": self.names, "probabilities": [f"{x} probability" for x in self.names]}
@@ -143,30 +147,31 @@ class Multilabel(Task):
         return labels
 
     def disagreement(self, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
-        cut = np.log(self.thresholds / (1 - self.thresholds))
+        cut = np.log(self.thresholds / (1 - self.thresholds))  # the thresholds as logits
         is_clear = np.abs(theirs - cut) > 2 * tolerance * np.abs(theirs).max()
         return float(np.mean(is_clear & ((ours >= cut) != (theirs >= cut))))
 
     def _logits(self, model: Any, inputs: Any) -> jax.Array:
-        """[batch, labels]"""
+        """Returns the model's logits [batch, labels], and refuses any other shape."""
         count, rows = len(self.names), len(jax.tree.leaves(inputs)[0])
         meaning = f"one logit for each of the {count} labels"
         return require_output(model(inputs), [(rows, count)], meaning)
 
     def _counts(self, evaluation: Evaluation) -> Counts:
         true = evaluation.split.labels > 0
-        given = evaluation.per_example["probabilities"] >= self.thresholds
-        return Counts(true.sum(axis=0), given.sum(axis=0), (true & given).sum(axis=0))
+        predicted = evaluation.per_example["probabilities"] >= self.thresholds
+        return Counts(true.sum(axis=0), predicted.sum(axis=0), (true & predicted).sum(axis=0))
 
     def _average_precisions(self, evaluation: Evaluation) -> np.ndarray:
         columns = evaluation.split.labels.T > 0, evaluation.per_example["probabilities"].T
         return np.array(list(map(metrics.average_precision, *columns)))
 
 
-def _threshold(truth: np.ndarray, probabilities: np.ndarray) -> float:
+def _best_threshold(truth: np.ndarray, probabilities: np.ndarray) -> float:
+    """Returns the threshold with the best F1, shrunk towards 0.5 if positives are few."""
     scores, true, false = metrics.ranked_counts(truth, probabilities)
-    best = np.argmax(true / (true + false + true[-1]))
-    # Midway to the next score, so that rounding cannot move an example across it.
+    best = np.argmax(true / (true + false + true[-1]))  # half of the F1 at each score
+    # The threshold lies midway to the next score, so that rounding cannot move an example across.
     midway = (scores[best] + np.append(scores, 0)[best + 1]) / 2
     trust = true[-1] / (true[-1] + _HALF_TRUST)
     return float(0.5 + trust * (midway - 0.5))

@@ -1,4 +1,4 @@
-"""One amount for each example, or several."""
+"""The task that predicts one number for each example, or several."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,11 +23,12 @@ from ropeway.pipelines.tasks.task import (
 )
 from ropeway.ranges import Positive
 
-_FINEST_SPREAD = 1e-5  # as a share of the labels' size: float32 resolves about 100 steps of it
+# The least standard deviation, relative to the labels' mean. float32 has about 100 steps within it.
+_FINEST_SPREAD = 1e-5
 
 
 class Regression(Task):
-    """The model learns standardised labels. Metrics and predictions are in the labels' units."""
+    """Trains on standardised labels, and gives metrics and predictions in the labels' units."""
 
     directions = {"rmse": "min", "mae": "min", "r2": "max"}  # noqa: RUF012
     label_kind = "numbers"
@@ -72,7 +73,7 @@ class Regression(Task):
         targets = (batch["labels"].reshape(outputs.shape) - self.mean) / self.std
         error = outputs - targets
         loss = {
-            "squared": optax.l2_loss(error),  # half the square, which is also Huber's near 0
+            "squared": optax.l2_loss(error),  # half the square, as the Huber loss is near 0
             "absolute": jnp.abs(error),
             "huber": optax.huber_loss(error, delta=self.huber_delta),
         }[self.loss]
@@ -80,12 +81,12 @@ class Regression(Task):
         return entries if training else entries | {"squared_error": Total(error**2)}
 
     def scores(self, evaluation: Evaluation) -> dict[str, float]:
-        """With several labels, each metric is the mean of theirs, as in scikit-learn."""
+        """Returns RMSE and R², each averaged over the labels as in scikit-learn."""
         rmse, r2 = self._by_label(evaluation)
         return {"rmse": rmse.mean(), "r2": r2.mean()}
 
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
-        """Of always giving the training split's mean."""
+        """Scores always predicting the training split's mean."""
         mean = train.labels.reshape(len(train), -1).mean(axis=0, dtype=np.float64)
         error = split.labels.reshape(len(split), -1) - mean
         totals = {"squared_error": np.square(error / self.std).sum(axis=0)}
@@ -122,22 +123,23 @@ class Regression(Task):
         return dict(zip(self.names, predictions["predictions"].T, strict=True))
 
     def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
-        labels = split.labels  # in one shape, so that a difference cannot broadcast
+        labels = split.labels  # both get this shape, so that their difference cannot broadcast
         return labels, predictions["predictions"].astype(np.float64).reshape(labels.shape)
 
     def soft_labels(self, labels: np.ndarray) -> np.ndarray:
         return labels
 
     def _outputs(self, model: Any, inputs: Any) -> jax.Array:
+        """Returns the standardised outputs [batch, labels]. For one label, [batch] is accepted."""
         rows, count = len(jax.tree.leaves(inputs)[0]), len(self.names)
-        shapes = [(rows, count), *[(rows,)] * (count == 1)]
+        shapes: list[tuple[int, ...]] = [(rows, 1), (rows,)] if count == 1 else [(rows, count)]
         return require_output(model(inputs), shapes, f"{count} for each example")
 
     def _by_label(self, evaluation: Evaluation) -> tuple[np.ndarray, np.ndarray]:
-        """Each label's root mean squared error and R²."""
+        """Returns each label's root mean squared error and R²."""
         split = evaluation.split
         mse = evaluation.totals["squared_error"] / len(split) * self.std.astype(np.float64) ** 2
         variance = split.labels.reshape(len(split), -1).var(axis=0, dtype=np.float64)
-        # A constant label has nothing to explain: only an exact prediction of it scores.
+        # A constant label has no variance to explain. Its R² is 1 if predicted exactly, and else 0.
         r2 = np.where(variance > 0, 1 - mse / np.where(variance > 0, variance, 1), mse == 0)
         return np.sqrt(mse), r2

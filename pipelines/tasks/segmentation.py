@@ -1,4 +1,4 @@
-"""A class for each pixel."""
+"""The task that gives each pixel a class."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -29,11 +29,11 @@ from ropeway.pipelines.tasks.task import (
 from ropeway.ranges import NonNegative
 
 _MOST_CLASSES = 256
-_PIXELS = (1, 2)  # the axes of a batch
+_PIXELS = (1, 2)  # the height and width axes of a batch
 
 
 class Segmentation(Task):
-    """Softmax over the classes at each pixel. A pixel whose value is no class does not count."""
+    """Trains a softmax over the classes at each pixel. Pixels of no class are ignored."""
 
     directions = {"miou": "max", "dice": "max", "accuracy": "max"}  # noqa: RUF012
     label_kind = "numbers"
@@ -51,7 +51,7 @@ class Segmentation(Task):
         palette: Sequence[Sequence[int]] = (),
         fit: Fit = "stretch",
     ) -> None:
-        """`values` are what stands for each class in the labels, and `size` is a mask's."""
+        """Takes each class's pixel value in `values`, and a mask's (height, width) in `size`."""
         self.values, self.size = np.array(values, np.int32), tuple(size)
         self.names = class_names or [str(value) for value in values]
         self.dice, self.palette, self.fit, self.class_sizes = dice, palette, fit, class_sizes
@@ -88,9 +88,9 @@ class Segmentation(Task):
         if training and self.weights is not None:
             loss *= (truth * self.weights).sum(axis=-1)
         if self.dice:
-            # For each image alone, so that it does not matter how a batch is cut.
-            belief = jax.nn.softmax(logits) * counted[..., None]
-            overlap = (2 * (belief * truth).sum(_PIXELS) + 1) / ((belief + truth).sum(_PIXELS) + 1)
+            # Dice is computed per image, so that it does not depend on how the batch is split.
+            soft = jax.nn.softmax(logits) * counted[..., None]
+            overlap = (2 * (soft * truth).sum(_PIXELS) + 1) / ((soft + truth).sum(_PIXELS) + 1)
             loss += self.dice * (1 - overlap.mean(axis=-1))[:, None, None]
         chosen = jax.nn.one_hot(logits.argmax(axis=-1), len(self.values)) * counted[..., None]
         hits = chosen * truth
@@ -101,16 +101,16 @@ class Segmentation(Task):
         return entries | {"counts": Total(counts)}
 
     def scores(self, evaluation: Evaluation) -> dict[str, float]:
-        """Over all the split's pixels, as means over the classes that occur or are predicted."""
+        """Returns IoU and Dice over all pixels, averaged over the true or predicted classes."""
         counts = Counts(*evaluation.totals["counts"])
         return {"miou": counts.iou[counts.occurs].mean(), "dice": counts.f1[counts.occurs].mean()}
 
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
-        """Of giving every pixel the training split's commonest class."""
+        """Scores giving every pixel the training split's commonest class."""
         found = _pixel_counts(split, None)
         true = np.array([found[value] for value in self.values])
-        is_given = np.arange(len(true)) == np.argmax(self.class_sizes)
-        counts = np.stack([true, is_given * true.sum(), is_given * true])
+        is_commonest = np.arange(len(true)) == np.argmax(self.class_sizes)
+        counts = np.stack([true, is_commonest * true.sum(), is_commonest * true])
         accuracy = counts[2].sum() / max(true.sum(), 1)
         return {"accuracy": accuracy} | self.scores(Evaluation(split, {}, {"counts": counts}, {}))
 
@@ -124,13 +124,13 @@ class Segmentation(Task):
         from ropeway.pipelines.tasks.reports import masks
 
         masks.tabulate(run, self.names, Counts(*evaluation.totals["counts"]))
-        shown = masks.some_of(evaluation.split)
+        shown = masks.sample_of(evaluation.split)
         masks.draw_overlays(run, name, shown, self.values, self.names, predict(shown)["mask"])
 
     def audit(self, run: Artifacts, data: Dataset) -> dict[str, float]:
         from ropeway.pipelines.tasks.reports import balance, masks
 
-        masks.draw_overlays(run, "train", masks.some_of(data.train), self.values, self.names)
+        masks.draw_overlays(run, "train", masks.sample_of(data.train), self.values, self.names)
         found = {name: _pixel_counts(split, None) for name, split in data.splits.items()}
         sizes = {name: np.array([x[value] for value in self.values]) for name, x in found.items()}
         return balance.report(run, "class", self.names, sizes, "pixels")
@@ -148,7 +148,7 @@ class Segmentation(Task):
         return {"mask": list(map(writer.write, predictions["logits"], names))}
 
     def decoded(self, predictions: Predictions, names: Sequence[str]) -> Any:
-        """Each pixel's class index: as one array, or as a list if the images differ in size."""
+        """Returns each pixel's class index, as one array, or a list if image sizes differ."""
         from ropeway.pipelines.tasks.mask_files import class_indices
 
         pairs = zip(predictions["logits"], names, strict=True)
@@ -162,7 +162,7 @@ class Segmentation(Task):
         return metrics.differing_choices(ours, theirs, tolerance)
 
     def _logits(self, model: Any, inputs: Any) -> jax.Array:
-        """[batch, height, width, classes] at the masks' size, which the model's need not have."""
+        """Returns the model's logits, resized to the masks: [batch, height, width, classes]."""
         output, count = model(inputs), len(self.values)
         rows = len(jax.tree.leaves(inputs)[0])
         sides = output.shape[1:3] if getattr(output, "ndim", 0) == 4 else self.size
@@ -172,19 +172,19 @@ class Segmentation(Task):
 
 
 def _pixel_counts(split: Split, ignored: int | None) -> Counter[Any]:
-    """How many pixels have each value."""
+    """Returns how many of the split's pixels have each value."""
     masks, counts = split.examples.labels, Counter[Any]()
     for rows in blocks(masks, split.rows):
         values, sizes = np.unique(masks[rows], return_counts=True)
         counts.update(dict(zip(values.tolist(), sizes.tolist(), strict=True)))
         if len(counts) > 16 * _MOST_CLASSES:
-            break  # these are no classes, and are about to be refused
+            break  # far too many values to be classes, so the caller refuses them
     del counts[ignored]
     return counts
 
 
 def _class_values(data: Dataset) -> list[int]:
-    """The indices of the source's classes, or else the values that its training masks hold."""
+    """Returns the indices of the source's classes, or else the values in its training masks."""
     source = data.source
     found = {
         name: _pixel_counts(Split(examples, np.arange(len(examples))), source.ignore_label).keys()
@@ -198,8 +198,8 @@ def _class_values(data: Dataset) -> list[int]:
             f"{min(values, default=0):g} to {max(values, default=0):g}. task=segmentation "
             f"needs from 2 to {_MOST_CLASSES} whole numbers. Round or threshold them."
         )
-    for name, own in found.items():
-        if strays := sorted(own - {*values}):
+    for name, split_values in found.items():
+        if strays := sorted(split_values - {*values}):
             raise UserError(
                 f"The {name} masks of {source.origin} hold the value {strays[0]:g}, which is no "
                 "class that training knows. Correct it, or make it the ignore_label."

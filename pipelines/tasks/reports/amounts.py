@@ -1,4 +1,4 @@
-"""How a regression did: by label, predicted against true, and its residuals."""
+"""Reports for regression: scores by label, predicted against true values, and residuals."""
 
 from collections.abc import Callable, Sequence
 
@@ -43,7 +43,7 @@ def report(
 
 
 def draw_histograms(run: Artifacts, data: Dataset, names: Sequence[str]) -> None:
-    """How the first labels are spread in each split."""
+    """Logs a histogram of each of the first labels, stacked by split."""
     splits = {name: x.labels.reshape(len(x), -1) for name, x in data.splits.items() if x}
     count = min(len(names), _DRAWN_LABELS)
     with run.figure("reports/labels.png", 7, 0.4 + 2.2 * count) as drawing:

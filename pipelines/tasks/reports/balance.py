@@ -1,4 +1,4 @@
-"""How often each class or label occurs in each split."""
+"""The report of how often each class or label occurs in each split."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,10 @@ _FILES = {"class": "classes", "label": "labels"}
 def report(
     run: Artifacts, what: str, names: Sequence[str], sizes: Mapping[str, np.ndarray], unit: str
 ) -> dict[str, float]:
-    """Logs a table and a chart. Returns the ratio of the commonest to the rarest in training."""
+    """Logs a table and a chart of `sizes`, which holds each split's count for every name.
+
+    Returns `imbalance`, the ratio of the largest count to the smallest in the training split.
+    """
     rows = list(zip(names, *(x.tolist() for x in sizes.values()), strict=True))
     report_table(run, _FILES[what], (what, *sizes), rows)
     largest = np.argsort(-sizes["train"], kind="stable")[:_DRAWN]

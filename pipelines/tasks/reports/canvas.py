@@ -1,4 +1,4 @@
-"""Grids of cells and captions, drawn with Pillow: Matplotlib takes ten times as long over them."""
+"""A Pillow canvas for grids of cells and captions, which Matplotlib draws ten times as slowly."""
 
 import functools
 import importlib.metadata
@@ -14,7 +14,7 @@ TITLE_HEIGHT = 40
 
 @functools.cache
 def font(size: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's font, which has more alphabets than Pillow's own."""
+    """Returns Matplotlib's font, which covers more alphabets than Pillow's own."""
     file = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
     return ImageFont.truetype(
         str(importlib.metadata.distribution("matplotlib").locate_file(file)), size
@@ -25,7 +25,7 @@ def font(size: int) -> ImageFont.FreeTypeFont:
 def canvas(
     run: Artifacts, name: str, title: str, width: int, height: int
 ) -> Iterator[tuple[Image.Image, ImageDraw.ImageDraw]]:
-    """A white picture with a title, and a pen for it. It is logged when the block ends."""
+    """Yields a white image with a title, and a pen for it. Logs the image when the block ends."""
     image = Image.new("RGB", (width, height), "white")
     pen = ImageDraw.Draw(image)
     pen.text((width / 2, TITLE_HEIGHT / 2), title, "black", font(16), "mm")

@@ -1,4 +1,4 @@
-"""How a classifier did on a split: by class, by confusion, and at its worst."""
+"""Reports for classification: scores by class, the confusion matrix and the worst mistakes."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,11 @@ from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
 from ropeway.pipelines.tasks.reports.canvas import TITLE_HEIGHT, canvas, font
-from ropeway.pipelines.tasks.reports.sheets import COLUMNS, draw_sheet, first_field
+from ropeway.pipelines.tasks.reports.sheets import COLUMNS, draw_sheet, field_to_draw
 from ropeway.pipelines.tasks.task import Artifacts, Evaluation
 
 _MATRIX_CLASSES = 30
-_CELL, _GRID = 36, 440  # pixels, at least
+_CELL, _GRID = 36, 440  # the least size of a cell and of the whole matrix, in pixels
 _BLUE = (8, 48, 107)
 _SHEET_ROWS, _SHEET_CLASSES = 3, 20
 _NAME_LENGTH = 16
@@ -38,12 +38,14 @@ def report(
 
 
 def draw_contact_sheet(run: Artifacts, train: Split, names: Sequence[str]) -> None:
-    """A row for each class, spread evenly over its training examples."""
+    """Logs a sheet with a row of evenly spaced training examples for each of the first classes."""
     cells = []
     for index in np.unique(train.classes)[:_SHEET_CLASSES]:
         members = np.flatnonzero(train.classes == index)
         chosen = members[np.unique(np.linspace(0, len(members) - 1, COLUMNS).astype(int))]
-        cells.append([(example, names[index][:20]) for example in first_field(train.take(chosen))])
+        cells.append(
+            [(example, names[index][:20]) for example in field_to_draw(train.take(chosen))]
+        )
     title = "Training examples, as the model is given them"
     draw_sheet(run, "reports/contact_sheet.png", title, cells)
 
@@ -54,9 +56,9 @@ def _draw_confusion(
     errors = (by_class.true + by_class.predicted) * (1 - by_class.f1)
     shown = np.sort(np.lexsort((-by_class.true, -errors))[:_MATRIX_CLASSES])
     is_true = evaluation.split.classes == shown[:, None]
-    is_said = evaluation.per_example["predicted"] == shown[:, None]
-    counts = is_true.astype(np.float32) @ is_said.T
-    shares = counts / np.maximum(by_class.true[shown, None], 1)
+    is_predicted = evaluation.per_example["predicted"] == shown[:, None]
+    counts = is_true.astype(np.float32) @ is_predicted.T
+    fractions = counts / np.maximum(by_class.true[shown, None], 1)
     labels = [names[index].replace("\n", " ") for index in shown]
     margin = 36 + round(max(map(font(12).getlength, labels)))
     cell = max(_CELL, _GRID // len(shown))
@@ -65,13 +67,13 @@ def _draw_confusion(
         title += ", the most confused classes"
     size = margin + grid + 12, TITLE_HEIGHT + grid + margin
     with canvas(run, "reports/confusion.png", title, *size) as (image, pen):
-        colours = (255 + shares[..., None] * (np.array(_BLUE) - 255)).astype(np.uint8)
+        colours = (255 + fractions[..., None] * (np.array(_BLUE) - 255)).astype(np.uint8)
         cells = Image.fromarray(colours).resize((grid, grid), Image.Resampling.NEAREST)
         image.paste(cells, (margin, TITLE_HEIGHT))
         pen.rectangle((margin, TITLE_HEIGHT, margin + grid, TITLE_HEIGHT + grid), outline="grey")
         for row, column in zip(*np.nonzero(counts), strict=True):
             centre = margin + (column + 0.5) * cell, TITLE_HEIGHT + (row + 0.5) * cell
-            colour = "white" if shares[row, column] > 0.5 else "black"
+            colour = "white" if fractions[row, column] > 0.5 else "black"
             pen.text(centre, f"{counts[row, column]:.0f}", colour, font(11), "mm")
         image.paste(_axis(labels, "true", margin, cell), (0, TITLE_HEIGHT))
         below = _axis(labels, "predicted", margin, cell).rotate(90, expand=True)
@@ -79,7 +81,7 @@ def _draw_confusion(
 
 
 def _axis(labels: list[str], title: str, width: int, cell: int) -> Image.Image:
-    """As it stands to the left of the rows."""
+    """Draws an axis's title and class names, as a strip for the left of the matrix."""
     strip = Image.new("RGB", (cell * len(labels), width), "white")
     ImageDraw.Draw(strip).text((strip.width / 2, width - 12), title, "black", font(13), "mm")
     strip = strip.rotate(-90, expand=True)
@@ -96,7 +98,7 @@ def _draw_mistakes(run: Artifacts, evaluation: Evaluation, names: list[str]) -> 
     def cell(position: int) -> tuple[np.ndarray, str]:
         truth, guess = names[split.classes[position]], names[found["predicted"][position]]
         caption = f"true {truth}\nsaid {guess} {found['confidence'][position]:.0%}"
-        return first_field(split.take(np.array(position))), caption
+        return field_to_draw(split.take(np.array(position))), caption
 
     rows = [
         list(map(cell, worst[start : start + COLUMNS])) for start in range(0, len(worst), COLUMNS)

@@ -1,4 +1,4 @@
-"""How a multi-label model did on each label."""
+"""The report for multi-label classification: each label's scores."""
 
 from collections.abc import Sequence
 

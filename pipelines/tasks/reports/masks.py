@@ -1,4 +1,4 @@
-"""How a segmentation did: by class, and as masks laid over their images."""
+"""Reports for segmentation: scores by class, and masks laid over their images."""
 
 import colorsys
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
 from ropeway.pipelines.tasks.reports.canvas import TITLE_HEIGHT, canvas, font
-from ropeway.pipelines.tasks.reports.sheets import as_picture, first_field
+from ropeway.pipelines.tasks.reports.sheets import as_picture, field_to_draw
 from ropeway.pipelines.tasks.task import Artifacts
 
 _EXAMPLES, _NAMED_CLASSES = 6, 24
@@ -33,8 +33,8 @@ def tabulate(run: Artifacts, names: Sequence[str], counts: Counts) -> None:
     run.text("reports/classes.csv", as_csv(("class", *scores), rows))
 
 
-def some_of(split: Split) -> Split:
-    """As many examples as a sheet holds, evenly spaced."""
+def sample_of(split: Split) -> Split:
+    """Returns as many evenly spaced examples as a sheet of overlays holds."""
     return split.select(np.unique(np.linspace(0, len(split) - 1, _EXAMPLES).astype(int)))
 
 
@@ -46,15 +46,15 @@ def draw_overlays(
     names: Sequence[str],
     predicted: np.ndarray | None = None,
 ) -> None:
-    """A column for each example: its image, its true mask, and any predicted one."""
+    """Logs a sheet with a column for each example: its image, true mask and any predicted mask."""
     batch = split.take(np.arange(len(split)))
     matches = batch["labels"][..., None] == values
     truth, counted = matches.argmax(axis=-1), matches.any(axis=-1)
     # Steps of the golden angle keep neighbouring classes apart in hue.
     hues = (0.6 + 0.382 * np.arange(len(names))) % 1
     colours = 255 * np.array([colorsys.hsv_to_rgb(hue, 0.9, 1) for hue in hues])
-    size = truth.shape[:0:-1]
-    resized = [as_picture(x).convert("RGB").resize(size) for x in first_field(batch)]
+    size = truth.shape[:0:-1]  # (width, height), as Pillow takes it
+    resized = [as_picture(x).convert("RGB").resize(size) for x in field_to_draw(batch)]
     images = np.stack(list(map(np.asarray, resized)))
 
     def over(colour: np.ndarray, where: np.ndarray, opacity: float = _OPACITY) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Examples as a sheet of captioned pictures."""
+"""Draws examples as a sheet of captioned pictures."""
 
 from collections.abc import Sequence
 
@@ -33,18 +33,18 @@ def draw_sheet(
                 )
 
 
-def first_field(batch: Batch) -> np.ndarray:
-    """A batch's inputs, or of a dict the field with the most axes."""
+def field_to_draw(batch: Batch) -> np.ndarray:
+    """Returns a batch's inputs or, if they are a dict, the field with the most axes."""
     return max(fields_of(batch["inputs"]).values(), key=np.ndim)
 
 
 def as_picture(example: np.ndarray) -> Image.Image:
-    """Any example as a grey or a colour picture."""
-    return Image.fromarray((255 * _picture(example)).round().astype(np.uint8))
+    """Returns an example of any shape as a grey or a colour picture."""
+    return Image.fromarray((255 * _intensities(example)).round().astype(np.uint8))
 
 
-def _picture(example: np.ndarray) -> np.ndarray:
-    """Any example as grey [height, width] or colour [height, width, 3], in [0, 1]."""
+def _intensities(example: np.ndarray) -> np.ndarray:
+    """Returns an example as grey [height, width] or colour [height, width, 3], in [0, 1]."""
     values = example.astype(np.float32)
     if values.ndim > 2 and values.shape[2:] != (3,):
         values = values.mean(axis=tuple(range(2, values.ndim)))
