@@ -1,4 +1,5 @@
 """The model that a training run leaves for MLflow to load and serve, without Ropeway.
 
-`package` writes it. `loader`, `inputs` and the other modules in `portable` are copied into it.
+`package` writes the model's folder. `portable` lists the modules that are copied into it, such as
+`loader` and `inputs`.
 """

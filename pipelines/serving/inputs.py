@@ -1,4 +1,4 @@
-"""Tables, image files or arrays as the inputs of a served or exported model."""
+"""Converts tables, image files or arrays to the inputs of a served or exported model."""
 
 import base64
 import binascii
@@ -18,8 +18,9 @@ from ropeway.pipelines.data.tables import frames
 def prepare(examples: Any, facts: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Returns a model's inputs by name. `facts` is the entry `ropeway` of its ONNX metadata.
 
-    The examples of a table's model are a DataFrame or records. Others are arrays, or image files
-    as paths, bytes or base64. A model with several inputs takes a dict with the examples of each.
+    For a model trained on a table, `examples` is a DataFrame or a list of records. For other models
+    it holds arrays, or image files as paths, bytes or base64. A model with several inputs takes a
+    dict with the examples of each input.
     """
     if facts["table"]:
         inputs, notes = frames.encode(examples, facts["table"])
@@ -37,15 +38,19 @@ def prepare(examples: Any, facts: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _batch(examples: Any, like: Mapping[str, Any]) -> np.ndarray:
+    """Returns one input's examples as an array, in the shape and type that `like` describes."""
     shape, are_arrays = tuple(like["stored_shape"]), []
     values = np.empty((len(examples), *shape))
+    # An example may also come flat, or with other axes of length 1.
     shapes = tuple(side for side in shape if side != 1), (math.prod(shape),)
     for row, example in enumerate(examples):
         is_file = isinstance(example, str | bytes | Path)
-        one = _image(example, like) if is_file else np.asarray(example, float)
-        if np.squeeze(one).shape not in shapes:
-            raise ValueError(f"An example has the shape {one.shape}, and the model reads {shape}.")
-        values[row] = one.reshape(shape)
+        array = _image(example, like) if is_file else np.asarray(example, float)
+        if np.squeeze(array).shape not in shapes:
+            raise ValueError(
+                f"An example has the shape {array.shape}, and the model reads {shape}."
+            )
+        values[row] = array.reshape(shape)
         are_arrays.append(not is_file)
     if len(shape) == 3 and like["kind"] != "features":
         try:
@@ -59,7 +64,10 @@ def _batch(examples: Any, like: Mapping[str, Any]) -> np.ndarray:
 
 
 def _image(content: str | bytes | Path, like: Mapping[str, Any]) -> np.ndarray:
-    """Text is never taken for a path, so that a request cannot name a file of the server's."""
+    """Decodes an image file.
+
+    A `str` is always base64 and never a path, so that a request cannot name a file on the server.
+    """
     shape = tuple(like["stored_shape"])
     if len(shape) != 3 or shape[2] not in (1, 3):
         raise ValueError(f"The model reads arrays of the shape {shape}, not image files.")

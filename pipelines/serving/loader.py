@@ -1,4 +1,4 @@
-"""MLflow's way into a Ropeway model: new examples in, and the task's predictions out."""
+"""The loader that MLflow calls for a Ropeway model, which maps new examples to predictions."""
 
 import json
 from pathlib import Path
@@ -13,11 +13,11 @@ from safetensors.numpy import load_file
 from ropeway.pipelines.serving import inputs
 
 _BATCH_SIZES = (1, 8, 64, 512)  # a batch is padded to one of these, as each size is compiled once
-_BATCH_VALUES = 2**21
+_BATCH_VALUES = 2**21  # the most input values in a batch of more than one example
 
 
 class BadInput(MlflowException, ValueError):
-    """The error for examples that do not fit. MLflow's server hides the text of any other kind."""
+    """The error for examples that do not fit. MLflow's server hides other errors' messages."""
 
 
 class Model:
@@ -34,7 +34,7 @@ class Model:
         )
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
-        """A table where the task names columns, and else a dict of arrays."""
+        """Returns a table if the task names its columns, and otherwise a dict of arrays."""
         try:
             fields = inputs.prepare(model_input, self._facts)
         except ValueError as error:
@@ -49,13 +49,15 @@ class Model:
         return pd.concat(tables, axis=1)
 
     def _batches(self, fields: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
-        """The predictions, a batch at a time."""
-        count, values = len(next(iter(fields.values()))), sum(x[:1].size for x in fields.values())
-        sizes = [size for size in _BATCH_SIZES if size == 1 or size * values <= _BATCH_VALUES]
+        """Returns the predictions for each batch. A short batch is padded by repeating its rows."""
+        count = len(next(iter(fields.values())))
+        row_size = sum(x[:1].size for x in fields.values())
+        sizes = [size for size in _BATCH_SIZES if size == 1 or size * row_size <= _BATCH_VALUES]
         batches = []
         for start in range(0, count, sizes[-1]):
             real = min(count - start, sizes[-1])
-            rows = start + np.arange(next(size for size in sizes if size >= real)) % real
+            padded = next(size for size in sizes if size >= real)
+            rows = start + np.arange(padded) % real
             batch = {name: jax.device_put(x[rows], self._cpu) for name, x in fields.items()}
             answer = self._forward(
                 self._weights, batch if "fields" in self._facts else batch["inputs"]
@@ -70,7 +72,7 @@ def read_program(folder: Path) -> jax.export.Exported:
 
 
 def read_weights(folder: Path) -> dict[str, jax.Array]:
-    """Returns the model's arrays on the CPU. The base under adapters may be stored in bfloat16."""
+    """Returns the model's arrays on the CPU, with a base stored in bfloat16 as float32."""
     arrays = load_file(folder / "weights.safetensors")
     if (base := folder / "base.safetensors").exists():
         for name, x in load_file(base).items():

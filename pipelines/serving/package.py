@@ -1,6 +1,6 @@
-"""Writing a folder in MLflow's model format: StableHLO, safetensors and a few modules of source.
+"""Writes a folder in MLflow's model format: StableHLO, safetensors and a few source modules.
 
-By hand, as importing MLflow to do it would cost a run seconds.
+The files are written directly, because importing MLflow to do it would cost each run seconds.
 """
 
 import importlib.metadata
@@ -27,17 +27,18 @@ from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.weights.weights_file import Header
 
 FOLDER = "model"
-FORMAT = 4  # a model carries its own loader, so one of any format opens
+FORMAT = 4  # each model carries its own loader, so a model of any format still opens
 _REQUIRED = "mlflow jax jaxlib flatbuffers numpy pandas pillow pyarrow safetensors"
-_SHOWN = ("stored_shape", "dtype", "max_value", "fit", "columns")  # of the preprocessing, in MLflow
+# The fields of the preprocessing that MLflow shows in the model's metadata.
+_SHOWN = ("stored_shape", "dtype", "max_value", "fit", "columns")
 
 
 def exported(network: Network, task: Task, header: Header) -> jax.export.Exported:
-    """The task's prediction for a batch of any size, or a language model's decoding step.
+    """Exports the task's prediction for any batch size, or a language model's decoding step.
 
     The model is traced for one example and vectorised, so its code never meets a symbolic size.
     """
-    if text.is_served(task):
+    if text.serves_text(task):
         return text.exported(network, header)
 
     def for_one(arrays: Arrays, example: Any) -> Arrays:
@@ -58,22 +59,22 @@ def write(
     task: Task,
     weights_files: Sequence[Path],
 ) -> None:
-    """Writes the whole model folder anew."""
-    shutil.rmtree(folder, ignore_errors=True)  # a run that was trained for longer has one
+    """Writes the model folder, and replaces any that exists."""
+    shutil.rmtree(folder, ignore_errors=True)  # a finished run that is extended already has one
     (data := folder / "data").mkdir(parents=True)
     (data / "forward.stablehlo").write_bytes(program.serialize())
     for file in weights_files:
         link_or_copy(file, data / file.name)
-    is_text = text.is_served(task)
-    flavor = text.flavor(network, header) if is_text else _of_predictions(program, header, task)
+    is_text = text.serves_text(task)
+    flavor = text.flavor(network, header) if is_text else _prediction_flavor(program, header, task)
     (data / "model.json").write_text(json.dumps({"format": FORMAT} | flavor.facts))
 
     package = portable.unique_name(flavor.modules)
     portable.write_package(folder / "code" / package, flavor.modules)
     loader = f"{package}.{Path(flavor.modules[-1]).stem}"
-    places = {"loader_module": loader, "code": "code", "data": "data"}
+    entry_point = {"loader_module": loader, "code": "code", "data": "data"}
     description = {
-        "flavors": {"python_function": places | _write_environments(folder, flavor.packages)},
+        "flavors": {"python_function": entry_point | _write_environments(folder, flavor.packages)},
         "signature": {name: json.dumps(schema) for name, schema in flavor.schemas.items()},
         "metadata": {"format": FORMAT} | flavor.metadata,
         "mlflow_version": importlib.metadata.version("mlflow"),
@@ -84,14 +85,14 @@ def write(
     (folder / "MLmodel").write_text(yaml.safe_dump(description))
 
 
-def _of_predictions(program: jax.export.Exported, header: Header, task: Task) -> Flavor:
+def _prediction_flavor(program: jax.export.Exported, header: Header, task: Task) -> Flavor:
     columns = {name: list(names) for name, names in task.served_columns().items()}
     facts = {"class_names": list(header.class_names), "answer_columns": columns}
     shapes = jax.tree.unflatten(program.out_tree, program.out_avals)
     return Flavor(
         portable.FOR_SERVING,
-        facts | _described(header) | {"table": header.table and asdict(header.table)},
-        facts | _described(header, _SHOWN),
+        facts | _preprocessing_facts(header) | {"table": header.table and asdict(header.table)},
+        facts | _preprocessing_facts(header, _SHOWN),
         {
             "inputs": signature.input_schema(header),
             "outputs": signature.output_schema(shapes, columns),
@@ -99,18 +100,19 @@ def _of_predictions(program: jax.export.Exported, header: Header, task: Task) ->
     )
 
 
-def _described(header: Header, only: tuple[str, ...] = ()) -> dict[str, Any]:
-    described = map_fields(
+def _preprocessing_facts(header: Header, only: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Returns the preprocessing as plain values, limited to the keys in `only` if any are given."""
+    facts = map_fields(
         lambda like: {name: x for name, x in asdict(like).items() if name in only or not only},
         header.preprocessing,
     )
-    return {"fields": described} if isinstance(header.preprocessing, dict) else described
+    return {"fields": facts} if isinstance(header.preprocessing, dict) else facts
 
 
-def _write_environments(folder: Path, more: Sequence[str]) -> dict[str, Any]:
-    """Pins the packages for each of MLflow's environment managers, and returns where."""
+def _write_environments(folder: Path, extras: Sequence[str]) -> dict[str, Any]:
+    """Pins the packages for each of MLflow's environment managers. Returns the MLmodel entries."""
     python = platform.python_version()
-    pins = [f"{name}=={importlib.metadata.version(name)}" for name in (*_REQUIRED.split(), *more)]
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in (*_REQUIRED.split(), *extras)]
     (folder / "requirements.txt").write_text("".join(f"{pin}\n" for pin in pins))
     virtualenv = {
         "python": python,

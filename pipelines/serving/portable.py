@@ -1,4 +1,4 @@
-"""The modules that are copied beside a model, as one package that needs nothing of Ropeway's."""
+"""The modules that are copied beside a model, as one package that does not need Ropeway."""
 
 import functools
 import hashlib
@@ -6,7 +6,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
-# Of Ropeway's modules, each imports only others of these.
+# From Ropeway, a module in one of these lists may import only other modules of that list.
 FOR_INPUTS = (
     "serving/inputs.py",
     "data/readers/pictures.py",
@@ -33,12 +33,16 @@ def write_package(folder: Path, modules: tuple[str, ...]) -> None:
 
 
 def unique_name(modules: tuple[str, ...]) -> str:
-    """Returns a name by content, so that models from two versions of Ropeway load side by side."""
+    """Returns a package name made from a hash of the modules' source.
+
+    Models from two versions of Ropeway can therefore be loaded in one process.
+    """
     return f"ropeway_model_{hashlib.sha256(repr(_sources(modules)).encode()).hexdigest()[:8]}"
 
 
 @functools.cache
 def _sources(modules: tuple[str, ...]) -> dict[str, str]:
+    """Returns each file's source, with its imports of Ropeway rewritten as relative ones."""
     sources = {"__init__.py": "from .inputs import prepare\n"}
     for module in modules:
         source = files("ropeway.pipelines").joinpath(module).read_text(encoding="utf-8")

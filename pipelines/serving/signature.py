@@ -1,4 +1,4 @@
-"""What a served model tells MLflow that it takes and gives, and an example of a table's row."""
+"""The input and output schemas that a served model declares to MLflow, and an example row."""
 
 import datetime
 from typing import Any, NamedTuple
@@ -11,27 +11,27 @@ Schema = list[dict[str, Any]]
 
 
 class Flavor(NamedTuple):
-    """What differs between a model that predicts and one that writes text."""
+    """What differs between the folders of a model that predicts and a model that writes text."""
 
-    modules: tuple[str, ...]  # that are copied into it, with its loader last
-    facts: dict[str, Any]  # for that loader
-    metadata: dict[str, Any]  # for MLflow to show
-    schemas: dict[str, Schema]  # of its inputs, its outputs and any parameters
-    packages: tuple[str, ...] = ()  # that it needs, beyond those of every model
+    modules: tuple[str, ...]  # copied into the folder, with the loader last
+    facts: dict[str, Any]  # what the loader reads from model.json
+    metadata: dict[str, Any]  # what MLflow shows
+    schemas: dict[str, Schema]  # for the inputs, the outputs and any parameters
+    packages: tuple[str, ...] = ()  # required beyond those that every model needs
 
 
 def input_schema(header: Header) -> Schema:
-    """Returns a schema that lets through all that the loader reads, which does the checking."""
+    """Returns a schema that admits all that the loader can read. The loader does the checking."""
     if table := header.table:
-        # A stricter type would refuse a gap among integers, or a code that is sent as a number.
         takes_positions = table.takes_arrays or not table.has_header
-        # MLflow drops columns that are not listed, so one too many shows an array that is too wide.
-        # Positions come first, as MLflow takes the name 0 for no name, and uses the place instead.
+        # MLflow drops unlisted columns, so one extra position lets the loader detect a row that is
+        # too wide. Positions come first, as MLflow treats the name 0 as absent and uses the index.
         positions = range(table.width + 1) if takes_positions else ()
         named = [x.name for x in table.columns] if table.has_header else [*map(str, positions)]
         # pandas reads a workbook's heading 2021 as a number.
         numbered = {int(name) for name in named if takes_positions and name.isdecimal()}
         names = [*positions, *named, *sorted(numbered - {*positions})]
+        # A stricter type would refuse a missing integer, or a category that is sent as a number.
         return [{"type": "any", "name": name, "required": not takes_positions} for name in names]
     # The only type that MLflow lets through for arrays and for files alike.
     anything = {"type": "tensor", "tensor-spec": {"dtype": "object", "shape": [-1]}}
@@ -55,7 +55,7 @@ def output_schema(shapes: Arrays, columns: dict[str, list[str]]) -> Schema:
 
 
 def input_example(table: Encoding) -> dict[str, Any]:
-    """Returns a row of each column's usual value, so that nobody's own row is published."""
+    """Returns a row of each column's typical value, so that no real row is published."""
     return {
         "columns": [column.name for column in table.columns],
         "data": [list(map(_usual_cell, table.columns))],

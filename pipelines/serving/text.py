@@ -1,4 +1,4 @@
-"""What is served for a language model: its decoding step, and how a request steers it."""
+"""What is served for a language model: its decoding step and its sampling parameters."""
 
 from dataclasses import asdict
 
@@ -16,23 +16,24 @@ from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.weights.weights_file import Header
 
-_LARGEST_CACHE = 2048  # tokens, unless its training windows were longer. Each step reads all of it
+# Each step reads the whole cache, so it holds at most this many tokens, or one training window.
+_LARGEST_CACHE = 2048
 _PARAMETERS: dict[str, tuple[float, float, float]] = {  # the default, the lowest and the highest
     "tokens": (200, 1, 2**16),
     "temperature": (Sampling.temperature, 0, 1000),
-    "top_k": (0, 0, 2**31),  # 0 keeps all
+    "top_k": (0, 0, 2**31),  # 0 keeps all tokens
     "top_p": (1.0, 1e-6, 1),
     "seed": (0, 0, 2**32 - 1),
 }
 
 
-def is_served(task: Task) -> bool:
+def serves_text(task: Task) -> bool:
     """Returns whether a task's model takes prompts and gives texts."""
     return isinstance(task, LanguageModel) and task.tokenizer is not None
 
 
 def exported(network: Network, header: Header) -> jax.export.Exported:
-    """Returns `next_logits` for any number of new tokens, with the cache as a list of arrays."""
+    """Exports `next_logits` for any number of new tokens, with the cache as a list of arrays."""
     context = _context(network, header)
     cache, structure = jax.tree.flatten(empty_cache(network.structure, context))
 
@@ -49,12 +50,12 @@ def exported(network: Network, header: Header) -> jax.export.Exported:
 
 
 def flavor(network: Network, header: Header) -> Flavor:
-    """Returns what the model's folder says beside its program and weights."""
+    """Returns what a language model's folder holds beside its program and weights."""
     assert header.tokenizer
     shown = {"context": _context(network, header), "chat": header.tokenizer.is_for_chat}
     facts = shown | {"parameters": _PARAMETERS, "tokenizer": asdict(header.tokenizer)}
     texts = [{"type": "string", "required": True}]
-    # A list of texts comes as the column 0, and a table or a dict names its column.
+    # A list of texts arrives as the column 0, and a table or a dict has the column "prompt".
     prompts = [{"type": "string", "name": name, "required": False} for name in (0, "prompt")]
     parameters = [
         {"name": name, "type": "long" if isinstance(x, int) else "double", "default": x}

@@ -1,4 +1,4 @@
-"""MLflow's way into a language model: prompts in, and the texts that follow them out."""
+"""The loader that MLflow calls for a language model, which maps prompts to continuations."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ class TextModel:
         program, weights = read_program(folder), read_weights(folder)
         (_, _, cache), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
         extend = jax.jit(program.call, donate_argnums=2)
-        self._parameters = facts["parameters"]  # each one's default, lowest and highest value
+        self._parameters = facts["parameters"]  # name -> (default, lowest, highest)
         self._tokenizer = Tokenizer(**facts["tokenizer"])
         self._decoder = Decoder(
             facts["context"],
@@ -29,7 +29,7 @@ class TextModel:
         )
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
-        """A text for each prompt, without the prompt itself."""
+        """Returns the generated text for each prompt, without the prompt itself."""
         values = {name: (params or {}).get(name, x[0]) for name, x in self._parameters.items()}
         for name, (_, lowest, highest) in self._parameters.items():
             if not lowest <= values[name] <= highest:
