@@ -1,4 +1,4 @@
-"""The kinds of work that a pipeline names, and their reports.
+"""The stages: what one job of a pipeline does, such as training or exporting, and its reports.
 
-This is where training meets tracking. May import both, and everything beneath them.
+This is where training meets tracking. Stages may import both, and everything beneath them.
 """

@@ -1,4 +1,4 @@
-"""Look at a dataset before training on it."""
+"""`pipeline=audit`, which inspects a dataset before any training."""
 
 import numpy as np
 
@@ -46,13 +46,16 @@ class Audit:
         self.plan, self._task = plan_of_data(data), None
         try:
             task = settled_task(task, data)
-        except UserError as doubt:  # all but the labels can be audited without a task
-            self.plan["note"] = f"The labels are not looked at. {doubt}"
+        except UserError as error:  # everything but the labels can be audited without a task
+            self.plan["note"] = f"The labels are not looked at. {error}"
             return
         if task_class(task).audit is not Task.audit:
-            names = {"class_names": data.source.class_names, "label_names": data.source.label_names}
-            names["tokenizer"] = data.source.tokenizer  # type: ignore[assignment]
-            self._task = build(task, "task", **measured_facts(task, data) | names)
+            offered = measured_facts(task, data) | {
+                "class_names": data.source.class_names,
+                "label_names": data.source.label_names,
+                "tokenizer": data.source.tokenizer,
+            }
+            self._task = build(task, "task", **offered)
 
     def run(self, run: Run) -> dict[str, float]:
         describe_data(run, self.data)
@@ -62,14 +65,17 @@ class Audit:
         unreadable = list(self.data.source.unreadable.items())
         report_table(run, "unreadable", ("unreadable file", "why"), unreadable)
         results |= {"unreadable": len(unreadable)} | self._duplicates(run)
-        run.metrics(results := {f"audit/{name}": value for name, value in results.items()})
+        results = {f"audit/{name}": value for name, value in results.items()}
+        run.metrics(results)
         return results
 
     def _duplicates(self, run: Run) -> dict[str, float]:
+        """Logs a table of duplicated examples, and returns how many groups have each trouble."""
         totals = dict.fromkeys(_TROUBLES, 0)
         rows = []
         for number, copies in enumerate(duplicates(self.data), 1):
             splits, labels = {copy.split for copy in copies}, {copy.label for copy in copies}
+            # Whether each of `_TROUBLES` applies, in its order.
             kinds = len(splits) < len(copies), len(splits) > 1, len(labels) > 1
             for name, applies in zip(totals, kinds, strict=True):
                 totals[name] += applies

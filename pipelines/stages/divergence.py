@@ -1,4 +1,4 @@
-"""What a run says when it diverges: advice, or with `debug=nans` the layer that is at fault."""
+"""`debug=nans`, which finds the operation and the layer where a diverging run's NaN began."""
 
 import math
 import operator
@@ -22,8 +22,8 @@ from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.training.step import TrainStep, divided
 from ropeway.pipelines.weights.weights_file import is_finite
 
-_PARAMETERS = 2  # their place among a step's results, after the loss and the statistics
-_NOT_REPEATED = (
+_PARAMS_OUTPUT = 2  # the index of the parameters among the results of `loss_and_weights`
+_NOT_REPRODUCED = (
     "Computed again by plain JAX on one device, all of it is finite. "
     "Check this device with pipeline=parity."
 )
@@ -32,30 +32,37 @@ _NOT_REPEATED = (
 def with_nans_traced(
     events: Iterator[Event], trainer: Trainer, batches: Batches, validation: Split
 ) -> Iterator[Event]:
-    """Passes on the events of a loop with one step a chunk, and says where a NaN came from."""
+    """Passes the loop's events on, and adds the origin of the NaN to a `Diverged` error.
+
+    The loop must take one step per chunk, so that the state before the failing step is known.
+    """
     step = replace(trainer.step, replicas=Replicas(1), rewrite=operator.call)
-    state, last_sound_step = trainer.read(), -1
+    state, last_finite_step = trainer.read(), -1
     try:
         for event in events:
             if isinstance(event, Advanced):
                 if not is_finite((after := trainer.read()).weights):
                     require_finite(math.nan, "A weight", event.step)
-                state, last_sound_step = after, event.step
+                state, last_finite_step = after, event.step
             yield event
     except Diverged as error:
-        if error.step == last_sound_step:
-            origin = _in_validation(step, state, validation, batches.batch_size)
+        if error.step == last_finite_step:
+            origin = _origin_in_validation(step, state, validation, batches.batch_size)
         else:
-            origin = _in_training(step, state, batches, error.step - 1)
+            origin = _origin_in_training(step, state, batches, error.step - 1)
         what = str(error).partition(". ")[0]
-        where = _described(origin, step) if origin else _NOT_REPEATED
+        where = _describe(origin, step) if origin else _NOT_REPRODUCED
         raise Diverged(f"{what}. {where}", error.step) from None
 
 
-def _in_training(step: TrainStep, state: TrainState, batches: Batches, taken: int) -> Origin | None:
-    def loss_and_weights(given: Tree) -> Tree:
-        state, now = given["state"], given["now"]
-        gradients, forward = step.gradients(state, now, given["batch"])
+def _origin_in_training(
+    step: TrainStep, state: TrainState, batches: Batches, taken: int
+) -> Origin | None:
+    """Repeats the step after `taken` steps, a microbatch at a time, to find its first NaN."""
+
+    def loss_and_weights(arguments: Tree) -> Tree:
+        state, now = arguments["state"], arguments["now"]
+        gradients, forward = step.gradients(state, now, arguments["batch"])
         after = step.update(state, now, divided(gradients), forward.statistics)
         return forward.result["loss"], after.weights.statistics, after.weights.params
 
@@ -67,21 +74,27 @@ def _in_training(step: TrainStep, state: TrainState, batches: Batches, taken: in
     return next(filter(None, map(NanFinder(loss_and_weights, microbatches[0]), microbatches)), None)
 
 
-def _in_validation(step: TrainStep, state: TrainState, split: Split, size: int) -> Origin | None:
-    def loss(given: Tree) -> Tree:
-        losses = compute_losses(step.network, step.task, given["weights"], given["batch"]).result
+def _origin_in_validation(
+    step: TrainStep, state: TrainState, split: Split, size: int
+) -> Origin | None:
+    """Repeats the validation, a batch at a time, to find its first NaN."""
+
+    def loss(arguments: Tree) -> Tree:
+        losses = compute_losses(
+            step.network, step.task, arguments["weights"], arguments["batch"]
+        ).result
         return (list(map(ratio_of, losses.means["loss"])),)
 
     weights = step.eval_weights(state)
 
-    def given(start: int) -> Tree:
+    def arguments_at(start: int) -> Tree:
         return {"weights": weights, "batch": split.take((start + np.arange(size)) % len(split))}
 
-    every_batch = map(given, range(0, len(split), size))
-    return next(filter(None, map(NanFinder(loss, given(0)), every_batch)), None)
+    every_batch = map(arguments_at, range(0, len(split), size))
+    return next(filter(None, map(NanFinder(loss, arguments_at(0)), every_batch)), None)
 
 
-def _described(origin: Origin, step: TrainStep) -> str:
+def _describe(origin: Origin, step: TrainStep) -> str:
     value = "NaN" if origin.is_nan else "infinity"
     if origin.is_argument:
         return f"The first {value} is in {origin.operation}, before anything is computed."
@@ -97,7 +110,7 @@ def _described(origin: Origin, step: TrainStep) -> str:
         if path
     }
     place = places.get(scope := origin.innermost(places) or "", "the step")
-    if origin.output == _PARAMETERS and scope != "optimizer":
+    if origin.output == _PARAMS_OUTPUT and scope != "optimizer":
         place = f"the gradient of {place}"
     line = f", at {origin.line}" if origin.line else ""
     advice = "" if origin.is_nan else " If values only grew too large, lower optimizer.lr."

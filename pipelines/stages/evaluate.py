@@ -1,4 +1,4 @@
-"""Score a stored run's weights, with that run's own model and preprocessing."""
+"""`pipeline=evaluate`, which scores a stored run's weights with its model and preprocessing."""
 
 from typing import Literal
 
@@ -40,11 +40,10 @@ class Evaluate:
         self.scorer = self.assembly.scorer(target)
         source = store.find(from_run)
         self.plan = reports.plan_of(self.assembly) | {"weights": str(source)}
+        has_same_splits = self.assembly.data.part_hashes == source.tags_under("data.part.")
         if self.assembly.data.source.sha256 != source.tags.get("data.sha256"):
             self.plan["weights"] += ". This is not the data that the weights were trained on."
-        elif not experiment.debug.quick and self.assembly.data.part_hashes != source.tags_under(
-            "data.part."
-        ):
+        elif not experiment.debug.quick and not has_same_splits:
             terminal.warn(
                 "The splits are not those of from_run, so its training examples may be scored."
             )

@@ -1,4 +1,4 @@
-"""A run's model as ONNX, checked against the model itself, and as a folder for transformers."""
+"""`pipeline=export`, which writes a run's model as ONNX and as a folder for transformers."""
 
 import json
 from dataclasses import asdict
@@ -33,12 +33,12 @@ from ropeway.ranges import Positive
 FORMAT = 3  # format 1 had no task, no label names and one array of inputs; format 2 had no table
 _INPUTS_PACKAGE, _TRANSFORMERS = "model_inputs", "transformers"
 _LARGEST_ONNX = 2e9  # bytes of weights, as the format's limit is 2 GiB
-_CHECKED_BATCHES = (1, 4)  # neither is one that the graph was traced with
-_NEAR_TIES = 1e-3  # the share of whole-numbered predictions that rounding may change
+_CHECKED_BATCHES = (1, 4)  # batch sizes that the graph was not traced with
+_NEAR_TIES = 1e-3  # the fraction of integer predictions that rounding may change
 
 
 class Export:
-    """The stage that writes a task's predictions as an ONNX file, with any adapters merged in."""
+    """The stage that exports a model with any adapters merged in, and checks the result."""
 
     outputs: ClassVar = {"onnx": "model.onnx"}
 
@@ -55,20 +55,20 @@ class Export:
         self.trained = fetch_weights(store, cache, from_run)
         stored, self.tolerance = self.trained.merged(), tolerance or TOLERANCES["fp32"]
         self.network, self.task = make_network(stored.header, "fp32"), make_task(stored.header)
-        self.weights, self.content = stored.weights(self.network), b""
+        self.weights, self.onnx_bytes = stored.weights(self.network), b""
         self.for_transformers = transformers_folder.can_write(self.network)
-        formats = ["a folder for transformers"] * self.for_transformers
-        if onnx:
-            formats.insert(0, self._translate(stored.header))
+        formats = [self._translate(stored.header)] if onnx else []
+        if self.for_transformers:
+            formats.append("a folder for transformers")
         if not formats:
             raise UserError(
                 "pipeline.onnx=false leaves nothing to export for this model. Unset it."
             )
-        merged = "; adapters merged in" * (stored is not self.trained)
+        merged = "" if stored is self.trained else "; adapters merged in"
         self.plan = {"weights": f"{store.find(from_run)}{merged}", "format": "; ".join(formats)}
 
     def _translate(self, header: Header) -> str:
-        """Makes the ONNX file's content, and returns what it is."""
+        """Translates the model into `onnx_bytes`, and returns a description for the plan."""
         from ropeway.devices.onnx import model as onnx
 
         if (size := size_in_bytes(self.weights)) > _LARGEST_ONNX:
@@ -86,7 +86,7 @@ class Export:
             "table": header.table and asdict(header.table),
             "weights_sha256": sha256(Weights(self.trained.arrays, {})),
         }
-        self.content = onnx.serialized(
+        self.onnx_bytes = onnx.serialized(
             lambda arrays, x: predict(self.network, self.task, self.weights.filled(arrays), x),
             self.weights.arrays,
             stored_inputs(like, 1),
@@ -97,13 +97,13 @@ class Export:
 
     def run(self, run: Run) -> dict[str, float]:
         header = self.trained.header
-        inputs = map_fields(partial(_examples, header.tokenizer), header.preprocessing)
+        inputs = map_fields(partial(_random_examples, header.tokenizer), header.preprocessing)
         trained = make_network(header, "fp32") if header.lora else self.network
         expected = self._predictions(trained, self.trained.weights(trained), inputs)
-        if self.content:
+        if self.onnx_bytes:
             from ropeway.devices.onnx.model import runner
 
-            infer, subject = runner(self.content), "ONNX Runtime's"
+            infer, subject = runner(self.onnx_bytes), "ONNX Runtime's"
             answers = {size: infer(_first(inputs, size)) for size in _CHECKED_BATCHES}
         else:
             subject = "The merged weights'"
@@ -119,7 +119,7 @@ class Export:
                 f"{subject} results differ from the model's by {error:.1e} "
                 f"(pipeline.tolerance {self.tolerance:g}), so the file is not logged."
             )
-        if self.content:
+        if self.onnx_bytes:
             self._log_onnx(run)
         if self.for_transformers:
             with run.artifact(_TRANSFORMERS) as folder:
@@ -133,7 +133,7 @@ class Export:
 
     def _log_onnx(self, run: Run) -> None:
         with run.artifact(self.outputs["onnx"]) as file:
-            file.write_bytes(self.content)
+            file.write_bytes(self.onnx_bytes)
         terminal.say(f"ONNX Runtime agrees with the model. The file is {file}")
         if not self.trained.header.tokenizer:
             with run.artifact(_INPUTS_PACKAGE) as folder:
@@ -143,8 +143,8 @@ class Export:
             )
 
 
-def _examples(tokenizer: Tokenizer | None, like: Preprocessing) -> np.ndarray:
-    """Noise with the training data's mean and spread, so that the data need not be here."""
+def _random_examples(tokenizer: Tokenizer | None, like: Preprocessing) -> np.ndarray:
+    """Returns noise with the training data's mean and spread, so that no data is needed."""
     shape, random = (max(_CHECKED_BATCHES), *like.stored_shape), np.random.RandomState(0)
     if tokenizer:
         return random.randint(tokenizer.size, size=shape, dtype=np.int32)
@@ -162,6 +162,7 @@ def _first(inputs: Tree, count: int) -> Tree:
 
 
 def _error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Returns the relative error of floats, or the fraction of integers that differ beyond ties."""
     if expected.dtype.kind == "f":
         return relative_error(found, expected)
     return max(0.0, float(np.mean(found != expected)) - _NEAR_TIES)

@@ -1,4 +1,4 @@
-"""The end of a training run: choosing its weights, testing them, and keeping them."""
+"""The end of a training run, which chooses the final weights, tests them and stores them."""
 
 import math
 from dataclasses import replace
@@ -21,15 +21,19 @@ from ropeway.pipelines.weights import weights_file
 from ropeway.pipelines.weights.base import sha256
 
 
-def test_and_keep(
+def test_and_store(
     run: Run, assembly: Assembly, target: Target, progress: Progress, results: dict[str, float]
 ) -> dict[str, float]:
-    """Logs the weights, their scores and their reports. Returns `results` with the scores."""
+    """Tests the best or last weights, and logs them with their reports and their served model.
+
+    Returns `results` with the scores added.
+    """
     best, trainer = progress.best, assembly.trainer(target)
     weights = trainer.fetched(trainer.eval_weights())
     if not weights_file.is_finite(weights):
         require_finite(math.nan, "A weight", progress.step)
-    # Comparing would gather all shards, and only a model's own statistics can drift apart.
+    # Comparing sharded replicas would gather all shards. That is done only if the model has
+    # statistics other than batch norm's, as nothing else can drift apart there.
     has_own_statistics = weights.statistics.keys() - {*assembly.network.batch_statistics}
     if target.info.replicas > 1 and (has_own_statistics or not target.info.sharding):
         _compare_replicas(run, trainer, target)
@@ -58,12 +62,13 @@ def test_and_keep(
         run.tags({"weights.base_sha256": assembly.base.sha256})
         files.append(file)
     run.tags({"weights.sha256": sha256(weights)})
-    _package(run, assembly, files)
+    _log_served_model(run, assembly, files)
     reports.draw_curves(run, assembly.goal, best.step if best else None)
     return results
 
 
 def _calibrated(assembly: Assembly, target: Target, weights: Weights) -> Assembly:
+    """Returns the assembly with its task calibrated on the validation split, if the task asks."""
     task, split = assembly.task, assembly.data.val
     if not split or type(task).calibrate is Task.calibrate:
         return assembly
@@ -74,12 +79,13 @@ def _calibrated(assembly: Assembly, target: Target, weights: Weights) -> Assembl
     return calibrated
 
 
-def _package(run: Run, assembly: Assembly, files: list[Path]) -> None:
+def _log_served_model(run: Run, assembly: Assembly, files: list[Path]) -> None:
+    """Logs the model for MLflow to serve, or warns that it cannot be served."""
     network, task, header = assembly.network, assembly.task, assembly.header
     try:
         key = network, header.model_dump_json()
         program = assembly.cache.get("models", key, lambda: package.exported(network, task, header))
-    # Such as a model that calls the host, or a task that cannot predict.
+    # Export fails for a model that calls back to the host, or a task that cannot predict.
     except (UserError, ValueError, NotImplementedError, InconclusiveDimensionOperation) as error:
         run.tags({"model.error": error})
         terminal.warn(f"This model cannot be served, so only its weights are kept: {error}")
@@ -90,11 +96,12 @@ def _package(run: Run, assembly: Assembly, files: list[Path]) -> None:
 
 
 def _compare_replicas(run: Run, trainer: Trainer, target: Target) -> None:
+    """Records whether all replicas, on all hosts, hold the same weights."""
     program, info = trainer.program, target.info
-    own = (program.read(index).weights for index in range(len(info.own_replicas)))
-    # As numbers, which is all that the hosts of a job can compare.
-    marks = [int(sha256(weights)[:15], 16) for weights in own]
-    largest, negated_smallest = program.agree(max(marks), -min(marks))
+    local = (program.read(index).weights for index in range(len(info.own_replicas)))
+    # Hosts can agree only on the maximum of integers, so each hash becomes an integer.
+    hashes = [int(sha256(weights)[:15], 16) for weights in local]
+    largest, negated_smallest = program.agree(max(hashes), -min(hashes))
     identical = largest == -negated_smallest
     run.tags({"parallel.replicas_identical": str(identical).lower()})
     if identical:

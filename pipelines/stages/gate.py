@@ -1,4 +1,4 @@
-"""Stop a pipeline unless its weights are good enough, on validation data."""
+"""`pipeline=gate`, which stops a pipeline unless its weights score well on validation data."""
 
 from typing import Literal
 
@@ -36,10 +36,10 @@ class Gate:
     ) -> None:
         from_run = required(from_run)
         self.assembly = assemble(experiment, store, cache, from_run)
-        self.metric, self.sign, self.threshold = _bar(self.assembly, metric, threshold, beats)
+        self.metric, self.sign, self.threshold = _criterion(self.assembly, metric, threshold, beats)
         self.name, self.beats, self.target = name, beats, target
         self.holder = registry.holder(store, name, beats) if beats else None
-        self.rival = self._rival(experiment, store) if self.holder else None
+        self.rival = self._assemble_rival(experiment, store) if self.holder else None
         least = "at least" if self.sign > 0 else "at most"
         bar = "with no threshold" if self.threshold is None else f"{least} {self.threshold:g}"
         self.plan = self.assembly.data.plan() | {
@@ -60,15 +60,17 @@ class Gate:
         cache: Cache,
         **_: object,
     ) -> None:
+        """Refuses a gate's bad settings before the stages ahead of it have run."""
         try:
             assembly = assemble(experiment, store, cache)
-            assert assembly.goal
-        except UserError:  # its data or weights may be an earlier stage's output
-            return _require_a_bar(threshold, beats)
-        _bar(assembly, metric, threshold, beats)
-        return None
+            assert assembly.goal  # builds the task and traces the model, which may fail too
+        except UserError:  # the data or the weights may be an earlier stage's output
+            _require_a_criterion(threshold, beats)
+        else:
+            _criterion(assembly, metric, threshold, beats)
 
-    def _rival(self, experiment: Experiment, store: Store) -> Assembly:
+    def _assemble_rival(self, experiment: Experiment, store: Store) -> Assembly:
+        """Returns the assembly of the registered version to beat, on this experiment's data."""
         assert self.holder
         try:
             source = store.find_weights(self.holder.run_id or "(none)")
@@ -90,13 +92,14 @@ class Gate:
         describe_data(run, self.assembly.data)
         score = self._score(self.assembly)
         results, shortfalls = {f"gate/{self.metric}": score}, []
+        # The comparisons are negated, so that a score of NaN closes the gate.
         if self.threshold is not None and not self.sign * (score - self.threshold) >= 0:
             shortfalls.append(f"misses the threshold of {self.threshold:g}")
         if self.rival:
-            bar = results[f"gate/holder/{self.metric}"] = self._score(self.rival)
-            hashes = {sha256(x.weights()) for x in (self.assembly, self.rival)}
-            if len(hashes) > 1 and not self.sign * (score - bar) > 0:
-                shortfalls.append(f"does not beat the {bar:.4f} of {self.name}@{self.beats}")
+            to_beat = results[f"gate/holder/{self.metric}"] = self._score(self.rival)
+            is_same_model = sha256(self.assembly.weights()) == sha256(self.rival.weights())
+            if not is_same_model and not self.sign * (score - to_beat) > 0:
+                shortfalls.append(f"does not beat the {to_beat:.4f} of {self.name}@{self.beats}")
         run.metrics(results)
         run.tags({"gate.verdict": "closed" if shortfalls else "open"})
         if self.beats:
@@ -117,25 +120,25 @@ class Gate:
         return assembly.scorer(self.target)(assembly.weights(), assembly.data.val)[self.metric]
 
 
-def _bar(
+def _criterion(
     assembly: Assembly,
     metric: str | None,
     threshold: float | Literal["auto"] | None,
     beats: str | None,
 ) -> tuple[str, int, float | None]:
-    """The metric, its sign and its threshold, with `auto` as the task has it."""
+    """Returns the metric, its sign and its threshold. `auto` takes the task's `release_bar`."""
     goal = assembly.goal
     usual_metric, usual_threshold = assembly.task.release_bar or (goal.monitor, None)
     metric = usual_metric if metric == "auto" else metric or goal.monitor
     threshold = usual_threshold if threshold == "auto" else threshold
-    _require_a_bar(threshold, beats)
+    _require_a_criterion(threshold, beats)
     sign = SIGNS[check_metric("pipeline.metric", metric, goal.directions)]
     if not assembly.data.val:
         raise UserError("A gate judges on validation data. Raise dataset.val_fraction.")
     return metric, sign, threshold
 
 
-def _require_a_bar(threshold: object, beats: str | None) -> None:
+def _require_a_criterion(threshold: object, beats: str | None) -> None:
     if threshold is None and beats is None:
         raise UserError(
             "This gate would pass anything. Set its threshold, or the alias that it beats."

@@ -1,4 +1,4 @@
-"""Continue a prompt with a language model."""
+"""`pipeline=generate`, which continues a prompt with a language model."""
 
 import time
 from typing import Annotated, ClassVar
@@ -53,15 +53,7 @@ class Generate:
             raise UserError("pipeline=generate runs on one device. Use parallel=single.")
         self._tags: dict[str, str] = {}
         if from_run:
-            stored, origin = (
-                fetch_weights(store, cache, from_run),
-                str(store.find(from_run)),
-            )
-            header = stored.header
-            if not header.tokenizer:
-                raise UserError(f"{origin} was not trained on text. Give a language model's run.")
-            self.network = make_network(header, experiment.train.precision)
-            self.weights = stored.weights(self.network)
+            header, origin = self._from_run(from_run, experiment, store, cache)
         else:
             header, origin = self._from_pretrained(experiment, store, cache)
         assert header.tokenizer and isinstance(header.preprocessing, Preprocessing)
@@ -85,22 +77,38 @@ class Generate:
             "sampling": self._sampling_text(),
         }
 
+    def _from_run(
+        self, from_run: str, experiment: Experiment, store: Store, cache: Cache
+    ) -> tuple[Header, str]:
+        """Sets the network and weights from a stored run. Returns their header and origin."""
+        stored = fetch_weights(store, cache, from_run)
+        origin = str(store.find(from_run))
+        if not stored.header.tokenizer:
+            raise UserError(f"{origin} was not trained on text. Give a language model's run.")
+        self.network = make_network(stored.header, experiment.train.precision)
+        self.weights = stored.weights(self.network)
+        return stored.header, origin
+
     def _from_pretrained(
         self, experiment: Experiment, store: Store, cache: Cache
     ) -> tuple[Header, str]:
-        if (given := fetch_pretrained(experiment.model, store, cache)) is None:
+        """Sets the network and weights from `model.pretrained`. Returns their header and origin."""
+        if (pretrained := fetch_pretrained(experiment.model, store, cache)) is None:
             raise UserError(
                 "pipeline=generate needs a language model. Add from_run=RUN, or model=gpt "
                 "model.pretrained=HuggingFaceTB/SmolLM2-135M."
             )
-        if (tokenizer := given.trained_with.tokenizer) is None:
+        if (tokenizer := pretrained.trained_with.tokenizer) is None:
             raise UserError(
-                f"model.pretrained={given.origin} has no tokenizer.json. Put it beside the weights."
+                f"model.pretrained={pretrained.origin} has no tokenizer.json. "
+                "Put it beside the weights."
             )
-        model = architecture.settled(experiment.model, given.config)
-        if given.config.get("_target_", model.target) != model.target:
-            raise UserError(f"{given.origin} is no {model.target}. Use from_run, or add model=gpt.")
-        shape = given.input_shape or (1,)  # a config.json gives the model its own context
+        model = architecture.settled(experiment.model, pretrained.config)
+        if pretrained.config.get("_target_", model.target) != model.target:
+            raise UserError(
+                f"{pretrained.origin} is no {model.target}. Use from_run, or add model=gpt."
+            )
+        shape = pretrained.input_shape or (1,)  # a config.json gives the model its own context
         header = Header(
             model=model,
             preprocessing=Preprocessing(shape, shape, kind="tokens", dtype="int32"),
@@ -111,10 +119,10 @@ class Generate:
         )
         self.network = make_network(header, experiment.train.precision)
         self.weights = self.network.shapes.filled(
-            given.fitted_to(self.network, model.target, set(), ())
+            pretrained.fitted_to(self.network, model.target, head=set(), output_names=())
         )
-        self._tags = {"pretrained.origin": given.origin, "pretrained.sha256": given.sha256}
-        return header, given.origin
+        self._tags = pretrained.tags
+        return header, pretrained.origin
 
     def _template_note(self, is_chat: bool) -> str:
         if is_chat:
@@ -143,18 +151,19 @@ class Generate:
             return token
 
         tokens = generated(decoder, self.tokenizer, self.prompt, self.count, self.sampling)
-        terminal.write(f"\n{(text := self.opening)}")
+        text = self.opening
+        terminal.write(f"\n{text}")
         try:
             for piece in as_text(self.tokenizer, self.prompt, map(timed, tokens)):
                 text += piece
                 terminal.write(piece)
         except TextError as error:
             raise RunFailed(f"The model {error}. Use train.precision=fp32.") from None
-        finally:  # also what came before an interrupt
+        finally:  # the text so far is logged even after an interrupt
             terminal.say()
             run.text(_FILE, text)
         results: dict[str, float] = {"generate/tokens": len(times)}
-        if len(times) > 1:  # from the first token on, which leaves out reading the prompt
+        if len(times) > 1:  # timed from the first token, to leave out reading the prompt
             results["generate/tokens_per_second"] = (len(times) - 1) / (times[-1] - times[0])
         run.metrics(results)
         return results

@@ -1,4 +1,4 @@
-"""An experiment's assembly, with the weights that `from_run` or `model.pretrained` names."""
+"""Fetches the weights that `from_run` or `model.pretrained` names, and assembles an experiment."""
 
 from functools import partial
 from pathlib import Path
@@ -21,27 +21,27 @@ def assemble(
     """Fetches any weights that the experiment starts from, and reads its data."""
     if from_run:
         return Assembly.load(experiment, fetch_weights(store, cache, from_run), cache=cache)
-    given = fetch_pretrained(experiment.model, store, cache)
-    return Assembly.load(experiment, pretrained=given, cache=cache)
+    weights = fetch_pretrained(experiment.model, store, cache)
+    return Assembly.load(experiment, pretrained=weights, cache=cache)
 
 
 def trained_tokens(experiment: Experiment, store: Store, cache: Cache) -> TrainedWith | None:
-    """A pretrained model's tokenizer, for a stage that reads a text without the model."""
+    """Returns a pretrained model's tokenizer, for a stage that reads text but builds no model."""
     if "trained_tokenizer" not in parameters(experiment.dataset, "dataset"):
         return None
-    given = fetch_pretrained(experiment.model, store, cache)
-    return TrainedWith(tokenizer=given.trained_with.tokenizer) if given else None
+    weights = fetch_pretrained(experiment.model, store, cache)
+    return TrainedWith(tokenizer=weights.trained_with.tokenizer) if weights else None
 
 
 def required(from_run: str | None) -> str:
-    """The run whose weights a stage cannot do without."""
+    """Returns `from_run`, and refuses None, for a stage that needs stored weights."""
     if from_run is None:
         raise UserError("This pipeline needs weights. Add from_run=RUN, or from_run=latest.")
     return from_run
 
 
 def fetch_weights(store: Store, cache: Cache, run: str) -> StoredWeights:
-    """A stored run's weights file."""
+    """Returns the contents of a stored run's weights file."""
     source = store.find_weights(run)
 
     def fetch() -> StoredWeights:
@@ -52,7 +52,7 @@ def fetch_weights(store: Store, cache: Cache, run: str) -> StoredWeights:
 
 
 def fetch_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretrained | None:
-    """The weights that `model.pretrained` names, if it is set."""
+    """Returns the weights that `model.pretrained` names, or None if it is unset."""
     source, accept = str(model.source), partial(architecture.settled, model)
 
     def fetch() -> Pretrained:

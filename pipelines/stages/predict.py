@@ -1,4 +1,4 @@
-"""Predict for new examples, with a stored run's model, task and preprocessing."""
+"""`pipeline=predict`, which predicts for new examples with a stored run's model and task."""
 
 import os
 import shutil
@@ -29,14 +29,14 @@ from ropeway.ranges import Probability
 
 _TABLE, _FOLDER = "predictions.csv", "predictions"
 _SHOWN_ROWS, _SHOWN_COLUMNS = 10, 9
-_MOST_COLUMNS = 64  # for one prediction in the table; a larger one gets an array file
+_MOST_COLUMNS = 64  # a prediction with more values goes to an array file, not the table
 
 
 class Predict:
     """The stage that writes a table with a row for each example, and any files beside it."""
 
     outputs: ClassVar = {"predictions": _TABLE}
-    reads_dataset = False  # of `experiment`, it takes only how files are read
+    reads_dataset = False  # it uses the dataset's settings only to read the input files
 
     def __init__(
         self,
@@ -83,19 +83,19 @@ class Predict:
         table: dict[str, list[Any]] = {
             "file" if names else "row": list(names or range(1, len(self.examples) + 1))
         }
-        own: dict[str, list[Any]] = {}
+        predicted: dict[str, list[Any]] = {}
         for name, values in self._columns(folder):
-            own.setdefault(name, []).extend(values)
-        columns = numbered_apart([*table, *own, *self._ids])
-        rows = list(zip(*table.values(), *own.values(), *self._ids.values(), strict=True))
+            predicted.setdefault(name, []).extend(values)
+        columns = numbered_apart([*table, *predicted, *self._ids])
+        rows = list(zip(*table.values(), *predicted.values(), *self._ids.values(), strict=True))
         with run.artifact(_TABLE) as file:
             file.write_text(as_csv(columns, rows), encoding="utf-8", errors="replace")
         if folder.exists():
             with run.artifact(_FOLDER):
                 shutil.copyfile(file, folder / _TABLE)
         if self.output:
-            run.tags({"reusable": "false"})  # as that file may change or go
-            file, folder = _copied(file, folder, self.output)
+            run.tags({"reusable": "false"})  # the copy may be changed or deleted later
+            file, folder = _copy_to_output(file, folder, self.output)
         terminal.say()
         shown = [row[:_SHOWN_COLUMNS] for row in rows[:_SHOWN_ROWS]]
         terminal.show_table(columns[:_SHOWN_COLUMNS], shown)
@@ -108,15 +108,18 @@ class Predict:
         return {}
 
     def _columns(self, folder: Path) -> Iterator[tuple[str, list[Any]]]:
-        """Each column's cells, for a few examples at a time."""
+        """Yields each column's name and cells, a few examples at a time.
+
+        A prediction with too many values for the table is written to an .npy file in `folder`.
+        """
         count, start = len(self.examples), 0
         files = [str(self._root / name) for name in self.examples.examples.names or ()]
         names = files or [f"row_{number}" for number in range(1, count + 1)]
         arrays: dict[str, np.ndarray] = {}
         for predictions in self.predictor.stream(self.weights, self.examples):
             rows = slice(start, start + len(next(iter(predictions.values()))))
-            for name, given in self.task.tabulate(predictions, names[rows], folder).items():
-                values = np.asarray(given)
+            for name, column in self.task.tabulate(predictions, names[rows], folder).items():
+                values = np.asarray(column)
                 if values[0].size <= _MOST_COLUMNS:
                     yield from _cells(name, values).items()
                     continue
@@ -129,7 +132,7 @@ class Predict:
 
 
 def with_threshold(header: Header, threshold: float | None) -> Header:
-    """Returns the header with a threshold in the place of any chosen on validation data."""
+    """Returns the header with this threshold, which replaces any chosen on validation data."""
     if threshold is None:
         return header
     if "threshold" not in parameters(header.task, "task"):
@@ -139,7 +142,8 @@ def with_threshold(header: Header, threshold: float | None) -> Header:
 
 
 def _cells(name: str, values: np.ndarray) -> Mapping[str, list[Any]]:
-    if values.dtype == np.float32:  # with no more digits than it has
+    """Returns a prediction [examples, ...] as one column for each of its values."""
+    if values.dtype == np.float32:  # keeps float64 from adding spurious digits
         values = values.astype(str).astype(float)
     columns = values.reshape(len(values), -1).T.tolist()
     if len(columns) == 1:
@@ -148,12 +152,15 @@ def _cells(name: str, values: np.ndarray) -> Mapping[str, list[Any]]:
 
 
 def _is_taken(path: Path) -> bool:
-    """Whether it is a folder with other files than earlier predictions."""
+    """Returns whether the path is a folder that holds files, and no earlier predictions."""
     return path.is_dir() and any(path.iterdir()) and not (path / _TABLE).exists()
 
 
-def _copied(table: Path, folder: Path, output: Path) -> tuple[Path, Path]:
-    """Files go into a folder that is named as `output` without its suffix."""
+def _copy_to_output(table: Path, folder: Path, output: Path) -> tuple[Path, Path]:
+    """Copies the table and any files to `output`, and returns the new table and folder.
+
+    Unless `output` is a folder, the files go into a folder named as `output` without its suffix.
+    """
     destination = output if output.is_dir() else output.with_suffix("")
     if folder.exists():
         if _is_taken(destination) or destination.is_file():

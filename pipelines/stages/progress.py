@@ -1,4 +1,4 @@
-"""The callback that shows training: a bar on a terminal, and plain lines in a log."""
+"""The callback that shows training's progress: a bar on a terminal, and plain lines in a log."""
 
 import datetime
 import math
@@ -14,19 +14,21 @@ from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Validated
 
-_LINES = 10  # in a log, plus one for each quiet spell
+_LINES = 10  # a log gets this many lines, and another whenever it has been quiet for too long
 _QUIET_SECONDS = 30
 _SHORT = {"accuracy": "acc"}  # so that the line fits a narrow terminal
 
 
 class _Status:
+    """The latest step, metrics and speed, as text for either display."""
+
     def __init__(self, batches: Batches, goal: Goal, first_step: int) -> None:
         self._batches, self._first_step, self._started = batches, first_step, time.monotonic()
         self.step, self._step_seconds = first_step, 0.0
         self._train: dict[str, float] = {}
         self._goal, self._validation = goal, ""
 
-    def note(self, event: Event) -> None:
+    def update(self, event: Event) -> None:
         self.step = event.step
         if isinstance(event, Advanced):
             self._step_seconds, self._train = event.seconds / event.steps, event.metrics
@@ -34,7 +36,7 @@ class _Status:
             monitor = self._goal.monitor
             self._validation = f"  val {_SHORT.get(monitor, monitor)} {event.metrics[monitor]:.3f}"
 
-    def place(self) -> str:
+    def epoch_text(self) -> str:
         epoch, epochs = (
             math.ceil(n / self._batches.steps_per_epoch)
             for n in (self.step, self._batches.total_steps)
@@ -58,7 +60,7 @@ class _Status:
 def show_progress(
     batches: Batches, goal: Goal, first_step: int
 ) -> AbstractContextManager[Callback]:
-    """Gives the callback, and ends the display when its block ends."""
+    """Returns a context manager that yields the callback, and closes the display on exit."""
     show = _bar if terminal.console().is_terminal else _lines
     return show(_Status(batches, goal, first_step), batches.total_steps)
 
@@ -71,15 +73,15 @@ def _bar(status: _Status, total: int) -> Iterator[Callback]:
         TextColumn("{task.fields[figures]}"),
     )
     with Progress(*columns, console=terminal.console(), refresh_per_second=4) as bar:
-        task = bar.add_task(status.place(), total=total, completed=status.step, figures="")
+        task = bar.add_task(status.epoch_text(), total=total, completed=status.step, figures="")
 
         def redraw(event: Event) -> None:
             if isinstance(event, Advanced | Validated):
-                status.note(event)
-                place, figures = status.place(), terminal.printable(status.figures())
-                bar.update(task, completed=status.step, description=place, figures=figures)
+                status.update(event)
+                epoch, figures = status.epoch_text(), terminal.printable(status.figures())
+                bar.update(task, completed=status.step, description=epoch, figures=figures)
 
-        with before_breakpoints(bar.stop):  # it would draw over the debugger's prompt
+        with before_breakpoints(bar.stop):  # the bar would draw over the debugger's prompt
             yield redraw
 
 
@@ -90,17 +92,19 @@ def _lines(status: _Status, total: int) -> Iterator[Callback]:
     def print_line() -> None:
         nonlocal shown_step, shown_at
         if status.step > shown_step:
-            terminal.say(f"{status.place()}  step {status.step:,}/{total:,}  {status.figures()}")
+            terminal.say(
+                f"{status.epoch_text()}  step {status.step:,}/{total:,}  {status.figures()}"
+            )
             shown_step, shown_at = status.step, time.monotonic()
 
     def print_when_due(event: Event) -> None:
-        # A line waits for the next chunk, so that it includes a validation of its own step.
+        # A line waits for the next chunk, so that it includes any validation of the same step.
         crossed = status.step * _LINES // total > shown_step * _LINES // total
         has_been_quiet = time.monotonic() - shown_at > _QUIET_SECONDS
         if isinstance(event, Advanced) and (crossed or has_been_quiet):
             print_line()
         if isinstance(event, Advanced | Validated):
-            status.note(event)
+            status.update(event)
 
     yield print_when_due
     print_line()

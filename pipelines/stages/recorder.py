@@ -8,11 +8,12 @@ from ropeway.pipelines.tracking.stored import PRUNED_TAG
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Logged, Validated
 
-_LONG_WAIT_SHARE, _LONG_WAIT_SECONDS = 0.1, 1.0  # both, before the user is told
+# The user is told when the wait for data exceeds both a fraction of the time and some seconds.
+_LONG_WAIT_FRACTION, _LONG_WAIT_SECONDS = 0.1, 1.0
 
 
 class Recorder:
-    """Logs the metrics of training and validation, and times the steps."""
+    """The callback that logs the metrics of training and validation, and times the steps."""
 
     def __init__(self, run: Run, batch_size: int, units: Mapping[str, int]) -> None:
         self._run, self._batch_size, self._units = run, batch_size, units
@@ -32,10 +33,11 @@ class Recorder:
                 self._run.metrics({f"val/{name}": x for name, x in metrics.items()}, step)
 
     def summary(self) -> dict[str, float]:
+        """Returns the `perf/` metrics of all steps so far."""
         if not self._steps:
             return {}
         speed = self._steps * self._batch_size / self._seconds
-        self._run.metrics({"perf/images_per_second": speed}, self._last_step)  # its older name
+        self._run.metrics({"perf/images_per_second": speed}, self._last_step)  # an alias
         return {
             "perf/examples_per_second": speed,
             **{f"perf/{name}_per_second": speed * count for name, count in self._units.items()},
@@ -44,8 +46,8 @@ class Recorder:
         }
 
     def remark_on_waiting(self) -> str:
-        """What to tell a user whose device has often been idle, or else nothing."""
-        if self._waited <= max(_LONG_WAIT_SHARE * self._seconds, _LONG_WAIT_SECONDS):
+        """Returns advice if the device has often waited for data, and otherwise an empty string."""
+        if self._waited <= max(_LONG_WAIT_FRACTION * self._seconds, _LONG_WAIT_SECONDS):
             return ""
         return (
             f"The device waited for data for {self._waited / self._seconds:.0%} of the training "
@@ -53,8 +55,8 @@ class Recorder:
         )
 
 
-def pruning(run: Run, monitor: str, batches: Batches, pruner: Pruner) -> Callback:
-    """Asks a search, after each validation but the last, whether to give this trial up."""
+def pruning_callback(run: Run, monitor: str, batches: Batches, pruner: Pruner) -> Callback:
+    """Returns a callback that asks `pruner` whether to stop after each validation but the last."""
     scores = run.history()[f"val/{monitor}"]
 
     def callback(event: Event) -> bool:

@@ -1,4 +1,4 @@
-"""Put a run's model into MLflow's registry, under an alias."""
+"""`pipeline=register`, which puts a run's model into MLflow's registry under an alias."""
 
 import hashlib
 from pathlib import Path

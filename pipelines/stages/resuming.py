@@ -1,4 +1,4 @@
-"""Finding the checkpoint that a run goes on from, and checking that it can."""
+"""Finds the checkpoint that a run resumes from, and checks that it can resume."""
 
 from contextlib import ExitStack
 
@@ -21,7 +21,10 @@ from ropeway.pipelines.weights.checkpoints import Checkpoint
 def checkpoint_to_resume(
     store: Store, run: StoredRun, like: TrainState, base: Base, data: Dataset, total_steps: int
 ) -> Checkpoint | None:
-    """Where a run goes on from. It is refused if its data has changed or it has no step left."""
+    """Returns the checkpoint to resume from, or None if there is none.
+
+    It refuses a run whose data has changed, or that has no steps left to take.
+    """
     _check_same_data(run, data)
     if (checkpoint := _newest_checkpoint(store, run, like, base)) is None:
         return None
@@ -59,7 +62,7 @@ def check_new_length(
 def _newest_checkpoint(
     store: Store, run: StoredRun, like: TrainState, base: Base
 ) -> Checkpoint | None:
-    """The newest whole one, or None if the run stopped before its first."""
+    """Returns the newest checkpoint that is complete and readable, or None if there is none."""
     for names in reversed(parts.grouped(store.artifact_names(run, checkpoints.FOLDER))):
         if not parts.is_complete(names):
             terminal.warn(

@@ -1,4 +1,4 @@
-"""When checkpoints are taken, and which process writes what."""
+"""Decides when checkpoints are taken, and which process writes what."""
 
 import time
 from collections.abc import Iterator
@@ -27,24 +27,25 @@ from ropeway.pipelines.weights.checkpoints import Checkpoint
 
 @dataclass(frozen=True)
 class Writer:
-    """Writes this process's checkpoints: whole ones, or its part of each if hosts share them."""
+    """Writes this process's checkpoints: whole ones, or its shards if the state spans hosts."""
 
     run: Run
     info: TargetInfo
     base: Base
-    attempt: str | None = None  # which the parts have in their names
+    attempt: str | None = None  # set if hosts write shards, and put in their files' names
 
     def copy(self, trainer: Trainer, progress: Progress) -> Checkpoint:
-        """What is to be written, on the host."""
+        """Returns a copy on the host of what this process must write."""
         progress = replace(progress, unlogged=list(progress.unlogged))
         if not self.attempt:
             return Checkpoint(trainer.read(), progress)
         state = state_in_place(trainer.program)._replace(gradients=None)
         if best := progress.best:
-            progress.best = replace(best, weights=self._own(best.weights))
-        return Checkpoint(self._own(state), progress)
+            progress.best = replace(best, weights=self._local_shards(best.weights))
+        return Checkpoint(self._local_shards(state), progress)
 
     def write(self, checkpoint: Checkpoint, keep: int) -> None:
+        """Writes a checkpoint to the run, which keeps only the newest `keep` checkpoints."""
         name = checkpoints.file_name(checkpoint.progress.step)
         if self.attempt:
             name = parts.part_name(name, self.attempt, self.info.own_replicas, self.info.replicas)
@@ -52,45 +53,52 @@ class Writer:
         with self.run.artifact(name, keep=keep) as file:
             save(file, checkpoint, self.run.journal.folder, self.base)
 
-    def _own(self, tree: Tree) -> Tree:
-        def own(x: Any) -> Piece | np.ndarray:
+    def _local_shards(self, tree: Tree) -> Tree:
+        """Returns the tree with this process's shards of each array, and without the base."""
+
+        def local(x: Any) -> Piece | np.ndarray:
             if isinstance(x, Resident):
                 return x.fetch_own()
-            lasting = x if isinstance(x, np.ndarray) else np.array(x)
-            return self.info.sharding.piece(lasting, self.info.own_replicas)
+            on_host = x if isinstance(x, np.ndarray) else np.array(x)
+            return self.info.sharding.piece(on_host, self.info.own_replicas)
 
-        return jax.tree.map(own, self.base.taken_from(tree))
+        return jax.tree.map(local, self.base.removed_from(tree))
 
 
 @contextmanager
 def writer_for(
     run: Run, tracking: TrackingConfig, trainer: Trainer, info: TargetInfo, base: Base
 ) -> Iterator[Writer | None]:
-    """Of a job's processes the first writes, unless each holds other shards."""
+    """Yields this process's writer, or None if it writes nothing.
+
+    Only a job's first process writes, unless the processes hold different shards.
+    """
     if not info.sharding or len(info.own_replicas) == info.replicas:
         yield Writer(run, info, base) if info.leads else None
         return
-    with shared_run(run, tracking, trainer.program.agree, leads=info.leads) as (own, attempt):
-        yield Writer(own, info, base, attempt)
+    with shared_run(run, tracking, trainer.program.agree, leads=info.leads) as (local, attempt):
+        yield Writer(local, info, base, attempt)
 
 
 class Saver:
-    """Copies the state between two chunks, and writes it while training goes on."""
+    """Copies the state between two chunks, and writes it in a thread while training goes on.
+
+    All of a job's processes decide together when to save.
+    """
 
     def __init__(
         self, writer: Writer | None, trainer: Trainer, progress: Progress, train: TrainConfig
     ) -> None:
-        """All of a job's processes decide together when."""
         self._writer, self._trainer, self._progress, self._train = writer, trainer, progress, train
         self._saved, self._saved_at = (progress.step, progress.validated), time.monotonic()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] = self._thread.submit(lambda: None)
         self._writing.result()
         if writer:
-            self._thread.submit(checkpoints.orbax)  # its import then overlaps with training
+            self._thread.submit(checkpoints.orbax)  # imports Orbax while training runs
 
     def save_if_due(self, signal_number: int) -> None:
-        """After a signal, it saves and then raises."""
+        """Saves if enough time or steps have passed. After a signal, it saves and then raises."""
         step, train = self._progress.step, self._train
         is_time = (
             self._writer is not None
@@ -104,11 +112,12 @@ class Saver:
         if signal_number or self._writing.done():
             self._writing.result()
         if signal_number:
-            # A launcher may kill a writer once another process exits.
+            # This is a barrier, as a launcher may kill a writer once another process exits.
             self._trainer.program.agree(0)
             raise Interrupted(signal_number, f"Step {step:,} is saved.")
 
     def save(self) -> None:
+        """Starts writing a checkpoint, unless nothing has changed since the last one."""
         progress = self._progress
         if (progress.step, progress.validated) == self._saved or not self._writer:
             return

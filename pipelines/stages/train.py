@@ -1,4 +1,4 @@
-"""Train, test the best weights, and keep them."""
+"""`pipeline=train`, which trains a model, and then tests and stores its best weights."""
 
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -20,7 +20,7 @@ from ropeway.pipelines.stages import finishing, reports
 from ropeway.pipelines.stages.divergence import with_nans_traced
 from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.progress import show_progress
-from ropeway.pipelines.stages.recorder import Recorder, pruning
+from ropeway.pipelines.stages.recorder import Recorder, pruning_callback
 from ropeway.pipelines.stages.reports.inputs import warn_of_giveaways, warn_of_the_splits
 from ropeway.pipelines.stages.resuming import check_new_length, checkpoint_to_resume
 from ropeway.pipelines.stages.saving import Saver, writer_for
@@ -62,7 +62,8 @@ class Train:
             setting = "train.patience" if train.patience else "schedule=plateau"
             raise UserError(f"{setting} needs validation data. Raise dataset.val_fraction.")
         for name, callback in callbacks.items():
-            (bind if is_partial(callback) else bind_fully)(callback, f"callbacks.{name}", run=None)
+            check_settings = bind if is_partial(callback) else bind_fully
+            check_settings(callback, f"callbacks.{name}", run=None)
         self.plan = reports.plan_of(assembly, target.info.replicas * train.accumulate)
         self.trainer, self.scorer = assembly.trainer(target), assembly.scorer(target)
         self._checkpoint = None
@@ -110,7 +111,7 @@ class Train:
 
     def _train_and_test(self, run: Run) -> dict[str, float]:
         assembly, trainer = self.assembly, self.trainer
-        if not self._callbacks:  # which might import it at the same time
+        if not self._callbacks:  # a user's callback might import Matplotlib at the same time
             in_thread(load_matplotlib)
         start, train = self._checkpoint, assembly.experiment.train
         trainer.start(start.state if start else trainer.step.initial_state(assembly.weights()))
@@ -121,7 +122,7 @@ class Train:
         ):
             try:
                 speeds = self._train(run, progress, saver)
-                return finishing.test_and_keep(run, assembly, self._target, progress, speeds)
+                return finishing.test_and_store(run, assembly, self._target, progress, speeds)
             except Diverged as error:
                 run.tags({"diverged_at": error.step})
                 raise
@@ -132,24 +133,23 @@ class Train:
         length = f"{batches.total_steps:,} steps ({epochs:.3g} epoch{'s' * (epochs != 1)})"
         plan = {"optimizer": f"lr {batches.lr:g}, batch {batches.batch_size}, {length}"}
         if traffic := self.trainer.program.traffic:
-            plan["each step"] = (
-                "{operators_per_step:,} operators; "
-                * ("operators_per_step" in traffic)
-                + "{host_bytes_per_step:,} bytes from the host; collectives: "
+            template = (
+                "{host_bytes_per_step:,} bytes from the host; collectives: "
                 "{collectives_per_step}, with {collective_bytes_per_step:,} bytes"
-            ).format_map(traffic)
+            )
+            if "operators_per_step" in traffic:
+                template = "{operators_per_step:,} operators; " + template
+            plan["each step"] = template.format_map(traffic)
         return plan | ({"resuming": f"after step {self._first_step:,}"} if is_resumed else {})
 
     def _train(self, run: Run, progress: loop.Progress, saver: Saver) -> dict[str, float]:
-        """Runs the loop to its end, and returns how fast it was."""
+        """Runs the loop to its end, and returns the metrics of its speed."""
         batches, train = self.batches, self.assembly.experiment.train
-        goal, recorder = (
-            self.assembly.goal,
-            Recorder(run, batches.batch_size, self.assembly.task.units),
-        )
-        own = [instantiate(x, f"callbacks.{name}", run=run) for name, x in self._callbacks.items()]
-        # A callback may stop at any logged step, so no chunk may run past one.
-        pauses = train.checkpoint_every, train.log_every if own else None
+        goal = self.assembly.goal
+        recorder = Recorder(run, batches.batch_size, self.assembly.task.units)
+        custom = [instantiate(x, f"callbacks.{k}", run=run) for k, x in self._callbacks.items()]
+        # A user's callback may stop training at any logged step, so chunks must end at those steps.
+        pauses = train.checkpoint_every, train.log_every if custom else None
         traces_nans = self.assembly.experiment.debug.nans
         events = loop.train(
             self.trainer,
@@ -162,9 +162,9 @@ class Train:
         if traces_nans:
             events = with_nans_traced(events, self.trainer, batches, self.assembly.data.val)
         with show_progress(batches, goal, progress.step) as display, deferred() as deferral:
-            callbacks: list[Callback] = [recorder, display, partial(self._preview, run), *own]
+            callbacks: list[Callback] = [recorder, display, partial(self._preview, run), *custom]
             if self._pruner:
-                callbacks.append(pruning(run, goal.monitor, batches, self._pruner))
+                callbacks.append(pruning_callback(run, goal.monitor, batches, self._pruner))
             for event in events:
                 for callback in callbacks:
                     asks_to_stop = callback(event) == True  # noqa: E712 (NumPy has its own True)
@@ -186,11 +186,9 @@ class Train:
             assembly.task.preview(run, event.step, assembly.data.val, model)
 
     def _validation(self) -> loop.Validation | None:
-        train, goal, split = (
-            self.assembly.experiment.train,
-            self.assembly.goal,
-            self.assembly.data.val,
-        )
+        """Returns how and when the loop validates, or None without a validation split."""
+        train = self.assembly.experiment.train
+        goal, split = self.assembly.goal, self.assembly.data.val
 
         def score(weights: Weights) -> dict[str, float]:
             if goal.monitor not in (scores := self.scorer(weights, split)):

@@ -18,14 +18,17 @@ _DOWN, _UP = "adapter_down", "adapter_up"  # [inputs, rank] and [rank, outputs]
 
 
 def is_adapter(name: str) -> bool:
-    """Returns whether a parameter's path is an adapter's."""
+    """Returns whether a parameter's path names one of an adapter's two matrices."""
     return name.rpartition(".")[2] in (_DOWN, _UP)
 
 
 def add_adapters(
     model: nnx.Module, rank: int, scale: float, patterns: Sequence[str], key: jax.Array
 ) -> None:
-    """Gives each linear layer that a pattern fits an adapter, which at first changes nothing."""
+    """Adds an adapter to each linear layer that matches a pattern.
+
+    The up-projection starts at zero, so the model's outputs are unchanged at first.
+    """
     linear: dict[str, Any] = {
         ".".join(map(str, (*path, "kernel"))): layer
         for path, layer in nnx.iter_modules(model)
@@ -35,18 +38,18 @@ def add_adapters(
         raise UserError("model.lora.rank needs linear layers, and the model has none. Unset it.")
     chosen = {x for pattern in patterns for x in matching_names(pattern, [*linear], "lora.layers")}
     layers = [layer for name, layer in linear.items() if name in chosen]
-    shapes = list(map(_as_matrices, layers))
+    shapes = list(map(_matrix_shape, layers))
     sizes = [math.prod(shape[:-1]) * rank for shape in shapes]
-    # One draw for all, as each draw takes a while to compile.
+    # All layers share one random draw, as each draw takes a while to compile.
     noise = jnp.split(jax.random.uniform(key, [sum(sizes)], minval=-1), np.cumsum(sizes)[:-1])
-    for layer, (*stack, inputs, outputs), own in zip(layers, shapes, noise, strict=True):
-        setattr(layer, _DOWN, nnx.Param(own.reshape(*stack, inputs, rank) / math.sqrt(inputs)))
+    for layer, (*stack, inputs, outputs), values in zip(layers, shapes, noise, strict=True):
+        setattr(layer, _DOWN, nnx.Param(values.reshape(*stack, inputs, rank) / math.sqrt(inputs)))
         setattr(layer, _UP, nnx.Param(jnp.zeros((*stack, rank, outputs))))
         object.__setattr__(layer, "__class__", _with_adapter(layer.__class__, scale))
 
 
 def merged(arrays: Arrays, scale: float) -> Arrays:
-    """Returns the arrays of the same model without adapters, each added to its layer's kernel."""
+    """Returns the arrays of the same model without adapters, by adding each to its kernel."""
     plain = {name: x for name, x in arrays.items() if not is_adapter(name)}
     for layer in (name.removesuffix(_DOWN) for name in arrays if name.endswith(_DOWN)):
         kernel, change = plain[f"{layer}kernel"], arrays[layer + _DOWN] @ arrays[layer + _UP]
@@ -55,19 +58,24 @@ def merged(arrays: Arrays, scale: float) -> Arrays:
 
 
 def _is_linear(layer: Any) -> bool:
-    """A subclass with its own call may do anything to the product, and so could not be merged."""
+    """Returns whether a layer is a plain linear one, into which an adapter can be merged.
+
+    A subclass with its values `__call__` may do anything to the product, so it does not count.
+    """
     is_plain = type(layer).__call__ in (nnx.Linear.__call__, nnx.LinearGeneral.__call__)
     return is_plain and not getattr(layer, "batch_axis", None)
 
 
-def _as_matrices(layer: Any) -> tuple[int, ...]:
-    """A kernel's shape as [*stack, inputs, outputs]. Layers under `nnx.scan` are stacked."""
+def _matrix_shape(layer: Any) -> tuple[int, ...]:
+    """Returns a kernel's shape as [*stack, inputs, outputs]. `nnx.scan` stacks its layers."""
     sides = [np.atleast_1d(x) for x in (layer.in_features, layer.out_features)]
     return *layer.kernel.shape[: -sum(map(len, sides))], *(int(x.prod()) for x in sides)
 
 
 @functools.cache
 def _with_adapter(kind: Any, scale: float) -> type:
+    """Returns a subclass of a linear layer's class, whose call adds the adapter's output."""
+
     def call(self: Any, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
         y = kind.__call__(self, x, *args, **kwargs)
         axes = sorted(axis % x.ndim for axis in getattr(self, "axis", (-1,)))

@@ -1,4 +1,4 @@
-"""The weights under a model's adapters. They never change, so a run stores them only once."""
+"""The frozen weights under a model's adapters, which a run stores only once."""
 
 import hashlib
 from collections.abc import Collection
@@ -13,27 +13,28 @@ from ropeway.pipelines.training.state import Weights
 
 @dataclass(frozen=True, eq=False)
 class Base:
-    """Frozen weights, which checkpoints and the weights file name by their hash."""
+    """The frozen weights under adapters. Checkpoints and the weights file hold only their hash."""
 
     weights: Weights
 
     @classmethod
     def among(cls, weights: Weights, names: Collection[str]) -> "Base":
-        return cls(Weights(*({k: x for k, x in own.items() if k in names} for own in weights)))
+        """Returns the base that consists of the named arrays of `weights`."""
+        return cls(Weights(*({k: x for k, x in group.items() if k in names} for group in weights)))
 
     @cached_property
     def sha256(self) -> str:
         return sha256(self.weights)
 
-    def taken_from(self, tree: Tree) -> Tree:
-        """The tree, with these arrays left out of each `Weights` in it."""
-        return self._in_each(tree, lambda own, base: {k: own[k] for k in own if k not in base})
+    def removed_from(self, tree: Tree) -> Tree:
+        """Returns the tree with the base's arrays removed from each `Weights` in it."""
+        return self._map_weights(tree, lambda own, base: {k: own[k] for k in own if k not in base})
 
     def added_to(self, tree: Tree) -> Tree:
-        """The inverse of `taken_from`."""
-        return self._in_each(tree, lambda own, base: own | base)
+        """Returns the tree with the base's arrays added to each `Weights` in it."""
+        return self._map_weights(tree, lambda own, base: own | base)
 
-    def _in_each(self, tree: Tree, change: Tree) -> Tree:
+    def _map_weights(self, tree: Tree, change: Tree) -> Tree:
         def is_weights(x: Tree) -> bool:
             return isinstance(x, Weights)
 
@@ -43,7 +44,7 @@ class Base:
         return jax.tree.map(changed, tree, is_leaf=is_weights)
 
 
-NO_BASE = Base(Weights({}, {}))  # of a model without adapters
+NO_BASE = Base(Weights({}, {}))  # the base of a model without adapters
 
 
 def sha256(weights: Weights) -> str:

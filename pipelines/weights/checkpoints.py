@@ -1,9 +1,11 @@
-"""All that training needs to go on, as one file: an Orbax checkpoint in a zip archive.
+"""Checkpoints: all that training needs to resume, as an Orbax checkpoint in a zip archive.
 
-The archive makes it one atomic write and one upload, with a checksum for every part. Its arrays
-are plain NumPy ones by name, so no device, device count or sharding is part of the format.
-Where hosts hold different shards, the first writes such a file with its pieces of the arrays, and
-each of the others an archive of safetensors files with its own.
+The archive is one atomic write and one upload, with a checksum for every file in it. The arrays are
+plain NumPy arrays stored by name, so the format does not depend on the device, the device count or
+the sharding.
+
+If hosts hold different shards, the first host writes such an archive with its pieces of the arrays.
+Each other host writes its own pieces as an archive of safetensors files.
 """
 
 import logging
@@ -38,23 +40,23 @@ FOLDER = "checkpoints"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A run between two steps."""
+    """A run's state and progress between two steps."""
 
     state: TrainState
     progress: Progress
 
 
 class Damaged(Exception):
-    """A checkpoint cannot be read whole."""
+    """The error for a checkpoint that cannot be read completely."""
 
 
 def file_name(step: int) -> str:
-    """The artifact that holds a step's checkpoint."""
+    """Returns the name of the artifact that holds a step's checkpoint."""
     return f"{FOLDER}/step_{step:010}.zip"
 
 
 def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE) -> None:
-    """Writes the file whole or not at all. `scratch` is a folder on the same file system."""
+    """Writes a checkpoint atomically. `scratch` is a folder on the same file system as `file`."""
     ocp, progress = orbax(), checkpoint.progress
     best = progress.best
     arrays = _arrays(checkpoint, base)
@@ -64,23 +66,26 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
     facts["axes"] = {name: x.axis for name, x in pieces.items()}
     arrays |= {name: x.values for name, x in pieces.items()}
     arrays = jax.tree.map(np.asarray, arrays)  # Orbax would give scalars back as Python numbers
-    with _archive(file, scratch) as (archive, beside):
-        folder = beside / "orbax"
-        parts = ocp.args.Composite(
+    with _archive(file, scratch) as (archive, workspace):
+        folder = workspace / "orbax"
+        items = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(arrays), position=ocp.args.JsonSave(facts)
         )
         try:
-            _checkpointer().save(folder, parts)
+            _checkpointer().save(folder, items)
         except ValueError as error:  # how TensorStore reports a failed write
             if code := next((x for x in DISK_FULL if os.strerror(x) in str(error)), None):
                 raise OSError(code, os.strerror(code)) from error
             raise
-        for part in sorted(folder.rglob("*")):
-            archive.write(part, part.relative_to(folder))
+        for path in sorted(folder.rglob("*")):
+            archive.write(path, path.relative_to(folder))
 
 
 def save_shards(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE) -> None:
-    """Writes the pieces of a host other than the first, on which Orbax skips NumPy's arrays."""
+    """Writes the pieces that a host other than the first holds.
+
+    It uses safetensors, because Orbax writes NumPy arrays only on the first host.
+    """
     with _archive(file, scratch) as (archive, _):
         for number, (name, x) in enumerate(_arrays(checkpoint, base).items()):
             if isinstance(x, Piece):
@@ -89,17 +94,20 @@ def save_shards(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = 
 
 
 def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Checkpoint:
-    """Reads a checkpoint, or its parts in order. Its arrays must be named and shaped as `like`."""
+    """Reads a checkpoint from its file, or from each host's file in the order of their shards.
+
+    The arrays must have the same names and shapes as those of `like`.
+    """
     arrays, facts = _read(file := files[0])
-    parts = [arrays, *map(_read_shards, files[1:])]
+    by_host = [arrays, *map(_read_shards, files[1:])]
     for name, axis in facts.pop("axes", {}).items():
-        arrays[name] = np.concatenate([own.pop(name) for own in parts], axis)
-    if (then := facts.pop("base", NO_BASE.sha256)) != base.sha256:
+        arrays[name] = np.concatenate([pieces.pop(name) for pieces in by_host], axis)
+    if (saved := facts.pop("base", NO_BASE.sha256)) != base.sha256:
         raise UserError(
-            f"The adapters in {file.name} belong to base weights with the hash {then[:12]}, and "
+            f"The adapters in {file.name} belong to base weights with the hash {saved[:12]}, and "
             f"those of model.pretrained now have {base.sha256[:12]}. Put the original back."
         )
-    wanted = base.taken_from({"state": like, "best": facts["best"] and like.weights})
+    wanted = base.removed_from({"state": like, "best": facts["best"] and like.weights})
     shapes = {name: x.shape for name, x in _by_name(wanted).items()}
     found = {k: x.shape for k, x in arrays.items() if not k.startswith("state.gradients.")}
     if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
@@ -118,11 +126,11 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
 
 
 def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """One file's arrays by name, and its facts."""
+    """Returns one archive's arrays by name, and the JSON values stored beside them."""
     ocp = orbax()
-    parts = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), position=ocp.args.JsonRestore())
+    items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), position=ocp.args.JsonRestore())
     with _unpacked(file) as folder:
-        stored = _checkpointer().restore(folder, parts)
+        stored = _checkpointer().restore(folder, items)
     facts = {"validated": stored.position["step"]} | dict(stored.position)
     if facts.pop("format") > FORMAT:
         raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
@@ -136,7 +144,7 @@ def _read_shards(file: Path) -> dict[str, Any]:
 
 @contextmanager
 def _archive(file: Path, scratch: Path) -> Iterator[tuple[zipfile.ZipFile, Path]]:
-    """An archive that becomes the file once it is on the disk, and a folder to work in."""
+    """Yields an archive and a scratch folder. Once synced to disk, the archive replaces `file`."""
     with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
         draft = Path(name).resolve() / "draft.zip"
         with draft.open("wb") as stream:
@@ -149,7 +157,7 @@ def _archive(file: Path, scratch: Path) -> Iterator[tuple[zipfile.ZipFile, Path]
 
 @contextmanager
 def _unpacked(file: Path) -> Iterator[Path]:
-    """A folder with the archive's files. An error while they are read means damage."""
+    """Yields a folder with the archive's files. An error inside the block becomes `Damaged`."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -166,7 +174,7 @@ def _unpacked(file: Path) -> Iterator[Path]:
 
 def _arrays(checkpoint: Checkpoint, base: Base) -> dict[str, Any]:
     best = checkpoint.progress.best
-    return _by_name(base.taken_from({"state": checkpoint.state, "best": best and best.weights}))
+    return _by_name(base.removed_from({"state": checkpoint.state, "best": best and best.weights}))
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:
@@ -175,9 +183,9 @@ def _by_name(tree: Tree) -> dict[str, Any]:
 
 
 def _checkpointer() -> Any:
-    """For this process alone. By default, Orbax would wait for a job's other hosts."""
-    ocp, own = orbax(), jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    """Returns a checkpointer for this process alone, as Orbax's default waits for all hosts."""
+    ocp, process = orbax(), jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
     registry = ocp.handlers.create_default_handler_registry(
         arrays=ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
         position=ocp.JsonCheckpointHandler(multiprocessing_options=alone),

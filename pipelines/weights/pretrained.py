@@ -1,4 +1,4 @@
-"""Weights to start from: files of PyTorch's or of Ropeway's, and how they fit a network."""
+"""Reads pretrained weights, in PyTorch's layout or Ropeway's, and fits them to a network."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -23,14 +23,14 @@ from ropeway.pipelines.weights.weights_file import StoredWeights
 from ropeway.ranges import Count, InputKind, Positive
 
 HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"
-_INDEX_FILE = f"{HUB_FILE}.index.json"  # which lists the files of a large model
+_INDEX_FILE = f"{HUB_FILE}.index.json"  # lists the files of a large model
 _KEY = "model.pretrained"
 
 Accept = Callable[[dict[str, Any]], object]  # may refuse a config.json, before any weights are read
 
 
-class _Card(BaseModel):
-    """What timm's config.json says of the inputs. The defaults are ImageNet's usual ones."""
+class _TimmInputs(BaseModel):
+    """What timm's config.json says about the inputs. The defaults are those for ImageNet."""
 
     input_size: tuple[Count, Count, Count] = (3, 224, 224)
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -39,7 +39,7 @@ class _Card(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
-    """Weights of another training, with the preprocessing that they expect."""
+    """Weights from an earlier training, with the preprocessing that they expect."""
 
     origin: str
     sha256: str
@@ -48,7 +48,7 @@ class Pretrained:
     input_shape: tuple[int, ...] = ()
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    output_names: tuple[str, ...] | None = None  # PyTorch's files have none, and another layout
+    output_names: tuple[str, ...] | None = None  # None marks a file in PyTorch's layout
     note: str = ""
     kind: InputKind | None = "image"
     trained_with: TrainedWith = field(default_factory=TrainedWith)
@@ -58,16 +58,22 @@ class Pretrained:
         return sum(x.nbytes for x in self.arrays.values())
 
     @property
+    def tags(self) -> dict[str, str]:
+        """The tags of a run that starts from these weights."""
+        return {"pretrained.origin": self.origin, "pretrained.sha256": self.sha256}
+
+    @property
     def channels(self) -> int | None:
+        """The number of channels that the weights expect, or None if they do not read images."""
         return self.input_shape[2] if len(self.input_shape) == 3 and self.kind == "image" else None
 
     def reading(self, dataset: DatasetConfig) -> DatasetConfig:
-        """With these weights' preprocessing, where the user has set none."""
+        """Returns the dataset's settings, with these weights' preprocessing for any left unset."""
         is_image = self.kind == "image" and len(self.input_shape) in (2, 3)
         size = self.input_shape[:2] if is_image else None
-        brought = {"image_size": size, "mean": self.mean, "std": self.std}
+        expected = {"image_size": size, "mean": self.mean, "std": self.std}
         if self.kind != "image":
-            brought["input_kind"] = self.kind  # type: ignore[assignment]
+            expected["input_kind"] = self.kind  # type: ignore[assignment]
         lacks_tokenizer = not self.trained_with.tokenizer
         if lacks_tokenizer and dataset.options.get("tokenizer", "") in (None, "characters"):
             raise UserError(
@@ -75,13 +81,16 @@ class Pretrained:
                 "Set dataset.tokenizer to the one that it was trained with."
             )
         return dataset.model_copy(
-            update={key: x for key, x in brought.items() if getattr(dataset, key) is None}
+            update={key: x for key, x in expected.items() if getattr(dataset, key) is None}
         )
 
     def fitted_to(
         self, network: Network, model: str, head: set[str], output_names: tuple[str, ...]
     ) -> Arrays:
-        """By the network's names, and without the `head` if that was made for other outputs."""
+        """Returns the arrays under the network's names, and refuses any that do not fit.
+
+        The arrays named in `head` are left out if they were trained for other outputs.
+        """
         wanted = network.shapes.arrays
         found = from_torch(self.arrays, network) if self.output_names is None else self.arrays
         has_same_outputs = self.output_names in (None, output_names) and all(
@@ -98,12 +107,12 @@ class Pretrained:
         return {name: found[name].astype(like.dtype, copy=False) for name, like in wanted.items()}
 
 
-def _any(_config: dict[str, Any]) -> None:
-    """Accepts every config."""
+def _accept_any(_config: dict[str, Any]) -> None:
+    """Accepts every config.json."""
 
 
-def from_hub(name: str, accept: Accept = _any) -> Pretrained:
-    """The weights of a model on the Hugging Face hub, downloaded once."""
+def from_hub(name: str, accept: Accept = _accept_any) -> Pretrained:
+    """Returns the weights of a model on the Hugging Face hub, which are downloaded only once."""
     folder = hub.download(_KEY, name, [_INDEX_FILE, CONFIG_FILE, *tokenizer_files.FILES])
     accept(hub.read_json(folder / CONFIG_FILE))
     hub.download(_KEY, name, [file.name for file in _files_in(folder)], revision=folder.name)
@@ -111,9 +120,12 @@ def from_hub(name: str, accept: Accept = _any) -> Pretrained:
 
 
 def from_file(
-    path: Path, origin: str, accept: Accept = _any, base_file: weights_file.BaseFile | None = None
+    path: Path,
+    origin: str,
+    accept: Accept = _accept_any,
+    base_file: weights_file.BaseFile | None = None,
 ) -> Pretrained:
-    """The weights in a safetensors file, or in a folder that holds one or several."""
+    """Returns the weights in a safetensors file, or in a folder with one or more such files."""
     folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
     with _readable(files[0], origin), safetensors.safe_open(files[0], "numpy") as stored:
         is_ours = weights_file.HEADER_KEY in (stored.metadata() or {})
@@ -127,40 +139,40 @@ def from_file(
             arrays |= weights_file.read_widened(file)
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
-    given = Pretrained(origin, sha256, arrays, config)
+    pretrained = Pretrained(origin, sha256, arrays, config)
     if config.get("model_type") == "llama":
         file = folder / tokenizer_files.DEFINITION
         tokenizer = tokenizer_files.read(file) if file.exists() else None
-        return replace(given, kind="tokens", trained_with=TrainedWith(tokenizer=tokenizer))
-    card = _card(config, folder / CONFIG_FILE)
-    note = "" if card else "with no config.json of timm's, inputs are as for ImageNet"
-    card = card or _Card()
-    shape = (*card.input_size[1:], card.input_size[0])
-    return replace(given, input_shape=shape, mean=card.mean, std=card.std, note=note)
+        return replace(pretrained, kind="tokens", trained_with=TrainedWith(tokenizer=tokenizer))
+    timm = _timm_inputs(config, folder / CONFIG_FILE)
+    note = "" if timm else "with no config.json of timm's, inputs are as for ImageNet"
+    timm = timm or _TimmInputs()
+    shape = (*timm.input_size[1:], timm.input_size[0])
+    return replace(pretrained, input_shape=shape, mean=timm.mean, std=timm.std, note=note)
 
 
 def _from_stored(stored: StoredWeights, origin: str, sha256: str) -> Pretrained:
-    """The weights of one of Ropeway's runs, with any adapters merged in."""
-    ours = stored.merged()
-    header, like = ours.header, ours.header.preprocessing
-    given = Pretrained(
+    """Returns the weights of a Ropeway run, with any adapters merged in."""
+    merged = stored.merged()
+    header, like = merged.header, merged.header.preprocessing
+    pretrained = Pretrained(
         origin,
         sha256,
-        ours.arrays,
+        merged.arrays,
         header.model.model_dump(),
         output_names=header.output_names,
         kind=None if isinstance(like, dict) else like.kind,
-        trained_with=ours.trained_with,
+        trained_with=merged.trained_with,
     )
-    if header.table and header.table.is_identity:  # any numbers fit, as in an array
-        given = replace(
-            given, trained_with=TrainedWith(), note="its columns are matched by position"
+    if header.table and header.table.is_identity:  # a table of plain numbers acts as an array
+        pretrained = replace(
+            pretrained, trained_with=TrainedWith(), note="its columns are matched by position"
         )
     if isinstance(like, dict):
-        return given
+        return pretrained
     if like.kind == "tokens":
-        return replace(given, input_shape=like.input_shape)
-    return replace(given, input_shape=like.input_shape, mean=like.mean, std=like.std)
+        return replace(pretrained, input_shape=like.input_shape)
+    return replace(pretrained, input_shape=like.input_shape, mean=like.mean, std=like.std)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -178,7 +190,7 @@ def _files_in(folder: Path) -> list[Path]:
 @contextmanager
 def _readable(file: Path, origin: str) -> Iterator[None]:
     try:
-        file.open("rb").close()  # whose errors are plainer than the library's
+        file.open("rb").close()  # Python's errors are clearer than those of safetensors
         yield
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or "it is not a whole safetensors file"
@@ -193,9 +205,11 @@ def _sha256(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _card(config: dict[str, Any], file: Path) -> _Card | None:
+def _timm_inputs(config: dict[str, Any], file: Path) -> _TimmInputs | None:
     try:
-        return _Card.model_validate(fields) if (fields := config.get("pretrained_cfg")) else None
+        return (
+            _TimmInputs.model_validate(fields) if (fields := config.get("pretrained_cfg")) else None
+        )
     except ValueError as error:
         raise UserError(
             f"{file} has no readable pretrained_cfg with input_size, mean and std. "

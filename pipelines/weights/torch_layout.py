@@ -1,7 +1,7 @@
-"""Arrays by PyTorch's names and in its layout, to and from a network's own.
+"""Converts arrays between a network's names and layout and those of PyTorch.
 
-A model says where its names differ with `torch_names`, and may rearrange a file's arrays first
-with `torch_arrays`.
+A model's `torch_names` method gives PyTorch's name for each layer whose name differs. Its
+`torch_arrays` method may rearrange a file's arrays first.
 """
 
 import numpy as np
@@ -19,20 +19,20 @@ _LEAVES = {
 
 
 def from_torch(arrays: Arrays, network: Network) -> Arrays:
-    """Returns them as the network has them. What it has no name for keeps its own."""
+    """Returns PyTorch's arrays in the network's names and layout. Unknown arrays are unchanged."""
     arrays = getattr(network.structure, "torch_arrays", dict)(arrays)
-    left = {name: x for name, x in arrays.items() if not name.endswith("num_batches_tracked")}
+    unmatched = {name: x for name, x in arrays.items() if not name.endswith("num_batches_tracked")}
     found = {}
-    for name, theirs in _names(network).items():
-        if theirs in left:
-            x = left.pop(theirs)
+    for name, torch_name in _names(network).items():
+        if torch_name in unmatched:
+            x = unmatched.pop(torch_name)
             # [outputs, inputs, *window] -> [*window, inputs, outputs]
             found[name] = np.moveaxis(x, (0, 1), (-1, -2)) if _is_kernel(name, x) else x
-    return left | found
+    return unmatched | found
 
 
 def to_torch(arrays: Arrays, network: Network) -> Arrays:
-    """The inverse of `from_torch`."""
+    """Returns a network's arrays in PyTorch's names and layout."""
     names = _names(network)
     return {
         names[name]: np.ascontiguousarray(
@@ -45,11 +45,11 @@ def to_torch(arrays: Arrays, network: Network) -> Arrays:
 def _names(network: Network) -> dict[str, str]:
     renamed: dict[str, str] = getattr(network.structure, "torch_names", dict)()
 
-    def theirs(name: str) -> str:
+    def torch_name(name: str) -> str:
         layer, _, leaf = name.rpartition(".")
         return renamed.get(name, f"{renamed.get(layer, layer)}.{_LEAVES.get(leaf, leaf)}")
 
-    return {name: theirs(name) for name in network.shapes.arrays}
+    return {name: torch_name(name) for name in network.shapes.arrays}
 
 
 def _is_kernel(name: str, x: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""A language model as a folder that Hugging Face `transformers` loads."""
+"""Writes a language model as a folder that Hugging Face `transformers` loads."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ropeway.pipelines.weights.torch_layout import to_torch
 
 
 def can_write(network: Network) -> bool:
-    """Returns whether the model says what it is in transformers."""
+    """Returns whether the model can describe itself to transformers."""
     return hasattr(network.structure, "transformers_config")
 
 

@@ -29,7 +29,7 @@ from ropeway.pipelines.weights import adapters
 from ropeway.pipelines.weights.base import NO_BASE, Base, sha256
 
 FILE_NAME = "weights.safetensors"
-BASE_FILE = "base.safetensors"  # of a model with adapters
+BASE_FILE = "base.safetensors"  # the frozen weights of a model with adapters
 # Format 1 had no task, as every model classified one array. 2 had no table, and 3 no adapters.
 FORMAT = 4
 HEADER_KEY = "ropeway"
@@ -38,7 +38,7 @@ BaseFile = Callable[[], AbstractContextManager[Path]]
 
 
 class Header(BaseModel):
-    """All that is needed to build the network and the task again, without the data."""
+    """All that is needed to rebuild the network and the task without the data."""
 
     format: int = FORMAT
     model: Component
@@ -48,7 +48,7 @@ class Header(BaseModel):
     label_names: tuple[str, ...] = ()
     task: Component = Component(**FIRST_RELEASE["task"])
     facts: Facts = {}  # what the task measured and calibrated
-    table: Encoding | None = None  # what makes the stored inputs from a table's columns
+    table: Encoding | None = None  # how a table's columns become the stored inputs
     lora: LoraConfig | None = None
     tokenizer: Tokenizer | None = Field(None, exclude=True)
 
@@ -63,11 +63,11 @@ class Header(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class StoredWeights:
-    """A weights file in memory."""
+    """The contents of a weights file, in memory."""
 
     header: Header
     arrays: dict[str, np.ndarray]
-    base_names: frozenset[str] = frozenset()  # of the arrays under its adapters
+    base_names: frozenset[str] = frozenset()  # the frozen arrays under any adapters
 
     @property
     def nbytes(self) -> int:
@@ -75,17 +75,19 @@ class StoredWeights:
 
     @property
     def trained_with(self) -> TrainedWith:
+        """What a reader needs in order to encode new data as the training data was."""
         header = self.header
         levels = getattr(header.preprocessing, "levels", None)
         return TrainedWith(header.table, levels, header.tokenizer)
 
     def merged(self) -> "StoredWeights":
-        """The same model without adapters."""
+        """Returns the same model with its adapters merged into the kernels."""
         if not (lora := self.header.lora):
             return self
         return StoredWeights(self.header.without_adapters, adapters.merged(self.arrays, lora.scale))
 
     def weights(self, network: Network) -> Weights:
+        """Returns the arrays as the network's weights, and refuses them if they do not fit."""
         require_fit(
             self.arrays,
             network.shapes.arrays,
@@ -95,7 +97,11 @@ class StoredWeights:
         return network.shapes.filled(self.arrays)
 
     def header_for(self, measured: Facts, fixed: Collection[str], output_size: int) -> Header:
-        """The header for data on which the task measured these facts. The stored ones prevail."""
+        """Returns the header to use with data on which the task has measured these facts.
+
+        The stored facts override the measured ones. Data is refused if it differs in its number of
+        outputs or in a fact that `fixed` names.
+        """
         header = self.header
         _require_same("number of outputs", output_size, header.output_size)
         for name in fixed:
@@ -103,7 +109,7 @@ class StoredWeights:
         return header.model_copy(update={"facts": measured | header.facts})
 
     def reading(self, dataset: DatasetConfig) -> DatasetConfig:
-        """The dataset's settings, changed so that its files are read as the training data was."""
+        """Returns the dataset's settings, changed to read files as the training data was read."""
         stored = self.header.preprocessing
         if isinstance(stored, dict):
             return dataset
@@ -118,18 +124,18 @@ class StoredWeights:
         )
 
     def check_data(self, data: Dataset) -> None:
-        """Refuse data that the network would misread."""
+        """Refuses data that the network would misread."""
         header, source, stored = self.header, data.source, self.header.preprocessing
         shapes = map_fields(lambda x: x.stored_shape, stored)
-        one = next(iter(fields_of(stored).values()))
+        first = next(iter(fields_of(stored).values()))
         comparisons: dict[str, tuple[object, object]] = {
             "kind of inputs": (_kind_of_inputs(source.table), _kind_of_inputs(header.table)),
             "example shape": (shapes_text(data.example_shape), shapes_text(shapes)),
-            "largest stored value": (f"{source.max_value:g}", f"{one.max_value:g}"),
+            "largest stored value": (f"{source.max_value:g}", f"{first.max_value:g}"),
             "class list": (source.class_names, header.class_names),
         }
-        if source.columns and one.columns and not (source.table and header.table):
-            comparisons["column order"] = source.columns, one.columns
+        if source.columns and first.columns and not (source.table and header.table):
+            comparisons["column order"] = source.columns, first.columns
         if source.label_names and header.label_names:
             comparisons["list of labels"] = source.label_names, header.label_names
         for what, pair in comparisons.items():
@@ -149,7 +155,7 @@ def _require_same(what: str, found: object, wanted: object) -> None:
 
 
 def as_stored(facts: Facts) -> Facts:
-    """A task's facts as they will be when a weights file gives them back."""
+    """Returns a task's facts as plain JSON values, as a weights file gives them back."""
     return json.loads(json.dumps(facts, default=lambda x: np.asarray(x).tolist()))
 
 
@@ -168,15 +174,15 @@ def require_fit(found: Arrays, wanted: Arrays, verdict: str, fix: str) -> None:
 
 
 def save(file: Path, header: Header, weights: Weights, base: Base = NO_BASE) -> None:
-    """Writes the weights with their header, but for any base, which `save_base` writes."""
+    """Writes the weights with their header. It leaves out the base, which `save_base` writes."""
     fields = redacted(header.model_dump(mode="json"))
-    # Not redacted: a vocabulary has tokens that look like parts of an address.
+    # The tokenizer is not redacted, as some tokens look like pieces of a URL with a password.
     fields |= {"tokenizer": header.tokenizer and asdict(header.tokenizer), "base": base.sha256}
-    _write(file, base.taken_from(weights).arrays, {HEADER_KEY: json.dumps(fields)})
+    _write(file, base.removed_from(weights).arrays, {HEADER_KEY: json.dumps(fields)})
 
 
 def save_base(file: Path, base: Base) -> None:
-    """Writes the weights under adapters, in bfloat16 where that keeps every bit."""
+    """Writes the frozen weights under adapters, each array in bfloat16 if that loses no bit."""
 
     def narrowed(x: np.ndarray) -> np.ndarray:
         is_narrow = x.dtype == np.float32 and not (x.view(np.uint32) & 0xFFFF).any()
@@ -187,14 +193,15 @@ def save_base(file: Path, base: Base) -> None:
 
 def _write(file: Path, arrays: Arrays, metadata: dict[str, str] | None) -> None:
     in_order = {name: np.asarray(x, order="C") for name, x in arrays.items()}
-    file.unlink(missing_ok=True)  # a served model may have a link to it
+    file.unlink(missing_ok=True)  # an existing file may be hard-linked into a served model
     file.write_bytes(safetensors.numpy.save(in_order, metadata))
 
 
 def load(file: Path, base_file: BaseFile | None = None) -> StoredWeights:
-    """Reads a weights file of this format or an earlier one.
+    """Reads a weights file of the current format or an earlier one.
 
-    For adapters, `base_file` gives their base's file, which by default lies beside theirs.
+    For a model with adapters, `base_file` provides the file with the frozen weights. By default
+    that file lies beside `file`.
     """
     try:
         with safetensors.safe_open(file, "numpy") as stored:
@@ -208,8 +215,9 @@ def load(file: Path, base_file: BaseFile | None = None) -> StoredWeights:
         is_flat = len(fields["preprocessing"]["stored_shape"]) == 1
         fields["preprocessing"]["kind"] = "features" if is_flat else "image"
         fields |= {"format": FORMAT, "output_size": len(fields["class_names"])}
-    tokenizer, base_sha256, base = fields.pop("tokenizer", None), fields.pop("base", None), {}
+    tokenizer, base_sha256 = fields.pop("tokenizer", None), fields.pop("base", None)
     header = Header(**restored(fields), tokenizer=tokenizer and Tokenizer(**tokenizer))
+    base = {}
     if header.lora:
         with base_file() if base_file else nullcontext(file.with_name(BASE_FILE)) as found:
             base = _base_arrays(found, base_sha256)
@@ -231,7 +239,7 @@ def _base_arrays(file: Path, expected: str) -> Arrays:
 def read_widened(file: Path) -> Arrays:
     """Returns a safetensors file's arrays, with those in half precision as float32.
 
-    Each is widened as it is read, so that a model is never in memory in both types.
+    Each array is converted as it is read, so that the model is never in memory in both types.
     """
 
     def widened(x: np.ndarray) -> np.ndarray:
@@ -242,5 +250,5 @@ def read_widened(file: Path) -> Arrays:
 
 
 def is_finite(weights: Weights) -> bool:
-    """Whether no weight is NaN or infinite."""
+    """Returns whether every weight is finite."""
     return all(np.isfinite(x).all() for x in weights.arrays.values())

@@ -1,4 +1,4 @@
-"""How fast is a device, beside the reference?"""
+"""`pipeline=benchmark`, which measures a device's speed beside the reference device's."""
 
 from ropeway.pipelines.stages.benchmark.stage import Benchmark
 

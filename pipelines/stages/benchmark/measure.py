@@ -1,4 +1,4 @@
-"""Timing one device with one number of threads, in a process of its own."""
+"""Times one device with one number of threads, in a process of its own."""
 
 import time
 from contextlib import closing
@@ -56,11 +56,12 @@ class Measurement:
 
     @property
     def figures(self) -> dict[str, float]:
+        """The speed, latency, compile time and memory, by metric name."""
         low, median, high, p95 = 1000 * np.percentile(self.latencies, [25, 50, 75, 95])
         speed = self.batch_size / float(self.latencies.mean())
         return {
             "examples_per_second": speed,
-            "images_per_second": speed,  # its older name
+            "images_per_second": speed,  # an alias
             "latency_median_ms": median,
             "latency_p95_ms": p95,
             "latency_iqr_ms": high - low,
@@ -71,16 +72,16 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Pair:
-    """The device's measurement beside the reference's."""
+    """One case's measurements on the device (`ours`) and on the reference (`theirs`)."""
 
-    threads: str  # their number, or "default"
+    threads: str  # the number of threads, or "default"
     ours: Measurement
     theirs: Measurement
     task: Task
 
     @cached_property
     def agreement(self) -> dict[str, float]:
-        """How far the two sides' predictions lie apart."""
+        """How closely the device's predictions match the reference's, by metric name."""
         ours, theirs = self.ours.predictions, self.theirs.predictions
         # Untrained weights may give every example one label, so the labels alone show little.
         floats = [name for name, x in theirs.items() if x.dtype.kind == "f"]
@@ -115,7 +116,7 @@ def measure(request: Request) -> list[Measurement]:
 
 
 def timed_program(assembly: Assembly, target: Target, mode: Mode) -> Trainer | Predictor:
-    """The program whose single steps are timed."""
+    """Returns the program whose single steps are timed."""
     if mode == "training":
         return assembly.trainer(target, max_steps=1)
     return assembly.inference(Predictor, target, max_steps=1)
@@ -143,7 +144,7 @@ def measure_on(target: Target, request: Request, assembly: Assembly) -> Measurem
         latency(step)
     latencies = np.array([latency(request.warmup + step) for step in range(request.steps)])
     peak_bytes = target.peak_memory()
-    if request.trace:  # apart from the timed steps, which the profiler would slow down
+    if request.trace:  # separately from the timed steps, which the profiler would slow down
         with jax.profiler.trace(request.trace / f"batch_{batches.batch_size}"):
             for step in range(min(request.steps, 5)):
                 latency(step)

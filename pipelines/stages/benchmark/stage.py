@@ -31,7 +31,7 @@ Counts = Annotated[Annotated[tuple[Count, ...], MinLen(1)] | None, OneOrMore]
 
 
 class Benchmark:
-    """Times single steps for each batch size and thread count, each side in its own process."""
+    """The stage that times single steps for each batch size and thread count."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Benchmark:
 
     def run(self, run: Run) -> dict[str, float]:
         reports.describe_inputs(run, self.assembly)
-        pairs = [pair for threads in self.threads for pair in self._measured(run, threads)]
+        pairs = [pair for threads in self.threads for pair in self._measure_both(run, threads)]
         for pair in pairs:
             metrics = {f"benchmark/threads_{pair.threads}/{k}": x for k, x in pair.metrics.items()}
             run.metrics(metrics, step=pair.ours.batch_size)
@@ -104,7 +104,7 @@ class Benchmark:
         shown = "examples_per_second", "ratio", *fastest.agreement
         return {f"benchmark/{name}": fastest.metrics[name] for name in shown}
 
-    def _measured(self, run: Run, threads: int | None) -> list[Pair]:
+    def _measure_both(self, run: Run, threads: int | None) -> list[Pair]:
         label = str(threads or "default")
         with run.artifact(f"trace/threads_{label}") if self.trace else nullcontext() as trace:
             ours = _in_a_fresh_process(replace(self.ours, trace=trace), threads)
@@ -113,7 +113,7 @@ class Benchmark:
 
 
 def _in_a_fresh_process(request: Request, threads: int | None) -> list[Measurement]:
-    """JAX fixes its threads once for each process, and peak memory is a process's too."""
+    """Measures in a new process, as JAX's thread count and the peak memory are per process."""
     request = replace(request, device=request.device.model_copy(update={"threads": threads}))
     with closing(Worker()) as worker:
         return worker.submit(measure, request).result()

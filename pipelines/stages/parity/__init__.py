@@ -1,4 +1,4 @@
-"""Does a device compute what the reference does? Asked of a model, and of single operators."""
+"""`pipeline=parity`, which checks a device against the reference, on a model and by operator."""
 
 from ropeway.pipelines.stages.parity.stage import Parity
 

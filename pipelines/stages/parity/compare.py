@@ -1,4 +1,7 @@
-"""Two observations of one step, compared quantity by quantity."""
+"""Compares what two devices computed in one step, quantity by quantity.
+
+Throughout, `ours` is the device under test and `theirs` is the reference.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +14,13 @@ from ropeway.pipelines.stages.parity.probe import Observation
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.training.state import Arrays, Weights
 
-# A gradient that is zero but for rounding, like that of a bias before batch norm, has no size of
-# its own. So none is measured against less than this many tolerances of the whole gradient.
+# Some gradients are zero but for rounding, like that of a bias before batch norm, so their relative
+# error means nothing. A gradient's norm therefore counts as at least this many tolerances times the
+# norm of all gradients.
 _GRADIENT_FLOOR = 10
-_LARGEST_FLOOR = 0.03  # also for a running mean that is zero, against all its layer's statistics
+# The cap on that fraction. It is also the floor for a statistic, such as a running mean of zero,
+# as a fraction of all the statistics of its layer.
+_LARGEST_FLOOR = 0.03
 SHALLOW_LAYERS, _MOST_WIDENING = 40, 3
 
 
@@ -24,7 +30,7 @@ class Difference:
 
     kind: str
     name: str
-    error: float  # relative, but for labels, where it is the share that differs
+    error: float  # a relative error, or for labels the fraction that differs
     tolerance: float
     step: int
 
@@ -34,10 +40,12 @@ class Difference:
 
 
 def usual_gradient_tolerance(tolerance: float, layers: int) -> float:
-    """Rounding by ε flips a share ε of a layer's ReLUs and maxima, which moves a gradient by √ε.
+    """Returns the default tolerance for gradients, given the tolerance ε for outputs.
 
-    The flips of all layers add up, so in fp32 a deep model gets up to three times that. Nothing
-    that a device computes has a say in it, or a fault could widen its own tolerance.
+    Rounding by ε flips a fraction ε of a layer's ReLUs and maxima, which moves a gradient by √ε.
+    The flips of all layers add up, so in fp32 a deep model gets up to three times that. The
+    tolerance depends on nothing that a device computes, or else a fault could widen its own
+    tolerance.
     """
     widening = min(math.sqrt(max(1, layers / SHALLOW_LAYERS)), _MOST_WIDENING)
     return max(math.sqrt(tolerance), widening * math.sqrt(min(tolerance, TOLERANCES["fp32"])))
@@ -51,9 +59,12 @@ def compare(
     tolerance: float,
     gradient_tolerance: float,
 ) -> list[Difference]:
-    """In the order of computation, so that the first mismatch lies nearest to its cause."""
+    """Returns the difference in each layer's output, each statistic, the loss and each gradient.
 
-    def of(
+    They are in the order of computation, so that the first mismatch lies nearest to its cause.
+    """
+
+    def difference(
         kind: str, name: str, found: np.ndarray, expected: np.ndarray, floor: float = 0
     ) -> Difference:
         allowed = gradient_tolerance if kind == "gradient" else tolerance
@@ -62,31 +73,33 @@ def compare(
     def layer_of(name: str) -> str:
         return name.rpartition(".")[0]
 
-    found = [of("output", name, *pair) for name, pair in _paired_outputs(ours, theirs).items()]
+    found = [
+        difference("output", name, *pair) for name, pair in _paired_outputs(ours, theirs).items()
+    ]
 
     statistics = theirs.state.weights.statistics
     for name, x in statistics.items():
         whole = sum(norm(y) for other, y in statistics.items() if layer_of(other) == layer_of(name))
-        found.append(
-            of("statistic", name, ours.state.weights.statistics[name], x, _LARGEST_FLOOR * whole)
-        )
+        our_value = ours.state.weights.statistics[name]
+        found.append(difference("statistic", name, our_value, x, _LARGEST_FLOOR * whole))
 
-    # Rounding does not shrink with a loss near 0.
-    found.append(of("loss", "", ours.loss, theirs.loss, floor=1))
+    # The rounding error does not shrink as the loss nears 0, so a loss below 1 counts as 1.
+    found.append(difference("loss", "", ours.loss, theirs.loss, floor=1))
     if ours.output is not None and theirs.output is not None:
         labels = task.disagreement(ours.output, theirs.output, tolerance)
         found += [] if labels is None else [Difference("labels", "", labels, 0.0, step)]
 
     order = {name: index for index, name in enumerate(theirs.activations)}
-    share = min(_GRADIENT_FLOOR * tolerance, _LARGEST_FLOOR)
-    floor = share * norm(np.array([norm(x) for x in theirs.gradients.values()]))
+    fraction = min(_GRADIENT_FLOOR * tolerance, _LARGEST_FLOOR)
+    floor = fraction * norm(np.array([norm(x) for x in theirs.gradients.values()]))
     for name in sorted(theirs.gradients, key=lambda name: -order.get(layer_of(name), -1)):
-        found.append(of("gradient", name, ours.gradients[name], theirs.gradients[name], floor))
+        our_value, x = ours.gradients[name], theirs.gradients[name]
+        found.append(difference("gradient", name, our_value, x, floor))
     return found
 
 
 def _paired_outputs(ours: Observation, theirs: Observation) -> dict[str, tuple[Any, Any]]:
-    """Each layer's output on both sides, unless their replicas' rows cannot be matched up."""
+    """Returns each layer's output on both sides, if their replicas' rows can be matched up."""
     pairs = {}
     for name, expected in theirs.activations.items():
         found = ours.activations[name]
@@ -99,15 +112,16 @@ def _paired_outputs(ours: Observation, theirs: Observation) -> dict[str, tuple[A
 
 
 def update_error(before: Arrays, found: Arrays, expected: Arrays) -> float:
-    """Of the optimizer's step alone, when both sides were given the same gradients."""
+    """Returns the relative error of the optimizer's update, given the same gradients."""
     ours, theirs = (
         np.concatenate([np.ravel(after[name] - x) for name, x in before.items()])
         for after in (found, expected)
     )
-    rounding = 1e-4 * norm(np.array([norm(x) for x in before.values()]))  # a tiny step drowns in it
+    # A tiny update is lost in the rounding of the parameters, so it is measured against this floor.
+    rounding = 1e-4 * norm(np.array([norm(x) for x in before.values()]))
     return relative_error(ours, theirs, rounding)
 
 
 def drift(ours: Weights, theirs: Weights) -> float:
-    """The largest difference between two weights."""
+    """Returns the largest absolute difference in any parameter."""
     return max(float(np.abs(ours.params[name] - x).max()) for name, x in theirs.params.items())

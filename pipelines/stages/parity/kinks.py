@@ -1,8 +1,9 @@
-"""Keeping the ReLUs that rounding flips out of a deep model's gradients.
+"""Keeps the ReLUs that rounding flips from affecting a deep model's gradients.
 
-Rounding grows from layer to layer, until so many inputs lie on the other side of a kink that the
-gradients of two sound devices differ by some percent. So on both sides, the gradient is faded to
-zero towards each kink. The values stay as they are, and each device still runs its own ReLU.
+Rounding grows from layer to layer, until so many inputs lie on the other side of a ReLU's kink that
+the gradients of two correct devices differ by a few percent. Both devices therefore fade the
+gradient to zero near each kink. The forward values are unchanged, and each device still runs its
+own ReLU.
 """
 
 from collections.abc import Callable
@@ -15,11 +16,11 @@ from ropeway.devices.jaxprs import Makers, as_call, is_call_of, rewritten
 from ropeway.devices.target import Rewrite
 
 _KINKS = (jax.nn.relu, (0,)), (jax.nn.relu6, (0, 6))
-_WIDTH = 0.01  # far above the rounding, and within it lie under 1% of normalised values
+_WIDTH = 0.01  # far wider than the rounding error, yet it holds under 1% of normalised values
 
 
 def with_faded_kinks(rewrite: Rewrite) -> Rewrite:
-    """Returns a rewrite that fades the gradients at the kinks, and then does the device's own."""
+    """Returns a rewrite that fades the gradients at the kinks, and then applies `rewrite`."""
     return lambda forward: rewrite(lambda: rewritten(forward, _replacement))
 
 

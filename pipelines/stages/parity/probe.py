@@ -1,4 +1,4 @@
-"""A training step that shows everything it computes."""
+"""A training step that returns everything it computes, for comparison between devices."""
 
 import itertools
 import math
@@ -15,17 +15,18 @@ from ropeway.pipelines.training.programs import Loaded
 from ropeway.pipelines.training.state import Arrays, StepInputs, TrainState
 from ropeway.pipelines.training.step import TrainStep, divided
 
-# Of one layer's output for one example. All of ResNet-50's would be 5 GB for a batch of 32.
+# The most values kept of one layer's output for one example. All of ResNet-50's activations would
+# take 5 GB for a batch of 32.
 _MOST_VALUES = 2**14
 
 
 @dataclass(frozen=True)
 class Observation:
-    """What one step computed."""
+    """The activations, loss, gradients and new state that one step computed."""
 
     activations: Arrays  # [replicas, ...], thinned, in the order of computation
-    rows: int  # of the batch on each replica
-    output: np.ndarray | None  # the model's for the global batch, if it is one array
+    rows: int  # the number of examples on each replica
+    output: np.ndarray | None  # the model's output for the global batch, if it is one array
     loss: np.ndarray
     gradients: Arrays
     state: TrainState  # after the step
@@ -55,14 +56,14 @@ class Probe(Loaded):
         return state, (activations, output, forward.result["loss"], gradients)
 
     def exact_update(self, state: TrainState, now: StepInputs, gradients: Arrays) -> Arrays:
-        """The parameters that these gradients lead to, by JAX on the host."""
+        """Returns the parameters after an update with these gradients, computed on the host."""
         with on_host():
             unscaled = state._replace(loss_scale=None)
             after = self._update(unscaled, now, gradients, state.weights.statistics)
         return jax.device_get(after.weights.params)
 
     def observe(self, state: TrainState, batches: Batches, step: int) -> Observation:
-        """One step from a state, which may come from another device or precision."""
+        """Takes one step from a state, which may come from another device or precision."""
         while True:
             self.program.write(state._replace(loss_scale=self._loss_scale))
             outputs = self.program.run(*batches.chunk(range(step, step + 1)))
@@ -83,7 +84,10 @@ class Probe(Loaded):
 
 
 def thinned(output: jax.Array) -> jax.Array:
-    """Every nth value of each example. With no factor of the size, n favours no channel or edge."""
+    """Returns every nth value of each example, if the output is large.
+
+    The stride n is coprime with the example's size, so that it favours no channel or edge.
+    """
     size = math.prod(output.shape[1:])
     if size <= _MOST_VALUES:
         return output

@@ -33,8 +33,8 @@ def operator_rows(findings: Sequence[Finding], tolerance: float) -> list[Sequenc
     ]
 
 
-def telling(findings: Sequence[Finding], tolerance: float) -> list[Finding]:
-    """For the screen: each operator's failing cases, or else its worst one."""
+def worst_cases(findings: Sequence[Finding], tolerance: float) -> list[Finding]:
+    """Returns the findings to show on screen: each operator's failures, or else its worst case."""
     shown = []
     for operator in dict.fromkeys(f.operator for f in findings):
         cases = [f for f in findings if f.operator == operator]

@@ -35,7 +35,10 @@ from ropeway.ranges import Natural, Positive
 
 
 class Parity:
-    """Takes the same steps on both sides, and fails at the first quantity that differs."""
+    """The stage that takes the same steps on a device and the reference, and compares them.
+
+    If they differ, it fails and names the first quantity that differs.
+    """
 
     def __init__(
         self,
@@ -88,7 +91,7 @@ class Parity:
         return results
 
     def _check_model(self, run: Run, results: dict[str, float]) -> list[str]:
-        """Adds to the results, and returns what is wrong."""
+        """Compares the model's steps, adds to `results`, and returns a message for any mismatch."""
         differences, drifts = self._compare_steps(run)
         rows = report.model_rows(differences)
         self._log(run, "parity", report.MODEL_COLUMNS, rows)
@@ -108,13 +111,14 @@ class Parity:
         ]
 
     def _check_operators(self, run: Run, results: dict[str, float]) -> list[str]:
+        """Compares single operators, adds to `results`, and returns a message for any mismatch."""
         sides = self.target, self.precision, self.reference.target, self.reference.precision
         findings = list(check_operators(*sides, short=self.operators == "short"))
         rows = report.operator_rows(findings, self.tolerance)
         self._log(run, "operators", report.OPERATOR_COLUMNS, rows)
-        telling = report.operator_rows(report.telling(findings, self.tolerance), self.tolerance)
+        worst = report.operator_rows(report.worst_cases(findings, self.tolerance), self.tolerance)
         terminal.say("\nEach operator's worst cases:")
-        terminal.show_table(report.OPERATOR_COLUMNS, telling)
+        terminal.show_table(report.OPERATOR_COLUMNS, worst)
         failed = [finding for finding in findings if not finding.passes(self.tolerance)]
         results |= {"operators/cases": len(findings), "operators/failed": len(failed)}
         if not failed:
@@ -123,13 +127,17 @@ class Parity:
         return [f"{len(failed)} of {len(findings)} operator cases fail, first {first}."]
 
     def _compare_steps(self, run: Run) -> tuple[list[Difference], list[float]]:
-        """Each quantity at its worst step, and the drift by step."""
+        """Returns each quantity's difference at its worst step, and the drift after each step.
+
+        For the differences, both sides start each step from the reference's state. For the drift,
+        the device also trains on from its own state.
+        """
         assembly, batches = self.assembly, self.assembly.batches()
         reports.describe_inputs(run, assembly)
         self.ours.compile()
         self.theirs.compile()
         reports.describe_program(run, self.ours.program)
-        state = unaided = self.theirs.step.initial_state(assembly.weights())
+        state = own_state = self.theirs.step.initial_state(assembly.weights())
         usual = usual_gradient_tolerance(self.tolerance, len(assembly.summary.layers))
         tolerances = self.tolerance, self.gradient_tolerance or usual
         by_step, drifts = [], []
@@ -137,8 +145,8 @@ class Parity:
             ours, theirs = (x.observe(state, batches, step) for x in (self.ours, self.theirs))
             found = compare(assembly.task, ours, theirs, step + 1, *tolerances)
             by_step.append([*found, self._update_difference(state, batches.first(step)[0], ours)])
-            state, unaided = theirs.state, self.ours.observe(unaided, batches, step).state
-            drifts.append(drift(unaided.weights, state.weights))
+            state, own_state = theirs.state, self.ours.observe(own_state, batches, step).state
+            drifts.append(drift(own_state.weights, state.weights))
             run.metrics({"parity/drift": drifts[-1]}, step + 1)
         histories = zip(*by_step, strict=True)
         return [max(each, key=lambda d: (not d.passes, d.error)) for each in histories], drifts

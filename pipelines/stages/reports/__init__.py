@@ -1,4 +1,4 @@
-"""The tables, pictures and tags that stages log whatever the task. A task draws its own."""
+"""The tables, pictures and tags that stages log for every task. Tasks add reports of their own."""
 
 from ropeway.pipelines.stages.reports.curves import draw_curves
 from ropeway.pipelines.stages.reports.inputs import describe_inputs, describe_program

@@ -7,28 +7,22 @@ _MARKED_POINTS = 50
 
 
 def draw_curves(run: Run, goal: Goal, kept_step: int | None) -> None:
-    """The loss, and beside it the task's first metric that training or validation has logged."""
+    """Logs a plot of the loss, and beside it the task's first metric that has been logged."""
     history = run.history()
     logged = [
         x for x in (goal.headline, *goal.directions) if history[f"train/{x}"] or history[f"val/{x}"]
     ]
     metrics = list(dict.fromkeys(["loss", *logged]))[:2]
     with run.figure("reports/curves.png", 9, 3.4) as drawing:
-        drawing.set_layout_engine(None)  # which would draw everything twice
+        drawing.set_layout_engine(None)  # a layout engine would draw everything twice
         drawing.subplots_adjust(0.07, 0.14, 0.98, 0.91, 0.17)
-        for axes, metric in zip(
-            drawing.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
-        ):
+        panels = drawing.subplots(1, len(metrics), squeeze=False)[0]
+        for axes, metric in zip(panels, metrics, strict=True):
             for split, colour in ("train", "C0"), ("val", "C1"):
                 if points := history[f"{split}/{metric}"]:
                     marker = "." if len(points) <= _MARKED_POINTS else None
-                    axes.plot(
-                        list(points),
-                        list(points.values()),
-                        color=colour,
-                        marker=marker,
-                        label=split,
-                    )
+                    steps, values = list(points), list(points.values())
+                    axes.plot(steps, values, color=colour, marker=marker, label=split)
             if kept_step is not None:
                 axes.axvline(kept_step, color="grey", linestyle=":", label="kept weights")
             axes.set(xlabel="step", title=metric)

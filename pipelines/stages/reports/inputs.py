@@ -1,4 +1,4 @@
-"""What a run works on: its data, its model and its program."""
+"""Records what a run works on: its data, its model and its program."""
 
 from ropeway.devices.target import Program
 from ropeway.errors import shape_text
@@ -18,8 +18,8 @@ def describe_data(run: Run, data: Dataset) -> None:
     sizes = {f"{name}_examples": len(split) for name, split in data.splits.items()}
     profile = sizes | {"shape": data.example_shape, "classes": len(source.class_names)}
     run.dataset(source.sha256, source.origin, profile)
-    parts = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
-    run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | parts)
+    hashes = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
+    run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | hashes)
     if data.folded:
         run.tags({"data.folded": data.folded})
     if rows := column_rows(data):
@@ -32,8 +32,8 @@ def describe_inputs(run: Run, assembly: Assembly) -> None:
     network = assembly.network
     run.tags({"model.parameters": network.parameter_count, "task.actual": assembly.task_name})
     run.tags(assembly.goal.tags)
-    if given := assembly.pretrained:
-        run.tags({"pretrained.origin": given.origin, "pretrained.sha256": given.sha256})
+    if assembly.pretrained:
+        run.tags(assembly.pretrained.tags)
     rows = [
         (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}")
         for x in assembly.summary.layers
@@ -43,14 +43,14 @@ def describe_inputs(run: Run, assembly: Assembly) -> None:
 
 
 def describe_program(run: Run, program: Program) -> None:
-    """Records a program's listings, and what it moves in a step."""
+    """Records a program's listings, and its figures for each step, such as the bytes it moves."""
     run.metrics({f"perf/{name}": amount for name, amount in program.traffic.items()})
     for name, listing in program.listings().items():
         run.text(f"graph/{name}", listing)
 
 
 def warn_of_giveaways(run: Run, data: Dataset) -> None:
-    """Names the columns of a table that each nearly give the label away."""
+    """Warns of a table's columns that each predict the label almost perfectly."""
     if names := giveaways(data):
         run.tags({"data.giveaways": ", ".join(names)})
         subject = f"Column {names[0]}" if len(names) == 1 else f"Each of {', '.join(names[:10])}"
@@ -61,7 +61,7 @@ def warn_of_giveaways(run: Run, data: Dataset) -> None:
 
 
 def warn_of_the_splits(run: Run, assembly: Assembly) -> None:
-    """Says where test examples also train, or a split that was asked for is empty."""
+    """Warns if test examples are also in the training split, or a requested split is empty."""
     data, settings = assembly.data, assembly.experiment.dataset
     if assembly.experiment.debug.overfit:
         return

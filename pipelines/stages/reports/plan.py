@@ -1,4 +1,4 @@
-"""What the user is told of an experiment before it runs: above all, what Ropeway chose."""
+"""The plan that the user sees before an experiment runs, above all the choices Ropeway made."""
 
 import numpy as np
 
@@ -13,16 +13,19 @@ from ropeway.pipelines.weights.adapters import is_adapter
 
 
 def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
-    """A line for each heading. `pieces` is into how many a training batch is cut."""
+    """Returns a line of text for each heading of the plan.
+
+    `pieces` is the number of pieces that a training batch is cut into: replicas times microbatches.
+    """
     network = assembly.network
     plan = plan_of_data(assembly.data) | {
         "inputs": _inputs(assembly),
         "task": _task(assembly),
         "model": f"{network.parameter_count:,} parameters, {network.precision}",
     }
-    if given := assembly.pretrained:
+    if pretrained := assembly.pretrained:
         is_whole = all(map(is_adapter, network.shapes.arrays.keys() - assembly.given_weights))
-        phrases = given.origin, "" if is_whole else "with a new head", given.note
+        phrases = pretrained.origin, "" if is_whole else "with a new head", pretrained.note
         plan["pretrained"] = "; ".join(filter(None, phrases))
     if lora := assembly.header.lora:
         params, base = network.shapes.params, assembly.base_names
@@ -30,12 +33,14 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
         plan["adapters"] = (
             f"rank {lora.rank} on {layers:,} layer{'s' * (layers != 1)}; "
             f"{sum(params[name].size for name in trained):,} parameters train"
-            + ", and the others keep their random values"
-            * (not given and not assembly.stored)
         )
+        if not pretrained and not assembly.stored:
+            plan["adapters"] += ", and the others keep their random values"
     if modes := debugging.describe(assembly.experiment):
         plan["debugging"] = modes
-    return plan | ({"note": " ".join(notes)} if (notes := _notes(assembly, pieces)) else {})
+    if notes := _notes(assembly, pieces):
+        plan["note"] = " ".join(notes)
+    return plan
 
 
 def _inputs(assembly: Assembly) -> str:
@@ -60,6 +65,7 @@ def _task(assembly: Assembly) -> str:
 
 
 def _notes(assembly: Assembly, pieces: int) -> list[str]:
+    """Returns warnings about settings and models that may not do what the user expects."""
     notes, sown = [], assembly.summary.sown
     if added := list(filter(is_sown_loss, sown)):
         notes.append(f"The model's {', '.join(added)} is added to the loss.")

@@ -1,4 +1,4 @@
-"""How a model did on a split."""
+"""A model's scores on a split, and those of a trivial baseline."""
 
 import math
 
@@ -15,7 +15,7 @@ def report_split(
     """Logs the task's reports, and returns the scores under their metrics' names."""
     evaluation = scorer.evaluator(weights, split)
     scores = scorer.scores(weights, evaluation) | {"examples": float(len(split))}
-    if math.isfinite(scores["loss"]):  # or there is nothing that could be drawn
+    if math.isfinite(scores["loss"]):  # a diverged model's results cannot be drawn
         scorer.task.report(run, name, evaluation, lambda some: scorer.predictor()(weights, some))
     return {f"{name}/{metric}": score for metric, score in scores.items()}
 
