@@ -10,7 +10,8 @@ from ropeway.conf import overrides as grammar
 from ropeway.conf.credentials import each_text, restored
 from ropeway.conf.inherited import Inherited
 from ropeway.conf.mistakes import unknown_setting
-from ropeway.conf.schema import Config, flattened
+from ropeway.conf.nested import flattened
+from ropeway.conf.schema import Config
 from ropeway.conf.tags import by_name
 
 EXPERIMENT_VARIABLE = "MLFLOW_EXPERIMENT_NAME"
@@ -46,7 +47,7 @@ def inherit(
 def assign(
     tree: DictConfig, choices: dict[str, str], lines: list[str], groups: dict[str, list[str]]
 ) -> None:
-    """Applies the overrides that set values, and refuses a key that is no setting."""
+    """Applies the overrides that set values, and refuses a key that is not a setting."""
     keys = {grammar.key_of(line) for line in lines}
     if "train.epochs" in keys and "train.steps" not in keys:
         tree.train.steps = None  # or a recipe's step count would silently win

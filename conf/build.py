@@ -9,7 +9,8 @@ import hydra.utils
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ropeway.conf.mistakes import invalid_value, unknown_setting
-from ropeway.conf.schema import Component, Config, targets_in
+from ropeway.conf.nested import targets_in
+from ropeway.conf.schema import Component, Config
 from ropeway.errors import UserError
 from ropeway.tracebacks import users_frames
 

@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import each_text, redacted
+from ropeway.conf.nested import flattened
 from ropeway.conf.overrides import as_line, escaped, key_of
-from ropeway.conf.schema import flattened
 
 ABSENT = "(none)"
 _BASE_CONFIG = Path(__file__).with_name("config.yaml")

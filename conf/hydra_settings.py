@@ -13,8 +13,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from ropeway.conf.mistakes import PLUGINS
+from ropeway.conf.nested import flattened
 from ropeway.conf.overrides import escaped, key_of
-from ropeway.conf.schema import flattened
 from ropeway.errors import UserError
 
 _FOLLOWED = (

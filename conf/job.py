@@ -45,7 +45,7 @@ class StageJob:
     after: tuple[str, ...]
     sources: dict[str, str] = field(default_factory=dict)  # by key: the pipeline setting behind it
 
-    def located(self, error: RopewayError, name: str) -> RopewayError:
+    def error_in_stage(self, error: RopewayError, name: str) -> RopewayError:
         """Returns the error with the stage's name, and the pipeline setting that causes it."""
         hints = [
             f"pipeline.{x} sets {key}." for key, x in self.sources.items() if key in str(error)

@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from ropeway.conf.inherited import INHERITED_WITH_WEIGHTS, Inherited, refuse_changes_to_stored_model
 from ropeway.conf.job import Job, StageJob
 from ropeway.conf.mistakes import invalid_value
+from ropeway.conf.nested import flattened
 from ropeway.conf.overrides import as_line
-from ropeway.conf.schema import Experiment, Wiring, flattened
+from ropeway.conf.schema import Experiment, Wiring
 from ropeway.errors import UserError, suggest
 
 Compose = Callable[[Sequence[str], Inherited], Job]
@@ -30,7 +31,7 @@ def stage_jobs(
     replaced = pipeline.from_run_replaces
     if replaced and replaced not in wirings:
         raise UserError(
-            f"pipeline.from_run_replaces={replaced} is no stage. {suggest(replaced, wirings)}"
+            f"pipeline.from_run_replaces={replaced} is not a stage. {suggest(replaced, wirings)}"
         )
     if whole.config.from_run and not replaced:
         raise UserError(
@@ -96,7 +97,7 @@ def _ordered(wirings: dict[str, Wiring]) -> list[str]:
     for name, others in needs.items():
         for other in filter(lambda other: other not in needs, others):
             raise UserError(
-                f"The stage {name} refers to {other}, which is no stage. {suggest(other, needs)}"
+                f"The stage {name} refers to {other}, which is not a stage. {suggest(other, needs)}"
             )
     try:
         graphlib.TopologicalSorter(needs).prepare()

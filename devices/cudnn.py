@@ -7,7 +7,7 @@ import jax
 from jax.extend import core
 
 from ropeway.devices.graph.attention import causality_of
-from ropeway.devices.jaxprs import Makers, as_call, rewritten
+from ropeway.devices.jaxprs import Producers, as_call, rewritten
 from ropeway.devices.target import Tree
 
 
@@ -16,7 +16,7 @@ def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
     return rewritten(forward, _fused)
 
 
-def _fused(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:
+def _fused(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
     if (causal := causality_of(equation)) is None:
         return None
     fused = functools.partial(

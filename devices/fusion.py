@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from ropeway.devices.jaxprs import Makers, as_call, aval_of, is_call_of, rewritten, shape_of
+from ropeway.devices.jaxprs import Producers, as_call, aval_of, is_call_of, rewritten, shape_of
 from ropeway.devices.target import Tree
 
 _MOST_CHANNELS = 8  # input channels. With more, XLA's convolution is just as fast
@@ -31,8 +31,8 @@ NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 def fused(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with its slow layers rewritten. Only the rounding differs."""
 
-    def replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
-        return fused_pool(equation, makers) or faster_layer(equation)
+    def replacement(equation: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
+        return fused_pool(equation, producers) or faster_layer(equation)
 
     return rewritten(forward, replacement)
 
@@ -59,7 +59,7 @@ def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:
     return as_call(dense, product.invars, product)
 
 
-def fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+def fused_pool(pool: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
     """Returns one matrix product for this max-pooling and a narrow convolution before it.
 
     It returns None for any other pattern. A bias and a ReLU may stand between the two layers, as
@@ -68,14 +68,14 @@ def fused_pool(pool: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
     if not _is_plain_pool(pool):
         return None
     biases: Sequence[Any] = ()
-    source = makers.get(pool.invars[0])
+    source = producers.get(pool.invars[0])
     # The gradient of JAX's own ReLU is 0 at 0, so it does not matter which zero wins a tie.
     has_relu = source is not None and is_call_of(jax.nn.relu, source)
     if source and has_relu:
-        source = makers.get(source.invars[0])
+        source = producers.get(source.invars[0])
     if source and source.primitive is lax.add_p and shape_of(source.invars[1])[:3] == (1, 1, 1):
         biases = source.invars[1:]
-        source = makers.get(source.invars[0])
+        source = producers.get(source.invars[0])
     if not (source and _is_narrow_convolution(source)):
         return None
     padding = source.params["padding"]

@@ -10,8 +10,8 @@ from jax.extend import core
 
 from ropeway.devices.target import Tree
 
-Makers = dict[Any, core.JaxprEqn]  # the equation that produces each variable
-Replacement = Callable[[core.JaxprEqn, Makers], core.JaxprEqn | None]
+Producers = dict[Any, core.JaxprEqn]  # the equation that produces each variable
+Replacement = Callable[[core.JaxprEqn, Producers], core.JaxprEqn | None]
 
 CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")  # primitives
 # The primitives whose bodies are rewritten. A function with a custom derivative must keep its body.
@@ -76,12 +76,12 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def maker_of(atom: Any, makers: Makers, primitive: Any = None) -> core.JaxprEqn | None:
+def producer_of(atom: Any, producers: Producers, primitive: Any = None) -> core.JaxprEqn | None:
     """Returns the equation that produces a variable, or None.
 
     If `primitive` is given, an equation of any other primitive also gives None.
     """
-    maker = None if isinstance(atom, core.Literal) else makers.get(atom)
+    maker = None if isinstance(atom, core.Literal) else producers.get(atom)
     return maker if maker and primitive in (None, maker.primitive) else None
 
 
@@ -116,8 +116,10 @@ def _replaced(body: Any, replacement: Replacement) -> Any:
         branches = tuple(_replaced(branch, replacement) for branch in body)
         return body if branches == body else branches
     jaxpr = body.jaxpr if isinstance(body, core.ClosedJaxpr) else body
-    makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
-    equations = [replacement(x, makers) or _with_replaced_body(x, replacement) for x in jaxpr.eqns]
+    producers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+    equations = [
+        replacement(x, producers) or _with_replaced_body(x, replacement) for x in jaxpr.eqns
+    ]
     if all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True)):
         return body
     changed = jaxpr.replace(eqns=equations)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ropeway.devices.jaxprs import Makers, rewritten
+from ropeway.devices.jaxprs import Producers, rewritten
 from ropeway.devices.target import Tree
 from ropeway.ranges import Precision
 
@@ -37,7 +37,7 @@ def on_any_device(forward: Callable[[], Tree], precision: Precision) -> Tree:
     of a product's operands and result say the same.
     """
 
-    def plain(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:
+    def plain(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
         if equation.params.get("precision") != jax.lax.DotAlgorithmPreset.F16_F16_F32:
             return None
         return equation.replace(params=equation.params | {"precision": None})

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ropeway.devices.replicas import AXIS
-from ropeway.devices.sharding.layout import Piece, Resident, Sharding
+from ropeway.devices.sharding.layout import LocalShards, Resident, Sharding
 from ropeway.devices.target import Tree
 
 
@@ -90,7 +90,7 @@ class Placement:
         here = jax.process_index()
         return {n: x for n, x in enumerate(self.mesh.devices) if x.process_index == here}
 
-    def _own_piece(self, array: jax.Array, like: Any) -> Piece:
+    def _own_piece(self, array: jax.Array, like: Any) -> LocalShards:
         by_device, own = {x.device: x.data for x in array.addressable_shards}, self._own_devices()
         return self.sharding.joined(
             [np.asarray(by_device[x]) for x in own.values()], like, min(own)

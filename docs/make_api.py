@@ -62,9 +62,9 @@ def lines() -> Iterator[str]:
     yield "# The Python API\n"
     yield "These are the names of `import ropeway`. [Python and notebooks](python.md) shows them in"
     yield "use. `make docs` writes this page from their docstrings, and the tests run the examples."
-    yield "\nThe examples assume that `ropeway`, `jax`, `jnp` and `np` are imported. `experiment` and"
-    yield "`run` are what a stage gets by default, `data` is that experiment's `Dataset`, and `result`"
-    yield "is from the first example.\n"
+    yield "\nThe examples assume that `ropeway`, `jax`, `jnp` and `np` are imported."
+    yield "`experiment` and `run` are what a stage gets by default, `data` is that experiment's"
+    yield "`Dataset`, and `result` is from the first example.\n"
     for heading, section in SECTIONS.items():
         yield f"## {heading}\n"
         for name in section.split():

@@ -52,7 +52,7 @@ def shared_lock(file: Path) -> FileLock:
     return FileLock(file, mode=0o666)
 
 
-def share_as_its_folder(path: Path) -> None:
+def inherit_write_permissions(path: Path) -> None:
     """Makes a new file or folder writable by all who may write in its parent, whatever the umask.
 
     It does nothing in a sticky folder such as /tmp, where everyone may write.
@@ -70,7 +70,7 @@ def make_shared_folder(folder: Path, root: Path) -> None:
         make_shared_folder(folder.parent, root)
     folder.mkdir(parents=True, exist_ok=True)
     if folder == root:
-        share_as_its_folder(folder)
+        inherit_write_permissions(folder)
     else:
         _add_mode(folder, folder.parent.stat().st_mode & (_OTHERS_WRITE | stat.S_ISVTX))
 

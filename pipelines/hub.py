@@ -28,7 +28,7 @@ def download(key: str, name: str, files: Sequence[str], revision: str | None = N
     except Exception as error:  # the hub's client passes on the errors of its transport
         cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0].rstrip(".")
         raise UserError(
-            f"{key}={name} is no folder, and cannot be downloaded from the Hugging Face hub "
+            f"{key}={name} is not a folder, and cannot be downloaded from the Hugging Face hub "
             f"({cause[:200]}). Check the name, or download it elsewhere and give its folder."
         ) from error
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ropeway.conf.job import Job
-from ropeway.conf.schema import Config, Experiment, flattened, targets_in
+from ropeway.conf.nested import flattened, targets_in
+from ropeway.conf.schema import Config, Experiment
 
 # Prefixes of the settings that are left out of an identity. They say where a run is recorded or
 # executed, or their effect already shows in other settings or in the data's hash.

@@ -91,7 +91,7 @@ ON_A_CARD = Kernels("compiled", has_bf16=True)  # if every check passes
 ON_THE_CPU = Kernels("portable", has_bf16=False, is_rehearsal=True)
 
 
-def remembered(
+def cached_kernels(
     settings: RankSettings, preferred: Preference, facts: Mapping[str, str], *, again: bool = False
 ) -> Kernels:
     """Returns the checked `Kernels`, which are cached on disk for this chip, software and code."""
@@ -116,7 +116,7 @@ def _check_forms(settings: RankSettings, preferred: Preference) -> Kernels:
     for sample in samples():
         by_operator[sample.op].append(sample)
     failures: dict[str, dict[str, str]] = defaultdict(dict)
-    with closing(Trials(settings)) as trials:
+    with closing(SampleRunner(settings)) as trials:
         has_bf16 = not trials.failure(by_operator["matmul"], PORTABLE, ["bf16"])
         precisions: list[Precision] = ["fp32", "fp16", "bf16"] if has_bf16 else ["fp32", "fp16"]
         for op, own in by_operator.items():
@@ -132,7 +132,7 @@ def _forms(op: str, preferred: Preference) -> list[Preference]:
     return [form for form in order if op in TABLES[form]]
 
 
-class Trials:
+class SampleRunner:
     """A rank on which samples are tried. If a sample kills the rank, a new rank is started."""
 
     def __init__(self, settings: RankSettings) -> None:
@@ -162,7 +162,7 @@ class Trials:
         graph = Translation(lambda *x: ((), function(*x[2])), signature, 1, "Ascend", forms).graph
         if self._ranks is None or not self._ranks.is_open:
             self._ranks = Ranks(self._settings)
-            self._ranks.ask("unload", {0: ()}, keep=[])  # a failure to start is no form's fault
+            self._ranks.ask("unload", {0: ()}, keep=[])  # a failed start must not blame a form
         try:
             source = module_of(graph, forms).source
             ((error, *found),) = self._ranks.compile("attempt", sample.operands, source=source)

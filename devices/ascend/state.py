@@ -14,7 +14,7 @@ from ropeway.devices.ascend.ranks import Arrays, Ranks
 from ropeway.devices.ascend.source import on_the_wire
 from ropeway.devices.graph.ir import Graph
 from ropeway.devices.graph.storage import packed_one, stored_arrays, unpacked
-from ropeway.devices.sharding.layout import Piece, Resident, Sharding
+from ropeway.devices.sharding.layout import LocalShards, Resident, Sharding
 from ropeway.devices.target import Tree
 
 
@@ -124,7 +124,7 @@ class RankState:
 
         return list(map(buffer, buffers))
 
-    def _fetch(self, region: Region, like: Any, is_whole: bool) -> Piece | np.ndarray:
+    def _fetch(self, region: Region, like: Any, is_whole: bool) -> LocalShards | np.ndarray:
         ranks = self._ranks()
         layout, is_sharded = ranks.settings.layout, self._sharding.axis_of(like) is not None
         asked = list(layout.cards) if is_sharded else [min(layout.cards)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from ropeway.devices.ascend import ranks, vendor
-from ropeway.devices.ascend.kernels import ON_THE_CPU, Kernels, Preference, remembered
+from ropeway.devices.ascend.kernels import ON_THE_CPU, Kernels, Preference, cached_kernels
 from ropeway.devices.ascend.layout import first_card, given_card, plan_layout
 from ropeway.devices.ascend.program import MindSporeProgram
 from ropeway.devices.ascend.rendezvous import job_id
@@ -74,7 +74,7 @@ def ascend(
     layout = plan_layout(replicas, physical, hosts.place)
     settings = ranks.RankSettings(python, layout, timeout, compile_timeout, worker, hosts)
     _prepare(settings)
-    chosen = remembered(settings, kernels, _chip_facts(npus["chip"], npus["versions"]))
+    chosen = cached_kernels(settings, kernels, _chip_facts(npus["chip"], npus["versions"]))
     tags = {
         "ascend.cards": ",".join(str(physical[card]) for card in layout.cards.values()),
         "ascend.visible_cards": os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "all"),
@@ -176,7 +176,7 @@ class MindSporeTarget:
         self.close()
         ranks.close_idle()  # the check needs a card to itself
         facts = _chip_facts(self.info.hardware, self.info.versions)
-        found = remembered(self.settings, self.kernels.preferred, facts, again=True)
+        found = cached_kernels(self.settings, self.kernels.preferred, facts, again=True)
         self.kernels = self.kernels if self.kernels.is_rehearsal else found
         rows = [
             (op, found.form_of(op), "; ".join(map(" ".join, found.failures.get(op, {}).items())))

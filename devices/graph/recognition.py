@@ -21,11 +21,11 @@ from ropeway.devices.graph.convolution import convolve
 from ropeway.devices.graph.pooling import rounds_up
 from ropeway.devices.graph.rules import GRADIENTS, with_gradient
 from ropeway.devices.jaxprs import (
-    Makers,
+    Producers,
     as_call,
     aval_of,
     is_call_of,
-    maker_of,
+    producer_of,
     rewritten,
     shape_of,
 )
@@ -40,7 +40,7 @@ def keep_whole(forward: Callable[[], Tree]) -> Tree:
         return rewritten(forward, _replacement)
 
 
-def _replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+def _replacement(equation: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
     name, params, operands = equation.primitive.name, equation.params, equation.invars
     if not operands or not jnp.issubdtype(aval_of(operands[0]).dtype, jnp.floating):
         return None
@@ -55,7 +55,7 @@ def _replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | Non
         function = _pooling(name == "reduce_window_max", shape, **params)
     elif name == "gather" and _looks_up_rows(equation):
         function = functools.partial(_rows, mode=params["mode"], fill=params["fill_value"])
-    elif name == "neg" and (pair := _logits_and_targets(equation, makers)):
+    elif name == "neg" and (pair := _logits_and_targets(equation, producers)):
         function, operands = whole.softmax_cross_entropy, pair
     elif is_call_of(jax.nn.relu, equation):
         function = whole.relu
@@ -125,16 +125,16 @@ def _rows(table: Array, indices: Array, *, mode: lax.GatherScatterMode, fill: An
     return jnp.where(clipped == wanted, rows, outside)
 
 
-def _logits_and_targets(negation: core.JaxprEqn, makers: Makers) -> list[Any] | None:
+def _logits_and_targets(negation: core.JaxprEqn, producers: Producers) -> list[Any] | None:
     """Returns the operands if `negation` ends `-(targets * log_softmax(logits)).sum(-1)`."""
-    if not (total := maker_of(negation.invars[0], makers, lax.reduce_sum_p)):
+    if not (total := producer_of(negation.invars[0], producers, lax.reduce_sum_p)):
         return None
     shape = shape_of(total.invars[0])
-    if not (product := maker_of(total.invars[0], makers, lax.mul_p)):
+    if not (product := producer_of(total.invars[0], producers, lax.mul_p)):
         return None
     if total.params["axes"] != (len(shape) - 1,) or {*map(shape_of, product.invars)} != {shape}:
         return None
     for targets, other in product.invars, product.invars[::-1]:
-        if (call := maker_of(other, makers)) and is_call_of(jax.nn.log_softmax, call):
+        if (call := producer_of(other, producers)) and is_call_of(jax.nn.log_softmax, call):
             return [call.invars[0], targets]
     return None

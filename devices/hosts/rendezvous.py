@@ -107,7 +107,8 @@ class Hosts:
                     peer.name = hello["name"]
                     if hello["count"] != place.count or hello["index"] not in absent:
                         verdict = (
-                            f"{peer.name} has another parallel.hosts, or another host's index."
+                            f"{peer.name} has a different parallel.hosts, "
+                            "or the same index as another host."
                         )
                     present.setdefault(hello["index"], peer)
                     self._peers.append(peer)

@@ -12,7 +12,7 @@ from jax.extend import core
 from ropeway.devices import fusion
 from ropeway.devices.graph.recognition import whole_layers
 from ropeway.devices.graph.rules import operator_p
-from ropeway.devices.jaxprs import Makers, as_call, aval_of, is_call_of, maker_of, rewritten
+from ropeway.devices.jaxprs import Producers, as_call, aval_of, is_call_of, producer_of, rewritten
 from ropeway.devices.native import batch_norm, convolution, pooling
 from ropeway.devices.target import Tree
 
@@ -28,12 +28,12 @@ _TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with the native kernels. Only the rounding differs."""
 
-    def replacement(equation: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+    def replacement(equation: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
         return (
-            fusion.fused_pool(equation, makers)  # faster than the native kernels
+            fusion.fused_pool(equation, producers)  # faster than the native kernels
             or _windowed(equation)
             or _batch_norm(equation)
-            or _norm_relu(equation, makers)
+            or _norm_relu(equation, producers)
             or fusion.faster_layer(equation)
         )
 
@@ -82,7 +82,7 @@ def _batch_norm(equation: core.JaxprEqn) -> core.JaxprEqn | None:
     return as_call(norm, equation.invars, equation)
 
 
-def _norm_relu(relu: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
+def _norm_relu(relu: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
     """Fuses a ReLU with the batch norm before it, and with any residual added in between.
 
     The original equations stay in the jaxpr, and XLA drops those that are unused.
@@ -91,11 +91,13 @@ def _norm_relu(relu: core.JaxprEqn, makers: Makers) -> core.JaxprEqn | None:
         return None
     (value,) = relu.invars
     candidates: list[Any] = [[value]]
-    if (total := maker_of(value, makers, lax.add_p)) and len({x.aval for x in total.invars}) == 1:
+    if (total := producer_of(value, producers, lax.add_p)) and len(
+        {x.aval for x in total.invars}
+    ) == 1:
         candidates = [total.invars, total.invars[::-1]]
     for first, *residual in candidates:
-        back = maker_of(first, makers, lax.transpose_p)
-        norm = back and maker_of(back.invars[0], makers, operator_p)
+        back = producer_of(first, producers, lax.transpose_p)
+        norm = back and producer_of(back.invars[0], producers, operator_p)
         if not (back and norm and (options := _options(norm))):
             continue
         if back.params["permutation"] == _TO_NHWC and first.aval.dtype == np.float32:

@@ -14,7 +14,7 @@ _LEAST_MATRIX, _LEAST_VECTOR = 2**10, 2**16
 
 
 @dataclass(frozen=True)
-class Piece:
+class LocalShards:
     """The consecutive shards of an array that one process holds, without their padding."""
 
     values: np.ndarray
@@ -62,21 +62,21 @@ class Sharding:
 
         return jax.tree.map(held, tree)
 
-    def piece(self, x: np.ndarray, replicas: range) -> Piece | np.ndarray:
+    def piece(self, x: np.ndarray, replicas: range) -> LocalShards | np.ndarray:
         """Returns these replicas' shards of an array, or the array itself if it is not sharded."""
         if (axis := self.axis_of(x)) is None:
             return x
         length = self.length(x.shape[axis])
-        return Piece(_cut(x, axis, replicas.start * length, replicas.stop * length), axis)
+        return LocalShards(_cut(x, axis, replicas.start * length, replicas.stop * length), axis)
 
     def shard(self, x: np.ndarray, replica: int) -> np.ndarray:
         """Returns one replica's padded shard of an array, or the array if it is not sharded."""
-        if not isinstance(own := self.piece(x, range(replica, replica + 1)), Piece):
+        if not isinstance(own := self.piece(x, range(replica, replica + 1)), LocalShards):
             return own
         missing = np.subtract(self.shapes(x).shape, own.values.shape)
         return np.pad(own.values, [(0, n) for n in missing])
 
-    def joined(self, shards: Sequence[np.ndarray], like: Any, first: int = 0) -> Piece:
+    def joined(self, shards: Sequence[np.ndarray], like: Any, first: int = 0) -> LocalShards:
         """Concatenates the shards of replica `first` onwards, and drops their padding.
 
         `like` has the shape of the whole array.
@@ -84,7 +84,7 @@ class Sharding:
         axis = self.axis_of(like)
         assert axis is not None
         left = max(like.shape[axis] - first * self.length(like.shape[axis]), 0)
-        return Piece(_cut(np.concatenate(shards, axis), axis, 0, left), axis)
+        return LocalShards(_cut(np.concatenate(shards, axis), axis, 0, left), axis)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ class Resident:
     dtype: Any
     place: Any  # where the array is, in a form that only its target understands
     fetch: Callable[[], np.ndarray]
-    fetch_own: Callable[[], Piece | np.ndarray]  # fetches only this process's shards
+    fetch_own: Callable[[], LocalShards | np.ndarray]  # fetches only this process's shards
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.fetch(), dtype)

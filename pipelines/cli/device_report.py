@@ -20,7 +20,7 @@ from ropeway.devices.choose import Choice, opened_reference
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.scheduling.runner import run_on
 from ropeway.pipelines.stages.benchmark.measure import Request, measure_on

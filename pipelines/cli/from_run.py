@@ -10,8 +10,9 @@ from ropeway.conf.inherited import (
     refuse_changes_to_stored_model,
 )
 from ropeway.conf.job import Job
+from ropeway.conf.nested import flattened
 from ropeway.conf.overrides import key_of, quoted
-from ropeway.conf.schema import TrackingConfig, flattened
+from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store

@@ -42,7 +42,7 @@ def execute(command: Command) -> None:
             try:
                 command.run()
             finally:
-                if sweep := command.ranked_in:
+                if sweep := command.sweep_id:
                     terminal.show_facts({"Compare": store_command(f"compare {sweep}", tracking)})
     except (Interrupted, RunFailed) as error:
         if spec.journal.first_record() and can_resume(spec.journal.tags()):

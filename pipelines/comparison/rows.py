@@ -140,7 +140,7 @@ def warnings_about(runs: Sequence[StoredRun]) -> list[str]:
     for tag, what in ("data.sha256", "data"), ("code.sha256", "code or package versions"):
         if len(kinds := {run.tags[tag]: run for run in runs if tag in run.tags}) > 1:
             first, second, *_ = kinds.values()
-            found.append(f"The runs used different {what}: {first} and {second}, for two.")
+            found.append(f"The runs used different {what}, such as {first} and {second}.")
     if moved := [run for run in runs if run.tags.get("device.fell_back") == "true"]:
         tags = moved[0].tags
         found.append(

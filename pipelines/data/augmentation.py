@@ -149,7 +149,7 @@ class Augmentation:
         return images, (moved.astype(dtype) + self.outside).reshape(masks.shape)
 
 
-class RowsOf:
+class RandomForRows:
     """A stand-in for `RandomState` that draws for a whole batch and returns only some rows.
 
     An example thus gets the same draws however the batch is divided among hosts and threads.

@@ -7,12 +7,12 @@ from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.data.readers.checks import checked
+from ropeway.pipelines.data.readers.checks import check_source
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.splitting import Fold, split_source
 from ropeway.pipelines.data.tables.encoding import Encoding
-from ropeway.pipelines.data.tables.fitting import encoded
+from ropeway.pipelines.data.tables.fitting import encode_dataset
 from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.terminal import warn
 from ropeway.ranges import LabelKind
@@ -62,7 +62,7 @@ def load_dataset(
             raise UserError(
                 f"{config.target} returned {type(source).__name__}. It must return a Source."
             )
-        return checked(source, label_kind)
+        return check_source(source, label_kind)
 
     key = repr((config.target, config.options, named, label_kind))
     source = (cache or Cache()).get("data", key, read)
@@ -77,7 +77,7 @@ def load_dataset(
         fold=None if config.folds is None else Fold(config.fold or 0, config.folds),
         as_floats=normalizes(config) and (config.input_kind or source.input_kind) != "tokens",
     )
-    return encoded(data, table) if source.table else data
+    return encode_dataset(data, table) if source.table else data
 
 
 def normalizes(config: DatasetConfig) -> bool:

@@ -21,7 +21,7 @@ from ropeway.conf.overrides import key_of, quoted, with_text_quoted
 from ropeway.devices.choose import choose
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
-from ropeway.pipelines.assembly import make_network, make_task
+from ropeway.pipelines.assembly.factories import make_network, make_task
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.cli.from_run import JobMaker
 from ropeway.pipelines.data.loading import report_unreadable
@@ -29,7 +29,7 @@ from ropeway.pipelines.data.preprocessing import preprocessed
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import Unlabelled, from_memory, read_unlabelled
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.data.text.sampling import Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.sampling import Sampling, as_text, generate_tokens, prompt_ids
 from ropeway.pipelines.data.text.tokenizer import TextError
 from ropeway.pipelines.stages.loading import fetch_weights
 from ropeway.pipelines.stages.predict import with_threshold
@@ -140,7 +140,9 @@ class TrainedModel:
         except TextError as error:
             raise UserError(f"The prompt {error}. Change it.") from None
         decoder = decoder_of(self._bound, window, len(ids) + tokens)
-        return "".join(as_text(tokenizer, ids, generated(decoder, tokenizer, ids, tokens, how)))
+        return "".join(
+            as_text(tokenizer, ids, generate_tokens(decoder, tokenizer, ids, tokens, how))
+        )
 
     @cached_property
     def _bound(self) -> Any:

@@ -29,7 +29,7 @@ class Command:
 
     def __init__(self, space: Space, spec: RunSpec) -> None:
         self.space, self.spec = space, spec
-        self.ranked_in: str | None = None  # the id of the sweep's parent, once trials are ranked
+        self.sweep_id: str | None = None  # the id of the sweep's parent, once trials are ranked
         self.ranked: list[Trial] = []  # the sweep's trials, the best first
 
     def run(self) -> None:
@@ -61,13 +61,13 @@ class Command:
 
     def _run_here(self, trial: Trial) -> None:
         """Runs a single job in this process, so that its errors reach the user unchanged."""
-        from ropeway.pipelines.scheduling.runner import rehearse, run_job
+        from ropeway.pipelines.scheduling.runner import dry_run, run_job
 
         node, job, store = trial.scored, trial.job, Store(trial.job.config.tracking)
         if self.spec.resumes is None:  # otherwise the `resume` command has decided already
             node.decision = decision = decide(job, None, store)
             if job.config.pipeline.dry_run:
-                rehearse(job)
+                dry_run(job)
                 node.end_as_decided()
                 return show_states([trial], False)
             if decision.action is Action.REUSE:
@@ -103,7 +103,7 @@ class Command:
                     alert_to_fallback(plan.placements)
             elif failure := scheduler.trials[0].failure:
                 if isinstance(error := error_of(failure), RunFailed):
-                    error.add_note("Run again, the pipeline goes on from that stage.")
+                    error.add_note("The same command continues the pipeline from that stage.")
                 raise error
 
     def _announce(self, plan: Plan, spec: RunSpec) -> None:
@@ -119,7 +119,7 @@ class Command:
         return alert_to_fallback(plan.placements)
 
     def _conclude_sweep(self, trials: list[Trial], run_id: str, sweep: Run | None) -> None:
-        self.ranked_in, self.ranked = run_id, ranking.ranked(trials)
+        self.sweep_id, self.ranked = run_id, ranking.ranked(trials)
         if self.space.search.is_exhausted:
             terminal.say(f"The space has only {len(trials):,} distinct points, and all were tried.")
         leaderboard.conclude(trials, sweep)

@@ -119,7 +119,7 @@ def _objection(
         return rerun("another search pruned it")
     if run.tags.get("reusable") == "false":
         return rerun("it writes outside its run")
-    if run.status == "FINISHED" and not registry.is_as_seen_by(store, run):
+    if run.status == "FINISHED" and not registry.alias_is_unchanged(store, run):
         return rerun("the alias moved")
     if run.status == "FINISHED" and (lost := store.lost_artifacts(run)):
         return rerun("its artifacts were deleted", *lost)

@@ -22,7 +22,7 @@ def check(trial: Trial) -> None:
                 fix = suggest(output, outputs) if outputs else "It has none."
                 raise UserError(
                     f"The stage {name} refers to {source}.{output}, "
-                    f"which is no output of {source}. {fix}"
+                    f"which is not an output of {source}. {fix}"
                 )
             if key in _TAKE_A_RUN and output != "weights":
                 raise UserError(

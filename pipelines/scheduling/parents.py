@@ -127,4 +127,4 @@ def error_of(node: Node) -> BaseException:
     assert node.error
     if isinstance(node.error, KeyboardInterrupt) or not node.trial.is_staged:
         return node.error
-    return node.stage.located(node.error, node.name)
+    return node.stage.error_in_stage(node.error, node.name)

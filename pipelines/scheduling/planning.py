@@ -17,7 +17,8 @@ from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.tracking import code
-from ropeway.pipelines.tracking.store import Store, Unreachable
+from ropeway.pipelines.tracking.connection import Unreachable
+from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 
 Answer = TypeVar("Answer")
@@ -102,7 +103,7 @@ class Plan:
         """
         if node.name == node.trial.given_stage:
             run = self.store.find_weights(str(node.trial.job.config.from_run))
-            return node.adopt(Decision(Action.REUSE, "from_run stands in", run), self.store)
+            return node.adopt(Decision(Action.REUSE, "from_run gives its result", run), self.store)
 
         def look_up() -> None:
             sweep = self.earlier.tags[ID_TAG] if self.earlier else None
@@ -134,7 +135,9 @@ class Plan:
         answers = self.pool.ask(question, [node.job for node in nodes], self._warm_up_the_store)
         for node, answer in zip(nodes, answers, strict=True):
             if isinstance(answer, UserError):
-                within = node.stage.located(answer, node.name) if node.trial.is_staged else answer
+                within = (
+                    node.stage.error_in_stage(answer, node.name) if node.trial.is_staged else answer
+                )
                 raise in_trial(node.trial.point, within)
         return answers  # type: ignore[return-value]
 

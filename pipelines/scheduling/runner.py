@@ -50,7 +50,7 @@ def _require_same_job_on_all_hosts(job: Job, hosts: Hosts) -> None:
     hosts.require_alike("settings", settings | checkpoints)
 
 
-def rehearse(job: Job) -> None:
+def dry_run(job: Job) -> None:
     """Does a single job's dry run: checks the job and prints its plan, and starts no run."""
     with opened_for_a_dry_run(job) as (choice, reference):
         stage = build_stage(job, choice, reference)
@@ -125,9 +125,9 @@ def build_stage(
     offered = dict(config) | {"experiment": config.experiment, "store": store, "cache": cache}
     offered |= {"target": choice.target, "device": choice.device, "reference": reference}
     if "trained_with" in stage_parameters(config):
-        from ropeway.pipelines.stages.loading import trained_tokens
+        from ropeway.pipelines.stages.loading import pretrained_tokenizer
 
-        offered["trained_with"] = trained_tokens(config, store, cache)
+        offered["trained_with"] = pretrained_tokenizer(config, store, cache)
     return build(stage, "pipeline", resumes=resumes, pruner=pruner, hosts=hosts, **offered)
 
 

@@ -143,7 +143,9 @@ class Scheduler:
         else:
             cause = "no finished trial has a validation score to choose it by"
         node = ranking.ranked(rivals)[0].winner_nodes[0]
-        return self._end_with_error(node, RunFailed(f"It is only for the best trial, and {cause}."))
+        return self._end_with_error(
+            node, RunFailed(f"This stage runs only for the best trial, and {cause}.")
+        )
 
     def _advance_node(self, node: Node) -> bool:
         try:

@@ -59,7 +59,7 @@ def _batch(examples: Any, like: Mapping[str, Any]) -> np.ndarray:
             raise ValueError(f"The images have {error}") from None
     converted = values.astype(like["dtype"])
     if converted.dtype.kind != "f" and (converted != values).any():
-        raise ValueError(f"An example has values that are no {like['dtype']}.")
+        raise ValueError(f"An example has values that are not {like['dtype']}.")
     return converted
 
 

@@ -43,7 +43,7 @@ def exported(network: Network, task: Task, header: Header) -> jax.export.Exporte
 
     def for_one(arrays: Arrays, example: Any) -> Arrays:
         inputs = jax.tree.map(lambda x: x[None], example)
-        outputs = predict(network, task, network.shapes.filled(arrays), inputs)
+        outputs = predict(network, task, network.shapes.with_values(arrays), inputs)
         return jax.tree.map(lambda x: x[0], outputs)
 
     (batch,) = jax.export.symbolic_shape("batch")

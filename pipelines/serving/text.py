@@ -41,7 +41,7 @@ def exported(network: Network, header: Header) -> jax.export.Exported:
         def call(model: Tree, tokens: jax.Array) -> Tree:
             return next_logits(model, tokens, jax.tree.unflatten(structure, cache))
 
-        logits, extended = network.call(call, network.shapes.filled(arrays), tokens).result
+        logits, extended = network.call(call, network.shapes.with_values(arrays), tokens).result
         return logits, jax.tree.leaves(extended)
 
     shape = jax.export.symbolic_shape("1, count", constraints=[f"count <= {context}"])

@@ -7,7 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ropeway.pipelines.data.text.sampling import Decoder, Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.sampling import (
+    Decoder,
+    Sampling,
+    as_text,
+    generate_tokens,
+    prompt_ids,
+)
 from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.serving.loader import BadInput, read_program, read_weights
 
@@ -49,7 +55,7 @@ class TextModel:
         except TextError as error:
             raise BadInput.invalid_parameter_value(f"A prompt {error}.") from None
         return [
-            "".join(as_text(tokenizer, x, generated(decoder, tokenizer, x, count, sampling)))
+            "".join(as_text(tokenizer, x, generate_tokens(decoder, tokenizer, x, count, sampling)))
             for x in prompts
         ]
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from ropeway.conf.build import build
 from ropeway.conf.schema import Component, DatasetConfig
 from ropeway.errors import UserError
-from ropeway.pipelines.assembly import measured_facts, settled_task, task_class
+from ropeway.pipelines.assembly.factories import make_task_for_data, resolve_task, task_class
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.duplicates import duplicates
 from ropeway.pipelines.data.loading import TrainedWith, load_dataset
@@ -45,17 +44,12 @@ class Audit:
         )
         self.plan, self._task = plan_of_data(data), None
         try:
-            task = settled_task(task, data)
+            task = resolve_task(task, data)
         except UserError as error:  # everything but the labels can be audited without a task
             self.plan["note"] = f"The labels are not looked at. {error}"
             return
         if task_class(task).audit is not Task.audit:
-            offered = measured_facts(task, data) | {
-                "class_names": data.source.class_names,
-                "label_names": data.source.label_names,
-                "tokenizer": data.source.tokenizer,
-            }
-            self._task = build(task, "task", **offered)
+            self._task = make_task_for_data(task, data)
 
     def run(self, run: Run) -> dict[str, float]:
         describe_data(run, self.data)

@@ -19,7 +19,7 @@ from ropeway.pipelines.training.losses import compute_losses, ratio_of
 from ropeway.pipelines.training.nans import NanFinder, Origin
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import TrainState
-from ropeway.pipelines.training.step import TrainStep, divided
+from ropeway.pipelines.training.step import TrainStep, loss_gradient
 from ropeway.pipelines.weights.weights_file import is_finite
 
 _PARAMS_OUTPUT = 2  # the index of the parameters among the results of `loss_and_weights`
@@ -61,14 +61,15 @@ def _origin_in_training(
     """Repeats the step after `taken` steps, a microbatch at a time, to find its first NaN."""
 
     def loss_and_weights(arguments: Tree) -> Tree:
-        state, now = arguments["state"], arguments["now"]
-        gradients, forward = step.gradients(state, now, arguments["batch"])
-        after = step.update(state, now, divided(gradients), forward.statistics)
+        state, step_inputs = arguments["state"], arguments["step_inputs"]
+        gradients, forward = step.gradients(state, step_inputs, arguments["batch"])
+        after = step.update(state, step_inputs, loss_gradient(gradients), forward.statistics)
         return forward.result["loss"], after.weights.statistics, after.weights.params
 
-    now, batch = replace(batches, host_rows=HostRows()).chunk(range(taken, taken + 1))
+    step_inputs, batch = replace(batches, host_rows=HostRows()).chunk(range(taken, taken + 1))
     microbatches = [
-        {"state": state} | jax.tree.map(operator.itemgetter(index), {"now": now, "batch": batch})
+        {"state": state}
+        | jax.tree.map(operator.itemgetter(index), {"step_inputs": step_inputs, "batch": batch})
         for index in range(batches.microbatches)
     ]
     return next(filter(None, map(NanFinder(loss_and_weights, microbatches[0]), microbatches)), None)

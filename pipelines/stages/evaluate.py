@@ -9,7 +9,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.stages import reports
-from ropeway.pipelines.stages.loading import assemble, required
+from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.weights.base import sha256
@@ -29,7 +29,7 @@ class Evaluate:
         cache: Cache,
         hosts: Hosts,
     ) -> None:
-        from_run = required(from_run)
+        from_run = require_from_run(from_run)
         self.assembly, self.split = assemble(experiment, store, cache, from_run), split
         hosts.require_alike("data", self.assembly.data.part_hashes)
         if not self.assembly.data.splits[split]:

@@ -12,14 +12,14 @@ from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.target import Tree, on_host, size_in_bytes
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly import make_network, make_task
+from ropeway.pipelines.assembly.factories import make_network, make_task
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.preprocessing import Preprocessing, stored_inputs
 from ropeway.pipelines.data.source import map_fields
 from ropeway.pipelines.data.splits import shapes_text
 from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.serving import portable
-from ropeway.pipelines.stages.loading import fetch_weights, required
+from ropeway.pipelines.stages.loading import fetch_weights, require_from_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.evaluation import predict
@@ -51,7 +51,7 @@ class Export:
         cache: Cache,
         onnx: bool = True,
     ) -> None:
-        from_run = required(from_run)
+        from_run = require_from_run(from_run)
         self.trained = fetch_weights(store, cache, from_run)
         stored, self.tolerance = self.trained.merged(), tolerance or TOLERANCES["fp32"]
         self.network, self.task = make_network(stored.header, "fp32"), make_task(stored.header)
@@ -87,7 +87,7 @@ class Export:
             "weights_sha256": sha256(Weights(self.trained.arrays, {})),
         }
         self.onnx_bytes = onnx.serialized(
-            lambda arrays, x: predict(self.network, self.task, self.weights.filled(arrays), x),
+            lambda arrays, x: predict(self.network, self.task, self.weights.with_values(arrays), x),
             self.weights.arrays,
             stored_inputs(like, 1),
             {"ropeway": json.dumps(facts)},

@@ -9,7 +9,7 @@ from jax._src.core import InconclusiveDimensionOperation  # in jax.errors only s
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.tasks.task import Task
@@ -29,7 +29,7 @@ def test_and_store(
     Returns `results` with the scores added.
     """
     best, trainer = progress.best, assembly.trainer(target)
-    weights = trainer.fetched(trainer.eval_weights())
+    weights = trainer.to_host(trainer.eval_weights())
     if not weights_file.is_finite(weights):
         require_finite(math.nan, "A weight", progress.step)
     # Comparing sharded replicas would gather all shards. That is done only if the model has

@@ -6,10 +6,10 @@ from ropeway.conf.schema import Experiment, Name
 from ropeway.devices.target import Target
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.refusals import check_metric
-from ropeway.pipelines.stages.loading import assemble, required
+from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.stages.reports.inputs import describe_data
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.run import Run
@@ -34,7 +34,7 @@ class Gate:
         store: Store,
         cache: Cache,
     ) -> None:
-        from_run = required(from_run)
+        from_run = require_from_run(from_run)
         self.assembly = assemble(experiment, store, cache, from_run)
         self.metric, self.sign, self.threshold = _criterion(self.assembly, metric, threshold, beats)
         self.name, self.beats, self.target = name, beats, target
@@ -103,7 +103,7 @@ class Gate:
         run.metrics(results)
         run.tags({"gate.verdict": "closed" if shortfalls else "open"})
         if self.beats:
-            run.tags(registry.seen(self.name, self.beats, self.holder))
+            run.tags(registry.alias_tag(self.name, self.beats, self.holder))
         if shortfalls:
             raise RunFailed(
                 f"The gate is closed: val/{self.metric} {score:.4f} {' and '.join(shortfalls)}."

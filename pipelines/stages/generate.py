@@ -5,22 +5,26 @@ from typing import Annotated, ClassVar
 
 from annotated_types import Le
 
-from ropeway.conf.schema import Component, Experiment
+from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly import make_network
+from ropeway.pipelines.assembly.factories import language_model_header, make_network
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.preprocessing import Preprocessing
-from ropeway.pipelines.data.text.sampling import Decoder, Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.sampling import (
+    Decoder,
+    Sampling,
+    as_text,
+    generate_tokens,
+    prompt_ids,
+)
 from ropeway.pipelines.data.text.tokenizer import TextError
 from ropeway.pipelines.stages.loading import fetch_pretrained, fetch_weights
-from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.tasks.decoding import capacity_for, context_of, decoder_of
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.stepwise import StepwiseModel
-from ropeway.pipelines.weights import architecture
 from ropeway.pipelines.weights.weights_file import Header
 from ropeway.ranges import Count, NonNegative, Positive
 
@@ -98,28 +102,10 @@ class Generate:
                 "pipeline=generate needs a language model. Add from_run=RUN, or model=gpt "
                 "model.pretrained=HuggingFaceTB/SmolLM2-135M."
             )
-        if (tokenizer := pretrained.trained_with.tokenizer) is None:
-            raise UserError(
-                f"model.pretrained={pretrained.origin} has no tokenizer.json. "
-                "Put it beside the weights."
-            )
-        model = architecture.settled(experiment.model, pretrained.config)
-        if pretrained.config.get("_target_", model.target) != model.target:
-            raise UserError(
-                f"{pretrained.origin} is no {model.target}. Use from_run, or add model=gpt."
-            )
-        shape = pretrained.input_shape or (1,)  # a config.json gives the model its own context
-        header = Header(
-            model=model,
-            preprocessing=Preprocessing(shape, shape, kind="tokens", dtype="int32"),
-            output_size=tokenizer.size,
-            class_names=(),
-            task=Component(_target_=BUILT_IN["language_model"]),
-            tokenizer=tokenizer,
-        )
+        header = language_model_header(experiment.model, pretrained)
         self.network = make_network(header, experiment.train.precision)
-        self.weights = self.network.shapes.filled(
-            pretrained.fitted_to(self.network, model.target, head=set(), output_names=())
+        self.weights = self.network.shapes.with_values(
+            pretrained.fitted_to(self.network, header.model.target, head=set(), output_names=())
         )
         self._tags = pretrained.tags
         return header, pretrained.origin
@@ -150,7 +136,7 @@ class Generate:
             times.append(time.perf_counter())
             return token
 
-        tokens = generated(decoder, self.tokenizer, self.prompt, self.count, self.sampling)
+        tokens = generate_tokens(decoder, self.tokenizer, self.prompt, self.count, self.sampling)
         text = self.opening
         terminal.write(f"\n{text}")
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ropeway.conf.build import parameters
 from ropeway.conf.schema import Experiment, ModelConfig
 from ropeway.errors import UserError
-from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.loading import TrainedWith
 from ropeway.pipelines.tracking.store import Store
@@ -25,7 +25,7 @@ def assemble(
     return Assembly.load(experiment, pretrained=weights, cache=cache)
 
 
-def trained_tokens(experiment: Experiment, store: Store, cache: Cache) -> TrainedWith | None:
+def pretrained_tokenizer(experiment: Experiment, store: Store, cache: Cache) -> TrainedWith | None:
     """Returns a pretrained model's tokenizer, for a stage that reads text but builds no model."""
     if "trained_tokenizer" not in parameters(experiment.dataset, "dataset"):
         return None
@@ -33,7 +33,7 @@ def trained_tokens(experiment: Experiment, store: Store, cache: Cache) -> Traine
     return TrainedWith(tokenizer=weights.trained_with.tokenizer) if weights else None
 
 
-def required(from_run: str | None) -> str:
+def require_from_run(from_run: str | None) -> str:
     """Returns `from_run`, and refuses None, for a stage that needs stored weights."""
     if from_run is None:
         raise UserError("This pipeline needs weights. Add from_run=RUN, or from_run=latest.")
@@ -53,7 +53,7 @@ def fetch_weights(store: Store, cache: Cache, run: str) -> StoredWeights:
 
 def fetch_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretrained | None:
     """Returns the weights that `model.pretrained` names, or None if it is unset."""
-    source, accept = str(model.source), partial(architecture.settled, model)
+    source, accept = str(model.source), partial(architecture.resolve_settings, model)
 
     def fetch() -> Pretrained:
         if model.source_kind == "hub":

@@ -13,12 +13,12 @@ from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly import make_network, make_task
+from ropeway.pipelines.assembly.factories import make_network, make_task
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
-from ropeway.pipelines.data.tables.frames import numbered_apart
+from ropeway.pipelines.data.tables.frames import unique_names
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.stages.loading import fetch_weights
 from ropeway.pipelines.tracking.run import Run
@@ -86,7 +86,7 @@ class Predict:
         predicted: dict[str, list[Any]] = {}
         for name, values in self._columns(folder):
             predicted.setdefault(name, []).extend(values)
-        columns = numbered_apart([*table, *predicted, *self._ids])
+        columns = unique_names([*table, *predicted, *self._ids])
         rows = list(zip(*table.values(), *predicted.values(), *self._ids.values(), strict=True))
         with run.artifact(_TABLE) as file:
             file.write_text(as_csv(columns, rows), encoding="utf-8", errors="replace")

@@ -7,7 +7,7 @@ from ropeway.conf.schema import Name
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.serving import package
-from ropeway.pipelines.stages.loading import required
+from ropeway.pipelines.stages.loading import require_from_run
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -27,7 +27,7 @@ class Register:
         from_run: str | None,
         store: Store,
     ) -> None:
-        from_run = required(from_run)
+        from_run = require_from_run(from_run)
         self.name, self.alias, self.store = name, alias, store
         self.source = store.find_weights(from_run)
         if not store.artifact_names(self.source, package.FOLDER):
@@ -47,7 +47,8 @@ class Register:
             self.store, self.name, self.alias, self.source, package.FOLDER, self.tags | lineage
         )
         run.tags(
-            registry.seen(self.name, self.alias, version) | {"registry.version": version.number}
+            registry.alias_tag(self.name, self.alias, version)
+            | {"registry.version": version.number}
         )
         self.store.set_tags(self.source, {registry.REGISTERED_TAG: self.name})
         age = "the new" if is_new else "the existing"

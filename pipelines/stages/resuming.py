@@ -9,7 +9,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.identity import differences, digest
-from ropeway.pipelines.tracking import parts
+from ropeway.pipelines.tracking import shards
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training.state import TrainState
@@ -63,8 +63,8 @@ def _newest_checkpoint(
     store: Store, run: StoredRun, like: TrainState, base: Base
 ) -> Checkpoint | None:
     """Returns the newest checkpoint that is complete and readable, or None if there is none."""
-    for names in reversed(parts.grouped(store.artifact_names(run, checkpoints.FOLDER))):
-        if not parts.is_complete(names):
+    for names in reversed(shards.grouped(store.artifact_names(run, checkpoints.FOLDER))):
+        if not shards.is_complete(names):
             terminal.warn(
                 f"{names[0]} of {run} lacks another host's shards, which `sync` on that host may "
                 "still deliver. Going back to before it."

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from ropeway.conf.schema import TrackingConfig, TrainConfig
-from ropeway.devices.sharding.layout import Piece, Resident
+from ropeway.devices.sharding.layout import LocalShards, Resident
 from ropeway.devices.target import TargetInfo, Tree, state_in_place
 from ropeway.errors import Interrupted
-from ropeway.pipelines.tracking import parts
+from ropeway.pipelines.tracking import shards
 from ropeway.pipelines.tracking.attachment import shared_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.loop import Progress
@@ -48,7 +48,9 @@ class Writer:
         """Writes a checkpoint to the run, which keeps only the newest `keep` checkpoints."""
         name = checkpoints.file_name(checkpoint.progress.step)
         if self.attempt:
-            name = parts.part_name(name, self.attempt, self.info.own_replicas, self.info.replicas)
+            name = shards.shard_file_name(
+                name, self.attempt, self.info.own_replicas, self.info.replicas
+            )
         save = checkpoints.save if self.info.leads else checkpoints.save_shards
         with self.run.artifact(name, keep=keep) as file:
             save(file, checkpoint, self.run.journal.folder, self.base)
@@ -56,7 +58,7 @@ class Writer:
     def _local_shards(self, tree: Tree) -> Tree:
         """Returns the tree with this process's shards of each array, and without the base."""
 
-        def local(x: Any) -> Piece | np.ndarray:
+        def local(x: Any) -> LocalShards | np.ndarray:
             if isinstance(x, Resident):
                 return x.fetch_own()
             on_host = x if isinstance(x, np.ndarray) else np.array(x)

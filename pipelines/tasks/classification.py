@@ -76,7 +76,7 @@ class Classification(Task):
         return {"class_sizes": sizes.tolist()}
 
     def describe(self) -> str:
-        given = f", given from a probability of {self.threshold:g}" if self.threshold else ""
+        given = f", with a threshold of {self.threshold:g}" if self.threshold else ""
         return f"the positive class is {self.class_names[1]}{given}" if self.is_binary else ""
 
     def losses(

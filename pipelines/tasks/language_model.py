@@ -12,7 +12,7 @@ import optax
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.source import blocks
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
-from ropeway.pipelines.data.text.sampling import Sampling, as_text, generated, prompt_ids
+from ropeway.pipelines.data.text.sampling import Sampling, as_text, generate_tokens, prompt_ids
 from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.tasks.decoding import decoder_of
 from ropeway.pipelines.tasks.task import Artifacts, BoundModel, Evaluation, Facts, Task, Weighted
@@ -84,7 +84,7 @@ class LanguageModel(Task):
             return
         prompt, count = self._prompt or _default_prompt(split), self.sample_tokens
         decoder = decoder_of(model, self.window, len(prompt) + count)
-        tokens = generated(decoder, self.tokenizer, prompt, count, Sampling())
+        tokens = generate_tokens(decoder, self.tokenizer, prompt, count, Sampling())
         text = "".join(as_text(self.tokenizer, prompt, tokens))
         run.text(f"samples/step_{step:07}.txt", self.tokenizer.decode(prompt) + text)
 

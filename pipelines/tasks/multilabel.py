@@ -76,7 +76,7 @@ class Multilabel(Task):
     def describe(self) -> str:
         low, high = self.thresholds.min(), self.thresholds.max()
         span = f"{low:.2f}" if low == high else f"{low:.2f} to {high:.2f}"
-        return f"{len(self.names):,} labels, given from a probability of {span}"
+        return f"{len(self.names):,} labels, with a threshold of {span}"
 
     def losses(
         self, model: Any, batch: Batch, training: bool, label_smoothing: jax.Array

@@ -133,7 +133,9 @@ class Regression(Task):
         """Returns the standardised outputs [batch, labels]. For one label, [batch] is accepted."""
         rows, count = len(jax.tree.leaves(inputs)[0]), len(self.names)
         shapes: list[tuple[int, ...]] = [(rows, 1), (rows,)] if count == 1 else [(rows, count)]
-        return require_output(model(inputs), shapes, f"{count} for each example")
+        return require_output(
+            model(inputs), shapes, f"{count} number{'s' * (count != 1)} for each example"
+        )
 
     def _by_label(self, evaluation: Evaluation) -> tuple[np.ndarray, np.ndarray]:
         """Returns each label's root mean squared error and R²."""

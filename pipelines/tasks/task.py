@@ -120,8 +120,8 @@ class Task(abc.ABC):
     """A task defines what is being learnt. A subclass needs only the method `losses`.
 
     The constructor gets the task's own settings. If it has parameters of these names, it also gets
-    `class_names`, `label_names`, `tokenizer`, `objective`, `class_weights`, and the values that
-    `measure` returned.
+    `class_names`, `label_names`, `tokenizer` and the values that `measure` returned. It gets
+    `objective` and `class_weights` only where a loss is computed, so give those two defaults.
 
     Attributes:
         directions: Whether each metric is better at its "min" or its "max". The first metric is

@@ -13,7 +13,7 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
 from ropeway.pipelines.files import link_or_copy, make_shared_folder
-from ropeway.pipelines.tracking import parts
+from ropeway.pipelines.tracking import shards
 from ropeway.pipelines.tracking.client import is_forbidden
 
 
@@ -68,9 +68,9 @@ class Artifacts:
         Of `name` and the artifacts that sort before it, the last `count` stay. An artifact that
         still lacks some of its shards does not count.
         """
-        groups = parts.grouped(self.names(str(PurePosixPath(name).parent)))
+        groups = shards.grouped(self.names(str(PurePosixPath(name).parent)))
         end = next((n + 1 for n, files in enumerate(groups) if name in files), 0)
-        kept = [n for n in range(end) if parts.is_complete(groups[n])][-count:]
+        kept = [n for n in range(end) if shards.is_complete(groups[n])][-count:]
         outdated = groups[: kept[0]] if len(kept) == count else []
         try:
             for old in itertools.chain(*outdated):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.conf.uris import sqlite_file, sqlite_uri
 from ropeway.errors import UserError
-from ropeway.pipelines.files import make_shared_folder, share_as_its_folder, shared_lock
+from ropeway.pipelines.files import inherit_write_permissions, make_shared_folder, shared_lock
 from ropeway.pipelines.tracking.relocation import follow_move, location_of
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def _create(file: Path) -> None:
             leftover.unlink(missing_ok=True)
         make_shared_folder(root := artifact_root(file), root)
         SqlAlchemyStore(sqlite_uri(draft), location_of(root)).engine.dispose()
-        share_as_its_folder(draft)
+        inherit_write_permissions(draft)
         draft.replace(file)
 
 

@@ -18,6 +18,7 @@ _NUMERICAL_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy")
 _OWN_FOLDERS = (
     "models",
     "devices",
+    "pipelines/assembly",
     "pipelines/data",
     "pipelines/tasks",
     "pipelines/training",
@@ -42,7 +43,6 @@ def edited_own_modules() -> list[str]:
 def _own_modules() -> dict[str, str]:
     root = Path(__file__).parents[2]
     files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
-    files.append(root / "pipelines/assembly.py")
     names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)
     native = {f"ropeway.devices.native.{x.name}": x for x in root.glob("devices/native/*.[ch]*")}
     sources = dict(zip(names, files, strict=True)) | native

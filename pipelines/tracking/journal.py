@@ -94,7 +94,9 @@ class Journal:
         return False
 
     def _has_heartbeat(self, whereabouts: dict[str, str]) -> bool:
-        return not self.has_ended() and liveness.beats(whereabouts, self._file.stat().st_mtime)
+        return not self.has_ended() and liveness.has_recent_heartbeat(
+            whereabouts, self._file.stat().st_mtime
+        )
 
     def has_ended(self) -> bool:
         """Returns whether the last record ends the run."""

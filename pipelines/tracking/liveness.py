@@ -34,7 +34,7 @@ def is_here(tags: Mapping[str, str]) -> bool:
     return tags.get("host") == socket.gethostname()
 
 
-def beats(tags: Mapping[str, str], last_heartbeat: float) -> bool:
+def has_recent_heartbeat(tags: Mapping[str, str], last_heartbeat: float) -> bool:
     """Returns whether a process's last heartbeat is recent enough for it to count as alive.
 
     An earlier attempt of this Slurm job is always dead, as Slurm ends it before starting the next.

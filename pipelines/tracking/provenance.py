@@ -14,7 +14,8 @@ import yaml
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job
-from ropeway.conf.schema import Config, flattened
+from ropeway.conf.nested import flattened
+from ropeway.conf.schema import Config
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.tracking import code

@@ -18,7 +18,7 @@ _SEEN_TAG = "registry.seen"
 
 def _unreserved(alias: str) -> str:
     if re.fullmatch(r"latest|v\d+|.*\..*", alias, re.IGNORECASE):
-        raise ValueError("is no alias that MLflow allows. Choose another")
+        raise ValueError("is not an alias that MLflow allows. Choose another")
     return alias
 
 
@@ -76,7 +76,7 @@ def registered_runs(store: Store) -> set[str]:
     return {x.run_id for x in versions} | {x.source_run_id for x in models}
 
 
-def seen(name: str, alias: str, version: Version | None) -> dict[str, str]:
+def alias_tag(name: str, alias: str, version: Version | None) -> dict[str, str]:
     """Returns a tag that records which version holds an alias.
 
     A run with this tag can be reused only while that version still holds the alias.
@@ -84,9 +84,9 @@ def seen(name: str, alias: str, version: Version | None) -> dict[str, str]:
     return {_SEEN_TAG: json.dumps([name, alias, version and version.number])}
 
 
-def is_as_seen_by(store: Store, run: StoredRun) -> bool:
-    """Returns whether the alias in a run's `seen` tag has not moved, or True without that tag."""
+def alias_is_unchanged(store: Store, run: StoredRun) -> bool:
+    """Returns whether the alias in a run's `alias_tag` has not moved, or True without that tag."""
     if _SEEN_TAG not in run.tags:
         return True
     name, alias, _ = json.loads(run.tags[_SEEN_TAG])
-    return seen(name, alias, holder(store, name, alias)).items() <= run.tags.items()
+    return alias_tag(name, alias, holder(store, name, alias)).items() <= run.tags.items()

@@ -38,7 +38,7 @@ class RunSpec:
     parent: str | None = None  # the id of the parent's first journal
     resumes: StoredRun | None = None
     tags: dict[str, str] = field(default_factory=dict)
-    attached_to: str | None = None  # the journal id of another process's run that gets the artifacts
+    attached_to: str | None = None  # the journal id of another process's run, which gets the files
 
     @property
     def run_id(self) -> str:

@@ -18,7 +18,6 @@ from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.client import is_forbidden
 from ropeway.pipelines.tracking.connection import Connection
-from ropeway.pipelines.tracking.connection import Unreachable as Unreachable
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.sqlite import SqliteReader
 from ropeway.pipelines.tracking.stored import (
@@ -210,7 +209,7 @@ class Store(Connection):
         message = f"{run} is still running on {run.tags.get('host')}. Stop it first."
         if not liveness.is_here(run.tags):
             seconds = liveness.SILENCE_SECONDS
-            message += f" If it has died, that is certain after {seconds} silent seconds."
+            message += f" If it has died, try again {seconds} seconds after its last heartbeat."
         raise UserError(message)
 
     def take_over(self, run: StoredRun, journal: Journal) -> History:

@@ -130,7 +130,7 @@ class StoredRun:
         if self.journal:
             return self.journal.is_alive()
         heartbeat = float(self.tags.get(liveness.HEARTBEAT_TAG, "inf"))
-        return self.status == "RUNNING" and liveness.beats(self.tags, heartbeat)
+        return self.status == "RUNNING" and liveness.has_recent_heartbeat(self.tags, heartbeat)
 
 
 def can_resume(tags: Mapping[str, str]) -> bool:

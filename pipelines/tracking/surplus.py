@@ -14,7 +14,7 @@ from typing import Literal
 import psutil
 
 from ropeway.conf.folders import cache_folder
-from ropeway.pipelines.tracking import liveness, parts, registry
+from ropeway.pipelines.tracking import liveness, registry, shards
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
@@ -51,7 +51,9 @@ def freed_bytes(surplus: Sequence[Surplus]) -> int:
     """Returns the space that deleting gives back. A file counts only if its last link goes."""
     stats = [file.lstat() for each in surplus for file in each.files]
     links = Counter((x.st_dev, x.st_ino) for x in stats)
-    gone = {x.st_ino: x.st_size for x in stats if links[x.st_dev, x.st_ino] == x.st_nlink}
+    gone = {
+        (x.st_dev, x.st_ino): x.st_size for x in stats if links[x.st_dev, x.st_ino] == x.st_nlink
+    }
     return sum(gone.values()) + int(sum(each.remote_bytes for each in surplus))
 
 
@@ -80,8 +82,8 @@ class Survey:
         for run in (x for x in self._store.runs() if x.id in self._runs and "resumable" in x.tags):
             with self._store.artifacts(run, "the checkpoints") as artifacts:
                 sizes = dict(artifacts.sizes(_CHECKPOINTS))
-            groups = parts.grouped(sizes)
-            newest = max((n for n, x in enumerate(groups) if parts.is_complete(x)), default=0)
+            groups = shards.grouped(sizes)
+            newest = max((n for n, x in enumerate(groups) if shards.is_complete(x)), default=0)
             if old := [name for group in groups[:newest] for name in group]:
                 folder = run.local_artifacts
                 known_bytes = sum(sizes[name] for name in old if sizes[name] < 2**62)
@@ -147,7 +149,7 @@ class Survey:
 
     def _delete_checkpoints(self, run: StoredRun, names: Sequence[str]) -> None:
         if self._store.find(run.id).status == run.status:  # the run was not resumed meanwhile
-            with self._store.artifacts(run, "leave to delete checkpoints") as artifacts:
+            with self._store.artifacts(run, "permission to delete checkpoints") as artifacts:
                 for name in names:
                     artifacts.delete(name)
 

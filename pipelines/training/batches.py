@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ropeway.devices.target import size_in_bytes
-from ropeway.pipelines.data.augmentation import Augmentation, RowsOf
+from ropeway.pipelines.data.augmentation import Augmentation, RandomForRows
 from ropeway.pipelines.data.order import AUGMENTATION, balanced_positions, batch_positions
 from ropeway.pipelines.data.splits import Batch, HostRows, Split, spread
 from ropeway.pipelines.processes import usable_cores
@@ -84,7 +84,7 @@ class Batches:
         threads = max(1, min(full_slices, len(rows), usable_cores(), max_threads))
 
         def augment_slice(index: int, slice_rows: np.ndarray) -> Batch:
-            random: Any = RowsOf(self._random(steps[index]), rows[slice_rows], size)
+            random: Any = RandomForRows(self._random(steps[index]), rows[slice_rows], size)
             start, stop = slice_rows[0], slice_rows[-1] + 1
             return self.augment(jax.tree.map(lambda x: x[index, start:stop], batches), random)
 

@@ -14,9 +14,9 @@ from ropeway.devices.target import Sent, Signature, Target, Tree, send
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.splits import Batch, HostRows, Split
 from ropeway.pipelines.tasks.task import Evaluation, Predictions, Task
-from ropeway.pipelines.training.losses import Term, compute_losses, merged, ratio_of
+from ropeway.pipelines.training.losses import Term, compute_losses, ratio_of, reduce_terms
 from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.programs import Loaded
+from ropeway.pipelines.training.programs import LoadedProgram
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
 
@@ -32,7 +32,7 @@ class Window(NamedTuple):
 Function = Callable[[Weights, Batch, Randomness, jax.Array], Tree]
 
 
-class Inference(Loaded):
+class Inference(LoadedProgram):
     """A program that applies a function to each batch of a split, in order.
 
     The split `sample` gives only the shapes and types of the examples.
@@ -125,7 +125,7 @@ class Evaluator(Inference):
             sums = chunk_sums if sums is None else jax.tree.map(np.add, sums, chunk_sums)
             per_example_chunks.append(_by_example(per_example, remaining))
         means, totals = sums or ({}, {})
-        scores = {name: merged(terms, 1) for name, terms in means.items()}
+        scores = {name: reduce_terms(terms, 1) for name, terms in means.items()}
         _, loss_has_weight = scores["loss"]
         if not loss_has_weight:
             raise UserError(

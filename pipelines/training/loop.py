@@ -15,7 +15,7 @@ from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.chunks import Chunks
 from ropeway.pipelines.training.early_stopping import Best, EarlyStopping
 from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
-from ropeway.pipelines.training.losses import merged
+from ropeway.pipelines.training.losses import reduce_terms
 from ropeway.pipelines.training.plateau import PlateauRule, PlateauState
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import Weights
@@ -120,7 +120,7 @@ def _validate(trainer: Trainer, progress: Progress, validation: Validation) -> V
     best = early_stopping.updated(progress.best, step, scores, weights)
     is_best = best.step == step
     if is_best:  # only the best weights are copied to the host
-        best = replace(best, weights=trainer.fetched(weights))
+        best = replace(best, weights=trainer.to_host(weights))
     progress.best, progress.validated = best, step
     # The extra validation at the end of a run does not count towards a plateau. If it did, a run
     # that is resumed for more steps would differ from one that had all of them from the start.
@@ -137,7 +137,7 @@ def _metrics_by_step(outputs: Tree, steps: int) -> list[dict[str, float]]:
     """
     step_metrics: list[dict[str, float]] = [{} for _ in range(steps)]
     for name, terms in outputs.items():
-        values, has_weight = merged(terms, steps)
+        values, has_weight = reduce_terms(terms, steps)
         for step in np.flatnonzero(has_weight):
             step_metrics[step][name] = float(values[step])
     return step_metrics

@@ -109,7 +109,7 @@ def ratio_of(term: Term, reduce: Callable[[jax.Array], jax.Array] = jnp.mean) ->
     return Ratio(reduce(values * term.weights), reduce(term.weights))
 
 
-def merged(terms: list[Ratio], groups: int) -> tuple[np.ndarray, np.ndarray]:
+def reduce_terms(terms: list[Ratio], groups: int) -> tuple[np.ndarray, np.ndarray]:
     """Computes an entry's value on the host, for each of several groups of pieces.
 
     The ratios hold NumPy arrays with a number for each piece. A group, such as the pieces of one

@@ -118,7 +118,7 @@ class Network:
         given = given or {}
         with on_host():
             arrays = given | jax.device_get(self._initialise(np.uint32(seed), frozenset(given)))
-        return self.shapes.filled(arrays)
+        return self.shapes.with_values(arrays)
 
     def call(
         self,

@@ -61,7 +61,7 @@ def with_hyperparameters(
 
 def eval_params(state: Tree, params: Tree) -> Tree:
     """Returns the parameters to evaluate, which some optimizers keep apart from those trained."""
-    for keeper in keepers_of_eval_params(state):
+    for keeper in eval_param_states(state):
         if isinstance(keeper, optax.contrib.ScheduleFreeState):
             params = optax.contrib.schedule_free_eval_params(keeper, params)
         else:
@@ -69,7 +69,7 @@ def eval_params(state: Tree, params: Tree) -> Tree:
     return params
 
 
-def keepers_of_eval_params(state: Tree) -> list[Any]:
+def eval_param_states(state: Tree) -> list[Any]:
     """Returns the nodes of an optimizer's state that are schedule-free or have `eval_params`."""
 
     def is_keeper(node: Any) -> bool:

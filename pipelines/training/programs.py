@@ -13,7 +13,7 @@ from ropeway.pipelines.training.state import Arrays, TrainState, Weights
 from ropeway.pipelines.training.step import TrainStep
 
 
-class Loaded:
+class LoadedProgram:
     """The base of the classes that own a traced program. It compiles the program at most once."""
 
     def __init__(self, program: Program) -> None:
@@ -29,7 +29,7 @@ class Loaded:
         return time.perf_counter() - started
 
 
-class Trainer(Loaded):
+class Trainer(LoadedProgram):
     """A `TrainStep` that is loaded on a target, for batches of one shape."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Trainer(Loaded):
         shapes = step.with_accumulators(step.state_shapes(), step_inputs, batch)
         signature = Signature.of(shapes, step_inputs, batch, max_steps, batches.microbatches)
         self.shapes: TrainState = signature.state
-        self._frozen: Arrays = {}  # host copies of the frozen arrays, which `fetched` caches
+        self._frozen: Arrays = {}  # host copies of the frozen arrays, which `to_host` caches
         super().__init__(target.load(step, signature))
 
     def start(self, state: TrainState) -> None:
@@ -61,13 +61,13 @@ class Trainer(Loaded):
             state = jax.tree.map(lambda x: x.fetch() if isinstance(x, Resident) else x, state)
         return self.step.eval_weights(state)
 
-    def fetched(self, weights: Weights) -> Weights:
+    def to_host(self, weights: Weights) -> Weights:
         """Copies the result of `eval_weights` to the host. Frozen arrays are copied only once."""
         frozen = self.step.trainable.frozen
         if not self._frozen:
             self._frozen = {k: np.asarray(x) for k, x in weights.arrays.items() if k in frozen}
         changing = jax.tree.map(np.array, self.step.trainable.of(weights.arrays))
-        return weights.filled(self._frozen | changing)
+        return weights.with_values(self._frozen | changing)
 
     @cached_property
     def _computes_eval_weights(self) -> bool:

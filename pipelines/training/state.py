@@ -24,7 +24,7 @@ class Weights(NamedTuple):
         """The parameters and the statistics in one dict."""
         return self.params | self.statistics
 
-    def filled(self, arrays: Arrays) -> "Weights":
+    def with_values(self, arrays: Arrays) -> "Weights":
         """Returns weights with the same names as these, and with the values from `arrays`."""
         return Weights(*({name: arrays[name] for name in group} for group in self))
 

@@ -65,7 +65,7 @@ class TrainStep:
                 state, step_inputs, terms, forward, defers_all_reduce
             )
             return state, metrics | grad_norm
-        gradients = divided(terms)
+        gradients = loss_gradient(terms)
         state = self.update(state, step_inputs, gradients, forward.statistics)
         return state, metrics | self._grad_norm(gradients)
 
@@ -96,7 +96,7 @@ class TrainStep:
         """Returns the gradient of each term of the loss, and this replica's forward pass.
 
         Each `Ratio` has a `total` shaped like the trainable parameters, and the term's scalar
-        `weight`. With `averaged`, both are all-reduced. `divided` makes one gradient of them.
+        `weight`. With `averaged`, both are all-reduced. `loss_gradient` makes one gradient of them.
         """
 
         def loss_totals(params: Arrays) -> tuple[list[jax.Array], Forward]:
@@ -149,7 +149,7 @@ class TrainStep:
         old_average = state.average.arrays
         latest = self.trainable.of(self.eval_weights(new_state).arrays)
         new_average = optax.incremental_update(latest, self.trainable.of(old_average), 1 - decay)
-        return new_state._replace(average=state.average.filled(old_average | new_average))
+        return new_state._replace(average=state.average.with_values(old_average | new_average))
 
     def learning_rate(self, step_inputs: StepInputs) -> jax.Array:
         """Returns the base learning rate times the schedule's factor for this step."""
@@ -176,7 +176,7 @@ class TrainStep:
         if needs_all_reduce:
             mean_if_last = partial(self.replicas.mean_if, is_last)
             batch_terms, batch_forward = self._all_reduce(accumulated, forward, mean_if_last)
-        gradients = divided(batch_terms)
+        gradients = loss_gradient(batch_terms)
         if_last = self.update(state, step_inputs, gradients, batch_forward.statistics)
         if_last = if_last._replace(gradients=optax.tree.zeros_like(accumulated))
 
@@ -250,7 +250,7 @@ class TrainStep:
         return TrainState(weights, opt_state, loss_scale, None if self.ema is None else weights)
 
 
-def divided(terms: list[Ratio]) -> Arrays:
+def loss_gradient(terms: list[Ratio]) -> Arrays:
     """Returns the gradient of the loss: the sum of each term's gradient divided by its weight.
 
     A term whose weight is zero, as in a batch of padding, adds nothing.

@@ -7,11 +7,11 @@ from ropeway.devices.target import Signature, Target, Tree
 from ropeway.pipelines.data.text.sampling import CHUNK, Decoder
 from ropeway.pipelines.tasks.decoding import empty_cache, next_logits
 from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.programs import Loaded
+from ropeway.pipelines.training.programs import LoadedProgram
 from ropeway.pipelines.training.state import Weights
 
 
-class StepwiseModel(Loaded):
+class StepwiseModel(LoadedProgram):
     """A language model whose weights and key-value cache stay on a target with one replica.
 
     The cache is never emptied, as a position is always written before it is read.

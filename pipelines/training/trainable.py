@@ -56,7 +56,7 @@ class Trainable:
         return {name: x * factors[name] if name in factors else x for name, x in updates.items()}
 
 
-def kernels(network: Network) -> set[str]:
+def decayed_names(network: Network) -> set[str]:
     """Returns the names of the parameters that get weight decay.
 
     They are the matrices that are neither biases nor a normalisation's scales. Rank alone cannot

@@ -13,7 +13,7 @@ from ropeway.errors import UserError
 _TRAINING_ONLY = ("dropout", "remat")  # settings that weights do not depend on
 
 
-def settled(model: ModelConfig, config: dict[str, Any]) -> Component:
+def resolve_settings(model: ModelConfig, config: dict[str, Any]) -> Component:
     """Returns the model's complete settings. `config` is empty without pretrained weights."""
     if not hasattr(kind := locate(model, "model"), "options_from"):
         if config.get("model_type") == "llama" and model.target.startswith("ropeway.models."):

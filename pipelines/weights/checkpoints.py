@@ -23,7 +23,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from ropeway.devices.sharding.layout import Piece
+from ropeway.devices.sharding.layout import LocalShards
 from ropeway.devices.target import Tree
 from ropeway.errors import DISK_FULL, UserError
 from ropeway.pipelines.training.early_stopping import Best
@@ -62,7 +62,7 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
     arrays = _arrays(checkpoint, base)
     facts = vars(progress) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
     facts |= {"base": base.sha256, "plateau": vars(progress.plateau)}
-    pieces = {name: x for name, x in arrays.items() if isinstance(x, Piece)}
+    pieces = {name: x for name, x in arrays.items() if isinstance(x, LocalShards)}
     facts["axes"] = {name: x.axis for name, x in pieces.items()}
     arrays |= {name: x.values for name, x in pieces.items()}
     arrays = jax.tree.map(np.asarray, arrays)  # Orbax would give scalars back as Python numbers
@@ -88,7 +88,7 @@ def save_shards(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = 
     """
     with _archive(file, scratch) as (archive, _):
         for number, (name, x) in enumerate(_arrays(checkpoint, base).items()):
-            if isinstance(x, Piece):
+            if isinstance(x, LocalShards):
                 content = safetensors.numpy.save({name: np.ascontiguousarray(x.values)})
                 archive.writestr(f"{number}.safetensors", content)
 

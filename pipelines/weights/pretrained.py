@@ -67,7 +67,7 @@ class Pretrained:
         """The number of channels that the weights expect, or None if they do not read images."""
         return self.input_shape[2] if len(self.input_shape) == 3 and self.kind == "image" else None
 
-    def reading(self, dataset: DatasetConfig) -> DatasetConfig:
+    def dataset_settings(self, dataset: DatasetConfig) -> DatasetConfig:
         """Returns the dataset's settings, with these weights' preprocessing for any left unset."""
         is_image = self.kind == "image" and len(self.input_shape) in (2, 3)
         size = self.input_shape[:2] if is_image else None
@@ -181,7 +181,7 @@ def _files_in(folder: Path) -> list[Path]:
     for name in names:
         if Path(name).name != name or not name.endswith(".safetensors"):
             raise UserError(
-                f"{folder / _INDEX_FILE} lists {name}, which is no safetensors file beside it. "
+                f"{folder / _INDEX_FILE} lists {name}, which is not a safetensors file beside it. "
                 "Save the model again."
             )
     return [folder / name for name in sorted(names)]

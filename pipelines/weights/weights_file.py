@@ -94,7 +94,7 @@ class StoredWeights:
             f"The weights no longer fit {self.header.model.target}",
             "Use the code that the run recorded.",
         )
-        return network.shapes.filled(self.arrays)
+        return network.shapes.with_values(self.arrays)
 
     def header_for(self, measured: Facts, fixed: Collection[str], output_size: int) -> Header:
         """Returns the header to use with data on which the task has measured these facts.
@@ -108,7 +108,7 @@ class StoredWeights:
             _require_same(f"list of {name}", measured[name], header.facts[name])
         return header.model_copy(update={"facts": measured | header.facts})
 
-    def reading(self, dataset: DatasetConfig) -> DatasetConfig:
+    def dataset_settings(self, dataset: DatasetConfig) -> DatasetConfig:
         """Returns the dataset's settings, changed to read files as the training data was read."""
         stored = self.header.preprocessing
         if isinstance(stored, dict):

@@ -6,7 +6,7 @@ from ropeway.devices.graph.ir import WHOLE
 from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.target import Signature
-from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.assembly.experiment import Assembly
 from tests.driving import job, opened
 
 

@@ -32,7 +32,7 @@ def test_onnx_runtime_computes_what_jax_does_for_any_batch_size(overrides, whole
         weights = built.assembly.weights()
 
     def forward(arrays, inputs):
-        return {"logits": built.assembly.network.apply(weights.filled(arrays), inputs)}
+        return {"logits": built.assembly.network.apply(weights.with_values(arrays), inputs)}
 
     content = model.serialized(forward, weights.arrays, np.zeros((1, 8, 8, 1), "f4"), {})
     saved = onnx.load_from_string(content)

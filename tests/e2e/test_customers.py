@@ -94,7 +94,7 @@ def test_predict_the_served_model_and_onnx_agree(followed):
         (shown,) = re.findall(r"-d '(.*)'", PAGE.read_text())
         assert [*ask(**json.loads(shown))["predictions"][0]] == ["no", "yes"]
         stray = ask(dataframe_records=[json.loads(shown)["dataframe_records"][0] | {"age": "old"}])
-        assert "column age is old, which is no number" in stray["message"]
+        assert "column age is old, which is not a number" in stray["message"]
     for each in found:
         np.testing.assert_allclose(each, expected, atol=1e-5)
 
@@ -107,7 +107,7 @@ def test_the_served_model_describes_itself_and_refuses_bad_rows(followed):
     columns = ["age", "spend", "plan", "town", "joined", "newsletter"]
     assert model.metadata.get_input_schema().input_names() == [*model.input_example] == columns
     assert model.predict(model.input_example).shape == (1, 2)
-    with pytest.raises(ValueError, match="Row 1, column spend is 12 kg, which is no number"):
+    with pytest.raises(ValueError, match="Row 1, column spend is 12 kg, which is not a number"):
         model.predict(model.input_example.assign(spend="12 kg"))
     with pytest.raises(MlflowException, match="plan"):
         model.predict(model.input_example.drop(columns="plan"))

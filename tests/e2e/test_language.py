@@ -186,7 +186,7 @@ def test_a_model_that_cannot_be_downloaded_gets_one_message():
     done = ropeway(
         "pipeline=generate model=gpt model.pretrained=some/model", 2, env=offline, fresh=True
     )
-    assert "model.pretrained=some/model is no folder, and cannot be downloaded" in done.stderr
+    assert "model.pretrained=some/model is not a folder, and cannot be downloaded" in done.stderr
     assert len(done.stderr.splitlines()) == 1
 
 

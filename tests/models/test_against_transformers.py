@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import pytest
 
-from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.text import chat, tokenizer_files
-from ropeway.pipelines.training.step import divided
+from ropeway.pipelines.training.step import loss_gradient
 from ropeway.pipelines.weights import weights_file
 from ropeway.pipelines.weights.torch_layout import to_torch
 from tests import texts
@@ -66,7 +66,7 @@ def test_a_small_llama_has_the_same_gradients(tied):
         step, (now, _) = built.trainer.step, built.batches.first()
         state = step.initial_state(built.assembly.weights())
     terms, _ = jax.jit(step.gradients)(state, now, {"inputs": ids[:, :-1], "labels": ids[:, 1:]})
-    ours = to_torch(jax.device_get(divided(terms)), step.network)
+    ours = to_torch(jax.device_get(loss_gradient(terms)), step.network)
     assert ours.keys() == theirs.keys() - {"ids", "logits", "greedy"}
     errors = [np.abs(x - theirs[name]).max() / np.abs(x).max() for name, x in ours.items()]
     print(f"gradients: {max(errors):.1e}")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ropeway.pipelines.training.step import divided
+from ropeway.pipelines.training.step import loss_gradient
 from tests.driving import TINY, stage
 
 
@@ -90,7 +90,7 @@ def test_logits_and_gradients_match_numpy(oracle, overrides):
         return np.mean(np.log(np.exp(z).sum(1)) - z[np.arange(len(z)), batch["labels"]])
 
     terms, _ = jax.jit(step.gradients)(step.initial_state(weights), now, batch)
-    for name, gradient in divided(terms).items():
+    for name, gradient in loss_gradient(terms).items():
         direction = random.normal(size=gradient.shape)
         ahead, behind = (loss(exact | {name: exact[name] + h * direction}) for h in (1e-7, -1e-7))
         assert np.sum(gradient * direction) == pytest.approx((ahead - behind) / 2e-7, 1e-3, 1e-4), (

@@ -11,7 +11,7 @@ from scipy.special import erf, softmax
 
 from ropeway.errors import UserError
 from ropeway.models.vit import Vit
-from ropeway.pipelines.data.text.sampling import Sampling, generated
+from ropeway.pipelines.data.text.sampling import Sampling, generate_tokens
 from ropeway.pipelines.tasks.decoding import decoder_of
 from tests import texts
 from tests.driving import TINY, assembly_of, stage
@@ -44,7 +44,7 @@ def test_generation_with_the_cache_equals_generation_without_it_also_past_the_co
     assembly = assembly_of(f"{texts.write_prose()} {LLAMA}")
     tokenizer, prompt = assembly.header.tokenizer, list(range(60, 95))
     decoder = decoder_of(assembly.network.bound(assembly.weights()), 16, 35 + 20)
-    found = list(generated(decoder, tokenizer, prompt, 20, Sampling(temperature, seed=3)))
+    found = list(generate_tokens(decoder, tokenizer, prompt, 20, Sampling(temperature, seed=3)))
 
     tokens, draw = list(prompt), np.random.RandomState(3)
     for _ in range(20):

@@ -14,7 +14,7 @@ from ropeway.pipelines.data.splits import shapes_text
 from ropeway.ranges import InputKind, LabelKind
 
 
-def checked(source: Source, label_kind: LabelKind) -> Source:
+def check_source(source: Source, label_kind: LabelKind) -> Source:
     """Checks a source's arrays, and converts its labels to the kind that the task wants."""
     if not source.tokenizer:  # a text's labels are as large as the text, so they stay on disk
         source = _map_splits(source, lambda _, examples: _as_arrays(examples))
@@ -165,7 +165,8 @@ def _with_indices(source: Source, split: str, examples: Examples) -> Examples:
     where = f"The {split} data of {source.origin} has the label"
     if labels.dtype.kind == "f" and len(wrong := labels[labels != labels.round()]):
         raise UserError(
-            f"{where} {wrong[0]:g}, which is no class. Give whole numbers, or use task=regression."
+            f"{where} {wrong[0]:g}, which is not a class. "
+            "Give whole numbers, or use task=regression."
         )
     if len(wrong := labels[(labels < 0) | (labels >= count)]):
         raise UserError(

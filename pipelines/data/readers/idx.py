@@ -48,7 +48,8 @@ def find(path: Path) -> Files:
             str(next(iter(family.values()))) for family in list(families.values())[:2]
         )
         raise UserError(
-            f"dataset.path={path} holds several datasets, such as {examples}. Give one's file."
+            f"dataset.path={path} holds several datasets, such as {examples}. "
+            "Name a file of one of them."
         )
     return next(iter(families.values()), {})
 

@@ -54,7 +54,7 @@ def from_folders(root: Path) -> Folders:
     has_splits = _are_splits(tops)
     if has_splits and (strays := sorted(name for name in tops if not split_of_folder(name))):
         raise UserError(
-            f"{root} has {strays[0]} beside its train folder, and that is no split. Move it away."
+            f"{root} has {strays[0]} beside its train folder, which is not a split. Move it away."
         )
     subfolders = next(iter(tops.values()), set())
     are_alike = (

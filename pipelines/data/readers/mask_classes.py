@@ -248,5 +248,5 @@ def _notes(
     notes = [f"The masks have {len(values)} classes, with these shares of pixels: {listed}{more}."]
     if ignored is None:
         return [*notes, "No value is ignored."]
-    why = ", since it stands beside class numbers; dataset.ignore_label=null makes it a class"
+    why = ", as it looks like a marker; dataset.ignore_label=null makes it a class"
     return [*notes, f"The value {with_percentage(ignored)} is ignored{why if is_guess else ''}."]

@@ -175,6 +175,6 @@ def _summary(corpus: Corpus, split_by: str, given_splits: int) -> str:
     unit = "characters" if corpus.tokenizer.is_of_characters else "tokens"
     documents = f" in {len(corpus.ends):,} documents" if len(corpus.ends) > 1 else ""
     learnt = "" if corpus.kind == "text" else f" of {corpus.kind}, whose answers alone count"
-    held_out = "The end is held out." if split_by == "position" else "Whole ones are held out."
+    held_out = "The end is held out." if split_by == "position" else "Whole documents are held out."
     how = "The files' names give the splits." if given_splits > 1 else held_out
     return f"{len(corpus.tokens):,} {unit}{documents}{learnt}. {how}"

@@ -18,7 +18,7 @@ from ropeway.pipelines.data.source import Examples, Indexable, blocks, fields_of
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.data.tables.encoding import Column, Encoding
 from ropeway.pipelines.data.tables.formats import Dialect
-from ropeway.pipelines.data.tables.frames import drift_warnings, encode, numbered_apart
+from ropeway.pipelines.data.tables.frames import drift_warnings, encode, unique_names
 from ropeway.pipelines.data.tables.inputs import id_columns, locate_columns, read_values
 
 
@@ -50,7 +50,9 @@ def read_unlabelled(
     is_images, is_idx = path.is_dir() or is_image(path.name), idx.is_idx(path.name)
     is_arrays = is_idx or path.suffix.lower() in npz.SUFFIXES
     if table and (is_images or (is_arrays and not table.takes_arrays)):
-        raise UserError(f"input={path} is no table, and the model reads one. Give a table's file.")
+        raise UserError(
+            f"input={path} is not a table, and the model reads one. Give a table's file."
+        )
     if isinstance(like, dict) and not table:
         return _from_fields(_read_archive(path, like), like, f"input={path}")
     if not (is_images or is_arrays):
@@ -134,7 +136,7 @@ def _conformed(values: np.ndarray, like: Preprocessing, where: str) -> np.ndarra
         return values
     converted = values.astype(like.dtype)
     if converted.dtype.kind != "f" and (converted != values).any():
-        raise UserError(f"{where} has values that are no {like.dtype}, which the model reads.")
+        raise UserError(f"{where} has values that are not {like.dtype}, which the model reads.")
     return converted
 
 
@@ -213,6 +215,6 @@ def _numeric_encoding(like: Preprocessing) -> Encoding:
 
     Columns are matched by name if the model knows their names.
     """
-    names = numbered_apart(like.columns) or map(str, range(math.prod(like.stored_shape)))
+    names = unique_names(like.columns) or map(str, range(math.prod(like.stored_shape)))
     columns = tuple(Column(name, position=index, fill=None) for index, name in enumerate(names))
     return Encoding(columns, bool(like.columns))

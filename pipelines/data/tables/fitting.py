@@ -60,7 +60,7 @@ def _with_common_categories(column: Column, codes: np.ndarray, one_hot_limit: in
     return replace(column, categories=kept, fill=1.0, is_embedded=len(kept) > one_hot_limit)
 
 
-def encoded(data: Dataset, trained_with: Encoding | None) -> Dataset:
+def encode_dataset(data: Dataset, trained_with: Encoding | None) -> Dataset:
     """Returns a table's splits as model inputs, encoded by `trained_with` or by a new encoding."""
     raw, raw_encoding = data.source, data.source.table
     assert raw_encoding

@@ -79,7 +79,7 @@ def values_of(
     else:
         values = cells.dates(column.day_first) if column.kind == "date" else cells.booleans()
     for row in np.flatnonzero(np.isinf(values))[:1].tolist():
-        raise BadCell(row, f"is {cells.text(row)[:40]}, which is no {column.kind}")
+        raise BadCell(row, f"is {cells.text(row)[:40]}, which is not a {column.kind}")
     if column.fill is None:
         for row in np.flatnonzero(np.isnan(values))[:1].tolist():
             raise BadCell(row, f"is {cells.text(row) or 'empty'}, and this model takes no gaps")
@@ -93,7 +93,7 @@ def match_columns(encoding: Encoding, names: Sequence[str], width: int) -> list[
     no `names`, the columns are matched by position.
     """
     count = len(encoding.columns)
-    exact = {name: index for index, name in enumerate(numbered_apart(names))}
+    exact = {name: index for index, name in enumerate(unique_names(names))}
     if not width or (
         names and (encoding.has_header or all(x.name in exact for x in encoding.columns))
     ):
@@ -154,7 +154,7 @@ def loose_name(name: str) -> str:
     return re.sub(r"[\s_#-]+", "", name).casefold()
 
 
-def numbered_apart(names: Sequence[str]) -> list[str]:
+def unique_names(names: Sequence[str]) -> list[str]:
     """Makes names unique as pandas does: the repeats of `a` become `a.1`, `a.2` and so on."""
     seen, unique = Counter[str](), []
     for name in names:

@@ -72,7 +72,7 @@ def amounts(table: Table, columns: Sequence[int]) -> np.ndarray:
     values = np.column_stack([_amounts(table, column) for column in columns])
     for row, index in np.argwhere(~np.isfinite(values))[:1].tolist():
         fix = "Correct it, or use task=classification" if len(columns) == 1 else "Correct it"
-        raise table.cell_error(row, columns[index], f", which is no number. {fix}.")
+        raise table.cell_error(row, columns[index], f", which is not a number. {fix}.")
     if _ends_with_total(values):
         raise UserError(
             f"Row {table.lines[-1]} of {table.file} holds the total of the labels above it. "
@@ -98,7 +98,7 @@ def _refuse_fractions(table: Table, column: int) -> None:
     cells = table.columns[column]
     if (fractions := cells.match(_FRACTION)).any():
         fix = "Give each row a whole number or a word, or use task=regression."
-        raise table.cell_error(cells.first_row(fractions), column, f", which is no class. {fix}")
+        raise table.cell_error(cells.first_row(fractions), column, f", which is not a class. {fix}")
 
 
 def _ends_with_total(values: np.ndarray) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.data.tables.cells import AmbiguousCell, Cells, Decimal
 from ropeway.pipelines.data.tables.encoding import Column
-from ropeway.pipelines.data.tables.frames import BadCell, loose_name, numbered_apart, values_of
+from ropeway.pipelines.data.tables.frames import BadCell, loose_name, unique_names, values_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Table:
 
     @cached_property
     def _unique_names(self) -> list[str]:
-        return numbered_apart(self.names) if self.names else list(map(str, range(self.width)))
+        return unique_names(self.names) if self.names else list(map(str, range(self.width)))
 
     def where(self, chosen: np.ndarray) -> "Table":
         """Returns the table of the rows for which `chosen` is true."""

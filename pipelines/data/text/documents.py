@@ -102,7 +102,7 @@ def _parse_record(line: str, place: str) -> Document:
         return Document(place, "messages", messages=_parse_messages(fields["messages"], place))
     names = ("prompt", "completion") if "completion" in fields else ("text",)
     if not fields.keys() >= {*names}:
-        found = f"has {', '.join(fields)}" if fields else "is no object with fields"
+        found = f"has {', '.join(fields)}" if fields else "is not an object with fields"
         raise UserError(f"{place} {found[:200]}. It must have {_FORMS}.")
     for name in names:
         if not isinstance(fields[name], str):

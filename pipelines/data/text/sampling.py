@@ -57,7 +57,7 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str, context: int, chat: bool | Non
     return ids or tokenizer.special_ids("bos_token") or [tokenizer.vocabulary.get("\n", 0)]
 
 
-def generated(
+def generate_tokens(
     decoder: Decoder, tokenizer: Tokenizer, prompt: Sequence[int], count: int, sampling: Sampling
 ) -> Iterator[int]:
     """Yields up to `count` tokens, and stops before an end token.

@@ -81,7 +81,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise TextError(f"has {text[error.start]!r}, which is no Unicode character") from None
+            raise TextError(
+                f"has {text[error.start]!r}, which is not a Unicode character"
+            ) from None
         return self._library.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -49,7 +49,7 @@ def read(file: Path) -> Tokenizer:
         by_id = {number: token for token, number in tokenizer.vocabulary.items()}
     except Exception as error:  # `tokenizers` raises plain `Exception`
         raise UserError(
-            f"{file} is no tokenizer that Hugging Face `tokenizers` reads ({str(error)[:200]}). "
+            f"{file} is not a tokenizer that Hugging Face `tokenizers` reads ({str(error)[:200]}). "
             "Save it again with transformers."
         ) from error
     # If the tokenizer's files name no start or end token, the model's config gives its id.

@@ -36,8 +36,8 @@ class LocalLauncher:
         ]
         if workers and by_accelerators and workers > min(by_accelerators):
             raise UserError(
-                f"sweep.workers={workers}, but the accelerators serve {min(by_accelerators)}. "
-                "Lower it."
+                f"sweep.workers={workers}, but the accelerators suffice for "
+                f"{min(by_accelerators)}. Lower it."
             )
         by_cores = [
             max(1, cores // max(p.replicas, threads or 1)) for p in placements if not p.accelerators

@@ -22,7 +22,7 @@ from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.store import Store
 
 if TYPE_CHECKING:
-    from ropeway.pipelines.assembly import Assembly
+    from ropeway.pipelines.assembly.experiment import Assembly
 
 # The host holds the best weights and a checkpoint too, so it needs a multiple of the footprint.
 _COPIES = 3
@@ -62,9 +62,9 @@ def declare(job: Job, threads: int | None) -> Declaration:
 
 def inspect(job: Job, threads: int | None) -> Inspection:
     """Returns a job's identity and placement, for which it reads the job's data."""
-    from ropeway.pipelines.assembly import task_class
+    from ropeway.pipelines.assembly.factories import task_class
     from ropeway.pipelines.data.loading import load_dataset
-    from ropeway.pipelines.stages.loading import trained_tokens
+    from ropeway.pipelines.stages.loading import pretrained_tokenizer
 
     config, placement = job.config, this_worker().placement(job.with_threads(threads))
     named, store = stage_parameters(config), Store(config.tracking)
@@ -83,7 +83,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
             label_kind=kind,
             cache=cache,
             legacy=config.legacy,
-            trained_with=trained_tokens(config, store, cache),
+            trained_with=pretrained_tokenizer(config, store, cache),
         )
     found = Identity(
         settings=identity.digest(settings),

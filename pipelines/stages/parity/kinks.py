@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ropeway.devices.jaxprs import Makers, as_call, is_call_of, rewritten
+from ropeway.devices.jaxprs import Producers, as_call, is_call_of, rewritten
 from ropeway.devices.target import Rewrite
 
 _KINKS = (jax.nn.relu, (0,)), (jax.nn.relu6, (0, 6))
@@ -24,7 +24,7 @@ def with_faded_kinks(rewrite: Rewrite) -> Rewrite:
     return lambda forward: rewrite(lambda: rewritten(forward, _replacement))
 
 
-def _replacement(equation: core.JaxprEqn, _makers: Makers) -> core.JaxprEqn | None:
+def _replacement(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
     for activation, kinks in _KINKS:
         if is_call_of(activation, equation):
             return as_call(_faded(activation, kinks), equation.invars, equation)

@@ -10,10 +10,10 @@ import numpy as np
 from ropeway.devices.target import Signature, Target, Tree, on_host
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.training.batches import Batches
-from ropeway.pipelines.training.losses import merged
-from ropeway.pipelines.training.programs import Loaded
+from ropeway.pipelines.training.losses import reduce_terms
+from ropeway.pipelines.training.programs import LoadedProgram
 from ropeway.pipelines.training.state import Arrays, StepInputs, TrainState
-from ropeway.pipelines.training.step import TrainStep, divided
+from ropeway.pipelines.training.step import TrainStep, loss_gradient
 
 # The most values kept of one layer's output for one example. All of ResNet-50's activations would
 # take 5 GB for a batch of 32.
@@ -32,7 +32,7 @@ class Observation:
     state: TrainState  # after the step
 
 
-class Probe(Loaded):
+class Probe(LoadedProgram):
     """A step on a target that also returns its activations and gradients."""
 
     def __init__(self, target: Target, step: TrainStep, batches: Batches) -> None:
@@ -44,22 +44,22 @@ class Probe(Loaded):
         super().__init__(target.load(self._observed_step, signature))
 
     def _observed_step(
-        self, state: TrainState, now: StepInputs, batch: Batch
+        self, state: TrainState, step_inputs: StepInputs, batch: Batch
     ) -> tuple[TrainState, Tree]:
-        terms, forward = self.step.gradients(state, now, batch)
-        gradients, leaves = divided(terms), jax.tree.leaves_with_path(forward.output)
+        terms, forward = self.step.gradients(state, step_inputs, batch)
+        gradients, leaves = loss_gradient(terms), jax.tree.leaves_with_path(forward.output)
         shown = forward.activations | {f"model{jax.tree_util.keystr(k)}": x for k, x in leaves}
         self._layers = list(shown)
         activations = [thinned(x).astype(np.float32) for x in shown.values()]
         output = forward.output if isinstance(forward.output, jax.Array) else None
-        state = self.step.update(state, now, gradients, forward.statistics)
+        state = self.step.update(state, step_inputs, gradients, forward.statistics)
         return state, (activations, output, forward.result["loss"], gradients)
 
-    def exact_update(self, state: TrainState, now: StepInputs, gradients: Arrays) -> Arrays:
+    def exact_update(self, state: TrainState, step_inputs: StepInputs, gradients: Arrays) -> Arrays:
         """Returns the parameters after an update with these gradients, computed on the host."""
         with on_host():
             unscaled = state._replace(loss_scale=None)
-            after = self._update(unscaled, now, gradients, state.weights.statistics)
+            after = self._update(unscaled, step_inputs, gradients, state.weights.statistics)
         return jax.device_get(after.weights.params)
 
     def observe(self, state: TrainState, batches: Batches, step: int) -> Observation:
@@ -77,7 +77,7 @@ class Probe(Loaded):
             dict(zip(self._layers, activations, strict=True)),
             batches.batch_size // self.step.replicas.count,
             None if output is None else output.reshape(-1, *output.shape[2:]),
-            merged(loss, 1)[0],
+            reduce_terms(loss, 1)[0],
             {name: x[0] for name, x in gradients.items()},
             after,
         )

@@ -12,7 +12,7 @@ from ropeway.devices.operators import check_operators
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.formats import as_markdown
 from ropeway.pipelines.stages import reports
@@ -152,12 +152,12 @@ class Parity:
         return [max(each, key=lambda d: (not d.passes, d.error)) for each in histories], drifts
 
     def _update_difference(
-        self, before: TrainState, now: StepInputs, ours: Observation
+        self, before: TrainState, step_inputs: StepInputs, ours: Observation
     ) -> Difference:
-        exact = self.ours.exact_update(before, now, ours.gradients)
+        exact = self.ours.exact_update(before, step_inputs, ours.gradients)
         error = update_error(before.weights.params, ours.state.weights.params, exact)
         allowed = self.gradient_tolerance or math.sqrt(self.tolerance)
-        return Difference("update", "", error, allowed, int(now.step) + 1)
+        return Difference("update", "", error, allowed, int(step_inputs.step) + 1)
 
     def _log(self, run: Run, name: str, columns: Sequence[str], rows: list[Sequence[str]]) -> None:
         sides = (("Device", self.target.info), ("Reference", self.reference.target.info))

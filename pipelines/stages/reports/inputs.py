@@ -3,7 +3,7 @@
 from ropeway.devices.target import Program
 from ropeway.errors import shape_text
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly import Assembly
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.duplicates import leaked
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.tables.reports import column_rows, giveaways

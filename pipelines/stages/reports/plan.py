@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ropeway.pipelines.assembly import Assembly, task_class
+from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.factories import task_class
 from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.source import fields_of
 from ropeway.pipelines.data.tables.reports import plan_of_data
@@ -36,7 +37,7 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
         )
         if not pretrained and not assembly.stored:
             plan["adapters"] += ", and the others keep their random values"
-    if modes := debugging.describe(assembly.experiment):
+    if modes := debugging.describe(assembly.experiment.debug):
         plan["debugging"] = modes
     if notes := _notes(assembly, pieces):
         plan["note"] = " ".join(notes)

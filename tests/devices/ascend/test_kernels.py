@@ -12,7 +12,7 @@ import pytest
 
 from ropeway.devices.ascend import kernels, vendor
 from ropeway.devices.ascend.compiled import COMPILED
-from ropeway.devices.ascend.kernels import Kernels, Trials
+from ropeway.devices.ascend.kernels import Kernels, SampleRunner
 from ropeway.devices.ascend.lowerings import CORE, PORTABLE
 from ropeway.devices.ascend.ranks import Ranks, RankSettings
 from ropeway.devices.ascend.samples import Sample, samples
@@ -37,7 +37,7 @@ def settings():
 
 @pytest.fixture(scope="module")
 def trials(settings):
-    with closing(Trials(settings)) as trials:
+    with closing(SampleRunner(settings)) as trials:
         yield trials
 
 
@@ -107,7 +107,7 @@ def test_a_card_falls_back_with_a_warning_and_the_result_is_remembered(
     monkeypatch.setitem(COMPILED, "relu6", crash)
     chosen = ["matmul", "relu6", "argmax", "conv_kernel_grad", "layer_norm"]
     monkeypatch.setattr(kernels, "samples", lambda: [of(op)[0] for op in chosen])
-    found = kernels.remembered(settings, "compiled", {"chip": "one"})
+    found = kernels.cached_kernels(settings, "compiled", {"chip": "one"})
     forms = ["portable", "decomposed", "compiled", "portable", "decomposed"]
     assert (list(map(found.form_of, chosen)), found.has_bf16) == (forms, False)
     assert "was ended by SIGABRT" in found.failures["relu6"]["compiled"]
@@ -116,9 +116,9 @@ def test_a_card_falls_back_with_a_warning_and_the_result_is_remembered(
     assert "layer_norm" not in found.lowerings
 
     unable = replace(settings, python="false")
-    assert kernels.remembered(unable, "compiled", {"chip": "one"}) == found
+    assert kernels.cached_kernels(unable, "compiled", {"chip": "one"}) == found
     with pytest.raises(RunFailed, match="Rank 0 exited"):
-        kernels.remembered(unable, "compiled", {"chip": "another"})
+        kernels.cached_kernels(unable, "compiled", {"chip": "another"})
     assert len(list(tmp_path.glob("ascend/*.json"))) == 1
 
 

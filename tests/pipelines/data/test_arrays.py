@@ -81,6 +81,7 @@ def test_npy_pairs_are_mapped():
     [
         ({"x": X, "y": Y.astype(object)}, "only unpickling could read"),
         ({"x": X, "y": np.full((4, 3), np.nan)}, "does not give each example a label"),
+        ({"x": X, "y": np.array(["a", "b", "<NA>", "a"])}, "does not give each example a label"),
         ({"x": np.where(X == 70, np.nan, X), "y": Y}, "Row 3 of x in a.npz is NaN"),
         (
             {"x_train": X, "y_train": Y, "x_test": X, "y_test": Y * 7},

@@ -194,7 +194,9 @@ def test_true_and_false_are_a_boolean(cells):
 def test_a_stray_among_numbers_is_named(stray, numbers):
     cells = [*numbers]
     cells[40] = stray
-    with pytest.raises(UserError, match=rf"Row 42, column c of \S+ is {stray}, which is no number"):
+    with pytest.raises(
+        UserError, match=rf"Row 42, column c of \S+ is {stray}, which is not a number"
+    ):
         read(cycled(*cells))
 
 

@@ -62,7 +62,7 @@ def test_other_alphabets():
 def test_a_label_that_may_be_a_slip_stays_a_class_and_is_pointed_out(slip):
     source = load(f"{CLEAN}7,8,{slip}\n")
     assert slip in source.class_names
-    assert f'"{slip}" is not "iris"' in source.notes[-1]
+    assert f'"{slip}" and "iris" are two classes' in source.notes[-1]
     assert load("x,label\n1,C\n2,C++\n3,C#\n").notes == ()
 
 
@@ -112,7 +112,7 @@ def test_a_first_row_with_gaps_is_neither_a_header_nor_a_title(content, first_ro
 def test_fractions_are_amounts_and_never_classes():
     fractions = "a,label\n1,0.5\n3,0.7\n"
     assert load(fractions).train.labels.tolist() == [0.5, 0.7]
-    with pytest.raises(UserError, match=r"is 0\.5, which is no class"):
+    with pytest.raises(UserError, match=r"is 0\.5, which is not a class"):
         load(fractions, label_kind="classes")
 
 
@@ -126,7 +126,7 @@ def labelled(labels):
 @pytest.mark.parametrize("form", ["${}.50", "{} €", "{}%", "{}.5 kg"])
 def test_amounts_with_a_unit_are_not_taken_for_classes(form):
     content = labelled(map(form.format, RENTS))
-    with pytest.raises(UserError, match=r"Row 2, column label .* which is no number"):
+    with pytest.raises(UserError, match=r"Row 2, column label .* which is not a number"):
         load(content)
     assert len(load(content, label_kind="classes").class_names) == len(RENTS)
 
@@ -140,7 +140,9 @@ def test_no_is_zero_only_in_a_column_without_amounts():
     content = "x,rent,lift\n1,950.5,Yes\n2,700,no\n3,820,1\n"
     labels = load(content, label_column=["rent", "lift"]).train.labels
     assert labels.tolist() == [[950.5, 1], [700, 0], [820, 1]]
-    with pytest.raises(UserError, match=r"Row 3, column rent of t\.csv is no, which is no number"):
+    with pytest.raises(
+        UserError, match=r"Row 3, column rent of t\.csv is no, which is not a number"
+    ):
         load(content.replace("700", "no"), label_column=["rent", "lift"])
 
 

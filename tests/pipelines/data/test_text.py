@@ -14,7 +14,7 @@ from ropeway.conf.overrides import with_text_quoted
 from ropeway.errors import UserError
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.text import documents, tokenizer_files
-from ropeway.pipelines.data.text.sampling import Decoder, Sampling, as_text, generated
+from ropeway.pipelines.data.text.sampling import Decoder, Sampling, as_text, generate_tokens
 from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.data.text.windows import cut
 from tests import texts
@@ -225,7 +225,7 @@ GOOD = b'{"text": "some words"}\n\n'
         ("a.jsonl", GOOD + b'{"completion": "?"}', "", "Line 3 .* has completion. It must"),
         ("a.jsonl", GOOD + b'{"text": null}', "", 'Line 3 .* has null as "text"'),
         ("a.jsonl", GOOD + b"[1]", "", "Line 3 .* starts a JSON array"),
-        ("a.jsonl", GOOD + b"1", "", "Line 3 .* is no object"),
+        ("a.jsonl", GOOD + b"1", "", "Line 3 .* is not an object"),
         ("a.jsonl", b'{"messages": [{"role": "", "content": "", "weight": 0}]}', "", "weight"),
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', BPE, "Line 3 .* no Unicode character"),
         ("a.jsonl", GOOD + b'{"prompt": "", "completion": "a"}', "", "Line 1 .* Give one kind"),
@@ -233,7 +233,7 @@ GOOD = b'{"text": "some words"}\n\n'
         ("a.jsonl", json.dumps(chat("hi")).encode(), "", 'no message with the role "assistant"'),
         ("a.jsonl", b'{"prompt": "long", "completion": "a"}', "dataset.context=2", "No answer"),
         ("a.txt", b"text", "dataset.tokenizer=./none", "has no tokenizer.json"),
-        ("a.txt", b"text", "dataset.tokenizer=bpe/tokenizer_config.json", "is no tokenizer"),
+        ("a.txt", b"text", "dataset.tokenizer=bpe/tokenizer_config.json", "is not a tokenizer"),
     ],
 )
 def test_bad_input_gets_one_message(name, content, overrides, message):
@@ -289,7 +289,7 @@ def test_text_is_given_in_whole_characters_up_to_the_end_token():
     tokenizer = tokenizer_files.named(str(Path("bpe").resolve()))
     script = [*tokenizer.encode("né 山"), 261, 65]
     decoder = Decoder(99, lambda: 0, lambda _, n: (np.eye(262)[[script[n]]], n + 1))
-    pieces = as_text(tokenizer, [65], generated(decoder, tokenizer, [65], 99, Sampling(0)))
+    pieces = as_text(tokenizer, [65], generate_tokens(decoder, tokenizer, [65], 99, Sampling(0)))
     assert list(filter(None, pieces)) == ["n", "é", " ", "山"]
 
 

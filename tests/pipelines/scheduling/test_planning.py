@@ -115,7 +115,7 @@ def test_each_worker_gets_its_own_of_the_cards_that_the_job_was_given(launcher, 
     pairs = [Placement("gpu", 2, 5, "CARDS", False)]
     assert launcher.allot(None, 99, pairs, None).workers == 2
     assert launcher.environments == [{"CARDS": "2,3"}, {"CARDS": "5,6"}]
-    with pytest.raises(UserError, match="the accelerators serve 2"):
+    with pytest.raises(UserError, match="the accelerators suffice for 2"):
         launcher.allot(3, 99, pairs, None)
 
 

@@ -33,7 +33,7 @@ def test_a_run_and_a_dry_run_print_the_same_figures(capsys):
     assert weights == pytest.approx(sum(x.nbytes for x in run.weights.values()), rel=0.02)
     assert optimizer == pytest.approx(2 * weights, rel=0.02)
     assert total == pytest.approx(weights + optimizer + activations, rel=0.02)
-    runner.rehearse(job(f"{WIDE} train.steps=1"))
+    runner.dry_run(job(f"{WIDE} train.steps=1"))
     assert figures(capsys.readouterr().out) == found
 
 
@@ -73,7 +73,7 @@ def test_the_advice_names_only_what_would_help():
 
 def test_a_dry_run_changes_nothing_in_a_back_end_of_the_users(capsys):
     own = "device=cpu device._target_=tests.pipelines.stages.test_memory.unchangeable"
-    runner.rehearse(job(f"{TINY} model=mlp {own}"))
+    runner.dry_run(job(f"{TINY} model=mlp {own}"))
     assert figures(capsys.readouterr().out)
 
 

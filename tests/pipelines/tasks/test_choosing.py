@@ -54,7 +54,7 @@ def test_auto_takes_the_task_that_the_labels_leave_no_doubt_about(labels, option
     [
         (ROWS**2 + 90_000, (), "", "could be amounts or classes. Set task=regression or task=cl"),
         (ROWS % 4 / 2, (), "", "Set task=regression or task=classification"),
-        (np.where(ROWS == 9, 0.7, ROWS % 2), ("a", "b"), "", "the label 0.7, which is no class"),
+        (np.where(ROWS == 9, 0.7, ROWS % 2), ("a", "b"), "", "the label 0.7, which is not a class"),
         (np.where(ROWS == 9, 0.7, ROWS % 2), (), "task=classification", "has the label 0.7"),
         (np.where(ROWS == 9, np.nan, ROWS / 7), (), "", "NaN or infinite, in row 10"),
         (ROWS % 2, ("cat", "dog"), "task=regression", "classes, such as cat"),
@@ -113,7 +113,7 @@ class Empty(ropeway.Task):
         (Misweighted, "with values of 2×3 and weights of 2"),
         (Demanding, "asks for inputs. It may name only model, batch, keys"),
         (Empty, "has no method `losses`"),
-        (source, "is no subclass of ropeway.Task"),
+        (source, "is not a subclass of ropeway.Task"),
     ],
 )
 def test_a_mistake_in_a_users_task_is_named(task, message):

@@ -6,8 +6,8 @@ from ropeway.errors import UserError
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
-from ropeway.pipelines.tracking.parts import grouped, is_complete, part_name
 from ropeway.pipelines.tracking.run import RunSpec, start_run
+from ropeway.pipelines.tracking.shards import grouped, is_complete, shard_file_name
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ATTEMPT_TAG
 from tests.driving import job, runs
@@ -37,7 +37,7 @@ def test_delivering_twice_changes_nothing(mlflow):
 
 def test_shards_reach_the_first_hosts_run_and_only_whole_checkpoints_displace_older_ones(mlflow):
     def store(run, step, own):
-        with run.artifact(part_name(f"checkpoints/{step}.zip", "a1", own, 4), keep=1) as file:
+        with run.artifact(shard_file_name(f"checkpoints/{step}.zip", "a1", own, 4), keep=1) as file:
             file.write_text("shards")
         deliver(mlflow, run.journal)
         (stored,) = runs(mlflow)

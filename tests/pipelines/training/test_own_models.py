@@ -6,8 +6,8 @@ import optax
 import pytest
 
 from ropeway.devices.replicas import AXIS
-from ropeway.pipelines.training.losses import merged
-from ropeway.pipelines.training.step import divided
+from ropeway.pipelines.training.losses import reduce_terms
+from ropeway.pipelines.training.step import loss_gradient
 from tests import own_tasks as own
 from tests.driving import stage, train
 from tests.own_tasks import using
@@ -101,10 +101,10 @@ def test_a_masked_loss_and_a_sown_one_have_the_gradient_that_plain_jax_gives():
         return (by_word * mask).sum() / mask.sum() + 0.1 * (hidden**2).mean()
 
     value, expected = jax.value_and_grad(loss)(weights.params)
-    assert merged(jax.device_get(forward.result["loss"]), 1)[0].item() == pytest.approx(
+    assert reduce_terms(jax.device_get(forward.result["loss"]), 1)[0].item() == pytest.approx(
         float(value), rel=1e-5
     )
-    for name, gradient in divided(terms).items():
+    for name, gradient in loss_gradient(terms).items():
         np.testing.assert_allclose(gradient, expected[name], atol=1e-6)
 
 

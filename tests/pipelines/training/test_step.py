@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ropeway.devices.jaxprs import bodies_of
-from ropeway.pipelines.assembly import make_optimizer, make_schedule
-from ropeway.pipelines.training.losses import merged
+from ropeway.pipelines.assembly.factories import make_optimizer, make_schedule
+from ropeway.pipelines.training.losses import reduce_terms
 from ropeway.pipelines.training.state import LossScale
 from tests.driving import TINY, job, stage, train
 from tests.own import PLAIN
@@ -66,7 +66,7 @@ def first_step(overrides):
 
 
 def loss_of(outputs):
-    return merged(outputs["loss"], 1)[0].item()
+    return reduce_terms(outputs["loss"], 1)[0].item()
 
 
 def test_label_smoothing_moves_weight_to_every_class():

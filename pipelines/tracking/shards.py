@@ -10,7 +10,7 @@ _SHARD_FILE = re.compile(
 )
 
 
-def part_name(name: str, attempt: str, own: range, count: int) -> str:
+def shard_file_name(name: str, attempt: str, own: range, count: int) -> str:
     """Returns the name of the file that holds the shards `own`, of an artifact's `count` shards.
 
     The `attempt` keeps the file apart from those that an earlier start of the run has left.
