@@ -1,4 +1,4 @@
-# Settings that every option of a group shares stand here; an option's own stand in its file.
+# Settings shared by every option of a config group. An option's own settings are in its file.
 defaults:
   - _self_
   - dataset: digits
@@ -14,81 +14,81 @@ defaults:
   - tracking: local
   - experiment: null
 
-seed: 0  # initial weights, batch order and dropout; never the splits
-from_run: null  # a run's id, a unique prefix of it, its name, latest or best
-input: null  # what pipeline=predict reads: images, a table or an array
-legacy: []  # behaviours of the first release, which its stored runs keep
+seed: 0  # seeds the initial weights, batch order, augmentation and dropout; the splits use dataset.split_seed
+from_run: null  # an earlier run whose weights and settings to use: its id, a unique prefix of the id, its name, latest or best
+input: null  # the path that pipeline=predict reads: images, a table or an array
+legacy: []  # behaviours of the first release to keep, so that its runs resume and reproduce unchanged; see docs/compatibility.md
 vars: {}  # your own values, for other settings to refer to as ${vars.NAME}
 
 train:
   epochs: 20
-  steps: null  # when set, it replaces epochs
-  batch_size: 32  # global: the devices share it
-  accumulate: 1  # take each batch in this many microbatches, one after the other, to save memory
-  precision: fp32  # fp32, tf32 (on NVIDIA cards), bf16, or fp16 with a dynamic loss scale
-  sync_batch_norm: true  # false takes statistics on each device: quicker, and another experiment
+  steps: null  # the number of training steps; if set, it is used instead of train.epochs
+  batch_size: 32  # the global batch size, divided among the devices
+  accumulate: 1  # gradient accumulation: split each batch into this many microbatches, to save memory
+  precision: fp32  # fp32, tf32 (on NVIDIA cards), bf16, or fp16 with dynamic loss scaling
+  sync_batch_norm: true  # compute batch norm statistics over the global batch; false computes them per device, which is faster but changes the results
   label_smoothing: 0.0
-  class_weights: null  # in the loss: balanced, or a list with one for each class
-  sampling: shuffled  # or balanced, which draws every class equally often
-  ema: null  # the decay of an average of the weights, which is then validated and kept
-  monitor: null  # a metric of the task, or a name under metrics; null is the task's first
-  patience: null  # stop after this many validations without improvement
-  min_delta: 0.0  # a smaller gain does not reset the patience
-  validate_every: null  # steps; null means after each epoch
+  class_weights: null  # class weights in the loss: balanced, or a list with one weight per class
+  sampling: shuffled  # shuffled, or balanced, which draws every class equally often
+  ema: null  # the decay of an exponential moving average of the weights, which is validated and kept in their place; null is off
+  monitor: null  # the validation metric that picks the best weights: one of the task's, or a name under metrics; null is the task's default
+  patience: null  # stop early after this many validations without improvement; null never stops early
+  min_delta: 0.0  # the gain that a validation must exceed to reset train.patience
+  validate_every: null  # steps between validations; null validates after each epoch
   validate_first: false  # also validate the weights that training starts from, as step 0
-  log_every: 10  # steps that one point of train/loss averages
+  log_every: 10  # steps between logged values of train/loss; each is the mean over those steps
   log_grad_norm: true  # log train/grad_norm, the gradient's global norm before any clipping
-  checkpoint_every: null  # steps
-  checkpoint_seconds: 60  # also this often, on a signal, and at the end
-  checkpoints_kept: 3  # each holds the best weights so far too
-  deterministic: false  # ask GPUs and NPUs for slower kernels that give the same bits every time
+  checkpoint_every: null  # steps between checkpoints, in addition to the timed ones
+  checkpoint_seconds: 60  # seconds between checkpoints; one is also saved on a stop signal and at the end
+  checkpoints_kept: 3  # how many of the newest checkpoints to keep; each also holds the best weights so far
+  deterministic: false  # ask GPUs and NPUs for deterministic kernels, which are slower but give bit-identical results
 
 dataset:
-  limit: null  # train on this many examples at most, stratified
-  val_fraction: 0.1  # of the training data; 0 means no validation
-  test_fraction: 0.2  # used only where the data has no test split
-  split_seed: 0
-  folds: null  # for cross-validation, cut the data into this many parts
-  fold: null  # the part that is held out, from 0
-  image_size: null  # resize to a side, or to [height, width]
-  mean: null  # of inputs scaled to [0, 1], one or one a channel; null measures the training split
-  std: null
-  normalize: null  # false passes the inputs on unchanged, in their own type
-  input_kind: null  # image has a mean for each channel, features one for each; null asks the reader
+  limit: null  # train on a stratified sample of at most this many examples; null uses them all
+  val_fraction: 0.1  # the fraction of the training data held out for validation; 0 means no validation
+  test_fraction: 0.2  # the fraction held out for testing, if the data has no test split
+  split_seed: 0  # seeds the train, validation and test splits
+  folds: null  # the number of cross-validation folds; null is no cross-validation
+  fold: null  # the fold to hold out, counted from 0
+  image_size: null  # resize images to this size in pixels: one number for a square, or [height, width]
+  mean: null  # the mean for standardising inputs, after scaling to [0, 1]: one value, or one per channel; null measures it on the training split
+  std: null  # the standard deviation for standardising inputs, given like dataset.mean
+  normalize: null  # false passes the inputs to the model unchanged, in their own dtype; null is true
+  input_kind: null  # image is standardised per channel, features per feature, and tokens not at all; null takes the dataset's kind, or infers it
   skip_unreadable: false  # leave out image files that cannot be read
 
-augment:  # training batches, in this order
-  crop: 0  # shift by up to this many pixels
+augment:  # applied to training batches, in this order
+  crop: 0  # random crop: shift each image by up to this many pixels
   flip: false  # mirror left and right, half of the time
-  rotate: 0  # by up to this many degrees
-  jitter: 0  # brightness, contrast and saturation, by up to this share
-  cutout: 0  # blank a square with this side
-  own: {}  # name: {_target_: a function of (inputs, random)}
-  mixup: 0  # blend pairs of examples and their labels; the Beta distribution's alpha
+  rotate: 0  # rotate by a random angle of up to this many degrees
+  jitter: 0  # vary brightness, contrast and saturation by up to this fraction
+  cutout: 0  # blank out a random square of this many pixels a side
+  own: {}  # your own augmentations, as NAME: {_target_: a function of (inputs, random)}
+  mixup: 0  # the alpha of mixup's Beta distribution, for blending pairs of examples and their labels; 0 is off
 
 model:
-  pretrained: null  # true, a Hugging Face name, a folder, a .safetensors file, or a RUN
-  usual_weights: null  # what pretrained=true means for this model
-  freeze: null  # patterns of layers, such as [body], whose parameters and statistics stay
-  lr_scale: null  # patterns and their shares of optimizer.lr, such as {body: 0.1}
+  pretrained: null  # the weights to start from: true (model.usual_weights), a Hugging Face name, a folder, a .safetensors file, or a run, named as in from_run
+  usual_weights: null  # the weights that model.pretrained=true loads
+  freeze: null  # patterns of the layers whose parameters and batch norm statistics are frozen, such as [body]
+  lr_scale: null  # multipliers of optimizer.lr by layer pattern, such as {body: 0.1}
   lora:
-    rank: null  # train only adapters of this rank, added to the linear layers
+    rank: null  # add LoRA adapters of this rank to the linear layers, and train only them and any new head; null is no LoRA
     alpha: null  # an adapter's output is scaled by alpha / rank; null is the rank
-    layers: ["*"]  # patterns of the linear layers that get one, such as ["*.query", "*.value"]
+    layers: ["*"]  # patterns of the linear layers that get an adapter, such as ["*.query", "*.value"]
 
 optimizer:
-  weight_decay: 0.0  # on kernels, not on biases or norm scales
-  clip_norm: null  # the largest global norm of the gradient
+  weight_decay: 0.0  # applies to kernels, not to biases or norm scales
+  clip_norm: null  # clip the gradient to this global norm; null is no clipping
 
 schedule:
-  warmup_steps: 0  # a linear rise to optimizer.lr
-  horizon: null  # steps that the schedule spans; null is the whole run
+  warmup_steps: 0  # steps over which the learning rate rises linearly to optimizer.lr
+  horizon: null  # the schedule's length in steps, including the warm-up; null is the whole run
 
 objective:
-  _target_: optax.softmax_cross_entropy  # of a classification: (logits, targets) -> one loss an example
+  _target_: optax.softmax_cross_entropy  # the classification loss: (logits, targets) -> one loss per example
 
-metrics: {}  # name: {_target_: a function of (labels, predictions), best: max or min}
-callbacks: {}  # name: {_target_: a class whose instances are called with each training event}
+metrics: {}  # your own metrics, as NAME: {_target_: a function of (labels, predictions), best: max or min}
+callbacks: {}  # your own callbacks, as NAME: {_target_: a class whose instances are called with each training event}
 
 debug:
   quick: false  # take a few steps of every phase, and store nothing
@@ -96,36 +96,36 @@ debug:
   nans: false  # check every step, and name the layer that first gives a NaN or an infinity
 
 device:
-  fallback: null  # devices to try in order, where the hardware of this one is absent
+  fallback: null  # devices to try, in order, if this one's hardware is absent; null is no fallback
   threads: null  # CPU threads; null leaves it to the back end
   native: true  # on an x86 CPU, use oneDNN and Ropeway's own kernels; false uses XLA's
 
 parallel:
   shard_state: false  # each device holds only a shard of the training state, as with parallel=fsdp
-  host_index: null  # this host's, from 0
-  coordinator: null  # host 0, as HOST:PORT; the next port is used too
-  timeout: 120  # seconds for all hosts to join, and of silence before one counts as lost
+  host_index: null  # this host's index in a multi-host job, from 0; null reads it from Slurm, Open MPI or Ascend's rank table
+  coordinator: null  # host 0's address, as HOST:PORT (PORT + 1 is used too); null is detected as for parallel.host_index
+  timeout: 120  # seconds to wait for all hosts to join, and before a silent host counts as lost
 
 pipeline:
   dry_run: false  # check everything, and print what would run, what would be reused, and why
   allow_fallback: true  # false ignores device.fallback
-  from_run_replaces: null  # of several stages, the one for which from_run=RUN stands in
-  winner_only: false  # of a stage: in a sweep of pipelines, only the best trial runs it and those after it
+  from_run_replaces: null  # in a multi-stage pipeline, the stage to skip if from_run is set; later stages use that run's outputs instead
+  winner_only: false  # set on a stage: in a sweep, only the best trial runs that stage and those after it
 
 sweep:
-  workers: null  # jobs side by side; null is as many as the cores, accelerators and memory allow
-  rerun: false  # run even the trials and stages that have finished before
+  workers: null  # how many trials or stages run at once; null is as many as the cores, accelerators and memory allow (16 on Slurm)
+  rerun: false  # run finished trials and stages again instead of reusing their results
 
 launcher:
-  remote: false  # whether its workers are a cluster's, where no device falls back unasked
-  retries: 0  # how often a trial whose worker died or was pre-empted goes on from its checkpoint
+  remote: false  # whether the workers run on a cluster; if so, device.fallback is off unless you set it
+  retries: 0  # how many times a trial resumes from its checkpoint after its worker dies or is pre-empted; a pre-emption that saves a checkpoint uses up no retry
 
 tracking:
-  experiment: null  # null is MLFLOW_EXPERIMENT_NAME, or else ropeway
-  run_name: null  # null names the run by what was overridden
-  tags: null  # name: value, or a list of names; every run of the command gets them
+  experiment: null  # the MLflow experiment; null is MLFLOW_EXPERIMENT_NAME, or else ropeway
+  run_name: null  # null builds a name from the overrides
+  tags: null  # MLflow tags for every run that the command starts: {NAME: VALUE}, or a list of names
   note: null  # the run's description in MLflow
   system_metrics: ${oc.env:MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING,false}  # log the use of CPUs, memory, disk, network and GPUs
-  dir: outputs  # each run's own folder, with its journal, lies here
+  dir: outputs  # holds each run's local folder, including its journal of records to send to MLflow
   git_diff: true  # log uncommitted changes to tracked source files
-  wait: 60  # seconds to wait for the store at exit; what is left waits for `sync`
+  wait: 60  # seconds to wait at exit for records to reach MLflow; `sync` delivers the rest later

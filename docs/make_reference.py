@@ -58,7 +58,8 @@ def table(file: Path, prefix: str) -> Iterator[str]:
 def lines() -> Iterator[str]:
     yield "# Settings\n"
     yield "`make docs` writes this page from the YAML files. A key with no type here is"
-    yield "checked against its `_target_`'s annotations. `???` must be set.\n"
+    yield "checked against the type annotations of the function or class that `_target_` names."
+    yield "A default of `???` means that you must set the key.\n"
     yield "## Shared by every option\n"
     yield from table(CONF / "config.yaml", "")
     for file in sorted(CONF.glob("*/*.yaml")):
@@ -67,7 +68,8 @@ def lines() -> Iterator[str]:
             yield f"## {group}={file.stem}\n"
             about = re.findall(r"(?m)^# (.*)", text)
             about += [
-                f"Otherwise as `{group}={x}`." for x in re.findall(r"defaults:\n  - (\w+)", text)
+                f"Inherits the settings of `{group}={x}`."
+                for x in re.findall(r"defaults:\n  - (\w+)", text)
             ]
             if about:
                 yield " ".join(about) + "\n"

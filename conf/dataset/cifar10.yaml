@@ -1,2 +1,2 @@
 _target_: ropeway.pipelines.data.readers.cifar.cifar10
-path: null  # the binary version's archive or folder; null downloads it once
+path: null  # the archive or folder of the dataset's binary version; null downloads it once

@@ -1,2 +1,2 @@
-# scikit-learn's 442 patients, with ten measurements and an amount to predict. Needs no download.
+# scikit-learn's diabetes regression data: 442 patients with ten measurements each. Needs no download.
 _target_: ropeway.pipelines.data.readers.diabetes.load

@@ -1,2 +1,2 @@
 _target_: ropeway.pipelines.data.readers.mnist.fashion_mnist
-path: null  # a folder with the four IDX files; null takes Debian's copy, or downloads them once
+path: null  # a folder with the four IDX files; null uses Debian's dataset-fashion-mnist package, or downloads them once

@@ -1,2 +1,2 @@
 _target_: ropeway.pipelines.data.readers.idx.load
-path: ???  # a folder of IDX files, named as MNIST's are
+path: ???  # a folder of IDX files with MNIST-style names

@@ -1,24 +1,24 @@
-# What is null here is worked out from the file, or refused where that would be a guess.
+# A table of examples. Null settings are inferred from the file; if that would be a guess, the run stops and asks.
 # A column is given by its name, or by its index from 0.
 _target_: ropeway.pipelines.data.readers.tabular.load
-path: ???  # a CSV, Parquet or Excel file, or a folder with train and maybe val and test files
-label_column: null  # one column, or a list
-id_column: null  # one or a list: no input, and copied into the predictions
+path: ???  # a CSV, Parquet or Excel file, or a folder with a train file and optional val and test files
+label_column: null  # the column to predict, or a list of them
+id_column: null  # an id column, or a list of them: copied into the predictions, and not used as input
 ignore_columns: []
-split_column: null  # holds train, val or test for each row
-group_column: null  # rows with the same value stay in one split
-time_column: null  # the earliest rows train, and the latest test
-number_columns: null  # this and the next three say what columns are, whatever they look like
-category_columns: null
-boolean_columns: null
-date_columns: null
-na_is_value: null  # columns of words in which NA is a word
-na_is_missing: null  # columns of words in which NA is a gap
-missing_values: null  # further cells that mean a gap, such as [-999, unknown]
+split_column: null  # a column that says train, val or test for each row
+group_column: null  # rows with the same value in this column stay in the same split
+time_column: null  # split by this column: the earliest rows for training, and the latest for testing
+number_columns: null  # columns to read as numbers, whatever type is detected
+category_columns: null  # columns to read as categories, whatever type is detected
+boolean_columns: null  # columns to read as booleans, whatever type is detected
+date_columns: null  # columns to read as dates, whatever type is detected
+na_is_value: null  # text columns in which NA is a real value
+na_is_missing: null  # text columns in which NA means a missing value
+missing_values: null  # extra cell values that count as missing, such as [-999, unknown]
 day_first: null  # true reads 01/02/2024 as 1 February
-one_hot_limit: null  # a column with more categories is embedded; null is 32
-shape: null  # of one example, such as [28, 28, 1]
-header: null  # true or false
-decimal: null  # "." or ","
-encoding: null  # such as cp1251; null is UTF-8, UTF-16 with its mark, or else cp1252
-sheet: null  # of a workbook; null is the first that is not empty
+one_hot_limit: null  # a column with more categories than this is embedded instead of one-hot encoded; null is 32
+shape: null  # the shape to give each row's inputs, such as [28, 28, 1]
+header: null  # whether the first row is a header: true or false
+decimal: null  # the decimal separator: "." or ","
+encoding: null  # the text encoding, such as cp1251; null is UTF-8, UTF-16 if it has a byte order mark, or else cp1252
+sheet: null  # the Excel sheet to read; null is the first that is not empty

@@ -1,4 +1,4 @@
-# No debugging, as without the group. It undoes an experiment's settings under debug.
+# No debugging, as when debug is not given. Use it to undo an experiment's debug settings.
 quick: false
 overfit: false
 nans: false

@@ -1,2 +1,2 @@
-# A few steps of every phase, with nothing left in the store.
+# Runs a few steps of every phase, and stores nothing in MLflow.
 quick: true

@@ -1,2 +1,2 @@
-# The best that JAX finds: a TPU, a GPU or the CPU.
+# The best device that JAX finds: a TPU, a GPU or the CPU.
 _target_: ropeway.devices.xla.auto

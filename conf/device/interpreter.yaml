@@ -1,2 +1,2 @@
-# The CPU, op by op with no compilation of the step: print and breakpoint work in a model.
+# Runs the step on the CPU, op by op and without compiling it, so print and breakpoint work in a model.
 _target_: ropeway.devices.xla.interpreter

@@ -1,5 +1,5 @@
 # @package _global_
-# The same on two devices that start from the same weights, with 32 images each.
+# lenet_mnist on two devices that start from the same weights, with 32 images per device in a batch.
 defaults:
   - lenet_mnist
   - override /parallel: data

@@ -1,5 +1,5 @@
 # @package _global_
-# SmolLM2-135M, tuned with adapters on a text or on JSONL. It needs dataset.path.
+# Fine-tunes SmolLM2-135M with LoRA on a text or JSONL file. It needs dataset.path.
 defaults:
   - override /dataset: text
   - override /model: gpt
@@ -9,7 +9,7 @@ defaults:
 
 dataset:
   context: 128
-  val_fraction: 0.02  # scoring a window takes a laptop about half as long as training on it
+  val_fraction: 0.02  # kept small: on a laptop, evaluating a sequence takes about half as long as training on it
   test_fraction: 0.02
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M

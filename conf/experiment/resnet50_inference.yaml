@@ -1,5 +1,5 @@
 # @package _global_
-# ResNet-50's inference speed on a device and on the reference, and whether their labels agree.
+# Times ResNet-50 inference on a device and on the reference CPU, and checks whether they predict the same labels.
 defaults:
   - override /dataset: synthetic
   - override /model: resnet50

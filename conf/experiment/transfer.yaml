@@ -12,6 +12,6 @@ dataset:
 model:
   pretrained: true
 optimizer:
-  lr: 0.02  # for the new head, which has few steps to learn in
+  lr: 0.02  # high, because the new head has only a few steps to learn
 train:
   epochs: 3

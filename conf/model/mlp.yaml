@@ -1,3 +1,3 @@
 _target_: ropeway.models.mlp.Mlp
-hidden: [128]
+hidden: [128]  # the size of each hidden layer
 dropout: 0.2

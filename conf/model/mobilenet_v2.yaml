@@ -1,3 +1,3 @@
 _target_: ropeway.models.mobilenet.MobileNetV2
-dropout: 0.2  # before the head
+dropout: 0.2  # the dropout rate before the head
 usual_weights: timm/mobilenetv2_100.ra_in1k

@@ -1,2 +1,2 @@
-devices: null  # on all hosts together; null takes every accelerator, or 2 CPU devices a host
-hosts: null  # null asks Slurm, Open MPI or the rank table, as do host_index and coordinator
+devices: null  # the total number of devices over all hosts; null is every accelerator, or 2 virtual CPU devices per host
+hosts: null  # the number of hosts; null reads it from Slurm, Open MPI or Ascend's rank table

@@ -1,5 +1,5 @@
-onnx: true  # false writes only the folder for transformers, which model=gpt has
-tolerance: null  # ONNX Runtime's relative error against the model; null is as for fp32 parity
+onnx: true  # write an ONNX file; false writes only the Hugging Face transformers folder, which needs model=gpt
+tolerance: null  # the largest relative error allowed between ONNX Runtime and the model; null is 1e-4, as for fp32 parity
 stages:
   export:
     _target_: ropeway.pipelines.stages.export.Export

@@ -1,8 +1,8 @@
-# First the head of model.pretrained alone, then the whole network for train.epochs.
-head_epochs: 2
-head_freeze: [body]  # model.freeze in the first stage: the layers that make up the body
-body_lr_scale: 0.005  # the body's share of optimizer.lr in the second stage
-freeze: ['*.norm']  # model.freeze in the second stage; new statistics would undo the head's work
+# Fine-tunes model.pretrained in two stages: first only the head, then the whole network for train.epochs.
+head_epochs: 2  # epochs of the first stage
+head_freeze: [body]  # the body's layers, which the first stage freezes (its model.freeze)
+body_lr_scale: 0.005  # the multiplier of optimizer.lr for the body in the second stage
+freeze: ['*.norm']  # the layers that the second stage freezes (its model.freeze); the head was fitted to these norm layers' statistics
 stages:
   head:
     use: train
@@ -18,5 +18,5 @@ stages:
       model.lr_scale: ${same_for_each:${pipeline.head_freeze},${pipeline.body_lr_scale}}
       model:
         freeze: ${pipeline.freeze}
-        lr_scale:  # joins the above, and keeps this key for the projects that set it
+        lr_scale:  # merged with model.lr_scale above; kept for projects that override this key
           body: ${if_among:body,${pipeline.head_freeze},${pipeline.body_lr_scale}}

@@ -1,5 +1,5 @@
-output: null  # a CSV file to write, beside the one in the run; for masks, a folder
-threshold: null  # the probability from which the second of two classes, or a label, is given
+output: null  # where to write a copy of the run's predictions: a CSV file, or a folder for masks
+threshold: null  # the lowest probability at which a label, or the second of two classes, is predicted; null keeps the run's threshold
 stages:
   predict:
     _target_: ropeway.pipelines.stages.predict.Predict

@@ -1,9 +1,9 @@
-# From data to a registered model. With from_run=RUN, it releases those weights.
-name: ${tracking.experiment}  # of the registered model
-alias: candidate  # which the new version is given
-metric: auto  # by which the gate judges; auto is accuracy for classification, or else train.monitor
-threshold: auto  # the worst validation score that passes; auto is 0.5 for classification, or else none
-beats: champion  # an alias whose holder, if it has one, must be beaten too
+# Goes from data to a registered model. With from_run=RUN, it skips training and releases that run's weights.
+name: ${tracking.experiment}  # the registered model's name
+alias: candidate  # the alias that the new version gets
+metric: auto  # the validation metric that the gate stage checks; auto is accuracy for classification, or else train.monitor
+threshold: auto  # the worst validation score that passes; auto is 0.5 for classification, or else no threshold
+beats: champion  # if a registered version has this alias, the new model must beat it too
 allow_fallback: false
 from_run_replaces: train
 stages:

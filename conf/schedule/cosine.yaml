@@ -1,2 +1,2 @@
 _target_: ropeway.pipelines.training.schedules.cosine
-final: 0.0  # the last rate, as a share of optimizer.lr
+final: 0.0  # the final learning rate, as a fraction of optimizer.lr

@@ -1,3 +1,3 @@
 _target_: ropeway.pipelines.training.schedules.step
-at: [0.5, 0.75]  # shares of the run, after the warm-up
-factor: 0.1
+at: [0.5, 0.75]  # when to lower the learning rate, as fractions of the steps after the warm-up
+factor: 0.1  # multiplies the learning rate at each of those points

@@ -1,7 +1,7 @@
 _target_: ropeway.pipelines.scheduling.search.study.Study
-sampler: random
-trials: 20
-seed: 0  # of the search, not of its trials
-prune: true  # stop a trial whose validation score falls behind the median
-startup_trials: 5  # that finish before any is pruned, and before TPE uses the results
-warmup_validations: 1  # that each trial has before it can be pruned
+sampler: random  # random, or tpe (Optuna's tree-structured Parzen estimator)
+trials: 20  # the number of distinct points to try
+seed: 0  # seeds the search, not the trials' training
+prune: true  # stop a trial whose validation score falls behind the median of the finished trials
+startup_trials: 5  # trials that must finish before pruning starts, and before TPE uses the results
+warmup_validations: 1  # how many validations a trial completes with no risk of being pruned

@@ -1,2 +1,2 @@
-# The task that the data leaves no doubt about, with its default settings.
+# Infers the task from the data, and uses its default settings. If the labels are ambiguous, the run stops and asks.
 _target_: ropeway.pipelines.tasks.auto.Auto

@@ -1,3 +1,3 @@
 # One class for each example.
 _target_: ropeway.pipelines.tasks.classification.Classification
-threshold: null  # of two classes, the probability from which the second is given; null is 0.5
+threshold: null  # with two classes, the lowest probability at which the second is predicted; null is 0.5

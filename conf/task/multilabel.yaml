@@ -1,3 +1,3 @@
 # Any number of labels for each example.
 _target_: ropeway.pipelines.tasks.multilabel.Multilabel
-threshold: null  # the probability from which a label is given; null chooses on validation data
+threshold: null  # the lowest probability at which a label is predicted; null tunes one per label on validation data

@@ -1,4 +1,4 @@
-# One amount for each example, or several.
+# Predicts one or several numbers for each example.
 _target_: ropeway.pipelines.tasks.regression.Regression
-loss: squared  # or absolute, or huber; of standardised labels
+loss: squared  # squared, absolute or huber; computed on standardised labels
 huber_delta: 1.0  # where the Huber loss turns linear, in standard deviations of the labels
