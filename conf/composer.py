@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
 from hydra.core.utils import JobRuntime
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -54,8 +55,9 @@ class Composer:
     @cached_property
     def groups(self) -> dict[str, list[str]]:
         """The options of each config group."""
-        names = set(self.loader.list_groups("")) - {"hydra"}
-        return {name: self.loader.get_group_options(name) for name in sorted(names)}
+        options = self.loader.repository.get_group_options  # the loader's own method is slow
+        names = set(options("", ObjectType.GROUP)) - {"hydra"}
+        return {name: options(name) for name in sorted(names)}
 
     def job(self, overrides: Sequence[str], inherited: Inherited | None = None) -> Job:
         """Composes and checks the job that these overrides describe."""

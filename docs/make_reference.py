@@ -20,7 +20,7 @@ def settings(file: Path) -> Iterator[tuple[str, str, str]]:
         r"(?m)^( *)(\w+):(.*?)(?:  # (.*))?$", file.read_text()
     ):
         path[len(indent) // 2 :] = [key]
-        if value.strip() and path[0] != "stages" and key != "_target_":
+        if value.strip() and path[0] != "stages" and (key != "_target_" or comment):
             yield ".".join(path), value.strip(), comment
 
 
@@ -66,14 +66,14 @@ def lines() -> Iterator[str]:
         if (group := file.parent.name) != "experiment":
             text = file.read_text()
             yield f"## {group}={file.stem}\n"
-            about = re.findall(r"(?m)^# (.*)", text)
+            about = re.findall(r"(?m)^# (?!@package)(.*)", text)
             about += [
                 f"Inherits the settings of `{group}={x}`."
                 for x in re.findall(r"defaults:\n  - (\w+)", text)
             ]
             if about:
                 yield " ".join(about) + "\n"
-            yield from table(file, f"{group}.")
+            yield from table(file, "" if "# @package _global_" in text else f"{group}.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -32,6 +33,7 @@ USERS_VARIABLES = (
     "ROPEWAY_DEVICE",
     "SLURM_RESTART_COUNT",
 )
+IN_MEMORY = Path("/dev/shm")  # for the tests' folders, where waiting for the disk costs nothing
 KEPT_RANKS = 3  # sets of idle MindSpore processes, which take up to ten seconds to start
 
 
@@ -42,8 +44,18 @@ def _xla_knows(flags):
     return subprocess.run(command, env=environment, capture_output=True).returncode == 0
 
 
+def _has_room_in_memory():
+    if not IN_MEMORY.is_dir():
+        return False
+    may_execute = not os.statvfs(IN_MEMORY).f_flag & os.ST_NOEXEC
+    room = min(shutil.disk_usage(IN_MEMORY).free, psutil.virtual_memory().available / 2)
+    return may_execute and room > 8 * 2**30
+
+
 def pytest_configure():
     """Sets the environment that the tests and their commands share, and starts JAX."""
+    if _has_room_in_memory():
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(IN_MEMORY))
     for name in (*JOB_VARIABLES, *USERS_VARIABLES):
         os.environ.pop(name, None)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles all the source
@@ -58,6 +70,12 @@ def pytest_configure():
     from ropeway.devices.runtime import start_jax
 
     start_jax(accelerators=False, cpu_devices=8, threads=None)
+
+
+def pytest_sessionfinish(session, exitstatus):
+    """Gives the memory back, unless a failed test's folder is worth a look."""
+    if exitstatus == 0 and not hasattr(session.config, "workerinput"):
+        shutil.rmtree(session.config._tmp_path_factory.getbasetemp(), ignore_errors=True)
 
 
 def pytest_collection_modifyitems(items):

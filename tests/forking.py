@@ -34,6 +34,7 @@ from pathlib import Path
 
 # An interpreter or a preloaded library reads these as it starts, so a fork would miss a change.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "JAX_", "FLAX_", "OMP_", "OPENBLAS_", "MPL")
+_ROOT = Path(__file__).resolve().parent.parent
 _FLAGS = ("-B", "-P")
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_REQUEST_BYTES, _MAX_FILES = 1 << 20, 64
@@ -245,7 +246,10 @@ def _run(request, preloaded):
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     paths = [str(Path(path).absolute()) for path in paths if path]
     own = [file.stem for path in (*paths, ".") for file in Path(path).glob("*.py")]
-    if preloaded.intersection(own):  # the test hides a library behind a module of its own
+    is_hidden = preloaded.intersection(own)  # a library, behind a module of the test's own
+    folders = [Path(first).parent, *paths] if first != "-c" else [".", *paths]
+    copies = [Path(folder, "ropeway").resolve() for folder in folders]
+    if is_hidden or any(x.is_dir() and x != _ROOT / "ropeway" for x in copies):
         os.execv(sys.executable, [sys.executable, *request.flags, *request.arguments])
     if "-P" not in request.flags:
         paths.insert(0, "" if first == "-c" else str(Path(first).resolve().parent))
@@ -299,7 +303,9 @@ def _main():
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     connection = socket.socket(fileno=os.dup(0))
     gc.disable()
+    sys.path.insert(0, str(_ROOT))
     runpy.run_path(str(Path(__file__).with_name("preloading.py")))["preload"]()
+    del sys.path[0]
     preloaded = {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
     gc.freeze()  # a collection in a fork would copy every page that it walks
     gc.enable()

@@ -1,4 +1,4 @@
-"""What the fork server does once, so that no command has to: third-party libraries only.
+"""What the fork server does once, so that no command has to.
 
 Nothing here may start JAX's back end or a Python thread, or leave a file open.
 """
@@ -18,12 +18,20 @@ sklearn.datasets sklearn.metrics
 mlflow mlflow.store.model_registry.sqlalchemy_store mlflow.store.tracking.sqlalchemy_store
 alembic.command mlflow.store.tracking.sqlalchemy_workspace_store sqlalchemy.dialects.sqlite
 """
+# Ropeway's own modules, with all that they import.
+OWN = """
+cli.main cli.launch cli.running scheduling.runner scheduling.workers.local scheduling.workers.work
+stages.train stages.evaluate stages.predict stages.parity.stage tasks.classification
+tracking.delivery
+"""
 
 
 def preload():
     """Imports the libraries, and does the set-up that they leave for their first use."""
     for name in LIBRARIES.split():
         importlib.import_module(name)
+    for name in OWN.split():
+        importlib.import_module(f"ropeway.pipelines.{name}")
 
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.core.plugins import Plugins

@@ -51,8 +51,11 @@ def test_a_fork_starts_forks_and_a_signal_ends_it():
     assert (done.stdout, done.returncode) == (b"True\n", -signal.SIGTERM)
 
 
-@pytest.mark.parametrize("setting", [{"JAX_ENABLE_X64": "1"}, {"PYTHONPATH": "hiding"}])
+@pytest.mark.parametrize(
+    "setting", [{"JAX_ENABLE_X64": "1"}, {"PYTHONPATH": "hiding"}, {"PYTHONPATH": "another_copy"}]
+)
 def test_what_a_fork_would_miss_gets_a_new_interpreter(setting):
+    Path("another_copy/ropeway").mkdir(parents=True)
     Path("hiding").mkdir()
     Path("hiding/pandas.py").write_text("raise ImportError")
     with warm_starts():

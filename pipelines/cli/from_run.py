@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from ropeway.conf.composer import Composer
+from ropeway.conf.composer import Composer, selects
 from ropeway.conf.inherited import (
     FIRST_RELEASE,
     INHERITED_WITH_WEIGHTS,
@@ -38,7 +38,9 @@ class JobMaker:
 
     def __call__(self, overrides: Sequence[str]) -> Job:
         store_overrides = locating(overrides, "from_run", "experiment", "pipeline")
-        reference = self._composer.setting("from_run", store_overrides)
+        # With the job's own options included, Hydra need not read the files a second time.
+        early = [x for x in overrides if x in store_overrides or selects(x, self._composer.groups)]
+        reference = self._composer.setting("from_run", early)
         if reference is None:
             return self._pretrained_pinned(self._composer.job(overrides))
         refuse_changes_to_stored_model(overrides)

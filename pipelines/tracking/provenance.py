@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import json
 import platform
+import re
 import shlex
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -128,9 +129,14 @@ def record_environment(run: Run, *, git_diff: bool) -> None:
 @functools.cache
 def packages() -> dict[str, str]:
     """Returns the version of every installed package, by lower-case name."""
-    # Reversed, so that of two copies the one that Python imports wins.
-    found = [package.metadata for package in importlib.metadata.distributions()][::-1]
-    return dict(sorted({m["Name"].lower(): m["Version"] for m in found if "Name" in m}.items()))
+    versions: dict[str, str] = {}
+    for package in importlib.metadata.distributions():
+        # `package.metadata` parses each description too, which takes a quarter of a second in all.
+        text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
+        name, version = (re.search(rf"(?m)^{key}: *(\S+)", text) for key in ("Name", "Version"))
+        if name and version:
+            versions.setdefault(name[1].lower(), version[1])  # Python imports the first copy
+    return dict(sorted(versions.items()))
 
 
 def _git(*arguments: str) -> str:

@@ -25,7 +25,8 @@ def draw_curves(run: Run, goal: Goal, kept_step: int | None) -> None:
                     axes.plot(steps, values, color=colour, marker=marker, label=split)
             if kept_step is not None:
                 axes.axvline(kept_step, color="grey", linestyle=":", label="kept weights")
-            axes.set(xlabel="step", title=metric)
+            axes.set_xlabel("step")
+            axes.set_title(metric, y=1)  # a given place saves measuring every tick
             axes.locator_params("x", integer=True)
             axes.grid(alpha=0.3)
             if axes.lines:
