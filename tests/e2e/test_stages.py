@@ -78,7 +78,7 @@ def test_a_failed_pipeline_goes_on_and_trials_share_their_common_stages(mlflow):
     [
         (
             "pipeline=mine pipeline.stages.last.inputs.model=fit.modle",
-            "no output of fit. Did you mean model?",
+            "not an output of fit. Did you mean model?",
         ),
         (f"pipeline=release {TINY} device=ascend", "accepts no fallback"),
         (

@@ -227,7 +227,7 @@ GOOD = b'{"text": "some words"}\n\n'
         ("a.jsonl", GOOD + b"[1]", "", "Line 3 .* starts a JSON array"),
         ("a.jsonl", GOOD + b"1", "", "Line 3 .* is not an object"),
         ("a.jsonl", b'{"messages": [{"role": "", "content": "", "weight": 0}]}', "", "weight"),
-        ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', BPE, "Line 3 .* no Unicode character"),
+        ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', BPE, "Line 3 .* not a Unicode character"),
         ("a.jsonl", GOOD + b'{"prompt": "", "completion": "a"}', "", "Line 1 .* Give one kind"),
         ("a.jsonl", b'{"messages": [{"from": "gpt"}]}', "", 'the texts "role" and "content"'),
         ("a.jsonl", json.dumps(chat("hi")).encode(), "", 'no message with the role "assistant"'),
