@@ -39,7 +39,7 @@ thorough: install
 	$(MAKE) --keep-going test-oldest test-python312
 
 quick: $(VENV)/.dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not thorough" $(ARGS)
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/make_reference.py > docs/reference.md

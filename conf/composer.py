@@ -1,5 +1,6 @@
 """Turning overrides into a checked `Job`, with the config files that Hydra reads."""
 
+import copy
 import logging
 import os
 from collections.abc import Sequence
@@ -48,7 +49,7 @@ class Composer:
         register_resolvers()
         JobRuntime().set("name", "ropeway")
         self.loader = ConfigLoaderImpl(self._search_path.for_hydra)
-        self._loaded: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._loaded: dict[tuple[str, ...], tuple[DictConfig, HydraSettings]] = {}
         self._times: dict[Any, str] = {}  # so that `${now:...}` is the same in every trial
         self._warnings: dict[str, bool] = {}  # each warning, and whether it has been shown
 
@@ -155,16 +156,13 @@ class Composer:
                 ) from error
             HydraConfig.instance().set_config(whole)
             loaded = cast(dict[str, Any], OmegaConf.to_container(whole))
-            found = self._hidden_files(lines)
+            hydra, found = HydraSettings(loaded.pop("hydra")), self._hidden_files(lines)
             if self._search_path.has_own_files or any("hydra" in grammar.key_of(x) for x in lines):
-                found += HydraSettings(loaded["hydra"]).warnings()
+                found += hydra.warnings()
             self._warnings = dict.fromkeys(found, False) | self._warnings
-            self._loaded[lines] = loaded
-        settings = dict(self._loaded[lines])
-        hydra = HydraSettings(settings.pop("hydra"))
-        tree = OmegaConf.create(settings)
-        OmegaConf.set_struct(tree, True)
-        return tree, hydra.choices, hydra
+            self._loaded[lines] = OmegaConf.create(loaded, flags={"struct": True}), hydra
+        tree, hydra = self._loaded[lines]
+        return copy.deepcopy(tree), hydra.choices, hydra
 
     def _as_hydra_wants(self, line: str, selections: Sequence[str]) -> str:
         """Adds or drops the `+` of `experiment=` and `debug=`, so that both forms work.

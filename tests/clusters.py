@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.driving import ended, free_port, listening, needs, wait_for
+from tests.forking import warm_starts
 
 SLURM_CONF = """
 ClusterName=test
@@ -82,7 +83,8 @@ def team_store():
             str(web := free_port()),
         ]
         quiet = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        process = subprocess.Popen(server, env=quiet, stdout=subprocess.DEVNULL)
+        with warm_starts():
+            process = subprocess.Popen(server, env=quiet, stdout=subprocess.DEVNULL)
         yield stack.enter_context(listening(process, web))[0]
 
 

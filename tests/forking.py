@@ -45,7 +45,7 @@ class Request:
     """A program to start, and what it inherits."""
 
     flags: list[str]
-    arguments: list[str]  # a script, or -c and its code, and then the program's own
+    arguments: list[str]  # a script, -c CODE or -m MODULE, and then the program's own
     environment: dict[str, str]
     folder: str
     descriptors: list[int]  # the number that each file sent with the request gets
@@ -68,7 +68,7 @@ class Server:
         flags = []
         while arguments and arguments[0] in _FLAGS:
             flags.append(arguments.pop(0))
-        is_program = arguments and (arguments[0] == "-c" or arguments[0].endswith(".py"))
+        is_program = arguments and (arguments[0] in ("-c", "-m") or arguments[0].endswith(".py"))
         is_alike = python == sys.executable and _start_settings(environment) == self._settings
         if not (is_program and is_alike):
             return None
@@ -247,18 +247,22 @@ def _run(request, preloaded):
     paths = [str(Path(path).absolute()) for path in paths if path]
     own = [file.stem for path in (*paths, ".") for file in Path(path).glob("*.py")]
     is_hidden = preloaded.intersection(own)  # a library, behind a module of the test's own
-    folders = [Path(first).parent, *paths] if first != "-c" else [".", *paths]
-    copies = [Path(folder, "ropeway").resolve() for folder in folders]
+    own_folder = {"-c": "", "-m": request.folder}.get(first, str(Path(first).resolve().parent))
+    copies = [Path(folder, "ropeway").resolve() for folder in (own_folder, *paths)]
     if is_hidden or any(x.is_dir() and x != _ROOT / "ropeway" for x in copies):
         os.execv(sys.executable, [sys.executable, *request.flags, *request.arguments])
     if "-P" not in request.flags:
-        paths.insert(0, "" if first == "-c" else str(Path(first).resolve().parent))
+        paths.insert(0, own_folder)
     sys.path[:0] = paths
     importlib.invalidate_caches()
     multiprocessing.process.ORIGINAL_DIR = request.folder
     sys.modules["numpy"].random.seed()
     _open_streams()
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    if first == "-m":
+        sys.argv = [first, *rest[1:]]
+        runpy._run_module_as_main(rest[0])
+        return
     if first == "-c":
         sys.argv, code = [first, *rest[1:]], compile(rest[0], "<string>", "exec")
     else:

@@ -22,7 +22,9 @@ sys.exit(3)
 IS_FORKED = [sys.executable, "-c", "import sys; print('jax' in sys.modules)"]
 
 
-@pytest.mark.parametrize("program", [["report.py"], ["-c", REPORT], ["-P", "-c", REPORT]])
+@pytest.mark.parametrize(
+    "program", [["report.py"], ["-m", "report"], ["-c", REPORT], ["-P", "-c", REPORT]]
+)
 def test_a_fork_sees_and_returns_what_a_new_interpreter_does(program):
     Path("folder").mkdir()
     Path("folder/report.py").write_text(REPORT)

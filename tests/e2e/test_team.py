@@ -28,6 +28,7 @@ from tests.driving import (
     start,
     wait_for,
 )
+from tests.forking import warm_starts
 from tests.own import WaitAt, callback
 
 pytestmark = pytest.mark.slow
@@ -42,7 +43,8 @@ def server(*arguments, python=sys.executable, **variables):
     command += ["--backend-store-uri", "sqlite:///server.db", "--port", str(port := free_port())]
     command += [argument.replace("5000", str(port)) for argument in arguments]
     variables |= {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    process = subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL)
+    with warm_starts():
+        process = subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL)
     with listening(process, port) as (url, _):
         yield url
 

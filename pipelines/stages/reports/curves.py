@@ -26,7 +26,10 @@ def draw_curves(run: Run, goal: Goal, kept_step: int | None) -> None:
             if kept_step is not None:
                 axes.axvline(kept_step, color="grey", linestyle=":", label="kept weights")
             axes.set_xlabel("step")
-            axes.set_title(metric, y=1)  # a given place saves measuring every tick
+            # With these places given, Matplotlib need not measure every tick to find them.
+            axes.set_title(metric, y=1)
+            axes.xaxis.set_label_coords(0.5, -0.11)
+            axes.yaxis.set_label_coords(-0.1, 0.5)
             axes.locator_params("x", integer=True)
             axes.grid(alpha=0.3)
             if axes.lines:
