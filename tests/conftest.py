@@ -111,6 +111,12 @@ def _warm_ranks():
 
 
 @pytest.fixture(autouse=True)
+def _no_telemetry():
+    yield
+    assert "openvino_telemetry" not in sys.modules
+
+
+@pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import openvino.opset13 as ops
 
 from ropeway.devices.graph.ir import Node
+from ropeway.devices.openvino.library import import_openvino
+
+ops = import_openvino().opset13
 
 Lowering = Callable[..., Any]  # (the node, its operands) -> the result, or a list of several
 

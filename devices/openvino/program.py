@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import openvino
-import openvino.opset13 as ops
 
 from ropeway.devices.graph.ir import Graph
 from ropeway.devices.graph.translate import Translation
+from ropeway.devices.openvino.library import import_openvino
 from ropeway.devices.openvino.lowerings import LOWERINGS
 from ropeway.devices.target import Tree
+
+openvino = import_openvino()
+ops = openvino.opset13
 
 
 class OpenVinoProgram:

@@ -1,12 +1,11 @@
 """The target behind `device=openvino`."""
 
-import importlib
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
+from ropeway.devices.openvino.library import import_openvino
 from ropeway.devices.runtime import peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Program, Signature, Step, TargetInfo
 from ropeway.errors import UserError, suggest
@@ -14,7 +13,7 @@ from ropeway.errors import UserError, suggest
 
 def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVinoTarget":
     """Opens `device=openvino`. Raises `DeviceAbsent` if OpenVINO or the plugin is missing."""
-    library = _import_quietly()
+    library = import_openvino()
     if replicas != 1:
         raise UserError("device=openvino has one replica. Use parallel=single.")
     core, plugin = library.Core(), plugin.upper()
@@ -41,21 +40,6 @@ def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVin
         tags={"openvino.plugin": plugin},
     )
     return OpenVinoTarget(info, lambda model: core.compile_model(model, plugin, settings))
-
-
-def _import_quietly() -> Any:
-    """Imports OpenVINO without its model converter, which is unused and sends telemetry."""
-    converter = "openvino.tools.ovc"
-    sys.modules.setdefault(converter, None)  # type: ignore[arg-type]
-    try:
-        return importlib.import_module("openvino")
-    except ImportError as error:
-        raise DeviceAbsent(
-            "OpenVINO is not installed. Run `pip install '.[openvino]'` in Ropeway's folder."
-        ) from error
-    finally:
-        if sys.modules[converter] is None:
-            del sys.modules[converter]
 
 
 @dataclass

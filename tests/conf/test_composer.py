@@ -38,6 +38,7 @@ def test_a_mistake_names_the_setting_and_the_fix(overrides, message):
         job(overrides)
 
 
+@pytest.mark.slow
 def test_every_shipped_option_passes_the_schema():
     for group, options in composer().groups.items():
         for option in options:

@@ -62,6 +62,7 @@ def test_a_projects_file_wins_over_an_option_that_came_after_the_first_release(c
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_debug_is_chosen_by_the_command_or_by_an_experiment():
     def modes(overrides):
         return [name for name, is_on in composed(overrides).config.debug if is_on]
@@ -187,6 +188,7 @@ def test_a_search_spans_a_sorted_range_as_it_does_the_range():
     assert sorted_one == dimensions(["a=range(16,50,16)"])
 
 
+@pytest.mark.slow
 def test_an_optimizer_with_partial_trains_as_the_shipped_one():
     write(
         "optimizer/mine.yaml", "_target_: optax.adam\n_partial_: true\nlr: 0.001\nweight_decay: 0"
@@ -261,6 +263,7 @@ def test_the_version_is_ropeways():
     assert ropeway("--version").stdout == f"Ropeway {importlib.metadata.version('ropeway')}\n"
 
 
+@pytest.mark.slow
 def test_mlflows_variable_chooses_the_experiment_unless_one_is_typed(mlflow, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "the team's")
     assert job("tracking.experiment=typed").config.tracking.experiment == "typed"

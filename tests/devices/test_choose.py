@@ -53,6 +53,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         chosen("device=openvino")
 
 
+@pytest.mark.slow
 def test_choosing_devices_changes_no_variable_and_starts_no_telemetry():
     script = f"""
 import os, sys

@@ -105,6 +105,7 @@ def test_other_forms_are_left_alone(forward, channels):
     assert not is_fused(forward, *(np.ones(shape, np.float32) for shape in shapes))
 
 
+@pytest.mark.slow
 def test_a_model_passes_parity_with_the_interpreter_which_has_no_fast_path():
     short = "pipeline.steps=1 pipeline.operators=none pipeline.reference.device=interpreter"
     assert train(f"{TINY} pipeline=parity device=cpu {short}").metrics["parity/gradient"] < 1e-5

@@ -50,6 +50,7 @@ def value_and_gradients(function, operands, cotangent):
     return lowered.compile()(operands, cotangent), lowered.as_text()
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     batch=st.sampled_from([1, 3, 13]),
@@ -81,6 +82,7 @@ def test_a_convolution_and_its_gradients_are_xlas(
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     size=pairs(3, 12),
@@ -120,6 +122,7 @@ AFTER = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     rows=st.sampled_from([(7,), (3, 5), (2, 3, 5), (5, 31, 33)]),
@@ -185,6 +188,7 @@ def test_a_shape_at_which_onednn_would_overwrite_memory_is_left_to_xla():
         assert "stablehlo.convolution" in built.trainer.program.listings()["stablehlo.txt"]
 
 
+@pytest.mark.slow
 def test_it_trains_as_xla_does_with_the_same_bits_each_time_and_no_further_threads():
     plain = train(f"{RESNET} device.native=false")
     threads = psutil.Process().num_threads()

@@ -88,6 +88,7 @@ LAMB = "optimizer=adam optimizer._target_=optax.lamb"
 RICH = "optimizer=adamw optimizer.clip_norm=0.1 train.ema=0.5 train.accumulate=2"
 
 
+@SLOW
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -122,6 +123,7 @@ class Norms(nnx.Module):
         return self.head(jnp.tanh(self.flat(x[:, 0] + x[:, 1])))
 
 
+@SLOW
 @pytest.mark.parametrize(
     "model", [Norms, *(pytest.param(x, marks=SLOW) for x in (own.Rematerialised, own.Scanned))]
 )

@@ -48,6 +48,7 @@ def test_the_loss_is_the_mean_over_the_answers_tokens_and_only_sums_reach_the_ho
     assert outputs[1:] == ({}, {})
 
 
+@SLOW
 def test_it_has_the_gradients_of_one_device_however_its_batch_is_cut():
     placement = "parallel=data parallel.devices=2 train.accumulate=2"
     experiment = f"{write_sums()} {texts.SMALL_GPT} model.layers=1 optimizer.lr=0.01"

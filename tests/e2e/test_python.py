@@ -41,6 +41,7 @@ def by_the_pipeline(model, path):
     return run.journal.artifacts
 
 
+@SLOW
 def test_images_give_one_answer_as_files_arrays_and_rows_and_through_the_module():
     model, _ = loaded("model=lenet5 optimizer=adam optimizer.lr=0.01")
     digits = load_digits(as_frame=True)
@@ -75,6 +76,7 @@ def test_images_give_one_answer_as_files_arrays_and_rows_and_through_the_module(
             model.predict(wrong)
 
 
+@SLOW
 def test_a_table_is_predicted_as_by_the_pipeline_from_a_file_a_frame_or_records():
     tables.write_customers()
     model, _ = loaded(
@@ -92,6 +94,7 @@ def test_a_table_is_predicted_as_by_the_pipeline_from_a_file_a_frame_or_records(
         model.predict(rows.iloc[:, :2])
 
 
+@SLOW
 def test_a_regression_matches_a_frames_columns_by_name():
     model, _ = loaded("dataset=diabetes model=mlp train.epochs=10")
     inputs, amounts = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
@@ -106,6 +109,7 @@ def test_labels_come_with_their_probabilities_and_follow_a_threshold():
     assert list(answer["sad"]) == list(answer["sad probability"] >= 0.3)
 
 
+@SLOW
 def test_masks_are_class_indices_and_a_files_has_its_size():
     model, _ = loaded(
         f"{using(own.masks, own.Pixelwise)} optimizer=adam optimizer.lr=0.1 train.epochs=12"
@@ -145,6 +149,7 @@ def test_a_module_that_was_edited_in_this_session_is_read_again(monkeypatch):
     np.testing.assert_array_equal(after.model(np.eye(5)), -before.model(np.eye(5)))
 
 
+@SLOW
 def test_a_prompt_is_continued_as_by_the_pipeline():
     texts.write_prose()
     small = "model.layers=1 model.width=16 model.heads=2 dataset.context=16 train.steps=3"

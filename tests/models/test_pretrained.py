@@ -67,6 +67,7 @@ def first(tmp_path_factory):
     return run.weights, f"model.pretrained={run.journal.artifacts / 'weights.safetensors'}"
 
 
+@pytest.mark.slow
 def test_other_classes_get_a_new_head_and_a_frozen_body_keeps_every_bit(first):
     before, pretrained = first
     other = "dataset.classes=3 dataset.shape=[12,12,3] optimizer.weight_decay=0.1"
@@ -77,6 +78,7 @@ def test_other_classes_get_a_new_head_and_a_frozen_body_keeps_every_bit(first):
         np.testing.assert_array_equal(run.weights[name], before[name])
 
 
+@pytest.mark.slow
 def test_the_same_classes_keep_the_head_and_a_pattern_scales_the_step(first):
     before, pretrained = first
     step = f"{SMALL_RESNET} {pretrained} optimizer=sgd optimizer.lr=1 train.steps=1"

@@ -54,6 +54,7 @@ def test_generation_with_the_cache_equals_generation_without_it_also_past_the_co
     assert len(set(found)) > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt", "vit"])
 def test_rematerialising_keeps_fewer_values_and_changes_no_gradient(model):
     data = texts.write_prose() if model == "gpt" else TINY

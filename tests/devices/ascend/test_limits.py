@@ -86,6 +86,7 @@ def test_a_step_on_two_cards_keeps_to_the_limits_and_to_the_models_own_filters(m
     assert filters(graph) == {x.shape[2:] for x in held if len(x.shape) == 4}
 
 
+@SLOW
 def test_a_gradient_that_is_a_convolution_with_a_large_filter_would_be_noticed():
     graph = translated(f"{DATA} dataset.shape=[300,300,1] model=lenet5", whole=()).graph
     assert ("conv1", "conv", "filter") in breaches(graph)

@@ -108,6 +108,7 @@ def test_balanced_sampling_draws_rare_classes_as_often():
     assert set(drawn[drawn >= 980]) == set(range(980, 1000))
 
 
+@pytest.mark.slow
 def test_the_average_of_the_weights_is_what_is_kept():
     overrides = f"{TINY} model=mlp"
     with stage(overrides) as built:

@@ -185,6 +185,7 @@ def test_a_test_file_is_matched_by_column_name():
         load("", ".")
 
 
+@pytest.mark.slow
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.binary(max_size=40) | st.text(',;\t"\r\n .-e01a', max_size=60), st.integers(0, len(CLEAN))

@@ -59,6 +59,7 @@ def refusal(overrides, memory):
     return str(raised.value)
 
 
+@pytest.mark.slow
 def test_the_advice_names_only_what_would_help():
     state = refusal(f"{WIDE} parallel=data", 2**20 * 8)
     assert "parallel=fsdp, which shares the state among the 2 devices." in state

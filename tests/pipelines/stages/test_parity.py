@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from ropeway.devices.openvino.target import _import_quietly
 from ropeway.devices.replicas import Replicas
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.stages.parity.probe import thinned
@@ -56,8 +55,7 @@ def test_a_large_output_is_thinned_evenly_over_rows_columns_and_channels():
 @pytest.fixture
 def spoil(monkeypatch):
     """Makes an OpenVINO lowering 10% too large, for the nodes that a condition picks."""
-    ops = _import_quietly().opset13
-    from ropeway.devices.openvino.lowerings import LOWERINGS
+    from ropeway.devices.openvino.lowerings import LOWERINGS, ops
 
     def one(op, condition):
         sound = LOWERINGS[op]
@@ -70,6 +68,7 @@ def spoil(monkeypatch):
     return one
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("op", "condition", "culprit"),
     [
@@ -92,6 +91,7 @@ DEPTHS = [
 ON_TWO = f"{TINY} {PARITY} pipeline.steps=1 parallel=data parallel.devices=2"
 
 
+@SLOW
 @pytest.mark.parametrize(("model", "layer"), DEPTHS)
 def test_one_layers_gradient_that_is_5_percent_off_fails(model, layer, monkeypatch):
     assert train(f"{ON_TWO} {model}").tags["parity.verdict"] == "ok"
@@ -124,6 +124,7 @@ def test_the_suite_names_a_broken_and_a_missing_operator(spoil, capsys):
     assert (shown.count("FAILED: division by zero"), shown.count("MISMATCH")) == (2, 3)
 
 
+@SLOW
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=SLOW)])
 def test_half_precision_passes_at_its_own_tolerance_and_fails_at_fp32s(precision):
     overrides = f"{PARITY} model=mlp train.precision={precision}"

@@ -43,6 +43,7 @@ def named(model):
     return {".".join(map(str, path)): x for path, x in nnx.to_flat_state(nnx.state(model))}
 
 
+@pytest.mark.slow
 def test_adapters_start_as_nothing_and_merge_into_any_linear_layer():
     plain, adapted = Mixed(nnx.Rngs(0)), Mixed(nnx.Rngs(0))
     adapters.add_adapters(adapted, 2, 0.5, ["*"], jax.random.key(1))
@@ -61,6 +62,7 @@ def test_adapters_start_as_nothing_and_merge_into_any_linear_layer():
     assert np.abs(plain(x) - before).max() > 0.1
 
 
+@pytest.mark.slow
 def test_only_the_chosen_adapters_have_gradients_moments_and_a_place_in_the_files():
     arrays = texts.write_llama()
     chosen = "'model.lora.layers=[*.query,blocks.1.mlp]' train.ema=0.9 train.accumulate=2"
@@ -100,6 +102,7 @@ def _unpacked(file):
     return Path("checkpoint").resolve()
 
 
+@pytest.mark.slow
 def test_a_new_head_trains_whole_and_batch_norm_keeps_its_statistics():
     model = f"{TINY} model=resnet_block model.channels=4 train.steps=2"
     first = train(model)

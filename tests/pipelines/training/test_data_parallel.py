@@ -44,6 +44,7 @@ def test_evaluation_counts_every_example_once(size, devices):
     assert evaluation.means["loss"] == pytest.approx(losses.mean(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("mindspore_cpu device.threads=1", marks=pytest.mark.slow)]
 )

@@ -31,6 +31,7 @@ def experiment(name):
     return f"{MODELS[name]} {write_prose() if name == 'gpt' else ''}"
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("name", "devices"),
     [
@@ -116,6 +117,7 @@ def bytes_by_device(tree):
     return found
 
 
+@SLOW
 @pytest.mark.parametrize("model", ["mlp", "gpt"])
 def test_each_of_8_devices_holds_at_most_a_sixth_of_the_state(model):
     own = {"mlp": "model.hidden=[512,512]", "gpt": write_prose()}[model]
@@ -172,6 +174,7 @@ def test_a_back_end_that_cannot_shard_is_refused(device):
         train(f"{DATA} {device} {fsdp(1)}")
 
 
+@SLOW
 @pytest.mark.parametrize(
     "side", ["device=cpu", pytest.param("device=mindspore_cpu device.threads=1", marks=SLOW)]
 )

@@ -17,6 +17,7 @@ def schedule_free(learning_rate):
     return optax.contrib.schedule_free(optax.sgd(learning_rate), learning_rate, b1=0.9)
 
 
+@pytest.mark.slow
 def test_a_schedule_free_optimizer_is_validated_and_saved_at_its_own_iterate():
     overrides = f"{using(own.four_classes, own.Linear)} train.steps=3 optimizer=sgd"
     overrides += f" optimizer._target_={__name__}.schedule_free ~optimizer.momentum"
@@ -81,6 +82,7 @@ def test_a_model_with_only_dropout_gets_no_note_on_randomness():
         assert "note" not in built.plan
 
 
+@pytest.mark.slow
 def test_a_masked_loss_and_a_sown_one_have_the_gradient_that_plain_jax_gives():
     with stage(using(own.sentences, own.Tagger, own.Tagging)) as built:
         step, weights, (now, batch) = (
@@ -120,6 +122,7 @@ def test_a_batch_of_nothing_but_padding_changes_no_weight():
     jax.tree.map(np.testing.assert_array_equal, after.weights, weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [own.Rematerialised, own.Scanned, own.Recurrent])
 @pytest.mark.parametrize(
     "side", ["parallel=data", pytest.param("train.precision=bf16", marks=pytest.mark.slow)]
