@@ -14,7 +14,7 @@ def install_command() -> str:
     file = ROOT / "proc/driver/nvidia/version"
     driver = re.search(r" (\d{3})\.\d+", file.read_text() if file.is_file() else "")
     extra = "cuda12" if driver and int(driver[1]) < _CUDA_13_DRIVER else "cuda"
-    return f"pip install '.[{extra}]'"
+    return f"pip install -e '.[{extra}]'"
 
 
 def has_tf32(device: Any) -> bool:

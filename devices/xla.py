@@ -71,7 +71,7 @@ def _open(
     try:
         found = jax.devices(platform)
     except RuntimeError as error:
-        install = nvidia.install_command() if platform == "gpu" else "pip install '.[tpu]'"
+        install = nvidia.install_command() if platform == "gpu" else "pip install -e '.[tpu]'"
         raise DeviceAbsent(
             f"JAX finds no {str(platform).upper()}. If there is one, "
             f"run `{install}` in Ropeway's folder."

@@ -94,5 +94,5 @@ def missing_extra(what: str, extra: str) -> UserError:
     """Returns the error that tells the user to install the optional extra that `what` needs."""
     return UserError(
         f"{what} needs a package that is not installed. "
-        f"Run `pip install '.[{extra}]'` in Ropeway's folder."
+        f"Run `pip install -e '.[{extra}]'` in Ropeway's folder."
     )

@@ -15,7 +15,7 @@ def import_openvino() -> Any:
         return importlib.import_module("openvino")
     except ImportError as error:
         raise DeviceAbsent(
-            "OpenVINO is not installed. Run `pip install '.[openvino]'` in Ropeway's folder."
+            "OpenVINO is not installed. Run `pip install -e '.[openvino]'` in Ropeway's folder."
         ) from error
     finally:
         if sys.modules[converter] is None:

@@ -74,9 +74,9 @@ class Comparison:
             return f"{label} is better than every other row {method}."
         apart = len(findings) - findings.count("not distinguishable")
         role = "the baseline" if self.has_baseline else "ranked first"
-        return (
-            f"{label} is {role}, and is distinguishable from {apart} of {others} others {method}."
-        )
+        if not apart:
+            return f"{label} is {role}, and cannot be told apart from any other row {method}."
+        return f"{label} is {role}, and differs from {apart} of the {others} other rows {method}."
 
 
 def compare(

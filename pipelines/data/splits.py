@@ -181,6 +181,8 @@ class Dataset:
         shape = shapes_text(self.example_shape)
         if source.tokenizer:
             shape = f"windows of {shape} tokens"
+        elif shape.isdigit():
+            shape += " values"
         if source.table:
             shape = f"{(count := len(source.table.columns)):,} column{'s' * (count != 1)}"
         return {"dataset": f"{sizes}; {shape}; {about}"} | notes

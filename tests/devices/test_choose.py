@@ -49,7 +49,7 @@ def test_the_environment_sets_the_default_device_and_the_command_line_wins(monke
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
-    with pytest.raises(UserError, match=r"pip install '\.\[openvino\]'"):
+    with pytest.raises(UserError, match=r"pip install -e '\.\[openvino\]'"):
         chosen("device=openvino")
 
 

@@ -41,8 +41,8 @@ def test_a_card_that_jax_cannot_use_is_named_with_the_install_command(card, caps
     card(driver)
     train(f"{TINY} model=mlp train.steps=1")
     shown = capsys.readouterr().out
-    assert shown.count("has an NVIDIA card") == shown.count(f"pip install '.[{extra}]'") == 2
-    with pytest.raises(UserError, match=rf"pip install '\.\[{extra}\]'"):
+    assert shown.count("has an NVIDIA card") == shown.count(f"pip install -e '.[{extra}]'") == 2
+    with pytest.raises(UserError, match=rf"pip install -e '\.\[{extra}\]'"):
         note("gpu")
     assert f'\n{extra} = ["jax[cuda' in (ROOT / "pyproject.toml").read_text()
 

@@ -25,9 +25,11 @@ class Case:
     monitor: str
     sign: int  # 1 where a higher monitor is better
     task: object = None
+    overrides: str = ""
 
     def __str__(self):
-        return using(self.dataset, self.model, self.task) + " optimizer=adam optimizer.lr=0.03"
+        targets = using(self.dataset, self.model, self.task)
+        return f"{targets} optimizer=adam optimizer.lr=0.03 {self.overrides}"
 
 
 CLASS_METRICS = "accuracy", "macro_f1", "balanced_accuracy", "roc_auc", "average_precision"
