@@ -18,7 +18,7 @@ def sqlite_file(uri: str) -> Path | None:
     if not (match := _SQLITE_URI.fullmatch(uri)):
         return None
     typed, decoded = Path(match["path"]), Path(unquote(match["path"]))
-    # A pasted path may have a % that is no escape.
+    # A pasted path may have a % that is not an escape.
     return typed if typed.parent.is_dir() and not decoded.parent.is_dir() else decoded
 
 

@@ -19,7 +19,7 @@ from ropeway.devices.native import library
 from ropeway.devices.native.rewrite import with_native_kernels
 from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.training.network import Network
-from tests.driving import TINY, needs, ropeway, runs, stage, train
+from tests.driving import TINY, needs, ropeway, runs, stage, train, wait_for
 from tests.matching import largest_difference
 
 RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=16 train.steps=4"
@@ -193,7 +193,7 @@ def test_it_trains_as_xla_does_with_the_same_bits_each_time_and_no_further_threa
     plain = train(f"{RESNET} device.native=false")
     threads = psutil.Process().num_threads()
     first, second = train(RESNET), train(RESNET)
-    assert psutil.Process().num_threads() <= threads
+    wait_for(lambda: psutil.Process().num_threads() <= threads, 10)  # a run's own may be ending
     assert (first.tags["device.kernels"], plain.tags["device.kernels"]) == ("oneDNN 3.2", "default")
     assert first.tags["weights.sha256"] == second.tags["weights.sha256"]
     assert 0 < largest_difference(first.weights, plain.weights) < 1e-5

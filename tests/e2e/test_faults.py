@@ -10,11 +10,13 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
 import requests
+from packaging.version import Version
 from PIL import Image
 
 from tests.driving import (
@@ -62,13 +64,17 @@ def test_a_damaged_compilation_cache_is_rebuilt(mlflow, tmp_path):
 
 
 def test_a_folder_with_any_name_holds_its_own_store_also_after_a_move(tmp_path):
+    def folders():  # an older MLflow leaves an empty one, named with the URI's escapes
+        is_old = Version(version("mlflow")) < Version("3.18")
+        return [x for x in tmp_path.iterdir() if not is_old or any(x.iterdir())]
+
     (folder := tmp_path / "what now? 50%20").mkdir()
     splits = "dataset.val_fraction=0.25 dataset.test_size=16"
     ropeway(f"pipeline=release {SMALL} {splits} pipeline.threshold=0", cwd=folder)
-    assert list(tmp_path.iterdir()) == [folder]
+    assert folders() == [folder]
     moved = folder.rename(tmp_path / "#2; 100%")
     ropeway("pipeline=evaluate from_run=latest pipeline.split=val", cwd=moved)
-    assert list(tmp_path.iterdir()) == [moved]
+    assert folders() == [moved]
 
 
 def test_a_server_that_hangs_costs_only_the_wait():
