@@ -52,14 +52,16 @@ def server(*arguments, python=sys.executable, **variables):
 def test_edit_is_enough_to_train_and_read_to_look(mlflow, monkeypatch):
     from mlflow.server.auth.client import AuthServiceClient
 
+    if not hasattr(AuthServiceClient, "grant_user_permission"):
+        pytest.skip("this MLflow hashes the password at every request, for minutes in all")
+
     def login(name):
         return {"MLFLOW_TRACKING_USERNAME": name, "MLFLOW_TRACKING_PASSWORD": PASSWORD}
 
     shutil.copy("mlflow.db", "server.db")
     secrets = {"MLFLOW_AUTH_ADMIN_PASSWORD": PASSWORD, "MLFLOW_FLASK_SERVER_SECRET_KEY": "test"}
     settings = "[mlflow]\ndefault_permission = READ\ndatabase_uri = sqlite:///users.db\n"
-    settings += f"admin_username = admin\nadmin_password = {PASSWORD}\n"  # for older servers
-    Path("auth.ini").write_text(f"{settings}auth_cache_ttl_seconds = 600")
+    Path("auth.ini").write_text(f"{settings}admin_username = admin\nauth_cache_ttl_seconds = 600")
     with server("--app-name", "basic-auth", MLFLOW_AUTH_CONFIG_PATH="auth.ini", **secrets) as url:
         for name, value in login("admin").items():
             monkeypatch.setenv(name, value)
