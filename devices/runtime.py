@@ -49,6 +49,9 @@ def start_jax(
             jax.devices()
         except RuntimeError as error:
             raise UserError(f"JAX cannot start: {error} Mend that, or use device=cpu.") from error
+    if hosts.place.count > 1 and jax.default_backend() == "cpu":
+        # With JAX 0.12, a program from the cache hangs in gloo's collectives.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _drop_damaged_programs(folder: Path) -> None:
