@@ -14,6 +14,7 @@ from hypothesis import settings
 
 from ropeway.conf.scheduler import JOB_VARIABLES
 from ropeway.pipelines.tracking.client import QUIET, connect
+from tests.preloading import CONFIGS_VARIABLE, share_composed_configs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,6 +45,10 @@ def _xla_knows(flags):
     return subprocess.run(command, env=environment, capture_output=True).returncode == 0
 
 
+def _is_controller(config):
+    return not hasattr(config, "workerinput")
+
+
 def _has_room_in_memory():
     if not IN_MEMORY.is_dir():
         return False
@@ -52,7 +57,7 @@ def _has_room_in_memory():
     return may_execute and room > 8 * 2**30
 
 
-def pytest_configure():
+def pytest_configure(config):
     """Sets the environment that the tests and their commands share, and starts JAX."""
     if _has_room_in_memory():
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(IN_MEMORY))
@@ -65,6 +70,11 @@ def pytest_configure():
     if "XLA_FLAGS" not in os.environ:
         os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # the same kernels on every machine
         os.environ["XLA_FLAGS"] = QUICK_COMPILING if _xla_knows(QUICK_COMPILING) else ""
+    if _is_controller(config):
+        configs = tempfile.TemporaryDirectory(prefix="ropeway-configs-")
+        config.add_cleanup(configs.cleanup)
+        os.environ[CONFIGS_VARIABLE] = configs.name
+    share_composed_configs()
     gc.set_threshold(100_000)  # importing and tracing make millions of lasting objects
 
     from ropeway.devices.runtime import start_jax
@@ -74,8 +84,11 @@ def pytest_configure():
 
 def pytest_sessionfinish(session, exitstatus):
     """Gives the memory back, unless a failed test's folder is worth a look."""
-    if exitstatus == 0 and not hasattr(session.config, "workerinput"):
-        shutil.rmtree(session.config._tmp_path_factory.getbasetemp(), ignore_errors=True)
+    config = session.config
+    if exitstatus == 0 and _is_controller(config) and not config.option.basetemp:
+        folder = config._tmp_path_factory.getbasetemp()
+        if folder.is_relative_to(IN_MEMORY):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def pytest_collection_modifyitems(items):

@@ -86,6 +86,8 @@ def test_commands_run(page, languages, home, mlflow):
             needs_mindspore()
         if re.search("experiment=(transfer|lora)|HuggingFaceTB", arguments):
             needs_hub()
+        if re.search("experiment=(shakespeare|lora)", arguments) and "train.steps" not in arguments:
+            arguments += " train.steps=20"  # whole, they come near a command's time limit
         if arguments.split() == ["ui"]:
             with serving():
                 continue
