@@ -52,12 +52,10 @@ class TextModel:
             )
         try:
             prompts = [prompt_ids(tokenizer, text, decoder.context, None) for text in texts]
+            tokens = [generate_tokens(decoder, tokenizer, x, count, sampling) for x in prompts]
+            return ["".join(as_text(tokenizer, *x)) for x in zip(prompts, tokens, strict=True)]
         except TextError as error:
             raise BadInput.invalid_parameter_value(f"A prompt {error}.") from None
-        return [
-            "".join(as_text(tokenizer, x, generate_tokens(decoder, tokenizer, x, count, sampling)))
-            for x in prompts
-        ]
 
 
 def _load_pyfunc(path: str) -> TextModel:

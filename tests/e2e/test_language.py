@@ -8,7 +8,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 from flax import nnx
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 from ropeway.errors import UserError
@@ -87,6 +87,11 @@ def test_a_model_without_a_cache_is_sampled_and_served_too():
     ):
         with pytest.raises(ValueError, match=message):
             served.predict(*request)
+    (file,) = (run.journal.artifacts / "model").rglob("weights.safetensors")
+    broken = {name: np.full_like(x, np.nan) for name, x in load_file(file).items()}
+    save_file(broken, file)
+    with pytest.raises(ValueError, match="A prompt gives logits that are not finite"):
+        load_model(run.journal.artifacts / "model").predict(["a"])
 
 
 @SLOW
