@@ -56,9 +56,12 @@ class Composer:
     @cached_property
     def groups(self) -> dict[str, list[str]]:
         """The options of each config group."""
-        options = self.loader.repository.get_group_options  # the loader's own method is slow
-        names = set(options("", ObjectType.GROUP)) - {"hydra"}
-        return {name: options(name) for name in sorted(names)}
+        names = set(self.options("", ObjectType.GROUP)) - {"hydra"}
+        return {name: self.options(name) for name in sorted(names)}
+
+    def options(self, group: str, kind: ObjectType = ObjectType.CONFIG) -> list[str]:
+        """Returns the names in a group's folders. The loader's own method for that is slow."""
+        return self.loader.repository.get_group_options(group, kind)
 
     def job(self, overrides: Sequence[str], inherited: Inherited | None = None) -> Job:
         """Composes and checks the job that these overrides describe."""

@@ -59,7 +59,7 @@ def _without_glob(composer: Composer, line: str) -> str:
     if not isinstance(glob := override.value(), Glob):
         return line
     group = override.key_or_group
-    if not (options := composer.loader.get_group_options(group)):
+    if not (options := composer.options(group)):
         raise UserError(f"{line} needs a group, and {group} is none. List the values instead.")
     if not (fitting := glob.filter(options)):
         raise UserError(f"{line} fits no option. {suggest('', options)}")

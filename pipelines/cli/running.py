@@ -111,6 +111,7 @@ def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) 
 
 def store_command(words: str, tracking: TrackingConfig, *, with_experiment: bool = False) -> str:
     """Returns a subcommand to paste, with the overrides that it needs to find this store."""
+    # The pasted command has no --config-dir, so its defaults are those of a plain Composer.
     changed = ["uri", "dir", *["experiment"] * with_experiment]
     with suppress(UserError):  # if the defaults are invalid here, all the keys are spelt out
         default = Composer().tracking([])

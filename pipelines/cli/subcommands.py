@@ -94,6 +94,8 @@ SUBCOMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are reported like any other mistake of the user."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 

@@ -11,6 +11,7 @@ from ropeway.conf.job import Job
 from ropeway.devices.choose import Choice, Reference, opened, opened_for_a_dry_run
 from ropeway.devices.hosts.finding import find_place
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
+from ropeway.devices.target import actual_precision
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.cache import Cache
@@ -88,7 +89,8 @@ def run_on(
             if uses_device:
                 _record_device(run, choice)
                 run.tags({"parallel.hosts": hosts.place.count})
-                run.tags({"device.precision": _precision(choice, job)})
+                precision = actual_precision(choice.target, job.config.train.precision)
+                run.tags({"device.precision": precision})
             run.dataset_name = job.choices.get("dataset", run.dataset_name)
             provenance.record_settings(run, job)
             provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
@@ -145,7 +147,7 @@ def _announce_device(choice: Choice, job: Job) -> None:
     mode = "each with a shard of the state" if info.sharding else "data parallel"
     replicas = f", {info.replicas} replicas, {mode}" if info.replicas > 1 else ""
     terminal.show_facts({"Device": f"{info.name}: {info.hardware}{kernels}{replicas}"})
-    if _precision(choice, job) != job.config.train.precision:
+    if actual_precision(choice.target, wanted := job.config.train.precision) != wanted:
         terminal.show_facts({"Note": f"{info.name} has no tf32, so this run computes in fp32."})
     _alert_to_device(choice)
 
@@ -160,11 +162,6 @@ def _announce_footprint(footprint: Footprint, choice: Choice) -> None:
             terminal.show_facts({"If tight": advice})
     elif why := footprint.shortage():
         terminal.alert("IT WOULD NOT FIT", why)
-
-
-def _precision(choice: Choice, job: Job) -> str:
-    wanted = job.config.train.precision
-    return wanted if wanted in choice.target.info.capabilities else "fp32"
 
 
 def _alert_to_device(choice: Choice) -> None:

@@ -31,6 +31,8 @@ class Contents(NamedTuple):
 
 
 class _Mask(NamedTuple):
+    """The pixels of one mask file, and the way in which the file stores them."""
+
     values: np.ndarray  # [height, width]
     kind: Kind
     palette: np.ndarray | None  # colours [256]

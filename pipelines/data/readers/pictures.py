@@ -126,8 +126,9 @@ def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
     """Returns an image file's pixels, as uint8 [height, width, channels]."""
     with opened(path) as stored:
         _draft(stored, image_format)
-        has_16_bits = (stored.format, stored.mode) == ("PPM", "I")  # which Pillow widens to 32
-        levels = image_format.levels or ((0, 65535) if has_16_bits else None)
+        # Pillow widens the 16 bits of a PGM file to 32.
+        has_16_bits = stored.mode.startswith("I;") or (stored.format, stored.mode) == ("PPM", "I")
+        levels = (0, 65535) if has_16_bits else image_format.levels
         image = _as_seen(ImageOps.exif_transpose(stored), levels)
         image = image.convert("L" if image_format.channels == 1 else "RGB")
     if image.size != (image_format.width, image_format.height):
@@ -174,8 +175,6 @@ def _as_seen(image: Image.Image, levels: Levels | None) -> Image.Image:
     """Scales an image to 8 bits, applies its colour profile, and fills in any transparency."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
-        if image.mode != "F" and ";" in image.mode:
-            levels = 0, 65535  # the file says that it has 16 bits
         whites = _WHITES if image.mode == "F" else _WHITES[1:]
         own_white = next((level for level in whites if values.max() <= 1.5 * level), values.max())
         black, white = levels or (0, own_white)
