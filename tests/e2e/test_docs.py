@@ -87,7 +87,8 @@ def test_commands_run(page, languages, home, mlflow):
         if re.search("experiment=(transfer|lora)|HuggingFaceTB", arguments):
             needs_hub()
         if re.search("experiment=(shakespeare|lora)", arguments) and "train.steps" not in arguments:
-            arguments += " train.steps=20"  # whole, they come near a command's time limit
+            # Whole, they come near a command's time limit.
+            arguments += " train.steps=20 schedule.warmup_steps=2"
         if arguments.split() == ["ui"]:
             with serving():
                 continue
