@@ -8,15 +8,17 @@ If hosts hold different shards, the first host writes such an archive with its p
 Each other host writes its own pieces as an archive of safetensors files.
 """
 
+import functools
 import logging
 import os
-import tempfile
+import sys
 import zipfile
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -71,6 +73,7 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
         items = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(arrays), position=ocp.args.JsonSave(facts)
         )
+        _silence_abandoned_writes()
         try:
             _checkpointer().save(folder, items)
         except ValueError as error:  # how TensorStore reports a failed write
@@ -145,7 +148,8 @@ def _read_shards(file: Path) -> dict[str, Any]:
 @contextmanager
 def _archive(file: Path, scratch: Path) -> Iterator[tuple[zipfile.ZipFile, Path]]:
     """Yields an archive and a scratch folder. Once synced to disk, the archive replaces `file`."""
-    with tempfile.TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as name:
+    # After a failed save, TensorStore may still be writing while the folder is removed.
+    with TemporaryDirectory(dir=scratch, prefix=".checkpoint-", ignore_cleanup_errors=True) as name:
         draft = Path(name).resolve() / "draft.zip"
         with draft.open("wb") as stream:
             with zipfile.ZipFile(stream, "w") as archive:
@@ -158,7 +162,7 @@ def _archive(file: Path, scratch: Path) -> Iterator[tuple[zipfile.ZipFile, Path]
 @contextmanager
 def _unpacked(file: Path) -> Iterator[Path]:
     """Yields a folder with the archive's files. An error inside the block becomes `Damaged`."""
-    with tempfile.TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder:
         try:
             with zipfile.ZipFile(file) as archive:
                 archive.extractall(folder)
@@ -195,6 +199,18 @@ def _checkpointer() -> Any:
         handler_registry=registry,
     )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+@functools.cache
+def _silence_abandoned_writes() -> None:
+    """Hides the traceback that TensorStore prints for each write that outlives a failed save."""
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def orbax() -> Any:
