@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -35,6 +36,8 @@ USERS_VARIABLES = (
     "SLURM_RESTART_COUNT",
 )
 IN_MEMORY = Path("/dev/shm")  # for the tests' folders, where waiting for the disk costs nothing
+LARGE_FILE = 2**24  # such files go when their test ends, or they would fill the memory
+LARGE_RANK = 600 * 2**20  # a rank that a large model has grown to this size is not kept
 KEPT_RANKS = 3  # sets of idle MindSpore processes, which take up to ten seconds to start
 
 
@@ -103,6 +106,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def _is_large(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).memory_info().rss > LARGE_RANK
+    return False
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _warm_ranks():
     """Keeps idle MindSpore ranks for the usual settings, where Ropeway keeps only the last."""
@@ -114,8 +123,9 @@ def _warm_ranks():
         kept.extend(ranks._idle)
         ranks._idle[:] = [each for each in kept if each.settings == settings][:1]
         kept[:] = [each for each in kept if each not in ranks._idle]
-        if len(kept) > KEPT_RANKS:
-            kept.pop(0).close()
+        for each in [x for x in kept if x not in kept[-KEPT_RANKS:] or _is_large(x.pids[0])]:
+            kept.remove(each)
+            each.close()
         return acquire(settings)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -132,6 +142,12 @@ def _no_telemetry():
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    for folder, _, names in os.walk(tmp_path):
+        for file in (Path(folder, name) for name in names):
+            with suppress(OSError):
+                if file.stat().st_size > LARGE_FILE:
+                    file.unlink()
 
 
 @pytest.fixture(scope="session")
