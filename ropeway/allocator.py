@@ -13,6 +13,7 @@ from contextlib import contextmanager
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # M_TRIM_THRESHOLD and so on, from malloc.h
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}  # never map a block apart, and never trim
 _USUAL = {_MMAP_MAX: 65536, _TRIM_THRESHOLD: 2**26}
+_NOTABLE_GROWTH = 2**27
 _own: list[ctypes.CDLL] = []  # the C library, once this process's allocator is Ropeway's to tune
 
 
@@ -35,6 +36,28 @@ def keeping_freed_pages() -> Iterator[None]:
         yield
     finally:
         _set(_USUAL)
+
+
+class HoleTrimmer:
+    """Gives the heap's unused pages back whenever the process has grown from step to step.
+
+    A small, lasting block can split the hole that a step's temporary memory left. The next step
+    then takes other pages, and the hole would stay in memory for the rest of the job.
+    """
+
+    def __init__(self) -> None:
+        self._needed: int | None = None  # the resident bytes after a step that began without holes
+
+    def after_step(self) -> None:
+        import psutil  # late, as every command imports this module
+
+        resident = psutil.Process().memory_info().rss
+        if self._needed is None:
+            self._needed = resident
+        elif resident > self._needed + _NOTABLE_GROWTH:
+            self._needed = None
+            for libc in _own:
+                libc.malloc_trim(0)
 
 
 def _set(options: dict[int, int]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import ClassVar
 
+from ropeway.allocator import HoleTrimmer
 from ropeway.conf.build import bind, bind_fully, instantiate, is_partial
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
@@ -31,7 +32,7 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.early_stopping import EarlyStopping
-from ropeway.pipelines.training.events import Callback, Event, Settled, Validated
+from ropeway.pipelines.training.events import Advanced, Callback, Event, Settled, Validated
 from ropeway.pipelines.training.state import Weights
 from ropeway.pipelines.weights import weights_file
 
@@ -165,7 +166,10 @@ class Train:
             callbacks: list[Callback] = [recorder, display, partial(self._preview, run), *custom]
             if self._pruner:
                 callbacks.append(pruning_callback(run, goal.monitor, batches, self._pruner))
+            holes = HoleTrimmer()
             for event in events:
+                if isinstance(event, Advanced):
+                    holes.after_step()
                 for callback in callbacks:
                     asks_to_stop = callback(event) == True  # noqa: E712 (NumPy has its own True)
                     progress.stopped |= bool(asks_to_stop)
