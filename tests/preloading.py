@@ -45,7 +45,8 @@ def preload():
     from sqlalchemy.orm import configure_mappers
 
     configure_mappers()
-    share_composed_configs()
+    if CONFIGS_VARIABLE in os.environ:  # the benchmarks use this server without pytest
+        share_composed_configs()
     Plugins.instance()
     OverridesParser.create().parse_overrides(["a.b=c", "+a=[1,2.5]", "~a", "a=0,1", "a=range(1)"])
     assert not xla_bridge.backends_are_initialized()
