@@ -56,12 +56,16 @@ class HoleTrimmer:
             self._needed = resident
         elif resident > self._needed + _NOTABLE_GROWTH:
             self._needed = None
-            for libc in _own:
-                libc.malloc_trim(0)
+            _trim()
+
+
+def _trim() -> None:
+    for libc in _own:
+        libc.malloc_trim(0)
 
 
 def _set(options: dict[int, int]) -> None:
+    _trim()
     for libc in _own:
-        libc.malloc_trim(0)
         for option, value in options.items():
             libc.mallopt(option, value)
