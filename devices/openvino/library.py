@@ -1,10 +1,12 @@
-"""The one place that imports OpenVINO."""
+"""The one place that imports and starts OpenVINO."""
 
 import importlib
+import os
 import sys
 from typing import Any
 
 from ropeway.devices.target import DeviceAbsent
+from ropeway.interpreter import environment
 
 
 def import_openvino() -> Any:
@@ -20,3 +22,15 @@ def import_openvino() -> Any:
     finally:
         if sys.modules[converter] is None:
             del sys.modules[converter]
+
+
+def start_core() -> Any:
+    """Returns an OpenVINO `Core` that keeps to the instruction set that oneDNN is limited to.
+
+    OpenVINO contains oneDNN but has a limit of its own, and layer norm crashes if the two differ.
+    """
+    core = import_openvino().Core()
+    if limit := os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA"):
+        with environment({"OV_CPU_MAX_ISA": limit}):
+            core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")  # reads the limit, for good
+    return core

@@ -5,7 +5,7 @@ from typing import Any
 
 from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
-from ropeway.devices.openvino.library import import_openvino
+from ropeway.devices.openvino.library import import_openvino, start_core
 from ropeway.devices.runtime import peak_host_memory, start_jax
 from ropeway.devices.target import DeviceAbsent, Program, Signature, Step, TargetInfo
 from ropeway.errors import UserError, suggest
@@ -16,7 +16,7 @@ def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVin
     library = import_openvino()
     if replicas != 1:
         raise UserError("device=openvino has one replica. Use parallel=single.")
-    core, plugin = library.Core(), plugin.upper()
+    core, plugin = start_core(), plugin.upper()
     known = {name.partition(".")[0] for name in core.available_devices} | {*core.available_devices}
     if plugin not in known:
         raise DeviceAbsent(f"OpenVINO finds no device.plugin={plugin}. {suggest(plugin, known)}")

@@ -1,3 +1,4 @@
+import platform
 import subprocess
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 
 from ropeway.devices.choose import choose
 from ropeway.errors import UserError
-from tests.driving import ROOT, job
+from tests.driving import ROOT, TINY, job, ropeway
 
 
 def chosen(overrides):
@@ -66,3 +67,11 @@ for line in "cpu parallel=data device.threads=1", "openvino", "ascend":
 assert "openvino_telemetry" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction set is x86's")
+def test_openvino_computes_layer_norm_when_onednn_is_limited_to_older_instructions():
+    """Only on a CPU with AVX-512 is this a limit, under which OpenVINO alone would crash."""
+    overrides = f"{TINY} model=vit model.layers=1 model.width=20 train.steps=1 device=openvino"
+    ropeway(overrides, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}, fresh=True)
