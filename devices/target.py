@@ -218,13 +218,14 @@ def require(target: Target, capability: str, setting: str) -> None:
 
 
 def actual_precision(target: Target, precision: Precision) -> Precision:
-    """Returns the precision in which a target computes when it is asked for this one.
-
-    `tf32` permits fewer bits but does not demand them, so a target that lacks it computes in fp32.
-    """
-    return "fp32" if precision == "tf32" and "tf32" not in target.info.capabilities else precision
+    """Returns the precision in which a target computes when it is asked for this one."""
+    return precision if precision in target.info.capabilities else "fp32"
 
 
 def require_precision(target: Target, precision: Precision, key: str = "train.precision") -> None:
-    """Raises `UserError` if the target cannot compute in this `train.precision`."""
-    require(target, actual_precision(target, precision), f"{key}={precision}")
+    """Raises `UserError` if the target cannot compute in this `train.precision`.
+
+    `tf32` permits fewer bits but does not demand them, so fp32 satisfies it too.
+    """
+    needed = actual_precision(target, precision) if precision == "tf32" else precision
+    require(target, needed, f"{key}={precision}")

@@ -148,7 +148,7 @@ def _announce_device(choice: Choice, job: Job) -> None:
     replicas = f", {info.replicas} replicas, {mode}" if info.replicas > 1 else ""
     terminal.show_facts({"Device": f"{info.name}: {info.hardware}{kernels}{replicas}"})
     if actual_precision(choice.target, wanted := job.config.train.precision) != wanted:
-        terminal.show_facts({"Note": f"{info.name} has no tf32, so this run computes in fp32."})
+        terminal.show_facts({"Note": f"{info.name} has no {wanted}, so this run computes in fp32."})
     _alert_to_device(choice)
 
 

@@ -32,6 +32,15 @@ class Flaky:
         if not Path("mended").exists():
             raise RunFailed("Not yet.")
         return {}
+
+class OnDevice:
+    plan = {}
+
+    def __init__(self, target):
+        pass
+
+    def run(self, run):
+        return {}
 """
 PIPELINE = """
 stages:
@@ -71,6 +80,12 @@ def test_a_failed_pipeline_goes_on_and_trials_share_their_common_stages(mlflow):
         sorted(run.data.metrics["test/loss"] for run in ran(mlflow, x)) for x in ("fit", "score")
     ]
     assert tested[0] == tested[1]
+
+
+def test_an_own_stage_is_not_tagged_with_a_precision_that_its_device_lacks(mlflow):
+    Path("conf/pipeline/bare.yaml").write_text("stages: {only: {_target_: own.OnDevice}}")
+    ropeway("pipeline=bare device=openvino train.precision=bf16")
+    assert [run.data.tags["device.precision"] for run in runs(mlflow)] == ["fp32"]
 
 
 @pytest.mark.parametrize(
