@@ -49,6 +49,8 @@ class HoleTrimmer:
         self._needed: int | None = None  # the resident bytes after a step that began without holes
 
     def after_step(self) -> None:
+        if not _own:
+            return
         import psutil  # late, as every command imports this module
 
         resident = psutil.Process().memory_info().rss

@@ -163,13 +163,11 @@ class Train:
         if traces_nans:
             events = with_nans_traced(events, self.trainer, batches, self.assembly.data.val)
         with show_progress(batches, goal, progress.step) as display, deferred() as deferral:
-            callbacks: list[Callback] = [recorder, display, partial(self._preview, run), *custom]
+            preview, trim = partial(self._preview, run), partial(_trim_heap, HoleTrimmer())
+            callbacks: list[Callback] = [trim, recorder, display, preview, *custom]
             if self._pruner:
                 callbacks.append(pruning_callback(run, goal.monitor, batches, self._pruner))
-            holes = HoleTrimmer()
             for event in events:
-                if isinstance(event, Advanced):
-                    holes.after_step()
                 for callback in callbacks:
                     asks_to_stop = callback(event) == True  # noqa: E712 (NumPy has its own True)
                     progress.stopped |= bool(asks_to_stop)
@@ -206,3 +204,8 @@ class Train:
         every = train.validate_every or self.batches.steps_per_epoch
         plateau = self.assembly.plateau
         return loop.Validation(score, every, rule, train.validate_first, plateau) if split else None
+
+
+def _trim_heap(holes: HoleTrimmer, event: Event) -> None:
+    if isinstance(event, Advanced):
+        holes.after_step()
