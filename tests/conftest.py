@@ -143,6 +143,8 @@ def _no_telemetry():
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
+    if not tmp_path.is_relative_to(IN_MEMORY):
+        return
     for folder, _, names in os.walk(tmp_path):
         for file in (Path(folder, name) for name in names):
             with suppress(OSError):

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.driving import ROOT
 from tests.forking import warm_starts
+from tests.preloading import CONFIGS_VARIABLE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 REPORT = """
@@ -51,6 +53,13 @@ def test_a_fork_starts_forks_and_a_signal_ends_it():
     with warm_starts():
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     assert (done.stdout, done.returncode) == (b"True\n", -signal.SIGTERM)
+
+
+def test_the_server_also_starts_outside_pytest_as_the_benchmarks_need():
+    script = f"with tests.forking.warm_starts(): subprocess.run({IS_FORKED})"
+    command = [sys.executable, "-c", f"import subprocess, tests.forking\n{script}"]
+    environment = {name: x for name, x in os.environ.items() if name != CONFIGS_VARIABLE}
+    assert subprocess.check_output(command, env=environment, cwd=ROOT) == b"True\n"
 
 
 @pytest.mark.parametrize(

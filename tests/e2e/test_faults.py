@@ -132,7 +132,8 @@ def test_closing_the_terminal_saves_a_checkpoint(mlflow):
     arguments = f"{SMALL} train.steps=1000000 {callback(WaitAt, step=10)}".split()
     Path("go").touch()
     terminal, theirs = pty.openpty()
-    command = ["setsid", "--ctty", sys.executable, ROOT / "run.py", *arguments]
+    without_nohup = "env", "--default-signal=HUP"  # in case the tests run under it
+    command = [*without_nohup, "setsid", "--ctty", sys.executable, ROOT / "run.py", *arguments]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, **streams)
     with ended(process):
