@@ -20,6 +20,7 @@ from harness import COMMAND, ropeway
 from ropeway.pipelines.tracking.client import connect
 
 KILLS_A_RUN = 5
+LONGEST_WAIT = 0.1  # before a kill, as a fraction of the unbroken run's time
 EXPERIMENT = (
     "model=mlp model._target_=tests.own.Plain ~model.hidden ~model.dropout optimizer=adam "
     "schedule=cosine schedule.warmup_steps=30 train.steps=1500 train.log_every=7 "
@@ -84,7 +85,7 @@ def survives(count: int, chance: random.Random) -> bool:
     same = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ropeway(folder, f"{EXPERIMENT} tracking.run_name=unbroken")
+        seconds = ropeway(folder, f"{EXPERIMENT} tracking.run_name=unbroken")
         while len(kills) < count:
             run = f"broken{len(same)}"
             arguments = f"{EXPERIMENT} tracking.run_name={run}"
@@ -92,7 +93,7 @@ def survives(count: int, chance: random.Random) -> bool:
                 moment = kill_once(
                     folder,
                     arguments,
-                    chance.uniform(0, 5),
+                    chance.uniform(0, LONGEST_WAIT * seconds),
                     len(kills) % 3 == 0,
                     len(kills) % 2 == 1,
                 )
