@@ -8,7 +8,6 @@ If hosts hold different shards, the first host writes such an archive with its p
 Each other host writes its own pieces as an archive of safetensors files.
 """
 
-import functools
 import logging
 import os
 import sys
@@ -73,9 +72,9 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
         items = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(arrays), position=ocp.args.JsonSave(facts)
         )
-        _silence_abandoned_writes()
         try:
-            _checkpointer().save(folder, items)
+            with _silencing_abandoned_writes():
+                _checkpointer().save(folder, items)
         except ValueError as error:  # how TensorStore reports a failed write
             if code := next((x for x in DISK_FULL if os.strerror(x) in str(error)), None):
                 raise OSError(code, os.strerror(code)) from error
@@ -201,16 +200,27 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-@functools.cache
-def _silence_abandoned_writes() -> None:
-    """Hides the traceback that TensorStore prints for each write that outlives a failed save."""
-    report = sys.unraisablehook
+@contextmanager
+def _silencing_abandoned_writes() -> Iterator[None]:
+    """Hides the tracebacks of the writes that were still under way when a save failed.
+
+    asyncio logs those that failed too, and TensorStore prints one for each that outlives the save.
+    They come at any later time, so the hook and the filter stay in place if the block fails.
+    """
+    report, log = sys.unraisablehook, logging.getLogger("asyncio")
 
     def hook(unraisable: Any) -> None:
         if str(unraisable.exc_value) != "Event loop is closed":
             report(unraisable)
 
+    def is_not_about_orbax(record: logging.LogRecord) -> bool:
+        return "orbax" not in record.getMessage()
+
     sys.unraisablehook = hook
+    log.addFilter(is_not_about_orbax)
+    yield
+    log.removeFilter(is_not_about_orbax)
+    sys.unraisablehook = report
 
 
 def orbax() -> Any:

@@ -1,3 +1,7 @@
+import logging
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +11,25 @@ from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.state import LossScale
 from ropeway.pipelines.weights import checkpoints
-from tests.driving import TINY, stage, train
+from tests.driving import ROOT, TINY, stage, train
+from tests.forking import warm_starts
+
+FAILING_SAVES = """
+import gc, resource, sys, pytest
+from pathlib import Path
+from ropeway.pipelines.training.loop import Progress
+from ropeway.pipelines.weights import checkpoints
+from tests.driving import TINY, stage
+
+with stage(f"{TINY} model=mlp model.hidden=[400,400,400,400] optimizer=adam") as built:
+    state = built.trainer.step.initial_state(built.assembly.network.initial_weights(0))
+checkpoint, folder = checkpoints.Checkpoint(state, Progress(7, None, [])), Path(sys.argv[1])
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+for _ in range(60):
+    with pytest.raises(OSError, match="File too large"):
+        checkpoints.save(folder / "c.zip", checkpoint, folder)
+gc.collect()
+"""
 
 
 @pytest.fixture
@@ -34,6 +56,22 @@ def test_everything_comes_back(saved):
     best = after.progress.best
     assert (after.progress.step, after.progress.unlogged) == (7, [{"loss": 1 / 3}])
     assert (best.step, best.scores, best.mark, best.waited) == (3, {"loss": 0.1}, -np.inf, 2)
+
+
+def test_a_save_that_succeeds_hides_no_later_error(saved, tmp_path):
+    file, checkpoint, _ = saved
+    before = sys.unraisablehook, [*logging.getLogger("asyncio").filters]
+    checkpoints.save(file, checkpoint, tmp_path)
+    assert (sys.unraisablehook, logging.getLogger("asyncio").filters) == before
+
+
+@pytest.mark.slow
+def test_the_writes_that_a_full_disk_leaves_behind_print_nothing(tmp_path):
+    """Whether one is left behind depends on timing, so many saves fail here."""
+    with warm_starts():
+        command = [sys.executable, "-c", FAILING_SAVES, tmp_path]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_cut_or_a_flipped_bit_in_the_weights_is_noticed(saved):
