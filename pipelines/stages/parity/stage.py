@@ -88,6 +88,9 @@ class Parity:
         if mismatches:
             raise RunFailed(f"Parity fails for {self.title}. {' '.join(mismatches)}")
         terminal.say(f"\nParity holds for {self.title}.")
+        if self.target.info.label(self.precision) == self.reference.label:
+            name = self.target.info.name
+            terminal.say(f"Both sides ran on {name}, so this says nothing about another device.")
         return results
 
     def _check_model(self, run: Run, results: dict[str, float]) -> list[str]:

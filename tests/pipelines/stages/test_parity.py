@@ -24,11 +24,18 @@ SLOW = pytest.mark.slow
         ("mindspore_cpu device.threads=1 parallel=data", "mlp"),
     ],
 )
-def test_every_device_agrees_with_the_reference(device, model):
+def test_every_device_agrees_with_the_reference(device, model, capsys):
     run = train(f"{PARITY} model={model} device={device}")
     assert run.tags["parity.verdict"] == "ok"
     assert run.metrics["parity/output"] < 1e-5
     assert list(run.history["parity/drift"]) == [1, 2]
+    assert "Both sides ran on" not in capsys.readouterr().out
+
+
+@SLOW
+def test_a_check_of_the_cpu_against_itself_says_how_little_it_shows(capsys):
+    train(f"{PARITY} model=mlp device=cpu")
+    assert "Both sides ran on cpu, so this says nothing about another" in capsys.readouterr().out
 
 
 @SLOW
