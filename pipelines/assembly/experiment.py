@@ -275,7 +275,7 @@ class Assembly:
 
         def shapes() -> tuple[TrainState, Arrays]:
             step = self.step_for(target)
-            return step.state_shapes(), step.trainable.of(self.network.shapes.params)
+            return step.state_shapes(), step.trainable.select(self.network.shapes.params)
 
         state, gradients = self._cached("networks", "state shapes", shapes)
         return Footprint.from_shapes(self.experiment, target.info, self.summary, state, gradients)

@@ -66,7 +66,7 @@ class Trainer(LoadedProgram):
         frozen = self.step.trainable.frozen
         if not self._frozen:
             self._frozen = {k: np.asarray(x) for k, x in weights.arrays.items() if k in frozen}
-        changing = jax.tree.map(np.array, self.step.trainable.of(weights.arrays))
+        changing = jax.tree.map(np.array, self.step.trainable.select(weights.arrays))
         return weights.with_values(self._frozen | changing)
 
     @cached_property

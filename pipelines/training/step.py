@@ -104,7 +104,7 @@ class TrainStep:
             forward = self.rewrite(lambda: self.forward(weights, step_inputs, batch))
             return [term.total for term in forward.result["loss"]], forward
 
-        params = self.trainable.of(state.weights.params)
+        params = self.trainable.select(state.weights.params)
         totals, pull_back, forward = jax.vjp(loss_totals, params, has_aux=True)
         scale = np.float32(1) if state.loss_scale is None else state.loss_scale.value
         # Each term has its own divisor, which is not known yet, and so needs its own backward pass.
@@ -123,7 +123,7 @@ class TrainStep:
         self, state: TrainState, step_inputs: StepInputs, gradients: Arrays, statistics: Arrays
     ) -> TrainState:
         """Applies a whole batch's gradients, and returns the next state with these statistics."""
-        old_params = self.trainable.of(state.weights.params)
+        old_params = self.trainable.select(state.weights.params)
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
             gradients,
             state.optimizer,
@@ -147,8 +147,9 @@ class TrainStep:
         decay = jnp.minimum(self.ema, (1 + step_inputs.step) / (10 + step_inputs.step))
         assert state.average
         old_average = state.average.arrays
-        latest = self.trainable.of(self.eval_weights(new_state).arrays)
-        new_average = optax.incremental_update(latest, self.trainable.of(old_average), 1 - decay)
+        latest = self.trainable.select(self.eval_weights(new_state).arrays)
+        earlier = self.trainable.select(old_average)
+        new_average = optax.incremental_update(latest, earlier, 1 - decay)
         return new_state._replace(average=state.average.with_values(old_average | new_average))
 
     def learning_rate(self, step_inputs: StepInputs) -> jax.Array:
@@ -200,7 +201,7 @@ class TrainStep:
         if self.network.sync_batch_norm:
             return mean(terms), forward
         statistics = {name: forward.statistics[name] for name in self.network.batch_statistics}
-        terms, statistics = mean((terms, self.trainable.of(statistics)))
+        terms, statistics = mean((terms, self.trainable.select(statistics)))
         return terms, forward._replace(statistics=forward.statistics | statistics)
 
     def _grad_norm(self, gradients: Arrays, is_whole_batch: Tree = True) -> Metrics:
@@ -219,19 +220,19 @@ class TrainStep:
         if state.average is not None:
             return state.average
         params = state.weights.params
-        for_evaluation = self.eval_params(state.optimizer, self.trainable.of(params))
+        for_evaluation = self.eval_params(state.optimizer, self.trainable.select(params))
         return state.weights._replace(params=params | for_evaluation)
 
     def initial_state(self, weights: Weights) -> TrainState:
         """Returns the state before the first step. Like a checkpoint, it has no accumulators."""
         with on_host():
-            opt_state = jax.jit(self.optimizer.init)(self.trainable.of(weights.params))
+            opt_state = jax.jit(self.optimizer.init)(self.trainable.select(weights.params))
         return self._new_state(weights, jax.device_get(opt_state))
 
     def state_shapes(self) -> TrainState:
         """Returns the shapes and types of `initial_state`, without computing it."""
         shapes = self.network.shapes
-        opt_state = jax.eval_shape(self.optimizer.init, self.trainable.of(shapes.params))
+        opt_state = jax.eval_shape(self.optimizer.init, self.trainable.select(shapes.params))
         return self._new_state(shapes, opt_state)
 
     def with_accumulators(
@@ -242,7 +243,7 @@ class TrainStep:
             return shapes
         one_replica = replace(self, replicas=Replicas(1))
         forward = jax.eval_shape(one_replica.forward, self.network.shapes, step_inputs, batch)
-        params = self.trainable.of(shapes.weights.params)
+        params = self.trainable.select(shapes.weights.params)
         return shapes._replace(gradients=[Ratio(params, x.weight) for x in forward.result["loss"]])
 
     def _new_state(self, weights: Weights, opt_state: Tree) -> TrainState:

@@ -46,9 +46,9 @@ class Trainable:
             lr_factors |= dict.fromkeys(matches, lr_scale[pattern])
         return cls(frozenset(frozen), lr_factors)
 
-    def of(self, params: Arrays) -> Arrays:
+    def select(self, arrays: Arrays) -> Arrays:
         """Returns the arrays that are not frozen."""
-        return {name: x for name, x in params.items() if name not in self.frozen}
+        return {name: x for name, x in arrays.items() if name not in self.frozen}
 
     def scaled(self, updates: Arrays) -> Arrays:
         """Multiplies each parameter's update by its learning-rate factor."""
