@@ -30,7 +30,7 @@ def compare(model: str, channels: int, steps: int, folder: Path) -> None:
     theirs: dict[str, list[float]] = {name: [] for name in PEERS}
     for _ in range(ROUNDS):
         ropeway(folder, f"device=mindspore_cpu {overrides} optimizer.lr={RATE}")
-        ours.append(last_metrics(folder)["perf/images_per_second"])
+        ours.append(last_metrics(folder)["perf/examples_per_second"])
         for name, variables in PEERS.items():
             printed = subprocess.check_output(by_hand, cwd=folder, env=os.environ | variables)
             theirs[name].append(float(printed.split()[-1]))

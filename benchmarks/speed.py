@@ -90,7 +90,7 @@ class Bench:
             shutil.rmtree(self.folder / "cold", ignore_errors=True)
         figures = self.run([*COMMAND, *arguments.split()], place, "cold" if cold else "warm")
         metrics = last_metrics(self.folder / place)
-        names = {"speed": "perf/images_per_second", "accuracy": "test/accuracy"}
+        names = {"speed": "perf/examples_per_second", "accuracy": "test/accuracy"}
         if "perf/tokens_per_second" in metrics:
             names["speed"] = "perf/tokens_per_second"
         return figures | {k: metrics[name] for k, name in names.items() if name in metrics}

@@ -49,8 +49,8 @@ def assign(
 ) -> None:
     """Applies the overrides that set values, and refuses a key that is not a setting."""
     keys = {grammar.key_of(line) for line in lines}
-    if "train.epochs" in keys and "train.steps" not in keys:
-        tree.train.steps = None  # or a recipe's step count would silently win
+    if "train.epochs" in keys:  # or a recipe's step counts would silently win
+        tree.train.steps = tree.train.min_steps = None
     known = keys_of(tree)
     for line in lines:
         key = grammar.key_of(line)

@@ -17,12 +17,12 @@ defaults:
 seed: 0  # seeds the initial weights, batch order, augmentation and dropout; the splits use dataset.split_seed
 from_run: null  # an earlier run whose weights and settings to use: its id, a unique prefix of the id, its name, latest or best
 input: null  # the path that pipeline=predict reads: images, a table or an array
-legacy: []  # behaviours of the first release to keep, so that its runs resume and reproduce unchanged; see docs/compatibility.md
 vars: {}  # your own values, for other settings to refer to as ${vars.NAME}
 
 train:
   epochs: 20
   steps: null  # the number of training steps; if set, it is used instead of train.epochs
+  min_steps: null  # on data so small that train.epochs makes fewer steps than this, train for more epochs; train.epochs on the command line unsets it
   batch_size: 32  # the global batch size, divided among the devices
   accumulate: 1  # gradient accumulation: split each batch into this many microbatches, to save memory
   precision: fp32  # fp32, tf32 (on NVIDIA cards), bf16, or fp16 with dynamic loss scaling
@@ -128,4 +128,5 @@ tracking:
   system_metrics: ${oc.env:MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING,false}  # log the use of CPUs, memory, disk, network and GPUs
   dir: outputs  # holds each run's local folder, including its journal of records to send to MLflow
   git_diff: true  # log uncommitted changes to tracked source files
+  trust: []  # what to take on trust about a stored run: code (any _target_ in someone else's run), edits (changes to your code that cannot be checked, or that a resume should use), data (it holds nothing that the run trained on)
   wait: 60  # seconds to wait at exit for records to reach MLflow; `sync` delivers the rest later

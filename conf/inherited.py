@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any
 
 from ropeway.conf.overrides import key_of
-from ropeway.conf.schema import Experiment, Legacy
+from ropeway.conf.schema import Experiment
 from ropeway.errors import UserError
 
 _KEPT_WITH_THE_WEIGHTS = (
@@ -19,11 +19,6 @@ _KEPT_WITH_THE_WEIGHTS = (
 )
 # The sections of a stored config that `from_run` takes as the defaults.
 INHERITED_WITH_WEIGHTS = tuple(name for name in Experiment.model_fields if name != "debug")
-# The values of these sections for a config that was stored before they existed.
-FIRST_RELEASE: dict[str, Any] = {
-    "task": {"_target_": "ropeway.pipelines.tasks.classification.Classification"},
-    "legacy": list(get_args(Legacy)),
-}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("hydra", hydra_settings.resolve, replace=True)
     OmegaConf.register_new_resolver("outside_jobs", _outside_jobs, replace=True)
     OmegaConf.register_new_resolver("same_for_each", _same_for_each, replace=True)
-    OmegaConf.register_new_resolver("if_among", _if_among, replace=True)
 
 
 def _outside_jobs(value: Sequence[str], *, _root_: DictConfig) -> list[str] | None:
@@ -27,8 +26,3 @@ def _outside_jobs(value: Sequence[str], *, _root_: DictConfig) -> list[str] | No
 def _same_for_each(keys: Sequence[str] | str | None, value: Any) -> dict[str, Any]:
     """Returns a dict that gives each of the keys the same value."""
     return dict.fromkeys([keys] if isinstance(keys, str) else keys or (), value)
-
-
-def _if_among(key: str, keys: Sequence[str] | str | None, value: Any) -> Any:
-    """Returns `value` if `key` is one of `keys`, and otherwise None."""
-    return _same_for_each(keys, value).get(key)

@@ -31,20 +31,7 @@ from ropeway.ranges import (
 )
 
 # A user's own metric may not take one of these names.
-BUILT_IN_METRICS: dict[str, Direction] = {
-    "loss": "min",
-    "accuracy": "max",
-    "macro_f1": "max",
-    "balanced_accuracy": "max",
-}
-Legacy = Literal[
-    "one_mean",
-    "decay_by_rank",
-    "training_iterate",
-    "shared_randomness",
-    "counters_as_inputs",
-    "scale_each_image",
-]
+_RESERVED_METRICS = ("loss", "accuracy", "macro_f1", "balanced_accuracy", "examples")
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 
 
@@ -251,6 +238,7 @@ class TrainConfig(Settings):
 
     epochs: Count
     steps: Count | None
+    min_steps: Count | None = None
     batch_size: Count
     accumulate: Count
     precision: Precision
@@ -275,8 +263,6 @@ class TrainConfig(Settings):
     def microbatch_size(self) -> int:
         """The number of examples that all devices together hold at once."""
         return max(1, self.batch_size // self.accumulate)
-
-    part_size = microbatch_size  # its name in the first release
 
 
 class DebugConfig(Settings):
@@ -328,6 +314,7 @@ class TrackingConfig(Settings):
     run_name: Name | None
     dir: Annotated[Path, AfterValidator(_absolute)]
     git_diff: bool
+    trust: Annotated[tuple[Literal["code", "edits", "data"], ...], OneOrMore] = ()
     wait: Annotated[float, Gt(0), Le(86_400)]
     tags: Annotated[dict[str, str], BeforeValidator(checked_tags)] = {}
     note: Annotated[str, Field(max_length=5000)] | None = None
@@ -408,21 +395,11 @@ class Experiment(Settings):
     objective: Component
     metrics: dict[Name, MetricConfig]
     task: Component = Component(_target_="ropeway.pipelines.tasks.auto.Auto")
-    legacy: Annotated[tuple[Legacy, ...], OneOrMore] = ()
     debug: DebugConfig = DebugConfig()
-
-    @property
-    def directions(self) -> dict[str, Direction]:
-        """Whether lower or higher is better, for the metrics that do not depend on the task."""
-        return BUILT_IN_METRICS | {name: metric.best for name, metric in self.metrics.items()}
-
-    @property
-    def monitor_direction(self) -> Direction:
-        return self.directions[self.train.monitor or "accuracy"]
 
     @model_validator(mode="after")
     def _metrics_have_their_own_names(self) -> Self:
-        if taken := sorted(self.metrics.keys() & {*BUILT_IN_METRICS, "examples"}):
+        if taken := sorted(self.metrics.keys() & _RESERVED_METRICS):
             raise UserError(f"metrics.{taken[0]} has a built-in metric's name. Choose another.")
         return self
 

@@ -5,11 +5,11 @@ shared ones, such as `errors` and `ranges`, which import nothing else of Ropeway
 cheap: NumPy, JAX and MLflow load only when a name needs them.
 """
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from ropeway.api import load, run, runs, sweep
 from ropeway.errors import RunFailed, UserError
-from ropeway.moved import forwarding
 from ropeway.result import Result
 
 if TYPE_CHECKING:
@@ -32,9 +32,14 @@ _LAZY = {
     "pipelines.tracking.run": ("Run",),
     "pipelines.training.events": ("Advanced", "Event", "Logged", "Settled", "Validated"),
 }
-__getattr__ = forwarding(
-    __name__, {name: f"ropeway.{home}.{name}" for home, names in _LAZY.items() for name in names}
-)
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "Advanced",

@@ -12,6 +12,7 @@ number_columns: null  # columns to read as numbers, whatever type is detected
 category_columns: null  # columns to read as categories, whatever type is detected
 boolean_columns: null  # columns to read as booleans, whatever type is detected
 date_columns: null  # columns to read as dates, whatever type is detected
+keep_row_numbers: false  # true reads a column that only numbers the rows as an input, unless its name says that it is an id
 na_is_value: null  # text columns in which NA is a real value
 na_is_missing: null  # text columns in which NA means a missing value
 missing_values: null  # extra cell values that count as missing, such as [-999, unknown]

@@ -11,6 +11,7 @@ stages:
         freeze: ${pipeline.head_freeze}
       train:
         epochs: ${pipeline.head_epochs}
+        min_steps: ${train.min_steps}
   all:
     use: train
     inputs: {model.pretrained: head.weights}
@@ -18,5 +19,3 @@ stages:
       model.lr_scale: ${same_for_each:${pipeline.head_freeze},${pipeline.body_lr_scale}}
       model:
         freeze: ${pipeline.freeze}
-        lr_scale:  # merged with model.lr_scale above; kept for projects that override this key
-          body: ${if_among:body,${pipeline.head_freeze},${pipeline.body_lr_scale}}

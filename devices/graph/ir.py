@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-# A back end that names no whole operators gets format 1, which has only the core. Format 2 has
-# none of `SHARDING`.
 FORMAT = 3
 
 # The operands of an elementwise operator have one type, and broadcast as in NumPy.
@@ -128,7 +126,6 @@ class Graph:
     nodes: list[Node]  # all the others, in an order in which they can run
     updates: dict[int, Node]  # new values, by position in `state`; the rest stays as it is
     outputs: list[Node]
-    format: int = 1
 
     def names(self) -> dict[Node, str]:
         """Returns each node's name, as in graph.json."""
@@ -176,7 +173,7 @@ class Graph:
             return json.dumps(entry | {"dtype": node.dtype, "layer": node.layer, **attrs})
 
         head = {
-            "format": self.format,
+            "format": FORMAT,
             "updates": {names[self.state[i]]: names[node] for i, node in self.updates.items()},
             "outputs": [names[node] for node in self.outputs],
         }

@@ -19,12 +19,8 @@ class StoredArray(NamedTuple):
 
 
 def stored_arrays(state: Sequence[Node]) -> list[tuple[StoredArray, ...]]:
-    """Returns the arrays in each state input. In format 1, each has one untransposed array."""
-    return [
-        node.attrs.get("holds")
-        or (StoredArray(node.layer, n, node.shape, (*range(len(node.shape)),)),)
-        for n, node in enumerate(state)
-    ]
+    """Returns the arrays in each state input."""
+    return [node.attrs["holds"] for node in state]
 
 
 def packed(state: Sequence[Node], leaves: Sequence[Any]) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from ropeway.devices.graph.buffers import in_flat_buffers
 from ropeway.devices.graph.builder import Builder
 from ropeway.devices.graph.host import host_function
 from ropeway.devices.graph.inline import MEAN, Equation, Inliner, Known, Value, place
-from ropeway.devices.graph.ir import BINARY, FORMAT, UNARY, Graph, Node
+from ropeway.devices.graph.ir import BINARY, UNARY, Graph, Node
 from ropeway.devices.graph.layout import in_one_layout
 from ropeway.devices.graph.storage import packed, unpacked
 from ropeway.devices.replicas import AXIS
@@ -50,7 +50,7 @@ _DIRECT: dict[str, Callable[..., tuple[str, dict[str, Any]]]] = {
 class Translation:
     """A step translated into a `Graph`, with the conversions of its inputs and outputs.
 
-    `whole` names the whole operators that the back end lowers. Without it the graph has format 1.
+    `whole` names the whole operators that the back end lowers, beside the core ones.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Translation:
         signature: Signature,
         replicas: int,
         device: str,
-        whole: Collection[str] | None = None,
+        whole: Collection[str],
     ) -> None:
         self._replicas = replicas
         rows = jax.tree.map(
@@ -77,7 +77,7 @@ class Translation:
             [Value(x, known) for x in jax.tree.leaves(tree)]
             for tree, known in zip(arguments, known_when, strict=True)
         )
-        inliner = Inliner(replicas, () if whole is None else {*whole, MEAN})
+        inliner = Inliner(replicas, {*whole, MEAN})
         results = inliner.inline(jaxpr, [*state, *shared, *batch])
         equations = _for_the_device(inliner, results)
         _refuse_unsupported(equations, device)
@@ -96,16 +96,14 @@ class Translation:
             operands = [nodes[x] for x in equation.inputs]
             nodes.update(zip(equation.outputs, _nodes(builder, equation, operands), strict=True))
         final = [nodes[value] for value in results]
-        self.graph = Graph(
+        graph = Graph(
             state=[nodes[value] for value in state],
             fed=[nodes[value] for value in (*batch, *from_host)],
             nodes=builder.needed_by(final),
             updates={i: final[i] for i, old in enumerate(state) if final[i] is not nodes[old]},
             outputs=final[len(state) :],
-            format=1 if whole is None else FORMAT,
         )
-        if whole is not None:
-            self.graph = in_flat_buffers(in_one_layout(self.graph), replicas, "split" in whole)
+        self.graph = in_flat_buffers(in_one_layout(graph), replicas, "split" in whole)
         self.traffic = self.graph.traffic(replicas)
         self.capacity = signature.steps_per_chunk(
             replicas * sum(x.nbytes for x in (*map(nodes.get, from_host), *self.graph.outputs) if x)

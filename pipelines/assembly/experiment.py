@@ -1,6 +1,7 @@
 """`Assembly`, which makes all the objects of one experiment and keeps them."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -33,6 +34,10 @@ from ropeway.pipelines.footprint import Footprint
 from ropeway.pipelines.goal import Goal, usual_direction
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.tasks.task import Facts, Task
+from ropeway.pipelines.trained import adapters, architecture
+from ropeway.pipelines.trained.base import NO_BASE, Base
+from ropeway.pipelines.trained.pretrained import Pretrained
+from ropeway.pipelines.trained.weights_file import Header, StoredWeights
 from ropeway.pipelines.training import optimizers
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.evaluation import Evaluator, Predictor
@@ -46,10 +51,6 @@ from ropeway.pipelines.training.state import Arrays, TrainState, Weights
 from ropeway.pipelines.training.step import TrainStep
 from ropeway.pipelines.training.summary import Summary, summarise
 from ropeway.pipelines.training.trainable import Trainable, decayed_names
-from ropeway.pipelines.weights import adapters, architecture
-from ropeway.pipelines.weights.base import NO_BASE, Base
-from ropeway.pipelines.weights.pretrained import Pretrained
-from ropeway.pipelines.weights.weights_file import Header, StoredWeights
 
 Loadable = TypeVar("Loadable")
 Pass = TypeVar("Pass", Evaluator, Predictor)
@@ -79,8 +80,6 @@ class Assembly:
     ) -> "Assembly":
         """Reads the data as the task and any given weights need it."""
         cache, dataset = cache or Cache(), experiment.dataset
-        if "one_mean" in experiment.legacy and not dataset.input_kind:
-            dataset = dataset.model_copy(update={"input_kind": "image"})
         if given := stored or pretrained:
             dataset = given.dataset_settings(dataset)
         label_kind = task_class(stored.header.task if stored else experiment.task).label_kind
@@ -88,7 +87,6 @@ class Assembly:
             dataset,
             label_kind=label_kind,
             cache=cache,
-            legacy=experiment.legacy,
             trained_with=given.trained_with if given else None,
         )
         if stored:
@@ -201,7 +199,9 @@ class Assembly:
             (target.info.own_replicas, target.info.replicas) if target else (range(1), 1)
         )
         refusals.check_batch_size(train, replicas, len(split))
-        steps = train.steps or train.epochs * (len(split) // train.batch_size)
+        per_epoch = len(split) // train.batch_size
+        epochs = max(train.epochs, math.ceil((train.min_steps or 0) / per_epoch))
+        steps = train.steps or epochs * per_epoch
         return Batches(
             split,
             train.batch_size,
@@ -235,12 +235,10 @@ class Assembly:
         """Returns the training step, for the replicas and the kernels of a target."""
         experiment, network, model = self.experiment, self.network, self.experiment.model
         info = target.info
-        by_rank = {name for name, x in network.shapes.params.items() if x.ndim > 1}
-        decayed = by_rank if "decay_by_rank" in experiment.legacy else decayed_names(network)
         step = TrainStep(
             network,
             self.task,
-            make_optimizer(experiment.optimizer, decayed),
+            make_optimizer(experiment.optimizer, decayed_names(network)),
             make_schedule(experiment.schedule, self.batches(target).total_steps),
             Replicas(info.replicas, experiment.train.accumulate, are_sharded=bool(info.sharding)),
             info.rewrite,
@@ -248,11 +246,8 @@ class Assembly:
                 network.shapes, model.freeze or (), model.lr_scale or {}, self.base_names
             ),
             experiment.train.ema,
-            repeats_randomness="shared_randomness" in experiment.legacy,
             logs_grad_norm=experiment.train.log_grad_norm,
         )
-        if "training_iterate" in experiment.legacy:
-            return replace(step, eval_params=lambda _state, params: params)
         if model.lr_scale and optimizers.eval_param_states(step.state_shapes().optimizer):
             raise UserError(
                 f"model.lr_scale does not apply to {experiment.optimizer.target}, which keeps "
@@ -283,11 +278,10 @@ class Assembly:
     def inference(self, kind: type[Pass], target: Target, max_steps: int | None = None) -> Pass:
         """Returns an `Evaluator` or a `Predictor` for this data's splits, loaded on a target."""
         size, task = self.experiment.train.microbatch_size, self.task
-        options = {"repeats_randomness": "shared_randomness" in self.experiment.legacy}
         return self.loaded(
             target,
             (kind.__name__, max_steps, json.dumps(self.calibration)),
-            lambda: kind(task, target, self.network, self.data.train, size, max_steps, **options),
+            lambda: kind(task, target, self.network, self.data.train, size, max_steps),
         )
 
     def scorer(self, target: Target) -> Scorer:

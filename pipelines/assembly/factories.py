@@ -15,13 +15,13 @@ from ropeway.pipelines.data.source import Source, map_fields
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.tasks.auto import BUILT_IN, Auto
 from ropeway.pipelines.tasks.task import Facts, Task
+from ropeway.pipelines.trained import adapters, architecture
+from ropeway.pipelines.trained.pretrained import Pretrained
+from ropeway.pipelines.trained.weights_file import Header, as_stored
 from ropeway.pipelines.training import optimizers
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.schedules import after_warmup
 from ropeway.pipelines.training.state import Arrays
-from ropeway.pipelines.weights import adapters, architecture
-from ropeway.pipelines.weights.pretrained import Pretrained
-from ropeway.pipelines.weights.weights_file import Header, as_stored
 from ropeway.ranges import Precision
 
 

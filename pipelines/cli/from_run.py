@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 
 from ropeway.conf.composer import Composer, selects
 from ropeway.conf.inherited import (
-    FIRST_RELEASE,
     INHERITED_WITH_WEIGHTS,
     Inherited,
     refuse_changes_to_stored_model,
@@ -86,17 +85,11 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
 
 
 def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> Inherited:
-    """Returns these sections of a stored run's config, for a new job to inherit.
-
-    A section that the stored config predates gets its value from `FIRST_RELEASE`.
-    """
+    """Returns these sections of a stored run's config, for a new job to inherit."""
     config = store.config(run)
-    predates_tasks = "task" not in config
-    config = FIRST_RELEASE | config
     stored = {name: value for name, value in config.items() if name in sections}
     groups = [name for name, value in stored.items() if isinstance(value, dict) and value]
     choices = {name: option for name in groups if (option := run.choice(name))}
-    choices |= {"task": "classification"} if predates_tasks else {}
     return Inherited(
         stored, choices, {key: flattened(config).get(key) for key in _ALWAYS_INHERITED}
     )

@@ -93,7 +93,6 @@ def whole_config(store: Store, run: StoredRun) -> Inherited:
         "host_index": None,
         "coordinator": None,
     }
-    inherited.sections["device"].setdefault("native", False)  # the run predates native kernels
     asked_for_fallback = "device.fallback" in map(
         key_of, shlex.split(run.tags.get("overrides", ""))
     )

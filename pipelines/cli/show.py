@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.differences import differences
-from ropeway.conf.inherited import FIRST_RELEASE
 from ropeway.conf.overrides import as_typed, key_of
 from ropeway.conf.tags import NOTE_TAG
 from ropeway.devices.memory import bytes_text
@@ -55,9 +54,6 @@ def _show_settings(composer: Composer, store: Store, run: StoredRun, typed: list
     """
     config, choices = store.config(run), {x: run.choice(x) for x in composer.groups}
     chosen = {group: option for group, option in choices.items() if option}
-    if "task" not in config:  # a run of the first release
-        config = FIRST_RELEASE | config | {"device": {"native": False} | config["device"]}
-        chosen["task"] = "classification"
     if "stage.name" in run.tags:  # a stage's pipeline is not an option of the `pipeline` group
         del config["pipeline"]
         chosen.pop("pipeline", None)

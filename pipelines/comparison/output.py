@@ -17,7 +17,7 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.tracking.ui import DEFAULT_PORT, HOST
 
-FORMAT = 2  # format 1 had no folds
+FORMAT = 2
 _FIELDS = ("seeds", "folds", "failed", "mean", "std", "low", "high", "p", "finding")
 _PLOTTED_ROWS, _MARKED_POINTS, _LINKED_RUNS = 8, 30, 50
 

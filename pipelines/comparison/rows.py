@@ -11,7 +11,7 @@ from ropeway.pipelines.comparison.statistics import Scores
 from ropeway.pipelines.identity import INCIDENTAL, REPETITIONS
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
-_IGNORED_PREFIXES = (*INCIDENTAL, "resume.", "device.threads", "legacy", "task._target_")
+_IGNORED_PREFIXES = (*INCIDENTAL, "resume.", "device.threads", "task._target_")
 # These values count as absent, so that a run shares a row with runs that predate the keys.
 _IMPLIED_VALUES = {
     "train.log_grad_norm": "True",

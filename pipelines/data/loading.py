@@ -1,6 +1,6 @@
 """From a dataset's config to its splits."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ropeway.conf.build import build, parameters
@@ -32,7 +32,6 @@ def load_dataset(
     keep_going: bool = False,
     label_kind: LabelKind = "auto",
     cache: Cache | None = None,
-    legacy: Collection[str] = (),
     trained_with: TrainedWith | None = None,
 ) -> Dataset:
     """Reads the data, checks it, and cuts it into splits.
@@ -42,7 +41,6 @@ def load_dataset(
         keep_going: Whether to list unreadable files in `source.unreadable`, and say nothing.
         label_kind: How to treat labels that are numbers, as in `Task.label_kind`.
         cache: The `cache` that a stage gets, so that a worker reads the files only once.
-        legacy: The experiment's `legacy` settings.
         trained_with: What a stage gets under this name, to read text as a pretrained model does.
 
     Example:
@@ -52,7 +50,7 @@ def load_dataset(
     offered: dict[str, object] = {"split_seed": config.split_seed, "image_size": config.image_size}
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
     table, levels, tokenizer = trained_with or TrainedWith()
-    offered |= {"label_kind": label_kind, "legacy": legacy}
+    offered |= {"label_kind": label_kind}
     offered |= {"trained_table": table, "trained_levels": levels, "trained_tokenizer": tokenizer}
     named = {name: x for name, x in offered.items() if name in parameters(config, "dataset")}
 

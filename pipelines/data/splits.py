@@ -8,12 +8,9 @@ import jax
 import numpy as np
 
 from ropeway.errors import UserError, shape_text
-from ropeway.moved import forwarding
 from ropeway.pipelines.data.source import Examples, Source, fields_of, map_fields, sha256
 
 Batch = dict[str, Any]  # "inputs", an array or a dict of them, and "labels" if there are any
-
-__getattr__ = forwarding(__name__)
 
 
 @dataclass(frozen=True)

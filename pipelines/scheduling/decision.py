@@ -4,8 +4,6 @@ A run is reused only if running the job would give the same result. In any doubt
 """
 
 import enum
-import re
-import shlex
 from dataclasses import dataclass
 
 from ropeway.conf.credentials import redacted
@@ -138,7 +136,7 @@ def _for_an_unfinished_run(run: StoredRun) -> Decision:
 def _for_new_settings(job: Job, inspection: Inspection, store: Store, stable_name: str) -> Decision:
     """Decides that the job runs, and says how it differs from the node's last run."""
     same_name = store.runs(f"tags.`{STABLE_NAME_TAG}` = '{stable_name}'")
-    last = next(same_name, None) or _run_with_same_overrides(job, store)
+    last = next(same_name, None)
     if last is None or last.tags.get("identity.settings") == inspection.identity.settings:
         return Decision(Action.RUN, "new")
     current = {
@@ -153,15 +151,6 @@ def _for_new_settings(job: Job, inspection: Inspection, store: Store, stable_nam
         return Decision(Action.RUN, "code changed", detail=_shortened_list(modules, ", "))
     detail = _shortened_list([*changes.values()], "; ")
     return Decision(Action.RUN, "settings changed", detail=detail)
-
-
-def _run_with_same_overrides(job: Job, store: Store) -> StoredRun | None:
-    """Finds the job's predecessor among the first release's runs, which have no stable name."""
-    overrides = shlex.join(redacted(job.overrides))
-    pattern = re.sub(r"[^\w=. ]", "_", overrides, flags=re.ASCII)  # a filter cannot escape quotes
-    runs = store.runs(f"tags.overrides LIKE '{pattern}'", "tags.`identity.code` LIKE '%'")
-    unnamed = (run for run in runs if STABLE_NAME_TAG not in run.tags)
-    return next((run for run in unnamed if run.tags["overrides"] == overrides), None)
 
 
 def _shortened_list(items: list[str], separator: str) -> str:

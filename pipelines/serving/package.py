@@ -21,10 +21,10 @@ from ropeway.pipelines.files import link_or_copy
 from ropeway.pipelines.serving import portable, signature, text
 from ropeway.pipelines.serving.signature import Flavor
 from ropeway.pipelines.tasks.task import Task
+from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
-from ropeway.pipelines.weights.weights_file import Header
 
 FOLDER = "model"
 FORMAT = 4  # each model carries its own loader, so a model of any format still opens

@@ -4,8 +4,8 @@ import datetime
 from typing import Any, NamedTuple
 
 from ropeway.pipelines.data.tables.encoding import Column, Encoding
+from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.state import Arrays
-from ropeway.pipelines.weights.weights_file import Header
 
 Schema = list[dict[str, Any]]
 

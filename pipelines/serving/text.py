@@ -12,9 +12,9 @@ from ropeway.pipelines.serving.signature import Flavor, Schema
 from ropeway.pipelines.tasks.decoding import context_of, empty_cache, next_logits
 from ropeway.pipelines.tasks.language_model import LanguageModel
 from ropeway.pipelines.tasks.task import Task
+from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
-from ropeway.pipelines.weights.weights_file import Header
 
 # Each step reads the whole cache, so it holds at most this many tokens, or one training window.
 _LARGEST_CACHE = 2048

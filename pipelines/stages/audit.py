@@ -30,7 +30,6 @@ class Audit:
         dataset: DatasetConfig,
         task: Component,
         cache: Cache,
-        legacy: tuple[str, ...] = (),
         trained_with: TrainedWith | None = None,
     ) -> None:
         label_kind = task_class(task).label_kind
@@ -39,7 +38,6 @@ class Audit:
             keep_going=True,
             label_kind=label_kind,
             cache=cache,
-            legacy=legacy,
             trained_with=trained_with,
         )
         self.plan, self._task = plan_of_data(data), None

@@ -12,6 +12,7 @@ from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Tree
 from ropeway.errors import Diverged
 from ropeway.pipelines.data.splits import HostRows, Split
+from ropeway.pipelines.trained.weights_file import is_finite
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Event
 from ropeway.pipelines.training.loop import require_finite
@@ -20,7 +21,6 @@ from ropeway.pipelines.training.nans import NanFinder, Origin
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.training.step import TrainStep, loss_gradient
-from ropeway.pipelines.weights.weights_file import is_finite
 
 _PARAMS_OUTPUT = 2  # the index of the parameters among the results of `loss_and_weights`
 _NOT_REPRODUCED = (

@@ -12,7 +12,7 @@ from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.weights.base import sha256
+from ropeway.pipelines.trained.base import sha256
 
 
 class Evaluate:

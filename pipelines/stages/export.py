@@ -22,15 +22,15 @@ from ropeway.pipelines.serving import portable
 from ropeway.pipelines.stages.loading import fetch_weights, require_from_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.trained import transformers_folder
+from ropeway.pipelines.trained.base import sha256
+from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
-from ropeway.pipelines.weights import transformers_folder
-from ropeway.pipelines.weights.base import sha256
-from ropeway.pipelines.weights.weights_file import Header
 from ropeway.ranges import Positive
 
-FORMAT = 3  # format 1 had no task, no label names and one array of inputs; format 2 had no table
+FORMAT = 3
 _INPUTS_PACKAGE, _TRANSFORMERS = "model_inputs", "transformers"
 _LARGEST_ONNX = 2e9  # bytes of weights, as the format's limit is 2 GiB
 _CHECKED_BATCHES = (1, 4)  # batch sizes that the graph was not traced with

@@ -14,11 +14,11 @@ from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.trained import weights_file
+from ropeway.pipelines.trained.base import sha256
 from ropeway.pipelines.training.loop import Progress, require_finite
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import Weights
-from ropeway.pipelines.weights import weights_file
-from ropeway.pipelines.weights.base import sha256
 
 
 def test_and_store(

@@ -14,7 +14,7 @@ from ropeway.pipelines.stages.reports.inputs import describe_data
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.weights.base import sha256
+from ropeway.pipelines.trained.base import sha256
 from ropeway.ranges import SIGNS
 
 

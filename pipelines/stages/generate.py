@@ -24,8 +24,8 @@ from ropeway.pipelines.stages.loading import fetch_pretrained, fetch_weights
 from ropeway.pipelines.tasks.decoding import capacity_for, context_of, decoder_of
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.stepwise import StepwiseModel
-from ropeway.pipelines.weights.weights_file import Header
 from ropeway.ranges import Count, NonNegative, Positive
 
 _FILE = "generated.txt"

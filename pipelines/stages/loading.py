@@ -10,9 +10,9 @@ from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.loading import TrainedWith
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.weights import architecture, pretrained, weights_file
-from ropeway.pipelines.weights.pretrained import Pretrained
-from ropeway.pipelines.weights.weights_file import StoredWeights
+from ropeway.pipelines.trained import architecture, pretrained, weights_file
+from ropeway.pipelines.trained.pretrained import Pretrained
+from ropeway.pipelines.trained.weights_file import StoredWeights
 
 
 def assemble(

@@ -23,8 +23,8 @@ from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.stages.loading import fetch_weights
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.evaluation import Predictor
-from ropeway.pipelines.weights.weights_file import Header
 from ropeway.ranges import Probability
 
 _TABLE, _FOLDER = "predictions.csv", "predictions"

@@ -37,7 +37,6 @@ class Recorder:
         if not self._steps:
             return {}
         speed = self._steps * self._batch_size / self._seconds
-        self._run.metrics({"perf/images_per_second": speed}, self._last_step)  # an alias
         return {
             "perf/examples_per_second": speed,
             **{f"perf/{name}_per_second": speed * count for name, count in self._units.items()},

@@ -12,10 +12,10 @@ from ropeway.pipelines.identity import differences, digest
 from ropeway.pipelines.tracking import shards
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.trained import checkpoints
+from ropeway.pipelines.trained.base import Base
+from ropeway.pipelines.trained.checkpoints import Checkpoint
 from ropeway.pipelines.training.state import TrainState
-from ropeway.pipelines.weights import checkpoints
-from ropeway.pipelines.weights.base import Base
-from ropeway.pipelines.weights.checkpoints import Checkpoint
 
 
 def checkpoint_to_resume(

@@ -18,11 +18,11 @@ from ropeway.errors import Interrupted
 from ropeway.pipelines.tracking import shards
 from ropeway.pipelines.tracking.attachment import shared_run
 from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.trained import checkpoints
+from ropeway.pipelines.trained.base import Base
+from ropeway.pipelines.trained.checkpoints import Checkpoint
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.programs import Trainer
-from ropeway.pipelines.weights import checkpoints
-from ropeway.pipelines.weights.base import Base
-from ropeway.pipelines.weights.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,11 @@ from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
+from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.early_stopping import EarlyStopping
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Settled, Validated
 from ropeway.pipelines.training.state import Weights
-from ropeway.pipelines.weights import weights_file
 
 
 class Train:

@@ -22,7 +22,7 @@ _OWN_FOLDERS = (
     "pipelines/data",
     "pipelines/tasks",
     "pipelines/training",
-    "pipelines/weights",
+    "pipelines/trained",
     "pipelines/serving",
     "pipelines/stages",
 )

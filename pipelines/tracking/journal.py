@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import secrets
+import shutil
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ from filelock import FileLock
 
 from ropeway.conf.credentials import without_credentials
 from ropeway.conf.uris import sqlite_file
-from ropeway.pipelines.files import flush, shared_lock, write_whole
+from ropeway.pipelines.files import flush, make_shared_folder, shared_lock, write_whole
 from ropeway.pipelines.tracking import liveness
 
-FORMAT = 3  # format 2 lacks the "model" record, and format 1 also the "attached_to" field
+FORMAT = 3
+_REMOVED = ".removed"
 Record = dict[str, Any]  # "kind" says which other keys it has
 
 
@@ -162,6 +164,19 @@ class Journal:
         """Updates these fields of the receipt, and keeps the others."""
         flush(self._file)  # or a power cut could leave a receipt for records that are gone
         write_whole(self._receipt_file, json.dumps(self.receipt() | fields))
+
+    def remove(self) -> None:
+        """Deletes the folder. An empty file stays, by which `started` still knows the run."""
+        if run_id := self.receipt().get("run_id"):
+            make_shared_folder(self.folder.parent / _REMOVED, self.folder.parent)
+            (self.folder.parent / _REMOVED / f"{self.id}-{run_id}").touch()
+        shutil.rmtree(self.folder)
+
+    def started(self, run_id: str) -> bool:
+        """Returns whether this journal is this user's, and became the store's run of that id."""
+        is_its_run = self.receipt().get("run_id") == run_id
+        proof = self._file if is_its_run else self.folder.parent / _REMOVED / f"{self.id}-{run_id}"
+        return proof.is_file() and proof.stat().st_uid == os.getuid()
 
     def set_damage_aside(self) -> list[str]:
         """Gives up a damaged journal or moves a damaged receipt away, and returns what it did."""

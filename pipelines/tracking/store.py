@@ -15,6 +15,7 @@ import yaml
 
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.client import is_forbidden
 from ropeway.pipelines.tracking.connection import Connection
@@ -193,8 +194,8 @@ class Store(Connection):
             return file.read_text(encoding="utf-8")
 
     def config(self, run: StoredRun) -> dict[str, Any]:
-        """Returns the config that a run stored."""
-        return yaml.safe_load(self.text(run, CONFIG_FILE))
+        """Returns the config that a run stored, in today's form."""
+        return migrations.config(yaml.safe_load(self.text(run, CONFIG_FILE)))
 
     def set_tags(self, run: StoredRun, tags: Mapping[str, str]) -> None:
         """Sets tags on a stored run directly, without a journal."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from ropeway.conf.tags import is_users_tag
 from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import Journal
 
@@ -40,6 +41,10 @@ class StoredRun:
     metrics: dict[str, float]  # each metric's last value
     tags: dict[str, str]
     artifact_uri: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "params", migrations.params(self.params))
+        object.__setattr__(self, "metrics", migrations.metrics(self.metrics))
 
     @classmethod
     def of(cls, run: Any) -> "StoredRun":

@@ -71,7 +71,7 @@ class Survey:
     def folders(self) -> Iterator[Surplus]:
         """Yields the run folders in `tracking.dir`."""
         for journal in self._journals:
-            reason, delete = self._why_folder_stays(journal), partial(shutil.rmtree, journal.folder)
+            reason, delete = self._why_folder_stays(journal), journal.remove
             yield Surplus("folders", str(journal.folder), reason, _files(journal.folder), 0, delete)
 
     def checkpoints(self) -> Iterator[Surplus]:

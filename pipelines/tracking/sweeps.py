@@ -22,11 +22,14 @@ def last_used_tag() -> dict[str, str]:
 
 def newest_sweep(store: "Store") -> StoredRun:
     """Returns the sweep whose command this user typed last, which may have continued an old one."""
-    (key,) = last_used_tag()
-    if used := list(store.runs(f"tags.`{key}` LIKE '%'")):
-        return store.settled(max(used, key=lambda run: float(run.tags[key])))
-    # The first release's sweeps lack that tag.
-    return store.find("latest", lambda run: run.is_sweep, "sweep")
+    (key,), user = last_used_tag(), liveness.user_name()
+    sweeps = store.runs("tags.`sweep.key` LIKE '%'")
+    if used := [run for run in sweeps if key in run.tags or run.tags.get("mlflow.user") == user]:
+        return store.settled(max(used, key=lambda run: float(run.tags.get(key, run.started))))
+    raise UserError(
+        f"You have no sweep in tracking.experiment={store.tracking.experiment} of {store.name}. "
+        "Check both, or name a run."
+    )
 
 
 def best_trial(store: "Store") -> StoredRun:

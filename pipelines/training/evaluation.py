@@ -46,13 +46,11 @@ class Inference(LoadedProgram):
         sample: Split,
         batch_size: int,
         max_steps: int | None = None,
-        *,
-        repeats_randomness: bool = False,
     ) -> None:
         replicas = Replicas(target.info.replicas)
 
         def step(weights: Weights, window: Window, batch: Batch) -> tuple[Weights, Tree]:
-            piece = None if repeats_randomness else window.first + replicas.piece
+            piece = window.first + replicas.piece
             randomness = Randomness(replicas=replicas, first_index=window.first, piece=piece)
             rows = len(jax.tree.leaves(batch)[0])
             mask = randomness.example_indices(rows) < window.end

@@ -41,9 +41,6 @@ class TrainStep:
     rewrite: Rewrite = operator.call  # lets the target put faster kernels into the forward pass
     trainable: Trainable = field(default_factory=Trainable)
     ema: float | None = None  # the decay of the weights' exponential moving average
-    eval_params: Callable[[Tree, Arrays], Arrays] = eval_params
-    # Whether all pieces of a batch get the same random streams, which reproduces the first release.
-    repeats_randomness: bool = False
     logs_grad_norm: bool = True
 
     def __call__(
@@ -72,9 +69,8 @@ class TrainStep:
     def forward(self, weights: Weights, step_inputs: StepInputs, batch: Batch) -> Forward:
         """Runs the task on a piece [rows, ...] in training mode. The `result` is `Metrics`."""
         replicas = replace(self.replicas, microbatch=step_inputs.microbatch)
-        streams_differ = replicas.pieces > 1 and not self.repeats_randomness
         randomness = Randomness(
-            step_inputs.key(), replicas, piece=replicas.piece if streams_differ else None
+            step_inputs.key(), replicas, piece=replicas.piece if replicas.pieces > 1 else None
         )
         forward = compute_losses(
             self.network,
@@ -220,7 +216,7 @@ class TrainStep:
         if state.average is not None:
             return state.average
         params = state.weights.params
-        for_evaluation = self.eval_params(state.optimizer, self.trainable.select(params))
+        for_evaluation = eval_params(state.optimizer, self.trainable.select(params))
         return state.weights._replace(params=params | for_evaluation)
 
     def initial_state(self, weights: Weights) -> TrainState:

@@ -64,7 +64,7 @@ def test_each_whole_operator_computes_what_its_decomposition_does(target):
 
 @pytest.mark.slow
 def test_the_cases_reach_every_operator():
-    graphs = [Translation(*as_step(*case), 1, "any").graph for case in CASES.values()]
+    graphs = [Translation(*as_step(*case), 1, "any", ()).graph for case in CASES.values()]
     reached = {node.op for graph in graphs for node in graph.nodes}
     assert set(OPERATORS) - reached == {"all_reduce"}  # which the contract test has
 

@@ -147,7 +147,7 @@ def test_a_row_number_does_not_flatter_the_score_and_a_giveaway_is_named(capsys)
     overrides = "dataset=table dataset.path=t.csv model=mlp"
     assert train(overrides).metrics["test/accuracy"] == pytest.approx(1 / 3, abs=0.1)
     assert capsys.readouterr().err == ""
-    assert train(f"{overrides} legacy=counters_as_inputs").metrics["test/accuracy"] > 0.85
+    assert train(f"{overrides} dataset.keep_row_numbers=true").metrics["test/accuracy"] > 0.85
     assert "Column Row alone nearly gives the label away" in capsys.readouterr().err
 
 

@@ -94,7 +94,7 @@ def test_a_benchmark_covers_batch_sizes_and_threads_beside_the_reference():
         assert by_name["labels_agree"] == {4: 1, 16: 1}
         assert 0 < by_name["logits_error"][4] < 1e-5
         assert by_name["ratio"][4] == pytest.approx(
-            by_name["images_per_second"][4] / by_name["reference/images_per_second"][4]
+            by_name["examples_per_second"][4] / by_name["reference/examples_per_second"][4]
         )
         assert 0 < by_name["latency_median_ms"][16] <= by_name["latency_p95_ms"][16]
         assert by_name["peak_memory_mib"][16] > 50

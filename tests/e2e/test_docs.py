@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
 from ropeway.errors import UserError
-from ropeway.pipelines.weights.pretrained import from_hub
+from ropeway.pipelines.trained.pretrained import from_hub
 from tests import own_tasks, tables, texts
 from tests.driving import (
     ROOT,

@@ -203,7 +203,7 @@ def test_control_characters_never_reach_the_terminal(mlflow):
     mlflow.create_run(mlflow.create_experiment("ropeway"), run_name=nasty)
     results = [
         ropeway("pipeline=audit dataset=image_folder dataset.path=images"),
-        ropeway("dataset=csv dataset.path=t.csv dataset.label_column=title", code=2),
+        ropeway("dataset=table dataset.path=t.csv dataset.label_column=title", code=2),
         ropeway("runs"),
     ]
     for result in results:

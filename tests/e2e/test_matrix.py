@@ -21,7 +21,7 @@ MODELS = {
 DATASETS = {
     "synthetic": "dataset=synthetic dataset.shape=[8,8,3] dataset.labels=one_hot",
     "npz": "dataset=npz dataset.path=data.npz",
-    "csv": "dataset=csv dataset.path=data.csv dataset.label_column=0",
+    "csv": "dataset=table dataset.path=data.csv dataset.label_column=0",
     "images": "dataset=image_folder dataset.path=images dataset.val_fraction=0.3",
 }
 PIPELINES = {

@@ -44,7 +44,7 @@ def test_kaggles_tables_train_lenet5_and_are_predicted_from_python(mlflow):
         comments="",
     )
     np.savetxt("test.csv", pixels[800:], "%d", ",", header=",".join(names), comments="")
-    trained = ropeway.run("dataset=csv", "dataset.path=.", "train.epochs=8", "parallel=data")
+    trained = ropeway.run("dataset=table", "dataset.path=.", "train.epochs=8", "parallel=data")
     assert (trained.tags["parallel.replicas"], trained.metrics["test/accuracy"] > 0.9) == (
         "2",
         True,

@@ -44,7 +44,7 @@ def trials(client):
 
 def test_a_table_whose_columns_were_renamed_is_trained_again(mlflow):
     rows = "".join(f"{n % 7},{n % 5},{n % 2}\n" for n in range(80))
-    sweep = "-m dataset=csv dataset.path=t.csv model=mlp train.steps=2 seed=range(1)"
+    sweep = "-m dataset=table dataset.path=t.csv model=mlp train.steps=2 seed=range(1)"
     Path("t.csv").write_text(f"height,width,label\n{rows}")
     ropeway(sweep)
     Path("t.csv").write_text(f"width,height,label\n{rows}")
@@ -179,7 +179,9 @@ class Project:
         np.savetxt(
             "t.csv", self.table, "%d", ",", header=",".join([*self.columns, "label"]), comments=""
         )
-        output = ropeway(f"pipeline=mine dataset=csv dataset.path=t.csv device=cpu {store}").stdout
+        output = ropeway(
+            f"pipeline=mine dataset=table dataset.path=t.csv device=cpu {store}"
+        ).stdout
         folder = Path(re.search(r"Files +(.*)", output)[1])
         self.lineage = json.loads((folder / "artifacts/pipeline/lineage.json").read_text())
         values = {name: (self.stored(name) / "value.txt").read_text() for name in self.stages}

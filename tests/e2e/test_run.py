@@ -50,7 +50,7 @@ def test_mlflow_holds_the_names_of_the_contract(project):
     assert run.data.params.items() >= {"optimizer.lr": "0.01", "model": "lenet5"}.items()
     assert run.data.metrics.keys() >= {
         *(f"{split}/{name}" for split in ("train", "val", "test") for name in ("loss", "accuracy")),
-        "perf/images_per_second",
+        "perf/examples_per_second",
         "perf/compile_seconds",
     }
     tags = run.data.tags

@@ -11,9 +11,9 @@ import pytest
 
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.text import chat, tokenizer_files
+from ropeway.pipelines.trained import weights_file
+from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.step import loss_gradient
-from ropeway.pipelines.weights import weights_file
-from ropeway.pipelines.weights.torch_layout import to_torch
 from tests import texts
 from tests.driving import ROOT, assembly_of, job, needs, ropeway, runs, stage, train
 

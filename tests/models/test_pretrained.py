@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from sklearn.datasets import load_sample_images
 
 from ropeway.errors import UserError
-from ropeway.pipelines.weights.pretrained import from_file
+from ropeway.pipelines.trained.pretrained import from_file
 from tests.driving import ROOT, TINY, assembly_of, needs, train
 
 SMALL_RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=4 train.steps=3"

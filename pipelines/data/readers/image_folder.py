@@ -1,6 +1,6 @@
 """`dataset=image_folder`: a folder for each class, or a manifest that lists the files."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +22,7 @@ def load(
     fit: Fit,
     channels: Literal[1, 3] | None,
     encoding: str | None,
-    legacy: Collection[str] = (),
+    scale_each_image: bool = False,
     trained_levels: pictures.Levels | None = None,
 ) -> Source:
     """Reads images from a folder for each class, or from a manifest, through the cache."""
@@ -36,7 +36,7 @@ def load(
     image_format, format_notes = choose_format(
         listings["train"].paths, path, image_size, channels, fit
     )
-    if "scale_each_image" not in legacy:
+    if not scale_each_image:
         image_format = with_levels(
             image_format, listings["train"].paths, path, trained_levels, notes
         )

@@ -1,7 +1,7 @@
 """`dataset=table`: tables of numbers, words and dates, and pixel tables as Kaggle ships them."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -50,7 +50,7 @@ def load(
     day_first: bool | None = None,
     sheet: str | None = None,
     one_hot_limit: Natural | None = None,
-    legacy: Collection[str] = (),
+    keep_row_numbers: bool = False,
     trained_table: Encoding | None = None,
 ) -> Source:
     """Reads one file, or a folder with train, val and test in its files' names.
@@ -83,7 +83,7 @@ def load(
         raw_encoding, left_out = trained_table, inputs.unread_columns(trained_table, train, roles)
     else:
         chosen, left_out = inputs.choose_inputs(
-            train, roles, day_first, finds_counters="counters_as_inputs" not in legacy
+            train, roles, day_first, finds_counters=not keep_row_numbers
         )
         ids = tuple(train.name(column) for column, x in left_out.items() if x.kind == "id")
         limit = _ONE_HOT_LIMIT if one_hot_limit is None else one_hot_limit

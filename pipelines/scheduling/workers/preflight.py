@@ -82,7 +82,6 @@ def inspect(job: Job, threads: int | None) -> Inspection:
             keep_going=True,
             label_kind=kind,
             cache=cache,
-            legacy=config.legacy,
             trained_with=pretrained_tokenizer(config, store, cache),
         )
     found = Identity(

@@ -18,10 +18,10 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.tasks.task import Predictions, Task
+from ropeway.pipelines.trained.pretrained import Pretrained
+from ropeway.pipelines.trained.weights_file import StoredWeights
 from ropeway.pipelines.training.evaluation import Predictor
 from ropeway.pipelines.training.programs import Trainer
-from ropeway.pipelines.weights.pretrained import Pretrained
-from ropeway.pipelines.weights.weights_file import StoredWeights
 
 Mode = Literal["inference", "training"]
 _COMPARED_EXAMPLES = 256
@@ -61,7 +61,6 @@ class Measurement:
         speed = self.batch_size / float(self.latencies.mean())
         return {
             "examples_per_second": speed,
-            "images_per_second": speed,  # an alias
             "latency_median_ms": median,
             "latency_p95_ms": p95,
             "latency_iqr_ms": high - low,

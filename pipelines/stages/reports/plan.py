@@ -8,9 +8,9 @@ from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.source import fields_of
 from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.tasks.auto import Auto
+from ropeway.pipelines.trained.adapters import is_adapter
 from ropeway.pipelines.training.losses import is_sown_loss
 from ropeway.pipelines.training.summary import draws_own_randomness
-from ropeway.pipelines.weights.adapters import is_adapter
 
 
 def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
@@ -89,10 +89,9 @@ def _notes(assembly: Assembly, pieces: int) -> list[str]:
     if pieces > 1:
         batch = assembly.data.train.take(np.zeros(2, int))
         if draws_own_randomness(assembly.network, assembly.task, batch):
-            repeats = "shared_randomness" in assembly.experiment.legacy
             notes.append(
                 "The model draws random numbers outside nnx.Dropout. Each device and microbatch "
-                f"draws {'the same' if repeats else 'its own'}, so the run differs from one on a "
-                "single device. Draw from the task's `keys` to avoid that."
+                "draws its own, so the run differs from one on a single device. Draw from the "
+                "task's `keys` to avoid that."
             )
     return notes

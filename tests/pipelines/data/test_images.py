@@ -162,9 +162,8 @@ def test_float_images_share_one_scale():
     source = load(overrides).source
     assert source.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [0, 255, 51]
     assert source.levels == (0, 1000)
-    config = job(f"dataset=image_folder dataset.path=data {overrides}").config.dataset
-    as_released = load_dataset(config, legacy=["scale_each_image"]).source
-    assert as_released.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [204, 4, 200]
+    one_by_one = load(f"{overrides} dataset.scale_each_image=true").source
+    assert one_by_one.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [204, 4, 200]
 
 
 def test_folds_of_image_files_test_each_once():

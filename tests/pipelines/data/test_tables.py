@@ -13,7 +13,7 @@ from ropeway.pipelines.data.readers import tabular
 from tests.driving import job
 
 CLEAN = "length,width,class\n1.5,20,rosé\n-0.25,3,iris\n1200.5,4,rosé\n"
-DEFAULTS = job("dataset=csv dataset.path=t.csv").config.dataset.options
+DEFAULTS = job("dataset=table dataset.path=t.csv").config.dataset.options
 
 
 def load(content, path="t.csv", **options):

@@ -10,8 +10,8 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 from ropeway.errors import UserError
-from ropeway.pipelines.weights import adapters, checkpoints, weights_file
-from ropeway.pipelines.weights.base import Base
+from ropeway.pipelines.trained import adapters, checkpoints, weights_file
+from ropeway.pipelines.trained.base import Base
 from tests import texts
 from tests.driving import TINY, stage, train
 

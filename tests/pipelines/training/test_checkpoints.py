@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from ropeway.errors import UserError
+from ropeway.pipelines.trained import checkpoints
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.state import LossScale
-from ropeway.pipelines.weights import checkpoints
 from tests.driving import ROOT, TINY, stage, train
 from tests.forking import warm_starts
 
@@ -18,7 +18,7 @@ FAILING_SAVES = """
 import gc, resource, sys, pytest
 from pathlib import Path
 from ropeway.pipelines.training.loop import Progress
-from ropeway.pipelines.weights import checkpoints
+from ropeway.pipelines.trained import checkpoints
 from tests.driving import TINY, stage
 
 with stage(f"{TINY} model=mlp model.hidden=[400,400,400,400] optimizer=adam") as built:

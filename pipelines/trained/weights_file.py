@@ -13,7 +13,6 @@ import safetensors.numpy
 from pydantic import BaseModel, Field
 
 from ropeway.conf.credentials import redacted, restored
-from ropeway.conf.inherited import FIRST_RELEASE
 from ropeway.conf.schema import Component, DatasetConfig, LoraConfig
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.loading import TrainedWith
@@ -22,11 +21,12 @@ from ropeway.pipelines.data.source import fields_of, map_fields
 from ropeway.pipelines.data.splits import Dataset, shapes_text
 from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.pipelines.data.text.tokenizer import Tokenizer
+from ropeway.pipelines.migrations.runs import CLASSIFICATION
 from ropeway.pipelines.tasks.task import Facts
+from ropeway.pipelines.trained import adapters
+from ropeway.pipelines.trained.base import NO_BASE, Base, sha256
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays, Weights
-from ropeway.pipelines.weights import adapters
-from ropeway.pipelines.weights.base import NO_BASE, Base, sha256
 
 FILE_NAME = "weights.safetensors"
 BASE_FILE = "base.safetensors"  # the frozen weights of a model with adapters
@@ -46,7 +46,7 @@ class Header(BaseModel):
     output_size: int
     class_names: tuple[str, ...]
     label_names: tuple[str, ...] = ()
-    task: Component = Component(**FIRST_RELEASE["task"])
+    task: Component = Component(_target_=CLASSIFICATION)
     facts: Facts = {}  # what the task measured and calibrated
     table: Encoding | None = None  # how a table's columns become the stored inputs
     lora: LoraConfig | None = None

@@ -1,14 +1,14 @@
-"""A back end that knows only format 1 of the graph still trains."""
+"""A back end that lowers only the graph's core operators trains."""
 
 import pytest
 
 from ropeway.devices.graph.ir import OPERATORS
-from tests.compatibility.old_back_end import DEVICE, LOWERINGS
+from tests.devices.numpy_back_end import DEVICE, LOWERINGS
 from tests.driving import TINY, train
 from tests.own import PLAIN
 
 
-def test_the_core_is_still_the_39_operators_that_it_was_written_for():
+def test_the_core_is_39_operators():
     assert sorted(OPERATORS) == sorted(LOWERINGS)
     assert len(LOWERINGS) == 39
 

@@ -1,7 +1,6 @@
-"""A back end as the first release's manual has one written: 39 operators, and no others."""
+"""The smallest back end: the core operators in NumPy, and no whole operator."""
 
 import functools
-import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,7 +56,7 @@ class NumpyProgram:
         self.capacity, self.traffic = translation.capacity, translation.traffic
 
     def compile(self):
-        assert json.loads(self.translation.graph.to_json())["format"] == 1
+        pass
 
     def write(self, state):
         self.state = self.translation.flat_state(state)
@@ -97,7 +96,7 @@ class NumpyTarget:
     info: TargetInfo
 
     def load(self, step, signature):
-        return NumpyProgram(Translation(step, signature, 1, "device=numpy"))
+        return NumpyProgram(Translation(step, signature, 1, "device=numpy", ()))
 
     def peak_memory(self):
         return 0

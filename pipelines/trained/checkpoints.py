@@ -27,11 +27,11 @@ import safetensors.numpy
 from ropeway.devices.sharding.layout import LocalShards
 from ropeway.devices.target import Tree
 from ropeway.errors import DISK_FULL, UserError
+from ropeway.pipelines.trained.base import NO_BASE, Base
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.plateau import PlateauState
 from ropeway.pipelines.training.state import TrainState
-from ropeway.pipelines.weights.base import NO_BASE, Base
 
 # Format 1 lacks `validated`, and has zeros for the gradients of microbatches. Format 2
 # has no `base`, format 3 no `axes`, and format 4 no `plateau`.

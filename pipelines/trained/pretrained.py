@@ -15,11 +15,11 @@ from ropeway.errors import UserError
 from ropeway.pipelines import hub
 from ropeway.pipelines.data.loading import TrainedWith
 from ropeway.pipelines.data.text import tokenizer_files
+from ropeway.pipelines.trained import weights_file
+from ropeway.pipelines.trained.torch_layout import from_torch
+from ropeway.pipelines.trained.weights_file import StoredWeights
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
-from ropeway.pipelines.weights import weights_file
-from ropeway.pipelines.weights.torch_layout import from_torch
-from ropeway.pipelines.weights.weights_file import StoredWeights
 from ropeway.ranges import Count, InputKind, Positive
 
 HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"

@@ -7,10 +7,10 @@ import safetensors.numpy
 from ropeway.pipelines import hub
 from ropeway.pipelines.data.text import tokenizer_files
 from ropeway.pipelines.data.text.tokenizer import Tokenizer
+from ropeway.pipelines.trained.pretrained import CONFIG_FILE, HUB_FILE
+from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
-from ropeway.pipelines.weights.pretrained import CONFIG_FILE, HUB_FILE
-from ropeway.pipelines.weights.torch_layout import to_torch
 
 
 def can_write(network: Network) -> bool:

@@ -1,3 +1,0 @@
-# Another name for dataset=table.
-defaults:
-  - table

@@ -1,0 +1,96 @@
+"""Upgrades a stored run's config, params and metrics."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ropeway.conf.credentials import each_text
+
+CLASSIFICATION = "ropeway.pipelines.tasks.classification.Classification"
+_TABLE = "ropeway.pipelines.data.readers.tabular.load"
+_IMAGE_FOLDER = "ropeway.pipelines.data.readers.image_folder.load"
+_SCHEDULING = "ropeway.pipelines.scheduling"
+_MOVED_TARGETS = {
+    "ropeway.pipelines.sweeps.search.Grid": f"{_SCHEDULING}.search.grid.Grid",
+    "ropeway.pipelines.sweeps.study.Study": f"{_SCHEDULING}.search.study.Study",
+    "ropeway.pipelines.workers.local.LocalLauncher": f"{_SCHEDULING}.workers.local.LocalLauncher",
+    "ropeway.pipelines.workers.ray.RayLauncher": f"{_SCHEDULING}.workers.ray.RayLauncher",
+    "ropeway.pipelines.workers.slurm.SlurmLauncher": f"{_SCHEDULING}.workers.slurm.SlurmLauncher",
+}
+# What the first release did otherwise. The second listed those that a run kept under `legacy`.
+_OLD_BEHAVIOURS = (
+    "one_mean",
+    "counters_as_inputs",
+    "scale_each_image",
+    "decay_by_rank",
+    "training_iterate",
+    "shared_randomness",
+)
+
+
+def config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a stored config in today's form.
+
+    The way in which a run read its data becomes settings of its dataset, as its weights depend on
+    that. `corrections` names the old behaviours that are not kept.
+    """
+    behaviours = _behaviours(stored)
+    upgraded = each_text(lambda text: _MOVED_TARGETS.get(text, text), copy.deepcopy(dict(stored)))
+    upgraded.pop("legacy", None)
+    upgraded.setdefault("task", {"_target_": CLASSIFICATION})
+    upgraded["device"].setdefault("native", False)
+    upgraded["train"].setdefault("min_steps", None)
+    dataset = upgraded["dataset"]
+    if "one_mean" in behaviours and not dataset.get("input_kind"):
+        dataset["input_kind"] = "image"
+    if dataset["_target_"] == _TABLE:
+        dataset.setdefault("keep_row_numbers", "counters_as_inputs" in behaviours)
+    if dataset["_target_"] == _IMAGE_FOLDER:
+        dataset.setdefault("scale_each_image", "scale_each_image" in behaviours)
+    return upgraded
+
+
+def corrections(stored: Mapping[str, Any]) -> list[str]:
+    """Returns a phrase for each corrected behaviour that may change how a stored run trains."""
+    behaviours, optimizer = _behaviours(stored), stored["optimizer"]
+    has_own_model = not stored["model"]["_target_"].startswith("ropeway.")
+    is_divided = stored["parallel"]["devices"] != 1 or stored["train"]["accumulate"] > 1
+    found = []
+    if "decay_by_rank" in behaviours and optimizer["weight_decay"] and has_own_model:
+        found.append("weight decay spares biases and norms' scales that have several axes")
+    is_plain = optimizer["_target_"] in ("optax.sgd", "optax.adam", "optax.adamw")
+    if "training_iterate" in behaviours and not is_plain:
+        found.append("a schedule-free optimizer's averaged weights are validated and kept")
+    if "shared_randomness" in behaviours and is_divided and has_own_model:
+        found.append("each device and microbatch draws its own random numbers")
+    return found
+
+
+def project_folder(tags: Mapping[str, str], tag: str, stored: Mapping[str, Any]) -> Path:
+    """Returns the folder that a run was started from, which is in `tag` if it recorded that.
+
+    Earlier releases did not, and kept their runs' folders directly below it by default.
+    """
+    return Path(tags[tag]) if tag in tags else Path(stored["tracking"]["dir"]).parent
+
+
+def params(stored: Mapping[str, str]) -> dict[str, str]:
+    """Returns a run's params under today's names."""
+    upgraded = {key: _MOVED_TARGETS.get(x, x) for key, x in stored.items() if key != "legacy"}
+    if upgraded.get("dataset") == "csv" and upgraded.get("dataset._target_") == _TABLE:
+        upgraded["dataset"] = "table"
+    if "model._target_" in upgraded and "task._target_" not in upgraded:
+        upgraded |= {"task": "classification", "task._target_": CLASSIFICATION}
+    return upgraded
+
+
+def metrics(stored: Mapping[str, float]) -> dict[str, float]:
+    """Returns a run's last metrics under today's names."""
+    return {
+        key.replace("/images_per_second", "/examples_per_second"): x for key, x in stored.items()
+    }
+
+
+def _behaviours(stored: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(stored.get("legacy", ())) if "task" in stored else _OLD_BEHAVIOURS
