@@ -22,7 +22,10 @@ def _fused(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
     fused = functools.partial(
         jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn"
     )
+    heads = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]  # type: ignore[attr-defined]
     try:
+        # JAX checks the operands again when it differentiates, and then refuses an odd length.
+        jax.eval_shape(jax.grad(lambda x: fused(*x).astype(float).sum()), heads)
         return as_call(fused, equation.invars, equation)
-    except NotImplementedError:  # cuDNN lacks this type or head size on this card
+    except NotImplementedError:  # cuDNN lacks this type, head size or length on this card
         return None

@@ -27,6 +27,7 @@ from ropeway.pipelines.scheduling import runner
 from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.store import Store
 from tests.forking import warm_starts
 
 ROOT = Path(__file__).parent.parent
@@ -63,7 +64,8 @@ def stage(overrides=""):
 
 def assembly_of(overrides):
     """The experiment's objects, with any pretrained weights and without a device."""
-    return assemble(job(overrides).config.experiment, None, Cache())
+    config = job(overrides).config
+    return assemble(config.experiment, Store(config.tracking), Cache())
 
 
 @dataclass

@@ -15,3 +15,4 @@ optimizer:
   lr: 0.02  # high, because the new head has only a few steps to learn
 train:
   epochs: 3
+  min_steps: 40  # for each stage, as an epoch of a small folder has only a step or two

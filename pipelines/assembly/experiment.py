@@ -16,19 +16,21 @@ from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines import identity, refusals
 from ropeway.pipelines.assembly.factories import (
-    make_network,
     make_optimizer,
     make_schedule,
-    make_task,
     measured_facts,
     resolve_task,
     task_class,
 )
+from ropeway.pipelines.assembly.fingerprint import step_fingerprint
+from ropeway.pipelines.assembly.held_out import HeldOut, held_out
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.loading import load_dataset, normalizes
 from ropeway.pipelines.data.preprocessing import fit_preprocessing
+from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.data.splits import Dataset, HostRows
 from ropeway.pipelines.footprint import Footprint
 from ropeway.pipelines.goal import Goal, usual_direction
@@ -36,8 +38,10 @@ from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.tasks.task import Facts, Task
 from ropeway.pipelines.trained import adapters, architecture
 from ropeway.pipelines.trained.base import NO_BASE, Base
+from ropeway.pipelines.trained.blueprint import Blueprint
+from ropeway.pipelines.trained.model import Trained
 from ropeway.pipelines.trained.pretrained import Pretrained
-from ropeway.pipelines.trained.weights_file import Header, StoredWeights
+from ropeway.pipelines.trained.probe import Prober
 from ropeway.pipelines.training import optimizers
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.evaluation import Evaluator, Predictor
@@ -65,35 +69,44 @@ class Assembly:
 
     experiment: Experiment
     data: Dataset
-    stored: StoredWeights | None = None  # these bring their own model, task and preprocessing
+    trained: Trained | None = None  # it brings its own model, task and preprocessing
     pretrained: Pretrained | None = None
     cache: Cache = field(default_factory=Cache)
     calibration: Facts = field(default_factory=dict)
+    held_out: HeldOut = field(default_factory=HeldOut)
 
     @classmethod
     def load(
         cls,
         experiment: Experiment,
-        stored: StoredWeights | None = None,
+        trained: Trained | None = None,
         pretrained: Pretrained | None = None,
         cache: Cache | None = None,
+        *,
+        is_new: bool = False,
     ) -> "Assembly":
-        """Reads the data as the task and any given weights need it."""
+        """Reads the data as the task and any given weights need it.
+
+        What those weights have trained on is kept out of the splits that score them, unless the
+        user says that the data `is_new`.
+        """
         cache, dataset = cache or Cache(), experiment.dataset
-        if given := stored or pretrained:
-            dataset = given.dataset_settings(dataset)
-        label_kind = task_class(stored.header.task if stored else experiment.task).label_kind
-        data = load_dataset(
-            dataset,
-            label_kind=label_kind,
-            cache=cache,
-            trained_with=given.trained_with if given else None,
-        )
-        if stored:
-            stored.check_data(data)
+        schema = trained.blueprint.schema if trained else pretrained.schema if pretrained else None
+        if reads_as := schema if trained else pretrained:
+            dataset = reads_as.dataset_settings(dataset)
+        label_kind = task_class(trained.blueprint.task if trained else experiment.task).label_kind
+        read = partial(load_dataset, label_kind=label_kind, cache=cache, trained_with=schema)
+        data, outcome = read(dataset), HeldOut()
+        if trained:
+            trained.blueprint.schema.check(data)
+        if (given := trained or pretrained) and given.seen and schema and not is_new:
+            # Images are known by their pixels, so they are also read at the size that was seen.
+            is_resized = "fit" in dataset.options and not trained
+            as_trained = read(schema.dataset_settings(dataset)) if is_resized else data
+            data, outcome = held_out(data, as_trained, given.seen, given.origin, not trained)
         experiment = experiment.model_copy(update={"dataset": dataset})
         data = debugging.cut_down(data, experiment.debug, experiment.train.batch_size)
-        return cls(experiment, data, stored, pretrained, cache)
+        return cls(experiment, data, trained, pretrained, cache, held_out=outcome)
 
     def with_train(self, **changes: Any) -> "Assembly":
         """Returns a copy with some `train` settings changed."""
@@ -105,27 +118,31 @@ class Assembly:
         return self.with_train(batch_size=self.experiment.train.microbatch_size, accumulate=1)
 
     @cached_property
-    def header(self) -> Header:
+    def blueprint(self) -> Blueprint:
         """The description of the model, its inputs and its task that is stored with the weights."""
-        header = self._cached("networks", "header", self._measured_header)
-        return header.model_copy(update={"facts": header.facts | self.calibration})
+        measured = self._cached("networks", "blueprint", self._measured_blueprint)
+        return replace(measured, facts=measured.facts | self.calibration)
 
     @cached_property
     def task(self) -> Task:
-        header, task = self.header, make_task(self.header, self.experiment)
-        takes = {*parameters(header.task, "task"), *arguments_of(task)}
-        refusals.check_task_settings(self.experiment, self.task_name, takes, self.data.source)
+        experiment = self.experiment
+        task = self.blueprint.make_task(
+            objective=bind_function(experiment.objective, "objective", "logits", "targets"),
+            class_weights=experiment.train.class_weights,
+        )
+        takes = {*parameters(self.blueprint.task, "task"), *arguments_of(task)}
+        refusals.check_task_settings(experiment, self.task_name, takes, self.data.source)
         return task
 
     @property
     def task_name(self) -> str:
-        target = self.header.task.target
+        target = self.blueprint.task.target
         return {x: name for name, x in BUILT_IN.items()}.get(target, target)
 
     @cached_property
     def network(self) -> Network:
-        train, header = self.experiment.train, self.header
-        make = partial(make_network, header, train.precision, sync_batch_norm=train.sync_batch_norm)
+        train, make = self.experiment.train, self.blueprint.make_network
+        make = partial(make, train.precision, sync_batch_norm=train.sync_batch_norm)
         return self._cached("networks", "network", make)
 
     @cached_property
@@ -155,9 +172,9 @@ class Assembly:
         return PlateauRule(direction=direction, **vars(schedule))
 
     def weights(self) -> Weights:
-        """Returns the stored weights, or else the pretrained ones with the rest drawn at random."""
-        if self.stored:
-            return self.stored.weights(self.network)
+        """Returns the trained weights, or else any pretrained ones with the rest at random."""
+        if self.trained:
+            return self.trained.weights(self.network)
         return self.network.initial_weights(self.experiment.seed, self.given_weights)
 
     @cached_property
@@ -165,22 +182,29 @@ class Assembly:
         """Those of the pretrained weights that fit this network."""
         if not self.pretrained:
             return {}
-        header, head = self.header.without_adapters, set()
-        plain = make_network(header, "fp32") if self.header.lora else self.network
+        blueprint, head = replace(self.blueprint, lora=None), set()
+        plain = blueprint.make_network("fp32") if self.blueprint.lora else self.network
         # A language model keeps its head. Any other model's head is the parameters whose shape
         # changes with the number of outputs.
-        if not header.tokenizer:
-            wider = header.model_copy(update={"output_size": header.output_size + 1})
-            others = make_network(wider, "fp32").shapes.params
+        if not blueprint.schema.tokenizer:
+            wider = replace(blueprint, output_size=blueprint.output_size + 1)
+            others = wider.make_network("fp32").shapes.params
             head = {k for k, x in plain.shapes.params.items() if x.shape != others[k].shape}
-        return self.pretrained.fitted_to(plain, header.model.target, head, header.output_names)
+        names = blueprint.schema.output_names
+        return self.pretrained.fitted_to(plain, blueprint.model.target, head, names)
+
+    @property
+    def has_new_head(self) -> bool:
+        """Whether any weights start at random, other than adapters, which change no output."""
+        new = self.network.shapes.arrays.keys() - self.given_weights
+        return not all(map(adapters.is_adapter, new))
 
     @cached_property
     def base_names(self) -> frozenset[str]:
         """The names of the arrays that stay frozen under LoRA. A new head is not among them."""
-        if self.stored:
-            return self.stored.base_names
-        if not self.header.lora:
+        if self.trained:
+            return self.trained.base_names
+        if not self.blueprint.lora:
             return frozenset()
         names = {*self.network.shapes.params, *self.network.batch_statistics}
         if self.pretrained:
@@ -190,6 +214,25 @@ class Assembly:
     @cached_property
     def base(self) -> Base:
         return Base.among(self.weights(), self.base_names) if self.base_names else NO_BASE
+
+    def as_trained(self, weights: Weights, origin: str) -> Trained:
+        """Returns the model that training on this data has made, with the evidence of it."""
+        blueprint, earlier = self.blueprint, self.pretrained.seen if self.pretrained else None
+        name = "prober", json.dumps(self.calibration)
+        prober = self._cached("models", name, lambda: Prober(blueprint, self.network))
+        probe = prober.probe(weights, self.data.train.take(np.zeros(1, int)))
+        seen = self._cached("models", "seen", lambda: Seen.of(self.data, earlier))
+        return Trained(blueprint, weights.arrays, origin, self.base_names, probe, seen)
+
+    @property
+    def step_fingerprint(self) -> str:
+        """A hash of what the user's code does in a training step, the same on every device."""
+
+        def make() -> str:
+            return step_fingerprint(self.experiment, self.network, self.task, self.batches())
+
+        name = "step fingerprint", self.experiment.seed if self.experiment.augment.own else None
+        return self._cached("networks", name, make)
 
     def batches(self, target: Target | None = None) -> Batches:
         """Returns the training batches. With a target, they read only this host's rows."""
@@ -284,13 +327,16 @@ class Assembly:
             lambda: kind(task, target, self.network, self.data.train, size, max_steps),
         )
 
-    def scorer(self, target: Target) -> Scorer:
-        """Returns the function that scores weights with the task's metrics and the user's."""
-        own = {
+    @property
+    def own_metrics(self) -> dict[str, Callable[[Any, Any], float]]:
+        return {
             name: bind_function(metric, f"metrics.{name}", "labels", "predictions")
             for name, metric in self.experiment.metrics.items()
         }
-        evaluator = self.inference(Evaluator, target)
+
+    def scorer(self, target: Target) -> Scorer:
+        """Returns the function that scores weights with the task's metrics and the user's."""
+        own, evaluator = self.own_metrics, self.inference(Evaluator, target)
         scorer = Scorer(self.task, evaluator, lambda: self.inference(Predictor, target), own)
         if own:
             scorer.predictor()  # so that a task which cannot predict is refused before it trains
@@ -314,18 +360,18 @@ class Assembly:
     def _key(self) -> str:
         """A hash that is equal for two assemblies whose steps compile to the same programs."""
         described = self.data.source.description
-        stored = self.stored and self.stored.header.model_dump_json()
+        stored = self.trained and repr(self.trained.blueprint)
         given = self.pretrained and (self.pretrained.sha256, self.pretrained.config)
         settings = identity.compiled_settings(self.experiment)
         return identity.digest([settings, self.data.part_hashes, described, stored, given])
 
-    def _measured_header(self) -> Header:
+    def _measured_blueprint(self) -> Blueprint:
         experiment, data, dataset = self.experiment, self.data, self.experiment.dataset
-        task = self.stored.header.task if self.stored else resolve_task(experiment.task, data)
+        task = self.trained.blueprint.task if self.trained else resolve_task(experiment.task, data)
         kind: Any = locate(task, "task")
         facts, output_size = measured_facts(task, data), kind.output_size(data)
-        if self.stored:
-            return self.stored.header_for(facts, kind.fixed_facts, output_size)
+        if self.trained:
+            return self.trained.blueprint.for_data(facts, kind.fixed_facts, output_size)
         model = experiment.model
         preprocessing = fit_preprocessing(
             data,
@@ -336,17 +382,18 @@ class Assembly:
             mean=dataset.mean,
             std=dataset.std,
         )
-        return Header(
-            model=architecture.resolve_settings(
-                model, self.pretrained.config if self.pretrained else {}
+        source, config = data.source, self.pretrained.config if self.pretrained else {}
+        return Blueprint(
+            architecture.resolve_settings(model, config),
+            task,
+            Schema(
+                preprocessing,
+                source.class_names,
+                source.label_names,
+                source.table,
+                source.tokenizer,
             ),
-            preprocessing=preprocessing,
-            output_size=output_size,
-            class_names=data.source.class_names,
-            label_names=data.source.label_names,
-            task=task,
-            facts=facts,
-            table=data.source.table,
-            lora=model.lora if model.lora.rank else None,
-            tokenizer=data.source.tokenizer,
+            output_size,
+            facts,
+            model.lora if model.lora.rank else None,
         )

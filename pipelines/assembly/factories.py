@@ -3,26 +3,18 @@
 from typing import Any
 
 import optax
-from flax import nnx
 
-from ropeway.conf.build import bind, bind_fully, bind_function, build
-from ropeway.conf.schema import Component, Experiment, ModelConfig, OptimizerConfig, ScheduleConfig
+from ropeway.conf.build import bind, bind_fully, build
+from ropeway.conf.schema import Component, OptimizerConfig, ScheduleConfig
 from ropeway.devices.target import Tree
 from ropeway.errors import UserError
-from ropeway.pipelines import refusals
-from ropeway.pipelines.data.preprocessing import Preprocessing
-from ropeway.pipelines.data.source import Source, map_fields
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.tasks.auto import BUILT_IN, Auto
 from ropeway.pipelines.tasks.task import Facts, Task
-from ropeway.pipelines.trained import adapters, architecture
-from ropeway.pipelines.trained.pretrained import Pretrained
-from ropeway.pipelines.trained.weights_file import Header, as_stored
+from ropeway.pipelines.trained.blueprint import as_stored, build_task
 from ropeway.pipelines.training import optimizers
-from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.schedules import after_warmup
 from ropeway.pipelines.training.state import Arrays
-from ropeway.ranges import Precision
 
 
 def task_class(task: Component) -> Any:
@@ -48,73 +40,9 @@ def measured_facts(task: Component, data: Dataset) -> Facts:
     return as_stored(task_class(task).measure(data))
 
 
-def make_task(header: Header, experiment: Experiment | None = None) -> Task:
-    """Makes the task that a header describes.
-
-    The experiment gives the settings that change only the loss. Predicting needs none of them.
-    """
-    return _build_task(header.task, header.facts, header, experiment)
-
-
 def make_task_for_data(task: Component, data: Dataset) -> Task:
     """Makes a task from the data alone, for a stage that has no model."""
-    return _build_task(task, measured_facts(task, data), data.source, None)
-
-
-def _build_task(
-    task: Component, facts: Facts, labelled: Header | Source, experiment: Experiment | None
-) -> Task:
-    offered = facts | {
-        "class_names": labelled.class_names,
-        "label_names": labelled.label_names,
-        "tokenizer": labelled.tokenizer,
-    }
-    if experiment:
-        objective = bind_function(experiment.objective, "objective", "logits", "targets")
-        offered |= {"objective": objective, "class_weights": experiment.train.class_weights}
-    return build(task, "task", **offered)
-
-
-def language_model_header(config: ModelConfig, pretrained: Pretrained) -> Header:
-    """Returns the header for a pretrained language model that is used without any dataset."""
-    if (tokenizer := pretrained.trained_with.tokenizer) is None:
-        raise UserError(
-            f"model.pretrained={pretrained.origin} has no tokenizer.json. "
-            "Put it beside the weights."
-        )
-    model = architecture.resolve_settings(config, pretrained.config)
-    if pretrained.config.get("_target_", model.target) != model.target:
-        raise UserError(
-            f"{pretrained.origin} is not a {model.target}. Use from_run, or add model=gpt."
-        )
-    shape = pretrained.input_shape or (1,)  # a config.json gives the model its own context
-    return Header(
-        model=model,
-        preprocessing=Preprocessing(shape, shape, kind="tokens", dtype="int32"),
-        output_size=tokenizer.size,
-        class_names=(),
-        task=Component(_target_=BUILT_IN["language_model"]),
-        tokenizer=tokenizer,
-    )
-
-
-def make_network(header: Header, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
-    """Makes the network that a header describes, with its preprocessing and any adapters."""
-    input_shape = map_fields(lambda x: x.input_shape, header.preprocessing)
-    counts = header.table.category_counts if header.table else ()
-    refusals.check_model_reads(header.model, input_shape, counts)
-    sizes: dict[str, Any] = dict.fromkeys(("num_outputs", "num_classes"), header.output_size)
-    sizes["category_counts"] = counts
-
-    def model(rngs: nnx.Rngs) -> nnx.Module:
-        module = build(header.model, "model", input_shape=input_shape, rngs=rngs, **sizes)
-        if not isinstance(module, nnx.Module):
-            raise UserError(f"model._target_={header.model.target} does not give an nnx.Module.")
-        if (lora := header.lora) and lora.rank:
-            adapters.add_adapters(module, lora.rank, lora.scale, lora.layers, rngs.params())
-        return module
-
-    return Network(model, header.preprocessing, precision, sync_batch_norm=sync_batch_norm)
+    return build_task(task, data.source, measured_facts(task, data))
 
 
 def make_optimizer(config: OptimizerConfig, decayed: set[str]) -> optax.GradientTransformation:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from ropeway.conf.composer import Composer, selects
+from ropeway.conf.credentials import restored
 from ropeway.conf.inherited import (
     INHERITED_WITH_WEIGHTS,
     Inherited,
@@ -16,6 +17,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.trust import require_harmless
 
 # Other splits of the same data would test the weights on their own training examples.
 _ALWAYS_INHERITED = (
@@ -88,6 +90,8 @@ def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> I
     """Returns these sections of a stored run's config, for a new job to inherit."""
     config = store.config(run)
     stored = {name: value for name, value in config.items() if name in sections}
+    if not store.started_here(run):
+        require_harmless(restored(stored), str(run), store.tracking)
     groups = [name for name, value in stored.items() if isinstance(value, dict) and value]
     choices = {name: option for name in groups if (option := run.choice(name))}
     return Inherited(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ropeway.conf.composer import Composer
 from ropeway.conf.inherited import Inherited
 from ropeway.conf.job import Job
-from ropeway.conf.overrides import key_of
+from ropeway.conf.overrides import as_line, key_of
 from ropeway.conf.scheduler import is_follower, job_variable
 from ropeway.conf.schema import Config
 from ropeway.errors import UserError
@@ -56,6 +56,12 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
         raise UserError(f"{stored} has finished. To train for longer, add train.epochs=N.")
 
     inherited = whole_config(store, stored)
+    overrides = [*overrides, *trust_in_data(store, stored)]
+    if corrections := store.corrections(stored):
+        terminal.warn(
+            f"{stored} began with an earlier release, and goes on with the corrected behaviour: "
+            f"{'; '.join(corrections)}."
+        )
     before, job = composer.job(locating(overrides), inherited), composer.job(overrides, inherited)
     if _length_changed(before, job) and job.config.schedule.horizon is None:
         job = composer.job(
@@ -77,6 +83,13 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
 
 def _length_changed(before: Job, after: Job) -> bool:
     return len({(job.config.train.epochs, job.config.train.steps) for job in (before, after)}) > 1
+
+
+def trust_in_data(store: Store, run: StoredRun) -> list[str]:
+    """Returns the override, if any, with which a run's splits were cut as if its data were new."""
+    if "data" not in store.config(run)["tracking"]["trust"]:
+        return []
+    return [as_line("tracking.trust", sorted({"data", *store.tracking.trust}))]
 
 
 def whole_config(store: Store, run: StoredRun) -> Inherited:

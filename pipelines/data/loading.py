@@ -1,29 +1,19 @@
 """From a dataset's config to its splits."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.readers.checks import check_source
+from ropeway.pipelines.data.schema import Schema
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.splitting import Fold, split_source
-from ropeway.pipelines.data.tables.encoding import Encoding
 from ropeway.pipelines.data.tables.fitting import encode_dataset
-from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.terminal import warn
 from ropeway.ranges import LabelKind
-
-
-class TrainedWith(NamedTuple):
-    """How a model's training data was read, so that other data can be read in the same way."""
-
-    table: Encoding | None = None
-    levels: tuple[float, float] | None = None
-    tokenizer: Tokenizer | None = None
 
 
 def load_dataset(
@@ -32,7 +22,7 @@ def load_dataset(
     keep_going: bool = False,
     label_kind: LabelKind = "auto",
     cache: Cache | None = None,
-    trained_with: TrainedWith | None = None,
+    trained_with: Schema | None = None,
 ) -> Dataset:
     """Reads the data, checks it, and cuts it into splits.
 
@@ -49,9 +39,12 @@ def load_dataset(
     """
     offered: dict[str, object] = {"split_seed": config.split_seed, "image_size": config.image_size}
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
-    table, levels, tokenizer = trained_with or TrainedWith()
     offered |= {"label_kind": label_kind}
-    offered |= {"trained_table": table, "trained_levels": levels, "trained_tokenizer": tokenizer}
+    table = trained_with.table if trained_with else None
+    offered |= {
+        f"trained_{name}": trained_with and getattr(trained_with, name)
+        for name in ("table", "levels", "tokenizer")
+    }
     named = {name: x for name, x in offered.items() if name in parameters(config, "dataset")}
 
     def read() -> Source:

@@ -21,7 +21,6 @@ from ropeway.conf.overrides import key_of, quoted, with_text_quoted
 from ropeway.devices.choose import choose
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
-from ropeway.pipelines.assembly.factories import make_network, make_task
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.cli.from_run import JobMaker
 from ropeway.pipelines.data.loading import report_unreadable
@@ -31,8 +30,7 @@ from ropeway.pipelines.data.readers.unlabelled import Unlabelled, from_memory, r
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.data.text.sampling import Sampling, as_text, generate_tokens, prompt_ids
 from ropeway.pipelines.data.text.tokenizer import TextError
-from ropeway.pipelines.stages.loading import fetch_weights
-from ropeway.pipelines.stages.predict import with_threshold
+from ropeway.pipelines.stages.loading import open_trained
 from ropeway.pipelines.tasks.decoding import context_of, decoder_of
 from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.store import Store
@@ -67,13 +65,15 @@ class TrainedModel:
         self._job = JobMaker(Composer())(["pipeline=predict", f"from_run={quoted(run)}", *lines])
         self._config = config = self._job.config
         store, self.run_id = Store(config.tracking), str(config.from_run)
-        stored = fetch_weights(store, Cache(), self.run_id)
         _use_the_code_on_disk(source := store.find(self.run_id))
-        self.name, self.class_names = source.name, stored.header.class_names
-        self._header = with_threshold(stored.header, config.pipeline.stage.options["threshold"])
         self._target = self._opened()  # before JAX is used, as that fixes its devices
-        self._network = make_network(self._header, config.train.precision)
-        self._task, self._weights = make_task(self._header), stored.weights(self._network)
+        trained = open_trained(store, Cache(), self.run_id)
+        self.name, self.class_names = source.name, trained.blueprint.schema.class_names
+        self._blueprint = trained.blueprint.with_threshold(
+            config.pipeline.stage.options["threshold"]
+        )
+        self._network, self._weights = trained.built(config.train.precision)
+        self._task, self._schema = self._blueprint.make_task(), self._blueprint.schema
         self._predictors: dict[str, Predictor] = {}  # by the types of the inputs
 
     def __repr__(self) -> str:
@@ -127,14 +127,14 @@ class TrainedModel:
 
         It also takes `temperature`, `top_k`, `top_p` and `seed`. All are as in `pipeline=generate`.
         """
-        if not (tokenizer := self._header.tokenizer):
+        if not (tokenizer := self._schema.tokenizer):
             raise UserError(f"{self.name} was not trained on text, so it cannot generate.")
         if "jit" not in self._target.info.capabilities:
             raise UserError(f"To generate on {self._target.info.name}, use pipeline=generate.")
         how = Sampling(**{"seed": self._config.seed} | sampling)
         if not (tokens > 0 and how.temperature >= 0 and (how.top_k or 0) >= 0):
             raise UserError("tokens must be above 0, and temperature and top_k at least 0.")
-        window = self._header.facts["window"]
+        window = self._blueprint.facts["window"]
         try:
             ids = prompt_ids(tokenizer, prompt, context_of(self._network.structure, window), chat)
         except TextError as error:
@@ -158,11 +158,11 @@ class TrainedModel:
         return choice.target
 
     def _is_prompt(self, given: Any) -> bool:
-        is_text = self._header.tokenizer is not None and isinstance(given, str)
+        is_text = self._schema.tokenizer is not None and isinstance(given, str)
         return is_text and not given.lower().endswith(tuple(npz.SUFFIXES))
 
     def _read(self, examples: Any) -> tuple[Split, Unlabelled]:
-        like, table, dataset = self._network.preprocessing, self._header.table, self._config.dataset
+        like, table, dataset = self._network.preprocessing, self._schema.table, self._config.dataset
         if isinstance(examples, str | Path):
             path = Path(examples).expanduser().resolve()
             read = read_unlabelled(path, like, table, dataset.options)
@@ -194,12 +194,6 @@ def _use_the_code_on_disk(run: StoredRun) -> None:
         for name in names:
             sys.modules.pop(name, None)
     importlib.invalidate_caches()
-    if edited := sorted({*names} & {*code.changed_since(run.tags)}):
-        warnings.warn(
-            f"The code has changed since {run} was trained: {', '.join(edited)}. "
-            "The weights are used with the code as it is now.",
-            stacklevel=4,
-        )
 
 
 def _frame(read: Unlabelled, own: Mapping[str, Any], index: Any) -> pd.DataFrame:

@@ -41,6 +41,8 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     upgraded.setdefault("task", {"_target_": CLASSIFICATION})
     upgraded["device"].setdefault("native", False)
     upgraded["train"].setdefault("min_steps", None)
+    # Such a run cut its splits without asking what its pretrained weights had seen.
+    upgraded["tracking"].setdefault("trust", ["data"] if stored["model"]["pretrained"] else [])
     dataset = upgraded["dataset"]
     if "one_mean" in behaviours and not dataset.get("input_kind"):
         dataset["input_kind"] = "image"

@@ -16,30 +16,33 @@ import jax
 import yaml
 
 from ropeway.pipelines.data.preprocessing import stored_inputs
+from ropeway.pipelines.data.schema import Schema
 from ropeway.pipelines.data.source import map_fields
 from ropeway.pipelines.files import link_or_copy
 from ropeway.pipelines.serving import portable, signature, text
 from ropeway.pipelines.serving.signature import Flavor
 from ropeway.pipelines.tasks.task import Task
-from ropeway.pipelines.trained.weights_file import Header
+from ropeway.pipelines.trained import weights_file
+from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 
-FOLDER = "model"
+FOLDER, DATA_FOLDER = "model", "model/data"
+PROGRAM_FILE = f"{DATA_FOLDER}/forward.stablehlo"
 FORMAT = 4  # each model carries its own loader, so a model of any format still opens
 _REQUIRED = "mlflow jax jaxlib flatbuffers numpy pandas pillow pyarrow safetensors"
 # The fields of the preprocessing that MLflow shows in the model's metadata.
 _SHOWN = ("stored_shape", "dtype", "max_value", "fit", "columns")
 
 
-def exported(network: Network, task: Task, header: Header) -> jax.export.Exported:
+def exported(network: Network, task: Task, blueprint: Blueprint) -> jax.export.Exported:
     """Exports the task's prediction for any batch size, or a language model's decoding step.
 
     The model is traced for one example and vectorised, so its code never meets a symbolic size.
     """
     if text.serves_text(task):
-        return text.exported(network, header)
+        return text.exported(network, blueprint)
 
     def for_one(arrays: Arrays, example: Any) -> Arrays:
         inputs = jax.tree.map(lambda x: x[None], example)
@@ -55,18 +58,20 @@ def write(
     folder: Path,
     program: jax.export.Exported,
     network: Network,
-    header: Header,
+    blueprint: Blueprint,
     task: Task,
-    weights_files: Sequence[Path],
+    weights_folder: Path,
 ) -> None:
     """Writes the model folder, and replaces any that exists."""
     shutil.rmtree(folder, ignore_errors=True)  # a finished run that is extended already has one
     (data := folder / "data").mkdir(parents=True)
     (data / "forward.stablehlo").write_bytes(program.serialize())
-    for file in weights_files:
-        link_or_copy(file, data / file.name)
-    is_text = text.serves_text(task)
-    flavor = text.flavor(network, header) if is_text else _prediction_flavor(program, header, task)
+    for name in weights_file.FILE_NAME, *[weights_file.BASE_FILE] * bool(blueprint.lora):
+        link_or_copy(weights_folder / name, data / name)
+    is_text, schema = text.serves_text(task), blueprint.schema
+    flavor = (
+        text.flavor(network, blueprint) if is_text else _prediction_flavor(program, schema, task)
+    )
     (data / "model.json").write_text(json.dumps({"format": FORMAT} | flavor.facts))
 
     package = portable.unique_name(flavor.modules)
@@ -75,38 +80,38 @@ def write(
     entry_point = {"loader_module": loader, "code": "code", "data": "data"}
     description = {
         "flavors": {"python_function": entry_point | _write_environments(folder, flavor.packages)},
-        "signature": {name: json.dumps(schema) for name, schema in flavor.schemas.items()},
+        "signature": {name: json.dumps(x) for name, x in flavor.schemas.items()},
         "metadata": {"format": FORMAT} | flavor.metadata,
         "mlflow_version": importlib.metadata.version("mlflow"),
     }
-    if header.table:
-        example = signature.input_example(header.table)
+    if schema.table:
+        example = signature.input_example(schema.table)
         description["saved_input_example_info"] = _write_example(folder, example)
     (folder / "MLmodel").write_text(yaml.safe_dump(description))
 
 
-def _prediction_flavor(program: jax.export.Exported, header: Header, task: Task) -> Flavor:
+def _prediction_flavor(program: jax.export.Exported, schema: Schema, task: Task) -> Flavor:
     columns = {name: list(names) for name, names in task.served_columns().items()}
-    facts = {"class_names": list(header.class_names), "answer_columns": columns}
+    facts = {"class_names": list(schema.class_names), "answer_columns": columns}
     shapes = jax.tree.unflatten(program.out_tree, program.out_avals)
     return Flavor(
         portable.FOR_SERVING,
-        facts | _preprocessing_facts(header) | {"table": header.table and asdict(header.table)},
-        facts | _preprocessing_facts(header, _SHOWN),
+        facts | _preprocessing_facts(schema) | {"table": schema.table and asdict(schema.table)},
+        facts | _preprocessing_facts(schema, _SHOWN),
         {
-            "inputs": signature.input_schema(header),
+            "inputs": signature.input_schema(schema),
             "outputs": signature.output_schema(shapes, columns),
         },
     )
 
 
-def _preprocessing_facts(header: Header, only: tuple[str, ...] = ()) -> dict[str, Any]:
+def _preprocessing_facts(schema: Schema, only: tuple[str, ...] = ()) -> dict[str, Any]:
     """Returns the preprocessing as plain values, limited to the keys in `only` if any are given."""
     facts = map_fields(
         lambda like: {name: x for name, x in asdict(like).items() if name in only or not only},
-        header.preprocessing,
+        schema.preprocessing,
     )
-    return {"fields": facts} if isinstance(header.preprocessing, dict) else facts
+    return {"fields": facts} if isinstance(schema.preprocessing, dict) else facts
 
 
 def _write_environments(folder: Path, extras: Sequence[str]) -> dict[str, Any]:

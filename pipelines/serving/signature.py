@@ -3,11 +3,11 @@
 import datetime
 from typing import Any, NamedTuple
 
+from ropeway.pipelines.data.schema import Schema
 from ropeway.pipelines.data.tables.encoding import Column, Encoding
-from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.state import Arrays
 
-Schema = list[dict[str, Any]]
+Specs = list[dict[str, Any]]
 
 
 class Flavor(NamedTuple):
@@ -16,13 +16,13 @@ class Flavor(NamedTuple):
     modules: tuple[str, ...]  # copied into the folder, with the loader last
     facts: dict[str, Any]  # what the loader reads from model.json
     metadata: dict[str, Any]  # what MLflow shows
-    schemas: dict[str, Schema]  # for the inputs, the outputs and any parameters
+    schemas: dict[str, Specs]  # for the inputs, the outputs and any parameters
     packages: tuple[str, ...] = ()  # required beyond those that every model needs
 
 
-def input_schema(header: Header) -> Schema:
+def input_schema(schema: Schema) -> Specs:
     """Returns a schema that admits all that the loader can read. The loader does the checking."""
-    if table := header.table:
+    if table := schema.table:
         takes_positions = table.takes_arrays or not table.has_header
         # MLflow drops unlisted columns, so one extra position lets the loader detect a row that is
         # too wide. Positions come first, as MLflow treats the name 0 as absent and uses the index.
@@ -35,13 +35,13 @@ def input_schema(header: Header) -> Schema:
         return [{"type": "any", "name": name, "required": not takes_positions} for name in names]
     # The only type that MLflow lets through for arrays and for files alike.
     anything = {"type": "tensor", "tensor-spec": {"dtype": "object", "shape": [-1]}}
-    fields = header.preprocessing
+    fields = schema.preprocessing
     return (
         [anything | {"name": name} for name in fields] if isinstance(fields, dict) else [anything]
     )
 
 
-def output_schema(shapes: Arrays, columns: dict[str, list[str]]) -> Schema:
+def output_schema(shapes: Arrays, columns: dict[str, list[str]]) -> Specs:
     """Returns the schema of a table with these columns, or else of a dict of arrays."""
     if columns:
         types = {name: "double" if x.dtype.kind == "f" else "long" for name, x in shapes.items()}

@@ -8,11 +8,11 @@ import numpy as np
 from ropeway.devices.target import Tree
 from ropeway.pipelines.data.text.sampling import Sampling
 from ropeway.pipelines.serving import portable
-from ropeway.pipelines.serving.signature import Flavor, Schema
+from ropeway.pipelines.serving.signature import Flavor, Specs
 from ropeway.pipelines.tasks.decoding import context_of, empty_cache, next_logits
 from ropeway.pipelines.tasks.language_model import LanguageModel
 from ropeway.pipelines.tasks.task import Task
-from ropeway.pipelines.trained.weights_file import Header
+from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 
@@ -32,9 +32,9 @@ def serves_text(task: Task) -> bool:
     return isinstance(task, LanguageModel) and task.tokenizer is not None
 
 
-def exported(network: Network, header: Header) -> jax.export.Exported:
+def exported(network: Network, blueprint: Blueprint) -> jax.export.Exported:
     """Exports `next_logits` for any number of new tokens, with the cache as a list of arrays."""
-    context = _context(network, header)
+    context = _context(network, blueprint)
     cache, structure = jax.tree.flatten(empty_cache(network.structure, context))
 
     def extend(arrays: Arrays, tokens: jax.Array, cache: list[jax.Array]) -> Tree:
@@ -49,11 +49,12 @@ def exported(network: Network, header: Header) -> jax.export.Exported:
     return export(network.shapes.arrays, jax.ShapeDtypeStruct(shape, np.int32), cache)
 
 
-def flavor(network: Network, header: Header) -> Flavor:
+def flavor(network: Network, blueprint: Blueprint) -> Flavor:
     """Returns what a language model's folder holds beside its program and weights."""
-    assert header.tokenizer
-    shown = {"context": _context(network, header), "chat": header.tokenizer.is_for_chat}
-    facts = shown | {"parameters": _PARAMETERS, "tokenizer": asdict(header.tokenizer)}
+    tokenizer = blueprint.schema.tokenizer
+    assert tokenizer
+    shown = {"context": _context(network, blueprint), "chat": tokenizer.is_for_chat}
+    facts = shown | {"parameters": _PARAMETERS, "tokenizer": asdict(tokenizer)}
     texts = [{"type": "string", "required": True}]
     # A list of texts arrives as the column 0, and a table or a dict has the column "prompt".
     prompts = [{"type": "string", "name": name, "required": False} for name in (0, "prompt")]
@@ -61,7 +62,7 @@ def flavor(network: Network, header: Header) -> Flavor:
         {"name": name, "type": "long" if isinstance(x, int) else "double", "default": x}
         for name, (x, _, _) in _PARAMETERS.items()
     ]
-    schemas: dict[str, Schema] = {
+    schemas: dict[str, Specs] = {
         "inputs": prompts,
         "outputs": texts,
         "params": [x | {"shape": None} for x in parameters],
@@ -69,6 +70,6 @@ def flavor(network: Network, header: Header) -> Flavor:
     return Flavor(portable.FOR_TEXT, facts, shown, schemas, ("jinja2", "tokenizers"))
 
 
-def _context(network: Network, header: Header) -> int:
-    window = header.facts["window"]
+def _context(network: Network, blueprint: Blueprint) -> int:
+    window = blueprint.facts["window"]
     return min(context_of(network.structure, window), max(window, _LARGEST_CACHE))

@@ -7,7 +7,8 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly.factories import make_task_for_data, resolve_task, task_class
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.duplicates import duplicates
-from ropeway.pipelines.data.loading import TrainedWith, load_dataset
+from ropeway.pipelines.data.loading import load_dataset
+from ropeway.pipelines.data.schema import Schema
 from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.formats import report_table
 from ropeway.pipelines.stages.reports.inputs import describe_data, warn_of_giveaways
@@ -30,7 +31,7 @@ class Audit:
         dataset: DatasetConfig,
         task: Component,
         cache: Cache,
-        trained_with: TrainedWith | None = None,
+        trained_with: Schema | None = None,
     ) -> None:
         label_kind = task_class(task).label_kind
         self.data = data = load_dataset(

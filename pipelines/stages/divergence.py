@@ -12,7 +12,6 @@ from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Tree
 from ropeway.errors import Diverged
 from ropeway.pipelines.data.splits import HostRows, Split
-from ropeway.pipelines.trained.weights_file import is_finite
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Event
 from ropeway.pipelines.training.loop import require_finite
@@ -41,7 +40,7 @@ def with_nans_traced(
     try:
         for event in events:
             if isinstance(event, Advanced):
-                if not is_finite((after := trainer.read()).weights):
+                if not (after := trainer.read()).weights.are_finite():
                     require_finite(math.nan, "A weight", event.step)
                 state, last_finite_step = after, event.step
             yield event

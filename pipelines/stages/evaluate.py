@@ -6,7 +6,6 @@ from ropeway.conf.schema import Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.loading import assemble, require_from_run
@@ -32,6 +31,7 @@ class Evaluate:
         from_run = require_from_run(from_run)
         self.assembly, self.split = assemble(experiment, store, cache, from_run), split
         hosts.require_alike("data", self.assembly.data.part_hashes)
+        self.assembly.held_out.require_unseen(split)
         if not self.assembly.data.splits[split]:
             raise UserError(
                 f"pipeline.split={split} has no examples. Choose another split, or train with "
@@ -40,13 +40,8 @@ class Evaluate:
         self.scorer = self.assembly.scorer(target)
         source = store.find(from_run)
         self.plan = reports.plan_of(self.assembly) | {"weights": str(source)}
-        has_same_splits = self.assembly.data.part_hashes == source.tags_under("data.part.")
         if self.assembly.data.source.sha256 != source.tags.get("data.sha256"):
             self.plan["weights"] += ". This is not the data that the weights were trained on."
-        elif not experiment.debug.quick and not has_same_splits:
-            terminal.warn(
-                "The splits are not those of from_run, so its training examples may be scored."
-            )
 
     def run(self, run: Run) -> dict[str, float]:
         data, weights = self.assembly.data, self.assembly.weights()

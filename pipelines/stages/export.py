@@ -12,19 +12,17 @@ from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.target import Tree, on_host, size_in_bytes
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly.factories import make_network, make_task
 from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.data.preprocessing import Preprocessing, stored_inputs
+from ropeway.pipelines.data.preprocessing import stored_inputs
 from ropeway.pipelines.data.source import map_fields
 from ropeway.pipelines.data.splits import shapes_text
-from ropeway.pipelines.data.text.tokenizer import Tokenizer
 from ropeway.pipelines.serving import portable
-from ropeway.pipelines.stages.loading import fetch_weights, require_from_run
+from ropeway.pipelines.stages.loading import open_trained, require_from_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.trained import transformers_folder
-from ropeway.pipelines.trained.base import sha256
-from ropeway.pipelines.trained.weights_file import Header
+from ropeway.pipelines.trained.blueprint import Blueprint
+from ropeway.pipelines.trained.probe import ROWS, noise
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
@@ -33,7 +31,7 @@ from ropeway.ranges import Positive
 FORMAT = 3
 _INPUTS_PACKAGE, _TRANSFORMERS = "model_inputs", "transformers"
 _LARGEST_ONNX = 2e9  # bytes of weights, as the format's limit is 2 GiB
-_CHECKED_BATCHES = (1, 4)  # batch sizes that the graph was not traced with
+_CHECKED_BATCHES = (1, ROWS)  # batch sizes that the graph was not traced with
 _NEAR_TIES = 1e-3  # the fraction of integer predictions that rounding may change
 
 
@@ -52,22 +50,22 @@ class Export:
         onnx: bool = True,
     ) -> None:
         from_run = require_from_run(from_run)
-        self.trained = fetch_weights(store, cache, from_run)
-        stored, self.tolerance = self.trained.merged(), tolerance or TOLERANCES["fp32"]
-        self.network, self.task = make_network(stored.header, "fp32"), make_task(stored.header)
-        self.weights, self.onnx_bytes = stored.weights(self.network), b""
+        self.trained = open_trained(store, cache, from_run)
+        merged, self.tolerance = self.trained.merged(), tolerance or TOLERANCES["fp32"]
+        self.network, self.weights = merged.built("fp32")
+        self.task, self.onnx_bytes = merged.blueprint.make_task(), b""
         self.for_transformers = transformers_folder.can_write(self.network)
-        formats = [self._translate(stored.header)] if onnx else []
+        formats = [self._translate(merged.blueprint)] if onnx else []
         if self.for_transformers:
             formats.append("a folder for transformers")
         if not formats:
             raise UserError(
                 "pipeline.onnx=false leaves nothing to export for this model. Unset it."
             )
-        merged = "" if stored is self.trained else "; adapters merged in"
-        self.plan = {"weights": f"{store.find(from_run)}{merged}", "format": "; ".join(formats)}
+        note = "" if merged is self.trained else "; adapters merged in"
+        self.plan = {"weights": f"{merged.origin}{note}", "format": "; ".join(formats)}
 
-    def _translate(self, header: Header) -> str:
+    def _translate(self, blueprint: Blueprint) -> str:
         """Translates the model into `onnx_bytes`, and returns a description for the plan."""
         from ropeway.devices.onnx import model as onnx
 
@@ -76,15 +74,15 @@ class Export:
                 f"The weights take {size / 1e9:.1f} GB, and an ONNX file has room for "
                 f"{_LARGEST_ONNX / 1e9:g}." + " Add pipeline.onnx=false." * self.for_transformers
             )
-        like = header.preprocessing
+        schema, like = blueprint.schema, blueprint.schema.preprocessing
         facts = {
             "format": FORMAT,
-            "task": header.task.target,
-            "class_names": header.class_names,
-            "label_names": header.label_names,
+            "task": blueprint.task.target,
+            "class_names": schema.class_names,
+            "label_names": schema.label_names,
             "preprocessing": map_fields(asdict, like),
-            "table": header.table and asdict(header.table),
-            "weights_sha256": sha256(Weights(self.trained.arrays, {})),
+            "table": schema.table and asdict(schema.table),
+            "weights_sha256": self.trained.sha256,
         }
         self.onnx_bytes = onnx.serialized(
             lambda arrays, x: predict(self.network, self.task, self.weights.with_values(arrays), x),
@@ -96,10 +94,10 @@ class Export:
         return f"ONNX, opset {onnx.OPSET}; inputs {shapes}"
 
     def run(self, run: Run) -> dict[str, float]:
-        header = self.trained.header
-        inputs = map_fields(partial(_random_examples, header.tokenizer), header.preprocessing)
-        trained = make_network(header, "fp32") if header.lora else self.network
-        expected = self._predictions(trained, self.trained.weights(trained), inputs)
+        blueprint = self.trained.blueprint
+        inputs = noise(blueprint.schema)
+        unmerged = self.trained.built("fp32") if blueprint.lora else (self.network, self.weights)
+        expected = self._predictions(*unmerged, inputs)
         if self.onnx_bytes:
             from ropeway.devices.onnx.model import runner
 
@@ -123,7 +121,8 @@ class Export:
             self._log_onnx(run)
         if self.for_transformers:
             with run.artifact(_TRANSFORMERS) as folder:
-                transformers_folder.write(folder, self.network, self.weights, header.tokenizer)
+                tokenizer = blueprint.schema.tokenizer
+                transformers_folder.write(folder, self.network, self.weights, tokenizer)
             terminal.say(f"The folder for transformers is {folder}")
         return results
 
@@ -135,26 +134,12 @@ class Export:
         with run.artifact(self.outputs["onnx"]) as file:
             file.write_bytes(self.onnx_bytes)
         terminal.say(f"ONNX Runtime agrees with the model. The file is {file}")
-        if not self.trained.header.tokenizer:
+        if not self.trained.blueprint.schema.tokenizer:
             with run.artifact(_INPUTS_PACKAGE) as folder:
                 portable.write_package(folder, portable.FOR_INPUTS)
             terminal.say(
                 f"Beside it, {folder.name}.prepare makes its inputs from tables or images."
             )
-
-
-def _random_examples(tokenizer: Tokenizer | None, like: Preprocessing) -> np.ndarray:
-    """Returns noise with the training data's mean and spread, so that no data is needed."""
-    shape, random = (max(_CHECKED_BATCHES), *like.stored_shape), np.random.RandomState(0)
-    if tokenizer:
-        return random.randint(tokenizer.size, size=shape, dtype=np.int32)
-    if np.dtype(like.dtype).kind != "f":  # 0 and 1 are valid as tokens and as masks
-        return (random.uniform(size=shape) < 0.8).astype(like.dtype)
-    has_same_axes = like.stored_shape[-1:] == like.input_shape[-1:]
-    mean, std = (
-        like.along_features(x) if has_same_axes else np.mean(x) for x in (like.mean, like.std)
-    )
-    return (random.normal(mean, std, shape) * like.max_value).astype(np.float32)
 
 
 def _first(inputs: Tree, count: int) -> Tree:

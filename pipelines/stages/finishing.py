@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from jax._src.core import InconclusiveDimensionOperation  # in jax.errors only since JAX 0.10.1
 
@@ -16,6 +16,7 @@ from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.trained.base import sha256
+from ropeway.pipelines.trained.blueprint import as_stored
 from ropeway.pipelines.training.loop import Progress, require_finite
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import Weights
@@ -30,7 +31,7 @@ def test_and_store(
     """
     best, trainer = progress.best, assembly.trainer(target)
     weights = trainer.to_host(trainer.eval_weights())
-    if not weights_file.is_finite(weights):
+    if not weights.are_finite():
         require_finite(math.nan, "A weight", progress.step)
     # Comparing sharded replicas would gather all shards. That is done only if the model has
     # statistics other than batch norm's, as nothing else can drift apart there.
@@ -53,16 +54,8 @@ def test_and_store(
         require_finite(results["test/loss"], "The test loss", progress.step)
     results = results | reports.baselines(assembly.task, assembly.data, "val", "test")
     run.metrics(results, progress.step)
-    with run.artifact(weights_file.FILE_NAME) as file:
-        weights_file.save(file, assembly.header, weights, assembly.base)
-    files = [file]
-    if assembly.header.lora:
-        with run.artifact(weights_file.BASE_FILE) as file:
-            weights_file.save_base(file, assembly.base)
-        run.tags({"weights.base_sha256": assembly.base.sha256})
-        files.append(file)
-    run.tags({"weights.sha256": sha256(weights)})
-    _log_served_model(run, assembly, files)
+    run.tags(weights_file.save(assembly.as_trained(weights, run.name), run.artifact))
+    _log_served_model(run, assembly)
     reports.draw_curves(run, assembly.goal, best.step if best else None)
     return results
 
@@ -74,24 +67,24 @@ def _calibrated(assembly: Assembly, target: Target, weights: Weights) -> Assembl
         return assembly
     if not (facts := task.calibrate(assembly.scorer(target).evaluator(weights, split))):
         return assembly
-    calibrated = replace(assembly, calibration=weights_file.as_stored(facts))
+    calibrated = replace(assembly, calibration=as_stored(facts))
     terminal.say(f"Calibrated on the validation split: {calibrated.task.describe() or facts}.")
     return calibrated
 
 
-def _log_served_model(run: Run, assembly: Assembly, files: list[Path]) -> None:
+def _log_served_model(run: Run, assembly: Assembly) -> None:
     """Logs the model for MLflow to serve, or warns that it cannot be served."""
-    network, task, header = assembly.network, assembly.task, assembly.header
+    network, task, blueprint = assembly.network, assembly.task, assembly.blueprint
     try:
-        key = network, header.model_dump_json()
-        program = assembly.cache.get("models", key, lambda: package.exported(network, task, header))
+        export = partial(package.exported, network, task, blueprint)
+        program = assembly.cache.get("models", (network, repr(blueprint)), export)
     # Export fails for a model that calls back to the host, or a task that cannot predict.
     except (UserError, ValueError, NotImplementedError, InconclusiveDimensionOperation) as error:
         run.tags({"model.error": error})
         terminal.warn(f"This model cannot be served, so only its weights are kept: {error}")
         return
     with run.artifact(package.FOLDER) as folder:
-        package.write(folder, program, network, header, task, files)
+        package.write(folder, program, network, blueprint, task, run.journal.artifacts)
     run.model(package.FOLDER)
 
 

@@ -8,9 +8,11 @@ from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.refusals import check_metric
 from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.stages.reports.inputs import describe_data
+from ropeway.pipelines.stages.rival import Rival
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -36,10 +38,11 @@ class Gate:
     ) -> None:
         from_run = require_from_run(from_run)
         self.assembly = assemble(experiment, store, cache, from_run)
+        self.assembly.held_out.require_unseen("val")
         self.metric, self.sign, self.threshold = _criterion(self.assembly, metric, threshold, beats)
         self.name, self.beats, self.target = name, beats, target
         self.holder = registry.holder(store, name, beats) if beats else None
-        self.rival = self._assemble_rival(experiment, store) if self.holder else None
+        self.rival = self._open_rival(experiment, store) if self.holder else None
         least = "at least" if self.sign > 0 else "at most"
         bar = "with no threshold" if self.threshold is None else f"{least} {self.threshold:g}"
         self.plan = self.assembly.data.plan() | {
@@ -48,7 +51,8 @@ class Gate:
         }
         if beats:
             version = f"version {self.holder.number}" if self.holder else "held by no version yet"
-            self.plan["to beat"] = f"{name}@{beats}: {version}"
+            notes = self.rival.notes if self.rival else ()
+            self.plan["to beat"] = "; ".join([f"{name}@{beats}: {version}", *notes])
 
     @staticmethod
     def precheck(
@@ -69,37 +73,39 @@ class Gate:
         else:
             _criterion(assembly, metric, threshold, beats)
 
-    def _assemble_rival(self, experiment: Experiment, store: Store) -> Assembly:
-        """Returns the assembly of the registered version to beat, on this experiment's data."""
+    def _open_rival(self, experiment: Experiment, store: Store) -> Rival:
+        """Returns the registered version to beat, ready to be scored on this experiment's data."""
         assert self.holder
         try:
             source = store.find_weights(self.holder.run_id or "(none)")
-            rival = assemble(experiment, store, self.assembly.cache, source.id)
-            check_metric("pipeline.metric", self.metric, rival.goal.directions)
+            rival = Rival(source, self.assembly, experiment, self.target, store)
+            check_metric("pipeline.metric", self.metric, rival.directions)
         except UserError as error:
             raise UserError(
                 f"{self.name}@{self.beats} cannot be scored on this data: {error} "
                 "Or give the alias to another version."
             ) from error
-        if source.tags_under("data.part.") != rival.data.part_hashes:
-            terminal.warn(
-                f"{self.name}@{self.beats} was trained on other data or splits. "
-                "If it has seen these validation examples, its score flatters it."
-            )
         return rival
 
     def run(self, run: Run) -> dict[str, float]:
         describe_data(run, self.assembly.data)
-        score = self._score(self.assembly)
+        score = self._score(self.assembly.data.val)
         results, shortfalls = {f"gate/{self.metric}": score}, []
         # The comparisons are negated, so that a score of NaN closes the gate.
         if self.threshold is not None and not self.sign * (score - self.threshold) >= 0:
             shortfalls.append(f"misses the threshold of {self.threshold:g}")
-        if self.rival:
-            to_beat = results[f"gate/holder/{self.metric}"] = self._score(self.rival)
-            is_same_model = sha256(self.assembly.weights()) == sha256(self.rival.weights())
-            if not is_same_model and not self.sign * (score - to_beat) > 0:
-                shortfalls.append(f"does not beat the {to_beat:.4f} of {self.name}@{self.beats}")
+        if rival := self.rival:
+            to_beat = results[f"gate/holder/{self.metric}"] = rival.scores()[self.metric]
+            beside = score
+            if len(rival.challengers_split) < len(self.assembly.data.val):
+                beside = results[f"gate/shared/{self.metric}"] = self._score(
+                    rival.challengers_split
+                )
+            is_same_model = sha256(self.assembly.weights()) == rival.trained.sha256
+            if not is_same_model and not self.sign * (beside - to_beat) > 0:
+                where = "" if beside is score else f"is {beside:.4f} on the shared examples, which "
+                holder = f"{self.name}@{self.beats}"
+                shortfalls.append(f"{where}does not beat the {to_beat:.4f} of {holder}")
         run.metrics(results)
         run.tags({"gate.verdict": "closed" if shortfalls else "open"})
         if self.beats:
@@ -116,8 +122,8 @@ class Gate:
             terminal.say("The gate is open.")
         return results
 
-    def _score(self, assembly: Assembly) -> float:
-        return assembly.scorer(self.target)(assembly.weights(), assembly.data.val)[self.metric]
+    def _score(self, split: Split) -> float:
+        return self.assembly.scorer(self.target)(self.assembly.weights(), split)[self.metric]
 
 
 def _criterion(

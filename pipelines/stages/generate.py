@@ -9,9 +9,7 @@ from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly.factories import language_model_header, make_network
 from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.data.text.sampling import (
     Decoder,
     Sampling,
@@ -20,11 +18,10 @@ from ropeway.pipelines.data.text.sampling import (
     prompt_ids,
 )
 from ropeway.pipelines.data.text.tokenizer import TextError
-from ropeway.pipelines.stages.loading import fetch_pretrained, fetch_weights
+from ropeway.pipelines.stages.loading import open_pretrained, open_trained
 from ropeway.pipelines.tasks.decoding import capacity_for, context_of, decoder_of
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.stepwise import StepwiseModel
 from ropeway.ranges import Count, NonNegative, Positive
 
@@ -57,11 +54,19 @@ class Generate:
             raise UserError("pipeline=generate runs on one device. Use parallel=single.")
         self._tags: dict[str, str] = {}
         if from_run:
-            header, origin = self._from_run(from_run, experiment, store, cache)
+            trained = open_trained(store, cache, from_run)
+        elif pretrained := open_pretrained(experiment.model, store, cache):
+            trained, self._tags = pretrained.as_language_model(experiment.model), pretrained.tags
         else:
-            header, origin = self._from_pretrained(experiment, store, cache)
-        assert header.tokenizer and isinstance(header.preprocessing, Preprocessing)
-        self.tokenizer, (self.window,) = header.tokenizer, header.preprocessing.stored_shape
+            raise UserError(
+                "pipeline=generate needs a language model. Add from_run=RUN, or model=gpt "
+                "model.pretrained=HuggingFaceTB/SmolLM2-135M."
+            )
+        schema, origin = trained.blueprint.schema, trained.origin
+        if not schema.tokenizer or isinstance(schema.preprocessing, dict):
+            raise UserError(f"{origin} was not trained on text. Give a language model's run.")
+        self.network, self.weights = trained.built(experiment.train.precision)
+        self.tokenizer, (self.window,) = schema.tokenizer, schema.preprocessing.stored_shape
         self.count, self.sampling = tokens, Sampling(temperature, top_k, top_p, experiment.seed)
         context = context_of(self.network.structure, self.window)
         try:
@@ -80,35 +85,6 @@ class Generate:
             + self._template_note(is_chat),
             "sampling": self._sampling_text(),
         }
-
-    def _from_run(
-        self, from_run: str, experiment: Experiment, store: Store, cache: Cache
-    ) -> tuple[Header, str]:
-        """Sets the network and weights from a stored run. Returns their header and origin."""
-        stored = fetch_weights(store, cache, from_run)
-        origin = str(store.find(from_run))
-        if not stored.header.tokenizer:
-            raise UserError(f"{origin} was not trained on text. Give a language model's run.")
-        self.network = make_network(stored.header, experiment.train.precision)
-        self.weights = stored.weights(self.network)
-        return stored.header, origin
-
-    def _from_pretrained(
-        self, experiment: Experiment, store: Store, cache: Cache
-    ) -> tuple[Header, str]:
-        """Sets the network and weights from `model.pretrained`. Returns their header and origin."""
-        if (pretrained := fetch_pretrained(experiment.model, store, cache)) is None:
-            raise UserError(
-                "pipeline=generate needs a language model. Add from_run=RUN, or model=gpt "
-                "model.pretrained=HuggingFaceTB/SmolLM2-135M."
-            )
-        header = language_model_header(experiment.model, pretrained)
-        self.network = make_network(header, experiment.train.precision)
-        self.weights = self.network.shapes.with_values(
-            pretrained.fitted_to(self.network, header.model.target, head=set(), output_names=())
-        )
-        self._tags = pretrained.tags
-        return header, pretrained.origin
 
     def _template_note(self, is_chat: bool) -> str:
         if is_chat:

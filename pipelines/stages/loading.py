@@ -1,36 +1,39 @@
-"""Fetches the weights that `from_run` or `model.pretrained` names, and assembles an experiment."""
+"""Opens the model that `from_run` or `model.pretrained` names, and assembles an experiment."""
 
 from functools import partial
 from pathlib import Path
 
 from ropeway.conf.build import parameters
+from ropeway.conf.nested import targets_in
 from ropeway.conf.schema import Experiment, ModelConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.data.loading import TrainedWith
+from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.stages.edits import require_same_results
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.tracking.trust import require_harmless
 from ropeway.pipelines.trained import architecture, pretrained, weights_file
+from ropeway.pipelines.trained.model import Trained
 from ropeway.pipelines.trained.pretrained import Pretrained
-from ropeway.pipelines.trained.weights_file import StoredWeights
 
 
 def assemble(
     experiment: Experiment, store: Store, cache: Cache, from_run: str | None = None
 ) -> Assembly:
-    """Fetches any weights that the experiment starts from, and reads its data."""
-    if from_run:
-        return Assembly.load(experiment, fetch_weights(store, cache, from_run), cache=cache)
-    weights = fetch_pretrained(experiment.model, store, cache)
-    return Assembly.load(experiment, pretrained=weights, cache=cache)
+    """Opens any weights that the experiment starts from, and reads its data."""
+    trained = open_trained(store, cache, from_run) if from_run else None
+    given = None if trained else open_pretrained(experiment.model, store, cache)
+    return Assembly.load(experiment, trained, given, cache, is_new="data" in store.tracking.trust)
 
 
-def pretrained_tokenizer(experiment: Experiment, store: Store, cache: Cache) -> TrainedWith | None:
-    """Returns a pretrained model's tokenizer, for a stage that reads text but builds no model."""
+def pretrained_tokenizer(experiment: Experiment, store: Store, cache: Cache) -> Schema | None:
+    """Returns a pretrained language model's schema, for a stage that reads text without it."""
     if "trained_tokenizer" not in parameters(experiment.dataset, "dataset"):
         return None
-    weights = fetch_pretrained(experiment.model, store, cache)
-    return TrainedWith(tokenizer=weights.trained_with.tokenizer) if weights else None
+    given = open_pretrained(experiment.model, store, cache)
+    return given.schema if given else None
 
 
 def require_from_run(from_run: str | None) -> str:
@@ -40,29 +43,61 @@ def require_from_run(from_run: str | None) -> str:
     return from_run
 
 
-def fetch_weights(store: Store, cache: Cache, run: str) -> StoredWeights:
-    """Returns the contents of a stored run's weights file."""
-    source = store.find_weights(run)
+def open_trained(store: Store, cache: Cache, reference: str) -> Trained:
+    """Returns a run's trained model, once it is sure that today's code gives the same results.
 
-    def fetch() -> StoredWeights:
-        with store.artifact(source, weights_file.FILE_NAME) as file:
-            return weights_file.load(file, partial(store.artifact, source, weights_file.BASE_FILE))
+    The check computes with JAX, so open the device first.
+    """
+    run = store.find_weights(reference)
 
-    return cache.get("weights", (source.id, source.tags["weights.sha256"]), fetch)
+    def opened() -> Trained:
+        trained = read_trained(store, run)
+        if "edits" not in store.tracking.trust:
+            require_same_results(trained, store, run)
+        return trained
+
+    return cache.get("weights", (run.id, run.tags["weights.sha256"]), opened)
 
 
-def fetch_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretrained | None:
+def read_trained(store: Store, run: StoredRun) -> Trained:
+    """Returns a run's trained model if its files are whole and its targets harmless.
+
+    Its model's code may have changed. Use `open_trained` for a model that is going to be built.
+    """
+    trained = weights_file.read(partial(store.artifact, run), str(run), run.tags)
+    if not store.started_here(run):
+        require_harmless(_settings(trained), str(run), store.tracking)
+    return trained
+
+
+def open_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretrained | None:
     """Returns the weights that `model.pretrained` names, or None if it is unset."""
     source, accept = str(model.source), partial(architecture.resolve_settings, model)
 
-    def fetch() -> Pretrained:
-        if model.source_kind == "hub":
-            return pretrained.from_hub(source, accept)
-        if model.source_kind == "file":
-            return pretrained.from_file(Path(source), source, accept)
-        run = store.find_weights(source)
-        base_file = partial(store.artifact, run, weights_file.BASE_FILE)
-        with store.artifact(run, weights_file.FILE_NAME) as file:
-            return pretrained.from_file(file, str(run), base_file=base_file)
+    def from_ours(files: weights_file.Files, run: StoredRun | None) -> Pretrained:
+        trained = weights_file.read(files, str(run or source), run.tags if run else None)
+        # Whoever names another model has chosen to run the weights with other code.
+        if trained.blueprint.model.target == model.target:
+            named, chosen = targets_in(_settings(trained)), targets_in(model.model_dump())
+            if not ({*named} <= {*chosen} or (run and store.started_here(run))):
+                require_harmless(_settings(trained), trained.origin, store.tracking)
+            if "edits" not in store.tracking.trust:
+                require_same_results(trained, store, run, of_task=False)
+        with files(weights_file.FILE_NAME) as file:
+            return pretrained.from_trained(trained, file)
 
-    return cache.get("weights", source, fetch) if model.source else None
+    def opened() -> Pretrained:
+        if model.source_kind == "run":
+            run = store.find_weights(source)
+            return from_ours(partial(store.artifact, run), run)
+        path = pretrained.download(source, accept) if model.source_kind == "hub" else Path(source)
+        if file := pretrained.file_of_ours(path, source):
+            return from_ours(weights_file.beside(file), None)
+        return pretrained.from_published(path, source, accept)
+
+    return cache.get("weights", (source, model.target), opened) if model.source else None
+
+
+def _settings(trained: Trained) -> dict[str, object]:
+    blueprint = trained.blueprint
+    return {"model": blueprint.model.model_dump(), "task": blueprint.task.model_dump()}

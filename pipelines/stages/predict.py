@@ -8,22 +8,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ropeway.conf.build import parameters
 from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.assembly.factories import make_network, make_task
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
 from ropeway.pipelines.data.tables.frames import unique_names
 from ropeway.pipelines.formats import as_csv
-from ropeway.pipelines.stages.loading import fetch_weights
+from ropeway.pipelines.stages.loading import open_trained
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.trained.weights_file import Header
 from ropeway.pipelines.training.evaluation import Predictor
 from ropeway.ranges import Probability
 
@@ -60,13 +57,16 @@ class Predict:
             )
         train, options = experiment.train, experiment.dataset.options
         require_precision(target, train.precision)
-        stored = fetch_weights(store, cache, from_run)
-        if stored.header.tokenizer and input.suffix.lower() not in npz.SUFFIXES:
+        trained = open_trained(store, cache, from_run)
+        schema = trained.blueprint.schema
+        if schema.tokenizer and input.suffix.lower() not in npz.SUFFIXES:
             raise UserError("from_run is a language model. Use pipeline=generate for a text.")
-        header = with_threshold(stored.header, threshold)
-        network, self.task = make_network(header, train.precision), make_task(header)
-        self.weights, like = stored.weights(network), network.preprocessing
-        read = read_unlabelled(input, like, header.table, options)
+        network, self.weights = trained.built(train.precision)
+        self.task, like = (
+            trained.blueprint.with_threshold(threshold).make_task(),
+            schema.preprocessing,
+        )
+        read = read_unlabelled(input, like, schema.table, options)
         examples, unreadable, self._ids, notes, self._warnings, self._root = read
         report_unreadable(unreadable, skip=experiment.dataset.skip_unreadable and len(examples) > 0)
         self.examples = read.as_split(like)
@@ -129,16 +129,6 @@ class Predict:
                     arrays[name] = np.lib.format.open_memmap(file, "w+", values.dtype, shape)
                 arrays[name][rows] = values
             start = rows.stop
-
-
-def with_threshold(header: Header, threshold: float | None) -> Header:
-    """Returns the header with this threshold, which replaces any chosen on validation data."""
-    if threshold is None:
-        return header
-    if "threshold" not in parameters(header.task, "task"):
-        raise UserError(f"pipeline.threshold does not apply to {header.task.target}. Unset it.")
-    task = header.task.model_copy(update={"threshold": threshold})
-    return header.model_copy(update={"task": task})
 
 
 def _cells(name: str, values: np.ndarray) -> Mapping[str, list[Any]]:

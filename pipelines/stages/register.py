@@ -1,6 +1,7 @@
 """`pipeline=register`, which puts a run's model into MLflow's registry under an alias."""
 
 import hashlib
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ropeway.conf.schema import Name
@@ -11,6 +12,7 @@ from ropeway.pipelines.stages.loading import require_from_run
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.trained import weights_file
 
 
 class Register:
@@ -32,6 +34,8 @@ class Register:
         self.source = store.find_weights(from_run)
         if not store.artifact_names(self.source, package.FOLDER):
             raise UserError(f"{self.source} holds no model. Its tag model.error says why.")
+        # The served model has its own program, so it does not matter whether the code has changed.
+        weights_file.read(self._served_file, f"the served model of {self.source}", self.source.tags)
         self.tags = {
             k: x for k, x in self.source.tags.items() if k in ("weights.sha256", "data.sha256")
         }
@@ -40,6 +44,10 @@ class Register:
                 raise UserError(f"pipeline.onnx={onnx} is not a file. Check the path.")
             self.tags["onnx.sha256"] = hashlib.sha256(onnx.read_bytes()).hexdigest()
         self.plan = {"weights": str(self.source)}
+
+    def _served_file(self, name: str) -> AbstractContextManager[Path]:
+        folder = "" if name == weights_file.SEEN_FILE else f"{package.DATA_FOLDER}/"
+        return self.store.artifact(self.source, folder + name)
 
     def run(self, run: Run) -> dict[str, float]:
         lineage = {key: uri for key, uri in run.given_tags.items() if key.startswith("input.")}

@@ -19,6 +19,7 @@ from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import finishing, reports
 from ropeway.pipelines.stages.divergence import with_nans_traced
+from ropeway.pipelines.stages.edits import STEP_TAG, require_same_step
 from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning_callback
@@ -56,6 +57,8 @@ class Train:
     ) -> None:
         self.assembly = assembly = assemble(experiment, store, cache)
         hosts.require_alike("data", assembly.data.part_hashes)
+        if not experiment.debug.overfit:
+            assembly.held_out.require_unseen("val", "test")
         self._target, self._callbacks, self._pruner = target, callbacks, pruner
         self._tracking = store.tracking
         self.batches, train = assembly.batches(target), experiment.train
@@ -69,6 +72,8 @@ class Train:
         self.trainer, self.scorer = assembly.trainer(target), assembly.scorer(target)
         self._checkpoint = None
         if resumes:
+            if "edits" not in store.tracking.trust:
+                require_same_step(assembly, store, resumes)
             step, total = self.trainer.step, self.batches.total_steps
             self._checkpoint = checkpoint_to_resume(
                 store, resumes, step.state_shapes(), assembly.base, assembly.data, total
@@ -97,6 +102,7 @@ class Train:
         run.tags(
             {
                 "resumable": "true",
+                STEP_TAG: assembly.step_fingerprint,
                 "train.total_steps": self.batches.total_steps,
                 PLACES_TAG: f"{earlier}; {place}" if earlier else place,
             }
@@ -202,8 +208,12 @@ class Train:
 
         rule = EarlyStopping(goal.monitor, goal.direction, train.patience, train.min_delta)
         every = train.validate_every or self.batches.steps_per_epoch
-        plateau = self.assembly.plateau
-        return loop.Validation(score, every, rule, train.validate_first, plateau) if split else None
+        plateau, given = self.assembly.plateau, self.assembly.pretrained
+        # An earlier run's model competes too, so that further training never makes it worse.
+        at_start = train.validate_first or bool(
+            given and given.is_ours and not self.assembly.has_new_head
+        )
+        return loop.Validation(score, every, rule, at_start, plateau) if split else None
 
 
 def _trim_heap(holes: HoleTrimmer, event: Event) -> None:

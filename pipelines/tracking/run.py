@@ -19,6 +19,7 @@ from ropeway.pipelines.files import make_shared_folder
 from ropeway.pipelines.formats import figure
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
+from ropeway.pipelines.tracking.project import FOLDER_TAG
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ARTIFACTS_TAG, ID_TAG, History, StoredRun, tally
 
@@ -160,6 +161,8 @@ def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
 def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
     journal, file = spec.journal, sqlite_file(tracking.uri)
     tags = tracking.run_tags | spec.tags
+    if not spec.resumes or Store(tracking).started_here(spec.resumes):  # not from another folder
+        tags[FOLDER_TAG] = str(Path.cwd())
     journal.append(
         "start",
         format=FORMAT,

@@ -20,6 +20,7 @@ from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.client import is_forbidden
 from ropeway.pipelines.tracking.connection import Connection
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.project import with_paths_followed
 from ropeway.pipelines.tracking.sqlite import SqliteReader
 from ropeway.pipelines.tracking.stored import (
     ARTIFACTS_TAG,
@@ -194,8 +195,24 @@ class Store(Connection):
             return file.read_text(encoding="utf-8")
 
     def config(self, run: StoredRun) -> dict[str, Any]:
-        """Returns the config that a run stored, in today's form."""
-        return migrations.config(yaml.safe_load(self.text(run, CONFIG_FILE)))
+        """Returns the config that a run stored, in today's form and with today's paths."""
+        return with_paths_followed(
+            migrations.config(self._raw_config(run)), run.tags, self.tracking
+        )
+
+    def corrections(self, run: StoredRun) -> list[str]:
+        """Returns the ways in which a run trains otherwise than with the release that began it."""
+        return migrations.corrections(self._raw_config(run))
+
+    def _raw_config(self, run: StoredRun) -> dict[str, Any]:
+        return yaml.safe_load(self.text(run, CONFIG_FILE))
+
+    def started_here(self, run: StoredRun) -> bool:
+        """Returns whether this user started a run from this project.
+
+        The proof is the run's folder in `tracking.dir`, as anyone can write any tag.
+        """
+        return Journal(self.tracking.dir / Path(run.tags.get(ID_TAG, "")).name).started(run.id)
 
     def set_tags(self, run: StoredRun, tags: Mapping[str, str]) -> None:
         """Sets tags on a stored run directly, without a journal."""

@@ -1,4 +1,7 @@
-"""Weights on disk: a run's weights file, checkpoints, and pretrained weights.
+"""Trained models: the value, its file, pretrained weights, adapters and checkpoints.
 
-May import `training` and `data`, and nothing of tracking.
+`model.Trained` is the one value that stands for a trained model, and `weights_file` is the one way
+to save it and to read it. `stages.loading` finds it in a store, and checks it against today's code.
+
+May import `training`, `data` and `migrations`, and nothing of tracking.
 """

@@ -27,14 +27,13 @@ import safetensors.numpy
 from ropeway.devices.sharding.layout import LocalShards
 from ropeway.devices.target import Tree
 from ropeway.errors import DISK_FULL, UserError
+from ropeway.pipelines.migrations import weights as migrations
 from ropeway.pipelines.trained.base import NO_BASE, Base
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.plateau import PlateauState
 from ropeway.pipelines.training.state import TrainState
 
-# Format 1 lacks `validated`, and has zeros for the gradients of microbatches. Format 2
-# has no `base`, format 3 no `axes`, and format 4 no `plateau`.
 FORMAT = 5
 FOLDER = "checkpoints"
 
@@ -102,16 +101,16 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
     """
     arrays, facts = _read(file := files[0])
     by_host = [arrays, *map(_read_shards, files[1:])]
-    for name, axis in facts.pop("axes", {}).items():
+    for name, axis in facts.pop("axes").items():
         arrays[name] = np.concatenate([pieces.pop(name) for pieces in by_host], axis)
-    if (saved := facts.pop("base", NO_BASE.sha256)) != base.sha256:
+    if (saved := facts.pop("base")) != base.sha256:
         raise UserError(
             f"The adapters in {file.name} belong to base weights with the hash {saved[:12]}, and "
             f"those of model.pretrained now have {base.sha256[:12]}. Put the original back."
         )
     wanted = base.removed_from({"state": like, "best": facts["best"] and like.weights})
     shapes = {name: x.shape for name, x in _by_name(wanted).items()}
-    found = {k: x.shape for k, x in arrays.items() if not k.startswith("state.gradients.")}
+    found = {k: x.shape for k, x in arrays.items()}
     if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
         raise UserError(
             f"{file.name} does not fit the model and optimizer as they are now: {misfits[0]} is "
@@ -123,7 +122,7 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
     )
     tree = base.added_to(tree)
     best = facts["best"] and Best(**facts["best"] | {"weights": tree["best"]})
-    plateau = PlateauState(**facts.get("plateau", {}))
+    plateau = PlateauState(**facts["plateau"])
     return Checkpoint(tree["state"], replace(Progress(**facts), best=best, plateau=plateau))
 
 
@@ -133,10 +132,10 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), position=ocp.args.JsonRestore())
     with _unpacked(file) as folder:
         stored = _checkpointer().restore(folder, items)
-    facts = {"validated": stored.position["step"]} | dict(stored.position)
+    facts = dict(stored.position)
     if facts.pop("format") > FORMAT:
         raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
-    return dict(stored.arrays), facts
+    return migrations.checkpoint(dict(stored.arrays), facts, NO_BASE.sha256)
 
 
 def _read_shards(file: Path) -> dict[str, Any]:

@@ -3,24 +3,28 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors
 from pydantic import BaseModel
 
-from ropeway.conf.schema import DatasetConfig
+from ropeway.conf.schema import Component, DatasetConfig, ModelConfig
 from ropeway.errors import UserError
 from ropeway.pipelines import hub
-from ropeway.pipelines.data.loading import TrainedWith
+from ropeway.pipelines.data.preprocessing import Preprocessing
+from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.data.text import tokenizer_files
-from ropeway.pipelines.trained import weights_file
+from ropeway.pipelines.tasks.auto import BUILT_IN
+from ropeway.pipelines.trained import architecture, weights_file
+from ropeway.pipelines.trained.blueprint import Blueprint
+from ropeway.pipelines.trained.model import Trained, require_fit
 from ropeway.pipelines.trained.torch_layout import from_torch
-from ropeway.pipelines.trained.weights_file import StoredWeights
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
-from ropeway.ranges import Count, InputKind, Positive
+from ropeway.ranges import Count, Positive
 
 HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 _INDEX_FILE = f"{HUB_FILE}.index.json"  # lists the files of a large model
@@ -39,19 +43,23 @@ class _TimmInputs(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
-    """Weights from an earlier training, with the preprocessing that they expect."""
+    """Weights that a new model starts from, with the schema that they expect.
+
+    Unlike a `Trained`, they name no architecture: the experiment's `model` does.
+    """
 
     origin: str
     sha256: str
     arrays: Arrays
     config: dict[str, Any]  # their config.json, or the model's settings in a file of Ropeway's
-    input_shape: tuple[int, ...] = ()
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    output_names: tuple[str, ...] | None = None  # None marks a file in PyTorch's layout
+    schema: Schema
     note: str = ""
-    kind: InputKind | None = "image"
-    trained_with: TrainedWith = field(default_factory=TrainedWith)
+    seen: Seen | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether a run of Ropeway trained them. Any others are in PyTorch's layout."""
+        return "_target_" in self.config
 
     @property
     def nbytes(self) -> int:
@@ -65,21 +73,28 @@ class Pretrained:
     @property
     def channels(self) -> int | None:
         """The number of channels that the weights expect, or None if they do not read images."""
-        return self.input_shape[2] if len(self.input_shape) == 3 and self.kind == "image" else None
+        like = self.schema.preprocessing
+        if isinstance(like, dict) or like.kind != "image" or len(like.input_shape) != 3:
+            return None
+        return like.input_shape[2]
 
     def dataset_settings(self, dataset: DatasetConfig) -> DatasetConfig:
         """Returns the dataset's settings, with these weights' preprocessing for any left unset."""
-        is_image = self.kind == "image" and len(self.input_shape) in (2, 3)
-        size = self.input_shape[:2] if is_image else None
-        expected = {"image_size": size, "mean": self.mean, "std": self.std}
-        if self.kind != "image":
-            expected["input_kind"] = self.kind  # type: ignore[assignment]
-        lacks_tokenizer = not self.trained_with.tokenizer
-        if lacks_tokenizer and dataset.options.get("tokenizer", "") in (None, "characters"):
+        if not self.schema.tokenizer and dataset.options.get("tokenizer", "") in (
+            None,
+            "characters",
+        ):
             raise UserError(
                 f"{_KEY}={self.origin} has no {tokenizer_files.DEFINITION}. "
                 "Set dataset.tokenizer to the one that it was trained with."
             )
+        if isinstance(like := self.schema.preprocessing, dict):
+            return dataset
+        expected: dict[str, Any] = {"mean": like.mean, "std": like.std}
+        if like.kind != "image":
+            expected = ({} if like.kind == "tokens" else expected) | {"input_kind": like.kind}
+        elif len(like.input_shape) in (2, 3):
+            expected["image_size"] = like.input_shape[:2]
         return dataset.model_copy(
             update={key: x for key, x in expected.items() if getattr(dataset, key) is None}
         )
@@ -92,13 +107,14 @@ class Pretrained:
         The arrays named in `head` are left out if they were trained for other outputs.
         """
         wanted = network.shapes.arrays
-        found = from_torch(self.arrays, network) if self.output_names is None else self.arrays
-        has_same_outputs = self.output_names in (None, output_names) and all(
+        found = self.arrays if self.is_ours else from_torch(self.arrays, network)
+        has_same_names = not self.is_ours or self.schema.output_names == output_names
+        has_same_outputs = has_same_names and all(
             name in found and found[name].shape == wanted[name].shape for name in head
         )
         if not has_same_outputs:
             found, wanted = ({k: x for k, x in d.items() if k not in head} for d in (found, wanted))
-        weights_file.require_fit(
+        require_fit(
             found,
             wanted,
             f"The weights of {_KEY}={self.origin} do not fit {model}",
@@ -106,31 +122,41 @@ class Pretrained:
         )
         return {name: found[name].astype(like.dtype, copy=False) for name, like in wanted.items()}
 
+    def as_language_model(self, config: ModelConfig) -> Trained:
+        """Returns the trained model that these weights are as they stand, without any dataset."""
+        if (tokenizer := self.schema.tokenizer) is None:
+            raise UserError(
+                f"{_KEY}={self.origin} has no tokenizer.json. Put it beside the weights."
+            )
+        model = architecture.resolve_settings(config, self.config)
+        if self.config.get("_target_", model.target) != model.target:
+            raise UserError(
+                f"{self.origin} is not a {model.target}. Use from_run, or add model=gpt."
+            )
+        task = Component(_target_=BUILT_IN["language_model"])
+        blueprint = Blueprint(model, task, self.schema, tokenizer.size)
+        network, names = blueprint.make_network("fp32"), self.schema.output_names
+        return Trained(blueprint, self.fitted_to(network, model.target, set(), names), self.origin)
 
-def _accept_any(_config: dict[str, Any]) -> None:
-    """Accepts every config.json."""
 
-
-def from_hub(name: str, accept: Accept = _accept_any) -> Pretrained:
-    """Returns the weights of a model on the Hugging Face hub, which are downloaded only once."""
+def download(name: str, accept: Accept) -> Path:
+    """Returns the folder of a model on the Hugging Face hub, which is downloaded only once."""
     folder = hub.download(_KEY, name, [_INDEX_FILE, CONFIG_FILE, *tokenizer_files.FILES])
     accept(hub.read_json(folder / CONFIG_FILE))
     hub.download(_KEY, name, [file.name for file in _files_in(folder)], revision=folder.name)
-    return from_file(folder, name)
+    return folder
 
 
-def from_file(
-    path: Path,
-    origin: str,
-    accept: Accept = _accept_any,
-    base_file: weights_file.BaseFile | None = None,
-) -> Pretrained:
-    """Returns the weights in a safetensors file, or in a folder with one or more such files."""
+def file_of_ours(path: Path, origin: str) -> Path | None:
+    """Returns the weights file that a path names or holds, if a run of Ropeway wrote it."""
+    file = _files_in(path)[0] if path.is_dir() else path
+    with _readable(file, origin), safetensors.safe_open(file, "numpy") as stored:
+        return file if weights_file.HEADER_KEY in (stored.metadata() or {}) else None
+
+
+def from_published(path: Path, origin: str, accept: Accept) -> Pretrained:
+    """Returns the weights in a safetensors file of PyTorch's, or in a folder of such files."""
     folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
-    with _readable(files[0], origin), safetensors.safe_open(files[0], "numpy") as stored:
-        is_ours = weights_file.HEADER_KEY in (stored.metadata() or {})
-    if is_ours:
-        return _from_stored(weights_file.load(files[0], base_file), origin, _sha256(files[0]))
     accept(config := hub.read_json(folder / CONFIG_FILE))
     arrays: Arrays = {}
     hashes = []
@@ -139,40 +165,27 @@ def from_file(
             arrays |= weights_file.read_widened(file)
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
-    pretrained = Pretrained(origin, sha256, arrays, config)
     if config.get("model_type") == "llama":
         file = folder / tokenizer_files.DEFINITION
         tokenizer = tokenizer_files.read(file) if file.exists() else None
-        return replace(pretrained, kind="tokens", trained_with=TrainedWith(tokenizer=tokenizer))
+        # The config.json gives the model its own context, so the length of a window is moot.
+        tokens = Preprocessing((1,), (1,), kind="tokens", dtype="int32")
+        return Pretrained(origin, sha256, arrays, config, Schema(tokens, tokenizer=tokenizer))
     timm = _timm_inputs(config, folder / CONFIG_FILE)
     note = "" if timm else "with no config.json of timm's, inputs are as for ImageNet"
     timm = timm or _TimmInputs()
     shape = (*timm.input_size[1:], timm.input_size[0])
-    return replace(pretrained, input_shape=shape, mean=timm.mean, std=timm.std, note=note)
+    images = Preprocessing(shape, shape, mean=timm.mean, std=timm.std)
+    return Pretrained(origin, sha256, arrays, config, Schema(images), note)
 
 
-def _from_stored(stored: StoredWeights, origin: str, sha256: str) -> Pretrained:
-    """Returns the weights of a Ropeway run, with any adapters merged in."""
-    merged = stored.merged()
-    header, like = merged.header, merged.header.preprocessing
-    pretrained = Pretrained(
-        origin,
-        sha256,
-        merged.arrays,
-        header.model.model_dump(),
-        output_names=header.output_names,
-        kind=None if isinstance(like, dict) else like.kind,
-        trained_with=merged.trained_with,
-    )
-    if header.table and header.table.is_identity:  # a table of plain numbers acts as an array
-        pretrained = replace(
-            pretrained, trained_with=TrainedWith(), note="its columns are matched by position"
-        )
-    if isinstance(like, dict):
-        return pretrained
-    if like.kind == "tokens":
-        return replace(pretrained, input_shape=like.input_shape)
-    return replace(pretrained, input_shape=like.input_shape, mean=like.mean, std=like.std)
+def from_trained(trained: Trained, file: Path) -> Pretrained:
+    """Returns the weights of a Ropeway run, from this file, with any adapters merged in."""
+    schema, note = trained.blueprint.schema, ""
+    if schema.table and schema.table.is_identity:  # a table of plain numbers acts as an array
+        schema, note = replace(schema, table=None), "its columns are matched by position"
+    arrays, config = trained.merged().arrays, trained.blueprint.model.model_dump()
+    return Pretrained(trained.origin, _sha256(file), arrays, config, schema, note, trained.seen)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -24,6 +24,10 @@ class Weights(NamedTuple):
         """The parameters and the statistics in one dict."""
         return self.params | self.statistics
 
+    def are_finite(self) -> bool:
+        """Returns whether every value is finite."""
+        return all(np.isfinite(x).all() for x in self.arrays.values())
+
     def with_values(self, arrays: Arrays) -> "Weights":
         """Returns weights with the same names as these, and with the values from `arrays`."""
         return Weights(*({name: arrays[name] for name in group} for group in self))

@@ -11,9 +11,9 @@ from ropeway.devices.graph.ir import OPERATORS
 from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.errors import UserError
-from tests.compatibility.old_back_end import DEVICE
 from tests.devices import steps
 from tests.devices.cases import CASES, as_step
+from tests.devices.numpy_back_end import DEVICE
 from tests.driving import TINY, opened
 from tests.own import PLAIN
 

@@ -32,7 +32,7 @@ def transformers(model, text, **request):
 
 
 def largest_error(assembly, theirs, text):
-    assert assembly.header.tokenizer.encode(text) == theirs["ids"].tolist()
+    assert assembly.blueprint.schema.tokenizer.encode(text) == theirs["ids"].tolist()
     ours = jax.jit(assembly.network.apply)(assembly.weights(), theirs["ids"][None].astype("i4"))
     print(f"logits: {(error := np.abs(ours[0] - theirs['logits']).max()):.1e}")
     return error
@@ -92,9 +92,8 @@ def test_a_trained_models_export_computes_the_same(experiment, mlflow):
         assert min(losses) < max(losses) - 0.1
         assert trained.data.tags["weights.step"] == "6"
     theirs = transformers(next(Path("mlruns").rglob("transformers")), text, prompt="the", tokens=30)
-    stored = weights_file.load(
-        Path(trained.info.artifact_uri.removeprefix("file://"), "weights.safetensors")
-    )
+    file = Path(trained.info.artifact_uri.removeprefix("file://"), "weights.safetensors")
+    stored = weights_file.read(weights_file.beside(file), "the run")
     with_adapters = Assembly.load(job(overrides).config.experiment, stored)
     assert largest_error(with_adapters, theirs, text) < 1e-3
     assert next(Path("mlruns").rglob("generated.txt")).read_text() == theirs["greedy"]

@@ -42,7 +42,7 @@ def test_no_position_sees_a_later_token_and_each_sees_every_earlier_one():
 def test_generation_with_the_cache_equals_generation_without_it_also_past_the_context(temperature):
     arrays = texts.write_llama(max_position_embeddings=48)
     assembly = assembly_of(f"{texts.write_prose()} {LLAMA}")
-    tokenizer, prompt = assembly.header.tokenizer, list(range(60, 95))
+    tokenizer, prompt = assembly.blueprint.schema.tokenizer, list(range(60, 95))
     decoder = decoder_of(assembly.network.bound(assembly.weights()), 16, 35 + 20)
     found = list(generate_tokens(decoder, tokenizer, prompt, 20, Sampling(temperature, seed=3)))
 
@@ -127,7 +127,7 @@ def test_a_missing_file_is_named(lost, message):
 
 def test_the_config_of_transformers_5_means_the_same():
     texts.write_llama(rope_theta=None, rope_parameters={"rope_type": "default", "rope_theta": 7})
-    assert assembly_of(f"{texts.write_prose()} {LLAMA}").header.model.options["rope_base"] == 7
+    assert assembly_of(f"{texts.write_prose()} {LLAMA}").blueprint.model.options["rope_base"] == 7
 
 
 @pytest.mark.parametrize(

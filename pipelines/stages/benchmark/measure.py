@@ -18,8 +18,8 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.tasks.task import Predictions, Task
+from ropeway.pipelines.trained.model import Trained
 from ropeway.pipelines.trained.pretrained import Pretrained
-from ropeway.pipelines.trained.weights_file import StoredWeights
 from ropeway.pipelines.training.evaluation import Predictor
 from ropeway.pipelines.training.programs import Trainer
 
@@ -32,7 +32,7 @@ class Request:
     """What a fresh process is asked to time."""
 
     experiment: Experiment
-    stored: StoredWeights | None
+    trained: Trained | None
     pretrained: Pretrained | None
     device: DeviceConfig
     replicas: int
@@ -109,7 +109,7 @@ def measure(request: Request) -> list[Measurement]:
     with closing(open_target(request.device, request.replicas, deterministic)) as target:
         if request.shards_state:
             shard_state_on(target)
-        assembly = Assembly.load(request.experiment, request.stored, request.pretrained)
+        assembly = Assembly.load(request.experiment, request.trained, request.pretrained)
         sized = (assembly.with_train(batch_size=size) for size in request.batch_sizes)
         return [measure_on(target, request, replace(each, cache=Cache())) for each in sized]
 

@@ -68,7 +68,7 @@ class Benchmark:
             timed_program(assembly.with_train(batch_size=sizes[0]), side, mode)
         self.ours = Request(
             experiment=experiment,
-            stored=self.assembly.stored,
+            trained=self.assembly.trained,
             pretrained=self.assembly.pretrained,
             device=device,
             replicas=target.info.replicas,

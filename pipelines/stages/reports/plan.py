@@ -25,18 +25,19 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
         "model": f"{network.parameter_count:,} parameters, {network.precision}",
     }
     if pretrained := assembly.pretrained:
-        is_whole = all(map(is_adapter, network.shapes.arrays.keys() - assembly.given_weights))
-        phrases = pretrained.origin, "" if is_whole else "with a new head", pretrained.note
+        phrases = pretrained.origin, "with a new head" * assembly.has_new_head, pretrained.note
         plan["pretrained"] = "; ".join(filter(None, phrases))
-    if lora := assembly.header.lora:
+    if lora := assembly.blueprint.lora:
         params, base = network.shapes.params, assembly.base_names
         layers, trained = sum(map(is_adapter, params)) // 2, params.keys() - base
         plan["adapters"] = (
             f"rank {lora.rank} on {layers:,} layer{'s' * (layers != 1)}; "
             f"{sum(params[name].size for name in trained):,} parameters train"
         )
-        if not pretrained and not assembly.stored:
+        if not pretrained and not assembly.trained:
             plan["adapters"] += ", and the others keep their random values"
+    if assembly.held_out.note:
+        plan["splits"] = assembly.held_out.note
     if modes := debugging.describe(assembly.experiment.debug):
         plan["debugging"] = modes
     if notes := _notes(assembly, pieces):
@@ -45,7 +46,7 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
 
 
 def _inputs(assembly: Assembly) -> str:
-    like, table = assembly.header.preprocessing, assembly.header.table
+    like, table = assembly.blueprint.schema.preprocessing, assembly.blueprint.schema.table
     if table and not table.is_identity:
         embedded = f", and {len(table.category_counts):,} embedded" if table.category_counts else ""
         return f"{len(table.are_amounts):,} features{embedded}"
@@ -60,7 +61,7 @@ def _inputs(assembly: Assembly) -> str:
 def _task(assembly: Assembly) -> str:
     phrases = [assembly.task.describe(), f"judged by {assembly.goal.monitor}"]
     if task_class(assembly.experiment.task) is Auto:
-        why = "from_run's" if assembly.stored else f"as {Auto.choose(assembly.data.source)[1]}"
+        why = "from_run's" if assembly.trained else f"as {Auto.choose(assembly.data.source)[1]}"
         phrases.insert(0, f"{assembly.task_name}, {why}")
     return "; ".join(filter(None, phrases))
 

@@ -138,7 +138,7 @@ def test_a_task_has_the_same_defaults_whether_it_is_named_or_chosen(name):
 )
 def test_each_feature_of_a_sequence_has_its_own_mean(overrides, means, said):
     with stage(f"{using(own.sequences, own.Linear)} {overrides}") as built:
-        assert built.assembly.header.preprocessing.mean == pytest.approx(means, rel=0.03)
+        assert built.assembly.blueprint.schema.preprocessing.mean == pytest.approx(means, rel=0.03)
         assert built.plan["inputs"].startswith(said)
 
 
@@ -150,7 +150,9 @@ def grey_digits():
 
 def test_a_grey_image_keeps_its_one_mean():
     with stage(f"dataset._target_={__name__}.grey_digits model=mlp") as built:
-        assert built.assembly.header.preprocessing.mean == pytest.approx([0.305], abs=0.003)
+        assert built.assembly.blueprint.schema.preprocessing.mean == pytest.approx(
+            [0.305], abs=0.003
+        )
 
 
 def test_inputs_that_are_not_normalised_arrive_unchanged():

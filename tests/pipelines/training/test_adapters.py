@@ -90,11 +90,12 @@ def test_only_the_chosen_adapters_have_gradients_moments_and_a_place_in_the_file
     stored = checkpoints._checkpointer().restore(_unpacked(file)).arrays
     assert not [name for name in stored if name.endswith(("kernel", "scale", "embedding"))]
 
-    whole = weights_file.load(run.journal.artifacts / "weights.safetensors")
+    files = weights_file.beside(run.journal.artifacts / "weights.safetensors")
+    whole = weights_file.read(files, "the run")
     np.testing.assert_array_equal(whole.arrays["head.kernel"], arrays["lm_head.weight"].T)
     (run.journal.artifacts / "base.safetensors").write_bytes(b"")
-    with pytest.raises(UserError, match=r"need the base\.safetensors with the hash"):
-        weights_file.load(run.journal.artifacts / "weights.safetensors")
+    with pytest.raises(UserError, match=r"needs the base\.safetensors with the hash"):
+        weights_file.read(files, "the run")
 
 
 def _unpacked(file):

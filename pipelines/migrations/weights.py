@@ -1,0 +1,55 @@
+"""Upgrades a weights file's header, a checkpoint, and the answer of a served model's program."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ropeway.pipelines.migrations.runs import CLASSIFICATION
+
+_DATA_TAG = "data.part."
+
+
+def header(stored: dict[str, Any], tags: Mapping[str, str]) -> dict[str, Any]:
+    """Returns a weights file's header in format 5. `tags` are those of its run, if it has one.
+
+    Earlier formats have no probe and no hashes of examples. Their run's tags say only whether some
+    data is the very data that they were trained on.
+    """
+    if stored["format"] >= 5:
+        return stored
+    if stored["format"] == 1:  # every model classified one array
+        is_flat = len(stored["preprocessing"]["stored_shape"]) == 1
+        stored = stored | {
+            "preprocessing": stored["preprocessing"] | {"kind": "features" if is_flat else "image"},
+            "task": {"_target_": CLASSIFICATION},
+            "output_size": len(stored["class_names"]),
+        }
+
+    def taken(*names: str) -> dict[str, Any]:
+        return {name: stored[name] for name in names if name in stored}
+
+    schema = taken("preprocessing", "class_names", "label_names", "table", "tokenizer")
+    parts = {k.removeprefix(_DATA_TAG): x for k, x in tags.items() if k.startswith(_DATA_TAG)}
+    return {
+        "format": 5,
+        "blueprint": taken("model", "task", "output_size", "facts", "lora") | {"schema": schema},
+        "probe": None,
+        "data": hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
+        "sha256": {"base.safetensors": stored["base"]} if stored.get("lora") else {},
+    }
+
+
+def checkpoint(
+    arrays: dict[str, Any], position: dict[str, Any], no_base: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns a checkpoint's arrays and position in format 5. `no_base` is the hash of no base."""
+    # Format 1 stored zeros for the gradients of microbatches.
+    arrays = {name: x for name, x in arrays.items() if not name.startswith("state.gradients.")}
+    added = {"validated": position["step"], "base": no_base, "axes": {}, "plateau": {}}
+    return arrays, added | position
+
+
+def served_answer(answer: Any) -> dict[str, Any]:
+    """Returns what a served model's program gave as predictions by name."""
+    return answer if isinstance(answer, dict) else {"probabilities": answer}  # as in format 1

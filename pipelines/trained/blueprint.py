@@ -1,0 +1,85 @@
+"""All that a model's network and task are built from, without the data or the weights."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from ropeway.conf.build import build, parameters
+from ropeway.conf.schema import Component, LoraConfig
+from ropeway.errors import UserError
+from ropeway.pipelines import refusals
+from ropeway.pipelines.data.schema import Schema, require_same
+from ropeway.pipelines.data.source import Source, map_fields
+from ropeway.pipelines.tasks.task import Facts, Task
+from ropeway.pipelines.trained import adapters
+from ropeway.pipelines.training.network import Network
+from ropeway.ranges import Precision
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """The settings of a model and its task, with the schema of their data."""
+
+    model: Component
+    task: Component
+    schema: Schema
+    output_size: int
+    facts: Facts = field(default_factory=dict)  # what the task measured and calibrated
+    lora: LoraConfig | None = None
+
+    def make_network(self, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
+        """Makes the network, with its preprocessing and any adapters."""
+        preprocessing, table = self.schema.preprocessing, self.schema.table
+        input_shape = map_fields(lambda x: x.input_shape, preprocessing)
+        counts = table.category_counts if table else ()
+        refusals.check_model_reads(self.model, input_shape, counts)
+        sizes: dict[str, Any] = dict.fromkeys(("num_outputs", "num_classes"), self.output_size)
+        sizes["category_counts"] = counts
+
+        def model(rngs: nnx.Rngs) -> nnx.Module:
+            module = build(self.model, "model", input_shape=input_shape, rngs=rngs, **sizes)
+            if not isinstance(module, nnx.Module):
+                raise UserError(f"model._target_={self.model.target} does not give an nnx.Module.")
+            if (lora := self.lora) and lora.rank:
+                adapters.add_adapters(module, lora.rank, lora.scale, lora.layers, rngs.params())
+            return module
+
+        return Network(model, preprocessing, precision, sync_batch_norm=sync_batch_norm)
+
+    def make_task(self, **for_the_loss: Any) -> Task:
+        """Makes the task. The arguments change only its loss, so predicting needs none."""
+        return build_task(self.task, self.schema, self.facts | for_the_loss)
+
+    def with_threshold(self, threshold: float | None) -> "Blueprint":
+        """Returns a copy with this threshold, which replaces any chosen on validation data."""
+        if threshold is None:
+            return self
+        if "threshold" not in parameters(self.task, "task"):
+            raise UserError(f"pipeline.threshold does not apply to {self.task.target}. Unset it.")
+        return replace(self, task=self.task.model_copy(update={"threshold": threshold}))
+
+    def for_data(self, measured: Facts, fixed: Collection[str], output_size: int) -> "Blueprint":
+        """Returns a copy for data on which the task has measured these facts.
+
+        The stored facts override the measured ones. Data is refused if it differs in its number of
+        outputs or in a fact that `fixed` names.
+        """
+        require_same("number of outputs", output_size, self.output_size)
+        for name in fixed:
+            require_same(f"list of {name}", measured[name], self.facts[name])
+        return replace(self, facts=measured | self.facts)
+
+
+def build_task(task: Component, labelled: Schema | Source, facts: Facts) -> Task:
+    """Builds a task, and gives it those of the facts and the labels' names that it asks for."""
+    names = {"class_names": labelled.class_names, "label_names": labelled.label_names}
+    return build(task, "task", **facts | names | {"tokenizer": labelled.tokenizer})
+
+
+def as_stored(facts: Facts) -> Facts:
+    """Returns a task's facts as plain JSON values, as a weights file gives them back."""
+    return json.loads(json.dumps(facts, default=lambda x: np.asarray(x).tolist()))

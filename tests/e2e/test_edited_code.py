@@ -1,0 +1,102 @@
+"""A run gives its original results after its code is edited, or stops and names the file."""
+
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ropeway.pipelines.tracking.client import connect
+from tests.driving import ropeway, runs
+
+pytestmark = pytest.mark.slow
+FIRST = "experiment=first train.epochs=3"
+
+
+@pytest.fixture(scope="module")
+def _trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("starter")
+    ropeway("init .", cwd=folder)
+    ropeway(f"{FIRST} tracking.run_name=first", cwd=folder)
+    ropeway("pipeline=register from_run=first pipeline.alias=champion", cwd=folder)
+    np.save(folder / "new.npy", np.zeros((2, 2)))
+    return folder
+
+
+@pytest.fixture
+def client(_trained, tmp_path):
+    """The store of a copy of the starter project, whose run `first` is the champion."""
+    shutil.copytree(_trained, tmp_path, dirs_exist_ok=True)
+    return connect(f"sqlite:///{tmp_path / 'mlflow.db'}")
+
+
+def edit(old, new, file="my_model.py"):
+    text = Path(file).read_text()
+    assert old in text
+    Path(file).write_text(text.replace(old, new))
+
+
+def test_every_use_stops_and_names_the_file_and_the_copy_brings_it_back(client):
+    edit("relu", "tanh")
+    for use in (
+        "pipeline=evaluate from_run=first",
+        "pipeline=predict from_run=first input=new.npy",
+        "pipeline=export from_run=first",
+        "pipeline=gate from_run=first pipeline.threshold=0",
+        f"{FIRST} model.pretrained=first",
+        f"{FIRST} model.pretrained={next(Path('outputs').glob('*/artifacts/weights.safetensors'))}",
+    ):
+        message = ropeway(use, code=2).stderr
+        assert "my_model.py" in message and "gives other outputs" in message, use
+    assert len(runs(client)) == 2
+
+    message = ropeway("pipeline=evaluate from_run=first", code=2).stderr
+    with zipfile.ZipFile(re.search(r"from (\S+\.zip)", message)[1]) as copy:
+        copy.extract("my_model.py")
+    edit("import jax\n", "import jax  # a comment changes nothing\n")
+    edit("return self.head(x)", "logits = self.head(x)\n        return logits")
+    ropeway("pipeline=evaluate from_run=first")
+    first, *_, evaluated = runs(client)
+    assert evaluated.data.metrics["test/loss"] == first.data.metrics["test/loss"]
+
+
+def test_the_user_may_ask_for_the_code_as_it_is_now(client):
+    edit("relu", "tanh")
+    ropeway("pipeline=evaluate from_run=first tracking.trust=edits")
+    first, *_, evaluated = runs(client)
+    assert evaluated.data.metrics["test/loss"] > first.data.metrics["test/loss"] + 0.05
+
+
+def test_a_champion_keeps_its_score_when_the_challenger_is_an_edit_of_its_file(client):
+    edit("relu", "tanh")
+    ropeway("experiment=first train.epochs=1 tracking.run_name=worse")
+    closed = ropeway("pipeline=gate from_run=worse pipeline.beats=champion", code=1)
+    assert "through its served model" in closed.stdout and "does not beat" in closed.stderr
+    first, *_, gate = runs(client)
+    assert gate.data.metrics["gate/holder/accuracy"] == first.data.metrics["best/val/accuracy"]
+
+
+def test_a_resume_goes_on_after_a_comment_and_stops_after_a_change_to_training_alone(mlflow):
+    ropeway("init .")
+    edit(
+        "        self.head =",
+        "        self.drop = nnx.Dropout(0.1, rngs=rngs)\n        self.head =",
+    )
+    edit("self.head(x)", "self.head(self.drop(x))")
+    ropeway("experiment=first train.epochs=1")
+    edit("import jax\n", "import jax  # a comment changes nothing\n")
+    ropeway("resume latest train.epochs=2")
+    edit("Dropout(0.1", "Dropout(0.5")
+    message = ropeway("resume latest train.epochs=3", code=2).stderr
+    assert "my_model.py" in message and "trains differently" in message
+
+
+def test_weights_that_were_changed_in_the_store_are_refused(client):
+    for file in Path("mlruns").rglob("weights.safetensors"):
+        content = file.read_bytes()
+        file.unlink()
+        file.write_bytes(content[:-4] + np.float32(7).tobytes())
+    for use in "evaluate", "register":
+        assert "changed after it was saved" in ropeway(f"pipeline={use} from_run=first", 2).stderr

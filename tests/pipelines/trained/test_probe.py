@@ -1,0 +1,88 @@
+"""A probe tells the edits that change a result from those that do not."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import ropeway
+from ropeway.conf.schema import Component
+from ropeway.pipelines.data.preprocessing import Preprocessing
+from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.trained.blueprint import Blueprint
+from ropeway.pipelines.trained.probe import Prober, Sketch
+
+ACTIVATIONS = {
+    "relu": nnx.relu,
+    "relu, rewritten": lambda x: (x + jnp.abs(x)) / 2,
+    "relu6": nnx.relu6,
+    "leaky": lambda x: nnx.leaky_relu(x, 0.001),
+    "root": jnp.sqrt,
+    "logarithm": jnp.log,
+}
+
+
+class Net(nnx.Module):
+    def __init__(self, activation, rngs):
+        self.activation = activation
+        self.first, self.last = nnx.Linear(6, 32, rngs=rngs), nnx.Linear(32, 1, rngs=rngs)
+
+    def __call__(self, x):
+        if self.activation in ("root", "logarithm"):  # which most noise makes NaN
+            return self.last(self.first(ACTIVATIONS[self.activation](x)))
+        return self.last(ACTIVATIONS[self.activation](self.first(x)))
+
+
+class Errors(ropeway.Task):
+    def __init__(self, power=2, shift=0, logs_more=False):
+        self.power, self.shift, self.logs_more = power, shift, logs_more
+
+    def losses(self, model, batch):
+        errors = jnp.abs(model(batch["inputs"])[:, 0] - batch["labels"])
+        return {"loss": errors**self.power} | ({"error": errors} if self.logs_more else {})
+
+    def predict(self, model, inputs):
+        return {"amount": model(inputs) + self.shift}
+
+
+def blueprint(activation="relu", **task):
+    model = Component(_target_=f"{__name__}.Net", activation=activation)
+    schema = Schema(Preprocessing((6,), (6,), mean=(50.0,), std=(3.0,), kind="features"))
+    return Blueprint(model, Component(_target_=f"{__name__}.Errors", **task), schema, 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ({}, {"activation": "relu, rewritten"}, None),
+        ({}, {"logs_more": True}, None),
+        ({}, {"activation": "relu6"}, "outputs"),
+        ({}, {"activation": "leaky"}, "outputs"),
+        ({"activation": "root"}, {"activation": "logarithm"}, "outputs"),
+        ({}, {"shift": 0.01}, "predictions"),
+        ({}, {"power": 1}, "losses"),
+    ],
+)
+def test_an_edit_is_found_if_it_changes_a_result(before, after, expected):
+    weights = blueprint(**before).make_network("fp32").initial_weights(0)
+    probe = Prober(blueprint(**before)).probe(weights, {"labels": np.zeros(1, np.float32)})
+    assert probe.results.keys() == {"outputs", "predictions", "losses"}
+    assert probe.difference(Prober(blueprint(**after)), weights, of_task=True) == expected
+
+
+def test_a_sketch_notices_one_value_among_many_and_not_rounding():
+    values = np.random.default_rng(0).normal(size=(4, 100_000)).astype(np.float32)
+    sketch, changed = Sketch.of(values), values.copy()
+    changed[2, 54_321] += 1
+    assert sketch.agrees_with(Sketch.of(np.nextafter(values, 9)), 1e-4)
+    assert not sketch.agrees_with(Sketch.of(changed), 1e-4)
+    assert not sketch.agrees_with(replace(sketch, shape=(400_000,)), 1e-4)
+
+
+def test_a_probe_is_the_same_whatever_precision_the_run_had():
+    weights = (half := blueprint().make_network("bf16")).initial_weights(0)
+    probes = [Prober(blueprint(), network).probe(weights, {}) for network in (half, None)]
+    assert jax.tree.leaves(probes[0].results) and probes[0] == probes[1]
