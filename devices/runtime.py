@@ -1,26 +1,22 @@
 """Starting JAX, which fixes its devices and threads once for each process."""
 
-import glob
 import logging
 import os
 import re
-import warnings
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import jax
 import psutil
+from jax._src import compilation_cache
 
-from ropeway.conf.folders import cache_folder
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.hosts.xla import initialize
+from ropeway.disk_cache import Entry, cache_folder
 from ropeway.errors import UserError
 from ropeway.interpreter import environment
 
 MOST_CPU_DEVICES = 256  # an all-reduce needs a thread for each device, and XLA has no more
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '([^']*)'"
 
 
 def start_jax(
@@ -36,9 +32,7 @@ def start_jax(
     elif (named := jax.config.values["jax_platforms"]) and "cpu" not in named.split(","):
         jax.config.update("jax_platforms", f"{named},cpu")  # which `on_host` needs
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        _drop_damaged_programs(cache_folder("xla"))
+        _cache_programs()
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)
     if hosts.place.count > 1:
         initialize(hosts)
@@ -54,20 +48,26 @@ def start_jax(
         jax.config.update("jax_enable_compilation_cache", False)
 
 
-def _drop_damaged_programs(folder: Path) -> None:
-    """Deletes each cache entry that JAX warns it cannot read, since JAX never replaces it."""
-    show = warnings.showwarning
+class _Programs:
+    """XLA's compiled programs in Ropeway's cache, with the members that JAX asks of its own."""
 
-    def drop_or_show(message: Any, *arguments: Any, **named: Any) -> None:
-        if not (damaged := re.match(_DAMAGED_ENTRY, str(message))):
-            return show(message, *arguments, **named)
-        with suppress(OSError):  # the warning names the function, and not the file
-            for entry in folder.glob(f"{glob.escape(damaged[1])}-*"):
-                entry.unlink(missing_ok=True)
-        return None
+    def __init__(self) -> None:
+        self._path = cache_folder("xla")
 
-    warnings.showwarning = drop_or_show
-    warnings.filterwarnings("always", _DAMAGED_ENTRY)
+    def get(self, key: str) -> bytes | None:
+        return Entry("xla", key).find(lambda folder: (folder / "program").read_bytes())
+
+    def put(self, key: str, value: bytes) -> None:
+        Entry("xla", key).store(lambda folder: (folder / "program").write_bytes(value))
+
+
+def _cache_programs() -> None:
+    jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Or XLA would keep a GPU's tuning results in that folder, unchecked.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    # JAX's own cache writes in place and never replaces a damaged file. It has no public hook.
+    compilation_cache._cache = _Programs()  # type: ignore[assignment]
 
 
 def cpu_name() -> str:

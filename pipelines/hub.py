@@ -3,6 +3,8 @@
 Only the files that are asked for by name are fetched, and none of them is code.
 """
 
+import errno
+import hashlib
 import json
 import os
 import sys
@@ -10,27 +12,58 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ropeway.errors import UserError
+from ropeway.disk_cache import unwritable
+from ropeway.errors import DISK_FULL, UserError
+
+_UNWRITABLE = (*DISK_FULL, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
 def download(key: str, name: str, files: Sequence[str], revision: str | None = None) -> Path:
     """Downloads those of `files` that a repository has, and returns their cached folder.
 
-    The folder's name is the revision. `key` is the setting that names the repository.
+    The folder's name is the revision. `key` is the setting that names the repository. A cached
+    file that is damaged is downloaded again.
     """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    damaged: list[str] = []
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+        if damaged := [file for file in files if _is_damaged(folder / file)]:
+            snapshot_download(
+                name, revision=folder.name, allow_patterns=damaged, force_download=True
+            )
     except Exception as error:  # the hub's client passes on the errors of its transport
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            raise unwritable(Path(constants.HF_HUB_CACHE), error, "HF_HUB_CACHE") from error
         cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0].rstrip(".")
+        if damaged:
+            raise UserError(
+                f"{folder / damaged[0]} is damaged, and the Hugging Face hub cannot be reached to "
+                f"download it again. Go online, or give {key} the folder of a good copy."
+            ) from error
         raise UserError(
             f"{key}={name} is not a folder, and cannot be downloaded from the Hugging Face hub "
             f"({cause[:200]}). Check the name, or download it elsewhere and give its folder."
         ) from error
+    return folder
+
+
+def _is_damaged(file: Path) -> bool:
+    """Checks a file of the hub's cache against the name that it links to, which is its hash.
+
+    That is the SHA-256 of a large file, and Git's hash of any other.
+    """
+    expected = file.readlink().name if file.is_symlink() and file.exists() else ""
+    if len(expected) not in (40, 64):
+        return False
+    as_in_git = hashlib.sha1(b"blob %d\0" % file.stat().st_size, usedforsecurity=False)
+    start = as_in_git if len(expected) == 40 else hashlib.sha256()
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, lambda: start).hexdigest() != expected
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -5,7 +5,6 @@ what JAX computes on the host from the operator's decomposition.
 """
 
 import functools
-import hashlib
 import json
 import logging
 from collections import defaultdict
@@ -17,9 +16,7 @@ from typing import Literal
 
 import jax
 import numpy as np
-from filelock import FileLock
 
-from ropeway.conf.folders import cache_folder
 from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.ascend.calls import Lowering
 from ropeway.devices.ascend.compiled import COMPILED
@@ -32,6 +29,7 @@ from ropeway.devices.graph.translate import Translation
 from ropeway.devices.hosts.rendezvous import ALONE
 from ropeway.devices.precision import DTYPES
 from ropeway.devices.target import Signature, on_host
+from ropeway.disk_cache import Entry
 from ropeway.errors import RunFailed
 from ropeway.ranges import Precision
 
@@ -95,19 +93,14 @@ def cached_kernels(
     settings: RankSettings, preferred: Preference, facts: Mapping[str, str], *, again: bool = False
 ) -> Kernels:
     """Returns the checked `Kernels`, which are cached on disk for this chip, software and code."""
+
+    def check() -> dict[str, object]:
+        logging.getLogger(__name__).info("Checking each of MindSpore's operators, once.")
+        return asdict(_check_forms(settings, preferred))
+
     code = [file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))]
     key = json.dumps([facts, settings.worker | {"threads": None}, preferred, code], sort_keys=True)
-    file = cache_folder("ascend") / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_suffix(".lock")):  # the ranks of a launcher all start at once
-        if again or not file.exists():
-            logging.getLogger(__name__).info("Checking each of MindSpore's operators, once.")
-            draft = file.with_suffix(".partial")
-            draft.write_text(
-                json.dumps(asdict(_check_forms(settings, preferred))), encoding="utf-8"
-            )
-            draft.replace(file)
-        return Kernels(**json.loads(file.read_text(encoding="utf-8")))
+    return Kernels(**Entry("ascend", key).fetch_json(check, again=again))
 
 
 def _check_forms(settings: RankSettings, preferred: Preference) -> Kernels:

@@ -2,10 +2,10 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from typing import Any
 
 import jax
 import jaxlib
-from filelock import FileLock
 
-from ropeway.conf.folders import cache_folder
+from ropeway.disk_cache import Entry
 
 ONEDNN = "3.2"
 _FOLDER = Path(__file__).parent
+_LIBRARY = "kernels.so"
 _FLAGS = "-std=c++17 -O2 -mavx2 -mfma -fno-trapping-math -fopenmp -shared -fPIC -w"
 _HANDLERS = (
     *(f"convolution_{x}" for x in ("forward", "input_gradient", "kernel_gradient")),
@@ -42,9 +42,8 @@ def loaded() -> ctypes.CDLL:
         raise Unavailable("this processor lacks AVX2")
     onednn = _installed("onednn-cpu-gomp", f"libdnnl.so.{ONEDNN}")
     try:
-        file = _compiled(onednn)
         ctypes.CDLL(str(onednn))  # loaded first, so that our library needs no path to oneDNN
-        library = ctypes.CDLL(str(file))
+        library = _compiled(onednn)
     except (OSError, ValueError) as error:  # ValueError is for an unclosed quote in CXX
         raise Unavailable(str(error)) from error
     for name in _HANDLERS:
@@ -69,28 +68,16 @@ def _installed(package: str, name: str) -> Path:
     raise Unavailable(f"{package} is not installed. Install Ropeway again, with its dependencies")
 
 
-def _compiled(onednn: Path) -> Path:
+def _compiled(onednn: Path) -> ctypes.CDLL:
+    def write(folder: Path) -> None:
+        # Compiled elsewhere, or a full cache would look like a fault of the compiler.
+        with tempfile.TemporaryDirectory() as scratch:
+            _compile(file := Path(scratch, _LIBRARY), onednn)
+            shutil.copy(file, folder)
+
     sources = [x.read_bytes() for x in sorted(_FOLDER.iterdir()) if x.suffix in (".cc", ".h")]
-    key = repr((sources, _FLAGS, ONEDNN, jaxlib.__version__, platform.libc_ver()))
-    file = cache_folder("native") / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
-    if _is_intact(file):
-        return file
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=file.parent) as own:
-        if not _is_intact(file):
-            _compile(draft := Path(own, file.name), onednn)
-            draft.replace(file)
-            file.with_suffix(".sha256").write_bytes(hashlib.sha256(file.read_bytes()).digest())
-    return file
-
-
-def _is_intact(file: Path) -> bool:
-    """Checks the file's hash, since loading a truncated library would crash the process."""
-    try:
-        expected = file.with_suffix(".sha256").read_bytes()
-        return hashlib.sha256(file.read_bytes()).digest() == expected
-    except FileNotFoundError:
-        return False
+    entry = Entry("native", (sources, _FLAGS, ONEDNN, jaxlib.__version__, platform.libc_ver()))
+    return entry.fetch(write, lambda folder: ctypes.CDLL(str(folder / _LIBRARY)))
 
 
 def _compile(file: Path, onednn: Path) -> None:

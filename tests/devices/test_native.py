@@ -14,9 +14,9 @@ from flax import nnx
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from ropeway.conf.folders import cache_folder
 from ropeway.devices.native import library
 from ropeway.devices.native.rewrite import with_native_kernels
+from ropeway.disk_cache import cache_folder
 from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.training.network import Network
 from tests.driving import TINY, needs, ropeway, runs, stage, train, wait_for
@@ -168,9 +168,19 @@ def test_batch_norm_of_complex_numbers_or_of_nothing_is_left_to_flax(x):
 
 @pytest.mark.slow
 def test_a_library_that_was_cut_short_is_compiled_again():
-    for file in shutil.copytree(cache_folder("native"), Path("cache/native")).glob("*.so"):
+    files = list(shutil.copytree(cache_folder("native"), Path("cache/native")).rglob("*.so"))
+    assert files
+    for file in files:
         os.truncate(file, 100_000)
     assert "kernels: oneDNN" in ropeway("devices device=cpu", env={"ROPEWAY_CACHE": "cache"}).stdout
+
+
+@pytest.mark.slow
+def test_the_kernels_are_used_without_a_cache_that_cannot_be_written():
+    Path("a-file").touch()
+    assert (
+        "kernels: oneDNN" in ropeway("devices device=cpu", env={"ROPEWAY_CACHE": "a-file"}).stdout
+    )
 
 
 def test_a_resnet_calls_one_kernel_for_each_norm_with_its_residual_and_relu():

@@ -1,4 +1,4 @@
-"""Fetching public datasets once, checked by their checksums."""
+"""Fetching public datasets once, checked by their published checksums at each use."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 import pooch
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
-from ropeway.conf.folders import cache_folder
+from ropeway.disk_cache import cache_folder, unwritable
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 
@@ -44,6 +44,9 @@ class Download:
             except ValueError:
                 cause = "it came with a wrong checksum"
             except OSError as error:
+                # A failed request has no error number, and neither has Pooch's PermissionError.
+                if error.errno or isinstance(error, PermissionError):
+                    raise unwritable(folder, error) from error
                 cause = f"no mirror gave it ({type(error).__name__})"
             finally:
                 bar.close()

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -10,18 +9,15 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
-from ropeway.conf.folders import cache_folder
-from ropeway.errors import DISK_FULL, UserError
+from ropeway.disk_cache import Entry
+from ropeway.errors import UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.data.source import sha256
 from ropeway.pipelines.data.text import chat, tokenizer_files
 from ropeway.pipelines.data.text.documents import Document, Kind, documents
 from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
-from ropeway.pipelines.files import flush, write_whole
 
-FORMAT = 2
+FORMAT = 3  # part of the cache's key, so a new format starts a new cache
 _ANNOUNCED_BYTES = 2**25  # above this size, the user is told why there is a wait
 
 
@@ -46,29 +42,12 @@ def tokenize_files(
     files: Sequence[Path], tokenizer: Tokenizer | None, encoding: str | None
 ) -> Corpus:
     """Returns the files' tokens. If `tokenizer` is None, one is made from their characters."""
-    name = sha256(repr((FORMAT, files[0], tokenizer, encoding)).encode(errors="replace"))[:24]
-    folder = cache_folder("text") / name
-    stamp = sha256(json.dumps(list(map(_stamp, files))).encode())
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if _stored_stamp(folder) != stamp:
-                shutil.rmtree(folder, ignore_errors=True)  # a run that maps the old file keeps it
-                folder.mkdir()
-                _write_cache(
-                    folder,
-                    files,
-                    tokenizer or _character_tokenizer(files, encoding),
-                    encoding,
-                    stamp,
-                )
-            return _open_cache(folder)
-    except OSError as error:
-        cause = "is full" if error.errno in DISK_FULL else f"cannot be written ({error.strerror})"
-        raise UserError(
-            f"The cache for the text's tokens, {folder.parent}, {cause}. It takes 4 bytes a token. "
-            "Set ROPEWAY_CACHE to another folder."
-        ) from error
+
+    def write(folder: Path) -> None:
+        _write_cache(folder, files, tokenizer or _character_tokenizer(files, encoding), encoding)
+
+    entry = Entry("text", (FORMAT, files[0], tokenizer, encoding), list(map(_stamp, files)))
+    return entry.fetch(write, _open_cache)
 
 
 def _stamp(file: Path) -> tuple[object, ...]:
@@ -77,16 +56,6 @@ def _stamp(file: Path) -> tuple[object, ...]:
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from error
     return str(file), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
-
-
-def _stored_stamp(folder: Path) -> str | None:
-    """Returns the stamp of a cache's source files, or None if the cache is absent or incomplete."""
-    try:
-        about = json.loads((folder / "about.json").read_text())
-        sizes = {name: (folder / name).stat().st_size for name in about["sizes"]}
-    except (OSError, ValueError):
-        return None
-    return about["stamp"] if sizes == about["sizes"] else None
 
 
 def _open_cache(folder: Path) -> Corpus:
@@ -111,7 +80,7 @@ def _character_tokenizer(files: Sequence[Path], encoding: str | None) -> Tokeniz
 
 
 def _write_cache(
-    folder: Path, files: Sequence[Path], tokenizer: Tokenizer, encoding: str | None, stamp: str
+    folder: Path, files: Sequence[Path], tokenizer: Tokenizer, encoding: str | None
 ) -> None:
     if (size := sum(file.stat().st_size for file in files)) > _ANNOUNCED_BYTES:
         terminal.say(f"Tokenizing {size / 1e6:,.0f} MB of text, once.")
@@ -132,16 +101,12 @@ def _write_cache(
                 if end > start:
                     index.extend([end, number])
     (folder / "documents.bin").write_bytes(index)
-    for file in (written := list(folder.iterdir())):
-        flush(file)
     about = {
-        "stamp": stamp,
-        "sizes": {file.name: file.stat().st_size for file in written},
         "kind": first.kind if first else "text",
         "unknown": unknown,
         "tokenizer": asdict(tokenizer),
     }
-    write_whole(folder / "about.json", json.dumps(about))
+    (folder / "about.json").write_text(json.dumps(about))
 
 
 def _tokens(document: Document, tokenizer: Tokenizer) -> Iterator[list[int]]:

@@ -119,7 +119,11 @@ def test_a_card_falls_back_with_a_warning_and_the_result_is_remembered(
     assert kernels.cached_kernels(unable, "compiled", {"chip": "one"}) == found
     with pytest.raises(RunFailed, match="Rank 0 exited"):
         kernels.cached_kernels(unable, "compiled", {"chip": "another"})
-    assert len(list(tmp_path.glob("ascend/*.json"))) == 1
+    (file,) = tmp_path.rglob("*.json")
+
+    file.write_text(file.read_text().replace('"has_bf16": false', '"has_bf16":  true'))
+    with pytest.raises(RunFailed, match="Rank 0 exited"):  # so the forms are checked again
+        kernels.cached_kernels(unable, "compiled", {"chip": "one"})
 
 
 @pytest.mark.thorough

@@ -1,4 +1,5 @@
 import io
+import os
 import shutil
 import struct
 import zlib
@@ -251,7 +252,7 @@ def test_the_cache_decodes_only_what_changed(monkeypatch):
     Image.new("L", (4, 4), 7).save("data/cat/cat0.png")
     changed = load().source
     assert (len(decoded), changed.train.inputs[np.array([0])].max()) == (1, 7)
-    assert len(list(Path("cache").rglob("entries.npy"))) == 1
+    assert len(list(Path("cache").rglob("entries"))) == 1
     shutil.rmtree("cache")
     assert load().source.sha256 == changed.sha256 != before
 
@@ -297,11 +298,12 @@ DAMAGES = {
     "cut short": lambda content: content[: len(content) // 2],
     "zeroed": lambda content: bytes(len(content)),
     "altered": lambda content: content[:-1] + bytes([content[-1] ^ 1]),
+    "altered inside": lambda content: content[:120] + content[120:130][::-1] + content[130:],
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("pattern", ["images", "entries.npy", "*.json"])
+@pytest.mark.parametrize("pattern", ["images", "entries", "*.json", ".checksums"])
 def test_a_damaged_cache_is_rebuilt(pattern, damage, tmp_path, monkeypatch):
     monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path / "cache"))
     pixels = np.random.default_rng(0).integers(0, 256, (40, 6, 6, 3), np.uint8)
@@ -312,7 +314,18 @@ def test_a_damaged_cache_is_rebuilt(pattern, damage, tmp_path, monkeypatch):
     before = load_dataset(config).source.sha256
     files = [file for file in (tmp_path / "cache").rglob(pattern) if file.is_file()]
     for file in files:
+        dates = file.stat().st_atime_ns, file.stat().st_mtime_ns  # which a bad disk leaves alone
         file.write_bytes(DAMAGES[damage](file.read_bytes()))
+        os.utime(file, ns=dates)
     source = load_dataset(config).source
     assert (bool(files), source.sha256) == (True, before)
     assert np.array_equal(source.train.inputs[np.arange(40)], pixels)
+
+
+def test_images_are_read_without_a_cache_that_cannot_be_written():
+    write(*animals(range(5)))
+    expected = load().source.sha256
+    shutil.rmtree("cache")
+    Path("cache").touch()
+    source = load().source
+    assert (source.sha256, len(source.train.inputs[np.arange(10)])) == (expected, 10)

@@ -255,6 +255,19 @@ def test_the_cache_is_used_until_the_file_changes_or_the_cache_is_damaged():
     assert read("a.txt").part_hashes != expected
 
 
+@pytest.mark.parametrize("name", ["tokens.bin", "documents.bin", "about.json"])
+def test_damage_that_keeps_a_cached_files_size_is_not_trained_on(name):
+    Path("a.txt").write_text(texts.prose())
+    expected = windows(read("a.txt"))
+    (file,) = Path("cache").rglob(name)
+    content = file.read_bytes()
+    if name == "about.json":
+        file.write_bytes(content.replace(b'"kind": "text"', b'"kind": "test"'))
+    else:
+        file.write_bytes(bytes(len(content) // 2) + content[len(content) // 2 :])
+    assert windows(read("a.txt")) == expected
+
+
 def test_a_cached_corpus_is_never_held_in_memory():
     Path("a.txt").write_text(texts.prose(1000) * 3000)
     size = 4 * Path("a.txt").stat().st_size
