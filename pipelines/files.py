@@ -4,7 +4,8 @@ import os
 import secrets
 import shutil
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -32,19 +33,46 @@ def write_whole(file: Path, text: str) -> None:
 
 def link_or_copy(source: Path, destination: Path) -> None:
     """Gives a file a second name, or copies it where a hard link is not possible."""
-    if destination.exists() and destination.samefile(source):
-        return flush(destination)
-    draft = destination.with_name(f".{secrets.token_hex(4)}.draft")
-    try:
+    with _replacing(destination) as draft:
         try:
             draft.hardlink_to(source.resolve())
         except OSError:
-            shutil.copyfile(source, draft)
+            _copy(source, draft)
+
+
+def copy_whole(source: Path, destination: Path) -> None:
+    """Replaces a file with a copy of another, so that editing either leaves the other as it is."""
+    with _replacing(destination) as draft:
+        _copy(source, draft)
+
+
+def move_whole(source: Path, destination: Path) -> None:
+    """Moves a file, so that a crash or a power cut leaves it whole in at least one place."""
+    link_or_copy(source, destination)
+    source.unlink(missing_ok=True)
+
+
+@contextmanager
+def _replacing(file: Path) -> Iterator[Path]:
+    """Yields a free path, whose file takes the place of `file` after the block."""
+    draft = file.with_name(f".{secrets.token_hex(4)}.draft")
+    try:
+        yield draft
         flush(draft)
-        draft.replace(destination)
+        draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
-    return flush(destination.parent)
+    flush(file.parent)
+
+
+def _copy(source: Path, destination: Path) -> None:
+    """Copies a file. On Btrfs and XFS, the copy takes no room until one of the two is changed."""
+    with source.open("rb") as reader, destination.open("wb") as writer:
+        # macOS lacks the call, and Linux refuses it between some file systems.
+        with suppress(AttributeError, OSError):
+            while os.copy_file_range(reader.fileno(), writer.fileno(), 2**30):
+                pass
+        shutil.copyfileobj(reader, writer)  # whatever is left
 
 
 def shared_lock(file: Path) -> FileLock:

@@ -10,7 +10,7 @@ from ropeway.errors import RunFailed
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cli.running import store_command
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.surplus import Kind, Survey, freed_bytes
+from ropeway.pipelines.tracking.surplus import Kind, Surplus, Survey, freed_bytes
 
 _HEADINGS = {"folders": "Run folders", "checkpoints": "Old checkpoints", "caches": "Caches"}
 _SHOWN = 10
@@ -31,17 +31,32 @@ def main(composer: Composer, overrides: Sequence[str], only: list[Kind] | None, 
             terminal.say(f"  {bytes_text(freed_bytes([each])):>10}  {each.name}")
         if len(of_kind) > _SHOWN:
             terminal.say(f"  and {len(of_kind) - _SHOWN:,} more")
-    size = bytes_text(freed_bytes(deletable))
     terminal.say()
-    if not deletable:
-        return terminal.say("There is nothing to delete.")
-    if not yes:
+    if yes:
+        _delete(deletable)
+        if "folders" in kinds:
+            survey.separate_folders()
+    elif deletable:
+        size = bytes_text(freed_bytes(deletable))
         chosen = "".join(f" --only {kind}" for kind in only or ())
         command = store_command(f"clean --yes{chosen}", store.tracking, with_experiment=True)
-        return terminal.say(f"That would free {size}. Nothing was deleted. To delete it: {command}")
-    try:
-        for each in deletable:
+        terminal.say(f"That would free {size}. Nothing was deleted. To delete it: {command}")
+    if not deletable:
+        terminal.say("There is nothing to delete.")
+
+
+def _delete(surplus: Sequence[Surplus]) -> None:
+    """Deletes all that can be deleted, and then raises if anything could not."""
+    size, failures = bytes_text(freed_bytes(surplus)), []
+    for each in surplus:
+        try:
             each.delete()
-    except OSError as error:
-        raise RunFailed(f"Cannot delete {error.filename}: {error.strerror}.") from error
-    return terminal.say(f"Freed {size}.")
+        except OSError as error:
+            failures.append(f"Cannot delete {error.filename}: {error.strerror}.")
+        except RunFailed as error:
+            failures.append(str(error))
+    if failures:
+        done = len(surplus) - len(failures)
+        raise RunFailed(f"{failures[0]} Deleted {done:,} of the {len(surplus):,} that can go.")
+    if surplus:
+        terminal.say(f"Freed {size}.")

@@ -13,7 +13,7 @@ from ropeway.pipelines.tracking.store import Store
 def main(composer: Composer, overrides: Sequence[str]) -> None:
     """Runs `sync`: delivers the records that still wait on disk to the store."""
     tracking = composer.tracking(overrides)
-    store = Store(tracking)
+    store = Store(tracking, is_patient=True)
     waiting = pending_for(tracking.uri, tracking.dir)
     problems = store.bring_up_to_date()
     if left := [j for j in pending_for(tracking.uri, tracking.dir) if not j.is_alive()]:

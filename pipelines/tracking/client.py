@@ -5,12 +5,14 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.conf.uris import sqlite_file, sqlite_uri
 from ropeway.errors import UserError
+from ropeway.interpreter import environment
 from ropeway.pipelines.files import inherit_write_permissions, make_shared_folder, shared_lock
 from ropeway.pipelines.tracking.relocation import follow_move, location_of
 
@@ -33,7 +35,9 @@ _FEW_RETRIES = {
     "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0.5",
     "MLFLOW_HTTP_RESPECT_RETRY_AFTER_HEADER": "false",
 }
-TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_PATIENT_SECONDS = 120  # MLflow's own default
+_SLOWEST_BYTES_A_SECOND = 100_000  # at which a server may pass a file on before it answers
 _BUILT_IN_SCHEMES = r"https?|sqlite|postgresql|mysql|mssql|databricks(-uc)?|uc"
 
 
@@ -49,7 +53,21 @@ def import_mlflow() -> "type[MlflowClient]":
 
 def give_up_after(seconds: float) -> None:
     """Sets MLflow's timeout so that a request and its retries take about `seconds` in all."""
-    os.environ.setdefault(TIMEOUT_VARIABLE, str(max(1, int(seconds / _ATTEMPTS))))
+    os.environ.setdefault(_TIMEOUT, str(max(1, int(seconds / _ATTEMPTS))))
+
+
+def patiently() -> AbstractContextManager[None]:
+    """Gives each request in the block at least two minutes, however short `tracking.wait` is."""
+    return environment({_TIMEOUT: str(max(_timeout(), _PATIENT_SECONDS))})
+
+
+def time_to_pass_on(size: int) -> AbstractContextManager[None]:
+    """Gives each request in the block the extra time that a server may need for so many bytes."""
+    return environment({_TIMEOUT: str(_timeout() + size // _SLOWEST_BYTES_A_SECOND)})
+
+
+def _timeout() -> int:
+    return int(os.environ.get(_TIMEOUT, _PATIENT_SECONDS))
 
 
 def check_store(uri: str) -> None:

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from ropeway.pipelines.tracking.client import (
     connect,
     give_up_after,
     is_forbidden,
+    patiently,
     reason,
 )
 from ropeway.pipelines.tracking.courier import pending_for
@@ -37,10 +38,13 @@ class Unreachable(UserError):
 
 
 class Connection:
-    """A connection to the store that opens on first use. `Store` adds the queries to it."""
+    """A connection to the store that opens on first use. `Store` adds the queries to it.
 
-    def __init__(self, tracking: TrackingConfig) -> None:
-        self.tracking = tracking
+    If it `is_patient`, a server that has answered once gets as long as the courier would give it.
+    """
+
+    def __init__(self, tracking: TrackingConfig, *, is_patient: bool = False) -> None:
+        self.tracking, self._is_patient = tracking, is_patient
         self.name = without_credentials(tracking.uri)
         self.delivery_problems: list[str] = []
 
@@ -57,9 +61,10 @@ class Connection:
         from ropeway.pipelines.tracking import delivery
 
         client.get_experiment_by_name(self.tracking.experiment)  # a silent server costs one wait
-        notes, self.delivery_problems = delivery.deliver_pending(
-            client, pending, self.tracking.wait
-        )
+        with patiently() if self._is_patient else nullcontext():
+            notes, self.delivery_problems = delivery.deliver_pending(
+                client, pending, self.tracking.wait
+            )
         for note in notes:
             terminal.warn(note)
         delivery.settle_experiment(client, self.tracking.experiment)

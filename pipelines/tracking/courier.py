@@ -18,12 +18,11 @@ from pathlib import Path
 from ropeway.conf.credentials import redacted
 from ropeway.conf.schema import TrackingConfig
 from ropeway.interpreter import collect_garbage_rarely, python_command
-from ropeway.pipelines.tracking.client import TIMEOUT_VARIABLE, connect, import_mlflow, reason
+from ropeway.pipelines.tracking.client import connect, import_mlflow, patiently, reason
 from ropeway.pipelines.tracking.journal import Journal
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 3.0
-_REQUEST_SECONDS = 120
 # A scheduler sends SIGTERM to every process of a job, and the last checkpoint comes after it.
 _OUTLAST_SIGTERM = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)"
 
@@ -75,8 +74,11 @@ def serve() -> None:
     """Runs the courier's loop: delivers until standard input closes, and then once more."""
     uri, root, experiment, wait = json.loads(sys.stdin.readline())
     collect_garbage_rarely()
-    # Training never waits for the courier, and a server may be slow to answer a large upload.
-    os.environ[TIMEOUT_VARIABLE] = str(max(_REQUEST_SECONDS, int(os.getenv(TIMEOUT_VARIABLE, "0"))))
+    with patiently():  # training never waits for the courier
+        _deliver_until_closed(uri, Path(root), experiment, wait)
+
+
+def _deliver_until_closed(uri: str, root: Path, experiment: str, wait: float) -> None:
     import_mlflow()
     from ropeway.pipelines.tracking import delivery
 
@@ -86,7 +88,7 @@ def serve() -> None:
         refusals: list[str] = []
         obstacles: list[str] = []
         # Connect only once a journal exists, so that a refused command creates no store.
-        if journals := pending_for(uri, Path(root)):
+        if journals := pending_for(uri, root):
             try:
                 if client is None:
                     client = connect(uri)

@@ -16,6 +16,7 @@ from ropeway.pipelines.tracking.journal import FORMAT, Journal, Record
 from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.logged_models import log_model
 from ropeway.pipelines.tracking.relocation import location_of
+from ropeway.pipelines.tracking.run_folders import CHECKPOINTS
 from ropeway.pipelines.tracking.stored import ATTEMPT_TAG, ID_TAG, OWNER_TAG, StoredRun, paged
 
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")
@@ -197,11 +198,12 @@ def _upload(client: MlflowClient, run: StoredRun, journal: Journal, record: Reco
     if record["kind"] == "model":
         return log_model(client, run.id, journal.id, path)
     try:
-        artifacts.upload(path, record["name"])
+        # Checkpoints are large, and a resume reads them from the store alone.
+        artifacts.upload(path, record["name"], move=path.parent == journal.artifacts / CHECKPOINTS)
     except FileNotFoundError:
         if path.exists():
             raise
-        return None  # a newer checkpoint has taken its place
+        return None  # a checkpoint that the store has taken, or that a newer one has replaced
     if record["keep"]:  # after the upload, so that the store always holds a checkpoint
         artifacts.keep_newest(record["name"], record["keep"])
     return None

@@ -42,7 +42,10 @@ def _log(client: MlflowClient, mlflow_run: Any, journal_id: str, folder: Path) -
         if found
         else client.create_logged_model(run.experiment_id, name, run.id, tags, params)
     )
-    Artifacts(client, model.artifact_location).upload(folder, "")
+    if model.status == "READY":  # a delivery was killed before its receipt
+        return
+    of_run = Artifacts(client, run.artifact_uri)
+    Artifacts(client, model.artifact_location).upload(folder, "", run=of_run)
     dataset = next((x.dataset for x in mlflow_run.inputs.dataset_inputs), None)
     link = {"dataset_name": dataset.name, "dataset_digest": dataset.digest} if dataset else {}
     # Each point keeps its timestamp, or the run would get a duplicate of it.

@@ -1,5 +1,7 @@
-"""Finding what can be deleted without losing a record, a registered model or a resume."""
+"""Finding what can be deleted without losing a record, a registered model, an input or a resume."""
 
+import filecmp
+import math
 import os
 import re
 import shutil
@@ -9,27 +11,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import psutil
 
-from ropeway.conf.folders import cache_folder
+from ropeway import disk_cache
+from ropeway.errors import RunFailed
+from ropeway.pipelines.migrations.caches import OUTDATED
 from ropeway.pipelines.tracking import liveness, registry, shards
+from ropeway.pipelines.tracking.client import reason
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.named_paths import NamedPaths
+from ropeway.pipelines.tracking.run_folders import CHECKPOINTS, separate_from_store
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 
 Kind = Literal["folders", "checkpoints", "caches"]
-# Each cache folder, with a pattern for the entries that may be deleted: ROPEWAY_CACHE may also hold
-# the user's own files. Downloads stay, as a machine without a network could not fetch them again.
-_CACHES = {
-    "xla": r".*-[0-9a-f]{64}-(cache|atime)",
-    "images": r"[0-9a-f]{24}",
-    "text": r"[0-9a-f]{24}(\.lock)?",
-    "native": r"[0-9a-f]{24}\.(so|lock|sha256)",
-    "ascend": r"kernels-[0-9a-f]{16}\.json",
-}
-_CHECKPOINTS = "checkpoints"
+_IS_AN_INPUT = "named in a run's settings"
 _RUN_FOLDER_FILE = re.compile(
     r"artifacts/.*|logs/[^/]*\.log|journal\.jsonl|\.?receipt\.json.*|\.\w+\.lock|\.checkpoint-.*"
 )
@@ -62,17 +60,21 @@ class Survey:
 
     def __init__(self, store: Store) -> None:
         self._store, user = store, liveness.user_name()
-        runs = store.runs(f"tags.`{ID_TAG}` LIKE '%'", everywhere=True)
+        runs = list(store.runs(f"tags.`{ID_TAG}` LIKE '%'", everywhere=True))
         self._runs = {run.id: run for run in runs if run.tags.get("mlflow.user") == user}
         self._registered = registry.registered_runs(store)
         journals = map(Journal, sorted(store.tracking.dir.glob("[!.]*")))
         self._journals = [journal for journal in journals if journal.first_record()]
+        # The store does not list a run that is deleted, not yet delivered, or another store's.
+        listed = {run.owner for run in runs}
+        others = [x for x in self._journals if x.id not in listed or x.pending_mark.exists()]
+        self._named = NamedPaths(runs, others)
 
     def folders(self) -> Iterator[Surplus]:
         """Yields the run folders in `tracking.dir`."""
         for journal in self._journals:
-            reason, delete = self._why_folder_stays(journal), journal.remove
-            yield Surplus("folders", str(journal.folder), reason, _files(journal.folder), 0, delete)
+            why, delete = self._why_folder_stays(journal), journal.remove
+            yield Surplus("folders", str(journal.folder), why, _files(journal.folder), 0, delete)
 
     def checkpoints(self) -> Iterator[Surplus]:
         """Yields the old checkpoints of each of this user's runs in `tracking.experiment`.
@@ -81,30 +83,42 @@ class Survey:
         """
         for run in (x for x in self._store.runs() if x.id in self._runs and "resumable" in x.tags):
             with self._store.artifacts(run, "the checkpoints") as artifacts:
-                sizes = dict(artifacts.sizes(_CHECKPOINTS))
+                sizes = dict(artifacts.sizes(CHECKPOINTS))
             groups = shards.grouped(sizes)
             newest = max((n for n, x in enumerate(groups) if shards.is_complete(x)), default=0)
             if old := [name for group in groups[:newest] for name in group]:
                 folder = run.local_artifacts
                 known_bytes = sum(sizes[name] for name in old if sizes[name] < 2**62)
+                is_named = self._named.includes(run.id, CHECKPOINTS)
                 yield Surplus(
                     "checkpoints",
                     f"{len(groups[:newest])} of {run}",
-                    self._why_run_stays(run),
+                    self._why_run_stays(run) or (_IS_AN_INPUT if is_named else ""),
                     [folder / name for name in old] if folder else (),
                     0 if folder else known_bytes,
                     partial(self._delete_checkpoints, run, old),
                 )
 
     def caches(self) -> Iterator[Surplus]:
-        """Yields the caches that Ropeway can rebuild. All of a user's projects share them."""
+        """Yields the caches that Ropeway can rebuild. All of a user's projects share them.
+
+        Downloads stay, as a machine without a network could not fetch them again.
+        """
         is_busy, in_use = any(x.is_alive() for x in self._journals), _open_files()
-        for name, pattern in _CACHES.items():
-            folder = cache_folder(name)
+        for name in get_args(disk_cache.Kind):
+            folder = disk_cache.cache_folder(name)
+            # ROPEWAY_CACHE may also hold the user's own files.
+            pattern = "|".join(filter(None, [disk_cache.NAME_PATTERN, OUTDATED.get(name)]))
             entries = [entry for entry in folder.glob("*") if re.fullmatch(pattern, entry.name)]
+            entries = [entry for entry in entries if not self._named.includes(entry.name)]
             if files := [file for entry in entries for file in _files(entry)]:
-                reason = "in use" if is_busy or in_use & {*map(str, files)} else ""
-                yield Surplus("caches", str(folder), reason, files, 0, partial(_remove, entries))
+                why = "in use" if is_busy or in_use & {*map(str, files)} else ""
+                yield Surplus("caches", str(folder), why, files, 0, partial(_remove, entries))
+
+    def separate_folders(self) -> None:
+        """Ends any sharing of files between the store and the folders of this user's runs."""
+        for run in self._runs.values():
+            separate_from_store(run, self._store.tracking.dir)
 
     def _why_folder_stays(self, journal: Journal) -> str:
         if journal.is_alive():
@@ -117,8 +131,10 @@ class Survey:
             return "not delivered"
         if (run := self._runs.get(receipt["run_id"])) is None:
             return "deleted in the store, or another user's"
-        if reason := self._why_run_stays(run):
-            return reason
+        if why := self._why_run_stays(run):
+            return why
+        if self._named.includes(journal.id):
+            return _IS_AN_INPUT
         if run.status != "FINISHED" and (journal.folder / "logs").exists():
             return "holds the logs of a failure"
         return "" if self._store_has_its_files(run, journal) else "has files that the store lacks"
@@ -140,18 +156,25 @@ class Survey:
             stored = dict(artifacts.sizes())
         local = {str(x.relative_to(journal.artifacts)): x for x in _files(journal.artifacts)}
         if run.owner != journal.id:  # a resume has replaced some, and has dropped checkpoints
-            return all(
-                name in stored or name.startswith((_CHECKPOINTS, "model/")) for name in local
-            )
-        older = sorted(name for name in local if name.startswith(f"{_CHECKPOINTS}/"))[:-1]
+            return all(name in stored or name.startswith((CHECKPOINTS, "model/")) for name in local)
+        older = sorted(name for name in local if name.startswith(f"{CHECKPOINTS}/"))[:-1]
         needed = {name: file for name, file in local.items() if name not in older}
-        return all(stored.get(name, -1) >= file.stat().st_size for name, file in needed.items())
+        if not all(stored.get(name) in (x.stat().st_size, math.inf) for name, x in needed.items()):
+            return False
+        folder = run.local_artifacts  # where an edit that keeps a file's size can be seen too
+        return not folder or all(filecmp.cmp(folder / name, x, False) for name, x in needed.items())
 
     def _delete_checkpoints(self, run: StoredRun, names: Sequence[str]) -> None:
-        if self._store.find(run.id).status == run.status:  # the run was not resumed meanwhile
-            with self._store.artifacts(run, "permission to delete checkpoints") as artifacts:
+        if self._store.find(run.id).status != run.status:  # the run was resumed meanwhile
+            return
+        with self._store.artifacts(run, "the checkpoints") as artifacts:
+            try:
                 for name in names:
                     artifacts.delete(name)
+            except Exception as error:  # each store refuses in its own way
+                raise RunFailed(
+                    f"The store does not delete the checkpoints of {run}: {reason(error)}."
+                ) from error
 
 
 def _files(entry: Path) -> list[Path]:

@@ -30,7 +30,8 @@ from tests.own import WaitAt, callback, signal_at
 pytestmark = pytest.mark.slow
 SMALL = "model=mlp train.epochs=1"
 NOTE = 'the "first", at ${cost}: 5 €'
-PROGRAM = f"xla/jit_step-{64 * '0'}-cache"
+PROGRAM = f"xla/{24 * '0'}/{24 * '1'}/program"
+OUTDATED_PROGRAM = f"xla/jit_step-{64 * '0'}-cache"
 CHECKPOINTED = f"{TINY} model=mlp train.steps=30 train.checkpoint_every=10"
 
 
@@ -188,8 +189,8 @@ def test_clean_deletes_only_when_told_and_only_what_nothing_needs(mlflow):
     mlflow.create_model_version("in-the-ui", f"{registered.artifact_uri}/model", registered.run_id)
     mlflow.delete_run(deleted.run_id)
     shutil.rmtree(Path(emptied.artifact_uri, "reports"))
-    for name in PROGRAM, "images/mine.png", "datasets/mnist/file":
-        (file := Path("cache", name)).parent.mkdir(parents=True)
+    for name in PROGRAM, OUTDATED_PROGRAM, "images/mine.png", "datasets/mnist/file":
+        (file := Path("cache", name)).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(bytes(5000))
 
     waiting = f"{CHECKPOINTED} tracking.run_name=running {callback(WaitAt, step=30)}"
@@ -205,6 +206,13 @@ def test_clean_deletes_only_when_told_and_only_what_nothing_needs(mlflow):
         assert (folders(), Path("cache", PROGRAM).exists()) == (before[1] - {"plain"}, True)
         Path("go").touch()
         process.communicate(timeout=120)
-    assert "Freed 4.9 KiB" in clean("--yes --only caches")
+    assert "Freed 9.8 KiB" in clean("--yes --only caches")
     assert {x.name for x in Path("cache").rglob("*") if x.is_file()} == {"file", "mine.png"}
     assert "after step 30" in ropeway("resume plain train.steps=31").stdout
+
+
+def test_a_run_still_resumes_after_clean_if_it_started_from_a_file_in_another_runs_folder(mlflow):
+    (weights,) = train(CHECKPOINTED).journal.artifacts.glob("weights.safetensors")
+    train(f"{CHECKPOINTED} model.pretrained={weights}")
+    assert "1 named in a run's settings" in ropeway("clean --yes --only folders").stdout
+    assert "after step 30" in ropeway("resume latest train.steps=31").stdout

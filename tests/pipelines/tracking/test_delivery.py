@@ -1,8 +1,15 @@
+import http.server
+import json
 import re
+import threading
+import time
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from ropeway.errors import UserError
+from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines.cli import clean, sync
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
@@ -10,7 +17,7 @@ from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.shards import grouped, is_complete, shard_file_name
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ATTEMPT_TAG
-from tests.driving import job, runs
+from tests.driving import composer, job, runs
 
 
 def started(name="run"):
@@ -137,3 +144,125 @@ def test_an_artifact_that_cannot_be_uploaded_holds_up_nothing_else(mlflow, tmp_p
     (tmp_path / "mlruns").unlink()
     deliver(mlflow, run.journal)
     assert [file.path for file in mlflow.list_artifacts(stored.info.run_id)] == ["note.txt"]
+
+
+def stored_files(pattern="*"):
+    return [file for file in Path("mlruns").rglob(pattern) if file.is_file()]
+
+
+def log_a_model(run):
+    """Logs weights, and a served model that links to them, as a training run does."""
+    run.tags({"weights.step": 1})
+    with run.artifact("weights.safetensors") as weights:
+        weights.write_text("trained")
+    with run.artifact("model") as folder:
+        (folder / "data").mkdir(parents=True)
+        (folder / "data" / weights.name).hardlink_to(weights)
+        (folder / "MLmodel").write_text("flavors: {}")
+    run.model("model")
+
+
+def test_editing_a_runs_folder_changes_nothing_in_a_store_that_holds_each_file_once(mlflow):
+    with started() as run:
+        log_a_model(run)
+    deliver(mlflow, run.journal)
+    before = {file: file.read_text() for file in stored_files()}
+    for file in filter(Path.is_file, run.journal.artifacts.rglob("*")):
+        file.write_text("edited")
+    assert {file: file.read_text() for file in stored_files()} == before
+    assert sorted(before.values()) == ["flavors: {}"] * 2 + ["trained"] * 3
+    assert len({file.stat().st_ino for file in before}) == 2
+
+
+def test_a_local_store_takes_the_checkpoints_out_of_the_runs_folder(mlflow):
+    with started() as run:
+        for step in "123":
+            with run.artifact(f"checkpoints/{step}.zip", keep=2) as file:
+                file.write_text(step)
+            deliver(mlflow, run.journal)
+            assert not file.exists()
+    (run.journal.folder / "receipt.json").unlink()  # as if killed before any receipt
+    deliver(mlflow, run.journal)
+    assert sorted(file.read_text() for file in stored_files()) == ["2", "3"]
+
+
+class ArtifactServer(http.server.BaseHTTPRequestHandler):
+    """Takes `server.seconds` to pass each file on, and cannot delete."""
+
+    def do_PUT(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.uploads.append(self.path.partition("/mlflow-artifacts/artifacts/")[2])
+        time.sleep(self.server.seconds)
+        self.answer(200)
+
+    def do_GET(self):
+        folder = Path(parse_qs(urlsplit(self.path).query).get("path", [""])[0])
+        names = {x.name for x in map(Path, self.server.uploads) if x.parent == folder}
+        self.answer(200, files=[{"path": x, "is_dir": False, "file_size": 1} for x in names])
+
+    def do_DELETE(self):
+        self.answer(501, error_code="INTERNAL_ERROR", message="Not implemented yet")
+
+    def answer(self, code, **content):
+        body = json.dumps(content).encode()
+        self.wfile.write(b"HTTP/1.0 %d \r\nContent-Length: %d\r\n\r\n%s" % (code, len(body), body))
+
+
+@pytest.fixture
+def server(mlflow, monkeypatch):
+    """The server that holds the artifacts of the working folder's store."""
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "")  # so that it is restored afterwards
+    monkeypatch.delenv("MLFLOW_HTTP_REQUEST_TIMEOUT")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), ArtifactServer) as server:
+        server.uploads, server.seconds = [], 0
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/api/2.0/mlflow-artifacts/artifacts/all"
+        mlflow.create_experiment("ropeway", url)
+        yield server
+        server.shutdown()
+
+
+def test_sync_waits_for_a_slow_server_and_sends_the_file_once(server):
+    server.seconds = 1.5
+    with started() as run:
+        run.text("note.txt", "small")
+    sync.main(composer(), ["tracking.wait=1"])
+    assert (len(server.uploads), run.journal.pending_mark.exists()) == (1, False)
+
+
+def test_any_command_gives_a_server_more_time_for_a_larger_file(server):
+    server.seconds = 1.5
+    with started() as run:
+        run.text("large.txt", "large " * 10**6)
+    assert Store(job("tracking.wait=1").config.tracking).bring_up_to_date() == []
+    assert len(server.uploads) == 1
+
+
+def test_a_logged_model_that_is_complete_is_not_uploaded_again(server, mlflow):
+    with started() as run:
+        log_a_model(run)
+    for _ in range(2):
+        run.journal.pending_mark.touch()
+        run.journal.write_receipt(offset=0)
+        deliver(mlflow, run.journal)
+    assert sum("/models/" in x and x.endswith(".safetensors") for x in server.uploads) == 1
+
+
+def test_a_store_that_cannot_delete_gets_each_checkpoint_once_and_holds_nothing_up(
+    server, mlflow, monkeypatch
+):
+    with started() as run:
+        run.tags({"resumable": "true"})
+        for step in "123":
+            with run.artifact(f"checkpoints/{step}.zip", keep=1) as file:
+                file.write_text(step)
+            deliver(mlflow, run.journal)
+    deliver(mlflow, run.journal)
+    assert (len(server.uploads), run.journal.pending_mark.exists()) == (3, False)
+
+    monkeypatch.setenv("ROPEWAY_CACHE", "cache")
+    (entry := Path("cache/text", 24 * "0", "tokens.bin")).parent.mkdir(parents=True)
+    entry.touch()
+    with pytest.raises(RunFailed, match=r"does not delete the checkpoints of run .* 1 of the 2"):
+        clean.main(composer(), [], ["checkpoints", "caches"], yes=True)
+    assert not entry.exists()
