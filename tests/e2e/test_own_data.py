@@ -94,6 +94,69 @@ def test_new_images_get_the_runs_own_preprocessing_and_class_names(photos, mlflo
     ]
 
 
+def refusal(command):
+    """The message for a command that is refused before a run starts."""
+    before = set(Path("outputs").glob("2*"))
+    with pytest.raises(ropeway.UserError) as error:
+        train(command)
+    assert set(Path("outputs").glob("2*")) == before
+    return str(error.value)
+
+
+def test_a_table_of_predictions_replaces_only_an_unchanged_earlier_one(mlflow):
+    data = "x,label\n" + "".join(f"{n % 7},{'ab'[n % 7 > 3]}\n" for n in range(60))
+    Path("train.csv").write_text(data)
+    Path("new.csv").write_text("x\n1\n6\n")
+    Path("train").mkdir()  # where masks would go, so a table leaves it alone
+    Path("train/notes.txt").touch()
+    train("dataset=table dataset.path=train.csv model=mlp train.steps=2")
+    predict = "pipeline=predict from_run=latest input=new.csv pipeline.output="
+    assert "pipeline.overwrite=true" in refusal(f"{predict}train.csv")
+    assert Path("train.csv").read_text() == data
+    Path("link.csv").hardlink_to("new.csv")
+    assert "replace the input" in refusal(f"{predict}link.csv pipeline.overwrite=true")
+
+    train(f"{predict}train.csv pipeline.overwrite=true")
+    Path("new.csv").write_text("x\n1\n6\n2\n")
+    train(f"{predict}train.csv")
+    assert len(table("train.csv")) == 3
+    Path("train.csv").write_text(Path("train.csv").read_text().replace("row", "Row"))
+    assert "someone has changed" in refusal(f"{predict}train.csv")
+
+
+def test_predicted_masks_keep_edits_and_leave_nothing_stale(mlflow):
+    def masks():
+        return sorted(file.stem for file in Path("out").glob("*.png"))
+
+    for kind in "images", "masks":
+        Path("data", kind).mkdir(parents=True)
+    for n in range(12):
+        picture(n, 8).save(f"data/images/{n}.png")
+        picture(n, 8).point(lambda x: 255 * (x > 99)).save(f"data/masks/{n}.png")
+    small = "train.steps=1 train.batch_size=2 device.native=false"
+    train(f"dataset=image_masks dataset.path=data model=unet {small}")
+    Path("new").mkdir()
+    for name in "abcd":
+        picture(0, 8).save(f"new/{name}.png")
+    predict = "pipeline=predict from_run=latest input=new device.native=false pipeline.output="
+    assert "holds other files" in refusal(f"{predict}data/masks")
+    assert "holds other files" in refusal(f"{predict}data/masks.csv")
+    assert "replace the input" in refusal(f"{predict}new.csv pipeline.overwrite=true")
+
+    train(f"{predict}out")
+    for name in "bd":
+        Path(f"out/{name}.png").write_text("corrected")
+    assert "b.png and 1 more" in refusal(f"{predict}out")
+    for name in "cd":
+        Path(f"new/{name}.png").unlink()
+    assert masks() == ["a", "b", "c", "d"]
+    train(f"{predict}out pipeline.overwrite=true")
+    assert (masks(), Image.open("out/b.png").size) == (["a", "b", "d"], (8, 8))
+    Path("new/b.png").unlink()
+    train(f"{predict}out")
+    assert (masks(), Path("out/d.png").read_text()) == (["a", "d"], "corrected")
+
+
 def test_an_audit_finds_what_was_planted_and_training_warns(photos, capsys):
     shutil.move("photos", "train")
     Path("photos/test/one").mkdir(parents=True)
