@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PYTHON311 ?= python3.11
-PYTHON312 ?= python3.12
+# The newest Python for which all of the tests' packages have wheels.
+PYTHON_NEWEST ?= python3.14
 VENV := .venv
 BIN := $(VENV)/bin
 MINDSPORE := .venv-mindspore
@@ -8,11 +9,11 @@ ORACLES := .venv-oracles
 MLFLOW2 := .venv-mlflow2
 PEERS := .venv-peers
 OLDEST := .venv-oldest
-VENV312 := .venv-python312
+NEWEST := .venv-newest
 WITH_PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/python $(WITH_PYTEST)
 
-.PHONY: docs run mindspore install test test-oldest test-python312 thorough quick lint bench
+.PHONY: docs run mindspore install test test-slow test-all test-oldest test-newest thorough lint bench
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -25,21 +26,24 @@ bench: $(VENV)/.dev $(PEERS)/.done $(ORACLES)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 test: $(VENV)/.dev mindspore
+	$(PYTEST) -m "not slow and not thorough" $(ARGS)
+
+test-slow: $(VENV)/.dev mindspore
+	$(PYTEST) -m "slow and not thorough" $(ARGS)
+
+test-all: $(VENV)/.dev mindspore
 	$(PYTEST) -m "not thorough" $(ARGS)
 
 test-oldest: $(OLDEST)/.done mindspore
 	$(OLDEST)/bin/python $(WITH_PYTEST) -m "not thorough" $(ARGS)
 
-test-python312: $(VENV312)/.done mindspore
-	$(VENV312)/bin/python $(WITH_PYTEST) -m "not thorough" $(ARGS)
+test-newest: $(NEWEST)/.done mindspore
+	$(NEWEST)/bin/python $(WITH_PYTEST) -m "not thorough" $(ARGS)
 
 # With XLA_FLAGS set, the tests compile as users do. See tests/conftest.py.
 thorough: install
 	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) $(ARGS)
-	$(MAKE) --keep-going test-oldest test-python312
-
-quick: $(VENV)/.dev
-	$(PYTEST) -m "not slow and not thorough" $(ARGS)
+	$(MAKE) --keep-going test-oldest test-newest
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/make_reference.py > docs/reference.md
@@ -72,10 +76,10 @@ $(OLDEST)/.done: pyproject.toml tests/lower_bounds.py
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable '.[dev]'
 	@touch $@
 
-$(VENV312)/.done: pyproject.toml
-	@$(PYTHON312) -V || { echo "Name a Python 3.12: make PYTHON312=/path/to/python"; exit 1; }
-	$(PYTHON312) -m venv --clear $(VENV312)
-	$(VENV312)/bin/pip install --quiet --editable '.[dev]'
+$(NEWEST)/.done: pyproject.toml
+	@$(PYTHON_NEWEST) -V || { echo "Name a Python 3.14: make PYTHON_NEWEST=/path/to/python"; exit 1; }
+	$(PYTHON_NEWEST) -m venv --clear $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --editable '.[dev]'
 	@touch $@
 
 # MindSpore needs NumPy 1 and Python 3.9 to 3.12, so it cannot share JAX's environment.
@@ -91,9 +95,11 @@ $(MINDSPORE)/.done:
 	echo "MindSpore needs Python 3.9 to 3.12, and none was found. Its tests will be skipped."
 
 # The oracles for pretrained weights, and the peers of `make bench`, stay out of Ropeway's own.
+# torchvision imports only beside the build of torch that it was compiled for.
 $(ORACLES)/.done:
 	$(PYTHON) -m venv $(ORACLES)
-	$(ORACLES)/bin/pip install --quiet torch==2.13.0 'torchvision==0.28.*' timm transformers
+	$(ORACLES)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm transformers
+	$(ORACLES)/bin/python -c 'import timm, transformers'
 	@touch $@
 
 # An older server, as teams still run.

@@ -5,7 +5,6 @@ import importlib.metadata
 from collections.abc import Sequence
 
 from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from omegaconf import Container, OmegaConf
 
 from ropeway.conf.composer import Composer
@@ -13,14 +12,42 @@ from ropeway.conf.mistakes import hydra_mistakes
 from ropeway.conf.overrides import is_sweep
 from ropeway.errors import UserError, suggest
 
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+def _parser() -> argparse.ArgumentParser:
+    """Returns a parser of Hydra's flags.
+
+    Hydra's own cannot be built on Python 3.14, which refuses a help text that is not a string.
+    """
+    parser = argparse.ArgumentParser(add_help=False)
+    add = parser.add_argument
+    add("overrides", nargs="*", help="KEY=VALUE, with dots for nested keys")
+    add("--help", "-h", action="store_true", help="Show Ropeway's help")
+    add("--hydra-help", action="store_true", help="Show these flags")
+    add("--version", action="store_true", help="Show Ropeway's version")
+    add("--cfg", "-c", choices=("job", "hydra", "all"), help="Show a config: job, hydra or all")
+    add("--resolve", action="store_true", help="With --cfg, resolve the interpolations")
+    add("--package", "-p", help="With --cfg, show only this part")
+    add("--info", "-i", nargs="?", const="all", choices=_INFO, help=f"Show {', '.join(_INFO)}")
+    add("--run", "-r", action="store_true", help="Run one job, which is the default")
+    add("--multirun", "-m", action="store_true", help="Run a sweep")
+    add("--config-path", "-cp", help="The folder of the primary config")
+    add("--config-name", "-cn", help="The name of the primary config")
+    add("--config-dir", "-cd", help="A folder with more options")
+    add(
+        "--shell-completion",
+        "-sc",
+        action="store_true",
+        help="With install=SHELL or uninstall=SHELL, print a script for bash, zsh or fish",
+    )
+    add("--experimental-rerun", help="Refused, because it would unpickle a config")
+    return parser
+
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
-    """Parses the command line with Hydra's parser, and refuses unknown flags."""
-    parser = argparse.ArgumentParser(
-        add_help=False, parents=[get_args_parser()], conflict_handler="resolve"
-    )
-    parser.add_argument("--version", action="store_true")  # in the place of Hydra's own
-    flags, unknown = parser.parse_known_intermixed_args(arguments)
+    """Parses the command line as Hydra does, and refuses unknown flags."""
+    flags, unknown = _parser().parse_known_intermixed_args(arguments)
     if unknown:
         raise UserError(f"{unknown[0]} is not a flag. Settings are written KEY=VALUE; see --help.")
     if flags.experimental_rerun:
@@ -44,7 +71,7 @@ def answer_query(flags: argparse.Namespace, composer: Composer) -> bool:
         elif flags.info:
             hydra.show_info(flags.info, composer.name, flags.overrides)
         elif flags.hydra_help:
-            hydra.hydra_help(composer.name, get_args_parser(), flags)
+            hydra.hydra_help(composer.name, _parser(), flags)
         elif flags.shell_completion:
             hydra.shell_completion(composer.name, flags.overrides)
         else:

@@ -20,7 +20,6 @@ _ABSOLUTE_PATH = re.compile(
     rb"(?:(?<![\w.@/<)\]}*-])(?<!runs:)|(?<=://)|(?<=:///))/(?:[\w.-]{2,}/)+[\w.-]{2,}"
     rb"|/(?:home|tmp|root|Users|usr|opt|var|mnt)/|site-packages"
 )
-_LEFT_OUT = ("*.png", "*.pyc", ".*.lock")  # pictures would be most of the size
 
 
 def pack(folder, archive, code):
@@ -33,7 +32,7 @@ def pack(folder, archive, code):
 
     with tarfile.open(archive, "w:xz", preset=9) as tar:
         for file in sorted(folder.rglob("*")):
-            if file.is_dir() or any(map(file.match, _LEFT_OUT)):
+            if file.is_dir() or _is_left_out(file.relative_to(folder)):
                 continue
             content = file.read_bytes()
             if file.name == STORE:
@@ -94,6 +93,12 @@ def traces(content):
     hosts = [name for _, name in HOST_FIELD.findall(content) if name != HOST.encode()]
     users = [name for _, name in USER_FIELD.findall(content) if name != USER.encode()]
     return [*_ABSOLUTE_PATH.findall(content), *hosts, *users]
+
+
+def _is_left_out(file):
+    # Only people read a run's pictures and printed graphs, which would be most of the size.
+    is_picture = file.suffix == ".png" and "artifacts" in file.parts
+    return is_picture or any(map(file.match, ("artifacts/graph/*.txt", "*.pyc", ".*.lock")))
 
 
 def _is_text(content):

@@ -1,17 +1,27 @@
 """Runs each test of this folder once for each release in `releases/`."""
 
+import functools
+
 import pytest
 
 from tests.compatibility.released import RELEASES
 
 
-@pytest.fixture(scope="module", params=RELEASES, ids=lambda release: release.folder.name)
+@pytest.fixture(scope="module", params=RELEASES, ids=str)
 def release(request):
     """One release's fixtures."""
     return request.param
 
 
 @pytest.fixture(scope="module")
-def project(release, tmp_path_factory):
-    """The release's working folder, which the tests of a module share."""
-    return release.unpack(tmp_path_factory.mktemp("released"))
+def unpacked(tmp_path_factory):
+    """Returns a release's working folder by its name. The tests of a module share it."""
+    return functools.cache(
+        lambda release, name: release.unpack(tmp_path_factory.mktemp(name), name)
+    )
+
+
+@pytest.fixture
+def project(release, unpacked):
+    """The working folder with the release's experiments."""
+    return unpacked(release, "project")

@@ -1,19 +1,22 @@
-"""Makes a release's fixtures: `python tests/compatibility/make_fixtures.py COMMIT`.
+"""Makes a release's fixtures: `python -m tests.compatibility.make_fixtures COMMIT`.
 
 It runs that commit's code, and writes three files into `releases/COMMIT/`:
 
-- `projects.tar.xz` has two working folders with their stores. `project/` holds finished and
-  interrupted runs, a half-done sweep and a registered model. `own_project/` is the example.
+- `projects.tar.xz` has working folders with their data and their stores. `project/` holds finished
+  and interrupted runs, a half-done sweep and a registered model. The others are the examples and
+  the starter project, with a finished run each.
 - `expected.json` has the results that the release gave.
 - `public.json` has its public names and its config keys.
 
-Commit them, and do not make them again: they stand for what users have on their disks.
+Commit them, and do not make them again: they stand for what users have on their disks. Only the
+user's own code in an archive may be edited, and only as the changelog tells users to.
+
+The commands below are the latest release's. An earlier release's fixtures were made by this script
+as it was in the commit that added them, and each run keeps its command in `config/overrides.yaml`.
 """
 
 import argparse
-import csv
 import getpass
-import io
 import json
 import os
 import re
@@ -23,15 +26,15 @@ import signal
 import socket
 import subprocess
 import sys
-import tarfile
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import archives
-import numpy as np
+import pandas as pd
 from safetensors.numpy import load_file
-from sklearn.datasets import load_digits
+
+from tests.compatibility import answers, archives
+from tests.compatibility.project_data import write_data
 
 HERE = Path(__file__).resolve().parent
 STOP = 7  # in the middle of an epoch, and two steps after the last logged one
@@ -44,15 +47,33 @@ TINY = "dataset=synthetic dataset.shape=[4,4,1] dataset.classes=3 dataset.train_
 TINY += "dataset.test_size=24"
 # Each is run to its end as NAME-finished, and up to STOP as NAME-interrupted.
 EXPERIMENTS = {
-    "digits": f"{MLP} dataset.limit=160 augment.crop=1 optimizer.lr=0.03",
-    "sensors": f"{MLP} dataset=sensors",
-    # A key's bias has no gradient. With a small eps, Adam would make steps of its rounding errors.
-    "attention": f"{TINY} model=attention optimizer=adamw optimizer.lr=0.02 optimizer.eps=1e-3 "
-    "optimizer.weight_decay=1",
-    "table": "dataset=csv dataset.path=table.csv dataset.label_column=state model=normed "
-    "dataset.val_fraction=0.2 train.accumulate=2 train.ema=0.8 schedule=cosine optimizer.lr=0.05",
+    "images": f"{MLP} dataset=image_folder dataset.path=photos dataset.image_size=6 "
+    "augment.crop=1 augment.flip=true optimizer.lr=0.01",
+    "table": "dataset=table dataset.path=customers.csv dataset.label_column=left "
+    "dataset.id_column=customer dataset.one_hot_limit=4 dataset.val_fraction=0.2 "
+    "model=mlp model.hidden=[12] schedule=cosine optimizer.lr=0.05",
+    "masks": "dataset=image_masks dataset.path=cells dataset.image_size=8 model=unet model.width=2 "
+    "model.levels=2 augment.flip=true optimizer.lr=0.05",
+    # With a small eps, Adam would make steps of the rounding errors in the smallest gradients.
+    "lora": "dataset=text dataset.path=story.txt dataset.context=8 model=gpt "
+    "model.pretrained=llama model.lora.rank=2 "
+    "optimizer=adamw optimizer.lr=0.006 optimizer.eps=1e-3",
+    "own_task": "dataset=sensors task=amount model=normed train.accumulate=2 train.ema=0.8 "
+    "optimizer.lr=0.05",
 }
-NEW_INPUTS = {"digits": "new_digits.npy", "sensors": "new_sensors.npy", "table": "new_table.csv"}
+NEW_INPUTS = {
+    "images": "new_photos",
+    "table": "new_customers.csv",
+    "masks": "new_cells",
+    "own_task": "new_sensors.npy",
+}
+PROMPT = {"prompt": "the cat sat", "tokens": 12}
+# The folders that a release gives its users, each with a command that trains few weights.
+PROJECTS = {
+    "own_project": "experiment=shapes",
+    "denoising": "experiment=denoising model.width=2",
+    "starter": "experiment=first model.width=16",
+}
 SWEEP = f"-m {SHORT} {TINY} {MLP} sweep.workers=1 tracking.experiment=sweep "
 SWEEP += "seed=0,1 optimizer.lr=0.01,0.03"
 RELEASE = "pipeline=release model=mlp model.hidden=[8] train.epochs=3 optimizer.lr=0.03"
@@ -93,29 +114,58 @@ class Project:
 
         return MlflowClient(f"sqlite:///{self.folder / archives.STORE}")
 
-    def result(self, run):
-        """Returns what a finished training run has computed."""
+    def scores(self, run):
+        """Returns a training run's metrics, and the hash of its data."""
         names = [name for name in run.data.metrics if not name.startswith("perf/")]
         points = {name: self.client.get_metric_history(run.info.run_id, name) for name in names}
-        weights = load_file(artifact(run, "weights.safetensors"))
         return {
             "data.sha256": run.data.tags["data.sha256"],
-            "weights.step": run.data.tags["weights.step"],
             "history": {k: sorted((p.step, p.value) for p in x) for k, x in points.items()},
-            "weights": {name: x.astype(float).round(8).tolist() for name, x in weights.items()},
         }
 
+    def result(self, run):
+        """Returns all that a finished training run has computed."""
+        weights = load_file(artifact(run, "weights.safetensors"))
+        return self.scores(run) | {
+            "weights.step": run.data.tags["weights.step"],
+            "weights": {name: rounded(x) for name, x in weights.items()},
+        }
+
+    def stage(self, pipeline, run, overrides=""):
+        """Runs a pipeline on a run's weights, and returns the new run."""
+        self.run(f"pipeline={pipeline} from_run={run.info.run_id} {overrides}")
+        return self.runs()[-1]
+
     def predictions(self, run, file):
-        """Runs `pipeline=predict`, and returns the classes with their probabilities."""
-        self.run(f"pipeline=predict from_run={run.info.run_id} input={file}")
-        rows = list(
-            csv.DictReader(io.StringIO(artifact(self.runs()[-1], "predictions.csv").read_text()))
-        )
+        """Returns what `pipeline=predict` and the run's MLflow model make of new examples."""
+        predicted = self.stage("predict", run, f"input={file}")
+        table = pd.read_csv(artifact(predicted, "predictions.csv"), converters={"class": str})
+        if "class" in table:
+            classes, probabilities = table["class"].tolist(), table["probability"].tolist()
+            return {"input": file, "classes": classes, "probabilities": probabilities}
+        model = answers.served(f"runs:/{run.info.run_id}/model", self.client.tracking_uri)
+        arrays = model.predict(answers.examples(self.folder / file))
         return {
             "input": file,
-            "classes": [row["class"] for row in rows],
-            "probabilities": [float(row["probability"]) for row in rows],
+            "columns": table.select_dtypes("number").to_dict("list"),
+            "masks": answers.masks(artifact(predicted, "predictions")),
+            "arrays": {name: rounded(x) for name, x in arrays.items()},
         }
+
+    def generated(self, run):
+        """Returns a language model's greedy text, and its export's logits after one window."""
+        overrides = shlex.join(f"pipeline.{name}={x}" for name, x in PROMPT.items())
+        generated = self.stage("generate", run, f"{overrides} pipeline.temperature=0")
+        exported = self.stage("export", run)
+        return PROMPT | {
+            "text": artifact(generated, "generated.txt").read_text().removeprefix(PROMPT["prompt"]),
+            "logits": rounded(answers.last_logits(artifact(exported, "model.onnx"))),
+        }
+
+
+def rounded(array):
+    """Returns an array as lists, without the digits that float32 does not have."""
+    return (array.astype(float).round(8) if array.dtype.kind == "f" else array).tolist()
 
 
 def artifact(run, name):
@@ -136,21 +186,6 @@ def environment(code):
     }
 
 
-def write_data(folder):
-    """Writes a table with two classes, and new examples to predict."""
-    random = np.random.RandomState(0)
-    labels = np.arange(100) % 2
-    values = random.normal(labels[:, None], 0.5, (100, 3)) * [20, 1, 0.2] + [100, 0, 1]
-    rows = [",".join(f"{x:.3f}" for x in row) for row in values]
-    labelled = [f"{row},{('sound', 'worn')[x]}" for row, x in zip(rows, labels, strict=True)]
-    (folder / "table.csv").write_text("\n".join(["load,drift,play,state", *labelled[:94], ""]))
-    (folder / NEW_INPUTS["table"]).write_text("\n".join(["load,drift,play", *rows[94:], ""]))
-    np.save(folder / NEW_INPUTS["digits"], load_digits().images[:6, ..., None].astype(np.uint8))
-    sensors = random.normal(np.arange(6)[:, None, None] % 3, 1, (6, 5, 3)) * [1000, 1, 0.1]
-    sensors = np.float32(sensors + np.array([5000, 0, 0]))
-    np.save(folder / NEW_INPUTS["sensors"], sensors.reshape(6, -1))  # three axes would mean images
-
-
 def make_experiment(project, name):
     """Runs an experiment to its end, and again until it is interrupted."""
     command = f"{SHORT} {EXPERIMENTS[name]} tracking.run_name={name}"
@@ -166,6 +201,8 @@ def make_experiment(project, name):
     }
     if name in NEW_INPUTS:
         facts["predictions"] = project.predictions(finished, NEW_INPUTS[name])
+    else:
+        facts["generated"] = project.generated(finished)
     return facts
 
 
@@ -196,31 +233,41 @@ def make_registered_model(project):
     trained = project.client.get_run(
         project.client.get_model_version_by_alias("ropeway", "candidate").run_id
     )
-    exported = next(run for run in project.runs() if artifact(run, "model.onnx").exists())
+    *_, exported = (run for run in project.runs() if artifact(run, "model.onnx").exists())
     return {
         "uri": "models:/ropeway@candidate",
         "pipeline": project.named("release").info.run_id,
         "exported": exported.info.run_id,
         "result": project.result(trained),
-        "predictions": project.predictions(trained, NEW_INPUTS["digits"]),
+        "predictions": project.predictions(trained, "new_digits.npy"),
     }
 
 
+def make_given_project(project):
+    """Copies an example, or has the release write its starter project, and trains it."""
+    name = project.folder.name
+    if name == "starter":
+        project.folder.mkdir()
+        project.run("init .")
+    else:
+        shutil.copytree(project.code / "examples" / name, project.folder)
+    project.run(PROJECTS[name])
+    (run,) = project.runs()
+    return {"finished": run.info.run_id, "result": project.scores(run)}
+
+
 def make_projects(code, folder):
-    """Fills `folder` with both working folders, and returns the results to expect of them."""
-    project, own = Project(folder / "project", code), Project(folder / "own_project", code)
+    """Fills `folder` with the working folders, and returns the results to expect of them."""
+    project = Project(folder / "project", code)
     unbroken = Project(folder.with_name("unbroken"), code)
     for each in project, unbroken:
         shutil.copytree(HERE / "project", each.folder)
-    shutil.copytree(code / "examples/own_project", own.folder)
     write_data(project.folder)
-    own.run("experiment=shapes")
-    (shapes,) = own.runs()
     return {
-        "sweep": make_sweep(project, unbroken),
         "experiments": {name: make_experiment(project, name) for name in EXPERIMENTS},
+        "sweep": make_sweep(project, unbroken),
         "registered": make_registered_model(project),
-        "own_project": {"finished": shapes.info.run_id, "result": own.result(shapes)},
+        **{name: make_given_project(Project(folder / name, code)) for name in PROJECTS},
     }
 
 
@@ -251,8 +298,8 @@ def main():
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_LOGGING_LEVEL="ERROR")
     with tempfile.TemporaryDirectory() as name:
         code, projects = Path(name).resolve() / "code", Path(name).resolve() / "projects"
-        with tarfile.open(fileobj=io.BytesIO(git("archive", commit))) as tar:
-            tar.extractall(code, filter="data")
+        code.mkdir()
+        subprocess.run(["tar", "-x"], input=git("archive", commit), cwd=code, check=True)
         if not arguments.names_only:
             expected = make_projects(code, projects)
             archives.pack(projects, release / "projects.tar.xz", code)

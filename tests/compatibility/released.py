@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from mlflow.exceptions import MlflowException
 from safetensors.numpy import load_file
 
 from ropeway.pipelines.tracking.client import connect
-from tests.compatibility import archives
+from tests.compatibility import answers, archives
 from tests.driving import ROOT, history, ropeway, runs
 
 ROUNDING = {"rtol": 1e-4, "atol": 2e-5}  # another CPU, or another order of the same sums
@@ -24,6 +25,9 @@ class Release:
     """The folder that `make_fixtures.py` wrote for one commit."""
 
     folder: Path
+
+    def __str__(self):
+        return self.folder.name
 
     @cached_property
     def expected(self):
@@ -52,6 +56,18 @@ class Release:
 
 
 RELEASES = [Release(x) for x in sorted((Path(__file__).parent / "releases").glob("*/"))]
+FIRST, SECOND = (next(x for x in RELEASES if str(x) == name) for name in ("5717f6d", "f29d50a"))
+
+
+def for_experiments(having="result", releases=RELEASES):
+    """Runs a test for each `release` and `name` whose experiment has this in `expected.json`."""
+    cases = [
+        (release, name)
+        for release in releases
+        for name, experiment in release.expected["experiments"].items()
+        if having in experiment
+    ]
+    return pytest.mark.parametrize(("release", "name"), cases, ids=str)
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,33 @@ class Project:
         assert weights.keys() == expected["weights"].keys()
         for name, values in expected["weights"].items():
             np.testing.assert_allclose(weights[name], values, **ROUNDING, err_msg=name)
+
+    def assert_serves(self, uri, old):
+        """Holds an MLflow model to the predictions or the text of a release's experiment."""
+        model = answers.served(uri, self.client.tracking_uri)
+        if text := old.get("generated"):
+            greedy = {"tokens": text["tokens"], "temperature": 0.0}
+            assert list(model.predict([text["prompt"]], params=greedy)) == [text["text"]]
+            return
+        expected = old["predictions"]
+        with warnings.catch_warnings(action="ignore"):  # of a word that training never saw
+            answer = model.predict(answers.examples(self.folder / expected["input"]))
+        if "classes" in expected:
+            assert_classified_as(answer.to_numpy(), answer.columns, expected)
+        else:
+            assert_arrays_are(answer, expected["arrays"])
+
+
+def assert_classified_as(probabilities, class_names, expected):
+    """Holds each example's likeliest class, and its probability, to the release's."""
+    assert [class_names[index] for index in probabilities.argmax(axis=1)] == expected["classes"]
+    np.testing.assert_allclose(probabilities.max(axis=1), expected["probabilities"], **ROUNDING)
+
+
+def assert_arrays_are(found, expected):
+    """Holds arrays or columns, by their names, to those that the release gave."""
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, **ROUNDING, err_msg=name)
 
 
 def assert_tested_as(metrics, expected):

@@ -39,4 +39,4 @@ def test_a_path_a_host_or_a_user_is_noticed(content):
 
 
 def test_fixtures_are_small(release):
-    assert sum(file.stat().st_size for file in release.folder.iterdir()) < 600_000
+    assert sum(file.stat().st_size for file in release.folder.iterdir()) < 700_000

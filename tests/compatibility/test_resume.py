@@ -4,11 +4,23 @@ import re
 
 import pytest
 
+from tests.compatibility.released import FIRST, RELEASES, SECOND, for_experiments
 from tests.driving import needs_mindspore, runs, start
 
 pytestmark = pytest.mark.slow
+first_release = pytest.mark.parametrize("release", [FIRST], ids=str)
 
 
+@for_experiments(releases=[x for x in RELEASES if x != FIRST])
+def test_an_interrupted_run_ends_and_serves_as_the_unbroken_one_did(release, project, name):
+    old = release.expected["experiments"][name]
+    output = project.ropeway(f"resume {old['interrupted']}")
+    assert "after step 7" in output.stdout  # and not from the start, which would end alike
+    project.assert_ended_as(old["interrupted"], old["result"])
+    project.assert_serves(f"runs:/{old['interrupted']}/model", old)
+
+
+@first_release
 @pytest.mark.parametrize(
     "name",
     [
@@ -26,6 +38,7 @@ def test_an_interrupted_run_ends_as_the_unbroken_one_did(release, project, name)
     project.assert_ended_as(old["interrupted"], old["result"])
 
 
+@first_release
 @pytest.mark.parametrize("device", ["openvino", "mindspore_cpu"])
 def test_it_goes_on_through_a_bridge_that_keeps_its_state_in_another_form(
     release, tmp_path, device
@@ -37,7 +50,9 @@ def test_it_goes_on_through_a_bridge_that_keeps_its_state_in_another_form(
     project.assert_ended_as(old["interrupted"], old["result"])
 
 
-@pytest.mark.parametrize("name", ["digits", "table"])
+@pytest.mark.parametrize(
+    ("release", "name"), [(FIRST, "digits"), (FIRST, "table"), (SECOND, "table")], ids=str
+)
 def test_a_finished_run_reproduces(release, project, name):
     old = release.expected["experiments"][name]
     (repeat,) = project.new_runs(f"reproduce {old['finished']}")
@@ -45,6 +60,7 @@ def test_a_finished_run_reproduces(release, project, name):
     project.assert_ended_as(repeat.info.run_id, old["result"])
 
 
+@first_release
 @pytest.mark.parametrize("name", ["sensors", "attention"])
 def test_a_run_whose_result_a_fix_changes_reproduces_or_blames_the_code(release, project, name):
     old = release.expected["experiments"][name]

@@ -1,38 +1,66 @@
 """Today's code reads and uses the finished runs and the registered model of a release."""
 
-import csv
+import importlib.util
 import json
+import shlex
 import sys
+import warnings
 
-import mlflow
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 
 import ropeway
-from tests.compatibility.released import ROUNDING, assert_tested_as
+from tests.compatibility import answers
+from tests.compatibility.released import (
+    FIRST,
+    ROUNDING,
+    SECOND,
+    assert_arrays_are,
+    assert_classified_as,
+    assert_tested_as,
+    for_experiments,
+)
 from tests.driving import runs
 
 pytestmark = pytest.mark.slow
 
 
-def new_inputs(project, expected):
-    file = project.folder / expected["input"]
-    return np.load(file) if file.suffix == ".npy" else np.loadtxt(file, delimiter=",", skiprows=1)
+def onnx_inputs(folder, examples, session, facts):
+    """Returns the examples as the export's own helper encodes them, if it has one."""
+    helper = folder / "model_inputs/__init__.py"
+    if not helper.exists():  # the first release's exports take only arrays
+        shape = session.get_inputs()[0].shape[1:]
+        return {"inputs": np.asarray(examples, np.float32).reshape(-1, *shape)}
+    spec = importlib.util.spec_from_file_location(f"inputs_{folder.parent.name}", helper)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    with warnings.catch_warnings(action="ignore"):  # of a word that training never saw
+        return module.prepare(examples, facts)
 
 
-def assert_predicted_as(probabilities, class_names, expected):
-    assert [class_names[index] for index in probabilities.argmax(axis=1)] == expected["classes"]
-    np.testing.assert_allclose(probabilities.max(axis=1), expected["probabilities"], **ROUNDING)
-
-
-def assert_onnx_predicts(project, run_id, expected):
-    session = onnxruntime.InferenceSession(project.artifact(run_id, "model.onnx"))
-    shape = session.get_inputs()[0].shape[1:]
-    inputs = {"inputs": new_inputs(project, expected).astype(np.float32).reshape(-1, *shape)}
-    (probabilities,) = session.run(["probabilities"], inputs)
+def assert_onnx_answers(project, run_id, old):
+    file = project.artifact(run_id, "model.onnx")
+    if "generated" in old:
+        logits = answers.last_logits(file)
+        np.testing.assert_allclose(logits, old["generated"]["logits"], **ROUNDING)
+        return
+    session, expected = onnxruntime.InferenceSession(file), old["predictions"]
     facts = json.loads(session.get_modelmeta().custom_metadata_map["ropeway"])
-    assert_predicted_as(probabilities, facts["class_names"], expected)
+    examples = answers.examples(project.folder / expected["input"])
+    arrays = session.run(None, onnx_inputs(file.parent, examples, session, facts))
+    found = {output.name: x for output, x in zip(session.get_outputs(), arrays, strict=True)}
+    if "classes" in expected:
+        assert_classified_as(found["probabilities"], facts["class_names"], expected)
+    else:
+        assert_arrays_are(found, expected["arrays"])
+
+
+def answering(release):
+    """Returns the experiments whose answers to new examples are known, by their finished runs."""
+    experiments = release.expected["experiments"].values()
+    return {x["finished"]: x for x in experiments if x.keys() & {"predictions", "generated"}}
 
 
 def for_each_run(project, pipeline, run_ids):
@@ -59,46 +87,66 @@ def test_old_weights_evaluate_to_their_old_scores_on_data_with_its_old_hash(rele
         assert_tested_as(evaluated[run_id].data.metrics, result)
 
 
-@pytest.mark.parametrize("name", ["sensors", "table"])
+@for_experiments(having="predictions")
 def test_old_weights_predict_what_they_did(release, project, name):
-    old = release.expected["experiments"][name]
-    expected = old["predictions"]
+    expected = release.expected["experiments"][name]["predictions"]
     command = f"pipeline=predict from_run={name}-finished input={expected['input']}"
     (run,) = project.new_runs(command)
-    with project.artifact(run.info.run_id, "predictions.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    assert [row["class"] for row in rows] == expected["classes"]
-    probabilities = [float(row["probability"]) for row in rows]
-    np.testing.assert_allclose(probabilities, expected["probabilities"], **ROUNDING)
+    file = project.artifact(run.info.run_id, "predictions.csv")
+    table = pd.read_csv(file, converters={"class": str})
+    if "classes" in expected:
+        assert table["class"].tolist() == expected["classes"]
+        np.testing.assert_allclose(table["probability"], expected["probabilities"], **ROUNDING)
+    else:
+        assert_arrays_are(table, expected["columns"])
+        assert answers.masks(file.with_suffix("")) == expected["masks"]
+
+
+@for_experiments(having="generated")
+def test_old_weights_generate_what_they_did(release, project, name):
+    old = release.expected["experiments"][name]["generated"]
+    greedy = f"pipeline.prompt={shlex.quote(old['prompt'])} pipeline.tokens={old['tokens']} "
+    greedy += "pipeline.temperature=0"
+    (run,) = project.new_runs(f"pipeline=generate from_run={name}-finished {greedy}")
+    text = project.artifact(run.info.run_id, "generated.txt").read_text()
+    assert text == old["prompt"] + old["text"]
 
 
 def test_old_weights_export_to_onnx_that_predicts_what_they_did(release, project):
-    experiments = release.expected["experiments"].values()
-    expected = {x["finished"]: x["predictions"] for x in experiments if "predictions" in x}
+    expected = answering(release)
     exported = for_each_run(project, "export", expected)
-    for run_id, predictions in expected.items():
-        assert_onnx_predicts(project, exported[run_id].info.run_id, predictions)
+    for run_id, old in expected.items():
+        assert_onnx_answers(project, exported[run_id].info.run_id, old)
 
 
+def test_the_stored_mlflow_models_predict_what_they_did(release, project):
+    for run_id, old in answering(release).items():
+        project.assert_serves(f"runs:/{run_id}/model", old)
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "data"),
+    [
+        (FIRST, "sensors", "dataset=sensors"),
+        (SECOND, "images", "dataset=image_folder dataset.path=photos dataset.image_size=6"),
+    ],
+    ids=[str(FIRST), str(SECOND)],
+)
 def test_an_old_run_gives_a_new_one_its_weights_and_their_preprocessing(
-    release, project, monkeypatch
+    release, project, monkeypatch, name, data
 ):
-    old = release.expected["experiments"]["sensors"]
+    old = release.expected["experiments"][name]
     monkeypatch.chdir(project.folder)
-    unchanged = "dataset=sensors model=mlp model.hidden=[4] optimizer.lr=0 train.steps=1"
-    result = ropeway.run(*unchanged.split(), "model.pretrained=sensors-finished", quiet=True)
+    unchanged = f"{data} model=mlp model.hidden=[4] optimizer.lr=0 train.steps=1"
+    result = ropeway.run(*unchanged.split(), f"model.pretrained={name}-finished", quiet=True)
     assert result.tags["data.sha256"] == old["result"]["data.sha256"]
     assert_tested_as(result.metrics, old["result"])
 
 
-def test_the_registered_model_is_served_by_its_alias(release, project, monkeypatch):
+def test_the_registered_model_is_served_by_its_alias(release, project):
     registered = release.expected["registered"]
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", project.client.tracking_uri)
-    monkeypatch.setattr(sys, "path", [*sys.path])  # MLflow adds the model's code
-    model = mlflow.pyfunc.load_model(registered["uri"])
-    answer = model.predict(new_inputs(project, registered["predictions"]))
-    assert_predicted_as(answer.to_numpy(), answer.columns, registered["predictions"])
-    assert_onnx_predicts(project, registered["exported"], registered["predictions"])
+    project.assert_serves(registered["uri"], registered)
+    assert_onnx_answers(project, registered["exported"], registered)
 
 
 def test_an_old_pipeline_stands_for_the_weights_that_it_trained(release, project):

@@ -23,7 +23,8 @@ def recorded_code(project, run_id):
 def has_been_edited(code):
     """Returns whether any of Ropeway's modules is no longer what a run recorded."""
     for module, sha256 in code.items():
-        file = ROOT / f"{module.replace('.', '/')}.py"
+        stem, suffix = re.fullmatch(r"(.*?)(\.h|\.cc)?", module).groups(".py")
+        file = ROOT / f"{stem.replace('.', '/')}{suffix}"
         if module.startswith("ropeway.") and not (
             file.exists() and hashlib.sha256(file.read_bytes()).hexdigest() == sha256
         ):
@@ -31,7 +32,7 @@ def has_been_edited(code):
     return False
 
 
-def test_the_same_command_completes_it_and_reuses_trials_only_of_the_same_code(release, tmp_path):
+def test_the_same_command_completes_it_and_keeps_no_trial_of_other_code(release, tmp_path):
     project, sweep = release.unpack(tmp_path), release.expected["sweep"]
     old = sweep["finished"] | sweep["interrupted"]
     old_code = recorded_code(project, next(iter(old.values())))
@@ -48,8 +49,9 @@ def test_the_same_command_completes_it_and_reuses_trials_only_of_the_same_code(r
         assert {*newest.values()}.isdisjoint(old.values())
         assert len(re.findall(r"running \(.*\bcode\b.*changed", output)) >= len(old), output
     else:
-        assert old.items() <= newest.items()
-        assert output.count("(done before)") == len(sweep["finished"])
+        assert sweep["interrupted"].items() <= newest.items()
+        # The archive leaves out their pictures, and nothing else stands against reusing them.
+        assert output.count("(its artifacts were deleted") == len(sweep["finished"])
         assert output.count("(resumed after an interruption)") == len(sweep["interrupted"])
 
 

@@ -6,48 +6,54 @@ import signal
 import time
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ropeway.pipelines.data.source import Examples, Source
-from ropeway.pipelines.training.events import Settled
+import ropeway
 
 
 def sensors():
-    """Returns examples [time, features], with one feature in thousands and one in tenths."""
-    random = np.random.RandomState(0)
-    labels = np.arange(120) % 3
-    values = random.normal(labels[:, None, None], 1, (120, 5, 3))
+    """Returns examples [time, features], in thousands, ones and tenths, with an amount for each."""
+    values = np.random.RandomState(0).normal(size=(120, 5, 3))
     inputs = values * [1000, 1, 0.1] + [5000, 0, 0]
-    return Source(Examples(inputs.astype(np.float32), labels), ("low", "middle", "high"))
+    amounts = 40 + 10 * values.mean(axis=1).sum(axis=1)
+    return ropeway.Source(ropeway.Examples(inputs.astype(np.float32), amounts.astype(np.float32)))
 
 
-class Attention(nnx.Module):
-    """Attends over an image's rows. Its biases have two axes, and start far from zero."""
+class Amount(ropeway.Task):
+    """Learns an amount from noisy inputs. It predicts right only with what it has measured."""
 
-    def __init__(self, input_shape, num_classes, rngs):
-        width = input_shape[1]
-        self.attention = nnx.MultiHeadAttention(
-            2, width, decode=False, bias_init=nnx.initializers.normal(1), rngs=rngs
-        )
-        self.head = nnx.Linear(width, num_classes, rngs=rngs)
+    def __init__(self, noise, mean, std):
+        self.noise, self.mean, self.std = noise, mean, std
 
-    def __call__(self, images):
-        rows = images[..., 0]
-        return self.head((rows + self.attention(rows)).mean(axis=1))
+    @staticmethod
+    def measure(data):
+        return {"mean": float(data.train.labels.mean()), "std": float(data.train.labels.std())}
+
+    def losses(self, model, batch, keys, training):
+        inputs = batch["inputs"]
+        if training:
+            inputs += self.noise * jax.vmap(lambda x: jax.random.normal(x, inputs.shape[1:]))(keys)
+        error = (batch["labels"] - self.mean) / self.std - model(inputs)[:, 0]
+        return {"loss": jnp.log(jnp.cosh(error)), "mae": self.std * abs(error)}
+
+    def predict(self, model, inputs):
+        return {"amount": self.mean + self.std * model(inputs)[:, 0]}
 
 
 class Normed(nnx.Module):
-    """Classifies a table's rows, with batch norm and dropout."""
+    """Reads the mean over time, with batch norm and dropout."""
 
-    def __init__(self, input_shape, num_classes, rngs):
-        self.dense = nnx.Linear(input_shape[0], 6, use_bias=False, rngs=rngs)
+    def __init__(self, input_shape, num_outputs, rngs):
+        self.dense = nnx.Linear(input_shape[-1], 6, use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(6, momentum=0.8, rngs=rngs)
         self.dropout = nnx.Dropout(0.25, rngs=rngs)
-        self.head = nnx.Linear(6, num_classes, rngs=rngs)
+        self.head = nnx.Linear(6, num_outputs, rngs=rngs)
 
-    def __call__(self, rows):
-        return self.head(self.dropout(nnx.tanh(self.norm(self.dense(rows)))))
+    def __call__(self, series):
+        return self.head(self.dropout(nnx.tanh(self.norm(self.dense(series.mean(axis=1))))))
 
 
 class CtrlC:
@@ -55,7 +61,7 @@ class CtrlC:
 
     def __call__(self, event):
         file = Path("ctrl_c.json")
-        if not isinstance(event, Settled) or not file.exists():
+        if not isinstance(event, ropeway.Settled) or not file.exists():
             return
         request = json.loads(file.read_text())
         if event.step != request["step"]:

@@ -1,1 +1,0 @@
-_target_: mine.Attention

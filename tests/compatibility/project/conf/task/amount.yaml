@@ -1,0 +1,2 @@
+_target_: mine.Amount
+noise: 0.1
