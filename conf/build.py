@@ -8,6 +8,7 @@ from typing import Any
 import hydra.utils
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from ropeway.conf.credentials import require_restored
 from ropeway.conf.mistakes import invalid_value, unknown_setting
 from ropeway.conf.nested import targets_in
 from ropeway.conf.schema import Component, Config
@@ -70,6 +71,7 @@ def bind(component: Component, key: str, /, **offered: Any) -> functools.partial
     for name, value in component.options.items():
         if name in _FOR_HYDRA:
             continue
+        require_restored(f"{key}.{name}", value)
         if name not in accepted and not takes_any:
             known = (accepted.keys() - offered.keys()) | type(component).model_fields.keys()
             raise unknown_setting(f"{key}.{name}", [f"{key}.{other}" for other in known], {})

@@ -18,7 +18,9 @@ from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
 from ropeway.conf.assignment import assign, choose_experiment, inherit, keys_of
-from ropeway.conf.hydra_settings import HydraSettings, swept_in_files
+from ropeway.conf.credentials import require_restored
+from ropeway.conf.hiding import hidden_in, with_passwords_as_text
+from ropeway.conf.hydra_settings import HydraSettings, files_of, swept_in_files
 from ropeway.conf.inherited import Inherited, refuse_changes_to_resolved_vars
 from ropeway.conf.job import Job
 from ropeway.conf.mistakes import (
@@ -35,6 +37,10 @@ from ropeway.conf.stages import stage_jobs
 from ropeway.errors import UserError
 
 _logger = logging.getLogger(__name__)
+_IGNORED_BASE = (
+    "conf/config.yaml is not used, as Ropeway has one of that name. "
+    "Move its settings to a file in conf/experiment."
+)
 
 
 class Composer:
@@ -67,7 +73,10 @@ class Composer:
         """Composes and checks the job that these overrides describe."""
         tree, choices = self.tree(overrides, inherited)
         self.warn()
-        config = _checked(tree, choices)
+        resolved = with_passwords_as_text(_resolved(tree))
+        config = _checked(tree, resolved, choices)
+        hidden = hidden_in(tree, resolved, config.model_dump(mode="json"))
+        hidden.remember()
         devices = {choices["device"]: config.device}
         for name in (config.device.fallback or ()) if config.pipeline.allow_fallback else ():
             devices.setdefault(name, self._other_device("device.fallback", name, config.device))
@@ -81,6 +90,7 @@ class Composer:
         with hydra_mistakes():
             unswept = [key for key in map(grammar.key_of, swept_in_files(tree)) if key not in given]
         job = Job(config, choices, tuple(overrides), devices, reference, unswept_keys=(*unswept,))
+        job = replace(job, hidden=hidden, files=files_of(tree))
         if config.pipeline.is_staged:
             stages = cast(dict[str, Any], OmegaConf.to_container(tree.pipeline.stages))
             return replace(job, stages=stage_jobs(job, self.job, list(self.groups), stages))
@@ -159,7 +169,10 @@ class Composer:
                 ) from error
             HydraConfig.instance().set_config(whole)
             loaded = cast(dict[str, Any], OmegaConf.to_container(whole))
-            hydra, found = HydraSettings(loaded.pop("hydra")), self._hidden_files(lines)
+            hydra, found = HydraSettings(loaded.pop("hydra")), []
+            hydra = replace(hydra, files=self._files(lines, hydra.choices))
+            if self._search_path.ignored and self.name.removesuffix(".yaml") == "config":
+                found.append(_IGNORED_BASE)
             if self._search_path.has_own_files or any("hydra" in grammar.key_of(x) for x in lines):
                 found += hydra.warnings()
             self._warnings = dict.fromkeys(found, False) | self._warnings
@@ -181,19 +194,13 @@ class Composer:
         is_chosen = self._search_path.has_own_files and "debug" in self._load(others)[1]
         return "+" * (not is_chosen) + line.lstrip("+")
 
-    def _hidden_files(self, selections: Sequence[str]) -> list[str]:
-        """Returns a warning for each project file that a shipped file of the same name hides."""
-        if not (hidden := self._search_path.hidden):
-            return []
-        used = self.loader.compute_defaults_list(self.name, list(selections), RunMode.RUN).defaults
-        warnings = []
-        for name in sorted(hidden & {f"{default.config_path}.yaml" for default in used}):
-            if getattr(self.loader.repository.load_config(name), "provider", "") == "main":
-                fix = "Rename it, or add --config-dir conf."
-                if name == "config.yaml":
-                    fix = "Move its settings to a file in conf/experiment."
-                warnings.append(f"conf/{name} is not used, as Ropeway has one of that name. {fix}")
-        return warnings
+    def _files(self, selections: Sequence[str], choices: dict[str, str]) -> tuple[str, ...]:
+        """Returns the files that these selections compose."""
+        names = [self.name, *(f"{group}/{option}" for group, option in choices.items())]
+        if self._search_path.has_own_files:  # which may include others; Hydra is slow to list them
+            used = self.loader.compute_defaults_list(self.name, list(selections), RunMode.RUN)
+            names = [default.config_path or "" for default in used.defaults]
+        return tuple(str(file) for file in map(self._search_path.file_of, names) if file)
 
     def _drop_settings_of_replaced_options(self, tree: DictConfig, selections: list[str]) -> None:
         """With `experiment=X dataset=Y`, drops the keys that X set and that dataset Y lacks."""
@@ -233,11 +240,13 @@ def _resolved(node: DictConfig) -> dict[str, Any]:
         )
 
 
-def _checked(tree: DictConfig, choices: dict[str, str]) -> Config:
+def _checked(tree: DictConfig, resolved: dict[str, Any], choices: dict[str, str]) -> Config:
     try:
-        return Config.model_validate(_resolved(tree))
+        return Config.model_validate(resolved)
     except ValidationError as error:
         for problem in error.errors():
+            if isinstance(problem["input"], str):
+                require_restored(".".join(map(str, problem["loc"])), problem["input"])
             if problem["type"] == "extra_forbidden":
                 key = ".".join(map(str, problem["loc"]))
                 raise unknown_setting(key, keys_of(tree), choices) from error

@@ -78,8 +78,8 @@ def _first_absent(key: str, config: Any) -> str | None:
 
 
 def _setting(key: str, stored: Any, composed: Any, prefix: str) -> Difference:
-    is_secret = "${oc.env:" in str(stored)  # left unescaped, so that it is read again
-    line = as_line(prefix + key, stored if is_secret else each_text(escaped, stored))
+    has_reference = "${oc.env:" in str(stored)  # left unescaped, so that it is read again
+    line = as_line(prefix + key, stored if has_reference else each_text(escaped, stored))
     return Difference(key, stored, composed, line)
 
 

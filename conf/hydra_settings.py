@@ -52,14 +52,22 @@ _WITHOUT_EFFECT = {
     "hydra_logging": _LOGGING,
     "verbose": _LOGGING,
 }
+# Hydra has values for these, which name a folder that no run uses.
+_RUN_FOLDERS = (
+    "run.dir",
+    "sweep.dir",
+    "sweep.subdir",
+    "runtime.output_dir",
+    "output_subdir",
+    "job_logging.handlers.file.filename",
+)
 # These have no value while a config is composed.
 _UNKNOWN_EARLY = {
-    "runtime.output_dir": f"{_FOLDERS} A callback saves files there with run.artifact.",
     "job.num": "A trial's number is its tag sweep.number. For a seed, sweep 'seed=range(N)'.",
     "mode": "A trial has the same config as the run alone would.",
     "job.id": "A run's id is made when it starts. tracking.run_name gives it a name.",
 }
-_CACHE = "hydra"
+_CACHE, _FILES = "hydra", "config_files"
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,7 @@ class HydraSettings:
     """The unresolved `hydra` section of one composed config."""
 
     section: dict[str, Any]
+    files: tuple[str, ...] = ()  # those that the config was composed from
 
     @property
     def choices(self) -> dict[str, str]:
@@ -104,10 +113,16 @@ class HydraSettings:
         section["overrides"]["task"], section["job"]["override_dirname"] = own, dirname
         section["runtime"]["choices"].update(choices)
         OmegaConf.get_cache(tree)[_CACHE] = section
+        OmegaConf.get_cache(tree)[_FILES] = {"files": self.files}
 
 
 def resolve(path: str, *, _root_: DictConfig) -> Any:
     """Returns the value of `${hydra:PATH}`. Unlike Hydra's resolver, it refuses a missing value."""
+    if any(_below(folder, [path]) for folder in _RUN_FOLDERS):
+        raise InterpolationResolutionError(
+            f"${{hydra:{path}}} has no value in Ropeway, as a run's folder is made later. "
+            "To save a file there, take the argument `run` in a callback, and call run.artifact."
+        )
     whole = cast(dict[str, Any], OmegaConf.to_container(_root_))
     tree = OmegaConf.create(whole | {"hydra": OmegaConf.get_cache(_root_)[_CACHE]})
     OmegaConf.get_cache(tree).update(OmegaConf.get_cache(_root_))
@@ -123,6 +138,11 @@ def swept_in_files(tree: DictConfig) -> tuple[str, ...]:
     if not OmegaConf.get_cache(tree)[_CACHE]["sweeper"].get("params"):
         return ()
     return tuple(f"{key}={x}" for key, x in resolve("sweeper.params", _root_=tree).items())
+
+
+def files_of(tree: DictConfig) -> tuple[str, ...]:
+    """Returns the config files that a tree was composed from."""
+    return OmegaConf.get_cache(tree)[_FILES]["files"]
 
 
 def asks_for_a_sweep(tree: DictConfig) -> bool:

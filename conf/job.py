@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+from ropeway.conf.credentials import Hidden
+from ropeway.conf.nested import is_users_target, targets_in
 from ropeway.conf.schema import Config, DeviceConfig, ReferenceConfig
 from ropeway.errors import RopewayError
 
@@ -18,6 +20,14 @@ class Job:
     stages: dict[str, "StageJob"] = field(default_factory=dict)  # in an order that can run
     inputs: dict[str, str] = field(default_factory=dict)  # a stage's artifact URIs, by config key
     unswept_keys: tuple[str, ...] = ()  # the keys in hydra.sweeper.params that no override sets
+    hidden: Hidden = field(default_factory=Hidden)
+    files: tuple[str, ...] = ()  # the config files that it was composed from
+
+    @property
+    def users_modules(self) -> list[str]:
+        """The modules of the user's that the job's `_target_`s name."""
+        targets = targets_in(self.config.model_dump(exclude={"sweep", "launcher"}))
+        return sorted({str(x).rpartition(".")[0] for x in targets if is_users_target(x)})
 
     @property
     def reference_to_start(self) -> ReferenceConfig | None:

@@ -1,6 +1,9 @@
 """Walking through settings that are plain nested dicts and lists."""
 
+from collections.abc import Iterator
 from typing import Any
+
+Place = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -12,6 +15,20 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Yields the place and the value of all that is neither a dict nor a list."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*place, key))
+    else:
+        yield place, value
+
+
+def is_users_target(target: str) -> bool:
+    """Returns whether a `_target_` lies outside Ropeway and the libraries that it computes with."""
+    return str(target).partition(".")[0] not in ("ropeway", "jax", "flax", "optax")
 
 
 def targets_in(value: Any) -> list[str]:

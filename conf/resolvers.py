@@ -6,7 +6,7 @@ from typing import Any
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 
-from ropeway.conf import hydra_settings
+from ropeway.conf import hiding, hydra_settings
 from ropeway.conf.scheduler import job_variable
 
 
@@ -14,6 +14,7 @@ def register_resolvers() -> None:
     """Registers Hydra's resolvers, and Ropeway's own beside them."""
     setup_globals()
     OmegaConf.register_new_resolver("hydra", hydra_settings.resolve, replace=True)
+    OmegaConf.register_new_resolver("oc.env", hiding.read_variable, replace=True)
     OmegaConf.register_new_resolver("outside_jobs", _outside_jobs, replace=True)
     OmegaConf.register_new_resolver("same_for_each", _same_for_each, replace=True)
 

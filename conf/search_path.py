@@ -1,69 +1,55 @@
 """Where config files are looked for, and which file wins if two have the same name."""
 
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 
 from ropeway.errors import UserError
 
 _SHIPPED = Path(__file__).resolve().parent
-# The first release's options, which win over a project's files. An option that was added later must
-# not win, or a project that already had a file of that name would train something else.
-_FIRST_RELEASE = {
-    ".": "config",
-    "dataset": "cifar10 cifar100 csv digits fashion_mnist idx image_folder mnist npz synthetic",
-    "device": "ascend auto cpu gpu interpreter mindspore_cpu openvino tpu",
-    "experiment": "lenet_broadcast lenet_data_parallel lenet_mnist quickstart_mlp "
-    "resnet50_inference resnet_block transfer",
-    "launcher": "local ray slurm",
-    "model": "lenet5 mlp mobilenet_v2 resnet18 resnet20 resnet50 resnet_block",
-    "optimizer": "adam adamw momentum sgd",
-    "parallel": "data single",
-    "pipeline": "audit benchmark evaluate export finetune gate parity predict register release "
-    "train",
-    "schedule": "constant cosine step",
-    "sweep": "grid random tpe",
-    "tracking": "local server",
-}
+_BASE = "config.yaml"
+
+
+class _ProjectSource(FileConfigSource):
+    """A project's `conf` without its config.yaml, which would take every default away."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "project"
+
+    def is_config(self, config_path: str) -> bool:
+        return self._normalize_file_name(config_path) != _BASE and super().is_config(config_path)
 
 
 class SearchPath:
-    """The config folders by priority: those from flags, Ropeway's own, and the project's `conf`.
-
-    As an exception, a project's file wins over a shipped option that is newer than the first
-    release.
-    """
+    """The config folders by priority: those from flags, the project's `conf`, and Ropeway's own."""
 
     def __init__(self, folders: Iterable[str]) -> None:
         self.for_hydra = create_config_search_path("pkg://ropeway.conf")
-        self.hidden: set[str] = set()  # the project's files that a shipped one wins over
-        self.has_own_files = False
-        self._links: tempfile.TemporaryDirectory[str] | None = None
-        project = Path("conf").resolve()
-        if project.is_dir() and project != _SHIPPED:
-            self._add_project(project)
+        self.ignored: Path | None = None  # the project's config.yaml, if it has one
+        self._folders = [_SHIPPED]
         for folder in folders:
             if not Path(folder).is_dir():
                 raise UserError(f"The config folder {folder} does not exist. Check its path.")
-            first = SearchPathQuery("newer" if self._links else "main")
-            self.for_hydra.prepend("user", f"file://{Path(folder).resolve()}", first)
-            self.has_own_files = True
+            self._add("file", Path(folder).resolve())
+        if (project := Path("conf").resolve()).is_dir() and project not in self._folders:
+            SourcesRegistry.instance().register(_ProjectSource)
+            self._add("project", project)
+            self.ignored = project / _BASE if (project / _BASE).exists() else None
 
-    def _add_project(self, project: Path) -> None:
-        self.for_hydra.append("project", f"file://{project}", SearchPathQuery("main"))
-        self.has_own_files = True
-        files = [file.relative_to(project) for file in project.rglob("*.yaml")]
-        clashing = [name for name in files if (_SHIPPED / name).exists()]
-        self.hidden = {
-            str(x) for x in clashing if x.stem in _FIRST_RELEASE.get(str(x.parent), "").split()
-        }
-        if newer := [name for name in clashing if str(name) not in self.hidden]:
-            # Hydra ranks whole folders, so these files get a folder of their own.
-            self._links = tempfile.TemporaryDirectory()
-            for name in newer:
-                (link := self._links.name / name).parent.mkdir(exist_ok=True)
-                link.symlink_to(project / name)
-            self.for_hydra.prepend("newer", f"file://{self._links.name}", SearchPathQuery("main"))
+    def _add(self, scheme: str, folder: Path) -> None:
+        self.for_hydra.prepend("user", f"{scheme}://{folder}", SearchPathQuery("main"))
+        self._folders.insert(-1, folder)
+
+    @property
+    def has_own_files(self) -> bool:
+        return len(self._folders) > 1
+
+    def file_of(self, name: str) -> Path | None:
+        """Returns the file that wins for a config such as `model/mlp`, if a folder has one."""
+        files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in self._folders)
+        return next((file for file in files if file.is_file() and file != self.ignored), None)

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ropeway.conf.credentials import redacted
 from ropeway.conf.inherited import INHERITED_WITH_WEIGHTS, Inherited, refuse_changes_to_stored_model
 from ropeway.conf.job import Job, StageJob
 from ropeway.conf.mistakes import invalid_value
@@ -166,4 +167,5 @@ def _job(
     job = compose([*lines, *own], Inherited(sections, choices, values))
     if job.stages:
         raise UserError(f"use: {wiring.use} has several stages. Name a pipeline of one stage.")
-    return replace(job, overrides=(*whole.overrides, *own))
+    shown = _lines(redacted(wiring.overrides), groups)  # with references, as they were written
+    return replace(job, overrides=(*whole.overrides, *shown), files=(*whole.files, *job.files))

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened, targets_in
 from ropeway.conf.schema import Config, Experiment
@@ -92,9 +93,12 @@ def targets(settings: Mapping[str, Any]) -> tuple[str, ...]:
 def experiment_settings(config: Config) -> dict[str, Any]:
     """Returns the settings that define the experiment, whichever device it runs on.
 
-    The settings that are left out affect only rounding, or the step at which training stops.
+    The settings that are left out affect only rounding, or the step at which training stops. The
+    others are as they are stored, so a secret that is given again is no change.
     """
-    return {key: value for key, value in settings(config).items() if not key.startswith(_PLACEMENT)}
+    return redacted(
+        {key: x for key, x in settings(config).items() if not key.startswith(_PLACEMENT)}
+    )
 
 
 def compiled_settings(experiment: Experiment) -> dict[str, Any]:

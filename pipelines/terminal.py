@@ -4,9 +4,11 @@ import functools
 import logging
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -14,13 +16,20 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from ropeway.conf.credentials import redacted
+
 _PIPED_WIDTH = 400  # lines in a log file are not wrapped
 # Control characters other than line break and tab, and the marks that reverse text direction.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_listeners: list[Callable[[str], object]] = []  # those who are told of each warning
 
 
 def printable(text: str) -> str:
-    """Returns text with each control character as an escape, which a terminal does not obey."""
+    """Returns text without secrets, and with control characters as escapes, which do nothing."""
+    return _escaped(redacted(text))
+
+
+def _escaped(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -50,7 +59,7 @@ def say(text: str = "") -> None:
 def write(text: str) -> None:
     """Prints text at once, without ending the line."""
     stream = console().file
-    stream.write(printable(text))
+    stream.write(_escaped(text))
     stream.flush()
 
 
@@ -72,8 +81,33 @@ def heading(text: str) -> None:
     console().print(Text(f"\n== {_one_line(text)}", "bold"), soft_wrap=True)
 
 
+@contextmanager
+def warnings_also_to(listener: Callable[[str], object]) -> Iterator[None]:
+    """Tells `listener` of each warning and alert in the block, and of Python's that are shown."""
+    show = warnings.showwarning
+
+    def show_and_tell(message: Warning | str, *where: Any, **named: Any) -> None:
+        listener(printable(str(message)))
+        show(message, *where, **named)
+
+    _listeners.append(listener)
+    warnings.showwarning = show_and_tell
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+        _listeners.remove(listener)
+
+
+def pass_on(warning: str) -> None:
+    """Tells the listeners of a warning, without printing it."""
+    for listener in _listeners:
+        listener(printable(warning))
+
+
 def warn(text: str) -> None:
     """Prints a warning to standard error."""
+    pass_on(text)
     line = Text.assemble(("Warning: ", "bold yellow"), printable(text))
     # On a terminal, use standard output's console, so that the line goes above any live display.
     is_terminal = sys.stdout.isatty() and sys.stderr.isatty()
@@ -82,6 +116,7 @@ def warn(text: str) -> None:
 
 def alert(title: str, text: str) -> None:
     """Prints a notice that stands out: in a box on a terminal, and between stars in a log."""
+    pass_on(f"{title}: {' '.join(text.splitlines())}")
     if console().is_terminal:
         text = printable(text)
         console().print(Panel(text, title=title, style="bold yellow", box=box.HEAVY, expand=False))

@@ -2,11 +2,13 @@
 
 import codecs
 import json
+import select
 import signal
 import subprocess
+import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from ropeway.pipelines.library.model import TrainedModel
 
 _SHOWN_LINES = 30
+_POLL_SECONDS = 0.25  # between two looks for new warnings
 
 
 def run(*overrides: str, quiet: bool = False) -> Result:
@@ -30,7 +33,7 @@ def run(*overrides: str, quiet: bool = False) -> Result:
 
     Args:
         *overrides: As on the command line.
-        quiet: Whether to hide what the run prints.
+        quiet: Whether to hide what the run prints. Its warnings are Python warnings either way.
 
     Raises:
         UserError: For a mistake in a setting or a file.
@@ -57,7 +60,7 @@ def sweep(*overrides: str, quiet: bool = False) -> "pd.DataFrame":
 
     Args:
         *overrides: As on the command line after `-m`.
-        quiet: Whether to hide what the sweep prints.
+        quiet: Whether to hide what the sweep prints. Its warnings are Python warnings either way.
 
     Example:
         >>> trials = ropeway.sweep("model=mlp", "train.epochs=1", "optimizer.lr=0,0.05", quiet=True)
@@ -90,6 +93,7 @@ def runs(*overrides: str, filter: str | None = None) -> "pd.DataFrame":
     """
     from ropeway.pipelines.library.rows import frame_of, stored_rows
 
+    _note_use_of_the_store("runs")
     return frame_of(stored_rows(overrides, filter))
 
 
@@ -107,14 +111,36 @@ def load(run: "str | Result", *overrides: str) -> "TrainedModel":
         ['0', '1']
     """
     from ropeway.pipelines.library.model import TrainedModel
+    from ropeway.pipelines.tracking.dependencies import note_load
 
-    return TrainedModel(run.run_id if isinstance(run, Result) else run, overrides)
+    note_load(reference := run.run_id if isinstance(run, Result) else run, overrides)
+    return TrainedModel(reference, overrides)
+
+
+def _note_use_of_the_store(function: str) -> None:
+    """Keeps a job whose code lists or starts runs from being reused. It does nothing elsewhere."""
+    if "ropeway.pipelines.tracking.watch" in sys.modules:  # as in every job; the import is slow
+        from ropeway.pipelines.tracking.dependencies import note_use_of_the_store
+
+        note_use_of_the_store(function)
 
 
 def _call(function: str, overrides: Sequence[str], quiet: bool) -> dict[str, Any]:
+    _note_use_of_the_store(function)
+    warned: set[str] = set()
+
+    def warn_of_news() -> None:
+        for line in warnings_file.read_text().split("\n")[:-1]:  # the last may be half written
+            if line not in warned:  # once, though every trial may say the same
+                warned.add(line)
+                warnings.warn(json.loads(line), stacklevel=5)
+
     with tempfile.TemporaryDirectory() as folder:
-        answer, module = Path(folder) / "answer.json", "ropeway.pipelines.library.calls"
-        output = _relay(python_command(f"{module}:{function}", str(answer), *overrides), quiet)
+        answer, warnings_file = Path(folder, "answer.json"), Path(folder, "warnings.jsonl")
+        warnings_file.touch()
+        child = f"ropeway.pipelines.library.calls:{function}"
+        command = python_command(child, str(answer), str(warnings_file), *overrides)
+        output = _relay(command, quiet, warn_of_news)
         if not answer.exists():
             last_lines = output.splitlines()[-_SHOWN_LINES:]
             raise RunFailed("\n".join(["The run's process ended with:", *last_lines]))
@@ -125,22 +151,28 @@ def _call(function: str, overrides: Sequence[str], quiet: bool) -> dict[str, Any
     return facts
 
 
-def _relay(command: list[str], quiet: bool) -> str:
+def _relay(command: list[str], quiet: bool, meanwhile: Callable[[], None]) -> str:
     """Runs a command and returns its output, which it also prints so that a notebook shows it.
 
-    An interrupt is passed on to the command, which then saves a checkpoint.
+    An interrupt, or a warning that a filter makes an error, stops the command, which then saves a
+    checkpoint.
     """
     pieces, decoder = [], codecs.getincrementaldecoder("utf-8")("replace")
     with subprocess.Popen(
         command, bufsize=0, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
     ) as process:
+        assert process.stdout
         try:
-            # A debugger's prompt has no newline, so reading by lines would hide it.
-            while process.stdout and (piece := process.stdout.read(2**16)):
-                pieces.append(decoder.decode(piece))
-                if not quiet:
-                    print(pieces[-1], end="", flush=True)
-        except KeyboardInterrupt:
+            has_ended = False
+            while not has_ended:
+                # A debugger's prompt has no newline, so reading by lines would hide it.
+                if select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
+                    pieces.append(decoder.decode(piece := process.stdout.read(2**16)))
+                    has_ended = not piece
+                    if not quiet:
+                        print(pieces[-1], end="", flush=True)
+                meanwhile()
+        except (KeyboardInterrupt, Warning):
             process.send_signal(signal.SIGINT)
             print(decoder.decode(process.communicate()[0]), end="")
             raise

@@ -16,11 +16,15 @@ def is_installed(file: str) -> bool:
     return bool(in_packages) or file.startswith(f"{sysconfig.get_path('stdlib')}/")
 
 
+def is_ours(file: str) -> bool:
+    """Returns whether a file is Ropeway's."""
+    path = Path(file).absolute()
+    return str(path).endswith(_ENTRY_POINTS) or any(map(path.is_relative_to, _OWN_FOLDERS))
+
+
 def is_users_file(file: str) -> bool:
     """Returns whether a frame's file is neither installed nor Ropeway's."""
-    path = Path(file).absolute()
-    is_ours = str(path).endswith(_ENTRY_POINTS) or any(map(path.is_relative_to, _OWN_FOLDERS))
-    return path.is_file() and not (is_ours or is_installed(file))
+    return Path(file).is_file() and not (is_ours(file) or is_installed(file))
 
 
 def users_frames(error: BaseException) -> str:

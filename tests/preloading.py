@@ -61,7 +61,7 @@ def share_composed_configs():
 
     def load_once(loader, name, overrides, mode):
         paths = [each.path for each in loader.get_search_path().get_path()]
-        has_own_files = any(path.startswith("file://") for path in paths)
+        has_own_files = any(path.startswith(("file://", "project://")) for path in paths)
         if has_own_files or any("hydra" in line or "$" in line for line in overrides):
             return load(loader, name, overrides, mode)
         file = folder / hashlib.sha256(repr((paths, name, overrides, mode)).encode()).hexdigest()

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from ropeway.allocator import use_one_heap
 from ropeway.conf.composer import Composer
-from ropeway.conf.credentials import redacted
 from ropeway.conf.flags import answer_query, parse_flags
 from ropeway.conf.overrides import with_text_quoted
 from ropeway.conf.sweeping import asks_for_a_sweep
@@ -21,6 +20,7 @@ from ropeway.pipelines.cli.subcommands import run_subcommand
 from ropeway.pipelines.cli.usage import usage
 from ropeway.pipelines.interrupts import handle_signals
 from ropeway.pipelines.terminal import printable
+from ropeway.pipelines.tracking.watch import watching
 from ropeway.tracebacks import in_users_code
 
 
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit code."""
     prepare_process()
     try:
-        with users_errors_explained():
+        with users_errors_explained(), watching():
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (RopewayError, Interrupted) as error:
         label = "Error: " if isinstance(error, RopewayError) else "\n"
@@ -75,7 +75,7 @@ def message_of(error: BaseException) -> str:
     """Returns an error's message with its notes, without secrets or control characters."""
     # JAX adds a note about its traceback, which is not shown.
     notes = [x for x in getattr(error, "__notes__", []) if "JAX_TRACEBACK_FILTERING" not in x]
-    return printable(redacted("\n".join([str(error), *notes])))
+    return printable("\n".join([str(error), *notes]))
 
 
 def _dispatch(arguments: list[str]) -> None:

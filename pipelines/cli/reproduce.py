@@ -18,7 +18,7 @@ from ropeway.pipelines.cli.running import execute
 from ropeway.pipelines.identity import differences, experiment_settings
 from ropeway.pipelines.scheduling.command import Command
 from ropeway.pipelines.scheduling.search.space import Space
-from ropeway.pipelines.tracking import provenance
+from ropeway.pipelines.tracking import dependencies, provenance, variables
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec
@@ -97,6 +97,9 @@ def _changes(
         changed = differences(before[kind], after[kind])
         are_hashes = kind in ("Data", "Code")
         found[kind] = [f"{name} changed" if are_hashes else text for name, text in changed.items()]
+    found["Settings"] += [f"${x} changed" for x in variables.changed_since(original.tags, job)]
+    read = dependencies.changed_since(original.tags, job.config.tracking, if_in_doubt=False)
+    found["Data"] += [f"{name} changed" for name in read]
     own = [name for name in found["Code"] if name.startswith("ropeway.")]
     if len(own) > _SHOWN:  # another release
         others = [name for name in found["Code"] if name not in own]

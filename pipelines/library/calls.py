@@ -1,4 +1,7 @@
-"""The child process of `ropeway.run` and `ropeway.sweep`. It answers through a JSON file."""
+"""The child process of `ropeway.run` and `ropeway.sweep`. It answers through a JSON file.
+
+Its warnings go to a second file as they arise, each as a line of JSON.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -12,24 +15,32 @@ from ropeway.pipelines.cli import launch
 from ropeway.pipelines.cli.main import message_of, prepare_process, users_errors_explained
 from ropeway.pipelines.cli.running import execute
 from ropeway.pipelines.library.rows import row_of
+from ropeway.pipelines.terminal import warnings_also_to
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.watch import watching
 
 
-def run(answer_file: str, *overrides: str) -> None:
+def run(answer_file: str, warnings_file: str, *overrides: str) -> None:
     """Runs one pipeline, and writes its result or its error."""
-    _answer(answer_file, _result, [with_text_quoted(x, sweeping=False) for x in overrides])
+    lines = [with_text_quoted(x, sweeping=False) for x in overrides]
+    _answer(answer_file, warnings_file, lambda: _result(lines))
 
 
-def sweep(answer_file: str, *overrides: str) -> None:
+def sweep(answer_file: str, warnings_file: str, *overrides: str) -> None:
     """Runs a sweep, and writes a row for each trial or the error."""
-    _answer(answer_file, _trials, [with_text_quoted(x, sweeping=True) for x in overrides])
+    lines = [with_text_quoted(x, sweeping=True) for x in overrides]
+    _answer(answer_file, warnings_file, lambda: _trials(lines))
 
 
-def _answer(file: str, work: Callable[[Sequence[str]], Any], overrides: Sequence[str]) -> None:
+def _answer(file: str, warnings_file: str, work: Callable[[], Any]) -> None:
+    def record(warning: str) -> None:
+        with Path(warnings_file).open("a") as lines:
+            lines.write(f"{json.dumps(warning)}\n")
+
     prepare_process()
     try:
-        with users_errors_explained():
-            answer = work(overrides)
+        with users_errors_explained(), watching(), warnings_also_to(record):
+            answer = work()
     except (RopewayError, Interrupted) as error:
         answer = {"error": message_of(error), "exit_code": error.exit_code}
     Path(file).write_text(json.dumps(answer))

@@ -18,6 +18,7 @@ from ropeway.pipelines.scheduling.reports import leaderboard
 from ropeway.pipelines.scheduling.scheduler import Scheduler
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
+from ropeway.pipelines.tracking import variables
 from ropeway.pipelines.tracking.run import Run, RunSpec
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG
@@ -64,7 +65,9 @@ class Command:
         from ropeway.pipelines.scheduling.runner import dry_run, run_job
 
         node, job, store = trial.scored, trial.job, Store(trial.job.config.tracking)
-        if self.spec.resumes is None:  # otherwise the `resume` command has decided already
+        if self.spec.resumes:  # the `resume` command has decided already
+            variables.require_unchanged(self.spec.resumes, job)
+        else:
             node.decision = decision = decide(job, None, store)
             if job.config.pipeline.dry_run:
                 dry_run(job)

@@ -12,7 +12,8 @@ from ropeway.conf.scheduler import slurm_job, slurm_restarts
 from ropeway.pipelines import identity
 from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.scheduling.workers.preflight import Inspection
-from ropeway.pipelines.tracking import code, registry
+from ropeway.pipelines.tracking import code, dependencies, registry
+from ropeway.pipelines.tracking.concealing import private_digest
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun
 
@@ -82,8 +83,8 @@ def slurm_tags(job: Job) -> dict[str, str]:
     """Returns the tag by which a single run finds itself again after Slurm has requeued it."""
     if not slurm_job():
         return {}
-    command = [slurm_job(), identity.settings(job.config), job.overrides]
-    return {"slurm.command": identity.digest(command)}
+    command = identity.settings(job.config) | {"job": slurm_job(), "overrides": job.overrides}
+    return {"slurm.command": private_digest(command, job.config.tracking)}
 
 
 def _for_a_single_run(job: Job, store: Store) -> Decision:
@@ -109,6 +110,8 @@ def _objection(
         changed = list(dict.fromkeys([*changed, "code"]))
     if changed:
         return rerun(f"{' and '.join(changed)} changed", *modules)
+    if names := dependencies.changed_since(run.tags, store.tracking):
+        return rerun("what its code reads changed", *names)
     if MIXED_TAG in run.tags:
         return rerun(f"its run was resumed with other {run.tags[MIXED_TAG]}")
     if not run.devices <= {inspection.identity.device}:
@@ -140,7 +143,7 @@ def _for_new_settings(job: Job, inspection: Inspection, store: Store, stable_nam
     if last is None or last.tags.get("identity.settings") == inspection.identity.settings:
         return Decision(Action.RUN, "new")
     current = {
-        key: redacted(str(x)) for key, x in inspection.settings.items() if key in last.params
+        key: str(x) for key, x in redacted(inspection.settings).items() if key in last.params
     }
     if not job.config.device.threads:  # the run recorded the number that its worker was allotted
         current.pop("device.threads", None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job, StageJob
 from ropeway.errors import Interrupted, RopewayError, RunFailed
 from ropeway.pipelines.goal import Goal
@@ -66,7 +67,7 @@ class Node:
     @property
     def stable_name(self) -> str:
         """A name that the node also has in later commands, even if their fixed settings differ."""
-        point = digest(self.trial.point)[:8] if self.trial.point else ""
+        point = digest(redacted(self.trial.point))[:8] if self.trial.point else ""
         return run_name([self.trial.job.choices.get("pipeline", ""), self.name, point], [], {}, "")
 
     @property

@@ -8,6 +8,7 @@ from ropeway.conf.schema import Config
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.files import make_shared_folder, shared_lock
 from ropeway.pipelines.scheduling.graph import Node, Trial
+from ropeway.pipelines.tracking.dependencies import INPUTS_FOLDER
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
@@ -53,7 +54,7 @@ def fill(node: Node, store: Store) -> None:
 
 def _local_copy(store: Store, run: StoredRun, name: str) -> Path:
     """Downloads an artifact once, to a fixed path, so that caches and resumes find it again."""
-    path = store.tracking.dir / ".inputs" / f"{run.id}-{run.resumes}" / name
+    path = store.tracking.dir / INPUTS_FOLDER / f"{run.id}-{run.resumes}" / name
     make_shared_folder(path.parent, store.tracking.dir)
     with shared_lock(path.with_name(f".{path.name}.lock")):
         if not path.exists():

@@ -49,7 +49,7 @@ class Parents:
                     raise
                 self.spec = new  # another command has just continued the earlier sweep
                 run = stack.enter_context(start_run(self._tracking, new))
-            provenance.record_sweep(run, plan.space.overrides, plan.space.config)
+            provenance.record_sweep(run, plan.space.overrides, plan.space.known.values())
             run.tags(last_used_tag())
             yield run
 
@@ -67,8 +67,7 @@ class Parents:
         self._open[trial], self._journals[trial] = (run, stack), spec.journal
         trial.parent_id = spec.run_id
         if not spec.resumes:
-            provenance.record_settings(run, trial.job)
-            provenance.record_environment(run, git_diff=self._tracking.git_diff)
+            provenance.record_pipeline(run, trial.job)
 
     def close(self, trial: Trial, error: BaseException | None = None) -> None:
         """Ends a trial's parent, with the command's `error` or a failed stage's, if any."""

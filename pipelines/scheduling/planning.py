@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ropeway.conf.job import Job
 from ropeway.errors import UserError
-from ropeway.pipelines import identity, terminal
+from ropeway.pipelines import terminal
 from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.scheduling import inputs, ranking
 from ropeway.pipelines.scheduling.decision import Action, Decision, decide
@@ -17,6 +17,7 @@ from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.tracking import code
+from ropeway.pipelines.tracking.concealing import private_digest
 from ropeway.pipelines.tracking.connection import Unreachable
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
@@ -164,7 +165,8 @@ class Plan:
         origins = [(x.identity.tags, x.modules) for x in inspections]
         from_runs = [trial.job.config.from_run for trial in self._known.values()]
         pipelines = [trial.job.config.pipeline.stages for trial in self._known.values()]
-        return identity.digest([search_settings, origins, from_runs, pipelines, list(self._known)])
+        parts = [search_settings, origins, from_runs, pipelines, list(self._known)]
+        return private_digest({"sweep": parts}, self.space.config.tracking)
 
     def _chosen_points(self) -> dict[int, Point]:
         """Finds the sweep that this one continues, and returns the points known so far.

@@ -18,9 +18,8 @@ from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.stages.stage import Pruner, Stage
-from ropeway.pipelines.tracking import provenance
+from ropeway.pipelines.tracking import provenance, watch
 from ropeway.pipelines.tracking.code import fingerprint
-from ropeway.pipelines.tracking.imports import watched_imports
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
@@ -31,8 +30,10 @@ from ropeway.pipelines.tracking.system_metrics import logging_system_metrics
 def run_job(job: Job, spec: RunSpec) -> None:
     """Joins the job's hosts, opens its device, and runs its stage as one tracked run."""
     config = job.config
-    watched_imports()
-    with Hosts(find_place(config.parallel), config.parallel.timeout).joined() as hosts:
+    with (
+        watch.working_on(job),
+        Hosts(find_place(config.parallel), config.parallel.timeout).joined() as hosts,
+    ):
         if hosts.place.count > 1:
             _require_same_job_on_all_hosts(job, hosts)
         with opened(job, hosts) as (choice, reference):
@@ -93,12 +94,12 @@ def run_on(
                 run.tags({"device.precision": precision})
             run.dataset_name = job.choices.get("dataset", run.dataset_name)
             provenance.record_settings(run, job)
-            provenance.record_environment(run, git_diff=job.config.tracking.git_diff)
+            provenance.record_environment(run)
             explained = out_of_memory_explained(job.config.experiment, choice.target.info)
             is_monitored = job.config.tracking.system_metrics
             with (
                 logging_system_metrics(run) if is_monitored else nullcontext(),
-                provenance.recording_code(run, targets),
+                provenance.recording_code(run, job, targets),
                 explained,
                 keeping_freed_pages(),
             ):

@@ -9,8 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ropeway.pipelines.identity import digest
-from ropeway.pipelines.tracking.imports import Module, is_users, sha256_of, watched_imports
+from ropeway.pipelines.tracking import watch
+from ropeway.pipelines.tracking.imports import is_users, sha256_of
 
+COPY_FILE = "environment/code.zip"  # the user's modules; a resume's are in resume_N/ beside it
 OWN_TAG = "code.ropeway"  # the digest of `own_code`
 MODULE_PREFIX = "module."  # each entry of `loaded_by` is stored as a tag with this prefix
 _NUMERICAL_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy")
@@ -41,31 +43,39 @@ def edited_own_modules() -> list[str]:
 
 
 def _own_modules() -> dict[str, str]:
+    return {name: sha256_of(file) for name, file in own_files().items()}
+
+
+def own_files() -> dict[str, Path]:
+    """Returns the file of each module that Ropeway computes with."""
     root = Path(__file__).parents[2]
     files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
     names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)
     native = {f"ropeway.devices.native.{x.name}": x for x in root.glob("devices/native/*.[ch]*")}
-    sources = dict(zip(names, files, strict=True)) | native
-    return {name: sha256_of(file) for name, file in sources.items()}
+    return dict(zip(names, files, strict=True)) | native
 
 
 def loaded_by(targets: Iterable[str]) -> dict[str, str]:
-    """Returns an entry for each module and package that these `_target_`s have loaded so far.
+    """Returns an entry for each of the user's modules so far, and for each package that they use.
 
     An entry is `version NUMBER`, or a hash. A path follows the hash of a module that Python does
     not find by its name alone.
     """
-    imports, entries = watched_imports(), {}
-    for found in sorted(imports.reached_from(targets), key=repr):
-        if isinstance(found, Module):
-            name, entry = found.name, found.sha256
-            if _find(name, imports.search_path) != Path(found.file).resolve():
-                entry += f" {os.path.relpath(found.file)}"
-        else:
-            name, entry = found, _version(found)
+    with watch.watching() as watched:
+        modules, entries = watched.imports.modules(targets := list(targets)), {}
+    for module in modules:
+        name, entry = module.name, module.sha256
+        if _find(name, watched.imports.search_path) != Path(module.file).resolve():
+            entry += f" {os.path.relpath(module.file)}"
         while name in entries:  # two files that were loaded under one name
             name += "-"
         entries[name] = entry
+    named = {x.partition(".")[0] for x in targets}.union(*(module.imported for module in modules))
+    own = {"ropeway", *sys.stdlib_module_names, *(x.name.partition(".")[0] for x in modules)}
+    for package in sorted(named - own):  # also one that is missing, as it may be there next time
+        file = _find(package, watched.imports.search_path)
+        if not (file and is_users(package, str(file))):
+            entries[package] = _version(package)
     return entries
 
 
@@ -97,6 +107,25 @@ def users_modules(tags: Mapping[str, str]) -> list[str]:
     return [key.removeprefix(MODULE_PREFIX) for key in hashed if key.startswith(MODULE_PREFIX)]
 
 
+def edited_files(tags: Mapping[str, str]) -> list[str]:
+    """Returns the files of the user's modules that differ from those in a run's tags, or are gone.
+
+    A file in the working folder is named by its path there.
+    """
+    files = []
+    for name in users_modules(tags):
+        entry = tags[MODULE_PREFIX + name]
+        if _on_disk(name, entry) != _without_path(entry):
+            found = entry.partition(" ")[2] or _find(name, _search_path())
+            file = Path(found or f"{name.replace('.', '/')}.py").resolve()
+            files.append(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+    return sorted(map(str, files))
+
+
+def _search_path() -> list[str]:
+    return [str(Path.cwd()), *sys.path]  # as a command has it
+
+
 def _without_path(entry: str) -> str:
     return entry if entry.startswith("version ") else entry.partition(" ")[0]
 
@@ -105,7 +134,7 @@ def _on_disk(name: str, entry: str) -> str:
     """Returns the current hash or version of the module that a recorded entry describes."""
     if entry != _without_path(entry):
         return sha256_of(entry.partition(" ")[2])
-    file = _find(name, sys.path)
+    file = _find(name, _search_path())
     return sha256_of(file) if file and is_users(name, str(file)) else _version(name)
 
 

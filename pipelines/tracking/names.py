@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from ropeway.conf.credentials import redacted
+from ropeway.conf.credentials import TYPED_PREFIX, redacted
 
 _MAX_LENGTH = 100
 _NOT_THE_EXPERIMENT = ("tracking", "hydra", "launcher", "sweep")
@@ -20,7 +20,7 @@ def run_name(
     words = list(lead)
     for line in redacted(list(overrides)):
         key, _, value = line.lstrip("+~").partition("=")
-        if key.split(".")[0] in _NOT_THE_EXPERIMENT:
+        if key.split(".")[0] in _NOT_THE_EXPERIMENT or TYPED_PREFIX in value:
             continue
         value = value.strip("'\"").rstrip("/").rpartition("/")[2]
         if key == "from_run":

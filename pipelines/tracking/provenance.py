@@ -6,27 +6,25 @@ import json
 import platform
 import re
 import shlex
-import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import yaml
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened
-from ropeway.conf.schema import Config
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.identity import Identity
-from ropeway.pipelines.tracking import code
-from ropeway.pipelines.tracking.imports import watched_imports
+from ropeway.pipelines.tracking import code, dependencies, source, variables, watch
+from ropeway.pipelines.tracking.reads import Read
 from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.tracking.stored import CONFIG_FILE, MIXED_TAG
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import CONFIG_FILE, MIXED_TAG, StoredRun
 
 CODE_FILE, PACKAGES_FILE = "environment/code.json", "environment/packages.txt"
-MAX_DIFF_CHARACTERS = 500_000
-_SOURCE_FILES = ("*.py", "*.pyi", "*.yaml", "*.yml", "*.toml", "*.sh", "*Makefile")
+DIFF_FILE = "environment/git.diff"
 
 
 def _folder(run: Run) -> str:
@@ -48,82 +46,116 @@ def record_settings(run: Run, job: Job) -> None:
     else:
         run.params(flattened(settings) | job.choices)
         run.tags(tags)
+    run.tags(variables.tags_of(job))
 
 
 @contextmanager
-def recording_code(run: Run, targets: Sequence[str]) -> Iterator[None]:
-    """Logs the code that these `_target_`s have loaded, and any more that they load in the block.
+def recording_code(run: Run, job: Job, targets: Sequence[str]) -> Iterator[None]:
+    """Logs the code that the job has loaded and what that has read, and any more in the block."""
+    watched, tracking = watch.start(), job.config.tracking
+    modules: dict[str, str] = {}
+    reads: set[Read] = set()
+    lock = threading.RLock()
 
-    A run that is resumed with other code or data is marked, so that it is never reused.
-    """
-    recorded: dict[str, str] = {}
+    def record_at_once() -> None:  # or a checkpoint could be stored without what it depends on
+        with lock:
+            loaded = {code.MODULE_PREFIX + k: x for k, x in code.loaded_by(targets).items()}
+            new_modules = dict(loaded.items() - modules.items())
+            new_reads = {k: x for k, x in watched.reads.states.copy().items() if k not in reads}
+            modules.update(new_modules)
+            reads.update(new_reads)
+            if tags := new_modules | dependencies.tags_of(new_reads, tracking):
+                run.tags(tags)
 
-    def new_modules() -> dict[str, str]:
-        tags = {code.MODULE_PREFIX + name: x for name, x in code.loaded_by(targets).items()}
-        new = dict(tags.items() - recorded.items())
-        recorded.update(new)
-        return new
-
-    def record_at_once() -> None:  # or a checkpoint could be stored without its code
-        if new := new_modules():
-            run.tags(new)
-
-    def write_fingerprint() -> str:
-        found = code.fingerprint(targets)
+    def write_files() -> str:
+        found, own = code.fingerprint(targets), watched.imports.modules(targets)
         run.text(_folder(run) + CODE_FILE, json.dumps(found, indent=1))
+        if tracking.git_diff and own:
+            with run.artifact(_folder(run) + code.COPY_FILE) as file:
+                source.write_copy(file, own)
+        _record_diff(run, job, [*(x.file for x in own), *map(str, code.own_files().values())])
         return identity.digest(found)
 
-    tags = {"code.sha256": write_fingerprint(), code.OWN_TAG: identity.digest(code.own_code())}
+    tags = {"code.sha256": write_files(), code.OWN_TAG: identity.digest(code.own_code())}
     if (earlier := run.resumes) and "code.sha256" in earlier.tags:
         tags = {f"resume.{earlier.resumes + 1}.code.sha256": tags["code.sha256"]}
-        if modules := code.changed_since(earlier.tags, code.loaded_by(targets)):
-            terminal.warn(f"The code changed since this run began: {', '.join(modules)}.")
-            tags[MIXED_TAG] = "code"
-    is_scheduled = earlier and "identity.data" in earlier.tags.keys() & run.given_tags.keys()
-    before = Identity.of(earlier.tags) if earlier and is_scheduled else None
-    if before and (changed := before.changes(Identity.of(run.given_tags))):
-        tags[MIXED_TAG] = " and ".join(changed)
-    run.tags(tags | new_modules())
-    imports, known = watched_imports(), len(recorded)
-    imports.on_change = record_at_once
+    run.tags(tags | _mixed_tag(run, job, targets))
+    record_at_once()
+    known, watched.on_change = dict(modules), record_at_once
     try:
         yield
     finally:
-        imports.on_change = lambda: None
-    record_at_once()
-    if len(recorded) > known:
-        write_fingerprint()
+        watched.on_change = lambda: None
+        with suppress(OSError):  # a full disk must not hide the error that ends the run
+            record_at_once()
+            if modules != known:
+                write_files()
 
 
-def record_sweep(run: Run, overrides: Sequence[str], config: Config) -> None:
+def _mixed_tag(run: Run, job: Job, targets: Sequence[str]) -> dict[str, str]:
+    """Returns the tag that keeps a run from being reused, if it resumes with other code or data."""
+    if not (earlier := run.resumes):
+        return {}
+    changed, tracking = [], job.config.tracking
+    if "identity.data" in earlier.tags.keys() & run.given_tags.keys():
+        changed = Identity.of(earlier.tags).changes(Identity.of(run.given_tags))
+    if modules := code.changed_since(earlier.tags, code.loaded_by(targets)):
+        terminal.warn(f"The code changed since this run began: {', '.join(modules)}.")
+        changed.append("code")
+    if dependencies.changed_since(earlier.tags, tracking):
+        changed.append("inputs")
+        if names := dependencies.changed_since(earlier.tags, tracking, if_in_doubt=False):
+            terminal.warn(f"What the code reads changed since this run began: {', '.join(names)}.")
+    if variables.changed_since(earlier.tags, job, if_in_doubt=True):
+        changed.append("settings")
+    return {MIXED_TAG: " and ".join(dict.fromkeys(changed))} if changed else {}
+
+
+def code_tags(store: Store, run: StoredRun) -> dict[str, str]:
+    """Returns a run's tags, with those for its modules even if only its artifacts record them."""
+    if code.OWN_TAG in run.tags or "code.sha256" not in run.tags:
+        return run.tags
+    entries = json.loads(store.text(run, CODE_FILE))
+    users = {name: x for name, x in entries.items() if not name.startswith("ropeway.")}
+    return {code.MODULE_PREFIX + name: x for name, x in users.items()} | run.tags
+
+
+def record_sweep(run: Run, overrides: Sequence[str], jobs: Iterable[Job]) -> None:
     """Logs a sweep's overrides and environment on its parent run."""
-    run.tags({"overrides": shlex.join(overrides)})
+    shown = redacted(list(overrides))
+    run.tags({"overrides": shlex.join(shown)})
     if not run.resumes:
-        run.params(dict(line.lstrip("+").partition("=")[::2] for line in overrides))
-    record_environment(run, git_diff=config.tracking.git_diff)
+        run.params(dict(line.lstrip("+").partition("=")[::2] for line in shown))
+    record_environment(run)
+    first, *others = jobs
+    _record_diff(run, first, [file for job in others for file in job.files])
 
 
-def record_environment(run: Run, *, git_diff: bool) -> None:
-    """Logs the packages' versions, the git commit and, with `git_diff`, uncommitted changes."""
+def record_pipeline(run: Run, job: Job) -> None:
+    """Logs a pipeline's settings and environment on its parent run."""
+    record_settings(run, job)
+    record_environment(run)
+    _record_diff(run, job, [file for stage in job.stages.values() for file in stage.job.files])
+
+
+def record_environment(run: Run) -> None:
+    """Logs the packages' versions and the git commit."""
     versions = packages()
     run.text(_folder(run) + PACKAGES_FILE, "".join(f"{n}=={v}\n" for n, v in versions.items()))
     tags = {
         "version.python": platform.python_version(),
         **{f"version.{n}": versions[n] for n in ("ropeway", "flax", "optax") if n in versions},
+        **source.git_tags(),
     }
-    if commit := _git("rev-parse", "HEAD").strip():
-        paths = [f":/{pattern}" for pattern in _SOURCE_FILES]
-        diff = _git("diff", "--no-color", "--no-ext-diff", "HEAD", "--", *paths)
-        tags |= {
-            "mlflow.source.name": Path.cwd().name,  # the UI shows no commit without it
-            "mlflow.source.git.commit": commit,
-            "git.dirty": str(bool(diff)).lower(),
-        }
-        if diff and git_diff:
-            note = "\n[cut off here]\n" if len(diff) > MAX_DIFF_CHARACTERS else ""
-            run.text(f"{_folder(run)}environment/git.diff", diff[:MAX_DIFF_CHARACTERS] + note)
     prefix = f"resume.{run.resumes.resumes + 1}." if run.resumes else ""
     run.tags({prefix + key: value for key, value in tags.items()})
+
+
+def _record_diff(run: Run, job: Job, files: Sequence[str]) -> None:
+    """Logs the uncommitted changes to a job's config files and to these others."""
+    if job.config.tracking.git_diff and (diff := source.git_diff({*job.files, *files})):
+        with run.artifact(_folder(run) + DIFF_FILE) as file:
+            file.write_text(diff, encoding="utf-8")
 
 
 @functools.cache
@@ -137,12 +169,3 @@ def packages() -> dict[str, str]:
         if name and version:
             versions.setdefault(name[1].lower(), version[1])  # Python imports the first copy
     return dict(sorted(versions.items()))
-
-
-def _git(*arguments: str) -> str:
-    """Returns git's output in the working folder, or "" without git or outside a repository."""
-    try:
-        done = subprocess.run(["git", *arguments], capture_output=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.decode(errors="replace")

@@ -40,26 +40,25 @@ def trials(overrides):
     return [x.config for x in launch.sweep(Composer(), shlex.split(overrides)).space.known.values()]
 
 
-def test_a_file_that_a_shipped_one_hides_is_named_once_and_still_loses(capsys):
+def test_a_projects_option_wins_over_a_shipped_one_and_loses_to_a_given_folder(capsys):
     write("model/mlp.yaml", "_target_: mine.Net")
     write("model/wide.yaml", "defaults: [mlp]")
-    composed("model=lenet5")
-    assert composed("model=mlp", extra_folder="conf").config.model.target == "mine.Net"
+    write("../given/model/mlp.yaml", "_target_: given.Net")
+    for overrides in "model=mlp", "model=wide":
+        assert composed(overrides).config.model.target == "mine.Net"
+    assert composed("model=mlp", extra_folder="given").config.model.target == "given.Net"
+    write("optimizer/momentum.yaml", "_target_: optax.sgd\nlr: 0.75")
+    assert composed("").config.optimizer.lr == 0.75
     assert capsys.readouterr().err == ""
-    for option in "mlp", "wide":
-        assert trials(f"model={option} seed=0,1")[0].model.target.startswith("ropeway.")
-        assert capsys.readouterr().err.count("conf/model/mlp.yaml is not used") == 1
+
+
+def test_a_projects_base_config_is_named_once_and_ignored(capsys):
     write("config.yaml", "seed: 3")
-    assert composed("").config.seed == 0
-    assert "conf/config.yaml is not used" in capsys.readouterr().err
-
-
-def test_a_projects_file_wins_over_an_option_that_came_after_the_first_release(capsys):
-    write("model/unet.yaml", "_target_: mine.Net")
-    write("../given/model/unet.yaml", "_target_: given.Net")
-    assert composed("model=unet").config.model.target == "mine.Net"
-    assert composed("model=unet", extra_folder="given").config.model.target == "given.Net"
-    assert capsys.readouterr().err == ""
+    assert [x.seed for x in trials("model=mlp,lenet5")] == [0, 0]
+    assert capsys.readouterr().err.count("conf/config.yaml is not used") == 1
+    write("mine.yaml", "defaults: [config, _self_]\ntrain: {epochs: 3}")
+    config = composed("", name="mine").config
+    assert (config.seed, config.train.epochs) == (0, 3)
 
 
 @pytest.mark.slow
@@ -133,6 +132,12 @@ def test_a_hydra_setting_without_effect_is_named(overrides, words, capsys):
         ("hydra.launcher._target_=a.B", "does not use hydra.launcher"),
         ("+hydra.job.env_set.A=1", "Set the variable in the shell"),
         ("tracking.dir=${hydra:runtime.output_dir}/o", r"tracking.dir: .*output_dir} has no value"),
+        ("+vars.a=${hydra:run.dir}/a", r"vars.a: .*run.dir} has no value.*run\.artifact"),
+        ("+vars.a=${hydra:run.dir} hydra.run.dir=here", "has no value"),
+        ("+vars.a=${hydra:sweep.dir}", "has no value"),
+        ("+vars.a=${hydra:sweep.subdir}", r"run\.artifact"),
+        ("+vars.a=${hydra:output_subdir}", "has no value"),
+        ("+vars.a=${hydra:run}", "has no value"),
         ("seed=${hydra:job.num}", "sweep.number"),
         ("tracking.run_name=${hydra:job.nmae}", "--cfg hydra"),
         ("tracking.dir=${hydra:mode}", "has no value"),

@@ -195,6 +195,25 @@ def test_a_sweep_gives_its_failed_trials_too_and_runs_has_mlflows_values(mlflow)
     assert ropeway.runs("tracking.experiment=other").empty
 
 
+@SLOW
+@pytest.mark.parametrize(("call", "seeds"), [(ropeway.run, "seed=0"), (ropeway.sweep, "seed=0,1")])
+def test_quiet_hides_the_output_and_no_warning(call, seeds, capsys):
+    Path("t.csv").write_text(
+        "x,label\n" + "".join(f"{n % 2 + n / 999},{n % 2}\n" for n in range(80))
+    )
+    Path("noisy.py").write_text("import warnings\ndef call(event): warnings.warn('My own')")
+    words = (
+        "dataset=table dataset.path=t.csv model=mlp train.steps=1 device=tpu device.fallback=cpu"
+    )
+    own = "+callbacks.c={_target_:noisy.call,_partial_:true}"
+    with warm_starts(), pytest.warns(UserWarning) as caught:
+        call(*words.split(), own, seeds, quiet=True)
+    texts = [str(warning.message) for warning in caught]
+    for words in "FALLBACK", "My own", "gives the label away":
+        assert sum(words in text for text in texts) == 1, texts
+    assert ({warning.filename for warning in caught}, capsys.readouterr().out) == ({__file__}, "")
+
+
 def test_a_result_keeps_a_metrics_name_as_text():
     result = ropeway.Result("1", "a", {"test/<b>": 0.5}, {}, {}, Path())
     assert "<td>&lt;b&gt;</td><td>0.5</td>" in result._repr_html_()

@@ -98,6 +98,41 @@ def test_a_run_that_was_resumed_with_other_code_stands_for_neither(mlflow):
     assert "would run" in ropeway(f"{sweep} pipeline.dry_run=true").stdout
 
 
+READING = """
+import os, pathlib, ropeway
+from flax import nnx
+
+# Read once in each worker, so that its second trial reads nothing.
+SCALE = float(pathlib.Path("scale.txt").read_text()) * float(os.environ["SCALE"])
+SCALE *= float(ropeway.load("teacher").model.head.kernel[0, 0])
+
+class Net(nnx.Module):
+    def __init__(self, input_shape, num_classes, rngs):
+        self.head = nnx.Linear(64, num_classes, rngs=rngs)
+
+    def __call__(self, x):
+        return SCALE * self.head(x.reshape(len(x), -1))
+"""
+
+
+def test_a_changed_file_variable_or_loaded_run_is_named_and_a_new_shell_reuses(mlflow, monkeypatch):
+    def reasons(**variables):
+        output = ropeway(f"{sweep} pipeline.dry_run=true", env=variables).stdout
+        return re.findall(r"(?m)^seed=\d .*  (\S.*?) *$", output)
+
+    set_scale(1)
+    ropeway(f"{OWN} tracking.run_name=teacher")
+    Path("reading.py").write_text(READING)
+    Path("scale.txt").write_text("1")
+    monkeypatch.setenv("SCALE", "1")
+    ropeway(sweep := f"-m {OWN.replace('mine', 'reading')} seed=0,1 sweep.workers=1")
+    assert reasons(SHLVL="7", SLURM_RESTART_COUNT="1", UNRELATED="a") == ["done before"] * 2
+    Path("scale.txt").write_text("2")
+    ropeway("resume teacher train.steps=21")
+    changed = 'what its code reads changed: $SCALE, ropeway.load("teacher"), scale.txt'
+    assert reasons(SCALE="2") == [changed] * 2
+
+
 STAGE = """
 import hashlib, importlib, sys
 from pathlib import Path

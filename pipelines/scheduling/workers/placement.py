@@ -68,9 +68,11 @@ def this_worker() -> WorkerState:
 
 
 def process_settings(job: Job) -> str:
-    """Returns, as text, the settings of a job that JAX fixes once for each process.
+    """Returns, as text, the settings of a job that are fixed once for each process.
 
-    A worker serves only jobs for which these settings are equal.
+    A worker serves only jobs for which these are equal. They are those that JAX fixes, and the
+    user's modules, since a job depends on all that its worker has loaded.
     """
     config = job.config
-    return repr((job.devices, config.parallel, job.reference_to_start, config.train.deterministic))
+    for_jax = job.devices, config.parallel, job.reference_to_start, config.train.deterministic
+    return repr((for_jax, job.users_modules))

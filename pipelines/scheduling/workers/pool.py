@@ -19,6 +19,7 @@ from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.scheduling.workers import placement, work
 from ropeway.pipelines.scheduling.workers.launcher import Allotment, Launcher
 from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.tracking import watch
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.run import RunSpec
@@ -172,7 +173,7 @@ class WorkerPool:
                     self._settings(job), work.call_if_current, function, *arguments
                 )
             with suppress(work.Outdated):  # the launcher replaces that worker
-                return call.result()
+                return work.received(call)
 
 
 def _for_each(
@@ -181,7 +182,8 @@ def _for_each(
     answers: list[Answer | UserError] = []
     for job in jobs:
         try:
-            answers.append(function(job, threads))
+            with watch.working_on(job):
+                answers.append(function(job, threads))
         except UserError as error:
             answers.append(error)
     return answers

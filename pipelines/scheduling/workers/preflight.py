@@ -19,6 +19,7 @@ from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.scheduling.workers.placement import Placement, this_worker
 from ropeway.pipelines.tracking import code
+from ropeway.pipelines.tracking.concealing import private_digest
 from ropeway.pipelines.tracking.store import Store
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Inspection:
 
     identity: Identity
     settings: dict[str, Any]  # the settings that the identity covers
-    modules: dict[str, str]  # the modules that the job has loaded so far; running may load more
+    modules: dict[str, str]  # those that the worker has loaded so far; running may load more
     placement: Placement
     has_validation: bool
 
@@ -85,7 +86,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
             trained_with=pretrained_tokenizer(config, store, cache),
         )
     found = Identity(
-        settings=identity.digest(settings),
+        settings=private_digest(settings, config.tracking),
         data=identity.digest(data and [data.part_hashes, data.source.description]),
         inputs=identity.digest(inputs),
         code=identity.digest(code.own_code()),

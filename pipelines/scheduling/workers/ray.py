@@ -114,7 +114,7 @@ class RayLauncher:
             self._idle.remove(idle[0])
         actor = idle[0][1] if idle else self._new_actor()
         # The variables travel as an argument, since Ray logs those of a runtime environment.
-        surroundings = self._surroundings.for_call(*arguments)
+        surroundings = self._surroundings.for_call()
         answer = actor.call.remote(surroundings, settings, function, *arguments)
 
         def result() -> Result:

@@ -1,7 +1,6 @@
 """The code that the Ray and Slurm launchers share."""
 
 import os
-import pickle
 import socket
 import sys
 from collections.abc import Callable, Collection
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ropeway.conf.credentials import is_secret
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import UserError
@@ -40,18 +38,9 @@ class Surroundings:
             marker.touch()
         return cls(marker)
 
-    def for_call(self, *arguments: Any) -> "Surroundings":
-        """Returns a copy with the environment variables that a call needs.
-
-        They are those for the store and for Hugging Face, and any secret whose value is in the
-        arguments. The worker must know those secrets to keep them out of its records.
-        """
-        call = pickle.dumps(arguments)
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(_PASSED_ON) or (is_secret(name) and os.fsencode(value) in call)
-        }
+    def for_call(self) -> "Surroundings":
+        """Returns a copy with the environment variables for the store and for Hugging Face."""
+        variables = {name: x for name, x in os.environ.items() if name.startswith(_PASSED_ON)}
         return replace(self, variables=variables)
 
     def enter(self) -> None:

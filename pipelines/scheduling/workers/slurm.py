@@ -93,7 +93,7 @@ class SlurmLauncher:
         variables = {k: x for k, x in os.environ.items() if k.startswith(("SLURM_CONF", "SBATCH_"))}
         if (export := variables.get("SBATCH_EXPORT", "ALL")) != "ALL":
             variables["SBATCH_EXPORT"] = f"{export},{_KEY_VARIABLE}".removeprefix("NONE,")
-        surroundings = self._surroundings.for_call(*arguments)
+        surroundings = self._surroundings.for_call()
         sealed = _seal(self._key, (surroundings, function, arguments))
         try:
             with (

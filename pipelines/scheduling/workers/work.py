@@ -5,19 +5,21 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job
 from ropeway.errors import RopewayError, RunFailed
+from ropeway.pipelines import terminal
 from ropeway.pipelines.breakpoints import before_breakpoints, refuse_in_a_worker
 from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import this_worker
 from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.tracking import watch
 from ropeway.pipelines.tracking.code import edited_own_modules
-from ropeway.pipelines.tracking.imports import watched_imports
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.tracebacks import in_users_code
 
@@ -25,13 +27,34 @@ Answer = TypeVar("Answer")
 
 
 class Outdated(BrokenExecutor):
-    """The error of a worker that has loaded a module which was edited since. It is replaced."""
+    """The error of a worker that has read a file which was edited since. It is replaced."""
 
 
-def call_if_current(function: Callable[..., Answer], *arguments: Any) -> Answer:
-    """Calls a function in this worker, or raises `Outdated` if the worker's code is stale."""
-    if edited := watched_imports().edited() + edited_own_modules():
+def call_if_current(function: Callable[..., Answer], *arguments: Any) -> tuple[Answer, list[str]]:
+    """Calls a function in this worker, or raises `Outdated` if what the worker holds is stale.
+
+    It returns the answer with the call's warnings, or adds those to the call's error.
+    """
+    if edited := watch.start().outdated() + edited_own_modules():
         raise Outdated(", ".join(edited))
+    warnings: list[str] = []
+    try:
+        with terminal.warnings_also_to(warnings.append):
+            return _explained(function, *arguments), warnings
+    except BaseException as error:
+        vars(error)["warnings"] = warnings
+        raise
+
+
+def received(call: Future[tuple[Answer, list[str]]]) -> Answer:
+    """Waits in the leader for `call_if_current`, passes its warnings on, and returns its answer."""
+    error = call.exception()
+    for text in getattr(error, "warnings", []) if error else call.result()[1]:
+        terminal.pass_on(text)
+    return call.result()[0]
+
+
+def _explained(function: Callable[..., Answer], *arguments: Any) -> Answer:
     try:
         with before_breakpoints(refuse_in_a_worker):
             return function(*arguments)
@@ -48,17 +71,18 @@ def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log
     _send_output_to(log)
     worker = this_worker()
     try:
-        # The job is inspected again, as this worker's device or data may differ from the plan's.
-        spec.tags.update(preflight.inspect(job, threads).identity.tags)
-        if pruner:
-            pruner = _with_signed_scores(pruner, preflight.goal(job, threads))
-        job = job.with_threads(threads)
-        run_on(job, spec, *worker.opened(job), pruner, cache=worker.cache)
+        with watch.working_on(job):
+            # It is inspected again, as this worker's device or data may differ from the plan's.
+            spec.tags.update(preflight.inspect(job, threads).identity.tags)
+            if pruner:
+                pruner = _with_signed_scores(pruner, preflight.goal(job, threads))
+            job = job.with_threads(threads)
+            run_on(job, spec, *worker.opened(job), pruner, cache=worker.cache)
     except (Exception, SystemExit) as error:
         worker.cache.forget("programs")  # they may have lived in rank processes that have died
         if isinstance(error, RopewayError):
             raise
-        traceback.print_exc()
+        print(redacted(traceback.format_exc()), end="", file=sys.stderr)
         shown = in_users_code(error) or f"{type(error).__name__}: {error}"
         raise RunFailed(f"{shown} (traceback in {log})") from None
     finally:

@@ -9,16 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from ropeway.pipelines.tracking.code import changed_since
+from ropeway.pipelines.tracking.code import changed_since, edited_files
 from tests.driving import ROOT
 
 # In a process of its own, as the watcher stays installed.
 SCRIPT = """
 import importlib, json, sys
 sys.path.insert(0, ".")
-from ropeway.pipelines.tracking import code
-from ropeway.pipelines.tracking.imports import watched_imports
-watched_imports()
+from ropeway.pipelines.tracking import code, watch
+watch.start()
 for name in sys.argv[1:]:
     getattr(importlib.import_module(name), "work", int)()
 print(json.dumps({name: code.loaded_by([f"{name}.work"]) for name in sys.argv[1:]}))
@@ -61,9 +60,9 @@ def _on_the_path(tmp_path, monkeypatch):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_helper_counts_even_if_an_earlier_job_has_loaded_it(way):
     write(helper="VALUE = 1", middle="import helper", mine=WAYS[way], bystander="")
-    write(earlier="import helper, middle, bystander")
+    write(earlier="import helper, middle")
     entries = loaded("earlier", "mine")["mine"]
-    assert entries.keys() - {"middle"} == {"mine", "helper"}
+    assert entries.keys() == {"mine", "helper", "earlier", "middle"}
     write(bystander="edited = True")
     assert changed(entries) == []
     write(helper="VALUE = 2")
@@ -124,6 +123,23 @@ def test_a_helper_in_an_archive_counts_by_the_archive():
     assert changed(entries) == []
     pack("VALUE = 2")
     assert changed(entries) == ["helper"]
+
+
+def test_python_keeps_its_own_import_function():
+    write(mine="import builtins\nassert type(builtins.__import__) is type(len)")
+    assert load("mine").stderr == ""
+
+
+def test_edited_and_lost_modules_are_named_by_their_files():
+    write(
+        own____init__="", own__net="import sys\nsys.path.insert(0, 'lib')\nimport far, near, yaml"
+    )
+    write(lib__far="", near="")
+    tags = {f"module.{name}": entry for name, entry in loaded("own.net")["own.net"].items()}
+    assert edited_files(tags | {"module.yaml": "version 0.1"}) == []
+    write(own____init__="# edited", lib__far="# edited")
+    Path("near.py").unlink()
+    assert edited_files(tags) == ["lib/far.py", "near.py", "own/__init__.py"]
 
 
 def test_a_warning_during_an_import_still_names_the_line_that_imports():

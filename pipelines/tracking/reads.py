@@ -1,0 +1,137 @@
+"""The files, variables and runs that the user's code has read, each with its state at the time."""
+
+import enum
+import functools
+import hashlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ropeway.pipelines.identity import digest
+
+ABSENT = "absent"
+PRIVATE = "private:"  # marks the hash of so little text that it could be guessed from the hash
+_PRIVATE_BYTES = 4096
+_LARGEST_HASHED = 2**26  # bytes; a larger file is known by its size and time
+_SMALLEST_CACHED = 2**20  # bytes; a smaller file can change twice within one tick of the clock
+_MOST_IN_A_FOLDER = 50  # beyond so many of its entries, a folder counts as a whole
+# Variables that differ between two shells, nodes or starts of a job, or that a process is given by
+# Ropeway or its libraries. They count only if the user's code names them.
+_OF_THE_SESSION = re.compile(
+    r"_|SHLVL|(OLD)?PWD|COLUMNS|LINES|HOST(NAME)?|DISPLAY|TE?MP(DIR)?|ENVIRONMENT|STY|WINDOW(ID)?"
+    r"|PATH|PS\d|LS_COLORS|(COLOR)?TERM.*|.*_(PID|SOCK|TTY|SESSION|SESSION_ID|VISIBLE_DEVICES)"
+    r"|(SLURMD?|SRUN|SBATCH|SUBMITIT|PBS|LSB|PMIX?|OMPI|RAY|SSH|XDG|DBUS|TMUX|WAYLAND|VSCODE|ITERM"
+    r"|KITTY|GNOME|KRB5|JPY|PYTEST|ROPEWAY|_?MLFLOW|JAX|XLA|TF|TPU|KMP|PJRT)(_.*|CCNAME)?"
+)
+
+
+class Kind(enum.StrEnum):
+    """The kinds of thing that code reads."""
+
+    FILE = "file"
+    LISTING = "listing"  # the names in a folder
+    FOLDER = "folder"  # all the files below a folder
+    VARIABLE = "variable"
+    ENVIRONMENT = "environment"  # all the variables at once
+    RUN = "run"  # a call of `ropeway.load`
+    STORE = "store"  # any other use of the store, which is never the same twice
+
+
+ON_DISK = Kind.FILE, Kind.LISTING, Kind.FOLDER
+
+
+class Read(NamedTuple):
+    """One thing that was read: its kind, and its path or name."""
+
+    kind: Kind
+    name: str
+
+
+class Reads:
+    """What has been read since this object was made, with the state in which it was first found."""
+
+    def __init__(self, on_change: Callable[[], object]) -> None:
+        self.states: dict[Read, str] = {}
+        self._on_change = on_change
+        self._variables = dict(os.environ)  # before the user's code sets any
+        self._entries: dict[Path, set[str]] = defaultdict(set)  # those that were read, by folder
+
+    def add(self, kind: Kind, name: str, state: str | None = None) -> None:
+        """Records a read. The state must be given for a run, and is looked up for the others."""
+        read: Read | None = Read(kind, name)
+        if kind in ON_DISK:
+            read = self._with_its_neighbours(Read(kind, name))
+        elif kind is Kind.VARIABLE and not is_of_the_session(name):
+            read = None if Read(Kind.ENVIRONMENT, "") in self.states else read
+        if read and read not in self.states:
+            self.states[read] = state or state_of(read, self._variables)
+            self._on_change()
+
+    def changed_files(self) -> list[str]:
+        """Returns the files and folders that have changed since they were read."""
+        on_disk = ((read, x) for read, x in list(self.states.items()) if read.kind in ON_DISK)
+        return [read.name for read, state in on_disk if state_of(read, {}) != state]
+
+    def _with_its_neighbours(self, read: Read) -> Read | None:
+        """Returns the read, or its folder if much of that is read, or None if that is recorded."""
+        path = Path(read.name)
+        if any(Read(Kind.FOLDER, str(folder)) in self.states for folder in (path, *path.parents)):
+            return None
+        for entry, folder in zip((path, *path.parents), path.parents, strict=False):
+            self._entries[folder].add(entry.name)
+            is_busy = len(self._entries[folder]) > _MOST_IN_A_FOLDER
+            if is_busy and not Path.cwd().is_relative_to(folder):  # which every run changes
+                for inner in (x for x in list(self.states) if Path(x.name).is_relative_to(folder)):
+                    self.states.pop(inner, None)
+                return Read(Kind.FOLDER, str(folder))
+        return read
+
+
+def is_of_the_session(variable: str) -> bool:
+    """Returns whether a variable describes the shell or the job that a command runs in."""
+    return bool(_OF_THE_SESSION.fullmatch(variable))
+
+
+def state_of(read: Read, variables: Mapping[str, str]) -> str:
+    """Returns a hash of a file or folder as it is now, or of one or all of these variables."""
+    if read.kind is Kind.VARIABLE:
+        return PRIVATE + digest(variables[read.name]) if read.name in variables else ABSENT
+    if read.kind is Kind.ENVIRONMENT:
+        return PRIVATE + digest({k: x for k, x in variables.items() if not is_of_the_session(k)})
+    path = Path(read.name)
+    try:
+        if read.kind is Kind.LISTING:
+            return digest(sorted(entry.name for entry in path.iterdir()))
+        if read.kind is Kind.FOLDER:
+            return digest(sorted(_stamps_below(path)))
+        found = path.stat()
+        if found.st_size > _LARGEST_HASHED:
+            return digest([found.st_size, found.st_mtime_ns])
+        hashed = _cached_sha256 if found.st_size > _SMALLEST_CACHED else _sha256
+        return PRIVATE * (found.st_size <= _PRIVATE_BYTES) + hashed(path, found.st_ctime_ns)
+    except (OSError, ValueError):
+        return ABSENT
+
+
+def _stamps_below(root: Path) -> list[tuple[str, int, int]]:
+    stamps, visited = [], set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        if (real := Path(folder).resolve()) in visited:  # a link may lead back up
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted({*folders} - {"__pycache__"})
+        for file in filter(Path.exists, (Path(folder, name) for name in names)):
+            found = file.stat()
+            stamps.append((str(file.relative_to(root)), found.st_size, found.st_mtime_ns))
+    return stamps
+
+
+def _sha256(file: Path, changed_at: int) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+_cached_sha256 = functools.lru_cache(maxsize=4096)(_sha256)
