@@ -51,13 +51,11 @@ class Hidden:
 
     # By a setting's last name and its value: the text that is stored in place of that value.
     settings: dict[tuple[str, str], str] = field(default_factory=dict, repr=False)
-    variables: dict[str, str] = field(
-        default_factory=dict, repr=False
-    )  # those that are referred to
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # each text's variable
-    opaque: dict[str, str] = field(
-        default_factory=dict, repr=False
-    )  # likewise, for what may be one
+    # The value of each variable that those texts refer to.
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+    # The variable of each secret, and of each text that may be one.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    opaque: dict[str, str] = field(default_factory=dict, repr=False)
 
     def remember(self) -> None:
         """Makes `redacted` know these texts, for as long as this process lives."""

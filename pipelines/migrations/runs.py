@@ -1,7 +1,8 @@
 """Upgrades a stored run's config, params and metrics."""
 
 import copy
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,17 @@ def project_folder(tags: Mapping[str, str], tag: str, stored: Mapping[str, Any])
     Earlier releases did not, and kept their runs' folders directly below it by default.
     """
     return Path(tags[tag]) if tag in tags else Path(stored["tracking"]["dir"]).parent
+
+
+def module_tags(tags: Mapping[str, str], text_of: Callable[[str], str]) -> Mapping[str, str]:
+    """Returns a run's tags with one for each of the user's modules. `text_of` reads an artifact.
+
+    The first release listed the modules only in an artifact.
+    """
+    if "code.ropeway" in tags or "code.sha256" not in tags:
+        return tags
+    entries = json.loads(text_of("environment/code.json"))
+    return {f"module.{k}": x for k, x in entries.items() if not k.startswith("ropeway.")}
 
 
 def params(stored: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import inspect
 import os
 from contextlib import suppress
+from functools import partial
 
 import jax
 
@@ -10,8 +11,10 @@ from ropeway.conf.build import locate
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.identity import digest
+from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.serving import package, replay
 from ropeway.pipelines.tracking import code
+from ropeway.pipelines.tracking.code import COPY_FILE
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.trained.model import Trained
@@ -19,13 +22,6 @@ from ropeway.pipelines.trained.probe import Prober
 from ropeway.ranges import Precision
 
 STEP_TAG = "code.step"  # see `Assembly.step_fingerprint`
-COPY_FILE = "environment/code.zip"
-
-
-def edited_files(tags: dict[str, str]) -> list[str]:
-    """Returns the files of the user's modules that have changed since a run."""
-    names = {*code.users_modules(tags)} & {*code.changed_since(tags)}
-    return [f"{name.replace('.', '/')}.py" for name in sorted(names)]
 
 
 class Edited(UserError):
@@ -45,13 +41,13 @@ def require_same_results(
     except Exception as error:  # whatever the edit has broken
         cause = f"it now fails with: {str(error).strip().rstrip('.') or type(error).__name__}"
     if cause:
-        files = (run and edited_files(run.tags)) or _defining_files(trained)
+        files = (run and _edited_files(store, run)) or _defining_files(trained)
         raise _refusal(trained.origin, files, cause, store, run)
 
 
 def require_same_step(assembly: Assembly, store: Store, run: StoredRun) -> None:
     """Refuses to resume a run if the user's files have changed, and its training step with them."""
-    if not (files := edited_files(run.tags)):
+    if not (files := _edited_files(store, run)):
         return
     if run.tags.get(STEP_TAG) != assembly.step_fingerprint:
         is_comparable = run.tags.get(code.OWN_TAG) == digest(code.own_code())
@@ -77,7 +73,7 @@ def _difference(trained: Trained, store: Store, run: StoredRun | None, of_task: 
     is_shipped = all(x.target.startswith("ropeway.") for x in (blueprint.model, blueprint.task))
     if run is None or is_shipped:
         return None
-    is_edited = bool(edited_files(run.tags))
+    is_edited = bool(_edited_files(store, run))
     if code.users_modules(run.tags) and not is_edited:
         return None
     if (program := served_program(store, run)) is None:
@@ -85,6 +81,10 @@ def _difference(trained: Trained, store: Store, run: StoredRun | None, of_task: 
     precision: Precision = run.params["train.precision"]  # type: ignore[assignment]
     is_same = replay.still_computed(program, trained, precision)
     return None if is_same else "it gives other predictions"
+
+
+def _edited_files(store: Store, run: StoredRun) -> list[str]:
+    return code.edited_files(migrations.module_tags(run.tags, partial(store.text, run)))
 
 
 def _defining_files(trained: Trained) -> list[str]:

@@ -20,8 +20,7 @@ from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.tracking import code, dependencies, source, variables, watch
 from ropeway.pipelines.tracking.reads import Read
 from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import CONFIG_FILE, MIXED_TAG, StoredRun
+from ropeway.pipelines.tracking.stored import CONFIG_FILE, MIXED_TAG
 
 CODE_FILE, PACKAGES_FILE = "environment/code.json", "environment/packages.txt"
 DIFF_FILE = "environment/git.diff"
@@ -109,15 +108,6 @@ def _mixed_tag(run: Run, job: Job, targets: Sequence[str]) -> dict[str, str]:
     if variables.changed_since(earlier.tags, job, if_in_doubt=True):
         changed.append("settings")
     return {MIXED_TAG: " and ".join(dict.fromkeys(changed))} if changed else {}
-
-
-def code_tags(store: Store, run: StoredRun) -> dict[str, str]:
-    """Returns a run's tags, with those for its modules even if only its artifacts record them."""
-    if code.OWN_TAG in run.tags or "code.sha256" not in run.tags:
-        return run.tags
-    entries = json.loads(store.text(run, CODE_FILE))
-    users = {name: x for name, x in entries.items() if not name.startswith("ropeway.")}
-    return {code.MODULE_PREFIX + name: x for name, x in users.items()} | run.tags
 
 
 def record_sweep(run: Run, overrides: Sequence[str], jobs: Iterable[Job]) -> None:

@@ -18,7 +18,6 @@ _SOURCE_FILES = ("*.py", "*.pyi", "*.yaml", "*.yml", "*.toml", "*.sh", "*Makefil
 def write_copy(file: Path, modules: Iterable[Module]) -> None:
     """Writes a zip of the modules as they were loaded, by their paths in the working folder."""
     sources = {_path_in_copy(x.file): x.source for x in modules if x.source is not None}
-    file.unlink(missing_ok=True)  # the store may hold a hard link to an earlier one
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, source in sources.items():
             text = redacted_source(source.decode(errors="surrogateescape"))

@@ -14,9 +14,9 @@ from types import FrameType
 from typing import Any
 
 from ropeway.conf import build
-from ropeway.conf.folders import cache_folder
 from ropeway.conf.job import Job
 from ropeway.conf.nested import leaves
+from ropeway.disk_cache import cache_folder
 from ropeway.interpreter import environment
 from ropeway.pipelines.tracking.imports import Imports, load_from_source
 from ropeway.pipelines.tracking.reads import Kind, Reads, is_of_the_session
@@ -107,9 +107,7 @@ class Watch:
         """
         while frame:
             module, file = frame.f_globals.get("__name__") or "", frame.f_code.co_filename
-            if (
-                self._is_users(frame) or file == build.__file__
-            ):  # which calls a library's `_target_`
+            if self._is_users(frame) or file == build.__file__:  # it calls a library's `_target_`
                 return True
             is_import = file.startswith("<frozen importlib") or module.startswith(_IMPORTING)
             if is_import or module.partition(".")[0] == "ropeway":

@@ -43,7 +43,7 @@ TYPED = {"ROPEWAY_SECRET_MODEL_URL": "u2-xq7", "ROPEWAY_SECRET_MODEL_API_KEY": "
 
 @pytest.fixture(autouse=True)
 def _project(monkeypatch):
-    """A repository with uncommitted changes to files that the runs use, and to one that they don't."""
+    """A repository with uncommitted changes to files that the runs use, and to one other."""
     files = {
         "mine.py": MODEL,
         "parts/scale.py": "SCALE = 1\nPASSWORD = 'p4-xq7'\n",
