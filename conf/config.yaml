@@ -127,6 +127,6 @@ tracking:
   note: null  # the run's description in MLflow
   system_metrics: ${oc.env:MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING,false}  # log the use of CPUs, memory, disk, network and GPUs
   dir: outputs  # holds each run's local folder, including its journal of records to send to MLflow
-  git_diff: true  # log uncommitted changes to tracked source files
+  git_diff: true  # log a copy of your modules, and the uncommitted changes to the files that the run used
   trust: []  # what to take on trust about a stored run: code (any _target_ in someone else's run), edits (changes to your code that cannot be checked, or that a resume should use), data (it holds nothing that the run trained on)
   wait: 60  # seconds to wait at exit for records to reach MLflow; `sync` delivers the rest later

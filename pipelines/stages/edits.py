@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
@@ -13,8 +14,7 @@ from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.serving import package, replay
-from ropeway.pipelines.tracking import code
-from ropeway.pipelines.tracking.code import COPY_FILE
+from ropeway.pipelines.tracking import code, source
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.trained.model import Trained
@@ -22,6 +22,7 @@ from ropeway.pipelines.trained.probe import Prober
 from ropeway.ranges import Precision
 
 STEP_TAG = "code.step"  # see `Assembly.step_fingerprint`
+_ON_THE_HOST = ("scores", "tabulate", "decoded", "metric_arguments")  # a task's, outside the probe
 
 
 class Edited(UserError):
@@ -43,6 +44,26 @@ def require_same_results(
     if cause:
         files = (run and _edited_files(store, run)) or _defining_files(trained)
         raise _refusal(trained.origin, files, cause, store, run)
+    if run and of_task and not trained.blueprint.task.target.startswith("ropeway."):
+        _require_same_code(_ON_THE_HOST, "its task may give other results", store, run)
+
+
+def require_same_evaluation(assembly: Assembly, store: Store, run: StoredRun) -> None:
+    """Refuses to score a run's model if an edit has changed its metrics, or the data it reads."""
+    experiment = assembly.experiment
+    metrics = [x.target.rpartition(".")[2] for x in experiment.metrics.values()]
+    _require_same_code(metrics, "its metrics may give other scores", store, run)
+    reader = experiment.dataset.target
+    is_its_own = reader == run.params.get("dataset._target_") and not reader.startswith("ropeway.")
+    has_changed = is_its_own and assembly.data.source.sha256 != run.tags.get("data.sha256")
+    if has_changed and (files := _edited_files(store, run, [reader.rpartition(".")[2]])):
+        raise _refusal(str(run), files, "its dataset gives other data", store, run)
+
+
+def _require_same_code(names: Collection[str], cause: str, store: Store, run: StoredRun) -> None:
+    """Refuses an edit to the code that these names lead to. Without a copy, it cannot be told."""
+    if names and (files := _edited_files(store, run, names)) and _copy_of(store, run):
+        raise _refusal(str(run), files, cause, store, run)
 
 
 def require_same_step(assembly: Assembly, store: Store, run: StoredRun) -> None:
@@ -83,8 +104,22 @@ def _difference(trained: Trained, store: Store, run: StoredRun | None, of_task: 
     return None if is_same else "it gives other predictions"
 
 
-def _edited_files(store: Store, run: StoredRun) -> list[str]:
-    return code.edited_files(migrations.module_tags(run.tags, partial(store.text, run)))
+def _edited_files(store: Store, run: StoredRun, names: Collection[str] | None = None) -> list[str]:
+    """Returns the user's files that have changed since a run.
+
+    If the run kept a copy, comments do not count, and with `names` only the code that they use.
+    """
+    files = code.edited_files(migrations.module_tags(run.tags, partial(store.text, run)))
+    if not (files and (copy := _copy_of(store, run))):
+        return files
+    with store.artifact(run, copy) as file:
+        return source.changed_since_copy(file, files, names)
+
+
+def _copy_of(store: Store, run: StoredRun) -> str | None:
+    """Returns the artifact with the code that a run last started with, if it kept one."""
+    name = f"resume_{run.resumes}/{code.COPY_FILE}" if run.resumes else code.COPY_FILE
+    return name if name in store.artifact_names(run, name.rpartition("/")[0]) else None
 
 
 def _defining_files(trained: Trained) -> list[str]:
@@ -103,9 +138,8 @@ def _refusal(
     origin: str, files: list[str], cause: str, store: Store, run: StoredRun | None
 ) -> Edited:
     way_back = "Put the original back"
-    if run and COPY_FILE in store.artifact_names(run, os.path.dirname(COPY_FILE)):  # noqa: PTH120
-        folder = run.local_artifacts
-        place = folder / COPY_FILE if folder else f"the run's artifact {COPY_FILE}"
+    if run and (copy := _copy_of(store, run)):
+        place = run.local_artifacts / copy if run.local_artifacts else f"the run's artifact {copy}"
         way_back = f"Keep your version under another name, and unzip the original from {place}"
     elif run and (commit := run.tags.get("mlflow.source.git.commit")):
         way_back += f" (the run began at git commit {commit[:12]})"

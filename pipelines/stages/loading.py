@@ -10,7 +10,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.schema import Schema
-from ropeway.pipelines.stages.edits import require_same_results
+from ropeway.pipelines.stages.edits import require_same_evaluation, require_same_results
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.tracking.trust import require_harmless
@@ -25,7 +25,11 @@ def assemble(
     """Opens any weights that the experiment starts from, and reads its data."""
     trained = open_trained(store, cache, from_run) if from_run else None
     given = None if trained else open_pretrained(experiment.model, store, cache)
-    return Assembly.load(experiment, trained, given, cache, is_new="data" in store.tracking.trust)
+    trust = store.tracking.trust
+    assembly = Assembly.load(experiment, trained, given, cache, is_new="data" in trust)
+    if from_run and "edits" not in trust:
+        require_same_evaluation(assembly, store, store.find_weights(from_run))
+    return assembly
 
 
 def pretrained_tokenizer(experiment: Experiment, store: Store, cache: Cache) -> Schema | None:

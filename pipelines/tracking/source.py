@@ -4,10 +4,11 @@ import os
 import re
 import subprocess
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ropeway.conf.credentials import redacted_source
+from ropeway.pipelines.tracking.definitions import differing_files
 from ropeway.pipelines.tracking.imports import Module
 
 MAX_DIFF_CHARACTERS = 500_000
@@ -20,8 +21,23 @@ def write_copy(file: Path, modules: Iterable[Module]) -> None:
     sources = {_path_in_copy(x.file): x.source for x in modules if x.source is not None}
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, source in sources.items():
-            text = redacted_source(source.decode(errors="surrogateescape"))
-            archive.writestr(name, text.encode(errors="surrogateescape"))
+            archive.writestr(name, _as_copied(source))
+
+
+def changed_since_copy(
+    file: Path, edited: Iterable[str], roots: Collection[str] | None
+) -> list[str]:
+    """Returns those edited files whose code differs from a copy's. See `differing_files`."""
+    paths = {_path_in_copy(path): Path(path) for path in edited}
+    with zipfile.ZipFile(file) as archive:
+        old = dict.fromkeys(paths, b"") | {name: archive.read(name) for name in archive.namelist()}
+    now = {name: _as_copied(x.read_bytes()) if x.is_file() else b"" for name, x in paths.items()}
+    return [str(paths.get(name, name)) for name in differing_files(old, old | now, roots)]
+
+
+def _as_copied(source: bytes) -> bytes:
+    text = redacted_source(source.decode(errors="surrogateescape"))
+    return text.encode(errors="surrogateescape")
 
 
 def _path_in_copy(file: str) -> str:

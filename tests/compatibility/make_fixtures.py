@@ -6,7 +6,7 @@ It runs that commit's code, and writes three files into `releases/COMMIT/`:
   and interrupted runs, a half-done sweep and a registered model. The others are the examples and
   the starter project, with a finished run each.
 - `expected.json` has the results that the release gave.
-- `public.json` has its public names and its config keys.
+- `public.json` has its public names and its config keys. Only the last release keeps this file.
 
 Commit them, and do not make them again: they stand for what users have on their disks. Only the
 user's own code in an archive may be edited, and only as the changelog tells users to.

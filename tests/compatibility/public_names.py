@@ -18,12 +18,9 @@ import yaml
 import ropeway
 
 ROOT = Path(ropeway.__file__).parent.parent
-# Classes whose attributes and methods users' code may touch. It also constructs the first kind.
-BUILT_BY_USERS = """Source Examples Result Advanced Logged Validated Settled TargetInfo Signature
-    Translation""".split()  # noqa: SIM905
-HANDED_TO_USERS = """Run Dataset Split Stage Target Program Indexable Store StoredRun Hosts
-    Experiment Component DatasetConfig ModelConfig TrainConfig AugmentConfig OptimizerConfig
-    ScheduleConfig MetricConfig DeviceConfig ParallelConfig""".split()  # noqa: SIM905
+_BUILT_BY_USERS = [
+    f"ropeway.{x}" for x in ("Source", "Examples", "Weighted", "Total", "PerExample")
+]
 # Users may wrap these groups' targets, so each parameter counts. Of others, those that YAML sets.
 _WRAPPED_GROUPS = ("dataset", "model", "optimizer", "schedule")
 
@@ -70,34 +67,11 @@ def _defined(block):
                 yield from (x.id for x in ast.walk(target) if isinstance(x, ast.Name))
 
 
-def _definitions(file):
-    """Returns the dotted names of a source file's public top-level definitions."""
-    parts = file.relative_to(ROOT).with_suffix("").parts
-    if parts[0] not in ("ropeway", "conf", "devices", "models", "pipelines"):
-        return []
-    module = ".".join(["ropeway", *(x for x in parts if x not in ("ropeway", "__init__"))])
-    return [f"{module}.{x}" for x in _defined(ast.parse(file.read_text())) if x[0] != "_"]
-
-
-def _classes(names):
-    """Returns the dotted names of Ropeway's classes that have one of these names."""
-    everything = (name for file in sorted(ROOT.rglob("*.py")) for name in _definitions(file))
-    named = (name for name in everything if name.rpartition(".")[2] in names)
-    return [name for name in named if inspect.isclass(resolve(name))]
-
-
 def _imported_names(text):
     names = set(re.findall(r"\bropeway(?:\.\w+)+", text))
     for module, listed in re.findall(r"from (ropeway[\w.]*) import ([\w, ]+)", text):
         names.update(f"{module}.{name.strip()}" for name in listed.split(","))
     return names
-
-
-def _linked_names(page):
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        path = (page.parent / link).resolve()
-        for file in path.glob("*.py") if path.is_dir() else [path] * (path.suffix == ".py"):
-            yield from _definitions(file)
 
 
 def _signature(function):
@@ -157,21 +131,20 @@ def _targets(options):
 
 
 def record():
-    """Returns all that the tests hold later code to."""
+    """Returns what the manual and the examples show, which the tests hold later code to."""
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")]
     examples = [*ROOT.glob("examples/**/*.py"), *ROOT.glob("examples/**/*.yaml")]
     prose = "\n".join(file.read_text() for file in pages)
     imported = _imported_names("\n".join([prose, *(file.read_text() for file in examples)]))
     imported.update(f"ropeway.{name}" for name in ropeway.__all__)
-    linked = {name for page in pages for name in _linked_names(page)}
-    mentioned = _classes(re.findall(r"`([A-Z][a-z]\w*)[`.(]", prose))
-    built, handed = _classes(BUILT_BY_USERS), _classes(HANDED_TO_USERS)
-
-    signatures = {name: _signature(resolve(name)) for name in built}
-    for name in imported:
-        if inspect.isfunction(resolve(name)):
-            signatures[name] = _signature(resolve(name))
-    members = {name: sorted(attributes(resolve(name))) for name in (*built, *handed)}
+    words = {*re.findall(r"\w+", prose), "__len__", "__getitem__"}
+    classes = [name for name in imported if inspect.isclass(resolve(name))]
+    members = {name: sorted(attributes(resolve(name)) & words) for name in classes}
+    signatures = {
+        name: _signature(resolve(name))
+        for name in imported
+        if inspect.isfunction(resolve(name)) or name in _BUILT_BY_USERS
+    }
     methods = {
         f"{name}:{member}": _signature(method)
         for name in members
@@ -181,7 +154,7 @@ def record():
     }
     shared, options = _settings()
     return {
-        "names": sorted({*imported, *linked, *mentioned, *members}),
+        "names": sorted(imported),
         "attributes": members,
         "signatures": signatures | methods,
         "targets": _targets(options),

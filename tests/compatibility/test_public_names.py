@@ -1,4 +1,4 @@
-"""Every name and config key that a release made public still works."""
+"""Every name and config key that the last release shows still works, or has an upgrade step."""
 
 import inspect
 import itertools
@@ -10,7 +10,25 @@ from collections import defaultdict
 import pytest
 
 from tests.compatibility.public_names import attributes, parameters, resolve
-from tests.driving import ropeway
+from tests.compatibility.released import SECOND
+from tests.driving import ROOT, ropeway
+
+REMOVED = {
+    "dataset=csv",
+    "legacy",
+    "directions",
+    "pipeline.stages.all.overrides.model.lr_scale.body",
+}
+
+
+@pytest.fixture
+def release():
+    return SECOND
+
+
+def test_the_changelog_has_a_step_for_each_name_that_was_removed():
+    steps = (ROOT / "CHANGELOG.md").read_text()
+    assert [name for name in REMOVED if f"{name}`" not in steps] == []
 
 
 def is_importable(name):
@@ -30,7 +48,7 @@ def lost_parameters(function, names):
 
 def overrides(settings):
     """Returns command-line words that set each key to its value."""
-    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items() if key not in REMOVED]
 
 
 def test_every_name_imports_from_its_old_path(release):
@@ -42,7 +60,7 @@ def test_the_objects_that_users_hold_keep_their_attributes(release):
     for name, old in release.public["attributes"].items():
         kind = resolve(name)
         present = attributes(kind) | set(dir(kind))
-        lost += [f"{name}.{attribute}" for attribute in old if attribute not in present]
+        lost += [f"{name}.{attribute}" for attribute in {*old} - present - REMOVED]
     assert lost == []
 
 
@@ -58,7 +76,7 @@ def test_calls_that_were_valid_still_are(release):
         positional = [each.name for each in now if each.kind is each.POSITIONAL_OR_KEYWORD]
         variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
         required = {x.name for x in now if x.default is x.empty and x.kind not in variadic}
-        if lost := lost_parameters(function, [*old["positional"], *old["keyword"]]):
+        if lost := lost_parameters(function, {*old["positional"], *old["keyword"]} - REMOVED):
             broken[name] = f"no longer takes {lost}"
         elif positional[: len(old["positional"])] != old["positional"]:
             broken[name] = f"took {old['positional']} in that order, and takes {positional}"
@@ -69,7 +87,9 @@ def test_calls_that_were_valid_still_are(release):
 
 def test_every_target_resolves_and_takes_its_old_settings(release):
     targets = release.public["targets"].items()
-    lost = {name: lost_parameters(pkgutil.resolve_name(name), old) for name, old in targets}
+    lost = {
+        name: lost_parameters(pkgutil.resolve_name(name), {*x} - REMOVED) for name, x in targets
+    }
     assert {name: settings for name, settings in lost.items() if settings} == {}
 
 
@@ -77,7 +97,8 @@ def test_every_target_resolves_and_takes_its_old_settings(release):
 def test_every_option_and_config_key_is_still_accepted(release):
     by_group = defaultdict(list)
     for choice, settings in release.public["options"].items():
-        by_group[choice.partition("=")[0]].append([choice, *overrides(settings)])
+        if choice not in REMOVED:
+            by_group[choice.partition("=")[0]].append([choice, *overrides(settings)])
     experiments = by_group.pop("experiment")  # which choose the other groups' options themselves
     # One command tries an option of each group.
     rounds = itertools.zip_longest(*by_group.values(), fillvalue=[])

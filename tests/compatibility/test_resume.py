@@ -2,7 +2,9 @@
 
 import re
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.compatibility.released import FIRST, RELEASES, SECOND, for_experiments
 from tests.driving import needs_mindspore, runs, start
@@ -26,7 +28,6 @@ def test_an_interrupted_run_ends_and_serves_as_the_unbroken_one_did(release, pro
     [
         "digits",  # built-in data and model, with augmentation and dropout
         "sensors",  # keeps the mean and the standard deviation that it began with
-        "attention",  # keeps decaying the arrays that it began with
         "table",  # microbatches, an average of the weights, batch norm and a schedule
     ],
 )
@@ -35,7 +36,21 @@ def test_an_interrupted_run_ends_as_the_unbroken_one_did(release, project, name)
     output = project.ropeway(f"resume {old['interrupted']}")
     assert "after step 7" in output.stdout  # and not from the start, which would end alike
     assert ("oneDNN" in output.stdout, "kernels changed" in output.stderr) == (False, False)
+    assert "corrected" not in output.stderr
     project.assert_ended_as(old["interrupted"], old["result"])
+
+
+@first_release
+def test_a_run_that_decayed_its_biases_goes_on_without_that_and_says_so(release, project):
+    old = release.expected["experiments"]["attention"]
+    output = project.ropeway(f"resume {old['interrupted']}")
+    assert "after step 7" in output.stdout and "weight decay spares biases" in output.stderr
+    weights = load_file(project.artifact(old["interrupted"], "weights.safetensors"))
+    # A key's bias has no gradient, so only decay changes it: by lr = 0.02 in each step.
+    (name,) = (x for x in weights if x.endswith("key.bias"))
+    later_steps = int(old["result"]["weights.step"]) - 7
+    decayed = weights[name] * 0.98**later_steps
+    np.testing.assert_allclose(decayed, old["result"]["weights"][name], rtol=1e-3)
 
 
 @first_release

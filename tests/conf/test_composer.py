@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 from ropeway.conf.composer import Composer, Inherited
 from ropeway.conf.overrides import grid, parse, with_text_quoted
 from ropeway.errors import UserError
-from tests.driving import composer, job
+from tests.driving import assembly_of, composer, job
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,19 @@ def test_a_typo_in_a_users_yaml_is_found(tmp_path):
 def test_epochs_on_the_command_line_beat_a_recipes_steps():
     assert job("experiment=quickstart_mlp").config.train.steps == 1000
     assert job("experiment=quickstart_mlp train.epochs=2").config.train.steps is None
+
+
+@pytest.mark.parametrize(("fewest", "steps"), [("null", 8), (7, 8), (9, 12)])
+def test_small_data_gets_whole_epochs_until_it_has_the_fewest_steps(fewest, steps):
+    small = "dataset=synthetic dataset.train_size=16 dataset.val_fraction=0 model=mlp"
+    settings = f"{small} train.batch_size=4 train.epochs=2 train.min_steps={fewest}"
+    assert assembly_of(settings).batches().total_steps == steps
+
+
+def test_epochs_on_the_command_line_beat_a_recipes_fewest_steps():
+    transfer = "experiment=transfer dataset.path=x"
+    assert {x.job.config.train.min_steps for x in job(transfer).stages.values()} == {40}
+    assert job(f"{transfer} train.epochs=1").config.train.min_steps is None
 
 
 def test_another_dataset_keeps_a_recipes_preprocessing_and_drops_its_own_settings():

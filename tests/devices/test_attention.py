@@ -23,8 +23,8 @@ HONOURS_WINDOWS = pytest.mark.skipif(
 )
 
 
-def operands(dtype="float32", size=8):
-    return [jax.ShapeDtypeStruct((2, 6, heads, size), dtype) for heads in (4, 2, 2)]
+def operands(dtype="float32", size=8, length=6):
+    return [jax.ShapeDtypeStruct((2, length, heads, size), dtype) for heads in (4, 2, 2)]
 
 
 @pytest.mark.parametrize(
@@ -46,11 +46,16 @@ def test_only_plain_and_causal_attention_are_recognised(options, expected, preci
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "is_fused"),
-    [("bfloat16", 8, True), ("bfloat16", 6, False), ("float32", 8, False)],
+    ("dtype", "size", "length", "is_fused"),
+    [
+        ("bfloat16", 8, 6, True),
+        ("bfloat16", 6, 6, False),
+        ("bfloat16", 8, 65, False),  # a ViT's patches and its class token
+        ("float32", 8, 6, False),
+    ],
 )
 def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
-    dtype, size, is_fused, monkeypatch
+    dtype, size, length, is_fused, monkeypatch
 ):
     # There is no card here to answer these three, and the kernel is traced but never run.
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
@@ -61,7 +66,7 @@ def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
         block = jax.checkpoint(functools.partial(attention, is_causal=True))
         return with_fused_attention(lambda: block(*heads)).astype(jnp.float32).sum()
 
-    text = str(jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*operands(dtype, size)))
+    text = str(jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*operands(dtype, size, length)))
     assert ("dot_product_attention_bwd" in text, "dot_general" in text) == (is_fused, not is_fused)
 
 

@@ -93,6 +93,42 @@ def test_a_resume_goes_on_after_a_comment_and_stops_after_a_change_to_training_a
     assert "my_model.py" in message and "trains differently" in message
 
 
+def test_an_edit_to_the_datasets_function_is_named_and_other_settings_are_not(client):
+    edit("import numpy as np", "import numpy as np  # a comment changes nothing", "my_data.py")
+    ropeway("pipeline=evaluate from_run=first dataset.noise=0.3")
+    edit("axis=1)", "axis=1) / 2", "my_data.py")
+    message = ropeway("pipeline=evaluate from_run=first", code=2).stderr
+    assert "(my_data.py), and its dataset gives other data" in message
+
+
+ON_THE_HOST = """
+import ropeway
+from ropeway.pipelines.tasks.classification import Classification
+
+def share(labels, predictions):
+    return 0.25
+
+class Task(Classification):
+    def scores(self, evaluation):
+        return super().scores(evaluation) | {"mine": 0.5}
+"""
+
+
+def test_an_edit_to_a_metric_or_to_a_tasks_scores_is_named(mlflow):
+    Path("host.py").write_text(ON_THE_HOST)
+    own = (
+        "task=classification task._target_=host.Task +metrics.share={_target_:host.share,best:max}"
+    )
+    ropeway(f"model=mlp train.steps=1 {own} tracking.run_name=own")
+    evaluate = "pipeline=evaluate from_run=own"
+    edit("import ropeway\n", "# a comment changes nothing\n", "host.py")
+    ropeway(evaluate)
+    edit("0.25", "1.0", "host.py")
+    assert "(host.py), and its metrics may give" in ropeway(evaluate, code=2).stderr
+    edit("0.5", "1.0", "host.py")
+    assert "(host.py), and its task may give" in ropeway(evaluate, code=2).stderr
+
+
 def test_weights_that_were_changed_in_the_store_are_refused(client):
     for file in Path("mlruns").rglob("weights.safetensors"):
         content = file.read_bytes()
