@@ -122,8 +122,8 @@ class WaitAt:
 
 
 class Chat:
-    def __init__(self, token: str):
-        self.token = token
+    def __init__(self, token: str = "", room: str = ""):
+        self.token, self.room = token, room
 
     def __call__(self, event):
         pass

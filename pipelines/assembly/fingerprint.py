@@ -13,6 +13,7 @@ from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.step import TrainStep
 from ropeway.pipelines.training.trainable import decayed_names
 
+SHIPPED = "shipped"  # the fingerprint of a step that has none of the user's code
 _SECTIONS = {"model", "task", "objective", "optimizer", "schedule", "augment"}
 _ANY_LENGTH = 1000  # a resume may lengthen the schedule
 
@@ -24,7 +25,7 @@ def step_fingerprint(experiment: Experiment, network: Network, task: Task, batch
     """
     targets = targets_in(experiment.model_dump(include=_SECTIONS))
     if all(target.startswith(("ropeway.", "optax.")) for target in targets):
-        return "shipped"
+        return SHIPPED
     schedule = make_schedule(experiment.schedule.model_copy(update={"horizon": None}), _ANY_LENGTH)
     optimizer = make_optimizer(experiment.optimizer, decayed_names(network))
     step, (step_inputs, batch) = TrainStep(network, task, optimizer, schedule), batches.first()

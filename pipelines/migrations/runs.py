@@ -62,8 +62,8 @@ def corrections(stored: Mapping[str, Any]) -> list[str]:
     found = []
     if "decay_by_rank" in behaviours and optimizer["weight_decay"] and has_own_model:
         found.append("weight decay spares biases and norms' scales that have several axes")
-    is_plain = optimizer["_target_"] in ("optax.sgd", "optax.adam", "optax.adamw")
-    if "training_iterate" in behaviours and not is_plain:
+    is_own = not optimizer["_target_"].startswith(("optax.", "ropeway."))
+    if "training_iterate" in behaviours and (is_own or "schedule_free" in optimizer["_target_"]):
         found.append("a schedule-free optimizer's averaged weights are validated and kept")
     if "shared_randomness" in behaviours and is_divided and has_own_model:
         found.append("each device and microbatch draws its own random numbers")

@@ -11,6 +11,7 @@ import jax
 from ropeway.conf.build import locate
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.fingerprint import SHIPPED
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.serving import package, replay
@@ -70,7 +71,7 @@ def require_same_step(assembly: Assembly, store: Store, run: StoredRun) -> None:
     """Refuses to resume a run if the user's files have changed, and its training step with them."""
     if not (files := _edited_files(store, run)):
         return
-    if run.tags.get(STEP_TAG) != assembly.step_fingerprint:
+    if assembly.step_fingerprint not in (run.tags.get(STEP_TAG), SHIPPED):
         is_comparable = run.tags.get(code.OWN_TAG) == digest(code.own_code())
         cause = "it trains differently" if is_comparable else "it may train differently"
         raise _refusal(str(run), files, cause, store, run)

@@ -7,6 +7,7 @@ earlier one read without reading it again. A job therefore depends on all that i
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +41,7 @@ class Watch:
         self.reads = Reads(lambda: self.on_change())
         self._packages: set[str] = set()  # a `_target_`'s package is the user's, even if installed
         self._made: set[str] = set()  # the files and folders that the current job has created
+        self._thread = threading.get_ident()  # the one that runs the current job
         self._cache = f"{cache_folder('')}/"
 
     def outdated(self) -> list[str]:
@@ -49,6 +51,7 @@ class Watch:
     def begin(self, job: Job) -> None:
         """Takes note of the code and the files that a job's settings name."""
         self._made.clear()
+        self._thread = threading.get_ident()
         if packages := {module.partition(".")[0] for module in job.users_modules}:
             self._packages |= packages
             _listen()
@@ -96,7 +99,10 @@ class Watch:
 
     def _is_data(self, path: Path) -> bool:
         file = str(path)
-        is_made = not self._made.isdisjoint(map(str, (path, *path.parents)))
+        # Orbax's pool reads the draft of a checkpoint while the job goes on.
+        is_made = "/.checkpoint-" in file or not self._made.isdisjoint(
+            map(str, (path, *path.parents))
+        )
         is_code = is_installed(file) or is_ours(file) or self.imports.has(file)
         return not (is_made or is_code or file.startswith((*_NOT_DATA, self._cache)))
 
@@ -105,6 +111,7 @@ class Watch:
 
         What Ropeway reads is in a job's identity already, and what an import reads is a library's.
         """
+        may_ask = threading.get_ident() != self._thread
         while frame:
             module, file = frame.f_globals.get("__name__") or "", frame.f_code.co_filename
             if self._is_users(frame) or file == build.__file__:  # it calls a library's `_target_`
@@ -112,9 +119,11 @@ class Watch:
             is_import = file.startswith("<frozen importlib") or module.startswith(_IMPORTING)
             if is_import or module.partition(".")[0] == "ropeway":
                 return False
-            if module == "concurrent.futures.thread":  # as in `pool.map(np.load, files)`
-                return bool(self._packages)
-            frame = frame.f_back
+            # As in `pool.map(np.load, files)`: a pool works for whoever is waiting for it.
+            if module == "concurrent.futures.thread" and may_ask:
+                frame, may_ask = sys._current_frames().get(self._thread), False
+            else:
+                frame = frame.f_back
         return False
 
     def _is_users(self, frame: FrameType) -> bool:

@@ -16,6 +16,8 @@ def examples(path):
         return np.array([file.read_bytes() for file in sorted(path.iterdir())], object)
     if path.suffix == ".npy":
         return np.load(path)
+    if path.name == "new_table.csv":  # the first release's models take a table's numbers
+        return np.loadtxt(path, delimiter=",", skiprows=1)
     return pd.read_csv(path, dtype=str, keep_default_na=False)
 
 

@@ -11,6 +11,7 @@ from tests.driving import needs_mindspore, runs, start
 
 pytestmark = pytest.mark.slow
 first_release = pytest.mark.parametrize("release", [FIRST], ids=str)
+EDITED = "tracking.trust=edits"  # the imports in its models' file have had their upgrade step
 
 
 @for_experiments(releases=[x for x in RELEASES if x != FIRST])
@@ -33,17 +34,17 @@ def test_an_interrupted_run_ends_and_serves_as_the_unbroken_one_did(release, pro
 )
 def test_an_interrupted_run_ends_as_the_unbroken_one_did(release, project, name):
     old = release.expected["experiments"][name]
-    output = project.ropeway(f"resume {old['interrupted']}")
+    output = project.ropeway(f"resume {old['interrupted']} {EDITED if name == 'table' else ''}")
     assert "after step 7" in output.stdout  # and not from the start, which would end alike
     assert ("oneDNN" in output.stdout, "kernels changed" in output.stderr) == (False, False)
-    assert "corrected" not in output.stderr
+    assert ("corrected" in output.stderr) == (name == "table")  # an own model, in microbatches
     project.assert_ended_as(old["interrupted"], old["result"])
 
 
 @first_release
 def test_a_run_that_decayed_its_biases_goes_on_without_that_and_says_so(release, project):
     old = release.expected["experiments"]["attention"]
-    output = project.ropeway(f"resume {old['interrupted']}")
+    output = project.ropeway(f"resume {old['interrupted']} {EDITED}")
     assert "after step 7" in output.stdout and "weight decay spares biases" in output.stderr
     weights = load_file(project.artifact(old["interrupted"], "weights.safetensors"))
     # A key's bias has no gradient, so only decay changes it: by lr = 0.02 in each step.
@@ -61,7 +62,8 @@ def test_it_goes_on_through_a_bridge_that_keeps_its_state_in_another_form(
     if device == "mindspore_cpu":
         needs_mindspore()
     old, project = release.expected["experiments"]["table"], release.unpack(tmp_path)
-    assert "after step 7" in project.ropeway(f"resume {old['interrupted']} device={device}").stdout
+    output = project.ropeway(f"resume {old['interrupted']} device={device} {EDITED}")
+    assert "after step 7" in output.stdout
     project.assert_ended_as(old["interrupted"], old["result"])
 
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.compatibility.released import ROUNDING
+from tests.compatibility.released import FIRST, ROUNDING
 from tests.driving import ROOT, runs
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,9 @@ def test_the_same_command_completes_it_and_keeps_no_trial_of_other_code(release,
     # A new module or another version of JAX changes the code too, without an edit to an old one.
     if has_been_edited(old_code) or recorded_code(project, trials[-1].info.run_id) != old_code:
         assert {*newest.values()}.isdisjoint(old.values())
-        assert len(re.findall(r"running \(.*\bcode\b.*changed", output)) >= len(old), output
+        # The first release did not record which node a run was, so there is none to compare with.
+        reason = "new" if release == FIRST else r".*\bcode\b.*changed"
+        assert len(re.findall(rf"running \({reason}", output)) >= len(old), output
     else:
         assert sweep["interrupted"].items() <= newest.items()
         # The archive leaves out their pictures, and nothing else stands against reusing them.

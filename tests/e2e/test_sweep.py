@@ -151,7 +151,7 @@ def test_a_fallback_never_stands_in_for_another_device(mlflow, tmp_path):
     sweep = f"-m {SMALL} device=openvino device.fallback=cpu seed=range(1)"
     assert "FALLBACK" in ropeway(sweep, env={"PYTHONPATH": str(tmp_path)}).stdout
     (tmp_path / "openvino.py").unlink()
-    assert "running (device changed)" in ropeway(sweep).stdout
+    assert re.search(r"running \(device.* changed", ropeway(sweep).stdout)
     assert [run.data.tags["device.actual"] for run in children(mlflow)] == ["cpu", "openvino"]
 
 
@@ -194,7 +194,7 @@ def test_any_value_is_safe_in_names_filters_markup_and_csv(mlflow):
     nasty = ["[/bold]=1+1", "../é `x` $y$ %_"]
     values = ",".join(f'\\"{text}\\"' for text in nasty)
     output = ropeway(
-        f'-m {SMALL} +callbacks.c._target_=tests.own.Chat "+callbacks.c.token={values}"'
+        f'-m {SMALL} +callbacks.c._target_=tests.own.Chat "+callbacks.c.room={values}"'
     ).stdout
     assert "[/bold]=1+1" in output
     assert all(re.fullmatch(r"[\w.-]+", run.info.run_name, re.ASCII) for run in runs(mlflow))
@@ -220,8 +220,9 @@ def test_pruning_saves_steps_and_a_killed_search_goes_on(mlflow, tmp_path):
     assert steps("ropeway") < steps("whole") == 8 * 30
 
 
-def test_a_worker_reads_the_data_once_and_traces_the_step_once(mlflow):
+def test_a_worker_reads_the_data_and_traces_the_step_for_its_first_trial_only(mlflow):
     counting = using(own_tasks.counted, own_tasks.Linear, own_tasks.Counted)
     ropeway(f"-m {counting} train.steps=2 optimizer.lr=0.1,0.2 seed=0,1 sweep.workers=1")
     assert len(runs(mlflow)) == 5
-    assert Path("calls.txt").read_text().split() == ["read", "traced"]
+    # Once to train, and once for the fingerprint by which a resume tells harmless edits.
+    assert Path("calls.txt").read_text().split() == ["read", "traced", "traced"]
