@@ -36,6 +36,7 @@ train:
   min_delta: 0.0  # the gain that a validation must exceed to reset train.patience
   validate_every: null  # steps between validations; null validates after each epoch
   validate_first: false  # also validate the weights that training starts from, as step 0
+  remeasure: false  # with model.pretrained=RUN, measure the labels' scale on the new data, in place of the scale that the run's head was trained with
   log_every: 10  # steps between logged values of train/loss; each is the mean over those steps
   log_grad_norm: true  # log train/grad_norm, the gradient's global norm before any clipping
   checkpoint_every: null  # steps between checkpoints, in addition to the timed ones

@@ -252,6 +252,7 @@ class TrainConfig(Settings):
     min_delta: NonNegative
     validate_every: Count | None
     validate_first: bool = False
+    remeasure: bool = False
     log_every: Count
     log_grad_norm: bool = True
     checkpoint_every: Count | None

@@ -56,6 +56,7 @@ from ropeway.pipelines.training.step import TrainStep
 from ropeway.pipelines.training.summary import Summary, summarise
 from ropeway.pipelines.training.trainable import Trainable, decayed_names
 
+_SAMPLED_EXAMPLES = 64  # for the ranges of a probe's noise
 Loadable = TypeVar("Loadable")
 Pass = TypeVar("Pass", Evaluator, Predictor)
 
@@ -220,7 +221,8 @@ class Assembly:
         blueprint, earlier = self.blueprint, self.pretrained.seen if self.pretrained else None
         name = "prober", json.dumps(self.calibration)
         prober = self._cached("models", name, lambda: Prober(blueprint, self.network))
-        probe = prober.probe(weights, self.data.train.take(np.zeros(1, int)))
+        sample = np.linspace(0, len(self.data.train) - 1, _SAMPLED_EXAMPLES, dtype=int)
+        probe = prober.probe(weights, self.data.train.take(sample))
         seen = self._cached("models", "seen", lambda: Seen.of(self.data, earlier))
         return Trained(blueprint, weights.arrays, origin, self.base_names, probe, seen)
 
@@ -383,7 +385,7 @@ class Assembly:
             std=dataset.std,
         )
         source, config = data.source, self.pretrained.config if self.pretrained else {}
-        return Blueprint(
+        blueprint = Blueprint(
             architecture.resolve_settings(model, config),
             task,
             Schema(
@@ -397,3 +399,6 @@ class Assembly:
             facts,
             model.lora if model.lora.rank else None,
         )
+        earlier = self.pretrained.blueprint if self.pretrained else None
+        is_kept = kind.facts_go_with_the_head and not experiment.train.remeasure
+        return blueprint.with_facts_of(earlier) if earlier and is_kept else blueprint

@@ -1,6 +1,6 @@
 """Keeps what given weights have trained on out of the splits that will score them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.seen import Seen
@@ -40,8 +40,7 @@ def held_out(
     # Moving examples back would make all folds alike, or train on what follows the test's times.
     restores = not (trains_on and (data.folded or data.source.train.times is not None))
     as_trained = as_trained if len(as_trained.source.train) == len(data.source.train) else data
-    if (honest := seen.held_out(data, as_trained, restores=restores)) is data:
-        return data, HeldOut()
+    honest = seen.held_out(data, as_trained, restores=restores)
     objections = {
         name: f"{origin} has trained on every example that the {name} split could hold. Give new "
         f"data or files for the splits, or set dataset.{name}_fraction=0. If such examples only "
@@ -49,6 +48,12 @@ def held_out(
         for name in cut
         if not honest.splits[name]
     }
+    for name in cut:
+        held = replace(as_trained.splits[name], rows=honest.splits[name].rows)
+        if seen.may_hide(as_trained.source, held):
+            objections[name] = unknown_examples(origin)
+    if honest is data:
+        return data, HeldOut(objections=objections)
     done = "keep their splits" if restores else "are not held out"
     kind = "saw" if restores else "trained on"
     return honest, HeldOut(f"the examples that {origin} {kind} {done}", objections)
@@ -57,7 +62,8 @@ def held_out(
 def unknown_examples(origin: str) -> str:
     """Returns the question to ask about a run that has no record of its examples."""
     return (
-        f"{origin} has no record of the examples that it trained on, and this is not its data with "
-        "its splits, so it might be scored on them. If this data holds none of them, add "
-        "tracking.trust=data. Otherwise use its own data, or give files for the splits."
+        f"{origin} has no record of the examples that it, or a run that it started from, trained "
+        "on. This is not its data with its splits, so it might be scored on them. If this data "
+        "holds none of them, add tracking.trust=data. Otherwise use its own data, or give files "
+        "for the splits."
     )

@@ -1,7 +1,8 @@
 """Which examples a model has met, so that it is never scored on those that it trained on.
 
-An example is known by a 64-bit hash of its inputs. The hash does not depend on the example's place
-in the file, on the other examples or on its label, any of which may change later.
+An example is known by a 64-bit key, whose high bits are a hash of its inputs and whose low bits are
+a hash of its label. The inputs alone decide whether it has been seen, as labels get corrected.
+The label tells apart the rows that share their inputs, as many in a table of categories do.
 """
 
 import zlib
@@ -11,13 +12,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ropeway.pipelines.data.source import Examples, Source, blocks
+from ropeway.pipelines.data.source import Examples, Indexable, Source, blocks, fields_of
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.data.text.windows import IGNORED
 from ropeway.pipelines.identity import digest
 
 _SPLITS = ("train", "val", "test")  # an example that stood in several counts for the first
 _TRAIN, _UNKNOWN = 0, len(_SPLITS)
+_OF_THE_LABEL = np.uint64(2**16 - 1)
+_GAP = "gap"  # an entry which says that the run began with weights that have no record
 # Any edit shifts a text's windows, so a model also remembers the passages that they consist of. A
 # window of twice a passage's length holds a whole one, however it is shifted.
 _PASSAGES, _PASSAGE_LENGTHS = "passages", (16, 32)
@@ -29,7 +32,8 @@ class Seen:
 
     Attributes:
         data: The `fingerprint` of the run's data and splits.
-        keys: The sorted hashes of each split's examples. It is empty if the run kept none.
+        keys: The sorted keys of each split's examples, with repetitions, and the hashes of its
+            groups. It is empty if the run kept none.
     """
 
     data: str
@@ -38,23 +42,52 @@ class Seen:
     @classmethod
     def of(cls, data: Dataset, earlier: "Seen | None" = None) -> "Seen":
         """Returns what a model has seen once it has trained on the data, after any earlier run."""
-        keys = {name: _keys(data.source, split) for name, split in data.splits.items()}
-        if data.source.tokenizer:
-            keys[_PASSAGES] = _remembered_passages(data.train)
-        inherited = earlier.keys if earlier else {}
-        for name in inherited.keys() & {"train", _PASSAGES}:
-            keys[name] = np.concatenate([keys.get(name, inherited[name]), inherited[name]])
-        return cls(fingerprint(data.part_hashes), {k: np.unique(x) for k, x in keys.items()})
+        source, inherited, keys = data.source, earlier.keys if earlier else {}, {}
+        for name, split in data.splits.items():
+            if earlier and inherited and name != "train":
+                split = split.select(~earlier.trained_on(source, split))
+            keys[name] = _keys(source, split)
+            if (groups := _groups(source, split)) is not None:
+                keys[f"{name} groups"] = np.unique(groups)
+        if source.tokenizer:
+            keys[_PASSAGES] = np.unique(_remembered_passages(data.train))
+        if earlier and not inherited and not earlier.is_of(data):
+            keys[_GAP] = np.ones(1, np.uint64)
+        for name in inherited.keys() & {"train", "train groups", _PASSAGES, _GAP}:
+            old, own = inherited[name], np.sort(keys.get(name, inherited[name]))
+            keys[name] = np.concatenate([own, old[_occurrences(old) >= _counts(old, own)]])
+        return cls(fingerprint(data.part_hashes), {k: np.sort(x) for k, x in keys.items()})
 
     def is_of(self, data: Dataset) -> bool:
         """Returns whether these are the very data and splits that the run trained on."""
         return fingerprint(data.part_hashes) == self.data
 
+    def is_mostly_in(self, data: Dataset) -> bool:
+        """Returns whether the data still holds most of the inputs that the model trained on."""
+        present = np.sort(np.concatenate([_keys(data.source, x) for x in data.splits.values()]))
+        return bool(self.keys) and _have_inputs(self.keys["train"], present).mean() > 0.5
+
+    def may_hide(self, source: Source, split: Split) -> bool:
+        """Returns whether the model may have trained on some of these examples without a record."""
+        if _GAP not in self.keys:
+            return not self.keys
+        keys = _keys(source, split)
+        return not np.any([_have_inputs(keys, self.keys[name]) for name in _SPLITS], axis=0).all()
+
     def trained_on(self, source: Source, split: Split) -> np.ndarray:
-        """Returns a mask [examples] of those that the model has trained on."""
-        found = _are_among(_keys(source, split), self.keys["train"])
-        if source.tokenizer and len(split) and _PASSAGES in self.keys:
-            found |= _have_passages(split, self.keys[_PASSAGES])
+        """Returns a mask [examples] of those that the model has trained on, or on their groups."""
+        keys, trained = _keys(source, split), self.keys["train"]
+        found = _have_inputs(keys, trained)
+        if source.tokenizer:
+            has_passages = len(split) and _PASSAGES in self.keys
+            return found | _have_passages(split, self.keys[_PASSAGES]) if has_passages else found
+        if found.any():  # of equal rows, as many are unseen as were held out and are still there
+            present = np.sort(_keys(source, Split(split.examples, np.arange(len(split.examples)))))
+            held_out = _counts(keys, self.keys["val"]) + _counts(keys, self.keys["test"])
+            spare = _counts(keys, present) - _counts(keys, trained)
+            found &= _occurrences(keys) >= np.minimum(held_out, spare)
+        if (groups := _groups(source, split)) is not None and "train groups" in self.keys:
+            found |= _counts(groups, self.keys["train groups"]) > 0
         return found
 
     def held_out(self, data: Dataset, as_trained: Dataset, *, restores: bool) -> Dataset:
@@ -69,16 +102,13 @@ class Seen:
         cut = [name for name in _SPLITS if name == "train" or name not in data.source.parts]
         source, examples = as_trained.source, as_trained.source.train
         places = np.full(len(examples), _UNKNOWN)  # each row's split, by its index in `_SPLITS`
-        for name in cut[1:]:
-            held_out = Split(examples, data.splits[name].rows)
-            places[held_out.rows[self.trained_on(source, held_out)]] = _TRAIN
+        held_out = Split(examples, np.concatenate([data.splits[x].rows for x in cut[1:]]))
+        places[held_out.rows[self.trained_on(source, held_out)]] = _TRAIN
         if not (places == _TRAIN).any():
             return data
         if restores:
-            keys = _keys(source, Split(examples, np.arange(len(examples))))
-            for name in reversed(cut):
-                is_its = _are_among(keys, self.keys[name]) & (places != _TRAIN)
-                places[is_its] = _SPLITS.index(name)
+            earlier = self._places(source, cut)
+            places = np.minimum(places, earlier) if source.tokenizer else earlier
         if examples.groups is not None:  # a group stays whole, so its new examples follow the old
             groups = np.unique(examples.groups, return_inverse=True)[1]
             by_group = np.full(groups.max() + 1, _UNKNOWN)
@@ -99,6 +129,22 @@ class Seen:
         }
         return Dataset(data.source, **splits, folded=data.folded)
 
+    def _places(self, source: Source, names: list[str]) -> np.ndarray:
+        """Returns which of these splits each of a source's training rows was in, if any."""
+        split = Split(source.train, np.arange(len(source.train)))
+        keys, groups = _keys(source, split), _groups(source, split)
+        places, turns = np.full(len(keys), _UNKNOWN), _occurrences(keys)
+        for name in reversed(names):
+            places[_have_inputs(keys, self.keys[name])] = _SPLITS.index(name)
+        for name in names:  # equal rows are dealt out in the numbers that each split had
+            had = _counts(keys, self.keys[name])
+            places[(turns >= 0) & (turns < had)] = _SPLITS.index(name)
+            turns -= had
+        for name in reversed(names):
+            if groups is not None and (known := self.keys.get(f"{name} groups")) is not None:
+                places[_counts(groups, known) > 0] = _SPLITS.index(name)
+        return places
+
 
 def fingerprint(part_hashes: Mapping[str, str]) -> str:
     """Returns one hash for a dataset with its splits, from `Dataset.part_hashes`."""
@@ -106,29 +152,67 @@ def fingerprint(part_hashes: Mapping[str, str]) -> str:
 
 
 def _keys(source: Source, split: Split) -> np.ndarray:
-    """Returns the hash [examples] of each example's inputs."""
+    """Returns each example's key [examples]."""
     if not len(split):
         return np.zeros(0, np.uint64)
+    keys, labels = _input_hashes(source, split) & ~_OF_THE_LABEL, split.examples.labels
+    if labels is None or source.tokenizer or len(labels.shape) > 2:
+        return keys
+    return keys | _row_hashes(labels, split.rows) & _OF_THE_LABEL
+
+
+def _input_hashes(source: Source, split: Split) -> np.ndarray:
     if source.tokenizer:  # padding adds nothing to this hash, so the context makes no difference
         return np.concatenate([_hashes(tokens) for tokens, _ in _windows(split)])
     examples, raw = split.examples.raw or split.examples, source.raw or source
-    columns = raw.table.columns if raw.table else ()
-    if not any(column.categories for column in columns):
-        return examples.digests[split.rows].view(np.uint64)[::4]
+    fields = list(fields_of(examples.inputs).values())
+    if examples.known_digests is not None or all(x.dtype == np.uint8 for x in fields):
+        return _shortened(examples.digests[split.rows])
+    if not raw.table:
+        return _hashes(np.stack([_row_hashes(x, split.rows) for x in fields], axis=1))
     # A category's code depends on which others the file holds, so its text is hashed instead.
     values = examples.inputs[split.rows].astype(np.float64)
-    for index, column in enumerate(columns):
+    for index, column in enumerate(raw.table.columns):
         if column.categories:
             texts = [zlib.crc32(x.encode(errors="replace")) for x in column.categories]
             values[:, index] = np.r_[np.nan, texts][np.nan_to_num(values[:, index]).astype(int)]
-    return Examples(values).digests.view(np.uint64)[::4]
+    return _row_hashes(values, np.arange(len(values)))
 
 
-def _are_among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Returns a mask of the keys that are in a sorted array. `np.isin` would sort that again."""
-    if not len(known):
-        return np.zeros(keys.shape, bool)
-    return known[np.searchsorted(known, keys).clip(max=len(known) - 1)] == keys
+def _row_hashes(values: Indexable, rows: np.ndarray) -> np.ndarray:
+    """Hashes rows as a model reads them: in float32, and with one zero and one NaN."""
+    parts = (values[block].astype(np.float32) for block in blocks(values, rows))
+    plain = (np.where(np.isnan(x), np.float32(np.nan), x + np.float32(0)) for x in parts)
+    return np.concatenate([_shortened(Examples(x).digests) for x in plain])
+
+
+def _groups(source: Source, split: Split) -> np.ndarray | None:
+    """Returns the hash [examples] of each example's group. A text's documents have no names."""
+    if split.examples.groups is None or source.tokenizer:
+        return None
+    names, index = np.unique(split.examples.groups[split.rows], return_inverse=True)
+    return np.array([int(digest(str(name))[:16], 16) for name in names], np.uint64)[index]
+
+
+def _shortened(digests: np.ndarray) -> np.ndarray:
+    return digests.view(np.uint64)[::4]
+
+
+def _counts(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Returns how often each key is in a sorted array."""
+    return np.searchsorted(known, keys, "right") - np.searchsorted(known, keys)
+
+
+def _have_inputs(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Returns a mask of the keys that are in a sorted array, with any label."""
+    return _counts(keys & ~_OF_THE_LABEL, known & ~_OF_THE_LABEL) > 0
+
+
+def _occurrences(keys: np.ndarray) -> np.ndarray:
+    """Returns for each key how many equal ones stand before it."""
+    order, numbers = np.argsort(keys, kind="stable"), np.zeros(len(keys), np.int64)
+    numbers[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return numbers
 
 
 def _windows(split: Split) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -167,7 +251,7 @@ def _have_passages(split: Split, known: np.ndarray) -> np.ndarray:
     for length in (x for x in _PASSAGE_LENGTHS if x <= split.examples.inputs.shape[1]):
         found |= np.concatenate(
             [
-                (_are_among(hashes, known) & is_learnt).any(axis=1)
+                ((_counts(hashes, known) > 0) & is_learnt).any(axis=1)
                 for hashes, is_learnt in _passages(split, length, stride=1)
             ]
         )

@@ -2,27 +2,37 @@
 
 import inspect
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import jax
+import numpy as np
 
 from ropeway.conf.build import locate
+from ropeway.conf.nested import is_users_target
+from ropeway.conf.schema import Component
+from ropeway.devices.agreement import TOLERANCES
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.fingerprint import SHIPPED
+from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.serving import package, replay
-from ropeway.pipelines.tracking import code, source
+from ropeway.pipelines.tracking import code, dependencies, source
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
+from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.model import Trained
 from ropeway.pipelines.trained.probe import Prober
+from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.state import Weights
 from ropeway.ranges import Precision
 
 STEP_TAG = "code.step"  # see `Assembly.step_fingerprint`
+_SCORE_TOLERANCE = 1e-3  # on another machine, rounding may flip a few of many predictions
 _ON_THE_HOST = ("scores", "tabulate", "decoded", "metric_arguments")  # a task's, outside the probe
 
 
@@ -43,22 +53,63 @@ def require_same_results(
     except Exception as error:  # whatever the edit has broken
         cause = f"it now fails with: {str(error).strip().rstrip('.') or type(error).__name__}"
     if cause:
-        files = (run and _edited_files(store, run)) or _defining_files(trained)
+        files = run and [*_edited_files(store, run), *_changed_reads(store, run)]
+        files = files or [*_defining_files(trained.blueprint), "or something that it reads"]
         raise _refusal(trained.origin, files, cause, store, run)
-    if run and of_task and not trained.blueprint.task.target.startswith("ropeway."):
+    if run and of_task and _is_users(trained.blueprint.task):
         _require_same_code(_ON_THE_HOST, "its task may give other results", store, run)
 
 
 def require_same_evaluation(assembly: Assembly, store: Store, run: StoredRun) -> None:
     """Refuses to score a run's model if an edit has changed its metrics, or the data it reads."""
-    experiment = assembly.experiment
-    metrics = [x.target.rpartition(".")[2] for x in experiment.metrics.values()]
-    _require_same_code(metrics, "its metrics may give other scores", store, run)
-    reader = experiment.dataset.target
-    is_its_own = reader == run.params.get("dataset._target_") and not reader.startswith("ropeway.")
+    names = [
+        _name(x) for x in (assembly.experiment.objective, *assembly.experiment.metrics.values())
+    ]
+    _require_same_code(names, "its metrics may give other scores", store, run)
+    require_same_reader(assembly, store, run)
+
+
+def require_same_reader(assembly: Assembly, store: Store, run: StoredRun) -> None:
+    """Refuses data that differs from a run's if the function that reads it has been edited."""
+    reader = assembly.experiment.dataset
+    is_its_own = reader.target == run.params.get("dataset._target_") and _is_users(reader)
     has_changed = is_its_own and assembly.data.source.sha256 != run.tags.get("data.sha256")
-    if has_changed and (files := _edited_files(store, run, [reader.rpartition(".")[2]])):
+    if has_changed and (files := _edited_files(store, run, [_name(reader)])):
         raise _refusal(str(run), files, "its dataset gives other data", store, run)
+
+
+def require_same_task(
+    trained: Trained, network: Network, weights: Weights, metric: str, store: Store, run: StoredRun
+) -> None:
+    """Refuses a model's own task if it now gives another `metric` for the network's outputs."""
+    if trained.probe and _is_users(trained.blueprint.task):
+        probe = trained.probe.of_task(with_loss=metric == "loss")
+        precision: Precision = run.params["train.precision"]  # type: ignore[assignment]
+        if kind := probe.difference(Prober(trained.blueprint, network), weights, precision):
+            files = _edited_files(store, run) or _defining_files(trained.blueprint)
+            raise _refusal(str(run), files, f"its task gives other {kind}", store, run)
+
+
+def require_same_scores(
+    assembly: Assembly, score: Callable[[Split], Mapping[str, float]], store: Store, run: StoredRun
+) -> None:
+    """Checks the user's task and metrics of a run that has no probe, against its stored scores."""
+    trained, experiment, data = assembly.trained, assembly.experiment, assembly.data
+    assert trained
+    scoring = trained.blueprint.task, experiment.objective, *experiment.metrics.values()
+    if trained.probe or "edits" in store.tracking.trust or not any(map(_is_users, scoring)):
+        return
+    files = _edited_files(store, run)
+    if files and trained.seen and trained.seen.is_of(data) and (data.test or data.val):
+        split, prefix = (data.test, "test/") if data.test else (data.val, "best/val/")
+        tolerance = max(TOLERANCES[experiment.train.precision], _SCORE_TOLERANCE)
+        pairs = ((x, run.metrics.get(prefix + name, x)) for name, x in score(split).items())
+        if not all(np.isclose(*pair, tolerance, 1e-6, equal_nan=True) for pair in pairs):
+            raise _refusal(str(run), files, "it gives other scores", store, run)
+        return
+    only_the_models = {_file_of(trained.blueprint.model)} - {*map(_file_of, scoring)}
+    if files := [file for file in files if file not in only_the_models]:
+        raise _refusal(str(run), files, "its scores cannot be checked on other data", store, run)
 
 
 def _require_same_code(names: Collection[str], cause: str, store: Store, run: StoredRun) -> None:
@@ -68,11 +119,10 @@ def _require_same_code(names: Collection[str], cause: str, store: Store, run: St
 
 
 def require_same_step(assembly: Assembly, store: Store, run: StoredRun) -> None:
-    """Refuses to resume a run if the user's files have changed, and its training step with them."""
-    if not (files := _edited_files(store, run)):
-        return
-    if assembly.step_fingerprint not in (run.tags.get(STEP_TAG), SHIPPED):
-        is_comparable = run.tags.get(code.OWN_TAG) == digest(code.own_code())
+    """Refuses to resume a run if the user's code, or what it reads, has changed its step."""
+    is_comparable = run.tags.get(code.OWN_TAG) == digest(code.own_code())
+    files = [*_edited_files(store, run), *_changed_reads(store, run, if_in_doubt=is_comparable)]
+    if files and assembly.step_fingerprint not in (run.tags.get(STEP_TAG), SHIPPED):
         cause = "it trains differently" if is_comparable else "it may train differently"
         raise _refusal(str(run), files, cause, store, run)
 
@@ -90,7 +140,8 @@ def _difference(trained: Trained, store: Store, run: StoredRun | None, of_task: 
     blueprint = trained.blueprint
     if probe := trained.probe:
         network, weights = trained.built("fp32")
-        kind = probe.difference(Prober(blueprint, network), weights, of_task=of_task)
+        probe = probe if of_task else probe.of_model()
+        kind = probe.difference(Prober(blueprint, network), weights)
         return kind and f"it gives other {kind}"
     is_shipped = all(x.target.startswith("ropeway.") for x in (blueprint.model, blueprint.task))
     if run is None or is_shipped:
@@ -123,27 +174,48 @@ def _copy_of(store: Store, run: StoredRun) -> str | None:
     return name if name in store.artifact_names(run, name.rpartition("/")[0]) else None
 
 
-def _defining_files(trained: Trained) -> list[str]:
-    """Returns the files of the model's class and of an own task's, or else their names."""
-    model, task = trained.blueprint.model, trained.blueprint.task
-    files = []
-    for component in [model] if task.target.startswith("ropeway.") else [model, task]:
-        try:
-            files.append(os.path.relpath(inspect.getfile(locate(component, "model"))))
-        except (UserError, TypeError):
-            files.append(component.target)
-    return [*dict.fromkeys(files), "or something that it reads"]
+def _changed_reads(store: Store, run: StoredRun, *, if_in_doubt: bool = False) -> list[str]:
+    return dependencies.changed_since(run.tags, store.tracking, if_in_doubt=if_in_doubt)
+
+
+def _defining_files(blueprint: Blueprint) -> list[str]:
+    """Returns the files of the model's class and of an own task's."""
+    components = [blueprint.model, *filter(_is_users, [blueprint.task])]
+    return list(dict.fromkeys(map(_file_of, components)))
+
+
+def _file_of(component: Component) -> str:
+    """Returns the file that defines a component, or else its name."""
+    try:
+        return os.path.relpath(inspect.getfile(locate(component, "model")))
+    except (UserError, TypeError):
+        return component.target
+
+
+def _name(component: Component) -> str:
+    return component.target.rpartition(".")[2]
+
+
+def _is_users(component: Component) -> bool:
+    return is_users_target(component.target)
 
 
 def _refusal(
     origin: str, files: list[str], cause: str, store: Store, run: StoredRun | None
 ) -> Edited:
     way_back = "Put the original back"
+    are_absent = all(name.endswith(".py") and not Path(name).exists() for name in files)
     if run and (copy := _copy_of(store, run)):
         place = run.local_artifacts / copy if run.local_artifacts else f"the run's artifact {copy}"
-        way_back = f"Keep your version under another name, and unzip the original from {place}"
+        first = "Unzip" if are_absent else "Keep your version under another name, and unzip"
+        way_back = f"{first} the original from {place}"
     elif run and (commit := run.tags.get("mlflow.source.git.commit")):
         way_back += f" (the run began at git commit {commit[:12]})"
+    if are_absent:
+        return Edited(
+            f"The code of {origin} is not in this folder ({', '.join(files)}). Work in the "
+            f"project's folder, or {way_back[0].lower()}{way_back[1:]}."
+        )
     return Edited(
         f"The code of {origin} has changed ({', '.join(files)}), and {cause}. {way_back}. "
         "To use the code as it is now, add tracking.trust=edits."

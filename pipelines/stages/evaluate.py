@@ -1,5 +1,6 @@
 """`pipeline=evaluate`, which scores a stored run's weights with its model and preprocessing."""
 
+from functools import partial
 from typing import Literal
 
 from ropeway.conf.schema import Experiment
@@ -8,6 +9,7 @@ from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.stages import reports
+from ropeway.pipelines.stages.edits import require_same_scores
 from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -38,6 +40,8 @@ class Evaluate:
                 "dataset.val_fraction and dataset.test_fraction above 0."
             )
         self.scorer = self.assembly.scorer(target)
+        score = partial(self.scorer, self.assembly.weights())
+        require_same_scores(self.assembly, score, store, store.find_weights(from_run))
         source = store.find(from_run)
         self.plan = reports.plan_of(self.assembly) | {"weights": str(source)}
         if self.assembly.data.source.sha256 != source.tags.get("data.sha256"):

@@ -10,6 +10,7 @@ from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.refusals import check_metric
+from ropeway.pipelines.stages.edits import require_same_scores
 from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.stages.reports.inputs import describe_data
 from ropeway.pipelines.stages.rival import Rival
@@ -41,6 +42,7 @@ class Gate:
         self.assembly.held_out.require_unseen("val")
         self.metric, self.sign, self.threshold = _criterion(self.assembly, metric, threshold, beats)
         self.name, self.beats, self.target = name, beats, target
+        require_same_scores(self.assembly, self._scores, store, store.find_weights(from_run))
         self.holder = registry.holder(store, name, beats) if beats else None
         self.rival = self._open_rival(experiment, store) if self.holder else None
         least = "at least" if self.sign > 0 else "at most"
@@ -78,7 +80,7 @@ class Gate:
         assert self.holder
         try:
             source = store.find_weights(self.holder.run_id or "(none)")
-            rival = Rival(source, self.assembly, experiment, self.target, store)
+            rival = Rival(source, self.assembly, self.metric, experiment, self.target, store)
             check_metric("pipeline.metric", self.metric, rival.directions)
         except UserError as error:
             raise UserError(
@@ -89,7 +91,7 @@ class Gate:
 
     def run(self, run: Run) -> dict[str, float]:
         describe_data(run, self.assembly.data)
-        score = self._score(self.assembly.data.val)
+        score = self._scores(self.assembly.data.val)[self.metric]
         results, shortfalls = {f"gate/{self.metric}": score}, []
         # The comparisons are negated, so that a score of NaN closes the gate.
         if self.threshold is not None and not self.sign * (score - self.threshold) >= 0:
@@ -98,9 +100,8 @@ class Gate:
             to_beat = results[f"gate/holder/{self.metric}"] = rival.scores()[self.metric]
             beside = score
             if len(rival.challengers_split) < len(self.assembly.data.val):
-                beside = results[f"gate/shared/{self.metric}"] = self._score(
-                    rival.challengers_split
-                )
+                beside = self._scores(rival.challengers_split)[self.metric]
+                results[f"gate/shared/{self.metric}"] = beside
             is_same_model = sha256(self.assembly.weights()) == rival.trained.sha256
             if not is_same_model and not self.sign * (beside - to_beat) > 0:
                 where = "" if beside is score else f"is {beside:.4f} on the shared examples, which "
@@ -122,8 +123,8 @@ class Gate:
             terminal.say("The gate is open.")
         return results
 
-    def _score(self, split: Split) -> float:
-        return self.assembly.scorer(self.target)(self.assembly.weights(), split)[self.metric]
+    def _scores(self, split: Split) -> dict[str, float]:
+        return self.assembly.scorer(self.target)(self.assembly.weights(), split)
 
 
 def _criterion(

@@ -13,7 +13,7 @@ from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.held_out import unknown_examples
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.serving import replay
-from ropeway.pipelines.stages.edits import Edited, require_same_results, served_program
+from ropeway.pipelines.stages import edits
 from ropeway.pipelines.stages.loading import read_trained
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
@@ -35,6 +35,7 @@ class Rival:
         self,
         run: StoredRun,
         challenger: Assembly,
+        metric: str,
         experiment: Experiment,
         target: Target,
         store: Store,
@@ -45,11 +46,20 @@ class Rival:
         self.directions = {**challenger.goal.directions, **run.goal.directions}
         self._choose_examples(own, challenger, is_new="data" in store.tracking.trust)
         try:
-            require_same_results(self.trained, store, run, of_task=False)
-            self._scorer, self._weights = own.scorer(target), own.weights()
+            edits.require_same_results(self.trained, store, run, of_task=False)
+            self._scorer, self._network, self._weights = (
+                own.scorer(target),
+                own.network,
+                own.weights(),
+            )
             self.directions = dict(own.goal.directions)
-        except Edited as edited:
+        except edits.Edited as edited:
             self._replay(own, run, store, edited)
+        if "edits" not in store.tracking.trust:  # its data and its task come from today's code
+            if not (self.trained.seen and self.trained.seen.is_mostly_in(own.data)):
+                edits.require_same_reader(own, store, run)
+            edits.require_same_task(self.trained, self._network, self._weights, metric, store, run)
+            edits.require_same_scores(own, partial(self._scorer, self._weights), store, run)
 
     def scores(self) -> dict[str, float]:
         """Returns its scores on the examples that both models are compared on."""
@@ -65,10 +75,10 @@ class Rival:
         self.challengers_split: Split = theirs
         if is_new or seen is None or (is_its_own and seen.is_of(own.data)):
             return
-        if not seen.keys:
-            if "val" in own.data.source.parts:
-                return
+        if seen.may_hide(own.data.source, self._split) and "val" not in own.data.source.parts:
             raise UserError(unknown_examples(self.trained.origin))
+        if not seen.keys:
+            return
         unseen = np.flatnonzero(~seen.trained_on(own.data.source, self._split))
         if not len(unseen):
             raise UserError(
@@ -83,14 +93,16 @@ class Rival:
             self._split = self._split.select(unseen)
             self.challengers_split = theirs.select(unseen) if are_paired else theirs
 
-    def _replay(self, own: Assembly, run: StoredRun, store: Store, edited: Edited) -> None:
+    def _replay(self, own: Assembly, run: StoredRun, store: Store, edited: edits.Edited) -> None:
         """Prepares to score the model through its served program, which needs none of its code."""
-        if (program := served_program(store, run)) is None or (cpu := xla.stand_in(1)) is None:
+        if (program := edits.served_program(store, run)) is None or (
+            cpu := xla.stand_in(1)
+        ) is None:
             raise edited
         size = own.experiment.train.microbatch_size
         try:
-            network, self._weights = replay.as_network(program, self.trained, own.task)
-            arguments = own.task, cpu, network, self._split, size
+            self._network, self._weights = replay.as_network(program, self.trained, own.task)
+            arguments = own.task, cpu, self._network, self._split, size
             predictor = partial(Predictor, *arguments)
             self._scorer = Scorer(own.task, Evaluator(*arguments), predictor, own.own_metrics)
             self._scorer.evaluator.compile()

@@ -34,6 +34,7 @@ class Classification(Task):
     """Trains a softmax over the classes, on labels that are class indices or one-hot rows."""
 
     label_kind = "classes"
+    facts_go_with_the_head = False
     release_bar = "accuracy", 0.5
 
     def __init__(

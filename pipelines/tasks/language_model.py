@@ -28,6 +28,7 @@ class LanguageModel(Task):
 
     directions = {"loss": "min", "perplexity": "min"}  # noqa: RUF012
     label_kind = "numbers"
+    facts_go_with_the_head = False
 
     def __init__(
         self,

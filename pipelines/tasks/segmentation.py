@@ -37,6 +37,7 @@ class Segmentation(Task):
 
     directions = {"miou": "max", "dice": "max", "accuracy": "max"}  # noqa: RUF012
     label_kind = "numbers"
+    facts_go_with_the_head = False
     fixed_facts = ("values",)
     outside_label = -(2**15)
 

@@ -131,6 +131,8 @@ class Task(abc.ABC):
         release_bar: The metric and the score that `pipeline=release` demands by default.
         fixed_facts: The values from `measure` that must be equal in any other dataset on which the
             weights are scored.
+        facts_go_with_the_head: Whether a run that starts from another run's head keeps that run's
+            values from `measure`, as it must for the scale of its labels.
         outside_label: The label for a mask's pixels that augmentation moves in from outside.
         units: How many of each unit, such as tokens, an example has. The run logs
             `perf/NAME_per_second` for each.
@@ -148,6 +150,7 @@ class Task(abc.ABC):
     label_kind: ClassVar[LabelKind] = "unchanged"
     release_bar: ClassVar[tuple[str, float] | None] = None
     fixed_facts: ClassVar[tuple[str, ...]] = ()
+    facts_go_with_the_head: ClassVar[bool] = True
     outside_label: ClassVar[int] = 0
     units: Mapping[str, int] = {}
 

@@ -49,8 +49,9 @@ def require_harmless(settings: Mapping[str, Any], origin: str, tracking: Trackin
 
 def _refusal(origin: str, deed: str) -> UserError:
     return UserError(
-        f"{origin} was not started from this project's folder, and its settings {deed}, which "
-        "would run on this machine. If you trust whoever made it, add tracking.trust=code."
+        f"{origin} was not started from this project's folder, or its own folder in tracking.dir "
+        f"is gone. Its settings {deed}, which would run on this machine. If you trust whoever made "
+        "it, add tracking.trust=code."
     )
 
 

@@ -62,6 +62,15 @@ class Blueprint:
             raise UserError(f"pipeline.threshold does not apply to {self.task.target}. Unset it.")
         return replace(self, task=self.task.model_copy(update={"threshold": threshold}))
 
+    def with_facts_of(self, earlier: "Blueprint") -> "Blueprint":
+        """Returns a copy with what an earlier model measured, if it has the same task and outputs.
+
+        That model's head is then kept, and predicts right only with those facts.
+        """
+        kinds = {(x.task.target, x.output_size, x.schema.output_names) for x in (self, earlier)}
+        kept = {name: earlier.facts.get(name, x) for name, x in self.facts.items()}
+        return replace(self, facts=kept) if len(kinds) == 1 else self
+
     def for_data(self, measured: Facts, fixed: Collection[str], output_size: int) -> "Blueprint":
         """Returns a copy for data on which the task has measured these facts.
 

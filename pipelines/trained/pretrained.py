@@ -55,6 +55,7 @@ class Pretrained:
     schema: Schema
     note: str = ""
     seen: Seen | None = None
+    blueprint: Blueprint | None = None  # if a run of Ropeway trained them
 
     @property
     def is_ours(self) -> bool:
@@ -185,7 +186,9 @@ def from_trained(trained: Trained, file: Path) -> Pretrained:
     if schema.table and schema.table.is_identity:  # a table of plain numbers acts as an array
         schema, note = replace(schema, table=None), "its columns are matched by position"
     arrays, config = trained.merged().arrays, trained.blueprint.model.model_dump()
-    return Pretrained(trained.origin, _sha256(file), arrays, config, schema, note, trained.seen)
+    return Pretrained(
+        trained.origin, _sha256(file), arrays, config, schema, note, trained.seen, trained.blueprint
+    )
 
 
 def _files_in(folder: Path) -> list[Path]:

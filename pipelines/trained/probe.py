@@ -1,13 +1,12 @@
 """The evidence that weights and code belong together: what they computed for some fixed noise.
 
-The noise follows from the schema, so a probe holds nothing of the user's examples. It is computed
-on the host in fp32, whatever the device and the precision of the run.
+The noise follows from the data's statistics, so a probe holds none of the user's examples. It is
+computed on the host in fp32, whatever the device and the precision of the run.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.target import Tree, on_host
 from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.data.schema import Schema
-from ropeway.pipelines.data.source import map_fields
+from ropeway.pipelines.data.source import fields_of
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.tasks.decoding import capacity_for
@@ -25,12 +24,16 @@ from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.losses import compute_losses
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
+from ropeway.ranges import Precision
 
 # Each example's standard deviation, relative to the data's. A wide one reaches a clip or a ReLU6.
 _SPREADS = (0.25, 1.0, 1.0, 4.0)
 ROWS = len(_SPREADS)
 _SKETCH_SIZE = 32
 _NEAR_TIES = 0.05  # the relative error in integers, of which rounding may flip a few
+_MOST_RANGES = 256  # an array with more columns has one range for all
+
+Ranges = dict[str, tuple[list[float], list[float]]]  # by field: each column's least and greatest
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,27 @@ class Probe:
 
     results: dict[str, dict[str, Sketch]]  # by the kind of result, and then by the array's path
     labels: Labels | None
+    ranges: Ranges = field(default_factory=dict)  # of the inputs that are not standardised
 
-    def difference(self, prober: "Prober", weights: Weights, *, of_task: bool) -> str | None:
+    def of_model(self) -> "Probe":
+        """Returns the part for the model: its outputs, or what a task got from its methods."""
+        kinds = [x for x in ("outputs", "predictions", "losses") if x in self.results]
+        return replace(self, results={kind: self.results[kind] for kind in kinds[:1]})
+
+    def of_task(self, *, with_loss: bool) -> "Probe":
+        """Returns the part for the task. The loss itself may be left out of its entries."""
+        results = {kind: x for kind, x in self.results.items() if kind != "outputs"}
+        if "losses" in results and not with_loss:
+            entries = results["losses"].items()
+            results["losses"] = {path: x for path, x in entries if "['loss']" not in path}
+        return replace(self, results=results)
+
+    def difference(
+        self, prober: "Prober", weights: Weights, precision: Precision = "fp32"
+    ) -> str | None:
         """Returns the first kind of result that today's code computes otherwise, or None."""
-        for kind in (x for x in self.results if of_task or x == "outputs"):
-            stored = self.results[kind]
-            if not agree(stored, prober.sketches(kind, weights, self.labels), TOLERANCES["fp32"]):
+        for kind, stored in self.results.items():
+            if not agree(stored, prober.sketches(kind, weights, self), TOLERANCES[precision]):
                 return kind
         return None
 
@@ -87,7 +105,7 @@ class Prober:
         functions: dict[str, Callable[[Weights, Batch], Tree]] = {
             "outputs": lambda weights, batch: network.apply(weights, batch["inputs"])
         }
-        self._inputs = noise(blueprint.schema)
+        self._schema, self._tokens = blueprint.schema, None
         if blueprint.task.target not in BUILT_IN.values():
             functions["predictions"] = lambda weights, batch: predict(
                 network, blueprint.make_task(), weights, batch["inputs"]
@@ -96,28 +114,29 @@ class Prober:
                 compute_losses(network, blueprint.make_task(), weights, batch).result
             )
         elif blueprint.schema.tokenizer:  # a large model would take minutes over a whole window
-            window = self._inputs.shape[1]
-            self._inputs = self._inputs[:, : capacity_for(network.structure, window, longest=1)]
+            window = noise(blueprint.schema).shape[1]
+            self._tokens = capacity_for(network.structure, window, longest=1)
         unoptimised = {"xla_backend_optimization_level": 0}  # as each runs only a few times
         self._functions = {
             kind: jax.jit(function, compiler_options=unoptimised)
             for kind, function in functions.items()
         }
 
-    def probe(self, weights: Weights, example: Batch) -> Probe:
-        """Returns the probe of some weights. `example` is any batch, for its labels' shape."""
-        given = example.get("labels")
+    def probe(self, weights: Weights, sample: Batch) -> Probe:
+        """Returns the probe of some weights. `sample` gives the ranges and the labels' type."""
+        given = sample.get("labels")
         labels = None if given is None else Labels(given.shape[1:], given.dtype.name)
-        results = {}
+        probe = Probe({}, labels, _ranges(self._schema, sample))
         for kind in self._functions:
             # A model need not take the inputs alone, and a task need not predict.
             with suppress(Exception):
-                results[kind] = self.sketches(kind, weights, labels)
-        return Probe(results, labels)
+                probe.results[kind] = self.sketches(kind, weights, probe)
+        return probe
 
-    def sketches(self, kind: str, weights: Weights, labels: Labels | None) -> dict[str, Sketch]:
-        """Computes one kind of result for the noise."""
-        batch = {"inputs": self._inputs}
+    def sketches(self, kind: str, weights: Weights, like: Probe) -> dict[str, Sketch]:
+        """Computes one kind of result for a probe's noise."""
+        inputs, labels = noise(self._schema, like.ranges), like.labels
+        batch = {"inputs": inputs[:, : self._tokens] if self._tokens else inputs}
         if labels:
             values = np.random.RandomState(1).uniform(0, 2, (ROWS, *labels.shape))
             is_amount = np.dtype(labels.dtype).kind == "f"
@@ -137,16 +156,38 @@ def agree(stored: dict[str, Sketch], found: dict[str, Sketch], tolerance: float)
     return all(k in found and x.agrees_with(found[k], tolerance) for k, x in stored.items())
 
 
-def noise(schema: Schema) -> Tree:
-    """Returns stored inputs [ROWS, ...] around the training data's mean, the same every time."""
+def noise(schema: Schema, ranges: Ranges | None = None) -> Tree:
+    """Returns stored inputs [ROWS, ...] that are like the training data, the same every time."""
     vocabulary = schema.tokenizer.size if schema.tokenizer else None
-    return map_fields(partial(_noise_like, vocabulary), schema.preprocessing)
+    fields = {
+        name: _noise_like(like, vocabulary, (ranges or {}).get(name))
+        for name, like in fields_of(schema.preprocessing).items()
+    }
+    return fields if isinstance(schema.preprocessing, dict) else fields["inputs"]
 
 
-def _noise_like(vocabulary: int | None, like: Preprocessing) -> np.ndarray:
+def _ranges(schema: Schema, sample: Batch) -> Ranges:
+    """Returns the ranges of the inputs that are passed on unchanged, and so have no moments."""
+    ranges = {}
+    for name, like in fields_of(schema.preprocessing).items():
+        if like.kind == "tokens" and not schema.tokenizer:
+            values = np.nan_to_num(fields_of(sample["inputs"])[name].astype(np.float64))
+            has_columns = values.ndim > 1 and values.shape[-1] <= _MOST_RANGES
+            values = values.reshape(-1, values.shape[-1] if has_columns else 1)
+            ranges[name] = values.min(axis=0).tolist(), values.max(axis=0).tolist()
+    return ranges
+
+
+def _noise_like(
+    like: Preprocessing, vocabulary: int | None, bounds: tuple[list[float], list[float]] | None
+) -> np.ndarray:
     shape, random = (ROWS, *like.stored_shape), np.random.RandomState(0)
     if vocabulary:
         return random.randint(vocabulary, size=shape, dtype=np.int32)
+    if bounds:
+        (low, high), is_whole = np.array(bounds), np.dtype(like.dtype).kind != "f"
+        values = random.uniform(low, high + is_whole, shape)
+        return (np.floor(values) if is_whole else values).astype(like.dtype)
     if np.dtype(like.dtype).kind != "f":  # 0 and 1 are valid as tokens and as masks
         return (random.uniform(size=shape) < 0.8).astype(like.dtype)
     has_same_axes = like.stored_shape[-1:] == like.input_shape[-1:]

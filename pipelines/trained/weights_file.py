@@ -72,7 +72,7 @@ def save(trained: Trained, files: Files) -> dict[str, str]:
 def read(files: Files, origin: str, tags: dict[str, str] | None = None) -> Trained:
     """Reads a trained model, and refuses it if any of its files has changed.
 
-    `tags` are those of its run, if it has one. Without them, the file of the examples is optional.
+    `tags` are those of its run, if it has one. Without them, it may have no record of its examples.
     """
     with files(FILE_NAME) as file:
         try:
@@ -93,7 +93,7 @@ def read(files: Files, origin: str, tags: dict[str, str] | None = None) -> Train
     if SEEN_FILE in header.sha256:
         with nullcontext() if tags else suppress(UserError):
             keys = _beside(files, SEEN_FILE, header, origin)
-    seen = Seen(header.data, keys) if header.data and (keys or tags) else None
+    seen = Seen(header.data, keys) if header.data else None
     trained = Trained(header.blueprint, base | own, origin, frozenset(base), header.probe, seen)
     if tags:
         is_whole = trained.sha256 == tags["weights.sha256"]

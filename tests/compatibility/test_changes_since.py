@@ -28,6 +28,13 @@ def test_an_edit_is_found_through_the_served_model_and_a_comment_is_not(release,
         assert "has changed (mine.py)" in project.ropeway(use, code=2).stderr
 
 
+def test_an_edit_to_a_tasks_metric_is_found_through_the_stored_scores(tmp_path):
+    project, old = SECOND.unpack(tmp_path), SECOND.expected["experiments"]["own_task"]
+    edit(project.folder / "mine.py", "self.std * abs(error)", "abs(error)")
+    message = project.ropeway(f"pipeline=evaluate from_run={old['finished']}", code=2).stderr
+    assert "(mine.py), and it gives other scores" in message
+
+
 def test_an_old_champion_keeps_its_score_after_an_edit(tmp_path):
     project, old = SECOND.unpack(tmp_path, "starter"), SECOND.expected["starter"]
     project.ropeway(f"pipeline=register from_run={old['finished']} pipeline.alias=champion")

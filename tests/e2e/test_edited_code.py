@@ -129,6 +129,53 @@ def test_an_edit_to_a_metric_or_to_a_tasks_scores_is_named(mlflow):
     assert "(host.py), and its task may give" in ropeway(evaluate, code=2).stderr
 
 
+def test_a_champion_is_not_given_other_features_and_may_be_given_more_rows(client):
+    more = "np.r_[inputs, inputs[:90] + 0.01], np.r_[labels, labels[:90]]"
+    edit("Examples(inputs, labels)", f"Examples({more})", "my_data.py")
+    ropeway("experiment=first train.steps=1 tracking.run_name=worse")
+    gate = "pipeline=gate pipeline.beats=champion from_run="
+    assert "does not beat" in ropeway(f"{gate}worse", code=1).stderr
+    edit("axis=1)", "axis=1) * -1", "my_data.py")
+    ropeway("experiment=first train.epochs=1 tracking.run_name=mirrored")
+    assert "(my_data.py), and its dataset gives other" in ropeway(f"{gate}mirrored", code=2).stderr
+
+
+SCALED = """
+import json, pathlib, ropeway
+SCALE = json.loads(pathlib.Path("scale.json").read_text())
+
+class Task(ropeway.Task):
+    directions = {"mae": "min"}
+
+    def losses(self, model, batch):
+        error = model(batch["inputs"])[:, 0] - batch["labels"] / SCALE
+        return {"loss": error**2, "mae": SCALE * abs(error)}
+"""
+
+
+def test_a_champions_task_may_get_another_loss_and_no_other_scale(mlflow):
+    Path("scaled.py").write_text(SCALED)
+    Path("scale.json").write_text("100")
+    own = "dataset=diabetes model=mlp task._target_=scaled.Task optimizer=adam"
+    ropeway(f"{own} train.steps=100 tracking.run_name=champion")
+    ropeway("pipeline=register from_run=champion pipeline.alias=champion")
+    gate = "pipeline=gate from_run=latest pipeline.beats=champion"
+    edit("error**2", "abs(error)", "scaled.py")
+    ropeway(f"{own} train.steps=2")
+    assert "does not beat" in ropeway(gate, code=1).stderr
+    Path("scale.json").write_text("300")
+    message = ropeway("resume latest train.steps=3", code=2).stderr
+    assert "(scale.json), and it trains differently" in message
+    ropeway(f"{own} train.steps=2")
+    assert "its task gives other losses" in ropeway(gate, code=2).stderr
+
+
+def test_another_folder_is_told_where_the_code_is(client):
+    Path("notebooks").mkdir()
+    evaluate = "pipeline=evaluate from_run=first tracking.uri=sqlite:///../mlflow.db"
+    assert "is not in this folder (my_data.py" in ropeway(evaluate, 2, cwd="notebooks").stderr
+
+
 def test_weights_that_were_changed_in_the_store_are_refused(client):
     for file in Path("mlruns").rglob("weights.safetensors"):
         content = file.read_bytes()

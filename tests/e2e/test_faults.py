@@ -54,7 +54,7 @@ def test_a_damaged_receipt_or_journal_costs_one_warning(mlflow):
 def test_a_damaged_compilation_cache_is_rebuilt(mlflow, tmp_path):
     own_cache = {"ROPEWAY_CACHE": str(tmp_path / "cache")}
     ropeway(SMALL, env=own_cache)
-    entries = list(Path("cache/xla").iterdir())
+    entries = list(Path("cache/xla").rglob("program"))
     for entry in entries:
         entry.write_bytes(entry.read_bytes()[:40])
     assert ropeway(SMALL, env=own_cache).stderr == ""
@@ -211,13 +211,13 @@ def test_control_characters_never_reach_the_terminal(mlflow):
         assert ("\\x1b]0;title\\x07" in text, {*text} & {*"\x1b\x07\x9b\u202e"}) == (True, set())
 
 
-def test_a_local_store_and_the_runs_folder_keep_one_copy(mlflow):
+def test_a_local_store_keeps_one_copy_of_the_weights_and_shares_none_with_the_runs_folder(mlflow):
     ropeway(SMALL)
     (own,), (stored,) = map(
         list, (Path().glob("outputs/*/artifacts"), Path().glob("mlruns/*/*/artifacts"))
     )
     (logged,) = Path().glob("mlruns/*/models/*/artifacts/data/weights.safetensors")
-    assert logged.samefile(own / "weights.safetensors")
+    assert logged.samefile(stored / "weights.safetensors")
     files = [file.relative_to(own) for file in own.rglob("*") if file.is_file()]
     assert len(files) > 10
-    assert [name for name in files if not (own / name).samefile(stored / name)] == []
+    assert [name for name in files if (own / name).samefile(stored / name)] == []

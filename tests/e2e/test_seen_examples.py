@@ -88,3 +88,15 @@ def test_a_moved_project_evaluates_resumes_and_reproduces_also_from_another_fold
     newer = new.rename(tmp_path / "newer")
     assert "after step 26" in ropeway("resume first train.epochs=3", cwd=newer).stdout
     assert not Path("coins.csv").exists()
+
+
+def test_a_regression_starts_from_the_scores_of_the_run_that_it_is_given(mlflow):
+    for name, least in ("all", 20), ("large", 160):
+        area = np.random.default_rng(least).uniform(least, 200, 400)
+        pd.DataFrame({"area": area, "rent": 10 * area}).to_csv(f"{name}.csv", index=False)
+    rents = "dataset=table dataset.label_column=rent model=mlp optimizer=adam dataset.path="
+    ropeway(f"{rents}all.csv train.epochs=5 tracking.run_name=all")
+    ropeway("pipeline=evaluate from_run=all dataset.path=large.csv pipeline.split=val")
+    ropeway(f"{rents}large.csv model.pretrained=all train.steps=1 optimizer.lr=1e-6")
+    _, evaluated, tuned = runs(mlflow)
+    assert tuned.data.metrics["best/val/rmse"] <= evaluated.data.metrics["val/rmse"] * 1.0001

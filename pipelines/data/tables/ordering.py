@@ -12,19 +12,13 @@ from ropeway.pipelines.data.tables.table import Table
 
 
 def groups(tables: Sequence[tuple[Table, int]]) -> list[np.ndarray]:
-    """Returns a number for each row of each table, which is the same for rows of one group."""
-    names = []
+    """Returns the name of each row's group, for each table."""
+    found = []
     for table, column in tables:
         table.require_filled(column, na_is_value=True)
-        names.append(table.columns[column].categories(na_is_value=True))
-    numbers = {
-        name: n
-        for n, name in enumerate(sorted({x or "" for table_names in names for x in table_names}))
-    }
-    return [
-        np.array([numbers[name or ""] for name in table_names])[table.columns[column].distinct.rows]
-        for table_names, (table, column) in zip(names, tables, strict=True)
-    ]
+        names = [name or "" for name in table.columns[column].categories(na_is_value=True)]
+        found.append(np.array(names)[table.columns[column].distinct.rows])
+    return found
 
 
 def times(tables: Sequence[tuple[Table, int]], day_first: bool | None) -> list[np.ndarray]:

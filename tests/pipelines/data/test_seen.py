@@ -1,5 +1,6 @@
 """A model's memory of its examples, after the data has changed in the ways that files do."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,62 @@ def test_a_split_with_nothing_unseen_is_refused_and_so_is_a_run_without_a_record
     outcome.require_unseen("train")
     with pytest.raises(UserError, match="no record of the examples"):
         outcome.require_unseen("test")
+
+
+def test_rows_that_share_their_inputs_keep_their_numbers_in_each_split():
+    def rows(split):
+        return sorted(zip(split.examples.inputs[split.rows][:, 0], split.labels, strict=True))
+
+    inputs, labels = np.random.default_rng(0).integers([[12], [2]], size=(2, 600))
+    before, fresh = (
+        split_source(Source(Examples(inputs[order, None] / 1, labels[order]), ("a", "b")))
+        for order in (np.arange(600), np.argsort(inputs))
+    )
+    after, _ = honest(fresh, seen := Seen.of(before))
+    assert all(rows(after.splits[name]) == rows(x) for name, x in before.splits.items())
+    assert not seen.trained_on(before.source, before.val).any()
+    assert seen.trained_on(before.source, before.train).sum() >= 600 - 2 * (600 - len(before.train))
+    again, _ = honest(fresh, Seen.of(before, earlier=seen))
+    assert rows(again.test) == rows(before.test)
+
+
+def test_an_example_is_known_in_another_type_and_with_another_zero():
+    values = np.random.default_rng(0).normal(size=(100, 8)).round(1) / 3
+    before = split_source(Source(Examples(values)))
+    assert np.signbit(values[values == 0]).any()
+    after, _ = honest(split_source(Source(Examples(np.float32(values + 0)[::-1]))), Seen.of(before))
+    assert {*(99 - after.test.rows)} == {*before.test.rows}
+
+
+def test_a_group_is_known_by_its_name_when_all_its_rows_are_new():
+    def visits(patients, seed):
+        rows = {"x": np.random.default_rng(seed).normal(size=len(patients)), "patient": patients}
+        pd.DataFrame(rows | {"label": ["no", "yes"] * (len(patients) // 2)}).to_csv("t.csv")
+        return read(f"{TABLE} dataset.group_column=patient"), np.array(patients)
+
+    before, old = visits([f"p{n // 4}" for n in range(200)], 0)
+    fresh, new = visits([f"p{n // 4}" for n in range(28, 200)], 1)
+    after, _ = honest(fresh, Seen.of(before))
+    assert {*new[fresh.test.rows]} & {*old[before.train.rows]}
+    assert {*new[after.test.rows]} == {*old[before.test.rows]} & {*new}
+
+
+def test_a_run_that_started_from_one_without_a_record_asks_about_examples_that_it_does_not_know():
+    first, second = split_source(numbered(range(100))), split_source(numbered(range(100, 200)))
+    seen = Seen.of(second, earlier=Seen(Seen.of(first).data))
+    honest(split_source(numbered(range(199, 99, -1))), seen)[1].require_unseen("val", "test")
+    for record in seen, Seen.of(second, earlier=seen):
+        with pytest.raises(UserError, match="no record of the examples"):
+            honest(first, record)[1].require_unseen("test")
+
+
+def test_a_weights_file_without_its_record_asks_about_other_data():
+    mlp = "dataset=digits model=mlp train.steps=1"
+    shutil.copy(train(mlp).journal.artifacts / "weights.safetensors", "copy.safetensors")
+    assembly_of(f"{mlp} model.pretrained=copy.safetensors").held_out.require_unseen("test")
+    other = assembly_of(f"{mlp} model.pretrained=copy.safetensors dataset.split_seed=1")
+    with pytest.raises(UserError, match="no record of the examples"):
+        other.held_out.require_unseen("test")
 
 
 def test_a_row_is_known_after_a_new_category_and_a_corrected_label():

@@ -13,13 +13,14 @@ from ropeway.conf.schema import Component
 from ropeway.pipelines.data.preprocessing import Preprocessing
 from ropeway.pipelines.data.schema import Schema
 from ropeway.pipelines.trained.blueprint import Blueprint
-from ropeway.pipelines.trained.probe import Prober, Sketch
+from ropeway.pipelines.trained.probe import Probe, Prober, Sketch
 
 ACTIVATIONS = {
     "relu": nnx.relu,
     "relu, rewritten": lambda x: (x + jnp.abs(x)) / 2,
     "relu6": nnx.relu6,
     "leaky": lambda x: nnx.leaky_relu(x, 0.001),
+    "clipped": lambda x: jnp.clip(x, 0, 50),
     "root": jnp.sqrt,
     "logarithm": jnp.log,
 }
@@ -70,7 +71,38 @@ def test_an_edit_is_found_if_it_changes_a_result(before, after, expected):
     weights = blueprint(**before).make_network("fp32").initial_weights(0)
     probe = Prober(blueprint(**before)).probe(weights, {"labels": np.zeros(1, np.float32)})
     assert probe.results.keys() == {"outputs", "predictions", "losses"}
-    assert probe.difference(Prober(blueprint(**after)), weights, of_task=True) == expected
+    assert probe.difference(Prober(blueprint(**after)), weights) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_the_noise_has_the_range_of_inputs_that_are_not_standardised(dtype):
+    schema = Schema(Preprocessing((6,), (6,), kind="tokens", dtype=dtype))
+    before, after = (replace(blueprint(x), schema=schema) for x in ("relu", "clipped"))
+    weights = before.make_network("fp32").initial_weights(0)
+    probe = Prober(before).probe(weights, {"inputs": np.array([[0] * 6, [1000] * 6], dtype)})
+    assert probe.difference(Prober(before), weights) is None
+    assert probe.difference(Prober(after), weights) == "outputs"
+
+
+@pytest.mark.parametrize(
+    ("after", "with_loss", "expected"),
+    [
+        ({"power": 1}, True, "losses"),
+        ({"power": 1}, False, None),
+        ({"shift": 1}, False, "predictions"),
+    ],
+)
+def test_a_tasks_part_may_leave_out_the_loss(after, with_loss, expected):
+    weights = blueprint().make_network("fp32").initial_weights(0)
+    probe = Prober(blueprint(logs_more=True)).probe(weights, {"labels": np.zeros(1, np.float32)})
+    prober = Prober(blueprint(logs_more=True, **after))
+    assert probe.of_task(with_loss=with_loss).difference(prober, weights) == expected
+    assert probe.of_model().difference(prober, weights) is None
+
+
+def test_a_model_that_only_its_task_can_call_is_checked_through_that():
+    probe = Probe({"predictions": {}, "losses": {}}, None)
+    assert [*probe.of_model().results] == ["predictions"]
 
 
 def test_a_sketch_notices_one_value_among_many_and_not_rounding():
