@@ -16,9 +16,11 @@ from ropeway.errors import UserError
 TYPED_PREFIX = "ROPEWAY_SECRET_"  # of the variables that stand for secrets which were typed
 REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+)\}")
 
-_USER_INFO = r"(?<=://)(?P<secret>[^/\s:@]*:[^\s'\"]*|[^/\s]+)@"
+# In Azure's schemes, such as abfss, what stands before the @ is a container's name.
+_USER_INFO = r"(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)"
+_USER_INFO += r"(?P<secret>[^/\s:@]*:[^\s'\"]*|[^/\s]+)@"
 _PARAMETER_NAMES = (
-    r"[\w-]*(?:secret|token|passw|pwd|api_?key|access_key|signature|credential)[\w-]*"
+    r"[\w-]*(?:secret|token(?!s|izer)|passw|pwd|api_?key|access_key|signature|credential)[\w-]*"
 )
 _PARAMETER = rf"[?&](?:{_PARAMETER_NAMES}|sig|key)=(?P<secret>[^&\s'\"]+)"
 _CONNECTION = r"(?:(?<=;)|(?<=\w )(?=password=\w))(?:password|pwd|\w+key)=(?P<secret>[^;\s'\"]+)"
@@ -27,16 +29,21 @@ IN_URIS = tuple(re.compile(x, re.IGNORECASE) for x in (_USER_INFO, _PARAMETER, _
 # These match a name as lower-case words, each after an underscore.
 _SECRET_NAME = re.compile(
     r"passw(or)?d|passphrase|_secrets?(_|$)|(api|access|private|account|secret|license)_?key"
-    r"|_(credentials?|auth|authorization|webhook|webhook_url|signature)$|._pwd$"
+    r"|_(credentials?|auth|authorization|webhook|webhook_url)$|._pwd$"
     r"|(^|_db|_user|sql|_smtp|_ftp|_proxy|_admin|_redis|_mongo|_pg|_postgres)_pass$"
 )
-_TOKEN_NAME = re.compile(r"token(_|$)")
+_TOKEN_NAME = re.compile(r"(token|signature)(_|$)")
+_LOGIN_TOKEN = re.compile(r"(^|hf|api|auth|access|bearer|session|refresh|bot|hub)_?token$", re.I)
 _INNOCENT_NAME = re.compile(
     r"_(file|path|dir|folder|name|column|columns|env|type|mode|length|size|count|limit)$"
     r"|_(pad|bos|eos|unk|sep|cls|mask|start|end|stop|class|special|image|max|per)_token"
 )
-_ASSIGNED = r"(?P<name>[\w.-]+)['\"\]]*\s*(?::\s*str\s*=|[:=])\s*"
-_IN_CODE = re.compile(rf"{_ASSIGNED}(['\"])(?P<secret>[^'\"\n]+)\2")
+_ASSIGNED = r"(?P<name>[\w.-]+)['\"\]]*\s*(?::[\w .,|\[\]]+=|[:=])\s*[rb]?"
+# A quote before a space or a bracket is more likely the end of a string, as in `input("Key: ")`.
+_IN_CODE = re.compile(rf"{_ASSIGNED}(['\"])(?P<secret>[^\s'\"),+][^'\"\n]*)\2")
+_ISSUED = re.compile(
+    r"\b(?P<secret>(?:hf_|gh[po]_|glpat-|sk-|xox[bp]-|AKIA)(?=[\w-]*[A-Z\d])[\w-]{16,})"
+)
 _AS_DEFAULT = re.compile(
     r"""(?:getenv\(|environ\.get\(|oc\.env:)['"]?(?P<name>\w+)['"]?,\s*['"]?"""
     r"""(?P<secret>(?<=['"])[^'"\n]+|[^'"\s(){}]+(?=\}))"""
@@ -79,7 +86,8 @@ def reference(variable: str) -> str:
 def is_secret(name: str, value: str) -> bool:
     """Returns whether the name of a variable or a setting says that this value is a secret."""
     if (kind := _kind_of(name)) == "token":  # which may as well be one of a vocabulary
-        return len(value) >= 8 and not re.fullmatch(r"<.*>|\[.*\]", value)
+        is_for_a_login = name.isupper() or _LOGIN_TOKEN.search(name) or re.search(r"\d", value)
+        return bool(is_for_a_login) and len(value) >= 8 and not re.fullmatch(r"<.*>|\[.*\]", value)
     return kind == "secret" and value.lower() not in ("", "none", "null", "true", "false")
 
 
@@ -139,7 +147,7 @@ def redacted(value: Any, name: str = "") -> Any:
     A setting's text from the environment becomes its reference there alone, as the same text may be
     innocent elsewhere. A secret becomes its reference wherever it can be told from other text.
     """
-    secrets = _opaque | _secrets | {x: variable for variable, x in secret_variables().items()}
+    secrets = _secrets | {x: variable for variable, x in secret_variables().items()}
     secrets = {text: reference(x) for text, x in secrets.items() if _stands_out(text)}
     typed = {key: x for key, (x, _) in list(_settings.items()) if TYPED_PREFIX in x}
 
@@ -155,6 +163,12 @@ def redacted(value: Any, name: str = "") -> Any:
     return _each_setting(of_text, value, name.rpartition(".")[2])
 
 
+def redacted_error(text: str) -> str:
+    """Redacts an error's text, which may also quote any text that the user's code was given."""
+    given = {x: reference(variable) for x, variable in _opaque.items() if _stands_out(x)}
+    return _replaced(redacted(text), given)
+
+
 def redacted_source(text: str, *, is_yaml: bool = False) -> str:
     """Returns source code, or a diff of it, with REDACTED for each secret that is recognised."""
 
@@ -163,7 +177,7 @@ def redacted_source(text: str, *, is_yaml: bool = False) -> str:
 
     known = [*_secrets, *secret_variables().values()]
     text = _replaced(text, dict.fromkeys(filter(_stands_out, known), "REDACTED"))
-    for pattern in *IN_URIS[:2], _IN_CODE, _AS_DEFAULT, *([_IN_YAML] if is_yaml else []):
+    for pattern in *IN_URIS, _IN_CODE, _ISSUED, _AS_DEFAULT, *([_IN_YAML] if is_yaml else []):
         text = replace_secrets(pattern, text, unless_computed)
     return text
 
@@ -196,6 +210,11 @@ def restored(value: Any) -> Any:
         if not (variables := {x: os.environ[x] for x in _set(stored, os.environ)}):
             return stored
         text = REFERENCE.sub(lambda found: variables.get(found[1], found[0]), stored)
+        # A relative path was stored below the working folder, and may be absolute this time.
+        folder, _, rest = stored.partition("/${")
+        alone = text.removeprefix(f"{folder}/")
+        if rest and folder.startswith("/") and alone.startswith("/") and not os.path.lexists(text):
+            text = alone
         Hidden({(name, text): stored}, variables).remember()
         return text
 

@@ -10,6 +10,7 @@ from omegaconf import Container, OmegaConf
 from ropeway.conf.composer import Composer
 from ropeway.conf.mistakes import hydra_mistakes
 from ropeway.conf.overrides import is_sweep
+from ropeway.conf.resolvers import register_resolvers
 from ropeway.errors import UserError, suggest
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -61,6 +62,7 @@ def answer_query(flags: argparse.Namespace, composer: Composer) -> bool:
     Returns whether one of them was given.
     """
     hydra = Hydra("ropeway", composer.loader)
+    register_resolvers()  # again, as that has put Hydra's own back
     with hydra_mistakes():
         if flags.version:
             print(f"Ropeway {importlib.metadata.version('ropeway')}")

@@ -103,8 +103,8 @@ def _with_references(tree: DictConfig, place: Place, given: str, hidden: Hidden)
 
     if isinstance(marked, str) and _MARK.sub(value_of, marked) == given:
         return _MARK.sub(stored, marked)
-    is_from_a_secret = any(is_secret(variable, os.environ[variable]) for variable in traced)
-    return _as_typed_secret(place, given, hidden) if is_from_a_secret else given
+    # No reference can stand for what a resolver has made of a variable.
+    return _as_typed_secret(place, given, hidden) if traced and place[0] != "tracking" else given
 
 
 def _without_typed_secrets(place: Place, text: str, hidden: Hidden) -> str:

@@ -1,6 +1,7 @@
 """A worker process that does not outlive the one that started it."""
 
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -97,6 +98,13 @@ def _start(environment: dict[str, str]) -> None:
         numpy_random.seed()
     os.setpgid(0, 0)  # Ctrl-C goes to the parent, which passes it on
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    multiprocessing.util.Finalize(None, _end_children, exitpriority=0)
+
+
+def _end_children() -> None:
+    """Ends the idle pools of the user's code. Python would wait five minutes for joblib's."""
+    for child in multiprocessing.active_children():
+        child.terminate()
 
 
 def _interruptible(function: Callable[..., Result], *arguments: Any) -> Result:

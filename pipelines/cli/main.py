@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ropeway.allocator import use_one_heap
 from ropeway.conf.composer import Composer
+from ropeway.conf.credentials import redacted_error
 from ropeway.conf.flags import answer_query, parse_flags
 from ropeway.conf.overrides import with_text_quoted
 from ropeway.conf.sweeping import asks_for_a_sweep
@@ -75,7 +76,7 @@ def message_of(error: BaseException) -> str:
     """Returns an error's message with its notes, without secrets or control characters."""
     # JAX adds a note about its traceback, which is not shown.
     notes = [x for x in getattr(error, "__notes__", []) if "JAX_TRACEBACK_FILTERING" not in x]
-    return printable("\n".join([str(error), *notes]))
+    return printable(redacted_error("\n".join([str(error), *notes])))
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ropeway.conf.build import locate
+from ropeway.conf.credentials import require_restored
 from ropeway.conf.nested import is_users_target
 from ropeway.conf.schema import Component
 from ropeway.devices.agreement import TOLERANCES
@@ -48,8 +49,12 @@ def require_same_results(
     The evidence is its probe or, without one, its served program. Without `of_task`, a probe is
     checked only for the model's own outputs.
     """
+    for key, part in ("model", trained.blueprint.model), ("task", trained.blueprint.task):
+        for name, value in part.options.items():
+            require_restored(f"{key}.{name}", value)
     try:
-        cause = _difference(trained, store, run, of_task)
+        with jax.core.eval_context():  # a model's constructor, which is traced, may load a teacher
+            cause = _difference(trained, store, run, of_task)
     except Exception as error:  # whatever the edit has broken
         cause = f"it now fails with: {str(error).strip().rstrip('.') or type(error).__name__}"
     if cause:

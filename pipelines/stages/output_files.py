@@ -66,13 +66,21 @@ class Output:
     Files beside the table, such as masks, go into a folder with the table's name less its suffix.
     """
 
-    path: Path
+    given: str
     overwrite: bool
     inputs: Sequence[Path]
 
+    @cached_property
+    def path(self) -> Path:
+        return Path(self.given).expanduser().resolve()
+
+    @property
+    def _is_folder(self) -> bool:
+        return self.given.endswith("/") or self.path.is_dir()
+
     @property
     def folder(self) -> Path:
-        return self.path if self.path.is_dir() else self.path.with_suffix("")
+        return self.path if self._is_folder else self.path.with_suffix("")
 
     def check(self, others: Collection[str]) -> None:
         """Raises `UserError` unless the table may be written, with these other files."""
@@ -104,7 +112,7 @@ class Output:
 
     def _places(self, others: Collection[str]) -> Iterator[tuple[_Place, set[str]]]:
         """Yields each place that is written to, with the names of its new files."""
-        is_folder = self.path.is_dir() or (others and not self.path.suffix)
+        is_folder = self._is_folder or (others and not self.path.suffix)
         if is_folder or others:
             yield _Place(self.folder), {TABLE, *others}
         if not is_folder:

@@ -41,7 +41,7 @@ class Predict:
     def __init__(
         self,
         *,
-        output: Path | None,
+        output: str | None,
         input: Path | None,
         from_run: str | None,
         experiment: Experiment,
@@ -71,7 +71,7 @@ class Predict:
         self.predictor = Predictor(self.task, target, network, self.examples, train.microbatch_size)
         files = [self._root / name for name in examples.names or ()]
         self._names = list(map(str, files)) or [f"row_{n + 1}" for n in range(len(examples))]
-        self.output = output and Output(output.expanduser().resolve(), overwrite, [input, *files])
+        self.output = Output(output, overwrite, [input, *files]) if output else None
         if self.output:
             self.output.check(self._foreseen_files() if self.output.folder.exists() else ())
         self.plan = {

@@ -95,6 +95,8 @@ def _described(read: Read) -> str:
             return f"${read.name}"
         case Kind.ENVIRONMENT:
             return "the environment"
+        case Kind.LISTING if read.name == ".":
+            return "the names in the working folder"
         case Kind.RUN:
             return f"ropeway.load({read.name[1:-1]})"
         case Kind.STORE:

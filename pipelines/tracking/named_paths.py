@@ -7,11 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ropeway.conf.job import Job
+from ropeway.conf.uris import sqlite_file
+from ropeway.pipelines.identity import digest
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.stored import StoredRun
 
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)[^}]*\}")
 _BETWEEN_VALUES = re.compile(r"""[\s,=\[\]{}'"]+""")  # in a list, or in a line of overrides
+_NAMING_TAG = re.compile(r"resume\.\d+\.overrides|read\.(file|folder)\..*|needs\..*")
 _LONGEST_PATH = 4096
 
 
@@ -39,10 +43,24 @@ class NamedPaths:
         return any({*others} <= {*parts} for parts in self._by_name.get(unique_name, ()))
 
 
+def tags_of(job: Job) -> dict[str, str]:
+    """Returns a tag for each file of another run that a setting names through a variable.
+
+    `clean` may not have that variable. The tag holds only the part of the path that Ropeway chose.
+    """
+    tracking, tags = job.config.tracking, {}
+    store = sqlite_file(tracking.uri)
+    roots = [tracking.dir, *([store.parent / "mlruns"] if store else [])]
+    for path in (Path(os.path.realpath(x)) for _, x in job.hidden.settings if os.path.lexists(x)):
+        for root in filter(path.is_relative_to, (x.resolve() for x in roots)):
+            tags[f"needs.{digest(str(path))[:8]}"] = str(path.relative_to(root.parent))
+    return tags
+
+
 def _settings(params: Mapping[str, str], tags: Mapping[str, str]) -> Iterator[str]:
-    """Yields the values of settings. Those that a resume changed are only in its overrides."""
+    """Yields the values of settings, those that a resume changed, and what a run's code read."""
     yield from (x for key, x in params.items() if not key.startswith(("tracking.", "resume.")))
-    yield from (x for key, x in tags.items() if re.fullmatch(r"resume\.\d+\.overrides", key))
+    yield from (x for key, x in tags.items() if _NAMING_TAG.fullmatch(key))
 
 
 def _paths(value: str) -> Iterator[Path]:

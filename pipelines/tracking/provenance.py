@@ -17,7 +17,7 @@ from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened
 from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.identity import Identity
-from ropeway.pipelines.tracking import code, dependencies, source, variables, watch
+from ropeway.pipelines.tracking import code, dependencies, named_paths, source, variables, watch
 from ropeway.pipelines.tracking.reads import Read
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import CONFIG_FILE, MIXED_TAG
@@ -45,7 +45,7 @@ def record_settings(run: Run, job: Job) -> None:
     else:
         run.params(flattened(settings) | job.choices)
         run.tags(tags)
-    run.tags(variables.tags_of(job))
+    run.tags(variables.tags_of(job) | named_paths.tags_of(job))
 
 
 @contextmanager

@@ -95,6 +95,11 @@ def is_of_the_session(variable: str) -> bool:
     return bool(_OF_THE_SESSION.fullmatch(variable))
 
 
+def is_no_input(name: str) -> bool:
+    """Returns whether an entry of a folder is hidden, or is one that every run changes."""
+    return bool(re.fullmatch(r"\.[^.].*|outputs|mlruns|mlflow\.db.*|__pycache__", name))
+
+
 def state_of(read: Read, variables: Mapping[str, str]) -> str:
     """Returns a hash of a file or folder as it is now, or of one or all of these variables."""
     if read.kind is Kind.VARIABLE:
@@ -104,7 +109,7 @@ def state_of(read: Read, variables: Mapping[str, str]) -> str:
     path = Path(read.name)
     try:
         if read.kind is Kind.LISTING:
-            return digest(sorted(entry.name for entry in path.iterdir()))
+            return digest(sorted(x.name for x in path.iterdir() if not is_no_input(x.name)))
         if read.kind is Kind.FOLDER:
             return digest(sorted(_stamps_below(path)))
         found = path.stat()

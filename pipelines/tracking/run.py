@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ropeway.conf.credentials import redacted, without_credentials
+from ropeway.conf.credentials import redacted, redacted_error, without_credentials
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import DISK_FULL, CutOff, UserError
@@ -150,7 +150,7 @@ def start_run(tracking: TrackingConfig, spec: RunSpec) -> Iterator[Run]:
                 yield run
         except BaseException as error:
             with suppress(OSError):  # the next command will find that the run is dead
-                run.tags({"error": str(error) or type(error).__name__})
+                run.tags({"error": redacted_error(str(error)) or type(error).__name__})
                 was_stopped = isinstance(error, KeyboardInterrupt)
                 journal.append("end", status="KILLED" if was_stopped else "FAILED")
             raise

@@ -20,7 +20,7 @@ from ropeway.conf.nested import leaves
 from ropeway.disk_cache import cache_folder
 from ropeway.interpreter import environment
 from ropeway.pipelines.tracking.imports import Imports, load_from_source
-from ropeway.pipelines.tracking.reads import Kind, Reads, is_of_the_session
+from ropeway.pipelines.tracking.reads import Kind, Reads, is_no_input, is_of_the_session
 from ropeway.tracebacks import is_installed, is_ours, is_users_file
 
 # Native libraries open such files unseen, so one counts if the code or a setting names it.
@@ -28,7 +28,15 @@ _READ_NATIVELY = (
     *(".safetensors", ".h5", ".hdf5", ".nc", ".parquet", ".arrow", ".feather"),
     *(".onnx", ".pt", ".pth", ".model", "tokenizer.json"),
 )
-_NOT_DATA = ("/proc/", "/sys/", "/dev/null", "/dev/tty", "/dev/urandom", "/dev/fd/")
+_NOT_DATA = (
+    "/proc/",
+    "/sys/",
+    "/dev/null",
+    "/dev/tty",
+    "/dev/urandom",
+    "/dev/fd/",
+    "/dev/shm/joblib",
+)
 _EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect", "tempfile.mkdtemp"))
 
 
@@ -76,7 +84,8 @@ class Watch:
         elif flags & os.O_WRONLY or not self._is_data(path):
             return
         elif event in ("os.listdir", "os.scandir"):
-            self.reads.add(Kind.LISTING, str(path))
+            if not any(map(is_no_input, Path(os.path.relpath(path)).parts)):
+                self.reads.add(Kind.LISTING, str(path))
         elif path.is_file() or not path.exists():
             self.reads.add(Kind.FILE, str(path))
 
@@ -93,9 +102,19 @@ class Watch:
             self.reads.add(Kind.ENVIRONMENT, "")
 
     def _note_named(self, texts: Iterable[str], *folders: Path) -> None:
+        """Notes the files that these texts name, whole or as the end of a path that code builds."""
+        ends = []
         for name in (text for text in texts if text.endswith(_READ_NATIVELY)):
-            for path in filter(os.path.isfile, (folder / name for folder in folders)):
+            if not (files := [x / name for x in folders if os.path.isfile(x / name)]):  # noqa: PTH113
+                ends.append(name)
+            for path in files:
                 self.reads.add(Kind.FILE, str(path.absolute()))
+        for top in {folder.absolute() for folder in folders} if ends else ():
+            for folder, inner, names in os.walk(top):
+                inner[:] = [x for x in inner if not is_no_input(x) and x != "site-packages"]
+                for file in (f"{folder}/{name}" for name in names):
+                    if file.endswith(tuple(ends)) and self._is_data(Path(file)):
+                        self.reads.add(Kind.FILE, file)
 
     def _is_data(self, path: Path) -> bool:
         file = str(path)

@@ -41,5 +41,10 @@ def test_each_of_hydras_flags_is_read_as_hydra_reads_it(hydras_parser):
         assert vars(parse_flags(["seed=1", *words])) == expected | {"version": False}, words
 
 
+def test_the_command_line_refuses_hydras_own_run_folder():
+    for query in "--cfg job --resolve", "pipeline.dry_run=true":
+        assert "has no value" in ropeway(f"+vars.a=${{hydra:run.dir}} {query}", code=2).stderr
+
+
 def test_hydra_help_lists_the_flags():
     assert "--config-dir,-cd : A folder" in ropeway("--hydra-help").stdout

@@ -64,9 +64,9 @@ def test_a_password_of_digits_is_no_number(monkeypatch):
     assert not re.search("4711|1234", str(stored(job)["callbacks"]))
 
 
-def test_what_a_resolver_makes_of_a_secret_is_a_secret(monkeypatch):
-    monkeypatch.setenv("DB_CREDENTIALS", "{login: xq7}")
-    job = composed("+callbacks.c.given='${oc.decode:${oc.env:DB_CREDENTIALS}}'")
+def test_a_text_that_a_resolver_makes_of_a_variable_is_a_secret(monkeypatch):
+    monkeypatch.setenv("WHAT", "{login: xq7}")
+    job = composed("+callbacks.c.given='${oc.decode:${oc.env:WHAT}}'")
     assert job.config.callbacks["c"].options == {"given": {"login": "xq7"}}
     assert "xq7" not in str(stored(job))
 
@@ -88,7 +88,9 @@ def test_a_secret_is_replaced_in_any_text_unless_it_is_a_common_word(monkeypatch
         monkeypatch.setenv(name, value)
     composed("+callbacks.c.given=${oc.env:WHAT}")
     text = "No password for k9-Zq81xw or hunter2 in hunter25"
-    assert redacted(text) == "No password for ${oc.env:WHAT} or ${oc.env:DB_PASS} in hunter25"
+    assert redacted(text) == "No password for k9-Zq81xw or ${oc.env:DB_PASS} in hunter25"
+    expected = "No password for ${oc.env:WHAT} or ${oc.env:DB_PASS} in hunter25"
+    assert credentials.redacted_error(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -96,6 +98,8 @@ def test_a_secret_is_replaced_in_any_text_unless_it_is_a_common_word(monkeypatch
     [
         ("tokenizer", "HuggingFaceTB/SmolLM2"),
         ("tokens", "many-many-many"),
+        ("readout_token", "mean_pooling"),
+        ("url", "abfss://container@account/a?max_tokens=100"),
         ("pad_token", "endoftext"),
         ("token", "<|endoftext|>"),
         ("password_column", "password_2"),
@@ -150,6 +154,9 @@ def test_a_path_from_the_environment_is_found_from_another_folder(is_relative, m
     monkeypatch.chdir("real")
     assert again(job).config.dataset == job.config.dataset
     assert stored(again(job))["dataset"] == stored(job)["dataset"]
+    sections = {"dataset": stored(job)["dataset"]}
+    monkeypatch.setenv("DATA", str(Path.cwd()))
+    assert composed(inherited=Inherited(sections, {})).config.dataset == job.config.dataset
 
 
 def test_a_variable_that_is_not_set_is_asked_for_where_it_is_needed(monkeypatch):
@@ -190,6 +197,9 @@ def test_a_header_that_is_read_and_written_again_keeps_its_references(monkeypatc
         'os.getenv("DB_PASS", "xq7")',
         'URL = "pg://me:xq7@host"',
         'client = Client("known-xq7-secret")',
+        'API_KEY: str | None = r"xq7"',
+        'DSN = "host=db user=ml password=xq7"',
+        'login("hf_xq7ABCDEFGHIJKLMNOP")',
         "-  api_key: xq7",
         "+  given: ${oc.env:DB_PASS,xq7}",
     ],
@@ -204,6 +214,8 @@ def test_innocent_source_is_kept_as_it_is():
     source = """
 url = f"pg://{user}:{password}@{host}/db?token={token}"
 password = os.environ["DB_PASS"]
+given = input("password: ") or "none"
+blank_token, f = "__blank__", vectorize(g, signature="(n)->()")
 pad_token, y = "<pad>", x @ w
 def connect(api_key: str, token=None): ...
 """

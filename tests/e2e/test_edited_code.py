@@ -170,6 +170,15 @@ def test_a_champions_task_may_get_another_loss_and_no_other_scale(mlflow):
     assert "its task gives other losses" in ropeway(gate, code=2).stderr
 
 
+def test_a_model_may_load_a_teacher_while_it_is_built(client):
+    student = "import ropeway, my_model\ndef make(input_shape, num_outputs, width, rngs):\n"
+    student += "    ropeway.load('first')\n"
+    student += "    return my_model.MyModel(input_shape, num_outputs, width, rngs)\n"
+    Path("student.py").write_text(student)
+    ropeway("experiment=first train.steps=1 model._target_=student.make")
+    assert runs(client)[-1].info.status == "FINISHED"
+
+
 def test_another_folder_is_told_where_the_code_is(client):
     Path("notebooks").mkdir()
     evaluate = "pipeline=evaluate from_run=first tracking.uri=sqlite:///../mlflow.db"

@@ -246,3 +246,17 @@ def test_running_with_reuse_equals_running_clean_and_nothing_unchanged_runs(seed
         values, ran = project.run()
         assert everything == set(project.stages)
         assert (kind, values, ran) == (kind, clean, project.with_dependants(touched))
+
+
+def test_the_starter_projects_sweep_is_reused_and_does_not_wait_for_joblibs_pool(mlflow):
+    ropeway("init .")
+    pool = "import joblib\njoblib.Parallel(2)(joblib.delayed(abs)(n) for n in range(2))\n"
+    Path("my_data.py").write_text(Path("my_data.py").read_text() + pool)
+    # Such a pool idles for five minutes, which the two commands would sit out three times.
+    for expected in "running (new)", "Nothing is new":
+        with start("-m experiment=first train.epochs=1 seed=range(1)") as process:
+            try:
+                out, err = process.communicate(timeout=240)
+            finally:
+                process.kill()
+        assert expected in out and "Traceback" not in err, out + err

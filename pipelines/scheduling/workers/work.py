@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ropeway.conf.credentials import redacted
+from ropeway.conf.credentials import redacted_error
 from ropeway.conf.job import Job
 from ropeway.errors import RopewayError, RunFailed
 from ropeway.pipelines import terminal
@@ -82,9 +82,9 @@ def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log
         worker.cache.forget("programs")  # they may have lived in rank processes that have died
         if isinstance(error, RopewayError):
             raise
-        print(redacted(traceback.format_exc()), end="", file=sys.stderr)
+        print(redacted_error(traceback.format_exc()), end="", file=sys.stderr)
         shown = in_users_code(error) or f"{type(error).__name__}: {error}"
-        raise RunFailed(f"{shown} (traceback in {log})") from None
+        raise RunFailed(f"{redacted_error(shown)} (traceback in {log})") from None
     finally:
         sys.stdout.flush()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from ropeway.pipelines.cli import clean
+from ropeway.pipelines.tracking import named_paths
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
@@ -57,6 +58,15 @@ def test_a_folder_stays_if_a_setting_of_any_run_leads_into_it(naming, mlflow, mo
     finished(mlflow, **filled, overrides="tracking.experiment=another tracking.dir=elsewhere")
     clean_up()
     assert (weights.exists(), plain.folder.exists()) == (True, False)
+
+
+def test_a_folder_stays_if_a_variable_that_is_no_longer_set_led_into_it(mlflow, monkeypatch):
+    weights = finished(mlflow).artifacts / "weights.safetensors"
+    monkeypatch.setenv("WEIGHTS", str(weights))
+    finished(mlflow, tags=named_paths.tags_of(job("model.pretrained=${oc.env:WEIGHTS}")))
+    monkeypatch.delenv("WEIGHTS")
+    clean_up()
+    assert weights.exists()
 
 
 def test_runs_that_are_deleted_or_for_another_store_keep_their_inputs_too(mlflow):

@@ -53,6 +53,10 @@ def write_arrays(value):
             "data/a.npy",
         ),
         ("safetensors.numpy.load_file('data/a.safetensors')", "data/a.safetensors"),
+        (
+            "safetensors.numpy.load_file(pathlib.Path('data', 'a.safetensors'))",
+            "data/a.safetensors",
+        ),
     ],
 )
 def test_a_file_counts_by_its_content(text, file, tags_after):
@@ -70,6 +74,16 @@ def test_a_file_that_was_missing_or_not_listed_counts_once_it_is_there(tags_afte
     assert changed(tags) == []
     write_arrays(1)
     assert changed(tags) == ["data", "data/a.npy"]
+
+
+def test_a_search_of_the_project_does_not_depend_on_the_runs_in_it(tags_after):
+    Path("outputs/first").mkdir(parents=True)
+    tags = tags_after("[*pathlib.Path().rglob('vocabulary.txt')]")
+    Path("outputs/second").mkdir()
+    Path("mlflow.db").touch()
+    assert changed(tags) == []
+    Path("vocabulary.txt").touch()
+    assert changed(tags) == ["the names in the working folder"]
 
 
 def test_what_the_code_writes_itself_does_not_count(tags_after):
