@@ -47,4 +47,4 @@ def test_the_command_line_refuses_hydras_own_run_folder():
 
 
 def test_hydra_help_lists_the_flags():
-    assert "--config-dir,-cd : A folder" in ropeway("--hydra-help").stdout
+    assert "--config-dir,-cd : A folder" in ropeway("--hydra-help", fresh=True).stdout

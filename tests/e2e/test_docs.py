@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
 from ropeway.errors import UserError
-from ropeway.pipelines.trained.pretrained import from_hub
+from ropeway.pipelines.trained.pretrained import download
 from tests import own_tasks, tables, texts
 from tests.driving import (
     ROOT,
@@ -42,7 +42,7 @@ def pages_with(language, run, *marks):
 
 def needs_hub():
     try:
-        from_hub("timm/resnet18.a1_in1k")
+        download("timm/resnet18.a1_in1k", accept=len)
     except UserError as error:
         needs(False, f"the Hugging Face hub: {error}")
 

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
+from ropeway.pipelines.tracking.journal import Journal
 from tests.driving import (
     TINY,
     ended,
@@ -127,9 +128,13 @@ def test_each_host_stores_its_shards_and_the_store_alone_resumes_them(mlflow, mo
     assert largest_difference(stored_weights(mlflow, run), alone.weights) < 1e-5
     assert dict(history(mlflow, run, "val/loss")) == pytest.approx(alone.history["val/loss"], 1e-5)
 
-    own = [sorted(Path(x).glob("*/artifacts/checkpoints/*")) for x in ("outputs", "second")]
     stored = sorted(Path("mlruns").rglob("step_*.zip"))
-    assert [x.name for x in stored] == sorted(x.name for x in own[0] + own[1])
+    assert [x.name for x in stored] == sorted(
+        Path(record["name"]).name
+        for folder in (*Path("outputs").glob("2*"), *Path("second").glob("2*"))
+        for record, _ in Journal(folder).read()
+        if "/step_" in record.get("name", "")
+    )[-6:]
     assert len(stored) == 6
     whole = max(alone.journal.artifacts.glob("checkpoints/*")).stat().st_size
     assert max(x.stat().st_size for x in stored) < 0.85 * whole

@@ -135,7 +135,7 @@ def test_adapters_learn_to_answer_resume_exactly_and_are_served_and_exported(mlf
     ]
     session = onnxruntime.InferenceSession(folder.with_name("model.onnx"))
     np.testing.assert_allclose(session.run(None, {"inputs": tokens})[0], expected, atol=1e-3)
-    assert again.data.part_hashes == tuned.data.part_hashes
+    assert again.data.source.part_hashes == tuned.data.source.part_hashes
     assert again.weights().params.keys() == tuned.weights().params.keys()
     for name, x in tuned.weights().params.items():
         np.testing.assert_array_equal(again.weights().params[name], x)

@@ -122,6 +122,8 @@ def test_a_table_of_predictions_replaces_only_an_unchanged_earlier_one(mlflow):
     assert len(table("train.csv")) == 3
     Path("train.csv").write_text(Path("train.csv").read_text().replace("row", "Row"))
     assert "someone has changed" in refusal(f"{predict}train.csv")
+    train(f"{predict}results/")
+    assert len(table("results/predictions.csv")) == 3
 
 
 def test_predicted_masks_keep_edits_and_leave_nothing_stale(mlflow):

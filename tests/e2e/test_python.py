@@ -144,8 +144,9 @@ def test_a_module_that_was_edited_in_this_session_is_read_again(monkeypatch):
     Path("edited.py").write_text(source.format(1))
     before, _ = loaded(f"{using(own.four_classes, own.Linear)} model._target_=edited.Net")
     Path("edited.py").write_text(source.format(-1))
-    with pytest.warns(UserWarning, match="The code has changed since .*: edited"):
-        after = ropeway.load(before.run_id)
+    with pytest.raises(ropeway.UserError, match=r"has changed \(edited.py\)"):
+        ropeway.load(before.run_id)
+    after = ropeway.load(before.run_id, "tracking.trust=edits")
     np.testing.assert_array_equal(after.model(np.eye(5)), -before.model(np.eye(5)))
 
 
@@ -209,7 +210,7 @@ def test_quiet_hides_the_output_and_no_warning(call, seeds, capsys):
     with warm_starts(), pytest.warns(UserWarning) as caught:
         call(*words.split(), own, seeds, quiet=True)
     texts = [str(warning.message) for warning in caught]
-    for words in "FALLBACK", "My own", "gives the label away":
+    for words in "FALLBACK: This run", "My own", "gives the label away":
         assert sum(words in text for text in texts) == 1, texts
     assert ({warning.filename for warning in caught}, capsys.readouterr().out) == ({__file__}, "")
 

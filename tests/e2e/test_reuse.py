@@ -92,7 +92,9 @@ def test_a_run_that_was_resumed_with_other_code_stands_for_neither(mlflow):
     set_scale(1)
     ropeway(sweep, code=1)
     set_scale(2)
-    assert "code changed since this run began: helper" in ropeway("resume latest").stderr
+    assert "(lib/helper.py), and it trains differently" in ropeway("resume latest", code=2).stderr
+    resumed = ropeway("resume latest tracking.trust=edits")
+    assert "code changed since this run began: helper" in resumed.stderr
     assert "its run was resumed with other code" in ropeway(f"{sweep} pipeline.dry_run=true").stdout
     set_scale(1)
     assert "would run" in ropeway(f"{sweep} pipeline.dry_run=true").stdout

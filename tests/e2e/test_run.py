@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -15,7 +16,7 @@ import yaml
 from PIL import Image
 
 from ropeway.pipelines.tracking.client import connect
-from tests.driving import TINY, ropeway, runs, serving, start, wait_for
+from tests.driving import ROOT, TINY, ropeway, runs, serving, start, wait_for
 from tests.own import signal_at
 
 
@@ -23,12 +24,15 @@ from tests.own import signal_at
 def project(tmp_path_factory):
     """A git repository with an uncommitted change, in which the default command has run."""
     folder = tmp_path_factory.mktemp("project")
-    for name in "mine.py", ".env":
+    (option := folder / "conf/optimizer/momentum.yaml").parent.mkdir(parents=True)
+    shutil.copy(ROOT / "conf/optimizer/momentum.yaml", option)
+    for name in "unused.py", ".env":
         (folder / name).write_text("before = 1\n")
     commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm first"
     subprocess.run(commit, shell=True, cwd=folder, check=True)
-    (folder / "mine.py").write_text("after = 2\n")
-    (folder / ".env").write_text("secret\n")
+    option.write_text(f"{option.read_text()}# after\n")
+    for name in "unused.py", ".env":
+        (folder / name).write_text("secret\n")
     output = ropeway(cwd=folder, fresh=True, env={"XLA_FLAGS": ""})  # just as a user runs it
     client = connect(f"sqlite:///{folder / 'mlflow.db'}")
     (run,) = runs(client)
@@ -74,7 +78,7 @@ def test_mlflow_holds_the_artifacts(project):
     assert "stablehlo.dot_general" in (files / "graph/stablehlo.txt").read_text()
     assert "jax==" in (files / "environment/packages.txt").read_text()
     diff = (files / "environment/git.diff").read_text()
-    assert ("+after = 2" in diff, "secret" in diff) == (True, False)
+    assert ("+# after" in diff, "secret" in diff) == (True, False)
     head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=folder, text=True).strip()
     assert run.data.tags["mlflow.source.git.commit"] == head
 

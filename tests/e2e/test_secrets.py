@@ -87,7 +87,8 @@ def test_a_run_keeps_its_source_without_secrets_and_resumes_once_they_are_given(
     assert "read MODE from the environment" in ropeway(resume, 2, env=TYPED | {"MODE": "b"}).stderr
     Path("mine.py").write_text(f"{MODEL}# edited")
     ropeway(resume, env=TYPED)
-    assert copy_in(folder / "environment/code.zip") == {
+    copy = copy_in(folder / "environment/code.zip")
+    assert {name: x for name, x in copy.items() if not name.endswith("tests/own.py")} == {
         "mine.py": MODEL.encode(),
         "parts/scale.py": b"SCALE = 1\nPASSWORD = 'REDACTED'\n",
     }

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from sklearn.datasets import load_sample_images
 
 from ropeway.errors import UserError
-from ropeway.pipelines.trained.pretrained import from_file
+from ropeway.pipelines.trained.pretrained import from_published
 from tests.driving import ROOT, TINY, assembly_of, needs, train
 
 SMALL_RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=4 train.steps=3"
@@ -120,11 +120,11 @@ def test_timms_card_gives_the_preprocessing_or_says_where_it_is_broken():
     save_file({"stray.weight": np.zeros(2, np.float32)}, weights := Path("model.safetensors"))
     card = '{"pretrained_cfg": {"input_size": [3, 96, 64], "mean": [0.1, 0.2, 0.3]}}'
     Path("config.json").write_text(card, encoding="utf-8-sig")
-    found = from_file(weights, "mine")
+    found = from_published(weights, "mine", accept=len).schema.preprocessing
     assert (found.input_shape, found.mean) == ((96, 64, 3), (0.1, 0.2, 0.3))
     Path("config.json").write_text(card.replace("]}}", "],\n}}"))
     with pytest.raises(UserError, match=r"config\.json is not valid JSON .* line [12]"):
-        from_file(weights, "mine")
+        from_published(weights, "mine", accept=len)
 
 
 @pytest.mark.slow

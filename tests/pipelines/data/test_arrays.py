@@ -36,7 +36,7 @@ def test_real_digits_are_the_same_examples_in_every_format():
     for kind, path in (
         ("idx", "idx"),
         ("npz", "digits.npz"),
-        ("csv", "digits.csv"),
+        ("table", "digits.csv"),
         ("image_folder", "png"),
     ):
         source = load_dataset(job(f"dataset={kind} dataset.path={path}").config.dataset).source

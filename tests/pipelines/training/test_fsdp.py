@@ -7,7 +7,7 @@ from flax import nnx
 
 from ropeway.devices.sharding.layout import Resident
 from ropeway.errors import UserError
-from tests.compatibility.old_back_end import DEVICE
+from tests.devices.numpy_back_end import DEVICE
 from tests.driving import TINY, stage, train
 from tests.matching import DATA, assert_matches, largest_difference, trajectories
 from tests.texts import write_prose
