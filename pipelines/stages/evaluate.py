@@ -45,7 +45,7 @@ class Evaluate:
         source = store.find(from_run)
         self.plan = reports.plan_of(self.assembly) | {"weights": str(source)}
         if self.assembly.data.source.sha256 != source.tags.get("data.sha256"):
-            self.plan["weights"] += ". This is not the data that the weights were trained on."
+            self.plan["weights"] += ". The data has changed since, or is other data."
 
     def run(self, run: Run) -> dict[str, float]:
         data, weights = self.assembly.data, self.assembly.weights()

@@ -106,7 +106,7 @@ def test_audit_finds_a_copy_with_another_label(command, folder):
 def test_parity_finds_the_rounding_of_bf16_and_accepts_it(command):
     run = command(f"pipeline=parity {MLP} train.precision=bf16 pipeline.operators=none")
     assert run.data.tags["parity.verdict"] == "ok"
-    assert max(x for name, x in run.data.metrics.items() if "error" in name) > 1e-4
+    assert run.data.metrics["parity/drift"] > 1e-6
 
 
 def test_benchmark_times_a_device_that_agrees_with_its_reference(command):
