@@ -47,8 +47,9 @@ train:
 dataset:
   limit: null  # train on a stratified sample of at most this many examples; null uses them all
   val_fraction: 0.1  # the fraction of the training data held out for validation; 0 means no validation
-  test_fraction: 0.2  # the fraction held out for testing, if the data has no test split
+  test_fraction: 0.2  # the fraction held out for testing, if the data has no test split; 0 means no test
   split_seed: 0  # seeds the train, validation and test splits
+  infer_splits: true  # keep copies and the rows of a repeated id in one split, and split a regular series by time
   folds: null  # the number of cross-validation folds; null is no cross-validation
   fold: null  # the fold to hold out, counted from 0
   image_size: null  # resize images to this size in pixels: one number for a square, or [height, width]

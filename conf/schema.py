@@ -112,6 +112,7 @@ class DatasetConfig(Component):
     skip_unreadable: bool
     normalize: bool | None = None
     input_kind: InputKind | None = None
+    infer_splits: bool = True
     folds: Annotated[int, Ge(2), Le(1000)] | None = None
     fold: Natural | None = None
 

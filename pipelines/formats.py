@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Rows = Iterable[Sequence[object]]
 _SHOWN_ROWS = 20
+# A sign before nothing but words and numbers can call no function and open no link.
+_FORMULA = re.compile(r"\s*(?:[=@]|[-+](?![\w .,:/+-]*\Z))")
 _LOADING = threading.Lock()
 
 
@@ -27,13 +29,14 @@ def as_csv(columns: Sequence[str], rows: Rows) -> str:
     """Returns a table as CSV, with text escaped that a spreadsheet would run as a formula."""
 
     def escaped(value: object) -> object:
-        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        is_number = is_formula and re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", str(value))
-        return f"'{value}" if is_formula and not is_number else value
+        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(escaped, row) for row in (columns, *rows))
-    return text.getvalue()
+    def line(row: Sequence[object]) -> str:
+        # The writer quotes a cell with a carriage return only if its lines end with one.
+        csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(map(escaped, row))
+        return text.getvalue().removesuffix("\r\n")
+
+    return "".join(f"{line(row)}\n" for row in (columns, *rows))
 
 
 def report_table(run: Any, name: str, columns: Sequence[str], rows: Sequence[Any]) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 LIBRARIES = """
-bs4 filelock pandas PIL.Image PIL.ImageCms PIL.ImageDraw PIL.ImageOps pooch psutil pydantic.main
+chardet filelock pandas PIL.Image PIL.ImageCms PIL.ImageDraw PIL.ImageOps pooch psutil pydantic.main
 pyarrow.compute pyarrow.csv pyarrow.parquet
 rich.live rich.panel rich.progress rich.table safetensors.numpy yaml
 hydra hydra._internal.config_loader_impl hydra._internal.hydra hydra.utils

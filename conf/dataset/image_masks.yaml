@@ -8,3 +8,4 @@ threshold: null  # binarise the masks: values at or above this become 255, and t
 images: null  # the name of the image folders; null looks for common names, such as images or JPEGImages
 masks: null  # the name of the mask folders; null looks for common names, such as masks or labels
 skip_unpaired: false  # leave out images without a mask, and masks without an image
+score_resized: false  # true scores the masks as they are resized for the model, which is quicker and hides what resizing has lost

@@ -13,6 +13,7 @@ category_columns: null  # columns to read as categories, whatever type is detect
 boolean_columns: null  # columns to read as booleans, whatever type is detected
 date_columns: null  # columns to read as dates, whatever type is detected
 keep_row_numbers: false  # true reads a column that only numbers the rows as an input, unless its name says that it is an id
+simple_columns: false  # true lets a heading alone mark an id, ignores the types that a Parquet file declares, and takes any consecutive whole labels as classes
 na_is_value: null  # text columns in which NA is a real value
 na_is_missing: null  # text columns in which NA means a missing value
 missing_values: null  # extra cell values that count as missing, such as [-999, unknown]
@@ -21,5 +22,5 @@ one_hot_limit: null  # a column with more categories than this is embedded inste
 shape: null  # the shape to give each row's inputs, such as [28, 28, 1]
 header: null  # whether the first row is a header: true or false
 decimal: null  # the decimal separator: "." or ","
-encoding: null  # the text encoding, such as cp1251; null is UTF-8, UTF-16 if it has a byte order mark, or else cp1252
+encoding: null  # the text encoding, such as cp1251, or a list to choose from; null detects it
 sheet: null  # the Excel sheet to read; null is the first that is not empty

@@ -24,6 +24,7 @@ _ALWAYS_INHERITED = (
     "dataset.split_seed",
     "dataset.val_fraction",
     "dataset.test_fraction",
+    "dataset.infer_splits",
     "dataset.folds",
     "dataset.fold",
     "tracking.git_diff",

@@ -39,7 +39,7 @@ def load_dataset(
     """
     offered: dict[str, object] = {"split_seed": config.split_seed, "image_size": config.image_size}
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
-    offered |= {"label_kind": label_kind}
+    offered |= {"label_kind": label_kind, "infer_splits": config.infer_splits}
     table = trained_with.table if trained_with else None
     offered |= {
         f"trained_{name}": trained_with and getattr(trained_with, name)
@@ -67,8 +67,11 @@ def load_dataset(
         limit=config.limit,
         fold=None if config.folds is None else Fold(config.fold or 0, config.folds),
         as_floats=normalizes(config) and (config.input_kind or source.input_kind) != "tokens",
+        infers=config.infer_splits,
     )
-    return encode_dataset(data, table) if source.table else data
+    is_standardised = normalizes(config) and config.input_kind in (None, "features")
+    is_bounded = is_standardised and (config.mean is None or trained_with is not None)
+    return encode_dataset(data, table, is_bounded=is_bounded) if source.table else data
 
 
 def normalizes(config: DatasetConfig) -> bool:

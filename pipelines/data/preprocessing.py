@@ -33,12 +33,14 @@ class Preprocessing:
     kind: InputKind = "image"
     dtype: str = "float32"  # the type in which new examples are given
     levels: tuple[float, float] | None = None  # the values of black and white in float images
+    bounds: tuple[Moments, Moments] | None = None  # the least and the greatest of each feature
 
     def __call__(self, stored: jax.Array) -> jax.Array:
         """Maps [batch, *stored_shape] to [batch, *input_shape]: float32, or unchanged tokens."""
         if self.kind == "tokens":
             return stored
         x = stored.astype(jnp.float32) / self.max_value
+        x = jnp.clip(x, *np.array(self.bounds, np.float32)) if self.bounds else x
         x = x.reshape(x.shape + (1,) * (1 + len(self.input_shape) - x.ndim))
         # Resizing the channel axis repeats grey for a colour model, or blends colours into grey.
         x = jax.image.resize(x, (len(x), *self.input_shape), "bilinear")
@@ -103,7 +105,8 @@ def fit_preprocessing(
             name: _fit_array(x, rows, kinds[name] if normalize else "tokens", source.max_value)
             for name, x in inputs.items()
         }
-        return {name: _standardising_only_amounts(x, source.table) for name, x in fields.items()}
+        fields = {name: _standardising_only_amounts(x, source.table) for name, x in fields.items()}
+        return {name: _bounded(x, source.table) for name, x in fields.items()}
 
     shape = inputs.shape[1:]
     kind = (kind or stated["inputs"]) if normalize else "tokens"
@@ -121,6 +124,7 @@ def fit_preprocessing(
         kind, shape = "image", (*image_size, *([channels] if channels else shape[2:]))
     fitted = _fit_array(inputs, rows, kind, source.max_value, shape, mean, std)
     fitted = fitted if mean or std else _standardising_only_amounts(fitted, source.table)
+    fitted = _bounded(fitted, source.table)
     return replace(fitted, fit=source.fit, columns=source.columns, levels=source.levels)
 
 
@@ -130,6 +134,15 @@ def _standardising_only_amounts(fitted: Preprocessing, table: Encoding | None) -
         return fitted
     mean, std = np.where(table.are_amounts, [fitted.mean, fitted.std], [[0], [1]]).tolist()
     return replace(fitted, mean=tuple(mean), std=tuple(std))
+
+
+def _bounded(fitted: Preprocessing, table: Encoding | None) -> Preprocessing:
+    """Adds a table's bounds, so that they are part of every exported model too."""
+    if table is None or fitted.kind != "features" or not any(table.bounds):
+        return fitted
+    most = float(np.finfo(np.float32).max)
+    lows, highs = np.clip([x or (-most, most) for x in table.bounds], -most, most).T.tolist()
+    return replace(fitted, bounds=(tuple(lows), tuple(highs)))
 
 
 def _refuse_settings(settings: dict[str, Any], what: str) -> None:

@@ -127,7 +127,7 @@ class Seen:
             name: replace(data.splits[name], rows=np.flatnonzero(places == _SPLITS.index(name)))
             for name in cut
         }
-        return Dataset(data.source, **splits, folded=data.folded)
+        return data.with_splits(splits)
 
     def _places(self, source: Source, names: list[str]) -> np.ndarray:
         """Returns which of these splits each of a source's training rows was in, if any."""

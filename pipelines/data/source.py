@@ -56,8 +56,8 @@ class Examples:
         split_keys: A text for each example, which alone decides the example's split. Examples with
             equal keys stay together.
         groups: An array [examples]. Examples with equal values stay in one split.
-        times: An array [examples]. The earliest examples are for training, and the latest for
-            testing.
+        times: An array [examples] of numbers or dates. The earliest examples are for training, and
+            the latest for testing.
 
     Example:
         >>> len(ropeway.Examples({"ids": np.zeros((6, 20), int), "mask": np.ones((6, 20), bool)}))
@@ -72,6 +72,8 @@ class Examples:
     groups: np.ndarray | None = None
     times: np.ndarray | None = None
     raw: "Examples | None" = None  # the rows of a table that these were encoded from
+    # Returns an example as the user has it: a table's cells by name, or a mask at its own size.
+    original: Callable[[int], Any] | None = None
 
     def __len__(self) -> int:
         return next(iter(fields_of(self.inputs).values())).shape[0]
@@ -161,6 +163,7 @@ class Source:
     raw: "Source | None" = None  # the table as it was read, before its encoding was fitted
     levels: tuple[float, float] | None = None  # the values of black and white in float images
     tokenizer: Tokenizer | None = None  # if the inputs and the labels are token ids
+    inferred_order: str = ""  # what the groups or times do, if the user did not ask for them
 
     @property
     def description(self) -> dict[str, Any]:

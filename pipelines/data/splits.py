@@ -1,6 +1,7 @@
 """A source's examples as training, validation and test splits."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -130,6 +131,7 @@ class Dataset:
         val: The validation split, which is empty if none was asked for.
         test: The test split, which is empty if none was asked for.
         folded: The name of the split that is the fold of a cross-validation, if one is.
+        note: What Ropeway has decided about the splits, for the user.
 
     Example:
         >>> sum(len(split) for split in data.splits.values()), len(data.source.class_names)
@@ -141,10 +143,16 @@ class Dataset:
     val: Split
     test: Split
     folded: str | None = None
+    note: str = ""
 
     @property
     def splits(self) -> dict[str, Split]:
         return {"train": self.train, "val": self.val, "test": self.test}
+
+    def with_splits(self, splits: Mapping[str, Split]) -> "Dataset":
+        """Returns a copy with some of its splits replaced."""
+        changed: dict[str, Any] = dict(splits)
+        return replace(self, **changed)
 
     @property
     def example_shape(self) -> Any:
@@ -175,6 +183,7 @@ class Dataset:
         else:
             about = f"{shape_text(labels.shape[1:])} labels"
         notes = {"reading": " ".join(source.notes)} if source.notes else {}
+        notes |= {"splits": self.note} if self.note else {}
         shape = shapes_text(self.example_shape)
         if source.tokenizer:
             shape = f"windows of {shape} tokens"

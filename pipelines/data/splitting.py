@@ -1,11 +1,15 @@
 """Cutting the splits that a source lacks: at random, by group, by time, or as a fold."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.duplicates import agree_by_chance, originals
 from ropeway.pipelines.data.source import Source, sha256
 from ropeway.pipelines.data.splits import Dataset, Split
 
@@ -28,16 +32,70 @@ def split_source(
     limit: int | None = None,
     fold: Fold | None = None,
     as_floats: bool = True,
+    infers: bool = True,
 ) -> Dataset:
     """Cuts the splits that a source lacks from its training examples.
 
     Where the examples have classes, a random cut is stratified by class. `fold` becomes the test
-    split, or the validation split if the source has its own test split.
+    split, or the validation split if the source has its own test split. If it `infers`, copies stay
+    together, and a fraction of 0 also drops the source's own split.
     """
     train, fractions = source.train, {"test": test_fraction, "val": val_fraction}
-    pool, keys = np.arange(len(train)), train.split_keys
-    strata = train.classes if source.has_one_class_each else np.zeros(len(pool), int)
-    cutter = _Cutter(strata, train.groups, train.times, seed)
+    strata = train.classes if source.has_one_class_each else np.zeros(len(train), int)
+    cutter = _Cutter(strata, train.groups, train.times, seed, train.split_keys)
+    cut = partial(_cut, source, fractions, fold, limit, as_floats)
+    lacking = [name for name in fractions if name not in source.parts]
+    wanted = [x for x in lacking if fractions[x] or (fold and x == lacking[0])]
+    notes = [source.inferred_order] if source.inferred_order and wanted else []
+    first_rows = _copies(source, notes) if infers and wanted else None
+    attempts = [partial(cut, cutter)] if source.inferred_order else []
+    if first_rows is not None:  # if moving the copies empties a split, they are cut as groups
+        as_groups = replace(cutter, groups=first_rows, keys=None)
+        attempts = [partial(cut, cutter, first_rows), partial(cut, as_groups)]
+    for attempt in attempts:  # what was inferred may not stop a run
+        with suppress(UserError):
+            data = attempt()
+            if all(data.splits[name] for name in wanted):
+                notes[-1:] = [f"{x}, unless dataset.infer_splits=false" for x in notes[-1:]]
+                break
+    else:
+        notes = [f"too few examples for the rule that {x}" if attempts else x for x in notes]
+        data = cut(replace(cutter, groups=None, times=None) if source.inferred_order else cutter)
+    if "val" in source.parts and "test" in wanted:
+        notes.append("the test split is cut from the training data")
+    for name in (x for x in fractions if infers and x in source.parts and not fractions[x]):
+        data = data.with_splits({name: data.splits[name].select(slice(0))})
+        notes.append(f"the data's own {name} split is not used, as dataset.{name}_fraction=0")
+    return replace(data, note="; ".join(notes))
+
+
+def _copies(source: Source, notes: list[str]) -> np.ndarray | None:
+    """Returns each example's first copy, if there are copies and nothing else orders the rows."""
+    train = source.train
+    ties = (x for x in (train.groups, train.split_keys) if x is not None)
+    if train.times is not None or any(len(np.unique(x)) < len(train) for x in ties):
+        return None
+    if (first_rows := originals(train)) is None:
+        return None
+    if agree_by_chance(train, first_rows):
+        notes += [] if first_rows.any() else ["all inputs are equal, so every split has copies"]
+        return None
+    count = np.count_nonzero(first_rows != np.arange(len(train)))
+    notes.append(f"copies ({count:,}) stay with their originals")
+    return first_rows
+
+
+def _cut(
+    source: Source,
+    fractions: dict[str, float],
+    fold: Fold | None,
+    limit: int | None,
+    as_floats: bool,
+    cutter: "_Cutter",
+    first_rows: np.ndarray | None = None,
+) -> Dataset:
+    train, seed = source.train, cutter.seed
+    pool, keys = np.arange(len(train)), cutter.keys
     lacking = [name for name in fractions if name not in source.parts]
     if fold and not lacking:
         raise UserError(
@@ -47,7 +105,7 @@ def split_source(
     splits = {name: Split(x, np.arange(len(x)), as_floats) for name, x in source.parts.items()}
     for name in lacking:
         if fold and name == lacking[0]:
-            groups = train.groups if keys is None else np.unique(keys, return_inverse=True)[1]
+            groups = cutter.groups if keys is None else np.unique(keys, return_inverse=True)[1]
             chosen, rest = replace(cutter, groups=groups).fold(pool, fold)
         elif keys is None:
             count = max(1, round(fractions[name] * len(pool))) if fractions[name] else 0
@@ -55,6 +113,9 @@ def split_source(
         else:
             draws = np.array([_hash_fraction(f"{seed} {name} {keys[int(row)]}") for row in pool])
             chosen, rest = pool[draws < fractions[name]], pool[draws >= fractions[name]]
+        if first_rows is not None:  # copies follow the first, which leaves all other rows as cut
+            are_held_out = np.isin(first_rows[pool], chosen)
+            chosen, rest = pool[are_held_out], pool[~are_held_out]
         if not len(rest):
             fix = "Lower it." if cutter.unit == "examples" else f"It takes more {cutter.unit}."
             fix = "It takes more text, or a lower dataset.context." if source.tokenizer else fix
@@ -64,9 +125,11 @@ def split_source(
             )
         splits[name], pool = Split(train, chosen, as_floats), rest
     if limit:
-        pool, _ = _Cutter(strata, None, None, seed).hold_out(pool, limit)
+        pool, _ = _Cutter(cutter.strata, None, None, seed).hold_out(pool, limit)
     splits["train"] = Split(train, pool, as_floats)
-    return Dataset(source, **splits, folded=lacking[0] if fold else None)
+    return Dataset(
+        source, splits["train"], splits["val"], splits["test"], lacking[0] if fold else None
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +140,7 @@ class _Cutter:
     groups: np.ndarray | None
     times: np.ndarray | None
     seed: int
+    keys: Sequence[str] | None = None  # if given, each row's split follows from a hash of its key
 
     @property
     def unit(self) -> str:

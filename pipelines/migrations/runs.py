@@ -19,6 +19,9 @@ _MOVED_TARGETS = {
     "ropeway.pipelines.workers.ray.RayLauncher": f"{_SCHEDULING}.workers.ray.RayLauncher",
     "ropeway.pipelines.workers.slurm.SlurmLauncher": f"{_SCHEDULING}.workers.slurm.SlurmLauncher",
 }
+_MASKS = "ropeway.pipelines.data.readers.image_masks.load"
+_EARLIER_READING = {_TABLE: {"simple_columns": True}, _MASKS: {"score_resized": True}}
+_EARLIER_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 # What the first release did otherwise. The second listed those that a run kept under `legacy`.
 _OLD_BEHAVIOURS = (
     "one_mean",
@@ -48,6 +51,10 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     dataset = upgraded["dataset"]
     if "one_mean" in behaviours and not dataset.get("input_kind"):
         dataset["input_kind"] = "image"
+    if "infer_splits" not in dataset:
+        dataset |= {"infer_splits": False} | _EARLIER_READING.get(dataset["_target_"], {})
+        if dataset["_target_"] in (_TABLE, _IMAGE_FOLDER):
+            dataset["encoding"] = dataset.get("encoding") or _EARLIER_ENCODINGS
     if dataset["_target_"] == _TABLE:
         dataset.setdefault("keep_row_numbers", "counters_as_inputs" in behaviours)
     if dataset["_target_"] == _IMAGE_FOLDER:

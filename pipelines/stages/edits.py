@@ -34,7 +34,7 @@ from ropeway.ranges import Precision
 
 STEP_TAG = "code.step"  # see `Assembly.step_fingerprint`
 _SCORE_TOLERANCE = 1e-3  # on another machine, rounding may flip a few of many predictions
-_ON_THE_HOST = ("scores", "tabulate", "decoded", "metric_arguments")  # a task's, outside the probe
+_ON_THE_HOST = ("scores", "refined", "tabulate", "decoded", "metric_arguments")  # outside the probe
 
 
 class Edited(UserError):

@@ -53,8 +53,7 @@ class Evaluate:
         run.tags({"weights.sha256": sha256(weights)})
         self.scorer.evaluator.compile()
         reports.describe_program(run, self.scorer.evaluator.program)
-        split = data.splits[self.split]
-        results = reports.report_split(run, self.split, split, self.scorer, weights)
+        results = reports.report_split(run, self.split, data, self.scorer, weights)
         results |= reports.baselines(self.scorer.task, data, self.split)
         run.metrics(results)
         return results

@@ -47,9 +47,9 @@ def test_and_store(
             terminal.say(f"Training took val/{monitor} from {change}.")
         results = results | {f"best/val/{name}": score for name, score in best.scores.items()}
     assembly = _calibrated(assembly, target, weights)
-    if test := assembly.data.test:
+    if assembly.data.test:
         results = results | reports.report_split(
-            run, "test", test, assembly.scorer(target), weights
+            run, "test", assembly.data, assembly.scorer(target), weights
         )
         require_finite(results["test/loss"], "The test loss", progress.step)
     results = results | reports.baselines(assembly.task, assembly.data, "val", "test")

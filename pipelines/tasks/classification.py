@@ -1,6 +1,7 @@
 """The task that gives each example one class."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -151,7 +152,7 @@ class Classification(Task):
         chosen = self._predicted_classes(predictions["logits"])
         probabilities = _probabilities(predictions["logits"]).round(6)
         columns = {
-            "class": [self.class_names[index] for index in chosen],
+            "class": np.array(_as_labels(self.class_names), object)[chosen].tolist(),
             "probability": probabilities[np.arange(len(chosen)), chosen],
         }
         if len(self.class_names) > _MOST_COLUMNS:
@@ -185,6 +186,13 @@ class Classification(Task):
         true, predicted = evaluation.split.classes, evaluation.per_example["predicted"]
         groups = true, predicted, true[true == predicted]
         return Counts(*(np.bincount(x, minlength=len(self.class_names)) for x in groups))
+
+
+def _as_labels(names: Sequence[str]) -> Sequence[object]:
+    """Returns the classes as integers or booleans, if that is what all their names spell."""
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in names):
+        return list(map(int, names))
+    return [name == "True" for name in names] if {*names} == {"False", "True"} else names
 
 
 def _probabilities(logits: np.ndarray) -> np.ndarray:

@@ -52,10 +52,10 @@ class MaskWriter:
 def class_indices(logits: np.ndarray, image: str, fit: Fit) -> np.ndarray:
     """Returns each pixel's likeliest class, at the original size if `image` names a file."""
     facts = pictures.describe(image)
-    return _at_size(logits, fit, *facts[:2]) if facts else logits.argmax(axis=-1)
+    return at_size(logits, fit, *facts[:2]) if facts else logits.argmax(axis=-1)
 
 
-def _at_size(logits: np.ndarray, fit: Fit, height: int, width: int) -> np.ndarray:
+def at_size(logits: np.ndarray, fit: Fit, height: int, width: int) -> np.ndarray:
     """Undoes the image's resizing and padding, and returns class indices [height, width].
 
     It interpolates the logits, one class at a time, because class indices cannot be interpolated.

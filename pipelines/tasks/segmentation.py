@@ -1,7 +1,8 @@
 """The task that gives each pixel a class."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -106,10 +107,31 @@ class Segmentation(Task):
         counts = Counts(*evaluation.totals["counts"])
         return {"miou": counts.iou[counts.occurs].mean(), "dice": counts.f1[counts.occurs].mean()}
 
+    def refined(
+        self, evaluation: Evaluation, predictions: Callable[[], Iterable[Predictions]]
+    ) -> Evaluation:
+        """Counts the pixels again at the masks' own size, as `pipeline=predict` would give them."""
+        from ropeway.pipelines.tasks.mask_files import at_size
+
+        if not (mask_of := (split := evaluation.split).examples.original):
+            return evaluation
+        counts = np.zeros((3, len(self.values)))
+        logits = (x for chunk in predictions() for x in chunk["logits"])
+        for mask, values in zip(map(mask_of, split.rows), logits, strict=True):
+            is_counted = mask < len(self.values)
+            true, chosen = mask[is_counted], at_size(values, self.fit, *mask.shape)[is_counted]
+            for total, pixels in zip(counts, (true, chosen, true[true == chosen]), strict=True):
+                total += np.bincount(pixels, minlength=len(total))
+        means = evaluation.means | {"accuracy": counts[2].sum() / max(counts[0].sum(), 1)}
+        return replace(evaluation, means=means, totals=evaluation.totals | {"counts": counts})
+
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
         """Scores giving every pixel the training split's commonest class."""
         found = _pixel_counts(split, None)
         true = np.array([found[value] for value in self.values])
+        if mask_of := split.examples.original:
+            masks = (mask_of(row).ravel() for row in split.rows)
+            true = np.sum([np.bincount(x, minlength=len(true))[: len(true)] for x in masks], axis=0)
         is_commonest = np.arange(len(true)) == np.argmax(self.class_sizes)
         counts = np.stack([true, is_commonest * true.sum(), is_commonest * true])
         accuracy = counts[2].sum() / max(true.sum(), 1)

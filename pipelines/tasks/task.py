@@ -1,7 +1,7 @@
 """What a task is: one required method, and the values that it may return."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -196,6 +196,12 @@ class Task(abc.ABC):
     def scores(self, evaluation: Evaluation) -> dict[str, float]:
         """Computes, in NumPy, the metrics of a whole split that are not means over examples."""
         return {}
+
+    def refined(
+        self, evaluation: Evaluation, predictions: Callable[[], Iterable[Predictions]]
+    ) -> Evaluation:
+        """Corrects an evaluation on the host. `predictions()` yields the split's, in chunks."""
+        return evaluation
 
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
         """Returns the metrics on `split` of a guess that ignores the inputs, such as the mean."""

@@ -20,7 +20,12 @@ class Scorer:
     user_metrics: Mapping[str, Callable[[Any, Any], float]] = field(default_factory=dict)
 
     def __call__(self, weights: Weights, split: Split) -> dict[str, float]:
-        return self.scores(weights, self.evaluator(weights, split))
+        return self.scores(weights, self.evaluate(weights, split))
+
+    def evaluate(self, weights: Weights, split: Split) -> Evaluation:
+        """Returns what the task's losses give for a split, with any correction of the task's."""
+        evaluation = self.evaluator(weights, split)
+        return self.task.refined(evaluation, lambda: self.predictor().stream(weights, split))
 
     def scores(self, weights: Weights, evaluation: Evaluation) -> dict[str, float]:
         """Returns an evaluation's scores: the loss first, then the task's metrics in order."""

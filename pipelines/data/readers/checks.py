@@ -55,7 +55,29 @@ def _as_arrays(examples: Examples) -> Examples:
     if labels is not None and len(labels.shape) < 3:
         labels = np.asarray(labels[np.arange(labels.shape[0])])
         labels = labels.astype(str) if labels.dtype.kind in "OS" else labels
-    return replace(examples, inputs=map_fields(array, examples.inputs), labels=labels)
+    return replace(
+        examples,
+        inputs=map_fields(array, examples.inputs),
+        labels=labels,
+        groups=None if examples.groups is None else np.asarray(examples.groups),
+        times=None if examples.times is None else _as_times(np.asarray(examples.times)),
+    )
+
+
+def _as_times(times: np.ndarray) -> np.ndarray:
+    """Returns numbers, dates, or dates in ISO's spelling, as numbers in the same order."""
+    if times.dtype.kind not in "buif":
+        import pandas as pd
+
+        texts = times if times.dtype.kind == "M" else times.astype(str)
+        moments = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
+        times = np.asarray((moments - moments.min()).total_seconds())
+    if times.dtype.kind == "f" and np.isnan(times).any():
+        raise UserError(
+            f"The time of row {np.isnan(times).argmax() + 1} is missing, or is no number or date "
+            "such as 2024-12-31. Correct it."
+        )
+    return times if times.dtype.kind in "if" else times.astype(np.int64)
 
 
 def _check_arrays(where: str, examples: Examples, train: Examples) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.decoding import Encodings
 from ropeway.pipelines.data.readers import files, image_cache, pictures
 from ropeway.pipelines.data.readers.image_listing import Listing, from_folders, split_of_folder
 from ropeway.pipelines.data.readers.image_tables import from_manifest, side_labels
@@ -21,7 +22,7 @@ def load(
     image_size: tuple[int, int] | None,
     fit: Fit,
     channels: Literal[1, 3] | None,
-    encoding: str | None,
+    encoding: Encodings,
     scale_each_image: bool = False,
     trained_levels: pictures.Levels | None = None,
 ) -> Source:

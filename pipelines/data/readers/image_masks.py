@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from PIL import Image
 
+from ropeway.disk_cache import Entry
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.readers import files, image_cache, pictures
 from ropeway.pipelines.data.readers.image_folder import choose_format, with_levels
@@ -18,6 +20,7 @@ from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import Positive
 
 _DEFAULT_SIDE = 128
+_MEASURED_MASKS = 8
 # Splitting by file name keeps each pair in its split when files are added. The splits then have
 # only approximately the requested size, which is close enough from this many pairs on.
 _PAIRS_SPLIT_BY_NAME = 300
@@ -44,6 +47,7 @@ def load(
     images: str | None = None,
     masks: str | None = None,
     skip_unpaired: bool = False,
+    score_resized: bool = False,
     trained_levels: pictures.Levels | None = None,
 ) -> Source:
     """Reads the images under `path` and their masks, through the cache."""
@@ -81,6 +85,9 @@ def load(
         classes or None,
     )
 
+    size = image_format.height, image_format.width
+    is_full_size = not score_resized and any(x.mask.size != size for x in all_pairs)
+
     def examples(split: str) -> Examples:
         rows = checked[split]
         return Examples(
@@ -89,6 +96,7 @@ def load(
             [x.pair.image for x in rows],
             [x.pair.key for x in rows] if len(rows) >= _PAIRS_SPLIT_BY_NAME else None,
             decoded[split].digests,
+            original=partial(_at_own_size, rows, mask_classes, threshold) if is_full_size else None,
         )
 
     notes += format_notes
@@ -100,6 +108,14 @@ def load(
     if threshold is not None:
         notes.append(f"Mask values from {threshold:g} up count as 255, and the rest as 0.")
     splits: dict[str, Any] = {split: examples(split) for split in pairs}
+    if is_full_size:
+        version = [(x.mask, x.box) for x in checked["train"]], mask_classes
+        entry = Entry("images", (cache_names["train"], "kept IoU", size, fit), version)
+        kept = entry.fetch_json(lambda: _kept_iou(splits["train"], checked["train"]))
+        notes.append(
+            f"Masks are scored at their own size. Resized to {shape_text(size)} and back, they "
+            f"keep a mean IoU of {kept:.2f}; dataset.image_size changes that."
+        )
     return Source(
         **splits,
         class_names=mask_classes.names,
@@ -114,6 +130,31 @@ def load(
         palette=mask_classes.palette,
         levels=image_format.levels,
     )
+
+
+def _at_own_size(
+    rows: list[_CheckedPair], classes: MaskClasses, threshold: float | None, row: int
+) -> np.ndarray:
+    """Returns a mask's class indices, at the size of its file."""
+    mask = rows[row].mask
+    whole = pictures.Box(height=mask.size[0], width=mask.size[1], top=0, left=0)
+    return decode(rows[row].pair.mask, threshold, classes.indices(mask), whole, mask.size)
+
+
+def _kept_iou(examples: Examples, rows: list[_CheckedPair]) -> float:
+    """Returns the mean IoU between some masks and what resizing has left of them."""
+    assert examples.original
+    counts = np.zeros((3, IGNORED + 1))  # each class's pixels: before, after, and in both
+    for row in np.unique(np.linspace(0, len(rows) - 1, _MEASURED_MASKS, dtype=int)):
+        before, box = examples.original(row), rows[row].box
+        inner = examples.labels[row[None]][0, box.top :, box.left :][: box.height, : box.width]
+        after = Image.fromarray(inner).resize(before.shape[::-1], Image.Resampling.NEAREST)
+        before, after = (x[before != IGNORED] for x in (before, np.asarray(after)))
+        counts += [
+            np.bincount(x, minlength=IGNORED + 1) for x in (before, after, before[before == after])
+        ]
+    before, after, both = counts[:, counts[0] > 0]
+    return float(np.mean(both / (before + after - both))) if len(both) else 1.0
 
 
 def _check_pairs(

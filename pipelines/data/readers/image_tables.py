@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.decoding import Encodings
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.image_listing import Listing, is_image
 from ropeway.pipelines.data.tables.formats import Dialect
@@ -16,7 +17,7 @@ _PATH_NAMES = ("path", "file", "filename", "filepath", "image", "imagepath")
 _SIDE_SUFFIXES = (".txt", ".csv", ".tsv")
 
 
-def from_manifest(file: Path, encoding: str | None) -> tuple[dict[str, Listing], list[str]]:
+def from_manifest(file: Path, encoding: Encodings) -> tuple[dict[str, Listing], list[str]]:
     """Lists each split's images from a table of paths and labels, with notes for the user."""
     table = Dialect(header=True, encoding=encoding).open(file)
     path, label = table.named(_PATH_NAMES), table.named(LABEL_NAMES)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from annotated_types import MinLen
 
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
+from ropeway.pipelines.data.decoding import Encodings
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.pipelines.data.tables import inputs, labels, ordering
@@ -33,7 +35,7 @@ def load(
     shape: tuple[Count, ...] | None,
     header: bool | None,
     decimal: Decimal | None,
-    encoding: str | None,
+    encoding: Encodings,
     label_kind: LabelKind = "auto",
     *,
     id_column: Columns = None,
@@ -51,6 +53,8 @@ def load(
     sheet: str | None = None,
     one_hot_limit: Natural | None = None,
     keep_row_numbers: bool = False,
+    simple_columns: bool = False,
+    infer_splits: bool = True,
     trained_table: Encoding | None = None,
 ) -> Source:
     """Reads one file, or a folder with train, val and test in its files' names.
@@ -58,7 +62,7 @@ def load(
     The inputs are the columns' raw values, with missing values as NaN and categories as codes.
     `load_dataset` encodes them for the model once it has cut the training split.
     """
-    dialect = Dialect(header, decimal, encoding, sheet, missing_values or ())
+    dialect = Dialect(header, decimal, encoding, sheet, missing_values or (), not simple_columns)
     tables = _open_tables(path, dialect, trained_table)
     settings = {
         "label_column": label_column,
@@ -83,7 +87,12 @@ def load(
         raw_encoding, left_out = trained_table, inputs.unread_columns(trained_table, train, roles)
     else:
         chosen, left_out = inputs.choose_inputs(
-            train, roles, day_first, finds_counters=not keep_row_numbers
+            train,
+            roles,
+            day_first,
+            finds_counters=not keep_row_numbers,
+            finds_series=infer_splits,
+            is_simple=simple_columns,
         )
         ids = tuple(train.name(column) for column, x in left_out.items() if x.kind == "id")
         limit = _ONE_HOT_LIMIT if one_hot_limit is None else one_hot_limit
@@ -91,7 +100,12 @@ def load(
         raw_encoding = Encoding(
             tuple(chosen), *layout, ids, missing_values or (), limit, train.has_decimal_commas
         )
-    source = _build_source(tables, roles, raw_encoding, label_kind, day_first, path)
+    inferred = ""
+    if infer_splits and roles.group is None and roles.time is None:
+        roles, inferred = ordering.with_inferred_order(train, roles, raw_encoding)
+    source = _build_source(
+        tables, roles, raw_encoding, label_kind, day_first, path, simple_columns, inferred
+    )
     source = replace(
         source,
         notes=(*notes, *source.notes),
@@ -164,42 +178,47 @@ def _build_source(
     label_kind: LabelKind,
     day_first: bool | None,
     path: Path,
+    is_simple: bool,
+    inferred_order: str,
 ) -> Source:
     train = tables["train"]
     with_inputs = [(table, inputs.locate_columns(table, raw_encoding)) for table in tables.values()]
     raw_encoding = inputs.with_categories(raw_encoding, with_inputs)
-    groups: Sequence[np.ndarray | None] = [None] * len(tables)
-    times = groups
+    # An order that was inferred decides only how the training file is cut.
+    ordered = {"train": train} if inferred_order else tables
+    groups, times = dict[str, np.ndarray](), dict[str, np.ndarray]()
     if roles.group is not None:
-        groups = ordering.groups(
-            [(x, x.require_counterpart(train, roles.group)) for x in tables.values()]
-        )
+        columns = [(x, x.require_counterpart(train, roles.group)) for x in ordered.values()]
+        found = ordering.groups(columns, may_have_gaps=bool(inferred_order))
+        groups = dict(zip(ordered, found, strict=True))
     if roles.time is not None:
-        timed = [(x, x.require_counterpart(train, roles.time)) for x in tables.values()]
-        times = ordering.times(timed, day_first)
+        columns = [(x, x.require_counterpart(train, roles.time)) for x in ordered.values()]
+        times = dict(zip(ordered, ordering.times(columns, day_first), strict=True))
     rows = _rows_by_split(tables, roles)
     training_rows = train.where(rows["train"][1])
-    classes = labels.classes_in(training_rows, roles.labels, label_kind, path)
+    classes = labels.classes_in(training_rows, roles.labels, label_kind, path, is_simple=is_simple)
     splits = {}
-    for key, (table, columns), group, time in zip(tables, with_inputs, groups, times, strict=True):
+    for key, (table, read) in zip(tables, with_inputs, strict=True):
         label_columns = [table.require_counterpart(train, column) for column in roles.labels]
         y = (
             labels.indices(table, label_columns[0], classes)
             if classes
             else labels.amounts(table, label_columns)
         )
-        x = inputs.read_values(table, columns, raw_encoding, _BAD_CELL_ADVICE)
+        x = inputs.read_values(table, read, raw_encoding, _BAD_CELL_ADVICE)
         for split, (table_key, mask) in rows.items():
             chosen = slice(None) if mask.all() else mask  # a slice copies nothing
             if table_key == key:
                 splits[split] = Examples(
-                    x[chosen],
+                    values := x[chosen],
                     y[chosen],
                     RowNames(table.file, table.lines[chosen]),
-                    groups=None if group is None else group[chosen],
-                    times=None if time is None else time[chosen],
+                    groups=groups[key][chosen] if key in groups else None,
+                    times=times[key][chosen] if key in times else None,
+                    original=partial(raw_encoding.cells, values),
                 )
-    ordering.check_given_splits(splits)
+    if not inferred_order:
+        ordering.check_given_splits(splits)
     return Source(
         splits["train"],
         classes.names if classes else (),
@@ -210,6 +229,7 @@ def _build_source(
         notes=classes.notes if classes else (),
         label_names=() if classes else tuple(map(train.heading, roles.labels)),
         table=raw_encoding,
+        inferred_order=inferred_order,
     )
 
 
@@ -264,7 +284,9 @@ def _reshape_rows(source: Source, shape: tuple[int, ...] | None) -> Source:
     shape = (*shape, 1) if len(shape) == 2 else shape
     dtype = np.uint8 if is_8_bit else np.float32
     splits = {
-        name: replace(x, inputs=x.inputs.reshape(-1, *shape).astype(dtype, copy=False))
+        name: replace(
+            x, inputs=x.inputs.reshape(-1, *shape).astype(dtype, copy=False), original=None
+        )
         for name, x in source.parts.items()
     }
     notes = ["Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz."]

@@ -31,11 +31,22 @@ class Column:
     has_indicator: bool = False  # whether a feature marks its gaps
     is_embedded: bool = False
     span: tuple[float, float] = (0, 0)  # a date's first and last value
+    bounds: tuple[float, float] | None = None  # to which the model clips a number
 
     def codes(self, categories: Sequence[str]) -> np.ndarray:
         """Returns each category's code, which is `RARE` for a category that is not listed."""
         known = {category: code for code, category in enumerate(self.categories, 1)}
         return np.array([known.get(category, RARE) for category in categories], np.float32)
+
+    def text(self, value: float) -> str:
+        """Returns a value as a cell would show it."""
+        if np.isnan(value):
+            return ""
+        if self.kind == "category":
+            return ("(rare)", *self.categories)[int(value)]
+        if self.kind == "date":
+            return str(np.datetime64(round(value * 86_400), "s")).removesuffix("T00:00:00")
+        return str(bool(value)).lower() if self.kind == "boolean" else f"{value:.7g}"
 
     def filled(self, values: np.ndarray) -> np.ndarray:
         """Returns the values with each gap replaced by `fill`."""
@@ -111,6 +122,19 @@ class Encoding:
             for column in self.columns
             for index in range(column.features(np.zeros(0)).shape[1])
         ]
+
+    @property
+    def bounds(self) -> list[tuple[float, float] | None]:
+        """For each feature, the range that it is clipped to, if it has one."""
+        return [
+            None if index else column.bounds
+            for column in self.columns
+            for index in range(column.features(np.zeros(0)).shape[1])
+        ]
+
+    def cells(self, values: np.ndarray, row: int) -> dict[str, str]:
+        """Returns a row of values [rows, columns] as text, by the columns' names."""
+        return {x.name: x.text(float(v)) for x, v in zip(self.columns, values[row], strict=True)}
 
     @property
     def encoders(self) -> dict[str, Callable[[np.ndarray], np.ndarray]]:

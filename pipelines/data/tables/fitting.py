@@ -60,11 +60,29 @@ def _with_common_categories(column: Column, codes: np.ndarray, one_hot_limit: in
     return replace(column, categories=kept, fill=1.0, is_embedded=len(kept) > one_hot_limit)
 
 
-def encode_dataset(data: Dataset, trained_with: Encoding | None) -> Dataset:
+def _with_bounds(encoding: Encoding, values: np.ndarray) -> Encoding:
+    """Bounds each number at one width of its range beyond that range. A constant stays constant.
+
+    A network's output grows without limit outside its data, so one typo would give any prediction.
+    """
+    lows, highs = np.fmin.reduce(values).tolist(), np.fmax.reduce(values).tolist()
+
+    def bounded(column: Column, low: float, high: float) -> Column:
+        if column.kind not in ("number", "boolean"):
+            return column
+        low, high = (column.fill or 0.0,) * 2 if np.isnan(low) else (low, high)
+        return replace(column, bounds=(2 * low - high, 2 * high - low))
+
+    return replace(encoding, columns=tuple(map(bounded, encoding.columns, lows, highs)))
+
+
+def encode_dataset(data: Dataset, trained_with: Encoding | None, *, is_bounded: bool) -> Dataset:
     """Returns a table's splits as model inputs, encoded by `trained_with` or by a new encoding."""
     raw, raw_encoding = data.source, data.source.table
     assert raw_encoding
     encoding = trained_with or fit_encoding(raw_encoding, raw.train.inputs, data.train.rows)
+    if is_bounded:  # also under pretrained weights, which go on to learn from this data
+        encoding = _with_bounds(encoding, raw.train.inputs[data.train.rows])
     recodings = {
         index: np.r_[np.nan, fitted.codes(raw_column.categories)]
         for index, (raw_column, fitted) in enumerate(
@@ -95,4 +113,4 @@ def encode_dataset(data: Dataset, trained_with: Encoding | None) -> Dataset:
     splits = {
         name: replace(x, examples=encoded_examples[x.examples]) for name, x in data.splits.items()
     }
-    return Dataset(source, **splits, folded=data.folded)
+    return replace(data, source=source).with_splits(splits)

@@ -3,10 +3,11 @@
 import csv
 import io
 import itertools
+import re
 import statistics
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,9 +18,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from bs4 import UnicodeDammit
 
 from ropeway.errors import UserError, suggest
+from ropeway.pipelines.data.decoding import encoding_of
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.tables import layout
 from ropeway.pipelines.data.tables.cells import Cells, Decimal
@@ -34,6 +35,9 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", *_WORKBOOKS)
 _DELIMITERS = "\t;|,"  # the comma is last, because it may also be a decimal mark
 _SAMPLED_ROWS, _ROWS_AT_ONCE = 50, 10_000
+# A cell of a TSV file that begins with a quotation mark, and one that does not end with its match.
+_FROM_A_QUOTE = re.compile(rb'"(?<![^\t\r\n]")[^\t\r\n]*')
+_UNENCLOSED = re.compile(rb'"(?<![^\t\r\n]")(?!(?:[^"\t\r\n]|"")*+"(?![^\t\r\n]))')
 
 
 @dataclass(frozen=True)
@@ -42,16 +46,22 @@ class Dialect:
 
     header: bool | None = None
     decimal: Decimal | None = None
-    encoding: str | None = None
+    encoding: Sequence[str] | None = None
     sheet: str | None = None
     missing_values: Collection[str] = ()
+    has_types: bool = True  # whether the types that a Parquet file declares count
 
     @classmethod
     def of(cls, options: Mapping[str, Any], missing_values: Collection[str]) -> "Dialect":
         """Returns a dialect from any dataset's settings, for reading a file of new rows."""
         extra = map(str, as_list(options.get("missing_values")))
-        settings = {key: options.get(key) for key in ("header", "decimal", "encoding", "sheet")}
-        return cls(**settings, missing_values=(*missing_values, *extra))
+        settings = {key: options.get(key) for key in ("header", "decimal", "sheet")}
+        return cls(
+            **settings,
+            encoding=tuple(map(str, as_list(options.get("encoding")))),
+            missing_values=(*missing_values, *extra),
+            has_types=not options.get("simple_columns"),
+        )
 
     def open_like(self, file: Path, trained: Encoding) -> Table:
         """Reads a file of new rows, which may be too few to tell a header from data."""
@@ -66,7 +76,7 @@ class Dialect:
         with files.open_binary(file) as stream:
             start = stream.read(8)
         if start.startswith(b"PAR1"):
-            table = _read_parquet(file)
+            table = _read_parquet(file, self.has_types)
         else:
             is_workbook = start.startswith(b"\xd0\xcf\x11\xe0") or _is_zipped_workbook(file)
             grid = (
@@ -83,7 +93,7 @@ class Dialect:
         return replace(table, columns=columns, decimal=self.decimal)
 
 
-def _read_parquet(file: Path) -> Table:
+def _read_parquet(file: Path, has_types: bool) -> Table:
     from pyarrow import parquet
 
     try:
@@ -96,8 +106,16 @@ def _read_parquet(file: Path) -> Table:
         content = stored.read()
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
-    names, columns = [], []
+    names, columns, categorical = list[str](), [], set()
+    of_pandas = {
+        x["field_name"]: x for x in (content.schema.pandas_metadata or {}).get("columns", ())
+    }
     for name, values in zip(content.column_names, content.columns, strict=True):
+        declared = of_pandas.get(name, {})
+        if has_types and str(declared.get("numpy_type")).startswith("period"):
+            values = _period_starts(values, declared["numpy_type"])
+        if has_types and (declared.get("pandas_type") == "categorical" or _holds_codes(values)):
+            categorical.add(len(names))
         # An unnamed pandas index gets an empty heading, as it has in a CSV file.
         names.append("" if name.startswith("__index_level_") else " ".join(name.split()))
         with suppress(pa.ArrowException):
@@ -107,9 +125,24 @@ def _read_parquet(file: Path) -> Table:
                 f"The column {name} of {file} holds {values.type}, and a cell must be one number, "
                 "word or date. Save the table without it."
             )
-    return _without_empty_rows(
-        Table(file, columns, np.arange(len(content)) + 1, names, prefers_point=True)
-    )
+    table = Table(file, columns, np.arange(len(content)) + 1, names, prefers_point=True)
+    return _without_empty_rows(replace(table, categorical=frozenset(categorical)))
+
+
+def _period_starts(values: pa.ChunkedArray, dtype: str) -> pa.ChunkedArray:
+    """Returns the first moment of each of pandas' periods, which a file holds as numbers."""
+    import pandas as pd
+
+    numbers = values.cast(pa.int64()).fill_null(pd.NaT.value).to_numpy()
+    periods = pd.arrays.PeriodArray(numbers, dtype=pd.PeriodDtype(dtype))
+    return pa.chunked_array(pa.array(periods.to_timestamp()))
+
+
+def _holds_codes(values: pa.ChunkedArray) -> bool:
+    """Returns whether a column is declared as a category, or as text that has only digits."""
+    is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+    are_digits = is_text and pc.all(pc.match_substring_regex(values, r"^\d*$")).as_py()
+    return bool(pa.types.is_dictionary(values.type) or are_digits)
 
 
 def _as_in_a_csv(values: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -159,9 +192,10 @@ def _read_sheet(file: Path, wanted: str | None) -> Table:
     return replace(table, notes=notes, prefers_point=True)
 
 
-def _read_delimited(file: Path, encoding: str | None) -> Table:
+def _read_delimited(file: Path, encoding: Sequence[str] | None) -> Table:
     content, notes = _as_utf8(file, encoding)
     delimiter = max(_DELIMITERS, key=lambda each: _evenness(file, content, each))
+    content = _with_quotes_as_text(file, content) if delimiter == "\t" else content
     head = list(itertools.islice(_rows(file, content, delimiter), _SAMPLED_ROWS))
     table = _read_with_arrow(file, content, delimiter, head)
     if table is None:
@@ -169,6 +203,17 @@ def _read_delimited(file: Path, encoding: str | None) -> Table:
         if any(pc.any(pc.match_substring(x.values, "\n")).as_py() for x in table.columns):
             sum(1 for _ in _rows(file, content, delimiter, strict=True))  # finds an unclosed quote
     return replace(table, notes=(*notes, *table.notes), prefers_point=delimiter == ",")
+
+
+def _with_quotes_as_text(file: Path, content: bytes) -> bytes:
+    """Escapes the quotation marks in a TSV file whose writer did not use them to enclose cells."""
+    if b'"' not in content or not _UNENCLOSED.search(content):
+        return content
+    with suppress(UserError):  # a cell of several lines is enclosed too, and holds no whole row
+        rows = _rows(file, content, "\t", strict=True)
+        if not any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells):
+            return content
+    return _FROM_A_QUOTE.sub(lambda cell: b'"%s"' % cell[0].replace(b'"', b'""'), content)
 
 
 def _read_with_arrow(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Table | None:
@@ -243,6 +288,7 @@ def _without_empty_rows(table: Table) -> Table:
 
 
 def _rows(file: Path, content: bytes, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 0
@@ -269,27 +315,21 @@ def _evenness(file: Path, content: bytes, delimiter: str) -> int:
     return max((count for width, count in widths.items() if width > 1), default=0)
 
 
-def _as_utf8(file: Path, encoding: str | None) -> tuple[bytes, tuple[str, ...]]:
+def _as_utf8(file: Path, encoding: Sequence[str] | None) -> tuple[bytes, tuple[str, ...]]:
     """Returns a file's text as UTF-8, and a note for the user if its encoding was guessed."""
     _check_size(file, file.stat().st_size)
     with files.open_unpacked(file) as stream:
         content = stream.read(MAX_BYTES + 1)
     _check_size(file, len(content))
-    if content.isascii() and not encoding:
+    if content.isascii() and b"\0" not in content[:100]:
         return content, ()  # skipping the decoding saves two copies of the text
-    if encoding:
-        try:
-            return content.decode(encoding).removeprefix("\ufeff").encode(), ()
-        except (LookupError, UnicodeError) as error:
-            raise UserError(
-                f"{file} cannot be read with dataset.encoding={encoding}: {error}."
-            ) from error
-    # A byte-order mark decides; else UTF-8; else what Excel writes in Western locales.
-    text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
-    used = text.original_encoding or "utf-8"
+    used = encoding_of(content, file, encoding)
     note = f"{file.name} is read as {used}; dataset.encoding changes that."
-    notes = () if used.startswith(("ascii", "utf")) else (note,)
-    return (text.unicode_markup or "").encode(errors="replace"), notes
+    notes = () if used.startswith("utf") or encoding in (used, (used,)) else (note,)
+    try:
+        return content.decode(used).removeprefix("\ufeff").encode(), notes
+    except (LookupError, UnicodeError) as error:
+        raise UserError(f"{file} cannot be read with dataset.encoding={used}: {error}.") from error
 
 
 def _check_size(file: Path, size: int) -> None:

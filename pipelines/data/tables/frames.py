@@ -11,7 +11,7 @@ import pyarrow as pa
 from ropeway.pipelines.data.tables.cells import AmbiguousCell, Cells, Decimal
 from ropeway.pipelines.data.tables.encoding import RARE, Column, Encoding
 
-_SHOWN = 3
+_SHOWN, _SHOWN_ROWS = 3, 10
 
 
 class BadCell(ValueError):
@@ -30,7 +30,8 @@ def encode(rows: Any, stored: Mapping[str, Any]) -> tuple[dict[str, np.ndarray],
     import pandas as pd
 
     encoding = Encoding.from_json(stored)
-    frame = pd.DataFrame(rows)
+    # Without `object`, one gap would turn a column of long codes into rounded floats.
+    frame = pd.DataFrame(rows, dtype=object if isinstance(rows, list | dict) else None)
     if len(frame) == 1 and all(map(pd.api.types.is_list_like, frame.iloc[0])):
         # MLflow turns a dict of lists of strings into a single row of lists.
         frame = pd.DataFrame(frame.iloc[0].to_dict())
@@ -45,6 +46,15 @@ def encode(rows: Any, stored: Mapping[str, Any]) -> tuple[dict[str, np.ndarray],
         series = frame.iloc[:, index]
         if series.dtype == object and any(map(pd.api.types.is_list_like, series)):
             raise ValueError(f"The column {column.name} holds lists. Give one value in each cell.")
+        if isinstance(series.dtype, pd.PeriodDtype):
+            series = series.dt.to_timestamp()
+        if column.kind != "category":
+            series = series.infer_objects()
+        elif series.dtype.kind == "f" and (series.abs() >= 2**53).any():
+            raise ValueError(
+                f"The column {column.name} has long codes as floats, which have lost their last "
+                "digits. Send them as text."
+            )
         series = series if series.dtype.kind in "biufM" else series.astype("string")
         cells = Cells(pa.chunked_array(pa.array(series)), encoding.missing_values)
         try:
@@ -146,6 +156,16 @@ def drift_warnings(values: np.ndarray, encoding: Encoding) -> list[str]:
         if found := [f"{count:,} in {name}" for name, count in by_name.items() if count]:
             more = f", and others in {len(found) - _SHOWN} columns" if len(found) > _SHOWN else ""
             notes.append(f"{what}: {', '.join(found[:_SHOWN])}{more}.")
+    far = [
+        f"{column.name} in row {row + 1}"
+        for column, x in pairs
+        if column.bounds
+        for row in np.flatnonzero((x < column.bounds[0]) | (x > column.bounds[1])).tolist()
+    ]
+    if far:
+        more = f", and {len(far) - _SHOWN_ROWS:,} more" if len(far) > _SHOWN_ROWS else ""
+        what = "Numbers far outside the training data are bounded"
+        notes.append(f"{what}: {', '.join(far[:_SHOWN_ROWS])}{more}.")
     return notes
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.tables import kinds
+from ropeway.pipelines.data.tables import kinds, ordering
 from ropeway.pipelines.data.tables.encoding import KINDS, Column, Encoding
 from ropeway.pipelines.data.tables.frames import loose_name, match_columns, shift_positions
 from ropeway.pipelines.data.tables.kinds import Verdict
@@ -20,7 +20,13 @@ _SMALLEST_SIDE = 8
 
 
 def choose_inputs(
-    table: Table, roles: Roles, day_first: bool | None, *, finds_counters: bool
+    table: Table,
+    roles: Roles,
+    day_first: bool | None,
+    *,
+    finds_counters: bool,
+    finds_series: bool,
+    is_simple: bool,
 ) -> tuple[list[Column], dict[int, Verdict]]:
     """Returns the input columns, and the reason for each non-label column that is left out."""
     verdicts = {}
@@ -33,12 +39,14 @@ def choose_inputs(
             verdicts[column] = Verdict("id", "it names the groups")
         elif role is None:
             verdicts[column] = kinds.infer_kind(
-                table, column, na_is_value=column in roles.na_values
+                table, column, na_is_value=column in roles.na_values, is_simple=is_simple
             )
     input_kinds = {column: x.kind for column, x in verdicts.items() if x.kind in KINDS}
     counters = [column for column, x in verdicts.items() if x == kinds.COUNTER]
-    if not finds_counters or not input_kinds:
-        input_kinds |= dict.fromkeys(counters, "number")
+    if finds_counters and input_kinds:
+        are_times = (x for x in counters if x == roles.time or ordering.is_series(table, x, None))
+        counters = list(are_times) if finds_series else []
+    input_kinds |= dict.fromkeys(counters, "number")
     # A table of only numbers may hold pixels or stand for an array, so its constant columns stay.
     constants = [column for column, x in verdicts.items() if x == kinds.CONSTANT_NUMBER]
     if constants and all(x == "number" and kinds.is_full(table, i) for i, x in input_kinds.items()):

@@ -14,6 +14,11 @@ NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
 # An amount with a unit or a currency. Ropeway recognises these, but does not parse them.
 WITH_UNIT = r"[-(]?[$€£¥₹]? ?-?\d(?:[\d.,' ]*\d)?(?: ?[%$€£¥₹]| \pL{1,3}| ?[a-z°²³/]{2,4})?\)?"
 _ID_NAME = re.compile(r"(?i:|id|.*[ _-]id|index|unnamed: 0)|.*[a-z]I[dD]")
+_INDIVIDUALS = re.compile(
+    r"(patient|subject|participant|person|user|customer|client|student|speaker|animal|session)"
+    r"([ _-]?(no\.?|nr|number|code|key))?",
+    re.IGNORECASE,
+)
 # What people type into a column of numbers: <5, 10-19, 3+ or 12 years.
 _NEARLY_A_NUMBER = r"[<>≤≥~≈=]+ ?-?\d.*|\d[\d.,]*(?: ?- ?\d[\d.,]*| ?\pL+\.?|\+)"
 _WITH_A_WORD = r"-?\d[\d.,]* \p{Ll}+"
@@ -33,6 +38,7 @@ class Verdict(NamedTuple):
 
 COUNTER = Verdict("id", "it numbers the rows; dataset.number_columns keeps it")
 CONSTANT_NUMBER = Verdict("constant", "it has one number")
+_ONE_VALUE = Verdict("constant", "it has one value")
 
 
 def is_named_as_id(table: Table, column: int) -> bool:
@@ -40,8 +46,11 @@ def is_named_as_id(table: Table, column: int) -> bool:
     return bool(table.names and _ID_NAME.fullmatch(table.names[column]))
 
 
-def infer_kind(table: Table, column: int, *, na_is_value: bool) -> Verdict:
-    """Infers what a column is. A column of numbers or of dates may still have strays."""
+def infer_kind(table: Table, column: int, *, na_is_value: bool, is_simple: bool = True) -> Verdict:
+    """Infers what a column is. A column of numbers or of dates may still have strays.
+
+    If it `is_simple`, a heading alone marks an id.
+    """
     cells = table.columns[column]
     if cells.plain_numbers is None:
         present = ~cells.gaps(na_is_value=na_is_value)
@@ -50,13 +59,41 @@ def infer_kind(table: Table, column: int, *, na_is_value: bool) -> Verdict:
     elif np.isnan(cells.plain_numbers).all():
         return Verdict("constant", "it is empty")
     if is_named_as_id(table, column):
-        return Verdict("id", "its name says so" if table.names[column] else "it has no name")
+        if is_simple or not table.names[column] or has_many_values(cells):
+            return Verdict("id", "its name says so" if table.names[column] else "it has no name")
+        return Verdict("category") if len(cells.counts) > 1 else _ONE_VALUE
+    if not is_simple and _names_individuals(table, column):
+        return Verdict("id", "it has many values with a few rows each")
+    if column in table.categorical:
+        return _infer_from_words(cells, ~cells.gaps(na_is_value=na_is_value), na_is_value)
     if cells.plain_numbers is None and not _are_amounts(cells):
         return _infer_from_words(cells, present, na_is_value)
     values = table.numbers(column)
     if np.isfinite(values[0]) and (values == values[0]).all():
         return CONSTANT_NUMBER
     return COUNTER if _counts_rows(values, table.width) else Verdict("number")
+
+
+def has_many_values(cells: Cells) -> bool:
+    """Returns whether a column has more values than it has rows for each."""
+    sizes = value_sizes(cells)
+    return bool(len(sizes) ** 2 > sizes.sum())
+
+
+def value_sizes(cells: Cells) -> np.ndarray:
+    """Returns the number of rows that have each value, without the gaps."""
+    if (numbers := cells.plain_numbers) is not None and not (np.abs(numbers) >= 2**53).any():
+        return np.unique(numbers[~np.isnan(numbers)], return_counts=True)[1]  # much quicker
+    return cells.counts[~cells.gaps()]
+
+
+def _names_individuals(table: Table, column: int) -> bool:
+    """Returns whether a column such as `patient` holds many codes, and not amounts or kinds."""
+    cells = table.columns[column]
+    if not (table.names and _INDIVIDUALS.fullmatch(table.names[column])):
+        return False
+    is_varied = len(cells.counts) > FEW_VALUES and has_many_values(cells)
+    return is_varied and not cells.match(r"-?\d*[.,]\d*[1-9]\d*").any()
 
 
 def is_full(table: Table, column: int) -> bool:
@@ -113,7 +150,7 @@ def _infer_from_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> V
         and len(present) <= FEW_VALUES
         and len({*cells.categories(na_is_value=na_is_value)}) == 1
     ):
-        return Verdict("constant", "it has one value")
+        return _ONE_VALUE
     if _nearly_all(cells, dates, filled) or are_many_and_most(dates, filled.sum()):
         return Verdict("date")
     are_booleans = (

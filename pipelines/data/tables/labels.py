@@ -32,17 +32,28 @@ def labelled_rows(table: Table, columns: Sequence[int], *, na_is_value: bool) ->
 
 
 def classes_in(
-    table: Table, columns: Sequence[int], wanted: LabelKind, origin: object
+    table: Table, columns: Sequence[int], wanted: LabelKind, origin: object, *, is_simple: bool
 ) -> Classes | None:
     """Returns the classes that the label column names, or None if the labels are numbers."""
     if len(columns) > 1 or wanted == "numbers":
         return None
     cells = table.columns[columns[0]]
-    if wanted == "classes":
+    if wanted == "classes" or (wanted == "auto" and columns[0] in table.categorical):
         is_classes = True
     elif cells.match(r"[-+]?\d+(?:[.,]0+)?").all():
         values = np.array([clean(text) for text in cells.distinct.texts.to_pylist()], float)
         is_classes = are_classes(values[cells.distinct.rows], wanted)
+        if (
+            is_classes
+            and wanted == "auto"
+            and not is_simple
+            and _may_be_counts(values, cells.counts)
+        ):
+            raise UserError(
+                f"The labels in {table.heading(columns[0])} of {table.file} are whole numbers from "
+                f"{values.min():g} to {values.max():g}, which may be amounts or classes. Add "
+                "task=regression or task=classification."
+            )
     else:  # a stray word or unit among many numbers is a mistake, and not a sign of classes
         numbers = cells.match(NUMBER)
         are_most = are_many_and_most(numbers | cells.match(WITH_UNIT), len(numbers))
@@ -79,6 +90,15 @@ def amounts(table: Table, columns: Sequence[int]) -> np.ndarray:
             "Remove that row."
         )
     return values[:, 0] if len(columns) == 1 else values
+
+
+def _may_be_counts(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Returns whether many values have uneven frequencies that change smoothly, as amounts do."""
+    sizes = np.bincount(np.unique(values, return_inverse=True)[1], counts)
+    if len(sizes) <= FEW_VALUES or sizes.max() < 4 * sizes.min():
+        return False
+    roots = np.sqrt(sizes)  # whose noise is the same at every size
+    return bool(np.square(np.diff(roots)).mean() < roots.var())
 
 
 def _amounts(table: Table, column: int) -> np.ndarray:

@@ -26,6 +26,7 @@ class Table:
     notes: tuple[str, ...] = ()
     decimal: Decimal | None = None  # the user's setting
     prefers_point: bool = False  # whether 1.234 is a fraction, unless other cells say otherwise
+    categorical: frozenset[int] = frozenset()  # the columns whose declared type is not an amount
 
     @property
     def width(self) -> int:

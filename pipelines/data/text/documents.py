@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Literal
-
-from bs4.dammit import EncodingDetector
+from typing import Any, Literal
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.decoding import encoding_of
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.text.chat import Messages
 
@@ -19,6 +18,7 @@ _COMPRESSED = r"(\.(gz|bz2|xz|zip))?"
 _JSONL = rf".*\.(jsonl?|ndjson){_COMPRESSED}"
 _IN_A_FOLDER = rf"(?!(readme|licen[cs]e)\.).*\.(txt|md|rst|jsonl|ndjson){_COMPRESSED}"
 _BLOCK = 2**20  # characters of a text file that are tokenized at once
+_SAMPLED_BYTES = 2**18  # from which the encoding is found
 _LONGEST_LINE = 2**26  # of JSONL
 # Matches up to the last single space between two words. A cut there does not change the tokens.
 _UP_TO_LAST_SPACE = re.compile(r"(?s).*\S(?= \S)")
@@ -53,8 +53,12 @@ def documents(file: Path, encoding: str | None) -> Iterator[Document]:
 def _read(file: Path, encoding: str | None, *, by_line: bool) -> Iterator[str]:
     """Yields a file's lines or blocks, with every kind of line ending turned into a line feed."""
     with files.open_unpacked(file) as stream:
+        # Whole lines, so that no character is cut in half.
+        start = stream.read(_SAMPLED_BYTES) + stream.readline(_SAMPLED_BYTES)
+    encoding = encoding_of(start, file, encoding)
+    with files.open_unpacked(file) as stream:
         try:
-            text = io.TextIOWrapper(stream, encoding := encoding or _marked_encoding(stream))
+            text = io.TextIOWrapper(stream, encoding)
             while piece := text.readline(_LONGEST_LINE) if by_line else text.read(_BLOCK):
                 if "\0" in piece:
                     raise UnicodeError
@@ -70,11 +74,6 @@ def _read(file: Path, encoding: str | None, *, by_line: bool) -> Iterator[str]:
             raise UserError(
                 f"dataset.encoding={encoding} is unknown. Use one such as utf-8 or cp1252."
             ) from None
-
-
-def _marked_encoding(stream: IO[bytes]) -> str:
-    head = stream.peek(4)[:4]  # type: ignore[attr-defined]
-    return EncodingDetector.strip_byte_order_mark(head)[1] or "utf-8"
 
 
 def _between_words(blocks: Iterator[str]) -> Iterator[str]:

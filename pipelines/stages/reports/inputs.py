@@ -1,15 +1,19 @@
 """Records what a run works on: its data, its model and its program."""
 
+import numpy as np
+
 from ropeway.devices.target import Program
 from ropeway.errors import shape_text
 from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.data.duplicates import leaked
+from ropeway.pipelines.data.duplicates import copied
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.tables.reports import column_rows, giveaways
 from ropeway.pipelines.formats import as_csv, as_markdown
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.tracking.run import Run
+
+_FEW_TO_VALIDATE = 30  # an accuracy on fewer has a standard error of up to 0.09
 
 
 def describe_data(run: Run, data: Dataset) -> None:
@@ -65,11 +69,24 @@ def warn_of_the_splits(run: Run, assembly: Assembly) -> None:
     data, settings = assembly.data, assembly.experiment.dataset
     if assembly.experiment.debug.overfit:
         return
-    if count := leaked(data, "test"):
+    if count := np.count_nonzero(copied(data, data.test)):
         run.tags({"data.test_examples_in_train": count})
         terminal.warn(
-            f"{count:,} of the {len(data.test):,} test examples also stand in the "
-            "training set, which flatters the test scores. pipeline=audit lists them."
+            f"{count:,} of the {len(data.test):,} test examples also stand in the training set, "
+            "which flatters the test scores. Those under without_copies leave them out, and "
+            "pipeline=audit lists them."
+        )
+    is_one_number = (
+        data.source.has_one_class_each or len(getattr(data.source.train.labels, "shape", ())) == 1
+    )
+    if (
+        is_one_number
+        and 0 < len(data.val) < _FEW_TO_VALIDATE
+        and not assembly.experiment.debug.quick
+    ):
+        terminal.say(
+            f"With {len(data.val)} validation examples, chance has a large part in which weights "
+            "are kept. Raise dataset.val_fraction, or set it to 0 to keep the last."
         )
     for name, fraction in ("val", settings.val_fraction), ("test", settings.test_fraction):
         if fraction and name not in data.source.parts and not data.splits[name]:

@@ -37,7 +37,7 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
         if not pretrained and not assembly.trained:
             plan["adapters"] += ", and the others keep their random values"
     if assembly.held_out.note:
-        plan["splits"] = assembly.held_out.note
+        plan["splits"] = "; ".join(filter(None, [assembly.held_out.note, assembly.data.note]))
     if modes := debugging.describe(assembly.experiment.debug):
         plan["debugging"] = modes
     if notes := _notes(assembly, pieces):

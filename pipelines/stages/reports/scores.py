@@ -2,7 +2,8 @@
 
 import math
 
-from ropeway.pipelines.data.splits import Dataset, Split
+from ropeway.pipelines.data.duplicates import copied
+from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.scoring import Scorer
@@ -10,14 +11,18 @@ from ropeway.pipelines.training.state import Weights
 
 
 def report_split(
-    run: Run, name: str, split: Split, scorer: Scorer, weights: Weights
+    run: Run, name: str, data: Dataset, scorer: Scorer, weights: Weights
 ) -> dict[str, float]:
     """Logs the task's reports, and returns the scores under their metrics' names."""
-    evaluation = scorer.evaluator(weights, split)
+    evaluation = scorer.evaluate(weights, split := data.splits[name])
     scores = scorer.scores(weights, evaluation) | {"examples": float(len(split))}
     if math.isfinite(scores["loss"]):  # a diverged model's results cannot be drawn
         scorer.task.report(run, name, evaluation, lambda some: scorer.predictor()(weights, some))
-    return {f"{name}/{metric}": score for metric, score in scores.items()}
+    results = {f"{name}/{metric}": score for metric, score in scores.items()}
+    if name != "train" and (copies := copied(data, split)).any() and not copies.all():
+        scores = scorer(weights, new := split.select(~copies)) | {"examples": float(len(new))}
+        results |= {f"without_copies/{name}/{metric}": x for metric, x in scores.items()}
+    return results
 
 
 def baselines(task: Task, data: Dataset, *splits: str) -> dict[str, float]:

@@ -17,6 +17,7 @@ _CELL, _GRID = 36, 440  # the least size of a cell and of the whole matrix, in p
 _BLUE = (8, 48, 107)
 _SHEET_ROWS, _SHEET_CLASSES = 3, 20
 _NAME_LENGTH = 16
+_TABLE_COLUMNS, _LINE = 16, 20  # the most that are drawn, and the height of a row in pixels
 
 
 def report(
@@ -34,7 +35,7 @@ def report(
     run.text("reports/classes.csv", as_csv(("class", *columns), rows))
     short_names = [x if len(x) <= _NAME_LENGTH else f"{x[: _NAME_LENGTH - 1]}…" for x in names]
     _draw_confusion(run, name, evaluation, counts, short_names)
-    _draw_mistakes(run, evaluation, short_names)
+    _draw_mistakes(run, evaluation, names if evaluation.split.examples.original else short_names)
 
 
 def draw_contact_sheet(run: Artifacts, train: Split, names: Sequence[str]) -> None:
@@ -90,10 +91,26 @@ def _axis(labels: list[str], title: str, width: int, cell: int) -> Image.Image:
     return strip
 
 
-def _draw_mistakes(run: Artifacts, evaluation: Evaluation, names: list[str]) -> None:
+def _draw_mistakes(run: Artifacts, evaluation: Evaluation, names: Sequence[str]) -> None:
     split, found = evaluation.split, evaluation.per_example
     wrong = np.flatnonzero(found["predicted"] != split.classes)
     worst = wrong[np.argsort(-found["losses"][wrong], kind="stable")][: COLUMNS * _SHEET_ROWS]
+
+    title = f"The worst {len(worst)} of {len(wrong):,} mistakes" if len(wrong) else "No mistakes"
+    if cells := split.examples.original:
+        table = [
+            [
+                split.examples.name(row),
+                names[split.classes[position]],
+                names[found["predicted"][position]],
+                f"{found['confidence'][position]:.0%}",
+                *cells(row).values(),
+            ]
+            for position, row in zip(worst, split.rows[worst], strict=True)
+        ]
+        headings = ["example", "true", "said", "confidence", *cells(split.rows[0])]
+        run.text("reports/mistakes.csv", as_csv(headings, table))
+        return _draw_table(run, "reports/mistakes.png", title, [headings, *table])
 
     def cell(position: int) -> tuple[np.ndarray, str]:
         truth, guess = names[split.classes[position]], names[found["predicted"][position]]
@@ -103,5 +120,17 @@ def _draw_mistakes(run: Artifacts, evaluation: Evaluation, names: list[str]) -> 
     rows = [
         list(map(cell, worst[start : start + COLUMNS])) for start in range(0, len(worst), COLUMNS)
     ]
-    title = f"The worst {len(worst)} of {len(wrong):,} mistakes" if len(wrong) else "No mistakes"
-    draw_sheet(run, "reports/mistakes.png", title, rows)
+    return draw_sheet(run, "reports/mistakes.png", title, rows)
+
+
+def _draw_table(run: Artifacts, name: str, title: str, rows: list[list[str]]) -> None:
+    """Draws the first columns of a table whose first row has the headings."""
+    columns = [[" ".join(x.split())[:28] for x in column] for column in zip(*rows, strict=True)]
+    columns = columns[:_TABLE_COLUMNS]
+    ends = np.cumsum([18 + max(map(font(12).getlength, column)) for column in columns])
+    size = max(360, round(ends[-1]) + 18), TITLE_HEIGHT + _LINE * len(rows) + 12
+    with canvas(run, name, title, *size) as (_, pen):
+        pen.line((12, TITLE_HEIGHT + _LINE - 2, ends[-1], TITLE_HEIGHT + _LINE - 2), "grey")
+        for end, column in zip(ends, columns, strict=True):
+            for number, text in enumerate(column):
+                pen.text((end, TITLE_HEIGHT + number * _LINE), text, "black", font(12), "ra")
