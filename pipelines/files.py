@@ -23,10 +23,10 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(file: Path, text: str) -> None:
+def write_whole(file: Path, text: str | bytes) -> None:
     """Replaces a file so that a crash or a power cut leaves either the old text or the new."""
     draft = file.with_name(f".{file.name}.draft")
-    draft.write_text(text)
+    draft.write_bytes(text.encode() if isinstance(text, str) else text)
     flush(draft)
     draft.replace(file)
 

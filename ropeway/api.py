@@ -25,7 +25,7 @@ _SHOWN_LINES = 30
 _POLL_SECONDS = 0.25  # between two looks for new warnings
 
 
-def run(*overrides: str, quiet: bool = False) -> Result:
+def run(*overrides: str, data: "pd.DataFrame | None" = None, quiet: bool = False) -> Result:
     """Runs a pipeline, and returns its result.
 
     Each call runs in a new process, because JAX chooses its devices once in each process. A
@@ -33,6 +33,7 @@ def run(*overrides: str, quiet: bool = False) -> Result:
 
     Args:
         *overrides: As on the command line.
+        data: A table to use as the dataset, which is read as `dataset=table` reads a file.
         quiet: Whether to hide what the run prints. Its warnings are Python warnings either way.
 
     Raises:
@@ -44,7 +45,7 @@ def run(*overrides: str, quiet: bool = False) -> Result:
         >>> result.metrics["test/accuracy"] > 0.8
         True
     """
-    facts = _call("run", overrides, quiet)
+    facts = _call("run", overrides, data, quiet)
     history = {name: dict(points) for name, points in facts["history"].items()}
     metrics = {name: points[max(points)] for name, points in history.items()}
     return Result(
@@ -52,7 +53,9 @@ def run(*overrides: str, quiet: bool = False) -> Result:
     )
 
 
-def sweep(*overrides: str, quiet: bool = False) -> "pd.DataFrame":
+def sweep(
+    *overrides: str, data: "pd.DataFrame | None" = None, quiet: bool = False
+) -> "pd.DataFrame":
     """Runs a sweep as `-m` does, and returns a row for each trial, with the best first.
 
     The columns are those of `runs`. Called again, it runs only what is new. If some trials fail,
@@ -60,6 +63,7 @@ def sweep(*overrides: str, quiet: bool = False) -> "pd.DataFrame":
 
     Args:
         *overrides: As on the command line after `-m`.
+        data: A table to use as the dataset, which is read as `dataset=table` reads a file.
         quiet: Whether to hide what the sweep prints. Its warnings are Python warnings either way.
 
     Example:
@@ -69,7 +73,7 @@ def sweep(*overrides: str, quiet: bool = False) -> "pd.DataFrame":
     """
     from ropeway.pipelines.library.rows import frame_of
 
-    facts = _call("sweep", overrides, quiet)
+    facts = _call("sweep", overrides, data, quiet)
     if facts["failure"]:
         warnings.warn(facts["failure"], stacklevel=2)
     return frame_of(facts["rows"])
@@ -125,8 +129,14 @@ def _note_use_of_the_store(function: str) -> None:
         note_use_of_the_store(function)
 
 
-def _call(function: str, overrides: Sequence[str], quiet: bool) -> dict[str, Any]:
+def _call(
+    function: str, overrides: Sequence[str], data: "pd.DataFrame | None", quiet: bool
+) -> dict[str, Any]:
     _note_use_of_the_store(function)
+    if data is not None:
+        from ropeway.pipelines.library.given_frames import with_frame
+
+        overrides = with_frame(overrides, data)
     warned: set[str] = set()
 
     def warn_of_news() -> None:

@@ -16,13 +16,13 @@ import pytest
 from flax import nnx
 from nbclient import NotebookClient
 from PIL import Image
-from sklearn.datasets import load_diabetes, load_digits
+from sklearn.datasets import load_diabetes, load_digits, load_iris
 
 import ropeway
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
+from tests import driving, tables, texts
 from tests import own_tasks as own
-from tests import tables, texts
 from tests.driving import ROOT, job, train
 from tests.forking import warm_starts
 from tests.own_tasks import using
@@ -213,6 +213,33 @@ def test_quiet_hides_the_output_and_no_warning(call, seeds, capsys):
     for words in "FALLBACK: This run", "My own", "gives the label away":
         assert sum(words in text for text in texts) == 1, texts
     assert ({warning.filename for warning in caught}, capsys.readouterr().out) == ({__file__}, "")
+
+
+@SLOW
+def test_a_frame_is_trained_on_resumed_and_reused(mlflow):
+    flowers = load_iris(as_frame=True).frame.sample(frac=1, random_state=0)
+    words = "model=mlp", "optimizer.lr=0.05", "train.epochs=20", "dataset.val_fraction=0.3"
+    with warm_starts():
+        result = ropeway.run(*words, data=flowers, quiet=True)
+        first, again = (
+            ropeway.sweep(*words, "seed=0,1", data=x, quiet=True) for x in (flowers, flowers.copy())
+        )
+    assert (ropeway.load(result).predict(flowers)["class"] == flowers["target"]).mean() > 0.8
+    assert first.equals(again) and len(first) == 2
+    assert "after step" in driving.ropeway(f"resume {result.run_id} train.epochs=21").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "data", "message"),
+    [
+        ((), [1], "Give a pandas DataFrame"),
+        (("dataset=digits",), pd.DataFrame({"a": [1]}), "both name the data"),
+        ((), pd.DataFrame({"a": [1, "b"]}), "column a .* one type"),
+    ],
+)
+def test_a_frame_that_cannot_be_used_is_refused(words, data, message):
+    with pytest.raises(ropeway.UserError, match=message):
+        ropeway.run(*words, data=data)
 
 
 def test_a_result_keeps_a_metrics_name_as_text():

@@ -85,7 +85,6 @@ def test_its_scores_do_not_depend_on_how_a_split_is_cut(case):
         assert cut[f"test/{name}"] == pytest.approx(whole[f"test/{name}"], rel=1e-5)
 
 
-@SLOW
 @each_task
 @pytest.mark.parametrize("device", ["interpreter", "openvino"])
 def test_it_passes_parity_through_the_neutral_graph(case, device):
@@ -93,7 +92,6 @@ def test_it_passes_parity_through_the_neutral_graph(case, device):
     assert run.tags["parity.verdict"] == "ok"
 
 
-@SLOW
 @each_task
 def test_it_is_benchmarked(case, mlflow):
     ropeway(f"{case} pipeline=benchmark pipeline.mode=training pipeline.steps=3 parallel=data")
@@ -103,7 +101,6 @@ def test_it_is_benchmarked(case, mlflow):
     assert max(errors) < 1e-5
 
 
-@SLOW
 @pytest.mark.parametrize("mode", ["training", "inference"])
 def test_augmented_batches_are_benchmarked(mode, mlflow):
     augmented = "model=mlp augment.mixup=0.4 augment.rotate=10"
@@ -111,7 +108,6 @@ def test_augmented_batches_are_benchmarked(mode, mlflow):
     assert runs(mlflow)[0].data.metrics["benchmark/labels_agree"] == 1
 
 
-@SLOW
 @each_task
 def test_it_is_swept_compared_resumed_released_and_served(case, mlflow):
     from mlflow.pyfunc import load_model
