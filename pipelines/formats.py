@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Rows = Iterable[Sequence[object]]
 _SHOWN_ROWS = 20
 # A sign before nothing but words and numbers can call no function and open no link.
-_FORMULA = re.compile(r"\s*(?:[=@]|[-+](?![\w .,:/+-]*\Z))")
+_FORMULA = re.compile(r"\s*(?:[=@]|[-+](?![\w .,:/%+-]*\Z|[\d ()-]*\Z))")
 _LOADING = threading.Lock()
 
 

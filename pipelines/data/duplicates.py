@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ropeway.pipelines.data.source import Examples, blocks, fields_of
+from ropeway.pipelines.data.source import Source, blocks, fields_of
 from ropeway.pipelines.data.splits import Dataset, Split
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 2000, 512
@@ -37,40 +37,54 @@ def duplicates(data: Dataset) -> list[list[Copy]]:
     return list(groups.values())
 
 
-def originals(examples: Examples) -> np.ndarray | None:
-    """Returns for each example the first row with the same inputs, or None if none is repeated."""
-    keys = _keys(examples.digests)
+def originals(source: Source) -> np.ndarray | None:
+    """Returns for each training row the first row that it is a copy of, or None if none is a copy.
+
+    Equal rows are separate observations, and no copies, if the columns' values make them about that
+    common, as in a table of a few categories. So are very many equal rows, such as all zeros.
+    """
+    keys = _keys(source.train.digests)
     if np.diff(np.sort(keys)).all():
         return None
-    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
-    return first[group]
-
-
-def agree_by_chance(examples: Examples, first_rows: np.ndarray) -> bool:
-    """Returns whether equal inputs are about as common as the columns' values would make them.
-
-    That is so in a table of a few categories, where equal rows are separate observations.
-    """
-    rows = np.random.RandomState(0).permutation(len(examples))[:_SAMPLED_ROWS]
-    chance = 1.0  # that two rows agree in every column, if the columns are independent
-    for values in fields_of((examples.raw or examples).inputs).values():
-        sample = values[np.sort(blocks(values, rows)[0])]
-        columns = sample.reshape(len(sample), -1).T
-        for column in columns[:: -(-len(columns) // _SAMPLED_COLUMNS)]:
-            chance *= _pairs(np.unique(column, return_counts=True)[1]) / max(_pairs(len(column)), 1)
-    expected = chance * _pairs(len(examples))
-    return (
-        chance * len(examples) >= 1 or _pairs(np.bincount(first_rows)) <= _BEYOND_CHANCE * expected
+    _, first, group, sizes = np.unique(
+        keys, return_index=True, return_inverse=True, return_counts=True
     )
+    are_copies = sizes <= _most_copies(len(keys))
+    chance, pairs = _chance_of_agreeing(source), _pairs(sizes[are_copies])
+    if chance * len(keys) >= 1 or pairs <= _BEYOND_CHANCE * chance * _pairs(len(keys)):
+        return None
+    return np.where(are_copies[group], first[group], np.arange(len(keys)))
 
 
 def copied(data: Dataset, split: Split) -> np.ndarray:
     """Returns a mask of a split's examples that are copies of training examples."""
-    keys, train_keys = _keys(split.digests), np.sort(_keys(data.train.digests))
-    found = train_keys[np.searchsorted(train_keys, keys).clip(max=len(train_keys) - 1)] == keys
-    first_rows = originals(data.train.examples) if found.any() else None
-    is_chance = first_rows is not None and agree_by_chance(data.train.examples, first_rows)
-    return found & (not is_chance)
+    keys, known = _keys(split.digests), np.sort(_keys(data.train.digests))
+    counts = np.searchsorted(known, keys, "right") - np.searchsorted(known, keys)
+    found = (counts > 0) & (counts <= _most_copies(len(known)))
+    if not found.any():
+        return found
+    if split.examples is data.train.examples:
+        return found & (originals(data.source) is not None)
+    return found & (_chance_of_agreeing(data.source) * len(known) < 1)
+
+
+def _most_copies(examples: int) -> float:
+    return max(20, examples / 200)
+
+
+def _chance_of_agreeing(source: Source) -> float:
+    """Estimates the probability that two separate examples have the same inputs."""
+    source, chance = source.raw or source, 1.0
+    rows = np.random.RandomState(0).permutation(len(source.train))[:_SAMPLED_ROWS]
+    for values in fields_of(source.train.inputs).values():
+        sample = values[np.sort(blocks(values, rows)[0])]
+        columns = sample.reshape(len(sample), -1).T
+        for index in range(0, len(columns), -(-len(columns) // _SAMPLED_COLUMNS)):
+            agreeing = _pairs(np.unique(columns[index], return_counts=True)[1])
+            # Categories tend to depend on each other, as a town and its state do, and count half.
+            is_coarse = source.table and source.table.columns[index].kind in ("category", "boolean")
+            chance *= (agreeing / max(_pairs(len(sample)), 1)) ** (0.5 if is_coarse else 1)
+    return chance
 
 
 def _keys(digests: np.ndarray) -> np.ndarray:

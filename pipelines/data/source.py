@@ -163,6 +163,7 @@ class Source:
     raw: "Source | None" = None  # the table as it was read, before its encoding was fitted
     levels: tuple[float, float] | None = None  # the values of black and white in float images
     tokenizer: Tokenizer | None = None  # if the inputs and the labels are token ids
+    has_text_labels: bool = False  # if so, a class such as "3" is not predicted as a number
     inferred_order: str = ""  # what the groups or times do, if the user did not ask for them
 
     @property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.duplicates import agree_by_chance, originals
+from ropeway.pipelines.data.duplicates import originals
 from ropeway.pipelines.data.source import Source, sha256
 from ropeway.pipelines.data.splits import Dataset, Split
 
@@ -42,25 +42,35 @@ def split_source(
     """
     train, fractions = source.train, {"test": test_fraction, "val": val_fraction}
     strata = train.classes if source.has_one_class_each else np.zeros(len(train), int)
-    cutter = _Cutter(strata, train.groups, train.times, seed, train.split_keys)
+    groups = None if train.groups is None else np.unique(train.groups, return_inverse=True)[1]
+    cutter = _Cutter(strata, groups, train.times, seed, train.split_keys)
     cut = partial(_cut, source, fractions, fold, limit, as_floats)
     lacking = [name for name in fractions if name not in source.parts]
     wanted = [x for x in lacking if fractions[x] or (fold and x == lacking[0])]
-    notes = [source.inferred_order] if source.inferred_order and wanted else []
-    first_rows = _copies(source, notes) if infers and wanted else None
-    attempts = [partial(cut, cutter)] if source.inferred_order else []
-    if first_rows is not None:  # if moving the copies empties a split, they are cut as groups
-        as_groups = replace(cutter, groups=first_rows, keys=None)
-        attempts = [partial(cut, cutter, first_rows), partial(cut, as_groups)]
+    rules, attempts = [], []
+    if source.inferred_order and wanted:
+        rules, attempts = [source.inferred_order], [partial(cut, cutter)]
+    may_move = infers and wanted and train.times is None and not _has_users_groups(source, cutter)
+    if may_move and (first_rows := originals(source)) is not None:
+        copies = np.count_nonzero(first_rows != np.arange(len(train)))
+        rules.append(f"copies ({copies:,}) stay with their originals")
+        # Moving the copies leaves the other rows' splits alone, but may empty a split.
+        attempts[:0] = [
+            partial(cut, replace(cutter, groups=_joined(first_rows, groups), keys=None))
+        ]
+        attempts[:0] = [] if source.inferred_order else [partial(cut, cutter, first_rows)]
     for attempt in attempts:  # what was inferred may not stop a run
         with suppress(UserError):
             data = attempt()
             if all(data.splits[name] for name in wanted):
-                notes[-1:] = [f"{x}, unless dataset.infer_splits=false" for x in notes[-1:]]
+                where = " in the splits that are cut" * (len(source.parts) > 1)
+                notes = [f"{' and '.join(rules)}{where}, unless dataset.infer_splits=false"]
                 break
     else:
-        notes = [f"too few examples for the rule that {x}" if attempts else x for x in notes]
+        notes = [f"too few examples for the rule that {x}" for x in rules]
         data = cut(replace(cutter, groups=None, times=None) if source.inferred_order else cutter)
+    if infers and wanted and len(train) > 1 and (train.digests == train.digests[0]).all():
+        notes.append("all inputs are equal, so every split has copies")
     if "val" in source.parts and "test" in wanted:
         notes.append("the test split is cut from the training data")
     for name in (x for x in fractions if infers and x in source.parts and not fractions[x]):
@@ -69,20 +79,21 @@ def split_source(
     return replace(data, note="; ".join(notes))
 
 
-def _copies(source: Source, notes: list[str]) -> np.ndarray | None:
-    """Returns each example's first copy, if there are copies and nothing else orders the rows."""
-    train = source.train
-    ties = (x for x in (train.groups, train.split_keys) if x is not None)
-    if train.times is not None or any(len(np.unique(x)) < len(train) for x in ties):
-        return None
-    if (first_rows := originals(train)) is None:
-        return None
-    if agree_by_chance(train, first_rows):
-        notes += [] if first_rows.any() else ["all inputs are equal, so every split has copies"]
-        return None
-    count = np.count_nonzero(first_rows != np.arange(len(train)))
-    notes.append(f"copies ({count:,}) stay with their originals")
-    return first_rows
+def _has_users_groups(source: Source, cutter: "_Cutter") -> bool:
+    """Returns whether the reader was told to keep some rows together, which then comes first."""
+    ties = () if source.inferred_order else (cutter.groups, cutter.keys)
+    return any(x is not None and len(np.unique(x)) < len(x) for x in ties)
+
+
+def _joined(first_rows: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """Returns groups in which each row is also with the row that it is a copy of."""
+    if groups is None:
+        return first_rows
+    from scipy import sparse
+
+    size = groups.max() + 1
+    links = sparse.coo_array((np.ones(len(groups)), (groups, groups[first_rows])), (size, size))
+    return sparse.csgraph.connected_components(links, directed=False)[1][groups]
 
 
 def _cut(

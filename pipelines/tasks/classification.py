@@ -45,7 +45,9 @@ class Classification(Task):
         class_weights: ClassWeights = None,
         class_sizes: Sequence[int] = (),
         threshold: Probability | None = None,
+        has_text_labels: bool = False,
     ) -> None:
+        self.labels = class_names if has_text_labels else _as_labels(class_names)
         self.class_names, self.objective = class_names, objective
         self.weights = metrics.weights_by_class(class_weights, [*class_sizes], len(class_names))
         self.is_binary, self.threshold = len(class_names) == 2, threshold
@@ -75,7 +77,7 @@ class Classification(Task):
                 "example. Use task=regression for amounts, or task=multilabel for several labels."
             )
         sizes = np.bincount(data.train.classes, minlength=len(source.class_names))
-        return {"class_sizes": sizes.tolist()}
+        return {"class_sizes": sizes.tolist(), "has_text_labels": source.has_text_labels}
 
     def describe(self) -> str:
         given = f", with a threshold of {self.threshold:g}" if self.threshold else ""
@@ -152,7 +154,7 @@ class Classification(Task):
         chosen = self._predicted_classes(predictions["logits"])
         probabilities = _probabilities(predictions["logits"]).round(6)
         columns = {
-            "class": np.array(_as_labels(self.class_names), object)[chosen].tolist(),
+            "class": [self.labels[index] for index in chosen],
             "probability": probabilities[np.arange(len(chosen)), chosen],
         }
         if len(self.class_names) > _MOST_COLUMNS:

@@ -156,7 +156,7 @@ def _with_classes(source: Source, label_kind: LabelKind) -> Source:
         return replace(examples, labels=indices)
 
     notes = (*source.notes, *classes.notes)
-    source = _map_splits(source, numbered)
+    source = replace(_map_splits(source, numbered), has_text_labels=labels.dtype.kind == "U")
     return replace(source, class_names=classes.names, label_names=(), notes=notes)
 
 

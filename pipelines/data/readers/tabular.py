@@ -189,11 +189,17 @@ def _build_source(
     groups, times = dict[str, np.ndarray](), dict[str, np.ndarray]()
     if roles.group is not None:
         columns = [(x, x.require_counterpart(train, roles.group)) for x in ordered.values()]
-        found = ordering.groups(columns, may_have_gaps=bool(inferred_order))
+        found = ordering.groups(columns, is_inferred=bool(inferred_order))
         groups = dict(zip(ordered, found, strict=True))
     if roles.time is not None:
         columns = [(x, x.require_counterpart(train, roles.time)) for x in ordered.values()]
-        times = dict(zip(ordered, ordering.times(columns, day_first), strict=True))
+        times = dict(
+            zip(
+                ordered,
+                ordering.times(columns, day_first, is_inferred=bool(inferred_order)),
+                strict=True,
+            )
+        )
     rows = _rows_by_split(tables, roles)
     training_rows = train.where(rows["train"][1])
     classes = labels.classes_in(training_rows, roles.labels, label_kind, path, is_simple=is_simple)
@@ -230,6 +236,7 @@ def _build_source(
         label_names=() if classes else tuple(map(train.heading, roles.labels)),
         table=raw_encoding,
         inferred_order=inferred_order,
+        has_text_labels=train.declared.get(roles.labels[0]) == "text",
     )
 
 

@@ -106,7 +106,7 @@ def _read_parquet(file: Path, has_types: bool) -> Table:
         content = stored.read()
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
-    names, columns, categorical = list[str](), [], set()
+    names, columns, kinds = list[str](), [], {}
     of_pandas = {
         x["field_name"]: x for x in (content.schema.pandas_metadata or {}).get("columns", ())
     }
@@ -114,8 +114,10 @@ def _read_parquet(file: Path, has_types: bool) -> Table:
         declared = of_pandas.get(name, {})
         if has_types and str(declared.get("numpy_type")).startswith("period"):
             values = _period_starts(values, declared["numpy_type"])
-        if has_types and (declared.get("pandas_type") == "categorical" or _holds_codes(values)):
-            categorical.add(len(names))
+        if declared.get("pandas_type") == "categorical" or pa.types.is_dictionary(values.type):
+            kinds[len(names)] = "category"
+        elif _is_text_of_digits(values):
+            kinds[len(names)] = "text"
         # An unnamed pandas index gets an empty heading, as it has in a CSV file.
         names.append("" if name.startswith("__index_level_") else " ".join(name.split()))
         with suppress(pa.ArrowException):
@@ -126,7 +128,7 @@ def _read_parquet(file: Path, has_types: bool) -> Table:
                 "word or date. Save the table without it."
             )
     table = Table(file, columns, np.arange(len(content)) + 1, names, prefers_point=True)
-    return _without_empty_rows(replace(table, categorical=frozenset(categorical)))
+    return _without_empty_rows(replace(table, declared=kinds if has_types else {}))
 
 
 def _period_starts(values: pa.ChunkedArray, dtype: str) -> pa.ChunkedArray:
@@ -138,11 +140,9 @@ def _period_starts(values: pa.ChunkedArray, dtype: str) -> pa.ChunkedArray:
     return pa.chunked_array(pa.array(periods.to_timestamp()))
 
 
-def _holds_codes(values: pa.ChunkedArray) -> bool:
-    """Returns whether a column is declared as a category, or as text that has only digits."""
+def _is_text_of_digits(values: pa.ChunkedArray) -> bool:
     is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
-    are_digits = is_text and pc.all(pc.match_substring_regex(values, r"^\d*$")).as_py()
-    return bool(pa.types.is_dictionary(values.type) or are_digits)
+    return bool(is_text and pc.all(pc.match_substring_regex(values, r"^\d*$")).as_py())
 
 
 def _as_in_a_csv(values: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -44,7 +44,9 @@ def choose_inputs(
     input_kinds = {column: x.kind for column, x in verdicts.items() if x.kind in KINDS}
     counters = [column for column, x in verdicts.items() if x == kinds.COUNTER]
     if finds_counters and input_kinds:
-        are_times = (x for x in counters if x == roles.time or ordering.is_series(table, x, None))
+        are_times = (
+            x for x in counters if x == roles.time or ordering.is_series(table, x, roles.labels)
+        )
         counters = list(are_times) if finds_series else []
     input_kinds |= dict.fromkeys(counters, "number")
     # A table of only numbers may hold pixels or stand for an array, so its constant columns stay.

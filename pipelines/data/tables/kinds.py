@@ -15,10 +15,11 @@ NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
 WITH_UNIT = r"[-(]?[$€£¥₹]? ?-?\d(?:[\d.,' ]*\d)?(?: ?[%$€£¥₹]| \pL{1,3}| ?[a-z°²³/]{2,4})?\)?"
 _ID_NAME = re.compile(r"(?i:|id|.*[ _-]id|index|unnamed: 0)|.*[a-z]I[dD]")
 _INDIVIDUALS = re.compile(
-    r"(patient|subject|participant|person|user|customer|client|student|speaker|animal|session)"
-    r"([ _-]?(no\.?|nr|number|code|key))?",
+    r"(patient|subject|participant|person|user|customer|client|student|speaker|animal)"
+    r"(?P<suffix>[ _-]?(id|uuid|guid|no\.?|nr|number|code|key))?|(?P<record>mrn)",
     re.IGNORECASE,
 )
+_FEWEST_INDIVIDUALS = 8
 # What people type into a column of numbers: <5, 10-19, 3+ or 12 years.
 _NEARLY_A_NUMBER = r"[<>≤≥~≈=]+ ?-?\d.*|\d[\d.,]*(?: ?- ?\d[\d.,]*| ?\pL+\.?|\+)"
 _WITH_A_WORD = r"-?\d[\d.,]* \p{Ll}+"
@@ -58,13 +59,15 @@ def infer_kind(table: Table, column: int, *, na_is_value: bool, is_simple: bool 
             return Verdict("constant", "it is empty")
     elif np.isnan(cells.plain_numbers).all():
         return Verdict("constant", "it is empty")
+    if not is_simple and names_individuals(table, column):
+        return Verdict("id", "it names individuals")
     if is_named_as_id(table, column):
         if is_simple or not table.names[column] or has_many_values(cells):
             return Verdict("id", "its name says so" if table.names[column] else "it has no name")
         return Verdict("category") if len(cells.counts) > 1 else _ONE_VALUE
-    if not is_simple and _names_individuals(table, column):
-        return Verdict("id", "it has many values with a few rows each")
-    if column in table.categorical:
+    if (declared := table.declared.get(column)) == "category":
+        return Verdict("category") if len(cells.counts) > 1 else _ONE_VALUE
+    if declared:
         return _infer_from_words(cells, ~cells.gaps(na_is_value=na_is_value), na_is_value)
     if cells.plain_numbers is None and not _are_amounts(cells):
         return _infer_from_words(cells, present, na_is_value)
@@ -87,13 +90,15 @@ def value_sizes(cells: Cells) -> np.ndarray:
     return cells.counts[~cells.gaps()]
 
 
-def _names_individuals(table: Table, column: int) -> bool:
-    """Returns whether a column such as `patient` holds many codes, and not amounts or kinds."""
-    cells = table.columns[column]
-    if not (table.names and _INDIVIDUALS.fullmatch(table.names[column])):
+def names_individuals(table: Table, column: int) -> bool:
+    """Returns whether a column such as `patient` holds people's codes, and not amounts or kinds."""
+    if not (table.names and (heading := _INDIVIDUALS.fullmatch(table.names[column]))):
         return False
-    is_varied = len(cells.counts) > FEW_VALUES and has_many_values(cells)
-    return is_varied and not cells.match(r"-?\d*[.,]\d*[1-9]\d*").any()
+    cells = table.columns[column]
+    count = len(value_sizes(cells))
+    if heading["suffix"] or heading["record"]:
+        return count >= _FEWEST_INDIVIDUALS
+    return count > FEW_VALUES and not cells.match(r"-?\d*[.,]\d*[1-9]\d*").any()
 
 
 def is_full(table: Table, column: int) -> bool:

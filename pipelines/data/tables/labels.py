@@ -38,7 +38,7 @@ def classes_in(
     if len(columns) > 1 or wanted == "numbers":
         return None
     cells = table.columns[columns[0]]
-    if wanted == "classes" or (wanted == "auto" and columns[0] in table.categorical):
+    if wanted == "classes" or (wanted == "auto" and columns[0] in table.declared):
         is_classes = True
     elif cells.match(r"[-+]?\d+(?:[.,]0+)?").all():
         values = np.array([clean(text) for text in cells.distinct.texts.to_pylist()], float)

@@ -7,17 +7,24 @@ from dataclasses import replace
 import numpy as np
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.readers.labels import FEW_VALUES
 from ropeway.pipelines.data.source import Examples
-from ropeway.pipelines.data.tables.cells import DATE
+from ropeway.pipelines.data.tables.cells import DATE, Cells
 from ropeway.pipelines.data.tables.encoding import Column, Encoding
-from ropeway.pipelines.data.tables.kinds import has_many_values, value_sizes
+from ropeway.pipelines.data.tables.kinds import names_individuals, value_sizes
 from ropeway.pipelines.data.tables.roles import Roles
 from ropeway.pipelines.data.tables.table import Table
 
-_TIME_NAME = re.compile(r"(?i)(year|yr|quarter|month|week|day|date|hour|time|timestamp|period)s?")
+_TIME_NAME = re.compile(
+    r"(?i)(.*[ _-])?(year|yr|quarter|month|week|day|date|hour|time|timestamp|ts|period)s?"
+    r"([ _(-].*)?"
+)
+_ROW_NUMBERS = re.compile(r"(?i)|index|unnamed: 0")
 _YEARS = 1600, 2200
 _SHORTEST_SERIES = 10
 _USUAL_STEPS = 0.75  # the share of steps that must be alike. Working days have a long one in five
+_FEW_FLAWS = 0.02  # the share of a series' times that may be missing or repeated
+_PLACEHOLDER = 0.25  # an inferred id that has this share of all rows stands for nobody
 
 
 def with_inferred_order(table: Table, roles: Roles, encoding: Encoding) -> tuple[Roles, str]:
@@ -25,73 +32,108 @@ def with_inferred_order(table: Table, roles: Roles, encoding: Encoding) -> tuple
 
     It also returns a phrase for the user, which is empty if the table has neither.
     """
-    ids = [x for x in range(table.width) if table.name(x) in encoding.id_columns]
-    repeated = [x for x in ids if _names_groups(table, x)]
-    if repeated:
-        group = min(repeated, key=lambda x: len(table.columns[x].counts))  # the widest groups
-        return replace(
-            roles, group=group
-        ), f"rows with the same {table.heading(group)} stay together"
     by_name = {table.name(x): x for x in range(table.width)}
-    for column in (x for x in encoding.columns if x.kind in ("date", "number")):
-        if (time := by_name.get(column.name)) is not None and is_series(table, time, column):
-            return replace(
-                roles, time=time
-            ), f"the latest rows by {table.heading(time)} are held out"
-    return roles, ""
+    ids = [by_name[name] for name in encoding.id_columns if name in by_name]
+    repeated = [x for x in ids if _names_groups(table, x)]
+    # People come first, and then the id with the widest groups.
+    repeated.sort(
+        key=lambda x: (not names_individuals(table, x), len(value_sizes(table.columns[x])))
+    )
+    if not (repeated and names_individuals(table, repeated[0])):
+        inputs = [by_name.get(x.name) for x in encoding.columns if x.kind in ("date", "number")]
+        for time in (x for x in (*inputs, *ids) if x is not None):
+            if is_series(table, time, roles.labels):
+                return replace(
+                    roles, time=time
+                ), f"the latest rows by {table.heading(time)} are held out"
+    if not repeated:
+        return roles, ""
+    name, *others = map(table.heading, repeated)
+    rest = f" (not those with the same {' or '.join(others)})" if others else ""
+    return replace(roles, group=repeated[0]), f"rows with the same {name} stay together{rest}"
 
 
 def _names_groups(table: Table, column: int) -> bool:
-    cells = table.columns[column]
-    return bool((value_sizes(cells) > 1).any()) and has_many_values(cells)
-
-
-def is_series(table: Table, column: int, like: Column | None) -> bool:
-    """Returns whether a column has one row for each of evenly spaced dates, years or the like."""
-    is_date = like is not None and like.kind == "date"
-    if like and is_date:
-        cells = table.columns[column]
-        if len(cells.counts) < len(table):  # which spares most columns the parsing
-            return False
-        values = table.values(column, like, "")
-    else:
-        is_named = _TIME_NAME.fullmatch(table.heading(column))
-        if not is_named and len(table) > _YEARS[1] - _YEARS[0]:
-            return False
-        values = table.numbers(column)
-        if not (is_named or ((values >= _YEARS[0]) & (values <= _YEARS[1])).all()):
-            return False
-    if len(values) < _SHORTEST_SERIES or not np.isfinite(values).all():
+    if table.names and _ROW_NUMBERS.fullmatch(table.names[column]):
         return False
-    steps = np.diff(np.sort(values))
+    sizes = value_sizes(table.columns[column])
+    return bool(((sizes > 1) & ~_are_placeholders(sizes, len(table))).any())
+
+
+def _are_placeholders(sizes: np.ndarray, rows: int) -> np.ndarray:
+    return sizes > max(FEW_VALUES, _PLACEHOLDER * rows)
+
+
+def is_series(table: Table, column: int, labels: Sequence[int]) -> bool:
+    """Returns whether a column has one row for each of evenly spaced dates, years or the like."""
+    cells, is_named = table.columns[column], _TIME_NAME.fullmatch(table.heading(column))
+    is_short = len(table) <= _YEARS[1] - _YEARS[0]
+    is_date = _has_dates(Cells(cells.values[:100]))
+    if len(table) < _SHORTEST_SERIES or not (is_date or is_named or is_short):
+        return False
+    if len(value_sizes(cells)) < (1 - _FEW_FLAWS) * len(table):
+        return False
+    try:
+        values = _times_in(table, column, is_date, cells.day_first() if is_date else None)
+    except UserError:  # such as an id of words
+        return False
+    known = np.sort(values[~np.isnan(values)])
+    if np.isinf(known).any() or not (
+        is_date or is_named or _YEARS[0] <= known[0] <= known[-1] <= _YEARS[1]
+    ):
+        return False
+    steps = np.diff(known)
     are_usual = np.isclose(steps, np.median(steps), rtol=0.11 if is_date else 1e-3, atol=0)
-    return bool(steps.all() and are_usual.mean() >= _USUAL_STEPS)
+    if are_usual.mean() < _USUAL_STEPS:
+        return False
+    return is_date or not _is_sorted_by_class(
+        table.columns[labels[0]].distinct.rows[np.argsort(values)]
+    )
 
 
-def groups(tables: Sequence[tuple[Table, int]], *, may_have_gaps: bool) -> list[np.ndarray]:
-    """Returns the name of each row's group, for each table. A row without one is its own."""
+def _is_sorted_by_class(labels: np.ndarray) -> bool:
+    """Returns whether each of a few labels fills one block, as in a file sorted by them."""
+    blocks = 1 + np.count_nonzero(np.diff(labels))
+    return bool(blocks == len(np.unique(labels)) and 2 * blocks < len(labels))
+
+
+def _has_dates(cells: Cells) -> bool:
+    return bool(cells.plain_numbers is None and cells.match(DATE).any())
+
+
+def _times_in(table: Table, column: int, is_date: bool, day_first: bool | None) -> np.ndarray:
+    like = Column("", "date", day_first=day_first)
+    return table.values(column, like, "") if is_date else table.numbers(column)
+
+
+def groups(tables: Sequence[tuple[Table, int]], *, is_inferred: bool) -> list[np.ndarray]:
+    """Returns the name of each row's group, for each table. An inferred one may have gaps."""
     found = []
     for table, column in tables:
-        if not may_have_gaps:
+        if not is_inferred:
             table.require_filled(column, na_is_value=True)
         cells = table.columns[column]
-        names = np.array([x or "" for x in cells.categories(na_is_value=True)])[cells.distinct.rows]
-        if (gaps := names == "").any():
-            names = np.where(gaps, np.strings.add(" row ", table.lines.astype(str)), names)
+        names = np.array([x or "" for x in cells.categories(na_is_value=True)])
+        are_alone = (names == "") | (is_inferred & _are_placeholders(cells.counts, len(table)))
+        names, are_alone = names[cells.distinct.rows], are_alone[cells.distinct.rows]
+        if are_alone.any():
+            names = np.where(are_alone, np.strings.add(" row ", table.lines.astype(str)), names)
         found.append(names)
     return found
 
 
-def times(tables: Sequence[tuple[Table, int]], day_first: bool | None) -> list[np.ndarray]:
+def times(
+    tables: Sequence[tuple[Table, int]], day_first: bool | None, *, is_inferred: bool
+) -> list[np.ndarray]:
     """Returns each row's time in each table, from a column of dates or of numbers."""
     first = tables[0][0].columns[tables[0][1]]
-    are_dates = first.plain_numbers is None and first.match(DATE).any()
-    date_column = Column(
-        "", "date", day_first=first.day_first() if day_first is None else day_first
-    )
+    is_date = _has_dates(first)
+    day_first = first.day_first() if is_date and day_first is None else day_first
     found = []
     for table, column in tables:
-        values = table.values(column, date_column, "") if are_dates else table.numbers(column)
+        values = _times_in(table, column, is_date, day_first)
+        if is_inferred:  # a row without a time trains
+            values = np.where(np.isnan(values), np.nanmin(values), values)
         for row in np.flatnonzero(~np.isfinite(values))[:1].tolist():
             rest = ", and dataset.time_column needs a date or a number in each row. Correct it."
             raise table.cell_error(row, column, rest)

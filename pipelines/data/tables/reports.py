@@ -70,5 +70,5 @@ def giveaways(data: Dataset) -> list[str]:
             unexplained = np.square(np.diff(ranks[orders])).mean(axis=1) / 2
             found |= unexplained < (1 - _AMOUNTS_EXPLAINED) * ranks.var()
     if (times := source.raw.train.times) is not None:  # the splits follow it, so it is no leak
-        found &= ~np.isclose(source.raw.train.inputs[rows].T, times[rows], 1e-7).all(axis=1)
+        found &= np.isclose(source.raw.train.inputs[rows].T, times[rows], 1e-7).mean(axis=1) < 0.9
     return [source.table.columns[index].name for index in np.flatnonzero(found)]

@@ -1,8 +1,8 @@
 """A file's rows and columns, whichever format held them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,8 @@ class Table:
     notes: tuple[str, ...] = ()
     decimal: Decimal | None = None  # the user's setting
     prefers_point: bool = False  # whether 1.234 is a fraction, unless other cells say otherwise
-    categorical: frozenset[int] = frozenset()  # the columns whose declared type is not an amount
+    # The columns that a Parquet file declares as a "category", or as "text" that has only digits.
+    declared: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def width(self) -> int:

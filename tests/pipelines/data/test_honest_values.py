@@ -45,6 +45,8 @@ def loaded(client, overrides):
         ("cp1251", ["москва", "казань"]),
         ("cp1250", ["łódź", "kraków"]),
         ("cp1252", ["zürich", "köln"]),
+        ("cp1252", ["café crème", "thé"]),
+        ("gbk", ["男", "女"]),
         ("utf-16", ["zürich", "köln"]),
         ("utf-16-le", ["bern", "rome"]),
     ],
@@ -136,7 +138,9 @@ def test_a_long_code_is_read_alike_beside_a_gap_or_is_refused():
         encode(pd.DataFrame(rows), encoding)
 
 
-@pytest.mark.parametrize("text", ["-12", "-a1", "+49 30 123", "a\rb", "-", "x=1", "\tname"])
+@pytest.mark.parametrize(
+    "text", ["-12", "-a1", "+49 (30) 123", "-5%", "a\rb", "-", "x=1", "\tname"]
+)
 def test_a_harmless_cell_comes_back_unchanged(text):
     written = as_csv(["id", "x"], [[text, 1]])
     assert [*csv.reader(io.StringIO(written, newline=""))] == [["id", "x"], [text, "1"]]
@@ -175,6 +179,12 @@ def test_predictions_have_the_labels_own_type_and_mistakes_are_the_rows(classes,
     mistakes = pd.read_csv(Path(runs(mlflow)[0].info.artifact_uri, "reports/mistakes.csv"))
     rows = mistakes["example"].str.extract(r"row (\d+)")[0].astype(int) - 2
     np.testing.assert_allclose(mistakes["x"], x[rows], 1e-6)
+
+
+def test_labels_that_are_declared_as_text_are_predicted_as_text(mlflow):
+    (table := pd.DataFrame({"x": np.arange(80) / 7, "label": ["1", "2"] * 40})).to_parquet("t.pq")
+    model = loaded(mlflow, f"{TABLE}t.pq model=mlp train.steps=1")
+    assert {*model.predict(table)["class"]} <= {"1", "2"}
 
 
 @pytest.mark.parametrize("fit", ["stretch", "pad"])

@@ -54,13 +54,45 @@ def test_coin_flips_cannot_be_learnt_from_a_patients_other_rows():
     assert train(f"{TABLE} {FIT} dataset.infer_splits=false").metrics["test/accuracy"] > 0.95
 
 
-@pytest.mark.parametrize("heading", ["patient_id", "PatientID", "patient", "Subject no."])
+@pytest.mark.parametrize(
+    "heading", ["patient_id", "PatientID", "patient", "Subject no.", "user_uuid", "order_id"]
+)
 @pytest.mark.parametrize("spelling", ["P{}", "{}"])
 def test_the_rows_of_a_repeated_id_stay_in_one_split(heading, spelling):
     who, columns = people(8, noise=0.1)
     save(**{"row_id": range(800), heading: [*map(spelling.format, who)]}, **columns)
     assert are_apart(data := read(), who) and are_apart(read("dataset.folds=3 dataset.fold=1"), who)
     assert heading not in columns_of(data) and f"same {heading} stay" in data.plan()["splits"]
+
+
+def test_people_decide_before_other_ids_and_however_many_rows_each_has():
+    who, columns = people(120, noise=0.1)
+    save(doctor_id=np.arange(len(who)) % 40 * 300 + who % 5, patient_id=who, **columns)
+    assert are_apart(data := read(), who) and "patient_id" not in columns_of(data)
+    assert "not those with the same doctor_id" in data.note
+
+
+def test_copies_and_the_rows_of_an_id_both_stay_together():
+    who, columns = people(4, noise=0)
+    save(order_id=(orders := np.r_[0, 0, 2:400]), **columns)
+    assert are_apart(data := read(), who) and are_apart(data, orders)
+
+
+def test_an_id_or_a_row_that_fills_much_of_a_table_leaves_the_splits_their_sizes():
+    random = np.random.default_rng(0)
+    is_active = random.random(3000) < 0.4
+    values = {name: random.normal(size=3000) * is_active + 0 for name in "abc"}
+    referrers = random.integers(1, 400, 3000) * is_active
+    save(referrer_id=referrers, **values, label=random.choice(["no", "yes"], 3000))
+    for seed in range(4):
+        assert len(read(f"dataset.split_seed={seed}").test) == pytest.approx(600, abs=10)
+
+
+def test_related_categories_are_no_copies():
+    town, plan = np.random.default_rng(0).integers([[200], [4]], size=(2, 2000))
+    words = {"town": town, "state": town // 10, "zone": town // 50, "plan": plan, "label": town % 2}
+    save(**{name: [f"{name} {x}" for x in values] for name, values in words.items()})
+    assert read().part_hashes == read("dataset.infer_splits=false").part_hashes
 
 
 def test_an_inferred_group_yields_to_the_users_splits_and_allows_gaps():
@@ -145,6 +177,7 @@ def test_splits_that_the_user_gave_are_also_scored_without_their_copies():
         ("at", pd.date_range("2020-01-01", periods=120, freq="h").astype(str)),
         ("season", range(1900, 2020)),
         ("Week", range(120)),
+        ("time_s", range(0, 1200, 10)),
     ],
 )
 def test_a_regular_series_is_split_by_its_time_which_is_an_input_and_no_leak(heading, times):
@@ -158,6 +191,28 @@ def test_a_regular_series_is_split_by_its_time_which_is_an_input_and_no_leak(hea
     ]
     assert heading in columns_of(data) and giveaways(data) == []
     assert giveaways(read("dataset.infer_splits=false dataset.keep_row_numbers=true")) == [heading]
+
+
+@pytest.mark.parametrize("heading", ["day", ""])
+def test_a_series_may_have_a_repeat_a_gap_and_another_id(heading):
+    days = [*pd.date_range("2020-01-01", periods=200).astype(str)]
+    days[7], days[190] = days[8], None
+    save(
+        **{heading: days},
+        sale_id=np.arange(200) % 20,
+        x=np.sin(range(200)),
+        label=np.arange(200) / 7,
+    )
+    assert [*(data := read()).test.rows] == [*range(159, 190), *range(191, 200)]
+    assert giveaways(data) == []
+
+
+@pytest.mark.parametrize(("heading", "first"), [("no", 2001), ("time", 0)])
+def test_row_numbers_of_a_sorted_file_stay_out_whatever_they_look_like(heading, first):
+    save(
+        **{heading: range(first, first + 150)}, x=np.sin(range(150)), label=np.repeat([*"abc"], 50)
+    )
+    assert ([*columns_of(data := read())], data.note) == (["x"], "")
 
 
 def test_row_numbers_and_scattered_dates_are_no_series():
