@@ -112,7 +112,7 @@ def load(run: "str | Result", *overrides: str) -> "TrainedModel":
         >>> from sklearn.datasets import load_digits
         >>> ropeway.load("best").predict(load_digits().images[:2])["class"].tolist()
         The best trial of ...
-        ['0', '1']
+        [0, 1]
     """
     from ropeway.pipelines.library.model import TrainedModel
     from ropeway.pipelines.tracking.dependencies import note_load
