@@ -42,25 +42,24 @@ def mebibytes(field: str) -> float:
     return int(amount) / 1024
 
 
-def measure(reader: str, file: Path) -> tuple[float, float, float]:
-    """Returns the seconds, the MiB by which the process grew, and the seconds of hashing."""
+def measure(reader: str, file: Path) -> tuple[float, float]:
+    """Returns the seconds, and the MiB by which the process grew."""
     config = Composer().job(["dataset=table", f"dataset.path={file}"]).config.dataset
     importlib.import_module(config.target.rpartition(".")[0])
     before, started = mebibytes("VmRSS"), time.perf_counter()
     if reader == "pandas":
         pd.read_csv(file)
-        return time.perf_counter() - started, mebibytes("VmHWM") - before, 0
-    data = load_dataset(config)
-    data.train.take(np.arange(32))
-    ready = time.perf_counter()
-    assert data.part_hashes
-    return ready - started, mebibytes("VmHWM") - before, time.perf_counter() - ready
+    else:
+        data = load_dataset(config)
+        data.train.take(np.arange(32))
+        assert data.part_hashes  # as every run records them
+    return time.perf_counter() - started, mebibytes("VmHWM") - before
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 2_000_000])
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000])
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     print(f"On {cpu_name()}: the median, with the least and the most")
     processes = multiprocessing.get_context("spawn")
@@ -73,13 +72,10 @@ def main() -> None:
                 for reader in [*found] * options.repeats:
                     found[reader].append(pool.apply(measure, (reader, file)))
                 for reader, pairs in found.items():
-                    seconds, memory, hashing = zip(*pairs, strict=True)
+                    seconds, memory = zip(*pairs, strict=True)
                     print(f"  {reader}: {spread(seconds, '.2f')} s, {spread(memory)} MiB")
                 theirs, ours = (statistics.median(x[0] for x in pairs) for pairs in found.values())
                 print(f"  Ropeway takes {ours / theirs:.2f} times as long")
-                print(
-                    f"  and then {spread(hashing, '.2f')} s to hash the rows for the run's record"
-                )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ropeway.pipelines.data.source import Examples, Indexable, Source, blocks, fields_of
+from ropeway.pipelines.data.source import Indexable, Source, blocks, fields_of
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.data.text.windows import IGNORED
 from ropeway.pipelines.identity import digest
@@ -158,7 +158,7 @@ def _keys(source: Source, split: Split) -> np.ndarray:
     keys, labels = _input_hashes(source, split) & ~_OF_THE_LABEL, split.examples.labels
     if labels is None or source.tokenizer or len(labels.shape) > 2:
         return keys
-    return keys | _row_hashes(labels, split.rows) & _OF_THE_LABEL
+    return keys | _row_hashes(labels, split.rows) >> 48
 
 
 def _input_hashes(source: Source, split: Split) -> np.ndarray:
@@ -167,7 +167,7 @@ def _input_hashes(source: Source, split: Split) -> np.ndarray:
     examples, raw = split.examples.raw or split.examples, source.raw or source
     fields = list(fields_of(examples.inputs).values())
     if examples.known_digests is not None or all(x.dtype == np.uint8 for x in fields):
-        return _shortened(examples.digests[split.rows])
+        return examples.digests[split.rows].view(np.uint64)[::4]
     if not raw.table:
         return _hashes(np.stack([_row_hashes(x, split.rows) for x in fields], axis=1))
     # A category's code depends on which others the file holds, so its text is hashed instead.
@@ -181,9 +181,13 @@ def _input_hashes(source: Source, split: Split) -> np.ndarray:
 
 def _row_hashes(values: Indexable, rows: np.ndarray) -> np.ndarray:
     """Hashes rows as a model reads them: in float32, and with one zero and one NaN."""
-    parts = (values[block].astype(np.float32) for block in blocks(values, rows))
-    plain = (np.where(np.isnan(x), np.float32(np.nan), x + np.float32(0)) for x in parts)
-    return np.concatenate([_shortened(Examples(x).digests) for x in plain])
+    hashes = []
+    for block in blocks(values, rows):
+        x = values[block].astype(np.float32).reshape(len(block), -1) + np.float32(0)
+        bits = np.where(np.isnan(x), np.float32(np.nan), x).view(np.uint32)
+        bits ^= bits >> 16  # since a round number's low bits are all 0
+        hashes.append(_hashes(bits.astype(np.uint64)))
+    return np.concatenate(hashes)
 
 
 def _groups(source: Source, split: Split) -> np.ndarray | None:
@@ -192,10 +196,6 @@ def _groups(source: Source, split: Split) -> np.ndarray | None:
         return None
     names, index = np.unique(split.examples.groups[split.rows], return_inverse=True)
     return np.array([int(digest(str(name))[:16], 16) for name in names], np.uint64)[index]
-
-
-def _shortened(digests: np.ndarray) -> np.ndarray:
-    return digests.view(np.uint64)[::4]
 
 
 def _counts(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
