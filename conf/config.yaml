@@ -36,7 +36,7 @@ train:
   min_delta: 0.0  # the gain that a validation must exceed to reset train.patience
   validate_every: null  # steps between validations; null validates after each epoch
   validate_first: false  # also validate the weights that training starts from, as step 0
-  remeasure: false  # with model.pretrained=RUN, measure the labels' scale on the new data, in place of the scale that the run's head was trained with
+  remeasure: false  # with model.pretrained=RUN, measure the labels' scale and a dict's means on the new data, in place of those that the run was trained with
   log_every: 10  # steps between logged values of train/loss; each is the mean over those steps
   log_grad_norm: true  # log train/grad_norm, the gradient's global norm before any clipping
   checkpoint_every: null  # steps between checkpoints, in addition to the timed ones
@@ -52,12 +52,14 @@ dataset:
   infer_splits: true  # keep copies and the rows of a repeated id in one split, and split a regular series by time
   folds: null  # the number of cross-validation folds; null is no cross-validation
   fold: null  # the fold to hold out, counted from 0
-  image_size: null  # resize images to this size in pixels: one number for a square, or [height, width]
+  image_size: null  # resize images to this size in pixels: one number for a square, or [height, width]. This and the next two may be a dict, by input
   mean: null  # the mean for standardising inputs, after scaling to [0, 1]: one value, or one per channel; null measures it on the training split
   std: null  # the standard deviation for standardising inputs, given like dataset.mean
   normalize: null  # false passes the inputs to the model unchanged, in their own dtype; null is true
   input_kind: null  # image is standardised per channel, features per feature, and tokens not at all; null takes the dataset's kind, or infers it
   skip_unreadable: false  # leave out image files that cannot be read
+  reading_threads: 1  # how many threads call a dataset's __getitem__; more than 1 needs it to be thread-safe
+  fingerprint: null  # a version of a dataset with __len__ and __getitem__, which is then never read whole; null takes its own, or hashes it
 
 augment:  # applied to training batches, in this order
   crop: 0  # random crop: shift each image by up to this many pixels

@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     field_validator,
     model_validator,
 )
@@ -64,9 +65,22 @@ def _paired(value: Any) -> Any:
     return [value, value] if isinstance(value, int) else value
 
 
+def _by_input(kind: Any) -> BeforeValidator:
+    """Checks one value, or a dict with one for each input. A union would report both's errors."""
+
+    def checked(value: Any) -> Any:
+        expected = dict[str, kind] if isinstance(value, dict) else kind | None
+        return TypeAdapter(expected, config={"allow_inf_nan": False}).validate_python(value)
+
+    return BeforeValidator(checked)
+
+
 OneOrMore = BeforeValidator(_listed)
 DeviceCount = Annotated[Count, Le(8192)]
 Side = Annotated[Count, Le(4096)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_paired)]
+Means = Annotated[tuple[float, ...], OneOrMore]
+Deviations = Annotated[tuple[Positive, ...], OneOrMore]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 
 
@@ -106,13 +120,15 @@ class DatasetConfig(Component):
     val_fraction: Fraction
     test_fraction: Fraction
     split_seed: Seed
-    image_size: Annotated[tuple[Side, Side] | None, BeforeValidator(_paired)]
-    mean: Annotated[tuple[float, ...] | None, OneOrMore]
-    std: Annotated[tuple[Positive, ...] | None, OneOrMore]
+    image_size: Annotated[Size | dict[str, Size] | None, _by_input(Size)]
+    mean: Annotated[Means | dict[str, Means] | None, _by_input(Means)]
+    std: Annotated[Deviations | dict[str, Deviations] | None, _by_input(Deviations)]
     skip_unreadable: bool
     normalize: bool | None = None
     input_kind: InputKind | None = None
     infer_splits: bool = True
+    reading_threads: Annotated[Count, Le(256)] = 1
+    fingerprint: str | None = None
     folds: Annotated[int, Ge(2), Le(1000)] | None = None
     fold: Natural | None = None
 

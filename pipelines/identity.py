@@ -27,6 +27,8 @@ INCIDENTAL = (
     "train.checkpoint",
     "dataset.path",
     "dataset.skip_unreadable",
+    "dataset.reading_threads",
+    "dataset.fingerprint",
 )
 _PLACEMENT = ("device.", "parallel.", "callbacks", "train.deterministic", "debug.nans")
 REPETITIONS = ("seed", "dataset.fold")  # runs that differ only in these repeat one experiment

@@ -6,6 +6,7 @@ from typing import get_origin
 from ropeway.conf.build import parameters
 from ropeway.conf.schema import Component, Experiment, TrainConfig
 from ropeway.errors import UserError, suggest
+from ropeway.pipelines.data.fields.row import CODES, FEATURES
 from ropeway.pipelines.data.source import Source
 from ropeway.ranges import Direction
 
@@ -54,6 +55,11 @@ def check_task_settings(
             f"train.sampling=balanced needs one class for each example, and the task is {task}. "
             "Unset it."
         )
+    if train.sampling == "balanced" and source.train.has_unread_labels:
+        raise UserError(
+            "train.sampling=balanced needs every label, and a dataset with a fingerprint is never "
+            "read whole. Give the labels as an array, in ropeway.Examples(inputs, labels)."
+        )
 
 
 def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]) -> Direction:
@@ -73,8 +79,8 @@ def check_model_reads(
 ) -> None:
     """Refuses a dict of inputs that the model cannot read.
 
-    A model whose `input_shape` is annotated as a tuple reads only one array. A model that takes
-    `category_counts` reads one array or a table's dict, and no other dict.
+    A model whose `input_shape` is annotated as a tuple reads only one array. A shipped model that
+    takes `category_counts` reads one array or the dict of a table's plain columns.
     """
     if not isinstance(input_shape, dict):
         return
@@ -86,8 +92,11 @@ def check_model_reads(
             "categories that they are embedded. Use model=mlp, or raise dataset.one_hot_limit."
         )
     is_for_arrays = "input_shape" in taken and get_origin(taken["input_shape"].annotation) is tuple
-    if not category_counts and (is_for_arrays or reads_tables):
+    is_shipped = reads_tables and model.target.startswith("ropeway.")
+    is_a_row = category_counts and input_shape.keys() <= {FEATURES, CODES}
+    if not is_a_row and (is_for_arrays or is_shipped):
         raise UserError(
             f"{model.target} reads one array, and the inputs are a dict of "
-            f"{', '.join(input_shape)}. Use a model of your own, or give one array."
+            f"{', '.join(input_shape)}. Use a model of your own, or give one array; for a table, "
+            "dataset.ignore_columns leaves columns out."
         )

@@ -24,7 +24,7 @@ from pathlib import Path
 import jax
 from ropeway.devices.runtime import start_jax
 from ropeway.errors import UserError
-from ropeway.pipelines.data.text.corpus import tokenize_files
+from ropeway.pipelines.data.readers.texts.corpus import tokenize_files
 
 start_jax(accelerators=False, cpu_devices=1, threads=1)
 try:

@@ -27,9 +27,9 @@ from ropeway.pipelines.assembly.held_out import HeldOut, held_out
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.augmentation import Augmentation
-from ropeway.pipelines.data.loading import load_dataset, normalizes
-from ropeway.pipelines.data.preprocessing import fit_preprocessing
-from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.data.fitting import encoded, encoded_for, fit_schema, reading_like
+from ropeway.pipelines.data.loading import read_dataset
+from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.data.splits import Dataset, HostRows
 from ropeway.pipelines.footprint import Footprint
@@ -77,6 +77,7 @@ class Assembly:
     held_out: HeldOut = field(default_factory=HeldOut)
 
     @classmethod
+    @refusing()
     def load(
         cls,
         experiment: Experiment,
@@ -93,18 +94,22 @@ class Assembly:
         """
         cache, dataset = cache or Cache(), experiment.dataset
         schema = trained.blueprint.schema if trained else pretrained.schema if pretrained else None
-        if reads_as := schema if trained else pretrained:
-            dataset = reads_as.dataset_settings(dataset)
+        if schema:
+            dataset = reading_like(schema, dataset, is_final=bool(trained))
         label_kind = task_class(trained.blueprint.task if trained else experiment.task).label_kind
-        read = partial(load_dataset, label_kind=label_kind, cache=cache, trained_with=schema)
+        read = partial(read_dataset, label_kind=label_kind, cache=cache, trained_with=schema)
         data, outcome = read(dataset), HeldOut()
         if trained:
-            trained.blueprint.schema.check(data)
+            data = encoded_for(data, trained.blueprint.schema)
         if (given := trained or pretrained) and given.seen and schema and not is_new:
             # Images are known by their pixels, so they are also read at the size that was seen.
             is_resized = "fit" in dataset.options and not trained
-            as_trained = read(schema.dataset_settings(dataset)) if is_resized else data
+            as_trained = read(reading_like(schema, dataset, is_final=True)) if is_resized else data
             data, outcome = held_out(data, as_trained, given.seen, given.origin, not trained)
+        if not trained:
+            fit = partial(fit_schema, data, dataset, schema, remeasures=experiment.train.remeasure)
+            key = identity.digest([data.part_hashes, data.source.description, repr(fit.args[1:])])
+            data = encoded(data, cache.get("schemas", (key, experiment.train.remeasure), fit))
         experiment = experiment.model_copy(update={"dataset": dataset})
         data = debugging.cut_down(data, experiment.debug, experiment.train.batch_size)
         return cls(experiment, data, trained, pretrained, cache, held_out=outcome)
@@ -187,7 +192,7 @@ class Assembly:
         plain = blueprint.make_network("fp32") if self.blueprint.lora else self.network
         # A language model keeps its head. Any other model's head is the parameters whose shape
         # changes with the number of outputs.
-        if not blueprint.schema.tokenizer:
+        if not blueprint.schema.language:
             wider = replace(blueprint, output_size=blueprint.output_size + 1)
             others = wider.make_network("fp32").shapes.params
             head = {k for k, x in plain.shapes.params.items() if x.shape != others[k].shape}
@@ -368,33 +373,17 @@ class Assembly:
         return identity.digest([settings, self.data.part_hashes, described, stored, given])
 
     def _measured_blueprint(self) -> Blueprint:
-        experiment, data, dataset = self.experiment, self.data, self.experiment.dataset
+        experiment, data = self.experiment, self.data
         task = self.trained.blueprint.task if self.trained else resolve_task(experiment.task, data)
         kind: Any = locate(task, "task")
-        facts, output_size = measured_facts(task, data), kind.output_size(data)
+        facts, output_size = measured_facts(task, data), kind.output_size(data.sample)
         if self.trained:
             return self.trained.blueprint.for_data(facts, kind.fixed_facts, output_size)
-        model = experiment.model
-        preprocessing = fit_preprocessing(
-            data,
-            normalize=normalizes(dataset),
-            kind=dataset.input_kind,
-            image_size=dataset.image_size,
-            channels=self.pretrained.channels if self.pretrained else None,
-            mean=dataset.mean,
-            std=dataset.std,
-        )
-        source, config = data.source, self.pretrained.config if self.pretrained else {}
+        model, config = experiment.model, self.pretrained.config if self.pretrained else {}
         blueprint = Blueprint(
             architecture.resolve_settings(model, config),
             task,
-            Schema(
-                preprocessing,
-                source.class_names,
-                source.label_names,
-                source.table,
-                source.tokenizer,
-            ),
+            data.source.schema,
             output_size,
             facts,
             model.lora if model.lora.rank else None,

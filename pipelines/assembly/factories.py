@@ -32,17 +32,17 @@ def task_class(task: Component) -> Any:
 def resolve_task(task: Component, data: Dataset) -> Component:
     """Returns the task's settings, with `task=auto` replaced by its choice for this data."""
     is_auto = task_class(task) is Auto
-    return Component(_target_=BUILT_IN[Auto.choose(data.source)[0]]) if is_auto else task
+    return Component(_target_=BUILT_IN[Auto.choose(data.sample.source)[0]]) if is_auto else task
 
 
 def measured_facts(task: Component, data: Dataset) -> Facts:
     """Returns what the task measures on the data, as it would be after storing it as JSON."""
-    return as_stored(task_class(task).measure(data))
+    return as_stored(task_class(task).measure(data.sample))
 
 
 def make_task_for_data(task: Component, data: Dataset) -> Task:
     """Makes a task from the data alone, for a stage that has no model."""
-    return build_task(task, data.source, measured_facts(task, data))
+    return build_task(task, data.source.schema, measured_facts(task, data))
 
 
 def make_optimizer(config: OptimizerConfig, decayed: set[str]) -> optax.GradientTransformation:

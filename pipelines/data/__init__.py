@@ -1,6 +1,6 @@
-"""Readers that return a `Source`, and the code that makes splits, batches and model inputs.
+"""From the user's data to splits and batches: `readers` find it, and `fields` encode it.
 
-This package may import `conf` and the small modules of `pipelines`, such as `cache` and `terminal`,
-but nothing of `tasks`, `training` or `tracking`. Only `loading`, `debugging` and `readers` see the
-config.
+`loading` joins the steps. This package may import `conf` and the small modules of `pipelines`, such
+as `cache` and `terminal`, but nothing of `tasks`, `training` or `tracking`. Only `loading`,
+`fitting`, `debugging` and `readers` see the config.
 """

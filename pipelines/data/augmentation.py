@@ -18,9 +18,10 @@ import numpy as np
 from numpy.random import RandomState
 
 from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.fields.values import map_fields, shapes_text
 from ropeway.pipelines.data.mirror import mirror_for
-from ropeway.pipelines.data.source import Source, map_fields
-from ropeway.pipelines.data.splits import Batch, for_devices, shapes_text
+from ropeway.pipelines.data.source import Source
+from ropeway.pipelines.data.splits import Batch, for_devices
 
 _GEOMETRIC = ("crop", "flip", "rotate")
 

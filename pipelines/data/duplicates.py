@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ropeway.pipelines.data.source import Source, blocks, fields_of
+from ropeway.pipelines.data.fields.values import blocks
+from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset, Split
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 2000, 512
@@ -58,6 +59,8 @@ def originals(source: Source) -> np.ndarray | None:
 
 def copied(data: Dataset, split: Split) -> np.ndarray:
     """Returns a mask of a split's examples that are copies of training examples."""
+    if split.examples.is_unread or data.train.examples.is_unread:
+        return np.zeros(len(split), bool)
     keys, known = _keys(split.digests), np.sort(_keys(data.train.digests))
     counts = np.searchsorted(known, keys, "right") - np.searchsorted(known, keys)
     found = (counts > 0) & (counts <= _most_copies(len(known)))
@@ -76,13 +79,13 @@ def _chance_of_agreeing(source: Source) -> float:
     """Estimates the probability that two separate examples have the same inputs."""
     source, chance = source.raw or source, 1.0
     rows = np.random.RandomState(0).permutation(len(source.train))[:_SAMPLED_ROWS]
-    for values in fields_of(source.train.inputs).values():
+    for field, values in source.schema.paired(source.train.inputs):
         sample = values[np.sort(blocks(values, rows)[0])]
         columns = sample.reshape(len(sample), -1).T
         for index in range(0, len(columns), -(-len(columns) // _SAMPLED_COLUMNS)):
             agreeing = _pairs(np.unique(columns[index], return_counts=True)[1])
             # Categories tend to depend on each other, as a town and its state do, and count half.
-            is_coarse = source.table and source.table.columns[index].kind in ("category", "boolean")
+            is_coarse = field.plain_columns and field.plain_columns[index].is_coarse
             chance *= (agreeing / max(_pairs(len(sample)), 1)) ** (0.5 if is_coarse else 1)
     return chance
 

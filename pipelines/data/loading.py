@@ -1,4 +1,4 @@
-"""From a dataset's config to its splits."""
+"""From a dataset's config to its splits: read, check, split, fit and encode."""
 
 from collections.abc import Mapping
 
@@ -6,16 +6,19 @@ from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fitting import encoded, fit_schema, normalizes
 from ropeway.pipelines.data.readers.checks import check_source
-from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.data.readers.items import as_source
+from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.splitting import Fold, split_source
-from ropeway.pipelines.data.tables.fitting import encode_dataset
 from ropeway.pipelines.terminal import warn
 from ropeway.ranges import LabelKind
 
 
+@refusing()
 def load_dataset(
     config: DatasetConfig,
     *,
@@ -37,49 +40,45 @@ def load_dataset(
         >>> ropeway.load_dataset(experiment.dataset).example_shape
         (8, 8, 1)
     """
-    offered: dict[str, object] = {"split_seed": config.split_seed, "image_size": config.image_size}
+    data = read_dataset(config, label_kind, cache or Cache(), trained_with, keep_going=keep_going)
+    return encoded(data, fit_schema(data, config, trained_with))
+
+
+def read_dataset(
+    config: DatasetConfig,
+    label_kind: LabelKind,
+    cache: Cache,
+    trained_with: Schema | None,
+    *,
+    keep_going: bool = False,
+) -> Dataset:
+    """Returns the data's splits, as the values that its reader found."""
+    offered: dict[str, object] = {"label_kind": label_kind, "trained_with": trained_with}
+    offered |= config.model_dump(include={"split_seed", "image_size", "infer_splits"})
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
-    offered |= {"label_kind": label_kind, "infer_splits": config.infer_splits}
-    table = trained_with.table if trained_with else None
-    offered |= {
-        f"trained_{name}": trained_with and getattr(trained_with, name)
-        for name in ("table", "levels", "tokenizer")
-    }
     named = {name: x for name, x in offered.items() if name in parameters(config, "dataset")}
+    laziness = config.reading_threads, config.fingerprint
 
     def read() -> Source:
-        source = build(config, "dataset", **offered)
-        if not isinstance(source, Source):
-            raise UserError(
-                f"{config.target} returned {type(source).__name__}. It must return a Source."
-            )
-        return check_source(source, label_kind)
+        given = build(config, "dataset", **offered)
+        return check_source(as_source(given, config.target, *laziness), label_kind)
 
-    key = repr((config.target, config.options, named, label_kind))
-    source = (cache or Cache()).get("data", key, read)
+    key = repr((config.target, config.options, named, label_kind, laziness))
+    source = cache.get("data", key, read)
     if not keep_going:
         report_unreadable(source.unreadable, skip=config.skip_unreadable)
-    data = split_source(
+    stated = source.schema.inputs[0].arrays.get("inputs")
+    kind = config.input_kind or (stated and stated.kind)
+    return split_source(
         source,
         val_fraction=config.val_fraction,
         test_fraction=config.test_fraction,
         seed=config.split_seed,
         limit=config.limit,
         fold=None if config.folds is None else Fold(config.fold or 0, config.folds),
-        as_floats=normalizes(config) and (config.input_kind or source.input_kind) != "tokens",
+        as_floats=normalizes(config) and kind != "tokens",
         infers=config.infer_splits,
     )
-    is_standardised = normalizes(config) and config.input_kind in (None, "features")
-    is_bounded = is_standardised and (config.mean is None or trained_with is not None)
-    return encode_dataset(data, table, is_bounded=is_bounded) if source.table else data
-
-
-def normalizes(config: DatasetConfig) -> bool:
-    """Returns whether Ropeway standardises the inputs.
-
-    If the reader takes a `normalize` parameter, the setting is the reader's, and this is true.
-    """
-    return config.normalize is not False or "normalize" in parameters(config, "dataset")
 
 
 def report_unreadable(files: Mapping[str, str], *, skip: bool) -> None:

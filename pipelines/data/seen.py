@@ -5,16 +5,16 @@ a hash of its label. The inputs alone decide whether it has been seen, as labels
 The label tells apart the rows that share their inputs, as many in a table of categories do.
 """
 
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ropeway.pipelines.data.source import Indexable, Source, blocks, fields_of
+from ropeway.pipelines.data.fields.tokens import IGNORED
+from ropeway.pipelines.data.fields.values import Indexable, blocks
+from ropeway.pipelines.data.source import Source, row_digests
 from ropeway.pipelines.data.splits import Dataset, Split
-from ropeway.pipelines.data.text.windows import IGNORED
 from ropeway.pipelines.identity import digest
 
 _SPLITS = ("train", "val", "test")  # an example that stood in several counts for the first
@@ -33,7 +33,7 @@ class Seen:
     Attributes:
         data: The `fingerprint` of the run's data and splits.
         keys: The sorted keys of each split's examples, with repetitions, and the hashes of its
-            groups. It is empty if the run kept none.
+            groups. It is empty if the run kept none, as for examples that are never read whole.
     """
 
     data: str
@@ -42,6 +42,8 @@ class Seen:
     @classmethod
     def of(cls, data: Dataset, earlier: "Seen | None" = None) -> "Seen":
         """Returns what a model has seen once it has trained on the data, after any earlier run."""
+        if any(examples.is_unread for examples in data.source.parts.values()):
+            return cls(fingerprint(data.part_hashes))
         source, inherited, keys = data.source, earlier.keys if earlier else {}, {}
         for name, split in data.splits.items():
             if earlier and inherited and name != "train":
@@ -49,7 +51,7 @@ class Seen:
             keys[name] = _keys(source, split)
             if (groups := _groups(source, split)) is not None:
                 keys[f"{name} groups"] = np.unique(groups)
-        if source.tokenizer:
+        if source.schema.language:
             keys[_PASSAGES] = np.unique(_remembered_passages(data.train))
         if earlier and not inherited and not earlier.is_of(data):
             keys[_GAP] = np.ones(1, np.uint64)
@@ -64,8 +66,10 @@ class Seen:
 
     def is_mostly_in(self, data: Dataset) -> bool:
         """Returns whether the data still holds most of the inputs that the model trained on."""
+        if not self.keys:
+            return False
         present = np.sort(np.concatenate([_keys(data.source, x) for x in data.splits.values()]))
-        return bool(self.keys) and _have_inputs(self.keys["train"], present).mean() > 0.5
+        return _have_inputs(self.keys["train"], present).mean() > 0.5
 
     def may_hide(self, source: Source, split: Split) -> bool:
         """Returns whether the model may have trained on some of these examples without a record."""
@@ -78,7 +82,7 @@ class Seen:
         """Returns a mask [examples] of those that the model has trained on, or on their groups."""
         keys, trained = _keys(source, split), self.keys["train"]
         found = _have_inputs(keys, trained)
-        if source.tokenizer:
+        if source.schema.language:
             has_passages = len(split) and _PASSAGES in self.keys
             return found | _have_passages(split, self.keys[_PASSAGES]) if has_passages else found
         if found.any():  # of equal rows, as many are unseen as were held out and are still there
@@ -108,7 +112,7 @@ class Seen:
             return data
         if restores:
             earlier = self._places(source, cut)
-            places = np.minimum(places, earlier) if source.tokenizer else earlier
+            places = np.minimum(places, earlier) if source.schema.language else earlier
         if examples.groups is not None:  # a group stays whole, so its new examples follow the old
             groups = np.unique(examples.groups, return_inverse=True)[1]
             by_group = np.full(groups.max() + 1, _UNKNOWN)
@@ -156,27 +160,27 @@ def _keys(source: Source, split: Split) -> np.ndarray:
     if not len(split):
         return np.zeros(0, np.uint64)
     keys, labels = _input_hashes(source, split) & ~_OF_THE_LABEL, split.examples.labels
-    if labels is None or source.tokenizer or len(labels.shape) > 2:
+    if labels is None or source.schema.language or len(labels.shape) > 2:
         return keys
     return keys | _row_hashes(labels, split.rows) >> 48
 
 
 def _input_hashes(source: Source, split: Split) -> np.ndarray:
-    if source.tokenizer:  # padding adds nothing to this hash, so the context makes no difference
+    if (
+        source.schema.language
+    ):  # padding adds nothing to this hash, so the context makes no difference
         return np.concatenate([_hashes(tokens) for tokens, _ in _windows(split)])
-    examples, raw = split.examples.raw or split.examples, source.raw or source
-    fields = list(fields_of(examples.inputs).values())
-    if examples.known_digests is not None or all(x.dtype == np.uint8 for x in fields):
-        return examples.digests[split.rows].view(np.uint64)[::4]
-    if not raw.table:
-        return _hashes(np.stack([_row_hashes(x, split.rows) for x in fields], axis=1))
-    # A category's code depends on which others the file holds, so its text is hashed instead.
-    values = examples.inputs[split.rows].astype(np.float64)
-    for index, column in enumerate(raw.table.columns):
-        if column.categories:
-            texts = [zlib.crc32(x.encode(errors="replace")) for x in column.categories]
-            values[:, index] = np.r_[np.nan, texts][np.nan_to_num(values[:, index]).astype(int)]
-    return _row_hashes(values, np.arange(len(values)))
+    examples, schema = split.examples.raw or split.examples, (source.raw or source).schema
+
+    def hashes(values: Indexable) -> np.ndarray:
+        if values.dtype != np.uint8:
+            return _row_hashes(values, split.rows)
+        is_cached = values is examples.inputs and not examples.is_unread
+        digests = examples.digests[split.rows] if is_cached else row_digests(values, split.rows)
+        return digests.view(np.uint64)[::4]
+
+    by_field = [hashes(field.comparable(x)) for field, x in schema.paired(examples.inputs)]
+    return _hashes(np.stack(by_field, axis=1))
 
 
 def _row_hashes(values: Indexable, rows: np.ndarray) -> np.ndarray:
@@ -192,7 +196,7 @@ def _row_hashes(values: Indexable, rows: np.ndarray) -> np.ndarray:
 
 def _groups(source: Source, split: Split) -> np.ndarray | None:
     """Returns the hash [examples] of each example's group. A text's documents have no names."""
-    if split.examples.groups is None or source.tokenizer:
+    if split.examples.groups is None or source.schema.language:
         return None
     names, index = np.unique(split.examples.groups[split.rows], return_inverse=True)
     return np.array([int(digest(str(name))[:16], 16) for name in names], np.uint64)[index]

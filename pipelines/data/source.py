@@ -2,45 +2,26 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any
 
 import numpy as np
 
-from ropeway.pipelines.data.tables.encoding import Encoding
-from ropeway.pipelines.data.text.tokenizer import Tokenizer
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.values import (
+    Indexable,
+    View,
+    blocks,
+    fields_of,
+    map_fields,
+    whole,
+)
 from ropeway.ranges import InputKind
 
-_BLOCK_BYTES = 4 * 2**20
+SAMPLED_EXAMPLES = 512  # which stand for a split that is never read whole
 _SHOWN_VALUES = 16
-Fit = Literal["pad", "stretch", "crop"]
-
-
-class Indexable(Protocol):
-    """An array, a memory map, or any other object that can be indexed with row numbers."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
-
-
-def fields_of(inputs: Any) -> dict[str, Any]:
-    """Returns inputs as a dict, sorted by name. A single array becomes the field `inputs`."""
-    return dict(sorted(inputs.items())) if isinstance(inputs, Mapping) else {"inputs": inputs}
-
-
-def map_fields(function: Callable[[Any], Any], inputs: Any) -> Any:
-    """Applies a function to a single array, or to each field of a dict."""
-    if isinstance(inputs, Mapping):
-        return {name: function(x) for name, x in fields_of(inputs).items()}
-    return function(inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +29,9 @@ class Examples:
     """The inputs and labels of one split, with a row for each example.
 
     Attributes:
-        inputs: An array [examples, ...], or a dict of such arrays. A memory map will do. Each image
-            is [height, width, channels].
+        inputs: An array [examples, ...], or a dict of such arrays. A memory map will do, and so
+            will an object with `__len__` and `__getitem__`. Each image is [height, width,
+            channels].
         labels: An optional array [examples, ...] of class indices, one-hot or multi-hot rows,
             amounts or masks.
         names: A name for each example in reports, such as its file's path.
@@ -58,6 +40,8 @@ class Examples:
         groups: An array [examples]. Examples with equal values stay in one split.
         times: An array [examples] of numbers or dates. The earliest examples are for training, and
             the latest for testing.
+        fingerprint: A text that changes whenever the examples do, such as their version. It stands
+            for their hash, so they are never read whole.
 
     Example:
         >>> len(ropeway.Examples({"ids": np.zeros((6, 20), int), "mask": np.ones((6, 20), bool)}))
@@ -68,10 +52,11 @@ class Examples:
     labels: Any = None
     names: Sequence[str] | None = None
     split_keys: Sequence[str] | None = None
-    known_digests: np.ndarray | None = None  # from a cache, to save reading every input
     groups: np.ndarray | None = None
     times: np.ndarray | None = None
-    raw: "Examples | None" = None  # the rows of a table that these were encoded from
+    fingerprint: str | None = None  # it is empty in a dry run, which needs no hash
+    _: KW_ONLY
+    raw: "Examples | None" = None  # the values that these were encoded from, if they differ
     # Returns an example as the user has it: a table's cells by name, or a mask at its own size.
     original: Callable[[int], Any] | None = None
 
@@ -81,41 +66,66 @@ class Examples:
     def name(self, row: int) -> str:
         return self.names[row] if self.names else f"row {row + 1}"
 
+    @property
+    def is_unread(self) -> bool:
+        """Whether only those examples are read that are asked for."""
+        return self.fingerprint is not None
+
+    @property
+    def has_unread_labels(self) -> bool:
+        return self.is_unread and type(self.labels) is not np.ndarray
+
+    def sampled(self, rows: np.ndarray) -> np.ndarray:
+        """Returns those of the rows to measure on, which are all unless the examples are unread."""
+        if not self.is_unread or len(rows) <= SAMPLED_EXAMPLES:
+            return rows
+        return rows[np.unique(np.random.RandomState(0).randint(len(rows), size=SAMPLED_EXAMPLES))]
+
+    @cached_property
+    def sample(self) -> "Examples":
+        """The examples by which to judge the labels: these, or some of them if they are unread."""
+        if not self.has_unread_labels:
+            return self
+        rows = self.sampled(np.arange(len(self)))
+        labels: Any = None if self.labels is None else View(self.labels, rows=rows)
+        return Examples(
+            map_fields(lambda x: View(x, rows=rows), self.inputs),
+            whole(labels) if labels is not None and len(labels.shape) < 3 else labels,
+            list(map(self.name, rows)),
+            fingerprint=self.fingerprint,
+        )
+
     @cached_property
     def classes(self) -> np.ndarray:
         """Each example's class index, where the labels are class indices or one-hot rows."""
-        return self.labels.argmax(axis=1) if self.labels.ndim == 2 else self.labels.astype(np.int64)
+        return classes_of(whole(self.labels))
 
     @cached_property
     def digests(self) -> np.ndarray:
         """The SHA-256 of each input, as bytes [examples]."""
         if self.raw is not None:
             return self.raw.digests
-        if self.known_digests is not None:
-            return self.known_digests
-        by_field = [_row_digests(x) for x in fields_of(self.inputs).values()]
-        return by_field[0] if len(by_field) == 1 else _row_digests(np.stack(by_field, axis=1))
+        by_field = list(map(row_digests, fields_of(self.inputs).values()))
+        return by_field[0] if len(by_field) == 1 else row_digests(np.stack(by_field, axis=1))
 
 
-def _row_digests(values: Indexable) -> np.ndarray:
+def classes_of(labels: np.ndarray) -> np.ndarray:
+    """Returns the class indices [examples] of labels that are indices or one-hot rows."""
+    return labels.argmax(axis=1) if labels.ndim == 2 else labels.astype(np.int64)
+
+
+def row_digests(values: Indexable, rows: np.ndarray | None = None) -> np.ndarray:
+    """Returns the SHA-256 of each row's bytes, or what an array has as its `known_digests`."""
+    if isinstance(values, View) and not values.function and values.rows is not None:
+        return row_digests(values.values, values.rows if rows is None else values.rows[rows])
+    if (known := getattr(values, "known_digests", None)) is not None:
+        return known if rows is None else known[rows]
     digests, finish = [], type(hashlib.sha256()).digest  # `map` is quicker than a loop
-    for rows in blocks(values):
-        content = np.ascontiguousarray(values[rows]).reshape(len(rows), -1)
+    for block in blocks(values, rows):
+        content = np.ascontiguousarray(values[block]).reshape(len(block), -1)
         examples = content.view(f"V{content[0].nbytes}").ravel().tolist()  # as bytes
         digests.append(b"".join(map(finish, map(hashlib.sha256, examples))))
     return np.frombuffer(b"".join(digests), "S32")
-
-
-def digest_of(example: np.ndarray) -> bytes:
-    """Returns the SHA-256 of an array's bytes."""
-    return hashlib.sha256(example.tobytes()).digest()
-
-
-def blocks(inputs: Indexable, rows: np.ndarray | None = None) -> list[np.ndarray]:
-    """Cuts `rows`, by default all rows, into blocks whose values take a few megabytes."""
-    rows = np.arange(inputs.shape[0]) if rows is None else rows
-    step = max(1, _BLOCK_BYTES // max(1, math.prod(inputs.shape[1:]) * inputs.dtype.itemsize))
-    return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,11 +133,13 @@ class Source:
     """A dataset as its reader found it. A dataset's `_target_` returns one.
 
     Attributes:
-        train: The training examples. Only this is required.
+        train: The training examples, as `Examples` or as a dataset whose items are pairs of an
+            input and a label. Only this is required.
         class_names: The classes, if the labels or the pixels of masks are class indices.
         val: The validation examples. By default, Ropeway cuts them from `train`.
         test: The test examples. By default, Ropeway cuts them from `train`.
-        max_value: The stored input value that is scaled to 1, such as 255 for 8-bit images.
+        max_value: The stored input value that is scaled to 1, such as 255 for 8-bit images. For a
+            dict of inputs, it may be a dict too.
         origin: Where the data came from, for the run's record.
         notes: Sentences about what the reader decided, which the run prints.
         task: The built-in task that `task=auto` should take, such as "regression".
@@ -135,6 +147,7 @@ class Source:
             inputs, it is a dict too.
         label_names: The names of the labels' columns, if the labels are not classes.
         ignore_label: The value of the pixels in a mask that do not count.
+        vocabulary: The number of token ids, if the labels are the tokens that follow the inputs.
 
     Example:
         >>> points = np.random.default_rng(0).normal(size=(100, 2))
@@ -147,31 +160,31 @@ class Source:
     class_names: tuple[str, ...] = ()
     val: Examples | None = None
     test: Examples | None = None
-    max_value: float = 1.0
+    max_value: float | Mapping[str, float] = 1.0
     origin: str = "code"
-    fit: Fit = "pad"  # how an image file of another shape is to be read
-    columns: tuple[str, ...] = ()  # the names of a table's inputs
+    _: KW_ONLY
     notes: tuple[str, ...] = ()
-    unreadable: dict[str, str] = field(default_factory=dict)  # files left out, and why
     task: str | None = None
     input_kind: InputKind | Mapping[str, InputKind] | None = None
     label_names: tuple[str, ...] = ()
     ignore_label: int | None = None
-    palette: tuple[tuple[int, int, int], ...] = ()  # each class's colour, in masks with a palette
-    table: Encoding | None = None  # how a table's columns become inputs
-    left_out: dict[str, str] = field(default_factory=dict)  # a table's other columns, and why
-    raw: "Source | None" = None  # the table as it was read, before its encoding was fitted
-    levels: tuple[float, float] | None = None  # the values of black and white in float images
-    tokenizer: Tokenizer | None = None  # if the inputs and the labels are token ids
-    has_text_labels: bool = False  # if so, a class such as "3" is not predicted as a number
+    vocabulary: int | None = None
+    unreadable: dict[str, str] = field(default_factory=dict)  # files left out, and why
+    # The fields that a reader proposes. `checks` adds the others from the attributes above.
+    schema: Schema = field(default_factory=Schema)
     inferred_order: str = ""  # what the groups or times do, if the user did not ask for them
+    raw: "Source | None" = None  # the source as it was read, before its schema was fitted
 
     @property
     def description(self) -> dict[str, Any]:
-        """The fields that a trained model depends on, other than the examples, as text."""
+        """The attributes that a trained model depends on, other than the examples, as text."""
         aside = ("train", "val", "test", "origin", "notes", "raw")
-        values = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in aside}
-        return {name: repr(value) for name, value in values.items()}
+        return {x.name: repr(getattr(self, x.name)) for x in fields(self) if x.name not in aside}
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The headings of a table's inputs."""
+        return self.schema.headings
 
     @property
     def parts(self) -> dict[str, Examples]:
@@ -183,13 +196,19 @@ class Source:
         """Returns the same source with other examples in its splits."""
         return replace(self, train=splits["train"], val=splits.get("val"), test=splits.get("test"))
 
+    @property
+    def sample(self) -> "Source":
+        """The source with only a sample of any examples whose labels are unread."""
+        samples = {name: examples.sample for name, examples in self.parts.items()}
+        return self if samples == self.parts else self.with_parts(samples)
+
     @cached_property
     def has_one_class_each(self) -> bool:
         """Whether every example belongs to one class, given as an index or as a one-hot row."""
         if not self.class_names or (labels := self.train.labels) is None:
             return False
-        if len(labels.shape) == 2:
-            return labels.shape[1] == len(self.class_names) and are_one_hot(labels)
+        if len(labels.shape) == 2 and labels.shape[1] == len(self.class_names):
+            return are_one_hot(self.train.sample.labels)
         return len(labels.shape) == 1
 
     def label_text(self, examples: Examples, row: int) -> str:
@@ -218,24 +237,18 @@ class Source:
         """
         if self.raw:
             return self.raw.part_hashes
-        hashes = {"class names": sha256(json.dumps(self.class_names).encode())}
-        columns = self.table.columns if self.table else ()
-        if any(column.kind != "number" for column in columns):
-            hashes["columns"] = sha256(
-                json.dumps([(x.kind, x.categories) for x in columns]).encode()
-            )
+        meanings: dict[str, object] = {"class names": self.class_names}
+        for each in self.schema.inputs:
+            meanings |= each.meaning
         if self.label_names or self.ignore_label is not None:
-            meaning = json.dumps([self.label_names, self.ignore_label])
-            hashes["label names"] = sha256(meaning.encode())
-        if self.tokenizer:
-            hashes["tokens"] = sha256(
-                json.dumps(self.tokenizer.vocabulary, sort_keys=True).encode()
-            )
+            meanings["label names"] = self.label_names, self.ignore_label
+        hashes = {k: sha256(json.dumps(x, sort_keys=True).encode()) for k, x in meanings.items()}
         for name, split in self.parts.items():
             shapes = map_fields(lambda x: f"{x.shape} {x.dtype.name}", split.inputs)
-            layout = f"{shapes} {self.max_value:g}"
-            hashes[f"{name} inputs"] = sha256(layout.encode() + split.digests.tobytes())
-            if split.labels is not None:
+            layout = f"{shapes} {map_fields(lambda x: f'{x:g}', self.max_value)}".encode()
+            content = repr(split.fingerprint).encode() if split.is_unread else split.digests
+            hashes[f"{name} inputs"] = sha256(layout + bytes(content))
+            if split.labels is not None and not split.has_unread_labels:
                 hashes[f"{name} labels"] = _label_hash(split.labels)
         return hashes
 

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.source import Examples, Source, fields_of, map_fields, sha256
+from ropeway.errors import UserError
+from ropeway.pipelines.data.fields.values import device_type, map_fields
+from ropeway.pipelines.data.source import Examples, Source, classes_of, sha256
 
 Batch = dict[str, Any]  # "inputs", an array or a dict of them, and "labels" if there are any
 
@@ -48,12 +49,8 @@ def spread(batch: Batch, columns: np.ndarray, shape: tuple[int, ...]) -> Batch:
 
 def for_devices(values: np.ndarray) -> np.ndarray:
     """Returns the same values as float32, int32, uint8 or bool, which every device holds."""
-    if values.dtype in (np.uint8, np.bool_):
-        return values
-    if values.dtype.kind not in "iu":
-        return values.astype(np.float32, copy=False)
-    narrow = values.astype(np.int32, copy=False)
-    if narrow is not values and len(lost := values[narrow != values]):
+    narrow = values.astype(device_type(values.dtype), copy=False)
+    if narrow is not values and narrow.dtype.kind == "i" and len(lost := values[narrow != values]):
         raise UserError(
             f"The data holds the integer {lost[0]}, and devices compute with 32 bits. "
             "Number the values from 0, or store them as floats."
@@ -84,7 +81,7 @@ class Split:
 
     @cached_property
     def classes(self) -> np.ndarray:
-        return self.examples.classes[self.rows]
+        return classes_of(self.labels)
 
     @property
     def labels(self) -> np.ndarray:
@@ -94,6 +91,11 @@ class Split:
     @property
     def digests(self) -> np.ndarray:
         return self.examples.digests[self.rows]
+
+    @cached_property
+    def sample(self) -> "Split":
+        """The rows to measure on, which are all unless the examples have a fingerprint."""
+        return replace(self, rows=self.examples.sampled(self.rows))
 
     def select(self, positions: np.ndarray | slice) -> "Split":
         """Returns a smaller split, of the rows at these positions."""
@@ -154,6 +156,14 @@ class Dataset:
         changed: dict[str, Any] = dict(splits)
         return replace(self, **changed)
 
+    @cached_property
+    def sample(self) -> "Dataset":
+        """The data by which to judge the labels: this, or some of it if they are unread."""
+        if (source := self.source.sample) is self.source:
+            return self
+        splits = {name: split.sample for name, split in self.splits.items()}
+        return replace(self, source=source).with_splits(splits)
+
     @property
     def example_shape(self) -> Any:
         """The shape of one stored input, or a dict of them."""
@@ -167,35 +177,15 @@ class Dataset:
 
     def plan(self) -> dict[str, str]:
         """Returns the lines that a run prints about the dataset, by heading."""
-        source, labels = self.source, self.source.train.labels
+        source, schema = self.source, self.source.schema
         sizes = ", ".join(
             f"{len(split):,} {name}{' (the fold)' if name == self.folded else ''}"
             for name, split in self.splits.items()
         )
-        if source.tokenizer:
-            about = f"a vocabulary of {source.tokenizer.size:,}"
-        elif source.class_names:
-            about = f"{len(source.class_names):,} classes"
-        elif labels is None:
-            about = "no labels"
-        elif labels.shape[1:] in ((), (1,)):
-            about = "one label"
-        else:
-            about = f"{shape_text(labels.shape[1:])} labels"
-        notes = {"reading": " ".join(source.notes)} if source.notes else {}
-        notes |= {"splits": self.note} if self.note else {}
-        shape = shapes_text(self.example_shape)
-        if source.tokenizer:
-            shape = f"windows of {shape} tokens"
-        elif shape.isdigit():
-            shape += " values"
-        if source.table:
-            shape = f"{(count := len(source.table.columns)):,} column{'s' * (count != 1)}"
-        return {"dataset": f"{sizes}; {shape}; {about}"} | notes
-
-
-def shapes_text(shape: Any) -> str:
-    """Returns an example's shape, or those of its fields, as text for a message."""
-    if not isinstance(shape, dict):
-        return shape_text(shape)
-    return ", ".join(f"{name} {shape_text(x) or 1}" for name, x in fields_of(shape).items())
+        about = schema.label.describe() if schema.label else "no labels"
+        lines = {
+            "dataset": f"{sizes}; {schema.extent}; {about}",
+            "reading": " ".join(source.notes),
+            "splits": self.note,
+        }
+        return {heading: text for heading, text in lines.items() if text} | schema.column_plan()

@@ -41,7 +41,8 @@ def split_source(
     together, and a fraction of 0 also drops the source's own split.
     """
     train, fractions = source.train, {"test": test_fraction, "val": val_fraction}
-    strata = train.classes if source.has_one_class_each else np.zeros(len(train), int)
+    is_stratified = source.has_one_class_each and not train.has_unread_labels
+    strata = train.classes if is_stratified else np.zeros(len(train), int)
     groups = None if train.groups is None else np.unique(train.groups, return_inverse=True)[1]
     cutter = _Cutter(strata, groups, train.times, seed, train.split_keys)
     cut = partial(_cut, source, fractions, fold, limit, as_floats)
@@ -50,7 +51,8 @@ def split_source(
     rules, attempts = [], []
     if source.inferred_order and wanted:
         rules, attempts = [source.inferred_order], [partial(cut, cutter)]
-    may_move = infers and wanted and train.times is None and not _has_users_groups(source, cutter)
+    may_have_copies = infers and wanted and not train.is_unread
+    may_move = may_have_copies and train.times is None and not _has_users_groups(source, cutter)
     if may_move and (first_rows := originals(source)) is not None:
         copies = np.count_nonzero(first_rows != np.arange(len(train)))
         rules.append(f"copies ({copies:,}) stay with their originals")
@@ -69,7 +71,7 @@ def split_source(
     else:
         notes = [f"too few examples for the rule that {x}" for x in rules]
         data = cut(replace(cutter, groups=None, times=None) if source.inferred_order else cutter)
-    if infers and wanted and len(train) > 1 and (train.digests == train.digests[0]).all():
+    if may_have_copies and len(train) > 1 and (train.digests == train.digests[0]).all():
         notes.append("all inputs are equal, so every split has copies")
     if "val" in source.parts and "test" in wanted:
         notes.append("the test split is cut from the training data")
@@ -129,7 +131,8 @@ def _cut(
             chosen, rest = pool[are_held_out], pool[~are_held_out]
         if not len(rest):
             fix = "Lower it." if cutter.unit == "examples" else f"It takes more {cutter.unit}."
-            fix = "It takes more text, or a lower dataset.context." if source.tokenizer else fix
+            if source.schema.language:
+                fix = "It takes more text, or a lower dataset.context."
             raise UserError(
                 f"dataset.{name}_fraction={fractions[name]} leaves none of {len(pool)} examples "
                 f"to train on. {fix}"

@@ -23,13 +23,12 @@ from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.cli.from_run import JobMaker
+from ropeway.pipelines.data.fields.sampling import Sampling, as_text, generate_tokens, prompt_ids
+from ropeway.pipelines.data.fields.tokenizer import TextError
 from ropeway.pipelines.data.loading import report_unreadable
-from ropeway.pipelines.data.preprocessing import preprocessed
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import Unlabelled, from_memory, read_unlabelled
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.data.text.sampling import Sampling, as_text, generate_tokens, prompt_ids
-from ropeway.pipelines.data.text.tokenizer import TextError
 from ropeway.pipelines.stages.loading import open_trained
 from ropeway.pipelines.tasks.decoding import context_of, decoder_of
 from ropeway.pipelines.tracking import code
@@ -86,9 +85,9 @@ class TrainedModel:
 
     def preprocess(self, examples: Any) -> Any:
         """Returns the examples as the NNX module takes them: encoded, resized and standardised."""
-        split, _ = self._read(examples)
+        split = self._read(examples).split
         inputs = split.take(np.arange(len(split)))["inputs"]
-        return preprocessed(self._network.preprocessing, jax.tree.map(jax.numpy.asarray, inputs))
+        return self._network.preprocessed(jax.tree.map(jax.numpy.asarray, inputs))
 
     def predict(self, examples: Any, **sampling: Any) -> Any:
         """Predicts for new examples, as they were before any preprocessing.
@@ -109,15 +108,13 @@ class TrainedModel:
             return [self.generate(prompt, **sampling) for prompt in examples]
         if sampling:
             raise UserError(f"{next(iter(sampling))} is only for a language model's prompt.")
-        split, read = self._read(examples)
-        predictions = self._predictor(split)(self._weights, split)
-        files = [str(read.folder / name) for name in read.examples.names or ()]
-        names = files or [f"row_{number + 1}" for number in range(len(split))]
+        read = self._read(examples)
+        predictions, names = self._predictor(read.split)(self._weights, read.split), read.names
         if not self._task.served_columns():
             return self._task.decoded(predictions, names)
         with tempfile.TemporaryDirectory() as folder:
             own = self._task.tabulate(predictions, names, Path(folder))
-        index = examples.index if isinstance(examples, pd.DataFrame) else None
+        index = examples.index[read.rows] if isinstance(examples, pd.DataFrame) else None
         return _frame(read, own, index)
 
     def generate(
@@ -127,14 +124,14 @@ class TrainedModel:
 
         It also takes `temperature`, `top_k`, `top_p` and `seed`. All are as in `pipeline=generate`.
         """
-        if not (tokenizer := self._schema.tokenizer):
+        if not (language := self._schema.language):
             raise UserError(f"{self.name} was not trained on text, so it cannot generate.")
         if "jit" not in self._target.info.capabilities:
             raise UserError(f"To generate on {self._target.info.name}, use pipeline=generate.")
         how = Sampling(**{"seed": self._config.seed} | sampling)
         if not (tokens > 0 and how.temperature >= 0 and (how.top_k or 0) >= 0):
             raise UserError("tokens must be above 0, and temperature and top_k at least 0.")
-        window = self._blueprint.facts["window"]
+        tokenizer, window = language.tokenizer, language.length
         try:
             ids = prompt_ids(tokenizer, prompt, context_of(self._network.structure, window), chat)
         except TextError as error:
@@ -158,20 +155,20 @@ class TrainedModel:
         return choice.target
 
     def _is_prompt(self, given: Any) -> bool:
-        is_text = self._schema.tokenizer is not None and isinstance(given, str)
+        is_text = self._schema.language is not None and isinstance(given, str)
         return is_text and not given.lower().endswith(tuple(npz.SUFFIXES))
 
-    def _read(self, examples: Any) -> tuple[Split, Unlabelled]:
-        like, table, dataset = self._network.preprocessing, self._schema.table, self._config.dataset
+    def _read(self, examples: Any) -> Unlabelled:
+        dataset = self._config.dataset
         if isinstance(examples, str | Path):
             path = Path(examples).expanduser().resolve()
-            read = read_unlabelled(path, like, table, dataset.options)
+            read = read_unlabelled(path, self._schema, dataset.options)
         else:
-            read = from_memory(examples, like, table)
-        report_unreadable(read.unreadable, skip=dataset.skip_unreadable and len(read.examples) > 0)
+            read = from_memory(examples, self._schema)
+        report_unreadable(read.unreadable, skip=dataset.skip_unreadable and len(read.split) > 0)
         for warning in read.warnings:
             warnings.warn(warning, stacklevel=3)
-        return read.as_split(like), read
+        return read
 
     def _predictor(self, split: Split) -> Predictor:
         types = str(jax.tree.map(lambda x: x.dtype, split.take(np.zeros(1, int))))
@@ -198,7 +195,7 @@ def _use_the_code_on_disk(run: StoredRun) -> None:
 
 def _frame(read: Unlabelled, own: Mapping[str, Any], index: Any) -> pd.DataFrame:
     """Returns predictions as a DataFrame. An entry with several values gets a column for each."""
-    tables = [pd.DataFrame({"file": list(read.examples.names)})] if read.examples.names else []
+    tables = [pd.DataFrame({"file": read.files})] if read.files else []
     for name, given in own.items():
         table = pd.DataFrame(np.reshape(given, (len(given), -1)))
         tables.append(

@@ -1,7 +1,7 @@
 """Turns what an earlier release stored into today's form, at the moment that it is opened.
 
 No other code knows that there was an earlier release. `runs` upgrades configs, params and metrics,
-and `weights` upgrades weights files and checkpoints. Nothing in the store is rewritten.
+and `weights` upgrades weights files, with `schemas`, and checkpoints. The store is never rewritten.
 
 Journals need no upgrade, as each format has only added records and optional fields. Served models
 and ONNX files carry all that reads them, and Ropeway never reads its reports back.

@@ -57,6 +57,7 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
             dataset["encoding"] = dataset.get("encoding") or _EARLIER_ENCODINGS
     if dataset["_target_"] == _TABLE:
         dataset.setdefault("keep_row_numbers", "counters_as_inputs" in behaviours)
+        dataset |= {"image_columns": None, "fit": "pad", "channels": None} | dataset
     if dataset["_target_"] == _IMAGE_FOLDER:
         dataset.setdefault("scale_each_image", "scale_each_image" in behaviours)
     return upgraded

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ropeway.pipelines.migrations.runs import CLASSIFICATION
+from ropeway.pipelines.migrations.schemas import schema
 
 _DATA_TAG = "data.part."
 
@@ -26,14 +27,11 @@ def header(stored: dict[str, Any], tags: Mapping[str, str]) -> dict[str, Any]:
             "output_size": len(stored["class_names"]),
         }
 
-    def taken(*names: str) -> dict[str, Any]:
-        return {name: stored[name] for name in names if name in stored}
-
-    schema = taken("preprocessing", "class_names", "label_names", "table", "tokenizer")
+    kept = {k: stored[k] for k in ("model", "task", "output_size", "facts", "lora") if k in stored}
     parts = {k.removeprefix(_DATA_TAG): x for k, x in tags.items() if k.startswith(_DATA_TAG)}
     return {
         "format": 5,
-        "blueprint": taken("model", "task", "output_size", "facts", "lora") | {"schema": schema},
+        "blueprint": kept | {"schema": schema(stored)},
         "probe": None,
         "data": hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
         "sha256": {"base.safetensors": stored["base"]} if stored.get("lora") else {},

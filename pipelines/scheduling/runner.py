@@ -3,6 +3,7 @@
 import io
 import tempfile
 from contextlib import ExitStack, nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 from ropeway.allocator import keeping_freed_pages
@@ -54,6 +55,11 @@ def _require_same_job_on_all_hosts(job: Job, hosts: Hosts) -> None:
 
 def dry_run(job: Job) -> None:
     """Does a single job's dry run: checks the job and prints its plan, and starts no run."""
+    config = job.config
+    if config.dataset.fingerprint is None and not (config.from_run or config.model.pretrained):
+        # Nothing asks which data this is, so a lazy dataset need not be read to hash it.
+        dataset = config.dataset.model_copy(update={"fingerprint": ""})
+        job = replace(job, config=config.model_copy(update={"dataset": dataset}))
     with opened_for_a_dry_run(job) as (choice, reference):
         stage = build_stage(job, choice, reference)
         _announce(job, "none, as this is a dry run", stage)
@@ -128,9 +134,9 @@ def build_stage(
     offered = dict(config) | {"experiment": config.experiment, "store": store, "cache": cache}
     offered |= {"target": choice.target, "device": choice.device, "reference": reference}
     if "trained_with" in stage_parameters(config):
-        from ropeway.pipelines.stages.loading import pretrained_tokenizer
+        from ropeway.pipelines.stages.loading import pretrained_schema
 
-        offered["trained_with"] = pretrained_tokenizer(config, store, cache)
+        offered["trained_with"] = pretrained_schema(config, store, cache)
     return build(stage, "pipeline", resumes=resumes, pruner=pruner, hosts=hosts, **offered)
 
 

@@ -1,5 +1,4 @@
 """The model that a training run leaves for MLflow to load and serve, without Ropeway.
 
-`package` writes the model's folder. `portable` lists the modules that are copied into it, such as
-`loader` and `inputs`.
+`package` writes the model's folder. `runtime` copies the fields and the loaders into it.
 """

@@ -10,7 +10,8 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 from safetensors.numpy import load_file
 
-from ropeway.pipelines.serving import inputs
+from ..data.fields.field import from_json
+from .inputs import encode
 
 _BATCH_SIZES = (1, 8, 64, 512)  # a batch is padded to one of these, as each size is compiled once
 _BATCH_VALUES = 2**21  # the most input values in a batch of more than one example
@@ -25,7 +26,7 @@ class Model:
 
     def __init__(self, folder: Path) -> None:
         facts = json.loads((folder / "model.json").read_text(encoding="utf-8"))
-        self._facts = facts | {"preprocessing": facts.get("fields", facts)}
+        self._schema, self._columns = from_json(facts["schema"]), facts["answer_columns"]
         self._cpu = jax.local_devices(backend="cpu")[0]
         self._weights, program = read_weights(folder), read_program(folder)
         self._forward = jax.jit(program.call)
@@ -36,11 +37,11 @@ class Model:
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """Returns a table if the task names its columns, and otherwise a dict of arrays."""
         try:
-            fields = inputs.prepare(model_input, self._facts)
+            fields = encode(model_input, self._schema)
         except ValueError as error:
             raise BadInput.invalid_parameter_value(str(error)) from None
         arrays = jax.tree.map(lambda *x: np.concatenate(x), self._empty, *self._batches(fields))
-        if not (columns := self._facts["answer_columns"]):
+        if not (columns := self._columns):
             return arrays
         tables = [
             pd.DataFrame(x.astype(float if x.dtype.kind == "f" else int), columns=names)
@@ -59,9 +60,8 @@ class Model:
             padded = next(size for size in sizes if size >= real)
             rows = start + np.arange(padded) % real
             batch = {name: jax.device_put(x[rows], self._cpu) for name, x in fields.items()}
-            answer = self._forward(
-                self._weights, batch if "fields" in self._facts else batch["inputs"]
-            )
+            is_dict = isinstance(self._schema.preprocessing, dict)
+            answer = self._forward(self._weights, batch if is_dict else batch["inputs"])
             batches.append({name: np.asarray(x)[:real] for name, x in answer.items()})
         return batches
 

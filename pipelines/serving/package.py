@@ -8,18 +8,17 @@ import json
 import platform
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import jax
 import yaml
 
-from ropeway.pipelines.data.preprocessing import stored_inputs
-from ropeway.pipelines.data.schema import Schema
-from ropeway.pipelines.data.source import map_fields
+from ropeway.pipelines.data.fields.field import to_json
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.values import map_fields
 from ropeway.pipelines.files import link_or_copy
-from ropeway.pipelines.serving import portable, signature, text
+from ropeway.pipelines.serving import runtime, signature, text
 from ropeway.pipelines.serving.signature import Flavor
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.trained import weights_file
@@ -30,10 +29,8 @@ from ropeway.pipelines.training.state import Arrays
 
 FOLDER, DATA_FOLDER = "model", "model/data"
 PROGRAM_FILE = f"{DATA_FOLDER}/forward.stablehlo"
-FORMAT = 4  # each model carries its own loader, so a model of any format still opens
+FORMAT = 5  # each model carries its own loader, so a model of any format still opens
 _REQUIRED = "mlflow jax jaxlib flatbuffers numpy pandas pillow pyarrow safetensors"
-# The fields of the preprocessing that MLflow shows in the model's metadata.
-_SHOWN = ("stored_shape", "dtype", "max_value", "fit", "columns")
 
 
 def exported(network: Network, task: Task, blueprint: Blueprint) -> jax.export.Exported:
@@ -51,7 +48,7 @@ def exported(network: Network, task: Task, blueprint: Blueprint) -> jax.export.E
 
     (batch,) = jax.export.symbolic_shape("batch")
     forward = jax.export.export(jax.jit(jax.vmap(for_one, (None, 0))), platforms=["cpu"])
-    return forward(network.shapes.arrays, stored_inputs(network.preprocessing, batch))
+    return forward(network.shapes.arrays, network.stored_inputs(batch))
 
 
 def write(
@@ -72,11 +69,11 @@ def write(
     flavor = (
         text.flavor(network, blueprint) if is_text else _prediction_flavor(program, schema, task)
     )
-    (data / "model.json").write_text(json.dumps({"format": FORMAT} | flavor.facts))
+    facts = {"format": FORMAT, "schema": to_json(schema)} | flavor.facts
+    (data / "model.json").write_text(json.dumps(facts))
 
-    package = portable.unique_name(flavor.modules)
-    portable.write_package(folder / "code" / package, flavor.modules)
-    loader = f"{package}.{Path(flavor.modules[-1]).stem}"
+    runtime.write(folder / "code" / (package := runtime.unique_name()))
+    loader = f"{package}.serving.{flavor.loader}"
     entry_point = {"loader_module": loader, "code": "code", "data": "data"}
     description = {
         "flavors": {"python_function": entry_point | _write_environments(folder, flavor.packages)},
@@ -84,8 +81,7 @@ def write(
         "metadata": {"format": FORMAT} | flavor.metadata,
         "mlflow_version": importlib.metadata.version("mlflow"),
     }
-    if schema.table:
-        example = signature.input_example(schema.table)
+    if example := signature.input_example(schema):
         description["saved_input_example_info"] = _write_example(folder, example)
     (folder / "MLmodel").write_text(yaml.safe_dump(description))
 
@@ -94,24 +90,19 @@ def _prediction_flavor(program: jax.export.Exported, schema: Schema, task: Task)
     columns = {name: list(names) for name, names in task.served_columns().items()}
     facts = {"class_names": list(schema.class_names), "answer_columns": columns}
     shapes = jax.tree.unflatten(program.out_tree, program.out_avals)
+    shown = map_fields(
+        lambda x: {"stored_shape": x.stored_shape, "dtype": x.dtype, "max_value": x.max_value},
+        schema.preprocessing,
+    )
     return Flavor(
-        portable.FOR_SERVING,
-        facts | _preprocessing_facts(schema) | {"table": schema.table and asdict(schema.table)},
-        facts | _preprocessing_facts(schema, _SHOWN),
+        "loader",
+        facts,
+        facts | ({"fields": shown} if isinstance(schema.preprocessing, dict) else shown),
         {
             "inputs": signature.input_schema(schema),
             "outputs": signature.output_schema(shapes, columns),
         },
     )
-
-
-def _preprocessing_facts(schema: Schema, only: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Returns the preprocessing as plain values, limited to the keys in `only` if any are given."""
-    facts = map_fields(
-        lambda like: {name: x for name, x in asdict(like).items() if name in only or not only},
-        schema.preprocessing,
-    )
-    return {"fields": facts} if isinstance(schema.preprocessing, dict) else facts
 
 
 def _write_environments(folder: Path, extras: Sequence[str]) -> dict[str, Any]:

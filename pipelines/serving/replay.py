@@ -10,8 +10,8 @@ from flax import nnx
 
 from ropeway.devices.agreement import TOLERANCES
 from ropeway.devices.target import Tree, on_host
-from ropeway.pipelines.data.preprocessing import Preprocessing
-from ropeway.pipelines.data.source import fields_of, map_fields
+from ropeway.pipelines.data.fields.preprocessing import Preprocessing
+from ropeway.pipelines.data.fields.values import fields_of, map_fields
 from ropeway.pipelines.migrations.weights import served_answer
 from ropeway.pipelines.serving import package, text
 from ropeway.pipelines.tasks.auto import BUILT_IN

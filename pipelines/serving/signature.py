@@ -1,10 +1,8 @@
 """The input and output schemas that a served model declares to MLflow, and an example row."""
 
-import datetime
 from typing import Any, NamedTuple
 
-from ropeway.pipelines.data.schema import Schema
-from ropeway.pipelines.data.tables.encoding import Column, Encoding
+from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.training.state import Arrays
 
 Specs = list[dict[str, Any]]
@@ -13,8 +11,8 @@ Specs = list[dict[str, Any]]
 class Flavor(NamedTuple):
     """What differs between the folders of a model that predicts and a model that writes text."""
 
-    modules: tuple[str, ...]  # copied into the folder, with the loader last
-    facts: dict[str, Any]  # what the loader reads from model.json
+    loader: str  # the name of its module
+    facts: dict[str, Any]  # what the loader reads from model.json, beside the schema
     metadata: dict[str, Any]  # what MLflow shows
     schemas: dict[str, Specs]  # for the inputs, the outputs and any parameters
     packages: tuple[str, ...] = ()  # required beyond those that every model needs
@@ -22,12 +20,13 @@ class Flavor(NamedTuple):
 
 def input_schema(schema: Schema) -> Specs:
     """Returns a schema that admits all that the loader can read. The loader does the checking."""
-    if table := schema.table:
-        takes_positions = table.takes_arrays or not table.has_header
+    if layout := schema.layout:
+        are_numbers = sum(column.is_plain for column in schema.columns) == len(layout.names)
+        takes_positions = are_numbers or not layout.has_header
         # MLflow drops unlisted columns, so one extra position lets the loader detect a row that is
         # too wide. Positions come first, as MLflow treats the name 0 as absent and uses the index.
-        positions = range(table.width + 1) if takes_positions else ()
-        named = [x.name for x in table.columns] if table.has_header else [*map(str, positions)]
+        positions = range(layout.width + 1) if takes_positions else ()
+        named = layout.header or [*map(str, positions)]
         # pandas reads a workbook's heading 2021 as a number.
         numbered = {int(name) for name in named if takes_positions and name.isdecimal()}
         names = [*positions, *named, *sorted(numbered - {*positions})]
@@ -54,18 +53,12 @@ def output_schema(shapes: Arrays, columns: dict[str, list[str]]) -> Specs:
     return [{"name": name, "type": "tensor", "tensor-spec": spec} for name, spec in specs.items()]
 
 
-def input_example(table: Encoding) -> dict[str, Any]:
-    """Returns a row of each column's typical value, so that no real row is published."""
-    return {
-        "columns": [column.name for column in table.columns],
-        "data": [list(map(_usual_cell, table.columns))],
-    }
+def input_example(schema: Schema) -> dict[str, Any] | None:
+    """Returns a row of each column's typical value, so that no real row is published.
 
-
-def _usual_cell(column: Column) -> object:
-    value = column.fill or 0
-    if column.kind == "category":
-        return next(iter(column.categories), None)
-    if column.kind == "date":
-        return (datetime.date(1970, 1, 1) + datetime.timedelta(value)).isoformat()
-    return bool(value) if column.kind == "boolean" else float(f"{value:.7g}")
+    There is none for a model that reads anything but plain columns.
+    """
+    if not all(field.plain_columns for field in schema.inputs):
+        return None
+    cells = [column.decode(column.fill or 0) for column in schema.columns]
+    return {"columns": [column.name for column in schema.columns], "data": [cells]}

@@ -1,13 +1,10 @@
 """What is served for a language model: its decoding step and its sampling parameters."""
 
-from dataclasses import asdict
-
 import jax
 import numpy as np
 
 from ropeway.devices.target import Tree
-from ropeway.pipelines.data.text.sampling import Sampling
-from ropeway.pipelines.serving import portable
+from ropeway.pipelines.data.fields.sampling import Sampling
 from ropeway.pipelines.serving.signature import Flavor, Specs
 from ropeway.pipelines.tasks.decoding import context_of, empty_cache, next_logits
 from ropeway.pipelines.tasks.language_model import LanguageModel
@@ -51,10 +48,10 @@ def exported(network: Network, blueprint: Blueprint) -> jax.export.Exported:
 
 def flavor(network: Network, blueprint: Blueprint) -> Flavor:
     """Returns what a language model's folder holds beside its program and weights."""
-    tokenizer = blueprint.schema.tokenizer
-    assert tokenizer
-    shown = {"context": _context(network, blueprint), "chat": tokenizer.is_for_chat}
-    facts = shown | {"parameters": _PARAMETERS, "tokenizer": asdict(tokenizer)}
+    language = blueprint.schema.language
+    assert language
+    shown = {"context": _context(network, blueprint), "chat": language.tokenizer.is_for_chat}
+    facts = shown | {"parameters": _PARAMETERS}
     texts = [{"type": "string", "required": True}]
     # A list of texts arrives as the column 0, and a table or a dict has the column "prompt".
     prompts = [{"type": "string", "name": name, "required": False} for name in (0, "prompt")]
@@ -67,7 +64,7 @@ def flavor(network: Network, blueprint: Blueprint) -> Flavor:
         "outputs": texts,
         "params": [x | {"shape": None} for x in parameters],
     }
-    return Flavor(portable.FOR_TEXT, facts, shown, schemas, ("jinja2", "tokenizers"))
+    return Flavor("text_loader", facts, shown, schemas, ("jinja2", "tokenizers"))
 
 
 def _context(network: Network, blueprint: Blueprint) -> int:

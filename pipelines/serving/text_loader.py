@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ropeway.pipelines.data.text.sampling import (
+from ..data.fields.field import from_json
+from ..data.fields.sampling import (
     Decoder,
     Sampling,
     as_text,
     generate_tokens,
     prompt_ids,
 )
-from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
-from ropeway.pipelines.serving.loader import BadInput, read_program, read_weights
+from ..data.fields.tokenizer import TextError
+from .loader import BadInput, read_program, read_weights
 
 
 class TextModel:
@@ -27,7 +28,7 @@ class TextModel:
         (_, _, cache), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
         extend = jax.jit(program.call, donate_argnums=2)
         self._parameters = facts["parameters"]  # name -> (default, lowest, highest)
-        self._tokenizer = Tokenizer(**facts["tokenizer"])
+        self._tokenizer = from_json(facts["schema"]).language.tokenizer
         self._decoder = Decoder(
             facts["context"],
             lambda: [np.zeros(x.shape, x.dtype) for x in cache],

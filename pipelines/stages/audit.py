@@ -7,9 +7,8 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly.factories import make_task_for_data, resolve_task, task_class
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.duplicates import duplicates
+from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.data.schema import Schema
-from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.formats import report_table
 from ropeway.pipelines.stages.reports.inputs import describe_data, warn_of_giveaways
 from ropeway.pipelines.tasks.task import Task
@@ -41,7 +40,7 @@ class Audit:
             cache=cache,
             trained_with=trained_with,
         )
-        self.plan, self._task = plan_of_data(data), None
+        self.plan, self._task = data.plan(), None
         try:
             task = resolve_task(task, data)
         except UserError as error:  # everything but the labels can be audited without a task

@@ -1,7 +1,6 @@
 """`pipeline=export`, which writes a run's model as ONNX and as a folder for transformers."""
 
 import json
-from dataclasses import asdict
 from functools import partial
 from typing import ClassVar
 
@@ -13,10 +12,9 @@ from ropeway.devices.target import Tree, on_host, size_in_bytes
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.data.preprocessing import stored_inputs
-from ropeway.pipelines.data.source import map_fields
-from ropeway.pipelines.data.splits import shapes_text
-from ropeway.pipelines.serving import portable
+from ropeway.pipelines.data.fields.field import to_json
+from ropeway.pipelines.data.fields.values import map_fields, shapes_text
+from ropeway.pipelines.serving import runtime
 from ropeway.pipelines.stages.loading import open_trained, require_from_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -28,7 +26,7 @@ from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
 from ropeway.ranges import Positive
 
-FORMAT = 3
+FORMAT = 4
 _INPUTS_PACKAGE, _TRANSFORMERS = "model_inputs", "transformers"
 _LARGEST_ONNX = 2e9  # bytes of weights, as the format's limit is 2 GiB
 _CHECKED_BATCHES = (1, ROWS)  # batch sizes that the graph was not traced with
@@ -80,14 +78,13 @@ class Export:
             "task": blueprint.task.target,
             "class_names": schema.class_names,
             "label_names": schema.label_names,
-            "preprocessing": map_fields(asdict, like),
-            "table": schema.table and asdict(schema.table),
+            "schema": to_json(schema),
             "weights_sha256": self.trained.sha256,
         }
         self.onnx_bytes = onnx.serialized(
             lambda arrays, x: predict(self.network, self.task, self.weights.with_values(arrays), x),
             self.weights.arrays,
-            stored_inputs(like, 1),
+            self.network.stored_inputs(1),
             {"ropeway": json.dumps(facts)},
         )
         shapes = shapes_text(map_fields(lambda x: ("batch", *x.stored_shape), like))
@@ -121,7 +118,7 @@ class Export:
             self._log_onnx(run)
         if self.for_transformers:
             with run.artifact(_TRANSFORMERS) as folder:
-                tokenizer = blueprint.schema.tokenizer
+                tokenizer = blueprint.schema.task_arguments["tokenizer"]
                 transformers_folder.write(folder, self.network, self.weights, tokenizer)
             terminal.say(f"The folder for transformers is {folder}")
         return results
@@ -134,12 +131,9 @@ class Export:
         with run.artifact(self.outputs["onnx"]) as file:
             file.write_bytes(self.onnx_bytes)
         terminal.say(f"ONNX Runtime agrees with the model. The file is {file}")
-        if not self.trained.blueprint.schema.tokenizer:
-            with run.artifact(_INPUTS_PACKAGE) as folder:
-                portable.write_package(folder, portable.FOR_INPUTS)
-            terminal.say(
-                f"Beside it, {folder.name}.prepare makes its inputs from tables or images."
-            )
+        with run.artifact(_INPUTS_PACKAGE) as folder:
+            runtime.write(folder)
+        terminal.say(f"Beside it, {folder.name}.prepare makes its inputs from your own data.")
 
 
 def _first(inputs: Tree, count: int) -> Tree:

@@ -10,14 +10,14 @@ from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.data.text.sampling import (
+from ropeway.pipelines.data.fields.sampling import (
     Decoder,
     Sampling,
     as_text,
     generate_tokens,
     prompt_ids,
 )
-from ropeway.pipelines.data.text.tokenizer import TextError
+from ropeway.pipelines.data.fields.tokenizer import TextError
 from ropeway.pipelines.stages.loading import open_pretrained, open_trained
 from ropeway.pipelines.tasks.decoding import capacity_for, context_of, decoder_of
 from ropeway.pipelines.tracking.run import Run
@@ -63,10 +63,10 @@ class Generate:
                 "model.pretrained=HuggingFaceTB/SmolLM2-135M."
             )
         schema, origin = trained.blueprint.schema, trained.origin
-        if not schema.tokenizer or isinstance(schema.preprocessing, dict):
+        if not (language := schema.language):
             raise UserError(f"{origin} was not trained on text. Give a language model's run.")
         self.network, self.weights = trained.built(experiment.train.precision)
-        self.tokenizer, (self.window,) = schema.tokenizer, schema.preprocessing.stored_shape
+        self.tokenizer, self.window = language.tokenizer, language.length
         self.count, self.sampling = tokens, Sampling(temperature, top_k, top_p, experiment.seed)
         context = context_of(self.network.structure, self.window)
         try:

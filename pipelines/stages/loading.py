@@ -9,7 +9,7 @@ from ropeway.conf.schema import Experiment, ModelConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.stages.edits import require_same_evaluation, require_same_results
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
@@ -32,9 +32,9 @@ def assemble(
     return assembly
 
 
-def pretrained_tokenizer(experiment: Experiment, store: Store, cache: Cache) -> Schema | None:
+def pretrained_schema(experiment: Experiment, store: Store, cache: Cache) -> Schema | None:
     """Returns a pretrained language model's schema, for a stage that reads text without it."""
-    if "trained_tokenizer" not in parameters(experiment.dataset, "dataset"):
+    if not {"tokenizer", "trained_with"} <= parameters(experiment.dataset, "dataset").keys():
         return None
     given = open_pretrained(experiment.model, store, cache)
     return given.schema if given else None

@@ -15,10 +15,10 @@ from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data.fields.layout import unique_names
 from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
-from ropeway.pipelines.data.tables.frames import unique_names
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.stages.loading import open_trained
 from ropeway.pipelines.stages.output_files import TABLE, Output, names_under
@@ -57,20 +57,16 @@ class Predict:
         require_precision(target, train.precision)
         trained = open_trained(store, cache, from_run)
         schema = trained.blueprint.schema
-        if schema.tokenizer and input.suffix.lower() not in npz.SUFFIXES:
+        if schema.language and input.suffix.lower() not in npz.SUFFIXES:
             raise UserError("from_run is a language model. Use pipeline=generate for a text.")
         network, self.weights = trained.built(train.precision)
-        self.task, like = (
-            trained.blueprint.with_threshold(threshold).make_task(),
-            schema.preprocessing,
-        )
-        read = read_unlabelled(input, like, schema.table, options)
-        examples, unreadable, self._ids, notes, self._warnings, self._root = read
-        report_unreadable(unreadable, skip=experiment.dataset.skip_unreadable and len(examples) > 0)
-        self.examples = read.as_split(like)
+        self.task = trained.blueprint.with_threshold(threshold).make_task()
+        self._read = read = read_unlabelled(input, schema, options)
+        self.examples = examples = read.split
+        skips = experiment.dataset.skip_unreadable and len(examples) > 0
+        report_unreadable(read.unreadable, skip=skips)
         self.predictor = Predictor(self.task, target, network, self.examples, train.microbatch_size)
-        files = [self._root / name for name in examples.names or ()]
-        self._names = list(map(str, files)) or [f"row_{n + 1}" for n in range(len(examples))]
+        self._names, files = read.names, list(map(Path, examples.examples.names or ()))
         self.output = Output(output, overwrite, [input, *files]) if output else None
         if self.output:
             self.output.check(self._foreseen_files() if self.output.folder.exists() else ())
@@ -78,19 +74,17 @@ class Predict:
             "input": f"{len(examples):,} examples in {input}",
             "weights": str(store.find(from_run)),
         }
-        phrases = {"reading": " ".join(notes), "task": self.task.describe()}
+        phrases = {"reading": " ".join(read.notes), "task": self.task.describe()}
         self.plan |= {heading: text for heading, text in phrases.items() if text}
 
     def run(self, run: Run) -> dict[str, float]:
-        folder, names = run.journal.artifacts / _FOLDER, self.examples.examples.names
-        table: dict[str, list[Any]] = {
-            "file" if names else "row": list(names or range(1, len(self.examples) + 1))
-        }
+        folder, read = run.journal.artifacts / _FOLDER, self._read
+        table = {"file": read.files} if read.files else {"row": (read.rows + 1).tolist()}
         predicted: dict[str, list[Any]] = {}
         for name, values in self._columns(folder):
             predicted.setdefault(name, []).extend(values)
-        columns = unique_names([*table, *predicted, *self._ids])
-        rows = list(zip(*table.values(), *predicted.values(), *self._ids.values(), strict=True))
+        columns = unique_names([*table, *predicted, *read.ids])
+        rows = list(zip(*table.values(), *predicted.values(), *read.ids.values(), strict=True))
         with run.artifact(TABLE) as file:
             file.write_text(as_csv(columns, rows), encoding="utf-8", errors="replace")
         if folder.exists():
@@ -105,7 +99,7 @@ class Predict:
         terminal.say(f"All {len(rows):,} are in {file}")
         if folder.exists():
             terminal.say(f"Their files are in {self.output.folder if self.output else folder}")
-        for warning in self._warnings:
+        for warning in read.warnings:
             terminal.warn(warning)
         run.metrics({"predict/examples": len(rows)})
         return {}

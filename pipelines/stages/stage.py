@@ -26,7 +26,7 @@ class Stage(Protocol):
       affect what is computed. The stage is run again when a section that it names has changed.
     - `target`, `device`, `reference`, `store`, `cache`, `hosts` and `pruner`.
     - `resumes`, the run that it continues.
-    - `trained_with`, a pretrained model's tokenizer, for `load_dataset`.
+    - `trained_with`, a pretrained language model's schema, for `load_dataset`.
 
     A stage may also have:
 

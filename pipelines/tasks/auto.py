@@ -3,8 +3,9 @@
 import numpy as np
 
 from ropeway.errors import UserError, shape_text, suggest
-from ropeway.pipelines.data.readers.labels import FEW_VALUES
-from ropeway.pipelines.data.source import Source, fields_of
+from ropeway.pipelines.data.fields.classes import FEW_VALUES
+from ropeway.pipelines.data.fields.values import fields_of
+from ropeway.pipelines.data.source import Source
 
 BUILT_IN = {
     name: f"ropeway.pipelines.tasks.{name}.{name.title().replace('_', '')}"

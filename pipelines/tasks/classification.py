@@ -1,7 +1,6 @@
 """The task that gives each example one class."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,8 @@ import numpy as np
 import optax
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.fields.classes import Classes
+from ropeway.pipelines.data.fields.field import Label
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
 from ropeway.pipelines.tasks import metrics
 from ropeway.pipelines.tasks.metrics import ClassWeights, Counts
@@ -45,9 +46,9 @@ class Classification(Task):
         class_weights: ClassWeights = None,
         class_sizes: Sequence[int] = (),
         threshold: Probability | None = None,
-        has_text_labels: bool = False,
+        label_field: Label | None = None,
     ) -> None:
-        self.labels = class_names if has_text_labels else _as_labels(class_names)
+        self.label = label_field or Classes(class_names=tuple(class_names))
         self.class_names, self.objective = class_names, objective
         self.weights = metrics.weights_by_class(class_weights, [*class_sizes], len(class_names))
         self.is_binary, self.threshold = len(class_names) == 2, threshold
@@ -77,7 +78,7 @@ class Classification(Task):
                 "example. Use task=regression for amounts, or task=multilabel for several labels."
             )
         sizes = np.bincount(data.train.classes, minlength=len(source.class_names))
-        return {"class_sizes": sizes.tolist(), "has_text_labels": source.has_text_labels}
+        return {"class_sizes": sizes.tolist()}
 
     def describe(self) -> str:
         given = f", with a threshold of {self.threshold:g}" if self.threshold else ""
@@ -154,7 +155,7 @@ class Classification(Task):
         chosen = self._predicted_classes(predictions["logits"])
         probabilities = _probabilities(predictions["logits"]).round(6)
         columns = {
-            "class": [self.labels[index] for index in chosen],
+            "class": self.label.decode(chosen),
             "probability": probabilities[np.arange(len(chosen)), chosen],
         }
         if len(self.class_names) > _MOST_COLUMNS:
@@ -188,13 +189,6 @@ class Classification(Task):
         true, predicted = evaluation.split.classes, evaluation.per_example["predicted"]
         groups = true, predicted, true[true == predicted]
         return Counts(*(np.bincount(x, minlength=len(self.class_names)) for x in groups))
-
-
-def _as_labels(names: Sequence[str]) -> Sequence[object]:
-    """Returns the classes as integers or booleans, if that is what all their names spell."""
-    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in names):
-        return list(map(int, names))
-    return [name == "True" for name in names] if {*names} == {"False", "True"} else names
 
 
 def _probabilities(logits: np.ndarray) -> np.ndarray:

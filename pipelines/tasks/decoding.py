@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ropeway.devices.target import Tree
-from ropeway.pipelines.data.text.sampling import CHUNK, Decoder
+from ropeway.pipelines.data.fields.sampling import CHUNK, Decoder
 from ropeway.pipelines.tasks.task import BoundModel
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import optax
 
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.source import blocks
+from ropeway.pipelines.data.fields.sampling import Sampling, as_text, generate_tokens, prompt_ids
+from ropeway.pipelines.data.fields.tokenizer import TextError, Tokenizer
+from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
-from ropeway.pipelines.data.text.sampling import Sampling, as_text, generate_tokens, prompt_ids
-from ropeway.pipelines.data.text.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.tasks.decoding import decoder_of
 from ropeway.pipelines.tasks.task import Artifacts, BoundModel, Evaluation, Facts, Task, Weighted
 from ropeway.ranges import Natural
@@ -53,7 +53,7 @@ class LanguageModel(Task):
     @staticmethod
     def output_size(data: Dataset) -> int:
         source = data.source
-        if source.tokenizer:
+        if source.vocabulary:
             return Task.output_size(data)
         arrays = [x for split in source.parts.values() for x in (split.inputs, split.labels)]
         shape = getattr(arrays[0], "shape", ())
@@ -62,6 +62,11 @@ class LanguageModel(Task):
             raise UserError(
                 "task=language_model needs rows of token ids, with the next ones as their labels, "
                 f"and {source.origin} has other data. Use dataset=text."
+            )
+        if source.train.fingerprint:
+            raise UserError(
+                f"{source.origin} has a fingerprint, so its largest token is not looked for. "
+                "State its vocabulary, which is the number of token ids."
             )
         return 1 + max(int(x[rows].max()) for x in arrays for rows in blocks(x))
 

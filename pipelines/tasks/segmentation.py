@@ -1,5 +1,6 @@
 """The task that gives each pixel a class."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,7 +13,10 @@ import numpy as np
 import optax
 
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.source import Fit, blocks
+from ropeway.pipelines.data.fields import pictures
+from ropeway.pipelines.data.fields.field import Label
+from ropeway.pipelines.data.fields.mask import Mask
+from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
 from ropeway.pipelines.tasks import metrics
 from ropeway.pipelines.tasks.metrics import ClassWeights, Counts
@@ -50,13 +54,14 @@ class Segmentation(Task):
         dice: NonNegative = 0.0,
         class_weights: ClassWeights = None,
         class_sizes: Sequence[int] = (),
-        palette: Sequence[Sequence[int]] = (),
-        fit: Fit = "stretch",
+        label_field: Label | None = None,
     ) -> None:
         """Takes each class's pixel value in `values`, and a mask's (height, width) in `size`."""
         self.values, self.size = np.array(values, np.int32), tuple(size)
         self.names = class_names or [str(value) for value in values]
-        self.dice, self.palette, self.fit, self.class_sizes = dice, palette, fit, class_sizes
+        self.dice, self.class_sizes = dice, class_sizes
+        mask = label_field if isinstance(label_field, Mask) else Mask()
+        self.mask = replace(mask, class_names=tuple(self.names))
         self.weights = metrics.weights_by_class(class_weights, [*class_sizes], len(values))
 
     @staticmethod
@@ -68,8 +73,6 @@ class Segmentation(Task):
             "values": values,
             "size": source.train.labels.shape[1:],
             "class_sizes": [in_training[value] for value in values],
-            "palette": source.palette,
-            "fit": source.fit,
         }
 
     @staticmethod
@@ -111,15 +114,13 @@ class Segmentation(Task):
         self, evaluation: Evaluation, predictions: Callable[[], Iterable[Predictions]]
     ) -> Evaluation:
         """Counts the pixels again at the masks' own size, as `pipeline=predict` would give them."""
-        from ropeway.pipelines.tasks.mask_files import at_size
-
         if not (mask_of := (split := evaluation.split).examples.original):
             return evaluation
         counts = np.zeros((3, len(self.values)))
         logits = (x for chunk in predictions() for x in chunk["logits"])
         for mask, values in zip(map(mask_of, split.rows), logits, strict=True):
             is_counted = mask < len(self.values)
-            true, chosen = mask[is_counted], at_size(values, self.fit, *mask.shape)[is_counted]
+            true, chosen = mask[is_counted], self.mask.decode(values, mask.shape)[is_counted]
             for total, pixels in zip(counts, (true, chosen, true[true == chosen]), strict=True):
                 total += np.bincount(pixels, minlength=len(total))
         means = evaluation.means | {"accuracy": counts[2].sum() / max(counts[0].sum(), 1)}
@@ -165,18 +166,25 @@ class Segmentation(Task):
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
     ) -> dict[str, Any]:
-        from ropeway.pipelines.tasks.mask_files import MaskWriter
-
-        writer = MaskWriter(folder, self.names, self.palette, self.fit)
-        return {"mask": list(map(writer.write, predictions["logits"], names))}
+        """Writes a PNG file for each example, at its size and in the training masks' values."""
+        folder.mkdir(parents=True, exist_ok=True)
+        files = []
+        for indices, name in zip(self._masks(predictions, names), names, strict=True):
+            stem = Path(name).stem
+            stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+            files.append(next(x for each in stems if not (x := folder / f"{each}.png").exists()))
+            self.mask.picture(indices).save(files[-1])
+        return {"mask": [file.name for file in files]}
 
     def decoded(self, predictions: Predictions, names: Sequence[str]) -> Any:
         """Returns each pixel's class index, as one array, or a list if image sizes differ."""
-        from ropeway.pipelines.tasks.mask_files import class_indices
-
-        pairs = zip(predictions["logits"], names, strict=True)
-        masks = [class_indices(logits, name, self.fit) for logits, name in pairs]
+        masks = list(self._masks(predictions, names))
         return np.stack(masks) if len({mask.shape for mask in masks}) == 1 else masks
+
+    def _masks(self, predictions: Predictions, names: Sequence[str]) -> Iterable[np.ndarray]:
+        """Yields each example's class indices, at its own size if it is named as a file."""
+        for logits, name in zip(predictions["logits"], names, strict=True):
+            yield self.mask.decode(logits, (facts := pictures.describe(name)) and facts[:2])
 
     def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
         return split.labels, np.asarray(jax.nn.softmax(predictions["logits"]))
@@ -209,6 +217,11 @@ def _pixel_counts(split: Split, ignored: int | None) -> Counter[Any]:
 def _class_values(data: Dataset) -> list[int]:
     """Returns the indices of the source's classes, or else the values in its training masks."""
     source = data.source
+    if source.train.fingerprint and not source.class_names:
+        raise UserError(
+            f"{source.origin} has a fingerprint, so its masks' values are not looked for. "
+            "State its class_names."
+        )
     found = {
         name: _pixel_counts(Split(examples, np.arange(len(examples))), source.ignore_label).keys()
         for name, examples in source.parts.items()

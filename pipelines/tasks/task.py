@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.source import fields_of
+from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.ranges import Direction, LabelKind
 
@@ -181,10 +181,8 @@ class Task(abc.ABC):
     def output_size(data: Dataset) -> int:
         """Returns the size that a model gets as `num_outputs`, and as `num_classes`."""
         labels = data.source.train.labels
-        if data.source.tokenizer:
-            return data.source.tokenizer.size
-        if data.source.class_names:
-            return len(data.source.class_names)
+        if (label := data.source.schema.label) and label.choices:
+            return label.choices
         if labels is None:  # as for an autoencoder
             return next(iter(fields_of(data.source.train.inputs).values())).shape[-1]
         return labels.shape[-1] if labels.shape[1:] and labels.dtype.kind == "f" else 1

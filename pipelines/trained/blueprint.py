@@ -3,17 +3,20 @@
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from flax import nnx
+from pydantic import PlainSerializer, PlainValidator
 
 from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import Component, LoraConfig
 from ropeway.errors import UserError
 from ropeway.pipelines import refusals
-from ropeway.pipelines.data.schema import Schema, require_same
-from ropeway.pipelines.data.source import Source, map_fields
+from ropeway.pipelines.data.fields.field import from_json, to_json
+from ropeway.pipelines.data.fields.schema import Schema, require_same
+from ropeway.pipelines.data.fields.values import map_fields
+from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.tasks.task import Facts, Task
 from ropeway.pipelines.trained import adapters
 from ropeway.pipelines.training.network import Network
@@ -26,16 +29,15 @@ class Blueprint:
 
     model: Component
     task: Component
-    schema: Schema
+    schema: Annotated[Schema, PlainValidator(from_json), PlainSerializer(to_json)]
     output_size: int
     facts: Facts = field(default_factory=dict)  # what the task measured and calibrated
     lora: LoraConfig | None = None
 
     def make_network(self, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
         """Makes the network, with its preprocessing and any adapters."""
-        preprocessing, table = self.schema.preprocessing, self.schema.table
+        preprocessing, counts = self.schema.preprocessing, self.schema.category_counts
         input_shape = map_fields(lambda x: x.input_shape, preprocessing)
-        counts = table.category_counts if table else ()
         refusals.check_model_reads(self.model, input_shape, counts)
         sizes: dict[str, Any] = dict.fromkeys(("num_outputs", "num_classes"), self.output_size)
         sizes["category_counts"] = counts
@@ -71,6 +73,7 @@ class Blueprint:
         kept = {name: earlier.facts.get(name, x) for name, x in self.facts.items()}
         return replace(self, facts=kept) if len(kinds) == 1 else self
 
+    @refusing()
     def for_data(self, measured: Facts, fixed: Collection[str], output_size: int) -> "Blueprint":
         """Returns a copy for data on which the task has measured these facts.
 
@@ -83,10 +86,9 @@ class Blueprint:
         return replace(self, facts=measured | self.facts)
 
 
-def build_task(task: Component, labelled: Schema | Source, facts: Facts) -> Task:
-    """Builds a task, and gives it those of the facts and the labels' names that it asks for."""
-    names = {"class_names": labelled.class_names, "label_names": labelled.label_names}
-    return build(task, "task", **facts | names | {"tokenizer": labelled.tokenizer})
+def build_task(task: Component, schema: Schema, facts: Facts) -> Task:
+    """Builds a task, and gives it what it asks for of the facts and of the schema."""
+    return build(task, "task", **facts | schema.task_arguments)
 
 
 def as_stored(facts: Facts) -> Facts:

@@ -3,20 +3,24 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors
 from pydantic import BaseModel
 
-from ropeway.conf.schema import Component, DatasetConfig, ModelConfig
+from ropeway.conf.schema import Component, ModelConfig
 from ropeway.errors import UserError
 from ropeway.pipelines import hub
-from ropeway.pipelines.data.preprocessing import Preprocessing
-from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.data.fields.array import Array
+from ropeway.pipelines.data.fields.image import Image
+from ropeway.pipelines.data.fields.preprocessing import Preprocessing
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.text import Text
+from ropeway.pipelines.data.fields.tokens import Tokens
+from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.data.seen import Seen
-from ropeway.pipelines.data.text import tokenizer_files
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.trained import architecture, weights_file
 from ropeway.pipelines.trained.blueprint import Blueprint
@@ -71,35 +75,6 @@ class Pretrained:
         """The tags of a run that starts from these weights."""
         return {"pretrained.origin": self.origin, "pretrained.sha256": self.sha256}
 
-    @property
-    def channels(self) -> int | None:
-        """The number of channels that the weights expect, or None if they do not read images."""
-        like = self.schema.preprocessing
-        if isinstance(like, dict) or like.kind != "image" or len(like.input_shape) != 3:
-            return None
-        return like.input_shape[2]
-
-    def dataset_settings(self, dataset: DatasetConfig) -> DatasetConfig:
-        """Returns the dataset's settings, with these weights' preprocessing for any left unset."""
-        if not self.schema.tokenizer and dataset.options.get("tokenizer", "") in (
-            None,
-            "characters",
-        ):
-            raise UserError(
-                f"{_KEY}={self.origin} has no {tokenizer_files.DEFINITION}. "
-                "Set dataset.tokenizer to the one that it was trained with."
-            )
-        if isinstance(like := self.schema.preprocessing, dict):
-            return dataset
-        expected: dict[str, Any] = {"mean": like.mean, "std": like.std}
-        if like.kind != "image":
-            expected = ({} if like.kind == "tokens" else expected) | {"input_kind": like.kind}
-        elif len(like.input_shape) in (2, 3):
-            expected["image_size"] = like.input_shape[:2]
-        return dataset.model_copy(
-            update={key: x for key, x in expected.items() if getattr(dataset, key) is None}
-        )
-
     def fitted_to(
         self, network: Network, model: str, head: set[str], output_names: tuple[str, ...]
     ) -> Arrays:
@@ -125,7 +100,7 @@ class Pretrained:
 
     def as_language_model(self, config: ModelConfig) -> Trained:
         """Returns the trained model that these weights are as they stand, without any dataset."""
-        if (tokenizer := self.schema.tokenizer) is None:
+        if (language := self.schema.language) is None:
             raise UserError(
                 f"{_KEY}={self.origin} has no tokenizer.json. Put it beside the weights."
             )
@@ -135,7 +110,7 @@ class Pretrained:
                 f"{self.origin} is not a {model.target}. Use from_run, or add model=gpt."
             )
         task = Component(_target_=BUILT_IN["language_model"])
-        blueprint = Blueprint(model, task, self.schema, tokenizer.size)
+        blueprint = Blueprint(model, task, self.schema, language.tokenizer.size)
         network, names = blueprint.make_network("fp32"), self.schema.output_names
         return Trained(blueprint, self.fitted_to(network, model.target, set(), names), self.origin)
 
@@ -167,28 +142,31 @@ def from_published(path: Path, origin: str, accept: Accept) -> Pretrained:
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
     if config.get("model_type") == "llama":
-        file = folder / tokenizer_files.DEFINITION
-        tokenizer = tokenizer_files.read(file) if file.exists() else None
-        # The config.json gives the model its own context, so the length of a window is moot.
-        tokens = Preprocessing((1,), (1,), kind="tokens", dtype="int32")
-        return Pretrained(origin, sha256, arrays, config, Schema(tokens, tokenizer=tokenizer))
+        return Pretrained(origin, sha256, arrays, config, _language_schema(folder))
     timm = _timm_inputs(config, folder / CONFIG_FILE)
     note = "" if timm else "with no config.json of timm's, inputs are as for ImageNet"
     timm = timm or _TimmInputs()
     shape = (*timm.input_size[1:], timm.input_size[0])
-    images = Preprocessing(shape, shape, mean=timm.mean, std=timm.std)
-    return Pretrained(origin, sha256, arrays, config, Schema(images), note)
+    images = Image(preprocessing=Preprocessing(shape, shape, mean=timm.mean, std=timm.std))
+    return Pretrained(origin, sha256, arrays, config, Schema((images,)), note)
 
 
 def from_trained(trained: Trained, file: Path) -> Pretrained:
     """Returns the weights of a Ropeway run, from this file, with any adapters merged in."""
-    schema, note = trained.blueprint.schema, ""
-    if schema.table and schema.table.is_identity:  # a table of plain numbers acts as an array
-        schema, note = replace(schema, table=None), "its columns are matched by position"
+    schema = trained.blueprint.schema.loosened()
+    note = "" if schema is trained.blueprint.schema else "its columns are matched by position"
     arrays, config = trained.merged().arrays, trained.blueprint.model.model_dump()
     return Pretrained(
         trained.origin, _sha256(file), arrays, config, schema, note, trained.seen, trained.blueprint
     )
+
+
+def _language_schema(folder: Path) -> Schema:
+    # The config.json gives the model its own context, so the length of a window is moot.
+    if not (file := folder / tokenizer_files.DEFINITION).exists():
+        return Schema((Array(preprocessing=Preprocessing.of_ids(1)),))
+    tokenizer = tokenizer_files.read(file)
+    return Schema((Text(tokenizer=tokenizer, length=1),), Tokens(vocabulary=tokenizer.size))
 
 
 def _files_in(folder: Path) -> list[Path]:

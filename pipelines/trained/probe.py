@@ -13,9 +13,9 @@ import numpy as np
 
 from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.target import Tree, on_host
-from ropeway.pipelines.data.preprocessing import Preprocessing
-from ropeway.pipelines.data.schema import Schema
-from ropeway.pipelines.data.source import fields_of
+from ropeway.pipelines.data.fields.preprocessing import Preprocessing
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.tasks.decoding import capacity_for
@@ -113,7 +113,7 @@ class Prober:
             functions["losses"] = lambda weights, batch: (
                 compute_losses(network, blueprint.make_task(), weights, batch).result
             )
-        elif blueprint.schema.tokenizer:  # a large model would take minutes over a whole window
+        elif blueprint.schema.language:  # a large model would take minutes over a whole window
             window = noise(blueprint.schema).shape[1]
             self._tokens = capacity_for(network.structure, window, longest=1)
         unoptimised = {"xla_backend_optimization_level": 0}  # as each runs only a few times
@@ -158,7 +158,7 @@ def agree(stored: dict[str, Sketch], found: dict[str, Sketch], tolerance: float)
 
 def noise(schema: Schema, ranges: Ranges | None = None) -> Tree:
     """Returns stored inputs [ROWS, ...] that are like the training data, the same every time."""
-    vocabulary = schema.tokenizer.size if schema.tokenizer else None
+    vocabulary = schema.label.choices if schema.language and schema.label else None
     fields = {
         name: _noise_like(like, vocabulary, (ranges or {}).get(name))
         for name, like in fields_of(schema.preprocessing).items()
@@ -170,7 +170,7 @@ def _ranges(schema: Schema, sample: Batch) -> Ranges:
     """Returns the ranges of the inputs that are passed on unchanged, and so have no moments."""
     ranges = {}
     for name, like in fields_of(schema.preprocessing).items():
-        if like.kind == "tokens" and not schema.tokenizer:
+        if like.kind == "tokens" and not schema.language:
             values = np.nan_to_num(fields_of(sample["inputs"])[name].astype(np.float64))
             has_columns = values.ndim > 1 and values.shape[-1] <= _MOST_RANGES
             values = values.reshape(-1, values.shape[-1] if has_columns else 1)

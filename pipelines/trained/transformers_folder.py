@@ -5,8 +5,8 @@ from pathlib import Path
 import safetensors.numpy
 
 from ropeway.pipelines import hub
-from ropeway.pipelines.data.text import tokenizer_files
-from ropeway.pipelines.data.text.tokenizer import Tokenizer
+from ropeway.pipelines.data.fields.tokenizer import Tokenizer
+from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.trained.pretrained import CONFIG_FILE, HUB_FILE
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.network import Network

@@ -14,8 +14,8 @@ from flax import nnx
 from ropeway.devices.precision import DTYPES, matmul_precision, on_any_device
 from ropeway.devices.sharding.layout import Resident
 from ropeway.devices.target import Tree, on_host
-from ropeway.pipelines.data.preprocessing import Inputs, preprocessed
-from ropeway.pipelines.data.source import fields_of
+from ropeway.pipelines.data.fields.preprocessing import Inputs
+from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.training.interception import intercept
 from ropeway.pipelines.training.layer_calls import LayerCalls, cast
 from ropeway.pipelines.training.randomness import Randomness
@@ -110,6 +110,17 @@ class Network:
         """Whether the model has a random stream that does not belong to an `nnx.Dropout`."""
         return not all(map(self._is_for_dropout, _by_path(self._streams)))
 
+    def stored_inputs(self, batch_size: Any) -> Tree:
+        """Returns the shapes and types of a batch of new examples, whose size may be symbolic."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((batch_size, *x.stored_shape), x.dtype),
+            self.preprocessing,
+        )
+
+    def preprocessed(self, stored: Tree) -> Tree:
+        """Returns what the model reads for a batch of stored inputs."""
+        return jax.tree.map(lambda preprocess, x: preprocess(x), self.preprocessing, stored)
+
     def initial_weights(self, seed: int, given: Arrays | None = None) -> Weights:
         """Returns the `given` arrays, and initialises the others from the seed.
 
@@ -160,7 +171,7 @@ class Network:
         intercept(model, calls)
         with matmul_precision(self.precision):
             with jax.named_scope("preprocessing"):
-                inputs = preprocessed(self.preprocessing, inputs)
+                inputs = self.preprocessed(inputs)
                 activations = OrderedDict(
                     (f"preprocessing.{name}".removesuffix(".inputs"), x)
                     for name, x in fields_of(cast(inputs, dtype)).items()

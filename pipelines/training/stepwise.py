@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from ropeway.devices.target import Signature, Target, Tree
-from ropeway.pipelines.data.text.sampling import CHUNK, Decoder
+from ropeway.pipelines.data.fields.sampling import CHUNK, Decoder
 from ropeway.pipelines.tasks.decoding import empty_cache, next_logits
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.programs import LoadedProgram

@@ -19,6 +19,11 @@ REMOVED = {
     "directions",
     "pipeline.stages.all.overrides.model.lr_scale.body",
 }
+# Arguments that were for Ropeway's own readers, and that the manual never showed.
+INTERNAL = {
+    "ropeway.Source": {"fit", "columns", "palette", "table", "left_out", "levels", "tokenizer"},
+    "ropeway.Examples": {"known_digests"},
+}
 
 
 @pytest.fixture
@@ -60,7 +65,10 @@ def test_the_objects_that_users_hold_keep_their_attributes(release):
     for name, old in release.public["attributes"].items():
         kind = resolve(name)
         present = attributes(kind) | set(dir(kind))
-        lost += [f"{name}.{attribute}" for attribute in {*old} - present - REMOVED]
+        lost += [
+            f"{name}.{attribute}"
+            for attribute in {*old} - present - REMOVED - INTERNAL.get(name, set())
+        ]
     assert lost == []
 
 
@@ -72,6 +80,9 @@ def test_calls_that_were_valid_still_are(release):
         if function is None:
             broken[name] = "is gone"
             continue
+        if internal := INTERNAL.get(name):  # those that follow one could be given only by name
+            shown = old["positional"][: min(map(old["positional"].index, internal))]
+            old = old | {"positional": shown, "keyword": {*old["positional"]} - internal}
         now = parameters(function)
         positional = [each.name for each in now if each.kind is each.POSITIONAL_OR_KEYWORD]
         variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD

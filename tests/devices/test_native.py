@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from ropeway.devices.native import library
 from ropeway.devices.native.rewrite import with_native_kernels
 from ropeway.disk_cache import cache_folder
-from ropeway.pipelines.data.preprocessing import Preprocessing
+from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.training.network import Network
 from tests.driving import TINY, needs, ropeway, runs, stage, train, wait_for
 from tests.matching import largest_difference

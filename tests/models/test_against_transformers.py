@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.data.text import chat, tokenizer_files
+from ropeway.pipelines.data.fields import chat
+from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.step import loss_gradient
@@ -32,7 +33,7 @@ def transformers(model, text, **request):
 
 
 def largest_error(assembly, theirs, text):
-    assert assembly.blueprint.schema.tokenizer.encode(text) == theirs["ids"].tolist()
+    assert assembly.blueprint.schema.language.tokenizer.encode(text) == theirs["ids"].tolist()
     ours = jax.jit(assembly.network.apply)(assembly.weights(), theirs["ids"][None].astype("i4"))
     print(f"logits: {(error := np.abs(ours[0] - theirs['logits']).max()):.1e}")
     return error

@@ -11,7 +11,7 @@ from scipy.special import erf, softmax
 
 from ropeway.errors import UserError
 from ropeway.models.vit import Vit
-from ropeway.pipelines.data.text.sampling import Sampling, generate_tokens
+from ropeway.pipelines.data.fields.sampling import Sampling, generate_tokens
 from ropeway.pipelines.tasks.decoding import decoder_of
 from tests import texts
 from tests.driving import TINY, assembly_of, stage
@@ -42,7 +42,7 @@ def test_no_position_sees_a_later_token_and_each_sees_every_earlier_one():
 def test_generation_with_the_cache_equals_generation_without_it_also_past_the_context(temperature):
     arrays = texts.write_llama(max_position_embeddings=48)
     assembly = assembly_of(f"{texts.write_prose()} {LLAMA}")
-    tokenizer, prompt = assembly.blueprint.schema.tokenizer, list(range(60, 95))
+    tokenizer, prompt = assembly.blueprint.schema.language.tokenizer, list(range(60, 95))
     decoder = decoder_of(assembly.network.bound(assembly.weights()), 16, 35 + 20)
     found = list(generate_tokens(decoder, tokenizer, prompt, 20, Sampling(temperature, seed=3)))
 

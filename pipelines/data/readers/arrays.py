@@ -9,10 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.input_kinds import guess_input_kind
+from ropeway.pipelines.data.fields.values import (
+    Indexable,
+    blocks,
+    channels_last,
+    first_non_finite_row,
+)
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.labels import Classes, are_classes
-from ropeway.pipelines.data.source import Examples, Indexable, Source, are_one_hot, blocks
+from ropeway.pipelines.data.readers.checks import guess_input_kind
+from ropeway.pipelines.data.source import Examples, Source, are_one_hot
 from ropeway.ranges import InputKind, LabelKind
 
 MAX_BYTES = 8 * 2**30  # of an array that has to be unpacked into memory
@@ -68,16 +73,12 @@ def source_of(
     if len(splits) > 1 and splits[0] != "train":
         raise UserError(f"{origin} has no training data. Add it.")
     labels = {split: _checked_labels(arrays[split, "labels"]) for split in splits if has_labels}
-    train_labels, classes = labels.get(splits[0]), None
-    if train_labels is not None and not class_names:
-        if train_labels.ndim == 1 and are_classes(train_labels, label_kind):
-            classes = Classes(train_labels.astype(str).tolist(), origin)
-            class_names = classes.names
-        elif train_labels.ndim == 2 and label_kind != "numbers" and are_one_hot(train_labels):
-            class_names = tuple(map(str, range(train_labels.shape[1])))
+    train_labels = labels.get(splits[0])
+    are_rows = train_labels is not None and train_labels.ndim == 2 and label_kind != "numbers"
+    as_floats = are_rows and are_one_hot(labels[splits[0]])
 
     def examples(split: str) -> Examples:
-        inputs = model_inputs(arrays[split, "inputs"])
+        inputs = _model_inputs(arrays[split, "inputs"])
         if train_labels is None:
             return Examples(inputs)
         y, name = labels[split], arrays[split, "labels"].name
@@ -86,17 +87,13 @@ def source_of(
                 f"{arrays[split, 'inputs'].name} has {len(inputs):,} examples, and {name} has "
                 f"labels of {shape_text(y.shape)}. Use files that belong together."
             )
-        if classes:
-            y = classes.numbers(y.astype(str).tolist(), lambda row: f"Row {row + 1} of {name}")
-        elif class_names and y.ndim == 2:
-            y = y.astype(np.float32)
-        return Examples(inputs, y)
+        return Examples(inputs, y.astype(np.float32) if as_floats else y)
 
     by_split = dict(
         zip(splits if len(splits) > 1 else ["train"], map(examples, splits), strict=True)
     )
     input_kind = input_kind or _input_kind(arrays[splits[0], "inputs"], by_split["train"].inputs)
-    whites = [white_level(x.inputs) for x in by_split.values()]
+    whites = [_white_level(x.inputs) for x in by_split.values()]
     # Features in their own units may exceed 2 or 255 in only one split by chance, so they are
     # refused only if their magnitudes are far apart too.
     peaks = [np.abs(x.inputs[blocks(x.inputs)[0]]).max() for x in by_split.values()]
@@ -111,7 +108,7 @@ def source_of(
         by_split.get("test"),
         max_value=whites[0],
         origin=origin,
-        notes=(*notes, *(classes.notes if classes else ())),
+        notes=notes,
         input_kind=input_kind,
     )
 
@@ -125,7 +122,7 @@ def _input_kind(stored: NamedArray, inputs: np.ndarray) -> InputKind | None:
     return "image" if is_named_as_images else guess_input_kind(inputs)
 
 
-def white_level(inputs: Indexable) -> float:
+def _white_level(inputs: Indexable) -> float:
     """Returns the stored value of white: 255 for uint8 and for images in that range, else 1."""
     if inputs.dtype == np.uint8 or len(inputs.shape) < 4:
         return 255 if inputs.dtype == np.uint8 else 1
@@ -133,7 +130,7 @@ def white_level(inputs: Indexable) -> float:
     return 255 if sample.min() >= 0 and 2 < sample.max() <= 255 else 1
 
 
-def model_inputs(array: NamedArray) -> np.ndarray:
+def _model_inputs(array: NamedArray) -> np.ndarray:
     """Checks an array of inputs, and returns images as [examples, height, width, channels].
 
     Images of integers from 0 to 255 become uint8, unless they are mapped from a file.
@@ -149,17 +146,7 @@ def model_inputs(array: NamedArray) -> np.ndarray:
             raise UserError(f"Row {row + 1} of {array.name} is NaN or infinite. Correct it.")
     elif x.ndim > 2 and not isinstance(x, np.memmap) and 0 <= x.min() <= x.max() <= 255:
         x = x.astype(np.uint8, copy=False)
-    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:  # channels first, as in PyTorch
-        return x.transpose(0, 2, 3, 1)
-    return x[..., None] if x.ndim == 3 else x
-
-
-def first_non_finite_row(values: Indexable) -> int | None:
-    """Returns the first row that holds a NaN or an infinity, or None if all are finite."""
-    for rows in blocks(values):
-        if len(bad := rows[~np.isfinite(values[rows]).reshape(len(rows), -1).all(axis=1)]):
-            return int(bad[0])
-    return None
+    return x[..., None] if x.ndim == 3 else channels_last(x)
 
 
 def _checked_labels(array: NamedArray) -> np.ndarray:
@@ -167,7 +154,7 @@ def _checked_labels(array: NamedArray) -> np.ndarray:
     y = y[..., 0] if y.ndim in (2, 4) and y.shape[-1] == 1 else y
     if y.ndim == 1 and y.dtype.kind in "US":
         words = np.strings.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y
-        from ropeway.pipelines.data.tables.cells import GAP  # late, as it loads PyArrow
+        from ropeway.pipelines.data.fields.cells import GAP  # late, as it loads PyArrow
 
         if not any(re.fullmatch(GAP, word.strip()) for word in set(words.tolist())):
             return words

@@ -1,48 +1,103 @@
-"""Checking a `Source` from any reader, and converting its labels to classes or to numbers."""
+"""Checking the arrays of a `Source` from any reader, and proposing a field for each input."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
 
 from ropeway.errors import UserError, shape_text, suggest
-from ropeway.pipelines.data.readers.arrays import first_non_finite_row
-from ropeway.pipelines.data.readers.labels import Classes, are_classes
-from ropeway.pipelines.data.source import Examples, Source, are_one_hot, fields_of, map_fields
-from ropeway.pipelines.data.splits import shapes_text
+from ropeway.pipelines.data.fields.array import Array
+from ropeway.pipelines.data.fields.field import Input
+from ropeway.pipelines.data.fields.image import Image
+from ropeway.pipelines.data.fields.preprocessing import Preprocessing
+from ropeway.pipelines.data.fields.values import (
+    Indexable,
+    fields_of,
+    first_non_finite_row,
+    map_fields,
+    shapes_text,
+    whole,
+)
+from ropeway.pipelines.data.readers.labels import with_label
+from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import InputKind, LabelKind
 
+_SAMPLED_EXAMPLES = 256
+_SMALLEST_SIDE = 8  # of an image that is not square
+# Neighbouring columns are unlike if their means are this many standard deviations apart, or if
+# their standard deviations differ by this factor.
+_JUMP = 5
 
-def check_source(source: Source, label_kind: LabelKind) -> Source:
-    """Checks a source's arrays, and converts its labels to the kind that the task wants."""
-    if not source.tokenizer:  # a text's labels are as large as the text, so they stay on disk
-        source = _map_splits(source, lambda _, examples: _as_arrays(examples))
-    for name, examples in source.parts.items():
+
+def check_source(source: Source, label_kind: LabelKind = "auto") -> Source:
+    """Checks a source, and completes its schema, with labels of the kind that the task wants."""
+    # Tokens as labels are as large as the text, so they stay where they are.
+    splits = {name: _as_arrays(x, bool(source.vocabulary)) for name, x in source.parts.items()}
+    source = source.with_parts(splits)
+    for name, examples in splits.items():
         _check_arrays(f"The {name} data of {source.origin}", examples, source.train)
-    _check_input_kinds(source)
-    if source.train.labels is None or source.tokenizer:
+    source, inputs = with_label(source, label_kind), source.train.inputs
+    if source.schema.inputs:
         return source
-    if label_kind == "numbers" and source.has_one_class_each:
-        source = _with_amounts(source)
-    elif not source.class_names:
-        source = _with_classes(source, label_kind)
-    if source.train.labels.dtype.kind not in "buif":
-        raise UserError(
-            f"The labels of {source.origin} are {source.train.labels.dtype}, and this task needs "
-            "numbers. Give numbers, or use task=classification."
-        )
-    if source.has_one_class_each and source.train.labels.ndim == 1:
-        source = _map_splits(source, lambda name, x: _with_indices(source, name, x))
-    return source
+    schema = replace(source.schema, inputs=_proposed(source), is_dict=isinstance(inputs, dict))
+    return replace(source, schema=schema)
 
 
-def _map_splits(source: Source, change: Callable[[str, Examples], Examples]) -> Source:
-    changed: dict[str, Any] = {name: change(name, x) for name, x in source.parts.items()}
-    return replace(source, **changed)
+def guess_input_kind(inputs: Indexable) -> InputKind:
+    """Guesses whether examples of [rows, columns] are grey images or sequences of features.
+
+    An example may also have a last axis of one channel. Neighbouring columns of an image have
+    similar statistics, whereas features in different units do not.
+    """
+    count, rows, columns = inputs.shape[:3]
+    if inputs.dtype == np.uint8 or columns == 1:
+        return "image"
+    if columns < _SMALLEST_SIDE and rows != columns:
+        return "features"
+    sample = inputs[np.arange(0, count, -(-count // _SAMPLED_EXAMPLES))]
+    values = sample.reshape(-1, columns).astype(np.float64)
+    # Blank columns are skipped, because an image's blank border would look like a jump.
+    is_blank = (values == values.min()).mean(axis=0) > 0.5
+    mean, std = values.mean(axis=0)[~is_blank], values.std(axis=0)[~is_blank]
+    wider, narrower = np.maximum(std[1:], std[:-1]), np.minimum(std[1:], std[:-1])
+    jumps = (wider > _JUMP * narrower) | (np.abs(np.diff(mean)) > _JUMP * wider)
+    return "features" if jumps.any() else "image"
 
 
-def _as_arrays(examples: Examples) -> Examples:
+def _proposed(source: Source) -> tuple[Input, ...]:
+    """Returns a field for each array, by what the source states or else by its shape and type."""
+    arrays, is_dict = fields_of(source.train.inputs), isinstance(source.train.inputs, dict)
+    kinds: dict[str, Any] = {} if source.input_kind is None else fields_of(source.input_kind)
+    white = source.max_value
+    whites = white if isinstance(white, Mapping) else dict.fromkeys(arrays, white)
+    for key, stated in ("input_kind", kinds), ("max_value", whites):
+        if not stated.keys() <= arrays.keys():
+            raise UserError(
+                f"The {key} of {source.origin} must be a dict whose keys are among its "
+                f"inputs: {', '.join(arrays)}."
+            )
+
+    def field(name: str, values: Indexable) -> Input:
+        shape = values.shape[1:]
+        kind: Any = kinds.get(name)
+        if kind is None and is_dict:
+            kind = "features" if values.dtype.kind == "f" else "tokens"
+        elif kind is None and source.vocabulary:
+            kind = "tokens"
+        elif kind is None:
+            kind = guess_input_kind(values) if len(shape) == 2 else "image"
+            kind = "features" if len(shape) == 1 else kind
+        elif kind not in (known := get_args(InputKind)):
+            raise UserError(f"{source.origin} gives the input_kind {kind}. {suggest(kind, known)}")
+        like = Preprocessing(shape, shape, whites.get(name, 1.0), kind=kind)
+        is_image = len(shape) == 3 and shape[2] in (1, 3) and kind != "features"
+        return (Image if is_image else Array)(name=name, preprocessing=like)
+
+    return tuple(map(field, arrays, arrays.values()))
+
+
+def _as_arrays(examples: Examples, has_tokens: bool) -> Examples:
     """Converts lists and pandas objects to arrays, which an array of row numbers can index."""
 
     def array(values: Any) -> Any:
@@ -52,9 +107,8 @@ def _as_arrays(examples: Examples) -> Examples:
     if isinstance(examples.labels, Mapping):
         raise UserError("Labels must be one array. Put further ones into the dict of inputs.")
     labels = None if examples.labels is None else array(examples.labels)
-    if labels is not None and len(labels.shape) < 3:
-        labels = np.asarray(labels[np.arange(labels.shape[0])])
-        labels = labels.astype(str) if labels.dtype.kind in "OS" else labels
+    if labels is not None and len(labels.shape) < 3 and not (has_tokens or examples.is_unread):
+        labels = np.asarray(whole(labels))
     return replace(
         examples,
         inputs=map_fields(array, examples.inputs),
@@ -111,87 +165,8 @@ def _check_arrays(where: str, examples: Examples, train: Examples) -> None:
             raise UserError(
                 f"{where} has {len(examples)} {next(iter(arrays))} and {values.shape[0]} {name}."
             )
-    has_float_labels = examples.labels is not None and examples.labels.dtype.kind == "f"
-    if has_float_labels and (row := first_non_finite_row(examples.labels)) is not None:
+    if labels and (row := first_non_finite_row(examples.sample.labels)) is not None:
         raise UserError(
-            f"{where} has a label that is NaN or infinite, in {examples.name(row)}. "
+            f"{where} has a label that is NaN or infinite, in {examples.sample.name(row)}. "
             "Correct or remove it."
         )
-
-
-def _check_input_kinds(source: Source) -> None:
-    kinds, fields = source.input_kind, fields_of(source.train.inputs)
-    for name, kind in ({} if kinds is None else fields_of(kinds)).items():
-        if kind not in get_args(InputKind):
-            raise UserError(
-                f"{source.origin} gives the input_kind {kind}. {suggest(kind, get_args(InputKind))}"
-            )
-        if name not in fields:
-            raise UserError(
-                f"The input_kind of {source.origin} must be a dict whose keys are among its "
-                f"inputs: {', '.join(fields)}."
-            )
-
-
-def _with_classes(source: Source, label_kind: LabelKind) -> Source:
-    """Names the classes of a source that left them unnamed, if its labels are classes."""
-    if source.task and label_kind == "auto":
-        label_kind = "classes" if source.task == "classification" else "numbers"
-    labels = source.train.labels
-    if len(labels.shape) == 2 and labels.shape[1] == 1 and are_classes(labels[:, 0], label_kind):
-        source = _map_splits(source, lambda _, x: replace(x, labels=x.labels[:, 0]))
-        labels = source.train.labels
-    if len(labels.shape) == 2 and label_kind != "numbers" and are_one_hot(labels):
-        names = source.label_names or tuple(map(str, range(labels.shape[1])))
-        return replace(source, class_names=names, label_names=())
-    if len(labels.shape) != 1 or not are_classes(labels, label_kind):
-        return source
-    classes = Classes(labels.astype(str).tolist(), source.origin)
-
-    def numbered(split: str, examples: Examples) -> Examples:
-        indices = classes.numbers(
-            examples.labels.astype(str).tolist(),
-            lambda row: f"In the {split} data of {source.origin}, {examples.name(row)}",
-        )
-        return replace(examples, labels=indices)
-
-    notes = (*source.notes, *classes.notes)
-    source = replace(_map_splits(source, numbered), has_text_labels=labels.dtype.kind == "U")
-    return replace(source, class_names=classes.names, label_names=(), notes=notes)
-
-
-def _with_amounts(source: Source) -> Source:
-    """Replaces class indices with the numbers that the class names spell."""
-    labels = source.train.labels
-    if labels.ndim == 2:
-        return replace(source, class_names=(), label_names=source.class_names)
-    if labels.dtype.kind == "f" and (labels != labels.round()).any():
-        return replace(source, class_names=())
-    try:
-        amounts = np.array(source.class_names, float)
-    except ValueError:
-        raise UserError(
-            f"The labels of {source.origin} are classes, such as {source.class_names[0]}, and "
-            "this task needs numbers. Use task=classification."
-        ) from None
-
-    def looked_up(name: str, examples: Examples) -> Examples:
-        return replace(examples, labels=amounts[_with_indices(source, name, examples).labels])
-
-    return replace(_map_splits(source, looked_up), class_names=())
-
-
-def _with_indices(source: Source, split: str, examples: Examples) -> Examples:
-    """Checks that the labels are valid class indices, and converts them to int64."""
-    labels, count = examples.labels, len(source.class_names)
-    where = f"The {split} data of {source.origin} has the label"
-    if labels.dtype.kind == "f" and len(wrong := labels[labels != labels.round()]):
-        raise UserError(
-            f"{where} {wrong[0]:g}, which is not a class. "
-            "Give whole numbers, or use task=regression."
-        )
-    if len(wrong := labels[(labels < 0) | (labels >= count)]):
-        raise UserError(
-            f"{where} {wrong[0]}, outside the classes 0 to {count - 1} that training knows."
-        )
-    return replace(examples, labels=labels.astype(np.int64))

@@ -4,6 +4,7 @@ import importlib.metadata
 
 import numpy as np
 
+from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.source import Examples, Source
 
 _COLUMNS = ("age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6")
@@ -17,7 +18,7 @@ def load() -> Source:
     return Source(
         Examples(inputs, np.loadtxt(f"{folder}/diabetes_target.csv.gz")),
         origin="sklearn.datasets.load_diabetes",
-        columns=_COLUMNS,
+        schema=Schema(headings=_COLUMNS),
         task="regression",
         label_names=("progression",),
     )

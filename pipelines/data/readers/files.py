@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.fields import pictures
 
 _JUNK_NAMES = {
     "__macosx",
@@ -42,6 +43,11 @@ DAMAGE_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFi
 def is_junk(name: str) -> bool:
     """Returns whether a file is hidden, or was left behind by an operating system or editor."""
     return name.startswith((".", "~$")) or name.lower() in _JUNK_NAMES
+
+
+def is_image(path: str) -> bool:
+    """Returns whether a path has the suffix of an image format."""
+    return path.lower().endswith(pictures.SUFFIXES)
 
 
 def require(path: Path, key: str = "dataset.path") -> Path:

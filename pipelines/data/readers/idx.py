@@ -8,6 +8,7 @@ import numpy as np
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.arrays import NamedArray, check_size, source_of
+from ropeway.pipelines.data.readers.labels import with_classes
 from ropeway.pipelines.data.source import Source
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -71,7 +72,8 @@ def _family(file: Path, root: Path) -> tuple[str, ...]:
 def read_source(found: Files, origin: str, class_names: tuple[str, ...] = ()) -> Source:
     """Reads IDX files into a `Source` whose labels are classes."""
     arrays = {key: NamedArray(str(file), read(file)) for key, file in found.items()}
-    return source_of(arrays, origin, class_names, label_kind="classes")
+    source = source_of(arrays, origin, class_names)
+    return source if class_names else with_classes(source, "classes")
 
 
 def read(file: Path) -> np.ndarray:

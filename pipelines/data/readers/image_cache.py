@@ -19,9 +19,10 @@ import PIL
 
 from ropeway.disk_cache import Entry, read_json
 from ropeway.pipelines import terminal
-from ropeway.pipelines.data.readers import pictures
-from ropeway.pipelines.data.readers.pictures import ImageFormat
-from ropeway.pipelines.data.source import digest_of, sha256
+from ropeway.pipelines.data.fields import pictures
+from ropeway.pipelines.data.fields.pictures import ImageFormat
+from ropeway.pipelines.data.fields.values import View
+from ropeway.pipelines.data.source import sha256
 from ropeway.pipelines.processes import usable_cores
 
 FORMAT = 2  # part of the cache's key, so a new format starts a new cache
@@ -40,9 +41,9 @@ class MappedImages:
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, file: Path, shape: tuple[int, ...]) -> None:
-        self.shape, self._map = shape, None
-        if shape[0]:
+    def __init__(self, file: Path, shape: tuple[int, ...], digests: np.ndarray) -> None:
+        self.shape, self.known_digests, self._map = (len(digests), *shape), digests, None
+        if len(digests):
             with file.open("rb") as stream:
                 self._map = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -65,10 +66,14 @@ _Stored = tuple[MappedImages, np.ndarray, dict[int, str]]
 class Decoded:
     """The decoded images of a list of files, and the reason for each unreadable file."""
 
-    inputs: MappedImages
-    digests: np.ndarray
-    readable: list[int]  # the positions of the readable files
+    stored: MappedImages  # the readable ones
+    is_read: np.ndarray  # a mask [files] of those
     unreadable: dict[str, str]
+
+    @property
+    def images(self) -> View:
+        """An array with a row for each file. Those of unreadable files must not be used."""
+        return View(self.stored, rows=np.cumsum(self.is_read) - 1)
 
 
 def survey(paths: Sequence[str], cache_name: str) -> tuple[tuple[int, int] | None, bool]:
@@ -136,13 +141,11 @@ def decode_cached(
     """
     stamps = _stamps(paths, details)
     entry, read = _entry(key, stamps), partial(_open, shape=shape)
-    inputs, entries, failures = entry.fetch(
+    images, _, failures = entry.fetch(
         lambda folder: _write(folder, decode, stamps, shape, entry.find_earlier(read)), read
     )
-    readable = [position for position in range(len(paths)) if position not in failures]
-    return Decoded(
-        inputs, entries["digest"], readable, {paths[k]: why for k, why in failures.items()}
-    )
+    is_read = ~np.isin(np.arange(len(paths)), list(failures))
+    return Decoded(images, is_read, {paths[k]: why for k, why in failures.items()})
 
 
 def _write(
@@ -177,7 +180,7 @@ def _write(
                 failures[position] = image
             else:
                 stream.write(image.tobytes())
-                entries[position] = stamps[position], digest_of(image)
+                entries[position] = stamps[position], hashlib.sha256(image.tobytes()).digest()
     # np.save would report a full disk without its error number.
     (folder / "entries").write_bytes(np.delete(entries, list(failures)).tobytes())
     (folder / "unreadable.json").write_text(json.dumps(failures))
@@ -186,7 +189,7 @@ def _write(
 def _open(folder: Path, shape: tuple[int, ...]) -> _Stored:
     entries = np.fromfile(folder / "entries", _ENTRY)
     failures = json.loads((folder / "unreadable.json").read_text())
-    images = MappedImages(folder / "images", (len(entries), *shape))
+    images = MappedImages(folder / "images", shape, entries["digest"])
     return images, entries, {int(position): why for position, why in failures.items()}
 
 

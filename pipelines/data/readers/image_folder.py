@@ -1,30 +1,29 @@
 """`dataset=image_folder`: a folder for each class, or a manifest that lists the files."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from itertools import compress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.decoding import Encodings
-from ropeway.pipelines.data.readers import files, image_cache, pictures
+from ropeway.pipelines.data.fields.classes import Classes
+from ropeway.pipelines.data.fields.pictures import Fit
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.readers import files, image_cache
+from ropeway.pipelines.data.readers.decoding import Encodings
 from ropeway.pipelines.data.readers.image_listing import Listing, from_folders, split_of_folder
 from ropeway.pipelines.data.readers.image_tables import from_manifest, side_labels
-from ropeway.pipelines.data.readers.labels import Classes
-from ropeway.pipelines.data.source import Examples, Fit, Source
-
-_LARGEST_KEPT_SIDE = 224  # images that all have one size keep it, up to this many pixels a side
-_DEFAULT_SIDE = 64
+from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes
+from ropeway.pipelines.data.source import Examples, Source
 
 
 def load(
     path: Path,
-    image_size: tuple[int, int] | None,
+    image_size: Sizes,
     fit: Fit,
-    channels: Literal[1, 3] | None,
+    channels: Channels,
     encoding: Encodings,
     scale_each_image: bool = False,
-    trained_levels: pictures.Levels | None = None,
+    trained_with: Schema | None = None,
 ) -> Source:
     """Reads images from a folder for each class, or from a manifest, through the cache."""
     is_folder = files.require(path).is_dir()
@@ -34,40 +33,28 @@ def load(
             f"dataset.path={path} has no training images. It needs a folder for each class, "
             "or a manifest."
         )
-    image_format, format_notes = choose_format(
-        listings["train"].paths, path, image_size, channels, fit
+    settings = ImageSettings(
+        image_size, channels, fit, trained_with, has_one_scale=not scale_each_image
     )
-    if not scale_each_image:
-        image_format = with_levels(
-            image_format, listings["train"].paths, path, trained_levels, notes
-        )
-    decoded = {
-        split: image_cache.decode_images(x.paths, image_format, f"{path} {split}")
-        for split, x in listings.items()
-    }
-    classes = Classes(listings["train"].labels, path)
-
-    def examples(split: str) -> Examples:
-        listing, images = listings[split], decoded[split]
+    field = settings.propose("inputs", listings["train"].paths, path, notes)
+    classes = Classes.among(listings["train"].labels, path, notes)
+    splits: dict[str, Any] = {}
+    unreadable: dict[str, str] = {}
+    for split, listing in listings.items():
+        decoded = image_cache.decode_images(listing.paths, field.format, f"{path} {split}")
         columns = listing.paths, listing.labels, listing.keys
-        paths, labels, keys = ([column[i] for i in images.readable] for column in columns)
-        return Examples(
-            images.inputs, classes.numbers(labels, paths.__getitem__), paths, keys, images.digests
-        )
-
-    splits: dict[str, Any] = {split: examples(split) for split in listings}
-    unreadable = {
-        file: why for images in decoded.values() for file, why in images.unreadable.items()
-    }
+        paths, labels, keys = (list(compress(column, decoded.is_read)) for column in columns)
+        indices = classes.encode(labels, paths.__getitem__)
+        splits[split] = Examples(decoded.stored, indices, paths, keys)
+        unreadable |= decoded.unreadable
     return Source(
         **splits,
-        class_names=classes.names,
+        class_names=classes.class_names,
         max_value=255,
         origin=str(path),
-        fit=fit,
-        notes=(*notes, *format_notes, *classes.notes),
+        notes=tuple(notes),
         unreadable=unreadable,
-        levels=image_format.levels,
+        schema=Schema((field,)),
     )
 
 
@@ -88,53 +75,3 @@ def _from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
                 "no file of their labels, so it is left for pipeline=predict."
             )
     return found.listings, found.notes
-
-
-def with_levels(
-    image_format: pictures.ImageFormat,
-    paths: Sequence[str],
-    root: Path,
-    trained_levels: pictures.Levels | None,
-    notes: list[str],
-) -> pictures.ImageFormat:
-    """Returns the format with one black and one white level for all images of floats.
-
-    Such files state no scale. The levels are `trained_levels`, or else are measured on `paths`, and
-    a note on them is appended to `notes`.
-    """
-    tiffs = [path for path in paths if path.lower().endswith((".tif", ".tiff"))]
-    levels = trained_levels
-    if tiffs and not levels:
-        found = image_cache.inspect_files(tiffs, pictures.value_range, [str(root), "values"])
-        if ranges := [x for x in found if isinstance(x, list)]:
-            levels = pictures.levels_for(min(x[0] for x in ranges), max(x[1] for x in ranges))
-    if levels:
-        notes.append("In all images of floats, {:g} is black and {:g} is white.".format(*levels))
-    return replace(image_format, levels=levels)
-
-
-def choose_format(
-    paths: Sequence[str],
-    root: Path,
-    image_size: tuple[int, int] | None,
-    channels: Literal[1, 3] | None,
-    fit: Fit,
-    default_side: int = _DEFAULT_SIDE,
-) -> tuple[pictures.ImageFormat, list[str]]:
-    """Returns the format to decode images into, and notes for the user.
-
-    A size or a number of channels that is unset is chosen from the training images.
-    """
-    notes = []
-    if image_size is None or channels is None:
-        common_size, is_grey = image_cache.survey(paths, str(root))
-        channels = channels or (1 if is_grey else 3)
-        if image_size is None and not (common_size and max(common_size) <= _LARGEST_KEPT_SIDE):
-            common_size = default_side, default_side
-            notes.append(
-                f"Images are brought to {default_side} pixels a side; "
-                "dataset.image_size changes that."
-            )
-        image_size = image_size or common_size
-    assert image_size
-    return pictures.ImageFormat(*image_size, channels, fit), notes

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import files, pictures
+from ropeway.pipelines.data.readers import files
 
 _GENERIC_FOLDER = re.compile(r"images?|imgs?|data|files|unknown|unlabell?ed", re.IGNORECASE)
 
@@ -27,11 +27,6 @@ class Listing:
         self.keys.append(unicodedata.normalize("NFC", key))
 
 
-def is_image(path: str) -> bool:
-    """Returns whether a path has the suffix of an image format."""
-    return path.lower().endswith(pictures.SUFFIXES)
-
-
 @dataclass
 class Folders:
     """The images under a folder: those in a class's folder by split, and those without a class."""
@@ -44,7 +39,7 @@ class Folders:
 def from_folders(root: Path) -> Folders:
     """Lists each split's images, labelled by their folders, with notes on what was left out."""
     everything = list(files.files_under(root))
-    images = list(filter(is_image, everything))
+    images = list(filter(files.is_image, everything))
     start = len(str(root)) + 1
     # An archive often unpacks into one more folder.
     while len(tops := _top_folders(images, start)) == 1 and any(*tops.values()):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,11 +12,14 @@ from PIL import Image
 
 from ropeway.disk_cache import Entry
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.readers import files, image_cache, pictures
-from ropeway.pipelines.data.readers.image_folder import choose_format, with_levels
-from ropeway.pipelines.data.readers.mask_classes import MaskClasses, find_classes
+from ropeway.pipelines.data.fields import pictures
+from ropeway.pipelines.data.fields.mask import Mask
+from ropeway.pipelines.data.fields.mask_classes import MaskClasses, find_classes
+from ropeway.pipelines.data.fields.mask_values import IGNORED, Contents, decode, inspect
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.readers import files, image_cache
+from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes
 from ropeway.pipelines.data.readers.mask_listing import Pair, find_pairs
-from ropeway.pipelines.data.readers.masks import IGNORED, Contents, decode, inspect
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import Positive
 
@@ -38,9 +42,9 @@ class _CheckedPair:
 
 def load(
     path: Path,
-    image_size: tuple[int, int] | None = None,
+    image_size: Sizes = None,
     fit: Literal["stretch", "pad"] = "stretch",
-    channels: Literal[1, 3] | None = None,
+    channels: Channels = None,
     ignore_label: int | str | None = "auto",
     classes: Sequence[int | str] | None = None,
     threshold: Positive | None = None,
@@ -48,7 +52,7 @@ def load(
     masks: str | None = None,
     skip_unpaired: bool = False,
     score_resized: bool = False,
-    trained_levels: pictures.Levels | None = None,
+    trained_with: Schema | None = None,
 ) -> Source:
     """Reads the images under `path` and their masks, through the cache."""
     if not files.require(path).is_dir():
@@ -59,11 +63,9 @@ def load(
             f"dataset.{'classes' if classes else 'ignore_label'} does not apply. Unset one."
         )
     pairs, notes = find_pairs(path, images, masks, skip_unpaired=skip_unpaired)
-    paths = [pair.image for pair in pairs["train"]]
-    image_format, format_notes = choose_format(
-        paths, path, image_size, channels, fit, _DEFAULT_SIDE
-    )
-    image_format = with_levels(image_format, paths, path, trained_levels, notes)
+    settings = ImageSettings(image_size, channels, fit, trained_with, _DEFAULT_SIDE)
+    field = settings.propose("inputs", [pair.image for pair in pairs["train"]], path, notes)
+    image_format = field.format
     cache_names = {split: f"{path} {split} pairs" for split in pairs}
     checked, decoded = {}, {}
     unreadable: dict[str, str] = {}
@@ -72,7 +74,7 @@ def load(
         decoded[split] = image_cache.decode_images(
             [x.pair.image for x in rows], image_format, cache_name
         )
-        checked[split] = [rows[position] for position in decoded[split].readable]
+        checked[split] = list(compress(rows, decoded[split].is_read))
         unreadable |= failures | decoded[split].unreadable
     if not checked["train"]:
         file, why = next(iter(unreadable.items()))
@@ -91,15 +93,13 @@ def load(
     def examples(split: str) -> Examples:
         rows = checked[split]
         return Examples(
-            decoded[split].inputs,
+            decoded[split].stored,
             _decode_masks(rows, mask_classes, image_format, threshold, cache_names[split]),
             [x.pair.image for x in rows],
             [x.pair.key for x in rows] if len(rows) >= _PAIRS_SPLIT_BY_NAME else None,
-            decoded[split].digests,
             original=partial(_at_own_size, rows, mask_classes, threshold) if is_full_size else None,
         )
 
-    notes += format_notes
     if turned := sum(x.is_turned for x in all_pairs):
         notes.append(
             f"Images with an EXIF rotation ({turned:,}) are turned upright, "
@@ -116,19 +116,18 @@ def load(
             f"Masks are scored at their own size. Resized to {shape_text(size)} and back, they "
             f"keep a mean IoU of {kept:.2f}; dataset.image_size changes that."
         )
+    label = Mask(
+        class_names=mask_classes.names, size=size, palette=mask_classes.palette, resizing=fit
+    )
     return Source(
         **splits,
-        class_names=mask_classes.names,
         max_value=255,
         origin=str(path),
-        fit=fit,
         notes=(*notes, *mask_classes.notes, *(["Padding is ignored."] if fit == "pad" else [])),
         unreadable=unreadable,
         task="segmentation",
-        input_kind="image",
         ignore_label=IGNORED,
-        palette=mask_classes.palette,
-        levels=image_format.levels,
+        schema=Schema((field,), label),
     )
 
 
@@ -207,4 +206,4 @@ def _decode_masks(
     labels = image_cache.decode_cached(paths, mask_at, size, key, details)
     for file, why in labels.unreadable.items():
         raise UserError(f"{file} cannot be read: {why}. Save it again.")
-    return labels.inputs
+    return labels.stored

@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.decoding import Encodings
+from ropeway.pipelines.data.fields.field import Misfit
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.image_listing import Listing, is_image
-from ropeway.pipelines.data.tables.formats import Dialect
-from ropeway.pipelines.data.tables.kinds import na_is_a_code
-from ropeway.pipelines.data.tables.layout import LABEL_NAMES
-from ropeway.pipelines.data.tables.roles import split_names
+from ropeway.pipelines.data.readers.decoding import Encodings
+from ropeway.pipelines.data.readers.image_listing import Listing
+from ropeway.pipelines.data.readers.tables.formats import Dialect
+from ropeway.pipelines.data.readers.tables.headers import LABEL_NAMES
+from ropeway.pipelines.data.readers.tables.kinds import na_is_a_code
+from ropeway.pipelines.data.readers.tables.roles import split_names
 
 _PATH_NAMES = ("path", "file", "filename", "filepath", "image", "imagepath")
 _SIDE_SUFFIXES = (".txt", ".csv", ".tsv")
@@ -89,7 +90,7 @@ def _columns(file: Path) -> list[list[str]]:
 
     A header is left among the rows, which is harmless because it matches no image.
     """
-    with suppress(UserError):
+    with suppress(UserError, Misfit):
         table = Dialect(header=False).open(file)
         if table.width > 1:
             return list(map(table.texts, range(table.width)))
@@ -100,7 +101,7 @@ def _columns(file: Path) -> list[list[str]]:
 
 def _stem(name: str) -> str:
     path = Path(name.replace("\\", "/"))
-    return path.stem if is_image(name) else path.name
+    return path.stem if files.is_image(name) else path.name
 
 
 def _mostly_in(values: Collection[str], known: Collection[str]) -> bool:

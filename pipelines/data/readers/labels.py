@@ -1,95 +1,147 @@
-"""Turning labels as users write them into class indices. The training data fixes the classes."""
+"""Choosing the field of a source's labels, and converting them to what that field holds."""
 
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.fields.amounts import Amounts
+from ropeway.pipelines.data.fields.classes import Classes, are_classes
+from ropeway.pipelines.data.fields.field import Label
+from ropeway.pipelines.data.fields.mask import Mask
+from ropeway.pipelines.data.fields.tokens import Tokens
+from ropeway.pipelines.data.fields.values import View
+from ropeway.pipelines.data.refusing import refusing
+from ropeway.pipelines.data.source import Source, are_one_hot
 from ropeway.ranges import LabelKind
 
-MAX_CLASSES = 100_000
-FEW_VALUES = 20
+# (where, some labels, a function that names one of their rows) -> the labels as they are to be
+Conversion = Callable[[str, np.ndarray, Callable[[int], str]], np.ndarray]
+_UNSAMPLED = "none of the sampled examples has. State the dataset's class_names"
 
 
-def are_classes(labels: np.ndarray, wanted: LabelKind) -> bool:
-    """Returns whether labels [examples] are to be read as classes.
+def with_label(source: Source, wanted: LabelKind) -> Source:
+    """Returns the source with a field for its labels, of the kind that the task wants."""
+    if not (label := source.schema.label) and source.train.labels is not None:
+        source, label = _converted(source, wanted)
+    if not label:
+        return source
+    names: dict[str, Any] = {"class_names": label.class_names, "label_names": label.label_names}
+    return replace(source, schema=replace(source.schema, label=label), **names)
 
-    Labels that are words are always classes, unless `wanted` is "numbers".
+
+def _converted(source: Source, wanted: LabelKind) -> tuple[Source, Label]:
+    if count := source.vocabulary:
+        source = replace(_in_range(source, count), task=source.task or "language_model")
+        return source, Tokens(vocabulary=count)
+    is_text = source.train.labels.dtype.kind in "OSU"
+    if wanted == "numbers" and source.has_one_class_each and not is_text:
+        source = _with_amounts(source)
+    elif is_text or not source.class_names:
+        if source.task and wanted == "auto":
+            wanted = "classes" if source.task == "classification" else "numbers"
+        source = with_classes(source, wanted)
+    labels, names = source.train.labels, tuple(source.class_names)
+    if labels.dtype.kind not in "buif":
+        raise UserError(
+            f"The labels of {source.origin} are text, and this task needs numbers. Give numbers, "
+            "or use task=classification."
+        )
+    source = _in_range(source, len(names)) if names else source
+    if len(labels.shape) == 3 and (names or labels.dtype.kind != "f"):
+        return source, Mask(class_names=names, size=labels.shape[1:])
+    if names:
+        return source, Classes(class_names=names, is_text=is_text)
+    return source, Amounts(names=tuple(source.label_names), shape=labels.shape[1:])
+
+
+def _mapped(source: Source, convert: Conversion) -> Source:
+    """Converts each split's labels: at once if they are in memory, and else as they are read."""
+    splits = {}
+    for name, examples in source.parts.items():
+        change = partial(convert, f"The {name} data of {source.origin}")
+        if type(examples.labels) is np.ndarray:
+            labels: Any = change(examples.labels, examples.name)
+        else:
+            labels = View(examples.labels, lambda x, f=change: f(x, lambda _: "an example"))  # type: ignore[misc]
+        splits[name] = replace(examples, labels=labels)
+    return source.with_parts(splits)
+
+
+def with_classes(source: Source, wanted: LabelKind) -> Source:
+    """Numbers the labels if they are classes, and names the classes if the source has not."""
+    labels, notes = source.train.sample.labels, list(source.notes)
+    if len(labels.shape) == 2 and labels.shape[1] == 1 and are_classes(labels[:, 0], wanted):
+        source, labels = _mapped(source, lambda _, x, __: x[:, 0]), labels[:, 0]
+    if len(labels.shape) == 2 and wanted != "numbers" and are_one_hot(labels):
+        names = source.label_names or tuple(map(str, range(labels.shape[1])))
+        return replace(source, class_names=names)
+    if len(labels.shape) != 1 or not are_classes(labels, wanted):
+        return source
+    if source.class_names:
+        classes, lack = Classes(class_names=source.class_names), "class_names lacks. Add it"
+    else:
+        classes = Classes.among(_as_texts(labels), source.origin, notes)
+        lack = _UNSAMPLED if source.train.has_unread_labels else ""
+
+    @refusing()
+    def numbered(where: str, labels: np.ndarray, name: Callable[[int], str]) -> np.ndarray:
+        return classes.encode(_as_texts(labels), lambda row: f"{where}, in {name(row)},", lack)
+
+    return replace(_mapped(source, numbered), class_names=classes.class_names, notes=tuple(notes))
+
+
+def _as_texts(labels: np.ndarray) -> list[str]:
+    is_bytes = labels.dtype.kind == "S"
+    return (
+        (np.strings.decode(labels, "utf-8", "replace") if is_bytes else labels).astype(str).tolist()
+    )
+
+
+def _with_amounts(source: Source) -> Source:
+    """Replaces class indices with the numbers that the class names spell."""
+    labels = source.train.sample.labels
+    if labels.ndim == 2:
+        return replace(source, class_names=(), label_names=source.class_names)
+    if labels.dtype.kind == "f" and (labels != labels.round()).any():
+        return replace(source, class_names=())
+    try:
+        amounts = np.array(source.class_names, float)
+    except ValueError:
+        raise UserError(
+            f"The labels of {source.origin} are classes, such as {source.class_names[0]}, and "
+            "this task needs numbers. Use task=classification."
+        ) from None
+    looked_up = _mapped(_in_range(source, len(amounts)), lambda _, x, __: amounts[x])
+    return replace(looked_up, class_names=())
+
+
+def _in_range(source: Source, count: int) -> Source:
+    """Checks that the labels are valid indices. Single ones become int64.
+
+    Among larger labels a negative one may mark what does not count. The task checks those that can
+    be read beforehand.
     """
-    if wanted == "numbers" or labels.dtype.kind not in "buif":
-        return wanted != "numbers"
-    values, counts = np.unique(labels.astype(np.float64), return_counts=True)
-    if (values != values.round()).any():
-        return False
-    has_no_gap = values[-1] - values[0] + 1 == len(values)
-    if wanted != "auto":
-        return wanted == "classes" or bool(has_no_gap and values[0] == 0 and len(values) > 1)
-    are_numbered, are_repeated = has_no_gap and values[0] in (0, 1), 2 * len(values) <= len(labels)
-    if len(values) <= FEW_VALUES:
-        return bool(are_numbered or are_repeated or len(values) <= 2)
-    # Many distinct values are classes only if they are numbered consecutively, or are about equally
-    # frequent. Amounts skip numbers, or have rare values.
-    are_even = counts.min() >= 5 and counts.max() <= 1.25 * counts.min()
-    return bool((are_numbered and are_repeated) or are_even)
+    is_single = len(source.train.labels.shape) == 1
+    if not (is_single or source.train.has_unread_labels or source.vocabulary):
+        return source
 
-
-def clean(label: str) -> str:
-    """Returns a label with its accents and spaces normalised, and with 3.0 or 3,0 as 3."""
-    text = " ".join(unicodedata.normalize("NFC", label.replace("\0", "")).split())
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
-
-
-def _key(label: str) -> str:
-    """Folds a label's case, except in a single letter, where `a` and `A` may be two classes."""
-    return label.casefold() if len(label) > 1 else label
-
-
-def _without_typos(key: str) -> str:
-    """Removes likely typos, such as a final full stop, that are reported but not corrected."""
-    return unicodedata.normalize("NFKC", key).rstrip(".,;:")
-
-
-class Classes:
-    """The classes among the training labels, each with a name and an index.
-
-    Labels of several letters that differ only in case are one class, named by its commonest
-    spelling.
-    """
-
-    def __init__(self, training_labels: Iterable[str], origin: object) -> None:
-        spellings: dict[str, str] = {}
-        counts = Counter[str]()
-        for label, count in Counter(training_labels).items():
-            counts[clean(label)] += count
-        for label in sorted(counts, key=lambda label: (-counts[label], label)):
-            spellings.setdefault(_key(label), label)
-        if not 2 <= len(spellings) <= MAX_CLASSES:
+    def checked(where: str, labels: np.ndarray, _: object) -> np.ndarray:
+        if is_single and labels.dtype.kind == "f" and len(wrong := labels[labels != labels // 1]):
             raise UserError(
-                f"The training data of {origin} has {len(spellings):,} "
-                f"class{'es' * (len(spellings) != 1)}. It needs from 2 to {MAX_CLASSES:,}."
+                f"{where} has the label {wrong[0]:g}, which is not a class. "
+                "Give whole numbers, or use task=regression."
             )
-        numeric = all(re.fullmatch(r"-?\d{1,18}", key) for key in spellings)
-        keys = sorted(spellings, key=lambda key: (int(key) if numeric else 0, key))
-        self.names = tuple(spellings[key] for key in keys)
-        merged = [f"{x} counts as {spellings[_key(x)]}" for x in counts if x not in self.names]
-        self.notes: tuple[str, ...] = (f"The label {', '.join(merged[:3])}.",) if merged else ()
-        alike = [(spellings[key], spellings.get(_without_typos(key))) for key in keys]
-        typos = [f'"{one}" and "{other}"' for one, other in alike if other not in (None, one)]
-        if typos:
-            self.notes += (f"{', '.join(typos[:3])} are two classes. Correct any that is a typo.",)
-        self._numbers = {key: number for number, key in enumerate(keys)}
-
-    def numbers(self, labels: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
-        """Returns each label's class index. `where` names a row in the error for a new label."""
-        known = {label: self._numbers.get(_key(clean(label)), -1) for label in set(labels)}
-        numbers = np.array([known[label] for label in labels], np.int64)
-        if (numbers < 0).any():
-            row = int(numbers.argmin())
+        is_ignored = False if is_single else (labels < 0) | (labels == source.ignore_label)
+        if len(wrong := labels[((labels < 0) | (labels >= count)) & ~np.array(is_ignored)]):
+            what = "tokens" if source.vocabulary else "classes"
             raise UserError(
-                f"{where(row)} has the label {labels[row]}, which no training example has. "
-                "Correct it, or add such examples to the training data."
+                f"{where} has the label {wrong[0]}, outside the {what} 0 to {count - 1} that "
+                "training knows."
             )
-        return numbers
+        return labels.astype(np.int64) if is_single else labels
+
+    return _mapped(source, checked)

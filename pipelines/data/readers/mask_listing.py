@@ -9,7 +9,7 @@ from typing import Literal
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.image_listing import is_image, split_of_folder
+from ropeway.pipelines.data.readers.image_listing import split_of_folder
 
 Role = Literal["image", "mask", "other"]
 _MASK_WORDS = (
@@ -51,7 +51,7 @@ def find_pairs(
 ) -> tuple[dict[str, list[Pair]], list[str]]:
     """Pairs each image with its mask. Returns each split's pairs, and notes on what is left out."""
     everything = list(files.files_under(root))
-    paths = list(filter(is_image, everything))
+    paths = list(filter(files.is_image, everything))
     if not paths:
         raise UserError(f"dataset.path={root} has no images. Give the folder that holds them.")
     found = _with_roles(_parse_paths(root, paths, image_folder, mask_folder))
@@ -174,7 +174,7 @@ def _match_masks(images: list[_File], masks: list[_File]) -> tuple[dict[_File, _
         affixes = _MASK_AFFIX.finditer(mask.stem)
         stems = [mask.stem, *(mask.stem[: x.start()] + mask.stem[x.end() :] for x in affixes)]
         stems.append(re.sub(rf"[ ._-]+(?:{_MASK_WORDS})$", "", mask.stem))
-        if is_image(mask.stem):  # such as a.jpg.png
+        if files.is_image(mask.stem):  # such as a.jpg.png
             stems.append(mask.stem.rpartition(".")[0])
         keys = [key(mask, stem) for stem in stems]
         candidates = next((x[k] for x in (by_name, by_bare_name) for k in keys if k in x), [])

@@ -1,26 +1,35 @@
-"""`dataset=table`: tables of numbers, words and dates, and pixel tables as Kaggle ships them."""
+"""`dataset=table`: tables of numbers, words, dates and images, and Kaggle's tables of pixels."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from annotated_types import MinLen
 
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
-from ropeway.pipelines.data.decoding import Encodings
-from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.fields.cells import Decimal
+from ropeway.pipelines.data.fields.classes import Classes
+from ropeway.pipelines.data.fields.column import Column
+from ropeway.pipelines.data.fields.field import Field, Input, Selection, kind_named
+from ropeway.pipelines.data.fields.image import Image
+from ropeway.pipelines.data.fields.layout import Layout
+from ropeway.pipelines.data.fields.pictures import Fit
+from ropeway.pipelines.data.fields.row import CODES, FEATURES, Row
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.table import RowNames, Table
+from ropeway.pipelines.data.fields.values import View, map_fields
+from ropeway.pipelines.data.readers import files, image_cache
+from ropeway.pipelines.data.readers.decoding import Encodings
+from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes, paths_in
+from ropeway.pipelines.data.readers.tables import inputs, labels, ordering
+from ropeway.pipelines.data.readers.tables.formats import SUFFIXES, Dialect
+from ropeway.pipelines.data.readers.tables.roles import Roles, find_roles, split_names
 from ropeway.pipelines.data.source import Examples, Source
-from ropeway.pipelines.data.tables import inputs, labels, ordering
-from ropeway.pipelines.data.tables.cells import Decimal
-from ropeway.pipelines.data.tables.encoding import Encoding
-from ropeway.pipelines.data.tables.formats import SUFFIXES, Dialect
-from ropeway.pipelines.data.tables.roles import Roles, find_roles, split_names
-from ropeway.pipelines.data.tables.table import RowNames, Table
 from ropeway.ranges import Count, LabelKind, Natural
 
 Columns = Annotated[tuple[int | str, ...] | None, OneOrMore]
@@ -46,6 +55,10 @@ def load(
     category_columns: Columns = None,
     boolean_columns: Columns = None,
     date_columns: Columns = None,
+    image_columns: Columns = None,
+    image_size: Sizes = None,
+    fit: Fit = "pad",
+    channels: Channels = None,
     na_is_value: Columns = None,
     na_is_missing: Columns = None,
     missing_values: Annotated[tuple[str, ...] | None, OneOrMore] = None,
@@ -55,15 +68,16 @@ def load(
     keep_row_numbers: bool = False,
     simple_columns: bool = False,
     infer_splits: bool = True,
-    trained_table: Encoding | None = None,
+    trained_with: Schema | None = None,
 ) -> Source:
     """Reads one file, or a folder with train, val and test in its files' names.
 
-    The inputs are the columns' raw values, with missing values as NaN and categories as codes.
-    `load_dataset` encodes them for the model once it has cut the training split.
+    The plain columns' values are one matrix, with gaps as NaN and categories as codes.
     """
-    dialect = Dialect(header, decimal, encoding, sheet, missing_values or (), not simple_columns)
-    tables = _open_tables(path, dialect, trained_table)
+    gaps = missing_values or ()
+    dialect = Dialect(header, decimal, encoding, sheet, gaps, not simple_columns, day_first)
+    trained = trained_with.layout if trained_with else None
+    tables = _open_tables(path, dialect, trained.header if trained else ())
     settings = {
         "label_column": label_column,
         "ignore_columns": ignore_columns,
@@ -75,49 +89,134 @@ def load(
         "category_columns": category_columns,
         "boolean_columns": boolean_columns,
         "date_columns": date_columns,
+        "image_columns": image_columns,
         "na_is_value": na_is_value,
         "na_is_missing": na_is_missing,
     }
-    trained_inputs = inputs.locate_columns(tables["train"], trained_table) if trained_table else ()
-    roles = find_roles(tables["train"], settings, tables.get("test"), trained_inputs)
+    known = _located(tables["train"], trained) if trained else []
+    roles = find_roles(tables["train"], settings, tables.get("test"), known)
     notes = [*(note for table in tables.values() for note in table.notes), *roles.notes]
     tables = _drop_unlabelled(tables, roles, notes)
     train = tables["train"]
-    if trained_table:
-        raw_encoding, left_out = trained_table, inputs.unread_columns(trained_table, train, roles)
+    if trained and trained_with:
+        fields = dict(zip(known, trained_with.as_columns[1], strict=True))
+        kinds = {index: field.kind for index, field in fields.items()}
+        left_out = inputs.unread_columns(fields, train, roles)
     else:
-        chosen, left_out = inputs.choose_inputs(
+        kinds, left_out = inputs.choose_inputs(
             train,
             roles,
-            day_first,
             finds_counters=not keep_row_numbers,
             finds_series=infer_splits,
             is_simple=simple_columns,
         )
-        ids = tuple(train.name(column) for column, x in left_out.items() if x.kind == "id")
         limit = _ONE_HOT_LIMIT if one_hot_limit is None else one_hot_limit
-        layout = bool(train.names), train.width, tuple(roles.labels)
-        raw_encoding = Encoding(
-            tuple(chosen), *layout, ids, missing_values or (), limit, train.has_decimal_commas
-        )
+        fields = {
+            i: kind_named(kind).propose(
+                train, i, na_is_value=i in roles.na_values, one_hot_limit=limit
+            )
+            for i, kind in kinds.items()
+            if kind != "image"
+        }
+    order = [*fields, *(index for index in kinds if index not in fields)]  # images come last
+    layout = trained or Layout(
+        tuple(map(train.name, order)),
+        tuple(order),
+        bool(train.names),
+        train.width,
+        tuple(roles.labels),
+        tuple(train.name(index) for index, x in left_out.items() if x.kind == "id"),
+        gaps,
+        train.has_decimal_commas,
+    )
+    why = tuple((train.heading(index), f"{x.kind}: {x.why}") for index, x in left_out.items())
+    schema = Schema(
+        headings=tuple(train.names[index] for index in order) if train.names else (),
+        layout=replace(layout, left_out=why),
+    )
     inferred = ""
     if infer_splits and roles.group is None and roles.time is None:
-        roles, inferred = ordering.with_inferred_order(train, roles, raw_encoding)
-    source = _build_source(
-        tables, roles, raw_encoding, label_kind, day_first, path, simple_columns, inferred
+        roles, inferred = ordering.with_inferred_order(train, roles, kinds, layout.id_columns)
+    rows = _rows_by_split(tables, roles)
+    training_rows = train.where(rows["train"][1])
+    label = labels.classes_in(
+        training_rows, roles.labels, label_kind, notes, is_simple=simple_columns
     )
-    source = replace(
-        source,
-        notes=(*notes, *source.notes),
-        left_out={train.heading(i): f"{x.kind}: {x.why}" for i, x in left_out.items()},
+    images = ImageSettings(image_size, channels, fit, trained_with)
+    found = _Values(tables, layout, list(fields.values()), images, notes)
+    splits = _splits(tables, rows, found, roles, label, is_inferred=bool(inferred))
+    source = Source(
+        **splits,
+        origin=str(path),
+        notes=tuple(notes),
+        label_names=() if label else tuple(map(train.heading, roles.labels)),
+        unreadable=found.unreadable,
+        schema=replace(schema, inputs=tuple(found.inputs), label=label),
+        inferred_order=inferred,
     )
-    return source if trained_table else _reshape_rows(source, shape)
+    return source if trained else _reshape_rows(source, shape)
 
 
-def _open_tables(path: Path, dialect: Dialect, trained_table: Encoding | None) -> dict[str, Table]:
-    found, tables = _find_files(path), {}
-    names: Sequence[str] = trained_table.header if trained_table else ()
-    for split, file in found.items():
+class _Values:
+    """The input fields of some tables, and the values that they read from each table."""
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        layout: Layout,
+        fields: Sequence[Field],
+        images: ImageSettings,
+        notes: list[str],
+    ) -> None:
+        located = {key: _located(table, layout) for key, table in tables.items()}
+        columns = tuple(
+            field.covering([(table, located[key][place]) for key, table in tables.items()])
+            for place, field in enumerate(fields)
+            if isinstance(field, Column)
+        )
+        self.inputs: list[Input] = [Row(columns=columns)] if columns else []
+        self.values: dict[str, dict[str, Any]] = {key: {} for key in tables}  # by table and field
+        self.is_read = {key: np.ones(len(table), bool) for key, table in tables.items()}
+        self.unreadable: dict[str, str] = {}
+        for key, table in tables.items() if columns else ():
+            selection = Selection(table, located[key][: len(columns)], _BAD_CELL_ADVICE)
+            self.values[key][FEATURES] = self.inputs[0].read(selection)
+        for place, name in list(enumerate(layout.names))[len(columns) :]:
+            if name in (FEATURES, CODES):
+                raise UserError(f"A column of images cannot be named {name}. Rename it.")
+            paths = {key: paths_in(x, located[key][place], notes) for key, x in tables.items()}
+            root = f"{tables['train'].file} {name}"
+            self.inputs.append(field := images.propose(name, paths["train"], root, notes))
+            for key in tables:
+                self._decode(field, key, paths[key], f"{root} {key}")
+
+    def _decode(self, field: Image, key: str, paths: list[str], cache_name: str) -> None:
+        distinct, rows = np.unique(paths, return_inverse=True)
+        decoded = image_cache.decode_images(distinct.tolist(), field.format, cache_name)
+        self.values[key][field.name] = View(decoded.images, rows=rows)
+        self.is_read[key] &= decoded.is_read[rows]
+        self.unreadable |= decoded.unreadable
+
+    def of(self, key: str, chosen: np.ndarray) -> Any:
+        """Returns the values of a table's chosen rows: a field's alone, or a dict of them."""
+
+        def subset(values: Any) -> Any:
+            if chosen.all():
+                return values
+            is_array = isinstance(values, np.ndarray)
+            return values[chosen] if is_array else View(values, rows=np.flatnonzero(chosen))
+
+        values = map_fields(subset, self.values[key])
+        return values if len(values) > 1 else values[self.inputs[0].name]
+
+
+def _located(table: Table, layout: Layout) -> list[int]:
+    return layout.locate(table.names, table.width, table.file)
+
+
+def _open_tables(path: Path, dialect: Dialect, names: Sequence[str]) -> dict[str, Table]:
+    tables = {}
+    for split, file in _find_files(path).items():
         tables[split] = dialect.open(file, names)
         names = tables["train"].names
     return tables
@@ -171,73 +270,52 @@ def _drop_unlabelled(
     return labelled
 
 
-def _build_source(
+def _splits(
     tables: Mapping[str, Table],
+    rows: Mapping[str, tuple[str, np.ndarray]],
+    found: _Values,
     roles: Roles,
-    raw_encoding: Encoding,
-    label_kind: LabelKind,
-    day_first: bool | None,
-    path: Path,
-    is_simple: bool,
-    inferred_order: str,
-) -> Source:
-    train = tables["train"]
-    with_inputs = [(table, inputs.locate_columns(table, raw_encoding)) for table in tables.values()]
-    raw_encoding = inputs.with_categories(raw_encoding, with_inputs)
+    classes: Classes | None,
+    *,
+    is_inferred: bool,
+) -> dict[str, Any]:
+    """Returns the examples of each split that the files give."""
+    train, first = tables["train"], found.inputs[0]
     # An order that was inferred decides only how the training file is cut.
-    ordered = {"train": train} if inferred_order else tables
-    groups, times = dict[str, np.ndarray](), dict[str, np.ndarray]()
-    if roles.group is not None:
-        columns = [(x, x.require_counterpart(train, roles.group)) for x in ordered.values()]
-        found = ordering.groups(columns, is_inferred=bool(inferred_order))
-        groups = dict(zip(ordered, found, strict=True))
-    if roles.time is not None:
-        columns = [(x, x.require_counterpart(train, roles.time)) for x in ordered.values()]
-        times = dict(
-            zip(
-                ordered,
-                ordering.times(columns, day_first, is_inferred=bool(inferred_order)),
-                strict=True,
-            )
-        )
-    rows = _rows_by_split(tables, roles)
-    training_rows = train.where(rows["train"][1])
-    classes = labels.classes_in(training_rows, roles.labels, label_kind, path, is_simple=is_simple)
+    ordered = {"train": train} if is_inferred else tables
+    orders: dict[str, dict[str, np.ndarray]] = {key: {} for key in tables}
+    for name, column, read in (
+        ("groups", roles.group, ordering.groups),
+        ("times", roles.time, ordering.times),
+    ):
+        if column is not None:
+            columns = [(x, x.require_counterpart(train, column)) for x in ordered.values()]
+            for key, values in zip(ordered, read(columns, is_inferred=is_inferred), strict=True):
+                orders[key][name] = values
     splits = {}
-    for key, (table, read) in zip(tables, with_inputs, strict=True):
+    for key, table in tables.items():
         label_columns = [table.require_counterpart(train, column) for column in roles.labels]
         y = (
             labels.indices(table, label_columns[0], classes)
             if classes
             else labels.amounts(table, label_columns)
         )
-        x = inputs.read_values(table, read, raw_encoding, _BAD_CELL_ADVICE)
-        for split, (table_key, mask) in rows.items():
-            chosen = slice(None) if mask.all() else mask  # a slice copies nothing
-            if table_key == key:
-                splits[split] = Examples(
-                    values := x[chosen],
-                    y[chosen],
-                    RowNames(table.file, table.lines[chosen]),
-                    groups=groups[key][chosen] if key in groups else None,
-                    times=times[key][chosen] if key in times else None,
-                    original=partial(raw_encoding.cells, values),
-                )
-    if not inferred_order:
+        for split, chosen in ((x, mask) for x, (of, mask) in rows.items() if of == key):
+            values = found.of(key, chosen := chosen & found.is_read[key])
+            order: dict[str, Any] = {name: x[chosen] for name, x in orders[key].items()}
+            matrix = (
+                values[FEATURES] if isinstance(values, dict) and first.plain_columns else values
+            )
+            original = partial(_cells, first, matrix) if isinstance(first, Row) else None
+            names = RowNames(table.file, table.lines[chosen])
+            splits[split] = Examples(values, y[chosen], names, original=original, **order)
+    if not is_inferred:
         ordering.check_given_splits(splits)
-    return Source(
-        splits["train"],
-        classes.names if classes else (),
-        splits.get("val"),
-        splits.get("test"),
-        origin=str(path),
-        columns=tuple(train.names[x] for x in with_inputs[0][1]) if train.names else (),
-        notes=classes.notes if classes else (),
-        label_names=() if classes else tuple(map(train.heading, roles.labels)),
-        table=raw_encoding,
-        inferred_order=inferred_order,
-        has_text_labels=train.declared.get(roles.labels[0]) == "text",
-    )
+    return splits
+
+
+def _cells(field: Row, values: np.ndarray, row: int) -> dict[str, object]:
+    return field.decode(values[row])
 
 
 def _rows_by_split(tables: Mapping[str, Table], roles: Roles) -> dict[str, tuple[str, np.ndarray]]:
@@ -265,23 +343,27 @@ def _reshape_rows(source: Source, shape: tuple[int, ...] | None) -> Source:
 
     A source whose rows stay flat is returned unchanged.
     """
-    assert source.table
-    values, columns = [x.inputs for x in source.parts.values()], source.table.columns
+    schema = source.schema
+    values, columns = [x.inputs for x in source.parts.values()], schema.columns
+    if len(columns) < len(schema.as_columns[1]):
+        if shape:
+            raise UserError("dataset.shape does not apply to a table with images. Unset it.")
+        return source
     if shape and math.prod(shape) != len(columns):
         raise UserError(
             f"dataset.shape={list(shape)} does not hold the table's {len(columns)} inputs. "
             "Correct it."
         )
-    possible_shape = shape or inputs.example_shape(source.columns, len(columns), is_8_bit=True)
-    if len(possible_shape) == 1 or not (shape or source.table.takes_arrays):
+    possible_shape = shape or inputs.example_shape(schema.headings, len(columns), is_8_bit=True)
+    if len(possible_shape) == 1 or not (shape or all(x.is_plain for x in columns)):
         return source
     are_bytes = (np.isnan(x) | ((x == x.round()) & (x >= 0) & (x <= 255)) for x in values)
     is_8_bit = all(x.all() for x in are_bytes)
-    shape = shape or inputs.example_shape(source.columns, len(columns), is_8_bit)
+    shape = shape or inputs.example_shape(schema.headings, len(columns), is_8_bit)
     if len(shape) == 1:
         return source
     for examples in source.parts.values():
-        are_wrong = np.isnan(examples.inputs) | [x.kind in ("category", "date") for x in columns]
+        are_wrong = np.isnan(examples.inputs) | [not x.is_plain for x in columns]
         for row, index in np.argwhere(are_wrong)[:1].tolist():
             raise UserError(
                 f"In {examples.name(row)}, column {columns[index].name} has no number, which an "
@@ -299,4 +381,7 @@ def _reshape_rows(source: Source, shape: tuple[int, ...] | None) -> Source:
     notes = ["Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz."]
     notes = [*source.notes, *(notes if shape[2:] == (3,) else [])]
     max_value = 255 if is_8_bit else 1
-    return replace(source.with_parts(splits), max_value=max_value, notes=tuple(notes), table=None)
+    schema = replace(schema, inputs=(), layout=None)
+    return replace(
+        source.with_parts(splits), max_value=max_value, notes=tuple(notes), schema=schema
+    )

@@ -11,13 +11,17 @@ from annotated_types import Ge, Le
 
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.text import Text
+from ropeway.pipelines.data.fields.tokenizer import Tokenizer
+from ropeway.pipelines.data.fields.tokens import IGNORED, Tokens
+from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.source import Examples, Source, blocks
-from ropeway.pipelines.data.text import tokenizer_files
-from ropeway.pipelines.data.text.corpus import Corpus, tokenize_files
-from ropeway.pipelines.data.text.documents import is_text_file
-from ropeway.pipelines.data.text.tokenizer import Tokenizer
-from ropeway.pipelines.data.text.windows import IGNORED, Windows, cut
+from ropeway.pipelines.data.readers.texts import tokenizer_files
+from ropeway.pipelines.data.readers.texts.corpus import Corpus, tokenize_files
+from ropeway.pipelines.data.readers.texts.documents import is_text_file
+from ropeway.pipelines.data.readers.texts.windows import Windows, cut
+from ropeway.pipelines.data.source import Examples, Source
 
 _USUAL_CONTEXT, _LONGEST_CHOSEN_CONTEXT, _CONTEXT_STEP = 128, 1024, 16
 _FEWEST_DOCUMENTS = 20  # with fewer, whole documents cannot make splits of about the right size
@@ -31,12 +35,12 @@ def load(
     context: Annotated[int, Ge(2), Le(2**20)] | None,
     split_by: Literal["auto", "position", "document"],
     encoding: str | None,
-    trained_tokenizer: Tokenizer | None = None,
+    trained_with: Schema | None = None,
 ) -> Source:
     """Reads a text or JSONL file, or a folder of them. No window spans two documents."""
     split_of_file, notes = _list_files(files.require(path))
     corpus = tokenize_files(
-        list(split_of_file), _choose_tokenizer(tokenizer, trained_tokenizer), encoding
+        list(split_of_file), _choose_tokenizer(tokenizer, trained_with), encoding
     )
     has_answers = corpus.kind != "text"
     context = context or _usual_context(corpus)
@@ -68,13 +72,14 @@ def load(
     if (padding := 1 - (lengths[kept] - 1).mean() / context) > _MUCH_PADDING:
         notes.append(f"{padding:.0%} of the positions are padding, after a document's end.")
     _warn_of_surprises(path, corpus)
+    used = replace(corpus.tokenizer, is_for_chat=corpus.kind == "messages")
     return Source(
         splits["train"],
         origin=str(path),
         notes=(_summary(corpus, split_by, len(splits)), *notes),
         task="language_model",
-        input_kind="tokens",
-        tokenizer=replace(corpus.tokenizer, is_for_chat=corpus.kind == "messages"),
+        vocabulary=used.size,
+        schema=Schema((Text(tokenizer=used, length=context),), Tokens(vocabulary=used.size)),
     ).with_parts(splits)
 
 
@@ -105,12 +110,18 @@ def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
     return dict.fromkeys(tops, "train"), notes
 
 
-def _choose_tokenizer(name: str | None, trained: Tokenizer | None) -> Tokenizer | None:
+def _choose_tokenizer(name: str | None, weights: Schema | None) -> Tokenizer | None:
     """Returns the tokenizer to use, or None to make one from the text's characters.
 
     Trained weights need their own vocabulary. A named tokenizer is accepted if it has that same
     vocabulary, and may then bring its own chat template.
     """
+    trained = weights.language.tokenizer if weights and weights.language else None
+    if weights and not trained and name in (None, "characters"):
+        raise UserError(
+            f"The trained model has no {tokenizer_files.DEFINITION}. "
+            "Set dataset.tokenizer to the one that it was trained with."
+        )
     if name is None:
         return trained and replace(trained, is_for_chat=False)
     given = None if name == "characters" else tokenizer_files.named(name)

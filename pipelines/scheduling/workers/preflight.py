@@ -65,7 +65,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
     """Returns a job's identity and placement, for which it reads the job's data."""
     from ropeway.pipelines.assembly.factories import task_class
     from ropeway.pipelines.data.loading import load_dataset
-    from ropeway.pipelines.stages.loading import pretrained_tokenizer
+    from ropeway.pipelines.stages.loading import pretrained_schema
 
     config, placement = job.config, this_worker().placement(job.with_threads(threads))
     named, store = stage_parameters(config), Store(config.tracking)
@@ -83,7 +83,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
             keep_going=True,
             label_kind=kind,
             cache=cache,
-            trained_with=pretrained_tokenizer(config, store, cache),
+            trained_with=pretrained_schema(config, store, cache),
         )
     found = Identity(
         settings=private_digest(settings, config.tracking),

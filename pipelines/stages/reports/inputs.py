@@ -7,8 +7,8 @@ from ropeway.errors import shape_text
 from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.duplicates import copied
+from ropeway.pipelines.data.giveaways import giveaways
 from ropeway.pipelines.data.splits import Dataset
-from ropeway.pipelines.data.tables.reports import column_rows, giveaways
 from ropeway.pipelines.formats import as_csv, as_markdown
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.tracking.run import Run
@@ -26,7 +26,7 @@ def describe_data(run: Run, data: Dataset) -> None:
     run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | hashes)
     if data.folded:
         run.tags({"data.folded": data.folded})
-    if rows := column_rows(data):
+    if rows := source.schema.column_rows():
         run.text("reports/columns.csv", as_csv(("kind", "column", "treatment"), rows))
 
 

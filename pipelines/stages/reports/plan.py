@@ -5,8 +5,6 @@ import numpy as np
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.factories import task_class
 from ropeway.pipelines.data import debugging
-from ropeway.pipelines.data.source import fields_of
-from ropeway.pipelines.data.tables.reports import plan_of_data
 from ropeway.pipelines.tasks.auto import Auto
 from ropeway.pipelines.trained.adapters import is_adapter
 from ropeway.pipelines.training.losses import is_sown_loss
@@ -19,7 +17,7 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
     `pieces` is the number of pieces that a training batch is cut into: replicas times microbatches.
     """
     network = assembly.network
-    plan = plan_of_data(assembly.data) | {
+    plan = assembly.data.plan() | {
         "inputs": _inputs(assembly),
         "task": _task(assembly),
         "model": f"{network.parameter_count:,} parameters, {network.precision}",
@@ -46,22 +44,23 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
 
 
 def _inputs(assembly: Assembly) -> str:
-    like, table = assembly.blueprint.schema.preprocessing, assembly.blueprint.schema.table
-    if table and not table.is_identity:
-        embedded = f", and {len(table.category_counts):,} embedded" if table.category_counts else ""
-        return f"{len(table.are_amounts):,} features{embedded}"
-    if isinstance(like, dict):
-        return "; ".join(f"{name}: {x.describe()}" for name, x in fields_of(like).items())
+    schema = assembly.blueprint.schema
+    if isinstance(like := schema.preprocessing, dict):
+        return schema.describe()
     has_two_axes = len(like.stored_shape) == 2 or like.stored_shape[2:] == (1,)
     is_8_bit = assembly.data.source.train.inputs.dtype == np.uint8
     is_doubtful = has_two_axes and not is_8_bit and not assembly.experiment.dataset.input_kind
-    return like.describe() + "; dataset.input_kind changes that" * is_doubtful
+    return schema.describe() + "; dataset.input_kind changes that" * is_doubtful
 
 
 def _task(assembly: Assembly) -> str:
     phrases = [assembly.task.describe(), f"judged by {assembly.goal.monitor}"]
     if task_class(assembly.experiment.task) is Auto:
-        why = "from_run's" if assembly.trained else f"as {Auto.choose(assembly.data.source)[1]}"
+        why = (
+            "from_run's"
+            if assembly.trained
+            else f"as {Auto.choose(assembly.data.sample.source)[1]}"
+        )
         phrases.insert(0, f"{assembly.task_name}, {why}")
     return "; ".join(filter(None, phrases))
 

@@ -31,5 +31,5 @@ def baselines(task: Task, data: Dataset, *splits: str) -> dict[str, float]:
         f"baseline/{name}/{metric}": float(score)
         for name in splits
         if (split := data.splits[name]) and data.train
-        for metric, score in task.baseline(data.train, split).items()
+        for metric, score in task.baseline(data.sample.train, split).items()
     }

@@ -104,7 +104,7 @@ def _draw_mistakes(run: Artifacts, evaluation: Evaluation, names: Sequence[str])
                 names[split.classes[position]],
                 names[found["predicted"][position]],
                 f"{found['confidence'][position]:.0%}",
-                *cells(row).values(),
+                *("" if x is None else str(x) for x in cells(row).values()),
             ]
             for position, row in zip(worst, split.rows[worst], strict=True)
         ]

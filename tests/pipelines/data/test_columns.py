@@ -1,6 +1,5 @@
 """What each column of a table is taken for, and the inputs that it becomes."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +7,9 @@ import pandas as pd
 import pytest
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.tables import formats
-from ropeway.pipelines.data.tables.frames import encode
-from ropeway.pipelines.data.tables.reports import giveaways, plan_of_data
+from ropeway.pipelines.data.giveaways import giveaways
+from ropeway.pipelines.data.readers.tables import formats
+from ropeway.pipelines.serving.inputs import encode
 from tests.tables import customers, read
 
 CHURN = "dataset.label_column=churned"
@@ -19,8 +18,8 @@ NOISE = pd.DataFrame({"x": RANDOM.normal(size=120).round(4), "label": list("abc"
 
 
 def kinds(data):
-    left_out = {name: why.partition(":")[0] for name, why in data.source.left_out.items()}
-    return {column.name: column.kind for column in data.source.table.columns} | left_out
+    left_out = {name: why.partition(":")[0] for name, why in data.source.schema.layout.left_out}
+    return {column.name: column.kind for column in data.source.schema.columns} | left_out
 
 
 def inputs(split):
@@ -44,7 +43,7 @@ def test_each_column_is_judged_and_the_plan_says_how():
         "remark": "free text",
         "country": "constant",
     }
-    plan = plan_of_data(data)
+    plan = data.plan()
     assert plan["categories"] == "plan (3 one-hot), town (40 embedded)"
     assert "country (constant: it has one value)" in plan["left out"]
 
@@ -58,7 +57,7 @@ def test_a_setting_overrides_each_decision():
     found = kinds(data := read(table, f"{CHURN} {overrides} dataset.one_hot_limit=1000"))
     names = "customer_id", "age", "country", "remark", "code", "spend", "joined"
     assert [found[x] for x in names] == ["number", *["category"] * 3, "boolean", "id", "ignored"]
-    assert data.source.table.category_counts == ()
+    assert data.source.schema.category_counts == ()
 
 
 def with_dates(table, form):
@@ -173,7 +172,7 @@ def test_rows_without_a_label_are_left_out_and_counted():
 )
 def test_na_is_a_value_among_codes_like_it(cells, overrides, categories, note):
     source = read(cycled(*cells), overrides).source
-    assert {*source.table.columns[1].categories} == categories
+    assert {*source.schema.columns[1].categories} == categories
     assert "".join(source.notes).partition(";")[0] == note
 
 
@@ -296,7 +295,7 @@ def test_parquet_types_mean_what_their_text_does():
 
 @pytest.mark.parametrize("cells", [("F", "N"), ("n", "y", "f"), (0, 1, 2, 0, 1, "3+")])
 def test_categories_that_look_like_booleans_or_numbers(cells):
-    assert len(read(cycled(*cells)).source.table.columns[1].categories) == len({*cells})
+    assert len(read(cycled(*cells)).source.schema.columns[1].categories) == len({*cells})
 
 
 @pytest.mark.parametrize(("form", "top"), [("{} years", 99), ("<{}", 99), ("{} kg", 12)])
@@ -314,15 +313,15 @@ def test_a_number_that_is_an_index_and_a_name_is_explained():
 
 def test_a_request_is_read_as_the_training_file_was():
     table = cycled(12345678901, 12345678902)
-    stored = asdict(read(table, "dataset.category_columns=c").source.table)
+    stored = read(table, "dataset.category_columns=c").source.schema
 
     def features(rows, stored=stored):
-        return encode(rows, stored)[0]["inputs"].tolist()
+        return encode(rows, stored)["inputs"].tolist()
 
     assert features({"x": [1, 2], "c": [12345678902, None]})[0] == features([[1, 12345678902]])[0]
     assert features([{"x": ["1", "2.345"], "c": ["a", "b"]}])[1][0] == pytest.approx(2.345)
     with pytest.raises(ValueError, match="holds lists"):
         features([{"x": 1, "c": ["a", "b"]}])
-    german = asdict(read(NOISE.to_csv(sep=";", decimal=",", index=False)).source.table)
+    german = read(NOISE.to_csv(sep=";", decimal=",", index=False)).source.schema
     with pytest.raises(ValueError, match="may be a fraction or thousands"):
         features({"x": ["2.345"]}, german)

@@ -2,7 +2,6 @@
 
 import csv
 import io
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,8 @@ from sklearn.metrics import jaccard_score
 import ropeway
 from ropeway.errors import UserError
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.data.tables.frames import encode
 from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.serving.inputs import encode
 from ropeway.pipelines.tracking.delivery import deliver
 from tests.compatibility import answers
 from tests.driving import assembly_of, job, runs, train
@@ -29,7 +28,7 @@ def read(file, overrides="", **options):
 
 
 def kinds(data):
-    return {column.name: column.kind for column in data.source.table.columns}
+    return {column.name: column.kind for column in data.source.schema.columns}
 
 
 def loaded(client, overrides):
@@ -58,7 +57,7 @@ def test_a_table_and_a_text_are_read_in_the_encoding_that_windows_wrote(encoding
     assert {*read("t.csv").source.class_names} == {*words}
     text = load_dataset(job("dataset=text dataset.path=t.txt dataset.context=32").config.dataset)
     assert content.startswith(
-        text.source.tokenizer.decode(text.source.train.inputs[np.arange(1)][0])
+        text.source.schema.language.tokenizer.decode(text.source.train.inputs[np.arange(1)][0])
     )
 
 
@@ -89,7 +88,7 @@ def test_a_parquet_files_types_decide():
     assert [*kinds(data).values()] == ["category", "category", "date", "number"]
     assert data.source.train.original(0)["month"] == f"{months[0]}-01"
     assert len(data.source.class_names) == table["label"].nunique()
-    inputs, _ = encode(table, asdict(data.source.table))
+    inputs = encode(table, data.source.schema)
     np.testing.assert_array_equal(inputs["inputs"], data.source.train.inputs[np.arange(90)])
 
 
@@ -130,9 +129,9 @@ def test_a_tsv_files_texts_may_begin_with_a_quotation_mark(odd):
 def test_a_long_code_is_read_alike_beside_a_gap_or_is_refused():
     codes = [2**53 + n for n in range(1, 5)]
     pd.DataFrame({"shop": codes * 10, "label": [0, 1] * 20}).to_csv("t.csv", index=False)
-    encoding = asdict(read("t.csv", "dataset.category_columns=shop").source.table)
+    encoding = read("t.csv", "dataset.category_columns=shop").source.schema
     rows = [{"shop": code} for code in (*codes, None)]
-    alone, beside = (encode(x, encoding)[0]["inputs"] for x in (rows[:4], rows))
+    alone, beside = (encode(x, encoding)["inputs"] for x in (rows[:4], rows))
     assert len(np.unique(alone, axis=0)) == 4 and (alone == beside[:4]).all()
     with pytest.raises(ValueError, match="Send them as text"):
         encode(pd.DataFrame(rows), encoding)

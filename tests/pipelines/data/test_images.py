@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.fields import pictures
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.data.readers import pictures
 from tests.driving import job
 
 # Black at the top left, on white: every turn and mirror of it differs.
@@ -162,7 +162,7 @@ def test_float_images_share_one_scale():
     overrides = "dataset.val_fraction=0 dataset.test_fraction=0"
     source = load(overrides).source
     assert source.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [0, 255, 51]
-    assert source.levels == (0, 1000)
+    assert source.schema.inputs[0].levels == (0, 1000)
     one_by_one = load(f"{overrides} dataset.scale_each_image=true").source
     assert one_by_one.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [204, 4, 200]
 

@@ -8,13 +8,14 @@ import pytest
 from PIL import Image
 
 from ropeway.errors import UserError
+from ropeway.pipelines.data.giveaways import giveaways
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.readers.checks import check_source
 from ropeway.pipelines.data.source import Examples, Source
-from ropeway.pipelines.data.splitting import Fold, split_source
-from ropeway.pipelines.data.tables.reports import giveaways
+from ropeway.pipelines.data.splitting import Fold
 from tests import texts
 from tests.driving import job, train
+from tests.sources import split_source
 
 TABLE = "dataset=table dataset.path=t.csv dataset.label_column=label"
 FIT = "model=mlp optimizer=adam optimizer.lr=0.01 train.epochs=30"
@@ -44,7 +45,7 @@ def are_apart(data, who):
 
 
 def columns_of(data):
-    return {column.name: column.kind for column in data.source.table.columns}
+    return {column.name: column.kind for column in data.source.schema.columns}
 
 
 def test_coin_flips_cannot_be_learnt_from_a_patients_other_rows():

@@ -6,8 +6,10 @@ from PIL import Image
 
 from ropeway.conf.build import build
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import pictures
+from ropeway.pipelines.data.fields import pictures
+from ropeway.pipelines.data.readers.checks import check_source
 from ropeway.pipelines.data.readers.image_masks import load
+from ropeway.pipelines.data.refusing import refusing
 from tests.driving import job
 
 # Class 1 at the top left, so that every turn and mirror differs, and class 2 at the right.
@@ -38,7 +40,8 @@ def write(*masks, suffix="png", under="."):
 
 
 def read(**settings):
-    return load(Path("data"), **settings)
+    with refusing():
+        return check_source(load(Path("data"), **settings))
 
 
 def labels(examples):
@@ -181,13 +184,16 @@ def test_classes_are_the_masks_own_values(mask, suffix, names, expected):
 def test_a_palette_gives_each_class_its_colour():
     write(with_palette(TWO * 2))
     source = read()
-    assert (source.class_names, source.palette) == (("0", "2"), ((0, 0, 0), (0, 128, 0)))
+    assert (source.class_names, source.schema.label.palette) == (
+        ("0", "2"),
+        ((0, 0, 0), (0, 128, 0)),
+    )
 
 
 def test_masks_with_different_palettes_are_read_by_colour():
     write(with_palette(TWO), with_palette(1 - TWO, COLOURS[[1, 0]]))
     source = read()
-    assert (source.class_names, source.palette) == (("#000000", "#800000"), ())
+    assert (source.class_names, source.schema.label.palette) == (("#000000", "#800000"), ())
     assert (labels(source.train) == TWO).all()
 
 

@@ -13,9 +13,10 @@ from ropeway.pipelines.assembly.held_out import held_out
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.data.source import Examples, Source
-from ropeway.pipelines.data.splitting import Fold, split_source
+from ropeway.pipelines.data.splitting import Fold
 from tests import texts
 from tests.driving import assembly_of, job, train
+from tests.sources import split_source
 
 TABLE = "dataset=table dataset.path=t.csv dataset.label_column=label"
 
@@ -162,7 +163,9 @@ def test_a_text_is_known_wherever_its_windows_begin(context):
     seen = Seen.of(read(f"{text} dataset.context=64 dataset.val_fraction=0"))
     Path("t.txt").write_text(old[13:8000] + new[:7000] + old[8000:11_000])
     after, _ = honest(read(f"{text} dataset.context={2 * context} dataset.test_fraction=0.4"), seen)
-    tested = map(after.source.tokenizer.decode, after.test.examples.inputs[after.test.rows])
+    tested = map(
+        after.source.schema.language.tokenizer.decode, after.test.examples.inputs[after.test.rows]
+    )
     assert len(after.test) > 15 and all(window[31:-31] in new for window in tested)
 
 

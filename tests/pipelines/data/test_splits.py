@@ -4,7 +4,6 @@ from PIL import Image
 
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.order import batch_positions
-from ropeway.pipelines.data.preprocessing import fit_preprocessing
 from ropeway.pipelines.data.source import Examples, Source
 from tests.driving import job
 
@@ -51,7 +50,7 @@ def test_the_hash_sees_the_last_pixel_the_labels_and_the_names(tmp_path):
 def test_normalisation_is_measured_on_the_training_split_by_channel():
     config = job("dataset=synthetic dataset.shape=[4,4,3]").config.dataset
     data = load_dataset(config)
-    inputs = fit_preprocessing(data)(data.train.take(np.arange(len(data.train)))["inputs"])
+    inputs = data.source.schema.preprocessing(data.train.take(np.arange(len(data.train)))["inputs"])
     assert np.float64(inputs).mean((0, 1, 2)) == pytest.approx([0] * 3, abs=1e-5)
     assert np.float64(inputs).std((0, 1, 2)) == pytest.approx([1] * 3, abs=1e-5)
 
@@ -61,7 +60,5 @@ def test_resizing_is_pillows_bilinear():
     data = load_dataset(config)
     stored = data.train.take(np.arange(1))["inputs"]
     expected = Image.fromarray(np.float32(stored[0, ..., 0])).resize((13, 11), Image.BILINEAR)
-    ours = fit_preprocessing(data, image_size=config.image_size, mean=config.mean, std=config.std)(
-        stored
-    )[0, ..., 0]
+    ours = data.source.schema.preprocessing(stored)[0, ..., 0]
     np.testing.assert_allclose(ours, (np.asarray(expected) / 16 - 0.5) / 2, atol=1e-6)

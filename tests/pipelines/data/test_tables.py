@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import tabular
+from ropeway.pipelines.data.readers.checks import check_source
+from ropeway.pipelines.data.refusing import refusing
 from tests.driving import job
 
 CLEAN = "length,width,class\n1.5,20,rosé\n-0.25,3,iris\n1200.5,4,rosé\n"
@@ -18,7 +20,8 @@ DEFAULTS = job("dataset=table dataset.path=t.csv").config.dataset.options
 
 def load(content, path="t.csv", **options):
     Path("t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    return tabular.load(**DEFAULTS | {"path": Path(path)} | options)
+    with refusing():
+        return check_source(tabular.load(**DEFAULTS | {"path": Path(path)} | options))
 
 
 def test_a_clean_table():

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from ropeway.conf.overrides import with_text_quoted
 from ropeway.errors import UserError
+from ropeway.pipelines.data.fields.sampling import Decoder, Sampling, as_text, generate_tokens
+from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.data.text import documents, tokenizer_files
-from ropeway.pipelines.data.text.sampling import Decoder, Sampling, as_text, generate_tokens
-from ropeway.pipelines.data.text.tokenizer import Tokenizer
-from ropeway.pipelines.data.text.windows import cut
+from ropeway.pipelines.data.readers.texts import documents, tokenizer_files
+from ropeway.pipelines.data.readers.texts.windows import cut
 from tests import texts
 from tests.driving import composer, job
 
@@ -37,7 +37,7 @@ def read(path, overrides=""):
 def windows(data, split="train"):
     """Each window's whole text, and the text of the labels that count."""
     batch = data.splits[split].take(np.arange(len(data.splits[split])))
-    decode, found = data.source.tokenizer.decode, []
+    decode, found = data.source.schema.language.tokenizer.decode, []
     for inputs, labels in zip(batch["inputs"], batch["labels"], strict=True):
         last = np.flatnonzero(labels >= 0)[-1]
         found.append((decode([*inputs[: last + 1], labels[last]]), decode(labels[labels >= 0])))
@@ -51,7 +51,7 @@ def test_the_splits_follow_each_other_and_share_no_character():
     assert "".join(parts) == text
     assert [round(len(x) / len(text), 2) for x in parts] == [0.72, 0.08, 0.2]
     assert all(whole[1:] == learnt for whole, learnt in windows(data))
-    assert data.source.tokenizer.size == len(set(text))
+    assert data.source.schema.language.tokenizer.size == len(set(text))
 
 
 def test_a_document_stays_in_one_split_and_ends_with_the_end_token():
@@ -102,7 +102,10 @@ def test_reading_in_blocks_changes_no_token(monkeypatch):
     Path("a.txt").write_text(TEXT)
     monkeypatch.setattr(documents, "_BLOCK", 37)
     data = read("a.txt", f"{BPE} {WHOLE}")
-    assert data.train.examples.inputs.tokens.tolist() == [*data.source.tokenizer.encode(TEXT), 261]
+    assert data.train.examples.inputs.tokens.tolist() == [
+        *data.source.schema.language.tokenizer.encode(TEXT),
+        261,
+    ]
 
 
 def test_a_folders_files_are_documents_and_its_names_may_give_the_splits():
@@ -170,7 +173,7 @@ def test_only_the_assistants_messages_count(template):
         "<s>user\n{{ 1 + 1 }}</s>\n<s>assistant\nno</s>\n<s>user\nand?</s>\n<s>assistant\nyes</s>"
     )
     assert windows(data) == [(whole, "no</s>yes</s>")]
-    assert data.source.tokenizer.is_for_chat
+    assert data.source.schema.language.tokenizer.is_for_chat
 
 
 @pytest.mark.parametrize(

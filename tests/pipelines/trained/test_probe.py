@@ -10,8 +10,9 @@ from flax import nnx
 
 import ropeway
 from ropeway.conf.schema import Component
-from ropeway.pipelines.data.preprocessing import Preprocessing
-from ropeway.pipelines.data.schema import Schema
+from ropeway.pipelines.data.fields.array import Array
+from ropeway.pipelines.data.fields.preprocessing import Preprocessing
+from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.probe import Probe, Prober, Sketch
 
@@ -49,9 +50,13 @@ class Errors(ropeway.Task):
         return {"amount": model(inputs) + self.shift}
 
 
+def schema_of(**settings):
+    return Schema((Array(preprocessing=Preprocessing((6,), (6,), **settings)),))
+
+
 def blueprint(activation="relu", **task):
     model = Component(_target_=f"{__name__}.Net", activation=activation)
-    schema = Schema(Preprocessing((6,), (6,), mean=(50.0,), std=(3.0,), kind="features"))
+    schema = schema_of(mean=(50.0,), std=(3.0,), kind="features")
     return Blueprint(model, Component(_target_=f"{__name__}.Errors", **task), schema, 1)
 
 
@@ -76,7 +81,7 @@ def test_an_edit_is_found_if_it_changes_a_result(before, after, expected):
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_the_noise_has_the_range_of_inputs_that_are_not_standardised(dtype):
-    schema = Schema(Preprocessing((6,), (6,), kind="tokens", dtype=dtype))
+    schema = schema_of(kind="tokens", dtype=dtype)
     before, after = (replace(blueprint(x), schema=schema) for x in ("relu", "clipped"))
     weights = before.make_network("fp32").initial_weights(0)
     probe = Prober(before).probe(weights, {"inputs": np.array([[0] * 6, [1000] * 6], dtype)})

@@ -12,7 +12,7 @@ from flax import nnx
 from ropeway import Examples, Source, Task, Validated
 from ropeway.devices.hosts.rendezvous import ALONE
 from ropeway.devices.xla import cpu
-from ropeway.pipelines.data.preprocessing import fit_preprocessing
+from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.splitting import split_source
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.batches import Batches
@@ -28,7 +28,7 @@ class Line(Task):
 x = np.random.default_rng(0).normal(size=(200, 2)).astype("f4")
 source = Source(Examples(x, x @ [2.0, -3.0] + 1))
 data = split_source(source, val_fraction=0.2, test_fraction=0, seed=0, limit=None)
-unchanged = fit_preprocessing(data, normalize=False)
+unchanged = Preprocessing((2,), (2,), kind="tokens")
 network = Network(lambda rngs: nnx.Linear(2, 1, rngs=rngs), unchanged)
 target = cpu(replicas=1, threads=None, deterministic=False, hosts=ALONE)
 step = TrainStep(network, Line(), optax.sgd(0.1))

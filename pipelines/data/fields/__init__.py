@@ -1,0 +1,15 @@
+"""The kinds of input and label, a module for each, and the schema that joins them.
+
+| Role | Kinds |
+|---|---|
+| `Column`, a cell of a table | `number`, `boolean`, `category`, `date` |
+| `Input`, what a model reads | `array`, `image`, `text`, and `row`, which packs a table's columns |
+| `Label`, what it predicts | `amounts`, `classes`, `mask`, `tokens` |
+
+Served and exported models carry an unchanged copy of this package. It therefore imports nothing
+else of Ropeway's, uses relative imports, and raises `Misfit` where other code raises `UserError`.
+JAX, PyArrow and the tokenizers' libraries are imported only when they are needed.
+
+A *gap* is a missing value, such as an empty cell or NA. A *stray* is a cell that is not of its
+column's kind, such as a word among numbers.
+"""

@@ -1,0 +1,221 @@
+"""The named fields of a dataset, through which every route encodes its examples."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .array import Array
+from .column import Column
+from .field import Field, Input, Label, Misfit, Selection
+from .layout import Layout, unique_names
+from .number import Number
+from .preprocessing import Inputs, Wish
+from .row import CODES, Row
+from .text import Text
+from .tokens import Tokens
+from .values import Indexable, fields_of, map_fields, shapes_text
+
+if TYPE_CHECKING:
+    from .table import Table
+
+_SHOWN_COLUMNS = 30  # under one heading of a plan
+
+
+class Encoded(NamedTuple):
+    """New examples as a model's arrays, and warnings about them."""
+
+    inputs: Any  # an `Indexable`, or a dict of them
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The fields of a model's inputs and of its label. It is stored with the weights."""
+
+    inputs: tuple[Input, ...] = ()
+    label: Label | None = None
+    is_dict: bool = False  # whether the user gave a dict, which stays one even with one entry
+    headings: tuple[str, ...] = ()  # the names of a lone input's values, if they have any
+    layout: Layout | None = None  # if the inputs were a table's columns
+
+    @cached_property
+    def preprocessing(self) -> Inputs:
+        """The preprocessing of the model's input, or of each array if that is a dict."""
+        return self._tree({name: x for field in self.inputs for name, x in field.arrays.items()})
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.label.class_names if self.label else ()
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return self.label.label_names if self.label else ()
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.class_names or self.label_names
+
+    @cached_property
+    def columns(self) -> tuple[Column, ...]:
+        return tuple(column for field in self.inputs for column in field.plain_columns)
+
+    @property
+    def category_counts(self) -> tuple[int, ...]:
+        """The number of codes of each embedded column."""
+        return tuple(column.code_count for column in self.columns if column.code_count)
+
+    @property
+    def language(self) -> Text | None:
+        """The text that the model continues, if it is a language model."""
+        texts = (field for field in self.inputs if isinstance(field, Text))
+        return next(texts, None) if isinstance(self.label, Tokens) else None
+
+    @property
+    def task_arguments(self) -> dict[str, Any]:
+        """What a task's constructor may ask for by name."""
+        names = {"class_names": self.class_names, "label_names": self.label_names}
+        tokenizer = self.language.tokenizer if self.language else None
+        return names | {"label_field": self.label, "tokenizer": tokenizer}
+
+    def paired(self, values: Any) -> list[tuple[Input, Indexable]]:
+        """Returns each field with its values, given one array or a dict with one for each."""
+        if isinstance(values, Mapping):
+            return [(field, values[field.name]) for field in self.inputs]
+        return [(self.inputs[0], values)]
+
+    def fit(self, values: Any, rows: np.ndarray, wishes: Mapping[str, Wish]) -> "Schema":
+        """Returns the schema with what each field has measured on the training split's rows."""
+        fitted = (field.fit(x, rows, wishes[field.name]) for field, x in self.paired(values))
+        return replace(self, inputs=tuple(fitted))
+
+    def encode(self, values: Any, read_by: "Schema") -> Any:
+        """Returns the model's arrays for values that this schema or its proposal has read."""
+        pairs = zip(self.inputs, read_by.paired(values), strict=True)
+        arrays = (field.encode(x, reader).items() for field, (reader, x) in pairs)
+        return self._tree({name: x for items in arrays for name, x in items})
+
+    def parts(self, examples: Any) -> dict[str, Any]:
+        """Returns what each field is to read of a DataFrame, records, arrays, files or texts."""
+        names = [field.name for field in self.inputs]
+        if self.is_dict:
+            if not isinstance(examples, Mapping) or not examples.keys() >= {*names}:
+                raise Misfit(f"The model reads a dict with {', '.join(names)}. Give one.")
+            return {name: examples[name] for name in names}
+        first = examples[0] if isinstance(examples, list | tuple) and examples else examples
+        is_named = hasattr(examples, "columns") or isinstance(first, Mapping)
+        if not (is_named or self.columns or len(names) > 1):
+            return {names[0]: examples}
+        from .frames import as_table
+
+        layout, fields = self.as_columns
+        return self.parts_of_table(as_table(examples, layout, fields))
+
+    def parts_of_table(self, table: "Table") -> dict[str, Any]:
+        """Returns what each field is to read of a table."""
+        layout, fields = self.as_columns
+        found = layout.locate(table.names, table.width, table.file)
+        if not self.layout:
+            numbers = Row(columns=tuple(x for x in fields if isinstance(x, Column)))
+            return {self.inputs[0].name: numbers.read(Selection(table, found))}
+        indices = iter(found)
+        return {
+            field.name: Selection(table, [next(indices) for _ in field.plain_columns or [field]])
+            for field in self.inputs
+        }
+
+    @cached_property
+    def as_columns(self) -> tuple[Layout, tuple[Field, ...]]:
+        """The columns of a table of new examples. An array has a column for each of its values."""
+        if self.layout:
+            return self.layout, tuple(x for y in self.inputs for x in y.plain_columns or [y])
+        if isinstance(self.preprocessing, dict):
+            raise Misfit(f"The model reads a dict with {', '.join(self.preprocessing)}. Give one.")
+        positions = tuple(range(math.prod(self.preprocessing.stored_shape)))
+        names = tuple(unique_names(self.headings) or map(str, positions))
+        layout = Layout(names, positions, has_header=bool(self.headings))
+        return layout, tuple(Number(name=name, fill=None) for name in names)
+
+    def read(self, parts: Mapping[str, Any]) -> Encoded:
+        """Reads and encodes new examples, from what `parts` or `parts_of_table` gave."""
+        values = {field.name: field.read(parts[field.name]) for field in self.inputs}
+        if len({x.shape[0] for x in values.values()}) > 1:
+            raise Misfit("Each of the inputs needs the same number of examples.")
+        warnings = [text for field, x in self.paired(values) for text in field.novelties(x)]
+        return Encoded(self.encode(values, self), warnings)
+
+    def loosened(self) -> "Schema":
+        """Returns the schema with a table of plain numbers as an array, and else unchanged."""
+        row = self.inputs[0]
+        if len(self.inputs) == 1 and isinstance(row, Row) and row.is_identity and row.preprocessing:
+            return replace(self, inputs=(Array(preprocessing=row.preprocessing),), layout=None)
+        return self
+
+    def require_alike(self, found: "Schema") -> None:
+        """Refuses a dataset that a model with this schema would misread."""
+        for what, aspect in _ASPECTS.items():
+            require_same(what, aspect(found), aspect(self))
+        if found.headings and self.headings and not (found.layout and self.layout):
+            require_same("column order", found.headings, self.headings)
+        if found.label_names and self.label_names:
+            require_same("list of labels", found.label_names, self.label_names)
+
+    @property
+    def extent(self) -> str:
+        """The size of one example, as the user would give it."""
+        if self.is_dict or len(self.inputs) > 1:
+            return ", ".join(f"{x.name} " * (not x.plain_columns) + x.extent for x in self.inputs)
+        return (text := self.inputs[0].extent) + " values" * text.isdigit()
+
+    def describe(self) -> str:
+        """Returns a line that tells the user how the inputs are treated."""
+        if self.is_dict or len(self.inputs) > 1:
+            return "; ".join(f"{field.name}: {field.describe()}" for field in self.inputs)
+        return self.inputs[0].describe()
+
+    def column_rows(self) -> list[tuple[str, str, str]]:
+        """Returns the heading, the name and the treatment of each column except the labels."""
+        if not self.layout:
+            return []
+        others = [(f"{x.kind}s", x.name, x.extent) for x in self.inputs if not x.plain_columns]
+        used = [(column.heading, column.name, column.describe()) for column in self.columns]
+        return used + others + [("left out", *pair) for pair in self.layout.left_out]
+
+    def column_plan(self) -> dict[str, str]:
+        """Returns a line for each kind of column, by heading."""
+        lists = defaultdict[str, list[str]](list)
+        for heading, name, treatment in self.column_rows():
+            lists[heading].append(f"{name} ({treatment})" if treatment else name)
+        for names in lists.values():
+            if (more := len(names) - _SHOWN_COLUMNS) > 0:
+                names[_SHOWN_COLUMNS:] = [f"and {more:,} more, listed in reports/columns.csv"]
+        return {heading: ", ".join(names) for heading, names in lists.items()}
+
+    def _tree(self, arrays: dict[str, Any]) -> Any:
+        is_lone = len(arrays) == 1 and not self.is_dict and CODES not in arrays
+        return next(iter(arrays.values())) if is_lone else fields_of(arrays)
+
+
+def require_same(what: str, found: object, wanted: object) -> None:
+    """Refuses a dataset in which something is not what a model was trained with."""
+    if found != wanted:
+        raise Misfit(
+            f"The dataset's {what} is {str(found)[:120]}, and from_run was trained with "
+            f"{str(wanted)[:120]}. Use data of the same kind."
+        )
+
+
+_ASPECTS = {
+    "kind of inputs": lambda schema: (
+        "a table with words, dates or gaps" if schema.loosened().columns else "numbers"
+    ),
+    "example shape": lambda x: shapes_text(map_fields(lambda y: y.stored_shape, x.preprocessing)),
+    "largest stored value": lambda schema: ", ".join(
+        f"{like.max_value:g}" for like in fields_of(schema.preprocessing).values()
+    ),
+    "class list": lambda schema: schema.class_names,
+}

@@ -1,0 +1,201 @@
+"""A user's dataset with `__len__` and `__getitem__`, as arrays whose rows are read on demand."""
+
+import threading
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ropeway.errors import UserError, shape_text
+from ropeway.pipelines import terminal
+from ropeway.pipelines.data.fields.values import blocks
+from ropeway.pipelines.data.source import Examples, Source, row_digests
+
+_INPUTS, _LABELS = "input", "label"  # the keys of an item's arrays, beside a dict's own names
+_LABEL_KEYS = ("label", "labels")
+_TRIED_ITEMS = 16  # for each thread. They give the types, and must be the same when read again
+_ANNOUNCED_ITEMS = 10_000  # from this many on, the user is told why there is a wait
+Key = tuple[str, str | None]  # `_INPUTS` or `_LABELS`, and the name in a dict
+
+
+def has_items(given: object) -> bool:
+    """Returns whether an object gives one example at a time, and is no array, list or frame."""
+    is_whole = isinstance(given, Mapping | list | tuple | range | str) or hasattr(
+        given, "__array__"
+    )
+    is_sequence = hasattr(given, "__len__") and hasattr(given, "__getitem__")
+    return is_sequence and not (is_whole or hasattr(given, "dtype"))
+
+
+def as_source(given: Any, origin: str, threads: int, fingerprint: str | None) -> Source:
+    """Returns what a dataset's `_target_` gave as a source whose splits are all `Examples`.
+
+    `fingerprint` stands for each dataset of items that has none of its own.
+    """
+    if is_bare := has_items(given):
+        names = tuple(map(str, getattr(given, "classes", ())))
+        given = Source(given, names, origin=origin, vocabulary=getattr(given, "vocabulary", None))
+    if not isinstance(given, Source):
+        raise UserError(
+            f"{origin} returned {type(given).__name__}. It must return a Source, or a dataset with "
+            "__len__ and __getitem__."
+        )
+    splits, lazy = {}, False
+    for name, part in given.parts.items():
+        where = f"The {name} data of {given.origin}"
+        if not (isinstance(part, Examples) or has_items(part)):
+            raise UserError(f"{where} is a {type(part).__name__}. Give ropeway.Examples.")
+        examples = part if isinstance(part, Examples) else Examples(part)
+        if has_items(examples.inputs):
+            stated = examples.fingerprint or getattr(examples.inputs, "fingerprint", None)
+            stated = " ".join(str(x) for x in (stated, fingerprint) if x) or fingerprint
+            items = _Items(examples.inputs, threads, where, has_labels=examples is not part)
+            examples = items.into(replace(examples, fingerprint=stated), not given.vocabulary)
+            lazy = True
+        splits[name] = examples
+    if fingerprint and not lazy:
+        raise UserError(
+            "dataset.fingerprint applies only to a dataset with __len__ and __getitem__. Unset it."
+        )
+    source = given.with_parts(splits)
+    if is_bare:
+        source = replace(source, max_value=_white_of(source.train.inputs))
+    note = f"Examples are read on demand, by {threads} thread{'s' * (threads > 1)}"
+    notes = (f"{note}; dataset.reading_threads changes that.",) * lazy
+    return replace(source, notes=(*source.notes, *notes))
+
+
+def _white_of(inputs: Any) -> Any:
+    if isinstance(inputs, dict):
+        return {name: _white_of(x) for name, x in inputs.items()}
+    return 255 if inputs.dtype == np.uint8 and len(inputs.shape) > 2 else 1
+
+
+class _Items:
+    """A dataset's items as named arrays. Only its own threads ever call the dataset."""
+
+    def __init__(self, dataset: Any, threads: int, where: str, *, has_labels: bool) -> None:
+        self._dataset, self._where, self._has_labels = dataset, where, has_labels
+        self._pool, self._threads = ThreadPoolExecutor(threads), threads
+        self._last = threading.local()  # what a thread has read and not yet asked for
+        if not (count := len(dataset)):
+            raise UserError(f"{where} is empty.")
+        self.count, rows = count, np.linspace(0, count - 1, _TRIED_ITEMS * threads, dtype=int)
+        tried = self._pool.submit(lambda: list(map(self._item, rows))).result()
+        self.like = {
+            key: (x.shape, np.result_type(*(item.get(key, x).dtype for item in tried)))
+            for key, x in tried[0].items()
+        }
+        for key, values in self._read(rows, self.like).items():
+            pairs = zip(values, (item[key] for item in tried), strict=True)
+            if not all(np.array_equal(*pair, values.dtype.kind == "f") for pair in pairs):
+                raise UserError(
+                    f"{where} gives another example when it is asked for the same one again. "
+                    + "Set dataset.reading_threads=1 if it is not thread-safe. " * (threads > 1)
+                    + "Move any random transform to augment.own, which follows the seed."
+                )
+
+    def into(self, examples: Examples, keeps_labels: bool) -> Examples:
+        """Returns the examples with these items' arrays. Without a fingerprint, it hashes them."""
+        arrays: dict[Key, Any] = {key: _Array(self, key) for key in self.like}
+        if not examples.is_unread:
+            arrays |= self._scanned(arrays, keeps_labels)
+        inputs = {name: x for (role, name), x in arrays.items() if role == _INPUTS}
+        labels = arrays.get((_LABELS, None), examples.labels)
+        return replace(examples, inputs=inputs.get(None, inputs), labels=labels)
+
+    def take(self, key: Key, rows: np.ndarray) -> np.ndarray:
+        """Returns one array's rows. A batch asks for each array in turn, and is read only once."""
+        last: dict[Any, Any] = vars(self._last)
+        if last.get("rows") != rows.tobytes() or key not in last:
+            last.clear()
+            last |= {"rows": rows.tobytes()}
+            last |= self._read(rows, [key] if key[0] == _LABELS else self.like)
+        return last.pop(key)
+
+    def _scanned(self, arrays: dict[Key, Any], keeps_labels: bool) -> dict[Key, Any]:
+        """Reads every item once, for the inputs' hashes and for any small labels."""
+        if self.count >= _ANNOUNCED_ITEMS:
+            terminal.say(
+                f"Reading all {self.count:,} examples, to hash them. A fingerprint spares that."
+            )
+        pieces: dict[Key, list[np.ndarray]] = {
+            key: []
+            for key, x in arrays.items()
+            if key[0] == _INPUTS or (keeps_labels and len(x.shape) < 3)
+        }
+        for rows in min(map(blocks, arrays.values()), key=lambda found: len(found[0])):
+            for key, values in self._read(rows, pieces).items():
+                pieces[key].append(row_digests(values) if key[0] == _INPUTS else values)
+        joined = {key: np.concatenate(x) for key, x in pieces.items()}
+        return {k: _Array(self, k, x) if k[0] == _INPUTS else x for k, x in joined.items()}
+
+    def _read(self, rows: np.ndarray, keys: Collection[Key]) -> dict[Key, np.ndarray]:
+        arrays = {k: np.empty((len(rows), *self.like[k][0]), self.like[k][1]) for k in keys}
+
+        def fill(places: np.ndarray) -> None:
+            for place in places:
+                item = self._item(rows[place])
+                for key, values in arrays.items():
+                    values[place] = self._checked(item, key, rows[place])
+
+        list(self._pool.map(fill, np.array_split(np.arange(len(rows)), self._threads)))
+        return arrays
+
+    def _item(self, row: int) -> dict[Key, np.ndarray]:
+        inputs, label = self._dataset[int(row)], None
+        if self._has_labels and isinstance(inputs, tuple):
+            if len(inputs) != 2:
+                raise UserError(
+                    f"{self._where} has items of {len(inputs)} parts. Give (input, label), with "
+                    "several inputs as a dict."
+                )
+            inputs, label = inputs
+        elif self._has_labels and isinstance(inputs, Mapping):
+            label = next((inputs[key] for key in _LABEL_KEYS if key in inputs), None)
+            inputs = {name: x for name, x in inputs.items() if name not in _LABEL_KEYS}
+            inputs = inputs["inputs"] if inputs.keys() == {"inputs"} else inputs
+        named = inputs if isinstance(inputs, Mapping) else {None: inputs}
+        item: dict[Key, np.ndarray] = {(_INPUTS, name): np.array(x) for name, x in named.items()}
+        if label is not None:
+            item[_LABELS, None] = np.array(label, object if isinstance(label, str) else None)
+        return item
+
+    def _checked(self, item: dict[Key, np.ndarray], key: Key, row: int) -> Any:
+        (shape, dtype), values = self.like[key], item.get(key)
+        what = f"{self._where} has, in item {row}, "
+        if values is None or values.shape != shape:
+            found = "none" if values is None else shape_text(values.shape) or "one value"
+            raise UserError(
+                f"{what}{found} as its {key[1] or key[0]}, and {shape_text(shape) or 'one value'} "
+                "in item 0. Resize or pad them to one shape."
+            )
+        fits = np.can_cast(values.dtype, dtype) or dtype.kind == values.dtype.kind == "f"
+        if not (fits or (values.dtype.kind in "buif" and (values.astype(dtype) == values).all())):
+            raise UserError(
+                f"{what}{values.dtype} as its {key[1] or key[0]}, and {dtype} in others. "
+                "Give them one type."
+            )
+        return values[()]
+
+
+@dataclass(frozen=True, eq=False)
+class _Array:
+    """One of the items' arrays, [examples, ...]."""
+
+    items: _Items
+    key: Key
+    known_digests: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.items.count, *self.items.like[self.key][0]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.items.like[self.key][1]
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray:
+        return self.items.take(self.key, rows)

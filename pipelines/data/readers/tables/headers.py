@@ -1,0 +1,123 @@
+"""Finding where in a sheet the table starts, and whether its first row is a header."""
+
+import re
+import statistics
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.fields.category import RARE
+from ropeway.pipelines.data.fields.cells import DATE, GAP, Cells
+from ropeway.pipelines.data.fields.column import Column
+from ropeway.pipelines.data.fields.field import Field, Misfit
+from ropeway.pipelines.data.fields.layout import Layout, loose_name
+from ropeway.pipelines.data.fields.table import Table
+
+LABEL_NAMES = ("label", "labels", "class", "target", "category")
+Row = tuple[int, list[str]]  # its number in the file, and its cells
+_SAMPLED_ROWS = 20
+
+
+def is_number(cell: str) -> bool:
+    """Returns whether a cell looks like a number, with either decimal mark."""
+    return bool(re.fullmatch(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
+
+
+def filled_width(cells: list[str]) -> int:
+    """Returns the number of cells, without the empty ones at the end."""
+    return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell.strip()), 0)
+
+
+def find_start(file: Path, head: list[Row]) -> tuple[Row, int, tuple[str, ...]]:
+    """Returns the first row below any titles, the table's width, and notes for the user."""
+    if not head:
+        raise UserError(f"{file} is empty. Check the path.")
+    filled = [[cell for cell in cells if cell.strip()] for _, cells in head]
+    usual_width = statistics.mode(map(len, reversed(filled)))
+    least_width = max(usual_width - 1, min(usual_width, 2))
+    first_full = next((i for i, cells in enumerate(filled) if len(cells) >= least_width), 0)
+    # A short row with a number is data with gaps, unless a header follows it.
+    with_numbers = [i for i in range(first_full + 1) if any(map(is_number, filled[i]))]
+    title_rows = with_numbers[0] if first_full in with_numbers else first_full
+    first, widths = head[title_rows], [filled_width(cells) for _, cells in head[title_rows:]]
+    if title_rows in with_numbers:  # no header gives the width, and a row may end in gaps
+        width = min(max(widths), statistics.mode(len(cells) for _, cells in reversed(head)))
+    else:
+        width = max(widths[0], statistics.mode(reversed(widths)))
+    note = f"The table in {file.name} starts at row {first[0]}."
+    return first, width, (note,) if title_rows else ()
+
+
+def with_header(grid: Table, header: bool | None, known_names: Collection[str]) -> Table:
+    """Returns the table with its first row as the names, if that row is a header."""
+    first = [" ".join((cells.values[0].as_py() or "").split()) for cells in grid.columns]
+    columns = [Cells(cells.values[1:]) for cells in grid.columns]
+    table = replace(grid, columns=columns, lines=grid.lines[1:], names=first)
+    known = {*map(loose_name, known_names)}
+    if header is None:
+        header = 2 * len(known & {*map(loose_name, first)}) > len(known) or _has_header(table)
+    if header and any(map(is_number, first)):
+        note = f"The first row of {grid.file.name} is taken as a header."
+        return replace(table, notes=(*table.notes, note))
+    return table if header else grid
+
+
+def starts_with_data(grid: Table, trained: Layout, fields: Sequence[Field]) -> bool:
+    """Returns whether the first row is like the rows of a training file that had no header."""
+    first = replace(grid.where(np.arange(len(grid)) == 0), prefers_point=True)
+    if _count_from_0([str(cells.values[0]) for cells in first.columns]):
+        return False
+    try:
+        pairs = list(zip(fields, trained.locate([], grid.width, grid.file), strict=True))
+    except Misfit:
+        return True  # the caller then refuses the file, because its columns do not match
+    columns = [(column, index) for column, index in pairs if isinstance(column, Column)]
+    fitting = 0
+    for column, index in columns:
+        with suppress(Misfit):
+            fitting += bool(column.read(first, index)[0] != RARE or column.is_amount)
+    return not columns or 2 * fitting > sum(column.is_amount for column, _ in columns)
+
+
+def _count_from_0(names: list[str]) -> bool:
+    """Returns whether the names are 0, 1, 2 and so on, as pandas gives to unnamed columns."""
+    return len(names) > 3 and names == list(map(str, range(len(names))))
+
+
+def _is_number_or_date(cell: str) -> bool:
+    return is_number(cell) or bool(re.fullmatch(DATE, cell.strip()))
+
+
+def _has_header(table: Table) -> bool:
+    """Returns whether the names are unlike the cells below them. A doubtful case is refused."""
+    numbers = [name for name in table.names if _is_number_or_date(name)]
+    if _count_from_0(numbers):
+        return True
+    words = {
+        index: name
+        for index, name in enumerate(table.names)
+        if name not in numbers and not re.fullmatch(GAP, name)
+    }
+    for index in words:
+        below = table.columns[index].values[:_SAMPLED_ROWS].drop_null().to_pylist()
+        if 2 * sum(map(_is_number_or_date, below)) > len(below):
+            return True
+    below = {i: {*map(loose_name, table.columns[i].distinct.texts.to_pylist())} for i in words}
+    new = [index for index, word in words.items() if loose_name(word) not in below[index]]
+    if 2 * len(new) < len(words):
+        return False
+    # Columns may be named by numbers, such as years. The row is then a header if it has a usual
+    # name for the label column, and may be one if it has a word that is new to a repetitive column.
+    if not numbers or any(loose_name(words[index]) in LABEL_NAMES for index in new):
+        return True
+    for index in new:
+        if 3 * len(below[index]) <= len(table):
+            raise UserError(
+                f"Only the first row of {table.file} has {words[index]}, so it may be a header. "
+                "Set dataset.header to true or false."
+            )
+    return False

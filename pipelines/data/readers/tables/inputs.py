@@ -1,0 +1,112 @@
+"""Choosing the columns that a model reads, and those that identify its rows."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.fields.cells import Cells
+from ropeway.pipelines.data.fields.field import Field
+from ropeway.pipelines.data.fields.layout import Layout, loose_name
+from ropeway.pipelines.data.fields.pictures import SUFFIXES
+from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.readers.tables import kinds, ordering
+from ropeway.pipelines.data.readers.tables.kinds import Verdict
+from ropeway.pipelines.data.readers.tables.roles import (
+    INPUT_KINDS,
+    ROLES,
+    ColumnSetting,
+    Roles,
+    as_list,
+)
+
+_PIXEL_NAME = re.compile(r"(pixel|pix|px|p)?\d+(x?\d+)?")
+_IMAGE_FILE = rf"(?i:.*\.(?:{'|'.join(suffix[1:] for suffix in SUFFIXES)}))"
+_SMALLEST_SIDE = 8
+
+
+def choose_inputs(
+    table: Table, roles: Roles, *, finds_counters: bool, finds_series: bool, is_simple: bool
+) -> tuple[dict[int, str], dict[int, Verdict]]:
+    """Returns the kind of each input column, and why each other that is no label is left out."""
+    verdicts = {}
+    for column in range(table.width):
+        if (role := roles.by_column.get(column)) in INPUT_KINDS:
+            verdicts[column] = Verdict(role)
+        elif role in ("id", "ignored"):
+            verdicts[column] = Verdict(role, "as set")
+        elif role is None and column == roles.group:
+            verdicts[column] = Verdict("id", "it names the groups")
+        elif role is None:
+            verdicts[column] = kinds.infer_kind(
+                table, column, na_is_value=column in roles.na_values, is_simple=is_simple
+            )
+    input_kinds = {column: x.kind for column, x in verdicts.items() if x.kind in INPUT_KINDS}
+    unused = (x for x in verdicts if x not in input_kinds and x not in roles.by_column)
+    images = [column for column in unused if _names_images(table.columns[column])]
+    if len(images) == 1 and not input_kinds:
+        input_kinds[images.pop()] = "image"
+    verdicts |= dict.fromkeys(images, Verdict("id", "dataset.image_columns would read its files"))
+    counters = [column for column, x in verdicts.items() if x == kinds.COUNTER]
+    if finds_counters and input_kinds:
+        are_times = (
+            x for x in counters if x == roles.time or ordering.is_series(table, x, roles.labels)
+        )
+        counters = list(are_times) if finds_series else []
+    input_kinds |= dict.fromkeys(counters, "number")
+    # A table of only numbers may hold pixels or stand for an array, so its constant columns stay.
+    constants = [column for column, x in verdicts.items() if x == kinds.CONSTANT_NUMBER]
+    if constants and all(x == "number" and kinds.is_full(table, i) for i, x in input_kinds.items()):
+        input_kinds |= dict.fromkeys(constants, "number")
+    if not input_kinds:
+        raise UserError(
+            f"{table.file} has no column to learn from beside the labels. Check its separators, "
+            "or name some in dataset.category_columns or dataset.image_columns."
+        )
+    left_out = {column: x for column, x in verdicts.items() if column not in input_kinds}
+    return dict(sorted(input_kinds.items())), left_out
+
+
+def _names_images(cells: Cells) -> bool:
+    return bool(cells.plain_numbers is None and Cells(cells.values[:20]).match(_IMAGE_FILE).all())
+
+
+def unread_columns(read: dict[int, Field], table: Table, roles: Roles) -> dict[int, Verdict]:
+    """Returns the columns that trained weights do not read, given the fields of those they do.
+
+    A setting that gives a column another role than it had in training is refused.
+    """
+    for index, field in read.items():
+        if (role := roles.by_column.get(index, field.kind)) != field.kind:
+            key = next(key for key, key_role in ROLES.items() if key_role == role)
+            raise UserError(
+                f"dataset.{key} names the column {table.name(index)}, which the weights read as a "
+                f"{field.kind}. Change it, or train a new model."
+            )
+    others = {*range(table.width)} - {*read, *roles.labels, roles.split}
+    return dict.fromkeys(sorted(others), Verdict("ignored", "the weights do not read it"))
+
+
+def id_columns(table: Table, layout: Layout, asked: ColumnSetting) -> list[int]:
+    """Returns the id columns of a table to predict: those of training, and those named as ids."""
+    if table.names:
+        found = {table.named([name]) for name in layout.id_columns}
+        found |= {x for x in range(table.width) if kinds.is_named_as_id(table, x)}
+        # A training file's columns may stand elsewhere here, so only their names count.
+        found |= {table.named([x]) for x in as_list(asked) if isinstance(x, str)}
+    else:
+        positions = [int(name) for name in layout.id_columns if not layout.has_header]
+        found = {*layout.shifted(positions, table.width)}
+    inputs = layout.locate(table.names, table.width, table.file)
+    return sorted({x for x in found if x is not None} - {*inputs})
+
+
+def example_shape(names: Sequence[str], count: int, is_8_bit: bool) -> tuple[int, ...]:
+    """Guesses whether a row of `count` numbers is a square image or flat, and returns the shape."""
+    named_as_pixels = all(_PIXEL_NAME.fullmatch(loose_name(name)) for name in names)
+    if named_as_pixels and (is_8_bit or "pix" in "".join(names).lower()):
+        for channels in 1, 3:
+            side = math.isqrt(count // channels)
+            if side >= _SMALLEST_SIDE and side * side * channels == count:
+                return side, side, channels
+    return (count,)
