@@ -24,6 +24,7 @@ INTERNAL = {
     "ropeway.Source": {"fit", "columns", "palette", "table", "left_out", "levels", "tokenizer"},
     "ropeway.Examples": {"known_digests"},
 }
+OFFERED = {"trained_levels", "trained_table", "trained_tokenizer"}  # which no setting could give
 
 
 @pytest.fixture
@@ -99,7 +100,8 @@ def test_calls_that_were_valid_still_are(release):
 def test_every_target_resolves_and_takes_its_old_settings(release):
     targets = release.public["targets"].items()
     lost = {
-        name: lost_parameters(pkgutil.resolve_name(name), {*x} - REMOVED) for name, x in targets
+        name: lost_parameters(pkgutil.resolve_name(name), {*x} - REMOVED - OFFERED)
+        for name, x in targets
     }
     assert {name: settings for name, settings in lost.items() if settings} == {}
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import platformdirs
 import pytest
 from PIL import Image
@@ -18,6 +19,7 @@ from ropeway.conf.overrides import first_point, with_text_quoted
 from ropeway.errors import UserError
 from ropeway.pipelines.trained.pretrained import download
 from tests import own_tasks, tables, texts
+from tests.compatibility import answers
 from tests.driving import (
     ROOT,
     blocks,
@@ -129,6 +131,26 @@ def test_the_model_and_the_task_of_contributing_train_in_a_checkout():
     (arguments,) = commands(page, "sh")
     shown = subprocess.check_output([sys.executable, "run.py", *arguments.split()], text=True)
     assert re.search(r"(?s)Task +quantile.*Model +linear: 11 parameters.*Test +loss", shown)
+    degrees = np.arange(400) * 37 % 360
+    table = pd.DataFrame({"wind": degrees, "label": np.cos(np.radians(degrees)) > 0})
+    table.to_csv("t.csv", index=False)
+    angles = "dataset=table dataset.path=t.csv +dataset.angle_columns=wind model=linear"
+    subprocess.run([sys.executable, "run.py", *angles.split(), "tracking.run_name=a"], check=True)
+    served = answers.served(f"runs:/{runs(mlflow)[-1].info.run_id}/model", mlflow.tracking_uri)
+    north = served.predict(pd.DataFrame({"wind": [1, 180, 359, 720]}))["True"]
+    assert [*(north > 0.5)] == [True, False, True, True]
+
+
+@pytest.mark.slow
+def test_the_manuals_dataset_of_items_trains(mlflow):
+    write_files_of(page := ROOT / "docs/own-data.md")
+    for number in range(200):
+        (folder := Path("recordings", ["quiet", "loud"][number % 2])).mkdir(0o777, True, True)
+        np.save(folder / f"{number}.npy", np.sin(np.arange(9) + number) + 3 * (number % 2))
+    Path("recordings/VERSION").write_text("1")
+    (command,) = (x for x in commands(page, "bash") if "Recordings" in x)
+    ropeway(command.replace("~/", ""))
+    assert runs(mlflow)[0].data.metrics["test/accuracy"] == 1
 
 
 @pytest.mark.slow

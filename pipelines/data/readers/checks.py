@@ -20,6 +20,7 @@ from ropeway.pipelines.data.fields.values import (
     whole,
 )
 from ropeway.pipelines.data.readers.labels import with_label
+from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import InputKind, LabelKind
 
@@ -30,6 +31,7 @@ _SMALLEST_SIDE = 8  # of an image that is not square
 _JUMP = 5
 
 
+@refusing()
 def check_source(source: Source, label_kind: LabelKind = "auto") -> Source:
     """Checks a source, and completes its schema, with labels of the kind that the task wants."""
     # Tokens as labels are as large as the text, so they stay where they are.

@@ -121,6 +121,7 @@ def load(
     )
     return Source(
         **splits,
+        class_names=label.class_names,
         max_value=255,
         origin=str(path),
         notes=(*notes, *mask_classes.notes, *(["Padding is ignored."] if fit == "pad" else [])),

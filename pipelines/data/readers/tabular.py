@@ -28,7 +28,12 @@ from ropeway.pipelines.data.readers.decoding import Encodings
 from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes, paths_in
 from ropeway.pipelines.data.readers.tables import inputs, labels, ordering
 from ropeway.pipelines.data.readers.tables.formats import SUFFIXES, Dialect
-from ropeway.pipelines.data.readers.tables.roles import Roles, find_roles, split_names
+from ropeway.pipelines.data.readers.tables.roles import (
+    ColumnSetting,
+    Roles,
+    find_roles,
+    split_names,
+)
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import Count, LabelKind, Natural
 
@@ -51,11 +56,6 @@ def load(
     split_column: int | str | None = None,
     group_column: int | str | None = None,
     time_column: int | str | None = None,
-    number_columns: Columns = None,
-    category_columns: Columns = None,
-    boolean_columns: Columns = None,
-    date_columns: Columns = None,
-    image_columns: Columns = None,
     image_size: Sizes = None,
     fit: Fit = "pad",
     channels: Channels = None,
@@ -69,10 +69,12 @@ def load(
     simple_columns: bool = False,
     infer_splits: bool = True,
     trained_with: Schema | None = None,
+    **columns_by_kind: ColumnSetting,
 ) -> Source:
     """Reads one file, or a folder with train, val and test in its files' names.
 
-    The plain columns' values are one matrix, with gaps as NaN and categories as codes.
+    Each kind of column has a setting, such as `date_columns`. The plain columns' values are one
+    matrix, with gaps as NaN and categories as codes.
     """
     gaps = missing_values or ()
     dialect = Dialect(header, decimal, encoding, sheet, gaps, not simple_columns, day_first)
@@ -85,13 +87,9 @@ def load(
         "split_column": split_column,
         "group_column": group_column,
         "time_column": time_column,
-        "number_columns": number_columns,
-        "category_columns": category_columns,
-        "boolean_columns": boolean_columns,
-        "date_columns": date_columns,
-        "image_columns": image_columns,
         "na_is_value": na_is_value,
         "na_is_missing": na_is_missing,
+        **columns_by_kind,
     }
     known = _located(tables["train"], trained) if trained else []
     roles = find_roles(tables["train"], settings, tables.get("test"), known)

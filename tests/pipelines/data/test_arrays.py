@@ -14,6 +14,7 @@ from sklearn.datasets import load_digits
 from ropeway.errors import UserError
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.readers import cifar, npz
+from ropeway.pipelines.data.readers.checks import check_source
 from tests.driving import job, write_idx
 
 X, Y = np.arange(4 * 5 * 6, dtype=np.uint8).reshape(4, 5, 6), np.array([0, 1, 1, 0])
@@ -85,7 +86,7 @@ def test_npy_pairs_are_mapped():
         ({"x": np.where(X == 70, np.nan, X), "y": Y}, "Row 3 of x in a.npz is NaN"),
         (
             {"x_train": X, "y_train": Y, "x_test": X, "y_test": Y * 7},
-            "Row 2 of y_test in a.npz has the label 7",
+            "The test data of .*a.npz, in row 2, has the label 7",
         ),
         ({"xtrain": X / 255, "ytrain": Y, "xtest": X * 1.0, "ytest": Y}, "Scale them alike"),
         ({"foo": X, "bar": Y}, "has foo, bar. Name them"),
@@ -94,7 +95,7 @@ def test_npy_pairs_are_mapped():
 def test_bad_arrays_are_named(arrays, message):
     np.savez("a.npz", **arrays)
     with pytest.raises(UserError, match=message):
-        npz.load(Path("a.npz"))
+        check_source(npz.load(Path("a.npz")))
 
 
 @pytest.mark.parametrize("rows", [10**9, 10**15])

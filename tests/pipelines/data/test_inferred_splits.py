@@ -194,6 +194,30 @@ def test_a_regular_series_is_split_by_its_time_which_is_an_input_and_no_leak(hea
     assert giveaways(read("dataset.infer_splits=false dataset.keep_row_numbers=true")) == [heading]
 
 
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"period": [f"{1990 + n // 4}Q{n % 4 + 1}" for n in range(120)]},
+        {"period": [f"q{n % 4 + 1} {1990 + n // 4}" for n in range(120)]},
+        {"Year": 1990 + np.arange(120) // 12, "Month": [*"ABCDEFGHIJKL"] * 10},
+        {"year": 1990 + np.arange(120) // 4, "quarter": np.arange(120) % 4 + 1},
+    ],
+)
+def test_a_series_of_quarters_or_of_years_and_months_is_split_by_time(times):
+    order = np.random.default_rng(0).permutation(120)
+    shuffled = {heading: np.array(x)[order] for heading, x in times.items()}
+    save(**shuffled, rain=np.random.default_rng(1).normal(size=120), label=order * 1.5)
+    data = read()
+    assert sorted(order[data.test.rows]) == [*range(96, 120)] and giveaways(data) == []
+    assert order[data.train.rows].max() < order[data.val.rows].min()
+
+
+def test_many_rows_for_each_month_are_no_series():
+    year, month, x = np.random.default_rng(0).integers([[6], [12], [99]], size=(3, 600))
+    save(year=2000 + year, month=month, x=x, label=x / 7)
+    assert read().note == ""
+
+
 @pytest.mark.parametrize("heading", ["day", ""])
 def test_a_series_may_have_a_repeat_a_gap_and_another_id(heading):
     days = [*pd.date_range("2020-01-01", periods=200).astype(str)]

@@ -13,11 +13,11 @@ from ropeway.pipelines.data.fields.table import Table
 from ropeway.pipelines.data.readers.tables import kinds, ordering
 from ropeway.pipelines.data.readers.tables.kinds import Verdict
 from ropeway.pipelines.data.readers.tables.roles import (
-    INPUT_KINDS,
     ROLES,
     ColumnSetting,
     Roles,
     as_list,
+    is_input,
 )
 
 _PIXEL_NAME = re.compile(r"(pixel|pix|px|p)?\d+(x?\d+)?")
@@ -31,7 +31,7 @@ def choose_inputs(
     """Returns the kind of each input column, and why each other that is no label is left out."""
     verdicts = {}
     for column in range(table.width):
-        if (role := roles.by_column.get(column)) in INPUT_KINDS:
+        if is_input(role := roles.by_column.get(column)):
             verdicts[column] = Verdict(role)
         elif role in ("id", "ignored"):
             verdicts[column] = Verdict(role, "as set")
@@ -41,7 +41,7 @@ def choose_inputs(
             verdicts[column] = kinds.infer_kind(
                 table, column, na_is_value=column in roles.na_values, is_simple=is_simple
             )
-    input_kinds = {column: x.kind for column, x in verdicts.items() if x.kind in INPUT_KINDS}
+    input_kinds = {column: x.kind for column, x in verdicts.items() if is_input(x.kind)}
     unused = (x for x in verdicts if x not in input_kinds and x not in roles.by_column)
     images = [column for column in unused if _names_images(table.columns[column])]
     if len(images) == 1 and not input_kinds:
@@ -78,7 +78,7 @@ def unread_columns(read: dict[int, Field], table: Table, roles: Roles) -> dict[i
     """
     for index, field in read.items():
         if (role := roles.by_column.get(index, field.kind)) != field.kind:
-            key = next(key for key, key_role in ROLES.items() if key_role == role)
+            key = next((key for key, x in ROLES.items() if x == role), f"{role}_columns")
             raise UserError(
                 f"dataset.{key} names the column {table.name(index)}, which the weights read as a "
                 f"{field.kind}. Change it, or train a new model."

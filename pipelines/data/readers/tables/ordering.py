@@ -21,8 +21,11 @@ _TIME_NAME = re.compile(
     r"([ _(-].*)?"
 )
 _ROW_NUMBERS = re.compile(r"(?i)|index|unnamed: 0")
+_YEAR_NAME = re.compile(r"(?i)year|yr")
+_PART_OF_A_YEAR = re.compile(r"(?i)quarter|qtr|month|week")
+_QUARTER = r"(?i:\d{4}[ -]?Q[1-4]|Q[1-4][ -/]?\d{4})"
 _YEARS = 1600, 2200
-_SHORTEST_SERIES = 10
+_SHORTEST_SERIES, _FEWEST_YEARS = 10, 4
 _USUAL_STEPS = 0.75  # the share of steps that must be alike. Working days have a long one in five
 _FEW_FLAWS = 0.02  # the share of a series' times that may be missing or repeated
 _PLACEHOLDER = 0.25  # an inferred id that has this share of all rows stands for nobody
@@ -47,7 +50,7 @@ def with_inferred_order(
     if not (repeated and names_individuals(table, repeated[0])):
         inputs = [column for column, kind in kinds.items() if kind in ("date", "number")]
         for time in (*inputs, *ids):
-            if is_series(table, time, roles.labels):
+            if is_series(table, time, roles.labels) or _has_parts_of_years(table, time):
                 return replace(
                     roles, time=time
                 ), f"the latest rows by {table.heading(time)} are held out"
@@ -96,6 +99,20 @@ def is_series(table: Table, column: int, labels: Sequence[int]) -> bool:
     )
 
 
+def _has_parts_of_years(table: Table, column: int) -> bool:
+    """Returns whether a column holds years, each with one row for each month or the like."""
+    years = table.columns[column]
+    if not _YEAR_NAME.fullmatch(table.heading(column)) or years.plain_numbers is None:
+        return False
+    parts = [x for i, x in enumerate(table.columns) if _PART_OF_A_YEAR.fullmatch(table.heading(i))]
+    for part in parts if len(years.counts) >= _FEWEST_YEARS else ():
+        pairs = len(np.unique(years.distinct.rows * len(part.counts) + part.distinct.rows))
+        is_full = pairs >= _USUAL_STEPS * len(years.counts) * len(part.counts)
+        if is_full and pairs >= (1 - _FEW_FLAWS) * len(table):
+            return True
+    return False
+
+
 def _is_sorted_by_class(labels: np.ndarray) -> bool:
     """Returns whether each of a few labels fills one block, as in a file sorted by them."""
     blocks = 1 + np.count_nonzero(np.diff(labels))
@@ -103,10 +120,14 @@ def _is_sorted_by_class(labels: np.ndarray) -> bool:
 
 
 def _has_dates(cells: Cells) -> bool:
-    return bool(cells.plain_numbers is None and cells.match(DATE).any())
+    return bool(cells.plain_numbers is None and cells.match(f"{DATE}|{_QUARTER}").any())
 
 
 def _times_in(table: Table, column: int, is_date: bool, day_first: bool | None) -> np.ndarray:
+    if is_date and (cells := table.columns[column]).match(_QUARTER).all():
+        texts = cells.distinct.texts.to_pylist()
+        found = (re.findall(r"\d{4}|\d", re.sub(r"(?i)Q(\d)(.*)", r"\2 \1", x)) for x in texts)
+        return np.array([4.0 * int(year) + int(n) for year, n in found])[cells.distinct.rows]
     return Date(day_first=day_first).read(table, column) if is_date else table.numbers(column)
 
 

@@ -1,31 +1,30 @@
 """Finding the label columns, the columns that decide the splits, and those that the user named."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.data.fields.classes import clean
+from ropeway.pipelines.data.fields.column import Column
+from ropeway.pipelines.data.fields.field import Misfit, kind_named
 from ropeway.pipelines.data.fields.layout import loose_name
 from ropeway.pipelines.data.fields.table import Table
 from ropeway.pipelines.data.readers.files import SPLIT_WORDS
 from ropeway.pipelines.data.readers.tables import kinds
 from ropeway.pipelines.data.readers.tables.headers import LABEL_NAMES
 
-# Each setting that gives columns a role. A column has one role at most.
+# The settings that give columns a role other than a kind of input. A column has one role at most.
 ROLES = {
     "label_column": "label",
     "split_column": "split",
     "id_column": "id",
     "ignore_columns": "ignored",
-    "number_columns": "number",
-    "category_columns": "category",
-    "boolean_columns": "boolean",
-    "date_columns": "date",
-    "image_columns": "image",
 }
-INPUT_KINDS = {*ROLES.values()} - {"label", "split", "id", "ignored"}
+_WITHOUT_A_ROLE = ("group_column", "time_column", "na_is_value", "na_is_missing")
 ColumnSetting = Sequence[int | str] | int | str | None
 _FEW_CLASSES = 100
 _SPLIT_WORD = f"(?i:{'|'.join(SPLIT_WORDS)})"
@@ -35,7 +34,7 @@ _SPLIT_WORD = f"(?i:{'|'.join(SPLIT_WORDS)})"
 class Roles:
     """The indices of the columns whose role is known, and so is not inferred from their cells."""
 
-    by_column: dict[int, str]  # a value of `ROLES`
+    by_column: dict[int, str]  # a value of `ROLES`, or a kind of input
     labels: list[int]
     split: int | None
     group: int | None
@@ -54,6 +53,10 @@ def find_roles(
 
     `inputs` are columns that a trained model reads, which therefore have no other role.
     """
+    for key in settings.keys() - {*ROLES, *_WITHOUT_A_ROLE}:
+        if not (key.endswith("_columns") and is_input(key.removesuffix("_columns"))):
+            guess = suggest(key, settings.keys() - {key})
+            raise UserError(f"dataset.{key} is not a setting of a table. {guess}")
     asked = {
         key: [_column(table, x, f"dataset.{key}") for x in as_list(value)]
         for key, value in settings.items()
@@ -83,6 +86,14 @@ def find_roles(
     words = [x for x in range(table.width) if by_column.get(x) in ("label", "category", None)]
     na_values = {*asked["na_is_value"], *_with_na_as_code(table, {*words} - settled, notes)}
     return Roles(by_column, labels, split, group, time, frozenset(na_values), tuple(notes))
+
+
+@functools.cache
+def is_input(role: str | None) -> bool:
+    """Returns whether a role is a kind of field that a column can be."""
+    with suppress(ImportError, AttributeError, Misfit):
+        return role == "image" or (role != "column" and issubclass(kind_named(str(role)), Column))
+    return False
 
 
 def split_names(table: Table, column: int) -> np.ndarray:
@@ -135,7 +146,7 @@ def _index_notes(table: Table, settings: Mapping[str, ColumnSetting]) -> list[st
 def _stated_roles(table: Table, asked: Mapping[str, list[int]]) -> dict[int, str]:
     """Returns the role that the settings give each column, and refuses a column with two."""
     keys: dict[int, str] = {}
-    for key in ROLES:
+    for key in (key for key in asked if key not in _WITHOUT_A_ROLE):
         for column in asked[key]:
             if keys.get(column) == key == "label_column":
                 raise UserError("dataset.label_column names a column twice. Name each once.")
@@ -146,7 +157,7 @@ def _stated_roles(table: Table, asked: Mapping[str, list[int]]) -> dict[int, str
                     f"dataset.{keys[column]} and dataset.{key} both name the column "
                     f"{table.name(column)}. Keep one."
                 )
-    return {column: ROLES[key] for column, key in keys.items()}
+    return {column: ROLES.get(key) or key.removesuffix("_columns") for column, key in keys.items()}
 
 
 def _with_na_as_code(table: Table, columns: Collection[int], notes: list[str]) -> list[int]:
