@@ -46,12 +46,23 @@ def fit_schema(
 
     def wish(field: Input) -> Wish:
         asked: dict[str, Any] = {key: x.get(field.name) for key, x in given.items()}
-        kind, earlier = config.input_kind if normalizes(config) else "tokens", _like(field, like)
-        if not (old := earlier and _of(earlier)) or old.kind == "tokens" or kind == "tokens":
+        kind = config.input_kind if normalizes(config) else "tokens"
+        earlier, own = _like(field, like, is_lone=is_lone), _of(field)
+        if not (keeps and earlier and (old := _of(earlier)) and old.kind != "tokens"):
             return Wish(kind, like=earlier, **asked)
-        if keeps:
-            asked |= {"mean": asked["mean"] or old.mean, "std": asked["std"] or old.std}
-        channels = old.input_shape[2] if _is_image(old) and len(old.input_shape) == 3 else None
+        if kind == "tokens":
+            raise UserError(
+                "The pretrained weights read standardised inputs, and dataset.normalize or "
+                "dataset.input_kind passes them on unchanged. Unset it."
+            )
+        is_image = _is_image(old) and len(old.input_shape) in (2, 3)
+        are_alike = not own or own.stored_shape == old.stored_shape or (is_image and _is_image(own))
+        if not (is_lone or are_alike):
+            return Wish(kind, like=earlier, **asked)
+        inherited: dict[str, Any] = {"mean": old.mean, "std": old.std}
+        inherited |= {"image_size": old.input_shape[:2]} if is_image else {}
+        asked |= {key: x for key, x in inherited.items() if asked[key] is None}
+        channels = old.input_shape[2] if is_image and old.input_shape[2:] else None
         return Wish(kind, channels=channels, like=earlier, **asked)
 
     return _fitted(data, {field.name: wish(field) for field in schema.inputs})
@@ -74,8 +85,9 @@ def encoded(data: Dataset, schema: Schema) -> Dataset:
 def encoded_for(data: Dataset, trained: Schema) -> Dataset:
     """Returns the data encoded for a trained model, and refuses it if that would misread it."""
     fields = data.source.schema.inputs
+    earlier = {x.name: _like(x, trained, is_lone=len(fields) == 1) for x in fields}
     # The model brings its own preprocessing, so none is measured.
-    schema = _fitted(data, {x.name: Wish("tokens", like=_like(x, trained)) for x in fields})
+    schema = _fitted(data, {name: Wish("tokens", like=x) for name, x in earlier.items()})
     trained.require_alike(schema)
     return encoded(data, schema)
 
@@ -100,6 +112,7 @@ def reading_like(trained: Schema, config: DatasetConfig, *, is_final: bool) -> D
         sizes = {
             k: x.input_shape[:2] for k, x in found.items() if x and len(x.input_shape) in (2, 3)
         }
+        sizes = sizes if lone or "fit" in config.options else {}
         changes = {} if _is_image(lone) else changes
     changes |= {"image_size": next(iter(sizes.values())) if lone else sizes} if sizes else {}
     kept = {key for key in changes if not is_final and getattr(config, key) is not None}
@@ -134,12 +147,14 @@ def _is_image(like: Preprocessing | None) -> bool:
     return like is not None and like.kind == "image"
 
 
-def _like(field: Input, trained: Schema | None) -> Input | None:
-    """Returns the field of trained weights that stands for this one: by name, or their only one."""
+def _like(field: Input, trained: Schema | None, *, is_lone: bool) -> Input | None:
+    """Returns the field of trained weights that stands for this one.
+
+    That is the one of its name. Weights with one input also give it to a lone input, or to images.
+    """
     fields = trained.inputs if trained else ()
-    named = next((x for x in fields if x.name == field.name), None)
-    return named or (fields[0] if len(fields) == 1 and _are_akin(fields[0], field) else None)
-
-
-def _are_akin(one: Input, other: Input) -> bool:
-    return _is_image(_of(one)) == _is_image(_of(other))
+    if named := next((x for x in fields if x.name == field.name), None):
+        return named
+    if len(fields) != 1 or (trained and trained.is_dict):
+        return None
+    return fields[0] if is_lone or (_is_image(_of(fields[0])) and _is_image(_of(field))) else None

@@ -9,6 +9,7 @@ from pathlib import Path
 from ropeway.allocator import keeping_freed_pages
 from ropeway.conf.build import build, stage_parameters
 from ropeway.conf.job import Job
+from ropeway.conf.overrides import key_of
 from ropeway.devices.choose import Choice, Reference, opened, opened_for_a_dry_run
 from ropeway.devices.hosts.finding import find_place
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
@@ -144,6 +145,8 @@ def _announce(job: Job, name: str, stage: Stage) -> None:
     facts = {"Run": name}
     for heading, text in stage.plan.items():
         option = job.choices.get(heading)
+        if heading == "dataset" and "dataset._target_" in map(key_of, job.overrides):
+            option = job.config.dataset.target  # the default option's name would mislead
         facts[heading.capitalize()] = f"{option}: {text}" if option else text
     terminal.show_facts(facts)
 

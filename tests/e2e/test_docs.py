@@ -123,7 +123,7 @@ def write_files_of(page):
 
 
 @pytest.mark.slow
-def test_the_model_and_the_task_of_contributing_train_in_a_checkout():
+def test_the_model_the_task_and_the_field_of_contributing_train_in_a_checkout(mlflow):
     for folder in "conf", "devices", "models", "pipelines", "ropeway":
         shutil.copytree(ROOT / folder, folder, symlinks=True)
     shutil.copy(ROOT / "run.py", ".")

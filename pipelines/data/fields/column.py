@@ -62,6 +62,10 @@ class Column(Field):
         fill = float(np.quantile(present, 0.5, method="lower")) if len(present) else 0.0
         return replace(self, fill=fill, has_indicator=bool(np.isnan(values).any()))
 
+    def inherit(self, trained: Self) -> Self:
+        """Returns the field that some weights were trained with, spelt as this one reads cells."""
+        return trained
+
     def bounded(self, values: np.ndarray) -> Self:
         """Bounds a number at one width of its range beyond that range, so a constant stays one.
 

@@ -26,8 +26,14 @@ class Date(Column):
 
     @classmethod
     def propose(cls, table: "Table", index: int, **_: Any) -> Self:
-        day_first = table.columns[index].day_first() if table.day_first is None else table.day_first
-        return cls(name=table.name(index), day_first=day_first)
+        return cls(name=table.name(index), day_first=table.columns[index].day_first())
+
+    def covering(self, columns: list[tuple["Table", int]]) -> Self:
+        stated = columns[0][0].day_first
+        return self if stated is None else replace(self, day_first=stated)
+
+    def inherit(self, trained: Self) -> Self:
+        return replace(trained, day_first=self.day_first)
 
     def parse(self, table: "Table", index: int) -> np.ndarray:
         return table.dates(index, self.day_first)

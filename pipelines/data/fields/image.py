@@ -58,9 +58,13 @@ class Image(Input):
         if isinstance(given, Pixels):
             scale = np.float32(self._white / 255)
             return given.images if scale == 1 else View(given.images, lambda x: x * scale)
-        given = given.table.items(*given.indices) if isinstance(given, Selection) else given
-        is_list = isinstance(given, list | tuple) or getattr(given, "dtype", "f") != "f"
-        if not (is_list and np.ndim(given[:1]) == 1 and any(map(_is_file, given))):
+        if isinstance(given, Selection):
+            table, (index,) = given.table, given.indices
+            given = table.items(index)
+            for row in (n for n, x in enumerate(given) if not (_is_file(x) or np.ndim(x))):
+                raise Misfit(f"{table.place(row, index)} has no image. Fill it in.")
+        is_array = getattr(given, "ndim", 0) == 1  # such as a pandas Series
+        if not ((is_array or isinstance(given, list | tuple)) and any(map(_is_file, given))):
             return self._in_range(self.preprocessing.conformed(given))
         each = (Pixels(self._decoded(x)[None]) if _is_file(x) else [x] for x in given)
         return np.concatenate([whole(self.read(x)) for x in each])
@@ -78,13 +82,16 @@ class Image(Input):
             stream = str(file) if isinstance(file, Path) else io.BytesIO(file)
             return pictures.decode(stream, self.format)
         except (binascii.Error, ValueError, pictures.Unreadable) as error:
-            raise Misfit(f"An image cannot be read: {error}. Send a file, in base64.") from error
+            raise Misfit(
+                f"An image cannot be read: {error}. Send it in base64, or give a Path."
+            ) from error
 
     def _in_range(self, images: np.ndarray) -> np.ndarray:
         """Refuses values of about 1 where the training data's white is 255, and the reverse."""
-        if self.preprocessing.kind == "features" or not len(images):
+        kind, white = self.preprocessing.kind, self.preprocessing.max_value
+        if kind == "features" or (kind == "tokens" and white == 1) or not len(images):
             return images
-        pixels, white = images[blocks(images)[0]], self.preprocessing.max_value
+        pixels = images[blocks(images)[0]]
         low, high, mean = (
             pixels.min(initial=0),
             pixels.max(initial=0),

@@ -9,6 +9,7 @@ import numpy as np
 from .field import Input, Misfit
 from .values import (
     Indexable,
+    View,
     blocks,
     channels_last,
     device_type,
@@ -19,7 +20,7 @@ from .values import (
 if TYPE_CHECKING:
     import jax
 
-_MEASURED_EXAMPLES = 10_000
+_MEASURED_EXAMPLES, _SAMPLED_FOR_GAPS = 10_000, 256
 Moments = tuple[float, ...]
 Kind = Literal["image", "features", "tokens"]
 
@@ -48,6 +49,7 @@ class Preprocessing:
     kind: Kind = "image"
     dtype: str = "float32"  # the type in which new examples are given
     bounds: tuple[Moments, Moments] | None = None  # the least and the greatest of each feature
+    takes_nan: bool = False  # whether the model was given such gaps in training
 
     @classmethod
     def of_ids(cls, count: int) -> "Preprocessing":
@@ -92,7 +94,9 @@ class Preprocessing:
                     f"dataset.{key} does not apply to inputs that are passed on unchanged. "
                     "Unset it."
                 )
-            return replace(self, kind=kind, dtype=device_type(values.dtype).name)
+            sample = rows[:: -(-len(rows) // _SAMPLED_FOR_GAPS)]
+            has_nan = values.dtype.kind == "f" and bool(np.isnan(values[sample]).any())
+            return replace(self, kind=kind, dtype=device_type(values.dtype).name, takes_nan=has_nan)
         if wish.image_size:
             if len(shape) not in (2, 3):
                 raise Misfit(
@@ -140,9 +144,10 @@ class Preprocessing:
                 f"The examples are {shapes_text(found)}, and the model reads {shapes_text(wanted)}."
             )
         values = values.reshape(-1, *wanted)
+        checked = View(values, lambda x: np.where(np.isnan(x), 0, x)) if self.takes_nan else values
+        if (row := first_non_finite_row(checked)) is not None:
+            raise Misfit(f"Row {row + 1} is NaN or infinite. Correct it.")
         if self.kind != "tokens":
-            if (row := first_non_finite_row(values)) is not None:
-                raise Misfit(f"Row {row + 1} is NaN or infinite. Correct it.")
             return values
         with np.errstate(invalid="ignore"):
             converted = values.astype(self.dtype)

@@ -25,7 +25,11 @@ class Row(Input):
     columns: tuple[Column, ...]
     preprocessing: Preprocessing | None = None  # of the features, once they are fitted
 
-    def read(self, given: Selection) -> np.ndarray:
+    def read(self, given: Selection | np.ndarray) -> np.ndarray:
+        """Reads a table's cells or, if all columns are plain, an array of their values."""
+        if not isinstance(given, Selection):
+            shape = (len(self.columns),)
+            return Preprocessing(shape, shape, kind="tokens", takes_nan=True).conformed(given)
         dtype = np.result_type(*{column.dtype for column in self.columns})
         values = np.empty((len(given.table), len(self.columns)), dtype, order="F")
         for place, (column, index) in enumerate(zip(self.columns, given.indices, strict=True)):
@@ -34,13 +38,15 @@ class Row(Input):
 
     def fit(self, values: Indexable, rows: np.ndarray, wish: Wish) -> Self:
         """Fits each column, unless given weights have, and then the features' preprocessing."""
-        by_column, start = np.empty((len(self.columns), len(rows)), values.dtype), 0
-        for block in blocks(values, rows):  # a block is transposed within the CPU's cache
-            by_column[:, start : (start := start + len(block))] = values[block].T
-        columns = wish.like.plain_columns if wish.like else ()
-        columns = columns or tuple(c.fit(x) for c, x in zip(self.columns, by_column, strict=True))
+        trained = wish.like.plain_columns if wish.like else ()
         are_features = wish.kind in (None, "features")
-        if are_features and (wish.mean is None or wish.like):
+        is_bounded = are_features and (wish.mean is None or wish.like)
+        by_column = _transposed(values, rows if is_bounded or not trained else rows[:0])
+        if trained:
+            columns = tuple(x.inherit(y) for x, y in zip(self.columns, trained, strict=True))
+        else:
+            columns = tuple(c.fit(x) for c, x in zip(self.columns, by_column, strict=True))
+        if is_bounded:
             columns = tuple(c.bounded(x) for c, x in zip(columns, by_column, strict=True))
         fitted = replace(self, columns=columns)
         if not (owners := fitted._owners):
@@ -142,3 +148,11 @@ class Row(Input):
         """Returns int32 [rows, embedded columns]."""
         codes = [column.filled(x) for column, x in columns if column.code_count]
         return np.column_stack(codes).astype(np.int32)
+
+
+def _transposed(values: Indexable, rows: np.ndarray) -> np.ndarray:
+    """Returns some rows as [columns, rows]. Each block of them fits in the CPU's cache."""
+    by_column, start = np.empty((values.shape[1], len(rows)), values.dtype), 0
+    for block in blocks(values, rows):
+        by_column[:, start : (start := start + len(block))] = values[block].T
+    return by_column

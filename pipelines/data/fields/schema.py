@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -90,7 +91,12 @@ class Schema:
 
     def fit(self, values: Any, rows: np.ndarray, wishes: Mapping[str, Wish]) -> "Schema":
         """Returns the schema with what each field has measured on the training split's rows."""
-        fitted = (field.fit(x, rows, wishes[field.name]) for field, x in self.paired(values))
+        fitted = []
+        for field, x in self.paired(values):
+            try:
+                fitted.append(field.fit(x, rows, wishes[field.name]))
+            except Misfit as error:
+                raise Misfit(f"For {field.name}, " * (len(self.inputs) > 1) + str(error)) from None
         return replace(self, inputs=tuple(fitted))
 
     def encode(self, values: Any, read_by: "Schema") -> Any:
@@ -108,7 +114,9 @@ class Schema:
             return {name: examples[name] for name in names}
         first = examples[0] if isinstance(examples, list | tuple) and examples else examples
         is_named = hasattr(examples, "columns") or isinstance(first, Mapping)
-        if not (is_named or self.columns or len(names) > 1):
+        are_plain = all(column.is_plain for column in self.columns)
+        takes_it = not is_named and (not self.columns or (are_plain and _are_numbers(examples)))
+        if takes_it and len(names) == 1:
             return {names[0]: examples}
         from .frames import as_table
 
@@ -198,6 +206,12 @@ class Schema:
     def _tree(self, arrays: dict[str, Any]) -> Any:
         is_lone = len(arrays) == 1 and not self.is_dict and CODES not in arrays
         return next(iter(arrays.values())) if is_lone else fields_of(arrays)
+
+
+def _are_numbers(examples: Any) -> bool:
+    with suppress(ValueError):
+        return np.asarray(examples).dtype.kind in "buif"
+    return False
 
 
 def require_same(what: str, found: object, wanted: object) -> None:

@@ -39,7 +39,8 @@ class Text(Input):
 
     def read(self, given: Any) -> Indexable:
         """Reads texts, or rows of token ids."""
-        if np.ndim(given[:1]) == 1 and all(isinstance(x, str) for x in given):
+        is_list = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1
+        if is_list and all(isinstance(x, str) for x in given):
             given = [self._padded(number, text) for number, text in enumerate(given, 1)]
         ids, size = self.arrays[self.name].conformed(given), self.tokenizer.size
         if len(strays := ids[(ids < 0) | (ids >= size)]):

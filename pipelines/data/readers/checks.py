@@ -92,7 +92,7 @@ def _proposed(source: Source) -> tuple[Input, ...]:
             kind = "features" if len(shape) == 1 else kind
         elif kind not in (known := get_args(InputKind)):
             raise UserError(f"{source.origin} gives the input_kind {kind}. {suggest(kind, known)}")
-        like = Preprocessing(shape, shape, whites.get(name, 1.0), kind=kind)
+        like = Preprocessing(shape, shape, float(whites.get(name, 1)), kind=kind)
         is_image = len(shape) == 3 and shape[2] in (1, 3) and kind != "features"
         return (Image if is_image else Array)(name=name, preprocessing=like)
 

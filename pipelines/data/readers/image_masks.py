@@ -127,6 +127,7 @@ def load(
         notes=(*notes, *mask_classes.notes, *(["Padding is ignored."] if fit == "pad" else [])),
         unreadable=unreadable,
         task="segmentation",
+        input_kind="image",
         ignore_label=IGNORED,
         schema=Schema((field,), label),
     )

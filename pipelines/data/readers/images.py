@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +20,8 @@ Size = tuple[int, int]
 Sizes = Size | Mapping[str, Size] | None  # for all images, or by the input's name
 Channels = Literal[1, 3] | None
 _LARGEST_KEPT_SIDE = 224  # images that all have one size keep it, up to this many pixels a side
-_SEARCHED = ("", "*/", "*/*/")  # the folders below a table's in which its images may lie
-_TRIED_NAMES = 5
+_TRIED_NAMES, _SEARCHED_DEPTH = 20, 2
+_OF_MASKS = re.compile(r"(?i)mask|label|annot|segm|ground.?truth")
 
 
 @dataclass(frozen=True)
@@ -70,46 +72,54 @@ class ImageSettings:
 
 
 def paths_in(table: Table, column: int, notes: list[str]) -> list[str]:
-    """Returns the image file that each of a column's cells names, with or without its suffix."""
+    """Returns the image file that each of a column's cells names.
+
+    A cell is a path from the table's folder. If most are not, each is looked for below that folder,
+    with or without its suffix.
+    """
     table.require_filled(column, na_is_value=True)
-    names = [text.replace("\\", "/") for text in table.texts(column)]
-    base, by_stem = table.file.parent / table.folder, functools.cache(_images_by_stem)
+    base = os.path.normpath(table.file.parent / table.folder)
+    texts = (x.replace("\\", "/") for x in table.texts(column))
+    names = [os.path.normpath(os.path.expanduser(x)) for x in texts]  # noqa: PTH111
+    paths = [os.path.normpath(f"{base}/{name}") if name[0] != "/" else name for name in names]
+    tried = paths[:: -(-len(paths) // _TRIED_NAMES)]
+    if 2 * sum(map(os.path.isfile, tried)) > len(tried):
+        return paths
+    by_name = defaultdict[str, list[str]](list)
+    below = files.files_under(Path(base), _SEARCHED_DEPTH + names[0].count("/"))
+    beside = files.files_under(x, 0) if (x := Path(paths[0]).parent).is_dir() else ()
+    for path in filter(files.is_image, {*below, *beside}):
+        for key in (name := path.rpartition("/")[2]), name.rpartition(".")[0]:
+            by_name[key].append(path)
+    split = files.split_of(table.file.name)
 
-    def path(folder: Path, name: str) -> str:
-        joined = os.path.normpath(os.path.join(folder, os.path.expanduser(name)))  # noqa: PTH111, PTH118
-        if files.is_image(name):
-            return joined
-        parent, _, stem = joined.rpartition("/")
-        if len(found := by_stem(parent).get(stem, [joined])) > 1:
-            raise UserError(f"{name} in {table.file} may be {' or '.join(found)}. Add its suffix.")
-        return found[0]
+    @functools.cache
+    def rank(folder: str) -> int:
+        """Returns 2 for a folder of the table's own split, and 0 for one that cannot be meant."""
+        folder = folder.removeprefix(base)
+        is_for_training = (split, files.split_of(folder)) == ("test", "train")
+        if is_for_training or _OF_MASKS.search(folder):
+            return 0
+        return 2 if split and files.split_of(folder) == split else 1
 
-    for pattern in _SEARCHED:
-        folders = sorted(base.glob(pattern)) if pattern else [base]
-        folders = [
-            folder
-            for folder in folders
-            if not any(map(files.is_junk, folder.relative_to(base).parts))
-            and any(os.path.isfile(path(folder, x)) for x in names[:_TRIED_NAMES])  # noqa: PTH113
-        ]
-        split = files.split_of(table.file.name)
-        alike = [x for x in folders if files.split_of(str(x.relative_to(base))) == split]
-        if len(folders := alike or folders) > 1:
+    def found(name: str, direct: str) -> str | None:
+        ends = f"/{name.lstrip('./')}", direct
+        alike = by_name.get(name.rpartition("/")[2], ())
+        alike = [x for x in alike if x.endswith(ends) or x.rpartition(".")[0].endswith(ends)]
+        ranks = {
+            x: 3 if direct == x.rpartition(".")[0] else rank(x.rpartition("/")[0]) for x in alike
+        }
+        best = sorted(x for x, value in ranks.items() if value == max(1, *ranks.values()))
+        if len(best) > 1:
             raise UserError(
-                f"The images of column {table.name(column)} of {table.file} may be those in "
-                f"{folders[0]} or in {folders[1]}. Put the folder's name into each cell."
+                f"{name} in {table.file} may be {best[0]} or {best[1]}. Write the folder and the "
+                "suffix into each cell."
             )
-        if folders:
-            if pattern:
-                notes.append(f"The images of {table.file.name} are in {folders[0].name}.")
-            return [path(folders[0], name) for name in names]
-    fix = f"Give paths that start from {os.path.normpath(base)}."
-    raise table.cell_error(0, column, f", which is no image file. {fix}")
+        return best[0] if best else None
 
-
-def _images_by_stem(folder: str) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for path in files.files_under(Path(folder), depth=0) if Path(folder).is_dir() else ():
-        if files.is_image(path):
-            found.setdefault(Path(path).stem, []).append(path)
-    return found
+    located = list(map(found, names, paths))
+    if not (folders := sorted({Path(x).parent.name for x in filter(None, located)})):
+        fix = f"Give paths that start from {base}, such as ../images/1.jpg."
+        raise table.cell_error(0, column, f", which is no image file. {fix}")
+    notes.append(f"The images of {table.file.name} are in {', '.join(folders[:5])}.")
+    return [x or path for x, path in zip(located, paths, strict=True)]

@@ -4,13 +4,15 @@ import threading
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines import terminal
-from ropeway.pipelines.data.fields.values import blocks
+from ropeway.pipelines.data.fields.values import blocks, channels_last
 from ropeway.pipelines.data.source import Examples, Source, row_digests
 
 _INPUTS, _LABELS = "input", "label"  # the keys of an item's arrays, beside a dict's own names
@@ -35,14 +37,13 @@ def as_source(given: Any, origin: str, threads: int, fingerprint: str | None) ->
     `fingerprint` stands for each dataset of items that has none of its own.
     """
     if is_bare := has_items(given):
-        names = tuple(map(str, getattr(given, "classes", ())))
-        given = Source(given, names, origin=origin, vocabulary=getattr(given, "vocabulary", None))
+        given = Source(given, origin=origin)
     if not isinstance(given, Source):
         raise UserError(
             f"{origin} returned {type(given).__name__}. It must return a Source, or a dataset with "
             "__len__ and __getitem__."
         )
-    splits, lazy = {}, False
+    given, splits, lazy = _with_statements(given), {}, False
     for name, part in given.parts.items():
         where = f"The {name} data of {given.origin}"
         if not (isinstance(part, Examples) or has_items(part)):
@@ -65,6 +66,33 @@ def as_source(given: Any, origin: str, threads: int, fingerprint: str | None) ->
     note = f"Examples are read on demand, by {threads} thread{'s' * (threads > 1)}"
     notes = (f"{note}; dataset.reading_threads changes that.",) * lazy
     return replace(source, notes=(*source.notes, *notes))
+
+
+def _with_statements(source: Source) -> Source:
+    """Adds the classes and the vocabulary that datasets of items have as attributes."""
+    lists = {
+        name: tuple(map(str, stated))
+        for name, part in source.parts.items()
+        for key in ("classes", "class_names")
+        if has_items(part) and isinstance(stated := getattr(part, key, None), Collection)
+    }
+    for name in (x for x in lists if lists[x] != lists.get("train", lists[x])):
+        raise UserError(
+            f"The {name} data of {source.origin} has other classes than the training data, or has "
+            "them in another order. Give both one list, so that their labels mean the same."
+        )
+    size = getattr(source.train, "vocabulary", None)
+    return replace(
+        source,
+        class_names=source.class_names or lists.get("train", ()),
+        vocabulary=source.vocabulary or (int(size) if isinstance(size, Integral) else None),
+    )
+
+
+def _as_seen(given: Any) -> Any:
+    """Converts a picture whose stored values are not its colours, such as one with a palette."""
+    is_indirect = isinstance(given, Image.Image) and given.mode in ("P", "PA", "CMYK", "YCbCr")
+    return given.convert("RGB") if is_indirect else given
 
 
 def _white_of(inputs: Any) -> Any:
@@ -145,8 +173,13 @@ class _Items:
         return arrays
 
     def _item(self, row: int) -> dict[Key, np.ndarray]:
-        inputs, label = self._dataset[int(row)], None
-        if self._has_labels and isinstance(inputs, tuple):
+        try:
+            inputs, label = self._dataset[int(row)], None
+        except Exception as error:
+            error.add_note(f"That was in item {row}.")
+            raise
+        is_pair = isinstance(inputs, list) and len(inputs) == 2 and np.isscalar(inputs[1])
+        if self._has_labels and (isinstance(inputs, tuple) or (is_pair and np.ndim(inputs[0]))):
             if len(inputs) != 2:
                 raise UserError(
                     f"{self._where} has items of {len(inputs)} parts. Give (input, label), with "
@@ -156,11 +189,21 @@ class _Items:
         elif self._has_labels and isinstance(inputs, Mapping):
             label = next((inputs[key] for key in _LABEL_KEYS if key in inputs), None)
             inputs = {name: x for name, x in inputs.items() if name not in _LABEL_KEYS}
-            inputs = inputs["inputs"] if inputs.keys() == {"inputs"} else inputs
+            inputs = next(iter(inputs.values())) if len(inputs) == 1 else inputs
         named = inputs if isinstance(inputs, Mapping) else {None: inputs}
-        item: dict[Key, np.ndarray] = {(_INPUTS, name): np.array(x) for name, x in named.items()}
-        if label is not None:
-            item[_LABELS, None] = np.array(label, object if isinstance(label, str) else None)
+        given: dict[Key, Any] = {(_INPUTS, name): _as_seen(x) for name, x in named.items()}
+        given |= {} if label is None else {(_LABELS, None): label}
+        try:
+            item = {
+                k: np.array(x, object if isinstance(x, str) else None) for k, x in given.items()
+            }
+        except ValueError as error:
+            raise UserError(
+                f"{self._where} has, in item {row}, something that is no array: {error}. Give "
+                "(input, label)."
+            ) from None
+        for key in (x for x in item if self._has_labels and x[0] == _INPUTS and item[x].ndim == 3):
+            item[key] = channels_last(item[key][None])[0]
         return item
 
     def _checked(self, item: dict[Key, np.ndarray], key: Key, row: int) -> Any:

@@ -29,8 +29,8 @@ def with_label(source: Source, wanted: LabelKind) -> Source:
         source, label = _converted(source, wanted)
     if not label:
         return source
-    names: dict[str, Any] = {"class_names": label.class_names, "label_names": label.label_names}
-    return replace(source, schema=replace(source.schema, label=label), **names)
+    schema = replace(source.schema, label=label)
+    return replace(source, schema=schema, class_names=label.class_names)
 
 
 def _converted(source: Source, wanted: LabelKind) -> tuple[Source, Label]:
@@ -78,7 +78,7 @@ def with_classes(source: Source, wanted: LabelKind) -> Source:
         source, labels = _mapped(source, lambda _, x, __: x[:, 0]), labels[:, 0]
     if len(labels.shape) == 2 and wanted != "numbers" and are_one_hot(labels):
         names = source.label_names or tuple(map(str, range(labels.shape[1])))
-        return replace(source, class_names=names)
+        return replace(source, class_names=names, label_names=())
     if len(labels.shape) != 1 or not are_classes(labels, wanted):
         return source
     if source.class_names:
@@ -91,7 +91,8 @@ def with_classes(source: Source, wanted: LabelKind) -> Source:
     def numbered(where: str, labels: np.ndarray, name: Callable[[int], str]) -> np.ndarray:
         return classes.encode(_as_texts(labels), lambda row: f"{where}, in {name(row)},", lack)
 
-    return replace(_mapped(source, numbered), class_names=classes.class_names, notes=tuple(notes))
+    source = replace(_mapped(source, numbered), notes=tuple(notes))
+    return replace(source, class_names=classes.class_names, label_names=())
 
 
 def _as_texts(labels: np.ndarray) -> list[str]:

@@ -117,7 +117,7 @@ def _paths(given: Any) -> list[str]:
     """Returns the examples as paths if that is what they are, and otherwise an empty list."""
     if isinstance(given, Selection):
         given = given.table.objects.get(given.indices[0])
-    is_list = isinstance(given, list | tuple) or getattr(given, "dtype", "f") in (object, str)
+    is_list = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1
     if is_list and all(isinstance(x, str | Path) for x in given):
         return [str(Path(x).expanduser()) for x in given]
     return []

@@ -52,6 +52,8 @@ def test_a_cell_names_its_file_in_any_usual_way(spell):
 def test_a_column_of_files_is_read_unasked_only_if_nothing_else_could_be():
     table = write_photos()
     np.testing.assert_array_equal(pixels(read(table)), files(table))
+    repeated = table.iloc[np.arange(60) % 12]
+    np.testing.assert_array_equal(pixels(read(repeated)), files(repeated))
     beside = read(table.assign(width=np.arange(60) % 7 + 0.5), "dataset.label_column=label")
     assert "scan (id: dataset.image_columns would read its files)" in beside.plan()["left out"]
 
@@ -64,8 +66,22 @@ def test_each_split_takes_its_own_folder_where_the_names_are_the_same():
     for split, table in tables.items():
         np.testing.assert_array_equal(pixels(data, split), files(table))
     shutil.copy("data/train.csv", "data/t.csv")
-    with pytest.raises(UserError, match=r"may be those in .*test_images or in .*train_images"):
+    with pytest.raises(UserError, match=r"may be .*test_images/000.png or .*train_images/000.png"):
         read(None, SCANS, "data/t.csv")
+    shutil.rmtree("data/test_images")
+    with pytest.raises(UserError, match=r"test\.csv is 000, which is no image file"):
+        read(None, SCANS, "data")
+
+
+def test_files_are_found_in_several_folders_and_never_among_masks():
+    table = write_photos("images")
+    expected = files(table)
+    write_photos("train_masks", seed=1)
+    for number, path in enumerate(map(Path, table["scan"])):
+        (folder := Path(f"images/part_{number % 3}")).mkdir(exist_ok=True)
+        path.rename(folder / path.name)
+    data = read(table.assign(scan=[Path(x).stem for x in table["scan"]]), SCANS, "train.csv")
+    np.testing.assert_array_equal(pixels(data), expected)
 
 
 def test_the_rows_of_one_image_stay_in_one_split():
@@ -158,8 +174,8 @@ def test_a_run_that_starts_from_another_keeps_the_moments_of_a_dict(mlflow):
 
 
 @pytest.mark.slow
-def test_a_frame_with_images_trains_moves_and_is_served_over_http(mlflow, monkeypatch):
-    random = np.random.RandomState(0)
+def test_a_frame_with_images_trains_and_is_served_over_http(mlflow, monkeypatch):
+    random = np.random.RandomState(1)
     table = write_photos(count=400, size=(2, 2))
     table["shop"] = random.choice([2**53 + 1, 2**53 + 2], 400)
     is_odd = (table["label"] == "bright") ^ (table["shop"] == 2**53 + 1)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from ropeway import Examples, Source
 from ropeway.errors import UserError
@@ -44,6 +45,8 @@ class Points:
             "words": (x.tolist(), ["left", "rightmost"][y]),
             "amounts": (x, float(x[0])),
             "dict": {"a": x[:2], "b": x[2:], "label": y},
+            "list": [x, y],
+            "planes": (np.ones((3, 5, 6), np.uint8) * np.uint8([[[1]], [[2]], [[index % 9]]]), y),
             "three": (x, y, y),
             "ragged": (x[: 2 if index == 151 else 3], y),
             "late float": (x, 0.5 if index == 151 else y),
@@ -84,6 +87,19 @@ def with_labels_apart(count=300):
     return Source(Examples(Points(count, "input"), labels.astype(int)))
 
 
+def with_classes(*lists):
+    train, test = Points(), Points(50)
+    train.classes, test.class_names = lists
+    return Source(train, test=test)
+
+
+class Palettes(Points):
+    def __getitem__(self, index):
+        picture = Image.new("P", (6, 5), index % 2)
+        picture.putpalette([9, 8, 7, 200, 100, 0])
+        return {"image": picture, "label": index % 2}
+
+
 def using(name, **settings):
     added = " ".join(f"'+dataset.{key}={value}'" for key, value in settings.items())
     return f"dataset._target_={__name__}.{name} {added} model=mlp"
@@ -111,6 +127,19 @@ def test_without_a_fingerprint_it_is_hashed_in_one_pass_and_not_kept():
     batch = data.train.take(np.arange(5))
     assert dict(READS) == dict.fromkeys(data.train.rows[:5], 1)
     assert batch["labels"].tolist() == (batch["inputs"]["a"][:, 0] > 0).tolist()
+
+
+def test_items_may_be_as_pytorch_users_write_them():
+    assert read(using("Points", form="list")).source.sha256 == read(using("Points")).source.sha256
+    source = read(using("Points", form="planes")).source
+    assert source.train.inputs[np.array([7])][0, 4, 5].tolist() == [1, 2, 7]
+    assert source.schema.preprocessing.max_value == 255
+    assert read(using("Palettes")).source.train.inputs[np.array([1])][0, 0, 0].tolist() == [
+        200,
+        100,
+        0,
+    ]
+    assert read(using("with_classes", _args_="[[l,r],[l,r]]")).source.class_names == ("l", "r")
 
 
 def test_a_dry_run_reads_only_a_sample(capsys):
@@ -161,6 +190,7 @@ def test_a_class_that_the_sample_lacks_is_refused_when_it_comes():
         (using("Points", form="ragged"), "in item 151, 2 as its input, and 3 in item 0"),
         (using("Points", form="late float"), "in item 151, float64 as its label, and int64"),
         (using("Points", form="random"), "gives another example .* augment.own"),
+        (using("with_classes", _args_="[[l,r],[r,l]]"), "has other classes"),
         (using("Points", count=0), "is empty"),
         (f"{using('SharedFile')} dataset.reading_threads=4", "if it is not thread-safe"),
         (f"{using('as_arrays')} dataset.fingerprint=1", "applies only to a dataset with __len__"),
@@ -195,13 +225,13 @@ def test_a_corpus_larger_than_memory_resumes_exactly_unless_its_fingerprint_chan
     Path("version.txt").write_text("1")
     command = (
         "dataset._target_=corpus.Corpus model=mlp model.hidden=[2] train.batch_size=4 "
-        "dataset.val_fraction=0.0001 dataset.test_fraction=0.0001 optimizer.lr=1e-5"
+        "dataset.val_fraction=0 dataset.test_fraction=0.0001 optimizer.lr=1e-5"
     )
     ropeway(f"{command} train.steps=8")
     ropeway(f"{command} train.steps=4 tracking.run_name=half")
     ropeway("resume half train.steps=8 dataset.reading_threads=2")
     whole, resumed = runs(mlflow)
-    assert whole.data.tags["last_weights.sha256"] == resumed.data.tags["last_weights.sha256"]
+    assert whole.data.tags["weights.sha256"] == resumed.data.tags["weights.sha256"]
     ropeway("pipeline=evaluate from_run=half")
     Path("version.txt").write_text("2")
     assert "The data changed" in ropeway("resume half train.steps=12", code=2).stderr

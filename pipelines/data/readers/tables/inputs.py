@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.cells import Cells
+from ropeway.pipelines.data.fields.classes import FEW_VALUES
 from ropeway.pipelines.data.fields.field import Field
 from ropeway.pipelines.data.fields.layout import Layout, loose_name
 from ropeway.pipelines.data.fields.pictures import SUFFIXES
@@ -42,8 +43,11 @@ def choose_inputs(
                 table, column, na_is_value=column in roles.na_values, is_simple=is_simple
             )
     input_kinds = {column: x.kind for column, x in verdicts.items() if is_input(x.kind)}
-    unused = (x for x in verdicts if x not in input_kinds and x not in roles.by_column)
-    images = [column for column in unused if _names_images(table.columns[column])]
+    free = (x for x in verdicts if x not in roles.by_column and not is_simple)
+    images = [
+        x for x in free if _names_images(table.columns[x], is_alone=input_kinds.keys() <= {x})
+    ]
+    input_kinds = {column: kind for column, kind in input_kinds.items() if column not in images}
     if len(images) == 1 and not input_kinds:
         input_kinds[images.pop()] = "image"
     verdicts |= dict.fromkeys(images, Verdict("id", "dataset.image_columns would read its files"))
@@ -67,8 +71,15 @@ def choose_inputs(
     return dict(sorted(input_kinds.items())), left_out
 
 
-def _names_images(cells: Cells) -> bool:
-    return bool(cells.plain_numbers is None and Cells(cells.values[:20]).match(_IMAGE_FILE).all())
+def _names_images(cells: Cells, *, is_alone: bool) -> bool:
+    """Returns whether cells are image files. Beside other inputs, a few files are categories."""
+    first = Cells(cells.values[:FEW_VALUES])
+    if (
+        cells.plain_numbers is not None
+        or not first.counts @ first.match(_IMAGE_FILE) > len(first) / 2
+    ):
+        return False
+    return is_alone or len(cells.counts) > FEW_VALUES
 
 
 def unread_columns(read: dict[int, Field], table: Table, roles: Roles) -> dict[int, Verdict]:

@@ -13,6 +13,7 @@ from ropeway.pipelines.data.fields.table import Table
 NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
 # An amount with a unit or a currency. Ropeway recognises these, but does not parse them.
 WITH_UNIT = r"[-(]?[$€£¥₹]? ?-?\d(?:[\d.,' ]*\d)?(?: ?[%$€£¥₹]| \pL{1,3}| ?[a-z°²³/]{2,4})?\)?"
+QUARTER = r"(?i:\d{4}[ -]?Q[1-4]|Q[1-4][-/ ]?\d{4})"
 _ID_NAME = re.compile(r"(?i:|id|.*[ _-]id|index|unnamed: 0)|.*[a-z]I[dD]")
 _INDIVIDUALS = re.compile(
     r"(patient|subject|participant|person|user|customer|client|student|speaker|animal)"
@@ -165,7 +166,7 @@ def _infer_from_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> V
         return Verdict("boolean")
     count, rows = int(present.sum()), int(cells.counts @ present)
     if (count > FEW_VALUES and 2 * count > rows) or count == rows >= _SHORTEST_COUNTER:
-        is_prose = 2 * (cells.match(r".*\S\s+\S.*") & present).sum() > count
+        is_prose = 2 * (cells.match(r".*\S\s+\S.*") & ~cells.match(QUARTER) & present).sum() > count
         return Verdict("free text" if is_prose else "id", f"{count:,} of {rows:,} cells differ")
     return Verdict("category")
 

@@ -12,7 +12,7 @@ from ropeway.pipelines.data.fields.classes import FEW_VALUES
 from ropeway.pipelines.data.fields.date import Date
 from ropeway.pipelines.data.fields.field import Misfit
 from ropeway.pipelines.data.fields.table import Table
-from ropeway.pipelines.data.readers.tables.kinds import names_individuals, value_sizes
+from ropeway.pipelines.data.readers.tables.kinds import QUARTER, names_individuals, value_sizes
 from ropeway.pipelines.data.readers.tables.roles import Roles
 from ropeway.pipelines.data.source import Examples
 
@@ -23,7 +23,6 @@ _TIME_NAME = re.compile(
 _ROW_NUMBERS = re.compile(r"(?i)|index|unnamed: 0")
 _YEAR_NAME = re.compile(r"(?i)year|yr")
 _PART_OF_A_YEAR = re.compile(r"(?i)quarter|qtr|month|week")
-_QUARTER = r"(?i:\d{4}[ -]?Q[1-4]|Q[1-4][ -/]?\d{4})"
 _YEARS = 1600, 2200
 _SHORTEST_SERIES, _FEWEST_YEARS = 10, 4
 _USUAL_STEPS = 0.75  # the share of steps that must be alike. Working days have a long one in five
@@ -120,11 +119,11 @@ def _is_sorted_by_class(labels: np.ndarray) -> bool:
 
 
 def _has_dates(cells: Cells) -> bool:
-    return bool(cells.plain_numbers is None and cells.match(f"{DATE}|{_QUARTER}").any())
+    return bool(cells.plain_numbers is None and cells.match(f"{DATE}|{QUARTER}").any())
 
 
 def _times_in(table: Table, column: int, is_date: bool, day_first: bool | None) -> np.ndarray:
-    if is_date and (cells := table.columns[column]).match(_QUARTER).all():
+    if is_date and (cells := table.columns[column]).match(QUARTER).all():
         texts = cells.distinct.texts.to_pylist()
         found = (re.findall(r"\d{4}|\d", re.sub(r"(?i)Q(\d)(.*)", r"\2 \1", x)) for x in texts)
         return np.array([4.0 * int(year) + int(n) for year, n in found])[cells.distinct.rows]

@@ -55,7 +55,7 @@ def find_roles(
     """
     for key in settings.keys() - {*ROLES, *_WITHOUT_A_ROLE}:
         if not (key.endswith("_columns") and is_input(key.removesuffix("_columns"))):
-            guess = suggest(key, settings.keys() - {key})
+            guess = suggest(f"dataset.{key}", [f"dataset.{x}" for x in settings if x != key])
             raise UserError(f"dataset.{key} is not a setting of a table. {guess}")
     asked = {
         key: [_column(table, x, f"dataset.{key}") for x in as_list(value)]
@@ -107,7 +107,7 @@ def split_names(table: Table, column: int) -> np.ndarray:
 
 def as_list(value: ColumnSetting) -> Sequence[int | str]:
     """Returns a setting that names no column, one column or several as a sequence."""
-    return [value] if isinstance(value, int | str) else value or ()
+    return () if value is None else value if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
 
 
 def _column(table: Table, wanted: str | int, key: str) -> int:
@@ -129,7 +129,8 @@ def _column(table: Table, wanted: str | int, key: str) -> int:
         else f"It seems to have no header. Give an index below {table.width}, "
         "or set dataset.header=true."
     )
-    raise UserError(f"{key}={wanted} is not a column of {table.file}. {fix}")
+    sheets = "".join(f" {note}" for note in table.notes if "dataset.sheet" in note)
+    raise UserError(f"{key}={wanted} is not a column of {table.file}. {fix}{sheets}")
 
 
 def _index_notes(table: Table, settings: Mapping[str, ColumnSetting]) -> list[str]:

@@ -4,7 +4,7 @@ import itertools
 import json
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -14,11 +14,12 @@ from ropeway.disk_cache import Entry
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.data.fields import chat
+from ropeway.pipelines.data.fields.field import from_json, to_json
 from ropeway.pipelines.data.fields.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.data.readers.texts.documents import Document, Kind, documents
 
-FORMAT = 3  # part of the cache's key, so a new format starts a new cache
+FORMAT = 4  # part of the cache's key, so a new format starts a new cache
 _ANNOUNCED_BYTES = 2**25  # above this size, the user is told why there is a wait
 
 
@@ -64,7 +65,7 @@ def _open_cache(folder: Path) -> Corpus:
     ends, files = np.fromfile(folder / "documents.bin", np.int64).reshape(-1, 2).T
     file = folder / "tokens.bin"
     tokens = np.memmap(file, np.int32, "r") if len(ends) else np.empty(0, np.int32)
-    tokenizer = Tokenizer(**about["tokenizer"])
+    tokenizer = from_json(about["tokenizer"])
     return Corpus(tokens, ends, files, about["kind"], tokenizer, about["unknown"])
 
 
@@ -105,7 +106,7 @@ def _write_cache(
     about = {
         "kind": first.kind if first else "text",
         "unknown": unknown,
-        "tokenizer": asdict(tokenizer),
+        "tokenizer": to_json(tokenizer),
     }
     (folder / "about.json").write_text(json.dumps(about))
 
