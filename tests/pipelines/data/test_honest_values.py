@@ -170,13 +170,15 @@ def test_a_constant_has_no_effect_and_a_far_number_is_bounded_on_every_route(mlf
 
 @pytest.mark.parametrize("classes", [[3, 10], [False, True], ["007", "010"], ["no", "yes"]])
 def test_predictions_have_the_labels_own_type_and_mistakes_are_the_rows(classes, mlflow):
-    x = RANDOM.choice([-1, 1], 200) + RANDOM.normal(0, 0.7, 200).round(3)
-    labels = np.array(classes)[(x + RANDOM.normal(0, 0.3, 200) > 0).astype(int)]
+    random = np.random.RandomState(0)
+    x = random.choice([-1, 1], 200) + random.normal(0, 0.7, 200).round(3)
+    labels = np.array(classes)[(x + random.normal(0, 0.6, 200) > 0).astype(int)]
     (table := pd.DataFrame({"x": x, "label": labels})).to_csv("t.csv", index=False)
     model = loaded(mlflow, f"{TABLE}t.csv model=mlp optimizer=adam optimizer.lr=0.01")
     assert (model.predict(table)["class"] == table["label"]).mean() > 0.8
     mistakes = pd.read_csv(Path(runs(mlflow)[0].info.artifact_uri, "reports/mistakes.csv"))
     rows = mistakes["example"].str.extract(r"row (\d+)")[0].astype(int) - 2
+    assert len(mistakes)
     np.testing.assert_allclose(mistakes["x"], x[rows], 1e-6)
 
 
