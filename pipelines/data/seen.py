@@ -166,9 +166,7 @@ def _keys(source: Source, split: Split) -> np.ndarray:
 
 
 def _input_hashes(source: Source, split: Split) -> np.ndarray:
-    if (
-        source.schema.language
-    ):  # padding adds nothing to this hash, so the context makes no difference
+    if source.schema.language:  # padding adds nothing, so the context makes no difference
         return np.concatenate([_hashes(tokens) for tokens, _ in _windows(split)])
     examples, schema = split.examples.raw or split.examples, (source.raw or source).schema
 

@@ -26,7 +26,7 @@ _PARAMETERS: dict[str, tuple[float, float, float]] = {  # the default, the lowes
 
 def serves_text(task: Task) -> bool:
     """Returns whether a task's model takes prompts and gives texts."""
-    return isinstance(task, LanguageModel) and task.tokenizer is not None
+    return isinstance(task, LanguageModel) and task.can_write
 
 
 def exported(network: Network, blueprint: Blueprint) -> jax.export.Exported:

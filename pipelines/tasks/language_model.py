@@ -46,6 +46,11 @@ class LanguageModel(Task):
         except TextError as error:
             raise UserError(f"task.prompt {error}. Change it.") from None
 
+    @property
+    def can_write(self) -> bool:
+        """Whether it turns tokens into text, which it cannot for a dataset of bare ids."""
+        return self.tokenizer is not None
+
     @staticmethod
     def measure(data: Dataset) -> Facts:
         return {"vocabulary": LanguageModel.output_size(data), "window": data.example_shape[0]}

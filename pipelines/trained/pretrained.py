@@ -164,7 +164,7 @@ def from_trained(trained: Trained, file: Path) -> Pretrained:
 def _language_schema(folder: Path) -> Schema:
     # The config.json gives the model its own context, so the length of a window is moot.
     if not (file := folder / tokenizer_files.DEFINITION).exists():
-        return Schema((Array(preprocessing=Preprocessing.of_ids(1)),))
+        return Schema((Array(preprocessing=Preprocessing((1,), (1,), kind="tokens")),))
     tokenizer = tokenizer_files.read(file)
     return Schema((Text(tokenizer=tokenizer, length=1),), Tokens(vocabulary=tokenizer.size))
 

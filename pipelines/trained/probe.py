@@ -158,19 +158,18 @@ def agree(stored: dict[str, Sketch], found: dict[str, Sketch], tolerance: float)
 
 def noise(schema: Schema, ranges: Ranges | None = None) -> Tree:
     """Returns stored inputs [ROWS, ...] that are like the training data, the same every time."""
-    vocabulary = schema.label.choices if schema.language and schema.label else None
     fields = {
-        name: _noise_like(like, vocabulary, (ranges or {}).get(name))
+        name: _noise_like(like, (ranges or {}).get(name))
         for name, like in fields_of(schema.preprocessing).items()
     }
     return fields if isinstance(schema.preprocessing, dict) else fields["inputs"]
 
 
 def _ranges(schema: Schema, sample: Batch) -> Ranges:
-    """Returns the ranges of the inputs that are passed on unchanged, and so have no moments."""
+    """Returns the ranges of the inputs that have neither moments nor bounds."""
     ranges = {}
     for name, like in fields_of(schema.preprocessing).items():
-        if like.kind == "tokens" and not schema.language:
+        if like.kind == "tokens" and not like.bounds:
             values = np.nan_to_num(fields_of(sample["inputs"])[name].astype(np.float64))
             has_columns = values.ndim > 1 and values.shape[-1] <= _MOST_RANGES
             values = values.reshape(-1, values.shape[-1] if has_columns else 1)
@@ -179,12 +178,10 @@ def _ranges(schema: Schema, sample: Batch) -> Ranges:
 
 
 def _noise_like(
-    like: Preprocessing, vocabulary: int | None, bounds: tuple[list[float], list[float]] | None
+    like: Preprocessing, measured: tuple[list[float], list[float]] | None
 ) -> np.ndarray:
     shape, random = (ROWS, *like.stored_shape), np.random.RandomState(0)
-    if vocabulary:
-        return random.randint(vocabulary, size=shape, dtype=np.int32)
-    if bounds:
+    if like.kind == "tokens" and (bounds := like.bounds or measured):
         (low, high), is_whole = np.array(bounds), np.dtype(like.dtype).kind != "f"
         values = random.uniform(low, high + is_whole, shape)
         return (np.floor(values) if is_whole else values).astype(like.dtype)

@@ -52,9 +52,10 @@ class Preprocessing:
     takes_nan: bool = False  # whether the model was given such gaps in training
 
     @classmethod
-    def of_ids(cls, count: int) -> "Preprocessing":
-        """Returns the preprocessing that passes a row of integers on unchanged."""
-        return cls((count,), (count,), kind="tokens", dtype="int32")
+    def of_ids(cls, counts: tuple[int, ...], length: int) -> "Preprocessing":
+        """Returns the preprocessing that passes a row of ids on. `counts` has one, or one each."""
+        bounds = (0,) * len(counts), tuple(count - 1 for count in counts)
+        return cls((length,), (length,), kind="tokens", dtype="int32", bounds=bounds)
 
     def __call__(self, stored: "jax.Array") -> "jax.Array":
         """Maps [batch, *stored_shape] to [batch, *input_shape]: float32, or unchanged tokens."""
@@ -153,6 +154,9 @@ class Preprocessing:
             converted = values.astype(self.dtype)
         if converted.dtype.kind != "f" and (converted != values).any():
             raise Misfit(f"An example has values that are not {self.dtype}, which the model reads.")
+        low, high = self.bounds or (-np.inf, np.inf)
+        if len(strays := converted[(converted < low) | (converted > high)]):
+            raise Misfit(f"An example has the id {strays[0]}, which the model does not know.")
         return converted
 
 

@@ -80,8 +80,8 @@ class Row(Input):
 
     @property
     def arrays(self) -> dict[str, Preprocessing]:
-        count = sum(column.code_count > 0 for column in self.columns)
-        codes = {CODES: Preprocessing.of_ids(count)} if count else {}
+        counts = tuple(column.code_count for column in self.columns if column.code_count)
+        codes = {CODES: Preprocessing.of_ids(counts, len(counts))} if counts else {}
         return codes | ({FEATURES: self.preprocessing} if self.preprocessing else {})
 
     @property

@@ -21,7 +21,7 @@ class Text(Input):
 
     @property
     def arrays(self) -> dict[str, Preprocessing]:
-        return {self.name: Preprocessing.of_ids(self.length)}
+        return {self.name: Preprocessing.of_ids((self.tokenizer.size,), self.length)}
 
     @property
     def extent(self) -> str:
@@ -42,10 +42,7 @@ class Text(Input):
         is_list = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1
         if is_list and all(isinstance(x, str) for x in given):
             given = [self._padded(number, text) for number, text in enumerate(given, 1)]
-        ids, size = self.arrays[self.name].conformed(given), self.tokenizer.size
-        if len(strays := ids[(ids < 0) | (ids >= size)]):
-            raise Misfit(f"An example has the token {strays[0]}, and the model knows {size:,}.")
-        return ids
+        return self.arrays[self.name].conformed(given)
 
     def _padded(self, number: int, text: str) -> list[int]:
         try:

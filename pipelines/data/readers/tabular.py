@@ -1,11 +1,9 @@
 """`dataset=table`: tables of numbers, words, dates and images, and Kaggle's tables of pixels."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from annotated_types import MinLen
@@ -13,33 +11,29 @@ from annotated_types import MinLen
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.cells import Decimal
-from ropeway.pipelines.data.fields.classes import Classes
-from ropeway.pipelines.data.fields.column import Column
-from ropeway.pipelines.data.fields.field import Field, Input, Selection, kind_named
-from ropeway.pipelines.data.fields.image import Image
+from ropeway.pipelines.data.fields.field import kind_named
 from ropeway.pipelines.data.fields.layout import Layout
 from ropeway.pipelines.data.fields.pictures import Fit
-from ropeway.pipelines.data.fields.row import CODES, FEATURES, Row
 from ropeway.pipelines.data.fields.schema import Schema
-from ropeway.pipelines.data.fields.table import RowNames, Table
-from ropeway.pipelines.data.fields.values import View, map_fields
-from ropeway.pipelines.data.readers import files, image_cache
+from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.decoding import Encodings
-from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes, paths_in
+from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes
 from ropeway.pipelines.data.readers.tables import inputs, labels, ordering
 from ropeway.pipelines.data.readers.tables.formats import SUFFIXES, Dialect
+from ropeway.pipelines.data.readers.tables.pixels import reshaped
 from ropeway.pipelines.data.readers.tables.roles import (
     ColumnSetting,
     Roles,
     find_roles,
     split_names,
 )
-from ropeway.pipelines.data.source import Examples, Source
+from ropeway.pipelines.data.readers.tables.values import Values, located_in, splits_of
+from ropeway.pipelines.data.source import Source
 from ropeway.ranges import Count, LabelKind, Natural
 
 Columns = Annotated[tuple[int | str, ...] | None, OneOrMore]
 _ONE_HOT_LIMIT = 32
-_BAD_CELL_ADVICE = ", or list the column in dataset.category_columns or dataset.ignore_columns"
 
 
 def load(
@@ -91,7 +85,7 @@ def load(
         "na_is_missing": na_is_missing,
         **columns_by_kind,
     }
-    known = _located(tables["train"], trained) if trained else []
+    known = located_in(tables["train"], trained) if trained else []
     roles = find_roles(tables["train"], settings, tables.get("test"), known)
     notes = [*(note for table in tables.values() for note in table.notes), *roles.notes]
     tables = _drop_unlabelled(tables, roles, notes)
@@ -141,8 +135,8 @@ def load(
         training_rows, roles.labels, label_kind, notes, is_simple=simple_columns
     )
     images = ImageSettings(image_size, channels, fit, trained_with)
-    found = _Values(tables, layout, list(fields.values()), images, notes)
-    splits = _splits(tables, rows, found, roles, label, is_inferred=bool(inferred))
+    found = Values(tables, layout, list(fields.values()), images, notes)
+    splits = splits_of(tables, rows, found, roles, label, is_inferred=bool(inferred))
     source = Source(
         **splits,
         origin=str(path),
@@ -152,64 +146,7 @@ def load(
         schema=replace(schema, inputs=tuple(found.inputs), label=label),
         inferred_order=inferred,
     )
-    return source if trained else _reshape_rows(source, shape)
-
-
-class _Values:
-    """The input fields of some tables, and the values that they read from each table."""
-
-    def __init__(
-        self,
-        tables: Mapping[str, Table],
-        layout: Layout,
-        fields: Sequence[Field],
-        images: ImageSettings,
-        notes: list[str],
-    ) -> None:
-        located = {key: _located(table, layout) for key, table in tables.items()}
-        columns = tuple(
-            field.covering([(table, located[key][place]) for key, table in tables.items()])
-            for place, field in enumerate(fields)
-            if isinstance(field, Column)
-        )
-        self.inputs: list[Input] = [Row(columns=columns)] if columns else []
-        self.values: dict[str, dict[str, Any]] = {key: {} for key in tables}  # by table and field
-        self.is_read = {key: np.ones(len(table), bool) for key, table in tables.items()}
-        self.unreadable: dict[str, str] = {}
-        for key, table in tables.items() if columns else ():
-            selection = Selection(table, located[key][: len(columns)], _BAD_CELL_ADVICE)
-            self.values[key][FEATURES] = self.inputs[0].read(selection)
-        for place, name in list(enumerate(layout.names))[len(columns) :]:
-            if name in (FEATURES, CODES):
-                raise UserError(f"A column of images cannot be named {name}. Rename it.")
-            paths = {key: paths_in(x, located[key][place], notes) for key, x in tables.items()}
-            root = f"{tables['train'].file} {name}"
-            self.inputs.append(field := images.propose(name, paths["train"], root, notes))
-            for key in tables:
-                self._decode(field, key, paths[key], f"{root} {key}")
-
-    def _decode(self, field: Image, key: str, paths: list[str], cache_name: str) -> None:
-        distinct, rows = np.unique(paths, return_inverse=True)
-        decoded = image_cache.decode_images(distinct.tolist(), field.format, cache_name)
-        self.values[key][field.name] = View(decoded.images, rows=rows)
-        self.is_read[key] &= decoded.is_read[rows]
-        self.unreadable |= decoded.unreadable
-
-    def of(self, key: str, chosen: np.ndarray) -> Any:
-        """Returns the values of a table's chosen rows: a field's alone, or a dict of them."""
-
-        def subset(values: Any) -> Any:
-            if chosen.all():
-                return values
-            is_array = isinstance(values, np.ndarray)
-            return values[chosen] if is_array else View(values, rows=np.flatnonzero(chosen))
-
-        values = map_fields(subset, self.values[key])
-        return values if len(values) > 1 else values[self.inputs[0].name]
-
-
-def _located(table: Table, layout: Layout) -> list[int]:
-    return layout.locate(table.names, table.width, table.file)
+    return source if trained else reshaped(source, shape)
 
 
 def _open_tables(path: Path, dialect: Dialect, names: Sequence[str]) -> dict[str, Table]:
@@ -268,54 +205,6 @@ def _drop_unlabelled(
     return labelled
 
 
-def _splits(
-    tables: Mapping[str, Table],
-    rows: Mapping[str, tuple[str, np.ndarray]],
-    found: _Values,
-    roles: Roles,
-    classes: Classes | None,
-    *,
-    is_inferred: bool,
-) -> dict[str, Any]:
-    """Returns the examples of each split that the files give."""
-    train, first = tables["train"], found.inputs[0]
-    # An order that was inferred decides only how the training file is cut.
-    ordered = {"train": train} if is_inferred else tables
-    orders: dict[str, dict[str, np.ndarray]] = {key: {} for key in tables}
-    for name, column, read in (
-        ("groups", roles.group, ordering.groups),
-        ("times", roles.time, ordering.times),
-    ):
-        if column is not None:
-            columns = [(x, x.require_counterpart(train, column)) for x in ordered.values()]
-            for key, values in zip(ordered, read(columns, is_inferred=is_inferred), strict=True):
-                orders[key][name] = values
-    splits = {}
-    for key, table in tables.items():
-        label_columns = [table.require_counterpart(train, column) for column in roles.labels]
-        y = (
-            labels.indices(table, label_columns[0], classes)
-            if classes
-            else labels.amounts(table, label_columns)
-        )
-        for split, chosen in ((x, mask) for x, (of, mask) in rows.items() if of == key):
-            values = found.of(key, chosen := chosen & found.is_read[key])
-            order: dict[str, Any] = {name: x[chosen] for name, x in orders[key].items()}
-            matrix = (
-                values[FEATURES] if isinstance(values, dict) and first.plain_columns else values
-            )
-            original = partial(_cells, first, matrix) if isinstance(first, Row) else None
-            names = RowNames(table.file, table.lines[chosen])
-            splits[split] = Examples(values, y[chosen], names, original=original, **order)
-    if not is_inferred:
-        ordering.check_given_splits(splits)
-    return splits
-
-
-def _cells(field: Row, values: np.ndarray, row: int) -> dict[str, object]:
-    return field.decode(values[row])
-
-
 def _rows_by_split(tables: Mapping[str, Table], roles: Roles) -> dict[str, tuple[str, np.ndarray]]:
     """Maps each split to the key of the table that holds its rows, and a mask of those rows."""
     rows = {split: (split, np.ones(len(table), bool)) for split, table in tables.items()}
@@ -334,52 +223,3 @@ def _rows_by_split(tables: Mapping[str, Table], roles: Roles) -> dict[str, tuple
         elif split == "train":
             raise UserError(f"Column {column} of {train.file} has no train row. Add some.")
     return rows
-
-
-def _reshape_rows(source: Source, shape: tuple[int, ...] | None) -> Source:
-    """Reshapes the rows to `shape`, or to square images if they look like pixels.
-
-    A source whose rows stay flat is returned unchanged.
-    """
-    schema = source.schema
-    values, columns = [x.inputs for x in source.parts.values()], schema.columns
-    if len(columns) < len(schema.as_columns[1]):
-        if shape:
-            raise UserError("dataset.shape does not apply to a table with images. Unset it.")
-        return source
-    if shape and math.prod(shape) != len(columns):
-        raise UserError(
-            f"dataset.shape={list(shape)} does not hold the table's {len(columns)} inputs. "
-            "Correct it."
-        )
-    possible_shape = shape or inputs.example_shape(schema.headings, len(columns), is_8_bit=True)
-    if len(possible_shape) == 1 or not (shape or all(x.is_plain for x in columns)):
-        return source
-    are_bytes = (np.isnan(x) | ((x == x.round()) & (x >= 0) & (x <= 255)) for x in values)
-    is_8_bit = all(x.all() for x in are_bytes)
-    shape = shape or inputs.example_shape(schema.headings, len(columns), is_8_bit)
-    if len(shape) == 1:
-        return source
-    for examples in source.parts.values():
-        are_wrong = np.isnan(examples.inputs) | [not x.is_plain for x in columns]
-        for row, index in np.argwhere(are_wrong)[:1].tolist():
-            raise UserError(
-                f"In {examples.name(row)}, column {columns[index].name} has no number, which an "
-                f"example of the shape {list(shape)} needs. Correct it, or set "
-                f"dataset.shape=[{len(columns)}]."
-            )
-    shape = (*shape, 1) if len(shape) == 2 else shape
-    dtype = np.uint8 if is_8_bit else np.float32
-    splits = {
-        name: replace(
-            x, inputs=x.inputs.reshape(-1, *shape).astype(dtype, copy=False), original=None
-        )
-        for name, x in source.parts.items()
-    }
-    notes = ["Colours are read pixel by pixel (RGBRGB). For planes, use dataset=npz."]
-    notes = [*source.notes, *(notes if shape[2:] == (3,) else [])]
-    max_value = 255 if is_8_bit else 1
-    schema = replace(schema, inputs=(), layout=None)
-    return replace(
-        source.with_parts(splits), max_value=max_value, notes=tuple(notes), schema=schema
-    )

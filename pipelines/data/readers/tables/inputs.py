@@ -1,14 +1,10 @@
 """Choosing the columns that a model reads, and those that identify its rows."""
 
-import math
-import re
-from collections.abc import Sequence
-
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.cells import Cells
 from ropeway.pipelines.data.fields.classes import FEW_VALUES
 from ropeway.pipelines.data.fields.field import Field
-from ropeway.pipelines.data.fields.layout import Layout, loose_name
+from ropeway.pipelines.data.fields.layout import Layout
 from ropeway.pipelines.data.fields.pictures import SUFFIXES
 from ropeway.pipelines.data.fields.table import Table
 from ropeway.pipelines.data.readers.tables import kinds, ordering
@@ -21,9 +17,7 @@ from ropeway.pipelines.data.readers.tables.roles import (
     is_input,
 )
 
-_PIXEL_NAME = re.compile(r"(pixel|pix|px|p)?\d+(x?\d+)?")
 _IMAGE_FILE = rf"(?i:.*\.(?:{'|'.join(suffix[1:] for suffix in SUFFIXES)}))"
-_SMALLEST_SIDE = 8
 
 
 def choose_inputs(
@@ -110,14 +104,3 @@ def id_columns(table: Table, layout: Layout, asked: ColumnSetting) -> list[int]:
         found = {*layout.shifted(positions, table.width)}
     inputs = layout.locate(table.names, table.width, table.file)
     return sorted({x for x in found if x is not None} - {*inputs})
-
-
-def example_shape(names: Sequence[str], count: int, is_8_bit: bool) -> tuple[int, ...]:
-    """Guesses whether a row of `count` numbers is a square image or flat, and returns the shape."""
-    named_as_pixels = all(_PIXEL_NAME.fullmatch(loose_name(name)) for name in names)
-    if named_as_pixels and (is_8_bit or "pix" in "".join(names).lower()):
-        for channels in 1, 3:
-            side = math.isqrt(count // channels)
-            if side >= _SMALLEST_SIDE and side * side * channels == count:
-                return side, side, channels
-    return (count,)
