@@ -15,6 +15,7 @@ from ropeway.conf.schema import Config
 from ropeway.conf.tags import by_name
 
 EXPERIMENT_VARIABLE = "MLFLOW_EXPERIMENT_NAME"
+_OPEN_SECTIONS = ("teachers.", "optimizers.")  # whose keys are names of the user's own
 
 
 def choose_experiment(tree: DictConfig) -> None:
@@ -58,6 +59,8 @@ def assign(
         if f"{key}.".startswith("tracking.tags.") and not line.startswith("~"):
             _add_tags(tree, key, grammar.parse(line).value())
             continue
+        if key.startswith(_OPEN_SECTIONS) and not line.startswith(("+", "~")):
+            line = f"++{line}"
         if not exists and not line.startswith("+"):
             raise unknown_setting(key, [*known, *groups], choices)
         ConfigLoaderImpl._apply_overrides_to_config([grammar.parse(line)], tree)

@@ -18,6 +18,8 @@ seed: 0  # seeds the initial weights, batch order, augmentation and dropout; the
 from_run: null  # an earlier run whose weights and settings to use: its id, a unique prefix of the id, its name, latest or best
 input: null  # the path that pipeline=predict reads: images, a table or an array
 vars: {}  # your own values, for other settings to refer to as ${vars.NAME}
+teachers: {}  # frozen models for your own task, as NAME: a run, a Hugging Face name, a file, initial or average
+optimizers: {}  # for a task with several losses, as NAME: the settings in which that loss's optimizer differs from optimizer
 
 train:
   epochs: 20
@@ -27,11 +29,13 @@ train:
   accumulate: 1  # gradient accumulation: split each batch into this many microbatches, to save memory
   precision: fp32  # fp32, tf32 (on NVIDIA cards), bf16, or fp16 with dynamic loss scaling
   sync_batch_norm: true  # compute batch norm statistics over the global batch; false computes them per device, which is faster but changes the results
+  allow_inexact: false  # true lets devices and microbatches work on their own rows even if the task mixes examples, which changes the results
   label_smoothing: 0.0
   class_weights: null  # class weights in the loss: balanced, or a list with one weight per class
   sampling: shuffled  # shuffled, or balanced, which draws every class equally often
   ema: null  # the decay of an exponential moving average of the weights, which is validated and kept in their place; null is off
   monitor: null  # the validation metric that picks the best weights: one of the task's, or a name under metrics; null is the task's default
+  keep: null  # which validated weights to keep: best or last; null is the task's choice, which is best for the built-in ones
   patience: null  # stop early after this many validations without improvement; null never stops early
   min_delta: 0.0  # the gain that a validation must exceed to reset train.patience
   validate_every: null  # steps between validations; null validates after each epoch

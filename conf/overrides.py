@@ -28,7 +28,7 @@ MAX_TRIALS = 10_000
 # Hydra rejects a bare ~/data or données, and reads the run id 12e45 as a number.
 _FREE_TEXT = re.compile(
     r"\+*(from_run|input|model\.pretrained|tracking\.(experiment|run_name)|.*\.(path|uri|address|coordinator|dir|python|output|decimal))"
-    r"|\+*(dataset\.tokenizer|tracking\.tags\.[^.]+)"
+    r"|\+*(dataset\.tokenizer|(tracking\.tags|teachers)\.[^.]+)"
 )
 # Keys that take prose. There, ${...} is literal, and so are quotes unless they enclose the value.
 _PROSE = re.compile(r"\+*((pipeline|task)\.prompt|tracking\.note)")

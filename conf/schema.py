@@ -33,6 +33,7 @@ from ropeway.ranges import (
 
 # A user's own metric may not take one of these names.
 _RESERVED_METRICS = ("loss", "accuracy", "macro_f1", "balanced_accuracy", "examples")
+INITIAL, AVERAGE = "initial", "average"  # the teachers that are the run's own model
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 
 
@@ -51,6 +52,18 @@ def _names_a_file(value: object, *marks: str) -> bool:
 def _anchored(path: str) -> str:
     # Links are not followed, because the hub's cache keeps a model's other files beside the link.
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+
+
+def _anchored_weights(source: str) -> str:
+    is_file = source.lower().endswith(_WEIGHT_SUFFIXES) or _names_a_file(
+        source, "model.safetensors", "config.json"
+    )
+    return _anchored(source) if is_file else source
+
+
+def kind_of_source(source: str) -> Literal["file", "hub", "run"]:
+    """Returns what a checked name of weights, as in `model.pretrained`, stands for."""
+    return "file" if source.startswith("/") else "hub" if "/" in source else "run"
 
 
 def _listed(value: Any) -> Any:
@@ -81,6 +94,7 @@ Side = Annotated[Count, Le(4096)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_paired)]
 Means = Annotated[tuple[float, ...], OneOrMore]
 Deviations = Annotated[tuple[Positive, ...], OneOrMore]
+WeightsSource = Annotated[str, AfterValidator(_anchored_weights)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 
 
@@ -188,10 +202,7 @@ class ModelConfig(Component):
             return value
         if value.lower() in ("true", "false"):
             return value.lower() == "true"
-        is_file = value.lower().endswith(_WEIGHT_SUFFIXES) or _names_a_file(
-            value, "model.safetensors", "config.json"
-        )
-        return _anchored(value) if is_file else value
+        return _anchored_weights(value)
 
     @model_validator(mode="after")
     def _has_usual_weights(self) -> Self:
@@ -208,9 +219,7 @@ class ModelConfig(Component):
 
     @property
     def source_kind(self) -> Literal["file", "hub", "run"] | None:
-        if not (source := self.source):
-            return None
-        return "file" if source.startswith("/") else "hub" if "/" in source else "run"
+        return kind_of_source(self.source) if self.source else None
 
     @property
     def architecture(self) -> Component:
@@ -270,6 +279,8 @@ class TrainConfig(Settings):
     validate_every: Count | None
     validate_first: bool = False
     remeasure: bool = False
+    keep: Literal["best", "last"] | None = None
+    allow_inexact: bool = False
     log_every: Count
     log_grad_norm: bool = True
     checkpoint_every: Count | None
@@ -413,6 +424,8 @@ class Experiment(Settings):
     objective: Component
     metrics: dict[Name, MetricConfig]
     task: Component = Component(_target_="ropeway.pipelines.tasks.auto.Auto")
+    teachers: Annotated[dict[Name, WeightsSource], BeforeValidator(_without_nulls)] = {}
+    optimizers: dict[Name, dict[str, Any]] = {}
     debug: DebugConfig = DebugConfig()
 
     @model_validator(mode="after")

@@ -11,7 +11,7 @@ import ropeway
 SECTIONS = {
     "Running and loading": "run sweep runs load Result TrainedModel UserError RunFailed",
     "Your own data": "Source Examples",
-    "Your own task": "Task Weighted Total PerExample Evaluation Dataset Split",
+    "Your own task": "Task gather Weighted Total PerExample Evaluation Dataset Split",
     "Callbacks": "Run Event Logged Validated Advanced Settled",
     "Your own stage": "Experiment DatasetConfig load_dataset",
 }

@@ -50,11 +50,11 @@ class Footprint:
             experiment,
             info,
             parameters=sum(x.size for x in params),
-            weights=size_in_bytes(info.sharding.shapes(state.weights)),
+            weights=size_in_bytes(info.sharding.shapes((state.weights, state.teachers))),
             optimizer=size_in_bytes(info.sharding.shapes(optimizer_state)),
             gradients=size_in_bytes(info.sharding.shapes(gradients)),
             activations=activations,
-            host_state=size_in_bytes((state.weights, optimizer_state)),
+            host_state=size_in_bytes((state.weights, state.teachers, optimizer_state)),
             largest_parameter=max(map(size_in_bytes, params), default=0),
         )
 

@@ -12,6 +12,14 @@ _LOWER = re.compile(r"(.*_)?(loss(es)?|errors?|mae|mse|rmse|nll|perplexity)")
 _HIGHER = re.compile(r"(.*_)?(accuracy|f1|precision|recall|auc|r2|m?iou|psnr|ssim)")
 
 
+# The prefixes of the settings that change what a validation loss measures.
+CHANGE_THE_LOSS = ("task", "objective", "teachers")
+INCOMPARABLE = (
+    "the settings that differ change the loss itself, so it cannot rank them. Name another metric, "
+    "in train.monitor or in `compare --metric`"
+)
+
+
 def usual_direction(name: str) -> Direction | None:
     """Returns which way a metric is better, or None if its name does not tell."""
     return "min" if _LOWER.fullmatch(name) else "max" if _HIGHER.fullmatch(name) else None

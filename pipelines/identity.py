@@ -9,7 +9,7 @@ from typing import Any
 from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened, targets_in
-from ropeway.conf.schema import Config, Experiment
+from ropeway.conf.schema import INITIAL, Config, Experiment
 
 # Prefixes of the settings that are left out of an identity. They say where a run is recorded or
 # executed, or their effect already shows in other settings or in the data's hash.
@@ -105,7 +105,9 @@ def experiment_settings(config: Config) -> dict[str, Any]:
 
 def compiled_settings(experiment: Experiment) -> dict[str, Any]:
     """Returns the settings that a compiled step may depend on. It gets the others at run time."""
-    fixed = {key: x for key, x in settings(experiment).items() if key not in _RUN_TIME_VALUES}
+    free = {*_RUN_TIME_VALUES} - ({"seed"} if INITIAL in experiment.teachers.values() else set())
+    free -= {"optimizer.lr"} if experiment.optimizers else set()  # theirs are multiples of it
+    fixed = {key: x for key, x in settings(experiment).items() if key not in free}
     return fixed | {"optimizer.weight_decay": bool(experiment.optimizer.weight_decay)}
 
 

@@ -45,6 +45,7 @@ def check_task_settings(
     asked = {
         "objective": experiment.objective != _USUAL_OBJECTIVE,
         "train.class_weights": train.class_weights is not None,
+        "teachers": bool(experiment.teachers),
         "train.label_smoothing": train.label_smoothing > 0,
     }
     for key, is_set in asked.items():

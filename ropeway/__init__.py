@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ropeway.pipelines.tasks.task import Evaluation, PerExample, Task, Total, Weighted
     from ropeway.pipelines.tracking.run import Run
     from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
+    from ropeway.pipelines.training.gathering import gather
 
 _LAZY = {
     "conf.schema": ("DatasetConfig", "Experiment"),
@@ -31,6 +32,7 @@ _LAZY = {
     "pipelines.tasks.task": ("Evaluation", "PerExample", "Task", "Total", "Weighted"),
     "pipelines.tracking.run": ("Run",),
     "pipelines.training.events": ("Advanced", "Event", "Logged", "Settled", "Validated"),
+    "pipelines.training.gathering": ("gather",),
 }
 
 
@@ -63,6 +65,7 @@ __all__ = [
     "UserError",
     "Validated",
     "Weighted",
+    "gather",
     "load",
     "load_dataset",
     "run",

@@ -2,21 +2,21 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from ropeway.conf.build import bind_function, build, locate, parameters
 from ropeway.conf.schema import Experiment
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Target, require_precision
-from ropeway.errors import UserError
 from ropeway.pipelines import identity, refusals
+from ropeway.pipelines.assembly.division import needs_whole_batches, require_exact
 from ropeway.pipelines.assembly.factories import (
-    make_optimizer,
     make_schedule,
     measured_facts,
     resolve_task,
@@ -24,6 +24,8 @@ from ropeway.pipelines.assembly.factories import (
 )
 from ropeway.pipelines.assembly.fingerprint import step_fingerprint
 from ropeway.pipelines.assembly.held_out import HeldOut, held_out
+from ropeway.pipelines.assembly.steps import make_step
+from ropeway.pipelines.assembly.teaching import make_teachers
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.augmentation import Augmentation
@@ -42,7 +44,6 @@ from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.model import Trained
 from ropeway.pipelines.trained.pretrained import Pretrained
 from ropeway.pipelines.trained.probe import Prober
-from ropeway.pipelines.training import optimizers
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.evaluation import Evaluator, Predictor
 from ropeway.pipelines.training.losses import arguments_of
@@ -54,7 +55,8 @@ from ropeway.pipelines.training.scoring import Scorer
 from ropeway.pipelines.training.state import Arrays, TrainState, Weights
 from ropeway.pipelines.training.step import TrainStep
 from ropeway.pipelines.training.summary import Summary, summarise
-from ropeway.pipelines.training.trainable import Trainable, decayed_names
+from ropeway.pipelines.training.teachers import Lesson, Teacher
+from ropeway.pipelines.training.trainable import Trainable
 
 _SAMPLED_EXAMPLES = 64  # for the ranges of a probe's noise
 Loadable = TypeVar("Loadable")
@@ -75,6 +77,8 @@ class Assembly:
     cache: Cache = field(default_factory=Cache)
     calibration: Facts = field(default_factory=dict)
     held_out: HeldOut = field(default_factory=HeldOut)
+    taught_by: Mapping[str, Trained] = field(default_factory=dict)  # teachers that are other models
+    began_with: Pretrained | None = None  # what `trained` started from, if a teacher needs it
 
     @classmethod
     @refusing()
@@ -84,15 +88,17 @@ class Assembly:
         trained: Trained | None = None,
         pretrained: Pretrained | None = None,
         cache: Cache | None = None,
+        taught_by: Mapping[str, Trained] | None = None,
         *,
         is_new: bool = False,
     ) -> "Assembly":
         """Reads the data as the task and any given weights need it.
 
-        What those weights have trained on is kept out of the splits that score them, unless the
+        What those weights or a teacher have trained on is kept out of the splits that score them, unless the
         user says that the data `is_new`.
         """
         cache, dataset = cache or Cache(), experiment.dataset
+        began_with, pretrained = (pretrained, None) if trained else (None, pretrained)
         schema = trained.blueprint.schema if trained else pretrained.schema if pretrained else None
         if schema:
             dataset = reading_like(schema, dataset, is_final=bool(trained))
@@ -101,18 +107,33 @@ class Assembly:
         data, outcome = read(dataset), HeldOut()
         if trained:
             data = encoded_for(data, trained.blueprint.schema)
-        if (given := trained or pretrained) and given.seen and schema and not is_new:
-            # Images are known by their pixels, so they are also read at the size that was seen.
-            is_resized = "fit" in dataset.options and not trained
-            as_trained = read(reading_like(schema, dataset, is_final=True)) if is_resized else data
-            data, outcome = held_out(data, as_trained, given.seen, given.origin, not trained)
+        given = [(x, schema) for x in (trained or pretrained,) if x and schema]
+        given += [(x, x.blueprint.schema) for x in (taught_by or {}).values() if not trained]
+        for weights, like in () if is_new else given:
+            if weights.seen:
+                # Images are known by their pixels, so they are also read at the size that was seen.
+                is_resized = "fit" in dataset.options and not trained
+                as_trained = (
+                    read(reading_like(like, dataset, is_final=True)) if is_resized else data
+                )
+                data, found = held_out(
+                    data,
+                    as_trained,
+                    weights.seen,
+                    weights.origin,
+                    not trained,
+                    is_alone=sum(bool(x.seen) for x, _ in given) == 1,
+                )
+                outcome = outcome.merged(found)
         if not trained:
             fit = partial(fit_schema, data, dataset, schema, remeasures=experiment.train.remeasure)
             key = identity.digest([data.part_hashes, data.source.description, repr(fit.args[1:])])
             data = encoded(data, cache.get("schemas", (key, experiment.train.remeasure), fit))
         experiment = experiment.model_copy(update={"dataset": dataset})
         data = debugging.cut_down(data, experiment.debug, experiment.train.batch_size)
-        return cls(experiment, data, trained, pretrained, cache, held_out=outcome)
+        return cls(
+            experiment, data, trained, pretrained, cache, {}, outcome, taught_by or {}, began_with
+        )
 
     def with_train(self, **changes: Any) -> "Assembly":
         """Returns a copy with some `train` settings changed."""
@@ -153,8 +174,38 @@ class Assembly:
 
     @cached_property
     def summary(self) -> Summary:
-        batch, task = self.data.train.take(np.zeros(2, int)), self.task
-        return self._cached("networks", "summary", lambda: summarise(self.network, task, batch))
+        size, example = (
+            self.experiment.train.microbatch_size,
+            self.data.train.take(np.zeros(1, int)),
+        )
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), example)
+        make = partial(summarise, self.network, self.task, batch, self.lesson)
+        return self._cached("networks", "summary", make)
+
+    @cached_property
+    def teachers(self) -> dict[str, Teacher]:
+        return self._cached("networks", "teachers", lambda: make_teachers(self))
+
+    @property
+    def teacher_tags(self) -> dict[str, str]:
+        """The tags that say which models taught a run."""
+        facts = {
+            name: {"origin": x.origin, "sha256": x.sha256} for name, x in self.taught_by.items()
+        }
+        return {f"teachers.{name}.{k}": x for name in facts for k, x in facts[name].items()}
+
+    @property
+    def lesson(self) -> Lesson:
+        """What a task is given in evaluation."""
+        return Lesson(
+            self.blueprint.total_steps, self.blueprint.total_steps, teachers=self.teachers
+        )
+
+    @property
+    def keeps_last(self) -> bool:
+        """Whether the last weights are kept. A sum of losses that compete could not choose any."""
+        train, is_a_sum = self.experiment.train, self.task.turns and self.goal.monitor == "loss"
+        return (train.keep or ("last" if is_a_sum else self.task.keep)) == "last"
 
     @cached_property
     def goal(self) -> Goal:
@@ -181,7 +232,17 @@ class Assembly:
         """Returns the trained weights, or else any pretrained ones with the rest at random."""
         if self.trained:
             return self.trained.weights(self.network)
-        return self.network.initial_weights(self.experiment.seed, self.given_weights)
+        return self.initial_weights()
+
+    def initial_weights(self) -> Weights:
+        """Returns the weights that training begins or began with."""
+        start = replace(self, pretrained=self.began_with) if self.trained else self
+        return self.network.initial_weights(self.experiment.seed, start.given_weights)
+
+    @cached_property
+    def trainable(self) -> Trainable:
+        model, shapes = self.experiment.model, self.network.shapes
+        return Trainable.matching(shapes, model.freeze or (), model.lr_scale or {}, self.base_names)
 
     @cached_property
     def given_weights(self) -> Arrays:
@@ -234,12 +295,18 @@ class Assembly:
     @property
     def step_fingerprint(self) -> str:
         """A hash of what the user's code does in a training step, the same on every device."""
-
-        def make() -> str:
-            return step_fingerprint(self.experiment, self.network, self.task, self.batches())
-
         name = "step fingerprint", self.experiment.seed if self.experiment.augment.own else None
-        return self._cached("networks", name, make)
+        return self._cached("networks", name, lambda: step_fingerprint(self))
+
+    @property
+    def total_steps(self) -> int:
+        train, debug = self.experiment.train, self.experiment.debug
+        per_epoch = max(
+            1, len(self.data.val if debug.overfit else self.data.train) // train.batch_size
+        )
+        epochs = max(train.epochs, math.ceil((train.min_steps or 0) / per_epoch))
+        steps = train.steps or epochs * per_epoch
+        return min(steps, debugging.QUICK_STEPS) if debug.quick else steps
 
     def batches(self, target: Target | None = None) -> Batches:
         """Returns the training batches. With a target, they read only this host's rows."""
@@ -249,13 +316,10 @@ class Assembly:
             (target.info.own_replicas, target.info.replicas) if target else (range(1), 1)
         )
         refusals.check_batch_size(train, replicas, len(split))
-        per_epoch = len(split) // train.batch_size
-        epochs = max(train.epochs, math.ceil((train.min_steps or 0) / per_epoch))
-        steps = train.steps or epochs * per_epoch
         return Batches(
             split,
             train.batch_size,
-            total_steps=min(steps, debugging.QUICK_STEPS) if debug.quick else steps,
+            total_steps=self.total_steps,
             seed=experiment.seed,
             microbatches=train.accumulate,
             lr=experiment.optimizer.lr,
@@ -283,26 +347,15 @@ class Assembly:
 
     def step_for(self, target: Target) -> TrainStep:
         """Returns the training step, for the replicas and the kernels of a target."""
-        experiment, network, model = self.experiment, self.network, self.experiment.model
-        info = target.info
-        step = TrainStep(
-            network,
-            self.task,
-            make_optimizer(experiment.optimizer, decayed_names(network)),
-            make_schedule(experiment.schedule, self.batches(target).total_steps),
-            Replicas(info.replicas, experiment.train.accumulate, are_sharded=bool(info.sharding)),
-            info.rewrite,
-            Trainable.matching(
-                network.shapes, model.freeze or (), model.lr_scale or {}, self.base_names
-            ),
-            experiment.train.ema,
-            logs_grad_norm=experiment.train.log_grad_norm,
+        experiment, info = self.experiment, target.info
+        schedule = make_schedule(experiment.schedule, self.batches(target).total_steps)
+        replicas = Replicas(
+            info.replicas, experiment.train.accumulate, are_sharded=bool(info.sharding)
         )
-        if model.lr_scale and optimizers.eval_param_states(step.state_shapes().optimizer):
-            raise UserError(
-                f"model.lr_scale does not apply to {experiment.optimizer.target}, which keeps "
-                "weights of its own for evaluation. Unset it."
-            )
+        step = make_step(self, schedule, replicas, info.rewrite)
+        self._cached(
+            "networks", ("exact", info.replicas), lambda: require_exact(self, info.replicas)
+        )
         return step
 
     def trainer(self, target: Target, max_steps: int | None = None) -> Trainer:
@@ -328,11 +381,15 @@ class Assembly:
     def inference(self, kind: type[Pass], target: Target, max_steps: int | None = None) -> Pass:
         """Returns an `Evaluator` or a `Predictor` for this data's splits, loaded on a target."""
         size, task = self.experiment.train.microbatch_size, self.task
-        return self.loaded(
-            target,
-            (kind.__name__, max_steps, json.dumps(self.calibration)),
-            lambda: kind(task, target, self.network, self.data.train, size, max_steps),
-        )
+
+        def load() -> Pass:
+            options: dict[str, Any] = {}
+            if kind is Evaluator:
+                is_whole = needs_whole_batches(self, target.info.replicas)
+                options = {"lesson": self.lesson, "is_whole": is_whole}
+            return kind(task, target, self.network, self.data.train, size, max_steps, **options)
+
+        return self.loaded(target, (kind.__name__, max_steps, json.dumps(self.calibration)), load)
 
     @property
     def own_metrics(self) -> dict[str, Callable[[Any, Any], float]]:
@@ -370,7 +427,9 @@ class Assembly:
         stored = self.trained and repr(self.trained.blueprint)
         given = self.pretrained and (self.pretrained.sha256, self.pretrained.config)
         settings = identity.compiled_settings(self.experiment)
-        return identity.digest([settings, self.data.part_hashes, described, stored, given])
+        return identity.digest(
+            [settings, self.data.part_hashes, described, stored, given, self.teacher_tags]
+        )
 
     def _measured_blueprint(self) -> Blueprint:
         experiment, data = self.experiment, self.data
@@ -387,6 +446,7 @@ class Assembly:
             output_size,
             facts,
             model.lora if model.lora.rank else None,
+            experiment.schedule.horizon or self.total_steps,  # which a longer resume keeps
         )
         earlier = self.pretrained.blueprint if self.pretrained else None
         is_kept = kind.facts_go_with_the_head and not experiment.train.remeasure

@@ -45,7 +45,9 @@ def make_task_for_data(task: Component, data: Dataset) -> Task:
     return build_task(task, data.source.schema, measured_facts(task, data))
 
 
-def make_optimizer(config: OptimizerConfig, decayed: set[str]) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, decayed: set[str], key: str = "optimizer"
+) -> optax.GradientTransformationExtraArgs:
     """Chains clipping, weight decay and the optimizer itself into one transformation.
 
     Only the parameters named in `decayed` decay. An optimizer with a `weight_decay` parameter
@@ -55,7 +57,7 @@ def make_optimizer(config: OptimizerConfig, decayed: set[str]) -> optax.Gradient
     def mask(params: Arrays) -> dict[str, bool]:
         return {name: name in decayed for name in params}
 
-    factory = bind_fully(config, "optimizer", learning_rate=None, weight_decay=None, mask=mask)
+    factory = bind_fully(config, key, learning_rate=None, weight_decay=None, mask=mask)
     clipping = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]
     adds_decay = bool(config.weight_decay) and "weight_decay" not in factory.keywords
 

@@ -14,6 +14,11 @@ class HeldOut:
     note: str = ""
     objections: dict[str, str] = field(default_factory=dict)  # by split
 
+    def merged(self, other: "HeldOut") -> "HeldOut":
+        """Returns what was done for this and for other weights."""
+        note = "; ".join(filter(None, [self.note, other.note]))
+        return HeldOut(note, other.objections | self.objections)
+
     def require_unseen(self, *splits: str) -> None:
         """Refuses to score these splits if the weights may have trained on their examples."""
         for split in filter(self.objections.__contains__, splits):
@@ -21,7 +26,13 @@ class HeldOut:
 
 
 def held_out(
-    data: Dataset, as_trained: Dataset, seen: Seen, origin: str, trains_on: bool
+    data: Dataset,
+    as_trained: Dataset,
+    seen: Seen,
+    origin: str,
+    trains_on: bool,
+    *,
+    is_alone: bool = True,
 ) -> tuple[Dataset, HeldOut]:
     """Returns the data with honest splits for some weights. Splits that the user gave stay.
 
@@ -31,6 +42,7 @@ def held_out(
         seen: What the weights have seen.
         origin: Their run, for messages.
         trains_on: Whether the weights will be trained further.
+        is_alone: Whether no other weights' examples must stay out of these splits too.
     """
     cut = [x for x in ("val", "test") if data.splits[x] and x not in data.source.parts]
     if not cut or seen.is_of(as_trained):
@@ -38,7 +50,7 @@ def held_out(
     if not seen.keys:
         return data, HeldOut(objections=dict.fromkeys(cut, unknown_examples(origin)))
     # Moving examples back would make all folds alike, or train on what follows the test's times.
-    restores = not (trains_on and (data.folded or data.source.train.times is not None))
+    restores = is_alone and not (trains_on and (data.folded or data.source.train.times is not None))
     as_trained = as_trained if len(as_trained.source.train) == len(data.source.train) else data
     honest = seen.held_out(data, as_trained, restores=restores)
     objections = {

@@ -12,7 +12,7 @@ from ropeway.conf.inherited import (
 from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened
 from ropeway.conf.overrides import key_of, quoted
-from ropeway.conf.schema import TrackingConfig
+from ropeway.conf.schema import AVERAGE, INITIAL, TrackingConfig, kind_of_source
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.tracking.store import Store
@@ -44,22 +44,27 @@ class JobMaker:
         early = [x for x in overrides if x in store_overrides or selects(x, self._composer.groups)]
         reference = self._composer.setting("from_run", early)
         if reference is None:
-            return self._pretrained_pinned(self._composer.job(overrides))
+            return self._runs_pinned(self._composer.job(overrides))
         refuse_changes_to_stored_model(overrides)
         run, inherited = self._stored(str(reference), self._composer.tracking(store_overrides))
         pinned = [line for line in overrides if key_of(line) != "from_run"]
         return self._composer.job([*pinned, f"from_run={quoted(run.id)}"], inherited)
 
-    def _pretrained_pinned(self, job: Job) -> Job:
-        """Replaces a run in `model.pretrained` by its id, as `latest` or a name is not stable."""
-        if job.config.model.source_kind != "run":
-            return job
-        try:
-            run, _ = self._stored(str(job.config.model.source), job.config.tracking)
-        except UserError as error:
-            raise UserError(f"model.pretrained: {error}") from error
-        others = [line for line in job.overrides if key_of(line) != "model.pretrained"]
-        return self._composer.job([*others, f"model.pretrained={quoted(run.id)}"])
+    def _runs_pinned(self, job: Job) -> Job:
+        """Replaces the runs that give weights by their ids, as `latest` or a name is not stable."""
+        config, pinned = job.config, {}
+        sources = {
+            f"teachers.{k}": x for k, x in config.teachers.items() if x not in (INITIAL, AVERAGE)
+        }
+        for key, source in (sources | {"model.pretrained": config.model.source}).items():
+            if source and kind_of_source(source) == "run":
+                try:
+                    pinned[key] = self._stored(source, config.tracking)[0].id
+                except UserError as error:
+                    raise UserError(f"{key}: {error}") from error
+        others = [line for line in job.overrides if key_of(line) not in pinned]
+        lines = [f"{key}={quoted(run_id)}" for key, run_id in pinned.items()]
+        return self._composer.job([*others, *lines]) if pinned else job
 
     def _stored(self, reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inherited]:
         if reference not in self._found:

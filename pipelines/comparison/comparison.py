@@ -7,7 +7,7 @@ from typing import Any
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.comparison import statistics
 from ropeway.pipelines.comparison.rows import Row, group, is_complete, warnings_about
-from ropeway.pipelines.goal import usual_direction
+from ropeway.pipelines.goal import CHANGE_THE_LOSS, INCOMPARABLE, usual_direction
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.ranges import SIGNS, Direction
 
@@ -26,6 +26,7 @@ class Comparison:
     has_baseline: bool
     p_values: dict[int, float]  # Holm-corrected, by the row's index
     warnings: list[str]
+    is_ranked: bool = True  # it is not if the rows' settings change what the metric measures
 
     @property
     def unit(self) -> str:
@@ -50,7 +51,7 @@ class Comparison:
         ]
 
     def _finding(self, index: int) -> str:
-        if index == self.anchor:
+        if index == self.anchor and self.is_ranked:
             return "baseline" if self.has_baseline else "best"
         if index not in self.p_values:
             return "cannot tell"
@@ -65,6 +66,8 @@ class Comparison:
         others, label = len(self.rows) - 1, self.rows[self.anchor].label
         if not others:
             return "The runs have the same settings, so there is nothing to tell apart."
+        if not self.is_ranked:
+            return f"No row is the best, as {INCOMPARABLE}."
         if not self.p_values:
             needed = f"at least two {self.unit}s in common"
             return f"Cannot tell whether the rows differ: that takes {needed}."
@@ -94,7 +97,7 @@ def compare(
     complete = list(filter(is_complete, runs))
     if not complete:
         raise UserError("None of these runs has finished, so there is nothing to compare.")
-    metric = metric or _default_metric(complete)
+    is_given, metric = metric is not None, metric or _default_metric(complete)
     if metric not in (known := {name for run in complete for name in run.metrics}):
         raise UserError(f"--metric {metric} is in none of the runs. {suggest(metric, known)}")
     rows = group(runs)
@@ -106,6 +109,9 @@ def compare(
         mean = statistics.summarise(row_scores, alpha).mean
         return mean is None, row.failed > 0, len(row_scores.by_unit) < 2, -sign * (mean or 0)
 
+    differing = {key.partition(".")[0] for key in rows[0].settings}
+    if not is_given and metric.endswith("/loss") and differing & {*CHANGE_THE_LOSS}:
+        return Comparison(metric, sign, alpha, rows, 0, False, {}, warnings_about(runs), False)
     rows.sort(key=rank)
     anchor = next((i for i, row in enumerate(rows) if baseline and baseline.id in row.run_ids), 0)
     scores = [row.scores(metric) for row in rows]

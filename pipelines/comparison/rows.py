@@ -15,6 +15,7 @@ _IGNORED_PREFIXES = (*INCIDENTAL, "resume.", "device.threads", "task._target_")
 # These values count as absent, so that a run shares a row with runs that predate the keys.
 _IMPLIED_VALUES = {
     "train.log_grad_norm": "True",
+    "train.allow_inexact": "False",
     **{f"debug.{mode}": "False" for mode in ("quick", "overfit", "nans")},
 }
 _IGNORED_KEYS = (*REPETITIONS, "tracking", "launcher", "sweep")

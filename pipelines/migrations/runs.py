@@ -45,6 +45,7 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     upgraded.setdefault("task", {"_target_": CLASSIFICATION})
     upgraded["device"].setdefault("native", False)
     upgraded["train"].setdefault("min_steps", None)
+    upgraded["train"].setdefault("allow_inexact", True)
     upgraded["train"].setdefault("remeasure", bool(stored["model"]["pretrained"]))
     # Such a run cut its splits without asking what its pretrained weights had seen.
     upgraded["tracking"].setdefault("trust", ["data"] if stored["model"]["pretrained"] else [])

@@ -12,7 +12,7 @@ from ropeway.pipelines.tracking.dependencies import INPUTS_FOLDER
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
-_TAKE_A_RUN = ("from_run", "model.pretrained")  # these take a run's id, and other settings a path
+_TAKE_A_RUN = ("from_run", "model.pretrained", "teachers.")  # the others take a path
 
 
 def check(trial: Trial) -> None:
@@ -25,7 +25,7 @@ def check(trial: Trial) -> None:
                     f"The stage {name} refers to {source}.{output}, "
                     f"which is not an output of {source}. {fix}"
                 )
-            if key in _TAKE_A_RUN and output != "weights":
+            if key.startswith(_TAKE_A_RUN) and output != "weights":
                 raise UserError(
                     f"The stage {name} gives {source}.{output} to {key}, which takes weights."
                 )
@@ -47,7 +47,9 @@ def fill(node: Node, store: Store) -> None:
             section = tree
             for name in sections:
                 section = section[name]
-            section[leaf] = run.id if key in _TAKE_A_RUN else str(_local_copy(store, run, artifact))
+            section[leaf] = (
+                run.id if key.startswith(_TAKE_A_RUN) else str(_local_copy(store, run, artifact))
+            )
         node.job = replace(node.stage.job, config=Config.model_validate(tree), inputs=uris)
         node.inspection = node.decision = None
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from ropeway.conf.overrides import key_of
-from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.goal import CHANGE_THE_LOSS, Goal
 from ropeway.pipelines.identity import REPETITIONS, digest
 from ropeway.pipelines.scheduling.graph import Point, Trial
 
@@ -15,6 +15,14 @@ def common_goal(trials: Sequence[Trial]) -> Goal:
     """Returns the goal of the first trial that has scores."""
     nodes = [trial.scored for trial in trials]
     return next((x for x in nodes if {"test/loss", "best/val/loss"} & {*x.history}), nodes[0]).goal
+
+
+def are_incomparable(trials: Sequence[Trial]) -> bool:
+    """Returns whether the trials are judged by a loss that their own settings change."""
+    meanings = {
+        digest(x.job.config.model_dump(mode="json", include={*CHANGE_THE_LOSS})) for x in trials
+    }
+    return len(meanings) > 1 and common_goal(trials).monitor == "loss"
 
 
 def configuration_of(trial: Trial) -> Point:
@@ -29,6 +37,8 @@ def ranked(trials: Sequence[Trial]) -> list[Trial]:
     trials by their own scores. Ties go to the lower loss. A configuration with an unfinished trial
     comes later, because its mean may be luck.
     """
+    if are_incomparable(trials):
+        return sorted(trials, key=lambda trial: (not trial.has_finished, trial.number))
     goal = common_goal(trials)
 
     def costs(trial: Trial) -> tuple[float, float]:
@@ -55,7 +65,9 @@ def ranked(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def best_of(trials: Sequence[Trial]) -> Trial | None:
-    """Returns the best trial, or None if no finished one has a validation score."""
+    """Returns the best trial, or None if no finished one has a score that can rank it."""
+    if are_incomparable(trials):
+        return None
     best, metric = ranked(trials)[0], f"best/val/{common_goal(trials).monitor}"
     return best if best.has_finished and best.scored.last(metric) is not None else None
 

@@ -57,7 +57,8 @@ def _require_same_job_on_all_hosts(job: Job, hosts: Hosts) -> None:
 def dry_run(job: Job) -> None:
     """Does a single job's dry run: checks the job and prints its plan, and starts no run."""
     config = job.config
-    if config.dataset.fingerprint is None and not (config.from_run or config.model.pretrained):
+    has_weights = config.from_run or config.model.pretrained or config.teachers
+    if config.dataset.fingerprint is None and not has_weights:
         # Nothing asks which data this is, so a lazy dataset need not be read to hash it.
         dataset = config.dataset.model_copy(update={"fingerprint": ""})
         job = replace(job, config=config.model_copy(update={"dataset": dataset}))

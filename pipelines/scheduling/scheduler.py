@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
+from ropeway.pipelines.goal import INCOMPARABLE
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.scheduling import inputs, ranking
 from ropeway.pipelines.scheduling.decision import Action, Decision
@@ -98,7 +99,7 @@ class Scheduler:
             if all(node.has_ended for node in nodes):
                 del self._active[trial]
                 self._parents.close(trial)
-                if trial.scored in nodes:
+                if trial.scored in nodes and not ranking.are_incomparable(self.trials):
                     self._search.tell(trial)
                 return True
         return False
@@ -117,7 +118,7 @@ class Scheduler:
         point, pruner = drawn
         trial = self._plan.trials.get(number) or self._plan.trial(number, point)
         self.trials.append(trial)
-        self._pruners[trial.scored] = pruner
+        self._pruners[trial.scored] = None if ranking.are_incomparable(self.trials) else pruner
         has_rivals = self._search.total > 1
         for node in trial.winner_nodes if has_rivals else ():
             node.state, node.decision, node.error = State.NOT_RUN, OUTRANKED, None
@@ -140,6 +141,8 @@ class Scheduler:
             cause = "a trial was cut off, and may be the best. The same command goes on with it"
         elif winner := ranking.winner_of(rivals):
             return self._activate(winner, winner.winner_nodes)
+        elif ranking.are_incomparable(rivals):
+            cause = INCOMPARABLE
         else:
             cause = "no finished trial has a validation score to choose it by"
         node = ranking.ranked(rivals)[0].winner_nodes[0]

@@ -63,7 +63,9 @@ def as_network(
 
         def __call__(self, inputs: Tree) -> Tree:
             arrays = {name: x[...] for name, x in zip(names, self.arrays, strict=True)}
-            return _outputs(predict(arrays, jax.tree.map(_as_stored, preprocessing, inputs)), task)
+            return _outputs(
+                predict(arrays, jax.tree.map(Preprocessing.undone, preprocessing, inputs)), task
+            )
 
     by_index = {f"arrays.{index}": trained.arrays[name] for index, name in enumerate(names)}
     return (network := Network(Replayed, preprocessing)), network.shapes.with_values(by_index)
@@ -105,10 +107,3 @@ def _outputs(predictions: Arrays, task: Task) -> Tree:
 
 def _unchanged(like: Preprocessing) -> Preprocessing:
     return replace(like, input_shape=like.stored_shape, max_value=1.0, mean=(0.0,), std=(1.0,))
-
-
-def _as_stored(like: Preprocessing, x: jax.Array) -> jax.Array:
-    """Undoes the standardising of inputs."""
-    if like.kind == "tokens":
-        return x.astype(like.dtype)
-    return (x * like.along_features(like.std) + like.along_features(like.mean)) * like.max_value

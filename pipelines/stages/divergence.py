@@ -20,6 +20,7 @@ from ropeway.pipelines.training.nans import NanFinder, Origin
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.training.step import TrainStep, loss_gradient
+from ropeway.pipelines.training.teachers import Lesson
 
 _PARAMS_OUTPUT = 2  # the index of the parameters among the results of `loss_and_weights`
 _NOT_REPRODUCED = (
@@ -29,7 +30,7 @@ _NOT_REPRODUCED = (
 
 
 def with_nans_traced(
-    events: Iterator[Event], trainer: Trainer, batches: Batches, validation: Split
+    events: Iterator[Event], trainer: Trainer, batches: Batches, validation: Split, lesson: Lesson
 ) -> Iterator[Event]:
     """Passes the loop's events on, and adds the origin of the NaN to a `Diverged` error.
 
@@ -46,7 +47,7 @@ def with_nans_traced(
             yield event
     except Diverged as error:
         if error.step == last_finite_step:
-            origin = _origin_in_validation(step, state, validation, batches.batch_size)
+            origin = _origin_in_validation(step, state, validation, batches.batch_size, lesson)
         else:
             origin = _origin_in_training(step, state, batches, error.step - 1)
         what = str(error).partition(". ")[0]
@@ -75,13 +76,14 @@ def _origin_in_training(
 
 
 def _origin_in_validation(
-    step: TrainStep, state: TrainState, split: Split, size: int
+    step: TrainStep, state: TrainState, split: Split, size: int, lesson: Lesson
 ) -> Origin | None:
     """Repeats the validation, a batch at a time, to find its first NaN."""
 
     def loss(arguments: Tree) -> Tree:
+        taught = replace(lesson, held=state.teachers)
         losses = compute_losses(
-            step.network, step.task, arguments["weights"], arguments["batch"]
+            step.network, step.task, arguments["weights"], arguments["batch"], lesson=taught
         ).result
         return (list(map(ratio_of, losses.means["loss"])),)
 

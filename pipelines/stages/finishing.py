@@ -41,7 +41,8 @@ def test_and_store(
     run.tags({"weights.step": best.step if best else progress.step})
     if best:
         monitor, weights = assembly.goal.monitor, best.weights
-        terminal.say(f"Keeping the weights of step {best.step:,}, the best by val/{monitor}.")
+        why = "the last" if assembly.keeps_last else f"the best by val/{monitor}"
+        terminal.say(f"Keeping the weights of step {best.step:,}, {why}.")
         if (first := run.history()[f"val/{monitor}"].get(0)) is not None:
             change = " to ".join(map(terminal.cell, (first, best.scores[monitor])))
             terminal.say(f"Training took val/{monitor} from {change}.")

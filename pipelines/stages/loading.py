@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 
 from ropeway.conf.build import parameters
+from ropeway.conf.composer import Composer
 from ropeway.conf.nested import targets_in
-from ropeway.conf.schema import Experiment, ModelConfig
+from ropeway.conf.schema import AVERAGE, INITIAL, Experiment, ModelConfig, kind_of_source
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
@@ -24,12 +25,54 @@ def assemble(
 ) -> Assembly:
     """Opens any weights that the experiment starts from, and reads its data."""
     trained = open_trained(store, cache, from_run) if from_run else None
-    given = None if trained else open_pretrained(experiment.model, store, cache)
+    needs_start = not trained or INITIAL in experiment.teachers.values()
+    given = open_pretrained(experiment.model, store, cache) if needs_start else None
+    taught_by = {
+        name: _open_teacher(name, source, store, cache)
+        for name, source in experiment.teachers.items()
+        if source not in (INITIAL, AVERAGE)
+    }
     trust = store.tracking.trust
-    assembly = Assembly.load(experiment, trained, given, cache, is_new="data" in trust)
+    assembly = Assembly.load(experiment, trained, given, cache, taught_by, is_new="data" in trust)
+    if from_run:
+        require_same_teachers(assembly, store.find_weights(from_run))
     if from_run and "edits" not in trust:
         require_same_evaluation(assembly, store, store.find_weights(from_run))
     return assembly
+
+
+def require_same_teachers(assembly: Assembly, run: StoredRun) -> None:
+    """Refuses a teacher whose weights have changed since a run was taught by it."""
+    for name, source in assembly.experiment.teachers.items():
+        tag, is_its_own = f"teachers.{name}.sha256", run.params.get(f"teachers.{name}") == source
+        if is_its_own and run.tags.get(tag) != assembly.teacher_tags.get(tag):
+            raise UserError(
+                f"The weights of teachers.{name}={source} have changed since they taught {run}. "
+                "Put the original back, or start a new run."
+            )
+
+
+def _open_teacher(name: str, source: str, store: Store, cache: Cache) -> Trained:
+    """Returns the model that a run, a file or a name on the hub stands for."""
+
+    def published() -> Trained:
+        is_local = kind_of_source(source) == "file"
+        path = Path(source) if is_local else pretrained.download(source, pretrained.option_for)
+        if file := pretrained.file_of_ours(path, source):
+            trained = weights_file.read(weights_file.beside(file), source)
+            require_harmless(_settings(trained), source, store.tracking)
+            require_same_results(trained, store, None, of_task=False)
+            return trained
+        given = pretrained.from_published(path, source, pretrained.option_for)
+        model = Composer().job([f"model={pretrained.option_for(given.config)}"]).config.model
+        return given.as_trained(model.model_copy(update={"pretrained": source}))
+
+    try:
+        if kind_of_source(source) == "run":
+            return open_trained(store, cache, source)
+        return cache.get("weights", (source, "teacher"), published)
+    except UserError as error:
+        raise UserError(f"teachers.{name}: {error}".replace("model.pretrained=", "")) from error
 
 
 def pretrained_schema(experiment: Experiment, store: Store, cache: Cache) -> Schema | None:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ropeway.conf.nested import is_users_target
 from ropeway.conf.schema import Experiment
 from ropeway.devices import xla
 from ropeway.devices.target import Target
@@ -19,6 +20,7 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training.evaluation import Evaluator, Predictor
 from ropeway.pipelines.training.scoring import Scorer
+from ropeway.pipelines.training.teachers import Lesson
 
 
 class Rival:
@@ -103,8 +105,10 @@ class Rival:
         try:
             self._network, self._weights = replay.as_network(program, self.trained, own.task)
             arguments = own.task, cpu, self._network, self._split, size
-            predictor = partial(Predictor, *arguments)
-            self._scorer = Scorer(own.task, Evaluator(*arguments), predictor, own.own_metrics)
+            predictor, steps = partial(Predictor, *arguments), own.blueprint.total_steps
+            is_whole = is_users_target(own.blueprint.task.target)
+            evaluator = Evaluator(*arguments, lesson=Lesson(steps, steps), is_whole=is_whole)
+            self._scorer = Scorer(own.task, evaluator, predictor, own.own_metrics)
             self._scorer.evaluator.compile()
         # A task of the user's may also call the model in a way that the program does not offer.
         except (replay.Unsuited, AttributeError, TypeError) as error:

@@ -39,7 +39,7 @@ class Writer:
         progress = replace(progress, unlogged=list(progress.unlogged))
         if not self.attempt:
             return Checkpoint(trainer.read(), progress)
-        state = state_in_place(trainer.program)._replace(gradients=None)
+        state = state_in_place(trainer.program)._replace(gradients=None, teachers=None)
         if best := progress.best:
             progress.best = replace(best, weights=self._local_shards(best.weights))
         return Checkpoint(self._local_shards(state), progress)

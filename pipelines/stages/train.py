@@ -20,13 +20,14 @@ from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import finishing, reports
 from ropeway.pipelines.stages.divergence import with_nans_traced
 from ropeway.pipelines.stages.edits import STEP_TAG, require_same_step
-from ropeway.pipelines.stages.loading import assemble
+from ropeway.pipelines.stages.loading import assemble, require_same_teachers
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning_callback
 from ropeway.pipelines.stages.reports.inputs import warn_of_giveaways, warn_of_the_splits
 from ropeway.pipelines.stages.resuming import check_new_length, checkpoint_to_resume
 from ropeway.pipelines.stages.saving import Saver, writer_for
 from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.stages.task_guard import TaskGuard
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -68,12 +69,13 @@ class Train:
         for name, callback in callbacks.items():
             check_settings = bind if is_partial(callback) else bind_fully
             check_settings(callback, f"callbacks.{name}", run=None)
-        self.plan = reports.plan_of(assembly, target.info.replicas * train.accumulate)
+        self.plan = reports.plan_of(assembly, target.info.replicas)
         self.trainer, self.scorer = assembly.trainer(target), assembly.scorer(target)
         self._checkpoint = None
         if resumes:
             if "edits" not in store.tracking.trust:
                 require_same_step(assembly, store, resumes)
+            require_same_teachers(assembly, resumes)
             step, total = self.trainer.step, self.batches.total_steps
             self._checkpoint = checkpoint_to_resume(
                 store, resumes, step.state_shapes(), assembly.base, assembly.data, total
@@ -154,6 +156,7 @@ class Train:
         batches, train = self.batches, self.assembly.experiment.train
         goal = self.assembly.goal
         recorder = Recorder(run, batches.batch_size, self.assembly.task.units)
+        guard = TaskGuard(self.assembly) if self._callbacks else None
         custom = [instantiate(x, f"callbacks.{k}", run=run) for k, x in self._callbacks.items()]
         # A user's callback may stop training at any logged step, so chunks must end at those steps.
         pauses = train.checkpoint_every, train.log_every if custom else None
@@ -167,10 +170,14 @@ class Train:
             pauses=(1,) if traces_nans else pauses,
         )
         if traces_nans:
-            events = with_nans_traced(events, self.trainer, batches, self.assembly.data.val)
+            events = with_nans_traced(
+                events, self.trainer, batches, self.assembly.data.val, self.assembly.lesson
+            )
         with show_progress(batches, goal, progress.step) as display, deferred() as deferral:
             preview, trim = partial(self._preview, run), partial(_trim_heap, HoleTrimmer())
             callbacks: list[Callback] = [trim, recorder, display, preview, *custom]
+            if guard:
+                callbacks.append(guard)
             if self._pruner:
                 callbacks.append(pruning_callback(run, goal.monitor, batches, self._pruner))
             for event in events:
@@ -206,7 +213,9 @@ class Train:
                 )
             return scores
 
-        rule = EarlyStopping(goal.monitor, goal.direction, train.patience, train.min_delta)
+        rule = EarlyStopping(
+            goal.monitor, goal.direction, train.patience, train.min_delta, self.assembly.keeps_last
+        )
         every = train.validate_every or self.batches.steps_per_epoch
         plateau, given = self.assembly.plateau, self.assembly.pretrained
         # An earlier run's model competes too, so that further training never makes it worse.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -134,6 +134,9 @@ class Task(abc.ABC):
         facts_go_with_the_head: Whether a run that starts from another run's head keeps that run's
             values from `measure`, as it must for the scale of its labels.
         outside_label: The label for a mask's pixels that augmentation moves in from outside.
+        turns: For a task with several losses: the name of each one's entry, and the pattern or
+            patterns of the layers that it trains. In each step they take their turns in this order.
+        keep: Which weights a run keeps unless `train.keep` is set: the "best" or the "last".
         units: How many of each unit, such as tokens, an example has. The run logs
             `perf/NAME_per_second` for each.
 
@@ -153,6 +156,8 @@ class Task(abc.ABC):
     facts_go_with_the_head: ClassVar[bool] = True
     outside_label: ClassVar[int] = 0
     units: Mapping[str, int] = {}
+    turns: Mapping[str, str | Sequence[str]] = {}
+    keep: Literal["best", "last"] = "best"
 
     @abc.abstractmethod
     def losses(self, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
@@ -166,10 +171,13 @@ class Task(abc.ABC):
             keys: A random key for each example, which does not depend on the number of devices.
             training: Whether this is a training step.
             label_smoothing: `train.label_smoothing` in training, and 0 otherwise.
+            step: The number of steps taken before this one. In evaluation, it is `total_steps`.
+            total_steps: The number of steps that the run takes.
+            teachers: The frozen models that the settings `teachers.NAME` give, by name.
 
         Returns:
-            A dict, of which the entry "loss" is minimised. Each entry has one number for each
-            example, or is a `Weighted`, a `Total` or a `PerExample`.
+            A dict, of which the entry "loss" is minimised, or else those in `turns`. Each entry has
+            one number for each example, or is a `Weighted`, a `Total` or a `PerExample`.
         """
 
     @staticmethod

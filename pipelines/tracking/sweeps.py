@@ -46,7 +46,7 @@ def best_trial(store: "Store") -> StoredRun:
     if not sweep.tags.get(BEST_TAG):
         raise UserError(
             f"best is a trial of your newest sweep, and no finished trial of {sweep} has a "
-            "validation score. Name a run."
+            "validation score that can rank it. Name a run."
         )
     trial = store.find(json.loads(store.text(sweep, TRIALS_FILE))[0])
     run = store.find(trial.tags[WEIGHTS_TAG]) if WEIGHTS_TAG in trial.tags else trial

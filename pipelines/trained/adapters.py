@@ -36,7 +36,9 @@ def add_adapters(
     }
     if not linear:
         raise UserError("model.lora.rank needs linear layers, and the model has none. Unset it.")
-    chosen = {x for pattern in patterns for x in matching_names(pattern, [*linear], "lora.layers")}
+    chosen = {
+        x for pattern in patterns for x in matching_names(pattern, [*linear], "model.lora.layers")
+    }
     layers = [layer for name, layer in linear.items() if name in chosen]
     shapes = list(map(_matrix_shape, layers))
     sizes = [math.prod(shape[:-1]) * rank for shape in shapes]

@@ -33,6 +33,7 @@ class Blueprint:
     output_size: int
     facts: Facts = field(default_factory=dict)  # what the task measured and calibrated
     lora: LoraConfig | None = None
+    total_steps: int = 1  # what a task gets as `step` and as `total_steps` in evaluation
 
     def make_network(self, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
         """Makes the network, with its preprocessing and any adapters."""

@@ -108,7 +108,9 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
             f"The adapters in {file.name} belong to base weights with the hash {saved[:12]}, and "
             f"those of model.pretrained now have {base.sha256[:12]}. Put the original back."
         )
-    wanted = base.removed_from({"state": like, "best": facts["best"] and like.weights})
+    wanted = base.removed_from(
+        {"state": like._replace(teachers=None), "best": facts["best"] and like.weights}
+    )
     shapes = {name: x.shape for name, x in _by_name(wanted).items()}
     found = {k: x.shape for k, x in arrays.items()}
     if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
@@ -176,7 +178,8 @@ def _unpacked(file: Path) -> Iterator[Path]:
 
 def _arrays(checkpoint: Checkpoint, base: Base) -> dict[str, Any]:
     best = checkpoint.progress.best
-    return _by_name(base.removed_from({"state": checkpoint.state, "best": best and best.weights}))
+    state = checkpoint.state._replace(teachers=None)
+    return _by_name(base.removed_from({"state": state, "best": best and best.weights}))
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads pretrained weights, in PyTorch's layout or Ropeway's, and fits them to a network."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,15 @@ from ropeway.ranges import Count, Positive
 HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 _INDEX_FILE = f"{HUB_FILE}.index.json"  # lists the files of a large model
 _KEY = "model.pretrained"
+_IMAGENET_CLASSES = 1000
+# The option of `model` for each published architecture.
+_OPTIONS = {
+    "llama": "gpt",
+    "vit_.*": "vit",
+    "resnet18": "resnet18",
+    "resnet50": "resnet50",
+    "mobilenetv2_100": "mobilenet_v2",
+}
 
 Accept = Callable[[dict[str, Any]], object]  # may refuse a config.json, before any weights are read
 
@@ -99,20 +109,36 @@ class Pretrained:
         return {name: found[name].astype(like.dtype, copy=False) for name, like in wanted.items()}
 
     def as_language_model(self, config: ModelConfig) -> Trained:
-        """Returns the trained model that these weights are as they stand, without any dataset."""
-        if (language := self.schema.language) is None:
+        """Returns the language model that these weights are as they stand."""
+        if self.schema.language is None:
             raise UserError(
                 f"{_KEY}={self.origin} has no tokenizer.json. Put it beside the weights."
             )
-        model = architecture.resolve_settings(config, self.config)
+        return self.as_trained(config)
+
+    def as_trained(self, config: ModelConfig) -> Trained:
+        """Returns the trained model that these weights are as they stand, without any dataset."""
+        model, label = architecture.resolve_settings(config, self.config), self.schema.label
         if self.config.get("_target_", model.target) != model.target:
             raise UserError(
                 f"{self.origin} is not a {model.target}. Use from_run, or add model=gpt."
             )
-        task = Component(_target_=BUILT_IN["language_model"])
-        blueprint = Blueprint(model, task, self.schema, language.tokenizer.size)
+        task = Component(_target_=BUILT_IN["language_model" if label else "classification"])
+        size = label.choices if label else self.config.get("num_classes", _IMAGENET_CLASSES)
+        blueprint = Blueprint(model, task, self.schema, size)
         network, names = blueprint.make_network("fp32"), self.schema.output_names
         return Trained(blueprint, self.fitted_to(network, model.target, set(), names), self.origin)
+
+
+def option_for(config: dict[str, Any]) -> str:
+    """Returns the built-in option of `model` that a published model's config.json describes."""
+    name = str(config.get("architecture") or config.get("model_type"))
+    for pattern, option in _OPTIONS.items():
+        if re.fullmatch(pattern, name):
+            return option
+    raise UserError(
+        f"Its architecture is {name}, and Ropeway has {', '.join(_OPTIONS.values())}. Choose another."
+    )
 
 
 def download(name: str, accept: Accept) -> Path:

@@ -24,6 +24,7 @@ from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.losses import compute_losses
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.teachers import Lesson
 from ropeway.ranges import Precision
 
 # Each example's standard deviation, relative to the data's. A wide one reaches a clip or a ReLU6.
@@ -107,11 +108,12 @@ class Prober:
         }
         self._schema, self._tokens = blueprint.schema, None
         if blueprint.task.target not in BUILT_IN.values():
+            lesson = Lesson(blueprint.total_steps, blueprint.total_steps, teachers=None)
             functions["predictions"] = lambda weights, batch: predict(
                 network, blueprint.make_task(), weights, batch["inputs"]
             )
             functions["losses"] = lambda weights, batch: (
-                compute_losses(network, blueprint.make_task(), weights, batch).result
+                compute_losses(network, blueprint.make_task(), weights, batch, lesson=lesson).result
             )
         elif blueprint.schema.language:  # a large model would take minutes over a whole window
             window = noise(blueprint.schema).shape[1]

@@ -53,6 +53,7 @@ class Batches:
             lr=np.full(calls, self.lr, np.float32),
             weight_decay=np.full(calls, self.weight_decay, np.float32),
             label_smoothing=np.full(calls, self.label_smoothing, np.float32),
+            total_steps=np.full(calls, self.total_steps, np.int32),
         )
         if self.strata is None:
             positions = batch_positions(len(self.split), size, self.seed, steps)

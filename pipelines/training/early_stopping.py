@@ -27,6 +27,7 @@ class EarlyStopping:
     direction: Direction = "min"
     patience: int | None = None
     min_delta: float = 0.0
+    keeps_last: bool = False  # whether each validation's weights replace the best, however good
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, float]:
         """Returns a sort key for which larger is better.
@@ -47,7 +48,7 @@ class EarlyStopping:
         score = self.rank(scores)[0]
         if best is None or score > best.mark + self.min_delta:
             return Best(step, scores, weights, mark=score, waited=0)
-        if self.rank(scores) > self.rank(best.scores):
+        if self.keeps_last or self.rank(scores) > self.rank(best.scores):
             best = replace(best, step=step, scores=scores, weights=weights)
         return replace(best, waited=best.waited + 1)
 

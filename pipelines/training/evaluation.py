@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import jax
@@ -19,6 +21,7 @@ from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.programs import LoadedProgram
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
+from ropeway.pipelines.training.teachers import Lesson, held_arrays, held_shapes
 
 
 class Window(NamedTuple):
@@ -28,80 +31,104 @@ class Window(NamedTuple):
     end: Tree  # the number of examples in the split
 
 
-# (weights, a piece [rows, ...], its randomness, a mask [rows] that is False for padding) -> outputs
-Function = Callable[[Weights, Batch, Randomness, jax.Array], Tree]
+# (state, a piece [rows, ...], its randomness, a mask [rows] that is False for padding) -> outputs
+Function = Callable[[Tree, Batch, Randomness, jax.Array], Tree]
 
 
 class Inference(LoadedProgram):
     """A program that applies a function to each batch of a split, in order.
 
-    The split `sample` gives only the shapes and types of the examples.
+    `state` and the split `sample` give only shapes and types. With `is_whole`, the batch is not
+    divided: each replica computes all of it.
     """
 
     def __init__(
         self,
         function: Function,
         target: Target,
-        network: Network,
+        state: Tree,
         sample: Split,
         batch_size: int,
         max_steps: int | None = None,
+        is_whole: bool = False,
     ) -> None:
-        replicas = Replicas(target.info.replicas)
+        replicas = Replicas(1 if is_whole else target.info.replicas)
 
-        def step(weights: Weights, window: Window, batch: Batch) -> tuple[Weights, Tree]:
+        def step(state: Tree, window: Window, batch: Batch) -> tuple[Tree, Tree]:
             piece = window.first + replicas.piece
             randomness = Randomness(replicas=replicas, first_index=window.first, piece=piece)
             rows = len(jax.tree.leaves(batch)[0])
             mask = randomness.example_indices(rows) < window.end
-            return weights, target.info.rewrite(lambda: function(weights, batch, randomness, mask))
+            return state, target.info.rewrite(lambda: function(state, batch, randomness, mask))
 
-        self._host_rows = HostRows(target.info.own_replicas, replicas.count)
-        self._batch_size = math.ceil(batch_size / replicas.count) * replicas.count
+        self._host_rows = HostRows(target.info.own_replicas, target.info.replicas)
+        self._pieces, self._copies = replicas.count, target.info.replicas // replicas.count
+        self.batch_size = math.ceil(batch_size / replicas.count) * replicas.count
         window, batch = jax.tree.map(lambda x: x[0], self.chunk(sample, range(1)))
-        super().__init__(target.load(step, Signature.of(network.shapes, window, batch, max_steps)))
+        super().__init__(target.load(step, Signature.of(state, window, batch, max_steps)))
 
-    def chunk(self, split: Split, batches: range) -> tuple[Window, Batch]:
+    def chunk(self, split: Split, batches: range, start: int = 0) -> tuple[Window, Batch]:
         """Returns the windows [batches] and the examples [batches, batch, ...] of some batches."""
-        first = np.array(batches, np.int32) * np.int32(self._batch_size)
-        positions = (first[:, None] + np.arange(self._batch_size)) % len(split)
+        first = np.int32(start) + np.array(batches, np.int32) * np.int32(self.batch_size)
+        positions = (first[:, None] + np.arange(self.batch_size)) % len(split)
         window = Window(first, np.full_like(first, len(split)))
-        return window, split.take(positions, self._host_rows)
+        return window, split.take(np.tile(positions, self._copies), self._host_rows)
 
-    def outputs(self, weights: Weights, split: Split) -> Iterator[tuple[Tree, int]]:
-        """Yields each chunk's outputs [batches, replicas, ...], and how many examples remain.
+    def outputs(self, state: Tree, split: Split, start: int = 0) -> Iterator[tuple[Tree, int]]:
+        """Yields each chunk's outputs [batches, pieces, ...], and how many examples remain.
 
         That number includes the chunk's own examples, so any rows beyond it are padding. The next
-        chunk is sent while one runs.
+        chunk is sent while one runs. The examples before `start` are left out.
         """
         self.compile()
-        self.program.write(weights)
-        batches = range(math.ceil(len(split) / self._batch_size))
+        self.program.write(state)
+        batches = range(math.ceil((len(split) - start) / self.batch_size))
         capacity = self.program.capacity
 
-        def send_chunk(start: int) -> Sent:
-            return send(self.program, *self.chunk(split, batches[start:][:capacity]))
+        def send_chunk(first: int) -> Sent:
+            return send(self.program, *self.chunk(split, batches[first:][:capacity], start))
 
         with ThreadPoolExecutor(1) as thread:
             upcoming = None
-            for start in batches[::capacity]:
-                run_chunk = upcoming.result() if upcoming else send_chunk(start)
-                if start + capacity < len(batches):
-                    upcoming = thread.submit(send_chunk, start + capacity)
-                yield run_chunk(), len(split) - start * self._batch_size
+            for first in batches[::capacity]:
+                run_chunk = upcoming.result() if upcoming else send_chunk(first)
+                if first + capacity < len(batches):
+                    upcoming = thread.submit(send_chunk, first + capacity)
+                outputs = jax.tree.map(lambda x: x[:, : self._pieces], run_chunk())
+                yield outputs, len(split) - start - first * self.batch_size
 
 
 class Evaluator(Inference):
     """Evaluates a task's losses on a split.
 
-    The losses are reduced on the target. Only sums and `PerExample` entries reach the host.
+    The losses are reduced on the target. Only sums and `PerExample` entries reach the host. With
+    `is_whole`, a batch is neither divided nor padded, for a task that mixes its examples.
     """
 
     def __init__(
-        self, task: Task, target: Target, network: Network, *args: Tree, **kwargs: Tree
+        self,
+        task: Task,
+        target: Target,
+        network: Network,
+        sample: Split,
+        batch_size: int,
+        max_steps: int | None = None,
+        *,
+        lesson: Lesson | None = None,
+        is_whole: bool = False,
     ) -> None:
-        def reduce(weights: Weights, batch: Batch, randomness: Randomness, mask: Tree) -> Tree:
-            losses = compute_losses(network, task, weights, batch, randomness=randomness).result
+        taught = lesson or Lesson()
+
+        def reduce(state: Tree, batch: Batch, randomness: Randomness, mask: Tree) -> Tree:
+            weights, held = state
+            losses = compute_losses(
+                network,
+                task,
+                weights,
+                batch,
+                randomness=randomness,
+                lesson=replace(taught, held=held),
+            ).result
 
             def masked(x: jax.Array) -> jax.Array:
                 return x.astype(jnp.float32) * mask.reshape(-1, *[1] * (x.ndim - 1))
@@ -114,11 +141,22 @@ class Evaluator(Inference):
             totals = {name: masked(x).sum(axis=0) for name, x in losses.totals.items()}
             return means, totals, losses.per_example
 
-        super().__init__(reduce, target, network, *args, **kwargs)
+        self._teachers, self._is_whole = taught.teachers or {}, is_whole
+        shared = reduce, target, (network.shapes, held_shapes(self._teachers)), sample
+        self._for_the_rest = cache(lambda rows: Inference(*shared, rows, 1, is_whole))
+        super().__init__(*shared, batch_size, max_steps, is_whole)
+
+    def _chunks(self, weights: Weights, split: Split) -> Iterator[tuple[Tree, int]]:
+        state = weights, held_arrays(self._teachers)
+        rest = len(split) % self.batch_size if self._is_whole else 0
+        if end := len(split) - rest:
+            yield from self.outputs(state, split.select(slice(end)))
+        if rest:
+            yield from self._for_the_rest(rest).outputs(state, split, end)
 
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
         sums, per_example_chunks = None, []
-        for (*reduced, per_example), remaining in self.outputs(weights, split):
+        for (*reduced, per_example), remaining in self._chunks(weights, split):
             chunk_sums = jax.tree.map(lambda x: x.sum(axis=(0, 1), dtype=np.float64), reduced)
             sums = chunk_sums if sums is None else jax.tree.map(np.add, sums, chunk_sums)
             per_example_chunks.append(_by_example(per_example, remaining))
@@ -145,10 +183,10 @@ class Predictor(Inference):
         def predicted(weights: Weights, batch: Batch, randomness: Randomness, _: Tree) -> Tree:
             return predict(network, task, weights, batch["inputs"], randomness)
 
-        super().__init__(predicted, target, network, *args, **kwargs)
+        super().__init__(predicted, target, network.shapes, *args, **kwargs)
 
-    def chunk(self, split: Split, batches: range) -> tuple[Window, Batch]:
-        window, batch = super().chunk(split, batches)
+    def chunk(self, split: Split, batches: range, start: int = 0) -> tuple[Window, Batch]:
+        window, batch = super().chunk(split, batches, start)
         return window, {"inputs": batch["inputs"]}
 
     def stream(self, weights: Weights, split: Split) -> Iterator[Predictions]:

@@ -12,11 +12,22 @@ from ropeway.devices.target import Tree
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.tasks.task import PerExample, Task, Total, Weighted
+from ropeway.pipelines.training.gathering import is_divided
 from ropeway.pipelines.training.network import Forward, Network
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
+from ropeway.pipelines.training.teachers import Lesson, Taught
 
-_ARGUMENTS = ("model", "batch", "keys", "training", "label_smoothing")
+_ARGUMENTS = (
+    "model",
+    "batch",
+    "keys",
+    "training",
+    "label_smoothing",
+    "step",
+    "total_steps",
+    "teachers",
+)
 _RESERVED = ("lr", "grad_norm", "examples")  # logged beside a task's entries
 
 
@@ -53,12 +64,13 @@ def compute_losses(
     *,
     training: bool = False,
     randomness: Randomness | None = None,
-    label_smoothing: Tree = 0.0,
+    lesson: Lesson | None = None,
     frozen: Collection[str] = (),
 ) -> Forward:
     """Runs `task.losses` on a piece [rows, ...]. The `result` of the pass is `Losses`."""
     rows, random_source = len(jax.tree.leaves(batch)[0]), randomness or Randomness()
-    wanted = arguments_of(task)
+    wanted, lesson, replicas = arguments_of(task), lesson or Lesson(), random_source.replicas
+    sizes, minimised = (rows, rows * replicas.count), [*task.turns] or ["loss"]
 
     def losses(model: Any, inputs: Tree) -> Losses:
         offered = {
@@ -66,16 +78,21 @@ def compute_losses(
             "batch": batch | {"inputs": inputs},
             "keys": random_source.example_keys(rows) if "keys" in wanted else None,
             "training": training,
-            "label_smoothing": label_smoothing,
+            "label_smoothing": lesson.label_smoothing,
+            "step": jnp.asarray(lesson.step),
+            "total_steps": jnp.asarray(lesson.total_steps),
+            "teachers": Taught(lesson, network, weights, batch["inputs"], inputs),
         }
-        with jax.named_scope("loss"):
+        with jax.named_scope("loss"), is_divided(replicas.count > 1):
             entries = task.losses(**{name: offered[name] for name in wanted})
-            return _check_entries(entries, rows, f"{type(task).__name__}.losses")
+            return _check_entries(entries, sizes, minimised, f"{type(task).__name__}.losses")
 
     forward = network.call(
         losses, weights, batch["inputs"], training=training, randomness=random_source, frozen=frozen
     )
-    return forward._replace(result=_with_sown_losses(forward.result, forward.sown, rows))
+    result = _with_sown_losses(forward.result, forward.sown, rows, minimised)
+    total = [term for name in minimised for term in result.means[name]]
+    return forward._replace(result=result._replace(means={"loss": total} | result.means))
 
 
 def arguments_of(task: Task) -> list[str]:
@@ -125,10 +142,16 @@ def reduce_terms(terms: list[Ratio], groups: int) -> tuple[np.ndarray, np.ndarra
     return values, has_weight
 
 
-def _check_entries(entries: Any, rows: int, origin: str) -> Losses:
-    """Checks the entries that a task returned, and groups them by how they are reduced."""
-    if not isinstance(entries, Mapping) or "loss" not in entries:
-        raise UserError(f'{origin} must return a dict with the entry "loss".')
+def _check_entries(
+    entries: Any, sizes: tuple[int, int], minimised: list[str], origin: str
+) -> Losses:
+    """Checks the entries that a task returned, and groups them by how they are reduced.
+
+    An entry has as many rows as the piece, or after `gather` as all replicas' pieces. Its mean over
+    the replicas is the same either way.
+    """
+    for name in (x for x in minimised if not isinstance(entries, Mapping) or x not in entries):
+        raise UserError(f'{origin} must return a dict with the entry "{name}".')
     losses = Losses({}, {}, {})
     for name, entry in entries.items():
         if name in _RESERVED:
@@ -137,10 +160,10 @@ def _check_entries(entries: Any, rows: int, origin: str) -> Losses:
             )
         is_wrapped = isinstance(entry, Weighted | Total | PerExample)
         values = jnp.asarray(entry.values if is_wrapped else entry)
-        if values.shape[:1] != (rows,) or not (is_wrapped or values.ndim == 1):
+        if not values.ndim or len(values) not in sizes or not (is_wrapped or values.ndim == 1):
             raise UserError(
                 f"{origin} gives {name} as {shape_text(values.shape) or 'one number'} for a batch "
-                f"of {rows}. Give one number for each example, or ropeway.Weighted(values, "
+                f"of {sizes[0]}. Give one number for each example, or ropeway.Weighted(values, "
                 "weights), and leave the mean over the batch to Ropeway."
             )
         if isinstance(entry, Weighted):
@@ -153,14 +176,16 @@ def _check_entries(entries: Any, rows: int, origin: str) -> Losses:
             losses.means[name] = [Term(values.astype(jnp.float32), weights)]
         elif not is_wrapped:
             losses.means[name] = [Term(values.astype(jnp.float32))]
-        elif name == "loss":
-            raise UserError(f"{origin} must give loss as plain or as ropeway.Weighted values.")
+        elif name in (*minimised, "loss"):
+            raise UserError(f"{origin} must give {name} as plain or as ropeway.Weighted values.")
         else:
             (losses.totals if isinstance(entry, Total) else losses.per_example)[name] = values
     return losses
 
 
-def _with_sown_losses(losses: Losses, sown: dict[str, list[jax.Array]], rows: int) -> Losses:
+def _with_sown_losses(
+    losses: Losses, sown: dict[str, list[jax.Array]], rows: int, minimised: list[str]
+) -> Losses:
     """Logs each loss that the model has sown, and adds its mean over the examples to the loss."""
 
     def by_example(values: jax.Array) -> jax.Array:
@@ -172,11 +197,14 @@ def _with_sown_losses(losses: Losses, sown: dict[str, list[jax.Array]], rows: in
     sown_losses = {name: sum(map(by_example, x)) for name, x in sown.items() if is_sown_loss(name)}
     if not sown_losses:
         return losses
-    (main,), added = losses.means["loss"], jnp.asarray(sum(sown_losses.values()))
-    # A weighted mean and a plain one have different divisors, and so stay two terms.
-    terms = [Term(main.values + added)] if main.weights is None else [main, Term(added)]
+    added, summed = jnp.asarray(sum(sown_losses.values())), {}
+    for name in minimised:
+        (main,) = losses.means[name]
+        # A weighted mean and a plain one have different divisors, and so stay two terms.
+        is_plain = main.weights is None and main.values.shape == added.shape
+        summed[name] = [Term(main.values + added)] if is_plain else [main, Term(added)]
     logged = {
         f"model_{name}" if name in losses.means else name: [Term(jnp.asarray(values))]
         for name, values in sown_losses.items()
     }
-    return losses._replace(means=losses.means | logged | {"loss": terms})
+    return losses._replace(means=losses.means | logged | summed)

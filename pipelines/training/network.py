@@ -105,11 +105,6 @@ class Network:
         layers = {name: self.kinds.get(name.rpartition(".")[0]) for name in self.shapes.statistics}
         return [name for name, kind in layers.items() if kind and issubclass(kind, nnx.BatchNorm)]
 
-    @property
-    def has_own_randomness(self) -> bool:
-        """Whether the model has a random stream that does not belong to an `nnx.Dropout`."""
-        return not all(map(self._is_for_dropout, _by_path(self._streams)))
-
     def stored_inputs(self, batch_size: Any) -> Tree:
         """Returns the shapes and types of a batch of new examples, whose size may be symbolic."""
         return jax.tree.map(

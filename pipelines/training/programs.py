@@ -11,6 +11,7 @@ from ropeway.devices.target import Program, Signature, Target, state_in_place
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.state import Arrays, TrainState, Weights
 from ropeway.pipelines.training.step import TrainStep
+from ropeway.pipelines.training.teachers import held_arrays
 
 
 class LoadedProgram:
@@ -48,7 +49,9 @@ class Trainer(LoadedProgram):
         self.compile()
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.shapes.gradients)
         self._frozen = {}
-        self.program.write(state._replace(gradients=zeros))
+        self.program.write(
+            state._replace(gradients=zeros, teachers=held_arrays(self.step.teachers))
+        )
 
     def read(self) -> TrainState:
         """Returns a host copy of the state. Accumulators are zero between steps, and left out."""

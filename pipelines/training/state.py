@@ -55,6 +55,7 @@ class TrainState(NamedTuple):
     loss_scale: LossScale | None  # only in fp16
     average: Weights | None  # the moving average of the weights, with `train.ema`
     gradients: Tree = None  # accumulated over this batch's microbatches, with `train.accumulate`
+    teachers: Tree = None  # the arrays that each teacher holds. No checkpoint has them
 
 
 class StepInputs(NamedTuple):
@@ -69,6 +70,7 @@ class StepInputs(NamedTuple):
     lr: Tree  # before the schedule is applied
     weight_decay: Tree
     label_smoothing: Tree
+    total_steps: Tree
 
     def key(self) -> jax.Array:
         """Returns the step's random key, which depends only on the seed and the step."""

@@ -1,7 +1,7 @@
 """The training step: a pure function, written for one replica."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from ropeway.pipelines.training.network import Forward, Network
 from ropeway.pipelines.training.optimizers import eval_params
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, LossScale, StepInputs, TrainState, Weights
+from ropeway.pipelines.training.teachers import Lesson, Teacher, held_arrays, held_shapes
 from ropeway.pipelines.training.trainable import Trainable
 
 Metrics = dict[str, list[Ratio]]  # each logged entry's terms, whose totals and weights are scalars
@@ -42,6 +43,8 @@ class TrainStep:
     trainable: Trainable = field(default_factory=Trainable)
     ema: float | None = None  # the decay of the weights' exponential moving average
     logs_grad_norm: bool = True
+    teachers: Mapping[str, Teacher] = field(default_factory=dict)
+    loss: str = "loss"  # the task's entry that is minimised
 
     def __call__(
         self, state: TrainState, step_inputs: StepInputs, batch: Batch
@@ -66,20 +69,21 @@ class TrainStep:
         state = self.update(state, step_inputs, gradients, forward.statistics)
         return state, metrics | self._grad_norm(gradients)
 
-    def forward(self, weights: Weights, step_inputs: StepInputs, batch: Batch) -> Forward:
+    def forward(self, state: TrainState, step_inputs: StepInputs, batch: Batch) -> Forward:
         """Runs the task on a piece [rows, ...] in training mode. The `result` is `Metrics`."""
         replicas = replace(self.replicas, microbatch=step_inputs.microbatch)
         randomness = Randomness(
             step_inputs.key(), replicas, piece=replicas.piece if replicas.pieces > 1 else None
         )
+        now = step_inputs.step, step_inputs.total_steps, step_inputs.label_smoothing
         forward = compute_losses(
             self.network,
             self.task,
-            weights,
+            state.weights,
             batch,
             training=True,
             randomness=randomness,
-            label_smoothing=step_inputs.label_smoothing,
+            lesson=Lesson(*now, self.teachers, state.teachers, state.average),
             frozen=self.trainable.frozen,
         )
         with jax.named_scope("loss"):
@@ -97,15 +101,16 @@ class TrainStep:
 
         def loss_totals(params: Arrays) -> tuple[list[jax.Array], Forward]:
             weights = state.weights._replace(params=state.weights.params | params)
-            forward = self.rewrite(lambda: self.forward(weights, step_inputs, batch))
-            return [term.total for term in forward.result["loss"]], forward
+            traced = state._replace(weights=weights)
+            forward = self.rewrite(lambda: self.forward(traced, step_inputs, batch))
+            return [term.total for term in forward.result[self.loss]], forward
 
         params = self.trainable.select(state.weights.params)
         totals, pull_back, forward = jax.vjp(loss_totals, params, has_aux=True)
         scale = np.float32(1) if state.loss_scale is None else state.loss_scale.value
         # Each term has its own divisor, which is not known yet, and so needs its own backward pass.
         terms, one_hots = [], np.eye(len(totals), dtype="f4")
-        for one_hot, loss_term in zip(one_hots, forward.result["loss"], strict=True):
+        for one_hot, loss_term in zip(one_hots, forward.result[self.loss], strict=True):
             (scaled_gradient,) = pull_back([scale * x for x in one_hot])
             terms.append(Ratio(scaled_gradient, loss_term.weight))
         if averaged:
@@ -136,17 +141,21 @@ class TrainStep:
             )
             loss_scale = loss_scale.adjusted(is_finite)
         weights = Weights(state.weights.params | params, statistics)
-        new_state = TrainState(weights, opt_state, loss_scale, average=None)
+        state = state._replace(weights=weights, optimizer=opt_state, loss_scale=loss_scale)
+        return self.averaged(state, step_inputs)
+
+    def averaged(self, state: TrainState, step_inputs: StepInputs) -> TrainState:
+        """Returns the state with its moving average, if it has one, moved towards the weights."""
         if self.ema is None:
-            return new_state
+            return state
         # The decay starts low, or the initial weights would linger for thousands of steps.
         decay = jnp.minimum(self.ema, (1 + step_inputs.step) / (10 + step_inputs.step))
         assert state.average
         old_average = state.average.arrays
-        latest = self.trainable.select(self.eval_weights(new_state).arrays)
+        latest = self.trainable.select(self.eval_weights(state._replace(average=None)).arrays)
         earlier = self.trainable.select(old_average)
         new_average = optax.incremental_update(latest, earlier, 1 - decay)
-        return new_state._replace(average=state.average.with_values(old_average | new_average))
+        return state._replace(average=state.average.with_values(old_average | new_average))
 
     def learning_rate(self, step_inputs: StepInputs) -> jax.Array:
         """Returns the base learning rate times the schedule's factor for this step."""
@@ -177,7 +186,9 @@ class TrainStep:
         if_last = self.update(state, step_inputs, gradients, batch_forward.statistics)
         if_last = if_last._replace(gradients=optax.tree.zeros_like(accumulated))
 
-        weights = state.weights._replace(statistics=forward.statistics)
+        # Only batch norm follows each microbatch. Other statistics change once in a step.
+        norms = {name: forward.statistics[name] for name in self.network.batch_statistics}
+        weights = state.weights._replace(statistics=state.weights.statistics | norms)
         if_not_last = state._replace(weights=weights, gradients=accumulated)
 
         def select(new: jax.Array, old: jax.Array) -> jax.Array:
@@ -223,13 +234,13 @@ class TrainStep:
         """Returns the state before the first step. Like a checkpoint, it has no accumulators."""
         with on_host():
             opt_state = jax.jit(self.optimizer.init)(self.trainable.select(weights.params))
-        return self._new_state(weights, jax.device_get(opt_state))
+        return self._new_state(weights, jax.device_get(opt_state), held_arrays(self.teachers))
 
     def state_shapes(self) -> TrainState:
         """Returns the shapes and types of `initial_state`, without computing it."""
         shapes = self.network.shapes
         opt_state = jax.eval_shape(self.optimizer.init, self.trainable.select(shapes.params))
-        return self._new_state(shapes, opt_state)
+        return self._new_state(shapes, opt_state, held_shapes(self.teachers))
 
     def with_accumulators(
         self, shapes: TrainState, step_inputs: StepInputs, batch: Batch
@@ -238,13 +249,16 @@ class TrainStep:
         if self.replicas.microbatches == 1:
             return shapes
         one_replica = replace(self, replicas=Replicas(1))
-        forward = jax.eval_shape(one_replica.forward, self.network.shapes, step_inputs, batch)
+        forward = jax.eval_shape(one_replica.forward, shapes, step_inputs, batch)
         params = self.trainable.select(shapes.weights.params)
-        return shapes._replace(gradients=[Ratio(params, x.weight) for x in forward.result["loss"]])
+        return shapes._replace(
+            gradients=[Ratio(params, x.weight) for x in forward.result[self.loss]]
+        )
 
-    def _new_state(self, weights: Weights, opt_state: Tree) -> TrainState:
+    def _new_state(self, weights: Weights, opt_state: Tree, held: Tree) -> TrainState:
         loss_scale = LossScale() if self.network.precision == "fp16" else None
-        return TrainState(weights, opt_state, loss_scale, None if self.ema is None else weights)
+        average = None if self.ema is None else weights
+        return TrainState(weights, opt_state, loss_scale, average, teachers=held)
 
 
 def loss_gradient(terms: list[Ratio]) -> Arrays:

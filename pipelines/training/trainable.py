@@ -19,6 +19,7 @@ class Trainable:
 
     frozen: frozenset[str] = frozenset()  # the names of frozen parameters and statistics
     lr_factors: Mapping[str, float] = field(default_factory=dict)  # by parameter; 1 if absent
+    idle: frozenset[str] = frozenset()  # parameters that another of a task's turns trains
 
     @classmethod
     def matching(
@@ -36,19 +37,21 @@ class Trainable:
         names = list(shapes.arrays)
         if not shapes.statistics and not any(".norm." in name for name in names):
             freeze = [x for x in freeze if x != _NORMS]  # the model has no norm layers to freeze
-        frozen = {name for pattern in freeze for name in matching_names(pattern, names, "freeze")}
+        frozen = {
+            name for pattern in freeze for name in matching_names(pattern, names, "model.freeze")
+        }
         frozen |= {*base}
         if shapes.params.keys() <= frozen:
             raise UserError("model.freeze leaves no parameter to train. Freeze less.")
         lr_factors: dict[str, float] = {}
         for pattern in sorted(lr_scale, key=len):
-            matches = matching_names(pattern, names, "lr_scale")
+            matches = matching_names(pattern, names, "model.lr_scale")
             lr_factors |= dict.fromkeys(matches, lr_scale[pattern])
         return cls(frozenset(frozen), lr_factors)
 
     def select(self, arrays: Arrays) -> Arrays:
-        """Returns the arrays that are not frozen."""
-        return {name: x for name, x in arrays.items() if name not in self.frozen}
+        """Returns the arrays that are neither frozen nor idle."""
+        return {k: x for k, x in arrays.items() if k not in self.frozen and k not in self.idle}
 
     def scaled(self, updates: Arrays) -> Arrays:
         """Multiplies each parameter's update by its learning-rate factor."""
@@ -74,11 +77,11 @@ def decayed_names(network: Network) -> set[str]:
 def matching_names(pattern: str, names: list[str], key: str) -> list[str]:
     """Returns the names that a pattern matches. A match of a layer includes all of its arrays.
 
-    If there are none, it raises a `UserError` about the setting `model.<key>`.
+    If there are none, it raises a `UserError` about the setting `key`.
     """
     if found := [x for x in names if fnmatchcase(x, pattern) or fnmatchcase(x, f"{pattern}.*")]:
         return found
     layers = dict.fromkeys(".".join(name.split(".")[:-1][:3]) for name in names)
     raise UserError(
-        f"model.{key} has {pattern}, which fits no layer. The layers are {', '.join(layers)}."
+        f"{key} has {pattern}, which fits no layer. The layers are {', '.join(layers)}."
     )

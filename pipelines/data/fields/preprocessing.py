@@ -71,6 +71,13 @@ class Preprocessing:
         x = jax.image.resize(x, (len(x), *self.input_shape), "bilinear")
         return (x - self.along_features(self.mean)) / self.along_features(self.std)
 
+    def undone(self, inputs: "jax.Array") -> "jax.Array":
+        """Returns preprocessed inputs on the scale of stored ones, though still resized."""
+        if self.kind == "tokens":
+            return inputs.astype(self.dtype)
+        mean, std = map(self.along_features, (self.mean, self.std))
+        return (inputs * std + mean) * self.max_value
+
     def along_features(self, moments: Moments) -> np.ndarray:
         """Returns the moments in a shape that broadcasts against a batch."""
         values = np.array(moments, np.float32)

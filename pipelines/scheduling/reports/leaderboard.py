@@ -8,6 +8,7 @@ from ropeway.conf.credentials import redacted
 from ropeway.conf.overrides import as_typed, key_of
 from ropeway.pipelines import terminal
 from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.goal import INCOMPARABLE
 from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.graph import Trial
 from ropeway.pipelines.scheduling.reports import plots
@@ -47,6 +48,8 @@ def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
 
 
 def _facts(trials: Sequence[Trial], best: Trial | None, metric: str) -> dict[str, str]:
+    if ranking.are_incomparable(trials):
+        return {"Best": f"none: {INCOMPARABLE}"}
     if best is None:
         return {"Best": "none: no finished trial has a validation score"}
     repeats = sum(

@@ -73,6 +73,7 @@ def inspect(job: Job, threads: int | None) -> Inspection:
     inputs, data = _inputs(job, store), None
     if assembly := _assembly(job):
         data = assembly.data
+        inputs |= {f"teachers.{name}": x.sha256 for name, x in assembly.taught_by.items()}
         if given := assembly.pretrained:
             inputs["pretrained"] = given.sha256, given.config
     elif "dataset" in named:

@@ -34,6 +34,7 @@ class Request:
     experiment: Experiment
     trained: Trained | None
     pretrained: Pretrained | None
+    taught_by: dict[str, Trained]
     device: DeviceConfig
     replicas: int
     mode: Mode
@@ -109,7 +110,9 @@ def measure(request: Request) -> list[Measurement]:
     with closing(open_target(request.device, request.replicas, deterministic)) as target:
         if request.shards_state:
             shard_state_on(target)
-        assembly = Assembly.load(request.experiment, request.trained, request.pretrained)
+        assembly = Assembly.load(
+            request.experiment, request.trained, request.pretrained, taught_by=request.taught_by
+        )
         sized = (assembly.with_train(batch_size=size) for size in request.batch_sizes)
         return [measure_on(target, request, replace(each, cache=Cache())) for each in sized]
 

@@ -70,6 +70,7 @@ class Benchmark:
             experiment=experiment,
             trained=self.assembly.trained,
             pretrained=self.assembly.pretrained,
+            taught_by=dict(self.assembly.taught_by),
             device=device,
             replicas=target.info.replicas,
             mode=mode,

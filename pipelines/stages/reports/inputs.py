@@ -38,6 +38,7 @@ def describe_inputs(run: Run, assembly: Assembly) -> None:
     run.tags(assembly.goal.tags)
     if assembly.pretrained:
         run.tags(assembly.pretrained.tags)
+    run.tags(assembly.teacher_tags)
     rows = [
         (x.path, x.kind, shape_text(x.output_shape), f"{x.parameters:,}")
         for x in assembly.summary.layers

@@ -8,14 +8,10 @@ from ropeway.pipelines.data import debugging
 from ropeway.pipelines.tasks.auto import Auto
 from ropeway.pipelines.trained.adapters import is_adapter
 from ropeway.pipelines.training.losses import is_sown_loss
-from ropeway.pipelines.training.summary import draws_own_randomness
 
 
-def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
-    """Returns a line of text for each heading of the plan.
-
-    `pieces` is the number of pieces that a training batch is cut into: replicas times microbatches.
-    """
+def plan_of(assembly: Assembly, replicas: int = 1) -> dict[str, str]:
+    """Returns a line of text for each heading of the plan."""
     network = assembly.network
     plan = assembly.data.plan() | {
         "inputs": _inputs(assembly),
@@ -34,11 +30,14 @@ def plan_of(assembly: Assembly, pieces: int = 1) -> dict[str, str]:
         )
         if not pretrained and not assembly.trained:
             plan["adapters"] += ", and the others keep their random values"
+    if teachers := assembly.experiment.teachers:
+        origins = teachers | {name: x.origin for name, x in assembly.taught_by.items()}
+        plan["teachers"] = "; ".join(f"{name}: {origin}" for name, origin in origins.items())
     if assembly.held_out.note:
         plan["splits"] = "; ".join(filter(None, [assembly.held_out.note, assembly.data.note]))
     if modes := debugging.describe(assembly.experiment.debug):
         plan["debugging"] = modes
-    if notes := _notes(assembly, pieces):
+    if notes := _notes(assembly, replicas):
         plan["note"] = " ".join(notes)
     return plan
 
@@ -65,7 +64,7 @@ def _task(assembly: Assembly) -> str:
     return "; ".join(filter(None, phrases))
 
 
-def _notes(assembly: Assembly, pieces: int) -> list[str]:
+def _notes(assembly: Assembly, replicas: int) -> list[str]:
     """Returns warnings about settings and models that may not do what the user expects."""
     notes, sown = [], assembly.summary.sown
     if added := list(filter(is_sown_loss, sown)):
@@ -81,17 +80,14 @@ def _notes(assembly: Assembly, pieces: int) -> list[str]:
     if blind and labels is not None and len(labels.shape) > 2:
         notes.append(f"augment.own.{blind[0]} takes no `labels`, so it must not move any pixel.")
     network, train = assembly.network, assembly.experiment.train
-    if pieces > train.accumulate and network.batch_statistics and not train.sync_batch_norm:
+    if replicas > 1 and network.batch_statistics and not train.sync_batch_norm:
         notes.append(
             "train.sync_batch_norm=false changes the experiment: each device normalises its own "
-            f"{train.batch_size // pieces} examples, so the number of devices matters."
+            f"{train.microbatch_size // replicas} examples, so the number of devices matters."
         )
-    if pieces > 1:
-        batch = assembly.data.train.take(np.zeros(2, int))
-        if draws_own_randomness(assembly.network, assembly.task, batch):
-            notes.append(
-                "The model draws random numbers outside nnx.Dropout. Each device and microbatch "
-                "draws its own, so the run differs from one on a single device. Draw from the "
-                "task's `keys` to avoid that."
-            )
+    if train.allow_inexact and replicas * train.accumulate > 1:
+        notes.append(
+            "With train.allow_inexact=true, a loss that mixes examples, or a model's own random "
+            "numbers, may give another result than on one device."
+        )
     return notes

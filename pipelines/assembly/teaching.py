@@ -1,0 +1,74 @@
+"""Makes the teachers that `teachers.NAME` asks for, fitted to the student's data."""
+
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from ropeway.conf.schema import AVERAGE, INITIAL
+from ropeway.errors import UserError
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.values import fields_of, shapes_text
+from ropeway.pipelines.trained.model import Trained
+from ropeway.pipelines.training.state import Arrays
+from ropeway.pipelines.training.teachers import Teacher
+
+if TYPE_CHECKING:
+    from ropeway.pipelines.assembly.experiment import Assembly
+
+
+def make_teachers(assembly: "Assembly") -> dict[str, Teacher]:
+    """Returns the experiment's teachers by name."""
+    teachers, network = {}, assembly.network
+    for name, source in assembly.experiment.teachers.items():
+        if source == AVERAGE:
+            if assembly.experiment.train.ema is None:
+                raise UserError(f"teachers.{name}=average needs a decay. Add train.ema=0.99.")
+            teachers[name] = Teacher(network, is_average=True)
+        elif source == INITIAL:  # frozen arrays, such as a base under adapters, are not held twice
+            select = assembly.trainable.select
+
+            @cache
+            def arrays() -> Arrays:
+                return assembly.trainable.select(assembly.initial_weights().arrays)
+
+            teachers[name] = Teacher(network, select(network.shapes.arrays), arrays)
+        else:
+            teachers[name] = _of_its_own(assembly, name, assembly.taught_by[name].merged())
+    return teachers
+
+
+def _of_its_own(assembly: "Assembly", name: str, trained: Trained) -> Teacher:
+    theirs, ours = trained.blueprint.schema, assembly.blueprint.schema
+    if misfit := _misfit(theirs, ours):
+        raise UserError(
+            f"teachers.{name}={trained.origin} {misfit}. Choose a teacher that was trained on data "
+            "of this kind."
+        )
+    network, weights = trained.built(assembly.experiment.train.precision)
+    # It keeps its own size and moments, and gets images on the scale that this data has.
+    stored = fields_of(ours.preprocessing)
+    adapted = {
+        key: replace(x, max_value=stored[key].max_value) if x.kind == "image" else x
+        for key, x in fields_of(theirs.preprocessing).items()
+    }
+    network.preprocessing = adapted if isinstance(ours.preprocessing, dict) else adapted["inputs"]
+    return Teacher(network, network.shapes.arrays, lambda: weights.arrays)
+
+
+def _misfit(theirs: Schema, ours: Schema) -> str:
+    """Returns why a teacher would misread the student's batches, or an empty text."""
+    wanted, given = fields_of(theirs.preprocessing), fields_of(ours.preprocessing)
+    if wanted.keys() != given.keys():
+        return f"reads {', '.join(wanted)}, and the data has {', '.join(given)}"
+    for key, like in wanted.items():
+        is_resized = (
+            like.kind == "image" and len(given[key].stored_shape) == len(like.input_shape) == 3
+        )
+        if not (is_resized or theirs.language or like.stored_shape == given[key].stored_shape):
+            shapes = map(shapes_text, (like.stored_shape, given[key].stored_shape))
+            return "reads examples of {}, and the data's are {}".format(*shapes)
+    if [x.meaning for x in theirs.inputs] != [x.meaning for x in ours.inputs]:
+        return "has other tokens or categories, or was fitted to another split of the table"
+    if theirs.headings and ours.headings and theirs.headings != ours.headings:
+        return "reads other columns"
+    return ""

@@ -1,0 +1,49 @@
+"""Notices a callback that changes the task, which the compiled step would never see."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ropeway.errors import UserError
+from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.fingerprint import step_fingerprint
+from ropeway.pipelines.training.events import Event
+
+_MOST_COMPARED = 1000  # items of a list or a dict
+
+
+class TaskGuard:
+    """A callback that stops the run once an attribute that the step depends on has changed."""
+
+    def __init__(self, assembly: Assembly) -> None:
+        self._assembly, self._compiled = assembly, assembly.step_fingerprint
+        self._known, self._harmless = self._values(), set[str]()
+
+    def __call__(self, event: Event) -> None:
+        values = self._values()
+        changed = {k for k, x in values.items() if x != self._known.get(k)} - self._harmless
+        if changed and step_fingerprint(self._assembly) != self._compiled:
+            raise UserError(
+                f"{', '.join(sorted(changed))} changed during training, which has no effect on the "
+                "compiled step. Let `losses` take `step`, and compute the value from that."
+            )
+        self._harmless |= changed
+
+    def _values(self) -> dict[str, Any]:
+        """Returns what identifies each attribute of the task, its class and its module."""
+        task = self._assembly.task
+        module = sys.modules.get(type(task).__module__)
+        found = {}
+        for owner in *filter(None, [module]), *reversed(type(task).__mro__), task:
+            prefix = type(task).__module__ if owner is module else type(task).__name__
+            for name, value in vars(owner).items():
+                if not name.startswith("__"):
+                    found[f"{prefix}.{name}"] = _identity(value)
+        return found
+
+
+def _identity(value: Any) -> Any:
+    is_short = isinstance(value, list | tuple | dict) and len(value) <= _MOST_COMPARED
+    items = [value] if not is_short else value.values() if isinstance(value, dict) else value
+    return [repr(x) if isinstance(x, int | float | str | np.generic) else id(x) for x in items]
