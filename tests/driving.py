@@ -22,12 +22,14 @@ from safetensors.numpy import load_file
 
 from ropeway.conf.composer import Composer
 from ropeway.devices import choose
+from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.scheduling import runner
 from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.trained.pretrained import download
 from tests.forking import warm_starts
 
 ROOT = Path(__file__).parent.parent
@@ -46,6 +48,13 @@ def job(overrides=""):
 
 def needs_mindspore():
     needs((ROOT / ".venv-mindspore/bin/python").exists(), "MindSpore: run `make mindspore`")
+
+
+def needs_hub():
+    try:
+        download("timm/resnet18.a1_in1k", accept=len)
+    except UserError as error:
+        needs(False, f"the Hugging Face hub: {error}")
 
 
 @contextmanager

@@ -42,6 +42,8 @@ def trajectories(overrides, steps):
 
 def _first_gradients(optimizer_state):
     """After one step, momentum holds the gradient, and Adam's first moment a tenth of it."""
+    if isinstance(optimizer_state, dict):  # a state for each of a task's turns
+        return {k: x for own in optimizer_state.values() for k, x in _first_gradients(own).items()}
     state = optimizer_state[-1][0]
     return state.trace if hasattr(state, "trace") else {k: 10 * x for k, x in state.mu.items()}
 

@@ -141,7 +141,7 @@ class CrashAtSeed:
 
 
 def callback(kind, **settings):
-    keys = {"_target_": f"tests.own.{kind.__name__}", **settings}
+    keys = {"_target_": f"{kind.__module__}.{kind.__name__}", **settings}
     return " ".join(f"+callbacks.test.{key}={value}" for key, value in keys.items())
 
 

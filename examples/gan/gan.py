@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 import ropeway
@@ -28,6 +29,11 @@ class Players(nnx.Module):
         return self.critic(images.reshape(len(images), -1))[:, 0]
 
 
+def draw(model: Players, like: jax.Array, _: Any) -> jax.Array:
+    noise = jax.random.normal(jax.random.key(0), (12, NOISE))
+    return model.generator(noise).reshape(12, *like.shape[1:])
+
+
 class Gan(ropeway.Task):
     """The critic takes a step, and then the generator takes one against the improved critic."""
 
@@ -40,3 +46,8 @@ class Gan(ropeway.Task):
             "critic_loss": nnx.softplus(-on_real) + nnx.softplus(on_fake),
             "generator_loss": nnx.softplus(-on_fake),
         }
+
+    def preview(self, run: Any, step: int, split: ropeway.Split, model: Any) -> None:
+        images = model(draw, split.take([0])["inputs"])
+        with run.figure(f"samples/{step:06}.png", 8, 1) as figure:
+            figure.add_subplot(xticks=[], yticks=[]).imshow(np.hstack(images)[..., 0], cmap="gray")

@@ -94,8 +94,8 @@ class Assembly:
     ) -> "Assembly":
         """Reads the data as the task and any given weights need it.
 
-        What those weights or a teacher have trained on is kept out of the splits that score them, unless the
-        user says that the data `is_new`.
+        What those weights or a teacher have trained on is kept out of the splits that score them,
+        unless the user says that the data `is_new`.
         """
         cache, dataset = cache or Cache(), experiment.dataset
         began_with, pretrained = (pretrained, None) if trained else (None, pretrained)

@@ -73,9 +73,9 @@ class Train:
         self.trainer, self.scorer = assembly.trainer(target), assembly.scorer(target)
         self._checkpoint = None
         if resumes:
+            require_same_teachers(assembly, resumes)
             if "edits" not in store.tracking.trust:
                 require_same_step(assembly, store, resumes)
-            require_same_teachers(assembly, resumes)
             step, total = self.trainer.step, self.batches.total_steps
             self._checkpoint = checkpoint_to_resume(
                 store, resumes, step.state_shapes(), assembly.base, assembly.data, total

@@ -23,7 +23,7 @@ def run_name(
         if key.split(".")[0] in _NOT_THE_EXPERIMENT or TYPED_PREFIX in value:
             continue
         value = value.strip("'\"").rstrip("/").rpartition("/")[2]
-        if key == "from_run":
+        if re.fullmatch(r"[0-9a-f]{32}", value) or key == "from_run":  # a run's id
             value = value[:8]
         is_self_evident = key in choices and key != "parallel"
         word = value if is_self_evident else f"{key.rpartition('.')[2]}_{value}"

@@ -136,9 +136,8 @@ def option_for(config: dict[str, Any]) -> str:
     for pattern, option in _OPTIONS.items():
         if re.fullmatch(pattern, name):
             return option
-    raise UserError(
-        f"Its architecture is {name}, and Ropeway has {', '.join(_OPTIONS.values())}. Choose another."
-    )
+    known = ", ".join(_OPTIONS.values())
+    raise UserError(f"Its architecture is {name}, and Ropeway has {known}. Choose another.")
 
 
 def download(name: str, accept: Accept) -> Path:

@@ -40,7 +40,8 @@ def _gathered(rows: jax.Array) -> jax.Array:
     if rows.dtype == jnp.bool_:
         return _gathered(rows.astype(jnp.float32)) > 0
     if rows.dtype in (jnp.int32, jnp.uint8):  # every back end can exchange floats
-        high = (wide := rows.astype(jnp.int32)) // _HALF
-        high, low = (_gathered(x.astype(jnp.float32)) for x in (high, wide - high * _HALF))
+        high = (rows.astype(jnp.float32) / _HALF).astype(jnp.int32)
+        halves = high, rows.astype(jnp.int32) - high * _HALF
+        high, low = (_gathered(x.astype(jnp.float32)) for x in halves)
         return (high.astype(jnp.int32) * _HALF + low.astype(jnp.int32)).astype(rows.dtype)
     return jax.lax.all_gather(rows, AXIS, tiled=True)

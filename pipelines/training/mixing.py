@@ -5,9 +5,9 @@ shows which tasks cannot mix. Only the others are run on a few examples, whole a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +31,7 @@ from ropeway.pipelines.training.teachers import Lesson, held_arrays, held_shapes
 
 # A batch of this many rows is traced. It is a prime, so an axis that it divides is the batch's.
 _MARK = 509
+_GRADIENT_TOLERANCE = 1e-2  # rounding alone can switch a ReLU
 # Operations that may move values along an axis, with the parameters that name it.
 _ALONG = {
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis"),
@@ -93,7 +94,7 @@ class Mixing:
             return Signs(may_mix=True)
         jaxpr, is_used = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
         equations = list(equations_in(jaxpr.eqns))
-        made = (x.aval.shape for equation in equations for x in equation.outvars if _has_shape(x))
+        made = (shape for equation in equations for shape in _shapes(equation.outvars))
         pairs = any(math.prod(shape) % _MARK**2 == 0 for shape in made if all(shape))
         gathers = any(equation.params.get("name") == GATHERED for equation in equations)
         has_positions = any(_is_marked(np.shape(x)) for x in traced.consts)
@@ -107,29 +108,37 @@ class Mixing:
         """
         held, weights = held_arrays(self.lesson.teachers or {}), _without_zeros(weights)
 
-        def whole_and_cut(weights: Weights, held: Tree, batch: Batch) -> Tree:
-            def of_piece(index: Tree, rows: Batch, replicas: Replicas) -> Tree:
+        def cut(replicas: Replicas, weights: Weights, held: Tree, batch: Batch) -> Tree:
+            def of_piece(params: Tree, index: Tree, rows: Batch) -> Tree:
                 index = index if replicas.microbatches > 1 else 0
                 randomness = Randomness(replicas=replace(replicas, microbatch=index))
-                means, *others = self._results(weights, held, rows, randomness)
+                results = self._results(weights._replace(params=params), held, rows, randomness)
                 # In evaluation, even a mean over the batch counts, as padding would enter it.
                 reduce = ratio_of if self.training else lambda term: term.values
-                return {name: list(map(reduce, terms)) for name, terms in means.items()}, *others
+                return {name: list(map(reduce, x)) for name, x in results[0].items()}, *results[1:]
 
-            def cut(replicas: Replicas) -> Tree:
-                count = replicas.pieces
-                pieces = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
-                each = jax.vmap(lambda *x: of_piece(*x, replicas), axis_name=AXIS)
-                return each(jnp.arange(count), pieces)
+            def loss(params: Tree) -> Tree:
+                pieces = jax.tree.map(lambda x: x.reshape(replicas.pieces, -1, *x.shape[1:]), batch)
+                each = jax.vmap(partial(of_piece, params), axis_name=AXIS)
+                results = each(jnp.arange(replicas.pieces), pieces)
+                return sum(x.total.mean() for x in results[0]["loss"] if self.training), results
 
-            return cut(Replicas(1)), cut(division)
+            if not self.training:
+                return {}, loss(weights.params)[1]
+            return jax.grad(loss, has_aux=True)(weights.params)
+
+        def whole_and_cut(*arguments: Tree) -> Tree:
+            return cut(Replicas(1), *arguments), cut(division, *arguments)
 
         with on_host():
             unoptimised = {"xla_backend_optimization_level": 0}  # as it runs only once
             run = jax.jit(whole_and_cut, compiler_options=unoptimised)
-            whole, in_pieces = map(self._by_name, jax.device_get(run(weights, held, batch)))
-        pairs = zip(whole, in_pieces, strict=True)
-        return next((name for (name, x), (_, y) in pairs if _differ(x, y)), None)
+            gradients, results = zip(*jax.device_get(run(weights, held, batch)), strict=True)
+        for (name, whole), (_, in_pieces) in zip(*map(self._by_name, results), strict=True):
+            if _differ(whole, in_pieces, TOLERANCES["fp32"]):
+                return name
+        whole, in_pieces = (np.hstack([0, *map(np.ravel, x.values())]) for x in gradients)
+        return "the gradients" if _differ(whole, in_pieces, _GRADIENT_TOLERANCE) else None
 
     def _results(self, weights: Weights, held: Tree, batch: Batch, randomness: Randomness) -> Tree:
         """Returns the means, the other entries and the statistics. Batch norm has its own rules."""
@@ -159,12 +168,12 @@ class Mixing:
         yield from statistics.items()  # [pieces, ...], each of which must equal the whole's
 
 
-def _differ(whole: np.ndarray, in_pieces: np.ndarray) -> bool:
+def _differ(whole: np.ndarray, in_pieces: np.ndarray, tolerance: float) -> bool:
     try:
         pair = np.broadcast_arrays(*(np.nan_to_num(np.float64(x)) for x in (whole, in_pieces)))
     except ValueError:
         return True
-    return bool(relative_error(pair[1], pair[0]) > TOLERANCES["fp32"])
+    return bool(relative_error(pair[1], pair[0]) > tolerance)
 
 
 def _without_zeros(weights: Weights) -> Weights:
@@ -177,8 +186,8 @@ def _without_zeros(weights: Weights) -> Weights:
     return weights._replace(params=params)
 
 
-def _has_shape(atom: Any) -> bool:
-    return hasattr(atom.aval, "shape")
+def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
+    return [x.aval.shape for x in atoms if hasattr(x.aval, "shape")]
 
 
 def _is_marked(shape: tuple[int, ...]) -> bool:
@@ -188,10 +197,7 @@ def _is_marked(shape: tuple[int, ...]) -> bool:
 def _crosses_rows(equation: core.JaxprEqn) -> bool:
     """Returns whether an operation may make an example's result depend on the rest of the batch."""
     name, params = equation.primitive.name, equation.params
-    given, made = (
-        [x.aval.shape for x in atoms if _has_shape(x)]
-        for atoms in (equation.invars, equation.outvars)
-    )
+    given, made = _shapes(equation.invars), _shapes(equation.outvars)
     if any(_is_the_batch_size(x.val) for x in equation.invars if isinstance(x, core.Literal)):
         return True
     if name in _CONTAINERS:  # what is inside is looked at too

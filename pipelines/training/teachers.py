@@ -68,12 +68,12 @@ class Taught(Mapping[str, Any]):
         return self._lesson.teachers is None or name in self._lesson.teachers
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return _Frozen(partial(self._call, name)) if name in self else default
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise UserError(f"The task asks for the teacher {name}. Add teachers.{name}=RUN.")
-        return _Frozen(partial(self._call, name))
+        return self.get(name)
 
     def _call(self, name: str, method: str, /, *args: Any, **kwargs: Any) -> Tree:
         lesson = self._lesson

@@ -1,7 +1,8 @@
 """A step for a task with several losses, each of which trains its own layers in turn."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import optax
 
@@ -32,10 +33,10 @@ class StepInTurns(TrainStep):
     def __call__(
         self, state: TrainState, step_inputs: StepInputs, batch: Batch
     ) -> tuple[TrainState, Metrics]:
-        common = {x.name: getattr(self, x.name) for x in fields(TrainStep)} | {"ema": None}
+        common: dict[str, Any] = {x.name: getattr(self, x.name) for x in fields(TrainStep)}
         metrics: Metrics = {}
         for name, turn in self.turns.items():
-            step = TrainStep(**common | vars(turn) | {"loss": name})
+            step = replace(TrainStep(**common | vars(turn)), loss=name, ema=None)
             after, found = step(state._replace(optimizer=state.optimizer[name]), step_inputs, batch)
             state = after._replace(optimizer=state.optimizer | {name: after.optimizer})
             if "grad_norm" in found:

@@ -16,8 +16,6 @@ from PIL import Image
 from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
-from ropeway.errors import UserError
-from ropeway.pipelines.trained.pretrained import download
 from tests import own_tasks, tables, texts
 from tests.compatibility import answers
 from tests.driving import (
@@ -25,7 +23,7 @@ from tests.driving import (
     blocks,
     commands,
     composer,
-    needs,
+    needs_hub,
     needs_mindspore,
     ropeway,
     runs,
@@ -40,13 +38,6 @@ def pages_with(language, run, *marks):
     others = [page for page in PAGES if page.name != "tables.md"]  # see test_customers.py
     pages = [page for page in others if commands(page, language)]
     return [pytest.param(page, run, marks=marks, id=f"{page.name}-{language}") for page in pages]
-
-
-def needs_hub():
-    try:
-        download("timm/resnet18.a1_in1k", accept=len)
-    except UserError as error:
-        needs(False, f"the Hugging Face hub: {error}")
 
 
 @pytest.fixture

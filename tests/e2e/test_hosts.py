@@ -29,6 +29,7 @@ from tests.driving import (
 )
 from tests.matching import largest_difference
 from tests.own import PLAIN, WaitAt, callback
+from tests.own_methods import CONTRASTIVE
 from tests.texts import SMALL_GPT, write_prose
 
 pytestmark = pytest.mark.slow
@@ -78,6 +79,15 @@ def test_two_hosts_make_one_run_like_one_processs(mlflow, device, replicas, tole
     facts = [tags[f"parallel.{key}"] for key in ("hosts", "replicas", "replicas_identical")]
     assert facts == ["2", str(replicas), "true"]
     assert len(list(Path("outputs").glob("2*"))) == 1
+
+
+def test_gather_reaches_the_rows_of_another_host(mlflow):
+    experiment = f"{TINY} {CONTRASTIVE} dataset.test_size=70 train.steps=10"
+    with two_hosts(f"{experiment} parallel.devices=4") as hosts:
+        assert [outcome[1:] for outcome in outcomes(hosts)] == [("", 0)] * 2
+    (run,), alone = runs(mlflow), train(f"{experiment} tracking.dir=alone")
+    assert largest_difference(stored_weights(mlflow, run), alone.weights) < 1e-5
+    assert run.data.metrics["test/loss"] == pytest.approx(alone.metrics["test/loss"], abs=1e-5)
 
 
 def test_a_killed_host_is_named_and_one_process_finishes_the_run(mlflow):

@@ -34,7 +34,6 @@ class Request:
     experiment: Experiment
     trained: Trained | None
     pretrained: Pretrained | None
-    taught_by: dict[str, Trained]
     device: DeviceConfig
     replicas: int
     mode: Mode
@@ -43,6 +42,7 @@ class Request:
     steps: int
     trace: Path | None = None
     shards_state: bool = False
+    taught_by: dict[str, Trained] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ import optax
 import pytest
 
 from ropeway.devices.replicas import AXIS
+from ropeway.errors import UserError
 from ropeway.pipelines.training.losses import reduce_terms
 from ropeway.pipelines.training.step import loss_gradient
 from tests import own_tasks as own
@@ -56,19 +57,25 @@ def test_weight_decay_spares_attention_biases_and_stacked_norm_scales():
         assert (values == (0.5 if name.endswith(".kernel") else 1)).all(), name
 
 
-def test_a_models_own_randomness_never_repeats_and_the_run_says_so():
-    cut = "parallel=data parallel.devices=2 train.accumulate=2"
+@pytest.mark.parametrize("cut", ["parallel=data", "train.accumulate=2"])
+def test_a_models_own_randomness_is_refused_if_the_batch_is_divided(cut):
+    with pytest.raises(UserError, match=r"outside nnx\.Dropout.*task's `keys`"):
+        train(f"{using(own.four_classes, own.Noisy)} {cut}")
+
+
+def test_a_models_own_randomness_never_repeats_where_it_is_allowed():
+    cut = "parallel=data parallel.devices=2 train.accumulate=2 train.allow_inexact=true"
     with stage(f"{using(own.four_classes, own.Noisy)} {cut}") as built:
         step, weights, (now, batch) = (
             built.trainer.step,
             built.assembly.weights(),
             built.batches.first(),
         )
-        assert "Each device and microbatch draws its own" in built.plan["note"]
+    state = step.initial_state(weights)
 
     def noise(**changes):
         def drawn(batch):
-            return step.forward(weights, now._replace(**changes), batch).sown["noise"][0]
+            return step.forward(state, now._replace(**changes), batch).sown["noise"][0]
 
         halves = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), batch)
         return jax.vmap(drawn, axis_name=AXIS)(halves)

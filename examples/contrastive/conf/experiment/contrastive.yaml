@@ -2,11 +2,8 @@
 defaults:
   - override /model: mlp
   - override /optimizer: adam
+  - override /task: contrastive
 
-task:
-  _target_: contrastive.Contrastive
-  temperature: 0.2
-  noise: 0.5
 train:
   batch_size: 64
   epochs: 10

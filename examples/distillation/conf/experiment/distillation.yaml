@@ -3,10 +3,8 @@
 defaults:
   - override /model: mlp
   - override /optimizer: adam
+  - override /task: distillation
 
-task:
-  _target_: distillation.Distillation
-  temperature: 2.0
 model:
   hidden: [32]
 optimizer:

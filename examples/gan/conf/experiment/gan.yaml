@@ -2,9 +2,8 @@
 defaults:
   - override /model: players
   - override /optimizer: adam
+  - override /task: gan
 
-task:
-  _target_: gan.Gan
 optimizer:
   lr: 0.0005
   b1: 0.5

@@ -1,0 +1,3 @@
+_target_: contrastive.Contrastive
+temperature: 0.2
+noise: 0.5

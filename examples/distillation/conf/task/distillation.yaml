@@ -1,0 +1,2 @@
+_target_: distillation.Distillation
+temperature: 2.0
