@@ -48,6 +48,6 @@ class Gan(ropeway.Task):
         }
 
     def preview(self, run: Any, step: int, split: ropeway.Split, model: Any) -> None:
-        images = model(draw, split.take([0])["inputs"])
+        images = model(draw, split.take(np.arange(1))["inputs"])
         with run.figure(f"samples/{step:06}.png", 8, 1) as figure:
             figure.add_subplot(xticks=[], yticks=[]).imshow(np.hstack(images)[..., 0], cmap="gray")
