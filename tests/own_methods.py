@@ -105,6 +105,18 @@ class Clock(ropeway.Task):
         return {"loss": loss, "now": 0 * loss + step, "end": 0 * loss + total_steps}
 
 
+class Phase(ropeway.Task):
+    """Mixes the examples only during a part of its training."""
+
+    def __init__(self, start, end):
+        self.start, self.end = start, end
+
+    def losses(self, model, batch, step, total_steps):
+        logits, share = model(batch["inputs"]), step / total_steps
+        is_on = (self.start <= share) & (share < self.end)
+        return {"loss": _by_example(logits - is_on * logits.mean(axis=0), batch["labels"])}
+
+
 class Anneal:
     """A callback that tries to change the loss."""
 

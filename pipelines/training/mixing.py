@@ -23,7 +23,7 @@ from ropeway.devices.target import Tree, on_host
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.training.gathering import GATHERED
-from ropeway.pipelines.training.losses import compute_losses, ratio_of, reduce_terms
+from ropeway.pipelines.training.losses import arguments_of, compute_losses, ratio_of, reduce_terms
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Weights
@@ -31,6 +31,7 @@ from ropeway.pipelines.training.teachers import Lesson, held_arrays, held_shapes
 
 # A batch of this many rows is traced. It is a prime, so an axis that it divides is the batch's.
 _MARK = 509
+_TRIED_STEPS = 12
 _GRADIENT_TOLERANCE = 1e-2  # rounding alone can switch a ReLU
 # Operations that may move values along an axis, with the parameters that name it.
 _ALONG = {
@@ -81,7 +82,7 @@ class Mixing:
 
         def results(piece: Tree, keys: Tree, weights: Weights, held: Tree, batch: Batch) -> Tree:
             randomness = _MarkedRandomness(piece=piece, keys=keys)
-            return self._results(weights, held, batch, randomness)
+            return self._results(weights, batch, randomness, held=held)
 
         batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((_MARK, *x.shape[1:]), x.dtype), self.example
@@ -108,39 +109,47 @@ class Mixing:
         """
         held, weights = held_arrays(self.lesson.teachers or {}), _without_zeros(weights)
 
-        def cut(replicas: Replicas, weights: Weights, held: Tree, batch: Batch) -> Tree:
-            def of_piece(params: Tree, index: Tree, rows: Batch) -> Tree:
-                index = index if replicas.microbatches > 1 else 0
-                randomness = Randomness(replicas=replace(replicas, microbatch=index))
-                results = self._results(weights._replace(params=params), held, rows, randomness)
-                # In evaluation, even a mean over the batch counts, as padding would enter it.
-                reduce = ratio_of if self.training else lambda term: term.values
-                return {name: list(map(reduce, x)) for name, x in results[0].items()}, *results[1:]
-
-            def loss(params: Tree) -> Tree:
-                pieces = jax.tree.map(lambda x: x.reshape(replicas.pieces, -1, *x.shape[1:]), batch)
-                each = jax.vmap(partial(of_piece, params), axis_name=AXIS)
-                results = each(jnp.arange(replicas.pieces), pieces)
-                return sum(x.total.mean() for x in results[0]["loss"] if self.training), results
-
-            if not self.training:
-                return {}, loss(weights.params)[1]
-            return jax.grad(loss, has_aux=True)(weights.params)
-
         def whole_and_cut(*arguments: Tree) -> Tree:
-            return cut(Replicas(1), *arguments), cut(division, *arguments)
+            return self._in_pieces(Replicas(1), *arguments), self._in_pieces(division, *arguments)
 
-        with on_host():
-            unoptimised = {"xla_backend_optimization_level": 0}  # as it runs only once
-            run = jax.jit(whole_and_cut, compiler_options=unoptimised)
-            gradients, results = zip(*jax.device_get(run(weights, held, batch)), strict=True)
-        for (name, whole), (_, in_pieces) in zip(*map(self._by_name, results), strict=True):
-            if _differ(whole, in_pieces, TOLERANCES["fp32"]):
-                return name
-        whole, in_pieces = (np.hstack([0, *map(np.ravel, x.values())]) for x in gradients)
-        return "the gradients" if _differ(whole, in_pieces, _GRADIENT_TOLERANCE) else None
+        run = jax.jit(whole_and_cut, compiler_options={"xla_backend_optimization_level": 0})
+        steps = [self.lesson.step]
+        if self.training and "step" in arguments_of(self.task):  # a term may count only for a time
+            steps = [0, *np.unique(np.geomspace(1, self.lesson.total_steps, _TRIED_STEPS).round())]
+        for step in steps:
+            with on_host():
+                found = run(weights, batch, {"held": held, "step": np.int32(step)})
+            gradients, results = zip(*jax.device_get(found), strict=True)
+            for (name, whole), (_, in_pieces) in zip(*map(self._by_name, results), strict=True):
+                if _differ(whole, in_pieces, TOLERANCES["fp32"]):
+                    return name
+            whole, in_pieces = (np.hstack([0, *map(np.ravel, x.values())]) for x in gradients)
+            if _differ(whole, in_pieces, _GRADIENT_TOLERANCE):
+                return "the gradients"
+        return None
 
-    def _results(self, weights: Weights, held: Tree, batch: Batch, randomness: Randomness) -> Tree:
+    def _in_pieces(self, replicas: Replicas, weights: Weights, batch: Batch, given: Tree) -> Tree:
+        """Returns the gradients, and the results [pieces, ...] of each piece of a batch."""
+
+        def of_piece(params: Tree, index: Tree, rows: Batch) -> Tree:
+            index = index if replicas.microbatches > 1 else 0
+            randomness = Randomness(replicas=replace(replicas, microbatch=index))
+            means, *rest = self._results(weights._replace(params=params), rows, randomness, **given)
+            # In evaluation, even a mean over the batch counts, as padding would enter it.
+            reduce = ratio_of if self.training else lambda term: term.values
+            return {name: list(map(reduce, terms)) for name, terms in means.items()}, *rest
+
+        def loss(params: Tree) -> Tree:
+            pieces = jax.tree.map(lambda x: x.reshape(replicas.pieces, -1, *x.shape[1:]), batch)
+            each = jax.vmap(partial(of_piece, params), axis_name=AXIS)
+            results = each(jnp.arange(replicas.pieces), pieces)
+            return sum(x.total.mean() for x in results[0]["loss"] if self.training), results
+
+        if not self.training:
+            return {}, loss(weights.params)[1]
+        return jax.grad(loss, has_aux=True)(weights.params)
+
+    def _results(self, weights: Weights, batch: Batch, random: Randomness, **given: Tree) -> Tree:
         """Returns the means, the other entries and the statistics. Batch norm has its own rules."""
         norms = self.network.batch_statistics
         forward = compute_losses(
@@ -149,8 +158,8 @@ class Mixing:
             weights,
             batch,
             training=self.training,
-            randomness=randomness,
-            lesson=replace(self.lesson, held=held),
+            randomness=random,
+            lesson=replace(self.lesson, **given),
             frozen=norms,
         )
         losses, statistics = forward.result, forward.statistics

@@ -38,6 +38,13 @@ def test_mixing_without_gather_is_refused_with_the_cure(name, division):
         prepare(f"{SMALL} {formula(name)} {division}")
 
 
+@pytest.mark.parametrize(("start", "end"), [(0, 0.01), (0.3, 0.8), (0.95, 2)])
+def test_a_term_that_counts_only_for_a_time_is_found(start, end):
+    task = f"{using(task=methods.Phase)} +task.start={start} +task.end={end} train.steps=1000"
+    with pytest.raises(UserError, match="mixes the examples"):
+        prepare(f"{SMALL} {task} {DIVISIONS[0]}")
+
+
 def test_microbatches_cannot_gather():
     with pytest.raises(UserError, match=r"train\.accumulate=2 would change the loss"):
         prepare(f"{SMALL} {formula('gathered_pairs')} train.accumulate=2")
@@ -95,7 +102,7 @@ def test_gather_gives_one_devices_gradients_and_weights(name, division):
     assert_matches(f"model=mlp model.hidden=[8] {formula(name)}", division, 10, 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.int8, np.uint32, bool, np.float16])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.int8, np.uint32, bool, np.float32])
 def test_gather_keeps_every_bit(dtype):
     rows = np.array([[2**31 - 1, -(2**31)], [2**24 + 1, -70_001], [0, 255]]).astype(dtype)
     with is_divided(True):
