@@ -132,7 +132,7 @@ AFTER = {
 )
 def test_batch_norm_its_statistics_and_its_gradients_are_flaxs(rows, channels, after, training):
     network, random = (
-        Network(lambda rngs: Normed(channels, AFTER[after], rngs), None),
+        Network(lambda rngs: Normed(channels, AFTER[after], rngs), lambda x: x),
         np.random.default_rng(0),
     )
     weights = jax.tree.map(lambda x: random.uniform(0.5, 2, x.shape).astype("f4"), network.shapes)
@@ -140,9 +140,7 @@ def test_batch_norm_its_statistics_and_its_gradients_are_flaxs(rows, channels, a
 
     def forward(params, x):
         given = weights._replace(params=params)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("ropeway.pipelines.training.network.preprocessed", lambda _, x: x)
-            done = network.call(lambda model, x: model(x), given, x, training=training)
+        done = network.call(lambda model, x: model(x), given, x, training=training)
         return done.result, jax.lax.stop_gradient(done.statistics)
 
     arguments = (weights.params, x), (cotangent, weights.statistics)

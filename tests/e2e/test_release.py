@@ -118,7 +118,7 @@ def test_the_model_loads_in_python_and_holds_no_pickle(released):
     assert (
         list(from_file) == model.metadata.get_output_schema().input_names() == ["lying", "upright"]
     )
-    with pytest.raises(ValueError, match=r"the model reads \(12, 12, 3\)"):
+    with pytest.raises(ValueError, match="the model reads 12×12×3"):
         model.predict(np.zeros((1, 5)))
     with pytest.raises(ValueError, match=r"from 0 to 255\. Multiply them by 255"):
         model.predict(np.array([Image.open(file)]) / 255)

@@ -149,7 +149,8 @@ class Preprocessing:
             if values.shape in (wanted, sides):
                 raise Misfit("The input is one example, and a batch is needed. Give [example].")
             raise Misfit(
-                f"The examples are {shapes_text(found)}, and the model reads {shapes_text(wanted)}."
+                f"Each example has {shapes_text(found)} values, "
+                f"and the model reads {shapes_text(wanted)}."
             )
         values = values.reshape(-1, *wanted)
         checked = View(values, lambda x: np.where(np.isnan(x), 0, x)) if self.takes_nan else values
