@@ -1,4 +1,4 @@
-"""A decoder-only language model, in the style of Llama."""
+"""A decoder-only language model, in the style of Llama or of another published family."""
 
 import functools
 import math
@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ropeway.errors import UserError
-from ropeway.models import llama
+from ropeway.errors import UserError, suggest
 from ropeway.models.attention import KeyValues, SelfAttention, small_init
+from ropeway.models.families import FAMILIES
+from ropeway.models.families.family import require
 from ropeway.models.layers import apply_blocks, dropout_layer
+from ropeway.models.rope import Rope
 from ropeway.ranges import Count, Fraction, Positive
 
 
@@ -32,14 +34,26 @@ class SwiGlu(nnx.Module):
         return self.down(hidden)
 
 
+class FeedForward(nnx.Module):
+    """A feed-forward layer with a GELU."""
+
+    def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
+        self.up = nnx.Linear(width, hidden, kernel_init=small_init, rngs=rngs)
+        self.down = nnx.Linear(hidden, width, kernel_init=small_init, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, length, width] -> [batch, length, width]"""
+        return self.down(nnx.gelu(self.up(x)))
+
+
 class Block(nnx.Module):
     """A pre-norm transformer block: attention and a feed-forward layer, each with a residual."""
 
     def __init__(
         self,
         attention: SelfAttention,
-        mlp: SwiGlu,
-        norm: Callable[[], nnx.RMSNorm],
+        mlp: SwiGlu | FeedForward,
+        norm: Callable[[], nnx.RMSNorm | nnx.LayerNorm],
         dropout: Callable[[jax.Array], jax.Array],
     ) -> None:
         self.attention_norm, self.attention = norm(), attention
@@ -60,13 +74,14 @@ class Block(nnx.Module):
 
 
 class Gpt(nnx.Module):
-    """A causal transformer with RMS norm, rotary positions, grouped-query attention and SwiGLU."""
+    """A causal transformer. Its `family` decides its norms, positions, biases and feed-forward."""
 
     def __init__(
         self,
         input_shape: tuple[int, ...],
         num_outputs: int,
         *,
+        family: str = "llama",
         layers: Count = 4,
         width: Count = 128,
         heads: Count = 4,
@@ -75,6 +90,8 @@ class Gpt(nnx.Module):
         hidden: Count | None = None,
         tie_embeddings: bool = True,
         rope_base: Positive = 10_000.0,
+        rope_scaling: dict[str, Any] | None = None,
+        sliding_window: Count | None = None,
         norm_epsilon: Positive = 1e-5,
         vocabulary: Count | None = None,
         context: Count | None = None,
@@ -82,9 +99,16 @@ class Gpt(nnx.Module):
         remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        vocabulary = vocabulary or num_outputs
-        hidden = hidden or 8 * math.ceil(width / 3)
-        self.context, self.remat = context or input_shape[0], remat
+        if family not in FAMILIES:
+            raise UserError(f"model.family={family} is unknown. {suggest(family, FAMILIES)}")
+        style, vocabulary = FAMILIES[family], vocabulary or num_outputs
+        hidden = hidden or (8 * math.ceil(width / 3) if style.gates else 4 * width)
+        self.family, self.context, self.remat = family, context or input_shape[0], remat
+        self.rope_base, self.rope_scaling = rope_base, tuple((rope_scaling or {}).items())
+        optional = {"kv_heads": kv_heads, "head_size": head_size, "rope_scaling": rope_scaling}
+        for name, value in (optional | {"sliding_window": sliding_window}).items():
+            if value and name not in style.keys:
+                raise UserError(f"model.{name} does not apply to model.family={family}. Unset it.")
         if num_outputs > vocabulary:
             raise UserError(
                 f"The tokenizer has {num_outputs:,} tokens, and the model embeds {vocabulary:,}. "
@@ -95,7 +119,9 @@ class Gpt(nnx.Module):
                 f"dataset.context={input_shape[0]} exceeds the {self.context:,} positions that the "
                 "model was made for. Lower it."
             )
-        norm = functools.partial(nnx.RMSNorm, width, epsilon=norm_epsilon, rngs=rngs)
+        kind = nnx.LayerNorm if style.centres else nnx.RMSNorm
+        norm = functools.partial(kind, epsilon=norm_epsilon, rngs=rngs)
+        rope = functools.partial(Rope.of, base=rope_base, scaling=rope_scaling)
 
         def block() -> Block:
             attention = SelfAttention(
@@ -104,15 +130,21 @@ class Gpt(nnx.Module):
                 kv_heads=kv_heads,
                 head_size=head_size,
                 causal=True,
-                rope_base=rope_base,
+                window=sliding_window,
+                rope=rope if style.rotates else None,
+                input_bias=style.input_bias,
+                output_bias=style.output_bias,
+                head_norm=norm if style.head_norms else None,
                 rngs=rngs,
             )
-            mlp = SwiGlu(width, hidden, rngs=rngs)
-            return Block(attention, mlp, norm, dropout_layer(dropout, rngs))
+            mlp = (SwiGlu if style.gates else FeedForward)(width, hidden, rngs=rngs)
+            return Block(attention, mlp, lambda: norm(width), dropout_layer(dropout, rngs))
 
-        self.embed = nnx.Embed(vocabulary, width, embedding_init=small_init, rngs=rngs)
+        embedding = functools.partial(nnx.Embed, embedding_init=small_init, rngs=rngs)
+        self.embed = embedding(vocabulary, width)
+        self.positions = None if style.rotates else embedding(self.context, width)
         self.blocks = nnx.List(block() for _ in range(layers))
-        self.norm = norm()
+        self.norm = norm(width)
         self.head = (
             None
             if tie_embeddings
@@ -123,7 +155,7 @@ class Gpt(nnx.Module):
         """[batch, length] -> the logits of each next token, [batch, length, vocabulary]"""
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UserError("model=gpt reads a row of token ids. Use dataset=text.")
-        x = self.embed(tokens)  # [batch, length, width]
+        x = self._embedded(tokens, 0)  # [batch, length, width]
         x = apply_blocks(self.blocks, x, remat=self.remat)  # [batch, length, width]
         return self._logits(x)  # [batch, length, vocabulary]
 
@@ -134,7 +166,7 @@ class Gpt(nnx.Module):
 
         Returns the logits that follow the last token, and the updated cache.
         """
-        x = self.embed(tokens)  # [batch, length, width]
+        x = self._embedded(tokens, start)  # [batch, length, width]
         new_cache = []
         for block, block_cache in zip(self.blocks, cache, strict=True):
             x, extended = block.extend(x, start, block_cache)
@@ -145,6 +177,13 @@ class Gpt(nnx.Module):
         """Returns an empty key-value cache for each block, with room for `capacity` positions."""
         return [block.attention.empty_cache(batch, capacity) for block in self.blocks]
 
+    def _embedded(self, tokens: jax.Array, start: jax.Array | int) -> jax.Array:
+        """[batch, length], at the positions from `start` on -> [batch, length, width]"""
+        x = self.embed(tokens)
+        if self.positions is None:
+            return x
+        return x + self.positions(jnp.broadcast_to(start + jnp.arange(x.shape[1]), tokens.shape))
+
     def _logits(self, x: jax.Array) -> jax.Array:
         """[..., width] -> [..., vocabulary]"""
         x = self.norm(x)
@@ -152,30 +191,45 @@ class Gpt(nnx.Module):
 
     # Conversion to and from the format of Hugging Face transformers.
 
-    options_from = staticmethod(llama.options_from)
+    @staticmethod
+    def options_from(config: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the settings for a config.json. A `ValueError` names what is not implemented."""
+        kind = config.get("model_type") or config.get("architecture") or ""
+        require({"model_type": kind}, {"model_type": [*FAMILIES]})
+        return FAMILIES[kind].settings(config)
 
     def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Returns a transformers file's arrays, without those that this model derives itself."""
-        return llama.without_derived(arrays, tied=self.head is None)
+        """Returns a transformers file's arrays by layer, without a copy of a tied embedding."""
+        found, names = FAMILIES[self.family].unpacked(arrays), self.torch_names()
+        head, embedding = (f"{names[x]}.weight" for x in ("head", "embed"))
+        if self.head is None and np.array_equal(found.get(head, ()), found.get(embedding, ())):
+            found.pop(head, None)
+        return found
+
+    def stored_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Reverses `torch_arrays`."""
+        return FAMILIES[self.family].packed(arrays)
 
     def torch_names(self) -> dict[str, str]:
         """Returns each layer's name in transformers."""
-        return llama.layer_names(len(self.blocks))
+        return FAMILIES[self.family].layer_names(len(self.blocks))
 
     def transformers_config(self) -> dict[str, Any]:
         """Returns the config.json that describes this model to transformers."""
-        first = self.blocks[0]
-        attention = first.attention
-        return llama.config_of(
-            layers=len(self.blocks),
-            width=self.embed.features,
-            heads=attention.query.out_features // attention.head_size,
-            kv_heads=attention.kv_heads,
-            head_size=attention.head_size,
-            hidden=first.mlp.up.out_features,
-            tie_embeddings=self.head is None,
-            rope_base=attention.rope_base,
-            norm_epsilon=self.norm.epsilon,
-            vocabulary=self.embed.num_embeddings,
-            context=self.context,
-        )
+        attention, mlp = self.blocks[0].attention, self.blocks[0].mlp
+        settings = {
+            "layers": len(self.blocks),
+            "width": self.embed.features,
+            "heads": attention.query.out_features // attention.head_size,
+            "kv_heads": attention.kv_heads,
+            "head_size": attention.head_size,
+            "hidden": mlp.up.out_features,
+            "tie_embeddings": self.head is None,
+            "rope_base": self.rope_base,
+            "rope_scaling": dict(self.rope_scaling) or None,
+            "sliding_window": attention.window,
+            "norm_epsilon": self.norm.epsilon,
+            "vocabulary": self.embed.num_embeddings,
+            "context": self.context,
+        }
+        return FAMILIES[self.family].config(settings)

@@ -50,7 +50,9 @@ class Block(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.attention_norm = _layer_norm(width, rngs=rngs)
-        self.attention = SelfAttention(width, heads, use_bias=True, init=_LECUN, rngs=rngs)
+        self.attention = SelfAttention(
+            width, heads, input_bias=True, output_bias=True, init=_LECUN, rngs=rngs
+        )
         self.mlp_norm = _layer_norm(width, rngs=rngs)
         self.up = nnx.Linear(width, hidden, rngs=rngs)
         self.down = nnx.Linear(hidden, width, rngs=rngs)

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +22,26 @@ _UNWRITABLE = (*DISK_FULL, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 def download(key: str, name: str, files: Sequence[str], revision: str | None = None) -> Path:
     """Downloads those of `files` that a repository has, and returns their cached folder.
 
-    The folder's name is the revision. `key` is the setting that names the repository. A cached
-    file that is damaged is downloaded again.
+    `name` may end with `@REVISION`, and the folder's name is the commit. `key` is the setting that
+    names the repository. A cached file that is damaged is downloaded again.
     """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
-    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download
 
+    repository, _, named = name.partition("@")
+    fetch = partial(snapshot_download, repository)
     damaged: list[str] = []
     try:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+        folder = Path(fetch(revision=revision or named or None, allow_patterns=list(files)))
         if damaged := [file for file in files if _is_damaged(folder / file)]:
-            snapshot_download(
-                name, revision=folder.name, allow_patterns=damaged, force_download=True
-            )
+            fetch(revision=folder.name, allow_patterns=damaged, force_download=True)
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"{key}={name} is gated. Accept its licence on its page of the Hugging Face hub, and "
+            "then set HF_TOKEN to a token of that account, or run `hf auth login`."
+        ) from error
     except Exception as error:  # the hub's client passes on the errors of its transport
         if isinstance(error, OSError) and error.errno in _UNWRITABLE:
             raise unwritable(Path(constants.HF_HUB_CACHE), error, "HF_HUB_CACHE") from error

@@ -1,5 +1,6 @@
 """Opens the model that `from_run` or `model.pretrained` names, and assembles an experiment."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -139,8 +140,10 @@ def open_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretraine
             return from_ours(partial(store.artifact, run), run)
         path = pretrained.download(source, accept) if model.source_kind == "hub" else Path(source)
         if file := pretrained.file_of_ours(path, source):
-            return from_ours(weights_file.beside(file), None)
-        return pretrained.from_published(path, source, accept)
+            found = from_ours(weights_file.beside(file), None)
+        else:
+            found = pretrained.from_published(path, source, accept)
+        return replace(found, revision=path.name) if model.source_kind == "hub" else found
 
     return cache.get("weights", (source, model.target), opened) if model.source else None
 

@@ -62,7 +62,7 @@ def merged(arrays: Arrays, scale: float) -> Arrays:
 def _is_linear(layer: Any) -> bool:
     """Returns whether a layer is a plain linear one, into which an adapter can be merged.
 
-    A subclass with its values `__call__` may do anything to the product, so it does not count.
+    A subclass with its own `__call__` may do anything to the product, so it does not count.
     """
     is_plain = type(layer).__call__ in (nnx.Linear.__call__, nnx.LinearGeneral.__call__)
     return is_plain and not getattr(layer, "batch_axis", None)

@@ -9,6 +9,7 @@ from typing import Any
 from ropeway.conf.build import locate, parameters
 from ropeway.conf.schema import Component, ModelConfig
 from ropeway.errors import UserError
+from ropeway.models.families import FAMILIES
 
 _TRAINING_ONLY = ("dropout", "remat")  # settings that weights do not depend on
 
@@ -16,7 +17,7 @@ _TRAINING_ONLY = ("dropout", "remat")  # settings that weights do not depend on
 def resolve_settings(model: ModelConfig, config: dict[str, Any]) -> Component:
     """Returns the model's complete settings. `config` is empty without pretrained weights."""
     if not hasattr(kind := locate(model, "model"), "options_from"):
-        if config.get("model_type") == "llama" and model.target.startswith("ropeway.models."):
+        if str(config.get("model_type")) in FAMILIES and model.target.startswith("ropeway.models."):
             raise UserError(f"model.pretrained={model.source} is a language model. Add model=gpt.")
         return model.architecture
     accepted = parameters(model, "model")
@@ -47,6 +48,6 @@ def _pretrained_options(kind: Any, model: ModelConfig, config: dict[str, Any]) -
         return kind.options_from(config)
     except ValueError as error:
         raise UserError(
-            f"The config.json of model.pretrained={model.source} has {error}, which "
-            f"{kind.__name__} does not implement. Choose another model."
+            f"{kind.__name__} cannot compute model.pretrained={model.source}, whose config.json "
+            f"has {error}. Choose another model."
         ) from None

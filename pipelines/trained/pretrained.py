@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from ropeway.conf.schema import Component, ModelConfig
 from ropeway.errors import UserError
+from ropeway.models.families import FAMILIES
 from ropeway.pipelines import hub
 from ropeway.pipelines.data.fields.array import Array
 from ropeway.pipelines.data.fields.image import Image
@@ -37,7 +38,7 @@ _KEY = "model.pretrained"
 _IMAGENET_CLASSES = 1000
 # The option of `model` for each published architecture.
 _OPTIONS = {
-    "llama": "gpt",
+    "|".join(FAMILIES): "gpt",
     "vit_.*": "vit",
     "resnet18": "resnet18",
     "resnet50": "resnet50",
@@ -70,6 +71,7 @@ class Pretrained:
     note: str = ""
     seen: Seen | None = None
     blueprint: Blueprint | None = None  # if a run of Ropeway trained them
+    revision: str = ""  # the commit on the hub
 
     @property
     def is_ours(self) -> bool:
@@ -83,7 +85,8 @@ class Pretrained:
     @property
     def tags(self) -> dict[str, str]:
         """The tags of a run that starts from these weights."""
-        return {"pretrained.origin": self.origin, "pretrained.sha256": self.sha256}
+        facts = {"origin": self.origin, "sha256": self.sha256, "revision": self.revision}
+        return {f"pretrained.{name}": x for name, x in facts.items() if x}
 
     def fitted_to(
         self, network: Network, model: str, head: set[str], output_names: tuple[str, ...]
@@ -166,7 +169,7 @@ def from_published(path: Path, origin: str, accept: Accept) -> Pretrained:
             arrays |= weights_file.read_widened(file)
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
-    if config.get("model_type") == "llama":
+    if str(config.get("model_type")) in FAMILIES:
         return Pretrained(origin, sha256, arrays, config, _language_schema(folder))
     timm = _timm_inputs(config, folder / CONFIG_FILE)
     note = "" if timm else "with no config.json of timm's, inputs are as for ImageNet"

@@ -1,7 +1,7 @@
 """Converts arrays between a network's names and layout and those of PyTorch.
 
 A model's `torch_names` method gives PyTorch's name for each layer whose name differs. Its
-`torch_arrays` method may rearrange a file's arrays first.
+`torch_arrays` method may rearrange a file's arrays first, which `stored_arrays` reverses.
 """
 
 import numpy as np
@@ -34,12 +34,12 @@ def from_torch(arrays: Arrays, network: Network) -> Arrays:
 def to_torch(arrays: Arrays, network: Network) -> Arrays:
     """Returns a network's arrays in PyTorch's names and layout."""
     names = _names(network)
-    return {
-        names[name]: np.ascontiguousarray(
-            np.moveaxis(x, (-1, -2), (0, 1)) if _is_kernel(name, x) else x
-        )
+    by_layer = {
+        names[name]: np.moveaxis(x, (-1, -2), (0, 1)) if _is_kernel(name, x) else x
         for name, x in arrays.items()
     }
+    stored = getattr(network.structure, "stored_arrays", dict)(by_layer)
+    return {name: np.ascontiguousarray(x) for name, x in stored.items()}
 
 
 def _names(network: Network) -> dict[str, str]:

@@ -12,7 +12,8 @@ import pytest
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.fields import chat
 from ropeway.pipelines.data.readers.texts import tokenizer_files
-from ropeway.pipelines.trained import weights_file
+from ropeway.pipelines.tasks.decoding import empty_cache, next_logits
+from ropeway.pipelines.trained import transformers_folder, weights_file
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.step import loss_gradient
 from tests import texts
@@ -39,10 +40,11 @@ def largest_error(assembly, theirs, text):
     return error
 
 
-def test_smollm2_has_the_same_tokens_logits_and_greedy_text():
+@pytest.mark.parametrize("name", [SMOL, "distilbert/distilgpt2"])
+def test_a_published_model_has_the_same_tokens_logits_and_greedy_text(name):
     prompt = "The capital of France is"
-    theirs = transformers(SMOL, TEXT, prompt=prompt, tokens=60)
-    model = f"model=gpt model.pretrained={SMOL}"
+    theirs = transformers(name, TEXT, prompt=prompt, tokens=60)
+    model = f"model=gpt model.pretrained={name}"
     assert largest_error(assembly_of(f"{texts.write_prose()} {model}"), theirs, TEXT) < 1e-3
     greedy = f"\"pipeline.prompt='{prompt}'\" pipeline.tokens=60 pipeline.temperature=0"
     run = train(f"pipeline=generate {model} {greedy}")
@@ -58,20 +60,54 @@ def test_a_chat_has_the_same_tokens():
     assert [x for piece in pieces for x in tokenizer.encode(piece)] == theirs["chat"].tolist()
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_small_llama_has_the_same_gradients(tied):
-    texts.write_llama(tie_word_embeddings=tied)
-    theirs = transformers("llama", texts.prose(20), prompt="the", tokens=1, gradients=True)
+SIZES = {k: x for k, x in texts.CONFIG.items() if k not in ("architectures", "rope_scaling")}
+SIZES |= {"eos_token_id": None}
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 24}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 3.0} | STRETCHED
+GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 16, "n_head": 4, "n_positions": 96}
+SMALL_MODELS = {
+    "llama": SIZES,
+    "tied": SIZES | {"tie_word_embeddings": True},
+    "linear": SIZES | {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "dynamic": SIZES | {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
+    "llama3": SIZES | {"rope_scaling": LLAMA3},
+    "mistral": SIZES | {"model_type": "mistral", "sliding_window": 5},
+    "qwen2": SIZES | {"model_type": "qwen2", "sliding_window": 5},
+    "yarn": SIZES | {"model_type": "qwen2", "rope_scaling": {"type": "yarn"} | STRETCHED},
+    "qwen3": SIZES | {"model_type": "qwen3"},
+    "gpt2": GPT2 | {"vocab_size": 272, "bos_token_id": 260, "eos_token_id": None},
+}
+
+
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_a_small_model_has_the_same_logits_gradients_and_greedy_tokens_and_exports(name):
+    texts.write_tokenizer("small")
+    prompt = np.random.RandomState(0).randint(260, size=40).tolist()
+    request = {"ids": prompt, "tokens": 12}
+    theirs = transformers("small", "", config=SMALL_MODELS[name], gradients=True, **request)
     ids = theirs["ids"][None].astype("i4")
-    with stage(f"{texts.write_prose()} model=gpt model.pretrained=llama") as built:
+    with stage(f"{texts.write_prose()} model=gpt model.pretrained=small") as built:
         step, (now, _) = built.trainer.step, built.batches.first()
-        state = step.initial_state(built.assembly.weights())
+        network, weights = step.network, built.assembly.weights()
+        state, tokenizer = step.initial_state(weights), built.assembly.task.tokenizer
+    print(f"logits: {(error := np.abs(network.apply(weights, ids) - theirs['logits']).max()):.1e}")
+    assert error < 1e-4
     terms, _ = jax.jit(step.gradients)(state, now, {"inputs": ids[:, :-1], "labels": ids[:, 1:]})
     ours = to_torch(jax.device_get(loss_gradient(terms)), step.network)
     assert ours.keys() == theirs.keys() - {"ids", "logits", "greedy"}
-    errors = [np.abs(x - theirs[name]).max() / np.abs(x).max() for name, x in ours.items()]
+    errors = [np.abs(x - theirs[key]).max() / np.abs(x).max() for key, x in ours.items()]
     print(f"gradients: {max(errors):.1e}")
     assert max(errors) < 1e-4
+
+    cache, greedy = empty_cache(network.structure, 64), [*prompt]
+    for unread in [prompt, *[None] * 11]:
+        tokens = np.array([unread or greedy[-1:]], "i4")
+        logits, cache = network.bound(weights)(next_logits, tokens, cache)
+        greedy.append(int(logits.argmax()))
+    assert greedy == theirs["greedy"].tolist()
+
+    transformers_folder.write(Path("again"), network, weights, tokenizer)
+    np.testing.assert_array_equal(transformers("again", "", **request)["logits"], theirs["logits"])
 
 
 @pytest.mark.parametrize(

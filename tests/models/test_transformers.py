@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from scipy.special import erf, softmax
 
 from ropeway.errors import UserError
+from ropeway.models.gpt import Gpt
 from ropeway.models.vit import Vit
 from ropeway.pipelines.data.fields.sampling import Sampling, generate_tokens
 from ropeway.pipelines.tasks.decoding import decoder_of
@@ -17,6 +18,7 @@ from tests import texts
 from tests.driving import TINY, assembly_of, stage
 
 LLAMA = "model=gpt model.pretrained=llama"
+QWEN = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
 TOKENS = np.random.RandomState(0).randint(260, size=(2, 16), dtype=np.int32)
 
 
@@ -69,7 +71,8 @@ def test_rematerialising_keeps_fewer_values_and_changes_no_gradient(model):
             )
 
         def loss(params):
-            return step.forward(weights._replace(params=params), *first).result["loss"][0].total
+            state = step.state_shapes()._replace(weights=weights._replace(params=params))
+            return step.forward(state, *first).result["loss"][0].total
 
         kept = jax.eval_shape(lambda params: jax.vjp(loss, params)[1], weights.params)
         return jax.jit(jax.grad(loss))(weights.params), sum(x.size for x in jax.tree.leaves(kept))
@@ -83,20 +86,24 @@ def test_rematerialising_keeps_fewer_values_and_changes_no_gradient(model):
 @pytest.mark.parametrize(
     ("changes", "overrides", "message"),
     [
+        ({"rope_scaling": {"rope_type": "llama3"}}, "", "needs original_max_position_embeddings"),
         (
-            {"rope_scaling": {"rope_type": "llama3"}},
+            {"rope_parameters": {"rope_type": "longrope"}},
             "",
-            r'has rope_scaling=\{"rope_type": "llama3"',
+            r'rope_parameters.rope_type="longrope" \(supported: "default", .*"yarn"\)',
         ),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 9}}, "", "rope_parameters=.*yarn"),
         (
             {"hidden_act": "gelu", "mlp_bias": True},
             "",
-            'hidden_act="gelu", mlp_bias=true, which Gpt',
+            r'hidden_act="gelu" \(supported: "silu", "swish"\) and mlp_bias=true',
         ),
-        ({"sliding_window": 4}, "", "sliding_window=4"),
+        ({"partial_rotary_factor": 0.5}, "", "partial_rotary_factor=0.5"),
+        ({"quantization_config": {"bits": 4}}, "", "quantization_config="),
         ({"auto_map": {"AutoModel": "their.Code"}}, "", "auto_map="),
-        ({"model_type": "gpt2", "n_layer": 2}, "", 'has model_type="gpt2", which'),
+        ({"model_type": "gemma"}, "", 'model_type="gemma" .*"llama", .*"qwen3"'),
+        (QWEN | {"use_sliding_window": True}, "", "use_sliding_window=true"),
+        (QWEN | {"layer_types": ["sliding_attention"]}, "", 'layer_types="sliding_attention"'),
+        ({}, "model.sliding_window=4", "does not apply to model.family=llama"),
         ({}, "model.heads=2", "model.heads=2, and model.pretrained=.*llama has 4. Unset it"),
         ({}, "dataset.context=97", "dataset.context=97 exceeds the 96 positions"),
         ({}, "dataset.tokenizer=characters", "does not have the 262 tokens that the model"),
@@ -123,6 +130,12 @@ def test_a_missing_file_is_named(lost, message):
     Path("llama", lost).unlink()
     with pytest.raises(UserError, match=message):
         assembly_of(f"{texts.write_prose()} {LLAMA}")
+
+
+def test_harmless_keys_change_nothing():
+    harmless = {"max_length": 20, "tokenizer_class": "X", "_from_model_config": True}
+    harmless |= {"partial_rotary_factor": 1.0, "rope_scaling": {"rope_type": "default"}}
+    assert Gpt.options_from(texts.CONFIG | harmless) == Gpt.options_from(texts.CONFIG)
 
 
 def test_the_config_of_transformers_5_means_the_same():
