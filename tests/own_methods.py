@@ -1,5 +1,7 @@
 """What a researcher would write: losses across the batch, teachers, and several losses."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -47,6 +49,8 @@ MIXING = {
     "by_size": lambda x, y: _by_example(x, y) / len(x),
     "by_position": lambda x, y: _by_example(x, y) * (jnp.arange(len(x)) < 3),
     "half_gathered": lambda x, y: _by_example(x - x.mean(axis=0) + ropeway.gather(x).mean(), y),
+    "free_bits": lambda x, y: _by_example(x, y) + jnp.maximum((x**2).mean(axis=0), 99).sum(),
+    "idle_hinge": lambda x, y: _by_example(x, y) + nnx.relu(x.std(axis=0) - 99).sum(),
     "only_gradient": lambda x, y: _by_example(x + (z := x.std(0)) - jax.lax.stop_gradient(z), y),
 }
 HARMLESS = {
@@ -97,11 +101,54 @@ class GatheredCentring(Centring):
         return ropeway.gather(x)
 
 
+class Centred(Linear):
+    def __call__(self, x):
+        return super().__call__(x - ropeway.gather(x).mean(axis=0))
+
+
+class Counting(Linear):
+    def __init__(self, input_shape, num_outputs, rngs):
+        super().__init__(input_shape, num_outputs, rngs)
+        self.calls = nnx.BatchStat(jnp.zeros((), jnp.int32))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return super().__call__(x)
+
+
+class TwoTurns(ropeway.Task):
+    turns = {"first_loss": "head.kernel", "second_loss": "head.bias"}  # noqa: RUF012
+
+    def losses(self, model, batch):
+        return dict.fromkeys(self.turns, _by_example(model(batch["inputs"]), batch["labels"]))
+
+
+class Joined(ropeway.Task):
+    def losses(self, model, batch):
+        both = model(jnp.concatenate([batch["inputs"], -batch["inputs"]]))
+        return {"loss": _partners(*ropeway.gather(jnp.split(both + 1, 2)))}
+
+
+class Anchored(ropeway.Task):
+    """Measures how far the weights are from a teacher's, in three ways."""
+
+    def losses(self, model, batch, teachers):
+        teacher, x = teachers["t"], batch["inputs"]
+        loss, ours = _by_example(model(x), batch["labels"]), nnx.state(model, nnx.Param)
+        moved = jax.tree.map(jnp.subtract, ours, teacher.state(nnx.Param))
+        return {
+            "loss": loss,
+            "all": 0 * loss + abs(moved["head"]["kernel"][...]).sum(),
+            "kernel": 0 * loss + abs(model.head.kernel[...] - teacher.head.kernel).sum(),
+            "layer": abs(teacher.head(x) - teacher(x)).sum(axis=1),
+        }
+
+
 class Clock(ropeway.Task):
-    weight = 1.0
+    settings = SimpleNamespace(weight=1.0)
 
     def losses(self, model, batch, step, total_steps):
-        loss = self.weight * _by_example(model(batch["inputs"]), batch["labels"])
+        loss = self.settings.weight * _by_example(model(batch["inputs"]), batch["labels"])
         return {"loss": loss, "now": 0 * loss + step, "end": 0 * loss + total_steps}
 
 
@@ -122,7 +169,7 @@ class Anneal:
 
     def __call__(self, event):
         if event.step >= 2:
-            Clock.weight = 0.5
+            Clock.settings.weight = 0.5
 
 
 class Shown(ropeway.Task):

@@ -8,7 +8,7 @@ import numpy as np
 from ropeway.conf.nested import is_users_target, targets_in
 from ropeway.devices.replicas import Replicas
 from ropeway.errors import UserError
-from ropeway.pipelines.training.mixing import Mixing
+from ropeway.pipelines.training.mixing import Mixing, WithoutDropout
 
 if TYPE_CHECKING:
     from ropeway.pipelines.assembly.experiment import Assembly
@@ -39,14 +39,21 @@ def require_exact(assembly: "Assembly", replicas: int) -> None:
         cure = "Set it to 1, as a microbatch cannot see the others"
         if is_on_devices := division.count > 1:
             cure = "Pass what is mixed through ropeway.gather first, or use one device"
-        if (signs.gathers and not is_on_devices) or (signs.pairs and not signs.gathers):
-            changed: str | None = "the loss"
+        if (signs.gathers and not is_on_devices) or (signs.mixes and not signs.gathers):
+            changed: str | None = "loss"
         else:
             changed = _difference(assembly, mixing, division) if signs.may_mix else None
+            undropped = replace(mixing, randomness=WithoutDropout)
+            if changed and not _difference(assembly, undropped, division):
+                raise UserError(
+                    f"Dropout is given other rows than the batch's own, so {setting}={count} would "
+                    "change its masks. Call the model once for each view of the batch, and before "
+                    f"any ropeway.gather. {_ACCEPT}"
+                )
         if changed:
             raise UserError(
                 f"The task or the model mixes the examples of a batch, so {setting}={count} would "
-                f"change {changed}. {cure}. {_ACCEPT}"
+                f"change the {changed}. {cure}. {_ACCEPT}"
             )
 
 
@@ -55,7 +62,7 @@ def needs_whole_batches(assembly: "Assembly", replicas: int) -> bool:
     if not (mixing := _mixing(assembly, training=False)):
         return False
     signs = mixing.signs
-    if signs.draws or signs.pairs or signs.gathers or replicas == 1:
+    if signs.draws or signs.mixes or signs.gathers or replicas == 1:
         return signs.may_mix or signs.draws
     # Whole batches are always right, but would leave the other devices idle.
     return signs.may_mix and _difference(assembly, mixing, Replicas(2)) is not None
@@ -85,4 +92,4 @@ def _difference(assembly: "Assembly", mixing: Mixing, division: Replicas) -> str
             return mixing.difference(assembly.weights(), batch, division)
         except (TypeError, ValueError, IndexError, UserError):  # it may need the real size
             continue
-    return "its shapes"
+    return "shapes"

@@ -446,7 +446,7 @@ class Assembly:
             output_size,
             facts,
             model.lora if model.lora.rank else None,
-            experiment.schedule.horizon or self.total_steps,  # which a longer resume keeps
+            self.total_steps,
         )
         earlier = self.pretrained.blueprint if self.pretrained else None
         is_kept = kind.facts_go_with_the_head and not experiment.train.remeasure

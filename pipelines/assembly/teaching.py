@@ -71,4 +71,6 @@ def _misfit(theirs: Schema, ours: Schema) -> str:
         return "has other tokens or categories, or was fitted to another split of the table"
     if theirs.headings and ours.headings and theirs.headings != ours.headings:
         return "reads other columns"
+    if theirs.output_names != ours.output_names and {*theirs.output_names} == {*ours.output_names}:
+        return "has the data's classes in another order"
     return ""

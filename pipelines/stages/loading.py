@@ -46,6 +46,8 @@ def require_same_teachers(assembly: Assembly, run: StoredRun) -> None:
     """Refuses a teacher whose weights have changed since a run was taught by it."""
     for name, source in assembly.experiment.teachers.items():
         tag, is_its_own = f"teachers.{name}.sha256", run.params.get(f"teachers.{name}") == source
+        if is_its_own and source == INITIAL and run.params["seed"] != str(assembly.experiment.seed):
+            raise UserError(f"Another seed would change teachers.{name}=initial. Leave it out.")
         if is_its_own and run.tags.get(tag) != assembly.teacher_tags.get(tag):
             raise UserError(
                 f"The weights of teachers.{name}={source} have changed since they taught {run}. "

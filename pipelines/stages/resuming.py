@@ -37,6 +37,15 @@ def checkpoint_to_resume(
     return checkpoint
 
 
+def require_same_length(run: StoredRun, total_steps: int) -> None:
+    """Refuses another length, for a task whose losses depend on the step."""
+    if total_steps != (earlier := int(run.tags.get("train.total_steps", total_steps))):
+        raise UserError(
+            f"The task of {run} takes `step` or `total_steps`, so its earlier scores hold only for "
+            f"{earlier:,} steps. Keep that length, or start a new run with model.pretrained."
+        )
+
+
 def check_new_length(
     run: StoredRun, config: ScheduleConfig, schedule: optax.Schedule, total_steps: int
 ) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """Notices a callback that changes the task, which the compiled step would never see."""
 
+import inspect
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -43,7 +45,13 @@ class TaskGuard:
         return found
 
 
-def _identity(value: Any) -> Any:
-    is_short = isinstance(value, list | tuple | dict) and len(value) <= _MOST_COMPARED
-    items = [value] if not is_short else value.values() if isinstance(value, dict) else value
-    return [repr(x) if isinstance(x, int | float | str | np.generic) else id(x) for x in items]
+def _identity(value: Any, depth: int = 2) -> Any:
+    """Returns a plain value itself, and any other with the identities of its parts."""
+    if isinstance(value, int | float | str | np.generic):
+        return repr(value)
+    parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+    is_code = inspect.ismodule(value) or inspect.isroutine(value) or inspect.isclass(value)
+    if is_code or not depth or len(parts) > _MOST_COMPARED:
+        return id(value)
+    items = parts.values() if isinstance(parts, Mapping) else parts
+    return id(value), [_identity(x, depth - 1) for x in items]

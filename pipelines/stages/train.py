@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
+from inspect import signature
 from typing import ClassVar
 
 from ropeway.allocator import HoleTrimmer
@@ -24,7 +25,11 @@ from ropeway.pipelines.stages.loading import assemble, require_same_teachers
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning_callback
 from ropeway.pipelines.stages.reports.inputs import warn_of_giveaways, warn_of_the_splits
-from ropeway.pipelines.stages.resuming import check_new_length, checkpoint_to_resume
+from ropeway.pipelines.stages.resuming import (
+    check_new_length,
+    checkpoint_to_resume,
+    require_same_length,
+)
 from ropeway.pipelines.stages.saving import Saver, writer_for
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.stages.task_guard import TaskGuard
@@ -77,6 +82,8 @@ class Train:
             if "edits" not in store.tracking.trust:
                 require_same_step(assembly, store, resumes)
             step, total = self.trainer.step, self.batches.total_steps
+            if {"step", "total_steps"} & signature(assembly.task.losses).parameters.keys():
+                require_same_length(resumes, total)
             self._checkpoint = checkpoint_to_resume(
                 store, resumes, step.state_shapes(), assembly.base, assembly.data, total
             )

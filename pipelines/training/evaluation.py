@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ropeway.conf.nested import is_users_target
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Sent, Signature, Target, Tree, send
 from ropeway.errors import UserError, shape_text
@@ -20,6 +21,7 @@ from ropeway.pipelines.training.losses import Term, compute_losses, ratio_of, re
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.programs import LoadedProgram
 from ropeway.pipelines.training.randomness import Randomness
+from ropeway.pipelines.training.signs import signs_of
 from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.pipelines.training.teachers import Lesson, held_arrays, held_shapes
 
@@ -38,8 +40,8 @@ Function = Callable[[Tree, Batch, Randomness, jax.Array], Tree]
 class Inference(LoadedProgram):
     """A program that applies a function to each batch of a split, in order.
 
-    `state` and the split `sample` give only shapes and types. With `is_whole`, the batch is not
-    divided: each replica computes all of it.
+    `state` and the split `sample` give only shapes and types. With `is_whole`, which is for a
+    function that mixes its examples, a batch is neither divided among the replicas nor padded.
     """
 
     def __init__(
@@ -51,8 +53,13 @@ class Inference(LoadedProgram):
         batch_size: int,
         max_steps: int | None = None,
         is_whole: bool = False,
+        reads_labels: bool = True,
     ) -> None:
         replicas = Replicas(1 if is_whole else target.info.replicas)
+        self._is_whole, self._reads_labels = is_whole, reads_labels
+        self._for_the_rest = cache(
+            lambda rows: Inference(function, target, state, sample, rows, 1, True, reads_labels)
+        )
 
         def step(state: Tree, window: Window, batch: Batch) -> tuple[Tree, Tree]:
             piece = window.first + replicas.piece
@@ -72,14 +79,22 @@ class Inference(LoadedProgram):
         first = np.int32(start) + np.array(batches, np.int32) * np.int32(self.batch_size)
         positions = (first[:, None] + np.arange(self.batch_size)) % len(split)
         window = Window(first, np.full_like(first, len(split)))
-        return window, split.take(np.tile(positions, self._copies), self._host_rows)
+        batch = split.take(np.tile(positions, self._copies), self._host_rows)
+        return window, batch if self._reads_labels else {"inputs": batch["inputs"]}
 
-    def outputs(self, state: Tree, split: Split, start: int = 0) -> Iterator[tuple[Tree, int]]:
+    def outputs(self, state: Tree, split: Split) -> Iterator[tuple[Tree, int]]:
         """Yields each chunk's outputs [batches, pieces, ...], and how many examples remain.
 
-        That number includes the chunk's own examples, so any rows beyond it are padding. The next
-        chunk is sent while one runs. The examples before `start` are left out.
+        That number includes the chunk's own examples, so any rows beyond it are padding.
         """
+        rest = len(split) % self.batch_size if self._is_whole else 0
+        if end := len(split) - rest:
+            yield from self._outputs(state, split.select(slice(end)) if rest else split, 0)
+        if rest:
+            yield from self._for_the_rest(rest)._outputs(state, split, end)
+
+    def _outputs(self, state: Tree, split: Split, start: int) -> Iterator[tuple[Tree, int]]:
+        """Runs the examples from `start` on. The next chunk is sent while one runs."""
         self.compile()
         self.program.write(state)
         batches = range(math.ceil((len(split) - start) / self.batch_size))
@@ -101,8 +116,7 @@ class Inference(LoadedProgram):
 class Evaluator(Inference):
     """Evaluates a task's losses on a split.
 
-    The losses are reduced on the target. Only sums and `PerExample` entries reach the host. With
-    `is_whole`, a batch is neither divided nor padded, for a task that mixes its examples.
+    The losses are reduced on the target. Only sums and `PerExample` entries reach the host.
     """
 
     def __init__(
@@ -141,22 +155,13 @@ class Evaluator(Inference):
             totals = {name: masked(x).sum(axis=0) for name, x in losses.totals.items()}
             return means, totals, losses.per_example
 
-        self._teachers, self._is_whole = taught.teachers or {}, is_whole
-        shared = reduce, target, (network.shapes, held_shapes(self._teachers)), sample
-        self._for_the_rest = cache(lambda rows: Inference(*shared, rows, 1, is_whole))
-        super().__init__(*shared, batch_size, max_steps, is_whole)
-
-    def _chunks(self, weights: Weights, split: Split) -> Iterator[tuple[Tree, int]]:
-        state = weights, held_arrays(self._teachers)
-        rest = len(split) % self.batch_size if self._is_whole else 0
-        if end := len(split) - rest:
-            yield from self.outputs(state, split.select(slice(end)))
-        if rest:
-            yield from self._for_the_rest(rest).outputs(state, split, end)
+        self._teachers = taught.teachers or {}
+        state = network.shapes, held_shapes(self._teachers)
+        super().__init__(reduce, target, state, sample, batch_size, max_steps, is_whole)
 
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
-        sums, per_example_chunks = None, []
-        for (*reduced, per_example), remaining in self._chunks(weights, split):
+        sums, per_example_chunks, state = None, [], (weights, held_arrays(self._teachers))
+        for (*reduced, per_example), remaining in self.outputs(state, split):
             chunk_sums = jax.tree.map(lambda x: x.sum(axis=(0, 1), dtype=np.float64), reduced)
             sums = chunk_sums if sums is None else jax.tree.map(np.add, sums, chunk_sums)
             per_example_chunks.append(_by_example(per_example, remaining))
@@ -178,16 +183,22 @@ class Predictor(Inference):
     """Computes a task's predictions [examples, ...] for a split."""
 
     def __init__(
-        self, task: Task, target: Target, network: Network, *args: Tree, **kwargs: Tree
+        self,
+        task: Task,
+        target: Target,
+        network: Network,
+        sample: Split,
+        batch_size: int,
+        max_steps: int | None = None,
     ) -> None:
-        def predicted(weights: Weights, batch: Batch, randomness: Randomness, _: Tree) -> Tree:
+        def predicted(weights: Weights, batch: Batch, randomness: Randomness, *_: Tree) -> Tree:
             return predict(network, task, weights, batch["inputs"], randomness)
 
-        super().__init__(predicted, target, network.shapes, *args, **kwargs)
-
-    def chunk(self, split: Split, batches: range, start: int = 0) -> tuple[Window, Batch]:
-        window, batch = super().chunk(split, batches, start)
-        return window, {"inputs": batch["inputs"]}
+        is_whole, state = False, network.shapes
+        if any(is_users_target(type(x).__module__) for x in (task, network.structure)):
+            signs = signs_of(predicted, state, sample.take(np.zeros(1, int)))
+            is_whole = signs.may_mix or signs.draws
+        super().__init__(predicted, target, state, sample, batch_size, max_steps, is_whole, False)
 
     def stream(self, weights: Weights, split: Split) -> Iterator[Predictions]:
         """Yields the predictions in order, a chunk at a time, so they need not fit in memory."""

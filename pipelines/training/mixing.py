@@ -4,66 +4,36 @@ If it does, a piece of the batch gives another result than its rows do within th
 shows which tasks cannot mix. Only the others are run on a few examples, whole and in two pieces.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from ropeway.devices.agreement import TOLERANCES, relative_error
-from ropeway.devices.jaxprs import CALLS, equations_in
 from ropeway.devices.replicas import AXIS, Replicas
 from ropeway.devices.target import Tree, on_host
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.tasks.task import Task
-from ropeway.pipelines.training.gathering import GATHERED
 from ropeway.pipelines.training.losses import arguments_of, compute_losses, ratio_of, reduce_terms
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.randomness import Randomness
+from ropeway.pipelines.training.signs import Signs, signs_of
 from ropeway.pipelines.training.state import Weights
 from ropeway.pipelines.training.teachers import Lesson, held_arrays, held_shapes
 
-# A batch of this many rows is traced. It is a prime, so an axis that it divides is the batch's.
-_MARK = 509
 _TRIED_STEPS = 12
 _GRADIENT_TOLERANCE = 1e-2  # rounding alone can switch a ReLU
-# Operations that may move values along an axis, with the parameters that name it.
-_ALONG = {
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis"),
-    **dict.fromkeys(("sort", "concatenate"), "dimension"),
-    "rev": "dimensions",
-}
-_RESIZING = ("slice", "dynamic_slice", "dynamic_update_slice", "split", "pad", "reduce_window")
-_CONTAINERS = (*CALLS, "cond", "while", "scan")
 
 
-class Signs(NamedTuple):
-    """What a jaxpr shows of how a task treats its batch."""
-
-    may_mix: bool = False
-    pairs: bool = False  # it makes an array with an entry for each pair of examples
-    gathers: bool = False
-    draws: bool = False  # the model draws random numbers that differ from piece to piece
-
-
-@dataclass(frozen=True)
-class _MarkedRandomness(Randomness):
-    """Randomness that leaves no trace of the batch's order in a jaxpr."""
-
-    keys: Tree = None
-
-    def example_keys(self, rows: int) -> jax.Array:
-        return self.keys
+class WithoutDropout(Randomness):
+    """Randomness with which a trial shows whether dropout alone makes the difference."""
 
     def dropout(self, layer: Any, inputs: jax.Array, **options: Any) -> jax.Array:
-        # Its masks follow the rows only if those come first.
-        return inputs + jnp.arange(_MARK).sum() if len(inputs) % _MARK else inputs
+        return inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,32 +45,17 @@ class Mixing:
     lesson: Lesson
     example: Batch  # any batch, for its types
     training: bool
+    randomness: type[Randomness] = Randomness
 
     @cached_property
     def signs(self) -> Signs:
         """Traces the losses, and looks for operations that cross the batch's axis."""
 
-        def results(piece: Tree, keys: Tree, weights: Weights, held: Tree, batch: Batch) -> Tree:
-            randomness = _MarkedRandomness(piece=piece, keys=keys)
-            return self._results(weights, batch, randomness, held=held)
+        def results(state: Tree, batch: Batch, randomness: Randomness) -> Tree:
+            return self._results(state[0], batch, randomness, held=state[1])
 
-        batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((_MARK, *x.shape[1:]), x.dtype), self.example
-        )
-        keys = jax.eval_shape(lambda: Randomness().example_keys(_MARK))
-        held = held_shapes(self.lesson.teachers or {})
-        try:
-            traced = jax.make_jaxpr(results)(np.int32(0), keys, self.network.shapes, held, batch)
-        except Exception:  # it needs another size of batch, perhaps to pair the examples
-            return Signs(may_mix=True)
-        jaxpr, is_used = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
-        equations = list(equations_in(jaxpr.eqns))
-        made = (shape for equation in equations for shape in _shapes(equation.outvars))
-        pairs = any(math.prod(shape) % _MARK**2 == 0 for shape in made if all(shape))
-        gathers = any(equation.params.get("name") == GATHERED for equation in equations)
-        has_positions = any(_is_marked(np.shape(x)) for x in traced.consts)
-        may_mix = pairs or gathers or has_positions or any(map(_crosses_rows, equations))
-        return Signs(may_mix, pairs, gathers, draws=is_used[0])
+        state = self.network.shapes, held_shapes(self.lesson.teachers or {})
+        return signs_of(results, state, self.example)
 
     def difference(self, weights: Weights, batch: Batch, division: Replicas) -> str | None:
         """Returns the name of a result that changes if a batch is cut in two, or None.
@@ -125,7 +80,7 @@ class Mixing:
                     return name
             whole, in_pieces = (np.hstack([0, *map(np.ravel, x.values())]) for x in gradients)
             if _differ(whole, in_pieces, _GRADIENT_TOLERANCE):
-                return "the gradients"
+                return "gradients"
         return None
 
     def _in_pieces(self, replicas: Replicas, weights: Weights, batch: Batch, given: Tree) -> Tree:
@@ -133,7 +88,7 @@ class Mixing:
 
         def of_piece(params: Tree, index: Tree, rows: Batch) -> Tree:
             index = index if replicas.microbatches > 1 else 0
-            randomness = Randomness(replicas=replace(replicas, microbatch=index))
+            randomness = self.randomness(replicas=replace(replicas, microbatch=index))
             means, *rest = self._results(weights._replace(params=params), rows, randomness, **given)
             # In evaluation, even a mean over the batch counts, as padding would enter it.
             reduce = ratio_of if self.training else lambda term: term.values
@@ -193,45 +148,3 @@ def _without_zeros(weights: Weights) -> Weights:
         for name, x in weights.params.items()
     }
     return weights._replace(params=params)
-
-
-def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
-    return [x.aval.shape for x in atoms if hasattr(x.aval, "shape")]
-
-
-def _is_marked(shape: tuple[int, ...]) -> bool:
-    return any(side and side % _MARK == 0 for side in shape)
-
-
-def _crosses_rows(equation: core.JaxprEqn) -> bool:
-    """Returns whether an operation may make an example's result depend on the rest of the batch."""
-    name, params = equation.primitive.name, equation.params
-    given, made = _shapes(equation.invars), _shapes(equation.outvars)
-    if any(_is_the_batch_size(x.val) for x in equation.invars if isinstance(x, core.Literal)):
-        return True
-    if name in _CONTAINERS:  # what is inside is looked at too
-        return _is_marked((params.get("length", 0),))
-    if name == "iota":
-        return _is_marked((params["shape"][params["dimension"]],))
-    if name == "random_bits":  # drawn with one key for all rows
-        return _is_marked(params["shape"])
-    if not any(map(_is_marked, given)):
-        return False
-    if not all(map(_is_marked, made)):
-        return True
-    axes: Any = np.ravel(params[_ALONG[name]]) if name in _ALONG else ()
-    if name == "gather":
-        axes = params["dimension_numbers"].start_index_map
-    elif name.startswith("scatter"):
-        axes = params["dimension_numbers"].scatter_dims_to_operand_dims
-    elif name.startswith(_RESIZING):
-        axes = [n for n, side in enumerate(given[0]) if side != made[0][n]]
-        axes += [n for n, side in enumerate(params.get("window_dimensions", ())) if side > 1]
-    return _is_marked(tuple(given[0][axis] for axis in axes))
-
-
-def _is_the_batch_size(value: Any) -> bool:
-    if np.ndim(value) or not (size := abs(float(value))) or not math.isfinite(size):
-        return bool(np.ndim(value)) and _is_marked(np.shape(value))
-    multiple = max(size, 1 / size) / _MARK
-    return 0.5 < multiple < 1e4 and math.isclose(multiple, round(multiple), rel_tol=1e-6)

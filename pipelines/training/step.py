@@ -153,8 +153,9 @@ class TrainStep:
         assert state.average
         old_average = state.average.arrays
         latest = self.trainable.select(self.eval_weights(state._replace(average=None)).arrays)
-        earlier = self.trainable.select(old_average)
-        new_average = optax.incremental_update(latest, earlier, 1 - decay)
+        floats = {k: x for k, x in latest.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+        earlier = {name: old_average[name] for name in floats}  # a counter is only copied
+        new_average = latest | optax.incremental_update(floats, earlier, 1 - decay)
         return state._replace(average=state.average.with_values(old_average | new_average))
 
     def learning_rate(self, step_inputs: StepInputs) -> jax.Array:

@@ -1,5 +1,6 @@
 """Frozen models that a task can call: other runs' models, and earlier or averaged weights."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from ropeway.devices.target import Tree
 from ropeway.errors import UserError
@@ -68,16 +70,21 @@ class Taught(Mapping[str, Any]):
         return self._lesson.teachers is None or name in self._lesson.teachers
 
     def get(self, name: str, default: Any = None) -> Any:
-        return _Frozen(partial(self._call, name)) if name in self else default
+        if name not in self:
+            return default
+        return _Frozen(partial(self._call, name), self._teacher(name).network.structure)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise UserError(f"The task asks for the teacher {name}. Add teachers.{name}=RUN.")
         return self.get(name)
 
-    def _call(self, name: str, method: str, /, *args: Any, **kwargs: Any) -> Tree:
-        lesson = self._lesson
-        teacher = lesson.teachers[name] if lesson.teachers else Teacher(self._student)
+    def _teacher(self, name: str) -> Teacher:
+        return self._lesson.teachers[name] if self._lesson.teachers else Teacher(self._student)
+
+    def _call(self, name: str, function: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> Tree:
+        """Returns `function(the teacher's module, *args, **kwargs)`."""
+        lesson, teacher = self._lesson, self._teacher(name)
         own = (lesson.average if teacher.is_average else None) or self._weights
         arrays = jax.lax.stop_gradient(own.arrays) | (lesson.held or {}).get(name, {})
         network, stored = teacher.network, self._stored
@@ -86,8 +93,7 @@ class Taught(Mapping[str, Any]):
             stored = jax.tree.map(lambda x, y: x.undone(y), self._student.preprocessing, args[0])
 
         def call(model: Any, inputs: Tree) -> Tree:
-            function = getattr(model, method) if method else model
-            return function(*((inputs, *args[1:]) if converts else args), **kwargs)
+            return function(model, *((inputs, *args[1:]) if converts else args), **kwargs)
 
         with jax.named_scope(f"teachers.{name}"):
             return network.call(call, network.shapes.with_values(arrays), stored).result
@@ -101,16 +107,32 @@ class Taught(Mapping[str, Any]):
         return form(given) == form(self._inputs)
 
 
+@dataclass(frozen=True)
 class _Frozen:
-    """A teacher, which can be called as its module or one of that module's methods can."""
+    """A teacher or one of its layers, with the methods, layers and variables of its module."""
 
-    def __init__(self, call: Callable[..., Tree]) -> None:
-        self._call = call
+    _apply: Callable[..., Tree]  # applies a function to the teacher's module
+    _structure: Any
+    _find: Callable[[Any], Any] = lambda module: module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tree:
-        return self._call("", *args, **kwargs)
+        return self._apply(lambda model, *x, **y: self._find(model)(*x, **y), *args, **kwargs)
 
-    def __getattr__(self, method: str) -> Callable[..., Tree]:
-        if method.startswith("_"):
-            raise AttributeError(method)
-        return partial(self._call, method)
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._part(operator.attrgetter(name))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._part(operator.itemgetter(index))
+
+    def state(self, *filters: Any) -> Tree:
+        """Returns what `nnx.state` does for a module."""
+        return self._apply(lambda model: nnx.state(self._find(model), *filters))
+
+    def _part(self, within: Callable[[Any], Any]) -> Any:
+        if isinstance(part := within(self._structure), nnx.Variable):
+            return self._apply(lambda model: within(self._find(model))[...])
+        if callable(part) or isinstance(part, nnx.Module):
+            return _Frozen(self._apply, part, lambda model: within(self._find(model)))
+        return part

@@ -35,9 +35,12 @@ class StepInTurns(TrainStep):
     ) -> tuple[TrainState, Metrics]:
         common: dict[str, Any] = {x.name: getattr(self, x.name) for x in fields(TrainStep)}
         metrics: Metrics = {}
+        statistics = state.weights.statistics
         for name, turn in self.turns.items():
             step = replace(TrainStep(**common | vars(turn)), loss=name, ema=None)
-            after, found = step(state._replace(optimizer=state.optimizer[name]), step_inputs, batch)
+            weights = state.weights._replace(statistics=statistics)  # they change once in a step
+            before = state._replace(weights=weights, optimizer=state.optimizer[name])
+            after, found = step(before, step_inputs, batch)
             state = after._replace(optimizer=state.optimizer | {name: after.optimizer})
             if "grad_norm" in found:
                 metrics[f"{name}_grad_norm"] = found.pop("grad_norm")

@@ -72,7 +72,7 @@ def test_an_array_stands_for_a_table_only_with_exactly_its_inputs():
     schema = read(pd.DataFrame(X[:, :3], columns=[*"abc"]).assign(label=Y)).source.schema
     for dtype in ">f4", "f2":
         assert encode(np.ones((2, 3), dtype), schema)["inputs"].tolist() == [[1] * 3] * 2
-    for shape, message in ((2, 4), "are 4, and the model reads 3"), (3, "is one example"):
+    for shape, message in ((2, 4), "has 4 values, and the model reads 3"), (3, "is one example"):
         with pytest.raises(ValueError, match=message):
             encode(np.ones(shape), schema)
 

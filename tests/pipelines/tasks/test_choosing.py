@@ -108,9 +108,9 @@ class Empty(ropeway.Task):
 @pytest.mark.parametrize(
     ("task", "message"),
     [
-        (Averaged, "gives loss as one number for a batch of 2"),
+        (Averaged, "gives loss as one number for a batch of 32"),
         (Unnamed, 'must return a dict with the entry "loss"'),
-        (Misweighted, "with values of 2×3 and weights of 2"),
+        (Misweighted, "with values of 32×3 and weights of 32"),
         (Demanding, "asks for inputs. It may name only model, batch, keys"),
         (Empty, "has no method `losses`"),
         (source, "is not a subclass of ropeway.Task"),

@@ -64,10 +64,10 @@ def test_validation_takes_the_weights_where_they_are():
         trainer, evaluator = built.trainer, built.scorer.evaluator
         trainer.start(trainer.step.initial_state(built.assembly.weights()))
         evaluator.compile()
-        evaluator.program.write(trainer.eval_weights())
+        evaluator.program.write((trainer.eval_weights(), None))
         ours, theirs = (
             [shard.data.unsafe_buffer_pointer() for shard in x["head.kernel"].addressable_shards]
-            for x in (evaluator.program.view().params, trainer.program.view().average.params)
+            for x in (evaluator.program.view()[0].params, trainer.program.view().average.params)
         )
     assert ours == theirs
 

@@ -104,7 +104,7 @@ class WithOwnMean(nnx.Module):
 @pytest.mark.parametrize("mode", ["data", "fsdp"])
 def test_replicas_whose_own_statistics_drift_apart_are_noticed(mode, capsys):
     own = "model=mlp model._target_=tests.pipelines.training.test_fsdp.WithOwnMean"
-    run = train(f"{TINY} {own} train.steps=1 parallel={mode}")
+    run = train(f"{TINY} {own} train.steps=1 parallel={mode} train.allow_inexact=true")
     assert run.tags["parallel.replicas_identical"] == "false"
     assert "The replicas' weights differ" in capsys.readouterr().err
 

@@ -8,10 +8,12 @@ import ropeway
 from ropeway.devices.replicas import AXIS
 from ropeway.errors import UserError
 from ropeway.pipelines.training.gathering import is_divided
-from ropeway.pipelines.training.mixing import Mixing, Signs
+from ropeway.pipelines.training.mixing import Mixing
+from ropeway.pipelines.training.signs import Signs
 from tests import own_methods as methods
 from tests import own_tasks as own
 from tests.driving import TINY, assembly_of, stage, train
+from tests.driving import ropeway as command
 from tests.matching import assert_matches, largest_difference
 from tests.own import callback
 from tests.own_methods import GATHERING, HARMLESS, MIXING, formula
@@ -43,6 +45,31 @@ def test_a_term_that_counts_only_for_a_time_is_found(start, end):
     task = f"{using(task=methods.Phase)} +task.start={start} +task.end={end} train.steps=1000"
     with pytest.raises(UserError, match="mixes the examples"):
         prepare(f"{SMALL} {task} {DIVISIONS[0]}")
+
+
+def test_dropout_on_joined_views_is_named_as_the_cause():
+    experiment = f"model=mlp {using(task=methods.Joined)} {DIVISIONS[0]}"
+    with pytest.raises(UserError, match="Call the model once for each view"):
+        prepare(experiment)
+    assert prepare(f"{experiment} model.dropout=0")
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_model_that_mixes_predicts_whole_batches_without_padding(devices):
+    experiment = f"{using(own.four_classes, methods.Centred)} train.batch_size=16"
+    with stage(f"{experiment} parallel.devices={devices}") as built:
+        assembly, weights = built.assembly, built.assembly.weights()
+        split = assembly.data.train.select(slice(37))
+        found = built.scorer.predictor()(weights, split)["logits"]
+    batches = [split.take(x)["inputs"] for x in np.split(np.arange(37), [16, 32])]
+    expected = np.concatenate([assembly.network.apply(weights, x) for x in batches])
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_task_that_takes_the_step_keeps_its_length(mlflow):
+    command(f"{using(own.four_classes, own.Linear, methods.Clock)} train.steps=4")
+    assert "hold only for 4 steps" in command("resume latest train.steps=8", code=2).stderr
 
 
 def test_microbatches_cannot_gather():
@@ -135,7 +162,7 @@ def test_evaluation_takes_whole_batches_without_padding(name, devices):
 
 @pytest.mark.parametrize("division", [DIVISIONS[0], DIVISIONS[2]])
 def test_a_layer_that_keeps_a_statistic_of_its_own_rows_is_refused(division):
-    with pytest.raises(UserError, match="would change centre"):
+    with pytest.raises(UserError, match="would change the centre"):
         prepare(f"{using(own.four_classes, methods.Centring)} {division}")
 
 
@@ -154,7 +181,7 @@ def test_step_counts_whole_steps_and_is_fixed_in_evaluation():
 
 
 def test_a_callback_that_changes_the_task_is_told_of_step(monkeypatch):
-    monkeypatch.setattr(methods.Clock, "weight", 1.0)
+    monkeypatch.setattr(methods.Clock.settings, "weight", 1.0)
     experiment = f"{using(own.four_classes, own.Linear, methods.Clock)} train.steps=4"
-    with pytest.raises(UserError, match=r"Clock\.weight changed during training.*`step`"):
+    with pytest.raises(UserError, match=r"Clock\.settings changed during training.*`step`"):
         train(f"{experiment} train.log_every=1 {callback(methods.Anneal)}")

@@ -6,13 +6,14 @@ import jax
 import numpy as np
 import pytest
 
+from ropeway import Source
 from ropeway.errors import UserError
 from ropeway.pipelines.trained.adapters import is_adapter
 from tests import own_methods as methods
 from tests.driving import assembly_of, needs_hub, ropeway, runs, stage, train
 from tests.matching import assert_matches
 from tests.own_methods import DISTILLATION
-from tests.own_tasks import four_classes, using
+from tests.own_tasks import Linear, four_classes, using
 
 SHOWN = f"model=mlp model.hidden=[8] {using(task=methods.Shown)} train.steps=4 train.log_every=1"
 
@@ -63,6 +64,36 @@ def test_the_initial_weights_stay_what_they_were():
     first, *later = history["val/own_loss"].values()
     assert [*history["val/teachers_loss"].values()] == pytest.approx([first] * 3)
     assert abs(np.array(later) - first).min() > 1e-3
+
+
+def test_a_teachers_layers_and_weights_can_be_reached():
+    experiment = f"{using(four_classes, Linear, methods.Anchored)} teachers.t=initial"
+    start = assembly_of(experiment).weights().params["head.kernel"]
+    run = train(f"{experiment} train.steps=3")
+    distance = abs(run.weights["head.kernel"] - start).sum()
+    assert distance > 0.01
+    found = [run.metrics[f"test/{name}"] for name in ("all", "kernel", "layer")]
+    assert found == pytest.approx([distance, distance, 0], abs=1e-5)
+
+
+def named_classes(names):
+    return Source(four_classes().train, tuple(names))
+
+
+def test_a_teacher_with_the_classes_in_another_order_is_refused():
+    experiment = f"model=mlp {using(named_classes)} train.steps=1"
+    file = train(f"{experiment} +dataset.names=abcd").journal.artifacts / "weights.safetensors"
+    with pytest.raises(UserError, match="classes in another order"):
+        train(f"{experiment} +dataset.names=dcba {using(task=methods.Shown)} teachers.t={file}")
+
+
+@pytest.mark.slow
+def test_another_seed_cannot_replace_the_initial_weights(mlflow):
+    ropeway(f"{SHOWN} teachers.t=initial seed=3")
+    assert "Another seed" in ropeway("pipeline=evaluate from_run=latest seed=1", code=2).stderr
+    ropeway("pipeline=evaluate from_run=latest")
+    trained, evaluated = (run.data.metrics["test/teachers_loss"] for run in runs(mlflow))
+    assert evaluated == pytest.approx(trained)
 
 
 def test_under_lora_the_initial_weights_hold_only_the_adapters(large):

@@ -10,7 +10,8 @@ from ropeway.errors import UserError
 from ropeway.pipelines.training.randomness import Randomness
 from tests.driving import stage, train
 from tests.matching import largest_difference
-from tests.own_methods import GAN
+from tests.own_methods import GAN, Counting, TwoTurns
+from tests.own_tasks import four_classes, using
 
 
 def test_the_gan_takes_the_steps_of_a_plain_loop_in_optax():
@@ -50,6 +51,11 @@ def test_the_gan_takes_the_steps_of_a_plain_loop_in_optax():
     expected = {f"{name}.{k}": x for name, own in players.items() for k, x in own.items()}
     assert largest_difference(expected, start.params) > 5e-3
     assert largest_difference(train(experiment).weights, expected) < 1e-5
+
+
+def test_statistics_change_once_in_a_step_and_a_counter_is_not_averaged():
+    run = train(f"{using(four_classes, Counting, TwoTurns)} train.steps=5 train.ema=0.9")
+    assert run.weights["calls"] == 5
 
 
 @pytest.mark.parametrize(
