@@ -68,7 +68,7 @@ def test_images_give_one_answer_as_files_arrays_and_rows_and_through_the_module(
         (images[0], "one example"),
         (images[:, :4], "has 4×8 values"),
         (images * np.nan, "NaN"),
-        (images / 16, "The input has"),
+        (images / 16, "Multiply them by 16"),
         ([images[0], images[1, :4]], "differ in shape"),
         ("nothing.csv", "nothing.csv"),
     ]:
