@@ -57,7 +57,7 @@ class Gpt2(Family):
         return settings | {"hidden": settings["hidden"] or 4 * settings["width"]}
 
     def unpacked(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
-        found = {}
+        found: Arrays = {}
         for stored, x in self._transposed(arrays).items():
             is_whole = stored.startswith(("transformer.", "lm_head."))  # OpenAI's lack the prefix
             name = stored if is_whole else f"transformer.{stored}"
