@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ropeway.conf.nested import is_users_target
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Sent, Signature, Target, Tree, send
 from ropeway.errors import UserError, shape_text
@@ -195,7 +194,7 @@ class Predictor(Inference):
             return predict(network, task, weights, batch["inputs"], randomness)
 
         is_whole, state = False, network.shapes
-        if any(is_users_target(type(x).__module__) for x in (task, network.structure)):
+        if not all(type(x).__module__.startswith("ropeway.") for x in (task, network.structure)):
             signs = signs_of(predicted, state, sample.take(np.zeros(1, int)))
             is_whole = signs.may_mix or signs.draws
         super().__init__(predicted, target, state, sample, batch_size, max_steps, is_whole, False)
