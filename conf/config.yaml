@@ -16,7 +16,7 @@ defaults:
 
 seed: 0  # seeds the initial weights, batch order, augmentation and dropout; the splits use dataset.split_seed
 from_run: null  # an earlier run whose weights and settings to use: its id, a unique prefix of the id, its name, latest or best
-input: null  # the path that pipeline=predict reads: images, a table or an array
+input: null  # the path that pipeline=predict reads (images, a table or an array), or the file of prompts for pipeline=generate
 vars: {}  # your own values, for other settings to refer to as ${vars.NAME}
 teachers: {}  # frozen models for your own task, as NAME: a run, a Hugging Face name, a file, initial or average
 optimizers: {}  # for a task with several losses, as NAME: the settings in which that loss's optimizer differs from optimizer
@@ -54,6 +54,7 @@ dataset:
   test_fraction: 0.2  # the fraction held out for testing, if the data has no test split; 0 means no test
   split_seed: 0  # seeds the train, validation and test splits
   infer_splits: true  # keep copies and the rows of a repeated id in one split, and split a regular series by time
+  pack: null  # put a batch's texts into a few long rows, which gives the same loss without the padding; null does so where the model and the task allow it
   folds: null  # the number of cross-validation folds; null is no cross-validation
   fold: null  # the fold to hold out, counted from 0
   image_size: null  # resize images to this size in pixels: one number for a square, or [height, width]. This and the next two may be a dict, by input
@@ -83,6 +84,8 @@ model:
     rank: null  # add LoRA adapters of this rank to the linear layers, and train only them and any new head; null is no LoRA
     alpha: null  # an adapter's output is scaled by alpha / rank; null is the rank
     layers: ["*"]  # patterns of the linear layers that get an adapter, such as ["*.query", "*.value"]
+    tokens: null  # the ids of tokens whose embeddings train too; null is the data's special tokens, if it ends its texts with one that the model does not know as an end
+    base_dtype: null  # the type in which a language model's frozen matrices are held: float32, bfloat16 or float16; null is the type that they are stored in
 
 optimizer:
   weight_decay: 0.0  # applies to kernels, not to biases or norm scales

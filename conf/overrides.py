@@ -31,7 +31,7 @@ _FREE_TEXT = re.compile(
     r"|\+*(dataset\.tokenizer|(tracking\.tags|teachers)\.[^.]+)"
 )
 # Keys that take prose. There, ${...} is literal, and so are quotes unless they enclose the value.
-_PROSE = re.compile(r"\+*((pipeline|task)\.prompt|tracking\.note)")
+_PROSE = re.compile(r"\+*((pipeline|task)\.prompt|pipeline\.system|tracking\.note)")
 _QUOTED = r""""(\\.|[^"\\])*"|'(\\.|[^'\\])*'"""
 
 

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.utils import setup_globals
+from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf
 
 from ropeway.conf import hiding, hydra_settings
 from ropeway.conf.scheduler import job_variable
+
+_KIND_OF = "ropeway.pipelines.data.readers.text.kind_of"
+_KINDS = {"answers": ("messages", "prompt and completion"), "chats": ("messages",)}
 
 
 def register_resolvers() -> None:
@@ -17,6 +21,7 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("oc.env", hiding.read_variable, replace=True)
     OmegaConf.register_new_resolver("outside_jobs", _outside_jobs, replace=True)
     OmegaConf.register_new_resolver("same_for_each", _same_for_each, replace=True)
+    OmegaConf.register_new_resolver("if_data", _if_data, replace=True)
 
 
 def _outside_jobs(value: Sequence[str], *, _root_: DictConfig) -> list[str] | None:
@@ -27,3 +32,9 @@ def _outside_jobs(value: Sequence[str], *, _root_: DictConfig) -> list[str] | No
 def _same_for_each(keys: Sequence[str] | str | None, value: Any) -> dict[str, Any]:
     """Returns a dict that gives each of the keys the same value."""
     return dict.fromkeys([keys] if isinstance(keys, str) else keys or (), value)
+
+
+def _if_data(holds: str, then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """Chooses by whether the first row at `dataset.path` holds "answers", or else "chats"."""
+    path = OmegaConf.select(_root_, "dataset.path")
+    return then if path and get_method(_KIND_OF)(str(path)) in _KINDS[holds] else otherwise

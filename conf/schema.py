@@ -32,6 +32,7 @@ from ropeway.ranges import (
 )
 
 # A user's own metric may not take one of these names.
+REFERENCE, _PREFERENCE = "reference", "ropeway.pipelines.tasks.preference.Preference"  # its teacher
 _RESERVED_METRICS = ("loss", "accuracy", "macro_f1", "balanced_accuracy", "examples")
 INITIAL, AVERAGE = "initial", "average"  # the teachers that are the run's own model
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
@@ -141,6 +142,7 @@ class DatasetConfig(Component):
     normalize: bool | None = None
     input_kind: InputKind | None = None
     infer_splits: bool = True
+    pack: bool | None = None
     reading_threads: Annotated[Count, Le(256)] = 1
     fingerprint: str | None = None
     folds: Annotated[int, Ge(2), Le(1000)] | None = None
@@ -174,6 +176,8 @@ class LoraConfig(Settings):
     rank: Annotated[Count, Le(4096)] | None = None
     alpha: Positive | None = None
     layers: Annotated[tuple[str, ...], OneOrMore, Field(min_length=1)] = ("*",)
+    tokens: Annotated[tuple[Natural, ...] | None, OneOrMore] = None
+    base_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
     @property
     def scale(self) -> float:
@@ -181,7 +185,7 @@ class LoraConfig(Settings):
 
     @model_validator(mode="after")
     def _has_a_rank(self) -> Self:
-        if self.rank is None and (self.alpha or self.layers != ("*",)):
+        if self.rank is None and (self.alpha or self.tokens or self.layers != ("*",)):
             raise UserError("model.lora has settings, and no rank. Add model.lora.rank=8.")
         return self
 
@@ -427,6 +431,14 @@ class Experiment(Settings):
     teachers: Annotated[dict[Name, WeightsSource], BeforeValidator(_without_nulls)] = {}
     optimizers: dict[Name, dict[str, Any]] = {}
     debug: DebugConfig = DebugConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _preference_has_a_teacher(cls, values: Any) -> Any:
+        if isinstance(task := values.get("task"), dict) and task.get("_target_") == _PREFERENCE:
+            given = _without_nulls(values.get("teachers") or {})
+            return values | {"teachers": {REFERENCE: INITIAL} | given}
+        return values
 
     @model_validator(mode="after")
     def _metrics_have_their_own_names(self) -> Self:

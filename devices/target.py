@@ -125,8 +125,8 @@ class TargetInfo:
 class Program(Protocol):
     """A step that is loaded on a target, with the state that it carries from call to call.
 
-    A program may also have the methods `send`, `view` and `peak_bytes`. The functions `send`,
-    `state_in_place` and `peak_bytes` below describe them.
+    A program may also have the methods `send`, `view`, `take_over` and `peak_bytes`. The functions
+    `send`, `state_in_place`, `hand_over` and `peak_bytes` below describe them.
     """
 
     capacity: int  # the most steps in one call of `run`
@@ -189,6 +189,17 @@ def state_in_place(program: Program) -> Tree:
     accepts them in `write`. They are valid only until the program's next `run`.
     """
     return getattr(program, "view", program.read)()
+
+
+def hand_over(source: Program, program: Program) -> None:
+    """Gives a program the state of another that has the same step, for rows of another shape.
+
+    A method `take_over(source)` does that without a copy.
+    """
+    if take_over := getattr(program, "take_over", None):
+        take_over(source)
+    else:
+        program.write(state_in_place(source))
 
 
 def send(program: Program, shared: Tree, rows: Tree) -> Sent:

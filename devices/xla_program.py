@@ -137,6 +137,10 @@ class XlaProgram:
         arrays = self._placement.put(*map(jax.tree.leaves, (state, self._is_fixed)))
         self._changing, self._fixed = self._split_state(arrays)
 
+    def take_over(self, source: "XlaProgram") -> None:
+        self._changing, self._fixed = source._changing, source._fixed
+        source._changing, source._fixed = [], []
+
     def send(self, shared: Tree, rows: Tree) -> Sent:
         empty = jax.tree.map(lambda x: np.zeros((self.capacity, *x.shape), x.dtype), self._outputs)
         outputs = placed(empty, self._by_replica)

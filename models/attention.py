@@ -23,6 +23,13 @@ class KeyValues(NamedTuple):
     values: jax.Array
 
 
+class Packed(NamedTuple):
+    """Where the tokens of several texts in one row belong, each as [batch, length]."""
+
+    positions: jax.Array  # in the token's own text
+    ends: jax.Array  # the tokens from this one up to that index attend to it
+
+
 class SelfAttention(nnx.Module):
     """Multi-head attention, in which groups of query heads may share a key and value head.
 
@@ -68,12 +75,18 @@ class SelfAttention(nnx.Module):
         self.key_norm = head_norm(self.head_size) if head_norm else nnx.identity
         self.rope = rope(self.head_size) if rope else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, packed: Packed | None = None) -> jax.Array:
         """[batch, length, width] -> [batch, length, width]"""
-        positions = jnp.arange(x.shape[1])
+        indices = jnp.arange(x.shape[1])
+        positions = packed.positions if packed else indices[None]  # [batch or 1, length]
         query, key, value = self._heads(x, positions)
-        if self.window and self.window < len(positions):
-            y = self._attend(query, key, value, positions)
+        if packed or (self.window and self.window < len(indices)):
+            visible = self._visible(positions, positions)  # [batch or 1, length, length]
+            if packed:
+                follows = indices[:, None] >= indices
+                visible &= follows & (indices[:, None] < packed.ends[:, None])
+            mask = jnp.broadcast_to(visible[:, None], (len(x), 1, *visible.shape[1:]))
+            y = _attention(query, key, value, mask=mask)
         else:
             y = _attention(query, key, value, is_causal=self.causal)  # shaped as the query
         return self.output(y.reshape(*x.shape[:2], -1))  # [batch, length, width]
@@ -85,16 +98,17 @@ class SelfAttention(nnx.Module):
 
         `x` is [batch, length, width], and `cache` holds the keys and values of earlier positions.
         """
-        positions = start + jnp.arange(x.shape[1])  # [length]
+        positions = start + jnp.arange(x.shape[1])[None]  # [1, length]
         query, key, value = self._heads(x, positions)
         keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, key, start, axis=1)
         values = jax.lax.dynamic_update_slice_in_dim(cache.values, value, start, axis=1)
-        y = self._attend(query, keys, values, positions)
+        visible = self._visible(positions, jnp.arange(keys.shape[1])[None])
+        y = jax.nn.dot_product_attention(query, keys, values, mask=visible[:, None])
         return self.output(y.reshape(*x.shape[:2], -1)), KeyValues(keys, values)
 
     def empty_cache(self, batch: int, capacity: int) -> KeyValues:
         """Returns a cache of zeros with room for `capacity` positions."""
-        shape, dtype = (batch, capacity, self.kv_heads, self.head_size), self.key.kernel.dtype
+        shape, dtype = (batch, capacity, self.kv_heads, self.head_size), self.key.param_dtype
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def _heads(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
@@ -107,10 +121,10 @@ class SelfAttention(nnx.Module):
             query, key = self.rope(query, positions), self.rope(key, positions)
         return query, key, value
 
-    def _attend(
-        self, query: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array
-    ) -> jax.Array:
-        """Lets the query at each of `positions` see the keys up to its own, within the window."""
-        age = positions[:, None] - jnp.arange(keys.shape[1])  # [length, keys]
-        visible = (age >= 0) & (age < (self.window or keys.shape[1]))
-        return jax.nn.dot_product_attention(query, keys, values, mask=visible)
+    def _visible(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
+        """Lets each query see the keys up to its own position, within the window.
+
+        The positions [batch, queries] and [batch, keys] -> [batch, queries, keys]
+        """
+        age = queries[:, :, None] - keys[:, None]
+        return (age >= 0) & (age < self.window) if self.window else age >= 0

@@ -3,20 +3,30 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 
 from ropeway.errors import UserError, suggest
-from ropeway.models.attention import KeyValues, SelfAttention, small_init
+from ropeway.models.attention import KeyValues, Packed, SelfAttention, small_init
 from ropeway.models.families import FAMILIES
 from ropeway.models.families.family import require
 from ropeway.models.layers import apply_blocks, dropout_layer
 from ropeway.models.rope import Rope
 from ropeway.ranges import Count, Fraction, Positive
+
+_MOST_LOGITS = 2**25  # that exist at once, when only the labels' are wanted
+
+
+class Targets(NamedTuple):
+    """The tokens whose log-probabilities are wanted, each as [batch, targets]."""
+
+    labels: jax.Array
+    places: jax.Array | None = None  # the index of the token before each, if not simply its own
 
 
 class SwiGlu(nnx.Module):
@@ -60,8 +70,8 @@ class Block(nnx.Module):
         self.mlp_norm, self.mlp = norm(), mlp
         self.dropout = dropout
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.dropout(self.attention(self.attention_norm(x)))  # [batch, length, width]
+    def __call__(self, x: jax.Array, packed: Packed | None = None) -> jax.Array:
+        x += self.dropout(self.attention(self.attention_norm(x), packed))  # [batch, length, width]
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
     def extend(
@@ -151,13 +161,24 @@ class Gpt(nnx.Module):
             else nnx.Linear(width, vocabulary, use_bias=False, kernel_init=small_init, rngs=rngs)
         )
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        """[batch, length] -> the logits of each next token, [batch, length, vocabulary]"""
+    def __call__(
+        self, tokens: jax.Array, packed: Packed | None = None, targets: Targets | None = None
+    ) -> jax.Array:
+        """[batch, length] -> the logits of each next token, [batch, length, vocabulary]
+
+        With `targets`, it returns only their log-probabilities [batch, targets].
+        """
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UserError("model=gpt reads a row of token ids. Use dataset=text.")
-        x = self._embedded(tokens, 0)  # [batch, length, width]
-        x = apply_blocks(self.blocks, x, remat=self.remat)  # [batch, length, width]
-        return self._logits(x)  # [batch, length, vocabulary]
+        positions = packed.positions if packed else jnp.arange(tokens.shape[1])
+        x = self._embedded(tokens, positions)  # [batch, length, width]
+        x = apply_blocks(self.blocks, x, packed, remat=self.remat)  # [batch, length, width]
+        if targets is None:
+            return self._logits(self.norm(x))  # [batch, length, vocabulary]
+        if targets.places is not None:
+            starts = jnp.arange(len(x))[:, None] * x.shape[1]
+            x = jnp.take(x.reshape(-1, x.shape[2]), starts + targets.places, axis=0, mode="clip")
+        return self._log_probabilities(self.norm(x), targets.labels)  # [batch, targets]
 
     def extend(
         self, tokens: jax.Array, start: jax.Array, cache: list[KeyValues]
@@ -166,28 +187,47 @@ class Gpt(nnx.Module):
 
         Returns the logits that follow the last token, and the updated cache.
         """
-        x = self._embedded(tokens, start)  # [batch, length, width]
+        x = self._embedded(tokens, start + jnp.arange(tokens.shape[1]))  # [batch, length, width]
         new_cache = []
         for block, block_cache in zip(self.blocks, cache, strict=True):
             x, extended = block.extend(x, start, block_cache)
             new_cache.append(extended)
-        return self._logits(x[:, -1]), new_cache  # [batch, vocabulary]
+        return self._logits(self.norm(x[:, -1])), new_cache  # [batch, vocabulary]
 
     def empty_cache(self, batch: int, capacity: int) -> list[KeyValues]:
         """Returns an empty key-value cache for each block, with room for `capacity` positions."""
         return [block.attention.empty_cache(batch, capacity) for block in self.blocks]
 
-    def _embedded(self, tokens: jax.Array, start: jax.Array | int) -> jax.Array:
-        """[batch, length], at the positions from `start` on -> [batch, length, width]"""
+    def _embedded(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        """[batch, length] -> [batch, length, width]"""
         x = self.embed(tokens)
         if self.positions is None:
             return x
-        return x + self.positions(jnp.broadcast_to(start + jnp.arange(x.shape[1]), tokens.shape))
+        return x + self.positions(jnp.broadcast_to(positions, tokens.shape))
 
     def _logits(self, x: jax.Array) -> jax.Array:
         """[..., width] -> [..., vocabulary]"""
-        x = self.norm(x)
         return self.embed.attend(x) if self.head is None else self.head(x)
+
+    def _log_probabilities(self, x: jax.Array, labels: jax.Array) -> jax.Array:
+        """[batch, targets, width] -> [batch, targets], in pieces if the logits would be large"""
+
+        def of_piece(piece: tuple[jax.Array, jax.Array]) -> jax.Array:
+            logits = self._logits(piece[0]).astype(jnp.float32)  # [..., vocabulary]
+            return -optax.softmax_cross_entropy_with_integer_labels(logits, piece[1])
+
+        count = math.ceil(labels.size * self.embed.num_embeddings / _MOST_LOGITS)
+        if count == 1:
+            return of_piece((x, labels))
+        padding = -labels.size % count
+        pieces = (
+            jnp.pad(x.reshape(labels.size, -1), ((0, padding), (0, 0))).reshape(
+                count, -1, x.shape[2]
+            ),
+            jnp.pad(labels.ravel(), (0, padding)).reshape(count, -1),
+        )
+        found = jax.lax.map(jax.checkpoint(of_piece), pieces)  # the gradient computes each again
+        return found.ravel()[: labels.size].reshape(labels.shape)
 
     # Conversion to and from the format of Hugging Face transformers.
 

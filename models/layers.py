@@ -26,17 +26,17 @@ def as_images(inputs: jax.Array) -> jax.Array:
     return inputs.reshape(len(inputs), *image_shape(inputs.shape[1:]))
 
 
-def apply_blocks(blocks: Iterable[Any], x: jax.Array, *, remat: bool) -> jax.Array:
-    """Calls the blocks in turn.
+def apply_blocks(blocks: Iterable[Any], x: jax.Array, *given: Any, remat: bool) -> jax.Array:
+    """Calls the blocks in turn, each with the result of the one before and with what is `given`.
 
     With `remat`, the backward pass recomputes each block's activations instead of storing them.
     """
 
-    def call(block: Any, x: jax.Array) -> jax.Array:
-        return block(x)
+    def call(block: Any, x: jax.Array, *given: Any) -> jax.Array:
+        return block(x, *given)
 
     for block in blocks:
-        x = (nnx.remat(call) if remat else call)(block, x)
+        x = (nnx.remat(call) if remat else call)(block, x, *given)
     return x
 
 

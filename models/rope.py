@@ -43,9 +43,9 @@ class Rope:
         return cls(tuple(scaled.tolist()), gain)
 
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """[batch, length, heads, head_size] at `positions` [length] -> the same shape"""
+        """[batch, length, heads, head_size] at `positions` [batch, length] -> the same shape"""
         frequencies = np.array(self.frequencies, np.float32)
-        angles = positions[:, None, None] * frequencies  # [length, 1, half], always in float32
+        angles = positions[..., None, None] * frequencies  # [batch, length, 1, half], in float32
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         if self.gain != 1:
             cos, sin = self.gain * cos, self.gain * sin

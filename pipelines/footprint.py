@@ -9,10 +9,12 @@ from ropeway.conf.schema import Experiment
 from ropeway.devices.memory import bytes_text, is_out_of_memory, usable_memory
 from ropeway.devices.target import TargetInfo, Tree, size_in_bytes
 from ropeway.errors import UserError
+from ropeway.pipelines.array_files import GROUP_BYTES
 from ropeway.pipelines.training.state import TrainState
 from ropeway.pipelines.training.summary import Summary
 
 _BYTES_PER_ACTIVATION = 2  # in the narrowest precision
+_COPIES = 3  # of an array on its way from the devices: its shards, the whole, and that in order
 _LARGE_FRACTION = 0.2  # of the total; advice skips whatever takes less
 
 
@@ -27,7 +29,7 @@ class Footprint:
     optimizer: int  # the optimizer's state, and any moving average of the weights
     gradients: int
     activations: int  # including a step's other temporary arrays
-    host_state: int  # the unsharded state, which the host initialises, loads and saves
+    host_state: int  # the whole state, of which the host has a copy when it starts and saves
     largest_parameter: int  # unsharded
     is_lower_bound: bool = True
 
@@ -79,7 +81,13 @@ class Footprint:
     def host_total(self) -> int:
         """The bytes needed in this host's memory, which on a CPU also holds the replicas."""
         cpu_replicas = len(self.info.own_replicas) if self.info.available is None else 0
-        return max(self.host_state, cpu_replicas * self.total)
+        return max(self.host_copies, cpu_replicas * self.total)
+
+    @property
+    def host_copies(self) -> int:
+        """The bytes of the state in the host's memory. A sharded state is staged in files."""
+        staged = _COPIES * max(self.largest_parameter, GROUP_BYTES)
+        return min(self.host_state, staged) if self.info.sharding else self.host_state
 
     def describe(self) -> str:
         """Returns the total and its breakdown, as one line for the user."""
@@ -107,15 +115,21 @@ class Footprint:
             f"With {named or self.experiment.model.target}, a model of {self.parameters:,} "
             f"parameters needs about {need} {bytes_text(room)}."
         ]
-        if self.host_state > usable_memory():
-            sentences.append(f"In every mode, {self.host_note}.")
+        if self.host_copies > usable_memory():
+            sentences.append(f"Of that, {self.host_note}.")
         advice = self.advice()
         sentences.append(f"{advice} Or {lower}." if advice else f"{lower[0].upper()}{lower[1:]}.")
         return " ".join(sentences)
 
     @property
     def host_note(self) -> str:
-        return f"each host holds the whole state of {bytes_text(self.host_state)} for a while"
+        whole = bytes_text(self.host_state)
+        if self.host_copies == self.host_state:
+            return f"each host holds the whole state of {whole} for a while"
+        return (
+            f"each host holds about {bytes_text(self.host_copies)} of the state at a time, and maps "
+            f"the whole of {whole} from files"
+        )
 
     def require_room(self) -> None:
         """Raises `UserError` if the experiment cannot fit, except in a dry run."""

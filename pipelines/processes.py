@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 # The fork server loads only libraries, so that each new worker reads the current text of Ropeway's
 # code and the user's. None of these libraries starts JAX's back end or a thread.
 _PRELOADED = """
-hydra.utils pydantic.main rich.progress jax flax.nnx optax orbax.checkpoint
+hydra.utils pydantic.main rich.progress jax flax.nnx optax
 matplotlib.figure matplotlib.backends.backend_agg
 """
 _LONGEST_TMPDIR = 70  # bytes, so that the path of the fork server's socket stays within 107

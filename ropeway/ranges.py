@@ -18,5 +18,6 @@ SIGNS: dict[Direction, int] = {"max": 1, "min": -1}  # a score times its sign is
 # Images are standardised for each channel, features one by one, and tokens not at all.
 InputKind = Literal["image", "features", "tokens"]
 # How a reader treats labels that are numbers. "auto" decides from their values, and "unchanged"
-# takes them as classes only if they count from 0 already.
-LabelKind = Literal["classes", "numbers", "auto", "unchanged"]
+# takes them as classes only if they count from 0 already. "pairs" asks a text's rows for a chosen
+# and a rejected answer.
+LabelKind = Literal["classes", "numbers", "auto", "unchanged", "pairs"]

@@ -17,7 +17,7 @@ pyarrow.compute pyarrow.csv pyarrow.parquet
 rich.live rich.panel rich.progress rich.table safetensors.numpy yaml
 hydra hydra._internal.config_loader_impl hydra._internal.hydra hydra.utils
 jax jax.experimental.multihost_utils jax.extend jax.flatten_util jaxlib.mlir.dialects.mhlo
-flax.nnx optax orbax.checkpoint
+flax.nnx optax
 matplotlib.backends.backend_agg matplotlib.figure scipy.ndimage scipy.stats
 sklearn.datasets sklearn.metrics
 mlflow mlflow.store.model_registry.sqlalchemy_store mlflow.store.tracking.sqlalchemy_store

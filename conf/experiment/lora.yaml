@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tunes SmolLM2-135M with LoRA on a text or JSONL file. It needs dataset.path.
+# Fine-tunes SmolLM2-135M with LoRA: for three epochs on instructions or chats, and for 100 steps on plain text. It needs dataset.path.
 defaults:
   - override /dataset: text
   - override /model: gpt
@@ -8,11 +8,10 @@ defaults:
   - override /schedule: cosine
 
 dataset:
-  context: 128
-  val_fraction: 0.02  # kept small: on a laptop, evaluating a sequence takes about half as long as training on it
-  test_fraction: 0.02
+  val_fraction: ${if_data:answers,0.1,0.02}
+  test_fraction: ${if_data:answers,0.05,0.02}
 model:
-  pretrained: HuggingFaceTB/SmolLM2-135M
+  pretrained: ${if_data:chats,HuggingFaceTB/SmolLM2-135M-Instruct,HuggingFaceTB/SmolLM2-135M}
   lora:
     rank: 8
 optimizer:
@@ -22,7 +21,9 @@ schedule:
   warmup_steps: 10
   final: 0.1
 train:
-  batch_size: 2
-  steps: 100
-  validate_every: 50
+  batch_size: ${if_data:answers,4,2}
+  epochs: 3
+  steps: ${if_data:answers,null,100}
+  min_steps: ${if_data:answers,60,null}
+  validate_every: ${if_data:answers,null,50}
   validate_first: true

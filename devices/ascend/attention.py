@@ -1,5 +1,7 @@
 """Attention in MindSpore: from matrix products anywhere, and as one fused kernel on a card."""
 
+from collections.abc import Sequence
+
 from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.attention import HIDDEN
 from ropeway.devices.graph.ir import Node
@@ -17,9 +19,10 @@ class _Stacks:
     The query heads that share a key head are concatenated, as more rows of one matrix.
     """
 
-    def __init__(self, call: Calls, node: Node, query: Name, key: Name, value: Name) -> None:
-        self.call, (self.like_query, self.like_key, _) = call, node.inputs[-3:]
-        _, length, _, size = self.like_query.shape
+    def __init__(self, call: Calls, node: Node, *operands: Name) -> None:
+        query, key, value, *mask = operands
+        self.call, (self.like_query, self.like_key, *_) = call, _operands_of(node)
+        batch, length, _, size = self.like_query.shape
         self.scale = call.tensor(size**-0.5, "float32")
         self.query = call("ops.mul", self.stacked(query, self.like_query), self.scale)
         self.key, self.value = (self.stacked(x, self.like_key) for x in (key, value))
@@ -28,6 +31,13 @@ class _Stacks:
             later = f"ms.Tensor(np.triu(np.full(({length}, {length}), {HIDDEN}, 'float32'), 1))"
             by_head = call("ops.reshape", scores, (-1, length, length))
             masked = call("ops.add", by_head, call.define("later", later))
+            scores = call("ops.reshape", masked, (self._stack, -1, length))
+        for visible in mask:
+            unseen = call.cast(call("ops.logical_not", visible), "float32")
+            by_example = call("ops.reshape", scores, (batch, -1, length, length))
+            masked = call(
+                "ops.add", by_example, call("ops.mul", unseen, call.tensor(HIDDEN, "float32"))
+            )
             scores = call("ops.reshape", masked, (self._stack, -1, length))
         self.weights = call("ops.softmax", scores, -1)
 
@@ -52,6 +62,11 @@ class _Stacks:
         return self.call(primitive("ops.BatchMatMul", transpose_a, transpose_b), a, b)
 
 
+def _operands_of(node: Node) -> Sequence[Node]:
+    """Returns the query, the key, the value and any mask, of attention or of its gradient."""
+    return node.inputs[node.op == "attention_grad" :]
+
+
 def _attention(call: Calls, node: Node, *operands: Name) -> Name:
     stacks = _Stacks(call, node, *operands)
     return stacks.unstacked(stacks.product(stacks.weights, stacks.value), stacks.like_query)
@@ -73,26 +88,29 @@ def _attention_grad(call: Calls, node: Node, dy: Name, *operands: Name) -> list[
 
 
 def _fits_the_kernel(node: Node) -> bool:
-    batch, _, heads, size = (query := node.inputs[-3]).shape
+    batch, _, heads, size = (query := _operands_of(node)[0]).shape
     is_small = batch <= _LARGEST_BATCH and heads <= _MOST_HEADS and size <= _LARGEST_HEAD
-    return query.dtype in _HALF and size % 16 == 0 and is_small
+    has_two_masks = node.attrs["causal"] and len(_operands_of(node)) > 3
+    return query.dtype in _HALF and size % 16 == 0 and is_small and not has_two_masks
 
 
 def _kernel(kind: str, node: Node) -> str:
-    *_, heads, size = node.inputs[-3].shape
+    *_, heads, size = _operands_of(node)[0].shape
     ahead, mode = (0, _CAUSAL) if node.attrs["causal"] else (_UNLIMITED, _DENSE)
     return primitive(f"aclnn.{kind}", heads, 1.0, size**-0.5, _UNLIMITED, ahead, 0, "BSND", mode)
 
 
-def _masks(call: Calls, node: Node) -> tuple[Name | None, ...]:
-    """Returns the kernel's shift, dropout and padding masks, all None, and any causal mask."""
+def _masks(call: Calls, node: Node, operands: Sequence[Name]) -> tuple[Name | None, ...]:
+    """Returns the kernel's shift, dropout and padding masks, all None, and what it is to hide."""
+    if len(operands) > 3:
+        return None, None, None, call("ops.logical_not", operands[3])
     hidden = f"ms.Tensor(np.triu(np.ones(({_MASK_SIDE}, {_MASK_SIDE}), 'uint8'), 1))"
     return None, None, None, call.define("hidden", hidden) if node.attrs["causal"] else None
 
 
 def _fused_results(call: Calls, node: Node, *operands: Name) -> Name:
     """Calls the fused kernel: it gives the softmax's maxima and sums, a spare, and the output."""
-    return call(_kernel("FlashAttentionScore", node), *operands, *_masks(call, node))
+    return call(_kernel("FlashAttentionScore", node), *operands[:3], *_masks(call, node, operands))
 
 
 def _fused(call: Calls, node: Node, *operands: Name) -> Name:
@@ -105,9 +123,8 @@ def _fused_grad(call: Calls, node: Node, dy: Name, *operands: Name) -> list[Name
     if not _fits_the_kernel(node):
         return _attention_grad(call, node, dy, *operands)
     saved = _fused_results(call, node, *operands).items(0, 1, 2, 3)
-    results = call(
-        _kernel("FlashAttentionScoreGrad", node), *operands, dy, *_masks(call, node), *saved
-    )
+    masks = _masks(call, node, operands)
+    results = call(_kernel("FlashAttentionScoreGrad", node), *operands[:3], dy, *masks, *saved)
     return results.items(0, 1, 2)
 
 

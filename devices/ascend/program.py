@@ -83,6 +83,9 @@ class MindSporeProgram:
     def write(self, state: Tree) -> None:
         self._state.write(state)
 
+    def take_over(self, source: "MindSporeProgram") -> None:
+        self._state.take_over(source._state)
+
     def send(self, shared: Tree, rows: Tree) -> Sent:
         fed = self._translation.fed(shared, rows)
         fed = [x.astype(on_the_wire(x.dtype.name), copy=False) for x in fed]

@@ -101,6 +101,9 @@ def samples() -> Iterator[Sample]:
         key, value = numbers(2, 2, 5, key_heads, 16) / 2
         yield of(attention.attention, query, key, value, causal=causal)
         yield of(attention.attention_grad, dy, query, key, value, causal=causal)
+    mask = (numbers(2, 1, 5, 5) > 0) | np.eye(5, dtype=bool)
+    yield of(attention.attention, query, key, value, mask, causal=False)
+    yield of(attention.attention_grad, dy, query, key, value, mask, causal=False)
 
     yield of(whole.relu, x)
     yield of(whole.relu_grad, numbers(*_IMAGES), np.maximum(x, 0))

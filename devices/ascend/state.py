@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +12,12 @@ import numpy as np
 from ropeway.devices.ascend import exchange
 from ropeway.devices.ascend.ranks import Arrays, Ranks
 from ropeway.devices.ascend.source import on_the_wire
-from ropeway.devices.graph.ir import Graph
+from ropeway.devices.graph.ir import Graph, Node
 from ropeway.devices.graph.storage import packed_one, stored_arrays, unpacked
 from ropeway.devices.sharding.layout import LocalShards, Resident, Sharding
 from ropeway.devices.target import Tree
+
+_VALUES_AT_ONCE = 2**24  # for each rank, so that the host never holds a copy of all the shards
 
 
 class Region(NamedTuple):
@@ -59,10 +61,17 @@ class RankState:
         keys = {str(n): None if n in self._graph.updates else self._key(n, arrays) for n in others}
         is_missing = ranks.ask_all("missing", keys=list(keys.values()))[0][0]
         missing = list(itertools.compress(others, is_missing))
-        whole = None if self._sharding else self._buffers(missing, arrays, 0)
-        cards = ranks.settings.layout.cards
-        sent = {rank: whole or self._buffers(missing, arrays, rank) for rank in cards}
-        ranks.ask("write", sent, program=self._name, keys=keys, lent=lent)
+        for group in _in_groups(missing, [self._graph.state[n] for n in missing]):
+            whole = None if self._sharding else self._buffers(group, arrays, 0)
+            cards = ranks.settings.layout.cards
+            ranks.ask("receive", {x: whole or self._buffers(group, arrays, x) for x in cards})
+        ranks.ask_all("write", program=self._name, keys=keys, lent=lent)
+
+    def take_over(self, source: "RankState") -> None:
+        """Takes the buffers of a state that is stored in the same way, on the ranks themselves."""
+        assert (self._stored, self._fixed) == (source._stored, source._fixed)
+        self._ranks().ask_all("move", source=source._name, program=self._name)
+        self._unchanging = source._unchanging
 
     def read(self, replica: int) -> Tree:
         """Returns a NumPy copy of a replica's state."""
@@ -136,3 +145,9 @@ class RankState:
             return shards[0]
         piece = self._sharding.joined(shards, like, first)
         return piece.values if is_whole else piece
+
+
+def _in_groups(buffers: list[int], nodes: list[Node]) -> Iterator[list[int]]:
+    ends = itertools.accumulate(math.prod(node.shape) for node in nodes)
+    numbered = zip(buffers, (end // _VALUES_AT_ONCE for end in ends), strict=True)
+    return ([n for n, _ in group] for _, group in itertools.groupby(numbered, lambda x: x[1]))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 3
+FORMAT = 4
 
 # The operands of an elementwise operator have one type, and broadcast as in NumPy.
 UNARY = (
@@ -67,8 +67,9 @@ WHOLE = {
     "rms_norm": "(x, scale), over the last axis, with `epsilon`",
     "rms_norm_grad": "(cotangent, x, scale) -> the gradients of x and scale",
     "attention": "(query, key, value), each [batch, length, heads, size], scaled by 1 / sqrt(size) "
-    "and maybe `causal`. Neighbouring query heads may share a key and value head",
-    "attention_grad": "(cotangent, query, key, value) -> the gradients of the three",
+    "and maybe `causal`. Neighbouring query heads may share a key and value head. A fourth operand "
+    "[batch, 1, length, length] says which keys each query sees",
+    "attention_grad": "(cotangent, and attention's operands) -> the gradients of the first three",
     "relu": "the larger of x and 0",
     "relu_grad": "(cotangent, the ReLU's result)",
     "relu6": "x, clipped to between 0 and 6",

@@ -63,12 +63,16 @@ def _layer_norm(node: Node, x: Any, scale: Any, bias: Any) -> Any:
 
 def _attention(node: Node, *operands: Any) -> Any:
     swapped = _ints([0, 2, 1, 3])
-    query, key, value = (ops.transpose(x, swapped) for x in operands)
+    query, key, value = (ops.transpose(x, swapped) for x in operands[:3])
     heads, key_heads = node.shape[2], node.inputs[1].shape[2]
     if key_heads < heads:
         of_each_head = _ints(np.repeat(range(key_heads), heads // key_heads).tolist())
         key, value = (ops.gather(x, of_each_head, _ints(1)) for x in (key, value))
-    mixed = ops.scaled_dot_product_attention(query, key, value, causal=node.attrs["causal"])
+    mask, causal = operands[3:], node.attrs["causal"]
+    if mask and causal:  # OpenVINO takes only one of the two
+        earlier = ops.constant(np.tri(node.shape[1], dtype=bool))
+        mask, causal = (ops.logical_and(*mask, earlier),), False
+    mixed = ops.scaled_dot_product_attention(query, key, value, *mask, causal=causal)
     return ops.transpose(mixed, swapped)
 
 

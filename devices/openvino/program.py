@@ -28,6 +28,9 @@ class OpenVinoProgram:
     def write(self, state: Tree) -> None:
         self._state = self._translation.flat_state(state)
 
+    def take_over(self, source: "OpenVinoProgram") -> None:
+        self._state = source._state
+
     def run(self, shared: Tree, rows: Tree) -> Tree:
         graph, fed = self._translation.graph, self._translation.fed(shared, rows)
         steps = len(fed[0])

@@ -1,7 +1,7 @@
 """What Ropeway knows of one kind of published language model."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -36,6 +36,7 @@ class Family:
     names: ClassVar[Mapping[str, str]]
     blocks: ClassVar[str]
     block_names: ClassVar[Mapping[str, str]]
+    stores_kernels: ClassVar = False  # its blocks' projections are [inputs, outputs], as Flax's
 
     def settings(self, config: Config) -> dict[str, Any]:
         """Returns `Gpt`'s settings for a config.json.
@@ -58,6 +59,10 @@ class Family:
             for index in range(blocks)
             for ours, theirs in self.block_names.items()
         }
+
+    def fused_layers(self, layers: Iterable[str]) -> dict[str, list[str]]:
+        """Returns each layer of transformers that does the work of several of these."""
+        return {}
 
     def unpacked(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
         """Returns a file's arrays as PyTorch would hold those of `Gpt`'s layers."""

@@ -1,7 +1,7 @@
 """GPT-2."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -42,7 +42,7 @@ class Gpt2(Family):
         "norm": "transformer.ln_f",
         "head": "lm_head",
     }
-    blocks = "transformer.h"
+    blocks, stores_kernels = "transformer.h", True
     block_names: ClassVar = {
         "attention_norm": "ln_1",
         **{f"attention.{x}": f"attn.{x}" for x in ("query", "key", "value")},
@@ -55,6 +55,13 @@ class Gpt2(Family):
     def settings(self, config: Config) -> dict[str, Any]:
         settings = super().settings(config)
         return settings | {"hidden": settings["hidden"] or 4 * settings["width"]}
+
+    def fused_layers(self, layers: Iterable[str]) -> dict[str, list[str]]:
+        queries = [f"{name}." for name in layers if _PARTS[0] in f"{name}."]
+        return {
+            x.replace(_PARTS[0], _FUSED)[:-1]: [x.replace(_PARTS[0], part)[:-1] for part in _PARTS]
+            for x in queries
+        }
 
     def unpacked(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
         found: Arrays = {}

@@ -11,14 +11,18 @@ import jax
 import numpy as np
 
 from ropeway.conf.build import bind_function, build, locate, parameters
+from ropeway.conf.nested import is_users_target
 from ropeway.conf.schema import Experiment
 from ropeway.devices.replicas import Replicas
-from ropeway.devices.target import Target, require_precision
+from ropeway.devices.target import Target, require_precision, size_in_bytes
 from ropeway.pipelines import identity, refusals
+from ropeway.pipelines.array_files import IN_MEMORY, Staging
+from ropeway.pipelines.assembly.batching import make_augmentation, make_batches, packs
 from ropeway.pipelines.assembly.division import needs_whole_batches, require_exact
 from ropeway.pipelines.assembly.factories import (
     make_schedule,
     measured_facts,
+    resolve_lora,
     resolve_task,
     task_class,
 )
@@ -31,9 +35,10 @@ from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.fitting import encoded, encoded_for, fit_schema, reading_like
 from ropeway.pipelines.data.loading import read_dataset
+from ropeway.pipelines.data.packing import PackedSplit
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.seen import Seen
-from ropeway.pipelines.data.splits import Dataset, HostRows
+from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.footprint import Footprint
 from ropeway.pipelines.goal import Goal, usual_direction
 from ropeway.pipelines.tasks.auto import BUILT_IN
@@ -59,6 +64,7 @@ from ropeway.pipelines.training.teachers import Lesson, Teacher
 from ropeway.pipelines.training.trainable import Trainable
 
 _SAMPLED_EXAMPLES = 64  # for the ranges of a probe's noise
+_LARGEST_PROBED = 2**31  # bytes of weights
 Loadable = TypeVar("Loadable")
 Pass = TypeVar("Pass", Evaluator, Predictor)
 
@@ -147,7 +153,7 @@ class Assembly:
     @cached_property
     def blueprint(self) -> Blueprint:
         """The description of the model, its inputs and its task that is stored with the weights."""
-        measured = self._cached("networks", "blueprint", self._measured_blueprint)
+        measured = self.cached("networks", "blueprint", self._measured_blueprint)
         return replace(measured, facts=measured.facts | self.calibration)
 
     @cached_property
@@ -170,21 +176,19 @@ class Assembly:
     def network(self) -> Network:
         train, make = self.experiment.train, self.blueprint.make_network
         make = partial(make, train.precision, sync_batch_norm=train.sync_batch_norm)
-        return self._cached("networks", "network", make)
+        return self.cached("networks", "network", make)
 
     @cached_property
     def summary(self) -> Summary:
-        size, example = (
-            self.experiment.train.microbatch_size,
-            self.data.train.take(np.zeros(1, int)),
-        )
+        size = self.experiment.train.microbatch_size
+        example = self.data.train.take(np.zeros(1, int))
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), example)
         make = partial(summarise, self.network, self.task, batch, self.lesson)
-        return self._cached("networks", "summary", make)
+        return self.cached("networks", "summary", make)
 
     @cached_property
     def teachers(self) -> dict[str, Teacher]:
-        return self._cached("networks", "teachers", lambda: make_teachers(self))
+        return self.cached("networks", "teachers", lambda: make_teachers(self))
 
     @property
     def teacher_tags(self) -> dict[str, str]:
@@ -228,16 +232,16 @@ class Assembly:
         )
         return PlateauRule(direction=direction, **vars(schedule))
 
-    def weights(self) -> Weights:
+    def weights(self, staging: Staging = IN_MEMORY) -> Weights:
         """Returns the trained weights, or else any pretrained ones with the rest at random."""
         if self.trained:
             return self.trained.weights(self.network)
-        return self.initial_weights()
+        return self.initial_weights(staging)
 
-    def initial_weights(self) -> Weights:
+    def initial_weights(self, staging: Staging = IN_MEMORY) -> Weights:
         """Returns the weights that training begins or began with."""
         start = replace(self, pretrained=self.began_with) if self.trained else self
-        return self.network.initial_weights(self.experiment.seed, start.given_weights)
+        return self.network.initial_weights(self.experiment.seed, start.given_weights, staging)
 
     @cached_property
     def trainable(self) -> Trainable:
@@ -286,17 +290,20 @@ class Assembly:
         """Returns the model that training on this data has made, with the evidence of it."""
         blueprint, earlier = self.blueprint, self.pretrained.seen if self.pretrained else None
         name = "prober", json.dumps(self.calibration)
-        prober = self._cached("models", name, lambda: Prober(blueprint, self.network))
-        sample = np.linspace(0, len(self.data.train) - 1, _SAMPLED_EXAMPLES, dtype=int)
-        probe = prober.probe(weights, self.data.train.take(sample))
-        seen = self._cached("models", "seen", lambda: Seen.of(self.data, earlier))
+        probe, parts = None, (blueprint.model.target, blueprint.task.target)
+        # A probe is computed on the host, and only the user's code can be edited.
+        if size_in_bytes(weights) < _LARGEST_PROBED or any(map(is_users_target, parts)):
+            prober = self.cached("models", name, lambda: Prober(blueprint, self.network))
+            sample = np.linspace(0, len(self.data.train) - 1, _SAMPLED_EXAMPLES, dtype=int)
+            probe = prober.probe(weights, self.data.train.take(sample))
+        seen = self.cached("models", "seen", lambda: Seen.of(self.data, earlier))
         return Trained(blueprint, weights.arrays, origin, self.base_names, probe, seen)
 
     @property
     def step_fingerprint(self) -> str:
         """A hash of what the user's code does in a training step, the same on every device."""
         name = "step fingerprint", self.experiment.seed if self.experiment.augment.own else None
-        return self._cached("networks", name, lambda: step_fingerprint(self))
+        return self.cached("networks", name, lambda: step_fingerprint(self))
 
     @property
     def total_steps(self) -> int:
@@ -310,40 +317,11 @@ class Assembly:
 
     def batches(self, target: Target | None = None) -> Batches:
         """Returns the training batches. With a target, they read only this host's rows."""
-        experiment, train, debug = self.experiment, self.experiment.train, self.experiment.debug
-        split = self.data.val if debug.overfit else self.data.train
-        own, replicas = (
-            (target.info.own_replicas, target.info.replicas) if target else (range(1), 1)
-        )
-        refusals.check_batch_size(train, replicas, len(split))
-        return Batches(
-            split,
-            train.batch_size,
-            total_steps=self.total_steps,
-            seed=experiment.seed,
-            microbatches=train.accumulate,
-            lr=experiment.optimizer.lr,
-            weight_decay=experiment.optimizer.weight_decay,
-            label_smoothing=train.label_smoothing,
-            augment=Augmentation() if debug.overfit else self.augmentation,
-            strata=split.classes if train.sampling == "balanced" and not debug.overfit else None,
-            host_rows=HostRows(own, replicas, train.accumulate),
-        )
+        return make_batches(self, target)
 
     @cached_property
     def augmentation(self) -> Augmentation:
-        config, task = self.experiment.augment, self.task
-        own = {}
-        for name, change in config.own.items():
-            key = f"augment.own.{name}"
-            named = {"labels": None} if "labels" in parameters(change, key) else {}
-            own[name] = bind_function(change, key, "inputs", "random", **named)
-        built_in = config.model_dump(exclude={"own"})
-        augmentation = Augmentation(
-            **built_in, own=own, soft_labels=task.soft_labels, outside=task.outside_label
-        )
-        augmentation.check(self.data.source)
-        return augmentation
+        return make_augmentation(self)
 
     def step_for(self, target: Target) -> TrainStep:
         """Returns the training step, for the replicas and the kernels of a target."""
@@ -353,7 +331,7 @@ class Assembly:
             info.replicas, experiment.train.accumulate, are_sharded=bool(info.sharding)
         )
         step = make_step(self, schedule, replicas, info.rewrite)
-        self._cached(
+        self.cached(
             "networks", ("exact", info.replicas), lambda: require_exact(self, info.replicas)
         )
         return step
@@ -375,19 +353,22 @@ class Assembly:
             step = self.step_for(target)
             return step.state_shapes(), step.trainable.select(self.network.shapes.params)
 
-        state, gradients = self._cached("networks", "state shapes", shapes)
+        state, gradients = self.cached("networks", "state shapes", shapes)
         return Footprint.from_shapes(self.experiment, target.info, self.summary, state, gradients)
 
     def inference(self, kind: type[Pass], target: Target, max_steps: int | None = None) -> Pass:
         """Returns an `Evaluator` or a `Predictor` for this data's splits, loaded on a target."""
-        size, task = self.experiment.train.microbatch_size, self.task
+        split, replicas = self.data.train, target.info.replicas
 
         def load() -> Pass:
-            options: dict[str, Any] = {}
+            size, options = self.experiment.train.microbatch_size, dict[str, Any]()
             if kind is Evaluator:
-                is_whole = needs_whole_batches(self, target.info.replicas)
-                options = {"lesson": self.lesson, "is_whole": is_whole}
-            return kind(task, target, self.network, self.data.train, size, max_steps, **options)
+                options = {"lesson": self.lesson, "is_whole": needs_whole_batches(self, replicas)}
+            if kind is Evaluator and packs(self) and not options["is_whole"]:
+                own = math.ceil(size / replicas)
+                length = options["packed_length"] = PackedSplit.length_for(split, own)
+                size = replicas * max(1, int(own * split.lengths.mean() / length))
+            return kind(self.task, target, self.network, split, size, max_steps, **options)
 
         return self.loaded(target, (kind.__name__, max_steps, json.dumps(self.calibration)), load)
 
@@ -415,9 +396,10 @@ class Assembly:
         summary = self.summary  # this explains a mistake in the shapes better than a trace would
         weights = TrainState(self.network.shapes, (), None, None)
         Footprint.from_shapes(self.experiment, target.info, summary, weights).require_room()
-        return self._cached("programs", (name, id(target)), load)
+        return self.cached("programs", (name, id(target)), load)
 
-    def _cached(self, kind: Any, name: object, make: Callable[[], Loadable]) -> Loadable:
+    def cached(self, kind: Any, name: object, make: Callable[[], Loadable]) -> Loadable:
+        """Returns what `make` gave for any assembly whose steps compile to the same programs."""
         return self.cache.get(kind, (name, self._key), make)
 
     @cached_property
@@ -445,7 +427,7 @@ class Assembly:
             data.source.schema,
             output_size,
             facts,
-            model.lora if model.lora.rank else None,
+            resolve_lora(model.lora, data.source.schema, self.pretrained),
             self.total_steps,
         )
         earlier = self.pretrained.blueprint if self.pretrained else None

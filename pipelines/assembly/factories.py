@@ -5,13 +5,16 @@ from typing import Any
 import optax
 
 from ropeway.conf.build import bind, bind_fully, build
-from ropeway.conf.schema import Component, OptimizerConfig, ScheduleConfig
+from ropeway.conf.schema import Component, LoraConfig, OptimizerConfig, ScheduleConfig
 from ropeway.devices.target import Tree
 from ropeway.errors import UserError
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.tokens import Tokens
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.tasks.auto import BUILT_IN, Auto
 from ropeway.pipelines.tasks.task import Facts, Task
 from ropeway.pipelines.trained.blueprint import as_stored, build_task
+from ropeway.pipelines.trained.pretrained import Pretrained
 from ropeway.pipelines.training import optimizers
 from ropeway.pipelines.training.schedules import after_warmup
 from ropeway.pipelines.training.state import Arrays
@@ -33,6 +36,24 @@ def resolve_task(task: Component, data: Dataset) -> Component:
     """Returns the task's settings, with `task=auto` replaced by its choice for this data."""
     is_auto = task_class(task) is Auto
     return Component(_target_=BUILT_IN[Auto.choose(data.sample.source)[0]]) if is_auto else task
+
+
+def resolve_lora(lora: LoraConfig, schema: Schema, start: Pretrained | None) -> LoraConfig | None:
+    """Returns the adapters' settings with what the data and the weights decide, or None without."""
+    if not lora.rank:
+        return None
+    if not (schema.language and isinstance(schema.label, Tokens)):
+        if lora.tokens or lora.base_dtype not in (None, "float32"):
+            raise UserError("model.lora.tokens and base_dtype are for language models. Unset them.")
+        return lora
+    tokens, markers = lora.tokens, schema.label.markers
+    if tokens is None and start and start.schema.language:
+        # A base model may never have met a chat's special tokens. No adapter on a linear layer can
+        # then tell them apart, and the model would not learn to stop.
+        known = start.schema.language.tokenizer.end_ids
+        tokens = markers if schema.language.tokenizer.end_ids.intersection(markers) - known else ()
+    dtype = lora.base_dtype or (start.dtype if start else "float32")
+    return lora.model_copy(update={"tokens": tuple(sorted({*(tokens or ())})), "base_dtype": dtype})
 
 
 def measured_facts(task: Component, data: Dataset) -> Facts:

@@ -105,8 +105,8 @@ def reading_like(trained: Schema, config: DatasetConfig, *, is_final: bool) -> D
         sizes = {x.name: x.preprocessing.stored_shape[:2] for x in files}
         changes |= {"fit": files[0].resizing} if files else {}
         changes |= {"channels": files[0].format.channels} if files and lone else {}
-        if trained.language and config.options.get("context", 0) is None:
-            changes["context"] = trained.language.length
+        if (text := trained.language) and config.options.get("context", 0) is None:
+            changes |= {} if text.limit else {"context": text.length}
     else:
         found = {field.name: like for field in trained.inputs if _is_image(like := _of(field))}
         sizes = {

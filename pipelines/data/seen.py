@@ -5,7 +5,7 @@ a hash of its label. The inputs alone decide whether it has been seen, as labels
 The label tells apart the rows that share their inputs, as many in a table of categories do.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -93,6 +93,11 @@ class Seen:
         if (groups := _groups(source, split)) is not None and "train groups" in self.keys:
             found |= _counts(groups, self.keys["train groups"]) > 0
         return found
+
+    def has_text(self, tokens: Sequence[int], context: int) -> bool:
+        """Returns whether a language model with this context has trained on a prompt and answer."""
+        key = _hashes(np.array([tokens[:context]], np.uint64))
+        return "train" in self.keys and bool(_have_inputs(key, self.keys["train"])[0])
 
     def held_out(self, data: Dataset, as_trained: Dataset, *, restores: bool) -> Dataset:
         """Returns the data with no training example in a split that Ropeway has cut.
@@ -221,7 +226,8 @@ def _windows(split: Split) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields blocks of a text's windows: the tokens, and a mask of those that the loss counts."""
     inputs, labels = split.examples.inputs, split.examples.labels
     for rows in blocks(inputs, split.rows):
-        yield inputs[rows].astype(np.uint64), labels[rows] != IGNORED
+        tokens, targets = (x[rows].reshape(len(rows), -1) for x in (inputs, labels))  # if pairs
+        yield tokens.astype(np.uint64), targets != IGNORED
 
 
 def _hashes(tokens: np.ndarray) -> np.ndarray:

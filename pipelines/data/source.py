@@ -59,6 +59,7 @@ class Examples:
     raw: "Examples | None" = None  # the values that these were encoded from, if they differ
     # Returns an example as the user has it: a table's cells by name, or a mask at its own size.
     original: Callable[[int], Any] | None = None
+    lengths: np.ndarray | None = None  # each example's tokens without padding, if it is a text
 
     def __len__(self) -> int:
         return next(iter(fields_of(self.inputs).values())).shape[0]
@@ -173,6 +174,8 @@ class Source:
     # The fields that a reader proposes. `checks` adds the others from the attributes above.
     schema: Schema = field(default_factory=Schema)
     inferred_order: str = ""  # what the groups or times do, if the user did not ask for them
+    # The reader's settings that it filled in from the clock, which a later job must repeat.
+    settled: dict[str, str] = field(default_factory=dict)
     raw: "Source | None" = None  # the source as it was read, before its schema was fitted
 
     @property

@@ -88,6 +88,12 @@ class Split:
         """The labels of all rows, in their stored type."""
         return self.examples.labels[self.rows]
 
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Each example's number of tokens without padding, if the examples are texts."""
+        assert self.examples.lengths is not None
+        return self.examples.lengths[self.rows]
+
     @property
     def digests(self) -> np.ndarray:
         return self.examples.digests[self.rows]

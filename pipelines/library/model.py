@@ -23,7 +23,8 @@ from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.cli.from_run import JobMaker
-from ropeway.pipelines.data.fields.sampling import Sampling, as_text, generate_tokens, prompt_ids
+from ropeway.pipelines.data.fields.messages import Messages, as_messages
+from ropeway.pipelines.data.fields.sampling import Prompting, Sampling, as_text, generate_tokens
 from ropeway.pipelines.data.fields.tokenizer import TextError
 from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
@@ -94,7 +95,8 @@ class TrainedModel:
 
         Args:
             examples: A path that `pipeline=predict` takes, a DataFrame, an array, a dict of arrays,
-                or a list of image files. For a language model, a prompt or a list of prompts.
+                or a list of image files. For a language model, a prompt or a list of prompts,
+                each a text or a list of messages.
             **sampling: For a prompt, the arguments of `generate`.
 
         Returns:
@@ -118,22 +120,34 @@ class TrainedModel:
         return _frame(read, own, index)
 
     def generate(
-        self, prompt: str, tokens: int = 200, chat: bool | None = None, **sampling: Any
+        self,
+        prompt: str | Messages,
+        tokens: int = 200,
+        chat: bool | None = None,
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **sampling: Any,
     ) -> str:
-        """Returns the text with which a language model continues a prompt.
+        """Returns the text with which a language model continues a prompt, or answers messages.
 
-        It also takes `temperature`, `top_k`, `top_p` and `seed`. All are as in `pipeline=generate`.
+        It also takes `temperature`, `top_k`, `top_p`, `repetition_penalty` and `seed`. All are as in
+        `pipeline=generate`. `tools` are given to the chat template.
         """
         if not (language := self._schema.language):
             raise UserError(f"{self.name} was not trained on text, so it cannot generate.")
         if "jit" not in self._target.info.capabilities:
             raise UserError(f"To generate on {self._target.info.name}, use pipeline=generate.")
-        how = Sampling(**{"seed": self._config.seed} | sampling)
+        how = Sampling.of(language.tokenizer, **{"seed": self._config.seed} | sampling)
         if not (tokens > 0 and how.temperature >= 0 and (how.top_k or 0) >= 0):
             raise UserError("tokens must be above 0, and temperature and top_k at least 0.")
         tokenizer, window = language.tokenizer, language.length
         try:
-            ids = prompt_ids(tokenizer, prompt, context_of(self._network.structure, window), chat)
+            prompting = Prompting(
+                tokenizer, context_of(self._network.structure, window), chat, system
+            )
+            given = prompt if isinstance(prompt, str) else as_messages(prompt)
+            ids = prompting.ids(given, {"tools": [*tools]} if tools else None)
         except TextError as error:
             raise UserError(f"The prompt {error}. Change it.") from None
         decoder = decoder_of(self._bound, window, len(ids) + tokens)
@@ -155,8 +169,11 @@ class TrainedModel:
         return choice.target
 
     def _is_prompt(self, given: Any) -> bool:
-        is_text = self._schema.language is not None and isinstance(given, str)
-        return is_text and not given.lower().endswith(tuple(npz.SUFFIXES))
+        if self._schema.language is None:
+            return False
+        if isinstance(given, list | tuple):
+            return bool(given) and all(isinstance(x, Mapping) for x in given)
+        return isinstance(given, str) and not given.lower().endswith(tuple(npz.SUFFIXES))
 
     def _read(self, examples: Any) -> Unlabelled:
         dataset = self._config.dataset

@@ -20,6 +20,14 @@ _MOVED_TARGETS = {
     "ropeway.pipelines.workers.slurm.SlurmLauncher": f"{_SCHEDULING}.workers.slurm.SlurmLauncher",
 }
 _MASKS = "ropeway.pipelines.data.readers.image_masks.load"
+_TEXT = "ropeway.pipelines.data.readers.text.load"
+# Fields that a text's rows could have, and that made no difference.
+_UNREAD_FIELDS = [
+    *("conversations", "conversation", "instruction", "question", "query", "output", "response"),
+    *("answer", "system", "system_prompt", "history", "tools", "functions", "documents"),
+    *("chat_template_kwargs", "label", "kto_tag", "weight", "image", "images", "audio", "audios"),
+    *("video", "videos"),
+]
 _EARLIER_READING = {_TABLE: {"simple_columns": True}, _MASKS: {"score_resized": True}}
 _EARLIER_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 # What the first release did otherwise. The second listed those that a run kept under `legacy`.
@@ -59,6 +67,11 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     if dataset["_target_"] == _TABLE:
         dataset.setdefault("keep_row_numbers", "counters_as_inputs" in behaviours)
         dataset |= {"image_columns": None, "fit": "pad", "channels": None} | dataset
+    if dataset["_target_"] == _TEXT and "max_context" not in dataset:
+        dataset |= {"max_context": 1024, "ignore_columns": _UNREAD_FIELDS, "date": None}
+    if lora := upgraded["model"].get("lora"):
+        earlier = {"tokens": [], "base_dtype": "float32"}
+        lora |= (earlier if lora["rank"] else dict.fromkeys(earlier)) | lora
     if dataset["_target_"] == _IMAGE_FOLDER:
         dataset.setdefault("scale_each_image", "scale_each_image" in behaviours)
     return upgraded

@@ -1,4 +1,4 @@
-"""Upgrades a weights file's header, a checkpoint, and the answer of a served model's program."""
+"""Upgrades a weights file's header, and the answer of a served model's program."""
 
 import hashlib
 import json
@@ -36,16 +36,6 @@ def header(stored: dict[str, Any], tags: Mapping[str, str]) -> dict[str, Any]:
         "data": hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
         "sha256": {"base.safetensors": stored["base"]} if stored.get("lora") else {},
     }
-
-
-def checkpoint(
-    arrays: dict[str, Any], position: dict[str, Any], no_base: str
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns a checkpoint's arrays and position in format 5. `no_base` is the hash of no base."""
-    # Format 1 stored zeros for the gradients of microbatches.
-    arrays = {name: x for name, x in arrays.items() if not name.startswith("state.gradients.")}
-    added = {"validated": position["step"], "base": no_base, "axes": {}, "plateau": {}}
-    return arrays, added | position
 
 
 def served_answer(answer: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class Model:
         facts = json.loads((folder / "model.json").read_text(encoding="utf-8"))
         self._schema, self._columns = from_json(facts["schema"]), facts["answer_columns"]
         self._cpu = jax.local_devices(backend="cpu")[0]
-        self._weights, program = read_weights(folder), read_program(folder)
+        self._weights = read_weights(folder, program := read_program(folder))
         self._forward = jax.jit(program.call)
         self._empty = jax.tree.unflatten(
             program.out_tree, [np.empty((0, *x.shape[1:]), x.dtype) for x in program.out_avals]
@@ -71,12 +71,12 @@ def read_program(folder: Path) -> jax.export.Exported:
     return jax.export.deserialize(bytearray((folder / "forward.stablehlo").read_bytes()))
 
 
-def read_weights(folder: Path) -> dict[str, jax.Array]:
-    """Returns the model's arrays on the CPU, with a base stored in bfloat16 as float32."""
-    arrays = load_file(folder / "weights.safetensors")
-    if (base := folder / "base.safetensors").exists():
-        for name, x in load_file(base).items():
-            arrays[name] = x.astype(np.float32) if x.dtype == jax.numpy.bfloat16 else x
+def read_weights(folder: Path, program: jax.export.Exported) -> dict[str, jax.Array]:
+    """Returns the model's arrays on the CPU, in the types that the program takes."""
+    (wanted, *_), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
+    arrays = {}
+    for file in folder.glob("*.safetensors"):  # the weights, and any base under adapters
+        arrays |= {k: x.astype(wanted[k].dtype, copy=False) for k, x in load_file(file).items()}
     return jax.device_put(arrays, jax.local_devices(backend="cpu")[0])
 
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from ropeway.devices.target import Tree
+from ropeway.pipelines.data.fields.messages import CHAT_FIELDS
 from ropeway.pipelines.data.fields.sampling import Sampling
 from ropeway.pipelines.serving.signature import Flavor, Specs
 from ropeway.pipelines.tasks.decoding import context_of, empty_cache, next_logits
@@ -15,13 +16,7 @@ from ropeway.pipelines.training.state import Arrays
 
 # Each step reads the whole cache, so it holds at most this many tokens, or one training window.
 _LARGEST_CACHE = 2048
-_PARAMETERS: dict[str, tuple[float, float, float]] = {  # the default, the lowest and the highest
-    "tokens": (200, 1, 2**16),
-    "temperature": (Sampling.temperature, 0, 1000),
-    "top_k": (0, 0, 2**31),  # 0 keeps all tokens
-    "top_p": (1.0, 1e-6, 1),
-    "seed": (0, 0, 2**32 - 1),
-}
+_TOKENS = 200
 
 
 def serves_text(task: Task) -> bool:
@@ -51,13 +46,25 @@ def flavor(network: Network, blueprint: Blueprint) -> Flavor:
     language = blueprint.schema.language
     assert language
     shown = {"context": _context(network, blueprint), "chat": language.tokenizer.is_for_chat}
-    facts = shown | {"parameters": _PARAMETERS}
+    usual = Sampling.of(language.tokenizer)
+    ranges: dict[str, tuple[float, float, float]] = {  # the default, the lowest and the highest
+        "tokens": (_TOKENS, 1, 2**16),
+        "max_tokens": (0, 0, 2**16),  # the chat interface's name for it; 0 leaves it to `tokens`
+        "temperature": (float(usual.temperature), 0, 1000),
+        "top_k": (int(usual.top_k or 0), 0, 2**31),  # 0 keeps all tokens
+        "top_p": (float(usual.top_p or 1), 1e-6, 1),
+        "repetition_penalty": (float(usual.repetition_penalty or 1), 1e-6, 1000),
+        "seed": (0, 0, 2**32 - 1),
+        "n": (1, 1, 16),
+    }
+    facts = shown | {"parameters": ranges}
     texts = [{"type": "string", "required": True}]
     # A list of texts arrives as the column 0, and a table or a dict has the column "prompt".
     prompts = [{"type": "string", "name": name, "required": False} for name in (0, "prompt")]
+    prompts += [{"type": "any", "name": name, "required": False} for name in CHAT_FIELDS]
     parameters = [
         {"name": name, "type": "long" if isinstance(x, int) else "double", "default": x}
-        for name, (x, _, _) in _PARAMETERS.items()
+        for name, (x, _, _) in ranges.items()
     ]
     schemas: dict[str, Specs] = {
         "inputs": prompts,

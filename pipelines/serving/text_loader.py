@@ -1,6 +1,9 @@
-"""The loader that MLflow calls for a language model, which maps prompts to continuations."""
+"""The loader that MLflow calls for a language model, which answers prompts and chats."""
 
 import json
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +11,8 @@ import jax
 import numpy as np
 
 from ..data.fields.field import from_json
-from ..data.fields.sampling import (
-    Decoder,
-    Sampling,
-    as_text,
-    generate_tokens,
-    prompt_ids,
-)
+from ..data.fields.messages import CHAT_FIELDS, as_messages, as_options
+from ..data.fields.sampling import Decoder, Prompting, Sampling, as_text, generate_tokens
 from ..data.fields.tokenizer import TextError
 from .loader import BadInput, read_program, read_weights
 
@@ -24,7 +22,7 @@ class TextModel:
 
     def __init__(self, folder: Path) -> None:
         facts = json.loads((folder / "model.json").read_text(encoding="utf-8"))
-        program, weights = read_program(folder), read_weights(folder)
+        weights = read_weights(folder, program := read_program(folder))
         (_, _, cache), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
         extend = jax.jit(program.call, donate_argnums=2)
         self._parameters = facts["parameters"]  # name -> (default, lowest, highest)
@@ -34,29 +32,71 @@ class TextModel:
             lambda: [np.zeros(x.shape, x.dtype) for x in cache],
             lambda tokens, cache: extend(weights, tokens, cache),
         )
+        self._prompting = Prompting(self._tokenizer, facts["context"])
 
-    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
-        """Returns the generated text for each prompt, without the prompt itself."""
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        """Returns the text that follows each prompt, or for `messages` a chat completion."""
         values = {name: (params or {}).get(name, x[0]) for name, x in self._parameters.items()}
         for name, (_, lowest, highest) in self._parameters.items():
             if not lowest <= values[name] <= highest:
                 raise BadInput.invalid_parameter_value(
                     f"The parameter {name} must be from {lowest:g} to {highest:g}."
                 )
-        count, tokenizer, decoder = values.pop("tokens"), self._tokenizer, self._decoder
-        values["top_k"] = values["top_k"] or None
-        sampling = Sampling(**values)
-        texts = model_input.get("prompt", model_input.get(0, [None]))  # MLflow gives a table
-        if not all(isinstance(text, str) for text in texts):
-            raise BadInput.invalid_parameter_value(
-                "Send a list of texts, or a table with the column prompt."
-            )
+        tokens, choices = values.pop("tokens"), values.pop("n")
+        count, sampling = values.pop("max_tokens") or tokens, Sampling(**values)
         try:
-            prompts = [prompt_ids(tokenizer, text, decoder.context, None) for text in texts]
-            tokens = [generate_tokens(decoder, tokenizer, x, count, sampling) for x in prompts]
-            return ["".join(as_text(tokenizer, *x)) for x in zip(prompts, tokens, strict=True)]
+            if "messages" in model_input:  # MLflow gives a table
+                requests = model_input.filter(CHAT_FIELDS).to_dict("records")
+                answers = [self._completion(x, count, sampling, choices) for x in requests]
+                return answers[0] if len(answers) == 1 else answers
+            texts = model_input.get("prompt", model_input.get(0, [None]))
+            if not all(isinstance(text, str) for text in texts):
+                raise BadInput.invalid_parameter_value(
+                    "Send a list of texts, a table with the column prompt, or messages."
+                )
+            prompts = list(map(self._prompting.ids, texts))
+            return [self._continued(ids, count, sampling)[0] for ids in prompts]
         except TextError as error:
             raise BadInput.invalid_parameter_value(f"A prompt {error}.") from None
+
+    def _completion(
+        self, request: dict[str, Any], count: int, sampling: Sampling, choices: int
+    ) -> dict[str, Any]:
+        request = {k: x for k, x in request.items() if isinstance(x, str | list | dict)}
+        ids = self._prompting.ids(as_messages(request.get("messages")), as_options(request))
+        stops = [stop] if isinstance(stop := request.get("stop", []), str) else [*map(str, stop)]
+        seeds = (replace(sampling, seed=(sampling.seed + n) % 2**32) for n in range(choices))
+        answers = [self._continued(ids, count, each, stops) for each in seeds]
+        used = sum(size for _, size, _ in answers)
+        return {
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "choices": [
+                {
+                    "index": n,
+                    "message": {"role": "assistant", "content": text},
+                    "finish_reason": why,
+                }
+                for n, (text, _, why) in enumerate(answers)
+            ],
+            "usage": {
+                "prompt_tokens": len(ids),
+                "completion_tokens": used,
+                "total_tokens": len(ids) + used,
+            },
+        }
+
+    def _continued(
+        self, ids: list[int], count: int, sampling: Sampling, stops: Sequence[str] = ()
+    ) -> tuple[str, int, str]:
+        """Returns the text after a prompt, its number of tokens, and why it ends."""
+        text, made = "", list[int]()
+        tokens = generate_tokens(self._decoder, self._tokenizer, ids, count, sampling)
+        for piece in as_text(self._tokenizer, ids, (made.append(x) or x for x in tokens)):  # type: ignore[func-returns-value]
+            text += piece
+            if found := [text.index(stop) for stop in stops if stop and stop in text]:
+                return text[: min(found)], len(made), "stop"
+        return text, len(made), "length" if len(made) == count else "stop"
 
 
 def _load_pyfunc(path: str) -> TextModel:

@@ -1,4 +1,4 @@
-"""`pipeline=evaluate`, which scores a stored run's weights with its model and preprocessing."""
+"""`pipeline=evaluate`, which scores a stored run's model, or a published language model."""
 
 from functools import partial
 from typing import Literal
@@ -30,7 +30,8 @@ class Evaluate:
         cache: Cache,
         hosts: Hosts,
     ) -> None:
-        from_run = require_from_run(from_run)
+        if not experiment.model.source:
+            require_from_run(from_run)
         self.assembly, self.split = assemble(experiment, store, cache, from_run), split
         hosts.require_alike("data", self.assembly.data.part_hashes)
         self.assembly.held_out.require_unseen(split)
@@ -40,17 +41,28 @@ class Evaluate:
                 "dataset.val_fraction and dataset.test_fraction above 0."
             )
         self.scorer = self.assembly.scorer(target)
+        self.plan = reports.plan_of(self.assembly)
+        if from_run:
+            self._check_run(store, from_run)
+        elif not (self.assembly.blueprint.schema.language and self.assembly.given_weights):
+            raise UserError(
+                "Without from_run=RUN, pipeline=evaluate scores only a pretrained language model, "
+                "as any other has the classes of its own data. Add from_run."
+            )
+
+    def _check_run(self, store: Store, from_run: str) -> None:
         score = partial(self.scorer, self.assembly.weights())
         require_same_scores(self.assembly, score, store, store.find_weights(from_run))
         source = store.find(from_run)
-        self.plan = reports.plan_of(self.assembly) | {"weights": str(source)}
+        self.plan["weights"] = str(source)
         if self.assembly.data.source.sha256 != source.tags.get("data.sha256"):
             self.plan["weights"] += ". The data has changed since, or is other data."
 
     def run(self, run: Run) -> dict[str, float]:
         data, weights = self.assembly.data, self.assembly.weights()
         reports.describe_inputs(run, self.assembly)
-        run.tags({"weights.sha256": sha256(weights)})
+        if self.assembly.trained:
+            run.tags({"weights.sha256": sha256(weights)})
         self.scorer.evaluator.compile()
         reports.describe_program(run, self.scorer.evaluator.program)
         results = reports.report_split(run, self.split, data, self.scorer, weights)

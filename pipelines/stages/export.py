@@ -1,7 +1,9 @@
-"""`pipeline=export`, which writes a run's model as ONNX and as a folder for transformers."""
+"""`pipeline=export`, which writes a run's model for ONNX Runtime, transformers and PEFT."""
 
 import json
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import ClassVar
 
 import jax
@@ -11,15 +13,19 @@ from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.target import Tree, on_host, size_in_bytes
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.array_files import Staging
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.field import to_json
+from ropeway.pipelines.data.fields.sampling import CHUNK
 from ropeway.pipelines.data.fields.values import map_fields, shapes_text
+from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.serving import runtime
 from ropeway.pipelines.stages.loading import open_trained, require_from_run
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.trained import transformers_folder
+from ropeway.pipelines.trained import peft, transformers_folder
 from ropeway.pipelines.trained.blueprint import Blueprint
+from ropeway.pipelines.trained.pretrained import PUBLISHED
 from ropeway.pipelines.trained.probe import ROWS, noise
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
@@ -28,6 +34,7 @@ from ropeway.ranges import Positive
 
 FORMAT = 4
 _INPUTS_PACKAGE, _TRANSFORMERS = "model_inputs", "transformers"
+_ADAPTER = "adapter"
 _LARGEST_ONNX = 2e9  # bytes of weights, as the format's limit is 2 GiB
 _CHECKED_BATCHES = (1, ROWS)  # batch sizes that the graph was not traced with
 _NEAR_TIES = 1e-3  # the fraction of integer predictions that rounding may change
@@ -49,29 +56,38 @@ class Export:
     ) -> None:
         from_run = require_from_run(from_run)
         self.trained = open_trained(store, cache, from_run)
-        merged, self.tolerance = self.trained.merged(), tolerance or TOLERANCES["fp32"]
-        self.network, self.weights = merged.built("fp32")
-        self.task, self.onnx_bytes = merged.blueprint.make_task(), b""
+        self._source, blueprint = store.find_weights(from_run), self.trained.blueprint
+        self.tolerance, plain = tolerance or TOLERANCES["fp32"], replace(blueprint, lora=None)
+        self.network, self.task = plain.make_network("fp32"), plain.make_task()
         self.for_transformers = transformers_folder.can_write(self.network)
-        formats = [self._translate(merged.blueprint)] if onnx else []
+        self._is_large = (size := size_in_bytes(self.network.shapes)) > _LARGEST_ONNX
+        too_large = f"weights take {size / 1e9:.1f} GB, and an ONNX file has room for {_LARGEST_ONNX / 1e9:g}"
+        if self._is_large and not self.for_transformers:
+            raise UserError(f"The {too_large}.")
+        self.onnx_bytes = b""
+        formats = [self._translate(plain)] if onnx and not self._is_large else []
         if self.for_transformers:
-            formats.append("a folder for transformers")
+            formats += [
+                "a folder for transformers",
+                *["the adapter for PEFT"] * bool(blueprint.lora),
+            ]
         if not formats:
             raise UserError(
                 "pipeline.onnx=false leaves nothing to export for this model. Unset it."
             )
-        note = "" if merged is self.trained else "; adapters merged in"
-        self.plan = {"weights": f"{merged.origin}{note}", "format": "; ".join(formats)}
+        formats += [f"no ONNX, as the {too_large}"] * (onnx and self._is_large)
+        note = "; adapters merged in" * bool(blueprint.lora)
+        self.plan = {"weights": f"{self.trained.origin}{note}", "format": "; ".join(formats)}
+
+    @cached_property
+    def weights(self) -> Weights:
+        """The weights in float32, with any adapters merged in."""
+        return self.trained.merged().weights(self.network)
 
     def _translate(self, blueprint: Blueprint) -> str:
         """Translates the model into `onnx_bytes`, and returns a description for the plan."""
         from ropeway.devices.onnx import model as onnx
 
-        if (size := size_in_bytes(self.weights)) > _LARGEST_ONNX:
-            raise UserError(
-                f"The weights take {size / 1e9:.1f} GB, and an ONNX file has room for "
-                f"{_LARGEST_ONNX / 1e9:g}." + " Add pipeline.onnx=false." * self.for_transformers
-            )
         schema, like = blueprint.schema, blueprint.schema.preprocessing
         facts = {
             "format": FORMAT,
@@ -91,8 +107,19 @@ class Export:
         return f"ONNX, opset {onnx.OPSET}; inputs {shapes}"
 
     def run(self, run: Run) -> dict[str, float]:
+        results = {} if self._is_large else self._check(run)
+        if self.onnx_bytes:
+            self._log_onnx(run)
+        if self.for_transformers:
+            self._log_folders(run)
+        return results
+
+    def _check(self, run: Run) -> dict[str, float]:
+        """Compares what is going to be written with the model as it was trained."""
         blueprint = self.trained.blueprint
         inputs = noise(blueprint.schema)
+        if blueprint.schema.language:  # a long window's logits take gigabytes
+            inputs = inputs[:, : None if self.onnx_bytes else CHUNK]
         unmerged = self.trained.built("fp32") if blueprint.lora else (self.network, self.weights)
         expected = self._predictions(*unmerged, inputs)
         if self.onnx_bytes:
@@ -114,14 +141,29 @@ class Export:
                 f"{subject} results differ from the model's by {error:.1e} "
                 f"(pipeline.tolerance {self.tolerance:g}), so the file is not logged."
             )
-        if self.onnx_bytes:
-            self._log_onnx(run)
-        if self.for_transformers:
-            with run.artifact(_TRANSFORMERS) as folder:
-                tokenizer = blueprint.schema.task_arguments["tokenizer"]
-                transformers_folder.write(folder, self.network, self.weights, tokenizer)
-            terminal.say(f"The folder for transformers is {folder}")
         return results
+
+    def _log_folders(self, run: Run) -> None:
+        trained, tags = self.trained, self._source.tags
+        blueprint, staging = trained.blueprint, Staging(run.journal.folder)
+        tokenizer = blueprint.schema.task_arguments["tokenizer"]
+        with run.artifact(_TRANSFORMERS) as folder:
+            arrays = trained.merged(blueprint.base_dtype, staging).arrays
+            transformers_folder.write(folder, self.network, arrays, tokenizer)
+        terminal.say(f"The folder for transformers is {folder}")
+        if not blueprint.lora:
+            return
+        with run.artifact(_ADAPTER) as folder:
+            base, revision = tags.get("pretrained.origin", ""), tags.get("pretrained.revision")
+            if tags.get("pretrained.format") != PUBLISHED:  # no name stands for those weights
+                base, revision = str(folder / peft.BASE_FOLDER), None
+                frozen = trained.base.weights.arrays
+                transformers_folder.write(Path(base), self.network, frozen, tokenizer)
+            base = base.partition("@")[0] if revision else base
+            peft.write(folder, self.network, trained.arrays, blueprint.lora, base, revision)
+            if tokenizer:
+                tokenizer_files.write(folder, tokenizer)
+        terminal.say(f"The adapter for PEFT is {folder}, and its base is {base}")
 
     def _predictions(self, network: Network, weights: Weights, inputs: Tree) -> Tree:
         with on_host():

@@ -15,8 +15,8 @@ _LONG_WAIT_FRACTION, _LONG_WAIT_SECONDS = 0.1, 1.0
 class Recorder:
     """The callback that logs the metrics of training and validation, and times the steps."""
 
-    def __init__(self, run: Run, batch_size: int, units: Mapping[str, int]) -> None:
-        self._run, self._batch_size, self._units = run, batch_size, units
+    def __init__(self, run: Run, batches: Batches, units: Mapping[str, int]) -> None:
+        self._run, self._batches, self._units = run, batches, units
         self._steps, self._seconds, self._last_step = 0, 0.0, 0
         self._waited = 0.0
 
@@ -36,10 +36,14 @@ class Recorder:
         """Returns the `perf/` metrics of all steps so far."""
         if not self._steps:
             return {}
-        speed = self._steps * self._batch_size / self._seconds
+        speed = self._steps * self._batches.batch_size / self._seconds
+        speeds = {name: speed * count for name, count in self._units.items()}
+        if "tokens" in speeds and self._batches.split.examples.lengths is not None:
+            steps = range(self._last_step - self._steps, self._last_step)
+            speeds["tokens"] = int(self._batches.tokens(steps).sum()) / self._seconds
         return {
             "perf/examples_per_second": speed,
-            **{f"perf/{name}_per_second": speed * count for name, count in self._units.items()},
+            **{f"perf/{name}_per_second": x for name, x in speeds.items()},
             "perf/step_milliseconds": 1000 * self._seconds / self._steps,
             "perf/data_wait_share": self._waited / self._seconds,
         }

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from ropeway.conf.schema import TrackingConfig, TrainConfig
 from ropeway.devices.sharding.layout import LocalShards, Resident
 from ropeway.devices.target import TargetInfo, Tree, state_in_place
 from ropeway.errors import Interrupted
+from ropeway.pipelines.array_files import Staging
 from ropeway.pipelines.tracking import shards
 from ropeway.pipelines.tracking.attachment import shared_run
 from ropeway.pipelines.tracking.run import Run
@@ -40,9 +42,10 @@ class Writer:
         if not self.attempt:
             return Checkpoint(trainer.read(), progress)
         state = state_in_place(trainer.program)._replace(gradients=None, teachers=None)
+        local = partial(self._local_shards, trainer.staging)
         if best := progress.best:
-            progress.best = replace(best, weights=self._local_shards(best.weights))
-        return Checkpoint(self._local_shards(state), progress)
+            progress.best = replace(best, weights=local(best.weights))
+        return Checkpoint(local(state), progress)
 
     def write(self, checkpoint: Checkpoint, keep: int) -> None:
         """Writes a checkpoint to the run, which keeps only the newest `keep` checkpoints."""
@@ -51,20 +54,29 @@ class Writer:
             name = shards.shard_file_name(
                 name, self.attempt, self.info.own_replicas, self.info.replicas
             )
-        save = checkpoints.save if self.info.leads else checkpoints.save_shards
         with self.run.artifact(name, keep=keep) as file:
-            save(file, checkpoint, self.run.journal.folder, self.base)
+            checkpoints.save(file, checkpoint, self.run.journal.folder, self.base)
 
-    def _local_shards(self, tree: Tree) -> Tree:
+    def _local_shards(self, staging: Staging, tree: Tree) -> Tree:
         """Returns the tree with this process's shards of each array, and without the base."""
+        own, sharding = self.base.removed_from(tree), self.info.sharding
 
-        def local(x: Any) -> LocalShards | np.ndarray:
-            if isinstance(x, Resident):
-                return x.fetch_own()
-            on_host = x if isinstance(x, np.ndarray) else np.array(x)
-            return self.info.sharding.piece(on_host, self.info.own_replicas)
+        def piece(x: Any) -> Any:
+            return sharding.piece(x, self.info.own_replicas)
 
-        return jax.tree.map(local, self.base.removed_from(tree))
+        def values(x: Any) -> np.ndarray:
+            found = x.fetch_own() if isinstance(x, Resident) else piece(np.asarray(x))
+            return np.array(found.values if isinstance(found, LocalShards) else found)
+
+        # Arrays without memory of their own give the pieces' shapes.
+        like = jax.tree.map(lambda x: piece(np.broadcast_to(x.dtype.type(0), x.shape)), own)
+        shapes = jax.tree.map(lambda x: x.values if isinstance(x, LocalShards) else x, like)
+        kept = staging.kept(shapes, map(values, jax.tree.leaves(own)))
+        return jax.tree.map(
+            lambda x, found: replace(x, values=found) if isinstance(x, LocalShards) else found,
+            like,
+            kept,
+        )
 
 
 @contextmanager
@@ -96,8 +108,6 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] = self._thread.submit(lambda: None)
         self._writing.result()
-        if writer:
-            self._thread.submit(checkpoints.orbax)  # imports Orbax while training runs
 
     def save_if_due(self, signal_number: int) -> None:
         """Saves if enough time or steps have passed. After a signal, it saves and then raises."""

@@ -12,6 +12,7 @@ from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import terminal
+from ropeway.pipelines.array_files import Staging
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
 from ropeway.pipelines.formats import load_matplotlib
@@ -119,7 +120,8 @@ class Train:
         reports.describe_inputs(run, assembly)
         warn_of_the_splits(run, assembly)
         warn_of_giveaways(run, assembly.data)
-        run.metrics({"perf/compile_seconds": trainer.compile() + self.scorer.evaluator.compile()})
+        seconds = trainer.compile_for(self.batches, self._first_step)
+        run.metrics({"perf/compile_seconds": seconds + self.scorer.evaluator.compile()})
         reports.describe_program(run, trainer.program)
         terminal.show_facts({"Memory": self.footprint.describe()})
         run.metrics({"perf/state_bytes_per_device": self.footprint.state})
@@ -130,7 +132,12 @@ class Train:
         if not self._callbacks:  # a user's callback might import Matplotlib at the same time
             in_thread(load_matplotlib)
         start, train = self._checkpoint, assembly.experiment.train
-        trainer.start(start.state if start else trainer.step.initial_state(assembly.weights()))
+        # A state that is too large for one device may well be too large for the host.
+        staging = Staging(run.journal.folder if self._target.info.sharding else None)
+        if start:
+            trainer.start(start.state, staging)
+        else:
+            trainer.start(trainer.step.initial_state(assembly.weights(staging), staging), staging)
         progress = start.progress if start else loop.Progress()
         with (
             writer_for(run, self._tracking, trainer, self._target.info, assembly.base) as writer,
@@ -148,6 +155,10 @@ class Train:
         epochs = batches.total_steps / batches.steps_per_epoch
         length = f"{batches.total_steps:,} steps ({epochs:.3g} epoch{'s' * (epochs != 1)})"
         plan = {"optimizer": f"lr {batches.lr:g}, batch {batches.batch_size}, {length}"}
+        if packing := batches.packing:
+            lengths = " or ".join(f"{shape.length:,}" for shape in packing.shapes)
+            rows = f"{packing.rows:,} row{'s' * (packing.rows != 1)}"
+            plan["packing"] = f"each batch is packed into {rows} of {lengths} tokens"
         if traffic := self.trainer.program.traffic:
             template = (
                 "{host_bytes_per_step:,} bytes from the host; collectives: "
@@ -162,7 +173,7 @@ class Train:
         """Runs the loop to its end, and returns the metrics of its speed."""
         batches, train = self.batches, self.assembly.experiment.train
         goal = self.assembly.goal
-        recorder = Recorder(run, batches.batch_size, self.assembly.task.units)
+        recorder = Recorder(run, batches, self.assembly.task.units)
         guard = TaskGuard(self.assembly) if self._callbacks else None
         custom = [instantiate(x, f"callbacks.{k}", run=run) for k, x in self._callbacks.items()]
         # A user's callback may stop training at any logged step, so chunks must end at those steps.

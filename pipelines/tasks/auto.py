@@ -9,7 +9,10 @@ from ropeway.pipelines.data.source import Source
 
 BUILT_IN = {
     name: f"ropeway.pipelines.tasks.{name}.{name.title().replace('_', '')}"
-    for name in ("classification", "regression", "multilabel", "segmentation", "language_model")
+    for name in (
+        *("classification", "regression", "multilabel", "segmentation"),
+        *("language_model", "preference"),
+    )
 }
 _NEARLY_ALL = 0.95  # if a larger fraction of the labels is 0 or 1, the rest are likely mistakes
 

@@ -28,23 +28,23 @@ def capacity_for(structure: Any, window: int, longest: int) -> int:
     return min(context, rounded) if hasattr(structure, "extend") else context
 
 
-def decoder_of(model: BoundModel, window: int, longest: int) -> Decoder:
-    """Returns a decoder for texts of up to `longest` tokens."""
+def decoder_of(model: BoundModel, window: int, longest: int, rows: int = 1) -> Decoder:
+    """Returns a decoder for `rows` texts of up to `longest` tokens."""
     capacity = capacity_for(model.structure, window, longest)
-    empty = empty_cache(model.structure, capacity)  # copied for each use, as a call donates it
-    return Decoder(capacity, lambda: jax.tree.map(np.copy, empty), partial(model, next_logits))
+    empty = partial(empty_cache, model.structure, capacity, rows)
+    return Decoder(capacity, empty, partial(model, next_logits), rows)
 
 
-def empty_cache(structure: Any, capacity: int) -> Tree:
-    """Returns the cache for one text: the number of tokens read (0), and the model's own cache."""
+def empty_cache(structure: Any, capacity: int, rows: int = 1) -> Tree:
+    """Returns the number of tokens that have been read (0), and the model's own cache."""
     if hasattr(structure, "extend"):
-        shapes = jax.eval_shape(lambda: structure.empty_cache(1, capacity))
+        shapes = jax.eval_shape(lambda: structure.empty_cache(rows, capacity))
         return np.int32(0), jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-    return np.int32(0), np.zeros((1, capacity), np.int32)
+    return np.int32(0), np.zeros((rows, capacity), np.int32)
 
 
 def next_logits(model: Any, tokens: jax.Array, cache: Tree) -> tuple[jax.Array, Tree]:
-    """Reads `tokens` [1, n], and returns the next logits [1, vocabulary] and the updated cache.
+    """Reads `tokens` [rows, n], and returns the next logits [rows, vocabulary] and the new cache.
 
     For a model without `extend`, the cache holds the tokens themselves, and the model reads all of
     them again.

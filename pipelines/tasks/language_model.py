@@ -1,5 +1,6 @@
 """The task that predicts the next token at each position."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,9 @@ import numpy as np
 import optax
 
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.data.fields.sampling import Sampling, as_text, generate_tokens, prompt_ids
+from ropeway.models.attention import Packed
+from ropeway.models.gpt import Targets
+from ropeway.pipelines.data.fields.sampling import Prompting, Sampling, as_text, generate_tokens
 from ropeway.pipelines.data.fields.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
@@ -41,8 +44,9 @@ class LanguageModel(Task):
         self.vocabulary, self.window, self.tokenizer = vocabulary, window, tokenizer
         self.sample_tokens, self.units = sample_tokens, {"tokens": window}
         try:
-            is_given = tokenizer and prompt is not None
-            self._prompt = prompt_ids(tokenizer, prompt, window, None) if is_given else None  # type: ignore[arg-type]
+            self._prompt = (
+                tokenizer and prompt is not None and Prompting(tokenizer, window).ids(prompt)
+            )
         except TextError as error:
             raise UserError(f"task.prompt {error}. Change it.") from None
 
@@ -76,9 +80,17 @@ class LanguageModel(Task):
         return 1 + max(int(x[rows].max()) for x in arrays for rows in blocks(x))
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Any]:
-        logits, labels = self._logits(model, batch["inputs"]), batch["labels"]  # [batch, length]
-        loss = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
-        return {"loss": Weighted(loss, labels >= 0)}
+        return {"loss": Weighted(-self.log_probabilities(model, batch), batch["labels"] >= 0)}
+
+    def log_probabilities(self, model: Any, batch: Batch) -> jax.Array:
+        """Returns the log-probability of each of a batch's labels, which may be packed."""
+        tokens, labels = batch["inputs"], jnp.maximum(batch["labels"], 0)
+        if "places" in batch:
+            packed = Packed(batch["positions"], batch["ends"])
+            return model(tokens, packed=packed, targets=Targets(labels, batch["places"]))
+        if can_pack(model):
+            return model(tokens, targets=Targets(labels))
+        return -optax.softmax_cross_entropy_with_integer_labels(self._logits(model, tokens), labels)
 
     def scores(self, evaluation: Evaluation) -> dict[str, float]:
         return {"perplexity": math.exp(min(evaluation.means["loss"], _LARGEST_EXPONENT))}
@@ -95,7 +107,9 @@ class LanguageModel(Task):
             return
         prompt, count = self._prompt or _default_prompt(split), self.sample_tokens
         decoder = decoder_of(model, self.window, len(prompt) + count)
-        tokens = generate_tokens(decoder, self.tokenizer, prompt, count, Sampling())
+        tokens = generate_tokens(
+            decoder, self.tokenizer, prompt, count, Sampling.of(self.tokenizer)
+        )
         text = "".join(as_text(self.tokenizer, prompt, tokens))
         run.text(f"samples/step_{step:07}.txt", self.tokenizer.decode(prompt) + text)
 
@@ -121,10 +135,16 @@ class LanguageModel(Task):
             yield labels[labels >= 0]
 
 
+def can_pack(model: Any) -> bool:
+    """Returns whether a model's call takes `packed` and `targets`, as that of `Gpt` does."""
+    return callable(model) and {"packed", "targets"} <= inspect.signature(model).parameters.keys()
+
+
 def _default_prompt(split: Split) -> list[int]:
     """Returns the prompt of the split's first example, or else that example's first few tokens."""
     batch = split.take(np.array([0]))
-    inputs, is_scored = batch["inputs"][0], batch["labels"][0] >= 0
+    inputs, labels = (batch[x].reshape(batch[x].shape[1], -1)[:, 0] for x in ("inputs", "labels"))
+    is_scored = labels >= 0
     prompt_length = int(is_scored.argmax()) + 1  # up to the first token whose label counts
     length = prompt_length if prompt_length > 1 else min(_OPENING_TOKENS, is_scored.sum())
     return inputs[:length].tolist()

@@ -196,9 +196,9 @@ class Store(Connection):
 
     def config(self, run: StoredRun) -> dict[str, Any]:
         """Returns the config that a run stored, in today's form and with today's paths."""
-        return with_paths_followed(
-            migrations.config(self._raw_config(run)), run.tags, self.tracking
-        )
+        config = migrations.config(self._raw_config(run))
+        config["dataset"] |= run.tags_under("data.settled.")
+        return with_paths_followed(config, run.tags, self.tracking)
 
     def corrections(self, run: StoredRun) -> list[str]:
         """Returns the ways in which a run trains otherwise than with the release that began it."""

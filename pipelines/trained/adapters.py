@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,25 +10,68 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ropeway.conf.schema import LoraConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.training.trainable import matching_names
 
 _DOWN, _UP = "adapter_down", "adapter_up"  # [inputs, rank] and [rank, outputs]
+_ROWS = "adapter_rows"  # [tokens, width]: what is added to some tokens' embeddings
 
 
 def is_adapter(name: str) -> bool:
-    """Returns whether a parameter's path names one of an adapter's two matrices."""
-    return name.rpartition(".")[2] in (_DOWN, _UP)
+    """Returns whether a parameter's path names an array of an adapter."""
+    return name.rpartition(".")[2] in (_DOWN, _UP, _ROWS)
 
 
-def add_adapters(
+def adapt(model: nnx.Module, lora: LoraConfig, key: jax.Array) -> None:
+    """Adds the adapters, which change no output at first, and gives the base its type."""
+    assert lora.rank
+    if lora.base_dtype not in (None, "float32"):
+        for _, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+            if param.ndim > 1:
+                param.set_value(param[...].astype(lora.base_dtype))
+    _add_adapters(model, lora.rank, lora.scale, lora.layers, key)
+    if lora.tokens:
+        _add_rows(model, lora.tokens)
+
+
+def matrices(arrays: Arrays) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Returns each adapter's down-projection and up-projection, by its layer."""
+    layers = (name.removesuffix(_DOWN) for name in arrays if name.endswith(_DOWN))
+    return {layer[:-1]: (arrays[layer + _DOWN], arrays[layer + _UP]) for layer in layers}
+
+
+def token_rows(arrays: Arrays, tokens: Sequence[int]) -> Arrays:
+    """Returns the trained tokens' embeddings [tokens, width], by their layer."""
+    layers = (name.removesuffix(_ROWS) for name in arrays if name.endswith(_ROWS))
+    tables = {
+        x: arrays[f"{x}kernel"].T if f"{x}kernel" in arrays else arrays[f"{x}embedding"]
+        for x in layers
+    }
+    return {
+        x[:-1]: table[[*tokens]].astype(np.float32) + arrays[x + _ROWS]
+        for x, table in tables.items()
+    }
+
+
+def merged(arrays: Arrays, lora: LoraConfig, names: Iterable[str]) -> Iterator[np.ndarray]:
+    """Yields the named arrays of the same model without adapters, one at a time."""
+    pairs, rows = matrices(arrays), token_rows(arrays, lora.tokens or ())
+    for name in names:
+        x, (layer, _, leaf) = arrays[name], name.rpartition(".")
+        if layer in pairs and leaf == "kernel":
+            x = x + np.float32(lora.scale) * np.matmul(*pairs[layer]).reshape(x.shape)
+        if layer in rows and leaf in ("kernel", "embedding"):
+            x = x.astype(np.float32)
+            (x.T if leaf == "kernel" else x)[[*(lora.tokens or ())]] = rows[layer]
+        yield x
+
+
+def _add_adapters(
     model: nnx.Module, rank: int, scale: float, patterns: Sequence[str], key: jax.Array
 ) -> None:
-    """Adds an adapter to each linear layer that matches a pattern.
-
-    The up-projection starts at zero, so the model's outputs are unchanged at first.
-    """
+    """Adds an adapter to each linear layer that matches a pattern."""
     linear: dict[str, Any] = {
         ".".join(map(str, (*path, "kernel"))): layer
         for path, layer in nnx.iter_modules(model)
@@ -50,13 +93,14 @@ def add_adapters(
         object.__setattr__(layer, "__class__", _with_adapter(layer.__class__, scale))
 
 
-def merged(arrays: Arrays, scale: float) -> Arrays:
-    """Returns the arrays of the same model without adapters, by adding each to its kernel."""
-    plain = {name: x for name, x in arrays.items() if not is_adapter(name)}
-    for layer in (name.removesuffix(_DOWN) for name in arrays if name.endswith(_DOWN)):
-        kernel, change = plain[f"{layer}kernel"], arrays[layer + _DOWN] @ arrays[layer + _UP]
-        plain[f"{layer}kernel"] = kernel + np.float32(scale) * change.reshape(kernel.shape)
-    return plain
+def _add_rows(model: Any, tokens: tuple[int, ...]) -> None:
+    """Lets some tokens' embeddings train, and their rows in a head that has no adapter."""
+    embed, head = getattr(model, "embed", None), getattr(model, "head", None)
+    if not isinstance(embed, nnx.Embed) or max(tokens) >= embed.num_embeddings:
+        raise UserError("model.lora.tokens needs a layer `embed` that has those ids. Unset it.")
+    for layer in [embed, head] if _is_linear(head) else [embed]:
+        setattr(layer, _ROWS, nnx.Param(jnp.zeros((len(tokens), embed.features))))
+        object.__setattr__(layer, "__class__", _with_rows(layer.__class__, tokens))
 
 
 def _is_linear(layer: Any) -> bool:
@@ -87,3 +131,28 @@ def _with_adapter(kind: Any, scale: float) -> type:
         return y + (scale * narrow @ up).reshape(y.shape).astype(y.dtype)
 
     return type(kind)(f"{kind.__name__}WithAdapter", (kind,), {"__call__": call})
+
+
+@functools.cache
+def _with_rows(kind: Any, tokens: tuple[int, ...]) -> type:
+    """Returns a subclass of an embedding's or a head's class, which adds to those tokens' rows."""
+
+    def choice(ids: jax.Array, rows: jax.Array) -> jax.Array:
+        """[...] -> [..., tokens]"""
+        return (ids[..., None] == np.array(tokens, np.int32)).astype(rows.dtype)
+
+    def embed(self: Any, ids: jax.Array) -> jax.Array:
+        rows = getattr(self, _ROWS)[...]
+        return kind.__call__(self, ids) + choice(ids, rows) @ rows
+
+    def with_logits(method: Any) -> Any:
+        def call(self: Any, x: jax.Array) -> jax.Array:
+            logits, rows = method(self, x), getattr(self, _ROWS)[...]
+            return logits + x @ rows.T @ choice(jnp.arange(logits.shape[-1]), rows).T
+
+        return call
+
+    methods = {"__call__": with_logits(kind.__call__)}
+    if issubclass(kind, nnx.Embed):
+        methods = {"__call__": embed, "attend": with_logits(kind.attend)}
+    return type(kind)(f"{kind.__name__}WithRows", (kind,), methods)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import jax
+import numpy as np
 
 from ropeway.devices.target import Tree
+from ropeway.pipelines import array_files
 from ropeway.pipelines.training.state import Weights
 
 
@@ -52,5 +54,6 @@ def sha256(weights: Weights) -> str:
     digest = hashlib.sha256()
     for name, values in sorted(weights.arrays.items()):
         digest.update(f"{name} {values.shape} {values.dtype}".encode())
-        digest.update(values.tobytes())
+        digest.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        array_files.release()
     return digest.hexdigest()

@@ -48,10 +48,16 @@ class Blueprint:
             if not isinstance(module, nnx.Module):
                 raise UserError(f"model._target_={self.model.target} does not give an nnx.Module.")
             if (lora := self.lora) and lora.rank:
-                adapters.add_adapters(module, lora.rank, lora.scale, lora.layers, rngs.params())
+                adapters.adapt(module, lora, rngs.params())
             return module
 
-        return Network(model, preprocessing, precision, sync_batch_norm=sync_batch_norm)
+        options = {"sync_batch_norm": sync_batch_norm, "widens_late": self.base_dtype != "float32"}
+        return Network(model, preprocessing, precision, **options)
+
+    @property
+    def base_dtype(self) -> str:
+        """The type of the frozen matrices under any adapters."""
+        return (self.lora and self.lora.base_dtype) or "float32"
 
     def make_task(self, **for_the_loss: Any) -> Task:
         """Makes the task. The arguments change only its loss, so predicting needs none."""

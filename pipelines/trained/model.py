@@ -3,7 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import jax
+
 from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.trained import adapters
 from ropeway.pipelines.trained.base import Base, sha256
@@ -56,13 +59,27 @@ class Trained:
         """Returns the arrays as a network's weights, and refuses them if they do not fit."""
         verdict = f"The weights no longer fit {self.blueprint.model.target}"
         require_fit(self.arrays, network.shapes.arrays, verdict, "Use the code of their run.")
-        return network.shapes.with_values(self.arrays)
+        wanted = network.shapes.arrays
+        return network.shapes.with_values(
+            {name: x.astype(wanted[name].dtype, copy=False) for name, x in self.arrays.items()}
+        )
 
-    def merged(self) -> "Trained":
-        """Returns the same model with its adapters merged into the kernels."""
+    def merged(self, dtype: str | None = None, staging: Staging = IN_MEMORY) -> "Trained":
+        """Returns the same model with its adapters merged into the kernels.
+
+        Its base has the type `dtype`, or else float32, which alone keeps all that was learnt.
+        """
         if not (lora := self.blueprint.lora):
             return self
-        arrays, plain = adapters.merged(self.arrays, lora.scale), replace(self.blueprint, lora=None)
+        shapes = {
+            name: jax.ShapeDtypeStruct(x.shape, dtype or "float32")
+            if name in self.base_names and x.dtype.kind in "fV"
+            else x
+            for name, x in sorted(self.arrays.items())
+            if not adapters.is_adapter(name)
+        }
+        arrays = staging.kept(shapes, adapters.merged(self.arrays, lora, shapes))
+        plain = replace(self.blueprint, lora=None)
         return replace(self, blueprint=plain, arrays=arrays, base_names=frozenset())
 
 

@@ -4,17 +4,17 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors
 from pydantic import BaseModel
 
-from ropeway.conf.schema import Component, ModelConfig
+from ropeway.conf.schema import Component, ModelConfig, kind_of_source
 from ropeway.errors import UserError
 from ropeway.models.families import FAMILIES
-from ropeway.pipelines import hub
+from ropeway.pipelines import array_files, hub
 from ropeway.pipelines.data.fields.array import Array
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
@@ -24,7 +24,7 @@ from ropeway.pipelines.data.fields.tokens import Tokens
 from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.tasks.auto import BUILT_IN
-from ropeway.pipelines.trained import architecture, weights_file
+from ropeway.pipelines.trained import architecture, peft, weights_file
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.model import Trained, require_fit
 from ropeway.pipelines.trained.torch_layout import from_torch
@@ -34,6 +34,7 @@ from ropeway.ranges import Count, Positive
 
 HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 _INDEX_FILE = f"{HUB_FILE}.index.json"  # lists the files of a large model
+PUBLISHED = "published"  # the tag `pretrained.format` of weights that other tools can load by name
 _KEY = "model.pretrained"
 _IMAGENET_CLASSES = 1000
 # The option of `model` for each published architecture.
@@ -72,6 +73,7 @@ class Pretrained:
     seen: Seen | None = None
     blueprint: Blueprint | None = None  # if a run of Ropeway trained them
     revision: str = ""  # the commit on the hub
+    has_adapter: bool = False  # whether one in PEFT's format has been merged into them
 
     @property
     def is_ours(self) -> bool:
@@ -83,15 +85,24 @@ class Pretrained:
         return sum(x.nbytes for x in self.arrays.values())
 
     @property
+    def dtype(self) -> str:
+        """The type in which all its matrices are stored, or else float32."""
+        found = {x.dtype.name for x in self.arrays.values() if x.ndim == 2}
+        return found.pop() if found in ({"bfloat16"}, {"float16"}) else "float32"
+
+    @property
     def tags(self) -> dict[str, str]:
         """The tags of a run that starts from these weights."""
         facts = {"origin": self.origin, "sha256": self.sha256, "revision": self.revision}
+        facts["format"] = (
+            "ropeway" if self.is_ours else "adapter" if self.has_adapter else PUBLISHED
+        )
         return {f"pretrained.{name}": x for name, x in facts.items() if x}
 
     def fitted_to(
         self, network: Network, model: str, head: set[str], output_names: tuple[str, ...]
     ) -> Arrays:
-        """Returns the arrays under the network's names, and refuses any that do not fit.
+        """Returns the arrays under the network's names and in their stored types. They must fit.
 
         The arrays named in `head` are left out if they were trained for other outputs.
         """
@@ -109,7 +120,7 @@ class Pretrained:
             f"The weights of {_KEY}={self.origin} do not fit {model}",
             "Choose the model that they were trained with.",
         )
-        return {name: found[name].astype(like.dtype, copy=False) for name, like in wanted.items()}
+        return {name: found[name] for name in wanted}
 
     def as_language_model(self, config: ModelConfig) -> Trained:
         """Returns the language model that these weights are as they stand."""
@@ -130,7 +141,12 @@ class Pretrained:
         size = label.choices if label else self.config.get("num_classes", _IMAGENET_CLASSES)
         blueprint = Blueprint(model, task, self.schema, size)
         network, names = blueprint.make_network("fp32"), self.schema.output_names
-        return Trained(blueprint, self.fitted_to(network, model.target, set(), names), self.origin)
+        return Trained(
+            blueprint,
+            self.fitted_to(network, model.target, set(), names),
+            self.origin,
+            seen=self.seen,
+        )
 
 
 def option_for(config: dict[str, Any]) -> str:
@@ -145,8 +161,11 @@ def option_for(config: dict[str, Any]) -> str:
 
 def download(name: str, accept: Accept) -> Path:
     """Returns the folder of a model on the Hugging Face hub, which is downloaded only once."""
-    folder = hub.download(_KEY, name, [_INDEX_FILE, CONFIG_FILE, *tokenizer_files.FILES])
-    accept(hub.read_json(folder / CONFIG_FILE))
+    folder = hub.download(
+        _KEY, name, [_INDEX_FILE, CONFIG_FILE, peft.CONFIG_FILE, *tokenizer_files.FILES]
+    )
+    if not _is_adapter(folder):
+        accept(hub.read_json(folder / CONFIG_FILE))
     hub.download(_KEY, name, [file.name for file in _files_in(folder)], revision=folder.name)
     return folder
 
@@ -161,16 +180,19 @@ def file_of_ours(path: Path, origin: str) -> Path | None:
 def from_published(path: Path, origin: str, accept: Accept) -> Pretrained:
     """Returns the weights in a safetensors file of PyTorch's, or in a folder of such files."""
     folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
+    if _is_adapter(folder):
+        return _from_adapter(folder, origin, accept)
     accept(config := hub.read_json(folder / CONFIG_FILE))
     arrays: Arrays = {}
     hashes = []
     for file in files:
         with _readable(file, origin):
-            arrays |= weights_file.read_widened(file)
+            arrays |= array_files.read(file)
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
-    if str(config.get("model_type")) in FAMILIES:
-        return Pretrained(origin, sha256, arrays, config, _language_schema(folder))
+    if family := FAMILIES.get(str(config.get("model_type"))):
+        schema = _language_schema(folder, config.get(*family.keys["context"]))
+        return Pretrained(origin, sha256, arrays, config, schema)
     timm = _timm_inputs(config, folder / CONFIG_FILE)
     note = "" if timm else "with no config.json of timm's, inputs are as for ImageNet"
     timm = timm or _TimmInputs()
@@ -184,20 +206,60 @@ def from_trained(trained: Trained, file: Path) -> Pretrained:
     schema = trained.blueprint.schema.loosened()
     note = "" if schema is trained.blueprint.schema else "its columns are matched by position"
     arrays, config = trained.merged().arrays, trained.blueprint.model.model_dump()
+    if text := schema.language:
+        schema = replace(schema, inputs=(replace(text, limit=config.get("context")),))
     return Pretrained(
         trained.origin, _sha256(file), arrays, config, schema, note, trained.seen, trained.blueprint
     )
 
 
-def _language_schema(folder: Path) -> Schema:
+def _is_adapter(folder: Path) -> bool:
+    return (folder / peft.CONFIG_FILE).exists() and not (folder / CONFIG_FILE).exists()
+
+
+def _from_adapter(folder: Path, origin: str, accept: Accept) -> Pretrained:
+    """Returns the base model that an adapter of PEFT's names, with the adapter merged in."""
+    name, file = peft.base_of(folder, origin), folder / peft.WEIGHTS_FILE
+    try:
+        path = Path(name) if kind_of_source(name) == "file" else download(name, accept)
+        if _is_adapter(path):
+            raise UserError(f"{name} is an adapter too. Merge it with PEFT first.")
+        base = from_published(path, name, accept)
+    except UserError as error:
+        cause = str(error).replace(f"{_KEY}=", "")
+        raise UserError(f"{_KEY}={origin} is an adapter, and its base {cause}") from error
+    if not (family := FAMILIES.get(str(base.config.get("model_type")))):
+        raise UserError(
+            f"{_KEY}={origin} is no language model's adapter. Merge it with PEFT first."
+        )
+    with _readable(file, origin):
+        stored = array_files.read(file)
+    schema = base.schema
+    if (folder / tokenizer_files.DEFINITION).exists():
+        schema = _language_schema(folder, schema.language and schema.language.limit, path)
+    return replace(
+        base,
+        origin=origin,
+        sha256=hashlib.sha256((base.sha256 + _sha256(file)).encode()).hexdigest(),
+        arrays=peft.merged(base.arrays, folder, stored, stores_kernels=family.stores_kernels),
+        schema=schema,
+        note=f"an adapter, merged into {name}",
+        has_adapter=True,
+    )
+
+
+def _language_schema(folder: Path, context: Any, model_folder: Path | None = None) -> Schema:
     # The config.json gives the model its own context, so the length of a window is moot.
     if not (file := folder / tokenizer_files.DEFINITION).exists():
         return Schema((Array(preprocessing=Preprocessing((1,), (1,), kind="tokens")),))
-    tokenizer = tokenizer_files.read(file)
-    return Schema((Text(tokenizer=tokenizer, length=1),), Tokens(vocabulary=tokenizer.size))
+    tokenizer = tokenizer_files.read(file, model_folder)
+    text = Text(tokenizer=tokenizer, length=1, limit=context)
+    return Schema((text,), Tokens(vocabulary=tokenizer.size))
 
 
 def _files_in(folder: Path) -> list[Path]:
+    if _is_adapter(folder):
+        return [folder / peft.WEIGHTS_FILE]
     shards = hub.read_json(folder / _INDEX_FILE).get("weight_map")
     names = {*map(str, shards.values())} if shards and isinstance(shards, dict) else {HUB_FILE}
     for name in names:

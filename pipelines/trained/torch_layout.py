@@ -38,8 +38,7 @@ def to_torch(arrays: Arrays, network: Network) -> Arrays:
         names[name]: np.moveaxis(x, (-1, -2), (0, 1)) if _is_kernel(name, x) else x
         for name, x in arrays.items()
     }
-    stored = getattr(network.structure, "stored_arrays", dict)(by_layer)
-    return {name: np.ascontiguousarray(x) for name, x in stored.items()}
+    return getattr(network.structure, "stored_arrays", dict)(by_layer)
 
 
 def _names(network: Network) -> dict[str, str]:

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-import safetensors.numpy
+import jax
 
-from ropeway.pipelines import hub
+from ropeway.pipelines import array_files, hub
 from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.trained.pretrained import CONFIG_FILE, HUB_FILE
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays
 
 
 def can_write(network: Network) -> bool:
@@ -18,13 +18,16 @@ def can_write(network: Network) -> bool:
     return hasattr(network.structure, "transformers_config")
 
 
-def write(folder: Path, network: Network, weights: Weights, tokenizer: Tokenizer | None) -> None:
-    """Writes the config, the weights in float32, and the tokenizer."""
+def write(folder: Path, network: Network, arrays: Arrays, tokenizer: Tokenizer | None) -> None:
+    """Writes the config, the weights in the type of the largest, and the tokenizer."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = network.structure.transformers_config() | {"torch_dtype": "float32"}
+    dtype = max(arrays.values(), key=lambda x: x.size).dtype
+    config = network.structure.transformers_config() | {"torch_dtype": dtype.name}
     if tokenizer:
         config |= tokenizer_files.token_ids(tokenizer)
         tokenizer_files.write(folder, tokenizer)
     hub.write_json(folder / CONFIG_FILE, config)
-    content = safetensors.numpy.save(to_torch(weights.arrays, network), {"format": "pt"})
-    (folder / HUB_FILE).write_bytes(content)
+    stored = to_torch(arrays, network)
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, dtype) for name, x in stored.items()}
+    with (folder / HUB_FILE).open("wb") as stream:
+        array_files.write(stream, shapes, stored.values(), {"format": "pt"})

@@ -10,14 +10,15 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 from pydantic import TypeAdapter
 
 from ropeway.conf.credentials import redacted, restored
 from ropeway.errors import UserError
+from ropeway.pipelines import array_files
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.migrations import weights as migrations
@@ -62,9 +63,9 @@ def save(trained: Trained, files: Files) -> dict[str, str]:
     fields["blueprint"] |= {name: redacted(fields["blueprint"][name]) for name in _SETTINGS}
     for name, arrays in beside.items():
         with files(name) as file:
-            _write(file, {key: _narrowed(x) for key, x in arrays.items()})
+            _write(file, arrays, {key: _narrowest(x) for key, x in arrays.items()})
     with files(FILE_NAME) as file:
-        _write(file, own, {HEADER_KEY: (text := json.dumps(fields))})
+        _write(file, own, own, {HEADER_KEY: (text := json.dumps(fields))})
     tags = {"weights.sha256": trained.sha256, "weights.header_sha256": digest(text)}
     return tags | ({"weights.base_sha256": hashes[BASE_FILE]} if BASE_FILE in hashes else {})
 
@@ -78,7 +79,7 @@ def read(files: Files, origin: str, tags: dict[str, str] | None = None) -> Train
         try:
             with safetensors.safe_open(file, "numpy") as stored:
                 fields = json.loads(text := (stored.metadata() or {})[HEADER_KEY])
-            own = safetensors.numpy.load_file(file)
+            own = array_files.read(file)
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise _changed(FILE_NAME, origin) from error
     if fields["format"] > FORMAT:
@@ -109,23 +110,14 @@ def beside(file: Path) -> Files:
     return lambda name: nullcontext(file if name == FILE_NAME else file.with_name(name))
 
 
-def read_widened(file: Path) -> Arrays:
-    """Returns a safetensors file's arrays, with those in half precision as float32.
-
-    Each array is converted as it is read, so that the model is never in memory in both types.
-    """
-
-    def widened(x: np.ndarray) -> np.ndarray:
-        return x.astype(np.float32) if x.dtype in (jnp.bfloat16, np.float16) else x
-
-    with safetensors.safe_open(file, "numpy") as stored:
-        return {name: widened(stored.get_tensor(name)) for name in stored.keys()}  # noqa: SIM118
-
-
 def _beside(files: Files, name: str, header: _Header, origin: str) -> Arrays:
+    def as_held(x: np.ndarray) -> np.ndarray:
+        is_held_so = x.ndim > 1 and x.dtype.name == header.blueprint.base_dtype
+        return x.astype(np.float32) if x.dtype == jnp.bfloat16 and not is_held_so else x
+
     arrays = None
     with suppress(OSError, safetensors.SafetensorError), files(name) as file:
-        arrays = read_widened(file)
+        arrays = {key: as_held(x) for key, x in array_files.read(file).items()}
     if arrays is None or _hash(arrays) != header.sha256[name]:
         raise UserError(
             f"{FILE_NAME} of {origin} needs the {name} with the hash {header.sha256[name][:12]}, "
@@ -145,13 +137,15 @@ def _hash(arrays: Arrays) -> str:
     return sha256(Weights(arrays, {}))
 
 
-def _narrowed(x: np.ndarray) -> np.ndarray:
-    """Returns an array in bfloat16 if that loses no bit."""
+def _narrowest(x: np.ndarray) -> jax.ShapeDtypeStruct | np.ndarray:
+    """Returns the shape and type to store an array in, which is bfloat16 if that loses no bit."""
     is_narrow = x.dtype == np.float32 and not (x.view(np.uint32) & 0xFFFF).any()
-    return x.astype(jnp.bfloat16, order="C") if is_narrow else x
+    return jax.ShapeDtypeStruct(x.shape, jnp.bfloat16) if is_narrow else x
 
 
-def _write(file: Path, arrays: Arrays, metadata: dict[str, str] | None = None) -> None:
-    in_order = {name: np.asarray(x, order="C") for name, x in arrays.items()}
+def _write(
+    file: Path, arrays: Arrays, shapes: Arrays, metadata: dict[str, str] | None = None
+) -> None:
     file.unlink(missing_ok=True)  # an existing file may be hard-linked into a served model
-    file.write_bytes(safetensors.numpy.save(in_order, metadata))
+    with file.open("wb") as stream:
+        array_files.write(stream, shapes, arrays.values(), metadata)

@@ -1,8 +1,9 @@
 """The batches and the run-time inputs of a run's training steps."""
 
 import itertools
+import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,12 +12,14 @@ import numpy as np
 from ropeway.devices.target import size_in_bytes
 from ropeway.pipelines.data.augmentation import Augmentation, RandomForRows
 from ropeway.pipelines.data.order import AUGMENTATION, balanced_positions, batch_positions
+from ropeway.pipelines.data.packing import Packing, Shape
 from ropeway.pipelines.data.splits import Batch, HostRows, Split, spread
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.training.state import StepInputs
 
 # With smaller slices or more threads, the augmentation threads only wait for the GIL.
 _SLICE_BYTES, _MAX_THREADS = 2**20, 8
+_FORESEEN_STEPS = 256  # whose shapes are compiled before training starts
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,7 @@ class Batches:
     strata: np.ndarray | None = None  # [examples]; if given, all strata are drawn equally often
     augment: Augmentation = field(default_factory=Augmentation)
     host_rows: HostRows = field(default_factory=HostRows)
+    packing: Packing | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -42,9 +46,10 @@ class Batches:
     def chunk(self, steps: range) -> tuple[StepInputs, Batch]:
         """Returns the `StepInputs` [calls] and the batches [calls, microbatch size, ...] of steps.
 
-        A step calls the `TrainStep` once for each of its microbatches. Steps count from 0.
+        A step calls the `TrainStep` once for each of its microbatches. Steps count from 0. If
+        they are packed, they must be `alike`.
         """
-        microbatches, size = self.microbatches, self.batch_size
+        microbatches = self.microbatches
         calls = len(steps) * microbatches
         step_inputs = StepInputs(
             step=np.repeat(np.array(steps, np.int32), microbatches),
@@ -55,11 +60,11 @@ class Batches:
             label_smoothing=np.full(calls, self.label_smoothing, np.float32),
             total_steps=np.full(calls, self.total_steps, np.int32),
         )
-        if self.strata is None:
-            positions = batch_positions(len(self.split), size, self.seed, steps)
-        else:
-            positions = balanced_positions(self.strata, size, self.seed, steps)
-        if self.augment:
+        positions = self._positions(steps)
+        if self.packing:
+            packed = (self.packing(self.split, x) for x in positions)
+            batches = jax.tree.map(lambda *x: np.stack(x), *packed)
+        elif self.augment:
             batches = self._augmented(steps, positions)
         else:
             batches = self.split.take(positions, self.host_rows)
@@ -68,6 +73,51 @@ class Batches:
     def first(self, step: int = 0) -> tuple[StepInputs, Batch]:
         """Returns the scalar inputs and the examples of a step's first microbatch."""
         return jax.tree.map(lambda x: x[0], self.chunk(range(step, step + 1)))
+
+    def alike(self, steps: range) -> range:
+        """Returns as many of these steps, from the first on, as have batches of one shape."""
+        if not self.packing:
+            return steps
+        _, first = next(itertools.groupby(steps, self._shape))
+        return steps[: len([*first])]
+
+    def one_of_each_shape(self, start: int) -> list[int]:
+        """Returns a step for each shape that the batches have in the first steps from `start`."""
+        steps = range(start, self.total_steps)[: _FORESEEN_STEPS if self.packing else 0]
+        return [*{self._shape(step): step for step in steps}.values()]
+
+    def largest(self) -> int:
+        """Returns the step that has the most tokens, or any step if all have one shape."""
+        if not self.packing:
+            return 0
+        stride = self.steps_per_epoch
+        epochs = (
+            range(self.total_steps)[x : x + stride] for x in range(0, self.total_steps, stride)
+        )
+        return int(np.concatenate(list(map(self.tokens, epochs))).argmax())
+
+    def in_one_shape(self, steps: int, replicas: int) -> "Batches":
+        """Returns batches whose first steps have one shape, which also divides among `replicas`."""
+        if not self.packing:
+            return self
+        packing = Packing(math.lcm(self.packing.rows, replicas))
+        needs = [packing.need(self.split, x) for x in self._positions(range(steps))]
+        shape = Shape(*np.max(needs, axis=0).tolist()).scaled(1)
+        return replace(self, packing=replace(packing, shapes=(shape,)))
+
+    def tokens(self, steps: range) -> np.ndarray:
+        """Returns each step's number of tokens without padding, if the examples are texts."""
+        return self.split.lengths[self._positions(steps)].sum(axis=1)
+
+    def _shape(self, step: int) -> Shape:
+        assert self.packing
+        (positions,) = self._positions(range(step, step + 1))
+        return self.packing.shape_for(self.packing.need(self.split, positions))
+
+    def _positions(self, steps: range) -> np.ndarray:
+        if self.strata is None:
+            return batch_positions(len(self.split), self.batch_size, self.seed, steps)
+        return balanced_positions(self.strata, self.batch_size, self.seed, steps)
 
     def _augmented(self, steps: range, positions: np.ndarray) -> Batch:
         """Returns the augmented examples at `positions` [steps, batch], as [steps, batch, ...].

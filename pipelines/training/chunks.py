@@ -58,8 +58,8 @@ class Chunks:
         # Lengths at most double, or a chunk would not be ready when the shorter ones before it end.
         self._last_length = min(self.wanted_length, capacity, 2 * self._last_length)
         count = min(self._last_length, *(every - self._next_step % every for every in self._pauses))
-        steps = range(self._next_step, self._next_step + count)
-        self._next_step += count
+        steps = self.batches.alike(range(self._next_step, self._next_step + count))
+        self._next_step += len(steps)
         building = self._builder.submit(self.batches.chunk, steps)
         sending = self._sender.submit(lambda: send(self._program, *building.result()))
-        self._upcoming.append((sending, count))
+        self._upcoming.append((sending, len(steps)))

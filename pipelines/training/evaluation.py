@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Sent, Signature, Target, Tree, send
 from ropeway.errors import UserError, shape_text
+from ropeway.pipelines.data.packing import PackedSplit
 from ropeway.pipelines.data.splits import Batch, HostRows, Split
 from ropeway.pipelines.tasks.task import Evaluation, Predictions, Task
 from ropeway.pipelines.training.losses import Term, compute_losses, ratio_of, reduce_terms
@@ -115,7 +116,8 @@ class Inference(LoadedProgram):
 class Evaluator(Inference):
     """Evaluates a task's losses on a split.
 
-    The losses are reduced on the target. Only sums and `PerExample` entries reach the host.
+    The losses are reduced on the target. Only sums and `PerExample` entries reach the host. With a
+    `packed_length`, texts are packed into rows of that length, and `batch_size` counts those.
     """
 
     def __init__(
@@ -129,8 +131,9 @@ class Evaluator(Inference):
         *,
         lesson: Lesson | None = None,
         is_whole: bool = False,
+        packed_length: int | None = None,
     ) -> None:
-        taught = lesson or Lesson()
+        taught, self._packed_length = lesson or Lesson(), packed_length
 
         def reduce(state: Tree, batch: Batch, randomness: Randomness, mask: Tree) -> Tree:
             weights, held = state
@@ -156,11 +159,14 @@ class Evaluator(Inference):
 
         self._teachers = taught.teachers or {}
         state = network.shapes, held_shapes(self._teachers)
-        super().__init__(reduce, target, state, sample, batch_size, max_steps, is_whole)
+        super().__init__(reduce, target, state, self._rows(sample), batch_size, max_steps, is_whole)
+
+    def _rows(self, split: Split) -> Any:
+        return PackedSplit(split, self._packed_length) if self._packed_length else split
 
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
         sums, per_example_chunks, state = None, [], (weights, held_arrays(self._teachers))
-        for (*reduced, per_example), remaining in self.outputs(state, split):
+        for (*reduced, per_example), remaining in self.outputs(state, self._rows(split)):
             chunk_sums = jax.tree.map(lambda x: x.sum(axis=(0, 1), dtype=np.float64), reduced)
             sums = chunk_sums if sums is None else jax.tree.map(np.add, sums, chunk_sums)
             per_example_chunks.append(_by_example(per_example, remaining))

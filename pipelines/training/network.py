@@ -1,7 +1,8 @@
 """An NNX model with its preprocessing, as pure functions of plain arrays."""
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from flax import nnx
 from ropeway.devices.precision import DTYPES, matmul_precision, on_any_device
 from ropeway.devices.sharding.layout import Resident
 from ropeway.devices.target import Tree, on_host
+from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.data.fields.preprocessing import Inputs
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.training.interception import intercept
@@ -85,7 +87,10 @@ class Network:
         precision: Precision = "fp32",
         *,
         sync_batch_norm: bool = True,
+        widens_late: bool = False,
     ) -> None:
+        # Whether float32 leaves it to each layer to widen its weights, so that no copy of all is made.
+        self._widens_late = widens_late
         self.sync_batch_norm = sync_batch_norm  # whether batch norm averages over all replicas
         self._build, self.preprocessing, self.precision = build, preprocessing, precision
         abstract = nnx.eval_shape(lambda: build(nnx.Rngs(jax.random.key(0))))
@@ -116,15 +121,27 @@ class Network:
         """Returns what the model reads for a batch of stored inputs."""
         return jax.tree.map(lambda preprocess, x: preprocess(x), self.preprocessing, stored)
 
-    def initial_weights(self, seed: int, given: Arrays | None = None) -> Weights:
-        """Returns the `given` arrays, and initialises the others from the seed.
+    def initial_weights(
+        self, seed: int, given: Arrays | None = None, staging: Staging = IN_MEMORY
+    ) -> Weights:
+        """Returns the `given` arrays in the network's types, and initialises the others from the seed.
 
         They are initialised on the host, so every device starts from the same bits.
         """
-        given = given or {}
-        with on_host():
-            arrays = given | jax.device_get(self._initialise(np.uint32(seed), frozenset(given)))
-        return self.shapes.with_values(arrays)
+        wanted, given = self.shapes.arrays, given or {}
+        missing = sorted(wanted.keys() - given.keys())
+        others = sorted(name for name, x in given.items() if x.dtype != wanted[name].dtype)
+
+        def initialised() -> Iterator[np.ndarray]:
+            for group in staging.groups([wanted[name] for name in missing]):
+                names = tuple(missing[index] for index in group)
+                with on_host():
+                    arrays = jax.device_get(self._initialise(np.uint32(seed), names))
+                yield from arrays
+
+        arrays = itertools.chain(initialised(), map(given.get, others))
+        made = staging.kept([wanted[name] for name in missing + others], arrays)
+        return self.shapes.with_values(given | dict(zip(missing + others, made, strict=True)))
 
     def call(
         self,
@@ -155,7 +172,9 @@ class Network:
         frozen: Collection[str],
     ) -> Forward:
         dtype = DTYPES[self.precision]
-        model = self._assemble(weights._replace(params=cast(weights.params, dtype)), randomness)
+        if not (self._widens_late and dtype == jnp.float32):
+            weights = weights._replace(params=cast(weights.params, dtype))
+        model = self._assemble(weights, randomness)
         (model.train if training else model.eval)()
         for path, layer in nnx.iter_modules(model):
             if isinstance(layer, nnx.BatchNorm):
@@ -199,11 +218,11 @@ class Network:
         return jax.jit(call, static_argnums=(0, 1), donate_argnums=4)
 
     @cached_property
-    def _initialise(self) -> Callable[[Tree, frozenset[str]], Arrays]:
-        def initialise(seed: Tree, given: frozenset[str]) -> Arrays:
+    def _initialise(self) -> Callable[[Tree, tuple[str, ...]], list[jax.Array]]:
+        def initialise(seed: Tree, names: tuple[str, ...]) -> list[jax.Array]:
             model = self._build(nnx.Rngs(jax.random.key(seed)))
             _, params, statistics = map(_by_path, nnx.state(model, *_COLLECTIONS))
-            return {name: x for name, x in (params | statistics).items() if name not in given}
+            return [*map((params | statistics).__getitem__, names)]
 
         # This program runs once, and with XLA's optimisations it would take four times as long.
         unoptimised = {"xla_backend_optimization_level": 0}

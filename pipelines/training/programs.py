@@ -1,13 +1,16 @@
 """Steps that are loaded on a target. A sweep's trials reuse them, and so compile only once."""
 
 import time
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
 
+from ropeway.devices.shapes import ForAnyShape
 from ropeway.devices.sharding.layout import Resident
 from ropeway.devices.target import Program, Signature, Target, state_in_place
+from ropeway.pipelines import array_files
+from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.state import Arrays, TrainState, Weights
 from ropeway.pipelines.training.step import TrainStep
@@ -31,31 +34,55 @@ class LoadedProgram:
 
 
 class Trainer(LoadedProgram):
-    """A `TrainStep` that is loaded on a target, for batches of one shape."""
+    """A `TrainStep` that is loaded on a target."""
 
     def __init__(
         self, target: Target, step: TrainStep, batches: Batches, max_steps: int | None = None
     ) -> None:
         self.step = step
-        step_inputs, batch = batches.first()
+        step_inputs, batch = batches.first(batches.largest())
         shapes = step.with_accumulators(step.state_shapes(), step_inputs, batch)
         signature = Signature.of(shapes, step_inputs, batch, max_steps, batches.microbatches)
         self.shapes: TrainState = signature.state
-        self._frozen: Arrays = {}  # host copies of the frozen arrays, which `to_host` caches
-        super().__init__(target.load(step, signature))
+        self._frozen: Arrays = {}  # as they were given, so that they need never be copied back
+        self.staging = IN_MEMORY
+        load = partial(ForAnyShape, target) if batches.packing else target.load
+        super().__init__(load(step, signature))
 
-    def start(self, state: TrainState) -> None:
-        """Compiles the program, and writes the state to train from to the target."""
+    def compile_for(self, batches: Batches, start: int) -> float:
+        """Compiles the step for the batches from `start` on, and returns the seconds taken."""
+        seconds, started = self.compile(), time.perf_counter()
+        if not isinstance(self.program, ForAnyShape):
+            return seconds
+        for step in batches.one_of_each_shape(start):
+            self.program.compile_for(batches.first(step)[1])
+        return seconds + time.perf_counter() - started
+
+    def start(self, state: TrainState, staging: Staging = IN_MEMORY) -> None:
+        """Compiles the program, and writes the state to train from to the target.
+
+        Copies of the state that come back to the host are kept in `staging`.
+        """
         self.compile()
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.shapes.gradients)
-        self._frozen = {}
-        self.program.write(
-            state._replace(gradients=zeros, teachers=held_arrays(self.step.teachers))
-        )
+        self._frozen = {
+            k: x for k, x in state.weights.arrays.items() if k in self.step.trainable.frozen
+        }
+        self.staging, held = staging, held_arrays(self.step.teachers)
+        self.program.write(state._replace(gradients=zeros, teachers=held))
+        array_files.release()
 
     def read(self) -> TrainState:
         """Returns a host copy of the state. Accumulators are zero between steps, and left out."""
-        return self.program.read()._replace(gradients=None)
+        if not (self._frozen or self.staging.folder):
+            return self.program.read()._replace(gradients=None)
+        state = state_in_place(self.program)
+        return TrainState(
+            self.to_host(state.weights),
+            *self.staging.copied((state.optimizer, state.loss_scale)),
+            state.average and self.to_host(state.average),
+            teachers=held_arrays(self.step.teachers),
+        )
 
     def eval_weights(self) -> Weights:
         """Returns the weights to validate. They stay on the target, valid until the next step."""
@@ -65,12 +92,9 @@ class Trainer(LoadedProgram):
         return self.step.eval_weights(state)
 
     def to_host(self, weights: Weights) -> Weights:
-        """Copies the result of `eval_weights` to the host. Frozen arrays are copied only once."""
-        frozen = self.step.trainable.frozen
-        if not self._frozen:
-            self._frozen = {k: np.asarray(x) for k, x in weights.arrays.items() if k in frozen}
-        changing = jax.tree.map(np.array, self.step.trainable.select(weights.arrays))
-        return weights.with_values(self._frozen | changing)
+        """Copies the result of `eval_weights` to the host, apart from the frozen arrays."""
+        changing = {name: x for name, x in weights.arrays.items() if name not in self._frozen}
+        return weights.with_values(self._frozen | self.staging.copied(changing))
 
     @cached_property
     def _computes_eval_weights(self) -> bool:

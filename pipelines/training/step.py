@@ -1,9 +1,9 @@
 """The training step: a pure function, written for one replica."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import optax
 
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Rewrite, Tree, on_host
+from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.training.losses import Ratio, compute_losses, ratio_of
@@ -231,11 +232,25 @@ class TrainStep:
         for_evaluation = eval_params(state.optimizer, self.trainable.select(params))
         return state.weights._replace(params=params | for_evaluation)
 
-    def initial_state(self, weights: Weights) -> TrainState:
+    def initial_state(self, weights: Weights, staging: Staging = IN_MEMORY) -> TrainState:
         """Returns the state before the first step. Like a checkpoint, it has no accumulators."""
-        with on_host():
-            opt_state = jax.jit(self.optimizer.init)(self.trainable.select(weights.params))
-        return self._new_state(weights, jax.device_get(opt_state), held_arrays(self.teachers))
+        params = self.trainable.select(weights.params)
+        shapes = jax.eval_shape(self.optimizer.init, params)
+
+        def leaves() -> Iterator[np.ndarray]:
+            for group in staging.groups(jax.tree.leaves(shapes)):
+                with on_host():
+                    arrays = jax.device_get(self._optimizer_leaves(params, group.start, group.stop))
+                yield from arrays
+
+        return self._new_state(weights, staging.kept(shapes, leaves()), held_arrays(self.teachers))
+
+    @cached_property
+    def _optimizer_leaves(self) -> Callable[[Arrays, int, int], list[jax.Array]]:
+        def leaves(params: Arrays, start: int, stop: int) -> list[jax.Array]:
+            return jax.tree.leaves(self.optimizer.init(params))[start:stop]
+
+        return jax.jit(leaves, static_argnums=(1, 2))
 
     def state_shapes(self) -> TrainState:
         """Returns the shapes and types of `initial_state`, without computing it."""

@@ -17,7 +17,7 @@ class StepwiseModel(LoadedProgram):
     The cache is never emptied, as a position is always written before it is read.
     """
 
-    def __init__(self, target: Target, network: Network, capacity: int) -> None:
+    def __init__(self, target: Target, network: Network, capacity: int, texts: int) -> None:
         def step(state: Tree, _shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
             (weights, cache), (token, position) = state, rows
 
@@ -29,8 +29,9 @@ class StepwiseModel(LoadedProgram):
             )
             return (weights, cache), logits
 
-        self._capacity, (_, self._cache) = capacity, empty_cache(network.structure, capacity)
-        rows = np.zeros((1, 1), np.int32), np.zeros(1, np.int32)
+        self._capacity, self._texts = capacity, texts
+        _, self._cache = empty_cache(network.structure, capacity, texts)
+        rows = np.zeros((texts, 1), np.int32), np.zeros(1, np.int32)
         signature = Signature.of((network.shapes, self._cache), (), rows, CHUNK, CHUNK)
         super().__init__(target.load(step, signature))
 
@@ -44,8 +45,8 @@ class StepwiseModel(LoadedProgram):
         self.program.write((weights, self._cache))
 
         def extend(tokens: np.ndarray, start: int) -> tuple[np.ndarray, int]:
-            positions = np.arange(start, end := start + tokens.size, dtype=np.int32)
-            logits = self.program.run((), (tokens.reshape(-1, 1, 1), positions[:, None]))
+            positions = np.arange(start, end := start + tokens.shape[1], dtype=np.int32)
+            logits = self.program.run((), (tokens.T[..., None], positions[:, None]))
             return logits[-1, 0], end
 
-        return Decoder(self._capacity, lambda: 0, extend)
+        return Decoder(self._capacity, lambda: 0, extend, self._texts)

@@ -1,5 +1,6 @@
 """Frozen models that a task can call: other runs' models, and earlier or averaged weights."""
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -117,6 +118,10 @@ class _Frozen:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tree:
         return self._apply(lambda model, *x, **y: self._find(model)(*x, **y), *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._structure)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

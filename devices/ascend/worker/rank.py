@@ -74,6 +74,7 @@ class Rank:
         self._programs: dict[str, tuple[list[tuple[Any, list[int]]], int | None]] = {}
         self._states: dict[str, list[Any]] = {}
         self._shared: dict[str, dict[str, Any]] = {}  # each program's unchanging tensors, by key
+        self._received: list[Any] = []
         ms.set_device(settings["target"], settings["card"])
         if settings["threads"]:
             ms.device_context.cpu.op_tuning.threads_num(settings["threads"])
@@ -140,16 +141,25 @@ class Rank:
         held = self._shared_tensors()
         return [np.array([key not in held for key in keys], bool)]
 
-    def write(
-        self, missing: Arrays, program: str, keys: dict[str, Any], lent: dict[str, Any]
-    ) -> Arrays:
+    def receive(self, missing: Arrays) -> Arrays:
+        """Takes some of the arrays that `write` needs."""
+        self._received += map(self._ms.Tensor, missing)
+        return []
+
+    def write(self, _: Arrays, program: str, keys: dict[str, Any], lent: dict[str, Any]) -> Arrays:
         """Sets a program's state. Each position is in `keys`, or is `lent` by another program."""
-        held, sent = self._shared_tensors(), map(self._ms.Tensor, missing)
+        held, sent, self._received = self._shared_tensors(), iter(self._received), []
         state = {n: held[key] if key in held else next(sent) for n, key in keys.items()}
         state.update((n, self._region(*region)) for n, region in lent.items())
         self._states[program] = [state[n] for n in sorted(state, key=int)]
         self._shared[program] = {key: state[n] for n, key in keys.items() if key}
         self.inbox.drop(program)
+        return []
+
+    def move(self, _: Arrays, source: str, program: str) -> Arrays:
+        """Gives a program the state of another."""
+        for by_program in self._states, self._shared:
+            by_program[program] = by_program.pop(source)  # type: ignore[assignment]
         return []
 
     def fetch(self, _: Arrays, region: list[Any]) -> Arrays:

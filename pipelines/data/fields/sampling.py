@@ -1,12 +1,14 @@
-"""Continuing a prompt, one token at a time."""
+"""Continuing prompts, one token at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from .chat import render
+from .chat import Chat
+from .messages import Messages, Options, system_of
 from .tokenizer import TextError, Tokenizer
 
 # A prompt is read in chunks of this many tokens, and the remainder one token at a time, so that
@@ -20,8 +22,9 @@ class Decoder:
 
     context: int  # the most tokens that the cache holds
     empty_cache: Callable[[], Any]
-    # (token ids [1, n], cache) -> (logits of the next token [1, vocabulary], cache)
+    # (token ids [rows, n], cache) -> (logits of the next token [rows, vocabulary], cache)
     extend: Callable[[np.ndarray, Any], tuple[Any, Any]]
+    rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -31,61 +34,110 @@ class Sampling:
     temperature: float = 0.8
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float | None = None
     seed: int = 0
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """Returns each token's probability, after the temperature, then top-k, and then top-p."""
-        order = np.argsort(-logits, kind="stable")[: self.top_k if self.temperature else 1]
-        weights = np.exp((logits[order].astype(float) - logits.max()) / (self.temperature or 1))
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, **given: Any) -> Self:
+        """Returns the model's own sampling, with those of the given settings that are not None."""
+        return cls(**tokenizer.sampling | {name: x for name, x in given.items() if x is not None})
+
+    def probabilities(self, logits: np.ndarray, earlier: Sequence[int] = ()) -> np.ndarray:
+        """Returns each token's probability, after the penalty, the temperature, top-k and top-p."""
+        logits, chances = logits.astype(float), np.zeros(len(logits))
+        if penalty := self.repetition_penalty:
+            repeated = np.unique(earlier).astype(int)
+            logits[repeated] *= np.where(logits[repeated] < 0, penalty, 1 / penalty)
+        if not self.temperature:
+            chances[logits.argmax()] = 1
+            return chances
+        kept: Any = slice(None)
+        if self.top_k or self.top_p:
+            kept = np.argsort(-logits, kind="stable")[: self.top_k or None]
+        weights = np.exp((logits[kept] - logits.max()) / self.temperature)
         if self.top_p:
             weights[np.cumsum(weights) - weights >= self.top_p * weights.sum()] = 0
-        chances = np.zeros(len(logits))
-        chances[order] = weights / weights.sum()
+        chances[kept] = weights / weights.sum()
         return chances
 
 
-def prompt_ids(tokenizer: Tokenizer, prompt: str, context: int, chat: bool | None) -> list[int]:
-    """Returns a prompt's tokens, formatted as in training. The result is never empty."""
-    as_chat = tokenizer.is_for_chat if chat is None else chat
-    if as_chat:
-        message = {"role": "user", "content": prompt}
-        ids = tokenizer.encode(render(tokenizer, [message], opens_answer=True))
-    else:
-        ids = tokenizer.start_ids + tokenizer.encode(prompt)
-    if len(ids) > context:
-        raise TextError(f"has {len(ids):,} tokens, and the model reads {context:,} at most")
-    return ids or tokenizer.special_ids("bos_token") or [tokenizer.vocabulary.get("\n", 0)]
+@dataclass(frozen=True)
+class Prompting:
+    """How a model's prompts become tokens. By default, they look as they did in training."""
+
+    tokenizer: Tokenizer
+    context: int
+    chat: bool | None = None  # whether a text is a user's message
+    system: str | None = None  # for a chat that has none. An empty one leaves it to the template
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.tokenizer.is_for_chat or self.system) if self.chat is None else self.chat
+
+    def ids(self, prompt: str | Messages, options: Options | None = None) -> list[int]:
+        """Returns the tokens of a text, or of messages with their template's options."""
+        tokenizer = self.tokenizer
+        if isinstance(prompt, str) and not (self.is_chat or options):
+            ids = tokenizer.opened(prompt)
+        else:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            system = tokenizer.system if self.system is None else self.system
+            if system and system_of(messages) is None:
+                messages = [{"role": "system", "content": system}, *messages]
+            chat = Chat(tokenizer, {**json.loads(tokenizer.options), **(options or {})})
+            chat.require_kept(messages, opens_answer=True)
+            ids = tokenizer.encode(chat.render(messages, opens_answer=True))
+        if len(ids) > self.context:
+            raise TextError(
+                f"has {len(ids):,} tokens, and the model reads {self.context:,} at most"
+            )
+        return ids or tokenizer.special_ids("bos_token") or [tokenizer.vocabulary.get("\n", 0)]
 
 
 def generate_tokens(
     decoder: Decoder, tokenizer: Tokenizer, prompt: Sequence[int], count: int, sampling: Sampling
 ) -> Iterator[int]:
-    """Yields up to `count` tokens, and stops before an end token.
+    """Yields up to `count` tokens that continue one prompt, and stops before an end token."""
+    return (token for _, token in generate_together(decoder, tokenizer, [prompt], count, sampling))
 
-    Each token is predicted from the last `context` tokens. Once the text is longer than that, the
-    cache is filled again for every token.
+
+def generate_together(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[int]],
+    count: int,
+    sampling: Sampling,
+) -> Iterator[tuple[int, int]]:
+    """Yields the index of a prompt and its next token. Each gets what it would get alone.
+
+    All rows are at one position, so none needs padding: while some rows generate, those with longer
+    prompts still read theirs. Each token is predicted from the last `context` tokens. Once the texts
+    are longer than that, the cache is filled again for every token.
     """
-    tokens, random = list(prompt), np.random.RandomState(sampling.seed)
-    cache, unread = decoder.empty_cache(), list(prompt)
-    for _ in range(count):
-        if len(tokens) > decoder.context:
-            cache, unread = decoder.empty_cache(), tokens[-decoder.context :]
-        while unread:
-            size = CHUNK if len(unread) >= CHUNK else 1
-            logits, cache = decoder.extend(np.array([unread[:size]], np.int32), cache)
-            del unread[:size]
-        token_logits = np.asarray(logits)[0, : tokenizer.size]  # an embedding may have spare rows
-        if not np.isfinite(token_logits.max()):
-            raise TextError("gives logits that are not finite")
-        token = int(random.choice(len(token_logits), p=sampling.probabilities(token_logits)))
-        if token in tokenizer.end_ids:
-            return
-        tokens.append(token)
-        unread.append(token)
-        yield token
+    texts = {row: list(prompt) for row, prompt in enumerate(prompts)}  # those that go on
+    randoms = [np.random.RandomState(sampling.seed) for _ in prompts]
+    stops, cache, read = Chat(tokenizer).stop_ids, decoder.empty_cache(), 0
+    while texts:
+        if (known := min(map(len, texts.values()))) > decoder.context:
+            cache, read = decoder.empty_cache(), known - decoder.context
+        while read < known:
+            tokens = np.zeros((decoder.rows, CHUNK if known - read >= CHUNK else 1), np.int32)
+            tokens[[*texts]] = [text[read : read + tokens.shape[1]] for text in texts.values()]
+            logits, cache = decoder.extend(tokens, cache)
+            read += tokens.shape[1]
+        logits = np.asarray(logits)[:, : tokenizer.size]  # an embedding may have spare rows
+        for row in [row for row, text in texts.items() if len(text) == known]:
+            if not np.isfinite(logits[row].max()):
+                raise TextError("gives logits that are not finite")
+            chances = sampling.probabilities(logits[row], texts[row])
+            texts[row].append(token := int(randoms[row].choice(len(chances), p=chances)))
+            if token not in stops:
+                yield row, token
+            if token in stops or len(texts[row]) == len(prompts[row]) + count:
+                del texts[row]
 
 
-def as_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterator[int]) -> Iterator[str]:
+def as_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
     """Yields the tokens' text as it becomes certain: a character may span several tokens."""
     ids = list(prompt)  # a token's text may depend on the tokens before it
     shown = len(text := tokenizer.decode(ids))

@@ -165,6 +165,8 @@ class Schema:
 
     def require_alike(self, found: "Schema") -> None:
         """Refuses a dataset that a model with this schema would misread."""
+        if self.language and found.language and found.language.length <= (self.language.limit or 0):
+            found = replace(found, inputs=self.inputs)
         for what, aspect in _ASPECTS.items():
             require_same(what, aspect(found), aspect(self))
         if found.headings and self.headings and not (found.layout and self.layout):

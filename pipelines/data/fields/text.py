@@ -18,6 +18,7 @@ class Text(Input):
 
     tokenizer: Tokenizer
     length: int
+    limit: int | None = None  # the model's context, if other data may have longer rows
 
     @property
     def arrays(self) -> dict[str, Preprocessing]:
@@ -46,7 +47,7 @@ class Text(Input):
 
     def _padded(self, number: int, text: str) -> list[int]:
         try:
-            ids = self.tokenizer.start_ids + self.tokenizer.encode(text)
+            ids = self.tokenizer.opened(text)
         except TextError as error:
             raise Misfit(f"Text {number} {error}.") from None
         if len(ids) > self.length:

@@ -24,10 +24,13 @@ class Tokenizer:
     stop_ids: Sequence[int] = ()  # tokens that end a generated text, besides `eos_token`
     chat_template: str | None = None
     is_for_chat: bool = False  # whether the model's prompts go into that template
+    # What every training example gave the template, and so a prompt does by default.
+    system: str | None = None
+    options: str = "{}"  # such as the tools, in JSON
+    sampling: dict[str, Any] = field(default_factory=dict)  # the publisher's, as for `Sampling`
 
     def __repr__(self) -> str:
-        values = self.special_tokens, [*self.stop_ids], self.chat_template, self.is_for_chat
-        content = json.dumps([self.definition, *values], sort_keys=True)
+        content = json.dumps(self.__getstate__(), sort_keys=True)
         return f"Tokenizer({hashlib.sha256(content.encode()).hexdigest()})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,6 +61,12 @@ class Tokenizer:
         return is_plain and definition["model"].get("merges") == []
 
     @cached_property
+    def added(self) -> dict[str, int]:
+        """The ids of the tokens that are markup, such as `<|im_start|>`."""
+        tokens = json.loads(self.definition).get("added_tokens") or ()
+        return {x["content"]: x["id"] for x in tokens if x["content"].strip()}
+
+    @cached_property
     def start_ids(self) -> list[int]:
         """The ids that the tokenizer puts before every text, such as Llama's start token."""
         plain, marked = (self._library.encode("a", add_special_tokens=x).ids for x in (False, True))
@@ -85,6 +94,11 @@ class Tokenizer:
                 f"has {text[error.start]!r}, which is not a Unicode character"
             ) from None
         return self._library.encode(text, add_special_tokens=False).ids
+
+    def opened(self, text: str) -> list[int]:
+        """Returns a text's tokens after the `start_ids`, unless it begins with those itself."""
+        ids, start = self.encode(text), self.start_ids
+        return ids if ids[: len(start)] == start else start + ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of some tokens, including any special tokens."""

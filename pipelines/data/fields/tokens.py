@@ -12,6 +12,7 @@ class Tokens(Label):
     """A token id for each position. A negative one does not count."""
 
     vocabulary: int
+    markers: tuple[int, ...] = ()  # those of the tokenizer's added tokens that the data holds
 
     @property
     def choices(self) -> int:

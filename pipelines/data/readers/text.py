@@ -1,7 +1,9 @@
-"""Text and JSONL files as windows of tokens, each labelled with the tokens that follow."""
+"""Texts, instructions and chats as windows of tokens, each labelled with the tokens that follow."""
 
+import datetime
 import math
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,6 +11,7 @@ from typing import Annotated, Literal
 import numpy as np
 from annotated_types import Ge, Le
 
+from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.data.fields.schema import Schema
@@ -17,70 +20,94 @@ from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 from ropeway.pipelines.data.fields.tokens import IGNORED, Tokens
 from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.texts import tokenizer_files
+from ropeway.pipelines.data.readers.texts import records, tokenizer_files
 from ropeway.pipelines.data.readers.texts.corpus import Corpus, tokenize_files
-from ropeway.pipelines.data.readers.texts.documents import is_text_file
+from ropeway.pipelines.data.readers.texts.documents import Kind, Reading
 from ropeway.pipelines.data.readers.texts.windows import Windows, cut
 from ropeway.pipelines.data.source import Examples, Source
+from ropeway.ranges import LabelKind
 
-_USUAL_CONTEXT, _LONGEST_CHOSEN_CONTEXT, _CONTEXT_STEP = 128, 1024, 16
+Length = Annotated[int, Ge(2), Le(2**20)]
+
+_USUAL_CONTEXT, _CONTEXT_STEP = 128, 16
 _FEWEST_DOCUMENTS = 20  # with fewer, whole documents cannot make splits of about the right size
-_MUCH_PADDING = 0.25
-_JSONL_RECORD = re.compile(r'\{\s*"(text|prompt|messages)"\s*:')
+_JSONL_RECORD = re.compile(r'\{\s*"(text|prompt|messages|conversations|instruction)"\s*:')
 
 
 def load(
     path: Path,
     tokenizer: str | None,
-    context: Annotated[int, Ge(2), Le(2**20)] | None,
+    context: Length | None,
     split_by: Literal["auto", "position", "document"],
     encoding: str | None,
+    max_context: Length | None = None,
+    ignore_columns: Annotated[tuple[str, ...] | None, OneOrMore] = None,
+    date: datetime.date | None = None,
+    label_kind: LabelKind = "auto",
     trained_with: Schema | None = None,
 ) -> Source:
-    """Reads a text or JSONL file, or a folder of them. No window spans two documents."""
+    """Reads a file of text or of rows, or a folder of them. No window spans two documents."""
     split_of_file, notes = _list_files(files.require(path))
-    corpus = tokenize_files(
-        list(split_of_file), _choose_tokenizer(tokenizer, trained_with), encoding
-    )
-    has_answers = corpus.kind != "text"
-    context = context or _usual_context(corpus)
+    chosen, are_pairs = _choose_tokenizer(tokenizer, trained_with), label_kind == "pairs"
+    is_dated = chosen and "strftime_now" in (chosen.chat_template or "")
+    date = date or datetime.date.today() if is_dated else None
+    reading = Reading(encoding, ignore_columns or (), "pairs" if are_pairs else "answers")
+    corpus = tokenize_files(list(split_of_file), chosen, reading, date)
+    found, used = corpus.findings, corpus.tokenizer
+    if are_pairs and found.kind == "text" and found.documents:
+        raise UserError(f'dataset.path={path} is plain text. Give rows of "chosen" and "rejected".')
+    has_answers = found.kind != "text"
+    limit = trained_with.language.limit if trained_with and trained_with.language else None
+    context = context or _usual_context(corpus, [max_context, limit])
     _require_enough(path, corpus, context)
 
-    starts, lengths, documents = cut(corpus.ends, context + 1, only_first=has_answers)
+    starts, lengths, sequences = cut(corpus.ends, context + 1, only_first=has_answers)
+    if are_pairs:
+        lengths, starts = np.minimum(corpus.lengths, context + 1), corpus.ends - corpus.lengths
+        starts, lengths = starts.reshape(-1, 2), lengths.reshape(-1, 2)
+        sequences = 2 * np.arange(len(starts))
     labels = Windows(corpus.tokens, starts, lengths, context, are_labels=True)
-    kept = np.arange(len(starts))
+    kept, groups = np.arange(len(starts)), corpus.groups[sequences]
     if has_answers:
-        kept = np.concatenate([x[(labels[x] != IGNORED).any(axis=1)] for x in blocks(labels)])
-        notes += _report_long_examples(corpus, context, len(kept))
+        kept = np.concatenate([x[_have_answers(labels[x])] for x in blocks(labels)])
+        notes += _report_long_examples(corpus, context, len(kept), 1 + are_pairs)
     if split_by == "auto":
-        split_by = "document" if len(corpus.ends) >= _FEWEST_DOCUMENTS else "position"
+        split_by = "document" if found.documents >= _FEWEST_DOCUMENTS else "position"
 
     def examples(rows: np.ndarray) -> Examples:
-        split_labels = replace(labels, starts=starts[rows], lengths=lengths[rows])
-        windows = Examples(replace(split_labels, are_labels=False), split_labels)
+        own = replace(labels, starts=starts[rows], lengths=lengths[rows])
+        sizes = (own.lengths - 1).reshape(len(rows), 1 + are_pairs).sum(axis=1)
+        windows = Examples(replace(own, are_labels=False), own, lengths=sizes)
         if split_by == "position":
-            return replace(windows, times=np.arange(len(rows)))
-        return replace(windows, groups=documents[rows])
+            return replace(windows, times=groups[rows] if has_answers else np.arange(len(rows)))
+        return replace(windows, groups=groups[rows])
 
-    window_splits = np.array(list(split_of_file.values()))[corpus.files[documents[kept]]]
+    window_splits = np.array(list(split_of_file.values()))[corpus.files[sequences[kept]]]
     splits = {
         name: examples(kept[window_splits == name])
         for name in dict.fromkeys(split_of_file.values())
     }
     if empty := [name for name, x in splits.items() if not len(x)]:
         raise UserError(f"The {empty[0]} files in {path} hold no text to learn from. Add some.")
-    if (padding := 1 - (lengths[kept] - 1).mean() / context) > _MUCH_PADDING:
-        notes.append(f"{padding:.0%} of the positions are padding, after a document's end.")
     _warn_of_surprises(path, corpus)
-    used = replace(corpus.tokenizer, is_for_chat=corpus.kind == "messages")
+    text = Text(tokenizer=used, length=context, limit=limit if has_answers else None)
     return Source(
         splits["train"],
         origin=str(path),
-        notes=(_summary(corpus, split_by, len(splits)), *notes),
+        notes=(_summary(corpus, split_by, len(splits)), *_remarks(corpus), *notes),
         task="language_model",
         vocabulary=used.size,
-        schema=Schema((Text(tokenizer=used, length=context),), Tokens(vocabulary=used.size)),
+        schema=Schema((text,), Tokens(vocabulary=used.size, markers=(*sorted(found.markers),))),
+        settled={"date": date.isoformat()} if date else {},
     ).with_parts(splits)
+
+
+def kind_of(path: str) -> Kind:
+    """Returns what a path's first document is. A mistake is left for `load` to report."""
+    with suppress(UserError, StopIteration):
+        first = next(iter(_list_files(files.require(Path(path).expanduser()))[0]))
+        return next(Reading(purpose="prompts").documents(first)).kind
+    return "text"
 
 
 def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
@@ -88,11 +115,11 @@ def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
     if not path.is_dir():
         return {path: "train"}, []
     found = list(map(Path, files.files_under(path)))
-    tops = {file: file.relative_to(path).parts[0] for file in found if is_text_file(file.name)}
+    tops = {file: _entry(file.relative_to(path)) for file in records.readable_among(found)}
     if not tops:
         raise UserError(
-            f"dataset.path={path} holds no .txt, .md or .jsonl file. Give a folder that does, or "
-            "one file of any name."
+            f"dataset.path={path} holds no .txt, .md, .json, .jsonl or .parquet file. Give a "
+            "folder that does, or one file of any name."
         )
     others = [file.name for file in found if file not in tops]
     notes = [f"Other files are left out: {len(others):,}, such as {x}." for x in others[:1]]
@@ -100,7 +127,9 @@ def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
     if len(splits) == len(tops) and "train" in splits.values():
         return splits, notes
     # A name such as "The Test of Time.txt" does not name a split, but "test.txt" does.
-    if named := [x for x in tops.values() if x.partition(".")[0].lower() in files.SPLIT_WORDS]:
+    if named := [
+        x for x in tops.values() if re.split(r"\.|-\d", x)[0].lower() in files.SPLIT_WORDS
+    ]:
         stray = next((x for file, x in tops.items() if file not in splits), None)
         cause = f"{stray}, which names no split" if stray else "nothing named train"
         raise UserError(
@@ -108,6 +137,12 @@ def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
             "test, or none."
         )
     return dict.fromkeys(tops, "train"), notes
+
+
+def _entry(file: Path) -> str:
+    """Returns the name that may give a file's split. The hub has data/test-00000.parquet."""
+    is_below = file.suffix.lower() == ".parquet" and not files.split_of(file.parts[0])
+    return file.name if is_below else file.parts[0]
 
 
 def _choose_tokenizer(name: str | None, weights: Schema | None) -> Tokenizer | None:
@@ -122,8 +157,9 @@ def _choose_tokenizer(name: str | None, weights: Schema | None) -> Tokenizer | N
             f"The trained model has no {tokenizer_files.DEFINITION}. "
             "Set dataset.tokenizer to the one that it was trained with."
         )
+    trained = trained and replace(trained, is_for_chat=False, system=None, options="{}")
     if name is None:
-        return trained and replace(trained, is_for_chat=False)
+        return trained
     given = None if name == "characters" else tokenizer_files.named(name)
     if trained is None:
         return given
@@ -137,55 +173,79 @@ def _choose_tokenizer(name: str | None, weights: Schema | None) -> Tokenizer | N
     )
 
 
-def _usual_context(corpus: Corpus) -> int:
-    if corpus.kind == "text":
-        return _USUAL_CONTEXT
-    longest = corpus.lengths.max(initial=2) - 1
-    return min(_CONTEXT_STEP * math.ceil(longest / _CONTEXT_STEP), _LONGEST_CHOSEN_CONTEXT)
+def _usual_context(corpus: Corpus, limits: list[int | None]) -> int:
+    longest = int(corpus.lengths.max(initial=2)) - 1
+    fitted = _CONTEXT_STEP * math.ceil(longest / _CONTEXT_STEP)
+    return min(
+        [_USUAL_CONTEXT if corpus.findings.kind == "text" else fitted, *filter(None, limits)]
+    )
+
+
+def _have_answers(labels: np.ndarray) -> np.ndarray:
+    """Returns which windows have a label that counts. Both of a pair must."""
+    return (labels != IGNORED).any(axis=1).reshape(len(labels), -1).all(axis=1)
 
 
 def _require_enough(path: Path, corpus: Corpus, context: int) -> None:
     if corpus.lengths.max(initial=0) < 2:
-        raise UserError(f"dataset.path={path} holds no text. Give a file that does.")
-    if corpus.kind == "text" and len(corpus.tokens) <= context:
+        apart = ", but for rows that are marked as bad" * bool(corpus.findings.bad)
+        raise UserError(f"dataset.path={path} holds no text{apart}. Give a file that does.")
+    if corpus.findings.kind == "text" and len(corpus.tokens) <= context:
         raise UserError(
             f"dataset.path={path} holds {len(corpus.tokens):,} tokens, and dataset.context="
             f"{context} needs {context + 1:,} for one window. Lower it, or give more text."
         )
 
 
-def _report_long_examples(corpus: Corpus, context: int, kept: int) -> list[str]:
+def _report_long_examples(corpus: Corpus, context: int, kept: int, each: int) -> list[str]:
     """Warns of examples that are longer than the context, and returns a note on them."""
-    lengths = corpus.lengths - 1
-    fix = f"dataset.context={lengths.max()} would hold them all."
+    lengths = corpus.lengths.reshape(-1, each).max(axis=1) - 1
+    fix = f"dataset.context={lengths.max()} would hold them all, if the model can."
     if not kept:
         raise UserError(f"No answer begins within dataset.context={context} tokens. {fix}")
     if not (count := (lengths > context).sum()):
         return []
     terminal.warn(
-        f"{count:,} of the {len(lengths):,} examples are cut off after dataset.context={context} "
-        f"tokens, and {len(lengths) - kept:,} of those are left out, as no answer remains. {fix}"
+        f"{count:,} of the {len(lengths):,} examples are cut off after {context:,} tokens, and "
+        f"{len(lengths) - kept:,} of those are left out, as no answer remains. {fix}"
     )
     return [f"{count:,} examples are cut off."]
 
 
+def _remarks(corpus: Corpus) -> list[str]:
+    found = corpus.findings
+    remarks = {
+        f"Unused fields: {', '.join(found.unused)[:300]}.": found.unused,
+        f"{found.bad:,} rows are left out, as they are marked as bad.": found.bad,
+        f"{found.divided:,} chats give several examples, as the template rewrites earlier "
+        "answers.": found.divided,
+        "All have one system message, which prompts get too.": corpus.tokenizer.system,
+    }
+    return [text for text, applies in remarks.items() if applies]
+
+
 def _warn_of_surprises(path: Path, corpus: Corpus) -> None:
     tokenizer = corpus.tokenizer
-    if corpus.unknown:
-        terminal.warn(f"{corpus.unknown:,} tokens stand for text that the tokenizer does not know.")
-    if corpus.kind == "prompt and completion" and not tokenizer.special_ids("eos_token"):
+    if corpus.findings.unknown:
+        terminal.warn(
+            f"{corpus.findings.unknown:,} tokens stand for text that the tokenizer does not know."
+        )
+    if corpus.findings.kind != "text" and not tokenizer.end_ids:
         terminal.warn(
             "The tokenizer names no end token, so the model cannot learn where a completion ends. "
             'Put a tokenizer_config.json with its "eos_token" beside it.'
         )
-    if corpus.kind == "text" and _JSONL_RECORD.search(tokenizer.decode(corpus.tokens[:32])):
+    if corpus.findings.kind == "text" and _JSONL_RECORD.search(
+        tokenizer.decode(corpus.tokens[:32])
+    ):
         terminal.warn(f"{path} looks like JSONL, and is read as plain text. Name it .jsonl.")
 
 
 def _summary(corpus: Corpus, split_by: str, given_splits: int) -> str:
     unit = "characters" if corpus.tokenizer.is_of_characters else "tokens"
-    documents = f" in {len(corpus.ends):,} documents" if len(corpus.ends) > 1 else ""
-    learnt = "" if corpus.kind == "text" else f" of {corpus.kind}, whose answers alone count"
+    found = corpus.findings
+    documents = f" in {found.documents:,} documents" if found.documents > 1 else ""
+    learnt = "" if found.kind == "text" else f" of {found.kind}, whose answers alone count"
     held_out = "The end is held out." if split_by == "position" else "Whole documents are held out."
     how = "The files' names give the splits." if given_splits > 1 else held_out
     return f"{len(corpus.tokens):,} {unit}{documents}{learnt}. {how}"

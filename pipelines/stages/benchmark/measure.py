@@ -131,6 +131,7 @@ def measure_on(target: Target, request: Request, assembly: Assembly) -> Measurem
     compile_seconds = timed.compile()
     if isinstance(timed, Trainer):
         timed.start(timed.step.initial_state(weights))
+        compile_seconds += timed.compile_for(batches, 0)
         chunk = batches.chunk
     else:
         timed.program.write(weights)

@@ -30,6 +30,7 @@ from ropeway.pipelines.stages.parity.kinks import with_faded_kinks
 from ropeway.pipelines.stages.parity.probe import Observation, Probe
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.state import StepInputs, TrainState
 from ropeway.ranges import Natural, Positive
 
@@ -71,9 +72,11 @@ class Parity:
             self.assembly = assemble(experiment, store, cache, from_run).without_accumulation()
             pieces = max(target.info.replicas, reference.target.info.replicas)
             self.plan = reports.plan_of(self.assembly, pieces) | self.plan
-            self.ours = _probe(self.assembly, target)
+            replicas = reference.target.info.replicas
+            self.batches = self.assembly.batches(target).in_one_shape(steps, replicas)
+            self.ours = _probe(self.assembly, target, self.batches)
             precise = self.assembly.with_train(precision=reference.precision)
-            self.theirs = _probe(precise, reference.target)
+            self.theirs = _probe(precise, reference.target, self.batches)
 
     def run(self, run: Run) -> dict[str, float]:
         results: dict[str, float] = {}
@@ -135,7 +138,7 @@ class Parity:
         For the differences, both sides start each step from the reference's state. For the drift,
         the device also trains on from its own state.
         """
-        assembly, batches = self.assembly, self.assembly.batches()
+        assembly, batches = self.assembly, self.batches
         reports.describe_inputs(run, assembly)
         self.ours.compile()
         self.theirs.compile()
@@ -170,13 +173,11 @@ class Parity:
         run.text(f"reports/{name}.md", f"# {self.title}\n\n{facts}\n{as_markdown(columns, rows)}")
 
 
-def _probe(assembly: Assembly, target: Target) -> Probe:
-    batches = assembly.batches(target)
-
+def _probe(assembly: Assembly, target: Target, batches: Batches) -> Probe:
     def load() -> Probe:
         step = assembly.step_for(target)
         if len(assembly.summary.layers) > SHALLOW_LAYERS:
             step = replace(step, rewrite=with_faded_kinks(step.rewrite))
         return Probe(target, step, batches)
 
-    return assembly.loaded(target, "probe", load)
+    return assembly.loaded(target, ("probe", batches.packing), load)

@@ -24,6 +24,7 @@ def describe_data(run: Run, data: Dataset) -> None:
     run.dataset(source.sha256, source.origin, profile)
     hashes = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
     run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | hashes)
+    run.tags({f"data.settled.{name}": x for name, x in source.settled.items()})
     if data.folded:
         run.tags({"data.folded": data.folded})
     if rows := source.schema.column_rows():

@@ -6,7 +6,7 @@ from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.factories import task_class
 from ropeway.pipelines.data import debugging
 from ropeway.pipelines.tasks.auto import Auto
-from ropeway.pipelines.trained.adapters import is_adapter
+from ropeway.pipelines.trained import adapters
 from ropeway.pipelines.training.losses import is_sown_loss
 
 
@@ -23,11 +23,14 @@ def plan_of(assembly: Assembly, replicas: int = 1) -> dict[str, str]:
         plan["pretrained"] = "; ".join(filter(None, phrases))
     if lora := assembly.blueprint.lora:
         params, base = network.shapes.params, assembly.base_names
-        layers, trained = sum(map(is_adapter, params)) // 2, params.keys() - base
+        layers, trained = len(adapters.matrices(params)), params.keys() - base
         plan["adapters"] = (
             f"rank {lora.rank} on {layers:,} layer{'s' * (layers != 1)}; "
             f"{sum(params[name].size for name in trained):,} parameters train"
         )
+        if lora.tokens and (text := assembly.blueprint.schema.language):
+            named = " ".join(text.tokenizer.decode([token]) for token in lora.tokens)
+            plan["adapters"] += f", with the embeddings of {named[:200]}"
         if not pretrained and not assembly.trained:
             plan["adapters"] += ", and the others keep their random values"
     if teachers := assembly.experiment.teachers:

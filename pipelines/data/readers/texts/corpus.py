@@ -1,10 +1,11 @@
 """Tokenizing files into one stream, which is cached on disk and memory-mapped."""
 
+import datetime
 import itertools
 import json
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,42 +14,71 @@ import numpy as np
 from ropeway.disk_cache import Entry
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.data.fields import chat
+from ropeway.pipelines.data.fields.chat import Chat
 from ropeway.pipelines.data.fields.field import from_json, to_json
+from ropeway.pipelines.data.fields.messages import system_of
 from ropeway.pipelines.data.fields.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.data.readers.texts import tokenizer_files
-from ropeway.pipelines.data.readers.texts.documents import Document, Kind, documents
+from ropeway.pipelines.data.readers.texts.documents import Document, Kind, Reading
+from ropeway.pipelines.data.readers.texts.sequences import (
+    PLAIN_TEMPLATE,
+    Encoder,
+    with_plain_template,
+)
+from ropeway.pipelines.identity import digest
 
-FORMAT = 4  # part of the cache's key, so a new format starts a new cache
+FORMAT = 5  # part of the cache's key, so a new format starts a new cache
 _ANNOUNCED_BYTES = 2**25  # above this size, the user is told why there is a wait
+
+
+@dataclass
+class Findings:
+    """What reading a corpus has shown."""
+
+    kind: Kind = "text"
+    documents: int = 0
+    bad: int = 0  # rows that are left out, as they say that they should not be learnt
+    divided: int = 0  # chats that became several sequences
+    unknown: int = 0  # tokens that stand for text that the tokenizer does not know
+    unused: list[str] = field(default_factory=list)  # the names of fields
+    markers: list[int] = field(default_factory=list)  # the added tokens that occur
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Every document's tokens, one document after the other."""
+    """Sequences of tokens, one after the other. Of a pair, the chosen one comes first."""
 
     tokens: np.ndarray  # int32, mapped from a file. A token that the loss skips is stored as ~id
-    ends: np.ndarray  # [documents]: the position after each document's last token
-    files: np.ndarray  # [documents]: the index of each document's file
-    kind: Kind
+    ends: np.ndarray  # [sequences]: the position after each one's last token
+    files: np.ndarray  # [sequences]: the index of each one's file
+    groups: np.ndarray  # [sequences]: equal for those that must stay in one split
     tokenizer: Tokenizer
-    unknown: int  # how many tokens stand for text that the tokenizer does not know
+    findings: Findings
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """Each document's number of tokens."""
+        """Each sequence's number of tokens."""
         return np.diff(self.ends, prepend=0)
 
 
 def tokenize_files(
-    files: Sequence[Path], tokenizer: Tokenizer | None, encoding: str | None
+    files: Sequence[Path], tokenizer: Tokenizer | None, reading: Reading, date: datetime.date | None
 ) -> Corpus:
     """Returns the files' tokens. If `tokenizer` is None, one is made from their characters."""
 
-    def write(folder: Path) -> None:
-        _write_cache(folder, files, tokenizer or _character_tokenizer(files, encoding), encoding)
+    def documents() -> Iterator[tuple[int, Document]]:
+        return ((n, x) for n, file in enumerate(files) for x in reading.documents(file))
 
-    entry = Entry("text", (FORMAT, files[0], tokenizer, encoding), list(map(_stamp, files)))
+    def write(folder: Path) -> None:
+        if (size := sum(file.stat().st_size for file in files)) > _ANNOUNCED_BYTES:
+            terminal.say(f"Tokenizing {size / 1e6:,.0f} MB of text, once.")
+        used = tokenizer or _character_tokenizer(x for _, x in documents())
+        first = itertools.islice(documents(), 1)
+        if not used.chat_template and any(x.is_instruction for _, x in first):
+            used = with_plain_template(used)
+        _write_cache(folder, documents(), used, date)
+
+    entry = Entry("text", (FORMAT, files[0], tokenizer, reading, date), list(map(_stamp, files)))
     return entry.fetch(write, _open_cache)
 
 
@@ -62,94 +92,117 @@ def _stamp(file: Path) -> tuple[object, ...]:
 
 def _open_cache(folder: Path) -> Corpus:
     about = json.loads((folder / "about.json").read_text())
-    ends, files = np.fromfile(folder / "documents.bin", np.int64).reshape(-1, 2).T
+    ends, files, groups = np.fromfile(folder / "documents.bin", np.int64).reshape(-1, 3).T
     file = folder / "tokens.bin"
     tokens = np.memmap(file, np.int32, "r") if len(ends) else np.empty(0, np.int32)
-    tokenizer = from_json(about["tokenizer"])
-    return Corpus(tokens, ends, files, about["kind"], tokenizer, about["unknown"])
+    tokenizer = from_json(about.pop("tokenizer"))
+    return Corpus(tokens, ends, files, groups, tokenizer, Findings(**about))
 
 
-def _character_tokenizer(files: Sequence[Path], encoding: str | None) -> Tokenizer:
+def _character_tokenizer(documents: Iterator[Document]) -> Tokenizer:
     characters: set[str] = set()
     count, has_answers = 0, False
-    for document in itertools.chain.from_iterable(documents(x, encoding) for x in files):
+    for document in documents:
         count, has_answers = count + 1, has_answers or document.kind != "text"
-        for text in document.texts:
-            characters.update(text)
+        for each in filter(None, [document, document.rejected]):
+            contents = [x["content"] or "" for x in each.messages]
+            for text in itertools.chain(each.texts, contents, [PLAIN_TEMPLATE] * bool(contents)):
+                characters.update(text)
     # Half a surrogate pair is refused later, with its line.
     whole = (x for x in characters or " " if not "\ud800" <= x <= "\udfff")
     return tokenizer_files.of_characters(whole, has_end=count > 1 or has_answers)
 
 
 def _write_cache(
-    folder: Path, files: Sequence[Path], tokenizer: Tokenizer, encoding: str | None
+    folder: Path,
+    documents: Iterator[tuple[int, Document]],
+    tokenizer: Tokenizer,
+    date: datetime.date | None,
 ) -> None:
-    if (size := sum(file.stat().st_size for file in files)) > _ANNOUNCED_BYTES:
-        terminal.say(f"Tokenizing {size / 1e6:,.0f} MB of text, once.")
-    index, first, end, unknown = array("q"), None, 0, 0
-    unknown_ids = {*tokenizer.special_ids("unk_token")} - tokenizer.end_ids
+    encoder, tally, index, end = Encoder(tokenizer, date), _Tally(tokenizer), array("q"), 0
     with (folder / "tokens.bin").open("wb") as stream:
-        for number, file in enumerate(files):
-            for document in documents(file, encoding):
-                first, start = first or document, end
-                if document.kind != first.kind:
-                    raise UserError(
-                        f"{document.place} has {document.kind}, and {first.place} has "
-                        f"{first.kind}. Give one kind."
-                    )
-                for ids in _tokens(document, tokenizer):
-                    stream.write(array("i", ids))
-                    end, unknown = end + len(ids), unknown + sum(map(ids.count, unknown_ids))
-                if end > start:
-                    index.extend([end, number])
+        for file, document in documents:
+            if not tally.admits(document):
+                continue
+            ends = []
+            try:
+                for pieces in encoder.sequences(document):
+                    for ids in pieces:
+                        stream.write(array("i", ids))
+                        tally.count(ids)
+                        end += len(ids)
+                    ends.append(end)
+            except TextError as error:
+                raise encoder.refusal(document, error) from None
+            if end > (index[-3] if index else 0):
+                group = tally.group_of(document, len(ends))
+                index.extend(x for each in ends for x in (each, file, group))
     (folder / "documents.bin").write_bytes(index)
-    about = {
-        "kind": first.kind if first else "text",
-        "unknown": unknown,
-        "tokenizer": to_json(tokenizer),
-    }
+    about = asdict(tally.findings) | {"tokenizer": to_json(tally.tokenizer)}
     (folder / "about.json").write_text(json.dumps(about))
 
 
-def _tokens(document: Document, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Yields a document's tokens in pieces. A token that the loss skips is given as ~id."""
-    start, end = tokenizer.start_ids, tokenizer.special_ids("eos_token")
-    try:
-        if document.kind == "messages":
-            turns = _encode_pieces(chat.turns(tokenizer, document.messages), tokenizer)
-            for context, answer in zip(turns, turns, strict=True):  # two at a time
-                # What a template puts after an answer's end token is never generated.
-                ends = [place + 1 for place, x in enumerate(answer) if x in tokenizer.end_ids]
-                learnt = max(ends, default=len(answer))
-                yield _masked(context) + answer[:learnt] + _masked(answer[learnt:])
-        elif document.kind == "prompt and completion":
-            prompt, completion = _encode_pieces(document.texts, tokenizer)
-            # A completion's first token can only be learnt if another token comes before it.
-            opening = start if start or prompt else tokenizer.special_ids("bos_token")
-            yield _masked(opening + prompt) + completion + end
-        elif first := next(texts := itertools.dropwhile(_is_blank, document.texts), None):
-            yield start + tokenizer.encode(first)
-            yield from map(tokenizer.encode, texts)
-            yield end
-    except TextError as error:
-        has_no_template = document.kind == "messages" and not tokenizer.chat_template
-        fix = "Set dataset.tokenizer to a chat model's." if has_no_template else "Correct it."
-        raise UserError(f"{document.place} {error}. {fix}") from None
+class _Tally:
+    """Gathers the `Findings`, and what all chats have in common."""
 
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.findings, self._tokenizer = Findings(), tokenizer
+        self._unknown = {*tokenizer.special_ids("unk_token")} - tokenizer.end_ids
+        self._unmet = {x for number in tokenizer.added.values() for x in (number, ~number)}
+        self._first: Document | None = None
+        self._system: str | None = None
+        self._options: dict[str, object] = {}
+        self._groups: dict[str, int] = {}
 
-def _masked(ids: list[int]) -> list[int]:
-    return [~x for x in ids]
+    def admits(self, document: Document) -> bool:
+        """Takes note of a document, and returns whether it is to be learnt."""
+        found = self.findings
+        found.unused += [name for name in document.unused if name not in found.unused]
+        if document.is_bad:
+            found.bad += 1
+            return False
+        if self._first is None:
+            self._first, found.kind = document, document.kind
+            self._system, self._options = system_of(document.messages), dict(document.options)
+        if document.kind != found.kind:
+            raise UserError(
+                f"{document.place} has {document.kind}, and {self._first.place} has "
+                f"{found.kind}. Give one kind."
+            )
+        self._system = self._system if self._system == system_of(document.messages) else None
+        self._options = {k: x for k, x in self._options.items() if document.options.get(k) == x}
+        return True
 
+    def count(self, ids: list[int]) -> None:
+        self.findings.unknown += sum(map(ids.count, self._unknown))
+        for marker in {max(x, ~x) for x in self._unmet.intersection(ids)}:
+            self._unmet -= {marker, ~marker}
+            self.findings.markers.append(marker)
 
-def _is_blank(text: str) -> bool:
-    return not text.strip()
+    def group_of(self, document: Document, sequences: int) -> int:
+        """Returns the document's number, or that of an earlier one which must share its split.
 
+        Those are the pairs of one prompt, and the copies of a chat that has several sequences.
+        """
+        number = self.findings.documents
+        self.findings.documents += 1
+        if document.rejected:
+            prompt = [*document.texts][:-1], document.messages[:-1]
+            return self._groups.setdefault(digest(prompt), number)
+        self.findings.divided += sequences > 1
+        return (
+            self._groups.setdefault(digest(document.messages), number) if sequences > 1 else number
+        )
 
-def _encode_pieces(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Yields each piece's tokens, as they come out when the text so far is tokenized as a whole."""
-    text, before = "", list[int]()
-    for piece in pieces:
-        whole = tokenizer.encode(text := text + piece)
-        # If a token would span two pieces, this piece is tokenized alone, as it is in generation.
-        yield whole[len(before) :] if whole[: len(before)] == before else tokenizer.encode(piece)
-        before = whole
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer, with all that makes a prompt look like these documents."""
+        if self.findings.kind != "messages":
+            return self._tokenizer
+        return replace(
+            self._tokenizer,
+            stop_ids=sorted(Chat(self._tokenizer).stop_ids),
+            is_for_chat=True,
+            system=self._system,
+            options=json.dumps(self._options),
+        )

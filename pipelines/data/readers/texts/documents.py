@@ -1,131 +1,213 @@
-"""The documents in text and JSONL files, read a piece at a time."""
+"""What a file's rows mean: texts, completions, instructions, chats or preferences."""
 
-import io
 import json
-import re
+import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.fields.chat import Messages
-from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.decoding import encoding_of
+from ropeway.pipelines.data.fields.messages import (
+    Message,
+    Messages,
+    Options,
+    as_messages,
+    as_options,
+    is_learnt,
+    lower_case_keys,
+    system_of,
+)
+from ropeway.pipelines.data.fields.tokenizer import TextError
+from ropeway.pipelines.data.readers.texts import records
 
 Kind = Literal["text", "prompt and completion", "messages"]
-_COMPRESSED = r"(\.(gz|bz2|xz|zip))?"
-_JSONL = rf".*\.(jsonl?|ndjson){_COMPRESSED}"
-_IN_A_FOLDER = rf"(?!(readme|licen[cs]e)\.).*\.(txt|md|rst|jsonl|ndjson){_COMPRESSED}"
-_BLOCK = 2**20  # characters of a text file that are tokenized at once
-_SAMPLED_BYTES = 2**18  # from which the encoding is found
-_LONGEST_LINE = 2**26  # of JSONL
-# Matches up to the last single space between two words. A cut there does not change the tokens.
-_UP_TO_LAST_SPACE = re.compile(r"(?s).*\S(?= \S)")
-_FORMS = '"text", or "prompt" and "completion", or "messages"'
+Purpose = Literal["answers", "pairs", "prompts"]  # what is wanted of each row
+
+_CHATS = "messages", "conversations", "conversation"
+_QUESTIONS, _ANSWERS = ("instruction", "question", "query"), ("output", "response", "answer")
+_FOR_THE_TEMPLATE = "system", "history", "tools", "documents", "chat_template_kwargs"
+_MEDIA = "image", "images", "audio", "audios", "video", "videos"
+_VERDICTS = "label", "kto_tag"  # whether the answer is a good one
+_FORMS = '"text", "messages", "conversations", "instruction" and "output", or "prompt" and '
+_FORMS += '"completion"'
 
 
 @dataclass(frozen=True)
 class Document:
-    """A text file, or one line of JSONL."""
+    """A text file, or one row."""
 
     place: str  # the file and any line number, for messages
     kind: Kind
     texts: Iterable[str] = ()  # the pieces of a text, or a prompt and its completion
     messages: Messages = ()
+    options: Options = field(default_factory=dict)
+    is_instruction: bool = False  # which, unlike a chat, can do without the model's own template
+    rejected: "Document | None" = None  # the same prompt with a worse answer
+    is_bad: bool = False  # whether the row says that it should not be learnt
+    unused: tuple[str, ...] = ()  # the names of the row's other fields
 
 
-def is_text_file(name: str) -> bool:
-    """Returns whether a file's name marks it as text to read, when a whole folder is given."""
-    return bool(re.fullmatch(_IN_A_FOLDER, name.lower()))
+@dataclass(frozen=True)
+class Reading:
+    """How files are read as documents."""
+
+    encoding: str | None = None
+    ignored: tuple[str, ...] = ()  # fields that are treated as absent
+    purpose: Purpose = "answers"
+
+    def documents(self, file: Path) -> Iterator[Document]:
+        """Yields a file's documents. Each must be read before the next one is requested."""
+        if not records.has_rows(file):
+            yield Document(str(file), "text", records.blocks(file, self.encoding))
+            return
+        ignored = {name.lower() for name in self.ignored}
+        for record, place in records.rows(file, self.encoding):
+            fields = {k: x for k, x in lower_case_keys(record).items() if k not in ignored}
+            if not (fields or isinstance(record, dict)):
+                raise UserError(f"{place} is not an object with fields. It must have {_FORMS}.")
+            try:
+                yield _Row(place, fields).document(self.purpose)
+            except TextError as error:
+                raise UserError(f"{place} {error}. Correct it.") from None
 
 
-def documents(file: Path, encoding: str | None) -> Iterator[Document]:
-    """Yields a file's documents. Each must be read before the next one is requested."""
-    if re.fullmatch(_JSONL, file.name.lower()):
-        for number, line in enumerate(_read(file, encoding, by_line=True), 1):
-            if line.strip():
-                yield _parse_record(line, f"Line {number:,} of {file}")
-    else:
-        yield Document(str(file), "text", _between_words(_read(file, encoding, by_line=False)))
+@dataclass
+class _Row:
+    """A row's fields. Each is removed when it is used, so those that remain are unused."""
 
+    place: str
+    fields: dict[str, Any]
 
-def _read(file: Path, encoding: str | None, *, by_line: bool) -> Iterator[str]:
-    """Yields a file's lines or blocks, with every kind of line ending turned into a line feed."""
-    with files.open_unpacked(file) as stream:
-        # Whole lines, so that no character is cut in half.
-        start = stream.read(_SAMPLED_BYTES) + stream.readline(_SAMPLED_BYTES)
-    encoding = encoding_of(start, file, encoding)
-    with files.open_unpacked(file) as stream:
-        try:
-            text = io.TextIOWrapper(stream, encoding)
-            while piece := text.readline(_LONGEST_LINE) if by_line else text.read(_BLOCK):
-                if "\0" in piece:
-                    raise UnicodeError
-                if len(piece) == _LONGEST_LINE:
-                    raise UserError(f"{file} has a line of {_LONGEST_LINE:,} characters. Split it.")
-                yield piece.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
-        except UnicodeError:
-            raise UserError(
-                f"{file} is not text in {encoding}. Save it as UTF-8, or set dataset.encoding, "
-                "such as cp1252."
-            ) from None
-        except LookupError:
-            raise UserError(
-                f"dataset.encoding={encoding} is unknown. Use one such as utf-8 or cp1252."
-            ) from None
+    def document(self, purpose: Purpose) -> Document:
+        names = [*self.fields]
+        document = self._pair() if purpose == "pairs" else self._single(purpose)
+        if document is None:
+            wanted = '"chosen" and "rejected"' if purpose == "pairs" else _FORMS
+            is_pair = purpose != "pairs" and {"chosen", "rejected"} <= {*names}
+            fix = "Use experiment=dpo" if is_pair else f"It must have {wanted}"
+            raise UserError(f"{self.place} has {', '.join(names)[:200] or 'no field'}. {fix}.")
+        if document.kind == "text":
+            return replace(document, unused=(*self.fields,))
+        for name in (x for x in (*_MEDIA, *_FOR_THE_TEMPLATE) if self.fields.get(x)):
+            raise self._refusal(name, "which the model would never see")
+        if (
+            purpose != "prompts"
+            and document.messages
+            and not any(map(is_learnt, document.messages))
+        ):
+            if all(x["role"] != "assistant" for x in document.messages):
+                raise TextError('has no message with the role "assistant", so nothing to learn')
+            return replace(document, is_bad=True)
+        return replace(document, is_bad=self._is_bad(), unused=(*self.fields,))
 
+    def _single(self, purpose: Purpose) -> Document | None:
+        has_chat, needs_answer = self._has(_CHATS), purpose != "prompts"
+        name = next((x for x in ("completion", *_ANSWERS) if x in self.fields), None)
+        if has_chat and not ("chosen" in self.fields and "messages" not in self.fields):
+            return self._joined(self._prompt(as_chat=True), None)
+        is_text = "text" in self.fields and not self._has(("instruction", "completion"))
+        if self._has(("prompt", *_QUESTIONS)) and (name or not needs_answer) and not is_text:
+            answer = self.fields.pop(name) if name else None
+            as_chat = name in _ANSWERS or not isinstance(answer, str | None)
+            return self._joined(self._prompt(as_chat=as_chat), answer)
+        return Document(self.place, "text", [self._text("text")]) if "text" in self.fields else None
 
-def _between_words(blocks: Iterator[str]) -> Iterator[str]:
-    """Yields the same text in blocks that end between two words, where that is possible."""
-    rest = next(blocks, "")
-    for block in blocks:
-        end = match.end() if (match := _UP_TO_LAST_SPACE.match(rest)) else len(rest)
-        yield rest[:end]
-        rest = rest[end:] + block
-    yield rest
+    def _pair(self) -> Document | None:
+        if not self.fields.keys() >= {"chosen", "rejected"}:
+            return None
+        answers = [self.fields.pop(name) for name in ("chosen", "rejected")]
+        are_texts = all(isinstance(x, str) for x in answers)
+        if not are_texts:
+            answers = list(map(self._answer, answers))
+        # Both answers may begin with their prompt.
+        shared: Any = os.path.commonprefix(answers) if are_texts else _shared_start(*answers)
+        if self._has((*_CHATS, "prompt", *_QUESTIONS)) and (are_texts or not shared):
+            prompt = self._prompt(as_chat=not are_texts)
+        elif are_texts:
+            shared = shared[: max(shared.rfind(" "), 0)]  # the answers begin with a whole word
+            prompt = Document(self.place, "prompt and completion", [shared])
+            answers = [x[len(shared) :] for x in answers]
+        else:
+            prompt, answers = self._chat(shared), [x[len(shared) :] for x in answers]
+        if prompt.messages and prompt.messages[-1]["role"] == "assistant":
+            raise TextError("has a prompt that ends with an answer")
+        chosen, rejected = (self._joined(prompt, x, counts_prompt=False) for x in answers)
+        return replace(chosen, rejected=rejected)
 
+    def _prompt(self, *, as_chat: bool) -> Document:
+        """Returns a document of what comes before the answer, or of a whole conversation."""
+        if name := self._has(_CHATS):
+            return self._chat(as_messages(self.fields.pop(name)))
+        name = self._has(_QUESTIONS) or "prompt"
+        if name == "prompt" and not isinstance(self.fields[name], str):
+            return self._chat(as_messages(self.fields.pop(name)))
+        if name == "prompt" and not (as_chat or any(map(self.fields.get, _FOR_THE_TEMPLATE))):
+            return Document(self.place, "prompt and completion", [self._text(name)])
+        parts = [self._text(x) for x in (name, "input", "context") if x in self.fields]
+        history = self.fields.pop("history", None) or []
+        if not all(isinstance(x, list) and [*map(type, x)] == [str, str] for x in history):
+            raise TextError('must have "history" as a list of pairs of a question and its answer')
+        texts = [*(x for pair in history for x in pair), "\n".join(filter(None, parts))]
+        turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
+        return replace(self._chat(turns), is_instruction=True)
 
-def _parse_record(line: str, place: str) -> Document:
-    if line.lstrip().startswith("["):
-        raise UserError(f"{place} starts a JSON array. Save it as JSONL, with one object a line.")
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg}, at column {error.pos + 1}" if hasattr(error, "pos") else error  # type: ignore[union-attr]
-        raise UserError(
-            f"{place} is not valid JSON ({cause}). Each line must hold one whole object."
-        ) from None
-    fields = _with_lower_case_keys(record)
-    if "messages" in fields:
-        return Document(place, "messages", messages=_parse_messages(fields["messages"], place))
-    names = ("prompt", "completion") if "completion" in fields else ("text",)
-    if not fields.keys() >= {*names}:
-        found = f"has {', '.join(fields)}" if fields else "is not an object with fields"
-        raise UserError(f"{place} {found[:200]}. It must have {_FORMS}.")
-    for name in names:
-        if not isinstance(fields[name], str):
-            raise UserError(f'{place} has {json.dumps(fields[name])[:40]} as "{name}". Give text.')
-    kind: Kind = "text" if names == ("text",) else "prompt and completion"
-    return Document(place, kind, [fields[name] for name in names])
+    def _chat(self, messages: Messages) -> Document:
+        if name := self._has(("system", "system_prompt")):
+            if (system := self._text(name)) and system_of(messages) not in (None, system):
+                raise TextError(f'has a "{name}", and another system message')
+            if system and system_of(messages) is None:
+                messages = [{"role": "system", "content": system}, *messages]
+        given = {x: self.fields.pop(x, None) for x in ("documents", "chat_template_kwargs")}
+        given["tools"] = self.fields.pop("tools", self.fields.pop("functions", None))
+        return Document(self.place, "messages", messages=messages, options=as_options(given))
 
+    def _joined(self, prompt: Document, answer: Any, *, counts_prompt: bool = True) -> Document:
+        if answer is None:
+            return prompt
+        if prompt.kind != "messages":
+            return replace(prompt, texts=[*prompt.texts, answer])
+        # An instruction's history is learnt too, and the earlier answers in a prompt are not.
+        weight = {} if counts_prompt and prompt.is_instruction else {"weight": 0}
+        earlier = [x | weight if x["role"] == "assistant" else x for x in prompt.messages]
+        return replace(prompt, messages=[*earlier, *self._answer(answer)])
 
-def _parse_messages(given: Any, place: str) -> Messages:
-    messages = list(map(_with_lower_case_keys, given)) if isinstance(given, list) else [{}]
-    if not all(isinstance(x.get(key), str) for x in messages for key in ("role", "content")):
-        raise UserError(
-            f'{place} must have "messages" as a list of objects, each with the texts "role" and '
-            '"content". Correct it.'
+    def _answer(self, given: Any) -> list[Message]:
+        if isinstance(given, list | dict):
+            return as_messages(given if isinstance(given, list) else [given])
+        return [{"role": "assistant", "content": _as_text(given, "its answer")}]
+
+    def _is_bad(self) -> bool:
+        verdicts = {name: str(self.fields.get(name)).strip().lower() for name in _VERDICTS}
+        for name, verdict in verdicts.items():
+            if verdict in ("0", "1", "-1", "0.0", "1.0", "good", "bad", "yes", "no"):
+                raise self._refusal(name, "which may mark bad answers", "Write true or false")
+            if verdict in ("true", "false"):
+                del self.fields[name]
+        if (weight := self.fields.pop("weight", 1)) not in (0, 1):
+            raise self._refusal("weight", f"which is {weight!r} and not 0 or 1", "Correct it")
+        return "false" in verdicts.values() or not weight
+
+    def _has(self, names: tuple[str, ...]) -> str | None:
+        return next((name for name in names if name in self.fields), None)
+
+    def _text(self, name: str) -> str:
+        return _as_text(self.fields.pop(name), f'"{name}"')
+
+    def _refusal(self, name: str, cause: str, fix: str = "Remove it") -> UserError:
+        return UserError(
+            f'{self.place} has a field "{name}", {cause}. {fix}, or add '
+            f"dataset.ignore_columns={name}."
         )
-    messages = [x | {"role": x["role"].strip().lower()} for x in messages]
-    if any(x.get("weight", 1) != 1 for x in messages):
-        raise UserError(f'{place} gives a message a "weight", and all answers count. Remove it.')
-    if not any(x["role"] == "assistant" for x in messages):
-        raise UserError(
-            f'{place} has no message with the role "assistant", so nothing to learn. Add one.'
-        )
-    return messages
 
 
-def _with_lower_case_keys(record: Any) -> dict[str, Any]:
-    return {k.strip().lower(): x for k, x in record.items()} if isinstance(record, dict) else {}
+def _as_text(value: Any, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise TextError(f"has {json.dumps(value, default=str)[:40]} as {what}, which must be text")
+    return str(value)
+
+
+def _shared_start(chosen: Messages, rejected: Messages) -> Messages:
+    """Returns the messages with which both begin, which leaves each at least one."""
+    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+    return chosen[: next((n for n, (a, b) in enumerate([*pairs, (0, 1)]) if a != b), 0)]

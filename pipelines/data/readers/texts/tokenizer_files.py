@@ -12,9 +12,10 @@ from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 
 DEFINITION, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _ROLES_FILE, _GENERATION = "special_tokens_map.json", "generation_config.json"
-_MODEL = "config.json"
-FILES = DEFINITION, _CONFIG, _TEMPLATE, _ROLES_FILE, _GENERATION, _MODEL
-_ROLES = "bos_token", "eos_token", "unk_token", "pad_token"
+_MODEL, _TOOL_TEMPLATE = "config.json", "additional_chat_templates/tool_use.jinja"
+FILES = DEFINITION, _CONFIG, _TEMPLATE, _TOOL_TEMPLATE, _ROLES_FILE, _GENERATION, _MODEL
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_SAMPLING = "temperature", "top_k", "top_p", "repetition_penalty"
 _END = "<|end|>"
 
 
@@ -31,20 +32,26 @@ def named(name: str) -> Tokenizer:
     return read(file)
 
 
-def read(file: Path) -> Tokenizer:
-    """Reads a tokenizer.json, and what the files beside it say of special tokens and chats."""
+def read(file: Path, model_folder: Path | None = None) -> Tokenizer:
+    """Reads a tokenizer.json, and what the files beside it say of special tokens and chats.
+
+    `model_folder` has the model's configs, if they need not be beside it.
+    """
     # Ropeway cuts and pads the windows, so the tokenizer itself must do neither.
     definition = hub.read_json(file) | {"truncation": None, "padding": None}
     config = hub.read_json(file.with_name(_ROLES_FILE)) | hub.read_json(file.with_name(_CONFIG))
     tokens = {role: config[role] for role in _ROLES if config.get(role)}
-    ids = hub.read_json(file.with_name(_MODEL)) | hub.read_json(file.with_name(_GENERATION))
+    folder = model_folder or file.parent
+    generation = hub.read_json(file.with_name(_GENERATION)) or hub.read_json(folder / _GENERATION)
+    ids = hub.read_json(folder / _MODEL) | generation
     starts, stops = (_as_list(ids.get(f"{role}_id")) for role in ("bos_token", "eos_token"))
     try:
         tokenizer = Tokenizer(
-            json.dumps(definition),
+            json.dumps(_with_llamas_spaces(definition, config)),
             {role: x["content"] if isinstance(x, dict) else x for role, x in tokens.items()},
             stops,
-            _chat_template(file.with_name(_TEMPLATE), config.get("chat_template")),
+            _chat_template(file.parent, config.get("chat_template")),
+            sampling=_sampling(generation),
         )
         by_id = {number: token for token, number in tokenizer.vocabulary.items()}
     except Exception as error:  # `tokenizers` raises plain `Exception`
@@ -62,22 +69,67 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
-def _chat_template(file: Path, configured: Any) -> str | None:
-    if file.exists():
-        return file.read_text(encoding="utf-8")
+def _with_llamas_spaces(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the definition as `LlamaTokenizer` rebuilds it.
+
+    Llama 2's file puts a space after each special token, which transformers does only if `legacy`.
+    """
+    is_llamas = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if not (is_llamas and definition["model"].get("byte_fallback")):
+        return definition
+    scheme = "always" if config.get("legacy") else "first"
+    scheme = "never" if config.get("add_prefix_space") is False else scheme
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return definition | {"normalizer": None, "pre_tokenizer": spaces}
+
+
+def _sampling(generation: dict[str, Any]) -> dict[str, Any]:
+    given = {name: x for name in _SAMPLING if isinstance(x := generation.get(name), int | float)}
+    return given | ({"temperature": 0.0} if generation.get("do_sample") is False else {})
+
+
+def _chat_template(folder: Path, configured: Any) -> str | None:
+    """Returns the template, with any that is meant for tools as a branch of it."""
+    named = {"default": configured}
     if isinstance(configured, list):
-        return next((x["template"] for x in configured if x["name"] == "default"), None)
-    return configured
+        named = {x["name"]: x["template"] for x in configured}
+    for name, file in ("default", folder / _TEMPLATE), ("tool_use", folder / _TOOL_TEMPLATE):
+        named |= {name: file.read_text(encoding="utf-8")} if file.exists() else {}
+    if not (named.get("default") and named.get("tool_use")):
+        return named.get("default")
+    # Jinja drops a template's last line feed, and the first one after a tag.
+    branches = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{{% if tools is not none %}}\n{}{{%+ else %}}\n{}{{%+ endif %}}".format(*branches)
 
 
 def write(folder: Path, tokenizer: Tokenizer) -> None:
     """Writes the files from which `AutoTokenizer` loads this tokenizer."""
     (folder / DEFINITION).write_text(tokenizer.definition, encoding="utf-8")
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
     hub.write_json(folder / _CONFIG, config | tokenizer.special_tokens)
-    hub.write_json(folder / _GENERATION, token_ids(tokenizer))
-    if tokenizer.chat_template:
-        (folder / _TEMPLATE).write_text(tokenizer.chat_template, encoding="utf-8")
+    sampling = dict(tokenizer.sampling)
+    if sampling.keys() - {"repetition_penalty"}:
+        sampling["do_sample"] = sampling.get("temperature") != 0
+    if sampling.get("do_sample") is False:  # transformers refuses these without sampling
+        sampling = {name: x for name, x in sampling.items() if name not in _SAMPLING[:3]}
+    hub.write_json(folder / _GENERATION, token_ids(tokenizer) | sampling)
+    if template := tokenizer.chat_template:
+        (folder / _TEMPLATE).write_text(_default_system(tokenizer) + template, encoding="utf-8")
+
+
+def _default_system(tokenizer: Tokenizer) -> str:
+    """Returns the start of a template that gives a chat the system message of the training."""
+    if tokenizer.system is None:
+        return ""
+    message = json.dumps({"role": "system", "content": tokenizer.system}, ensure_ascii=False)
+    return (
+        "{% if messages[0]['role'] != 'system' %}"
+        f"{{% set messages = [{message}] + messages %}}{{% endif %}}\n"
+    )
 
 
 def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:

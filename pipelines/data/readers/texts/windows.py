@@ -9,7 +9,10 @@ from ropeway.pipelines.data.fields.tokens import IGNORED
 
 @dataclass(frozen=True, eq=False)
 class Windows:
-    """An array [windows, context] that reads its rows from a corpus when they are asked for."""
+    """An array [windows, context] that reads its rows from a corpus when they are asked for.
+
+    For pairs, it is [pairs, context, 2], and `starts` and `lengths` are [pairs, 2].
+    """
 
     tokens: np.ndarray  # as in `Corpus`
     starts: np.ndarray  # [windows]
@@ -19,11 +22,12 @@ class Windows:
     dtype = np.dtype(np.int32)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.starts), self.context
+    def shape(self) -> tuple[int, ...]:
+        return len(self.starts), self.context, *self.starts.shape[1:]
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        offsets = np.arange(self.context) + self.are_labels
+        offsets = np.arange(self.context).reshape(-1, *[1] * (self.starts.ndim - 1))
+        offsets += self.are_labels
         stored = np.asarray(self.tokens).take(self.starts[rows, None] + offsets, mode="clip")
         is_inside = offsets < self.lengths[rows, None]
         if self.are_labels:

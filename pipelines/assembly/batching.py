@@ -1,0 +1,94 @@
+"""Makes an experiment's training batches, and decides whether its texts are packed."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from flax import nnx
+
+from ropeway.conf.build import bind_function, parameters
+from ropeway.devices.target import Target
+from ropeway.errors import UserError
+from ropeway.pipelines import refusals
+from ropeway.pipelines.data.augmentation import Augmentation
+from ropeway.pipelines.data.packing import Packing
+from ropeway.pipelines.data.splits import HostRows
+from ropeway.pipelines.tasks.auto import BUILT_IN
+from ropeway.pipelines.tasks.language_model import can_pack
+from ropeway.pipelines.training.batches import Batches
+
+if TYPE_CHECKING:
+    from ropeway.pipelines.assembly.experiment import Assembly
+
+_WELL_FILLED = 0.9  # of a window's positions, above which packing would gain little
+
+
+def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
+    """Returns the training batches. With a target, they read only this host's rows."""
+    experiment, data = assembly.experiment, assembly.data
+    train, debug = experiment.train, experiment.debug
+    split = data.val if debug.overfit else data.train
+    own, replicas = (target.info.own_replicas, target.info.replicas) if target else (range(1), 1)
+    refusals.check_batch_size(train, replicas, len(split))
+    fit = partial(Packing.fitted_to, split, train.batch_size, replicas * train.accumulate)
+    return Batches(
+        split,
+        train.batch_size,
+        total_steps=assembly.total_steps,
+        seed=experiment.seed,
+        microbatches=train.accumulate,
+        lr=experiment.optimizer.lr,
+        weight_decay=experiment.optimizer.weight_decay,
+        label_smoothing=train.label_smoothing,
+        augment=Augmentation() if debug.overfit else assembly.augmentation,
+        strata=split.classes if train.sampling == "balanced" and not debug.overfit else None,
+        host_rows=HostRows(own, replicas, train.accumulate),
+        packing=assembly.cached("networks", ("packing", replicas), fit)
+        if packs(assembly)
+        else None,
+    )
+
+
+def make_augmentation(assembly: "Assembly") -> Augmentation:
+    """Returns the built-in augmentations with the user's own, once they are known to suit the data."""
+    config, task = assembly.experiment.augment, assembly.task
+    own = {}
+    for name, change in config.own.items():
+        key = f"augment.own.{name}"
+        named = {"labels": None} if "labels" in parameters(change, key) else {}
+        own[name] = bind_function(change, key, "inputs", "random", **named)
+    built_in = config.model_dump(exclude={"own"})
+    augmentation = Augmentation(
+        **built_in, own=own, soft_labels=task.soft_labels, outside=task.outside_label
+    )
+    augmentation.check(assembly.data.source)
+    return augmentation
+
+
+def packs(assembly: "Assembly") -> bool:
+    """Returns whether the experiment's texts are packed, for training and for evaluation."""
+    wish, examples = assembly.experiment.dataset.pack, assembly.data.source.train
+    if wish is False or (wish is None and examples.lengths is None):
+        return False
+    if obstacle := _obstacle(assembly):
+        if wish:
+            raise UserError(f"dataset.pack=true needs {obstacle}. Unset it.")
+        return False
+    assert examples.lengths is not None
+    length, *pair = examples.inputs.shape[1:]
+    return bool(wish or pair or examples.lengths.mean() < _WELL_FILLED * length)
+
+
+def _obstacle(assembly: "Assembly") -> str:
+    """Returns what is missing for packing to give the result of padding, or an empty text."""
+    networks = [assembly.network, *(x.network for x in assembly.teachers.values())]
+    layers = assembly.network.kinds.values()
+    are_met = {
+        "dataset=text": assembly.data.source.train.lengths is not None,
+        "a built-in task": assembly.blueprint.task.target in BUILT_IN.values(),
+        "a model whose call takes `packed` and `targets`": all(
+            can_pack(x.structure) for x in networks
+        ),
+        "a model without dropout": not any(issubclass(x, nnx.Dropout) for x in layers),
+        "batches without augmentation": not assembly.experiment.augment.own,
+    }
+    return next((need for need, is_met in are_met.items() if not is_met), "")
