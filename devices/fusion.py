@@ -17,6 +17,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from ropeway.devices.graph.attention import causality_of
+from ropeway.devices.graph.rules import DECOMPOSITIONS
 from ropeway.devices.jaxprs import Producers, as_call, aval_of, is_call_of, rewritten, shape_of
 from ropeway.devices.target import Tree
 
@@ -24,6 +26,7 @@ _MOST_CHANNELS = 8  # input channels. With more, XLA's convolution is just as fa
 # A tile's columns × channels: enough for an efficient product, and few enough to waste little.
 _TILE_OUTPUTS = 48
 _MOST_TAPS = 49  # entries of a depthwise kernel. Each one adds to the compile time
+_LONG_ATTENTION = 256  # positions, from which the scores are a large part of a layer's memory
 _WINDOW = (1, 2, 2, 1)
 NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
@@ -38,8 +41,16 @@ def fused(forward: Callable[[], Tree]) -> Tree:
 
 
 def faster_layer(equation: core.JaxprEqn) -> core.JaxprEqn | None:
-    """Returns the faster form of a depthwise convolution or a dense layer, if it has one."""
-    return _shifted_depthwise(equation) or _flat_dense(equation)
+    """Returns the better form of a depthwise convolution, a dense layer or attention, if any."""
+    return _shifted_depthwise(equation) or _flat_dense(equation) or _lean_attention(equation)
+
+
+def _lean_attention(call: core.JaxprEqn) -> core.JaxprEqn | None:
+    """Makes the gradient of a long attention compute the scores again, as a card's kernels do."""
+    if (causal := causality_of(call)) is None or shape_of(call.invars[0])[1] < _LONG_ATTENTION:
+        return None
+    plain = functools.partial(DECOMPOSITIONS["attention"], causal=causal)
+    return as_call(jax.checkpoint(plain), call.invars, call)
 
 
 def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:

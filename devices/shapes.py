@@ -12,7 +12,7 @@ from ropeway.devices.target import Program, Sent, Signature, Step, Target, Tree
 class ForAnyShape:
     """A `Program` that loads and compiles its step again for each new shape of rows.
 
-    `signature` should have the largest rows, as the memory and the listings are those of its program.
+    `signature` should have the largest rows, since they stand for all until others are compiled.
     """
 
     def __init__(self, device: Target, step: Step, signature: Signature) -> None:
@@ -33,7 +33,7 @@ class ForAnyShape:
         return self._programs[_key(rows)]
 
     def peak_bytes(self) -> int | None:
-        return target.peak_bytes(self._first)
+        return max(filter(None, map(target.peak_bytes, self._programs.values())), default=None)
 
     def write(self, state: Tree) -> None:
         self._holder.write(state)

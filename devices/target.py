@@ -108,6 +108,14 @@ class TargetInfo:
         return self.share or range(self.replicas)
 
     @property
+    def jit_rewrite(self) -> Rewrite:
+        """The rewrite for a function that `jax.jit` compiles outside a step.
+
+        The compiler itself partitions such a function, which it cannot do for a custom kernel.
+        """
+        return self.rewrite if "jit" in self.capabilities and not self.sharding else operator.call
+
+    @property
     def leads(self) -> bool:
         """Whether this process is the job's leader, the only one that prints and tracks."""
         return 0 in self.own_replicas

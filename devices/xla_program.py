@@ -19,6 +19,8 @@ from ropeway.devices.sharding.transform import on_shards
 from ropeway.devices.target import Sent, Signature, Step, Tree, size_in_bytes
 from ropeway.devices.xla_placement import Placement, placed, shapes_on
 
+_LARGEST_LOOPED = 2**26  # bytes of state on a CPU
+
 
 class XlaProgram:
     """A `Program` that steps through a chunk on JAX's devices, in one loop or call by call.
@@ -68,7 +70,9 @@ class XlaProgram:
         on_cpu = mesh.devices[0].platform == "cpu"
         # XLA's CPU convolution is several times slower inside a loop.
         convolves = (x.primitive is jax.lax.conv_general_dilated_p for x in equations_in(live.eqns))
-        self._looped = not (op_by_op or (on_cpu and any(convolves)))
+        # A loop gains nothing for a large model, and XLA would hold widened weights throughout it.
+        is_large = size_in_bytes(signature.state) > _LARGEST_LOOPED
+        self._looped = not (op_by_op or (on_cpu and (is_large or any(convolves))))
         # Virtual CPU devices share threads, and deadlock in all-reduce if dozens of calls queue.
         self._waits_for_each_call = on_cpu and mesh.size > 1
         self.capacity = signature.steps_per_chunk(size_in_bytes(self._outputs))

@@ -29,6 +29,11 @@ class Targets(NamedTuple):
     places: jax.Array | None = None  # the index of the token before each, if not simply its own
 
 
+@jax.checkpoint  # computing it again is cheaper than keeping its steps for the gradient
+def _gated(gate: jax.Array, x: jax.Array) -> jax.Array:
+    return nnx.silu(gate) * x
+
+
 class SwiGlu(nnx.Module):
     """A feed-forward layer whose hidden units are gated by a second projection."""
 
@@ -40,7 +45,7 @@ class SwiGlu(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, length, width] -> [batch, length, width]"""
-        hidden = nnx.silu(self.gate(x)) * self.up(x)  # [batch, length, hidden]
+        hidden = _gated(self.gate(x), self.up(x))  # [batch, length, hidden]
         return self.down(hidden)
 
 
@@ -200,7 +205,8 @@ class Gpt(nnx.Module):
 
     def _embedded(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         """[batch, length] -> [batch, length, width]"""
-        x = self.embed(tokens)
+        assert self.norm.scale is not None
+        x = self.embed(tokens).astype(self.norm.scale.dtype)  # a frozen table may be narrower
         if self.positions is None:
             return x
         return x + self.positions(jnp.broadcast_to(positions, tokens.shape))

@@ -74,14 +74,14 @@ class Staging:
     folder: Path | None = None
 
     def kept(self, shapes: Any, arrays: Iterable[Any]) -> Any:
-        """Returns a tree like `shapes`, in its types, whose leaves `arrays` yields one at a time."""
+        """Returns a tree like `shapes`, in its types, whose leaves `arrays` yields in turn."""
         leaves, structure = jax.tree.flatten(shapes)
         if not self.folder or sum(map(_size, leaves)) < LEAST_MAPPED:
             pairs = zip(leaves, arrays, strict=True)
-            return structure.unflatten([np.asarray(x, like.dtype) for like, x in pairs])
+            return jax.tree.unflatten(structure, [np.asarray(x, like.dtype) for like, x in pairs])
         with tempfile.TemporaryFile(dir=self.folder) as stream:
             write(stream, {str(n): x for n, x in enumerate(leaves)}, arrays)
-            return structure.unflatten(_arrays_in(stream).values())
+            return jax.tree.unflatten(structure, _arrays_in(stream).values())
 
     def copied(self, tree: Any) -> Any:
         """Returns a copy on the host of arrays that may be on devices."""

@@ -127,8 +127,8 @@ class Footprint:
         if self.host_copies == self.host_state:
             return f"each host holds the whole state of {whole} for a while"
         return (
-            f"each host holds about {bytes_text(self.host_copies)} of the state at a time, and maps "
-            f"the whole of {whole} from files"
+            f"each host holds about {bytes_text(self.host_copies)} of the state at a time, and "
+            f"maps the whole of {whole} from files"
         )
 
     def require_room(self) -> None:

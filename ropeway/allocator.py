@@ -7,13 +7,14 @@ the next call would pay a page fault for every 4 KiB of it.
 import ctypes
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # M_TRIM_THRESHOLD and so on, from malloc.h
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}  # never map a block apart, and never trim
 _USUAL = {_MMAP_MAX: 65536, _TRIM_THRESHOLD: 2**26}
-_NOTABLE_GROWTH = 2**27
+_NOTABLE_GROWTH, _WATCHING_SECONDS = 2**27, 0.05
 _own: list[ctypes.CDLL] = []  # the C library, once this process's allocator is Ropeway's to tune
 
 
@@ -32,33 +33,32 @@ def use_one_heap() -> None:
 def keeping_freed_pages() -> Iterator[None]:
     """Keeps freed memory for the length of the block, in a process that called `use_one_heap`."""
     _set(_KEEPING)
+    done = threading.Event()
+    watcher = threading.Thread(target=_trim_holes, args=(done,), daemon=True)
+    watcher.start()
     try:
         yield
     finally:
+        done.set()
+        watcher.join()
         _set(_USUAL)
 
 
-class HoleTrimmer:
-    """Gives the heap's unused pages back whenever the process has grown from step to step.
+def _trim_holes(done: threading.Event) -> None:
+    """Gives the heap's unused pages back whenever the process outgrows what it has needed so far.
 
     A small, lasting block can split the hole that a step's temporary memory left. The next step
-    then takes other pages, and the hole would stay in memory for the rest of the job.
+    then takes other pages, and the hole would stay in memory beside them.
     """
+    if not _own:
+        return
+    import psutil  # late, as every command imports this module
 
-    def __init__(self) -> None:
-        self._needed: int | None = None  # the resident bytes after a step that began without holes
-
-    def after_step(self) -> None:
-        if not _own:
-            return
-        import psutil  # late, as every command imports this module
-
-        resident = psutil.Process().memory_info().rss
-        if self._needed is None:
-            self._needed = resident
-        elif resident > self._needed + _NOTABLE_GROWTH:
-            self._needed = None
+    process, needed = psutil.Process(), 0
+    while not done.wait(_WATCHING_SECONDS):
+        if process.memory_info().rss > needed + _NOTABLE_GROWTH:
             _trim()
+            needed = max(needed, process.memory_info().rss)
 
 
 def _trim() -> None:

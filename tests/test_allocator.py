@@ -21,21 +21,23 @@ with allocator.keeping_freed_pages():
     print(faults() < 20)
 print(faults() < 20)
 """
-# The MB that stay in memory after a block of 200 MB is freed behind one that lasts.
+# The MB that stay in memory after 400 MB are freed behind a block that lasts, and then after a
+# larger block has had to take other pages.
 HOLE = """
-import psutil
+import psutil, time
 from ropeway import allocator
 allocator.use_one_heap()
 def resident():
+    time.sleep(0.5)
     return psutil.Process().memory_info().rss // 10**6
 with allocator.keeping_freed_pages():
-    (trim := allocator.HoleTrimmer().after_step)()
     start = resident()
-    for _ in range(2):
-        temporary, lasting = b"x" * 200_000_000, b"x" * 5_000_000
-        del temporary
-        trim()
-        print(resident() - start)
+    temporary, lasting = b"x" * 400_000_000, b"x" * 5_000_000
+    resident()
+    del temporary
+    print(resident() - start)
+    temporary = b"x" * 410_000_000
+    print(resident() - start)
 """
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes only glibc")
 
@@ -46,7 +48,7 @@ def test_pages_are_kept_only_in_the_block_of_an_own_process(kind, kept):
     assert output.split() == kept.split()
 
 
-def test_a_hole_is_given_back_when_the_process_has_grown_and_kept_once_it_has_not():
-    grown, steady = map(int, subprocess.check_output([sys.executable, "-c", HOLE]).split())
-    assert grown < 50
-    assert steady > 190
+def test_a_hole_is_kept_until_the_process_grows_beside_it():
+    kept, grown = map(int, subprocess.check_output([sys.executable, "-c", HOLE]).split())
+    assert kept > 390
+    assert grown < 450

@@ -2,8 +2,6 @@
 // Each thread runs a primitive of its own on a slice of the batch.
 #pragma once
 
-#include <omp.h>
-
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -41,13 +39,6 @@ struct Scratch {
   ~Scratch() { operator delete(data, kAligned); }
   static constexpr std::align_val_t kAligned{64};
   float* data;
-};
-
-// Limits OpenMP to the calling thread, or oneDNN would start threads that spin beside XLA's.
-struct OneThread {
-  int before = omp_get_max_threads();
-  OneThread() { omp_set_num_threads(1); }
-  ~OneThread() { omp_set_num_threads(before); }
 };
 
 struct Argument {

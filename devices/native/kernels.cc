@@ -2,6 +2,7 @@
 #include "batch_norm.h"
 #include "convolution.h"
 #include "convolution_check.h"
+#include "dense.h"
 #include "pooling.h"
 
 static auto on_threads() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
@@ -17,6 +18,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(convolution_input_gradient,
                               of_two_arrays());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(convolution_kernel_gradient, convolution::kernel_gradient,
                               of_two_arrays());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    dense_product, dense::product,
+    on_threads().Arg<Floats>().Arg<ffi::Buffer<ffi::BF16>>().Ret<Floats>().Attr<int64_t>("axis"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pooling_forward, pooling::forward,
                               with_geometry().Arg<Floats>().Ret<Floats>().Ret<Floats>());

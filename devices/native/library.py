@@ -24,6 +24,7 @@ _LIBRARY = "kernels.so"
 _FLAGS = "-std=c++17 -O2 -mavx2 -mfma -fno-trapping-math -fopenmp -shared -fPIC -w"
 _HANDLERS = (
     *(f"convolution_{x}" for x in ("forward", "input_gradient", "kernel_gradient")),
+    "dense_product",
     *(f"pooling_{x}" for x in ("forward", "gradient")),
     *(f"batch_norm_{x}" for x in ("moments", "apply", "gradient_sums", "input_gradient")),
 )

@@ -12,8 +12,16 @@ from jax.extend import core
 from ropeway.devices import fusion
 from ropeway.devices.graph.recognition import whole_layers
 from ropeway.devices.graph.rules import operator_p
-from ropeway.devices.jaxprs import Producers, as_call, aval_of, is_call_of, producer_of, rewritten
-from ropeway.devices.native import batch_norm, convolution, pooling
+from ropeway.devices.jaxprs import (
+    Producers,
+    as_call,
+    aval_of,
+    is_call_of,
+    producer_of,
+    rewritten,
+    shape_of,
+)
+from ropeway.devices.native import batch_norm, convolution, dense, pooling
 from ropeway.devices.target import Tree
 
 _WINDOWED: dict[Any, tuple[Callable[..., Any], Callable[..., Array]]] = {
@@ -34,6 +42,7 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
             or _windowed(equation)
             or _batch_norm(equation)
             or _norm_relu(equation, producers)
+            or _narrow_dense(equation, producers)
             or fusion.faster_layer(equation)
         )
 
@@ -54,6 +63,41 @@ def _windowed(equation: core.JaxprEqn) -> core.JaxprEqn | None:
         return function(geometry, *(x.astype(np.float32) for x in operands)).astype(avals[-1].dtype)
 
     return as_call(native, equation.invars, equation)
+
+
+def _narrow_kernel(product: core.JaxprEqn, producers: Producers) -> tuple[Any, int] | None:
+    """Returns the matrix in bfloat16, and its axis of inputs, if a dense layer widens one."""
+    if product.primitive is not lax.dot_general_p:
+        return None
+    x, kernel = product.invars
+    (axes, kernel_axes), batch_axes = product.params["dimension_numbers"]
+    if (
+        len(shape_of(kernel)) != 2
+        or not aval_of(x).size
+        or axes != (len(shape_of(x)) - 1,)
+        or any(batch_axes)
+    ):
+        return None
+    axis = kernel_axes[0]
+    if transposed := producer_of(kernel, producers, lax.transpose_p):
+        kernel, axis = transposed.invars[0], transposed.params["permutation"][axis]
+    if not (widened := producer_of(kernel, producers, lax.convert_element_type_p)):
+        return None
+    types = [aval_of(each).dtype.name for each in (*widened.invars, x, kernel, *product.outvars)]
+    is_widened = types == ["bfloat16", *["float32"] * 3]
+    return (widened.invars[0], axis) if is_widened else None
+
+
+def _narrow_dense(product: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
+    """Replaces a dense layer that widens its kernel. XLA would hold all such kernels widened."""
+    if not (found := _narrow_kernel(product, producers)):
+        return None
+    (kernel, axis), result = found, aval_of(product.outvars[0])
+
+    def native(x: Array, kernel: Array) -> Array:
+        return dense.product(axis, x.reshape(-1, x.shape[-1]), kernel).reshape(result.shape)
+
+    return as_call(native, [product.invars[0], kernel], product)
 
 
 def _options(equation: core.JaxprEqn | None) -> batch_norm.Options | None:

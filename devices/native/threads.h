@@ -1,6 +1,8 @@
 // Work is shared among XLA's own threads, so that a process never has more threads than cores.
 #pragma once
 
+#include <omp.h>
+
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -52,6 +54,13 @@ inline void for_each(ffi::ThreadPool& pool, int64_t count, std::function<void(in
   while (queue->done < count) std::this_thread::yield();
   if (queue->error) std::rethrow_exception(queue->error);
 }
+
+// Limits OpenMP to the calling thread, or oneDNN would start threads that spin beside XLA's.
+struct OneThread {
+  int before = omp_get_max_threads();
+  OneThread() { omp_set_num_threads(1); }
+  ~OneThread() { omp_set_num_threads(before); }
+};
 
 // Runs a kernel, and turns what it throws into XLA's error.
 inline ffi::Error guarded(const std::function<void()>& kernel) {

@@ -49,7 +49,7 @@ def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
 
 
 def make_augmentation(assembly: "Assembly") -> Augmentation:
-    """Returns the built-in augmentations with the user's own, once they are known to suit the data."""
+    """Returns the built-in augmentations with the user's own, if they suit the data."""
     config, task = assembly.experiment.augment, assembly.task
     own = {}
     for name, change in config.own.items():

@@ -64,7 +64,7 @@ from ropeway.pipelines.training.teachers import Lesson, Teacher
 from ropeway.pipelines.training.trainable import Trainable
 
 _SAMPLED_EXAMPLES = 64  # for the ranges of a probe's noise
-_LARGEST_PROBED = 2**31  # bytes of weights
+_LARGEST_PROBED = 2**27  # bytes of weights
 Loadable = TypeVar("Loadable")
 Pass = TypeVar("Pass", Evaluator, Predictor)
 
@@ -291,7 +291,7 @@ class Assembly:
         blueprint, earlier = self.blueprint, self.pretrained.seen if self.pretrained else None
         name = "prober", json.dumps(self.calibration)
         probe, parts = None, (blueprint.model.target, blueprint.task.target)
-        # A probe is computed on the host, and only the user's code can be edited.
+        # A probe takes a copy of the model on the host, and only the user's code can be edited.
         if size_in_bytes(weights) < _LARGEST_PROBED or any(map(is_users_target, parts)):
             prober = self.cached("models", name, lambda: Prober(blueprint, self.network))
             sample = np.linspace(0, len(self.data.train) - 1, _SAMPLED_EXAMPLES, dtype=int)

@@ -5,8 +5,8 @@ the two answers to a prompt, share those tokens, which are then computed once. A
 
 - `inputs`, `positions` and `ends` [rows, length]: each token, its position in its own text, and the
   index after the last token that may attend to it.
-- `places`, `labels` and `owners` [rows, targets]: for each label that counts, the index of the token
-  before it, the label, and the number of its text in the row.
+- `places`, `labels` and `owners` [rows, targets]: for each label that counts, the index of the
+  token before it, the label, and the number of its text in the row.
 - `has_example` [rows, examples]: which of a row's examples exist. An example has one text, or two.
 """
 
@@ -27,7 +27,7 @@ _ROW_LENGTH = (
 _ALIGNMENT = 16
 _SAMPLED_EXAMPLES, _SAMPLED_BATCHES = 2**13, range(16, 257)
 _MOST_SHAPES = 3  # beside those for batches that are larger than any in the sample
-_LEAST_SAVING = 0.05  # of all work, for which a further shape is worth compiling
+_LEAST_SAVING = 0.1  # of all work, for which a further shape is worth compiling
 _GROWTH = 1.25
 _COST_OF_A_TARGET = 0.25  # in tokens
 
@@ -104,7 +104,7 @@ class Packing:
 
 
 class PackedSplit:
-    """A split's examples in order, in rows of one length. Evaluation reads it in place of a split."""
+    """A split's examples in order, in rows of one length. Evaluation reads it like a split."""
 
     def __init__(self, split: Split, length: int) -> None:
         self._split, self._shape = split, Shape(length, length)

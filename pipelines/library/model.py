@@ -131,8 +131,8 @@ class TrainedModel:
     ) -> str:
         """Returns the text with which a language model continues a prompt, or answers messages.
 
-        It also takes `temperature`, `top_k`, `top_p`, `repetition_penalty` and `seed`. All are as in
-        `pipeline=generate`. `tools` are given to the chat template.
+        It also takes `temperature`, `top_k`, `top_p`, `repetition_penalty` and `seed`. All are as
+        in `pipeline=generate`. `tools` are given to the chat template.
         """
         if not (language := self._schema.language):
             raise UserError(f"{self.name} was not trained on text, so it cannot generate.")
@@ -157,7 +157,7 @@ class TrainedModel:
 
     @cached_property
     def _bound(self) -> Any:
-        return self._network.bound(self._weights)
+        return self._network.bound(self._weights, self._target.info.jit_rewrite)
 
     def _opened(self) -> Target:
         config = self._config

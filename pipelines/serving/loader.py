@@ -74,7 +74,7 @@ def read_program(folder: Path) -> jax.export.Exported:
 def read_weights(folder: Path, program: jax.export.Exported) -> dict[str, jax.Array]:
     """Returns the model's arrays on the CPU, in the types that the program takes."""
     (wanted, *_), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for file in folder.glob("*.safetensors"):  # the weights, and any base under adapters
         arrays |= {k: x.astype(wanted[k].dtype, copy=False) for k, x in load_file(file).items()}
     return jax.device_put(arrays, jax.local_devices(backend="cpu")[0])

@@ -83,7 +83,8 @@ def _predictor(program: jax.export.Exported, task: Task) -> Callable[[Arrays, Tr
             logits, cache = program.call(arrays, token[None, None], cache)
             return cache, logits[0]
 
-        (_, _, shapes), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
+        (wanted, _, shapes), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
+        arrays = {name: x.astype(wanted[name].dtype) for name, x in arrays.items()}
         empty = [jnp.zeros(x.shape, x.dtype) for x in shapes]
         return {"logits": jax.lax.scan(read, empty, tokens)[1]}
 

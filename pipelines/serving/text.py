@@ -11,6 +11,7 @@ from ropeway.pipelines.tasks.decoding import context_of, empty_cache, next_logit
 from ropeway.pipelines.tasks.language_model import LanguageModel
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.trained.blueprint import Blueprint
+from ropeway.pipelines.training.layer_calls import cast
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 
@@ -38,7 +39,9 @@ def exported(network: Network, blueprint: Blueprint) -> jax.export.Exported:
 
     shape = jax.export.symbolic_shape("1, count", constraints=[f"count <= {context}"])
     export = jax.export.export(jax.jit(extend), platforms=["cpu"])
-    return export(network.shapes.arrays, jax.ShapeDtypeStruct(shape, np.int32), cache)
+    # A base in half precision is widened when the model is loaded, and not for each token.
+    arrays = jax.eval_shape(lambda x: cast(x, np.float32), network.shapes.arrays)
+    return export(arrays, jax.ShapeDtypeStruct(shape, np.int32), cache)
 
 
 def flavor(network: Network, blueprint: Blueprint) -> Flavor:

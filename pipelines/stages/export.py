@@ -61,7 +61,10 @@ class Export:
         self.network, self.task = plain.make_network("fp32"), plain.make_task()
         self.for_transformers = transformers_folder.can_write(self.network)
         self._is_large = (size := size_in_bytes(self.network.shapes)) > _LARGEST_ONNX
-        too_large = f"weights take {size / 1e9:.1f} GB, and an ONNX file has room for {_LARGEST_ONNX / 1e9:g}"
+        too_large = (
+            f"weights take {size / 1e9:.1f} GB, and an ONNX file has room for "
+            f"{_LARGEST_ONNX / 1e9:g}"
+        )
         if self._is_large and not self.for_transformers:
             raise UserError(f"The {too_large}.")
         self.onnx_bytes = b""

@@ -86,7 +86,7 @@ class Generate:
             )
         self.network, self.weights = trained.built(experiment.train.precision)
         self.tokenizer, self.window, self.count = language.tokenizer, language.length, tokens
-        self._seen, self._input = trained.seen, input
+        self._seen, self._input, self._rewrite = trained.seen, input, target.info.jit_rewrite
         given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         self.sampling = Sampling.of(
             self.tokenizer, **given, repetition_penalty=repetition_penalty, seed=experiment.seed
@@ -146,7 +146,7 @@ class Generate:
         if self._stepwise:
             stepwise = self._stepwise.decoder(self.weights)
             return lambda _: stepwise
-        model = self.network.bound(self.weights)
+        model = self.network.bound(self.weights, self._rewrite)
         return lambda longest: decoder_of(model, self.window, longest + self.count, self._rows)
 
     def _stream(self, run: Run) -> dict[str, float]:

@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from inspect import signature
 from typing import ClassVar
 
-from ropeway.allocator import HoleTrimmer
 from ropeway.conf.build import bind, bind_fully, instantiate, is_partial
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
@@ -41,7 +40,7 @@ from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.early_stopping import EarlyStopping
-from ropeway.pipelines.training.events import Advanced, Callback, Event, Settled, Validated
+from ropeway.pipelines.training.events import Callback, Event, Settled, Validated
 from ropeway.pipelines.training.state import Weights
 
 
@@ -192,8 +191,8 @@ class Train:
                 events, self.trainer, batches, self.assembly.data.val, self.assembly.lesson
             )
         with show_progress(batches, goal, progress.step) as display, deferred() as deferral:
-            preview, trim = partial(self._preview, run), partial(_trim_heap, HoleTrimmer())
-            callbacks: list[Callback] = [trim, recorder, display, preview, *custom]
+            preview = partial(self._preview, run)
+            callbacks: list[Callback] = [recorder, display, preview, *custom]
             if guard:
                 callbacks.append(guard)
             if self._pruner:
@@ -215,7 +214,7 @@ class Train:
     def _preview(self, run: Run, event: Event) -> None:
         assembly, trainer = self.assembly, self.trainer
         if isinstance(event, Validated) and type(assembly.task).preview is not Task.preview:
-            model = assembly.network.bound(trainer.eval_weights())
+            model = assembly.network.bound(trainer.eval_weights(), self._target.info.jit_rewrite)
             assembly.task.preview(run, event.step, assembly.data.val, model)
 
     def _validation(self) -> loop.Validation | None:
@@ -241,8 +240,3 @@ class Train:
             given and given.is_ours and not self.assembly.has_new_head
         )
         return loop.Validation(score, every, rule, at_start, plateau) if split else None
-
-
-def _trim_heap(holes: HoleTrimmer, event: Event) -> None:
-    if isinstance(event, Advanced):
-        holes.after_step()

@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
 from ropeway.pipelines.tasks.decoding import decoder_of
 from ropeway.pipelines.tasks.task import Artifacts, BoundModel, Evaluation, Facts, Task, Weighted
-from ropeway.ranges import Natural
+from ropeway.ranges import Direction, LabelKind, Natural
 
 _OPENING_TOKENS = 8  # how much of a plain text serves as the prompt for a sample
 _BASELINE_TOKENS = 2**21  # the baseline reads about this many tokens of a split, at most
@@ -29,8 +29,8 @@ _LARGEST_EXPONENT = 700  # `math.exp` overflows a little above this
 class LanguageModel(Task):
     """Trains on the cross-entropy per token, in nats. Tokens with a negative label are ignored."""
 
-    directions = {"loss": "min", "perplexity": "min"}  # noqa: RUF012
-    label_kind = "numbers"
+    directions: Mapping[str, Direction] = {"loss": "min", "perplexity": "min"}
+    label_kind: ClassVar[LabelKind] = "numbers"
     facts_go_with_the_head = False
 
     def __init__(

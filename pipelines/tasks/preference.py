@@ -63,7 +63,7 @@ class Preference(LanguageModel):
         return {"loss": math.log(2), "accuracy": 0.5}
 
     def _of_answers(self, model: Any, batch: Batch) -> jax.Array:
-        """Returns the log-probability of each chosen and rejected answer, as [rows, examples, 2]."""
+        """Returns the log-probability of each chosen and rejected answer [rows, examples, 2]."""
         if "owners" in batch:
             counted = jnp.where(batch["labels"] >= 0, self.log_probabilities(model, batch), 0)
             is_own = batch["owners"][..., None] == jnp.arange(2 * batch["has_example"].shape[1])

@@ -31,6 +31,9 @@ def adapt(model: nnx.Module, lora: LoraConfig, key: jax.Array) -> None:
         for _, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
             if param.ndim > 1:
                 param.set_value(param[...].astype(lora.base_dtype))
+        for _, layer in nnx.iter_modules(model):
+            if isinstance(layer, nnx.Embed):  # or it would widen all its rows to look up a few
+                layer.dtype = None
     _add_adapters(model, lora.rank, lora.scale, lora.layers, key)
     if lora.tokens:
         _add_rows(model, lora.tokens)
@@ -98,7 +101,8 @@ def _add_rows(model: Any, tokens: tuple[int, ...]) -> None:
     embed, head = getattr(model, "embed", None), getattr(model, "head", None)
     if not isinstance(embed, nnx.Embed) or max(tokens) >= embed.num_embeddings:
         raise UserError("model.lora.tokens needs a layer `embed` that has those ids. Unset it.")
-    for layer in [embed, head] if _is_linear(head) else [embed]:
+    layers: list[Any] = [embed, head] if _is_linear(head) else [embed]
+    for layer in layers:
         setattr(layer, _ROWS, nnx.Param(jnp.zeros((len(tokens), embed.features))))
         object.__setattr__(layer, "__class__", _with_rows(layer.__class__, tokens))
 

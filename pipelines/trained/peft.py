@@ -21,7 +21,7 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE_FOLDER = "base"  # beside them, if the base is no published model
 _PREFIX, _ROWS = "base_model.model.", "token_adapter.trainable_tokens_delta"
 # Options that change what an adapter computes or what its base is, with the values that do not.
-_SUPPORTED = {
+_SUPPORTED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
     **{key: [False] for key in ("use_dora", "use_qalora", "lora_bias")},
@@ -56,7 +56,7 @@ def write(
     }
     rows = {names[k]: x for k, x in adapters.token_rows(arrays, lora.tokens or ()).items()}
     stored |= {f"{_PREFIX}{layer}.{_ROWS}": x for layer, x in rows.items()}
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,

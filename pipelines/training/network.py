@@ -1,10 +1,11 @@
 """An NNX model with its preprocessing, as pure functions of plain arrays."""
 
 import itertools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from flax import nnx
 
 from ropeway.devices.precision import DTYPES, matmul_precision, on_any_device
 from ropeway.devices.sharding.layout import Resident
-from ropeway.devices.target import Tree, on_host
+from ropeway.devices.target import Rewrite, Tree, on_host
 from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.data.fields.preprocessing import Inputs
 from ropeway.pipelines.data.fields.values import fields_of
@@ -89,7 +90,7 @@ class Network:
         sync_batch_norm: bool = True,
         widens_late: bool = False,
     ) -> None:
-        # Whether float32 leaves it to each layer to widen its weights, so that no copy of all is made.
+        # Whether float32 leaves it to each layer to widen its weights, and so copies none.
         self._widens_late = widens_late
         self.sync_batch_norm = sync_batch_norm  # whether batch norm averages over all replicas
         self._build, self.preprocessing, self.precision = build, preprocessing, precision
@@ -124,7 +125,7 @@ class Network:
     def initial_weights(
         self, seed: int, given: Arrays | None = None, staging: Staging = IN_MEMORY
     ) -> Weights:
-        """Returns the `given` arrays in the network's types, and initialises the others from the seed.
+        """Returns the `given` arrays in the network's types, and the others from the seed.
 
         They are initialised on the host, so every device starts from the same bits.
         """
@@ -203,19 +204,26 @@ class Network:
         (model := self._assemble(weights, Randomness())).eval()
         return model
 
-    def bound(self, weights: Weights) -> BoundNetwork:
+    def bound(self, weights: Weights, rewrite: Rewrite = operator.call) -> BoundNetwork:
         """Returns a callable model with these weights, which runs on JAX's own devices."""
-        return BoundNetwork(self.structure, self._jitted_call, weights)
+        return BoundNetwork(self.structure, partial(self._jitted_call, rewrite), weights)
 
     @cached_property
     def _jitted_call(self) -> Callable[..., Tree]:
-        def call(function: Any, sharding: Any, padded: Weights, inputs: Tree, state: Tree) -> Tree:
+        def call(
+            rewrite: Rewrite, function: Any, sharding: Any, padded: Weights, *given: Tree
+        ) -> Tree:
             # Sharded arrays may be padded, so that they divide among the devices.
             weights = jax.tree.map(lambda x, y: x[*map(slice, y.shape)], padded, self.shapes)
-            result = self.call(lambda model, x: function(model, x, state), weights, inputs).result
+            inputs, state = given
+            result = rewrite(
+                lambda: (
+                    self.call(lambda model, x: function(model, x, state), weights, inputs).result
+                )
+            )
             return jax.lax.with_sharding_constraint(result, sharding)
 
-        return jax.jit(call, static_argnums=(0, 1), donate_argnums=4)
+        return jax.jit(call, static_argnums=(0, 1, 2), donate_argnums=5)
 
     @cached_property
     def _initialise(self) -> Callable[[Tree, tuple[str, ...]], list[jax.Array]]:

@@ -77,12 +77,12 @@ class Trainer(LoadedProgram):
         if not (self._frozen or self.staging.folder):
             return self.program.read()._replace(gradients=None)
         state = state_in_place(self.program)
-        return TrainState(
-            self.to_host(state.weights),
-            *self.staging.copied((state.optimizer, state.loss_scale)),
+        optimizer, loss_scale = self.staging.copied((state.optimizer, state.loss_scale))
+        average, held = (
             state.average and self.to_host(state.average),
-            teachers=held_arrays(self.step.teachers),
+            held_arrays(self.step.teachers),
         )
+        return TrainState(self.to_host(state.weights), optimizer, loss_scale, average, None, held)
 
     def eval_weights(self) -> Weights:
         """Returns the weights to validate. They stay on the target, valid until the next step."""

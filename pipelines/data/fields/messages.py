@@ -67,7 +67,7 @@ def _message(given: Any) -> Message:
         role, content, calls = "assistant", None, content
     if not isinstance(role, str) or (content is None and not calls):
         raise TextError('has a message without the texts "role" and "content"')
-    message = {"role": _ROLES.get(role, role), "content": _text(content)}
+    message: Message = {"role": _ROLES.get(role, role), "content": _text(content)}
     if calls:
         calls = _from_json(calls)
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))

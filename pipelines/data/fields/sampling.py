@@ -111,8 +111,8 @@ def generate_together(
     """Yields the index of a prompt and its next token. Each gets what it would get alone.
 
     All rows are at one position, so none needs padding: while some rows generate, those with longer
-    prompts still read theirs. Each token is predicted from the last `context` tokens. Once the texts
-    are longer than that, the cache is filled again for every token.
+    prompts still read theirs. Each token is predicted from the last `context` tokens. Once the
+    texts are longer than that, the cache is filled again for every token.
     """
     texts = {row: list(prompt) for row, prompt in enumerate(prompts)}  # those that go on
     randoms = [np.random.RandomState(sampling.seed) for _ in prompts]

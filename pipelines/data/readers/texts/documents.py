@@ -1,8 +1,7 @@
 """What a file's rows mean: texts, completions, instructions, chats or preferences."""
 
 import json
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -121,7 +120,7 @@ class _Row:
         if not are_texts:
             answers = list(map(self._answer, answers))
         # Both answers may begin with their prompt.
-        shared: Any = os.path.commonprefix(answers) if are_texts else _shared_start(*answers)
+        shared = answers[0][: shared_length(*(x[:-1] for x in answers))]
         if self._has((*_CHATS, "prompt", *_QUESTIONS)) and (are_texts or not shared):
             prompt = self._prompt(as_chat=not are_texts)
         elif are_texts:
@@ -207,7 +206,8 @@ def _as_text(value: Any, what: str) -> str:
     return str(value)
 
 
-def _shared_start(chosen: Messages, rejected: Messages) -> Messages:
-    """Returns the messages with which both begin, which leaves each at least one."""
-    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
-    return chosen[: next((n for n, (a, b) in enumerate([*pairs, (0, 1)]) if a != b), 0)]
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of what two sequences both begin with."""
+    if first[: len(second)] == second[: len(first)]:
+        return min(len(first), len(second))
+    return next(n for n, x in enumerate(first) if x != second[n])

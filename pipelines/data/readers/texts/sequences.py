@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.chat import Chat, Dropped
 from ropeway.pipelines.data.fields.messages import Message, is_learnt
 from ropeway.pipelines.data.fields.tokenizer import TextError, Tokenizer
-from ropeway.pipelines.data.readers.texts.documents import Document
+from ropeway.pipelines.data.readers.texts.documents import Document, shared_length
 
 Pieces = Iterable[list[int]]  # one sequence, which for a large text is never in memory at once
 
@@ -104,12 +103,12 @@ class Encoder:
             chat.require_kept(messages[: index + 1])
             prompt = chat.render(messages[:index], opens_answer=True)
             longer = chat.render(messages[: index + 1], opens_answer=False)
-            start = len(os.path.commonprefix([prompt, longer]))
+            start = shared_length(prompt, longer)
             if start < len(prompt):  # only the opening of the answer may differ
                 context = chat.render(messages[:index], opens_answer=False)
-                if start < len(os.path.commonprefix([prompt, context])):
+                if start < shared_length(prompt, context):
                     raise TextError(
-                        "cannot be cut into its answers, as the chat template rewrites earlier turns"
+                        "has no clear answer, as the chat template rewrites earlier turns"
                     )
             if spans and not longer.startswith(text[: spans[-1][1]]):
                 yield text, spans
@@ -129,13 +128,7 @@ class Encoder:
         ids = self._tokenizer.encode(text)
         marked = [~x for x in ids]
         for span in spans:
-            start, end = (_shared_length(ids, self._tokenizer.encode(text[:x])) for x in span)
+            start, end = (shared_length(ids, self._tokenizer.encode(text[:x])) for x in span)
             marked[start:end] = ids[start:end]
         # A template without any end token would leave the model no way to stop.
         return marked if self._turn_end or self._is_closed(ids) else marked + self._end
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    if first[: len(second)] == second:
-        return len(second)
-    return next((n for n, x in enumerate(first) if x != second[n]), len(first))
