@@ -96,10 +96,10 @@ $(MINDSPORE)/.done:
 
 # The oracles for pretrained weights, and the peers of `make bench`, stay out of Ropeway's own.
 # torchvision imports only beside the build of torch that it was compiled for.
-$(ORACLES)/.done:
+$(ORACLES)/.done: Makefile
 	$(PYTHON) -m venv $(ORACLES)
-	$(ORACLES)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm transformers
-	$(ORACLES)/bin/python -c 'import timm, transformers'
+	$(ORACLES)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm transformers peft trl
+	$(ORACLES)/bin/python -c 'import peft, timm, transformers, trl'
 	@touch $@
 
 # An older server, as teams still run.

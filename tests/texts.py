@@ -48,6 +48,25 @@ def write_lines(file, records):
     Path(file).write_text("".join(json.dumps(x, ensure_ascii=False) + "\n" for x in records))
 
 
+def chat(*contents, **fields):
+    """A row of messages by the user and the assistant in turn."""
+    turns = zip(["user", "assistant"] * len(contents), contents, strict=False)
+    return {"messages": [{"role": role, "content": x} for role, x in turns]} | fields
+
+
+def windows(data, split="train"):
+    """Each window's whole text, and the text of the labels that count. A pair gives two."""
+    batch = data.splits[split].take(np.arange(len(data.splits[split])))
+    decode, found = data.source.schema.language.tokenizer.decode, []
+    rows = (
+        np.moveaxis(batch[x], 1, -1).reshape(-1, batch[x].shape[1]) for x in ("inputs", "labels")
+    )
+    for inputs, labels in zip(*rows, strict=True):
+        last = np.flatnonzero(labels >= 0)[-1]
+        found.append((decode([*inputs[: last + 1], labels[last]]), decode(labels[labels >= 0])))
+    return found
+
+
 def write_tokenizer(folder, template=CHAT_TEMPLATE):
     """Byte-level BPE, as GPT-2's: the 256 bytes, four merges, and a start and an end token."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -73,7 +92,7 @@ def write_tokenizer(folder, template=CHAT_TEMPLATE):
     Path(folder, "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write_llama(folder="llama", seed=0, shards=1, **changes):
+def write_llama(folder="llama", seed=0, shards=1, dtype=np.float32, **changes):
     """Returns its arrays, by their names in transformers."""
     config, draw = CONFIG | changes, np.random.RandomState(seed)
     shapes = {"model.embed_tokens": (config["vocab_size"], 16), "model.norm": (16,)}
@@ -85,7 +104,7 @@ def write_llama(folder="llama", seed=0, shards=1, **changes):
         own |= {"mlp.gate_proj": (24, 16), "mlp.up_proj": (24, 16)}
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
     arrays = {
-        f"{name}.weight": draw.normal(len(shape) == 1, 0.3, shape).astype(np.float32)
+        f"{name}.weight": draw.normal(len(shape) == 1, 0.3, shape).astype(dtype)
         for name, shape in shapes.items()
     }
     write_tokenizer(folder)

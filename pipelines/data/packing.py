@@ -156,10 +156,9 @@ def _row(split: Split, positions: Sequence[int]) -> _Row:
             range(shared, len(inputs)),
         )
         tokens["ends"][path] = size
-        for name, values in zip(
-            targets, (path[counted], labels, [owner] * len(labels)), strict=True
-        ):
-            targets[name].extend(values)
+        targets["places"].extend(path[counted])
+        targets["labels"].extend(labels)
+        targets["owners"].extend([owner] * len(labels))
     return _Row(
         {name: x[:size] for name, x in tokens.items()},
         {name: np.array(x, np.int32) for name, x in targets.items()},

@@ -118,10 +118,7 @@ class Watch:
 
     def _is_data(self, path: Path) -> bool:
         file = str(path)
-        # Orbax's pool reads the draft of a checkpoint while the job goes on.
-        is_made = "/.checkpoint-" in file or not self._made.isdisjoint(
-            map(str, (path, *path.parents))
-        )
+        is_made = not self._made.isdisjoint(map(str, (path, *path.parents)))
         is_code = is_installed(file) or is_ours(file) or self.imports.has(file)
         return not (is_made or is_code or file.startswith((*_NOT_DATA, self._cache)))
 

@@ -164,9 +164,12 @@ class Evaluator(Inference):
     def _rows(self, split: Split) -> Any:
         return PackedSplit(split, self._packed_length) if self._packed_length else split
 
+    def outputs(self, state: Tree, split: Split) -> Iterator[tuple[Tree, int]]:
+        return super().outputs(state, self._rows(split))
+
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
         sums, per_example_chunks, state = None, [], (weights, held_arrays(self._teachers))
-        for (*reduced, per_example), remaining in self.outputs(state, self._rows(split)):
+        for (*reduced, per_example), remaining in self.outputs(state, split):
             chunk_sums = jax.tree.map(lambda x: x.sum(axis=(0, 1), dtype=np.float64), reduced)
             sums = chunk_sums if sums is None else jax.tree.map(np.add, sums, chunk_sums)
             per_example_chunks.append(_by_example(per_example, remaining))

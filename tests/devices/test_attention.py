@@ -36,10 +36,12 @@ def operands(dtype="float32", size=8, length=6):
         pytest.param({"local_window_size": 2}, None, marks=HONOURS_WINDOWS),
         ({"is_causal": True, "local_window_size": 2}, None),
         ({"mask": np.eye(6, dtype=bool)}, None),
+        ({"mask": np.ones((2, 1, 6, 6), bool)}, False),
+        ({"bias": np.ones((2, 1, 6, 6), np.float32)}, None),
     ],
 )
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
-def test_only_plain_and_causal_attention_are_recognised(options, expected, precision):
+def test_only_plain_causal_and_masked_attention_are_recognised(options, expected, precision):
     with matmul_precision(precision):
         (call,) = jax.make_jaxpr(functools.partial(attention, **options))(*operands()).eqns
     assert causality_of(call) is expected

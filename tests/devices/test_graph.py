@@ -76,7 +76,7 @@ def translated(overrides, replicas=1):
 def test_the_saved_graph_names_layers_and_has_no_dead_node():
     saved = json.loads(translated(PLAIN).to_json())
     nodes = saved["nodes"]
-    assert saved["format"] == 3
+    assert saved["format"] == 4
     assert {n["layer"] for n in nodes if n["op"] == "conv"} == {"conv", "depthwise", "strided"}
     assert {"batch_norm", "layer_norm", "dropout", "loss", "optimizer"} <= {
         n["layer"] for n in nodes

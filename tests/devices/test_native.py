@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import jax
@@ -196,21 +195,16 @@ def test_a_shape_at_which_onednn_would_overwrite_memory_is_left_to_xla():
         assert "stablehlo.convolution" in built.trainer.program.listings()["stablehlo.txt"]
 
 
-def lasting_threads():
-    """Counts this process's threads but TensorStore's, which come and go with checkpoints."""
-    names = []
-    for file in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):
-            names.append(file.read_text())
-    return sum(not name.startswith("ts_pool") for name in names)
+def thread_count():
+    return len([*Path("/proc/self/task").iterdir()])
 
 
 @pytest.mark.slow
 def test_it_trains_as_xla_does_with_the_same_bits_each_time_and_no_further_threads():
     plain = train(f"{RESNET} device.native=false")
-    threads = lasting_threads()
+    threads = thread_count()
     first, second = train(RESNET), train(RESNET)
-    wait_for(lambda: lasting_threads() <= threads, 10)  # those of a run may still be ending
+    wait_for(lambda: thread_count() <= threads, 10)  # those of a run may still be ending
     assert (first.tags["device.kernels"], plain.tags["device.kernels"]) == ("oneDNN 3.2", "default")
     assert first.tags["weights.sha256"] == second.tags["weights.sha256"]
     assert 0 < largest_difference(first.weights, plain.weights) < 1e-5

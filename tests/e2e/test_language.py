@@ -44,7 +44,7 @@ def test_the_loss_is_the_mean_over_the_answers_tokens_and_only_sums_reach_the_ho
     assert scores == pytest.approx(
         {"loss": np.mean(losses), "perplexity": np.exp(np.mean(losses))}, rel=1e-5
     )
-    assert [x.shape for x in outputs[0]["loss"][0]] == [(3, 2), (3, 2)]
+    assert [x.shape[1:] for x in outputs[0]["loss"][0]] == [(2,), (2,)]
     assert outputs[1:] == ({}, {})
 
 

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.data.fields import chat
-from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.tasks.decoding import empty_cache, next_logits
 from ropeway.pipelines.trained import transformers_folder, weights_file
 from ropeway.pipelines.trained.torch_layout import to_torch
@@ -49,15 +47,6 @@ def test_a_published_model_has_the_same_tokens_logits_and_greedy_text(name):
     greedy = f"\"pipeline.prompt='{prompt}'\" pipeline.tokens=60 pipeline.temperature=0"
     run = train(f"pipeline=generate {model} {greedy}")
     assert (run.journal.artifacts / "generated.txt").read_text() == theirs["greedy"]
-
-
-def test_a_chat_has_the_same_tokens():
-    turns = ("user", TEXT), ("assistant", "Yes."), ("user", "Why?"), ("assistant", " It's steep.")
-    messages = [{"role": role, "content": content} for role, content in turns]
-    theirs = transformers(f"{SMOL}-Instruct", TEXT, messages=messages)
-    tokenizer = tokenizer_files.named(f"{SMOL}-Instruct")
-    pieces = chat.turns(tokenizer, messages)
-    assert [x for piece in pieces for x in tokenizer.encode(piece)] == theirs["chat"].tolist()
 
 
 SIZES = {k: x for k, x in texts.CONFIG.items() if k not in ("architectures", "rope_scaling")}
@@ -106,7 +95,7 @@ def test_a_small_model_has_the_same_logits_gradients_and_greedy_tokens_and_expor
         greedy.append(int(logits.argmax()))
     assert greedy == theirs["greedy"].tolist()
 
-    transformers_folder.write(Path("again"), network, weights, tokenizer)
+    transformers_folder.write(Path("again"), network, weights.arrays, tokenizer)
     np.testing.assert_array_equal(transformers("again", "", **request)["logits"], theirs["logits"])
 
 
@@ -114,7 +103,8 @@ def test_a_small_model_has_the_same_logits_gradients_and_greedy_tokens_and_expor
     "experiment",
     [
         "experiment=shakespeare model.layers=2 train.steps=30 schedule.warmup_steps=0",
-        "experiment=lora train.steps=6 dataset.context=32 schedule.warmup_steps=0",
+        "experiment=lora train.steps=6 dataset.context=32 "
+        "model.lora.base_dtype=float32 schedule.warmup_steps=0",
     ],
 )
 def test_a_trained_models_export_computes_the_same(experiment, mlflow):

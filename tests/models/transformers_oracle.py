@@ -19,22 +19,17 @@ if "config" in request:  # a new model, in which no bias or scale has its usual 
     model.save_pretrained(request["model"])
 tokenizer, answers = AutoTokenizer.from_pretrained(request["model"]), {}
 answers["ids"] = request.get("ids") or tokenizer(request["text"])["input_ids"]
-if "messages" in request:
-    answers["chat"] = tokenizer.apply_chat_template(request["messages"], return_dict=False)
-else:
-    model, problems = AutoModelForCausalLM.from_pretrained(
-        request["model"], dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(problems.values()), problems
-    ids = torch.tensor([answers["ids"]])
-    output = model(ids, labels=ids)
-    answers["logits"] = output.logits[0].detach()
-    if request.get("gradients"):
-        output.loss.backward()
-        answers |= {name: x.grad for name, x in model.named_parameters()}
-    prompt = (
-        ids if "ids" in request else tokenizer(request["prompt"], return_tensors="pt").input_ids
-    )
-    greedy = model.generate(prompt, max_new_tokens=request["tokens"], do_sample=False)
-    answers["greedy"] = greedy[0] if "ids" in request else tokenizer.decode(greedy[0])
+model, problems = AutoModelForCausalLM.from_pretrained(
+    request["model"], dtype=torch.float32, output_loading_info=True
+)
+assert not any(problems.values()), problems
+ids = torch.tensor([answers["ids"]])
+output = model(ids, labels=ids)
+answers["logits"] = output.logits[0].detach()
+if request.get("gradients"):
+    output.loss.backward()
+    answers |= {name: x.grad for name, x in model.named_parameters()}
+prompt = ids if "ids" in request else tokenizer(request["prompt"], return_tensors="pt").input_ids
+greedy = model.generate(prompt, max_new_tokens=request["tokens"], do_sample=False)
+answers["greedy"] = greedy[0] if "ids" in request else tokenizer.decode(greedy[0])
 np.savez(sys.argv[2], **{name: np.asarray(x) for name, x in answers.items()})

@@ -15,10 +15,11 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.sampling import Decoder, Sampling, as_text, generate_tokens
 from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.data.readers.texts import documents, tokenizer_files
+from ropeway.pipelines.data.readers.texts import records, tokenizer_files
 from ropeway.pipelines.data.readers.texts.windows import cut
 from tests import texts
 from tests.driving import composer, job
+from tests.texts import chat, windows
 
 WHOLE = "dataset.val_fraction=0 dataset.test_fraction=0"
 BPE = "dataset.tokenizer=bpe"
@@ -32,16 +33,6 @@ def _own_cache_and_tokenizer(tmp_path, monkeypatch):
 
 def read(path, overrides=""):
     return load_dataset(job(f"dataset=text dataset.path={path} {overrides}").config.dataset)
-
-
-def windows(data, split="train"):
-    """Each window's whole text, and the text of the labels that count."""
-    batch = data.splits[split].take(np.arange(len(data.splits[split])))
-    decode, found = data.source.schema.language.tokenizer.decode, []
-    for inputs, labels in zip(batch["inputs"], batch["labels"], strict=True):
-        last = np.flatnonzero(labels >= 0)[-1]
-        found.append((decode([*inputs[: last + 1], labels[last]]), decode(labels[labels >= 0])))
-    return found
 
 
 def test_the_splits_follow_each_other_and_share_no_character():
@@ -100,7 +91,7 @@ def test_jsonl_is_the_same_with_blank_lines_other_letter_case_and_more_fields():
 
 def test_reading_in_blocks_changes_no_token(monkeypatch):
     Path("a.txt").write_text(TEXT)
-    monkeypatch.setattr(documents, "_BLOCK", 37)
+    monkeypatch.setattr(records, "_BLOCK", 37)
     data = read("a.txt", f"{BPE} {WHOLE}")
     assert data.train.examples.inputs.tokens.tolist() == [
         *data.source.schema.language.tokenizer.encode(TEXT),
@@ -151,11 +142,6 @@ def test_jsonl_under_another_name_is_not_learnt_as_text_in_silence(capsys):
     assert "looks like JSONL, and is read as plain text" in capsys.readouterr().err
 
 
-def chat(*contents):
-    roles = ["user", "assistant"] * len(contents)
-    return {"messages": [{"role": r, "content": x} for r, x in zip(roles, contents, strict=False)]}
-
-
 @pytest.mark.parametrize(
     "template",
     [
@@ -183,7 +169,11 @@ def test_only_the_assistants_messages_count(template):
         ("{{ messages.append(1) }}", "is unsafe"),
         ("{{ raise_exception('Roles must alternate') }}", "Line 1 .* Roles must alternate"),
         ("{% if %}", "is refused by the chat template"),
-        ("{{ messages | length }}", "the chat template rewrites earlier turns"),
+        ("{{ messages | length }}", "role assistant, which the chat template drops"),
+        (
+            "{{ messages | length }}" + texts.CHAT_TEMPLATE,
+            "the chat template rewrites earlier turns",
+        ),
         (None, "the tokenizer has none. Set dataset.tokenizer"),
     ],
 )
@@ -226,10 +216,11 @@ GOOD = b'{"text": "some words"}\n\n'
         ("a.jsonl", GOOD + b'{"text": "cut', "", r"Line 3 of .*a\.jsonl is not valid JSON"),
         ("a.jsonl", GOOD + b'{"question": "?"}', "", 'Line 3 .* has question. It must have "text"'),
         ("a.jsonl", GOOD + b'{"completion": "?"}', "", "Line 3 .* has completion. It must"),
-        ("a.jsonl", GOOD + b'{"text": null}', "", 'Line 3 .* has null as "text"'),
-        ("a.jsonl", GOOD + b"[1]", "", "Line 3 .* starts a JSON array"),
+        ("a.jsonl", GOOD + b'{"text": null}', "", 'Line 3 .* has no value. It must have "text"'),
+        ("a.jsonl", GOOD + b"[1]", "", "Line 3 .* is not an object"),
+        ("a.json", b'[{"text": "a"},\n {"text"}]', "", "a.json is not valid JSON .* at line 2"),
         ("a.jsonl", GOOD + b"1", "", "Line 3 .* is not an object"),
-        ("a.jsonl", b'{"messages": [{"role": "", "content": "", "weight": 0}]}', "", "weight"),
+        ("a.jsonl", b'{"messages": [{"role": "", "content": "", "weight": 2}]}', "", "weight"),
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', BPE, "Line 3 .* not a Unicode character"),
         ("a.jsonl", GOOD + b'{"prompt": "", "completion": "a"}', "", "Line 1 .* Give one kind"),
         ("a.jsonl", b'{"messages": [{"from": "gpt"}]}', "", 'the texts "role" and "content"'),

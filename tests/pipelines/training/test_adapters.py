@@ -87,7 +87,7 @@ def test_only_the_chosen_adapters_have_gradients_moments_and_a_place_in_the_file
     other = Base(jax.tree.map(lambda x: x + 1, base.weights))
     with pytest.raises(UserError, match=f"hash {run.tags['weights.base_sha256'][:12]}, and those"):
         checkpoints.load([file], shapes, other)
-    stored = checkpoints._checkpointer().restore(_unpacked(file)).arrays
+    stored = load_file(_unpacked(file) / "arrays.safetensors")
     assert not [name for name in stored if name.endswith(("kernel", "scale", "embedding"))]
 
     files = weights_file.beside(run.journal.artifacts / "weights.safetensors")

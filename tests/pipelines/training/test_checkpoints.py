@@ -1,6 +1,4 @@
-import logging
-import subprocess
-import sys
+import resource
 
 import jax
 import numpy as np
@@ -11,25 +9,7 @@ from ropeway.pipelines.trained import checkpoints
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.state import LossScale
-from tests.driving import ROOT, TINY, stage, train
-from tests.forking import warm_starts
-
-FAILING_SAVES = """
-import gc, resource, sys, pytest
-from pathlib import Path
-from ropeway.pipelines.training.loop import Progress
-from ropeway.pipelines.trained import checkpoints
-from tests.driving import TINY, stage
-
-with stage(f"{TINY} model=mlp model.hidden=[400,400,400,400] optimizer=adam") as built:
-    state = built.trainer.step.initial_state(built.assembly.network.initial_weights(0))
-checkpoint, folder = checkpoints.Checkpoint(state, Progress(7, None, [])), Path(sys.argv[1])
-resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-for _ in range(60):
-    with pytest.raises(OSError, match="File too large"):
-        checkpoints.save(folder / "c.zip", checkpoint, folder)
-gc.collect()
-"""
+from tests.driving import TINY, stage, train
 
 
 @pytest.fixture
@@ -58,20 +38,17 @@ def test_everything_comes_back(saved):
     assert (best.step, best.scores, best.mark, best.waited) == (3, {"loss": 0.1}, -np.inf, 2)
 
 
-def test_a_save_that_succeeds_hides_no_later_error(saved, tmp_path):
+def test_a_full_disk_leaves_the_earlier_checkpoint_and_no_draft(saved, tmp_path):
     file, checkpoint, _ = saved
-    before = sys.unraisablehook, [*logging.getLogger("asyncio").filters]
-    checkpoints.save(file, checkpoint, tmp_path)
-    assert (sys.unraisablehook, logging.getLogger("asyncio").filters) == before
-
-
-@pytest.mark.slow
-def test_the_writes_that_a_full_disk_leaves_behind_print_nothing(tmp_path):
-    """Whether one is left behind depends on timing, so many saves fail here."""
-    with warm_starts():
-        command = [sys.executable, "-c", FAILING_SAVES, tmp_path]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    before, limits = file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            checkpoints.save(file, checkpoint, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert file.read_bytes() == before
+    assert not [*tmp_path.glob(".checkpoint-*")]
 
 
 def test_a_cut_or_a_flipped_bit_in_the_weights_is_noticed(saved):

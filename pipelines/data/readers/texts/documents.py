@@ -85,7 +85,7 @@ class _Row:
             wanted = '"chosen" and "rejected"' if purpose == "pairs" else _FORMS
             is_pair = purpose != "pairs" and {"chosen", "rejected"} <= {*names}
             fix = "Use experiment=dpo" if is_pair else f"It must have {wanted}"
-            raise UserError(f"{self.place} has {', '.join(names)[:200] or 'no field'}. {fix}.")
+            raise UserError(f"{self.place} has {', '.join(names)[:200] or 'no value'}. {fix}.")
         if document.kind == "text":
             return replace(document, unused=(*self.fields,))
         for name in (x for x in (*_MEDIA, *_FOR_THE_TEMPLATE) if self.fields.get(x)):
