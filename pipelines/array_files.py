@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import mmap
+import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+
+from ropeway.errors import UserError
 
 LEAST_MAPPED = 2**26  # bytes. Anything smaller is simply held in memory
 GROUP_BYTES = 2**30  # of arrays that are computed together
@@ -33,7 +36,22 @@ _CODES = {
     **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
 }
 _TYPES = {code: jnp.dtype(name) for name, code in _CODES.items()}
-_maps = weakref.WeakSet[mmap.mmap]()
+
+
+class _Map(mmap.mmap):
+    """A mapped file, which can tell whether something has written to it since."""
+
+    def watch(self, stream: IO[bytes]) -> None:
+        self.name, self._descriptor = stream.name, os.dup(stream.fileno())
+        self._written = os.fstat(self._descriptor).st_mtime_ns
+        weakref.finalize(self, os.close, self._descriptor)
+
+    @property
+    def has_changed(self) -> bool:
+        return os.fstat(self._descriptor).st_mtime_ns != self._written
+
+
+_maps = weakref.WeakSet[_Map]()
 
 
 def write(
@@ -59,6 +77,17 @@ def read(file: Path) -> dict[str, np.ndarray]:
     """Returns a file's arrays, which are read-only. It raises `SafetensorError` for a bad file."""
     with safetensors.safe_open(file, "numpy"), file.open("rb") as stream:
         return _arrays_in(stream)
+
+
+def require_unchanged(arrays: Iterable[Any]) -> None:
+    """Refuses mapped arrays whose file has been overwritten, as their values are then lost."""
+    for x in arrays:
+        while isinstance(x, np.ndarray):
+            x = x.base
+        if isinstance(x, _Map) and x.has_changed:
+            raise UserError(
+                f"{x.name} was overwritten while it was in use. Put the original back, and resume."
+            )
 
 
 def release() -> None:
@@ -109,7 +138,8 @@ def _arrays_in(stream: IO[bytes]) -> dict[str, np.ndarray]:
     if size < LEAST_MAPPED:
         content = stream.read()
     else:
-        _maps.add(content := mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        _maps.add(content := _Map(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        content.watch(stream)
     start = 8 + int.from_bytes(content[:8], "little")
     header = json.loads(content[8:start])
     header.pop("__metadata__", None)

@@ -62,9 +62,12 @@ def flavor(network: Network, blueprint: Blueprint) -> Flavor:
     }
     facts = shown | {"parameters": ranges}
     texts = [{"type": "string", "required": True}]
-    # A list of texts arrives as the column 0, and a table or a dict has the column "prompt".
-    prompts = [{"type": "string", "name": name, "required": False} for name in (0, "prompt")]
-    prompts += [{"type": "any", "name": name, "required": False} for name in CHAT_FIELDS]
+    # A list of texts arrives as the column 0, and a table or a dict has the column "prompt". Since
+    # a column is an array, MLflow makes one row of a dict, whose prompt may then be a list.
+    types: dict[Any, Any] = {name: {"type": "any"} for name in ("prompt", *CHAT_FIELDS)}
+    types |= {"messages": {"type": "array", "items": {"type": "any"}}}
+    types = {0: {"type": "string"}} | types
+    prompts = [x | {"name": name, "required": False} for name, x in types.items()]
     parameters = [
         {"name": name, "type": "long" if isinstance(x, int) else "double", "default": x}
         for name, (x, _, _) in ranges.items()

@@ -49,7 +49,11 @@ class TextModel:
                 requests = model_input.filter(CHAT_FIELDS).to_dict("records")
                 answers = [self._completion(x, count, sampling, choices) for x in requests]
                 return answers[0] if len(answers) == 1 else answers
-            texts = model_input.get("prompt", model_input.get(0, [None]))
+            texts = (
+                model_input["prompt"].explode()
+                if "prompt" in model_input
+                else model_input.get(0, [None])
+            )
             if not all(isinstance(text, str) for text in texts):
                 raise BadInput.invalid_parameter_value(
                     "Send a list of texts, a table with the column prompt, or messages."

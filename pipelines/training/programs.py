@@ -93,6 +93,7 @@ class Trainer(LoadedProgram):
 
     def to_host(self, weights: Weights) -> Weights:
         """Copies the result of `eval_weights` to the host, apart from the frozen arrays."""
+        array_files.require_unchanged(self._frozen.values())
         changing = {name: x for name, x in weights.arrays.items() if name not in self._frozen}
         return weights.with_values(self._frozen | self.staging.copied(changing))
 

@@ -114,12 +114,17 @@ def test_a_base_model_learns_to_stop_and_every_route_gives_its_answers(mlflow):
     assert library.load(run.info.run_id).predict([asked, "cat"], temperature=0) == ["to it", "it"]
     served = load_model(f"{run.info.artifact_uri}/model")
 
-    def post(**request):
-        body = json.dumps({"messages": asked, "temperature": 0} | request)
-        answer = scoring_server.invocations(
-            body, "application/json", served, served.metadata.get_input_schema()
+    def answer_to(request):
+        arguments = (
+            json.dumps(request),
+            "application/json",
+            served,
+            served.metadata.get_input_schema(),
         )
-        (choice,) = json.loads(answer.response)["choices"]
+        return json.loads(scoring_server.invocations(*arguments).response)
+
+    def post(**request):
+        (choice,) = answer_to({"messages": asked, "temperature": 0} | request)["choices"]
         return choice["message"]["content"], choice["finish_reason"]
 
     assert [post(), post(max_tokens=2), post(stop=[" "])] == [
@@ -127,7 +132,11 @@ def test_a_base_model_learns_to_stop_and_every_route_gives_its_answers(mlflow):
         ("to", "length"),
         ("to", "stop"),
     ]
-    assert served.predict(["cat"], {"temperature": 0.0}) == ["it"]
+    for inputs in [*ANSWERS], {"prompt": [*ANSWERS]}:
+        found = answer_to({"inputs": inputs, "params": {"temperature": 0.0}})
+        assert found == {"predictions": [*ANSWERS.values()]}
+    with pytest.raises(ValueError, match="has the tools, which the chat template drops"):
+        post(tools=[{"name": "add"}, {"name": "sub"}])
 
     ropeway(f"pipeline=export from_run={run.info.run_id}")
     merged, adapter = (next(Path("mlruns").rglob(x)).resolve() for x in ("transformers", "adapter"))

@@ -1,6 +1,7 @@
 """Arrays that are written one at a time, and states that are staged in files."""
 
 import mmap
+import os
 import tracemalloc
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from ropeway.errors import UserError
 from ropeway.pipelines import array_files
 from ropeway.pipelines.array_files import Staging
 from ropeway.pipelines.trained import checkpoints
@@ -57,3 +59,16 @@ def test_a_sharded_state_is_made_saved_and_loaded_without_being_whole_in_memory(
     assert peak < sum(x.nbytes for x in jax.tree.leaves(expected)) / 8
     assert all(isinstance(x.base, mmap.mmap) for x in jax.tree.leaves(state))
     jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_a_mapped_file_may_be_replaced_but_not_overwritten(monkeypatch):
+    monkeypatch.setattr(array_files, "LEAST_MAPPED", 0)
+    for name in "a", "b", "c":
+        save_file({"x": np.ones((2, 3), np.float32)}, name)
+        os.utime(name, (0, 0))
+    replaced, overwritten = (array_files.read(Path(name))["x"].T for name in "ab")
+    Path("c").replace("a")
+    Path("b").write_bytes(Path("a").read_bytes())
+    array_files.require_unchanged([replaced])
+    with pytest.raises(UserError, match="b was overwritten while it was in use"):
+        array_files.require_unchanged([overwritten])
