@@ -1,5 +1,7 @@
 """What is served for a language model: its decoding step and its sampling parameters."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
