@@ -184,6 +184,8 @@ COMPILED: dict[str, Lowering] = {
     "rms_norm": lambda call, node, *operands: _rms_norm_results(call, node, *operands).item(0),
     "rms_norm_grad": _rms_norm_grad,
     **attention.FUSED,
+    # Only for a card. On a CPU, MindSpore keeps every value of a step, so recomputing costs memory.
+    "after": lambda call, _node, *operands: call(primitive("ops.Depend"), *operands),
     "relu6": lambda call, _node, x: _aclnn(call, "Hardtanh", x, 0.0, 6.0),
     "relu6_grad": lambda call, _node, dy, y: _aclnn(call, "HardtanhGrad", dy, y, 0.0, 6.0),
     "embedding": _rows,

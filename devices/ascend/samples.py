@@ -113,6 +113,7 @@ def samples() -> Iterator[Sample]:
     yield of(whole.softmax_cross_entropy_grad, numbers(5), matrix, targets)
     yield of(whole.embedding, matrix, _INDICES)
     yield of(whole.embedding_grad, numbers(2, 3, 16), _INDICES, rows=5)
+    yield Sample("after", lambda x, y: -whole.after(x, -y), [matrix, targets])
     yield Sample("rsqrt", lax.rsqrt, [targets + 1])
     yield Sample("argmax", lambda x: x.argmax(1), [np.floor(matrix)])
     yield Sample("cumsum", lambda x: x.cumsum(1), [matrix])

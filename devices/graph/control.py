@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from ropeway.devices.graph import whole
 from ropeway.devices.graph.rules import Unsupported
 from ropeway.devices.jaxprs import bodies_of, scan_counts
 
@@ -50,6 +51,24 @@ def cond(index: Array, *operands: Array, branches: Any, **_: Any) -> list[Array]
     """Rewrites `cond` as a choice among the results of all its branches."""
     results = [core.jaxpr_as_fun(branch)(*operands) for branch in branches]
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
+
+
+def barrier(*operands: Array) -> list[Array]:
+    """Rewrites `optimization_barrier`, whose last operand is the one that is worth waiting for.
+
+    What is computed from the others is then neither started early nor merged with an earlier copy.
+    """
+    *others, last = operands
+    is_large = [x.ndim > 1 and jnp.issubdtype(x.dtype, jnp.floating) for x in others]
+    return [
+        *(whole.after(x, last) if large else x for x, large in zip(others, is_large, strict=True)),
+        last,
+    ]
+
+
+def recomputed(*operands: Array, jaxpr: core.Jaxpr, **_: Any) -> list[Array]:
+    """Rewrites the backward pass of `jax.checkpoint`, whose last operand is a cotangent."""
+    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))(*barrier(*operands))
 
 
 def cumsum(x: Array, *, axis: int, reverse: bool) -> Array:

@@ -14,6 +14,7 @@ from jax.extend import core, source_info_util
 
 from ropeway.devices import replicas
 from ropeway.devices.graph.collectives import is_along_first_axis
+from ropeway.devices.graph.control import recomputed
 from ropeway.devices.graph.ir import SHARDING
 from ropeway.devices.graph.rewrites import PLAIN_BODIES, REWRITES
 from ropeway.devices.graph.rules import DECOMPOSITIONS, Unsupported, decomposed, operator_p
@@ -121,6 +122,8 @@ class Inliner:
         primitive, params = equation.source.primitive, equation.source.params
         if known is Known.ON_DEVICE and equation.name in self._whole and _has_whole_form(equation):
             return None
+        if params.get("differentiated") and params["prevent_cse"] and known is Known.ON_DEVICE:
+            return self._traced(recomputed, params, equation.inputs)
         if primitive.name in CALLS:
             body = called_jaxpr(equation.source)
             plain = PLAIN_BODIES.get(_name_in_jax(body))

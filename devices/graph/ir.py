@@ -78,6 +78,7 @@ WHOLE = {
     "softmax_cross_entropy_grad": "(cotangent, logits, targets) -> the gradient of the logits",
     "embedding": "(table, int32 indices of any shape that are in range): the rows at those indices",
     "embedding_grad": "(cotangent, indices) -> the gradient of a table with `rows` rows",
+    "after": "(x, earlier) -> x, once `earlier` has been computed",
     "rsqrt": "1 / sqrt(x)",
     "argmax": "the first largest entry's place along `axis`",
     "cumsum": "along `axis`",
@@ -94,7 +95,7 @@ ELEMENTWISE = frozenset({*UNARY, *BINARY, *_ACTIVATIONS, "select", "cast", "rsqr
 # A node with several results has this type, and lists their shapes and types as `results`. A node
 # with the operator "item" stands for the one at its `index`.
 TUPLE = "tuple"
-_FREE = ("input", "constant", "item", "reshape")  # these neither compute nor move data
+_FREE = ("input", "constant", "item", "reshape", "after")  # these neither compute nor move data
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +146,7 @@ class Graph:
         for node in self.nodes:
             alive += node.nbytes
             ended = sum(x.nbytes for x in {*node.inputs} - lasting if last_use[x] is node)
-            peak = max(peak, alive - ended * (node.op == "reshape"))
+            peak = max(peak, alive - ended * (node.op in _FREE))
             alive -= ended
         return peak
 

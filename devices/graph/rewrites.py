@@ -184,7 +184,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "scan": control.scan,
     "cond": control.cond,
     "cumsum": control.cumsum,
-    "optimization_barrier": lambda *xs: xs,
+    "optimization_barrier": control.barrier,
     "all_gather": collectives.all_gather,
     "reduce_scatter": collectives.reduce_scatter,
 }

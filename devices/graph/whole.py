@@ -182,3 +182,9 @@ def embedding_grad(dy: Array, indices: Array, *, rows: int) -> Array:
 @gradient_of("embedding")
 def _embedding_gradients(dy: Array, _y: Array, table: Array, indices: Array) -> tuple[Array, None]:
     return embedding_grad(dy, indices, rows=len(table)), None
+
+
+@whole
+def after(x: Array, earlier: Array) -> Array:
+    """Returns x, once `earlier` has been computed."""
+    return x

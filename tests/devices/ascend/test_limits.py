@@ -4,16 +4,23 @@ The limits are those that CANN's documents of its operators give for the Atlas A
 """
 
 import functools
+from dataclasses import replace
 
 import pytest
 
+from ropeway.devices.ascend import kernels
 from ropeway.devices.ascend.kernels import ON_A_CARD
 from ropeway.devices.ascend.source import module_of
 from ropeway.devices.graph.ir import TUPLE, WHOLE
+from ropeway.devices.graph.recognition import keep_whole
+from ropeway.devices.graph.translate import Translation
+from ropeway.devices.sharding.transform import on_shards
+from ropeway.devices.target import Signature
 from tests.devices.steps import translated
-from tests.driving import composer
+from tests.driving import composer, stage
+from tests.matching import assert_matches
 from tests.own_tasks import membranes, using
-from tests.texts import write_prose
+from tests.texts import SMALL_GPT, write_prose
 
 SLOW = pytest.mark.slow
 DATA = "dataset=synthetic dataset.train_size=32 dataset.test_size=0 dataset.val_fraction=0"
@@ -101,3 +108,37 @@ def test_a_step_has_few_calls(model, most):
     module = module_of(graph_of(model, 1), ON_A_CARD.lowerings)
     lines = [line for line in module.source.splitlines() if line.startswith("    v")]
     assert sum(module.calls.values()) == sum("ops.reshape(" not in line for line in lines) <= most
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "model.layers=1 model.width=16 model.vocabulary=150000 dataset.context=256",
+        "model.layers=8 model.width=16 model.remat=true dataset.context=64",
+        "model.layers=8 model.width=256 model.lora.rank=1 parallel=fsdp parallel.devices=4",
+    ],
+)
+def test_a_card_computes_logits_blocks_and_gathered_weights_again_instead_of_keeping_them(settings):
+    def peak(lowerings):
+        with stage(f"{write_prose()} model=gpt train.batch_size=4 {settings}") as built:
+            trainer, info = built.trainer, built._target.info
+            signature = Signature.of(trainer.shapes, *built.batches.first())
+            step = on_shards(
+                replace(trainer.step, rewrite=keep_whole), signature.state, info.sharding
+            )
+            signature = replace(signature, state=info.sharding.shapes(signature.state))
+            return Translation(
+                step, signature, info.replicas, "Ascend", lowerings
+            ).graph.peak_bytes()
+
+    on_a_card = kernels.ON_A_CARD.lowerings
+    assert peak(on_a_card) < 0.6 * peak(on_a_card.keys() - {"after"})
+
+
+@pytest.mark.slow
+def test_recomputing_as_on_a_card_changes_no_gradient(monkeypatch):
+    monkeypatch.setitem(kernels.PORTABLE, "after", kernels.COMPILED["after"])
+    experiment = f"{write_prose()} {SMALL_GPT} model.width=32 model.remat=true"
+    assert_matches(
+        experiment, "device=mindspore_cpu device.threads=1 parallel=fsdp", steps=2, tolerance=1e-5
+    )
