@@ -1,10 +1,11 @@
 """Ropeway beside its peers, in turns. `make bench` runs it.
 
-python benchmarks/speed.py [--rounds N] [PART ...]
+python benchmarks/speed.py [--rounds N] [--instructions FILE] [PART ...]
 """
 
 import argparse
 import contextlib
+import json
 import os
 import random
 import re
@@ -61,6 +62,7 @@ Figures = dict[str, float]
 class Bench:
     folder: Path
     rounds: int
+    instructions: Path | None = None
 
     def run(self, command: Sequence[str], place: str, cache: str = "warm") -> Figures:
         """Its seconds, its processes' peak memory together, and the figures that it prints."""
@@ -85,14 +87,14 @@ class Bench:
         printed = re.findall(r"(?m)^(accuracy|speed) ([\d.]+)$", text)
         return {"seconds": seconds, "MiB": peak / 2**20} | {k: float(x) for k, x in printed}
 
-    def ours(self, arguments: str, place: str = "ropeway", *, cold: bool = False) -> Figures:
+    def ours(
+        self, arguments: str, place: str = "ropeway", *, cold: bool = False, unit: str = "examples"
+    ) -> Figures:
         if cold:
             shutil.rmtree(self.folder / "cold", ignore_errors=True)
         figures = self.run([*COMMAND, *arguments.split()], place, "cold" if cold else "warm")
         metrics = last_metrics(self.folder / place)
-        names = {"speed": "perf/examples_per_second", "accuracy": "test/accuracy"}
-        if "perf/tokens_per_second" in metrics:
-            names["speed"] = "perf/tokens_per_second"
+        names = {"speed": f"perf/{unit}_per_second", "accuracy": "test/accuracy"}
         return figures | {k: metrics[name] for k, name in names.items() if name in metrics}
 
     def peer(
@@ -205,9 +207,33 @@ def gpt(bench: Bench) -> None:
     bench.compare(
         "Steady training of the GPT of experiment=shakespeare, in tokens a second",
         ["speed"],
-        ropeway=lambda: bench.ours(ours),
+        ropeway=lambda: bench.ours(ours, unit="tokens"),
         pytorch=lambda: bench.peer("torch_gpt.py", f"{text} {steps}"),
         pytorch_tuned=lambda: bench.peer("torch_gpt.py", f"{text} {steps}", tuned=True),
+    )
+
+
+def lora(bench: Bench) -> None:
+    model, steps = "HuggingFaceTB/SmolLM2-135M-Instruct", 50
+    if not (file := bench.instructions):
+        draw = random.Random(0)
+        texts = [
+            " ".join(map(str, draw.choices(range(10), k=draw.randint(3, 14)))) for _ in range(2000)
+        ]
+        rows = [
+            {"instruction": a, "input": "", "output": b}
+            for a, b in zip(texts[::2], texts[1::2], strict=True)
+        ]
+        (file := bench.folder / "instructions.json").write_text(json.dumps(rows))
+    ours = f"experiment=lora dataset.path={file.resolve()} train.steps={steps} train.batch_size=4"
+    ours += " dataset.val_fraction=0 dataset.test_fraction=0"
+    bench.compare(
+        f"LoRA of rank 8 on {model} at batch 4 in fp32, in examples a second",
+        ["speed", "MiB", "seconds"],
+        ropeway=lambda: bench.ours(ours),
+        peft=lambda: bench.peer(
+            "with_peft.py", f"{model} {file.resolve()} 4 {steps}", VISION_PYTHON
+        ),
     )
 
 
@@ -287,17 +313,18 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    every = whole, steady, others, stock, gpt, inputs, augment, overhead, start, growth
+    every = whole, steady, others, stock, gpt, lora, inputs, augment, overhead, start, growth
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the default is all")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--instructions", type=Path, help="for lora: JSON in Alpaca's form")
     arguments = parser.parse_args()
     print(f"{cpu_name()}, {usable_cores()} cores. Median (range) of {arguments.rounds} rounds.")
     print("A ratio says how many times as long, or as much, it takes as the first line.")
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.parts or parts:
-            parts[name](Bench(Path(folder), arguments.rounds))
+            parts[name](Bench(Path(folder), arguments.rounds, arguments.instructions))
 
 
 if __name__ == "__main__":

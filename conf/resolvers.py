@@ -36,5 +36,8 @@ def _same_for_each(keys: Sequence[str] | str | None, value: Any) -> dict[str, An
 
 def _if_data(holds: str, then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     """Chooses by whether the first row at `dataset.path` holds "answers", or else "chats"."""
-    path = OmegaConf.select(_root_, "dataset.path")
-    return then if path and get_method(_KIND_OF)(str(path)) in _KINDS[holds] else otherwise
+    keys = "path", "encoding", "ignore_columns"
+    path, encoding, ignored = (OmegaConf.select(_root_, f"dataset.{key}") for key in keys)
+    ignored = (ignored,) if isinstance(ignored, str) else tuple(ignored or ())
+    kind = path and get_method(_KIND_OF)(str(path), encoding, ignored)
+    return then if kind in _KINDS[holds] else otherwise

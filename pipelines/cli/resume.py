@@ -23,7 +23,7 @@ from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun, can_resume
 
-_LENGTH = ("train.epochs", "train.steps", "schedule.horizon")
+_LENGTH = ("train.epochs", "train.steps", "train.min_steps", "schedule.horizon")
 
 
 def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
@@ -82,7 +82,8 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
 
 
 def _length_changed(before: Job, after: Job) -> bool:
-    return len({(job.config.train.epochs, job.config.train.steps) for job in (before, after)}) > 1
+    trains = before.config.train, after.config.train
+    return len({(x.epochs, x.steps, x.min_steps) for x in trains}) > 1
 
 
 def trust_in_data(store: Store, run: StoredRun) -> list[str]:

@@ -226,7 +226,8 @@ def _windows(split: Split) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields blocks of a text's windows: the tokens, and a mask of those that the loss counts."""
     inputs, labels = split.examples.inputs, split.examples.labels
     for rows in blocks(inputs, split.rows):
-        tokens, targets = (x[rows].reshape(len(rows), -1) for x in (inputs, labels))  # if pairs
+        # A pair is known by its chosen answer.
+        tokens, targets = (np.atleast_3d(x[rows])[..., 0] for x in (inputs, labels))
         yield tokens.astype(np.uint64), targets != IGNORED
 
 

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.cli.from_run import JobMaker
-from ropeway.pipelines.data.fields.messages import Messages, as_messages
+from ropeway.pipelines.data.fields.messages import Messages, as_messages, as_options
 from ropeway.pipelines.data.fields.sampling import Prompting, Sampling, as_text, generate_tokens
 from ropeway.pipelines.data.fields.tokenizer import TextError
 from ropeway.pipelines.data.loading import report_unreadable
@@ -104,6 +105,8 @@ class TrainedModel:
             For masks, the class index of each pixel. For a prompt, the text that follows it.
             For another task, what its `predict` gives, which by default is the model's output.
         """
+        if self._schema.language and isinstance(examples, pd.Series):
+            examples = examples.tolist()
         if self._is_prompt(examples):
             return self.generate(examples, **sampling)
         if isinstance(examples, list | tuple) and examples and all(map(self._is_prompt, examples)):
@@ -121,7 +124,7 @@ class TrainedModel:
 
     def generate(
         self,
-        prompt: str | Messages,
+        prompt: str | Messages | Mapping[str, Any],
         tokens: int = 200,
         chat: bool | None = None,
         *,
@@ -138,16 +141,22 @@ class TrainedModel:
             raise UserError(f"{self.name} was not trained on text, so it cannot generate.")
         if "jit" not in self._target.info.capabilities:
             raise UserError(f"To generate on {self._target.info.name}, use pipeline=generate.")
+        known = [x.name for x in fields(Sampling)]
+        for name in sampling.keys() - known:
+            raise UserError(f"generate takes no {name}. It takes tokens, {', '.join(known)}.")
         how = Sampling.of(language.tokenizer, **{"seed": self._config.seed} | sampling)
         if not (tokens > 0 and how.temperature >= 0 and (how.top_k or 0) >= 0):
             raise UserError("tokens must be above 0, and temperature and top_k at least 0.")
+        if not 0 < (1 if how.top_p is None else how.top_p) <= 1:
+            raise UserError("top_p must be above 0, and at most 1.")
         tokenizer, window = language.tokenizer, language.length
         try:
             prompting = Prompting(
                 tokenizer, context_of(self._network.structure, window), chat, system
             )
-            given = prompt if isinstance(prompt, str) else as_messages(prompt)
-            ids = prompting.ids(given, {"tools": [*tools]} if tools else None)
+            request = dict(prompt) if isinstance(prompt, Mapping) else {"messages": prompt}
+            given = prompt if isinstance(prompt, str) else as_messages(request.get("messages"))
+            ids = prompting.ids(given, as_options(request | ({"tools": [*tools]} if tools else {})))
         except TextError as error:
             raise UserError(f"The prompt {error}. Change it.") from None
         decoder = decoder_of(self._bound, window, len(ids) + tokens)
@@ -172,7 +181,11 @@ class TrainedModel:
         if self._schema.language is None:
             return False
         if isinstance(given, list | tuple):
-            return bool(given) and all(isinstance(x, Mapping) for x in given)
+            return bool(given) and all(
+                isinstance(x, Mapping) and "messages" not in x for x in given
+            )
+        if isinstance(given, Mapping):
+            return "messages" in given
         return isinstance(given, str) and not given.lower().endswith(tuple(npz.SUFFIXES))
 
     def _read(self, examples: Any) -> Unlabelled:

@@ -26,7 +26,7 @@ _UNREAD_FIELDS = [
     *("conversations", "conversation", "instruction", "question", "query", "output", "response"),
     *("answer", "system", "system_prompt", "history", "tools", "functions", "documents"),
     *("chat_template_kwargs", "label", "kto_tag", "weight", "image", "images", "audio", "audios"),
-    *("video", "videos"),
+    *("video", "videos", "input", "context"),
 ]
 _EARLIER_READING = {_TABLE: {"simple_columns": True}, _MASKS: {"score_resized": True}}
 _EARLIER_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]

@@ -54,7 +54,8 @@ def flavor(network: Network, blueprint: Blueprint) -> Flavor:
     usual = Sampling.of(language.tokenizer)
     ranges: dict[str, tuple[float, float, float]] = {  # the default, the lowest and the highest
         "tokens": (_TOKENS, 1, 2**16),
-        "max_tokens": (0, 0, 2**16),  # the chat interface's name for it; 0 leaves it to `tokens`
+        # The chat interface's names for it. 0 leaves it to `tokens`.
+        **dict.fromkeys(("max_tokens", "max_completion_tokens"), (0, 0, 2**16)),
         "temperature": (float(usual.temperature), 0, 1000),
         "top_k": (int(usual.top_k or 0), 0, 2**31),  # 0 keeps all tokens
         "top_p": (float(usual.top_p or 1), 1e-6, 1),
@@ -66,7 +67,7 @@ def flavor(network: Network, blueprint: Blueprint) -> Flavor:
     texts = [{"type": "string", "required": True}]
     # A list of texts arrives as the column 0, and a table or a dict has the column "prompt". Since
     # a column is an array, MLflow makes one row of a dict, whose prompt may then be a list.
-    types: dict[Any, Any] = {name: {"type": "any"} for name in ("prompt", *CHAT_FIELDS)}
+    types: dict[Any, Any] = {name: {"type": "any"} for name in ("prompt", *CHAT_FIELDS, *ranges)}
     types |= {"messages": {"type": "array", "items": {"type": "any"}}}
     types = {0: {"type": "string"}} | types
     prompts = [x | {"name": name, "required": False} for name, x in types.items()]

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +37,10 @@ class TextModel:
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """Returns the text that follows each prompt, or for `messages` a chat completion."""
-        values = {name: (params or {}).get(name, x[0]) for name, x in self._parameters.items()}
-        for name, (_, lowest, highest) in self._parameters.items():
-            if not lowest <= values[name] <= highest:
-                raise BadInput.invalid_parameter_value(
-                    f"The parameter {name} must be from {lowest:g} to {highest:g}."
-                )
-        tokens, choices = values.pop("tokens"), values.pop("n")
-        count, sampling = values.pop("max_tokens") or tokens, Sampling(**values)
+        values = self._settings(params or {}, model_input)
+        counts = [values.pop(name) for name in ("max_completion_tokens", "max_tokens", "tokens")]
+        count, choices = next(filter(None, counts)), values.pop("n")
+        sampling = Sampling(**values)
         try:
             if "messages" in model_input:  # MLflow gives a table
                 requests = model_input.filter(CHAT_FIELDS).to_dict("records")
@@ -62,6 +59,19 @@ class TextModel:
             return [self._continued(ids, count, sampling)[0] for ids in prompts]
         except TextError as error:
             raise BadInput.invalid_parameter_value(f"A prompt {error}.") from None
+
+    def _settings(self, params: dict[str, Any], table: Any) -> dict[str, Any]:
+        """Returns each parameter's value. A chat request may hold it beside its messages."""
+        given = params | {name: table[name].iloc[0] for name in self._parameters if name in table}
+        values = {}
+        for name, (usual, lowest, highest) in self._parameters.items():
+            value = usual if given.get(name) is None else given[name]
+            if not (isinstance(value, Real) and lowest <= value <= highest):
+                raise BadInput.invalid_parameter_value(
+                    f"The parameter {name} must be from {lowest:g} to {highest:g}."
+                )
+            values[name] = type(usual)(value)
+        return values
 
     def _completion(
         self, request: dict[str, Any], count: int, sampling: Sampling, choices: int

@@ -1,9 +1,9 @@
 """`pipeline=generate`, which continues a prompt or a file of them with a language model."""
 
 import json
-import textwrap
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -230,6 +230,9 @@ class Generate:
     def _was_learnt(self, index: int) -> bool:
         if not (self._seen and (document := self.prompts[index].document)):
             return False
+        if document.messages:
+            messages, chat = self._prompting.completed(document.messages, document.options)
+            document = replace(document, messages=messages, options=chat.options)
         try:
             *_, pieces = Encoder(self.tokenizer, None).sequences(document)
         except TextError:
@@ -240,7 +243,7 @@ class Generate:
 def _show(rows: list[dict[str, Any]], file: Path) -> None:
     def cell(value: Any) -> str:
         text = " ".join(str(value[-1]["content"] if isinstance(value, list) else value).split())
-        return textwrap.shorten(text, _SHOWN_CHARACTERS, placeholder="…")
+        return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 1]}…"
 
     columns = [name for name in ("prompt", "generated", "expected") if name in rows[0]]
     terminal.say()

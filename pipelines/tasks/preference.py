@@ -62,6 +62,10 @@ class Preference(LanguageModel):
         """Scores a model that likes both answers equally, and tosses a coin."""
         return {"loss": math.log(2), "accuracy": 0.5}
 
+    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+        """Gives the logits for rows of tokens, or for the chosen ones of pairs."""
+        return super().predict(model, inputs[..., 0] if inputs.ndim == 3 else inputs)
+
     def _of_answers(self, model: Any, batch: Batch) -> jax.Array:
         """Returns the log-probability of each chosen and rejected answer [rows, examples, 2]."""
         if "owners" in batch:

@@ -94,7 +94,7 @@ def test_a_base_model_learns_to_stop_and_every_route_gives_its_answers(mlflow):
     assert "with the embeddings of <s> </s>" in shown.stdout
     (run,) = runs(mlflow)
     rows = [
-        chat("dog", "to it", system="Hi"),
+        chat("dog", "to it"),
         {"question": "cat", "answer": "no"},
         {"prompt": "cat"},
     ]
@@ -111,7 +111,10 @@ def test_a_base_model_learns_to_stop_and_every_route_gives_its_answers(mlflow):
     ]
 
     asked = chat("dog")["messages"]
-    assert library.load(run.info.run_id).predict([asked, "cat"], temperature=0) == ["to it", "it"]
+    assert library.load(run.info.run_id).predict([{"messages": asked}, "cat"], temperature=0) == [
+        "to it",
+        "it",
+    ]
     served = load_model(f"{run.info.artifact_uri}/model")
 
     def answer_to(request):
@@ -127,11 +130,13 @@ def test_a_base_model_learns_to_stop_and_every_route_gives_its_answers(mlflow):
         (choice,) = answer_to({"messages": asked, "temperature": 0} | request)["choices"]
         return choice["message"]["content"], choice["finish_reason"]
 
-    assert [post(), post(max_tokens=2), post(stop=[" "])] == [
+    assert [post(max_tokens=None), post(max_tokens=2), post(stop=[" "])] == [
         ("to it", "stop"),
         ("to", "length"),
         ("to", "stop"),
     ]
+    answer = served.predict({"messages": asked, "temperature": 0, "max_completion_tokens": 1})
+    assert answer["choices"][0]["message"]["content"] == "t"
     for inputs in [*ANSWERS], {"prompt": [*ANSWERS]}:
         found = answer_to({"inputs": inputs, "params": {"temperature": 0.0}})
         assert found == {"predictions": [*ANSWERS.values()]}
@@ -159,8 +164,8 @@ def test_preferences_are_learnt_resume_exactly_and_export_with_a_base_that_has_n
     )
     recipe += " optimizer.lr=0.01 schedule.horizon=16 train.validate_every=8"
     ropeway(f"{recipe} train.steps=8")
-    ropeway("resume latest train.steps=16")
-    ropeway(f"{recipe} train.steps=16")
+    ropeway("resume latest train.epochs=1")
+    ropeway(f"{recipe} train.epochs=1")
     _, resumed, unbroken = runs(mlflow)
     assert resumed.data.tags["weights.sha256"] == unbroken.data.tags["weights.sha256"]
     first = mlflow.get_metric_history(unbroken.info.run_id, "val/loss")[0]

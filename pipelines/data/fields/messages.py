@@ -19,7 +19,8 @@ _ROLES = {
     **dict.fromkeys(("observation", "tool_response", "function_response", "function"), "tool"),
 }
 _CALLING_ROLES = "function_call", "tool_call"  # whose content is the call, as JSON
-_WEIGHTS = "weight", "loss", "loss_weight", "train"  # each says whether an answer is learnt
+# Each of these says whether an answer is learnt.
+_WEIGHTS = "weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training"
 
 
 def lower_case_keys(record: Any) -> dict[str, Any]:
@@ -33,7 +34,15 @@ def as_messages(given: Any) -> list[Message]:
     listed = _from_json(given)
     if not (isinstance(listed, list | tuple) and listed):
         raise TextError("must have its messages as a list of objects")
-    return list(map(_message, listed))
+    messages: list[Message] = []
+    for each, message in zip(listed, map(_message, listed), strict=True):
+        is_call = any(lower_case_keys(each).get(x) in _CALLING_ROLES for x in ("role", "from"))
+        if is_call and messages and messages[-1]["role"] == "assistant":  # of the same turn
+            calls = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
+            messages[-1] |= {"tool_calls": calls}
+        else:
+            messages.append(message)
+    return messages
 
 
 def as_options(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Prompting:
     tokenizer: Tokenizer
     context: int
     chat: bool | None = None  # whether a text is a user's message
-    system: str | None = None  # for a chat that has none. An empty one leaves it to the template
+    system: str | None = None  # it replaces a chat's own. An empty one leaves it to the template
 
     @property
     def is_chat(self) -> bool:
@@ -80,11 +80,7 @@ class Prompting:
         if isinstance(prompt, str) and not (self.is_chat or options):
             ids = tokenizer.opened(prompt)
         else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            system = tokenizer.system if self.system is None else self.system
-            if system and system_of(messages) is None:
-                messages = [{"role": "system", "content": system}, *messages]
-            chat = Chat(tokenizer, {**json.loads(tokenizer.options), **(options or {})})
+            messages, chat = self.completed(prompt, options)
             chat.require_kept(messages, opens_answer=True)
             ids = tokenizer.encode(chat.render(messages, opens_answer=True))
         if len(ids) > self.context:
@@ -92,6 +88,15 @@ class Prompting:
                 f"has {len(ids):,} tokens, and the model reads {self.context:,} at most"
             )
         return ids or tokenizer.special_ids("bos_token") or [tokenizer.vocabulary.get("\n", 0)]
+
+    def completed(self, prompt: str | Messages, options: Options | None) -> tuple[Messages, Chat]:
+        """Returns a chat with its system message, and the template with its options."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        own = system_of(messages)
+        system = next((x for x in (self.system, own) if x is not None), self.tokenizer.system)
+        opening = [{"role": "system", "content": system}] if system or system == own == "" else []
+        chat = Chat(self.tokenizer, {**json.loads(self.tokenizer.options), **(options or {})})
+        return [*opening, *messages[own is not None :]], chat
 
 
 def generate_tokens(

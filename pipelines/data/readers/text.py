@@ -44,11 +44,14 @@ def load(
     ignore_columns: Annotated[tuple[str, ...] | None, OneOrMore] = None,
     date: datetime.date | None = None,
     label_kind: LabelKind = "auto",
+    infer_splits: bool = True,
     trained_with: Schema | None = None,
 ) -> Source:
     """Reads a file of text or of rows, or a folder of them. No window spans two documents."""
-    split_of_file, notes = _list_files(files.require(path))
+    split_of_file, notes = _list_files(files.require(path), looks_below=infer_splits)
     chosen, are_pairs = _choose_tokenizer(tokenizer, trained_with), label_kind == "pairs"
+    if chosen and not are_pairs:  # preferences refine a model, and leave its prompts as they were
+        chosen = replace(chosen, is_for_chat=False, system=None, options="{}")
     is_dated = chosen and "strftime_now" in (chosen.chat_template or "")
     date = date or datetime.date.today() if is_dated else None
     reading = Reading(encoding, ignore_columns or (), "pairs" if are_pairs else "answers")
@@ -67,12 +70,15 @@ def load(
         starts, lengths = starts.reshape(-1, 2), lengths.reshape(-1, 2)
         sequences = 2 * np.arange(len(starts))
     labels = Windows(corpus.tokens, starts, lengths, context, are_labels=True)
-    kept, groups = np.arange(len(starts)), corpus.groups[sequences]
+    kept, groups = np.arange(len(starts)), corpus.documents[sequences]
     if has_answers:
         kept = np.concatenate([x[_have_answers(labels[x])] for x in blocks(labels)])
         notes += _report_long_examples(corpus, context, len(kept), 1 + are_pairs)
     if split_by == "auto":
         split_by = "document" if found.documents >= _FEWEST_DOCUMENTS else "position"
+    by_prompt = _by_prompt(groups, corpus.prompts[sequences])
+    are_grouped = infer_splits and split_by == "document" and (by_prompt != groups).any()
+    groups = by_prompt if are_grouped else groups
 
     def examples(rows: np.ndarray) -> Examples:
         own = replace(labels, starts=starts[rows], lengths=lengths[rows])
@@ -98,24 +104,26 @@ def load(
         task="language_model",
         vocabulary=used.size,
         schema=Schema((text,), Tokens(vocabulary=used.size, markers=(*sorted(found.markers),))),
+        inferred_order="rows with one prompt stay together" if are_grouped else "",
         settled={"date": date.isoformat()} if date else {},
     ).with_parts(splits)
 
 
-def kind_of(path: str) -> Kind:
+def kind_of(path: str, encoding: str | None, ignored: tuple[str, ...]) -> Kind:
     """Returns what a path's first document is. A mistake is left for `load` to report."""
     with suppress(UserError, StopIteration):
         first = next(iter(_list_files(files.require(Path(path).expanduser()))[0]))
-        return next(Reading(purpose="prompts").documents(first)).kind
+        return next(Reading(encoding, ignored, "prompts").documents(first)).kind
     return "text"
 
 
-def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
+def _list_files(path: Path, *, looks_below: bool = True) -> tuple[dict[Path, str], list[str]]:
     """Returns each file with its split, and a note on the files that are left out."""
     if not path.is_dir():
         return {path: "train"}, []
     found = list(map(Path, files.files_under(path)))
-    tops = {file: _entry(file.relative_to(path)) for file in records.readable_among(found)}
+    parts = {file: file.relative_to(path).parts for file in records.readable_among(found)}
+    tops = {file: _entry(x) if looks_below else x[0] for file, x in parts.items()}
     if not tops:
         raise UserError(
             f"dataset.path={path} holds no .txt, .md, .json, .jsonl or .parquet file. Give a "
@@ -126,10 +134,7 @@ def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
     splits = {file: split for file, top in tops.items() if (split := files.split_of(top))}
     if len(splits) == len(tops) and "train" in splits.values():
         return splits, notes
-    # A name such as "The Test of Time.txt" does not name a split, but "test.txt" does.
-    if named := [
-        x for x in tops.values() if re.split(r"\.|-\d", x)[0].lower() in files.SPLIT_WORDS
-    ]:
+    if named := [*filter(_is_a_split, tops.values())]:
         stray = next((x for file, x in tops.items() if file not in splits), None)
         cause = f"{stray}, which names no split" if stray else "nothing named train"
         raise UserError(
@@ -139,10 +144,20 @@ def _list_files(path: Path) -> tuple[dict[Path, str], list[str]]:
     return dict.fromkeys(tops, "train"), notes
 
 
-def _entry(file: Path) -> str:
-    """Returns the name that may give a file's split. The hub has data/test-00000.parquet."""
-    is_below = file.suffix.lower() == ".parquet" and not files.split_of(file.parts[0])
-    return file.name if is_below else file.parts[0]
+def _entry(parts: tuple[str, ...]) -> str:
+    """Returns the part of a path that may give its split, as in data/test-00000.parquet."""
+    return parts[0] if files.split_of(parts[0]) else next(filter(_is_a_split, parts), parts[0])
+
+
+def _is_a_split(name: str) -> bool:
+    """A name such as "The Test of Time.txt" does not name a split, but "test.txt" does."""
+    return re.split(r"\.|-\d", name)[0].lower() in files.SPLIT_WORDS
+
+
+def _by_prompt(documents: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+    """Returns groups of the rows with one prompt, but for a prompt as common as "Hello"."""
+    sizes = np.bincount(prompts)[prompts]
+    return np.where(sizes <= max(_FEWEST_DOCUMENTS, len(prompts) / 20), prompts, documents)
 
 
 def _choose_tokenizer(name: str | None, weights: Schema | None) -> Tokenizer | None:
@@ -157,7 +172,6 @@ def _choose_tokenizer(name: str | None, weights: Schema | None) -> Tokenizer | N
             f"The trained model has no {tokenizer_files.DEFINITION}. "
             "Set dataset.tokenizer to the one that it was trained with."
         )
-    trained = trained and replace(trained, is_for_chat=False, system=None, options="{}")
     if name is None:
         return trained
     given = None if name == "characters" else tokenizer_files.named(name)
@@ -219,7 +233,10 @@ def _remarks(corpus: Corpus) -> list[str]:
         f"{found.bad:,} rows are left out, as they are marked as bad.": found.bad,
         f"{found.divided:,} chats give several examples, as the template rewrites earlier "
         "answers.": found.divided,
-        "All have one system message, which prompts get too.": corpus.tokenizer.system,
+        'These prompts are plain texts, which unlike an "instruction" do not go through the chat '
+        "template.": found.kind == "prompt and completion" and corpus.tokenizer.chat_template,
+        "All have one system message, which prompts get too.": found.kind == "messages"
+        and corpus.tokenizer.system,
     }
     return [text for text, applies in remarks.items() if applies]
 

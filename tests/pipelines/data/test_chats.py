@@ -61,6 +61,15 @@ SAME_CHAT = {
         "conversations": [{"from": "human", "value": "Add.\n1, 2"}, {"from": "gpt", "value": "3"}],
     },
     "trl": {"prompt": [SYSTEM, said("user", "Add.\n1, 2")], "completion": [said("assistant", "3")]},
+    "asked": {
+        "system_prompt": "Be brief.",
+        "instruction": "Add.",
+        "question": "1, 2",
+        "answer": "3",
+    },
+    "given": {"system": "Be brief.", "prompt": "Add.", "input": "1, 2", "completion": "3"},
+    "apart": {"messages": [SYSTEM, said("user", "Add.\n1, 2")], "response": "3"},
+    "in json": {"prompt": json.dumps([SYSTEM, said("user", "Add.\n1, 2")]), "completion": "3"},
     "marked": {"messages": [SYSTEM, said("user", "Add.\n1, 2"), said("assistant", "3</s>")]},
 }
 
@@ -70,7 +79,8 @@ def test_every_form_gives_the_same_chat_from_every_kind_of_file(form):
     rows = [SAME_CHAT[form]] * 2
     Path("a.json.gz").write_bytes(gzip.compress(json.dumps(rows, indent=2).encode("utf-8-sig")))
     texts.write_lines("lines.json", rows)
-    sources = [rows, "a.json.gz", "lines.json"]
+    Path("wrapped.json").write_text(json.dumps({"version": 1, "data": rows}, indent=1))
+    sources = [rows, "a.json.gz", "lines.json", "wrapped.json"]
     if form != "parts":  # a column of Parquet has one type
         parquet.write_table(pa.Table.from_pylist(rows), "a.parquet")
         sources.append("a.parquet")
@@ -78,12 +88,16 @@ def test_every_form_gives_the_same_chat_from_every_kind_of_file(form):
         assert windows(read(source)) == [(f"{OPENING}3</s>", "3</s>")] * 2
 
 
-def test_the_hubs_folder_of_parquet_files_gives_its_splits():
+@pytest.mark.parametrize("ending", ["-00000-of-00001.parquet", ".jsonl"])
+def test_the_hubs_folder_gives_its_splits(ending):
     Path("set/data").mkdir(parents=True)
     Path("set/dataset_info.json").write_text("{}")
     for name in "train", "test":
-        table = pa.Table.from_pylist([chat("?", name)])
-        parquet.write_table(table, f"set/data/{name}-00000-of-00001.parquet")
+        file, rows = f"set/data/{name}{ending}", [chat("?", name)]
+        if ending == ".jsonl":
+            texts.write_lines(file, rows)
+        else:
+            parquet.write_table(pa.Table.from_pylist(rows), file)
     data = read("set", "dataset.test_fraction=0.5")
     assert [windows(data, name)[0][1] for name in ("train", "test")] == ["train</s>", "test</s>"]
 
@@ -189,6 +203,8 @@ def test_rows_that_are_marked_as_bad_are_left_out_and_unused_fields_are_listed()
         (chat([{"type": "image_url"}], "a"), "a part of the type image_url"),
         ({"prompt": "?", "chosen": "a", "rejected": "b"}, "Use experiment=dpo"),
         ({"instruction": "?", "input": "a"}, "has instruction, input. It must have"),
+        ({"question": "why?", "answer": "a", "text": "b"}, 'and also "question" and "answer"'),
+        ({"question": "?", "answer": "a", "history": 5}, '"history" as a list of pairs'),
         (SAME_CHAT["messages"] | {"system": "Other"}, "another system message"),
     ],
 )
@@ -241,6 +257,11 @@ def test_prompts_get_the_system_message_and_the_tools_that_all_examples_have():
     row = SAME_CHAT["alpaca"]
     assert prompt([row, row]) == OPENING
     assert prompt([row], system="Be rude.") == OPENING.replace("brief", "rude")
+    tokenizer = read([row]).source.schema.language.tokenizer
+    replaced = Prompting(tokenizer, 99, system="Be brief.").ids(
+        [said("system", "No"), said("user", "Add.\n1, 2")]
+    )
+    assert tokenizer.decode(replaced) == OPENING
     assert prompt([row], system="") == prompt([row, chat("?", "a")]) == OPENING.split("\n", 2)[2]
     assert prompt([row | {"tools": TOOLS}]) == f"<s>tools\n{json.dumps(TOOLS)}</s>\n{OPENING}"
 
@@ -261,6 +282,8 @@ ASKED, GOOD, BAD = [said("user", "?")], [said("assistant", "a")], [said("assista
     "row",
     [
         {"prompt": ASKED, "chosen": GOOD, "rejected": BAD},
+        {"input": "?", "chosen": "a", "rejected": "b"},
+        {"messages": ASKED + GOOD, "rejected_response": "b"},
         {"prompt": "?", "chosen": ASKED + GOOD, "rejected": ASKED + BAD, "messages": ASKED + GOOD},
         {"instruction": "?", "input": "", "output": "c", "chosen": "a", "rejected": "b"},
         {"conversations": ASKED, "chosen": {"from": "gpt", "value": "a"}, "rejected": BAD[0]},
@@ -296,9 +319,35 @@ def test_the_recipe_cuts_only_what_the_model_cannot_hold_and_trains_for_whole_ep
 
 def test_the_recipe_for_plain_text_counts_steps_and_only_chats_get_an_instruct_model():
     texts.write_prose()
-    texts.write_lines("a.jsonl", [chat("?", "a")])
+    texts.write_lines("a.jsonl", [chat("?", "a", label=1)])
     plain, chats = (
-        job(f"experiment=lora dataset.path={x}").config for x in ("prose.txt", "a.jsonl")
+        job(f"experiment=lora dataset.path={x} dataset.ignore_columns=label").config
+        for x in ("prose.txt", "a.jsonl")
     )
     assert (plain.train.steps, plain.train.batch_size, plain.dataset.val_fraction) == (100, 2, 0.02)
     assert chats.model.pretrained == f"{plain.model.pretrained}-Instruct"
+
+
+def test_a_conversation_that_grows_from_row_to_row_stays_in_one_split_unless_all_begin_alike():
+    def rows(first):
+        turns = [[first(n), "a", f"{n}", "b", "and?", "c"] for n in range(30)]
+        return [chat(*own[: 2 * count]) for own in turns for count in (1, 2, 3)]
+
+    data = read(rows(str), "dataset.test_fraction=0.2")
+    assert (len(data.test), {*data.train.rows // 3} & {*data.test.rows // 3}) == (18, set())
+    assert "rows with one prompt stay together" in data.note
+    assert read(rows(lambda _: "Hello"), "dataset.test_fraction=0.2").test
+
+
+def test_calls_in_messages_of_their_own_are_one_turn():
+    calls = [said("tool_call", json.dumps(CALL))] * 2
+    ((_, learnt),) = windows(read([{"messages": [*ASKED, *GOOD, *calls]}], template=WITH_TOOLS))
+    assert learnt == f"a{json.dumps(CALL) * 2}</s>"
+
+
+@pytest.mark.parametrize(
+    "answers", [("yes", "no"), (ASKED + GOOD, [said("user", "!"), *BAD])], ids=["texts", "chats"]
+)
+def test_a_pair_without_a_common_prompt_is_refused(answers):
+    with pytest.raises(UserError, match="do not begin with the same one"):
+        read([dict(zip(("chosen", "rejected"), answers, strict=True))], label_kind="pairs")

@@ -16,7 +16,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.data.fields.chat import Chat
 from ropeway.pipelines.data.fields.field import from_json, to_json
-from ropeway.pipelines.data.fields.messages import system_of
+from ropeway.pipelines.data.fields.messages import is_learnt, system_of
 from ropeway.pipelines.data.fields.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.data.readers.texts.documents import Document, Kind, Reading
@@ -27,7 +27,7 @@ from ropeway.pipelines.data.readers.texts.sequences import (
 )
 from ropeway.pipelines.identity import digest
 
-FORMAT = 5  # part of the cache's key, so a new format starts a new cache
+FORMAT = 6  # part of the cache's key, so a new format starts a new cache
 _ANNOUNCED_BYTES = 2**25  # above this size, the user is told why there is a wait
 
 
@@ -51,7 +51,8 @@ class Corpus:
     tokens: np.ndarray  # int32, mapped from a file. A token that the loss skips is stored as ~id
     ends: np.ndarray  # [sequences]: the position after each one's last token
     files: np.ndarray  # [sequences]: the index of each one's file
-    groups: np.ndarray  # [sequences]: equal for those that must stay in one split
+    documents: np.ndarray  # [sequences]: the number of each one's document
+    prompts: np.ndarray  # [sequences]: the number of the first document with its first prompt
     tokenizer: Tokenizer
     findings: Findings
 
@@ -92,11 +93,13 @@ def _stamp(file: Path) -> tuple[object, ...]:
 
 def _open_cache(folder: Path) -> Corpus:
     about = json.loads((folder / "about.json").read_text())
-    ends, files, groups = np.fromfile(folder / "documents.bin", np.int64).reshape(-1, 3).T
+    ends, files, documents, prompts = (
+        np.fromfile(folder / "documents.bin", np.int64).reshape(-1, 4).T
+    )
     file = folder / "tokens.bin"
     tokens = np.memmap(file, np.int32, "r") if len(ends) else np.empty(0, np.int32)
     tokenizer = from_json(about.pop("tokenizer"))
-    return Corpus(tokens, ends, files, groups, tokenizer, Findings(**about))
+    return Corpus(tokens, ends, files, documents, prompts, tokenizer, Findings(**about))
 
 
 def _character_tokenizer(documents: Iterator[Document]) -> Tokenizer:
@@ -134,9 +137,9 @@ def _write_cache(
                     ends.append(end)
             except TextError as error:
                 raise encoder.refusal(document, error) from None
-            if end > (index[-3] if index else 0):
-                group = tally.group_of(document, len(ends))
-                index.extend(x for each in ends for x in (each, file, group))
+            if end > (index[-4] if index else 0):
+                numbers = tally.numbered(document, len(ends))
+                index.extend(x for each in ends for x in (each, file, *numbers))
     (folder / "documents.bin").write_bytes(index)
     about = asdict(tally.findings) | {"tokenizer": to_json(tally.tokenizer)}
     (folder / "about.json").write_text(json.dumps(about))
@@ -152,7 +155,7 @@ class _Tally:
         self._first: Document | None = None
         self._system: str | None = None
         self._options: dict[str, object] = {}
-        self._groups: dict[str, int] = {}
+        self._prompts: dict[str, int] = {}
 
     def admits(self, document: Document) -> bool:
         """Takes note of a document, and returns whether it is to be learnt."""
@@ -179,20 +182,16 @@ class _Tally:
             self._unmet -= {marker, ~marker}
             self.findings.markers.append(marker)
 
-    def group_of(self, document: Document, sequences: int) -> int:
-        """Returns the document's number, or that of an earlier one which must share its split.
-
-        Those are the pairs of one prompt, and the copies of a chat that has several sequences.
-        """
+    def numbered(self, document: Document, sequences: int) -> tuple[int, int]:
+        """Returns the document's number, and that of the first with the same first prompt."""
         number = self.findings.documents
         self.findings.documents += 1
-        if document.rejected:
-            prompt = [*document.texts][:-1], document.messages[:-1]
-            return self._groups.setdefault(digest(prompt), number)
-        self.findings.divided += sequences > 1
-        return (
-            self._groups.setdefault(digest(document.messages), number) if sequences > 1 else number
-        )
+        self.findings.divided += sequences > 1 and not document.rejected
+        if document.kind == "text":
+            return number, number
+        answers = (n for n, x in enumerate(document.messages) if is_learnt(x))
+        prompt = [*document.texts][:1], document.messages[: next(answers, 0)]
+        return number, self._prompts.setdefault(digest(prompt), number)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -1,7 +1,9 @@
 """What a file's rows mean: texts, completions, instructions, chats or preferences."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -25,7 +27,16 @@ Purpose = Literal["answers", "pairs", "prompts"]  # what is wanted of each row
 
 _CHATS = "messages", "conversations", "conversation"
 _QUESTIONS, _ANSWERS = ("instruction", "question", "query"), ("output", "response", "answer")
-_FOR_THE_TEMPLATE = "system", "history", "tools", "documents", "chat_template_kwargs"
+_GIVENS = "input", "context"  # what a question is about
+_PROMPTS = "prompt", *_QUESTIONS, *_GIVENS
+_FOR_THE_TEMPLATE = (
+    "system",
+    "system_prompt",
+    "history",
+    "tools",
+    "documents",
+    "chat_template_kwargs",
+)
 _MEDIA = "image", "images", "audio", "audios", "video", "videos"
 _VERDICTS = "label", "kto_tag"  # whether the answer is a good one
 _FORMS = '"text", "messages", "conversations", "instruction" and "output", or "prompt" and '
@@ -101,53 +112,75 @@ class _Row:
         return replace(document, is_bad=self._is_bad(), unused=(*self.fields,))
 
     def _single(self, purpose: Purpose) -> Document | None:
-        has_chat, needs_answer = self._has(_CHATS), purpose != "prompts"
-        name = next((x for x in ("completion", *_ANSWERS) if x in self.fields), None)
-        if has_chat and not ("chosen" in self.fields and "messages" not in self.fields):
-            return self._joined(self._prompt(as_chat=True), None)
-        is_text = "text" in self.fields and not self._has(("instruction", "completion"))
-        if self._has(("prompt", *_QUESTIONS)) and (name or not needs_answer) and not is_text:
-            answer = self.fields.pop(name) if name else None
+        name = self._has(("completion", *_ANSWERS))
+        if self._has(_CHATS) and not ("chosen" in self.fields and "messages" not in self.fields):
+            chat = self._prompt(as_chat=True)
+            is_open = name and chat.messages[-1]["role"] != "assistant"
+            return self._joined(chat, self.fields.pop(name) if name and is_open else None)
+        asked = self._has(_PROMPTS)
+        if "text" in self.fields and not self._has(("instruction", "completion")):
+            text = self._text("text")
+            if asked and name and str(self.fields[asked]) not in text:
+                raise self._refusal("text", f'and also "{asked}" and "{name}"', "Remove those")
+            return Document(self.place, "text", [text])
+        if asked and (name or purpose == "prompts"):
+            answer = _with_messages_parsed(self.fields.pop(name)) if name else None
             as_chat = name in _ANSWERS or not isinstance(answer, str | None)
             return self._joined(self._prompt(as_chat=as_chat), answer)
         return Document(self.place, "text", [self._text("text")]) if "text" in self.fields else None
 
     def _pair(self) -> Document | None:
+        if "rejected_response" in self.fields and (good := self._single("answers")):  # ms-swift's
+            prompt = replace(good, messages=good.messages[:-1])
+            return self._paired(prompt, [good.messages[-1:], self.fields.pop("rejected_response")])
         if not self.fields.keys() >= {"chosen", "rejected"}:
             return None
-        answers = [self.fields.pop(name) for name in ("chosen", "rejected")]
-        are_texts = all(isinstance(x, str) for x in answers)
-        if not are_texts:
-            answers = list(map(self._answer, answers))
-        # Both answers may begin with their prompt.
+        answers = [_with_messages_parsed(self.fields.pop(name)) for name in ("chosen", "rejected")]
+        if all(isinstance(x, str) for x in answers):
+            if self._has((*_CHATS, *_PROMPTS)):
+                return self._paired(self._prompt(as_chat=False), answers)
+            # Both begin with their prompt, which ends with a line, a colon or else a word.
+            shared = answers[0][: shared_length(*answers)]
+            end = max(shared.rfind(":"), shared.rfind("\n")) + 1 or max(shared.rfind(" "), 0)
+            prompt = Document(self.place, "prompt and completion", [shared[:end]])
+            return self._paired(prompt, [x[end:] for x in answers])
+        answers = list(map(self._answer, answers))
         shared = answers[0][: shared_length(*(x[:-1] for x in answers))]
-        if self._has((*_CHATS, "prompt", *_QUESTIONS)) and (are_texts or not shared):
-            prompt = self._prompt(as_chat=not are_texts)
-        elif are_texts:
-            shared = shared[: max(shared.rfind(" "), 0)]  # the answers begin with a whole word
-            prompt = Document(self.place, "prompt and completion", [shared])
-            answers = [x[len(shared) :] for x in answers]
-        else:
-            prompt, answers = self._chat(shared), [x[len(shared) :] for x in answers]
+        has_own = isinstance(self.fields.get("prompt"), list) or (
+            not shared and self._has((*_CHATS, *_PROMPTS))
+        )
+        prompt = self._prompt(as_chat=True) if has_own else self._chat(shared)
+        if shared and prompt.messages[-len(shared) :] != shared:
+            prompt = replace(prompt, messages=shared)
+        return self._paired(prompt, [x[len(shared) :] for x in answers])
+
+    def _paired(self, prompt: Document, answers: list[Any]) -> Document:
+        chosen, rejected = (self._joined(prompt, x, counts_prompt=False) for x in answers)
+        roles = {x.messages[len(prompt.messages)]["role"] for x in (chosen, rejected) if x.messages}
+        if not (prompt.messages or any(prompt.texts)) or roles - {"assistant"}:
+            raise TextError('has no "prompt", and its two answers do not begin with the same one')
         if prompt.messages and prompt.messages[-1]["role"] == "assistant":
             raise TextError("has a prompt that ends with an answer")
-        chosen, rejected = (self._joined(prompt, x, counts_prompt=False) for x in answers)
         return replace(chosen, rejected=rejected)
 
     def _prompt(self, *, as_chat: bool) -> Document:
         """Returns a document of what comes before the answer, or of a whole conversation."""
         if name := self._has(_CHATS):
             return self._chat(as_messages(self.fields.pop(name)))
-        name = self._has(_QUESTIONS) or "prompt"
-        if name == "prompt" and not isinstance(self.fields[name], str):
-            return self._chat(as_messages(self.fields.pop(name)))
-        if name == "prompt" and not (as_chat or any(map(self.fields.get, _FOR_THE_TEMPLATE))):
-            return Document(self.place, "prompt and completion", [self._text(name)])
-        parts = [self._text(x) for x in (name, "input", "context") if x in self.fields]
+        if isinstance(given := _with_messages_parsed(self.fields.get("prompt")), list):
+            del self.fields["prompt"]
+            return self._chat(as_messages(given))
+        others = [x for x in (*_QUESTIONS, *_GIVENS, *_FOR_THE_TEMPLATE) if self.fields.get(x)]
+        if given is not None and not (as_chat or others):
+            return Document(self.place, "prompt and completion", [self._text("prompt")])
+        # Beside an instruction, a "prompt" is most often that instruction in someone's template.
+        names = [x for x in _PROMPTS if x != "prompt" or not self._has(_QUESTIONS)]
+        parts = dict.fromkeys(self._text(x) for x in names if x in self.fields)
         history = self.fields.pop("history", None) or []
-        if not all(isinstance(x, list) and [*map(type, x)] == [str, str] for x in history):
+        turns = history if isinstance(history, list) else [history]
+        if not all(isinstance(x, list) and [*map(type, x)] == [str, str] for x in turns):
             raise TextError('must have "history" as a list of pairs of a question and its answer')
-        texts = [*(x for pair in history for x in pair), "\n".join(filter(None, parts))]
+        texts = [*(x for pair in turns for x in pair), "\n".join(filter(None, parts))]
         turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
         return replace(self._chat(turns), is_instruction=True)
 
@@ -159,6 +192,10 @@ class _Row:
                 messages = [{"role": "system", "content": system}, *messages]
         given = {x: self.fields.pop(x, None) for x in ("documents", "chat_template_kwargs")}
         given["tools"] = self.fields.pop("tools", self.fields.pop("functions", None))
+        if "<tools>" in (system_of(messages) or ""):  # it lists them itself, as Hermes's data does
+            given["tools"] = None
+        if messages and messages[0]["role"] == "assistant":  # a greeting, which has no prompt
+            messages = [messages[0] | {"weight": 0}, *messages[1:]]
         return Document(self.place, "messages", messages=messages, options=as_options(given))
 
     def _joined(self, prompt: Document, answer: Any, *, counts_prompt: bool = True) -> Document:
@@ -172,8 +209,9 @@ class _Row:
         return replace(prompt, messages=[*earlier, *self._answer(answer)])
 
     def _answer(self, given: Any) -> list[Message]:
-        if isinstance(given, list | dict):
-            return as_messages(given if isinstance(given, list) else [given])
+        listed = given if isinstance(given, list) else [given]
+        if listed and all(isinstance(x, dict) for x in listed):
+            return as_messages(listed)
         return [{"role": "assistant", "content": _as_text(given, "its answer")}]
 
     def _is_bad(self) -> bool:
@@ -198,6 +236,14 @@ class _Row:
             f'{self.place} has a field "{name}", {cause}. {fix}, or add '
             f"dataset.ignore_columns={name}."
         )
+
+
+def _with_messages_parsed(value: Any) -> Any:
+    """Returns the messages that a text holds as JSON, and anything else as it is."""
+    is_json = isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content)"', value)
+    with suppress(TextError):
+        return as_messages(value) if is_json else value
+    return value
 
 
 def _as_text(value: Any, what: str) -> str:

@@ -15,6 +15,9 @@ _COMPRESSED = r"(\.(gz|bz2|xz|zip))?"
 _WITH_ROWS = rf".*\.(jsonl?|ndjson){_COMPRESSED}|.*\.(parquet|pq)"
 _IN_A_FOLDER = rf"(?!(readme|licen[cs]e)\.).*\.(txt|md|rst|jsonl|ndjson){_COMPRESSED}"
 _ABOUT_A_DATASET = r"(dataset_(infos?|dict)|state|metadata|config)\.json"
+_ONE_VALUE = re.compile(
+    r'\s*(\[|\{ *\n|\{\s*"data"\s*:\s*\[)'
+)  # how JSON begins, and JSONL does not
 _BLOCK = 2**20  # characters of a text file that are tokenized at once
 _SAMPLED_BYTES = 2**18  # from which the encoding is found
 _LONGEST_LINE = 2**26  # of JSONL
@@ -30,19 +33,27 @@ def has_rows(file: Path) -> bool:
 def readable_among(found: list[Path]) -> list[Path]:
     """Returns those of a folder's files that hold its data.
 
-    JSON beside texts is most often a description of them, so it counts only where there are none.
+    JSON beside texts is most often a description of them, so there it must name a split.
     """
-    texts = [x for x in found if re.fullmatch(_IN_A_FOLDER, x.name.lower())]
-    return texts or [x for x in found if has_rows(x) and not re.fullmatch(_ABOUT_A_DATASET, x.name)]
+    texts = {x for x in found if re.fullmatch(_IN_A_FOLDER, x.name.lower())}
+
+    def counts(file: Path) -> bool:
+        is_data = has_rows(file) and not re.fullmatch(_ABOUT_A_DATASET, file.name)
+        return is_data and (not texts or file.name.lower().partition(".")[0] in files.SPLIT_WORDS)
+
+    return [x for x in found if x in texts or counts(x)]
 
 
 def rows(file: Path, encoding: str | None) -> Iterator[tuple[Any, str]]:
     """Yields each row of a JSON, JSONL or Parquet file, with its place for messages."""
     if file.suffix.lower() in (".parquet", ".pq"):
         records = _parquet_rows(file)
-    elif _is_one_array(file, encoding):
-        whole = "".join(_read(file, encoding, by_line=False))
-        records = iter(_parsed(whole, str(file), "It must hold one array of objects"))
+    elif _ONE_VALUE.match(next(_read(file, encoding, by_line=False), "")):
+        rule = "It must hold one array of objects, or an object on each line"
+        value = _parsed("".join(_read(file, encoding, by_line=False)), str(file), rule)
+        if isinstance(value, dict) and isinstance(inner := value.get("data"), list):
+            value = inner
+        records = iter(value if isinstance(value, list) else [value])
     else:
         for line, place in lines(file, encoding):
             yield _parsed(line, place, "Each line must hold one whole object"), place
@@ -66,10 +77,6 @@ def blocks(file: Path, encoding: str | None) -> Iterator[str]:
         yield rest[:end]
         rest = rest[end:] + block
     yield rest
-
-
-def _is_one_array(file: Path, encoding: str | None) -> bool:
-    return next(_read(file, encoding, by_line=False), "").lstrip().startswith("[")
 
 
 def _parsed(text: str, place: str, rule: str) -> Any:
