@@ -116,7 +116,7 @@ class Bench:
             for key in keys:
                 ratios = [a[key] / b[key] for a, b in zip(own, first, strict=True)]
                 ratios = [1 / x for x in ratios] if key == "speed" else ratios
-                style = ".2f" if key == "seconds" else ",.0f"
+                style = ".2f" if key == "seconds" or own[0][key] < 10 else ",.0f"
                 cells.append(f"{key} {spread([x[key] for x in own], style)}")
                 cells += [f"ratio {spread(ratios, '.2f')}"] * (own is not first)
             accuracy = [f"accuracy {own[-1]['accuracy']:.3f}"] if "accuracy" in own[-1] else []

@@ -1,5 +1,6 @@
 """The manual's commands work, and its links lead somewhere."""
 
+import json
 import re
 import runpy
 import shlex
@@ -60,6 +61,9 @@ def home(tmp_path):
         np.savetxt(f"{name}.csv", rows, "%g", ",", header=f"a,b,c,d,e,{labels}", comments="")
     tables.write_customers()
     Path("story.txt").write_text(texts.prose(6000))
+    sums = [{"instruction": f"What is {n} + 1?", "output": f"{n + 1}"} for n in range(40)]
+    Path("instructions.json").write_text(json.dumps(sums))
+    texts.write_lines("pairs.jsonl", [x | {"chosen": x["output"], "rejected": "No"} for x in sums])
     cells = own_tasks.masks().train
     for folder, arrays in ("images", cells.inputs[..., 0]), ("masks", cells.labels):
         Path("cells", folder).mkdir(parents=True)
@@ -77,9 +81,12 @@ def test_commands_run(page, languages, home, mlflow):
     for arguments in commands(page, languages):
         if re.search("ascend|mindspore", arguments):
             needs_mindspore()
-        if re.search("experiment=(transfer|lora)|HuggingFaceTB", arguments):
+        if re.search("experiment=(transfer|lora|dpo)|HuggingFaceTB", arguments):
             needs_hub()
-        if re.search("experiment=(shakespeare|lora)", arguments) and "train.steps" not in arguments:
+        if (
+            re.search("experiment=(shakespeare|lora|dpo)", arguments)
+            and "train.steps" not in arguments
+        ):
             # Whole, they come near a command's time limit.
             arguments += " train.steps=20 schedule.warmup_steps=2"
         if arguments.split() == ["ui"]:
