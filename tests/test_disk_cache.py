@@ -25,10 +25,11 @@ import jax
 from ropeway.devices.runtime import start_jax
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers.texts.corpus import tokenize_files
+from ropeway.pipelines.data.readers.texts.documents import Reading
 
 start_jax(accelerators=False, cpu_devices=1, threads=1)
 try:
-    tokens = tokenize_files([Path("a.txt").resolve()], None, None).tokens
+    tokens = tokenize_files([Path("a.txt").resolve()], None, Reading(), None).tokens
     print(len(tokens), jax.jit(lambda x: x * 2)(21))
 except UserError as error:
     print(error)

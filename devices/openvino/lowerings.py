@@ -13,6 +13,11 @@ ops = import_openvino().opset13
 Lowering = Callable[..., Any]  # (the node, its operands) -> the result, or a list of several
 
 
+def held_as(dtype: Any) -> np.dtype:
+    """Returns the type for an array. A frozen base may be in bfloat16, which OpenVINO lacks."""
+    return np.dtype("float32" if np.dtype(dtype).name == "bfloat16" else dtype)
+
+
 def _ints(values: Sequence[int] | int) -> Any:
     return ops.constant(np.array(values, np.int64))
 
@@ -100,7 +105,7 @@ def _segment_sum(node: Node, indices: Any, x: Any) -> Any:
 def _cast(node: Node, x: Any) -> Any:
     if node.dtype == "bool":
         return ops.not_equal(x, ops.constant(np.zeros((), node.inputs[0].dtype)))
-    return ops.convert(x, np.dtype(node.dtype))
+    return ops.convert(x, held_as(node.dtype))
 
 
 _SAME_NAME = ("abs", "exp", "log", "sqrt", "tanh", "erf", "floor", "sin", "cos", "add", "select")

@@ -8,7 +8,7 @@ import numpy as np
 from ropeway.devices.graph.ir import Graph
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.openvino.library import import_openvino
-from ropeway.devices.openvino.lowerings import LOWERINGS
+from ropeway.devices.openvino.lowerings import LOWERINGS, held_as
 from ropeway.devices.target import Tree
 
 openvino = import_openvino()
@@ -26,7 +26,9 @@ class OpenVinoProgram:
         self._request = self._compile_model(_model(self._translation.graph)).create_infer_request()
 
     def write(self, state: Tree) -> None:
-        self._state = self._translation.flat_state(state)
+        self._state = [
+            x.astype(held_as(x.dtype), copy=False) for x in self._translation.flat_state(state)
+        ]
 
     def take_over(self, source: "OpenVinoProgram") -> None:
         self._state = source._state
@@ -45,7 +47,8 @@ class OpenVinoProgram:
         return self._translation.outputs(outputs)
 
     def read(self, replica: int = 0) -> Tree:
-        return self._translation.state([array.copy() for array in self._state])
+        pairs = zip(self._state, self._translation.graph.state, strict=True)
+        return self._translation.state([x.astype(node.dtype) for x, node in pairs])
 
     def agree(self, *values: int) -> list[int]:
         return list(values)
@@ -56,10 +59,10 @@ class OpenVinoProgram:
 
 def _model(graph: Graph) -> Any:
     inputs = [*graph.state, *graph.fed]
-    made = {node: ops.parameter(list(node.shape), np.dtype(node.dtype)) for node in inputs}
+    made = {node: ops.parameter(list(node.shape), held_as(node.dtype)) for node in inputs}
     for node in graph.nodes:
         if node.op == "constant":
-            made[node] = ops.constant(np.array(node.attrs["value"]))
+            made[node] = ops.constant(np.array(node.attrs["value"], held_as(node.dtype)))
         elif node.op == "item":
             made[node] = made[node.inputs[0]][node.attrs["index"]]
         else:

@@ -44,7 +44,8 @@ class Rival:
     ) -> None:
         self.trained, self.notes = read_trained(store, run), list[str]()
         # Its splits do not matter, as it is scored on the challenger's.
-        own = Assembly.load(experiment, self.trained, cache=challenger.cache, is_new=True)
+        given = challenger.began_with, challenger.cache, challenger.taught_by  # the same teachers
+        own = Assembly.load(experiment, self.trained, *given, is_new=True)
         self.directions = {**challenger.goal.directions, **run.goal.directions}
         self._choose_examples(own, challenger, is_new="data" in store.tracking.trust)
         try:

@@ -197,3 +197,10 @@ def test_an_adapter_that_would_be_misread_is_refused(config, message):
     Path("adapter/adapter_config.json").write_text(json.dumps(usual | config))
     with pytest.raises(UserError, match=message):
         logits_of("./adapter")
+
+
+@SLOW
+@pytest.mark.parametrize("device", ["openvino", "mindspore_cpu device.threads=1 parallel=fsdp"])
+def test_adapters_on_a_base_in_bfloat16_pass_parity(device):
+    parity = "pipeline=parity pipeline.operators=none pipeline.steps=2"
+    assert train(f"{write_base_model()} {parity} device={device}").tags["parity.verdict"] == "ok"

@@ -201,9 +201,13 @@ def test_a_model_that_cannot_be_downloaded_gets_one_message():
 @pytest.mark.parametrize("model", ["gpt", "vit"])
 def test_both_transformers_pass_parity_with_their_attention_whole(model, device):
     texts.write_llama()  # whose attention is far from uniform
-    small = f"{write_sums()} {LLAMA}" if model == "gpt" else f"{TINY} model=vit model.layers=1"
+    small = (
+        f"{write_sums()} {LLAMA} dataset.pack=false"
+        if model == "gpt"
+        else f"{TINY} model=vit model.layers=1"
+    )
     run = train(f"{small} pipeline=parity pipeline.operators=none pipeline.steps=1 device={device}")
     assert run.tags["parity.verdict"] == "ok"
     graph = json.loads((run.journal.artifacts / "graph/graph.json").read_text())
-    found = [node["causal"] for node in graph["nodes"] if node["op"] == "attention"]
-    assert found == ([True, True] if model == "gpt" else [False])
+    found = [(x["causal"], len(x["inputs"])) for x in graph["nodes"] if x["op"] == "attention"]
+    assert found == ([(True, 3)] * 2 if model == "gpt" else [(False, 3)])

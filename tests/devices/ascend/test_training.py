@@ -74,7 +74,7 @@ def traffic(monkeypatch):
     send, receive = wire.send, wire.receive
 
     def counted_send(stream, fields, arrays):
-        sent.extend(x.size for x in arrays if fields.get("request") == "write")
+        sent.extend(x.size for x in arrays if fields.get("request") == "receive")
         send(stream, fields, arrays)
 
     def counted_receive(stream):

@@ -351,3 +351,12 @@ def test_calls_in_messages_of_their_own_are_one_turn():
 def test_a_pair_without_a_common_prompt_is_refused(answers):
     with pytest.raises(UserError, match="do not begin with the same one"):
         read([dict(zip(("chosen", "rejected"), answers, strict=True))], label_kind="pairs")
+
+
+def test_the_exported_template_supplies_the_system_message_as_the_text_that_it_is():
+    system = 'Say "{{ 1 }}" \\n {% raw %} 山😀\n\x01'
+    trained = read([chat("?", "a", system=system)]).source.schema.language.tokenizer
+    tokenizer_files.write(Path("bpe"), trained)
+    exported = tokenizer_files.read(Path("bpe/tokenizer.json"))
+    assert exported.system is None
+    assert Prompting(exported, 999, chat=True).ids("?") == Prompting(trained, 999).ids("?")

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file
 
+from ropeway.conf.schema import LoraConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.trained import adapters, checkpoints, weights_file
 from ropeway.pipelines.trained.base import Base
@@ -46,7 +47,7 @@ def named(model):
 @pytest.mark.slow
 def test_adapters_start_as_nothing_and_merge_into_any_linear_layer():
     plain, adapted = Mixed(nnx.Rngs(0)), Mixed(nnx.Rngs(0))
-    adapters.add_adapters(adapted, 2, 0.5, ["*"], jax.random.key(1))
+    adapters.adapt(adapted, lora := LoraConfig(rank=2, alpha=1), jax.random.key(1))
     draw = np.random.RandomState(0)
     x = draw.normal(size=(4, 5, 6)).astype(np.float32)
     np.testing.assert_array_equal(adapted(x), before := plain(x))
@@ -54,7 +55,9 @@ def test_adapters_start_as_nothing_and_merge_into_any_linear_layer():
     ups = [variable for name, variable in named(adapted).items() if name.endswith("adapter_up")]
     for variable in ups:
         variable[...] = draw.normal(size=variable.shape).astype(np.float32)
-    merged = adapters.merged({k: np.asarray(v[...]) for k, v in named(adapted).items()}, 0.5)
+    arrays = {name: np.asarray(variable[...]) for name, variable in named(adapted).items()}
+    names = [name for name in arrays if not adapters.is_adapter(name)]
+    merged = dict(zip(names, adapters.merged(arrays, lora, names), strict=True))
     assert (len(ups), merged.keys()) == (6, named(plain).keys())
     for name, variable in named(plain).items():
         variable[...] = merged[name]
