@@ -14,8 +14,8 @@ Lowering = Callable[..., Any]  # (the node, its operands) -> the result, or a li
 
 
 def held_as(dtype: Any) -> np.dtype:
-    """Returns the type for an array. A frozen base may be in bfloat16, which OpenVINO lacks."""
-    return np.dtype("float32" if np.dtype(dtype).name == "bfloat16" else dtype)
+    """Returns the type for an array, which is float32 for a frozen base in half precision."""
+    return np.dtype("float32" if np.dtype(dtype).name in ("bfloat16", "float16") else dtype)
 
 
 def _ints(values: Sequence[int] | int) -> Any:

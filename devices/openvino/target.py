@@ -39,7 +39,17 @@ def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVin
         rewrite=keep_whole,
         tags={"openvino.plugin": plugin},
     )
-    return OpenVinoTarget(info, lambda model: core.compile_model(model, plugin, settings))
+
+    def compile_model(model: Any) -> Any:
+        try:
+            return core.compile_model(model, plugin, settings)
+        except RuntimeError as error:
+            if "TokenizeSnippets" not in str(error):
+                raise
+            # The pass that fuses elementwise operators fails on some steps, as with packed LoRA.
+            return core.compile_model(model, plugin, settings | {"SNIPPETS_MODE": "DISABLE"})
+
+    return OpenVinoTarget(info, compile_model)
 
 
 @dataclass

@@ -204,3 +204,14 @@ def test_an_adapter_that_would_be_misread_is_refused(config, message):
 def test_adapters_on_a_base_in_bfloat16_pass_parity(device):
     parity = "pipeline=parity pipeline.operators=none pipeline.steps=2"
     assert train(f"{write_base_model()} {parity} device={device}").tags["parity.verdict"] == "ok"
+
+
+@SLOW
+def test_openvino_tunes_a_base_in_float16_on_packed_chats_as_the_cpu_does():
+    texts.write_llama(dtype=np.float16)
+    texts.write_lines("a.jsonl", [chat(f"{n}", "a" * (1 + n % 7)) for n in range(40)])
+    recipe = "experiment=lora model.pretrained=llama dataset.path=a.jsonl train.steps=6"
+    ours, expected = (
+        train(f"{recipe} device={x}").metrics["test/loss"] for x in ("openvino", "cpu")
+    )
+    assert ours == pytest.approx(expected, rel=1e-5)
