@@ -131,6 +131,8 @@ class _Row:
 
     def _pair(self) -> Document | None:
         if "rejected_response" in self.fields and (good := self._single("answers")):  # ms-swift's
+            if not good.messages:
+                return None
             prompt = replace(good, messages=good.messages[:-1])
             return self._paired(prompt, [good.messages[-1:], self.fields.pop("rejected_response")])
         if not self.fields.keys() >= {"chosen", "rejected"}:
@@ -170,7 +172,7 @@ class _Row:
         if isinstance(given := _with_messages_parsed(self.fields.get("prompt")), list):
             del self.fields["prompt"]
             return self._chat(as_messages(given))
-        others = [x for x in (*_QUESTIONS, *_GIVENS, *_FOR_THE_TEMPLATE) if self.fields.get(x)]
+        others = self._has((*_QUESTIONS, *_GIVENS)) or any(map(self.fields.get, _FOR_THE_TEMPLATE))
         if given is not None and not (as_chat or others):
             return Document(self.place, "prompt and completion", [self._text("prompt")])
         # Beside an instruction, a "prompt" is most often that instruction in someone's template.
