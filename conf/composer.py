@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -17,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
+from ropeway.conf.advice import AUTO, FOR_IMAGES, Adviser
 from ropeway.conf.assignment import assign, choose_experiment, inherit, keys_of
 from ropeway.conf.credentials import require_restored
 from ropeway.conf.hiding import hidden_in, with_passwords_as_text
@@ -58,6 +60,7 @@ class Composer:
         self._loaded: dict[tuple[str, ...], tuple[DictConfig, HydraSettings]] = {}
         self._times: dict[Any, str] = {}  # so that `${now:...}` is the same in every trial
         self._warnings: dict[str, bool] = {}  # each warning, and whether it has been shown
+        self.adviser = Adviser()
 
     @cached_property
     def groups(self) -> dict[str, list[str]]:
@@ -71,7 +74,7 @@ class Composer:
 
     def job(self, overrides: Sequence[str], inherited: Inherited | None = None) -> Job:
         """Composes and checks the job that these overrides describe."""
-        tree, choices = self.tree(overrides, inherited)
+        tree, choices, advice = self.advised_tree(overrides, inherited)
         self.warn()
         resolved = with_passwords_as_text(_resolved(tree))
         config = _checked(tree, resolved, choices)
@@ -90,7 +93,7 @@ class Composer:
         with hydra_mistakes():
             unswept = [key for key in map(grammar.key_of, swept_in_files(tree)) if key not in given]
         job = Job(config, choices, tuple(overrides), devices, reference, unswept_keys=(*unswept,))
-        job = replace(job, hidden=hidden, files=files_of(tree))
+        job = replace(job, hidden=hidden, files=files_of(tree), advice=advice)
         if config.pipeline.is_staged:
             stages = cast(dict[str, Any], OmegaConf.to_container(tree.pipeline.stages))
             return replace(job, stages=stage_jobs(job, self.job, list(self.groups), stages))
@@ -119,6 +122,46 @@ class Composer:
         """Returns one setting, unchecked, for use before the whole job can be composed."""
         with hydra_mistakes():
             return OmegaConf.select(self.tree(overrides)[0], key)
+
+    def advised_tree(
+        self, overrides: Sequence[str], inherited: Inherited | None = None
+    ) -> tuple[DictConfig, dict[str, str], str]:
+        """Returns what `tree` does with the choices that depend on the data, and a line on them."""
+        early = [line for line in overrides if not _is_for_an_option(line)]
+        tree, choices = self.tree(early, inherited)
+        model = tree.model.get("_target_", "")
+        if is_auto := choices.get("model") == AUTO:
+            is_auto = model == self._load([])[0].model._target_  # or the user has named another
+        is_settled = inherited and "model" in inherited.sections.keys() - map(grammar.key_of, early)
+        advice = self.adviser(
+            "" if is_settled else AUTO if is_auto else model,
+            tree.dataset.get("_target_", ""),
+            lambda: self._request(tree, early, inherited, is_auto=is_auto),
+        )
+        option = advice.option if is_auto and advice.kind else FOR_IMAGES
+        lines = [*overrides, *advice.lines]
+        if option != FOR_IMAGES:
+            lines = [f"model={option}", *(x for x in lines if grammar.key_of(x) != "model")]
+        if lines != early:
+            tree, choices = self.tree(lines, inherited)
+        if choices.get("model") in (AUTO, option):
+            choices["model"] = option.rpartition("/")[2]
+        said = [f"model={choices['model']}, for {advice.kind}"] if is_auto and advice.kind else []
+        return tree, choices, "; ".join([*said, *advice.remarks])
+
+    def _request(
+        self, tree: DictConfig, lines: list[str], inherited: Inherited | None, *, is_auto: bool
+    ) -> dict[str, Any] | None:
+        """Returns the settings that the advice depends on, or None if they are incomplete."""
+        with suppress(UserError):
+            others = [line for line in lines if grammar.key_of(line) != "model"]
+            model = (self.tree(["model=bert", *others], inherited)[0] if is_auto else tree).model
+            is_open = str(model.pretrained).lower() == "true" and OmegaConf.is_list(
+                model.usual_weights
+            )
+            encoders = list(model.usual_weights) if is_open else []
+            return {x: _resolved(tree[x]) for x in ("dataset", "task")} | {"encoders": encoders}
+        return None
 
     def tree(
         self, overrides: Sequence[str], inherited: Inherited | None = None
@@ -231,6 +274,15 @@ def selects(line: str, groups: dict[str, list[str]]) -> bool:
     key = grammar.key_of(line)
     group = key.split("@")[0].split("/")[0]
     return key.startswith(("hydra.", "hydra/")) or (group in groups and "{" not in line)
+
+
+def _is_for_an_option(line: str) -> bool:
+    """Returns whether an override sets a key that only some models, or their recipes, have."""
+    group, _, key = grammar.key_of(line).partition(".")
+    if group not in ("model", "optimizer", "schedule") or key in ("", "_target_"):
+        return False
+    section: Any = Config.model_fields[group].annotation
+    return key not in section.model_fields
 
 
 def _resolved(node: DictConfig) -> dict[str, Any]:

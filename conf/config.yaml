@@ -3,9 +3,9 @@ defaults:
   - _self_
   - dataset: digits
   - task: auto
-  - model: lenet5
   - optimizer: momentum
   - schedule: constant
+  - model: auto  # after those two, as a model may bring its own
   - device: auto
   - parallel: single
   - pipeline: train
@@ -16,7 +16,7 @@ defaults:
 
 seed: 0  # seeds the initial weights, batch order, augmentation and dropout; the splits use dataset.split_seed
 from_run: null  # an earlier run whose weights and settings to use: its id, a unique prefix of the id, its name, latest or best
-input: null  # the path that pipeline=predict reads (images, a table or an array), or the file of prompts for pipeline=generate
+input: null  # the path that pipeline=predict or pipeline=embed reads (images, texts, a table or an array), or the file of prompts for pipeline=generate
 vars: {}  # your own values, for other settings to refer to as ${vars.NAME}
 teachers: {}  # frozen models for your own task, as NAME: a run, a Hugging Face name, a file, initial or average
 optimizers: {}  # for a task with several losses, as NAME: the settings in which that loss's optimizer differs from optimizer
@@ -55,6 +55,7 @@ dataset:
   split_seed: 0  # seeds the train, validation and test splits
   infer_splits: true  # keep copies and the rows of a repeated id in one split, and split a regular series by time
   pack: null  # put a batch's texts into a few long rows, which gives the same loss without the padding; null does so where the model and the task allow it
+  text_length: null  # the most tokens of a text that is an input; null fits the longest in training, up to what the model was made for
   folds: null  # the number of cross-validation folds; null is no cross-validation
   fold: null  # the fold to hold out, counted from 0
   image_size: null  # resize images to this size in pixels: one number for a square, or [height, width]. This and the next two may be a dict, by input
@@ -77,7 +78,7 @@ augment:  # applied to training batches, in this order
 
 model:
   pretrained: null  # the weights to start from: true (model.usual_weights), a Hugging Face name, a folder, a .safetensors file, or a run, named as in from_run
-  usual_weights: null  # the weights that model.pretrained=true loads
+  usual_weights: null  # the weights that model.pretrained=true loads; of a list, those whose tokenizer knows the text best
   freeze: null  # patterns of the layers whose parameters and batch norm statistics are frozen, such as [body]
   lr_scale: null  # multipliers of optimizer.lr by layer pattern, such as {body: 0.1}
   lora:

@@ -86,7 +86,7 @@ def _config_text(flags: argparse.Namespace, composer: Composer) -> str:
         raise UserError(
             "--cfg prints one config. To see a sweep's trials, add pipeline.dry_run=true."
         )
-    node = tree = composer.tree(flags.overrides)[0]
+    node = tree = composer.advised_tree(flags.overrides)[0]
     composer.warn()
     if (package := flags.package) not in (None, "_global_"):
         node = OmegaConf.select(tree, package, default=...)

@@ -16,6 +16,7 @@ _KEPT_WITH_THE_WEIGHTS = (
     "dataset.std",
     "dataset.normalize",
     "dataset.input_kind",
+    "dataset.text_length",
 )
 # The sections of a stored config that `from_run` takes as the defaults.
 INHERITED_WITH_WEIGHTS = tuple(name for name in Experiment.model_fields if name != "debug")

@@ -22,6 +22,7 @@ class Job:
     unswept_keys: tuple[str, ...] = ()  # the keys in hydra.sweeper.params that no override sets
     hidden: Hidden = field(default_factory=Hidden)
     files: tuple[str, ...] = ()  # the config files that it was composed from
+    advice: str = ""  # what was chosen for the data, and why
 
     @property
     def users_modules(self) -> list[str]:

@@ -21,6 +21,7 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("oc.env", hiding.read_variable, replace=True)
     OmegaConf.register_new_resolver("outside_jobs", _outside_jobs, replace=True)
     OmegaConf.register_new_resolver("same_for_each", _same_for_each, replace=True)
+    OmegaConf.register_new_resolver("if", _if, replace=True)
     OmegaConf.register_new_resolver("if_data", _if_data, replace=True)
 
 
@@ -32,6 +33,11 @@ def _outside_jobs(value: Sequence[str], *, _root_: DictConfig) -> list[str] | No
 def _same_for_each(keys: Sequence[str] | str | None, value: Any) -> dict[str, Any]:
     """Returns a dict that gives each of the keys the same value."""
     return dict.fromkeys([keys] if isinstance(keys, str) else keys or (), value)
+
+
+def _if(setting: Any, then: Any, otherwise: Any) -> Any:
+    """Chooses by whether a setting is on. A path's setting may hold its false as a string."""
+    return then if setting and str(setting).lower() != "false" else otherwise
 
 
 def _if_data(holds: str, then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:

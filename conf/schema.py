@@ -55,7 +55,8 @@ def _anchored(path: str) -> str:
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
 
 
-def _anchored_weights(source: str) -> str:
+def anchored_weights(source: str) -> str:
+    """Returns a name of weights, as an absolute path if it names a file or a folder."""
     is_file = source.lower().endswith(_WEIGHT_SUFFIXES) or _names_a_file(
         source, "model.safetensors", "config.json"
     )
@@ -95,7 +96,7 @@ Side = Annotated[Count, Le(4096)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_paired)]
 Means = Annotated[tuple[float, ...], OneOrMore]
 Deviations = Annotated[tuple[Positive, ...], OneOrMore]
-WeightsSource = Annotated[str, AfterValidator(_anchored_weights)]
+WeightsSource = Annotated[str, AfterValidator(anchored_weights)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 
 
@@ -143,6 +144,7 @@ class DatasetConfig(Component):
     input_kind: InputKind | None = None
     infer_splits: bool = True
     pack: bool | None = None
+    text_length: Annotated[int, Ge(4), Le(2**16)] | None = None
     reading_threads: Annotated[Count, Le(256)] = 1
     fingerprint: str | None = None
     folds: Annotated[int, Ge(2), Le(1000)] | None = None
@@ -194,7 +196,7 @@ class ModelConfig(Component):
     """The settings of `model`: the architecture, its pretrained weights and what is trained."""
 
     pretrained: bool | str | None
-    usual_weights: str | None
+    usual_weights: str | tuple[str, ...] | None
     freeze: Annotated[tuple[str, ...] | None, OneOrMore]
     lr_scale: Annotated[dict[str, NonNegative] | None, BeforeValidator(_without_nulls)]
     lora: LoraConfig = LoraConfig()
@@ -206,7 +208,7 @@ class ModelConfig(Component):
             return value
         if value.lower() in ("true", "false"):
             return value.lower() == "true"
-        return _anchored_weights(value)
+        return anchored_weights(value)
 
     @model_validator(mode="after")
     def _has_usual_weights(self) -> Self:
@@ -219,7 +221,9 @@ class ModelConfig(Component):
 
     @property
     def source(self) -> str | None:
-        return self.usual_weights if self.pretrained is True else self.pretrained or None
+        if self.pretrained is True:
+            return anchored_weights(_listed(self.usual_weights)[0])
+        return self.pretrained or None
 
     @property
     def source_kind(self) -> Literal["file", "hub", "run"] | None:

@@ -1,4 +1,4 @@
-"""Self-attention with rotary positions and a key-value cache, shared by GPT and ViT."""
+"""Self-attention with rotary positions and a key-value cache, shared by all transformers."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -75,20 +75,27 @@ class SelfAttention(nnx.Module):
         self.key_norm = head_norm(self.head_size) if head_norm else nnx.identity
         self.rope = rope(self.head_size) if rope else None
 
-    def __call__(self, x: jax.Array, packed: Packed | None = None) -> jax.Array:
-        """[batch, length, width] -> [batch, length, width]"""
+    def __call__(
+        self, x: jax.Array, packed: Packed | None = None, is_real: jax.Array | None = None
+    ) -> jax.Array:
+        """[batch, length, width] -> [batch, length, width]
+
+        `is_real` [batch, length] is false for padding, to which nothing attends.
+        """
         indices = jnp.arange(x.shape[1])
         positions = packed.positions if packed else indices[None]  # [batch or 1, length]
         query, key, value = self._heads(x, positions)
+        visible = None if is_real is None else is_real[:, None]  # [batch, 1, length]
         if packed or (self.window and self.window < len(indices)):
             visible = self._visible(positions, positions)  # [batch or 1, length, length]
             if packed:
                 follows = indices[:, None] >= indices
                 visible &= follows & (indices[:, None] < packed.ends[:, None])
-            mask = jnp.broadcast_to(visible[:, None], (len(x), 1, *visible.shape[1:]))
-            y = _attention(query, key, value, mask=mask)
-        else:
+        if visible is None:
             y = _attention(query, key, value, is_causal=self.causal)  # shaped as the query
+        else:
+            mask = jnp.broadcast_to(visible[:, None], (len(x), 1, len(indices), len(indices)))
+            y = _attention(query, key, value, mask=mask)
         return self.output(y.reshape(*x.shape[:2], -1))  # [batch, length, width]
 
     def extend(

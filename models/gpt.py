@@ -13,7 +13,7 @@ from flax import nnx
 
 from ropeway.errors import UserError, suggest
 from ropeway.models.attention import KeyValues, Packed, SelfAttention, small_init
-from ropeway.models.families import FAMILIES
+from ropeway.models.families import DECODERS
 from ropeway.models.families.family import require
 from ropeway.models.layers import apply_blocks, dropout_layer
 from ropeway.models.rope import Rope
@@ -114,9 +114,9 @@ class Gpt(nnx.Module):
         remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        if family not in FAMILIES:
-            raise UserError(f"model.family={family} is unknown. {suggest(family, FAMILIES)}")
-        style, vocabulary = FAMILIES[family], vocabulary or num_outputs
+        if family not in DECODERS:
+            raise UserError(f"model.family={family} is unknown. {suggest(family, DECODERS)}")
+        style, vocabulary = DECODERS[family], vocabulary or num_outputs
         hidden = hidden or (8 * math.ceil(width / 3) if style.gates else 4 * width)
         self.family, self.context, self.remat = family, context or input_shape[0], remat
         self.rope_base, self.rope_scaling = rope_base, tuple((rope_scaling or {}).items())
@@ -241,12 +241,12 @@ class Gpt(nnx.Module):
     def options_from(config: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the settings for a config.json. A `ValueError` names what is not implemented."""
         kind = config.get("model_type") or config.get("architecture") or ""
-        require({"model_type": kind}, {"model_type": [*FAMILIES]})
-        return FAMILIES[kind].settings(config)
+        require({"model_type": kind}, {"model_type": [*DECODERS]})
+        return DECODERS[kind].settings(config)
 
     def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Returns a transformers file's arrays by layer, without a copy of a tied embedding."""
-        found, names = FAMILIES[self.family].unpacked(arrays), self.torch_names()
+        found, names = DECODERS[self.family].unpacked(arrays), self.torch_names()
         head, embedding = (f"{names[x]}.weight" for x in ("head", "embed"))
         if self.head is None and np.array_equal(found.get(head, ()), found.get(embedding, ())):
             found.pop(head, None)
@@ -254,11 +254,11 @@ class Gpt(nnx.Module):
 
     def stored_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Reverses `torch_arrays`."""
-        return FAMILIES[self.family].packed(arrays)
+        return DECODERS[self.family].packed(arrays)
 
     def torch_names(self) -> dict[str, str]:
         """Returns each layer's name in transformers."""
-        return FAMILIES[self.family].layer_names(len(self.blocks))
+        return DECODERS[self.family].layer_names(len(self.blocks))
 
     def transformers_config(self) -> dict[str, Any]:
         """Returns the config.json that describes this model to transformers."""
@@ -278,4 +278,4 @@ class Gpt(nnx.Module):
             "vocabulary": self.embed.num_embeddings,
             "context": self.context,
         }
-        return FAMILIES[self.family].config(settings)
+        return DECODERS[self.family].config(settings)

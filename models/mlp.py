@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ropeway.errors import UserError
+from ropeway.models.mixed import Words, category_embeddings
 from ropeway.ranges import Count, Fraction
-
-_LARGEST_EMBEDDING = 32
 
 
 class Mlp(nnx.Module):
     """A multilayer perceptron: dense layers with ReLU and dropout, on the flattened input.
 
-    If a table has columns with many categories, the inputs are a dict of `categories` and
-    `features`, and each of those columns is embedded.
+    A table's inputs may be a dict of `features`, `categories` and a text. Each column with many
+    categories is then embedded, and so are the text's tokens.
     """
+
+    ignores_padding = True
 
     def __init__(
         self,
@@ -28,31 +30,34 @@ class Mlp(nnx.Module):
         dropout: Fraction,
         rngs: nnx.Rngs,
         category_counts: tuple[int, ...] = (),
+        text_name: str | None = None,
+        vocabulary_size: int = 0,
+        padding_id: int = 0,
     ) -> None:
-        # Embeddings start small, so that a category that is seldom or never seen has little effect.
-        small = nnx.initializers.normal(0.01)
-        self.embed = nnx.List(
-            nnx.Embed(count, _embedding_size(count), embedding_init=small, rngs=rngs)
-            for count in category_counts
-        )
-        shape = input_shape.get("features", (0,)) if isinstance(input_shape, dict) else input_shape
-        widths = (math.prod(shape) + sum(map(_embedding_size, category_counts)), *hidden)
+        self.lone = text_name or "features"  # the name of an input that comes without a dict
+        shapes = input_shape if isinstance(input_shape, dict) else {self.lone: input_shape}
+        if shapes.keys() - {"features", text_name, category_counts and "categories"}:
+            raise UserError(
+                f"model=mlp reads one array or a table's plain columns, and the inputs are a dict "
+                f"of {', '.join(shapes)}. Use model=mixed, or a model of your own."
+            )
+        self.embed = category_embeddings(category_counts, rngs)
+        self.words = Words(vocabulary_size, padding_id, rngs=rngs) if text_name else None
+        width = math.prod(shapes.get("features", (0,))) + sum(x.features for x in self.embed)
+        widths = (width + (self.words.width if self.words else 0), *hidden)
         self.dense = nnx.List(nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths))
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
         self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
 
     def __call__(self, inputs: jax.Array | dict[str, jax.Array]) -> jax.Array:
         """[batch, ...] -> logits [batch, classes]"""
-        if isinstance(inputs, dict):  # categories [batch, columns] and features [batch, features]
-            vectors = [embed(inputs["categories"][:, i]) for i, embed in enumerate(self.embed)]
-            if "features" in inputs:
-                vectors.append(inputs["features"])
-            inputs = jnp.concatenate(vectors, axis=1)  # [batch, embeddings + features]
-        x = inputs.reshape(len(inputs), -1)  # [batch, features]
+        named = inputs if isinstance(inputs, dict) else {self.lone: inputs}
+        vectors = [embed(named["categories"][:, i]) for i, embed in enumerate(self.embed)]
+        if "features" in named:
+            vectors.append(named["features"].reshape(len(named["features"]), -1))
+        if self.words is not None:
+            vectors.append(self.words(named[self.lone]))
+        x = jnp.concatenate(vectors, axis=1)  # [batch, embeddings + features]
         for dense in self.dense:
             x = self.dropout(nnx.relu(dense(x)))  # [batch, hidden[i]]
         return self.head(x)  # [batch, classes]
-
-
-def _embedding_size(count: int) -> int:
-    return min(_LARGEST_EMBEDDING, math.ceil(math.sqrt(count)))

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from ropeway.devices.memory import usable_memory
 
 Value = TypeVar("Value")
-Kind = Literal["data", "schemas", "weights", "networks", "programs", "models"]
+Kind = Literal["data", "schemas", "weights", "features", "networks", "programs", "models"]
 
 # A sweep checks all its jobs before the first one runs, so many are traced before any is used.
 _MOST_ENTRIES = 64

@@ -15,6 +15,7 @@ from typing import Any
 
 from ropeway.disk_cache import unwritable
 from ropeway.errors import DISK_FULL, UserError
+from ropeway.pipelines import terminal
 
 _UNWRITABLE = (*DISK_FULL, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
@@ -28,13 +29,20 @@ def download(key: str, name: str, files: Sequence[str], revision: str | None = N
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
-    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache
 
     repository, _, named = name.partition("@")
     fetch = partial(snapshot_download, repository)
     damaged: list[str] = []
+    revision = revision or named or None
     try:
-        folder = Path(fetch(revision=revision or named or None, allow_patterns=list(files)))
+        if not any(try_to_load_from_cache(repository, x, revision=revision) for x in files):
+            what = "weights" if files[0].endswith(".safetensors") else "settings and tokenizer"
+            terminal.say(
+                f"Downloading the {what} of {repository} from the Hugging Face hub, once, into "
+                f"{constants.HF_HUB_CACHE}"
+            )
+        folder = Path(fetch(revision=revision, allow_patterns=list(files)))
         if damaged := [file for file in files if _is_damaged(folder / file)]:
             fetch(revision=folder.name, allow_patterns=damaged, force_download=True)
     except errors.GatedRepoError as error:
@@ -53,7 +61,8 @@ def download(key: str, name: str, files: Sequence[str], revision: str | None = N
             ) from error
         raise UserError(
             f"{key}={name} is not a folder, and cannot be downloaded from the Hugging Face hub "
-            f"({cause[:200]}). Check the name, or download it elsewhere and give its folder."
+            f"({cause[:200]}). Check the name. Without a network, run `hf download {repository} "
+            "--local-dir FOLDER` elsewhere, and give that folder."
         ) from error
     return folder
 
@@ -72,17 +81,19 @@ def _is_damaged(file: Path) -> bool:
         return hashlib.file_digest(stream, lambda: start).hexdigest() != expected
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """Returns the object in a JSON file, or an empty one if there is no such file."""
+def read_json(file: Path, kind: type = dict) -> Any:
+    """Returns the object or the list in a JSON file, or an empty one if there is no such file."""
     try:
-        content = json.loads(file.read_bytes()) if file.exists() else {}
+        content = json.loads(file.read_bytes()) if file.exists() else kind()
     except (ValueError, OSError) as error:
         raise UserError(f"{file} is not valid JSON ({error}). Correct it.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{file} does not hold a JSON object. Correct it.")
+    if not isinstance(content, kind):
+        raise UserError(
+            f"{file} does not hold a JSON {'object' if kind is dict else 'list'}. Correct it."
+        )
     return content
 
 
-def write_json(file: Path, content: dict[str, Any]) -> None:
+def write_json(file: Path, content: object) -> None:
     """Writes an object as JSON, formatted like the hub's files."""
     file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -78,26 +78,22 @@ def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]
 def check_model_reads(
     model: Component, input_shape: object, category_counts: Sequence[int]
 ) -> None:
-    """Refuses a dict of inputs that the model cannot read.
+    """Refuses inputs that the model cannot read.
 
-    A model whose `input_shape` is annotated as a tuple reads only one array. A shipped model that
-    takes `category_counts` reads one array or the dict of a table's plain columns.
+    A model whose `input_shape` is annotated as a tuple reads only one array.
     """
     if not isinstance(input_shape, dict):
         return
     taken = parameters(model, "model")
-    reads_tables = "category_counts" in taken
-    if category_counts and not reads_tables:
+    if category_counts and "category_counts" not in taken:
         raise UserError(
             f"{model.target} takes no `category_counts`, and the table has columns with so many "
             "categories that they are embedded. Use model=mlp, or raise dataset.one_hot_limit."
         )
     is_for_arrays = "input_shape" in taken and get_origin(taken["input_shape"].annotation) is tuple
-    is_shipped = reads_tables and model.target.startswith("ropeway.")
-    is_a_row = category_counts and input_shape.keys() <= {FEATURES, CODES}
-    if not is_a_row and (is_for_arrays or is_shipped):
+    if is_for_arrays and not (category_counts and input_shape.keys() <= {FEATURES, CODES}):
         raise UserError(
             f"{model.target} reads one array, and the inputs are a dict of "
-            f"{', '.join(input_shape)}. Use a model of your own, or give one array; for a table, "
-            "dataset.ignore_columns leaves columns out."
+            f"{', '.join(input_shape)}. Use model=mixed or a model of your own, or give one array; "
+            "for a table, dataset.ignore_columns leaves columns out."
         )

@@ -105,7 +105,8 @@ def load(run: "str | Result", *overrides: str) -> "TrainedModel":
     """Loads the kept weights of a training run, with its preprocessing and its task.
 
     Args:
-        run: A `Result`, a run's id, a unique prefix of it, its name, `latest` or `best`.
+        run: A `Result`, a run's id, a unique prefix of it, its name, `latest` or `best`. It may
+            also be a published model's name on the Hugging Face hub, or its folder.
         *overrides: Such as `tracking.uri=...`, `device=cpu` or `pipeline.threshold=0.3`.
 
     Example:

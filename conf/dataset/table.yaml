@@ -12,6 +12,7 @@ number_columns: null  # columns to read as numbers, whatever type is detected
 category_columns: null  # columns to read as categories, whatever type is detected
 boolean_columns: null  # columns to read as booleans, whatever type is detected
 date_columns: null  # columns to read as dates, whatever type is detected
+text_columns: null  # columns to read as text; with null, model=auto and model=bert take the free text that tells something, and other models none
 image_columns: null  # columns whose cells are the paths of image files
 fit: pad  # how those images are resized to dataset.image_size: pad, stretch or crop
 channels: null  # 1 or 3; null is 1 for a column whose training images are all grey

@@ -1,4 +1,4 @@
-onnx: true  # write an ONNX file; false writes only the Hugging Face transformers folder, which needs model=gpt
+onnx: true  # write an ONNX file; false writes only the Hugging Face transformers folder, which needs model=gpt or model=bert
 tolerance: null  # the largest relative error allowed between ONNX Runtime and the model; null is 1e-4, as for fp32 parity
 stages:
   export:

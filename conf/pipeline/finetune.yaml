@@ -1,7 +1,7 @@
 # Fine-tunes model.pretrained in two stages: first only the head, then the whole network for train.epochs.
 head_epochs: 2  # epochs of the first stage
 head_freeze: [body]  # the body's layers, which the first stage freezes (its model.freeze)
-body_lr_scale: 0.005  # the multiplier of optimizer.lr for the body in the second stage
+body_lr_scale: ${oc.select:model.lr_scale.body,0.005}  # the multiplier of optimizer.lr for the body in the second stage
 freeze: ['*.norm']  # the layers that the second stage freezes (its model.freeze); the head was fitted to these norm layers' statistics
 stages:
   head:

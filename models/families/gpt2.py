@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ropeway.models.families.family import Arrays, Config, Family
+from ropeway.models.families.family import Arrays, Config, Decoder
 
 _FUSED = ".c_attn."
 _PARTS = ".query.", ".key.", ".value."
 _MASK = re.compile(r".*\.attn\.(masked_)?bias")  # older files store the causal mask
 
 
-class Gpt2(Family):
+class Gpt2(Decoder):
     """Learnt positions, layer norm, biases and an ungated GELU."""
 
     name, architecture = "gpt2", "GPT2LMHeadModel"
@@ -30,7 +30,7 @@ class Gpt2(Family):
         "context": ("n_positions", 1024),
     }
     fixed: ClassVar = {
-        **Family.fixed,
+        **Decoder.fixed,
         "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),

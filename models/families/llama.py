@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ropeway.models import rope
-from ropeway.models.families.family import Arrays, Config, Family, require
+from ropeway.models.families.family import Arrays, Config, Decoder, require
 
 
 def with_defaults(**defaults: Any) -> dict[str, tuple[str, Any]]:
@@ -14,7 +14,7 @@ def with_defaults(**defaults: Any) -> dict[str, tuple[str, Any]]:
     return {name: (key, defaults.get(name, x)) for name, (key, x) in Llama.keys.items()}
 
 
-class Llama(Family):
+class Llama(Decoder):
     """RMS norm, rotary positions, grouped-query attention and SwiGLU, without biases."""
 
     name, architecture = "llama", "LlamaForCausalLM"
@@ -33,7 +33,7 @@ class Llama(Family):
         "context": ("max_position_embeddings", 2048),
     }
     fixed: ClassVar = {
-        **Family.fixed,
+        **Decoder.fixed,
         "hidden_act": ("silu", "swish"),
         "attention_bias": (False,),
         "mlp_bias": (False,),

@@ -1,8 +1,9 @@
-"""Makes an experiment's training batches, and decides whether its texts are packed."""
+"""Makes an experiment's training batches, and decides whether its texts are packed or trimmed."""
 
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 from flax import nnx
 
 from ropeway.conf.build import bind_function, parameters
@@ -11,10 +12,13 @@ from ropeway.errors import UserError
 from ropeway.pipelines import refusals
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.packing import Packing
-from ropeway.pipelines.data.splits import HostRows
+from ropeway.pipelines.data.splits import HostRows, Split
+from ropeway.pipelines.data.trimming import Trimming
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.tasks.language_model import can_pack
+from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.training.batches import Batches
+from ropeway.pipelines.training.network import Network
 
 if TYPE_CHECKING:
     from ropeway.pipelines.assembly.experiment import Assembly
@@ -30,6 +34,9 @@ def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
     own, replicas = (target.info.own_replicas, target.info.replicas) if target else (range(1), 1)
     refusals.check_batch_size(train, replicas, len(split))
     fit = partial(Packing.fitted_to, split, train.batch_size, replicas * train.accumulate)
+    packing = assembly.cached("networks", ("packing", replicas), fit) if packs(assembly) else None
+    trimming = make_trimming(assembly)
+    buckets = trimming.buckets(split).astype(np.uint8).tobytes() if trimming else b""
     return Batches(
         split,
         train.batch_size,
@@ -42,10 +49,29 @@ def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
         augment=Augmentation() if debug.overfit else assembly.augmentation,
         strata=split.classes if train.sampling == "balanced" and not debug.overfit else None,
         host_rows=HostRows(own, replicas, train.accumulate),
-        packing=assembly.cached("networks", ("packing", replicas), fit)
-        if packs(assembly)
-        else None,
+        # The order is the same whether or not a frozen encoder's outputs are known.
+        shaping=packing or (None if split.examples.known else trimming),
+        buckets=buckets,
     )
+
+
+def make_trimming(assembly: "Assembly") -> Trimming | None:
+    """Returns how an experiment's texts lose their padding, or None if they keep it."""
+    are_indifferent = all(_ignores_padding(x.network) for x in assembly.teachers.values())
+    if assembly.experiment.augment.own or not are_indifferent:  # the first may lengthen a text
+        return None
+    return trimming_for(assembly.data.train, assembly.blueprint, assembly.network)
+
+
+def trimming_for(split: Split, blueprint: Blueprint, network: Network) -> Trimming | None:
+    """Returns a trimming for a split, if padding makes no difference to the model and the task."""
+    text, is_built_in = blueprint.schema.text, blueprint.task.target in BUILT_IN.values()
+    is_safe = is_built_in and _ignores_padding(network)
+    return Trimming.fitted_to(split, text.name) if text and is_safe else None
+
+
+def _ignores_padding(network: Network) -> bool:
+    return getattr(network.structure, "ignores_padding", False)
 
 
 def make_augmentation(assembly: "Assembly") -> Augmentation:
@@ -83,7 +109,8 @@ def _obstacle(assembly: "Assembly") -> str:
     networks = [assembly.network, *(x.network for x in assembly.teachers.values())]
     layers = assembly.network.kinds.values()
     are_met = {
-        "dataset=text": assembly.data.source.train.lengths is not None,
+        "dataset=text": bool(assembly.blueprint.schema.language)
+        and assembly.data.source.train.lengths is not None,
         "a built-in task": assembly.blueprint.task.target in BUILT_IN.values(),
         "a model whose call takes `packed` and `targets`": all(
             can_pack(x.structure) for x in networks

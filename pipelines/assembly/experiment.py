@@ -17,7 +17,12 @@ from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Target, require_precision, size_in_bytes
 from ropeway.pipelines import identity, refusals
 from ropeway.pipelines.array_files import IN_MEMORY, Staging
-from ropeway.pipelines.assembly.batching import make_augmentation, make_batches, packs
+from ropeway.pipelines.assembly.batching import (
+    make_augmentation,
+    make_batches,
+    make_trimming,
+    packs,
+)
 from ropeway.pipelines.assembly.division import needs_whole_batches, require_exact
 from ropeway.pipelines.assembly.factories import (
     make_schedule,
@@ -253,14 +258,11 @@ class Assembly:
         """Those of the pretrained weights that fit this network."""
         if not self.pretrained:
             return {}
-        blueprint, head = replace(self.blueprint, lora=None), set()
+        blueprint = replace(self.blueprint, lora=None)
         plain = blueprint.make_network("fp32") if self.blueprint.lora else self.network
-        # A language model keeps its head. Any other model's head is the parameters whose shape
-        # changes with the number of outputs.
-        if not blueprint.schema.language:
-            wider = replace(blueprint, output_size=blueprint.output_size + 1)
-            others = wider.make_network("fp32").shapes.params
-            head = {k for k, x in plain.shapes.params.items() if x.shape != others[k].shape}
+        head = (
+            set() if blueprint.schema.language else blueprint.head_of(plain)
+        )  # that keeps its own
         names = blueprint.schema.output_names
         return self.pretrained.fitted_to(plain, blueprint.model.target, head, names)
 
@@ -368,6 +370,8 @@ class Assembly:
                 own = math.ceil(size / replicas)
                 length = options["packed_length"] = PackedSplit.length_for(split, own)
                 size = replicas * max(1, int(own * split.lengths.mean() / length))
+            if kind is Predictor or not split.examples.known:
+                options["trimming"] = make_trimming(self)
             return kind(self.task, target, self.network, split, size, max_steps, **options)
 
         return self.loaded(target, (kind.__name__, max_steps, json.dumps(self.calibration)), load)
@@ -396,7 +400,7 @@ class Assembly:
         summary = self.summary  # this explains a mistake in the shapes better than a trace would
         weights = TrainState(self.network.shapes, (), None, None)
         Footprint.from_shapes(self.experiment, target.info, summary, weights).require_room()
-        return self.cached("programs", (name, id(target)), load)
+        return self.cached("programs", (name, id(target), *self.data.train.examples.known), load)
 
     def cached(self, kind: Any, name: object, make: Callable[[], Loadable]) -> Loadable:
         """Returns what `make` gave for any assembly whose steps compile to the same programs."""

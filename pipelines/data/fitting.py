@@ -11,8 +11,9 @@ from ropeway.pipelines.data.fields.field import Input
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing, Wish
 from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.text import Text
 from ropeway.pipelines.data.source import Examples
-from ropeway.pipelines.data.splits import Dataset
+from ropeway.pipelines.data.splits import Dataset, Split
 
 _FOR_EACH_INPUT = ("image_size", "mean", "std")  # the settings that may be a dict, by input
 
@@ -38,6 +39,8 @@ def fit_schema(
     images = [field.name for field in schema.inputs if _is_image(_of(field))]
     if config.input_kind and not is_lone:
         raise UserError("dataset.input_kind does not apply to a dict of inputs. Unset it.")
+    if config.text_length and not schema.text:
+        raise UserError("dataset.text_length is for a text that is an input. Unset it.")
     given = {
         key: _by_input(key, getattr(config, key), names, names if is_lone else images)
         for key in _FOR_EACH_INPUT
@@ -46,6 +49,7 @@ def fit_schema(
 
     def wish(field: Input) -> Wish:
         asked: dict[str, Any] = {key: x.get(field.name) for key, x in given.items()}
+        asked["text_length"] = config.text_length
         kind = config.input_kind if normalizes(config) else "tokens"
         earlier, own = _like(field, like, is_lone=is_lone), _of(field)
         if not (keeps and earlier and (old := _of(earlier)) and old.kind != "tokens"):
@@ -74,11 +78,15 @@ def encoded(data: Dataset, schema: Schema) -> Dataset:
 
     def encode(examples: Examples) -> Examples:
         inputs = schema.encode(examples.inputs, raw.schema)
-        return replace(examples, inputs=inputs, raw=examples)
+        lengths = schema.lengths(inputs) if schema.text else examples.lengths
+        return replace(examples, inputs=inputs, raw=examples, lengths=lengths)
 
     parts = {examples: encode(examples) for examples in raw.parts.values()}
     source = raw.with_parts({name: parts[examples] for name, examples in raw.parts.items()})
-    splits = {name: replace(x, examples=parts[x.examples]) for name, x in data.splits.items()}
+    splits = {
+        name: Split(parts[x.examples], x.rows, x.as_floats and not schema.text)
+        for name, x in data.splits.items()
+    }
     return replace(data, source=replace(source, schema=schema, raw=raw)).with_splits(splits)
 
 
@@ -87,7 +95,7 @@ def encoded_for(data: Dataset, trained: Schema) -> Dataset:
     fields = data.source.schema.inputs
     earlier = {x.name: _like(x, trained, is_lone=len(fields) == 1) for x in fields}
     # The model brings its own preprocessing, so none is measured.
-    schema = _fitted(data, {name: Wish("tokens", like=x) for name, x in earlier.items()})
+    schema = _fitted(data, {k: Wish("tokens", like=x, is_final=True) for k, x in earlier.items()})
     trained.require_alike(schema)
     return encoded(data, schema)
 
@@ -99,7 +107,7 @@ def reading_like(trained: Schema, config: DatasetConfig, *, is_final: bool) -> D
     that the model takes.
     """
     lone = None if isinstance(trained.preprocessing, dict) else trained.preprocessing
-    changes: dict[str, Any] = {"input_kind": lone.kind} if lone else {}
+    changes: dict[str, Any] = {"input_kind": lone.kind} if lone and not trained.text else {}
     if is_final:
         files = [x for x in trained.inputs if isinstance(x, Image) and "fit" in config.options]
         sizes = {x.name: x.preprocessing.stored_shape[:2] for x in files}
@@ -150,8 +158,11 @@ def _is_image(like: Preprocessing | None) -> bool:
 def _like(field: Input, trained: Schema | None, *, is_lone: bool) -> Input | None:
     """Returns the field of trained weights that stands for this one.
 
-    That is the one of its name. Weights with one input also give it to a lone input, or to images.
+    That is its text, or the one of its name. Weights with one input also give it to a lone input,
+    or to images.
     """
+    if isinstance(field, Text):
+        return trained.text if trained else None
     fields = trained.inputs if trained else ()
     if named := next((x for x in fields if x.name == field.name), None):
         return named

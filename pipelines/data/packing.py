@@ -86,6 +86,25 @@ class Packing:
             shape = shape.scaled(_GROWTH)
         return shape
 
+    def shape_of(self, split: Split, positions: np.ndarray) -> Shape:
+        """Returns the shape in which the examples at `positions` [batch] are packed."""
+        return self.shape_for(self.need(split, positions))
+
+    def sizes(self, split: Split, positions: np.ndarray) -> np.ndarray:
+        """Returns a number for each of some batches [steps, batch] that grows with its shape."""
+        return split.lengths[positions].sum(axis=1)
+
+    def in_one_shape(self, split: Split, positions: np.ndarray, replicas: int) -> Self:
+        """Returns a packing that gives these batches one shape, which divides among `replicas`."""
+        packing = replace(self, rows=math.lcm(self.rows, replicas))
+        needs = [packing.need(split, x) for x in positions]
+        return replace(packing, shapes=(Shape(*np.max(needs, axis=0).tolist()).scaled(1),))
+
+    def describe(self) -> str:
+        lengths = " or ".join(f"{shape.length:,}" for shape in self.shapes)
+        rows = f"{self.rows:,} row{'s' * (self.rows != 1)}"
+        return f"each batch is packed into {rows} of {lengths} tokens"
+
     def __call__(self, split: Split, positions: np.ndarray) -> Batch:
         """Returns the examples at `positions` [batch] as a packed batch."""
         rows = self._rows(split, positions)

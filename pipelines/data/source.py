@@ -14,6 +14,7 @@ from ropeway.pipelines.data.fields.values import (
     Indexable,
     View,
     blocks,
+    digests_of,
     fields_of,
     map_fields,
     whole,
@@ -31,7 +32,7 @@ class Examples:
     Attributes:
         inputs: An array [examples, ...], or a dict of such arrays. A memory map will do, and so
             will an object with `__len__` and `__getitem__`. Each image is [height, width,
-            channels].
+            channels]. Texts are a list of strings.
         labels: An optional array [examples, ...] of class indices, one-hot or multi-hot rows,
             amounts or masks.
         names: A name for each example in reports, such as its file's path.
@@ -59,7 +60,9 @@ class Examples:
     raw: "Examples | None" = None  # the values that these were encoded from, if they differ
     # Returns an example as the user has it: a table's cells by name, or a mask at its own size.
     original: Callable[[int], Any] | None = None
-    lengths: np.ndarray | None = None  # each example's tokens without padding, if it is a text
+    lengths: np.ndarray | None = None  # each example's tokens without padding, if it has a text
+    # The outputs [examples, features] of frozen layers, by their paths, if they are computed once.
+    known: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return next(iter(fields_of(self.inputs).values())).shape[0]
@@ -121,12 +124,8 @@ def row_digests(values: Indexable, rows: np.ndarray | None = None) -> np.ndarray
         return row_digests(values.values, values.rows if rows is None else values.rows[rows])
     if (known := getattr(values, "known_digests", None)) is not None:
         return known if rows is None else known[rows]
-    digests, finish = [], type(hashlib.sha256()).digest  # `map` is quicker than a loop
-    for block in blocks(values, rows):
-        content = np.ascontiguousarray(values[block]).reshape(len(block), -1)
-        examples = content.view(f"V{content[0].nbytes}").ravel().tolist()  # as bytes
-        digests.append(b"".join(map(finish, map(hashlib.sha256, examples))))
-    return np.frombuffer(b"".join(digests), "S32")
+    found = (digests_of(values[block]) for block in blocks(values, rows))
+    return np.concatenate([np.zeros(0, "S32"), *found])
 
 
 @dataclass(frozen=True, eq=False)

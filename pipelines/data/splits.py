@@ -12,7 +12,8 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.values import device_type, map_fields
 from ropeway.pipelines.data.source import Examples, Source, classes_of, sha256
 
-Batch = dict[str, Any]  # "inputs", an array or a dict of them, and "labels" if there are any
+# "inputs", which are an array or a dict of them, any "labels", and any of `Examples.known`.
+Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class Split:
         if self.as_floats and not isinstance(inputs, dict) and inputs.dtype != np.uint8:
             inputs = inputs.astype(np.float32, copy=False)
         batch = {"inputs": inputs}
+        if self.examples.known:
+            batch["known"] = {path: x[rows] for path, x in self.examples.known.items()}
         if self.examples.labels is not None:
             labels = self.examples.labels[rows]
             # Masks stay in 8 bits. Other integers are widened, so that sums cannot overflow.

@@ -1,6 +1,7 @@
 """A trained model in the user's own process."""
 
 import importlib
+import re
 import sys
 import tempfile
 import warnings
@@ -19,9 +20,11 @@ from flax import nnx
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import key_of, quoted, with_text_quoted
+from ropeway.conf.schema import anchored_weights, kind_of_source
 from ropeway.devices.choose import choose
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.batching import trimming_for
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.cli.from_run import JobMaker
 from ropeway.pipelines.data.fields.messages import Messages, as_messages, as_options
@@ -31,19 +34,24 @@ from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import Unlabelled, from_memory, read_unlabelled
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.stages.loading import open_trained
+from ropeway.pipelines.stages.loading import open_model
 from ropeway.pipelines.tasks.decoding import context_of, decoder_of
+from ropeway.pipelines.tasks.task import Predictions, Task
 from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training.evaluation import Predictor
+from ropeway.pipelines.training.vectors import EMBEDDING
+
+# A model of text takes a string as one, unless it is plainly the name of a file or a folder.
+_PATH = re.compile(r"(?i)[.~]*/\S*|\S*/|.*\.(csv|tsv|txt|parquet|pq|xls.?|ods|gz|zip|bz2|xz)")
 
 
 class TrainedModel:
     """A run's kept weights with its preprocessing and its task, as `ropeway.load` gives them.
 
     Attributes:
-        run_id: MLflow's id of the run.
+        run_id: MLflow's id of the run, which is empty for a published model.
         name: The run's name.
         class_names: The classes in the order of the model's outputs, if it has any.
 
@@ -63,22 +71,28 @@ class TrainedModel:
                 and key != "pipeline.threshold"
             ):
                 raise UserError(f"{key} does not apply to a loaded model. Remove it.")
-        self._job = JobMaker(Composer())(["pipeline=predict", f"from_run={quoted(run)}", *lines])
+        source = anchored_weights(run)
+        is_a_run = kind_of_source(source) == "run"
+        given = [f"from_run={quoted(run)}"] if is_a_run else []
+        self._job = JobMaker(Composer())(["pipeline=predict", *given, *lines])
         self._config = config = self._job.config
-        store, self.run_id = Store(config.tracking), str(config.from_run)
-        _use_the_code_on_disk(source := store.find(self.run_id))
+        store, self.run_id, self.name = Store(config.tracking), config.from_run or "", run
+        if is_a_run:
+            _use_the_code_on_disk(stored := store.find(source := self.run_id))
+            self.name = stored.name
         self._target = self._opened()  # before JAX is used, as that fixes its devices
-        trained = open_trained(store, Cache(), self.run_id)
-        self.name, self.class_names = source.name, trained.blueprint.schema.class_names
+        trained = open_model(source, store, Cache(), config.model)
+        self.class_names, self._has_head = trained.blueprint.schema.class_names, trained.has_head
         self._blueprint = trained.blueprint.with_threshold(
             config.pipeline.stage.options["threshold"]
         )
         self._network, self._weights = trained.built(config.train.precision)
-        self._task, self._schema = self._blueprint.make_task(), self._blueprint.schema
-        self._predictors: dict[str, Predictor] = {}  # by the types of the inputs
+        self._schema = self._blueprint.schema
+        self._predictors: dict[tuple[int, str], Predictor] = {}  # also by the inputs' types
 
     def __repr__(self) -> str:
-        return f"<ropeway.TrainedModel of {self.name} ({self.run_id[:8]})>"
+        run = f" ({self.run_id[:8]})" * bool(self.run_id)
+        return f"<ropeway.TrainedModel of {self.name}{run}>"
 
     @cached_property
     def model(self) -> nnx.Module:
@@ -96,7 +110,7 @@ class TrainedModel:
 
         Args:
             examples: A path that `pipeline=predict` takes, a DataFrame, an array, a dict of arrays,
-                or a list of image files. For a language model, a prompt or a list of prompts,
+                or a list of image files or texts. For a language model, a prompt or a list of prompts,
                 each a text or a list of messages.
             **sampling: For a prompt, the arguments of `generate`.
 
@@ -114,13 +128,33 @@ class TrainedModel:
         if sampling:
             raise UserError(f"{next(iter(sampling))} is only for a language model's prompt.")
         read = self._read(examples)
-        predictions, names = self._predictor(read.split)(self._weights, read.split), read.names
+        predictions, names = self._predicted(self._task, read.split), read.names
         if not self._task.served_columns():
             return self._task.decoded(predictions, names)
         with tempfile.TemporaryDirectory() as folder:
             own = self._task.tabulate(predictions, names, Path(folder))
-        index = examples.index[read.rows] if isinstance(examples, pd.DataFrame) else None
+        index = (
+            examples.index[read.rows] if isinstance(examples, pd.DataFrame | pd.Series) else None
+        )
         return _frame(read, own, index)
+
+    def embed(self, examples: Any) -> pd.DataFrame:
+        """Returns the vector that the model's head is given for each example.
+
+        Args:
+            examples: As for `predict`.
+
+        Returns:
+            A DataFrame with a column for each of the vector's values. Its index is that of a given
+            DataFrame or Series, or else holds the files' names or a table's id columns.
+        """
+        read = self._read(examples)
+        vectors = self._predicted(self._embedding, read.split)[EMBEDDING]
+        if isinstance(examples, pd.DataFrame | pd.Series):
+            return pd.DataFrame(vectors, examples.index[read.rows])
+        ids = {"file": read.files} if read.files else read.ids
+        keys = [pd.Index(values, name=name) for name, values in ids.items()]
+        return pd.DataFrame(vectors).set_index(keys or pd.Index(read.rows))
 
     def generate(
         self,
@@ -165,6 +199,16 @@ class TrainedModel:
         )
 
     @cached_property
+    def _task(self) -> Task:
+        if not (self._has_head and (self.run_id or self._schema.label)):
+            raise UserError(f"{self.name} has no labels of its own. Use embed, or tune it first.")
+        return self._blueprint.make_task()
+
+    @cached_property
+    def _embedding(self) -> Task:
+        return self._blueprint.make_embedding(self._network)
+
+    @cached_property
     def _bound(self) -> Any:
         return self._network.bound(self._weights, self._target.info.jit_rewrite)
 
@@ -190,7 +234,10 @@ class TrainedModel:
 
     def _read(self, examples: Any) -> Unlabelled:
         dataset = self._config.dataset
-        if isinstance(examples, str | Path):
+        is_a_text = (
+            isinstance(examples, str) and self._schema.text and not _PATH.fullmatch(examples)
+        )
+        if isinstance(examples, str | Path) and not is_a_text:
             path = Path(examples).expanduser().resolve()
             read = read_unlabelled(path, self._schema, dataset.options)
         else:
@@ -200,14 +247,13 @@ class TrainedModel:
             warnings.warn(warning, stacklevel=3)
         return read
 
-    def _predictor(self, split: Split) -> Predictor:
-        types = str(jax.tree.map(lambda x: x.dtype, split.take(np.zeros(1, int))))
-        if types not in self._predictors:
-            size = self._config.train.microbatch_size
-            self._predictors[types] = Predictor(
-                self._task, self._target, self._network, split, size
-            )
-        return self._predictors[types]
+    def _predicted(self, task: Task, split: Split) -> Predictions:
+        key = id(task), str(jax.tree.map(lambda x: x.dtype, split.take(np.zeros(1, int))))
+        if key not in self._predictors:
+            given = task, self._target, self._network, split, self._config.train.microbatch_size
+            trimming = trimming_for(split, self._blueprint, self._network)
+            self._predictors[key] = Predictor(*given, trimming=trimming)
+        return self._predictors[key](self._weights, split)
 
 
 def _use_the_code_on_disk(run: StoredRun) -> None:

@@ -21,7 +21,7 @@ def schema(header: Mapping[str, Any]) -> Json:
     found = {"type": "schema", "label": _label(header), "headings": stored.get("columns", [])}
     found |= {} if is_lone else {"headings": []}
     if tokenizer := header.get("tokenizer"):
-        text = {"type": "text", "tokenizer": {"type": "tokenizer"} | tokenizer}
+        text = {"type": "window", "tokenizer": {"type": "tokenizer"} | tokenizer}
         label = {"type": "tokens", "vocabulary": header["output_size"]}
         return found | {"inputs": [text | {"length": stored["stored_shape"][0]}], "label": label}
     if not table:

@@ -28,6 +28,8 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import DEFAULT_KERNELS, MIXED_TAG, StoredRun
 from ropeway.pipelines.tracking.system_metrics import logging_system_metrics
 
+_RIVALS = {"baseline/words/test": "Test of a bag of words"}
+
 
 def run_job(job: Job, spec: RunSpec) -> None:
     """Joins the job's hosts, opens its device, and runs its stage as one tracked run."""
@@ -143,7 +145,7 @@ def build_stage(
 
 
 def _announce(job: Job, name: str, stage: Stage) -> None:
-    facts = {"Run": name}
+    facts = {"Run": name} | ({"Chosen": job.advice} if job.advice and "model" in stage.plan else {})
     for heading, text in stage.plan.items():
         option = job.choices.get(heading)
         if heading == "dataset" and "dataset._target_" in map(key_of, job.overrides):
@@ -220,7 +222,9 @@ def _show_results(metrics: dict[str, float]) -> None:
         label = heading.replace("/", " ").capitalize() or "Result"
         baseline = metrics.get(f"baseline/{key.removeprefix('best/')}")
         beside = "" if baseline is None else f" (baseline {terminal.cell(baseline)})"
-        if not key.startswith("baseline/"):
+        if heading.startswith("baseline/"):  # a constant guess stands beside the model's own scores
+            label = _RIVALS.get(heading, "")
+        if label:
             lines.setdefault(label, []).append(f"{name} {terminal.cell(value)}{beside}")
     if lines:
         terminal.say()

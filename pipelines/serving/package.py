@@ -102,6 +102,7 @@ def _prediction_flavor(program: jax.export.Exported, schema: Schema, task: Task)
             "inputs": signature.input_schema(schema),
             "outputs": signature.output_schema(shapes, columns),
         },
+        ("tokenizers",) if schema.text else (),
     )
 
 

@@ -22,7 +22,9 @@ def input_schema(schema: Schema) -> Specs:
     """Returns a schema that admits all that the loader can read. The loader does the checking."""
     if layout := schema.layout:
         are_numbers = sum(column.is_plain for column in schema.columns) == len(layout.names)
-        takes_positions = are_numbers or not layout.has_header
+        takes_positions = (
+            are_numbers or bool(schema.text and not layout.names[1:]) or not layout.has_header
+        )
         # MLflow drops unlisted columns, so one extra position lets the loader detect a row that is
         # too wide. Positions come first, as MLflow treats the name 0 as absent and uses the index.
         positions = range(layout.width + 1) if takes_positions else ()

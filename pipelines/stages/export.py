@@ -72,7 +72,7 @@ class Export:
         if self.for_transformers:
             formats += [
                 "a folder for transformers",
-                *["the adapter for PEFT"] * bool(blueprint.lora),
+                *["the adapter for PEFT"] * bool(blueprint.lora and not blueprint.schema.text),
             ]
         if not formats:
             raise UserError(
@@ -149,23 +149,22 @@ class Export:
     def _log_folders(self, run: Run) -> None:
         trained, tags = self.trained, self._source.tags
         blueprint, staging = trained.blueprint, Staging(run.journal.folder)
-        tokenizer = blueprint.schema.task_arguments["tokenizer"]
         with run.artifact(_TRANSFORMERS) as folder:
             arrays = trained.merged(blueprint.base_dtype, staging).arrays
-            transformers_folder.write(folder, self.network, arrays, tokenizer)
+            transformers_folder.write(folder, self.network, arrays, blueprint)
         terminal.say(f"The folder for transformers is {folder}")
-        if not blueprint.lora:
+        if not blueprint.lora or blueprint.schema.text:
             return
         with run.artifact(_ADAPTER) as folder:
             base, revision = tags.get("pretrained.origin", ""), tags.get("pretrained.revision")
             if tags.get("pretrained.format") != PUBLISHED:  # no name stands for those weights
                 base, revision = str(folder / peft.BASE_FOLDER), None
                 frozen = trained.base.weights.arrays
-                transformers_folder.write(Path(base), self.network, frozen, tokenizer)
+                transformers_folder.write(Path(base), self.network, frozen, blueprint)
             base = base.partition("@")[0] if revision else base
             peft.write(folder, self.network, trained.arrays, blueprint.lora, base, revision)
-            if tokenizer:
-                tokenizer_files.write(folder, tokenizer)
+            if language := blueprint.schema.language:
+                tokenizer_files.write_for_generating(folder, language.tokenizer)
         terminal.say(f"The adapter for PEFT is {folder}, and its base is {base}")
 
     def _predictions(self, network: Network, weights: Weights, inputs: Tree) -> Tree:
@@ -178,6 +177,8 @@ class Export:
         terminal.say(f"ONNX Runtime agrees with the model. The file is {file}")
         with run.artifact(_INPUTS_PACKAGE) as folder:
             runtime.write(folder)
+        if (text := self.trained.blueprint.schema.text) and text.tokenizer:
+            run.text(tokenizer_files.DEFINITION, text.tokenizer.definition)
         terminal.say(f"Beside it, {folder.name}.prepare makes its inputs from your own data.")
 
 

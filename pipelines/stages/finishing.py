@@ -47,13 +47,16 @@ def test_and_store(
             change = " to ".join(map(terminal.cell, (first, best.scores[monitor])))
             terminal.say(f"Training took val/{monitor} from {change}.")
         results = results | {f"best/val/{name}": score for name, score in best.scores.items()}
+    rival = assembly.cached("models", "bag of words", partial(reports.bag_of_words, assembly))
     assembly = _calibrated(assembly, target, weights)
     if assembly.data.test:
         results = results | reports.report_split(
             run, "test", assembly.data, assembly.scorer(target), weights
         )
         require_finite(results["test/loss"], "The test loss", progress.step)
-    results = results | reports.baselines(assembly.task, assembly.data, "val", "test")
+    if assembly.blueprint.schema.text:
+        reports.show_worst_texts(run)
+    results = results | reports.baselines(assembly.task, assembly.data, "val", "test") | rival
     run.metrics(results, progress.step)
     run.tags(weights_file.save(assembly.as_trained(weights, run.name), run.artifact))
     _log_served_model(run, assembly)

@@ -56,7 +56,21 @@ def require_same_teachers(assembly: Assembly, run: StoredRun) -> None:
 
 
 def _open_teacher(name: str, source: str, store: Store, cache: Cache) -> Trained:
-    """Returns the model that a run, a file or a name on the hub stands for."""
+    try:
+        if not (trained := open_model(source, store, cache)).has_head:
+            raise UserError(f"{source} is an encoder without a head. Tune it, and name that run.")
+    except UserError as error:
+        raise UserError(f"teachers.{name}: {error}".replace("model.pretrained=", "")) from error
+    return trained
+
+
+def open_model(
+    source: str, store: Store, cache: Cache, wanted: ModelConfig | None = None
+) -> Trained:
+    """Returns the model that a run, a file or a name on the hub stands for, as it is.
+
+    A published one gets the settings in `wanted`, if those are of its architecture.
+    """
 
     def published() -> Trained:
         is_local = kind_of_source(source) == "file"
@@ -68,14 +82,12 @@ def _open_teacher(name: str, source: str, store: Store, cache: Cache) -> Trained
             return trained
         given = pretrained.from_published(path, source, pretrained.option_for)
         model = Composer().job([f"model={pretrained.option_for(given.config)}"]).config.model
+        model = wanted if wanted and wanted.target == model.target else model
         return given.as_trained(model.model_copy(update={"pretrained": source}))
 
-    try:
-        if kind_of_source(source) == "run":
-            return open_trained(store, cache, source)
-        return cache.get("weights", (source, "teacher"), published)
-    except UserError as error:
-        raise UserError(f"teachers.{name}: {error}".replace("model.pretrained=", "")) from error
+    if kind_of_source(source) == "run":
+        return open_trained(store, cache, source)
+    return cache.get("weights", (source, "as it is", repr(wanted)), published)
 
 
 def pretrained_schema(experiment: Experiment, store: Store, cache: Cache) -> Schema | None:

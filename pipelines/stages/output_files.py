@@ -69,6 +69,7 @@ class Output:
     given: str
     overwrite: bool
     inputs: Sequence[Path]
+    table: str = TABLE  # the table's name in a folder
 
     @cached_property
     def path(self) -> Path:
@@ -108,13 +109,13 @@ class Output:
                 f"pipeline.output={self.path} cannot be written: {error.strerror}. "
                 f"The predictions are in {table.parent}"
             ) from error
-        return self.path / TABLE if self.path.is_dir() else self.path
+        return self.path / self.table if self.path.is_dir() else self.path
 
     def _places(self, others: Collection[str]) -> Iterator[tuple[_Place, set[str]]]:
         """Yields each place that is written to, with the names of its new files."""
         is_folder = self._is_folder or (others and not self.path.suffix)
         if is_folder or others:
-            yield _Place(self.folder), {TABLE, *others}
+            yield _Place(self.folder), {self.table, *others}
         if not is_folder:
             yield _Place(self.path.parent, self.path.name), {self.path.name}
 

@@ -14,6 +14,7 @@ from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
+from ropeway.pipelines.assembly.batching import trimming_for
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.layout import unique_names
 from ropeway.pipelines.data.loading import report_unreadable
@@ -65,7 +66,10 @@ class Predict:
         self.examples = examples = read.split
         skips = experiment.dataset.skip_unreadable and len(examples) > 0
         report_unreadable(read.unreadable, skip=skips)
-        self.predictor = Predictor(self.task, target, network, self.examples, train.microbatch_size)
+        given = self.task, target, network, examples, train.microbatch_size
+        self.predictor = Predictor(
+            *given, trimming=trimming_for(examples, trained.blueprint, network)
+        )
         self._names, files = read.names, list(map(Path, examples.examples.names or ()))
         self.output = Output(output, overwrite, [input, *files]) if output else None
         if self.output:
@@ -79,12 +83,13 @@ class Predict:
 
     def run(self, run: Run) -> dict[str, float]:
         folder, read = run.journal.artifacts / _FOLDER, self._read
-        table = {"file": read.files} if read.files else {"row": (read.rows + 1).tolist()}
         predicted: dict[str, list[Any]] = {}
         for name, values in self._columns(folder):
             predicted.setdefault(name, []).extend(values)
-        columns = unique_names([*table, *predicted, *read.ids])
-        rows = list(zip(*table.values(), *predicted.values(), *read.ids.values(), strict=True))
+        columns = unique_names([*read.places, *predicted, *read.ids])
+        rows = list(
+            zip(*read.places.values(), *predicted.values(), *read.ids.values(), strict=True)
+        )
         with run.artifact(TABLE) as file:
             file.write_text(as_csv(columns, rows), encoding="utf-8", errors="replace")
         if folder.exists():

@@ -38,7 +38,7 @@ class Recorder:
             return {}
         speed = self._steps * self._batches.batch_size / self._seconds
         speeds = {name: speed * count for name, count in self._units.items()}
-        if "tokens" in speeds and self._batches.split.examples.lengths is not None:
+        if self._batches.split.examples.lengths is not None:
             steps = range(self._last_step - self._steps, self._last_step)
             speeds["tokens"] = int(self._batches.tokens(steps).sum()) / self._seconds
         return {

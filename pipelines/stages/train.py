@@ -12,6 +12,7 @@ from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import terminal
 from ropeway.pipelines.array_files import Staging
+from ropeway.pipelines.assembly.frozen import FrozenEncoders
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
 from ropeway.pipelines.formats import load_matplotlib
@@ -24,7 +25,11 @@ from ropeway.pipelines.stages.edits import STEP_TAG, require_same_step
 from ropeway.pipelines.stages.loading import assemble, require_same_teachers
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning_callback
-from ropeway.pipelines.stages.reports.inputs import warn_of_giveaways, warn_of_the_splits
+from ropeway.pipelines.stages.reports.inputs import (
+    warn_of_giveaways,
+    warn_of_the_splits,
+    warn_of_the_text,
+)
 from ropeway.pipelines.stages.resuming import (
     check_new_length,
     checkpoint_to_resume,
@@ -61,10 +66,12 @@ class Train:
         resumes: StoredRun | None,
         pruner: Pruner | None,
     ) -> None:
-        self.assembly = assembly = assemble(experiment, store, cache)
+        assembly = assemble(experiment, store, cache)
         hosts.require_alike("data", assembly.data.part_hashes)
         if not experiment.debug.overfit:
             assembly.held_out.require_unseen("val", "test")
+        self._frozen = FrozenEncoders.of(assembly)
+        self.assembly = assembly = self._frozen.assembly
         self._target, self._callbacks, self._pruner = target, callbacks, pruner
         self._tracking = store.tracking
         self.batches, train = assembly.batches(target), experiment.train
@@ -119,6 +126,7 @@ class Train:
         reports.describe_inputs(run, assembly)
         warn_of_the_splits(run, assembly)
         warn_of_giveaways(run, assembly.data)
+        warn_of_the_text(assembly.data)
         seconds = trainer.compile_for(self.batches, self._first_step)
         run.metrics({"perf/compile_seconds": seconds + self.scorer.evaluator.compile()})
         reports.describe_program(run, trainer.program)
@@ -133,10 +141,14 @@ class Train:
         start, train = self._checkpoint, assembly.experiment.train
         # A state that is too large for one device may well be too large for the host.
         staging = Staging(run.journal.folder if self._target.info.sharding else None)
-        if start:
-            trainer.start(start.state, staging)
-        else:
-            trainer.start(trainer.step.initial_state(assembly.weights(staging), staging), staging)
+        state = (
+            start.state if start else trainer.step.initial_state(assembly.weights(staging), staging)
+        )
+        if self._frozen.paths:
+            terminal.say("Running the frozen layers on every example.")
+            self._frozen.compute(self._target, state.weights)
+        trainer.start(state, staging)
+        del state
         progress = start.progress if start else loop.Progress()
         with (
             writer_for(run, self._tracking, trainer, self._target.info, assembly.base) as writer,
@@ -154,10 +166,10 @@ class Train:
         epochs = batches.total_steps / batches.steps_per_epoch
         length = f"{batches.total_steps:,} steps ({epochs:.3g} epoch{'s' * (epochs != 1)})"
         plan = {"optimizer": f"lr {batches.lr:g}, batch {batches.batch_size}, {length}"}
-        if packing := batches.packing:
-            lengths = " or ".join(f"{shape.length:,}" for shape in packing.shapes)
-            rows = f"{packing.rows:,} row{'s' * (packing.rows != 1)}"
-            plan["packing"] = f"each batch is packed into {rows} of {lengths} tokens"
+        if batches.shaping:
+            plan["batches"] = batches.shaping.describe()
+        if paths := self._frozen.paths:
+            plan["frozen"] = f"the output of {', '.join(paths)} is computed once for each example"
         if traffic := self.trainer.program.traffic:
             template = (
                 "{host_bytes_per_step:,} bytes from the host; collectives: "

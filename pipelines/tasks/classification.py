@@ -139,7 +139,8 @@ class Classification(Task):
             name: np.bincount(split.classes, minlength=len(self.class_names))
             for name, split in data.splits.items()
         }
-        classes.draw_contact_sheet(run, data.train, self.class_names)
+        if data.source.schema.inputs != (data.source.schema.text,):  # tokens make no picture
+            classes.draw_contact_sheet(run, data.train, self.class_names)
         return balance.report(run, "class", self.class_names, sizes, "examples")
 
     def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:

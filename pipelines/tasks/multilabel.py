@@ -111,10 +111,18 @@ class Multilabel(Task):
         return {"thresholds": [_best_threshold(truth > 0, scores) for truth, scores in columns]}
 
     def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: Any) -> None:
-        from ropeway.pipelines.tasks.reports import labels
+        from ropeway.pipelines.tasks.reports import labels, mistakes
 
         counts, precisions = self._counts(evaluation), self._average_precisions(evaluation)
         labels.report(run, name, self.names, counts, precisions, self.thresholds)
+        true, found = evaluation.split.labels > 0, evaluation.per_example["probabilities"]
+        said, names = found >= self.thresholds, np.array(self.names)
+        worst = mistakes.worst_of(np.abs(true - found).sum(axis=1), (true != said).any(axis=1))
+        columns = {
+            heading: lambda position, x=chosen: ", ".join(names[x[position]])
+            for heading, chosen in (("true", true), ("said", said))
+        }
+        mistakes.report(run, evaluation.split, *worst, columns)
 
     def audit(self, run: Artifacts, data: Dataset) -> dict[str, float]:
         from ropeway.pipelines.tasks.reports import balance

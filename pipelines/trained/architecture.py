@@ -9,23 +9,31 @@ from typing import Any
 from ropeway.conf.build import locate, parameters
 from ropeway.conf.schema import Component, ModelConfig
 from ropeway.errors import UserError
-from ropeway.models.families import FAMILIES
+from ropeway.models.families import DECODERS, ENCODERS
 
 _TRAINING_ONLY = ("dropout", "remat")  # settings that weights do not depend on
+_ADVISORY = ("pooling", "normalize")  # settings in which the user may differ from the publisher
+_KINDS = (DECODERS, ("a language model", "gpt")), (ENCODERS, ("a text encoder", "bert"))
 
 
 def resolve_settings(model: ModelConfig, config: dict[str, Any]) -> Component:
     """Returns the model's complete settings. `config` is empty without pretrained weights."""
+    for families, (what, option) in _KINDS:
+        is_shipped = model.target.startswith("ropeway.models.")
+        if (
+            str(config.get("model_type")) in families
+            and is_shipped
+            and f".{option}." not in model.target
+        ):
+            raise UserError(f"model.pretrained={model.source} is {what}. Add model={option}.")
     if not hasattr(kind := locate(model, "model"), "options_from"):
-        if str(config.get("model_type")) in FAMILIES and model.target.startswith("ropeway.models."):
-            raise UserError(f"model.pretrained={model.source} is a language model. Add model=gpt.")
         return model.architecture
     accepted = parameters(model, "model")
     pretrained = {
         name: x for name, x in _pretrained_options(kind, model, config).items() if x is not None
     }
     chosen = {name: x for name, x in model.options.items() if x is not None}
-    for name in chosen.keys() & pretrained.keys():
+    for name in chosen.keys() & pretrained.keys() - {*_ADVISORY * ("_target_" not in config)}:
         if chosen[name] != pretrained[name]:
             raise UserError(
                 f"model.{name}={chosen[name]}, and model.pretrained={model.source} has "

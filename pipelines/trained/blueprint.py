@@ -15,11 +15,11 @@ from ropeway.errors import UserError
 from ropeway.pipelines import refusals
 from ropeway.pipelines.data.fields.field import from_json, to_json
 from ropeway.pipelines.data.fields.schema import Schema, require_same
-from ropeway.pipelines.data.fields.values import map_fields
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.tasks.task import Facts, Task
 from ropeway.pipelines.trained import adapters
 from ropeway.pipelines.training.network import Network
+from ropeway.pipelines.training.vectors import Embedding
 from ropeway.ranges import Precision
 
 
@@ -37,14 +37,12 @@ class Blueprint:
 
     def make_network(self, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
         """Makes the network, with its preprocessing and any adapters."""
-        preprocessing, counts = self.schema.preprocessing, self.schema.category_counts
-        input_shape = map_fields(lambda x: x.input_shape, preprocessing)
-        refusals.check_model_reads(self.model, input_shape, counts)
-        sizes: dict[str, Any] = dict.fromkeys(("num_outputs", "num_classes"), self.output_size)
-        sizes["category_counts"] = counts
+        preprocessing, given = self.schema.preprocessing, self.schema.model_arguments
+        refusals.check_model_reads(self.model, given["input_shape"], given["category_counts"])
+        given |= dict.fromkeys(("num_outputs", "num_classes"), self.output_size)
 
         def model(rngs: nnx.Rngs) -> nnx.Module:
-            module = build(self.model, "model", input_shape=input_shape, rngs=rngs, **sizes)
+            module = build(self.model, "model", rngs=rngs, **given)
             if not isinstance(module, nnx.Module):
                 raise UserError(f"model._target_={self.model.target} does not give an nnx.Module.")
             if (lora := self.lora) and lora.rank:
@@ -62,6 +60,19 @@ class Blueprint:
     def make_task(self, **for_the_loss: Any) -> Task:
         """Makes the task. The arguments change only its loss, so predicting needs none."""
         return build_task(self.task, self.schema, self.facts | for_the_loss)
+
+    def head_of(self, network: Network) -> set[str]:
+        """Returns the names of the parameters whose shape changes with the number of outputs."""
+        wider = replace(self, output_size=self.output_size + 1).make_network("fp32").shapes.params
+        return {name for name, x in network.shapes.params.items() if x.shape != wider[name].shape}
+
+    def make_embedding(self, network: Network) -> Task:
+        """Makes the task that predicts what the layer `head` is given, or else the last layer."""
+        if self.schema.language:
+            raise UserError("A language model has no vector for a whole text. Use model=bert's.")
+        if "head" in network.kinds:
+            return Embedding(["head"])
+        return Embedding(sorted({name.rpartition(".")[0] for name in self.head_of(network)}))
 
     def with_threshold(self, threshold: float | None) -> "Blueprint":
         """Returns a copy with this threshold, which replaces any chosen on validation data."""

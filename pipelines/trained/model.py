@@ -28,6 +28,7 @@ class Trained:
         base_names: The frozen arrays under any adapters.
         probe: What it computed when it was saved, if that is known.
         seen: The examples that it was trained and scored on, if anything is known of them.
+        has_head: False for a published encoder, whose head is zeros and which can only embed.
     """
 
     blueprint: Blueprint
@@ -36,6 +37,7 @@ class Trained:
     base_names: frozenset[str] = frozenset()
     probe: Probe | None = None
     seen: Seen | None = None
+    has_head: bool = True
 
     @property
     def nbytes(self) -> int:

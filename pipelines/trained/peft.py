@@ -10,7 +10,7 @@ import scipy.linalg
 
 from ropeway.conf.schema import LoraConfig
 from ropeway.errors import UserError
-from ropeway.models.families import FAMILIES
+from ropeway.models.families import DECODERS
 from ropeway.models.families.family import require
 from ropeway.pipelines import array_files, hub
 from ropeway.pipelines.trained import adapters
@@ -39,7 +39,7 @@ def write(
     revision: str | None,
 ) -> None:
     """Writes a language model's adapters, for the base model of this name."""
-    names, family = network.structure.torch_names(), FAMILIES[network.structure.family]
+    names, family = network.structure.torch_names(), DECODERS[network.structure.family]
     pairs = {names[k]: (down.T, up.T) for k, (down, up) in adapters.matrices(arrays).items()}
     sizes = {names[k[:-7]]: x.shape[1] for k, x in arrays.items() if k.endswith(".kernel")}
     ranks: dict[str, int] = {}

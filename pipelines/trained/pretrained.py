@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 from pydantic import BaseModel
 
 from ropeway.conf.schema import Component, ModelConfig, kind_of_source
 from ropeway.errors import UserError
-from ropeway.models.families import FAMILIES
+from ropeway.models.families import DECODERS, ENCODERS
+from ropeway.models.families.bert import SENTENCE_KEY
 from ropeway.pipelines import array_files, hub
 from ropeway.pipelines.data.fields.array import Array
 from ropeway.pipelines.data.fields.image import Image
@@ -21,7 +23,8 @@ from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.text import Text
 from ropeway.pipelines.data.fields.tokens import Tokens
-from ropeway.pipelines.data.readers.texts import tokenizer_files
+from ropeway.pipelines.data.fields.window import Window
+from ropeway.pipelines.data.readers.texts import sentence_files, tokenizer_files
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.trained import architecture, peft, weights_file
@@ -39,7 +42,8 @@ _KEY = "model.pretrained"
 _IMAGENET_CLASSES = 1000
 # The option of `model` for each published architecture.
 _OPTIONS = {
-    "|".join(FAMILIES): "gpt",
+    "|".join(DECODERS): "gpt",
+    "|".join(ENCODERS): "bert",
     "vit_.*": "vit",
     "resnet18": "resnet18",
     "resnet50": "resnet50",
@@ -104,13 +108,16 @@ class Pretrained:
     ) -> Arrays:
         """Returns the arrays under the network's names and in their stored types. They must fit.
 
-        The arrays named in `head` are left out if they were trained for other outputs.
+        The arrays named in `head` are left out if they were trained for other outputs. A model's
+        `published_layers`, if it has them, are all that published weights give.
         """
         wanted = network.shapes.arrays
         found = self.arrays if self.is_ours else from_torch(self.arrays, network)
+        if not self.is_ours and (layers := getattr(network.structure, "published_layers", ())):
+            wanted = {name: x for name, x in wanted.items() if name.partition(".")[0] in layers}
         has_same_names = not self.is_ours or self.schema.output_names == output_names
         has_same_outputs = has_same_names and all(
-            name in found and found[name].shape == wanted[name].shape for name in head
+            name in found and found[name].shape == wanted[name].shape for name in head & {*wanted}
         )
         if not has_same_outputs:
             found, wanted = ({k: x for k, x in d.items() if k not in head} for d in (found, wanted))
@@ -138,15 +145,13 @@ class Pretrained:
                 f"{self.origin} is not a {model.target}. Use from_run, or add model=gpt."
             )
         task = Component(_target_=BUILT_IN["language_model" if label else "classification"])
-        size = label.choices if label else self.config.get("num_classes", _IMAGENET_CLASSES)
+        size = label.choices if label else self.config.get("num_classes") or _IMAGENET_CLASSES
         blueprint = Blueprint(model, task, self.schema, size)
         network, names = blueprint.make_network("fp32"), self.schema.output_names
-        return Trained(
-            blueprint,
-            self.fitted_to(network, model.target, set(), names),
-            self.origin,
-            seen=self.seen,
-        )
+        arrays = self.fitted_to(network, model.target, set(), names)
+        absent = {k: x for k, x in network.shapes.arrays.items() if k not in arrays}
+        arrays |= {name: np.zeros(x.shape, x.dtype) for name, x in absent.items()}
+        return Trained(blueprint, arrays, self.origin, seen=self.seen, has_head=not absent)
 
 
 def option_for(config: dict[str, Any]) -> str:
@@ -161,11 +166,10 @@ def option_for(config: dict[str, Any]) -> str:
 
 def download(name: str, accept: Accept) -> Path:
     """Returns the folder of a model on the Hugging Face hub, which is downloaded only once."""
-    folder = hub.download(
-        _KEY, name, [_INDEX_FILE, CONFIG_FILE, peft.CONFIG_FILE, *tokenizer_files.FILES]
-    )
+    small = _INDEX_FILE, CONFIG_FILE, peft.CONFIG_FILE, *tokenizer_files.FILES
+    folder = hub.download(_KEY, name, [*small, *sentence_files.FILES])
     if not _is_adapter(folder):
-        accept(hub.read_json(folder / CONFIG_FILE))
+        accept(_config_in(folder))
     hub.download(_KEY, name, [file.name for file in _files_in(folder)], revision=folder.name)
     return folder
 
@@ -182,7 +186,7 @@ def from_published(path: Path, origin: str, accept: Accept) -> Pretrained:
     folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
     if _is_adapter(folder):
         return _from_adapter(folder, origin, accept)
-    accept(config := hub.read_json(folder / CONFIG_FILE))
+    accept(config := _config_in(folder))
     arrays: Arrays = {}
     hashes = []
     for file in files:
@@ -190,9 +194,14 @@ def from_published(path: Path, origin: str, accept: Accept) -> Pretrained:
             arrays |= array_files.read(file)
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
-    if family := FAMILIES.get(str(config.get("model_type"))):
+    if family := DECODERS.get(str(config.get("model_type"))):
         schema = _language_schema(folder, config.get(*family.keys["context"]))
         return Pretrained(origin, sha256, arrays, config, schema)
+    if encoder := ENCODERS.get(str(config.get("model_type"))):
+        lower_case = config.get(SENTENCE_KEY, {}).get("lower_case", False)
+        tokenizer = tokenizer_files.of_encoder(folder, origin, lower_case=lower_case)
+        text = Text(tokenizer=tokenizer, length=(most := encoder.longest(config)), limit=most)
+        return Pretrained(origin, sha256, arrays, config, Schema((text,)))
     timm = _timm_inputs(config, folder / CONFIG_FILE)
     note = "" if timm else "with no config.json of timm's, inputs are as for ImageNet"
     timm = timm or _TimmInputs()
@@ -213,6 +222,12 @@ def from_trained(trained: Trained, file: Path) -> Pretrained:
     )
 
 
+def _config_in(folder: Path) -> dict[str, Any]:
+    """Returns a config.json, with what any files of sentence-transformers add to it."""
+    sentence = sentence_files.read(folder)
+    return hub.read_json(folder / CONFIG_FILE) | ({SENTENCE_KEY: sentence} if sentence else {})
+
+
 def _is_adapter(folder: Path) -> bool:
     return (folder / peft.CONFIG_FILE).exists() and not (folder / CONFIG_FILE).exists()
 
@@ -228,7 +243,7 @@ def _from_adapter(folder: Path, origin: str, accept: Accept) -> Pretrained:
     except UserError as error:
         cause = str(error).replace(f"{_KEY}=", "")
         raise UserError(f"{_KEY}={origin} is an adapter, and its base {cause}") from error
-    if not (family := FAMILIES.get(str(base.config.get("model_type")))):
+    if not (family := DECODERS.get(str(base.config.get("model_type")))):
         raise UserError(
             f"{_KEY}={origin} is no language model's adapter. Merge it with PEFT first."
         )
@@ -253,7 +268,7 @@ def _language_schema(folder: Path, context: Any, model_folder: Path | None = Non
     if not (file := folder / tokenizer_files.DEFINITION).exists():
         return Schema((Array(preprocessing=Preprocessing((1,), (1,), kind="tokens")),))
     tokenizer = tokenizer_files.read(file, model_folder)
-    text = Text(tokenizer=tokenizer, length=1, limit=context)
+    text = Window(tokenizer=tokenizer, length=1, limit=context)
     return Schema((text,), Tokens(vocabulary=tokenizer.size))
 
 

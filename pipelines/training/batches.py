@@ -1,7 +1,6 @@
 """The batches and the run-time inputs of a run's training steps."""
 
 import itertools
-import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,8 +11,9 @@ import numpy as np
 from ropeway.devices.target import size_in_bytes
 from ropeway.pipelines.data.augmentation import Augmentation, RandomForRows
 from ropeway.pipelines.data.order import AUGMENTATION, balanced_positions, batch_positions
-from ropeway.pipelines.data.packing import Packing, Shape
+from ropeway.pipelines.data.packing import Packing
 from ropeway.pipelines.data.splits import Batch, HostRows, Split, spread
+from ropeway.pipelines.data.trimming import Trimming
 from ropeway.pipelines.processes import usable_cores
 from ropeway.pipelines.training.state import StepInputs
 
@@ -37,7 +37,8 @@ class Batches:
     strata: np.ndarray | None = None  # [examples]; if given, all strata are drawn equally often
     augment: Augmentation = field(default_factory=Augmentation)
     host_rows: HostRows = field(default_factory=HostRows)
-    packing: Packing | None = None
+    shaping: Packing | Trimming | None = None  # how texts lose their padding
+    buckets: bytes = b""  # one for each example, if like is to be batched with like
 
     @property
     def steps_per_epoch(self) -> int:
@@ -47,7 +48,7 @@ class Batches:
         """Returns the `StepInputs` [calls] and the batches [calls, microbatch size, ...] of steps.
 
         A step calls the `TrainStep` once for each of its microbatches. Steps count from 0. If
-        they are packed, they must be `alike`.
+        they have a `shaping`, they must be `alike`.
         """
         microbatches = self.microbatches
         calls = len(steps) * microbatches
@@ -61,13 +62,15 @@ class Batches:
             total_steps=np.full(calls, self.total_steps, np.int32),
         )
         positions = self._positions(steps)
-        if self.packing:
-            packed = (self.packing(self.split, x) for x in positions)
+        if isinstance(self.shaping, Packing):
+            packed = (self.shaping(self.split, x) for x in positions)
             batches = jax.tree.map(lambda *x: np.stack(x), *packed)
         elif self.augment:
             batches = self._augmented(steps, positions)
         else:
             batches = self.split.take(positions, self.host_rows)
+        if isinstance(self.shaping, Trimming):
+            batches = self.shaping(batches, self.shaping.shape_of(self.split, positions))
         return step_inputs, jax.tree.map(lambda x: x.reshape(calls, -1, *x.shape[2:]), batches)
 
     def first(self, step: int = 0) -> tuple[StepInputs, Batch]:
@@ -76,47 +79,42 @@ class Batches:
 
     def alike(self, steps: range) -> range:
         """Returns as many of these steps, from the first on, as have batches of one shape."""
-        if not self.packing:
+        if not self.shaping:
             return steps
         _, first = next(itertools.groupby(steps, self._shape))
         return steps[: len([*first])]
 
     def one_of_each_shape(self, start: int) -> list[int]:
         """Returns a step for each shape that the batches have in the first steps from `start`."""
-        steps = range(start, self.total_steps)[: _FORESEEN_STEPS if self.packing else 0]
+        steps = range(start, self.total_steps)[: _FORESEEN_STEPS if self.shaping else 0]
         return [*{self._shape(step): step for step in steps}.values()]
 
     def largest(self) -> int:
-        """Returns the step that has the most tokens, or any step if all have one shape."""
-        if not self.packing:
+        """Returns the step that has the largest shape, or any step if all have one shape."""
+        if not self.shaping:
             return 0
-        stride = self.steps_per_epoch
-        epochs = (
-            range(self.total_steps)[x : x + stride] for x in range(0, self.total_steps, stride)
-        )
-        return int(np.concatenate(list(map(self.tokens, epochs))).argmax())
+        steps, stride = range(self.total_steps), self.steps_per_epoch
+        epochs = (self._positions(steps[x : x + stride]) for x in steps[::stride])
+        return int(np.concatenate([self.shaping.sizes(self.split, x) for x in epochs]).argmax())
 
     def in_one_shape(self, steps: int, replicas: int) -> "Batches":
         """Returns batches whose first steps have one shape, which also divides among `replicas`."""
-        if not self.packing:
+        if not self.shaping:
             return self
-        packing = Packing(math.lcm(self.packing.rows, replicas))
-        needs = [packing.need(self.split, x) for x in self._positions(range(steps))]
-        shape = Shape(*np.max(needs, axis=0).tolist()).scaled(1)
-        return replace(self, packing=replace(packing, shapes=(shape,)))
+        positions = self._positions(range(steps))
+        return replace(self, shaping=self.shaping.in_one_shape(self.split, positions, replicas))
 
     def tokens(self, steps: range) -> np.ndarray:
         """Returns each step's number of tokens without padding, if the examples are texts."""
         return self.split.lengths[self._positions(steps)].sum(axis=1)
 
-    def _shape(self, step: int) -> Shape:
-        assert self.packing
-        (positions,) = self._positions(range(step, step + 1))
-        return self.packing.shape_for(self.packing.need(self.split, positions))
+    def _shape(self, step: int) -> object:
+        assert self.shaping
+        return self.shaping.shape_of(self.split, self._positions(range(step, step + 1))[0])
 
     def _positions(self, steps: range) -> np.ndarray:
         if self.strata is None:
-            return batch_positions(len(self.split), self.batch_size, self.seed, steps)
+            return batch_positions(len(self.split), self.batch_size, self.seed, steps, self.buckets)
         return balanced_positions(self.strata, self.batch_size, self.seed, steps)
 
     def _augmented(self, steps: range, positions: np.ndarray) -> Batch:

@@ -1,10 +1,11 @@
 """Evaluation and prediction over a whole split, on the target. Every example counts once."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ropeway.devices.replicas import Replicas
+from ropeway.devices.shapes import ForAnyShape
 from ropeway.devices.target import Sent, Signature, Target, Tree, send
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.packing import PackedSplit
 from ropeway.pipelines.data.splits import Batch, HostRows, Split
+from ropeway.pipelines.data.trimming import Trimming
 from ropeway.pipelines.tasks.task import Evaluation, Predictions, Task
 from ropeway.pipelines.training.losses import Term, compute_losses, ratio_of, reduce_terms
 from ropeway.pipelines.training.network import Network
@@ -24,6 +27,8 @@ from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.signs import signs_of
 from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.pipelines.training.teachers import Lesson, held_arrays, held_shapes
+
+_SORTED_AT_ONCE = 8192  # texts
 
 
 class Window(NamedTuple):
@@ -42,6 +47,7 @@ class Inference(LoadedProgram):
 
     `state` and the split `sample` give only shapes and types. With `is_whole`, which is for a
     function that mixes its examples, a batch is neither divided among the replicas nor padded.
+    With a `trimming`, a batch of texts loses its padding.
     """
 
     def __init__(
@@ -54,9 +60,11 @@ class Inference(LoadedProgram):
         max_steps: int | None = None,
         is_whole: bool = False,
         reads_labels: bool = True,
+        trimming: Trimming | None = None,
     ) -> None:
         replicas = Replicas(1 if is_whole else target.info.replicas)
         self._is_whole, self._reads_labels = is_whole, reads_labels
+        self._trimming = None if is_whole else trimming
         self._for_the_rest = cache(
             lambda rows: Inference(function, target, state, sample, rows, 1, True, reads_labels)
         )
@@ -71,16 +79,44 @@ class Inference(LoadedProgram):
         self._host_rows = HostRows(target.info.own_replicas, target.info.replicas)
         self._pieces, self._copies = replicas.count, target.info.replicas // replicas.count
         self.batch_size = math.ceil(batch_size / replicas.count) * replicas.count
+        if self._trimming:  # the first program stands for all, so it gets the longest text
+            sample = sample.select(np.array([sample.lengths.argmax()]))
         window, batch = jax.tree.map(lambda x: x[0], self.chunk(sample, range(1)))
-        super().__init__(target.load(step, Signature.of(state, window, batch, max_steps)))
+        load = partial(ForAnyShape, target) if self._trimming else target.load
+        super().__init__(load(step, Signature.of(state, window, batch, max_steps)))
 
     def chunk(self, split: Split, batches: range, start: int = 0) -> tuple[Window, Batch]:
         """Returns the windows [batches] and the examples [batches, batch, ...] of some batches."""
-        first = np.int32(start) + np.array(batches, np.int32) * np.int32(self.batch_size)
-        positions = (first[:, None] + np.arange(self.batch_size)) % len(split)
+        first, positions = self._positions(split, batches, start)
         window = Window(first, np.full_like(first, len(split)))
         batch = split.take(np.tile(positions, self._copies), self._host_rows)
+        if self._trimming:
+            batch = self._trimming(batch, self._trimming.shape_of(split, positions))
         return window, batch if self._reads_labels else {"inputs": batch["inputs"]}
+
+    def _positions(self, split: Split, batches: range, start: int) -> tuple[np.ndarray, np.ndarray]:
+        first = np.int32(start) + np.array(batches, np.int32) * np.int32(self.batch_size)
+        return first, (first[:, None] + np.arange(self.batch_size)) % len(split)
+
+    def _chunks(self, split: Split, start: int) -> Iterator[range]:
+        """Yields the batches from the example `start` on, in runs that one call can take."""
+
+        def shape(batch: int) -> int | None:
+            positions = self._positions(split, range(batch, batch + 1), start)[1]
+            return self._trimming.shape_of(split, positions) if self._trimming else None
+
+        batches = range(math.ceil((len(split) - start) / self.batch_size))
+        runs = ([*x] for _, x in itertools.groupby(batches, shape)) if self._trimming else [batches]
+        for run in runs:
+            for first in run[:: self.program.capacity]:
+                yield range(first, min(first + self.program.capacity, run[-1] + 1))
+
+    def _sorted(self, split: Split) -> tuple[Split, np.ndarray | slice]:
+        """Returns a split with texts of one length together, and the index that undoes that."""
+        if not self._trimming:
+            return split, slice(None)
+        order = np.argsort(split.lengths, kind="stable")
+        return split.select(order), np.argsort(order)
 
     def outputs(self, state: Tree, split: Split) -> Iterator[tuple[Tree, int]]:
         """Yields each chunk's outputs [batches, pieces, ...], and how many examples remain.
@@ -97,20 +133,19 @@ class Inference(LoadedProgram):
         """Runs the examples from `start` on. The next chunk is sent while one runs."""
         self.compile()
         self.program.write(state)
-        batches = range(math.ceil((len(split) - start) / self.batch_size))
-        capacity = self.program.capacity
+        chunks = list(self._chunks(split, start))
 
-        def send_chunk(first: int) -> Sent:
-            return send(self.program, *self.chunk(split, batches[first:][:capacity], start))
+        def send_chunk(batches: range) -> Sent:
+            return send(self.program, *self.chunk(split, batches, start))
 
         with ThreadPoolExecutor(1) as thread:
             upcoming = None
-            for first in batches[::capacity]:
-                run_chunk = upcoming.result() if upcoming else send_chunk(first)
-                if first + capacity < len(batches):
-                    upcoming = thread.submit(send_chunk, first + capacity)
+            for batches, following in itertools.zip_longest(chunks, chunks[1:]):
+                run_chunk = upcoming.result() if upcoming else send_chunk(batches)
+                if following:
+                    upcoming = thread.submit(send_chunk, following)
                 outputs = jax.tree.map(lambda x: x[:, : self._pieces], run_chunk())
-                yield outputs, len(split) - start - first * self.batch_size
+                yield outputs, len(split) - start - batches[0] * self.batch_size
 
 
 class Evaluator(Inference):
@@ -132,6 +167,7 @@ class Evaluator(Inference):
         lesson: Lesson | None = None,
         is_whole: bool = False,
         packed_length: int | None = None,
+        trimming: Trimming | None = None,
     ) -> None:
         taught, self._packed_length = lesson or Lesson(), packed_length
 
@@ -159,7 +195,8 @@ class Evaluator(Inference):
 
         self._teachers = taught.teachers or {}
         state = network.shapes, held_shapes(self._teachers)
-        super().__init__(reduce, target, state, self._rows(sample), batch_size, max_steps, is_whole)
+        given = reduce, target, state, self._rows(sample), batch_size, max_steps
+        super().__init__(*given, is_whole, trimming=trimming)
 
     def _rows(self, split: Split) -> Any:
         return PackedSplit(split, self._packed_length) if self._packed_length else split
@@ -169,7 +206,8 @@ class Evaluator(Inference):
 
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
         sums, per_example_chunks, state = None, [], (weights, held_arrays(self._teachers))
-        for (*reduced, per_example), remaining in self.outputs(state, split):
+        in_order, back = self._sorted(split)
+        for (*reduced, per_example), remaining in self.outputs(state, in_order):
             chunk_sums = jax.tree.map(lambda x: x.sum(axis=(0, 1), dtype=np.float64), reduced)
             sums = chunk_sums if sums is None else jax.tree.map(np.add, sums, chunk_sums)
             per_example_chunks.append(_by_example(per_example, remaining))
@@ -184,7 +222,7 @@ class Evaluator(Inference):
         means = {
             k: float(x[0]) if has_weight else math.nan for k, (x, has_weight) in scores.items()
         }
-        return Evaluation(split, means, totals, _concatenate(per_example_chunks))
+        return Evaluation(split, means, totals, _concatenate(per_example_chunks, back))
 
 
 class Predictor(Inference):
@@ -198,6 +236,8 @@ class Predictor(Inference):
         sample: Split,
         batch_size: int,
         max_steps: int | None = None,
+        *,
+        trimming: Trimming | None = None,
     ) -> None:
         def predicted(weights: Weights, batch: Batch, randomness: Randomness, *_: Tree) -> Tree:
             return predict(network, task, weights, batch["inputs"], randomness)
@@ -206,11 +246,17 @@ class Predictor(Inference):
         if not all(type(x).__module__.startswith("ropeway.") for x in (task, network.structure)):
             signs = signs_of(predicted, state, sample.take(np.zeros(1, int)))
             is_whole = signs.may_mix or signs.draws
-        super().__init__(predicted, target, state, sample, batch_size, max_steps, is_whole, False)
+        given = predicted, target, state, sample, batch_size, max_steps
+        super().__init__(*given, is_whole, reads_labels=False, trimming=trimming)
 
     def stream(self, weights: Weights, split: Split) -> Iterator[Predictions]:
         """Yields the predictions in order, a chunk at a time, so they need not fit in memory."""
-        return (_by_example(*chunk) for chunk in self.outputs(weights, split))
+        if not self._trimming:
+            yield from itertools.starmap(_by_example, self.outputs(weights, split))
+            return
+        for start in range(0, len(split), _SORTED_AT_ONCE):
+            part, back = self._sorted(split.select(slice(start, start + _SORTED_AT_ONCE)))
+            yield _concatenate([_by_example(*x) for x in self.outputs(weights, part)], back)
 
     def __call__(self, weights: Weights, split: Split) -> Predictions:
         return _concatenate(list(self.stream(weights, split)))
@@ -250,5 +296,5 @@ def _by_example(outputs: Arrays, count: int) -> Arrays:
     return {name: x.reshape(-1, *x.shape[3:])[:count] for name, x in outputs.items()}
 
 
-def _concatenate(chunks: list[Arrays]) -> Arrays:
-    return jax.tree.map(lambda *x: np.concatenate(x), *chunks)
+def _concatenate(chunks: list[Arrays], order: np.ndarray | slice = slice(None)) -> Arrays:
+    return jax.tree.map(lambda *x: np.concatenate(x)[order], *chunks)

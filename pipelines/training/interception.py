@@ -2,13 +2,37 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from flax import nnx
 
 # (the layer's path, the layer, its own method, *args, **kwargs) -> its output
 Around = Callable[..., Any]
+
+
+class Call(NamedTuple):
+    """One call of a layer."""
+
+    path: str
+    arguments: tuple[Any, ...]
+    output: Any
+
+
+def calls_during(model: Any, paths: Collection[str], inputs: Any) -> list[Call]:
+    """Calls a model that is intercepted already, and returns the calls of these layers."""
+    calls = []
+
+    def noted(path: str, around: Around, layer: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+        calls.append(Call(path, args, output := around(layer, method, *args, **kwargs)))
+        return output
+
+    layer: Any
+    for keys, layer in list(nnx.iter_modules(model)):
+        if (path := ".".join(map(str, keys))) in paths and callable(layer):
+            layer._around = functools.partial(noted, path, layer._around)
+    model(inputs)
+    return calls
 
 
 def intercept(model: nnx.Module, around: Around) -> None:

@@ -19,13 +19,13 @@ class LayerCalls:
     """Wraps every layer's call during one forward pass.
 
     Layers compute in `dtype`, and the outermost call returns float32 to the task. In training,
-    `dropout` supplies the dropout masks.
+    `dropout` supplies the dropout masks. A layer whose output is `known` is not computed.
     """
 
-    def __init__(self, dtype: Any, dropout: Randomness | None) -> None:
+    def __init__(self, dtype: Any, dropout: Randomness | None, known: Arrays) -> None:
         self.activations: Arrays = OrderedDict()  # JAX would sort a plain dict's keys
         self.output: Tree = None  # what the first outermost call returned
-        self._dtype, self._dropout = dtype, dropout
+        self._dtype, self._dropout, self._known = dtype, dropout, known
         self._trace, self._depth, self._calls = TraceState(), 0, Counter[str]()
 
     def __call__(
@@ -38,7 +38,9 @@ class LayerCalls:
                 args, kwargs = cast((args, kwargs), self._dtype)
             self._depth += 1
             try:
-                if isinstance(layer, nnx.Dropout) and self._dropout:
+                if path in self._known:
+                    output = self._known[path]
+                elif isinstance(layer, nnx.Dropout) and self._dropout:
                     output = self._dropout.dropout(method, *args, **kwargs)
                 else:
                     output = as_whole_operator(layer, method, self._dtype)(*args, **kwargs)

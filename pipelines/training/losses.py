@@ -88,7 +88,13 @@ def compute_losses(
             return _check_entries(entries, sizes, minimised, f"{type(task).__name__}.losses")
 
     forward = network.call(
-        losses, weights, batch["inputs"], training=training, randomness=random_source, frozen=frozen
+        losses,
+        weights,
+        batch["inputs"],
+        training=training,
+        randomness=random_source,
+        frozen=frozen,
+        known=batch.get("known"),
     )
     result = _with_sown_losses(forward.result, forward.sown, rows, minimised)
     total = [term for name in minimised for term in result.means[name]]

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -111,6 +111,15 @@ class Network:
         layers = {name: self.kinds.get(name.rpartition(".")[0]) for name in self.shapes.statistics}
         return [name for name, kind in layers.items() if kind and issubclass(kind, nnx.BatchNorm)]
 
+    def frozen_modules(self, frozen: Collection[str]) -> set[str]:
+        """Returns the paths of the modules that are made of layers, all of which are frozen."""
+
+        def around(names: Iterable[str], skipped: int) -> set[str]:
+            paths = (name.split(".") for name in names)
+            return {".".join(x[:end]) for x in paths for end in range(1, len(x) - skipped)}
+
+        return around(frozen, 1) - around(self.shapes.arrays.keys() - frozen, 0)
+
     def stored_inputs(self, batch_size: Any) -> Tree:
         """Returns the shapes and types of a batch of new examples, whose size may be symbolic."""
         return jax.tree.map(
@@ -153,15 +162,17 @@ class Network:
         training: bool = False,
         randomness: Randomness | None = None,
         frozen: Collection[str] = (),
+        known: Arrays | None = None,
     ) -> Forward:
         """Calls `function(model, preprocessed inputs)` on one replica, and records the pass.
 
         `inputs` [rows, ...] are as the dataset stores them. The model is rebuilt from `weights` for
         this call, and computes in the network's precision. A batch norm whose statistics are named
-        in `frozen` uses its running averages even in training.
+        in `frozen` uses its running averages even in training, and a module that is all frozen has
+        no dropout if it says `evaluates_when_frozen`. `known` are layers' outputs, by path.
         """
         arguments = function, weights, inputs, training, randomness or Randomness(), frozen
-        return on_any_device(lambda: self._call(*arguments), self.precision)
+        return on_any_device(lambda: self._call(*arguments, known or {}), self.precision)
 
     def _call(
         self,
@@ -171,18 +182,22 @@ class Network:
         training: bool,
         randomness: Randomness,
         frozen: Collection[str],
+        known: Arrays,
     ) -> Forward:
         dtype = DTYPES[self.precision]
         if not (self._widens_late and dtype == jnp.float32):
             weights = weights._replace(params=cast(weights.params, dtype))
         model = self._assemble(weights, randomness)
         (model.train if training else model.eval)()
+        all_frozen = self.frozen_modules(frozen)
         for path, layer in nnx.iter_modules(model):
+            if _dotted(path) in all_frozen and getattr(layer, "evaluates_when_frozen", False):
+                layer.eval()
             if isinstance(layer, nnx.BatchNorm):
                 layer.axis_name = randomness.replicas.axis if self.sync_batch_norm else None
                 if _dotted((*path, "mean")) in frozen:
                     layer.use_running_average = True
-        calls = LayerCalls(dtype, randomness if training else None)
+        calls = LayerCalls(dtype, randomness if training else None, known)
         intercept(model, calls)
         with matmul_precision(self.precision):
             with jax.named_scope("preprocessing"):

@@ -46,7 +46,7 @@ class Trainer(LoadedProgram):
         self.shapes: TrainState = signature.state
         self._frozen: Arrays = {}  # as they were given, so that they need never be copied back
         self.staging = IN_MEMORY
-        load = partial(ForAnyShape, target) if batches.packing else target.load
+        load = partial(ForAnyShape, target) if batches.shaping else target.load
         super().__init__(load(step, signature))
 
     def compile_for(self, batches: Batches, start: int) -> float:

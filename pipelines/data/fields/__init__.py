@@ -3,7 +3,7 @@
 | Role | Kinds |
 |---|---|
 | `Column`, a cell of a table | `number`, `boolean`, `category`, `date` |
-| `Input`, what a model reads | `array`, `image`, `text`, and `row`, which packs a table's columns |
+| `Input`, what a model reads | `array`, `image`, `text`, `window`, and `row` for plain columns |
 | `Label`, what it predicts | `amounts`, `classes`, `mask`, `tokens` |
 
 Served and exported models carry an unchanged copy of this package. It therefore imports nothing

@@ -91,6 +91,25 @@ class Input(Field):
         return ()
 
     @property
+    def by_column(self) -> tuple[Field, ...]:
+        """The field that reads each of its columns in a table."""
+        return self.plain_columns or (self,)
+
+    def column_rows(self) -> list[tuple[str, str, str]]:
+        """Returns the heading, the name and the treatment of each of its columns in a table."""
+        plain = [(column.heading, column.name, column.describe()) for column in self.plain_columns]
+        return plain or [(f"{self.kind}s", self.name, self.extent)]
+
+    def decode(self, values: Any) -> dict[str, object]:
+        """Returns one example's values as cells by their columns' names, if they can be shown."""
+        return {}
+
+    @property
+    def model_arguments(self) -> dict[str, Any]:
+        """What a model's constructor may ask for by name."""
+        return {}
+
+    @property
     def meaning(self) -> Mapping[str, object]:
         """What its values stand for, such as their categories. It counts in the data's hash."""
         return {}

@@ -34,7 +34,9 @@ class Wish:
     mean: Moments | None = None
     std: Moments | None = None
     channels: int | None = None  # to which images are brought, if they have an `image_size`
+    text_length: int | None = None
     like: Input | None = None  # the field that the weights were trained with
+    is_final: bool = False  # whether those weights are used as they are, and not trained further
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,6 @@ class Row(Input):
         ]
 
     def decode(self, values: np.ndarray) -> dict[str, object]:
-        """Returns one example's values [columns] as cells, by the columns' names."""
         return {c.name: None if np.isnan(x) else c.decode(float(x)) for c, x in self._pairs(values)}
 
     def describe(self) -> str:

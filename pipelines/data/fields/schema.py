@@ -20,6 +20,7 @@ from .row import CODES, Row
 from .text import Text
 from .tokens import Tokens
 from .values import Indexable, fields_of, map_fields, shapes_text
+from .window import Window
 
 if TYPE_CHECKING:
     from .table import Table
@@ -71,10 +72,22 @@ class Schema:
         return tuple(column.code_count for column in self.columns if column.code_count)
 
     @property
-    def language(self) -> Text | None:
+    def language(self) -> Window | None:
         """The text that the model continues, if it is a language model."""
-        texts = (field for field in self.inputs if isinstance(field, Text))
-        return next(texts, None) if isinstance(self.label, Tokens) else None
+        windows = (field for field in self.inputs if isinstance(field, Window))
+        return next(windows, None) if isinstance(self.label, Tokens) else None
+
+    @property
+    def text(self) -> Text | None:
+        """The input that is a text, if one is. All of a table's text columns make one."""
+        return next((field for field in self.inputs if isinstance(field, Text)), None)
+
+    @property
+    def model_arguments(self) -> dict[str, Any]:
+        """What a model's constructor may ask for by name."""
+        shapes = map_fields(lambda x: x.input_shape, self.preprocessing)
+        own = {name: x for field in self.inputs for name, x in field.model_arguments.items()}
+        return {"input_shape": shapes, "category_counts": self.category_counts} | own
 
     @property
     def task_arguments(self) -> dict[str, Any]:
@@ -105,6 +118,17 @@ class Schema:
         arrays = (field.encode(x, reader).items() for field, (reader, x) in pairs)
         return self._tree({name: x for items in arrays for name, x in items})
 
+    def lengths(self, inputs: Any) -> np.ndarray | None:
+        """Returns each example's number of tokens without padding, given the model's arrays."""
+        if not self.text:
+            return None
+        return (inputs[self.text.name] if isinstance(inputs, Mapping) else inputs).lengths
+
+    def cells(self, values: Any, row: int) -> dict[str, object]:
+        """Returns an example as the user has it, with any text first. Images are left out."""
+        pairs = sorted(self.paired(values), key=lambda pair: pair[0] is not self.text)
+        return {k: x for f, own in pairs for k, x in f.decode(own[np.array([row])][0]).items()}
+
     def parts(self, examples: Any) -> dict[str, Any]:
         """Returns what each field is to read of a DataFrame, records, arrays, files or texts."""
         names = [field.name for field in self.inputs]
@@ -127,12 +151,12 @@ class Schema:
         """Returns what each field is to read of a table."""
         layout, fields = self.as_columns
         found = layout.locate(table.names, table.width, table.file)
-        if not self.layout:
+        if not (self.layout or self.text):
             numbers = Row(columns=tuple(x for x in fields if isinstance(x, Column)))
             return {self.inputs[0].name: numbers.read(Selection(table, found))}
         indices = iter(found)
         return {
-            field.name: Selection(table, [next(indices) for _ in field.plain_columns or [field]])
+            field.name: Selection(table, [next(indices) for _ in field.by_column])
             for field in self.inputs
         }
 
@@ -140,9 +164,11 @@ class Schema:
     def as_columns(self) -> tuple[Layout, tuple[Field, ...]]:
         """The columns of a table of new examples. An array has a column for each of its values."""
         if self.layout:
-            return self.layout, tuple(x for y in self.inputs for x in y.plain_columns or [y])
+            return self.layout, tuple(x for y in self.inputs for x in y.by_column)
         if isinstance(self.preprocessing, dict):
             raise Misfit(f"The model reads a dict with {', '.join(self.preprocessing)}. Give one.")
+        if text := self.text:
+            return Layout(text.columns, tuple(range(len(text.columns)))), text.by_column
         positions = tuple(range(math.prod(self.preprocessing.stored_shape)))
         names = tuple(unique_names(self.headings) or map(str, positions))
         layout = Layout(names, positions, has_header=bool(self.headings))
@@ -179,7 +205,7 @@ class Schema:
         """The size of one example, as the user would give it."""
         if self.is_dict or len(self.inputs) > 1:
             return ", ".join(f"{x.name} " * (not x.plain_columns) + x.extent for x in self.inputs)
-        return (text := self.inputs[0].extent) + " values" * text.isdigit()
+        return "text of " * bool(self.text) + (x := self.inputs[0].extent) + " values" * x.isdigit()
 
     def describe(self) -> str:
         """Returns a line that tells the user how the inputs are treated."""
@@ -191,9 +217,8 @@ class Schema:
         """Returns the heading, the name and the treatment of each column except the labels."""
         if not self.layout:
             return []
-        others = [(f"{x.kind}s", x.name, x.extent) for x in self.inputs if not x.plain_columns]
-        used = [(column.heading, column.name, column.describe()) for column in self.columns]
-        return used + others + [("left out", *pair) for pair in self.layout.left_out]
+        used = [row for field in self.inputs for row in field.column_rows()]
+        return used + [("left out", *pair) for pair in self.layout.left_out]
 
     def column_plan(self) -> dict[str, str]:
         """Returns a line for each kind of column, by heading."""

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class TextError(ValueError):
@@ -13,6 +13,14 @@ class TextError(ValueError):
 
     Its message has no subject, as in "has 600 tokens", so that the caller can say which text it is.
     """
+
+
+class Markers(NamedTuple):
+    """The ids that a tokenizer puts before a pair of texts, between them and after them."""
+
+    start: list[int]
+    middle: list[int]
+    end: list[int]
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,8 +38,11 @@ class Tokenizer:
     sampling: dict[str, Any] = field(default_factory=dict)  # the publisher's, as for `Sampling`
 
     def __repr__(self) -> str:
-        content = json.dumps(self.__getstate__(), sort_keys=True)
-        return f"Tokenizer({hashlib.sha256(content.encode()).hexdigest()})"
+        return f"Tokenizer({self._sha256})"
+
+    @cached_property
+    def _sha256(self) -> str:
+        return hashlib.sha256(json.dumps(self.__getstate__(), sort_keys=True).encode()).hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -72,6 +83,18 @@ class Tokenizer:
         plain, marked = (self._library.encode("a", add_special_tokens=x).ids for x in (False, True))
         return marked[: marked.index(plain[0])] if plain else []
 
+    @cached_property
+    def markers(self) -> Markers:
+        (word,), (pair,) = self.encode_all(["a"]), self._library.encode_batch([("a", "a")])
+        first = pair.ids.index(word[0])
+        second = pair.ids.index(word[0], first + len(word))
+        ids = pair.ids
+        return Markers(ids[:first], ids[first + len(word) : second], ids[second + len(word) :])
+
+    @property
+    def padding_id(self) -> int:
+        return next(iter(self.special_ids("pad_token")), 0)
+
     def special_ids(self, role: str) -> list[int]:
         """Returns a list with the id of the token that has a role such as `eos_token`, if any."""
         token = self.special_tokens.get(role)
@@ -94,6 +117,10 @@ class Tokenizer:
                 f"has {text[error.start]!r}, which is not a Unicode character"
             ) from None
         return self._library.encode(text, add_special_tokens=False).ids
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """Returns the tokens of many texts, on all cores, without any start or end token."""
+        return [x.ids for x in self._library.encode_batch(texts, add_special_tokens=False)]
 
     def opened(self, text: str) -> list[int]:
         """Returns a text's tokens after the `start_ids`, unless it begins with those itself."""

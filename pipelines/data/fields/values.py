@@ -1,5 +1,6 @@
 """Arrays with a row for each example, which need not be in memory."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -58,6 +59,17 @@ def blocks(values: Indexable, rows: np.ndarray | None = None) -> list[np.ndarray
     rows = np.arange(values.shape[0]) if rows is None else rows
     step = max(1, _BLOCK_BYTES // max(1, math.prod(values.shape[1:]) * values.dtype.itemsize))
     return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
+def digests_of(values: np.ndarray) -> np.ndarray:
+    """Returns the SHA-256 of each row's numbers or strings, as bytes [rows]."""
+    if values.dtype == object or not len(values):
+        rows = ["\0".join(row).encode() for row in values]
+    else:
+        content = np.ascontiguousarray(values).reshape(len(values), -1)
+        rows = content.view(f"V{content[0].nbytes}").ravel().tolist()  # as bytes
+    finish = type(hashlib.sha256()).digest  # `map` is quicker than a loop
+    return np.frombuffer(b"".join(map(finish, map(hashlib.sha256, rows))), "S32")
 
 
 def first_non_finite_row(values: Indexable) -> int | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -11,6 +12,7 @@ from ropeway.pipelines.data.fields.array import Array
 from ropeway.pipelines.data.fields.field import Input
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
+from ropeway.pipelines.data.fields.text import TEXT, Text
 from ropeway.pipelines.data.fields.values import (
     Indexable,
     fields_of,
@@ -36,14 +38,20 @@ def check_source(source: Source, label_kind: LabelKind = "auto") -> Source:
     """Checks a source, and completes its schema, with labels of the kind that the task wants."""
     # Tokens as labels are as large as the text, so they stay where they are.
     splits = {name: _as_arrays(x, bool(source.vocabulary)) for name, x in source.parts.items()}
-    source = source.with_parts(splits)
-    for name, examples in splits.items():
+    source = source.with_parts(splits if source.schema.inputs else _with_texts(splits))
+    for name, examples in source.parts.items():
         _check_arrays(f"The {name} data of {source.origin}", examples, source.train)
     source, inputs = with_label(source, label_kind), source.train.inputs
     if source.schema.inputs:
         return source
     schema = replace(source.schema, inputs=_proposed(source), is_dict=isinstance(inputs, dict))
-    return replace(source, schema=schema)
+    source = replace(source, schema=schema)
+    if not schema.text:
+        return source
+    shown = {
+        k: replace(x, original=partial(schema.cells, x.inputs)) for k, x in source.parts.items()
+    }
+    return source.with_parts(shown)
 
 
 def guess_input_kind(inputs: Indexable) -> InputKind:
@@ -81,6 +89,8 @@ def _proposed(source: Source) -> tuple[Input, ...]:
             )
 
     def field(name: str, values: Indexable) -> Input:
+        if values.dtype == object:
+            return _text_field(name, values)
         shape = values.shape[1:]
         kind: Any = kinds.get(name)
         if kind is None and is_dict:
@@ -99,12 +109,50 @@ def _proposed(source: Source) -> tuple[Input, ...]:
     return tuple(map(field, arrays, arrays.values()))
 
 
+def _text_field(name: str, values: Indexable) -> Text:
+    count = values.shape[1] if values.shape[1:] else 1
+    return Text(name=name, columns=(TEXT, *(f"{TEXT}_{n}" for n in range(2, count + 1))))
+
+
+def _with_texts(splits: dict[str, Examples]) -> dict[str, Examples]:
+    """Reads an input of strings as a table's text would be read."""
+
+    def are_texts(values: Indexable) -> bool:
+        if values.dtype.kind not in "OUST" or not values.shape:
+            return False
+        first = values[np.arange(min(values.shape[0], _SAMPLED_EXAMPLES))]
+        return any(isinstance(x, str | bytes) for x in first.flat)
+
+    def read(name: str, values: Indexable) -> Indexable:
+        if name in names:
+            return _text_field(name, values).read(whole(values))
+        if values.dtype == object:
+            raise UserError(f"The dataset has {name} of the type object. Give numbers or strings.")
+        return values
+
+    names = [name for name, x in fields_of(splits["train"].inputs).items() if are_texts(x)]
+    if names[1:]:
+        raise UserError(
+            f"The dataset has texts in {' and '.join(names)}. Give them as one input, with a row "
+            "of strings for each example."
+        )
+
+    def converted(examples: Examples) -> Examples:
+        arrays = {name: read(name, x) for name, x in fields_of(examples.inputs).items()}
+        is_dict = isinstance(examples.inputs, Mapping)
+        return replace(examples, inputs=arrays if is_dict else arrays["inputs"])
+
+    return {name: converted(examples) for name, examples in splits.items()}
+
+
 def _as_arrays(examples: Examples, has_tokens: bool) -> Examples:
     """Converts lists and pandas objects to arrays, which an array of row numbers can index."""
 
     def array(values: Any) -> Any:
         is_indexable = hasattr(values, "dtype") and not hasattr(values, "iloc")
-        return values if is_indexable else np.asarray(values)
+        # NumPy would pad every string to the longest.
+        has_texts = isinstance(values, list | tuple) and any(isinstance(x, str) for x in values[:1])
+        return values if is_indexable else np.asarray(values, object if has_texts else None)
 
     if isinstance(examples.labels, Mapping):
         raise UserError("Labels must be one array. Put further ones into the dict of inputs.")
@@ -145,7 +193,7 @@ def _check_arrays(where: str, examples: Examples, train: Examples) -> None:
     if not isinstance(examples.inputs, dict) and len(examples.inputs.shape) < 2:
         raise UserError(f"{where} has one number for each example. Give it as a column, [n, 1].")
     for name, values in arrays.items():
-        if values.dtype.kind not in "buif":
+        if values.dtype.kind not in "buifO":
             raise UserError(f"{where} has {name} of the type {values.dtype}. Give numbers.")
     found, wanted = (map_fields(lambda x: x.shape[1:], x.inputs) for x in (examples, train))
     if found != wanted:

@@ -9,8 +9,8 @@ from ropeway.pipelines.data.fields.classes import Classes
 from ropeway.pipelines.data.fields.pictures import Fit
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.readers import files, image_cache
+from ropeway.pipelines.data.readers.class_folders import Listing, from_folders, split_of_folder
 from ropeway.pipelines.data.readers.decoding import Encodings
-from ropeway.pipelines.data.readers.image_listing import Listing, from_folders, split_of_folder
 from ropeway.pipelines.data.readers.image_tables import from_manifest, side_labels
 from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes
 from ropeway.pipelines.data.source import Examples, Source
@@ -60,7 +60,7 @@ def load(
 
 def _from_folders(root: Path) -> tuple[dict[str, Listing], list[str]]:
     """Lists each split's images. A split without class folders may have a file of labels."""
-    found = from_folders(root)
+    found = from_folders(root, "images", files.is_image)
     classes = {*found.listings.get("train", Listing()).labels}
     for folder, images in found.unlabelled.items():
         if side := side_labels(folder, images.paths, classes):

@@ -7,8 +7,8 @@ from pathlib import Path
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.field import Misfit
 from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.readers.class_folders import Listing
 from ropeway.pipelines.data.readers.decoding import Encodings
-from ropeway.pipelines.data.readers.image_listing import Listing
 from ropeway.pipelines.data.readers.tables.formats import Dialect
 from ropeway.pipelines.data.readers.tables.headers import LABEL_NAMES
 from ropeway.pipelines.data.readers.tables.kinds import na_is_a_code

@@ -9,7 +9,7 @@ from typing import Literal
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.image_listing import split_of_folder
+from ropeway.pipelines.data.readers.class_folders import split_of_folder
 
 Role = Literal["image", "mask", "other"]
 _MASK_WORDS = (

@@ -1,4 +1,4 @@
-"""`dataset=table`: tables of numbers, words, dates and images, and Kaggle's tables of pixels."""
+"""`dataset=table`: numbers, categories, dates, text and images, and Kaggle's tables of pixels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +16,7 @@ from ropeway.pipelines.data.fields.layout import Layout
 from ropeway.pipelines.data.fields.pictures import Fit
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.fields.text import Text
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.decoding import Encodings
 from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes
@@ -63,6 +64,7 @@ def load(
     simple_columns: bool = False,
     infer_splits: bool = True,
     trained_with: Schema | None = None,
+    optional_kinds: tuple[str, ...] = (),
     **columns_by_kind: ColumnSetting,
 ) -> Source:
     """Reads one file, or a folder with train, val and test in its files' names.
@@ -101,6 +103,7 @@ def load(
             finds_counters=not keep_row_numbers,
             finds_series=infer_splits,
             is_simple=simple_columns,
+            optional_kinds=optional_kinds,
         )
         limit = _ONE_HOT_LIMIT if one_hot_limit is None else one_hot_limit
         fields = {
@@ -108,8 +111,10 @@ def load(
                 train, i, na_is_value=i in roles.na_values, one_hot_limit=limit
             )
             for i, kind in kinds.items()
-            if kind != "image"
+            if kind not in ("text", "image")
         }
+        texts = [index for index, kind in kinds.items() if kind == "text"]
+        fields |= dict.fromkeys(texts, Text(columns=tuple(map(train.name, texts))))
     order = [*fields, *(index for index in kinds if index not in fields)]  # images come last
     layout = trained or Layout(
         tuple(map(train.name, order)),
@@ -143,7 +148,7 @@ def load(
         notes=tuple(notes),
         label_names=() if label else tuple(map(train.heading, roles.labels)),
         unreadable=found.unreadable,
-        schema=replace(schema, inputs=tuple(found.inputs), label=label),
+        schema=replace(schema, inputs=found.schema.inputs, label=label),
         inferred_order=inferred,
     )
     return source if trained else reshaped(source, shape)

@@ -15,10 +15,10 @@ from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.data.fields.schema import Schema
-from ropeway.pipelines.data.fields.text import Text
 from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 from ropeway.pipelines.data.fields.tokens import IGNORED, Tokens
 from ropeway.pipelines.data.fields.values import blocks
+from ropeway.pipelines.data.fields.window import Window
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.texts import records, tokenizer_files
 from ropeway.pipelines.data.readers.texts.corpus import Corpus, tokenize_files
@@ -96,7 +96,7 @@ def load(
     if empty := [name for name, x in splits.items() if not len(x)]:
         raise UserError(f"The {empty[0]} files in {path} hold no text to learn from. Add some.")
     _warn_of_surprises(path, corpus)
-    text = Text(tokenizer=used, length=context, limit=limit if has_answers else None)
+    text = Window(tokenizer=used, length=context, limit=limit if has_answers else None)
     return Source(
         splits["train"],
         origin=str(path),

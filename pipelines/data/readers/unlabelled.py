@@ -1,5 +1,6 @@
 """Finding the new examples that a model is to predict for. Its schema encodes them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,12 +11,13 @@ import numpy as np
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.field import Misfit, Selection
 from ropeway.pipelines.data.fields.image import Image, Pixels
+from ropeway.pipelines.data.fields.layout import loose_name
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import View, map_fields, shapes_text
-from ropeway.pipelines.data.readers import files, idx, image_cache, npz
+from ropeway.pipelines.data.readers import files, idx, image_cache, npz, text_folder
 from ropeway.pipelines.data.readers.images import paths_in
 from ropeway.pipelines.data.readers.tables.formats import Dialect
-from ropeway.pipelines.data.readers.tables.inputs import id_columns
+from ropeway.pipelines.data.readers.tables.inputs import id_columns, text_columns
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.source import Examples
 from ropeway.pipelines.data.splits import Split
@@ -34,24 +36,41 @@ class Unlabelled:
     notes: Sequence[str] = ()
 
     @property
+    def places(self) -> dict[str, Sequence[Any]]:
+        """The column that says where each example stood: its `file`, or its `row` from 1."""
+        return {"file": self.files} if self.files else {"row": (self.rows + 1).tolist()}
+
+    @property
     def names(self) -> Sequence[str]:
         """The names that a task's `tabulate` is given."""
         return self.split.examples.names or [f"row_{row + 1}" for row in self.rows]
 
 
 @refusing()
-def read_unlabelled(path: Path, schema: Schema, options: Mapping[str, Any]) -> Unlabelled:
-    """Reads a file or a folder of examples. `options` are the dataset's settings."""
+def read_unlabelled(
+    path: Path, schema: Schema, options: Mapping[str, Any], columns: Sequence[str] | None = None
+) -> Unlabelled:
+    """Reads a file or a folder of examples. `options` are the dataset's settings.
+
+    `columns` hold the text, for a model of text that was trained on no table.
+    """
     where, is_idx = f"input={files.require(path, 'input')}", idx.is_idx(path.name)
     is_images = path.is_dir() or files.is_image(path.name)
     is_arrays = is_idx or path.suffix.lower() in npz.SUFFIXES
     takes_arrays = all(column.is_plain for column in schema.columns)
+    is_only_text = schema.text and not (schema.inputs[1:] or schema.is_dict)
+    if columns and (schema.layout or not is_only_text):
+        raise UserError("pipeline.columns does not apply, as the model knows its own. Unset it.")
+    are_texts = is_only_text and not columns and (path.is_dir() or text_folder.is_text(str(path)))
+    if are_texts and (read := _texts(path, schema, Dialect.of(options, ()).encoding)):
+        return read
     if schema.is_dict:
         names = [each.name for each in schema.inputs]
         if path.suffix.lower() != ".npz" or not {*names} <= {*npz.keys_of(path)}:
             raise UserError(f"{where} must be a .npz file with the arrays {', '.join(names)}.")
         return _read({name: npz.read(path, name).values for name in names}, schema, where)
-    if (is_images and (schema.columns or schema.inputs[1:])) or (is_arrays and not takes_arrays):
+    is_for_tables = schema.text or (is_images and (schema.columns or schema.inputs[1:]))
+    if (is_images or is_arrays) and (is_for_tables or not takes_arrays):
         raise UserError(f"{where} is not a table, and the model reads one. Give a table's file.")
     if is_arrays:
         return _read(schema.parts(idx.read(path) if is_idx else _only_array(path)), schema, where)
@@ -63,7 +82,12 @@ def read_unlabelled(path: Path, schema: Schema, options: Mapping[str, Any]) -> U
         return replace(read, files=[name.removeprefix(f"{folder}/") for name in read.files])
     layout, fields = schema.as_columns
     table = Dialect.of(options, layout.missing_values).open_like(path, layout, fields)
-    notes, located = list(table.notes), layout.locate(table.names, table.width, path)
+    notes = list(table.notes)
+    if (text := schema.text) and not schema.layout:
+        text = replace(text, columns=(*text_columns(table, columns, text.columns),))
+        layout, fields = (schema := replace(schema, inputs=(text,))).as_columns
+        notes.append(f"The text is taken from {', '.join(text.columns)}.")
+    located = layout.locate(table.names, table.width, path)
     images = [index for x, index in zip(fields, located, strict=True) if isinstance(x, Image)]
     table = replace(table, objects={index: paths_in(table, index, notes) for index in images})
     read = _read(schema.parts_of_table(table), schema, "")
@@ -80,12 +104,33 @@ def from_memory(given: Any, schema: Schema) -> Unlabelled:
     return _read(schema.parts(given), schema, "")
 
 
+def _texts(path: Path, schema: Schema, encoding: Any) -> Unlabelled | None:
+    """Reads each text file in a folder, or each line of one file, unless that is a table."""
+    assert schema.text
+    if path.is_dir():
+        if not (paths := list(filter(text_folder.is_text, files.files_under(path)))):
+            raise UserError(f"input={path} holds no .txt files. Check the path.")
+        read = _read(schema.parts(text_folder.texts_in(paths, encoding)), schema, f"input={path}")
+        return replace(read, files=[name.removeprefix(f"{path}/") for name in paths])
+    lines = text_folder.texts_in([str(path)], encoding, most=-1)[0].splitlines()
+    headings = map(loose_name, re.split(r"[\t,;|]", "".join(lines[:1]).replace('"', "")))
+    if schema.text.columns[1:] or loose_name(schema.text.columns[0]) in headings:
+        return None
+    rows = np.flatnonzero([bool(line.strip()) for line in lines])
+    read = _read(schema.parts([lines[row] for row in rows]), schema, f"input={path}")
+    return replace(read, rows=rows, notes=["Each line is a text. For whole files, give a folder."])
+
+
 def _read(parts: dict[str, Any], schema: Schema, where: str) -> Unlabelled:
     """Encodes the examples. Image files go through the cache, and unreadable ones are left out."""
     unreadable: dict[str, str] = {}
     is_read, names = np.array(True), list[str]()
     for each in schema.inputs:
-        if schema.language or not (paths := _paths(given := parts[each.name])):
+        if (
+            schema.language
+            or each is schema.text
+            or not (paths := _paths(given := parts[each.name]))
+        ):
             continue
         if not isinstance(each, Image):
             shape = shapes_text(each.arrays[each.name].stored_shape)
@@ -107,7 +152,9 @@ def _read(parts: dict[str, Any], schema: Schema, where: str) -> Unlabelled:
         raise UserError(f"{where or 'The input'} has no rows. Give at least one.")
     rows = np.flatnonzero(np.broadcast_to(is_read, count))
     names = [names[row] for row in rows] if names else []
-    examples = Examples(map_fields(lambda x: View(x, rows=rows), inputs), names=names or None)
+    lengths = None if (every := schema.lengths(inputs)) is None else every[rows]
+    chosen = map_fields(lambda x: View(x, rows=rows), inputs)
+    examples = Examples(chosen, names=names or None, lengths=lengths)
     as_floats = getattr(schema.preprocessing, "kind", None) != "tokens"
     split = Split(examples, np.arange(len(rows)), as_floats)
     return Unlabelled(split, rows, unreadable, warnings, names)

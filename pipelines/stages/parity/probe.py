@@ -75,8 +75,7 @@ class Probe(LoadedProgram):
         activations, output, loss, gradients = jax.tree.map(lambda x: x[0], outputs)
         return Observation(
             dict(zip(self._layers, activations, strict=True)),
-            (batches.packing.rows if batches.packing else batches.batch_size)
-            // self.step.replicas.count,
+            len(jax.tree.leaves(batches.first(step)[1])[0]) // self.step.replicas.count,
             None if output is None else output.reshape(-1, *output.shape[2:]),
             reduce_terms(loss, 1)[0],
             {name: x[0] for name, x in gradients.items()},

@@ -180,4 +180,4 @@ def _probe(assembly: Assembly, target: Target, batches: Batches) -> Probe:
             step = replace(step, rewrite=with_faded_kinks(step.rewrite))
         return Probe(target, step, batches)
 
-    return assembly.loaded(target, ("probe", batches.packing), load)
+    return assembly.loaded(target, ("probe", batches.shaping), load)

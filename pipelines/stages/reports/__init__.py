@@ -3,13 +3,20 @@
 from ropeway.pipelines.stages.reports.curves import draw_curves
 from ropeway.pipelines.stages.reports.inputs import describe_inputs, describe_program
 from ropeway.pipelines.stages.reports.plan import plan_of
-from ropeway.pipelines.stages.reports.scores import baselines, report_split
+from ropeway.pipelines.stages.reports.scores import (
+    bag_of_words,
+    baselines,
+    report_split,
+    show_worst_texts,
+)
 
 __all__ = [
+    "bag_of_words",
     "baselines",
     "describe_inputs",
     "describe_program",
     "draw_curves",
     "plan_of",
     "report_split",
+    "show_worst_texts",
 ]

@@ -66,6 +66,12 @@ def warn_of_giveaways(run: Run, data: Dataset) -> None:
         )
 
 
+def warn_of_the_text(data: Dataset) -> None:
+    """Warns if training texts are cut off, or if the tokenizer knows little of them."""
+    for remark in text.remarks if (text := data.source.schema.text) else ():
+        terminal.warn(remark)
+
+
 def warn_of_the_splits(run: Run, assembly: Assembly) -> None:
     """Warns if test examples are also in the training split, or a requested split is empty."""
     data, settings = assembly.data, assembly.experiment.dataset

@@ -6,6 +6,7 @@ import numpy as np
 
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.tasks.reports import mistakes
 from ropeway.pipelines.tasks.task import Artifacts, Predictions
 
 _DRAWN_EXAMPLES, _DRAWN_LABELS = 2000, 6
@@ -20,11 +21,18 @@ def report(
     rmse: np.ndarray,
     r2: np.ndarray,
 ) -> None:
-    """Logs each label's scores, and a row of plots for each of the first labels."""
+    """Logs each label's scores, the worst rows, and a row of plots for each of the first labels."""
     rows = zip(names, rmse.tolist(), r2.round(6).tolist(), strict=True)
     run.text("reports/labels.csv", as_csv(("label", "rmse", "r2"), rows))
     shown = split.select(slice(None, None, -(-len(split) // _DRAWN_EXAMPLES)))
     truths, guesses = shown.labels.reshape(len(shown), -1).T, predict(shown)["predictions"].T
+    errors = np.square((truths - guesses) / np.where(rmse, rmse, 1)[:, None]).sum(axis=0)
+    columns = {
+        heading: lambda position, x=values: " ".join(f"{y:.6g}" for y in x[:, position])
+        for heading, values in (("true", truths), ("said", guesses))
+    }
+    worst, _ = mistakes.worst_of(errors, errors > 0)
+    mistakes.report(run, shown, worst, f"The largest errors in {len(shown):,} examples", columns)
     count = min(len(names), _DRAWN_LABELS)
     with run.figure("reports/predictions.png", 11, 0.4 + 3.3 * count) as drawing:
         some = f"{len(shown):,} of the {len(split):,}" if len(shown) < len(split) else "The"

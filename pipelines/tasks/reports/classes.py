@@ -1,6 +1,6 @@
 """Reports for classification: scores by class, the confusion matrix and the worst mistakes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
+from ropeway.pipelines.tasks.reports import mistakes
 from ropeway.pipelines.tasks.reports.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.tasks.reports.sheets import COLUMNS, draw_sheet, field_to_draw
 from ropeway.pipelines.tasks.task import Artifacts, Evaluation
@@ -15,9 +16,8 @@ from ropeway.pipelines.tasks.task import Artifacts, Evaluation
 _MATRIX_CLASSES = 30
 _CELL, _GRID = 36, 440  # the least size of a cell and of the whole matrix, in pixels
 _BLUE = (8, 48, 107)
-_SHEET_ROWS, _SHEET_CLASSES = 3, 20
+_SHEET_CLASSES = 20
 _NAME_LENGTH = 16
-_TABLE_COLUMNS, _LINE = 16, 20  # the most that are drawn, and the height of a row in pixels
 
 
 def report(
@@ -93,24 +93,14 @@ def _axis(labels: list[str], title: str, width: int, cell: int) -> Image.Image:
 
 def _draw_mistakes(run: Artifacts, evaluation: Evaluation, names: Sequence[str]) -> None:
     split, found = evaluation.split, evaluation.per_example
-    wrong = np.flatnonzero(found["predicted"] != split.classes)
-    worst = wrong[np.argsort(-found["losses"][wrong], kind="stable")][: COLUMNS * _SHEET_ROWS]
-
-    title = f"The worst {len(worst)} of {len(wrong):,} mistakes" if len(wrong) else "No mistakes"
-    if cells := split.examples.original:
-        table = [
-            [
-                split.examples.name(row),
-                names[split.classes[position]],
-                names[found["predicted"][position]],
-                f"{found['confidence'][position]:.0%}",
-                *("" if x is None else str(x) for x in cells(row).values()),
-            ]
-            for position, row in zip(worst, split.rows[worst], strict=True)
-        ]
-        headings = ["example", "true", "said", "confidence", *cells(split.rows[0])]
-        run.text("reports/mistakes.csv", as_csv(headings, table))
-        return _draw_table(run, "reports/mistakes.png", title, [headings, *table])
+    worst, title = mistakes.worst_of(found["losses"], found["predicted"] != split.classes)
+    if split.examples.original:
+        columns: dict[str, Callable[[int], object]] = {
+            "true": lambda position: names[split.classes[position]],
+            "said": lambda position: names[found["predicted"][position]],
+            "confidence": lambda position: f"{found['confidence'][position]:.0%}",
+        }
+        return mistakes.report(run, split, worst, title, columns)
 
     def cell(position: int) -> tuple[np.ndarray, str]:
         truth, guess = names[split.classes[position]], names[found["predicted"][position]]
@@ -121,16 +111,3 @@ def _draw_mistakes(run: Artifacts, evaluation: Evaluation, names: Sequence[str])
         list(map(cell, worst[start : start + COLUMNS])) for start in range(0, len(worst), COLUMNS)
     ]
     return draw_sheet(run, "reports/mistakes.png", title, rows)
-
-
-def _draw_table(run: Artifacts, name: str, title: str, rows: list[list[str]]) -> None:
-    """Draws the first columns of a table whose first row has the headings."""
-    columns = [[" ".join(x.split())[:28] for x in column] for column in zip(*rows, strict=True)]
-    columns = columns[:_TABLE_COLUMNS]
-    ends = np.cumsum([18 + max(map(font(12).getlength, column)) for column in columns])
-    size = max(360, round(ends[-1]) + 18), TITLE_HEIGHT + _LINE * len(rows) + 12
-    with canvas(run, name, title, *size) as (_, pen):
-        pen.line((12, TITLE_HEIGHT + _LINE - 2, ends[-1], TITLE_HEIGHT + _LINE - 2), "grey")
-        for end, column in zip(ends, columns, strict=True):
-            for number, text in enumerate(column):
-                pen.text((end, TITLE_HEIGHT + number * _LINE), text, "black", font(12), "ra")

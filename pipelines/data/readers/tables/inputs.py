@@ -1,5 +1,7 @@
 """Choosing the columns that a model reads, and those that identify its rows."""
 
+from collections.abc import Collection, Sequence
+
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.cells import Cells
 from ropeway.pipelines.data.fields.classes import FEW_VALUES
@@ -21,9 +23,18 @@ _IMAGE_FILE = rf"(?i:.*\.(?:{'|'.join(suffix[1:] for suffix in SUFFIXES)}))"
 
 
 def choose_inputs(
-    table: Table, roles: Roles, *, finds_counters: bool, finds_series: bool, is_simple: bool
+    table: Table,
+    roles: Roles,
+    *,
+    finds_counters: bool,
+    finds_series: bool,
+    is_simple: bool,
+    optional_kinds: Collection[str] = (),
 ) -> tuple[dict[int, str], dict[int, Verdict]]:
-    """Returns the kind of each input column, and why each other that is no label is left out."""
+    """Returns the kind of each input column, and why each other that is no label is left out.
+
+    Free text, and images beside other inputs, are read only if they are set or in `optional_kinds`.
+    """
     verdicts = {}
     for column in range(table.width):
         if is_input(role := roles.by_column.get(column)):
@@ -42,8 +53,11 @@ def choose_inputs(
         x for x in free if _names_images(table.columns[x], is_alone=input_kinds.keys() <= {x})
     ]
     input_kinds = {column: kind for column, kind in input_kinds.items() if column not in images}
-    if len(images) == 1 and not input_kinds:
-        input_kinds[images.pop()] = "image"
+    for column in verdicts.keys() - {*images, *roles.by_column} if "text" in optional_kinds else ():
+        if kinds.may_be_text(table.columns[column], verdicts[column]):
+            input_kinds[column] = "text"
+    if "image" in optional_kinds or (len(images) == 1 and not input_kinds):
+        input_kinds |= dict.fromkeys(images, "image")
     verdicts |= dict.fromkeys(images, Verdict("id", "dataset.image_columns would read its files"))
     counters = [column for column, x in verdicts.items() if x == kinds.COUNTER]
     if finds_counters and input_kinds:
@@ -56,10 +70,16 @@ def choose_inputs(
     constants = [column for column, x in verdicts.items() if x == kinds.CONSTANT_NUMBER]
     if constants and all(x == "number" and kinds.is_full(table, i) for i, x in input_kinds.items()):
         input_kinds |= dict.fromkeys(constants, "number")
+    texts = [column for column, x in verdicts.items() if x.kind == "free text"]
+    if texts and not input_kinds:
+        raise UserError(
+            f"{table.file} has only text to learn from ({table.heading(texts[0])}), which this "
+            "model leaves out. Use model=bert, or name the column in dataset.text_columns."
+        )
     if not input_kinds:
         raise UserError(
             f"{table.file} has no column to learn from beside the labels. Check its separators, "
-            "or name some in dataset.category_columns or dataset.image_columns."
+            "or name some in dataset.text_columns, category_columns or image_columns."
         )
     left_out = {column: x for column, x in verdicts.items() if column not in input_kinds}
     return dict(sorted(input_kinds.items())), left_out
@@ -90,6 +110,26 @@ def unread_columns(read: dict[int, Field], table: Table, roles: Roles) -> dict[i
             )
     others = {*range(table.width)} - {*read, *roles.labels, roles.split}
     return dict.fromkeys(sorted(others), Verdict("ignored", "the weights do not read it"))
+
+
+def text_columns(table: Table, asked: Sequence[str] | None, usual: Sequence[str]) -> list[str]:
+    """Returns the columns of a table for a model of text that was trained on no table."""
+    if asked:
+        return list(asked)
+    if all(table.named([name]) is not None for name in usual):
+        return list(usual)
+    found = [
+        column
+        for column, cells in enumerate(table.columns)
+        if table.width == 1
+        or kinds.may_be_text(cells, kinds.infer_kind(table, column, na_is_value=False))
+    ]
+    if len(found) != len(usual):
+        raise UserError(
+            f"It is not clear which column of {table.file} has the text. Name it {usual[0]}, or "
+            "for pipeline=embed set pipeline.columns."
+        )
+    return list(map(table.name, found))
 
 
 def id_columns(table: Table, layout: Layout, asked: ColumnSetting) -> list[int]:

@@ -26,6 +26,10 @@ _NEARLY_A_NUMBER = r"[<>≤≥~≈=]+ ?-?\d.*|\d[\d.,]*(?: ?- ?\d[\d.,]*| ?\pL+\
 _WITH_A_WORD = r"-?\d[\d.,]* \p{Ll}+"
 # The sets of words that make a column boolean. They are separate, so that F and N are categories.
 _BOOLEANS = ("true|false|t|f", "yes|no|y|n", "true|false|yes|no")
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_WORDS = rf".*(?:\S\s+\S|{_UNSPACED}{{2}}).*"
+_SENTENCE = rf"(?:\S+\s+){{3}}.*|.*{_UNSPACED}{{6}}.*"
+_MANY_TEXTS = 0.05  # distinct ones, as a fraction of the rows
 _FEW_REPEATS = 0.02  # as a fraction of a counter's cells
 _FEW_STRAYS = 0.05  # as a fraction of a column's cells
 _SHORTEST_COUNTER = 10
@@ -76,6 +80,14 @@ def infer_kind(table: Table, column: int, *, na_is_value: bool, is_simple: bool 
     if np.isfinite(values[0]) and (values == values[0]).all():
         return CONSTANT_NUMBER
     return COUNTER if _counts_rows(values, table.width) else Verdict("number")
+
+
+def may_be_text(cells: Cells, verdict: Verdict) -> bool:
+    """Returns whether a column is free text, or many sentences that each stand a few times."""
+    if verdict.kind != "category" or cells.plain_numbers is not None:
+        return verdict.kind == "free text"
+    are_many = (count := len(cells.counts)) > max(FEW_VALUES, _MANY_TEXTS * len(cells))
+    return bool(are_many and 2 * cells.match(_SENTENCE).sum() > count)
 
 
 def has_many_values(cells: Cells) -> bool:
@@ -166,7 +178,7 @@ def _infer_from_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> V
         return Verdict("boolean")
     count, rows = int(present.sum()), int(cells.counts @ present)
     if (count > FEW_VALUES and 2 * count > rows) or count == rows >= _SHORTEST_COUNTER:
-        is_prose = 2 * (cells.match(r".*\S\s+\S.*") & ~cells.match(QUARTER) & present).sum() > count
+        is_prose = 2 * (cells.match(_WORDS) & ~cells.match(QUARTER) & present).sum() > count
         return Verdict("free text" if is_prose else "id", f"{count:,} of {rows:,} cells differ")
     return Verdict("category")
 

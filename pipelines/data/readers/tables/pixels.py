@@ -24,7 +24,9 @@ def reshaped(source: Source, shape: tuple[int, ...] | None) -> Source:
     values, columns = [x.inputs for x in source.parts.values()], schema.columns
     if len(columns) < len(schema.as_columns[1]):
         if shape:
-            raise UserError("dataset.shape does not apply to a table with images. Unset it.")
+            raise UserError(
+                "dataset.shape does not apply to a table with text or images. Unset it."
+            )
         return source
     if shape and math.prod(shape) != len(columns):
         raise UserError(

@@ -92,7 +92,8 @@ def find_roles(
 def is_input(role: str | None) -> bool:
     """Returns whether a role is a kind of field that a column can be."""
     with suppress(ImportError, AttributeError, Misfit):
-        return role == "image" or (role != "column" and issubclass(kind_named(str(role)), Column))
+        is_plain = role != "column" and issubclass(kind_named(str(role)), Column)
+        return is_plain or role in ("text", "image")
     return False
 
 

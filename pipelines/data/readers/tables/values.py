@@ -13,7 +13,9 @@ from ropeway.pipelines.data.fields.field import Field, Input, Selection
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.layout import Layout
 from ropeway.pipelines.data.fields.row import CODES, FEATURES, Row
+from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.table import RowNames, Table
+from ropeway.pipelines.data.fields.text import Text
 from ropeway.pipelines.data.fields.values import View, map_fields
 from ropeway.pipelines.data.readers import image_cache
 from ropeway.pipelines.data.readers.images import ImageSettings, paths_in
@@ -43,21 +45,26 @@ class Values:
             for place, field in enumerate(fields)
             if isinstance(field, Column)
         )
-        self.inputs: list[Input] = [Row(columns=columns)] if columns else []
+        inputs: list[Input] = [Row(columns=columns)] if columns else []
+        inputs += {Text(columns=x.columns) for x in fields if isinstance(x, Text)}
         self.values: dict[str, dict[str, Any]] = {key: {} for key in tables}  # by table and field
         self.is_read = {key: np.ones(len(table), bool) for key, table in tables.items()}
         self.unreadable: dict[str, str] = {}
-        for key, table in tables.items() if columns else ():
-            selection = Selection(table, located[key][: len(columns)], _BAD_CELL_ADVICE)
-            self.values[key][FEATURES] = self.inputs[0].read(selection)
-        for place, name in list(enumerate(layout.names))[len(columns) :]:
-            if name in (FEATURES, CODES):
+        start = 0
+        for field in inputs:
+            places = slice(start, start := start + len(field.by_column))
+            for key, table in tables.items():
+                selection = Selection(table, located[key][places], _BAD_CELL_ADVICE)
+                self.values[key][field.name] = field.read(selection)
+        for place, name in list(enumerate(layout.names))[start:]:
+            if name in (FEATURES, CODES, *(x.name for x in inputs)):
                 raise UserError(f"A column of images cannot be named {name}. Rename it.")
             paths = {key: paths_in(x, located[key][place], notes) for key, x in tables.items()}
             root = f"{tables['train'].file} {name}"
-            self.inputs.append(field := images.propose(name, paths["train"], root, notes))
+            inputs.append(image := images.propose(name, paths["train"], root, notes))
             for key in tables:
-                self._decode(field, key, paths[key], f"{root} {key}")
+                self._decode(image, key, paths[key], f"{root} {key}")
+        self.schema = Schema(tuple(inputs))
 
     def _decode(self, field: Image, key: str, paths: list[str], cache_name: str) -> None:
         distinct, rows = np.unique(paths, return_inverse=True)
@@ -76,7 +83,7 @@ class Values:
             return values[chosen] if is_array else View(values, rows=np.flatnonzero(chosen))
 
         values = map_fields(subset, self.values[key])
-        return values if len(values) > 1 else values[self.inputs[0].name]
+        return values if len(values) > 1 else values[self.schema.inputs[0].name]
 
 
 def located_in(table: Table, layout: Layout) -> list[int]:
@@ -94,7 +101,8 @@ def splits_of(
     is_inferred: bool,
 ) -> dict[str, Any]:
     """Returns the examples of each split that the files give."""
-    train, first = tables["train"], found.inputs[0]
+    train, schema = tables["train"], found.schema
+    has_cells = schema.columns or schema.text
     # An order that was inferred decides only how the training file is cut.
     ordered = {"train": train} if is_inferred else tables
     orders: dict[str, dict[str, np.ndarray]] = {key: {} for key in tables}
@@ -117,16 +125,9 @@ def splits_of(
         for split, chosen in ((x, mask) for x, (of, mask) in rows.items() if of == key):
             values = found.of(key, chosen := chosen & found.is_read[key])
             order: dict[str, Any] = {name: x[chosen] for name, x in orders[key].items()}
-            matrix = (
-                values[FEATURES] if isinstance(values, dict) and first.plain_columns else values
-            )
-            original = partial(_cells, first, matrix) if isinstance(first, Row) else None
+            original = partial(schema.cells, values) if has_cells else None
             names = RowNames(table.file, table.lines[chosen])
             splits[split] = Examples(values, y[chosen], names, original=original, **order)
     if not is_inferred:
         ordering.check_given_splits(splits)
     return splits
-
-
-def _cells(field: Row, values: np.ndarray, row: int) -> dict[str, object]:
-    return field.decode(values[row])

@@ -8,12 +8,23 @@ from typing import Any
 
 from ropeway.errors import UserError
 from ropeway.pipelines import hub
+from ropeway.pipelines.data.fields import vocabulary
 from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 
 DEFINITION, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _ROLES_FILE, _GENERATION = "special_tokens_map.json", "generation_config.json"
 _MODEL, _TOOL_TEMPLATE = "config.json", "additional_chat_templates/tool_use.jinja"
-FILES = DEFINITION, _CONFIG, _TEMPLATE, _TOOL_TEMPLATE, _ROLES_FILE, _GENERATION, _MODEL
+_WORD_PIECES = "vocab.txt"
+FILES = (
+    DEFINITION,
+    _WORD_PIECES,
+    _CONFIG,
+    _TEMPLATE,
+    _TOOL_TEMPLATE,
+    _ROLES_FILE,
+    _GENERATION,
+    _MODEL,
+)
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _SAMPLING = "temperature", "top_k", "top_p", "repetition_penalty"
 _END = "<|end|>"
@@ -65,6 +76,31 @@ def read(file: Path, model_folder: Path | None = None) -> Tokenizer:
     return replace(tokenizer, special_tokens=from_config | tokenizer.special_tokens)
 
 
+def of_encoder(folder: Path, origin: str, *, lower_case: bool = False) -> Tokenizer:
+    """Returns a text encoder's tokenizer, from its tokenizer.json or from BERT's vocab.txt."""
+    config = hub.read_json(folder / _CONFIG)
+    if (folder / DEFINITION).exists():
+        tokenizer = read(folder / DEFINITION)
+    elif (folder / _WORD_PIECES).exists():
+        tokens = (folder / _WORD_PIECES).read_text("utf-8").removesuffix("\n").split("\n")
+        tokenizer = vocabulary.word_pieces(tokens, lower_case=config.get("do_lower_case", True))
+    else:
+        raise UserError(
+            f"model.pretrained={origin} has no {DEFINITION}. Put it beside the weights."
+        )
+    # Many repositories leave these to the defaults of a class in transformers.
+    spellings = {f"{x}_token": (f"[{x.upper()}]", f"<{x}>") for x in ("pad", "unk")}
+    usual = {k: x for k, both in spellings.items() for x in both if x in tokenizer.vocabulary}
+    definition = json.loads(tokenizer.definition)
+    normalizer = definition.get("normalizer") or {}
+    if normalizer.get("type") == "BertNormalizer":  # transformers prefers this setting
+        normalizer["lowercase"] = config.get("do_lower_case", normalizer.get("lowercase"))
+    if lower_case:
+        steps = [{"type": "Lowercase"}, *filter(None, [normalizer])]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    return Tokenizer(json.dumps(definition), usual | tokenizer.special_tokens)
+
+
 def _as_list(ids: int | list[int] | None) -> list[int]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
@@ -102,15 +138,20 @@ def _chat_template(folder: Path, configured: Any) -> str | None:
     return "{{% if tools is not none %}}\n{}{{%+ else %}}\n{}{{%+ endif %}}".format(*branches)
 
 
-def write(folder: Path, tokenizer: Tokenizer) -> None:
-    """Writes the files from which `AutoTokenizer` loads this tokenizer."""
+def write(folder: Path, tokenizer: Tokenizer, **settings: Any) -> None:
+    """Writes the files from which `AutoTokenizer` loads this tokenizer, with these settings."""
     (folder / DEFINITION).write_text(tokenizer.definition, encoding="utf-8")
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    hub.write_json(folder / _CONFIG, config | tokenizer.special_tokens)
+    hub.write_json(folder / _CONFIG, config | tokenizer.special_tokens | settings)
+
+
+def write_for_generating(folder: Path, tokenizer: Tokenizer) -> None:
+    """Writes a language model's tokenizer, with its chat template and how it samples."""
+    write(folder, tokenizer)
     sampling = dict(tokenizer.sampling)
     if sampling.keys() - {"repetition_penalty"}:
         sampling["do_sample"] = sampling.get("temperature") != 0

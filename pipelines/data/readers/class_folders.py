@@ -1,21 +1,21 @@
-"""Listing images, with the label and the split that their folders give them."""
+"""Listing files, with the label and the split that their folders give them."""
 
 import re
 import sys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import files
 
-_GENERIC_FOLDER = re.compile(r"images?|imgs?|data|files|unknown|unlabell?ed", re.IGNORECASE)
+_GENERIC_FOLDER = re.compile(r"images?|imgs?|texts?|data|files|unknown|unlabell?ed", re.IGNORECASE)
 
 
 @dataclass
 class Listing:
-    """The image files of one split, with the label of each."""
+    """The files of one split, with the label of each."""
 
     paths: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
@@ -29,20 +29,20 @@ class Listing:
 
 @dataclass
 class Folders:
-    """The images under a folder: those in a class's folder by split, and those without a class."""
+    """The files under a folder: those in a class's folder by split, and those without a class."""
 
     listings: dict[str, Listing]
     unlabelled: dict[Path, Listing]  # by the folder of a validation or test split
     notes: list[str]
 
 
-def from_folders(root: Path) -> Folders:
-    """Lists each split's images, labelled by their folders, with notes on what was left out."""
+def from_folders(root: Path, kind: str, is_example: Callable[[str], bool]) -> Folders:
+    """Lists each split's examples, labelled by their folders, with notes on what was left out."""
     everything = list(files.files_under(root))
-    images = list(filter(files.is_image, everything))
+    examples = list(filter(is_example, everything))
     start = len(str(root)) + 1
     # An archive often unpacks into one more folder.
-    while len(tops := _top_folders(images, start)) == 1 and any(*tops.values()):
+    while len(tops := _top_folders(examples, start)) == 1 and any(*tops.values()):
         if split_of_folder(*tops):
             break
         start += len(*tops) + 1
@@ -64,7 +64,7 @@ def from_folders(root: Path) -> Folders:
     found = Folders({}, {}, [])
     held_out = [name for name in tops if split_of_folder(name) != "train"] if has_splits else []
     without_classes = {name for name in held_out if _has_no_classes(tops[name], tops)}
-    for path in images:
+    for path in examples:
         *folders, _ = path[start:].split("/")
         top = folders.pop(0) if has_splits and folders else ""
         split = split_of_folder(top) or "train"
@@ -77,8 +77,8 @@ def from_folders(root: Path) -> Folders:
             found.listings.setdefault(split, Listing()).add(path, folders[0], key)
     listed = sum(len(x.paths) for x in (*found.listings.values(), *found.unlabelled.values()))
     counts = {
-        "images outside any class's folder": len(images) - listed,
-        "files that are not named as images": len(everything) - len(images),
+        f"{kind} outside any class's folder": len(examples) - listed,
+        f"files that are not named as {kind}": len(everything) - len(examples),
     }
     found.notes += [f"Left out: {what} ({count:,})." for what, count in counts.items() if count]
     trains = [name for name in tops if split_of_folder(name) == "train"]
@@ -88,10 +88,10 @@ def from_folders(root: Path) -> Folders:
     return found
 
 
-def _top_folders(images: Sequence[str], start: int) -> dict[str, set[str]]:
-    """Maps each top-level folder to its subfolders, with "" for images that lie directly in it."""
+def _top_folders(examples: Sequence[str], start: int) -> dict[str, set[str]]:
+    """Maps each top-level folder to its subfolders, with "" for files that lie directly in it."""
     tops: dict[str, set[str]] = {}
-    for path in images:
+    for path in examples:
         if folders := path[start:].split("/")[:-1]:
             tops.setdefault(folders[0], set()).add("".join(folders[1:2]))
     return tops
@@ -110,7 +110,7 @@ def _are_splits(tops: Mapping[str, set[str]]) -> bool:
 
 
 def _has_no_classes(subfolders: set[str], tops: Mapping[str, set[str]]) -> bool:
-    """Returns whether a split's images all lie in its own folder, or in one such as `images`."""
+    """Returns whether a split's files all lie in its own folder, or in one such as `images`."""
     name = next(iter(subfolders))
     is_a_class = any(name in x for top, x in tops.items() if split_of_folder(top) == "train")
     return len(subfolders) == 1 and (

@@ -1,0 +1,158 @@
+"""Rows that mix numbers, categories, images and text: an encoder for each input, and one head."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ropeway.models.layers import dropout_layer, relu_init
+from ropeway.ranges import Count, Fraction
+
+Shapes = Mapping[str, tuple[int, ...]]
+_LARGEST_EMBEDDING, _WORD_WIDTH = 32, 64
+_CHANNELS = (16, 32, 64, 128)
+# Embeddings start small, so that a category or a word that is seldom seen has little effect.
+_small = nnx.initializers.normal(0.01)
+
+
+def category_embeddings(counts: tuple[int, ...], rngs: nnx.Rngs) -> nnx.List:
+    """Returns an embedding for each column of categories, whose width grows with their number."""
+    widths = (min(_LARGEST_EMBEDDING, math.ceil(math.sqrt(count))) for count in counts)
+    pairs = zip(counts, widths, strict=True)
+    return nnx.List(nnx.Embed(*pair, embedding_init=_small, rngs=rngs) for pair in pairs)
+
+
+class Words(nnx.Module):
+    """A text as the sum of its tokens' embeddings, over the root of their number."""
+
+    def __init__(self, vocabulary: int, padding_id: int, *, rngs: nnx.Rngs) -> None:
+        self.embed = nnx.Embed(vocabulary, _WORD_WIDTH, embedding_init=_small, rngs=rngs)
+        self.padding_id, self.width = padding_id, _WORD_WIDTH
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """[batch, length] -> [batch, width]"""
+        is_real = (tokens != self.padding_id)[..., None]  # [batch, length, 1]
+        count = jnp.maximum(is_real.sum(axis=1, dtype=jnp.float32), 1)
+        return (self.embed(tokens) * is_real).sum(axis=1) / jnp.sqrt(count)
+
+
+class Numbers(nnx.Module):
+    """An array of numbers, flattened, through one dense layer."""
+
+    def __init__(self, shape: tuple[int, ...], width: int, *, rngs: nnx.Rngs) -> None:
+        self.dense, self.width = nnx.Linear(math.prod(shape), width, rngs=rngs), width
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, ...] -> [batch, width]"""
+        return self.dense(x.reshape(len(x), -1).astype(float))
+
+
+class Categories(nnx.Module):
+    """Columns with many categories: their embeddings, through one dense layer."""
+
+    def __init__(self, counts: tuple[int, ...], width: int, *, rngs: nnx.Rngs) -> None:
+        self.embed, self.width = category_embeddings(counts, rngs), width
+        self.dense = nnx.Linear(sum(x.features for x in self.embed), width, rngs=rngs)
+
+    def __call__(self, codes: jax.Array) -> jax.Array:
+        """[batch, columns] -> [batch, width]"""
+        vectors = [embed(codes[:, index]) for index, embed in enumerate(self.embed)]
+        return self.dense(jnp.concatenate(vectors, axis=1))
+
+
+class Pictures(nnx.Module):
+    """An image through a few strided convolutions, their mean over the image, and a dense layer.
+
+    It has no batch norm, since a batch of texts of one length is no fair sample of the images.
+    """
+
+    def __init__(self, shape: tuple[int, ...], width: int, *, rngs: nnx.Rngs) -> None:
+        self.convs = nnx.List(
+            nnx.Conv(*pair, (3, 3), 2, kernel_init=relu_init, rngs=rngs)
+            for pair in itertools.pairwise((shape[-1], *_CHANNELS))
+        )
+        self.norm = nnx.LayerNorm(_CHANNELS[-1], rngs=rngs)
+        self.dense, self.width = nnx.Linear(_CHANNELS[-1], width, rngs=rngs), width
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, height, width, channels] -> [batch, width]"""
+        for conv in self.convs:
+            x = nnx.relu(conv(x))  # [batch, h/2, w/2, c]
+        return self.dense(self.norm(x.mean(axis=(1, 2))))
+
+
+def encoders_for(
+    shapes: Shapes, category_counts: tuple[int, ...], width: int, rngs: nnx.Rngs
+) -> dict[str, Numbers | Categories | Pictures]:
+    """Returns an encoder for each input that is no text, by the input's name."""
+
+    def encoder(name: str, shape: tuple[int, ...]) -> Numbers | Categories | Pictures:
+        if name == "categories" and category_counts:
+            return Categories(category_counts, width, rngs=rngs)
+        return (Pictures if len(shape) == 3 else Numbers)(shape, width, rngs=rngs)
+
+    return {name: encoder(name, shape) for name, shape in sorted(shapes.items())}
+
+
+class Head(nnx.Module):
+    """A linear layer, after a hidden one if `hidden` is given. Its input is scaled by `gain`."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        hidden: int | None,
+        activation: Callable[[jax.Array], jax.Array] = nnx.relu,
+        dropout: float,
+        gain: float = 1.0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.hidden = nnx.Linear(inputs, hidden, rngs=rngs) if hidden else None
+        self.activation, self.dropout, self.gain = activation, dropout_layer(dropout, rngs), gain
+        self.output = nnx.Linear(hidden or inputs, outputs, kernel_init=_small, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, inputs] -> [batch, outputs]"""
+        x = x * self.gain
+        if self.hidden is not None:
+            x = self.activation(self.hidden(x))  # [batch, hidden]
+        return self.output(self.dropout(x))
+
+
+class Mixed(nnx.Module):
+    """A small encoder for each input, trained from scratch, and one head over all of them."""
+
+    ignores_padding = True
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...] | Shapes,
+        num_outputs: int,
+        *,
+        width: Count,
+        hidden: Count,
+        dropout: Fraction,
+        rngs: nnx.Rngs,
+        category_counts: tuple[int, ...] = (),
+        text_name: str = "inputs",
+        vocabulary_size: int | None = None,
+        padding_id: int = 0,
+    ) -> None:
+        shapes = dict(input_shape) if isinstance(input_shape, Mapping) else {text_name: input_shape}
+        texts = (
+            {text_name: Words(vocabulary_size, padding_id, rngs=rngs)} if vocabulary_size else {}
+        )
+        others = {name: shape for name, shape in shapes.items() if name not in texts}
+        self.encoders = nnx.Dict(texts | encoders_for(others, category_counts, width, rngs))
+        joined = sum(encoder.width for encoder in self.encoders.values())
+        self.head = Head(joined, num_outputs, hidden=hidden, dropout=dropout, rngs=rngs)
+
+    def __call__(self, inputs: jax.Array | Mapping[str, jax.Array]) -> jax.Array:
+        """[batch, ...] for each input -> [batch, outputs]"""
+        named = inputs if isinstance(inputs, Mapping) else dict.fromkeys(self.encoders, inputs)
+        vectors = [self.encoders[name](named[name]) for name in sorted(self.encoders)]
+        return self.head(jnp.concatenate(vectors, axis=1))  # each is [batch, its width]

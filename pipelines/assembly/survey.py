@@ -1,0 +1,173 @@
+"""Looks at a dataset before its model is chosen: which inputs it has, and which encoder suits it.
+
+This happens while the config is composed, so that the stored config states every choice.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from ropeway.conf.advice import Advice
+from ropeway.conf.nested import is_users_target, targets_in
+from ropeway.conf.schema import Component, DatasetConfig, kind_of_source
+from ropeway.errors import UserError
+from ropeway.interpreter import python_command
+from ropeway.pipelines import hub
+from ropeway.pipelines.assembly.factories import task_class
+from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.data.fields import vocabulary
+from ropeway.pipelines.data.fields.image import Image
+from ropeway.pipelines.data.fields.layout import Layout
+from ropeway.pipelines.data.fields.mask import Mask
+from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.tokens import Tokens
+from ropeway.pipelines.data.loading import read_dataset
+from ropeway.pipelines.data.readers.texts import tokenizer_files
+from ropeway.pipelines.data.splits import Dataset
+from ropeway.pipelines.data.words import telling_columns
+
+_OPTIONAL_KINDS = ("text", "image")  # of the columns that a table's reader leaves out unless asked
+_WELL_READ = 1.6  # tokens for each word, up to which a tokenizer is at home in a text
+_UNKNOWN_COSTS = 3  # tokens
+_FEWER_TOKENS = 0.85  # with which another tokenizer reads a text better
+_FEW_TEXTS = 0.1  # the fraction that may be in another language than the encoder's
+
+
+def advise(**request: Any) -> Advice | None:
+    """Returns the advice for a dataset, or None if it cannot be read here and now.
+
+    The user's code runs in a process of its own, as it may start JAX before the device is chosen.
+    """
+    if not any(map(is_users_target, targets_in([request["dataset"], request["task"]]))):
+        return _advice(**request)
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "survey.json")).write_text(json.dumps(request))
+        variables = os.environ | {"PYTHONBREAKPOINT": "0", "JAX_PLATFORMS": "cpu"}
+        command = python_command(f"{__name__}:answer", str(file))
+        ended = subprocess.run(
+            command, env=variables, stdin=subprocess.DEVNULL, capture_output=True
+        )
+        found = None if ended.returncode else json.loads(file.read_text())
+    if isinstance(found, str):
+        raise UserError(found)
+    return found and Advice(found["kind"], found["settings"], tuple(found["remarks"]))
+
+
+def answer(file: str) -> None:
+    """Replaces the request in a file with its advice, or with the message of a mistake."""
+    try:
+        found: Any = (advice := _advice(**json.loads(Path(file).read_text()))) and asdict(advice)
+    except UserError as error:
+        found = str(error)
+    Path(file).write_text(json.dumps(found))
+
+
+def _advice(
+    dataset: dict[str, Any], task: dict[str, Any], encoders: list[str], needs_text: bool
+) -> Advice | None:
+    """`encoders` are the pretrained weights to choose among, if the data has text."""
+    if not (found := _read(dataset, task)):
+        return None
+    (data, optional), settings, remarks = found, dict[str, Any](), []
+    schema = data.source.schema
+    texts = list(schema.text.columns) if schema.text else []
+    if "text" in optional and texts:
+        kept = telling_columns(data) or (texts if needs_text else [])
+        if idle := [name for name in texts if name not in kept]:
+            remarks.append(
+                f"the text in {', '.join(idle)} is left out, as it adds little to the other "
+                "columns (dataset.text_columns would read it)"
+            )
+        texts = kept
+        settings |= {"dataset.text_columns": _as_set(texts, schema.layout)} if texts else {}
+    images = [field.name for field in schema.inputs if isinstance(field, Image)]
+    if "image" in optional and images and len(schema.inputs) > 1:
+        settings["dataset.image_columns"] = _as_set(images, schema.layout)
+    if texts and schema.text and encoders[1:]:
+        values = dict(schema.paired(data.source.train.inputs))[schema.text][data.train.rows]
+        chosen = values[:, [schema.text.columns.index(name) for name in texts]]
+        settings["model.pretrained"] = best = _encoder_for(
+            vocabulary.sample_of(chosen.flat), encoders
+        )
+        remarks += [f"{best} knows the text better than {encoders[0]}"] * (best != encoders[0])
+    return Advice("text" if texts else _kind(schema), settings, tuple(remarks))
+
+
+def _read(dataset: dict[str, Any], task: dict[str, Any]) -> tuple[Dataset, list[str]] | None:
+    """Returns the data, and those optional kinds of column that were read without being set."""
+    unset = [x for x in _OPTIONAL_KINDS if dataset.get(f"{x}_columns", ()) is None]
+    # Names of files are no reason to stop, if there are no such files.
+    for kinds in dict.fromkeys([tuple(unset), tuple(x for x in unset if x != "image")]):
+        with suppress(UserError, ValidationError):
+            config = DatasetConfig.model_validate(
+                dataset | ({"optional_kinds": kinds} if kinds else {})
+            )
+            config = config.model_copy(update={"fingerprint": config.fingerprint or ""})
+            label_kind = task_class(Component(**task)).label_kind
+            return read_dataset(config, label_kind, Cache(), None, keep_going=True), [*kinds]
+    return None
+
+
+def _kind(schema: Schema) -> str:
+    """Returns what the data holds, if any text is left out."""
+    if isinstance(schema.label, Tokens | Mask):
+        return "masks" if isinstance(schema.label, Mask) else "a corpus"
+    first, *others = (field for field in schema.inputs if field is not schema.text)
+    if others or schema.is_dict:
+        return "several kinds of input"
+    like = first.arrays.get(first.name)
+    return "images" if like and like.kind == "image" else "features"
+
+
+def _as_set(names: Sequence[str], layout: Layout | None) -> list[str | int]:
+    """Returns columns as a setting names them: by their headings, unless that is ambiguous."""
+    assert layout
+    positions = dict(zip(layout.names, layout.positions, strict=True))
+    others = [name for name, _ in layout.left_out] + [x.rpartition(".")[0] for x in layout.names]
+
+    def is_clear(name: str) -> bool:
+        is_repeated = name in others or name.rpartition(".")[2].isdecimal()
+        return bool(layout.has_header and name and not is_repeated)
+
+    return [name if is_clear(name) else positions[name] for name in names]
+
+
+def _encoder_for(texts: list[str], encoders: list[str]) -> str:
+    """Returns the first encoder, unless a later one reads many texts in fewer tokens."""
+    best, *others = encoders
+    words = np.array([len(vocabulary.words_in(text)) for text in texts])
+    costs = _costs(texts, best)
+    for name in others:
+        if np.count_nonzero(costs > _WELL_READ * words) <= _FEW_TEXTS * len(texts):
+            break
+        theirs = _costs(texts, name)
+        if np.count_nonzero(theirs < _FEWER_TOKENS * costs) > _FEW_TEXTS * len(texts):
+            best, costs = name, theirs
+    return best
+
+
+def _costs(texts: list[str], encoder: str) -> np.ndarray:
+    """Returns the number of tokens in each text, in which an unknown one counts several times."""
+    folder = Path(encoder).expanduser()
+    if kind_of_source(encoder) != "file" and not folder.is_dir():
+        try:
+            folder = hub.download("model.pretrained", encoder, tokenizer_files.FILES)
+        except UserError as error:
+            raise UserError(
+                f"{error} model.pretrained=false learns from your text alone."
+            ) from error
+    tokenizer = tokenizer_files.of_encoder(folder, encoder)
+    unknown = tokenizer.special_ids("unk_token")
+    weighed = (
+        np.where(np.isin(ids, unknown), _UNKNOWN_COSTS, 1) for ids in tokenizer.encode_all(texts)
+    )
+    return np.array([x.sum() for x in weighed])
