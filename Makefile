@@ -98,7 +98,8 @@ $(MINDSPORE)/.done:
 # torchvision imports only beside the build of torch that it was compiled for.
 $(ORACLES)/.done: Makefile
 	$(PYTHON) -m venv $(ORACLES)
-	$(ORACLES)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm transformers peft trl
+	$(ORACLES)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm transformers peft trl \
+	    sentence-transformers
 	$(ORACLES)/bin/python -c 'import peft, timm, transformers, trl'
 	@touch $@
 

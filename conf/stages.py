@@ -127,6 +127,17 @@ def _lines(overrides: dict[str, Any], groups: Sequence[str], prefix: str = "") -
     return lines
 
 
+def _beyond_the_defaults(sections: dict[str, Any], compose: Compose) -> dict[str, Any]:
+    """Leaves out what nobody has set, so that a stage's own model can bring its recipe."""
+    try:
+        usual = compose(["pipeline=train"], Inherited({}, {})).config.model_dump(mode="json")
+    except UserError:  # the user's own defaults are incomplete
+        return sections
+    unset = [x for x in ("model", "optimizer", "schedule") if sections.get(x) == usual[x]]
+    train = {k: x for k, x in sections.get("train", {}).items() if x != usual["train"][k]}
+    return {name: x for name, x in sections.items() if name not in unset} | {"train": train}
+
+
 def _job(
     name: str,
     wiring: Wiring,
@@ -149,6 +160,9 @@ def _job(
         choices |= {k: x for k, x in trainer.choices.items() if k in Experiment.model_fields}
     if "experiment" in wiring.overrides:
         sections = {k: x for k, x in sections.items() if k not in INHERITED_WITH_WEIGHTS}
+    has_own_data = any(x.startswith("dataset") for x in (*wiring.overrides, *wiring.inputs))
+    if not trainer and ("model" in wiring.overrides or has_own_data):
+        sections = _beyond_the_defaults(sections, compose)
 
     settings = dict(wiring.model_extra or {})
     placeholders = {_config_key(key): f"<{text}>" for key, text in wiring.inputs.items()}

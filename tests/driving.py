@@ -20,6 +20,7 @@ import pytest
 import requests
 from safetensors.numpy import load_file
 
+from ropeway.conf.advice import Adviser
 from ropeway.conf.composer import Composer
 from ropeway.devices import choose
 from ropeway.errors import UserError
@@ -43,6 +44,7 @@ composer = functools.cache(Composer)
 def job(overrides=""):
     if "mindspore_cpu" in overrides:
         needs_mindspore()
+    composer().adviser = Adviser()  # since a test may have rewritten its data
     return composer().job(shlex.split(overrides))
 
 

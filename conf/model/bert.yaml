@@ -31,5 +31,5 @@ optimizer:
 schedule:
   warmup_steps: 30
 train:
-  epochs: 3
-  min_steps: 150
+  epochs: 2
+  min_steps: 100

@@ -32,6 +32,7 @@ from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.tokens import Tokens
 from ropeway.pipelines.data.loading import read_dataset
 from ropeway.pipelines.data.readers.texts import tokenizer_files
+from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.words import telling_columns
 
@@ -107,7 +108,7 @@ def _read(dataset: dict[str, Any], task: dict[str, Any]) -> tuple[Dataset, list[
     unset = [x for x in _OPTIONAL_KINDS if dataset.get(f"{x}_columns", ()) is None]
     # Names of files are no reason to stop, if there are no such files.
     for kinds in dict.fromkeys([tuple(unset), tuple(x for x in unset if x != "image")]):
-        with suppress(UserError, ValidationError):
+        with suppress(UserError, ValidationError), refusing():
             config = DatasetConfig.model_validate(
                 dataset | ({"optional_kinds": kinds} if kinds else {})
             )

@@ -10,6 +10,7 @@ from ropeway.pipelines.data.splits import Dataset, Split
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 2000, 512
 _BEYOND_CHANCE = 10  # copies are at least so many times as common as chance would make them
+_WORDS = 4  # a text counts as so many columns, or its copies would be their own measure of chance
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ def _chance_of_agreeing(source: Source) -> float:
             agreeing = _pairs(np.unique(columns[index], return_counts=True)[1])
             # Categories tend to depend on each other, as a town and its state do, and count half.
             is_coarse = field.plain_columns and field.plain_columns[index].is_coarse
-            chance *= (agreeing / max(_pairs(len(sample)), 1)) ** (0.5 if is_coarse else 1)
+            weight = _WORDS if field is source.schema.text else 0.5 if is_coarse else 1
+            chance *= (agreeing / max(_pairs(len(sample)), 1)) ** weight
     return chance
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ropeway.pipelines.data.splits import Batch, Split
 
-_ALIGNMENT, _MOST_LENGTHS = 4, 4
+_ALIGNMENT, _MOST_LENGTHS = 4, 5
 # A further length is worth compiling if it saves this fraction of a split's tokens, and this many.
-_LEAST_SAVING, _FEWEST_SAVED = 0.1, 5000
+_LEAST_SAVING, _FEWEST_SAVED = 0.05, 8000
 
 
 @dataclass(frozen=True)

@@ -110,8 +110,8 @@ class TrainedModel:
 
         Args:
             examples: A path that `pipeline=predict` takes, a DataFrame, an array, a dict of arrays,
-                or a list of image files or texts. For a language model, a prompt or a list of prompts,
-                each a text or a list of messages.
+                or a list of image files or texts. For a language model, a prompt or a list of
+                prompts, each a text or a list of messages.
             **sampling: For a prompt, the arguments of `generate`.
 
         Returns:

@@ -32,7 +32,7 @@ from ropeway.pipelines.stages.loading import open_trained
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.evaluation import predict
-from tests import photos
+from tests import photos, tickets
 from tests.compatibility import answers
 from tests.driving import assembly_of, job, train
 from tests.tables import customers
@@ -111,12 +111,22 @@ def text():
     return Case(overrides, "new.npy", windows, windows)
 
 
+def sentences():
+    tickets.write_encoder(layers=1)
+    table = tickets.tickets(60)
+    table.loc[:2, "body"] = "", 'Grüße 😀 山,\n"late"', "N/A"
+    table.to_csv("tickets.csv", index=False)
+    table[:ROWS].to_csv("new.csv", index=False)
+    return Case(tickets.TUNING, "new.csv", pd.read_csv("new.csv"), table["body"][:ROWS].tolist())
+
+
 CASES = {
     columns: {"row", "number", "boolean", "category", "date", "classes"},
     mixed_rows: {"row", "number", "image", "amounts"},
     arrays: {"array", "classes"},
     masks: {"image", "mask"},
-    text: {"text", "tokens"},
+    text: {"window", "tokens"},
+    sentences: {"text", "classes"},
 }
 
 

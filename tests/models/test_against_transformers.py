@@ -78,7 +78,7 @@ def test_a_small_model_has_the_same_logits_gradients_and_greedy_tokens_and_expor
     with stage(f"{texts.write_prose()} model=gpt model.pretrained=small") as built:
         step, (now, _) = built.trainer.step, built.batches.first()
         network, weights = step.network, built.assembly.weights()
-        state, tokenizer = step.initial_state(weights), built.assembly.task.tokenizer
+        state, blueprint = step.initial_state(weights), built.assembly.blueprint
     print(f"logits: {(error := np.abs(network.apply(weights, ids) - theirs['logits']).max()):.1e}")
     assert error < 1e-4
     terms, _ = jax.jit(step.gradients)(state, now, {"inputs": ids[:, :-1], "labels": ids[:, 1:]})
@@ -95,7 +95,7 @@ def test_a_small_model_has_the_same_logits_gradients_and_greedy_tokens_and_expor
         greedy.append(int(logits.argmax()))
     assert greedy == theirs["greedy"].tolist()
 
-    transformers_folder.write(Path("again"), network, weights.arrays, tokenizer)
+    transformers_folder.write(Path("again"), network, weights.arrays, blueprint)
     np.testing.assert_array_equal(transformers("again", "", **request)["logits"], theirs["logits"])
 
 
