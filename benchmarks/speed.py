@@ -1,6 +1,6 @@
 """Ropeway beside its peers, in turns. `make bench` runs it.
 
-python benchmarks/speed.py [--rounds N] [--instructions FILE] [PART ...]
+python benchmarks/speed.py [--rounds N] [--instructions FILE] [--texts FILE] [PART ...]
 """
 
 import argparse
@@ -63,6 +63,7 @@ class Bench:
     folder: Path
     rounds: int
     instructions: Path | None = None
+    texts: Path | None = None
 
     def run(self, command: Sequence[str], place: str, cache: str = "warm") -> Figures:
         """Its seconds, its processes' peak memory together, and the figures that it prints."""
@@ -237,6 +238,25 @@ def lora(bench: Bench) -> None:
     )
 
 
+def text(bench: Bench) -> None:
+    model, steps = "sentence-transformers/all-MiniLM-L6-v2", 100
+    if not (file := bench.texts):  # as long as the questions of Banking77
+        draw, words = random.Random(0), ["my", "card", "is", "late", "why", "was", "money", "sent"]
+        counts = (min(80, 3 + round(draw.lognormvariate(2, 0.7))) for _ in range(10_000))
+        rows = [f"{' '.join(draw.choices(words, k=n))},c{draw.randrange(77)}" for n in counts]
+        (file := bench.folder / "texts.csv").write_text("\n".join(["text,category", *rows]))
+    ours = f"dataset=table dataset.path={file.resolve()} dataset.label_column=category"
+    ours += f" train.steps={steps} dataset.val_fraction=0 dataset.test_fraction=0"
+    theirs = f"{model} {file.resolve()} 32 {steps}"
+    bench.compare(
+        f"Tuning {model} at batch 32 in fp32, in examples a second",
+        ["speed", "MiB", "seconds"],
+        ropeway=lambda: bench.ours(ours),
+        transformers=lambda: bench.peer("with_transformers.py", theirs, VISION_PYTHON),
+        by_length=lambda: bench.peer("with_transformers.py", f"{theirs} grouped", VISION_PYTHON),
+    )
+
+
 def inputs(bench: Bench) -> None:
     script, photos = str(HERE / "parts.py"), str(bench.folder / "photos")
     bench.run([sys.executable, script, "write_photos", photos], "parts")
@@ -313,18 +333,21 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    every = whole, steady, others, stock, gpt, lora, inputs, augment, overhead, start, growth
-    parts = {part.__name__: part for part in every}
+    every = whole, steady, others, stock, gpt, lora, text, inputs, augment, overhead, start
+    parts = {part.__name__: part for part in (*every, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the default is all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--instructions", type=Path, help="for lora: JSON in Alpaca's form")
+    parser.add_argument("--texts", type=Path, help="for text: a CSV file with text and category")
     arguments = parser.parse_args()
     print(f"{cpu_name()}, {usable_cores()} cores. Median (range) of {arguments.rounds} rounds.")
     print("A ratio says how many times as long, or as much, it takes as the first line.")
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.parts or parts:
-            parts[name](Bench(Path(folder), arguments.rounds, arguments.instructions))
+            parts[name](
+                Bench(Path(folder), arguments.rounds, arguments.instructions, arguments.texts)
+            )
 
 
 if __name__ == "__main__":

@@ -49,8 +49,7 @@ def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
         augment=Augmentation() if debug.overfit else assembly.augmentation,
         strata=split.classes if train.sampling == "balanced" and not debug.overfit else None,
         host_rows=HostRows(own, replicas, train.accumulate),
-        # The order is the same whether or not a frozen encoder's outputs are known.
-        shaping=packing or (None if split.examples.known else trimming),
+        shaping=packing or trimming,
         buckets=buckets,
     )
 
@@ -66,7 +65,7 @@ def make_trimming(assembly: "Assembly") -> Trimming | None:
 def trimming_for(split: Split, blueprint: Blueprint, network: Network) -> Trimming | None:
     """Returns a trimming for a split, if padding makes no difference to the model and the task."""
     text, is_built_in = blueprint.schema.text, blueprint.task.target in BUILT_IN.values()
-    is_safe = is_built_in and _ignores_padding(network)
+    is_safe = is_built_in and _ignores_padding(network) and split.examples.lengths is not None
     return Trimming.fitted_to(split, text.name) if text and is_safe else None
 
 

@@ -370,8 +370,7 @@ class Assembly:
                 own = math.ceil(size / replicas)
                 length = options["packed_length"] = PackedSplit.length_for(split, own)
                 size = replicas * max(1, int(own * split.lengths.mean() / length))
-            if kind is Predictor or not split.examples.known:
-                options["trimming"] = make_trimming(self)
+            options["trimming"] = make_trimming(self)
             return kind(self.task, target, self.network, split, size, max_steps, **options)
 
         return self.loaded(target, (kind.__name__, max_steps, json.dumps(self.calibration)), load)

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from ropeway.conf.advice import Advice
 from ropeway.conf.nested import is_users_target, targets_in
-from ropeway.conf.schema import Component, DatasetConfig, kind_of_source
+from ropeway.conf.schema import Component, DatasetConfig, anchored_weights, kind_of_source
 from ropeway.errors import UserError
 from ropeway.interpreter import python_command
 from ropeway.pipelines import hub
@@ -31,7 +31,7 @@ from ropeway.pipelines.data.fields.mask import Mask
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.tokens import Tokens
 from ropeway.pipelines.data.loading import read_dataset
-from ropeway.pipelines.data.readers.texts import tokenizer_files
+from ropeway.pipelines.data.readers.texts.tokenizer_files import FILES, of_encoder
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.words import telling_columns
@@ -58,18 +58,13 @@ def advise(**request: Any) -> Advice | None:
             command, env=variables, stdin=subprocess.DEVNULL, capture_output=True
         )
         found = None if ended.returncode else json.loads(file.read_text())
-    if isinstance(found, str):
-        raise UserError(found)
     return found and Advice(found["kind"], found["settings"], tuple(found["remarks"]))
 
 
 def answer(file: str) -> None:
-    """Replaces the request in a file with its advice, or with the message of a mistake."""
-    try:
-        found: Any = (advice := _advice(**json.loads(Path(file).read_text()))) and asdict(advice)
-    except UserError as error:
-        found = str(error)
-    Path(file).write_text(json.dumps(found))
+    """Replaces the request in a file with its advice."""
+    advice = _advice(**json.loads(Path(file).read_text()))
+    Path(file).write_text(json.dumps(advice and asdict(advice)))
 
 
 def _advice(
@@ -96,10 +91,12 @@ def _advice(
     if texts and schema.text and encoders[1:]:
         values = dict(schema.paired(data.source.train.inputs))[schema.text][data.train.rows]
         chosen = values[:, [schema.text.columns.index(name) for name in texts]]
-        settings["model.pretrained"] = best = _encoder_for(
-            vocabulary.sample_of(chosen.flat), encoders
-        )
-        remarks += [f"{best} knows the text better than {encoders[0]}"] * (best != encoders[0])
+        try:
+            best = _encoder_for(vocabulary.sample_of(chosen.flat), encoders)
+            settings["model.pretrained"] = best
+            remarks += [f"{best} knows the text better than {encoders[0]}"] * (best != encoders[0])
+        except UserError as error:  # not every pipeline needs an encoder
+            remarks.append(f"the encoders could not be compared, so it is the first: {error}")
     return Advice("text" if texts else _kind(schema), settings, tuple(remarks))
 
 
@@ -158,15 +155,9 @@ def _encoder_for(texts: list[str], encoders: list[str]) -> str:
 
 def _costs(texts: list[str], encoder: str) -> np.ndarray:
     """Returns the number of tokens in each text, in which an unknown one counts several times."""
-    folder = Path(encoder).expanduser()
-    if kind_of_source(encoder) != "file" and not folder.is_dir():
-        try:
-            folder = hub.download("model.pretrained", encoder, tokenizer_files.FILES)
-        except UserError as error:
-            raise UserError(
-                f"{error} model.pretrained=false learns from your text alone."
-            ) from error
-    tokenizer = tokenizer_files.of_encoder(folder, encoder)
+    is_local = kind_of_source(source := anchored_weights(encoder)) == "file"
+    folder = Path(source) if is_local else hub.download("model.pretrained", source, FILES)
+    tokenizer = of_encoder(folder, encoder)
     unknown = tokenizer.special_ids("unk_token")
     weighed = (
         np.where(np.isin(ids, unknown), _UNKNOWN_COSTS, 1) for ids in tokenizer.encode_all(texts)

@@ -152,12 +152,16 @@ def open_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretraine
         if model.source_kind == "run":
             run = store.find_weights(source)
             return from_ours(partial(store.artifact, run), run)
-        path = pretrained.download(source, accept) if model.source_kind == "hub" else Path(source)
+        try:
+            is_on_the_hub = model.source_kind == "hub"
+            path = pretrained.download(source, accept) if is_on_the_hub else Path(source)
+        except UserError as error:
+            raise UserError(f"{error} model.pretrained=false starts from scratch.") from error
         if file := pretrained.file_of_ours(path, source):
             found = from_ours(weights_file.beside(file), None)
         else:
             found = pretrained.from_published(path, source, accept)
-        return replace(found, revision=path.name) if model.source_kind == "hub" else found
+        return replace(found, revision=path.name) if is_on_the_hub else found
 
     return cache.get("weights", (source, model.target), opened) if model.source else None
 

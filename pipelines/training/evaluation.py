@@ -92,7 +92,7 @@ class Inference(LoadedProgram):
         batch = split.take(np.tile(positions, self._copies), self._host_rows)
         if self._trimming:
             batch = self._trimming(batch, self._trimming.shape_of(split, positions))
-        return window, batch if self._reads_labels else {"inputs": batch["inputs"]}
+        return window, {k: x for k, x in batch.items() if self._reads_labels or k != "labels"}
 
     def _positions(self, split: Split, batches: range, start: int) -> tuple[np.ndarray, np.ndarray]:
         first = np.int32(start) + np.array(batches, np.int32) * np.int32(self.batch_size)
@@ -240,7 +240,7 @@ class Predictor(Inference):
         trimming: Trimming | None = None,
     ) -> None:
         def predicted(weights: Weights, batch: Batch, randomness: Randomness, *_: Tree) -> Tree:
-            return predict(network, task, weights, batch["inputs"], randomness)
+            return predict(network, task, weights, batch["inputs"], randomness, batch.get("known"))
 
         is_whole, state = False, network.shapes
         if not all(type(x).__module__.startswith("ropeway.") for x in (task, network.structure)):
@@ -268,11 +268,14 @@ def predict(
     weights: Weights,
     inputs: Tree,
     randomness: Randomness | None = None,
+    known: Arrays | None = None,
 ) -> Arrays:
     """Returns a task's predictions [rows, ...] for raw inputs [rows, ...]. It is pure."""
     origin, rows = f"{type(task).__name__}.predict", len(jax.tree.leaves(inputs)[0])
     try:
-        outputs = network.call(task.predict, weights, inputs, randomness=randomness).result
+        outputs = network.call(
+            task.predict, weights, inputs, randomness=randomness, known=known
+        ).result
     except TypeError as error:
         if type(task).predict is not Task.predict:
             raise

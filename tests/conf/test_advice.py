@@ -10,7 +10,7 @@ import pytest
 from ropeway.conf.composer import Composer
 from ropeway.errors import UserError
 from tests import photos, tables, tickets
-from tests.driving import job
+from tests.driving import assembly_of, job
 from tests.tickets import TABLE, TUNING, write_encoder, write_tickets
 
 
@@ -66,7 +66,8 @@ def test_a_stage_with_data_of_its_own_gets_a_model_and_a_recipe_for_that():
     Path("mine/pipeline").mkdir(parents=True)
     Path("mine/pipeline/both.yaml").write_text(
         "stages:\n  digits: {use: train}\n  words:\n    use: train\n    overrides: "
-        "{dataset: table, dataset.path: tickets.csv, dataset.label_column: topic, model.pretrained: false}\n"
+        "{dataset: table, dataset.path: tickets.csv, dataset.label_column: topic, "
+        "model.pretrained: false}\n"
     )
     stages = Composer(extra_folder="mine").job(["pipeline=both", "train.batch_size=8"]).stages
     digits, words = (x.job for x in stages.values())
@@ -134,5 +135,6 @@ def test_without_a_network_it_says_what_to_do(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     write_tickets()
     with pytest.raises(UserError, match=r"Without a network.*hf download.*model.pretrained=false"):
-        job(TABLE)
+        assembly_of(TABLE)
+    assert "could not be compared" in job(f"{TABLE} pipeline=audit").advice
     assert "Downloading the settings and tokenizer of sentence-" in capsys.readouterr().out

@@ -17,7 +17,7 @@ from PIL import Image
 from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
-from tests import own_tasks, tables, texts
+from tests import own_tasks, tables, texts, tickets
 from tests.compatibility import answers
 from tests.driving import (
     ROOT,
@@ -60,6 +60,7 @@ def home(tmp_path):
         rows = np.c_[source.train.inputs, source.train.labels]
         np.savetxt(f"{name}.csv", rows, "%g", ",", header=f"a,b,c,d,e,{labels}", comments="")
     tables.write_customers()
+    tickets.write_tickets()
     Path("story.txt").write_text(texts.prose(6000))
     sums = [{"instruction": f"What is {n} + 1?", "output": f"{n + 1}"} for n in range(40)]
     Path("instructions.json").write_text(json.dumps(sums))
@@ -81,7 +82,7 @@ def test_commands_run(page, languages, home, mlflow):
     for arguments in commands(page, languages):
         if re.search("ascend|mindspore", arguments):
             needs_mindspore()
-        if re.search("experiment=(transfer|lora|dpo)|HuggingFaceTB", arguments):
+        if re.search("experiment=(transfer|lora|dpo)|HuggingFaceTB|MiniLM|=topic$", arguments):
             needs_hub()
         if (
             re.search("experiment=(shakespeare|lora|dpo)", arguments)

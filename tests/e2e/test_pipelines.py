@@ -67,6 +67,15 @@ def test_predict_names_the_digits(command, trained, folder):
     assert (pd.read_csv(folder / "new.csv")["class"] == DIGITS.target).mean() > 0.9
 
 
+def test_embed_gives_vectors_whose_neighbours_are_the_same_digit(command, trained, folder):
+    np.save(folder / "new.npy", IMAGES)
+    run = command("pipeline=embed from_run=trained input=new.npy")
+    vectors = np.stack(pd.read_parquet(artifact(run, "embeddings.parquet"))["embedding"])
+    nearest = np.square(vectors[:200, None] - vectors[200:]).sum(axis=2).argmin(axis=1)
+    assert vectors.shape == (1797, 32)
+    assert (DIGITS.target[200 + nearest] == DIGITS.target[:200]).mean() > 0.85
+
+
 def test_export_gives_onnx_that_names_the_digits(command, trained):
     run = command("pipeline=export from_run=trained")
     session = onnxruntime.InferenceSession(artifact(run, "model.onnx"))

@@ -136,7 +136,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(arguments, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "text"),
-    [("--help", "lenet5, gpt, mlp"), ("--cfg job", "lr: 0.01"), ("seed=x", "")],
+    [("--help", "auto, bert, gpt"), ("--cfg job", "lr: 0.01"), ("seed=x", "")],
 )
 def test_help_and_config_errors_import_nothing_heavy(arguments, text):
     output = ropeway(arguments, code=0 if text else 2, env={"PYTHONPROFILEIMPORTTIME": "1"})

@@ -63,7 +63,7 @@ def test_published_templates_give_the_same_tokens():
     cases = []
     for name, count in (counts | {"tinyllama": 2, "mistral_7b_v0_3": 1}).items():
         Path(name).mkdir()
-        tokenizer_files.write(Path(name), smol)
+        tokenizer_files.write_for_generating(Path(name), smol)
         shutil.copy(templates / f"{name}.jinja", f"{name}/chat_template.jinja")
         cases += [(name, row) for row in rows[:count]]
     requests = [
@@ -97,7 +97,7 @@ def test_llama_2s_layout_gives_the_same_tokens_and_exports_them():
         config |= {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
         Path(f"{n}/tokenizer.json").write_text(json.dumps(definition))
         Path(f"{n}/tokenizer_config.json").write_text(json.dumps(config))
-        tokenizer_files.write(
+        tokenizer_files.write_for_generating(
             folder, tokenizer := tokenizer_files.read(Path(f"{n}/tokenizer.json"))
         )
         for text in "a b</s>a\n<s> ab", " a", "<s>a":

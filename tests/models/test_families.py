@@ -35,7 +35,7 @@ def test_its_export_loads_again_and_its_cache_changes_no_logit(family):
     weights = jax.tree.map(lambda x: draw.normal(0, 0.5, x.shape).astype("f4"), network.shapes)
     logits = jax.jit(network.apply)(weights, tokens)
 
-    transformers_folder.write(Path("written"), network, weights.arrays, assembly.task.tokenizer)
+    transformers_folder.write(Path("written"), network, weights.arrays, assembly.blueprint)
     again = assembly_of(f"{write_prose()} model=gpt model.pretrained=written")
     np.testing.assert_array_equal(jax.jit(again.network.apply)(again.weights(), tokens), logits)
 

@@ -21,6 +21,7 @@ from tests.driving import composer, stage
 from tests.matching import assert_matches
 from tests.own_tasks import membranes, using
 from tests.texts import SMALL_GPT, write_prose
+from tests.tickets import TABLE, write_tickets
 
 SLOW = pytest.mark.slow
 DATA = "dataset=synthetic dataset.train_size=32 dataset.test_size=0 dataset.val_fraction=0"
@@ -35,6 +36,8 @@ SIZES = {
     "vit": "[32,32,3]",
     "unet": None,
     "gpt": None,
+    "bert": None,
+    "mixed": "[32,32,3]",
 }
 FLOATS = {"float32", "float16", "bfloat16"}
 MOST_AXES, MOST_SIDE, MOST_STRIDE, MOST_SIZE = 8, 255, 63, 1_000_000
@@ -49,6 +52,9 @@ def graph_of(model, replicas):
         )
     if model == "gpt":
         data = write_prose()
+    if model == "bert":
+        write_tickets()
+        data = f"{TABLE} model.pretrained=false"
     return translated(f"{data} model={model}", replicas, ON_A_CARD.lowerings).graph
 
 
@@ -81,7 +87,7 @@ def filters(graph):
 
 
 def test_every_shipped_model_is_listed():
-    assert sorted(composer().groups["model"]) == sorted(SIZES)
+    assert sorted(composer().groups["model"]) == sorted([*SIZES, "auto"])
 
 
 @SLOW

@@ -356,7 +356,7 @@ def test_a_pair_without_a_common_prompt_is_refused(answers):
 def test_the_exported_template_supplies_the_system_message_as_the_text_that_it_is():
     system = 'Say "{{ 1 }}" \\n {% raw %} 山😀\n\x01'
     trained = read([chat("?", "a", system=system)]).source.schema.language.tokenizer
-    tokenizer_files.write(Path("bpe"), trained)
+    tokenizer_files.write_for_generating(Path("bpe"), trained)
     exported = tokenizer_files.read(Path("bpe/tokenizer.json"))
     assert exported.system is None
     assert Prompting(exported, 999, chat=True).ids("?") == Prompting(trained, 999).ids("?")

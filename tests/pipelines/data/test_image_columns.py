@@ -54,7 +54,9 @@ def test_a_column_of_files_is_read_unasked_only_if_nothing_else_could_be():
     np.testing.assert_array_equal(pixels(read(table)), files(table))
     repeated = table.iloc[np.arange(60) % 12]
     np.testing.assert_array_equal(pixels(read(repeated)), files(repeated))
-    beside = read(table.assign(width=np.arange(60) % 7 + 0.5), "dataset.label_column=label")
+    beside = read(
+        table.assign(width=np.arange(60) % 7 + 0.5), "dataset.label_column=label model=mlp"
+    )
     assert "scan (id: dataset.image_columns would read its files)" in beside.plan()["left out"]
 
 
@@ -123,11 +125,15 @@ def test_a_row_whose_file_is_unreadable_stops_the_run_or_is_left_out(mlflow):
     [
         ({"scan": "absent.png"}, SCANS, "column scan .* is absent.png, which is no image file"),
         ({"scan": ["photos/000.png", None] * 30}, SCANS, "Row 3, column scan .* is empty"),
-        ({"x": np.arange(60) % 7 / 3}, SCANS, "reads one array, and the inputs are a dict"),
-        ({"x": np.arange(60) % 7 / 3}, f"{SCANS} model=mlp", "dataset.ignore_columns leaves"),
+        (
+            {"x": np.arange(60) % 7 / 3},
+            f"{SCANS} model=lenet5",
+            "reads one array, and the inputs are a dict",
+        ),
+        ({"x": np.arange(60) % 7 / 3}, f"{SCANS} model=mlp", "Use model=mixed"),
         ({}, "'dataset.image_size={scam:4}'", "names scam, which is no input. Did you mean scan"),
         ({}, "'dataset.std={scan:0}'", r"dataset.std.scan=0 should be greater than 0"),
-        ({}, "dataset.shape=[4]", "does not apply to a table with images"),
+        ({}, "dataset.shape=[4]", "does not apply to a table with text or images"),
     ],
 )
 def test_a_mistake_is_named(change, overrides, message):

@@ -49,6 +49,16 @@ def test_so_is_one_of_augmented_images_or_of_a_short_run(change):
     assert paths(f"{RESNET} {change}") == ()
 
 
+def test_a_text_keeps_its_short_batches_unless_its_own_encoder_is_frozen():
+    write_encoder(layers=1)
+    write_tickets().assign(age=np.arange(120) % 7).to_csv("tickets.csv", index=False)
+    for layer, is_trimmed in ("body", False), ("encoders.features", True):
+        found = FrozenEncoders.of(
+            assembly_of(f"{TUNING} dataset.text_columns=body model.freeze=[{layer}]")
+        )
+        assert found.paths == (layer,) and bool(found.assembly.batches().shaping) == is_trimmed
+
+
 def test_the_step_of_a_frozen_resnet_holds_no_convolution():
     with stage(f"{RESNET} device.native=false") as built:
         assert "conv_general" not in built.trainer.program.listings()["jaxpr.txt"]

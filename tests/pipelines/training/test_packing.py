@@ -132,7 +132,7 @@ def test_what_packing_would_change_is_not_packed(overrides, need):
     experiment = (
         overrides if "digits" in overrides else f"{write_rows()} {texts.SMALL_GPT} {overrides}"
     )
-    assert assembly_of(experiment).batches().packing is None
+    assert assembly_of(experiment).batches().shaping is None
     with pytest.raises(UserError, match=f"dataset.pack=true needs {need}. Unset it"):
         assembly_of(f"{experiment} dataset.pack=true").batches()
 
