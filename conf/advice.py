@@ -3,11 +3,14 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hydra.utils import get_method
 
 from ropeway.conf.overrides import as_line, escaped
+from ropeway.conf.schema import anchored_weights, kind_of_source
+from ropeway.errors import UserError
 
 AUTO = "auto"
 FOR_IMAGES = "lenet5"  # whose settings `model=auto` has until the data has been looked at
@@ -62,7 +65,7 @@ class Adviser:
         self._found: dict[str, Advice] = {}
 
     def __call__(
-        self, model: str, reader: str, sections: Callable[[], Mapping[str, Any] | None]
+        self, model: str, reader: str, sections: Callable[[], dict[str, Any] | None]
     ) -> Advice:
         """Returns the advice for the `_target_` of a model, or `AUTO`, and that of a dataset.
 
@@ -74,11 +77,20 @@ class Adviser:
         for kind, modules in _OF_ONE_KIND.items():
             if reader.startswith(_READERS) and module in modules:
                 return Advice(kind)
-        # The data may be a later stage's output. If it is faulty instead, the job says so.
         usual = Advice({"tabular": "features", "text_folder": "text"}.get(module, "images"))
         if (request := sections()) is None:
             return usual
-        key = json.dumps(dict(request, needs_text=model != AUTO), sort_keys=True)
+        weights, path = request.pop("weights"), request["dataset"].get("path")
+        is_a_run = isinstance(weights, str) and kind_of_source(anchored_weights(weights)) == "run"
+        needs_text = model != AUTO or bool(weights and not is_a_run)
+        key = json.dumps(request | {"needs_text": needs_text}, sort_keys=True)
         if key not in self._found:
-            self._found[key] = get_method(_SURVEY)(**json.loads(key)) or usual
+            try:
+                self._found[key] = get_method(_SURVEY)(**json.loads(key)) or usual
+            except UserError:
+                # An earlier stage may yet write the data, and a run may know how to read it.
+                is_absent = path is not None and not Path(str(path)).expanduser().exists()
+                if not (is_a_run or is_absent):
+                    raise
+                return Advice("text") if needs_text and module == "tabular" else usual
         return self._found[key]

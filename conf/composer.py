@@ -159,8 +159,12 @@ class Composer:
             is_open = str(model.pretrained).lower() == "true" and OmegaConf.is_list(
                 model.usual_weights
             )
+            weights = {"true": True, "false": False}.get(str(x := tree.model.pretrained).lower(), x)
             encoders = list(model.usual_weights) if is_open else []
-            return {x: _resolved(tree[x]) for x in ("dataset", "task")} | {"encoders": encoders}
+            return {x: _resolved(tree[x]) for x in ("dataset", "task")} | {
+                "encoders": encoders,
+                "weights": weights,
+            }
         return None
 
     def tree(

@@ -1,7 +1,7 @@
 """Checks that refuse settings which do not fit each other, the data or the task."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import get_origin
+from collections.abc import Collection, Mapping
+from typing import Any, get_origin
 
 from ropeway.conf.build import parameters
 from ropeway.conf.schema import Component, Experiment, TrainConfig
@@ -75,16 +75,17 @@ def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]
     return direction
 
 
-def check_model_reads(
-    model: Component, input_shape: object, category_counts: Sequence[int]
-) -> None:
-    """Refuses inputs that the model cannot read.
+def check_model_reads(model: Component, given: Mapping[str, Any]) -> None:
+    """Refuses inputs that the model cannot read. `given` are its schema's `model_arguments`.
 
     A model whose `input_shape` is annotated as a tuple reads only one array.
     """
+    input_shape, category_counts = given["input_shape"], given["category_counts"]
+    taken, is_shipped = parameters(model, "model"), model.target.startswith("ropeway.")
+    if is_shipped and "vocabulary_size" in given.keys() - taken.keys():
+        raise UserError(f"{model.target} cannot read text. Use model=bert, mixed or mlp.")
     if not isinstance(input_shape, dict):
         return
-    taken = parameters(model, "model")
     if category_counts and "category_counts" not in taken:
         raise UserError(
             f"{model.target} takes no `category_counts`, and the table has columns with so many "

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 from flax import nnx
 
 from ropeway.conf.build import bind_function, parameters
@@ -36,7 +35,6 @@ def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
     fit = partial(Packing.fitted_to, split, train.batch_size, replicas * train.accumulate)
     packing = assembly.cached("networks", ("packing", replicas), fit) if packs(assembly) else None
     trimming = make_trimming(assembly)
-    buckets = trimming.buckets(split).astype(np.uint8).tobytes() if trimming else b""
     return Batches(
         split,
         train.batch_size,
@@ -50,7 +48,7 @@ def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
         strata=split.classes if train.sampling == "balanced" and not debug.overfit else None,
         host_rows=HostRows(own, replicas, train.accumulate),
         shaping=packing or trimming,
-        buckets=buckets,
+        buckets=trimming.buckets(split) if trimming else b"",
     )
 
 

@@ -44,12 +44,15 @@ _FEW_TEXTS = 0.1  # the fraction that may be in another language than the encode
 
 
 def advise(**request: Any) -> Advice | None:
-    """Returns the advice for a dataset, or None if it cannot be read here and now.
+    """Returns the advice for a dataset, or None if its settings or the user's code fail.
 
     The user's code runs in a process of its own, as it may start JAX before the device is chosen.
     """
     if not any(map(is_users_target, targets_in([request["dataset"], request["task"]]))):
-        return _advice(**request)
+        try:
+            return _advice(**request)
+        except ValidationError:  # the whole config is checked next
+            return None
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "survey.json")).write_text(json.dumps(request))
         variables = os.environ | {"PYTHONBREAKPOINT": "0", "JAX_PLATFORMS": "cpu"}
@@ -64,16 +67,14 @@ def advise(**request: Any) -> Advice | None:
 def answer(file: str) -> None:
     """Replaces the request in a file with its advice."""
     advice = _advice(**json.loads(Path(file).read_text()))
-    Path(file).write_text(json.dumps(advice and asdict(advice)))
+    Path(file).write_text(json.dumps(asdict(advice)))
 
 
 def _advice(
     dataset: dict[str, Any], task: dict[str, Any], encoders: list[str], needs_text: bool
-) -> Advice | None:
+) -> Advice:
     """`encoders` are the pretrained weights to choose among, if the data has text."""
-    if not (found := _read(dataset, task)):
-        return None
-    (data, optional), settings, remarks = found, dict[str, Any](), []
+    (data, optional), settings, remarks = _read(dataset, task), dict[str, Any](), []
     schema = data.source.schema
     texts = list(schema.text.columns) if schema.text else []
     if "text" in optional and texts:
@@ -89,8 +90,7 @@ def _advice(
     if "image" in optional and images and len(schema.inputs) > 1:
         settings["dataset.image_columns"] = _as_set(images, schema.layout)
     if texts and schema.text and encoders[1:]:
-        values = dict(schema.paired(data.source.train.inputs))[schema.text][data.train.rows]
-        chosen = values[:, [schema.text.columns.index(name) for name in texts]]
+        chosen = data.train.texts[:, [schema.text.columns.index(name) for name in texts]]
         try:
             best = _encoder_for(vocabulary.sample_of(chosen.flat), encoders)
             settings["model.pretrained"] = best
@@ -100,19 +100,25 @@ def _advice(
     return Advice("text" if texts else _kind(schema), settings, tuple(remarks))
 
 
-def _read(dataset: dict[str, Any], task: dict[str, Any]) -> tuple[Dataset, list[str]] | None:
+def _read(dataset: dict[str, Any], task: dict[str, Any]) -> tuple[Dataset, list[str]]:
     """Returns the data, and those optional kinds of column that were read without being set."""
+
+    @refusing()
+    def read(kinds: list[str]) -> tuple[Dataset, list[str]]:
+        unhashed = {"fingerprint": dataset.get("fingerprint") or ""}
+        config = DatasetConfig.model_validate(
+            dataset | ({"optional_kinds": kinds} if kinds else {})
+        )
+        given = config.model_copy(update=unhashed), task_class(Component(**task)).label_kind
+        return read_dataset(*given, Cache(), None, keep_going=True), kinds
+
     unset = [x for x in _OPTIONAL_KINDS if dataset.get(f"{x}_columns", ()) is None]
-    # Names of files are no reason to stop, if there are no such files.
-    for kinds in dict.fromkeys([tuple(unset), tuple(x for x in unset if x != "image")]):
-        with suppress(UserError, ValidationError), refusing():
-            config = DatasetConfig.model_validate(
-                dataset | ({"optional_kinds": kinds} if kinds else {})
-            )
-            config = config.model_copy(update={"fingerprint": config.fingerprint or ""})
-            label_kind = task_class(Component(**task)).label_kind
-            return read_dataset(config, label_kind, Cache(), None, keep_going=True), [*kinds]
-    return None
+    if "image" in unset:
+        with suppress(
+            UserError
+        ):  # names of files are no reason to stop, if there are no such files
+            return read(unset)
+    return read([kind for kind in unset if kind != "image"])
 
 
 def _kind(schema: Schema) -> str:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ropeway.pipelines.data.fields.values import blocks
-from ropeway.pipelines.data.source import Source
+from ropeway.pipelines.data.source import Source, row_digests
 from ropeway.pipelines.data.splits import Dataset, Split
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 2000, 512
 _BEYOND_CHANCE = 10  # copies are at least so many times as common as chance would make them
 _WORDS = 4  # a text counts as so many columns, or its copies would be their own measure of chance
+_LONG_TEXT = 40  # letters, which two people do not write alike by chance
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,14 @@ def originals(source: Source) -> np.ndarray | None:
 
     Equal rows are separate observations, and no copies, if the columns' values make them about that
     common, as in a table of a few categories. So are very many equal rows, such as all zeros.
+    A row with another's long text is a copy of that, whatever its other columns hold.
     """
-    keys = _keys(source.train.digests)
+    keys, texts = _keys(source.train.digests), source.train.texts
+    if texts.size:
+        are_long = np.array([sum(map(len, row)) >= _LONG_TEXT for row in texts])
+        of_texts = _keys(row_digests(texts))
+        _, group, sizes = np.unique(of_texts, return_inverse=True, return_counts=True)
+        keys = np.where(are_long & (sizes[group] <= _most_copies(len(keys))), of_texts, keys)
     if np.diff(np.sort(keys)).all():
         return None
     _, first, group, sizes = np.unique(

@@ -104,9 +104,15 @@ class Examples:
         """Each example's class index, where the labels are class indices or one-hot rows."""
         return classes_of(whole(self.labels))
 
+    @property
+    def texts(self) -> np.ndarray:
+        """The strings [examples, columns] as they were read. Without a text, it has no column."""
+        found = (x for x in fields_of((self.raw or self).inputs).values() if x.dtype == object)
+        return next(found, np.empty((len(self), 0), object))
+
     @cached_property
     def digests(self) -> np.ndarray:
-        """The SHA-256 of each input, as bytes [examples]."""
+        """The SHA-256 of each input, as bytes [examples]. A text's letter case does not count."""
         if self.raw is not None:
             return self.raw.digests
         by_field = list(map(row_digests, fields_of(self.inputs).values()))
@@ -249,7 +255,8 @@ class Source:
             shapes = map_fields(lambda x: f"{x.shape} {x.dtype.name}", split.inputs)
             layout = f"{shapes} {map_fields(lambda x: f'{x:g}', self.max_value)}".encode()
             content = repr(split.fingerprint).encode() if split.is_unread else split.digests
-            hashes[f"{name} inputs"] = sha256(layout + bytes(content))
+            spelling = "\0".join(split.texts.flat).encode()
+            hashes[f"{name} inputs"] = sha256(layout + bytes(content) + spelling)
             if split.labels is not None and not split.has_unread_labels:
                 hashes[f"{name} labels"] = _label_hash(split.labels)
         return hashes

@@ -96,6 +96,10 @@ class Split:
         return self.examples.lengths[self.rows]
 
     @property
+    def texts(self) -> np.ndarray:
+        return self.examples.texts[self.rows]
+
+    @property
     def digests(self) -> np.ndarray:
         return self.examples.digests[self.rows]
 

@@ -46,9 +46,10 @@ class Trimming:
             chosen = more
         return cls(name, tuple(chosen), stored)
 
-    def buckets(self, split: Split) -> np.ndarray:
-        """Returns for each example the number of the first length that holds it."""
-        return np.searchsorted(self.lengths, split.lengths)
+    def buckets(self, split: Split) -> bytes:
+        """Returns for each example the number of the first length that holds it, if two exist."""
+        numbers = np.searchsorted(self.lengths, split.lengths).astype(np.uint8)
+        return numbers.tobytes() if self.lengths[1:] else b""
 
     def shape_of(self, split: Split, positions: np.ndarray) -> int:
         """Returns the first length that holds these examples, or else the last, doubled."""

@@ -23,6 +23,7 @@ _MOST_ROWS, _MOST_CELLS = 50_000, 2_000_000  # for the rival: rows, and rows tim
 _PENALTIES = (0.3, 1.0, 3.0, 10.0)
 _TRIED_ROWS, _FOLDS, _MOST_OUTPUTS = 2000, 4, 100
 _LITTLE = 0.02  # of the variance that the other columns leave in the labels
+_FEWEST_WORDS = 5  # of a sentence, as opposed to a name
 _BEYOND_CHANCE = 2  # standard errors
 
 
@@ -32,7 +33,7 @@ class BagOfWords:
     def __init__(self, data: Dataset, outputs: int) -> None:
         self._schema = data.source.schema
         self._train = _sample(data.train, min(_MOST_ROWS, _MOST_CELLS // outputs))
-        self._vectorizers = [_vectorizer().fit(x) for x in self._texts(self._train)]
+        self._vectorizers = [_vectorizer().fit(x) for x in self._train.texts.T]
         self._known = self._features(self._train)
 
     def fits(self, *, is_for_amounts: bool) -> Iterator[Callable[[Split], np.ndarray]]:
@@ -64,18 +65,10 @@ class BagOfWords:
             labels = labels[:, None] == np.arange(classes)
         return labels.reshape(len(labels), -1).astype(float if is_for_amounts else int)
 
-    def _texts(self, split: Split) -> np.ndarray:
-        """Returns the strings [columns, rows]."""
-        assert split.examples.raw and self._schema.text
-        values = split.examples.raw.inputs
-        return (values[self._schema.text.name] if isinstance(values, dict) else values)[
-            split.rows
-        ].T
-
     def _features(self, split: Split) -> Any:
         from scipy import sparse
 
-        pairs = zip(self._vectorizers, self._texts(split), strict=True)
+        pairs = zip(self._vectorizers, split.texts.T, strict=True)
         blocks = [vectorizer.transform(texts) for vectorizer, texts in pairs]
         stored, like = map(fields_of, (split.examples.inputs, self._schema.preprocessing))
         if FEATURES in stored and len((own := like[FEATURES]).stored_shape) == 1:
@@ -90,7 +83,8 @@ def telling_columns(data: Dataset) -> list[str]:
     """Returns a table's text columns that tell something of the labels which the others do not.
 
     A forest predicts a sample of the training split from the plain columns, and each text's words
-    must explain some of what it misses. All are returned if the forest can predict nothing.
+    must explain some of what it misses. If the forest predicts nothing, sentences are kept anyway,
+    as an encoder may see more in them than a count of words does.
     """
     from sklearn.ensemble import RandomForestRegressor
     from sklearn.linear_model import Ridge
@@ -117,10 +111,11 @@ def telling_columns(data: Dataset) -> list[str]:
     forest = RandomForestRegressor(30, min_samples_leaf=5, max_features=0.5, random_state=0)
     residuals = missed(forest, plain, targets)
     before = np.square(residuals).sum(axis=1)
-    if before.mean() > (1 - _LITTLE) * np.square(targets).sum(axis=1).mean():
-        return list(schema.text.columns)
+    are_useless = before.mean() > (1 - _LITTLE) * np.square(targets).sum(axis=1).mean()
 
     def tells(texts: np.ndarray) -> bool:
+        if are_useless and np.mean([len(_WORD.findall(x)) for x in texts]) >= _FEWEST_WORDS:
+            return True
         ridge = Ridge(_PENALTIES[2], fit_intercept=False, solver="cholesky")
         after = missed(ridge, _vectorizer().fit_transform(texts), residuals)
         gains = before - np.square(after).sum(axis=1)

@@ -1,6 +1,7 @@
 """A trained model in the user's own process."""
 
 import importlib
+import os
 import re
 import sys
 import tempfile
@@ -43,8 +44,7 @@ from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training.evaluation import Predictor
 from ropeway.pipelines.training.vectors import EMBEDDING
 
-# A model of text takes a string as one, unless it is plainly the name of a file or a folder.
-_PATH = re.compile(r"(?i)[.~]*/\S*|\S*/|.*\.(csv|tsv|txt|parquet|pq|xls.?|ods|gz|zip|bz2|xz)")
+_TABLE_FILE = re.compile(r"(?i)\S*\.(csv|tsv|txt|parquet|pq|xls.?|ods|gz|zip)")
 
 
 class TrainedModel:
@@ -234,9 +234,7 @@ class TrainedModel:
 
     def _read(self, examples: Any) -> Unlabelled:
         dataset = self._config.dataset
-        is_a_text = (
-            isinstance(examples, str) and self._schema.text and not _PATH.fullmatch(examples)
-        )
+        is_a_text = self._schema.text and isinstance(examples, str) and not _names_a_file(examples)
         if isinstance(examples, str | Path) and not is_a_text:
             path = Path(examples).expanduser().resolve()
             read = read_unlabelled(path, self._schema, dataset.options)
@@ -254,6 +252,12 @@ class TrainedModel:
             trimming = trimming_for(split, self._blueprint, self._network)
             self._predictors[key] = Predictor(*given, trimming=trimming)
         return self._predictors[key](self._weights, split)
+
+
+def _names_a_file(text: str) -> bool:
+    """Returns whether a string that might be a text to predict for is meant as a path."""
+    is_there = bool(text.strip(" ./~")) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+    return is_there or bool(_TABLE_FILE.fullmatch(text))
 
 
 def _use_the_code_on_disk(run: StoredRun) -> None:

@@ -20,14 +20,14 @@ class Flavor(NamedTuple):
 
 def input_schema(schema: Schema) -> Specs:
     """Returns a schema that admits all that the loader can read. The loader does the checking."""
-    if layout := schema.layout:
+    if layout := schema.as_columns[0] if schema.text and not schema.is_dict else schema.layout:
         are_numbers = sum(column.is_plain for column in schema.columns) == len(layout.names)
         takes_positions = (
             are_numbers or bool(schema.text and not layout.names[1:]) or not layout.has_header
         )
         # MLflow drops unlisted columns, so one extra position lets the loader detect a row that is
         # too wide. Positions come first, as MLflow treats the name 0 as absent and uses the index.
-        positions = range(layout.width + 1) if takes_positions else ()
+        positions = range(max(layout.width, len(layout.names)) + 1) if takes_positions else ()
         named = layout.header or [*map(str, positions)]
         # pandas reads a workbook's heading 2021 as a number.
         numbered = {int(name) for name in named if takes_positions and name.isdecimal()}

@@ -11,6 +11,7 @@ from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.edits import require_same_scores
 from ropeway.pipelines.stages.loading import assemble, require_from_run
+from ropeway.pipelines.stages.reports.inputs import warn_of_the_text
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.trained.base import sha256
@@ -61,6 +62,7 @@ class Evaluate:
     def run(self, run: Run) -> dict[str, float]:
         data, weights = self.assembly.data, self.assembly.weights()
         reports.describe_inputs(run, self.assembly)
+        warn_of_the_text(data, self.split)
         if self.assembly.trained:
             run.tags({"weights.sha256": sha256(weights)})
         self.scorer.evaluator.compile()

@@ -126,7 +126,7 @@ class Train:
         reports.describe_inputs(run, assembly)
         warn_of_the_splits(run, assembly)
         warn_of_giveaways(run, assembly.data)
-        warn_of_the_text(assembly.data)
+        warn_of_the_text(assembly.data, "train", "test")
         seconds = trainer.compile_for(self.batches, self._first_step)
         run.metrics({"perf/compile_seconds": seconds + self.scorer.evaluator.compile()})
         reports.describe_program(run, trainer.program)

@@ -38,7 +38,7 @@ class Blueprint:
     def make_network(self, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
         """Makes the network, with its preprocessing and any adapters."""
         preprocessing, given = self.schema.preprocessing, self.schema.model_arguments
-        refusals.check_model_reads(self.model, given["input_shape"], given["category_counts"])
+        refusals.check_model_reads(self.model, given)
         given |= dict.fromkeys(("num_outputs", "num_classes"), self.output_size)
 
         def model(rngs: nnx.Rngs) -> nnx.Module:

@@ -176,6 +176,8 @@ def download(name: str, accept: Accept) -> Path:
 
 def file_of_ours(path: Path, origin: str) -> Path | None:
     """Returns the weights file that a path names or holds, if a run of Ropeway wrote it."""
+    if not (path.exists() or path.suffix):
+        raise UserError(f"{_KEY}={origin} does not exist. Check the path.")
     file = _files_in(path)[0] if path.is_dir() else path
     with _readable(file, origin), safetensors.safe_open(file, "numpy") as stored:
         return file if weights_file.HEADER_KEY in (stored.metadata() or {}) else None

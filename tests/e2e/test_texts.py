@@ -13,6 +13,7 @@ import ropeway
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking.delivery import deliver
 from tests import driving, photos, tickets
+from tests.compatibility import answers
 from tests.driving import model_server, runs, train
 from tests.tickets import TABLE, TUNING, sentence_vectors, write_encoder, write_tickets
 
@@ -84,6 +85,20 @@ def test_several_labels_and_amounts_are_learnt_from_words_beside_a_rival(task):
     assert [*listed] == ["example", "true", "said", "body"] and {*listed["body"]} <= {
         *table["body"]
     }
+
+
+def test_a_model_of_a_users_strings_takes_text_in_every_form(mlflow):
+    deliver(
+        mlflow, train("dataset._target_=tests.tickets.as_strings model=mlp train.steps=3").journal
+    )
+    texts, loaded = ["I cannot open invoice.xlsx", "/help"], ropeway.load("latest")
+    served = answers.served(f"runs:/{loaded.run_id}/model", mlflow.tracking_uri)
+    expected = loaded.predict(texts)["login probability"]
+    for given in texts, [{"text": x} for x in texts], pd.DataFrame({"text": texts}):
+        np.testing.assert_allclose(served.predict(given)["login"], expected, atol=1e-5)
+    alone = [loaded.predict(x)["login probability"][0] for x in (texts[0], {"text": texts[1]})]
+    np.testing.assert_allclose(alone, expected, atol=1e-5)
+    assert expected[0] != expected[1] == loaded.predict(texts[1])["login probability"][0]
 
 
 def test_a_published_encoder_embeds_a_table_with_its_ids_and_needs_no_run():

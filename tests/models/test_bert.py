@@ -1,6 +1,7 @@
 """The text encoder: its sums beside NumPy's, its padding, and the same result on every device."""
 
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 
 import ropeway
 from ropeway.errors import UserError
+from ropeway.pipelines.stages.reports.inputs import warn_of_the_text
 from tests import matching, tickets
 from tests.driving import assembly_of, stage, train
 from tests.tickets import TABLE, TUNING, bert_outputs, write_encoder, write_tickets
@@ -63,12 +65,19 @@ def test_what_it_cannot_compute_is_refused(change, overrides, message):
         assembly_of(f"{TUNING} {overrides}").network  # noqa: B018
 
 
-def test_a_tokenizer_that_only_spells_the_text_is_warned_of(capsys):
+def test_text_that_the_tokenizer_does_not_know_is_warned_of(capsys):
+    def warning():
+        warn_of_the_text(assembly_of(TUNING).data, "train")
+        return capsys.readouterr().err
+
     write_encoder(vocabulary=[x for x in tickets.VOCABULARY if len(x.lstrip("#")) == 1 or "[" in x])
-    write_tickets(longest=4)
-    assert "only letter by letter" in assembly_of(TUNING).blueprint.schema.text.remarks[0]
+    table = write_tickets(longest=4)
+    assert "only letter by letter" in warning()
     write_encoder()
-    assert not assembly_of(TUNING).blueprint.schema.text.remarks
+    assert not warning()
+    table.loc[::4, "body"] = [f"包裹{n}" for n in range(30)]
+    table.to_csv("tickets.csv", index=False)
+    assert re.search(r"does not know 2\d% of the text", warning())
 
 
 def test_freezing_rates_and_adapters_reach_each_encoder():

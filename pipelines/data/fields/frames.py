@@ -32,6 +32,10 @@ class _Request(Table):
 
 def as_table(rows: Any, layout: Layout, fields: Sequence[Field]) -> Table:
     """Returns a table of the columns that these fields read, from all that pandas takes as one."""
+    is_one_record = isinstance(rows, dict) and not any(
+        map(pd.api.types.is_list_like, rows.values())
+    )
+    rows = [rows] if is_one_record else rows
     try:
         # Without `object`, one gap would turn a column of long codes into rounded floats.
         frame = pd.DataFrame(rows, dtype=object if isinstance(rows, list | dict) else None)
@@ -39,7 +43,10 @@ def as_table(rows: Any, layout: Layout, fields: Sequence[Field]) -> Table:
             # MLflow turns a dict of lists of strings into a single row of lists.
             frame = pd.DataFrame(frame.iloc[0].to_dict())
     except ValueError as error:
-        raise Misfit(f"The input is not a table: {error}. Give a DataFrame or records.") from None
+        raise Misfit(
+            f"The input is not a table: {str(error).rstrip('.!')}. Give a DataFrame or records, "
+            f"with {', '.join(layout.names)[:200]}."
+        ) from None
     names = [str(name) for name in frame.columns]
     is_numbered = names == list(map(str, range(len(names))))
     found = layout.locate([] if is_numbered else names, len(names), "The input")

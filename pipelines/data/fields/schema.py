@@ -136,6 +136,8 @@ class Schema:
             if not isinstance(examples, Mapping) or not examples.keys() >= {*names}:
                 raise Misfit(f"The model reads a dict with {', '.join(names)}. Give one.")
             return {name: examples[name] for name in names}
+        if self.text and not self.layout and len(getattr(examples, "columns", ())) == 1:
+            examples = examples.to_numpy()  # under any heading
         first = examples[0] if isinstance(examples, list | tuple) and examples else examples
         is_named = hasattr(examples, "columns") or isinstance(first, Mapping)
         are_plain = all(column.is_plain for column in self.columns)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from .cells import AmbiguousCell, Cells, Decimal
 from .field import Misfit
@@ -30,6 +31,7 @@ class Table:
     day_first: bool | None = None  # the user's setting
     folder: Path = Path()  # from which its cells' paths start, relative to the file's folder
     objects: Mapping[int, list[Any]] = field(default_factory=dict)  # columns that are not text
+    first_line: int = 1  # the row below the header, even if it is empty
 
     @property
     def width(self) -> int:
@@ -56,6 +58,13 @@ class Table:
             return self
         columns = [Cells(x.values.filter(chosen), x.missing_values) for x in self.columns]
         return replace(self, columns=columns, lines=self.lines[chosen])
+
+    def with_empty_rows(self) -> "Table":
+        """Returns the table with those empty rows again that stood before its last."""
+        lines = np.arange(self.first_line, self.lines[-1] + 1)
+        rows = pa.array(np.searchsorted(self.lines, lines), mask=~np.isin(lines, self.lines))
+        columns = [Cells(x.values.take(rows), x.missing_values) for x in self.columns]
+        return replace(self, columns=columns, lines=lines)
 
     def named(self, candidates: Sequence[str]) -> int | None:
         """Returns the column with the first of these names that the table has, matched loosely."""

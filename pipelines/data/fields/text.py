@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,9 @@ TEXT = "text"  # the name of a table's text among the model's inputs
 _USUAL_LIMIT, _LENGTH_STEP = 256, 8  # in tokens
 _LONGEST_TOKEN = 100  # in characters, so that a book in a cell is not tokenized to its end
 _MEASURED_EXAMPLES, _TEXTS_AT_ONCE = 50_000, 4096
-_NOTICEABLE, _MOST = 0.2, 0.5  # fractions of a text that the tokenizer does not know
+_NOTICEABLE, _MOST = 0.1, 0.5  # fractions of the texts that the tokenizer does not know
+# Fewer than among numbers, as "?" and "#fail!" are things that people write.
+_GAP = re.compile(r"NA|<NA>|NaT|\\N|(?i:n/a|nan|null)|#(N/A|NAME\?|(VALUE|REF|NUM|DIV/0)!)")
 _ANOTHER_MODEL = "Set model.pretrained to a model for its language, or to false."
 
 
@@ -51,7 +54,6 @@ class Text(Input):
     tokenizer: Tokenizer | None = None
     length: int | None = None  # of a row of tokens
     limit: int = _USUAL_LIMIT  # of a length that is fitted to the data
-    remarks: tuple[str, ...] = ()  # what `novelties` found in the training split
 
     @property
     def arrays(self) -> dict[str, Preprocessing]:
@@ -98,10 +100,7 @@ class Text(Input):
         if cells.ndim != 2 or (cells.size and cells.shape[1] != len(self.columns)):
             wanted = f"the columns {', '.join(self.columns)}" if self.columns[1:] else "one text"
             raise Misfit(f"The model reads {wanted} for each example.")
-        from .cells import GAP
-
-        is_gap = re.compile(GAP).fullmatch
-        texts = ["" if is_gap(x) else x for x in map(_as_text, cells.flat)]
+        texts = ["" if _GAP.fullmatch(x) else x for x in map(_as_text, cells.flat)]
         return np.array(texts, object).reshape(-1, len(self.columns))
 
     def fit(self, values: Indexable, rows: np.ndarray, wish: Wish) -> Self:
@@ -110,6 +109,10 @@ class Text(Input):
         if wish.is_final and like is not self:
             return replace(like, name=self.name, columns=self.columns)  # type: ignore[return-value]
         sample = values[rows[:: -(-len(rows) // _MEASURED_EXAMPLES)]]
+        if not any(sample.flat):
+            raise Misfit(
+                f"Every training text in {', '.join(self.columns)} is empty. Check the data."
+            )
         tokenizer = like.tokenizer or vocabulary.learnt_from(sample.flat)
         fitted = replace(self, tokenizer=tokenizer, length=wish.text_length or like.limit)
         if not wish.text_length:
@@ -121,7 +124,7 @@ class Text(Input):
             raise Misfit(
                 f"The tokenizer has no token for {unknown:.0%} of the text. {_ANOTHER_MODEL}"
             )
-        return replace(fitted, limit=like.limit, remarks=tuple(fitted.novelties(sample)))
+        return replace(fitted, limit=like.limit)
 
     def encode(self, values: Indexable, read_by: Self) -> dict[str, Indexable]:
         rows = [np.array(tokens, np.int32) for tokens, _ in self._tokenized(whole(values))]
@@ -183,6 +186,8 @@ def _as_text(cell: object) -> str:
     """Returns a cell as the same text, whether a file, a DataFrame or a request held it."""
     if isinstance(cell, list | tuple | dict | np.ndarray):
         raise Misfit("A text is given as a list. Give one string in each cell.")
+    if isinstance(cell, PurePath):
+        raise Misfit(f"{cell} is a path, and the model reads strings. Give the files' folder.")
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
     text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)

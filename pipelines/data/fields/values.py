@@ -62,9 +62,9 @@ def blocks(values: Indexable, rows: np.ndarray | None = None) -> list[np.ndarray
 
 
 def digests_of(values: np.ndarray) -> np.ndarray:
-    """Returns the SHA-256 of each row's numbers or strings, as bytes [rows]."""
+    """Returns the SHA-256 of each row's numbers, or of its words in any case, as bytes [rows]."""
     if values.dtype == object or not len(values):
-        rows = ["\0".join(row).encode() for row in values]
+        rows = [" ".join("\0".join(row).casefold().split()).encode() for row in values]
     else:
         content = np.ascontiguousarray(values).reshape(len(values), -1)
         rows = content.view(f"V{content[0].nbytes}").ravel().tolist()  # as bytes

@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _SAMPLED_TEXTS, _SAMPLED_LETTERS = 500, 1000  # the second is for each text
 
 
 class Shares(NamedTuple):
-    """The fractions of a text's letters that a tokenizer does not read as words."""
+    """The mean fractions of a text's letters that a tokenizer does not read as words."""
 
     unknown: float  # it has no token for them
     spelt: float  # it has tokens only for single letters or bytes
@@ -81,18 +81,21 @@ def sample_of(texts: Iterable[str]) -> list[str]:
 
 def shares(tokenizer: Tokenizer, texts: Iterable[str]) -> Shares:
     """Measures how little a tokenizer knows the words of some texts. Numbers do not count."""
-    found = ("".join(filter(_is_a_letter, x)) for text in sample_of(texts) for x in text.split())
-    words = Counter(filter(None, found))
+    words = defaultdict[str, float](float)  # how much of a text each word is, summed over them
+    for text in sample_of(texts):
+        own = list(filter(None, ("".join(filter(_is_a_letter, x)) for x in text.split())))
+        letters = sum(map(len, own))
+        for word in own:
+            words[word] += len(word) / letters
     unknown_ids, unknown, spelt = {*tokenizer.special_ids("unk_token")}, 0.0, 0.0
     for word, ids in zip(words, tokenizer.encode_all([f" {x}" for x in words]), strict=True):
-        letters = words[word] * len(word)
         # A wide character is a syllable or a word, for which one token is no spelling.
         most_tokens = len(word) * (1.5 if unicodedata.east_asian_width(word[0]) == "W" else 0.75)
         if lost := sum(x in unknown_ids for x in ids):
-            unknown += letters * lost / len(ids)
+            unknown += words[word] * lost / len(ids)
         elif len(ids) > max(2, most_tokens):
-            spelt += letters
-    total = sum(count * len(word) for word, count in words.items()) or 1
+            spelt += words[word]
+    total = sum(words.values()) or 1
     return Shares(unknown / total, spelt / total)
 
 

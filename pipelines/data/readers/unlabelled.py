@@ -87,6 +87,8 @@ def read_unlabelled(
         text = replace(text, columns=(*text_columns(table, columns, text.columns),))
         layout, fields = (schema := replace(schema, inputs=(text,))).as_columns
         notes.append(f"The text is taken from {', '.join(text.columns)}.")
+    if is_only_text and table.width == 1:  # an empty row is then an empty text
+        table = table.with_empty_rows()
     located = layout.locate(table.names, table.width, path)
     images = [index for x, index in zip(fields, located, strict=True) if isinstance(x, Image)]
     table = replace(table, objects={index: paths_in(table, index, notes) for index in images})
@@ -101,6 +103,9 @@ def read_unlabelled(
 @refusing()
 def from_memory(given: Any, schema: Schema) -> Unlabelled:
     """Reads examples from a DataFrame, records, an array, a dict of arrays or a list of paths."""
+    text, columns = schema.text, [str(x).casefold() for x in getattr(given, "columns", ())]
+    if text and not schema.layout and columns[1:] and not {*columns} >= {*text.columns}:
+        raise UserError("It is not clear which column has the text. Give it alone, as frame[NAME].")
     return _read(schema.parts(given), schema, "")
 
 
@@ -112,7 +117,7 @@ def _texts(path: Path, schema: Schema, encoding: Any) -> Unlabelled | None:
             raise UserError(f"input={path} holds no .txt files. Check the path.")
         read = _read(schema.parts(text_folder.texts_in(paths, encoding)), schema, f"input={path}")
         return replace(read, files=[name.removeprefix(f"{path}/") for name in paths])
-    lines = text_folder.texts_in([str(path)], encoding, most=-1)[0].splitlines()
+    lines = re.split(r"\r\n?|\n", text_folder.texts_in([str(path)], encoding, most=-1)[0])
     headings = map(loose_name, re.split(r"[\t,;|]", "".join(lines[:1]).replace('"', "")))
     if schema.text.columns[1:] or loose_name(schema.text.columns[0]) in headings:
         return None

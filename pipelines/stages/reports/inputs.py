@@ -66,10 +66,13 @@ def warn_of_giveaways(run: Run, data: Dataset) -> None:
         )
 
 
-def warn_of_the_text(data: Dataset) -> None:
-    """Warns if training texts are cut off, or if the tokenizer knows little of them."""
-    for remark in text.remarks if (text := data.source.schema.text) else ():
-        terminal.warn(remark)
+def warn_of_the_text(data: Dataset, *splits: str) -> None:
+    """Warns if texts of these splits are cut off, or if the tokenizer knows little of them."""
+    if not (text := data.source.schema.text):
+        return
+    for name in splits:
+        for warning in text.novelties(data.splits[name].texts):
+            terminal.warn(f"In the {name} split: {warning}")
 
 
 def warn_of_the_splits(run: Run, assembly: Assembly) -> None:

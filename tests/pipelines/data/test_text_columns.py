@@ -65,18 +65,64 @@ def test_the_length_fits_the_training_texts_and_longer_ones_are_reported():
     table.to_csv("tickets.csv", index=False)
     whole_table = f"{WORDS} dataset.val_fraction=0 dataset.test_fraction=0"
     text = assembly_of(whole_table).blueprint.schema.text
-    assert text.length == 256 and text.remarks[0].startswith("1 of 120 texts are cut off after 256")
+    assert text.length == 256
+    assert text.novelties(text.read(table["body"]))[0].startswith("1 of 120 texts are cut off")
     write_tickets()
     schema = assembly_of(whole_table).blueprint.schema
     assert schema.text.length == 16  # 13 words and two markers
     assert from_memory(["late " * 14, "late " * 15], schema).warnings[0].startswith("1 of 2 texts")
 
 
-def test_copies_of_a_text_stay_in_one_split():
-    pd.concat([tickets.tickets(80).drop(columns="id")] * 2).to_csv("tickets.csv", index=False)
+@pytest.mark.parametrize(
+    "beside", [{}, {"age": np.arange(160) % 7}], ids=["alone", "with a number"]
+)
+def test_copies_of_a_text_stay_in_one_split_in_any_case(beside):
+    table = tickets.tickets(80).drop(columns="id")
+    table["body"] += " and so on, as I have said before"
+    shouted = table.assign(body=table["body"].str.upper())
+    pd.concat([table, shouted]).assign(**beside).to_csv("tickets.csv", index=False)
     data = assembly_of(WORDS).data
-    known, new = ({*x.examples.raw.inputs[x.rows].flat} for x in (data.train, data.test))
+    known, new = ({text.lower() for text in x.texts.flat} for x in (data.train, data.test))
     assert new and not known & new
+    pd.concat([table, table]).assign(**beside).to_csv("tickets.csv", index=False)
+    assert assembly_of(WORDS).data.source.sha256 != data.source.sha256
+
+
+@pytest.mark.parametrize("file", ["new.csv", "new.parquet", "new.xlsx"])
+def test_a_column_of_new_texts_keeps_its_empty_rows_and_its_punctuation(file):
+    write_tickets()
+    texts = [None, "late; again", None, "my refund, please", "#fail!", "locked; locked"]
+    writer = getattr(pd.DataFrame({"body": texts}), f"to_{file[4:].replace('xlsx', 'excel')}")
+    writer(file, index=False)
+    schema = assembly_of(WORDS).blueprint.schema
+    found, given = read_unlabelled(Path(file), schema, {}).split, from_memory(texts, schema).split
+    np.testing.assert_array_equal(whole(found.examples.inputs), whole(given.examples.inputs))
+    assert (given.lengths == 2).tolist() == [x is None for x in texts]
+
+
+def test_a_file_without_a_header_loses_no_text():
+    tickets.tickets()[["body", "topic"]].to_csv("tickets.csv", header=False, index=False)
+    data = assembly_of(f"{TABLE} dataset.label_column=1 model.pretrained=false").data
+    assert len(data.source.train) == 120 and data.source.schema.text.columns == ("0",)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("dataset.label_column=topc model.pooling=mean", "topc is not a column"),
+        (
+            "dataset.path=absent.csv model.pooling=mean model.pretrained=./encoder",
+            "absent.csv does",
+        ),
+        ("model=lenet5 dataset.text_columns=body", "cannot read text"),
+        ("model=mlp dataset.text_columns=blank", "Every training text in blank is empty"),
+    ],
+)
+def test_a_mistake_is_named(overrides, message):
+    write_tickets().assign(blank="").to_csv("tickets.csv", index=False)
+    tickets.write_encoder()
+    with pytest.raises(UserError, match=message):
+        _ = assembly_of(f"{TABLE} {overrides}").network
 
 
 def test_mlp_leaves_text_out_unless_it_is_named():

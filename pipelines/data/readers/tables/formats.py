@@ -23,7 +23,7 @@ import pyarrow.csv
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.data.fields.cells import Cells, Decimal
 from ropeway.pipelines.data.fields.field import Field
-from ropeway.pipelines.data.fields.layout import Layout
+from ropeway.pipelines.data.fields.layout import Layout, loose_name
 from ropeway.pipelines.data.fields.table import Table
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.decoding import encoding_of
@@ -37,6 +37,7 @@ FOLDER_KEY = b"ropeway.folder"  # in a Parquet file's metadata, for `Table.folde
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", *_WORKBOOKS)
 _DELIMITERS = "\t;|,"  # the comma is last, because it may also be a decimal mark
+_NO_DELIMITER = "\x1f"  # a control character that no text holds
 _SAMPLED_ROWS, _ROWS_AT_ONCE = 50, 10_000
 # A cell of a TSV file that begins with a quotation mark, and one that does not end with its match.
 _FROM_A_QUOTE = re.compile(rb'"(?<![^\t\r\n]")[^\t\r\n]*')
@@ -86,7 +87,7 @@ class Dialect:
             grid = (
                 _read_sheet(file, self.sheet)
                 if is_workbook
-                else _read_delimited(file, self.encoding)
+                else _read_delimited(file, self.encoding, known_names)
             )
             table = headers.with_header(grid, self.header, known_names)
         if not len(table):
@@ -197,9 +198,11 @@ def _read_sheet(file: Path, wanted: str | None) -> Table:
     return replace(table, notes=notes, prefers_point=True)
 
 
-def _read_delimited(file: Path, encoding: Sequence[str] | None) -> Table:
+def _read_delimited(
+    file: Path, encoding: Sequence[str] | None, known_names: Collection[str]
+) -> Table:
     content, notes = _as_utf8(file, encoding)
-    delimiter = max(_DELIMITERS, key=lambda each: _evenness(file, content, each))
+    delimiter = _delimiter(file, content, known_names)
     content = _with_quotes_as_text(file, content) if delimiter == "\t" else content
     head = list(itertools.islice(_rows(file, content, delimiter), _SAMPLED_ROWS))
     table = _read_with_arrow(file, content, delimiter, head)
@@ -308,6 +311,17 @@ def _rows(file: Path, content: bytes, delimiter: str, *, strict: bool = False) -
 
 def _non_empty(rows: "Iterator[Row] | list[Row]") -> Iterator[Row]:
     return (row for row in rows if any(map(str.strip, row[1])))
+
+
+def _delimiter(file: Path, content: bytes, known_names: Collection[str]) -> str:
+    """Returns the delimiter that cuts the rows most evenly, unless they are a single column."""
+    best = max(_DELIMITERS, key=lambda each: _evenness(file, content, each))
+    head = [cells for _, cells in itertools.islice(_rows(file, content, best), _SAMPLED_ROWS)]
+    if not head or len(head[0]) > 1 or not _evenness(file, content, best):
+        return best
+    is_its_header = [loose_name(head[0][0])] == list(map(loose_name, known_names))
+    are_most_uncut = 2 * sum(len(cells) == 1 for cells in head[1:]) >= len(head) - 1 > 1
+    return _NO_DELIMITER if is_its_header or are_most_uncut else best
 
 
 def _evenness(file: Path, content: bytes, delimiter: str) -> int:

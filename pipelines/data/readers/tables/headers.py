@@ -16,6 +16,7 @@ from ropeway.pipelines.data.fields.column import Column
 from ropeway.pipelines.data.fields.field import Field, Misfit
 from ropeway.pipelines.data.fields.layout import Layout, loose_name
 from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.readers.tables.kinds import are_sentences
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category")
 Row = tuple[int, list[str]]  # its number in the file, and its cells
@@ -56,7 +57,9 @@ def with_header(grid: Table, header: bool | None, known_names: Collection[str]) 
     """Returns the table with its first row as the names, if that row is a header."""
     first = [" ".join((cells.values[0].as_py() or "").split()) for cells in grid.columns]
     columns = [Cells(cells.values[1:]) for cells in grid.columns]
-    table = replace(grid, columns=columns, lines=grid.lines[1:], names=first)
+    table = replace(
+        grid, columns=columns, lines=grid.lines[1:], names=first, first_line=grid.lines[0] + 1
+    )
     known = {*map(loose_name, known_names)}
     if header is None:
         header = 2 * len(known & {*map(loose_name, first)}) > len(known) or _has_header(table)
@@ -106,6 +109,10 @@ def _has_header(table: Table) -> bool:
         below = table.columns[index].values[:_SAMPLED_ROWS].drop_null().to_pylist()
         if 2 * sum(map(_is_number_or_date, below)) > len(below):
             return True
+    # Any text is new to a column of sentences, so those count only if nothing else does.
+    if (texts := {x for x in words if are_sentences(table.columns[x])}) == {*range(table.width)}:
+        return not any(re.fullmatch(r"(\S+ ){3}.*|[^\x00-\u2e7f]{8}.*", x) for x in table.names)
+    words = {index: name for index, name in words.items() if index not in texts}
     below = {i: {*map(loose_name, table.columns[i].distinct.texts.to_pylist())} for i in words}
     new = [index for index, word in words.items() if loose_name(word) not in below[index]]
     if 2 * len(new) < len(words):

@@ -29,6 +29,7 @@ _BOOLEANS = ("true|false|t|f", "yes|no|y|n", "true|false|yes|no")
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORDS = rf".*(?:\S\s+\S|{_UNSPACED}{{2}}).*"
 _SENTENCE = rf"(?:\S+\s+){{3}}.*|.*{_UNSPACED}{{6}}.*"
+_SAMPLED_ROWS = 1000
 _MANY_TEXTS = 0.05  # distinct ones, as a fraction of the rows
 _FEW_REPEATS = 0.02  # as a fraction of a counter's cells
 _FEW_STRAYS = 0.05  # as a fraction of a column's cells
@@ -86,8 +87,13 @@ def may_be_text(cells: Cells, verdict: Verdict) -> bool:
     """Returns whether a column is free text, or many sentences that each stand a few times."""
     if verdict.kind != "category" or cells.plain_numbers is not None:
         return verdict.kind == "free text"
-    are_many = (count := len(cells.counts)) > max(FEW_VALUES, _MANY_TEXTS * len(cells))
-    return bool(are_many and 2 * cells.match(_SENTENCE).sum() > count)
+    return len(cells.counts) > max(FEW_VALUES, _MANY_TEXTS * len(cells)) and are_sentences(cells)
+
+
+def are_sentences(cells: Cells) -> bool:
+    """Returns whether most of a column's first distinct cells have several words."""
+    found = Cells(cells.values[:_SAMPLED_ROWS]).match(_SENTENCE)
+    return bool(2 * found.sum() > len(found))
 
 
 def has_many_values(cells: Cells) -> bool:
