@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from ropeway.conf.schema import anchored_weights, kind_of_source
 from ropeway.errors import UserError
 
 AUTO = "auto"
-FOR_IMAGES = "lenet5"  # whose settings `model=auto` has until the data has been looked at
+# The option, and the class, whose settings `model=auto` has until the data has been looked at.
+FOR_IMAGES, UNTIL_CHOSEN = "lenet5", "ropeway.models.lenet.LeNet5"
 _SURVEY = "ropeway.pipelines.assembly.survey.advise"
 _READERS = "ropeway.pipelines.data.readers"
 _FOR_TEXT = "ropeway.models.bert.Bert"
@@ -77,7 +78,8 @@ class Adviser:
         for kind, modules in _OF_ONE_KIND.items():
             if reader.startswith(_READERS) and module in modules:
                 return Advice(kind)
-        usual = Advice({"tabular": "features", "text_folder": "text"}.get(module, "images"))
+        kind = {"tabular": "features", "text_folder": "text"}.get(module, "images")
+        usual = Advice(kind, remarks=("that is a guess, as the data could not be read beforehand",))
         if (request := sections()) is None:
             return usual
         weights, path = request.pop("weights"), request["dataset"].get("path")
@@ -92,5 +94,5 @@ class Adviser:
                 is_absent = path is not None and not Path(str(path)).expanduser().exists()
                 if not (is_a_run or is_absent):
                     raise
-                return Advice("text") if needs_text and module == "tabular" else usual
+                return replace(usual, kind="text") if needs_text and module == "tabular" else usual
         return self._found[key]

@@ -4,7 +4,6 @@ import copy
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -18,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
-from ropeway.conf.advice import AUTO, FOR_IMAGES, Adviser
+from ropeway.conf.advice import AUTO, FOR_IMAGES, UNTIL_CHOSEN, Adviser
 from ropeway.conf.assignment import assign, choose_experiment, inherit, keys_of
 from ropeway.conf.credentials import require_restored
 from ropeway.conf.hiding import hidden_in, with_passwords_as_text
@@ -130,8 +129,7 @@ class Composer:
         early = [line for line in overrides if not _is_for_an_option(line)]
         tree, choices = self.tree(early, inherited)
         model = tree.model.get("_target_", "")
-        if is_auto := choices.get("model") == AUTO:
-            is_auto = model == self._load([])[0].model._target_  # or the user has named another
+        is_auto = choices.get("model") == AUTO and model == UNTIL_CHOSEN  # and no other `_target_`
         is_settled = inherited and "model" in inherited.sections.keys() - map(grammar.key_of, early)
         advice = self.adviser(
             "" if is_settled else AUTO if is_auto else model,
@@ -153,19 +151,18 @@ class Composer:
         self, tree: DictConfig, lines: list[str], inherited: Inherited | None, *, is_auto: bool
     ) -> dict[str, Any] | None:
         """Returns the settings that the advice depends on, or None if they are incomplete."""
-        with suppress(UserError):
-            others = [line for line in lines if grammar.key_of(line) != "model"]
-            model = (self.tree(["model=bert", *others], inherited)[0] if is_auto else tree).model
-            is_open = str(model.pretrained).lower() == "true" and OmegaConf.is_list(
-                model.usual_weights
-            )
-            weights = {"true": True, "false": False}.get(str(x := tree.model.pretrained).lower(), x)
-            encoders = list(model.usual_weights) if is_open else []
-            return {x: _resolved(tree[x]) for x in ("dataset", "task")} | {
-                "encoders": encoders,
-                "weights": weights,
-            }
-        return None
+        others = [line for line in lines if grammar.key_of(line) != "model"]
+        try:
+            bert = (self.tree(["model=bert", *others], inherited)[0] if is_auto else tree).model
+            request: dict[str, Any] = {x: _resolved(tree[x]) for x in ("dataset", "task")}
+            weights = _resolved(tree.model).get("pretrained")
+        except UserError:
+            return None
+        is_open = str(bert.pretrained).lower() == "true" and OmegaConf.is_list(bert.usual_weights)
+        request["encoders"] = list(bert.usual_weights) if is_open else []
+        return request | {
+            "weights": {"true": True, "false": False}.get(str(weights).lower(), weights)
+        }
 
     def tree(
         self, overrides: Sequence[str], inherited: Inherited | None = None

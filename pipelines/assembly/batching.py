@@ -104,10 +104,9 @@ def packs(assembly: "Assembly") -> bool:
 def _obstacle(assembly: "Assembly") -> str:
     """Returns what is missing for packing to give the result of padding, or an empty text."""
     networks = [assembly.network, *(x.network for x in assembly.teachers.values())]
-    layers = assembly.network.kinds.values()
+    layers, source = assembly.network.kinds.values(), assembly.data.source
     are_met = {
-        "dataset=text": bool(assembly.blueprint.schema.language)
-        and assembly.data.source.train.lengths is not None,
+        "dataset=text": source.schema.language and source.train.lengths is not None,
         "a built-in task": assembly.blueprint.task.target in BUILT_IN.values(),
         "a model whose call takes `packed` and `targets`": all(
             can_pack(x.structure) for x in networks

@@ -260,9 +260,8 @@ class Assembly:
             return {}
         blueprint = replace(self.blueprint, lora=None)
         plain = blueprint.make_network("fp32") if self.blueprint.lora else self.network
-        head = (
-            set() if blueprint.schema.language else blueprint.head_of(plain)
-        )  # that keeps its own
+        keeps_its_head = blueprint.schema.language
+        head = set() if keeps_its_head else blueprint.head_of(plain)
         names = blueprint.schema.output_names
         return self.pretrained.fitted_to(plain, blueprint.model.target, head, names)
 

@@ -114,9 +114,7 @@ def _read(dataset: dict[str, Any], task: dict[str, Any]) -> tuple[Dataset, list[
 
     unset = [x for x in _OPTIONAL_KINDS if dataset.get(f"{x}_columns", ()) is None]
     if "image" in unset:
-        with suppress(
-            UserError
-        ):  # names of files are no reason to stop, if there are no such files
+        with suppress(UserError):  # the files may be absent, and their names only ids
             return read(unset)
     return read([kind for kind in unset if kind != "image"])
 

@@ -131,11 +131,8 @@ def _read(parts: dict[str, Any], schema: Schema, where: str) -> Unlabelled:
     unreadable: dict[str, str] = {}
     is_read, names = np.array(True), list[str]()
     for each in schema.inputs:
-        if (
-            schema.language
-            or each is schema.text
-            or not (paths := _paths(given := parts[each.name]))
-        ):
+        takes_strings = each is schema.language or each is schema.text
+        if takes_strings or not (paths := _paths(given := parts[each.name])):
             continue
         if not isinstance(each, Image):
             shape = shapes_text(each.arrays[each.name].stored_shape)

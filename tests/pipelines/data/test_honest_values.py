@@ -24,7 +24,7 @@ TABLE = "dataset=table dataset.label_column=label dataset.path="
 
 
 def read(file, overrides="", **options):
-    return load_dataset(job(f"{TABLE}{file} {overrides}").config.dataset, **options)
+    return load_dataset(job(f"{TABLE}{file} model=mlp {overrides}").config.dataset, **options)
 
 
 def kinds(data):
