@@ -13,18 +13,14 @@ from ropeway.models.families import DECODERS, ENCODERS
 
 _TRAINING_ONLY = ("dropout", "remat")  # settings that weights do not depend on
 _ADVISORY = ("pooling", "normalize")  # settings in which the user may differ from the publisher
-_KINDS = (DECODERS, ("a language model", "gpt")), (ENCODERS, ("a text encoder", "bert"))
+_KINDS = (DECODERS, "a language model", "gpt"), (ENCODERS, "a text encoder", "bert")
 
 
 def resolve_settings(model: ModelConfig, config: dict[str, Any]) -> Component:
     """Returns the model's complete settings. `config` is empty without pretrained weights."""
-    for families, (what, option) in _KINDS:
-        is_shipped = model.target.startswith("ropeway.models.")
-        if (
-            str(config.get("model_type")) in families
-            and is_shipped
-            and f".{option}." not in model.target
-        ):
+    is_shipped = model.target.startswith("ropeway.models.")
+    for families, what, option in _KINDS if is_shipped else ():
+        if str(config.get("model_type")) in families and f".{option}." not in model.target:
             raise UserError(f"model.pretrained={model.source} is {what}. Add model={option}.")
     if not hasattr(kind := locate(model, "model"), "options_from"):
         return model.architecture

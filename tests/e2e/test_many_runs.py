@@ -94,7 +94,7 @@ def test_show_gives_what_differs_and_a_command_that_repeats_even_a_lengthened_ru
     shown = ropeway("show good").stdout
     table = shown[shown.index("Setting") : shown.index("Score")]
     assert set(re.findall(r"(?m)^([a-z]\S+) +(\S+(?:, \S+)?) +(\S+) *$", table)) == {
-        ("model", "mlp", "lenet5"),
+        ("model", "mlp", "auto"),
         ("model.hidden", "[64, 32]", "[128]"),
         ("optimizer.lr", "0.05", "0.01"),
         ("train.epochs", "2", "20"),

@@ -100,6 +100,13 @@ def test_a_column_of_new_texts_keeps_its_empty_rows_and_its_punctuation(file):
     assert (given.lengths == 2).tolist() == [x is None for x in texts]
 
 
+def test_a_heading_may_be_one_of_its_columns_labels():
+    table = tickets.tickets()[["body", "topic"]]
+    table.set_axis(["text", label := table.topic[0]], axis=1).to_csv("tickets.csv", index=False)
+    data = assembly_of(f"{TABLE} dataset.label_column={label} model.pretrained=false").data
+    assert len(data.source.train) == 120 and data.source.schema.text.columns == ("text",)
+
+
 def test_a_file_without_a_header_loses_no_text():
     tickets.tickets()[["body", "topic"]].to_csv("tickets.csv", header=False, index=False)
     data = assembly_of(f"{TABLE} dataset.label_column=1 model.pretrained=false").data

@@ -21,6 +21,7 @@ from ropeway.pipelines.data.readers.tables.kinds import are_sentences
 LABEL_NAMES = ("label", "labels", "class", "target", "category")
 Row = tuple[int, list[str]]  # its number in the file, and its cells
 _SAMPLED_ROWS = 20
+_SENTENCE = r"(\S+ ){3}.*|[^\x00-\u2e7f]{8}.*"  # four words, or as much in a script without spaces
 
 
 def is_number(cell: str) -> bool:
@@ -109,10 +110,12 @@ def _has_header(table: Table) -> bool:
         below = table.columns[index].values[:_SAMPLED_ROWS].drop_null().to_pylist()
         if 2 * sum(map(_is_number_or_date, below)) > len(below):
             return True
-    # Any text is new to a column of sentences, so those count only if nothing else does.
-    if (texts := {x for x in words if are_sentences(table.columns[x])}) == {*range(table.width)}:
-        return not any(re.fullmatch(r"(\S+ ){3}.*|[^\x00-\u2e7f]{8}.*", x) for x in table.names)
-    words = {index: name for index, name in words.items() if index not in texts}
+    # Any text is new to a column of sentences, so there it counts whether it is one too.
+    texts = {x for x in words if are_sentences(table.columns[x])}
+    data = {x for x in texts if re.fullmatch(_SENTENCE, words[x])}
+    if len(texts) == table.width:
+        return not data
+    words = {index: name for index, name in words.items() if index not in data}
     below = {i: {*map(loose_name, table.columns[i].distinct.texts.to_pylist())} for i in words}
     new = [index for index, word in words.items() if loose_name(word) not in below[index]]
     if 2 * len(new) < len(words):
