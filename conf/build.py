@@ -102,7 +102,7 @@ def bind_function(
         inspect.signature(bound).bind(*arguments, **named)
     except TypeError as error:
         raise UserError(
-            f"{key}: {component.target} must take ({', '.join(arguments)}): {error}."
+            f"{key}: {component.target} must take ({', '.join([*arguments, *named])}): {error}."
         ) from error
     return bound
 

@@ -142,6 +142,9 @@ class Composer:
             lines = [f"model={option}", *(x for x in lines if grammar.key_of(x) != "model")]
         if lines != early:
             tree, choices = self.tree(lines, inherited)
+        for key, value in advice.recipe_for(tree.model.get("_target_", "")).items():
+            if not OmegaConf.is_interpolation(tree.train, key) and tree.train[key] is None:
+                tree.train[key] = value
         if choices.get("model") in (AUTO, option):
             choices["model"] = option.rpartition("/")[2]
         said = [f"model={choices['model']}, for {advice.kind}"] if is_auto and advice.kind else []

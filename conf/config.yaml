@@ -41,6 +41,9 @@ train:
   validate_every: null  # steps between validations; null validates after each epoch
   validate_first: false  # also validate the weights that training starts from, as step 0
   remeasure: false  # with model.pretrained=RUN, measure the labels' scale and a dict's means on the new data, in place of those that the run was trained with
+  calibration_from: null  # a run whose thresholds, probabilities' calibration or intervals to keep, if there is no validation data; `refit` sets it
+  rivals: true  # score scikit-learn's linear model and boosted trees on a table, and a bag of words on a text
+  importance: true  # measure on validation data how much each of a table's columns matters
   log_every: 10  # steps between logged values of train/loss; each is the mean over those steps
   log_grad_norm: true  # log train/grad_norm, the gradient's global norm before any clipping
   checkpoint_every: null  # steps between checkpoints, in addition to the timed ones
@@ -54,6 +57,7 @@ dataset:
   test_fraction: 0.2  # the fraction held out for testing, if the data has no test split; 0 means no test
   split_seed: 0  # seeds the train, validation and test splits
   infer_splits: true  # keep copies and the rows of a repeated id in one split, and split a regular series by time
+  join_splits: false  # add the data's own validation and test examples to its training examples, before any split is cut
   pack: null  # put a batch's texts into a few long rows, which gives the same loss without the padding; null does so where the model and the task allow it
   text_length: null  # the most tokens of a text that is an input; null fits the longest in training, up to what the model was made for
   folds: null  # the number of cross-validation folds; null is no cross-validation
@@ -61,6 +65,7 @@ dataset:
   image_size: null  # resize images to this size in pixels: one number for a square, or [height, width]. This and the next two may be a dict, by input
   mean: null  # the mean for standardising inputs, after scaling to [0, 1]: one value, or one per channel; null measures it on the training split
   std: null  # the standard deviation for standardising inputs, given like dataset.mean
+  scaling: standard  # how features are measured for standardising: standard takes the mean and the standard deviation, and robust the median and the interquartile range
   normalize: null  # false passes the inputs to the model unchanged, in their own dtype; null is true
   input_kind: null  # image is standardised per channel, features per feature, and tokens not at all; null takes the dataset's kind, or infers it
   skip_unreadable: false  # leave out image files that cannot be read

@@ -14,6 +14,7 @@ _KEPT_WITH_THE_WEIGHTS = (
     "dataset.image_size",
     "dataset.mean",
     "dataset.std",
+    "dataset.scaling",
     "dataset.normalize",
     "dataset.input_kind",
     "dataset.text_length",

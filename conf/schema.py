@@ -28,6 +28,7 @@ from ropeway.ranges import (
     NonNegative,
     Positive,
     Precision,
+    Scaling,
     Seed,
 )
 
@@ -142,7 +143,9 @@ class DatasetConfig(Component):
     skip_unreadable: bool
     normalize: bool | None = None
     input_kind: InputKind | None = None
+    scaling: Scaling = "standard"
     infer_splits: bool = True
+    join_splits: bool = False
     pack: bool | None = None
     text_length: Annotated[int, Ge(4), Le(2**16)] | None = None
     reading_threads: Annotated[Count, Le(256)] = 1
@@ -288,6 +291,9 @@ class TrainConfig(Settings):
     validate_first: bool = False
     remeasure: bool = False
     keep: Literal["best", "last"] | None = None
+    calibration_from: str | None = None
+    rivals: bool = True
+    importance: bool = True
     allow_inexact: bool = False
     log_every: Count
     log_grad_norm: bool = True

@@ -142,6 +142,7 @@ class Bert(nnx.Module):
         remat: bool = False,
         rngs: nnx.Rngs,
         category_counts: tuple[int, ...] = (),
+        amount_positions: tuple[int, ...] | None = None,
         text_name: str | None = None,
         vocabulary_size: int = 0,
         padding_id: int = 0,
@@ -185,7 +186,9 @@ class Bert(nnx.Module):
             remat=remat,
             rngs=rngs,
         )
-        self.encoders = nnx.Dict(encoders_for(shapes, category_counts, _OTHERS_WIDTH, rngs))
+        self.encoders = nnx.Dict(
+            encoders_for(shapes, category_counts, amount_positions, _OTHERS_WIDTH, rngs)
+        )
         # A unit vector's entries are so small that the head would learn from them too slowly.
         self.gain = math.sqrt(width) if normalize else 1.0
         head = functools.partial(Head, outputs=num_outputs, dropout=dropout, rngs=rngs)

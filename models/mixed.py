@@ -1,28 +1,21 @@
 """Rows that mix numbers, categories, images and text: an encoder for each input, and one head."""
 
 import itertools
-import math
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ropeway.models.columns import Categories, Numbers, embedding_for
 from ropeway.models.layers import dropout_layer, relu_init
 from ropeway.ranges import Count, Fraction
 
 Shapes = Mapping[str, tuple[int, ...]]
-_LARGEST_EMBEDDING, _WORD_WIDTH = 32, 64
+_WORD_WIDTH = 64
 _CHANNELS = (16, 32, 64, 128)
-# Embeddings start small, so that a category or a word that is seldom seen has little effect.
+# Embeddings start small, so that a word that is seldom seen has little effect.
 _small = nnx.initializers.normal(0.01)
-
-
-def category_embeddings(counts: tuple[int, ...], rngs: nnx.Rngs) -> nnx.List:
-    """Returns an embedding for each column of categories, whose width grows with their number."""
-    widths = (min(_LARGEST_EMBEDDING, math.ceil(math.sqrt(count))) for count in counts)
-    pairs = zip(counts, widths, strict=True)
-    return nnx.List(nnx.Embed(*pair, embedding_init=_small, rngs=rngs) for pair in pairs)
 
 
 class Words(nnx.Module):
@@ -39,28 +32,15 @@ class Words(nnx.Module):
         return (self.embed(tokens) * is_real).sum(axis=1) / jnp.sqrt(count)
 
 
-class Numbers(nnx.Module):
-    """An array of numbers, flattened, through one dense layer."""
+class Columns(nnx.Module):
+    """Numbers or categories, embedded as in `model=tabular`, through one dense layer."""
 
-    def __init__(self, shape: tuple[int, ...], width: int, *, rngs: nnx.Rngs) -> None:
-        self.dense, self.width = nnx.Linear(math.prod(shape), width, rngs=rngs), width
+    def __init__(self, embed: Numbers | Categories, width: int, *, rngs: nnx.Rngs) -> None:
+        self.embed, self.dense, self.width = embed, nnx.Linear(embed.width, width, rngs=rngs), width
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, ...] -> [batch, width]"""
-        return self.dense(x.reshape(len(x), -1).astype(float))
-
-
-class Categories(nnx.Module):
-    """Columns with many categories: their embeddings, through one dense layer."""
-
-    def __init__(self, counts: tuple[int, ...], width: int, *, rngs: nnx.Rngs) -> None:
-        self.embed, self.width = category_embeddings(counts, rngs), width
-        self.dense = nnx.Linear(sum(x.features for x in self.embed), width, rngs=rngs)
-
-    def __call__(self, codes: jax.Array) -> jax.Array:
-        """[batch, columns] -> [batch, width]"""
-        vectors = [embed(codes[:, index]) for index, embed in enumerate(self.embed)]
-        return self.dense(jnp.concatenate(vectors, axis=1))
+        return self.dense(self.embed(x))
 
 
 class Pictures(nnx.Module):
@@ -85,14 +65,19 @@ class Pictures(nnx.Module):
 
 
 def encoders_for(
-    shapes: Shapes, category_counts: tuple[int, ...], width: int, rngs: nnx.Rngs
-) -> dict[str, Numbers | Categories | Pictures]:
+    shapes: Shapes,
+    category_counts: tuple[int, ...],
+    amount_positions: tuple[int, ...] | None,
+    width: int,
+    rngs: nnx.Rngs,
+) -> dict[str, Columns | Pictures]:
     """Returns an encoder for each input that is no text, by the input's name."""
 
-    def encoder(name: str, shape: tuple[int, ...]) -> Numbers | Categories | Pictures:
-        if name == "categories" and category_counts:
-            return Categories(category_counts, width, rngs=rngs)
-        return (Pictures if len(shape) == 3 else Numbers)(shape, width, rngs=rngs)
+    def encoder(name: str, shape: tuple[int, ...]) -> Columns | Pictures:
+        if len(shape) == 3:
+            return Pictures(shape, width, rngs=rngs)
+        embed = embedding_for(name, shape, category_counts, amount_positions, rngs)
+        return Columns(embed, width, rngs=rngs)
 
     return {name: encoder(name, shape) for name, shape in sorted(shapes.items())}
 
@@ -138,6 +123,7 @@ class Mixed(nnx.Module):
         dropout: Fraction,
         rngs: nnx.Rngs,
         category_counts: tuple[int, ...] = (),
+        amount_positions: tuple[int, ...] | None = None,
         text_name: str = "inputs",
         vocabulary_size: int | None = None,
         padding_id: int = 0,
@@ -147,7 +133,8 @@ class Mixed(nnx.Module):
             {text_name: Words(vocabulary_size, padding_id, rngs=rngs)} if vocabulary_size else {}
         )
         others = {name: shape for name, shape in shapes.items() if name not in texts}
-        self.encoders = nnx.Dict(texts | encoders_for(others, category_counts, width, rngs))
+        encoders = encoders_for(others, category_counts, amount_positions, width, rngs)
+        self.encoders = nnx.Dict(texts | encoders)
         joined = sum(encoder.width for encoder in self.encoders.values())
         self.head = Head(joined, num_outputs, hidden=hidden, dropout=dropout, rngs=rngs)
 

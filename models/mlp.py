@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ropeway.errors import UserError
-from ropeway.models.mixed import Words, category_embeddings
+from ropeway.models.mixed import Words
 from ropeway.ranges import Count, Fraction
+
+_LARGEST_EMBEDDING = 32
 
 
 class Mlp(nnx.Module):
@@ -41,7 +43,9 @@ class Mlp(nnx.Module):
                 f"model=mlp reads one array or a table's plain columns, and the inputs are a dict "
                 f"of {', '.join(shapes)}. Use model=mixed, or a model of your own."
             )
-        self.embed = category_embeddings(category_counts, rngs)
+        small = nnx.initializers.normal(0.01)  # so that a seldom seen category has little effect
+        sizes = ((x, min(_LARGEST_EMBEDDING, math.ceil(math.sqrt(x)))) for x in category_counts)
+        self.embed = nnx.List(nnx.Embed(*x, embedding_init=small, rngs=rngs) for x in sizes)
         self.words = Words(vocabulary_size, padding_id, rngs=rngs) if text_name else None
         width = math.prod(shapes.get("features", (0,))) + sum(x.features for x in self.embed)
         widths = (width + (self.words.width if self.words else 0), *hidden)

@@ -3,11 +3,17 @@
 from collections.abc import Collection, Mapping
 from typing import Any, get_origin
 
+import numpy as np
+
 from ropeway.conf.build import parameters
 from ropeway.conf.schema import Component, Experiment, TrainConfig
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.data.fields.row import CODES, FEATURES
 from ropeway.pipelines.data.source import Source
+from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.tasks.calibration import fewest_examples
+from ropeway.pipelines.tasks.regression import Regression
+from ropeway.pipelines.tasks.task import Task
 from ropeway.ranges import Direction
 
 _USUAL_OBJECTIVE = Component(_target_="optax.softmax_cross_entropy")
@@ -63,6 +69,17 @@ def check_task_settings(
         )
 
 
+def check_interval(task: Task, validation: Split) -> None:
+    """Refuses `task.interval` if the validation split is too small to measure it on."""
+    if not (isinstance(task, Regression) and task.interval):
+        return
+    if (count := np.count_nonzero(validation.weights)) < (fewest := fewest_examples(task.interval)):
+        raise UserError(
+            f"task.interval={task.interval:g} needs {fewest:,} validation examples, and there are "
+            f"{count:,}. Lower it, or raise dataset.val_fraction."
+        )
+
+
 def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]) -> Direction:
     """Returns which way a setting's metric is better, and refuses it if the task cannot say."""
     if name not in directions:
@@ -89,7 +106,7 @@ def check_model_reads(model: Component, given: Mapping[str, Any]) -> None:
     if category_counts and "category_counts" not in taken:
         raise UserError(
             f"{model.target} takes no `category_counts`, and the table has columns with so many "
-            "categories that they are embedded. Use model=mlp, or raise dataset.one_hot_limit."
+            "categories that they are embedded. Use model=tabular, or raise dataset.one_hot_limit."
         )
     is_for_arrays = "input_shape" in taken and get_origin(taken["input_shape"].annotation) is tuple
     if is_for_arrays and not (category_counts and input_shape.keys() <= {FEATURES, CODES}):

@@ -8,6 +8,7 @@ ignore_columns: []
 split_column: null  # a column that says train, val or test for each row
 group_column: null  # rows with the same value in this column stay in the same split
 time_column: null  # split by this column: the earliest rows for training, and the latest for testing
+weight_column: null  # a column of numbers that says how much each row counts, in the loss and in the scores
 number_columns: null  # columns to read as numbers, whatever type is detected
 category_columns: null  # columns to read as categories, whatever type is detected
 boolean_columns: null  # columns to read as booleans, whatever type is detected

@@ -25,6 +25,8 @@ model:
   lr_scale:
     '*': ${if:${model.pretrained},30,null}
     body: ${if:${model.pretrained},${if:${model.lora.rank},10,1},null}  # all other layers are new, and learn 30 times as fast
+dataset:
+  scaling: robust
 optimizer:
   lr: ${if:${model.pretrained},1.0e-4,1.0e-3}
   clip_norm: 1.0

@@ -9,6 +9,8 @@ model:
   width: 64  # the size of each input's vector
   hidden: 256  # the size of the head's hidden layer
   dropout: 0.1
+dataset:
+  scaling: robust
 optimizer:
   lr: 0.003
   clip_norm: 1.0

@@ -69,6 +69,7 @@ from ropeway.pipelines.training.teachers import Lesson, Teacher
 from ropeway.pipelines.training.trainable import Trainable
 
 _SAMPLED_EXAMPLES = 64  # for the ranges of a probe's noise
+_MEASURED_VALUES = 2**22  # of one input, for the layers that measure it
 _LARGEST_PROBED = 2**27  # bytes of weights
 Loadable = TypeVar("Loadable")
 Pass = TypeVar("Pass", Evaluator, Predictor)
@@ -246,7 +247,10 @@ class Assembly:
     def initial_weights(self, staging: Staging = IN_MEMORY) -> Weights:
         """Returns the weights that training begins or began with."""
         start = replace(self, pretrained=self.began_with) if self.trained else self
-        return self.network.initial_weights(self.experiment.seed, start.given_weights, staging)
+        sample = partial(self.data.train.sample.some_inputs, most_values=_MEASURED_VALUES)
+        given = self.cached("networks", "measured", partial(self.network.measured, sample))
+        given = given | start.given_weights
+        return self.network.initial_weights(self.experiment.seed, given, staging)
 
     @cached_property
     def trainable(self) -> Trainable:
@@ -375,9 +379,11 @@ class Assembly:
         return self.loaded(target, (kind.__name__, max_steps, json.dumps(self.calibration)), load)
 
     @property
-    def own_metrics(self) -> dict[str, Callable[[Any, Any], float]]:
+    def own_metrics(self) -> dict[str, Callable[..., float]]:
+        are_weighted = any(x.weights is not None for x in self.data.source.parts.values())
+        named = {"sample_weight": None} if are_weighted else {}
         return {
-            name: bind_function(metric, f"metrics.{name}", "labels", "predictions")
+            name: bind_function(metric, f"metrics.{name}", "labels", "predictions", **named)
             for name, metric in self.experiment.metrics.items()
         }
 
@@ -419,7 +425,8 @@ class Assembly:
         experiment, data = self.experiment, self.data
         task = self.trained.blueprint.task if self.trained else resolve_task(experiment.task, data)
         kind: Any = locate(task, "task")
-        facts, output_size = measured_facts(task, data), kind.output_size(data.sample)
+        facts = measured_facts(task, data, None if self.trained else experiment.train)
+        output_size = kind.output_size(data.sample)
         if self.trained:
             return self.trained.blueprint.for_data(facts, kind.fixed_facts, output_size)
         model, config = experiment.model, self.pretrained.config if self.pretrained else {}

@@ -1,11 +1,12 @@
 """Functions that each make one object from its settings."""
 
+import inspect
 from typing import Any
 
 import optax
 
 from ropeway.conf.build import bind, bind_fully, build
-from ropeway.conf.schema import Component, LoraConfig, OptimizerConfig, ScheduleConfig
+from ropeway.conf.schema import Component, LoraConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 from ropeway.devices.target import Tree
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.schema import Schema
@@ -56,9 +57,11 @@ def resolve_lora(lora: LoraConfig, schema: Schema, start: Pretrained | None) -> 
     return lora.model_copy(update={"tokens": tuple(sorted({*(tokens or ())})), "base_dtype": dtype})
 
 
-def measured_facts(task: Component, data: Dataset) -> Facts:
+def measured_facts(task: Component, data: Dataset, train: TrainConfig | None = None) -> Facts:
     """Returns what the task measures on the data, as it would be after storing it as JSON."""
-    return as_stored(task_class(task).measure(data.sample))
+    measure = task_class(task).measure
+    named = {"train": train} if "train" in inspect.signature(measure).parameters else {}
+    return as_stored(measure(data.sample, **named))
 
 
 def make_task_for_data(task: Component, data: Dataset) -> Task:

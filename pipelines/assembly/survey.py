@@ -4,6 +4,7 @@ This happens while the config is composed, so that the stored config states ever
 """
 
 import json
+import math
 import os
 import subprocess
 import tempfile
@@ -22,7 +23,7 @@ from ropeway.conf.schema import Component, DatasetConfig, anchored_weights, kind
 from ropeway.errors import UserError
 from ropeway.interpreter import python_command
 from ropeway.pipelines import hub
-from ropeway.pipelines.assembly.factories import task_class
+from ropeway.pipelines.assembly.factories import resolve_task, task_class
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields import vocabulary
 from ropeway.pipelines.data.fields.image import Image
@@ -35,8 +36,10 @@ from ropeway.pipelines.data.readers.texts.tokenizer_files import FILES, of_encod
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.words import telling_columns
+from ropeway.pipelines.tasks.auto import BUILT_IN
 
 _OPTIONAL_KINDS = ("text", "image")  # of the columns that a table's reader leaves out unless asked
+_USUAL_SHARE = 0.72  # of the examples, that are for training
 _WELL_READ = 1.6  # tokens for each word, up to which a tokenizer is at home in a text
 _UNKNOWN_COSTS = 3  # tokens
 _FEWER_TOKENS = 0.85  # with which another tokenizer reads a text better
@@ -61,7 +64,7 @@ def advise(**request: Any) -> Advice | None:
             command, env=variables, stdin=subprocess.DEVNULL, capture_output=True
         )
         found = None if ended.returncode else json.loads(file.read_text())
-    return found and Advice(found["kind"], found["settings"], tuple(found["remarks"]))
+    return found and Advice(**found | {"remarks": tuple(found["remarks"])})
 
 
 def answer(file: str) -> None:
@@ -71,10 +74,15 @@ def answer(file: str) -> None:
 
 
 def _advice(
-    dataset: dict[str, Any], task: dict[str, Any], encoders: list[str], needs_text: bool
+    dataset: dict[str, Any],
+    task: dict[str, Any],
+    encoders: list[str],
+    needs_text: bool,
+    is_plain: bool,
 ) -> Advice:
-    """`encoders` are the pretrained weights to choose among, if the data has text."""
-    (data, optional), settings, remarks = _read(dataset, task), dict[str, Any](), []
+    """`encoders` are the weights to choose among. A plain model reads no text and no image."""
+    data, optional = _read(dataset, task, () if is_plain else _OPTIONAL_KINDS)
+    settings, remarks = dict[str, Any](), []
     schema = data.source.schema
     texts = list(schema.text.columns) if schema.text else []
     if "text" in optional and texts:
@@ -97,10 +105,21 @@ def _advice(
             remarks += [f"{best} knows the text better than {encoders[0]}"] * (best != encoders[0])
         except UserError as error:  # not every pipeline needs an encoder
             remarks.append(f"the encoders could not be compared, so it is the first: {error}")
-    return Advice("text" if texts else _kind(schema), settings, tuple(remarks))
+    rows = min(round(_USUAL_SHARE * len(data.source.train)), dataset.get("limit") or math.inf)
+    kind = "text" if texts else _kind(schema)
+    return Advice(kind, settings, tuple(remarks), int(rows), _task_name(task, data))
 
 
-def _read(dataset: dict[str, Any], task: dict[str, Any]) -> tuple[Dataset, list[str]]:
+def _task_name(task: dict[str, Any], data: Dataset) -> str:
+    with suppress(UserError):  # which is raised again if the pipeline needs a task
+        target = resolve_task(Component(**task), data).target
+        return next((name for name, x in BUILT_IN.items() if x == target), "")
+    return ""
+
+
+def _read(
+    dataset: dict[str, Any], task: dict[str, Any], optional: Sequence[str]
+) -> tuple[Dataset, list[str]]:
     """Returns the data, and those optional kinds of column that were read without being set."""
 
     @refusing()
@@ -112,7 +131,7 @@ def _read(dataset: dict[str, Any], task: dict[str, Any]) -> tuple[Dataset, list[
         given = config.model_copy(update=unhashed), task_class(Component(**task)).label_kind
         return read_dataset(*given, Cache(), None, keep_going=True), kinds
 
-    unset = [x for x in _OPTIONAL_KINDS if dataset.get(f"{x}_columns", ()) is None]
+    unset = [x for x in optional if dataset.get(f"{x}_columns", ()) is None]
     if "image" in unset:
         with suppress(UserError):  # the files may be absent, and their names only ids
             return read(unset)

@@ -77,6 +77,7 @@ SUBCOMMANDS = {
         {"--port": {"type": int, "help": "the default is MLflow's"}},
     ),
     "resume": Subcommand("Continue a stopped run, on any device, or train it for longer.", _RUN),
+    "refit": Subcommand("Train a run's model again on all rows, for as long as it took.", _RUN),
     "reproduce": Subcommand(
         "Run a stored config again, and compare the weights.",
         _RUN

@@ -61,6 +61,8 @@ class Augmentation:
         shape = map_fields(lambda x: x.shape[1:], source.train.inputs)
         if self.mixup and isinstance(shape, dict):
             raise UserError("augment.mixup cannot blend a dict of inputs. Unset it.")
+        if self.mixup and source.train.weights is not None:
+            raise UserError("augment.mixup cannot blend rows that have weights. Unset it.")
         if not self._built_in:
             return
         if isinstance(shape, dict) or len(shape) != 3:
@@ -118,7 +120,7 @@ class Augmentation:
                 weight * x + (1 - weight) * x[partners]
                 for x in (inputs.astype(np.float32), self.soft_labels(labels).astype(np.float32))
             )
-        augmented = {"inputs": map_fields(lambda x: for_devices(np.asarray(x)), inputs)}
+        augmented = batch | {"inputs": map_fields(lambda x: for_devices(np.asarray(x)), inputs)}
         return augmented | ({} if labels is None else {"labels": for_devices(labels)})
 
     @cached_property

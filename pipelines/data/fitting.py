@@ -49,7 +49,7 @@ def fit_schema(
 
     def wish(field: Input) -> Wish:
         asked: dict[str, Any] = {key: x.get(field.name) for key, x in given.items()}
-        asked["text_length"] = config.text_length
+        asked |= {"text_length": config.text_length, "is_robust": config.scaling == "robust"}
         kind = config.input_kind if normalizes(config) else "tokens"
         earlier, own = _like(field, like, is_lone=is_lone), _of(field)
         if not (keeps and earlier and (old := _of(earlier)) and old.kind != "tokens"):

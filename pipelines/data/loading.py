@@ -8,6 +8,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fitting import encoded, fit_schema, normalizes
+from ropeway.pipelines.data.joining import joined
 from ropeway.pipelines.data.readers.checks import check_source
 from ropeway.pipelines.data.readers.items import as_source
 from ropeway.pipelines.data.refusing import refusing
@@ -61,9 +62,10 @@ def read_dataset(
 
     def read() -> Source:
         given = build(config, "dataset", **offered)
-        return check_source(as_source(given, config.target, *laziness), label_kind)
+        source = check_source(as_source(given, config.target, *laziness), label_kind)
+        return joined(source) if config.join_splits else source
 
-    key = repr((config.target, config.options, named, label_kind, laziness))
+    key = repr((config.target, config.options, named, label_kind, laziness, config.join_splits))
     source = cache.get("data", key, read)
     if not keep_going:
         report_unreadable(source.unreadable, skip=config.skip_unreadable)

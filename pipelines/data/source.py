@@ -43,6 +43,8 @@ class Examples:
             the latest for testing.
         fingerprint: A text that changes whenever the examples do, such as their version. It stands
             for their hash, so they are never read whole.
+        weights: An array [examples] that says how much each example counts in the loss and in the
+            scores. Only the ratios matter.
 
     Example:
         >>> len(ropeway.Examples({"ids": np.zeros((6, 20), int), "mask": np.ones((6, 20), bool)}))
@@ -57,6 +59,7 @@ class Examples:
     times: np.ndarray | None = None
     fingerprint: str | None = None  # it is empty in a dry run, which needs no hash
     _: KW_ONLY
+    weights: np.ndarray | None = None
     raw: "Examples | None" = None  # the values that these were encoded from, if they differ
     # Returns an example as the user has it: a table's cells by name, or a mask at its own size.
     original: Callable[[int], Any] | None = None
@@ -259,6 +262,8 @@ class Source:
             hashes[f"{name} inputs"] = sha256(layout + bytes(content) + spelling)
             if split.labels is not None and not split.has_unread_labels:
                 hashes[f"{name} labels"] = _label_hash(split.labels)
+            if split.weights is not None:
+                hashes[f"{name} weights"] = _label_hash(split.weights)
         return hashes
 
     @property

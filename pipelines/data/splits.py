@@ -1,5 +1,6 @@
 """A source's examples as training, validation and test splits."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,10 +10,10 @@ import jax
 import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.fields.values import device_type, map_fields
+from ropeway.pipelines.data.fields.values import device_type, fields_of, map_fields
 from ropeway.pipelines.data.source import Examples, Source, classes_of, sha256
 
-# "inputs", which are an array or a dict of them, any "labels", and any of `Examples.known`.
+# "inputs", which are an array or a dict of them, and any "labels", "weights" and "known".
 Batch = dict[str, Any]
 
 
@@ -89,6 +90,12 @@ class Split:
         """The labels of all rows, in their stored type."""
         return self.examples.labels[self.rows]
 
+    @property
+    def weights(self) -> np.ndarray:
+        """How much each row counts. Without row weights, they are all 1."""
+        given = self.examples.weights
+        return np.ones(len(self), np.int64) if given is None else given[self.rows]
+
     @cached_property
     def lengths(self) -> np.ndarray:
         """Each example's number of tokens without padding, if the examples are texts."""
@@ -107,6 +114,18 @@ class Split:
     def sample(self) -> "Split":
         """The rows to measure on, which are all unless the examples have a fingerprint."""
         return replace(self, rows=self.examples.sampled(self.rows))
+
+    def at_most(self, count: int) -> "Split":
+        """Returns a random choice of its rows, in their order. It is the same every time."""
+        if len(self) <= count:
+            return self
+        return self.select(np.sort(np.random.RandomState(0).permutation(len(self))[:count]))
+
+    def some_inputs(self, name: str, most_values: int) -> np.ndarray:
+        """Returns one of the inputs' arrays, for as many rows as hold so many values."""
+        values = fields_of(self.examples.inputs)[name]
+        rows = self.at_most(max(1, most_values // math.prod(values.shape[1:]))).rows
+        return for_devices(values[rows])
 
     def select(self, positions: np.ndarray | slice) -> "Split":
         """Returns a smaller split, of the rows at these positions."""
@@ -128,6 +147,8 @@ class Split:
         batch = {"inputs": inputs}
         if self.examples.known:
             batch["known"] = {path: x[rows] for path, x in self.examples.known.items()}
+        if self.examples.weights is not None:
+            batch["weights"] = self.examples.weights[rows]
         if self.examples.labels is not None:
             labels = self.examples.labels[rows]
             # Masks stay in 8 bits. Other integers are widened, so that sums cannot overflow.

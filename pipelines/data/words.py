@@ -32,7 +32,7 @@ class BagOfWords:
 
     def __init__(self, data: Dataset, outputs: int) -> None:
         self._schema = data.source.schema
-        self._train = _sample(data.train, min(_MOST_ROWS, _MOST_CELLS // outputs))
+        self._train = data.train.at_most(min(_MOST_ROWS, _MOST_CELLS // outputs))
         self._vectorizers = [_vectorizer().fit(x) for x in self._train.texts.T]
         self._known = self._features(self._train)
 
@@ -47,7 +47,7 @@ class BagOfWords:
         targets = self._targets(is_for_amounts)
         for penalty in _PENALTIES:
             if is_for_amounts:
-                ridge = Ridge(penalty).fit(self._known, targets)
+                ridge = Ridge(penalty).fit(self._known, targets, self._train.weights)
                 weights, biases = ridge.coef_.reshape(targets.shape[1], -1).T, ridge.intercept_
             else:
                 weights = np.zeros((self._known.shape[1], targets.shape[1]), np.float32)
@@ -55,7 +55,7 @@ class BagOfWords:
                 for index in np.flatnonzero(np.ptp(targets, axis=0)):
                     with warnings.catch_warnings(action="ignore"):  # of its last digits
                         svm = LinearSVC(C=1 / penalty, tol=1e-2, random_state=0)
-                        svm.fit(self._known, targets[:, index])
+                        svm.fit(self._known, targets[:, index], self._train.weights)
                     weights[:, index], biases[index] = svm.coef_[0], svm.intercept_[0]
             yield lambda split, w=weights, b=biases: self._features(split) @ w + b  # type: ignore[misc]
 
@@ -90,7 +90,7 @@ def telling_columns(data: Dataset) -> list[str]:
     from sklearn.linear_model import Ridge
     from sklearn.model_selection import GroupKFold, cross_val_predict
 
-    schema, sample = data.source.schema, _sample(data.train, _TRIED_ROWS)
+    schema, sample = data.source.schema, data.train.at_most(_TRIED_ROWS)
     assert schema.text
     values = {field: x[sample.rows] for field, x in schema.paired(sample.examples.inputs)}
     row = next((field for field in values if isinstance(field, Row)), None)
@@ -136,10 +136,6 @@ def _standard_targets(data: Dataset, sample: Split) -> np.ndarray:
     else:
         targets = rankdata(sample.labels.reshape(len(sample), -1)[:, :_MOST_OUTPUTS], axis=0)
     return targets - targets.mean(axis=0)
-
-
-def _sample(split: Split, most: int) -> Split:
-    return split.select(np.sort(np.random.RandomState(0).permutation(len(split))[:most]))
 
 
 def _vectorizer() -> Any:

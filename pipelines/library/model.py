@@ -71,7 +71,7 @@ class TrainedModel:
                 and key != "pipeline.threshold"
             ):
                 raise UserError(f"{key} does not apply to a loaded model. Remove it.")
-        source = anchored_weights(run)
+        source, self._overrides = anchored_weights(run), tuple(overrides)
         is_a_run = kind_of_source(source) == "run"
         given = [f"from_run={quoted(run)}"] if is_a_run else []
         self._job = JobMaker(Composer())(["pipeline=predict", *given, *lines])
@@ -90,6 +90,10 @@ class TrainedModel:
         self._schema = self._blueprint.schema
         self._predictors: dict[tuple[int, str], Predictor] = {}  # also by the inputs' types
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process, as with scikit-learn's `n_jobs`, loads the model again.
+        return TrainedModel, (self.run_id or self.name, self._overrides)
+
     def __repr__(self) -> str:
         run = f" ({self.run_id[:8]})" * bool(self.run_id)
         return f"<ropeway.TrainedModel of {self.name}{run}>"
@@ -98,6 +102,13 @@ class TrainedModel:
     def model(self) -> nnx.Module:
         """A copy of the NNX module in evaluation mode. It takes what `preprocess` gives."""
         return self._network.module(self._weights)
+
+    @property
+    def estimator(self) -> Any:
+        """The model as a fitted estimator, for scikit-learn's scorers and inspection tools."""
+        from ropeway.pipelines.library.estimator import estimator_of
+
+        return estimator_of(self)
 
     def preprocess(self, examples: Any) -> Any:
         """Returns the examples as the NNX module takes them: encoded, resized and standardised."""

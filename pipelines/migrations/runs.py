@@ -66,7 +66,7 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
             dataset["encoding"] = dataset.get("encoding") or _EARLIER_ENCODINGS
     if dataset["_target_"] == _TABLE:
         dataset.setdefault("keep_row_numbers", "counters_as_inputs" in behaviours)
-        unset = dict.fromkeys(("text_columns", "image_columns", "channels"))
+        unset = dict.fromkeys(("text_columns", "image_columns", "channels", "weight_column"))
         dataset |= unset | {"fit": "pad"} | dataset
     if dataset["_target_"] == _TEXT and "max_context" not in dataset:
         dataset |= {"max_context": 1024, "ignore_columns": _UNREAD_FIELDS, "date": None}

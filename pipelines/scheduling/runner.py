@@ -28,7 +28,13 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import DEFAULT_KERNELS, MIXED_TAG, StoredRun
 from ropeway.pipelines.tracking.system_metrics import logging_system_metrics
 
-_RIVALS = {"baseline/words/test": "Test of a bag of words"}
+_RIVALS = {
+    "baseline/words/test": "Test of a bag of words",
+    "baseline/linear/test": "Test of a linear model",
+    "baseline/trees/test": "Test of boosted trees",
+    "baseline/linear/val": "Val of a linear model",
+    "baseline/trees/val": "Val of boosted trees",
+}
 
 
 def run_job(job: Job, spec: RunSpec) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 from safetensors.numpy import load_file
 
+from ..data.fields.classes import DECISION
 from ..data.fields.field import from_json
 from .inputs import encode
 
@@ -43,11 +44,13 @@ class Model:
         arrays = jax.tree.map(lambda *x: np.concatenate(x), self._empty, *self._batches(fields))
         if not (columns := self._columns):
             return arrays
-        tables = [
-            pd.DataFrame(x.astype(float if x.dtype.kind == "f" else int), columns=names)
-            for x, names in zip(map(arrays.get, columns), columns.values(), strict=True)
-        ]
+        tables = [pd.DataFrame(self._cells(k, arrays[k]), columns=x) for k, x in columns.items()]
         return pd.concat(tables, axis=1)
+
+    def _cells(self, name: str, values: np.ndarray) -> np.ndarray:
+        if name == DECISION and self._schema.class_names:
+            return np.array(self._schema.class_names, object)[values]
+        return values.astype(float if values.dtype.kind == "f" else int)
 
     def _batches(self, fields: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
         """Returns the predictions for each batch. A short batch is padded by repeating its rows."""

@@ -100,7 +100,7 @@ def _prediction_flavor(program: jax.export.Exported, schema: Schema, task: Task)
         facts | ({"fields": shown} if isinstance(schema.preprocessing, dict) else shown),
         {
             "inputs": signature.input_schema(schema),
-            "outputs": signature.output_schema(shapes, columns),
+            "outputs": signature.output_schema(shapes, columns, schema),
         },
         ("tokenizers",) if schema.text else (),
     )

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ropeway.pipelines.data.fields.classes import DECISION
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.training.state import Arrays
 
@@ -42,10 +43,11 @@ def input_schema(schema: Schema) -> Specs:
     )
 
 
-def output_schema(shapes: Arrays, columns: dict[str, list[str]]) -> Specs:
+def output_schema(shapes: Arrays, columns: dict[str, list[str]], schema: Schema) -> Specs:
     """Returns the schema of a table with these columns, or else of a dict of arrays."""
     if columns:
         types = {name: "double" if x.dtype.kind == "f" else "long" for name, x in shapes.items()}
+        types |= {DECISION: "string"} if schema.class_names else {}
         return [
             {"type": types[name], "name": column, "required": True}
             for name, names in columns.items()

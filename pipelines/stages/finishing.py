@@ -1,6 +1,7 @@
 """The end of a training run, which chooses the final weights, tests them and stores them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -10,26 +11,37 @@ from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.frozen import FrozenEncoders
+from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import reports
-from ropeway.pipelines.tasks.task import Task
+from ropeway.pipelines.stages.reports import importance, rivals
+from ropeway.pipelines.tasks.task import Facts, Predictions, Task
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.trained.base import sha256
 from ropeway.pipelines.trained.blueprint import as_stored
+from ropeway.pipelines.training.evaluation import Predictor
 from ropeway.pipelines.training.loop import Progress, require_finite
 from ropeway.pipelines.training.programs import Trainer
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays, Weights
 
 
 def test_and_store(
-    run: Run, assembly: Assembly, target: Target, progress: Progress, results: dict[str, float]
+    run: Run,
+    frozen: FrozenEncoders,
+    target: Target,
+    progress: Progress,
+    results: dict[str, float],
+    rivals_outputs: Callable[[], Arrays],
+    inherited: Facts,
 ) -> dict[str, float]:
     """Tests the best or last weights, and logs them with their reports and their served model.
 
-    Returns `results` with the scores added.
+    Returns `results` with the scores added. `inherited` are another run's facts, whose calibration
+    is kept if there is no validation split.
     """
-    best, trainer = progress.best, assembly.trainer(target)
+    best, trainer = progress.best, (assembly := frozen.assembly).trainer(target)
     weights = trainer.to_host(trainer.eval_weights())
     if not weights.are_finite():
         require_finite(math.nan, "A weight", progress.step)
@@ -47,8 +59,9 @@ def test_and_store(
             change = " to ".join(map(terminal.cell, (first, best.scores[monitor])))
             terminal.say(f"Training took val/{monitor} from {change}.")
         results = results | {f"best/val/{name}": score for name, score in best.scores.items()}
-    rival = assembly.cached("models", "bag of words", partial(reports.bag_of_words, assembly))
-    assembly = _calibrated(assembly, target, weights)
+    words = assembly.cached("models", "bag of words", partial(rivals.bag_of_words, assembly))
+    importance.report(run, frozen.plain, lambda split: frozen.plain.scorer(target)(weights, split))
+    assembly = _calibrated(assembly, target, weights, inherited)
     if assembly.data.test:
         results = results | reports.report_split(
             run, "test", assembly.data, assembly.scorer(target), weights
@@ -56,7 +69,12 @@ def test_and_store(
         require_finite(results["test/loss"], "The test loss", progress.step)
     if assembly.blueprint.schema.text:
         reports.show_worst_texts(run)
-    results = results | reports.baselines(assembly.task, assembly.data, "val", "test") | rival
+    results = results | reports.baselines(assembly.task, assembly.data, "val", "test") | words
+
+    def predict(split: Split) -> Predictions:
+        return assembly.inference(Predictor, target)(weights, split)
+
+    results |= rivals.of_a_table(frozen.plain, rivals_outputs(), results, predict, assembly.task)
     run.metrics(results, progress.step)
     run.tags(weights_file.save(assembly.as_trained(weights, run.name), run.artifact))
     _log_served_model(run, assembly)
@@ -64,11 +82,11 @@ def test_and_store(
     return results
 
 
-def _calibrated(assembly: Assembly, target: Target, weights: Weights) -> Assembly:
+def _calibrated(assembly: Assembly, target: Target, weights: Weights, inherited: Facts) -> Assembly:
     """Returns the assembly with its task calibrated on the validation split, if the task asks."""
     task, split = assembly.task, assembly.data.val
     if not split or type(task).calibrate is Task.calibrate:
-        return assembly
+        return replace(assembly, calibration=inherited) if inherited else assembly
     if not (facts := task.calibrate(assembly.scorer(target).evaluator(weights, split))):
         return assembly
     calibrated = replace(assembly, calibration=as_stored(facts))

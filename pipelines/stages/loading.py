@@ -13,6 +13,7 @@ from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.stages.edits import require_same_evaluation, require_same_results
+from ropeway.pipelines.tasks.task import Facts
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.tracking.trust import require_harmless
@@ -40,6 +41,20 @@ def assemble(
     if from_run and "edits" not in trust:
         require_same_evaluation(assembly, store, store.find_weights(from_run))
     return assembly
+
+
+def inherited_calibration(assembly: Assembly, store: Store, cache: Cache) -> Facts:
+    """Returns what `train.calibration_from` calibrated, unless there is validation data."""
+    source = assembly.experiment.train.calibration_from
+    if source is None or assembly.data.val:
+        return {}
+    earlier, own = open_trained(store, cache, source).blueprint, assembly.blueprint
+    if (earlier.task, earlier.schema.output_names) != (own.task, own.schema.output_names):
+        raise UserError(
+            f"train.calibration_from={source} has another task or other labels. Unset it."
+        )
+    # What was measured on the data is measured again. The rest was calibrated.
+    return {name: x for name, x in earlier.facts.items() if name not in own.facts}
 
 
 def require_same_teachers(assembly: Assembly, run: StoredRun) -> None:

@@ -1,6 +1,6 @@
 """`pipeline=train`, which trains a model, and then tests and stores its best weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from inspect import signature
 from typing import ClassVar
@@ -10,7 +10,7 @@ from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import Diverged, UserError, suggest
-from ropeway.pipelines import terminal
+from ropeway.pipelines import refusals, terminal
 from ropeway.pipelines.array_files import Staging
 from ropeway.pipelines.assembly.frozen import FrozenEncoders
 from ropeway.pipelines.cache import Cache
@@ -22,9 +22,10 @@ from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import finishing, reports
 from ropeway.pipelines.stages.divergence import with_nans_traced
 from ropeway.pipelines.stages.edits import STEP_TAG, require_same_step
-from ropeway.pipelines.stages.loading import assemble, require_same_teachers
+from ropeway.pipelines.stages.loading import assemble, inherited_calibration, require_same_teachers
 from ropeway.pipelines.stages.progress import show_progress
 from ropeway.pipelines.stages.recorder import Recorder, pruning_callback
+from ropeway.pipelines.stages.reports import rivals
 from ropeway.pipelines.stages.reports.inputs import (
     warn_of_giveaways,
     warn_of_the_splits,
@@ -46,7 +47,7 @@ from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.early_stopping import EarlyStopping
 from ropeway.pipelines.training.events import Callback, Event, Settled, Validated
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays, Weights
 
 
 class Train:
@@ -78,6 +79,9 @@ class Train:
         if (train.patience or assembly.plateau) and not assembly.data.val:
             setting = "train.patience" if train.patience else "schedule=plateau"
             raise UserError(f"{setting} needs validation data. Raise dataset.val_fraction.")
+        self._calibration = inherited_calibration(assembly, store, cache)
+        if not (self._calibration or experiment.debug.quick or experiment.debug.overfit):
+            refusals.check_interval(assembly.task, assembly.data.val)
         for name, callback in callbacks.items():
             check_settings = bind if is_partial(callback) else bind_fully
             check_settings(callback, f"callbacks.{name}", run=None)
@@ -106,9 +110,12 @@ class Train:
         return self.assembly.training_footprint(self._target).with_peak(peak)
 
     def run(self, run: Run) -> dict[str, float]:
-        self._prepare(run)
-        with out_of_memory_explained(self.assembly.experiment, self._target.info, self.footprint):
-            return self._train_and_test(run)
+        with rivals.fitting(self._frozen.plain) as rivals_outputs:
+            self._prepare(run)
+            with out_of_memory_explained(
+                self.assembly.experiment, self._target.info, self.footprint
+            ):
+                return self._train_and_test(run, rivals_outputs)
 
     def _prepare(self, run: Run) -> None:
         """Records what is going to be trained, and compiles it."""
@@ -134,7 +141,7 @@ class Train:
         run.metrics({"perf/state_bytes_per_device": self.footprint.state})
         self.footprint.require_room()
 
-    def _train_and_test(self, run: Run) -> dict[str, float]:
+    def _train_and_test(self, run: Run, rivals_outputs: Callable[[], Arrays]) -> dict[str, float]:
         assembly, trainer = self.assembly, self.trainer
         if not self._callbacks:  # a user's callback might import Matplotlib at the same time
             in_thread(load_matplotlib)
@@ -156,7 +163,8 @@ class Train:
         ):
             try:
                 speeds = self._train(run, progress, saver)
-                return finishing.test_and_store(run, assembly, self._target, progress, speeds)
+                given = progress, speeds, rivals_outputs, self._calibration
+                return finishing.test_and_store(run, self._frozen, self._target, *given)
             except Diverged as error:
                 run.tags({"diverged_at": error.step})
                 raise

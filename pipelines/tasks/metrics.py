@@ -22,19 +22,19 @@ class Counts(NamedTuple):
 
     @property
     def precision(self) -> np.ndarray:
-        return self.hits / np.maximum(self.predicted, 1)
+        return _share(self.hits, self.predicted)
 
     @property
     def recall(self) -> np.ndarray:
-        return self.hits / np.maximum(self.true, 1)
+        return _share(self.hits, self.true)
 
     @property
     def f1(self) -> np.ndarray:
-        return 2 * self.hits / np.maximum(self.true + self.predicted, 1)
+        return _share(2 * self.hits, self.true + self.predicted)
 
     @property
     def iou(self) -> np.ndarray:
-        return self.hits / np.maximum(self.true + self.predicted - self.hits, 1)
+        return _share(self.hits, self.true + self.predicted - self.hits)
 
     @property
     def occurs(self) -> np.ndarray:
@@ -42,32 +42,38 @@ class Counts(NamedTuple):
         return self.true + self.predicted > 0
 
 
-def ranked_counts(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ...]:
+def _share(part: np.ndarray | float, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, 1)
+
+
+def ranked_counts(
+    truth: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """Returns the distinct scores, highest first, and the true and false positives at each.
 
     The positives at a score are the examples whose own score is at least as high.
     """
     order = np.argsort(-scores, kind="stable")
     ends = np.append(np.flatnonzero(np.diff(scores[order])), len(order) - 1)
-    true_positives = np.cumsum(truth[order], dtype=np.float64)[ends]
-    return scores[order][ends], true_positives, ends + 1 - true_positives
+    true, false = (np.cumsum((x * weights)[order], dtype=np.float64)[ends] for x in (truth, ~truth))
+    return scores[order][ends], true, false
 
 
-def roc_auc(truth: np.ndarray, scores: np.ndarray) -> float:
+def roc_auc(truth: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
     """Returns the area under the ROC curve, or NaN unless both outcomes occur."""
-    _, true, false = ranked_counts(truth, scores)
+    _, true, false = ranked_counts(truth, scores, weights)
     if not (true[-1] and false[-1]):
         return math.nan
     return float(np.trapezoid(np.append(0, true) / true[-1], np.append(0, false) / false[-1]))
 
 
-def average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
+def average_precision(truth: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
     """Returns the mean precision over all thresholds, weighted by the recall that each adds.
 
     It is 0 if there are no positives.
     """
-    _, true, false = ranked_counts(truth, scores)
-    return float(np.diff(true, prepend=0) @ (true / (true + false)) / max(true[-1], 1))
+    _, true, false = ranked_counts(truth, scores, weights)
+    return float(_share(np.diff(true, prepend=0) @ _share(true, true + false), true[-1]))
 
 
 def differing_choices(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
@@ -80,10 +86,10 @@ def differing_choices(ours: np.ndarray, theirs: np.ndarray, tolerance: float) ->
     return float(np.mean(margin > 2 * tolerance * np.abs(theirs).max()))
 
 
-def weights_by_class(requested: ClassWeights, sizes: list[int], count: int) -> np.ndarray | None:
+def weights_by_class(requested: ClassWeights, sizes: list[float], count: int) -> np.ndarray | None:
     """Returns each class's weight for the setting `train.class_weights`, or None if it is unset."""
     if requested == "balanced":  # every class has the same total weight, and the mean weight is 1
-        return (sum(sizes) / np.count_nonzero(sizes) / np.maximum(sizes, 1)).astype(np.float32)
+        return _share(sum(sizes) / np.count_nonzero(sizes), np.array(sizes)).astype(np.float32)
     if requested is not None and len(requested) != count:
         raise UserError(
             f"train.class_weights has {len(requested)} values for {count} classes. "

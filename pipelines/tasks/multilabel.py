@@ -12,6 +12,7 @@ import optax
 from ropeway.errors import UserError
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
 from ropeway.pipelines.tasks import metrics
+from ropeway.pipelines.tasks.ensembles import for_each_member
 from ropeway.pipelines.tasks.metrics import Counts
 from ropeway.pipelines.tasks.task import (
     Artifacts,
@@ -20,6 +21,7 @@ from ropeway.pipelines.tasks.task import (
     PerExample,
     Predictions,
     Task,
+    as_served,
     require_labels,
     require_output,
 )
@@ -36,7 +38,7 @@ class Multilabel(Task):
     A label is predicted when its probability reaches that label's threshold.
     """
 
-    directions = {"micro_f1": "max", "macro_f1": "max", "average_precision": "max"}  # noqa: RUF012
+    directions = {"micro_f1": "max", "macro_f1": "max", "average_precision": "max", "brier": "min"}  # noqa: RUF012
     label_kind = "numbers"
     fixed_facts = ("names",)
 
@@ -78,6 +80,7 @@ class Multilabel(Task):
         span = f"{low:.2f}" if low == high else f"{low:.2f} to {high:.2f}"
         return f"{len(self.names):,} labels, with a threshold of {span}"
 
+    @for_each_member
     def losses(
         self, model: Any, batch: Batch, training: bool, label_smoothing: jax.Array
     ) -> dict[str, Any]:
@@ -86,7 +89,9 @@ class Multilabel(Task):
         entries = {"loss": optax.sigmoid_binary_cross_entropy(logits, smoothed).mean(axis=1)}
         if training:
             return entries
-        return entries | {"probabilities": PerExample(jax.nn.sigmoid(logits))}
+        probabilities = jax.nn.sigmoid(logits)
+        brier = jnp.square(probabilities - targets).mean(axis=1)
+        return entries | {"brier": brier, "probabilities": PerExample(probabilities)}
 
     def scores(self, evaluation: Evaluation) -> dict[str, float]:
         counts = self._counts(evaluation)
@@ -97,25 +102,30 @@ class Multilabel(Task):
         }
 
     def baseline(self, train: Split, split: Split) -> dict[str, float]:
-        """Scores always predicting every label, which has the best F1 that needs no inputs."""
+        """Scores always predicting every label, which has the best F1 that needs no inputs.
+
+        The Brier score is that of the labels' frequencies in the training split.
+        """
         always = np.ones(split.labels.shape, np.float32)
-        return self.scores(Evaluation(split, {}, {}, {"probabilities": always}))
+        errors = split.labels - np.average(train.labels, axis=0, weights=train.weights)
+        brier = np.average(np.square(errors).mean(axis=1), weights=split.weights)
+        return self.scores(Evaluation(split, {}, {}, {"probabilities": always})) | {"brier": brier}
 
     def calibrate(self, validation: Evaluation) -> Facts:
         """Chooses each label's threshold on the validation split, unless the user has set one."""
         if self.threshold is not None:
             return {}
-        columns = zip(
-            validation.split.labels.T, validation.per_example["probabilities"].T, strict=True
-        )
-        return {"thresholds": [_best_threshold(truth > 0, scores) for truth, scores in columns]}
+        return {"thresholds": [_best_threshold(*x) for x in _rankings(validation)]}
 
     def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: Any) -> None:
-        from ropeway.pipelines.tasks.reports import labels, mistakes
+        from ropeway.pipelines.tasks.reports import labels, mistakes, reliability
 
         counts, precisions = self._counts(evaluation), self._average_precisions(evaluation)
         labels.report(run, name, self.names, counts, precisions, self.thresholds)
         true, found = evaluation.split.labels > 0, evaluation.per_example["probabilities"]
+        weights = np.repeat(evaluation.split.weights, len(self.names))
+        title = f"The probabilities of all labels, on the {name} split"
+        reliability.report(run, title, found.ravel(), true.ravel(), weights)
         said, names = found >= self.thresholds, np.array(self.names)
         worst = mistakes.worst_of(np.abs(true - found).sum(axis=1), (true != said).any(axis=1))
         columns = {
@@ -142,11 +152,7 @@ class Multilabel(Task):
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
     ) -> dict[str, Any]:
-        return {
-            column: values
-            for name, columns in self.served_columns().items()
-            for column, values in zip(columns, predictions[name].T, strict=True)
-        }
+        return as_served(self, predictions)
 
     def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
         return split.labels, predictions["probabilities"].astype(np.float64)
@@ -168,18 +174,25 @@ class Multilabel(Task):
     def _counts(self, evaluation: Evaluation) -> Counts:
         true = evaluation.split.labels > 0
         predicted = evaluation.per_example["probabilities"] >= self.thresholds
-        return Counts(true.sum(axis=0), predicted.sum(axis=0), (true & predicted).sum(axis=0))
+        return Counts(*(evaluation.split.weights @ x for x in (true, predicted, true & predicted)))
 
     def _average_precisions(self, evaluation: Evaluation) -> np.ndarray:
-        columns = evaluation.split.labels.T > 0, evaluation.per_example["probabilities"].T
-        return np.array(list(map(metrics.average_precision, *columns)))
+        return np.array([metrics.average_precision(*x) for x in _rankings(evaluation)])
 
 
-def _best_threshold(truth: np.ndarray, probabilities: np.ndarray) -> float:
+def _rankings(evaluation: Evaluation) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Returns for each label the truth, the probability and the weight of every example."""
+    split, weights = evaluation.split, evaluation.split.weights
+    columns = zip(split.labels.T > 0, evaluation.per_example["probabilities"].T, strict=True)
+    return [(truth, probabilities, weights) for truth, probabilities in columns]
+
+
+def _best_threshold(truth: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> float:
     """Returns the threshold with the best F1, shrunk towards 0.5 if positives are few."""
-    scores, true, false = metrics.ranked_counts(truth, probabilities)
-    best = np.argmax(true / (true + false + true[-1]))  # half of the F1 at each score
+    scores, true, false = metrics.ranked_counts(truth, probabilities, weights)
+    best = np.argmax(Counts(true[-1], true + false, true).f1)
     # The threshold lies midway to the next score, so that rounding cannot move an example across.
     midway = (scores[best] + np.append(scores, 0)[best + 1]) / 2
-    trust = true[-1] / (true[-1] + _HALF_TRUST)
+    positives = np.count_nonzero(truth * weights)
+    trust = positives / (positives + _HALF_TRUST)
     return float(0.5 + trust * (midway - 0.5))

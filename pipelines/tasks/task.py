@@ -182,7 +182,10 @@ class Task(abc.ABC):
 
     @staticmethod
     def measure(data: Dataset) -> Facts:
-        """Checks the data, and returns JSON values about it that the constructor needs."""
+        """Checks the data, and returns JSON values about it that the constructor needs.
+
+        If it has a parameter `train`, that gets the settings of the same name.
+        """
         return {}
 
     @staticmethod
@@ -288,6 +291,15 @@ class Task(abc.ABC):
         decisions.
         """
         return None
+
+
+def as_served(task: Task, predictions: Predictions) -> dict[str, np.ndarray]:
+    """Returns the predictions as the columns of the served model's table."""
+    return {
+        column: values
+        for name, columns in task.served_columns().items()
+        for column, values in zip(columns, predictions[name].T, strict=True)
+    }
 
 
 def require_output(output: Any, shapes: Sequence[tuple[int, ...]], meaning: str) -> jax.Array:

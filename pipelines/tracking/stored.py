@@ -17,6 +17,7 @@ OWNER_TAG = "ropeway.journal"  # the folder of the journal that currently writes
 WEIGHTS_TAG = "weights.run"  # on a pipeline, or a reused stage: the run that has its weights
 PRUNED_TAG = "pruned_at"  # the step at which a search gave the trial up
 DEFAULT_KERNELS = "default"  # the value of device.kernels if the compiler makes all kernels
+TRAIN_SHARE_TAG = "data.train_share"  # of the examples in all splits
 PLACES_TAG = "device.history"  # such as "cpu ×1 from step 0; ascend ×8 from step 400"
 ARTIFACTS_TAG = "artifacts"  # JSON: each artifact's file count and bytes when the run finished
 BEST_TAG = "sweep.best"  # on a sweep: the overrides of its best trial

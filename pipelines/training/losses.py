@@ -12,7 +12,7 @@ from ropeway.devices.target import Tree
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.tasks.task import PerExample, Task, Total, Weighted
-from ropeway.pipelines.training.gathering import is_divided
+from ropeway.pipelines.training.gathering import gather, is_divided
 from ropeway.pipelines.training.network import Forward, Network
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
@@ -75,7 +75,7 @@ def compute_losses(
     def losses(model: Any, inputs: Tree) -> Losses:
         offered = {
             "model": model,
-            "batch": batch | {"inputs": inputs},
+            "batch": {k: x for k, x in batch.items() if k != "weights"} | {"inputs": inputs},
             "keys": random_source.example_keys(rows) if "keys" in wanted else None,
             "training": training,
             "label_smoothing": lesson.label_smoothing,
@@ -85,7 +85,10 @@ def compute_losses(
         }
         with jax.named_scope("loss"), is_divided(replicas.count > 1):
             entries = task.losses(**{name: offered[name] for name in wanted})
-            return _check_entries(entries, sizes, minimised, f"{type(task).__name__}.losses")
+            checked = _check_entries(entries, sizes, minimised, f"{type(task).__name__}.losses")
+            if "weights" not in batch:
+                return checked
+            return _with_row_weights(checked, batch["weights"], minimised if training else [])
 
     forward = network.call(
         losses,
@@ -187,6 +190,23 @@ def _check_entries(
         else:
             (losses.totals if isinstance(entry, Total) else losses.per_example)[name] = values
     return losses
+
+
+def _with_row_weights(losses: Losses, weights: jax.Array, minimised: list[str]) -> Losses:
+    """Makes each row count by its weight [rows]. Over the whole data, the weights' mean is 1."""
+
+    def weighed(x: jax.Array) -> jax.Array:
+        own = weights if len(x) == len(weights) else gather(weights)
+        return x * own.reshape(-1, *[1] * (x.ndim - 1))
+
+    def weighted(name: str, term: Term) -> Term:
+        if name in minimised:  # dividing by one batch's weights would mute the heaviest rows
+            return term._replace(values=weighed(term.values))
+        own = jnp.ones_like(term.values) if term.weights is None else term.weights
+        return term._replace(weights=weighed(own))
+
+    means = {name: [weighted(name, x) for x in terms] for name, terms in losses.means.items()}
+    return losses._replace(means=means, totals=jax.tree.map(weighed, losses.totals))
 
 
 def _with_sown_losses(

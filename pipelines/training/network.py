@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,16 @@ class Forward(NamedTuple):
     statistics: Arrays  # the model's statistics after the pass
     activations: Arrays  # each layer's output, in the order of computation
     sown: dict[str, list[jax.Array]]  # the values that the layers gave to `sow`, by name
+
+
+@runtime_checkable
+class Measures(Protocol):
+    """A layer with statistics that come from one of the model's inputs, before training."""
+
+    input_name: str
+
+    def measure(self, inputs: np.ndarray) -> Arrays:
+        """Returns its statistics by name, for preprocessed examples of the training split."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +140,17 @@ class Network:
     def preprocessed(self, stored: Tree) -> Tree:
         """Returns what the model reads for a batch of stored inputs."""
         return jax.tree.map(lambda preprocess, x: preprocess(x), self.preprocessing, stored)
+
+    def measured(self, sample: Callable[[str], np.ndarray]) -> Arrays:
+        """Returns what layers measure. `sample` gives stored examples of an input, by its name."""
+        found, by_name = dict[str, Any](), fields_of(self.preprocessing)
+        for path, layer in nnx.iter_modules(self.structure):
+            if isinstance(layer, Measures):
+                name = layer.input_name if isinstance(self.preprocessing, dict) else "inputs"
+                with on_host():
+                    inputs = np.asarray(jax.jit(by_name[name])(sample(name)))
+                found |= {_dotted((*path, k)): x for k, x in layer.measure(inputs).items()}
+        return found
 
     def initial_weights(
         self, seed: int, given: Arrays | None = None, staging: Staging = IN_MEMORY

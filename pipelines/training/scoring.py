@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.tasks.task import Evaluation, Task
@@ -17,7 +16,7 @@ class Scorer:
     task: Task
     evaluator: Evaluator
     predictor: Callable[[], Predictor]
-    user_metrics: Mapping[str, Callable[[Any, Any], float]] = field(default_factory=dict)
+    user_metrics: Mapping[str, Callable[..., float]] = field(default_factory=dict)
 
     def __call__(self, weights: Weights, split: Split) -> dict[str, float]:
         return self.scores(weights, self.evaluate(weights, split))
@@ -34,5 +33,6 @@ class Scorer:
         scores = {name: unordered[name] for name in order if name in unordered}
         if self.user_metrics:
             arguments = self.task.metric_arguments(split, self.predictor()(weights, split))
-            scores |= {name: metric(*arguments) for name, metric in self.user_metrics.items()}
+            named = {} if split.examples.weights is None else {"sample_weight": split.weights}
+            scores |= {name: x(*arguments, **named) for name, x in self.user_metrics.items()}
         return {name: float(score) for name, score in scores.items()}

@@ -11,6 +11,7 @@ import numpy as np
 from .field import Label, Misfit
 
 MAX_CLASSES = 100_000
+DECISION = "classes"  # the name of a prediction [examples, 1] that holds class indices
 FEW_VALUES = 20
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 

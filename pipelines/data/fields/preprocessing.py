@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import jax
 
 _MEASURED_EXAMPLES, _SAMPLED_FOR_GAPS = 10_000, 256
+_SORTED_VALUES = 2**22
 Moments = tuple[float, ...]
 Kind = Literal["image", "features", "tokens"]
 
@@ -33,6 +34,7 @@ class Wish:
     image_size: tuple[int, int] | None = None
     mean: Moments | None = None
     std: Moments | None = None
+    is_robust: bool = False  # whether features are measured by their quartiles
     channels: int | None = None  # to which images are brought, if they have an `image_size`
     text_length: int | None = None
     like: Input | None = None  # the field that the weights were trained with
@@ -128,7 +130,8 @@ class Preprocessing:
                     "Give one, or one for each."
                 )
         if mean is None or std is None:
-            measured_mean, measured_std = _moments(values, rows, count, self.max_value)
+            measure = _quartiles if wish.is_robust and kind == "features" else _moments
+            measured_mean, measured_std = measure(values, rows, count, self.max_value)
             mean, std = mean or measured_mean, std or measured_std
         return Preprocessing(self.stored_shape, shape, self.max_value, mean, std, kind)
 
@@ -199,3 +202,20 @@ def _moments(
     std[std == 0] = 1
     # Rounded, so that the order of summation on another machine cannot change the moments.
     return tuple(mean.astype(np.float32).tolist()), tuple(std.astype(np.float32).tolist())
+
+
+def _quartiles(
+    inputs: Indexable, rows: np.ndarray, columns: int, max_value: float
+) -> tuple[Moments, Moments]:
+    """Returns each column's median and interquartile range, which no outlier can move far.
+
+    A column that mostly has one value gets the median distance of its other values instead.
+    """
+    most = min(_MEASURED_EXAMPLES, max(1, _SORTED_VALUES // math.prod(inputs.shape[1:])))
+    values = inputs[rows[:: -(-len(rows) // most)]].reshape(-1, columns) / np.float64(max_value)
+    low, median, high = np.quantile(values, (0.25, 0.5, 0.75), axis=0)
+    spread = high - low
+    for column in np.flatnonzero(spread == 0):
+        distances = np.abs(values[:, column] - median[column])
+        spread[column] = np.median(distances[distances > 0]) if distances.any() else 1
+    return tuple(median.astype(np.float32).tolist()), tuple(spread.astype(np.float32).tolist())

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -92,6 +92,11 @@ class Row(Input):
     @property
     def plain_columns(self) -> tuple[Column, ...]:
         return self.columns
+
+    @property
+    def model_arguments(self) -> dict[str, Any]:
+        amounts = (place for place, x in enumerate(self._owners) if x and x.is_amount)
+        return {"amount_positions": tuple(amounts)}
 
     @property
     def extent(self) -> str:

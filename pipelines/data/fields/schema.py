@@ -67,6 +67,15 @@ class Schema:
         return tuple(column for field in self.inputs for column in field.plain_columns)
 
     @property
+    def is_a_table(self) -> bool:
+        """Whether the inputs were a table's columns, or are one row of features."""
+        like = self.preprocessing
+        is_a_row = (
+            not isinstance(like, dict) and like.kind == "features" and not like.stored_shape[1:]
+        )
+        return bool(self.layout) or is_a_row
+
+    @property
     def category_counts(self) -> tuple[int, ...]:
         """The number of codes of each embedded column."""
         return tuple(column.code_count for column in self.columns if column.code_count)

@@ -41,6 +41,7 @@ def check_source(source: Source, label_kind: LabelKind = "auto") -> Source:
     source = source.with_parts(splits if source.schema.inputs else _with_texts(splits))
     for name, examples in source.parts.items():
         _check_arrays(f"The {name} data of {source.origin}", examples, source.train)
+    source = source.with_parts({name: _weighted(source, name) for name in source.parts})
     source, inputs = with_label(source, label_kind), source.train.inputs
     if source.schema.inputs:
         return source
@@ -166,6 +167,24 @@ def _as_arrays(examples: Examples, has_tokens: bool) -> Examples:
         groups=None if examples.groups is None else np.asarray(examples.groups),
         times=None if examples.times is None else _as_times(np.asarray(examples.times)),
     )
+
+
+def _weighted(source: Source, name: str) -> Examples:
+    """Returns a split's examples, with any weights checked and scaled to a training mean of 1."""
+    examples, where = source.parts[name], f"The {name} data of {source.origin}"
+    if examples.weights is None or not len(examples):
+        return examples
+    weights = np.asarray(examples.weights)
+    if weights.shape != (len(examples),) or weights.dtype.kind not in "buif":
+        raise UserError(f"{where} needs one number as the weight of each example. Give that.")
+    for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1].tolist():
+        raise UserError(
+            f"{where} has the weight {weights[row]:g} in {examples.name(row)}. Use 0 or more."
+        )
+    if not weights.any():
+        raise UserError(f"{where} has only weights of 0. Give some examples more.")
+    scale = weights if source.train.weights is None else np.asarray(source.train.weights)
+    return replace(examples, weights=weights / np.mean(scale, dtype=np.float64))
 
 
 def _as_times(times: np.ndarray) -> np.ndarray:

@@ -4,14 +4,12 @@ from ropeway.pipelines.stages.reports.curves import draw_curves
 from ropeway.pipelines.stages.reports.inputs import describe_inputs, describe_program
 from ropeway.pipelines.stages.reports.plan import plan_of
 from ropeway.pipelines.stages.reports.scores import (
-    bag_of_words,
     baselines,
     report_split,
     show_worst_texts,
 )
 
 __all__ = [
-    "bag_of_words",
     "baselines",
     "describe_inputs",
     "describe_program",

@@ -12,6 +12,7 @@ from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.formats import as_csv, as_markdown
 from ropeway.pipelines.identity import digest
 from ropeway.pipelines.tracking.run import Run
+from ropeway.pipelines.tracking.stored import TRAIN_SHARE_TAG
 
 _FEW_TO_VALIDATE = 30  # an accuracy on fewer has a standard error of up to 0.09
 
@@ -25,6 +26,7 @@ def describe_data(run: Run, data: Dataset) -> None:
     hashes = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
     run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | hashes)
     run.tags({f"data.settled.{name}": x for name, x in source.settled.items()})
+    run.tags({TRAIN_SHARE_TAG: len(data.train) / sum(sizes.values())})
     if data.folded:
         run.tags({"data.folded": data.folded})
     if rows := source.schema.column_rows():

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
-from ropeway.pipelines.tasks.reports import mistakes
+from ropeway.pipelines.tasks.reports import mistakes, reliability
 from ropeway.pipelines.tasks.reports.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.tasks.reports.sheets import COLUMNS, draw_sheet, field_to_draw
 from ropeway.pipelines.tasks.task import Artifacts, Evaluation
@@ -35,6 +35,7 @@ def report(
     run.text("reports/classes.csv", as_csv(("class", *columns), rows))
     short_names = [x if len(x) <= _NAME_LENGTH else f"{x[: _NAME_LENGTH - 1]}…" for x in names]
     _draw_confusion(run, name, evaluation, counts, short_names)
+    _draw_reliability(run, name, evaluation, short_names)
     _draw_mistakes(run, evaluation, names if evaluation.split.examples.original else short_names)
 
 
@@ -51,6 +52,15 @@ def draw_contact_sheet(run: Artifacts, train: Split, names: Sequence[str]) -> No
     draw_sheet(run, "reports/contact_sheet.png", title, cells)
 
 
+def _draw_reliability(run: Artifacts, name: str, evaluation: Evaluation, names: list[str]) -> None:
+    split, found = evaluation.split, evaluation.per_example
+    what, given, event = "the predicted class", found["confidence"], found["predicted"]
+    if len(names) == 2:
+        what, given, event = names[1], np.where(event, given, 1 - given), np.ones_like(event)
+    title = f"The probability of {what}, on the {name} split"
+    reliability.report(run, title, given, split.classes == event, split.weights)
+
+
 def _draw_confusion(
     run: Artifacts, name: str, evaluation: Evaluation, by_class: Counts, names: list[str]
 ) -> None:
@@ -58,8 +68,8 @@ def _draw_confusion(
     shown = np.sort(np.lexsort((-by_class.true, -errors))[:_MATRIX_CLASSES])
     is_true = evaluation.split.classes == shown[:, None]
     is_predicted = evaluation.per_example["predicted"] == shown[:, None]
-    counts = is_true.astype(np.float32) @ is_predicted.T
-    fractions = counts / np.maximum(by_class.true[shown, None], 1)
+    counts = (is_true * evaluation.split.weights).astype(np.float32) @ is_predicted.T
+    fractions = counts / np.where(by_class.true > 0, by_class.true, 1)[shown, None]
     labels = [names[index].replace("\n", " ") for index in shown]
     margin = 36 + round(max(map(font(12).getlength, labels)))
     cell = max(_CELL, _GRID // len(shown))

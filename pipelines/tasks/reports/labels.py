@@ -34,7 +34,9 @@ def report(
         axes = drawing.subplots()
         for (score, values), marker in zip(scores.items(), "<>o", strict=True):
             axes.plot(values[shown], range(len(shown)), marker, label=score, clip_on=False)
-        axes.set_yticks(range(len(shown)), [f"{names[i][:30]} ({counts.true[i]})" for i in shown])
+        axes.set_yticks(
+            range(len(shown)), [f"{names[i][:30]} ({counts.true[i]:.0f})" for i in shown]
+        )
         axes.set(xlim=(0, 1), ylim=(len(shown) - 0.4, -0.6), xlabel=f"on the {name} split")
         axes.grid(alpha=0.3)
         drawing.legend(loc="outside upper center", ncols=3, frameon=False)

@@ -39,7 +39,7 @@ def choose_inputs(
     for column in range(table.width):
         if is_input(role := roles.by_column.get(column)):
             verdicts[column] = Verdict(role)
-        elif role in ("id", "ignored"):
+        elif role in ("id", "ignored", "weight"):
             verdicts[column] = Verdict(role, "as set")
         elif role is None and column == roles.group:
             verdicts[column] = Verdict("id", "it names the groups")

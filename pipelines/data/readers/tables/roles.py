@@ -21,6 +21,7 @@ from ropeway.pipelines.data.readers.tables.headers import LABEL_NAMES
 ROLES = {
     "label_column": "label",
     "split_column": "split",
+    "weight_column": "weight",
     "id_column": "id",
     "ignore_columns": "ignored",
 }
@@ -41,6 +42,10 @@ class Roles:
     time: int | None
     na_values: frozenset[int]  # the columns in which NA is a value, and not a gap
     notes: tuple[str, ...]
+
+    @property
+    def weight(self) -> int | None:
+        return next((column for column, role in self.by_column.items() if role == "weight"), None)
 
 
 def find_roles(

@@ -105,7 +105,7 @@ def splits_of(
     has_cells = schema.columns or schema.text
     # An order that was inferred decides only how the training file is cut.
     ordered = {"train": train} if is_inferred else tables
-    orders: dict[str, dict[str, np.ndarray]] = {key: {} for key in tables}
+    extras: dict[str, dict[str, np.ndarray]] = {key: {} for key in tables}
     for name, column, read in (
         ("groups", roles.group, ordering.groups),
         ("times", roles.time, ordering.times),
@@ -113,9 +113,11 @@ def splits_of(
         if column is not None:
             columns = [(x, x.require_counterpart(train, column)) for x in ordered.values()]
             for key, values in zip(ordered, read(columns, is_inferred=is_inferred), strict=True):
-                orders[key][name] = values
+                extras[key][name] = values
     splits = {}
     for key, table in tables.items():
+        if roles.weight is not None:
+            extras[key]["weights"] = _weights(table, table.require_counterpart(train, roles.weight))
         label_columns = [table.require_counterpart(train, column) for column in roles.labels]
         y = (
             labels.indices(table, label_columns[0], classes)
@@ -124,10 +126,17 @@ def splits_of(
         )
         for split, chosen in ((x, mask) for x, (of, mask) in rows.items() if of == key):
             values = found.of(key, chosen := chosen & found.is_read[key])
-            order: dict[str, Any] = {name: x[chosen] for name, x in orders[key].items()}
+            extra: dict[str, Any] = {name: x[chosen] for name, x in extras[key].items()}
             original = partial(schema.cells, values) if has_cells else None
             names = RowNames(table.file, table.lines[chosen])
-            splits[split] = Examples(values, y[chosen], names, original=original, **order)
+            splits[split] = Examples(values, y[chosen], names, original=original, **extra)
     if not is_inferred:
         ordering.check_given_splits(splits)
     return splits
+
+
+def _weights(table: Table, column: int) -> np.ndarray:
+    weights = table.numbers(column)
+    for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1].tolist():
+        raise table.cell_error(row, column, ", which is no weight. Use a number of 0 or more.")
+    return weights

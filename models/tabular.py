@@ -1,0 +1,125 @@
+"""A small ensemble of perceptrons for tables, after TabM (Gorishniy and others, 2025).
+
+The members share their kernels, and differ in their scales, biases and heads. Their activations lie
+side by side, as [batch, members × width], so that each layer is one plain matrix product.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ropeway.errors import UserError
+from ropeway.models.columns import embedding_for
+from ropeway.models.layers import dropout_layer
+from ropeway.ranges import Count, Fraction
+
+_kernel_init = nnx.initializers.lecun_normal()
+
+
+class Branching(nnx.Module):
+    """The first layer, which gives each member its own random scaling of the inputs."""
+
+    def __init__(self, inputs: int, width: int, members: int, *, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(_kernel_init(rngs.params(), (inputs, width)))
+        self.scale = nnx.Param(jax.random.normal(rngs.params(), (inputs, members, 1)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, inputs] -> [batch, members × width]"""
+        kernels = self.scale[...] * self.kernel[...][:, None]  # [inputs, members, width]
+        return x @ kernels.reshape(len(kernels), -1)
+
+
+class Shared(nnx.Module):
+    """A dense layer without a bias, through which each member passes alone."""
+
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(_kernel_init(rngs.params(), (width, width)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, members × width] -> the same"""
+        kernel = self.kernel[...]
+        return (x.reshape(-1, len(kernel)) @ kernel).reshape(x.shape)
+
+
+class Block(nnx.Module):
+    """A dense layer, each member's own scale and bias, a ReLU and dropout."""
+
+    def __init__(
+        self, dense: Branching | Shared, size: int, rate: float, *, rngs: nnx.Rngs
+    ) -> None:
+        self.dense, self.dropout = dense, dropout_layer(rate, rngs)
+        self.scale, self.bias = nnx.Param(jnp.ones(size)), nnx.Param(jnp.zeros(size))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, inputs] -> [batch, members × width]"""
+        return self.dropout(nnx.relu(self.dense(x) * self.scale[...] + self.bias[...]))
+
+
+class Heads(nnx.Module):
+    """A linear layer for each member."""
+
+    def __init__(self, width: int, outputs: int, members: int, *, rngs: nnx.Rngs) -> None:
+        init = nnx.initializers.lecun_normal(batch_axis=0)
+        self.kernel = nnx.Param(init(rngs.params(), (members, width, outputs)))
+        self.bias = nnx.Param(jnp.zeros((members, outputs)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, members × width] -> [batch, members, outputs]"""
+        members, width, outputs = (kernel := self.kernel[...]).shape
+        if members * outputs > width:
+            y = jnp.einsum("bmw,mwo->bmo", x.reshape(len(x), members, width), kernel)
+        else:  # one block-diagonal product is quicker than several thin ones
+            blocks = kernel[:, :, None] * np.eye(members, dtype=kernel.dtype)[:, None, :, None]
+            y = (x @ blocks.reshape(members * width, -1)).reshape(len(x), members, outputs)
+        return y + self.bias[...]
+
+
+class Tabular(nnx.Module):
+    """Embeds a table's columns, and averages the outputs of several perceptrons."""
+
+    is_ensemble = True
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...] | Mapping[str, tuple[int, ...]],
+        num_outputs: int,
+        *,
+        members: Count,
+        layers: Count,
+        width: Count,
+        dropout: Fraction,
+        rngs: nnx.Rngs,
+        category_counts: tuple[int, ...] = (),
+        amount_positions: tuple[int, ...] | None = None,
+    ) -> None:
+        shapes = input_shape if isinstance(input_shape, Mapping) else {"features": input_shape}
+        if shapes.keys() - {"features", category_counts and "categories"}:
+            raise UserError(
+                "model=tabular reads one array or a table's plain columns, and the inputs are a "
+                f"dict of {', '.join(shapes)}. Use model=mixed, or a model of your own."
+            )
+        self.embed = nnx.Dict(
+            {
+                k: embedding_for(k, x, category_counts, amount_positions, rngs)
+                for k, x in shapes.items()
+            }
+        )
+        first = Branching(sum(x.width for x in self.embed.values()), width, members, rngs=rngs)
+        denses: list[Branching | Shared] = [first]
+        denses += [Shared(width, rngs=rngs) for _ in range(layers - 1)]
+        self.blocks = nnx.List(Block(x, members * width, dropout, rngs=rngs) for x in denses)
+        self.head = Heads(width, num_outputs, members, rngs=rngs)
+
+    def __call__(
+        self, inputs: jax.Array | Mapping[str, jax.Array], *, by_member: bool = False
+    ) -> jax.Array:
+        """[batch, ...] -> [batch, outputs], or `by_member` [batch, members, outputs]"""
+        named = inputs if isinstance(inputs, Mapping) else {"features": inputs}
+        x = jnp.hstack([self.embed[name](named[name]) for name in sorted(self.embed)])
+        for block in self.blocks:
+            x = block(x)  # [batch, members × width]
+        outputs = self.head(x)  # [batch, members, outputs]
+        return outputs if by_member else outputs.mean(axis=1)
