@@ -1,7 +1,7 @@
 """A small ensemble of perceptrons for tables, after TabM (Gorishniy and others, 2025).
 
-The members share their kernels, and differ in their scales, biases and heads. Their activations lie
-side by side, as [batch, members × width], so that each layer is one plain matrix product.
+The members share their kernels, and differ in their input scales, biases and heads. Their activations
+lie side by side, as [batch, members × width], so that each layer is one plain matrix product.
 """
 
 from collections.abc import Mapping
@@ -45,17 +45,17 @@ class Shared(nnx.Module):
 
 
 class Block(nnx.Module):
-    """A dense layer, each member's own scale and bias, a ReLU and dropout."""
+    """A dense layer, each member's own bias, a ReLU and dropout."""
 
     def __init__(
         self, dense: Branching | Shared, size: int, rate: float, *, rngs: nnx.Rngs
     ) -> None:
         self.dense, self.dropout = dense, dropout_layer(rate, rngs)
-        self.scale, self.bias = nnx.Param(jnp.ones(size)), nnx.Param(jnp.zeros(size))
+        self.bias = nnx.Param(jnp.zeros(size))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, inputs] -> [batch, members × width]"""
-        return self.dropout(nnx.relu(self.dense(x) * self.scale[...] + self.bias[...]))
+        return self.dropout(nnx.relu(self.dense(x) + self.bias[...]))
 
 
 class Heads(nnx.Module):

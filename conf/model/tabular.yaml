@@ -13,9 +13,9 @@ model:
 dataset:
   scaling: robust
 optimizer:
-  lr: 0.01
+  lr: 0.005
   b2: 0.95
-  weight_decay: 0.02
+  weight_decay: 0.05
   clip_norm: 1.0
 schedule:
   warmup_steps: 30
