@@ -75,7 +75,7 @@ def test_predict_the_served_model_and_onnx_agree(followed):
     folder, _ = followed
     expected = pd.read_csv(folder / "risks.csv")[["no probability", "yes probability"]].to_numpy()
     shutil.copy(folder / "new_customers.csv", ".")
-    in_python, with_onnx = blocks(PAGE, "python")
+    in_python, with_onnx, _ = blocks(PAGE, "python")
     uri = f"sqlite:///{folder}/mlflow.db"
     with pytest.warns(UserWarning, match="rare code|Gaps in columns"):
         try:
@@ -97,6 +97,13 @@ def test_predict_the_served_model_and_onnx_agree(followed):
         assert "column age is old, which is not a number" in stray["message"]
     for each in found:
         np.testing.assert_allclose(each, expected, atol=1e-5)
+
+
+def test_the_estimator_of_the_page_gives_a_curve(followed, monkeypatch):
+    monkeypatch.chdir(followed[0])
+    exec(blocks(PAGE, "python")[2], names := {})
+    average = names["curve"]["average"]
+    assert average.shape == (1, 10) and average == pytest.approx(0.5, abs=0.15)
 
 
 def test_the_served_model_describes_itself_and_refuses_bad_rows(followed):

@@ -1,5 +1,7 @@
 """The plan that the user sees before an experiment runs, above all the choices Ropeway made."""
 
+import re
+
 import numpy as np
 
 from ropeway.pipelines.assembly.experiment import Assembly
@@ -47,12 +49,15 @@ def plan_of(assembly: Assembly, replicas: int = 1) -> dict[str, str]:
 
 def _inputs(assembly: Assembly) -> str:
     schema = assembly.blueprint.schema
+    text, dataset = schema.describe(), assembly.experiment.dataset
+    if dataset.scaling == "robust" and dataset.mean is None:
+        text = re.sub(r"(features, standardised with \w+) mean", r"\1 median", text)
     if isinstance(like := schema.preprocessing, dict):
-        return schema.describe()
+        return text
     has_two_axes = len(like.stored_shape) == 2 or like.stored_shape[2:] == (1,)
     is_8_bit = assembly.data.source.train.inputs.dtype == np.uint8
-    is_doubtful = has_two_axes and not is_8_bit and not assembly.experiment.dataset.input_kind
-    return schema.describe() + "; dataset.input_kind changes that" * is_doubtful
+    is_doubtful = has_two_axes and not is_8_bit and not dataset.input_kind
+    return text + "; dataset.input_kind changes that" * is_doubtful
 
 
 def _task(assembly: Assembly) -> str:

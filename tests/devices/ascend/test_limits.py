@@ -37,6 +37,7 @@ SIZES = {
     "unet": None,
     "gpt": None,
     "bert": None,
+    "tabular": "[20]",
     "mixed": "[32,32,3]",
 }
 FLOATS = {"float32", "float16", "bfloat16"}

@@ -31,8 +31,10 @@ def test_classification(dataset):
         "accuracy": oracle.accuracy_score(labels, predicted),
         "macro_f1": oracle.f1_score(labels, predicted, average="macro"),
         "balanced_accuracy": oracle.balanced_accuracy_score(labels, predicted),
+        "brier": np.square(probabilities - np.eye(probabilities.shape[1])[labels]).sum(1).mean(),
     }
     if dataset is own.two_classes:
+        expected["brier"] = oracle.brier_score_loss(labels, probabilities[:, 1])
         expected["roc_auc"] = oracle.roc_auc_score(labels, probabilities[:, 1])
         expected["average_precision"] = oracle.average_precision_score(labels, probabilities[:, 1])
     assert scores == pytest.approx(expected, rel=1e-5)
@@ -87,6 +89,7 @@ def test_multilabel(threshold):
             "micro_f1": oracle.f1_score(labels, given, average="micro"),
             "macro_f1": oracle.f1_score(labels, given, average="macro"),
             "average_precision": oracle.average_precision_score(labels, probabilities),
+            "brier": oracle.brier_score_loss(labels.ravel(), probabilities.ravel()),
         },
         rel=1e-5,
     )
@@ -149,9 +152,9 @@ def test_the_baseline_of_masks_is_the_commonest_class():
 
 
 @settings(max_examples=40)
-@given(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), max_size=20))
-def test_rankings_with_ties(pairs):
-    truth, scores = map(np.array, zip((True, 2), (False, 2), *pairs, strict=True))
-    assert metrics.roc_auc(truth, scores) == pytest.approx(oracle.roc_auc_score(truth, scores))
-    expected = oracle.average_precision_score(truth, scores)
-    assert metrics.average_precision(truth, scores) == pytest.approx(expected)
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 4), st.integers(0, 3)), max_size=20))
+def test_rankings_with_ties_and_weights(rows):
+    truth, scores, weights = map(np.array, zip((True, 2, 1), (False, 2, 1), *rows, strict=True))
+    for name in "roc_auc", "average_precision":
+        expected = getattr(oracle, f"{name}_score")(truth, scores, sample_weight=weights / 10)
+        assert getattr(metrics, name)(truth, scores, weights / 10) == pytest.approx(expected)
