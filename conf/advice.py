@@ -18,7 +18,7 @@ AUTO = "auto"
 FOR_IMAGES, UNTIL_CHOSEN = "lenet5", "ropeway.models.lenet.LeNet5"
 _SURVEY = "ropeway.pipelines.assembly.survey.advise"
 _READERS = "ropeway.pipelines.data.readers"
-_FOR_TEXT, _FOR_TABLES = "ropeway.models.bert.Bert", "ropeway.models.tabular.Tabular"
+_FOR_TEXT, FOR_TABLES = "ropeway.models.bert.Bert", "ropeway.models.tabular.Tabular"
 # The readers whose data is always of one kind, and so need not be read for this.
 _OF_ONE_KIND = {
     "images": ("digits", "mnist", "cifar", "idx", "image_folder", "synthetic"),
@@ -66,7 +66,7 @@ class Advice:
 
     def recipe_for(self, model: str) -> dict[str, Any]:
         """Returns values for the settings of `train` that a model's option leaves null."""
-        if model != _FOR_TABLES:
+        if model != FOR_TABLES:
             return {}
         (smallest, usual), (fewest, most) = _BATCHES, _BATCHES_OF_AN_EPOCH
         size = max(min(self.rows / fewest, usual), self.rows / most, min(smallest, self.rows / 2))
@@ -90,11 +90,11 @@ class Adviser:
 
         `sections` gives the resolved settings, or None if they are incomplete.
         """
-        if model not in (AUTO, _FOR_TEXT, _FOR_TABLES):
+        if model not in (AUTO, _FOR_TEXT, FOR_TABLES):
             return Advice()
         module = reader.removeprefix(f"{_READERS}.").partition(".")[0]
         for kind, modules in _OF_ONE_KIND.items():
-            if reader.startswith(_READERS) and module in modules and model != _FOR_TABLES:
+            if reader.startswith(_READERS) and module in modules and model != FOR_TABLES:
                 return Advice(kind)
         kind = {"tabular": "features", "diabetes": "features", "text_folder": "text"}.get(
             module, "images"
@@ -105,7 +105,7 @@ class Adviser:
         weights, path = request.pop("weights"), request["dataset"].get("path")
         is_a_run = isinstance(weights, str) and kind_of_source(anchored_weights(weights)) == "run"
         needs_text = model == _FOR_TEXT or (model == AUTO and bool(weights and not is_a_run))
-        wishes = {"needs_text": needs_text, "is_plain": model == _FOR_TABLES}
+        wishes = {"needs_text": needs_text, "is_plain": model == FOR_TABLES}
         key = json.dumps(request | wishes, sort_keys=True)
         if key not in self._found:
             try:

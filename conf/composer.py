@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
 from ropeway.conf import overrides as grammar
-from ropeway.conf.advice import AUTO, FOR_IMAGES, UNTIL_CHOSEN, Adviser
+from ropeway.conf.advice import AUTO, FOR_IMAGES, FOR_TABLES, UNTIL_CHOSEN, Adviser
 from ropeway.conf.assignment import assign, choose_experiment, inherit, keys_of
 from ropeway.conf.credentials import require_restored
 from ropeway.conf.hiding import hidden_in, with_passwords_as_text
@@ -128,7 +128,7 @@ class Composer:
         """Returns what `tree` does with the choices that depend on the data, and a line on them."""
         early = [line for line in overrides if not _is_for_an_option(line)]
         tree, choices = self.tree(early, inherited)
-        model = tree.model.get("_target_", "")
+        model = _model_of(tree, choices)
         is_auto = choices.get("model") == AUTO and model == UNTIL_CHOSEN  # and no other `_target_`
         is_settled = inherited and "model" in inherited.sections.keys() - map(grammar.key_of, early)
         advice = self.adviser(
@@ -142,7 +142,7 @@ class Composer:
             lines = [f"model={option}", *(x for x in lines if grammar.key_of(x) != "model")]
         if lines != early:
             tree, choices = self.tree(lines, inherited)
-        for key, value in advice.recipe_for(tree.model.get("_target_", "")).items():
+        for key, value in advice.recipe_for(_model_of(tree, choices)).items():
             if not OmegaConf.is_interpolation(tree.train, key) and tree.train[key] is None:
                 tree.train[key] = value
         if choices.get("model") in (AUTO, option):
@@ -278,6 +278,11 @@ def selects(line: str, groups: dict[str, list[str]]) -> bool:
     key = grammar.key_of(line)
     group = key.split("@")[0].split("/")[0]
     return key.startswith(("hydra.", "hydra/")) or (group in groups and "{" not in line)
+
+
+def _model_of(tree: DictConfig, choices: dict[str, str]) -> str:
+    """Returns the class to advise for. A user's own may have taken the recipe for tables."""
+    return FOR_TABLES if choices.get("model") == "tabular" else tree.model.get("_target_", "")
 
 
 def _is_for_an_option(line: str) -> bool:

@@ -36,6 +36,8 @@ def unknown_setting(key: str, known: Iterable[str], choices: dict[str, str]) -> 
     fix = "`--cfg job` prints the settings."
     if not section or section == "vars":
         fix += f" A value of your own goes under vars: +vars.{leaf}=..."
+    if owner == " of task=auto":
+        fix = "Name the task that has it, as in task=regression."
     if guesses:
         fix = f"Did you mean {guesses[0]}?"
     return UserError(f"{key} is not a setting{owner}. {fix}")

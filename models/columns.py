@@ -48,12 +48,12 @@ class Numbers(nnx.Module):
         features = features.reshape(len(features), -1).astype(float)
         if not self.amounts:
             return features
-        x = _softened(_columns(features, self.amounts)).T[..., None]  # [amounts, batch, 1]
+        x = _softened(_rows(features.T, self.amounts))[..., None]  # [amounts, batch, 1]
         filled = jnp.clip((x - self.starts[...]) * self.slopes[...], 0, 1)  # [amounts, batch, bins]
         kernel = self.kernel[...]
         vectors = x * self.scale[...] + self.bias[...] + filled.astype(kernel.dtype) @ kernel
         vectors = vectors.transpose(1, 0, 2).reshape(len(features), -1)  # [batch, amounts × width]
-        return jnp.hstack([vectors, _columns(features, self.others)]) if self.others else vectors
+        return jnp.hstack([vectors, _rows(features.T, self.others).T]) if self.others else vectors
 
     def measure(self, features: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the bins for some training rows. Those that a column does not need stay flat."""
@@ -112,5 +112,5 @@ def _edges(column: np.ndarray, bins: int) -> np.ndarray:
     return values[np.unique(np.minimum(places, len(values) - 1))]
 
 
-def _columns(features: jax.Array, positions: tuple[int, ...]) -> jax.Array:
-    return features if len(positions) == features.shape[1] else features[:, np.array(positions)]
+def _rows(x: jax.Array, positions: tuple[int, ...]) -> jax.Array:
+    return x if len(positions) == len(x) else x[np.array(positions)]

@@ -1,7 +1,7 @@
 """A small ensemble of perceptrons for tables, after TabM (Gorishniy and others, 2025).
 
-The members share their kernels, and differ in their input scales, biases and heads. Their activations
-lie side by side, as [batch, members × width], so that each layer is one plain matrix product.
+The members share their kernels, and differ in their input scales, biases and heads. Their
+activations lie side by side, as [batch, members × width], so each layer is one matrix product.
 """
 
 from collections.abc import Mapping

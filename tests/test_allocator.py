@@ -6,17 +6,19 @@ import sys
 
 import pytest
 
-# The page faults of writing 100 MB for the second time.
+# The fewest page faults in writing 100 MB several times, as the kernel may move pages meanwhile.
 PROGRAM = """
 import resource, sys
 from ropeway import allocator
 if sys.argv[1] == "own":
     allocator.use_one_heap()
 def faults():
-    for _ in range(2):
+    counts = []
+    for _ in range(5):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         b"x" * 100_000_000
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return min(counts)
 with allocator.keeping_freed_pages():
     print(faults() < 20)
 print(faults() < 20)

@@ -89,8 +89,7 @@ class FrozenEncoders:
 def _steady_layers(assembly: "Assembly") -> dict[str, _Steady]:
     """Returns the outermost frozen modules that each make a vector of the inputs alone."""
     network, summary, text = assembly.network, assembly.summary, assembly.blueprint.schema.text
-    own_statistics = network.shapes.statistics.keys() - {*network.batch_statistics}
-    modules = network.frozen_modules(assembly.trainable.frozen - own_statistics)
+    modules = network.frozen_modules(assembly.trainable.frozen - network.own_statistics)
     outputs, found = {x.path: x.output_shape for x in summary.layers}, dict[str, _Steady]()
     for path in () if summary.sown else sorted(modules):
         is_inside = any(path.startswith(f"{outer}.") for outer in found)

@@ -78,6 +78,11 @@ def split_source(
     for name in (x for x in fractions if infers and x in source.parts and not fractions[x]):
         data = data.with_splits({name: data.splits[name].select(slice(0))})
         notes.append(f"the data's own {name} split is not used, as dataset.{name}_fraction=0")
+    for name in (name for name, x in data.splits.items() if x and not x.weights.any()):
+        raise UserError(
+            f"Every row of the {name} split of {source.origin} has the weight 0. Remove such rows "
+            "from the data, or check dataset.weight_column."
+        )
     return replace(data, note="; ".join(notes))
 
 

@@ -47,8 +47,7 @@ def test_and_store(
         require_finite(math.nan, "A weight", progress.step)
     # Comparing sharded replicas would gather all shards. That is done only if the model has
     # statistics other than batch norm's, as nothing else can drift apart there.
-    has_own_statistics = weights.statistics.keys() - {*assembly.network.batch_statistics}
-    if target.info.replicas > 1 and (has_own_statistics or not target.info.sharding):
+    if target.info.replicas > 1 and (assembly.network.own_statistics or not target.info.sharding):
         _compare_replicas(run, trainer, target)
     run.tags({"weights.step": best.step if best else progress.step})
     if best:

@@ -48,10 +48,17 @@ def inherited_calibration(assembly: Assembly, store: Store, cache: Cache) -> Fac
     source = assembly.experiment.train.calibration_from
     if source is None or assembly.data.val:
         return {}
-    earlier, own = open_trained(store, cache, source).blueprint, assembly.blueprint
-    if (earlier.task, earlier.schema.output_names) != (own.task, own.schema.output_names):
+    run, own = store.find_weights(source), assembly.blueprint
+    earlier, weighting = open_trained(store, cache, run.id).blueprint, {"class_weights", "sampling"}
+    settings = assembly.experiment.train.model_dump(mode="json", include=weighting)
+    is_alike = all(store.config(run)["train"][key] == x for key, x in settings.items())
+    if not is_alike or (earlier.task, earlier.schema.output_names) != (
+        own.task,
+        own.schema.output_names,
+    ):
         raise UserError(
-            f"train.calibration_from={source} has another task or other labels. Unset it."
+            f"This run would keep the calibration of {run}, which has another task, other labels "
+            "or other class weights. Train with the new settings first, and refit that run."
         )
     # What was measured on the data is measured again. The rest was calibrated.
     return {name: x for name, x in earlier.facts.items() if name not in own.facts}

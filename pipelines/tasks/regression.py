@@ -170,7 +170,7 @@ class Regression(Task):
         )
 
     def _interval(self, predicted: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the lower and the upper ends [batch, labels], which always hold the predictions."""
+        """Returns the lower and upper ends [batch, labels], which always hold the predictions."""
         errors = []
         for index, (knots, *bounds) in enumerate(self.error_bounds):
             # A sum of ramps interpolates without a search, which not every back end has.

@@ -104,7 +104,8 @@ class Store(Connection):
         if WEIGHTS_TAG in run.tags:
             run = self.find(run.tags[WEIGHTS_TAG])
         if not run.has_weights:
-            raise UserError(f"{run} holds no weights. Choose a finished training run.")
+            fix = "Name one of its trials, or best." if run.is_sweep else ""
+            raise UserError(f"{run} holds no weights. {fix or 'Choose a finished training run.'}")
         return run
 
     def matches(self, reference: str) -> list[StoredRun]:

@@ -121,6 +121,15 @@ class Network:
         layers = {name: self.kinds.get(name.rpartition(".")[0]) for name in self.shapes.statistics}
         return [name for name, kind in layers.items() if kind and issubclass(kind, nnx.BatchNorm)]
 
+    @property
+    def own_statistics(self) -> set[str]:
+        """The names of the other statistics that a step may change."""
+        measuring = {
+            _dotted(k) for k, x in nnx.iter_modules(self.structure) if isinstance(x, Measures)
+        }
+        names = self.shapes.statistics.keys() - {*self.batch_statistics}
+        return {name for name in names if name.rpartition(".")[0] not in measuring}
+
     def frozen_modules(self, frozen: Collection[str]) -> set[str]:
         """Returns the paths of the modules that are made of layers, all of which are frozen."""
 

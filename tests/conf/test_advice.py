@@ -20,12 +20,12 @@ from tests.tickets import TABLE, TUNING, write_encoder, write_tickets
         ("", "lenet5", "momentum"),
         ("model=auto model.hidden=[8,8]", "lenet5", "momentum"),
         ("experiment=quickstart_mlp model=auto", "lenet5", "adam"),
-        ("dataset=diabetes model.hidden=[8]", "mlp", "momentum"),
+        ("dataset=diabetes model.members=2", "tabular", "adamw"),
         ("dataset=image_masks dataset.path=cells model.width=4", "unet", "momentum"),
         ("dataset=text dataset.path=story.txt optimizer.b2=0.9", "gpt", "adamw"),
-        ("dataset=npz dataset.path=flat.npz", "mlp", "momentum"),
+        ("dataset=npz dataset.path=flat.npz", "tabular", "adamw"),
         ("dataset=npz dataset.path=images.npz", "lenet5", "momentum"),
-        ("dataset=table dataset.path=absent.csv", "mlp", "momentum"),
+        ("dataset=table dataset.path=absent.csv", "tabular", "adamw"),
         (f"{TUNING} model.dropout=0", "bert", "adamw"),
     ],
 )
@@ -41,7 +41,9 @@ def test_it_follows_the_data(overrides, option, optimizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("function", "option"), [("as_strings", "bert"), ("as_features", "mlp")])
+@pytest.mark.parametrize(
+    ("function", "option"), [("as_strings", "bert"), ("as_features", "tabular")]
+)
 def test_it_looks_at_a_users_own_dataset(function, option):
     overrides = f"dataset._target_=tests.tickets.{function} model.pretrained=false"
     assert job(overrides).choices["model"] == option
@@ -79,7 +81,7 @@ def test_text_that_adds_little_is_left_out_and_needs_no_encoder():
     tables.customers(600).to_csv("t.csv", index=False)
     absent = "'model.usual_weights=[./absent,./too]'"
     chosen = job(f"dataset=table dataset.path=t.csv dataset.label_column=churned {absent}")
-    assert chosen.choices["model"] == "mlp" and chosen.config.dataset.text_columns is None
+    assert chosen.choices["model"] == "tabular" and chosen.config.dataset.text_columns is None
     assert "the text in remark is left out, as it adds little" in chosen.advice
 
 
@@ -113,7 +115,7 @@ def test_images_beside_other_columns_are_read_if_their_files_exist():
     chosen = job(overrides := "dataset=table dataset.path=t.csv")
     assert (chosen.choices["model"], chosen.config.dataset.image_columns) == ("mixed", ["scan"])
     Path("photos").rename(".gone")
-    assert job(overrides).choices["model"] == "mlp"
+    assert job(overrides).choices["model"] == "tabular"
 
 
 def test_the_encoder_is_the_first_unless_another_knows_the_text_better():

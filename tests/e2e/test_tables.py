@@ -178,8 +178,12 @@ def test_a_final_fit_joins_the_files_of_the_splits(mlflow):
     table[:200].to_csv("data/train.csv", index=False)
     table[200:].assign(plan="gold").to_csv("data/test.csv", index=False)
     settings = "dataset.weight_column=w train.epochs=2 train.rivals=false train.importance=false"
+    settings += " dataset.limit=60 train.keep=last"
     deliver(mlflow, train(f"{CUSTOMERS} dataset.path=data {settings}").journal)
     shown = driving.ropeway("refit latest").stdout
     assert "300 train, 0 val, 0 test" in shown and "plan (4 one-hot)" in shown
+    assert re.search(r"\((1\.[5-9]|2)\S* epochs\)", shown)
+    refused = driving.ropeway("refit test train.class_weights=balanced", code=2).stderr
+    assert "other class weights" in refused
     evaluating = "pipeline=evaluate from_run=latest dataset.test_fraction=0.2"
     assert "has trained on every example" in driving.ropeway(evaluating, code=2).stderr

@@ -111,7 +111,9 @@ def test_the_recipe_follows_the_number_of_rows(rows, batch_size, epochs):
 def test_the_users_settings_come_before_the_recipe():
     settings = job("dataset=diabetes model=tabular train.batch_size=7").config.train
     assert (settings.batch_size, settings.epochs, settings.monitor) == (7, 100, None)
-    settings = job("model=tabular train.epochs=3 train.monitor=loss").config.train
+    settings = job(
+        "model=tabular model._target_=my.Own train.epochs=3 train.monitor=loss"
+    ).config.train
     assert (settings.batch_size, settings.epochs, settings.monitor) == (128, 3, "loss")
 
 

@@ -26,7 +26,7 @@ def describe_data(run: Run, data: Dataset) -> None:
     hashes = {f"data.part.{name}": sha256 for name, sha256 in data.part_hashes.items()}
     run.tags({"data.sha256": source.sha256, "data.columns": digest(source.columns)} | hashes)
     run.tags({f"data.settled.{name}": x for name, x in source.settled.items()})
-    run.tags({TRAIN_SHARE_TAG: len(data.train) / sum(sizes.values())})
+    run.tags({TRAIN_SHARE_TAG: len(data.train) / sum(map(len, source.parts.values()))})
     if data.folded:
         run.tags({"data.folded": data.folded})
     if rows := source.schema.column_rows():

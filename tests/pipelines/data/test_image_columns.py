@@ -159,7 +159,9 @@ OWN = f"dataset._target_={__name__}.two_pictures"
 
 def test_each_input_of_a_dict_has_its_own_size_mean_and_deviation():
     settings = "'dataset.image_size={photo:3,depth:[8,2]}' 'dataset.mean={photo:0.25,speed:[1,2]}'"
-    data = load_dataset(job(f"{OWN} {settings} dataset.std=2").config.dataset)
+    data = load_dataset(
+        job(f"{OWN} {settings} dataset.std=2 dataset.scaling=standard").config.dataset
+    )
     stored, like = data.train.take(np.arange(len(data.train)))["inputs"], data.source.schema
     found = {name: np.asarray(like.preprocessing[name](x)) for name, x in stored.items()}
     assert [x.shape[1:] for x in found.values()] == [(8, 2, 1), (3, 3, 3), (2,)]

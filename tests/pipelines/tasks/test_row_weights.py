@@ -102,3 +102,10 @@ def test_a_cell_that_is_no_weight_is_named(cell):
     table.assign(w=table.w.astype(object).mask(table.index == 3, cell)).to_csv("t.csv", index=False)
     with pytest.raises(UserError, match=r"(?i)row 5.*column w.*no weight"):
         train(overrides)
+
+
+def test_a_split_without_any_weight_is_refused_before_training():
+    table, overrides = write("regression")
+    table.assign(w=(table.index == 0) * 1).to_csv("t.csv", index=False)
+    with pytest.raises(UserError, match=r"split of \S+ has the weight 0"), stage(overrides):
+        pass

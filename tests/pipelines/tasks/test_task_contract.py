@@ -32,8 +32,8 @@ class Case:
         return f"{targets} optimizer=adam optimizer.lr=0.03 {self.overrides}"
 
 
-CLASS_METRICS = "accuracy", "macro_f1", "balanced_accuracy", "roc_auc", "average_precision"
-LABEL_METRICS = "micro_f1", "macro_f1", "average_precision"
+CLASS_METRICS = "accuracy", "macro_f1", "balanced_accuracy", "roc_auc", "average_precision", "brier"
+LABEL_METRICS = "micro_f1", "macro_f1", "average_precision", "brier"
 CASES = {
     "classification": Case(own.two_classes, own.Linear, CLASS_METRICS, "accuracy", 1),
     "regression": Case(own.two_amounts, own.Linear, ("rmse", "mae", "r2"), "rmse", -1),

@@ -135,6 +135,8 @@ def _column(table: Table, wanted: str | int, key: str) -> int:
         else f"It seems to have no header. Give an index below {table.width}, "
         "or set dataset.header=true."
     )
+    if key == "dataset.weight_column":
+        fix += f" With {key}=null, all rows count alike."
     sheets = "".join(f" {note}" for note in table.notes if "dataset.sheet" in note)
     raise UserError(f"{key}={wanted} is not a column of {table.file}. {fix}{sheets}")
 
