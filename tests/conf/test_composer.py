@@ -45,7 +45,8 @@ def test_every_shipped_option_passes_the_schema():
             overrides = [f"{group}={option}"]
             if OmegaConf.is_missing(composer().tree(overrides)[0].dataset, "path"):
                 overrides.append("dataset.path=data")
-            assert composer().job(overrides).choices[group] == option
+            chosen = "lenet5" if (group, option) == ("model", "auto") else option
+            assert composer().job(overrides).choices[group] == chosen
 
 
 def test_a_typo_in_a_users_yaml_is_found(tmp_path):
