@@ -1,6 +1,8 @@
 """The type and range of every setting. The defaults stand in the YAML files."""
 
+import importlib
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from ropeway.conf.nested import is_users_target
 from ropeway.conf.tags import NOTE_TAG, checked_tags
 from ropeway.conf.uris import checked_address, checked_store_uri
 from ropeway.errors import UserError
@@ -36,6 +39,11 @@ from ropeway.ranges import (
 REFERENCE, _PREFERENCE = "reference", "ropeway.pipelines.tasks.preference.Preference"  # its teacher
 _RESERVED_METRICS = ("loss", "accuracy", "macro_f1", "balanced_accuracy", "examples")
 INITIAL, AVERAGE = "initial", "average"  # the teachers that are the run's own model
+TIMM = ("timm.create_model", "timm.models.create_model")
+NO_USUAL_WEIGHTS = (
+    "model.pretrained=true, but this model has no usual weights. "
+    "Give a Hugging Face name, a .safetensors file or a RUN."
+)
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 
 
@@ -213,19 +221,28 @@ class ModelConfig(Component):
             return value.lower() == "true"
         return anchored_weights(value)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _timms_weights(cls, values: Any) -> Any:
+        is_wanted = isinstance(values, dict) and values.get("pretrained") is True
+        if not (is_wanted and values.get("_target_") in TIMM) or values.get("usual_weights"):
+            return values
+        if "." not in (name := str(values.get("model_name"))):  # timm knows its usual tag
+            with suppress(ImportError, AttributeError):
+                name += "." + importlib.import_module("timm").models.get_pretrained_cfg(name).tag
+        return values | {"usual_weights": f"timm/{name}"}
+
     @model_validator(mode="after")
     def _has_usual_weights(self) -> Self:
-        if self.pretrained is True and not self.usual_weights:
-            raise UserError(
-                "model.pretrained=true, but this model has no usual weights. "
-                "Give a Hugging Face name, a .safetensors file or a RUN."
-            )
+        # The user's own constructor may take `pretrained` itself.
+        if self.pretrained is True and not (self.usual_weights or is_users_target(self.target)):
+            raise UserError(NO_USUAL_WEIGHTS)
         return self
 
     @property
     def source(self) -> str | None:
         if self.pretrained is True:
-            return anchored_weights(_listed(self.usual_weights)[0])
+            return (self.usual_weights and anchored_weights(_listed(self.usual_weights)[0])) or None
         return self.pretrained or None
 
     @property

@@ -13,7 +13,7 @@ from ropeway.models.rope import Rope
 small_init = nnx.initializers.normal(0.02)
 
 # Under `jit`, attention is one equation of the jaxpr, which a target can replace by a fused kernel.
-_attention = jax.jit(jax.nn.dot_product_attention, static_argnames="is_causal")
+fused_attention = jax.jit(jax.nn.dot_product_attention, static_argnames="is_causal")
 
 
 class KeyValues(NamedTuple):
@@ -92,10 +92,10 @@ class SelfAttention(nnx.Module):
                 follows = indices[:, None] >= indices
                 visible &= follows & (indices[:, None] < packed.ends[:, None])
         if visible is None:
-            y = _attention(query, key, value, is_causal=self.causal)  # shaped as the query
+            y = fused_attention(query, key, value, is_causal=self.causal)  # as the query
         else:
             mask = jnp.broadcast_to(visible[:, None], (len(x), 1, len(indices), len(indices)))
-            y = _attention(query, key, value, mask=mask)
+            y = fused_attention(query, key, value, mask=mask)
         return self.output(y.reshape(*x.shape[:2], -1))  # [batch, length, width]
 
     def extend(

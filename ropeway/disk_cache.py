@@ -23,7 +23,7 @@ from filelock import FileLock
 
 from ropeway.errors import DISK_FULL, UserError
 
-Kind = Literal["xla", "images", "text", "native", "ascend", "rivals"]
+Kind = Literal["xla", "images", "text", "native", "ascend", "rivals", "pytorch"]
 Value = TypeVar("Value")
 NAME_PATTERN = "[0-9a-f]{24}"  # of a key's folder, and of a version's
 _CHECKSUMS, _JSON = ".checksums", "value.json"

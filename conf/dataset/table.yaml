@@ -15,7 +15,7 @@ boolean_columns: null  # columns to read as booleans, whatever type is detected
 date_columns: null  # columns to read as dates, whatever type is detected
 text_columns: null  # columns to read as text; with null, model=auto and model=bert take the free text that tells something, and other models none
 image_columns: null  # columns whose cells are the paths of image files
-fit: pad  # how those images are resized to dataset.image_size: pad, stretch or crop
+fit: auto  # how those images are resized to dataset.image_size: pad, stretch or crop; auto is as for any pretrained weights, or else pad
 channels: null  # 1 or 3; null is 1 for a column whose training images are all grey
 keep_row_numbers: false  # true reads a column that only numbers the rows as an input, unless its name says that it is an id
 simple_columns: false  # true lets a heading alone mark an id, ignores the types that a Parquet file declares, and takes any consecutive whole labels as classes

@@ -7,8 +7,6 @@ defaults:
   - override /schedule: cosine
   - override /pipeline: finetune
 
-dataset:
-  fit: crop
 model:
   pretrained: true
 optimizer:

@@ -74,7 +74,7 @@ def _mixing(assembly: "Assembly", *, training: bool) -> Mixing | None:
     parts = [
         x.model_dump() for x in (blueprint.model, blueprint.task, assembly.experiment.objective)
     ]
-    if not any(map(is_users_target, targets_in(parts))):
+    if not (blueprint.has_foreign_model or any(map(is_users_target, targets_in(parts)))):
         return None
     network = assembly.network
     if network.precision != "fp32":
@@ -86,10 +86,14 @@ def _mixing(assembly: "Assembly", *, training: bool) -> Mixing | None:
 
 def _difference(assembly: "Assembly", mixing: Mixing, division: Replicas) -> str | None:
     split, size = assembly.data.train, assembly.experiment.train.batch_size
+    # The trial fills in zeros, and so spares an imported model the need for PyTorch.
+    weights = (
+        assembly.network.initial_weights(0) if assembly.blueprint.graph else assembly.weights()
+    )
     for rows in _TRIED_EXAMPLES, size + size % 2:
         batch = split.take(np.random.RandomState(0).randint(len(split), size=rows))
         try:
-            return mixing.difference(assembly.weights(), batch, division)
+            return mixing.difference(weights, batch, division)
         except (TypeError, ValueError, IndexError, UserError):  # it may need the real size
             continue
     return "shapes"

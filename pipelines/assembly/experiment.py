@@ -15,6 +15,8 @@ from ropeway.conf.nested import is_users_target
 from ropeway.conf.schema import Experiment
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Target, require_precision, size_in_bytes
+from ropeway.models.pytorch.graph import Graph
+from ropeway.models.pytorch.module import groups_of, names_of
 from ropeway.pipelines import identity, refusals
 from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.assembly.batching import (
@@ -33,6 +35,7 @@ from ropeway.pipelines.assembly.factories import (
 )
 from ropeway.pipelines.assembly.fingerprint import step_fingerprint
 from ropeway.pipelines.assembly.held_out import HeldOut, held_out
+from ropeway.pipelines.assembly.importing import Importer, as_prepared, is_pytorch
 from ropeway.pipelines.assembly.steps import make_step
 from ropeway.pipelines.assembly.teaching import make_teachers
 from ropeway.pipelines.cache import Cache
@@ -54,6 +57,7 @@ from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.model import Trained
 from ropeway.pipelines.trained.pretrained import Pretrained
 from ropeway.pipelines.trained.probe import Prober
+from ropeway.pipelines.trained.torch_layout import from_torch
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.evaluation import Evaluator, Predictor
 from ropeway.pipelines.training.losses import arguments_of
@@ -91,6 +95,7 @@ class Assembly:
     held_out: HeldOut = field(default_factory=HeldOut)
     taught_by: Mapping[str, Trained] = field(default_factory=dict)  # teachers that are other models
     began_with: Pretrained | None = None  # what `trained` started from, if a teacher needs it
+    graph: Graph | None = None  # of the PyTorch module with which a resumed run began
 
     @classmethod
     @refusing()
@@ -103,6 +108,7 @@ class Assembly:
         taught_by: Mapping[str, Trained] | None = None,
         *,
         is_new: bool = False,
+        graph: Graph | None = None,
     ) -> "Assembly":
         """Reads the data as the task and any given weights need it.
 
@@ -137,15 +143,24 @@ class Assembly:
                     is_alone=sum(bool(x.seen) for x, _ in given) == 1,
                 )
                 outcome = outcome.merged(found)
+        if not trained and data.source.train.are_tensors:
+            given_to = data.source.schema.model_arguments | dict.fromkeys(
+                ("num_outputs", "num_classes"), 2
+            )
+            if graph or is_pytorch(experiment.model.architecture, **given_to):
+                dataset = as_prepared(dataset, data.source, is_pretrained=bool(schema))
+                are_floats = data.train.as_floats and dataset.normalize is not False
+                data = data.with_splits(
+                    {k: replace(x, as_floats=are_floats) for k, x in data.splits.items()}
+                )
         if not trained:
             fit = partial(fit_schema, data, dataset, schema, remeasures=experiment.train.remeasure)
             key = identity.digest([data.part_hashes, data.source.description, repr(fit.args[1:])])
             data = encoded(data, cache.get("schemas", (key, experiment.train.remeasure), fit))
         experiment = experiment.model_copy(update={"dataset": dataset})
         data = debugging.cut_down(data, experiment.debug, experiment.train.batch_size)
-        return cls(
-            experiment, data, trained, pretrained, cache, {}, outcome, taught_by or {}, began_with
-        )
+        others = outcome, taught_by or {}, began_with, graph
+        return cls(experiment, data, trained, pretrained, cache, {}, *others)
 
     def with_train(self, **changes: Any) -> "Assembly":
         """Returns a copy with some `train` settings changed."""
@@ -249,18 +264,33 @@ class Assembly:
         start = replace(self, pretrained=self.began_with) if self.trained else self
         sample = partial(self.data.train.sample.some_inputs, most_values=_MEASURED_VALUES)
         given = self.cached("networks", "measured", partial(self.network.measured, sample))
+        if self.blueprint.graph:
+            importer = Importer(self.blueprint, self.experiment.model, start.pretrained)
+            given = from_torch(importer.initial_state(self.experiment.seed), self.network)
         given = given | start.given_weights
         return self.network.initial_weights(self.experiment.seed, given, staging)
 
     @cached_property
     def trainable(self) -> Trainable:
         model, shapes = self.experiment.model, self.network.shapes
-        return Trainable.matching(shapes, model.freeze or (), model.lr_scale or {}, self.base_names)
+        fixed, groups = self.base_names, None
+        if graph := self.blueprint.graph:
+            names = names_of(graph)
+            fixed |= {names[name] for name, x in graph.arrays.items() if x.role == "frozen"}
+            groups = groups_of(graph, shapes.arrays)
+        return Trainable.matching(shapes, model.freeze or (), model.lr_scale or {}, fixed, groups)
+
+    @property
+    def given_names(self) -> set[str]:
+        """The names of the arrays that start from pretrained weights."""
+        if (graph := self.blueprint.graph) and graph.loaded is not None and self.pretrained:
+            return {names_of(graph)[name] for name in graph.loaded}
+        return {*self.given_weights}
 
     @cached_property
     def given_weights(self) -> Arrays:
-        """Those of the pretrained weights that fit this network."""
-        if not self.pretrained:
+        """The pretrained weights that fit this network, unless their own library loads them."""
+        if not self.pretrained or ((graph := self.blueprint.graph) and graph.loaded is not None):
             return {}
         blueprint = replace(self.blueprint, lora=None)
         plain = blueprint.make_network("fp32") if self.blueprint.lora else self.network
@@ -272,7 +302,7 @@ class Assembly:
     @property
     def has_new_head(self) -> bool:
         """Whether any weights start at random, other than adapters, which change no output."""
-        new = self.network.shapes.arrays.keys() - self.given_weights
+        new = self.network.shapes.arrays.keys() - self.given_names
         return not all(map(adapters.is_adapter, new))
 
     @cached_property
@@ -284,7 +314,7 @@ class Assembly:
             return frozenset()
         names = {*self.network.shapes.params, *self.network.batch_statistics}
         if self.pretrained:
-            names &= self.given_weights.keys()
+            names &= self.given_names
         return frozenset(name for name in names if not adapters.is_adapter(name))
 
     @cached_property
@@ -295,7 +325,10 @@ class Assembly:
         """Returns the model that training on this data has made, with the evidence of it."""
         blueprint, earlier = self.blueprint, self.pretrained.seen if self.pretrained else None
         name = "prober", json.dumps(self.calibration)
-        probe, parts = None, (blueprint.model.target, blueprint.task.target)
+        probe, parts = (
+            None,
+            [blueprint.task.target, *[blueprint.model.target] * (not blueprint.graph)],
+        )
         # A probe takes a copy of the model on the host, and only the user's code can be edited.
         if size_in_bytes(weights) < _LARGEST_PROBED or any(map(is_users_target, parts)):
             prober = self.cached("models", name, lambda: Prober(blueprint, self.network))
@@ -418,7 +451,15 @@ class Assembly:
         given = self.pretrained and (self.pretrained.sha256, self.pretrained.config)
         settings = identity.compiled_settings(self.experiment)
         return identity.digest(
-            [settings, self.data.part_hashes, described, stored, given, self.teacher_tags]
+            [
+                settings,
+                self.data.part_hashes,
+                described,
+                stored,
+                given,
+                self.teacher_tags,
+                repr(self.graph),
+            ]
         )
 
     def _measured_blueprint(self) -> Blueprint:
@@ -431,7 +472,7 @@ class Assembly:
             return self.trained.blueprint.for_data(facts, kind.fixed_facts, output_size)
         model, config = experiment.model, self.pretrained.config if self.pretrained else {}
         blueprint = Blueprint(
-            architecture.resolve_settings(model, config),
+            model.architecture if self.graph else architecture.resolve_settings(model, config),
             task,
             data.source.schema,
             output_size,
@@ -439,6 +480,9 @@ class Assembly:
             resolve_lora(model.lora, data.source.schema, self.pretrained),
             self.total_steps,
         )
+        if self.graph or is_pytorch(blueprint.model, **blueprint.model_arguments):
+            graph = self.graph or Importer(blueprint, model, self.pretrained).graph(data.train)
+            blueprint = replace(blueprint, graph=graph)
         earlier = self.pretrained.blueprint if self.pretrained else None
         is_kept = kind.facts_go_with_the_head and not experiment.train.remeasure
         return blueprint.with_facts_of(earlier) if earlier and is_kept else blueprint

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ropeway.conf.nested import is_users_target
 from ropeway.devices.target import Target, Tree
 from ropeway.pipelines.assembly.batching import make_trimming
 from ropeway.pipelines.data.fields.values import fields_of
@@ -52,7 +51,8 @@ class FrozenEncoders:
         """Finds the layers, and computes nothing yet."""
         data, train = assembly.data, assembly.experiment.train
         is_worthwhile = 2 * assembly.total_steps * train.batch_size > len(data.train)
-        is_plain = assembly.blueprint.task.target in BUILT_IN.values() and not assembly.augmentation
+        is_plain = assembly.blueprint.task.target in BUILT_IN.values()
+        is_plain &= not (assembly.augmentation or data.train.examples.is_random)
         if not (assembly.trainable.frozen and is_worthwhile and is_plain):
             return cls(assembly, assembly)
         layers = assembly.cached("networks", "steady layers", lambda: _steady_layers(assembly))
@@ -125,7 +125,7 @@ def _sole_inputs(assembly: "Assembly", path: str) -> set[str]:
 
     (jaxpr, are_used), names = traced(training=True), [*fields_of(example["inputs"])]
     varies = any(are_used[len(names) :][: len(jax.tree.leaves(changing))])
-    if not varies and is_users_target(assembly.blueprint.model.target):
+    if not varies and assembly.blueprint.has_foreign_model:
         differs_in_evaluation = str(jaxpr) != str(traced(training=False)[0])
         varies = differs_in_evaluation or signs_of(output, network.shapes, example).may_mix
     return set() if varies else {*itertools.compress(names, are_used)}

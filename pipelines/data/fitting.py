@@ -111,7 +111,7 @@ def reading_like(trained: Schema, config: DatasetConfig, *, is_final: bool) -> D
     if is_final:
         files = [x for x in trained.inputs if isinstance(x, Image) and "fit" in config.options]
         sizes = {x.name: x.preprocessing.stored_shape[:2] for x in files}
-        changes |= {"fit": files[0].resizing} if files else {}
+        changes |= {"fit": "auto" if files[0].published else files[0].resizing} if files else {}
         changes |= {"channels": files[0].format.channels} if files and lone else {}
         if (text := trained.language) and config.options.get("context", 0) is None:
             changes |= {} if text.limit else {"context": text.length}

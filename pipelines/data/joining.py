@@ -63,6 +63,8 @@ def joined(source: Source) -> Source:
     examples = Examples(
         **{name: of_all(name) for name in ("inputs", "labels", "groups", "times")},
         weights=None if all(x.weights is None for x in parts) else np.concatenate(weights),
+        is_random=source.train.is_random,
+        are_tensors=source.train.are_tensors,
         names=[x.name(row) for x in parts for row in range(len(x))],
         original=original if source.train.original else None,
     )

@@ -66,6 +66,8 @@ class Examples:
     lengths: np.ndarray | None = None  # each example's tokens without padding, if it has a text
     # The outputs [examples, features] of frozen layers, by their paths, if they are computed once.
     known: Mapping[str, np.ndarray] = field(default_factory=dict)
+    is_random: bool = False  # whether a dataset's own transforms give each step other examples
+    are_tensors: bool = False  # whether a dataset gives the inputs as PyTorch's tensors
 
     def __len__(self) -> int:
         return next(iter(fields_of(self.inputs).values())).shape[0]

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import jax
 import numpy as np
+from safetensors.numpy import save_file
 
 from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.target import Tree, on_host, size_in_bytes
@@ -27,6 +28,7 @@ from ropeway.pipelines.trained import peft, transformers_folder
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.pretrained import PUBLISHED
 from ropeway.pipelines.trained.probe import ROWS, noise
+from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
@@ -34,7 +36,7 @@ from ropeway.ranges import Positive
 
 FORMAT = 4
 _INPUTS_PACKAGE, _TRANSFORMERS = "model_inputs", "transformers"
-_ADAPTER = "adapter"
+_ADAPTER, _STATE_DICT = "adapter", "state_dict.safetensors"
 _LARGEST_ONNX = 2e9  # bytes of weights, as the format's limit is 2 GiB
 _CHECKED_BATCHES = (1, ROWS)  # batch sizes that the graph was not traced with
 _NEAR_TIES = 1e-3  # the fraction of integer predictions that rounding may change
@@ -65,7 +67,7 @@ class Export:
             f"weights take {size / 1e9:.1f} GB, and an ONNX file has room for "
             f"{_LARGEST_ONNX / 1e9:g}"
         )
-        if self._is_large and not self.for_transformers:
+        if self._is_large and not (self.for_transformers or blueprint.graph):
             raise UserError(f"The {too_large}.")
         self.onnx_bytes = b""
         formats = [self._translate(plain)] if onnx and not self._is_large else []
@@ -74,6 +76,7 @@ class Export:
                 "a folder for transformers",
                 *["the adapter for PEFT"] * bool(blueprint.lora and not blueprint.schema.text),
             ]
+        formats += ["a state dict for PyTorch"] * bool(blueprint.graph)
         if not formats:
             raise UserError(
                 "pipeline.onnx=false leaves nothing to export for this model. Unset it."
@@ -115,6 +118,11 @@ class Export:
             self._log_onnx(run)
         if self.for_transformers:
             self._log_folders(run)
+        if self.trained.blueprint.graph:
+            with run.artifact(_STATE_DICT) as file:
+                arrays = to_torch(self.weights.arrays, self.network).items()
+                save_file({name: x.copy() for name, x in arrays}, file, {"format": "pt"})
+            terminal.say(f"The state dict for PyTorch is {file}")
         return results
 
     def _check(self, run: Run) -> dict[str, float]:

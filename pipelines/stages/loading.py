@@ -3,13 +3,17 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ropeway.conf.build import parameters
 from ropeway.conf.composer import Composer
 from ropeway.conf.nested import targets_in
 from ropeway.conf.schema import AVERAGE, INITIAL, Experiment, ModelConfig, kind_of_source
 from ropeway.errors import UserError
+from ropeway.models.pytorch.graph import Graph
+from ropeway.models.pytorch.published import TARGET
 from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.importing import GRAPH_FILE, GRAPH_TAG
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.stages.edits import require_same_evaluation, require_same_results
@@ -23,19 +27,28 @@ from ropeway.pipelines.trained.pretrained import Pretrained
 
 
 def assemble(
-    experiment: Experiment, store: Store, cache: Cache, from_run: str | None = None
+    experiment: Experiment,
+    store: Store,
+    cache: Cache,
+    from_run: str | None = None,
+    resumes: StoredRun | None = None,
 ) -> Assembly:
     """Opens any weights that the experiment starts from, and reads its data."""
     trained = open_trained(store, cache, from_run) if from_run else None
     needs_start = not trained or INITIAL in experiment.teachers.values()
-    given = open_pretrained(experiment.model, store, cache) if needs_start else None
+    graph = None
+    if resumes and GRAPH_TAG in resumes.tags:
+        graph = Graph.model_validate_json(store.text(resumes, GRAPH_FILE))
+    given = open_pretrained(experiment.model, store, cache, graph) if needs_start else None
     taught_by = {
         name: _open_teacher(name, source, store, cache)
         for name, source in experiment.teachers.items()
         if source not in (INITIAL, AVERAGE)
     }
     trust = store.tracking.trust
-    assembly = Assembly.load(experiment, trained, given, cache, taught_by, is_new="data" in trust)
+    assembly = Assembly.load(
+        experiment, trained, given, cache, taught_by, is_new="data" in trust, graph=graph
+    )
     if from_run:
         require_same_teachers(assembly, store.find_weights(from_run))
     if from_run and "edits" not in trust:
@@ -154,9 +167,17 @@ def read_trained(store: Store, run: StoredRun) -> Trained:
     return trained
 
 
-def open_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretrained | None:
-    """Returns the weights that `model.pretrained` names, or None if it is unset."""
-    source, accept = str(model.source), partial(architecture.resolve_settings, model)
+def open_pretrained(
+    model: ModelConfig, store: Store, cache: Cache, graph: Graph | None = None
+) -> Pretrained | None:
+    """Returns the weights that `model.pretrained` names, or None if it is unset.
+
+    With the `graph` of a run that began with them, the model's own code is not asked.
+    """
+    source = str(model.source)
+
+    def accept(config: dict[str, Any]) -> object:
+        return graph or architecture.resolve_settings(model, config)
 
     def from_ours(files: weights_file.Files, run: StoredRun | None) -> Pretrained:
         trained = weights_file.read(files, str(run or source), run.tags if run else None)
@@ -182,7 +203,9 @@ def open_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretraine
         if file := pretrained.file_of_ours(path, source):
             found = from_ours(weights_file.beside(file), None)
         else:
-            found = pretrained.from_published(path, source, accept)
+            found = pretrained.from_published(
+                path, source, accept, classifies=model.target == TARGET
+            )
         return replace(found, revision=path.name) if is_on_the_hub else found
 
     return cache.get("weights", (source, model.target), opened) if model.source else None
@@ -190,4 +213,5 @@ def open_pretrained(model: ModelConfig, store: Store, cache: Cache) -> Pretraine
 
 def _settings(trained: Trained) -> dict[str, object]:
     blueprint = trained.blueprint
-    return {"model": blueprint.model.model_dump(), "task": blueprint.task.model_dump()}
+    model = {} if blueprint.graph else blueprint.model.model_dump()  # a graph runs no code
+    return {"model": model, "task": blueprint.task.model_dump()}

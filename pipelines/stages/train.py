@@ -13,6 +13,7 @@ from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import refusals, terminal
 from ropeway.pipelines.array_files import Staging
 from ropeway.pipelines.assembly.frozen import FrozenEncoders
+from ropeway.pipelines.assembly.importing import GRAPH_FILE, GRAPH_TAG
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
 from ropeway.pipelines.formats import load_matplotlib
@@ -67,7 +68,7 @@ class Train:
         resumes: StoredRun | None,
         pruner: Pruner | None,
     ) -> None:
-        assembly = assemble(experiment, store, cache)
+        assembly = assemble(experiment, store, cache, resumes=resumes)
         hosts.require_alike("data", assembly.data.part_hashes)
         if not experiment.debug.overfit:
             assembly.held_out.require_unseen("val", "test")
@@ -122,6 +123,10 @@ class Train:
         assembly, trainer, info = self.assembly, self.trainer, self._target.info
         earlier = run.resumes and run.resumes.tags.get(PLACES_TAG)
         place = f"{info.name} ×{info.replicas} from step {self._first_step}"
+        if graph := assembly.blueprint.graph:
+            with run.artifact(GRAPH_FILE) as file:
+                file.write_text(graph.model_dump_json(), encoding="utf-8")
+            run.tags({GRAPH_TAG: graph.sha256})
         run.tags(
             {
                 "resumable": "true",

@@ -10,8 +10,11 @@ from flax import nnx
 from pydantic import PlainSerializer, PlainValidator
 
 from ropeway.conf.build import build, parameters
+from ropeway.conf.nested import is_users_target
 from ropeway.conf.schema import Component, LoraConfig
 from ropeway.errors import UserError
+from ropeway.models.pytorch.graph import Graph
+from ropeway.models.pytorch.module import Imported, last_layer, names_of
 from ropeway.pipelines import refusals
 from ropeway.pipelines.data.fields.field import from_json, to_json
 from ropeway.pipelines.data.fields.schema import Schema, require_same
@@ -34,17 +37,34 @@ class Blueprint:
     facts: Facts = field(default_factory=dict)  # what the task measured and calibrated
     lora: LoraConfig | None = None
     total_steps: int = 1  # what a task gets as `step` and as `total_steps` in evaluation
+    graph: Graph | None = None  # what the model computes, if it came from PyTorch
+
+    @property
+    def model_arguments(self) -> dict[str, Any]:
+        """What the model's constructor may ask for by name."""
+        sizes = dict.fromkeys(("num_outputs", "num_classes"), self.output_size)
+        return self.schema.model_arguments | sizes
+
+    @property
+    def has_foreign_model(self) -> bool:
+        """Whether the model is none of Ropeway's own, of which it is known how they behave."""
+        return bool(self.graph) or is_users_target(self.model.target)
 
     def make_network(self, precision: Precision, *, sync_batch_norm: bool = True) -> Network:
         """Makes the network, with its preprocessing and any adapters."""
-        preprocessing, given = self.schema.preprocessing, self.schema.model_arguments
-        refusals.check_model_reads(self.model, given)
-        given |= dict.fromkeys(("num_outputs", "num_classes"), self.output_size)
+        preprocessing, given, graph = self.schema.preprocessing, self.model_arguments, self.graph
+        if not graph:
+            refusals.check_model_reads(self.model, given)
 
         def model(rngs: nnx.Rngs) -> nnx.Module:
-            module = build(self.model, "model", rngs=rngs, **given)
+            module = (
+                Imported(graph, rngs) if graph else build(self.model, "model", rngs=rngs, **given)
+            )
             if not isinstance(module, nnx.Module):
-                raise UserError(f"model._target_={self.model.target} does not give an nnx.Module.")
+                raise UserError(
+                    f"model._target_={self.model.target} does not give an nnx.Module or a "
+                    "torch.nn.Module."
+                )
             if (lora := self.lora) and lora.rank:
                 adapters.adapt(module, lora, rngs.params())
             return module
@@ -63,6 +83,8 @@ class Blueprint:
 
     def head_of(self, network: Network) -> set[str]:
         """Returns the names of the parameters whose shape changes with the number of outputs."""
+        if self.graph:
+            return {names_of(self.graph)[name] for name in self.graph.head}
         wider = replace(self, output_size=self.output_size + 1).make_network("fp32").shapes.params
         return {name for name, x in network.shapes.params.items() if x.shape != wider[name].shape}
 
@@ -70,6 +92,8 @@ class Blueprint:
         """Makes the task that predicts what the layer `head` is given, or else the last layer."""
         if self.schema.language:
             raise UserError("A language model has no vector for a whole text. Use model=bert's.")
+        if self.graph:
+            return Embedding([last_layer(self.graph)])
         if "head" in network.kinds:
             return Embedding(["head"])
         return Embedding(sorted({name.rpartition(".")[0] for name in self.head_of(network)}))

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import safetensors
-from pydantic import BaseModel
 
 from ropeway.conf.schema import Component, ModelConfig, kind_of_source
 from ropeway.errors import UserError
@@ -18,7 +17,6 @@ from ropeway.models.families import DECODERS, ENCODERS
 from ropeway.models.families.bert import SENTENCE_KEY
 from ropeway.pipelines import array_files, hub
 from ropeway.pipelines.data.fields.array import Array
-from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.text import Text
@@ -27,19 +25,19 @@ from ropeway.pipelines.data.fields.window import Window
 from ropeway.pipelines.data.readers.texts import sentence_files, tokenizer_files
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.tasks.auto import BUILT_IN
-from ropeway.pipelines.trained import architecture, peft, weights_file
+from ropeway.pipelines.trained import architecture, peft, publishers, weights_file
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.model import Trained, require_fit
 from ropeway.pipelines.trained.torch_layout import from_torch
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
-from ropeway.ranges import Count, Positive
 
 HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"
 _INDEX_FILE = f"{HUB_FILE}.index.json"  # lists the files of a large model
 PUBLISHED = "published"  # the tag `pretrained.format` of weights that other tools can load by name
 _KEY = "model.pretrained"
 _IMAGENET_CLASSES = 1000
+_LONGEST = 512  # tokens that a text is given by default, in a model of no family
 # The option of `model` for each published architecture.
 _OPTIONS = {
     "|".join(DECODERS): "gpt",
@@ -51,14 +49,6 @@ _OPTIONS = {
 }
 
 Accept = Callable[[dict[str, Any]], object]  # may refuse a config.json, before any weights are read
-
-
-class _TimmInputs(BaseModel):
-    """What timm's config.json says about the inputs. The defaults are those for ImageNet."""
-
-    input_size: tuple[Count, Count, Count] = (3, 224, 224)
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[Positive, ...] = (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,13 +151,16 @@ def option_for(config: dict[str, Any]) -> str:
         if re.fullmatch(pattern, name):
             return option
     known = ", ".join(_OPTIONS.values())
-    raise UserError(f"Its architecture is {name}, and Ropeway has {known}. Choose another.")
+    raise UserError(
+        f"Its architecture is {name}, and Ropeway has {known}. Tune it with model=torch, and name "
+        "that run."
+    )
 
 
 def download(name: str, accept: Accept) -> Path:
     """Returns the folder of a model on the Hugging Face hub, which is downloaded only once."""
     small = _INDEX_FILE, CONFIG_FILE, peft.CONFIG_FILE, *tokenizer_files.FILES
-    folder = hub.download(_KEY, name, [*small, *sentence_files.FILES])
+    folder = hub.download(_KEY, name, [*small, *sentence_files.FILES, publishers.PROCESSOR_FILE])
     if not _is_adapter(folder):
         accept(_config_in(folder))
     hub.download(_KEY, name, [file.name for file in _files_in(folder)], revision=folder.name)
@@ -183,8 +176,13 @@ def file_of_ours(path: Path, origin: str) -> Path | None:
         return file if weights_file.HEADER_KEY in (stored.metadata() or {}) else None
 
 
-def from_published(path: Path, origin: str, accept: Accept) -> Pretrained:
-    """Returns the weights in a safetensors file of PyTorch's, or in a folder of such files."""
+def from_published(
+    path: Path, origin: str, accept: Accept, *, classifies: bool = False
+) -> Pretrained:
+    """Returns the weights in a safetensors file of PyTorch's, or in a folder of such files.
+
+    If the model `classifies`, a language model reads whole texts too, as an encoder does.
+    """
     folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
     if _is_adapter(folder):
         return _from_adapter(folder, origin, accept)
@@ -196,19 +194,20 @@ def from_published(path: Path, origin: str, accept: Accept) -> Pretrained:
             arrays |= array_files.read(file)
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
-    if family := DECODERS.get(str(config.get("model_type"))):
+    kind = str(config.get("model_type"))
+    if (family := DECODERS.get(kind)) and not classifies:
         schema = _language_schema(folder, config.get(*family.keys["context"]))
         return Pretrained(origin, sha256, arrays, config, schema)
-    if encoder := ENCODERS.get(str(config.get("model_type"))):
+    if (encoder := ENCODERS.get(kind)) or (classifies and "vocab_size" in config):
         lower_case = config.get(SENTENCE_KEY, {}).get("lower_case", False)
         tokenizer = tokenizer_files.of_encoder(folder, origin, lower_case=lower_case)
-        text = Text(tokenizer=tokenizer, length=(most := encoder.longest(config)), limit=most)
+        # Some families count their positions from 2.
+        positions = config.get("max_position_embeddings") or config.get("n_positions") or _LONGEST
+        most = encoder.longest(config) if encoder else min(positions - 2, _LONGEST)
+        text = Text(tokenizer=tokenizer, length=most, limit=most)
         return Pretrained(origin, sha256, arrays, config, Schema((text,)))
-    timm = _timm_inputs(config, folder / CONFIG_FILE)
-    note = "" if timm else "with no config.json of timm's, inputs are as for ImageNet"
-    timm = timm or _TimmInputs()
-    shape = (*timm.input_size[1:], timm.input_size[0])
-    images = Image(preprocessing=Preprocessing(shape, shape, mean=timm.mean, std=timm.std))
+    images, note = publishers.images_for(folder, config)
+    config |= {"flips_channels": True} if publishers.flips_channels(folder) else {}
     return Pretrained(origin, sha256, arrays, config, Schema((images,)), note)
 
 
@@ -304,15 +303,3 @@ def _readable(file: Path, origin: str) -> Iterator[None]:
 def _sha256(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _timm_inputs(config: dict[str, Any], file: Path) -> _TimmInputs | None:
-    try:
-        return (
-            _TimmInputs.model_validate(fields) if (fields := config.get("pretrained_cfg")) else None
-        )
-    except ValueError as error:
-        raise UserError(
-            f"{file} has no readable pretrained_cfg with input_size, mean and std. "
-            "Correct it, or move it away."
-        ) from error

@@ -12,6 +12,7 @@ from ropeway.devices.target import size_in_bytes
 from ropeway.pipelines.data.augmentation import Augmentation, RandomForRows
 from ropeway.pipelines.data.order import AUGMENTATION, balanced_positions, batch_positions
 from ropeway.pipelines.data.packing import Packing
+from ropeway.pipelines.data.seeding import drawn_for
 from ropeway.pipelines.data.splits import Batch, HostRows, Split, spread
 from ropeway.pipelines.data.trimming import Trimming
 from ropeway.pipelines.processes import usable_cores
@@ -65,10 +66,11 @@ class Batches:
         if isinstance(self.shaping, Packing):
             packed = (self.shaping(self.split, x) for x in positions)
             batches = jax.tree.map(lambda *x: np.stack(x), *packed)
-        elif self.augment:
-            batches = self._augmented(steps, positions)
+        elif self.split.examples.is_random:
+            by_step = (self._examples(steps[n : n + 1], x[None]) for n, x in enumerate(positions))
+            batches = jax.tree.map(lambda *x: np.concatenate(x), *by_step)
         else:
-            batches = self.split.take(positions, self.host_rows)
+            batches = self._examples(steps, positions)
         if isinstance(self.shaping, Trimming):
             batches = self.shaping(batches, self.shaping.shape_of(self.split, positions))
         return step_inputs, jax.tree.map(lambda x: x.reshape(calls, -1, *x.shape[2:]), batches)
@@ -116,6 +118,12 @@ class Batches:
         if self.strata is None:
             return batch_positions(len(self.split), self.batch_size, self.seed, steps, self.buckets)
         return balanced_positions(self.strata, self.batch_size, self.seed, steps)
+
+    def _examples(self, steps: range, positions: np.ndarray) -> Batch:
+        with drawn_for(self.seed, steps[0]):
+            if self.augment:
+                return self._augmented(steps, positions)
+            return self.split.take(positions, self.host_rows)
 
     def _augmented(self, steps: range, positions: np.ndarray) -> Batch:
         """Returns the augmented examples at `positions` [steps, batch], as [steps, batch, ...].

@@ -28,25 +28,32 @@ class Trainable:
         freeze: Sequence[str],
         lr_scale: Mapping[str, float],
         base: Collection[str] = (),
+        groups: Mapping[str, list[str]] | None = None,
     ) -> "Trainable":
         """Builds a `Trainable` from glob patterns of layers.
 
         If two patterns of `lr_scale` match a parameter, the longer pattern wins. `base` names the
-        base model's arrays when adapters are trained, and those are frozen too.
+        base model's arrays when adapters are trained, and those are frozen too. `groups` has the
+        names for patterns that stand for other layers than they spell.
         """
         names = list(shapes.arrays)
+
+        def matches(pattern: str, key: str) -> list[str]:
+            return (
+                groups[pattern]
+                if groups and pattern in groups
+                else matching_names(pattern, names, key)
+            )
+
         if not shapes.statistics and not any(".norm." in name for name in names):
             freeze = [x for x in freeze if x != _NORMS]  # the model has no norm layers to freeze
-        frozen = {
-            name for pattern in freeze for name in matching_names(pattern, names, "model.freeze")
-        }
+        frozen = {name for pattern in freeze for name in matches(pattern, "model.freeze")}
         frozen |= {*base}
         if shapes.params.keys() <= frozen:
             raise UserError("model.freeze leaves no parameter to train. Freeze less.")
         lr_factors: dict[str, float] = {}
         for pattern in sorted(lr_scale, key=len):
-            matches = matching_names(pattern, names, "model.lr_scale")
-            lr_factors |= dict.fromkeys(matches, lr_scale[pattern])
+            lr_factors |= dict.fromkeys(matches(pattern, "model.lr_scale"), lr_scale[pattern])
         return cls(frozenset(frozen), lr_factors)
 
     def select(self, arrays: Arrays) -> Arrays:

@@ -14,6 +14,7 @@ from . import pictures
 from .field import Input, Misfit, Selection
 from .pictures import Fit, ImageFormat, Levels
 from .preprocessing import Preprocessing, Wish
+from .resizing import Resizing
 from .values import Indexable, View, blocks, whole
 
 
@@ -30,18 +31,24 @@ class Image(Input):
     preprocessing: Preprocessing
     resizing: Fit = "pad"
     levels: Levels | None = None  # the values of black and white in files of floats
+    published: Resizing | None = None
 
     @classmethod
     def of_files(cls, name: str, image_format: ImageFormat) -> "Image":
         """Returns the field for files that are decoded into this format."""
         shape = image_format.height, image_format.width, image_format.channels
-        preprocessing, levels = Preprocessing(shape, shape, 255), image_format.levels
-        return cls(name=name, preprocessing=preprocessing, resizing=image_format.fit, levels=levels)
+        return cls(
+            name=name,
+            preprocessing=Preprocessing(shape, shape, 255),
+            resizing=image_format.fit,
+            levels=image_format.levels,
+            published=image_format.published,
+        )
 
     @property
     def format(self) -> ImageFormat:
         height, width, channels = self.preprocessing.stored_shape
-        return ImageFormat(height, width, channels, self.resizing, self.levels)
+        return ImageFormat(height, width, channels, self.resizing, self.levels, self.published)
 
     @property
     def arrays(self) -> dict[str, Preprocessing]:

@@ -11,6 +11,8 @@ from typing import IO, Literal, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
+from .resizing import Resizing
+
 MAX_PIXELS = 120_000_000
 # HEIC is here so that it is reported as unreadable, not passed over.
 SUFFIXES = (
@@ -43,6 +45,7 @@ class ImageFormat:
     channels: int  # 1 or 3
     fit: Fit
     levels: Levels | None = None  # for files that state no scale. None guesses it for each file
+    published: Resizing | None = None  # how pretrained weights want it, in place of `fit`
 
 
 class Box(NamedTuple):
@@ -107,7 +110,9 @@ def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
         levels = (0, 65535) if has_16_bits else image_format.levels
         image = _as_seen(ImageOps.exif_transpose(stored), levels)
         image = image.convert("L" if image_format.channels == 1 else "RGB")
-    if image.size != (image_format.width, image_format.height):
+    if image_format.published:
+        image = image_format.published(image, image_format.height, image_format.width)
+    elif image.size != (image_format.width, image_format.height):
         image = _resized(image, image_format)
     return np.asarray(image).reshape(image_format.height, image_format.width, image_format.channels)
 

@@ -6,20 +6,19 @@ from typing import Any
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.classes import Classes
-from ropeway.pipelines.data.fields.pictures import Fit
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.readers import files, image_cache
 from ropeway.pipelines.data.readers.class_folders import Listing, from_folders, split_of_folder
 from ropeway.pipelines.data.readers.decoding import Encodings
 from ropeway.pipelines.data.readers.image_tables import from_manifest, side_labels
-from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes
+from ropeway.pipelines.data.readers.images import Channels, Fitting, ImageSettings, Sizes
 from ropeway.pipelines.data.source import Examples, Source
 
 
 def load(
     path: Path,
     image_size: Sizes,
-    fit: Fit,
+    fit: Fitting,
     channels: Channels,
     encoding: Encodings,
     scale_each_image: bool = False,

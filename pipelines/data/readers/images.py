@@ -18,6 +18,7 @@ from ropeway.pipelines.data.readers import files, image_cache
 
 Size = tuple[int, int]
 Sizes = Size | Mapping[str, Size] | None  # for all images, or by the input's name
+Fitting = pictures.Fit | Literal["auto"]  # which is as any given weights had it, or else "pad"
 Channels = Literal[1, 3] | None
 _LARGEST_KEPT_SIDE = 224  # images that all have one size keep it, up to this many pixels a side
 _TRIED_NAMES, _SEARCHED_DEPTH = 20, 2
@@ -30,7 +31,7 @@ class ImageSettings:
 
     sizes: Sizes
     channels: Channels
-    fit: pictures.Fit
+    fit: Fitting
     trained_with: Schema | None
     default_side: int = 64
     has_one_scale: bool = True  # whether all files of floats have the same black and white
@@ -68,7 +69,10 @@ class ImageSettings:
                 )
             size = size or common_size
         assert size
-        return Image.of_files(name, pictures.ImageFormat(*size, channels, self.fit, levels))
+        fit = (trained.resizing if trained else "pad") if self.fit == "auto" else self.fit
+        if published := trained.published if trained and self.fit == "auto" else None:
+            notes.append(f"Images get the preprocessing of the weights: {published.describe()}.")
+        return Image.of_files(name, pictures.ImageFormat(*size, channels, fit, levels, published))
 
 
 def paths_in(table: Table, column: int, notes: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -12,7 +13,9 @@ from PIL import Image
 
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines import terminal
+from ropeway.pipelines.data import seeding
 from ropeway.pipelines.data.fields.values import blocks, channels_last
+from ropeway.pipelines.data.readers import data_modules
 from ropeway.pipelines.data.source import Examples, Source, row_digests
 
 _INPUTS, _LABELS = "input", "label"  # the keys of an item's arrays, beside a dict's own names
@@ -38,6 +41,8 @@ def as_source(given: Any, origin: str, threads: int, fingerprint: str | None) ->
     """
     if is_bare := has_items(given):
         given = Source(given, origin=origin)
+    elif is_bare := data_modules.is_data_module(given):
+        given = data_modules.source_of(given, origin)
     if not isinstance(given, Source):
         raise UserError(
             f"{origin} returned {type(given).__name__}. It must return a Source, or a dataset with "
@@ -65,6 +70,9 @@ def as_source(given: Any, origin: str, threads: int, fingerprint: str | None) ->
         source = replace(source, max_value=_white_of(source.train.inputs))
     note = f"Examples are read on demand, by {threads} thread{'s' * (threads > 1)}"
     notes = (f"{note}; dataset.reading_threads changes that.",) * lazy
+    if source.train.is_random:
+        note = "The dataset's random transforms follow the seed and the step, on one thread."
+        notes = (note + " Each example that is scored gets one fixed draw." * (not source.val),)
     return replace(source, notes=(*source.notes, *notes))
 
 
@@ -101,6 +109,10 @@ def _white_of(inputs: Any) -> Any:
     return 255 if inputs.dtype == np.uint8 and len(inputs.shape) > 2 else 1
 
 
+def _seed_of(row: int, draw: tuple[int, ...]) -> int:
+    return int(np.random.SeedSequence([row, len(draw), *draw]).generate_state(1)[0])
+
+
 class _Items:
     """A dataset's items as named arrays. Only its own threads ever call the dataset."""
 
@@ -111,7 +123,10 @@ class _Items:
         if not (count := len(dataset)):
             raise UserError(f"{where} is empty.")
         self.count, rows = count, np.linspace(0, count - 1, _TRIED_ITEMS * threads, dtype=int)
-        tried = self._pool.submit(lambda: list(map(self._item, rows))).result()
+        self._is_random = self._are_tensors = False
+        self._labels: np.ndarray | None = None  # if they are read once, and kept
+        tried = self._pool.submit(self._tried, rows).result()
+        self._threads = threads = 1 if self._is_random else threads
         self.like = {
             key: (x.shape, np.result_type(*(item.get(key, x).dtype for item in tried)))
             for key, x in tried[0].items()
@@ -122,7 +137,8 @@ class _Items:
                 raise UserError(
                     f"{where} gives another example when it is asked for the same one again. "
                     + "Set dataset.reading_threads=1 if it is not thread-safe. " * (threads > 1)
-                    + "Move any random transform to augment.own, which follows the seed."
+                    + "Let it draw from the global generator of torch, NumPy or Python, which "
+                    "follows the seed, or move the transform to augment.own."
                 )
 
     def into(self, examples: Examples, keeps_labels: bool) -> Examples:
@@ -132,16 +148,39 @@ class _Items:
             arrays |= self._scanned(arrays, keeps_labels)
         inputs = {name: x for (role, name), x in arrays.items() if role == _INPUTS}
         labels = arrays.get((_LABELS, None), examples.labels)
-        return replace(examples, inputs=inputs.get(None, inputs), labels=labels)
+        self._labels = labels if (_LABELS, None) in arrays and type(labels) is np.ndarray else None
+        facts = {"is_random": self._is_random, "are_tensors": self._are_tensors}
+        return replace(examples, inputs=inputs.get(None, inputs), labels=labels, **facts)  # type: ignore[arg-type]
 
     def take(self, key: Key, rows: np.ndarray) -> np.ndarray:
         """Returns one array's rows. A batch asks for each array in turn, and is read only once."""
         last: dict[Any, Any] = vars(self._last)
-        if last.get("rows") != rows.tobytes() or key not in last:
+        if last.get("rows") != (asked := (rows.tobytes(), seeding.draw.get())) or key not in last:
             last.clear()
-            last |= {"rows": rows.tobytes()}
+            last |= {"rows": asked}
             last |= self._read(rows, [key] if key[0] == _LABELS else self.like)
+            if self._is_random and self._labels is not None:
+                self._require_same_labels(rows, last[_LABELS, None])
         return last.pop(key)
+
+    def _require_same_labels(self, rows: np.ndarray, found: np.ndarray) -> None:
+        assert self._labels is not None
+        if not np.array_equal(found, self._labels[rows]):
+            raise UserError(
+                f"{self._where} has a random transform that changes the labels, which are read "
+                "only once. Give it a dataset.fingerprint, with which they are read each time."
+            )
+
+    def _tried(self, rows: np.ndarray) -> list[dict[Key, np.ndarray]]:
+        """Returns some items, and finds out whether reading them draws random numbers."""
+        items = []
+        with seeding.seeded(0):
+            for row in rows:
+                seeding.reseed(_seed_of(row, ()))
+                before = seeding.states()
+                items.append(self._item(row))
+                self._is_random |= seeding.states() != before
+        return items
 
     def _scanned(self, arrays: dict[Key, Any], keeps_labels: bool) -> dict[Key, Any]:
         """Reads every item once, for the inputs' hashes and for any small labels."""
@@ -163,11 +202,16 @@ class _Items:
     def _read(self, rows: np.ndarray, keys: Collection[Key]) -> dict[Key, np.ndarray]:
         arrays = {k: np.empty((len(rows), *self.like[k][0]), self.like[k][1]) for k in keys}
 
+        draw = seeding.draw.get()
+
         def fill(places: np.ndarray) -> None:
-            for place in places:
-                item = self._item(rows[place])
-                for key, values in arrays.items():
-                    values[place] = self._checked(item, key, rows[place])
+            with seeding.seeded(0) if self._is_random else nullcontext():
+                for place in places:
+                    if self._is_random:
+                        seeding.reseed(_seed_of(rows[place], draw))
+                    item = self._item(rows[place])
+                    for key, values in arrays.items():
+                        values[place] = self._checked(item, key, rows[place])
 
         list(self._pool.map(fill, np.array_split(np.arange(len(rows)), self._threads)))
         return arrays
@@ -192,10 +236,12 @@ class _Items:
             inputs = next(iter(inputs.values())) if len(inputs) == 1 else inputs
         named = inputs if isinstance(inputs, Mapping) else {None: inputs}
         given: dict[Key, Any] = {(_INPUTS, name): _as_seen(x) for name, x in named.items()}
+        self._are_tensors |= any(hasattr(x, "requires_grad") for x in named.values())
         given |= {} if label is None else {(_LABELS, None): label}
         try:
             item = {
-                k: np.array(x, object if isinstance(x, str) else None) for k, x in given.items()
+                k: np.asarray(x, object if isinstance(x, str) else None).copy()
+                for k, x in given.items()
             }
         except ValueError as error:
             raise UserError(

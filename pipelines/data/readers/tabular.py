@@ -13,13 +13,12 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.cells import Decimal
 from ropeway.pipelines.data.fields.field import kind_named
 from ropeway.pipelines.data.fields.layout import Layout
-from ropeway.pipelines.data.fields.pictures import Fit
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.table import Table
 from ropeway.pipelines.data.fields.text import Text
 from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.decoding import Encodings
-from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes
+from ropeway.pipelines.data.readers.images import Channels, Fitting, ImageSettings, Sizes
 from ropeway.pipelines.data.readers.tables import inputs, labels, ordering
 from ropeway.pipelines.data.readers.tables.formats import SUFFIXES, Dialect
 from ropeway.pipelines.data.readers.tables.pixels import reshaped
@@ -53,7 +52,7 @@ def load(
     time_column: int | str | None = None,
     weight_column: int | str | None = None,
     image_size: Sizes = None,
-    fit: Fit = "pad",
+    fit: Fitting = "auto",
     channels: Channels = None,
     na_is_value: Columns = None,
     na_is_missing: Columns = None,

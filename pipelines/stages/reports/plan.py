@@ -20,6 +20,11 @@ def plan_of(assembly: Assembly, replicas: int = 1) -> dict[str, str]:
         "task": _task(assembly),
         "model": f"{network.parameter_count:,} parameters, {network.precision}",
     }
+    if graph := assembly.blueprint.graph:
+        shapes = ", ".join(
+            f"{k} as " * (len(graph.inputs) > 1) + x for k, x in graph.inputs.items()
+        )
+        plan["imported"] = f"from PyTorch, and checked against it; the module reads {shapes}"
     if pretrained := assembly.pretrained:
         phrases = pretrained.origin, "with a new head" * assembly.has_new_head, pretrained.note
         plan["pretrained"] = "; ".join(filter(None, phrases))

@@ -91,6 +91,8 @@ def of_encoder(folder: Path, origin: str, *, lower_case: bool = False) -> Tokeni
     # Many repositories leave these to the defaults of a class in transformers.
     spellings = {f"{x}_token": (f"[{x.upper()}]", f"<{x}>") for x in ("pad", "unk")}
     usual = {k: x for k, both in spellings.items() for x in both if x in tokenizer.vocabulary}
+    if end := tokenizer.special_tokens.get("eos_token"):  # with which a language model pads
+        usual = {"pad_token": end} | usual
     definition = json.loads(tokenizer.definition)
     normalizer = definition.get("normalizer") or {}
     if normalizer.get("type") == "BertNormalizer":  # transformers prefers this setting

@@ -1,0 +1,139 @@
+"""Calls a PyTorch module with inputs as Ropeway holds them, and gives its outputs back alike."""
+
+import inspect
+import itertools
+import os
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ropeway.errors import UserError, shape_text
+
+PREFIX = "module"  # of every name inside an adapter
+_MOST_CHANNELS = 4  # of an image that is stored with its channels last
+
+
+class Tokens(NamedTuple):
+    """The input that is a text, and the special tokens in it."""
+
+    name: str
+    padding_id: int
+    separator_id: int | None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A preprocessed batch by name, and what is known of its arrays."""
+
+    arrays: Mapping[str, np.ndarray]
+    is_dict: bool = False
+    text: Tokens | None = None
+
+    def tensors(self, rows: int | None = None) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.tensor(np.ascontiguousarray(x[:rows])) for x in self.arrays.values())
+
+
+class Adapter(torch.nn.Module):
+    """A module between Ropeway's layout and its own. All that it does becomes part of the graph."""
+
+    def __init__(self, module: Any, inputs: Inputs, orders: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__()
+        self.module, self.orders = module, orders
+        self.is_dict, self.text = inputs.is_dict, inputs.text
+        self.takes = inspect.signature(module.forward).parameters.keys()
+
+    @classmethod
+    def fitted_to(cls, module: Any, inputs: Inputs, name: str) -> "Adapter":
+        """Returns the adapter with the likeliest layout in which the module takes the inputs."""
+        failures = []
+        for orders in itertools.product(*(_orders(x.shape) for x in inputs.arrays.values())):
+            adapter = cls(module, inputs, dict(zip(inputs.arrays, orders, strict=True)))
+            try:
+                with torch.random.fork_rng([]):
+                    adapter.eval()(*inputs.tensors())
+                return adapter
+            except UserError:
+                raise
+            except Exception as error:  # whatever a wrong shape causes
+                failures.append((adapter, error))
+        adapter, cause = failures[0]
+        given = ", ".join(adapter.described(inputs).values())
+        raise UserError(
+            f"{name} cannot read inputs of {given}: {first_line(cause)}{place_of(cause, module)}. "
+            "Change the model's settings, or dataset.image_size or dataset.channels."
+        ) from cause
+
+    def described(self, inputs: Inputs) -> dict[str, str]:
+        """Returns the shape in which the module gets each input."""
+        return {
+            name: shape_text(("batch", *(x.shape[axis] for axis in self.orders[name][1:])))
+            for name, x in inputs.arrays.items()
+        }
+
+    def forward(self, *arrays: torch.Tensor) -> Any:
+        named = {}
+        for (name, order), x in zip(self.orders.items(), arrays, strict=True):
+            x = x[..., 0] if len(order) < x.ndim else x
+            x = x if order == tuple(sorted(order)) else x.permute(order).contiguous()
+            named[name] = x.long() if x.dtype == torch.int32 else x
+        if self.text and len(named) == 1 and {"input_ids", "attention_mask"} <= self.takes:
+            return _as_ours(self.module(**self._as_for_transformers(*named.values())))
+        if self.is_dict and named.keys() <= self.takes:
+            return _as_ours(self.module(**named))
+        return _as_ours(self.module(named) if self.is_dict else self.module(*named.values()))
+
+    def _as_for_transformers(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        assert self.text
+        is_real = (ids != self.text.padding_id) | (torch.arange(ids.shape[1]) == 0)
+        named = {"input_ids": ids, "attention_mask": is_real.long()}
+        segments = getattr(getattr(self.module, "config", None), "type_vocab_size", 0)
+        if self.text.separator_id is not None and "token_type_ids" in self.takes and segments > 1:
+            ends = (ids == self.text.separator_id).long()
+            named["token_type_ids"] = ((ends.cumsum(1) > ends) & is_real).long()
+        return named
+
+
+def _orders(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Returns the orders of axes that a module may expect. A last axis of 1 may be left out."""
+    same = tuple(range(len(shape)))
+    if len(shape) < 3:
+        return [same]
+    first = 0, same[-1], *same[1:-1]
+    is_image = len(shape) > 3 and shape[-1] <= _MOST_CHANNELS
+    without = [same[:-1], (0, 2, 1)] if len(shape) == 4 and shape[-1] == 1 else []
+    return [first, *without, same] if is_image else [same, first]
+
+
+def _as_ours(output: Any) -> Any:
+    """Returns a classifier's logits, or else all tensors. Images get their channels last."""
+    if isinstance(output, torch.Tensor):
+        return output.permute(0, 2, 3, 1) if output.ndim == 4 else output
+    output = output._asdict() if hasattr(output, "_asdict") else output
+    if isinstance(output, Mapping):
+        tensors = {str(k): x for k, x in output.items() if isinstance(x, torch.Tensor)}
+        if main := {"logits", "out"} & tensors.keys():  # of transformers, and of torchvision
+            return _as_ours(tensors[min(main)])
+        return {name: _as_ours(x) for name, x in tensors.items()}
+    if not isinstance(output, list | tuple):
+        raise UserError(f"The model returns a {type(output).__name__}. Return tensors.")
+    return [_as_ours(x) for x in output if x is not None]
+
+
+def first_line(error: BaseException) -> str:
+    """Returns the start of an error's message, which PyTorch may follow with pages of advice."""
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:300].rstrip(".")
+
+
+def place_of(error: BaseException, module: Any) -> str:
+    """Returns a phrase that names the innermost layer in which an error arose, and the line."""
+    paths, found = {id(x): path for path, x in module.named_modules()}, ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        layer, code = frame.f_locals.get("self"), frame.f_code
+        if id(layer) in paths and not code.co_filename.endswith("module.py"):
+            name = f"the layer {paths[id(layer)]}" if paths[id(layer)] else type(layer).__name__
+            found = f", in {name} ({os.path.basename(code.co_filename)}:{line})"  # noqa: PTH119
+    return found

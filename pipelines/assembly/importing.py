@@ -1,0 +1,244 @@
+"""Makes a PyTorch module an experiment's model: builds it, exports it, and proves the graph."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from ropeway.conf.build import build, locate, parameters
+from ropeway.conf.nested import is_users_target
+from ropeway.conf.schema import TIMM, Component, DatasetConfig, ModelConfig
+from ropeway.devices.target import on_host
+from ropeway.disk_cache import Entry
+from ropeway.errors import UserError
+from ropeway.models import pytorch
+from ropeway.models.pytorch import published
+from ropeway.models.pytorch.graph import Graph
+from ropeway.pipelines import terminal
+from ropeway.pipelines.data.fields.values import fields_of
+from ropeway.pipelines.data.seeding import seeded
+from ropeway.pipelines.data.source import Source
+from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.trained.blueprint import Blueprint
+from ropeway.pipelines.trained.pretrained import Pretrained
+from ropeway.pipelines.training.state import Arrays
+
+if TYPE_CHECKING:
+    from ropeway.models.pytorch.adapter import Adapter, Inputs
+
+GRAPH_FILE = "pytorch_graph.json"  # the artifact from which a run resumes
+GRAPH_TAG = "model.graph_sha256"
+_PROVEN_ROWS = 3
+
+
+def is_pytorch(model: Component, **given: Any) -> bool:
+    """Returns whether a model's `_target_` gives a PyTorch module.
+
+    A function that takes no `rngs` is called to find out, with what it takes of `given`.
+    """
+    if model.target in (published.TARGET, *TIMM) or not is_users_target(model.target):
+        return model.target in (published.TARGET, *TIMM)
+    if inspect.isclass(kind := locate(model, "model")):
+        found = kind
+    elif "rngs" in parameters(model, "model"):
+        return False
+    else:
+        found = type(build(model, "model", **given))
+    return "torch" in sys.modules and issubclass(found, sys.modules["torch"].nn.Module)
+
+
+def as_prepared(dataset: DatasetConfig, source: Source, *, is_pretrained: bool) -> DatasetConfig:
+    """Returns the settings with which a PyTorch module gets a dataset's tensors as they are.
+
+    Pretrained weights still standardise images, unless negative values show that it has been done.
+    """
+    chosen = dataset.normalize, dataset.input_kind, dataset.mean, dataset.std, dataset.image_size
+    if not is_pretrained:
+        is_open = all(x is None for x in chosen)
+        return dataset.model_copy(update={"normalize": False}) if is_open else dataset
+    rows = np.linspace(0, len(source.train) - 1, 16, dtype=int)
+    is_done = any(x[rows].min() < 0 for x in fields_of(source.train.inputs).values())
+    moments = {"mean": dataset.mean or (0.0,), "std": dataset.std or (1.0,)}
+    return dataset.model_copy(update=moments) if is_done else dataset
+
+
+@dataclass(frozen=True)
+class Importer:
+    """Builds the PyTorch module of a blueprint, with any published weights in it."""
+
+    blueprint: Blueprint
+    settings: ModelConfig
+    pretrained: Pretrained | None
+
+    def graph(self, split: Split) -> Graph:
+        """Returns the module's proven graph, from the cache if the module does the same as then."""
+        self._require_packages()
+        from ropeway.models.pytorch import exporting, watching
+        from ropeway.models.pytorch.adapter import Adapter
+        from ropeway.pipelines.assembly.proof import prove
+
+        name, inputs = self._name, self._inputs(split)
+        with seeded(0):
+            module = self._module()
+            state = exporting.arrays_of(module)
+            adapter = Adapter.fitted_to(module, inputs, name)
+            shorter = _without_padding(adapter, inputs)
+            version = watching.fingerprint(adapter, inputs), bool(shorter), _importers_version()
+
+            def proven() -> object:
+                terminal.say(f"Importing {name} from PyTorch, once.")
+                graph = exporting.export(adapter, inputs, name, any_length=bool(shorter))
+                prove(
+                    graph, adapter, shorter if shorter and graph.ignores_padding else inputs, name
+                )
+                return graph.model_dump(mode="json")
+
+            key = repr(self.blueprint.model), self._published, adapter.described(inputs)
+            found = Entry("pytorch", (key, self.blueprint.output_size), version).fetch_json(proven)
+            graph, loaded = Graph.model_validate(found), getattr(module, "loaded", None)
+            head = self._head(graph, state, loaded if self._loads else None)
+        loaded = tuple(x for x in loaded or () if x in graph.arrays) if self._loads else None
+        return graph.changed(head=head, loaded=loaded, published=self._published)
+
+    def initial_state(self, seed: int) -> Arrays:
+        """Returns the state dict that PyTorch starts the module with for this seed."""
+        self._require_packages()
+        from ropeway.models.pytorch.exporting import arrays_of
+
+        with seeded(seed):
+            return arrays_of(self._module())
+
+    @property
+    def _name(self) -> str:
+        model = self.blueprint.model
+        own = self.settings.source if model.target == published.TARGET else model.target
+        return str(model.options.get("model_name", own) if model.target in TIMM else own)
+
+    @property
+    def _published(self) -> str | None:
+        """The settings from which timm or transformers build the module, if they do."""
+        start, target = self.pretrained, self.blueprint.model.target
+        if start and start.blueprint and target in (published.TARGET, *TIMM):
+            if start.blueprint.graph and start.blueprint.graph.published:
+                return start.blueprint.graph.published
+        elif start and (
+            (target in (published.TARGET, *TIMM) and "architecture" in start.config)
+            or (target == published.TARGET and "model_type" in start.config)
+        ):
+            return published.settings_of(start.config)
+        if target == published.TARGET:
+            raise UserError(
+                "model=torch needs model.pretrained: a model of timm or transformers with its "
+                "config.json, such as facebook/dinov2-small, or a run of model=torch."
+            )
+        return None
+
+    @property
+    def _loads(self) -> bool:
+        """Whether the module's own library loads the pretrained weights."""
+        return bool(self._published and self.pretrained and not self.pretrained.is_ours)
+
+    def _module(self, more_outputs: int = 0, *, is_bare: bool = False) -> Any:
+        from ropeway.models.pytorch.exporting import quietly
+
+        blueprint = replace(self.blueprint, output_size=self.blueprint.output_size + more_outputs)
+        model, given = blueprint.model, blueprint.model_arguments
+        options = {k: x for k, x in model.options.items() if x is not None or not self._published}
+        if settings := self._published:
+            wanted = str(options.pop("model_name", "")).partition(".")[0]
+            if model.target in TIMM and f'"architecture": "{wanted}"' not in settings:
+                raise UserError(
+                    f"model.pretrained is no {wanted}. Choose its weights, or model=torch."
+                )
+            arrays = self.pretrained.arrays if self.pretrained and self._loads else None
+            given |= {"published": settings, "published_arrays": None if is_bare else arrays}
+            with quietly():
+                return build(Component(_target_=published.TARGET, **options), "model", **given)
+        if model.target in TIMM:  # which takes these among its unnamed arguments
+            options = {"num_classes": given["num_classes"]} | options
+            options = {"in_chans": np.ravel(given["input_shape"])[-1].item()} | options
+        if isinstance(self.settings.pretrained, bool) and "pretrained" in parameters(
+            model, "model"
+        ):
+            options["pretrained"] = self.settings.pretrained and not self.settings.source
+        try:
+            return build(Component(_target_=model.target, **options), "model", **given)
+        except (RuntimeError, TypeError, ValueError) as error:
+            if model.target not in TIMM:
+                raise
+            raise UserError(
+                f"timm cannot build {self._name}: {error}. Check the settings."
+            ) from error
+
+    def _inputs(self, split: Split) -> "Inputs":
+        from ropeway.models.pytorch.adapter import Inputs, Tokens
+
+        schema, given = self.blueprint.schema, self.blueprint.model_arguments
+        stored = split.take(np.linspace(0, len(split) - 1, _PROVEN_ROWS, dtype=int))["inputs"]
+        with on_host():
+            arrays = jax.device_get(jax.tree.map(lambda f, x: f(x), schema.preprocessing, stored))
+        is_dict, text = isinstance(arrays, dict), None
+        if schema.text:
+            name = schema.text.name if is_dict else "inputs"
+            text = Tokens(name, given["padding_id"], given["separator_id"])
+        return Inputs(fields_of(arrays), is_dict, text)
+
+    def _head(self, graph: Graph, state: Arrays, loaded: Any) -> tuple[str, ...]:
+        """Returns the arrays that change with the number of outputs, or that no publisher gave."""
+        from ropeway.models.pytorch.exporting import arrays_of
+
+        earlier = self.pretrained and self.pretrained.blueprint and self.pretrained.blueprint.graph
+        model, wider = self.blueprint.model, state
+        takes = {"num_outputs", "num_classes"} & parameters(model, "model").keys()
+        if (takes or model.target in TIMM) and not {"num_outputs", "num_classes"} & {
+            *model.options
+        }:
+            wider = arrays_of(self._module(more_outputs=1, is_bare=True))
+        head = {name for name in state.keys() & wider if state[name].shape != wider[name].shape}
+        head |= state.keys() - {*loaded} if loaded else {*(earlier.head if earlier else ())}
+        return tuple(name for name in graph.arrays if name in head)
+
+    def _require_packages(self) -> None:
+        extras = {published.TARGET: ["timm", "transformers"]} | {x: ["timm"] for x in TIMM}
+        needed = ["torch", *extras.get(self.blueprint.model.target, ())]
+        if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+            raise UserError(
+                f"This model needs the package {missing[0]}. Run: pip install 'ropeway[torch]'"
+            )
+
+
+def _without_padding(adapter: "Adapter", inputs: "Inputs") -> "Inputs | None":
+    """Returns inputs with a shorter text, if padding at its end makes no difference."""
+    from ropeway.models.pytorch.watching import outputs
+
+    if not (text := inputs.text) or (ids := inputs.arrays[text.name].copy()).shape[1] < 8:
+        return None
+    length = ids.shape[1] // 2
+    ids[:, length:] = ids[0, length // 2 :] = text.padding_id
+    padded, cut = (
+        replace(inputs, arrays={**inputs.arrays, text.name: x}) for x in (ids, ids[:, :length])
+    )
+    try:
+        pairs = [
+            pair
+            for mode in (True, False)
+            for pair in zip(
+                *(outputs(adapter, x, training=mode) for x in (padded, cut)), strict=True
+            )
+        ]
+        is_same = all(x.shape == y.shape and (x - y).norm() <= 1e-4 * y.norm() for x, y in pairs)
+    except (RuntimeError, ValueError, IndexError, AssertionError):  # it reads only one length
+        return None
+    return cut if is_same else None
+
+
+def _importers_version() -> tuple[str, str]:
+    code = b"".join(x.read_bytes() for x in sorted(Path(pytorch.__file__).parent.glob("*.py")))
+    return importlib.metadata.version("torch"), hashlib.sha256(code).hexdigest()

@@ -1,0 +1,60 @@
+"""The global random generators of Python, NumPy and PyTorch, from which users' code draws."""
+
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+_lock = threading.RLock()  # as all threads share the generators
+# The seed and the step of the training batch that this thread is reading, if it is one.
+draw: ContextVar[tuple[int, ...]] = ContextVar("draw", default=())
+
+
+@contextmanager
+def drawn_for(seed: int, step: int) -> Iterator[None]:
+    """Makes the examples that are read inside it those of one training step."""
+    token = draw.set((seed, step))
+    try:
+        yield
+    finally:
+        draw.reset(token)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the generators for this thread alone, and puts their states back afterwards."""
+    with _lock:
+        python, numpy, torch = random.getstate(), np.random.get_state(), _torch()
+        before = torch and torch.get_state()
+        reseed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            if torch:
+                torch.set_state(before)
+
+
+def reseed(seed: int) -> None:
+    """Starts the generators afresh, inside `seeded`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := _torch():
+        torch.manual_seed(seed)
+
+
+def states() -> object:
+    """Returns a value that changes whenever anything draws from a generator."""
+    torch, numpy = _torch(), np.random.get_state(legacy=False)["state"]
+    of_torch = torch and torch.get_state().numpy().tobytes()
+    return random.getstate(), numpy["key"].tobytes(), numpy["pos"], of_torch
+
+
+def _torch() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
