@@ -78,7 +78,8 @@ class Adapter(torch.nn.Module):
         named = {}
         for (name, order), x in zip(self.orders.items(), arrays, strict=True):
             x = x[..., 0] if len(order) < x.ndim else x
-            x = x if order == tuple(sorted(order)) else x.permute(order).contiguous()
+            if order != tuple(sorted(order)):  # `contiguous` would leave one channel ambiguous
+                x = x.permute(order).clone(memory_format=torch.contiguous_format)
             named[name] = x.long() if x.dtype == torch.int32 else x
         if self.text and len(named) == 1 and {"input_ids", "attention_mask"} <= self.takes:
             return _as_ours(self.module(**self._as_for_transformers(*named.values())))

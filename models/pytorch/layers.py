@@ -140,5 +140,5 @@ def call_layer(layer: Any, op: str, x: Any) -> Any:
         kept, y = layer.momentum * layer.var[...], layer(x)
         # PyTorch's running variance is the unbiased one, and Flax's is not.
         count = math.prod(x.shape[:-1]) * (lax.axis_size(layer.axis_name) if layer.axis_name else 1)
-        layer.var[...] = kept + (layer.var[...] - kept) * (count / max(1, count - 1))
+        layer.var.set_value(kept + (layer.var[...] - kept) * (count / max(1, count - 1)))
     return (channels_first(y),)

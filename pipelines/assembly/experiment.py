@@ -35,7 +35,7 @@ from ropeway.pipelines.assembly.factories import (
 )
 from ropeway.pipelines.assembly.fingerprint import step_fingerprint
 from ropeway.pipelines.assembly.held_out import HeldOut, held_out
-from ropeway.pipelines.assembly.importing import Importer, as_prepared, is_pytorch
+from ropeway.pipelines.assembly.importing import Importer, as_prepared, is_pytorch, without_guesses
 from ropeway.pipelines.assembly.steps import make_step
 from ropeway.pipelines.assembly.teaching import make_teachers
 from ropeway.pipelines.cache import Cache
@@ -116,6 +116,8 @@ class Assembly:
         unless the user says that the data `is_new`.
         """
         cache, dataset = cache or Cache(), experiment.dataset
+        if pretrained and not trained:
+            pretrained = without_guesses(pretrained, experiment.model, graph)
         began_with, pretrained = (pretrained, None) if trained else (None, pretrained)
         schema = trained.blueprint.schema if trained else pretrained.schema if pretrained else None
         if schema:
@@ -143,15 +145,14 @@ class Assembly:
                     is_alone=sum(bool(x.seen) for x, _ in given) == 1,
                 )
                 outcome = outcome.merged(found)
-        if not trained and data.source.train.are_tensors:
-            given_to = data.source.schema.model_arguments | dict.fromkeys(
-                ("num_outputs", "num_classes"), 2
+        are_tensors = data.source.train.are_tensors and not trained
+        if are_tensors and (graph or is_pytorch(experiment.model.architecture, data.source.schema)):
+            dataset = as_prepared(
+                dataset, data.source, is_pretrained=bool(schema and schema.inputs)
             )
-            if graph or is_pytorch(experiment.model.architecture, **given_to):
-                dataset = as_prepared(dataset, data.source, is_pretrained=bool(schema))
-                are_floats = data.train.as_floats and dataset.normalize is not False
+            if dataset.normalize is False:
                 data = data.with_splits(
-                    {k: replace(x, as_floats=are_floats) for k, x in data.splits.items()}
+                    {k: replace(x, as_floats=False) for k, x in data.splits.items()}
                 )
         if not trained:
             fit = partial(fit_schema, data, dataset, schema, remeasures=experiment.train.remeasure)
@@ -480,7 +481,7 @@ class Assembly:
             resolve_lora(model.lora, data.source.schema, self.pretrained),
             self.total_steps,
         )
-        if self.graph or is_pytorch(blueprint.model, **blueprint.model_arguments):
+        if self.graph or is_pytorch(blueprint.model, blueprint.schema, output_size):
             graph = self.graph or Importer(blueprint, model, self.pretrained).graph(data.train)
             blueprint = replace(blueprint, graph=graph)
         earlier = self.pretrained.blueprint if self.pretrained else None

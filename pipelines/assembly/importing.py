@@ -22,6 +22,8 @@ from ropeway.models import pytorch
 from ropeway.models.pytorch import published
 from ropeway.models.pytorch.graph import Graph
 from ropeway.pipelines import terminal
+from ropeway.pipelines.trained import publishers
+from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.seeding import seeded
 from ropeway.pipelines.data.source import Source
@@ -38,10 +40,10 @@ GRAPH_TAG = "model.graph_sha256"
 _PROVEN_ROWS = 3
 
 
-def is_pytorch(model: Component, **given: Any) -> bool:
+def is_pytorch(model: Component, schema: Schema, outputs: int = 2) -> bool:
     """Returns whether a model's `_target_` gives a PyTorch module.
 
-    A function that takes no `rngs` is called to find out, with what it takes of `given`.
+    A function that takes no `rngs` is called to find out, as for such data.
     """
     if model.target in (published.TARGET, *TIMM) or not is_users_target(model.target):
         return model.target in (published.TARGET, *TIMM)
@@ -50,8 +52,18 @@ def is_pytorch(model: Component, **given: Any) -> bool:
     elif "rngs" in parameters(model, "model"):
         return False
     else:
-        found = type(build(model, "model", **given))
+        sizes = {"num_outputs": outputs, "num_classes": outputs}
+        found = type(build(model, "model", **schema.model_arguments | sizes))
     return "torch" in sys.modules and issubclass(found, sys.modules["torch"].nn.Module)
+
+
+def without_guesses(given: Pretrained, model: ModelConfig, graph: Graph | None) -> Pretrained:
+    """Returns a bare state dict for the user's own module without ImageNet's inputs."""
+    is_bare = given.note == publishers.GUESSED and model.target not in TIMM
+    if not (is_bare and (graph or is_pytorch(model.architecture, given.schema))):
+        return given
+    note = "dataset.mean, std and image_size must be set as they were for these weights"
+    return replace(given, schema=Schema(), note=note)
 
 
 def as_prepared(dataset: DatasetConfig, source: Source, *, is_pretrained: bool) -> DatasetConfig:

@@ -76,9 +76,12 @@ def replayed(graph: Graph, inputs: Inputs, state: Arrays) -> Results:
 
     def compute(weights: Tree, arrays: Tree) -> Tree:
         def forward(params: Arrays, training: bool) -> Any:
+            def call(model: Any, x: Tree) -> Tree:
+                (model.train if training else model.eval)()  # which may draw random numbers too
+                return jax.tree.leaves(model(x))
+
             given = weights._replace(params=params), arrays
-            options: dict[str, Any] = {"training": training, "randomness": WithoutDropout()}
-            return network.call(lambda model, x: jax.tree.leaves(model(x)), *given, **options)
+            return network.call(call, *given, training=True, randomness=WithoutDropout())
 
         def total(params: Arrays) -> Tree:
             outputs, _, statistics, *_ = forward(params, training=True)

@@ -17,6 +17,7 @@ from ropeway.pipelines.data.fields.resizing import Resizing
 from ropeway.ranges import Count, Positive
 
 PROCESSOR_FILE = "preprocessor_config.json"
+GUESSED = "with no config.json of timm's, inputs are as for ImageNet"
 _Share = Annotated[Positive, Field(le=2)]
 _Size = Count | dict[str, Count]
 _BY_SHORTER_SIDE = "Bit|CLIP|ConvNext|Levit|MobileNet|MobileViT|PoolFormer"  # given one number
@@ -106,8 +107,9 @@ def images_for(folder: Path, config: dict[str, Any]) -> tuple[Image, str]:
             f"{folder}/{what} with a size, mean and std. Correct it, or move it away."
         ) from error
     usual = _Timm()
-    note = "with no config.json of timm's, inputs are as for ImageNet"
-    return _field((*usual.input_size[1:], usual.input_size[0]), usual.mean, usual.std, None), note
+    return _field(
+        (*usual.input_size[1:], usual.input_size[0]), usual.mean, usual.std, None
+    ), GUESSED
 
 
 def flips_channels(folder: Path) -> bool:
