@@ -15,7 +15,7 @@ from flax import nnx
 from ropeway.models.pytorch.graph import Graph, Node, Pass, names_in, resolved
 from ropeway.models.pytorch.layers import call_layer, layers_of, owner_of
 from ropeway.models.pytorch.layout import ChannelsLast, plain
-from ropeway.models.pytorch.operators import OPERATORS, RANDOM_OPERATORS, SIZE_OPERATORS
+from ropeway.models.pytorch.operators import ON_RANGES, OPERATORS, RANDOM_OPERATORS, SIZE_OPERATORS
 
 Arrays = dict[str, np.ndarray]
 
@@ -180,7 +180,12 @@ class _Replay:
         if (path := owner_of(node)) in self._layers:
             x = resolved(node.args[0], self._read)
             return call_layer(getattr(*self._model._place(path)), node.op, x)
-        args, kwargs = resolved([node.args, node.kwargs], self._read)
+
+        def read(name: str) -> Any:
+            is_range = isinstance(x := self._read(name), np.ndarray)
+            return jnp.asarray(x) if is_range and node.op not in ON_RANGES else x
+
+        args, kwargs = resolved([node.args, node.kwargs], read)
         if node.op in RANDOM_OPERATORS:
             draw = functools.partial(self._draw, node.batch_axis)
             return RANDOM_OPERATORS[node.op](draw, *args, **kwargs)

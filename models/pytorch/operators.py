@@ -171,6 +171,8 @@ _REDUCTIONS = _table(
 
 def _slice(x: Array, axis: int, start: int | None, end: int | None, step: int = 1) -> Array:
     start, end, step = slice(start, end, step).indices(x.shape[axis])
+    if (start, end, step) == (0, x.shape[axis], 1):
+        return x
     return lax.slice_in_dim(x, start, max(start, end), step, axis % x.ndim)
 
 
@@ -188,6 +190,28 @@ def _with_slice(x: Array, new: Array, axis: int, start: Any, end: Any, step: int
 
 def _indices(indices: Sequence[Array | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
+
+
+def _range(start: Any, end: Any, step: Any, dtype: Any = None) -> Any:
+    are_whole = np.dtype(dtype or type(start + end + step)).kind == "i"
+    return (
+        np.arange(start, end, step, np.int32) if are_whole else jnp.arange(start, end, step, dtype)
+    )
+
+
+def _index(x: Array, indices: Sequence[Any]) -> Array:
+    """Indexes a tensor. Numbering the examples moves none of them, which a gather would hide."""
+    x, sides = jnp.asarray(x), x.shape[: len(indices)]
+    if all(isinstance(index, np.ndarray) for index in indices):
+        places = np.ravel_multi_index(indices, sides, "wrap")
+        if np.array_equal(places.ravel(), np.arange(math.prod(sides))):
+            return x.reshape(places.shape + x.shape[len(indices) :])
+    rows, *others = indices
+    is_each_row = isinstance(rows, np.ndarray) and np.array_equal(rows, np.arange(len(x)))
+    if is_each_row and len(others) == 1 and getattr(others[0], "shape", ()) == rows.shape:
+        is_chosen = others[0][:, None] % sides[1] == np.arange(sides[1])
+        return jnp.where(jnp.expand_dims(is_chosen, range(2, x.ndim)), x, 0).sum(1).astype(x.dtype)
+    return x[_indices(indices)]
 
 
 def _with_indices(x: Array, indices: Sequence[Any], new: Array, adds: bool) -> Array:
@@ -293,8 +317,8 @@ def _fixed_batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *
 _IN_ORDER = _table(
     in_order,
     {
-        "view _unsafe_view": jnp.reshape,
-        "unsqueeze": jnp.expand_dims,
+        "view _unsafe_view": lambda x, shape: x.reshape(shape),
+        "unsqueeze": lambda x, axis: x[_at(axis, x.ndim + 1, None)],
         "squeeze.dim squeeze.dims": _squeeze,
         "expand": _expand,
         "repeat": jnp.tile,
@@ -307,7 +331,7 @@ _IN_ORDER = _table(
         "select_scatter": lambda x, new, axis, index: _with_slice(
             x, jnp.expand_dims(new, axis), axis, index, index + 1 or None, 1
         ),
-        "index.Tensor": lambda x, indices: jnp.asarray(x)[_indices(indices)],
+        "index.Tensor": _index,
         "index_put": _with_indices,
         "index_select": lambda x, axis, index: jnp.take(x, index.reshape(-1), axis),
         "gather": _gather,
@@ -318,7 +342,7 @@ _IN_ORDER = _table(
         "scalar_tensor": partial(_filled, ()),
         "empty.memory_format": lambda shape, dtype="float32": jnp.zeros(shape, dtype),
         "empty_permuted empty_strided": lambda shape, _, dtype="float32": jnp.zeros(shape, dtype),
-        "arange.start_step": jnp.arange,
+        "arange.start_step": _range,
         "cumsum": jnp.cumsum,
         "argmax": lambda x, axis, keepdim: jnp.argmax(x, axis, keepdims=keepdim),
         "argmin": lambda x, axis, keepdim: jnp.argmin(x, axis, keepdims=keepdim),
@@ -397,6 +421,8 @@ SIZE_OPERATORS: Table = {
     "python.floor": math.floor,
 }
 
+# These keep a range of positions in NumPy, so that indexing with it can see what it does.
+ON_RANGES = {"unsqueeze.default", "view.default", "slice.Tensor", "add.Tensor", "index.Tensor"}
 OPERATORS = _ELEMENTWISE | _REDUCTIONS | _IN_ORDER | _ANY_LAYOUT | SIZE_OPERATORS
 
 
@@ -422,6 +448,12 @@ RANDOM_OPERATORS = _table(
         "bernoulli.p": lambda draw, x, chance: _kept(draw, x.shape, chance).astype(x.dtype),
         "rand": lambda draw, shape, dtype=None: draw(jax.random.uniform, shape),
         "randn": lambda draw, shape, dtype=None: draw(jax.random.normal, shape),
+        "uniform": lambda draw, x, low, high: (
+            low + (high - low) * draw(jax.random.uniform, x.shape)
+        ),
+        "normal_functional": lambda draw, x, mean, std: (
+            mean + std * draw(jax.random.normal, x.shape)
+        ),
         "rand_like": lambda draw, x, dtype=None: draw(jax.random.uniform, x.shape),
         "randn_like": lambda draw, x, dtype=None: draw(jax.random.normal, x.shape),
         "scaled_dot_product_attention": _with_dropout(sequences.attention),

@@ -70,6 +70,7 @@ def _of_timm(
     config: dict[str, Any], state: Any, shape: tuple[int, ...], outputs: int, options: Any
 ) -> Any:
     import timm
+    import torch
 
     if (name := config["architecture"]) not in timm.list_models():
         raise UserError(f"timm {timm.__version__} has no {name}. Upgrade timm.")
@@ -81,22 +82,22 @@ def _of_timm(
     named |= {"img_size": shape[:2]} if stated.get("fixed_input_size") else {}
     named |= {"num_classes": outputs, "in_chans": shape[2]} | options
     build = timm.models.model_entrypoint(name)
-    module = build(pretrained=False, **named)
-    if state:
-        # timm's own loading adapts the positions and the first layer, and leaves other heads out.
-        first = {key: x.clone() for key, x in module.state_dict().items()}
-        try:
-            loaded = build(True, pretrained_cfg=weights | {"state_dict": dict(state)}, **named)
-        except (RuntimeError, KeyError) as error:
-            raise _misfit(name, str(error).strip().splitlines()[:2][-1].strip()[:200]) from error
-        heads = tuple(f"{x}." for x in np.ravel(module.pretrained_cfg.get("classifier") or ()))
-        is_kept = weights.get("num_classes") == named["num_classes"]
-        found = {k: x for k, x in loaded.state_dict().items() if is_kept or not k.startswith(heads)}
-        # It also passes over any array that is absent, if the classes differ.
-        if len(state) < sum(not key.endswith("num_batches_tracked") for key in found):
-            raise _misfit(name, f"{next(key for key in found if key not in state)} is absent")
-        module.load_state_dict(first | found)
-        module.loaded = [*found]
+    with torch.random.fork_rng([]):  # so that what is not loaded stays equal to this
+        module = build(pretrained=False, **named)
+    if not state:
+        return module
+    try:  # timm's own loading adapts the positions and the first layer, and leaves other heads out
+        loaded = build(True, pretrained_cfg=weights | {"state_dict": dict(state)}, **named)
+    except (RuntimeError, KeyError) as error:
+        raise _misfit(name, str(error).strip().splitlines()[:2][-1].strip()[:200]) from error
+    heads = tuple(f"{x}." for x in np.ravel(module.pretrained_cfg.get("classifier") or ()))
+    is_kept, first = weights.get("num_classes") == named["num_classes"], module.state_dict()
+    found = {k: x for k, x in loaded.state_dict().items() if is_kept or not k.startswith(heads)}
+    for key in found.keys() - state.keys():  # of which timm says nothing if the classes differ
+        if found[key].is_floating_point() and found[key].equal(first[key]):
+            raise _misfit(name, f"{key} is absent")
+    module.load_state_dict(found, strict=False)
+    module.loaded = [*found]
     return module
 
 

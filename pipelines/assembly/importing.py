@@ -22,12 +22,12 @@ from ropeway.models import pytorch
 from ropeway.models.pytorch import published
 from ropeway.models.pytorch.graph import Graph
 from ropeway.pipelines import terminal
-from ropeway.pipelines.trained import publishers
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.seeding import seeded
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.trained import publishers
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.pretrained import Pretrained
 from ropeway.pipelines.training.state import Arrays

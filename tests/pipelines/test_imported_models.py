@@ -72,7 +72,7 @@ def test_dropout_and_drop_path_drop_their_share_and_only_in_training():
     assembly = assembly_of(f"{STEPS} {model('Net', rate=0.25)}")
     images = assembly.data.train.take(np.arange(128))["inputs"]
     call = lambda training: (
-        assembly.network.call(  # noqa: E731
+        assembly.network.call(
             lambda net, x: net(x), assembly.weights(), images, training=training
         ).activations
     )

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -120,7 +120,7 @@ def inspect_files(
 def decode_images(paths: Sequence[str], image_format: ImageFormat, cache_name: str) -> Decoded:
     """Decodes image files into one format, through the cache that `cache_name` identifies."""
     shape = image_format.height, image_format.width, image_format.channels
-    stated = {name: x for name, x in vars(image_format).items() if x is not None}
+    stated = {name: x for name, x in asdict(image_format).items() if x is not None}
     return decode_cached(
         paths, lambda i: pictures.decode(paths[i], image_format), shape, [cache_name, stated]
     )

@@ -75,6 +75,9 @@ FUNCTIONS = {
             x.repeat_interleave(2, 1),
             without_gradient(x),
         ),
+        x[torch.arange(x.shape[0]), x.sum((2, 3)).argmax(1) - 4],
+        x[torch.arange(x.shape[0])[:, None, None], torch.arange(4)[:, None]],
+        x[:, 0][torch.arange(x.shape[0])[:, None], -torch.arange(7)],
         torch.einsum("bchw, bdhw -> bcd", x, x),
     ],
     "pooling": lambda x: [
@@ -94,7 +97,13 @@ FUNCTIONS = {
     ],
     "attention": attended,
     "noise": lambda x: [
-        *(F.dropout(x, 0.3), F.dropout2d(x, 0.2), x + torch.randn_like(x)),
+        *(
+            F.dropout(x, 0.3),
+            F.dropout2d(x, 0.2),
+            x * torch.empty(9).uniform_(2, 3),
+            x * torch.empty(9).normal_(2),
+            x + torch.randn_like(x),
+        ),
         x * (0.8 + torch.rand(x.shape[0], 1, 1, 1)).floor(),
     ],
 }
