@@ -49,6 +49,7 @@ OTHERS = {
     "mobilenet_v2": (32, 16, "images.npz"),
     "vit": (32, 50, "images.npz"),
 }
+IMPORTED = {"resnet18": (32, 12), "convnext_atto": (32, 12), "efficientnet_b0": (32, 12)}
 # What Ropeway asks of glibc's allocator while it trains.
 KEPT_PAGES = {
     "MALLOC_ARENA_MAX": "1",
@@ -149,11 +150,15 @@ def whole(bench: Bench) -> None:
     )
 
 
-def _steady(bench: Bench, models: dict[str, tuple[int, int, str]]) -> None:
+def _write_images(bench: Bench) -> None:
     draw = np.random.default_rng(0).integers
     images = draw(256, size=(128, 128, 128, 3), dtype=np.uint8)
     np.savez(bench.folder / "images.npz", x=images, y=np.arange(128) % 10)
     np.savez(bench.folder / "masks.npz", x=images, y=draw(10, size=images.shape[:3], dtype="u1"))
+
+
+def _steady(bench: Bench, models: dict[str, tuple[int, int, str]]) -> None:
+    _write_images(bench)
     for model, (size, steps, data) in models.items():
         # Small splits for validation and the test, as scoring is no part of the figure.
         ours = "dataset=fashion_mnist dataset.val_fraction=0.002"
@@ -179,6 +184,25 @@ def steady(bench: Bench) -> None:
 
 def others(bench: Bench) -> None:
     _steady(bench, OTHERS)
+
+
+def imported(bench: Bench) -> None:
+    _write_images(bench)
+    data = bench.folder / "images.npz"
+    for name, (size, steps) in IMPORTED.items():
+        ours = f"dataset=npz dataset.path={data} dataset.val_fraction=0 dataset.test_fraction=0"
+        ours += f" train.batch_size={size} train.steps={steps}"
+        peer = partial(bench.peer, "bare_torch.py", python=VISION_PYTHON)
+        theirs = f"timm/{name} {size} {steps} {data}"
+        own = {"own_model": partial(bench.ours, f"{ours} model={name}")} if name in STEADY else {}
+        bench.compare(
+            f"Steady training of timm's {name} at batch {size}, in images a second",
+            ["speed", "MiB"],
+            imported=partial(bench.ours, f"{ours} model=timm model.model_name={name}"),
+            **own,
+            pytorch=partial(peer, theirs),
+            pytorch_tuned=partial(peer, f"{theirs} tuned", tuned=True),
+        )
 
 
 def stock(bench: Bench) -> None:
@@ -333,8 +357,8 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    every = whole, steady, others, stock, gpt, lora, text, inputs, augment, overhead, start
-    parts = {part.__name__: part for part in (*every, growth)}
+    every = whole, steady, others, imported, stock, gpt, lora, text, inputs, augment, overhead
+    parts = {part.__name__: part for part in (*every, start, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the default is all")
     parser.add_argument("--rounds", type=int, default=3)

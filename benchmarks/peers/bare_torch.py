@@ -21,7 +21,7 @@ else:
     images, labels = stored["x"].astype(np.float32) / 74 - 1.7, stored["y"].astype(np.int64)
 layout = torch.channels_last if "tuned" in sys.argv else torch.contiguous_format
 images = torch.from_numpy(images).permute(0, 3, 1, 2).clone(memory_format=layout)
-labels, model = torch.from_numpy(labels), getattr(torch_models, name)().to(memory_format=layout)
+labels, model = torch.from_numpy(labels), torch_models.named(name).to(memory_format=layout)
 optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 hits = []
 for step, rows in enumerate(torch.randint(len(images), (steps + 1, size))):

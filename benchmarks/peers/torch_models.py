@@ -112,3 +112,12 @@ class _UNet(nn.Module):
 
 def unet() -> nn.Module:
     return _UNet()
+
+
+def named(name: str) -> nn.Module:
+    """Returns one of these models, or timm's for a name such as timm/resnet18."""
+    if not name.startswith("timm/"):
+        return globals()[name]()
+    import timm
+
+    return timm.create_model(name.removeprefix("timm/"), num_classes=10)

@@ -78,6 +78,7 @@ class Constant(_Data):
 class Graph(_Data):
     """A module's two passes and its arrays, all by PyTorch's names."""
 
+    format: Literal[1] = 1
     train: Pass
     eval: Pass
     inputs: dict[str, str]  # how the module gets each of the model's inputs, for the user
@@ -88,6 +89,7 @@ class Graph(_Data):
     counters: tuple[Path, ...]  # batch norm's counts of batches, which nothing reads
     ignores_padding: bool = False  # whether a text gives the same with less padding
     head: tuple[Path, ...] = ()  # the arrays that are made anew for other outputs
+    has_training_step: bool = False  # as a Lightning module, whose loss is not imported
     published: str | None = None  # the settings from which `model=torch` built the module
     loaded: tuple[Path, ...] | None = None  # those that `model=torch` took from published weights
 

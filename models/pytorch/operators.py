@@ -195,7 +195,9 @@ def _indices(indices: Sequence[Array | None]) -> tuple[Any, ...]:
 def _range(start: Any, end: Any, step: Any, dtype: Any = None) -> Any:
     are_whole = np.dtype(dtype or type(start + end + step)).kind == "i"
     return (
-        np.arange(start, end, step, np.int32) if are_whole else jnp.arange(start, end, step, dtype)
+        np.arange(start, end, step, dtype=np.int32)
+        if are_whole
+        else jnp.arange(start, end, step, dtype)
     )
 
 

@@ -117,6 +117,7 @@ class Importer:
             graph, loaded = Graph.model_validate(found), getattr(module, "loaded", None)
             head = self._head(graph, state, loaded if self._loads else None)
         loaded = tuple(x for x in loaded or () if x in graph.arrays) if self._loads else None
+        graph = graph.changed(has_training_step=hasattr(module, "training_step"))
         return graph.changed(head=head, loaded=loaded, published=self._published)
 
     def initial_state(self, seed: int) -> Arrays:

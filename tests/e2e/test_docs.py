@@ -82,7 +82,9 @@ def test_commands_run(page, languages, home, mlflow):
     for arguments in commands(page, languages):
         if re.search("ascend|mindspore", arguments):
             needs_mindspore()
-        if re.search("experiment=(transfer|lora|dpo)|HuggingFaceTB|MiniLM|=topic$", arguments):
+        if re.search(
+            "experiment=(transfer|lora|dpo)|HuggingFaceTB|MiniLM|facebook/|=topic$", arguments
+        ):
             needs_hub()
         if (
             re.search("experiment=(shakespeare|lora|dpo)", arguments)
@@ -160,6 +162,9 @@ def test_the_project_of_the_lightning_page_trains(mlflow):
     assert [ropeway(x).stderr for x in re.findall(r"(?m)^ropeway ([^#\n]*)", lines)] == [""] * 3
     (run,) = runs(mlflow)
     assert run.data.metrics["val/error"] < 0.1
+    # The same two files are a whole project for Lightning.
+    fit = "L.Trainer(fast_dev_run=True).fit(net.Net(16), digits.DigitsModule(1440))"
+    subprocess.run([sys.executable, "-c", f"import lightning as L, digits, net; {fit}"], check=True)
     assert "test/loss" not in run.data.metrics
 
 

@@ -71,11 +71,11 @@ def test_dropout_and_batch_norm_do_not_depend_on_how_the_batch_is_divided(net, d
 def test_dropout_and_drop_path_drop_their_share_and_only_in_training():
     assembly = assembly_of(f"{STEPS} {model('Net', rate=0.25)}")
     images = assembly.data.train.take(np.arange(128))["inputs"]
-    call = lambda training: (
-        assembly.network.call(
-            lambda net, x: net(x), assembly.weights(), images, training=training
-        ).activations
-    )
+
+    def call(training):
+        given = assembly.weights(), images
+        return assembly.network.call(lambda net, x: net(x), *given, training=training).activations
+
     skipped = (call(True)["skip"] == 0).mean(axis=1)
     assert {*skipped.tolist()} == {0, 1} and skipped.mean() == pytest.approx(0.25, abs=0.1)
     dropped = (call(True)["dropout"] == 0)[skipped == 0]

@@ -1,4 +1,4 @@
-"""`model=torch` on folders that timm and transformers write, and their publishers' preprocessing."""
+"""`model=torch` on folders that timm and transformers write, and publishers' preprocessing."""
 
 import json
 from pathlib import Path

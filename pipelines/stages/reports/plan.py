@@ -25,6 +25,8 @@ def plan_of(assembly: Assembly, replicas: int = 1) -> dict[str, str]:
             f"{k} as " * (len(graph.inputs) > 1) + x for k, x in graph.inputs.items()
         )
         plan["imported"] = f"from PyTorch, and checked against it; the module reads {shapes}"
+        if graph.has_training_step:
+            plan["imported"] += "; the task and the optimizer here replace its training_step"
     if pretrained := assembly.pretrained:
         phrases = pretrained.origin, "with a new head" * assembly.has_new_head, pretrained.note
         plan["pretrained"] = "; ".join(filter(None, phrases))
