@@ -40,7 +40,7 @@ class _Watcher(TorchDispatchMode):
         if (name := op.overloadpacket.__name__) in _RANDOM:
             result.fill_(1)
         elif name in ("uniform_", "normal_"):  # which shift and scale their draw
-            first, second = [*args[1:]] + [0, 1][len(args) - 1 :]
+            first, second = args[1] if args[1:] else 0, args[2] if args[2:] else 1
             result.fill_(second if name == "uniform_" else first + second)
         self._number(tree_leaves(result))
         return result
