@@ -7,9 +7,10 @@ defaults:
 model:
   _target_: ropeway.models.pytorch.published.create
   pretrained: ???  # a Hugging Face name or a folder, such as facebook/dinov2-small
+  freeze: ['*.norm']  # a short run cannot renew batch norm's statistics, and the other weights rely on them
   lr_scale:
-    '*': 100
-    body: ${if:${model.lora.rank},10,1}  # the head is new, and learns 100 times as fast
+    '*': 200
+    body: ${if:${model.lora.rank},10,1}  # the head is new, and learns 200 times as fast
 optimizer:
   lr: 3.0e-5
   clip_norm: 1.0
