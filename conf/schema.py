@@ -224,7 +224,7 @@ class ModelConfig(Component):
     @model_validator(mode="before")
     @classmethod
     def _timms_weights(cls, values: Any) -> Any:
-        is_wanted = isinstance(values, dict) and values.get("pretrained") is True
+        is_wanted = isinstance(values, dict) and str(values.get("pretrained")).lower() == "true"
         if not (is_wanted and values.get("_target_") in TIMM) or values.get("usual_weights"):
             return values
         if "." not in (name := str(values.get("model_name"))):  # timm knows its usual tag

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from timm.layers import DropPath
 from torch import nn
 
+import ropeway
+
 
 class Net(nn.Module):
     def __init__(self, num_classes, rate=0.0, limit=100.0, pretrained=False):
@@ -104,3 +106,38 @@ class Jittered(torch.utils.data.Dataset):
         image = torch.zeros(1, 8, 8)
         image[0, 0, :4] = torch.tensor([index, torch.rand(()), np.random.rand(), random.random()])
         return image, (index + (self.moves_labels and random.random() < 0.5)) % 2
+
+
+class Row(nn.Module):
+    """Gives one number for a row, from a layer that learns its size and a part that rests."""
+
+    def __init__(self, is_positive=False):
+        super().__init__()
+        self.fixed = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout()).requires_grad_(False).eval()
+        self.out, self.is_positive = nn.LazyLinear(1), is_positive
+
+    def forward(self, x):
+        y = self.out(self.fixed(x)).squeeze(1)
+        return F.softplus(y) if self.is_positive else y
+
+
+class Sampling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.out = nn.LSTM(1, 4, batch_first=True), nn.Linear(4, 2)
+
+    def forward(self, x):
+        mean = self.lstm(x[..., None])[0][:, -1]
+        return self.out(torch.distributions.Normal(mean, 0.1).rsample() if self.training else mean)
+
+
+def rows(are_classes=False):
+    x = torch.randn(200, 3)
+    labels = (x[:, 0] > 0).long() if are_classes else 20 + 3 * x[:, 0]
+    parts = torch.utils.data.random_split(torch.utils.data.TensorDataset(x, labels), [140, 30, 30])
+    return ropeway.Source(parts[0], val=parts[1], test=parts[2])
+
+
+def pictures(are_masks=False):
+    x = torch.randn(40, 1, 8, 8)
+    return torch.utils.data.TensorDataset(x, (x > 0).long() if are_masks else 2 * x)

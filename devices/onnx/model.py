@@ -60,7 +60,7 @@ def serialized(
             elif np.array_equal(node.attrs["value"], twin.attrs["value"], equal_nan=True):
                 made[node] = writer.constant(node.attrs["value"])
             else:
-                raise FixedBatchSize
+                made[node] = _repeated(writer, node, twin)
         except FixedBatchSize:
             raise UserError(
                 f"The model cannot be exported with a free batch size: {node.layer or 'it'} "
@@ -89,6 +89,17 @@ def serialized(
     helper.set_model_props(model, metadata)
     onnx.checker.check_model(model)
     return model.SerializeToString()
+
+
+def _repeated(writer: Writer, node: Node, twin: Node) -> str:
+    """Writes a constant that is the same for each example, such as a recurrent layer's start."""
+    one = node.attrs["value"][*(slice(each or None) for each, _ in writer.sizes(node))]
+    for x in node, twin:
+        repeats = [whole // max(1, part) for whole, part in zip(x.shape, one.shape, strict=True)]
+        if not np.array_equal(np.tile(one, repeats), x.attrs["value"], equal_nan=True):
+            raise FixedBatchSize
+    counts = writer.op("Div", writer.shape(node), writer.ints(one.shape))
+    return writer.op("Tile", writer.constant(one), counts)
 
 
 def runner(content: bytes) -> Callable[[Tree], dict[str, np.ndarray]]:

@@ -5,7 +5,7 @@ import itertools
 import os
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,9 +32,13 @@ class Inputs:
     arrays: Mapping[str, np.ndarray]
     is_dict: bool = False
     text: Tokens | None = None
+    has_two_classes: bool = False  # whether the task wants two logits
 
-    def tensors(self, rows: int | None = None) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.tensor(np.ascontiguousarray(x[:rows])) for x in self.arrays.values())
+    def first(self, rows: int) -> "Inputs":
+        return replace(self, arrays={name: x[:rows] for name, x in self.arrays.items()})
+
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.tensor(np.ascontiguousarray(x)) for x in self.arrays.values())
 
 
 class Adapter(torch.nn.Module):
@@ -44,12 +48,13 @@ class Adapter(torch.nn.Module):
         super().__init__()
         self.module, self.orders = module, orders
         self.is_dict, self.text = inputs.is_dict, inputs.text
+        self.has_two_classes, self.resting = inputs.has_two_classes, _resting(module)
         self.takes = inspect.signature(module.forward).parameters.keys()
 
     @classmethod
     def fitted_to(cls, module: Any, inputs: Inputs, name: str) -> "Adapter":
         """Returns the adapter with the likeliest layout in which the module takes the inputs."""
-        failures = []
+        failures, modes = [], {x: x.training for x in module.modules()}
         for orders in itertools.product(*(_orders(x.shape) for x in inputs.arrays.values())):
             adapter = cls(module, inputs, dict(zip(inputs.arrays, orders, strict=True)))
             try:
@@ -60,6 +65,9 @@ class Adapter(torch.nn.Module):
                 raise
             except Exception as error:  # whatever a wrong shape causes
                 failures.append((adapter, error))
+            finally:
+                for layer, mode in modes.items():
+                    layer.training = mode
         adapter, cause = failures[0]
         given = ", ".join(adapter.described(inputs).values())
         raise UserError(
@@ -74,7 +82,24 @@ class Adapter(torch.nn.Module):
             for name, x in inputs.arrays.items()
         }
 
+    def train(self, mode: bool = True) -> "Adapter":
+        super().train(mode)
+        for path in self.resting:
+            self.module.get_submodule(path).eval()
+        return self
+
     def forward(self, *arrays: torch.Tensor) -> Any:
+        output = _as_ours(self._output(arrays))
+        if (
+            self.has_two_classes
+            and isinstance(output, torch.Tensor)
+            and output.shape[1:] in ((), (1,))
+        ):
+            logit = output.reshape(-1, 1)  # beside a 0, its softmax is its sigmoid
+            return torch.cat([logit * 0, logit], 1)
+        return output
+
+    def _output(self, arrays: tuple[torch.Tensor, ...]) -> Any:
         named = {}
         for (name, order), x in zip(self.orders.items(), arrays, strict=True):
             x = x[..., 0] if len(order) < x.ndim else x
@@ -82,10 +107,10 @@ class Adapter(torch.nn.Module):
                 x = x.permute(order).clone(memory_format=torch.contiguous_format)
             named[name] = x.long() if x.dtype == torch.int32 else x
         if self.text and len(named) == 1 and {"input_ids", "attention_mask"} <= self.takes:
-            return _as_ours(self.module(**self._as_for_transformers(*named.values())))
+            return self.module(**self._as_for_transformers(*named.values()))
         if self.is_dict and named.keys() <= self.takes:
-            return _as_ours(self.module(**named))
-        return _as_ours(self.module(named) if self.is_dict else self.module(*named.values()))
+            return self.module(**named)
+        return self.module(named) if self.is_dict else self.module(*named.values())
 
     def _as_for_transformers(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
         assert self.text
@@ -96,6 +121,17 @@ class Adapter(torch.nn.Module):
             ends = (ids == self.text.separator_id).long()
             named["token_type_ids"] = ((ends.cumsum(1) > ends) & is_real).long()
         return named
+
+
+def _resting(module: Any, prefix: str = "") -> list[str]:
+    """Returns the parts that a constructor has frozen and put into evaluation mode, to stay so."""
+    found: list[str] = []
+    for name, part in module.named_children() if module.training else ():
+        is_frozen = not any(x.requires_grad for x in part.parameters())
+        has_statistics = hasattr(part, "running_mean")
+        stays = not part.training and (is_frozen or has_statistics)
+        found += [prefix + name] if stays else _resting(part, f"{prefix}{name}.")
+    return found
 
 
 def _orders(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

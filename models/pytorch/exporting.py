@@ -104,13 +104,13 @@ def quietly() -> Iterator[None]:
 
 def _program(adapter: Adapter, inputs: Inputs, name: str, any_length: bool) -> Any:
     """Exports the module without mutation, and with other operators decomposed into the table's."""
-    tensors, free = inputs.tensors(_TRACED_ROWS), torch.export.Dim.AUTO
+    tensors, free = inputs.first(_TRACED_ROWS).tensors(), torch.export.Dim.AUTO
     texts = [any_length and inputs.text and inputs.text.name == x for x in inputs.arrays]
     shapes = tuple({0: free, 1: free} if is_text else {0: free} for is_text in texts)
     table = torch.export.default_decompositions().materialize()
     table = {op: x for op, x in table.items() if _name_of(op) not in _KNOWN}
     try:
-        with quietly():
+        with quietly(), _without_validation():
             program = torch.export.export(adapter, tensors, dynamic_shapes=(shapes,))
             _detach_after_no_grad(program.graph_module)
             table[torch.ops.aten.detach.default] = torch.ops.ropeway.stop_gradient.default
@@ -128,6 +128,17 @@ def _program(adapter: Adapter, inputs: Inputs, name: str, any_length: bool) -> A
         ) from error
     program.free_axes = [*map(len, shapes)]
     return program
+
+
+@contextlib.contextmanager
+def _without_validation() -> Iterator[None]:
+    """Keeps `torch.distributions` from checking its arguments, which branches on their values."""
+    before = (base := torch.distributions.Distribution)._validate_args
+    base.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        base.set_default_validate_args(before)
 
 
 def _detach_after_no_grad(traced: Any) -> None:

@@ -20,6 +20,7 @@ from ropeway.models.pytorch.windows import for_each_axis
 
 TRAINING_NORM = "_native_batch_norm_legit_functional.default"
 _FIXED_NORM = "_native_batch_norm_legit_no_training.default"
+_RESHAPING = "view.default", "squeeze.dim", "squeeze.dims", "unsqueeze.default", "clone.default"
 _ZEROS = {"kernel_init": nnx.initializers.zeros}  # PyTorch draws the initial weights
 
 
@@ -106,6 +107,17 @@ def layers_of(graph: Graph) -> dict[str, Layer]:
             if is_alone and not any(x in graph.arrays or x in graph.kinds for x in taken):
                 found[path] = layer
     return found
+
+
+def affine_output(graph: Graph) -> str | None:
+    """Returns the linear layer with a bias whose result is the output, if there is one."""
+    nodes, name = {f"%{node.name}": node for node in graph.eval.nodes}, str(graph.eval.output)
+    while name in nodes and nodes[name].op in _RESHAPING:
+        name = nodes[name].args[0]
+    layer = layers_of(graph).get(path := owner_of(nodes[name])) if name in nodes else None
+    is_called_once = sum(owner_of(node) == path for node in nodes.values()) == 1 if layer else False
+    is_affine = layer and layer.kind is nnx.Linear and layer.settings["use_bias"]
+    return path if is_affine and is_called_once else None
 
 
 def owner_of(node: Node) -> str:

@@ -35,7 +35,13 @@ from ropeway.pipelines.assembly.factories import (
 )
 from ropeway.pipelines.assembly.fingerprint import step_fingerprint
 from ropeway.pipelines.assembly.held_out import HeldOut, held_out
-from ropeway.pipelines.assembly.importing import Importer, as_prepared, is_pytorch, without_guesses
+from ropeway.pipelines.assembly.importing import (
+    Importer,
+    as_prepared,
+    is_pytorch,
+    with_graph,
+    without_guesses,
+)
 from ropeway.pipelines.assembly.steps import make_step
 from ropeway.pipelines.assembly.teaching import make_teachers
 from ropeway.pipelines.cache import Cache
@@ -147,13 +153,7 @@ class Assembly:
                 outcome = outcome.merged(found)
         are_tensors = data.source.train.are_tensors and not trained
         if are_tensors and (graph or is_pytorch(experiment.model.architecture, data.source.schema)):
-            dataset = as_prepared(
-                dataset, data.source, is_pretrained=bool(schema and schema.inputs)
-            )
-            if dataset.normalize is False:
-                data = data.with_splits(
-                    {k: replace(x, as_floats=False) for k, x in data.splits.items()}
-                )
+            dataset, data = as_prepared(dataset, data, schema)
         if not trained:
             fit = partial(fit_schema, data, dataset, schema, remeasures=experiment.train.remeasure)
             key = identity.digest([data.part_hashes, data.source.description, repr(fit.args[1:])])
@@ -266,7 +266,9 @@ class Assembly:
         sample = partial(self.data.train.sample.some_inputs, most_values=_MEASURED_VALUES)
         given = self.cached("networks", "measured", partial(self.network.measured, sample))
         if self.blueprint.graph:
-            importer = Importer(self.blueprint, self.experiment.model, start.pretrained)
+            importer = Importer(
+                self.blueprint, self.experiment.model, start.pretrained, self.data.train
+            )
             given = from_torch(importer.initial_state(self.experiment.seed), self.network)
         given = given | start.given_weights
         return self.network.initial_weights(self.experiment.seed, given, staging)
@@ -482,8 +484,8 @@ class Assembly:
             self.total_steps,
         )
         if self.graph or is_pytorch(blueprint.model, blueprint.schema, output_size):
-            graph = self.graph or Importer(blueprint, model, self.pretrained).graph(data.train)
-            blueprint = replace(blueprint, graph=graph)
+            graph = self.graph or Importer(blueprint, model, self.pretrained, data.train).graph()
+            blueprint = with_graph(blueprint, graph, self.pretrained)
         earlier = self.pretrained.blueprint if self.pretrained else None
         is_kept = kind.facts_go_with_the_head and not experiment.train.remeasure
         return blueprint.with_facts_of(earlier) if earlier and is_kept else blueprint

@@ -21,12 +21,15 @@ from ropeway.errors import UserError
 from ropeway.models import pytorch
 from ropeway.models.pytorch import published
 from ropeway.models.pytorch.graph import Graph
+from ropeway.models.pytorch.layers import affine_output
 from ropeway.pipelines import terminal
+from ropeway.pipelines.data.fields.array import Array
+from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.seeding import seeded
-from ropeway.pipelines.data.source import Source
-from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.data.splits import Dataset, Split
+from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.trained import publishers
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.pretrained import Pretrained
@@ -37,7 +40,8 @@ if TYPE_CHECKING:
 
 GRAPH_FILE = "pytorch_graph.json"  # the artifact from which a run resumes
 GRAPH_TAG = "model.graph_sha256"
-_PROVEN_ROWS = 3
+_PROVEN_ROWS, _PROBED_ROWS = 16, 2
+_SIZES = {"num_outputs", "num_classes"}
 
 
 def is_pytorch(model: Component, schema: Schema, outputs: int = 2) -> bool:
@@ -52,7 +56,7 @@ def is_pytorch(model: Component, schema: Schema, outputs: int = 2) -> bool:
     elif "rngs" in parameters(model, "model"):
         return False
     else:
-        sizes = {"num_outputs": outputs, "num_classes": outputs}
+        sizes = dict.fromkeys(_SIZES, outputs)
         found = type(build(model, "model", **schema.model_arguments | sizes))
     return "torch" in sys.modules and issubclass(found, sys.modules["torch"].nn.Module)
 
@@ -66,19 +70,44 @@ def without_guesses(given: Pretrained, model: ModelConfig, graph: Graph | None) 
     return replace(given, schema=Schema(), note=note)
 
 
-def as_prepared(dataset: DatasetConfig, source: Source, *, is_pretrained: bool) -> DatasetConfig:
-    """Returns the settings with which a PyTorch module gets a dataset's tensors as they are.
+def as_prepared(
+    dataset: DatasetConfig, data: Dataset, like: Schema | None
+) -> tuple[DatasetConfig, Dataset]:
+    """Returns the settings and the data with which a module gets a dataset's tensors as they are.
 
-    Pretrained weights still standardise images, unless negative values show that it has been done.
+    Pretrained weights, whose schema is `like`, still standardise images, unless negative values
+    show that it has been done.
     """
-    chosen = dataset.normalize, dataset.input_kind, dataset.mean, dataset.std, dataset.image_size
-    if not is_pretrained:
-        is_open = all(x is None for x in chosen)
-        return dataset.model_copy(update={"normalize": False}) if is_open else dataset
-    rows = np.linspace(0, len(source.train) - 1, 16, dtype=int)
-    is_done = any(x[rows].min() < 0 for x in fields_of(source.train.inputs).values())
-    moments = {"mean": dataset.mean or (0.0,), "std": dataset.std or (1.0,)}
-    return dataset.model_copy(update=moments) if is_done else dataset
+    source, changes = data.source, dict[str, Any]()
+    if like and any(x.kind != "tokens" for x in fields_of(like.preprocessing).values()):
+        rows = np.linspace(0, len(source.train) - 1, _PROVEN_ROWS, dtype=int)
+        if all(x[rows].min() >= 0 for x in fields_of(source.train.inputs).values()):
+            return dataset, data
+        changes = {"mean": dataset.mean or (0.0,), "std": dataset.std or (1.0,)}
+    elif all(x is None for x in (dataset.normalize, dataset.mean, dataset.std, dataset.image_size)):
+        changes = {"normalize": False} if dataset.input_kind in (None, "tokens") else {}
+    # The dataset's transforms are not stored, so the model must never be given a plain file.
+    fields = tuple(
+        Array(name=x.name, preprocessing=x.preprocessing) if isinstance(x, Image) else x
+        for x in source.schema.inputs
+    )
+    data = replace(data, source=replace(source, schema=replace(source.schema, inputs=fields)))
+    if "normalize" in changes:
+        data = data.with_splits({k: replace(x, as_floats=False) for k, x in data.splits.items()})
+    return dataset.model_copy(update=changes), data
+
+
+def with_graph(blueprint: Blueprint, graph: Graph, pretrained: Pretrained | None) -> Blueprint:
+    """Returns the blueprint of an imported model.
+
+    A regression's labels are standardised only if the export can undo that in the last layer, and
+    if that layer has not learnt their own units.
+    """
+    has_units = pretrained and not pretrained.is_ours and graph.loaded is None
+    if blueprint.task.target == BUILT_IN["regression"] and (has_units or not affine_output(graph)):
+        plain = {"mean": [0.0] * blueprint.output_size, "std": [1.0] * blueprint.output_size}
+        blueprint = replace(blueprint, facts=blueprint.facts | plain)
+    return replace(blueprint, graph=graph)
 
 
 @dataclass(frozen=True)
@@ -88,21 +117,21 @@ class Importer:
     blueprint: Blueprint
     settings: ModelConfig
     pretrained: Pretrained | None
+    split: Split
 
-    def graph(self, split: Split) -> Graph:
+    def graph(self) -> Graph:
         """Returns the module's proven graph, from the cache if the module does the same as then."""
         self._require_packages()
         from ropeway.models.pytorch import exporting, watching
         from ropeway.models.pytorch.adapter import Adapter
         from ropeway.pipelines.assembly.proof import prove
 
-        name, inputs = self._name, self._inputs(split)
+        name, inputs = self._name, self._inputs()
         with seeded(0):
-            module = self._module()
-            state = exporting.arrays_of(module)
-            adapter = Adapter.fitted_to(module, inputs, name)
-            shorter = _without_padding(adapter, inputs)
-            version = watching.fingerprint(adapter, inputs), bool(shorter), _importers_version()
+            module, few = self._module(), inputs.first(_PROBED_ROWS)
+            adapter = Adapter.fitted_to(module, few, name)
+            state, shorter = exporting.arrays_of(module), _without_padding(adapter, inputs)
+            version = watching.fingerprint(adapter, few), bool(shorter), _importers_version()
 
             def proven() -> object:
                 terminal.say(f"Importing {name} from PyTorch, once.")
@@ -115,7 +144,7 @@ class Importer:
             key = repr(self.blueprint.model), self._published, adapter.described(inputs)
             found = Entry("pytorch", (key, self.blueprint.output_size), version).fetch_json(proven)
             graph, loaded = Graph.model_validate(found), getattr(module, "loaded", None)
-            head = self._head(graph, state, loaded if self._loads else None)
+            head = self._head(graph, state, few, loaded if self._loads else None)
         loaded = tuple(x for x in loaded or () if x in graph.arrays) if self._loads else None
         graph = graph.changed(has_training_step=hasattr(module, "training_step"))
         return graph.changed(head=head, loaded=loaded, published=self._published)
@@ -123,10 +152,26 @@ class Importer:
     def initial_state(self, seed: int) -> Arrays:
         """Returns the state dict that PyTorch starts the module with for this seed."""
         self._require_packages()
+        inputs = self._inputs().first(_PROBED_ROWS)
+        with seeded(seed):
+            return self._state(self._module(), inputs)
+
+    def _state(self, module: Any, inputs: "Inputs") -> Arrays:
+        import torch
+
+        from ropeway.models.pytorch.adapter import Adapter
         from ropeway.models.pytorch.exporting import arrays_of
 
-        with seeded(seed):
-            return arrays_of(self._module())
+        if any(map(torch.nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
+            Adapter.fitted_to(module, inputs, self._name)  # its first call makes its arrays
+        return arrays_of(module)
+
+    @property
+    def _takes_classes_unnamed(self) -> bool:
+        """Whether the `_target_` is a library's, with `num_classes` among its `**kwargs`."""
+        model = self.blueprint.model
+        is_new = not model.options.get("weights")
+        return model.target in TIMM or (model.target.startswith("torchvision.models.") and is_new)
 
     @property
     def _name(self) -> str:
@@ -174,13 +219,13 @@ class Importer:
             given |= {"published": settings, "published_arrays": None if is_bare else arrays}
             with quietly():
                 return build(Component(_target_=published.TARGET, **options), "model", **given)
-        if model.target in TIMM:  # which takes these among its unnamed arguments
+        if self._takes_classes_unnamed:
             options = {"num_classes": given["num_classes"]} | options
+        if model.target in TIMM:
             options = {"in_chans": np.ravel(given["input_shape"])[-1].item()} | options
-        if isinstance(self.settings.pretrained, bool) and "pretrained" in parameters(
-            model, "model"
-        ):
-            options["pretrained"] = self.settings.pretrained and not self.settings.source
+        wish = self.settings.pretrained
+        if isinstance(wish, bool) and "pretrained" in parameters(model, "model"):
+            options["pretrained"] = wish and not self.settings.source
         try:
             return build(Component(_target_=model.target, **options), "model", **given)
         except (RuntimeError, TypeError, ValueError) as error:
@@ -190,30 +235,30 @@ class Importer:
                 f"timm cannot build {self._name}: {error}. Check the settings."
             ) from error
 
-    def _inputs(self, split: Split) -> "Inputs":
+    def _inputs(self) -> "Inputs":
         from ropeway.models.pytorch.adapter import Inputs, Tokens
 
         schema, given = self.blueprint.schema, self.blueprint.model_arguments
-        stored = split.take(np.linspace(0, len(split) - 1, _PROVEN_ROWS, dtype=int))["inputs"]
+        rows = np.random.RandomState(0).permutation(max(len(self.split), _PROVEN_ROWS))
+        stored = self.split.take(rows[:_PROVEN_ROWS] % len(self.split))["inputs"]
         with on_host():
             arrays = jax.device_get(jax.tree.map(lambda f, x: f(x), schema.preprocessing, stored))
         is_dict, text = isinstance(arrays, dict), None
         if schema.text:
             name = schema.text.name if is_dict else "inputs"
             text = Tokens(name, given["padding_id"], given["separator_id"])
-        return Inputs(fields_of(arrays), is_dict, text)
+        classifies = self.blueprint.task.target == BUILT_IN["classification"]
+        return Inputs(
+            fields_of(arrays), is_dict, text, classifies and self.blueprint.output_size == 2
+        )
 
-    def _head(self, graph: Graph, state: Arrays, loaded: Any) -> tuple[str, ...]:
+    def _head(self, graph: Graph, state: Arrays, inputs: "Inputs", loaded: Any) -> tuple[str, ...]:
         """Returns the arrays that change with the number of outputs, or that no publisher gave."""
-        from ropeway.models.pytorch.exporting import arrays_of
-
         earlier = self.pretrained and self.pretrained.blueprint and self.pretrained.blueprint.graph
         model, wider = self.blueprint.model, state
-        takes = {"num_outputs", "num_classes"} & parameters(model, "model").keys()
-        if (takes or model.target in TIMM) and not {"num_outputs", "num_classes"} & {
-            *model.options
-        }:
-            wider = arrays_of(self._module(more_outputs=1, is_bare=True))
+        takes_size = self._takes_classes_unnamed or _SIZES & parameters(model, "model").keys()
+        if takes_size and not _SIZES & model.options.keys():
+            wider = self._state(self._module(more_outputs=1, is_bare=True), inputs)
         head = {name for name in state.keys() & wider if state[name].shape != wider[name].shape}
         head |= state.keys() - {*loaded} if loaded else {*(earlier.head if earlier else ())}
         return tuple(name for name in graph.arrays if name in head)
@@ -238,13 +283,12 @@ def _without_padding(adapter: "Adapter", inputs: "Inputs") -> "Inputs | None":
     padded, cut = (
         replace(inputs, arrays={**inputs.arrays, text.name: x}) for x in (ids, ids[:, :length])
     )
+    both = [x.first(_PROBED_ROWS) for x in (padded, cut)]
     try:
         pairs = [
             pair
             for mode in (True, False)
-            for pair in zip(
-                *(outputs(adapter, x, training=mode) for x in (padded, cut)), strict=True
-            )
+            for pair in zip(*(outputs(adapter, x, training=mode) for x in both), strict=True)
         ]
         is_same = all(x.shape == y.shape and (x - y).norm() <= 1e-4 * y.norm() for x, y in pairs)
     except (RuntimeError, ValueError, IndexError, AssertionError):  # it reads only one length

@@ -28,13 +28,25 @@ _WHAT = {
     "state": "value after a step of",
     "gradients": "gradient of",
 }
+FEW_ROWS = 3
 _ROUNDING, _MARGIN = 1e-6, 10  # a relative change of the weights, and how far beyond its effect
 _SMALL = 1e-3  # the share of the largest gradient below which one may be all rounding
+
+
+class _Inexact(UserError):
+    """The error for results that differ from PyTorch's."""
 
 
 def prove(graph: Graph, adapter: Adapter, inputs: Inputs, name: str) -> None:
     """Refuses a graph whose outputs, gradients or statistics are not the module's."""
     state = lively(arrays_of(adapter.module))
+    try:
+        _compare(graph, adapter, inputs.first(FEW_ROWS), state, name)
+    except _Inexact:  # batch norm over a few similar examples divides by little more than rounding
+        _compare(graph, adapter, inputs, state, name)
+
+
+def _compare(graph: Graph, adapter: Adapter, inputs: Inputs, state: Arrays, name: str) -> None:
     expected = watching.results(adapter, inputs, state)
     try:
         found = errors(replayed(graph, inputs, state), expected)
@@ -52,7 +64,7 @@ def prove(graph: Graph, adapter: Adapter, inputs: Inputs, name: str) -> None:
     for (kind, array), size in reversed(found.items()):
         if not size <= _MARGIN * rounding[kind, array]:
             cause = "A custom backward or a hook" if kind == "gradients" else "Hidden state"
-            raise UserError(
+            raise _Inexact(
                 f"The import of {name} is not exact: the {f'{_WHAT[kind]} {array}'.strip()} "
                 f"differs from PyTorch's by {size:.1%}. {cause} cannot be exported. "
                 "Write that part with plain operators."

@@ -12,6 +12,7 @@ from ropeway.pipelines.data.joining import joined
 from ropeway.pipelines.data.readers.checks import check_source
 from ropeway.pipelines.data.readers.items import as_source
 from ropeway.pipelines.data.refusing import refusing
+from ropeway.pipelines.data.seeding import torch_seeded
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.splitting import Fold, split_source
@@ -61,7 +62,8 @@ def read_dataset(
     laziness = config.reading_threads, config.fingerprint
 
     def read() -> Source:
-        given = build(config, "dataset", **offered)
+        with torch_seeded(0):  # or `random_split` would give each process other splits
+            given = build(config, "dataset", **offered)
         source = check_source(as_source(given, config.target, *laziness), label_kind)
         return joined(source) if config.join_splits else source
 

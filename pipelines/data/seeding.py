@@ -29,16 +29,28 @@ def drawn_for(seed: int, step: int) -> Iterator[None]:
 def seeded(seed: int) -> Iterator[None]:
     """Seeds the generators for this thread alone, and puts their states back afterwards."""
     with _lock:
-        python, numpy, torch = random.getstate(), np.random.get_state(), _torch()
-        before = torch and torch.get_state()
-        reseed(seed)
+        python, numpy = random.getstate(), np.random.get_state()
         try:
-            yield
+            with torch_seeded(seed):
+                reseed(seed)
+                yield
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
-            if torch:
-                torch.set_state(before)
+
+
+@contextmanager
+def torch_seeded(seed: int) -> Iterator[None]:
+    """Seeds PyTorch's generator, if PyTorch is loaded, and puts its state back afterwards."""
+    if not (torch := _torch()):
+        yield
+        return
+    before = torch.get_state()
+    torch.manual_seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_state(before)
 
 
 def reseed(seed: int) -> None:

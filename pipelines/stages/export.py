@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.target import Tree, on_host, size_in_bytes
 from ropeway.errors import RunFailed, UserError
+from ropeway.models.pytorch.layers import affine_output
 from ropeway.pipelines import terminal
 from ropeway.pipelines.array_files import Staging
 from ropeway.pipelines.cache import Cache
@@ -22,6 +23,7 @@ from ropeway.pipelines.data.fields.values import map_fields, shapes_text
 from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.serving import runtime
 from ropeway.pipelines.stages.loading import open_trained, require_from_run
+from ropeway.pipelines.tasks.regression import Regression
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.trained import peft, transformers_folder
@@ -31,7 +33,7 @@ from ropeway.pipelines.trained.probe import ROWS, noise
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.ranges import Positive
 
 FORMAT = 4
@@ -70,7 +72,12 @@ class Export:
         if self._is_large and not (self.for_transformers or blueprint.graph):
             raise UserError(f"The {too_large}.")
         self.onnx_bytes = b""
-        formats = [self._translate(plain)] if onnx and not self._is_large else []
+        try:
+            formats = [self._translate(plain)] if onnx and not self._is_large else []
+        except UserError as error:
+            if not blueprint.graph:
+                raise
+            raise UserError(f"{error} pipeline.onnx=false writes only the state dict.") from error
         if self.for_transformers:
             formats += [
                 "a folder for transformers",
@@ -120,10 +127,21 @@ class Export:
             self._log_folders(run)
         if self.trained.blueprint.graph:
             with run.artifact(_STATE_DICT) as file:
-                arrays = to_torch(self.weights.arrays, self.network).items()
+                arrays = to_torch(self._in_the_labels_units(), self.network).items()
                 save_file({name: x.copy() for name, x in arrays}, file, {"format": "pt"})
             terminal.say(f"The state dict for PyTorch is {file}")
         return results
+
+    def _in_the_labels_units(self) -> Arrays:
+        """Returns an imported model's arrays, with a regression's scale in the last layer."""
+        arrays, graph, task = self.weights.arrays, self.trained.blueprint.graph, self.task
+        if not (graph and type(task) is Regression and (layer := affine_output(graph))):
+            return arrays
+        kernel, bias = f"{layer}.kernel", f"{layer}.bias"
+        return arrays | {
+            kernel: arrays[kernel] * task.std,
+            bias: arrays[bias] * task.std + task.mean,
+        }
 
     def _check(self, run: Run) -> dict[str, float]:
         """Compares what is going to be written with the model as it was trained."""

@@ -75,6 +75,8 @@ class Regression(Task):
         labels = f"labels standardised from {self.mean[0]:g} ± {self.std[0]:g}"
         if len(self.names) > 1:
             labels = f"{len(self.names):,} standardised labels"
+        if not self.mean.any() and (self.std == 1).all():
+            labels = "labels as they are"
         intervals = f", with intervals of {100 * self.interval:g}%" if self.interval else ""
         return f"{self.loss} loss on {labels}{intervals}"
 

@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+import ropeway
 from ropeway.errors import UserError
 from ropeway.models.pytorch import operators
+from ropeway.pipelines.data.fields.field import Misfit
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.trainable import decayed_names
 from tests import torch_modules
-from tests.driving import TINY, assembly_of, train
+from tests.driving import TINY, assembly_of, job, train
 
 STEPS = f"{TINY} train.batch_size=16 train.steps=4"
 
@@ -222,3 +224,63 @@ def test_a_transform_that_changes_kept_labels_is_refused_with_a_fix_that_works()
     with pytest.raises(UserError, match=r"changes the labels.*dataset\.fingerprint"):
         train(overrides)
     assert train(f"{overrides} dataset.fingerprint=1").metrics["test/loss"] > 0
+
+
+ROWS = f"dataset=digits {own('rows', 'dataset')} optimizer=adam optimizer.lr=0.3 train.steps=200"
+
+
+def exported(overrides, module):
+    """The trained model, after its exported state dict has been loaded into the module."""
+    result = ropeway.run(*overrides.split(), quiet=True)
+    ropeway.run("pipeline=export", "from_run=latest", quiet=True)
+    module.eval().load_state_dict(load_file(next(Path("outputs").rglob("state_dict.safetensors"))))
+    return ropeway.load(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_positive", [False, True])
+def test_a_regressions_state_dict_predicts_in_the_labels_units(is_positive, mlflow):
+    module, x = torch_modules.Row(is_positive), torch.randn(9, 3).clamp(-2, 2)
+    trained = exported(f"{ROWS} {model('Row', is_positive=is_positive)}", module)
+    np.testing.assert_allclose(module(x).detach(), 20 + 3 * x[:, 0], atol=0.3)
+    np.testing.assert_allclose(module(x).detach(), trained.predict(x.numpy())["prediction"], 1e-5)
+    assert not module.fixed[0].running_mean.any()
+
+
+@pytest.mark.slow
+def test_one_logit_serves_for_two_classes_and_a_later_run_starts_from_it(mlflow):
+    module, x = torch_modules.Row(), torch.randn(9, 3)
+    trained = exported(overrides := f"{ROWS} +dataset.are_classes=true {model('Row')}", module)
+    found = trained.predict(x.numpy()).iloc[:, -1]
+    np.testing.assert_allclose(module(x).sigmoid().detach(), found, atol=1e-5)
+    assert train(f"{overrides} model.pretrained={trained.run_id}").metrics["test/accuracy"] > 0.9
+
+
+@pytest.mark.slow
+def test_a_recurrent_module_that_samples_is_exported_to_onnx(mlflow):
+    exported(f"{ROWS} +dataset.are_classes=true {model('Sampling')}", torch_modules.Sampling())
+    assert next(Path("outputs").rglob("model.onnx"))
+
+
+def test_random_split_cuts_the_same_splits_in_every_process():
+    def splits(seed):
+        torch.manual_seed(seed)
+        return assembly_of(f"{ROWS} model=mlp").data.part_hashes
+
+    assert splits(1) == splits(2)
+
+
+def test_a_label_that_is_an_image_has_the_layout_of_the_input():
+    dataset = f"dataset=digits {own('pictures', 'dataset')} {model('Net')}"
+    data = assembly_of(dataset).data
+    batch = data.train.take(np.arange(3))
+    np.testing.assert_array_equal(batch["labels"], 2 * batch["inputs"])
+    masks = assembly_of(f"{dataset} +dataset.are_masks=true").data.train.take(np.arange(3))
+    np.testing.assert_array_equal(masks["labels"], masks["inputs"][..., 0] > 0)
+    with pytest.raises(Misfit, match="reads numbers"):  # a file would lack the dataset's transforms
+        data.source.schema.read({"inputs": [Path("photo.png")]})
+
+
+def test_timms_usual_weights_are_opened_with_their_preprocessing():
+    settings = job("model=timm model.model_name=resnet18 model.pretrained=true").config.model
+    assert settings.source == "timm/resnet18.a1_in1k"

@@ -21,6 +21,7 @@ from ropeway.pipelines.data.source import Examples, Source, row_digests
 _INPUTS, _LABELS = "input", "label"  # the keys of an item's arrays, beside a dict's own names
 _LABEL_KEYS = ("label", "labels")
 _TRIED_ITEMS = 16  # for each thread. They give the types, and must be the same when read again
+_MOST_CHANNELS = 4  # of an image whose channels are last
 _ANNOUNCED_ITEMS = 10_000  # from this many on, the user is told why there is a wait
 Key = tuple[str, str | None]  # `_INPUTS` or `_LABELS`, and the name in a dict
 
@@ -248,8 +249,15 @@ class _Items:
                 f"{self._where} has, in item {row}, something that is no array: {error}. Give "
                 "(input, label)."
             ) from None
+        are_first = False
         for key in (x for x in item if self._has_labels and x[0] == _INPUTS and item[x].ndim == 3):
-            item[key] = channels_last(item[key][None])[0]
+            is_deep = hasattr(given[key], "requires_grad") and item[key].shape[2] > _MOST_CHANNELS
+            item[key], before = channels_last(item[key][None])[0], item[key].shape
+            are_first |= is_deep or item[key].shape != before
+        if are_first and np.ndim(item.get((_LABELS, None), 0)) == 3:  # so is a label's image
+            image = np.moveaxis(item[_LABELS, None], 0, -1)
+            is_a_mask = image.shape[2] == 1 and image.dtype.kind in "biu"
+            item[_LABELS, None] = image[..., 0] if is_a_mask else image
         return item
 
     def _checked(self, item: dict[Key, np.ndarray], key: Key, row: int) -> Any:
