@@ -28,8 +28,12 @@ def download(key: str, name: str, files: Sequence[str], revision: str | None = N
     """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
-    from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache, utils
+
+    # timm or transformers may have imported the client already, and then no variable counts.
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    if not sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        utils.disable_progress_bars()
 
     repository, _, named = name.partition("@")
     fetch = partial(snapshot_download, repository)
