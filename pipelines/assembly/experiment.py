@@ -318,6 +318,8 @@ class Assembly:
         names = {*self.network.shapes.params, *self.network.batch_statistics}
         if self.pretrained:
             names &= self.given_names
+        elif graph := self.blueprint.graph:  # whose constructor may have loaded all but the head
+            names -= {names_of(graph)[name] for name in graph.head}
         return frozenset(name for name in names if not adapters.is_adapter(name))
 
     @cached_property
@@ -330,10 +332,12 @@ class Assembly:
         name = "prober", json.dumps(self.calibration)
         probe, parts = (
             None,
-            [blueprint.task.target, *[blueprint.model.target] * (not blueprint.graph)],
+            [blueprint.task] if blueprint.graph else [blueprint.model, blueprint.task],
         )
         # A probe takes a copy of the model on the host, and only the user's code can be edited.
-        if size_in_bytes(weights) < _LARGEST_PROBED or any(map(is_users_target, parts)):
+        if size_in_bytes(weights) < _LARGEST_PROBED or any(
+            is_users_target(x.target) for x in parts
+        ):
             prober = self.cached("models", name, lambda: Prober(blueprint, self.network))
             sample = np.linspace(0, len(self.data.train) - 1, _SAMPLED_EXAMPLES, dtype=int)
             probe = prober.probe(weights, self.data.train.take(sample))
@@ -453,17 +457,8 @@ class Assembly:
         stored = self.trained and repr(self.trained.blueprint)
         given = self.pretrained and (self.pretrained.sha256, self.pretrained.config)
         settings = identity.compiled_settings(self.experiment)
-        return identity.digest(
-            [
-                settings,
-                self.data.part_hashes,
-                described,
-                stored,
-                given,
-                self.teacher_tags,
-                repr(self.graph),
-            ]
-        )
+        models = stored, given, self.teacher_tags, repr(self.graph)
+        return identity.digest([settings, self.data.part_hashes, described, *models])
 
     def _measured_blueprint(self) -> Blueprint:
         experiment, data = self.experiment, self.data

@@ -40,7 +40,7 @@ def plan_of(assembly: Assembly, replicas: int = 1) -> dict[str, str]:
         if lora.tokens and (text := assembly.blueprint.schema.language):
             named = " ".join(text.tokenizer.decode([token]) for token in lora.tokens)
             plan["adapters"] += f", with the embeddings of {named[:200]}"
-        if not pretrained and not assembly.trained:
+        if not (pretrained or assembly.trained or assembly.blueprint.graph):
             plan["adapters"] += ", and the others keep their random values"
     if teachers := assembly.experiment.teachers:
         origins = teachers | {name: x.origin for name, x in assembly.taught_by.items()}
