@@ -45,6 +45,7 @@ def test_every_shipped_option_passes_the_schema():
             overrides = [f"{group}={option}"]
             if OmegaConf.is_missing(composer().tree(overrides)[0].dataset, "path"):
                 overrides.append("dataset.path=data")
+            overrides += ["model.model_name=resnet18"] * (option == "timm")
             chosen = "lenet5" if (group, option) == ("model", "auto") else option
             assert composer().job(overrides).choices[group] == chosen
 

@@ -39,6 +39,7 @@ SIZES = {
     "bert": None,
     "tabular": "[20]",
     "mixed": "[32,32,3]",
+    "timm": "[64,64,3] model.model_name=test_convnext",
 }
 FLOATS = {"float32", "float16", "bfloat16"}
 MOST_AXES, MOST_SIDE, MOST_STRIDE, MOST_SIZE = 8, 255, 63, 1_000_000
@@ -88,7 +89,7 @@ def filters(graph):
 
 
 def test_every_shipped_model_is_listed():
-    assert sorted(composer().groups["model"]) == sorted([*SIZES, "auto"])
+    assert sorted(composer().groups["model"]) == sorted([*SIZES, "auto", "torch"])  # as timm
 
 
 @SLOW

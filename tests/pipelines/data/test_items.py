@@ -17,6 +17,7 @@ from ropeway.pipelines.scheduling.runner import dry_run
 from tests.driving import assembly_of, job, ropeway, runs, train
 
 READS, THREADS = Counter(), set()
+OWN_GENERATOR = random.Random(0)  # which no seed of a run reaches
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +52,7 @@ class Points:
             "ragged": (x[: 2 if index == 151 else 3], y),
             "late float": (x, 0.5 if index == 151 else y),
             "late class": (x, 2 if index == 15_001 else y),
-            "random": (x + random.random(), y),
+            "random": (x + OWN_GENERATOR.random(), y),
         }[self.form]
 
 
