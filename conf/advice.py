@@ -10,7 +10,7 @@ from typing import Any
 from hydra.utils import get_method
 
 from ropeway.conf.overrides import as_line, escaped
-from ropeway.conf.schema import anchored_weights, kind_of_source
+from ropeway.conf.schema import TORCH, anchored_weights, kind_of_source
 from ropeway.errors import UserError
 
 AUTO = "auto"
@@ -19,7 +19,6 @@ FOR_IMAGES, UNTIL_CHOSEN = "lenet5", "ropeway.models.lenet.LeNet5"
 _SURVEY = "ropeway.pipelines.assembly.survey.advise"
 _READERS = "ropeway.pipelines.data.readers"
 _FOR_TEXT, FOR_TABLES = "ropeway.models.bert.Bert", "ropeway.models.tabular.Tabular"
-_IMPORTED = "ropeway.models.pytorch.published.create"
 # The readers whose data is always of one kind, and so need not be read for this.
 _OF_ONE_KIND = {
     "images": ("digits", "mnist", "cifar", "idx", "image_folder", "synthetic"),
@@ -91,7 +90,7 @@ class Adviser:
 
         `sections` gives the resolved settings, or None if they are incomplete.
         """
-        if model not in (AUTO, _FOR_TEXT, FOR_TABLES, _IMPORTED):
+        if model not in (AUTO, _FOR_TEXT, FOR_TABLES, TORCH):
             return Advice()
         module = reader.removeprefix(f"{_READERS}.").partition(".")[0]
         for kind, modules in _OF_ONE_KIND.items():
@@ -105,7 +104,7 @@ class Adviser:
             return usual
         weights, path = request.pop("weights"), request["dataset"].get("path")
         is_a_run = isinstance(weights, str) and kind_of_source(anchored_weights(weights)) == "run"
-        needs_text = model in (_FOR_TEXT, _IMPORTED) or (
+        needs_text = model in (_FOR_TEXT, TORCH) or (
             model == AUTO and bool(weights and not is_a_run)
         )
         wishes = {"needs_text": needs_text, "is_plain": model == FOR_TABLES}

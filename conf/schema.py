@@ -39,7 +39,10 @@ from ropeway.ranges import (
 REFERENCE, _PREFERENCE = "reference", "ropeway.pipelines.tasks.preference.Preference"  # its teacher
 _RESERVED_METRICS = ("loss", "accuracy", "macro_f1", "balanced_accuracy", "examples")
 INITIAL, AVERAGE = "initial", "average"  # the teachers that are the run's own model
+# The targets for which timm or transformers build the module: that of `model=torch`, and timm's.
+TORCH = "ropeway.models.pytorch.published.create"
 TIMM = ("timm.create_model", "timm.models.create_model")
+OF_LIBRARIES = (TORCH, *TIMM)
 NO_USUAL_WEIGHTS = (
     "model.pretrained=true, but this model has no usual weights. "
     "Give a Hugging Face name, a .safetensors file or a RUN."

@@ -11,11 +11,14 @@ import numpy as np
 
 from ropeway.errors import UserError
 
-TARGET = f"{__name__}.create"
 Arrays = Mapping[str, np.ndarray]
 # Keys of a config.json that name classes, files or code. The models need none of them.
 _UNUSED = ("id2label", "label2id", "label_names", "label_descriptions", "auto_map", "architectures")
 _OF_TIMMS_WEIGHTS = ("input_size", "num_classes", "first_conv", "classifier", "label_offset")
+_OTHER_KIND = (
+    "model.pretrained and the data do not fit: model=torch reads images with a model for "
+    "images, or text with a model for text. Choose another, or set dataset.text_columns."
+)
 
 
 def settings_of(config: Mapping[str, Any]) -> str:
@@ -50,20 +53,12 @@ def create(
         name: torch.tensor(x if x.dtype.kind in "biu" else x.astype(np.float32))
         for name, x in (published_arrays or {}).items()
     }
-    if "architecture" in config:
-        return _of_timm(config, state, _image_shape(input_shape), num_outputs, options)
-    if padding_id is None:
-        _image_shape(input_shape)
+    is_of_timm = "architecture" in config
+    if (is_of_timm or padding_id is None) and len(input_shape) != 3:
+        raise UserError(_OTHER_KIND)
+    if is_of_timm:
+        return _of_timm(config, state, input_shape, num_outputs, options)
     return _of_transformers(config | {"num_labels": num_outputs}, state, padding_id, options)
-
-
-def _image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) != 3:
-        raise UserError(
-            "model.pretrained and the data do not fit: model=torch reads images with a model for "
-            "images, or text with a model for text. Choose another, or set dataset.text_columns."
-        )
-    return shape
 
 
 def _of_timm(
@@ -124,8 +119,8 @@ def _of_transformers(config: dict[str, Any], state: Any, padding_id: Any, option
     )
     builder = classifiers.get(type(settings), None) or transformers.MODEL_MAPPING[type(settings)]
     builder = builder[0] if isinstance(builder, tuple) else builder
-    if builder.main_input_name not in ("input_ids" if is_text else "pixel_values",):
-        _image_shape(())
+    if builder.main_input_name != ("input_ids" if is_text else "pixel_values"):
+        raise UserError(_OTHER_KIND)
     named = {"attn_implementation": "sdpa" if builder._supports_sdpa else "eager"}
     named["dtype"] = torch.float32
     if not state:

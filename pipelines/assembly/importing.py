@@ -14,7 +14,7 @@ import numpy as np
 
 from ropeway.conf.build import build, locate, parameters
 from ropeway.conf.nested import is_users_target
-from ropeway.conf.schema import TIMM, Component, DatasetConfig, ModelConfig
+from ropeway.conf.schema import OF_LIBRARIES, TIMM, TORCH, Component, DatasetConfig, ModelConfig
 from ropeway.devices.target import on_host
 from ropeway.disk_cache import Entry
 from ropeway.errors import UserError
@@ -31,7 +31,7 @@ from ropeway.pipelines.data.seeding import seeded
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.trained import publishers
-from ropeway.pipelines.trained.blueprint import Blueprint
+from ropeway.pipelines.trained.blueprint import OUTPUT_SIZES, Blueprint
 from ropeway.pipelines.trained.pretrained import Pretrained
 from ropeway.pipelines.training.state import Arrays
 
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 GRAPH_FILE = "pytorch_graph.json"  # the artifact from which a run resumes
 GRAPH_TAG = "model.graph_sha256"
 _PROVEN_ROWS, _PROBED_ROWS = 16, 2
-_SIZES = {"num_outputs", "num_classes"}
 
 
 def is_pytorch(model: Component, schema: Schema, outputs: int = 2) -> bool:
@@ -49,14 +48,16 @@ def is_pytorch(model: Component, schema: Schema, outputs: int = 2) -> bool:
 
     A function that takes no `rngs` is called to find out, as for such data.
     """
-    if model.target in (published.TARGET, *TIMM) or not is_users_target(model.target):
-        return model.target in (published.TARGET, *TIMM)
+    if model.target in OF_LIBRARIES:
+        return True
+    if not is_users_target(model.target):
+        return False
     if inspect.isclass(kind := locate(model, "model")):
         found = kind
     elif "rngs" in parameters(model, "model"):
         return False
     else:
-        sizes = dict.fromkeys(_SIZES, outputs)
+        sizes = dict.fromkeys(OUTPUT_SIZES, outputs)
         found = type(build(model, "model", **schema.model_arguments | sizes))
     return "torch" in sys.modules and issubclass(found, sys.modules["torch"].nn.Module)
 
@@ -146,8 +147,12 @@ class Importer:
             graph, loaded = Graph.model_validate(found), getattr(module, "loaded", None)
             head = self._head(graph, state, few, loaded if self._loads else None)
         loaded = tuple(x for x in loaded or () if x in graph.arrays) if self._loads else None
-        graph = graph.changed(has_training_step=hasattr(module, "training_step"))
-        return graph.changed(head=head, loaded=loaded, published=self._published)
+        return graph.changed(
+            head=head,
+            loaded=loaded,
+            published=self._published,
+            has_training_step=hasattr(module, "training_step"),
+        )
 
     def initial_state(self, seed: int) -> Arrays:
         """Returns the state dict that PyTorch starts the module with for this seed."""
@@ -176,22 +181,22 @@ class Importer:
     @property
     def _name(self) -> str:
         model = self.blueprint.model
-        own = self.settings.source if model.target == published.TARGET else model.target
+        own = self.settings.source if model.target == TORCH else model.target
         return str(model.options.get("model_name", own) if model.target in TIMM else own)
 
     @property
     def _published(self) -> str | None:
         """The settings from which timm or transformers build the module, if they do."""
         start, target = self.pretrained, self.blueprint.model.target
-        if start and start.blueprint and target in (published.TARGET, *TIMM):
+        if start and start.blueprint and target in OF_LIBRARIES:
             if start.blueprint.graph and start.blueprint.graph.published:
                 return start.blueprint.graph.published
         elif start and (
-            (target in (published.TARGET, *TIMM) and "architecture" in start.config)
-            or (target == published.TARGET and "model_type" in start.config)
+            (target in OF_LIBRARIES and "architecture" in start.config)
+            or (target == TORCH and "model_type" in start.config)
         ):
             return published.settings_of(start.config)
-        if target == published.TARGET:
+        if target == TORCH:
             raise UserError(
                 "model=torch needs model.pretrained: a model of timm or transformers with its "
                 "config.json, such as facebook/dinov2-small, or a run of model=torch."
@@ -218,7 +223,7 @@ class Importer:
             arrays = self.pretrained.arrays if self.pretrained and self._loads else None
             given |= {"published": settings, "published_arrays": None if is_bare else arrays}
             with quietly():
-                return build(Component(_target_=published.TARGET, **options), "model", **given)
+                return build(Component(_target_=TORCH, **options), "model", **given)
         if self._takes_classes_unnamed:
             options = {"num_classes": given["num_classes"]} | options
         if model.target in TIMM:
@@ -256,15 +261,15 @@ class Importer:
         """Returns the arrays that change with the number of outputs, or that no publisher gave."""
         earlier = self.pretrained and self.pretrained.blueprint and self.pretrained.blueprint.graph
         model, wider = self.blueprint.model, state
-        takes_size = self._takes_classes_unnamed or _SIZES & parameters(model, "model").keys()
-        if takes_size and not _SIZES & model.options.keys():
+        takes_size = self._takes_classes_unnamed or OUTPUT_SIZES & parameters(model, "model").keys()
+        if takes_size and not OUTPUT_SIZES & model.options.keys():
             wider = self._state(self._module(more_outputs=1, is_bare=True), inputs)
         head = {name for name in state.keys() & wider if state[name].shape != wider[name].shape}
         head |= state.keys() - {*loaded} if loaded else {*(earlier.head if earlier else ())}
         return tuple(name for name in graph.arrays if name in head)
 
     def _require_packages(self) -> None:
-        extras = {published.TARGET: ["timm", "transformers"]} | {x: ["timm"] for x in TIMM}
+        extras = {TORCH: ["timm", "transformers"]} | {x: ["timm"] for x in TIMM}
         needed = ["torch", *extras.get(self.blueprint.model.target, ())]
         if missing := [name for name in needed if not importlib.util.find_spec(name)]:
             raise UserError(

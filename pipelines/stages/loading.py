@@ -8,10 +8,9 @@ from typing import Any
 from ropeway.conf.build import parameters
 from ropeway.conf.composer import Composer
 from ropeway.conf.nested import targets_in
-from ropeway.conf.schema import AVERAGE, INITIAL, Experiment, ModelConfig, kind_of_source
+from ropeway.conf.schema import AVERAGE, INITIAL, TORCH, Experiment, ModelConfig, kind_of_source
 from ropeway.errors import UserError
 from ropeway.models.pytorch.graph import Graph
-from ropeway.models.pytorch.published import TARGET
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.importing import GRAPH_FILE, GRAPH_TAG
 from ropeway.pipelines.cache import Cache
@@ -204,7 +203,7 @@ def open_pretrained(
             found = from_ours(weights_file.beside(file), None)
         else:
             found = pretrained.from_published(
-                path, source, accept, classifies=model.target == TARGET
+                path, source, accept, classifies=model.target == TORCH
             )
         return replace(found, revision=path.name) if is_on_the_hub else found
 

@@ -8,10 +8,9 @@ import re
 from typing import Any
 
 from ropeway.conf.build import locate, parameters
-from ropeway.conf.schema import NO_USUAL_WEIGHTS, TIMM, Component, ModelConfig
+from ropeway.conf.schema import NO_USUAL_WEIGHTS, OF_LIBRARIES, Component, ModelConfig
 from ropeway.errors import UserError
 from ropeway.models.families import DECODERS, ENCODERS
-from ropeway.models.pytorch import published
 
 _TRAINING_ONLY = ("dropout", "remat")  # settings that weights do not depend on
 _ADVISORY = ("pooling", "normalize")  # settings in which the user may differ from the publisher
@@ -23,7 +22,7 @@ _IMPORT = "Use model=torch, which imports any model of timm or transformers."
 
 def resolve_settings(model: ModelConfig, config: dict[str, Any]) -> Component:
     """Returns the model's complete settings. `config` is empty without pretrained weights."""
-    if model.target in (published.TARGET, *TIMM):
+    if model.target in OF_LIBRARIES:
         return model.architecture
     if model.target.startswith("ropeway.models."):
         _require_its_kind(model, config)

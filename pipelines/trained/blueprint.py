@@ -25,6 +25,8 @@ from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.vectors import Embedding
 from ropeway.ranges import Precision
 
+OUTPUT_SIZES = frozenset({"num_outputs", "num_classes"})  # a constructor's names for that number
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -42,7 +44,7 @@ class Blueprint:
     @property
     def model_arguments(self) -> dict[str, Any]:
         """What the model's constructor may ask for by name."""
-        sizes = dict.fromkeys(("num_outputs", "num_classes"), self.output_size)
+        sizes = dict.fromkeys(OUTPUT_SIZES, self.output_size)
         return self.schema.model_arguments | sizes
 
     @property

@@ -34,10 +34,8 @@ class Resizing:
         method = Image.Resampling[self.method.upper()]
         if tall * wide <= _MOST_MARGIN * height * width:
             return image.resize((wide, tall), method).crop((left, top, left + width, top + height))
-        x, y = (
-            image.width / wide,
-            image.height / tall,
-        )  # a sliver would take gigabytes if scaled whole
+        # A sliver would take gigabytes if it were scaled whole.
+        x, y = image.width / wide, image.height / tall
         box = left * x, top * y, (left + width) * x, (top + height) * y
         return image.resize((width, height), method, box)
 
