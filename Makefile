@@ -10,10 +10,19 @@ MLFLOW2 := .venv-mlflow2
 PEERS := .venv-peers
 OLDEST := .venv-oldest
 NEWEST := .venv-newest
+GATHERER := .venv-wheels
+REHEARSAL_NEEDS := 'mindspore==2.10.0' 'numpy<2'
+# The Linux machine for which `make wheels` gathers packages, and what it is to have.
+PLATFORM ?= aarch64
+GLIBC ?= 2.28
+PYTHON_VERSION ?= 3.11
+EXTRAS ?=
+REHEARSAL ?=
+WHEELS ?= wheels
 WITH_PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/python $(WITH_PYTEST)
 
-.PHONY: docs run mindspore install test test-slow test-all test-oldest test-newest thorough lint bench
+.PHONY: docs run mindspore install test test-slow test-all test-oldest test-newest thorough lint bench wheels
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -24,6 +33,26 @@ install: $(VENV)/.dev mindspore $(ORACLES)/.done $(MLFLOW2)/.done
 
 bench: $(VENV)/.dev $(PEERS)/.done $(ORACLES)/.done
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# uv chooses the versions, because pip would evaluate the packages' conditions for this machine.
+RESOLVE = $(GATHERER)/bin/uv pip compile --quiet --no-header --no-annotate --system-certs \
+    --python $(GATHERER)/bin/python --python-version $(PYTHON_VERSION) \
+    --python-platform $(PLATFORM)-manylinux_$(subst .,_,$(GLIBC)) \
+    --only-binary :all: --no-binary antlr4-python3-runtime
+DOWNLOAD = $(GATHERER)/bin/pip download --quiet --no-deps --dest $(WHEELS) \
+    --python-version $(PYTHON_VERSION) --platform manylinux2014_$(PLATFORM) \
+    $(foreach n,$(shell seq $(subst 2.,,$(GLIBC)) -1 17),--platform manylinux_2_$(n)_$(PLATFORM))
+
+wheels: $(GATHERER)/.done
+	@mkdir -p $(WHEELS)
+	@echo setuptools | $(RESOLVE) pyproject.toml - $(EXTRAS:%=--extra %) > $(WHEELS)/ropeway.txt
+	@$(DOWNLOAD) --requirement $(WHEELS)/ropeway.txt
+ifneq ($(REHEARSAL),)
+	@printf '%s\n' $(REHEARSAL_NEEDS) | $(RESOLVE) - > $(WHEELS)/mindspore.txt
+	@$(DOWNLOAD) --requirement $(WHEELS)/mindspore.txt
+endif
+	@echo "$(WHEELS) has the packages for $(PLATFORM), glibc $(GLIBC) and Python $(PYTHON_VERSION)."
+	@echo "Copy this folder there, and run: PIP_NO_INDEX=1 PIP_FIND_LINKS=$(WHEELS) make run"
 
 test: $(VENV)/.dev mindspore
 	$(PYTEST) -m "not slow and not thorough" $(ARGS)
@@ -88,7 +117,7 @@ $(MINDSPORE)/.done:
 	    if $$python -c 'import sys; sys.exit(sys.version_info >= (3, 13))' 2>/dev/null; then \
 	        echo "Installing MindSpore (2.5 GB) into $(MINDSPORE)."; \
 	        $$python -m venv $(MINDSPORE) && \
-	        $(MINDSPORE)/bin/pip install --quiet 'mindspore==2.10.0' 'numpy<2' && touch $@; \
+	        $(MINDSPORE)/bin/pip install --quiet $(REHEARSAL_NEEDS) && touch $@; \
 	        exit; \
 	    fi; \
 	done; \
@@ -112,4 +141,9 @@ $(MLFLOW2)/.done:
 $(PEERS)/.done: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+$(GATHERER)/.done:
+	$(PYTHON) -m venv $(GATHERER)
+	$(GATHERER)/bin/pip install --quiet --upgrade pip 'uv>=0.11'
 	@touch $@

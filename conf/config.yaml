@@ -50,6 +50,7 @@ train:
   checkpoint_seconds: 60  # seconds between checkpoints; one is also saved on a stop signal and at the end
   checkpoints_kept: 3  # how many of the newest checkpoints to keep; each also holds the best weights so far
   deterministic: false  # ask GPUs and NPUs for deterministic kernels, which are slower but give bit-identical results
+  data_on_device: null  # keep the training split on the device, and crop, flip and cut out there, which gives the same batches; null does so on a GPU or TPU that has room
 
 dataset:
   limit: null  # train on a stratified sample of at most this many examples; null uses them all

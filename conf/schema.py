@@ -321,6 +321,7 @@ class TrainConfig(Settings):
     checkpoint_seconds: Positive
     checkpoints_kept: Annotated[int, Ge(2)]  # one to fall back on
     deterministic: bool
+    data_on_device: bool | None = None
 
     @property
     def microbatch_size(self) -> int:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from ropeway.devices.graph.attention import causality_of, dot_product_attention
@@ -19,12 +20,25 @@ def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
 def _fused(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
     if (causal := causality_of(equation)) is None:
         return None
-    fused = functools.partial(dot_product_attention, is_causal=causal, implementation="cudnn")
+    fused = functools.partial(_attention, causal=causal)
     shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]  # type: ignore[attr-defined]
     try:
-        # JAX checks the operands again when it differentiates, and then refuses an odd length.
+        # JAX checks the operands again when it differentiates, and more strictly.
         gradient = jax.grad(lambda heads, mask: fused(*heads, *mask).astype(float).sum())
         jax.eval_shape(gradient, shapes[:3], shapes[3:])
         return as_call(fused, equation.invars, equation)
-    except NotImplementedError:  # cuDNN lacks this type, head size or length on this card
+    except NotImplementedError:  # cuDNN lacks this type or head size on this card
         return None
+
+
+def _attention(*operands: jax.Array, causal: bool) -> jax.Array:
+    """Calls cuDNN, whose gradient JAX refuses at an odd length, such as a ViT's 197 tokens."""
+    fused = functools.partial(dot_product_attention, is_causal=causal, implementation="cudnn")
+    heads, masks, (batch, length) = operands[:3], operands[3:], operands[0].shape[:2]
+    if length % 2 == 0:
+        return fused(*operands)
+    padded = [jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in heads]
+    padded += [jnp.pad(x, ((0, 0), (0, 0), (0, 1), (0, 1))) for x in masks]
+    # A mask or causality hides the added key already.
+    real_keys = None if masks or causal else jnp.full(batch, length, jnp.int32)
+    return fused(*padded, key_value_seq_lengths=real_keys)[:, :length]

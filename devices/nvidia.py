@@ -1,4 +1,4 @@
-"""Detecting NVIDIA's driver, TensorFloat-32, and a card that JAX cannot use."""
+"""Detecting NVIDIA's driver, what a card computes in, and a card that JAX cannot use."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path("/")
+AMPERE = 8  # the first generation with TensorFloat-32, bf16 and cuDNN's fused attention
 _CUDA_13_DRIVER = 580  # the oldest driver that CUDA 13 runs on
 
 
@@ -17,10 +18,10 @@ def install_command() -> str:
     return f"pip install -e '.[{extra}]'"
 
 
-def has_tf32(device: Any) -> bool:
-    """Returns whether a JAX GPU has TensorFloat-32, which needs compute capability 8 or later."""
+def generation(device: Any) -> int | None:
+    """Returns the major compute capability of one of JAX's devices, if it is an NVIDIA card."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return major.isdecimal() and int(major) >= 8
+    return int(major) if major.isdecimal() else None
 
 
 def unused_card_note() -> str:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ropeway.devices.jaxprs import Producers, rewritten
+from ropeway.devices.jaxprs import Producers, as_call, aval_of, rewritten
 from ropeway.devices.target import Tree
 from ropeway.ranges import Precision
 
@@ -43,3 +43,29 @@ def on_any_device(forward: Callable[[], Tree], precision: Precision) -> Tree:
         return equation.replace(params=equation.params | {"precision": None})
 
     return rewritten(forward, plain) if precision == "fp16" else forward()
+
+
+def with_wide_sums(backward: Callable[[], Tree], precision: Precision) -> Tree:
+    """Computes `backward()` with float32 for the sums that are the gradients of a bias or a lookup.
+
+    JAX would add in half precision, where a sum stops growing after 256 equal terms.
+    """
+    return backward() if DTYPES[precision] == jnp.float32 else rewritten(backward, _wide_sum)
+
+
+def _wide_sum(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
+    params = equation.params
+    if equation.primitive not in (jax.lax.reduce_sum_p, jax.lax.scatter_add_p):
+        return None
+    if (dtype := aval_of(equation.invars[0]).dtype) not in (jnp.bfloat16, jnp.float16):
+        return None
+
+    def wide(x: jax.Array, *scattered: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        if not scattered:
+            return x.sum(params["axes"]).astype(dtype)
+        places, terms = scattered[0], scattered[1].astype(jnp.float32)
+        numbers, mode = params["dimension_numbers"], params["mode"]
+        return jax.lax.scatter_add(x, places, terms, numbers, mode=mode).astype(dtype)
+
+    return as_call(wide, equation.invars, equation)

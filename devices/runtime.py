@@ -16,7 +16,10 @@ from ropeway.errors import UserError
 from ropeway.interpreter import environment
 
 MOST_CPU_DEVICES = 256  # an all-reduce needs a thread for each device, and XLA has no more
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_GPU_MEMORY = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # since a benchmark or a trial opens the GPU too
+    "XLA_CLIENT_MEM_FRACTION": "0.95",  # or XLA would stop at 75%. The rest is for CUDA and NCCL
+}
 
 
 def start_jax(
@@ -36,8 +39,9 @@ def start_jax(
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)
     if hosts.place.count > 1:
         initialize(hosts)
-    # GPU memory is not preallocated, since a benchmark or a trial opens the GPU too.
-    variables = {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
+    variables = {name: x for name, x in _GPU_MEMORY.items() if name not in os.environ}
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ:  # the older name, and jaxlib refuses both
+        variables.pop("XLA_CLIENT_MEM_FRACTION", None)
     with environment(variables | ({"PJRT_NPROC": str(threads)} if threads else {})):
         try:
             jax.devices()

@@ -26,6 +26,9 @@ Sent = Callable[[], Tree]
 # Calls a model's forward pass, and may compute it in a faster way before it is differentiated.
 Rewrite = Callable[[Callable[[], Tree]], Tree]
 
+# (examples [count, ...], one example's choices) -> that example as a step is given it.
+LookUp = Callable[[Tree, Tree], Tree]
+
 _CHUNK_BYTES, _CHUNK_STEPS = 16 * 2**20, 256
 
 
@@ -168,7 +171,12 @@ class Program(Protocol):
 
 
 class Target(Protocol):
-    """An open device, with its replicas, that turns a step into a `Program`."""
+    """An open device, with its replicas, that turns a step into a `Program`.
+
+    It may also have a method `hold(slabs, count, look_up)`, which keeps `count` examples on every
+    replica. That returns a function from choices [capacity, batch, ...] to the rows of a chunk,
+    which stay on the device, and of which a program takes as many as it is given shared values.
+    """
 
     info: TargetInfo
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,13 +21,15 @@ from ropeway.devices.replicas import AXIS, CPU_REPLICAS
 from ropeway.devices.runtime import MOST_CPU_DEVICES, cpu_name, peak_host_memory, start_jax
 from ropeway.devices.target import (
     DeviceAbsent,
+    LookUp,
     Rewrite,
     Signature,
     Step,
     TargetInfo,
     TooFewDevices,
+    Tree,
 )
-from ropeway.devices.xla_placement import Placement
+from ropeway.devices.xla_placement import Held, Placement
 from ropeway.devices.xla_program import XlaProgram
 from ropeway.errors import UserError
 
@@ -42,6 +45,8 @@ _DETERMINISTIC: dict[str, Any] = {
     # XLA's page "Determinism (GPU)" says that this covers scatters, products and convolutions. It
     # also covers max-pooling's gradient, which has become a scatter by then.
     "xla_gpu_exclude_nondeterministic_ops": True,
+    # Or each scatter, such as an embedding's gradient, would become a serial loop.
+    "xla_gpu_enable_scatter_determinism_expander": True,
     "xla_gpu_autotune_level": 0,  # or timings would choose the kernels
 }
 _CAPABILITIES = frozenset({"fp32", "bf16", "fp16", "data_parallel", "fsdp", "trace", "jit"})
@@ -92,11 +97,6 @@ def _open(
             f"parallel.devices={count}, but this job has {fewest * host_count} {platform} devices. "
             f"Use {fewest * host_count} or fewer."
         )
-    capabilities = {*_CAPABILITIES}
-    if platform != "tpu":  # a benchmark opens the device from other processes, which a TPU forbids
-        capabilities.add("benchmark")
-    if platform == "tpu" or _is_tf32_gpu(found[0]):
-        capabilities.add("tf32")
     info = TargetInfo(
         name="interpreter" if op_by_op else platform,
         hardware=cpu_name() if platform == "cpu" else found[0].device_kind,
@@ -106,7 +106,7 @@ def _open(
         available=None if platform == "cpu" else len(found),
         visibility_variable="CUDA_VISIBLE_DEVICES" if platform == "gpu" else None,
         rewrite=operator.call if op_by_op else _rewrite_for(found[0], deterministic),
-        capabilities=frozenset(capabilities),
+        capabilities=_capabilities_of(found[0]),
         versions={"jax": jax.__version__, "jaxlib": jaxlib.__version__},
         note=nvidia.unused_card_note() if is_auto and platform == "cpu" else "",
     )
@@ -125,13 +125,18 @@ def _with_native_kernels_if_available(info: TargetInfo) -> TargetInfo:
     return replace(info, rewrite=with_native_kernels, kernels=f"oneDNN {library.ONEDNN}")
 
 
-def _is_tf32_gpu(device: Any) -> bool:
-    return device.platform == "gpu" and nvidia.has_tf32(device)
+def _capabilities_of(device: Any) -> frozenset[str]:
+    if device.platform == "tpu":  # it forbids other processes, from which a benchmark opens it
+        return _CAPABILITIES | {"tf32"}
+    capabilities = _CAPABILITIES | {"benchmark"}
+    if (generation := nvidia.generation(device)) is None:
+        return capabilities
+    return capabilities | {"tf32"} if generation >= nvidia.AMPERE else capabilities - {"bf16"}
 
 
 def _rewrite_for(device: Any, deterministic: bool) -> Rewrite:
-    # cuDNN's attention needs a card with TF32, and its gradient is not deterministic.
-    if _is_tf32_gpu(device) and not deterministic:
+    # The gradient of cuDNN's attention is not deterministic.
+    if (nvidia.generation(device) or 0) >= nvidia.AMPERE and not deterministic:
         return with_fused_attention
     return fused if device.platform == "cpu" else operator.call
 
@@ -178,6 +183,9 @@ class XlaTarget:
         return XlaProgram(
             step, signature, placement, self.op_by_op, self.compiler_options, self.hosts
         )
+
+    def hold(self, slabs: Iterable[Tree], count: int, look_up: LookUp) -> Callable[[Tree], Tree]:
+        return Held(Placement(self.mesh, self.info.sharding), slabs, count, look_up)
 
     def peak_memory(self) -> int:
         reports = [device.memory_stats() or {} for device in self.mesh.local_devices]

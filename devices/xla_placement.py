@@ -1,11 +1,13 @@
 """Placing arrays on a mesh of JAX's own devices, and fetching them back."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
@@ -13,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from ropeway.devices.replicas import AXIS
 from ropeway.devices.sharding.layout import LocalShards, Resident, Sharding
-from ropeway.devices.target import Tree
+from ropeway.devices.target import LookUp, Tree
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,39 @@ class Placement:
             return self._own_piece(array, like).values
         padded = multihost_utils.process_allgather(array, tiled=True)
         return self.sharding.joined([padded], like).values
+
+
+class Held:
+    """Examples of which every device has a copy, and from which each makes its rows of a chunk."""
+
+    def __init__(
+        self, placement: Placement, slabs: Iterable[Tree], count: int, look_up: LookUp
+    ) -> None:
+        self._by_replica, everywhere = placement.along(1), placement.everywhere
+        # Slab by slab, as the host may have less memory than the device.
+        self._examples, start = None, 0
+        for slab in slabs:
+            self._examples = self._examples or jax.tree.map(
+                lambda x: jnp.empty((count, *x.shape[1:]), x.dtype, device=everywhere), slab
+            )
+            filled = _filled(self._examples, placed(slab, everywhere), start)
+            self._examples = jax.block_until_ready(filled)
+            start += len(jax.tree.leaves(slab)[0])
+        of_a_chunk = jax.vmap(jax.vmap(look_up, (None, 0)), (None, 0))
+        rows = self._by_replica.spec
+        self._rows = jax.jit(
+            jax.shard_map(of_a_chunk, mesh=placement.mesh, in_specs=(P(), rows), out_specs=rows)
+        )
+
+    def __call__(self, choices: Tree) -> Tree:
+        return self._rows(self._examples, placed(choices, self._by_replica))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _filled(whole: Tree, slab: Tree, start: int) -> Tree:
+    return jax.tree.map(
+        lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), whole, slab
+    )
 
 
 def shapes_on(sharding: NamedSharding, tree: Tree, *leading: int) -> Tree:

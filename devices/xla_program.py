@@ -152,7 +152,7 @@ class XlaProgram:
             placed(jax.tree.map(self._padded, shared), self._everywhere),
             placed(jax.tree.map(self._padded, rows), self._by_replica),
         )
-        steps = len(jax.tree.leaves(rows)[0])
+        steps = len(jax.tree.leaves((shared, rows))[0])
         return functools.partial(self._run, steps, *jax.block_until_ready((chunk, outputs)))
 
     def run(self, shared: Tree, rows: Tree) -> Tree:

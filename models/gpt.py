@@ -88,6 +88,16 @@ class Block(nnx.Module):
         return x + self.mlp(self.mlp_norm(x)), cache
 
 
+class Embed(nnx.Embed):
+    """An embedding that also serves as the output layer, in the precision of the activations.
+
+    Flax's own would do that in float32, which takes a quarter of a half-precision step on a GPU.
+    """
+
+    def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return jnp.dot(query, self.embedding[...].astype(query.dtype).T)
+
+
 class Gpt(nnx.Module):
     """A causal transformer. Its `family` decides its norms, positions, biases and feed-forward."""
 
@@ -155,7 +165,7 @@ class Gpt(nnx.Module):
             mlp = (SwiGlu if style.gates else FeedForward)(width, hidden, rngs=rngs)
             return Block(attention, mlp, lambda: norm(width), dropout_layer(dropout, rngs))
 
-        embedding = functools.partial(nnx.Embed, embedding_init=small_init, rngs=rngs)
+        embedding = functools.partial(Embed, embedding_init=small_init, rngs=rngs)
         self.embed = embedding(vocabulary, width)
         self.positions = None if style.rotates else embedding(self.context, width)
         self.blocks = nnx.List(block() for _ in range(layers))

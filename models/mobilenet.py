@@ -1,11 +1,14 @@
 """MobileNetV2, with the same layers as timm's, so that timm's weights load."""
 
+from typing import Annotated
+
 import jax
+from annotated_types import Le
 from flax import nnx
 
 from ropeway.models.blocks import Block, Body, ConvNorm, identity, unit_names
 from ropeway.models.layers import as_images, image_shape
-from ropeway.ranges import Fraction
+from ropeway.ranges import Count, Fraction
 
 _STEM, _FEATURES = 32, 1280  # the channels after the first and the last convolution
 # Each stage's expansion, channels, blocks and stride, from Sandler et al. (2018).
@@ -24,19 +27,25 @@ class MobileNetV2(nnx.Module):
     """The MobileNetV2 of Sandler et al. (2018), built from inverted residual blocks."""
 
     def __init__(
-        self, input_shape: tuple[int, ...], num_classes: int, *, dropout: Fraction, rngs: nnx.Rngs
+        self,
+        input_shape: tuple[int, ...],
+        num_classes: int,
+        *,
+        dropout: Fraction,
+        stages: Annotated[Count, Le(7)] = 7,
+        rngs: nnx.Rngs,
     ) -> None:
         stem = ConvNorm(image_shape(input_shape)[-1], _STEM, 3, nnx.relu6, stride=2, rngs=rngs)
-        stages, inputs = [], _STEM
-        for expansion, outputs, blocks, stride in _STAGES:
+        made, inputs = [], _STEM
+        for expansion, outputs, blocks, stride in _STAGES[:stages]:
             first = _inverted_residual(inputs, outputs, expansion, stride, rngs)
             rest = (
                 _inverted_residual(outputs, outputs, expansion, 1, rngs) for _ in range(blocks - 1)
             )
-            stages.append([first, *rest])
+            made.append([first, *rest])
             inputs = outputs
         widening = Block([ConvNorm(inputs, _FEATURES, 1, nnx.relu6, rngs=rngs)], None)
-        self.body = Body(stem, [*stages, [widening]], pool=False)
+        self.body = Body(stem, [*made, [widening]], pool=False)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
         self.head = nnx.Linear(_FEATURES, num_classes, rngs=rngs)
 
@@ -48,8 +57,9 @@ class MobileNetV2(nnx.Module):
     def torch_names(self) -> dict[str, str]:
         """Returns each layer's name in timm."""
         names = {"head": "classifier"} | unit_names("body.stem", "conv_stem", "bn1")
-        names |= unit_names(f"body.stages.{len(_STAGES)}.0.units.0", "conv_head", "bn2")
-        for stage, (expansion, _, blocks, _) in enumerate(_STAGES):
+        count = len(self.body.stages) - 1
+        names |= unit_names(f"body.stages.{count}.0.units.0", "conv_head", "bn2")
+        for stage, (expansion, _, blocks, _) in enumerate(_STAGES[:count]):
             convs = ("pw", "dw", "pwl") if expansion > 1 else ("dw", "pw")
             for place in (f"{stage}.{block}" for block in range(blocks)):
                 for unit, conv in enumerate(convs):

@@ -25,6 +25,7 @@ INCIDENTAL = (
     "pipeline.dry_run",
     "pipeline.allow_fallback",
     "train.checkpoint",
+    "train.data_on_device",
     "dataset.path",
     "dataset.skip_unreadable",
     "dataset.reading_threads",

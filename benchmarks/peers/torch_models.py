@@ -43,11 +43,11 @@ class _Block(nn.Module):
         return (self.path(x) + self.shortcut(x)).relu()
 
 
-def resnet20() -> nn.Module:
+def resnet20(channels: int = 1) -> nn.Module:
     widths = [16] * 4 + [32] * 3 + [64] * 3
     blocks = map(_Block, widths[:-1], widths[1:])
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
-    return nn.Sequential(_unit(1, 16, 3), nn.ReLU(), *blocks, *head)
+    return nn.Sequential(_unit(channels, 16, 3), nn.ReLU(), *blocks, *head)
 
 
 def _from_torchvision(name: str) -> nn.Module:
@@ -112,6 +112,49 @@ class _UNet(nn.Module):
 
 def unet() -> nn.Module:
     return _UNet()
+
+
+class _GptBlock(nn.Module):
+    def __init__(self, width: int, heads: int, hidden: int, context: int) -> None:
+        super().__init__()
+        self.heads, half = heads, width // heads // 2
+        angles = torch.outer(torch.arange(context), 10_000 ** (-torch.arange(half) / half))
+        self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
+        self.norms = nn.ModuleList(nn.RMSNorm(width, 1e-5) for _ in range(2))
+        self.inputs = nn.ModuleList(nn.Linear(width, width, False) for _ in range(3))
+        self.output = nn.Linear(width, width, False)
+        self.gate, self.up = nn.Linear(width, hidden, False), nn.Linear(width, hidden, False)
+        self.down = nn.Linear(hidden, width, False)
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        (first, second), cos, sin = x.chunk(2, -1), self.cos.to(x.dtype), self.sin.to(x.dtype)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norms[0](x)
+        q, k, v = (f(normed).unflatten(2, (self.heads, -1)).transpose(1, 2) for f in self.inputs)
+        q, k = self._rotated(q), self._rotated(k)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.output(mixed.transpose(1, 2).flatten(2))
+        normed = self.norms[1](x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+
+class Gpt(nn.Module):
+    """A Llama whose output layer shares the embedding's weights."""
+
+    def __init__(
+        self, vocabulary: int, layers: int, width: int, heads: int, hidden: int, context: int
+    ) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        blocks = (_GptBlock(width, heads, hidden, context) for _ in range(layers))
+        self.body = nn.Sequential(*blocks, nn.RMSNorm(width, 1e-5))
+        for matrix in (x for x in self.parameters() if x.ndim > 1):
+            nn.init.normal_(matrix, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.body(self.embed(tokens)) @ self.embed.weight.T
 
 
 def named(name: str) -> nn.Module:

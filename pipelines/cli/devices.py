@@ -1,6 +1,7 @@
 """`devices`: which back ends are usable here, and whether they compute correctly."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -13,46 +14,71 @@ from ropeway.devices.runtime import start_jax
 from ropeway.devices.target import DeviceAbsent, TargetInfo
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.cli import device_report
-from ropeway.pipelines.cli.device_report import Section
+from ropeway.pipelines.check.cases import Case, chosen
+from ropeway.pipelines.check.report import Section, write
+from ropeway.pipelines.check.suite import Suite
+from ropeway.pipelines.formats import as_markdown
 
 
-def main(composer: Composer, overrides: Sequence[str], check: bool, report: Path) -> None:
+def main(
+    composer: Composer, overrides: Sequence[str], check: bool, models: str | None, report: Path
+) -> None:
     """Says which back ends are usable. With `check` it tests each, and writes a report."""
-    devices = every_device(composer, overrides)
+    devices, cases = every_device(composer, overrides), chosen(models.split(",") if models else ())
+    is_named = "device" in map(key_of, overrides)
     start_jax(accelerators=True, cpu_devices=CPU_REPLICAS, threads=None)
     sections = {name: Section() for name in devices}
-    for name, section in sections.items():
-        try:
-            _examine(composer, name, devices[name], section, check)
-        except (UserError, RunFailed) as error:
-            section.lines["not usable"] = str(error)
-            section.passes = isinstance(error, DeviceAbsent)
-            _show(name, f"not usable: {error}")
-    if check:
-        device_report.write(report, sections)
-        if broken := [name for name, section in sections.items() if not section.passes]:
-            raise RunFailed(f"The check fails on {', '.join(broken)}. {report} has the details.")
+    try:
+        for name, section in sections.items():
+            info = _examine(name, devices[name], section, check)
+            if check and info and (info.name == name or is_named):
+                in_full = is_named or bool(models or info.available)
+                _check(composer, devices[name], info, section, cases if in_full else {})
+    finally:
+        if check:
+            write(report, {name: x for name, x in sections.items() if x.lines})
+    if check and (broken := [name for name, section in sections.items() if not section.passes]):
+        raise RunFailed(f"The check fails on {', '.join(broken)}. {report} has the details.")
 
 
-def _examine(
-    composer: Composer, name: str, device: DeviceConfig, section: Section, check: bool
-) -> None:
-    with closing(open_target(device, 1)) as target:
-        info = target.info
-    section.lines |= _facts(name, info)
+def _examine(name: str, device: DeviceConfig, section: Section, check: bool) -> TargetInfo | None:
+    """Says what a device is. Returns that for all its replicas, or None if it is not usable."""
+    try:
+        with closing(open_target(device, 1)) as target:
+            info = target.info
+            section.lines |= _facts(name, info)
+            if check and (check_kernels := getattr(target, "check_kernels", None)):
+                rows, section.lines["kernels"], section.passes = check_kernels()
+                section.tables.append(as_markdown(("Operator", "Form in use", "What failed"), rows))
+        # Op by op, several replicas would take minutes, and show nothing that `cpu` does not.
+        if check and "data_parallel" in info.capabilities and name != "interpreter":
+            with closing(open_target(device, None)) as target:
+                info = target.info
+    except (UserError, RunFailed) as error:
+        section.lines["not usable"], section.passes = str(error), isinstance(error, DeviceAbsent)
+        _show(name, f"not usable: {error}")
+        return None
     for index, (key, line) in enumerate(section.lines.items()):
         _show("" if index else name, f"{key}: {line}")
-    if check and info.name == name:
-        # Op by op, several replicas would take minutes, and show nothing that `cpu` does not.
-        is_parallel = "data_parallel" in info.capabilities and name != "interpreter"
-        replicas = None if is_parallel else 1
-        with closing(open_target(device, replicas)) as target:
-            found = device_report.check(composer, name, device, target)
-            section.lines |= target.info.tags | found.lines
-        section.tables, section.passes = found.tables, found.passes
-        for key, line in found.lines.items():
-            _show("", f"{key}: {line}")
+    section.lines |= info.tags
+    return info
+
+
+def _check(
+    composer: Composer,
+    device: DeviceConfig,
+    info: TargetInfo,
+    section: Section,
+    cases: Mapping[str, Case],
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        suite = Suite(
+            composer, device, info, section, Path(folder), lambda k, x: _show("", f"{k}: {x}")
+        )
+        suite.check_replicas()
+        if cases:
+            suite.check_models(cases)
+            suite.time_models(cases)
 
 
 def _facts(name: str, info: TargetInfo) -> dict[str, str]:

@@ -37,6 +37,11 @@ SUBCOMMANDS = {
                 "action": "store_true",
                 "help": "test and time each one on all its cards, and write a report",
             },
+            "--models": {
+                "metavar": "A,B",
+                "help": "the models that --check trains; the default is all on a card or a named "
+                "device, and none on the others",
+            },
             "--report": {
                 "type": Path,
                 "default": Path("device-report.md"),

@@ -2,7 +2,8 @@
 
 The transforms run on the host, for the global batch, and draw from the seed and the step. The
 result is therefore the same on every device and for any number of replicas, and a user's own
-transform may be any NumPy code.
+transform may be any NumPy code. Those that only move pixels can also be `replayed` on a device,
+with the host's draws, which gives the same bits.
 
 A transform may overwrite the images that it is given, because allocating memory costs more than a
 crop or a flip.
@@ -14,6 +15,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.random import RandomState
 
@@ -55,6 +58,41 @@ class Augmentation:
     def gains_from_threads(self) -> bool:
         """Whether any transform gains from threads. The quick ones would only wait for the GIL."""
         return bool(self.rotate or self.jitter)
+
+    @property
+    def needing_the_host(self) -> list[str]:
+        """The transforms that compute new values, which each device would round in its own way."""
+        return [name for name in ("rotate", "jitter", "own", "mixup") if getattr(self, name)]
+
+    def draws(self, random: RandomState, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """Returns what a call would draw for images of this shape, if none needs the host."""
+        draws = {
+            "crop": lambda: _crop_corners(random, shape[0], self.crop),
+            "flip": lambda: _flips(random, shape[0]),
+            "cutout": lambda: _cutout_corners(random, shape, self.cutout),
+        }
+        return {name: for_devices(draws[name]()) for name in self._built_in}
+
+    def replayed(self, example: Batch, draws: Mapping[str, jax.Array]) -> Batch:
+        """Returns one example as a call would augment it with these `draws`, in pure JAX."""
+
+        def moved(x: jax.Array, outside: int) -> jax.Array:
+            if self.crop:
+                edges = [(self.crop, self.crop)] * 2 + [(0, 0)] * (x.ndim - 2)
+                corner = *draws["crop"], *[0] * (x.ndim - 2)
+                x = jax.lax.dynamic_slice(
+                    jnp.pad(x, edges, constant_values=outside), corner, x.shape
+                )
+            return jnp.where(draws["flip"], x[:, ::-1], x) if self.flip else x
+
+        image, mask = moved(example["inputs"], 0), example.get("labels")
+        if self.cutout:
+            offsets = jnp.moveaxis(jnp.indices(image.shape[:2]), 0, -1) - draws["cutout"]
+            is_blank = ((offsets >= 0) & (offsets < self.cutout)).all(axis=-1, keepdims=True)
+            image = jnp.where(is_blank, jnp.zeros_like(image), image)
+        if (self.crop or self.flip) and mask is not None and mask.ndim > 1:
+            example = example | {"labels": moved(mask.astype(_movable(mask.dtype)), self.outside)}
+        return example | {"inputs": image}
 
     def check(self, source: Source) -> None:
         """Refuses transforms that do not suit this data."""
@@ -146,10 +184,15 @@ class Augmentation:
         images = transform(images, random)
         random.set_state(state)
         # Each transform fills with 0, which this shift turns into `outside`.
-        dtype = np.float32 if masks.dtype.kind == "f" else np.int32
-        shifted = masks.astype(dtype, order="C").reshape(*masks.shape[:3], -1) - self.outside
+        dtype = _movable(masks.dtype)
+        shifted: Any = masks.astype(dtype, order="C").reshape(*masks.shape[:3], -1) - self.outside
         moved = transform(shifted, random, **({"order": 0} if name == "rotate" else {}))
         return images, (moved.astype(dtype) + self.outside).reshape(masks.shape)
+
+
+def _movable(dtype: np.dtype) -> type:
+    """Returns the type in which a mask is moved, which holds any label for what lies outside."""
+    return np.float32 if dtype.kind == "f" else np.int32
 
 
 class RandomForRows:
@@ -171,7 +214,7 @@ def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
     height, width, channels = images.shape[1:]
     padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), images.dtype)
     middle = padded[padding:, padding:][:height, :width]
-    corners = padding - random.randint(-padding, padding + 1, (len(images), 2))
+    corners = _crop_corners(random, len(images), padding)
     for image, (top, left) in zip(images, corners.tolist(), strict=True):
         middle[...] = image
         image[...] = padded[top : top + height, left : left + width]
@@ -181,7 +224,7 @@ def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
 def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
     """Mirrors each image left to right, with a probability of one half."""
     mirror = mirror_for(images.shape[1:], images.dtype)
-    for index in np.flatnonzero(random.uniform(0, 1, len(images)) < 0.5):
+    for index in np.flatnonzero(_flips(random, len(images))):
         mirror(images[index])
     return images
 
@@ -213,7 +256,19 @@ def jitter(images: np.ndarray, random: RandomState, strength: float) -> np.ndarr
 
 def cutout(images: np.ndarray, random: RandomState, side: int) -> np.ndarray:
     """Sets a square of each image to zero, centred on a random pixel."""
-    corners = random.randint(0, images.shape[1:3], (len(images), 2)) - side // 2
+    corners = _cutout_corners(random, images.shape, side)
     for image, (top, left) in zip(images, corners, strict=True):
         image[max(top, 0) : top + side, max(left, 0) : left + side] = 0
     return images
+
+
+def _crop_corners(random: RandomState, count: int, padding: int) -> np.ndarray:
+    return padding - random.randint(-padding, padding + 1, (count, 2))
+
+
+def _flips(random: RandomState, count: int) -> np.ndarray:
+    return random.uniform(0, 1, count) < 0.5
+
+
+def _cutout_corners(random: RandomState, shape: tuple[int, ...], side: int) -> np.ndarray:
+    return random.randint(0, shape[1:3], (shape[0], 2)) - side // 2

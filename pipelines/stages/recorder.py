@@ -24,9 +24,10 @@ class Recorder:
         match event:
             case Advanced(step, steps, seconds, _, waited):
                 self._last_step = step
+                # The first chunk's wait may include compiling, and says nothing about the data.
+                self._waited += waited if self._steps else 0
                 self._steps += steps
                 self._seconds += seconds
-                self._waited += waited
             case Logged(step, metrics):
                 self._run.metrics({f"train/{name}": x for name, x in metrics.items()}, step)
             case Validated(step, metrics):

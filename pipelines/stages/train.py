@@ -8,6 +8,7 @@ from typing import ClassVar
 from ropeway.conf.build import bind, bind_fully, instantiate, is_partial
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
+from ropeway.devices.memory import bytes_text
 from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import Diverged, UserError, suggest
 from ropeway.pipelines import refusals, terminal
@@ -45,7 +46,8 @@ from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 from ropeway.pipelines.trained import weights_file
-from ropeway.pipelines.training import loop
+from ropeway.pipelines.training import feeding, loop
+from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.early_stopping import EarlyStopping
 from ropeway.pipelines.training.events import Callback, Event, Settled, Validated
 from ropeway.pipelines.training.state import Arrays, Weights
@@ -80,6 +82,8 @@ class Train:
         if (train.patience or assembly.plateau) and not assembly.data.val:
             setting = "train.patience" if train.patience else "schedule=plateau"
             raise UserError(f"{setting} needs validation data. Raise dataset.val_fraction.")
+        if train.data_on_device and (obstacle := feeding.obstacle(self.batches, target)):
+            raise UserError(f"train.data_on_device=true needs {obstacle}. Unset it.")
         self._calibration = inherited_calibration(assembly, store, cache)
         if not (self._calibration or experiment.debug.quick or experiment.debug.overfit):
             refusals.check_interval(assembly.task, assembly.data.val)
@@ -210,6 +214,7 @@ class Train:
             self._validation(),
             log_every=train.log_every,
             pauses=(1,) if traces_nans else pauses,
+            feed=self._feed(),
         )
         if traces_nans:
             events = with_nans_traced(
@@ -235,6 +240,16 @@ class Train:
         if remark := recorder.remark_on_waiting():
             terminal.say(remark)
         return recorder.summary()
+
+    def _feed(self) -> feeding.Feed:
+        batches, wish = self.batches, self.assembly.experiment.train.data_on_device
+        if wish is None:
+            wish = feeding.is_worthwhile(batches, self._target, self.footprint.total)
+        if not wish:
+            return Batches.chunk
+        size = bytes_text(feeding.held_bytes(batches))
+        terminal.show_facts({"Data": f"each device holds the training split, in {size} more"})
+        return feeding.from_the_device(batches, self._target, self.trainer.program.capacity)
 
     def _preview(self, run: Run, event: Event) -> None:
         assembly, trainer = self.assembly, self.trainer

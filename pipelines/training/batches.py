@@ -51,17 +51,6 @@ class Batches:
         A step calls the `TrainStep` once for each of its microbatches. Steps count from 0. If
         they have a `shaping`, they must be `alike`.
         """
-        microbatches = self.microbatches
-        calls = len(steps) * microbatches
-        step_inputs = StepInputs(
-            step=np.repeat(np.array(steps, np.int32), microbatches),
-            microbatch=np.arange(calls, dtype=np.int32) % microbatches,
-            seed=np.full(calls, self.seed, np.uint32),
-            lr=np.full(calls, self.lr, np.float32),
-            weight_decay=np.full(calls, self.weight_decay, np.float32),
-            label_smoothing=np.full(calls, self.label_smoothing, np.float32),
-            total_steps=np.full(calls, self.total_steps, np.int32),
-        )
         positions = self._positions(steps)
         if isinstance(self.shaping, Packing):
             packed = (self.shaping(self.split, x) for x in positions)
@@ -73,6 +62,34 @@ class Batches:
             batches = self._examples(steps, positions)
         if isinstance(self.shaping, Trimming):
             batches = self.shaping(batches, self.shaping.shape_of(self.split, positions))
+        return self._as_calls(steps, batches)
+
+    def choices(self, steps: range) -> tuple[StepInputs, Batch]:
+        """Returns what `chunk` does, but for each example only its position and its draws."""
+        choices: Batch = {"position": self._positions(steps).astype(np.int32), "draws": {}}
+        if self.augment:
+            shape = self.batch_size, *self.split.examples.inputs.shape[1:]
+            by_step = (self.augment.draws(self._random(step), shape) for step in steps)
+            choices["draws"] = jax.tree.map(lambda *x: np.stack(x), *by_step)
+        return self._as_calls(steps, choices)
+
+    def look_up(self, examples: Batch, choice: Batch) -> Batch:
+        """Returns the example that one of the `choices` stands for, from the whole split's."""
+        example = jax.tree.map(lambda x: x[choice["position"]], examples)
+        return self.augment.replayed(example, choice["draws"]) if self.augment else example
+
+    def _as_calls(self, steps: range, batches: Batch) -> tuple[StepInputs, Batch]:
+        microbatches = self.microbatches
+        calls = len(steps) * microbatches
+        step_inputs = StepInputs(
+            step=np.repeat(np.array(steps, np.int32), microbatches),
+            microbatch=np.arange(calls, dtype=np.int32) % microbatches,
+            seed=np.full(calls, self.seed, np.uint32),
+            lr=np.full(calls, self.lr, np.float32),
+            weight_decay=np.full(calls, self.weight_decay, np.float32),
+            label_smoothing=np.full(calls, self.label_smoothing, np.float32),
+            total_steps=np.full(calls, self.total_steps, np.int32),
+        )
         return step_inputs, jax.tree.map(lambda x: x.reshape(calls, -1, *x.shape[2:]), batches)
 
     def first(self, step: int = 0) -> tuple[StepInputs, Batch]:

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from ropeway.devices.target import Program, Sent, send
 from ropeway.pipelines.training.batches import Batches
+from ropeway.pipelines.training.feeding import Feed
 
 
 class Chunks:
@@ -18,6 +19,7 @@ class Chunks:
         step: int,
         pauses: Sequence[int | None],
         batches_change_every: int | None = None,
+        feed: Feed = Batches.chunk,
     ) -> None:
         """Starts to prefetch at `step`. A chunk ends at every multiple of each of `pauses`.
 
@@ -27,6 +29,7 @@ class Chunks:
         self.batches, self._batches_change_every = batches, batches_change_every
         self.wanted_length = 1  # in steps, for the chunks that are not queued yet
         self._program, self._next_step, self._last_length = program, step, 1
+        self._feed = feed
         self._pauses = [batches.total_steps, *filter(None, pauses)]
         self._builder, self._sender = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._upcoming: deque[tuple[Future[Sent], int]] = deque()
@@ -60,6 +63,6 @@ class Chunks:
         count = min(self._last_length, *(every - self._next_step % every for every in self._pauses))
         steps = self.batches.alike(range(self._next_step, self._next_step + count))
         self._next_step += len(steps)
-        building = self._builder.submit(self.batches.chunk, steps)
+        building = self._builder.submit(self._feed, self.batches, steps)
         sending = self._sender.submit(lambda: send(self._program, *building.result()))
         self._upcoming.append((sending, len(steps)))

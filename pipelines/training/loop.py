@@ -15,6 +15,7 @@ from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.chunks import Chunks
 from ropeway.pipelines.training.early_stopping import Best, EarlyStopping
 from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
+from ropeway.pipelines.training.feeding import Feed
 from ropeway.pipelines.training.losses import reduce_terms
 from ropeway.pipelines.training.plateau import PlateauRule, PlateauState
 from ropeway.pipelines.training.programs import Trainer
@@ -54,6 +55,7 @@ def train(
     *,
     log_every: int = 10,
     pauses: tuple[int | None, ...] = (),
+    feed: Feed = Batches.chunk,
 ) -> Iterator[Event]:
     """Trains from `progress.step` to the last step, updates `progress`, and yields events.
 
@@ -69,7 +71,7 @@ def train(
         return replace(batches, lr=batches.lr * progress.plateau.share)
 
     pauses = (validate_every, *pauses)
-    chunks = Chunks(program, with_current_lr(), progress.step, pauses, lr_changes_every)
+    chunks = Chunks(program, with_current_lr(), progress.step, pauses, lr_changes_every, feed)
     with closing(chunks):
         if validation and validation.at_start and progress.step == 0:
             yield _validate(trainer, progress, validation)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ropeway.devices.precision import with_wide_sums
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Rewrite, Tree, on_host
 from ropeway.pipelines.array_files import IN_MEMORY, Staging
@@ -112,7 +113,8 @@ class TrainStep:
         # Each term has its own divisor, which is not known yet, and so needs its own backward pass.
         terms, one_hots = [], np.eye(len(totals), dtype="f4")
         for one_hot, loss_term in zip(one_hots, forward.result[self.loss], strict=True):
-            (scaled_gradient,) = pull_back([scale * x for x in one_hot])
+            backward = partial(pull_back, [scale * x for x in one_hot])
+            (scaled_gradient,) = with_wide_sums(backward, self.network.precision)
             terms.append(Ratio(scaled_gradient, loss_term.weight))
         if averaged:
             terms, forward = self._all_reduce(terms, forward, self.replicas.mean)

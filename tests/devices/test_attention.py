@@ -11,7 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from ropeway.devices.ascend import kernels
 from ropeway.devices.ascend.source import module_of
 from ropeway.devices.cudnn import with_fused_attention
-from ropeway.devices.graph.attention import causality_of
+from ropeway.devices.graph.attention import causality_of, dot_product_attention
 from ropeway.devices.precision import matmul_precision
 from tests import texts
 from tests.devices.steps import translated
@@ -52,7 +52,7 @@ def test_only_plain_causal_and_masked_attention_are_recognised(options, expected
     [
         ("bfloat16", 8, 6, True),
         ("bfloat16", 6, 6, False),
-        ("bfloat16", 8, 65, False),  # a ViT's patches and its class token
+        ("bfloat16", 8, 65, True),  # a ViT's patches and its class token
         ("float32", 8, 6, False),
     ],
 )
@@ -70,6 +70,31 @@ def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
 
     text = str(jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*operands(dtype, size, length)))
     assert ("dot_product_attention_bwd" in text, "dot_general" in text) == (is_fused, not is_fused)
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "masked"])
+def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(kind, monkeypatch):
+    def by_xla(*operands, implementation, **options):
+        assert operands[0].shape[1] % 2 == 0
+        return dot_product_attention(*operands, **options)
+
+    monkeypatch.setattr("ropeway.devices.cudnn.dot_product_attention", by_xla)
+    random = np.random.default_rng(0)
+    heads = [random.normal(size=x.shape).astype("f4") for x in operands(length=5)]
+    mask = (random.random((2, 1, 5, 5)) < 0.5) | np.eye(5, dtype=bool)
+    options = {"plain": {}, "causal": {"is_causal": True}, "masked": {"mask": mask}}[kind]
+
+    def padded(*heads):
+        return with_fused_attention(lambda: attention(*heads, **options))
+
+    def results(function):
+        output, pull_back = jax.vjp(function, *heads)
+        return output, *pull_back(heads[0])
+
+    assert " pad[" in str(jax.make_jaxpr(padded)(*heads))
+    expected = results(functools.partial(attention, **options))
+    for pair in zip(results(padded), expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-5)
 
 
 @pytest.mark.parametrize(("precision", "fused"), [("bf16", 2), ("fp32", 0)])

@@ -1,16 +1,24 @@
 """What can be shown of the GPU's path without one."""
 
+import operator
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from ropeway.devices import nvidia, xla
+from ropeway.devices.cudnn import with_fused_attention
+from ropeway.devices.jaxprs import equations_in
 from ropeway.errors import UserError
+from ropeway.ranges import Precision
 from tests.driving import ROOT, TINY, opened, stage, train
+from tests.texts import SMALL_GPT, write_prose
 
 DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {}  Release Build\nGCC: 12.2.0"
 
@@ -55,7 +63,15 @@ def test_who_chooses_the_cpu_or_hides_the_card_is_not_told(card, monkeypatch):
 
 
 @pytest.mark.slow
-def test_jax_starts_with_a_cpu_beside_the_named_platform_and_reserves_no_memory():
+@pytest.mark.parametrize(
+    ("variables", "fraction"),
+    [
+        ({}, "0.95"),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.4"}, "0.4"),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, "0.5"),
+    ],
+)
+def test_jax_starts_with_a_cpu_beside_the_card_and_takes_its_memory_as_needed(variables, fraction):
     script = """
 import os, jax
 from jax._src import xla_bridge
@@ -64,7 +80,8 @@ from ropeway.devices.runtime import start_jax
 from ropeway.devices.target import on_host
 discover = xla_bridge._discover_and_register_pjrt_plugins
 def watched():  # a CUDA plugin reads its options here
-    print(xla_client.generate_pjrt_gpu_plugin_options().get("preallocate"))
+    options = xla_client.generate_pjrt_gpu_plugin_options()
+    print(options.get("preallocate"), options.get("memory_fraction"))
     discover()
 xla_bridge._discover_and_register_pjrt_plugins = watched
 start_jax(accelerators=True, cpu_devices=1, threads=None)
@@ -72,9 +89,34 @@ with on_host():
     print(jax.config.jax_platforms)
 """
     printed = subprocess.check_output(
-        [sys.executable, "-c", script], env=os.environ | {"JAX_PLATFORMS": "cuda"}, text=True
+        [sys.executable, "-c", script],
+        env=os.environ | {"JAX_PLATFORMS": "cuda"} | variables,
+        text=True,
     )
-    assert [printed.split()[n] for n in (0, -1)] == ["False", "cuda,cpu"]
+    assert [printed.split()[n] for n in (0, 1, -1)] == ["False", fraction, "cuda,cpu"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "precisions", "is_fused"),
+    [
+        ("7.5", {"fp32", "fp16"}, False),
+        ("8.0", {"fp32", "tf32", "bf16", "fp16"}, True),
+        ("12.0", {"fp32", "tf32", "bf16", "fp16"}, True),
+        ("gfx90a", {"fp32", "bf16", "fp16"}, False),
+    ],
+)
+def test_a_card_is_offered_only_what_its_generation_has(capability, precisions, is_fused):
+    card = SimpleNamespace(platform="gpu", compute_capability=capability)
+    assert xla._capabilities_of(card) & {*get_args(Precision)} == precisions
+    assert (xla._rewrite_for(card, deterministic=False) is with_fused_attention) == is_fused
+
+
+def test_a_language_model_in_half_precision_has_no_product_in_float32():
+    with stage(f"{write_prose()} {SMALL_GPT} train.precision=bf16") as built:
+        step = replace(built.trainer.step, rewrite=operator.call)
+        traced = jax.make_jaxpr(step.forward)(built.trainer.shapes, *built.batches.first())
+    products = [x for x in equations_in(traced.eqns) if x.primitive is jax.lax.dot_general_p]
+    assert {x.aval.dtype.name for product in products for x in product.invars} == {"bfloat16"}
 
 
 def test_xla_knows_the_options_for_determinism():
@@ -82,6 +124,7 @@ def test_xla_knows_the_options_for_determinism():
         return x.at[jnp.array([0, 0])].add(1)
 
     assert jax.jit(scatter, compiler_options=xla._DETERMINISTIC)(jnp.zeros(1)) == 2
+    assert xla._DETERMINISTIC["xla_gpu_enable_scatter_determinism_expander"]
     with pytest.raises(Exception, match="No such compile option"):
         jax.jit(scatter, compiler_options={"xla_gpu_no_such_option": True})(jnp.zeros(1))
 

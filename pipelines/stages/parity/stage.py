@@ -54,6 +54,7 @@ class Parity:
         reference: Reference,
         store: Store,
         cache: Cache,
+        fade_kinks: bool | None = None,
     ) -> None:
         if not steps and operators == "none":
             raise UserError(
@@ -74,9 +75,11 @@ class Parity:
             self.plan = reports.plan_of(self.assembly, pieces) | self.plan
             replicas = reference.target.info.replicas
             self.batches = self.assembly.batches(target).in_one_shape(steps, replicas)
-            self.ours = _probe(self.assembly, target, self.batches)
+            if fade_kinks is None:
+                fade_kinks = len(self.assembly.summary.layers) > SHALLOW_LAYERS
+            self.ours = _probe(self.assembly, target, self.batches, fade_kinks)
             precise = self.assembly.with_train(precision=reference.precision)
-            self.theirs = _probe(precise, reference.target, self.batches)
+            self.theirs = _probe(precise, reference.target, self.batches, fade_kinks)
 
     def run(self, run: Run) -> dict[str, float]:
         results: dict[str, float] = {}
@@ -173,11 +176,11 @@ class Parity:
         run.text(f"reports/{name}.md", f"# {self.title}\n\n{facts}\n{as_markdown(columns, rows)}")
 
 
-def _probe(assembly: Assembly, target: Target, batches: Batches) -> Probe:
+def _probe(assembly: Assembly, target: Target, batches: Batches, fade_kinks: bool) -> Probe:
     def load() -> Probe:
         step = assembly.step_for(target)
-        if len(assembly.summary.layers) > SHALLOW_LAYERS:
+        if fade_kinks:
             step = replace(step, rewrite=with_faded_kinks(step.rewrite))
         return Probe(target, step, batches)
 
-    return assembly.loaded(target, ("probe", batches.shaping), load)
+    return assembly.loaded(target, ("probe", batches.shaping, fade_kinks), load)
