@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from ropeway.devices.graph.attention import causality_of, dot_product_attention
-from ropeway.devices.jaxprs import Producers, as_call, rewritten
+from ropeway.devices.jaxprs import Producers, as_call, aval_of, rewritten
 from ropeway.devices.target import Tree
 
 
@@ -20,14 +20,16 @@ def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
 def _fused(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
     if (causal := causality_of(equation)) is None:
         return None
+    if aval_of(equation.invars[0]).dtype not in (jnp.bfloat16, jnp.float16):
+        return None
     fused = functools.partial(_attention, causal=causal)
-    shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]  # type: ignore[attr-defined]
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(aval_of, equation.invars)]
     try:
         # JAX checks the operands again when it differentiates, and more strictly.
         gradient = jax.grad(lambda heads, mask: fused(*heads, *mask).astype(float).sum())
         jax.eval_shape(gradient, shapes[:3], shapes[3:])
         return as_call(fused, equation.invars, equation)
-    except NotImplementedError:  # cuDNN lacks this type or head size on this card
+    except NotImplementedError:  # cuDNN lacks this head size on this card
         return None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ropeway.errors import UserError, suggest
 
 _SHARED = "dataset.val_fraction=0 dataset.test_fraction=0 train.epochs=1 train.batch_size=8"
-_PHOTOS = "dataset=npz dataset.path={photos}"
+_PHOTOS, _ICONS = "dataset=npz dataset.path={photos}", "dataset=npz dataset.path={icons}"
 _GPT = "dataset=text model=gpt optimizer=adamw optimizer.lr=0.001 model.layers=2 model.width=64"
 _BASE = "model.layers=6 model.width=768 model.heads=12"  # half of the usual base models' layers
 
@@ -31,8 +31,8 @@ class Case:
 
 
 CASES = {
-    "lenet5": Case(f"{_PHOTOS} dataset.image_size=32 model=lenet5", "train.batch_size=256"),
-    "mlp": Case(f"{_PHOTOS} dataset.image_size=32 model=mlp", "train.batch_size=256"),
+    "lenet5": Case(f"{_ICONS} model=lenet5", "train.batch_size=256"),
+    "mlp": Case(f"{_ICONS} model=mlp", "train.batch_size=256"),
     "resnet": Case(
         f"{_PHOTOS} model=resnet18 model.blocks=[1,1] augment.crop=4 augment.flip=true",
         "model.blocks=[2,2,2,2] train.batch_size=128",
@@ -98,6 +98,7 @@ def write_files(folder: Path, *, large: bool) -> dict[str, Path]:
     images = random.randint(128, size=(256, side, side, 3), dtype="u1")
     images += 127 * np.eye(3, dtype="u1")[classes, None, None]
     np.savez(folder / "photos.npz", x=images, y=classes)
+    np.savez(folder / "icons.npz", x=images[:, :32, :32], y=classes)
     np.savez(folder / "masks.npz", x=images[:, ::2, ::2], y=images[:, ::2, ::2, 0] // 64)
     (folder / "prose.txt").write_text(text(8000, 8000))
     (folder / "chats.jsonl").write_text("\n".join(chat() for _ in range(256)))

@@ -1,5 +1,6 @@
 """The single tests of the check. Each opens the device, and is called in a process of its own."""
 
+import faulthandler
 import fcntl
 import io
 import itertools
@@ -62,6 +63,7 @@ class Timing:
 def _opened(
     device: DeviceConfig, replicas: int = 1, deterministic: bool = False
 ) -> Iterator[Target]:
+    faulthandler.enable()  # so that a crash says where it happened
     start_jax(accelerators=True, cpu_devices=CPU_REPLICAS, threads=device.threads)
     with (
         closing(open_target(device, replicas, deterministic)) as target,
@@ -136,7 +138,7 @@ def timing(device: DeviceConfig, job: Job, turns: Path) -> Timing:
             needed = assembly.training_footprint(target).with_peak(peak_bytes(program)).total
             trainer.start(trainer.step.initial_state(assembly.weights()))
             feed: feeding.Feed = Batches.chunk
-            if feeding.is_worthwhile(batches, target, needed):
+            if feeding.should_hold(batches, target, needed, job.config.train.data_on_device):
                 feed = feeding.from_the_device(batches, target, program.capacity)
                 needed += feeding.held_bytes(batches)
             fcntl.flock(lock, fcntl.LOCK_UN)

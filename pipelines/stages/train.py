@@ -243,9 +243,7 @@ class Train:
 
     def _feed(self) -> feeding.Feed:
         batches, wish = self.batches, self.assembly.experiment.train.data_on_device
-        if wish is None:
-            wish = feeding.is_worthwhile(batches, self._target, self.footprint.total)
-        if not wish:
+        if not feeding.should_hold(batches, self._target, self.footprint.total, wish):
             return Batches.chunk
         size = bytes_text(feeding.held_bytes(batches))
         terminal.show_facts({"Data": f"each device holds the training split, in {size} more"})

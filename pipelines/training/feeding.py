@@ -34,8 +34,10 @@ def held_bytes(batches: Batches) -> int:
     return len(batches.split) * size_in_bytes(batches.split.take(np.zeros(1, int)))
 
 
-def is_worthwhile(batches: Batches, target: Target, needed: int) -> bool:
-    """Returns whether an accelerator should hold the split, beside the bytes that a step needs."""
+def should_hold(batches: Batches, target: Target, needed: int, wish: bool | None = None) -> bool:
+    """Returns whether a device should hold the split, beside the bytes that a step needs."""
+    if wish is not None:
+        return wish
     is_read_often = batches.total_steps * batches.batch_size > len(batches.split)
     if not (target.info.memory and is_read_often) or obstacle(batches, target):
         return False

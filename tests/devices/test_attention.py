@@ -56,8 +56,9 @@ def test_only_plain_causal_and_masked_attention_are_recognised(options, expected
         ("float32", 8, 6, False),
     ],
 )
+@pytest.mark.parametrize("is_masked", [False, True])
 def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
-    dtype, size, length, is_fused, monkeypatch
+    dtype, size, length, is_fused, is_masked, monkeypatch
 ):
     # There is no card here to answer these three, and the kernel is traced but never run.
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
@@ -65,7 +66,8 @@ def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
 
     def loss(*heads):
-        block = jax.checkpoint(functools.partial(attention, is_causal=True))
+        mask = jnp.ones((2, 1, length, length), bool) if is_masked else None
+        block = jax.checkpoint(functools.partial(attention, mask=mask, is_causal=not is_masked))
         return with_fused_attention(lambda: block(*heads)).astype(jnp.float32).sum()
 
     text = str(jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*operands(dtype, size, length)))
@@ -76,11 +78,12 @@ def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
 def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(kind, monkeypatch):
     def by_xla(*operands, implementation, **options):
         assert operands[0].shape[1] % 2 == 0
-        return dot_product_attention(*operands, **options)
+        wide = (x.astype("f4") for x in operands[:3])
+        return dot_product_attention(*wide, *operands[3:], **options).astype("f2")
 
     monkeypatch.setattr("ropeway.devices.cudnn.dot_product_attention", by_xla)
     random = np.random.default_rng(0)
-    heads = [random.normal(size=x.shape).astype("f4") for x in operands(length=5)]
+    heads = [random.normal(size=x.shape).astype("f2") for x in operands(length=5)]
     mask = (random.random((2, 1, 5, 5)) < 0.5) | np.eye(5, dtype=bool)
     options = {"plain": {}, "causal": {"is_causal": True}, "masked": {"mask": mask}}[kind]
 
@@ -92,9 +95,11 @@ def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(kind
         return output, *pull_back(heads[0])
 
     assert " pad[" in str(jax.make_jaxpr(padded)(*heads))
-    expected = results(functools.partial(attention, **options))
+    expected = results(
+        lambda *heads: attention(*(x.astype("f4") for x in heads), **options).astype("f2")
+    )
     for pair in zip(results(padded), expected, strict=True):
-        np.testing.assert_allclose(*pair, atol=1e-5)
+        np.testing.assert_allclose(*pair, atol=2e-3)
 
 
 @pytest.mark.parametrize(("precision", "fused"), [("bf16", 2), ("fp32", 0)])

@@ -66,7 +66,7 @@ def test_a_card_holds_a_split_that_it_reads_often_and_has_room_for(memory, chang
     batches = replace(batches_of(Examples(IMAGES, CLASSES)), **changes)
     with opened("device=cpu") as target:
         target.info = replace(target.info, memory=memory)
-        assert feeding.is_worthwhile(batches, target, needed=1000) == is_held
+        assert feeding.should_hold(batches, target, needed=1000) == is_held
 
 
 @pytest.mark.slow
