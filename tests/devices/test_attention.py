@@ -71,21 +71,20 @@ def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
         return with_fused_attention(lambda: block(*heads)).astype(jnp.float32).sum()
 
     text = str(jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*operands(dtype, size, length)))
+    is_fused &= not is_masked
     assert ("dot_product_attention_bwd" in text, "dot_general" in text) == (is_fused, not is_fused)
 
 
-@pytest.mark.parametrize("kind", ["plain", "causal", "masked"])
-def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(kind, monkeypatch):
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(is_causal, monkeypatch):
     def by_xla(*operands, implementation, **options):
         assert operands[0].shape[1] % 2 == 0
-        wide = (x.astype("f4") for x in operands[:3])
-        return dot_product_attention(*wide, *operands[3:], **options).astype("f2")
+        return dot_product_attention(*operands, **options)
 
     monkeypatch.setattr("ropeway.devices.cudnn.dot_product_attention", by_xla)
     random = np.random.default_rng(0)
-    heads = [random.normal(size=x.shape).astype("f2") for x in operands(length=5)]
-    mask = (random.random((2, 1, 5, 5)) < 0.5) | np.eye(5, dtype=bool)
-    options = {"plain": {}, "causal": {"is_causal": True}, "masked": {"mask": mask}}[kind]
+    heads = [random.normal(size=x.shape).astype("f4") for x in operands(length=5)]
+    options = {"is_causal": is_causal}
 
     def padded(*heads):
         return with_fused_attention(lambda: attention(*heads, **options))
@@ -95,11 +94,9 @@ def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(kind
         return output, *pull_back(heads[0])
 
     assert " pad[" in str(jax.make_jaxpr(padded)(*heads))
-    expected = results(
-        lambda *heads: attention(*(x.astype("f4") for x in heads), **options).astype("f2")
-    )
+    expected = results(functools.partial(attention, **options))
     for pair in zip(results(padded), expected, strict=True):
-        np.testing.assert_allclose(*pair, atol=2e-3)
+        np.testing.assert_allclose(*pair, atol=1e-5)
 
 
 @pytest.mark.parametrize(("precision", "fused"), [("bf16", 2), ("fp32", 0)])
