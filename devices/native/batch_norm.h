@@ -1,7 +1,8 @@
-// Batch norm on [..., channels] in float32, with the residual and the ReLU that may follow it.
+// Batch norm on [..., channels], with the residual and the ReLU or ReLU6 that may follow it.
 // Sums are taken over ranges that depend only on the shape, so any thread count gives one result.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "threads.h"
@@ -12,18 +13,18 @@ namespace batch_norm {
 struct Lines {
   int64_t channels, size, width, parts;
 
-  explicit Lines(const Floats& x)
+  explicit Lines(const Numbers& x)
       : channels(x.dimensions().back()),
         size(x.element_count()),
         width(channels * std::max<int64_t>(1, 256 / channels)),
         parts(std::clamp<int64_t>(size >> 15, 1, 64)) {}
 
-  // Repeats a vector with a value for each channel to the width of a line.
-  std::vector<float> tiled(const Floats& vector) const {
-    std::vector<float> line(width);
-    for (int64_t i = 0; i < width; i += channels)
-      std::copy_n(vector.typed_data(), channels, &line[i]);
-    return line;
+  // Repeats each of the rows [rows, channels] to the width of a line.
+  std::vector<float> tiled(const Floats& rows) const {
+    std::vector<float> lines(rows.dimensions()[0] * width);
+    for (size_t i = 0; i < lines.size(); i += channels)
+      std::copy_n(rows.typed_data() + i / width * channels, channels, &lines[i]);
+    return lines;
   }
 
   // Calls line(offset, length) for each line of one part.
@@ -60,89 +61,116 @@ struct Lines {
 };
 
 // Writes the means of x and of its square: [2, channels].
-inline ffi::Error moments(ffi::ThreadPool pool, Floats x, FloatsOut result) {
+inline ffi::Error moments(ffi::ThreadPool pool, Numbers x, FloatsOut result) {
   return guarded([&] {
     Lines lines(x);
-    const float* values = x.typed_data();
-    auto sums = lines.sums(pool, [=](int64_t at, int64_t length, float* sum, float* squares) {
+    with_values(x, [&](auto* values) {
+      auto sums = lines.sums(pool, [=](int64_t at, int64_t length, float* sum, float* squares) {
 #pragma omp simd
-      for (int64_t i = 0; i < length; ++i) {
-        sum[i] += values[at + i];
-        squares[i] += values[at + i] * values[at + i];
-      }
+        for (int64_t i = 0; i < length; ++i) {
+          float value = wide(values[at + i]);
+          sum[i] += value;
+          squares[i] += value * value;
+        }
+      });
+      for (size_t i = 0; i < sums.size(); ++i)
+        result->typed_data()[i] = sums[i] / (lines.size / lines.channels);
     });
-    for (size_t i = 0; i < sums.size(); ++i)
-      result->typed_data()[i] = sums[i] / (lines.size / lines.channels);
   });
 }
 
-// Writes (x - mean) * factor + bias, plus the residual unless it is empty, with an optional ReLU.
-inline ffi::Error apply(ffi::ThreadPool pool, Floats x, Floats mean, Floats factor, Floats bias,
-                        Floats residual, FloatsOut result, bool relu) {
+// What follows the norm clamps it to [floor, ceiling], either of which may be infinite.
+// `vectors` has a row for each of the mean, the factor and the bias, and any others.
+struct Norm {
+  const float *mean, *factor, *bias;
+  float floor, ceiling;
+
+  Norm(const std::vector<float>& vectors, int64_t width, float floor, float ceiling)
+      : mean(&vectors[0]), factor(mean + width), bias(factor + width), floor(floor), ceiling(ceiling) {}
+  // The gradients compute this again in place of reading it, so it must round in one way.
+  float of(float x, int64_t i) const { return std::fma(x - mean[i], factor[i], bias[i]); }
+  float before_clamp(float dy, float y) const { return (y <= floor) | (y >= ceiling) ? 0 : dy; }
+};
+
+// Writes (x - mean) * factor + bias, plus the residual unless it is empty, and clamped.
+inline ffi::Error apply(ffi::ThreadPool pool, Numbers x, Floats vectors, Numbers residual,
+                        NumbersOut result, float floor, float ceiling) {
   return guarded([&] {
     Lines lines(x);
-    auto means = lines.tiled(mean), factors = lines.tiled(factor), biases = lines.tiled(bias);
-    std::vector<float> zeros(lines.width);
-    const float least = relu ? 0 : -std::numeric_limits<float>::infinity();
-    for_each(pool, lines.parts, [&](int64_t n) {
-      lines.of_part(n, [&](int64_t at, int64_t length) {
-        const float *in = x.typed_data() + at, *m = means.data(), *f = factors.data(),
-                    *b = biases.data();
-        const float* added = residual.element_count() ? residual.typed_data() + at : zeros.data();
-        float *out = result->typed_data() + at, floor = least;
+    auto tiled = lines.tiled(vectors);
+    with_values(x, [&](auto* values) {
+      std::vector<std::decay_t<decltype(*values)>> zeros(lines.width);
+      for_each(pool, lines.parts, [&](int64_t n) {
+        lines.of_part(n, [&](int64_t at, int64_t length) {
+          const Norm norm(tiled, lines.width, floor, ceiling);
+          auto *in = values + at, *out = values_of(*result, values) + at;
+          auto* added = residual.element_count() ? values_of(residual, values) + at : zeros.data();
 #pragma omp simd
-        for (int64_t i = 0; i < length; ++i) {
-          float y = (in[i] - m[i]) * f[i] + b[i] + added[i];
-          out[i] = y < floor ? floor : y;  // a NaN propagates
-        }
+          for (int64_t i = 0; i < length; ++i) {
+            float y = norm.of(wide(in[i]), i) + wide(added[i]);
+            y = y < norm.floor ? norm.floor : y;  // a NaN propagates
+            store(out[i], y > norm.ceiling ? norm.ceiling : y);
+          }
+        });
       });
     });
   });
 }
 
-// Writes the cotangent before the ReLU that gave y. Also writes [2, channels]: that cotangent's
-// sum, and the sum of its product with x - mean. Without a ReLU, y and the first result are empty.
-inline ffi::Error gradient_sums(ffi::ThreadPool pool, Floats dy, Floats y, Floats x, Floats mean,
-                                FloatsOut before_relu, FloatsOut result) {
+// Writes [2, channels]: the sum of the cotangent before the clamp, and that of its product with
+// x - mean. With a residual, it is given the result y, and also writes that cotangent.
+inline ffi::Error gradient_sums(ffi::ThreadPool pool, Numbers dy, Numbers y, Numbers x,
+                                Floats vectors, NumbersOut of_residual, FloatsOut result,
+                                float floor, float ceiling) {
   return guarded([&] {
     Lines lines(x);
-    auto means = lines.tiled(mean);
-    auto sums = lines.sums(pool, [&](int64_t at, int64_t length, float* sum, float* products) {
-      const float *d = dy.typed_data() + at, *in = x.typed_data() + at, *m = means.data();
-      if (y.element_count()) {
-        const float* out = y.typed_data() + at;
-        float* kept = before_relu->typed_data() + at;
+    auto tiled = lines.tiled(vectors);
+    with_values(x, [&](auto* values) {
+      auto sums = lines.sums(pool, [&](int64_t at, int64_t length, float* sum, float* products) {
+        const Norm norm(tiled, lines.width, floor, ceiling);
+        auto *d = values_of(dy, values) + at, *in = values + at;
+        auto add = [&](int64_t i, float cotangent) {
+          sum[i] += cotangent;
+          products[i] += cotangent * (wide(in[i]) - norm.mean[i]);
+        };
+        if (y.element_count()) {
+          auto *out = values_of(y, values) + at, *kept = values_of(*of_residual, values) + at;
 #pragma omp simd
-        for (int64_t i = 0; i < length; ++i) {
-          float cotangent = d[i];
-          kept[i] = out[i] > 0 ? cotangent : 0;
+          for (int64_t i = 0; i < length; ++i) {
+            float cotangent = norm.before_clamp(wide(d[i]), wide(out[i]));
+            store(kept[i], cotangent);
+            add(i, cotangent);
+          }
+        } else {
+#pragma omp simd
+          for (int64_t i = 0; i < length; ++i)
+            add(i, norm.before_clamp(wide(d[i]), norm.of(wide(in[i]), i)));
         }
-        d = kept;
-      }
-#pragma omp simd
-      for (int64_t i = 0; i < length; ++i) {
-        sum[i] += d[i];
-        products[i] += d[i] * (in[i] - m[i]);
-      }
+      });
+      std::copy(sums.begin(), sums.end(), result->typed_data());
     });
-    std::copy(sums.begin(), sums.end(), result->typed_data());
   });
 }
 
-// Writes (dy - shift - (x - mean) * slope) * factor.
-inline ffi::Error input_gradient(ffi::ThreadPool pool, Floats dy, Floats x, Floats mean,
-                                 Floats shift, Floats slope, Floats factor, FloatsOut result) {
+// Writes (dy - shift - (x - mean) * slope) * factor, with dy as it is before the clamp.
+inline ffi::Error input_gradient(ffi::ThreadPool pool, Numbers dy, Numbers x, Floats vectors,
+                                 NumbersOut result, float floor, float ceiling) {
   return guarded([&] {
     Lines lines(x);
-    auto means = lines.tiled(mean), shifts = lines.tiled(shift), slopes = lines.tiled(slope),
-         factors = lines.tiled(factor);
-    for_each(pool, lines.parts, [&](int64_t n) {
-      lines.of_part(n, [&](int64_t at, int64_t length) {
-        const float *d = dy.typed_data() + at, *in = x.typed_data() + at;
-        const float *m = means.data(), *a = shifts.data(), *b = slopes.data(), *f = factors.data();
-        float* out = result->typed_data() + at;
+    auto tiled = lines.tiled(vectors);
+    with_values(x, [&](auto* values) {
+      for_each(pool, lines.parts, [&](int64_t n) {
+        lines.of_part(n, [&](int64_t at, int64_t length) {
+          const Norm norm(tiled, lines.width, floor, ceiling);
+          const float *shift = norm.bias + lines.width, *slope = shift + lines.width;
+          auto *d = values_of(dy, values) + at, *in = values + at;
+          auto* out = values_of(*result, values) + at;
 #pragma omp simd
-        for (int64_t i = 0; i < length; ++i) out[i] = (d[i] - a[i] - (in[i] - m[i]) * b[i]) * f[i];
+          for (int64_t i = 0; i < length; ++i) {
+            float value = wide(in[i]), cotangent = norm.before_clamp(wide(d[i]), norm.of(value, i));
+            store(out[i], (cotangent - shift[i] - (value - norm.mean[i]) * slope[i]) * norm.factor[i]);
+          }
+        });
       });
     });
   });

@@ -1,6 +1,7 @@
-"""Native batch norm on [..., channels], with its own gradient and a fused residual and ReLU."""
+"""Native batch norm on [..., channels], with its own gradient and a fused residual and clamp."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,12 @@ class Options(NamedTuple):
     epsilon: float
     replicas: int = 1  # how many replicas' rows the statistics cover
     is_training: bool = True  # whether the mean and the variance are those of x
-    relu: bool = False
+    floor: float = -math.inf  # of the result: 0 for a ReLU
+    ceiling: float = math.inf  # 6 for a ReLU6
+
+    @property
+    def clamp(self) -> dict[str, np.float32]:
+        return {"floor": np.float32(self.floor), "ceiling": np.float32(self.ceiling)}
 
 
 def statistics(x: Array, replicas: int) -> tuple[Array, Array]:
@@ -38,37 +44,36 @@ def normalised(
     variance: Array,
     residual: Array | None = None,
 ) -> Array:
-    """Returns the batch norm of x, plus any residual, followed by a ReLU if `options.relu`."""
-    factor = scale * lax.rsqrt(variance + options.epsilon)
+    """Returns the batch norm of x, plus any residual, and clamped as the options say."""
+    vectors = jnp.stack([mean, scale * lax.rsqrt(variance + options.epsilon), bias])
     apply = kernel("batch_norm_apply", jax.typeof(x))
-    return apply(x, mean, factor, bias, _or_empty(residual), relu=options.relu)
+    return apply(x, vectors, _or_empty(residual), **options.clamp)
 
 
 def _forward(options: Options, *operands: Array) -> tuple[Array, tuple[Any, ...]]:
-    x, scale, _, mean, variance, residual = operands
     y = normalised(options, *operands)
-    residual_marker = None if residual is None else ()  # the gradient needs none of its values
-    return y, (x, scale, mean, variance, y if options.relu else None, residual_marker)
+    # Without a residual, x alone tells which values were clamped.
+    return y, (*operands[:5], None if operands[5] is None else y)
 
 
 def _backward(options: Options, saved: tuple[Array, ...], dy: Array) -> tuple[Array | None, ...]:
-    x, scale, mean, variance, y, residual_marker = saved
-    results = jax.typeof(_or_empty(y)), _two_vectors(x)
-    before_relu, own = kernel("batch_norm_gradient_sums", results)(dy, _or_empty(y), x, mean)
-    dy = before_relu if options.relu else dy
+    x, scale, bias, mean, variance, y = saved
     inverse_std = lax.rsqrt(variance + options.epsilon)
-    factor = scale * inverse_std
+    vectors = jnp.stack([mean, factor := scale * inverse_std, bias])
+    sum_up = kernel("batch_norm_gradient_sums", (jax.typeof(_or_empty(y)), _two_vectors(x)))
+    of_residual, own = sum_up(dy, _or_empty(y), x, vectors, **options.clamp)
+    if y is not None:
+        dy, options = of_residual, options._replace(floor=-math.inf, ceiling=math.inf)
+    of_statistics: tuple[Array | None, ...] = None, None
     if options.is_training:
         sums = lax.pmean(own, AXIS) if options.replicas > 1 else own
         shift, slope = sums / (x.size // len(mean))
-        operands = dy, x, mean, shift, slope * inverse_std**2, factor
-        dx = kernel("batch_norm_input_gradient", jax.typeof(x))(*operands)
-        of_statistics = None, None
     else:
-        dx = dy * factor
+        shift = slope = jnp.zeros_like(mean)
         of_statistics = -own[0] * factor, -own[1] * factor * inverse_std**2 / 2
-    of_residual = None if residual_marker is None else dy
-    return dx, own[1] * inverse_std, own[0], *of_statistics, of_residual
+    vectors = jnp.stack([*vectors, shift, slope * inverse_std**2])
+    dx = kernel("batch_norm_input_gradient", jax.typeof(x))(dy, x, vectors, **options.clamp)
+    return dx, own[1] * inverse_std, own[0], *of_statistics, None if y is None else of_residual
 
 
 normalised.defvjp(_forward, _backward)

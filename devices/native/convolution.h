@@ -1,58 +1,31 @@
-// oneDNN's convolution and its two gradients, for NHWC images and HWIO kernels in float32.
-// Each thread runs a primitive of its own on a slice of the batch.
+// oneDNN's convolution and its two gradients, for NHWC images and HWIO kernels. The kernel's
+// gradient is always in float32. Each thread runs a primitive of its own on a slice of the batch.
 #pragma once
 
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <new>
 
-#include "dnnl.hpp"
+#include "depthwise.h"
 #include "geometry.h"
+#include "onednn.h"
 
 namespace convolution {
 
-using dnnl::memory;
 using Tag = memory::format_tag;
 
 enum Pass { kForward, kInputGradient, kKernelGradient };
 
-inline memory::desc floats(memory::dims dims, Tag tag) {
-  return {dims, memory::data_type::f32, tag};
+inline memory::desc layout_of(memory::dims dims, int64_t bytes, Tag tag) {
+  return {dims, bytes == 2 ? memory::data_type::bf16 : memory::data_type::f32, tag};
 }
 
 // Returns JAX's layout of a kernel if `is_plain`, and otherwise lets the primitive choose one.
-inline memory::desc kernel_layout(const Geometry& g, bool is_plain) {
+inline memory::desc kernel_layout(Pass pass, const Geometry& g, bool is_plain) {
   memory::dims dims{g.outputs / g.groups, g.inputs / g.groups, g.window[0], g.window[1]};
   if (g.groups > 1) dims.insert(dims.begin(), g.groups);
-  return floats(dims, !is_plain ? Tag::any : g.groups > 1 ? Tag::hwigo : Tag::hwio);
-}
-
-inline const dnnl::engine& engine() {
-  static auto* cpu = new dnnl::engine(dnnl::engine::kind::cpu, 0);  // XLA's threads outlive main
-  return *cpu;
-}
-
-struct Scratch {
-  explicit Scratch(size_t bytes) : data(static_cast<float*>(operator new(bytes + 64, kAligned))) {}
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { operator delete(data, kAligned); }
-  static constexpr std::align_val_t kAligned{64};
-  float* data;
-};
-
-struct Argument {
-  int role;
-  const memory::desc& layout;
-  float* data;
-};
-
-inline void execute(const dnnl::primitive& primitive, std::initializer_list<Argument> arguments) {
-  OneThread alone;
-  std::unordered_map<int, memory> memories;
-  for (auto& each : arguments)
-    memories.emplace(each.role, memory(each.layout, engine(), each.data));
-  primitive.execute(dnnl::stream(engine()), memories);
+  Tag tag = !is_plain ? Tag::any : g.groups > 1 ? Tag::hwigo : Tag::hwio;
+  return layout_of(dims, pass == kKernelGradient ? 4 : g.bytes, tag);
 }
 
 // A primitive for one slice of a batch, and the reorder between HWIO and its preferred layout.
@@ -63,9 +36,9 @@ struct Plan {
   bool is_fast;
 
   Plan(Pass pass, const Geometry& g, const memory::desc& wanted_kernel)
-      : pass(pass), plain_kernel(kernel_layout(g, true)) {
-    x = floats({g.batch, g.inputs, g.input[0], g.input[1]}, Tag::nhwc);
-    y = floats({g.batch, g.outputs, g.output[0], g.output[1]}, Tag::nhwc);
+      : pass(pass), plain_kernel(kernel_layout(pass, g, true)) {
+    x = layout_of({g.batch, g.inputs, g.input[0], g.input[1]}, g.bytes, Tag::nhwc);
+    y = layout_of({g.batch, g.outputs, g.output[0], g.output[1]}, g.bytes, Tag::nhwc);
     memory::dims strides{g.strides[0], g.strides[1]}, gaps{g.dilation[0] - 1, g.dilation[1] - 1},
         before{g.before[0], g.before[1]}, after{g.after[0], g.after[1]};
     dnnl::primitive_attr attributes;
@@ -75,8 +48,8 @@ struct Plan {
     auto direct = dnnl::algorithm::convolution_direct;
     dnnl::convolution_forward::primitive_desc forward(
         engine(), dnnl::prop_kind::forward_training, direct, x,
-        pass == kForward ? wanted_kernel : kernel_layout(g, false), y, strides, gaps, before, after,
-        attributes);
+        pass == kForward ? wanted_kernel : kernel_layout(kForward, g, false), y, strides, gaps,
+        before, after, attributes);
     dnnl::primitive_desc chosen = forward;
     if (pass == kInputGradient)
       chosen = dnnl::convolution_backward_data::primitive_desc(
@@ -94,14 +67,14 @@ struct Plan {
   }
 
   // Fills `own` from `plain`, or for the kernel's gradient the other way round.
-  void reorder_kernel(float* plain, float* own) const {
+  void reorder_kernel(void* plain, void* own) const {
     bool back = pass == kKernelGradient;
     execute(reorder, {{back ? DNNL_ARG_TO : DNNL_ARG_FROM, plain_kernel, plain},
                       {back ? DNNL_ARG_FROM : DNNL_ARG_TO, kernel, own}});
   }
 
   // Each array stands for itself or for its gradient. The pass says which one is written.
-  void run(float* input, float* output, float* weights) const {
+  void run(void* input, void* output, void* weights) const {
     Scratch workspace(scratchpad.get_size());
     execute(primitive,
             {{pass == kInputGradient ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC, x, input},
@@ -119,7 +92,7 @@ struct Sliced {
   Sliced(Pass pass, const Geometry& g, int64_t count)
       : batch(g.batch),
         count(count),
-        longer(pass, slice(g, 0), kernel_layout(g, false)),
+        longer(pass, slice(g, 0), kernel_layout(pass, g, false)),
         shorter(pass, slice(g, count - 1), longer.kernel) {}
   Geometry slice(Geometry g, int64_t n) const { return g.batch = Part(batch, count, n).length, g; }
   const Plan& plan(int64_t n) const { return n < batch % count ? longer : shorter; }
@@ -135,41 +108,45 @@ inline const Sliced& sliced(Pass pass, const Geometry& g, int64_t count) {
   return cache->try_emplace(key, pass, g, count).first->second;
 }
 
-constexpr int64_t kSlicesEach = 4;  // for each thread, so that a slow thread delays no other
+// Runs each slice's plan. `weights(n)` gives the nth slice's kernel, or the place for its gradient.
+template <typename Weights>
+void run(ffi::ThreadPool& pool, const Geometry& g, const Sliced& slices, const Numbers& x,
+         const Numbers& y, Weights weights) {
+  for_each(pool, slices.count, [&](int64_t n) {
+    int64_t start = Part(g.batch, slices.count, n).start * g.bytes;
+    slices.plan(n).run(static_cast<char*>(x.untyped_data()) + start * g.input_size(),
+                       static_cast<char*>(y.untyped_data()) + start * g.output_size(), weights(n));
+  });
+}
 
 // Computes the forward pass, or the input's gradient, which has the same operands in other roles.
 template <Pass pass>
-ffi::Error with_kernel(ffi::ThreadPool pool, ffi::Span<const int64_t> geometry, Floats given,
-                       Floats kernel, FloatsOut result) {
+ffi::Error with_kernel(ffi::ThreadPool pool, ffi::Span<const int64_t> geometry, Numbers given,
+                       Numbers kernel, NumbersOut result) {
   return guarded([&] {
     auto& g = Geometry::of(geometry);
-    auto& slices = sliced(pass, g, kSlicesEach * thread_count(pool));
-    auto& first = slices.longer;
-    Scratch weights(first.kernel.get_size());
-    first.reorder_kernel(kernel.typed_data(), weights.data);
-    float *x = given.typed_data(), *y = result->typed_data();
+    // With several slices each, a slow thread delays no other. But each slice reads all the kernel.
+    int64_t each = std::clamp<int64_t>(given.element_count() / kernel.element_count(), 1, 4);
+    auto& slices = sliced(pass, g, each * thread_count(pool));
+    Scratch weights(slices.longer.kernel.get_size());
+    slices.longer.reorder_kernel(kernel.untyped_data(), weights.data);
+    Numbers x = given, y = *result;
     if (pass == kInputGradient) std::swap(x, y);
-    for_each(pool, slices.count, [&](int64_t n) {
-      int64_t start = Part(g.batch, slices.count, n).start;
-      slices.plan(n).run(x + start * g.input_size(), y + start * g.output_size(), weights.data);
-    });
+    run(pool, g, slices, x, y, [&](int64_t) { return weights.data; });
   });
 }
 
 // The slices' gradients are added in their order, so the bits do not depend on the timing.
-inline ffi::Error kernel_gradient(ffi::ThreadPool pool, ffi::Span<const int64_t> geometry, Floats x,
-                                  Floats dy, FloatsOut result) {
+inline ffi::Error kernel_gradient(ffi::ThreadPool pool, ffi::Span<const int64_t> geometry,
+                                  Numbers x, Numbers dy, FloatsOut result) {
   return guarded([&] {
     auto& g = Geometry::of(geometry);
+    if (depthwise::suits(g)) return depthwise::kernel_gradient(pool, g, x, dy, result->typed_data());
     auto& slices = sliced(kKernelGradient, g, thread_count(pool));
     auto& first = slices.longer;
     int64_t size = (first.kernel.get_size() + 63) / 64 * 16;
     Scratch sums(slices.count * size * sizeof(float));
-    for_each(pool, slices.count, [&](int64_t n) {
-      int64_t start = Part(g.batch, slices.count, n).start;
-      slices.plan(n).run(x.typed_data() + start * g.input_size(),
-                         dy.typed_data() + start * g.output_size(), sums.data + n * size);
-    });
+    run(pool, g, slices, x, dy, [&](int64_t n) { return sums.data + n * size; });
     int64_t used = first.kernel.get_size() / sizeof(float), parts = 1 + (used >> 16);
     for_each(pool, parts, [&](int64_t n) {
       Part own(used, parts, n);

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from ropeway.devices.fusion import NHWC_HWIO
@@ -25,7 +26,9 @@ def geometry_of(x: Any, kernel: Any, y: Any, **params: Any) -> Geometry | None:
         strides=params["window_strides"],
         dilation=params["rhs_dilation"],
     )
-    return geometry if geometry.is_usual and _is_usable(geometry._replace(batch=1)) else None
+    sizes = (2, 4) if y.dtype == jnp.bfloat16 else (4,)
+    forms = (geometry._replace(bytes=size) for size in sizes if geometry.is_usual)
+    return next((x for x in forms if _is_usable(x._replace(batch=1))), None)
 
 
 @functools.cache
@@ -35,7 +38,7 @@ def _is_usable(geometry: Geometry) -> bool:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def convolve(geometry: Geometry, x: Array, kernel: Array) -> Array:
-    """Returns the convolution of NHWC images with an HWIO kernel, in float32."""
+    """Returns the convolution of NHWC images with an HWIO kernel, in the geometry's type."""
     return library.kernel("convolution_forward", geometry.y)(x, kernel, geometry=geometry.numbers)
 
 
@@ -46,9 +49,13 @@ def _forward(geometry: Geometry, x: Array, kernel: Array) -> tuple[Array, tuple[
 def _backward(geometry: Geometry, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, kernel = saved
     of_input = library.kernel("convolution_input_gradient", x)
-    of_kernel = library.kernel("convolution_kernel_gradient", kernel)
+    of_kernel = library.kernel(
+        "convolution_kernel_gradient", jax.ShapeDtypeStruct(kernel.shape, jnp.float32)
+    )
     numbers = geometry.numbers
-    return of_input(dy, kernel, geometry=numbers), of_kernel(x, dy, geometry=numbers)
+    return of_input(dy, kernel, geometry=numbers), of_kernel(x, dy, geometry=numbers).astype(
+        kernel.dtype
+    )
 
 
 convolve.defvjp(_forward, _backward)

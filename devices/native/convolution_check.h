@@ -2,41 +2,64 @@
 #pragma once
 
 #include <cmath>
-#include <numeric>
+#include <set>
 
 #include "convolution.h"
 
 namespace convolution {
 
-// Runs the three passes on whole numbers, and checks that <y, dy> = <x, dx> = <kernel, dkernel>.
+// An array in one of a plan's layouts.
+struct Sample {
+  bool is_narrow;
+  std::vector<float> floats;
+  std::vector<Half> halves;
+
+  template <typename Draw>
+  Sample(const memory::desc& layout, Draw draw)
+      : is_narrow(layout.get_data_type() == memory::data_type::bf16),
+        floats(layout.get_size() / (is_narrow ? 2 : 4)),
+        halves(is_narrow * floats.size()) {
+    std::generate(floats.begin(), floats.end(), draw);
+    for (size_t i = 0; i < halves.size(); ++i) store(halves[i], floats[i]);
+  }
+  void* data() { return is_narrow ? static_cast<void*>(halves.data()) : floats.data(); }
+  double operator[](size_t i) const { return is_narrow ? wide(halves[i]) : floats[i]; }
+};
+
+// Runs the passes on whole numbers, and checks that <y, dy> = <x, dx> = <kernel, dkernel>.
 inline bool passes_agree(const Geometry& g) {
-  Plan plans[] = {{kForward, g, kernel_layout(g, false)},
-                  {kInputGradient, g, kernel_layout(g, false)},
-                  {kKernelGradient, g, kernel_layout(g, false)}};
+  std::vector<Plan> plans;
+  for (Pass pass : {kForward, kInputGradient, kKernelGradient})
+    if (pass != kKernelGradient || !depthwise::suits(g))
+      plans.emplace_back(pass, g, kernel_layout(pass, g, false));
   uint32_t state = 1;
-  auto drawn = [&](const memory::desc& layout) {
-    std::vector<float> values(layout.get_size() / sizeof(float));
-    for (float& value : values) value = int((state = state * 1664525 + 1013904223) >> 30) - 1;
-    return values;
+  auto draw = [&] {  // so small that bfloat16 holds their sums
+    constexpr float kValues[] = {-1, 0, 0, 1};
+    return kValues[(state = state * 1664525 + 1013904223) >> 30];
   };
   // Random arrays like each pass's result, in the order of `Pass`. A pass reads the other two.
-  std::vector<float> given[] = {drawn(plans[0].y), drawn(plans[0].x), drawn(plans[0].plain_kernel)};
-  double products[3];
-  for (Pass pass : {kForward, kInputGradient, kKernelGradient}) {
-    const Plan& plan = plans[pass];
+  Sample given[] = {{plans[0].y, draw}, {plans[0].x, draw}, {plans[0].plain_kernel, draw}};
+  std::set<double> products;
+  for (const Plan& plan : plans) {
     if (!plan.is_fast) return false;
-    std::vector<float> result(given[pass].size(), NAN);
+    Pass pass = plan.pass;
+    const memory::desc layouts[] = {plan.y, plan.x, plan.plain_kernel};
+    Sample result(layouts[pass], [] { return NAN; });
     auto array = [&](Pass of) { return (of == pass ? result : given[of]).data(); };
     Scratch weights(plan.kernel.get_size());
     if (pass != kKernelGradient) plan.reorder_kernel(array(kKernelGradient), weights.data);
     plan.run(array(kInputGradient), array(kForward), weights.data);
     if (pass == kKernelGradient) plan.reorder_kernel(array(kKernelGradient), weights.data);
-    products[pass] = std::inner_product(result.begin(), result.end(), given[pass].begin(), 0.0);
+    double product = 0;
+    for (size_t i = 0; i < result.floats.size(); ++i) product += result[i] * given[pass][i];
+    if (std::isnan(product)) return false;
+    products.insert(product);
   }
-  return products[0] == products[1] && products[1] == products[2];
+  return products.size() == 1;
 }
 
 inline bool is_usable(const Geometry& g) {
+  if (g.bytes == 2 && !has_bfloat16()) return false;
   // Here the kernel's gradient writes past its workspace: uxlfoundation/oneDNN#6035.
   bool skips_pixels = g.window[0] * g.window[1] == 1 && g.strides[0] * g.strides[1] > 1;
   if (skips_pixels && g.inputs / g.groups % 16) return false;

@@ -7,6 +7,7 @@
 struct Geometry {
   int64_t batch, input[2], inputs, output[2], outputs, groups;
   int64_t window[2], strides[2], dilation[2], before[2], after[2];
+  int64_t bytes;  // of one value: 4 for float32, and 2 for bfloat16
 
   static const Geometry& of(ffi::Span<const int64_t> numbers) {
     return *reinterpret_cast<const Geometry*>(numbers.begin());

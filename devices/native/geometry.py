@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Pair = tuple[int, int]  # a number for the height, and one for the width
@@ -22,6 +23,7 @@ class Geometry(NamedTuple):
     dilation: Pair
     before: Pair  # the padding before and after each axis
     after: Pair
+    bytes: int = 4  # of one value: 4 for float32, and 2 for bfloat16
 
     @classmethod
     def of(cls, x: Any, y: Any, padding: Any, **window: Any) -> "Geometry":
@@ -42,11 +44,15 @@ class Geometry(NamedTuple):
         return np.array(jax.tree.leaves(self), np.int64)
 
     @property
+    def dtype(self) -> Any:
+        return jnp.bfloat16 if self.bytes == 2 else jnp.float32
+
+    @property
     def x(self) -> jax.ShapeDtypeStruct:
         """The shape and type of the input."""
-        return jax.ShapeDtypeStruct((self.batch, *self.input, self.inputs), np.float32)
+        return jax.ShapeDtypeStruct((self.batch, *self.input, self.inputs), self.dtype)
 
     @property
     def y(self) -> jax.ShapeDtypeStruct:
         """The shape and type of the output."""
-        return jax.ShapeDtypeStruct((self.batch, *self.output, self.outputs), np.float32)
+        return jax.ShapeDtypeStruct((self.batch, *self.output, self.outputs), self.dtype)

@@ -1,4 +1,5 @@
 // The library's exports. They are one translation unit, as the headers dominate the compile time.
+#include "attention.h"
 #include "batch_norm.h"
 #include "convolution.h"
 #include "convolution_check.h"
@@ -9,15 +10,15 @@ static auto on_threads() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 static auto with_geometry() { return on_threads().Attr<ffi::Span<const int64_t>>("geometry"); }
 
-static auto of_two_arrays() { return with_geometry().Arg<Floats>().Arg<Floats>().Ret<Floats>(); }
+static auto of_two_arrays() { return with_geometry().Arg<Numbers>().Arg<Numbers>(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(convolution_forward, convolution::with_kernel<convolution::kForward>,
-                              of_two_arrays());
+                              of_two_arrays().Ret<Numbers>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(convolution_input_gradient,
                               convolution::with_kernel<convolution::kInputGradient>,
-                              of_two_arrays());
+                              of_two_arrays().Ret<Numbers>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(convolution_kernel_gradient, convolution::kernel_gradient,
-                              of_two_arrays());
+                              of_two_arrays().Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     dense_product, dense::product,
@@ -25,37 +26,44 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pooling_forward, pooling::forward,
                               with_geometry().Arg<Floats>().Ret<Floats>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pooling_gradient, pooling::gradient, of_two_arrays());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pooling_gradient, pooling::gradient,
+                              with_geometry().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(batch_norm_moments, batch_norm::moments,
-                              on_threads().Arg<Floats>().Ret<Floats>());
+template <typename Binding>
+static auto clamped(Binding binding) {
+  return std::move(binding).template Attr<float>("floor").template Attr<float>("ceiling");
+}
+
+static auto of_numbers() { return on_threads().Arg<Numbers>(); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(batch_norm_moments, batch_norm::moments, of_numbers().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(batch_norm_apply, batch_norm::apply,
-                              on_threads()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Ret<Floats>()
-                                  .Attr<bool>("relu"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(batch_norm_gradient_sums, batch_norm::gradient_sums,
-                              on_threads()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Ret<Floats>()
-                                  .Ret<Floats>());
+                              clamped(of_numbers().Arg<Floats>().Arg<Numbers>().Ret<Numbers>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    batch_norm_gradient_sums, batch_norm::gradient_sums,
+    clamped(of_numbers().Arg<Numbers>().Arg<Numbers>().Arg<Floats>().Ret<Numbers>().Ret<Floats>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(batch_norm_input_gradient, batch_norm::input_gradient,
-                              on_threads()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Ret<Floats>());
+                              clamped(of_numbers().Arg<Numbers>().Arg<Floats>().Ret<Numbers>()));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    dense_half_product, dense::half_product,
+    of_numbers().Arg<Numbers>().Ret<Numbers>().Attr<int64_t>("a_axis").Attr<int64_t>("b_axis"));
+
+static auto of_heads() { return of_numbers().Arg<Numbers>().Arg<Numbers>(); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(attention_forward, attention::forward,
+                              of_heads().Arg<attention::Mask>().Ret<Numbers>().Attr<bool>("causal"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(attention_gradient, attention::gradient,
+                              of_heads()
+                                  .Arg<Numbers>()
+                                  .Arg<attention::Mask>()
+                                  .Ret<Numbers>()
+                                  .Ret<Numbers>()
+                                  .Ret<Numbers>()
+                                  .Attr<bool>("causal"));
 
 extern "C" bool is_usable_convolution(const Geometry* geometry) {
   return convolution::is_usable(*geometry);
 }
+
+extern "C" bool computes_in_bfloat16() { return has_bfloat16(); }

@@ -22,9 +22,11 @@ ONEDNN = "3.2"
 _FOLDER = Path(__file__).parent
 _LIBRARY = "kernels.so"
 _FLAGS = "-std=c++17 -O2 -mavx2 -mfma -fno-trapping-math -fopenmp -shared -fPIC -w"
+_AVX512 = "avx512f", "avx512bw", "avx512dq", "avx512vl"
 _HANDLERS = (
     *(f"convolution_{x}" for x in ("forward", "input_gradient", "kernel_gradient")),
-    "dense_product",
+    *(f"dense_{x}" for x in ("product", "half_product")),
+    *(f"attention_{x}" for x in ("forward", "gradient")),
     *(f"pooling_{x}" for x in ("forward", "gradient")),
     *(f"batch_norm_{x}" for x in ("moments", "apply", "gradient_sums", "input_gradient")),
 )
@@ -39,23 +41,25 @@ def loaded() -> ctypes.CDLL:
     """Returns the library with its handlers registered, or raises `Unavailable`."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise Unavailable("they are written for Linux on x86")
-    if not {"avx2", "fma"} <= {*Path("/proc/cpuinfo").read_text().split()}:
+    features = {*Path("/proc/cpuinfo").read_text().split()}
+    if not {"avx2", "fma"} <= features:
         raise Unavailable("this processor lacks AVX2")
+    wider = [f"-m{x}" for x in _AVX512 if features.issuperset(_AVX512)]
     onednn = _installed("onednn-cpu-gomp", f"libdnnl.so.{ONEDNN}")
     try:
         ctypes.CDLL(str(onednn))  # loaded first, so that our library needs no path to oneDNN
-        library = _compiled(onednn)
+        library = _compiled(onednn, [*_FLAGS.split(), *wider])
     except (OSError, ValueError) as error:  # ValueError is for an unclosed quote in CXX
         raise Unavailable(str(error)) from error
     for name in _HANDLERS:
         capsule = jax.ffi.pycapsule(getattr(library, name))
         jax.ffi.register_ffi_target(f"ropeway_{name}", capsule, platform="cpu")
-    library.is_usable_convolution.restype = ctypes.c_bool
+    library.is_usable_convolution.restype = library.computes_in_bfloat16.restype = ctypes.c_bool
     return library
 
 
 def kernel(name: str, results: Any) -> Callable[..., Any]:
-    """Returns a handler as a JAX function. `results` gives the shapes of its float32 results."""
+    """Returns a handler as a JAX function. `results` gives the shapes and types of its results."""
     return jax.ffi.ffi_call(f"ropeway_{name}", results)
 
 
@@ -69,22 +73,22 @@ def _installed(package: str, name: str) -> Path:
     raise Unavailable(f"{package} is not installed. Install Ropeway again, with its dependencies")
 
 
-def _compiled(onednn: Path) -> ctypes.CDLL:
+def _compiled(onednn: Path, flags: list[str]) -> ctypes.CDLL:
     def write(folder: Path) -> None:
         # Compiled elsewhere, or a full cache would look like a fault of the compiler.
         with tempfile.TemporaryDirectory() as scratch:
-            _compile(file := Path(scratch, _LIBRARY), onednn)
+            _compile(file := Path(scratch, _LIBRARY), onednn, flags)
             shutil.copy(file, folder)
 
     sources = [x.read_bytes() for x in sorted(_FOLDER.iterdir()) if x.suffix in (".cc", ".h")]
-    entry = Entry("native", (sources, _FLAGS, ONEDNN, jaxlib.__version__, platform.libc_ver()))
+    entry = Entry("native", (sources, flags, ONEDNN, jaxlib.__version__, platform.libc_ver()))
     return entry.fetch(write, lambda folder: ctypes.CDLL(str(folder / _LIBRARY)))
 
 
-def _compile(file: Path, onednn: Path) -> None:
+def _compile(file: Path, onednn: Path, flags: list[str]) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     headers = jax.ffi.include_dir(), _installed("onednn-devel-cpu-gomp", "dnnl.hpp").parent
-    command = [*compiler, *_FLAGS.split(), *(f"-I{x}" for x in headers), f"{_FOLDER}/kernels.cc"]
+    command = [*compiler, *flags, *(f"-I{x}" for x in headers), f"{_FOLDER}/kernels.cc"]
     try:
         done = subprocess.run([*command, onednn, "-o", file], capture_output=True, text=True)
     except FileNotFoundError as error:

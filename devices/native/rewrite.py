@@ -1,15 +1,18 @@
 """Putting the native kernels into a traced forward pass, which works for any model."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
 from ropeway.devices import fusion
+from ropeway.devices.graph.attention import causality_of
 from ropeway.devices.graph.recognition import whole_layers
 from ropeway.devices.graph.rules import operator_p
 from ropeway.devices.jaxprs import (
@@ -21,7 +24,7 @@ from ropeway.devices.jaxprs import (
     rewritten,
     shape_of,
 )
-from ropeway.devices.native import batch_norm, convolution, dense, pooling
+from ropeway.devices.native import attention, batch_norm, convolution, dense, library, pooling
 from ropeway.devices.target import Tree
 
 _WINDOWED: dict[Any, tuple[Callable[..., Any], Callable[..., Array]]] = {
@@ -30,6 +33,7 @@ _WINDOWED: dict[Any, tuple[Callable[..., Any], Callable[..., Array]]] = {
 }
 _FLOATS = "float32", "bfloat16", "float16"
 _BATCH_NORMS = "batch_norm", "sync_batch_norm", "batch_norm_apply"
+_CLAMPS = (jax.nn.relu, math.inf), (jax.nn.relu6, 6.0)  # each with its largest result
 _TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
@@ -43,6 +47,7 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
             or _batch_norm(equation)
             or _norm_relu(equation, producers)
             or _narrow_dense(equation, producers)
+            or _attention(equation)
             or fusion.faster_layer(equation)
         )
 
@@ -51,7 +56,7 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
 
 
 def _windowed(equation: core.JaxprEqn) -> core.JaxprEqn | None:
-    """Replaces a convolution or a max-pooling. Half precision is widened, as XLA does on a CPU."""
+    """Replaces a convolution or a max-pooling. Half precision is widened where it must be."""
     avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     if equation.primitive not in _WINDOWED or any(x.dtype.name not in _FLOATS for x in avals):
         return None
@@ -60,13 +65,15 @@ def _windowed(equation: core.JaxprEqn) -> core.JaxprEqn | None:
         return None
 
     def native(*operands: Array) -> Array:
-        return function(geometry, *(x.astype(np.float32) for x in operands)).astype(avals[-1].dtype)
+        return function(geometry, *(x.astype(geometry.dtype) for x in operands)).astype(
+            avals[-1].dtype
+        )
 
     return as_call(native, equation.invars, equation)
 
 
 def _narrow_kernel(product: core.JaxprEqn, producers: Producers) -> tuple[Any, int] | None:
-    """Returns the matrix in bfloat16, and its axis of inputs, if a dense layer widens one."""
+    """Returns a dense layer's kernel in bfloat16, if it has one, and its axis of inputs."""
     if product.primitive is not lax.dot_general_p:
         return None
     x, kernel = product.invars
@@ -81,6 +88,10 @@ def _narrow_kernel(product: core.JaxprEqn, producers: Producers) -> tuple[Any, i
     axis = kernel_axes[0]
     if transposed := producer_of(kernel, producers, lax.transpose_p):
         kernel, axis = transposed.invars[0], transposed.params["permutation"][axis]
+    if {aval_of(each).dtype.name for each in (x, kernel, *product.outvars)} == {"bfloat16"}:
+        # oneDNN has slow or no code for a matrix that is only a vector.
+        is_matrix = min(aval_of(x).size // shape_of(x)[-1], *shape_of(kernel)) > 1
+        return (kernel, axis) if is_matrix and library.loaded().computes_in_bfloat16() else None
     if not (widened := producer_of(kernel, producers, lax.convert_element_type_p)):
         return None
     types = [aval_of(each).dtype.name for each in (*widened.invars, x, kernel, *product.outvars)]
@@ -89,7 +100,7 @@ def _narrow_kernel(product: core.JaxprEqn, producers: Producers) -> tuple[Any, i
 
 
 def _narrow_dense(product: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
-    """Replaces a dense layer that widens its kernel. XLA would hold all such kernels widened."""
+    """Replaces a dense layer with a kernel in bfloat16. XLA would hold all such kernels widened."""
     if not (found := _narrow_kernel(product, producers)):
         return None
     (kernel, axis), result = found, aval_of(product.outvars[0])
@@ -98,6 +109,25 @@ def _narrow_dense(product: core.JaxprEqn, producers: Producers) -> core.JaxprEqn
         return dense.product(axis, x.reshape(-1, x.shape[-1]), kernel).reshape(result.shape)
 
     return as_call(native, [product.invars[0], kernel], product)
+
+
+def _attention(call: core.JaxprEqn) -> core.JaxprEqn | None:
+    if (causal := causality_of(call)) is None:
+        return None
+    query, _, value = map(aval_of, call.invars[:3])
+    if query.dtype.name not in _FLOATS or not query.size or query.shape[3] != value.shape[3]:
+        return None
+
+    def native(*operands: Array) -> Array:
+        mask = operands[3] if operands[3:] else jnp.zeros(0, bool)
+        return attention.attend(causal, *map(_readable, operands[:3]), mask).astype(query.dtype)
+
+    return as_call(native, call.invars, call)
+
+
+def _readable(x: Array) -> Array:
+    """Returns an array in a type that the kernels read: float32 or bfloat16."""
+    return x if x.dtype == jnp.bfloat16 else x.astype(np.float32)
 
 
 def _options(equation: core.JaxprEqn | None) -> batch_norm.Options | None:
@@ -118,7 +148,7 @@ def _batch_norm(equation: core.JaxprEqn) -> core.JaxprEqn | None:
 
     def norm(images: Array, scale: Array, bias: Array, *given: Array) -> tuple[Array, ...]:
         # XLA cancels this transpose against the layer's own.
-        x = images.transpose(_TO_NHWC).astype(np.float32)
+        x = _readable(images.transpose(_TO_NHWC))
         measured = () if given else batch_norm.statistics(x, options.replicas)
         y = batch_norm.normalised(options, x, scale, bias, *given, *measured, None)
         return y.astype(images.dtype).transpose(_TO_NCHW), *measured
@@ -127,30 +157,37 @@ def _batch_norm(equation: core.JaxprEqn) -> core.JaxprEqn | None:
 
 
 def _norm_relu(relu: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
-    """Fuses a ReLU with the batch norm before it, and with any residual added in between.
+    """Fuses a ReLU or ReLU6 with the batch norm before it, and any residual added in between.
 
     The original equations stay in the jaxpr, and XLA drops those that are unused.
     """
-    if not is_call_of(jax.nn.relu, relu):
+    if not (ceiling := next((x for clamp, x in _CLAMPS if is_call_of(clamp, relu)), None)):
         return None
     (value,) = relu.invars
     candidates: list[Any] = [[value]]
-    if (total := producer_of(value, producers, lax.add_p)) and len(
-        {x.aval for x in total.invars}
-    ) == 1:
+    total = producer_of(value, producers, lax.add_p)
+    if total and len({x.aval for x in total.invars}) == 1:
         candidates = [total.invars, total.invars[::-1]]
     for first, *residual in candidates:
+        dtype = first.aval.dtype
+        # In half precision, a norm's result is widened and narrowed again.
+        while (cast := producer_of(first, producers, lax.convert_element_type_p)) and (
+            first.aval.dtype in (dtype, np.float32)
+        ):
+            first = cast.invars[0]
         back = producer_of(first, producers, lax.transpose_p)
         norm = back and producer_of(back.invars[0], producers, operator_p)
         if not (back and norm and (options := _options(norm))):
             continue
-        if back.params["permutation"] == _TO_NHWC and first.aval.dtype == np.float32:
-            operands = [*norm.invars, *norm.outvars[1:], *residual]
-            return as_call(functools.partial(_fused, options._replace(relu=True)), operands, relu)
+        if back.params["permutation"] == _TO_NHWC and first.aval.dtype == dtype:
+            fused = functools.partial(_fused, options._replace(floor=0.0, ceiling=ceiling))
+            return as_call(fused, [*norm.invars, *norm.outvars[1:], *residual], relu)
     return None
 
 
 def _fused(options: batch_norm.Options, images: Array, *others: Array) -> Array:
-    scale, bias, mean, variance, residual = (*others, None)[:5]
-    x = images.transpose(_TO_NHWC)
-    return batch_norm.normalised(options, x, scale, bias, mean, variance, residual)
+    x, residual = (
+        _readable(images.transpose(_TO_NHWC)),
+        _readable(others[4]) if others[4:] else None,
+    )
+    return batch_norm.normalised(options, x, *others[:4], residual).astype(images.dtype)

@@ -10,11 +10,7 @@
 #include <memory>
 #include <thread>
 
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
-using Floats = ffi::Buffer<ffi::F32>;
-using FloatsOut = ffi::ResultBuffer<ffi::F32>;
+#include "numbers.h"
 
 // The nth of `count` nearly equal ranges that cover [0, size). The longer ones come first.
 struct Part {

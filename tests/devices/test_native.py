@@ -1,8 +1,11 @@
 """The CPU's native kernels, against XLA's, and what happens where they cannot be had."""
 
+import functools
 import os
 import platform
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -13,12 +16,14 @@ from flax import nnx
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from ropeway.devices.agreement import relative_error
 from ropeway.devices.native import library
 from ropeway.devices.native.rewrite import with_native_kernels
 from ropeway.disk_cache import cache_folder
+from ropeway.models.attention import fused_attention
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.training.network import Network
-from tests.driving import TINY, needs, ropeway, runs, stage, train, wait_for
+from tests.driving import ROOT, TINY, needs, ropeway, runs, stage, train, wait_for
 from tests.matching import largest_difference
 
 RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=16 train.steps=4"
@@ -104,6 +109,92 @@ def test_max_pooling_is_xlas_even_where_maxima_tie(size, channels, window, strid
     np.testing.assert_array_equal(np.isnan(with_nans), pool(np.float32(x == -2)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "stride", "dilation"), [(3, 1, 1), (5, 2, 1), (7, 1, 2)])
+def test_a_depthwise_kernels_gradient_is_xlas(window, stride, dilation):
+    def convolution(x, kernel):
+        options = (stride,) * 2, "SAME", None, (dilation,) * 2, ("NHWC", "HWIO", "NHWC"), 19
+        return jax.lax.conv_general_dilated(x, kernel, *options)
+
+    assert_same_on_whole_numbers(convolution, (18, 14, 15, 19), (window, window, 1, 19))
+
+
+def assert_same_on_whole_numbers(function, *shapes, dtype="f4"):
+    """The sums are exact in float32, and both sides round them once."""
+    random = np.random.default_rng(0)
+    operands = [random.integers(-3, 4, shape).astype(dtype) for shape in shapes]
+    cotangent = random.integers(-3, 4, jax.eval_shape(function, *operands).shape).astype(dtype)
+    ours, text = value_and_gradients(natively(function), operands, cotangent)
+    assert "@ropeway_" in text
+    wide = jax.tree.map(lambda x: x.astype("f4"), (operands, cotangent))
+    for found, exact in zip(
+        *map(jax.tree.leaves, (ours, value_and_gradients(function, *wide)[0])), strict=True
+    ):
+        np.testing.assert_array_equal(found, exact.astype(dtype))
+
+
+def check_bfloat16():
+    """Runs in a process whose oneDNN is not held to AVX2."""
+    random, is_native = np.random.default_rng(0), library.loaded().computes_in_bfloat16()
+    assert is_native == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+    for _ in range(8):
+        batch, side, window, stride = map(random.choice, ([1, 5], [6, 9], [2, 3], [1, 2]))
+        inputs, outputs, groups = map(random.choice, ([1, 3, 16, 35], [1, 8, 33], [1, 1, 4]))
+        convolution = functools.partial(
+            jax.lax.conv_general_dilated,
+            window_strides=(stride, stride),
+            padding="SAME",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=groups,
+        )
+        shapes = (batch, side, 7, inputs * groups), (window, window, inputs, outputs * groups)
+        assert_same_on_whole_numbers(convolution, *shapes, dtype=jnp.bfloat16)
+    for rows, inputs, outputs in [(2, 2, 2), (3, 17, 5), (67, 130, 77), (9, 1100, 33)] * is_native:
+        shapes = (1, rows, inputs), (inputs, outputs)
+        assert_same_on_whole_numbers(jnp.dot, *shapes, dtype=jnp.bfloat16)
+        tied = shapes[0], shapes[1][::-1]
+        assert_same_on_whole_numbers(lambda x, y: jnp.dot(x, y.T), *tied, dtype=jnp.bfloat16)
+
+
+@pytest.mark.slow
+def test_convolutions_and_dense_layers_in_bfloat16_round_once():
+    script = f"from {__name__} import check_bfloat16; check_bfloat16()"
+    variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "ALL"}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=variables, check=True)
+
+
+@pytest.mark.slow
+@settings(max_examples=30)
+@given(
+    length=st.sampled_from([1, 5, 16, 37, 65]),
+    size=st.sampled_from([3, 16, 40]),
+    heads=st.sampled_from([(1, 1), (3, 3), (6, 2)]),
+    is_causal=st.booleans(),
+    seen=st.sampled_from([None, 0.1, 0.6]),  # at 0.1, some queries see nothing
+    dtype=st.sampled_from([jnp.float32, jnp.float32, jnp.bfloat16, jnp.float16]),
+)
+def test_attention_and_its_gradients_are_jaxs(length, size, heads, is_causal, seen, dtype):
+    random = np.random.default_rng(0)
+    mask = seen and random.random((2, 1, length, length)) < seen
+    shapes = [(2, length, heads[n], size) for n in (0, 1, 1, 0)]
+    *operands, cotangent = (random.normal(0, 2, shape).astype(dtype) for shape in shapes)
+    function = functools.partial(fused_attention, mask=mask, is_causal=is_causal)
+    ours, text = value_and_gradients(natively(function), operands, cotangent)
+    assert "@ropeway_attention_gradient" in text
+    wide = jax.tree.map(lambda x: x.astype("f4"), (operands, cotangent))
+    theirs, _ = value_and_gradients(function, *wide)
+    for found, expected in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
+        assert relative_error(found, expected, floor=1) < max(jnp.finfo(dtype).eps, 1e-5)
+
+
+def test_attention_passes_a_nan_on():
+    heads = np.ones((3, 1, 20, 2, 8), "f4")
+    heads[1, 0, 18, 1, 0] = np.nan
+    function = functools.partial(fused_attention, is_causal=True)
+    expected = np.isnan(function(*heads))
+    np.testing.assert_array_equal(np.isnan(jax.jit(natively(function))(*heads)), expected)
+
+
 class Normed(nnx.Module):
     def __init__(self, channels, after, rngs):
         self.norm, self.after = nnx.BatchNorm(channels, rngs=rngs), after
@@ -117,21 +208,28 @@ AFTER = {
     "relu": lambda y, _: nnx.relu(y),
     "residual": lambda y, other: nnx.relu(other + y),
     "used twice": lambda y, other: nnx.relu(y + other) * y,
+    "relu6": lambda y, _: nnx.relu6(y),
+    "relu6 of a residual": lambda y, other: nnx.relu6(y + 3 * other),
     "broadcast": lambda y, other: nnx.relu(y + other[:1]),
 }
 
 
 @pytest.mark.slow
-@settings(max_examples=30)
+@settings(max_examples=40)
 @given(
     rows=st.sampled_from([(7,), (3, 5), (2, 3, 5), (5, 31, 33)]),
     channels=st.sampled_from([1, 3, 16, 300]),
     after=st.sampled_from(list(AFTER)),
     training=st.booleans(),
+    precision=st.sampled_from(["fp32", "fp32", "bf16"]),
 )
-def test_batch_norm_its_statistics_and_its_gradients_are_flaxs(rows, channels, after, training):
+def test_batch_norm_its_statistics_and_its_gradients_are_flaxs(
+    rows, channels, after, training, precision
+):
+    # In bf16, only one side rounds before a residual, which moves some values across the kink.
+    assume(precision == "fp32" or after in ("nothing", "relu"))
     network, random = (
-        Network(lambda rngs: Normed(channels, AFTER[after], rngs), lambda x: x),
+        Network(lambda rngs: Normed(channels, AFTER[after], rngs), lambda x: x, precision),
         np.random.default_rng(0),
     )
     weights = jax.tree.map(lambda x: random.uniform(0.5, 2, x.shape).astype("f4"), network.shapes)
@@ -146,8 +244,9 @@ def test_batch_norm_its_statistics_and_its_gradients_are_flaxs(rows, channels, a
     ours, text = value_and_gradients(natively(forward), *arguments)
     assert "@ropeway_batch_norm_gradient_sums" in text
     theirs, _ = value_and_gradients(forward, *arguments)
+    tolerance = {"fp32": 1e-3, "bf16": 2e-2}[precision]
     for found, expected in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
-        assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected) + 1e-5
+        assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected) + 1e-5
 
 
 @pytest.mark.parametrize("x", [np.arange(12).reshape(4, 3) * (1 + 2j), np.zeros((0, 3))])
@@ -180,13 +279,15 @@ def test_the_kernels_are_used_without_a_cache_that_cannot_be_written():
     )
 
 
-def test_a_resnet_calls_one_kernel_for_each_norm_with_its_residual_and_relu():
-    with stage(RESNET) as built:
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_resnet_calls_one_kernel_for_each_norm_with_its_residual_and_relu(precision):
+    with stage(f"{RESNET} train.precision={precision}") as built:
         built.trainer.compile()
         text = built.trainer.program._call.as_text()
     layers = sum(kind is nnx.BatchNorm for kind in built.assembly.network.kinds.values())
     assert text.count('target="ropeway_batch_norm_apply"') == layers == 6
-    assert (" convolution(" in text, text.count("relu = true")) == (False, 5)
+    applied = [line for line in text.splitlines() if '"ropeway_batch_norm_apply"' in line]
+    assert (" convolution(" in text, sum("floor = 0.0" in x for x in applied)) == (False, 5)
 
 
 def test_a_shape_at_which_onednn_would_overwrite_memory_is_left_to_xla():
