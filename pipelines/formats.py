@@ -1,10 +1,8 @@
 """Writing tables and figures, in which users' text is never read as a formula or as markup."""
 
 import csv
-import importlib
 import io
 import re
-import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +20,6 @@ Rows = Iterable[Sequence[object]]
 _SHOWN_ROWS = 20
 # A sign before nothing but words and numbers can call no function and open no link.
 _FORMULA = re.compile(r"\s*(?:[=@]|[-+](?![\w .,:/%+-]*\Z|[\d ()-]*\Z))")
-_LOADING = threading.Lock()
 
 
 def as_csv(columns: Sequence[str], rows: Rows) -> str:
@@ -58,17 +55,9 @@ def as_markdown(columns: Sequence[str], rows: Rows) -> str:
     )
 
 
-def load_matplotlib() -> None:
-    """Imports Matplotlib. A thread may call it early, so that the first figure need not wait."""
-    with _LOADING:  # its imports are circular, so two threads could see half-imported modules
-        importlib.import_module("matplotlib.figure")
-        importlib.import_module("matplotlib.backends.backend_agg")
-
-
 @contextmanager
 def figure(file: Path, width: float, height: float) -> Iterator["Figure"]:
     """Yields a Matplotlib figure of a size in inches, and saves it when the block ends."""
-    load_matplotlib()
     import matplotlib
     from matplotlib.figure import Figure
 

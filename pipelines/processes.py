@@ -21,10 +21,7 @@ from ropeway.pipelines.interrupts import handle_signals
 Result = TypeVar("Result")
 # The fork server loads only libraries, so that each new worker reads the current text of Ropeway's
 # code and the user's. None of these libraries starts JAX's back end or a thread.
-_PRELOADED = """
-hydra.utils pydantic.main rich.progress jax flax.nnx optax
-matplotlib.figure matplotlib.backends.backend_agg
-"""
+_PRELOADED = "hydra.utils pydantic.main rich.progress jax flax.nnx optax PIL.ImageDraw"
 _LONGEST_TMPDIR = 70  # bytes, so that the path of the fork server's socket stays within 107
 
 

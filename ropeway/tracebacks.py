@@ -7,13 +7,14 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent
 # In a checkout, the source folders lie beside the package, which links to them.
 _OWN_FOLDERS = (_PACKAGE, *(folder.resolve() for folder in _PACKAGE.iterdir()))
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 _ENTRY_POINTS = ("bin/ropeway", str(_PACKAGE.parent / "run.py"))
 
 
 def is_installed(file: str) -> bool:
     """Returns whether a file is Python's own, or an installed package's."""
-    in_packages = {"site-packages", "dist-packages"} & {*Path(file).parts}
-    return bool(in_packages) or file.startswith(f"{sysconfig.get_path('stdlib')}/")
+    in_packages = {"site-packages", "dist-packages"} & {*file.split("/")}
+    return bool(in_packages) or file.startswith(_STANDARD_LIBRARY)
 
 
 def is_ours(file: str) -> bool:

@@ -38,7 +38,7 @@ def execute(command: Command) -> None:
         is_silent = find_place(config.parallel).index > 0 or config.pipeline.dry_run
         if not (is_silent or spec.resumes):
             _say_what_the_environment_chose(command)
-        with nullcontext() if is_silent else tracked(tracking, spec.journal):
+        with nullcontext() if is_silent else tracked(tracking, spec.journal, command.has_workers):
             try:
                 command.run()
             finally:
@@ -60,7 +60,7 @@ def _execute_unrecorded(command: Command) -> None:
     tracking = command.space.config.tracking
     has_own_store = command.spec.journal.folder.parent == tracking.dir
     try:
-        with courier(tracking) if has_own_store else nullcontext():
+        with courier(tracking, is_leader=command.has_workers) if has_own_store else nullcontext():
             command.run()
     except RunFailed:
         if has_own_store:
@@ -80,12 +80,12 @@ def _say_what_the_environment_chose(command: Command) -> None:
 
 
 @contextmanager
-def tracked(tracking: TrackingConfig, journal: Journal) -> Iterator[None]:
+def tracked(tracking: TrackingConfig, journal: Journal, is_leader: bool) -> Iterator[None]:
     """Delivers records to MLflow during the block, and afterwards prints where they are."""
     check_store(tracking.uri)
     problems: list[str] = []
     try:
-        with courier(tracking) as problems:
+        with courier(tracking, is_leader=is_leader) as problems:
             yield
     finally:
         if journal.first_record():

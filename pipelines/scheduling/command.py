@@ -6,8 +6,6 @@ from dataclasses import replace
 from ropeway.conf.credentials import redacted
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines import terminal
-from ropeway.pipelines.formats import load_matplotlib
-from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
@@ -33,9 +31,14 @@ class Command:
         self.sweep_id: str | None = None  # the id of the sweep's parent, once trials are ranked
         self.ranked: list[Trial] = []  # the sweep's trials, the best first
 
+    @property
+    def has_workers(self) -> bool:
+        """Whether the jobs run in other processes, as all but a single run's do."""
+        return self.space.is_sweep or bool(self.space.known[()].stages)
+
     def run(self) -> None:
         """Runs the command's jobs, or for a dry run prints what would happen to each."""
-        if not self.space.is_sweep and not self.space.known[()].stages:
+        if not self.has_workers:
             return self._run_here(Trial((), self.space.known[()]))
         try:
             with closing(WorkerPool(self.space.config)) as pool:
@@ -86,7 +89,6 @@ class Command:
         parents = Parents(plan, self.spec)
         with parents.sweep() as sweep:
             self._announce(plan, parents.spec)
-            in_thread(load_matplotlib)
             try:
                 with show_progress(self.space.search.total, self.space.is_sweep) as display:
                     (scheduler := Scheduler(plan, parents, display)).run()

@@ -17,9 +17,7 @@ from ropeway.pipelines.assembly.frozen import FrozenEncoders
 from ropeway.pipelines.assembly.importing import GRAPH_FILE, GRAPH_TAG
 from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
-from ropeway.pipelines.formats import load_matplotlib
 from ropeway.pipelines.interrupts import deferred
-from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import finishing, reports
 from ropeway.pipelines.stages.divergence import with_nans_traced
@@ -152,8 +150,6 @@ class Train:
 
     def _train_and_test(self, run: Run, rivals_outputs: Callable[[], Arrays]) -> dict[str, float]:
         assembly, trainer = self.assembly, self.trainer
-        if not self._callbacks:  # a user's callback might import Matplotlib at the same time
-            in_thread(load_matplotlib)
         start, train = self._checkpoint, assembly.experiment.train
         # A state that is too large for one device may well be too large for the host.
         staging = Staging(run.journal.folder if self._target.info.sharding else None)

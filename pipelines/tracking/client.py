@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -35,6 +36,7 @@ _FEW_RETRIES = {
     "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0.5",
     "MLFLOW_HTTP_RESPECT_RETRY_AFTER_HEADER": "false",
 }
+_CONNECTING = threading.Lock()  # MLflow's imports are circular, so two threads may not make them
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _PATIENT_SECONDS = 120  # MLflow's own default
 _SLOWEST_BYTES_A_SECOND = 100_000  # at which a server may pass a file on before it answers
@@ -103,12 +105,13 @@ def connect(uri: str) -> "MlflowClient":
     A SQLite store is created first if it is missing, and its artifact paths are updated if it has
     moved.
     """
-    if file := sqlite_file(uri):
-        if file.exists():
-            follow_move(file, artifact_root(file))
-        else:
-            _create(file)
-    return import_mlflow()(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+    with _CONNECTING:
+        if file := sqlite_file(uri):
+            if file.exists():
+                follow_move(file, artifact_root(file))
+            else:
+                _create(file)
+        return import_mlflow()(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
 
 def _create(file: Path) -> None:

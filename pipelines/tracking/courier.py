@@ -2,21 +2,28 @@
 
 The courier hides MLflow's slow start and retries through a server's outage. If the command is
 killed, the courier lives on for long enough to record that.
+
+The leader of a sweep or a pipeline loads MLflow anyway. With a SQLite store it runs the same loop
+in a thread, and the courier only stands by. A server is left to the courier, as MLflow's time
+limits hold for a whole process, and the courier's are longer.
 """
 
+import functools
 import json
 import os
 import select
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.schema import TrackingConfig
+from ropeway.conf.uris import sqlite_file
 from ropeway.interpreter import collect_garbage_rarely, python_command
 from ropeway.pipelines.tracking.client import connect, import_mlflow, patiently, reason
 from ropeway.pipelines.tracking.journal import Journal
@@ -33,13 +40,18 @@ def pending_for(uri: str, root: Path) -> list[Journal]:
 
 
 @contextmanager
-def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
+def courier(tracking: TrackingConfig, *, is_leader: bool = False) -> Iterator[list[str]]:
     """Runs the courier during the block, and for up to `tracking.wait` seconds after it.
 
     Yields a list, which holds the delivery problems once the block has ended.
     """
     uri, root, wait = tracking.uri, tracking.dir, tracking.wait
     problems: list[str] = []
+    stands_by, closed = is_leader and bool(sqlite_file(uri)), threading.Event()
+    arguments = uri, root, tracking.experiment, wait, closed.wait
+    thread = threading.Thread(
+        target=lambda: _deliver_until_closed(*arguments, problems.append), daemon=True
+    )
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         # A new session keeps Ctrl-C from the courier. The pipe keeps the URI out of `ps`.
         process = subprocess.Popen(
@@ -51,47 +63,70 @@ def courier(tracking: TrackingConfig) -> Iterator[list[str]]:
             start_new_session=True,
         )
         assert process.stdin
-        print(
-            json.dumps([uri, str(root), tracking.experiment, wait]), file=process.stdin, flush=True
-        )
+        settings = [uri, str(root), tracking.experiment, wait, stands_by]
+        print(json.dumps(settings), file=process.stdin, flush=True)
+        if stands_by:
+            thread.start()
         try:
             yield problems
         finally:
             try:
-                process.stdin.close()
-                if pending_for(uri, root) and process.wait(wait):
-                    problems.append(f"delivery ended with exit code {process.returncode}")
-            except subprocess.TimeoutExpired:
+                if stands_by:
+                    closed.set()
+                    thread.join(wait)
+                    if thread.is_alive():
+                        raise TimeoutError
+                else:
+                    process.stdin.close()
+                    if pending_for(uri, root) and process.wait(wait):
+                        problems.append(f"delivery ended with exit code {process.returncode}")
+            except (subprocess.TimeoutExpired, TimeoutError):
                 problems.append(f"the store took longer than tracking.wait={wait:g} seconds")
             finally:
                 process.kill()
                 process.wait()
+                process.stdin.close()
             output.seek(0)
             problems += output.read().splitlines()
 
 
 def serve() -> None:
     """Runs the courier's loop: delivers until standard input closes, and then once more."""
-    uri, root, experiment, wait = json.loads(sys.stdin.readline())
+    uri, root, experiment, wait, stands_by = json.loads(sys.stdin.readline())
+
+    def is_closed_within(seconds: float | None) -> bool:
+        if is_closed := bool(select.select([sys.stdin], [], [], seconds)[0]):
+            time.sleep(0.01)  # a killed command's pipe closes just before its locks are freed
+        return is_closed
+
     collect_garbage_rarely()
-    with patiently():  # training never waits for the courier
-        _deliver_until_closed(uri, Path(root), experiment, wait)
-
-
-def _deliver_until_closed(uri: str, root: Path, experiment: str, wait: float) -> None:
+    if stands_by:
+        is_closed_within(None)
     import_mlflow()
-    from ropeway.pipelines.tracking import delivery
+    with patiently():  # training never waits for the courier
+        say = functools.partial(print, flush=True)
+        _deliver_until_closed(uri, Path(root), experiment, wait, is_closed_within, say)
+    os._exit(0)  # the command is waiting, and MLflow takes a while to unload
 
-    client, has_settled = None, False
+
+def _deliver_until_closed(
+    uri: str,
+    root: Path,
+    experiment: str,
+    wait: float,
+    is_closed_within: Callable[[float], bool],
+    report: Callable[[str], object],
+) -> None:
+    client, has_settled, closed = None, False, is_closed_within(0)
     while True:
-        closed = select.select([sys.stdin], [], [], 0)[0]
         refusals: list[str] = []
         obstacles: list[str] = []
         # Connect only once a journal exists, so that a refused command creates no store.
         if journals := pending_for(uri, root):
             try:
-                if client is None:
-                    client = connect(uri)
+                client = client or connect(uri)
+                from ropeway.pipelines.tracking import delivery
+
                 refusals, obstacles = delivery.deliver_pending(client, journals, wait)
                 if not (obstacles or has_settled):
                     delivery.settle_experiment(client, experiment)
@@ -100,8 +135,7 @@ def _deliver_until_closed(uri: str, root: Path, experiment: str, wait: float) ->
                 obstacles = [reason(error)]
         # An obstacle may pass, so it is reported only after the last try.
         for problem in (refusals + obstacles) if closed else refusals:
-            print(" ".join(redacted(problem).split()), flush=True)
+            report(" ".join(redacted(problem).split()))
         if closed:
-            os._exit(0)  # the command is waiting, and MLflow takes a while to unload
-        if select.select([sys.stdin], [], [], _RETRY_SECONDS if obstacles else _POLL_SECONDS)[0]:
-            time.sleep(0.01)  # a killed command's pipe closes just before its locks are freed
+            return
+        closed = is_closed_within(_RETRY_SECONDS if obstacles else _POLL_SECONDS)

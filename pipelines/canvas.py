@@ -1,13 +1,12 @@
-"""A Pillow canvas for grids of cells and captions, which Matplotlib draws ten times as slowly."""
+"""A Pillow canvas for the pictures of every run, which Matplotlib draws ten times as slowly."""
 
 import functools
 import importlib.metadata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
-
-from ropeway.pipelines.tasks.task import Artifacts
 
 TITLE_HEIGHT = 40
 
@@ -23,7 +22,7 @@ def font(size: int) -> ImageFont.FreeTypeFont:
 
 @contextmanager
 def canvas(
-    run: Artifacts, name: str, title: str, width: int, height: int
+    run: Any, name: str, title: str, width: int, height: int
 ) -> Iterator[tuple[Image.Image, ImageDraw.ImageDraw]]:
     """Yields a white image with a title, and a pen for it. Logs the image when the block ends."""
     image = Image.new("RGB", (width, height), "white")
