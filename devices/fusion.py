@@ -35,7 +35,7 @@ def fused(forward: Callable[[], Tree]) -> Tree:
     """Computes `forward()` with its slow layers rewritten. Only the rounding differs."""
 
     def replacement(equation: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
-        return fused_pool(equation, producers) or faster_layer(equation)
+        return fused_pool(equation, producers, conv_pool) or faster_layer(equation)
 
     return rewritten(forward, replacement)
 
@@ -70,8 +70,10 @@ def _flat_dense(product: core.JaxprEqn) -> core.JaxprEqn | None:
     return as_call(dense, product.invars, product)
 
 
-def fused_pool(pool: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
-    """Returns one matrix product for this max-pooling and a narrow convolution before it.
+def fused_pool(
+    pool: core.JaxprEqn, producers: Producers, both: Callable[..., Array]
+) -> core.JaxprEqn | None:
+    """Returns a call of `both` for this max-pooling and a narrow convolution before it.
 
     It returns None for any other pattern. A bias and a ReLU may stand between the two layers, as
     both commute with the maximum.
@@ -91,11 +93,11 @@ def fused_pool(pool: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | Non
         return None
     padding = source.params["padding"]
 
-    def conv_pool(x: Array, kernel: Array, *bias: Array) -> Array:
-        y = sum(bias, _conv_pool(x, kernel, padding))
+    def layers(x: Array, kernel: Array, *bias: Array) -> Array:
+        y = sum(bias, both(x, kernel, padding))
         return jax.nn.relu(y) if has_relu else y
 
-    call = as_call(conv_pool, [*source.invars, *biases], pool)
+    call = as_call(layers, [*source.invars, *biases], pool)
     return call.replace(source_info=source.source_info)
 
 
@@ -166,7 +168,7 @@ def _shifts(
     ]
 
 
-def _conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:
+def conv_pool(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:
     """Computes a convolution and the 2×2 max-pooling after it as one matrix product.
 
     The convolution's result is cut into tiles of two rows. Each tile is one patch of x times a

@@ -5,7 +5,6 @@
 
 #include <cfloat>
 #include <cmath>
-#include <vector>
 
 #include "threads.h"
 
@@ -13,12 +12,7 @@ namespace attention {
 
 constexpr int64_t kTile = 16;
 constexpr float kHidden = -0.7f * FLT_MAX;  // the score of a key that is not seen, as in JAX
-#ifdef __AVX512F__
-constexpr int kLanes = 16, kRows = 8;
-#else
-constexpr int kLanes = 8, kRows = 4;
-#endif
-using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+constexpr int kRows = kLanes / 2;           // whose sums fill eight registers
 
 inline int64_t whole_tiles(int64_t count) { return (count + kTile - 1) / kTile * kTile; }
 
@@ -69,7 +63,7 @@ inline float exponential(float x) {
 // One head of one example in an array. Here it is float32, with its sizes padded to whole tiles.
 struct Head {
   int64_t length, size, width, start, stride;
-  std::vector<float> values;
+  Zeros values;
 
   // With fewer heads than there are tasks for an example, several tasks share one.
   Head(const Numbers& x, int64_t task, int64_t heads)
@@ -80,9 +74,9 @@ struct Head {
         values(whole_tiles(length) * width) {
     start = task / heads * length * stride + task % heads / (heads / x.dimensions()[2]) * size;
   }
-  float* row(int64_t n) { return &values[n * width]; }
-  View view() const { return {values.data(), width, 1}; }
-  View transposed() const { return {values.data(), 1, width}; }
+  float* row(int64_t n) { return values.data + n * width; }
+  View view() const { return {values.data, width, 1}; }
+  View transposed() const { return {values.data, 1, width}; }
 
   void read(const Numbers& x, float scale = 1) {
     with_values(x, [&](auto* given) {
@@ -121,7 +115,7 @@ struct Task {
   Head query, key, value;
   const bool* mask;
   bool causal;
-  std::vector<float> tile, weights;  // [size, 16] and [keys, 16]
+  Zeros tile, weights;  // [size, 16] and [keys, 16]
   float largest[kTile];
 
   Task(int64_t n, const Numbers& q, const Numbers& k, const Numbers& v, const Mask& m, bool causal)
@@ -151,17 +145,19 @@ struct Task {
   // Fills `weights` with the softmax of the queries from `first` on, and returns its keys' number.
   int64_t weigh(int64_t first) {
     int64_t keys = keys_seen(first);
-    float *w = weights.data(), total[kTile] = {};
-    query.to_tile(first, tile.data());
-    multiply(key.view(), tile.data(), w, kTile, keys, key.size);
+    float *w = weights.data, total[kTile] = {};
+    query.to_tile(first, tile.data);
+    multiply(key.view(), tile.data, w, kTile, keys, key.size);
     for (int64_t n = 0; n < std::min(kTile, length - first); ++n) {
       for (int64_t j = first + n + 1; causal && j < keys; ++j) w[j * kTile + n] = kHidden;
       for (int64_t j = 0; mask && j < keys; ++j)
         w[j * kTile + n] = mask[(first + n) * length + j] ? w[j * kTile + n] : kHidden;
     }
     std::fill_n(largest, kTile, kHidden);
-    for_lanes(keys, [&](int64_t at, int n) { largest[n] = w[at] > largest[n] ? w[at] : largest[n]; });
-    for_lanes(keys, [&](int64_t at, int n) { total[n] += w[at] = exponential(w[at] - largest[n]); });
+    for_lanes(keys,
+              [&](int64_t at, int n) { largest[n] = w[at] > largest[n] ? w[at] : largest[n]; });
+    for_lanes(keys,
+              [&](int64_t at, int n) { total[n] += w[at] = exponential(w[at] - largest[n]); });
     for (float& each : total) each = 1 / each;
     for_lanes(keys, [&](int64_t at, int n) { w[at] *= total[n]; });
     return keys;
@@ -183,8 +179,8 @@ inline ffi::Error forward(ffi::ThreadPool pool, Numbers q, Numbers k, Numbers v,
       Head output(*y, n, t.heads);
       for (int64_t first = 0; first < t.length; first += kTile) {
         int64_t keys = t.weigh(first);
-        multiply(t.value.transposed(), t.weights.data(), t.tile.data(), kTile, output.size, keys);
-        output.from_tile(first, t.tile.data());
+        multiply(t.value.transposed(), t.weights.data, t.tile.data, kTile, output.size, keys);
+        output.from_tile(first, t.tile.data);
       }
       output.write(*y);
     });
@@ -197,10 +193,11 @@ inline ffi::Error gradient(ffi::ThreadPool pool, Numbers dy, Numbers q, Numbers 
   return guarded([&] {
     for_each(pool, q.dimensions()[0] * q.dimensions()[2], [&](int64_t n) {
       Task t(n, q, k, v, mask, causal);
-      Head given(dy, n, t.heads), of_query = given, of_key = given, of_value = given;
+      Head given(dy, n, t.heads), of_query(dy, n, t.heads), of_key(dy, n, t.heads),
+          of_value(dy, n, t.heads);
       given.read(dy);
-      std::vector<float> of_scores(t.weights.size());
-      float *w = t.weights.data(), *d = of_scores.data(), *tile = t.tile.data();
+      Zeros of_scores(whole_tiles(t.length) * kTile);
+      float *w = t.weights.data, *d = of_scores.data, *tile = t.tile.data;
       for (int64_t first = 0; first < t.length; first += kTile) {
         int64_t keys = t.weigh(first);
         given.to_tile(first, tile);
@@ -216,8 +213,10 @@ inline ffi::Error gradient(ffi::ThreadPool pool, Numbers dy, Numbers q, Numbers 
         multiply(t.key.transposed(), d, tile, kTile, given.size, keys);
         of_query.from_tile(first, tile);
         for (int64_t i = 0, width = given.width; i < width; i += kTile) {
-          multiply({d, kTile, 1}, t.query.row(first) + i, of_key.row(0) + i, width, keys, kTile, true);
-          multiply({w, kTile, 1}, given.row(first) + i, of_value.row(0) + i, width, keys, kTile, true);
+          multiply({d, kTile, 1}, t.query.row(first) + i, of_key.row(0) + i, width, keys, kTile,
+                   true);
+          multiply({w, kTile, 1}, given.row(first) + i, of_value.row(0) + i, width, keys, kTile,
+                   true);
         }
       }
       of_query.write(*dq, t.scale), of_key.write(*dk), of_value.write(*dv);

@@ -86,7 +86,11 @@ struct Norm {
   float floor, ceiling;
 
   Norm(const std::vector<float>& vectors, int64_t width, float floor, float ceiling)
-      : mean(&vectors[0]), factor(mean + width), bias(factor + width), floor(floor), ceiling(ceiling) {}
+      : mean(&vectors[0]),
+        factor(mean + width),
+        bias(factor + width),
+        floor(floor),
+        ceiling(ceiling) {}
   // The gradients compute this again in place of reading it, so it must round in one way.
   float of(float x, int64_t i) const { return std::fma(x - mean[i], factor[i], bias[i]); }
   float before_clamp(float dy, float y) const { return (y <= floor) | (y >= ceiling) ? 0 : dy; }
@@ -168,7 +172,8 @@ inline ffi::Error input_gradient(ffi::ThreadPool pool, Numbers dy, Numbers x, Fl
 #pragma omp simd
           for (int64_t i = 0; i < length; ++i) {
             float value = wide(in[i]), cotangent = norm.before_clamp(wide(d[i]), norm.of(value, i));
-            store(out[i], (cotangent - shift[i] - (value - norm.mean[i]) * slope[i]) * norm.factor[i]);
+            store(out[i],
+                  (cotangent - shift[i] - (value - norm.mean[i]) * slope[i]) * norm.factor[i]);
           }
         });
       });

@@ -141,7 +141,8 @@ inline ffi::Error kernel_gradient(ffi::ThreadPool pool, ffi::Span<const int64_t>
                                   Numbers x, Numbers dy, FloatsOut result) {
   return guarded([&] {
     auto& g = Geometry::of(geometry);
-    if (depthwise::suits(g)) return depthwise::kernel_gradient(pool, g, x, dy, result->typed_data());
+    if (depthwise::suits(g))
+      return depthwise::kernel_gradient(pool, g, x, dy, result->typed_data());
     auto& slices = sliced(kKernelGradient, g, thread_count(pool));
     auto& first = slices.longer;
     int64_t size = (first.kernel.get_size() + 63) / 64 * 16;

@@ -1,6 +1,7 @@
 // The library's exports. They are one translation unit, as the headers dominate the compile time.
 #include "attention.h"
 #include "batch_norm.h"
+#include "conv_pool.h"
 #include "convolution.h"
 #include "convolution_check.h"
 #include "dense.h"
@@ -29,6 +30,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(pooling_forward, pooling::forward,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pooling_gradient, pooling::gradient,
                               with_geometry().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    conv_pool_forward, conv_pool::forward,
+    with_geometry().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<conv_pool::Places>());
+
+static auto of_pooled() {
+  return with_geometry().Arg<Floats>().Arg<conv_pool::Places>().Arg<Floats>().Ret<Floats>();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(conv_pool_input_gradient, conv_pool::input_gradient, of_pooled());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(conv_pool_kernel_gradient, conv_pool::kernel_gradient, of_pooled());
+
 template <typename Binding>
 static auto clamped(Binding binding) {
   return std::move(binding).template Attr<float>("floor").template Attr<float>("ceiling");
@@ -51,8 +63,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 static auto of_heads() { return of_numbers().Arg<Numbers>().Arg<Numbers>(); }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(attention_forward, attention::forward,
-                              of_heads().Arg<attention::Mask>().Ret<Numbers>().Attr<bool>("causal"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    attention_forward, attention::forward,
+    of_heads().Arg<attention::Mask>().Ret<Numbers>().Attr<bool>("causal"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(attention_gradient, attention::gradient,
                               of_heads()
                                   .Arg<Numbers>()
@@ -67,3 +80,5 @@ extern "C" bool is_usable_convolution(const Geometry* geometry) {
 }
 
 extern "C" bool computes_in_bfloat16() { return has_bfloat16(); }
+
+extern "C" int lanes() { return kLanes; }

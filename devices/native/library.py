@@ -19,12 +19,15 @@ import jaxlib
 from ropeway.disk_cache import Entry
 
 ONEDNN = "3.2"
+FLOATS = "float32", "bfloat16", "float16"  # the types for which the kernels stand in
 _FOLDER = Path(__file__).parent
 _LIBRARY = "kernels.so"
 _FLAGS = "-std=c++17 -O2 -mavx2 -mfma -fno-trapping-math -fopenmp -shared -fPIC -w"
 _AVX512 = "avx512f", "avx512bw", "avx512dq", "avx512vl"
+_PASSES = "forward", "input_gradient", "kernel_gradient"
 _HANDLERS = (
-    *(f"convolution_{x}" for x in ("forward", "input_gradient", "kernel_gradient")),
+    *(f"convolution_{x}" for x in _PASSES),
+    *(f"conv_pool_{x}" for x in _PASSES),
     *(f"dense_{x}" for x in ("product", "half_product")),
     *(f"attention_{x}" for x in ("forward", "gradient")),
     *(f"pooling_{x}" for x in ("forward", "gradient")),

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <new>
 
 #include "xla/ffi/api/ffi.h"
 
@@ -12,6 +13,27 @@ using FloatsOut = ffi::ResultBuffer<ffi::F32>;
 using Numbers = ffi::AnyBuffer;
 using NumbersOut = ffi::Result<ffi::AnyBuffer>;
 using Half = uint16_t;  // the upper half of a float's bits
+
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+using Vector = float __attribute__((vector_size(4 * kLanes)));
+
+// Memory that starts at a cache line.
+struct Scratch {
+  explicit Scratch(size_t bytes) : data(static_cast<float*>(operator new(bytes + 64, kAligned))) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { operator delete(data, kAligned); }
+  static constexpr std::align_val_t kAligned{64};
+  float* data;
+};
+
+struct Zeros : Scratch {
+  explicit Zeros(size_t count) : Scratch(4 * count) { std::memset(data, 0, 4 * count); }
+  Vector* vectors() const { return reinterpret_cast<Vector*>(data); }
+};
 
 inline float wide(float x) { return x; }
 

@@ -1,8 +1,6 @@
 // Running one of oneDNN's primitives on the calling thread.
 #pragma once
 
-#include <new>
-
 #include "dnnl.hpp"
 #include "threads.h"
 
@@ -12,14 +10,6 @@ inline const dnnl::engine& engine() {
   static auto* cpu = new dnnl::engine(dnnl::engine::kind::cpu, 0);  // XLA's threads outlive main
   return *cpu;
 }
-
-struct Scratch {
-  explicit Scratch(size_t bytes) : data(static_cast<float*>(operator new(bytes + 64, kAligned))) {}
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { operator delete(data, kAligned); }
-  static constexpr std::align_val_t kAligned{64};
-  float* data;
-};
 
 struct Argument {
   int role;

@@ -25,13 +25,13 @@ from ropeway.devices.jaxprs import (
     shape_of,
 )
 from ropeway.devices.native import attention, batch_norm, convolution, dense, library, pooling
+from ropeway.devices.native.conv_pool import conv_pool
 from ropeway.devices.target import Tree
 
 _WINDOWED: dict[Any, tuple[Callable[..., Any], Callable[..., Array]]] = {
     lax.conv_general_dilated_p: (convolution.geometry_of, convolution.convolve),
     lax.reduce_window_max_p: (pooling.geometry_of, pooling.max_pool),
 }
-_FLOATS = "float32", "bfloat16", "float16"
 _BATCH_NORMS = "batch_norm", "sync_batch_norm", "batch_norm_apply"
 _CLAMPS = (jax.nn.relu, math.inf), (jax.nn.relu6, 6.0)  # each with its largest result
 _TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
@@ -42,7 +42,7 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
 
     def replacement(equation: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
         return (
-            fusion.fused_pool(equation, producers)  # faster than the native kernels
+            fusion.fused_pool(equation, producers, conv_pool)
             or _windowed(equation)
             or _batch_norm(equation)
             or _norm_relu(equation, producers)
@@ -58,7 +58,9 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
 def _windowed(equation: core.JaxprEqn) -> core.JaxprEqn | None:
     """Replaces a convolution or a max-pooling. Half precision is widened where it must be."""
     avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
-    if equation.primitive not in _WINDOWED or any(x.dtype.name not in _FLOATS for x in avals):
+    if equation.primitive not in _WINDOWED or any(
+        x.dtype.name not in library.FLOATS for x in avals
+    ):
         return None
     geometry_of, function = _WINDOWED[equation.primitive]
     if not (geometry := geometry_of(*avals, **equation.params)):
@@ -115,7 +117,7 @@ def _attention(call: core.JaxprEqn) -> core.JaxprEqn | None:
     if (causal := causality_of(call)) is None:
         return None
     query, _, value = map(aval_of, call.invars[:3])
-    if query.dtype.name not in _FLOATS or not query.size or query.shape[3] != value.shape[3]:
+    if query.dtype.name not in library.FLOATS or not query.size or query.shape[3] != value.shape[3]:
         return None
 
     def native(*operands: Array) -> Array:

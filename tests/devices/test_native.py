@@ -27,6 +27,7 @@ from tests.driving import ROOT, TINY, needs, ropeway, runs, stage, train, wait_f
 from tests.matching import largest_difference
 
 RESNET = f"{TINY} model=resnet20 model.blocks=[1,1] model.width=16 train.steps=4"
+LAYOUT = "NHWC", "HWIO", "NHWC"
 NO_COMPILER = {"CXX": "no-such-compiler", "ROPEWAY_CACHE": "empty"}
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
 
@@ -70,9 +71,8 @@ def test_a_convolution_and_its_gradients_are_xlas(
     batch, size, channels, groups, window, strides, dilation, padding
 ):
     def convolution(x, kernel):
-        layout = "NHWC", "HWIO", "NHWC"
         return jax.lax.conv_general_dilated(
-            x, kernel, strides, padding, None, dilation, layout, groups
+            x, kernel, strides, padding, None, dilation, LAYOUT, groups
         )
 
     # Small whole numbers, so that no sum is rounded.
@@ -113,10 +113,30 @@ def test_max_pooling_is_xlas_even_where_maxima_tie(size, channels, window, strid
 @pytest.mark.parametrize(("window", "stride", "dilation"), [(3, 1, 1), (5, 2, 1), (7, 1, 2)])
 def test_a_depthwise_kernels_gradient_is_xlas(window, stride, dilation):
     def convolution(x, kernel):
-        options = (stride,) * 2, "SAME", None, (dilation,) * 2, ("NHWC", "HWIO", "NHWC"), 19
+        options = (stride,) * 2, "SAME", None, (dilation,) * 2, LAYOUT, 19
         return jax.lax.conv_general_dilated(x, kernel, *options)
 
     assert_same_on_whole_numbers(convolution, (18, 14, 15, 19), (window, window, 1, 19))
+
+
+@pytest.mark.slow
+@settings(max_examples=20)
+@given(
+    batch=st.sampled_from([8, 16, 35]),
+    size=pairs(6, 15),
+    channels=st.tuples(st.sampled_from([1, 3, 8]), st.sampled_from([1, 6, 16, 40])),
+    window=pairs(1, 5),
+    padding=st.one_of(st.sampled_from(["SAME", "VALID"]), st.tuples(pairs(0, 2), pairs(0, 2))),
+)
+def test_a_narrow_convolution_with_its_pooling_is_xlas_even_where_maxima_tie(
+    batch, size, channels, window, padding
+):
+    def layers(x, kernel):
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, None, None, LAYOUT)
+        return nnx.max_pool(y, (2, 2), (2, 2))
+
+    shapes = (batch, *size, channels[0]), (*window, *channels)
+    assert "@ropeway_conv_pool_input_gradient" in assert_same_on_whole_numbers(layers, *shapes)
 
 
 def assert_same_on_whole_numbers(function, *shapes, dtype="f4"):
@@ -131,6 +151,7 @@ def assert_same_on_whole_numbers(function, *shapes, dtype="f4"):
         *map(jax.tree.leaves, (ours, value_and_gradients(function, *wide)[0])), strict=True
     ):
         np.testing.assert_array_equal(found, exact.astype(dtype))
+    return text
 
 
 def check_bfloat16():
@@ -144,7 +165,7 @@ def check_bfloat16():
             jax.lax.conv_general_dilated,
             window_strides=(stride, stride),
             padding="SAME",
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            dimension_numbers=LAYOUT,
             feature_group_count=groups,
         )
         shapes = (batch, side, 7, inputs * groups), (window, window, inputs, outputs * groups)
