@@ -174,7 +174,9 @@ class Suite:
             try:
                 return worker.submit(trial, self.device, *arguments).result()
             except BrokenExecutor:
-                return Failure("Its process crashed.")
+                return Failure(
+                    f"Its process crashed, or hung for {trials.DEADLINE_MINUTES} minutes."
+                )
             except Exception as error:  # whatever a new driver raises belongs in the report
                 return Failure(" ".join(str(error).split())[:600] or type(error).__name__)
 

@@ -35,6 +35,7 @@ from ropeway.pipelines.training.events import Advanced, Settled
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.ranges import Precision
 
+DEADLINE_MINUTES = 10
 _TIMED_SECONDS, _WARMING_CHUNKS = 1.0, 3
 
 
@@ -69,7 +70,14 @@ def _opened(
         closing(open_target(device, replicas, deterministic)) as target,
         redirect_stdout(io.StringIO()),
     ):
+        _set_deadline(target)
         yield target
+
+
+def _set_deadline(target: Target) -> None:
+    """Ends this process if it hangs. A back end with ranks has time limits of its own."""
+    if "jit" in target.info.capabilities:
+        faulthandler.dump_traceback_later(60 * DEADLINE_MINUTES, exit=True)
 
 
 def parity(device: DeviceConfig, replicas: int, jobs: Sequence[Job]) -> list[Agreement]:
@@ -141,8 +149,10 @@ def timing(device: DeviceConfig, job: Job, turns: Path) -> Timing:
             if feeding.should_hold(batches, target, needed, job.config.train.data_on_device):
                 feed = feeding.from_the_device(batches, target, program.capacity)
                 needed += feeding.held_bytes(batches)
+            faulthandler.cancel_dump_traceback_later()
             fcntl.flock(lock, fcntl.LOCK_UN)
             fcntl.flock(lock, fcntl.LOCK_EX)
+            _set_deadline(target)
             rate = _steps_per_second(loop.train(trainer, batches, loop.Progress(), feed=feed))
             size, operations = batches.batch_size, arithmetic.operations(traced)
             memory = needed, target.peak_memory()

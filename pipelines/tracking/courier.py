@@ -121,7 +121,6 @@ def _deliver_until_closed(
     while True:
         refusals: list[str] = []
         obstacles: list[str] = []
-        started = time.monotonic()
         # Connect only once a journal exists, so that a refused command creates no store.
         if journals := pending_for(uri, root):
             try:
@@ -139,6 +138,4 @@ def _deliver_until_closed(
             report(" ".join(redacted(problem).split()))
         if closed:
             return
-        # After a long round, more records are waiting already.
-        pause = _RETRY_SECONDS if obstacles else started + _POLL_SECONDS - time.monotonic()
-        closed = is_closed_within(max(pause, 0))
+        closed = is_closed_within(_RETRY_SECONDS if obstacles else _POLL_SECONDS)

@@ -15,6 +15,6 @@ def translated(overrides, replicas=1, whole=WHOLE):
     assembly = Assembly.load(job(overrides).config.experiment)
     with opened(f"device=cpu parallel.devices={replicas}") as target:
         step = replace(assembly.step_for(target), rewrite=keep_whole)
-    now, batch = assembly.batches().first()
+        now, batch = assembly.batches(target).first()
     signature = Signature.of(step.with_accumulators(step.state_shapes(), now, batch), now, batch)
     return Translation(step, signature, replicas, "any", whole)

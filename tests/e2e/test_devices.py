@@ -7,8 +7,9 @@ from pathlib import Path
 import jax
 import pytest
 
-from ropeway.pipelines.cli import device_report
-from tests.driving import TINY, needs_mindspore, ropeway, runs, train
+from ropeway.pipelines.check import report as device_report
+from ropeway.pipelines.check.cases import CASES
+from tests.driving import TINY, needs_mindspore, ropeway, runs, start, train
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +54,15 @@ def test_the_check_runs_on_every_usable_device():
         assert passed in Path("device-report.md").read_text()
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("device", ["cpu", "openvino", "mindspore_cpu"])
+def test_every_model_passes_the_check(device):
+    needs_mindspore()
+    with start(f"devices --check device={device}") as process:
+        output, errors = process.communicate()
+    assert (process.returncode, output.count("same bits")) == (0, len(CASES)), output + errors
+
+
 def test_the_report_hides_addresses_and_folders_but_not_a_version_like_them():
     said = f"no route to 9.1.2.3 or fd00::12:3 at 03:10:55 in file://{Path.home()}/a/x.log"
     lines = {"versions": "ascend_driver 24.1.0.3", "parity": said}
@@ -67,7 +77,9 @@ def test_the_check_writes_one_report_that_holds_no_secret():
     env = {"MY_TOKEN": secret, "CUDA_VISIBLE_DEVICES": "0", "SOME_OTHER": "private"}
     python = f"{Path.cwd()}/{secret}/10.1.2.3/{socket.gethostname()}"
     choice = f"device=cpu device=mindspore_cpu device.python={python}"
-    errors = ropeway(f"devices --check --report sent.md {choice}", code=1, env=env).stderr
+    errors = ropeway(
+        f"devices --check --models mlp --report sent.md {choice}", code=1, env=env
+    ).stderr
     assert "The check fails on mindspore_cpu. sent.md has the details." in errors
     report = Path("sent.md").read_text()
     for part in (
@@ -75,7 +87,8 @@ def test_the_check_writes_one_report_that_holds_no_secret():
         "| CUDA_VISIBLE_DEVICES | 0 |",
         "| all-reduce | 2 replicas |",
         "| gradient | norm.scale |",
-        "examples a second",
+        "| same bits |",
+        "| Model | Batch | Examples/s | Of peak |",
         "device.python=.../HOST is not a program",
     ):
         assert part in report

@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.ui import route
 from tests import own_tasks
-from tests.driving import TINY, history, needs, ropeway, runs, serving, start, wait_for
+from tests.driving import ROOT, TINY, history, needs, ropeway, runs, serving, start, wait_for
 from tests.own import CrashAtSeed, callback, signal_at
 from tests.own_tasks import using
 
@@ -144,6 +144,20 @@ def test_only_what_is_new_is_run_and_the_reason_is_given(mlflow):
     Path("part.py").write_text("def score(labels, probabilities): return 2.0")
     assert reasons("seed=range(1)") == [("seed=0", "code changed")]
     assert reasons("seed=range(1) sweep.rerun=true") == [("seed=0", "sweep.rerun is set")]
+
+
+def test_a_sweep_imports_mlflow_once_and_matplotlib_never(mlflow, tmp_path):
+    (hooks := tmp_path / "hooks").mkdir()
+    (hooks / "sitecustomize.py").write_text(
+        "import sys\n"
+        "def note(event, given):\n"
+        "    if event == 'import' and given[0] in ('mlflow', 'matplotlib'):\n"
+        f"        print(given[0], file=open({str(hooks / 'imports')!r}, 'a'), flush=True)\n"
+        "sys.addaudithook(note)\n"
+    )
+    ropeway(f"-m {SMALL} seed=0,1", fresh=True, env={"PYTHONPATH": f"{hooks}:{ROOT}"})
+    assert (hooks / "imports").read_text().split() == ["mlflow"]
+    assert [run.info.status for run in children(mlflow)] == ["FINISHED"] * 2
 
 
 def test_a_fallback_never_stands_in_for_another_device(mlflow, tmp_path):

@@ -19,8 +19,9 @@ from ropeway.devices.target import Signature
 from tests.devices.steps import translated
 from tests.driving import composer, stage
 from tests.matching import assert_matches
+from tests.own_methods import formula
 from tests.own_tasks import membranes, using
-from tests.texts import SMALL_GPT, write_prose
+from tests.texts import SMALL_GPT, write_lines, write_prose
 from tests.tickets import TABLE, write_tickets
 
 SLOW = pytest.mark.slow
@@ -99,6 +100,25 @@ def test_a_step_on_two_cards_keeps_to_the_limits_and_to_the_models_own_filters(m
     assert list(breaches(graph)) == []
     held = [x for node in graph.state for x in node.attrs["holds"] if x.name.endswith(".kernel")]
     assert filters(graph) == {x.shape[2:] for x in held if len(x.shape) == 4}
+
+
+@SLOW
+@pytest.mark.parametrize("task", ["language_model", "preference"])
+def test_packed_chats_keep_to_the_limits_and_get_the_fused_kernel_for_their_mask(task):
+    answers = {"language_model": ["completion"], "preference": ["chosen", "rejected"]}[task]
+    rows = [{"prompt": f"Say {n}."} | {k: k * (1 + n % 3) for k in answers} for n in range(40)]
+    write_lines("rows.jsonl", rows)
+    data = "dataset=text dataset.path=rows.jsonl dataset.pack=true train.batch_size=8"
+    model = f"model=gpt model.layers=1 model.lora.rank=2 task={task} train.precision=bf16"
+    graph = translated(f"{data} {model}", 2, ON_A_CARD.lowerings).graph
+    assert list(breaches(graph)) == []
+    assert module_of(graph, ON_A_CARD.lowerings).calls["FlashAttentionScoreGrad"] == 1
+
+
+@SLOW
+def test_a_loss_over_gathered_rows_keeps_to_the_limits():
+    overrides = f"{DATA} model=mlp {formula('gathered_labels')}"
+    assert list(breaches(translated(overrides, 2, ON_A_CARD.lowerings).graph)) == []
 
 
 @SLOW
