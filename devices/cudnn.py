@@ -7,20 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ropeway.devices.fusion import lean_attention
 from ropeway.devices.graph.attention import causality_of, dot_product_attention
-from ropeway.devices.jaxprs import as_call, aval_of, rewritten
+from ropeway.devices.jaxprs import Producers, as_call, aval_of, rewritten
 from ropeway.devices.target import Tree
 
 
 def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
-    """Computes `forward()` with attention that stores no large matrix of scores."""
-    return rewritten(forward, lambda equation, _: _fused(equation) or lean_attention(equation))
+    """Computes `forward()` with fused half-precision attention, which stores no score matrix."""
+    return rewritten(forward, _fused)
 
 
-def _fused(equation: core.JaxprEqn) -> core.JaxprEqn | None:
-    # A mask is left to XLA. With one, cuDNN 9.19 has hung on an H100, and can give a gradient of
-    # NaN: pytorch/pytorch#196678.
+def _fused(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
+    # A mask is left to XLA. With cuDNN 9.19 on an H100, a step of packed chats never finished, and
+    # a masked gradient can be NaN: pytorch/pytorch#196678.
     if len(equation.invars) != 3 or (causal := causality_of(equation)) is None:
         return None
     fused = functools.partial(_attention, causal=causal)

@@ -42,10 +42,10 @@ def fused(forward: Callable[[], Tree]) -> Tree:
 
 def faster_layer(equation: core.JaxprEqn) -> core.JaxprEqn | None:
     """Returns the better form of a depthwise convolution, a dense layer or attention, if any."""
-    return _shifted_depthwise(equation) or _flat_dense(equation) or lean_attention(equation)
+    return _shifted_depthwise(equation) or _flat_dense(equation) or _lean_attention(equation)
 
 
-def lean_attention(call: core.JaxprEqn) -> core.JaxprEqn | None:
+def _lean_attention(call: core.JaxprEqn) -> core.JaxprEqn | None:
     """Makes the gradient of a long attention compute the scores again, as a card's kernels do."""
     if (causal := causality_of(call)) is None or shape_of(call.invars[0])[1] < _LONG_ATTENTION:
         return None

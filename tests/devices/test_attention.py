@@ -75,6 +75,16 @@ def test_a_gpu_traces_cudnns_attention_where_that_takes_the_operands(
     assert ("dot_product_attention_bwd" in text, "dot_general" in text) == (is_fused, not is_fused)
 
 
+def test_a_gpus_long_masked_attention_in_fp32_keeps_all_its_bits():
+    def forward(*heads):
+        with matmul_precision("fp32"):
+            return attention(*heads, mask=jnp.ones((2, 1, 512, 512), bool)).sum()
+
+    gradient = jax.grad(lambda *heads: with_fused_attention(lambda: forward(*heads)), (0, 1, 2))
+    text = str(jax.make_jaxpr(gradient)(*operands(length=512)))
+    assert text.count("(Precision.HIGHEST, Precision.HIGHEST)") == text.count("dot_general[") > 5
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(is_causal, monkeypatch):
     def by_xla(*operands, implementation, **options):

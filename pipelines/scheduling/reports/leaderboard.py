@@ -11,7 +11,6 @@ from ropeway.pipelines.formats import as_csv
 from ropeway.pipelines.goal import INCOMPARABLE
 from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.graph import Trial
-from ropeway.pipelines.scheduling.reports import plots
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import BEST_TAG, TRIALS_FILE
 
@@ -44,6 +43,8 @@ def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
         # A continued sweep logs at a later step, so that its best score replaces the earlier one.
         next_step = max(parent.history()[metric], default=0) + 1
         parent.metrics({metric: score}, step=max(len(trials), next_step))
+        from ropeway.pipelines.scheduling.reports import plots  # late, as it loads NumPy
+
         plots.draw(parent, ranked, goal.monitor)
 
 
