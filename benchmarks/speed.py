@@ -225,10 +225,14 @@ def stock(bench: Bench) -> None:
         )
 
 
-def gpt(bench: Bench) -> None:
-    text, steps = bench.folder / "text.txt", 300
+def _shakespeare(bench: Bench, steps: int) -> str:
+    text = bench.folder / "text.txt"
     text.write_text("".join(random.Random(0).choices(string.printable[:65], k=2**20)))
-    ours = f"experiment=shakespeare dataset.path={text} train.steps={steps} dataset.val_fraction=0"
+    return f"experiment=shakespeare dataset.path={text} train.steps={steps} dataset.val_fraction=0"
+
+
+def gpt(bench: Bench) -> None:
+    text, ours = bench.folder / "text.txt", _shakespeare(bench, steps := 300)
     bench.compare(
         "Steady training of the GPT of experiment=shakespeare, in tokens a second",
         ["speed"],
@@ -236,6 +240,23 @@ def gpt(bench: Bench) -> None:
         pytorch=lambda: bench.peer("torch_gpt.py", f"{text} {steps}"),
         pytorch_tuned=lambda: bench.peer("torch_gpt.py", f"{text} {steps}", tuned=True),
     )
+
+
+def bf16(bench: Bench) -> None:
+    _write_images(bench)
+    images = f"dataset=npz dataset.path={bench.folder / 'images.npz'} dataset.test_fraction=0"
+    models = {
+        "the GPT of experiment=shakespeare": _shakespeare(bench, 300),
+        "that GPT at a width of 512": f"{_shakespeare(bench, 40)} model.width=512 model.heads=8",
+        "resnet18": f"{images} dataset.val_fraction=0 model=resnet18 train.steps=16",
+    }
+    for name, ours in models.items():
+        bench.compare(
+            f"Steady training of {name} in bf16, in examples a second",
+            ["speed"],
+            bf16=partial(bench.ours, f"{ours} train.precision=bf16"),
+            fp32=partial(bench.ours, ours),
+        )
 
 
 def lora(bench: Bench) -> None:
@@ -357,8 +378,8 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    every = whole, steady, others, imported, stock, gpt, lora, text, inputs, augment, overhead
-    parts = {part.__name__: part for part in (*every, start, growth)}
+    every = whole, steady, others, imported, stock, gpt, bf16, lora, text, inputs, augment
+    parts = {part.__name__: part for part in (*every, overhead, start, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; the default is all")
     parser.add_argument("--rounds", type=int, default=3)
