@@ -37,17 +37,17 @@ EPOCH = "dataset=fashion_mnist dataset.image_size=32 train.epochs=1"
 RATES, SEEDS, LIMIT = "0.003,0.01,0.02,0.03", "0,1", 6400
 # Each model's batch, steps and data. The files hold images of 128×128.
 STEADY = {
-    "lenet5": (32, 1500, "fashion"),
-    "resnet20": (128, 30, "fashion"),
-    "resnet18": (32, 12, "images.npz"),
+    "lenet5": (32, 4000, "fashion"),
+    "resnet20": (128, 80, "fashion"),
+    "resnet18": (32, 20, "images.npz"),
     "unet": (4, 60, "masks.npz"),
 }
 OTHERS = {
     "mlp": (128, 3000, "fashion"),
-    "resnet_block": (128, 50, "fashion"),
-    "resnet50": (16, 8, "images.npz"),
-    "mobilenet_v2": (32, 16, "images.npz"),
-    "vit": (32, 50, "images.npz"),
+    "resnet_block": (128, 250, "fashion"),
+    "resnet50": (16, 12, "images.npz"),
+    "mobilenet_v2": (32, 32, "images.npz"),
+    "vit": (32, 150, "images.npz"),
 }
 IMPORTED = {"resnet18": (32, 12), "convnext_atto": (32, 12), "efficientnet_b0": (32, 12)}
 # What Ropeway asks of glibc's allocator while it trains.

@@ -63,7 +63,7 @@ def loaded() -> ctypes.CDLL:
 
 def kernel(name: str, results: Any) -> Callable[..., Any]:
     """Returns a handler as a JAX function. `results` gives the shapes and types of its results."""
-    return jax.ffi.ffi_call(f"ropeway_{name}", results)
+    return jax.ffi.ffi_call(f"ropeway_{name}", results, vmap_method="sequential")
 
 
 def _installed(package: str, name: str) -> Path:

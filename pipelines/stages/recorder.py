@@ -18,23 +18,25 @@ class Recorder:
     def __init__(self, run: Run, batches: Batches, units: Mapping[str, int]) -> None:
         self._run, self._batches, self._units = run, batches, units
         self._steps, self._seconds, self._last_step = 0, 0.0, 0
-        self._waited = 0.0
+        self._chunks, self._waited = 0, 0.0
 
     def __call__(self, event: Event) -> None:
         match event:
             case Advanced(step, steps, seconds, _, waited):
+                self._chunks += 1
+                if self._chunks == 2:  # drops the first, in which libraries compile their kernels
+                    self._steps, self._seconds, self._waited = 0, 0.0, 0.0
                 self._last_step = step
-                # The first chunk's wait may include compiling, and says nothing about the data.
-                self._waited += waited if self._steps else 0
                 self._steps += steps
                 self._seconds += seconds
+                self._waited += waited
             case Logged(step, metrics):
                 self._run.metrics({f"train/{name}": x for name, x in metrics.items()}, step)
             case Validated(step, metrics):
                 self._run.metrics({f"val/{name}": x for name, x in metrics.items()}, step)
 
     def summary(self) -> dict[str, float]:
-        """Returns the `perf/` metrics of all steps so far."""
+        """Returns the `perf/` metrics of the steps so far."""
         if not self._steps:
             return {}
         speed = self._steps * self._batches.batch_size / self._seconds

@@ -1,6 +1,7 @@
 """Opening a quiet MLflow client, even while other processes are creating the same store."""
 
 import importlib.metadata
+import logging
 import os
 import re
 import threading
@@ -50,6 +51,8 @@ def import_mlflow() -> "type[MlflowClient]":
     warnings.filterwarnings("ignore", "IProgress not found")  # tqdm warns of it in a notebook
     from mlflow import MlflowClient
 
+    # It logs a traceback for each error that it raises, even for a store that is only busy.
+    logging.getLogger("mlflow.store.db.utils").disabled = True
     return MlflowClient
 
 
@@ -163,3 +166,5 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__cause__ or error.__context__
+        if not isinstance(error, Exception):  # an interruption that was being handled is no cause
+            return

@@ -121,9 +121,9 @@ def _deliver_until_closed(
     while True:
         refusals: list[str] = []
         obstacles: list[str] = []
-        # Connect only once a journal exists, so that a refused command creates no store.
-        if journals := pending_for(uri, root):
-            try:
+        try:
+            # Connect only once a journal exists, so that a refused command creates no store.
+            if journals := pending_for(uri, root):
                 client = client or connect(uri)
                 from ropeway.pipelines.tracking import delivery
 
@@ -131,8 +131,8 @@ def _deliver_until_closed(
                 if not (obstacles or has_settled):
                     delivery.settle_experiment(client, experiment)
                     has_settled = True
-            except Exception as error:  # the store may come back
-                obstacles = [reason(error)]
+        except Exception as error:  # the store may come back
+            obstacles = [reason(error)]
         # An obstacle may pass, so it is reported only after the last try.
         for problem in (refusals + obstacles) if closed else refusals:
             report(" ".join(redacted(problem).split()))

@@ -208,6 +208,12 @@ def test_attention_and_its_gradients_are_jaxs(length, size, heads, is_causal, se
         assert relative_error(found, expected, floor=1) < max(jnp.finfo(dtype).eps, 1e-5)
 
 
+def test_a_function_with_kernels_can_be_mapped():
+    heads = np.random.default_rng(0).normal(size=(3, 2, 1, 5, 2, 8)).astype("f4")
+    found, expected = (jax.vmap(x)(*heads) for x in (natively(fused_attention), fused_attention))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_attention_passes_a_nan_on():
     heads = np.ones((3, 1, 20, 2, 8), "f4")
     heads[1, 0, 18, 1, 0] = np.nan
