@@ -104,9 +104,11 @@ def mindspore_cpu(
     hosts: Hosts,
     jit_level: JitLevel = "O0",
     compile_timeout: Positive = _COMPILE_SECONDS,
+    deterministic: bool = False,
 ) -> "MindSporeTarget":
     """Opens `device=mindspore_cpu`, which runs the Ascend program on the CPU."""
     python, versions = vendor.find_python(python)
+    threads = 1 if deterministic else threads  # with more, the last bits differ from run to run
     worker = {"target": "CPU", "collectives": "mccl", "threads": threads}
     worker |= {"mode": mode, "jit_level": jit_level}
     layout = plan_layout(replicas, None, hosts.place)
