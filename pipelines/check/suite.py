@@ -52,6 +52,11 @@ class Suite:
     _workers: list[Worker] = field(default_factory=list)
     _is_stopped: bool = False
 
+    @property
+    def can_use_workers(self) -> bool:
+        """Whether other processes may open the device, as for a benchmark. A TPU forbids it."""
+        return "benchmark" in self.info.capabilities
+
     def check_replicas(self) -> None:
         """Compares single operators and a small network with the reference, on all replicas."""
         count = self.info.replicas
@@ -169,16 +174,16 @@ class Suite:
         if self._is_stopped:
             raise KeyboardInterrupt
         variables = {"XLA_FLAGS": f"{flags} {os.environ.get('XLA_FLAGS', '')}".strip()}
-        with closing(Worker(variables, warm=True)) as worker:
-            self._workers.append(worker)
-            try:
+        try:
+            if not self.can_use_workers:
+                return trial(self.device, *arguments)
+            with closing(Worker(variables, warm=True)) as worker:
+                self._workers.append(worker)
                 return worker.submit(trial, self.device, *arguments).result()
-            except BrokenExecutor:
-                return Failure(
-                    f"Its process crashed, or hung for {trials.DEADLINE_MINUTES} minutes."
-                )
-            except Exception as error:  # whatever a new driver raises belongs in the report
-                return Failure(" ".join(str(error).split())[:600] or type(error).__name__)
+        except BrokenExecutor:
+            return Failure(f"Its process crashed, or hung for {trials.DEADLINE_MINUTES} minutes.")
+        except Exception as error:  # whatever a new driver raises belongs in the report
+            return Failure(" ".join(str(error).split())[:600] or type(error).__name__)
 
     def _tabulate(
         self, columns: Sequence[str], row: Callable[..., list[str]], tests: list[Any], at_once: int

@@ -4,6 +4,7 @@ import faulthandler
 import fcntl
 import io
 import itertools
+import multiprocessing
 import operator
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,8 +18,6 @@ from ropeway.allocator import keeping_freed_pages
 from ropeway.conf.job import Job
 from ropeway.conf.schema import DeviceConfig
 from ropeway.devices.choose import Choice, Reference, open_target, opened_reference
-from ropeway.devices.replicas import CPU_REPLICAS
-from ropeway.devices.runtime import start_jax
 from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import RunFailed
 from ropeway.pipelines.assembly.experiment import Assembly
@@ -64,8 +63,6 @@ class Timing:
 def _opened(
     device: DeviceConfig, replicas: int = 1, deterministic: bool = False
 ) -> Iterator[Target]:
-    faulthandler.enable()  # so that a crash says where it happened
-    start_jax(accelerators=True, cpu_devices=CPU_REPLICAS, threads=device.threads)
     with (
         closing(open_target(device, replicas, deterministic)) as target,
         redirect_stdout(io.StringIO()),
@@ -75,8 +72,9 @@ def _opened(
 
 
 def _set_deadline(target: Target) -> None:
-    """Ends this process if it hangs. A back end with ranks has time limits of its own."""
-    if "jit" in target.info.capabilities:
+    """Makes a worker say where it crashed, and end if it hangs. Ranks have their own limits."""
+    if multiprocessing.parent_process() and "jit" in target.info.capabilities:
+        faulthandler.enable()
         faulthandler.dump_traceback_later(60 * DEADLINE_MINUTES, exit=True)
 
 

@@ -76,7 +76,7 @@ def _check(
             composer, device, info, section, Path(folder), lambda k, x: _show("", f"{k}: {x}")
         )
         suite.check_replicas()
-        if cases:
+        if cases and suite.can_use_workers:
             suite.check_models(cases)
             suite.time_models(cases)
 

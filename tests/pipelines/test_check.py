@@ -1,6 +1,7 @@
 """The parts of `devices --check`: its cases, its count of operations, and its failures."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -75,3 +76,16 @@ def test_no_failure_hides_another_result(tmp_path):
     assert "crashed" in section.lines["faulty in bf16"]
     assert "The first to diverge is the output" in section.lines["faulty in fp16"]
     assert not section.passes
+
+
+@pytest.mark.slow
+def test_a_device_that_admits_one_process_is_checked_in_this_one(tmp_path, monkeypatch):
+    monkeypatch.delattr("ropeway.pipelines.check.suite.Worker")
+    with opened("device=cpu") as target:
+        info = replace(target.info, capabilities=target.info.capabilities - {"benchmark"})
+    section = Section()
+    Suite(
+        composer(), job("device=cpu").config.device, info, section, tmp_path, print
+    ).check_replicas()
+    assert section.passes
+    assert section.lines["parity"].startswith("holds")
