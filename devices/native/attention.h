@@ -14,7 +14,7 @@ constexpr int64_t kTile = 16;
 constexpr float kHidden = -0.7f * FLT_MAX;  // the score of a key that is not seen, as in JAX
 constexpr int kRows = kLanes / 2;           // whose sums fill eight registers
 
-inline int64_t whole_tiles(int64_t count) { return (count + kTile - 1) / kTile * kTile; }
+inline int64_t whole_tiles(int64_t count) { return rounded_up(count, kTile); }
 
 // A matrix whose element (i, k) is at data[i * down + k * across].
 struct View {

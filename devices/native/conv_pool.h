@@ -13,8 +13,6 @@ constexpr int kWindow = 4, kBlock = 3;  // the pooled places, and the channels c
 using Sums = Vector[kWindow][kBlock];
 using Places = ffi::Buffer<ffi::U8>;  // of each maximum in its window: [groups, ..., lanes]
 
-inline int64_t rounded_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
-
 // Sets sums[i][j] to the sum over k of a(i, k) * b(j, k), which are vectors or numbers.
 template <typename A, typename B>
 __attribute__((always_inline)) inline void multiply(Sums& sums, int64_t depth, A a, B b) {

@@ -21,6 +21,8 @@ constexpr int kLanes = 8;
 #endif
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 
+inline int64_t rounded_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
+
 // Memory that starts at a cache line.
 struct Scratch {
   explicit Scratch(size_t bytes) : data(static_cast<float*>(operator new(bytes + 64, kAligned))) {}

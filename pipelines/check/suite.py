@@ -68,8 +68,8 @@ class Suite:
         (found,) = self._parity([self.composer.job([*_BASIC, *overrides])], count)
         if isinstance(found, trials.Agreement):
             self.section.tables += found.tables
-        if isinstance(found, Failure) or found.mismatch:
-            self._parity_cell("parity", found)
+        if isinstance(found, Failure) or found.why:
+            self._fail("parity", found.why)
             return
         among = f", among them an all-reduce over {count} replicas" * (count > 1)
         cases, label = found.worst["operators/cases"], self.info.label("fp32")
@@ -151,10 +151,8 @@ class Suite:
         return [found] if len(jobs) == 1 else [self._parity([x], replicas)[0] for x in jobs]
 
     def _parity_cell(self, key: str, found: trials.Agreement | Failure) -> str:
-        if isinstance(found, Failure):
+        if isinstance(found, Failure) or found.why:
             return self._fail(key, found.why)
-        if found.mismatch:
-            return self._fail(key, found.mismatch)
         return f"{found.worst['parity/output']:.0e}, {found.worst['parity/gradient']:.0e}"
 
     def _resume_cell(self, name: str, job: Job) -> str:

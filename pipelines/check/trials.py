@@ -42,7 +42,7 @@ _TIMED_SECONDS, _WARMING_CHUNKS = 1.0, 3
 class Agreement:
     """The outcome of `pipeline=parity`."""
 
-    mismatch: str  # empty if there is none
+    why: str  # the reason that it fails, or empty
     worst: dict[str, float]  # the run's metrics
     tables: list[str]
 
