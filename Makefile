@@ -98,10 +98,10 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	@touch $@ $(VENV)/.run
 
 # Python 3.11 has wheels of all the oldest versions.
-$(OLDEST)/.done: pyproject.toml tests/lower_bounds.py
+$(OLDEST)/.done: pyproject.toml tests/support/lower_bounds.py
 	@$(PYTHON311) -V || { echo "Name a Python 3.11: make PYTHON311=/path/to/python"; exit 1; }
 	$(PYTHON311) -m venv --clear $(OLDEST)
-	$(OLDEST)/bin/python tests/lower_bounds.py > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python tests/support/lower_bounds.py > $(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable '.[dev]'
 	@touch $@
 

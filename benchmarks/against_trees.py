@@ -21,7 +21,7 @@ from sklearn import ensemble, metrics
 from ropeway.conf.composer import Composer
 from ropeway.devices.runtime import cpu_name
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.processes import usable_cores
+from ropeway.pipelines.system.processes import usable_cores
 
 
 class Table(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 
 from ropeway.conf.composer import Composer
 from ropeway.pipelines.check import trials
-from ropeway.pipelines.processes import Worker
+from ropeway.pipelines.system.processes import Worker
 
 PEER = Path(__file__).parent / "peers/torch_card.py"
 SHARED = "device=gpu train.precision=bf16 train.steps=2000"

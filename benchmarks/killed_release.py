@@ -31,7 +31,7 @@ VICTIMS = "the leader", "a worker", "every process"
 
 def start(folder: Path) -> subprocess.Popen[bytes]:
     sys.path.append(str(ROOT))
-    from tests.forking import warm_starts
+    from tests.support.forking import warm_starts
 
     with warm_starts(), (folder / "log").open("ab") as log:
         return subprocess.Popen([*COMMAND, *RELEASE.split()], cwd=folder, stdout=log, stderr=log)

@@ -22,7 +22,7 @@ from ropeway.pipelines.tracking.client import connect
 KILLS_A_RUN = 5
 LONGEST_WAIT = 0.1  # before a kill, as a fraction of the unbroken run's time
 EXPERIMENT = (
-    "model=mlp model._target_=tests.own.Plain ~model.hidden ~model.dropout optimizer=adam "
+    "model=mlp model._target_=tests.support.own.Plain ~model.hidden ~model.dropout optimizer=adam "
     "schedule=cosine schedule.warmup_steps=30 train.steps=1500 train.log_every=7 "
     "augment.crop=1 train.ema=0.9 train.checkpoint_every=130 dataset=synthetic "
     "dataset.shape=[8,8,1]"

@@ -26,7 +26,7 @@ from harness import COMMAND, ROOT, last_metrics, spread
 
 from ropeway.devices.runtime import cpu_name
 from ropeway.interpreter import environment
-from ropeway.pipelines.processes import usable_cores
+from ropeway.pipelines.system.processes import usable_cores
 from ropeway.pipelines.tracking.client import QUIET
 
 HERE = Path(__file__).resolve().parent

@@ -2,19 +2,20 @@
 
 Imports run one way. Each layer may import only the layers below it:
 
-    library
-    cli
+    cli, library
+    launch, check
     scheduling, comparison
     stages
     serving
     assembly
-    weights, tracking, refusals, footprint
+    trained, tracking
     training
     tasks
     data
-    the other modules here
-    models, devices
+    system
+    reports
+    models, devices, migrations
     conf
 
-In addition, `training` may not import `conf` or `terminal`.
+In addition, `training` may import neither `conf` nor `reports`.
 """

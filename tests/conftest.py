@@ -15,7 +15,7 @@ from hypothesis import settings
 
 from ropeway.conf.scheduler import JOB_VARIABLES
 from ropeway.pipelines.tracking.client import QUIET, connect
-from tests.preloading import CONFIGS_VARIABLE, share_composed_configs
+from tests.support.preloading import CONFIGS_VARIABLE, share_composed_configs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

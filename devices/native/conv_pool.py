@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ropeway.devices import fusion
-from ropeway.devices.native import library
+from ropeway.devices.native import fusion, library
 from ropeway.devices.native.geometry import Geometry
 
 _LARGEST_IMAGE = 2**14  # values, so that a group of images stays in the cache

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ropeway.devices.fusion import NHWC_HWIO
 from ropeway.devices.native import library
+from ropeway.devices.native.fusion import NHWC_HWIO
 from ropeway.devices.native.geometry import Geometry
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from ropeway.devices import fusion
 from ropeway.devices.graph.attention import causality_of
 from ropeway.devices.graph.recognition import whole_layers
 from ropeway.devices.graph.rules import operator_p
@@ -24,7 +23,15 @@ from ropeway.devices.jaxprs import (
     rewritten,
     shape_of,
 )
-from ropeway.devices.native import attention, batch_norm, convolution, dense, library, pooling
+from ropeway.devices.native import (
+    attention,
+    batch_norm,
+    convolution,
+    dense,
+    fusion,
+    library,
+    pooling,
+)
 from ropeway.devices.native.conv_pool import conv_pool
 from ropeway.devices.target import Tree
 

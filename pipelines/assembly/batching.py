@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from flax import nnx
 
 from ropeway.conf.build import bind_function, parameters
+from ropeway.conf.schema import TrainConfig
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
-from ropeway.pipelines import refusals
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.packing import Packing
 from ropeway.pipelines.data.splits import HostRows, Split
@@ -31,7 +31,7 @@ def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
     train, debug = experiment.train, experiment.debug
     split = data.val if debug.overfit else data.train
     own, replicas = (target.info.own_replicas, target.info.replicas) if target else (range(1), 1)
-    refusals.check_batch_size(train, replicas, len(split))
+    _check_batch_size(train, replicas, len(split))
     fit = partial(Packing.fitted_to, split, train.batch_size, replicas * train.accumulate)
     packing = assembly.cached("networks", ("packing", replicas), fit) if packs(assembly) else None
     trimming = make_trimming(assembly)
@@ -115,3 +115,24 @@ def _obstacle(assembly: "Assembly") -> str:
         "batches without augmentation": not assembly.experiment.augment.own,
     }
     return next((need for need, is_met in are_met.items() if not is_met), "")
+
+
+def _check_batch_size(train: TrainConfig, replicas: int, examples: int) -> None:
+    """Refuses a batch size that the training split cannot fill, or that does not divide evenly.
+
+    It must divide among the replicas times the microbatches.
+    """
+    size = train.batch_size
+    if size % (pieces := replicas * train.accumulate):
+        below = size - size % pieces
+        nearest = " or ".join(str(n) for n in (below, below + pieces) if n)
+        factors = {"parallel.devices": replicas, "train.accumulate": train.accumulate}
+        among = [f"{key}={count}" for key, count in factors.items() if count > 1]
+        raise UserError(
+            f"train.batch_size={size} does not divide among {' times '.join(among)}. Use {nearest}."
+        )
+    if size > examples:
+        raise UserError(
+            f"train.batch_size={size} exceeds the {examples:,} training examples. "
+            "Lower it, or train on more data."
+        )

@@ -17,8 +17,6 @@ from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Target, require_precision, size_in_bytes
 from ropeway.models.pytorch.graph import Graph
 from ropeway.models.pytorch.module import groups_of, names_of
-from ropeway.pipelines import identity, refusals
-from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.assembly.batching import (
     make_augmentation,
     make_batches,
@@ -27,6 +25,7 @@ from ropeway.pipelines.assembly.batching import (
 )
 from ropeway.pipelines.assembly.division import needs_whole_batches, require_exact
 from ropeway.pipelines.assembly.factories import (
+    check_task_settings,
     make_schedule,
     measured_facts,
     resolve_lora,
@@ -34,6 +33,7 @@ from ropeway.pipelines.assembly.factories import (
     task_class,
 )
 from ropeway.pipelines.assembly.fingerprint import step_fingerprint
+from ropeway.pipelines.assembly.footprint import Footprint
 from ropeway.pipelines.assembly.held_out import HeldOut, held_out
 from ropeway.pipelines.assembly.importing import (
     Importer,
@@ -44,7 +44,6 @@ from ropeway.pipelines.assembly.importing import (
 )
 from ropeway.pipelines.assembly.steps import make_step
 from ropeway.pipelines.assembly.teaching import make_teachers
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.fitting import encoded, encoded_for, fit_schema, reading_like
@@ -53,10 +52,13 @@ from ropeway.pipelines.data.packing import PackedSplit
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.data.splits import Dataset
-from ropeway.pipelines.footprint import Footprint
-from ropeway.pipelines.goal import Goal, usual_direction
+from ropeway.pipelines.system.array_files import IN_MEMORY, Staging
+from ropeway.pipelines.system.cache import Cache
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.tasks.task import Facts, Task
+from ropeway.pipelines.tracking import identity
+from ropeway.pipelines.tracking.goal import Goal, check_metric, usual_direction
 from ropeway.pipelines.trained import adapters, architecture
 from ropeway.pipelines.trained.base import NO_BASE, Base
 from ropeway.pipelines.trained.blueprint import Blueprint
@@ -156,7 +158,7 @@ class Assembly:
             dataset, data = as_prepared(dataset, data, schema)
         if not trained:
             fit = partial(fit_schema, data, dataset, schema, remeasures=experiment.train.remeasure)
-            key = identity.digest([data.part_hashes, data.source.description, repr(fit.args[1:])])
+            key = digest([data.part_hashes, data.source.description, repr(fit.args[1:])])
             data = encoded(data, cache.get("schemas", (key, experiment.train.remeasure), fit))
         experiment = experiment.model_copy(update={"dataset": dataset})
         data = debugging.cut_down(data, experiment.debug, experiment.train.batch_size)
@@ -186,7 +188,7 @@ class Assembly:
             class_weights=experiment.train.class_weights,
         )
         takes = {*parameters(self.blueprint.task, "task"), *arguments_of(task)}
-        refusals.check_task_settings(experiment, self.task_name, takes, self.data.source)
+        check_task_settings(experiment, self.task_name, takes, self.data.source)
         return task
 
     @property
@@ -240,7 +242,7 @@ class Assembly:
         directions |= {name: metric.best for name, metric in self.experiment.metrics.items()}
         headline = next(iter(self.task.directions), "loss")
         monitor = self.experiment.train.monitor or headline
-        refusals.check_metric("train.monitor", monitor, directions)
+        check_metric("train.monitor", monitor, directions)
         return Goal(monitor, headline, directions)
 
     @cached_property
@@ -249,9 +251,7 @@ class Assembly:
         if locate(self.experiment.schedule, "schedule") is not Plateau:
             return None
         schedule = build(self.experiment.schedule, "schedule")
-        direction = refusals.check_metric(
-            "schedule.monitor", schedule.monitor, self.goal.directions
-        )
+        direction = check_metric("schedule.monitor", schedule.monitor, self.goal.directions)
         return PlateauRule(direction=direction, **vars(schedule))
 
     def weights(self, staging: Staging = IN_MEMORY) -> Weights:
@@ -458,7 +458,7 @@ class Assembly:
         given = self.pretrained and (self.pretrained.sha256, self.pretrained.config)
         settings = identity.compiled_settings(self.experiment)
         models = stored, given, self.teacher_tags, repr(self.graph)
-        return identity.digest([settings, self.data.part_hashes, described, *models])
+        return digest([settings, self.data.part_hashes, described, *models])
 
     def _measured_blueprint(self) -> Blueprint:
         experiment, data = self.experiment, self.data

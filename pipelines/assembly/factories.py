@@ -1,16 +1,25 @@
 """Functions that each make one object from its settings."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import optax
 
 from ropeway.conf.build import bind, bind_fully, build
-from ropeway.conf.schema import Component, LoraConfig, OptimizerConfig, ScheduleConfig, TrainConfig
+from ropeway.conf.schema import (
+    Component,
+    Experiment,
+    LoraConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+    TrainConfig,
+)
 from ropeway.devices.target import Tree
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.tokens import Tokens
+from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.tasks.auto import BUILT_IN, Auto
 from ropeway.pipelines.tasks.task import Facts, Task
@@ -19,6 +28,8 @@ from ropeway.pipelines.trained.pretrained import Pretrained
 from ropeway.pipelines.training import optimizers
 from ropeway.pipelines.training.schedules import after_warmup
 from ropeway.pipelines.training.state import Arrays
+
+_USUAL_OBJECTIVE = Component(_target_="optax.softmax_cross_entropy")
 
 
 def task_class(task: Component) -> Any:
@@ -99,3 +110,32 @@ def make_schedule(config: ScheduleConfig, total_steps: int) -> optax.Schedule:
     """Makes the function from a step to the factor by which `optimizer.lr` is multiplied."""
     steps = max(1, (config.horizon or total_steps) - config.warmup_steps)
     return after_warmup(build(config, "schedule", steps=steps), config.warmup_steps)
+
+
+def check_task_settings(
+    experiment: Experiment, task: str, takes: Collection[str], source: Source
+) -> None:
+    """Refuses settings of the loss or of sampling that do not apply to the task.
+
+    `takes` holds the parameter names of the task's constructor and of its `losses`.
+    """
+    train = experiment.train
+    asked = {
+        "objective": experiment.objective != _USUAL_OBJECTIVE,
+        "train.class_weights": train.class_weights is not None,
+        "teachers": bool(experiment.teachers),
+        "train.label_smoothing": train.label_smoothing > 0,
+    }
+    for key, is_set in asked.items():
+        if is_set and key.rpartition(".")[2] not in takes:
+            raise UserError(f"{key} does not apply to the task {task}. Unset it.")
+    if train.sampling == "balanced" and not source.has_one_class_each:
+        raise UserError(
+            f"train.sampling=balanced needs one class for each example, and the task is {task}. "
+            "Unset it."
+        )
+    if train.sampling == "balanced" and source.train.has_unread_labels:
+        raise UserError(
+            "train.sampling=balanced needs every label, and a dataset with a fingerprint is never "
+            "read whole. Give the labels as an array, in ropeway.Examples(inputs, labels)."
+        )

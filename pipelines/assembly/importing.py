@@ -22,13 +22,13 @@ from ropeway.models import pytorch
 from ropeway.models.pytorch import published
 from ropeway.models.pytorch.graph import Graph
 from ropeway.models.pytorch.layers import affine_output
-from ropeway.pipelines import terminal
 from ropeway.pipelines.data.fields.array import Array
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.seeding import seeded
 from ropeway.pipelines.data.splits import Dataset, Split
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.trained import publishers
 from ropeway.pipelines.trained.blueprint import OUTPUT_SIZES, Blueprint

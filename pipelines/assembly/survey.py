@@ -22,9 +22,7 @@ from ropeway.conf.nested import is_users_target, targets_in
 from ropeway.conf.schema import Component, DatasetConfig, anchored_weights, kind_of_source
 from ropeway.errors import UserError
 from ropeway.interpreter import python_command
-from ropeway.pipelines import hub
 from ropeway.pipelines.assembly.factories import resolve_task, task_class
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields import vocabulary
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.layout import Layout
@@ -36,6 +34,8 @@ from ropeway.pipelines.data.readers.texts.tokenizer_files import FILES, of_encod
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.words import telling_columns
+from ropeway.pipelines.system import hub
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.auto import BUILT_IN
 
 _OPTIONAL_KINDS = ("text", "image")  # of the columns that a table's reader leaves out unless asked

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ropeway.conf.credentials import redacted
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.formats import as_markdown
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_markdown
 
 _PACKAGES = "ropeway", "jax", "jaxlib", "flax", "optax", "numpy"
 # The only environment variables that are reported. None of them holds an address or a path.

@@ -13,12 +13,12 @@ from ropeway.conf.job import Job
 from ropeway.conf.schema import DeviceConfig
 from ropeway.devices.memory import bytes_text, usable_memory
 from ropeway.devices.target import TargetInfo
-from ropeway.pipelines import terminal
 from ropeway.pipelines.check import trials
 from ropeway.pipelines.check.cases import Case, write_files
 from ropeway.pipelines.check.report import Section
-from ropeway.pipelines.formats import as_markdown
-from ropeway.pipelines.processes import Worker, usable_cores
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_markdown
+from ropeway.pipelines.system.processes import Worker, usable_cores
 from ropeway.ranges import Precision
 
 Result = TypeVar("Result")

@@ -21,9 +21,9 @@ from ropeway.devices.choose import Choice, Reference, open_target, opened_refere
 from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import RunFailed
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.check import arithmetic
 from ropeway.pipelines.scheduling.runner import run_on
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.trained import checkpoints

@@ -1,4 +1,4 @@
 """The command line: flags, subcommands and exit codes.
 
-May import every other package. JAX and MLflow are loaded only once there is work for them.
+May import every package but `library`. JAX and MLflow load only once there is work for them.
 """

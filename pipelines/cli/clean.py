@@ -7,8 +7,8 @@ from typing import get_args
 from ropeway.conf.composer import Composer
 from ropeway.devices.memory import bytes_text
 from ropeway.errors import RunFailed
-from ropeway.pipelines import terminal
-from ropeway.pipelines.cli.running import store_command
+from ropeway.pipelines.launch.running import store_command
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.surplus import Kind, Surplus, Survey, freed_bytes
 

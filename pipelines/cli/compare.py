@@ -7,11 +7,11 @@ from pathlib import Path
 from ropeway.conf.composer import Composer
 from ropeway.conf.uris import is_server
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.cli.running import store_command
 from ropeway.pipelines.comparison import output as report
 from ropeway.pipelines.comparison.comparison import compare
-from ropeway.pipelines.files import make_shared_folder
+from ropeway.pipelines.launch.running import store_command
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.system.files import make_shared_folder
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, TRIALS_FILE, StoredRun

@@ -13,11 +13,11 @@ from ropeway.devices.replicas import CPU_REPLICAS
 from ropeway.devices.runtime import start_jax
 from ropeway.devices.target import DeviceAbsent, TargetInfo
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.check.cases import Case, chosen
 from ropeway.pipelines.check.report import Section, write
 from ropeway.pipelines.check.suite import Suite
-from ropeway.pipelines.formats import as_markdown
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_markdown
 
 
 def main(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ropeway.conf.composer import Composer
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 
 _STARTER = Path(__file__).parent / "starter"
 _RENAMED = {"gitignore.txt": ".gitignore"}  # a package cannot ship a hidden file

@@ -11,14 +11,14 @@ from ropeway.conf.composer import Composer
 from ropeway.conf.job import Job
 from ropeway.conf.overrides import quoted
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.cli.from_run import locating
 from ropeway.pipelines.cli.resume import whole_config
-from ropeway.pipelines.cli.running import execute
-from ropeway.pipelines.identity import differences, experiment_settings
+from ropeway.pipelines.launch.from_run import locating
+from ropeway.pipelines.launch.running import execute
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.command import Command
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking import dependencies, provenance, variables
+from ropeway.pipelines.tracking.identity import differences, experiment_settings
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.run import RunSpec

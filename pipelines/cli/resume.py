@@ -11,12 +11,12 @@ from ropeway.conf.overrides import as_line, key_of
 from ropeway.conf.scheduler import is_follower, job_variable
 from ropeway.conf.schema import Config
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.cli.from_run import inherited_from, locating
-from ropeway.pipelines.cli.running import execute
-from ropeway.pipelines.identity import differences, experiment_settings, settings
+from ropeway.pipelines.launch.from_run import inherited_from, locating
+from ropeway.pipelines.launch.running import execute
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.command import Command
 from ropeway.pipelines.scheduling.search.space import Space
+from ropeway.pipelines.tracking.identity import differences, experiment_settings, settings
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.registry import REGISTERED_TAG
 from ropeway.pipelines.tracking.run import RunSpec

@@ -5,15 +5,11 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from ropeway.conf.composer import Composer
-from ropeway.conf.overrides import is_sweep, key_of, parse
-from ropeway.errors import UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking import queries
-from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
 _COLUMNS = ("Id", "Name", "Status", "Started", "Device", "Test score")
-_LOCATING = ("tracking", "tracking.uri", "tracking.experiment", "tracking.dir", "tracking.wait")
 
 
 def main(
@@ -25,7 +21,7 @@ def main(
     reverse: bool,
 ) -> None:
     """Runs `runs`: prints a table of the experiment's runs, by default the newest first."""
-    store, conditions = store_and_conditions(composer, overrides, filters)
+    store, conditions = queries.store_and_conditions(composer, overrides, filters)
     runs: Iterable[StoredRun] = store.runs()
     if conditions or sort or reverse:
         selected = queries.selected(list(runs), conditions, sort)
@@ -42,25 +38,6 @@ def main(
         extra_columns.append("Tags")
         rows = [[*row, run_tags] for row, run_tags in zip(rows, tags, strict=True)]
     return terminal.show_table([*_COLUMNS, *extra_columns], rows)
-
-
-def store_and_conditions(
-    composer: Composer, overrides: Sequence[str], filters: Sequence[str]
-) -> tuple[Store, list[queries.Condition]]:
-    """Returns the store, and the conditions that select runs in it.
-
-    Overrides such as `tracking.uri` locate the store. Every other override is a condition, like the
-    filters.
-    """
-    locating = [x for x in overrides if key_of(x) in _LOCATING or key_of(x).startswith("hydra")]
-    conditions = [condition for text in filters for condition in queries.conditions(text)]
-    for line in (x for x in overrides if x not in locating):
-        if is_sweep(line):
-            raise UserError(f"{line} has several values. Give one, or a range with --filter.")
-        wanted = parse(line).value() if line.endswith("'") else line.partition("=")[2]
-        conditions.append(queries.Condition(key_of(line), "=", str(wanted)))
-    recipe = [line for line in overrides if key_of(line) == "experiment"]  # it may name the store
-    return Store(composer.tracking([*recipe, *locating])), conditions
 
 
 def _row(run: StoredRun) -> Sequence[object]:

@@ -12,9 +12,9 @@ from ropeway.conf.overrides import as_typed, key_of
 from ropeway.conf.tags import NOTE_TAG
 from ropeway.devices.memory import bytes_text
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.cli.running import store_command
 from ropeway.pipelines.cli.runs import device_of, tags_of
+from ropeway.pipelines.launch.running import store_command
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import BEST_TAG, CONFIG_FILE, StoredRun
 

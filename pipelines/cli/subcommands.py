@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import with_text_quoted
 from ropeway.errors import UserError, suggest
-from ropeway.pipelines.terminal import command
+from ropeway.pipelines.reports.terminal import command
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer
 from ropeway.errors import RunFailed
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking.courier import pending_for
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store

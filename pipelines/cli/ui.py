@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.uris import is_server
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking import ui
 from ropeway.pipelines.tracking.client import check_store
 from ropeway.pipelines.tracking.store import Store

@@ -6,7 +6,7 @@ import textwrap
 from ropeway.conf.composer import Composer
 from ropeway.conf.mistakes import hydra_mistakes
 from ropeway.pipelines.cli.subcommands import SUBCOMMANDS
-from ropeway.pipelines.terminal import command
+from ropeway.pipelines.reports.terminal import command
 
 
 def usage(composer: Composer) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.comparison import statistics
 from ropeway.pipelines.comparison.rows import Row, group, is_complete, warnings_about
-from ropeway.pipelines.goal import CHANGE_THE_LOSS, INCOMPARABLE, usual_direction
+from ropeway.pipelines.tracking.goal import CHANGE_THE_LOSS, INCOMPARABLE, usual_direction
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.ranges import SIGNS, Direction
 

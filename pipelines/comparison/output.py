@@ -9,10 +9,10 @@ from urllib.parse import quote
 import numpy as np
 
 from ropeway.conf.uris import is_server
-from ropeway.pipelines import terminal
 from ropeway.pipelines.comparison.comparison import Comparison
 from ropeway.pipelines.comparison.rows import Row, is_complete
-from ropeway.pipelines.formats import as_csv, as_markdown, figure
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_csv, as_markdown, figure
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.tracking.ui import DEFAULT_PORT, HOST

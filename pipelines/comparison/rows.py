@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ropeway.pipelines.comparison.statistics import Scores
-from ropeway.pipelines.identity import INCIDENTAL, REPETITIONS
+from ropeway.pipelines.tracking.identity import INCIDENTAL, REPETITIONS
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
 _IGNORED_PREFIXES = (*INCIDENTAL, "resume.", "device.threads", "task._target_")

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from ropeway.conf.build import build, parameters
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fitting import encoded, fit_schema, normalizes
 from ropeway.pipelines.data.joining import joined
@@ -16,7 +15,8 @@ from ropeway.pipelines.data.seeding import torch_seeded
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.data.splitting import Fold, split_source
-from ropeway.pipelines.terminal import warn
+from ropeway.pipelines.reports.terminal import warn
+from ropeway.pipelines.system.cache import Cache
 from ropeway.ranges import LabelKind
 
 

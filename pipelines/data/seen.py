@@ -15,7 +15,7 @@ from ropeway.pipelines.data.fields.tokens import IGNORED
 from ropeway.pipelines.data.fields.values import Indexable, blocks
 from ropeway.pipelines.data.source import Source, row_digests
 from ropeway.pipelines.data.splits import Dataset, Split
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.system.hashes import digest
 
 _SPLITS = ("train", "val", "test")  # an example that stood in several counts for the first
 _TRAIN, _UNKNOWN = 0, len(_SPLITS)

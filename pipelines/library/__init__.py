@@ -1,4 +1,4 @@
 """The implementation of `ropeway.run`, `sweep`, `runs` and `load`.
 
-It is the top layer, and may import every other package.
+It stands beside the command line, and may import every package but `cli`.
 """

@@ -11,11 +11,11 @@ from typing import Any
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import with_text_quoted
 from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
-from ropeway.pipelines.cli import launch
-from ropeway.pipelines.cli.main import message_of, prepare_process, users_errors_explained
-from ropeway.pipelines.cli.running import execute
+from ropeway.pipelines.launch import commands
+from ropeway.pipelines.launch.process import message_of, prepare_process, users_errors_explained
+from ropeway.pipelines.launch.running import execute
 from ropeway.pipelines.library.rows import row_of
-from ropeway.pipelines.terminal import warnings_also_to
+from ropeway.pipelines.reports.terminal import warnings_also_to
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.watch import watching
 
@@ -47,7 +47,7 @@ def _answer(file: str, warnings_file: str, work: Callable[[], Any]) -> None:
 
 
 def _result(overrides: Sequence[str]) -> dict[str, Any]:
-    execute(command := launch.single(Composer(), overrides))
+    execute(command := commands.single(Composer(), overrides))
     if not (journal := command.spec.journal).first_record():
         raise UserError(
             "There is no result: this is a dry run, or finished before Slurm requeued the job."
@@ -62,7 +62,7 @@ def _result(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _trials(overrides: Sequence[str]) -> dict[str, Any]:
-    command, failure = launch.sweep(Composer(), overrides), ""
+    command, failure = commands.sweep(Composer(), overrides), ""
     try:
         execute(command)
     except RunFailed as error:

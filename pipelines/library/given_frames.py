@@ -13,9 +13,9 @@ from pyarrow import parquet
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import key_of, with_text_quoted
 from ropeway.errors import UserError
-from ropeway.pipelines.cli.from_run import locating
 from ropeway.pipelines.data.readers.tables.formats import FOLDER_KEY
-from ropeway.pipelines.files import make_shared_folder, write_whole
+from ropeway.pipelines.launch.from_run import locating
+from ropeway.pipelines.system.files import make_shared_folder, write_whole
 
 FOLDER = ".frames"  # in tracking.dir
 

@@ -26,8 +26,6 @@ from ropeway.devices.choose import choose
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.batching import trimming_for
-from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.cli.from_run import JobMaker
 from ropeway.pipelines.data.fields.messages import Messages, as_messages, as_options
 from ropeway.pipelines.data.fields.sampling import Prompting, Sampling, as_text, generate_tokens
 from ropeway.pipelines.data.fields.tokenizer import TextError
@@ -35,7 +33,9 @@ from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import Unlabelled, from_memory, read_unlabelled
 from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.launch.from_run import JobMaker
 from ropeway.pipelines.stages.loading import open_model
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.decoding import context_of, decoder_of
 from ropeway.pipelines.tasks.task import Predictions, Task
 from ropeway.pipelines.tracking import code

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import with_text_quoted
 from ropeway.conf.tags import NOTE_TAG
-from ropeway.pipelines.cli.runs import store_and_conditions
 from ropeway.pipelines.tracking import queries
 from ropeway.pipelines.tracking.stored import StoredRun
 
@@ -21,7 +20,7 @@ _FIRST_COLUMNS = ("run_id", "name", "status", "started", "parent_id")
 def stored_rows(overrides: Sequence[str], filter: str | None) -> list[dict[str, Any]]:
     """Returns a row for each run that `runs` would list with these overrides and this filter."""
     lines = [with_text_quoted(line, sweeping=False) for line in overrides]
-    store, conditions = store_and_conditions(Composer(), lines, [filter] if filter else [])
+    store, conditions = queries.store_and_conditions(Composer(), lines, [filter] if filter else [])
     return list(map(row_of, queries.selected(list(store.runs()), conditions)))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ropeway.conf.credentials import redacted
 from ropeway.errors import Interrupted, RunFailed, UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states

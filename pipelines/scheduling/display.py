@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from rich.console import Group
 from rich.live import Live
 
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.graph import Node, State, Trial
 from ropeway.pipelines.scheduling.workers.placement import Placement
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job, StageJob
 from ropeway.errors import Interrupted, RopewayError, RunFailed
-from ropeway.pipelines.goal import Goal
-from ropeway.pipelines.identity import digest, settings
 from ropeway.pipelines.scheduling.decision import Action, Decision
 from ropeway.pipelines.scheduling.workers.preflight import Inspection
+from ropeway.pipelines.system.hashes import digest
+from ropeway.pipelines.tracking.goal import Goal
+from ropeway.pipelines.tracking.identity import settings
 from ropeway.pipelines.tracking.journal import Journal, fold
 from ropeway.pipelines.tracking.names import run_name
 from ropeway.pipelines.tracking.store import Store

@@ -7,8 +7,7 @@ from typing import TypeVar
 
 from ropeway.conf.job import Job
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.identity import Identity
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling import inputs, ranking
 from ropeway.pipelines.scheduling.decision import Action, Decision, decide
 from ropeway.pipelines.scheduling.graph import Node, Point, State, Trial
@@ -19,6 +18,7 @@ from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.concealing import private_digest
 from ropeway.pipelines.tracking.connection import Unreachable
+from ropeway.pipelines.tracking.identity import Identity
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from ropeway.conf.overrides import key_of
-from ropeway.pipelines.goal import CHANGE_THE_LOSS, Goal
-from ropeway.pipelines.identity import REPETITIONS, digest
 from ropeway.pipelines.scheduling.graph import Point, Trial
+from ropeway.pipelines.system.hashes import digest
+from ropeway.pipelines.tracking.goal import CHANGE_THE_LOSS, Goal
+from ropeway.pipelines.tracking.identity import REPETITIONS
 
 
 def common_goal(trials: Sequence[Trial]) -> Goal:

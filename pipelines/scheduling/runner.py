@@ -15,12 +15,12 @@ from ropeway.devices.hosts.finding import find_place
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
 from ropeway.devices.target import actual_precision
 from ropeway.errors import UserError
-from ropeway.pipelines import identity, terminal
-from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
-from ropeway.pipelines.processes import usable_cores
+from ropeway.pipelines.assembly.footprint import Footprint, out_of_memory_explained
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.stages.stage import Pruner, Stage
-from ropeway.pipelines.tracking import provenance, watch
+from ropeway.pipelines.system.cache import Cache
+from ropeway.pipelines.system.processes import usable_cores
+from ropeway.pipelines.tracking import identity, provenance, watch
 from ropeway.pipelines.tracking.code import fingerprint
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run

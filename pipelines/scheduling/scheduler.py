@@ -8,8 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
-from ropeway.pipelines.goal import INCOMPARABLE
-from ropeway.pipelines.identity import digest
 from ropeway.pipelines.scheduling import inputs, ranking
 from ropeway.pipelines.scheduling.decision import Action, Decision
 from ropeway.pipelines.scheduling.display import Display
@@ -18,8 +16,10 @@ from ropeway.pipelines.scheduling.parents import Parents
 from ropeway.pipelines.scheduling.planning import BLOCKED, OUTRANKED, Plan
 from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.claims import Claims
+from ropeway.pipelines.tracking.goal import INCOMPARABLE
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun
 

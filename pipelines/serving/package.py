@@ -17,9 +17,9 @@ import yaml
 from ropeway.pipelines.data.fields.field import to_json
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import map_fields
-from ropeway.pipelines.files import link_or_copy
 from ropeway.pipelines.serving import runtime, signature, text
 from ropeway.pipelines.serving.signature import Flavor
+from ropeway.pipelines.system.files import link_or_copy
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.trained.blueprint import Blueprint

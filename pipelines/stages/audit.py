@@ -5,12 +5,12 @@ import numpy as np
 from ropeway.conf.schema import Component, DatasetConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.factories import make_task_for_data, resolve_task, task_class
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.duplicates import duplicates
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.formats import report_table
+from ropeway.pipelines.reports.formats import report_table
 from ropeway.pipelines.stages.reports.inputs import describe_data, warn_of_giveaways
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 

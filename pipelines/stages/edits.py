@@ -19,9 +19,9 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.fingerprint import SHIPPED
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.identity import digest
 from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.serving import package, replay
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking import code, dependencies, source
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun

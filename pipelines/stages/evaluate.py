@@ -7,11 +7,11 @@ from ropeway.conf.schema import Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.edits import require_same_scores
 from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.stages.reports.inputs import warn_of_the_text
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.trained.base import sha256

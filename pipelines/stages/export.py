@@ -14,15 +14,15 @@ from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.target import Tree, on_host, size_in_bytes
 from ropeway.errors import RunFailed, UserError
 from ropeway.models.pytorch.layers import affine_output
-from ropeway.pipelines import terminal
-from ropeway.pipelines.array_files import Staging
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.field import to_json
 from ropeway.pipelines.data.fields.sampling import CHUNK
 from ropeway.pipelines.data.fields.values import map_fields, shapes_text
 from ropeway.pipelines.data.readers.texts import tokenizer_files
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.serving import runtime
 from ropeway.pipelines.stages.loading import open_trained, require_from_run
+from ropeway.pipelines.system.array_files import Staging
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.regression import Regression
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store

@@ -9,10 +9,10 @@ from jax._src.core import InconclusiveDimensionOperation  # in jax.errors only s
 
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.frozen import FrozenEncoders
 from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.reports import importance, rivals

@@ -5,16 +5,16 @@ from typing import Literal
 from ropeway.conf.schema import Experiment, Name
 from ropeway.devices.target import Target
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.refusals import check_metric
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.stages.edits import require_same_scores
 from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.stages.reports.inputs import describe_data
 from ropeway.pipelines.stages.rival import Rival
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tracking import registry
+from ropeway.pipelines.tracking.goal import check_metric
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.trained.base import sha256

@@ -13,8 +13,6 @@ from annotated_types import Le
 from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines import terminal
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.chat import without_reasoning
 from ropeway.pipelines.data.fields.sampling import (
     Decoder,
@@ -27,7 +25,9 @@ from ropeway.pipelines.data.fields.sampling import (
 from ropeway.pipelines.data.fields.tokenizer import TextError
 from ropeway.pipelines.data.readers.texts.prompts import Prompt, read_prompts
 from ropeway.pipelines.data.readers.texts.sequences import Encoder
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.stages.loading import open_pretrained, open_trained
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.decoding import capacity_for, context_of, decoder_of
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store

@@ -13,9 +13,9 @@ from ropeway.errors import UserError
 from ropeway.models.pytorch.graph import Graph
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.importing import GRAPH_FILE, GRAPH_TAG
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.stages.edits import require_same_evaluation, require_same_results
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.task import Facts
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun

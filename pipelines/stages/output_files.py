@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines.files import copy_whole, write_whole
+from ropeway.pipelines.system.files import copy_whole, write_whole
 
 TABLE = "predictions.csv"
 _RECORD = ".ropeway"

@@ -13,16 +13,16 @@ import numpy as np
 from ropeway.conf.schema import Experiment
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.batching import trimming_for
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data.fields.layout import unique_names
 from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
 from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.stages.loading import open_trained
 from ropeway.pipelines.stages.output_files import TABLE, Output, names_under
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.evaluation import Predictor

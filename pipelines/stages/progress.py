@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ropeway.pipelines import terminal
-from ropeway.pipelines.breakpoints import before_breakpoints
-from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.system.breakpoints import before_breakpoints
+from ropeway.pipelines.tracking.goal import Goal
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Callback, Event, Validated
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ropeway.conf.schema import Name
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages.loading import require_from_run
 from ropeway.pipelines.tracking import registry

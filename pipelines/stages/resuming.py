@@ -6,10 +6,11 @@ import optax
 
 from ropeway.conf.schema import ScheduleConfig
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.data.splits import Dataset
-from ropeway.pipelines.identity import differences, digest
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking import shards
+from ropeway.pipelines.tracking.identity import differences
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.trained import checkpoints

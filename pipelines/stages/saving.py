@@ -16,7 +16,7 @@ from ropeway.conf.schema import TrackingConfig, TrainConfig
 from ropeway.devices.sharding.layout import LocalShards, Resident
 from ropeway.devices.target import TargetInfo, Tree, state_in_place
 from ropeway.errors import Interrupted
-from ropeway.pipelines.array_files import Staging
+from ropeway.pipelines.system.array_files import Staging
 from ropeway.pipelines.tracking import shards
 from ropeway.pipelines.tracking.attachment import shared_run
 from ropeway.pipelines.tracking.run import Run

@@ -5,19 +5,19 @@ from functools import cached_property, partial
 from inspect import signature
 from typing import ClassVar
 
+import numpy as np
+
 from ropeway.conf.build import bind, bind_fully, instantiate, is_partial
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.memory import bytes_text
 from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import Diverged, UserError, suggest
-from ropeway.pipelines import refusals, terminal
-from ropeway.pipelines.array_files import Staging
+from ropeway.pipelines.assembly.footprint import Footprint, out_of_memory_explained
 from ropeway.pipelines.assembly.frozen import FrozenEncoders
 from ropeway.pipelines.assembly.importing import GRAPH_FILE, GRAPH_TAG
-from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.footprint import Footprint, out_of_memory_explained
-from ropeway.pipelines.interrupts import deferred
+from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.serving import package
 from ropeway.pipelines.stages import finishing, reports
 from ropeway.pipelines.stages.divergence import with_nans_traced
@@ -39,6 +39,11 @@ from ropeway.pipelines.stages.resuming import (
 from ropeway.pipelines.stages.saving import Saver, writer_for
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.stages.task_guard import TaskGuard
+from ropeway.pipelines.system.array_files import Staging
+from ropeway.pipelines.system.cache import Cache
+from ropeway.pipelines.system.interrupts import deferred
+from ropeway.pipelines.tasks.calibration import fewest_examples
+from ropeway.pipelines.tasks.regression import Regression
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
@@ -84,7 +89,7 @@ class Train:
             raise UserError(f"train.data_on_device=true needs {obstacle}. Unset it.")
         self._calibration = inherited_calibration(assembly, store, cache)
         if not (self._calibration or experiment.debug.quick or experiment.debug.overfit):
-            refusals.check_interval(assembly.task, assembly.data.val)
+            _check_interval(assembly.task, assembly.data.val)
         for name, callback in callbacks.items():
             check_settings = bind if is_partial(callback) else bind_fully
             check_settings(callback, f"callbacks.{name}", run=None)
@@ -274,3 +279,14 @@ class Train:
             given and given.is_ours and not self.assembly.has_new_head
         )
         return loop.Validation(score, every, rule, at_start, plateau) if split else None
+
+
+def _check_interval(task: Task, validation: Split) -> None:
+    """Refuses `task.interval` if the validation split is too small to measure it on."""
+    if not (isinstance(task, Regression) and task.interval):
+        return
+    if (count := np.count_nonzero(validation.weights)) < (fewest := fewest_examples(task.interval)):
+        raise UserError(
+            f"task.interval={task.interval:g} needs {fewest:,} validation examples, and there are "
+            f"{count:,}. Lower it, or raise dataset.val_fraction."
+        )

@@ -12,7 +12,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
-from ropeway.pipelines.files import copy_whole, link_or_copy, make_shared_folder, move_whole
+from ropeway.pipelines.system.files import copy_whole, link_or_copy, make_shared_folder, move_whole
 from ropeway.pipelines.tracking import shards
 from ropeway.pipelines.tracking.client import patiently, time_to_pass_on
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking.courier import courier
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import Run, RunSpec, start_run

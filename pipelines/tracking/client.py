@@ -15,7 +15,11 @@ from ropeway.conf.credentials import redacted, without_credentials
 from ropeway.conf.uris import sqlite_file, sqlite_uri
 from ropeway.errors import UserError
 from ropeway.interpreter import environment
-from ropeway.pipelines.files import inherit_write_permissions, make_shared_folder, shared_lock
+from ropeway.pipelines.system.files import (
+    inherit_write_permissions,
+    make_shared_folder,
+    shared_lock,
+)
 from ropeway.pipelines.tracking.relocation import follow_move, location_of
 
 if TYPE_CHECKING:

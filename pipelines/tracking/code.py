@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking import watch
 from ropeway.pipelines.tracking.imports import is_users, sha256_of
 

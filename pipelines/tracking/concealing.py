@@ -12,8 +12,8 @@ from typing import Any
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.schema import TrackingConfig
-from ropeway.pipelines.files import make_shared_folder, shared_lock, write_whole
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.system.files import make_shared_folder, shared_lock, write_whole
+from ropeway.pipelines.system.hashes import digest
 
 _KEY_FILE = ".hash-key"
 

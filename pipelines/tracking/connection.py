@@ -11,7 +11,7 @@ from ropeway.conf.credentials import without_credentials
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import RopewayError, UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking.client import (
     artifact_root,
     check_scheme,

@@ -11,7 +11,7 @@ from ropeway.conf.credentials import restored
 from ropeway.conf.overrides import key_of, with_text_quoted
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking import watch
 from ropeway.pipelines.tracking.concealing import keyed_hash
 from ropeway.pipelines.tracking.reads import ABSENT, ON_DISK, PRIVATE, Kind, Read, state_of

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from ropeway.conf.credentials import without_credentials
 from ropeway.conf.uris import sqlite_file
-from ropeway.pipelines.files import flush, make_shared_folder, shared_lock, write_whole
+from ropeway.pipelines.system.files import flush, make_shared_folder, shared_lock, write_whole
 from ropeway.pipelines.tracking import liveness
 
 FORMAT = 3

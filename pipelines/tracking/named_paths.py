@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ropeway.conf.job import Job
 from ropeway.conf.uris import sqlite_file
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.stored import StoredRun
 

@@ -15,9 +15,17 @@ import yaml
 from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened
-from ropeway.pipelines import identity, terminal
-from ropeway.pipelines.identity import Identity
-from ropeway.pipelines.tracking import code, dependencies, named_paths, source, variables, watch
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.system.hashes import digest
+from ropeway.pipelines.tracking import (
+    code,
+    dependencies,
+    named_paths,
+    source,
+    variables,
+    watch,
+)
+from ropeway.pipelines.tracking.identity import Identity
 from ropeway.pipelines.tracking.reads import Read
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import CONFIG_FILE, MIXED_TAG
@@ -73,9 +81,9 @@ def recording_code(run: Run, job: Job, targets: Sequence[str]) -> Iterator[None]
             with run.artifact(_folder(run) + code.COPY_FILE) as file:
                 source.write_copy(file, own)
         _record_diff(run, job, [*(x.file for x in own), *map(str, code.own_files().values())])
-        return identity.digest(found)
+        return digest(found)
 
-    tags = {"code.sha256": write_files(), code.OWN_TAG: identity.digest(code.own_code())}
+    tags = {"code.sha256": write_files(), code.OWN_TAG: digest(code.own_code())}
     if (earlier := run.resumes) and "code.sha256" in earlier.tags:
         tags = {f"resume.{earlier.resumes + 1}.code.sha256": tags["code.sha256"]}
     run.tags(tags | _mixed_tag(run, job, targets))

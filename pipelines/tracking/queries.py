@@ -12,8 +12,11 @@ from fnmatch import fnmatchcase
 
 import yaml
 
+from ropeway.conf.composer import Composer
+from ropeway.conf.overrides import is_sweep, key_of, parse
 from ropeway.errors import UserError, suggest
-from ropeway.pipelines.goal import usual_direction
+from ropeway.pipelines.tracking.goal import usual_direction
+from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 
 _ORDERINGS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
@@ -21,6 +24,7 @@ _CONDITION = re.compile(
     r"""\s*(?P<name>[^<>=!]+?)\s*(?P<operator>[<>!=]=|[<>=])\s*"""
     r"""(?P<value>'[^']*'|"[^"]*"|[^'"<>=]+?)\s*(?:\s(?i:and)\s|$)"""
 )
+_LOCATING = ("tracking", "tracking.uri", "tracking.experiment", "tracking.dir", "tracking.wait")
 _PREFIXES = r"^(metrics\.(?=.*/)|params\.|attributes\.)"  # as MLflow's own filters have them
 
 
@@ -120,3 +124,22 @@ def _is_alike(found: str, wanted: str) -> bool:
         return yaml.safe_load("null" if found == "None" else found) == yaml.safe_load(wanted)
     except (yaml.YAMLError, ValueError):
         return False
+
+
+def store_and_conditions(
+    composer: Composer, overrides: Sequence[str], filters: Sequence[str]
+) -> tuple[Store, list[Condition]]:
+    """Returns the store, and the conditions that select runs in it.
+
+    Overrides such as `tracking.uri` locate the store. Every other override is a condition, like the
+    filters.
+    """
+    locating = [x for x in overrides if key_of(x) in _LOCATING or key_of(x).startswith("hydra")]
+    conditions = [condition for text in filters for condition in conditions(text)]
+    for line in (x for x in overrides if x not in locating):
+        if is_sweep(line):
+            raise UserError(f"{line} has several values. Give one, or a range with --filter.")
+        wanted = parse(line).value() if line.endswith("'") else line.partition("=")[2]
+        conditions.append(Condition(key_of(line), "=", str(wanted)))
+    recipe = [line for line in overrides if key_of(line) == "experiment"]  # it may name the store
+    return Store(composer.tracking([*recipe, *locating])), conditions

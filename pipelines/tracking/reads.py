@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.system.hashes import digest
 
 ABSENT = "absent"
 PRIVATE = "private:"  # marks the hash of so little text that it could be guessed from the hash

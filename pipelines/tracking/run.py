@@ -15,8 +15,8 @@ from ropeway.conf.credentials import redacted, redacted_error, without_credentia
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import DISK_FULL, CutOff, UserError
-from ropeway.pipelines.files import make_shared_folder
-from ropeway.pipelines.formats import figure
+from ropeway.pipelines.reports.formats import figure
+from ropeway.pipelines.system.files import make_shared_folder
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
 from ropeway.pipelines.tracking.project import FOLDER_TAG

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ropeway.errors import RunFailed
-from ropeway.pipelines.files import copy_whole, link_or_copy
+from ropeway.pipelines.system.files import copy_whole, link_or_copy
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.stored import StoredRun
 

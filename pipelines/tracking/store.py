@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.migrations import runs as migrations
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.client import is_forbidden
 from ropeway.pipelines.tracking.connection import Connection

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ropeway.conf.tags import is_users_tag
-from ropeway.pipelines.goal import Goal
 from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.tracking import liveness
+from ropeway.pipelines.tracking.goal import Goal
 from ropeway.pipelines.tracking.journal import Journal
 
 ID_TAG = "ropeway.id"  # the first journal's id

@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.stored import BEST_TAG, TRIALS_FILE, WEIGHTS_TAG, StoredRun
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ropeway.devices.target import Tree
-from ropeway.pipelines import array_files
+from ropeway.pipelines.system import array_files
 from ropeway.pipelines.training.state import Weights
 
 

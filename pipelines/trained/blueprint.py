@@ -1,9 +1,9 @@
 """All that a model's network and task are built from, without the data or the weights."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 import numpy as np
 from flax import nnx
@@ -15,8 +15,8 @@ from ropeway.conf.schema import Component, LoraConfig
 from ropeway.errors import UserError
 from ropeway.models.pytorch.graph import Graph
 from ropeway.models.pytorch.module import Imported, last_layer, names_of
-from ropeway.pipelines import refusals
 from ropeway.pipelines.data.fields.field import from_json, to_json
+from ropeway.pipelines.data.fields.row import CODES, FEATURES
 from ropeway.pipelines.data.fields.schema import Schema, require_same
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.tasks.task import Facts, Task
@@ -56,7 +56,7 @@ class Blueprint:
         """Makes the network, with its preprocessing and any adapters."""
         preprocessing, given, graph = self.schema.preprocessing, self.model_arguments, self.graph
         if not graph:
-            refusals.check_model_reads(self.model, given)
+            _check_model_reads(self.model, given)
 
         def model(rngs: nnx.Rngs) -> nnx.Module:
             module = (
@@ -138,3 +138,28 @@ def build_task(task: Component, schema: Schema, facts: Facts) -> Task:
 def as_stored(facts: Facts) -> Facts:
     """Returns a task's facts as plain JSON values, as a weights file gives them back."""
     return json.loads(json.dumps(facts, default=lambda x: np.asarray(x).tolist()))
+
+
+def _check_model_reads(model: Component, given: Mapping[str, Any]) -> None:
+    """Refuses inputs that the model cannot read. `given` are its schema's `model_arguments`.
+
+    A model whose `input_shape` is annotated as a tuple reads only one array.
+    """
+    input_shape, category_counts = given["input_shape"], given["category_counts"]
+    taken, is_shipped = parameters(model, "model"), model.target.startswith("ropeway.")
+    if is_shipped and "vocabulary_size" in given.keys() - taken.keys():
+        raise UserError(f"{model.target} cannot read text. Use model=bert, mixed or mlp.")
+    if not isinstance(input_shape, dict):
+        return
+    if category_counts and "category_counts" not in taken:
+        raise UserError(
+            f"{model.target} takes no `category_counts`, and the table has columns with so many "
+            "categories that they are embedded. Use model=tabular, or raise dataset.one_hot_limit."
+        )
+    is_for_arrays = "input_shape" in taken and get_origin(taken["input_shape"].annotation) is tuple
+    if is_for_arrays and not (category_counts and input_shape.keys() <= {FEATURES, CODES}):
+        raise UserError(
+            f"{model.target} reads one array, and the inputs are a dict of "
+            f"{', '.join(input_shape)}. Use model=mixed or a model of your own, or give one array; "
+            "for a table, dataset.ignore_columns leaves columns out."
+        )

@@ -23,8 +23,8 @@ import numpy as np
 from ropeway.devices.sharding.layout import LocalShards
 from ropeway.devices.target import Tree
 from ropeway.errors import DISK_FULL, UserError
-from ropeway.pipelines import array_files
 from ropeway.pipelines.migrations import checkpoints as migrations
+from ropeway.pipelines.system import array_files
 from ropeway.pipelines.trained.base import NO_BASE, Base
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress

@@ -6,8 +6,8 @@ from functools import cached_property
 import jax
 
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.data.seen import Seen
+from ropeway.pipelines.system.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.trained import adapters
 from ropeway.pipelines.trained.base import Base, sha256
 from ropeway.pipelines.trained.blueprint import Blueprint

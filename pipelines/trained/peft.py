@@ -12,7 +12,7 @@ from ropeway.conf.schema import LoraConfig
 from ropeway.errors import UserError
 from ropeway.models.families import DECODERS
 from ropeway.models.families.family import require
-from ropeway.pipelines import array_files, hub
+from ropeway.pipelines.system import array_files, hub
 from ropeway.pipelines.trained import adapters
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays

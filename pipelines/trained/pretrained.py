@@ -15,7 +15,6 @@ from ropeway.conf.schema import Component, ModelConfig, kind_of_source
 from ropeway.errors import UserError
 from ropeway.models.families import DECODERS, ENCODERS
 from ropeway.models.families.bert import SENTENCE_KEY
-from ropeway.pipelines import array_files, hub
 from ropeway.pipelines.data.fields.array import Array
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.fields.schema import Schema
@@ -24,6 +23,7 @@ from ropeway.pipelines.data.fields.tokens import Tokens
 from ropeway.pipelines.data.fields.window import Window
 from ropeway.pipelines.data.readers.texts import sentence_files, tokenizer_files
 from ropeway.pipelines.data.seen import Seen
+from ropeway.pipelines.system import array_files, hub
 from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.trained import architecture, peft, publishers, weights_file
 from ropeway.pipelines.trained.blueprint import Blueprint

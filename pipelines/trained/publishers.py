@@ -10,10 +10,10 @@ from pydantic import BaseModel, Field
 
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
-from ropeway.pipelines import hub
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.fields.resizing import Resizing
+from ropeway.pipelines.system import hub
 from ropeway.ranges import Count, Positive
 
 PROCESSOR_FILE = "preprocessor_config.json"

@@ -7,8 +7,8 @@ import jax
 
 from ropeway.models.families import ENCODERS
 from ropeway.models.families.bert import SENTENCE_KEY
-from ropeway.pipelines import array_files, hub
 from ropeway.pipelines.data.readers.texts import sentence_files, tokenizer_files
+from ropeway.pipelines.system import array_files, hub
 from ropeway.pipelines.tasks.multilabel import Multilabel
 from ropeway.pipelines.tasks.regression import Regression
 from ropeway.pipelines.trained.blueprint import Blueprint

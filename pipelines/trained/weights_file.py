@@ -18,10 +18,10 @@ from pydantic import TypeAdapter
 
 from ropeway.conf.credentials import redacted, restored
 from ropeway.errors import UserError
-from ropeway.pipelines import array_files
 from ropeway.pipelines.data.seen import Seen
-from ropeway.pipelines.identity import digest
 from ropeway.pipelines.migrations import weights as migrations
+from ropeway.pipelines.system import array_files
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.trained.base import sha256
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.model import Trained

@@ -15,7 +15,7 @@ from ropeway.pipelines.data.packing import Packing
 from ropeway.pipelines.data.seeding import drawn_for
 from ropeway.pipelines.data.splits import Batch, HostRows, Split, spread
 from ropeway.pipelines.data.trimming import Trimming
-from ropeway.pipelines.processes import usable_cores
+from ropeway.pipelines.system.processes import usable_cores
 from ropeway.pipelines.training.state import StepInputs
 
 # With smaller slices or more threads, the augmentation threads only wait for the GIL.

@@ -16,9 +16,9 @@ from flax import nnx
 from ropeway.devices.precision import DTYPES, matmul_precision, on_any_device
 from ropeway.devices.sharding.layout import Resident
 from ropeway.devices.target import Rewrite, Tree, on_host
-from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.data.fields.preprocessing import Inputs
 from ropeway.pipelines.data.fields.values import fields_of
+from ropeway.pipelines.system.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.training.interception import intercept
 from ropeway.pipelines.training.layer_calls import LayerCalls, cast
 from ropeway.pipelines.training.randomness import Randomness

@@ -9,8 +9,8 @@ import numpy as np
 from ropeway.devices.shapes import ForAnyShape
 from ropeway.devices.sharding.layout import Resident
 from ropeway.devices.target import Program, Signature, Target, state_in_place
-from ropeway.pipelines import array_files
-from ropeway.pipelines.array_files import IN_MEMORY, Staging
+from ropeway.pipelines.system import array_files
+from ropeway.pipelines.system.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.state import Arrays, TrainState, Weights
 from ropeway.pipelines.training.step import TrainStep

@@ -13,8 +13,8 @@ import optax
 from ropeway.devices.precision import with_wide_sums
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Rewrite, Tree, on_host
-from ropeway.pipelines.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.data.splits import Batch
+from ropeway.pipelines.system.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.training.losses import Ratio, compute_losses, ratio_of
 from ropeway.pipelines.training.network import Forward, Network

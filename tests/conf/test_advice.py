@@ -9,9 +9,9 @@ import pytest
 
 from ropeway.conf.composer import Composer
 from ropeway.errors import UserError
-from tests import photos, tables, tickets
-from tests.driving import assembly_of, job
-from tests.tickets import TABLE, TUNING, write_encoder, write_tickets
+from tests.support import photos, tables, tickets
+from tests.support.driving import assembly_of, job
+from tests.support.tickets import TABLE, TUNING, write_encoder, write_tickets
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_it_follows_the_data(overrides, option, optimizer):
     ("function", "option"), [("as_strings", "bert"), ("as_features", "tabular")]
 )
 def test_it_looks_at_a_users_own_dataset(function, option):
-    overrides = f"dataset._target_=tests.tickets.{function} model.pretrained=false"
+    overrides = f"dataset._target_=tests.support.tickets.{function} model.pretrained=false"
     assert job(overrides).choices["model"] == option
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from ropeway.errors import UserError
-from tests.driving import TINY, stage
+from tests.support.driving import TINY, stage
 
 
 @pytest.mark.parametrize(
@@ -16,11 +16,11 @@ from tests.driving import TINY, stage
         ("optimizer.momentum=fast", "optimizer.momentum=fast should be a valid number"),
         ("schedule=cosine schedule.final=2", "schedule.final=2 should be less than or equal to 1"),
         ("model._target_=nowhere.Net", "model._target_=nowhere.Net cannot be imported"),
-        ("objective._target_=tests.own.mean_loss", "must give one loss for each example"),
+        ("objective._target_=tests.support.own.mean_loss", "must give one loss for each example"),
         ("+metrics.m._target_=math.sqrt", "must take (labels, predictions)"),
         ("train.class_weights=[1,2]", "has 2 values for 10 classes"),
         ("dataset.labels=words", "dataset.labels=words should be 'index' or 'one_hot'"),
-        ("+callbacks.x._target_=tests.own.StopAt", "needs callbacks.x.step"),
+        ("+callbacks.x._target_=tests.support.own.StopAt", "needs callbacks.x.step"),
     ],
 )
 def test_a_targets_settings_are_checked_by_its_signature(overrides, message):

@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 from ropeway.conf.composer import Composer, Inherited
 from ropeway.conf.overrides import grid, parse, with_text_quoted
 from ropeway.errors import UserError
-from tests.driving import assembly_of, composer, job
+from tests.support.driving import assembly_of, composer, job
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from hydra._internal.utils import get_args_parser
 
 from ropeway.conf.flags import parse_flags
-from tests.driving import ropeway
+from tests.support.driving import ropeway
 
 
 @pytest.fixture

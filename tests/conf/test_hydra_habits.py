@@ -15,10 +15,10 @@ from ropeway.conf.overrides import swept_values, with_text_quoted
 from ropeway.conf.schema import Component
 from ropeway.conf.space import dimensions
 from ropeway.errors import UserError
-from ropeway.pipelines import identity
-from ropeway.pipelines.cli import launch
-from tests.driving import TINY, job, ropeway, runs, stage, train
-from tests.own import PLAIN
+from ropeway.pipelines.launch import commands
+from ropeway.pipelines.tracking import identity
+from tests.support.driving import TINY, job, ropeway, runs, stage, train
+from tests.support.own import PLAIN
 
 GLOBAL = "# @package _global_\n"
 SWEEPER = (
@@ -37,7 +37,9 @@ def composed(overrides, **options):
 
 
 def trials(overrides):
-    return [x.config for x in launch.sweep(Composer(), shlex.split(overrides)).space.known.values()]
+    return [
+        x.config for x in commands.sweep(Composer(), shlex.split(overrides)).space.known.values()
+    ]
 
 
 def test_a_projects_option_wins_over_a_shipped_one_and_loses_to_a_given_folder(capsys):
@@ -85,7 +87,7 @@ def test_sweeper_params_are_swept_and_the_command_line_wins(capsys):
     assert points == [(0, 0.1), (0, 0.2), (1, 0.1), (1, 0.2)]
     points = [(x.seed, x.optimizer.lr) for x in trials("experiment=grid seed=7 optimizer.lr=1,2")]
     assert (points, capsys.readouterr().err) == ([(7, 1), (7, 2)], "")
-    launch.single(Composer(), ["experiment=grid", "seed=1"])
+    commands.single(Composer(), ["experiment=grid", "seed=1"])
     assert "hydra.sweeper.params sweeps optimizer.lr only with -m" in capsys.readouterr().err
     with pytest.raises(UserError, match="a file that the sweep itself chooses"):
         trials("experiment=grid,lenet_mnist")
@@ -165,7 +167,7 @@ def test_hydras_resolver_gives_each_trial_its_own_values_and_all_one_time():
 
 def test_glob_sweeps_the_options_that_fit():
     def options(line):
-        return [x.partition("=")[2] for (x,) in launch.sweep(Composer(), [line]).space.known]
+        return [x.partition("=")[2] for (x,) in commands.sweep(Composer(), [line]).space.known]
 
     assert options("optimizer=glob(*)") == ["adam", "adamw", "momentum", "sgd"]
     assert options("model=glob(resnet*,exclude=[*50,*block])") == ["resnet18", "resnet20"]
@@ -208,11 +210,15 @@ def test_nested_targets_are_built_as_by_hydras_instantiate():
 
     fraction = {"_target_": "fractions.Fraction", "_args_": [1, 4]}
     settings = {
-        "_target_": "tests.own.keywords",
+        "_target_": "tests.support.own.keywords",
         "_convert_": "all",
         "one": fraction,
         "many": [1, {"deep": fraction}],
-        "unbuilt": {"_target_": "tests.own.keywords", "_recursive_": False, "inner": fraction},
+        "unbuilt": {
+            "_target_": "tests.support.own.keywords",
+            "_recursive_": False,
+            "inner": fraction,
+        },
         "later": {"_target_": "jax.nn.leaky_relu", "_partial_": True, "negative_slope": 0.5},
     }
     ours, hydras = build(Component(**settings), "x"), instantiate(settings)
@@ -223,7 +229,7 @@ def test_nested_targets_are_built_as_by_hydras_instantiate():
 
 
 def test_a_function_with_partial_is_a_callback():
-    stop = "+callbacks.a={_target_:tests.own.stop_from,_partial_:true,step:10}"
+    stop = "+callbacks.a={_target_:tests.support.own.stop_from,_partial_:true,step:10}"
     assert train(f"{TINY} model=mlp train.log_every=1 {stop}").tags["stopped_early_at"] == "10"
 
 

@@ -12,11 +12,11 @@ from ropeway.conf.composer import Inherited
 from ropeway.conf.credentials import redacted, restored
 from ropeway.conf.nested import flattened
 from ropeway.errors import UserError
-from ropeway.pipelines import identity
+from ropeway.pipelines.tracking import identity
 from ropeway.pipelines.tracking.names import run_name
-from tests.driving import composer
+from tests.support.driving import composer
 
-MINE = "+callbacks.c._target_=tests.own.keywords"
+MINE = "+callbacks.c._target_=tests.support.own.keywords"
 
 
 def composed(*overrides, inherited=None):

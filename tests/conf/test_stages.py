@@ -6,7 +6,7 @@ import pytest
 
 from ropeway.conf.composer import Composer
 from ropeway.errors import UserError
-from tests.driving import job
+from tests.support.driving import job
 
 
 def stages_of(text, *overrides):

@@ -22,20 +22,20 @@ import pytest
 from PIL import Image
 
 import ropeway
-from ropeway.pipelines.cache import Cache
 from ropeway.pipelines.data import fields
 from ropeway.pipelines.data.fields.field import Field, from_json, kind_named, to_json
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.serving.inputs import encode
 from ropeway.pipelines.stages.loading import open_trained
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.evaluation import predict
-from tests import photos, tickets
-from tests.compatibility import answers
-from tests.driving import assembly_of, job, train
-from tests.tables import customers
+from tests.stored import answers
+from tests.support import photos, tickets
+from tests.support.driving import assembly_of, job, train
+from tests.support.tables import customers
 
 ROWS = 6
 SHORT = "train.steps=3 train.batch_size=8"

@@ -6,7 +6,7 @@ import pytest
 
 from ropeway.devices.choose import choose
 from ropeway.errors import UserError
-from tests.driving import ROOT, TINY, job, ropeway
+from tests.support.driving import ROOT, TINY, job, ropeway
 
 
 def chosen(overrides):
@@ -59,7 +59,7 @@ def test_choosing_devices_changes_no_variable_and_starts_no_telemetry():
     script = f"""
 import os, sys
 sys.path.insert(0, {str(ROOT)!r})
-from tests.driving import opened
+from tests.support.driving import opened
 before = dict(os.environ)
 for line in "cpu parallel=data device.threads=1", "openvino", "ascend":
     with opened("device=" + line):

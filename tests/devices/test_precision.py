@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ropeway.devices.precision import DTYPES, with_wide_sums
-from tests.driving import train
+from tests.support.driving import train
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from ropeway.devices.ascend import vendor
-from tests.driving import (
+from tests.support.driving import (
     ROOT,
     TINY,
     free_port,

@@ -14,9 +14,9 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.sampling import Sampling, generate_together, generate_tokens
 from ropeway.pipelines.tasks.decoding import decoder_of
 from ropeway.pipelines.trained import weights_file
-from tests import texts
-from tests.driving import assembly_of, ropeway, runs, stage, train
-from tests.texts import chat
+from tests.support import texts
+from tests.support.driving import assembly_of, ropeway, runs, stage, train
+from tests.support.texts import chat
 
 SLOW = pytest.mark.slow
 LLAMA = "model=gpt model.pretrained=llama"

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from ropeway.pipelines.tracking.client import connect
-from tests import clusters
-from tests.driving import (
+from tests.support import clusters
+from tests.support.driving import (
     ROOT,
     TINY,
     ended,
@@ -21,7 +21,7 @@ from tests.driving import (
     train,
     wait_for,
 )
-from tests.own import WaitAt, callback
+from tests.support.own import WaitAt, callback
 
 pytestmark = pytest.mark.slow
 SMALL = (

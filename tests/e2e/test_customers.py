@@ -14,8 +14,8 @@ from sklearn.metrics import f1_score
 
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking.client import connect
-from tests import tables
-from tests.driving import (
+from tests.support import tables
+from tests.support.driving import (
     ROOT,
     blocks,
     commands,
@@ -25,7 +25,7 @@ from tests.driving import (
     runs,
     train,
 )
-from tests.matching import assert_matches
+from tests.support.matching import assert_matches
 
 pytestmark = pytest.mark.slow
 PAGE = ROOT / "docs/tables.md"

@@ -9,7 +9,7 @@ import pytest
 
 from ropeway.pipelines.check import report as device_report
 from ropeway.pipelines.check.cases import CASES
-from tests.driving import TINY, needs_mindspore, ropeway, runs, start, train
+from tests.support.driving import TINY, needs_mindspore, ropeway, runs, start, train
 
 pytestmark = pytest.mark.slow
 

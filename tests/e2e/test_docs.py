@@ -17,9 +17,9 @@ from PIL import Image
 from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
-from tests import own_tasks, tables, texts, tickets
-from tests.compatibility import answers
-from tests.driving import (
+from tests.stored import answers
+from tests.support import own_tasks, tables, texts, tickets
+from tests.support.driving import (
     ROOT,
     blocks,
     commands,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ropeway.pipelines.tracking.client import connect
-from tests.driving import ropeway, runs
+from tests.support.driving import ropeway, runs
 
 pytestmark = pytest.mark.slow
 FIRST = "experiment=first train.epochs=3"

@@ -19,7 +19,7 @@ import requests
 from packaging.version import Version
 from PIL import Image
 
-from tests.driving import (
+from tests.support.driving import (
     ROOT,
     TINY,
     ended,
@@ -31,7 +31,7 @@ from tests.driving import (
     train,
     wait_for,
 )
-from tests.own import WaitAt, callback
+from tests.support.own import WaitAt, callback
 
 pytestmark = pytest.mark.slow
 SMALL = f"{TINY} model=mlp train.steps=20 train.log_every=5"

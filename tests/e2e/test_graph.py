@@ -8,8 +8,18 @@ from pathlib import Path
 import pytest
 
 from ropeway.pipelines.tracking.store import Store
-from tests.driving import TINY, ended, family_of, job, ropeway, runs, start, states, wait_for
-from tests.own import CrashAtSeed, WaitAt, callback
+from tests.support.driving import (
+    TINY,
+    ended,
+    family_of,
+    job,
+    ropeway,
+    runs,
+    start,
+    states,
+    wait_for,
+)
+from tests.support.own import CrashAtSeed, WaitAt, callback
 
 pytestmark = pytest.mark.slow
 SMALL = f"{TINY} model=mlp dataset.val_fraction=0.25 train.steps=30 train.log_every=5 "

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from ropeway.pipelines.tracking.journal import Journal
-from tests.driving import (
+from tests.support.driving import (
     TINY,
     ended,
     family_of,
@@ -27,10 +27,10 @@ from tests.driving import (
     wait_for,
     write_idx,
 )
-from tests.matching import largest_difference
-from tests.own import PLAIN, WaitAt, callback
-from tests.own_methods import CONTRASTIVE
-from tests.texts import SMALL_GPT, write_prose
+from tests.support.matching import largest_difference
+from tests.support.own import PLAIN, WaitAt, callback
+from tests.support.own_methods import CONTRASTIVE
+from tests.support.texts import SMALL_GPT, write_prose
 
 pytestmark = pytest.mark.slow
 # With batch norm, dropout and augmentation, and a test split that four does not divide.

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.driving import ROOT, TINY, blocks, needs, ropeway, runs
+from tests.support.driving import ROOT, TINY, blocks, needs, ropeway, runs
 
 pytestmark = pytest.mark.slow
 

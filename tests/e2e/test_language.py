@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 from ropeway.errors import UserError
-from tests import texts
-from tests.driving import TINY, assembly_of, ropeway, runs, stage, states, train
-from tests.matching import assert_matches
+from tests.support import texts
+from tests.support.driving import TINY, assembly_of, ropeway, runs, stage, states, train
+from tests.support.matching import assert_matches
 
 SLOW = pytest.mark.slow
 LLAMA = "model=gpt model.pretrained=llama"

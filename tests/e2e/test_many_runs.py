@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from ropeway.pipelines.tracking import delivery
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.journal import Journal
-from tests.driving import (
+from tests.support.driving import (
     TINY,
     ended,
     history,
@@ -25,7 +25,7 @@ from tests.driving import (
     train,
     wait_for,
 )
-from tests.own import WaitAt, callback, signal_at
+from tests.support.own import WaitAt, callback, signal_at
 
 pytestmark = pytest.mark.slow
 SMALL = "model=mlp train.epochs=1"

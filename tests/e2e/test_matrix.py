@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.driving import needs_mindspore, ropeway, runs
-from tests.own import PLAIN
+from tests.support.driving import needs_mindspore, ropeway, runs
+from tests.support.own import PLAIN
 
 MODELS = {
     "lenet5": "model=lenet5",

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.driving import ROOT, blocks, ropeway, runs
-from tests.matching import assert_matches
-from tests.own import signal_at
-from tests.own_methods import CONTRASTIVE, GAN
+from tests.support.driving import ROOT, blocks, ropeway, runs
+from tests.support.matching import assert_matches
+from tests.support.own import signal_at
+from tests.support.own_methods import CONTRASTIVE, GAN
 
 pytestmark = pytest.mark.slow
 

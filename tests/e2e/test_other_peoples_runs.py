@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.driving import TINY, ropeway
+from tests.support.driving import TINY, ropeway
 
 pytestmark = pytest.mark.slow
 MODEL = """

@@ -10,8 +10,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import ropeway
-from tests.driving import train
-from tests.forking import warm_starts
+from tests.support.driving import train
+from tests.support.forking import warm_starts
 
 DIGITS = load_digits()
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from ropeway.pipelines.tracking.client import connect
-from tests.driving import ROOT, ropeway, runs
+from tests.support.driving import ROOT, ropeway, runs
 
 MLP = "model=mlp model.hidden=[32] optimizer=adam optimizer.lr=0.01 train.epochs=3"
 DIGITS = load_digits()

@@ -21,11 +21,11 @@ from sklearn.datasets import load_diabetes, load_digits, load_iris
 import ropeway
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec
-from tests import driving, tables, texts
-from tests import own_tasks as own
-from tests.driving import ROOT, job, train
-from tests.forking import warm_starts
-from tests.own_tasks import using
+from tests.support import driving, tables, texts
+from tests.support import own_tasks as own
+from tests.support.driving import ROOT, job, train
+from tests.support.forking import warm_starts
+from tests.support.own_tasks import using
 
 pytestmark = pytest.mark.usefixtures("mlflow")
 SLOW = pytest.mark.slow
@@ -138,7 +138,7 @@ def test_a_task_without_predict_gives_the_models_output(parts):
 
 
 def test_a_module_that_was_edited_in_this_session_is_read_again(monkeypatch):
-    source = "from tests.own_tasks import Linear\nclass Net(Linear):\n"
+    source = "from tests.support.own_tasks import Linear\nclass Net(Linear):\n"
     source += "    def __call__(self, x): return {} * super().__call__(x)\n"
     monkeypatch.syspath_prepend(Path.cwd())
     Path("edited.py").write_text(source.format(1))

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 from sklearn.datasets import load_digits
 
-from tests.driving import ROOT, TINY, model_server, ropeway, runs, train
+from tests.support.driving import ROOT, TINY, model_server, ropeway, runs, train
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def test_an_imported_model_passes_parity(name, device):
 
 
 def test_a_run_resumes_evaluates_and_is_served_without_pytorch_and_the_models_file(mlflow):
-    shutil.copy(ROOT / "tests/torch_modules.py", "mine.py")
+    shutil.copy(ROOT / "tests/support/torch_modules.py", "mine.py")
     Path("conf/model").mkdir(parents=True)
     Path("conf/model/mine.yaml").write_text("_target_: mine.Net\nrate: 0.2")
     experiment = "model=mine train.keep=last"

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from ropeway.pipelines.data.readers.mnist import DEBIAN_FASHION_MNIST
-from tests.driving import needs, train
+from tests.support.driving import needs, train
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,15 @@ import pytest
 from PIL import Image
 
 from ropeway.pipelines.tracking.client import connect
-from tests.driving import ROOT, blocks, model_server, ropeway, run_beside_the_export, runs, states
+from tests.support.driving import (
+    ROOT,
+    blocks,
+    model_server,
+    ropeway,
+    run_beside_the_export,
+    runs,
+    states,
+)
 
 pytestmark = pytest.mark.slow
 RELEASE = "pipeline=release model=mlp dataset=image_folder dataset.path=bars train.epochs=5 "

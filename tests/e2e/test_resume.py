@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.driving import (
+from tests.support.driving import (
     ROOT,
     TINY,
     history,
@@ -23,9 +23,9 @@ from tests.driving import (
     wait_for,
     write_idx,
 )
-from tests.forking import warm_starts
-from tests.matching import largest_difference
-from tests.own import PLAIN, FullDiskAt, WaitAt, callback, signal_at
+from tests.support.forking import warm_starts
+from tests.support.matching import largest_difference
+from tests.support.own import PLAIN, FullDiskAt, WaitAt, callback, signal_at
 
 pytestmark = pytest.mark.slow
 SMALL = (

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import yaml
 
-from tests.driving import TINY, ended, ropeway, runs, start, states, wait_for
-from tests.own import WaitAt, callback, signal_at
+from tests.support.driving import TINY, ended, ropeway, runs, start, states, wait_for
+from tests.support.own import WaitAt, callback, signal_at
 
 pytestmark = pytest.mark.slow
 SMALL = f"{TINY} model=mlp train.steps=20 train.log_every=5"

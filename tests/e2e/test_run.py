@@ -16,8 +16,8 @@ import yaml
 from PIL import Image
 
 from ropeway.pipelines.tracking.client import connect
-from tests.driving import ROOT, TINY, ropeway, runs, serving, start, wait_for
-from tests.own import signal_at
+from tests.support.driving import ROOT, TINY, ropeway, runs, serving, start, wait_for
+from tests.support.own import signal_at
 
 
 @pytest.fixture(scope="module")

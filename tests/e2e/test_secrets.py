@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.driving import TINY, ropeway, runs
-from tests.own import signal_at
+from tests.support.driving import TINY, ropeway, runs
+from tests.support.own import signal_at
 
 pytestmark = pytest.mark.slow
 MODEL = """
@@ -88,7 +88,7 @@ def test_a_run_keeps_its_source_without_secrets_and_resumes_once_they_are_given(
     Path("mine.py").write_text(f"{MODEL}# edited")
     ropeway(resume, env=TYPED)
     copy = copy_in(folder / "environment/code.zip")
-    assert {name: x for name, x in copy.items() if not name.endswith("tests/own.py")} == {
+    assert {name: x for name, x in copy.items() if not name.endswith("tests/support/own.py")} == {
         "mine.py": MODEL.encode(),
         "parts/scale.py": b"SCALE = 1\nPASSWORD = 'REDACTED'\n",
     }

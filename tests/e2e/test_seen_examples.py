@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from ropeway.pipelines.tracking.client import connect
-from tests.driving import ropeway, runs
+from tests.support.driving import ropeway, runs
 
 pytestmark = pytest.mark.slow
 COINS = "dataset=table dataset.path=coins.csv dataset.label_column=side model=mlp optimizer=adam "

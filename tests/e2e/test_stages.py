@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.driving import TINY, ropeway, runs, states
+from tests.support.driving import TINY, ropeway, runs, states
 
 pytestmark = pytest.mark.slow
 OWN = """

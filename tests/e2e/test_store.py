@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from ropeway.pipelines.tracking.client import connect
-from tests.driving import TINY, free_port, history, ropeway, runs, serving, start, wait_for
-from tests.own import WaitAt, callback
+from tests.support.driving import TINY, free_port, history, ropeway, runs, serving, start, wait_for
+from tests.support.own import WaitAt, callback
 
 pytestmark = pytest.mark.slow
 SMALL = f"{TINY} model=mlp train.steps=40 train.log_every=1"

@@ -14,10 +14,20 @@ from playwright.sync_api import expect, sync_playwright
 
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.ui import route
-from tests import own_tasks
-from tests.driving import ROOT, TINY, history, needs, ropeway, runs, serving, start, wait_for
-from tests.own import CrashAtSeed, callback, signal_at
-from tests.own_tasks import using
+from tests.support import own_tasks
+from tests.support.driving import (
+    ROOT,
+    TINY,
+    history,
+    needs,
+    ropeway,
+    runs,
+    serving,
+    start,
+    wait_for,
+)
+from tests.support.own import CrashAtSeed, callback, signal_at
+from tests.support.own_tasks import using
 
 pytestmark = pytest.mark.slow
 SMALL = f"{TINY} model=mlp dataset.val_fraction=0.25 train.steps=30 "
@@ -208,7 +218,7 @@ def test_any_value_is_safe_in_names_filters_markup_and_csv(mlflow):
     nasty = ["[/bold]=1+1", "../é `x` $y$ %_"]
     values = ",".join(f'\\"{text}\\"' for text in nasty)
     output = ropeway(
-        f'-m {SMALL} +callbacks.c._target_=tests.own.Chat "+callbacks.c.room={values}"'
+        f'-m {SMALL} +callbacks.c._target_=tests.support.own.Chat "+callbacks.c.room={values}"'
     ).stdout
     assert "[/bold]=1+1" in output
     assert all(re.fullmatch(r"[\w.-]+", run.info.run_name, re.ASCII) for run in runs(mlflow))

@@ -14,9 +14,9 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data import rivals
 from ropeway.pipelines.stages.reports import importance
 from ropeway.pipelines.tracking.delivery import deliver
-from tests import driving, tables
-from tests.compatibility import answers
-from tests.driving import runs, train
+from tests.stored import answers
+from tests.support import driving, tables
+from tests.support.driving import runs, train
 
 TABLE = "dataset=table dataset.path=t.csv dataset.label_column=label"
 SMALL = "model.width=16 model.members=4"

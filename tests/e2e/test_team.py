@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.ui import route
-from tests.driving import (
+from tests.support.driving import (
     ROOT,
     TINY,
     ended,
@@ -28,8 +28,8 @@ from tests.driving import (
     start,
     wait_for,
 )
-from tests.forking import warm_starts
-from tests.own import WaitAt, callback
+from tests.support.forking import warm_starts
+from tests.support.own import WaitAt, callback
 
 pytestmark = pytest.mark.slow
 SMALL = f"{TINY} model=mlp dataset.val_fraction=0.25 train.steps=20 train.log_every=5"

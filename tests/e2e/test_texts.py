@@ -12,10 +12,10 @@ import pytest
 import ropeway
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking.delivery import deliver
-from tests import driving, photos, tickets
-from tests.compatibility import answers
-from tests.driving import model_server, runs, train
-from tests.tickets import TABLE, TUNING, sentence_vectors, write_encoder, write_tickets
+from tests.stored import answers
+from tests.support import driving, photos, tickets
+from tests.support.driving import model_server, runs, train
+from tests.support.tickets import TABLE, TUNING, sentence_vectors, write_encoder, write_tickets
 
 
 @pytest.mark.slow
@@ -89,7 +89,8 @@ def test_several_labels_and_amounts_are_learnt_from_words_beside_a_rival(task):
 
 def test_a_model_of_a_users_strings_takes_text_in_every_form(mlflow):
     deliver(
-        mlflow, train("dataset._target_=tests.tickets.as_strings model=mlp train.steps=3").journal
+        mlflow,
+        train("dataset._target_=tests.support.tickets.as_strings model=mlp train.steps=3").journal,
     )
     texts, loaded = ["I cannot open invoice.xlsx", "/help"], ropeway.load("latest")
     served = answers.served(f"runs:/{loaded.run_id}/model", mlflow.tracking_uri)

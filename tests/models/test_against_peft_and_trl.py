@@ -15,10 +15,10 @@ from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.step import loss_gradient
-from tests import texts
-from tests.driving import ROOT, assembly_of, job, needs, needs_hub, ropeway, runs, stage
 from tests.models.test_against_transformers import SMALL_MODELS, SMOL, transformers
-from tests.texts import chat
+from tests.support import texts
+from tests.support.driving import ROOT, assembly_of, job, needs, needs_hub, ropeway, runs, stage
+from tests.support.texts import chat
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 ORACLES = ROOT / ".venv-oracles"
@@ -31,7 +31,7 @@ def oracle(function, **request):
     Path("request.json").write_text(json.dumps(request))
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     subprocess.run(
-        [python, Path(__file__).with_name("tuning_oracle.py"), function], env=quiet, check=True
+        [python, ROOT / "tests/support/oracles/tuning_oracle.py", function], env=quiet, check=True
     )
     return dict(np.load("answers.npz"))
 

@@ -14,8 +14,8 @@ from ropeway.pipelines.tasks.decoding import empty_cache, next_logits
 from ropeway.pipelines.trained import transformers_folder, weights_file
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.step import loss_gradient
-from tests import texts
-from tests.driving import ROOT, assembly_of, job, needs, ropeway, runs, stage, train
+from tests.support import texts
+from tests.support.driving import ROOT, assembly_of, job, needs, ropeway, runs, stage, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -25,7 +25,7 @@ TEXT = "The ropeway opened in 1908.\n\n  It climbs 1,200 m — “straight up”
 def transformers(model, text, **request):
     needs((python := ROOT / ".venv-oracles/bin/python").exists(), "the oracles: run `make install`")
     Path("request.json").write_text(json.dumps({"model": str(model), "text": text, **request}))
-    script = Path(__file__).with_name("transformers_oracle.py")
+    script = ROOT / "tests/support/oracles/transformers_oracle.py"
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     subprocess.run([python, script, "request.json", "answers.npz"], env=quiet, check=True)
     return dict(np.load("answers.npz"))

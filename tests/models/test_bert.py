@@ -11,9 +11,9 @@ import pytest
 import ropeway
 from ropeway.errors import UserError
 from ropeway.pipelines.stages.reports.inputs import warn_of_the_text
-from tests import matching, tickets
-from tests.driving import assembly_of, stage, train
-from tests.tickets import TABLE, TUNING, bert_outputs, write_encoder, write_tickets
+from tests.support import matching, tickets
+from tests.support.driving import assembly_of, stage, train
+from tests.support.tickets import TABLE, TUNING, bert_outputs, write_encoder, write_tickets
 
 TEXTS = ["my parcel is late", "refund please", "help with the password again today thanks"]
 

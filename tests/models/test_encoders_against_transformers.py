@@ -15,8 +15,8 @@ import ropeway
 from ropeway.pipelines.data.fields.values import whole
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.trained.torch_layout import from_torch, to_torch
-from tests.driving import ROOT, assembly_of, job, needs, needs_hub, train
-from tests.tickets import TABLE, TUNING, write_encoder, write_tickets
+from tests.support.driving import ROOT, assembly_of, job, needs, needs_hub, train
+from tests.support.tickets import TABLE, TUNING, write_encoder, write_tickets
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
@@ -33,7 +33,7 @@ TEXTS = [
 def oracle(model, texts, **request):
     needs((python := ROOT / ".venv-oracles/bin/python").exists(), "the oracles: run `make install`")
     Path("request.json").write_text(json.dumps({"model": str(model), "texts": texts, **request}))
-    script = Path(__file__).with_name("encoder_oracle.py")
+    script = ROOT / "tests/support/oracles/encoder_oracle.py"
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     subprocess.run([python, script, "request.json", "answers.npz"], env=quiet, check=True)
     return dict(np.load("answers.npz"))

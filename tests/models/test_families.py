@@ -11,8 +11,8 @@ import pytest
 
 from ropeway.pipelines.tasks.decoding import empty_cache, next_logits
 from ropeway.pipelines.trained import transformers_folder
-from tests.driving import assembly_of, needs_hub, ropeway, train
-from tests.texts import write_prose
+from tests.support.driving import assembly_of, needs_hub, ropeway, train
+from tests.support.texts import write_prose
 
 SMALL = "model=gpt model.layers=2 model.width=16 model.heads=4"
 YARN = "{rope_type:yarn,factor:4,original_max_position_embeddings:8}"

@@ -6,7 +6,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ropeway.pipelines.training.step import loss_gradient
-from tests.driving import TINY, stage
+from tests.support.driving import TINY, stage
 
 
 def windows(x, size, stride, same, fill=0.0):

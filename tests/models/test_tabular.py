@@ -12,8 +12,8 @@ from ropeway.errors import UserError
 from ropeway.models.columns import Numbers
 from ropeway.models.tabular import Tabular
 from ropeway.pipelines.tasks.classification import Classification
-from tests import tables
-from tests.driving import assembly_of, job, train
+from tests.support import tables
+from tests.support.driving import assembly_of, job, train
 
 TABLE = "dataset=table dataset.path=t.csv dataset.label_column=label"
 

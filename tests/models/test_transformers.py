@@ -14,8 +14,8 @@ from ropeway.models.gpt import Gpt
 from ropeway.models.vit import Vit
 from ropeway.pipelines.data.fields.sampling import Sampling, generate_tokens
 from ropeway.pipelines.tasks.decoding import decoder_of
-from tests import texts
-from tests.driving import TINY, assembly_of, stage
+from tests.support import texts
+from tests.support.driving import TINY, assembly_of, stage
 
 LLAMA = "model=gpt model.pretrained=llama"
 QWEN = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}

@@ -7,8 +7,8 @@ from flax import nnx
 from ropeway.conf.build import build
 from ropeway.devices.onnx.model import runner, serialized
 from ropeway.models.unet import UNet
-from tests.devices.cases import as_step
-from tests.driving import job, opened
+from tests.support.driving import job, opened
+from tests.support.graph_cases import as_step
 
 IMAGES = np.random.RandomState(0).normal(size=(3, 7, 6, 2)).astype(np.float32)
 

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 
 from ropeway.disk_cache import cache_folder, unwritable
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
+from ropeway.pipelines.reports import terminal
 
 _TIMEOUT_SECONDS = 15
 

@@ -18,12 +18,12 @@ import numpy as np
 import PIL
 
 from ropeway.disk_cache import Entry, read_json
-from ropeway.pipelines import terminal
 from ropeway.pipelines.data.fields import pictures
 from ropeway.pipelines.data.fields.pictures import ImageFormat
 from ropeway.pipelines.data.fields.values import View
 from ropeway.pipelines.data.source import sha256
-from ropeway.pipelines.processes import usable_cores
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.system.processes import usable_cores
 
 FORMAT = 2  # part of the cache's key, so a new format starts a new cache
 _FILES_PER_TASK = 32

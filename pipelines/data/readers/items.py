@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from ropeway.errors import UserError, shape_text
-from ropeway.pipelines import terminal
 from ropeway.pipelines.data import seeding
 from ropeway.pipelines.data.fields.values import blocks, channels_last
 from ropeway.pipelines.data.readers import data_modules
 from ropeway.pipelines.data.source import Examples, Source, row_digests
+from ropeway.pipelines.reports import terminal
 
 _INPUTS, _LABELS = "input", "label"  # the keys of an item's arrays, beside a dict's own names
 _LABEL_KEYS = ("label", "labels")

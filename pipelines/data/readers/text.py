@@ -13,7 +13,6 @@ from annotated_types import Ge, Le
 
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 from ropeway.pipelines.data.fields.tokens import IGNORED, Tokens
@@ -25,6 +24,7 @@ from ropeway.pipelines.data.readers.texts.corpus import Corpus, tokenize_files
 from ropeway.pipelines.data.readers.texts.documents import Kind, Reading
 from ropeway.pipelines.data.readers.texts.windows import Windows, cut
 from ropeway.pipelines.data.source import Examples, Source
+from ropeway.pipelines.reports import terminal
 from ropeway.ranges import LabelKind
 
 Length = Annotated[int, Ge(2), Le(2**20)]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.overrides import as_typed, key_of
-from ropeway.pipelines import terminal
-from ropeway.pipelines.formats import as_csv
-from ropeway.pipelines.goal import INCOMPARABLE
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.graph import Trial
+from ropeway.pipelines.tracking.goal import INCOMPARABLE
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import BEST_TAG, TRIALS_FILE
 

@@ -2,9 +2,9 @@
 
 import json
 
-from ropeway.pipelines.goal import TAG_PREFIX
 from ropeway.pipelines.scheduling.graph import Trial
 from ropeway.pipelines.scheduling.reports.picture import draw_graph
+from ropeway.pipelines.tracking.goal import TAG_PREFIX
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import PRUNED_TAG, WEIGHTS_TAG
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ropeway.pipelines.charts import COLOURS, Panel, Series, chart
+from ropeway.pipelines.reports.charts import COLOURS, Panel, Series, chart
 from ropeway.pipelines.scheduling.graph import Trial
 from ropeway.pipelines.tracking.run import Run
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ropeway.devices.memory import bytes_text, usable_memory
 from ropeway.errors import UserError
-from ropeway.pipelines.processes import Worker, usable_cores
 from ropeway.pipelines.scheduling.workers.launcher import Allotment, Result
 from ropeway.pipelines.scheduling.workers.placement import Placement
+from ropeway.pipelines.system.processes import Worker, usable_cores
 
 _WORKER_BYTES = 2**30  # for the libraries and the compiler, before any data or model
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ropeway.conf.job import Job
-from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.system.cache import Cache
 
 if TYPE_CHECKING:
     from ropeway.devices.choose import Choice, Reference

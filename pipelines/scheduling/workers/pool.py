@@ -15,10 +15,10 @@ from ropeway.conf.job import Job
 from ropeway.conf.schema import Config
 from ropeway.devices.hosts.finding import find_place
 from ropeway.errors import CutOff, Interrupted, RopewayError, RunFailed, UserError
-from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.scheduling.workers import placement, work
 from ropeway.pipelines.scheduling.workers.launcher import Allotment, Launcher
 from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.system.processes import in_thread
 from ropeway.pipelines.tracking import watch
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.liveness import DIED

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from ropeway.conf.build import bind, locate, stage_parameters
 from ropeway.conf.job import Job
 from ropeway.errors import UserError
-from ropeway.pipelines import identity
-from ropeway.pipelines.goal import Goal
-from ropeway.pipelines.identity import Identity
 from ropeway.pipelines.scheduling.workers.placement import Placement, this_worker
-from ropeway.pipelines.tracking import code
+from ropeway.pipelines.system.hashes import digest
+from ropeway.pipelines.tracking import code, identity
 from ropeway.pipelines.tracking.concealing import private_digest
+from ropeway.pipelines.tracking.goal import Goal
+from ropeway.pipelines.tracking.identity import Identity
 from ropeway.pipelines.tracking.store import Store
 
 if TYPE_CHECKING:
@@ -88,9 +88,9 @@ def inspect(job: Job, threads: int | None) -> Inspection:
         )
     found = Identity(
         settings=private_digest(settings, config.tracking),
-        data=identity.digest(data and [data.part_hashes, data.source.description]),
-        inputs=identity.digest(inputs),
-        code=identity.digest(code.own_code()),
+        data=digest(data and [data.part_hashes, data.source.description]),
+        inputs=digest(inputs),
+        code=digest(code.own_code()),
         device=f"{placement.device} ×{placement.replicas}" if "target" in named else "none",
         kernels=placement.kernels if "target" in named else "",
     )

@@ -9,12 +9,12 @@ from typing import Any
 
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError, missing_extra
-from ropeway.pipelines.interrupts import signal_handlers_kept
-from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.scheduling.workers import remote
 from ropeway.pipelines.scheduling.workers.launcher import Allotment, Result
 from ropeway.pipelines.scheduling.workers.local import LocalLauncher
 from ropeway.pipelines.scheduling.workers.placement import Placement
+from ropeway.pipelines.system.interrupts import signal_handlers_kept
+from ropeway.pipelines.system.processes import in_thread
 from ropeway.ranges import Count, Natural
 
 _LOOPBACK = "127.0.0.1"

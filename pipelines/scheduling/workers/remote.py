@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import UserError
-from ropeway.pipelines.files import make_shared_folder
+from ropeway.pipelines.system.files import make_shared_folder
 
 # The prefixes of the variables that workers get: for MLflow, Hugging Face and artifact stores.
 _PASSED_ON = (

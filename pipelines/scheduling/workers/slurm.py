@@ -14,12 +14,12 @@ from typing import Any
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError, missing_extra
 from ropeway.interpreter import environment
-from ropeway.pipelines.files import make_shared_folder
-from ropeway.pipelines.interrupts import handle_signals
-from ropeway.pipelines.processes import in_thread
 from ropeway.pipelines.scheduling.workers import remote
 from ropeway.pipelines.scheduling.workers.launcher import Allotment, Result
 from ropeway.pipelines.scheduling.workers.placement import Placement
+from ropeway.pipelines.system.files import make_shared_folder
+from ropeway.pipelines.system.interrupts import handle_signals
+from ropeway.pipelines.system.processes import in_thread
 from ropeway.ranges import Count, Natural
 
 _KEY_VARIABLE = "ROPEWAY_CALL_KEY"  # passed in the Slurm job's environment, never in our files

@@ -16,7 +16,7 @@ from ropeway.devices.choose import open_target, shard_state_on
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.cache import Cache
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.task import Predictions, Task
 from ropeway.pipelines.trained.model import Trained
 from ropeway.pipelines.trained.pretrained import Pretrained

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ropeway.pipelines import terminal
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.stages.benchmark.measure import Measurement, Pair
 from ropeway.pipelines.tracking.run import Run
 

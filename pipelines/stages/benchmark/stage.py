@@ -10,8 +10,6 @@ from ropeway.conf.schema import DeviceConfig, Experiment, OneOrMore
 from ropeway.devices.choose import Reference
 from ropeway.devices.target import Target, require
 from ropeway.errors import UserError
-from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.processes import Worker
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.benchmark import report
 from ropeway.pipelines.stages.benchmark.measure import (
@@ -23,6 +21,8 @@ from ropeway.pipelines.stages.benchmark.measure import (
     timed_program,
 )
 from ropeway.pipelines.stages.loading import assemble
+from ropeway.pipelines.system.cache import Cache
+from ropeway.pipelines.system.processes import Worker
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.ranges import Count, Natural

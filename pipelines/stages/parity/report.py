@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ropeway.devices.operators import Finding
-from ropeway.pipelines.formats import plain_log_ticks
+from ropeway.pipelines.reports.formats import plain_log_ticks
 from ropeway.pipelines.stages.parity.compare import Difference
 from ropeway.pipelines.tracking.run import Run
 

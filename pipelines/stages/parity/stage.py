@@ -11,10 +11,9 @@ from ropeway.devices.choose import Reference
 from ropeway.devices.operators import check_operators
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.cache import Cache
-from ropeway.pipelines.formats import as_markdown
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_markdown
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.loading import assemble
 from ropeway.pipelines.stages.parity import report
@@ -28,6 +27,7 @@ from ropeway.pipelines.stages.parity.compare import (
 )
 from ropeway.pipelines.stages.parity.kinks import with_faded_kinks
 from ropeway.pipelines.stages.parity.probe import Observation, Probe
+from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.training.batches import Batches

@@ -1,7 +1,7 @@
 """A run's learning curves."""
 
-from ropeway.pipelines.charts import COLOURS, Panel, Series, chart
-from ropeway.pipelines.goal import Goal
+from ropeway.pipelines.reports.charts import COLOURS, Panel, Series, chart
+from ropeway.pipelines.tracking.goal import Goal
 from ropeway.pipelines.tracking.run import Run
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.source import Examples
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tracking.run import Run
 
 FILE = "reports/importance.csv"

@@ -4,13 +4,13 @@ import numpy as np
 
 from ropeway.devices.target import Program
 from ropeway.errors import shape_text
-from ropeway.pipelines import terminal
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.duplicates import copied
 from ropeway.pipelines.data.giveaways import giveaways
 from ropeway.pipelines.data.splits import Dataset
-from ropeway.pipelines.formats import as_csv, as_markdown
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.formats import as_csv, as_markdown
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import TRAIN_SHARE_TAG
 

@@ -18,13 +18,14 @@ import numpy as np
 
 from ropeway.devices.target import on_host
 from ropeway.interpreter import python_command
-from ropeway.pipelines import identity, terminal
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data import rivals
 from ropeway.pipelines.data.fields.row import CODES, FEATURES
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.data.words import BagOfWords
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tasks.classification import Classification
 from ropeway.pipelines.tasks.regression import Regression
 from ropeway.pipelines.tasks.task import Evaluation, PerExample, Predictions, Task, Total
@@ -52,7 +53,7 @@ def fitting(assembly: Assembly) -> Iterator[Callable[[], Arrays]]:
         return
     given = assembly.task_name, str(size := assembly.blueprint.output_size)
     code = Path(rivals.__file__).read_text("utf-8"), importlib.metadata.version("scikit-learn")
-    key = identity.digest([data.part_hashes, repr(data.source.schema.columns), given, code])
+    key = digest([data.part_hashes, repr(data.source.schema.columns), given, code])
     if (found := rivals.entry(key).find(_outputs_in)) is not None:
         yield found.copy
         return

@@ -4,9 +4,9 @@ import csv
 import itertools
 import math
 
-from ropeway.pipelines import terminal
 from ropeway.pipelines.data.duplicates import copied
 from ropeway.pipelines.data.splits import Dataset
+from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tasks.reports import mistakes
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run

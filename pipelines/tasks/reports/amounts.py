@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ropeway.pipelines.data.splits import Dataset, Split
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.reports import mistakes
 from ropeway.pipelines.tasks.task import Artifacts, Predictions
 

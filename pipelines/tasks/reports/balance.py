@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ropeway.pipelines.formats import report_table
+from ropeway.pipelines.reports.formats import report_table
 from ropeway.pipelines.tasks.task import Artifacts
 
 _DRAWN = 50

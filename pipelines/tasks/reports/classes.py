@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ropeway.pipelines.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports.canvas import TITLE_HEIGHT, canvas, font
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
 from ropeway.pipelines.tasks.reports import mistakes, reliability
 from ropeway.pipelines.tasks.reports.sheets import COLUMNS, draw_sheet, field_to_draw

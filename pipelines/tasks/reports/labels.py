@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
 from ropeway.pipelines.tasks.task import Artifacts
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from ropeway.pipelines.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports.canvas import TITLE_HEIGHT, canvas, font
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
 from ropeway.pipelines.tasks.reports.sheets import as_picture, field_to_draw
 from ropeway.pipelines.tasks.task import Artifacts

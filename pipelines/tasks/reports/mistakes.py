@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ropeway.pipelines.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.data.splits import Split
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports.canvas import TITLE_HEIGHT, canvas, font
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.task import Artifacts
 
 FILE, MOST = "reports/mistakes.csv", 24

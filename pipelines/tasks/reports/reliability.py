@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ropeway.pipelines.canvas import TITLE_HEIGHT, canvas, font
-from ropeway.pipelines.formats import as_csv
+from ropeway.pipelines.reports.canvas import TITLE_HEIGHT, canvas, font
+from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.task import Artifacts
 
 _BINS = 10

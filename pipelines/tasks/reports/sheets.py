@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from ropeway.pipelines.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.splits import Batch
+from ropeway.pipelines.reports.canvas import TITLE_HEIGHT, canvas, font
 from ropeway.pipelines.tasks.task import Artifacts
 
 COLUMNS = 8

@@ -18,8 +18,8 @@ from ropeway.devices.ascend.ranks import Ranks, RankSettings
 from ropeway.devices.ascend.samples import Sample, samples
 from ropeway.devices.graph.ir import OPERATORS, SHARDING, WHOLE
 from ropeway.errors import RunFailed, UserError
-from tests.driving import TINY, needs_mindspore, opened, train
-from tests.own import PLAIN
+from tests.support.driving import TINY, needs_mindspore, opened, train
+from tests.support.own import PLAIN
 
 SLOW = pytest.mark.slow
 SAMPLES = list(samples())

@@ -14,7 +14,7 @@ from ropeway.devices.ascend.rendezvous import plan_rendezvous
 from ropeway.devices.hosts.finding import Place
 from ropeway.devices.hosts.rank_table import read_rank_table
 from ropeway.errors import UserError
-from tests.driving import needs_mindspore, opened
+from tests.support.driving import needs_mindspore, opened
 
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 TABLE = json.dumps(

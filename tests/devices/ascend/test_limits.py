@@ -16,13 +16,13 @@ from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.sharding.transform import on_shards
 from ropeway.devices.target import Signature
-from tests.devices.steps import translated
-from tests.driving import composer, stage
-from tests.matching import assert_matches
-from tests.own_methods import formula
-from tests.own_tasks import membranes, using
-from tests.texts import SMALL_GPT, write_lines, write_prose
-from tests.tickets import TABLE, write_tickets
+from tests.support.driving import composer, stage
+from tests.support.graph_steps import translated
+from tests.support.matching import assert_matches
+from tests.support.own_methods import formula
+from tests.support.own_tasks import membranes, using
+from tests.support.texts import SMALL_GPT, write_lines, write_prose
+from tests.support.tickets import TABLE, write_tickets
 
 SLOW = pytest.mark.slow
 DATA = "dataset=synthetic dataset.train_size=32 dataset.test_size=0 dataset.val_fraction=0"

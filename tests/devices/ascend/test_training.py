@@ -15,10 +15,10 @@ from ropeway.devices.ascend.worker import wire
 from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.errors import RunFailed
-from tests.devices.cases import CASES, as_step
-from tests.devices.steps import translated
-from tests.driving import TINY, needs_mindspore, opened, stage, train
-from tests.matching import EXPERIMENTS, assert_matches, largest_difference
+from tests.support.driving import TINY, needs_mindspore, opened, stage, train
+from tests.support.graph_cases import CASES, as_step
+from tests.support.graph_steps import translated
+from tests.support.matching import EXPERIMENTS, assert_matches, largest_difference
 
 pytestmark = pytest.mark.slow
 # MindSpore's threads spin while they wait, so ranks that share cores are quicker with one each.

@@ -8,7 +8,7 @@ import transformers
 from timm.models import byobnet, efficientnet, ghostnet, mobilenetv3, regnet
 
 from ropeway.models.pytorch.adapter import Inputs, Tokens
-from tests.importing import imported, noise, worst_errors
+from tests.support.importing import imported, noise, worst_errors
 
 pytestmark = pytest.mark.slow
 

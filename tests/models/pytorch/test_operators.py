@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.importing import Calling, imported, noise, worst_errors
+from tests.support.importing import Calling, imported, noise, worst_errors
 
 
 def written_into(x):

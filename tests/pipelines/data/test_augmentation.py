@@ -6,14 +6,14 @@ from sklearn.datasets import load_digits
 
 from ropeway.pipelines.data import augmentation
 from ropeway.pipelines.data.order import balanced_positions
-from tests.driving import TINY, stage, train
+from tests.support.driving import TINY, stage, train
 
 IMAGES = RandomState(0).randint(1, 200, (200, 6, 7, 3)).astype(np.uint8)
 ALL = (
     "augment.crop=1 augment.flip=true augment.rotate=9 augment.jitter=0.2 augment.cutout=2 "
     "augment.mixup=0.4 "
 )
-ALL += "+augment.own.invert._target_=tests.own.invert"
+ALL += "+augment.own.invert._target_=tests.support.own.invert"
 
 
 def test_a_crop_is_a_window_of_the_padded_image():

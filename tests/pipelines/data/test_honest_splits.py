@@ -6,8 +6,8 @@ import pytest
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.loading import load_dataset
-from tests.driving import job
-from tests.tables import read
+from tests.support.driving import job
+from tests.support.tables import read
 
 RANDOM = np.random.default_rng(0)
 VISITS = pd.DataFrame(

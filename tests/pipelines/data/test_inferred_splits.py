@@ -13,9 +13,9 @@ from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.readers.checks import check_source
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.pipelines.data.splitting import Fold
-from tests import texts
-from tests.driving import job, train
-from tests.sources import split_source
+from tests.support import texts
+from tests.support.driving import job, train
+from tests.support.sources import split_source
 
 TABLE = "dataset=table dataset.path=t.csv dataset.label_column=label"
 FIT = "model=mlp optimizer=adam optimizer.lr=0.01 train.epochs=30"

@@ -14,9 +14,9 @@ from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.pipelines.data.splitting import Fold
-from tests import texts
-from tests.driving import assembly_of, job, train
-from tests.sources import split_source
+from tests.support import texts
+from tests.support.driving import assembly_of, job, train
+from tests.support.sources import split_source
 
 TABLE = "dataset=table dataset.path=t.csv dataset.label_column=label"
 

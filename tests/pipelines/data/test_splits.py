@@ -5,7 +5,7 @@ from PIL import Image
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.order import batch_positions
 from ropeway.pipelines.data.source import Examples, Source
-from tests.driving import job
+from tests.support.driving import job
 
 
 def load(overrides=""):

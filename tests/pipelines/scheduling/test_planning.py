@@ -10,7 +10,7 @@ from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.scheduling.search.study import Study
 from ropeway.pipelines.scheduling.workers import local
 from ropeway.pipelines.scheduling.workers.placement import Placement
-from tests.driving import composer
+from tests.support.driving import composer
 
 SPACE = [
     "a=tag(log,interval(1e-4,1))",

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from ropeway.errors import Diverged
-from tests import faulty, own_tasks
-from tests.driving import TINY, ropeway, runs, start, states, train
-from tests.own import Gap, callback
-from tests.own_tasks import using
+from tests.support import faulty, own_tasks
+from tests.support.driving import TINY, ropeway, runs, start, states, train
+from tests.support.own import Gap, callback
+from tests.support.own_tasks import using
 
 FAULTY = using(own_tasks.two_classes, faulty.Faulty)
 
@@ -29,7 +29,7 @@ def line_of(fault):
         ("layer", "parallel=fsdp train.accumulate=2", "from log in the layer middle"),
         ("gradient", "", "A weight became NaN at step 1.* in the gradient of the layer middle"),
         ("validation", "", "validation loss became NaN at step 3.* acos in the model itself"),
-        ("loss", "task._target_=tests.faulty.Careless", "from log1p in the loss"),
+        ("loss", "task._target_=tests.support.faulty.Careless", "from log1p in the loss"),
     ],
 )
 def test_nans_names_the_layer_the_operation_and_the_line(fault, more, words):

@@ -5,9 +5,9 @@ from ropeway.devices.replicas import Replicas
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.stages.parity.probe import thinned
 from ropeway.pipelines.tasks.metrics import differing_choices
-from tests import own_tasks as own
-from tests.driving import TINY, composer, train
-from tests.own import PLAIN
+from tests.support import own_tasks as own
+from tests.support.driving import TINY, composer, train
+from tests.support.own import PLAIN
 
 PARITY = "pipeline=parity pipeline.operators=none pipeline.steps=2"
 SLOW = pytest.mark.slow

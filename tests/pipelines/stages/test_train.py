@@ -4,9 +4,9 @@ import re
 import pytest
 
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines.formats import as_csv, as_markdown
-from tests.driving import TINY, train
-from tests.own import StopOn, callback
+from ropeway.pipelines.reports.formats import as_csv, as_markdown
+from tests.support.driving import TINY, train
+from tests.support.own import StopOn, callback
 
 MLP = f"{TINY} model=mlp"
 
@@ -33,7 +33,7 @@ def test_logging_goes_by_step_number():
 
 def test_the_best_weights_are_the_ones_tested_and_kept():
     # Doubt only falls as training goes on, so the first validation is the best by `max`.
-    base = "model=mlp +metrics.doubt._target_=tests.own.doubt"
+    base = "model=mlp +metrics.doubt._target_=tests.support.own.doubt"
     run = train(f"{base} +metrics.doubt.best=max train.monitor=doubt train.patience=2")
     one_epoch = train(f"{base} train.epochs=1")
     assert list(run.history["val/doubt"]) == [40, 80, 120]
@@ -48,7 +48,7 @@ def test_the_best_weights_are_the_ones_tested_and_kept():
 
 
 def test_a_callback_can_stop_training():
-    stop = "+callbacks.stop._target_=tests.own.StopAt +callbacks.stop.step=1"
+    stop = "+callbacks.stop._target_=tests.support.own.StopAt +callbacks.stop.step=1"
     assert list(train(f"{MLP} {stop}").history["train/loss"]) == [1]
 
 

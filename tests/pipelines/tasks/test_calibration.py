@@ -7,7 +7,7 @@ from scipy.special import expit, softmax
 
 from ropeway.errors import UserError
 from ropeway.pipelines.tasks import calibration
-from tests.driving import train
+from tests.support.driving import train
 
 TABLE = "dataset=table dataset.path=t.csv model=mlp train.rivals=false train.importance=false"
 

@@ -8,9 +8,9 @@ from sklearn import metrics as oracle
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from ropeway.pipelines.tasks import metrics
-from tests import own_tasks as own
-from tests.driving import stage
-from tests.own_tasks import using
+from tests.support import own_tasks as own
+from tests.support.driving import stage
+from tests.support.own_tasks import using
 
 
 def scored(dataset, model=own.Linear, overrides=""):

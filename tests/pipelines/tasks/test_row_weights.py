@@ -7,8 +7,8 @@ from sklearn import metrics as oracle
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from ropeway.errors import UserError
-from tests.driving import stage, train
-from tests.matching import assert_matches
+from tests.support.driving import stage, train
+from tests.support.matching import assert_matches
 
 TABLE = "dataset=table dataset.path=t.csv model=mlp dataset.weight_column=w"
 LABELS = {"classification": "kind", "regression": "amount", "multilabel": "[tag,other]"}

@@ -11,7 +11,7 @@ from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec, start_run
-from tests.driving import composer, job, runs
+from tests.support.driving import composer, job, runs
 
 
 def finished(client, params=(), tags=(), overrides=""):

@@ -17,7 +17,7 @@ from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.shards import grouped, is_complete, shard_file_name
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ATTEMPT_TAG
-from tests.driving import composer, job, runs
+from tests.support.driving import composer, job, runs
 
 
 def started(name="run"):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ropeway.pipelines.tracking.code import changed_since, edited_files
-from tests.driving import ROOT
+from tests.support.driving import ROOT
 
 # In a process of its own, as the watcher stays installed.
 SCRIPT = """

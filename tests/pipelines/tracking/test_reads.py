@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from ropeway.pipelines.tracking import dependencies, watch
-from tests.driving import job
+from tests.support.driving import job
 
 HEADER = "import concurrent.futures, glob, os, pathlib, tempfile, numpy, safetensors.numpy\n"
 

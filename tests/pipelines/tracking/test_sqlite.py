@@ -5,7 +5,7 @@ import math
 import pytest
 
 from ropeway.pipelines.tracking.store import Store
-from tests.driving import TINY, job, ropeway
+from tests.support.driving import TINY, job, ropeway
 
 QUESTIONS = [
     (),

@@ -7,7 +7,7 @@ import pytest
 
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking.trust import require_harmless
-from tests.driving import composer, job
+from tests.support.driving import composer, job
 
 TRAIN = "ropeway.pipelines.stages.train.Train"
 
@@ -68,7 +68,7 @@ def test_every_shipped_option_of_a_training_run_is_allowed():
         "net_of_mine.__builtins__.get",
         "optax._src.base.jax.numpy.load",
         "flax.nnx.transforms.autodiff.jax.numpy.load",
-        "ropeway.pipelines.files.write_whole",
+        "ropeway.pipelines.system.files.write_whole",
         "ropeway.devices.ascend.target.mindspore_cpu",  # which starts the program that it is given
         "mlruns.1.artifacts.code.build",
         "unpacked.code.build",

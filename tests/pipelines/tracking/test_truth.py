@@ -18,8 +18,8 @@ from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.run import RunSpec, start_run
 from ropeway.pipelines.tracking.store import Store
-from tests.driving import TINY, composer, history, job, runs, train
-from tests.own import Chat, callback
+from tests.support.driving import TINY, composer, history, job, runs, train
+from tests.support.own import Chat, callback
 
 
 def store():

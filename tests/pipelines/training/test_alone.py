@@ -51,5 +51,5 @@ def test_it_trains_without_hydra_or_mlflow():
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert (found["validated"], found["params"]) == ([50, 100], {"bias": [1], "kernel": [2, -3]})
-    unwanted = {"hydra", "omegaconf", "mlflow", "ropeway.pipelines.terminal"}
+    unwanted = {"hydra", "omegaconf", "mlflow", "ropeway.pipelines.reports.terminal"}
     assert unwanted.isdisjoint(found["modules"])

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.driving import TINY, stage, train
-from tests.matching import EXPERIMENTS, assert_matches
+from tests.support.driving import TINY, stage, train
+from tests.support.matching import EXPERIMENTS, assert_matches
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ropeway.pipelines.data.source import Examples
 from ropeway.pipelines.data.splits import HostRows, Split
 from ropeway.pipelines.training import feeding
 from ropeway.pipelines.training.batches import Batches
-from tests.driving import TINY, opened, stage, train
+from tests.support.driving import TINY, opened, stage, train
 
 RANDOM = np.random.RandomState(0)
 IMAGES = RANDOM.randint(1, 256, (50, 9, 7, 3)).astype("u1")

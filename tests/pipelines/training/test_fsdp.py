@@ -7,10 +7,10 @@ from flax import nnx
 
 from ropeway.devices.sharding.layout import Resident
 from ropeway.errors import UserError
-from tests.devices.numpy_back_end import DEVICE
-from tests.driving import TINY, stage, train
-from tests.matching import DATA, assert_matches, largest_difference, trajectories
-from tests.texts import write_prose
+from tests.support.driving import TINY, stage, train
+from tests.support.matching import DATA, assert_matches, largest_difference, trajectories
+from tests.support.numpy_back_end import DEVICE
+from tests.support.texts import write_prose
 
 SLOW, THOROUGH = pytest.mark.slow, pytest.mark.thorough
 # Wide enough to be sharded, and with sizes that do not divide.

@@ -7,8 +7,8 @@ import pytest
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.splits import HostRows
-from tests.driving import TINY, stage, train
-from tests.matching import DATA, SEEDS, largest_difference
+from tests.support.driving import TINY, stage, train
+from tests.support.matching import DATA, SEEDS, largest_difference
 
 
 @pytest.mark.slow

@@ -10,15 +10,15 @@ from ropeway.errors import UserError
 from ropeway.pipelines.training.gathering import is_divided
 from ropeway.pipelines.training.mixing import Mixing
 from ropeway.pipelines.training.signs import Signs
-from tests import own_methods as methods
-from tests import own_tasks as own
-from tests.driving import TINY, assembly_of, stage, train
-from tests.driving import ropeway as command
-from tests.matching import assert_matches, largest_difference
-from tests.own import callback
-from tests.own_methods import GATHERING, HARMLESS, MIXING, formula
-from tests.own_tasks import using
-from tests.texts import SMALL_GPT, write_prose
+from tests.support import own_methods as methods
+from tests.support import own_tasks as own
+from tests.support.driving import TINY, assembly_of, stage, train
+from tests.support.driving import ropeway as command
+from tests.support.matching import assert_matches, largest_difference
+from tests.support.own import callback
+from tests.support.own_methods import GATHERING, HARMLESS, MIXING, formula
+from tests.support.own_tasks import using
+from tests.support.texts import SMALL_GPT, write_prose
 
 SMALL = f"{using(own.four_classes, own.Linear)} train.batch_size=16"
 DIVISIONS = ["parallel=data parallel.devices=4", "parallel=fsdp parallel.devices=2"]

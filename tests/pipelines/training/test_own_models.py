@@ -9,9 +9,9 @@ from ropeway.devices.replicas import AXIS
 from ropeway.errors import UserError
 from ropeway.pipelines.training.losses import reduce_terms
 from ropeway.pipelines.training.step import loss_gradient
-from tests import own_tasks as own
-from tests.driving import stage, train
-from tests.own_tasks import using
+from tests.support import own_tasks as own
+from tests.support.driving import stage, train
+from tests.support.own_tasks import using
 
 
 def schedule_free(learning_rate):

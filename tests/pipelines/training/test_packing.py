@@ -13,9 +13,9 @@ from ropeway.errors import UserError
 from ropeway.models import gpt
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.step import loss_gradient
-from tests import texts
-from tests.driving import assembly_of, stage, train
-from tests.matching import assert_matches
+from tests.support import texts
+from tests.support.driving import assembly_of, stage, train
+from tests.support.matching import assert_matches
 
 LLAMA = "model=gpt model.pretrained=llama"
 SLOW = pytest.mark.slow

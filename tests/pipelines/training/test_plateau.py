@@ -8,8 +8,8 @@ from flax import nnx
 
 from ropeway.errors import UserError
 from ropeway.pipelines.training.plateau import PlateauRule, PlateauState
-from tests.driving import TINY, history, ropeway, runs, stage, train
-from tests.own import signal_at
+from tests.support.driving import TINY, history, ropeway, runs, stage, train
+from tests.support.own import signal_at
 
 # With such a threshold, hardly any validation counts as an improvement.
 PLATEAU = f"{TINY} dataset.val_fraction=0.25 model=mlp schedule=plateau schedule.patience=1 "

@@ -8,8 +8,8 @@ from ropeway.devices.jaxprs import bodies_of
 from ropeway.pipelines.assembly.factories import make_optimizer, make_schedule
 from ropeway.pipelines.training.losses import reduce_terms
 from ropeway.pipelines.training.state import LossScale
-from tests.driving import TINY, job, stage, train
-from tests.own import PLAIN
+from tests.support.driving import TINY, job, stage, train
+from tests.support.own import PLAIN
 
 PARAMS = {"kernel": np.float32([[1, -2]]), "bias": np.float32([3])}
 GRADIENTS = {"kernel": np.float32([[3, 0]]), "bias": np.float32([4])}

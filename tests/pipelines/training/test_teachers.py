@@ -9,11 +9,11 @@ import pytest
 from ropeway import Source
 from ropeway.errors import UserError
 from ropeway.pipelines.trained.adapters import is_adapter
-from tests import own_methods as methods
-from tests.driving import assembly_of, needs_hub, ropeway, runs, stage, train
-from tests.matching import assert_matches
-from tests.own_methods import DISTILLATION
-from tests.own_tasks import Linear, four_classes, using
+from tests.support import own_methods as methods
+from tests.support.driving import assembly_of, needs_hub, ropeway, runs, stage, train
+from tests.support.matching import assert_matches
+from tests.support.own_methods import DISTILLATION
+from tests.support.own_tasks import Linear, four_classes, using
 
 SHOWN = f"model=mlp model.hidden=[8] {using(task=methods.Shown)} train.steps=4 train.log_every=1"
 

@@ -8,10 +8,10 @@ from flax import nnx
 
 from ropeway.errors import UserError
 from ropeway.pipelines.training.randomness import Randomness
-from tests.driving import stage, train
-from tests.matching import largest_difference
-from tests.own_methods import GAN, Counting, TwoTurns
-from tests.own_tasks import four_classes, using
+from tests.support.driving import stage, train
+from tests.support.matching import largest_difference
+from tests.support.own_methods import GAN, Counting, TwoTurns
+from tests.support.own_tasks import four_classes, using
 
 
 def test_the_gan_takes_the_steps_of_a_plain_loop_in_optax():

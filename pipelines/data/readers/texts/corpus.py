@@ -13,7 +13,6 @@ import numpy as np
 
 from ropeway.disk_cache import Entry
 from ropeway.errors import UserError
-from ropeway.pipelines import terminal
 from ropeway.pipelines.data.fields.chat import Chat
 from ropeway.pipelines.data.fields.field import from_json, to_json
 from ropeway.pipelines.data.fields.messages import is_learnt, system_of
@@ -25,7 +24,8 @@ from ropeway.pipelines.data.readers.texts.sequences import (
     Encoder,
     with_plain_template,
 )
-from ropeway.pipelines.identity import digest
+from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.system.hashes import digest
 
 FORMAT = 6  # part of the cache's key, so a new format starts a new cache
 _ANNOUNCED_BYTES = 2**25  # above this size, the user is told why there is a wait

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ropeway.pipelines import hub
+from ropeway.pipelines.system import hub
 
 _MODULES, _POOLING, _CONFIG = "modules.json", "1_Pooling/config.json", "sentence_bert_config.json"
 FILES = _MODULES, _POOLING, _CONFIG

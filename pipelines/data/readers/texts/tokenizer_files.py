@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ropeway.errors import UserError
-from ropeway.pipelines import hub
 from ropeway.pipelines.data.fields import vocabulary
 from ropeway.pipelines.data.fields.tokenizer import Tokenizer
+from ropeway.pipelines.system import hub
 
 DEFINITION, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _ROLES_FILE, _GENERATION = "special_tokens_map.json", "generation_config.json"

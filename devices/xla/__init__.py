@@ -1,0 +1,8 @@
+"""The back end for JAX's own devices: CPUs, GPUs and TPUs.
+
+May import `native`, `sharding`, `hosts` and the shared modules of `devices`.
+"""
+
+from ropeway.devices.xla.target import auto, cpu, gpu, interpreter, stand_in, tpu
+
+__all__ = ["auto", "cpu", "gpu", "interpreter", "stand_in", "tpu"]

@@ -1,0 +1,79 @@
+"""The metrics that a run is judged by. The task gives them, and the run's tags store them."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ropeway.errors import UserError, suggest
+from ropeway.ranges import SIGNS, Direction
+
+TAG_PREFIX = "goal."
+_LOWER = re.compile(r"(.*_)?(loss(es)?|errors?|mae|mse|rmse|nll|perplexity)")
+_HIGHER = re.compile(r"(.*_)?(accuracy|f1|precision|recall|auc|r2|m?iou|psnr|ssim)")
+
+
+# The prefixes of the settings that change what a validation loss measures.
+CHANGE_THE_LOSS = ("task", "objective", "teachers")
+INCOMPARABLE = (
+    "the settings that differ change the loss itself, so it cannot rank them. Name another metric, "
+    "in train.monitor or in `compare --metric`"
+)
+
+
+def usual_direction(name: str) -> Direction | None:
+    """Returns which way a metric is better, or None if its name does not tell."""
+    return "min" if _LOWER.fullmatch(name) else "max" if _HIGHER.fullmatch(name) else None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The metric that chooses the weights, and which way each metric is better."""
+
+    monitor: str
+    headline: str  # the task's first metric, which listings show
+    directions: Mapping[str, Direction | None]  # None where the task does not say
+
+    @classmethod
+    def of(cls, tags: Mapping[str, str], settings: Mapping[str, object]) -> "Goal":
+        """Reads a run's goal from its tags.
+
+        A run without these tags is a classifier, whose settings give the monitored metric.
+        """
+        if f"{TAG_PREFIX}monitor" in tags:
+            monitor, headline, directions = (tags[TAG_PREFIX + name] for name in cls.__match_args__)
+            return cls(monitor, headline, json.loads(directions))
+        monitor = str(settings.get("train.monitor"))
+        monitor = "accuracy" if monitor == "None" else monitor
+        custom = {
+            found[1]: best
+            for key, best in settings.items()
+            if (found := re.fullmatch(r"metrics\.(.+)\.best", key))
+        }
+        return cls(monitor, "accuracy", {monitor: usual_direction(monitor)} | custom)  # type: ignore[arg-type]
+
+    @property
+    def tags(self) -> dict[str, str]:
+        values = self.monitor, self.headline, json.dumps(self.directions)
+        return {TAG_PREFIX + name: x for name, x in zip(self.__match_args__, values, strict=True)}
+
+    @property
+    def direction(self) -> Direction:
+        return self.directions[self.monitor] or "max"
+
+    @property
+    def sign(self) -> int:
+        """The factor, 1 or -1, that turns a monitored score into one where larger is better."""
+        return SIGNS[self.direction]
+
+
+def check_metric(key: str, name: str, directions: Mapping[str, Direction | None]) -> Direction:
+    """Returns which way a setting's metric is better, and refuses it if the task cannot say."""
+    if name not in directions:
+        raise UserError(f"{key}={name} is not a metric of this task. {suggest(name, directions)}")
+    if (direction := directions[name]) is None:
+        raise UserError(
+            f"{key}={name}: the task does not say which way that is better. "
+            f'Give its class `directions = {{"{name}": "min"}}`, or "max".'
+        )
+    return direction

@@ -1,0 +1,331 @@
+import io
+import os
+import shutil
+import struct
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from ropeway.errors import UserError
+from ropeway.pipelines.data.fields import pictures
+from ropeway.pipelines.data.loading import load_dataset
+from tests.support.driving import job
+
+# Black at the top left, on white: every turn and mirror of it differs.
+CORNER = np.full((16, 32), 255, np.uint8)
+CORNER[:8, :8] = 0
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path / "cache"))
+
+
+def seen(image, name, layout=(16, 32, 1, "pad"), **options):
+    image.save(name, **options)
+    return pictures.decode(name, pictures.ImageFormat(*layout)).squeeze().astype(int)
+
+
+def test_a_jpeg_stored_sideways_is_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise for viewing
+    assert np.abs(seen(Image.fromarray(np.rot90(CORNER)), "a.jpg", exif=exif) - CORNER).max() < 9
+    assert pictures.describe("a.jpg") == (16, 32, True)
+
+
+@pytest.mark.parametrize("ink", [0, 255])
+def test_a_drawing_on_a_transparent_ground_can_be_seen(ink):
+    drawing = np.dstack([np.full_like(CORNER, ink)] * 3 + [255 - CORNER])
+    assert (seen(Image.fromarray(drawing), "a.png") == (255 - CORNER if ink else CORNER)).all()
+
+
+GREYS = np.maximum(CORNER // 2, 40)
+
+
+@pytest.mark.parametrize(
+    ("image", "name"),
+    [
+        (Image.fromarray(GREYS.astype(np.uint16) * 257), "a.png"),
+        (Image.fromarray(GREYS.astype(np.uint16) * 257), "a.tif"),
+        (Image.fromarray(GREYS.astype(np.uint16) * 257), "a.pgm"),
+        (Image.fromarray(np.float32(GREYS / 255)), "a.tif"),
+        (Image.fromarray(GREYS).convert("CMYK"), "a.jpg"),
+        (Image.fromarray(GREYS).convert("P"), "a.gif"),
+        (Image.fromarray(GREYS).convert("LA"), "a.png"),
+        (Image.fromarray(GREYS).convert("RGB"), "a.bmp"),
+    ],
+)
+def test_modes_and_depths_look_alike(image, name):
+    assert np.abs(seen(image, name) - GREYS).max() < 4
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.pgm"])
+def test_a_dark_image_of_16_bits_stays_dark(name):
+    assert (seen(Image.fromarray(np.full((16, 32), 300, np.uint16)), name) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("fit", "black"), [("pad", 32 * 16 + 64), ("stretch", 8 * 16), ("crop", 0)]
+)
+def test_fits(fit, black):
+    assert (seen(Image.fromarray(CORNER), "a.png", (32, 32, 1, fit)) < 128).sum() == black
+
+
+def test_a_header_that_claims_too_many_pixels_is_refused():
+    Image.fromarray(CORNER).save(buffer := io.BytesIO(), "PNG")
+    png = buffer.getvalue()
+    header = png[12:16] + struct.pack(">II", 12_000, 12_000) + png[24:29]
+    Path("a.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+    with pytest.raises(pictures.Unreadable, match="over 120,000,000 pixels"):
+        pictures.decode("a.png", pictures.ImageFormat(8, 8, 1, "pad"))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "GIF"])
+def test_any_bytes_give_a_picture_or_our_own_error(kind):
+    Image.fromarray(CORNER).save(buffer := io.BytesIO(), kind)
+    whole = buffer.getvalue()
+
+    @given(st.integers(0, len(whole)), st.binary(max_size=4), st.booleans())
+    def check(place, noise, cut):
+        Path("a.png").write_bytes(
+            whole[:place] + noise + (b"" if cut else whole[place + len(noise) :])
+        )
+        with suppress(pictures.Unreadable):
+            assert pictures.decode("a.png", pictures.ImageFormat(8, 8, 3, "pad")).shape == (8, 8, 3)
+
+    check()
+
+
+def write(*names, size=(4, 4)):
+    for name in names:
+        (path := Path("data", name)).parent.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(zlib.crc32(path.name.encode())).integers(
+            0, 256, size, np.uint8
+        )
+        Image.fromarray(pixels).save(path, "PNG")
+
+
+def animals(numbers, under=""):
+    return [f"{under}{kind}/{kind}{n}.png" for kind in ("dog", "cat") for n in numbers]
+
+
+def load(overrides="", path="data"):
+    return load_dataset(job(f"dataset=image_folder dataset.path={path} {overrides}").config.dataset)
+
+
+def names(data):
+    return {
+        key: {Path(split.examples.names[row]).name for row in split.rows}
+        for key, split in data.splits.items()
+    }
+
+
+@pytest.mark.parametrize("under", ["", "train/"])
+@pytest.mark.parametrize("other", ["passenger_train", "crash_test", "car"])
+def test_a_class_may_end_in_the_name_of_a_split(under, other):
+    write(*(f"{under}{kind}/{kind}{n}.png" for kind in ("freight_train", other) for n in range(5)))
+    assert {*load().source.class_names} == {"freight_train", other}
+
+
+@pytest.mark.parametrize(
+    ("side_file", "header", "row"),
+    [
+        ("val/val_annotations.txt", "", "val_{}.JPEG\t{}\t0\t32\t44\t62\n"),
+        ("val.csv", "image,kind\n", "images/val_{}.JPEG,{}\n"),
+        ("val/labels.txt", "", "val_{}.JPEG {}\n"),
+    ],
+)
+def test_a_split_takes_its_labels_from_a_side_file(side_file, header, row):
+    write(*(f"train/n0{kind}/images/{kind}_{n}.JPEG" for kind in (1, 2) for n in range(9)))
+    write(*(f"{split}/images/{split}_{n}.JPEG" for split in ("val", "test") for n in range(4)))
+    labels = {3: "n01", 0: "n02", 2: "n02", 1: "n01"}
+    Path("data", side_file).write_text(header + "".join(row.format(*x) for x in labels.items()))
+    source = load().source
+    assert (source.class_names, source.val.labels.tolist()) == (("n01", "n02"), [1, 0, 1, 0])
+    assert source.test is None
+    assert "left for pipeline=predict" in " ".join(source.notes)
+    write("val/images/val_4.JPEG")
+    with pytest.raises(UserError, match=r"has no label for .*val_4\.JPEG"):
+        load()
+
+
+def test_float_images_share_one_scale():
+    for kind, peak in ("cold", 0.8), ("warm", 200), ("hot", 1000):
+        Path("data", kind).mkdir(parents=True)
+        Image.fromarray(np.array([[0, peak]] * 2, np.float32)).save(f"data/{kind}/a.tif")
+    overrides = "dataset.val_fraction=0 dataset.test_fraction=0"
+    source = load(overrides).source
+    assert source.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [0, 255, 51]
+    assert source.schema.inputs[0].levels == (0, 1000)
+    one_by_one = load(f"{overrides} dataset.scale_each_image=true").source
+    assert one_by_one.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [204, 4, 200]
+
+
+def test_folds_of_image_files_test_each_once():
+    write(*animals(range(9)))
+    tested = [names(load(f"dataset.folds=3 dataset.fold={n}"))["test"] for n in range(3)]
+    assert (list(map(len, tested)), len(set.union(*tested))) == ([6, 6, 6], 18)
+
+
+def test_litter_and_a_wrapping_folder_change_nothing():
+    write(*animals(range(9)))
+    clean = load()
+    write(
+        ".ipynb_checkpoints/a.png",
+        "cat/.ipynb_checkpoints/a.png",
+        "__MACOSX/cat/._a.png",
+        "cat/._b.png",
+    )
+    for name in ".DS_Store", "cat/.DS_Store", "dog/Thumbs.db":
+        Path("data", name).write_bytes(b"litter")
+    shutil.copytree("data", "outer/unpacked")
+    assert load().part_hashes == load(path="outer").part_hashes == clean.part_hashes
+    assert (load().source.class_names, load().source.notes, clean.example_shape) == (
+        ("cat", "dog"),
+        (),
+        (4, 4, 1),
+    )
+
+
+def test_adding_files_never_moves_the_old_ones():
+    write(*animals(range(40)))
+    before = names(load())
+    write(*animals(range(40, 80)), "ant/a.png")
+    after = names(load())
+    assert all(before[split] and before[split] < after[split] for split in before)
+
+
+def test_split_folders_keep_the_training_sets_classes():
+    write(*animals(range(3), "Train/"), "valid/Dog/x.png", "test/unlabelled.png")
+    data = load("dataset.test_fraction=0")
+    assert (len(data.train), data.val.classes.tolist(), len(data.test)) == (6, [1], 0)
+    assert "outside any class's folder (1)" in data.source.notes[0]
+    write("valid/fox/x.png")
+    with pytest.raises(
+        UserError, match=r"fox/x\.png has the label fox, which no training example has"
+    ):
+        load()
+
+
+def test_kaggles_doubled_split_folders_and_splits_with_unknown_names():
+    write(*animals(range(3), "seg_train/seg_train/"), *animals([9], "testset/"))
+    assert (load().source.class_names, len(load().test)) == (("cat", "dog"), 2)
+    shutil.move("data/seg_train/seg_train", "data/monday")
+    shutil.move("data/testset", "data/tuesday")
+    with pytest.raises(UserError, match="look like splits, not classes"):
+        load()
+
+
+def test_mixed_sizes_get_one():
+    write(*animals(range(2)))
+    write("cat/tall.png", size=(90, 30))
+    assert (load().example_shape, load("dataset.image_size=[5,7]").example_shape) == (
+        (64, 64, 1),
+        (5, 7, 1),
+    )
+
+
+def test_unreadable_files_are_all_listed_or_skipped():
+    write(*animals(range(5)))
+    Path("data/cat/empty.jpg").touch()
+    Path("data/dog/dog1.png").write_bytes(Path("data/dog/dog1.png").read_bytes()[:50])
+    with pytest.raises(
+        UserError, match=r"(?s)empty\.jpg: it is not an image.*dog1\.png: it is damaged"
+    ):
+        load()
+    assert len(load("dataset.skip_unreadable=true").source.train) == 9
+
+
+def test_the_cache_decodes_only_what_changed(monkeypatch):
+    write(*animals(range(5)))
+    before, decode, decoded = load().source.sha256, pictures.decode, []
+    monkeypatch.setattr(
+        pictures, "decode", lambda path, layout: decoded.append(path) or decode(path, layout)
+    )
+    assert (load().source.sha256, decoded) == (before, [])
+    Image.new("L", (4, 4), 7).save("data/cat/cat0.png")
+    changed = load().source
+    assert (len(decoded), changed.train.inputs[np.array([0])].max()) == (1, 7)
+    assert len(list(Path("cache").rglob("entries"))) == 1
+    shutil.rmtree("cache")
+    assert load().source.sha256 == changed.sha256 != before
+
+
+def manifest(rows, header="Path;Label;Group"):
+    Path("data/list.csv").write_text("\n".join([header, *rows]))
+    return load("dataset.val_fraction=0.3", "data/list.csv")
+
+
+def test_a_group_never_crosses_splits():
+    write(*(files := animals(range(30))))
+    data = manifest(
+        [
+            f"{file.replace('/', chr(92))};{file[:3]};patient{index // 3}"
+            for index, file in enumerate(files)
+        ]
+    )
+    groups = [
+        {split.examples.split_keys[row] for row in split.rows} for split in data.splits.values()
+    ]
+    assert (all(groups), sum(map(len, groups))) == (True, 20)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("cat/cat1.png,cat,a,test", r"puts a in train \(row 2\) and in test \(row 4\)"),
+        ("cat/cat1.png,,c,test", "Row 4, column label of .* is empty"),
+        ("cat/cat1.png,cat,c,holdout", "Row 4, column split of .* is holdout"),
+        ("cat/lost.png,cat,c,train", r"lost\.png: No such file"),
+    ],
+)
+def test_a_bad_manifest_names_the_row(row, message):
+    write(*animals(range(2)))
+    with pytest.raises(UserError, match=message):
+        manifest(
+            ["cat/cat0.png,cat,a,train", "dog/dog0.png,dog,b,train", row], "path,label,group,split"
+        )
+
+
+DAMAGES = {
+    "emptied": lambda content: b"",
+    "cut short": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: bytes(len(content)),
+    "altered": lambda content: content[:-1] + bytes([content[-1] ^ 1]),
+    "altered inside": lambda content: content[:120] + content[120:130][::-1] + content[130:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("pattern", ["images", "entries", "*.json", ".checksums"])
+def test_a_damaged_cache_is_rebuilt(pattern, damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path / "cache"))
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 6, 6, 3), np.uint8)
+    for number, image in enumerate(pixels):
+        (tmp_path / f"photos/{number // 20}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"photos/{number // 20}/{number:02}.png")
+    config = job("dataset=image_folder dataset.path=photos").config.dataset
+    before = load_dataset(config).source.sha256
+    files = [file for file in (tmp_path / "cache").rglob(pattern) if file.is_file()]
+    for file in files:
+        dates = file.stat().st_atime_ns, file.stat().st_mtime_ns  # which a bad disk leaves alone
+        file.write_bytes(DAMAGES[damage](file.read_bytes()))
+        os.utime(file, ns=dates)
+    source = load_dataset(config).source
+    assert (bool(files), source.sha256) == (True, before)
+    assert np.array_equal(source.train.inputs[np.arange(40)], pixels)
+
+
+def test_images_are_read_without_a_cache_that_cannot_be_written():
+    write(*animals(range(5)))
+    expected = load().source.sha256
+    shutil.rmtree("cache")
+    Path("cache").touch()
+    source = load().source
+    assert (source.sha256, len(source.train.inputs[np.arange(10)])) == (expected, 10)
