@@ -8,6 +8,7 @@ from typing import Any
 import hydra.utils
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from ropeway.arguments import lacking, parameters_of, taken, takes_any
 from ropeway.conf.credentials import require_restored
 from ropeway.conf.mistakes import invalid_value, unknown_setting
 from ropeway.conf.nested import targets_in
@@ -45,7 +46,7 @@ def locate(component: Component, key: str) -> Callable[..., Any]:
 
 def parameters(component: Component, key: str) -> Mapping[str, inspect.Parameter]:
     """Returns the parameters of a component's target, by name."""
-    return _signature(locate(component, key)).parameters
+    return parameters_of(locate(component, key))
 
 
 def stage_parameters(config: Config) -> Collection[str]:
@@ -62,17 +63,16 @@ def bind(component: Component, key: str, /, **offered: Any) -> functools.partial
     Of `offered`, only what the target names as a parameter is bound. `key` is where the component
     stands in the config, for messages.
     """
-    accepted = parameters(component, key)
+    accepted = parameters_of(target := locate(component, key))
     positional = _built(component.options.get("_args_", []), f"{key}._args_")
     builds_nested = component.options.get("_recursive_", True)
     offered = {k: x for k, x in offered.items() if k not in list(accepted)[: len(positional)]}
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    arguments = {name: value for name, value in offered.items() if name in accepted}
+    arguments = taken(target, offered)
     for name, value in component.options.items():
         if name in _FOR_HYDRA:
             continue
         require_restored(f"{key}.{name}", value)
-        if name not in accepted and not takes_any:
+        if name not in accepted and not takes_any(target):
             known = (accepted.keys() - offered.keys()) | type(component).model_fields.keys()
             raise unknown_setting(f"{key}.{name}", [f"{key}.{other}" for other in known], {})
         if builds_nested and (built := _built(value, f"{key}.{name}")) is not value:
@@ -80,16 +80,14 @@ def bind(component: Component, key: str, /, **offered: Any) -> functools.partial
         else:
             annotation = accepted[name].annotation if name in accepted else Any
             arguments[name] = _converted(value, annotation, f"{key}.{name}")
-    return functools.partial(locate(component, key), *positional, **arguments)
+    return functools.partial(target, *positional, **arguments)
 
 
 def bind_fully(component: Component, key: str, /, **offered: Any) -> functools.partial[Any]:
     """Binds a target as `bind` does, and refuses it if a required parameter has no value."""
     bound = bind(component, key, **offered)
-    for name, parameter in list(parameters(component, key).items())[len(bound.args) :]:
-        variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if parameter.default is parameter.empty and not variadic and name not in bound.keywords:
-            raise UserError(f"{component.target} needs {key}.{name}. Add +{key}.{name}=...")
+    if name := lacking(bound.func, *bound.args, **bound.keywords):
+        raise UserError(f"{component.target} needs {key}.{name}. Add +{key}.{name}=...")
     return bound
 
 
@@ -120,15 +118,6 @@ def instantiate(component: Component, key: str, /, **offered: Any) -> Any:
 def is_partial(component: Component) -> bool:
     """Returns whether a component stands for its target itself, and not for the call's result."""
     return component.options.get("_partial_") is True
-
-
-def _signature(target: Callable[..., Any]) -> inspect.Signature:
-    # A metaclass, such as Flax's, hides a class's real parameters behind (*args, **kwargs).
-    function = functools.partial(target.__init__, None) if inspect.isclass(target) else target
-    try:
-        return inspect.signature(function, eval_str=True)
-    except NameError:  # annotations that exist only for type checkers
-        return inspect.signature(function)
 
 
 def _built(value: Any, key: str) -> Any:

@@ -1,14 +1,13 @@
 """Makes an experiment's training batches, and decides whether its texts are packed or trimmed."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 from flax import nnx
 
-from ropeway.conf.build import bind_function, parameters
 from ropeway.conf.schema import TrainConfig
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.packing import Packing
 from ropeway.pipelines.data.splits import HostRows, Split
@@ -19,13 +18,10 @@ from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.network import Network
 
-if TYPE_CHECKING:
-    from ropeway.pipelines.assembly.experiment import Assembly
-
 _WELL_FILLED = 0.9  # of a window's positions, above which packing would gain little
 
 
-def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
+def make_batches(assembly: Assembly, target: Target | None = None) -> Batches:
     """Returns the training batches. With a target, they read only this host's rows."""
     experiment, data = assembly.experiment, assembly.data
     train, debug = experiment.train, experiment.debug
@@ -52,7 +48,7 @@ def make_batches(assembly: "Assembly", target: Target | None) -> Batches:
     )
 
 
-def make_trimming(assembly: "Assembly") -> Trimming | None:
+def make_trimming(assembly: Assembly) -> Trimming | None:
     """Returns how an experiment's texts lose their padding, or None if they keep it."""
     are_indifferent = all(_ignores_padding(x.network) for x in assembly.teachers.values())
     if assembly.experiment.augment.own or not are_indifferent:  # the first may lengthen a text
@@ -71,23 +67,7 @@ def _ignores_padding(network: Network) -> bool:
     return getattr(network.structure, "ignores_padding", False)
 
 
-def make_augmentation(assembly: "Assembly") -> Augmentation:
-    """Returns the built-in augmentations with the user's own, if they suit the data."""
-    config, task = assembly.experiment.augment, assembly.task
-    own = {}
-    for name, change in config.own.items():
-        key = f"augment.own.{name}"
-        named = {"labels": None} if "labels" in parameters(change, key) else {}
-        own[name] = bind_function(change, key, "inputs", "random", **named)
-    built_in = config.model_dump(exclude={"own"})
-    augmentation = Augmentation(
-        **built_in, own=own, soft_labels=task.soft_labels, outside=task.outside_label
-    )
-    augmentation.check(assembly.data.source)
-    return augmentation
-
-
-def packs(assembly: "Assembly") -> bool:
+def packs(assembly: Assembly) -> bool:
     """Returns whether the experiment's texts are packed, for training and for evaluation."""
     wish, examples = assembly.experiment.dataset.pack, assembly.data.source.train
     if wish is False or (wish is None and examples.lengths is None):
@@ -101,7 +81,7 @@ def packs(assembly: "Assembly") -> bool:
     return bool(wish or pair or examples.lengths.mean() < _WELL_FILLED * length)
 
 
-def _obstacle(assembly: "Assembly") -> str:
+def _obstacle(assembly: Assembly) -> str:
     """Returns what is missing for packing to give the result of padding, or an empty text."""
     networks = [assembly.network, *(x.network for x in assembly.teachers.values())]
     layers, source = assembly.network.kinds.values(), assembly.data.source

@@ -1,23 +1,20 @@
 """Keeps the promise that the division of a batch does not change an experiment."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ropeway.conf.nested import is_users_target, targets_in
 from ropeway.devices.replicas import Replicas
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.training.mixing import Mixing, WithoutDropout
-
-if TYPE_CHECKING:
-    from ropeway.pipelines.assembly.experiment import Assembly
 
 _TRIED_EXAMPLES = 16
 _ACCEPT = "train.allow_inexact=true accepts the difference."
 
 
-def require_exact(assembly: "Assembly", replicas: int) -> None:
+def require_exact(assembly: Assembly, replicas: int) -> None:
     """Refuses to train in pieces if that would give another result than one device does."""
     train = assembly.experiment.train
     if train.allow_inexact or replicas * train.accumulate == 1:
@@ -57,7 +54,7 @@ def require_exact(assembly: "Assembly", replicas: int) -> None:
             )
 
 
-def needs_whole_batches(assembly: "Assembly", replicas: int) -> bool:
+def needs_whole_batches(assembly: Assembly, replicas: int) -> bool:
     """Returns whether a score may depend on which examples share a batch, padding included."""
     if not (mixing := _mixing(assembly, training=False)):
         return False
@@ -68,7 +65,7 @@ def needs_whole_batches(assembly: "Assembly", replicas: int) -> bool:
     return signs.may_mix and _difference(assembly, mixing, Replicas(2)) is not None
 
 
-def _mixing(assembly: "Assembly", *, training: bool) -> Mixing | None:
+def _mixing(assembly: Assembly, *, training: bool) -> Mixing | None:
     """Returns the checks, or None if all the code is Ropeway's, of which none mixes."""
     blueprint = assembly.blueprint
     parts = [
@@ -84,7 +81,7 @@ def _mixing(assembly: "Assembly", *, training: bool) -> Mixing | None:
     return Mixing(assembly.network, assembly.task, lesson, example, training)
 
 
-def _difference(assembly: "Assembly", mixing: Mixing, division: Replicas) -> str | None:
+def _difference(assembly: Assembly, mixing: Mixing, division: Replicas) -> str | None:
     split, size = assembly.data.train, assembly.experiment.train.batch_size
     # The trial fills in zeros, and so spares an imported model the need for PyTorch.
     weights = (

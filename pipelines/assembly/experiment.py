@@ -1,6 +1,5 @@
 """`Assembly`, which makes all the objects of one experiment and keeps them."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,47 +9,30 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ropeway.conf.build import bind_function, build, locate, parameters
-from ropeway.conf.nested import is_users_target
+from ropeway.conf.build import bind_function
 from ropeway.conf.schema import Experiment
-from ropeway.devices.replicas import Replicas
-from ropeway.devices.target import Target, require_precision, size_in_bytes
 from ropeway.models.pytorch.graph import Graph
-from ropeway.models.pytorch.module import groups_of, names_of
-from ropeway.pipelines.assembly.batching import (
-    make_augmentation,
-    make_batches,
-    make_trimming,
-    packs,
-)
-from ropeway.pipelines.assembly.division import needs_whole_batches, require_exact
+from ropeway.pipelines.assembly.examples import read_examples
 from ropeway.pipelines.assembly.factories import (
     check_task_settings,
-    make_schedule,
+    make_augmentation,
     measured_facts,
     resolve_lora,
     resolve_task,
     task_class,
 )
-from ropeway.pipelines.assembly.fingerprint import step_fingerprint
-from ropeway.pipelines.assembly.footprint import Footprint
-from ropeway.pipelines.assembly.held_out import HeldOut, held_out
+from ropeway.pipelines.assembly.held_out import HeldOut
 from ropeway.pipelines.assembly.importing import (
     Importer,
-    as_prepared,
     is_pytorch,
     with_graph,
     without_guesses,
 )
-from ropeway.pipelines.assembly.steps import make_step
+from ropeway.pipelines.assembly.start import Start
 from ropeway.pipelines.assembly.teaching import make_teachers
 from ropeway.pipelines.data import debugging
 from ropeway.pipelines.data.augmentation import Augmentation
-from ropeway.pipelines.data.fitting import encoded, encoded_for, fit_schema, reading_like
-from ropeway.pipelines.data.loading import read_dataset
-from ropeway.pipelines.data.packing import PackedSplit
 from ropeway.pipelines.data.refusing import refusing
-from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.system.array_files import IN_MEMORY, Staging
 from ropeway.pipelines.system.cache import Cache
@@ -59,32 +41,16 @@ from ropeway.pipelines.tasks.auto import BUILT_IN
 from ropeway.pipelines.tasks.task import Facts, Task
 from ropeway.pipelines.tracking import identity
 from ropeway.pipelines.tracking.goal import Goal, check_metric, usual_direction
-from ropeway.pipelines.trained import adapters, architecture
-from ropeway.pipelines.trained.base import NO_BASE, Base
+from ropeway.pipelines.trained import architecture
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.model import Trained
 from ropeway.pipelines.trained.pretrained import Pretrained
-from ropeway.pipelines.trained.probe import Prober
-from ropeway.pipelines.trained.torch_layout import from_torch
-from ropeway.pipelines.training.batches import Batches
-from ropeway.pipelines.training.evaluation import Evaluator, Predictor
-from ropeway.pipelines.training.losses import arguments_of
 from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.plateau import PlateauRule
-from ropeway.pipelines.training.programs import Trainer
-from ropeway.pipelines.training.schedules import Plateau
-from ropeway.pipelines.training.scoring import Scorer
-from ropeway.pipelines.training.state import Arrays, TrainState, Weights
-from ropeway.pipelines.training.step import TrainStep
+from ropeway.pipelines.training.state import Weights
 from ropeway.pipelines.training.summary import Summary, summarise
 from ropeway.pipelines.training.teachers import Lesson, Teacher
-from ropeway.pipelines.training.trainable import Trainable
 
-_SAMPLED_EXAMPLES = 64  # for the ranges of a probe's noise
-_MEASURED_VALUES = 2**22  # of one input, for the layers that measure it
-_LARGEST_PROBED = 2**27  # bytes of weights
-Loadable = TypeVar("Loadable")
-Pass = TypeVar("Pass", Evaluator, Predictor)
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,52 +84,24 @@ class Assembly:
         is_new: bool = False,
         graph: Graph | None = None,
     ) -> "Assembly":
-        """Reads the data as the task and any given weights need it.
-
-        What those weights or a teacher have trained on is kept out of the splits that score them,
-        unless the user says that the data `is_new`.
-        """
-        cache, dataset = cache or Cache(), experiment.dataset
+        """Reads the data. `is_new` says that no given weights have trained on any of it."""
+        cache, taught_by = cache or Cache(), taught_by or {}
         if pretrained and not trained:
             pretrained = without_guesses(pretrained, experiment.model, graph)
-        began_with, pretrained = (pretrained, None) if trained else (None, pretrained)
-        schema = trained.blueprint.schema if trained else pretrained.schema if pretrained else None
-        if schema:
-            dataset = reading_like(schema, dataset, is_final=bool(trained))
-        label_kind = task_class(trained.blueprint.task if trained else experiment.task).label_kind
-        read = partial(read_dataset, label_kind=label_kind, cache=cache, trained_with=schema)
-        data, outcome = read(dataset), HeldOut()
-        if trained:
-            data = encoded_for(data, trained.blueprint.schema)
-        given = [(x, schema) for x in (trained or pretrained,) if x and schema]
-        given += [(x, x.blueprint.schema) for x in (taught_by or {}).values() if not trained]
-        for weights, like in () if is_new else given:
-            if weights.seen:
-                # Images are known by their pixels, so they are also read at the size that was seen.
-                is_resized = "fit" in dataset.options and not trained
-                as_trained = (
-                    read(reading_like(like, dataset, is_final=True)) if is_resized else data
-                )
-                data, found = held_out(
-                    data,
-                    as_trained,
-                    weights.seen,
-                    weights.origin,
-                    not trained,
-                    is_alone=sum(bool(x.seen) for x, _ in given) == 1,
-                )
-                outcome = outcome.merged(found)
-        are_tensors = data.source.train.are_tensors and not trained
-        if are_tensors and (graph or is_pytorch(experiment.model.architecture, data.source.schema)):
-            dataset, data = as_prepared(dataset, data, schema)
-        if not trained:
-            fit = partial(fit_schema, data, dataset, schema, remeasures=experiment.train.remeasure)
-            key = digest([data.part_hashes, data.source.description, repr(fit.args[1:])])
-            data = encoded(data, cache.get("schemas", (key, experiment.train.remeasure), fit))
-        experiment = experiment.model_copy(update={"dataset": dataset})
-        data = debugging.cut_down(data, experiment.debug, experiment.train.batch_size)
-        others = outcome, taught_by or {}, began_with, graph
-        return cls(experiment, data, trained, pretrained, cache, {}, *others)
+        dataset, data, held_out = read_examples(
+            experiment, trained or pretrained, taught_by.values(), cache, is_new=is_new, graph=graph
+        )
+        return cls(
+            experiment.model_copy(update={"dataset": dataset}),
+            debugging.cut_down(data, experiment.debug, experiment.train.batch_size),
+            trained,
+            pretrained=None if trained else pretrained,
+            cache=cache,
+            held_out=held_out,
+            taught_by=taught_by,
+            began_with=pretrained if trained else None,
+            graph=graph,
+        )
 
     def with_train(self, **changes: Any) -> "Assembly":
         """Returns a copy with some `train` settings changed."""
@@ -187,8 +125,7 @@ class Assembly:
             objective=bind_function(experiment.objective, "objective", "logits", "targets"),
             class_weights=experiment.train.class_weights,
         )
-        takes = {*parameters(self.blueprint.task, "task"), *arguments_of(task)}
-        check_task_settings(experiment, self.task_name, takes, self.data.source)
+        check_task_settings(experiment, task, self.task_name, self.data.source)
         return task
 
     @property
@@ -212,7 +149,9 @@ class Assembly:
 
     @cached_property
     def teachers(self) -> dict[str, Teacher]:
-        return self.cached("networks", "teachers", lambda: make_teachers(self))
+        return self.cached(
+            "networks", "teachers", lambda: make_teachers(self.start, self.taught_by)
+        )
 
     @property
     def teacher_tags(self) -> dict[str, str]:
@@ -229,12 +168,6 @@ class Assembly:
             self.blueprint.total_steps, self.blueprint.total_steps, teachers=self.teachers
         )
 
-    @property
-    def keeps_last(self) -> bool:
-        """Whether the last weights are kept. A sum of losses that compete could not choose any."""
-        train, is_a_sum = self.experiment.train, self.task.turns and self.goal.monitor == "loss"
-        return (train.keep or ("last" if is_a_sum else self.task.keep)) == "last"
-
     @cached_property
     def goal(self) -> Goal:
         directions = {name: usual_direction(name) for name in self.summary.means}
@@ -246,109 +179,20 @@ class Assembly:
         return Goal(monitor, headline, directions)
 
     @cached_property
-    def plateau(self) -> PlateauRule | None:
-        """The rule of `schedule=plateau`, which only the loop can follow."""
-        if locate(self.experiment.schedule, "schedule") is not Plateau:
-            return None
-        schedule = build(self.experiment.schedule, "schedule")
-        direction = check_metric("schedule.monitor", schedule.monitor, self.goal.directions)
-        return PlateauRule(direction=direction, **vars(schedule))
+    def start(self) -> Start:
+        return Start(
+            self.experiment,
+            self.blueprint,
+            self.network,
+            self.data.train,
+            self.pretrained or self.began_with,
+            self.trained,
+            partial(self.cached, "networks"),
+        )
 
     def weights(self, staging: Staging = IN_MEMORY) -> Weights:
-        """Returns the trained weights, or else any pretrained ones with the rest at random."""
-        if self.trained:
-            return self.trained.weights(self.network)
-        return self.initial_weights(staging)
-
-    def initial_weights(self, staging: Staging = IN_MEMORY) -> Weights:
-        """Returns the weights that training begins or began with."""
-        start = replace(self, pretrained=self.began_with) if self.trained else self
-        sample = partial(self.data.train.sample.some_inputs, most_values=_MEASURED_VALUES)
-        given = self.cached("networks", "measured", partial(self.network.measured, sample))
-        if self.blueprint.graph:
-            importer = Importer(
-                self.blueprint, self.experiment.model, start.pretrained, self.data.train
-            )
-            given = from_torch(importer.initial_state(self.experiment.seed), self.network)
-        given = given | start.given_weights
-        return self.network.initial_weights(self.experiment.seed, given, staging)
-
-    @cached_property
-    def trainable(self) -> Trainable:
-        model, shapes = self.experiment.model, self.network.shapes
-        fixed, groups = self.base_names, None
-        if graph := self.blueprint.graph:
-            names = names_of(graph)
-            fixed |= {names[name] for name, x in graph.arrays.items() if x.role == "frozen"}
-            groups = groups_of(graph, shapes.arrays)
-        return Trainable.matching(shapes, model.freeze or (), model.lr_scale or {}, fixed, groups)
-
-    @property
-    def given_names(self) -> set[str]:
-        """The names of the arrays that start from pretrained weights."""
-        if (graph := self.blueprint.graph) and graph.loaded is not None and self.pretrained:
-            return {names_of(graph)[name] for name in graph.loaded}
-        return {*self.given_weights}
-
-    @cached_property
-    def given_weights(self) -> Arrays:
-        """The pretrained weights that fit this network, unless their own library loads them."""
-        if not self.pretrained or ((graph := self.blueprint.graph) and graph.loaded is not None):
-            return {}
-        blueprint = replace(self.blueprint, lora=None)
-        plain = blueprint.make_network("fp32") if self.blueprint.lora else self.network
-        keeps_its_head = blueprint.schema.language
-        head = set() if keeps_its_head else blueprint.head_of(plain)
-        names = blueprint.schema.output_names
-        return self.pretrained.fitted_to(plain, blueprint.model.target, head, names)
-
-    @property
-    def has_new_head(self) -> bool:
-        """Whether any weights start at random, other than adapters, which change no output."""
-        new = self.network.shapes.arrays.keys() - self.given_names
-        return not all(map(adapters.is_adapter, new))
-
-    @cached_property
-    def base_names(self) -> frozenset[str]:
-        """The names of the arrays that stay frozen under LoRA. A new head is not among them."""
-        if self.trained:
-            return self.trained.base_names
-        if not self.blueprint.lora:
-            return frozenset()
-        names = {*self.network.shapes.params, *self.network.batch_statistics}
-        if self.pretrained:
-            names &= self.given_names
-        elif graph := self.blueprint.graph:  # whose constructor may have loaded all but the head
-            names -= {names_of(graph)[name] for name in graph.head}
-        return frozenset(name for name in names if not adapters.is_adapter(name))
-
-    @cached_property
-    def base(self) -> Base:
-        return Base.among(self.weights(), self.base_names) if self.base_names else NO_BASE
-
-    def as_trained(self, weights: Weights, origin: str) -> Trained:
-        """Returns the model that training on this data has made, with the evidence of it."""
-        blueprint, earlier = self.blueprint, self.pretrained.seen if self.pretrained else None
-        name = "prober", json.dumps(self.calibration)
-        probe, parts = (
-            None,
-            [blueprint.task] if blueprint.graph else [blueprint.model, blueprint.task],
-        )
-        # A probe takes a copy of the model on the host, and only the user's code can be edited.
-        if size_in_bytes(weights) < _LARGEST_PROBED or any(
-            is_users_target(x.target) for x in parts
-        ):
-            prober = self.cached("models", name, lambda: Prober(blueprint, self.network))
-            sample = np.linspace(0, len(self.data.train) - 1, _SAMPLED_EXAMPLES, dtype=int)
-            probe = prober.probe(weights, self.data.train.take(sample))
-        seen = self.cached("models", "seen", lambda: Seen.of(self.data, earlier))
-        return Trained(blueprint, weights.arrays, origin, self.base_names, probe, seen)
-
-    @property
-    def step_fingerprint(self) -> str:
-        """A hash of what the user's code does in a training step, the same on every device."""
-        name = "step fingerprint", self.experiment.seed if self.experiment.augment.own else None
-        return self.cached("networks", name, lambda: step_fingerprint(self))
+        """Returns the trained weights, or else those that training starts from."""
+        return self.trained.weights(self.network) if self.trained else self.start.weights(staging)
 
     @property
     def total_steps(self) -> int:
@@ -360,93 +204,11 @@ class Assembly:
         steps = train.steps or epochs * per_epoch
         return min(steps, debugging.QUICK_STEPS) if debug.quick else steps
 
-    def batches(self, target: Target | None = None) -> Batches:
-        """Returns the training batches. With a target, they read only this host's rows."""
-        return make_batches(self, target)
-
     @cached_property
     def augmentation(self) -> Augmentation:
-        return make_augmentation(self)
+        return make_augmentation(self.experiment.augment, self.task, self.data.source)
 
-    def step_for(self, target: Target) -> TrainStep:
-        """Returns the training step, for the replicas and the kernels of a target."""
-        experiment, info = self.experiment, target.info
-        schedule = make_schedule(experiment.schedule, self.batches(target).total_steps)
-        replicas = Replicas(
-            info.replicas, experiment.train.accumulate, are_sharded=bool(info.sharding)
-        )
-        step = make_step(self, schedule, replicas, info.rewrite)
-        self.cached(
-            "networks", ("exact", info.replicas), lambda: require_exact(self, info.replicas)
-        )
-        return step
-
-    def trainer(self, target: Target, max_steps: int | None = None) -> Trainer:
-        """Returns the training step, loaded on a target."""
-        batches = self.batches(target)
-
-        def load() -> Trainer:
-            self.training_footprint(target).require_room()
-            return Trainer(target, self.step_for(target), batches, max_steps)
-
-        return self.loaded(target, ("train", max_steps), load)
-
-    def training_footprint(self, target: Target) -> Footprint:
-        """Estimates the memory for training from shapes alone, without compiling anything."""
-
-        def shapes() -> tuple[TrainState, Arrays]:
-            step = self.step_for(target)
-            return step.state_shapes(), step.trainable.select(self.network.shapes.params)
-
-        state, gradients = self.cached("networks", "state shapes", shapes)
-        return Footprint.from_shapes(self.experiment, target.info, self.summary, state, gradients)
-
-    def inference(self, kind: type[Pass], target: Target, max_steps: int | None = None) -> Pass:
-        """Returns an `Evaluator` or a `Predictor` for this data's splits, loaded on a target."""
-        split, replicas = self.data.train, target.info.replicas
-
-        def load() -> Pass:
-            size, options = self.experiment.train.microbatch_size, dict[str, Any]()
-            if kind is Evaluator:
-                options = {"lesson": self.lesson, "is_whole": needs_whole_batches(self, replicas)}
-            if kind is Evaluator and packs(self) and not options["is_whole"]:
-                own = math.ceil(size / replicas)
-                length = options["packed_length"] = PackedSplit.length_for(split, own)
-                size = replicas * max(1, int(own * split.lengths.mean() / length))
-            options["trimming"] = make_trimming(self)
-            return kind(self.task, target, self.network, split, size, max_steps, **options)
-
-        return self.loaded(target, (kind.__name__, max_steps, json.dumps(self.calibration)), load)
-
-    @property
-    def own_metrics(self) -> dict[str, Callable[..., float]]:
-        are_weighted = any(x.weights is not None for x in self.data.source.parts.values())
-        named = {"sample_weight": None} if are_weighted else {}
-        return {
-            name: bind_function(metric, f"metrics.{name}", "labels", "predictions", **named)
-            for name, metric in self.experiment.metrics.items()
-        }
-
-    def scorer(self, target: Target) -> Scorer:
-        """Returns the function that scores weights with the task's metrics and the user's."""
-        own, evaluator = self.own_metrics, self.inference(Evaluator, target)
-        scorer = Scorer(self.task, evaluator, lambda: self.inference(Predictor, target), own)
-        if own:
-            scorer.predictor()  # so that a task which cannot predict is refused before it trains
-        return scorer
-
-    def loaded(self, target: Target, name: object, load: Callable[[], Loadable]) -> Loadable:
-        """Calls `load` to put a program on the target, after checking that the weights fit.
-
-        An earlier job's program is reused if that job differs only in run-time values.
-        """
-        require_precision(target, self.experiment.train.precision)
-        summary = self.summary  # this explains a mistake in the shapes better than a trace would
-        weights = TrainState(self.network.shapes, (), None, None)
-        Footprint.from_shapes(self.experiment, target.info, summary, weights).require_room()
-        return self.cached("programs", (name, id(target), *self.data.train.examples.known), load)
-
-    def cached(self, kind: Any, name: object, make: Callable[[], Loadable]) -> Loadable:
+    def cached(self, kind: Any, name: object, make: Callable[[], Made]) -> Made:
         """Returns what `make` gave for any assembly whose steps compile to the same programs."""
         return self.cache.get(kind, (name, self._key), make)
 
@@ -463,7 +225,7 @@ class Assembly:
     def _measured_blueprint(self) -> Blueprint:
         experiment, data = self.experiment, self.data
         task = self.trained.blueprint.task if self.trained else resolve_task(experiment.task, data)
-        kind: Any = locate(task, "task")
+        kind = task_class(task)
         facts = measured_facts(task, data, None if self.trained else experiment.train)
         output_size = kind.output_size(data.sample)
         if self.trained:

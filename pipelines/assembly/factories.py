@@ -1,13 +1,14 @@
 """Functions that each make one object from its settings."""
 
-import inspect
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import Any
 
 import optax
 
-from ropeway.conf.build import bind, bind_fully, build
+from ropeway import arguments
+from ropeway.conf.build import bind, bind_fully, bind_function, build, locate
 from ropeway.conf.schema import (
+    AugmentConfig,
     Component,
     Experiment,
     LoraConfig,
@@ -17,16 +18,20 @@ from ropeway.conf.schema import (
 )
 from ropeway.devices.target import Tree
 from ropeway.errors import UserError
+from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.tokens import Tokens
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.tasks.auto import BUILT_IN, Auto
 from ropeway.pipelines.tasks.task import Facts, Task
+from ropeway.pipelines.tracking.goal import Goal, check_metric
 from ropeway.pipelines.trained.blueprint import as_stored, build_task
 from ropeway.pipelines.trained.pretrained import Pretrained
 from ropeway.pipelines.training import optimizers
-from ropeway.pipelines.training.schedules import after_warmup
+from ropeway.pipelines.training.early_stopping import EarlyStopping
+from ropeway.pipelines.training.plateau import PlateauRule
+from ropeway.pipelines.training.schedules import Plateau, after_warmup
 from ropeway.pipelines.training.state import Arrays
 
 _USUAL_OBJECTIVE = Component(_target_="optax.softmax_cross_entropy")
@@ -70,9 +75,7 @@ def resolve_lora(lora: LoraConfig, schema: Schema, start: Pretrained | None) -> 
 
 def measured_facts(task: Component, data: Dataset, train: TrainConfig | None = None) -> Facts:
     """Returns what the task measures on the data, as it would be after storing it as JSON."""
-    measure = task_class(task).measure
-    named = {"train": train} if "train" in inspect.signature(measure).parameters else {}
-    return as_stored(measure(data.sample, **named))
+    return as_stored(arguments.call(task_class(task).measure, data.sample, train=train))
 
 
 def make_task_for_data(task: Component, data: Dataset) -> Task:
@@ -106,19 +109,57 @@ def make_optimizer(
     return optimizers.with_hyperparameters(rule)
 
 
+def make_augmentation(config: AugmentConfig, task: Task, source: Source) -> Augmentation:
+    """Makes the built-in augmentations and the user's own, if they suit the data."""
+    own = {}
+    for name, change in config.own.items():
+        key = f"augment.own.{name}"
+        labels = arguments.taken(locate(change, key), {"labels": None})
+        own[name] = bind_function(change, key, "inputs", "random", **labels)
+    built_in = config.model_dump(exclude={"own"})
+    augmentation = Augmentation(
+        **built_in, own=own, soft_labels=task.soft_labels, outside=task.outside_label
+    )
+    augmentation.check(source)
+    return augmentation
+
+
+def make_metrics(experiment: Experiment, source: Source) -> dict[str, Callable[..., float]]:
+    """Makes the user's own metrics, which are functions of the labels and the predictions."""
+    are_weighted = any(x.weights is not None for x in source.parts.values())
+    named = {"sample_weight": None} if are_weighted else {}
+    return {
+        name: bind_function(metric, f"metrics.{name}", "labels", "predictions", **named)
+        for name, metric in experiment.metrics.items()
+    }
+
+
+def make_early_stopping(train: TrainConfig, task: Task, goal: Goal) -> EarlyStopping:
+    """Makes the rule that chooses the weights to keep, and stops a run that no longer improves."""
+    is_a_sum = task.turns and goal.monitor == "loss"  # of losses that compete, so it cannot choose
+    keep = train.keep or ("last" if is_a_sum else task.keep)
+    return EarlyStopping(
+        goal.monitor, goal.direction, train.patience, train.min_delta, keeps_last=keep == "last"
+    )
+
+
+def make_plateau(config: ScheduleConfig, goal: Goal) -> PlateauRule | None:
+    """Makes the rule of `schedule=plateau`, which only the loop can follow."""
+    if locate(config, "schedule") is not Plateau:
+        return None
+    schedule = build(config, "schedule")
+    direction = check_metric("schedule.monitor", schedule.monitor, goal.directions)
+    return PlateauRule(direction=direction, **vars(schedule))
+
+
 def make_schedule(config: ScheduleConfig, total_steps: int) -> optax.Schedule:
     """Makes the function from a step to the factor by which `optimizer.lr` is multiplied."""
     steps = max(1, (config.horizon or total_steps) - config.warmup_steps)
     return after_warmup(build(config, "schedule", steps=steps), config.warmup_steps)
 
 
-def check_task_settings(
-    experiment: Experiment, task: str, takes: Collection[str], source: Source
-) -> None:
-    """Refuses settings of the loss or of sampling that do not apply to the task.
-
-    `takes` holds the parameter names of the task's constructor and of its `losses`.
-    """
+def check_task_settings(experiment: Experiment, task: Task, name: str, source: Source) -> None:
+    """Refuses settings of the loss or of sampling that do not apply to the task."""
     train = experiment.train
     asked = {
         "objective": experiment.objective != _USUAL_OBJECTIVE,
@@ -127,11 +168,16 @@ def check_task_settings(
         "train.label_smoothing": train.label_smoothing > 0,
     }
     for key, is_set in asked.items():
-        if is_set and key.rpartition(".")[2] not in takes:
-            raise UserError(f"{key} does not apply to the task {task}. Unset it.")
+        argument = key.rpartition(".")[2]
+        is_taken = argument in arguments.parameters_of(type(task)) or (
+            argument in ("teachers", "label_smoothing")
+            and arguments.asks_for(task.losses, argument)
+        )
+        if is_set and not is_taken:
+            raise UserError(f"{key} does not apply to the task {name}. Unset it.")
     if train.sampling == "balanced" and not source.has_one_class_each:
         raise UserError(
-            f"train.sampling=balanced needs one class for each example, and the task is {task}. "
+            f"train.sampling=balanced needs one class for each example, and the task is {name}. "
             "Unset it."
         )
     if train.sampling == "balanced" and source.train.has_unread_labels:

@@ -2,24 +2,28 @@
 
 import hashlib
 import operator
-from typing import TYPE_CHECKING
 
 import jax
 
 from ropeway.conf.nested import targets_in
 from ropeway.devices.replicas import Replicas
+from ropeway.pipelines.assembly.batching import make_batches
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.factories import make_schedule
 from ropeway.pipelines.assembly.steps import make_step
-
-if TYPE_CHECKING:
-    from ropeway.pipelines.assembly.experiment import Assembly
 
 SHIPPED = "shipped"  # the fingerprint of a step that has none of the user's code
 _SECTIONS = {"model", "task", "objective", "optimizer", "optimizers", "schedule", "augment"}
 _ANY_LENGTH = 1000  # a resume may lengthen the schedule
 
 
-def step_fingerprint(assembly: "Assembly") -> str:
+def step_fingerprint(assembly: Assembly) -> str:
+    """Returns a hash of what the user's code does in a training step, the same on every device."""
+    name = "step fingerprint", assembly.experiment.seed if assembly.experiment.augment.own else None
+    return assembly.cached("networks", name, lambda: traced_again(assembly))
+
+
+def traced_again(assembly: Assembly) -> str:
     """Hashes the step as it is lowered for one CPU, and the first batch of an own augmentation.
 
     Comments and names do not reach that text. Another version of JAX or Ropeway may change it.
@@ -30,7 +34,7 @@ def step_fingerprint(assembly: "Assembly") -> str:
         return SHIPPED
     schedule = make_schedule(experiment.schedule.model_copy(update={"horizon": None}), _ANY_LENGTH)
     step = make_step(assembly, schedule, Replicas(1), operator.call)
-    step_inputs, batch = assembly.batches().first()
+    step_inputs, batch = make_batches(assembly).first()
     traced = jax.jit(lambda *x: step(*x)).trace(step.state_shapes(), step_inputs, batch)
     digest = hashlib.sha256(traced.lower(lowering_platforms=("cpu",)).as_text().encode())
     for values in jax.tree.leaves(batch) if experiment.augment.own else ():

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from ropeway.devices.target import Target, Tree
 from ropeway.pipelines.assembly.batching import make_trimming
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.source import Examples
 from ropeway.pipelines.data.splits import Batch
@@ -20,9 +21,6 @@ from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.signs import signs_of
 from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.pipelines.training.vectors import LayerOutputs
-
-if TYPE_CHECKING:
-    from ropeway.pipelines.assembly.experiment import Assembly
 
 _MOST_BYTES = 2**31  # the same on every machine, so that a run's rounding does not depend on one
 
@@ -42,18 +40,18 @@ class FrozenEncoders:
         paths: The layers.
     """
 
-    plain: "Assembly"
-    assembly: "Assembly"
+    plain: Assembly
+    assembly: Assembly
     paths: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, assembly: "Assembly") -> "FrozenEncoders":
+    def of(cls, assembly: Assembly) -> "FrozenEncoders":
         """Finds the layers, and computes nothing yet."""
         data, train = assembly.data, assembly.experiment.train
         is_worthwhile = 2 * assembly.total_steps * train.batch_size > len(data.train)
         is_plain = assembly.blueprint.task.target in BUILT_IN.values()
         is_plain &= not (assembly.augmentation or data.train.examples.is_random)
-        if not (assembly.trainable.frozen and is_worthwhile and is_plain):
+        if not (assembly.start.trainable.frozen and is_worthwhile and is_plain):
             return cls(assembly, assembly)
         layers = assembly.cached("networks", "steady layers", lambda: _steady_layers(assembly))
         widths = {path: layer.width for path, layer in layers.items()}
@@ -74,7 +72,7 @@ class FrozenEncoders:
     def compute(self, target: Target, weights: Weights) -> None:
         """Fills in the outputs of every split. A sweep's trials share them."""
         plain, splits = self.plain, self.assembly.data.splits
-        frozen = Base.among(weights, plain.trainable.frozen).sha256
+        frozen = Base.among(weights, plain.start.trainable.frozen).sha256
 
         def outputs() -> dict[str, Arrays]:
             given = target, plain.network, plain.data.train, plain.experiment.train.microbatch_size
@@ -86,10 +84,10 @@ class FrozenEncoders:
                 splits[name].examples.known[path][splits[name].rows] = values
 
 
-def _steady_layers(assembly: "Assembly") -> dict[str, _Steady]:
+def _steady_layers(assembly: Assembly) -> dict[str, _Steady]:
     """Returns the outermost frozen modules that each make a vector of the inputs alone."""
     network, summary, text = assembly.network, assembly.summary, assembly.blueprint.schema.text
-    modules = network.frozen_modules(assembly.trainable.frozen - network.own_statistics)
+    modules = network.frozen_modules(assembly.start.trainable.frozen - network.own_statistics)
     outputs, found = {x.path: x.output_shape for x in summary.layers}, dict[str, _Steady]()
     for path in () if summary.sown else sorted(modules):
         is_inside = any(path.startswith(f"{outer}.") for outer in found)
@@ -99,14 +97,14 @@ def _steady_layers(assembly: "Assembly") -> dict[str, _Steady]:
     return found
 
 
-def _sole_inputs(assembly: "Assembly", path: str) -> set[str]:
+def _sole_inputs(assembly: Assembly, path: str) -> set[str]:
     """Returns the inputs that a layer's output follows from, if it follows from nothing else.
 
     It must depend on no trained array, random number or other example.
     """
-    network, frozen = assembly.network, assembly.trainable.frozen
+    network, frozen = assembly.network, assembly.start.trainable.frozen
     example, arrays = assembly.data.train.take(np.zeros(1, int)), network.shapes.arrays
-    changing = assembly.trainable.select(arrays), jax.eval_shape(jax.random.key, 0)
+    changing = assembly.start.trainable.select(arrays), jax.eval_shape(jax.random.key, 0)
 
     def output(weights: Weights, batch: Batch, randomness: Randomness, mode: bool = True) -> Tree:
         options: dict[str, Any] = {"training": mode, "randomness": randomness, "frozen": frozen}

@@ -1,7 +1,7 @@
 """Makes the training step that an experiment's settings and its task describe."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import optax
 from pydantic import ValidationError
@@ -11,18 +11,16 @@ from ropeway.conf.schema import Experiment, OptimizerConfig
 from ropeway.devices.replicas import Replicas
 from ropeway.devices.target import Rewrite
 from ropeway.errors import UserError, suggest
+from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.factories import make_optimizer
 from ropeway.pipelines.training import optimizers
 from ropeway.pipelines.training.step import TrainStep
 from ropeway.pipelines.training.trainable import decayed_names, matching_names
 from ropeway.pipelines.training.turns import StepInTurns, Turn, all_at_once
 
-if TYPE_CHECKING:
-    from ropeway.pipelines.assembly.experiment import Assembly
-
 
 def make_step(
-    assembly: "Assembly", schedule: optax.Schedule, replicas: Replicas, rewrite: Rewrite
+    assembly: Assembly, schedule: optax.Schedule, replicas: Replicas, rewrite: Rewrite
 ) -> TrainStep:
     """Returns the step for one loss, or the step in turns for several."""
     experiment, network, task = assembly.experiment, assembly.network, assembly.task
@@ -30,7 +28,7 @@ def make_step(
         "schedule": schedule,
         "replicas": replicas,
         "rewrite": rewrite,
-        "trainable": assembly.trainable,
+        "trainable": assembly.start.trainable,
         "ema": experiment.train.ema,
         "logs_grad_norm": experiment.train.log_grad_norm,
         "teachers": assembly.teachers,
@@ -58,8 +56,8 @@ def make_step(
     return step
 
 
-def _turns(assembly: "Assembly") -> dict[str, Turn]:
-    trainable, network = assembly.trainable, assembly.network
+def _turns(assembly: Assembly) -> dict[str, Turn]:
+    trainable, network = assembly.start.trainable, assembly.network
     trained, owner = {*trainable.select(network.shapes.params)}, type(assembly.task).__name__
     turns, reached = {}, set[str]()
     for name, layers in assembly.task.turns.items():

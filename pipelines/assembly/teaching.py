@@ -1,50 +1,44 @@
 """Makes the teachers that `teachers.NAME` asks for, fitted to the student's data."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
 
 from ropeway.conf.schema import AVERAGE, INITIAL
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.start import Start
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import fields_of, shapes_text
 from ropeway.pipelines.trained.model import Trained
-from ropeway.pipelines.training.state import Arrays
 from ropeway.pipelines.training.teachers import Teacher
-
-if TYPE_CHECKING:
-    from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.ranges import Precision
 
 
-def make_teachers(assembly: "Assembly") -> dict[str, Teacher]:
-    """Returns the experiment's teachers by name."""
-    teachers, network = {}, assembly.network
-    for name, source in assembly.experiment.teachers.items():
+def make_teachers(start: Start, taught_by: Mapping[str, Trained]) -> dict[str, Teacher]:
+    """Returns the experiment's teachers by name. `taught_by` has those that are other models."""
+    teachers, network, train = {}, start.network, start.experiment.train
+    for name, source in start.experiment.teachers.items():
         if source == AVERAGE:
-            if assembly.experiment.train.ema is None:
+            if train.ema is None:
                 raise UserError(f"teachers.{name}=average needs a decay. Add train.ema=0.99.")
             teachers[name] = Teacher(network, is_average=True)
         elif source == INITIAL:  # frozen arrays, such as a base under adapters, are not held twice
-            select = assembly.trainable.select
-
-            @cache
-            def arrays() -> Arrays:
-                return assembly.trainable.select(assembly.initial_weights().arrays)
-
-            teachers[name] = Teacher(network, select(network.shapes.arrays), arrays)
+            arrays = cache(lambda: start.trainable.select(start.weights().arrays))
+            teachers[name] = Teacher(network, start.trainable.select(network.shapes.arrays), arrays)
         else:
-            teachers[name] = _of_its_own(assembly, name, assembly.taught_by[name].merged())
+            trained = taught_by[name].merged()
+            teachers[name] = _of_its_own(name, trained, start.blueprint.schema, train.precision)
     return teachers
 
 
-def _of_its_own(assembly: "Assembly", name: str, trained: Trained) -> Teacher:
-    theirs, ours = trained.blueprint.schema, assembly.blueprint.schema
+def _of_its_own(name: str, trained: Trained, ours: Schema, precision: Precision) -> Teacher:
+    theirs = trained.blueprint.schema
     if misfit := _misfit(theirs, ours):
         raise UserError(
             f"teachers.{name}={trained.origin} {misfit}. Choose a teacher that was trained on data "
             "of this kind."
         )
-    network, weights = trained.built(assembly.experiment.train.precision)
+    network, weights = trained.built(precision)
     # It keeps its own size and moments, and gets images on the scale that this data has.
     stored = fields_of(ours.preprocessing)
     adapted = {

@@ -21,6 +21,7 @@ from ropeway.devices.choose import Choice, Reference, open_target, opened_refere
 from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import RunFailed
 from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.programs import Programs
 from ropeway.pipelines.check import arithmetic
 from ropeway.pipelines.scheduling.runner import run_on
 from ropeway.pipelines.system.cache import Cache
@@ -29,7 +30,6 @@ from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.trained import checkpoints
 from ropeway.pipelines.trained.base import sha256
 from ropeway.pipelines.training import feeding, loop
-from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.events import Advanced, Settled
 from ropeway.pipelines.training.programs import Trainer
 from ropeway.ranges import Precision
@@ -105,7 +105,8 @@ def final_weights(device: DeviceConfig, job: Job, checkpoint: Path) -> str:
     """
     with _opened(device, deterministic=True) as target:
         assembly = Assembly.load(job.config.experiment)
-        trainer, batches = assembly.trainer(target), assembly.batches(target)
+        programs = Programs(assembly, target)
+        trainer, batches = programs.trainer(), programs.batches()
         if checkpoint.exists():
             start = checkpoints.load([checkpoint], trainer.step.state_shapes())
         else:
@@ -135,25 +136,24 @@ def timing(device: DeviceConfig, job: Job, turns: Path) -> Timing:
         fcntl.flock(lock, fcntl.LOCK_SH)
         with _opened(device) as target, keeping_freed_pages():
             assembly = Assembly.load(job.config.experiment)
+            programs = Programs(assembly, target)
             # Every step has one shape, so that one compilation and one count hold for all.
-            batches = assembly.batches(target).in_one_shape(assembly.total_steps, 1)
-            trainer = Trainer(target, assembly.step_for(target), batches)
+            batches = programs.batches().in_one_shape(assembly.total_steps, 1)
+            trainer = Trainer(target, programs.step(), batches)
             plain = replace(trainer.step, rewrite=operator.call)
             traced = jax.make_jaxpr(plain)(trainer.shapes, *batches.first())
             compile_seconds, program = trainer.compile(), trainer.program
-            needed = assembly.training_footprint(target).with_peak(peak_bytes(program)).total
+            needed = programs.footprint().with_peak(peak_bytes(program)).total
             trainer.start(trainer.step.initial_state(assembly.weights()))
-            feed: feeding.Feed = Batches.chunk
-            if feeding.should_hold(batches, target, needed, job.config.train.data_on_device):
-                feed = feeding.from_the_device(batches, target, program.capacity)
-                needed += feeding.held_bytes(batches)
+            wish = job.config.train.data_on_device
+            feed, held = feeding.choose(batches, target, program, needed, wish)
             faulthandler.cancel_dump_traceback_later()
             fcntl.flock(lock, fcntl.LOCK_UN)
             fcntl.flock(lock, fcntl.LOCK_EX)
             _set_deadline(target)
             rate = _steps_per_second(loop.train(trainer, batches, loop.Progress(), feed=feed))
             size, operations = batches.batch_size, arithmetic.operations(traced)
-            memory = needed, target.peak_memory()
+            memory = needed + held, target.peak_memory()
             return Timing(size, rate * size, rate * operations, compile_seconds, *memory)
 
 

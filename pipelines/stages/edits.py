@@ -17,7 +17,7 @@ from ropeway.conf.schema import Component
 from ropeway.devices.agreement import TOLERANCES
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.assembly.fingerprint import SHIPPED
+from ropeway.pipelines.assembly.fingerprint import SHIPPED, step_fingerprint
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.serving import package, replay
@@ -32,7 +32,7 @@ from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Weights
 from ropeway.ranges import Precision
 
-STEP_TAG = "code.step"  # see `Assembly.step_fingerprint`
+STEP_TAG = "code.step"  # see `step_fingerprint`
 _SCORE_TOLERANCE = 1e-3  # on another machine, rounding may flip a few of many predictions
 _ON_THE_HOST = ("scores", "refined", "tabulate", "decoded", "metric_arguments")  # outside the probe
 
@@ -127,7 +127,7 @@ def require_same_step(assembly: Assembly, store: Store, run: StoredRun) -> None:
     """Refuses to resume a run if the user's code, or what it reads, has changed its step."""
     is_comparable = run.tags.get(code.OWN_TAG) == digest(code.own_code())
     files = [*_edited_files(store, run), *_changed_reads(store, run, if_in_doubt=is_comparable)]
-    if files and assembly.step_fingerprint not in (run.tags.get(STEP_TAG), SHIPPED):
+    if files and step_fingerprint(assembly) not in (run.tags.get(STEP_TAG), SHIPPED):
         cause = "it trains differently" if is_comparable else "it may train differently"
         raise _refusal(str(run), files, cause, store, run)
 

@@ -7,6 +7,7 @@ from ropeway.conf.schema import Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.programs import Programs
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.edits import require_same_scores
 from ropeway.pipelines.stages.loading import assemble, require_from_run
@@ -41,11 +42,11 @@ class Evaluate:
                 f"pipeline.split={split} has no examples. Choose another split, or train with "
                 "dataset.val_fraction and dataset.test_fraction above 0."
             )
-        self.scorer = self.assembly.scorer(target)
+        self.scorer = Programs(self.assembly, target).scorer()
         self.plan = reports.plan_of(self.assembly)
         if from_run:
             self._check_run(store, from_run)
-        elif not (self.assembly.blueprint.schema.language and self.assembly.given_weights):
+        elif not (self.assembly.blueprint.schema.language and self.assembly.start.given_weights):
             raise UserError(
                 "Without from_run=RUN, pipeline=evaluate scores only a pretrained language model, "
                 "as any other has the classes of its own data. Add from_run."

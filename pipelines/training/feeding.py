@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ropeway.devices.target import Target, Tree, size_in_bytes
+from ropeway.devices.target import Program, Target, Tree, size_in_bytes
 from ropeway.pipelines.training.batches import Batches
 
 # Returns the arguments of `Program.run` for some steps. `Batches.chunk` does that on the host.
@@ -32,6 +32,15 @@ def obstacle(batches: Batches, target: Target) -> str:
 def held_bytes(batches: Batches) -> int:
     """Returns the size of the training split as a device would hold it."""
     return len(batches.split) * size_in_bytes(batches.split.take(np.zeros(1, int)))
+
+
+def choose(
+    batches: Batches, target: Target, program: Program, needed: int, wish: bool | None
+) -> tuple[Feed, int]:
+    """Returns the feed for a program, and the bytes that it takes on each device."""
+    if should_hold(batches, target, needed, wish):
+        return from_the_device(batches, target, program.capacity), held_bytes(batches)
+    return Batches.chunk, 0
 
 
 def should_hold(batches: Batches, target: Target, needed: int, wish: bool | None = None) -> bool:

@@ -1,13 +1,14 @@
 """A task's losses on one piece of a batch, checked and grouped by how they are reduced."""
 
-import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
+from ropeway import arguments
 from ropeway.devices.target import Tree
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.splits import Batch
@@ -18,16 +19,6 @@ from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.pipelines.training.teachers import Lesson, Taught
 
-_ARGUMENTS = (
-    "model",
-    "batch",
-    "keys",
-    "training",
-    "label_smoothing",
-    "step",
-    "total_steps",
-    "teachers",
-)
 _RESERVED = ("lr", "grad_norm", "examples")  # logged beside a task's entries
 
 
@@ -69,14 +60,15 @@ def compute_losses(
 ) -> Forward:
     """Runs `task.losses` on a piece [rows, ...]. The `result` of the pass is `Losses`."""
     rows, random_source = len(jax.tree.leaves(batch)[0]), randomness or Randomness()
-    wanted, lesson, replicas = arguments_of(task), lesson or Lesson(), random_source.replicas
+    lesson, replicas = lesson or Lesson(), random_source.replicas
+    needs_keys = arguments.asks_for(task.losses, "keys")
     sizes, minimised = (rows, rows * replicas.count), [*task.turns] or ["loss"]
 
-    def losses(model: Any, inputs: Tree) -> Losses:
+    def losses(model: nnx.Module, inputs: Tree) -> Losses:
         offered = {
             "model": model,
             "batch": {k: x for k, x in batch.items() if k != "weights"} | {"inputs": inputs},
-            "keys": random_source.example_keys(rows) if "keys" in wanted else None,
+            "keys": random_source.example_keys(rows) if needs_keys else None,
             "training": training,
             "label_smoothing": lesson.label_smoothing,
             "step": jnp.asarray(lesson.step),
@@ -84,7 +76,7 @@ def compute_losses(
             "teachers": Taught(lesson, network, weights, batch["inputs"], inputs),
         }
         with jax.named_scope("loss"), is_divided(replicas.count > 1):
-            entries = task.losses(**{name: offered[name] for name in wanted})
+            entries = arguments.call(task.losses, **offered)
             checked = _check_entries(entries, sizes, minimised, f"{type(task).__name__}.losses")
             if "weights" not in batch:
                 return checked
@@ -102,20 +94,6 @@ def compute_losses(
     result = _with_sown_losses(forward.result, forward.sown, rows, minimised)
     total = [term for name in minimised for term in result.means[name]]
     return forward._replace(result=result._replace(means={"loss": total} | result.means))
-
-
-def arguments_of(task: Task) -> list[str]:
-    """Returns the names of the arguments that the task's `losses` method takes."""
-    parameters = inspect.signature(task.losses).parameters
-    if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
-        return list(_ARGUMENTS)
-    for name, parameter in parameters.items():
-        if name not in _ARGUMENTS and parameter.default is parameter.empty:
-            raise UserError(
-                f"{type(task).__name__}.losses asks for {name}. "
-                f"It may name only {', '.join(_ARGUMENTS)}."
-            )
-    return [name for name in parameters if name in _ARGUMENTS]
 
 
 def is_sown_loss(name: str) -> bool:

@@ -7,18 +7,18 @@ shows which tasks cannot mix. Only the others are run on a few examples, whole a
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ropeway.arguments import asks_for
 from ropeway.devices.agreement import TOLERANCES, relative_error
 from ropeway.devices.replicas import AXIS, Replicas
 from ropeway.devices.target import Tree, on_host
 from ropeway.pipelines.data.splits import Batch
 from ropeway.pipelines.tasks.task import Task
-from ropeway.pipelines.training.losses import arguments_of, compute_losses, ratio_of, reduce_terms
+from ropeway.pipelines.training.losses import compute_losses, ratio_of, reduce_terms
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.signs import Signs, signs_of
@@ -32,7 +32,7 @@ _GRADIENT_TOLERANCE = 1e-2  # rounding alone can switch a ReLU
 class WithoutDropout(Randomness):
     """Randomness with which a trial shows whether dropout alone makes the difference."""
 
-    def dropout(self, layer: Any, inputs: jax.Array, **options: Any) -> jax.Array:
+    def dropout(self, layer: object, inputs: jax.Array, **options: object) -> jax.Array:
         return inputs
 
 
@@ -69,7 +69,7 @@ class Mixing:
 
         run = jax.jit(whole_and_cut, compiler_options={"xla_backend_optimization_level": 0})
         steps = [self.lesson.step]
-        if self.training and "step" in arguments_of(self.task):  # a term may count only for a time
+        if self.training and asks_for(self.task.losses, "step"):  # a term may count only for a time
             steps = [0, *np.unique(np.geomspace(1, self.lesson.total_steps, _TRIED_STEPS).round())]
         for step in steps:
             with on_host():

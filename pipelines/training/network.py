@@ -4,7 +4,6 @@ import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -14,13 +13,12 @@ import numpy as np
 from flax import nnx
 
 from ropeway.devices.precision import DTYPES, matmul_precision, on_any_device
-from ropeway.devices.sharding.layout import Resident
 from ropeway.devices.target import Rewrite, Tree, on_host
 from ropeway.pipelines.data.fields.preprocessing import Inputs
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.system.array_files import IN_MEMORY, Staging
-from ropeway.pipelines.training.interception import intercept
-from ropeway.pipelines.training.layer_calls import LayerCalls, cast
+from ropeway.pipelines.training.bound import BoundNetwork
+from ropeway.pipelines.training.interception import LayerCalls, cast, dotted, intercept
 from ropeway.pipelines.training.randomness import Randomness
 from ropeway.pipelines.training.state import Arrays, Weights
 from ropeway.ranges import Precision
@@ -48,46 +46,6 @@ class Measures(Protocol):
         """Returns its statistics by name, for preprocessed examples of the training split."""
 
 
-@dataclass(frozen=True, eq=False)
-class BoundNetwork:
-    """A network with fixed weights, which implements the `BoundModel` that tasks are given.
-
-    The weights move to the device at the first call. Weights that are sharded over JAX's devices
-    stay sharded, and the compiler partitions the work.
-    """
-
-    structure: Any
-    compiled: Callable[..., Tree]
-    weights: Weights
-
-    def __call__(self, function: Callable[..., Tree], inputs: Tree, state: Tree = ()) -> Tree:
-        inputs, state = jax.device_put((inputs, state), self._sharding)
-        return self.compiled(function, self._sharding, self._device_weights, inputs, state)
-
-    @cached_property
-    def _sharding(self) -> jax.sharding.Sharding:
-        """The sharding of inputs and results: replicated on the weights' mesh, or one device."""
-        for x in filter(_is_on_a_mesh, self.weights.arrays.values()):
-            return jax.NamedSharding(x.place.sharding.mesh, jax.P())
-        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-
-    @cached_property
-    def _device_weights(self) -> Weights:
-        def to_device(x: Any) -> jax.Array:
-            if _is_on_a_mesh(x):
-                return x.place
-            if not isinstance(x, jax.Array):
-                return jax.device_put(np.asarray(x), self._sharding)
-            is_there = x.sharding.device_set == self._sharding.device_set
-            return x if is_there else jax.device_put(x.addressable_data(0), self._sharding)
-
-        return jax.tree.map(to_device, self.weights)
-
-
-def _is_on_a_mesh(x: Any) -> bool:
-    return isinstance(x, Resident) and isinstance(x.place, jax.Array)
-
-
 class Network:
     """A model's structure and preprocessing. It holds no weights: each call is given them."""
 
@@ -108,7 +66,7 @@ class Network:
         self._graph, self._streams, *self._templates = nnx.split(abstract, *_COLLECTIONS)
         self.shapes = Weights(*map(_by_path, self._templates))
         # Each layer's class, by its path.
-        self.kinds = {_dotted(path): type(layer) for path, layer in nnx.iter_modules(abstract)}
+        self.kinds = {dotted(path): type(layer) for path, layer in nnx.iter_modules(abstract)}
         self.structure: Any = abstract  # the module, with shapes in place of its arrays
 
     @property
@@ -125,7 +83,7 @@ class Network:
     def own_statistics(self) -> set[str]:
         """The names of the other statistics that a step may change."""
         measuring = {
-            _dotted(k) for k, x in nnx.iter_modules(self.structure) if isinstance(x, Measures)
+            dotted(k) for k, x in nnx.iter_modules(self.structure) if isinstance(x, Measures)
         }
         names = self.shapes.statistics.keys() - {*self.batch_statistics}
         return {name for name in names if name.rpartition(".")[0] not in measuring}
@@ -158,7 +116,7 @@ class Network:
                 name = layer.input_name if isinstance(self.preprocessing, dict) else "inputs"
                 with on_host():
                     inputs = np.asarray(jax.jit(by_name[name])(sample(name)))
-                found |= {_dotted((*path, k)): x for k, x in layer.measure(inputs).items()}
+                found |= {dotted((*path, k)): x for k, x in layer.measure(inputs).items()}
         return found
 
     def initial_weights(
@@ -221,11 +179,11 @@ class Network:
         (model.train if training else model.eval)()
         all_frozen = self.frozen_modules(frozen)
         for path, layer in nnx.iter_modules(model):
-            if _dotted(path) in all_frozen and getattr(layer, "evaluates_when_frozen", False):
+            if dotted(path) in all_frozen and getattr(layer, "evaluates_when_frozen", False):
                 layer.eval()
             if isinstance(layer, nnx.BatchNorm):
                 layer.axis_name = randomness.replicas.axis if self.sync_batch_norm else None
-                if _dotted((*path, "mean")) in frozen:
+                if dotted((*path, "mean")) in frozen:
                     layer.use_running_average = True
         calls = LayerCalls(dtype, randomness if training else None, known)
         intercept(model, calls)
@@ -302,13 +260,9 @@ class Network:
         rest, known = nnx.state(model, *_COLLECTIONS)[-1], self.shapes.statistics
         sown: dict[str, list[jax.Array]] = {}
         for path, variable in nnx.to_flat_state(rest):
-            if not any(f"{name}.".startswith(f"{_dotted(path)}.") for name in known):
+            if not any(f"{name}.".startswith(f"{dotted(path)}.") for name in known):
                 sown.setdefault(str(path[-1]), []).extend(jax.tree.leaves(variable))
         return {name: x for name, x in _by_path(rest).items() if name in known}, sown
-
-
-def _dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
 
 
 def _by_path(state: Tree) -> Arrays:

@@ -50,7 +50,7 @@ class _MarkedRandomness(Randomness):
     def example_keys(self, rows: int) -> jax.Array:
         return self.keys
 
-    def dropout(self, layer: Any, inputs: jax.Array, **options: Any) -> jax.Array:
+    def dropout(self, layer: object, inputs: jax.Array, **options: object) -> jax.Array:
         # Its masks follow the rows only if those come first.
         return inputs + jnp.arange(_MARK).sum() if len(inputs) % _MARK else inputs
 

@@ -16,6 +16,7 @@ from ropeway.devices.choose import open_target, shard_state_on
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.programs import Programs
 from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.task import Predictions, Task
 from ropeway.pipelines.trained.model import Trained
@@ -117,17 +118,16 @@ def measure(request: Request) -> list[Measurement]:
         return [measure_on(target, request, replace(each, cache=Cache())) for each in sized]
 
 
-def timed_program(assembly: Assembly, target: Target, mode: Mode) -> Trainer | Predictor:
+def timed_program(programs: Programs, mode: Mode) -> Trainer | Predictor:
     """Returns the program whose single steps are timed."""
-    if mode == "training":
-        return assembly.trainer(target, max_steps=1)
-    return assembly.inference(Predictor, target, max_steps=1)
+    return programs.trainer(max_steps=1) if mode == "training" else programs.predictor(max_steps=1)
 
 
 def measure_on(target: Target, request: Request, assembly: Assembly) -> Measurement:
     """Times an assembly's steps on a device that is open already."""
-    weights, batches = assembly.weights(), assembly.batches(target)
-    timed = timed_program(assembly, target, request.mode)
+    programs = Programs(assembly, target)
+    weights, batches = assembly.weights(), programs.batches()
+    timed = timed_program(programs, request.mode)
     compile_seconds = timed.compile()
     if isinstance(timed, Trainer):
         timed.start(timed.step.initial_state(weights))
@@ -153,7 +153,7 @@ def measure_on(target: Target, request: Request, assembly: Assembly) -> Measurem
                 latency(step)
 
     try:
-        predictor = assembly.inference(Predictor, target, max_steps=1)
+        predictor = programs.predictor(max_steps=1)
         predictions = predictor(weights, batches.split.select(slice(_COMPARED_EXAMPLES)))
     except UserError:  # a task that cannot predict can still be timed as it trains
         predictions = {}

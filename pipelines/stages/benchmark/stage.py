@@ -10,6 +10,7 @@ from ropeway.conf.schema import DeviceConfig, Experiment, OneOrMore
 from ropeway.devices.choose import Reference
 from ropeway.devices.target import Target, require
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.programs import Programs
 from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.benchmark import report
 from ropeway.pipelines.stages.benchmark.measure import (
@@ -61,11 +62,11 @@ class Benchmark:
             require(side, "benchmark", "pipeline=benchmark")
             for size in sizes:
                 try:
-                    assembly.with_train(batch_size=size).batches(side)
+                    Programs(assembly.with_train(batch_size=size), side).batches()
                 except UserError as error:
                     key = "pipeline.batch_sizes" if batch_sizes else "train.batch_size"
                     raise UserError(str(error).replace("train.batch_size", key)) from error
-            timed_program(assembly.with_train(batch_size=sizes[0]), side, mode)
+            timed_program(Programs(assembly.with_train(batch_size=sizes[0]), side), mode)
         self.ours = Request(
             experiment=experiment,
             trained=self.assembly.trained,

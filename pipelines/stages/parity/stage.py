@@ -11,7 +11,7 @@ from ropeway.devices.choose import Reference
 from ropeway.devices.operators import check_operators
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.programs import Programs
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.reports.formats import as_markdown
 from ropeway.pipelines.stages import reports
@@ -74,12 +74,12 @@ class Parity:
             pieces = max(target.info.replicas, reference.target.info.replicas)
             self.plan = reports.plan_of(self.assembly, pieces) | self.plan
             replicas = reference.target.info.replicas
-            self.batches = self.assembly.batches(target).in_one_shape(steps, replicas)
+            self.batches = Programs(self.assembly, target).batches().in_one_shape(steps, replicas)
             if fade_kinks is None:
                 fade_kinks = len(self.assembly.summary.layers) > SHALLOW_LAYERS
-            self.ours = _probe(self.assembly, target, self.batches, fade_kinks)
+            self.ours = _probe(Programs(self.assembly, target), self.batches, fade_kinks)
             precise = self.assembly.with_train(precision=reference.precision)
-            self.theirs = _probe(precise, reference.target, self.batches, fade_kinks)
+            self.theirs = _probe(Programs(precise, reference.target), self.batches, fade_kinks)
 
     def run(self, run: Run) -> dict[str, float]:
         results: dict[str, float] = {}
@@ -176,11 +176,11 @@ class Parity:
         run.text(f"reports/{name}.md", f"# {self.title}\n\n{facts}\n{as_markdown(columns, rows)}")
 
 
-def _probe(assembly: Assembly, target: Target, batches: Batches, fade_kinks: bool) -> Probe:
+def _probe(programs: Programs, batches: Batches, fade_kinks: bool) -> Probe:
     def load() -> Probe:
-        step = assembly.step_for(target)
+        step = programs.step()
         if fade_kinks:
             step = replace(step, rewrite=with_faded_kinks(step.rewrite))
-        return Probe(target, step, batches)
+        return Probe(programs.target, step, batches)
 
-    return assembly.loaded(target, ("probe", batches.shaping, fade_kinks), load)
+    return programs.loaded(("probe", batches.shaping, fade_kinks), load)

@@ -28,10 +28,14 @@ def plan_of(assembly: Assembly, replicas: int = 1) -> dict[str, str]:
         if graph.has_training_step:
             plan["imported"] += "; the task and the optimizer here replace its training_step"
     if pretrained := assembly.pretrained:
-        phrases = pretrained.origin, "with a new head" * assembly.has_new_head, pretrained.note
+        phrases = (
+            pretrained.origin,
+            "with a new head" * assembly.start.has_new_head,
+            pretrained.note,
+        )
         plan["pretrained"] = "; ".join(filter(None, phrases))
     if lora := assembly.blueprint.lora:
-        params, base = network.shapes.params, assembly.base_names
+        params, base = network.shapes.params, assembly.start.base_names
         layers, trained = len(adapters.matrices(params)), params.keys() - base
         plan["adapters"] = (
             f"rank {lora.rank} on {layers:,} layer{'s' * (layers != 1)}; "

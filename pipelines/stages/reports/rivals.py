@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ropeway import arguments
 from ropeway.devices.target import on_host
 from ropeway.interpreter import python_command
 from ropeway.pipelines.assembly.experiment import Assembly
@@ -29,7 +30,6 @@ from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tasks.classification import Classification
 from ropeway.pipelines.tasks.regression import Regression
 from ropeway.pipelines.tasks.task import Evaluation, PerExample, Predictions, Task, Total
-from ropeway.pipelines.training.losses import arguments_of
 from ropeway.pipelines.training.state import Arrays
 
 _NAMES = {"linear": "a linear model", "trees": "boosted trees"}
@@ -211,7 +211,7 @@ def _evaluation(task: Task, outputs: np.ndarray, split: Split) -> Evaluation:
     def entries(outputs: jax.Array, labels: jax.Array) -> dict[str, Any]:
         batch = {"inputs": outputs, "labels": labels}
         offered = {"model": jnp.asarray, "batch": batch, "training": False, "label_smoothing": 0}
-        return dict(task.losses(**{name: offered[name] for name in arguments_of(task)}))
+        return dict(arguments.call(task.losses, **offered))
 
     with on_host():
         found = jax.device_get(jax.jit(entries)(_as_the_models(task, outputs), split.labels))

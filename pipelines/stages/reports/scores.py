@@ -10,7 +10,7 @@ from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tasks.reports import mistakes
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.tracking.run import Run
-from ropeway.pipelines.training.scoring import Scorer
+from ropeway.pipelines.training.evaluation import Scorer
 from ropeway.pipelines.training.state import Weights
 
 _SHOWN_MISTAKES, _SHOWN_COLUMNS, _SHOWN_LETTERS = 3, 6, 70

@@ -122,7 +122,7 @@ def test_half_precision_multiplies_in_half_forwards_and_backwards(model, precisi
 
 
 def test_the_check_of_the_products_sees_one_layer_that_is_left_in_float32(monkeypatch):
-    monkeypatch.setattr("ropeway.pipelines.training.layer_calls.cast", lambda tree, _: tree)
+    monkeypatch.setattr("ropeway.pipelines.training.interception.cast", lambda tree, _: tree)
     step, *arguments = first_step("model=resnet_block train.precision=bf16")
     assert "float32" in product_types(jax.make_jaxpr(step)(*arguments).jaxpr)
 

@@ -3,13 +3,12 @@
 import inspect
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.assembly.fingerprint import step_fingerprint
+from ropeway.pipelines.assembly.fingerprint import step_fingerprint, traced_again
 from ropeway.pipelines.training.events import Event
 
 _MOST_COMPARED = 1000  # items of a list or a dict
@@ -19,20 +18,20 @@ class TaskGuard:
     """A callback that stops the run once an attribute that the step depends on has changed."""
 
     def __init__(self, assembly: Assembly) -> None:
-        self._assembly, self._compiled = assembly, assembly.step_fingerprint
+        self._assembly, self._compiled = assembly, step_fingerprint(assembly)
         self._known, self._harmless = self._values(), set[str]()
 
     def __call__(self, event: Event) -> None:
         values = self._values()
         changed = {k for k, x in values.items() if x != self._known.get(k)} - self._harmless
-        if changed and step_fingerprint(self._assembly) != self._compiled:
+        if changed and traced_again(self._assembly) != self._compiled:
             raise UserError(
                 f"{', '.join(sorted(changed))} changed during training, which has no effect on the "
                 "compiled step. Let `losses` take `step`, and compute the value from that."
             )
         self._harmless |= changed
 
-    def _values(self) -> dict[str, Any]:
+    def _values(self) -> dict[str, object]:
         """Returns what identifies each attribute of the task, its class and its module."""
         task = self._assembly.task
         module = sys.modules.get(type(task).__module__)
@@ -45,7 +44,7 @@ class TaskGuard:
         return found
 
 
-def _identity(value: Any, depth: int = 2) -> Any:
+def _identity(value: object, depth: int = 2) -> object:
     """Returns a plain value itself, and any other with the identities of its parts."""
     if isinstance(value, int | float | str | np.generic):
         return repr(value)

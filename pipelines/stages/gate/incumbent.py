@@ -11,19 +11,20 @@ from ropeway.devices import xla
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.factories import make_metrics
 from ropeway.pipelines.assembly.held_out import unknown_examples
+from ropeway.pipelines.assembly.programs import Programs
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.serving import replay
 from ropeway.pipelines.stages import edits
 from ropeway.pipelines.stages.loading import read_trained
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
-from ropeway.pipelines.training.evaluation import Evaluator, Predictor
-from ropeway.pipelines.training.scoring import Scorer
+from ropeway.pipelines.training.evaluation import Evaluator, Predictor, Scorer
 from ropeway.pipelines.training.teachers import Lesson
 
 
-class Rival:
+class Incumbent:
     """An earlier run's model, with the part of a challenger's validation split that is new to it.
 
     Attributes:
@@ -50,11 +51,8 @@ class Rival:
         self._choose_examples(own, challenger, is_new="data" in store.tracking.trust)
         try:
             edits.require_same_results(self.trained, store, run, of_task=False)
-            self._scorer, self._network, self._weights = (
-                own.scorer(target),
-                own.network,
-                own.weights(),
-            )
+            self._scorer = Programs(own, target).scorer()
+            self._network, self._weights = own.network, own.weights()
             self.directions = dict(own.goal.directions)
         except edits.Edited as edited:
             self._replay(own, run, store, edited)
@@ -109,7 +107,8 @@ class Rival:
             predictor, steps = partial(Predictor, *arguments), own.blueprint.total_steps
             is_whole = is_users_target(own.blueprint.task.target)
             evaluator = Evaluator(*arguments, lesson=Lesson(steps, steps), is_whole=is_whole)
-            self._scorer = Scorer(own.task, evaluator, predictor, own.own_metrics)
+            metrics = make_metrics(own.experiment, own.data.source)
+            self._scorer = Scorer(own.task, evaluator, predictor, metrics)
             self._scorer.evaluator.compile()
         # A task of the user's may also call the model in a way that the program does not offer.
         except (replay.Unsuited, AttributeError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""`pipeline=gate`, which stops a pipeline unless its weights score well on validation data."""
+"""The stage that compares a score with a threshold and with the registered model's."""
 
 from typing import Literal
 
@@ -6,12 +6,13 @@ from ropeway.conf.schema import Experiment, Name
 from ropeway.devices.target import Target
 from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.programs import Programs
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.stages.edits import require_same_scores
+from ropeway.pipelines.stages.gate.incumbent import Incumbent
 from ropeway.pipelines.stages.loading import assemble, require_from_run
 from ropeway.pipelines.stages.reports.inputs import describe_data
-from ropeway.pipelines.stages.rival import Rival
 from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tracking import registry
 from ropeway.pipelines.tracking.goal import check_metric
@@ -44,7 +45,7 @@ class Gate:
         self.name, self.beats, self.target = name, beats, target
         require_same_scores(self.assembly, self._scores, store, store.find_weights(from_run))
         self.holder = registry.holder(store, name, beats) if beats else None
-        self.rival = self._open_rival(experiment, store) if self.holder else None
+        self.incumbent = self._open_incumbent(experiment, store) if self.holder else None
         least = "at least" if self.sign > 0 else "at most"
         bar = "with no threshold" if self.threshold is None else f"{least} {self.threshold:g}"
         self.plan = self.assembly.data.plan() | {
@@ -53,7 +54,7 @@ class Gate:
         }
         if beats:
             version = f"version {self.holder.number}" if self.holder else "held by no version yet"
-            notes = self.rival.notes if self.rival else ()
+            notes = self.incumbent.notes if self.incumbent else ()
             self.plan["to beat"] = "; ".join([f"{name}@{beats}: {version}", *notes])
 
     @staticmethod
@@ -75,19 +76,21 @@ class Gate:
         else:
             _criterion(assembly, metric, threshold, beats)
 
-    def _open_rival(self, experiment: Experiment, store: Store) -> Rival:
+    def _open_incumbent(self, experiment: Experiment, store: Store) -> Incumbent:
         """Returns the registered version to beat, ready to be scored on this experiment's data."""
         assert self.holder
         try:
             source = store.find_weights(self.holder.run_id or "(none)")
-            rival = Rival(source, self.assembly, self.metric, experiment, self.target, store)
-            check_metric("pipeline.metric", self.metric, rival.directions)
+            incumbent = Incumbent(
+                source, self.assembly, self.metric, experiment, self.target, store
+            )
+            check_metric("pipeline.metric", self.metric, incumbent.directions)
         except UserError as error:
             raise UserError(
                 f"{self.name}@{self.beats} cannot be scored on this data: {error} "
                 "Or give the alias to another version."
             ) from error
-        return rival
+        return incumbent
 
     def run(self, run: Run) -> dict[str, float]:
         describe_data(run, self.assembly.data)
@@ -96,13 +99,13 @@ class Gate:
         # The comparisons are negated, so that a score of NaN closes the gate.
         if self.threshold is not None and not self.sign * (score - self.threshold) >= 0:
             shortfalls.append(f"misses the threshold of {self.threshold:g}")
-        if rival := self.rival:
-            to_beat = results[f"gate/holder/{self.metric}"] = rival.scores()[self.metric]
+        if incumbent := self.incumbent:
+            to_beat = results[f"gate/holder/{self.metric}"] = incumbent.scores()[self.metric]
             beside = score
-            if len(rival.challengers_split) < len(self.assembly.data.val):
-                beside = self._scores(rival.challengers_split)[self.metric]
+            if len(incumbent.challengers_split) < len(self.assembly.data.val):
+                beside = self._scores(incumbent.challengers_split)[self.metric]
                 results[f"gate/shared/{self.metric}"] = beside
-            is_same_model = sha256(self.assembly.weights()) == rival.trained.sha256
+            is_same_model = sha256(self.assembly.weights()) == incumbent.trained.sha256
             if not is_same_model and not self.sign * (beside - to_beat) > 0:
                 where = "" if beside is score else f"is {beside:.4f} on the shared examples, which "
                 holder = f"{self.name}@{self.beats}"
@@ -115,7 +118,7 @@ class Gate:
             raise RunFailed(
                 f"The gate is closed: val/{self.metric} {score:.4f} {' and '.join(shortfalls)}."
             )
-        if self.threshold is None and not self.rival:
+        if self.threshold is None and not self.incumbent:
             terminal.say(
                 "The gate is open, with nothing to judge by. pipeline.threshold sets a bar."
             )
@@ -124,7 +127,7 @@ class Gate:
         return results
 
     def _scores(self, split: Split) -> dict[str, float]:
-        return self.assembly.scorer(self.target)(self.assembly.weights(), split)
+        return Programs(self.assembly, self.target).scorer()(self.assembly.weights(), split)
 
 
 def _criterion(

@@ -1,44 +1,48 @@
-"""`pipeline=train`, which trains a model, and then tests and stores its best weights."""
+"""The stage that checks an experiment, and then connects its training loop to a tracked run."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from inspect import signature
 from typing import ClassVar
 
 import numpy as np
 
+from ropeway.arguments import parameters_of
 from ropeway.conf.build import bind, bind_fully, instantiate, is_partial
 from ropeway.conf.schema import Component, Experiment
 from ropeway.devices.hosts.rendezvous import Hosts
 from ropeway.devices.memory import bytes_text
 from ropeway.devices.target import Target, peak_bytes
 from ropeway.errors import Diverged, UserError, suggest
+from ropeway.pipelines.assembly.factories import make_early_stopping, make_plateau
+from ropeway.pipelines.assembly.fingerprint import step_fingerprint
 from ropeway.pipelines.assembly.footprint import Footprint, out_of_memory_explained
 from ropeway.pipelines.assembly.frozen import FrozenEncoders
 from ropeway.pipelines.assembly.importing import GRAPH_FILE, GRAPH_TAG
+from ropeway.pipelines.assembly.programs import Programs
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.serving import package
-from ropeway.pipelines.stages import finishing, reports
-from ropeway.pipelines.stages.divergence import with_nans_traced
+from ropeway.pipelines.stages import reports
 from ropeway.pipelines.stages.edits import STEP_TAG, require_same_step
 from ropeway.pipelines.stages.loading import assemble, inherited_calibration, require_same_teachers
-from ropeway.pipelines.stages.progress import show_progress
-from ropeway.pipelines.stages.recorder import Recorder, pruning_callback
 from ropeway.pipelines.stages.reports import rivals
 from ropeway.pipelines.stages.reports.inputs import (
     warn_of_giveaways,
     warn_of_the_splits,
     warn_of_the_text,
 )
-from ropeway.pipelines.stages.resuming import (
+from ropeway.pipelines.stages.stage import Pruner
+from ropeway.pipelines.stages.train import finishing
+from ropeway.pipelines.stages.train.divergence import with_nans_traced
+from ropeway.pipelines.stages.train.progress import show_progress
+from ropeway.pipelines.stages.train.recorder import Recorder, pruning_callback
+from ropeway.pipelines.stages.train.resuming import (
     check_new_length,
     checkpoint_to_resume,
     require_same_length,
 )
-from ropeway.pipelines.stages.saving import Saver, writer_for
-from ropeway.pipelines.stages.stage import Pruner
-from ropeway.pipelines.stages.task_guard import TaskGuard
+from ropeway.pipelines.stages.train.saving import Saver, writer_for
+from ropeway.pipelines.stages.train.task_guard import TaskGuard
 from ropeway.pipelines.system.array_files import Staging
 from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.system.interrupts import deferred
@@ -50,14 +54,12 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.training import feeding, loop
-from ropeway.pipelines.training.batches import Batches
-from ropeway.pipelines.training.early_stopping import EarlyStopping
 from ropeway.pipelines.training.events import Callback, Event, Settled, Validated
 from ropeway.pipelines.training.state import Arrays, Weights
 
 
 class Train:
-    """The stage that connects the training loop to a tracked run."""
+    """The stage that trains a model."""
 
     outputs: ClassVar = {"weights": weights_file.FILE_NAME, "model": package.FOLDER}
 
@@ -81,8 +83,10 @@ class Train:
         self.assembly = assembly = self._frozen.assembly
         self._target, self._callbacks, self._pruner = target, callbacks, pruner
         self._tracking = store.tracking
-        self.batches, train = assembly.batches(target), experiment.train
-        if (train.patience or assembly.plateau) and not assembly.data.val:
+        self._programs = programs = Programs(assembly, target)
+        self.batches, train = programs.batches(), experiment.train
+        self._plateau = make_plateau(experiment.schedule, assembly.goal)
+        if (train.patience or self._plateau) and not assembly.data.val:
             setting = "train.patience" if train.patience else "schedule=plateau"
             raise UserError(f"{setting} needs validation data. Raise dataset.val_fraction.")
         if train.data_on_device and (obstacle := feeding.obstacle(self.batches, target)):
@@ -94,17 +98,17 @@ class Train:
             check_settings = bind if is_partial(callback) else bind_fully
             check_settings(callback, f"callbacks.{name}", run=None)
         self.plan = reports.plan_of(assembly, target.info.replicas)
-        self.trainer, self.scorer = assembly.trainer(target), assembly.scorer(target)
+        self.trainer, self.scorer = programs.trainer(), programs.scorer()
         self._checkpoint = None
         if resumes:
             require_same_teachers(assembly, resumes)
             if "edits" not in store.tracking.trust:
                 require_same_step(assembly, store, resumes)
             step, total = self.trainer.step, self.batches.total_steps
-            if {"step", "total_steps"} & signature(assembly.task.losses).parameters.keys():
+            if {"step", "total_steps"} & parameters_of(assembly.task.losses).keys():
                 require_same_length(resumes, total)
             self._checkpoint = checkpoint_to_resume(
-                store, resumes, step.state_shapes(), assembly.base, assembly.data, total
+                store, resumes, step.state_shapes(), assembly.start.base, assembly.data, total
             )
             self.plan |= check_new_length(resumes, experiment.schedule, step.schedule, total)
         self._first_step = self._checkpoint.progress.step if self._checkpoint else 0
@@ -115,7 +119,7 @@ class Train:
     def footprint(self) -> Footprint:
         """The memory that training takes. Asking for it may compile the step."""
         peak = peak_bytes(self.trainer.program)
-        return self.assembly.training_footprint(self._target).with_peak(peak)
+        return self._programs.footprint().with_peak(peak)
 
     def run(self, run: Run) -> dict[str, float]:
         with rivals.fitting(self._frozen.plain) as rivals_outputs:
@@ -137,7 +141,7 @@ class Train:
         run.tags(
             {
                 "resumable": "true",
-                STEP_TAG: assembly.step_fingerprint,
+                STEP_TAG: step_fingerprint(assembly),
                 "train.total_steps": self.batches.total_steps,
                 PLACES_TAG: f"{earlier}; {place}" if earlier else place,
             }
@@ -168,7 +172,9 @@ class Train:
         del state
         progress = start.progress if start else loop.Progress()
         with (
-            writer_for(run, self._tracking, trainer, self._target.info, assembly.base) as writer,
+            writer_for(
+                run, self._tracking, trainer, self._target.info, assembly.start.base
+            ) as writer,
             Saver(writer, trainer, progress, train) as saver,
         ):
             try:
@@ -243,12 +249,12 @@ class Train:
         return recorder.summary()
 
     def _feed(self) -> feeding.Feed:
-        batches, wish = self.batches, self.assembly.experiment.train.data_on_device
-        if not feeding.should_hold(batches, self._target, self.footprint.total, wish):
-            return Batches.chunk
-        size = bytes_text(feeding.held_bytes(batches))
-        terminal.show_facts({"Data": f"each device holds the training split, in {size} more"})
-        return feeding.from_the_device(batches, self._target, self.trainer.program.capacity)
+        wish, needed = self.assembly.experiment.train.data_on_device, self.footprint.total
+        feed, held = feeding.choose(self.batches, self._target, self.trainer.program, needed, wish)
+        if held:
+            size = bytes_text(held)
+            terminal.show_facts({"Data": f"each device holds the training split, in {size} more"})
+        return feed
 
     def _preview(self, run: Run, event: Event) -> None:
         assembly, trainer = self.assembly, self.trainer
@@ -269,16 +275,14 @@ class Train:
                 )
             return scores
 
-        rule = EarlyStopping(
-            goal.monitor, goal.direction, train.patience, train.min_delta, self.assembly.keeps_last
-        )
+        rule = make_early_stopping(train, self.assembly.task, goal)
         every = train.validate_every or self.batches.steps_per_epoch
-        plateau, given = self.assembly.plateau, self.assembly.pretrained
+        given = self.assembly.pretrained
         # An earlier run's model competes too, so that further training never makes it worse.
         at_start = train.validate_first or bool(
-            given and given.is_ours and not self.assembly.has_new_head
+            given and given.is_ours and not self.assembly.start.has_new_head
         )
-        return loop.Validation(score, every, rule, at_start, plateau) if split else None
+        return loop.Validation(score, every, rule, at_start, self._plateau) if split else None
 
 
 def _check_interval(task: Task, validation: Split) -> None:
