@@ -33,7 +33,7 @@ def project(tmp_path_factory):
     option.write_text(f"{option.read_text()}# after\n")
     for name in "unused.py", ".env":
         (folder / name).write_text("secret\n")
-    output = ropeway(cwd=folder, fresh=True, env={"XLA_FLAGS": ""})  # just as a user runs it
+    output = ropeway(cwd=folder, as_user=True)
     client = connect(f"sqlite:///{folder / 'mlflow.db'}")
     (run,) = runs(client)
     return folder, output, client, run

@@ -110,15 +110,22 @@ def train(overrides=""):
     return Recorded(journal)
 
 
-def start(arguments="", env=None, prefix=(), fresh=False, **options):
+def users_environment():
+    """The environment without what tests/conftest.py sets to make XLA and oneDNN quick."""
+    return {k: x for k, x in os.environ.items() if k not in ("XLA_FLAGS", "ONEDNN_MAX_CPU_ISA")}
+
+
+def start(arguments="", env=None, prefix=(), fresh=False, as_user=False, **options):
     """Starts `python run.py ARGUMENTS`: as a fork with the libraries loaded, unless `fresh`.
 
-    Forks share one hash seed, and cannot show what a command imports or in which order.
+    Forks share one hash seed, and cannot show what a command imports or in which order. With
+    `as_user`, the command is fresh, and also compiles with all of XLA's optimisations.
     """
-    with nullcontext() if fresh else warm_starts():
+    usual = users_environment() if as_user else dict(os.environ)
+    with nullcontext() if fresh or as_user else warm_starts():
         return subprocess.Popen(
             [*prefix, sys.executable, str(ROOT / "run.py"), *shlex.split(arguments)],
-            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            env=usual | {"PYTHONPATH": str(ROOT)} | (env or {}),
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
         )
 

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 from ropeway.pipelines.assembly import frozen
+from ropeway.pipelines.assembly.batching import make_batches
 from ropeway.pipelines.assembly.frozen import FrozenEncoders
 from tests.support.driving import assembly_of, stage, train
 from tests.support.matching import largest_difference
@@ -56,7 +57,7 @@ def test_a_text_keeps_its_short_batches_unless_its_own_encoder_is_frozen():
         found = FrozenEncoders.of(
             assembly_of(f"{TUNING} dataset.text_columns=body model.freeze=[{layer}]")
         )
-        assert found.paths == (layer,) and bool(found.assembly.batches().shaping) == is_trimmed
+        assert found.paths == (layer,) and bool(make_batches(found.assembly).shaping) == is_trimmed
 
 
 def test_the_step_of_a_frozen_resnet_holds_no_convolution():

@@ -7,6 +7,7 @@ from flax import nnx
 
 from ropeway.devices.sharding.layout import Resident
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.programs import Programs
 from tests.support.driving import TINY, stage, train
 from tests.support.matching import DATA, assert_matches, largest_difference, trajectories
 from tests.support.numpy_back_end import DEVICE
@@ -126,7 +127,7 @@ def test_each_of_8_devices_holds_at_most_a_sixth_of_the_state(model):
         with stage(f"model={model} {own} optimizer=adam parallel={mode} parallel.devices=8") as it:
             it.trainer.program.write(it.trainer.step.initial_state(it.assembly.weights()))
             (size,) = set(bytes_by_device(it.trainer.program.view()).values())
-            assert it.assembly.training_footprint(it._target).state == size
+            assert Programs(it.assembly, it._target).footprint().state == size
             return size
 
     print(f"{(whole := held('data')) / (shard := held('fsdp')):.2f} times less")

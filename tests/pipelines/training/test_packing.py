@@ -11,6 +11,7 @@ from scipy.special import log_expit, log_softmax
 
 from ropeway.errors import UserError
 from ropeway.models import gpt
+from ropeway.pipelines.assembly.batching import make_batches
 from ropeway.pipelines.training import loop
 from ropeway.pipelines.training.step import loss_gradient
 from tests.support import texts
@@ -71,7 +72,7 @@ def test_packing_changes_no_loss_gradient_or_score(settings):
 
 def test_texts_share_their_start_and_a_few_shapes_hold_every_batch():
     assembly = assembly_of(f"{write_rows(400)} {texts.SMALL_GPT} train.epochs=3")
-    batches, shapes = assembly.batches(), set()
+    batches, shapes = make_batches(assembly), set()
     for step in range(batches.total_steps):
         batch, tokens = batches.first(step)[1], batches.tokens(range(step, step + 1))[0]
         shapes.add(batch["inputs"].shape + batch["labels"].shape)
@@ -132,9 +133,9 @@ def test_what_packing_would_change_is_not_packed(overrides, need):
     experiment = (
         overrides if "digits" in overrides else f"{write_rows()} {texts.SMALL_GPT} {overrides}"
     )
-    assert assembly_of(experiment).batches().shaping is None
+    assert make_batches(assembly_of(experiment)).shaping is None
     with pytest.raises(UserError, match=f"dataset.pack=true needs {need}. Unset it"):
-        assembly_of(f"{experiment} dataset.pack=true").batches()
+        make_batches(assembly_of(f"{experiment} dataset.pack=true"))
 
 
 @SLOW
