@@ -125,7 +125,8 @@ def write_data():
         for folder, picture in (pictures | ({"new": image} if number < 3 else {})).items():
             Path(folder).mkdir(parents=True, exist_ok=True)
             Image.fromarray(picture).save(f"{folder}/{number}.png")
-    table = pd.DataFrame(random.normal(size=(240, 3)).round(3), columns=[*"abc"])
+    amounts = random.choice([-1, 1], (240, 3)) * random.uniform(0.7, 1.3, (240, 3))
+    table = pd.DataFrame(amounts.round(3), columns=[*"abc"])
     table.head(3).to_csv("new.csv", index=False)
     answers = {"sum": table.sum(axis=1), "p": 1 * (table.a > 0), "q": 1 * (table.b > 0)}
     table.assign(**answers).to_csv("table.csv", index=False)
