@@ -47,7 +47,10 @@ PROBLEMS = {
         "new.csv",
     ),
     "multilabel": Problem(
-        f"{OWN} {TABLE}=[p,q] dataset.ignore_columns=sum", "micro_f1", 0.85, "new.csv"
+        f"{OWN} optimizer.lr=0.1 {TABLE}=[p,q] dataset.ignore_columns=sum",
+        "micro_f1",
+        0.85,
+        "new.csv",
     ),
     "segmentation": Problem(
         "model=unet model.width=4 model.levels=2 dataset=image_masks dataset.path=cells",
@@ -141,7 +144,7 @@ def check(row, mlflow, **options):
     write_data()
     problem, pipeline = PROBLEMS[row["problem"]], row["pipeline"]
     place = "device={device} parallel={parallel}".format_map(row)
-    experiment = f"{problem.overrides} {RECIPE} train.precision={row['precision']}"
+    experiment = f"{RECIPE} {problem.overrides} train.precision={row['precision']}"
     command = f"pipeline={pipeline} {PIPELINES[pipeline]} {place}"
     if pipeline == "predict":
         command += f" input={problem.new}"
@@ -150,7 +153,8 @@ def check(row, mlflow, **options):
             f"pipeline=generate from_run=first pipeline.prompt=abc pipeline.temperature=0 {place}"
         )
     if pipeline == "release":
-        command += f" pipeline.metric={problem.metric} pipeline.threshold={problem.bar - problem.sign / 10:g}"
+        threshold = problem.bar - problem.sign / 10  # the validation split is small
+        command += f" pipeline.metric={problem.metric} pipeline.threshold={threshold:g}"
     if "from_run" not in command:
         command += f" {experiment} train.steps={STEPS}"
 
@@ -173,7 +177,7 @@ def check(row, mlflow, **options):
     scores = [
         x for run in found if (x := run.data.metrics.get(f"test/{problem.metric}")) is not None
     ]
-    assert all(problem.sign * (score - problem.bar) >= 0 for score in scores)
+    assert all(problem.sign * (score - problem.bar) >= 0 for score in scores), scores
     assert scores or pipeline in ("parity", "benchmark", "audit")
     match pipeline:
         case "evaluate":
