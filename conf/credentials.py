@@ -221,7 +221,7 @@ def restored(value: Any) -> Any:
     return _each_setting(of_text, value, "")
 
 
-def require_restored(key: str, value: Any) -> None:
+def require_restored(key: str, value: object) -> None:
     """Refuses a setting that refers to a variable which is not set."""
     for variable in (x for x in REFERENCE.findall(str(value)) if x not in os.environ):
         cause = "holds a secret, which the run did not store"

@@ -4,13 +4,11 @@ import argparse
 import importlib.metadata
 from collections.abc import Sequence
 
-from hydra._internal.hydra import Hydra
 from omegaconf import Container, OmegaConf
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.mistakes import hydra_mistakes
 from ropeway.conf.overrides import is_sweep
-from ropeway.conf.resolvers import register_resolvers
 from ropeway.errors import UserError, suggest
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -61,23 +59,13 @@ def answer_query(flags: argparse.Namespace, composer: Composer) -> bool:
 
     Returns whether one of them was given.
     """
-    hydra = Hydra("ropeway", composer.loader)
-    register_resolvers()  # again, as that has put Hydra's own back
     with hydra_mistakes():
         if flags.version:
             print(f"Ropeway {importlib.metadata.version('ropeway')}")
         elif flags.cfg == "job":
             print(_config_text(flags, composer), end="")
-        elif flags.cfg:
-            hydra.show_cfg(composer.name, flags.overrides, flags.cfg, flags.package, flags.resolve)
-        elif flags.info:
-            hydra.show_info(flags.info, composer.name, flags.overrides)
-        elif flags.hydra_help:
-            hydra.hydra_help(composer.name, _parser(), flags)
-        elif flags.shell_completion:
-            hydra.shell_completion(composer.name, flags.overrides)
         else:
-            return False
+            return composer.loader.answer(flags, _parser())
     return True
 
 
@@ -86,8 +74,7 @@ def _config_text(flags: argparse.Namespace, composer: Composer) -> str:
         raise UserError(
             "--cfg prints one config. To see a sweep's trials, add pipeline.dry_run=true."
         )
-    node = tree = composer.advised_tree(flags.overrides)[0]
-    composer.warn()
+    node = tree = composer.advised_tree(flags.overrides)[0].settings
     if (package := flags.package) not in (None, "_global_"):
         node = OmegaConf.select(tree, package, default=...)
         if node is ...:

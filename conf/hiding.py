@@ -23,7 +23,7 @@ _NAMES_THE_RUN = ("tags", "note", "run_name", "experiment")  # in tracking: thes
 _traced: ContextVar[list[str] | None] = ContextVar("traced", default=None)
 
 
-def read_variable(name: str, *default: Any) -> str | None:
+def read_variable(name: str, *default: object) -> str | None:
     """Resolves `${oc.env:NAME}`, or gives a mark in its place while `hidden_in` traces it."""
     if (traced := _traced.get()) is not None and name in os.environ:
         traced.append(name)

@@ -2,18 +2,17 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
-from ropeway.conf.mistakes import PLUGINS
-from ropeway.conf.nested import flattened
+from ropeway.conf.hydra_internals import as_dict, default_hydra_section
+from ropeway.conf.mistakes import PLUGINS, hydra_mistakes
+from ropeway.conf.nested import flattened, is_within
 from ropeway.conf.overrides import escaped, key_of
 from ropeway.errors import UserError
 
@@ -67,7 +66,6 @@ _UNKNOWN_EARLY = {
     "mode": "A trial has the same config as the run alone would.",
     "job.id": "A run's id is made when it starts. tracking.run_name gives it a name.",
 }
-_CACHE, _FILES = "hydra", "config_files"
 
 
 @dataclass(frozen=True)
@@ -76,6 +74,16 @@ class HydraSettings:
 
     section: dict[str, Any]
     files: tuple[str, ...] = ()  # those that the config was composed from
+
+    @classmethod
+    def of(cls, tree: DictConfig) -> Self:
+        """Returns the settings that `attach` has left with a tree."""
+        return OmegaConf.get_cache(tree)["hydra"]["settings"]
+
+    @property
+    def asks_for_a_sweep(self) -> bool:
+        """Whether `hydra.mode` is MULTIRUN, which stands for `-m`."""
+        return self.section["mode"] is RunMode.MULTIRUN
 
     @property
     def choices(self) -> dict[str, str]:
@@ -92,7 +100,7 @@ class HydraSettings:
         changed = [
             key
             for key, value in flattened(self.section).items()
-            if value != defaults.get(key) and not _below(key, _FOLLOWED)
+            if value != defaults.get(key) and not is_within(key, *_FOLLOWED)
         ]
         for key in changed:
             if refused := _below(key, _REFUSED):
@@ -112,19 +120,18 @@ class HydraSettings:
         section = copy.deepcopy(self.section)
         section["overrides"]["task"], section["job"]["override_dirname"] = own, dirname
         section["runtime"]["choices"].update(choices)
-        OmegaConf.get_cache(tree)[_CACHE] = section
-        OmegaConf.get_cache(tree)[_FILES] = {"files": self.files}
+        # A resolver is given only the tree, whose cache of resolvers' results travels with it.
+        OmegaConf.get_cache(tree)["hydra"] = {"settings": replace(self, section=section)}
 
 
 def resolve(path: str, *, _root_: DictConfig) -> Any:
     """Returns the value of `${hydra:PATH}`. Unlike Hydra's resolver, it refuses a missing value."""
-    if any(_below(folder, [path]) for folder in _RUN_FOLDERS):
+    if any(is_within(folder, path) for folder in _RUN_FOLDERS):
         raise InterpolationResolutionError(
             f"${{hydra:{path}}} has no value in Ropeway, as a run's folder is made later. "
             "To save a file there, take the argument `run` in a callback, and call run.artifact."
         )
-    whole = cast(dict[str, Any], OmegaConf.to_container(_root_))
-    tree = OmegaConf.create(whole | {"hydra": OmegaConf.get_cache(_root_)[_CACHE]})
+    tree = OmegaConf.create(as_dict(_root_) | {"hydra": HydraSettings.of(_root_).section})
     OmegaConf.get_cache(tree).update(OmegaConf.get_cache(_root_))
     value = OmegaConf.select(tree, f"hydra.{path}", default=...)
     if value is ... or (value is None and path in _UNKNOWN_EARLY):
@@ -135,28 +142,17 @@ def resolve(path: str, *, _root_: DictConfig) -> Any:
 
 def swept_in_files(tree: DictConfig) -> tuple[str, ...]:
     """Returns the overrides that `hydra.sweeper.params` stands for."""
-    if not OmegaConf.get_cache(tree)[_CACHE]["sweeper"].get("params"):
+    if not HydraSettings.of(tree).section["sweeper"].get("params"):
         return ()
-    return tuple(f"{key}={x}" for key, x in resolve("sweeper.params", _root_=tree).items())
+    with hydra_mistakes():
+        return tuple(f"{key}={x}" for key, x in resolve("sweeper.params", _root_=tree).items())
 
 
-def files_of(tree: DictConfig) -> tuple[str, ...]:
-    """Returns the config files that a tree was composed from."""
-    return OmegaConf.get_cache(tree)[_FILES]["files"]
-
-
-def asks_for_a_sweep(tree: DictConfig) -> bool:
-    """Returns whether `hydra.mode` is MULTIRUN, which stands for `-m`."""
-    return OmegaConf.get_cache(tree)[_CACHE]["mode"] is RunMode.MULTIRUN
-
-
-def _below(key: str, names: Mapping[str, str] | Sequence[str]) -> str | None:
+def _below(key: str, names: Iterable[str]) -> str | None:
     """Returns the first of `names` that is this dotted key or one of its parents, or None."""
-    return next((name for name in names if f"{key}.".startswith(f"{name}.")), None)
+    return next((name for name in names if is_within(key, name)), None)
 
 
 @functools.cache
 def _defaults() -> dict[str, Any]:
-    loader = ConfigLoaderImpl(create_config_search_path(None))
-    section = loader.load_configuration(None, [], RunMode.RUN).hydra
-    return flattened(cast(dict[str, Any], OmegaConf.to_container(section)))
+    return flattened(default_hydra_section())

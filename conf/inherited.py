@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ropeway.conf.nested import is_within
 from ropeway.conf.overrides import key_of
 from ropeway.conf.schema import Experiment
 from ropeway.errors import UserError
@@ -35,14 +36,14 @@ class Inherited:
 def refuse_changes_to_stored_model(overrides: Sequence[str]) -> None:
     """Refuses overrides of the model, task and preprocessing, which come with the weights."""
     for key in map(key_of, overrides):
-        if any(f"{key}.".startswith(f"{kept}.") for kept in _KEPT_WITH_THE_WEIGHTS):
+        if is_within(key, *_KEPT_WITH_THE_WEIGHTS):
             raise UserError(f"from_run brings its own model, task and preprocessing. Remove {key}.")
 
 
 def refuse_changes_to_resolved_vars(overrides: Sequence[str], inherited: Inherited) -> None:
     """Refuses an override of inherited `vars`: the settings that used them are resolved already."""
     for key in map(key_of, overrides):
-        if key.split(".")[0] == "vars" and inherited.sections.get("vars"):
+        if is_within(key, "vars") and inherited.sections.get("vars"):
             raise UserError(
                 f"{key} would have no effect, as the settings that refer to it are filled in "
                 "already. Change those settings instead."

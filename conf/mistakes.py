@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import yaml
 from hydra.errors import HydraException, MissingConfigException
@@ -97,7 +96,7 @@ def invalid_value(error: ValidationError, prefix: str = "") -> UserError:
     return UserError(without_credentials(f"{key}={_as_typed(problem['input'])} {cause}."))
 
 
-def _as_typed(value: Any) -> str:
+def _as_typed(value: object) -> str:
     return "null" if value is None else str(value)[:200]
 
 

@@ -17,7 +17,12 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+def is_within(key: str, *sections: str) -> bool:
+    """Returns whether a dotted key is one of the sections, or lies below one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def leaves(value: object, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     """Yields the place and the value of all that is neither a dict nor a list."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -31,7 +36,7 @@ def is_users_target(target: str) -> bool:
     return str(target).partition(".")[0] not in ("ropeway", "jax", "flax", "optax")
 
 
-def targets_in(value: Any) -> list[str]:
+def targets_in(value: object) -> list[str]:
     """Returns every `_target_` in nested dicts and lists, whose keys may be dotted."""
     if isinstance(value, list | tuple):
         return [target for item in value for target in targets_in(item)]

@@ -5,11 +5,9 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from hydra._internal.grammar import grammar_functions
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import (
     ChoiceSweep,
     IntervalSweep,
@@ -21,6 +19,7 @@ from hydra.core.override_parser.types import (
 from hydra.errors import HydraException
 
 from ropeway.conf.credentials import without_credentials
+from ropeway.conf.hydra_internals import hydras_sort, parse_override
 from ropeway.errors import UserError
 
 MAX_TRIALS = 10_000
@@ -64,13 +63,13 @@ def with_text_quoted(line: str, *, sweeping: bool) -> str:
     When `sweeping`, commas still separate the values.
     """
     key, _, value = line.partition("=")
+    if value in ("", "null"):
+        return line
     if _PROSE.fullmatch(key):
-        if value in ("", "null") or re.fullmatch(f"(?s)({_QUOTED})(,({_QUOTED}))*", value):
+        if re.fullmatch(f"(?s)({_QUOTED})(,({_QUOTED}))*", value):
             return line
         value = escaped(value)
-    elif (
-        not _FREE_TEXT.fullmatch(key) or value in ("", "null") or value[0] in "'\"" or "${" in value
-    ):
+    elif not _FREE_TEXT.fullmatch(key) or value[0] in "'\"" or "${" in value:
         return line
     values = value.split(",") if sweeping and key_of(line) != "tracking.note" else [value]
     return f"{key}={','.join(map(quoted, values))}"
@@ -87,10 +86,8 @@ def as_typed(line: str) -> str:
 @functools.lru_cache(maxsize=1024)
 def parse(line: str) -> Override:
     """Parses one override with Hydra's grammar, or raises `UserError`."""
-    parser = OverridesParser.create()
-    parser.functions.functions["sort"] = _sort
     try:
-        return parser.parse_overrides([line])[0]
+        return parse_override(line, _sort)
     except HydraException as error:
         raise UserError(
             f"Cannot read {without_credentials(line)}. Write KEY=VALUE, and put a value with "
@@ -98,11 +95,11 @@ def parse(line: str) -> Override:
         ) from error
 
 
-def _sort(*values: Any, sweep: Any = None, reverse: bool = False, **named: Any) -> Any:
+def _sort(*values: Any, sweep: Any = None, reverse: bool = False, **named: Any) -> object:
     """Replaces Hydra's `sort`, which reverses a range wrongly unless the step divides the span."""
     given = sweep or (values[0] if len(values) == 1 else None)
     if not isinstance(given, RangeSweep):
-        return grammar_functions.sort(*values, sweep=sweep, reverse=reverse, **named)
+        return hydras_sort(*values, sweep=sweep, reverse=reverse, **named)
     if isinstance(numbers := given.range(), range):
         numbers = numbers[::-1] if (numbers.step > 0) == reverse else numbers
         return replace(given, start=numbers.start, stop=numbers.stop, step=numbers.step)
@@ -154,3 +151,47 @@ def first_point(lines: Sequence[str]) -> list[str]:
         return swept_values(line)[0]
 
     return list(map(first, lines))
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A dimension of a search that has a list of values."""
+
+    key: str
+    values: tuple[str, ...]  # as they are written in an override
+
+
+@dataclass(frozen=True)
+class Span:
+    """A dimension of a search that has a range of numbers, with both ends included."""
+
+    key: str
+    low: float
+    high: float
+    whole: bool
+    log: bool
+    step: int = 1  # between whole numbers
+
+
+Dimension = Choices | Span
+
+
+def dimensions(lines: Sequence[str]) -> list[Dimension]:
+    """Returns a dimension of a search for each override that sweeps."""
+    return [_dimension(line) for line in lines if is_sweep(line)]
+
+
+def _dimension(line: str) -> Dimension:
+    override = parse(line)
+    key, sweep = override.get_key_element(), override.value()
+    if isinstance(sweep, IntervalSweep):
+        start, end = sweep.start or 0, sweep.end or 0
+        span = Span(key, start, end, whole=isinstance(sweep.start, int), log="log" in sweep.tags)
+    elif isinstance(sweep, RangeSweep) and isinstance(numbers := sweep.range(), range) and numbers:
+        (low, high), log = sorted((numbers[0], numbers[-1])), "log" in sweep.tags
+        span = Span(key, low, high, whole=True, log=log, step=1 if log else abs(numbers.step))
+    else:
+        return Choices(key, tuple(dict.fromkeys(x.partition("=")[2] for x in swept_values(line))))
+    if span.low > span.high or (span.log and span.low <= 0):
+        raise UserError(f"{line} needs a lower end below the upper one, and above 0 for log.")
+    return span

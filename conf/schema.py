@@ -1,8 +1,5 @@
 """The type and range of every setting. The defaults stand in the YAML files."""
 
-import importlib
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,11 +11,18 @@ from pydantic import (
     ConfigDict,
     Field,
     TypeAdapter,
-    field_validator,
     model_validator,
 )
 
 from ropeway.conf.nested import is_users_target
+from ropeway.conf.paths import (
+    SourceKind,
+    absolute,
+    anchored_dataset,
+    anchored_weights,
+    checked_pretrained,
+    kind_of_source,
+)
 from ropeway.conf.tags import NOTE_TAG, checked_tags
 from ropeway.conf.uris import checked_address, checked_store_uri
 from ropeway.errors import UserError
@@ -35,10 +39,11 @@ from ropeway.ranges import (
     Seed,
 )
 
-# A user's own metric may not take one of these names.
-REFERENCE, _PREFERENCE = "reference", "ropeway.pipelines.tasks.preference.Preference"  # its teacher
-_RESERVED_METRICS = ("loss", "accuracy", "macro_f1", "balanced_accuracy", "examples")
 INITIAL, AVERAGE = "initial", "average"  # the teachers that are the run's own model
+REFERENCE = "reference"  # the teacher of `task=preference`
+_PREFERENCE = "ropeway.pipelines.tasks.preference.Preference"
+# A user's own metric may not take one of these names.
+_RESERVED_METRICS = ("loss", "accuracy", "macro_f1", "balanced_accuracy", "examples")
 # The targets for which timm or transformers build the module: that of `model=torch`, and timm's.
 TORCH = "ropeway.models.pytorch.published.create"
 TIMM = ("timm.create_model", "timm.models.create_model")
@@ -47,37 +52,6 @@ NO_USUAL_WEIGHTS = (
     "model.pretrained=true, but this model has no usual weights. "
     "Give a Hugging Face name, a .safetensors file or a RUN."
 )
-_WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
-
-
-def _absolute(path: str | Path) -> Path:
-    return Path(path).expanduser().resolve()
-
-
-def _names_a_file(value: object, *marks: str) -> bool:
-    """Tells a path from a name on the hub, by its form or because it holds a file in `marks`."""
-    if not isinstance(value, str):
-        return False
-    has_mark = value.endswith(".json") or any(Path(value, mark).exists() for mark in marks)
-    return has_mark or value.startswith(("/", "~", "."))
-
-
-def _anchored(path: str) -> str:
-    # Links are not followed, because the hub's cache keeps a model's other files beside the link.
-    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
-
-
-def anchored_weights(source: str) -> str:
-    """Returns a name of weights, as an absolute path if it names a file or a folder."""
-    is_file = source.lower().endswith(_WEIGHT_SUFFIXES) or _names_a_file(
-        source, "model.safetensors", "config.json"
-    )
-    return _anchored(source) if is_file else source
-
-
-def kind_of_source(source: str) -> Literal["file", "hub", "run"]:
-    """Returns what a checked name of weights, as in `model.pretrained`, stands for."""
-    return "file" if source.startswith("/") else "hub" if "/" in source else "run"
 
 
 def _listed(value: Any) -> Any:
@@ -88,14 +62,14 @@ def _without_nulls(value: Any) -> Any:
     return {k: x for k, x in value.items() if x is not None} if isinstance(value, dict) else value
 
 
-def _paired(value: Any) -> Any:
+def _paired(value: object) -> object:
     return [value, value] if isinstance(value, int) else value
 
 
 def _by_input(kind: Any) -> BeforeValidator:
     """Checks one value, or a dict with one for each input. A union would report both's errors."""
 
-    def checked(value: Any) -> Any:
+    def checked(value: object) -> object:
         expected = dict[str, kind] if isinstance(value, dict) else kind | None
         return TypeAdapter(expected, config={"allow_inf_nan": False}).validate_python(value)
 
@@ -177,13 +151,8 @@ class DatasetConfig(Component):
 
     @model_validator(mode="before")
     @classmethod
-    def _anchor_path(cls, values: Any) -> Any:
-        # A stored config must mean the same files when it is read from another folder.
-        if isinstance(values, dict) and values.get("path") is not None:
-            values = values | {"path": str(_absolute(str(values["path"])))}
-        if isinstance(values, dict) and _names_a_file(values.get("tokenizer"), "tokenizer.json"):
-            values = values | {"tokenizer": _anchored(values["tokenizer"])}
-        return values
+    def _anchor_paths(cls, values: object) -> object:
+        return anchored_dataset(values)
 
 
 class LoraConfig(Settings):
@@ -209,31 +178,11 @@ class LoraConfig(Settings):
 class ModelConfig(Component):
     """The settings of `model`: the architecture, its pretrained weights and what is trained."""
 
-    pretrained: bool | str | None
+    pretrained: Annotated[bool | str | None, AfterValidator(checked_pretrained)]
     usual_weights: str | tuple[str, ...] | None
     freeze: Annotated[tuple[str, ...] | None, OneOrMore]
     lr_scale: Annotated[dict[str, NonNegative] | None, BeforeValidator(_without_nulls)]
     lora: LoraConfig = LoraConfig()
-
-    @field_validator("pretrained")
-    @classmethod
-    def _anchor_file(cls, value: bool | str | None) -> bool | str | None:
-        if not isinstance(value, str):
-            return value
-        if value.lower() in ("true", "false"):
-            return value.lower() == "true"
-        return anchored_weights(value)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _timms_weights(cls, values: Any) -> Any:
-        is_wanted = isinstance(values, dict) and str(values.get("pretrained")).lower() == "true"
-        if not (is_wanted and values.get("_target_") in TIMM) or values.get("usual_weights"):
-            return values
-        if "." not in (name := str(values.get("model_name"))):  # timm knows its usual tag
-            with suppress(ImportError, AttributeError):
-                name += "." + importlib.import_module("timm").models.get_pretrained_cfg(name).tag
-        return values | {"usual_weights": f"timm/{name}"}
 
     @model_validator(mode="after")
     def _has_usual_weights(self) -> Self:
@@ -244,12 +193,13 @@ class ModelConfig(Component):
 
     @property
     def source(self) -> str | None:
+        """The file, name on the hub or run whose weights the model starts from, if any."""
         if self.pretrained is True:
-            return (self.usual_weights and anchored_weights(_listed(self.usual_weights)[0])) or None
+            return anchored_weights(_listed(self.usual_weights)[0]) if self.usual_weights else None
         return self.pretrained or None
 
     @property
-    def source_kind(self) -> Literal["file", "hub", "run"] | None:
+    def source_kind(self) -> SourceKind | None:
         return kind_of_source(self.source) if self.source else None
 
     @property
@@ -376,7 +326,7 @@ class TrackingConfig(Settings):
     uri: Annotated[str, AfterValidator(checked_store_uri)]
     experiment: Annotated[str, Field(min_length=1, max_length=250)]
     run_name: Name | None
-    dir: Annotated[Path, AfterValidator(_absolute)]
+    dir: Annotated[Path, AfterValidator(absolute)]
     git_diff: bool
     trust: Annotated[tuple[Literal["code", "edits", "data"], ...], OneOrMore] = ()
     wait: Annotated[float, Gt(0), Le(86_400)]
@@ -482,7 +432,7 @@ class Config(Experiment):
     """The whole config: an experiment, its pipeline, where it runs and where it is recorded."""
 
     from_run: str | None
-    input: Annotated[Path, AfterValidator(_absolute)] | None
+    input: Annotated[Path, AfterValidator(absolute)] | None
     callbacks: dict[Name, Component]
     device: DeviceConfig
     parallel: ParallelConfig

@@ -58,7 +58,7 @@ def stage_jobs(
     return stages
 
 
-def _sources(declared: Any) -> dict[str, str]:
+def _sources(declared: object) -> dict[str, str]:
     """Returns the first pipeline setting that each of a stage's overrides refers to, by key."""
     overrides = declared.get("overrides") if isinstance(declared, dict) else None
     return {

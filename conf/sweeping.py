@@ -4,17 +4,17 @@ from collections.abc import Iterable, Sequence
 
 from hydra.core.override_parser.types import Glob
 
-from ropeway.conf import hydra_settings
 from ropeway.conf.composer import Composer, selects
+from ropeway.conf.hydra_settings import HydraSettings, swept_in_files
 from ropeway.conf.job import Job
-from ropeway.conf.mistakes import hydra_mistakes
 from ropeway.conf.overrides import is_sweep, key_of, parse, with_text_quoted
 from ropeway.errors import UserError, suggest
 
 
 def asks_for_a_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
     """Returns whether the command or its files set `hydra.mode=MULTIRUN`."""
-    return hydra_settings.asks_for_a_sweep(composer.tree(_fixed_selections(composer, overrides))[0])
+    draft = composer.tree(_fixed_selections(composer, overrides))
+    return HydraSettings.of(draft.settings).asks_for_a_sweep
 
 
 def sweep_overrides(composer: Composer, overrides: Sequence[str]) -> list[str]:
@@ -46,8 +46,7 @@ def refuse_unswept_params(jobs: Iterable[Job]) -> None:
 def _in_files(composer: Composer, overrides: Sequence[str]) -> tuple[str, ...]:
     selections = _fixed_selections(composer, overrides)
     own_values = [x for x in overrides if key_of(x).startswith("vars.") and not is_sweep(x)]
-    with hydra_mistakes():
-        return hydra_settings.swept_in_files(composer.tree([*selections, *own_values])[0])
+    return swept_in_files(composer.tree([*selections, *own_values]).settings)
 
 
 def _fixed_selections(composer: Composer, overrides: Sequence[str]) -> list[str]:
@@ -59,7 +58,7 @@ def _without_glob(composer: Composer, line: str) -> str:
     if not isinstance(glob := override.value(), Glob):
         return line
     group = override.key_or_group
-    if not (options := composer.options(group)):
+    if not (options := composer.loader.options(group)):
         raise UserError(f"{line} needs a group, and {group} is none. List the values instead.")
     if not (fitting := glob.filter(options)):
         raise UserError(f"{line} fits no option. {suggest('', options)}")

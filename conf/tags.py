@@ -1,7 +1,6 @@
 """The tags that a user gives to runs, kept apart from those that Ropeway sets."""
 
 import re
-from typing import Any
 
 NOTE_TAG = "mlflow.note.content"
 # All of Ropeway's and MLflow's other tags have a dot in their names.
@@ -24,14 +23,14 @@ def is_users_tag(name: str) -> bool:
     return bool(re.fullmatch(r"[\w -]{1,200}", name)) and name not in _RESERVED
 
 
-def by_name(tags: Any) -> dict[Any, Any]:
+def by_name(tags: object) -> dict[object, object]:
     """Returns tags as a dict. A bare name, or each name in a list, gets the value `true`."""
     if tags is None or isinstance(tags, dict):
         return tags or {}
     return dict.fromkeys(map(str, tags if isinstance(tags, list | tuple) else [tags]), True)
 
 
-def checked_tags(given: Any) -> dict[str, str]:
+def checked_tags(given: object) -> dict[str, str]:
     """Returns tags as text by name, without those that are null."""
     tags = {}
     for name, value in by_name(given).items():

@@ -10,7 +10,7 @@ from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
 from ropeway.pipelines.scheduling.graph import Trial
-from ropeway.pipelines.scheduling.parents import Parents, error_of
+from ropeway.pipelines.scheduling.parents import Parents
 from ropeway.pipelines.scheduling.planning import Plan
 from ropeway.pipelines.scheduling.reports import leaderboard
 from ropeway.pipelines.scheduling.scheduler import Scheduler
@@ -19,7 +19,7 @@ from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.tracking import variables
 from ropeway.pipelines.tracking.run import Run, RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG
+from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 from ropeway.pipelines.tracking.sweeps import last_used_tag
 
 
@@ -39,29 +39,33 @@ class Command:
     def run(self) -> None:
         """Runs the command's jobs, or for a dry run prints what would happen to each."""
         if not self.has_workers:
-            return self._run_here(Trial((), self.space.known[()]))
+            self._run_here(Trial((), self.space.known[()]))
+            return
         try:
             with closing(WorkerPool(self.space.config)) as pool:
                 plan = Plan(self.space, pool)
-                trials = list(plan.trials.values())
                 if self.space.config.pipeline.dry_run:
-                    show_states(trials, self.space.is_sweep)
-                    if undrawn := self.space.search.total - len(trials):
-                        terminal.say(f"The search would draw {undrawn:,} more trials.")
+                    self._show(plan)
                 elif plan.earlier and plan.has_nothing_new:
-                    again = "sweep.rerun=true runs it all again."
-                    terminal.say(f"Nothing is new since {plan.earlier}. {again}")
-                    user_tags = redacted(self.space.config.tracking.run_tags)
-                    with suppress(UserError):  # the user may have read-only access
-                        plan.store.set_tags(plan.earlier, last_used_tag() | user_tags)
-                    self._conclude_sweep(trials, plan.earlier.tags[ID_TAG], None)
+                    self._repeat_conclusion(plan, plan.earlier)
                 else:
                     self._run_with_workers(plan)
         except Interrupted as error:
             proviso = " without sweep.rerun" if self.space.config.sweep.rerun else ""
             error.add_note(f"The same command{proviso} goes on from here.")
             raise
-        return None
+
+    def _show(self, plan: Plan) -> None:
+        show_states(list(plan.trials.values()), self.space.is_sweep)
+        if undrawn := self.space.search.total - len(plan.trials):
+            terminal.say(f"The search would draw {undrawn:,} more trials.")
+
+    def _repeat_conclusion(self, plan: Plan, earlier: StoredRun) -> None:
+        terminal.say(f"Nothing is new since {earlier}. sweep.rerun=true runs it all again.")
+        user_tags = redacted(self.space.config.tracking.run_tags)
+        with suppress(UserError):  # the user may have read-only access
+            plan.store.set_tags(earlier, last_used_tag() | user_tags)
+        self._conclude_sweep(list(plan.trials.values()), earlier.tags[ID_TAG], None)
 
     def _run_here(self, trial: Trial) -> None:
         """Runs a single job in this process, so that its errors reach the user unchanged."""
@@ -107,7 +111,7 @@ class Command:
                 finally:
                     alert_to_fallback(plan.placements)
             elif failure := scheduler.trials[0].failure:
-                if isinstance(error := error_of(failure), RunFailed):
+                if isinstance(error := failure.described_error, RunFailed):
                     error.add_note("The same command continues the pipeline from that stage.")
                 raise error
 
@@ -129,5 +133,5 @@ class Command:
             terminal.say(f"The space has only {len(trials):,} distinct points, and all were tried.")
         leaderboard.conclude(trials, sweep)
         if failures := [trial.failure for trial in trials if trial.failure]:
-            lines = [f"{node.trial.label}: {error_of(node)}" for node in failures]
+            lines = [f"{node.trial.label}: {node.described_error}" for node in failures]
             raise RunFailed("\n  ".join([f"{len(lines)} of {len(trials)} trials failed.", *lines]))

@@ -106,6 +106,16 @@ class Node:
         """
         return Goal.of(self.tags, settings(self.job.config))
 
+    @property
+    def described_error(self) -> RopewayError | Interrupted:
+        """The error of a node that has one, as the user sees it."""
+        assert self.error
+        return self.error if isinstance(self.error, Interrupted) else self.in_stage(self.error)
+
+    def in_stage(self, error: RopewayError) -> RopewayError:
+        """Returns the error with the stage's name, if the trial has stages."""
+        return self.stage.error_in_stage(error, self.name) if self.trial.is_staged else error
+
     def last(self, metric: str) -> float | None:
         """Returns the metric's latest value, or None if there is none or it is not finite."""
         points = self.history.get(metric)
@@ -176,6 +186,16 @@ class Trial:
     def common_nodes(self) -> list[Node]:
         """The nodes that run whether or not this trial is the best."""
         return [node for node in self.nodes.values() if node not in self.winner_nodes]
+
+    @property
+    def columns(self) -> list[list[Node]]:
+        """The nodes by depth: each stands one column after the last node that it needs."""
+        depths: dict[Node, int] = {}
+        columns: dict[int, list[Node]] = defaultdict(list)
+        for node in self.nodes.values():
+            depths[node] = max((depths[need] + 1 for need in node.needs), default=0)
+            columns[depths[node]].append(node)
+        return list(columns.values())
 
     @property
     def label(self) -> str:

@@ -77,7 +77,7 @@ class Parents:
         try:
             lineage.record(run, trial)
         finally:
-            error = error or (error_of(trial.failure) if trial.failure else None)
+            error = error or (trial.failure.described_error if trial.failure else None)
             stack.__exit__(type(error) if error else None, error, None)
 
     def spec_for(self, node: Node) -> RunSpec:
@@ -119,11 +119,3 @@ class Parents:
         journal = Journal.new(self._tracking.dir)
         name = run_name([node.name], [], {}, journal.id)
         return RunSpec(journal, name, node.trial.parent_id, tags={"stage.name": node.name})
-
-
-def error_of(node: Node) -> BaseException:
-    """Returns a failed node's error, with the stage's name if its trial has stages."""
-    assert node.error
-    if isinstance(node.error, KeyboardInterrupt) or not node.trial.is_staged:
-        return node.error
-    return node.stage.error_in_stage(node.error, node.name)

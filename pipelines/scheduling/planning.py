@@ -1,11 +1,9 @@
 """Planning: before anything runs, the jobs are checked and each node's state is predicted."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from ropeway.conf.job import Job
 from ropeway.errors import UserError
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling import inputs, ranking
@@ -15,6 +13,7 @@ from ropeway.pipelines.scheduling.search.space import Space, in_trial
 from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
+from ropeway.pipelines.scheduling.workers.work import Question
 from ropeway.pipelines.tracking import code
 from ropeway.pipelines.tracking.concealing import private_digest
 from ropeway.pipelines.tracking.connection import Unreachable
@@ -104,7 +103,8 @@ class Plan:
         """
         if node.name == node.trial.given_stage:
             run = self.store.find_weights(str(node.trial.job.config.from_run))
-            return node.adopt(Decision(Action.REUSE, "from_run gives its result", run), self.store)
+            node.adopt(Decision(Action.REUSE, "from_run gives its result", run), self.store)
+            return
 
         def look_up() -> None:
             sweep = self.earlier.tags[ID_TAG] if self.earlier else None
@@ -112,7 +112,7 @@ class Plan:
             node.adopt(decision, self.store)
 
         node.adopt(Decision(Action.RUN, "the store cannot be reached"), self.store)
-        return self.if_online(look_up)
+        self.if_online(look_up)
 
     def if_online(self, call: Callable[[], Answer]) -> Answer | None:
         """Makes a call to the store, or returns None if the store has become unreachable.
@@ -129,21 +129,15 @@ class Plan:
             terminal.warn(f"{error} The sweep goes on, and reuses nothing more.")
             return None
 
-    def _ask(
-        self, question: Callable[[Job, int | None], Answer], nodes: Sequence[Node]
-    ) -> list[Answer]:
+    def _ask(self, question: Question[Answer], nodes: Sequence[Node]) -> list[Answer]:
         """Asks the workers a question about each node's job, and raises the first `UserError`."""
-        answers = self.pool.ask(question, [node.job for node in nodes], self._warm_up_the_store)
-        for node, answer in zip(nodes, answers, strict=True):
+        jobs, answers = [node.job for node in nodes], []
+        found = self.pool.ask(question, jobs, meanwhile=lambda: self.if_online(self.store.connect))
+        for node, answer in zip(nodes, found, strict=True):
             if isinstance(answer, UserError):
-                within = (
-                    node.stage.error_in_stage(answer, node.name) if node.trial.is_staged else answer
-                )
-                raise in_trial(node.trial.point, within)
-        return answers  # type: ignore[return-value]
-
-    def _warm_up_the_store(self) -> None:
-        self.if_online(self.store.connect)
+                raise in_trial(node.trial.point, node.in_stage(answer))
+            answers.append(answer)
+        return answers
 
     def _inspect(self, nodes: Sequence[Node]) -> None:
         for node, inspection in zip(nodes, self._ask(preflight.inspect, nodes), strict=True):
@@ -156,7 +150,8 @@ class Plan:
         if search.adapts and self.space.config.sweep.workers is None:
             at_once = max(1, at_once // _SEARCH_ROUNDS)
         threads = max(trial.job.config.device.threads or 0 for trial in known)
-        self.pool.allot(at_once, max(map(_width, known)), self.placements, threads or None)
+        width = max(len(column) for trial in known for column in trial.columns)
+        self.pool.allot(at_once, width, self.placements, threads or None)
 
     def _sweep_key(self, roots: Sequence[Node]) -> str:
         """Returns a hash that identifies the sweep, with its data, code and devices."""
@@ -177,11 +172,11 @@ class Plan:
         search = self.space.search
         if self.space.is_sweep and not self.space.config.sweep.rerun:
             condition = f"tags.`sweep.key` = '{self.key}'"
-            self.earlier = self.if_online(
-                lambda: next(
-                    (run for run in self.store.runs(condition) if not run.is_alive()), None
-                )
-            )
+
+            def last_that_ended() -> StoredRun | None:
+                return next((x for x in self.store.runs(condition) if not x.is_alive()), None)
+
+            self.earlier = self.if_online(last_that_ended)
         if not search.adapts:
             return dict(enumerate(search.known))
         if self.earlier is None:
@@ -257,11 +252,3 @@ def _decision_from_needs(node: Node) -> Decision | None:
     if missing and node.name != node.trial.given_stage:
         return Decision(Action.RUN, f"{' and '.join(dict.fromkeys(missing))} will be new")
     return None
-
-
-def _width(trial: Trial) -> int:
-    """Estimates how many of a trial's stages can run at once, as the most nodes at one depth."""
-    depths: dict[Node, int] = {}
-    for node in trial.nodes.values():
-        depths[node] = max((depths[need] + 1 for need in node.needs), default=0)
-    return max(Counter(depths.values()).values())

@@ -2,9 +2,9 @@
 
 import random
 import time
-from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ropeway.errors import Interrupted, RopewayError, RunFailed, UserError
@@ -42,8 +42,7 @@ class Scheduler:
         self.trials: list[Trial] = []
         self._active: dict[Trial, list[Node]] = {}  # the trials under way, and their nodes to run
         self._pruners: dict[Node, Pruner | None] = {}
-        # The calls to workers that are under way, each with its node and its result's handler.
-        self._calls: dict[Future[Any], tuple[Node, Callable[[Node, Any], None]]] = {}
+        self._calls: dict[Future[Any], Node] = {}  # to workers, which inspect or run these nodes
         self._representatives: dict[str, Node] = {}  # for each identity, the node that runs it
         self._claimed: set[Node] = set()
         self._retry_claim_at: dict[Node, float] = {}  # for jobs that another command has
@@ -66,8 +65,11 @@ class Scheduler:
                 self._parents.close(trial, error)
             raise
         finally:
-            with suppress(UserError):  # in any case, a claim lapses when its command ends
-                self._release(list(self._claimed))
+            # A failure here is not worth a warning, as a claim lapses when its command ends.
+            if not self._plan.is_offline:
+                with suppress(UserError):
+                    for node in self._claimed:
+                        self._withdraw_claim(node)
 
     def edited_modules(self) -> list[str]:
         """Returns the modules that have changed since any result of this command was computed."""
@@ -90,7 +92,7 @@ class Scheduler:
 
     def _advance(self) -> bool:
         """Moves one waiting node on, or closes one trial whose nodes have all ended."""
-        busy = {node for node, _ in self._calls.values()}
+        busy = set(self._calls.values())
         for trial, nodes in self._active.items():
             for node in nodes:
                 can_move = node.state is State.WAITING and node not in busy
@@ -136,17 +138,18 @@ class Scheduler:
         """Activates the best trial's winner nodes, or records why no winner can be chosen."""
         errors = (node.error for trial in rivals for node in trial.common_nodes)
         if not any(trial.has_finished for trial in rivals):
-            return None
+            return
         if any(error and error.is_temporary for error in errors):
             cause = "a trial was cut off, and may be the best. The same command goes on with it"
         elif winner := ranking.winner_of(rivals):
-            return self._activate(winner, winner.winner_nodes)
+            self._activate(winner, winner.winner_nodes)
+            return
         elif ranking.are_incomparable(rivals):
             cause = INCOMPARABLE
         else:
             cause = "no finished trial has a validation score to choose it by"
         node = ranking.ranked(rivals)[0].winner_nodes[0]
-        return self._end_with_error(
+        self._end_with_error(
             node, RunFailed(f"This stage runs only for the best trial, and {cause}.")
         )
 
@@ -170,8 +173,7 @@ class Scheduler:
         inputs.fill(node, self._plan.store)
         if node.inspection is None:
             if has_worker := self._has_free_worker():
-                call = self._pool.ask_one(preflight.inspect, node.job)
-                self._calls[call] = node, self._on_inspected
+                self._calls[self._pool.ask_one(preflight.inspect, node.job)] = node
             return has_worker
         if (twin := self._representative_of(node)) is not node:
             return twin.has_ended and self._end_without_running(node, twin)
@@ -188,7 +190,7 @@ class Scheduler:
         """
         first = self._representatives.setdefault(key := _identity_key(node), node)
         if first.error and first.error.is_temporary:
-            self._release([first])
+            self._release(first)
             first = self._representatives[key] = node
         return first
 
@@ -213,7 +215,7 @@ class Scheduler:
         assert node.decision
         if node.decision.action in (Action.RUN, Action.RESUME):
             return self._start(node)
-        self._release([node])
+        self._release(node)
         if node.decision.action is Action.REUSE:
             return self._end_without_running(node)
         self._retry_claim_at[node] = time.monotonic() + random.uniform(*_CLAIM_RETRY_SECONDS)
@@ -229,17 +231,17 @@ class Scheduler:
             self._claimed.add(node)
         return holder
 
-    def _release(self, nodes: list[Node]) -> None:
-        """Releases the nodes' claims, each only after its run has been delivered to the store."""
-
-        def release(node: Node) -> None:
-            if node.journal and _is_undelivered(node):
-                self._plan.store.delivered(node.journal)
-            self._claims.release(_identity_key(node))
-
-        for node in filter(self._claimed.__contains__, nodes):
+    def _release(self, node: Node) -> None:
+        """Gives up the node's claim, if it has one."""
+        if node in self._claimed:
             self._claimed.remove(node)
-            self._plan.if_online(lambda: release(node))  # noqa: B023 (called at once)
+            self._plan.if_online(partial(self._withdraw_claim, node))
+
+    def _withdraw_claim(self, node: Node) -> None:
+        """Delivers the node's run first, so that whoever claims the job next finds that run."""
+        if node.journal and _is_undelivered(node):
+            self._plan.store.delivered(node.journal)
+        self._claims.release(_identity_key(node))
 
     def _start(self, node: Node) -> bool:
         def note_retry(spec: RunSpec) -> None:
@@ -251,7 +253,7 @@ class Scheduler:
         node.run_id = spec.run_id if spec.resumes else None
         node.log = self._parents.journal.folder / "logs" / f"{spec.name}.log"
         call = self._pool.start(node.job, spec, self._pruners.get(node), node.log, note_retry)
-        self._calls[call] = node, self._on_finished
+        self._calls[call] = node
         self._display.show(node)
         return True
 
@@ -260,26 +262,27 @@ class Scheduler:
         done = wait(self._calls, _POLL_SECONDS, FIRST_COMPLETED).done
         if not self._calls:
             time.sleep(_POLL_SECONDS)
-        for node, _ in self._calls.values():
+        for node in self._calls.values():
             node.read_journal()
         for call in done:
-            node, handle = self._calls.pop(call)
+            node = self._calls.pop(call)
             try:
-                handle(node, call.result())
+                if node.state is State.RUNNING:
+                    call.result()
+                    self._end_with_result(node)
+                else:
+                    node.inspection = call.result()
             except RopewayError as error:
                 self._end_with_error(node, error)
             except Interrupted as error:
                 if call.exception() is not error:  # the signal was for the leader, not the worker
                     raise
                 self._end_with_error(node, error)
-        ended = [x for x in self._claimed if x.has_ended]
-        self._release([x for x in ended if not _is_undelivered(x)])
+        for node in [x for x in self._claimed if x.has_ended and not _is_undelivered(x)]:
+            self._release(node)
         self._display.refresh()
 
-    def _on_inspected(self, node: Node, inspection: preflight.Inspection) -> None:
-        node.inspection = inspection
-
-    def _on_finished(self, node: Node, _: None) -> None:
+    def _end_with_result(self, node: Node) -> None:
         if self._plan.has_stages and node.journal:  # later stages read outputs from the store
             node.run = self._plan.store.delivered(node.journal)
         node.state = State.RAN

@@ -1,4 +1,5 @@
 """What Ropeway asks of the machine: files, processes, signals, memory for a cache, and downloads.
 
-Nothing here knows of experiments. May import `reports`, `devices` and `ropeway`'s small modules.
+Each file can be read alone, and none knows of experiments. May import `reports`, `devices` and
+`ropeway`'s small modules.
 """

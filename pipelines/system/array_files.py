@@ -14,12 +14,13 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from numpy.typing import ArrayLike
 
 from ropeway.errors import UserError
 
@@ -36,6 +37,16 @@ _CODES = {
     **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
 }
 _TYPES = {code: jnp.dtype(name) for name, code in _CODES.items()}
+
+
+class Shaped(Protocol):
+    """An array, or a description of one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 class _Map(mmap.mmap):
@@ -56,20 +67,20 @@ _maps = weakref.WeakSet[_Map]()
 
 def write(
     stream: IO[bytes],
-    shapes: Mapping[str, Any],
-    arrays: Iterable[Any] | None = None,
+    shapes: Mapping[str, Shaped],
+    arrays: Iterable[ArrayLike] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Writes `arrays`, in the types of `shapes`, which are the arrays themselves by default."""
     ends = [0, *itertools.accumulate(map(_size, shapes.values()))]
-    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     for (name, x), offsets in zip(shapes.items(), itertools.pairwise(ends), strict=True):
         header[name] = {"dtype": _CODES[x.dtype.name], "shape": x.shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)
-    for like, x in zip(shapes.values(), arrays or shapes.values(), strict=True):
-        stream.write(np.ascontiguousarray(x, like.dtype).reshape(-1).view(np.uint8).data)
+    for like, array in zip(shapes.values(), arrays or shapes.values(), strict=True):
+        stream.write(np.ascontiguousarray(array, like.dtype).reshape(-1).view(np.uint8).data)
         release()
 
 
@@ -79,7 +90,7 @@ def read(file: Path) -> dict[str, np.ndarray]:
         return _arrays_in(stream)
 
 
-def require_unchanged(arrays: Iterable[Any]) -> None:
+def require_unchanged(arrays: Iterable[object]) -> None:
     """Refuses mapped arrays whose file has been overwritten, as their values are then lost."""
     for x in arrays:
         while isinstance(x, np.ndarray):
@@ -116,7 +127,7 @@ class Staging:
         """Returns a copy on the host of arrays that may be on devices."""
         return self.kept(tree, map(np.array, jax.tree.leaves(tree)))
 
-    def groups(self, shapes: Sequence[Any]) -> Iterator[range]:
+    def groups(self, shapes: Sequence[Shaped]) -> Iterator[range]:
         """Yields the indices of the arrays that may be in memory together."""
         ends = itertools.accumulate(map(_size, shapes))
         start, numbers = 0, (end // GROUP_BYTES if self.folder else 0 for end in ends)
@@ -127,14 +138,14 @@ class Staging:
 IN_MEMORY = Staging()
 
 
-def _size(x: Any) -> int:
+def _size(x: Shaped) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
 
 
 def _arrays_in(stream: IO[bytes]) -> dict[str, np.ndarray]:
     size = stream.seek(0, 2)
     stream.seek(0)
-    content: Any
+    content: bytes | _Map
     if size < LEAST_MAPPED:
         content = stream.read()
     else:

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ropeway.errors import UserError
 
@@ -13,7 +12,7 @@ from ropeway.errors import UserError
 def before_breakpoints(prepare: Callable[[], None]) -> Iterator[None]:
     """Makes each `breakpoint()` in the block call `prepare` before Python's debugger starts."""
 
-    def hook(*_arguments: Any, **_named: Any) -> None:
+    def hook(*_arguments: object, **_named: object) -> None:
         import pdb
 
         prepare()

@@ -19,8 +19,8 @@ _ALWAYS_KEPT = 2  # values of a kind, however large, since a gate scores two set
 class Cache:
     """A cache of values by kind and key. A full kind drops its least recently used value."""
 
-    def __init__(self, most_bytes: int | None = None) -> None:
-        self._most_bytes = most_bytes or usable_memory() * _MEMORY_FRACTION
+    def __init__(self) -> None:
+        self._most_bytes = usable_memory() * _MEMORY_FRACTION
         self._entries: dict[Kind, dict[Hashable, Any]] = defaultdict(dict)
 
     def get(self, kind: Kind, key: Hashable, make: Callable[[], Value]) -> Value:

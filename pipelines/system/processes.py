@@ -65,7 +65,7 @@ class Worker:
         stopped = isinstance(self._last.exception(), BrokenExecutor | KeyboardInterrupt)
         return not stopped and psutil.pid_exists(self._pid.result())
 
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    def submit(self, function: Callable[..., Result], *arguments: object) -> Future[Result]:
         """Starts a call in the worker, and returns the future of its result."""
         self._last = self._pool.submit(_interruptible, function, *arguments)
         return self._last
@@ -104,7 +104,7 @@ def _end_children() -> None:
         child.terminate()
 
 
-def _interruptible(function: Callable[..., Result], *arguments: Any) -> Result:
+def _interruptible(function: Callable[..., Result], *arguments: object) -> Result:
     """Calls a function, during which a signal raises `Interrupted`.
 
     Between calls there is nothing to save, so SIGTERM ends the process without a traceback.

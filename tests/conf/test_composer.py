@@ -3,7 +3,8 @@ import re
 import pytest
 from omegaconf import OmegaConf
 
-from ropeway.conf.composer import Composer, Inherited
+from ropeway.conf.composer import Composer
+from ropeway.conf.inherited import Inherited
 from ropeway.conf.overrides import grid, parse, with_text_quoted
 from ropeway.errors import UserError
 from tests.support.driving import assembly_of, composer, job
@@ -43,7 +44,7 @@ def test_every_shipped_option_passes_the_schema():
     for group, options in composer().groups.items():
         for option in options:
             overrides = [f"{group}={option}"]
-            if OmegaConf.is_missing(composer().tree(overrides)[0].dataset, "path"):
+            if OmegaConf.is_missing(composer().tree(overrides).settings.dataset, "path"):
                 overrides.append("dataset.path=data")
             overrides += ["model.model_name=resnet18"] * (option == "timm")
             chosen = "lenet5" if (group, option) == ("model", "auto") else option
@@ -112,3 +113,23 @@ def test_a_grid_has_every_combination():
 def test_an_endless_grid_is_refused():
     with pytest.raises(UserError, match="more than 10,000 trials"):
         grid(["seed=range(1000000000000)"])
+
+
+def test_yaml_is_read_once(tmp_path):
+    (tmp_path / "optimizer").mkdir()
+    file = tmp_path / "optimizer/mine.yaml"
+    file.write_text("_target_: optax.sgd\nlr: 0.5\n")
+    own = Composer(extra_folder=str(tmp_path))
+    own.job(["optimizer=mine", "seed=1"])
+    file.write_text("broken: [")
+    assert own.job(["optimizer=mine", "seed=2"]).config.optimizer.lr == 0.5
+
+
+@pytest.mark.slow
+def test_timm_names_the_tag_of_its_usual_weights_unless_the_user_does():
+    def source(overrides):
+        return job(f"model=timm model.pretrained=true {overrides}").config.model.source
+
+    assert source("model.model_name=resnet18") == "timm/resnet18.a1_in1k"
+    assert source("model.model_name=resnet18.tv_in1k") == "timm/resnet18.tv_in1k"
+    assert source("model.model_name=resnet18 model.usual_weights=me/mine") == "me/mine"

@@ -11,9 +11,8 @@ import pytest
 
 from ropeway.conf.build import build
 from ropeway.conf.composer import Composer
-from ropeway.conf.overrides import swept_values, with_text_quoted
+from ropeway.conf.overrides import dimensions, swept_values, with_text_quoted
 from ropeway.conf.schema import Component
-from ropeway.conf.space import dimensions
 from ropeway.errors import UserError
 from ropeway.pipelines.launch import commands
 from ropeway.pipelines.tracking import identity

@@ -8,8 +8,8 @@ import pytest
 
 from ropeway.conf import credentials
 from ropeway.conf.build import bind
-from ropeway.conf.composer import Inherited
 from ropeway.conf.credentials import redacted, restored
+from ropeway.conf.inherited import Inherited
 from ropeway.conf.nested import flattened
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking import identity

@@ -15,6 +15,7 @@ from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import BEST_TAG, TRIALS_FILE
 
 _SHOWN = 20
+_CURVES, _PANELS, _LABEL_LENGTH = 100, 6, 55
 
 
 def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
@@ -43,9 +44,7 @@ def conclude(trials: Sequence[Trial], parent: Run | None) -> None:
         # A continued sweep logs at a later step, so that its best score replaces the earlier one.
         next_step = max(parent.history()[metric], default=0) + 1
         parent.metrics({metric: score}, step=max(len(trials), next_step))
-        from ropeway.pipelines.scheduling.reports import plots  # late, as it loads NumPy
-
-        plots.draw(parent, ranked, goal.monitor)
+        _plot(parent, ranked, goal.monitor)
 
 
 def _facts(trials: Sequence[Trial], best: Trial | None, metric: str) -> dict[str, str]:
@@ -83,3 +82,41 @@ def _command(trial: Trial) -> str:
     if threads.isdecimal() and not trial.job.config.device.threads:  # for bit-equal weights
         overrides.append(f"device.threads={threads}")
     return f"{terminal.command()} {shlex.join(map(as_typed, redacted(overrides)))}"
+
+
+def _plot(parent: Run, ranked: Sequence[Trial], monitor: str) -> None:
+    """Logs plots of the trials' validation curves, and of their scores by swept setting."""
+    from ropeway.pipelines.reports.charts import COLOURS, Panel, Series, chart  # it loads NumPy
+
+    scored = [trial for trial in ranked if trial.scored.last(f"best/val/{monitor}") is not None]
+    curves = []
+    for rank, trial in enumerate(scored[:_CURVES]):
+        history = trial.scored.history
+        points = history[f"val/{monitor}"] or history[f"best/val/{monitor}"]
+        steps, scores = zip(*sorted(points.items()), strict=True)
+        if rank < len(COLOURS):
+            curves.append(Series(steps, scores, COLOURS[rank], trial.label[:_LABEL_LENGTH]))
+        else:
+            curves.insert(0, Series(steps, scores, "lightgrey"))
+    panel = Panel("step", f"val/{monitor}", curves)
+    chart(parent, "reports/curves.png", "The trials, with the best named", [panel])
+
+    def by_setting(index: int, key: str) -> Panel:
+        values = _numbers_if_possible([trial.point[index].partition("=")[2] for trial in scored])
+        dots = []
+        for n, trial in enumerate(scored):
+            score = trial.scored.last(f"best/val/{monitor}") or 0.0
+            colour, label = (COLOURS[0], "") if trial.has_finished else ("lightgrey", "pruned")
+            dots.append(Series(values[n : n + 1], [score], colour, label, scattered=True))
+        return Panel(key, f"best val/{monitor}", dots)
+
+    if keys := [line.partition("=")[0] for line in scored[0].point][:_PANELS]:
+        panels = [by_setting(index, key) for index, key in enumerate(keys)]
+        chart(parent, "reports/settings.png", "The scores by setting", panels)
+
+
+def _numbers_if_possible(texts: list[str]) -> list[float] | list[str]:
+    try:
+        return [float(text) for text in texts]
+    except ValueError:
+        return texts

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ropeway.conf.build import build
 from ropeway.conf.job import Job
+from ropeway.conf.nested import is_within
 from ropeway.conf.overrides import first_point, key_of
 from ropeway.conf.overrides import is_sweep as sweeps
 from ropeway.errors import RopewayError, UserError
@@ -27,7 +28,7 @@ class Space:
         self.fixed = [line for line in self.overrides if not sweeps(line)]
         self.swept = [key_of(line) for line in self.overrides if sweeps(line)]
         for key in self.swept:
-            if any(f"{key}.".startswith(f"{single}.") for single in _ONE_FOR_THE_SWEEP):
+            if is_within(key, *_ONE_FOR_THE_SWEEP):
                 raise UserError(f"{key} holds for the whole sweep. Give it one value.")
         first = self.compose(first_point(self.overrides))
         self.config, self.choices = first.config, first.choices  # for the settings all trials share

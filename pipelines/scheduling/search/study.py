@@ -1,4 +1,4 @@
-"""Random and TPE search with Optuna's ask and tell.
+"""Random and TPE search with Optuna's ask and tell, and the pruning of poor trials.
 
 The study lives only in memory. A continued sweep rebuilds it from the trials' runs.
 """
@@ -6,23 +6,58 @@ The study lives only in memory. A continued sweep rebuilds it from the trials' r
 import itertools
 import math
 import random
+import statistics
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from ropeway.conf.overrides import MAX_TRIALS
-from ropeway.conf.space import Choices, Span, dimensions
+from ropeway.conf.overrides import MAX_TRIALS, Choices, Dimension, Span, dimensions
 from ropeway.errors import UserError, missing_extra
 from ropeway.pipelines.scheduling.graph import Point, Trial
-from ropeway.pipelines.scheduling.search.pruning import Curve, MedianPruner
 from ropeway.ranges import Natural, Seed
 
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
+
+Curve = tuple[Sequence[int], Sequence[float]]  # the examples seen and the score at each validation
 _DIGITS = 4  # significant digits of a drawn number: enough to search, few enough to type
 _CHECKED_COMBINATIONS = 256
 # The attempts to draw an untried point: the first few by the chosen sampler, the rest at random.
 _TPE_DRAWS, _DRAWS = 5, 200
 _MAX_LISTED_POINTS = 10 * MAX_TRIALS  # a larger space never runs short of new points
+
+
+@dataclass(frozen=True)
+class MedianPruner:
+    """A `Pruner` that compares a trial's best score with the median of finished trials' scores.
+
+    The finished trials' scores are taken after the same number of examples, so that different batch
+    sizes compare fairly.
+    """
+
+    finished: Sequence[Curve]
+    warmup_validations: int
+
+    def __call__(self, scores: Sequence[float], examples: Sequence[int] | None = None) -> bool:
+        if len(scores) <= self.warmup_validations:
+            return False
+        if examples is None:
+            index = len(scores) - 1
+            others = [theirs[index] for _, theirs in self.finished if index < len(theirs)]
+        else:
+            others = [_score_after(curve, examples[-1]) for curve in self.finished]
+        others = [score for score in others if not math.isnan(score)]
+        best = max((score for score in scores if not math.isnan(score)), default=-math.inf)
+        return bool(others) and best < statistics.median(others)
+
+
+def _score_after(curve: Curve, examples: int) -> float:
+    """Interpolates the score after this many examples. It is NaN before the first validation."""
+    import numpy as np
+
+    return float(np.interp(examples, *curve, left=math.nan)) if curve[0] else math.nan
 
 
 class Study:
@@ -57,7 +92,7 @@ class Study:
             dimension.key: self._distribution(dimension) for dimension in self._dimensions
         }
         self._study = optuna.create_study(direction="maximize")  # `tell` signs the scores
-        self._optuna_trials: dict[int, Any] = {}
+        self._optuna_trials: dict[int, optuna.Trial] = {}
         self._points: dict[int, Point] = {}  # by the trial's number
         self._curves: list[Curve] = []  # of the finished trials
         self._all_points = _list_points(self._dimensions)
@@ -65,13 +100,13 @@ class Study:
         self.is_exhausted = self.total < trials
         self.known = _edge_points(self._dimensions)
 
-    def _distribution(self, dimension: Choices | Span) -> Any:
+    def _distribution(self, dimension: Dimension) -> "BaseDistribution":
         kinds = self._optuna.distributions
         if isinstance(dimension, Choices):
             return kinds.CategoricalDistribution(dimension.values)
         if dimension.whole:
             return kinds.IntDistribution(
-                dimension.low, dimension.high, dimension.log, dimension.step or 1
+                int(dimension.low), int(dimension.high), dimension.log, dimension.step
             )
         return kinds.FloatDistribution(dimension.low, dimension.high, dimension.log)
 
@@ -124,14 +159,14 @@ class Study:
             self._study.tell(optuna_trial, state=self._optuna.trial.TrialState.PRUNED)
 
 
-def _list_points(space: Sequence[Choices | Span]) -> list[Point] | None:
+def _list_points(space: Sequence[Dimension]) -> list[Point] | None:
     """Returns every point of a space, or None if the space is continuous or too large."""
-    axes: list[Sequence[Any]] = []
+    axes: list[Sequence[str | int]] = []
     for axis in space:
         if isinstance(axis, Choices):
             axes.append(axis.values)
         elif axis.whole:
-            axes.append(range(int(axis.low), int(axis.high) + 1, int(axis.step or 1)))
+            axes.append(range(int(axis.low), int(axis.high) + 1, axis.step))
         else:
             return None
     if math.prod(map(len, axes)) > _MAX_LISTED_POINTS:
@@ -139,18 +174,18 @@ def _list_points(space: Sequence[Choices | Span]) -> list[Point] | None:
     return [tuple(map(_override, space, values)) for values in itertools.product(*axes)]
 
 
-def _override(dimension: Choices | Span, value: Any) -> str:
+def _override(dimension: Dimension, value: str | float) -> str:
     if isinstance(dimension, Span) and not dimension.whole:
         value = min(max(float(f"{value:.{_DIGITS}g}"), dimension.low), dimension.high)
     return f"{dimension.key}={value}"
 
 
-def _value(dimension: Choices | Span, line: str) -> Any:
+def _value(dimension: Dimension, line: str) -> str | float:
     text = line.partition("=")[2]
     return text if isinstance(dimension, Choices) else (int if dimension.whole else float)(text)
 
 
-def _edge_points(space: Sequence[Choices | Span]) -> list[Point]:
+def _edge_points(space: Sequence[Dimension]) -> list[Point]:
     """Returns points that cover every choice and both ends of every span.
 
     They are all the combinations if those are few, and otherwise vary one dimension at a time.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from ropeway.pipelines.scheduling.workers.placement import Placement
 
@@ -39,7 +39,7 @@ class Launcher(Protocol):
         """
 
     def submit(
-        self, settings: str, function: Callable[..., Result], *arguments: Any
+        self, settings: str, function: Callable[..., Result], *arguments: object
     ) -> Future[Result]:
         """Calls a function in a worker that has only ever served these process settings.
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Any
 
 from ropeway.devices.memory import bytes_text, usable_memory
 from ropeway.errors import UserError
@@ -19,8 +18,8 @@ class LocalLauncher:
 
     def __init__(self) -> None:
         self.environments: list[dict[str, str]] = []  # the variables of each slot for a worker
-        # For each slot: ((process settings, variables), the worker that was started with them).
-        self._workers: dict[int, tuple[tuple[str, dict[str, str]], Worker]] = {}
+        self._workers: dict[int, Worker] = {}  # by slot
+        self._started_with: dict[int, tuple[str, dict[str, str]]] = {}  # settings and variables
 
     def allot(
         self,
@@ -57,32 +56,28 @@ class LocalLauncher:
         return Allotment(count, max(1, cores // count) if count > 1 else None, note)
 
     def submit(
-        self, settings: str, function: Callable[..., Result], *arguments: Any
+        self, settings: str, function: Callable[..., Result], *arguments: object
     ) -> Future[Result]:
         def suits(slot: int) -> bool:
-            started_with, worker = self._workers.get(slot, (None, None))
-            return (
-                worker is not None
-                and worker.is_sound
-                and started_with == (settings, self.environments[slot])
-            )
+            is_alike = self._started_with.get(slot) == (settings, self.environments[slot])
+            return slot in self._workers and is_alike and self._workers[slot].is_sound
 
         slots = range(len(self.environments))
         for surplus in self._workers.keys() - {*slots}:
-            self._workers.pop(surplus)[1].close()
-        free = [x for x in slots if x not in self._workers or not self._workers[x][1].is_busy]
+            self._workers.pop(surplus).close()
+        free = [x for x in slots if x not in self._workers or not self._workers[x].is_busy]
         slot = max(free, key=lambda x: (suits(x), x not in self._workers))
         if not suits(slot):
             if slot in self._workers:
-                self._workers[slot][1].close()
-            environment = self.environments[slot]
-            self._workers[slot] = (settings, environment), Worker(environment, warm=True)
-        return self._workers[slot][1].submit(function, *arguments)
+                self._workers[slot].close()
+            self._workers[slot] = Worker(self.environments[slot], warm=True)
+            self._started_with[slot] = settings, self.environments[slot]
+        return self._workers[slot].submit(function, *arguments)
 
     def close(self) -> None:
-        for _, worker in self._workers.values():
+        for worker in self._workers.values():
             worker.interrupt()
-        for _, worker in self._workers.values():
+        for worker in self._workers.values():
             worker.close()
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
 
 from ropeway.conf.build import build
 from ropeway.conf.job import Job
@@ -17,15 +17,13 @@ from ropeway.devices.hosts.finding import find_place
 from ropeway.errors import CutOff, Interrupted, RopewayError, RunFailed, UserError
 from ropeway.pipelines.scheduling.workers import placement, work
 from ropeway.pipelines.scheduling.workers.launcher import Allotment, Launcher
+from ropeway.pipelines.scheduling.workers.work import Answer, Question
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.system.processes import in_thread
-from ropeway.pipelines.tracking import watch
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.liveness import DIED
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.store import Store
-
-Answer = TypeVar("Answer")
 
 
 class WorkerPool:
@@ -63,11 +61,11 @@ class WorkerPool:
 
     def ask(
         self,
-        function: Callable[[Job, int | None], Answer],
+        question: Question[Answer],
         jobs: Sequence[Job],
         meanwhile: Callable[[], object] = lambda: None,
     ) -> list[Answer | UserError]:
-        """Calls `function(job, threads)` in the workers, and returns each answer or `UserError`.
+        """Asks the workers a question about each job, and returns each answer or `UserError`.
 
         Jobs with the same process settings go to one worker. The leader calls `meanwhile` while it
         waits.
@@ -80,18 +78,19 @@ class WorkerPool:
         # Once the scheduler is running, only one worker is known to be free.
         free = 1 if self._has_started else self.allotment.workers
         while batch := list(islice(waiting, free)):
-            calls = [self._ask_one_worker(function, [jobs[i] for i in group]) for group in batch]
+            shares = [[jobs[index] for index in indices] for indices in batch]
+            calls = [in_thread(partial(self._answers, question, share)) for share in shares]
             meanwhile()
             for indices, call in zip(batch, calls, strict=True):
                 answers.update(zip(indices, call.result(), strict=True))
         return [answers[index] for index in range(len(jobs))]
 
-    def ask_one(self, function: Callable[[Job, int | None], Answer], job: Job) -> Future[Answer]:
+    def ask_one(self, question: Question[Answer], job: Job) -> Future[Answer]:
         """Asks about one job without waiting. If that fails, the future raises `RopewayError`."""
 
         def answer() -> Answer:
             try:
-                (found,) = self._ask_one_worker(function, [job]).result()
+                (found,) = self._answers(question, [job])
             except RopewayError:
                 raise
             except Exception as error:
@@ -150,20 +149,16 @@ class WorkerPool:
     def _settings(self, job: Job) -> str:
         return placement.process_settings(job.with_threads(self.allotment.threads))
 
-    def _ask_one_worker(
-        self, function: Callable[[Job, int | None], Answer], jobs: Sequence[Job]
-    ) -> Future[list[Answer | UserError]]:
-        def answers() -> list[Answer | UserError]:
-            try:
-                return self._call(jobs[0], _for_each, function, jobs, self.allotment.threads)
-            except (BrokenExecutor, SystemExit) as error:
-                raise CutOff(
-                    f"A worker died while it loaded the data or checked the jobs. {error}"
-                ) from error
+    def _answers(self, question: Question[Answer], jobs: Sequence[Job]) -> list[Answer | UserError]:
+        """Waits for one worker to answer a question about each job."""
+        try:
+            return self._call(jobs[0], work.answer_each, question, jobs, self.allotment.threads)
+        except (BrokenExecutor, SystemExit) as error:
+            raise CutOff(
+                f"A worker died while it loaded the data or checked the jobs. {error}"
+            ) from error
 
-        return in_thread(answers)
-
-    def _call(self, job: Job, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, job: Job, function: Callable[..., Answer], *arguments: object) -> Answer:
         """Calls a function in a worker that suits the job, and whose code is up to date."""
         while True:
             with self._lock:
@@ -174,19 +169,6 @@ class WorkerPool:
                 )
             with suppress(work.Outdated):  # the launcher replaces that worker
                 return work.received(call)
-
-
-def _for_each(
-    function: Callable[[Job, int | None], Answer], jobs: Sequence[Job], threads: int | None
-) -> list[Answer | UserError]:
-    answers: list[Answer | UserError] = []
-    for job in jobs:
-        try:
-            with watch.working_on(job):
-                answers.append(function(job, threads))
-        except UserError as error:
-            answers.append(error)
-    return answers
 
 
 def _spec_for_retry(job: Job, spec: RunSpec) -> RunSpec:

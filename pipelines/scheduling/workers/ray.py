@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import BrokenExecutor, Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError, missing_extra
@@ -16,6 +16,10 @@ from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.pipelines.system.interrupts import signal_handlers_kept
 from ropeway.pipelines.system.processes import in_thread
 from ropeway.ranges import Count, Natural
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
 
 _LOOPBACK = "127.0.0.1"
 _CLOSING_SECONDS = 120
@@ -28,12 +32,12 @@ class _Actor:
         self._launcher = LocalLauncher()
         self._launcher.allot(1, 1, [], None)
 
-    def call(self, surroundings: remote.Surroundings, *call: Any) -> Any:
-        def carry_out() -> Any:
+    def call(self, surroundings: remote.Surroundings, *call: Any) -> remote.Outcome:
+        def carry_out() -> object:
             surroundings.enter()
             return self._launcher.submit(*call).result()
 
-        return remote.outcome(carry_out)
+        return remote.Outcome.of(carry_out)
 
     def close(self) -> None:
         self._launcher.close()
@@ -60,9 +64,9 @@ class RayLauncher:
             raise missing_extra("launcher=ray", "ray") from error
         self._ray, self._address, self._tracking = ray, address, tracking
         self._resources = {k: x for k, x in {"CPU": cpus, "GPU": gpus, "NPU": npus}.items() if x}
-        self._idle: list[tuple[str, Any]] = []  # (the last process settings, an idle actor)
-        self._readiness: dict[Any, Any] = {}  # for each new actor, a ref that is ready once it runs
-        self._calls: dict[Future[Any], Any] = {}
+        self._idle: list[tuple[str, ActorHandle]] = []  # each with its last process settings
+        self._readiness: dict[ActorHandle, ObjectRef] = {}  # ready once that new actor runs
+        self._calls: dict[Future[Any], ActorHandle] = {}
 
     def _connect(self) -> None:
         where: dict[str, Any] = {"address": self._address}
@@ -108,18 +112,18 @@ class RayLauncher:
         return Allotment(min(count, jobs), self._resources["CPU"])
 
     def submit(
-        self, settings: str, function: Callable[..., Result], *arguments: Any
+        self, settings: str, function: Callable[..., Result], *arguments: object
     ) -> Future[Result]:
         if idle := sorted(self._idle, key=lambda entry: entry[0] != settings):
             self._idle.remove(idle[0])
         actor = idle[0][1] if idle else self._new_actor()
         # The variables travel as an argument, since Ray logs those of a runtime environment.
         surroundings = self._surroundings.for_call()
-        answer = actor.call.remote(surroundings, settings, function, *arguments)
+        answer: ObjectRef = actor.call.remote(surroundings, settings, function, *arguments)
 
         def result() -> Result:
             try:
-                pair = self._ray.get(answer)
+                outcome = self._ray.get(answer)
             except self._ray.exceptions.RayError as error:
                 self._ray.kill(actor)
                 raise BrokenExecutor(str(error).splitlines()[0]) from error
@@ -130,13 +134,13 @@ class RayLauncher:
                 self._ray.kill(actor)  # to free the resources that a new actor is waiting for
             else:
                 self._idle.append((settings, actor))
-            return remote.unwrapped(pair)
+            return outcome.unwrapped()
 
         call = in_thread(result)
         self._calls = {x: busy for x, busy in self._calls.items() if not x.done()} | {call: actor}
         return call
 
-    def _new_actor(self) -> Any:
+    def _new_actor(self) -> "ActorHandle":
         needs = dict(self._resources)
         options = {
             "num_cpus": needs.pop("CPU"),
@@ -151,7 +155,8 @@ class RayLauncher:
         if not self._ray.is_initialized():
             return
         actors = [actor for call, actor in self._calls.items() if not call.done()]
-        closings = [actor.close.remote() for actor in (*actors, *(x for _, x in self._idle))]
+        actors += [actor for _, actor in self._idle]
+        closings: list[ObjectRef] = [actor.close.remote() for actor in actors]
         if closings:
             self._ray.wait(closings, num_returns=len(closings), timeout=_CLOSING_SECONDS)
         wait(self._calls, timeout=5)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from ropeway.conf.schema import TrackingConfig
@@ -67,19 +67,22 @@ def require_reachable_store(tracking: TrackingConfig, hosts: Collection[str]) ->
         )
 
 
-def outcome(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """Calls a function, and returns `(result, None)` or `(None, exception)`.
+@dataclass(frozen=True)
+class Outcome:
+    """A call's result or exception. As a value, either passes a cluster's library unchanged."""
 
-    As a value, the exception passes through the cluster's own library unchanged.
-    """
-    try:
-        return call(), None
-    except BaseException as error:
-        return None, error
+    result: Any = None
+    error: BaseException | None = None
 
+    @classmethod
+    def of(cls, call: Callable[[], object]) -> Self:
+        try:
+            return cls(call())
+        except BaseException as error:
+            return cls(error=error)
 
-def unwrapped(pair: tuple[Any, BaseException | None]) -> Any:
-    """Returns the result in a pair from `outcome`, or raises its exception."""
-    if pair[1]:
-        raise pair[1]
-    return pair[0]
+    def unwrapped(self) -> Any:
+        """Returns the result, or raises the exception."""
+        if self.error:
+            raise self.error
+        return self.result

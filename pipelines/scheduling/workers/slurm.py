@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import BrokenExecutor, Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError, missing_extra
@@ -21,6 +21,9 @@ from ropeway.pipelines.system.files import make_shared_folder
 from ropeway.pipelines.system.interrupts import handle_signals
 from ropeway.pipelines.system.processes import in_thread
 from ropeway.ranges import Count, Natural
+
+if TYPE_CHECKING:
+    import submitit
 
 _KEY_VARIABLE = "ROPEWAY_CALL_KEY"  # passed in the Slurm job's environment, never in our files
 _DEFAULT_WORKERS = 16
@@ -86,7 +89,7 @@ class SlurmLauncher:
         return Allotment(min(workers or _DEFAULT_WORKERS, jobs), self._cpus)
 
     def submit(
-        self, settings: str, function: Callable[..., Result], *arguments: Any
+        self, settings: str, function: Callable[..., Result], *arguments: object
     ) -> Future[Result]:
         # The leader may itself run in a Slurm job, so `clean_env` drops all of Slurm's variables.
         # Those that the user has set are put back.
@@ -121,7 +124,7 @@ def _serve(sealed: bytes) -> bytes:
     """Runs an encrypted call inside the Slurm job, and returns its encrypted outcome."""
     key = os.environ.pop(_KEY_VARIABLE)
 
-    def carry_out() -> Any:
+    def carry_out() -> object:
         handle_signals()
         # Slurm sends SIGUSR2 shortly before the time limit.
         signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))
@@ -129,10 +132,10 @@ def _serve(sealed: bytes) -> bytes:
         surroundings.enter()
         return function(*arguments)
 
-    return _seal(key, remote.outcome(carry_out))
+    return _seal(key, remote.Outcome.of(carry_out))
 
 
-def _seal(key: str, value: Any) -> bytes:
+def _seal(key: str, value: object) -> bytes:
     """Pickles and encrypts a value. Calls and results go through files, and may hold secrets."""
     from cryptography.fernet import Fernet
 
@@ -145,7 +148,7 @@ def _unseal(key: str, sealed: bytes) -> Any:
     return pickle.loads(Fernet(key).decrypt(sealed))
 
 
-def _wait_for_result(slurm_job: Any, key: str) -> Any:
+def _wait_for_result(slurm_job: "submitit.Job[bytes]", key: str) -> Any:
     """Polls for a Slurm job's result, and asks squeue whether one can still come.
 
     submitit's own polling needs Slurm's accounting, which not every cluster has.
@@ -159,7 +162,7 @@ def _wait_for_result(slurm_job: Any, key: str) -> Any:
                     answer = slurm_job.result()
                 except RuntimeError as error:  # the machine could not even start the call
                     raise BrokenExecutor(f"See {slurm_job.paths.stdout}") from error
-                return remote.unwrapped(_unseal(key, answer))
+                return _unseal(key, answer).unwrapped()
             time.sleep(_POLL_SECONDS)
         if not is_queued:
             raise BrokenExecutor(

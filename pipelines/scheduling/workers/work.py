@@ -1,17 +1,17 @@
-"""The functions that run a job inside a worker."""
+"""The calls that a worker takes: to answer a question about some jobs, or to run one."""
 
 import io
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ropeway.conf.credentials import redacted_error
 from ropeway.conf.job import Job
-from ropeway.errors import RopewayError, RunFailed
+from ropeway.errors import RopewayError, RunFailed, UserError
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import this_worker
@@ -24,13 +24,16 @@ from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.tracebacks import in_users_code
 
 Answer = TypeVar("Answer")
+Question = Callable[[Job, int | None], Answer]  # a function of `preflight`
 
 
 class Outdated(BrokenExecutor):
     """The error of a worker that has read a file which was edited since. It is replaced."""
 
 
-def call_if_current(function: Callable[..., Answer], *arguments: Any) -> tuple[Answer, list[str]]:
+def call_if_current(
+    function: Callable[..., Answer], *arguments: object
+) -> tuple[Answer, list[str]]:
     """Calls a function in this worker, or raises `Outdated` if what the worker holds is stale.
 
     It returns the answer with the call's warnings, or adds those to the call's error.
@@ -54,7 +57,7 @@ def received(call: Future[tuple[Answer, list[str]]]) -> Answer:
     return call.result()[0]
 
 
-def _explained(function: Callable[..., Answer], *arguments: Any) -> Answer:
+def _explained(function: Callable[..., Answer], *arguments: object) -> Answer:
     try:
         with before_breakpoints(refuse_in_a_worker):
             return function(*arguments)
@@ -62,6 +65,20 @@ def _explained(function: Callable[..., Answer], *arguments: Any) -> Answer:
         if isinstance(error, RopewayError) or not (shown := in_users_code(error)):
             raise
         raise RunFailed(shown) from None  # as text, because a traceback cannot be pickled
+
+
+def answer_each(
+    question: Question[Answer], jobs: Sequence[Job], threads: int | None
+) -> list[Answer | UserError]:
+    """Returns each job's answer, or the `UserError` that the question raises for it."""
+    answers: list[Answer | UserError] = []
+    for job in jobs:
+        try:
+            with watch.working_on(job):
+                answers.append(question(job, threads))
+        except UserError as error:
+            answers.append(error)
+    return answers
 
 
 def run(job: Job, threads: int | None, spec: RunSpec, pruner: Pruner | None, log: Path) -> None:

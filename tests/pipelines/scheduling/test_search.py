@@ -1,15 +1,12 @@
-import psutil
+"""The points that a sweep draws, how it prunes trials, and which trial wins."""
+
 import pytest
 
-from ropeway.conf.composer import Composer
-from ropeway.devices.memory import usable_memory
 from ropeway.errors import UserError
 from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.graph import State, Trial
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.scheduling.search.study import Study
-from ropeway.pipelines.scheduling.workers import local
-from ropeway.pipelines.scheduling.workers.placement import Placement
 from tests.support.driving import composer
 
 SPACE = [
@@ -84,41 +81,6 @@ def test_a_bad_sweep_is_refused_before_any_worker_starts(overrides, message):
         Space(composer().job, lines)
 
 
-def test_yaml_is_read_once(tmp_path):
-    (tmp_path / "optimizer").mkdir()
-    file = tmp_path / "optimizer/mine.yaml"
-    file.write_text("_target_: optax.sgd\nlr: 0.5\n")
-    own = Composer(extra_folder=str(tmp_path))
-    own.job(["optimizer=mine", "seed=1"])
-    file.write_text("broken: [")
-    assert own.job(["optimizer=mine", "seed=2"]).config.optimizer.lr == 0.5
-
-
-@pytest.fixture
-def launcher(monkeypatch):
-    monkeypatch.setattr(local, "usable_cores", lambda: 16)
-    monkeypatch.setattr(local, "usable_memory", lambda: 64 * 2**30)
-    return local.LocalLauncher()
-
-
-@pytest.mark.parametrize(
-    ("asked", "trials", "replicas", "expected"),
-    [(None, 99, 1, (16, 1)), (None, 4, 1, (4, 4)), (None, 99, 4, (4, 4)), (1, 99, 1, (1, None))],
-)
-def test_workers_share_out_the_cores(launcher, asked, trials, replicas, expected):
-    allotment = launcher.allot(asked, trials, [Placement("cpu", replicas, None, None, False)], None)
-    assert (allotment.workers, allotment.threads) == expected
-
-
-def test_each_worker_gets_its_own_of_the_cards_that_the_job_was_given(launcher, monkeypatch):
-    monkeypatch.setenv("CARDS", "2,3,5,6,7")
-    pairs = [Placement("gpu", 2, 5, "CARDS", False)]
-    assert launcher.allot(None, 99, pairs, None).workers == 2
-    assert launcher.environments == [{"CARDS": "2,3"}, {"CARDS": "5,6"}]
-    with pytest.raises(UserError, match="the accelerators suffice for 2"):
-        launcher.allot(3, 99, pairs, None)
-
-
 def ended(number, point, loss, overrides=(), state=State.RAN):
     trial = Trial(point, composer().job(["train.monitor=loss", *overrides]), number)
     trial.scored.state = state
@@ -157,27 +119,3 @@ def test_a_setting_wins_by_its_mean_over_seeds_and_not_by_one_lucky_seed():
     trials = [ended(number, point, loss) for number, (point, loss) in enumerate(points)]
     trials[-1].scored.state = State.FAILED
     assert ranking.best_of(trials).label == "a=steady seed=1"
-
-
-def test_the_default_workers_fit_the_memory(launcher):
-    large = [Placement("cpu", 1, None, None, False, memory=20 * 2**30)]
-    allotment = launcher.allot(None, 99, large, None)
-    assert (allotment.workers, allotment.threads, "21.0 GiB" in allotment.note) == (3, 5, True)
-    assert launcher.allot(8, 99, large, None).workers == 8
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        ("0::/job/task", {"job/memory.max": "3000000", "job/task/memory.max": "max"}),
-        ("0::/", {"memory.max": "3000000"}),
-        ("5:cpu:/x\n4:memory:/docker/1", {"memory/memory.limit_in_bytes": "3000000"}),
-    ],
-)
-def test_a_containers_limit_counts_as_the_memory(membership, files, tmp_path):
-    assert usable_memory(tmp_path) == psutil.virtual_memory().total
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert usable_memory(tmp_path) == 3_000_000
