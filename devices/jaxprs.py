@@ -1,16 +1,25 @@
-"""Replacing equations in a traced forward pass, before it is differentiated."""
+"""Reading, interpreting and rewriting jaxprs, in a way that suits every JAX that Ropeway allows.
+
+A target's `Rewrite` calls `rewritten`, which replaces equations in a traced forward pass before it
+is differentiated. The neutral graph and the sharded step each `interpret` a whole step.
+"""
 
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from ropeway.devices.target import Tree
 
-Producers = dict[Any, core.JaxprEqn]  # the equation that produces each variable
+V = TypeVar("V")
+Atom = core.Var | core.Literal  # an operand or a result of an equation
+Body = core.Jaxpr | core.ClosedJaxpr  # JAX 0.12 has one class for both
+Producers = dict[core.Var, core.JaxprEqn]  # the equation that produces each variable
 Replacement = Callable[[core.JaxprEqn, Producers], core.JaxprEqn | None]
 
 CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")  # primitives
@@ -25,8 +34,33 @@ def rewritten(forward: Callable[[], Tree], replacement: Replacement) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
+def interpret(
+    body: Body,
+    arguments: Sequence[V],
+    constant: Callable[[Atom, ArrayLike], V],
+    apply: Callable[[core.JaxprEqn, list[V]], list[V]],
+) -> list[V]:
+    """Runs a jaxpr on values of the caller's own kind, and returns its results.
+
+    `constant` makes such a value of a constant or a literal, and `apply` gives an equation's
+    results for its operands.
+    """
+    jaxpr, arrays = unclosed(body), body.consts if isinstance(body, core.ClosedJaxpr) else ()
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    for variable, array in zip(jaxpr.constvars, arrays, strict=True):
+        values[variable] = constant(variable, array)
+
+    def read(atom: Atom) -> V:
+        return constant(atom, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        results = apply(equation, list(map(read, equation.invars)))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
 def as_call(
-    function: Callable[..., Tree], operands: Sequence[Any], replaced: core.JaxprEqn
+    function: Callable[..., Tree], operands: Sequence[Atom], replaced: core.JaxprEqn
 ) -> core.JaxprEqn:
     """Returns an equation that calls `function` on `operands`, to take the place of `replaced`."""
     (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in operands)).eqns
@@ -35,17 +69,32 @@ def as_call(
     return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)
 
 
-def aval_of(atom: Any) -> Any:
+def aval_of(atom: Any) -> jax.core.ShapedArray:
     """Returns a variable's or literal's abstract value, whose static type in JAX has no shape."""
     return atom.aval
 
 
-def shape_of(atom: Any) -> tuple[int, ...]:
+def shape_of(atom: Atom) -> tuple[int, ...]:
     """Returns the shape of a jaxpr's variable or literal."""
-    return atom.aval.shape
+    return aval_of(atom).shape
 
 
-def called_jaxpr(call: core.JaxprEqn) -> Any:
+def is_float(atom: Atom) -> bool:
+    """Returns whether a jaxpr's variable or literal holds floating-point numbers."""
+    return jnp.issubdtype(aval_of(atom).dtype, jnp.floating)
+
+
+def is_recomputation(equation: core.JaxprEqn) -> bool:
+    """Returns whether an equation is a backward pass of `jax.checkpoint` that needs a barrier."""
+    return bool(equation.params.get("differentiated") and equation.params["prevent_cse"])
+
+
+def unclosed(body: Body) -> core.Jaxpr:
+    """Returns the jaxpr itself, whether or not it comes with its constants."""
+    return body.jaxpr if isinstance(body, core.ClosedJaxpr) else body
+
+
+def called_jaxpr(call: core.JaxprEqn) -> Body:
     """Returns the body of an equation whose primitive is one of `CALLS`."""
     return call.params.get("jaxpr") or call.params["call_jaxpr"]
 
@@ -54,10 +103,8 @@ def bodies_of(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
     """Yields the jaxprs that an equation calls, loops over or chooses among."""
     for param in equation.params.values():
         for value in param if isinstance(param, tuple) else (param,):
-            if isinstance(value, core.Jaxpr):
-                yield value
-            elif isinstance(value, core.ClosedJaxpr):
-                yield value.jaxpr
+            if isinstance(value, Body):
+                yield unclosed(value)
 
 
 def equations_in(equations: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
@@ -76,7 +123,9 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def producer_of(atom: Any, producers: Producers, primitive: Any = None) -> core.JaxprEqn | None:
+def producer_of(
+    atom: Atom, producers: Producers, primitive: core.Primitive | None = None
+) -> core.JaxprEqn | None:
     """Returns the equation that produces a variable, or None.
 
     If `primitive` is given, an equation of any other primitive also gives None.
@@ -85,7 +134,9 @@ def producer_of(atom: Any, producers: Producers, primitive: Any = None) -> core.
     return maker if maker and primitive in (None, maker.primitive) else None
 
 
-def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **options: Any) -> bool:
+def is_call_of(
+    function: Callable[..., jax.Array], equation: core.JaxprEqn, **options: object
+) -> bool:
     """Returns whether an equation calls this JAX function, with exactly these options."""
     body = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
     if (
@@ -102,7 +153,7 @@ def is_call_of(function: Callable[..., jax.Array], equation: core.JaxprEqn, **op
     return is_same_primitive and _text(called_jaxpr(expected)) == _text(body)
 
 
-def _text(body: core.ClosedJaxpr) -> str:
+def _text(body: Body) -> str:
     """Returns a jaxpr's text without matmul precisions, which depend on the tracing context."""
     return re.sub(r"\s|precision=(\([^)]*\)|\S+)", "", str(body))
 
@@ -115,7 +166,7 @@ def _replaced(body: Any, replacement: Replacement) -> Any:
     if isinstance(body, tuple):
         branches = tuple(_replaced(branch, replacement) for branch in body)
         return body if branches == body else branches
-    jaxpr = body.jaxpr if isinstance(body, core.ClosedJaxpr) else body
+    jaxpr = unclosed(body)
     producers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
     equations = [
         replacement(x, producers) or _with_replaced_body(x, replacement) for x in jaxpr.eqns

@@ -1,4 +1,4 @@
-"""Finding how much memory this process may use, and refusing work that cannot fit."""
+"""Finding how much memory a process may use and has used, and refusing work that cannot fit."""
 
 import re
 from contextlib import suppress
@@ -29,6 +29,18 @@ def usable_memory(root: Path = Path("/")) -> int:
                     file = root / "sys/fs/cgroup" / controllers / group.relative_to("/") / name
                     limits.append(int(file.read_text()))
     return min(limits)
+
+
+def peak_host_memory(pid: int | None = None) -> int:
+    """Returns the peak resident size of a process, by default this one, in bytes.
+
+    Where the system records no peak, it returns the current size.
+    """
+    process = psutil.Process(pid)
+    status = Path(f"/proc/{process.pid}/status")
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return 1024 * int(peak[1])
+    return process.memory_info().rss
 
 
 def bytes_text(size: float) -> str:

@@ -5,7 +5,6 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,11 +72,11 @@ def cases(*, short: bool) -> Iterator[Case]:
     yield Case("softmax", "33×10", jax.nn.softmax, [(33, 10)], ["input"])
 
 
-def _max_pool(window: Any, strides: Any, padding: str, x: Array) -> Array:
+def _max_pool(window: Sequence[int], strides: Sequence[int], padding: str, x: Array) -> Array:
     return lax.reduce_window(x, -np.inf, lax.max, window, strides, padding)
 
 
-def _average_pool(window: Any, strides: Any, padding: str, x: Array) -> Array:
+def _average_pool(window: Sequence[int], strides: Sequence[int], padding: str, x: Array) -> Array:
     return lax.reduce_window(x, 0.0, lax.add, window, strides, padding) / int(np.prod(window))
 
 
@@ -124,7 +123,7 @@ def check_operators(
 def _findings(
     target: Target,
     step: Step,
-    operands: Tree,
+    operands: list[np.ndarray],
     names: list[str],
     variant: str,
     expected: list[np.ndarray],
@@ -157,7 +156,7 @@ def _step(case: Case, precision: Precision, rewrite: Rewrite = operator.call) ->
     return step
 
 
-def _run_once(target: Target, step: Step, state: Tree) -> list[np.ndarray]:
+def _run_once(target: Target, step: Step, state: list[np.ndarray]) -> list[np.ndarray]:
     """Runs one step on a target, and returns its outputs, each [replicas, ...]."""
     rows = np.zeros((1, target.info.replicas), np.float32)
     program = target.load(step, Signature.of(state, (), rows[0], max_steps=1))

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.typing import DTypeLike
 
 from ropeway.devices.jaxprs import Producers, as_call, aval_of, rewritten
 from ropeway.devices.target import Tree
 from ropeway.ranges import Precision
 
-DTYPES: dict[Precision, Any] = {
+DTYPES: dict[Precision, DTypeLike] = {
     "fp32": jnp.float32,
     "tf32": jnp.float32,
     "bf16": jnp.bfloat16,
@@ -21,7 +21,7 @@ DTYPES: dict[Precision, Any] = {
 _MATMUL_PRECISIONS = {"fp32": "highest", "tf32": "tensorfloat32"}
 
 
-def matmul_precision(precision: Precision) -> AbstractContextManager[Any]:
+def matmul_precision(precision: Precision) -> AbstractContextManager[object]:
     """Returns a context in which `fp32` matrix products use all the bits of float32.
 
     By default, GPUs and TPUs multiply float32 with fewer bits. `tf32` allows that in
@@ -37,7 +37,7 @@ def on_any_device(forward: Callable[[], Tree], precision: Precision) -> Tree:
     of a product's operands and result say the same.
     """
 
-    def plain(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
+    def plain(equation: core.JaxprEqn, _producers: Producers) -> core.JaxprEqn | None:
         if equation.params.get("precision") != jax.lax.DotAlgorithmPreset.F16_F16_F32:
             return None
         return equation.replace(params=equation.params | {"precision": None})
@@ -53,7 +53,7 @@ def with_wide_sums(backward: Callable[[], Tree], precision: Precision) -> Tree:
     return backward() if DTYPES[precision] == jnp.float32 else rewritten(backward, _wide_sum)
 
 
-def _wide_sum(equation: core.JaxprEqn, _makers: Producers) -> core.JaxprEqn | None:
+def _wide_sum(equation: core.JaxprEqn, _producers: Producers) -> core.JaxprEqn | None:
     params = equation.params
     if equation.primitive not in (jax.lax.reduce_sum_p, jax.lax.scatter_add_p):
         return None

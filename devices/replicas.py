@@ -34,7 +34,7 @@ class Replicas:
 
     count: int
     microbatches: int = 1  # how many there are. They are computed one after the other
-    microbatch: Tree = 0  # the index of the current microbatch
+    microbatch: int | jax.Array = 0  # the index of the current microbatch
     are_sharded: bool = False  # whether each replica holds only a shard of the state
 
     @property
@@ -43,7 +43,7 @@ class Replicas:
         return self.microbatches * self.count
 
     @property
-    def piece(self) -> Tree:
+    def piece(self) -> int | jax.Array:
         """The index of this replica's current piece in the global batch."""
         return self.microbatch * self.count + (jax.lax.axis_index(AXIS) if self.axis else 0)
 

@@ -1,21 +1,19 @@
 """Starting JAX, which fixes its devices and threads once for each process."""
 
-import logging
 import os
-import re
+import sys
 from pathlib import Path
 
 import jax
-import psutil
-from jax._src import compilation_cache
 
+from ropeway.devices import jax_internals
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
-from ropeway.devices.hosts.xla import initialize
-from ropeway.disk_cache import Entry, cache_folder
+from ropeway.disk_cache import cache_folder
 from ropeway.errors import UserError
 from ropeway.interpreter import environment
 
 MOST_CPU_DEVICES = 256  # an all-reduce needs a thread for each device, and XLA has no more
+_EXTRA_SECONDS = 600  # added to Ropeway's own timeout, so that Ropeway reports a lost host first
 _GPU_MEMORY = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # since a benchmark or a trial opens the GPU too
     "XLA_CLIENT_MEM_FRACTION": "0.95",  # or XLA would stop at 75%. The rest is for CUDA and NCCL
@@ -36,9 +34,9 @@ def start_jax(
         jax.config.update("jax_platforms", f"{named},cpu")  # which `on_host` needs
     if jax.config.values["jax_compilation_cache_dir"] is None:
         _cache_programs()
-    logging.getLogger("jax._src.xla_bridge").setLevel(logging.ERROR)
+    jax_internals.quieten_back_ends()
     if hosts.place.count > 1:
-        initialize(hosts)
+        _join_hosts(hosts)
     variables = {name: x for name, x in _GPU_MEMORY.items() if name not in os.environ}
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ:  # the older name, and jaxlib refuses both
         variables.pop("XLA_CLIENT_MEM_FRACTION", None)
@@ -52,17 +50,30 @@ def start_jax(
         jax.config.update("jax_enable_compilation_cache", False)
 
 
-class _Programs:
-    """XLA's compiled programs in Ropeway's cache, with the members that JAX asks of its own."""
+def _join_hosts(hosts: Hosts) -> None:
+    """Joins this host to JAX's distributed runtime. JAX's back ends must not have started."""
+    place = hosts.place
+    address = f"{place.coordinator}:{place.port}"
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    jax.distributed.initialize(
+        address,
+        place.count,
+        place.index,
+        place.local_index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,  # the default is every interface
+        heartbeat_timeout_seconds=round(hosts.timeout) + _EXTRA_SECONDS,
+    )
+    jax_internals.bind_gloo_to(hosts.address)
+    _silence_native_output()
 
-    def __init__(self) -> None:
-        self._path = cache_folder("xla")
 
-    def get(self, key: str) -> bytes | None:
-        return Entry("xla", key).find(lambda folder: (folder / "program").read_bytes())
-
-    def put(self, key: str, value: bytes) -> None:
-        Entry("xla", key).store(lambda folder: (folder / "program").write_bytes(value))
+def _silence_native_output() -> None:
+    """Discards native code's stdout, where gloo reports each connection. Python's is kept."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
 
 
 def _cache_programs() -> None:
@@ -70,8 +81,7 @@ def _cache_programs() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # Or XLA would keep a GPU's tuning results in that folder, unchecked.
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    # JAX's own cache writes in place and never replaces a damaged file. It has no public hook.
-    compilation_cache._cache = _Programs()  # type: ignore[assignment]
+    jax_internals.replace_compilation_cache()
 
 
 def cpu_name() -> str:
@@ -80,15 +90,3 @@ def cpu_name() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, os.uname().machine)
-
-
-def peak_host_memory(pid: int | None = None) -> int:
-    """Returns the peak resident size of a process, by default this one, in bytes.
-
-    Where the system records no peak, it returns the current size.
-    """
-    process = psutil.Process(pid)
-    status = Path(f"/proc/{process.pid}/status")
-    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
-        return 1024 * int(peak[1])
-    return process.memory_info().rss

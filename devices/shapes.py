@@ -42,8 +42,13 @@ class ForAnyShape:
         one = jax.tree.map(lambda x: x[0], rows)
         if program := self._programs.get(_key(one)):
             return functools.partial(self._run, program, target.send(program, shared, rows))
+
         # Another thread may be sending, and only the one that runs the programs may compile.
-        return lambda: (self.compile_for(one), self.run(shared, rows))[1]
+        def compile_and_run() -> Tree:
+            self.compile_for(one)
+            return self.run(shared, rows)
+
+        return compile_and_run
 
     def run(self, shared: Tree, rows: Tree) -> Tree:
         return self.send(shared, rows)()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
+from ropeway.devices.ascend.source import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.attention import HIDDEN
 from ropeway.devices.graph.ir import Node
 

@@ -5,7 +5,7 @@ kernels for the CPU, so no rehearsal runs them. `kernels` checks each on the car
 """
 
 from ropeway.devices.ascend import attention
-from ropeway.devices.ascend.calls import Calls, Lowering, Name, dtype, primitive
+from ropeway.devices.ascend.source import Calls, Lowering, Name, dtype, primitive
 from ropeway.devices.graph.ir import Node
 from ropeway.devices.graph.pooling import rounds_up
 

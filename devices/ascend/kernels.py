@@ -18,13 +18,12 @@ import jax
 import numpy as np
 
 from ropeway.devices.agreement import TOLERANCES, relative_error
-from ropeway.devices.ascend.calls import Lowering
 from ropeway.devices.ascend.compiled import COMPILED
 from ropeway.devices.ascend.layout import RankLayout
 from ropeway.devices.ascend.lowerings import CORE, PORTABLE
 from ropeway.devices.ascend.ranks import Ranks, RankSettings
 from ropeway.devices.ascend.samples import Sample, samples
-from ropeway.devices.ascend.source import module_of
+from ropeway.devices.ascend.source import Lowering, module_of
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.hosts.rendezvous import ALONE
 from ropeway.devices.precision import DTYPES

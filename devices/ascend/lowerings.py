@@ -8,7 +8,7 @@ from operator import add
 import jax.numpy as jnp
 
 from ropeway.devices.ascend import attention
-from ropeway.devices.ascend.calls import Calls, Lowering, Name, primitive
+from ropeway.devices.ascend.source import Calls, Lowering, Name, primitive
 from ropeway.devices.graph.ir import Node
 
 _MOST_SPLIT_RESULTS = 200  # `ms.jit` recurses over a split's results, and fails near 250

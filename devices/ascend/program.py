@@ -4,8 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -35,7 +34,7 @@ class MindSporeProgram:
 
     def __init__(
         self,
-        translate: Callable[[Any], Translation],
+        translate: Callable[[Collection[str]], Translation],
         kernels: Kernels,
         layout: RankLayout,
         ranks: Callable[[], Ranks],

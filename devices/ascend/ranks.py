@@ -47,7 +47,7 @@ class RankSettings:
     worker: dict[str, Any]  # for worker/rank.py
     hosts: Hosts
 
-    def command(self, rank: int, **more: Any) -> list[str]:
+    def command(self, rank: int, **more: object) -> list[str]:
         """Returns the command line that starts a rank."""
         place = {"rank": rank, "size": self.layout.size, "card": self.layout.own_card(rank)}
         return [self.python, str(WORKER / "rank.py"), json.dumps(self.worker | place | more)]
@@ -146,22 +146,26 @@ class Ranks:
         return number
 
     def ask(
-        self, request: str, arrays: Mapping[int, Sequence[np.ndarray]], **fields: Any
+        self, request: str, arrays: Mapping[int, Sequence[np.ndarray]], **fields: object
     ) -> list[Arrays]:
         """Sends a request to the ranks that `arrays` names, and returns their answers in order."""
         return self._exchange({"request": request, **fields}, arrays, compiles=False)
 
-    def ask_all(self, request: str, **fields: Any) -> list[Arrays]:
+    def ask_all(self, request: str, **fields: object) -> list[Arrays]:
         """Sends a request without arrays to all of this process's ranks, as `ask` does."""
         return self.ask(request, dict.fromkeys(self.settings.layout.cards, ()), **fields)
 
-    def compile(self, request: str, arrays: Arrays, **fields: Any) -> list[Arrays]:
+    def compile(self, request: str, arrays: Arrays, **fields: object) -> list[Arrays]:
         """Sends all ranks a request that makes them compile, which has its own time limit."""
         everyone = dict.fromkeys(self._ranks, arrays)
         return self._exchange({"request": request, **fields}, everyone, compiles=True)
 
     def _exchange(
-        self, fields: dict[str, Any], arrays: Mapping[int, Sequence[np.ndarray]], *, compiles: bool
+        self,
+        fields: dict[str, object],
+        arrays: Mapping[int, Sequence[np.ndarray]],
+        *,
+        compiles: bool,
     ) -> list[Arrays]:
         waiting = [self._ranks[rank] for rank in arrays]
         answers: dict[_Process, Arrays] = {}

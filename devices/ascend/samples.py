@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from ropeway.devices.graph import attention, normalisation, whole
 from ropeway.devices.target import Tree
@@ -36,7 +36,7 @@ class Sample:
     operands: list[np.ndarray]
     least_half_rank: int = 0  # operands with fewer axes stay float32, as they do in a step
 
-    def computed_in(self, dtype: Any, *operands: jax.Array) -> list[jax.Array]:
+    def computed_in(self, dtype: DTypeLike, *operands: jax.Array) -> list[jax.Array]:
         """Calls the function on operands cast to `dtype`, and returns its results in float32."""
         cast = (
             x.astype(dtype) if x.dtype == np.float32 and x.ndim >= self.least_half_rank else x
@@ -56,7 +56,7 @@ def samples() -> Iterator[Sample]:
     def like(function: Callable[..., Tree], *operands: np.ndarray) -> np.ndarray:
         return numbers(*jax.eval_shape(function, *operands).shape)
 
-    def of(op: Any, *operands: np.ndarray, **attrs: Any) -> Sample:
+    def of(op: Callable[..., Tree], *operands: np.ndarray, **attrs: object) -> Sample:
         is_norm = op.__module__ == normalisation.__name__
         return Sample(
             op.__name__, functools.partial(op, **attrs), list(operands), 4 if is_norm else 0

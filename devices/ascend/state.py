@@ -12,9 +12,9 @@ import numpy as np
 from ropeway.devices.ascend import exchange
 from ropeway.devices.ascend.ranks import Arrays, Ranks
 from ropeway.devices.ascend.source import on_the_wire
+from ropeway.devices.graph.buffers import packed, unpacked
 from ropeway.devices.graph.ir import Graph, Node
-from ropeway.devices.graph.storage import packed_one, stored_arrays, unpacked
-from ropeway.devices.sharding.layout import LocalShards, Resident, Sharding
+from ropeway.devices.sharding.layout import LocalShards, Resident, Shaped, Sharding
 from ropeway.devices.target import Tree
 
 _VALUES_AT_ONCE = 2**24  # for each rank, so that the host never holds a copy of all the shards
@@ -38,11 +38,13 @@ class RankState:
     ) -> None:
         self._name, self._graph, self._sharding, self._ranks = name, graph, sharding, ranks
         self._shapes, self._structure = jax.tree.flatten(shapes)
-        self._stored = stored_arrays(graph.state)
+        self._stored = [node.holds for node in graph.state]
         self._fixed = {
             x.position for n, own in enumerate(self._stored) if n not in graph.updates for x in own
         }
-        self._unchanging: dict[int, Any] = {}  # the fixed arrays as written, by leaf position
+        self._unchanging: dict[
+            int, np.ndarray
+        ] = {}  # the fixed arrays as written, by leaf position
 
     def write(self, state: Tree) -> None:
         """Sends the state to the ranks.
@@ -89,7 +91,7 @@ class RankState:
 
     def view(self) -> Tree:
         """Returns the state as `Resident` arrays, and as written for arrays that never change."""
-        leaves = {}
+        leaves: dict[int, Resident | np.ndarray] = {}
         for buffer, own in enumerate(self._stored):
             starts = itertools.accumulate((math.prod(x.shape) for x in own), initial=0)
             for x, start in zip(own, starts, strict=False):
@@ -102,7 +104,7 @@ class RankState:
         leaves |= self._unchanging
         return jax.tree.unflatten(self._structure, [leaves[n] for n in sorted(leaves)])
 
-    def _lent(self, leaves: list[Any]) -> dict[int, Region]:
+    def _lent(self, leaves: list[object]) -> dict[int, Region]:
         """Returns the region of each buffer whose array another program holds on the ranks."""
         lent = {}
         for buffer, (first, *more) in enumerate(self._stored):
@@ -127,13 +129,13 @@ class RankState:
 
     def _buffers(self, buffers: list[int], arrays: dict[int, np.ndarray], rank: int) -> Arrays:
         def buffer(n: int) -> np.ndarray:
-            node, stored = self._graph.state[n], self._stored[n]
-            own = {x.position: self._sharding.shard(arrays[x.position], rank) for x in stored}
-            return packed_one(node, stored, own).astype(on_the_wire(node.dtype), copy=False)
+            node = self._graph.state[n]
+            own = {x.position: self._sharding.shard(arrays[x.position], rank) for x in node.holds}
+            return packed(node, own).astype(on_the_wire(node.dtype), copy=False)
 
         return list(map(buffer, buffers))
 
-    def _fetch(self, region: Region, like: Any, is_whole: bool) -> LocalShards | np.ndarray:
+    def _fetch(self, region: Region, like: Shaped, is_whole: bool) -> LocalShards | np.ndarray:
         ranks = self._ranks()
         layout, is_sharded = ranks.settings.layout, self._sharding.axis_of(like) is not None
         asked = list(layout.cards) if is_sharded else [min(layout.cards)]
@@ -148,6 +150,6 @@ class RankState:
 
 
 def _in_groups(buffers: list[int], nodes: list[Node]) -> Iterator[list[int]]:
-    ends = itertools.accumulate(math.prod(node.shape) for node in nodes)
+    ends = itertools.accumulate(node.size for node in nodes)
     numbered = zip(buffers, (end // _VALUES_AT_ONCE for end in ends), strict=True)
     return ([n for n, _ in group] for _, group in itertools.groupby(numbered, lambda x: x[1]))

@@ -16,8 +16,8 @@ from ropeway.devices.ascend.samples import samples
 from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.hosts.rendezvous import Hosts
-from ropeway.devices.memory import require_memory
-from ropeway.devices.runtime import cpu_name, peak_host_memory, start_jax
+from ropeway.devices.memory import peak_host_memory, require_memory
+from ropeway.devices.runtime import cpu_name, start_jax
 from ropeway.devices.sharding.transform import on_shards
 from ropeway.devices.target import DeviceAbsent, Signature, Step, TargetInfo
 from ropeway.errors import UserError

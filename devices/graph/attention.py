@@ -5,14 +5,13 @@ mask [batch, 1, length, length] may follow them, which says which keys each quer
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from ropeway.devices.graph.rules import gradient_of, whole
+from ropeway.devices.graph.rules import whole
 from ropeway.devices.jaxprs import is_call_of
 
 HIDDEN = -1e30  # added to the score of a position that is not seen. CANN takes no infinity
@@ -46,17 +45,12 @@ def _plain(query: Array, key: Array, value: Array, mask: tuple[Array, ...], caus
     return jnp.einsum("bkgts,bskh->btkgh", weights, value).reshape(query.shape)
 
 
-@gradient_of("attention")
-def _attention_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> list[Any]:
-    return [*attention_grad(dy, *operands, **attrs), None][: len(operands)]
-
-
 def causality_of(equation: core.JaxprEqn) -> bool | None:
     """Returns whether a call of the jitted `jax.nn.dot_product_attention` is causal.
 
     It returns None if the call has any option but that or a mask, or if it is not such a call.
     """
-    shapes: list[Any] = [getattr(x.aval, "shape", ()) for x in equation.invars]
+    shapes: list[tuple[int, ...]] = [getattr(x.aval, "shape", ()) for x in equation.invars]
     if [*map(len, shapes)] not in ([4] * 3, [4] * 4) or shapes[0][1] != shapes[1][1]:
         return None
     batch, length = shapes[0][:2]
@@ -66,7 +60,7 @@ def causality_of(equation: core.JaxprEqn) -> bool | None:
     return next((x for x in (True, False) if is_call_of(call, equation, is_causal=x)), None)
 
 
-def dot_product_attention(*operands: Array, **options: Any) -> Array:
+def dot_product_attention(*operands: Array, **options: object) -> Array:
     """Calls JAX's function of this name, with a fourth operand as its mask."""
     mask = {"mask": operands[3]} if operands[3:] else {}
     if mask and mask["mask"].dtype != bool:

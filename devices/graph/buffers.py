@@ -6,16 +6,15 @@ that uses each array's own norm, such as LAMB, has a different formula for each 
 stay separate.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
-from ropeway.devices.graph.builder import Builder, copied
-from ropeway.devices.graph.inline import MEAN
-from ropeway.devices.graph.ir import ELEMENTWISE, Graph, Node
+from ropeway.devices.graph.builder import Builder
+from ropeway.devices.graph.ir import ELEMENTWISE, MEAN, Graph, Node
 
 _MOST_DEPTH = 64  # a deeper formula is an unrolled loop, and not an optimizer's update
 
@@ -33,7 +32,7 @@ def in_flat_buffers(graph: Graph, replicas: int, has_split: bool) -> Graph:
         state.append(_buffer(members))
         builder.layer = "state"
         inputs.update(zip(members, builder.split(state[-1], members), strict=True))
-    made = copied(graph, inputs, builder.copy)
+    made = graph.walk(inputs, builder.copy)
     updates = {}
     for index, group in enumerate(groups):
         if group[0] in graph.updates:
@@ -42,11 +41,31 @@ def in_flat_buffers(graph: Graph, replicas: int, has_split: bool) -> Graph:
     return builder.finished_copy(graph, made, state, updates)
 
 
+def packed(state_input: Node, leaves: Mapping[int, np.ndarray]) -> np.ndarray:
+    """Returns a new buffer for a state input, from the state's leaves by their positions."""
+    transposed = [
+        np.asarray(leaves[x.position], state_input.dtype).transpose(x.permutation)
+        for x in state_input.holds
+    ]
+    return np.concatenate([x.ravel() for x in transposed]).reshape(state_input.shape)
+
+
+def unpacked(state: Sequence[Node], buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns the state's leaves, from a buffer for each state input."""
+    leaves = {}
+    for node, buffer in zip(state, buffers, strict=True):
+        ends = np.cumsum([math.prod(x.shape) for x in node.holds])
+        for x, flat in zip(node.holds, np.split(np.ravel(buffer), ends[:-1]), strict=True):
+            turned_back = flat.reshape(x.shape).transpose(np.argsort(x.permutation))
+            leaves[x.position] = np.asarray(turned_back, order="C")
+    return [leaves[position] for position in sorted(leaves)]
+
+
 def _buffer(members: list[Node]) -> Node:
     if len(members) == 1:
         return members[0]
     first, size = members[0], sum(node.size for node in members)
-    holds = tuple(node.attrs["holds"][0] for node in members)
+    holds = tuple(node.holds[0] for node in members)
     label = f"{first.layer} and {len(members) - 1} more"
     return Node("input", (), (size,), first.dtype, {"holds": holds}, label)
 
@@ -77,7 +96,7 @@ def _groups(graph: Graph) -> list[list[int]]:
     return list(groups.values())
 
 
-def repeated_scalar(x: Node) -> Any:
+def repeated_scalar(x: Node) -> Node | bytes | None:
     """Returns the scalar that x is or broadcasts, as a node or a constant's bytes, or else None."""
     while x.op in ("broadcast", "reshape") and x.inputs[0].size == 1:
         x = x.inputs[0]
@@ -112,7 +131,7 @@ class _Flattening(Builder):
             x for node in graph.nodes if node.op != "add" for x in node.inputs
         )
 
-    def copy(self, node: Node, operands: Sequence[Node]) -> Any:
+    def copy(self, node: Node, *operands: Node) -> Node | list[Node]:
         """Copies a node. A mean over the replicas or a global norm takes its arrays as a vector."""
         self.layer = node.layer
         if node.op == MEAN:
@@ -120,7 +139,9 @@ class _Flattening(Builder):
             total = self.add("all_reduce", [vector], vector.shape, vector.dtype)
             count = self.constant(np.array(self._replicas, vector.dtype))
             return self.split(self.add("div", [total, count], total.shape, total.dtype), operands)
-        made = super().copy(node, operands)
+        made = super().copy(node, *operands)
+        if isinstance(made, list):
+            return made
         if node.op == "reduce_sum" and not node.shape:
             self._summed[made] = (operands[0],)
         elif node.op == "add" and all(x in self._summed for x in operands):

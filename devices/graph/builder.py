@@ -1,14 +1,13 @@
 """Building a graph's nodes, while leaving out duplicates and nodes that do nothing."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ropeway.devices.graph.ir import BINARY, ELEMENTWISE, TUPLE, Graph, Node
+from ropeway.devices.graph.ir import BINARY, ELEMENTWISE, TUPLE, Graph, Node, Shape
 
-Shape = tuple[int, ...]
 # These operators change nothing if their result has their operand's shape and type.
 _MAY_DO_NOTHING = ("reshape", "broadcast", "slice", "cast", "concat", "reduce_sum", "reduce_max")
 _HALF_PRECISIONS = ("float16", "bfloat16")
@@ -20,7 +19,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.layer = ""  # given to the nodes that are made next
-        self._made: dict[Any, Node] = {}
+        self._made: dict[Hashable, Node] = {}
 
     def constant(self, value: np.ndarray) -> Node:
         """Returns a node for a constant. An array of equal entries becomes a broadcast scalar."""
@@ -56,7 +55,7 @@ class Builder:
         shape = tuple(x.shape[axis] for axis in order)
         return self.add("transpose", [x], shape, x.dtype, permutation=tuple(map(int, order)))
 
-    def copy(self, node: Node, operands: Sequence[Node]) -> Any:
+    def copy(self, node: Node, *operands: Node) -> Node | list[Node]:
         """Copies another graph's node onto these operands. Several results give a list."""
         self.layer = node.layer
         if node.op == "constant":
@@ -78,7 +77,7 @@ class Builder:
     ) -> Graph:
         """Returns the copy of `graph`, with this state and these updates, and no unused node.
 
-        `made` is the result of `copied`.
+        `made` is the result of `Graph.walk`.
         """
         outputs = [made[node] for node in graph.outputs]
         nodes = self.needed_by([*updates.values(), *outputs])
@@ -148,17 +147,6 @@ class Builder:
         return None
 
 
-def copied(
-    graph: Graph, inputs: dict[Node, Node], copy: Callable[[Node, list[Node]], Any]
-) -> dict[Node, Any]:
-    """Copies a graph's nodes with `copy`, replacing `inputs`. Returns each node's copy."""
-    made: dict[Node, Any] = {node: node for node in (*graph.state, *graph.fed)} | inputs
-    for node in graph.nodes:
-        operands = [made[operand] for operand in node.inputs]
-        made[node] = operands[0][node.attrs["index"]] if node.op == "item" else copy(node, operands)
-    return made
-
-
 def _existing_slices(x: Node, axis: int, sizes: Shape) -> list[Node] | None:
     """Returns a split's results if it does nothing or undoes a concatenation, or else None."""
     slices = x.inputs if x.op == "concat" and x.attrs["axis"] == axis else (x,)
@@ -169,13 +157,10 @@ def _operand_at(concat: Node, start: Shape, stop: Shape, shape: Shape) -> Node |
     """Returns the operand of a concatenation that a slice selects exactly, or else None."""
     axis, offset = concat.attrs["axis"], 0
     for operand in concat.inputs:
-        if (offset, offset + operand.shape[axis], operand.shape) == (
-            start[axis],
-            stop[axis],
-            shape,
-        ):
+        end = offset + operand.shape[axis]
+        if (start[axis], stop[axis]) == (offset, end) and operand.shape == shape:
             return operand
-        offset += operand.shape[axis]
+        offset = end
     return None
 
 

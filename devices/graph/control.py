@@ -1,6 +1,6 @@
 """Loops and branches without control flow: a loop is unrolled, and every branch is computed."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,7 @@ _MOST_EQUATIONS = 50_000  # in one unrolled loop. With more, compiling would tak
 
 
 def scan(
-    *operands: Array,
-    jaxpr: core.ClosedJaxpr,
-    length: int,
-    reverse: bool,
-    **params: Any,
+    *operands: Array, jaxpr: core.ClosedJaxpr, length: int, reverse: bool, **params: object
 ) -> list[Array]:
     """Rewrites `scan` as one call of its body for each step."""
     if not 0 < length * _size(jaxpr.jaxpr) <= _MOST_EQUATIONS:
@@ -47,7 +43,9 @@ def _size(jaxpr: core.Jaxpr) -> int:
     return max(len(jaxpr.eqns) + sum(bodies), 1)
 
 
-def cond(index: Array, *operands: Array, branches: Any, **_: Any) -> list[Array]:
+def cond(
+    index: Array, *operands: Array, branches: Sequence[core.ClosedJaxpr], **_: object
+) -> list[Array]:
     """Rewrites `cond` as a choice among the results of all its branches."""
     results = [core.jaxpr_as_fun(branch)(*operands) for branch in branches]
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
@@ -66,7 +64,7 @@ def barrier(*operands: Array) -> list[Array]:
     ]
 
 
-def recomputed(*operands: Array, jaxpr: core.Jaxpr, **_: Any) -> list[Array]:
+def recomputed(*operands: Array, jaxpr: core.Jaxpr, **_: object) -> list[Array]:
     """Rewrites the backward pass of `jax.checkpoint`, whose last operand is a cotangent."""
     return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))(*barrier(*operands))
 

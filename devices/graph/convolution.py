@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ropeway.devices.graph.rules import Unsupported, operator
+from ropeway.devices.graph.rules import Unsupported, ints, operator
 
 Pair = tuple[int, ...]
 
@@ -25,8 +24,8 @@ def convolve(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    preferred_element_type: Any,
-    **_: Any,
+    preferred_element_type: np.dtype | None,
+    **_: object,
 ) -> Array:
     """Rewrites `conv_general_dilated`, over one or two axes, with the core `conv` operator."""
     if x.ndim not in (3, 4):
@@ -56,18 +55,16 @@ def convolve(
             x, kernel, batch_group_count, sides, window_strides, rhs_dilation
         )
     else:
-        attrs = {"strides": window_strides, "dilation": rhs_dilation, "padding": padding}
-        y = _grouped(
-            x, kernel, feature_group_count, sides, **{k: _as_ints(v) for k, v in attrs.items()}
-        )
+        attrs = {
+            "strides": ints(window_strides),
+            "dilation": ints(rhs_dilation),
+            "padding": tuple(map(ints, padding)),
+        }
+        y = _grouped(x, kernel, feature_group_count, sides, **attrs)
     return (y[..., 0] if is_1d else y).transpose(np.argsort(dimension_numbers.out_spec).tolist())
 
 
-def _as_ints(numbers: Any) -> Any:
-    return tuple(map(_as_ints, numbers)) if isinstance(numbers, tuple | list) else int(numbers)
-
-
-def _grouped(x: Array, kernel: Array, groups: int, sides: Pair, **attrs: Any) -> Array:
+def _grouped(x: Array, kernel: Array, groups: int, sides: Pair, /, **attrs: object) -> Array:
     """Emits one `conv` for each group unless it is depthwise, the only grouping on Ascend."""
     if groups == 1 or groups == x.shape[1] == len(kernel):
         return operator(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +19,8 @@ def gather(
     dimension_numbers: lax.GatherDimensionNumbers,
     slice_sizes: Sequence[int],
     mode: Mode,
-    fill_value: Any,
-    **_: Any,
+    fill_value: float | None,
+    **_: object,
 ) -> Array:
     """Rewrites `gather` as a `take` from the flattened operand."""
     positions, in_range = _positions(x.shape, indices, dimension_numbers, slice_sizes)
@@ -38,7 +37,7 @@ def scatter_add(
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: Mode,
-    **_: Any,
+    **_: object,
 ) -> Array:
     """Rewrites `scatter-add` as a `segment_sum` at the positions that a gather would read."""
     numbers = dimension_numbers

@@ -1,26 +1,38 @@
-"""A jaxpr as one flat list of equations, with calls inlined and rare primitives rewritten."""
+"""A jaxpr as one flat list of equations, with calls inlined and rare primitives rewritten.
+
+Each value records when it is known. What is known on the host, such as random masks, schedules and
+constants, is computed there in JAX, as not every device can make JAX's random bits. Ascend, for
+example, has no uint32 arithmetic.
+"""
 
 import enum
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.typing import ArrayLike
 
-from ropeway.devices import replicas
-from ropeway.devices.graph.collectives import is_along_first_axis
 from ropeway.devices.graph.control import recomputed
-from ropeway.devices.graph.ir import SHARDING
-from ropeway.devices.graph.rewrites import PLAIN_BODIES, REWRITES
+from ropeway.devices.graph.ir import MEAN, SHARDING
+from ropeway.devices.graph.rewrites import PLAIN_BODIES, REWRITES, is_along_first_axis
 from ropeway.devices.graph.rules import DECOMPOSITIONS, Unsupported, decomposed, operator_p
-from ropeway.devices.jaxprs import CALLS, called_jaxpr
-
-MEAN = "mean_over_replicas"  # stays one node only until the layout is settled
+from ropeway.devices.jaxprs import (
+    CALLS,
+    Atom,
+    Body,
+    aval_of,
+    called_jaxpr,
+    interpret,
+    is_recomputation,
+    unclosed,
+)
+from ropeway.devices.replicas import AXIS, is_mean
+from ropeway.devices.target import on_host
 
 
 class Known(enum.IntEnum):
@@ -35,10 +47,10 @@ class Known(enum.IntEnum):
 class Value:
     """A variable or constant of the inlined jaxpr, with its type and when it is known."""
 
-    aval: Any
+    aval: jax.core.ShapedArray
     known: Known
     producer: "Equation | None" = None
-    constant: Any = None
+    constant: ArrayLike | None = None
 
 
 @dataclass(eq=False)
@@ -48,7 +60,7 @@ class Equation:
     source: core.JaxprEqn
     inputs: list[Value]
     layer: str
-    where: Any  # the source info of the user's own equation, if this one comes from a rewrite
+    where: source_info_util.SourceInfo  # of the user's own equation, if this comes from a rewrite
     refusal: str = ""  # why a rewrite did not apply
     outputs: list[Value] = field(default_factory=list)
 
@@ -58,7 +70,7 @@ class Equation:
         primitive, params = self.source.primitive, self.source.params
         if primitive is operator_p:
             return params["op"]
-        return MEAN if replicas.is_mean(self.source) else primitive.name
+        return MEAN if is_mean(self.source) else primitive.name
 
 
 class Inliner:
@@ -67,35 +79,63 @@ class Inliner:
     It keeps the whole operators that `whole` names, and decomposes the others.
     """
 
-    def __init__(self, replica_count: int, whole: Collection[str]) -> None:
+    def __init__(self, replicas: int, whole: Collection[str]) -> None:
         self.equations: list[Equation] = []
-        self._axes, self._whole = [(replicas.AXIS, replica_count)], whole
-        self._traces: dict[Any, Any] = {}
-        self._literals: dict[Any, Value] = {}
-        self._host_equations: dict[Any, Equation] = {}
+        self._axes, self._whole = [(AXIS, replicas)], whole
+        self._traces: dict[Hashable, Body] = {}
+        self._literals: dict[Hashable, Value] = {}
+        self._host_equations: dict[Hashable, Equation] = {}
 
     def inline(
-        self, closed: Any, arguments: Sequence[Value], layer: str = "", where: Any = None
+        self,
+        body: Body,
+        arguments: Sequence[Value],
+        layer: str = "",
+        where: source_info_util.SourceInfo | None = None,
     ) -> list[Value]:
         """Appends a jaxpr's equations, applied to these arguments, and returns its results."""
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        values = dict(zip(jaxpr.invars, arguments, strict=True))
-        for variable, constant in zip(jaxpr.constvars, constants, strict=True):
-            values[variable] = Value(variable.aval, Known.ALWAYS, constant=constant)
 
-        def read(atom: Any) -> Value:
-            if isinstance(atom, core.Literal):
-                key = atom.aval, np.asarray(atom.val).tobytes()
-                literal = Value(atom.aval, Known.ALWAYS, constant=atom.val)
-                return self._literals.setdefault(key, literal)
-            return values[atom]
-
-        for source in jaxpr.eqns:
-            inputs = list(map(read, source.invars))
+        def apply(source: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
             scope = _scope(source) or layer
-            equation = Equation(source, inputs, scope, where or source.source_info)
-            values.update(zip(source.outvars, self._results(equation), strict=True))
-        return list(map(read, jaxpr.outvars))
+            return self._results(Equation(source, inputs, scope, where or source.source_info))
+
+        return interpret(body, arguments, self._constant, apply)
+
+    def host_function(
+        self, arguments: Sequence[Value], results: Sequence[Value], replicas: int
+    ) -> Callable[..., list[np.ndarray]]:
+        """Returns a function that computes `results` from `arguments` in JAX, on the host.
+
+        Each result has the shape [replicas, ...].
+        """
+        equations = self._needed_by(results)
+
+        def evaluate(*given: jax.Array) -> list[jax.Array]:
+            values = dict(zip(arguments, given, strict=True))
+
+            def read(value: Value) -> ArrayLike | None:
+                return values.get(value, value.constant)
+
+            for equation in equations:
+                primitive = equation.source.primitive
+                outputs = primitive.bind(*map(read, equation.inputs), **equation.source.params)
+                listed = outputs if primitive.multiple_results else [outputs]
+                values.update(zip(equation.outputs, listed, strict=True))
+            return [jnp.asarray(read(value), value.aval.dtype) for value in results]
+
+        compiled = jax.jit(jax.vmap(evaluate, in_axes=None, axis_name=AXIS, axis_size=replicas))
+
+        def call(*given: np.ndarray) -> list[np.ndarray]:
+            with on_host():
+                return [np.asarray(result) for result in compiled(*given)] if results else []
+
+        return call
+
+    def _constant(self, atom: Atom, array: ArrayLike) -> Value:
+        value = Value(aval_of(atom), Known.ALWAYS, constant=array)
+        if isinstance(atom, core.Literal):
+            return self._literals.setdefault((atom.aval, np.asarray(array).tobytes()), value)
+        return value
 
     def _results(self, equation: Equation) -> list[Value]:
         source, inputs = equation.source, equation.inputs
@@ -113,16 +153,16 @@ class Inliner:
             key = source.primitive, *source.params.items(), *inputs
             if (first := self._host_equations.setdefault(key, equation)) is not equation:
                 return first.outputs
-        equation.outputs = [Value(variable.aval, known, equation) for variable in source.outvars]
+        equation.outputs = [Value(aval_of(x), known, equation) for x in source.outvars]
         self.equations.append(equation)
         return equation.outputs
 
-    def _body(self, equation: Equation, known: Known) -> Any:
+    def _body(self, equation: Equation, known: Known) -> Body | None:
         """Returns the jaxpr that replaces an equation, or None if the equation stays."""
         primitive, params = equation.source.primitive, equation.source.params
         if known is Known.ON_DEVICE and equation.name in self._whole and _has_whole_form(equation):
             return None
-        if params.get("differentiated") and params["prevent_cse"] and known is Known.ON_DEVICE:
+        if is_recomputation(equation.source) and known is Known.ON_DEVICE:
             return self._traced(recomputed, params, equation.inputs)
         if primitive.name in CALLS:
             body = called_jaxpr(equation.source)
@@ -132,16 +172,18 @@ class Inliner:
             is_whole = equation.name in DECOMPOSITIONS
             return self._traced(decomposed, params, equation.inputs) if is_whole else None
         rewrite = REWRITES.get(equation.name) if known is Known.ON_DEVICE else None
-        return rewrite and self._traced(rewrite, params, equation.inputs)
+        return self._traced(rewrite, params, equation.inputs) if rewrite else None
 
-    def _traced(self, function: Callable[..., Any], params: Any, inputs: Sequence[Value]) -> Any:
+    def _traced(
+        self, function: Callable[..., object], params: Mapping[str, object], inputs: Sequence[Value]
+    ) -> Body:
         shapes = [jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in inputs]
         if (key := (function, *params.items(), *shapes)) not in self._traces:
             trace = jax.make_jaxpr(functools.partial(function, **params), axis_env=self._axes)
             self._traces[key] = trace(*shapes)
         return self._traces[key]
 
-    def needed_by(self, results: Iterable[Value]) -> list[Equation]:
+    def _needed_by(self, results: Iterable[Value]) -> list[Equation]:
         """Returns the equations that these results depend on, in order."""
         needed = {value.producer for value in results}
         for equation in reversed(self.equations):
@@ -164,14 +206,10 @@ def _has_whole_form(equation: Equation) -> bool:
     return is_float and not (is_mixed or is_other_collective or params.get("reverse"))
 
 
-def _file(body: Any) -> str:
-    return getattr(body, "jaxpr", body).debug_info.func_filename or ""
-
-
-def _name_in_jax(body: Any) -> str:
+def _name_in_jax(body: Body) -> str:
     """Returns a JAX function's name, or "" for a user's function, which may have the same name."""
-    is_from_jax = _file(body).startswith(jax.__path__[0])
-    return getattr(body, "jaxpr", body).debug_info.func_name if is_from_jax else ""
+    function = unclosed(body).debug_info
+    return function.func_name if (function.func_filename or "").startswith(jax.__path__[0]) else ""
 
 
 def _scope(source: core.JaxprEqn) -> str:

@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 FORMAT = 4
+Shape = tuple[int, ...]
 
 # The operands of an elementwise operator have one type, and broadcast as in NumPy.
 UNARY = (
@@ -90,6 +92,7 @@ SHARDING = {
     "reduce_scatter": "this replica's shard of the first axis of the sum over the replicas",
 }
 COLLECTIVES = ("all_reduce", *SHARDING)
+MEAN = "mean_over_replicas"  # of several arrays. It stays one node only until the layout is settled
 _ACTIVATIONS = ("relu", "relu_grad", "relu6", "relu6_grad")
 ELEMENTWISE = frozenset({*UNARY, *BINARY, *_ACTIVATIONS, "select", "cast", "rsqrt"})
 # A node with several results has this type, and lists their shapes and types as `results`. A node
@@ -98,13 +101,22 @@ TUPLE = "tuple"
 _FREE = ("input", "constant", "item", "reshape", "after")  # these neither compute nor move data
 
 
+class StoredArray(NamedTuple):
+    """The description of one array of the step's state inside a state input's buffer."""
+
+    name: str
+    position: int  # its index among the state's leaves
+    shape: Shape  # its shape on the device, after the transpose
+    permutation: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     """An input, a constant or an operator's call in the graph, with its shape and type."""
 
     op: str
     inputs: tuple["Node", ...] = field(repr=False)
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
     attrs: dict[str, Any] = field(default_factory=dict)
     layer: str = ""
@@ -117,6 +129,11 @@ class Node:
     def nbytes(self) -> int:
         """The result's size in bytes. Several results count only in their "item" nodes."""
         return 0 if self.dtype == TUPLE else self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def holds(self) -> tuple[StoredArray, ...]:
+        """The arrays in a state input's buffer."""
+        return self.attrs["holds"]
 
 
 @dataclass(frozen=True)
@@ -133,6 +150,21 @@ class Graph:
         """Returns each node's name, as in graph.json."""
         groups = {"state": self.state, "fed": self.fed, "v": self.nodes}
         return {n: f"{prefix}{i}" for prefix, nodes in groups.items() for i, n in enumerate(nodes)}
+
+    def walk(self, inputs: Mapping[Node, Any], compute: Callable[..., Any]) -> dict[Node, Any]:
+        """Calls `compute(node, *operands)` for each node in order, and returns every node's value.
+
+        An input that `inputs` lacks stands for itself. A node with several results must give a
+        list, from which its "item" nodes are taken.
+        """
+        made: dict[Node, Any] = {x: inputs.get(x, x) for x in (*self.state, *self.fed)}
+        for node in self.nodes:
+            operands = [made[operand] for operand in node.inputs]
+            if node.op == "item":
+                made[node] = operands[0][node.attrs["index"]]
+            else:
+                made[node] = compute(node, *operands)
+        return made
 
     @property
     def collectives(self) -> list[Node]:
@@ -169,7 +201,7 @@ class Graph:
             if node.op == "constant":
                 attrs = {"value": " ".join(map(str, attrs["value"].ravel()))}
             elif "holds" in attrs:
-                attrs = {"holds": [array._asdict() for array in attrs["holds"]]}
+                attrs = {"holds": [array._asdict() for array in node.holds]}
             inputs = [names[operand] for operand in node.inputs]
             entry = {"name": names[node], "op": node.op, "inputs": inputs, "shape": node.shape}
             return json.dumps(entry | {"dtype": node.dtype, "layer": node.layer, **attrs})

@@ -11,13 +11,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from ropeway.devices.graph import normalisation
-from ropeway.devices.graph.recognition import whole_layers
+from ropeway.devices.graph.rules import whole_layers
 from ropeway.devices.replicas import AXIS
 
+Norm = nnx.BatchNorm | nnx.LayerNorm | nnx.RMSNorm
 
-def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) -> Callable[..., Any]:
+
+def as_whole_operator(
+    layer: Any, method: functools.partial[Any], dtype: DTypeLike
+) -> Callable[..., Any]:
     """Returns a layer's bound method, made to emit a whole operator if `whole_layers` names it.
 
     `dtype` is the type of the activations between layers.
@@ -27,7 +32,7 @@ def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) ->
     if whole_form is None:
         return method
 
-    def call(x: Array, *args: Any, **kwargs: Any) -> Array:
+    def call(x: Array, *args: object, **kwargs: object) -> Array:
         is_plain = kwargs.get("mask") is None and layer.axis_index_groups is None
         is_eligible = is_plain and _is_usual(layer, x)
         y = whole_form(layer, dtype, x, *args, **kwargs) if is_eligible else None
@@ -36,7 +41,7 @@ def as_whole_operator(layer: Any, method: functools.partial[Any], dtype: Any) ->
     return call
 
 
-def _is_usual(layer: Any, x: Array) -> bool:
+def _is_usual(layer: Norm, x: Array) -> bool:
     """Returns whether x is a non-empty batch, and no type in the layer is wider than float32."""
     dtypes = (
         jnp.dtype(each) for each in (x.dtype, layer.dtype, layer.param_dtype) if each is not None
@@ -46,7 +51,7 @@ def _is_usual(layer: Any, x: Array) -> bool:
 
 def _batch_norm(
     layer: nnx.BatchNorm,
-    dtype: Any,
+    dtype: DTypeLike,
     x: Array,
     use_running_average: bool | None = None,
     *,
@@ -81,26 +86,28 @@ def _batch_norm(
     return jnp.moveaxis(y.reshape(shape), 1, layer.axis).astype(layer.dtype or jnp.float32)
 
 
-def _layer_norm(layer: nnx.LayerNorm, _dtype: Any, x: Array, *, mask: None = None) -> Array | None:
+def _layer_norm(
+    layer: nnx.LayerNorm, _dtype: DTypeLike, x: Array, *, mask: None = None
+) -> Array | None:
     if not _is_over_the_last_axis(layer, x):
         return None
     operands, dtype = _operands(layer, x, x.shape[-1])
     return normalisation.layer_norm(*operands, epsilon=layer.epsilon).astype(dtype)
 
 
-def _rms_norm(layer: nnx.RMSNorm, _dtype: Any, x: Array, mask: None = None) -> Array | None:
+def _rms_norm(layer: nnx.RMSNorm, _dtype: DTypeLike, x: Array, mask: None = None) -> Array | None:
     if mask is not None or not _is_over_the_last_axis(layer, x):
         return None
     (x, scale, _), dtype = _operands(layer, x, x.shape[-1])
     return normalisation.rms_norm(x, scale, epsilon=layer.epsilon).astype(dtype)
 
 
-def _is_over_the_last_axis(layer: Any, x: Array) -> bool:
+def _is_over_the_last_axis(layer: nnx.LayerNorm | nnx.RMSNorm, x: Array) -> bool:
     last = -1, (-1,), x.ndim - 1
     return layer.reduction_axes in last and layer.feature_axes in last and not layer.axis_name
 
 
-def _operands(layer: Any, x: Array, features: int) -> tuple[list[Array], Any]:
+def _operands(layer: Norm, x: Array, features: int) -> tuple[list[Array], DTypeLike]:
     """Returns the input, scale and bias in float32, as Flax normalises, and their common type."""
     own = layer.scale, getattr(layer, "bias", None)
     scale, bias = (None if each is None else each[...] for each in own)

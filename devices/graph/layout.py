@@ -12,10 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ropeway.devices.graph.builder import Builder, Shape, copied
-from ropeway.devices.graph.inline import MEAN
-from ropeway.devices.graph.ir import ELEMENTWISE, Graph, Node
-from ropeway.devices.graph.storage import StoredArray
+from ropeway.devices.graph.builder import Builder
+from ropeway.devices.graph.ir import ELEMENTWISE, MEAN, Graph, Node, Shape, StoredArray
 
 _ALONG_AN_AXIS = ("concat", "cumsum")
 _BY_AXIS = ("start", "stop", "step")  # attributes with an entry for each axis
@@ -33,9 +31,9 @@ def in_one_layout(graph: Graph) -> Graph:
         held = StoredArray(node.layer, position, _permuted(node.shape, order), order)
         stored.append(replace(node, shape=held.shape, attrs={"holds": (held,)}))
         inputs[node] = builder.transposed(stored[-1], _inverse(order))
-    made = copied(graph, inputs, builder.copy)
+    made = graph.walk(inputs, builder.copy)
     updates = {
-        position: builder.transposed(made[node], stored[position].attrs["holds"][0].permutation)
+        position: builder.transposed(made[node], stored[position].holds[0].permutation)
         for position, node in graph.updates.items()
     }
     return builder.finished_copy(graph, made, stored, updates)
@@ -79,7 +77,13 @@ class _LateTransposes(Builder):
         return list(map(self.transposed, super().add_several(op, operands, **attrs), orders))
 
     def _moved(
-        self, op: str, operands: Sequence[Node], shape: Shape, dtype: str, attrs: Any, order: Shape
+        self,
+        op: str,
+        operands: Sequence[Node],
+        shape: Shape,
+        dtype: str,
+        attrs: dict[str, Any],
+        order: Shape,
     ) -> Node | None:
         """Applies the operator to the untransposed operands, and transposes the result.
 

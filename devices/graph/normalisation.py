@@ -5,13 +5,11 @@ of them is two operators with an all-reduce in between. Batch norm's images may 
 Its vectors are float32, and it computes in float32.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ropeway.devices.graph.rules import gradient_of, whole
+from ropeway.devices.graph.rules import whole
 from ropeway.devices.replicas import AXIS
 
 _ALL_BUT_CHANNELS = 0, 2, 3
@@ -82,12 +80,13 @@ def batch_norm_grad(
     dy: Array, x: Array, scale: Array, mean: Array, variance: Array, *, epsilon: float
 ) -> tuple[Array, ...]:
     """Returns the gradients of batch norm's input, scale and bias."""
-    return _gradients_from_sums(dy, x, scale, mean, variance, epsilon, replicas=1)
+    return sync_batch_norm_grad(dy, x, scale, mean, variance, epsilon, replicas=1)
 
 
-def _gradients_from_sums(
+def sync_batch_norm_grad(
     dy: Array, x: Array, scale: Array, mean: Array, variance: Array, epsilon: float, replicas: int
 ) -> tuple[Array, ...]:
+    """Returns those gradients where the statistics are of all replicas. It is no operator."""
     inverse_std = lax.rsqrt(variance + epsilon)
     operands = dy, x, scale, mean, inverse_std
     sums = own = batch_norm_sums(*operands)
@@ -95,21 +94,6 @@ def _gradients_from_sums(
         sums = jnp.split(lax.psum(jnp.concatenate(own), AXIS), 2)
     dx = batch_norm_input_grad(*operands, *sums, count=replicas * x.size // len(scale))
     return dx, own[1] * inverse_std, own[0]
-
-
-@gradient_of("batch_norm")
-def _batch_norm_gradients(
-    dy: Array, results: list[Array], x: Array, scale: Array, _bias: Array, **attrs: Any
-) -> tuple[Array, ...]:
-    return batch_norm_grad(dy, x, scale, *results[1:], **attrs)
-
-
-@gradient_of("sync_batch_norm")
-def _sync_batch_norm_gradients(
-    dy: Array, results: list[Array], x: Array, scale: Array, _bias: Array, **attrs: Any
-) -> tuple[Array, ...]:
-    _, mean, variance = results
-    return _gradients_from_sums(dy, x, scale, mean, variance, **attrs)
 
 
 @whole
@@ -131,11 +115,6 @@ def _standardised(x: Array, epsilon: float) -> Array:
     return centred * lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
 
 
-@gradient_of("layer_norm")
-def _layer_norm_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> list[Array]:
-    return layer_norm_grad(dy, *operands, **attrs)
-
-
 @whole
 def rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
     """Computes RMS norm over the last axis."""
@@ -153,8 +132,3 @@ def rms_norm_grad(dy: Array, x: Array, scale: Array, *, epsilon: float) -> tuple
 
 def _inverse_rms(x: Array, epsilon: float) -> Array:
     return lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon)
-
-
-@gradient_of("rms_norm")
-def _rms_norm_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> list[Array]:
-    return rms_norm_grad(dy, *operands, **attrs)

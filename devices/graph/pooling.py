@@ -3,11 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend import core
 
 from ropeway.devices.graph.rules import Unsupported
 
@@ -45,7 +45,7 @@ def max_pool_gradient(
     cotangent: Array,
     x: Array,
     *,
-    select_prim: Any,
+    select_prim: core.Primitive,
     window_dimensions: Sizes,
     window_strides: Sizes,
     padding: Sequence[tuple[int, int]],

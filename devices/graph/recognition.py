@@ -6,8 +6,7 @@ from.
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +14,25 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from ropeway.devices.graph import whole
-from ropeway.devices.graph.attention import attention, causality_of
+from ropeway.devices.graph import normalisation, whole
+from ropeway.devices.graph.attention import attention, attention_grad, causality_of
 from ropeway.devices.graph.convolution import convolve
 from ropeway.devices.graph.pooling import rounds_up
-from ropeway.devices.graph.rules import GRADIENTS, with_gradient
+from ropeway.devices.graph.rules import Attributes, operator_p, whole_layers
 from ropeway.devices.jaxprs import (
+    Atom,
     Producers,
     as_call,
-    aval_of,
     is_call_of,
+    is_float,
     producer_of,
     rewritten,
     shape_of,
 )
 from ropeway.devices.target import Tree
 
-whole_layers = jax.make_user_context(())  # the names of the layers that are traced as one operator
+# (the result's cotangent, the result, *operands, **attributes) -> the operands' cotangents
+Gradient = Callable[..., Sequence[Array | None]]
 
 
 def keep_whole(forward: Callable[[], Tree]) -> Tree:
@@ -42,11 +43,11 @@ def keep_whole(forward: Callable[[], Tree]) -> Tree:
 
 def _replacement(equation: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
     name, params, operands = equation.primitive.name, equation.params, equation.invars
-    if not operands or not jnp.issubdtype(aval_of(operands[0]).dtype, jnp.floating):
+    if not operands or not is_float(operands[0]):
         return None
     shape = shape_of(operands[0])
-    if name == "graph_operator" and params["op"] in GRADIENTS:
-        return as_call(functools.partial(with_gradient, **params), operands, equation)
+    if equation.primitive is operator_p and params["op"] in _GRADIENTS:
+        return as_call(functools.partial(_with_gradient, **params), operands, equation)
 
     function: Callable[..., Array] | None = None
     if name == "conv_general_dilated" and len(shape) in (3, 4):
@@ -114,7 +115,9 @@ def _looks_up_rows(gather: core.JaxprEqn) -> bool:
     return len(indices) > 1 and numbers == of_rows and sizes == (1, *table[1:])
 
 
-def _rows(table: Array, indices: Array, *, mode: lax.GatherScatterMode, fill: Any) -> Array:
+def _rows(
+    table: Array, indices: Array, *, mode: lax.GatherScatterMode, fill: float | None
+) -> Array:
     wanted = indices.astype(np.int32)
     clipped = jnp.clip(wanted, 0, len(table) - 1)
     rows = whole.embedding(table, clipped.reshape(clipped.shape[:-1]))
@@ -125,7 +128,7 @@ def _rows(table: Array, indices: Array, *, mode: lax.GatherScatterMode, fill: An
     return jnp.where(clipped == wanted, rows, outside)
 
 
-def _logits_and_targets(negation: core.JaxprEqn, producers: Producers) -> list[Any] | None:
+def _logits_and_targets(negation: core.JaxprEqn, producers: Producers) -> list[Atom] | None:
     """Returns the operands if `negation` ends `-(targets * log_softmax(logits)).sum(-1)`."""
     if not (total := producer_of(negation.invars[0], producers, lax.reduce_sum_p)):
         return None
@@ -138,3 +141,64 @@ def _logits_and_targets(negation: core.JaxprEqn, producers: Producers) -> list[A
         if (call := producer_of(other, producers)) and is_call_of(jax.nn.log_softmax, call):
             return [call.invars[0], targets]
     return None
+
+
+def _with_gradient(*operands: Array, op: str, attrs: Attributes, **params: object) -> list[Array]:
+    """Binds `operator_p` so that JAX takes its gradient from `_GRADIENTS`."""
+
+    @jax.custom_vjp
+    def bound(*operands: Array) -> list[Array]:
+        return operator_p.bind(*operands, op=op, attrs=attrs, **params)
+
+    def forward(*operands: Array) -> tuple[list[Array], Tree]:
+        results = bound(*operands)
+        return results, (results if len(results) > 1 else results[0], operands)
+
+    def backward(saved: Tree, cotangents: list[Array]) -> tuple[Array | None, ...]:
+        result, operands = saved  # any further results are statistics, which have no gradient
+        return tuple(_GRADIENTS[op](cotangents[0], result, *operands, **dict(attrs)))
+
+    bound.defvjp(forward, backward)
+    return bound(*operands)
+
+
+def _from_operands(*gradients: Callable[..., Tree]) -> Gradient:
+    """Returns the rule for gradients that take the cotangent and then the operator's operands."""
+
+    def rule(dy: Array, _y: Array, *operands: Array, **attrs: object) -> list[Array | None]:
+        found = jax.tree.leaves([gradient(dy, *operands, **attrs) for gradient in gradients])
+        return found + [None] * (len(operands) - len(found))  # a mask has no gradient
+
+    return rule
+
+
+def _from_statistics(gradient: Gradient) -> Gradient:
+    """Returns the rule for a batch norm, whose further results are its mean and variance."""
+    return lambda dy, results, x, scale, _bias, **attrs: gradient(
+        dy, x, scale, *results[1:], **attrs
+    )
+
+
+def _of_cross_entropy(dy: Array, _y: Array, logits: Array, targets: Array) -> list[Array]:
+    of_targets = -dy[..., None] * jax.nn.log_softmax(logits)
+    return [whole.softmax_cross_entropy_grad(dy, logits, targets), of_targets]
+
+
+def _of_embedding(dy: Array, _y: Array, table: Array, indices: Array) -> tuple[Array, None]:
+    return whole.embedding_grad(dy, indices, rows=len(table)), None
+
+
+_GRADIENTS: dict[str, Gradient] = {
+    "conv": _from_operands(whole.conv_input_grad, whole.conv_kernel_grad),
+    "max_pool": _from_operands(whole.max_pool_grad),
+    "avg_pool": _from_operands(whole.avg_pool_grad),
+    "layer_norm": _from_operands(normalisation.layer_norm_grad),
+    "rms_norm": _from_operands(normalisation.rms_norm_grad),
+    "attention": _from_operands(attention_grad),
+    "batch_norm": _from_statistics(normalisation.batch_norm_grad),
+    "sync_batch_norm": _from_statistics(normalisation.sync_batch_norm_grad),
+    "relu": lambda dy, y, _x: [whole.relu_grad(dy, y)],
+    "relu6": lambda dy, y, _x: [whole.relu6_grad(dy, y)],
+    "softmax_cross_entropy": _of_cross_entropy,
+    "embedding": _of_embedding,
+}

@@ -1,20 +1,22 @@
 """Rare primitives as JAX functions of common ones, so that no back end has to lower them.
 
 A rewrite takes its primitive's operands and parameters. The primitives that it uses are rewritten
-in turn.
+in turn. The longer rewrites are in `convolution`, `pooling`, `indexing` and `control`.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ropeway.devices.graph import collectives, control, convolution, indexing, pooling
+from ropeway.devices.graph import control, convolution, indexing, pooling
 from ropeway.devices.graph.rules import Unsupported, operator
+from ropeway.devices.replicas import AXIS
+
+Axes = Sequence[int]
 
 
 def _integer_pow(x: Array, *, y: int) -> Array:
@@ -38,7 +40,7 @@ def _select_n(which: Array, *cases: Array) -> Array:
     return chosen
 
 
-def _argmax(x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
+def _argmax(x: Array, *, axes: Axes, index_dtype: np.dtype) -> Array:
     """Returns the first of equal maxima, which not every back end's own argmax promises."""
     (axis,) = axes
     size = x.shape[axis]
@@ -72,13 +74,18 @@ def _near_zero(x: Array, series: Array, formula: Array) -> Array:
 
 
 def _dot_general(
-    a: Array, b: Array, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+    a: Array,
+    b: Array,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers,
+    preferred_element_type: np.dtype | None,
+    **_: object,
 ) -> Array:
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     dtype = preferred_element_type or a.dtype
     stack = [a.shape[axis] for axis in a_batch]
 
-    def matrices(x: Array, batch: Any, summed: Any) -> tuple[Array, list[int], bool]:
+    def matrices(x: Array, batch: Axes, summed: Axes) -> tuple[Array, list[int], bool]:
         """Returns x as a matrix or a stack of them, the free axes' sizes, and their position.
 
         The last result says whether the free axes come last. They do if x's last axis is free.
@@ -133,11 +140,35 @@ def _tile(x: Array, *, reps: Sequence[int]) -> Array:
     return x
 
 
-def _same(x: Array, **_: Any) -> Array:
+def is_along_first_axis(**params: object) -> bool:
+    """Returns whether a collective with these parameters joins or cuts the first axis."""
+    axis = params.get("all_gather_dimension", params.get("scatter_dimension"))
+    return bool(params["tiled"]) and not axis
+
+
+def _all_gather(x: Array, *, axis_size: int, **params: object) -> Array:
+    """Rewrites `all_gather` as an all-reduce of each replica's shard, padded with zeros."""
+    own = jnp.where(_is_own(x, axis_size, **params), x, 0).astype(jnp.float32)
+    return lax.psum(own, AXIS).astype(x.dtype).reshape(-1, *x.shape[1:])
+
+
+def _reduce_scatter(x: Array, *, axis_size: int, **params: object) -> Array:
+    """Rewrites `reduce_scatter` as an all-reduce, of which each replica keeps its shard."""
+    shards = lax.psum(x, AXIS).reshape(axis_size, -1, *x.shape[1:])
+    return jnp.where(_is_own(x, axis_size, **params), shards, 0).sum(axis=0)
+
+
+def _is_own(x: Array, count: int, /, **params: object) -> Array:
+    if not (is_along_first_axis(**params) and jnp.issubdtype(x.dtype, jnp.floating)):
+        raise Unsupported("other than on floats, tiled along the first axis")
+    return (jnp.arange(count) == lax.axis_index(AXIS)).reshape(-1, *[1] * x.ndim)
+
+
+def _same(x: Array, **_: object) -> Array:
     return x
 
 
-REWRITES: dict[str, Callable[..., Any]] = {
+REWRITES: dict[str, Callable[..., Array | list[Array]]] = {
     **dict.fromkeys(("copy", "stop_gradient", "name", "reshard", "sharding_constraint"), _same),
     "add_any": lambda x, y: x + y,
     "ne": lambda x, y: ~(x == y),
@@ -185,10 +216,10 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "cond": control.cond,
     "cumsum": control.cumsum,
     "optimization_barrier": control.barrier,
-    "all_gather": collectives.all_gather,
-    "reduce_scatter": collectives.reduce_scatter,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
 }
 
 
 # Plain versions, by name, of JAX functions that gain their last digits by operations on bits.
-PLAIN_BODIES: dict[str, Callable[..., Any]] = {"exp_neg_sq": lambda x: lax.exp(-x * x)}
+PLAIN_BODIES: dict[str, Callable[[Array], Array]] = {"exp_neg_sq": lambda x: lax.exp(-x * x)}

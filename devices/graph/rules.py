@@ -1,8 +1,8 @@
-"""The primitive and the decorators with which rewrites and whole operators are written."""
+"""The primitive and the decorator with which rewrites and whole operators are written."""
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,11 @@ from jax.interpreters import ad, batching, mlir
 
 from ropeway.devices.target import Tree
 
-Attributes = tuple[tuple[str, Any], ...]
+Attributes = tuple[tuple[str, object], ...]
 
 # Each whole operator's decomposition: the same function, in plain JAX or in smaller whole ones.
 DECOMPOSITIONS: dict[str, Callable[..., Tree]] = {}
-# (the result's cotangent, the result, *operands, **attributes) -> the operands' cotangents
-GRADIENTS: dict[str, Callable[..., Sequence[Array | None]]] = {}
+whole_layers = jax.make_user_context(())  # the names of the layers that are traced as one operator
 
 # In a jaxpr, this primitive stands for any graph operator that no JAX primitive matches exactly.
 operator_p = core.Primitive("graph_operator")
@@ -29,10 +28,15 @@ class Unsupported(Exception):
     """The error for a form of a primitive that its rewrite cannot handle. It names the form."""
 
 
-def operator(op: str, *operands: Array, shape: tuple[int, ...], **attrs: Any) -> Array:
+def operator(op: str, *operands: Array, shape: tuple[int, ...], **attrs: object) -> Array:
     """Puts a core operator into the jaxpr being traced, with the type of its last operand."""
     results = ((tuple(shape), operands[-1].dtype),)
     return operator_p.bind(*operands, op=op, results=results, attrs=tuple(attrs.items()))[0]
+
+
+def ints(numbers: Iterable[int]) -> tuple[int, ...]:
+    """Returns numbers as an attribute holds them, which is without NumPy's types."""
+    return tuple(map(int, numbers))
 
 
 def whole(decomposition: Callable[..., Tree]) -> Callable[..., Any]:
@@ -45,7 +49,7 @@ def whole(decomposition: Callable[..., Tree]) -> Callable[..., Any]:
     DECOMPOSITIONS[op] = jitted = jax.jit(decomposition, static_argnames=keywords)
 
     @functools.wraps(decomposition)
-    def bind(*operands: Array, **attrs: Any) -> Tree:
+    def bind(*operands: Array, **attrs: object) -> Tree:
         shapes, structure = jax.tree.flatten(jitted.eval_shape(*operands, **attrs))
         results = tuple((x.shape, x.dtype) for x in shapes)
         arrays = operator_p.bind(*operands, op=op, results=results, attrs=tuple(attrs.items()))
@@ -54,31 +58,7 @@ def whole(decomposition: Callable[..., Tree]) -> Callable[..., Any]:
     return bind
 
 
-def gradient_of(op: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Returns a decorator that enters a function in `GRADIENTS`."""
-    return lambda rule: GRADIENTS.setdefault(op, rule)
-
-
-def with_gradient(*operands: Array, op: str, attrs: Attributes, **params: Any) -> list[Array]:
-    """Binds `operator_p` so that JAX takes its gradient from `GRADIENTS`."""
-
-    @jax.custom_vjp
-    def bound(*operands: Array) -> list[Array]:
-        return operator_p.bind(*operands, op=op, attrs=attrs, **params)
-
-    def forward(*operands: Array) -> tuple[list[Array], Tree]:
-        results = bound(*operands)
-        return results, (results if len(results) > 1 else results[0], operands)
-
-    def backward(saved: Tree, cotangents: list[Array]) -> tuple[Array | None, ...]:
-        result, operands = saved  # any further results are statistics, which have no gradient
-        return tuple(GRADIENTS[op](cotangents[0], result, *operands, **dict(attrs)))
-
-    bound.defvjp(forward, backward)
-    return bound(*operands)
-
-
-def decomposed(*operands: Array, op: str, attrs: Attributes, **_: Any) -> list[Array]:
+def decomposed(*operands: Array, op: str, attrs: Attributes, **_: object) -> list[Array]:
     """Computes a whole operator by its decomposition, from the parameters of `operator_p`."""
     return jax.tree.leaves(DECOMPOSITIONS[op](*operands, **dict(attrs)))
 

@@ -4,11 +4,10 @@ The graph has no branches. So a step that averages its gradients only after the 
 would average them after every microbatch, and then select the old values.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ropeway.devices.graph.buffers import repeated_scalar
-from ropeway.devices.graph.builder import Builder, copied
+from ropeway.devices.graph.builder import Builder
 from ropeway.devices.graph.ir import Graph, Node
 
 
@@ -33,10 +32,10 @@ def shortcut_of(graph: Graph) -> Shortcut | None:
 def _while_false(graph: Graph, condition: Node) -> Graph:
     builder = Builder()
 
-    def copy(node: Node, operands: Sequence[Node]) -> Any:
+    def copy(node: Node, *operands: Node) -> Node | list[Node]:
         is_decided = node.op == "select" and repeated_scalar(node.inputs[0]) is condition
-        return operands[2] if is_decided else builder.copy(node, operands)
+        return operands[2] if is_decided else builder.copy(node, *operands)
 
-    made = copied(graph, {}, copy)
+    made = graph.walk({}, copy)
     updates = {n: made[x] for n, x in graph.updates.items() if made[x] is not graph.state[n]}
     return builder.finished_copy(graph, made, graph.state, updates)

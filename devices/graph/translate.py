@@ -1,47 +1,45 @@
 """Translating a step into a graph, and its arguments into the arrays that the graph takes."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ropeway.devices.graph.buffers import in_flat_buffers
+from ropeway.devices.graph.buffers import in_flat_buffers, packed, unpacked
 from ropeway.devices.graph.builder import Builder
-from ropeway.devices.graph.host import host_function
-from ropeway.devices.graph.inline import MEAN, Equation, Inliner, Known, Value, place
-from ropeway.devices.graph.ir import BINARY, UNARY, Graph, Node
+from ropeway.devices.graph.inline import Equation, Inliner, Known, Value, place
+from ropeway.devices.graph.ir import BINARY, MEAN, UNARY, Graph, Node
 from ropeway.devices.graph.layout import in_one_layout
-from ropeway.devices.graph.storage import packed, unpacked
+from ropeway.devices.graph.rules import ints
 from ropeway.devices.replicas import AXIS
 from ropeway.devices.target import Signature, Step, Tree
 from ropeway.errors import UserError
 
 # Primitives that match an operator. Each entry maps their parameters to (operator, attributes).
-_DIRECT: dict[str, Callable[..., tuple[str, dict[str, Any]]]] = {
+_DIRECT: dict[str, Callable[..., tuple[str, Mapping[str, object]]]] = {
     **{name: lambda name=name, **_: (name, {}) for name in (*UNARY, *BINARY, "reshape", "rsqrt")},
     "graph_operator": lambda op, attrs, **_: (op, dict(attrs)),
     "jit": lambda **_: (MEAN, {}),  # the only call that is not inlined
     "argmax": lambda axes, **_: ("argmax", {"axis": int(axes[0])}),
     "cumsum": lambda axis, **_: ("cumsum", {"axis": int(axis)}),
-    "split": lambda sizes, axis: ("split", {"axis": int(axis), "sizes": _ints(sizes)}),
+    "split": lambda sizes, axis: ("split", {"axis": int(axis), "sizes": ints(sizes)}),
     "convert_element_type": lambda **_: ("cast", {}),
     "broadcast_in_dim": lambda **_: ("broadcast", {}),
-    "transpose": lambda permutation: ("transpose", {"permutation": _ints(permutation)}),
-    "rev": lambda dimensions: ("reverse", {"axes": _ints(dimensions)}),
+    "transpose": lambda permutation: ("transpose", {"permutation": ints(permutation)}),
+    "rev": lambda dimensions: ("reverse", {"axes": ints(dimensions)}),
     "concatenate": lambda dimension: ("concat", {"axis": int(dimension)}),
-    "reduce_sum": lambda axes, **_: ("reduce_sum", {"axes": _ints(axes)}),
-    "reduce_max": lambda axes, **_: ("reduce_max", {"axes": _ints(axes)}),
+    "reduce_sum": lambda axes, **_: ("reduce_sum", {"axes": ints(axes)}),
+    "reduce_max": lambda axes, **_: ("reduce_max", {"axes": ints(axes)}),
     "psum": lambda **_: ("all_reduce", {}),
     "all_gather": lambda **_: ("all_gather", {}),
     "reduce_scatter": lambda **_: ("reduce_scatter", {}),
     "slice": lambda start_indices, limit_indices, strides: (
         "slice",
         {
-            "start": _ints(start_indices),
-            "stop": _ints(limit_indices),
-            "step": _ints(strides or [1] * len(start_indices)),
+            "start": ints(start_indices),
+            "stop": ints(limit_indices),
+            "step": ints(strides or [1] * len(start_indices)),
         },
     ),
 }
@@ -86,11 +84,11 @@ class Translation:
         used = dict.fromkeys([*(x for equation in equations for x in equation.inputs), *results])
         constants = [x for x in used if x not in made and x.known is Known.ALWAYS]
         from_host = [x for x in used if x not in made and x.known is Known.ON_HOST]
-        self._host = host_function(inliner, shared, from_host, replicas)
+        self._host = inliner.host_function(shared, from_host, replicas)
 
         builder = Builder()
         nodes = _inputs(state, signature.state) | _inputs(batch, rows) | _inputs(from_host, None)
-        for value, array in zip(constants, host_function(inliner, [], constants, 1)(), strict=True):
+        for value, array in zip(constants, inliner.host_function([], constants, 1)(), strict=True):
             nodes[value] = builder.constant(np.asarray(array[0]))
         for equation in equations:
             operands = [nodes[x] for x in equation.inputs]
@@ -105,9 +103,8 @@ class Translation:
         )
         self.graph = in_flat_buffers(in_one_layout(graph), replicas, "split" in whole)
         self.traffic = self.graph.traffic(replicas)
-        self.capacity = signature.steps_per_chunk(
-            replicas * sum(x.nbytes for x in (*map(nodes.get, from_host), *self.graph.outputs) if x)
-        )
+        beside_the_rows = [*(nodes[value] for value in from_host), *self.graph.outputs]
+        self.capacity = signature.steps_per_chunk(replicas * sum(x.nbytes for x in beside_the_rows))
 
     def fed(self, shared: Tree, rows: Tree) -> list[np.ndarray]:
         """Returns each of the graph's fed inputs for a chunk, as [steps, replicas, ...]."""
@@ -118,13 +115,14 @@ class Translation:
 
     def flat_state(self, state: Tree) -> list[np.ndarray]:
         """Returns a new array for each of the graph's state inputs, as the device stores it."""
-        return packed(self.graph.state, jax.tree.leaves(state))
+        leaves = dict(enumerate(jax.tree.leaves(state)))
+        return [packed(node, leaves) for node in self.graph.state]
 
     def state(self, leaves: list[np.ndarray]) -> Tree:
         """Returns the step's state from the graph's state inputs. It reverses `flat_state`."""
         return jax.tree.unflatten(self._state_tree, unpacked(self.graph.state, leaves))
 
-    def outputs(self, leaves: list[Any]) -> Tree:
+    def outputs(self, leaves: Sequence[object]) -> Tree:
         """Returns the graph's outputs in the tree structure of the step's outputs."""
         return jax.tree.unflatten(self._output_tree, leaves)
 
@@ -164,11 +162,9 @@ def _nodes(builder: Builder, equation: Equation, operands: list[Node]) -> list[N
         return builder.add_several(op, operands, results=results, **attrs)
     if op == "broadcast":
         sizes = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
-        shape = tuple(sizes.get(axis, 1) for axis in range(result.ndim))
-        operands = [builder.add("reshape", [x], shape, x.dtype)]
+        operands = [builder.reshaped(x, tuple(sizes.get(axis, 1) for axis in range(result.ndim)))]
     elif op == "reshape" and (order := params.get("dimensions")):
-        shape = tuple(x.shape[axis] for axis in order)
-        operands = [builder.add("transpose", [x], shape, x.dtype, permutation=_ints(order))]
+        operands = [builder.transposed(x, order)]
     elif op == "pow":  # only JAX allows an integer exponent
         operands = [x, builder.add("cast", operands[1:], operands[1].shape, x.dtype)]
     return [builder.add(op, operands, result.shape, result.dtype.name, **attrs)]
@@ -196,7 +192,3 @@ def _unsupported(equation: Equation) -> str:
     ):
         return f"{equation.name} on {dtype}"
     return ""
-
-
-def _ints(numbers: Any) -> tuple[int, ...]:
-    return tuple(map(int, numbers))

@@ -1,20 +1,19 @@
-"""The whole operators, each defined by its decomposition, and their gradients.
+"""The whole operators, each defined by its decomposition.
 
 `ir.WHOLE` lists each operator's operands and results. The operators for normalisation and attention
-are in `normalisation` and `attention`.
+are in `normalisation` and `attention`. `recognition` pairs each operator with its gradient.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ropeway.devices.graph.rules import gradient_of, whole
+from ropeway.devices.graph.rules import whole
 
 Pair = tuple[int, int]
 Padding = tuple[Pair, Pair]  # before and after, for each of the two axes
@@ -56,7 +55,9 @@ def conv_kernel_grad(
     return _pulled_back(lambda kernel: conv(x, kernel), kernel, dy)
 
 
-def convolution(strides: Pair, dilation: Pair, padding: Padding, groups: int) -> Any:
+def convolution(
+    strides: Pair, dilation: Pair, padding: Padding, groups: int
+) -> Callable[..., Array]:
     """Returns the function in JAX that a `conv` node with these attributes stands for."""
     return functools.partial(
         lax.conv_general_dilated,
@@ -65,11 +66,6 @@ def convolution(strides: Pair, dilation: Pair, padding: Padding, groups: int) ->
         rhs_dilation=dilation,
         feature_group_count=groups,
     )
-
-
-@gradient_of("conv")
-def _conv_gradients(dy: Array, _y: Array, *operands: Array, **attrs: Any) -> tuple[Array, Array]:
-    return conv_input_grad(dy, *operands, **attrs), conv_kernel_grad(dy, *operands, **attrs)
 
 
 @whole
@@ -98,20 +94,15 @@ def avg_pool_grad(dy: Array, x: Array, *, window: Pair, strides: Pair, padding: 
 
 
 def _pooled(
-    combine: Any, identity: float, x: Array, window: Pair, strides: Pair, padding: Padding
+    combine: Callable[[Array, Array], Array],
+    identity: float,
+    x: Array,
+    window: Pair,
+    strides: Pair,
+    padding: Padding,
 ) -> Array:
     start, edges = np.array(identity, x.dtype), ((0, 0), (0, 0), *padding)
     return lax.reduce_window(x, start, combine, (1, 1, *window), (1, 1, *strides), edges)
-
-
-@gradient_of("max_pool")
-def _max_pool_gradients(dy: Array, _y: Array, x: Array, **attrs: Any) -> tuple[Array]:
-    return (max_pool_grad(dy, x, **attrs),)
-
-
-@gradient_of("avg_pool")
-def _avg_pool_gradients(dy: Array, _y: Array, x: Array, **attrs: Any) -> tuple[Array]:
-    return (avg_pool_grad(dy, x, **attrs),)
 
 
 @whole
@@ -126,11 +117,6 @@ def relu_grad(dy: Array, y: Array) -> Array:
     return jnp.where(y > 0, dy, 0)
 
 
-@gradient_of("relu")
-def _relu_gradients(dy: Array, y: Array, _x: Array) -> tuple[Array]:
-    return (relu_grad(dy, y),)
-
-
 @whole
 def relu6(x: Array) -> Array:
     """Returns x, clipped to between 0 and 6."""
@@ -141,11 +127,6 @@ def relu6(x: Array) -> Array:
 def relu6_grad(dy: Array, y: Array) -> Array:
     """Returns the gradient of ReLU6 from its result."""
     return jnp.where((y > 0) & (y < 6), dy, 0)
-
-
-@gradient_of("relu6")
-def _relu6_gradients(dy: Array, y: Array, _x: Array) -> tuple[Array]:
-    return (relu6_grad(dy, y),)
 
 
 @whole
@@ -160,12 +141,6 @@ def softmax_cross_entropy_grad(dy: Array, logits: Array, targets: Array) -> Arra
     return _pulled_back(jax.nn.log_softmax, logits, -dy[..., None] * targets)
 
 
-@gradient_of("softmax_cross_entropy")
-def _cross_entropy_gradients(dy: Array, _y: Array, logits: Array, targets: Array) -> list[Array]:
-    of_targets = -dy[..., None] * jax.nn.log_softmax(logits)
-    return [softmax_cross_entropy_grad(dy, logits, targets), of_targets]
-
-
 @whole
 def embedding(table: Array, indices: Array) -> Array:
     """Returns a table's rows at these indices."""
@@ -177,11 +152,6 @@ def embedding_grad(dy: Array, indices: Array, *, rows: int) -> Array:
     """Returns the gradient of a table whose rows were looked up."""
     table = jnp.zeros((rows, dy.shape[-1]), dy.dtype)
     return _pulled_back(lambda table: jnp.take(table, indices, axis=0, mode="clip"), table, dy)
-
-
-@gradient_of("embedding")
-def _embedding_gradients(dy: Array, _y: Array, table: Array, indices: Array) -> tuple[Array, None]:
-    return embedding_grad(dy, indices, rows=len(table)), None
 
 
 @whole

@@ -34,7 +34,7 @@ class _Peer:
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.name = ""
 
-    def send(self, **message: Any) -> None:
+    def send(self, **message: object) -> None:
         with self._sending, suppress(OSError):  # `_watch` reports a broken connection
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
@@ -53,7 +53,7 @@ class Hosts:
         self._peers: list[_Peer] = []
         self._ended = threading.Event()
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         """Returns every host's value, in the order of the hosts. All hosts must call it."""
         if self.place.index:
             self._peers[0].send(value=value)
@@ -63,7 +63,7 @@ class Hosts:
             peer.send(value=values)
         return values
 
-    def require_alike(self, what: str, facts: Mapping[str, Any]) -> None:
+    def require_alike(self, what: str, facts: Mapping[str, object]) -> None:
         """Raises `UserError` on every host if any host's `facts` differ from the first host's."""
         if self.place.count == 1:
             return

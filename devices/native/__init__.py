@@ -1,5 +1,8 @@
-"""The CPU's native kernels, which XLA calls through `jax.ffi`.
+"""The CPU's fast path: native kernels, which XLA calls through `jax.ffi`.
 
-`library` compiles and loads the C++ files, `convolution`, `pooling` and `batch_norm` give them
-their gradients, and `rewrite` puts them into a traced forward pass.
+Start with `rewrite`, which puts the kernels into a traced forward pass. `library` compiles and
+loads the C++ files, and `windows`, `products` and `batch_norm` give them their gradients. `fusion`
+has faster forms in plain JAX, which need no compiler.
+
+May import `graph` and the shared modules of `devices`.
 """

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ def normalised(
     return apply(x, vectors, _or_empty(residual), **options.clamp)
 
 
-def _forward(options: Options, *operands: Array) -> tuple[Array, tuple[Any, ...]]:
+def _forward(options: Options, *operands: Array) -> tuple[Array, tuple[Array | None, ...]]:
     y = normalised(options, *operands)
     # Without a residual, x alone tells which values were clamped.
     return y, (*operands[:5], None if operands[5] is None else y)

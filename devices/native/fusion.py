@@ -10,7 +10,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,16 @@ from jax.extend import core
 
 from ropeway.devices.graph.attention import causality_of
 from ropeway.devices.graph.rules import DECOMPOSITIONS
-from ropeway.devices.jaxprs import Producers, as_call, aval_of, is_call_of, rewritten, shape_of
+from ropeway.devices.jaxprs import (
+    Atom,
+    Producers,
+    as_call,
+    aval_of,
+    is_call_of,
+    producer_of,
+    rewritten,
+    shape_of,
+)
 from ropeway.devices.target import Tree
 
 _MOST_CHANNELS = 8  # input channels. With more, XLA's convolution is just as fast
@@ -80,15 +88,15 @@ def fused_pool(
     """
     if not _is_plain_pool(pool):
         return None
-    biases: Sequence[Any] = ()
-    source = producers.get(pool.invars[0])
+    biases: Sequence[Atom] = ()
+    source = producer_of(pool.invars[0], producers)
     # The gradient of JAX's own ReLU is 0 at 0, so it does not matter which zero wins a tie.
     has_relu = source is not None and is_call_of(jax.nn.relu, source)
     if source and has_relu:
-        source = producers.get(source.invars[0])
+        source = producer_of(source.invars[0], producers)
     if source and source.primitive is lax.add_p and shape_of(source.invars[1])[:3] == (1, 1, 1):
         biases = source.invars[1:]
-        source = producers.get(source.invars[0])
+        source = producer_of(source.invars[0], producers)
     if not (source and _is_narrow_convolution(source)):
         return None
     padding = source.params["padding"]

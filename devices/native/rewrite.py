@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,9 @@ from jax import Array, lax
 from jax.extend import core
 
 from ropeway.devices.graph.attention import causality_of
-from ropeway.devices.graph.recognition import whole_layers
-from ropeway.devices.graph.rules import operator_p
+from ropeway.devices.graph.rules import operator_p, whole_layers
 from ropeway.devices.jaxprs import (
+    Atom,
     Producers,
     as_call,
     aval_of,
@@ -23,21 +22,14 @@ from ropeway.devices.jaxprs import (
     rewritten,
     shape_of,
 )
-from ropeway.devices.native import (
-    attention,
-    batch_norm,
-    convolution,
-    dense,
-    fusion,
-    library,
-    pooling,
-)
-from ropeway.devices.native.conv_pool import conv_pool
+from ropeway.devices.native import batch_norm, fusion, library, products, windows
 from ropeway.devices.target import Tree
 
-_WINDOWED: dict[Any, tuple[Callable[..., Any], Callable[..., Array]]] = {
-    lax.conv_general_dilated_p: (convolution.geometry_of, convolution.convolve),
-    lax.reduce_window_max_p: (pooling.geometry_of, pooling.max_pool),
+_WINDOWED: dict[
+    core.Primitive, tuple[Callable[..., windows.Geometry | None], Callable[..., Array]]
+] = {
+    lax.conv_general_dilated_p: (windows.convolution_geometry, windows.convolve),
+    lax.reduce_window_max_p: (windows.pooling_geometry, windows.max_pool),
 }
 _BATCH_NORMS = "batch_norm", "sync_batch_norm", "batch_norm_apply"
 _CLAMPS = (jax.nn.relu, math.inf), (jax.nn.relu6, 6.0)  # each with its largest result
@@ -49,7 +41,7 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
 
     def replacement(equation: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | None:
         return (
-            fusion.fused_pool(equation, producers, conv_pool)
+            fusion.fused_pool(equation, producers, windows.conv_pool)
             or _windowed(equation)
             or _batch_norm(equation)
             or _norm_relu(equation, producers)
@@ -64,24 +56,23 @@ def with_native_kernels(forward: Callable[[], Tree]) -> Tree:
 
 def _windowed(equation: core.JaxprEqn) -> core.JaxprEqn | None:
     """Replaces a convolution or a max-pooling. Half precision is widened where it must be."""
-    avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
-    if equation.primitive not in _WINDOWED or any(
-        x.dtype.name not in library.FLOATS for x in avals
-    ):
+    if equation.primitive not in _WINDOWED:
+        return None
+    avals = list(map(aval_of, (*equation.invars, *equation.outvars)))
+    if any(x.dtype.name not in library.FLOATS for x in avals):
         return None
     geometry_of, function = _WINDOWED[equation.primitive]
     if not (geometry := geometry_of(*avals, **equation.params)):
         return None
 
     def native(*operands: Array) -> Array:
-        return function(geometry, *(x.astype(geometry.dtype) for x in operands)).astype(
-            avals[-1].dtype
-        )
+        y = function(geometry, *(x.astype(geometry.dtype) for x in operands))
+        return y.astype(avals[-1].dtype)
 
     return as_call(native, equation.invars, equation)
 
 
-def _narrow_kernel(product: core.JaxprEqn, producers: Producers) -> tuple[Any, int] | None:
+def _narrow_kernel(product: core.JaxprEqn, producers: Producers) -> tuple[Atom, int] | None:
     """Returns a dense layer's kernel in bfloat16, if it has one, and its axis of inputs."""
     if product.primitive is not lax.dot_general_p:
         return None
@@ -115,7 +106,7 @@ def _narrow_dense(product: core.JaxprEqn, producers: Producers) -> core.JaxprEqn
     (kernel, axis), result = found, aval_of(product.outvars[0])
 
     def native(x: Array, kernel: Array) -> Array:
-        return dense.product(axis, x.reshape(-1, x.shape[-1]), kernel).reshape(result.shape)
+        return products.dense(axis, x.reshape(-1, x.shape[-1]), kernel).reshape(result.shape)
 
     return as_call(native, [product.invars[0], kernel], product)
 
@@ -129,7 +120,7 @@ def _attention(call: core.JaxprEqn) -> core.JaxprEqn | None:
 
     def native(*operands: Array) -> Array:
         mask = operands[3] if operands[3:] else jnp.zeros(0, bool)
-        return attention.attend(causal, *map(_readable, operands[:3]), mask).astype(query.dtype)
+        return products.attend(causal, *map(_readable, operands[:3]), mask).astype(query.dtype)
 
     return as_call(native, call.invars, call)
 
@@ -173,30 +164,28 @@ def _norm_relu(relu: core.JaxprEqn, producers: Producers) -> core.JaxprEqn | Non
     if not (ceiling := next((x for clamp, x in _CLAMPS if is_call_of(clamp, relu)), None)):
         return None
     (value,) = relu.invars
-    candidates: list[Any] = [[value]]
+    candidates: list[list[Atom]] = [[value]]
     total = producer_of(value, producers, lax.add_p)
     if total and len({x.aval for x in total.invars}) == 1:
         candidates = [total.invars, total.invars[::-1]]
     for first, *residual in candidates:
-        dtype = first.aval.dtype
+        dtype = aval_of(first).dtype
         # In half precision, a norm's result is widened and narrowed again.
         while (cast := producer_of(first, producers, lax.convert_element_type_p)) and (
-            first.aval.dtype in (dtype, np.float32)
+            aval_of(first).dtype in (dtype, np.float32)
         ):
             first = cast.invars[0]
         back = producer_of(first, producers, lax.transpose_p)
         norm = back and producer_of(back.invars[0], producers, operator_p)
         if not (back and norm and (options := _options(norm))):
             continue
-        if back.params["permutation"] == _TO_NHWC and first.aval.dtype == dtype:
+        if back.params["permutation"] == _TO_NHWC and aval_of(first).dtype == dtype:
             fused = functools.partial(_fused, options._replace(floor=0.0, ceiling=ceiling))
             return as_call(fused, [*norm.invars, *norm.outvars[1:], *residual], relu)
     return None
 
 
 def _fused(options: batch_norm.Options, images: Array, *others: Array) -> Array:
-    x, residual = (
-        _readable(images.transpose(_TO_NHWC)),
-        _readable(others[4]) if others[4:] else None,
-    )
+    x = _readable(images.transpose(_TO_NHWC))
+    residual = _readable(others[4]) if others[4:] else None
     return batch_norm.normalised(options, x, *others[:4], residual).astype(images.dtype)

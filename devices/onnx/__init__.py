@@ -1,7 +1,7 @@
 """The export of a forward pass to an ONNX file, through the neutral graph.
 
-May import `graph` and the shared modules of `devices`. Importing it raises `UserError` unless the
-`onnx` extra is installed.
+Start with `model`. May import `graph` and the shared modules of `devices`. Importing it raises
+`UserError` unless the `onnx` extra is installed.
 """
 
 import importlib.util

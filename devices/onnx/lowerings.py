@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ropeway.devices.graph.ir import Node
 
@@ -25,8 +25,8 @@ class Writer:
     def __init__(self, sizes: Callable[[Node], list[Size]], first_input: str) -> None:
         self.sizes = sizes  # gives the size of each of a node's axes
         self._first_input = first_input  # its first axis gives the batch size
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
         self.layer = ""
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
@@ -109,7 +109,7 @@ def _pooling(kind: str, **more: int) -> Lowering:
     return pool
 
 
-def _segment_sum(*_: Any) -> str:
+def _segment_sum(*_: object) -> str:
     raise FixedBatchSize  # operator set 13 lacks this operator, which only gradients need
 
 

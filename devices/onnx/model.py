@@ -7,7 +7,6 @@ whose size differs between the two graphs depends on the batch size.
 import os
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any
 
 import jax
 import numpy as np
@@ -37,7 +36,7 @@ def serialized(
     """
     translation, other = (_translated(forward, weights, like, size) for size in _BATCHES)
     graph, wider = translation.graph, other.graph
-    twins: dict[Node, Any] = dict(zip_longest(graph.names(), wider.names()))
+    twins = dict(zip_longest(graph.names(), wider.names()))
 
     def sizes(node: Node) -> list[Size]:
         pairs = zip(node.shape, twins[node].shape, strict=True)
@@ -50,26 +49,13 @@ def serialized(
         writer.layer = name
         if node in used:
             made[node] = writer.constant(matrix)
-    for node in graph.nodes:
-        writer.layer, twin = node.layer, twins[node]
-        try:
-            if twin is None or twin.op != node.op:
-                raise FixedBatchSize
-            if node.op != "constant":
-                made[node] = LOWERINGS[node.op](writer, node, *(made[x] for x in node.inputs))
-            elif np.array_equal(node.attrs["value"], twin.attrs["value"], equal_nan=True):
-                made[node] = writer.constant(node.attrs["value"])
-            else:
-                made[node] = _repeated(writer, node, twin)
-        except FixedBatchSize:
-            raise UserError(
-                f"The model cannot be exported with a free batch size: {node.layer or 'it'} "
-                "computes with the batch's size or order. Treat every example alike."
-            ) from None
-
-    def declared(name: str, node: Node) -> Any:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(node.dtype))
-        return helper.make_tensor_value_info(name, kind, ["batch", *node.shape[1:]])
+    try:
+        made = graph.walk(made, lambda node, *xs: _lowered(writer, node, twins[node], *xs))
+    except FixedBatchSize:
+        raise UserError(
+            f"The model cannot be exported with a free batch size: {writer.layer or 'it'} "
+            "computes with the batch's size or order. Treat every example alike."
+        ) from None
 
     outputs: dict[str, Node] = translation.outputs(graph.outputs)
     if shared := sorted(inputs.keys() & outputs.keys()):
@@ -79,8 +65,8 @@ def serialized(
         helper.make_graph(
             writer.nodes,
             "ropeway",
-            [declared(*pair) for pair in inputs.items()],
-            [declared(*pair) for pair in outputs.items()],
+            [_declared(*pair) for pair in inputs.items()],
+            [_declared(*pair) for pair in outputs.items()],
             writer.constants,
         ),
         opset_imports=[helper.make_opsetid("", OPSET)],
@@ -89,6 +75,23 @@ def serialized(
     helper.set_model_props(model, metadata)
     onnx.checker.check_model(model)
     return model.SerializeToString()
+
+
+def _lowered(writer: Writer, node: Node, twin: Node | None, *operands: str) -> str:
+    """Writes a node, whose twin is the node in its place in the graph for the other batch size."""
+    writer.layer = node.layer
+    if twin is None or twin.op != node.op:
+        raise FixedBatchSize
+    if node.op != "constant":
+        return LOWERINGS[node.op](writer, node, *operands)
+    if np.array_equal(node.attrs["value"], twin.attrs["value"], equal_nan=True):
+        return writer.constant(node.attrs["value"])
+    return _repeated(writer, node, twin)
+
+
+def _declared(name: str, node: Node) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(node.dtype))
+    return helper.make_tensor_value_info(name, kind, ["batch", *node.shape[1:]])
 
 
 def _repeated(writer: Writer, node: Node, twin: Node) -> str:
@@ -112,7 +115,7 @@ def runner(content: bytes) -> Callable[[Tree], dict[str, np.ndarray]]:
     return lambda inputs: dict(zip(names, session.run(names, _named(inputs)), strict=True))
 
 
-def _named(inputs: Tree) -> dict[str, Any]:
+def _named(inputs: Tree) -> dict[str, np.ndarray]:
     return dict(sorted(inputs.items())) if isinstance(inputs, dict) else {INPUT: inputs}
 
 

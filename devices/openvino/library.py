@@ -3,13 +3,17 @@
 import importlib
 import os
 import sys
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from ropeway.devices.target import DeviceAbsent
 from ropeway.interpreter import environment
 
+if TYPE_CHECKING:
+    from openvino import Core
 
-def import_openvino() -> Any:
+
+def import_openvino() -> ModuleType:
     """Imports OpenVINO without its model converter, which is unused and sends telemetry."""
     converter = "openvino.tools.ovc"
     sys.modules.setdefault(converter, None)  # type: ignore[arg-type]
@@ -24,7 +28,7 @@ def import_openvino() -> Any:
             del sys.modules[converter]
 
 
-def start_core() -> Any:
+def start_core() -> "Core":
     """Returns an OpenVINO `Core` that keeps to the instruction set that oneDNN is limited to.
 
     OpenVINO contains oneDNN but has a limit of its own, and layer norm crashes if the two differ.

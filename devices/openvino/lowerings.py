@@ -1,24 +1,31 @@
 """The lowerings to OpenVINO's operator set 13, for every core operator and some whole ones."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from ropeway.devices.graph.ir import Node
 from ropeway.devices.openvino.library import import_openvino
 
+if TYPE_CHECKING:
+    import openvino
+
+    Value: TypeAlias = openvino.Node | openvino.Output
+    # (the node, its operands) -> the result, or a list of several
+    Lowering = Callable[..., Value | list[Value]]
+
 ops = import_openvino().opset13
 
-Lowering = Callable[..., Any]  # (the node, its operands) -> the result, or a list of several
 
-
-def held_as(dtype: Any) -> np.dtype:
+def held_as(dtype: np.dtype | str) -> np.dtype:
     """Returns the type for an array, which is float32 for a frozen base in half precision."""
     return np.dtype("float32" if np.dtype(dtype).name in ("bfloat16", "float16") else dtype)
 
 
-def _ints(values: Sequence[int] | int) -> Any:
+def _ints(values: Sequence[int] | int) -> Value:
     return ops.constant(np.array(values, np.int64))
 
 
@@ -26,47 +33,51 @@ def _function(name: str) -> Lowering:
     return lambda _node, *operands: getattr(ops, name)(*operands)
 
 
-def _conv(node: Node, x: Any, kernel: Any) -> Any:
-    attrs, (channels, _, *sides) = node.attrs, node.inputs[1].shape
-    before, after = map(list, zip(*attrs["padding"], strict=True))
-    arguments = list(attrs["strides"]), before, after, list(attrs["dilation"])
-    if attrs["groups"] == 1:
-        return ops.convolution(x, kernel, *arguments)
-    return ops.group_convolution(
-        x, ops.reshape(kernel, _ints([channels, 1, 1, *sides]), False), *arguments
-    )
+def _sliding(node: Node) -> dict[str, list[int]]:
+    """Returns the strides and the padding of a convolution or a pooling, by OpenVINO's names."""
+    before, after = map(list, zip(*node.attrs["padding"], strict=True))
+    return {"strides": list(node.attrs["strides"]), "pads_begin": before, "pads_end": after}
 
 
-def _conv_input_grad(node: Node, dy: Any, _x: Any, kernel: Any) -> Any:
-    attrs, (channels, _, *sides) = node.attrs, node.inputs[2].shape
-    before, after = map(list, zip(*attrs["padding"], strict=True))
-    reach = (np.array(sides) - 1) * attrs["dilation"] + 1
-    unread = (node.shape[2:] + np.add(before, after) - reach) % attrs["strides"]
-    settings = {"pads_begin": before, "pads_end": after, "dilations": list(attrs["dilation"])}
-    settings |= {"strides": list(attrs["strides"]), "output_padding": unread.tolist()}
+def _by_group(node: Node, kernel: Value) -> Value:
+    """Returns a depthwise kernel with a first axis for its groups."""
+    channels, _, *sides = node.inputs[-1].shape
+    return ops.reshape(kernel, _ints([channels, 1, 1, *sides]), False)
+
+
+def _conv(node: Node, x: Value, kernel: Value) -> Value:
+    settings = _sliding(node) | {"dilations": list(node.attrs["dilation"])}
+    if node.attrs["groups"] == 1:
+        return ops.convolution(x, kernel, **settings)
+    return ops.group_convolution(x, _by_group(node, kernel), **settings)
+
+
+def _conv_input_grad(node: Node, dy: Value, _x: Value, kernel: Value) -> Value:
+    attrs = node.attrs
+    reach = (np.array(node.inputs[-1].shape[2:]) - 1) * attrs["dilation"] + 1
+    unread = (node.shape[2:] + np.sum(attrs["padding"], axis=1) - reach) % attrs["strides"]
+    settings = _sliding(node) | {"dilations": list(attrs["dilation"])}
+    settings["output_padding"] = unread.tolist()
     if attrs["groups"] == 1:
         return ops.convolution_backprop_data(dy, kernel, **settings)
-    kernel = ops.reshape(kernel, _ints([channels, 1, 1, *sides]), False)
-    return ops.group_convolution_backprop_data(dy, kernel, **settings)
+    return ops.group_convolution_backprop_data(dy, _by_group(node, kernel), **settings)
 
 
 def _pooling(node: Node) -> dict[str, list[int]]:
-    before, after = map(list, zip(*node.attrs["padding"], strict=True))
-    sizes = {"kernel_shape": list(node.attrs["window"]), "strides": list(node.attrs["strides"])}
-    return sizes | {"pads_begin": before, "pads_end": after}
+    return _sliding(node) | {"kernel_shape": list(node.attrs["window"])}
 
 
-def _batch_norm_apply(node: Node, *operands: Any) -> Any:
+def _batch_norm_apply(node: Node, *operands: Value) -> Value:
     return ops.batch_norm_inference(*operands, node.attrs["epsilon"])
 
 
-def _layer_norm(node: Node, x: Any, scale: Any, bias: Any) -> Any:
+def _layer_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
     last = _ints([len(node.shape) - 1])
     standardised = ops.mvn(x, last, True, node.attrs["epsilon"], "inside_sqrt")
     return ops.add(ops.multiply(standardised, scale), bias)
 
 
-def _attention(node: Node, *operands: Any) -> Any:
+def _attention(node: Node, *operands: Value) -> Value:
     swapped = _ints([0, 2, 1, 3])
     query, key, value = (ops.transpose(x, swapped) for x in operands[:3])
     heads, key_heads = node.shape[2], node.inputs[1].shape[2]
@@ -81,28 +92,28 @@ def _attention(node: Node, *operands: Any) -> Any:
     return ops.transpose(mixed, swapped)
 
 
-def _cross_entropy(node: Node, logits: Any, targets: Any) -> Any:
+def _cross_entropy(node: Node, logits: Value, targets: Value) -> Value:
     last = len(node.shape)
     products = ops.multiply(ops.log_softmax(logits, last), targets)
     return ops.negative(ops.reduce_sum(products, _ints([last])))
 
 
-def _split(node: Node, x: Any) -> Any:
+def _split(node: Node, x: Value) -> list[Value]:
     return ops.variadic_split(x, _ints(node.attrs["axis"]), _ints(node.attrs["sizes"])).outputs()
 
 
-def _reverse(node: Node, x: Any) -> Any:
+def _reverse(node: Node, x: Value) -> Value:
     axes = node.attrs["axes"]
     starts, stops = [-1] * len(axes), [-node.shape[axis] - 1 for axis in axes]
     return ops.slice(x, _ints(starts), _ints(stops), _ints(starts), _ints(axes))
 
 
-def _segment_sum(node: Node, indices: Any, x: Any) -> Any:
+def _segment_sum(node: Node, indices: Value, x: Value) -> Value:
     zeros = ops.constant(np.zeros(node.shape, node.dtype))
     return ops.scatter_elements_update(zeros, indices, x, _ints(0), reduction="sum")
 
 
-def _cast(node: Node, x: Any) -> Any:
+def _cast(node: Node, x: Value) -> Value:
     if node.dtype == "bool":
         return ops.not_equal(x, ops.constant(np.zeros((), node.inputs[0].dtype)))
     return ops.convert(x, held_as(node.dtype))

@@ -1,24 +1,30 @@
 """The program that runs a step as an OpenVINO model, whose results are its next inputs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ropeway.devices.graph.ir import Graph
+from ropeway.devices.graph.ir import Graph, Node
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.openvino.library import import_openvino
-from ropeway.devices.openvino.lowerings import LOWERINGS, held_as
+from ropeway.devices.openvino.lowerings import LOWERINGS, held_as, ops
 from ropeway.devices.target import Tree
 
-openvino = import_openvino()
-ops = openvino.opset13
+if TYPE_CHECKING:
+    from openvino import CompiledModel, Model
+
+    from ropeway.devices.openvino.lowerings import Value
 
 
 class OpenVinoProgram:
     """A `Program` that runs a translated step in OpenVINO, with one inference for each step."""
 
-    def __init__(self, translation: Translation, compile_model: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, translation: Translation, compile_model: Callable[[Model], CompiledModel]
+    ) -> None:
         self._translation, self._compile_model = translation, compile_model
         self.capacity, self.traffic = translation.capacity, translation.traffic
 
@@ -30,7 +36,7 @@ class OpenVinoProgram:
             x.astype(held_as(x.dtype), copy=False) for x in self._translation.flat_state(state)
         ]
 
-    def take_over(self, source: "OpenVinoProgram") -> None:
+    def take_over(self, source: OpenVinoProgram) -> None:
         self._state = source._state
 
     def run(self, shared: Tree, rows: Tree) -> Tree:
@@ -57,15 +63,13 @@ class OpenVinoProgram:
         return {"graph.json": self._translation.graph.to_json()}
 
 
-def _model(graph: Graph) -> Any:
-    inputs = [*graph.state, *graph.fed]
-    made = {node: ops.parameter(list(node.shape), held_as(node.dtype)) for node in inputs}
-    for node in graph.nodes:
+def _model(graph: Graph) -> Model:
+    def lowered(node: Node, *operands: Value) -> Value | list[Value]:
         if node.op == "constant":
-            made[node] = ops.constant(np.array(node.attrs["value"], held_as(node.dtype)))
-        elif node.op == "item":
-            made[node] = made[node.inputs[0]][node.attrs["index"]]
-        else:
-            made[node] = LOWERINGS[node.op](node, *(made[operand] for operand in node.inputs))
+            return ops.constant(np.array(node.attrs["value"], held_as(node.dtype)))
+        return LOWERINGS[node.op](node, *operands)
+
+    inputs = {x: ops.parameter(list(x.shape), held_as(x.dtype)) for x in (*graph.state, *graph.fed)}
+    made = graph.walk(inputs, lowered)
     results = [ops.result(made[node]) for node in (*graph.updates.values(), *graph.outputs)]
-    return openvino.Model(results, [made[node] for node in inputs], "step")
+    return import_openvino().Model(results, list(inputs.values()), "step")

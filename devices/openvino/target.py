@@ -1,14 +1,19 @@
 """The target behind `device=openvino`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
+from ropeway.devices.memory import peak_host_memory
 from ropeway.devices.openvino.library import import_openvino, start_core
-from ropeway.devices.runtime import peak_host_memory, start_jax
+from ropeway.devices.runtime import start_jax
 from ropeway.devices.target import DeviceAbsent, Program, Signature, Step, TargetInfo
 from ropeway.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from openvino import CompiledModel, Model
 
 
 def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVinoTarget":
@@ -22,7 +27,7 @@ def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVin
         raise DeviceAbsent(f"OpenVINO finds no device.plugin={plugin}. {suggest(plugin, known)}")
     start_jax(accelerators=False, cpu_devices=1, threads=threads)
     # By default OpenVINO computes in bf16 where the CPU can, the weights' update included.
-    settings: dict[str, Any] = {
+    settings: dict[str, object] = {
         "INFERENCE_PRECISION_HINT": "f32",
         "EXECUTION_MODE_HINT": "ACCURACY",
     }
@@ -40,7 +45,7 @@ def openvino(replicas: int | None, threads: int | None, plugin: str) -> "OpenVin
         tags={"openvino.plugin": plugin},
     )
 
-    def compile_model(model: Any) -> Any:
+    def compile_model(model: "Model") -> "CompiledModel":
         try:
             return core.compile_model(model, plugin, settings)
         except RuntimeError as error:
@@ -57,7 +62,7 @@ class OpenVinoTarget:
     """A `Target` with one replica, on one of OpenVINO's plugins."""
 
     info: TargetInfo
-    compile_model: Any
+    compile_model: Callable[["Model"], "CompiledModel"]
 
     def load(self, step: Step, signature: Signature) -> Program:
         from ropeway.devices.openvino.lowerings import LOWERINGS

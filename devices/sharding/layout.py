@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,16 @@ import numpy as np
 
 # An array with fewer entries is not worth sharding. Vectors are mostly biases and scales.
 _LEAST_MATRIX, _LEAST_VECTOR = 2**10, 2**16
+
+
+class Shaped(Protocol):
+    """An array, or anything that stands for one, of which only the shape and the type are read."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class Sharding:
     def __bool__(self) -> bool:
         return self.count > 1
 
-    def axis_of(self, x: Any) -> int | None:
+    def axis_of(self, x: Shaped) -> int | None:
         """Returns the axis along which an array is sharded, or None if the array stays whole.
 
         It is the first of the axes that need the least padding.
@@ -54,7 +64,7 @@ class Sharding:
     def shapes(self, tree: Any, replicas: int = 1) -> Any:
         """Returns the shape and type of `replicas` padded shards of each array, concatenated."""
 
-        def held(x: Any) -> jax.ShapeDtypeStruct:
+        def held(x: Shaped) -> jax.ShapeDtypeStruct:
             shape = list(x.shape)
             if (axis := self.axis_of(x)) is not None:
                 shape[axis] = replicas * self.length(shape[axis])
@@ -76,7 +86,7 @@ class Sharding:
         missing = np.subtract(self.shapes(x).shape, own.values.shape)
         return np.pad(own.values, [(0, n) for n in missing])
 
-    def joined(self, shards: Sequence[np.ndarray], like: Any, first: int = 0) -> LocalShards:
+    def joined(self, shards: Sequence[np.ndarray], like: Shaped, first: int = 0) -> LocalShards:
         """Concatenates the shards of replica `first` onwards, and drops their padding.
 
         `like` has the shape of the whole array.
@@ -96,12 +106,12 @@ class Resident:
     """
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     place: Any  # where the array is, in a form that only its target understands
     fetch: Callable[[], np.ndarray]
     fetch_own: Callable[[], LocalShards | np.ndarray]  # fetches only this process's shards
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.fetch(), dtype)
 
 

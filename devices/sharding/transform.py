@@ -11,17 +11,30 @@ The step is traced as it is, backward pass and optimizer included, and then repl
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend import core, source_info_util
 
-from ropeway.devices.jaxprs import CALLS, aval_of, called_jaxpr, equations_in, scan_counts
+from ropeway.devices.jaxprs import (
+    CALLS,
+    Atom,
+    Body,
+    aval_of,
+    called_jaxpr,
+    equations_in,
+    interpret,
+    is_float,
+    is_recomputation,
+    scan_counts,
+    shape_of,
+    unclosed,
+)
 from ropeway.devices.replicas import AXIS, is_mean, mean_over_replicas
-from ropeway.devices.sharding.layout import Sharding
+from ropeway.devices.sharding.layout import Shaped, Sharding
 from ropeway.devices.sharding.values import (
     Addend,
     Shard,
@@ -86,12 +99,12 @@ class _Replay:
 
     sharding: Sharding
 
-    def from_state(self, array: Any, like: Any) -> Value:
+    def from_state(self, array: Array, like: Shaped) -> Value:
         """Returns the value of an array that is sharded as the state's array `like` is."""
         axis = self.sharding.axis_of(like)
         return Whole(array, varies=False) if axis is None else Shard(array, axis, like.shape[axis])
 
-    def to_state(self, value: Value, like: Any) -> Any:
+    def to_state(self, value: Value, like: Shaped) -> Array:
         """Reverses `from_state`. A value that varies gets its shard from the first replica."""
         if (axis := self.sharding.axis_of(like)) is None:
             return whole(value)
@@ -100,34 +113,28 @@ class _Replay:
             return shard_of_sum(first, axis, self.sharding).array.astype(like.dtype)
         return own_shard(value, axis, self.sharding).array
 
-    def run(self, closed: Any, arguments: Sequence[Value], averaged: Axes = ()) -> list[Value]:
+    def run(self, body: Body, arguments: Sequence[Value], averaged: Axes = ()) -> list[Value]:
         """Replays a jaxpr on these arguments, and returns its results."""
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
-        values.update(zip(jaxpr.constvars, (Whole(x, False) for x in constants), strict=True))
-        wanted = self._only_averaged(jaxpr, averaged)
+        wanted = self._only_averaged(unclosed(body), averaged)
 
-        def read(atom: Any) -> Value:
-            return Whole(atom.val, False) if isinstance(atom, core.Literal) else values[atom]
-
-        for equation in jaxpr.eqns:
+        def apply(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
             where, axes = equation.source_info, list(map(wanted.get, equation.outvars))
             scope = source_info_util.current_name_stack() + where.name_stack
             with source_info_util.user_context(where.traceback, name_stack=scope):
-                results = self._results(equation, list(map(read, equation.invars)), axes)
-                values.update(zip(equation.outvars, map(self._mean, results, axes), strict=True))
-        return list(map(read, jaxpr.outvars))
+                return list(map(self._mean, self._results(equation, inputs, axes), axes))
 
-    def _only_averaged(self, jaxpr: core.Jaxpr, results: Axes) -> dict[Any, int]:
+        return interpret(body, arguments, lambda _, array: Whole(array, varies=False), apply)
+
+    def _only_averaged(self, jaxpr: core.Jaxpr, results: Axes) -> dict[core.Var, int]:
         """Finds the large variables of which only the mean over the replicas is used.
 
         It returns the axis along which each is sharded.
         """
         operands = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
         uses = Counter(x for x in operands if isinstance(x, core.Var))
-        found: dict[Any, int] = {}
+        found: dict[core.Var, int] = {}
 
-        def note(atoms: Sequence[Any], axes: Axes) -> None:
+        def note(atoms: Sequence[Atom], axes: Axes) -> None:
             for x, axis in zip(atoms, axes, strict=False):
                 if axis is not None and isinstance(x, core.Var) and uses[x] == 1:
                     found[x] = axis
@@ -135,7 +142,7 @@ class _Replay:
         note(jaxpr.outvars, results)
         for equation in reversed(jaxpr.eqns):
             if is_mean(equation):
-                note(equation.invars, [self.sharding.axis_of(x.aval) for x in equation.invars])
+                note(equation.invars, [self.sharding.axis_of(aval_of(x)) for x in equation.invars])
             elif _widens_floats(equation):
                 note(equation.invars, [found.get(equation.outvars[0])])
         return found
@@ -153,10 +160,15 @@ class _Replay:
             results = self._means(equation, inputs)
         elif name in CALLS and not (all_whole and set(axes) <= {None}):
             results = self._call(equation, inputs, axes)
+        elif name == "scan" and not all_whole:
+            results = self._scan(equation, inputs, axes)
         elif not all_whole:
-            rule = {"scan": self._scan, "cond": self._cond, "reduce_sum": self._sum}.get(name)
-            results = (rule or self._elementwise)(equation, inputs, axes)
-            results = results or self._added(equation, inputs) or _deferred(equation, inputs)
+            rule = {"cond": self._cond, "reduce_sum": self._sum}.get(name, self._elementwise)
+            results = (
+                rule(equation, inputs)
+                or self._added(equation, inputs)
+                or _deferred(equation, inputs)
+            )
         return results or _on_gathered_operands(equation, inputs)
 
     def _means(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
@@ -164,7 +176,7 @@ class _Replay:
 
         The small arrays share one all-reduce.
         """
-        axes = [self.sharding.axis_of(x.aval) for x in equation.invars]
+        axes = [self.sharding.axis_of(aval_of(x)) for x in equation.invars]
         values = list(map(self._mean, inputs, axes))
         small = [x for x in values if x.varies]
         means = iter(mean_over_replicas(*map(whole, small)) if small else ())
@@ -175,35 +187,34 @@ class _Replay:
         ]
 
     def _call(self, equation: core.JaxprEqn, inputs: list[Value], axes: Axes) -> list[Value]:
-        params = equation.params
-        if params.get("differentiated") and params["prevent_cse"]:  # as JAX compiles `remat`
+        if is_recomputation(equation):  # as JAX compiles `remat`
             inputs = with_barrier(inputs)
         return self.run(called_jaxpr(equation), inputs, axes)
 
-    def _elementwise(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
+    def _elementwise(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | None:
         shards = [x for x in inputs if isinstance(x, Shard)]
         if equation.primitive.name not in _ELEMENTWISE or not shards:
             return None
-        shape, axis = aval_of(equation.outvars[0]).shape, shards[0].axis
+        shape, axis = shape_of(equation.outvars[0]), shards[0].axis
         if any(x.deferred for x in shards) or any(x.varies for x in inputs):
             return None
 
-        def own(value: Value, atom: Any) -> Any:
-            is_repeated = atom.aval.shape[axis : axis + 1] != (shape[axis],)
+        def own(value: Value, atom: Atom) -> Array:
+            is_repeated = shape_of(atom)[axis : axis + 1] != (shape[axis],)
             return whole(value) if is_repeated else own_shard(value, axis, self.sharding).array
 
         (result,) = _evaluate(equation, list(map(own, inputs, equation.invars)))
         return [Shard(result, axis, shape[axis])]
 
-    def _sum(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
+    def _sum(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | None:
         (x,) = inputs
         if not isinstance(x, Shard) or x.deferred or x.axis not in equation.params["axes"]:
             return None
         return list(map(Addend, _evaluate(equation, [without_padding(x, self.sharding)])))
 
-    def _added(self, equation: core.JaxprEqn, inputs: list[Value]) -> Any:
+    def _added(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | None:
         """Adds addends before their all-reduce, so that a global norm needs only one."""
-        if equation.primitive.name != "add" or not _is_float(equation.outvars[0]):
+        if equation.primitive.name != "add" or not is_float(equation.outvars[0]):
             return None
         if any(x.varies or isinstance(x, Shard) for x in inputs):
             return None
@@ -230,7 +241,7 @@ class _Replay:
         stacked: list[Value] = []
         varies = _varies(equation, inputs)
 
-        def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        def body(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
             arguments = [*values[:first], *(Whole(x, varies) for x in carry)]
             arguments += [
                 _with_shifted_axis(x, row, -1) for x, row in zip(values[end:], rows, strict=True)
@@ -249,14 +260,14 @@ class _Replay:
             *(_with_shifted_axis(x, stack, 1) for x, stack in zip(stacked, stacks, strict=True)),
         ]
 
-    def _cond(self, equation: core.JaxprEqn, inputs: list[Value], _: Axes) -> Any:
+    def _cond(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | None:
         """Replays a branch that all replicas take alike, as in `optax.apply_if_finite`."""
         if _varies(equation, inputs):
             return None
         index, *operands = (Whole(x.total, False) if isinstance(x, Addend) else x for x in inputs)
-        shapes = [x.aval for x in equation.outvars]
+        shapes = list(map(aval_of, equation.outvars))
 
-        def branch(jaxpr: Any) -> Callable[[], list[Any]]:
+        def branch(jaxpr: Body) -> Callable[[], list[Array]]:
             return lambda: list(map(self.to_state, self.run(jaxpr, operands), shapes))
 
         chosen = lax.switch(whole(index), list(map(branch, equation.params["branches"])))
@@ -279,7 +290,7 @@ def _deferred(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value] | Non
     return [replace(x, deferred=(*x.deferred, lambda array: _evaluate(equation, [array])[0]))]
 
 
-def _with_shifted_axis(like: Value, array: Any, by: int) -> Value:
+def _with_shifted_axis(like: Value, array: Array, by: int) -> Value:
     """Returns `array` in the form of `like`, with `by` more leading axes."""
     if isinstance(like, Shard):
         return Shard(array, like.axis + by, like.size)
@@ -294,18 +305,14 @@ def _varies(equation: core.JaxprEqn, inputs: list[Value]) -> bool:
 def _widens_floats(equation: core.JaxprEqn) -> bool:
     if equation.primitive is not lax.convert_element_type_p:
         return False
-    return _is_float(equation.invars[0]) and equation.params["new_dtype"] == np.float32
-
-
-def _is_float(atom: Any) -> bool:
-    return jnp.issubdtype(atom.aval.dtype, jnp.floating)
+    return is_float(equation.invars[0]) and equation.params["new_dtype"] == np.float32
 
 
 def _is_plain_shard(value: Value) -> TypeGuard[Shard]:
     return isinstance(value, Shard) and not value.deferred
 
 
-def _evaluate(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+def _evaluate(equation: core.JaxprEqn, operands: Sequence[Array]) -> list[Array]:
     """Evaluates one equation as a jaxpr, since JAX's versions bind primitives differently."""
     empty = jax.make_jaxpr(lambda *_: ())(*operands).jaxpr
     unscoped = equation.source_info.replace(name_stack=source_info_util.NameStack())

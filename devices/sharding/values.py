@@ -1,9 +1,9 @@
 """The forms in which a replica holds a traced value, and the collectives that convert them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,9 +19,9 @@ class Whole:
     `varies` says whether it may differ between the replicas, as activations do.
     """
 
-    array: Any
+    array: Any  # a JAX array, or a jaxpr's constant or literal
     varies: bool
-    fill: Any = None  # the scalar, if the array is only a broadcast scalar
+    fill: Array | None = None  # the scalar, if the array is only a broadcast scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Shard:
     size: int  # the full size of that axis, without the padding
     # Reshapes and similar operations that run after each gather, so that the value stays sharded.
     deferred: tuple[Callable[[Array], Array], ...] = ()
-    varies: bool = field(default=False, init=False)
+    varies: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Addend:
     """This replica's term of a sum over all replicas. The all-reduce waits until it is needed."""
 
     array: Array
-    varies: bool = field(default=False, init=False)
+    varies: ClassVar[bool] = False
 
     @cached_property
     def total(self) -> Array:
@@ -51,7 +51,7 @@ class Addend:
 Value = Whole | Shard | Addend
 
 
-def whole(value: Value) -> Any:
+def whole(value: Value) -> Array:
     """Returns a value in full. A shard is gathered again at each call."""
     if not isinstance(value, Shard):
         return value.total if isinstance(value, Addend) else value.array
@@ -63,7 +63,7 @@ def whole(value: Value) -> Any:
     return x
 
 
-def operands_of(values: Sequence[Value]) -> list[Any]:
+def operands_of(values: Sequence[Value]) -> list[Array]:
     """Returns an operation's operands in full, gathering no shard before the activations exist.
 
     Without that order, a compiler would gather all weights at the start, or keep the gathered

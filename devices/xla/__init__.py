@@ -1,6 +1,8 @@
 """The back end for JAX's own devices: CPUs, GPUs and TPUs.
 
-May import `native`, `sharding`, `hosts` and the shared modules of `devices`.
+Start with `target`, which opens them, and `program`, which runs a step on them.
+
+May import `native`, `graph`, `sharding`, `hosts` and the shared modules of `devices`.
 """
 
 from ropeway.devices.xla.target import auto, cpu, gpu, interpreter, stand_in, tpu

@@ -1,9 +1,18 @@
-"""Detecting NVIDIA's driver, what a card computes in, and a card that JAX cannot use."""
+"""What is particular to NVIDIA cards: their driver, their generations and cuDNN's attention."""
 
+import functools
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from ropeway.devices.graph.attention import causality_of, dot_product_attention
+from ropeway.devices.jaxprs import Producers, as_call, aval_of, rewritten
+from ropeway.devices.target import Tree
 
 ROOT = Path("/")
 AMPERE = 8  # the first generation with TensorFloat-32, bf16 and cuDNN's fused attention
@@ -18,7 +27,7 @@ def install_command() -> str:
     return f"pip install -e '.[{extra}]'"
 
 
-def generation(device: Any) -> int | None:
+def generation(device: jax.Device) -> int | None:
     """Returns the major compute capability of one of JAX's devices, if it is an NVIDIA card."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return int(major) if major.isdecimal() else None
@@ -38,3 +47,34 @@ def unused_card_note() -> str:
         "This machine has an NVIDIA card, but JAX has no CUDA plugin that works with it, so this "
         f"runs on the CPU. Run `{install_command()}` in Ropeway's folder, or choose device=cpu."
     )
+
+
+def with_fused_attention(forward: Callable[[], Tree]) -> Tree:
+    """Computes `forward()` with fused half-precision attention, which stores no score matrix."""
+    return rewritten(forward, _fused)
+
+
+def _fused(equation: core.JaxprEqn, _producers: Producers) -> core.JaxprEqn | None:
+    # A mask is left to XLA. With cuDNN 9.19 on an H100, a step of packed chats never finished, and
+    # a masked gradient can be NaN: pytorch/pytorch#196678.
+    if len(equation.invars) != 3 or (causal := causality_of(equation)) is None:
+        return None
+    fused = functools.partial(_attention, causal=causal)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(aval_of, equation.invars)]
+    try:
+        # JAX checks the operands again when it differentiates, and more strictly.
+        jax.eval_shape(jax.grad(lambda heads: fused(*heads).astype(float).sum()), shapes)
+        return as_call(fused, equation.invars, equation)
+    except NotImplementedError:  # cuDNN lacks this type or head size on this card
+        return None
+
+
+def _attention(*heads: jax.Array, causal: bool) -> jax.Array:
+    """Calls cuDNN, whose gradient JAX refuses at an odd length, such as a ViT's 197 tokens."""
+    fused = functools.partial(dot_product_attention, is_causal=causal, implementation="cudnn")
+    batch, length = heads[0].shape[:2]
+    if length % 2 == 0:
+        return fused(*heads)
+    padded = (jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in heads)
+    real_keys = None if causal else jnp.full(batch, length, jnp.int32)  # causality hides the last
+    return fused(*padded, key_value_seq_lengths=real_keys)[:, :length]

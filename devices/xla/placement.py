@@ -14,8 +14,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ropeway.devices.replicas import AXIS
-from ropeway.devices.sharding.layout import LocalShards, Resident, Sharding
+from ropeway.devices.sharding.layout import LocalShards, Resident, Shaped, Sharding
 from ropeway.devices.target import LookUp, Tree
+
+StateArray = np.ndarray | jax.Array | Resident  # what `Program.write` accepts
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,13 @@ class Placement:
             self.sharding.shapes(state, self.mesh.size),
         )
 
-    def put(self, arrays: list[Any], may_alias: list[bool]) -> list[jax.Array]:
+    def put(self, arrays: list[StateArray], may_alias: list[bool]) -> list[jax.Array]:
         """Places the state's arrays on the mesh. Each device receives only its own shards."""
         if self.mesh.is_multi_process:  # on different CPUs, random weights may round differently
             arrays = self._as_on_first_host(arrays)
         return list(map(self._put, arrays, may_alias))
 
-    def view(self, array: jax.Array, like: Any) -> jax.Array | Resident:
+    def view(self, array: jax.Array, like: Shaped) -> jax.Array | Resident:
         """Returns an array of the state without a copy.
 
         A sharded array becomes a `Resident` with the unpadded shape of `like`.
@@ -59,7 +61,7 @@ class Placement:
         whole = functools.partial(self._gathered, array, like)
         return Resident(like.shape, like.dtype, array, whole, own)
 
-    def _as_on_first_host(self, arrays: list[Any]) -> list[Any]:
+    def _as_on_first_host(self, arrays: list[StateArray]) -> list[StateArray]:
         """Gives the first host's values to each replicated array that is not yet placed."""
         is_sent = [self.sharding.axis_of(x) is None and not self._is_placed(x) for x in arrays]
         if not any(is_sent):
@@ -67,17 +69,17 @@ class Placement:
         received = iter(multihost_utils.broadcast_one_to_all(list(compress(arrays, is_sent))))
         return [next(received) if sent else x for x, sent in zip(arrays, is_sent, strict=True)]
 
-    def _is_placed(self, x: Any) -> bool:
+    def _is_placed(self, x: StateArray) -> bool:
         """Returns whether an array already has the shape and sharding that the state needs."""
         array, wanted = x.place if isinstance(x, Resident) else x, self.shapes(x)
         if not isinstance(array, jax.Array) or array.shape != wanted.shape:
             return False
         return array.sharding.is_equivalent_to(wanted.sharding, array.ndim)
 
-    def _put(self, x: Any, may_alias: bool) -> jax.Array:
+    def _put(self, x: StateArray, may_alias: bool) -> jax.Array:
         wanted = self.shapes(x)
         if self._is_placed(x):
-            array = x.place if isinstance(x, Resident) else x
+            array: Any = x.place if isinstance(x, Resident) else x
             return array if may_alias else array.copy()
         if self.sharding.axis_of(x) is None:
             return placed(np.asarray(x) if may_alias else np.array(x), wanted.sharding)
@@ -88,17 +90,17 @@ class Placement:
         ]
         return jax.make_array_from_single_device_arrays(wanted.shape, wanted.sharding, shards)
 
-    def _own_devices(self) -> dict[int, Any]:
+    def _own_devices(self) -> dict[int, jax.Device]:
         here = jax.process_index()
         return {n: x for n, x in enumerate(self.mesh.devices) if x.process_index == here}
 
-    def _own_piece(self, array: jax.Array, like: Any) -> LocalShards:
+    def _own_piece(self, array: jax.Array, like: Shaped) -> LocalShards:
         by_device, own = {x.device: x.data for x in array.addressable_shards}, self._own_devices()
         return self.sharding.joined(
             [np.asarray(by_device[x]) for x in own.values()], like, min(own)
         )
 
-    def _gathered(self, array: jax.Array, like: Any) -> np.ndarray:
+    def _gathered(self, array: jax.Array, like: Shaped) -> np.ndarray:
         if not self.mesh.is_multi_process:
             return self._own_piece(array, like).values
         padded = multihost_utils.process_allgather(array, tiled=True)

@@ -53,9 +53,8 @@ class XlaProgram:
 
         def step_on_mesh(state: Tree, shared: Tree, rows: Tree) -> tuple[Tree, Tree]:
             specs = jax.tree.map(lambda x: x.sharding.spec, self._state_shapes)
-            after, outputs = _on_every_replica(noting_fixed_arrays, mesh, specs)(
-                state, shared, rows
-            )
+            on_every_replica = _on_every_replica(noting_fixed_arrays, mesh, specs)
+            after, outputs = on_every_replica(state, shared, rows)
             return self._split_state(after)[0], outputs
 
         self._step = jax.jit(step_on_mesh)
@@ -77,7 +76,7 @@ class XlaProgram:
         self._waits_for_each_call = on_cpu and mesh.size > 1
         self.capacity = signature.steps_per_chunk(size_in_bytes(self._outputs))
         self.traffic: dict[str, float] = {}
-        self._listings: dict[str, Any] = {"jaxpr.txt": self._jaxpr}
+        self._listings: dict[str, object] = {"jaxpr.txt": self._jaxpr}
 
     def _split_state(self, state: Tree) -> tuple[list[Any], list[Any]]:
         """Splits the state's arrays into those that change and those that are fixed."""
@@ -87,18 +86,18 @@ class XlaProgram:
             (fixed if is_fixed else changing).append(x)
         return changing, fixed
 
-    def _merge_state(self, changing: list[Any], fixed: list[Any]) -> Tree:
+    def _merge_state(self, changing: list[jax.Array], fixed: list[jax.Array]) -> Tree:
         sources = iter(changing), iter(fixed)
         return jax.tree.map(lambda is_fixed: next(sources[is_fixed]), self._is_fixed)
 
-    def _advance(self, index: Any, carry: Tree, fixed: Tree, chunk: Tree) -> Tree:
+    def _advance(self, index: jax.Array, carry: Tree, fixed: list[jax.Array], chunk: Tree) -> Tree:
         """Takes the chunk's step at `index`, and writes its outputs into the carry."""
         changing, outputs = carry
         state = self._merge_state(changing, fixed)
         changing, output = self._step(state, *jax.tree.map(lambda x: x[index], chunk))
         return changing, jax.tree.map(lambda all_, one: all_.at[index].set(one), outputs, output)
 
-    def _loop(self, steps: Any, carry: Tree, *given: Tree) -> Tree:
+    def _loop(self, steps: jax.Array, carry: Tree, *given: Tree) -> Tree:
         return jax.lax.fori_loop(0, steps, lambda i, c: self._advance(i, c, *given), carry)
 
     def compile(self) -> None:
@@ -177,7 +176,7 @@ class XlaProgram:
         return padded
 
     def read(self, replica: int = 0) -> Tree:
-        def on_host(x: Any, is_fixed: bool) -> np.ndarray:
+        def on_host(x: jax.Array | Resident, is_fixed: bool) -> np.ndarray:
             if isinstance(x, Resident):
                 return x.fetch()
             return (np.asarray if is_fixed else np.array)(x.addressable_shards[replica].data)
@@ -192,8 +191,9 @@ class XlaProgram:
         return np.max(self._hosts.gather(list(map(int, values))), axis=0).tolist()
 
     def listings(self) -> dict[str, str]:
-        self._listings = {name: str(listing) for name, listing in self._listings.items()}
-        return self._listings
+        texts = {name: str(listing) for name, listing in self._listings.items()}
+        self._listings.update(texts)  # printing a large jaxpr is slow
+        return texts
 
 
 def _on_every_replica(step: Step, mesh: Mesh, state_specs: Tree) -> Step:

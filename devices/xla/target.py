@@ -12,11 +12,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ropeway.devices.hosts.rendezvous import ALONE, Hosts
+from ropeway.devices.memory import peak_host_memory
 from ropeway.devices.native import library
 from ropeway.devices.native.fusion import fused
 from ropeway.devices.native.rewrite import with_native_kernels
 from ropeway.devices.replicas import AXIS, CPU_REPLICAS
-from ropeway.devices.runtime import MOST_CPU_DEVICES, cpu_name, peak_host_memory, start_jax
+from ropeway.devices.runtime import MOST_CPU_DEVICES, cpu_name, start_jax
 from ropeway.devices.target import (
     DeviceAbsent,
     LookUp,
@@ -28,7 +29,6 @@ from ropeway.devices.target import (
     Tree,
 )
 from ropeway.devices.xla import nvidia
-from ropeway.devices.xla.cudnn import with_fused_attention
 from ropeway.devices.xla.placement import Held, Placement
 from ropeway.devices.xla.program import XlaProgram
 from ropeway.errors import UserError
@@ -125,7 +125,7 @@ def _with_native_kernels_if_available(info: TargetInfo) -> TargetInfo:
     return replace(info, rewrite=with_native_kernels, kernels=f"oneDNN {library.ONEDNN}")
 
 
-def _capabilities_of(device: Any) -> frozenset[str]:
+def _capabilities_of(device: jax.Device) -> frozenset[str]:
     if device.platform == "tpu":  # it forbids other processes, from which a benchmark opens it
         return _CAPABILITIES | {"tf32"}
     capabilities = _CAPABILITIES | {"benchmark"}
@@ -134,10 +134,10 @@ def _capabilities_of(device: Any) -> frozenset[str]:
     return capabilities | {"tf32"} if generation >= nvidia.AMPERE else capabilities - {"bf16"}
 
 
-def _rewrite_for(device: Any, deterministic: bool) -> Rewrite:
+def _rewrite_for(device: jax.Device, deterministic: bool) -> Rewrite:
     # The gradient of cuDNN's attention is not deterministic.
     if (nvidia.generation(device) or 0) >= nvidia.AMPERE and not deterministic:
-        return with_fused_attention
+        return nvidia.with_fused_attention
     return fused if device.platform == "cpu" else operator.call
 
 

@@ -1,6 +1,5 @@
 """The smallest back end: the core operators in NumPy, and no whole operator."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,10 +67,8 @@ class NumpyProgram:
     @np.errstate(all="ignore")
     def step(self, fed):
         graph = self.translation.graph
-        made = dict(zip(graph.state + graph.fed, self.state + [x[0] for x in fed], strict=True))
-        for node in graph.nodes:
-            lowering = functools.partial(LOWERINGS.get(node.op, constant), node)
-            made[node] = np.asarray(lowering(*map(made.get, node.inputs))).astype(node.dtype)
+        inputs = dict(zip(graph.state + graph.fed, self.state + [x[0] for x in fed], strict=True))
+        made = graph.walk(inputs, computed)
         for position, node in graph.updates.items():
             self.state[position] = made[node]
         return [made[node] for node in graph.outputs]
@@ -86,9 +83,9 @@ class NumpyProgram:
         return {"graph.json": self.translation.graph.to_json()}
 
 
-def constant(node):
-    assert node.op == "constant"
-    return node.attrs["value"]
+def computed(node, *operands):
+    value = node.attrs["value"] if node.op == "constant" else LOWERINGS[node.op](node, *operands)
+    return np.asarray(value).astype(node.dtype)
 
 
 @dataclass

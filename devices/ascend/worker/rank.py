@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from io import BufferedRWPair
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,7 @@ class Inbox:
         self._chunks: dict[tuple[str, int], Arrays] = {}
         self._arrival = threading.Condition()
 
-    def receive(self, stream: Any) -> None:
+    def receive(self, stream: BufferedRWPair) -> None:
         with suppress(EOFError, OSError):
             while True:
                 fields, arrays = wire.receive(stream)

@@ -98,7 +98,7 @@ def test_every_shipped_model_is_listed():
 def test_a_step_on_two_cards_keeps_to_the_limits_and_to_the_models_own_filters(model):
     graph = graph_of(model, 2)
     assert list(breaches(graph)) == []
-    held = [x for node in graph.state for x in node.attrs["holds"] if x.name.endswith(".kernel")]
+    held = [x for node in graph.state for x in node.holds if x.name.endswith(".kernel")]
     assert filters(graph) == {x.shape[2:] for x in held if len(x.shape) == 4}
 
 
@@ -136,6 +136,15 @@ def test_a_step_has_few_calls(model, most):
     module = module_of(graph_of(model, 1), ON_A_CARD.lowerings)
     lines = [line for line in module.source.splitlines() if line.startswith("    v")]
     assert sum(module.calls.values()) == sum("ops.reshape(" not in line for line in lines) <= most
+
+
+@pytest.mark.parametrize(("precision", "fused"), [("bf16", 2), ("fp32", 0)])
+def test_a_card_gets_one_kernel_for_each_attention_and_norm(precision, fused):
+    model = f"model=gpt model.layers=2 model.width=32 model.heads=2 train.precision={precision}"
+    graph = translated(f"{write_prose()} {model}").graph
+    calls = module_of(graph, ON_A_CARD.lowerings).calls
+    assert (calls["RmsNorm"], calls["RmsNormGrad"]) == (5, 5)
+    assert [calls.get(f"FlashAttentionScore{x}", 0) for x in ("", "Grad")] == [fused, fused]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Translating steps into the neutral graph, and what the back ends compute from it."""
+
 import functools
 import json
 import re
@@ -12,12 +14,12 @@ from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.errors import UserError
 from tests.support import graph_steps as steps
-from tests.support.driving import TINY, opened
+from tests.support.driving import TINY, opened, train
 from tests.support.graph_cases import CASES, as_step
-from tests.support.numpy_back_end import DEVICE
+from tests.support.numpy_back_end import DEVICE, LOWERINGS
 from tests.support.own import PLAIN
 
-# The old back end has only the core, so it runs every decomposition.
+# The NumPy back end has only the core, so it runs every decomposition.
 FOREIGN = {"openvino": "device=openvino", "core": DEVICE, "mindspore": "device=mindspore_cpu"}
 
 
@@ -67,6 +69,19 @@ def test_the_cases_reach_every_operator():
     graphs = [Translation(*as_step(*case), 1, "any", ()).graph for case in CASES.values()]
     reached = {node.op for graph in graphs for node in graph.nodes}
     assert set(OPERATORS) - reached == {"all_reduce"}  # which the contract test has
+
+
+def test_the_core_is_39_operators():
+    assert sorted(OPERATORS) == sorted(LOWERINGS)
+    assert len(LOWERINGS) == 39
+
+
+def test_a_back_end_with_only_the_core_trains_as_xla_does():
+    overrides = f"{TINY} {PLAIN} dataset.val_fraction=0.2 train.steps=4 train.log_every=1"
+    ours, theirs = train(f"{overrides} {DEVICE}"), train(overrides)
+    assert ours.tags["device.actual"] == "numpy"
+    for name in "train/loss", "val/loss":
+        assert ours.history[name] == pytest.approx(theirs.history[name], abs=1e-5)
 
 
 def translated(overrides, replicas=1):

@@ -92,7 +92,7 @@ RICH = "optimizer=adamw optimizer.clip_norm=0.1 train.ema=0.5 train.accumulate=2
 @pytest.mark.parametrize(
     "overrides",
     [
-        pytest.param(f"model=lenet5 {LAMB}", marks=SLOW),
+        f"model=lenet5 {LAMB}",
         f"model=lenet5 {RICH} model.lr_scale={{head:0.1}} model.freeze=[dense1]",
     ],
 )
@@ -124,9 +124,7 @@ class Norms(nnx.Module):
 
 
 @SLOW
-@pytest.mark.parametrize(
-    "model", [Norms, *(pytest.param(x, marks=SLOW) for x in (own.Rematerialised, own.Scanned))]
-)
+@pytest.mark.parametrize("model", [Norms, own.Rematerialised, own.Scanned])
 def test_layers_in_other_forms_and_inside_transforms_pass_parity(model):
     chosen = own.using(own.sequences, model)
     assert train(f"{chosen} {PARITY} device=openvino").tags["parity.verdict"] == "ok"

@@ -8,13 +8,9 @@ import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from ropeway.devices.ascend import kernels
-from ropeway.devices.ascend.source import module_of
 from ropeway.devices.graph.attention import causality_of, dot_product_attention
 from ropeway.devices.precision import matmul_precision
-from ropeway.devices.xla.cudnn import with_fused_attention
-from tests.support import texts
-from tests.support.graph_steps import translated
+from ropeway.devices.xla.nvidia import with_fused_attention
 
 OPTIONS = "is_causal", "scale", "local_window_size"
 attention = jax.jit(jax.nn.dot_product_attention, static_argnames=OPTIONS)
@@ -91,7 +87,7 @@ def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(is_c
         assert operands[0].shape[1] % 2 == 0
         return dot_product_attention(*operands, **options)
 
-    monkeypatch.setattr("ropeway.devices.xla.cudnn.dot_product_attention", by_xla)
+    monkeypatch.setattr("ropeway.devices.xla.nvidia.dot_product_attention", by_xla)
     random = np.random.default_rng(0)
     heads = [random.normal(size=x.shape).astype("f4") for x in operands(length=5)]
     options = {"is_causal": is_causal}
@@ -107,12 +103,3 @@ def test_the_position_that_is_added_for_cudnn_changes_no_result_or_gradient(is_c
     expected = results(functools.partial(attention, **options))
     for pair in zip(results(padded), expected, strict=True):
         np.testing.assert_allclose(*pair, atol=1e-5)
-
-
-@pytest.mark.parametrize(("precision", "fused"), [("bf16", 2), ("fp32", 0)])
-def test_an_ascend_card_gets_one_kernel_for_each_attention_and_norm(precision, fused):
-    model = f"model=gpt model.layers=2 model.width=32 model.heads=2 train.precision={precision}"
-    graph = translated(f"{texts.write_prose()} {model}").graph
-    calls = module_of(graph, kernels.ON_A_CARD.lowerings).calls
-    assert (calls["RmsNorm"], calls["RmsNormGrad"]) == (5, 5)
-    assert [calls.get(f"FlashAttentionScore{x}", 0) for x in ("", "Grad")] == [fused, fused]

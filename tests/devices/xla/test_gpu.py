@@ -15,7 +15,7 @@ import pytest
 from ropeway.devices.jaxprs import equations_in
 from ropeway.devices.xla import nvidia
 from ropeway.devices.xla import target as xla
-from ropeway.devices.xla.cudnn import with_fused_attention
+from ropeway.devices.xla.nvidia import with_fused_attention
 from ropeway.errors import UserError
 from ropeway.ranges import Precision
 from tests.support.driving import ROOT, TINY, opened, stage, train
