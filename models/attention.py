@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ropeway.errors import UserError
+from ropeway.models.layers import Layer
 from ropeway.models.rope import Rope
 
 small_init = nnx.initializers.normal(0.02)
@@ -49,12 +50,14 @@ class SelfAttention(nnx.Module):
         rope: Callable[[int], Rope] | None = None,
         input_bias: bool = False,
         output_bias: bool = False,
-        head_norm: Callable[[int], Callable[[jax.Array], jax.Array]] | None = None,
+        head_norm: Callable[[int], Layer] | None = None,
         init: nnx.Initializer = small_init,
         rngs: nnx.Rngs,
     ) -> None:
-        self.kv_heads, self.head_size = kv_heads or heads, head_size or width // heads
-        self.causal, self.window = causal, window
+        self.kv_heads = kv_heads or heads
+        self.head_size = head_size or width // heads
+        self.causal = causal
+        self.window = window
         if not head_size and width % heads:
             raise UserError(
                 f"model.width={width} does not divide among model.heads={heads}. Change one."
@@ -80,23 +83,26 @@ class SelfAttention(nnx.Module):
     ) -> jax.Array:
         """[batch, length, width] -> [batch, length, width]
 
-        `is_real` [batch, length] is false for padding, to which nothing attends.
+        A decoder's rows may be `packed`. An encoder's have `is_real` [batch, length], which is
+        false for the padding, to which nothing attends.
         """
-        indices = jnp.arange(x.shape[1])
+        batch, length, _ = x.shape
+        indices = jnp.arange(length)
         positions = packed.positions if packed else indices[None]  # [batch or 1, length]
         query, key, value = self._heads(x, positions)
-        visible = None if is_real is None else is_real[:, None]  # [batch, 1, length]
-        if packed or (self.window and self.window < len(indices)):
-            visible = self._visible(positions, positions)  # [batch or 1, length, length]
-            if packed:
-                follows = indices[:, None] >= indices
-                visible &= follows & (indices[:, None] < packed.ends[:, None])
+        visible = None  # or [batch or 1, queries or 1, keys]
+        if packed:
+            visible = self._visible(positions, positions) & _in_the_same_text(indices, packed)
+        elif self.window and self.window < length:
+            visible = self._visible(positions, positions)
+        elif is_real is not None:
+            visible = is_real[:, None]
         if visible is None:
-            y = fused_attention(query, key, value, is_causal=self.causal)  # as the query
+            y = fused_attention(query, key, value, is_causal=self.causal)
         else:
-            mask = jnp.broadcast_to(visible[:, None], (len(x), 1, len(indices), len(indices)))
-            y = fused_attention(query, key, value, mask=mask)
-        return self.output(y.reshape(*x.shape[:2], -1))  # [batch, length, width]
+            mask = jnp.broadcast_to(visible[:, None], (batch, 1, length, length))
+            y = fused_attention(query, key, value, mask=mask)  # [batch, length, heads, head_size]
+        return self.output(y.reshape(batch, length, -1))  # [batch, length, width]
 
     def extend(
         self, x: jax.Array, start: jax.Array, cache: KeyValues
@@ -115,7 +121,8 @@ class SelfAttention(nnx.Module):
 
     def empty_cache(self, batch: int, capacity: int) -> KeyValues:
         """Returns a cache of zeros with room for `capacity` positions."""
-        shape, dtype = (batch, capacity, self.kv_heads, self.head_size), self.key.param_dtype
+        shape = (batch, capacity, self.kv_heads, self.head_size)
+        dtype = self.key.param_dtype
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def _heads(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
@@ -135,3 +142,9 @@ class SelfAttention(nnx.Module):
         """
         age = queries[:, :, None] - keys[:, None]
         return (age >= 0) & (age < self.window) if self.window else age >= 0
+
+
+def _in_the_same_text(indices: jax.Array, packed: Packed) -> jax.Array:
+    """Lets each query see the earlier keys of its own text: [length] -> [batch, length, length]"""
+    follows = indices[:, None] >= indices
+    return follows & (indices[:, None] < packed.ends[:, None])

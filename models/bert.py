@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ropeway.errors import UserError, suggest
+from ropeway.errors import UserError
 from ropeway.models.attention import SelfAttention, small_init
 from ropeway.models.families import ENCODERS
-from ropeway.models.families.bert import SENTENCE_KEY
-from ropeway.models.families.family import require
-from ropeway.models.layers import apply_blocks, dropout_layer
-from ropeway.models.mixed import Head, Shapes, encoders_for
+from ropeway.models.families.family import SENTENCE_KEY, family_named, family_of
+from ropeway.models.layers import Layer, Shapes, apply_blocks, by_name, dropout_layer
+from ropeway.models.mixed import Head, encoders_for
+from ropeway.models.protocols import Arrays, Config, Settings
 from ropeway.ranges import Count, Fraction, Positive
 
 Pooling = Literal["first", "mean", "max"]
 _OTHERS_WIDTH, _MIXED_HIDDEN = 64, 256  # of each other input's vector, and of the head over all
+_POOLERS: dict[str, Layer] = {"tanh": jnp.tanh, "relu": nnx.relu}
 
 
 class Block(nnx.Module):
@@ -32,7 +33,7 @@ class Block(nnx.Module):
         heads: int,
         hidden: int,
         norm: Callable[[], nnx.LayerNorm],
-        dropout: Callable[[jax.Array], jax.Array],
+        dropout: Layer,
         *,
         rngs: nnx.Rngs,
     ) -> None:
@@ -44,8 +45,8 @@ class Block(nnx.Module):
         self.dropout = dropout
 
     def __call__(self, x: jax.Array, is_real: jax.Array) -> jax.Array:
-        attended = self.attention(x, is_real=is_real)  # [batch, length, width]
-        x = self.attention_norm(x + self.dropout(attended))
+        """[batch, length, width] -> [batch, length, width]"""
+        x = self.attention_norm(x + self.dropout(self.attention(x, is_real=is_real)))
         hidden = nnx.gelu(self.up(x), approximate=False)  # [batch, length, hidden]
         return self.mlp_norm(x + self.dropout(self.down(hidden)))
 
@@ -80,14 +81,18 @@ class Encoder(nnx.Module):
         self.words = embedding(vocabulary, width)
         self.positions = embedding(positions, width)
         self.segments = embedding(segments, width) if segments else None
-        self.norm, self.dropout = norm(), dropout_layer(dropout, rngs)
+        self.norm = norm()
+        self.dropout = dropout_layer(dropout, rngs)
         self.blocks = nnx.List(
             Block(width, heads, hidden, norm, dropout_layer(dropout, rngs), rngs=rngs)
             for _ in range(layers)
         )
-        self.first_position, self.padding_id = first_position, padding_id
+        self.first_position = first_position
+        self.padding_id = padding_id
         self.separator_id = separator_id if segments > 1 else None
-        self.pooling, self.normalize, self.remat = pooling, normalize, remat
+        self.pooling = pooling
+        self.normalize = normalize
+        self.remat = remat
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """[batch, length] -> [batch, width]"""
@@ -109,6 +114,7 @@ class Encoder(nnx.Module):
         return (places > end).astype(jnp.int32)
 
     def _pooled(self, x: jax.Array, is_real: jax.Array) -> jax.Array:
+        """[batch, length, width] -> [batch, width], of the tokens that are no padding"""
         if self.pooling == "first":
             return x[:, 0]
         if self.pooling == "max":
@@ -120,7 +126,6 @@ class Bert(nnx.Module):
     """A text encoder as its `body`, `encoders` for any other inputs, and one `head`."""
 
     ignores_padding = True
-    published_layers = ("body",)
 
     def __init__(
         self,
@@ -148,26 +153,18 @@ class Bert(nnx.Module):
         padding_id: int = 0,
         separator_id: int | None = None,
     ) -> None:
-        if family not in ENCODERS:
-            raise UserError(f"model.family={family} is unknown. {suggest(family, ENCODERS)}")
+        style = family_named(family, ENCODERS)
         if text_name is None:
             raise UserError(
                 "model=bert reads text, and the data has none. Name its columns in "
                 "dataset.text_columns, or choose another model."
             )
-        style, self.family, self.text_name = ENCODERS[family], family, text_name
-        shapes = dict(input_shape) if isinstance(input_shape, Mapping) else {text_name: input_shape}
-        (length,), first = shapes.pop(text_name), (padding_id + 1) * style.counts_from_padding
-        if length > positions - first:
-            raise UserError(
-                f"dataset.text_length={length} exceeds the {positions - first:,} positions that "
-                "the model was made for. Lower it."
-            )
-        if vocabulary and vocabulary_size > vocabulary:
-            raise UserError(
-                f"The tokenizer has {vocabulary_size:,} tokens, and the model embeds "
-                f"{vocabulary:,}. Put the model's own tokenizer beside its weights."
-            )
+        self.family = family
+        self.text_name = text_name
+        shapes = by_name(input_shape, text_name)
+        (length,) = shapes.pop(text_name)
+        first_position = style.first_position(padding_id)
+        _require_room(vocabulary_size, vocabulary, length, positions - first_position)
         self.body = Encoder(
             layers=layers,
             width=width,
@@ -176,7 +173,7 @@ class Bert(nnx.Module):
             vocabulary=vocabulary or vocabulary_size,
             positions=positions,
             segments=segments if "segments" in style.keys else 0,
-            first_position=first,
+            first_position=first_position,
             padding_id=padding_id,
             separator_id=separator_id,
             norm_epsilon=norm_epsilon,
@@ -195,30 +192,28 @@ class Bert(nnx.Module):
         if shapes:  # a hidden layer lets the inputs interact
             self.head = head(width + len(shapes) * _OTHERS_WIDTH, hidden=_MIXED_HIDDEN)
         elif pooling == "first":  # the classifier of transformers
-            activation = getattr(jax.nn, style.pooler)
+            activation = _POOLERS[style.pooler]
             self.head = head(width, hidden=width, activation=activation, gain=self.gain)
         else:
             self.head = head(width, hidden=None, gain=self.gain)
 
     def __call__(self, inputs: jax.Array | Mapping[str, jax.Array]) -> jax.Array:
         """The tokens [batch, length], or a dict with them and other inputs -> [batch, outputs]"""
-        named = inputs if isinstance(inputs, Mapping) else {self.text_name: inputs}
+        named = by_name(inputs, self.text_name)
         text = self.body(named[self.text_name])  # [batch, width]
         if not self.encoders:
             return self.head(text)
         others = [self.encoders[name](named[name]) for name in sorted(self.encoders)]
         return self.head(jnp.concatenate([self.gain * text, *others], axis=1))
 
-    # Conversion to and from the format of Hugging Face transformers.
+    # Conversion to and from the format of Hugging Face transformers, as in `protocols`.
 
     @staticmethod
-    def options_from(config: Mapping[str, Any]) -> dict[str, Any]:
+    def options_from(config: Config) -> Settings:
         """Returns the settings for a config.json. A `ValueError` names what is not implemented."""
-        kind = config.get("model_type") or config.get("architecture") or ""
-        require({"model_type": kind}, {"model_type": [*ENCODERS]})
-        return ENCODERS[kind].settings(config)
+        return family_of(config, ENCODERS).settings(config)
 
-    def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
         """Returns the encoder's arrays among those of a transformers file."""
         return ENCODERS[self.family].unpacked(arrays)
 
@@ -229,9 +224,10 @@ class Bert(nnx.Module):
         head = dict(zip(("head.hidden", "head.output"), style.classifier, strict=True))
         return head | {f"body.{ours}": f"{style.prefix}.{x}" for ours, x in names.items()}
 
-    def stored_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def stored_arrays(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
         """Returns the arrays as transformers takes them, with the gain in the head's weights."""
-        first = f"{ENCODERS[self.family].classifier[self.head.hidden is None]}.weight"
+        hidden, output = ENCODERS[self.family].classifier
+        first = f"{output if self.head.hidden is None else hidden}.weight"
         return dict(arrays) | {first: arrays[first] * np.float32(self.gain)}
 
     def transformers_config(self) -> dict[str, Any] | None:
@@ -257,3 +253,17 @@ class Bert(nnx.Module):
             return config | {"architectures": [f"{style.architecture}ForSequenceClassification"]}
         sentence = {"pooling": body.pooling, "normalize": body.normalize}
         return config | {"architectures": [f"{style.architecture}Model"], SENTENCE_KEY: sentence}
+
+
+def _require_room(tokens: int, vocabulary: int | None, length: int, positions: int) -> None:
+    """Refuses data with longer texts or more tokens than the model embeds."""
+    if length > positions:
+        raise UserError(
+            f"dataset.text_length={length} exceeds the {positions:,} positions that the model was "
+            "made for. Lower it."
+        )
+    if vocabulary and tokens > vocabulary:
+        raise UserError(
+            f"The tokenizer has {tokens:,} tokens, and the model embeds {vocabulary:,}. "
+            "Put the model's own tokenizer beside its weights."
+        )

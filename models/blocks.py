@@ -1,13 +1,11 @@
 """The convolutional blocks that the ResNets, MobileNetV2 and the U-Net are built from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 from flax import nnx
 
-from ropeway.models.layers import relu_init
-
-Activation = Callable[[jax.Array], jax.Array]
+from ropeway.models.layers import Layer, relu_init
 
 
 def identity(x: jax.Array) -> jax.Array:
@@ -23,7 +21,7 @@ class ConvNorm(nnx.Module):
         inputs: int,
         outputs: int,
         size: int,
-        activation: Activation = identity,
+        activation: Layer = identity,
         *,
         stride: int = 1,
         groups: int = 1,
@@ -64,10 +62,12 @@ class Block(nnx.Module):
     def __init__(
         self,
         units: Iterable[ConvNorm],
-        shortcut: Activation | None,
-        activation: Activation = identity,
+        shortcut: Layer | None,
+        activation: Layer = identity,
     ) -> None:
-        self.units, self.shortcut, self.activation = nnx.List(units), shortcut, activation
+        self.units = nnx.List(units)
+        self.shortcut = shortcut
+        self.activation = activation
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         x = inputs
@@ -80,7 +80,8 @@ class Body(nnx.Module):
     """A network without its head: a stem, stages of blocks, and global average pooling."""
 
     def __init__(self, stem: ConvNorm, stages: Sequence[Sequence[Block]], *, pool: bool) -> None:
-        self.stem, self.pool = stem, pool
+        self.stem = stem
+        self.pool = pool
         self.stages = nnx.List(map(nnx.List, stages))
 
     def __call__(self, images: jax.Array) -> jax.Array:

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ropeway.errors import UserError
+from ropeway.models.layers import Shapes, embedding_init
+
 _WIDTH, _BINS = 8, 64  # for one column
 _ALL_WIDTHS, _ALL_BINS = 2048, 8192  # for all columns, so that thousands of them get less each
 _ROWS_PER_BIN = 32
@@ -31,7 +34,8 @@ class Numbers(nnx.Module):
         self, name: str, shape: tuple[int, ...], amounts: tuple[int, ...] | None, *, rngs: nnx.Rngs
     ) -> None:
         everything = range(math.prod(shape))
-        self.input_name, self.amounts = name, tuple(everything) if amounts is None else amounts
+        self.input_name = name
+        self.amounts = tuple(everything) if amounts is None else amounts
         self.others = tuple(sorted({*everything} - {*self.amounts}))
         count = len(self.amounts)
         width = min(_WIDTH, max(1, _ALL_WIDTHS // max(count, 1)))
@@ -41,7 +45,8 @@ class Numbers(nnx.Module):
             self.scale = nnx.Param(jax.random.normal(rngs.params(), (count, 1, width)) / width**0.5)
             self.bias = nnx.Param(jnp.zeros((count, 1, width)))
             self.kernel = nnx.Param(jnp.zeros((count, bins, width)))
-            self.starts, self.slopes = (Measured(jnp.zeros((count, 1, bins))) for _ in range(2))
+            self.starts = Measured(jnp.zeros((count, 1, bins)))
+            self.slopes = Measured(jnp.zeros((count, 1, bins)))
 
     def __call__(self, features: jax.Array) -> jax.Array:
         """[batch, ...] -> [batch, width]"""
@@ -73,8 +78,9 @@ class Categories(nnx.Module):
     """Each column with many categories as a short vector."""
 
     def __init__(self, counts: tuple[int, ...], *, rngs: nnx.Rngs) -> None:
-        small = nnx.initializers.normal(0.01)  # so that a seldom seen category has little effect
-        self.embed = nnx.List(nnx.Embed(x, _WIDTH, embedding_init=small, rngs=rngs) for x in counts)
+        self.embed = nnx.List(
+            nnx.Embed(count, _WIDTH, embedding_init=embedding_init, rngs=rngs) for count in counts
+        )
         self.width = len(counts) * _WIDTH
 
     def __call__(self, codes: jax.Array) -> jax.Array:
@@ -93,6 +99,18 @@ def embedding_for(
     if name == "categories" and category_counts:
         return Categories(category_counts, rngs=rngs)
     return Numbers(name, shape, amount_positions, rngs=rngs)
+
+
+def require_plain(
+    model: str, shapes: Shapes, category_counts: tuple[int, ...], text_name: str | None = None
+) -> None:
+    """Refuses inputs other than a table's features, its embedded categories and the named text."""
+    readable = {"features", "categories" if category_counts else None, text_name}
+    if shapes.keys() - readable:
+        raise UserError(
+            f"model={model} reads one array or a table's plain columns, and the inputs are a dict "
+            f"of {', '.join(shapes)}. Use model=mixed, or a model of your own."
+        )
 
 
 def _softened(x: Array) -> Array:

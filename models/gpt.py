@@ -11,11 +11,12 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ropeway.errors import UserError, suggest
+from ropeway.errors import UserError
 from ropeway.models.attention import KeyValues, Packed, SelfAttention, small_init
 from ropeway.models.families import DECODERS
-from ropeway.models.families.family import require
-from ropeway.models.layers import apply_blocks, dropout_layer
+from ropeway.models.families.family import Decoder, family_named, family_of
+from ropeway.models.layers import Layer, apply_blocks, dropout_layer
+from ropeway.models.protocols import Arrays, Config, Settings
 from ropeway.models.rope import Rope
 from ropeway.ranges import Count, Fraction, Positive
 
@@ -69,14 +70,17 @@ class Block(nnx.Module):
         attention: SelfAttention,
         mlp: SwiGlu | FeedForward,
         norm: Callable[[], nnx.RMSNorm | nnx.LayerNorm],
-        dropout: Callable[[jax.Array], jax.Array],
+        dropout: Layer,
     ) -> None:
-        self.attention_norm, self.attention = norm(), attention
-        self.mlp_norm, self.mlp = norm(), mlp
+        self.attention_norm = norm()
+        self.attention = attention
+        self.mlp_norm = norm()
+        self.mlp = mlp
         self.dropout = dropout
 
     def __call__(self, x: jax.Array, packed: Packed | None = None) -> jax.Array:
-        x += self.dropout(self.attention(self.attention_norm(x), packed))  # [batch, length, width]
+        """[batch, length, width] -> [batch, length, width]"""
+        x += self.dropout(self.attention(self.attention_norm(x), packed))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
     def extend(
@@ -94,7 +98,7 @@ class Embed(nnx.Embed):
     Flax's own would do that in float32, which takes a quarter of a half-precision step on a GPU.
     """
 
-    def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def attend(self, query: jax.Array, out_sharding: object = None) -> jax.Array:
         return jnp.dot(query, self.embedding[...].astype(query.dtype).T)
 
 
@@ -124,28 +128,26 @@ class Gpt(nnx.Module):
         remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        if family not in DECODERS:
-            raise UserError(f"model.family={family} is unknown. {suggest(family, DECODERS)}")
-        style, vocabulary = DECODERS[family], vocabulary or num_outputs
+        style = family_named(family, DECODERS)
+        _require_taken(
+            style,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            rope_scaling=rope_scaling,
+            sliding_window=sliding_window,
+        )
+        vocabulary = vocabulary or num_outputs
+        context = context or input_shape[0]
+        _require_room(num_outputs, vocabulary, input_shape[0], context)
         hidden = hidden or (8 * math.ceil(width / 3) if style.gates else 4 * width)
-        self.family, self.context, self.remat = family, context or input_shape[0], remat
-        self.rope_base, self.rope_scaling = rope_base, tuple((rope_scaling or {}).items())
-        optional = {"kv_heads": kv_heads, "head_size": head_size, "rope_scaling": rope_scaling}
-        for name, value in (optional | {"sliding_window": sliding_window}).items():
-            if value and name not in style.keys:
-                raise UserError(f"model.{name} does not apply to model.family={family}. Unset it.")
-        if num_outputs > vocabulary:
-            raise UserError(
-                f"The tokenizer has {num_outputs:,} tokens, and the model embeds {vocabulary:,}. "
-                "Set dataset.tokenizer to the model's own."
-            )
-        if input_shape[0] > self.context:
-            raise UserError(
-                f"dataset.context={input_shape[0]} exceeds the {self.context:,} positions that the "
-                "model was made for. Lower it."
-            )
-        kind = nnx.LayerNorm if style.centres else nnx.RMSNorm
-        norm = functools.partial(kind, epsilon=norm_epsilon, rngs=rngs)
+        self.family = family
+        self.context = context
+        self.remat = remat
+        self.rope_base = rope_base
+        self.rope_scaling = tuple((rope_scaling or {}).items())  # hashable, as NNX needs it
+
+        norm_class = nnx.LayerNorm if style.centres else nnx.RMSNorm
+        norm = functools.partial(norm_class, epsilon=norm_epsilon, rngs=rngs)
         rope = functools.partial(Rope.of, base=rope_base, scaling=rope_scaling)
 
         def block() -> Block:
@@ -167,7 +169,7 @@ class Gpt(nnx.Module):
 
         embedding = functools.partial(Embed, embedding_init=small_init, rngs=rngs)
         self.embed = embedding(vocabulary, width)
-        self.positions = None if style.rotates else embedding(self.context, width)
+        self.positions = None if style.rotates else embedding(context, width)
         self.blocks = nnx.List(block() for _ in range(layers))
         self.norm = norm(width)
         self.head = (
@@ -191,8 +193,7 @@ class Gpt(nnx.Module):
         if targets is None:
             return self._logits(self.norm(x))  # [batch, length, vocabulary]
         if targets.places is not None:
-            starts = jnp.arange(len(x))[:, None] * x.shape[1]
-            x = jnp.take(x.reshape(-1, x.shape[2]), starts + targets.places, axis=0, mode="clip")
+            x = _at_places(x, targets.places)  # [batch, targets, width]
         return self._log_probabilities(self.norm(x), targets.labels)  # [batch, targets]
 
     def extend(
@@ -229,40 +230,34 @@ class Gpt(nnx.Module):
         """[batch, targets, width] -> [batch, targets], in pieces if the logits would be large"""
 
         def of_piece(piece: tuple[jax.Array, jax.Array]) -> jax.Array:
-            logits = self._logits(piece[0]).astype(jnp.float32)  # [..., vocabulary]
-            return -optax.softmax_cross_entropy_with_integer_labels(logits, piece[1])
+            x, labels = piece
+            logits = self._logits(x).astype(jnp.float32)  # [..., vocabulary]
+            return -optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
         count = math.ceil(labels.size * self.embed.num_embeddings / _MOST_LOGITS)
         if count == 1:
             return of_piece((x, labels))
-        padding = -labels.size % count
-        pieces = (
-            jnp.pad(x.reshape(labels.size, -1), ((0, padding), (0, 0))).reshape(
-                count, -1, x.shape[2]
-            ),
-            jnp.pad(labels.ravel(), (0, padding)).reshape(count, -1),
-        )
+        pieces = _in_pieces(x.reshape(labels.size, -1), count), _in_pieces(labels.ravel(), count)
         found = jax.lax.map(jax.checkpoint(of_piece), pieces)  # the gradient computes each again
         return found.ravel()[: labels.size].reshape(labels.shape)
 
-    # Conversion to and from the format of Hugging Face transformers.
+    # Conversion to and from the format of Hugging Face transformers, as in `protocols`.
 
     @staticmethod
-    def options_from(config: Mapping[str, Any]) -> dict[str, Any]:
+    def options_from(config: Config) -> Settings:
         """Returns the settings for a config.json. A `ValueError` names what is not implemented."""
-        kind = config.get("model_type") or config.get("architecture") or ""
-        require({"model_type": kind}, {"model_type": [*DECODERS]})
-        return DECODERS[kind].settings(config)
+        return family_of(config, DECODERS).settings(config)
 
-    def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
         """Returns a transformers file's arrays by layer, without a copy of a tied embedding."""
-        found, names = DECODERS[self.family].unpacked(arrays), self.torch_names()
-        head, embedding = (f"{names[x]}.weight" for x in ("head", "embed"))
+        style = DECODERS[self.family]
+        found = style.unpacked(arrays)
+        head, embedding = (f"{style.names[x]}.weight" for x in ("head", "embed"))
         if self.head is None and np.array_equal(found.get(head, ()), found.get(embedding, ())):
             found.pop(head, None)
         return found
 
-    def stored_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def stored_arrays(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
         """Reverses `torch_arrays`."""
         return DECODERS[self.family].packed(arrays)
 
@@ -289,3 +284,37 @@ class Gpt(nnx.Module):
             "context": self.context,
         }
         return DECODERS[self.family].config(settings)
+
+
+def _at_places(x: jax.Array, places: jax.Array) -> jax.Array:
+    """[batch, length, width] at `places` [batch, targets] -> [batch, targets, width]"""
+    batch, length, width = x.shape
+    starts = jnp.arange(batch)[:, None] * length
+    return jnp.take(x.reshape(-1, width), starts + places, axis=0, mode="clip")
+
+
+def _in_pieces(rows: jax.Array, count: int) -> jax.Array:
+    """[rows, ...] -> [count, rows / count, ...], with zeros at the end of the last piece"""
+    padding = [(0, -len(rows) % count)] + [(0, 0)] * (rows.ndim - 1)
+    return jnp.pad(rows, padding).reshape(count, -1, *rows.shape[1:])
+
+
+def _require_taken(style: Decoder, **settings: object) -> None:
+    """Refuses a setting that the family's config.json has no key for."""
+    for name, value in settings.items():
+        if value and name not in style.keys:
+            raise UserError(f"model.{name} does not apply to model.family={style.name}. Unset it.")
+
+
+def _require_room(tokens: int, vocabulary: int, length: int, context: int) -> None:
+    """Refuses data with more tokens or longer rows than the model embeds."""
+    if tokens > vocabulary:
+        raise UserError(
+            f"The tokenizer has {tokens:,} tokens, and the model embeds {vocabulary:,}. "
+            "Set dataset.tokenizer to the model's own."
+        )
+    if length > context:
+        raise UserError(
+            f"dataset.context={length} exceeds the {context:,} positions that the model was made "
+            "for. Lower it."
+        )

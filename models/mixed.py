@@ -1,29 +1,28 @@
 """Rows that mix numbers, categories, images and text: an encoder for each input, and one head."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from ropeway.models.columns import Categories, Numbers, embedding_for
-from ropeway.models.layers import dropout_layer, relu_init
+from ropeway.models.layers import Layer, Shapes, by_name, dropout_layer, embedding_init, relu_init
 from ropeway.ranges import Count, Fraction
 
-Shapes = Mapping[str, tuple[int, ...]]
 _WORD_WIDTH = 64
 _CHANNELS = (16, 32, 64, 128)
-# Embeddings start small, so that a word that is seldom seen has little effect.
-_small = nnx.initializers.normal(0.01)
+_output_init = nnx.initializers.normal(0.01)
 
 
 class Words(nnx.Module):
     """A text as the sum of its tokens' embeddings, over the root of their number."""
 
     def __init__(self, vocabulary: int, padding_id: int, *, rngs: nnx.Rngs) -> None:
-        self.embed = nnx.Embed(vocabulary, _WORD_WIDTH, embedding_init=_small, rngs=rngs)
-        self.padding_id, self.width = padding_id, _WORD_WIDTH
+        self.embed = nnx.Embed(vocabulary, _WORD_WIDTH, embedding_init=embedding_init, rngs=rngs)
+        self.padding_id = padding_id
+        self.width = _WORD_WIDTH
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """[batch, length] -> [batch, width]"""
@@ -36,7 +35,9 @@ class Columns(nnx.Module):
     """Numbers or categories, embedded as in `model=tabular`, through one dense layer."""
 
     def __init__(self, embed: Numbers | Categories, width: int, *, rngs: nnx.Rngs) -> None:
-        self.embed, self.dense, self.width = embed, nnx.Linear(embed.width, width, rngs=rngs), width
+        self.embed = embed
+        self.dense = nnx.Linear(embed.width, width, rngs=rngs)
+        self.width = width
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, ...] -> [batch, width]"""
@@ -55,7 +56,8 @@ class Pictures(nnx.Module):
             for pair in itertools.pairwise((shape[-1], *_CHANNELS))
         )
         self.norm = nnx.LayerNorm(_CHANNELS[-1], rngs=rngs)
-        self.dense, self.width = nnx.Linear(_CHANNELS[-1], width, rngs=rngs), width
+        self.dense = nnx.Linear(_CHANNELS[-1], width, rngs=rngs)
+        self.width = width
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, height, width, channels] -> [batch, width]"""
@@ -91,14 +93,16 @@ class Head(nnx.Module):
         outputs: int,
         *,
         hidden: int | None,
-        activation: Callable[[jax.Array], jax.Array] = nnx.relu,
+        activation: Layer = nnx.relu,
         dropout: float,
         gain: float = 1.0,
         rngs: nnx.Rngs,
     ) -> None:
         self.hidden = nnx.Linear(inputs, hidden, rngs=rngs) if hidden else None
-        self.activation, self.dropout, self.gain = activation, dropout_layer(dropout, rngs), gain
-        self.output = nnx.Linear(hidden or inputs, outputs, kernel_init=_small, rngs=rngs)
+        self.activation = activation
+        self.dropout = dropout_layer(dropout, rngs)
+        self.gain = gain
+        self.output = nnx.Linear(hidden or inputs, outputs, kernel_init=_output_init, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, inputs] -> [batch, outputs]"""
@@ -128,11 +132,10 @@ class Mixed(nnx.Module):
         vocabulary_size: int | None = None,
         padding_id: int = 0,
     ) -> None:
-        shapes = dict(input_shape) if isinstance(input_shape, Mapping) else {text_name: input_shape}
-        texts = (
-            {text_name: Words(vocabulary_size, padding_id, rngs=rngs)} if vocabulary_size else {}
-        )
-        others = {name: shape for name, shape in shapes.items() if name not in texts}
+        others, texts = by_name(input_shape, text_name), {}
+        if vocabulary_size:
+            others.pop(text_name, None)
+            texts[text_name] = Words(vocabulary_size, padding_id, rngs=rngs)
         encoders = encoders_for(others, category_counts, amount_positions, width, rngs)
         self.encoders = nnx.Dict(texts | encoders)
         joined = sum(encoder.width for encoder in self.encoders.values())

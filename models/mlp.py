@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ropeway.errors import UserError
+from ropeway.models.columns import require_plain
+from ropeway.models.layers import by_name, embedding_init
 from ropeway.models.mixed import Words
 from ropeway.ranges import Count, Fraction
 
@@ -37,25 +38,24 @@ class Mlp(nnx.Module):
         padding_id: int = 0,
     ) -> None:
         self.lone = text_name or "features"  # the name of an input that comes without a dict
-        shapes = input_shape if isinstance(input_shape, dict) else {self.lone: input_shape}
-        if shapes.keys() - {"features", text_name, category_counts and "categories"}:
-            raise UserError(
-                f"model=mlp reads one array or a table's plain columns, and the inputs are a dict "
-                f"of {', '.join(shapes)}. Use model=mixed, or a model of your own."
-            )
-        small = nnx.initializers.normal(0.01)  # so that a seldom seen category has little effect
-        sizes = ((x, min(_LARGEST_EMBEDDING, math.ceil(math.sqrt(x)))) for x in category_counts)
-        self.embed = nnx.List(nnx.Embed(*x, embedding_init=small, rngs=rngs) for x in sizes)
+        shapes = by_name(input_shape, self.lone)
+        require_plain("mlp", shapes, category_counts, text_name)
+        self.embed = nnx.List(
+            nnx.Embed(count, _embedding_width(count), embedding_init=embedding_init, rngs=rngs)
+            for count in category_counts
+        )
         self.words = Words(vocabulary_size, padding_id, rngs=rngs) if text_name else None
-        width = math.prod(shapes.get("features", (0,))) + sum(x.features for x in self.embed)
-        widths = (width + (self.words.width if self.words else 0), *hidden)
+        joined = sum(embed.features for embed in self.embed)
+        joined += math.prod(shapes["features"]) if "features" in shapes else 0
+        joined += self.words.width if self.words else 0
+        widths = (joined, *hidden)
         self.dense = nnx.List(nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths))
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
         self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
 
     def __call__(self, inputs: jax.Array | dict[str, jax.Array]) -> jax.Array:
         """[batch, ...] -> logits [batch, classes]"""
-        named = inputs if isinstance(inputs, dict) else {self.lone: inputs}
+        named = by_name(inputs, self.lone)
         vectors = [embed(named["categories"][:, i]) for i, embed in enumerate(self.embed)]
         if "features" in named:
             vectors.append(named["features"].reshape(len(named["features"]), -1))
@@ -65,3 +65,7 @@ class Mlp(nnx.Module):
         for dense in self.dense:
             x = self.dropout(nnx.relu(dense(x)))  # [batch, hidden[i]]
         return self.head(x)  # [batch, classes]
+
+
+def _embedding_width(categories: int) -> int:
+    return min(_LARGEST_EMBEDDING, math.ceil(math.sqrt(categories)))

@@ -38,12 +38,11 @@ class MobileNetV2(nnx.Module):
         stem = ConvNorm(image_shape(input_shape)[-1], _STEM, 3, nnx.relu6, stride=2, rngs=rngs)
         made, inputs = [], _STEM
         for expansion, outputs, blocks, stride in _STAGES[:stages]:
-            first = _inverted_residual(inputs, outputs, expansion, stride, rngs)
-            rest = (
-                _inverted_residual(outputs, outputs, expansion, 1, rngs) for _ in range(blocks - 1)
-            )
-            made.append([first, *rest])
-            inputs = outputs
+            stage = []
+            for step in [stride] + [1] * (blocks - 1):
+                stage.append(_inverted_residual(inputs, outputs, expansion, step, rngs))
+                inputs = outputs
+            made.append(stage)
         widening = Block([ConvNorm(inputs, _FEATURES, 1, nnx.relu6, rngs=rngs)], None)
         self.body = Body(stem, [*made, [widening]], pool=False)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)

@@ -33,7 +33,7 @@ class Rope:
         frequencies = 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
         if not scaling:
             return cls(tuple(frequencies.tolist()))
-        if (kind := scaling.get("rope_type")) not in SCALINGS:
+        if (kind := scaling.get("rope_type", "")) not in SCALINGS:
             raise UserError(f"model.rope_scaling needs a rope_type of {', '.join(SCALINGS)}.")
         try:
             slowed, gain = SCALINGS[kind](frequencies, base, scaling)
@@ -79,7 +79,7 @@ def _yarn(frequencies: np.ndarray, base: float, scaling: Scaling) -> tuple[np.nd
     return np.clip((np.arange(half) - first) / (last - first or 1e-3), 0, 1), gain
 
 
-SCALINGS: dict[Any, Callable[[np.ndarray, float, Scaling], tuple[np.ndarray, float]]] = {
+SCALINGS: dict[str, Callable[[np.ndarray, float, Scaling], tuple[np.ndarray, float]]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

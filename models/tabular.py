@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ropeway.errors import UserError
-from ropeway.models.columns import embedding_for
-from ropeway.models.layers import dropout_layer
+from ropeway.models.columns import embedding_for, require_plain
+from ropeway.models.layers import Shapes, by_name, dropout_layer
 from ropeway.ranges import Count, Fraction
 
 _kernel_init = nnx.initializers.lecun_normal()
@@ -50,7 +49,8 @@ class Block(nnx.Module):
     def __init__(
         self, dense: Branching | Shared, size: int, rate: float, *, rngs: nnx.Rngs
     ) -> None:
-        self.dense, self.dropout = dense, dropout_layer(rate, rngs)
+        self.dense = dense
+        self.dropout = dropout_layer(rate, rngs)
         self.bias = nnx.Param(jnp.zeros(size))
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -68,7 +68,8 @@ class Heads(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, members × width] -> [batch, members, outputs]"""
-        members, width, outputs = (kernel := self.kernel[...]).shape
+        kernel = self.kernel[...]
+        members, width, outputs = kernel.shape
         if members * outputs > width:
             y = jnp.einsum("bmw,mwo->bmo", x.reshape(len(x), members, width), kernel)
         else:  # one block-diagonal product is quicker than several thin ones
@@ -84,7 +85,7 @@ class Tabular(nnx.Module):
 
     def __init__(
         self,
-        input_shape: tuple[int, ...] | Mapping[str, tuple[int, ...]],
+        input_shape: tuple[int, ...] | Shapes,
         num_outputs: int,
         *,
         members: Count,
@@ -95,20 +96,15 @@ class Tabular(nnx.Module):
         category_counts: tuple[int, ...] = (),
         amount_positions: tuple[int, ...] | None = None,
     ) -> None:
-        shapes = input_shape if isinstance(input_shape, Mapping) else {"features": input_shape}
-        if shapes.keys() - {"features", category_counts and "categories"}:
-            raise UserError(
-                "model=tabular reads one array or a table's plain columns, and the inputs are a "
-                f"dict of {', '.join(shapes)}. Use model=mixed, or a model of your own."
-            )
-        self.embed = nnx.Dict(
-            {
-                k: embedding_for(k, x, category_counts, amount_positions, rngs)
-                for k, x in shapes.items()
-            }
-        )
-        first = Branching(sum(x.width for x in self.embed.values()), width, members, rngs=rngs)
-        denses: list[Branching | Shared] = [first]
+        shapes = by_name(input_shape, "features")
+        require_plain("tabular", shapes, category_counts)
+        embeddings = {
+            name: embedding_for(name, shape, category_counts, amount_positions, rngs)
+            for name, shape in shapes.items()
+        }
+        self.embed = nnx.Dict(embeddings)
+        joined = sum(embedding.width for embedding in embeddings.values())
+        denses: list[Branching | Shared] = [Branching(joined, width, members, rngs=rngs)]
         denses += [Shared(width, rngs=rngs) for _ in range(layers - 1)]
         self.blocks = nnx.List(Block(x, members * width, dropout, rngs=rngs) for x in denses)
         self.head = Heads(width, num_outputs, members, rngs=rngs)
@@ -117,7 +113,7 @@ class Tabular(nnx.Module):
         self, inputs: jax.Array | Mapping[str, jax.Array], *, by_member: bool = False
     ) -> jax.Array:
         """[batch, ...] -> [batch, outputs], or `by_member` [batch, members, outputs]"""
-        named = inputs if isinstance(inputs, Mapping) else {"features": inputs}
+        named = by_name(inputs, "features")
         x = jnp.hstack([self.embed[name](named[name]) for name in sorted(self.embed)])
         for block in self.blocks:
             x = block(x)  # [batch, members × width]

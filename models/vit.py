@@ -4,8 +4,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,9 @@ import numpy as np
 from flax import nnx
 
 from ropeway.models.attention import SelfAttention, small_init
-from ropeway.models.layers import apply_blocks, as_images, dropout_layer, image_shape
+from ropeway.models.families.family import Fused
+from ropeway.models.layers import Layer, apply_blocks, as_images, dropout_layer, image_shape
+from ropeway.models.protocols import Arrays, Config, Settings
 from ropeway.ranges import Count, Fraction
 
 _PATCHES_PER_SIDE = 8  # if model.patch is not set
@@ -33,6 +34,7 @@ _TIMM_BLOCK = {
     "up": "mlp.fc1",
     "down": "mlp.fc2",
 }
+_TIMM_ATTENTION = Fused(".qkv.", (".q.", ".k.", ".v."))
 _LECUN = nnx.initializers.lecun_normal()  # Flax's default, which also trains with plain SGD
 _layer_norm = functools.partial(nnx.LayerNorm, epsilon=1e-6)
 
@@ -45,7 +47,7 @@ class Block(nnx.Module):
         width: int,
         heads: int,
         hidden: int,
-        dropout: Callable[[jax.Array], jax.Array],
+        dropout: Layer,
         *,
         rngs: nnx.Rngs,
     ) -> None:
@@ -59,7 +61,8 @@ class Block(nnx.Module):
         self.dropout = dropout
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.dropout(self.attention(self.attention_norm(x)))  # [batch, tokens, width]
+        """[batch, tokens, width] -> [batch, tokens, width]"""
+        x += self.dropout(self.attention(self.attention_norm(x)))
         hidden = nnx.gelu(self.up(self.mlp_norm(x)), approximate=False)  # [batch, tokens, hidden]
         return x + self.dropout(self.down(hidden))
 
@@ -83,7 +86,8 @@ class Encoder(nnx.Module):
         # Positions start as large as the patch embeddings. At timm's scale of 0.02, a short
         # training barely learns to use them.
         self.positions = nnx.Param(jax.random.normal(rngs.params(), (1, tokens, width)))
-        self.blocks, self.remat = nnx.List(blocks), remat
+        self.blocks = nnx.List(blocks)
+        self.remat = remat
         self.norm = _layer_norm(width, rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
@@ -127,14 +131,11 @@ class Vit(nnx.Module):
         features = self.body(as_images(inputs))  # [batch, width]
         return self.head(features)  # [batch, classes]
 
-    # Conversion from timm's format.
+    # Conversion to and from timm's format, as in `protocols`.
 
     @staticmethod
-    def options_from(config: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the settings for timm's config.json.
-
-        A `ValueError` names what is not implemented.
-        """
+    def options_from(config: Config) -> Settings:
+        """Returns the settings for a config.json. A `ValueError` names what is not implemented."""
         name = config.get("architecture")
         if not (found := re.fullmatch(rf"vit_({'|'.join(_TIMM_SIZES)})_patch(\d+)_\d+", str(name))):
             raise ValueError(f"architecture={json.dumps(name)}")
@@ -158,12 +159,10 @@ class Vit(nnx.Module):
             for ours, theirs in _TIMM_BLOCK.items()
         }
 
-    def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def torch_arrays(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
         """Returns timm's arrays, with each fused `qkv` projection split into `q`, `k` and `v`."""
-        split = {
-            name.replace(".qkv.", f".{letter}."): third
-            for name, x in arrays.items()
-            if ".qkv." in name
-            for letter, third in zip("qkv", np.array_split(x, 3), strict=True)
-        }
-        return {name: x for name, x in arrays.items() if ".qkv." not in name} | split
+        return _TIMM_ATTENTION.split(arrays)
+
+    def stored_arrays(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
+        """Reverses `torch_arrays`."""
+        return _TIMM_ATTENTION.joined(arrays)

@@ -2,43 +2,55 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]
-Config = Mapping[str, Any]
+from ropeway.errors import UserError, suggest
+from ropeway.models.protocols import Arrays, Config, Settings
+
+Keys = dict[str, tuple[str, object]]  # for each setting: its key in config.json, and its default
+Supported = dict[str, Sequence[object]]  # for each key: the values that are implemented beside null
+
+SENTENCE_KEY = "sentence_transformers"  # under which a config has what that library's files add
+_OLD_LEAVES = {"gamma": "weight", "beta": "bias"}  # of layer norm, as TensorFlow named them
 
 
 class Family:
     """How a kind of model is built, and how transformers writes its config.json and its arrays.
 
-    A key of a config.json that is named nowhere here is harmless: transformers computes nothing
-    from it, or only dropout, for which there is `model.dropout`.
+    A key of a config.json that is in neither `keys` nor `fixed` must be harmless: transformers
+    computes nothing from it, or only dropout, for which there is `model.dropout`.
     """
 
     name: ClassVar[str]  # the `model_type`
     architecture: ClassVar[str]  # the class in transformers, or the start of its classes' names
 
-    # For each setting: its key in config.json, and transformers' default for that key.
-    keys: ClassVar[Mapping[str, tuple[str, Any]]]
-    # Keys that change the computation, with the values that the model implements beside null.
-    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"auto_map": (), "quantization_config": ()}
+    keys: ClassVar[Keys]  # the keys that become the model's settings
+    fixed: ClassVar[Supported] = {"auto_map": (), "quantization_config": ()}  # others that matter
+
     # The names in transformers of its layers, of its list of blocks, and of a block's layers.
     names: ClassVar[Mapping[str, str]]
     blocks: ClassVar[str]
     block_names: ClassVar[Mapping[str, str]]
 
-    def settings(self, config: Config) -> dict[str, Any]:
-        """Returns the model's settings for a config.json.
+    @classmethod
+    def keys_with(cls, **defaults: object) -> Keys:
+        """Returns this family's keys with other defaults for some settings."""
+        return cls.keys | {name: (cls.keys[name][0], x) for name, x in defaults.items()}
 
-        A `ValueError` names what is not implemented.
-        """
+    def setting(self, config: Config, name: str) -> Any:
+        """Returns one setting as a config.json states it, or else its default."""
+        key, default = self.keys[name]
+        return config.get(key, default)
+
+    def settings(self, config: Config) -> Settings:
+        """Returns the settings for a config.json. A `ValueError` names what is not implemented."""
         require(config, {"architectures": [[self.architecture]], **self.fixed})
-        settings = {name: config.get(key, default) for name, (key, default) in self.keys.items()}
-        return settings | {"family": self.name}
+        return {name: self.setting(config, name) for name in self.keys} | {"family": self.name}
 
-    def config(self, settings: Config) -> dict[str, Any]:
+    def config(self, settings: Settings) -> dict[str, Any]:
         """Returns the config.json for the model's settings."""
         own = {key: settings[name] for name, (key, _) in self.keys.items()}
         return {"model_type": self.name, "architectures": [self.architecture]} | own
@@ -57,7 +69,7 @@ class Family:
 
 
 class Decoder(Family):
-    """A family of `Gpt`, whose attributes say which layers it has."""
+    """A family of `model=gpt`, whose attributes say which layers it has."""
 
     rotates: ClassVar = True  # or else the positions are learnt
     centres: ClassVar = False  # layer norm, in place of RMS norm
@@ -76,12 +88,99 @@ class Decoder(Family):
         return dict(arrays)
 
 
-def require(config: Config, supported: Mapping[str, Sequence[Any]], prefix: str = "") -> None:
+class Encoder(Family):
+    """A family of `model=bert`, of which only the body is loaded."""
+
+    prefix: ClassVar[str]  # of the body's arrays, in a model that has a head
+    classifier: ClassVar[tuple[str, str]]  # the names of its classifier's hidden and last layers
+    pooler: ClassVar[Literal["tanh", "relu"]] = "tanh"  # the activation between those
+    counts_from_padding: ClassVar = False  # whether its positions begin after the padding's id
+
+    def settings(self, config: Config) -> Settings:
+        # Whatever head it was published with is left behind.
+        settings = super().settings({**config, "architectures": None})
+        sentence = config.get(SENTENCE_KEY, {})
+        if unknown := sentence.get("unknown"):
+            raise ValueError(f"a sentence-transformers module beside it ({unknown})")
+        return settings | {name: sentence.get(name) for name in ("pooling", "normalize")}
+
+    def first_position(self, padding_id: int) -> int:
+        """Returns the row of the position embedding that a text's first token has."""
+        return padding_id + 1 if self.counts_from_padding else 0
+
+    def longest(self, config: Config) -> int:
+        """Returns the most tokens that the model was made to read."""
+        first = self.first_position(config.get("pad_token_id", 1))
+        positions = self.setting(config, "positions") - first
+        return min(positions, config.get(SENTENCE_KEY, {}).get("length") or positions)
+
+    def unpacked(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
+        found = {}
+        for name, x in arrays.items():
+            layer, _, leaf = name.removeprefix(f"{self.prefix}.").rpartition(".")
+            if layer.startswith((*self.names.values(), self.blocks)):
+                found[f"{self.prefix}.{layer}.{_OLD_LEAVES.get(leaf, leaf)}"] = x
+        return found
+
+
+@dataclass(frozen=True)
+class Fused:
+    """A published layer that stacks the outputs of several of ours. Each name has its two dots."""
+
+    whole: str
+    parts: tuple[str, ...]
+
+    def split(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
+        """Returns the arrays with each of the whole layer's cut into its parts."""
+        found: Arrays = {}
+        for name, x in arrays.items():
+            if self.whole in name:
+                pieces = zip(self.parts, np.array_split(x, len(self.parts)), strict=True)
+                found |= {name.replace(self.whole, part): piece for part, piece in pieces}
+            else:
+                found[name] = x
+        return found
+
+    def joined(self, arrays: Mapping[str, np.ndarray]) -> Arrays:
+        """Reverses `split`."""
+        found = dict(arrays)
+        for whole, parts in self.groups(arrays).items():
+            found[whole] = np.concatenate([found.pop(part) for part in parts])
+        return found
+
+    def groups(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """Returns the names of the parts, by the name of the whole that they make."""
+        first = self.parts[0]
+        return {
+            name.replace(first, self.whole): [name.replace(first, part) for part in self.parts]
+            for name in names
+            if first in name
+        }
+
+
+Kind = TypeVar("Kind", bound=Family)
+
+
+def family_named(name: str, families: Mapping[str, Kind]) -> Kind:
+    """Returns the family that `model.family` names."""
+    if name not in families:
+        raise UserError(f"model.family={name} is unknown. {suggest(name, families)}")
+    return families[name]
+
+
+def family_of(config: Config, families: Mapping[str, Kind]) -> Kind:
+    """Returns the family of a config.json. A `ValueError` says that it is none of these."""
+    name = config.get("model_type") or config.get("architecture") or ""
+    require({"model_type": name}, {"model_type": [*families]})
+    return families[name]
+
+
+def require(config: Config, supported: Supported, prefix: str = "") -> None:
     """Raises a `ValueError` that names each unsupported value, and lists the supported ones."""
-    if faults := [
-        f"{prefix}{key}={json.dumps(config[key])[:80]} (supported: "
-        f"{', '.join(map(json.dumps, values or [None]))})"
-        for key, values in supported.items()
-        if config.get(key) is not None and config[key] not in values
-    ]:
+    faults = []
+    for key, values in supported.items():
+        if config.get(key) is not None and config[key] not in values:
+            listed = ", ".join(map(json.dumps, values or [None]))
+            faults.append(f"{prefix}{key}={json.dumps(config[key])[:80]} (supported: {listed})")
+    if faults:
         raise ValueError(" and ".join(faults))

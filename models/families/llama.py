@@ -1,17 +1,20 @@
 """Llama, from which most other families differ in a few details."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from ropeway.models import rope
-from ropeway.models.families.family import Arrays, Config, Decoder, require
+from ropeway.models.families.family import Decoder, Supported, require
+from ropeway.models.protocols import Arrays, Config, Settings
 
-
-def with_defaults(**defaults: Any) -> dict[str, tuple[str, Any]]:
-    """Returns Llama's keys with other defaults."""
-    return {name: (key, defaults.get(name, x)) for name, (key, x) in Llama.keys.items()}
+_SUPPORTED_SCALING: Supported = {
+    "rope_type": ("default", "dynamic", *rope.SCALINGS),  # dynamic begins only beyond the context
+    "truncate": (True,),
+    "partial_rotary_factor": (1,),
+    "mscale": (),
+}
 
 
 class Llama(Decoder):
@@ -32,8 +35,7 @@ class Llama(Decoder):
         "vocabulary": ("vocab_size", 32_000),
         "context": ("max_position_embeddings", 2048),
     }
-    fixed: ClassVar = {
-        **Decoder.fixed,
+    fixed = Decoder.fixed | {
         "hidden_act": ("silu", "swish"),
         "attention_bias": (False,),
         "mlp_bias": (False,),
@@ -56,17 +58,16 @@ class Llama(Decoder):
         "mlp.down": "mlp.down_proj",
     }
 
-    def settings(self, config: Config) -> dict[str, Any]:
+    def settings(self, config: Config) -> Settings:
         settings = super().settings(config)
         settings["kv_heads"] = settings["kv_heads"] or settings["heads"]
         # transformers 5 has moved the base and the scaling into one entry.
         key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         scaling = {k: x for k, x in (config.get(key) or {}).items() if x is not None}
         settings["rope_base"] = scaling.pop("rope_theta", settings["rope_base"])
-        kind = scaling["rope_type"] = scaling.get("rope_type", scaling.pop("type", "default"))
-        # Dynamic scaling begins only beyond the context.
-        supported = {"rope_type": ["default", "dynamic", *rope.SCALINGS], "truncate": [True]}
-        require(scaling, {**supported, "partial_rotary_factor": [1], "mscale": []}, f"{key}.")
+        older_kind = scaling.pop("type", "default")
+        kind = scaling.setdefault("rope_type", older_kind)
+        require(scaling, _SUPPORTED_SCALING, prefix=f"{key}.")
         if kind == "yarn":
             scaling.setdefault("original_max_position_embeddings", settings["context"])
         return settings | {"rope_scaling": scaling if kind in rope.SCALINGS else None}

@@ -2,10 +2,10 @@
 
 import inspect
 import itertools
-import os
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,15 +44,20 @@ class Inputs:
 class Adapter(torch.nn.Module):
     """A module between Ropeway's layout and its own. All that it does becomes part of the graph."""
 
-    def __init__(self, module: Any, inputs: Inputs, orders: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self, module: torch.nn.Module, inputs: Inputs, orders: Mapping[str, tuple[int, ...]]
+    ) -> None:
         super().__init__()
-        self.module, self.orders = module, orders
-        self.is_dict, self.text = inputs.is_dict, inputs.text
-        self.has_two_classes, self.resting = inputs.has_two_classes, _resting(module)
+        self.module = module
+        self.orders = orders  # for each input, its axes in the order that the module wants
+        self.is_dict = inputs.is_dict
+        self.text = inputs.text
+        self.has_two_classes = inputs.has_two_classes
+        self.resting = _resting(module)
         self.takes = inspect.signature(module.forward).parameters.keys()
 
     @classmethod
-    def fitted_to(cls, module: Any, inputs: Inputs, name: str) -> "Adapter":
+    def fitted_to(cls, module: torch.nn.Module, inputs: Inputs, name: str) -> "Adapter":
         """Returns the adapter with the likeliest layout in which the module takes the inputs."""
         failures, modes = [], {x: x.training for x in module.modules()}
         for orders in itertools.product(*(_orders(x.shape) for x in inputs.arrays.values())):
@@ -90,11 +95,8 @@ class Adapter(torch.nn.Module):
 
     def forward(self, *arrays: torch.Tensor) -> Any:
         output = _as_ours(self._output(arrays))
-        if (
-            self.has_two_classes
-            and isinstance(output, torch.Tensor)
-            and output.shape[1:] in ((), (1,))
-        ):
+        is_one_number = isinstance(output, torch.Tensor) and output.shape[1:] in ((), (1,))
+        if self.has_two_classes and is_one_number:
             logit = output.reshape(-1, 1)  # beside a 0, its softmax is its sigmoid
             return torch.cat([logit * 0, logit], 1)
         return output
@@ -123,7 +125,7 @@ class Adapter(torch.nn.Module):
         return named
 
 
-def _resting(module: Any, prefix: str = "") -> list[str]:
+def _resting(module: torch.nn.Module, prefix: str = "") -> list[str]:
     """Returns the parts that a constructor has frozen and put into evaluation mode, to stay so."""
     found: list[str] = []
     for name, part in module.named_children() if module.training else ():
@@ -165,12 +167,12 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().partition("\n")[0] or type(error).__name__)[:300].rstrip(".")
 
 
-def place_of(error: BaseException, module: Any) -> str:
+def place_of(error: BaseException, module: torch.nn.Module) -> str:
     """Returns a phrase that names the innermost layer in which an error arose, and the line."""
     paths, found = {id(x): path for path, x in module.named_modules()}, ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         layer, code = frame.f_locals.get("self"), frame.f_code
         if id(layer) in paths and not code.co_filename.endswith("module.py"):
             name = f"the layer {paths[id(layer)]}" if paths[id(layer)] else type(layer).__name__
-            found = f", in {name} ({os.path.basename(code.co_filename)}:{line})"  # noqa: PTH119
+            found = f", in {name} ({Path(code.co_filename).name}:{line})"
     return found

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.export import ExportedProgram
 
 from ropeway.errors import UserError
+from ropeway.models.protocols import Arrays
+from ropeway.models.pytorch import internals
 from ropeway.models.pytorch.adapter import PREFIX, Adapter, Inputs, first_line, place_of
-from ropeway.models.pytorch.graph import Constant, Graph, Node, Pass, Stored, names_in
+from ropeway.models.pytorch.graph import Constant, Dtype, Graph, Node, Pass, Stored, names_in
 from ropeway.models.pytorch.layers import TRAINING_NORM, layers_of, owner_of
 from ropeway.models.pytorch.operators import OPERATORS, RANDOM_OPERATORS
 
@@ -35,11 +37,9 @@ def _stop_gradient(x: torch.Tensor) -> torch.Tensor:
 _stop_gradient.register_fake(torch.empty_like)
 
 
-def arrays_of(module: Any) -> dict[str, np.ndarray]:
+def arrays_of(module: torch.nn.Module) -> Arrays:
     """Returns a module's state dict, with each tied array once."""
-    ties = _ties(module)
-    named = module.state_dict().items()
-    return {k: as_array(x) for k, x in named if k not in ties and not k.endswith(_COUNTER)}
+    return {name: as_array(x) for name, x in _own_tensors(module).items()}
 
 
 def as_array(x: torch.Tensor) -> np.ndarray:
@@ -49,21 +49,24 @@ def as_array(x: torch.Tensor) -> np.ndarray:
 
 def export(adapter: Adapter, inputs: Inputs, name: str, *, any_length: bool) -> Graph:
     """Returns the graph of a module, for any batch size and perhaps for any length of text."""
-    module, constants = adapter.module, dict[str, Constant]()
-    programs = [_program(adapter.train(x), inputs, name, any_length) for x in (True, False)]
-    if not all(_is_flexible(x) for x in programs):
+    # The batch's axis is free in each input, and perhaps a text's length.
+    text = inputs.text.name if any_length and inputs.text else None
+    free_axes = [2 if input_name == text else 1 for input_name in inputs.arrays]
+    programs = [_program(adapter.train(x), inputs, name, free_axes) for x in (True, False)]
+    if not all(_is_flexible(program, free_axes) for program in programs):
         if any_length:
             return export(adapter, inputs, name, any_length=False)
         raise UserError(
             f"{name} computes differently for each batch size, as with a loop over the examples. "
             "Work on the whole batch at once."
         )
+    module, constants = adapter.module, dict[str, Constant]()
     train, evaluation = (_Translator(x, adapter, name, constants).translated() for x in programs)
-    state, ties = module.state_dict(keep_vars=True), _ties(module)
-    used = {name for x in (train, evaluation) for node in x.nodes for name in node.reads}
+    nodes = [*train.nodes, *evaluation.nodes]
+    used = {name for node in nodes for name in node.reads}
     used |= {*names_in([train.output, evaluation.output])}
-    arrays = {k: _stored(x) for k, x in state.items() if k not in ties and not k.endswith(_COUNTER)}
-    paths = {path for x in (train, evaluation) for node in x.nodes for path, _ in node.calls}
+    arrays = {name: _stored(x) for name, x in _own_tensors(module).items()}
+    paths = {path for node in nodes for path, _ in node.calls}
     paths |= {name.rpartition(".")[0] for name in arrays}
     kinds = {
         path: type(x).__name__
@@ -77,8 +80,8 @@ def export(adapter: Adapter, inputs: Inputs, name: str, *, any_length: bool) -> 
         arrays=arrays,
         constants={name: x for name, x in constants.items() if name in used},
         kinds=kinds,
-        ties={name: first for name, first in ties.items() if first in arrays},
-        counters=tuple(name for name in state if name.endswith(_COUNTER)),
+        ties={name: first for name, first in _ties(module).items() if first in arrays},
+        counters=tuple(name for name in module.state_dict() if name.endswith(_COUNTER)),
         ignores_padding=any_length,
     )
     for node in (x for x in train.nodes if x.op == TRAINING_NORM):
@@ -102,20 +105,19 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _program(adapter: Adapter, inputs: Inputs, name: str, any_length: bool) -> Any:
+def _program(adapter: Adapter, inputs: Inputs, name: str, free_axes: list[int]) -> ExportedProgram:
     """Exports the module without mutation, and with other operators decomposed into the table's."""
-    tensors, free = inputs.first(_TRACED_ROWS).tensors(), torch.export.Dim.AUTO
-    texts = [any_length and inputs.text and inputs.text.name == x for x in inputs.arrays]
-    shapes = tuple({0: free, 1: free} if is_text else {0: free} for is_text in texts)
+    tensors = inputs.first(_TRACED_ROWS).tensors()
+    shapes = tuple(dict.fromkeys(range(count), torch.export.Dim.AUTO) for count in free_axes)
     table = torch.export.default_decompositions().materialize()
     table = {op: x for op, x in table.items() if _name_of(op) not in _KNOWN}
     try:
-        with quietly(), _without_validation():
+        with quietly(), internals.without_validation():
             program = torch.export.export(adapter, tensors, dynamic_shapes=(shapes,))
             _detach_after_no_grad(program.graph_module)
             table[torch.ops.aten.detach.default] = torch.ops.ropeway.stop_gradient.default
-            program = program.run_decompositions(table)
-    except GuardOnDataDependentSymNode as error:
+            return program.run_decompositions(table)
+    except internals.GuardOnDataDependentSymNode as error:
         place = place_of(error, adapter.module)
         raise UserError(
             f"{name} branches on a tensor's values{place}, and a step is compiled once for all "
@@ -126,22 +128,9 @@ def _program(adapter: Adapter, inputs: Inputs, name: str, any_length: bool) -> A
             f"{name} cannot be exported{place_of(error, adapter.module)}: {first_line(error)}. "
             "Its forward must use only PyTorch's operators."
         ) from error
-    program.free_axes = [*map(len, shapes)]
-    return program
 
 
-@contextlib.contextmanager
-def _without_validation() -> Iterator[None]:
-    """Keeps `torch.distributions` from checking its arguments, which branches on their values."""
-    before = (base := torch.distributions.Distribution)._validate_args
-    base.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        base.set_default_validate_args(before)
-
-
-def _detach_after_no_grad(traced: Any) -> None:
+def _detach_after_no_grad(traced: torch.fx.GraphModule) -> None:
     """Marks what `torch.no_grad()` computes, as decomposing would forget it."""
     for node in traced.graph.nodes:
         if str(node.target) == "wrap_with_set_grad_enabled" and not node.args[0]:
@@ -153,15 +142,17 @@ def _detach_after_no_grad(traced: Any) -> None:
     traced.recompile()
 
 
-def _inputs_of(program: Any) -> list[Any]:
+def _inputs_of(program: ExportedProgram) -> list[torch.fx.Node]:
     return [x for x in program.graph.nodes if x.name in program.graph_signature.user_inputs]
 
 
-def _is_flexible(program: Any) -> bool:
+def _is_flexible(program: ExportedProgram, free_axes: list[int]) -> bool:
     """Returns whether no branch or loop has fixed a free size, or has set it a minimum."""
-    pairs = zip(_inputs_of(program), program.free_axes, strict=True)
+    pairs = zip(_inputs_of(program), free_axes, strict=True)
     sizes = [size for node, count in pairs for size in node.meta["val"].shape[:count]]
-    ranges = [not isinstance(x, int) and program.range_constraints.get(x.node.expr) for x in sizes]
+    if any(isinstance(size, int) for size in sizes):
+        return False
+    ranges = [program.range_constraints.get(internals.expression_of(size)) for size in sizes]
     return all(x and x.lower <= 2 for x in ranges)
 
 
@@ -169,39 +160,27 @@ class _Translator:
     """Turns one exported program into a `Pass`, and adds its constants to those given."""
 
     def __init__(
-        self, program: Any, adapter: Adapter, name: str, constants: dict[str, Constant]
+        self, program: ExportedProgram, adapter: Adapter, name: str, constants: dict[str, Constant]
     ) -> None:
-        self._program, self._model, ties = program, name, _ties(adapter.module)
-        inputs, stored = _inputs_of(program), adapter.module.state_dict().keys()
-        self._names = {x.name: f"<{name}>" for x, name in zip(inputs, adapter.orders, strict=True)}
-        self._batch = {x.meta["val"].shape[0].node.expr for x in inputs}
+        self._program = program
+        self._model = name
+        self._stored = adapter.module.state_dict().keys()
         self._paths = {path for path, _ in adapter.module.named_modules(remove_duplicate=False)}
+        inputs, ties = _inputs_of(program), _ties(adapter.module)
+        self._batch = {internals.expression_of(x.meta["val"].shape[0]) for x in inputs}
+        # The graph's name for each of the program's inputs, arrays and constants.
+        self._names = {x.name: f"<{name}>" for x, name in zip(inputs, adapter.orders, strict=True)}
         for spec in (x for x in program.graph_signature.input_specs if x.target):
             target = _unprefixed(spec.target)
-            if target in stored:
+            if target in self._stored:
                 self._names[spec.arg.name] = ties.get(target, target)
             else:
                 value = Constant.of(as_array(program.constants[spec.target]))
                 name = next((k for k, x in constants.items() if x == value), f"#{len(constants)}")
                 constants[name], self._names[spec.arg.name] = value, name
-        self._stored = stored
 
     def translated(self) -> Pass:
-        results = self._program.graph.output_node().args[0]
-        outputs, updates = [], {}
-        for spec, result in zip(self._program.graph_signature.output_specs, results, strict=True):
-            target, kind = _unprefixed(spec.target or ""), spec.kind.name
-            source = result.args[0] if getattr(result, "target", 0) is operator.getitem else None
-            is_of_a_norm = source is not None and _name_of(source.target) == TRAINING_NORM
-            if kind == "USER_OUTPUT":
-                outputs.append(result)
-            elif not (kind == "USER_INPUT_MUTATION" or is_of_a_norm or target.endswith(_COUNTER)):
-                if kind != "BUFFER_MUTATION" or target not in self._stored:
-                    raise UserError(
-                        f"{self._model} changes {target} while it computes, and only the buffers "
-                        "of a state dict are kept from step to step. Register it as one."
-                    )
-                updates[target] = result
+        outputs, updates = self._results()
         needed = {*outputs, *updates.values()}
         for node in reversed(self._program.graph.nodes):
             needed.update(node.all_input_nodes if node in needed else ())
@@ -210,9 +189,30 @@ class _Translator:
         changed = {name: self._value(x) for name, x in updates.items()}
         return Pass(nodes=[*map(self._node, called)], output=output, updates=changed)
 
-    def _node(self, node: Any) -> Node:
+    def _results(self) -> tuple[list[torch.fx.Node], dict[str, torch.fx.Node]]:
+        """Returns the outputs, and the new value of each buffer that no layer updates itself."""
+        results = self._program.graph.output_node().args[0]
+        outputs, updates = [], {}
+        for spec, result in zip(self._program.graph_signature.output_specs, results, strict=True):
+            target, kind = _unprefixed(spec.target or ""), spec.kind.name
+            if kind == "USER_OUTPUT":
+                outputs.append(result)
+            elif (
+                kind == "USER_INPUT_MUTATION" or _is_of_a_norm(result) or target.endswith(_COUNTER)
+            ):
+                continue
+            elif kind == "BUFFER_MUTATION" and target in self._stored:
+                updates[target] = result
+            else:
+                raise UserError(
+                    f"{self._model} changes {target} while it computes, and only the buffers of a "
+                    "state dict are kept from step to step. Register it as one."
+                )
+        return outputs, updates
+
+    def _node(self, node: torch.fx.Node) -> Node:
         op, args, kwargs = _name_of(node.target), [*node.args], dict(node.kwargs)
-        if schema := getattr(node.target, "_schema", None):
+        if schema := internals.schema_of(node.target):
             rest = (x for x in schema.arguments[len(args) :] if not x.kwarg_only)
             args += [kwargs.pop(x.name, x.default_value) for x in rest]
         if op.startswith("squeeze."):  # a batch of one example keeps its axis
@@ -228,28 +228,32 @@ class _Translator:
             calls=tuple(call for call in calls if call[0] and call[0] in self._paths),
             batch_axis=self._batch_axis(node) if op in RANDOM_OPERATORS else None,
         )
-        if free_unbacked_symbols(node.meta.get("val")) or op == "_local_scalar_dense.default":
+        result = node.meta.get("val")
+        if internals.depends_on_values(result) or op == "_local_scalar_dense.default":
             raise UserError(
                 f"{self._model} takes a size or a number from a tensor's values{made.place}, "
                 f"and a step is compiled once for all batches. {_USE_WHERE}"
             )
-        if op not in _KNOWN or any(
-            map(_is_complex, torch.utils._pytree.tree_leaves(node.meta.get("val")))
-        ):
+        if op not in _KNOWN or any(x.is_complex() for x in internals.tensors_in(result)):
             raise UserError(
                 f"{self._model} uses the operator {op.removesuffix('.default')}{made.place}, "
                 "which Ropeway cannot import. Write it with other operators."
             )
         return made
 
-    def _batch_axis(self, node: Any) -> int | None:
+    def _batch_axis(self, node: torch.fx.Node) -> int | None:
         if _name_of(node.target).endswith(".input"):  # a recurrent layer puts its batch first
             return 0
-        shape = torch.utils._pytree.tree_leaves(node.meta["val"])[0].shape
-        sizes = ((n, x) for n, x in enumerate(shape) if not isinstance(x, int))
-        return next((n for n, x in sizes if x.node.expr.free_symbols & self._batch), None)
+        for axis, size in enumerate(internals.tensors_in(node.meta["val"])[0].shape):
+            if (
+                not isinstance(size, int)
+                and internals.expression_of(size).free_symbols & self._batch
+            ):
+                return axis
+        return None
 
     def _value(self, x: Any) -> Any:
+        """Returns an argument as plain JSON."""
         if isinstance(x, list | tuple):
             return [*map(self._value, x)]
         if isinstance(x, torch.fx.Node):
@@ -260,12 +264,13 @@ class _Translator:
         return x if is_plain else str(x)
 
 
-def _is_complex(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.is_complex()
+def _is_of_a_norm(result: torch.fx.Node) -> bool:
+    """Returns whether a result is a batch norm's new statistic."""
+    return result.target is operator.getitem and _name_of(result.args[0].target) == TRAINING_NORM
 
 
-def _name_of(target: Any) -> str:
-    if hasattr(target, "_schema"):
+def _name_of(target: object) -> str:
+    if internals.schema_of(target):
         return str(target).removeprefix("aten.").removeprefix("ropeway.")
     return f"python.{getattr(target, '__name__', target)}"
 
@@ -274,19 +279,27 @@ def _unprefixed(name: str) -> str:
     return name.removeprefix(PREFIX).removeprefix(".")
 
 
-def _dtype_name(dtype: Any) -> str:
-    if dtype in (torch.bool, torch.uint8):
-        return str(dtype).removeprefix("torch.")
+def _dtype_name(dtype: torch.dtype) -> Dtype:
+    if dtype == torch.bool:
+        return "bool"
+    if dtype == torch.uint8:
+        return "uint8"
     return "float32" if dtype.is_floating_point else "int32"
 
 
-def _stored(x: Any) -> Stored:
+def _stored(x: torch.Tensor) -> Stored:
     is_parameter = isinstance(x, torch.nn.Parameter) and x.is_floating_point()
     role = "buffer" if not is_parameter else "parameter" if x.requires_grad else "frozen"
     return Stored.model_validate({"shape": x.shape, "dtype": _dtype_name(x.dtype), "role": role})
 
 
-def _ties(module: Any) -> dict[str, str]:
+def _own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Returns the state dict without the further names of tied arrays, and without counters."""
+    ties, named = _ties(module), module.state_dict(keep_vars=True).items()
+    return {name: x for name, x in named if name not in ties and not name.endswith(_COUNTER)}
+
+
+def _ties(module: torch.nn.Module) -> dict[str, str]:
     """Returns the first name of each array that the state dict has under a further one."""
     first: dict[int, str] = {}
     named = module.state_dict(keep_vars=True).items()

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 # Names become attributes of modules, so none may be one of Python's own.
 Path = Annotated[str, Field(pattern=r"^(_?[^._][^.]*)(\._?[^._][^.]*)*$")]
+Dtype = Literal["float32", "int32", "uint8", "bool"]  # the types that every device holds
 
 
 class _Data(BaseModel):
@@ -53,7 +54,7 @@ class Stored(_Data):
     """An entry of the state dict."""
 
     shape: tuple[int, ...]
-    dtype: Literal["float32", "int32", "uint8", "bool"]
+    dtype: Dtype
     role: Literal["parameter", "frozen", "buffer"]  # a frozen parameter requires no gradient
 
 
@@ -61,7 +62,7 @@ class Constant(_Data):
     """A tensor that the module keeps outside its state dict, such as a table of positions."""
 
     shape: tuple[int, ...]
-    dtype: Literal["float32", "int32", "uint8", "bool"]
+    dtype: Dtype
     packed: str
 
     @classmethod
@@ -108,12 +109,13 @@ class Graph(_Data):
     def __repr__(self) -> str:
         return f"Graph({self.sha256})"
 
-    def changed(self, **changes: Any) -> "Graph":
+    def changed(self, **changes: object) -> "Graph":
         """Returns a copy with other values for some fields."""
-        return Graph(**{name: getattr(self, name) for name in Graph.model_fields} | changes)
+        fields = {name: getattr(self, name) for name in Graph.model_fields}
+        return Graph.model_validate(fields | changes)
 
 
-def names_in(value: Any) -> Iterator[str]:
+def names_in(value: object) -> Iterator[str]:
     """Yields the name of each value that some arguments refer to."""
     if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
@@ -122,12 +124,14 @@ def names_in(value: Any) -> Iterator[str]:
         yield value[1:]
 
 
-def resolved(value: Any, read: Callable[[str], Any]) -> Any:
+def resolved(value: object, read: Callable[[str], object]) -> Any:
     """Returns arguments with the values in place of their names."""
     if isinstance(value, list | tuple):
         return tuple(resolved(item, read) for item in value)
     if isinstance(value, dict):
         return {key: resolved(item, read) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
     if value in ("inf", "-inf", "nan"):  # JSON has no such numbers
         return float(value)
-    return read(value[1:]) if isinstance(value, str) and value.startswith("%") else value
+    return read(value[1:]) if value.startswith("%") else value

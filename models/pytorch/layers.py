@@ -15,31 +15,34 @@ from flax import nnx
 from jax import lax
 
 from ropeway.models.pytorch.graph import Graph, Node, resolved
-from ropeway.models.pytorch.layout import channels_first, channels_last, plain
-from ropeway.models.pytorch.windows import for_each_axis
+from ropeway.models.pytorch.layout import Tensor, channels_first, channels_last, plain
+from ropeway.models.pytorch.operators.windows import for_each_axis
 
 TRAINING_NORM = "_native_batch_norm_legit_functional.default"
 _FIXED_NORM = "_native_batch_norm_legit_no_training.default"
 _RESHAPING = "view.default", "squeeze.dim", "squeeze.dims", "unsqueeze.default", "clone.default"
 _ZEROS = {"kernel_init": nnx.initializers.zeros}  # PyTorch draws the initial weights
+_OF_KERNELS = {"weight": "kernel", "bias": "bias"}
 
 
 class Layer(NamedTuple):
     """A Flax layer's class and arguments, and its names for the module's arrays."""
 
-    kind: Any
+    kind: Callable[..., nnx.Module]
     settings: dict[str, Any]
     leaves: dict[str, str]  # Flax's name for each of PyTorch's
 
 
-def _linear(shape: tuple[int, ...], _weight: Any, bias: Any) -> Layer | None:
+def _linear(shape: tuple[int, ...], _weight: object, bias: object) -> Layer | None:
     if len(shape) != 2:
         return None
     sizes = {"in_features": shape[1], "out_features": shape[0], "use_bias": bias is not None}
-    return Layer(nnx.Linear, sizes | _ZEROS, {"weight": "kernel", "bias": "bias"})
+    return Layer(nnx.Linear, sizes | _ZEROS, _OF_KERNELS)
 
 
-def _convolution(shape: tuple[int, ...], _weight: Any, bias: Any, *given: Any) -> Layer | None:
+def _convolution(
+    shape: tuple[int, ...], _weight: object, bias: object, *given: Any
+) -> Layer | None:
     *sizes, transposed, _, groups = given
     strides, padding, dilation = (for_each_axis(x, len(shape) - 2) for x in sizes)
     settings = {
@@ -52,11 +55,10 @@ def _convolution(shape: tuple[int, ...], _weight: Any, bias: Any, *given: Any) -
         "feature_group_count": groups,
         "use_bias": bias is not None,
     }
-    leaves = {"weight": "kernel", "bias": "bias"}
-    return None if transposed else Layer(nnx.Conv, settings | _ZEROS, leaves)
+    return None if transposed else Layer(nnx.Conv, settings | _ZEROS, _OF_KERNELS)
 
 
-def _batch_norm(shape: tuple[int, ...], scale: Any, bias: Any, *given: Any) -> Layer:
+def _batch_norm(shape: tuple[int, ...], scale: object, bias: object, *given: Any) -> Layer:
     *_, momentum, epsilon = given
     settings = {"num_features": shape[0], "momentum": 1 - momentum, "epsilon": epsilon}
     settings |= {"use_scale": scale is not None, "use_bias": bias is not None}
@@ -64,14 +66,18 @@ def _batch_norm(shape: tuple[int, ...], scale: Any, bias: Any, *given: Any) -> L
     return Layer(nnx.BatchNorm, settings, leaves)
 
 
-def _layer_norm(shape: tuple[int, ...], _: Any, _scale: Any, bias: Any, *rest: Any) -> Layer | None:
-    settings = {"num_features": shape[0], "epsilon": rest[0], "use_bias": bias is not None}
+def _layer_norm(
+    shape: tuple[int, ...], _: object, _scale: object, bias: object, epsilon: float, *_rest: object
+) -> Layer | None:
+    settings = {"num_features": shape[0], "epsilon": epsilon, "use_bias": bias is not None}
     settings["use_fast_variance"] = False
     leaves = {"weight": "scale", "bias": "bias"}
     return None if shape[1:] else Layer(nnx.LayerNorm, settings, leaves)
 
 
-def _rms_norm(shape: tuple[int, ...], _: Any, _scale: Any, epsilon: float | None) -> Layer | None:
+def _rms_norm(
+    shape: tuple[int, ...], _: object, _scale: object, epsilon: float | None
+) -> Layer | None:
     epsilon = float(np.finfo(np.float32).eps) if epsilon is None else epsilon
     settings = {"num_features": shape[0], "epsilon": epsilon}
     return None if shape[1:] else Layer(nnx.RMSNorm, settings, {"weight": "scale"})
@@ -92,32 +98,40 @@ _FORMS: dict[str, tuple[Callable[..., Layer | None], int]] = {
 def layers_of(graph: Graph) -> dict[str, Layer]:
     """Returns the modules that become Flax's layers, by their paths."""
     nodes = [*graph.train.nodes, *graph.eval.nodes]
-    uses = defaultdict[str, list[Any]](list)
-    for node in nodes:
-        path, layer = owner_of(node), _as_layer(node, graph)
-        for name in filter(graph.arrays.__contains__, node.reads):
-            uses[name].append(layer if name.rpartition(".")[0] == path else None)
+    readings = [(node, owner_of(node), _as_layer(node, graph)) for node in nodes]
+    # The layers as which each array is read. None stands for any other use of it.
+    uses = defaultdict[str, list[Layer | None]](list)
+    for node, path, layer in readings:
+        for name in node.reads:
+            if name in graph.arrays:
+                uses[name].append(layer if name.rpartition(".")[0] == path else None)
     found = {}
-    for node in nodes:
-        if (layer := _as_layer(node, graph)) and (path := owner_of(node)) not in found:
+    for node, path, layer in readings:
+        if layer and path not in found:
             names = [f"{path}.{leaf}" for leaf in layer.leaves]
-            taken = [f"{path}.{x}" for x in layer.leaves.values() if x not in layer.leaves]
-            taken += [x for x in names if x not in node.reads]
-            is_alone = all(use == layer for name in names for use in uses[name])
-            if is_alone and not any(x in graph.arrays or x in graph.kinds for x in taken):
+            is_only_use = all(use == layer for name in names for use in uses[name])
+            # Flax's layer has attributes of these names too, which the module must leave free.
+            needed = [
+                f"{path}.{ours}" for ours in layer.leaves.values() if ours not in layer.leaves
+            ]
+            needed += [name for name in names if name not in node.reads]
+            if is_only_use and not any(x in graph.arrays or x in graph.kinds for x in needed):
                 found[path] = layer
     return found
 
 
 def affine_output(graph: Graph) -> str | None:
     """Returns the linear layer with a bias whose result is the output, if there is one."""
-    nodes, name = {f"%{node.name}": node for node in graph.eval.nodes}, str(graph.eval.output)
-    while name in nodes and nodes[name].op in _RESHAPING:
-        name = nodes[name].args[0]
-    layer = layers_of(graph).get(path := owner_of(nodes[name])) if name in nodes else None
-    is_called_once = sum(owner_of(node) == path for node in nodes.values()) == 1 if layer else False
-    is_affine = layer and layer.kind is nnx.Linear and layer.settings["use_bias"]
-    return path if is_affine and is_called_once else None
+    nodes = {f"%{node.name}": node for node in graph.eval.nodes}
+    last = nodes.get(str(graph.eval.output))
+    while last and last.op in _RESHAPING:
+        last = nodes.get(last.args[0])
+    path = owner_of(last) if last else ""
+    layer = layers_of(graph).get(path)
+    if not (layer and layer.kind is nnx.Linear and layer.settings["use_bias"]):
+        return None
+    is_called_once = sum(owner_of(node) == path for node in nodes.values()) == 1
+    return path if is_called_once else None
 
 
 def owner_of(node: Node) -> str:
@@ -130,16 +144,15 @@ def _as_layer(node: Node, graph: Graph) -> Layer | None:
     if not (path := owner_of(node)):
         return None
     form, first = _FORMS[node.op]
-    shapes = [
-        graph.arrays[x].shape for x in node.reads if x.startswith(f"{path}.") and x in graph.arrays
-    ]
-    if not (shapes and (layer := form(shapes[0], *resolved(node.args[1:], str)))):
+    own = [name for name in node.reads if name.startswith(f"{path}.") and name in graph.arrays]
+    layer = form(graph.arrays[own[0]].shape, *resolved(node.args[1:], str)) if own else None
+    if layer is None:
         return None
     pairs = zip(layer.leaves, node.args[first:], strict=False)
     return layer if all(x in (None, f"%{path}.{leaf}") for leaf, x in pairs) else None
 
 
-def call_layer(layer: Any, op: str, x: Any) -> Any:
+def call_layer(layer: Any, op: str, x: Tensor) -> Tensor | tuple[Tensor]:
     """Returns what a layer's operator gives for x, by calling the layer."""
     if isinstance(layer, nnx.Conv):
         return channels_first(layer(channels_last(x)))
@@ -149,7 +162,8 @@ def call_layer(layer: Any, op: str, x: Any) -> Any:
     if op == _FIXED_NORM or layer.use_running_average:
         y = layer(x, use_running_average=True)
     else:
-        kept, y = layer.momentum * layer.var[...], layer(x)
+        kept = layer.momentum * layer.var[...]
+        y = layer(x)
         # PyTorch's running variance is the unbiased one, and Flax's is not.
         count = math.prod(x.shape[:-1]) * (lax.axis_size(layer.axis_name) if layer.axis_name else 1)
         layer.var.set_value(kept + (layer.var[...] - kept) * (count / max(1, count - 1)))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import types
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ropeway.models.protocols import Arrays
 from ropeway.models.pytorch.graph import Graph, Node, Pass, names_in, resolved
 from ropeway.models.pytorch.layers import call_layer, layers_of, owner_of
 from ropeway.models.pytorch.layout import ChannelsLast, plain
 from ropeway.models.pytorch.operators import ON_RANGES, OPERATORS, RANDOM_OPERATORS, SIZE_OPERATORS
-
-Arrays = dict[str, np.ndarray]
 
 
 class Buffer(nnx.Variable):
@@ -43,23 +43,22 @@ class Imported(nnx.Module):
     """A PyTorch module, computed from its graph. Its arrays start as zeros."""
 
     def __init__(self, graph: Graph, rngs: nnx.Rngs) -> None:
-        self._graph, self.deterministic = graph, False
+        self._graph = graph
+        self.deterministic = False  # which NNX sets in `train` and `eval`
         self._noise = Noise(0.0, rngs=rngs)
         layers = layers_of(graph)
         for path in sorted(graph.kinds):  # a module comes before those inside it
             layer = layers.get(path)
             made = layer.kind(**layer.settings, rngs=rngs) if layer else _scope(graph.kinds[path])()
-            setattr(*self._place(path), made)
-        for name, theirs in self.torch_names().items():
+            _put(self, path, made)
+        for theirs, ours in names_of(graph).items():
             path, _, leaf = theirs.rpartition(".")
             if path not in layers or leaf not in layers[path].leaves:
                 array = graph.arrays[theirs]
-                zeros = _moved(name, jnp.zeros(array.shape, array.dtype), (0, 1), (-1, -2))
-                setattr(
-                    *self._place(name), (Buffer if array.role == "buffer" else nnx.Param)(zeros)
-                )
+                zeros = _moved(ours, jnp.zeros(array.shape, array.dtype), (0, 1), (-1, -2))
+                _put(self, ours, Buffer(zeros) if array.role == "buffer" else nnx.Param(zeros))
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: jax.Array | Mapping[str, jax.Array]) -> Any:
         """Returns the output for one array or a dict of them. Images have their channels last."""
         named = inputs if isinstance(inputs, Mapping) else dict.fromkeys(self._graph.inputs, inputs)
         forward = self._graph.eval if self.deterministic else self._graph.train
@@ -82,9 +81,15 @@ class Imported(nnx.Module):
         whole = dict(arrays) | {name: np.zeros((), np.int64) for name in self._graph.counters}
         return whole | {name: whole[first] for name, first in self._graph.ties.items()}
 
-    def _place(self, path: str) -> tuple[Any, str]:
-        *modules, name = path.split(".")
-        return functools.reduce(getattr, modules, self), name
+
+def _at(model: Imported, path: str) -> Any:
+    """Returns the layer or the variable at a path."""
+    return operator.attrgetter(path)(model)
+
+
+def _put(model: Imported, path: str, value: nnx.Module | nnx.Variable) -> None:
+    parent, _, name = path.rpartition(".")
+    setattr(_at(model, parent) if parent else model, name, value)
 
 
 @functools.lru_cache(16)
@@ -132,8 +137,11 @@ class _Replay:
     """One forward pass: the values so far, by their names."""
 
     def __init__(self, model: Imported, forward: Pass, inputs: dict[str, Any]) -> None:
-        self._model, self._graph, self._forward = model, model._graph, forward
-        self._values, self._layers = inputs, layers_of(model._graph)
+        self._model = model
+        self._graph = model._graph
+        self._forward = forward
+        self._values = inputs
+        self._layers = layers_of(model._graph)
         # Sizes are computed when they are read, as they belong to no module.
         self._sizes = {node.name: node for node in forward.nodes if node.op in SIZE_OPERATORS}
         self._readers = Counter(name for node in forward.nodes for name in node.reads)
@@ -142,11 +150,12 @@ class _Replay:
     def run(self) -> Any:
         self._run([x for x in self._forward.nodes if x.name not in self._sizes], depth=0)
         for name, new in plain(resolved(self._forward.updates, self._read)).items():
-            variable = getattr(*self._model._place(names_of(self._graph)[name]))
+            variable = _at(self._model, names_of(self._graph)[name])
             variable[...] = jax.lax.stop_gradient(new).astype(variable.dtype)
         return plain(resolved(self._forward.output, self._read))
 
     def _run(self, nodes: Sequence[Node], depth: int) -> None:
+        """Runs nodes that are all in the same `depth` modules, and calls those further inside."""
         for call, group in itertools.groupby(nodes, lambda node: node.calls[depth : depth + 1]):
             if not call:
                 for node in group:
@@ -171,7 +180,7 @@ class _Replay:
             held = [x.held if isinstance(x, ChannelsLast) else x for x in found]
             return held[0] if len(held) == 1 else held
 
-        output = getattr(*self._model._place(path))(run)
+        output = _at(self._model, path)(run)
         for name, x in zip(leaving, [output] if len(leaving) == 1 else output, strict=True):
             is_held = isinstance(self._values.get(name), ChannelsLast)
             self._values[name] = ChannelsLast(x) if is_held else x
@@ -179,7 +188,7 @@ class _Replay:
     def _computed(self, node: Node) -> Any:
         if (path := owner_of(node)) in self._layers:
             x = resolved(node.args[0], self._read)
-            return call_layer(getattr(*self._model._place(path)), node.op, x)
+            return call_layer(_at(self._model, path), node.op, x)
 
         def read(name: str) -> Any:
             is_range = isinstance(x := self._read(name), np.ndarray)
@@ -191,7 +200,9 @@ class _Replay:
             return RANDOM_OPERATORS[node.op](draw, *args, **kwargs)
         return OPERATORS[node.op](*args, **kwargs)
 
-    def _draw(self, axis: int | None, sample: Any, shape: Sequence[int]) -> jax.Array:
+    def _draw(
+        self, axis: int | None, sample: Callable[..., jax.Array], shape: Sequence[int]
+    ) -> jax.Array:
         """Draws with the batch's axis first. Without one, all pieces of the batch draw the same."""
 
         def for_all(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -204,8 +215,8 @@ class _Replay:
 
     def _read(self, name: str) -> Any:
         if name in self._graph.arrays:
-            variable = getattr(*self._model._place(ours := names_of(self._graph)[name]))
-            return _moved(ours, variable[...], (-1, -2), (0, 1))
+            ours = names_of(self._graph)[name]
+            return _moved(ours, _at(self._model, ours)[...], (-1, -2), (0, 1))
         if name in self._graph.constants:
             return jnp.asarray(self._graph.constants[name].values)
         return self._computed(self._sizes[name]) if name in self._sizes else self._values[name]

@@ -1,11 +1,12 @@
 """The proof of an import: its graph must compute in JAX what the module does in PyTorch."""
 
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
+from ropeway.devices.agreement import relative_error
 from ropeway.devices.target import Tree, on_host
 from ropeway.errors import UserError
 from ropeway.models.pytorch import watching
@@ -17,8 +18,8 @@ from ropeway.models.pytorch.watching import Results
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.trained.torch_layout import from_torch, to_torch
 from ropeway.pipelines.training.mixing import WithoutDropout
-from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.state import Arrays
+from ropeway.pipelines.training.network import Forward, Network
+from ropeway.pipelines.training.state import Arrays, Weights
 
 # Relative errors. Rounding alone can switch a ReLU, which changes some gradients by a percent.
 TOLERANCES = {"evaluation": 1e-3, "training": 1e-3, "state": 1e-3, "gradients": 2e-2}
@@ -28,7 +29,7 @@ _WHAT = {
     "state": "value after a step of",
     "gradients": "gradient of",
 }
-FEW_ROWS = 3
+_FIRST_ROWS = 3
 _ROUNDING, _MARGIN = 1e-6, 10  # a relative change of the weights, and how far beyond its effect
 _SMALL = 1e-3  # the share of the largest gradient below which one may be all rounding
 
@@ -41,7 +42,7 @@ def prove(graph: Graph, adapter: Adapter, inputs: Inputs, name: str) -> None:
     """Refuses a graph whose outputs, gradients or statistics are not the module's."""
     state = lively(arrays_of(adapter.module))
     try:
-        _compare(graph, adapter, inputs.first(FEW_ROWS), state, name)
+        _compare(graph, adapter, inputs.first(_FIRST_ROWS), state, name)
     except _Inexact:  # batch norm over a few similar examples divides by little more than rounding
         _compare(graph, adapter, inputs, state, name)
 
@@ -51,9 +52,10 @@ def _compare(graph: Graph, adapter: Adapter, inputs: Inputs, state: Arrays, name
     try:
         found = errors(replayed(graph, inputs, state), expected)
     except (TypeError, ValueError, IndexError, AttributeError) as error:
+        place = "".join(getattr(error, "__notes__", ())[:1])  # where the replay had come to
         raise UserError(
-            f"{name} cannot be computed in JAX{''.join(getattr(error, '__notes__', ())[:1])}: "
-            f"{first_line(error)}. Write that part with other operators."
+            f"{name} cannot be computed in JAX{place}: {first_line(error)}. "
+            "Write that part with other operators."
         ) from error
     found = {key: x for key, x in found.items() if not x <= TOLERANCES[key[0]]}
     if not found:
@@ -64,10 +66,10 @@ def _compare(graph: Graph, adapter: Adapter, inputs: Inputs, state: Arrays, name
     for (kind, array), size in reversed(found.items()):
         if not size <= _MARGIN * rounding[kind, array]:
             cause = "A custom backward or a hook" if kind == "gradients" else "Hidden state"
+            what = f"{_WHAT[kind]} {array}".strip()
             raise _Inexact(
-                f"The import of {name} is not exact: the {f'{_WHAT[kind]} {array}'.strip()} "
-                f"differs from PyTorch's by {size:.1%}. {cause} cannot be exported. "
-                "Write that part with plain operators."
+                f"The import of {name} is not exact: the {what} differs from PyTorch's by "
+                f"{size:.1%}. {cause} cannot be exported. Write that part with plain operators."
             )
 
 
@@ -86,9 +88,9 @@ def replayed(graph: Graph, inputs: Inputs, state: Arrays) -> Results:
     network = Network(lambda rngs: Imported(graph, rngs), unchanged)
     weights = network.shapes.with_values(from_torch(state, network))
 
-    def compute(weights: Tree, arrays: Tree) -> Tree:
-        def forward(params: Arrays, training: bool) -> Any:
-            def call(model: Any, x: Tree) -> Tree:
+    def compute(weights: Weights, arrays: Arrays) -> Tree:
+        def forward(params: Arrays, training: bool) -> Forward:
+            def call(model: Imported, x: Tree) -> list[jax.Array]:
                 (model.train if training else model.eval)()  # which may draw random numbers too
                 return jax.tree.leaves(model(x))
 
@@ -96,9 +98,9 @@ def replayed(graph: Graph, inputs: Inputs, state: Arrays) -> Results:
             return network.call(call, *given, training=True, randomness=WithoutDropout())
 
         def total(params: Arrays) -> Tree:
-            outputs, _, statistics, *_ = forward(params, training=True)
-            sums = ((x * watching.weighting(x.shape)).sum() for x in outputs)
-            return sum(sums), (outputs, statistics)
+            done = forward(params, training=True)
+            sums = ((x * watching.weighting(x.shape)).sum() for x in done.result)
+            return sum(sums), (done.result, done.statistics)
 
         gradients, (outputs, statistics) = jax.grad(total, has_aux=True)(weights.params)
         return forward(weights.params, training=False).result, outputs, gradients, statistics
@@ -112,28 +114,43 @@ def replayed(graph: Graph, inputs: Inputs, state: Arrays) -> Results:
 
 def errors(found: Results, expected: Results) -> dict[tuple[str, str], float]:
     """Returns the relative error of each result, by its kind and its array's name."""
-
-    def size(x: np.ndarray) -> float:
-        return float(np.sqrt(np.mean(np.square(np.nan_to_num(x, posinf=0, neginf=0), dtype=float))))
-
-    def pairs() -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
-        for kind in "evaluation", "training":
-            for ours, theirs in zip(getattr(found, kind), getattr(expected, kind), strict=True):
-                yield kind, "", ours, theirs
-        for kind in "state", "gradients":
-            for name, x in getattr(expected, kind).items():
-                yield kind, name, getattr(found, kind)[name], x
-
-    def error(kind: str, ours: np.ndarray, theirs: np.ndarray) -> float:
-        if ours.shape != theirs.shape or (np.isfinite(ours) != np.isfinite(theirs)).any():
-            return np.inf
-        least = floor if kind == "gradients" else 0
-        return size(np.subtract(ours, theirs, dtype=float)) / (max(size(theirs), least) or 1)
-
-    floor = _SMALL * max((size(x) for x in expected.gradients.values() if x.size), default=0)
-    with np.errstate(invalid="ignore"):
-        each = [((kind, name), error(kind, *both)) for kind, name, *both in pairs() if both[1].size]
+    largest = max(map(_typical_size, expected.gradients.values()), default=0)
+    each = [
+        ((kind, name), _error(ours, theirs, _SMALL * largest if kind == "gradients" else 0))
+        for kind, name, ours, theirs in _pairs(found, expected)
+        if theirs.size
+    ]
     return dict(sorted(each, key=lambda pair: pair[1]))  # of several outputs, the worst stays
+
+
+def _pairs(found: Results, expected: Results) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
+    """Yields the kind and the name of each expected result, and both its values."""
+    for ours, theirs in zip(found.evaluation, expected.evaluation, strict=True):
+        yield "evaluation", "", ours, theirs
+    for ours, theirs in zip(found.training, expected.training, strict=True):
+        yield "training", "", ours, theirs
+    for name, theirs in expected.state.items():
+        yield "state", name, found.state[name], theirs
+    for name, theirs in expected.gradients.items():
+        yield "gradients", name, found.gradients[name], theirs
+
+
+def _error(found: np.ndarray, expected: np.ndarray, least: float) -> float:
+    """Returns the relative error, as if the entries had at least the size `least`.
+
+    Entries that are not finite, such as masked logits, only have to be in the same places.
+    """
+    is_finite = np.isfinite(expected)
+    if not np.array_equal(np.isfinite(found), is_finite):
+        return math.inf
+    if not (least or expected[is_finite].any()):
+        least = 1  # beside nothing but zeros, the error is absolute
+    return relative_error(found[is_finite], expected[is_finite], least * math.sqrt(expected.size))
+
+
+def _typical_size(x: np.ndarray) -> float:
+    """Returns the root mean square, for which what is not finite counts as 0."""
+    return float(np.linalg.norm(x[np.isfinite(x)].astype(float))) / math.sqrt(x.size or 1)
 
 
 def _changed(state: Arrays, change: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Arrays:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from ropeway.pipelines.training.trainable import matching_names
 
 _DOWN, _UP = "adapter_down", "adapter_up"  # [inputs, rank] and [rank, outputs]
 _ROWS = "adapter_rows"  # [tokens, width]: what is added to some tokens' embeddings
+Linear = nnx.Linear | nnx.LinearGeneral
 
 
 def is_adapter(name: str) -> bool:
@@ -47,15 +48,14 @@ def matrices(arrays: Arrays) -> dict[str, tuple[np.ndarray, np.ndarray]]:
 
 def token_rows(arrays: Arrays, tokens: Sequence[int]) -> Arrays:
     """Returns the trained tokens' embeddings [tokens, width], by their layer."""
-    layers = (name.removesuffix(_ROWS) for name in arrays if name.endswith(_ROWS))
-    tables = {
-        x: arrays[f"{x}kernel"].T if f"{x}kernel" in arrays else arrays[f"{x}embedding"]
-        for x in layers
-    }
-    return {
-        x[:-1]: table[[*tokens]].astype(np.float32) + arrays[x + _ROWS]
-        for x, table in tables.items()
-    }
+    found = {}
+    for name, added in arrays.items():
+        layer, _, leaf = name.rpartition(".")
+        if leaf == _ROWS:
+            is_head = f"{layer}.kernel" in arrays
+            table = arrays[f"{layer}.kernel"].T if is_head else arrays[f"{layer}.embedding"]
+            found[layer] = table[[*tokens]].astype(np.float32) + added
+    return found
 
 
 def merged(arrays: Arrays, lora: LoraConfig, names: Iterable[str]) -> Iterator[np.ndarray]:
@@ -75,7 +75,7 @@ def _add_adapters(
     model: nnx.Module, rank: int, scale: float, patterns: Sequence[str], key: jax.Array
 ) -> None:
     """Adds an adapter to each linear layer that matches a pattern."""
-    linear: dict[str, Any] = {
+    linear = {
         ".".join(map(str, (*path, "kernel"))): layer
         for path, layer in nnx.iter_modules(model)
         if _is_linear(layer)
@@ -93,30 +93,30 @@ def _add_adapters(
     for layer, (*stack, inputs, outputs), values in zip(layers, shapes, noise, strict=True):
         setattr(layer, _DOWN, nnx.Param(values.reshape(*stack, inputs, rank) / math.sqrt(inputs)))
         setattr(layer, _UP, nnx.Param(jnp.zeros((*stack, rank, outputs))))
-        object.__setattr__(layer, "__class__", _with_adapter(layer.__class__, scale))
+        object.__setattr__(layer, "__class__", _with_adapter(type(layer), scale))
 
 
-def _add_rows(model: Any, tokens: tuple[int, ...]) -> None:
+def _add_rows(model: nnx.Module, tokens: tuple[int, ...]) -> None:
     """Lets some tokens' embeddings train, and their rows in a head that has no adapter."""
     embed, head = getattr(model, "embed", None), getattr(model, "head", None)
     if not isinstance(embed, nnx.Embed) or max(tokens) >= embed.num_embeddings:
         raise UserError("model.lora.tokens needs a layer `embed` that has those ids. Unset it.")
-    layers: list[Any] = [embed, head] if _is_linear(head) else [embed]
+    layers: list[nnx.Module] = [embed, head] if _is_linear(head) else [embed]
     for layer in layers:
         setattr(layer, _ROWS, nnx.Param(jnp.zeros((len(tokens), embed.features))))
-        object.__setattr__(layer, "__class__", _with_rows(layer.__class__, tokens))
+        object.__setattr__(layer, "__class__", _with_rows(type(layer), tokens))
 
 
-def _is_linear(layer: Any) -> bool:
+def _is_linear(layer: object) -> TypeGuard[Linear]:
     """Returns whether a layer is a plain linear one, into which an adapter can be merged.
 
     A subclass with its own `__call__` may do anything to the product, so it does not count.
     """
     is_plain = type(layer).__call__ in (nnx.Linear.__call__, nnx.LinearGeneral.__call__)
-    return is_plain and not getattr(layer, "batch_axis", None)
+    return is_plain and not (isinstance(layer, nnx.LinearGeneral) and layer.batch_axis)
 
 
-def _matrix_shape(layer: Any) -> tuple[int, ...]:
+def _matrix_shape(layer: Linear) -> tuple[int, ...]:
     """Returns a kernel's shape as [*stack, inputs, outputs]. `nnx.scan` stacks its layers."""
     sides = [np.atleast_1d(x) for x in (layer.in_features, layer.out_features)]
     return *layer.kernel.shape[: -sum(map(len, sides))], *(int(x.prod()) for x in sides)
@@ -126,9 +126,10 @@ def _matrix_shape(layer: Any) -> tuple[int, ...]:
 def _with_adapter(kind: Any, scale: float) -> type:
     """Returns a subclass of a linear layer's class, whose call adds the adapter's output."""
 
-    def call(self: Any, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    def call(self: Linear, x: jax.Array, *args: object, **kwargs: object) -> jax.Array:
         y = kind.__call__(self, x, *args, **kwargs)
-        axes = sorted(axis % x.ndim for axis in getattr(self, "axis", (-1,)))
+        contracted = self.axis if isinstance(self, nnx.LinearGeneral) else (-1,)
+        axes = sorted(axis % x.ndim for axis in contracted)
         down, up = getattr(self, _DOWN)[...], getattr(self, _UP)[...]
         down = down.reshape(*(x.shape[axis] for axis in axes), -1)
         narrow = jnp.tensordot(x, down, (axes, [*range(len(axes))]))  # [..., rank]
@@ -145,12 +146,12 @@ def _with_rows(kind: Any, tokens: tuple[int, ...]) -> type:
         """[...] -> [..., tokens]"""
         return (ids[..., None] == np.array(tokens, np.int32)).astype(rows.dtype)
 
-    def embed(self: Any, ids: jax.Array) -> jax.Array:
+    def embed(self: nnx.Embed, ids: jax.Array) -> jax.Array:
         rows = getattr(self, _ROWS)[...]
         return kind.__call__(self, ids) + choice(ids, rows) @ rows
 
-    def with_logits(method: Any) -> Any:
-        def call(self: Any, x: jax.Array) -> jax.Array:
+    def with_logits(method: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        def call(self: nnx.Module, x: jax.Array) -> jax.Array:
             logits, rows = method(self, x), getattr(self, _ROWS)[...]
             return logits + x @ rows.T @ choice(jnp.arange(logits.shape[-1]), rows).T
 

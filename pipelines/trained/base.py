@@ -1,7 +1,7 @@
 """The frozen weights under a model's adapters, which a run stores only once."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ropeway.devices.target import Tree
 from ropeway.pipelines.system import array_files
-from ropeway.pipelines.training.state import Weights
+from ropeway.pipelines.training.state import Arrays, Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +36,8 @@ class Base:
         """Returns the tree with the base's arrays added to each `Weights` in it."""
         return self._map_weights(tree, lambda own, base: own | base)
 
-    def _map_weights(self, tree: Tree, change: Tree) -> Tree:
-        def is_weights(x: Tree) -> bool:
+    def _map_weights(self, tree: Tree, change: Callable[[Arrays, Arrays], Arrays]) -> Tree:
+        def is_weights(x: object) -> bool:
             return isinstance(x, Weights)
 
         def changed(x: Tree) -> Tree:

@@ -10,7 +10,7 @@ import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
@@ -29,7 +29,7 @@ from ropeway.pipelines.trained.base import NO_BASE, Base
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
 from ropeway.pipelines.training.plateau import PlateauState
-from ropeway.pipelines.training.state import TrainState
+from ropeway.pipelines.training.state import Arrays, TrainState
 
 FORMAT = 6
 FOLDER = "checkpoints"
@@ -42,6 +42,21 @@ class Checkpoint:
 
     state: TrainState
     progress: Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Position:
+    """What position.json holds: the loop's `Progress`, and how to read the arrays."""
+
+    format: int
+    base: str  # the hash of the frozen weights, which are left out
+    axes: dict[str, int]  # along which each sharded array is cut among the hosts
+    step: int
+    validated: int
+    best: dict[str, Any] | None  # a `Best`, whose weights are among the arrays
+    plateau: dict[str, Any]  # a `PlateauState`
+    unlogged: list[dict[str, float]] = field(default_factory=list)
+    stopped: bool = False
 
 
 class Damaged(Exception):
@@ -58,15 +73,23 @@ def save(file: Path, checkpoint: Checkpoint, scratch: Path, base: Base = NO_BASE
     progress, best = checkpoint.progress, checkpoint.progress.best
     state = checkpoint.state._replace(teachers=None)
     arrays = _by_name(base.removed_from({"state": state, "best": best and best.weights}))
-    facts = vars(progress) | {"format": FORMAT, "best": best and vars(replace(best, weights=None))}  # type: ignore[arg-type]
-    facts |= {"base": base.sha256, "plateau": vars(progress.plateau)}
     pieces = {name: x for name, x in arrays.items() if isinstance(x, LocalShards)}
-    facts["axes"] = {name: x.axis for name, x in pieces.items()}
+    position = _Position(
+        format=FORMAT,
+        base=base.sha256,
+        axes={name: x.axis for name, x in pieces.items()},
+        step=progress.step,
+        validated=progress.validated,
+        best=vars(best) | {"weights": None} if best else None,
+        plateau=asdict(progress.plateau),
+        unlogged=progress.unlogged,
+        stopped=progress.stopped,
+    )
     arrays |= {name: x.values for name, x in pieces.items()}
     with TemporaryDirectory(dir=scratch, prefix=".checkpoint-") as folder:
         with (draft := Path(folder, "draft.zip")).open("wb") as stream:
             with zipfile.ZipFile(stream, "w") as archive:
-                archive.writestr(_POSITION, json.dumps(facts))
+                archive.writestr(_POSITION, json.dumps(asdict(position)))
                 with archive.open(_ARRAYS, "w", force_zip64=True) as member:
                     array_files.write(member, arrays)
             stream.flush()
@@ -79,16 +102,16 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
 
     The arrays must have the same names and shapes as those of `like`.
     """
-    arrays, facts = _read(file := files[0])
-    arrays |= _joined([arrays, *map(_read_shards, files[1:])], facts.pop("axes"))
-    if (saved := facts.pop("base")) != base.sha256:
+    arrays, position = _read(file := files[0])
+    arrays |= _joined([arrays, *map(_read_shards, files[1:])], position.axes)
+    if position.base != base.sha256:
         raise UserError(
-            f"The adapters in {file.name} belong to base weights with the hash {saved[:12]}, and "
-            f"those of model.pretrained now have {base.sha256[:12]}. Put the original back."
+            f"The adapters in {file.name} belong to base weights with the hash "
+            f"{position.base[:12]}, and those of model.pretrained now have {base.sha256[:12]}. "
+            "Put the original back."
         )
-    wanted = base.removed_from(
-        {"state": like._replace(teachers=None), "best": facts["best"] and like.weights}
-    )
+    best_weights = like.weights if position.best else None
+    wanted = base.removed_from({"state": like._replace(teachers=None), "best": best_weights})
     shapes = {name: x.shape for name, x in _by_name(wanted).items()}
     found = {k: x.shape for k, x in arrays.items()}
     if misfits := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
@@ -97,16 +120,20 @@ def load(files: Sequence[Path], like: TrainState, base: Base = NO_BASE) -> Check
             f"{found.get(misfits[0], 'absent')} there and {shapes.get(misfits[0], 'absent')} here. "
             "Use the code that the run recorded."
         )
-    tree = jax.tree.unflatten(
-        jax.tree.structure(wanted), [np.asarray(arrays[name]) for name in shapes]
+    leaves = [np.asarray(arrays[name]) for name in shapes]
+    tree = base.added_to(jax.tree.unflatten(jax.tree.structure(wanted), leaves))
+    progress = Progress(
+        step=position.step,
+        best=Best(**position.best | {"weights": tree["best"]}) if position.best else None,
+        unlogged=position.unlogged,
+        stopped=position.stopped,
+        validated=position.validated,
+        plateau=PlateauState(**position.plateau),
     )
-    tree = base.added_to(tree)
-    best = facts["best"] and Best(**facts["best"] | {"weights": tree["best"]})
-    plateau = PlateauState(**facts["plateau"])
-    return Checkpoint(tree["state"], replace(Progress(**facts), best=best, plateau=plateau))
+    return Checkpoint(tree["state"], progress)
 
 
-def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read(file: Path) -> tuple[Arrays, _Position]:
     """Returns one archive's arrays by name, and the JSON values stored beside them."""
     with _unpacked(file) as folder:
         if (folder / _POSITION).exists():
@@ -114,18 +141,18 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             arrays = array_files.read(folder / _ARRAYS) if facts["format"] <= FORMAT else {}
         else:
             arrays, facts = migrations.from_orbax(folder, NO_BASE.sha256)
-    if facts.pop("format") > FORMAT:
+    if facts["format"] > FORMAT:
         raise UserError(f"{file.name} has a newer format than {FORMAT}. Upgrade Ropeway.")
-    return arrays, facts
+    return arrays, _Position(**facts)
 
 
-def _read_shards(file: Path) -> dict[str, Any]:
+def _read_shards(file: Path) -> Arrays:
     with _unpacked(file) as folder:
         by_file = map(array_files.read, folder.glob("*.safetensors"))
         return {name: x for arrays in by_file for name, x in arrays.items()}
 
 
-def _joined(by_host: list[dict[str, Any]], axes: dict[str, int]) -> dict[str, Any]:
+def _joined(by_host: list[Arrays], axes: dict[str, int]) -> Arrays:
     """Returns the sharded arrays whole, which are in memory only one at a time."""
     pieces = {name: [arrays[name] for arrays in by_host] for name in sorted(axes)}
     shapes = {
@@ -143,10 +170,8 @@ def _unpacked(file: Path) -> Iterator[Path]:
             with zipfile.ZipFile(file) as archive:
                 archive.extractall(folder)
             yield Path(folder)
-        except (
-            Exception
-        ) as error:  # zipfile and the readers of arrays each have several of their own
-            if getattr(error, "errno", None) in DISK_FULL:
+        except Exception as error:  # zipfile and each reader of arrays have several kinds
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
                 raise UserError(
                     f"There is no room to unpack {file.name} in {folder}. "
                     "Set TMPDIR to a larger disk."
@@ -154,6 +179,6 @@ def _unpacked(file: Path) -> Iterator[Path]:
             raise Damaged(str(error).partition("\n")[0][:200]) from error
 
 
-def _by_name(tree: Tree) -> dict[str, Any]:
+def _by_name(tree: Tree) -> Arrays:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}

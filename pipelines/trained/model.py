@@ -60,8 +60,8 @@ class Trained:
     def weights(self, network: Network) -> Weights:
         """Returns the arrays as a network's weights, and refuses them if they do not fit."""
         verdict = f"The weights no longer fit {self.blueprint.model.target}"
-        require_fit(self.arrays, network.shapes.arrays, verdict, "Use the code of their run.")
         wanted = network.shapes.arrays
+        require_fit(self.arrays, wanted, verdict, "Use the code of their run.")
         return network.shapes.with_values(
             {name: x.astype(wanted[name].dtype, copy=False) for name, x in self.arrays.items()}
         )

@@ -11,7 +11,8 @@ import scipy.linalg
 from ropeway.conf.schema import LoraConfig
 from ropeway.errors import UserError
 from ropeway.models.families import DECODERS
-from ropeway.models.families.family import require
+from ropeway.models.families.family import Supported, require
+from ropeway.models.protocols import Config
 from ropeway.pipelines.system import array_files, hub
 from ropeway.pipelines.trained import adapters
 from ropeway.pipelines.training.network import Network
@@ -21,7 +22,7 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE_FOLDER = "base"  # beside them, if the base is no published model
 _PREFIX, _ROWS = "base_model.model.", "token_adapter.trainable_tokens_delta"
 # Options that change what an adapter computes or what its base is, with the values that do not.
-_SUPPORTED: dict[str, list[Any]] = {
+_SUPPORTED: Supported = {
     "peft_type": ["LORA"],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
     **{key: [False] for key in ("use_dora", "use_qalora", "lora_bias")},
@@ -41,9 +42,10 @@ def write(
     """Writes a language model's adapters, for the base model of this name."""
     names, family = network.structure.torch_names(), DECODERS[network.structure.family]
     pairs = {names[k]: (down.T, up.T) for k, (down, up) in adapters.matrices(arrays).items()}
-    sizes = {names[k[:-7]]: x.shape[1] for k, x in arrays.items() if k.endswith(".kernel")}
-    ranks: dict[str, int] = {}
-    for whole, parts in family.fused_layers(names.values()).items():
+    kernels = {k.removesuffix(".kernel"): x for k, x in arrays.items() if k.endswith(".kernel")}
+    sizes = {names[layer]: kernel.shape[1] for layer, kernel in kernels.items()}
+    fused, ranks = family.fused_layers(names.values()), dict[str, int]()
+    for whole, parts in fused.items():
         if own := {name: pairs.pop(name) for name in parts if name in pairs}:
             # The parts' adapters side by side are one adapter of a higher rank.
             ups = (own[x][1] if x in own else np.zeros((sizes[x], 0), np.float32) for x in parts)
@@ -63,9 +65,7 @@ def write(
         "revision": revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha or lora.rank,
-        "target_modules": _targets(
-            [*pairs], [*names.values(), *family.fused_layers(names.values())]
-        ),
+        "target_modules": _targets([*pairs], [*names.values(), *fused]),
         "rank_pattern": ranks,
         "alpha_pattern": {layer: lora.scale * rank for layer, rank in ranks.items()},
         "fan_in_fan_out": family.stores_kernels,
@@ -130,13 +130,12 @@ def merged(base: Arrays, folder: Path, stored: Arrays, *, stores_kernels: bool) 
             layer, tokens = name.removesuffix(f".{_ROWS}"), config["trainable_token_indices"]
             is_tied = layer == "lm_head" and place("lm_head.weight") not in arrays
             if not is_tied:
-                changed(layer)[
-                    _for_layer(tokens, layer) if isinstance(tokens, dict) else tokens
-                ] = x
+                rows = _for_layer(tokens, layer) if isinstance(tokens, dict) else tokens
+                changed(layer)[rows] = x
     return arrays
 
 
-def _scale(config: dict[str, Any], layer: str, rank: int) -> np.float32:
+def _scale(config: Config, layer: str, rank: int) -> np.float32:
     alpha = _for_layer(config.get("alpha_pattern") or {}, layer) or config.get("lora_alpha", 8)
     return np.float32(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 

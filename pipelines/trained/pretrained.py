@@ -13,8 +13,10 @@ import safetensors
 
 from ropeway.conf.schema import Component, ModelConfig, kind_of_source
 from ropeway.errors import UserError
+from ropeway.models.bert import Bert
 from ropeway.models.families import DECODERS, ENCODERS
-from ropeway.models.families.bert import SENTENCE_KEY
+from ropeway.models.families.family import SENTENCE_KEY
+from ropeway.models.protocols import Config
 from ropeway.pipelines.data.fields.array import Array
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.fields.schema import Schema
@@ -68,6 +70,7 @@ class Pretrained:
     blueprint: Blueprint | None = None  # if a run of Ropeway trained them
     revision: str = ""  # the commit on the hub
     has_adapter: bool = False  # whether one in PEFT's format has been merged into them
+    is_guessed: bool = False  # whether no file describes their inputs, so the schema is a guess
 
     @property
     def is_ours(self) -> bool:
@@ -88,9 +91,8 @@ class Pretrained:
     def tags(self) -> dict[str, str]:
         """The tags of a run that starts from these weights."""
         facts = {"origin": self.origin, "sha256": self.sha256, "revision": self.revision}
-        facts["format"] = (
-            "ropeway" if self.is_ours else "adapter" if self.has_adapter else PUBLISHED
-        )
+        theirs = "adapter" if self.has_adapter else PUBLISHED
+        facts["format"] = "ropeway" if self.is_ours else theirs
         return {f"pretrained.{name}": x for name, x in facts.items() if x}
 
     def fitted_to(
@@ -98,13 +100,13 @@ class Pretrained:
     ) -> Arrays:
         """Returns the arrays under the network's names and in their stored types. They must fit.
 
-        The arrays named in `head` are left out if they were trained for other outputs. A model's
-        `published_layers`, if it has them, are all that published weights give.
+        The arrays named in `head` are left out if they were trained for other outputs. A published
+        text encoder gives only its body.
         """
         wanted = network.shapes.arrays
         found = self.arrays if self.is_ours else from_torch(self.arrays, network)
-        if not self.is_ours and (layers := getattr(network.structure, "published_layers", ())):
-            wanted = {name: x for name, x in wanted.items() if name.partition(".")[0] in layers}
+        if not self.is_ours and isinstance(network.structure, Bert):
+            wanted = {name: x for name, x in wanted.items() if name.startswith("body.")}
         has_same_names = not self.is_ours or self.schema.output_names == output_names
         has_same_outputs = has_same_names and all(
             name in found and found[name].shape == wanted[name].shape for name in head & {*wanted}
@@ -144,7 +146,7 @@ class Pretrained:
         return Trained(blueprint, arrays, self.origin, seen=self.seen, has_head=not absent)
 
 
-def option_for(config: dict[str, Any]) -> str:
+def option_for(config: Config) -> str:
     """Returns the built-in option of `model` that a published model's config.json describes."""
     name = str(config.get("architecture") or config.get("model_type"))
     for pattern, option in _OPTIONS.items():
@@ -194,21 +196,16 @@ def from_published(
             arrays |= array_files.read(file)
             hashes.append(_sha256(file))
     sha256 = hashes[0] if len(files) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
-    kind = str(config.get("model_type"))
-    if (family := DECODERS.get(kind)) and not classifies:
-        schema = _language_schema(folder, config.get(*family.keys["context"]))
+    if schema := _schema_of_text(folder, origin, config, classifies):
         return Pretrained(origin, sha256, arrays, config, schema)
-    if (encoder := ENCODERS.get(kind)) or (classifies and "vocab_size" in config):
-        lower_case = config.get(SENTENCE_KEY, {}).get("lower_case", False)
-        tokenizer = tokenizer_files.of_encoder(folder, origin, lower_case=lower_case)
-        # Some families count their positions from 2.
-        positions = config.get("max_position_embeddings") or config.get("n_positions") or _LONGEST
-        most = encoder.longest(config) if encoder else min(positions - 2, _LONGEST)
-        text = Text(tokenizer=tokenizer, length=most, limit=most)
-        return Pretrained(origin, sha256, arrays, config, Schema((text,)))
-    images, note = publishers.images_for(folder, config)
-    config |= {"flips_channels": True} if publishers.flips_channels(folder) else {}
-    return Pretrained(origin, sha256, arrays, config, Schema((images,)), note)
+    images = publishers.images_for(folder, config)
+    if publishers.flips_channels(folder):
+        config["flips_channels"] = True
+    if images:
+        return Pretrained(origin, sha256, arrays, config, Schema((images,)))
+    guess = Schema((publishers.imagenets_images(),))
+    note = "with no config.json of timm's, inputs are as for ImageNet"
+    return Pretrained(origin, sha256, arrays, config, guess, note, is_guessed=True)
 
 
 def from_trained(trained: Trained, file: Path) -> Pretrained:
@@ -252,7 +249,7 @@ def _from_adapter(folder: Path, origin: str, accept: Accept) -> Pretrained:
         stored = array_files.read(file)
     schema = base.schema
     if (folder / tokenizer_files.DEFINITION).exists():
-        schema = _language_schema(folder, schema.language and schema.language.limit, path)
+        schema = _language_schema(folder, schema.language.limit if schema.language else None, path)
     return replace(
         base,
         origin=origin,
@@ -264,7 +261,24 @@ def _from_adapter(folder: Path, origin: str, accept: Accept) -> Pretrained:
     )
 
 
-def _language_schema(folder: Path, context: Any, model_folder: Path | None = None) -> Schema:
+def _schema_of_text(folder: Path, origin: str, config: Config, classifies: bool) -> Schema | None:
+    """Returns the schema of a published model that reads text, or None for any other."""
+    kind = str(config.get("model_type"))
+    if kind in DECODERS and not classifies:
+        return _language_schema(folder, DECODERS[kind].setting(config, "context"))
+    if kind in ENCODERS:
+        most = ENCODERS[kind].longest(config)
+    elif classifies and "vocab_size" in config:
+        positions = config.get("max_position_embeddings") or config.get("n_positions") or _LONGEST
+        most = min(positions - 2, _LONGEST)  # some models count their positions from 2
+    else:
+        return None
+    lower_case = config.get(SENTENCE_KEY, {}).get("lower_case", False)
+    tokenizer = tokenizer_files.of_encoder(folder, origin, lower_case=lower_case)
+    return Schema((Text(tokenizer=tokenizer, length=most, limit=most),))
+
+
+def _language_schema(folder: Path, context: int | None, model_folder: Path | None = None) -> Schema:
     # The config.json gives the model its own context, so the length of a window is moot.
     if not (file := folder / tokenizer_files.DEFINITION).exists():
         return Schema((Array(preprocessing=Preprocessing((1,), (1,), kind="tokens")),))

@@ -106,7 +106,8 @@ class Prober:
         functions: dict[str, Callable[[Weights, Batch], Tree]] = {
             "outputs": lambda weights, batch: network.apply(weights, batch["inputs"])
         }
-        self._schema, self._tokens = blueprint.schema, None
+        self._schema = blueprint.schema
+        self._tokens: int | None = None  # how many of a window's are probed
         if blueprint.task.target not in BUILT_IN.values():
             lesson = Lesson(blueprint.total_steps, blueprint.total_steps, teachers=None)
             functions["predictions"] = lambda weights, batch: predict(

@@ -2,14 +2,17 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from PIL.Image import Resampling
 from pydantic import BaseModel, Field
 
 from ropeway.conf.schema import OneOrMore
 from ropeway.errors import UserError
+from ropeway.models.protocols import Config
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.fields.resizing import Resizing
@@ -17,7 +20,6 @@ from ropeway.pipelines.system import hub
 from ropeway.ranges import Count, Positive
 
 PROCESSOR_FILE = "preprocessor_config.json"
-GUESSED = "with no config.json of timm's, inputs are as for ImageNet"
 _Share = Annotated[Positive, Field(le=2)]
 _Size = Count | dict[str, Count]
 _BY_SHORTER_SIDE = "Bit|CLIP|ConvNext|Levit|MobileNet|MobileViT|PoolFormer"  # given one number
@@ -63,8 +65,10 @@ class _Processor(BaseModel):
 
     def as_field(self, kind: str, channels: int) -> Image:
         size, crop = _sides(self.size), _sides(self.crop_size or self.size)
-        is_one_number = isinstance(self.size, int)
-        keeps = bool(re.match(_BY_SHORTER_SIDE, kind)) if is_one_number else len(self.size) == 1  # type: ignore[arg-type]
+        if isinstance(self.size, int):
+            keeps = bool(re.match(_BY_SHORTER_SIDE, kind))  # the image's proportions
+        else:
+            keeps = len(self.size) == 1
         crop = size if self.do_center_crop is False else crop
         if kind.startswith("ConvNext") and size[0] >= _WARPED_FROM:
             keeps = False
@@ -82,34 +86,30 @@ class _Processor(BaseModel):
         return _field((*crop, channels), mean, std, Resizing(size, crop, keeps, method, True))
 
 
-def images_for(folder: Path, config: dict[str, Any]) -> tuple[Image, str]:
-    """Returns the field of a model's images, and a note if its files do not describe them."""
-    processor, timm = hub.read_json(folder / PROCESSOR_FILE), config.get("pretrained_cfg")
-    try:
-        if timm:
-            return _Timm.model_validate(timm).as_field(), ""
-        if processor:
-            for key in (x for x in processor if x.startswith("do_") and processor[x] is True):
-                if not re.fullmatch(_KNOWN_STEPS, key[3:]) or processor.get("include_top"):
-                    raise UserError(
-                        f"{folder / PROCESSOR_FILE} asks for {key}, which Ropeway cannot do. "
-                        "Choose another model."
-                    )
-            given = _Processor.model_validate({k: x for k, x in processor.items() if x is not None})
-            return given.as_field(_kind(processor), config.get("num_channels", 3)), ""
-    except (ValueError, KeyError) as error:
-        what = (
-            "config.json has no readable pretrained_cfg"
-            if timm
-            else f"{PROCESSOR_FILE} is not readable"
-        )
-        raise UserError(
-            f"{folder}/{what} with a size, mean and std. Correct it, or move it away."
-        ) from error
+def images_for(folder: Path, config: Config) -> Image | None:
+    """Returns the field of a model's images, or None if its files do not describe them."""
+    processor = hub.read_json(folder / PROCESSOR_FILE)
+    if timm := config.get("pretrained_cfg"):
+        with _readable(f"{folder}/config.json has no readable pretrained_cfg"):
+            return _Timm.model_validate(timm).as_field()
+    if not processor:
+        return None
+    for key in (x for x in processor if x.startswith("do_") and processor[x] is True):
+        if not re.fullmatch(_KNOWN_STEPS, key[3:]) or processor.get("include_top"):
+            raise UserError(
+                f"{folder / PROCESSOR_FILE} asks for {key}, which Ropeway cannot do. "
+                "Choose another model."
+            )
+    with _readable(f"{folder}/{PROCESSOR_FILE} is not readable"):
+        given = _Processor.model_validate({k: x for k, x in processor.items() if x is not None})
+        return given.as_field(_kind(processor), config.get("num_channels", 3))
+
+
+def imagenets_images() -> Image:
+    """Returns the field that most weights for images expect."""
     usual = _Timm()
-    return _field(
-        (*usual.input_size[1:], usual.input_size[0]), usual.mean, usual.std, None
-    ), GUESSED
+    channels, height, width = usual.input_size
+    return _field((height, width, channels), usual.mean, usual.std, None)
 
 
 def flips_channels(folder: Path) -> bool:
@@ -119,16 +119,33 @@ def flips_channels(folder: Path) -> bool:
     return _kind(processor).startswith("MobileViT") if stated is None else bool(stated)
 
 
-def _kind(processor: dict[str, Any]) -> str:
+@contextmanager
+def _readable(fault: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError) as error:
+        raise UserError(
+            f"{fault} with a size, mean and std. Correct it, or move it away."
+        ) from error
+
+
+def _kind(processor: Config) -> str:
     return str(processor.get("image_processor_type") or processor.get("feature_extractor_type"))
 
 
 def _sides(size: int | dict[str, int]) -> tuple[int, int]:
-    side = size if isinstance(size, int) else size.get("shortest_edge")
-    return (side, side) if side else (size["height"], size["width"])  # type: ignore[index]
+    if isinstance(size, int):
+        return size, size
+    side = size.get("shortest_edge")
+    return (side, side) if side else (size["height"], size["width"])
 
 
-def _field(shape: tuple[int, ...], mean: Any, std: Any, published: Resizing | None) -> Image:
+def _field(
+    shape: tuple[int, ...],
+    mean: tuple[float, ...],
+    std: tuple[float, ...],
+    published: Resizing | None,
+) -> Image:
     preprocessing = Preprocessing(shape, shape, mean=mean, std=std)
     return Image(
         preprocessing=preprocessing, resizing="crop" if published else "pad", published=published

@@ -1,11 +1,11 @@
 """Converts arrays between a network's names and layout and those of PyTorch.
 
-A model's `torch_names` method gives PyTorch's name for each layer whose name differs. Its
-`torch_arrays` method may rearrange a file's arrays first, which `stored_arrays` reverses.
+A model says how they differ by being `NamedInTorch` or `Rearranged`.
 """
 
 import numpy as np
 
+from ropeway.models.protocols import NamedInTorch, Rearranged
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 
@@ -20,7 +20,8 @@ _LEAVES = {
 
 def from_torch(arrays: Arrays, network: Network) -> Arrays:
     """Returns PyTorch's arrays in the network's names and layout. Unknown arrays are unchanged."""
-    arrays = getattr(network.structure, "torch_arrays", dict)(arrays)
+    if isinstance(model := network.structure, Rearranged):
+        arrays = model.torch_arrays(arrays)
     unmatched = {name: x for name, x in arrays.items() if not name.endswith("num_batches_tracked")}
     found = {}
     for name, torch_name in _names(network).items():
@@ -38,11 +39,13 @@ def to_torch(arrays: Arrays, network: Network) -> Arrays:
         names[name]: np.moveaxis(x, (-1, -2), (0, 1)) if _is_kernel(name, x) else x
         for name, x in arrays.items()
     }
-    return getattr(network.structure, "stored_arrays", dict)(by_layer)
+    model = network.structure
+    return model.stored_arrays(by_layer) if isinstance(model, Rearranged) else by_layer
 
 
 def _names(network: Network) -> dict[str, str]:
-    renamed: dict[str, str] = getattr(network.structure, "torch_names", dict)()
+    model = network.structure
+    renamed = model.torch_names() if isinstance(model, NamedInTorch) else {}
 
     def torch_name(name: str) -> str:
         layer, _, leaf = name.rpartition(".")

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from ropeway.models.families import ENCODERS
-from ropeway.models.families.bert import SENTENCE_KEY
+from ropeway.models.families.family import SENTENCE_KEY
+from ropeway.models.protocols import WritesConfig
 from ropeway.pipelines.data.readers.texts import sentence_files, tokenizer_files
 from ropeway.pipelines.system import array_files, hub
 from ropeway.pipelines.tasks.multilabel import Multilabel
@@ -22,7 +23,8 @@ _HEAD_FILE = "head.safetensors"
 
 def can_write(network: Network) -> bool:
     """Returns whether the model can describe itself to transformers."""
-    return bool(getattr(network.structure, "transformers_config", dict)())
+    model = network.structure
+    return isinstance(model, WritesConfig) and model.transformers_config() is not None
 
 
 def write(folder: Path, network: Network, arrays: Arrays, blueprint: Blueprint) -> None:
@@ -47,15 +49,14 @@ def _as_classifier(
     folder: Path, config: dict[str, Any], stored: Arrays, blueprint: Blueprint
 ) -> dict[str, Arrays]:
     """Writes an encoder's other files, completes its config, and returns its arrays by file."""
-    text, task, family = (
-        blueprint.schema.text,
-        blueprint.make_task(),
-        ENCODERS[config["model_type"]],
-    )
+    text, task = blueprint.schema.text, blueprint.make_task()
+    family = ENCODERS[config["model_type"]]
     assert text and text.tokenizer and text.length
-    inputs = ["input_ids", *["token_type_ids"] * (config.get("type_vocab_size", 0) > 1)]
-    settings = {"model_max_length": text.length, "model_input_names": [*inputs, "attention_mask"]}
-    tokenizer_files.write(folder, text.tokenizer, **settings)
+    segments = ["token_type_ids"] if config.get("type_vocab_size", 0) > 1 else []
+    inputs = ["input_ids", *segments, "attention_mask"]
+    tokenizer_files.write(
+        folder, text.tokenizer, model_max_length=text.length, model_input_names=inputs
+    )
     names = next(iter(task.served_columns().values()), range(blueprint.output_size))
     config["id2label"] = {str(index): str(name) for index, name in enumerate(names)}
     weight, bias = (f"{family.classifier[1]}.{leaf}" for leaf in ("weight", "bias"))
@@ -67,7 +68,7 @@ def _as_classifier(
         config["problem_type"] = "multi_label_classification"
     if not (sentence := config.pop(SENTENCE_KEY, None)):
         return {HUB_FILE: stored}
-    sentence_files.write(folder, config[family.keys["width"][0]], text.length, **sentence)
+    sentence_files.write(folder, family.setting(config, "width"), text.length, **sentence)
     head = {
         f"{ours}{leaf}": stored.pop(f"{theirs}.{leaf}")
         for ours, theirs in zip(("hidden.", ""), family.classifier, strict=True)

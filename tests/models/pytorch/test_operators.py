@@ -1,10 +1,13 @@
 """Each operator gives PyTorch's outputs and gradients, in either layout."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ropeway.models.pytorch.operators import OPERATORS, RANDOM_OPERATORS
 from tests.support.importing import Calling, imported, noise, worst_errors
 
 
@@ -172,3 +175,8 @@ def test_layers_on_sequences():
         block=nn.TransformerEncoderLayer(6, 2, 8, batch_first=True),
     )
     assert_exact(module, noise(5, 6))
+
+
+def test_every_operator_that_a_stored_graph_may_name_is_still_there():
+    stored = Path(__file__).with_name("stored_operators.txt").read_text().split()
+    assert not {*stored} - OPERATORS.keys() - RANDOM_OPERATORS.keys()

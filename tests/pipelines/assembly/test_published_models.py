@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import ropeway
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.torch_builder import Builder
 from ropeway.pipelines.data.fields import pictures
 from ropeway.pipelines.trained import publishers
 from tests.support.driving import assembly_of
@@ -50,7 +51,7 @@ def assert_same_pixels(field, reference, flips=False):
 )
 def test_images_are_resized_and_cropped_as_timm_does(name):
     stated = timm.models.get_pretrained_cfg(name).to_dict()
-    field, _ = publishers.images_for(Path(), {"pretrained_cfg": stated})
+    field = publishers.images_for(Path(), {"pretrained_cfg": stated})
     assert_same_pixels(field, timm.data.create_transform(**timm.data.resolve_data_config(stated)))
 
 
@@ -69,7 +70,7 @@ def test_images_are_resized_and_cropped_as_transformers_does(kind, stated):
     if stated:  # as the older repositories have it
         older = stated | {"feature_extractor_type": f"{kind}FeatureExtractor"}
         Path(publishers.PROCESSOR_FILE).write_text(json.dumps(older))
-    field, flips = publishers.images_for(Path(), {})[0], publishers.flips_channels(Path())
+    field, flips = publishers.images_for(Path(), {}), publishers.flips_channels(Path())
     assert_same_pixels(field, lambda x: processor(x)["pixel_values"][0], flips)
 
 
@@ -192,6 +193,18 @@ def test_a_backbone_without_a_classifier_gets_a_linear_head(photos):
         "head.kernel",
         "head.bias",
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("write", "head"), [(write_timm, "fc"), (write_transformers, "classifier")]
+)
+def test_the_head_is_what_changes_with_the_number_of_outputs(write, head, photos):
+    write()
+    assembly = assembly_of(f"model=torch model.pretrained=published {FOLDER}")
+    given = assembly.blueprint, assembly.experiment.model, assembly.pretrained, assembly.data.train
+    assert Builder(*given).shapes_with_another_output()[f"{head}.bias"] == (4,)
+    assert assembly.blueprint.graph.head == (f"{head}.weight", f"{head}.bias")
 
 
 def edit_config(**changes):

@@ -1,4 +1,5 @@
 import resource
+from dataclasses import fields, replace
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.trained import checkpoints
 from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
+from ropeway.pipelines.training.plateau import PlateauState
 from ropeway.pipelines.training.state import LossScale
 from tests.support.driving import TINY, stage, train
 
@@ -36,6 +38,15 @@ def test_everything_comes_back(saved):
     best = after.progress.best
     assert (after.progress.step, after.progress.unlogged) == (7, [{"loss": 1 / 3}])
     assert (best.step, best.scores, best.mark, best.waited) == (3, {"loss": 0.1}, -np.inf, 2)
+
+
+def test_every_field_of_the_progress_is_stored(saved, tmp_path):
+    file, checkpoint, like = saved
+    before = replace(checkpoint.progress, stopped=True, validated=6, plateau=PlateauState(0.5))
+    checkpoints.save(file, replace(checkpoint, progress=before), tmp_path)
+    after = checkpoints.load([file], like).progress
+    assert replace(after, best=None) == replace(before, best=None)
+    assert all(getattr(before, x.name) != getattr(Progress(), x.name) for x in fields(Progress))
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint_and_no_draft(saved, tmp_path):

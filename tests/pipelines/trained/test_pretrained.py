@@ -116,6 +116,13 @@ def test_mistakes(overrides, message):
         train(f"{SMALL_RESNET} {overrides}")
 
 
+def test_a_bare_file_says_that_its_inputs_are_a_guess():
+    save_file({"stray.weight": np.zeros(2, np.float32)}, weights := Path("model.safetensors"))
+    assert from_published(weights, "mine", accept=len).is_guessed
+    Path("config.json").write_text('{"pretrained_cfg": {"input_size": [3, 96, 64]}}')
+    assert not from_published(weights, "mine", accept=len).is_guessed
+
+
 def test_timms_card_gives_the_preprocessing_or_says_where_it_is_broken():
     save_file({"stray.weight": np.zeros(2, np.float32)}, weights := Path("model.safetensors"))
     card = '{"pretrained_cfg": {"input_size": [3, 96, 64], "mean": [0.1, 0.2, 0.3]}}'

@@ -12,6 +12,7 @@ from jax import Array, lax
 from ropeway.models.attention import fused_attention
 
 Dropout = Callable[..., Array]  # (values, rate), for values whose first axis is the batch
+State = tuple[Array, ...]  # of a recurrent layer: its output, and an LSTM's memory
 _HIDDEN = -1e30  # the score of what is not seen. Some devices take no infinity
 
 
@@ -57,14 +58,14 @@ def attention(
     return y * is_visible.any(-1, keepdims=True)  # PyTorch gives zeros to a query that sees nothing
 
 
-def lstm_cell(given: Array, own: Array, state: Sequence[Array]) -> tuple[Array, ...]:
+def lstm_cell(given: Array, own: Array, state: State) -> State:
     """Returns the next output and memory, from the projections of the input and of the output."""
     enter, keep, new, leave = jnp.split(given + own, 4, axis=-1)
     memory = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(new)
     return jax.nn.sigmoid(leave) * jnp.tanh(memory), memory
 
 
-def gru_cell(given: Array, own: Array, state: Sequence[Array]) -> tuple[Array, ...]:
+def gru_cell(given: Array, own: Array, state: State) -> State:
     """Returns the next output, from the projections of the input and of the output."""
     x, h = jnp.split(given, 3, axis=-1), jnp.split(own, 3, axis=-1)
     reset, keep = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
@@ -72,10 +73,10 @@ def gru_cell(given: Array, own: Array, state: Sequence[Array]) -> tuple[Array, .
 
 
 def recurrent(
-    cell: Callable[..., tuple[Array, ...]],
+    cell: Callable[[Array, Array, State], State],
     dropout: Dropout,
     x: Array,
-    first_state: Any,
+    first_state: Array | Sequence[Array],
     weights: Sequence[Array],
     has_biases: bool,
     layers: int,
@@ -85,10 +86,12 @@ def recurrent(
     is_batch_first: bool,
 ) -> tuple[Array, ...]:
     """Returns every position's output, and each part of the last state [layers, batch, size]."""
-    x, directions, last_states = x if is_batch_first else x.swapaxes(0, 1), 1 + is_bidirectional, []
-    count = len(weights) // (layers * directions)  # for each layer and direction
+    x = x if is_batch_first else x.swapaxes(0, 1)  # [batch, length, features]
+    directions, last_states = 1 + is_bidirectional, []
+    # Each layer and direction has the input's and its own kernel, their biases, and a projection.
+    count = len(weights) // (layers * directions)
 
-    def advance(own: Sequence[Array], state: Any, given: Array) -> tuple[Any, Array]:
+    def advance(own: Sequence[Array], state: State, given: Array) -> tuple[State, Array]:
         new = cell(given, state[0] @ own[1].T + (own[3] if has_biases else 0), state)
         new = (new[0] @ own[-1].T, *new[1:]) if count % 2 else new  # an LSTM's `proj_size`
         return new, new[0]
@@ -104,6 +107,5 @@ def recurrent(
             last_states.append(state)
             outputs.append(y.swapaxes(0, 1))
         x = jnp.concatenate(outputs, axis=-1)  # [batch, length, directions * size]
-    return x if is_batch_first else x.swapaxes(0, 1), *map(
-        jnp.stack, zip(*last_states, strict=True)
-    )
+    last_state = (jnp.stack(parts) for parts in zip(*last_states, strict=True))
+    return x if is_batch_first else x.swapaxes(0, 1), *last_state

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ropeway.models.pytorch.layout import channels_first, channels_last, plain
+from ropeway.models.pytorch.layout import Tensor, channels_first, channels_last, plain
+from ropeway.models.pytorch.operators.table import Operator, Table, table
 
 Sizes = Sequence[int]
 _CUBIC = -0.75  # PyTorch's coefficient. Pillow's and JAX's is -0.5
@@ -20,8 +22,8 @@ def for_each_axis(sizes: Sizes, count: int) -> tuple[int, ...]:
     return tuple(sizes) * (count // len(sizes))
 
 
-def convolution(
-    x: Any,
+def _convolution(
+    x: Tensor,
     weight: Any,
     bias: Array | None,
     stride: Sizes,
@@ -30,7 +32,7 @@ def convolution(
     transposed: bool,
     extra: Sizes,
     groups: int,
-) -> Any:
+) -> Tensor:
     """Computes a convolution whose weights are no layer's own, or a transposed one."""
     x, weight = channels_last(x), plain(weight)
     count = weight.ndim - 2
@@ -54,10 +56,10 @@ def convolution(
     return channels_first(y if bias is None else y + bias)
 
 
-def on_last_axes(function: Callable[..., Array], count: int) -> Callable[..., Any]:
+def _on_last_axes(function: Callable[..., Array], count: int) -> Operator:
     """Adapts a function of [batch, ..., channels] to an operator on a tensor's last axes."""
 
-    def call(x: Any, *args: Any) -> Any:
+    def call(x: Tensor, *args: object) -> Tensor:
         if len(x.shape) == count + 2:
             return channels_first(function(channels_last(x), *args))
         return plain(call(plain(x)[None], *args))[0]
@@ -65,7 +67,7 @@ def on_last_axes(function: Callable[..., Array], count: int) -> Callable[..., An
     return call
 
 
-def max_pool(
+def _max_pool(
     x: Array, window: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, rounds_up: bool
 ) -> Array:
     """Returns the largest value of each window."""
@@ -79,7 +81,7 @@ def max_pool(
     return lax.reduce_window(x, lowest, lax.max, *sizes, window_dilation=(1, *dilation, 1))
 
 
-def avg_pool(
+def _avg_pool(
     x: Array,
     window: Sizes,
     stride: Sizes,
@@ -114,7 +116,7 @@ def _edges(
     return edges
 
 
-def adaptive_pool(reduce: Callable[..., Array], x: Array, sides: Sizes) -> Array:
+def _adaptive_pool(reduce: Callable[..., Array], x: Array, sides: Sizes) -> Array:
     """Reduces each of so many windows on each axis. They overlap if they do not divide it."""
     if {*sides} == {1}:
         return reduce(x, tuple(range(1, x.ndim - 1)), keepdims=True)
@@ -127,7 +129,7 @@ def adaptive_pool(reduce: Callable[..., Array], x: Array, sides: Sizes) -> Array
     return x
 
 
-def resize(
+def _resize(
     method: str, x: Array, sides: Sizes | None, aligns_corners: bool, factors: Sequence[float]
 ) -> Array:
     """Interpolates to the given sides or by the given factors, with one product for each axis."""
@@ -139,12 +141,14 @@ def resize(
     return x
 
 
-def smooth_resize(method: str, x: Array, sides: Sizes, *_: Any) -> Array:
+def _smooth_resize(method: str, x: Array, sides: Sizes, *_: object) -> Array:
     """Resizes with antialiasing, which PyTorch and JAX both do as Pillow does."""
     return jax.image.resize(x, (len(x), *sides, x.shape[-1]), method)
 
 
-def _interpolation(method: str, old: int, new: int, step: Any, aligns_corners: bool) -> np.ndarray:
+def _interpolation(
+    method: str, old: int, new: int, step: np.float32, aligns_corners: bool
+) -> np.ndarray:
     """Returns the weight [new, old] of each old position in each new one."""
     if method == "nearest":
         return np.eye(old)[(np.arange(new, dtype=np.float32) * step).astype(int).clip(0, old - 1)]
@@ -155,3 +159,33 @@ def _interpolation(method: str, old: int, new: int, step: Any, aligns_corners: b
     far = (((gap - 5) * gap + 8) * gap - 4) * _CUBIC
     shares = np.where(gap <= 1, near, far) if method == "cubic" else np.maximum(1 - gap, 0)
     return np.einsum("nt,nto->no", shares, np.eye(old)[taps.astype(int).clip(0, old - 1)])
+
+
+def _pooling(count: int) -> Table:
+    """Returns the operators on a tensor's last axes. None stands for indices, which are absent."""
+    on_axes = partial(_on_last_axes, count=count)
+    largest, adaptive = on_axes(_max_pool), partial(_adaptive_pool, jnp.max)
+    linear = ("linear", "bilinear", "trilinear")[count - 1]
+    return {
+        f"max_pool{count}d": largest,
+        f"avg_pool{count}d": on_axes(_avg_pool),
+        f"adaptive_avg_pool{count}d": on_axes(partial(_adaptive_pool, jnp.mean)),
+        f"adaptive_max_pool{count}d": lambda *given: (on_axes(adaptive)(*given), None),
+        f"upsample_{linear}{count}d.vec": on_axes(partial(_resize, "linear")),
+        f"upsample_nearest{count}d.vec": on_axes(
+            lambda x, sides, factors: _resize("nearest", x, sides, False, factors)
+        ),
+    }
+
+
+TABLE = table(
+    _pooling(1)
+    | _pooling(2)
+    | _pooling(3)
+    | {
+        "convolution": _convolution,
+        "upsample_bicubic2d.vec": _on_last_axes(partial(_resize, "cubic"), 2),
+        "_upsample_bicubic2d_aa": _on_last_axes(partial(_smooth_resize, "cubic"), 2),
+        "_upsample_bilinear2d_aa": _on_last_axes(partial(_smooth_resize, "linear"), 2),
+    }
+)
