@@ -10,6 +10,7 @@ crop or a flip.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -22,11 +23,12 @@ from numpy.random import RandomState
 
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.fields.values import map_fields, shapes_text
-from ropeway.pipelines.data.mirror import mirror_for
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Batch, for_devices
 
 _GEOMETRIC = ("crop", "flip", "rotate")
+_WORD = 8  # bytes
+_LEAST_BYTES = 2**14  # in smaller images, the several passes of `_mirror_by_words` do not pay off
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +82,8 @@ class Augmentation:
             if self.crop:
                 edges = [(self.crop, self.crop)] * 2 + [(0, 0)] * (x.ndim - 2)
                 corner = *draws["crop"], *[0] * (x.ndim - 2)
-                x = jax.lax.dynamic_slice(
-                    jnp.pad(x, edges, constant_values=outside), corner, x.shape
-                )
+                padded = jnp.pad(x, edges, constant_values=outside)
+                x = jax.lax.dynamic_slice(padded, corner, x.shape)
             return jnp.where(draws["flip"], x[:, ::-1], x) if self.flip else x
 
         image, mask = moved(example["inputs"], 0), example.get("labels")
@@ -115,11 +116,8 @@ class Augmentation:
             )
         label_shape = () if source.train.labels is None else source.train.labels.shape[1:]
         geometric = [name for name in _GEOMETRIC if name in self._built_in]
-        if (
-            geometric
-            and len(label_shape) > 1
-            and (label_shape[:2] != shape[:2] or len(label_shape) > 3)
-        ):
+        is_a_mask = label_shape[:2] == shape[:2] and len(label_shape) <= 3
+        if geometric and len(label_shape) > 1 and not is_a_mask:
             raise UserError(
                 f"augment.{geometric[0]} moves images of {shape_text(shape)}, and cannot move "
                 f"labels of {shape_text(label_shape)} with them. Unset it."
@@ -185,7 +183,8 @@ class Augmentation:
         random.set_state(state)
         # Each transform fills with 0, which this shift turns into `outside`.
         dtype = _movable(masks.dtype)
-        shifted: Any = masks.astype(dtype, order="C").reshape(*masks.shape[:3], -1) - self.outside
+        shifted: np.ndarray = masks.astype(dtype, order="C").reshape(*masks.shape[:3], -1)
+        shifted -= self.outside
         moved = transform(shifted, random, **({"order": 0} if name == "rotate" else {}))
         return images, (moved.astype(dtype) + self.outside).reshape(masks.shape)
 
@@ -223,7 +222,11 @@ def crop(images: np.ndarray, random: RandomState, padding: int) -> np.ndarray:
 
 def flip(images: np.ndarray, random: RandomState) -> np.ndarray:
     """Mirrors each image left to right, with a probability of one half."""
-    mirror = mirror_for(images.shape[1:], images.dtype)
+    # NumPy's own `x[:, ::-1]` would copy an image one short pixel at a time.
+    height, width, channels = images.shape[1:]
+    is_rgb = images.dtype == np.uint8 and channels == 3
+    suits_words = is_rgb and height * width * channels >= _LEAST_BYTES and width % _WORD == 0
+    mirror = _mirror_by_words(height, width) if suits_words else _mirror_by_channels
     for index in np.flatnonzero(_flips(random, len(images))):
         mirror(images[index])
     return images
@@ -272,3 +275,29 @@ def _flips(random: RandomState, count: int) -> np.ndarray:
 
 def _cutout_corners(random: RandomState, shape: tuple[int, ...], side: int) -> np.ndarray:
     return random.randint(0, shape[1:3], (shape[0], 2)) - side // 2
+
+
+def _mirror_by_channels(image: np.ndarray) -> None:
+    for channel in range(image.shape[2]):
+        image[:, :, channel] = image[:, ::-1, channel]
+
+
+def _mirror_by_words(height: int, width: int) -> Callable[[np.ndarray], None]:
+    """Returns a mirror that reverses each row's bytes, 8 at a time, and then restores RGB order."""
+    size, rows = height * width * 3, math.gcd(height, 16)
+    blocks = -1, rows * width * 3  # so that the masks are small enough for the CPU's cache
+    backwards = np.zeros(size + 2 * _WORD, np.uint8)
+    words = backwards[_WORD:-_WORD].view("<u8").reshape(height, -1)
+    # Reversed, a pixel is BGR: its red lies two bytes later than it should, and its blue earlier.
+    colours = [backwards[_WORD + shift :][:size].reshape(blocks) for shift in (2, 0, -2)]
+    masks = np.tile(255 * np.eye(3, dtype=np.uint8), rows * width)
+    colour = np.empty_like(colours[0])
+
+    def mirror(image: np.ndarray) -> None:
+        flat = image.reshape(blocks, copy=False)
+        words[...] = flat.reshape(height, -1).view(">u8")[:, ::-1]
+        np.bitwise_and(colours[0], masks[0], flat)
+        for values, mask in zip(colours[1:], masks[1:], strict=True):
+            flat |= np.bitwise_and(values, mask, colour)
+
+    return mirror

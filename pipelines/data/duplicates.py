@@ -10,7 +10,6 @@ from ropeway.pipelines.data.splits import Dataset, Split
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 2000, 512
 _BEYOND_CHANCE = 10  # copies are at least so many times as common as chance would make them
-_WORDS = 4  # a text counts as so many columns, or its copies would be their own measure of chance
 _LONG_TEXT = 40  # letters, which two people do not write alike by chance
 
 
@@ -70,13 +69,18 @@ def copied(data: Dataset, split: Split) -> np.ndarray:
     if split.examples.is_unread or data.train.examples.is_unread:
         return np.zeros(len(split), bool)
     keys, known = _keys(split.digests), np.sort(_keys(data.train.digests))
-    counts = np.searchsorted(known, keys, "right") - np.searchsorted(known, keys)
+    counts = counts_among(keys, known)
     found = (counts > 0) & (counts <= _most_copies(len(known)))
     if not found.any():
         return found
     if split.examples is data.train.examples:
         return found & (originals(data.source) is not None)
     return found & (_chance_of_agreeing(data.source) * len(known) < 1)
+
+
+def counts_among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Returns how often each key is in a sorted array."""
+    return np.searchsorted(known, keys, "right") - np.searchsorted(known, keys)
 
 
 def _most_copies(examples: int) -> float:
@@ -92,10 +96,7 @@ def _chance_of_agreeing(source: Source) -> float:
         columns = sample.reshape(len(sample), -1).T
         for index in range(0, len(columns), -(-len(columns) // _SAMPLED_COLUMNS)):
             agreeing = _pairs(np.unique(columns[index], return_counts=True)[1])
-            # Categories tend to depend on each other, as a town and its state do, and count half.
-            is_coarse = field.plain_columns and field.plain_columns[index].is_coarse
-            weight = _WORDS if field is source.schema.text else 0.5 if is_coarse else 1
-            chance *= (agreeing / max(_pairs(len(sample)), 1)) ** weight
+            chance *= (agreeing / max(_pairs(len(sample)), 1)) ** field.evidence(index)
     return chance
 
 

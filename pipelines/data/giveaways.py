@@ -18,7 +18,8 @@ def giveaways(data: Dataset) -> list[str]:
     that outliers do not dominate.
     """
     source, count = data.source.raw or data.source, len(data.train)
-    packed = [x for field, x in source.schema.paired(source.train.inputs) if field.plain_columns]
+    schema = source.schema
+    packed = [x for field, x in schema.paired(source.train.inputs) if field is schema.row]
     if not packed or count < _FEWEST_ROWS or source.train.labels is None:
         return []
     # The rows are shuffled, or a file sorted by label would make tied neighbours look alike.
@@ -36,4 +37,4 @@ def giveaways(data: Dataset) -> list[str]:
             found |= unexplained < (1 - _AMOUNTS_EXPLAINED) * ranks.var()
     if (times := source.train.times) is not None:  # the splits follow it, so it is no leak
         found &= np.isclose(by_column, times[rows], 1e-7).mean(axis=1) < 0.9
-    return [source.schema.columns[index].name for index in np.flatnonzero(found)]
+    return [schema.columns[index].name for index in np.flatnonzero(found)]

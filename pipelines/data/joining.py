@@ -23,7 +23,7 @@ class _Chain:
         return sum(x.shape[0] for x in self.parts), *self.parts[0].shape[1:]
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return np.result_type(*(x.dtype for x in self.parts))
 
     def __getitem__(self, rows: np.ndarray, /) -> np.ndarray:
@@ -47,7 +47,7 @@ def joined(source: Source) -> Source:
         )
     starts = np.cumsum([0, *map(len, parts)])
 
-    def chained(*arrays: Any) -> Any:
+    def chained(*arrays: np.ndarray) -> Indexable:
         are_in_memory = all(type(x) is np.ndarray for x in arrays)
         return np.concatenate(arrays) if are_in_memory else _Chain(arrays)
 
@@ -55,7 +55,7 @@ def joined(source: Source) -> Source:
         found = [getattr(x, name) for x in parts]
         return None if any(x is None for x in found) else jax.tree.map(chained, *found)
 
-    def original(row: int) -> Any:
+    def original(row: int) -> object:
         index = np.searchsorted(starts, row, side="right") - 1
         return (read := parts[index].original) and read(row - starts[index])
 

@@ -21,9 +21,7 @@ import numpy as np
 from ropeway.pipelines.data.fields.tokens import IGNORED
 from ropeway.pipelines.data.splits import Batch, HostRows, Split
 
-_ROW_LENGTH = (
-    512  # rows are longer only for longer texts, as attention's cost grows with the square
-)
+_ROW_LENGTH = 512  # exceeded only for longer texts, as attention's cost grows with the square
 _ALIGNMENT = 16
 _SAMPLED_EXAMPLES, _SAMPLED_BATCHES = 2**13, range(16, 257)
 _MOST_SHAPES = 3  # beside those for batches that are larger than any in the sample
@@ -170,10 +168,8 @@ def _row(split: Split, positions: Sequence[int]) -> _Row:
         shared = int(np.logical_and.accumulate(are_equal).sum())
         new = np.arange(size, size := size + len(inputs) - shared)
         path = np.concatenate([path[:shared], new])
-        tokens["inputs"][new], tokens["positions"][new] = (
-            inputs[shared:],
-            range(shared, len(inputs)),
-        )
+        tokens["inputs"][new] = inputs[shared:]
+        tokens["positions"][new] = range(shared, len(inputs))
         tokens["ends"][path] = size
         targets["places"].extend(path[counted])
         targets["labels"].extend(labels)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.fields.field import Misfit
+from ropeway.pipelines.data.fields.values import Misfit
 
 
 @contextmanager

@@ -5,13 +5,16 @@ That process imports only this module, and so neither JAX nor the user's code.
 
 import shutil
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ropeway import disk_cache
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+    from sklearn.base import BaseEstimator
 
 GIVEN_FILE, OUTPUTS_FILE = "given.npz", "outputs.npz"
 _MOST_CATEGORIES = 255  # that the trees can tell apart. Codes are in the order of frequency.
@@ -47,53 +50,51 @@ def fitted(
 
     The outputs [rows, outputs] are amounts or logits.
     """
-    from sklearn import ensemble, linear_model
+    known = len(labels)
+    inputs = {"linear": _standardised(features, codes, known)}
+    if (features.shape[1] + codes.shape[1]) * outputs <= _MOST_SEARCHED:
+        inputs["trees"] = np.c_[features, np.where(codes < _MOST_CATEGORIES, codes, 0)]
+    are_codes = np.arange(features.shape[1] + codes.shape[1]) >= features.shape[1]
 
-    is_for_amounts, known = task == "regression", len(labels)
-
-    def linear(_labels: np.ndarray) -> Any:
-        return (
-            linear_model.Ridge()
-            if is_for_amounts
-            else linear_model.LogisticRegression(max_iter=300)
-        )
-
-    def trees(labels: np.ndarray) -> Any:
-        are_codes = np.arange(features.shape[1] + codes.shape[1]) >= features.shape[1]
-        options = {"categorical_features": are_codes, "random_state": 0}
-        if is_for_amounts:
-            return ensemble.HistGradientBoostingRegressor(**options)
-        can_hold_out = bool(np.unique(labels, return_counts=True)[1].min() > 1)
-        return ensemble.HistGradientBoostingClassifier(
-            early_stopping=can_hold_out and "auto", **options
-        )
-
-    def predicted(make: Callable[[np.ndarray], Any], inputs: Any, y: np.ndarray) -> np.ndarray:
-        if is_for_amounts:
-            return make(y).fit(inputs[:known], y, weights).predict(inputs[known:])
-        shares = np.zeros((len(features) - known, outputs if task == "classification" else 2))
+    def predicted(rival: str, y: np.ndarray) -> np.ndarray:
+        old, new = inputs[rival][:known], inputs[rival][known:]
+        if task == "regression":
+            return _regressor(rival, are_codes).fit(old, y, weights).predict(new)
         y = y.astype(int)
-        if len(classes := np.unique(y)) > 1:
-            shares[:, classes] = (
-                make(y).fit(inputs[:known], y, weights).predict_proba(inputs[known:])
-            )
+        classes, sizes = np.unique(y, return_counts=True)
+        shares = np.zeros((new.shape[0], outputs if task == "classification" else 2))
+        if len(classes) > 1:
+            model = _classifier(rival, are_codes, can_hold_out=bool(sizes.min() > 1))
+            shares[:, classes] = model.fit(old, y, weights).predict_proba(new)
         else:
             shares[:, classes] = 1
         logs = np.log(np.maximum(shares, _LEAST_PROBABILITY))
         return logs if task == "classification" else logs[:, 1] - logs[:, 0]
 
-    rivals: dict[str, Any] = {"linear": (linear, _standardised(features, codes, known))}
-    if (features.shape[1] + codes.shape[1]) * outputs <= _MOST_SEARCHED:
-        rivals["trees"] = trees, np.c_[features, np.where(codes < _MOST_CATEGORIES, codes, 0)]
     columns = labels.reshape(known, -1).T
     with warnings.catch_warnings(action="ignore"):  # of the last digits
-        return {
-            name: np.column_stack([predicted(make, inputs, y) for y in columns])
-            for name, (make, inputs) in rivals.items()
-        }
+        return {rival: np.column_stack([predicted(rival, y) for y in columns]) for rival in inputs}
 
 
-def _standardised(features: np.ndarray, codes: np.ndarray, known: int) -> Any:
+def _regressor(rival: str, are_codes: np.ndarray) -> "BaseEstimator":
+    from sklearn import ensemble, linear_model
+
+    if rival == "linear":
+        return linear_model.Ridge()
+    return ensemble.HistGradientBoostingRegressor(categorical_features=are_codes, random_state=0)
+
+
+def _classifier(rival: str, are_codes: np.ndarray, *, can_hold_out: bool) -> "BaseEstimator":
+    from sklearn import ensemble, linear_model
+
+    if rival == "linear":
+        return linear_model.LogisticRegression(max_iter=300)
+    return ensemble.HistGradientBoostingClassifier(
+        early_stopping=can_hold_out and "auto", categorical_features=are_codes, random_state=0
+    )
+
+
+def _standardised(features: np.ndarray, codes: np.ndarray, known: int) -> "np.ndarray | csr_matrix":
     """Returns the features in the units of the first rows, and the codes as one-hot columns."""
     from scipy import sparse
 

@@ -6,9 +6,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Generator
 
 _lock = threading.RLock()  # as all threads share the generators
 # The seed and the step of the training batch that this thread is reading, if it is one.
@@ -68,5 +71,5 @@ def states() -> object:
     return random.getstate(), numpy["key"].tobytes(), numpy["pos"], of_torch
 
 
-def _torch() -> Any:
+def _torch() -> "Generator | None":
     return getattr(sys.modules.get("torch"), "default_generator", None)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ropeway.pipelines.data.duplicates import counts_among
 from ropeway.pipelines.data.fields.tokens import IGNORED
 from ropeway.pipelines.data.fields.values import Indexable, blocks
 from ropeway.pipelines.data.source import Source, row_digests
@@ -57,7 +58,7 @@ class Seen:
             keys[_GAP] = np.ones(1, np.uint64)
         for name in inherited.keys() & {"train", "train groups", _PASSAGES, _GAP}:
             old, own = inherited[name], np.sort(keys.get(name, inherited[name]))
-            keys[name] = np.concatenate([own, old[_occurrences(old) >= _counts(old, own)]])
+            keys[name] = np.concatenate([own, old[_occurrences(old) >= counts_among(old, own)]])
         return cls(fingerprint(data.part_hashes), {k: np.sort(x) for k, x in keys.items()})
 
     def is_of(self, data: Dataset) -> bool:
@@ -87,11 +88,11 @@ class Seen:
             return found | _have_passages(split, self.keys[_PASSAGES]) if has_passages else found
         if found.any():  # of equal rows, as many are unseen as were held out and are still there
             present = np.sort(_keys(source, Split(split.examples, np.arange(len(split.examples)))))
-            held_out = _counts(keys, self.keys["val"]) + _counts(keys, self.keys["test"])
-            spare = _counts(keys, present) - _counts(keys, trained)
+            held_out = counts_among(keys, self.keys["val"]) + counts_among(keys, self.keys["test"])
+            spare = counts_among(keys, present) - counts_among(keys, trained)
             found &= _occurrences(keys) >= np.minimum(held_out, spare)
         if (groups := _groups(source, split)) is not None and "train groups" in self.keys:
-            found |= _counts(groups, self.keys["train groups"]) > 0
+            found |= counts_among(groups, self.keys["train groups"]) > 0
         return found
 
     def has_text(self, tokens: Sequence[int], context: int) -> bool:
@@ -146,12 +147,12 @@ class Seen:
         for name in reversed(names):
             places[_have_inputs(keys, self.keys[name])] = _SPLITS.index(name)
         for name in names:  # equal rows are dealt out in the numbers that each split had
-            had = _counts(keys, self.keys[name])
+            had = counts_among(keys, self.keys[name])
             places[(turns >= 0) & (turns < had)] = _SPLITS.index(name)
             turns -= had
         for name in reversed(names):
             if groups is not None and (known := self.keys.get(f"{name} groups")) is not None:
-                places[_counts(groups, known) > 0] = _SPLITS.index(name)
+                places[counts_among(groups, known) > 0] = _SPLITS.index(name)
         return places
 
 
@@ -164,15 +165,15 @@ def _keys(source: Source, split: Split) -> np.ndarray:
     """Returns each example's key [examples]."""
     if not len(split):
         return np.zeros(0, np.uint64)
+    if source.schema.language:  # padding adds nothing, so the context makes no difference
+        return np.concatenate([_hashes(tokens) for tokens, _ in _windows(split)]) & ~_OF_THE_LABEL
     keys, labels = _input_hashes(source, split) & ~_OF_THE_LABEL, split.examples.labels
-    if labels is None or source.schema.language or len(labels.shape) > 2:
+    if labels is None or len(labels.shape) > 2:
         return keys
     return keys | _row_hashes(labels, split.rows) >> 48
 
 
 def _input_hashes(source: Source, split: Split) -> np.ndarray:
-    if source.schema.language:  # padding adds nothing, so the context makes no difference
-        return np.concatenate([_hashes(tokens) for tokens, _ in _windows(split)])
     examples, schema = split.examples.raw or split.examples, (source.raw or source).schema
 
     def hashes(values: Indexable) -> np.ndarray:
@@ -205,14 +206,9 @@ def _groups(source: Source, split: Split) -> np.ndarray | None:
     return np.array([int(digest(str(name))[:16], 16) for name in names], np.uint64)[index]
 
 
-def _counts(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Returns how often each key is in a sorted array."""
-    return np.searchsorted(known, keys, "right") - np.searchsorted(known, keys)
-
-
 def _have_inputs(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Returns a mask of the keys that are in a sorted array, with any label."""
-    return _counts(keys & ~_OF_THE_LABEL, known & ~_OF_THE_LABEL) > 0
+    return counts_among(keys & ~_OF_THE_LABEL, known & ~_OF_THE_LABEL) > 0
 
 
 def _occurrences(keys: np.ndarray) -> np.ndarray:
@@ -258,10 +254,7 @@ def _have_passages(split: Split, known: np.ndarray) -> np.ndarray:
     """Returns a mask [windows] of those that hold a known passage, at any position."""
     found = np.zeros(len(split), bool)
     for length in (x for x in _PASSAGE_LENGTHS if x <= split.examples.inputs.shape[1]):
-        found |= np.concatenate(
-            [
-                ((_counts(hashes, known) > 0) & is_learnt).any(axis=1)
-                for hashes, is_learnt in _passages(split, length, stride=1)
-            ]
-        )
+        passages = _passages(split, length, stride=1)
+        are_known = ((counts_among(x, known) > 0) & is_learnt for x, is_learnt in passages)
+        found |= np.concatenate([x.any(axis=1) for x in are_known])
     return found

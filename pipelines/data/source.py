@@ -19,6 +19,7 @@ from ropeway.pipelines.data.fields.values import (
     map_fields,
     whole,
 )
+from ropeway.pipelines.system.hashes import digest
 from ropeway.ranges import InputKind
 
 SAMPLED_EXAMPLES = 512  # which stand for a split that is never read whole
@@ -96,7 +97,7 @@ class Examples:
         if not self.has_unread_labels:
             return self
         rows = self.sampled(np.arange(len(self)))
-        labels: Any = None if self.labels is None else View(self.labels, rows=rows)
+        labels = None if self.labels is None else View(self.labels, rows=rows)
         return Examples(
             map_fields(lambda x: View(x, rows=rows), self.inputs),
             whole(labels) if labels is not None and len(labels.shape) < 3 else labels,
@@ -189,7 +190,7 @@ class Source:
     raw: "Source | None" = None  # the source as it was read, before its schema was fitted
 
     @property
-    def description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, str]:
         """The attributes that a trained model depends on, other than the examples, as text."""
         aside = ("train", "val", "test", "origin", "notes", "raw")
         return {x.name: repr(getattr(self, x.name)) for x in fields(self) if x.name not in aside}
@@ -255,7 +256,7 @@ class Source:
             meanings |= each.meaning
         if self.label_names or self.ignore_label is not None:
             meanings["label names"] = self.label_names, self.ignore_label
-        hashes = {k: sha256(json.dumps(x, sort_keys=True).encode()) for k, x in meanings.items()}
+        hashes = {name: digest(meaning) for name, meaning in meanings.items()}
         for name, split in self.parts.items():
             shapes = map_fields(lambda x: f"{x.shape} {x.dtype.name}", split.inputs)
             layout = f"{shapes} {map_fields(lambda x: f'{x:g}', self.max_value)}".encode()
@@ -281,10 +282,10 @@ def are_one_hot(labels: np.ndarray) -> bool:
 
 def _label_hash(labels: Indexable) -> str:
     """Hashes labels as float64, so that their type does not matter. Masks are too large for it."""
-    digest, is_mask = hashlib.sha256(), len(labels.shape) > 2
+    running, is_mask = hashlib.sha256(), len(labels.shape) > 2
     for rows in blocks(labels):
-        digest.update(labels[rows].astype(labels.dtype if is_mask else "<f8").tobytes())
-    return digest.hexdigest()
+        running.update(labels[rows].astype(labels.dtype if is_mask else "<f8").tobytes())
+    return running.hexdigest()
 
 
 def sha256(content: bytes) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -41,39 +40,12 @@ def split_source(
     together, and a fraction of 0 also drops the source's own split.
     """
     train, fractions = source.train, {"test": test_fraction, "val": val_fraction}
-    is_stratified = source.has_one_class_each and not train.has_unread_labels
-    strata = train.classes if is_stratified else np.zeros(len(train), int)
-    groups = None if train.groups is None else np.unique(train.groups, return_inverse=True)[1]
-    cutter = _Cutter(strata, groups, train.times, seed, train.split_keys)
-    cut = partial(_cut, source, fractions, fold, limit, as_floats)
-    lacking = [name for name in fractions if name not in source.parts]
-    wanted = [x for x in lacking if fractions[x] or (fold and x == lacking[0])]
-    rules, attempts = [], []
-    if source.inferred_order and wanted:
-        rules, attempts = [source.inferred_order], [partial(cut, cutter)]
-    may_have_copies = infers and wanted and not train.is_unread
-    may_move = may_have_copies and train.times is None and not _has_users_groups(source, cutter)
-    if may_move and (first_rows := originals(source)) is not None:
-        copies = np.count_nonzero(first_rows != np.arange(len(train)))
-        rules.append(f"copies ({copies:,}) stay with their originals")
-        # Moving the copies leaves the other rows' splits alone, but may empty a split.
-        attempts[:0] = [
-            partial(cut, replace(cutter, groups=_joined(first_rows, groups), keys=None))
-        ]
-        attempts[:0] = [] if source.inferred_order else [partial(cut, cutter, first_rows)]
-    for attempt in attempts:  # what was inferred may not stop a run
-        with suppress(UserError):
-            data = attempt()
-            if all(data.splits[name] for name in wanted):
-                where = " in the splits that are cut" * (len(source.parts) > 1)
-                notes = [f"{' and '.join(rules)}{where}, unless dataset.infer_splits=false"]
-                break
-    else:
-        notes = [f"too few examples for the rule that {x}" for x in rules]
-        data = cut(replace(cutter, groups=None, times=None) if source.inferred_order else cutter)
+    request = _Request(source, fractions, fold, limit, as_floats)
+    may_have_copies = bool(infers and request.wanted and not train.is_unread)
+    data, notes = _cut_by_rules(request, _Cutter.of(source, seed), may_have_copies)
     if may_have_copies and len(train) > 1 and (train.digests == train.digests[0]).all():
         notes.append("all inputs are equal, so every split has copies")
-    if "val" in source.parts and "test" in wanted:
+    if "val" in source.parts and "test" in request.wanted:
         notes.append("the test split is cut from the training data")
     for name in (x for x in fractions if infers and x in source.parts and not fractions[x]):
         data = data.with_splits({name: data.splits[name].select(slice(0))})
@@ -86,10 +58,32 @@ def split_source(
     return replace(data, note="; ".join(notes))
 
 
-def _has_users_groups(source: Source, cutter: "_Cutter") -> bool:
-    """Returns whether the reader was told to keep some rows together, which then comes first."""
-    ties = () if source.inferred_order else (cutter.groups, cutter.keys)
-    return any(x is not None and len(np.unique(x)) < len(x) for x in ties)
+def _cut_by_rules(
+    request: "_Request", cutter: "_Cutter", may_have_copies: bool
+) -> tuple[Dataset, list[str]]:
+    """Cuts by the rules that Ropeway infers if the data is large enough, and notes what it did."""
+    source = request.source
+    rules, attempts = [], []
+    if source.inferred_order and request.wanted:
+        rules, attempts = [source.inferred_order], [cutter]
+    # What the reader was told to keep together comes before the copies.
+    may_move = may_have_copies and cutter.times is None
+    may_move = may_move and (bool(source.inferred_order) or not cutter.ties_rows)
+    if may_move and (first_rows := originals(source)) is not None:
+        copies = np.count_nonzero(first_rows != np.arange(len(first_rows)))
+        rules.append(f"copies ({copies:,}) stay with their originals")
+        # Moving the copies leaves the other rows' splits alone, but may empty a split.
+        moving = replace(cutter, first_rows=first_rows)
+        grouping = replace(cutter, groups=_joined(first_rows, cutter.groups), keys=None)
+        attempts = [grouping, cutter] if source.inferred_order else [moving, grouping]
+    for attempt in attempts:
+        with suppress(UserError):  # what was inferred may not stop a run
+            data = request.cut(attempt)
+            if all(data.splits[name] for name in request.wanted):
+                where = " in the splits that are cut" * (len(source.parts) > 1)
+                return data, [f"{' and '.join(rules)}{where}, unless dataset.infer_splits=false"]
+    plain = replace(cutter, groups=None, times=None) if source.inferred_order else cutter
+    return request.cut(plain), [f"too few examples for the rule that {rule}" for rule in rules]
 
 
 def _joined(first_rows: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
@@ -103,52 +97,53 @@ def _joined(first_rows: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     return sparse.csgraph.connected_components(links, directed=False)[1][groups]
 
 
-def _cut(
-    source: Source,
-    fractions: dict[str, float],
-    fold: Fold | None,
-    limit: int | None,
-    as_floats: bool,
-    cutter: "_Cutter",
-    first_rows: np.ndarray | None = None,
-) -> Dataset:
-    train, seed = source.train, cutter.seed
-    pool, keys = np.arange(len(train)), cutter.keys
-    lacking = [name for name in fractions if name not in source.parts]
-    if fold and not lacking:
-        raise UserError(
-            f"{source.origin} has its own validation and test splits, so dataset.folds has none "
-            "to cut. Unset it, or give the training data alone."
-        )
-    splits = {name: Split(x, np.arange(len(x)), as_floats) for name, x in source.parts.items()}
-    for name in lacking:
-        if fold and name == lacking[0]:
-            groups = cutter.groups if keys is None else np.unique(keys, return_inverse=True)[1]
-            chosen, rest = replace(cutter, groups=groups).fold(pool, fold)
-        elif keys is None:
-            count = max(1, round(fractions[name] * len(pool))) if fractions[name] else 0
-            chosen, rest = cutter.hold_out(pool, count)
-        else:
-            draws = np.array([_hash_fraction(f"{seed} {name} {keys[int(row)]}") for row in pool])
-            chosen, rest = pool[draws < fractions[name]], pool[draws >= fractions[name]]
-        if first_rows is not None:  # copies follow the first, which leaves all other rows as cut
-            are_held_out = np.isin(first_rows[pool], chosen)
-            chosen, rest = pool[are_held_out], pool[~are_held_out]
-        if not len(rest):
-            fix = "Lower it." if cutter.unit == "examples" else f"It takes more {cutter.unit}."
-            if source.schema.language:
-                fix = "It takes more text, or a lower dataset.context."
+@dataclass(frozen=True, eq=False)
+class _Request:
+    """The splits that are asked of a source, whichever rule then cuts them."""
+
+    source: Source
+    fractions: dict[str, float]  # by split, in the order in which they are cut
+    fold: Fold | None
+    limit: int | None
+    as_floats: bool
+
+    @property
+    def lacking(self) -> list[str]:
+        return [name for name in self.fractions if name not in self.source.parts]
+
+    @property
+    def folded(self) -> str | None:
+        return self.lacking[0] if self.fold and self.lacking else None
+
+    @property
+    def wanted(self) -> list[str]:
+        """The splits that are cut, and are meant to hold examples."""
+        return [name for name in self.lacking if self.fractions[name] or name == self.folded]
+
+    def cut(self, cutter: "_Cutter") -> Dataset:
+        source, pool = self.source, np.arange(len(self.source.train))
+        if self.fold and not self.lacking:
             raise UserError(
-                f"dataset.{name}_fraction={fractions[name]} leaves none of {len(pool)} examples "
-                f"to train on. {fix}"
+                f"{source.origin} has its own validation and test splits, so dataset.folds has "
+                "none to cut. Unset it, or give the training data alone."
             )
-        splits[name], pool = Split(train, chosen, as_floats), rest
-    if limit:
-        pool, _ = _Cutter(cutter.strata, None, None, seed).hold_out(pool, limit)
-    splits["train"] = Split(train, pool, as_floats)
-    return Dataset(
-        source, splits["train"], splits["val"], splits["test"], lacking[0] if fold else None
-    )
+        splits = {k: Split(x, np.arange(len(x)), self.as_floats) for k, x in source.parts.items()}
+        for name in self.lacking:
+            fraction, fold = self.fractions[name], self.fold if name == self.folded else None
+            chosen, rest = cutter.cut(pool, name, fraction, fold)
+            if not len(rest):
+                fix = "Lower it." if cutter.unit == "examples" else f"It takes more {cutter.unit}."
+                if source.schema.language:
+                    fix = "It takes more text, or a lower dataset.context."
+                raise UserError(
+                    f"dataset.{name}_fraction={fraction} leaves none of {len(pool)} examples "
+                    f"to train on. {fix}"
+                )
+            splits[name], pool = Split(source.train, chosen, self.as_floats), rest
+        if self.limit:
+            pool, _ = _Cutter(cutter.strata, cutter.seed).hold_out(pool, self.limit)
+        train = Split(source.train, pool, self.as_floats)
+        return Dataset(source, train, splits["val"], splits["test"], self.folded)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,10 +151,24 @@ class _Cutter:
     """A splitter of rows that never separates rows of one group or of one time."""
 
     strata: np.ndarray
-    groups: np.ndarray | None
-    times: np.ndarray | None
     seed: int
+    groups: np.ndarray | None = None
+    times: np.ndarray | None = None
     keys: Sequence[str] | None = None  # if given, each row's split follows from a hash of its key
+    first_rows: np.ndarray | None = None  # if given, each row goes where this other row was cut to
+
+    @classmethod
+    def of(cls, source: Source, seed: int) -> "_Cutter":
+        train = source.train
+        is_stratified = source.has_one_class_each and not train.has_unread_labels
+        strata = train.classes if is_stratified else np.zeros(len(train), int)
+        groups = None if train.groups is None else np.unique(train.groups, return_inverse=True)[1]
+        return cls(strata, seed, groups, train.times, train.split_keys)
+
+    @property
+    def ties_rows(self) -> bool:
+        """Whether any rows share their group or their key."""
+        return any(x is not None and len(np.unique(x)) < len(x) for x in (self.groups, self.keys))
 
     @property
     def unit(self) -> str:
@@ -167,6 +176,23 @@ class _Cutter:
         if self.times is not None:
             return "times"
         return "examples" if self.groups is None else "groups"
+
+    def cut(self, rows: np.ndarray, name: str, fraction: float, fold: Fold | None) -> Cut:
+        """Holds out the split of this name: the fold if one is given, and else a fraction."""
+        keys = self.keys
+        if fold:
+            groups = self.groups if keys is None else np.unique(keys, return_inverse=True)[1]
+            chosen, rest = replace(self, groups=groups).fold(rows, fold)
+        elif keys is None:
+            count = max(1, round(fraction * len(rows))) if fraction else 0
+            chosen, rest = self.hold_out(rows, count)
+        else:
+            draws = np.array([_hash_fraction(f"{self.seed} {name} {keys[int(x)]}") for x in rows])
+            chosen, rest = rows[draws < fraction], rows[draws >= fraction]
+        if self.first_rows is None:
+            return chosen, rest
+        are_held_out = np.isin(self.first_rows[rows], chosen)
+        return rows[are_held_out], rows[~are_held_out]
 
     def hold_out(self, rows: np.ndarray, count: int) -> Cut:
         """Holds out as close to `count` rows as the groups or times allow."""
@@ -195,9 +221,8 @@ class _Cutter:
         # Each block takes an equal fraction of the remaining rows, and leaves a cut for the others.
         for blocks_left in range(blocks, 0, -1):
             allowed = ends[used : len(ends) - blocks_left + 1]
-            used += (
-                int(np.abs(allowed - cuts[-1] - (len(rows) - cuts[-1]) / blocks_left).argmin()) + 1
-            )
+            share = (len(rows) - cuts[-1]) / blocks_left
+            used += int(np.abs(allowed - cuts[-1] - share).argmin()) + 1
             cuts.append(ends[used - 1])
         if self.times is None:
             start, end = cuts[fold.number : fold.number + 2]
@@ -236,9 +261,8 @@ def _stratified(strata: np.ndarray, rows: np.ndarray, seed: int) -> np.ndarray:
     """
     # NumPy freezes RandomState's stream across its releases, and does not freeze Generator's.
     rows = np.random.RandomState(seed).permutation(rows)
-    row_strata = strata.astype(np.min_scalar_type(strata.max()))[
-        rows
-    ]  # narrow integers sort faster
+    narrow = np.min_scalar_type(strata.max())  # such integers sort faster
+    row_strata = strata.astype(narrow)[rows]
     sizes = np.bincount(row_strata)
     ranks = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     positions = np.empty(len(rows))

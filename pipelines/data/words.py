@@ -7,14 +7,20 @@ import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ropeway.pipelines.data.fields.preprocessing import Wish
-from ropeway.pipelines.data.fields.row import CODES, FEATURES, Row
+from ropeway.pipelines.data.fields.row import CODES, FEATURES
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.splits import Dataset, Split
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+    from sklearn.base import BaseEstimator
+    from sklearn.feature_extraction.text import TfidfVectorizer
 
 # A word, a character of a script that has no spaces, or a sign such as an emoji.
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u9fff]+|[^\w\s.,]")
@@ -57,7 +63,10 @@ class BagOfWords:
                         svm = LinearSVC(C=1 / penalty, tol=1e-2, random_state=0)
                         svm.fit(self._known, targets[:, index], self._train.weights)
                     weights[:, index], biases[index] = svm.coef_[0], svm.intercept_[0]
-            yield lambda split, w=weights, b=biases: self._features(split) @ w + b  # type: ignore[misc]
+            yield partial(self._outputs, weights, biases)
+
+    def _outputs(self, weights: np.ndarray, biases: np.ndarray, split: Split) -> np.ndarray:
+        return self._features(split) @ weights + biases
 
     def _targets(self, is_for_amounts: bool) -> np.ndarray:
         labels, classes = self._train.labels, len(self._schema.class_names)
@@ -65,7 +74,7 @@ class BagOfWords:
             labels = labels[:, None] == np.arange(classes)
         return labels.reshape(len(labels), -1).astype(float if is_for_amounts else int)
 
-    def _features(self, split: Split) -> Any:
+    def _features(self, split: Split) -> "csr_matrix":
         from scipy import sparse
 
         pairs = zip(self._vectorizers, split.texts.T, strict=True)
@@ -93,7 +102,7 @@ def telling_columns(data: Dataset) -> list[str]:
     schema, sample = data.source.schema, data.train.at_most(_TRIED_ROWS)
     assert schema.text
     values = {field: x[sample.rows] for field, x in schema.paired(sample.examples.inputs)}
-    row = next((field for field in values if isinstance(field, Row)), None)
+    row = schema.row
     groups = sample.digests if (stated := sample.examples.groups) is None else stated[sample.rows]
     if row is None or len(np.unique(groups)) < 5 * _FOLDS:
         return list(schema.text.columns)
@@ -102,11 +111,10 @@ def telling_columns(data: Dataset) -> list[str]:
     encoded = row.fit(values[row], rows := np.arange(len(sample)), Wish()).encode(values[row], row)
     plain = np.column_stack([x[rows] for x in encoded.values()])
 
-    def missed(model: Any, features: Any, targets: np.ndarray) -> np.ndarray:
+    def missed(model: "BaseEstimator", features: object, targets: np.ndarray) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):  # of a single column of targets
-            return targets - cross_val_predict(model, features, targets, cv=folds).reshape(
-                targets.shape
-            )
+            predicted = cross_val_predict(model, features, targets, cv=folds)
+        return targets - predicted.reshape(targets.shape)
 
     forest = RandomForestRegressor(30, min_samples_leaf=5, max_features=0.5, random_state=0)
     residuals = missed(forest, plain, targets)
@@ -138,7 +146,7 @@ def _standard_targets(data: Dataset, sample: Split) -> np.ndarray:
     return targets - targets.mean(axis=0)
 
 
-def _vectorizer() -> Any:
+def _vectorizer() -> "TfidfVectorizer":
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     return TfidfVectorizer(analyzer=_terms, sublinear_tf=True, max_features=_MOST_TERMS)

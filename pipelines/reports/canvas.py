@@ -4,9 +4,10 @@ import functools
 import importlib.metadata
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
+
+from ropeway.pipelines.reports.formats import Destination
 
 TITLE_HEIGHT = 40
 
@@ -22,7 +23,7 @@ def font(size: int) -> ImageFont.FreeTypeFont:
 
 @contextmanager
 def canvas(
-    run: Any, name: str, title: str, width: int, height: int
+    run: Destination, name: str, title: str, width: int, height: int
 ) -> Iterator[tuple[Image.Image, ImageDraw.ImageDraw]]:
     """Yields a white image with a title, and a pen for it. Logs the image when the block ends."""
     image = Image.new("RGB", (width, height), "white")

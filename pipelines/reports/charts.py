@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ropeway.pipelines.reports.canvas import TITLE_HEIGHT, canvas, font
+from ropeway.pipelines.reports.formats import Destination
 
 COLOURS = "#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd"
 _WIDTH, _HEIGHT = 400, 280  # of the area inside the axes, in pixels
@@ -27,6 +28,7 @@ class Series:
     colour: str
     label: str = ""
     scattered: bool = False
+    captions: Sequence[str] = ()  # written above the points
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class _Axis:
             ticks = _round_numbers(self._low, self._high, all(x == int(x) for x in finite))
         self.ticks = {at: _label(x) for at, x in zip(self.places(ticks), ticks, strict=True)}
 
-    def places(self, values: Sequence[Any]) -> np.ndarray:
+    def places(self, values: Sequence[float | str]) -> np.ndarray:
         return (self._scaled(values) - self._low) / (self._high - self._low)
 
     def _scaled(self, values: Sequence[Any]) -> np.ndarray:
@@ -76,7 +78,7 @@ def _label(tick: float | str) -> str:
     return tick if isinstance(tick, str) else f"{tick:,.7g}"
 
 
-def chart(run: Any, name: str, title: str, panels: Sequence[Panel]) -> None:
+def chart(run: Destination, name: str, title: str, panels: Sequence[Panel]) -> None:
     """Logs panels side by side, above a legend of all their labels."""
     legend = {x.label: x.colour for panel in panels for x in panel.series if x.label}
     legend |= {panel.mark[1]: "grey" for panel in panels if panel.mark}
@@ -109,6 +111,11 @@ def _draw_panel(
         pen.text((left + at * _WIDTH, bottom + 5), shown, "black", font(11), "ma")
     for at, label in up.ticks.items():
         pen.text((left - 6, bottom - at * _HEIGHT), label, "black", font(11), "rm")
+    for series in panel.series:
+        points = zip(across.places(series.x), up.places(series.y), series.captions, strict=False)
+        for x, y, caption in points:
+            above = left + x * _WIDTH, bottom - y * _HEIGHT - 7
+            pen.text(above, caption, series.colour, font(10), "ms")
     pen.text((left + _WIDTH / 2, bottom + 24), panel.x_label, "black", font(13), "ma")
     pen.text((left, top - 5), panel.y_label, "black", font(13), "ld")
 

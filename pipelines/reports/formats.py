@@ -5,9 +5,9 @@ import io
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol
 
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.reports.terminal import cell
@@ -20,6 +20,14 @@ Rows = Iterable[Sequence[object]]
 _SHOWN_ROWS = 20
 # A sign before nothing but words and numbers can call no function and open no link.
 _FORMULA = re.compile(r"\s*(?:[=@]|[-+](?![\w .,:/%+-]*\Z|[\d ()-]*\Z))")
+
+
+class Destination(Protocol):
+    """A place that keeps reports, such as a tracked run."""
+
+    def artifact(self, name: str) -> AbstractContextManager[Path]: ...
+
+    def text(self, name: str, content: str) -> None: ...
 
 
 def as_csv(columns: Sequence[str], rows: Rows) -> str:
@@ -36,7 +44,9 @@ def as_csv(columns: Sequence[str], rows: Rows) -> str:
     return "".join(f"{line(row)}\n" for row in (columns, *rows))
 
 
-def report_table(run: Any, name: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
+def report_table(
+    run: Destination, name: str, columns: Sequence[str], rows: Sequence[Sequence[object]]
+) -> None:
     """Logs a table among a run's reports, and shows its first rows."""
     run.text(f"reports/{name}.csv", as_csv(columns, rows))
     if rows:

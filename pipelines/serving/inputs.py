@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from ..data.fields.schema import Schema
 from ..data.fields.values import fields_of, whole
 
 
-def prepare(examples: Any, facts: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def prepare(examples: object, facts: Mapping[str, object]) -> dict[str, np.ndarray]:
     """Returns a model's inputs by name. `facts` is the entry `ropeway` of its ONNX metadata.
 
     For a model trained on a table, `examples` is a DataFrame or a list of records. For other models
@@ -21,7 +20,7 @@ def prepare(examples: Any, facts: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return encode(examples, from_json(facts["schema"]))
 
 
-def encode(examples: Any, schema: Schema) -> dict[str, np.ndarray]:
+def encode(examples: object, schema: Schema) -> dict[str, np.ndarray]:
     """Returns the arrays that a schema makes of some examples, in the model's own types."""
     inputs, notes = schema.read(schema.parts(examples))
     for note in notes:

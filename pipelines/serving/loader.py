@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -35,7 +34,9 @@ class Model:
             program.out_tree, [np.empty((0, *x.shape[1:]), x.dtype) for x in program.out_avals]
         )
 
-    def predict(self, model_input: Any, params: Any = None) -> Any:
+    def predict(
+        self, model_input: object, params: object = None
+    ) -> pd.DataFrame | dict[str, np.ndarray]:
         """Returns a table if the task names its columns, and otherwise a dict of arrays."""
         try:
             fields = encode(model_input, self._schema)

@@ -9,23 +9,17 @@ import platform
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import yaml
 
 from ropeway.pipelines.data.fields.field import to_json
-from ropeway.pipelines.data.fields.schema import Schema
-from ropeway.pipelines.data.fields.values import map_fields
-from ropeway.pipelines.serving import runtime, signature, text
-from ropeway.pipelines.serving.signature import Flavor
+from ropeway.pipelines.serving import predictions, runtime, text
 from ropeway.pipelines.system.files import link_or_copy
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.trained import weights_file
 from ropeway.pipelines.trained.blueprint import Blueprint
-from ropeway.pipelines.training.evaluation import predict
 from ropeway.pipelines.training.network import Network
-from ropeway.pipelines.training.state import Arrays
 
 FOLDER, DATA_FOLDER = "model", "model/data"
 PROGRAM_FILE = f"{DATA_FOLDER}/forward.stablehlo"
@@ -34,21 +28,10 @@ _REQUIRED = "mlflow jax jaxlib flatbuffers numpy pandas pillow pyarrow safetenso
 
 
 def exported(network: Network, task: Task, blueprint: Blueprint) -> jax.export.Exported:
-    """Exports the task's prediction for any batch size, or a language model's decoding step.
-
-    The model is traced for one example and vectorised, so its code never meets a symbolic size.
-    """
+    """Exports the task's prediction for any batch size, or a language model's decoding step."""
     if text.serves_text(task):
         return text.exported(network, blueprint)
-
-    def for_one(arrays: Arrays, example: Any) -> Arrays:
-        inputs = jax.tree.map(lambda x: x[None], example)
-        outputs = predict(network, task, network.shapes.with_values(arrays), inputs)
-        return jax.tree.map(lambda x: x[0], outputs)
-
-    (batch,) = jax.export.symbolic_shape("batch")
-    forward = jax.export.export(jax.jit(jax.vmap(for_one, (None, 0))), platforms=["cpu"])
-    return forward(network.shapes.arrays, network.stored_inputs(batch))
+    return predictions.exported(network, task)
 
 
 def write(
@@ -65,11 +48,12 @@ def write(
     (data / "forward.stablehlo").write_bytes(program.serialize())
     for name in weights_file.FILE_NAME, *[weights_file.BASE_FILE] * bool(blueprint.lora):
         link_or_copy(weights_folder / name, data / name)
-    is_text, schema = text.serves_text(task), blueprint.schema
-    flavor = (
-        text.flavor(network, blueprint) if is_text else _prediction_flavor(program, schema, task)
-    )
-    facts = {"format": FORMAT, "schema": to_json(schema)} | flavor.facts
+    schema = blueprint.schema
+    if text.serves_text(task):
+        flavor = text.flavor(network, blueprint)
+    else:
+        flavor = predictions.flavor(program, schema, task)
+    facts = {"format": FORMAT, "schema": to_json(schema), **flavor.facts}
     (data / "model.json").write_text(json.dumps(facts))
 
     runtime.write(folder / "code" / (package := runtime.unique_name()))
@@ -78,35 +62,16 @@ def write(
     description = {
         "flavors": {"python_function": entry_point | _write_environments(folder, flavor.packages)},
         "signature": {name: json.dumps(x) for name, x in flavor.schemas.items()},
-        "metadata": {"format": FORMAT} | flavor.metadata,
+        "metadata": {"format": FORMAT, **flavor.metadata},
         "mlflow_version": importlib.metadata.version("mlflow"),
     }
-    if example := signature.input_example(schema):
+    if row := schema.typical_row():  # so that no real row is published
+        example = {"columns": [column.name for column in schema.columns], "data": [row]}
         description["saved_input_example_info"] = _write_example(folder, example)
     (folder / "MLmodel").write_text(yaml.safe_dump(description))
 
 
-def _prediction_flavor(program: jax.export.Exported, schema: Schema, task: Task) -> Flavor:
-    columns = {name: list(names) for name, names in task.served_columns().items()}
-    facts = {"class_names": list(schema.class_names), "answer_columns": columns}
-    shapes = jax.tree.unflatten(program.out_tree, program.out_avals)
-    shown = map_fields(
-        lambda x: {"stored_shape": x.stored_shape, "dtype": x.dtype, "max_value": x.max_value},
-        schema.preprocessing,
-    )
-    return Flavor(
-        "loader",
-        facts,
-        facts | ({"fields": shown} if isinstance(schema.preprocessing, dict) else shown),
-        {
-            "inputs": signature.input_schema(schema),
-            "outputs": signature.output_schema(shapes, columns, schema),
-        },
-        ("tokenizers",) if schema.text else (),
-    )
-
-
-def _write_environments(folder: Path, extras: Sequence[str]) -> dict[str, Any]:
+def _write_environments(folder: Path, extras: Sequence[str]) -> dict[str, object]:
     """Pins the packages for each of MLflow's environment managers. Returns the MLmodel entries."""
     python = platform.python_version()
     pins = [f"{name}=={importlib.metadata.version(name)}" for name in (*_REQUIRED.split(), *extras)]
@@ -127,7 +92,7 @@ def _write_environments(folder: Path, extras: Sequence[str]) -> dict[str, Any]:
     return {"env": files, "python_version": python}
 
 
-def _write_example(folder: Path, example: dict[str, Any]) -> dict[str, str]:
+def _write_example(folder: Path, example: object) -> dict[str, str]:
     (folder / "input_example.json").write_text(json.dumps(example))
     (folder / "serving_input_example.json").write_text(json.dumps({"dataframe_split": example}))
     return {

@@ -9,12 +9,13 @@ import numpy as np
 from flax import nnx
 
 from ropeway.devices.agreement import TOLERANCES
-from ropeway.devices.target import Tree, on_host
+from ropeway.devices.target import on_host
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.fields.values import fields_of, map_fields
 from ropeway.pipelines.migrations.weights import served_answer
 from ropeway.pipelines.serving import package, text
 from ropeway.pipelines.tasks.auto import BUILT_IN
+from ropeway.pipelines.tasks.built_in import Inputs
 from ropeway.pipelines.tasks.regression import Regression
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.trained import probe
@@ -61,25 +62,24 @@ def as_network(
             arrays = (trained.arrays[name] for name in names)
             self.arrays = nnx.List([nnx.Variable(jnp.zeros(x.shape, x.dtype)) for x in arrays])
 
-        def __call__(self, inputs: Tree) -> Tree:
+        def __call__(self, inputs: Inputs) -> jax.Array:
             arrays = {name: x[...] for name, x in zip(names, self.arrays, strict=True)}
-            return _outputs(
-                predict(arrays, jax.tree.map(Preprocessing.undone, preprocessing, inputs)), task
-            )
+            stored = jax.tree.map(Preprocessing.undone, preprocessing, inputs)
+            return _outputs(predict(arrays, stored), task)
 
     by_index = {f"arrays.{index}": trained.arrays[name] for index, name in enumerate(names)}
     return (network := Network(Replayed, preprocessing)), network.shapes.with_values(by_index)
 
 
-def _predictor(program: jax.export.Exported, task: Task) -> Callable[[Arrays, Tree], Arrays]:
+def _predictor(program: jax.export.Exported, task: Task) -> Callable[[Arrays, Inputs], Arrays]:
     """Returns a function from weights and stored inputs [rows, ...] to the program's answers."""
 
-    def for_one(arrays: Arrays, example: Tree) -> Arrays:
+    def for_one(arrays: Arrays, example: Inputs) -> Arrays:
         answer = served_answer(program.call(arrays, jax.tree.map(lambda x: x[None], example)))
         return jax.tree.map(lambda x: x[0], answer)
 
     def token_by_token(arrays: Arrays, tokens: jax.Array) -> Arrays:
-        def read(cache: Tree, token: jax.Array) -> tuple[Tree, jax.Array]:
+        def read(cache: text.Cache, token: jax.Array) -> tuple[text.Cache, jax.Array]:
             logits, cache = program.call(arrays, token[None, None], cache)
             return cache, logits[0]
 
@@ -92,7 +92,7 @@ def _predictor(program: jax.export.Exported, task: Task) -> Callable[[Arrays, Tr
     return lambda arrays, inputs: jax.lax.map(lambda example: each(arrays, example), inputs)
 
 
-def _outputs(predictions: Arrays, task: Task) -> Tree:
+def _outputs(predictions: Arrays, task: Task) -> jax.Array:
     """Undoes a task's `predict`, and returns what the model gave it."""
     origin = type(task).predict
     if origin is Task.predict and predictions.keys() == {"outputs"}:

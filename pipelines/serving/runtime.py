@@ -5,10 +5,23 @@ Its modules import each other by relative names, so they work as a package of an
 
 import functools
 import hashlib
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 _LOADERS = ("inputs.py", "loader.py", "text_loader.py")
+Spec = dict[str, object]  # a column, a tensor or a parameter, in MLflow's form
+
+
+class Flavor(NamedTuple):
+    """What differs between the folders of a model that predicts and a model that writes text."""
+
+    loader: str  # the name of its module
+    facts: Mapping[str, object]  # what the loader reads from model.json, beside the schema
+    metadata: Mapping[str, object]  # what MLflow shows
+    schemas: Mapping[str, list[Spec]]  # for the inputs, the outputs and any parameters
+    packages: tuple[str, ...] = ()  # required beyond those that every model needs
 
 
 def write(folder: Path) -> None:

@@ -1,14 +1,11 @@
 """What is served for a language model: its decoding step and its sampling parameters."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from ropeway.devices.target import Tree
 from ropeway.pipelines.data.fields.messages import CHAT_FIELDS
 from ropeway.pipelines.data.fields.sampling import Sampling
-from ropeway.pipelines.serving.signature import Flavor, Specs
+from ropeway.pipelines.serving.runtime import Flavor, Spec
 from ropeway.pipelines.tasks.decoding import context_of, empty_cache, next_logits
 from ropeway.pipelines.tasks.language_model import LanguageModel
 from ropeway.pipelines.tasks.task import Task
@@ -20,6 +17,7 @@ from ropeway.pipelines.training.state import Arrays
 # Each step reads the whole cache, so it holds at most this many tokens, or one training window.
 _LARGEST_CACHE = 2048
 _TOKENS = 200
+Cache = list[jax.Array]
 
 
 def serves_text(task: Task) -> bool:
@@ -32,8 +30,8 @@ def exported(network: Network, blueprint: Blueprint) -> jax.export.Exported:
     context = _context(network, blueprint)
     cache, structure = jax.tree.flatten(empty_cache(network.structure, context))
 
-    def extend(arrays: Arrays, tokens: jax.Array, cache: list[jax.Array]) -> Tree:
-        def call(model: Tree, tokens: jax.Array) -> Tree:
+    def extend(arrays: Arrays, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        def call(model: object, tokens: jax.Array) -> tuple[jax.Array, object]:
             return next_logits(model, tokens, jax.tree.unflatten(structure, cache))
 
         logits, extended = network.call(call, network.shapes.with_values(arrays), tokens).result
@@ -64,18 +62,18 @@ def flavor(network: Network, blueprint: Blueprint) -> Flavor:
         "n": (1, 1, 16),
     }
     facts = shown | {"parameters": ranges}
-    texts = [{"type": "string", "required": True}]
+    texts: list[Spec] = [{"type": "string", "required": True}]
     # A list of texts arrives as the column 0, and a table or a dict has the column "prompt". Since
     # a column is an array, MLflow makes one row of a dict, whose prompt may then be a list.
-    types: dict[Any, Any] = {name: {"type": "any"} for name in ("prompt", *CHAT_FIELDS, *ranges)}
-    types |= {"messages": {"type": "array", "items": {"type": "any"}}}
-    types = {0: {"type": "string"}} | types
+    types: dict[int | str, Spec] = {0: {"type": "string"}}
+    types |= {name: {"type": "any"} for name in ("prompt", *CHAT_FIELDS, *ranges)}
+    types["messages"] = {"type": "array", "items": {"type": "any"}}
     prompts = [x | {"name": name, "required": False} for name, x in types.items()]
-    parameters = [
+    parameters: list[Spec] = [
         {"name": name, "type": "long" if isinstance(x, int) else "double", "default": x}
         for name, (x, _, _) in ranges.items()
     ]
-    schemas: dict[str, Specs] = {
+    schemas: dict[str, list[Spec]] = {
         "inputs": prompts,
         "outputs": texts,
         "params": [x | {"shape": None} for x in parameters],

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from ..data.fields.field import from_json
 from ..data.fields.messages import CHAT_FIELDS, as_messages, as_options
@@ -35,7 +36,7 @@ class TextModel:
         )
         self._prompting = Prompting(self._tokenizer, facts["context"])
 
-    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+    def predict(self, model_input: pd.DataFrame, params: dict[str, object] | None = None) -> object:
         """Returns the text that follows each prompt, or for `messages` a chat completion."""
         values = self._settings(params or {}, model_input)
         counts = [values.pop(name) for name in ("max_completion_tokens", "max_tokens", "tokens")]
@@ -46,11 +47,10 @@ class TextModel:
                 requests = model_input.filter(CHAT_FIELDS).to_dict("records")
                 answers = [self._completion(x, count, sampling, choices) for x in requests]
                 return answers[0] if len(answers) == 1 else answers
-            texts = (
-                model_input["prompt"].explode()
-                if "prompt" in model_input
-                else model_input.get(0, [None])
-            )
+            if "prompt" in model_input:
+                texts = model_input["prompt"].explode()
+            else:
+                texts = model_input.get(0, [None])
             if not all(isinstance(text, str) for text in texts):
                 raise BadInput.invalid_parameter_value(
                     "Send a list of texts, a table with the column prompt, or messages."
@@ -60,7 +60,7 @@ class TextModel:
         except TextError as error:
             raise BadInput.invalid_parameter_value(f"A prompt {error}.") from None
 
-    def _settings(self, params: dict[str, Any], table: Any) -> dict[str, Any]:
+    def _settings(self, params: dict[str, object], table: pd.DataFrame) -> dict[str, Any]:
         """Returns each parameter's value. A chat request may hold it beside its messages."""
         given = params | {name: table[name].iloc[0] for name in self._parameters if name in table}
         values = {}
@@ -75,7 +75,7 @@ class TextModel:
 
     def _completion(
         self, request: dict[str, Any], count: int, sampling: Sampling, choices: int
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         request = {k: x for k, x in request.items() if isinstance(x, str | list | dict)}
         ids = self._prompting.ids(as_messages(request.get("messages")), as_options(request))
         stops = [stop] if isinstance(stop := request.get("stop", []), str) else [*map(str, stop)]
@@ -104,13 +104,19 @@ class TextModel:
         self, ids: list[int], count: int, sampling: Sampling, stops: Sequence[str] = ()
     ) -> tuple[str, int, str]:
         """Returns the text after a prompt, its number of tokens, and why it ends."""
-        text, made = "", list[int]()
-        tokens = generate_tokens(self._decoder, self._tokenizer, ids, count, sampling)
-        for piece in as_text(self._tokenizer, ids, (made.append(x) or x for x in tokens)):  # type: ignore[func-returns-value]
+        text, made = "", 0
+
+        def tokens() -> Iterator[int]:
+            nonlocal made
+            for token in generate_tokens(self._decoder, self._tokenizer, ids, count, sampling):
+                made += 1
+                yield token
+
+        for piece in as_text(self._tokenizer, ids, tokens()):
             text += piece
             if found := [text.index(stop) for stop in stops if stop and stop in text]:
-                return text[: min(found)], len(made), "stop"
-        return text, len(made), "length" if len(made) == count else "stop"
+                return text[: min(found)], made, "stop"
+        return text, made, "length" if made == count else "stop"
 
 
 def _load_pyfunc(path: str) -> TextModel:

@@ -1,4 +1,8 @@
-"""What is being learnt: `task.py` has the interface, and each built-in task has a file.
+"""What is being learnt. Start with `task`, the interface; `regression` is a short example of it.
 
-May import `data`, and nothing of training, the config or tracking.
+Each built-in task has a module of its name, and `auto` chooses among them. They share `built_in`,
+`metrics`, `calibration` and the pictures in `reports`. `decoding` runs a language model token by
+token.
+
+It may import `data`, `models` and the settings' types, and nothing of training or tracking.
 """

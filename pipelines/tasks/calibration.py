@@ -60,8 +60,7 @@ def error_bounds(
     for rows in np.array_split(order, count):
         errors, own = true[rows] - predicted[rows], weights[rows]
         ranked = np.argsort(errors)
-        chances = (np.cumsum(own[ranked]) + (own.mean() - own[ranked]) / 2) / (
-            own.sum() + own.mean()
-        )
+        ranks = np.cumsum(own[ranked]) + (own.mean() - own[ranked]) / 2  # the k, with weights
+        chances = ranks / (own.sum() + own.mean())
         knots.append([np.median(predicted[rows]), *np.interp(tails, chances, errors[ranked])])
     return np.transpose(knots)

@@ -1,7 +1,7 @@
 """The task that gives each example one class."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,16 @@ from ropeway.pipelines.data.fields.classes import DECISION, Classes
 from ropeway.pipelines.data.fields.field import Label
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
 from ropeway.pipelines.tasks import calibration, metrics
-from ropeway.pipelines.tasks.ensembles import for_each_member
-from ropeway.pipelines.tasks.metrics import ClassWeights, Counts
-from ropeway.pipelines.tasks.task import (
-    Artifacts,
-    Evaluation,
-    Facts,
-    PerExample,
-    Predictions,
-    Task,
+from ropeway.pipelines.tasks.built_in import (
+    Entries,
+    Inputs,
+    Model,
+    for_each_member,
     require_labels,
     require_output,
 )
+from ropeway.pipelines.tasks.metrics import ClassWeights, Counts
+from ropeway.pipelines.tasks.task import Artifacts, Evaluation, Facts, PerExample, Predictions, Task
 from ropeway.ranges import Probability
 
 Objective = Callable[[jax.Array, jax.Array], jax.Array]  # logits, targets -> losses [batch]
@@ -108,20 +106,19 @@ class Classification(Task):
 
     @for_each_member
     def losses(
-        self, model: Any, batch: Batch, training: bool, label_smoothing: jax.Array
-    ) -> dict[str, Any]:
+        self, model: Model, batch: Batch, training: bool, label_smoothing: jax.Array
+    ) -> Entries:
         logits, labels = self._logits(model, batch["inputs"]), batch["labels"]
         count = len(self.class_names)
         targets = labels.astype(jnp.float32) if labels.ndim == 2 else jax.nn.one_hot(labels, count)
-        loss = self.objective(
-            logits, optax.smooth_labels(targets, label_smoothing) if training else targets
-        )
+        smoothed = optax.smooth_labels(targets, label_smoothing) if training else targets
+        loss = self.objective(logits, smoothed)
         if loss.shape != logits.shape[:1]:
             raise UserError("The objective must give one loss for each example, not their mean.")
         if training and self.weights is not None:
             loss *= (targets * self.weights).sum(axis=1)
         predicted = self.predicted_classes(logits)
-        entries = {"loss": loss, "accuracy": predicted == targets.argmax(axis=1)}
+        entries: Entries = {"loss": loss, "accuracy": predicted == targets.argmax(axis=1)}
         if training:
             return entries
         probabilities = jax.nn.softmax(calibrated := self._calibrated(logits))
@@ -171,7 +168,7 @@ class Classification(Task):
         )
         return {"scale": scale, "offsets": offsets.tolist()}
 
-    def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: Any) -> None:
+    def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: object) -> None:
         from ropeway.pipelines.tasks.reports import classes
 
         classes.report(run, name, evaluation, self._counts(evaluation), self.class_names)
@@ -183,11 +180,11 @@ class Classification(Task):
             name: np.bincount(split.classes, minlength=len(self.class_names))
             for name, split in data.splits.items()
         }
-        if data.source.schema.inputs != (data.source.schema.text,):  # tokens make no picture
+        if any(field.can_be_drawn for field in data.source.schema.inputs):
             classes.draw_contact_sheet(run, data.train, self.class_names)
         return balance.report(run, "class", self.class_names, sizes, "examples")
 
-    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+    def predict(self, model: Model, inputs: Inputs) -> dict[str, jax.Array]:
         logits = self._logits(model, inputs)
         outputs = {"logits": logits, "probabilities": jax.nn.softmax(self._calibrated(logits))}
         if self._is_weighted:  # the likeliest class is then not always the predicted one
@@ -200,7 +197,7 @@ class Classification(Task):
 
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
-    ) -> dict[str, Any]:
+    ) -> Mapping[str, object]:
         chosen = self.predicted_classes(predictions["logits"])
         probabilities = self.probabilities(predictions).round(6)
         columns = {
@@ -212,7 +209,9 @@ class Classification(Task):
         pairs = zip(self.class_names, probabilities.T, strict=True)
         return columns | {f"{name} probability": column for name, column in pairs}
 
-    def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
+    def metric_arguments(
+        self, split: Split, predictions: Predictions
+    ) -> tuple[np.ndarray, np.ndarray]:
         return split.classes, self.probabilities(predictions)
 
     def soft_labels(self, labels: np.ndarray) -> np.ndarray:
@@ -221,11 +220,11 @@ class Classification(Task):
     def disagreement(self, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
         return metrics.differing_choices(ours, theirs, tolerance)
 
-    def _logits(self, model: Any, inputs: Any) -> jax.Array:
+    def _logits(self, model: Model, inputs: Inputs) -> jax.Array:
         """Returns the model's logits [batch, classes], and refuses any other shape."""
-        count, rows = len(self.class_names), len(jax.tree.leaves(inputs)[0])
+        count = len(self.class_names)
         meaning = f"one logit for each of the {count} classes"
-        return require_output(model(inputs), [(rows, count)], meaning)
+        return require_output(model(inputs), inputs, [(count,)], meaning)
 
     @property
     def _is_weighted(self) -> bool:
@@ -245,7 +244,7 @@ class Classification(Task):
         logits, log_odds = self._calibrated(logits), math.log(self.threshold / (1 - self.threshold))
         return (logits[:, 1] - logits[:, 0] >= log_odds).astype(np.int32)
 
-    def _brier(self, squared_errors: Any) -> Any:
+    def _brier(self, squared_errors: jax.Array) -> jax.Array:
         """With two classes, only one of their equal errors counts, as in scikit-learn."""
         return squared_errors / 2 if self.is_binary else squared_errors
 

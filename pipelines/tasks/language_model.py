@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from ropeway.pipelines.data.fields.sampling import Prompting, Sampling, as_text,
 from ropeway.pipelines.data.fields.tokenizer import TextError, Tokenizer
 from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
+from ropeway.pipelines.tasks.built_in import Entries, Model
 from ropeway.pipelines.tasks.decoding import decoder_of
 from ropeway.pipelines.tasks.task import Artifacts, BoundModel, Evaluation, Facts, Task, Weighted
 from ropeway.ranges import Direction, LabelKind, Natural
@@ -43,10 +44,10 @@ class LanguageModel(Task):
     ) -> None:
         self.vocabulary, self.window, self.tokenizer = vocabulary, window, tokenizer
         self.sample_tokens, self.units = sample_tokens, {"tokens": window}
+        self._prompt: list[int] = []
         try:
-            self._prompt = (
-                tokenizer and prompt is not None and Prompting(tokenizer, window).ids(prompt)
-            )
+            if tokenizer and prompt is not None:
+                self._prompt = Prompting(tokenizer, window).ids(prompt)
         except TextError as error:
             raise UserError(f"task.prompt {error}. Change it.") from None
 
@@ -79,10 +80,10 @@ class LanguageModel(Task):
             )
         return 1 + max(int(x[rows].max()) for x in arrays for rows in blocks(x))
 
-    def losses(self, model: Any, batch: Batch) -> dict[str, Any]:
+    def losses(self, model: Model, batch: Batch) -> Entries:
         return {"loss": Weighted(-self.log_probabilities(model, batch), batch["labels"] >= 0)}
 
-    def log_probabilities(self, model: Any, batch: Batch) -> jax.Array:
+    def log_probabilities(self, model: Model, batch: Batch) -> jax.Array:
         """Returns the log-probability of each of a batch's labels, which may be packed."""
         tokens, labels = batch["inputs"], jnp.maximum(batch["labels"], 0)
         if "places" in batch:
@@ -107,16 +108,15 @@ class LanguageModel(Task):
             return
         prompt, count = self._prompt or _default_prompt(split), self.sample_tokens
         decoder = decoder_of(model, self.window, len(prompt) + count)
-        tokens = generate_tokens(
-            decoder, self.tokenizer, prompt, count, Sampling.of(self.tokenizer)
-        )
+        sampling = Sampling.of(self.tokenizer)
+        tokens = generate_tokens(decoder, self.tokenizer, prompt, count, sampling)
         text = "".join(as_text(self.tokenizer, prompt, tokens))
         run.text(f"samples/step_{step:07}.txt", self.tokenizer.decode(prompt) + text)
 
-    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+    def predict(self, model: Model, inputs: jax.Array) -> dict[str, jax.Array]:
         return {"logits": self._logits(model, inputs)}
 
-    def _logits(self, model: Any, tokens: jax.Array) -> jax.Array:
+    def _logits(self, model: Model, tokens: jax.Array) -> jax.Array:
         """Returns the model's logits [batch, length, vocabulary], and refuses any other shape."""
         logits = model(tokens)
         shape: tuple[int, ...] = getattr(logits, "shape", ())
@@ -135,7 +135,7 @@ class LanguageModel(Task):
             yield labels[labels >= 0]
 
 
-def can_pack(model: Any) -> bool:
+def can_pack(model: object) -> bool:
     """Returns whether a model's call takes `packed` and `targets`, as that of `Gpt` does."""
     return callable(model) and {"packed", "targets"} <= inspect.signature(model).parameters.keys()
 

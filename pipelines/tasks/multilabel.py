@@ -1,8 +1,7 @@
 """The task that gives each example any number of labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +11,17 @@ import optax
 from ropeway.errors import UserError
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
 from ropeway.pipelines.tasks import metrics
-from ropeway.pipelines.tasks.ensembles import for_each_member
-from ropeway.pipelines.tasks.metrics import Counts
-from ropeway.pipelines.tasks.task import (
-    Artifacts,
-    Evaluation,
-    Facts,
-    PerExample,
-    Predictions,
-    Task,
+from ropeway.pipelines.tasks.built_in import (
+    Entries,
+    Inputs,
+    Model,
     as_served,
+    for_each_member,
     require_labels,
     require_output,
 )
+from ropeway.pipelines.tasks.metrics import Counts
+from ropeway.pipelines.tasks.task import Artifacts, Evaluation, Facts, PerExample, Predictions, Task
 from ropeway.ranges import Probability
 
 # With this many positives in the validation split, a label's threshold moves halfway from 0.5 to
@@ -82,11 +79,13 @@ class Multilabel(Task):
 
     @for_each_member
     def losses(
-        self, model: Any, batch: Batch, training: bool, label_smoothing: jax.Array
-    ) -> dict[str, Any]:
+        self, model: Model, batch: Batch, training: bool, label_smoothing: jax.Array
+    ) -> Entries:
         logits, targets = self._logits(model, batch["inputs"]), batch["labels"].astype(jnp.float32)
         smoothed = targets + label_smoothing * (0.5 - targets)
-        entries = {"loss": optax.sigmoid_binary_cross_entropy(logits, smoothed).mean(axis=1)}
+        entries: Entries = {
+            "loss": optax.sigmoid_binary_cross_entropy(logits, smoothed).mean(axis=1)
+        }
         if training:
             return entries
         probabilities = jax.nn.sigmoid(logits)
@@ -117,22 +116,11 @@ class Multilabel(Task):
             return {}
         return {"thresholds": [_best_threshold(*x) for x in _rankings(validation)]}
 
-    def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: Any) -> None:
-        from ropeway.pipelines.tasks.reports import labels, mistakes, reliability
+    def report(self, run: Artifacts, name: str, evaluation: Evaluation, predict: object) -> None:
+        from ropeway.pipelines.tasks.reports import labels
 
         counts, precisions = self._counts(evaluation), self._average_precisions(evaluation)
-        labels.report(run, name, self.names, counts, precisions, self.thresholds)
-        true, found = evaluation.split.labels > 0, evaluation.per_example["probabilities"]
-        weights = np.repeat(evaluation.split.weights, len(self.names))
-        title = f"The probabilities of all labels, on the {name} split"
-        reliability.report(run, title, found.ravel(), true.ravel(), weights)
-        said, names = found >= self.thresholds, np.array(self.names)
-        worst = mistakes.worst_of(np.abs(true - found).sum(axis=1), (true != said).any(axis=1))
-        columns = {
-            heading: lambda position, x=chosen: ", ".join(names[x[position]])
-            for heading, chosen in (("true", true), ("said", said))
-        }
-        mistakes.report(run, evaluation.split, *worst, columns)
+        labels.report(run, name, evaluation, self.names, counts, precisions, self.thresholds)
 
     def audit(self, run: Artifacts, data: Dataset) -> dict[str, float]:
         from ropeway.pipelines.tasks.reports import balance
@@ -140,7 +128,7 @@ class Multilabel(Task):
         sizes = {name: (split.labels > 0).sum(axis=0) for name, split in data.splits.items()}
         return balance.report(run, "label", self.names, sizes, "examples")
 
-    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+    def predict(self, model: Model, inputs: Inputs) -> dict[str, jax.Array]:
         logits = self._logits(model, inputs)
         probabilities = jax.nn.sigmoid(logits)
         labels = (probabilities >= self.thresholds).astype(jnp.int32)
@@ -151,10 +139,12 @@ class Multilabel(Task):
 
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
-    ) -> dict[str, Any]:
+    ) -> Mapping[str, object]:
         return as_served(self, predictions)
 
-    def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
+    def metric_arguments(
+        self, split: Split, predictions: Predictions
+    ) -> tuple[np.ndarray, np.ndarray]:
         return split.labels, predictions["probabilities"].astype(np.float64)
 
     def soft_labels(self, labels: np.ndarray) -> np.ndarray:
@@ -165,11 +155,11 @@ class Multilabel(Task):
         is_clear = np.abs(theirs - cut) > 2 * tolerance * np.abs(theirs).max()
         return float(np.mean(is_clear & ((ours >= cut) != (theirs >= cut))))
 
-    def _logits(self, model: Any, inputs: Any) -> jax.Array:
+    def _logits(self, model: Model, inputs: Inputs) -> jax.Array:
         """Returns the model's logits [batch, labels], and refuses any other shape."""
-        count, rows = len(self.names), len(jax.tree.leaves(inputs)[0])
+        count = len(self.names)
         meaning = f"one logit for each of the {count} labels"
-        return require_output(model(inputs), [(rows, count)], meaning)
+        return require_output(model(inputs), inputs, [(count,)], meaning)
 
     def _counts(self, evaluation: Evaluation) -> Counts:
         true = evaluation.split.labels > 0

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from ropeway.conf.schema import REFERENCE
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
+from ropeway.pipelines.tasks.built_in import Entries, Model
 from ropeway.pipelines.tasks.language_model import LanguageModel
 from ropeway.pipelines.tasks.task import Evaluation, Facts, Weighted
 from ropeway.ranges import Natural, Positive
@@ -47,7 +47,7 @@ class Preference(LanguageModel):
             )
         return LanguageModel.measure(data)
 
-    def losses(self, model: Any, batch: Batch, teachers: Mapping[str, Any]) -> dict[str, Any]:  # type: ignore[override]
+    def losses(self, model: Model, batch: Batch, teachers: Mapping[str, Model]) -> Entries:  # type: ignore[override]
         ours, theirs = (self._of_answers(x, batch) for x in (model, teachers[REFERENCE]))
         rewards = self.beta * (ours - theirs)  # [rows, examples, 2]
         margin = rewards[..., 0] - rewards[..., 1]
@@ -62,11 +62,11 @@ class Preference(LanguageModel):
         """Scores a model that likes both answers equally, and tosses a coin."""
         return {"loss": math.log(2), "accuracy": 0.5}
 
-    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+    def predict(self, model: Model, inputs: jax.Array) -> dict[str, jax.Array]:
         """Gives the logits for rows of tokens, or for the chosen ones of pairs."""
         return super().predict(model, inputs[..., 0] if inputs.ndim == 3 else inputs)
 
-    def _of_answers(self, model: Any, batch: Batch) -> jax.Array:
+    def _of_answers(self, model: Model, batch: Batch) -> jax.Array:
         """Returns the log-probability of each chosen and rejected answer [rows, examples, 2]."""
         if "owners" in batch:
             counted = jnp.where(batch["labels"] >= 0, self.log_probabilities(model, batch), 0)

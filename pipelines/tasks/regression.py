@@ -1,8 +1,8 @@
 """The task that predicts one number for each example, or several."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,15 @@ import optax
 from ropeway.errors import UserError
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
 from ropeway.pipelines.tasks import calibration
-from ropeway.pipelines.tasks.ensembles import for_each_member
+from ropeway.pipelines.tasks.built_in import (
+    Entries,
+    Inputs,
+    Model,
+    as_served,
+    for_each_member,
+    require_labels,
+    require_output,
+)
 from ropeway.pipelines.tasks.task import (
     Artifacts,
     Evaluation,
@@ -21,9 +29,6 @@ from ropeway.pipelines.tasks.task import (
     Predictions,
     Task,
     Total,
-    as_served,
-    require_labels,
-    require_output,
 )
 from ropeway.ranges import Positive, Probability
 
@@ -50,10 +55,9 @@ class Regression(Task):
         # For each label: some predictions, and the least and greatest error at each.
         self.interval, self.error_bounds = interval, list(map(np.array, error_bounds))
         self.mean, self.std = np.array(mean, np.float32), np.array(std, np.float32)
-        numbered = (
-            [f"prediction_{n}" for n in range(len(mean))] if len(mean) > 1 else ["prediction"]
-        )
-        self.names, self.loss, self.huber_delta = label_names or numbered, loss, huber_delta
+        numbered = [f"prediction_{n}" for n in range(len(mean))]
+        self.names = label_names or (numbered if len(mean) > 1 else ["prediction"])
+        self.loss, self.huber_delta = loss, huber_delta
 
     @staticmethod
     def measure(data: Dataset) -> Facts:
@@ -81,7 +85,7 @@ class Regression(Task):
         return f"{self.loss} loss on {labels}{intervals}"
 
     @for_each_member
-    def losses(self, model: Any, batch: Batch, training: bool) -> dict[str, Any]:
+    def losses(self, model: Model, batch: Batch, training: bool) -> Entries:
         outputs = self._outputs(model, batch["inputs"])  # [batch, labels]
         labels = batch["labels"].reshape(outputs.shape)
         error = outputs - (labels - self.mean) / self.std
@@ -90,7 +94,10 @@ class Regression(Task):
             "absolute": jnp.abs(error),
             "huber": optax.huber_loss(error, delta=self.huber_delta),
         }[self.loss]
-        entries = {"loss": loss.mean(axis=1), "mae": (jnp.abs(error) * self.std).mean(axis=1)}
+        entries: Entries = {
+            "loss": loss.mean(axis=1),
+            "mae": (jnp.abs(error) * self.std).mean(axis=1),
+        }
         if training:
             return entries
         predicted = outputs * self.std + self.mean
@@ -98,8 +105,9 @@ class Regression(Task):
             lower, upper = self._interval(predicted)
             entries["coverage"] = ((lower <= labels) & (labels <= upper)).astype(float).mean(axis=1)
             entries["interval_width"] = (upper - lower).mean(axis=1)
-        kept = {"predicted": PerExample(predicted)} if self.interval else {}
-        return entries | kept | {"squared_error": Total(error**2)}
+        if self.interval:
+            entries["predicted"] = PerExample(predicted)
+        return entries | {"squared_error": Total(error**2)}
 
     def scores(self, evaluation: Evaluation) -> dict[str, float]:
         """Returns RMSE and R², each averaged over the labels as in scikit-learn."""
@@ -131,9 +139,8 @@ class Regression(Task):
     ) -> None:
         from ropeway.pipelines.tasks.reports import amounts
 
-        amounts.report(
-            run, name, evaluation.split, predict, self.names, *self._by_label(evaluation)
-        )
+        rmse, r2 = self._by_label(evaluation)
+        amounts.report(run, name, evaluation.split, predict, self.names, rmse, r2)
 
     def audit(self, run: Artifacts, data: Dataset) -> dict[str, float]:
         from ropeway.pipelines.tasks.reports import amounts
@@ -141,7 +148,7 @@ class Regression(Task):
         amounts.draw_histograms(run, data, self.names)
         return {}
 
-    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+    def predict(self, model: Model, inputs: Inputs) -> dict[str, jax.Array]:
         outputs = {"predictions": self._outputs(model, inputs) * self.std + self.mean}
         if self.error_bounds:
             outputs["lower"], outputs["upper"] = self._interval(outputs["predictions"])
@@ -153,23 +160,24 @@ class Regression(Task):
 
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
-    ) -> dict[str, Any]:
+    ) -> Mapping[str, object]:
         return as_served(self, predictions)
 
-    def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
+    def metric_arguments(
+        self, split: Split, predictions: Predictions
+    ) -> tuple[np.ndarray, np.ndarray]:
         labels = split.labels  # both get this shape, so that their difference cannot broadcast
         return labels, predictions["predictions"].astype(np.float64).reshape(labels.shape)
 
     def soft_labels(self, labels: np.ndarray) -> np.ndarray:
         return labels
 
-    def _outputs(self, model: Any, inputs: Any) -> jax.Array:
+    def _outputs(self, model: Model, inputs: Inputs) -> jax.Array:
         """Returns the standardised outputs [batch, labels]. For one label, [batch] is accepted."""
-        rows, count = len(jax.tree.leaves(inputs)[0]), len(self.names)
-        shapes: list[tuple[int, ...]] = [(rows, 1), (rows,)] if count == 1 else [(rows, count)]
-        return require_output(
-            model(inputs), shapes, f"{count} number{'s' * (count != 1)} for each example"
-        )
+        count = len(self.names)
+        shapes: list[tuple[int, ...]] = [(1,), ()] if count == 1 else [(count,)]
+        meaning = f"{count} number{'s' * (count != 1)} for each example"
+        return require_output(model(inputs), inputs, shapes, meaning)
 
     def _interval(self, predicted: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the lower and upper ends [batch, labels], which always hold the predictions."""

@@ -2,10 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ from ropeway.pipelines.data.fields.mask import Mask
 from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.splits import Batch, Dataset, Split
 from ropeway.pipelines.tasks import metrics
+from ropeway.pipelines.tasks.built_in import Entries, Inputs, Model, require_labels, require_output
 from ropeway.pipelines.tasks.metrics import ClassWeights, Counts
 from ropeway.pipelines.tasks.task import (
     Artifacts,
@@ -28,8 +28,6 @@ from ropeway.pipelines.tasks.task import (
     Task,
     Total,
     Weighted,
-    require_labels,
-    require_output,
 )
 from ropeway.ranges import NonNegative
 
@@ -84,8 +82,8 @@ class Segmentation(Task):
         return f"the classes are {shown}; cross-entropy" + " and Dice" * bool(self.dice)
 
     def losses(
-        self, model: Any, batch: Batch, training: bool, label_smoothing: jax.Array
-    ) -> dict[str, Any]:
+        self, model: Model, batch: Batch, training: bool, label_smoothing: jax.Array
+    ) -> Entries:
         logits = self._logits(model, batch["inputs"])  # [batch, height, width, classes]
         truth = (batch["labels"].astype(jnp.int32)[..., None] == self.values).astype(jnp.float32)
         counted = truth.sum(axis=-1)  # [batch, height, width], 0 where a pixel is ignored
@@ -99,7 +97,10 @@ class Segmentation(Task):
             loss += self.dice * (1 - overlap.mean(axis=-1))[:, None, None]
         chosen = jax.nn.one_hot(logits.argmax(axis=-1), len(self.values)) * counted[..., None]
         hits = chosen * truth
-        entries = {"loss": Weighted(loss, counted), "accuracy": Weighted(hits.sum(-1), counted)}
+        entries: Entries = {
+            "loss": Weighted(loss, counted),
+            "accuracy": Weighted(hits.sum(-1), counted),
+        }
         if training:
             return entries
         counts = jnp.stack([x.sum(_PIXELS) for x in (truth, chosen, hits)], axis=1)
@@ -159,13 +160,13 @@ class Segmentation(Task):
         sizes = {name: np.array([x[value] for value in self.values]) for name, x in found.items()}
         return balance.report(run, "class", self.names, sizes, "pixels")
 
-    def predict(self, model: Any, inputs: Any) -> dict[str, jax.Array]:
+    def predict(self, model: Model, inputs: Inputs) -> dict[str, jax.Array]:
         logits = self._logits(model, inputs)
         return {"logits": logits, "mask": logits.argmax(axis=-1)}
 
     def tabulate(
         self, predictions: Predictions, names: Sequence[str], folder: Path
-    ) -> dict[str, Any]:
+    ) -> Mapping[str, object]:
         """Writes a PNG file for each example, at its size and in the training masks' values."""
         folder.mkdir(parents=True, exist_ok=True)
         files = []
@@ -176,7 +177,7 @@ class Segmentation(Task):
             self.mask.picture(indices).save(files[-1])
         return {"mask": [file.name for file in files]}
 
-    def decoded(self, predictions: Predictions, names: Sequence[str]) -> Any:
+    def decoded(self, predictions: Predictions, names: Sequence[str]) -> object:
         """Returns each pixel's class index, as one array, or a list if image sizes differ."""
         masks = list(self._masks(predictions, names))
         return np.stack(masks) if len({mask.shape for mask in masks}) == 1 else masks
@@ -184,33 +185,36 @@ class Segmentation(Task):
     def _masks(self, predictions: Predictions, names: Sequence[str]) -> Iterable[np.ndarray]:
         """Yields each example's class indices, at its own size if it is named as a file."""
         for logits, name in zip(predictions["logits"], names, strict=True):
-            yield self.mask.decode(logits, (facts := pictures.describe(name)) and facts[:2])
+            header = pictures.describe(name)
+            yield self.mask.decode(logits, header[:2] if header else None)
 
-    def metric_arguments(self, split: Split, predictions: Predictions) -> tuple[Any, Any]:
+    def metric_arguments(
+        self, split: Split, predictions: Predictions
+    ) -> tuple[np.ndarray, np.ndarray]:
         return split.labels, np.asarray(jax.nn.softmax(predictions["logits"]))
 
     def disagreement(self, ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
         return metrics.differing_choices(ours, theirs, tolerance)
 
-    def _logits(self, model: Any, inputs: Any) -> jax.Array:
+    def _logits(self, model: Model, inputs: Inputs) -> jax.Array:
         """Returns the model's logits, resized to the masks: [batch, height, width, classes]."""
         output, count = model(inputs), len(self.values)
-        rows = len(jax.tree.leaves(inputs)[0])
         sides = output.shape[1:3] if getattr(output, "ndim", 0) == 4 else self.size
         meaning = f"{shape_text((*self.size, count))} logits for each image, as model=unet does"
-        logits = require_output(output, [(rows, *sides, count)], meaning)
-        return jax.image.resize(logits, (rows, *self.size, count), "bilinear")
+        logits = require_output(output, inputs, [(*sides, count)], meaning)
+        return jax.image.resize(logits, (len(logits), *self.size, count), "bilinear")
 
 
-def _pixel_counts(split: Split, ignored: int | None) -> Counter[Any]:
+def _pixel_counts(split: Split, ignored: int | None) -> Counter[float]:
     """Returns how many of the split's pixels have each value."""
-    masks, counts = split.examples.labels, Counter[Any]()
+    masks, counts = split.examples.labels, Counter[float]()
     for rows in blocks(masks, split.rows):
         values, sizes = np.unique(masks[rows], return_counts=True)
         counts.update(dict(zip(values.tolist(), sizes.tolist(), strict=True)))
         if len(counts) > 16 * _MOST_CLASSES:
             break  # far too many values to be classes, so the caller refuses them
-    del counts[ignored]
+    if ignored is not None:
+        del counts[ignored]
     return counts
 
 

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from ropeway.errors import UserError, shape_text
+from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.ranges import Direction, LabelKind
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Predictions = dict[str, np.ndarray]  # what `Task.predict` gives, with a row for each example
 Facts = dict[str, Any]  # plain JSON values, which are stored with the weights
@@ -97,7 +100,9 @@ class Artifacts(Protocol):
 
     def artifact(self, name: str) -> AbstractContextManager[Path]: ...
 
-    def figure(self, name: str, width: float, height: float) -> AbstractContextManager[Any]: ...
+    def figure(
+        self, name: str, width: float, height: float
+    ) -> AbstractContextManager["Figure"]: ...
 
     def text(self, name: str, content: str) -> None: ...
 
@@ -291,33 +296,3 @@ class Task(abc.ABC):
         decisions.
         """
         return None
-
-
-def as_served(task: Task, predictions: Predictions) -> dict[str, np.ndarray]:
-    """Returns the predictions as the columns of the served model's table."""
-    return {
-        column: values
-        for name, columns in task.served_columns().items()
-        for column, values in zip(columns, predictions[name].T, strict=True)
-    }
-
-
-def require_output(output: Any, shapes: Sequence[tuple[int, ...]], meaning: str) -> jax.Array:
-    """Returns a model's output in the first of `shapes`, and refuses it if it has none of them."""
-    if not isinstance(output, jax.Array) or output.shape not in shapes:
-        found = shape_text(output.shape) if hasattr(output, "shape") else type(output).__name__
-        raise UserError(
-            f"The model gives {found} for a batch of {shapes[0][0]}. It must give {meaning}."
-        )
-    return output.reshape(shapes[0])
-
-
-def require_labels(data: Dataset, task: str, ranks: Sequence[int], meaning: str) -> None:
-    """Refuses the data unless each example's label has one of `ranks` as its number of axes."""
-    labels = data.source.train.labels
-    if labels is None or len(labels.shape) - 1 not in ranks:
-        found = "no labels" if labels is None else f"labels of {shape_text(labels.shape)}"
-        raise UserError(
-            f"task={task} needs {meaning}, and {data.source.origin} has {found}. "
-            "Choose another task or other data."
-        )

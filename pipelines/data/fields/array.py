@@ -1,7 +1,7 @@
 """A plain array of numbers for each example."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Array(Input):
     def arrays(self) -> dict[str, Preprocessing]:
         return {self.name: self.preprocessing}
 
-    def read(self, given: Any) -> Indexable:
+    def read(self, given: object) -> Indexable:
         return self.preprocessing.conformed(given)
 
     def fit(self, values: Indexable, rows: np.ndarray, wish: Wish) -> Self:

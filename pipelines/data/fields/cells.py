@@ -66,8 +66,9 @@ class Distinct(NamedTuple):
     def of(cls, values: pa.ChunkedArray) -> "Distinct":
         """Finds the distinct cells of a column of any type."""
         is_float = pa.types.is_floating(values.type)
-        encoded = (values if is_float else values.cast(pa.string())).dictionary_encode("encode")
-        cells = (encoded := encoded.combine_chunks()).dictionary
+        values = values if is_float else values.cast(pa.string())
+        encoded = values.dictionary_encode("encode").combine_chunks()
+        cells = encoded.dictionary
         texts = cells.cast(pa.string())
         if is_float:  # integers with gaps arrive as floats, which Arrow may spell as 1.2e+10
             whole = cells.cast(pa.int64(), safe=False)
@@ -168,10 +169,10 @@ class Cells:
         If the column leaves its decimal mark in doubt, `guess_decimal` is asked, with an ambiguous
         cell.
         """
-        is_text = pa.types.is_string(self.values.type) or pa.types.is_large_string(self.values.type)
-        decimal = (
-            (decimal or self.decimal or self._resolve_decimal(guess_decimal)) if is_text else "."
-        )
+        if pa.types.is_string(self.values.type) or pa.types.is_large_string(self.values.type):
+            decimal = decimal or self.decimal or self._resolve_decimal(guess_decimal)
+        else:
+            decimal = "."
         if decimal == "." and self.plain_numbers is not None:
             return self.plain_numbers
         gaps = self.gaps(among_words=False)
@@ -242,15 +243,10 @@ class Cells:
         unparsed = self.match(rf"{DATE}|\d{{8}}") & ~gaps
         unparsed &= ~texts.str.match(r"(?:1[3-9]|[2-9]\d)/\d").to_numpy(bool)  # no such month
         with warnings.catch_warnings(action="ignore"):  # about the formats that it tries
-            usual_format = (
-                guess_datetime_format(texts[unparsed].iloc[0]) if unparsed.any() else None
-            )
-            for date_format in filter(
-                None, ["ISO8601", usual_format, "mixed"]
-            ):  # the last is the slowest
-                moments = pd.to_datetime(
-                    texts[unparsed], format=date_format, errors="coerce", utc=True
-                )
+            usual = guess_datetime_format(texts[unparsed].iloc[0]) if unparsed.any() else None
+            for spelling in filter(None, ["ISO8601", usual, "mixed"]):  # the last is the slowest
+                rest = texts[unparsed]
+                moments = pd.to_datetime(rest, format=spelling, errors="coerce", utc=True)
                 days = moments.dt.tz_localize(None).to_numpy("M8[ms]") - np.datetime64(0, "ms")
                 values[unparsed] = np.nan_to_num(days / np.timedelta64(1, "D"), nan=STRAY)
                 unparsed &= values == STRAY
@@ -258,10 +254,8 @@ class Cells:
 
     def categories(self, *, na_is_value: bool = False) -> list[str | None]:
         """Returns the category of each distinct cell, or None for a gap."""
-        pairs = zip(
-            self.distinct.texts.to_pylist(), self.gaps(na_is_value=na_is_value), strict=True
-        )
-        return [None if is_gap else _category(text) for text, is_gap in pairs]
+        texts, gaps = self.distinct.texts.to_pylist(), self.gaps(na_is_value=na_is_value)
+        return [None if is_gap else _category(x) for x, is_gap in zip(texts, gaps, strict=True)]
 
 
 def _category(text: str) -> str:

@@ -4,9 +4,11 @@ import datetime
 import functools
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from .messages import Message, Messages, Options
@@ -104,7 +106,7 @@ def without_reasoning(answer: str) -> str:
     return answer.rpartition(_END_OF_REASONING)[2].strip()
 
 
-def _marked(message: Message, mark: Any, *, is_last: bool) -> Message:
+def _marked(message: Message, mark: Callable[[str], str], *, is_last: bool) -> Message:
     marked, role = dict(message), message["role"]
     if content := message["content"]:
         marked["content"] = mark(f"a message of the role {role}")
@@ -118,7 +120,7 @@ def _marked(message: Message, mark: Any, *, is_last: bool) -> Message:
     return marked
 
 
-def _renamed(tool: Any, name: str) -> Any:
+def _renamed(tool: object, name: str) -> object:
     """Returns a tool or a call of one, with another name for its function."""
     if isinstance(tool, dict) and "function" in tool:
         return tool | {"function": _renamed(tool["function"], name)}
@@ -126,7 +128,7 @@ def _renamed(tool: Any, name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=4)
-def _compile(template: str) -> Any:
+def _compile(template: str) -> Template:
     """Compiles a template with the options that `transformers` uses.
 
     The template is untrusted code, so it runs in a sandbox.

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .field import Label, Misfit
+from .field import Label
+from .values import Misfit
 
 MAX_CLASSES = 100_000
 DECISION = "classes"  # the name of a prediction [examples, 1] that holds class indices

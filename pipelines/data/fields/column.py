@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import numpy as np
 
 from .field import Field
+from .values import evenly_spaced
 
 if TYPE_CHECKING:
     from .table import Table
@@ -49,15 +50,17 @@ class Column(Field):
     def read(self, table: "Table", index: int, advice: str = "") -> np.ndarray:
         """Returns each row's value, and refuses a stray."""
         values = self.parse(table, index)
-        for row in np.flatnonzero(np.isinf(values))[:1].tolist():
-            raise table.cell_error(row, index, f", which is not a {self.kind}. Correct it{advice}.")
-        for row in np.flatnonzero(np.isnan(values))[:1].tolist() if self.fill is None else ():
-            raise table.cell_error(row, index, ", and this model takes no gaps. Correct it.")
+        if (are_strays := np.isinf(values)).any():
+            why = f", which is not a {self.kind}. Correct it{advice}."
+            raise table.cell_error(int(are_strays.argmax()), index, why)
+        if self.fill is None and (are_gaps := np.isnan(values)).any():
+            why = ", and this model takes no gaps. Correct it."
+            raise table.cell_error(int(are_gaps.argmax()), index, why)
         return values
 
     def fit(self, values: np.ndarray) -> Self:
         """Returns the field with what it has measured on the training split's values."""
-        sample = values[:: -(-len(values) // _MEASURED_ROWS)] if self.is_plain else values
+        sample = evenly_spaced(values, _MEASURED_ROWS) if self.is_plain else values
         present = sample[~np.isnan(sample)]
         fill = float(np.quantile(present, 0.5, method="lower")) if len(present) else 0.0
         return replace(self, fill=fill, has_indicator=bool(np.isnan(values).any()))

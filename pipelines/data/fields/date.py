@@ -1,7 +1,7 @@
 """A table's column of dates, with or without a time."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Date(Column):
     is_plain = False
 
     @classmethod
-    def propose(cls, table: "Table", index: int, **_: Any) -> Self:
+    def propose(cls, table: "Table", index: int, **_: object) -> Self:
         return cls(name=table.name(index), day_first=table.columns[index].day_first())
 
     def covering(self, columns: list[tuple["Table", int]]) -> Self:

@@ -9,20 +9,15 @@ import dataclasses
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from .values import Indexable, shapes_text
+from .preprocessing import Preprocessing, Wish
+from .values import Indexable, Misfit, shapes_text
 
 if TYPE_CHECKING:
-    from .column import Column
-    from .preprocessing import Preprocessing, Wish
     from .table import Table
-
-
-class Misfit(ValueError):
-    """The error for data or a setting that does not suit a field. Its message is for the user."""
 
 
 class Selection(NamedTuple):
@@ -56,12 +51,15 @@ class Input(Field):
     on the host, batch by batch, and those are *preprocessed* on the device.
     """
 
+    packages: ClassVar[tuple[str, ...]] = ()  # that it imports, beyond those of every served model
+    can_be_drawn: ClassVar[bool] = True  # whether a picture of its arrays shows anything
+
     @abc.abstractmethod
     def read(self, given: Any) -> Indexable:
         """Returns the values [examples, ...] of new cells, files, texts or arrays."""
 
     @abc.abstractmethod
-    def fit(self, values: Indexable, rows: np.ndarray, wish: "Wish") -> Self:
+    def fit(self, values: Indexable, rows: np.ndarray, wish: Wish) -> Self:
         """Returns the field with what it has measured on these rows."""
 
     def encode(self, values: Indexable, read_by: Self) -> dict[str, Indexable]:
@@ -70,7 +68,7 @@ class Input(Field):
 
     @property
     @abc.abstractmethod
-    def arrays(self) -> dict[str, "Preprocessing"]:
+    def arrays(self) -> dict[str, Preprocessing]:
         """The preprocessing of each array that `encode` returns."""
 
     def novelties(self, values: Indexable) -> list[str]:
@@ -86,26 +84,20 @@ class Input(Field):
         return shapes_text(self.arrays[self.name].stored_shape) or "1"
 
     @property
-    def plain_columns(self) -> tuple["Column", ...]:
-        """The columns that stand side by side in its values, if it is made of any."""
-        return ()
-
-    @property
     def by_column(self) -> tuple[Field, ...]:
         """The field that reads each of its columns in a table."""
-        return self.plain_columns or (self,)
+        return (self,)
 
     def column_rows(self) -> list[tuple[str, str, str]]:
         """Returns the heading, the name and the treatment of each of its columns in a table."""
-        plain = [(column.heading, column.name, column.describe()) for column in self.plain_columns]
-        return plain or [(f"{self.kind}s", self.name, self.extent)]
+        return [(f"{self.kind}s", self.name, self.extent)]
 
-    def decode(self, values: Any) -> dict[str, object]:
+    def decode(self, values: np.ndarray) -> dict[str, object]:
         """Returns one example's values as cells by their columns' names, if they can be shown."""
         return {}
 
     @property
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> dict[str, object]:
         """What a model's constructor may ask for by name."""
         return {}
 
@@ -117,6 +109,13 @@ class Input(Field):
     def comparable(self, values: Indexable) -> Indexable:
         """Returns values that are the same for an example whichever others were read with it."""
         return values
+
+    def evidence(self, position: int) -> float:
+        """Returns as how many independent numbers one of an example's values counts.
+
+        That decides whether two equal examples are copies, or agree by chance.
+        """
+        return 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +150,7 @@ def kind_named(name: str) -> Any:
     return getattr(importlib.import_module(f".{name}", __package__), name.title())
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: object) -> Any:
     """Returns a field, a schema or a part of either as plain JSON values."""
     if dataclasses.is_dataclass(value):
         stored = {x.name: to_json(getattr(value, x.name)) for x in dataclasses.fields(value)}
@@ -159,7 +158,7 @@ def to_json(value: Any) -> Any:
     return list(map(to_json, value)) if isinstance(value, tuple | list) else value
 
 
-def from_json(stored: Any) -> Any:
+def from_json(stored: object) -> Any:
     """Returns the value for which `to_json` gave this."""
     if isinstance(stored, dict) and "type" in stored:
         attributes = {name: from_json(x) for name, x in stored.items() if name != "type"}

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.types import is_list_like
 
 from .cells import AmbiguousCell, Cells, Decimal
 from .column import Column
-from .field import Field, Misfit
+from .field import Field
 from .layout import Layout
 from .table import Table
+from .values import Misfit
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +31,14 @@ class _Request(Table):
         return "." if self.prefers_point and "." in doubtful else None
 
 
-def as_table(rows: Any, layout: Layout, fields: Sequence[Field]) -> Table:
+def as_table(rows: object, layout: Layout, fields: Sequence[Field]) -> Table:
     """Returns a table of the columns that these fields read, from all that pandas takes as one."""
-    is_one_record = isinstance(rows, dict) and not any(
-        map(pd.api.types.is_list_like, rows.values())
-    )
+    is_one_record = isinstance(rows, dict) and not any(map(is_list_like, rows.values()))
     rows = [rows] if is_one_record else rows
     try:
         # Without `object`, one gap would turn a column of long codes into rounded floats.
         frame = pd.DataFrame(rows, dtype=object if isinstance(rows, list | dict) else None)
-        if len(frame) == 1 and all(map(pd.api.types.is_list_like, frame.iloc[0])):
+        if len(frame) == 1 and all(map(is_list_like, frame.iloc[0])):
             # MLflow turns a dict of lists of strings into a single row of lists.
             frame = pd.DataFrame(frame.iloc[0].to_dict())
     except ValueError as error:
@@ -64,7 +63,7 @@ def as_table(rows: Any, layout: Layout, fields: Sequence[Field]) -> Table:
 
 
 def _as_arrow(series: pd.Series, column: Column) -> pa.Array:
-    if series.dtype == object and any(map(pd.api.types.is_list_like, series)):
+    if series.dtype == object and any(map(is_list_like, series)):
         raise Misfit(f"The column {column.name} holds lists. Give one value in each cell.")
     if isinstance(series.dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()

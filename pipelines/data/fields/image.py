@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from . import pictures
-from .field import Input, Misfit, Selection
+from .field import Input, Selection
 from .pictures import Fit, ImageFormat, Levels
 from .preprocessing import Preprocessing, Wish
 from .resizing import Resizing
-from .values import Indexable, View, blocks, whole
+from .values import Indexable, Misfit, View, blocks, whole
 
 
 class Pixels(NamedTuple):
@@ -99,11 +99,8 @@ class Image(Input):
         if kind == "features" or (kind == "tokens" and white == 1) or not len(images):
             return images
         pixels = images[blocks(images)[0]]
-        low, high, mean = (
-            pixels.min(initial=0),
-            pixels.max(initial=0),
-            fmean(self.preprocessing.mean),
-        )
+        low, high = pixels.min(initial=0), pixels.max(initial=0)
+        mean = fmean(self.preprocessing.mean)
         are_small = 0 < high <= (2 if low >= 0 else 10)  # standardised pixels reach further
         if white > 2 and are_small and (mean * white > 2 or (pixels != pixels.round()).any()):
             fix = f"Multiply them by {white:g}" if low >= 0 else "Do not standardise them"

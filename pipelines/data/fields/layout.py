@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .field import Misfit
+from .values import Misfit
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageColor
 
 from .field import Label
-from .pictures import Fit
+from .pictures import Fit, ImageFormat, covered
 from .values import shapes_text
 
 
@@ -27,11 +27,8 @@ class Mask(Label):
         if size is None:
             return predicted.argmax(axis=-1)
         (height, width), (rows, columns) = size, predicted.shape[:2]
-        if self.resizing == "pad":
-            scale = min(rows / height, columns / width)
-            inner = max(1, round(height * scale)), max(1, round(width * scale))
-            top, left = (rows - inner[0]) // 2, (columns - inner[1]) // 2
-            predicted = predicted[top : top + inner[0], left : left + inner[1]]
+        box = covered(height, width, ImageFormat(rows, columns, 1, self.resizing))
+        predicted = predicted[box.top : box.top + box.height, box.left : box.left + box.width]
         best = np.full((height, width), -np.inf, np.float32)
         indices = np.zeros((height, width), np.int32)
         for index, plane in enumerate(np.moveaxis(predicted, -1, 0)):

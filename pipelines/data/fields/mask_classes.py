@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from .field import Misfit
 from .mask_values import GREY_STEP, IGNORED, WHITE, Contents, Kind
+from .values import Misfit
 
 MAX_CLASSES = IGNORED
 _LARGEST_CLASS_NUMBER = 40  # nobody could tell values up to this apart as greys
@@ -111,9 +111,8 @@ def _common_kind(masks: Mapping[str, Contents]) -> Kind:
     if not coloured:
         return "grey"
     for path, mask in masks.items():
-        if mask.kind == "grey" and any(
-            x and not _LARGEST_CLASS_NUMBER < x <= WHITE for x in mask.values
-        ):
+        has_numbers = any(x and not _LARGEST_CLASS_NUMBER < x <= WHITE for x in mask.values)
+        if mask.kind == "grey" and has_numbers:
             raise Misfit(
                 f"{path} holds class numbers, and {coloured[0]} holds colours. "
                 "Save all the masks in one way."
@@ -155,9 +154,8 @@ def _parse_value(setting: int | str, kind: Kind, key: str) -> int:
 
 def _are_class_numbers(values: Collection[int]) -> bool:
     """Returns whether values are class numbers, such as 0, 1, 2, and not greys, such as 0, 128."""
-    return len(values) > 1 and max(values) <= max(
-        _LARGEST_CLASS_NUMBER, min(2 * len(values), WHITE)
-    )
+    largest = max(_LARGEST_CLASS_NUMBER, min(2 * len(values), WHITE))
+    return len(values) > 1 and max(values) <= largest
 
 
 def _refuse_two_foregrounds(values_by_path: Mapping[str, list[int]]) -> None:
@@ -189,17 +187,15 @@ def _refuse_blur(masks: Mapping[str, Contents], kind: Kind) -> None:
     pixels: Counter[int] = Counter()
     interior: Counter[int] = Counter()
     for path, mask in masks.items():
-        for value, count, inside in zip(
-            values_by_path[path], mask.pixels, mask.interior, strict=True
-        ):
+        counts = zip(values_by_path[path], mask.pixels, mask.interior, strict=True)
+        for value, count, inside in counts:
             pixels[value] += count
             interior[value] += inside
     edge_values = {value for value in pixels if interior[value] < _LEAST_INTERIOR * pixels[value]}
     edge_values -= {min(pixels), max(pixels)}  # a blur lies between the true values
     # A few of many real classes may be thin, but after blurring most values are thin.
-    is_smooth = max(edge_values, default=0) > _LARGEST_CLASS_NUMBER and 2 * len(edge_values) > len(
-        pixels
-    )
+    are_most_thin = 2 * len(edge_values) > len(pixels)
+    is_smooth = are_most_thin and max(edge_values, default=0) > _LARGEST_CLASS_NUMBER
     for path, mask in masks.items():
         count = len(edge_values.intersection(values_by_path[path]))
         if (mask.is_jpeg and count) or (count >= _EDGE_VALUES_OF_A_BLUR and is_smooth):

@@ -23,13 +23,13 @@ _CALLING_ROLES = "function_call", "tool_call"  # whose content is the call, as J
 _WEIGHTS = "weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training"
 
 
-def lower_case_keys(record: Any) -> dict[str, Any]:
+def lower_case_keys(record: object) -> dict[str, Any]:
     """Returns an object's fields that are not null, by their names in lower case."""
     fields = record.items() if isinstance(record, Mapping) else ()
     return {str(name).strip().lower(): x for name, x in fields if x is not None}
 
 
-def as_messages(given: Any) -> list[Message]:
+def as_messages(given: object) -> list[Message]:
     """Reads a list of messages in the form of OpenAI or of ShareGPT."""
     listed = _from_json(given)
     if not (isinstance(listed, list | tuple) and listed):
@@ -67,7 +67,7 @@ def system_of(messages: Messages) -> str | None:
     return messages[0]["content"] if messages and messages[0]["role"] == "system" else None
 
 
-def _message(given: Any) -> Message:
+def _message(given: object) -> Message:
     fields = lower_case_keys(given)
     role, content = fields.pop("role", fields.pop("from", None)), fields.pop("value", None)
     content, calls = fields.pop("content", content), fields.pop("tool_calls", None)
@@ -87,7 +87,7 @@ def _message(given: Any) -> Message:
     return message | fields
 
 
-def _text(content: Any) -> str | None:
+def _text(content: object) -> str | None:
     if content is None or isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -98,7 +98,7 @@ def _text(content: Any) -> str | None:
     return "".join(part["text"] for part in parts)
 
 
-def _call(given: Any) -> dict[str, Any]:
+def _call(given: object) -> dict[str, Any]:
     """Returns a tool call with its arguments as an object. OpenAI's form has them as a text."""
     outer = lower_case_keys(given)
     function = lower_case_keys(outer["function"]) if "function" in outer else outer
@@ -109,7 +109,7 @@ def _call(given: Any) -> dict[str, Any]:
     return outer | call if "function" in outer else call
 
 
-def _from_json(value: Any) -> Any:
+def _from_json(value: object) -> object:
     """Returns what a text holds as JSON. Anything else is returned as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value

@@ -98,7 +98,7 @@ def geometry(path: str, image_format: ImageFormat) -> tuple[tuple[int, int], Box
     with opened(path) as image:
         size, is_turned = _upright_size(image), 2 <= image.getexif().get(_ORIENTATION, 1) <= 8
         _draft(image, image_format)  # this rounds the sides, and can move the padding by a pixel
-        return size, _box(*_upright_size(image), image_format), is_turned
+        return size, covered(*_upright_size(image), image_format), is_turned
 
 
 def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
@@ -171,26 +171,25 @@ def _as_seen(image: Image.Image, levels: Levels | None) -> Image.Image:
     image = image.convert("RGBA")
     ink, alpha = np.asarray(image.convert("LA"), np.float32).reshape(-1, 2).T
     is_light = ink @ alpha > _LIGHT_INK * alpha.sum()
-    return Image.alpha_composite(
-        Image.new("RGBA", image.size, "black" if is_light else "white"), image
-    )
+    background = Image.new("RGBA", image.size, "black" if is_light else "white")
+    return Image.alpha_composite(background, image)
 
 
-def _box(height: int, width: int, image_format: ImageFormat) -> Box:
+def covered(height: int, width: int, image_format: ImageFormat) -> Box:
+    """Returns where an image of this size lies once it is fitted to a format."""
+    rows, columns = image_format.height, image_format.width
     if image_format.fit != "pad":
-        return Box(0, 0, image_format.height, image_format.width)
-    scale = min(image_format.width / width, image_format.height / height)
+        return Box(0, 0, rows, columns)
+    scale = min(columns / width, rows / height)
     height, width = max(1, round(height * scale)), max(1, round(width * scale))
-    return Box(
-        (image_format.height - height) // 2, (image_format.width - width) // 2, height, width
-    )
+    return Box((rows - height) // 2, (columns - width) // 2, height, width)
 
 
 def _resized(image: Image.Image, image_format: ImageFormat) -> Image.Image:
     size, method = (image_format.width, image_format.height), Image.Resampling.BILINEAR
     if image_format.fit == "crop":
         return ImageOps.fit(image, size, method)
-    box = _box(image.height, image.width, image_format)
+    box = covered(image.height, image.width, image_format)
     padded = Image.new(image.mode, size)
     padded.paste(image.resize((box.width, box.height), method), (box.left, box.top))
     return padded

@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from .field import Input, Misfit
 from .values import (
     Indexable,
+    Misfit,
     View,
     blocks,
     channels_last,
     device_type,
+    evenly_spaced,
     first_non_finite_row,
     shapes_text,
 )
@@ -37,7 +38,7 @@ class Wish:
     is_robust: bool = False  # whether features are measured by their quartiles
     channels: int | None = None  # to which images are brought, if they have an `image_size`
     text_length: int | None = None
-    like: Input | None = None  # the field that the weights were trained with
+    like: object = None  # the field that the weights were trained with, which may be of any kind
     is_final: bool = False  # whether those weights are used as they are, and not trained further
 
 
@@ -101,14 +102,7 @@ class Preprocessing:
         """Returns the preprocessing that is wished for. Moments that are not given are measured."""
         kind, shape = wish.kind or self.kind, self.stored_shape
         if kind == "tokens":
-            for key in (x for x in ("image_size", "mean", "std") if getattr(wish, x)):
-                raise Misfit(
-                    f"dataset.{key} does not apply to inputs that are passed on unchanged. "
-                    "Unset it."
-                )
-            sample = rows[:: -(-len(rows) // _SAMPLED_FOR_GAPS)]
-            has_nan = values.dtype.kind == "f" and bool(np.isnan(values[sample]).any())
-            return replace(self, kind=kind, dtype=device_type(values.dtype).name, takes_nan=has_nan)
+            return self._passing_on(values, rows, wish)
         if wish.image_size:
             if len(shape) not in (2, 3):
                 raise Misfit(
@@ -135,7 +129,16 @@ class Preprocessing:
             mean, std = mean or measured_mean, std or measured_std
         return Preprocessing(self.stored_shape, shape, self.max_value, mean, std, kind)
 
-    def conformed(self, given: Any) -> np.ndarray:
+    def _passing_on(self, values: Indexable, rows: np.ndarray, wish: Wish) -> "Preprocessing":
+        for key in (x for x in ("image_size", "mean", "std") if getattr(wish, x)):
+            raise Misfit(
+                f"dataset.{key} does not apply to inputs that are passed on unchanged. Unset it."
+            )
+        sample = evenly_spaced(rows, _SAMPLED_FOR_GAPS)
+        has_nan = values.dtype.kind == "f" and bool(np.isnan(values[sample]).any())
+        return replace(self, kind="tokens", dtype=device_type(values.dtype).name, takes_nan=has_nan)
+
+    def conformed(self, given: object) -> np.ndarray:
         """Returns new examples as [examples, *stored_shape], and refuses any that do not fit.
 
         An example may also come flat, with other axes of length 1, or with its channels first.
@@ -189,7 +192,7 @@ def _moments(
     inputs: Indexable, rows: np.ndarray, columns: int, max_value: float
 ) -> tuple[Moments, Moments]:
     """Returns each column's mean and standard deviation, measured on evenly spaced examples."""
-    rows = rows[:: -(-len(rows) // _MEASURED_EXAMPLES)]
+    rows = evenly_spaced(rows, _MEASURED_EXAMPLES)
     origin = inputs[rows[:1]].reshape(-1, columns)[0].astype(np.float64)  # keeps the sums small
     count, total, squares = 0, np.zeros(columns), np.zeros(columns)
     for block in blocks(inputs, rows):
@@ -212,7 +215,7 @@ def _quartiles(
     A column that mostly has one value gets the median distance of its other values instead.
     """
     most = min(_MEASURED_EXAMPLES, max(1, _SORTED_VALUES // math.prod(inputs.shape[1:])))
-    values = inputs[rows[:: -(-len(rows) // most)]].reshape(-1, columns) / np.float64(max_value)
+    values = inputs[evenly_spaced(rows, most)].reshape(-1, columns) / np.float64(max_value)
     low, median, high = np.quantile(values, (0.25, 0.5, 0.75), axis=0)
     spread = high - low
     for column in np.flatnonzero(spread == 0):

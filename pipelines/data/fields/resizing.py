@@ -19,18 +19,15 @@ class Resizing:
 
     def __call__(self, image: Image.Image, height: int, width: int) -> Image.Image:
         """Returns the image at this size. At another size than `cropped`, the margin scales too."""
-        tall, wide = (
-            self.scaled[0] * height // self.cropped[0],
-            self.scaled[1] * width // self.cropped[1],
-        )
+        tall = self.scaled[0] * height // self.cropped[0]
+        wide = self.scaled[1] * width // self.cropped[1]
         if self.keeps_proportions:
             tall, wide = (
                 max(tall, wide * image.height // image.width),
                 max(wide, tall * image.width // image.height),
             )
-        top, left = (
-            (x // 2 if self.rounds_down else round(x / 2)) for x in (tall - height, wide - width)
-        )
+        margins = tall - height, wide - width
+        top, left = (x // 2 if self.rounds_down else round(x / 2) for x in margins)
         method = Image.Resampling[self.method.upper()]
         if tall * wide <= _MOST_MARGIN * height * width:
             return image.resize((wide, tall), method).crop((left, top, left + width, top + height))

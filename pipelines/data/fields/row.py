@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from .column import Column
-from .field import Input, Selection
+from .field import Field, Input, Selection
 from .preprocessing import Preprocessing, Wish
 from .values import Indexable, View, blocks, whole
 
@@ -38,7 +38,7 @@ class Row(Input):
 
     def fit(self, values: Indexable, rows: np.ndarray, wish: Wish) -> Self:
         """Fits each column, unless given weights have, and then the features' preprocessing."""
-        trained = wish.like.plain_columns if wish.like else ()
+        trained = wish.like.columns if isinstance(wish.like, Row) else ()
         are_features = wish.kind in (None, "features")
         is_bounded = are_features and (wish.mean is None or wish.like)
         by_column = _transposed(values, rows if is_bounded or not trained else rows[:0])
@@ -49,9 +49,16 @@ class Row(Input):
         if is_bounded:
             columns = tuple(c.bounded(x) for c, x in zip(columns, by_column, strict=True))
         fitted = replace(self, columns=columns)
-        if not (owners := fitted._owners):
+        if not fitted._owners:
             return fitted
-        shape, features = (len(owners),), fitted.encode(values, self)[FEATURES]
+        features = fitted.encode(values, self)[FEATURES]
+        return replace(fitted, preprocessing=fitted._preprocessing_for(features, rows, wish))
+
+    def _preprocessing_for(
+        self, features: Indexable, rows: np.ndarray, wish: Wish
+    ) -> Preprocessing:
+        owners, are_features = self._owners, wish.kind in (None, "features")
+        shape = (len(owners),)
         found = Preprocessing(shape, shape, kind="features").fit(features, rows, wish)
         if are_features and not (wish.mean or wish.std):
             # Once standardised, the 1 of a rare category would be huge.
@@ -62,7 +69,7 @@ class Row(Input):
             most = float(np.finfo(np.float32).max)
             lows, highs = np.clip([x or (-most, most) for x in bounds], -most, most).T.tolist()
             found = replace(found, bounds=(tuple(lows), tuple(highs)))
-        return replace(fitted, preprocessing=found)
+        return found
 
     def encode(self, values: Indexable, read_by: Self) -> dict[str, Indexable]:
         if self.is_identity and not np.isnan(whole(values).min(initial=0)):
@@ -72,15 +79,21 @@ class Row(Input):
         def recoded(block: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
             return ((c, f(x)) for f, (c, x) in zip(recoders, self._pairs(block), strict=True))
 
-        features = View(values, lambda block: self._features(recoded(block)))
-        codes = View(values, lambda block: self._codes(recoded(block)))
-        return ({FEATURES: features} if self._owners else {}) | (
-            {CODES: codes} if CODES in self.arrays else {}
-        )
+        arrays: dict[str, Indexable] = {}
+        if self._owners:
+            arrays[FEATURES] = View(values, lambda block: _features(recoded(block)))
+        if self.code_counts:
+            arrays[CODES] = View(values, lambda block: _codes(recoded(block)))
+        return arrays
+
+    @property
+    def code_counts(self) -> tuple[int, ...]:
+        """The number of codes of each embedded column."""
+        return tuple(column.code_count for column in self.columns if column.code_count)
 
     @property
     def arrays(self) -> dict[str, Preprocessing]:
-        counts = tuple(column.code_count for column in self.columns if column.code_count)
+        counts = self.code_counts
         codes = {CODES: Preprocessing.of_ids(counts, len(counts))} if counts else {}
         return codes | ({FEATURES: self.preprocessing} if self.preprocessing else {})
 
@@ -90,11 +103,14 @@ class Row(Input):
         return all(column.is_plain and not column.has_indicator for column in self.columns)
 
     @property
-    def plain_columns(self) -> tuple[Column, ...]:
+    def by_column(self) -> tuple[Field, ...]:
         return self.columns
 
+    def column_rows(self) -> list[tuple[str, str, str]]:
+        return [(column.heading, column.name, column.describe()) for column in self.columns]
+
     @property
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> dict[str, object]:
         amounts = (place for place, x in enumerate(self._owners) if x and x.is_amount)
         return {"amount_positions": tuple(amounts)}
 
@@ -112,6 +128,10 @@ class Row(Input):
             return np.column_stack([column.comparable(x) for column, x in self._pairs(block)])
 
         return values if self.is_identity else View(values, by_column)
+
+    def evidence(self, position: int) -> float:
+        """Categories tend to depend on each other, as a town and its state do, and count half."""
+        return 0.5 if self.columns[position].is_coarse else 1
 
     def novelties(self, values: Indexable) -> list[str]:
         found = defaultdict[str, list[str]](list)
@@ -131,8 +151,7 @@ class Row(Input):
     def describe(self) -> str:
         if self.is_identity:
             return super().describe()
-        codes = self.arrays.get(CODES)
-        embedded = f", and {codes.stored_shape[0]:,} embedded" if codes else ""
+        embedded = f", and {len(self.code_counts):,} embedded" if self.code_counts else ""
         return f"{len(self._owners):,} features{embedded}"
 
     @cached_property
@@ -144,14 +163,16 @@ class Row(Input):
     def _pairs(self, values: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
         return zip(self.columns, values.T, strict=True)
 
-    def _features(self, columns: Iterator[tuple[Column, np.ndarray]]) -> np.ndarray:
-        """Returns float32 [rows, features]."""
-        return np.concatenate([column.encode(x) for column, x in columns], 1, dtype=np.float32)
 
-    def _codes(self, columns: Iterator[tuple[Column, np.ndarray]]) -> np.ndarray:
-        """Returns int32 [rows, embedded columns]."""
-        codes = [column.filled(x) for column, x in columns if column.code_count]
-        return np.column_stack(codes).astype(np.int32)
+def _features(columns: Iterator[tuple[Column, np.ndarray]]) -> np.ndarray:
+    """Returns float32 [rows, features]."""
+    return np.concatenate([column.encode(x) for column, x in columns], 1, dtype=np.float32)
+
+
+def _codes(columns: Iterator[tuple[Column, np.ndarray]]) -> np.ndarray:
+    """Returns int32 [rows, embedded columns]."""
+    codes = [column.filled(x) for column, x in columns if column.code_count]
+    return np.column_stack(codes).astype(np.int32)
 
 
 def _transposed(values: Indexable, rows: np.ndarray) -> np.ndarray:

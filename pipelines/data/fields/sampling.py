@@ -51,7 +51,7 @@ class Sampling:
         if not self.temperature:
             chances[logits.argmax()] = 1
             return chances
-        kept: Any = slice(None)
+        kept: slice | np.ndarray = slice(None)
         if self.top_k or self.top_p:
             kept = np.argsort(-logits, kind="stable")[: self.top_k or None]
         weights = np.exp((logits[kept] - logits.max()) / self.temperature)

@@ -12,14 +12,14 @@ import numpy as np
 
 from .array import Array
 from .column import Column
-from .field import Field, Input, Label, Misfit, Selection
+from .field import Field, Input, Label, Selection
 from .layout import Layout, unique_names
 from .number import Number
 from .preprocessing import Inputs, Wish
 from .row import CODES, Row
 from .text import Text
 from .tokens import Tokens
-from .values import Indexable, fields_of, map_fields, shapes_text
+from .values import Indexable, Misfit, Values, fields_of, map_fields, shapes_text
 from .window import Window
 
 if TYPE_CHECKING:
@@ -62,23 +62,31 @@ class Schema:
     def output_names(self) -> tuple[str, ...]:
         return self.class_names or self.label_names
 
-    @cached_property
+    @property
+    def is_lone(self) -> bool:
+        """Whether there is one input, which the user gives without a name."""
+        return len(self.inputs) == 1 and not self.is_dict
+
+    @property
+    def row(self) -> Row | None:
+        """The input that a table's plain columns make, if there are any."""
+        return next((field for field in self.inputs if isinstance(field, Row)), None)
+
+    @property
     def columns(self) -> tuple[Column, ...]:
-        return tuple(column for field in self.inputs for column in field.plain_columns)
+        return self.row.columns if self.row else ()
 
     @property
     def is_a_table(self) -> bool:
         """Whether the inputs were a table's columns, or are one row of features."""
-        like = self.preprocessing
-        is_a_row = (
-            not isinstance(like, dict) and like.kind == "features" and not like.stored_shape[1:]
-        )
-        return bool(self.layout) or is_a_row
+        if self.layout or isinstance(like := self.preprocessing, dict):
+            return bool(self.layout)
+        return like.kind == "features" and not like.stored_shape[1:]
 
     @property
     def category_counts(self) -> tuple[int, ...]:
         """The number of codes of each embedded column."""
-        return tuple(column.code_count for column in self.columns if column.code_count)
+        return self.row.code_counts if self.row else ()
 
     @property
     def language(self) -> Window | None:
@@ -105,13 +113,13 @@ class Schema:
         tokenizer = self.language.tokenizer if self.language else None
         return names | {"label_field": self.label, "tokenizer": tokenizer}
 
-    def paired(self, values: Any) -> list[tuple[Input, Indexable]]:
+    def paired(self, values: Values) -> list[tuple[Input, Indexable]]:
         """Returns each field with its values, given one array or a dict with one for each."""
         if isinstance(values, Mapping):
             return [(field, values[field.name]) for field in self.inputs]
         return [(self.inputs[0], values)]
 
-    def fit(self, values: Any, rows: np.ndarray, wishes: Mapping[str, Wish]) -> "Schema":
+    def fit(self, values: Values, rows: np.ndarray, wishes: Mapping[str, Wish]) -> "Schema":
         """Returns the schema with what each field has measured on the training split's rows."""
         fitted = []
         for field, x in self.paired(values):
@@ -121,7 +129,7 @@ class Schema:
                 raise Misfit(f"For {field.name}, " * (len(self.inputs) > 1) + str(error)) from None
         return replace(self, inputs=tuple(fitted))
 
-    def encode(self, values: Any, read_by: "Schema") -> Any:
+    def encode(self, values: Values, read_by: "Schema") -> Any:
         """Returns the model's arrays for values that this schema or its proposal has read."""
         pairs = zip(self.inputs, read_by.paired(values), strict=True)
         arrays = (field.encode(x, reader).items() for field, (reader, x) in pairs)
@@ -133,7 +141,7 @@ class Schema:
             return None
         return (inputs[self.text.name] if isinstance(inputs, Mapping) else inputs).lengths
 
-    def cells(self, values: Any, row: int) -> dict[str, object]:
+    def cells(self, values: Values, row: int) -> dict[str, object]:
         """Returns an example as the user has it, with any text first. Images are left out."""
         pairs = sorted(self.paired(values), key=lambda pair: pair[0] is not self.text)
         return {k: x for f, own in pairs for k, x in f.decode(own[np.array([row])][0]).items()}
@@ -185,6 +193,26 @@ class Schema:
         layout = Layout(names, positions, has_header=bool(self.headings))
         return layout, tuple(Number(name=name, fill=None) for name in names)
 
+    @property
+    def sent_as(self) -> Layout | None:
+        """The columns in which a request holds its examples, unless it holds arrays or files."""
+        return self.as_columns[0] if self.text and not self.is_dict else self.layout
+
+    @property
+    def takes_positions(self) -> bool:
+        """Whether a request may leave out the names of the columns that it is `sent_as`."""
+        if not (layout := self.sent_as):
+            return False
+        are_numbers = sum(column.is_plain for column in self.columns) == len(layout.names)
+        is_one_text = self.text is not None and len(layout.names) == 1
+        return are_numbers or is_one_text or not layout.has_header
+
+    def typical_row(self) -> list[object] | None:
+        """Returns a usual cell for each of the `columns`, unless the model reads other inputs."""
+        if self.inputs != (self.row,):
+            return None
+        return [column.decode(column.fill or 0) for column in self.columns]
+
     def read(self, parts: Mapping[str, Any]) -> Encoded:
         """Reads and encodes new examples, from what `parts` or `parts_of_table` gave."""
         values = {field.name: field.read(parts[field.name]) for field in self.inputs}
@@ -195,8 +223,8 @@ class Schema:
 
     def loosened(self) -> "Schema":
         """Returns the schema with a table of plain numbers as an array, and else unchanged."""
-        row = self.inputs[0]
-        if len(self.inputs) == 1 and isinstance(row, Row) and row.is_identity and row.preprocessing:
+        row = self.row
+        if row and len(self.inputs) == 1 and row.is_identity and row.preprocessing:
             return replace(self, inputs=(Array(preprocessing=row.preprocessing),), layout=None)
         return self
 
@@ -214,13 +242,17 @@ class Schema:
     @property
     def extent(self) -> str:
         """The size of one example, as the user would give it."""
-        if self.is_dict or len(self.inputs) > 1:
-            return ", ".join(f"{x.name} " * (not x.plain_columns) + x.extent for x in self.inputs)
-        return "text of " * bool(self.text) + (x := self.inputs[0].extent) + " values" * x.isdigit()
+        if not self.is_lone:
+            named = (x.extent if x is self.row else f"{x.name} {x.extent}" for x in self.inputs)
+            return ", ".join(named)
+        extent = self.inputs[0].extent
+        if self.text:
+            return f"text of {extent}"
+        return f"{extent} values" if extent.isdigit() else extent
 
     def describe(self) -> str:
         """Returns a line that tells the user how the inputs are treated."""
-        if self.is_dict or len(self.inputs) > 1:
+        if not self.is_lone:
             return "; ".join(f"{field.name}: {field.describe()}" for field in self.inputs)
         return self.inputs[0].describe()
 
@@ -246,7 +278,7 @@ class Schema:
         return next(iter(arrays.values())) if is_lone else fields_of(arrays)
 
 
-def _are_numbers(examples: Any) -> bool:
+def _are_numbers(examples: object) -> bool:
     with suppress(ValueError):
         return np.asarray(examples).dtype.kind in "buif"
     return False

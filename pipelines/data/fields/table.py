@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from .cells import AmbiguousCell, Cells, Decimal
-from .field import Misfit
 from .layout import loose_name, unique_names
+from .values import Misfit
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,9 @@ class Table:
     declared: Mapping[int, str] = field(default_factory=dict)
     day_first: bool | None = None  # the user's setting
     folder: Path = Path()  # from which its cells' paths start, relative to the file's folder
-    objects: Mapping[int, list[Any]] = field(default_factory=dict)  # columns that are not text
+    objects: Mapping[int, Sequence[object]] = field(
+        default_factory=dict
+    )  # columns that are not text
     first_line: int = 1  # the row below the header, even if it is empty
 
     @property
@@ -69,10 +71,7 @@ class Table:
     def named(self, candidates: Sequence[str]) -> int | None:
         """Returns the column with the first of these names that the table has, matched loosely."""
         folded = [loose_name(name) for name in self.names]
-        return next(
-            (folded.index(loose_name(name)) for name in candidates if loose_name(name) in folded),
-            None,
-        )
+        return next((folded.index(x) for x in map(loose_name, candidates) if x in folded), None)
 
     def counterpart(self, other: "Table", column: int) -> int | None:
         """Returns the column that corresponds to one of another table, by name or by position."""
@@ -118,7 +117,7 @@ class Table:
         texts, rows = self.columns[column].distinct
         return texts.take(rows).to_pylist()
 
-    def items(self, column: int) -> list[Any]:
+    def items(self, column: int) -> Sequence[object]:
         """Returns every row's cell, which in a DataFrame may be any object, such as a file."""
         return self.objects[column] if column in self.objects else self.texts(column)
 

@@ -5,15 +5,15 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from . import vocabulary
-from .field import Field, Input, Misfit, Selection
+from .field import Field, Input, Selection
 from .preprocessing import Preprocessing, Wish
 from .tokenizer import Tokenizer
-from .values import Indexable, View, digests_of, whole
+from .values import Indexable, Misfit, View, digests_of, evenly_spaced, whole
 
 TEXT = "text"  # the name of a table's text among the model's inputs
 _USUAL_LIMIT, _LENGTH_STEP = 256, 8  # in tokens
@@ -55,6 +55,9 @@ class Text(Input):
     length: int | None = None  # of a row of tokens
     limit: int = _USUAL_LIMIT  # of a length that is fitted to the data
 
+    packages = ("tokenizers",)
+    can_be_drawn = False
+
     @property
     def arrays(self) -> dict[str, Preprocessing]:
         if not (self.tokenizer and self.length):
@@ -66,15 +69,14 @@ class Text(Input):
         return (self,) * len(self.columns)
 
     @property
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> dict[str, object]:
         tokenizer = self._fitted
+        separators = tokenizer.markers.middle if len(self.columns) > 1 else []
         return {
             "text_name": self.name,
             "vocabulary_size": tokenizer.size,
             "padding_id": tokenizer.padding_id,
-            "separator_id": next(iter(tokenizer.markers.middle), None)
-            if self.columns[1:]
-            else None,
+            "separator_id": separators[0] if separators else None,
         }
 
     @property
@@ -91,7 +93,7 @@ class Text(Input):
     def column_rows(self) -> list[tuple[str, str, str]]:
         return [("text", name, "") for name in self.columns]
 
-    def read(self, given: Any) -> np.ndarray:
+    def read(self, given: object) -> np.ndarray:
         """Reads a table's cells, one text, a list of texts, or a list of rows of texts."""
         if isinstance(given, Selection):
             given = [*zip(*map(given.table.items, given.indices), strict=True)]
@@ -107,8 +109,8 @@ class Text(Input):
         """Takes the tokenizer of any given weights, or else makes one, and fits the length."""
         like = wish.like if isinstance(wish.like, Text) else self
         if wish.is_final and like is not self:
-            return replace(like, name=self.name, columns=self.columns)  # type: ignore[return-value]
-        sample = values[rows[:: -(-len(rows) // _MEASURED_EXAMPLES)]]
+            return replace(self, tokenizer=like.tokenizer, length=like.length, limit=like.limit)
+        sample = values[evenly_spaced(rows, _MEASURED_EXAMPLES)]
         if not any(sample.flat):
             raise Misfit(
                 f"Every training text in {', '.join(self.columns)} is empty. Check the data."
@@ -119,8 +121,9 @@ class Text(Input):
             longest = max(len(tokens) for tokens, _ in fitted._tokenized(sample))
             fitted = replace(fitted, length=min(longest - longest % -_LENGTH_STEP, like.limit))
         if (
-            unknown := vocabulary.shares(tokenizer, sample.flat).unknown
-        ) > _MOST and like.tokenizer:
+            like.tokenizer
+            and (unknown := vocabulary.shares(tokenizer, sample.flat).unknown) > _MOST
+        ):
             raise Misfit(
                 f"The tokenizer has no token for {unknown:.0%} of the text. {_ANOTHER_MODEL}"
             )
@@ -135,6 +138,10 @@ class Text(Input):
 
     def comparable(self, values: Indexable) -> Indexable:
         return View(values, lambda texts: digests_of(texts)[:, None].view(np.uint8))
+
+    def evidence(self, position: int) -> float:
+        """A text counts as several words, or its copies would be their own measure of chance."""
+        return 4
 
     def decode(self, values: np.ndarray) -> dict[str, object]:
         return dict(zip(self.columns, values, strict=True))

@@ -1,4 +1,4 @@
-"""Arrays with a row for each example, which need not be in memory."""
+"""Arrays with a row for each example, which need not be in memory, and the error for bad ones."""
 
 import hashlib
 import math
@@ -12,6 +12,10 @@ import numpy as np
 _BLOCK_BYTES = 4 * 2**20
 
 
+class Misfit(ValueError):
+    """The error for data or a setting that does not suit a field. Its message is for the user."""
+
+
 class Indexable(Protocol):
     """An array, a memory map, or any other object that can be indexed with row numbers."""
 
@@ -19,9 +23,12 @@ class Indexable(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> np.dtype: ...
 
     def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
+
+
+Values = Indexable | Mapping[str, Indexable]  # those of a lone input, or of each input by name
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +44,7 @@ class View:
         return self.values.shape[0] if self.rows is None else len(self.rows), *self._empty.shape[1:]
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self._empty.dtype
 
     @cached_property
@@ -59,6 +66,11 @@ def blocks(values: Indexable, rows: np.ndarray | None = None) -> list[np.ndarray
     rows = np.arange(values.shape[0]) if rows is None else rows
     step = max(1, _BLOCK_BYTES // max(1, math.prod(values.shape[1:]) * values.dtype.itemsize))
     return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
+def evenly_spaced(rows: np.ndarray, most: int) -> np.ndarray:
+    """Returns every n-th row, so that there are no more than `most`."""
+    return rows[:: math.ceil(len(rows) / most)]
 
 
 def digests_of(values: np.ndarray) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from .field import Input, Misfit
+from .field import Input
 from .preprocessing import Preprocessing, Wish
 from .tokenizer import TextError, Tokenizer
-from .values import Indexable
+from .values import Indexable, Misfit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,8 @@ class Window(Input):
     tokenizer: Tokenizer
     length: int
     limit: int | None = None  # the model's context, if other data may have longer rows
+
+    packages = ("tokenizers",)
 
     @property
     def arrays(self) -> dict[str, Preprocessing]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ropeway.pipelines.data.fields.values import evenly_spaced
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.reports import mistakes
@@ -24,7 +25,7 @@ def report(
     """Logs each label's scores, the worst rows, and a row of plots for each of the first labels."""
     rows = zip(names, rmse.tolist(), r2.round(6).tolist(), strict=True)
     run.text("reports/labels.csv", as_csv(("label", "rmse", "r2"), rows))
-    shown = split.select(slice(None, None, -(-len(split) // _DRAWN_EXAMPLES)))
+    shown = split.select(evenly_spaced(np.arange(len(split)), _DRAWN_EXAMPLES))
     truths, guesses = shown.labels.reshape(len(shown), -1).T, predict(shown)["predictions"].T
     errors = np.square((truths - guesses) / np.where(rmse, rmse, 1)[:, None]).sum(axis=0)
     columns = {

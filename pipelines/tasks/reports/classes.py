@@ -7,9 +7,8 @@ from PIL import Image, ImageDraw
 
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.reports.canvas import TITLE_HEIGHT, canvas, font
-from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
-from ropeway.pipelines.tasks.reports import mistakes, reliability
+from ropeway.pipelines.tasks.reports import mistakes, scores
 from ropeway.pipelines.tasks.reports.sheets import COLUMNS, draw_sheet, field_to_draw
 from ropeway.pipelines.tasks.task import Artifacts, Evaluation
 
@@ -31,8 +30,7 @@ def report(
         "examples": counts.true,
         "predicted": counts.predicted,
     }
-    rows = zip(names, *(x.round(6).tolist() for x in columns.values()), strict=True)
-    run.text("reports/classes.csv", as_csv(("class", *columns), rows))
+    scores.tabulate(run, "class", names, columns)
     short_names = [x if len(x) <= _NAME_LENGTH else f"{x[: _NAME_LENGTH - 1]}…" for x in names]
     _draw_confusion(run, name, evaluation, counts, short_names)
     _draw_reliability(run, name, evaluation, short_names)
@@ -45,9 +43,8 @@ def draw_contact_sheet(run: Artifacts, train: Split, names: Sequence[str]) -> No
     for index in np.unique(train.classes)[:_SHEET_CLASSES]:
         members = np.flatnonzero(train.classes == index)
         chosen = members[np.unique(np.linspace(0, len(members) - 1, COLUMNS).astype(int))]
-        cells.append(
-            [(example, names[index][:20]) for example in field_to_draw(train.take(chosen))]
-        )
+        examples = field_to_draw(train.take(chosen))
+        cells.append([(example, names[index][:20]) for example in examples])
     title = "Training examples, as the model is given them"
     draw_sheet(run, "reports/contact_sheet.png", title, cells)
 
@@ -58,7 +55,7 @@ def _draw_reliability(run: Artifacts, name: str, evaluation: Evaluation, names: 
     if len(names) == 2:
         what, given, event = names[1], np.where(event, given, 1 - given), np.ones_like(event)
     title = f"The probability of {what}, on the {name} split"
-    reliability.report(run, title, given, split.classes == event, split.weights)
+    scores.reliability(run, title, given, split.classes == event, split.weights)
 
 
 def _draw_confusion(
@@ -110,14 +107,14 @@ def _draw_mistakes(run: Artifacts, evaluation: Evaluation, names: Sequence[str])
             "said": lambda position: names[found["predicted"][position]],
             "confidence": lambda position: f"{found['confidence'][position]:.0%}",
         }
-        return mistakes.report(run, split, worst, title, columns)
+        mistakes.report(run, split, worst, title, columns)
+        return
 
     def cell(position: int) -> tuple[np.ndarray, str]:
         truth, guess = names[split.classes[position]], names[found["predicted"][position]]
         caption = f"true {truth}\nsaid {guess} {found['confidence'][position]:.0%}"
         return field_to_draw(split.take(np.array(position))), caption
 
-    rows = [
-        list(map(cell, worst[start : start + COLUMNS])) for start in range(0, len(worst), COLUMNS)
-    ]
-    return draw_sheet(run, "reports/mistakes.png", title, rows)
+    cells = list(map(cell, worst))
+    rows = [cells[start : start + COLUMNS] for start in range(0, len(cells), COLUMNS)]
+    draw_sheet(run, "reports/mistakes.png", title, rows)

@@ -8,8 +8,8 @@ from PIL import Image
 
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.reports.canvas import TITLE_HEIGHT, canvas, font
-from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.tasks.metrics import Counts
+from ropeway.pipelines.tasks.reports import scores
 from ropeway.pipelines.tasks.reports.sheets import as_picture, field_to_draw
 from ropeway.pipelines.tasks.task import Artifacts
 
@@ -21,7 +21,7 @@ _WRONG = (255, 0, 0)
 
 def tabulate(run: Artifacts, names: Sequence[str], counts: Counts) -> None:
     """Logs each class's scores."""
-    scores = {
+    columns = {
         "iou": counts.iou,
         "dice": counts.f1,
         "precision": counts.precision,
@@ -29,8 +29,7 @@ def tabulate(run: Artifacts, names: Sequence[str], counts: Counts) -> None:
         "pixels": counts.true.astype(int),
         "predicted": counts.predicted.astype(int),
     }
-    rows = zip(names, *(x.round(6).tolist() for x in scores.values()), strict=True)
-    run.text("reports/classes.csv", as_csv(("class", *scores), rows))
+    scores.tabulate(run, "class", names, columns)
 
 
 def sample_of(split: Split) -> Split:
@@ -69,14 +68,14 @@ def draw_overlays(
     width, bottom = _MARGIN + max(len(split), 3) * step, TITLE_HEIGHT + len(rows) * step
     across = (width - _MARGIN) // _LEGEND_COLUMN
     height = bottom + -(-len(named) // across) * _LEGEND_ROW + _GAP
-    cell = tuple(max(1, round(side * _SIDE / max(size))) for side in size)
+    wide, tall = (max(1, round(side * _SIDE / max(size))) for side in size)
     title = f"Masks of {len(split)} {name} examples"
     with canvas(run, "reports/overlays.png", title, width, height) as (sheet, pen):
         for row, (heading, pictures) in enumerate(rows.items()):
             top = TITLE_HEIGHT + row * step
-            pen.text((_MARGIN - _GAP, top + cell[1] / 2), heading, "black", font(13), "rm")
+            pen.text((_MARGIN - _GAP, top + tall / 2), heading, "black", font(13), "rm")
             for column, pixels in enumerate(pictures.astype(np.uint8)):
-                picture = Image.fromarray(pixels).resize(cell, Image.Resampling.NEAREST)  # type: ignore[arg-type]
+                picture = Image.fromarray(pixels).resize((wide, tall), Image.Resampling.NEAREST)
                 sheet.paste(picture, (_MARGIN + column * step, top))
         for index, label in enumerate(named):
             row, column = divmod(index, across)

@@ -18,9 +18,8 @@ def worst_of(errors: np.ndarray, are_wrong: np.ndarray) -> tuple[np.ndarray, str
     """Returns the positions of the mistakes with the largest errors, and a title for them."""
     wrong = np.flatnonzero(are_wrong)
     worst = wrong[np.argsort(-errors[wrong], kind="stable")][:MOST]
-    return worst, f"The worst {len(worst)} of {len(wrong):,} mistakes" if len(
-        wrong
-    ) else "No mistakes"
+    title = f"The worst {len(worst)} of {len(wrong):,} mistakes" if len(wrong) else "No mistakes"
+    return worst, title
 
 
 def report(
@@ -50,14 +49,9 @@ def _draw(run: Artifacts, title: str, rows: list[list[str]]) -> None:
     """Draws the first columns of a table whose first row has the headings."""
     whole = [[" ".join(x.split()) for x in column] for column in zip(*rows, strict=True)]
     lengths = [max(map(len, column)) for column in whole[:_DRAWN_COLUMNS]]
-    room = next(
-        (
-            n
-            for n in range(_ALL_CELLS, _SHORT_CELL, -1)
-            if np.minimum(lengths, n).sum() <= _ALL_CELLS
-        ),
-        _SHORT_CELL,
-    )
+    room = _ALL_CELLS
+    while room > _SHORT_CELL and np.minimum(lengths, room).sum() > _ALL_CELLS:
+        room -= 1
     columns = [[x[:room] for x in column] for column in whole[:_DRAWN_COLUMNS]]
     edges = np.cumsum([12, *(18 + max(map(font(12).getlength, column)) for column in columns)])
     size = max(360, round(edges[-1])), TITLE_HEIGHT + _LINE * len(rows) + 12

@@ -28,9 +28,8 @@ def draw_sheet(
                 method = Image.Resampling.NEAREST if is_small else Image.Resampling.BILINEAR
                 left = column * _CELL + (_CELL - _SIDE) // 2
                 sheet.paste(picture.resize((_SIDE, _SIDE), method), (left, top))
-                pen.text(
-                    (left + _SIDE / 2, top - 3), caption, "black", font(11), "md", align="center"
-                )
+                above = left + _SIDE / 2, top - 3
+                pen.text(above, caption, "black", font(11), "md", align="center")
 
 
 def field_to_draw(batch: Batch) -> np.ndarray:

@@ -5,7 +5,6 @@ from numpy.random import RandomState
 from sklearn.datasets import load_digits
 
 from ropeway.pipelines.data import augmentation
-from ropeway.pipelines.data.order import balanced_positions
 from tests.support.driving import TINY, stage, train
 
 IMAGES = RandomState(0).randint(1, 200, (200, 6, 7, 3)).astype(np.uint8)
@@ -99,13 +98,6 @@ def test_every_device_trains_alike_with_all_of_it(placement):
     overrides = f"{TINY} model=mlp train.steps=6 train.ema=0.9 train.class_weights=balanced {ALL}"
     ours, theirs = train(f"{overrides} {placement}").weights, train(overrides).weights
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
-
-
-def test_balanced_sampling_draws_rare_classes_as_often():
-    classes = np.repeat([0, 2], [980, 20])
-    drawn = balanced_positions(classes, 100, 0, range(30))
-    assert (classes[drawn] == 2).mean() == pytest.approx(0.5, abs=0.03)
-    assert set(drawn[drawn >= 980]) == set(range(980, 1000))
 
 
 @pytest.mark.slow

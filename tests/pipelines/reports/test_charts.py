@@ -35,6 +35,14 @@ def test_points_lie_in_proportion_on_linear_logarithmic_and_named_axes(across, m
     np.testing.assert_allclose((second - first) / (last - first), [0.75, middle], atol=0.01)
 
 
+def test_a_caption_stands_above_its_point():
+    plain = drawn(Series([1], [1], "red"))
+    captioned = drawn(Series([1], [1], "red", captions=["100"]))
+    top, left = np.argwhere((plain != captioned).any(axis=2)).mean(axis=0)
+    row, column = centre_of(plain, (255, 0, 0))
+    assert 5 < row - top < 20 and left == pytest.approx(column, abs=2)
+
+
 @pytest.mark.parametrize(
     ("values", "labels"),
     [
