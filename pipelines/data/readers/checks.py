@@ -1,18 +1,12 @@
-"""Checking the arrays of a `Source` from any reader, and proposing a field for each input."""
+"""Checking the arrays of a `Source` from any reader, and completing its schema."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from ropeway.errors import UserError, shape_text, suggest
-from ropeway.pipelines.data.fields.array import Array
-from ropeway.pipelines.data.fields.field import Input
-from ropeway.pipelines.data.fields.image import Image
-from ropeway.pipelines.data.fields.preprocessing import Preprocessing
-from ropeway.pipelines.data.fields.text import TEXT, Text
+from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.fields.values import (
     Indexable,
     fields_of,
@@ -21,16 +15,11 @@ from ropeway.pipelines.data.fields.values import (
     shapes_text,
     whole,
 )
-from ropeway.pipelines.data.readers.labels import with_label
+from ropeway.pipelines.data.readers.sources.inputs import with_input_fields, with_texts
+from ropeway.pipelines.data.readers.sources.labels import with_label
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.source import Examples, Source
-from ropeway.ranges import InputKind, LabelKind
-
-_SAMPLED_EXAMPLES = 256
-_SMALLEST_SIDE = 8  # of an image that is not square
-# Neighbouring columns are unlike if their means are this many standard deviations apart, or if
-# their standard deviations differ by this factor.
-_JUMP = 5
+from ropeway.ranges import LabelKind
 
 
 @refusing()
@@ -38,118 +27,17 @@ def check_source(source: Source, label_kind: LabelKind = "auto") -> Source:
     """Checks a source, and completes its schema, with labels of the kind that the task wants."""
     # Tokens as labels are as large as the text, so they stay where they are.
     splits = {name: _as_arrays(x, bool(source.vocabulary)) for name, x in source.parts.items()}
-    source = source.with_parts(splits if source.schema.inputs else _with_texts(splits))
+    source = source.with_parts(splits if source.schema.inputs else with_texts(splits))
     for name, examples in source.parts.items():
         _check_arrays(f"The {name} data of {source.origin}", examples, source.train)
     source = source.with_parts({name: _weighted(source, name) for name in source.parts})
-    source, inputs = with_label(source, label_kind), source.train.inputs
-    if source.schema.inputs:
-        return source
-    schema = replace(source.schema, inputs=_proposed(source), is_dict=isinstance(inputs, dict))
-    source = replace(source, schema=schema)
-    if not schema.text:
-        return source
-    shown = {
-        k: replace(x, original=partial(schema.cells, x.inputs)) for k, x in source.parts.items()
-    }
-    return source.with_parts(shown)
-
-
-def guess_input_kind(inputs: Indexable) -> InputKind:
-    """Guesses whether examples of [rows, columns] are grey images or sequences of features.
-
-    An example may also have a last axis of one channel. Neighbouring columns of an image have
-    similar statistics, whereas features in different units do not.
-    """
-    count, rows, columns = inputs.shape[:3]
-    if inputs.dtype == np.uint8 or columns == 1:
-        return "image"
-    if columns < _SMALLEST_SIDE and rows != columns:
-        return "features"
-    sample = inputs[np.arange(0, count, -(-count // _SAMPLED_EXAMPLES))]
-    values = sample.reshape(-1, columns).astype(np.float64)
-    # Blank columns are skipped, because an image's blank border would look like a jump.
-    is_blank = (values == values.min()).mean(axis=0) > 0.5
-    mean, std = values.mean(axis=0)[~is_blank], values.std(axis=0)[~is_blank]
-    wider, narrower = np.maximum(std[1:], std[:-1]), np.minimum(std[1:], std[:-1])
-    jumps = (wider > _JUMP * narrower) | (np.abs(np.diff(mean)) > _JUMP * wider)
-    return "features" if jumps.any() else "image"
-
-
-def _proposed(source: Source) -> tuple[Input, ...]:
-    """Returns a field for each array, by what the source states or else by its shape and type."""
-    arrays, is_dict = fields_of(source.train.inputs), isinstance(source.train.inputs, dict)
-    kinds: dict[str, Any] = {} if source.input_kind is None else fields_of(source.input_kind)
-    white = source.max_value
-    whites = white if isinstance(white, Mapping) else dict.fromkeys(arrays, white)
-    for key, stated in ("input_kind", kinds), ("max_value", whites):
-        if not stated.keys() <= arrays.keys():
-            raise UserError(
-                f"The {key} of {source.origin} must be a dict whose keys are among its "
-                f"inputs: {', '.join(arrays)}."
-            )
-
-    def field(name: str, values: Indexable) -> Input:
-        if values.dtype == object:
-            return _text_field(name, values)
-        shape = values.shape[1:]
-        kind: Any = kinds.get(name)
-        if kind is None and is_dict:
-            kind = "features" if values.dtype.kind == "f" else "tokens"
-        elif kind is None and source.vocabulary:
-            kind = "tokens"
-        elif kind is None:
-            kind = guess_input_kind(values) if len(shape) == 2 else "image"
-            kind = "features" if len(shape) == 1 else kind
-        elif kind not in (known := get_args(InputKind)):
-            raise UserError(f"{source.origin} gives the input_kind {kind}. {suggest(kind, known)}")
-        like = Preprocessing(shape, shape, float(whites.get(name, 1)), kind=kind)
-        is_image = len(shape) == 3 and shape[2] in (1, 3) and kind != "features"
-        return (Image if is_image else Array)(name=name, preprocessing=like)
-
-    return tuple(map(field, arrays, arrays.values()))
-
-
-def _text_field(name: str, values: Indexable) -> Text:
-    count = values.shape[1] if values.shape[1:] else 1
-    return Text(name=name, columns=(TEXT, *(f"{TEXT}_{n}" for n in range(2, count + 1))))
-
-
-def _with_texts(splits: dict[str, Examples]) -> dict[str, Examples]:
-    """Reads an input of strings as a table's text would be read."""
-
-    def are_texts(values: Indexable) -> bool:
-        if values.dtype.kind not in "OUST" or not values.shape:
-            return False
-        first = values[np.arange(min(values.shape[0], _SAMPLED_EXAMPLES))]
-        return any(isinstance(x, str | bytes) for x in first.flat)
-
-    def read(name: str, values: Indexable) -> Indexable:
-        if name in names:
-            return _text_field(name, values).read(whole(values))
-        if values.dtype == object:
-            raise UserError(f"The dataset has {name} of the type object. Give numbers or strings.")
-        return values
-
-    names = [name for name, x in fields_of(splits["train"].inputs).items() if are_texts(x)]
-    if names[1:]:
-        raise UserError(
-            f"The dataset has texts in {' and '.join(names)}. Give them as one input, with a row "
-            "of strings for each example."
-        )
-
-    def converted(examples: Examples) -> Examples:
-        arrays = {name: read(name, x) for name, x in fields_of(examples.inputs).items()}
-        is_dict = isinstance(examples.inputs, Mapping)
-        return replace(examples, inputs=arrays if is_dict else arrays["inputs"])
-
-    return {name: converted(examples) for name, examples in splits.items()}
+    return with_input_fields(with_label(source, label_kind))
 
 
 def _as_arrays(examples: Examples, has_tokens: bool) -> Examples:
     """Converts lists and pandas objects to arrays, which an array of row numbers can index."""
 
-    def array(values: Any) -> Any:
+    def array(values: Any) -> Indexable:
         is_indexable = hasattr(values, "dtype") and not hasattr(values, "iloc")
         # NumPy would pad every string to the longest.
         has_texts = isinstance(values, list | tuple) and any(isinstance(x, str) for x in values[:1])
@@ -205,9 +93,8 @@ def _as_times(times: np.ndarray) -> np.ndarray:
 
 def _check_arrays(where: str, examples: Examples, train: Examples) -> None:
     arrays = fields_of(examples.inputs)
-    if examples is train and not (
-        arrays and all(x.shape and all(x.shape) for x in arrays.values())
-    ):
+    has_values = arrays and all(x.shape and all(x.shape) for x in arrays.values())
+    if examples is train and not has_values:
         raise UserError(f"{where} is empty.")
     if not isinstance(examples.inputs, dict) and len(examples.inputs.shape) < 2:
         raise UserError(f"{where} has one number for each example. Give it as a column, [n, 1].")

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import files
 from ropeway.pipelines.data.readers.download import Download
+from ropeway.pipelines.data.readers.files import finding, opening
 from ropeway.pipelines.data.source import Examples, Source
 
 _HOME = ("https://www.cs.toronto.edu/~kriz/",)
@@ -40,7 +40,7 @@ def _read(
     names_file: str,
     label_bytes: int,
 ) -> Source:
-    path = files.require(path) if path else download.fetch()
+    path = finding.require(path) if path else download.fetch()
     (archive,) = download.checksums
     content = _read_members(
         path / archive if (path / archive).is_file() else path, {*train, test, names_file}
@@ -70,24 +70,21 @@ def _read_members(path: Path, wanted: set[str]) -> dict[str, bytearray]:
     """Returns the content of the wanted files, by name, from a folder or a tar archive."""
     content = {}
     if path.is_dir():
-        for file in map(Path, files.files_under(path, depth=1)):
+        for file in map(Path, finding.files_under(path, depth=1)):
             if file.name in wanted:
                 with file.open("rb") as stream:
-                    content[file.name] = files.read_at_most(stream, _MAX_FILE_BYTES)
+                    content[file.name] = opening.read_at_most(stream, _MAX_FILE_BYTES)
         return content
     try:
         with (
-            files.open_unpacked(path) as packed,
+            opening.open_unpacked(path) as packed,
             tarfile.open(fileobj=packed, mode="r|") as archive,
         ):
             for member in archive:
                 name = Path(member.name).name
-                if (
-                    name in wanted
-                    and member.isfile()
-                    and (member_stream := archive.extractfile(member))
-                ):
-                    content[name] = files.read_at_most(member_stream, _MAX_FILE_BYTES)
+                is_wanted = name in wanted and member.isfile()
+                if is_wanted and (unpacked := archive.extractfile(member)):
+                    content[name] = opening.read_at_most(unpacked, _MAX_FILE_BYTES)
     except tarfile.TarError as error:
         raise UserError(f"{path} is cut off, or not a tar archive. Download it again.") from error
     return content

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -17,9 +17,10 @@ from ropeway.pipelines.data.fields.mask import Mask
 from ropeway.pipelines.data.fields.mask_classes import MaskClasses, find_classes
 from ropeway.pipelines.data.fields.mask_values import IGNORED, Contents, decode, inspect
 from ropeway.pipelines.data.fields.schema import Schema
-from ropeway.pipelines.data.readers import files, image_cache
-from ropeway.pipelines.data.readers.images import Channels, ImageSettings, Sizes
-from ropeway.pipelines.data.readers.mask_listing import Pair, find_pairs
+from ropeway.pipelines.data.readers.files import finding
+from ropeway.pipelines.data.readers.images import cache
+from ropeway.pipelines.data.readers.images.pairs import Pair, find_pairs
+from ropeway.pipelines.data.readers.images.settings import Channels, ImageSettings, Sizes
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import Positive
 
@@ -55,7 +56,7 @@ def load(
     trained_with: Schema | None = None,
 ) -> Source:
     """Reads the images under `path` and their masks, through the cache."""
-    if not files.require(path).is_dir():
+    if not finding.require(path).is_dir():
         raise UserError(f"dataset.path={path} is a file. Give the folder of images and masks.")
     if threshold is not None and (classes or ignore_label not in ("auto", None)):
         raise UserError(
@@ -71,9 +72,7 @@ def load(
     unreadable: dict[str, str] = {}
     for split, cache_name in cache_names.items():
         rows, failures = _check_pairs(pairs[split], image_format, threshold, cache_name)
-        decoded[split] = image_cache.decode_images(
-            [x.pair.image for x in rows], image_format, cache_name
-        )
+        decoded[split] = cache.decode_images([x.pair.image for x in rows], image_format, cache_name)
         checked[split] = list(compress(rows, decoded[split].is_read))
         unreadable |= failures | decoded[split].unreadable
     if not checked["train"]:
@@ -107,7 +106,7 @@ def load(
         )
     if threshold is not None:
         notes.append(f"Mask values from {threshold:g} up count as 255, and the rest as 0.")
-    splits: dict[str, Any] = {split: examples(split) for split in pairs}
+    splits = {split: examples(split) for split in pairs}
     if is_full_size:
         version = [(x.mask, x.box) for x in checked["train"]], mask_classes
         entry = Entry("images", (cache_names["train"], "kept IoU", size, fit), version)
@@ -116,21 +115,24 @@ def load(
             f"Masks are scored at their own size. Resized to {shape_text(size)} and back, they "
             f"keep a mean IoU of {kept:.2f}; dataset.image_size changes that."
         )
+    notes += mask_classes.notes
+    if fit == "pad":
+        notes.append("Padding is ignored.")
     label = Mask(
         class_names=mask_classes.names, size=size, palette=mask_classes.palette, resizing=fit
     )
     return Source(
-        **splits,
-        class_names=label.class_names,
+        splits["train"],
+        label.class_names,
         max_value=255,
         origin=str(path),
-        notes=(*notes, *mask_classes.notes, *(["Padding is ignored."] if fit == "pad" else [])),
+        notes=tuple(notes),
         unreadable=unreadable,
         task="segmentation",
         input_kind="image",
         ignore_label=IGNORED,
         schema=Schema((field,), label),
-    )
+    ).with_parts(splits)
 
 
 def _at_own_size(
@@ -162,12 +164,12 @@ def _check_pairs(
     pairs: list[Pair], image_format: pictures.ImageFormat, threshold: float | None, cache_name: str
 ) -> tuple[list[_CheckedPair], dict[str, str]]:
     """Returns the pairs that can be read, and the reason for each file that cannot."""
-    geometries = image_cache.inspect_files(
+    geometries = cache.inspect_files(
         [pair.image for pair in pairs],
         partial(pictures.geometry, image_format=image_format),
         [cache_name, "geometry", vars(image_format)],
     )
-    contents = image_cache.inspect_files(
+    contents = cache.inspect_files(
         [pair.mask for pair in pairs],
         partial(inspect, threshold=threshold),
         [cache_name, "contents", threshold],
@@ -196,7 +198,7 @@ def _decode_masks(
     image_format: pictures.ImageFormat,
     threshold: float | None,
     cache_name: str,
-) -> image_cache.MappedImages:
+) -> cache.MappedImages:
     """Returns the masks as class indices, uint8 [examples, height, width]."""
     size, paths = (image_format.height, image_format.width), [x.pair.mask for x in rows]
     details = [(classes.indices(x.mask), x.box) for x in rows]
@@ -205,7 +207,7 @@ def _decode_masks(
         return decode(paths[position], threshold, *details[position], size)
 
     key = [cache_name, "masks", size, image_format.fit, threshold, classes.ignored]
-    labels = image_cache.decode_cached(paths, mask_at, size, key, details)
+    labels = cache.decode_cached(paths, mask_at, size, key, details)
     for file, why in labels.unreadable.items():
         raise UserError(f"{file} cannot be read: {why}. Save it again.")
     return labels.stored

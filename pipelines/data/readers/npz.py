@@ -1,19 +1,16 @@
 """NumPy's .npz and .npy, under the names that Keras, MedMNIST and most people give them."""
 
-import tokenize
-import warnings
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
-
-import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.arrays import NamedArray, check_size, source_of
+from ropeway.pipelines.data.readers.arrays.formats import (
+    NamedArray,
+    keys_of,
+    read_numpy,
+)
+from ropeway.pipelines.data.readers.arrays.splits import source_of
+from ropeway.pipelines.data.readers.files import finding
 from ropeway.pipelines.data.source import Source
 from ropeway.ranges import InputKind, LabelKind
 
@@ -31,26 +28,16 @@ def load(
 
     Given a .npy file, it reads the whole folder that holds the file.
     """
-    is_one_archive = files.require(path).is_file() and path.suffix.lower() != ".npy"
-    candidates = (
-        [path]
-        if is_one_archive
-        else map(Path, files.files_under(path if path.is_dir() else path.parent, depth=0))
-    )
     found: dict[tuple[str, str], NamedArray] = {}
     unused = []
-    for file in candidates:
-        if not is_one_archive and file.suffix.lower() not in SUFFIXES:
-            continue
+    for file in _files(path):
         keys = keys_of(file)
         for key in keys:
-            implied_role = {1: files.role_of(file.stem), 2: _UNNAMED.get(key)}.get(len(keys))
-            role = files.role_of(key) or implied_role
-            if not role or {"names", "name"} & {*files.words(key or file.stem)}:
+            if not (role := _role(file, key, len(keys))):
                 unused.append(key or file.name)
                 continue
-            slot = files.split_of(key) or files.split_of(file.stem) or "train", role
-            array = read(file, key)
+            slot = finding.split_of(key) or finding.split_of(file.stem) or "train", role
+            array = read_numpy(file, key)
             if slot in found:
                 raise UserError(
                     f"Both {found[slot].name} and {array.name} look like the {' '.join(slot)}. "
@@ -63,60 +50,20 @@ def load(
             "Name them x_train and y_train, or train_images and train_labels."
         )
     source = source_of(found, str(path), label_kind=label_kind, input_kind=input_kind)
-    source = replace(source, ignore_label=ignore_label)
-    note = f"Arrays that are not used: {', '.join(unused[:8])}."
-    return replace(source, notes=(*source.notes, note)) if unused else source
+    notes = [f"Arrays that are not used: {', '.join(unused[:8])}."] if unused else []
+    return replace(source, ignore_label=ignore_label, notes=(*source.notes, *notes))
 
 
-def keys_of(file: Path) -> list[str]:
-    """Returns the names of a file's arrays. A .npy file has the one name ''."""
-    if file.suffix.lower() == ".npy":
-        return [""]
-    with _explaining_damage(file), zipfile.ZipFile(file) as archive:
-        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+def _files(path: Path) -> list[Path]:
+    if finding.require(path).is_file() and path.suffix.lower() != ".npy":
+        return [path]
+    found = map(Path, finding.files_under(path if path.is_dir() else path.parent, depth=0))
+    return [file for file in found if file.suffix.lower() in SUFFIXES]
 
 
-def read(file: Path, key: str) -> NamedArray:
-    """Reads one array of a file. A .npy file is mapped, so it may be larger than memory."""
-    name = f"{key} in {file}" if key else str(file)
-    with _explaining_damage(file):
-        if not key:
-            with file.open("rb") as stream:
-                _header(stream, name)
-            return NamedArray(name, np.load(file, mmap_mode="r", allow_pickle=False))
-        with zipfile.ZipFile(file) as archive, archive.open(f"{key}.npy") as member:
-            shape, is_fortran, dtype = _header(member, name)
-            content = files.read_at_most(member, check_size(name, shape, dtype) + 1)
-        return NamedArray(
-            name, np.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C")
-        )
-
-
-def _header(stream: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if np.lib.format.read_magic(stream) == (1, 0):
-        header = np.lib.format.read_array_header_1_0(stream)
-    else:
-        header = np.lib.format.read_array_header_2_0(stream)
-    if header[2].hasobject:
-        raise UserError(
-            f"{name} holds Python objects, which only unpickling could read. Save numbers or text."
-        )
-    return header
-
-
-@contextmanager
-def _explaining_damage(file: Path) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # NumPy parses a header as Python
-            yield
-    except (
-        *files.DAMAGE_ERRORS,
-        ValueError,
-        OverflowError,
-        SyntaxError,
-        TypeError,
-        tokenize.TokenError,
-    ) as error:
-        raise UserError(
-            f"{file} is cut off, damaged or not from NumPy. Save or copy it again."
-        ) from error
+def _role(file: Path, key: str, count: int) -> str | None:
+    """Returns "inputs" or "labels" if that is what one of a file's `count` arrays holds."""
+    if {"names", "name"} & {*finding.words(key or file.stem)}:  # such as target_names
+        return None
+    implied = {1: finding.role_of(file.stem), 2: _UNNAMED.get(key)}.get(count)
+    return finding.role_of(key) or implied

@@ -18,11 +18,11 @@ from ropeway.pipelines.data.fields.tokenizer import Tokenizer
 from ropeway.pipelines.data.fields.tokens import IGNORED, Tokens
 from ropeway.pipelines.data.fields.values import blocks
 from ropeway.pipelines.data.fields.window import Window
-from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.texts import records, tokenizer_files
+from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.data.readers.texts.corpus import Corpus, tokenize_files
 from ropeway.pipelines.data.readers.texts.documents import Kind, Reading
-from ropeway.pipelines.data.readers.texts.windows import Windows, cut
+from ropeway.pipelines.data.readers.texts.listing import list_files
+from ropeway.pipelines.data.readers.texts.windows import labels_of
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.pipelines.reports import terminal
 from ropeway.ranges import LabelKind
@@ -48,7 +48,7 @@ def load(
     trained_with: Schema | None = None,
 ) -> Source:
     """Reads a file of text or of rows, or a folder of them. No window spans two documents."""
-    split_of_file, notes = _list_files(files.require(path), looks_below=infer_splits)
+    split_of_file, notes = list_files(path, looks_below=infer_splits)
     chosen, are_pairs = _choose_tokenizer(tokenizer, trained_with), label_kind == "pairs"
     if chosen and not are_pairs:  # preferences refine a model, and leave its prompts as they were
         chosen = replace(chosen, is_for_chat=False, system=None, options="{}")
@@ -64,13 +64,8 @@ def load(
     context = context or _usual_context(corpus, [max_context, limit])
     _require_enough(path, corpus, context)
 
-    starts, lengths, sequences = cut(corpus.ends, context + 1, only_first=has_answers)
-    if are_pairs:
-        lengths, starts = np.minimum(corpus.lengths, context + 1), corpus.ends - corpus.lengths
-        starts, lengths = starts.reshape(-1, 2), lengths.reshape(-1, 2)
-        sequences = 2 * np.arange(len(starts))
-    labels = Windows(corpus.tokens, starts, lengths, context, are_labels=True)
-    kept, groups = np.arange(len(starts)), corpus.documents[sequences]
+    labels, sequences = labels_of(corpus, context, are_pairs=are_pairs)
+    kept, groups = np.arange(len(sequences)), corpus.documents[sequences]
     if has_answers:
         kept = np.concatenate([x[_have_answers(labels[x])] for x in blocks(labels)])
         notes += _report_long_examples(corpus, context, len(kept), 1 + are_pairs)
@@ -81,7 +76,7 @@ def load(
     groups = by_prompt if are_grouped else groups
 
     def examples(rows: np.ndarray) -> Examples:
-        own = replace(labels, starts=starts[rows], lengths=lengths[rows])
+        own = replace(labels, starts=labels.starts[rows], lengths=labels.lengths[rows])
         sizes = (own.lengths - 1).reshape(len(rows), 1 + are_pairs).sum(axis=1)
         windows = Examples(replace(own, are_labels=False), own, lengths=sizes)
         if split_by == "position":
@@ -112,46 +107,9 @@ def load(
 def kind_of(path: str, encoding: str | None, ignored: tuple[str, ...]) -> Kind:
     """Returns what a path's first document is. A mistake is left for `load` to report."""
     with suppress(UserError, StopIteration):
-        first = next(iter(_list_files(files.require(Path(path).expanduser()))[0]))
+        first = next(iter(list_files(Path(path).expanduser())[0]))
         return next(Reading(encoding, ignored, "prompts").documents(first)).kind
     return "text"
-
-
-def _list_files(path: Path, *, looks_below: bool = True) -> tuple[dict[Path, str], list[str]]:
-    """Returns each file with its split, and a note on the files that are left out."""
-    if not path.is_dir():
-        return {path: "train"}, []
-    found = list(map(Path, files.files_under(path)))
-    parts = {file: file.relative_to(path).parts for file in records.readable_among(found)}
-    tops = {file: _entry(x) if looks_below else x[0] for file, x in parts.items()}
-    if not tops:
-        raise UserError(
-            f"dataset.path={path} holds no .txt, .md, .json, .jsonl or .parquet file. Give a "
-            "folder that does, or one file of any name."
-        )
-    others = [file.name for file in found if file not in tops]
-    notes = [f"Other files are left out: {len(others):,}, such as {x}." for x in others[:1]]
-    splits = {file: split for file, top in tops.items() if (split := files.split_of(top))}
-    if len(splits) == len(tops) and "train" in splits.values():
-        return splits, notes
-    if named := [*filter(_is_a_split, tops.values())]:
-        stray = next((x for file, x in tops.items() if file not in splits), None)
-        cause = f"{stray}, which names no split" if stray else "nothing named train"
-        raise UserError(
-            f"dataset.path={path} holds {named[0]}, and {cause}. Name every entry train, val or "
-            "test, or none."
-        )
-    return dict.fromkeys(tops, "train"), notes
-
-
-def _entry(parts: tuple[str, ...]) -> str:
-    """Returns the part of a path that may give its split, as in data/test-00000.parquet."""
-    return parts[0] if files.split_of(parts[0]) else next(filter(_is_a_split, parts), parts[0])
-
-
-def _is_a_split(name: str) -> bool:
-    """A name such as "The Test of Time.txt" does not name a split, but "test.txt" does."""
-    return re.split(r"\.|-\d", name)[0].lower() in files.SPLIT_WORDS
 
 
 def _by_prompt(documents: np.ndarray, prompts: np.ndarray) -> np.ndarray:
@@ -190,9 +148,8 @@ def _choose_tokenizer(name: str | None, weights: Schema | None) -> Tokenizer | N
 def _usual_context(corpus: Corpus, limits: list[int | None]) -> int:
     longest = int(corpus.lengths.max(initial=2)) - 1
     fitted = _CONTEXT_STEP * math.ceil(longest / _CONTEXT_STEP)
-    return min(
-        [_USUAL_CONTEXT if corpus.findings.kind == "text" else fitted, *filter(None, limits)]
-    )
+    wanted = _USUAL_CONTEXT if corpus.findings.kind == "text" else fitted
+    return min([wanted, *filter(None, limits)])
 
 
 def _have_answers(labels: np.ndarray) -> np.ndarray:
@@ -228,33 +185,36 @@ def _report_long_examples(corpus: Corpus, context: int, kept: int, each: int) ->
 
 def _remarks(corpus: Corpus) -> list[str]:
     found = corpus.findings
-    remarks = {
-        f"Unused fields: {', '.join(found.unused)[:300]}.": found.unused,
-        f"{found.bad:,} rows are left out, as they are marked as bad.": found.bad,
-        f"{found.divided:,} chats give several examples, as the template rewrites earlier "
-        "answers.": found.divided,
-        'These prompts are plain texts, which unlike an "instruction" do not go through the chat '
-        "template.": found.kind == "prompt and completion" and corpus.tokenizer.chat_template,
-        "All have one system message, which prompts get too.": found.kind == "messages"
-        and corpus.tokenizer.system,
-    }
-    return [text for text, applies in remarks.items() if applies]
+    remarks = []
+    if found.unused:
+        remarks.append(f"Unused fields: {', '.join(found.unused)[:300]}.")
+    if found.bad:
+        remarks.append(f"{found.bad:,} rows are left out, as they are marked as bad.")
+    if found.divided:
+        remarks.append(
+            f"{found.divided:,} chats give several examples, as the template rewrites earlier "
+            "answers."
+        )
+    if found.kind == "prompt and completion" and corpus.tokenizer.chat_template:
+        remarks.append(
+            'These prompts are plain texts, which unlike an "instruction" do not go through the '
+            "chat template."
+        )
+    if found.kind == "messages" and corpus.tokenizer.system:
+        remarks.append("All have one system message, which prompts get too.")
+    return remarks
 
 
 def _warn_of_surprises(path: Path, corpus: Corpus) -> None:
-    tokenizer = corpus.tokenizer
-    if corpus.findings.unknown:
-        terminal.warn(
-            f"{corpus.findings.unknown:,} tokens stand for text that the tokenizer does not know."
-        )
-    if corpus.findings.kind != "text" and not tokenizer.end_ids:
+    found, tokenizer = corpus.findings, corpus.tokenizer
+    if found.unknown:
+        terminal.warn(f"{found.unknown:,} tokens stand for text that the tokenizer does not know.")
+    if found.kind != "text" and not tokenizer.end_ids:
         terminal.warn(
             "The tokenizer names no end token, so the model cannot learn where a completion ends. "
             'Put a tokenizer_config.json with its "eos_token" beside it.'
         )
-    if corpus.findings.kind == "text" and _JSONL_RECORD.search(
-        tokenizer.decode(corpus.tokens[:32])
-    ):
+    if found.kind == "text" and _JSONL_RECORD.search(tokenizer.decode(corpus.tokens[:32])):
         terminal.warn(f"{path} looks like JSONL, and is read as plain text. Name it .jsonl.")
 
 

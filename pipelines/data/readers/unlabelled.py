@@ -14,9 +14,12 @@ from ropeway.pipelines.data.fields.image import Image, Pixels
 from ropeway.pipelines.data.fields.layout import loose_name
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import View, map_fields, shapes_text
-from ropeway.pipelines.data.readers import files, idx, image_cache, npz, text_folder
-from ropeway.pipelines.data.readers.images import paths_in
+from ropeway.pipelines.data.readers import npz, text_folder
+from ropeway.pipelines.data.readers.arrays.formats import is_idx, keys_of, read_idx, read_numpy
+from ropeway.pipelines.data.readers.files import finding
+from ropeway.pipelines.data.readers.images import cache
 from ropeway.pipelines.data.readers.tables.formats import Dialect
+from ropeway.pipelines.data.readers.tables.image_paths import paths_in
 from ropeway.pipelines.data.readers.tables.inputs import id_columns, text_columns
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.source import Examples
@@ -36,7 +39,7 @@ class Unlabelled:
     notes: Sequence[str] = ()
 
     @property
-    def places(self) -> dict[str, Sequence[Any]]:
+    def places(self) -> dict[str, Sequence[object]]:
         """The column that says where each example stood: its `file`, or its `row` from 1."""
         return {"file": self.files} if self.files else {"row": (self.rows + 1).tolist()}
 
@@ -54,11 +57,8 @@ def read_unlabelled(
 
     `columns` hold the text, for a model of text that was trained on no table.
     """
-    where, is_idx = f"input={files.require(path, 'input')}", idx.is_idx(path.name)
-    is_images = path.is_dir() or files.is_image(path.name)
-    is_arrays = is_idx or path.suffix.lower() in npz.SUFFIXES
-    takes_arrays = all(column.is_plain for column in schema.columns)
-    is_only_text = schema.text and not (schema.inputs[1:] or schema.is_dict)
+    where = f"input={finding.require(path, 'input')}"
+    is_only_text = _is_only_text(schema)
     if columns and (schema.layout or not is_only_text):
         raise UserError("pipeline.columns does not apply, as the model knows its own. Unset it.")
     are_texts = is_only_text and not columns and (path.is_dir() or text_folder.is_text(str(path)))
@@ -66,28 +66,58 @@ def read_unlabelled(
         return read
     if schema.is_dict:
         names = [each.name for each in schema.inputs]
-        if path.suffix.lower() != ".npz" or not {*names} <= {*npz.keys_of(path)}:
+        if path.suffix.lower() != ".npz" or not {*names} <= {*keys_of(path)}:
             raise UserError(f"{where} must be a .npz file with the arrays {', '.join(names)}.")
-        return _read({name: npz.read(path, name).values for name in names}, schema, where)
+        return _read({name: read_numpy(path, name).values for name in names}, schema, where)
+    is_images = path.is_dir() or finding.is_image(path.name)
+    is_array = is_idx(path.name) or path.suffix.lower() in npz.SUFFIXES
+    if not (is_images or is_array):
+        return _table(path, schema, options, columns)
     is_for_tables = schema.text or (is_images and (schema.columns or schema.inputs[1:]))
-    if (is_images or is_arrays) and (is_for_tables or not takes_arrays):
+    if is_for_tables or not all(column.is_plain for column in schema.columns):
         raise UserError(f"{where} is not a table, and the model reads one. Give a table's file.")
-    if is_arrays:
-        return _read(schema.parts(idx.read(path) if is_idx else _only_array(path)), schema, where)
-    if is_images:
-        folder, found = (path, files.files_under(path)) if path.is_dir() else (path.parent, [path])
-        if not (paths := [str(x) for x in found if files.is_image(str(x))]):
-            raise UserError(f"{where} holds no images. Check the path.")
-        read = _read(schema.parts(paths), schema, where)
-        return replace(read, files=[name.removeprefix(f"{folder}/") for name in read.files])
+    if is_array:
+        return _read(schema.parts(_only_array(path)), schema, where)
+    return _images(path, schema)
+
+
+@refusing()
+def from_memory(given: object, schema: Schema) -> Unlabelled:
+    """Reads examples from a DataFrame, records, an array, a dict of arrays or a list of paths."""
+    text, columns = schema.text, [str(x).casefold() for x in getattr(given, "columns", ())]
+    if text and not schema.layout and columns[1:] and not {*columns} >= {*text.columns}:
+        raise UserError("It is not clear which column has the text. Give it alone, as frame[NAME].")
+    return _read(schema.parts(given), schema, "")
+
+
+def _is_only_text(schema: Schema) -> bool:
+    return bool(schema.text and not (schema.inputs[1:] or schema.is_dict))
+
+
+def _images(path: Path, schema: Schema) -> Unlabelled:
+    """Reads one image file, or all that are under a folder."""
+    folder, found = (
+        (path, finding.files_under(path)) if path.is_dir() else (path.parent, [str(path)])
+    )
+    if not (paths := list(filter(finding.is_image, found))):
+        raise UserError(f"input={path} holds no images. Check the path.")
+    read = _read(schema.parts(paths), schema, f"input={path}")
+    return replace(read, files=[name.removeprefix(f"{folder}/") for name in read.files])
+
+
+def _table(
+    path: Path, schema: Schema, options: Mapping[str, Any], columns: Sequence[str] | None
+) -> Unlabelled:
+    """Reads each row of a table, with its ids and the images that it names."""
     layout, fields = schema.as_columns
     table = Dialect.of(options, layout.missing_values).open_like(path, layout, fields)
     notes = list(table.notes)
     if (text := schema.text) and not schema.layout:
         text = replace(text, columns=(*text_columns(table, columns, text.columns),))
-        layout, fields = (schema := replace(schema, inputs=(text,))).as_columns
+        schema = replace(schema, inputs=(text,))
+        layout, fields = schema.as_columns
         notes.append(f"The text is taken from {', '.join(text.columns)}.")
-    if is_only_text and table.width == 1:  # an empty row is then an empty text
+    if _is_only_text(schema) and table.width == 1:  # an empty row is then an empty text
         table = table.with_empty_rows()
     located = layout.locate(table.names, table.width, path)
     images = [index for x, index in zip(fields, located, strict=True) if isinstance(x, Image)]
@@ -100,20 +130,11 @@ def read_unlabelled(
     return replace(read, ids=ids, notes=notes)
 
 
-@refusing()
-def from_memory(given: Any, schema: Schema) -> Unlabelled:
-    """Reads examples from a DataFrame, records, an array, a dict of arrays or a list of paths."""
-    text, columns = schema.text, [str(x).casefold() for x in getattr(given, "columns", ())]
-    if text and not schema.layout and columns[1:] and not {*columns} >= {*text.columns}:
-        raise UserError("It is not clear which column has the text. Give it alone, as frame[NAME].")
-    return _read(schema.parts(given), schema, "")
-
-
-def _texts(path: Path, schema: Schema, encoding: Any) -> Unlabelled | None:
+def _texts(path: Path, schema: Schema, encoding: Sequence[str] | None) -> Unlabelled | None:
     """Reads each text file in a folder, or each line of one file, unless that is a table."""
     assert schema.text
     if path.is_dir():
-        if not (paths := list(filter(text_folder.is_text, files.files_under(path)))):
+        if not (paths := list(filter(text_folder.is_text, finding.files_under(path)))):
             raise UserError(f"input={path} holds no .txt files. Check the path.")
         read = _read(schema.parts(text_folder.texts_in(paths, encoding)), schema, f"input={path}")
         return replace(read, files=[name.removeprefix(f"{path}/") for name in paths])
@@ -126,7 +147,7 @@ def _texts(path: Path, schema: Schema, encoding: Any) -> Unlabelled | None:
     return replace(read, rows=rows, notes=["Each line is a text. For whole files, give a folder."])
 
 
-def _read(parts: dict[str, Any], schema: Schema, where: str) -> Unlabelled:
+def _read(parts: dict[str, object], schema: Schema, where: str) -> Unlabelled:
     """Encodes the examples. Image files go through the cache, and unreadable ones are left out."""
     unreadable: dict[str, str] = {}
     is_read, names = np.array(True), list[str]()
@@ -140,7 +161,7 @@ def _read(parts: dict[str, Any], schema: Schema, where: str) -> Unlabelled:
                 f"{where or 'The input'} is images, and the model reads {shape}. "
                 "Give a table or an array."
             )
-        decoded = image_cache.decode_images(paths, each.format, f"{Path(paths[0]).parent} new")
+        decoded = cache.decode_images(paths, each.format, f"{Path(paths[0]).parent} new")
         parts[each.name], is_read = Pixels(decoded.images), is_read & decoded.is_read
         unreadable |= decoded.unreadable
         names = [] if isinstance(given, Selection) or schema.is_dict else paths
@@ -173,12 +194,14 @@ def _paths(given: Any) -> list[str]:
 
 
 def _only_array(file: Path) -> np.ndarray:
-    keys = npz.keys_of(file)
-    inputs = keys if len(keys) == 1 else [key for key in keys if files.role_of(key) == "inputs"]
-    inputs = [key for key in inputs if files.split_of(key) == "test"] or inputs
+    if is_idx(file.name):
+        return read_idx(file)
+    keys = keys_of(file)
+    inputs = keys if len(keys) == 1 else [key for key in keys if finding.role_of(key) == "inputs"]
+    inputs = [key for key in inputs if finding.split_of(key) == "test"] or inputs
     if len(inputs) != 1:
         raise UserError(
             f"input={file} has {', '.join(keys) or 'no arrays'}. Save the examples alone, "
             "or as x_test."
         )
-    return npz.read(file, inputs[0]).values
+    return read_numpy(file, inputs[0]).values

@@ -1,5 +1,9 @@
-"""Finding a table's columns, and proposing a field for each. `readers/tabular.py` joins the steps.
+"""Finding a table's columns, and proposing a field for each. Start with `readers/tabular.py`.
 
-`formats` reads a file as a `Table`. `roles`, `kinds` and `inputs` decide what each column is, and
-`values` reads them.
+| Step | Modules |
+|---|---|
+| A file becomes a `Table` | `formats`, through `delimited`, `grids` and `headers` |
+| Each column gets a role, or a kind of field | `roles`, `kinds`, `inputs` |
+| The columns are read | `values`, `image_paths`, `labels` |
+| The rows become splits | `splits`, `ordering`, and `pixels` if each is an image |
 """

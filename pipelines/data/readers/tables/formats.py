@@ -1,14 +1,8 @@
 """Reading a CSV, Parquet or Excel file as a `Table`."""
 
-import csv
-import io
-import itertools
 import os
-import re
-import statistics
 import zipfile
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,25 +17,16 @@ import pyarrow.csv
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.data.fields.cells import Cells, Decimal
 from ropeway.pipelines.data.fields.field import Field
-from ropeway.pipelines.data.fields.layout import Layout, loose_name
+from ropeway.pipelines.data.fields.layout import Layout
 from ropeway.pipelines.data.fields.table import Table
-from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.decoding import encoding_of
-from ropeway.pipelines.data.readers.tables import headers
-from ropeway.pipelines.data.readers.tables.headers import Row
+from ropeway.pipelines.data.readers.files import opening
+from ropeway.pipelines.data.readers.tables import delimited, grids, headers
 from ropeway.pipelines.data.readers.tables.roles import as_list
 
-MAX_BYTES = 2**30  # of text, or of a workbook once it is unpacked
 MAX_CELLS = 500_000_000  # of a Parquet file
 FOLDER_KEY = b"ropeway.folder"  # in a Parquet file's metadata, for `Table.folder`
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", *_WORKBOOKS)
-_DELIMITERS = "\t;|,"  # the comma is last, because it may also be a decimal mark
-_NO_DELIMITER = "\x1f"  # a control character that no text holds
-_SAMPLED_ROWS, _ROWS_AT_ONCE = 50, 10_000
-# A cell of a TSV file that begins with a quotation mark, and one that does not end with its match.
-_FROM_A_QUOTE = re.compile(rb'"(?<![^\t\r\n]")[^\t\r\n]*')
-_UNENCLOSED = re.compile(rb'"(?<![^\t\r\n]")(?!(?:[^"\t\r\n]|"")*+"(?![^\t\r\n]))')
 
 
 @dataclass(frozen=True)
@@ -78,17 +63,14 @@ class Dialect:
 
     def open(self, file: Path, known_names: Collection[str] = ()) -> Table:
         """Reads a file. A first row that has most of the `known_names` is a header."""
-        with files.open_binary(file) as stream:
+        with opening.open_binary(file) as stream:
             start = stream.read(8)
         if start.startswith(b"PAR1"):
             table = _read_parquet(file, self.has_types)
+        elif start.startswith(b"\xd0\xcf\x11\xe0") or _is_zipped_workbook(file):
+            table = headers.with_header(_read_sheet(file, self.sheet), self.header, known_names)
         else:
-            is_workbook = start.startswith(b"\xd0\xcf\x11\xe0") or _is_zipped_workbook(file)
-            grid = (
-                _read_sheet(file, self.sheet)
-                if is_workbook
-                else _read_delimited(file, self.encoding, known_names)
-            )
+            grid = delimited.read(file, self.encoding, known_names)
             table = headers.with_header(grid, self.header, known_names)
         if not len(table):
             raise UserError(f"{file} has a header and no rows. Check the file.")
@@ -110,7 +92,7 @@ def _read_parquet(file: Path, has_types: bool) -> Table:
             )
         content = stored.read()
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
+        raise opening.damaged(file) from error
     names, columns, kinds = list[str](), [], {}
     of_pandas = {
         x["field_name"]: x for x in (content.schema.pandas_metadata or {}).get("columns", ())
@@ -125,16 +107,18 @@ def _read_parquet(file: Path, has_types: bool) -> Table:
             kinds[len(names)] = "text"
         # An unnamed pandas index gets an empty heading, as it has in a CSV file.
         names.append("" if name.startswith("__index_level_") else " ".join(name.split()))
-        with suppress(pa.ArrowException):
+        try:
             columns.append(Cells(_as_in_a_csv(values)))
-        if len(columns) < len(names):
+        except pa.ArrowException:
             raise UserError(
                 f"The column {name} of {file} holds {values.type}, and a cell must be one number, "
                 "word or date. Save the table without it."
-            )
+            ) from None
     table = Table(file, columns, np.arange(len(content)) + 1, names, prefers_point=True)
     folder = Path(os.fsdecode((content.schema.metadata or {}).get(FOLDER_KEY, b"")))
-    return _without_empty_rows(replace(table, declared=kinds if has_types else {}, folder=folder))
+    return grids.without_empty_rows(
+        replace(table, declared=kinds if has_types else {}, folder=folder)
+    )
 
 
 def _period_starts(values: pa.ChunkedArray, dtype: str) -> pa.ChunkedArray:
@@ -158,15 +142,15 @@ def _as_in_a_csv(values: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_boolean(values.type):
         return pc.if_else(values, "True", "False")
     texts = values.cast(pa.string())
-    return (
-        pc.replace_substring_regex(texts, r"\.0+$", "") if pa.types.is_time(values.type) else texts
-    )
+    if pa.types.is_time(values.type):
+        return pc.replace_substring_regex(texts, r"\.0+$", "")
+    return texts
 
 
 def _is_zipped_workbook(file: Path) -> bool:
-    with suppress(*files.DAMAGE_ERRORS), zipfile.ZipFile(file) as archive:
+    with suppress(*opening.DAMAGE_ERRORS), zipfile.ZipFile(file) as archive:
         if {"[Content_Types].xml", "mimetype"} & {*archive.namelist()}:
-            _check_size(file, sum(member.file_size for member in archive.infolist()))
+            delimited.check_size(file, sum(member.file_size for member in archive.infolist()))
             return True
     return False
 
@@ -192,167 +176,7 @@ def _read_sheet(file: Path, wanted: str | None) -> Table:
             f"{file} cannot be read: {error}. Save it again, with no password."
         ) from error
     cells = ([str(cell) for cell in row] for row in frame.itertuples(index=False))
-    table = _from_rows(file, _non_empty(enumerate(cells, 1)))
+    table = grids.from_rows(file, grids.non_empty(enumerate(cells, 1)))
     note = f"Of its {len(names)} sheets, {name} is read; dataset.sheet changes that."
     notes = (note, *table.notes) if len(names) > 1 and not wanted else table.notes
     return replace(table, notes=notes, prefers_point=True)
-
-
-def _read_delimited(
-    file: Path, encoding: Sequence[str] | None, known_names: Collection[str]
-) -> Table:
-    content, notes = _as_utf8(file, encoding)
-    delimiter = _delimiter(file, content, known_names)
-    content = _with_quotes_as_text(file, content) if delimiter == "\t" else content
-    head = list(itertools.islice(_rows(file, content, delimiter), _SAMPLED_ROWS))
-    table = _read_with_arrow(file, content, delimiter, head)
-    if table is None:
-        table = _from_rows(file, _rows(file, content, delimiter))
-        if any(pc.any(pc.match_substring(x.values, "\n")).as_py() for x in table.columns):
-            sum(1 for _ in _rows(file, content, delimiter, strict=True))  # finds an unclosed quote
-    return replace(table, notes=(*notes, *table.notes), prefers_point=delimiter == ",")
-
-
-def _with_quotes_as_text(file: Path, content: bytes) -> bytes:
-    """Escapes the quotation marks in a TSV file whose writer did not use them to enclose cells."""
-    if b'"' not in content or not _UNENCLOSED.search(content):
-        return content
-    with suppress(UserError):  # a cell of several lines is enclosed too, and holds no whole row
-        rows = _rows(file, content, "\t", strict=True)
-        if not any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells):
-            return content
-    return _FROM_A_QUOTE.sub(lambda cell: b'"%s"' % cell[0].replace(b'"', b'""'), content)
-
-
-def _read_with_arrow(file: Path, content: bytes, delimiter: str, head: list[Row]) -> Table | None:
-    """Reads a table with Arrow's fast parser.
-
-    Returns None unless each row is one line, and all rows have the same number of cells.
-    """
-    (first, cells), width, notes = headers.find_start(file, head)
-    names = list(map(str, range(statistics.mode(len(row) for _, row in reversed(head)))))
-    is_quoted = b'"' in content
-    if len(cells) != len(names) or (is_quoted and f'{delimiter} "'.encode() in content):
-        return None  # Arrow would take a quote after a space for text
-    try:
-        found = pyarrow.csv.read_csv(
-            pa.BufferReader(content),
-            pyarrow.csv.ReadOptions(
-                skip_rows=first - 1, column_names=names, block_size=max(2**20, len(names) * 2**12)
-            ),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                check_utf8=False,
-            ),
-            pa.system_memory_pool(),  # Arrow's pool takes huge pages, which are slow in a VM
-        )
-    except pa.ArrowInvalid:
-        return None
-    if is_quoted and first - 1 + len(found) != content.count(b"\n") + (content[-1:] != b"\n"):
-        return None
-    if any(x.null_count < len(x) for x in found.columns[width:]):
-        return None
-    columns = [Cells(x) for x in found.columns[:width]]
-    return _without_empty_rows(Table(file, columns, np.arange(len(found)) + first, notes=notes))
-
-
-def _from_rows(file: Path, rows: Iterator[Row]) -> Table:
-    head = list(itertools.islice(rows, _SAMPLED_ROWS))
-    (first, cells), width, notes = headers.find_start(file, head)
-    if len(cells) == width - 1 and not any(map(headers.is_number, cells)):
-        cells = ["", *cells]  # R does not name its row numbers
-    rows = itertools.chain([(first, cells)], (row for row in head if row[0] > first), rows)
-    lines, pieces = [], []
-    while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        for line, cells in chunk:
-            if len(cells) < width or (filled := headers.filled_width(cells)) > width:
-                raise UserError(
-                    f"Row {line} of {file} has {len(cells) if len(cells) < width else filled} "
-                    f"cells, and the others have {width}. Correct or remove it."
-                )
-            lines.append(line)
-        by_column = zip(*(cells[:width] for _, cells in chunk), strict=True)
-        pieces.append([pa.array(x, pa.string()) for x in by_column])
-    columns = [Cells(pa.chunked_array(x)) for x in zip(*pieces, strict=True)]
-    return Table(file, columns, np.array(lines), notes=notes)
-
-
-def _without_empty_rows(table: Table) -> Table:
-    are_empty = np.ones(len(table), bool)
-    for cells in table.columns:
-        if are_empty.any():
-            candidates = cells.values if are_empty.all() else cells.values.filter(are_empty)
-            if pa.types.is_string(candidates.type):
-                is_blank = pc.or_(pc.utf8_is_space(candidates), pc.equal(candidates, "")).fill_null(
-                    True
-                )
-            else:
-                is_blank = candidates.is_null(nan_is_null=True)
-            are_empty[are_empty] = is_blank.to_numpy()
-    return table.where(~are_empty)
-
-
-def _rows(file: Path, content: bytes, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = 0
-    try:
-        for line, cells in enumerate(reader, 1):
-            yield from _non_empty([(line, cells)])
-    except csv.Error as error:
-        raise UserError(
-            f"Row {line + 1} of {file} cannot be read: {error}. Check its quotes."
-        ) from error
-
-
-def _non_empty(rows: "Iterator[Row] | list[Row]") -> Iterator[Row]:
-    return (row for row in rows if any(map(str.strip, row[1])))
-
-
-def _delimiter(file: Path, content: bytes, known_names: Collection[str]) -> str:
-    """Returns the delimiter that cuts the rows most evenly, unless they are a single column."""
-    best = max(_DELIMITERS, key=lambda each: _evenness(file, content, each))
-    head = [cells for _, cells in itertools.islice(_rows(file, content, best), _SAMPLED_ROWS)]
-    if not head or len(head[0]) > 1 or not _evenness(file, content, best):
-        return best
-    is_its_header = [loose_name(head[0][0])] == list(map(loose_name, known_names))
-    are_most_uncut = 2 * sum(len(cells) == 1 for cells in head[1:]) >= len(head) - 1 > 1
-    return _NO_DELIMITER if is_its_header or are_most_uncut else best
-
-
-def _evenness(file: Path, content: bytes, delimiter: str) -> int:
-    """Returns how many of the first rows this delimiter cuts into the same number of cells."""
-    try:
-        head = itertools.islice(_rows(file, content, delimiter), _SAMPLED_ROWS)
-        widths = Counter(len(cells) for _, cells in head)
-    except UserError:
-        return 0
-    return max((count for width, count in widths.items() if width > 1), default=0)
-
-
-def _as_utf8(file: Path, encoding: Sequence[str] | None) -> tuple[bytes, tuple[str, ...]]:
-    """Returns a file's text as UTF-8, and a note for the user if its encoding was guessed."""
-    _check_size(file, file.stat().st_size)
-    with files.open_unpacked(file) as stream:
-        content = stream.read(MAX_BYTES + 1)
-    _check_size(file, len(content))
-    if content.isascii() and b"\0" not in content[:100]:
-        return content, ()  # skipping the decoding saves two copies of the text
-    used = encoding_of(content, file, encoding)
-    note = f"{file.name} is read as {used}; dataset.encoding changes that."
-    notes = () if used.startswith("utf") or encoding in (used, (used,)) else (note,)
-    try:
-        return content.decode(used).removeprefix("\ufeff").encode(), notes
-    except (LookupError, UnicodeError) as error:
-        raise UserError(f"{file} cannot be read with dataset.encoding={used}: {error}.") from error
-
-
-def _check_size(file: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise UserError(
-            f"{file} has over {MAX_BYTES // 2**30} GiB of text. Save it as Parquet, or as .npy."
-        )

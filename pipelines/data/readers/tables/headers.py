@@ -1,11 +1,9 @@
-"""Finding where in a sheet the table starts, and whether its first row is a header."""
+"""Deciding whether a table's first row is a header."""
 
 import re
-import statistics
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -16,42 +14,12 @@ from ropeway.pipelines.data.fields.column import Column
 from ropeway.pipelines.data.fields.field import Field, Misfit
 from ropeway.pipelines.data.fields.layout import Layout, loose_name
 from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.readers.tables.grids import is_number
 from ropeway.pipelines.data.readers.tables.kinds import are_sentences
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category")
-Row = tuple[int, list[str]]  # its number in the file, and its cells
 _SAMPLED_ROWS = 20
 _SENTENCE = r"(\S+ ){3}.*|[^\x00-\u2e7f]{8}.*"  # four words, or as much in a script without spaces
-
-
-def is_number(cell: str) -> bool:
-    """Returns whether a cell looks like a number, with either decimal mark."""
-    return bool(re.fullmatch(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
-
-
-def filled_width(cells: list[str]) -> int:
-    """Returns the number of cells, without the empty ones at the end."""
-    return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell.strip()), 0)
-
-
-def find_start(file: Path, head: list[Row]) -> tuple[Row, int, tuple[str, ...]]:
-    """Returns the first row below any titles, the table's width, and notes for the user."""
-    if not head:
-        raise UserError(f"{file} is empty. Check the path.")
-    filled = [[cell for cell in cells if cell.strip()] for _, cells in head]
-    usual_width = statistics.mode(map(len, reversed(filled)))
-    least_width = max(usual_width - 1, min(usual_width, 2))
-    first_full = next((i for i, cells in enumerate(filled) if len(cells) >= least_width), 0)
-    # A short row with a number is data with gaps, unless a header follows it.
-    with_numbers = [i for i in range(first_full + 1) if any(map(is_number, filled[i]))]
-    title_rows = with_numbers[0] if first_full in with_numbers else first_full
-    first, widths = head[title_rows], [filled_width(cells) for _, cells in head[title_rows:]]
-    if title_rows in with_numbers:  # no header gives the width, and a row may end in gaps
-        width = min(max(widths), statistics.mode(len(cells) for _, cells in reversed(head)))
-    else:
-        width = max(widths[0], statistics.mode(reversed(widths)))
-    note = f"The table in {file.name} starts at row {first[0]}."
-    return first, width, (note,) if title_rows else ()
 
 
 def with_header(grid: Table, header: bool | None, known_names: Collection[str]) -> Table:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ropeway.pipelines.data.fields.table import Table
 NUMBER = f"{number_pattern('.')}|{number_pattern(',')}"
 # An amount with a unit or a currency. Ropeway recognises these, but does not parse them.
 WITH_UNIT = r"[-(]?[$€£¥₹]? ?-?\d(?:[\d.,' ]*\d)?(?: ?[%$€£¥₹]| \pL{1,3}| ?[a-z°²³/]{2,4})?\)?"
+FRACTION = r"-?\d*[.,]\d*[1-9]\d*"
 QUARTER = r"(?i:\d{4}[ -]?Q[1-4]|Q[1-4][-/ ]?\d{4})"
 _ID_NAME = re.compile(r"(?i:|id|.*[ _-]id|index|unnamed: 0)|.*[a-z]I[dD]")
 _INDIVIDUALS = re.compile(
@@ -37,9 +38,9 @@ _SHORTEST_COUNTER = 10
 
 
 class Verdict(NamedTuple):
-    """What a column is: an input of some `Kind`, or an id, free text, a constant or ignored."""
+    """What a column is: an input of some kind, or an id, free text, a constant or ignored."""
 
-    kind: Any
+    kind: str
     why: str = ""  # the reason why the column is not an input
 
 
@@ -117,7 +118,7 @@ def names_individuals(table: Table, column: int) -> bool:
     count = len(value_sizes(cells))
     if heading["suffix"] or heading["record"]:
         return count >= _FEWEST_INDIVIDUALS
-    return count > FEW_VALUES and not cells.match(r"-?\d*[.,]\d*[1-9]\d*").any()
+    return count > FEW_VALUES and not cells.match(FRACTION).any()
 
 
 def is_full(table: Table, column: int) -> bool:
@@ -148,14 +149,15 @@ def _are_amounts(cells: Cells) -> bool:
     with_word = cells.match(_WITH_A_WORD)
     amounts = (cells.match(WITH_UNIT) | with_word) & ~cells.match(DATE) & present
     numbers = cells.match(NUMBER) & present
-    # More strays are allowed if they are nearly numbers, but 0, 1, 2 and 3+ are categories.
     strays = present & ~numbers
-    nearly = strays & cells.match(_NEARLY_A_NUMBER)
-    are_most = cells.counts @ strays < min(cells.counts @ numbers, 2 * cells.counts @ nearly)
+    nearly_numbers = strays & cells.match(_NEARLY_A_NUMBER)
+    # More strays are allowed if they are nearly numbers, but 0, 1, 2 and 3+ are categories.
+    mostly_numbers = cells.counts @ numbers > cells.counts @ strays
+    strays_look_numeric = cells.counts @ nearly_numbers > (cells.counts @ strays) / 2
     are_measured = numbers.sum() > FEW_VALUES or with_word.any()
     return (
         are_many_and_most(amounts | numbers, present.sum())
-        or bool(are_most and are_measured)
+        or bool(mostly_numbers and strays_look_numeric and are_measured)
         or _nearly_all(cells, numbers, present)
     )
 
@@ -169,11 +171,8 @@ def _nearly_all(cells: Cells, chosen: np.ndarray, present: np.ndarray) -> bool:
 def _infer_from_words(cells: Cells, present: np.ndarray, na_is_value: bool) -> Verdict:
     """Infers the kind of a column that does not hold numbers."""
     filled, dates = ~cells.gaps(among_words=False), cells.match(DATE)
-    if (
-        present.all()
-        and len(present) <= FEW_VALUES
-        and len({*cells.categories(na_is_value=na_is_value)}) == 1
-    ):
+    has_few_spellings = present.all() and len(present) <= FEW_VALUES
+    if has_few_spellings and len({*cells.categories(na_is_value=na_is_value)}) == 1:
         return _ONE_VALUE
     if _nearly_all(cells, dates, filled) or are_many_and_most(dates, filled.sum()):
         return Verdict("date")

@@ -9,10 +9,13 @@ import numpy as np
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.classes import FEW_VALUES, Classes, are_classes, clean
 from ropeway.pipelines.data.fields.table import Table
-from ropeway.pipelines.data.readers.tables.kinds import NUMBER, WITH_UNIT, are_many_and_most
+from ropeway.pipelines.data.readers.tables.kinds import (
+    FRACTION,
+    NUMBER,
+    WITH_UNIT,
+    are_many_and_most,
+)
 from ropeway.ranges import LabelKind
-
-_FRACTION = r"-?\d*[.,]\d*[1-9]\d*"
 
 
 def labelled_rows(table: Table, columns: Sequence[int], *, na_is_value: bool) -> np.ndarray:
@@ -44,12 +47,8 @@ def classes_in(
     elif cells.match(r"[-+]?\d+(?:[.,]0+)?").all():
         values = np.array([clean(text) for text in cells.distinct.texts.to_pylist()], float)
         is_classes = are_classes(values[cells.distinct.rows], wanted)
-        if (
-            is_classes
-            and wanted == "auto"
-            and not is_simple
-            and _may_be_counts(values, cells.counts)
-        ):
+        is_a_guess = is_classes and wanted == "auto" and not is_simple
+        if is_a_guess and _may_be_counts(values, cells.counts):
             raise UserError(
                 f"The labels in {table.heading(columns[0])} of {table.file} are whole numbers from "
                 f"{values.min():g} to {values.max():g}, which may be amounts or classes. Add "
@@ -58,7 +57,7 @@ def classes_in(
     else:  # a stray word or unit among many numbers is a mistake, and not a sign of classes
         numbers = cells.match(NUMBER)
         are_most = are_many_and_most(numbers | cells.match(WITH_UNIT), len(numbers))
-        is_classes = not (cells.match(_FRACTION).any() or are_most or numbers.all())
+        is_classes = not (cells.match(FRACTION).any() or are_most or numbers.all())
     if not is_classes:
         return None
     _refuse_fractions(table, columns[0])
@@ -118,7 +117,7 @@ def _amounts(table: Table, column: int) -> np.ndarray:
 
 def _refuse_fractions(table: Table, column: int) -> None:
     cells = table.columns[column]
-    if (fractions := cells.match(_FRACTION)).any():
+    if (fractions := cells.match(FRACTION)).any():
         fix = "Give each row a whole number or a word, or use task=regression."
         raise table.cell_error(cells.first_row(fractions), column, f", which is not a class. {fix}")
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.cells import DATE, Cells
 from ropeway.pipelines.data.fields.classes import FEW_VALUES
 from ropeway.pipelines.data.fields.date import Date
@@ -14,7 +13,6 @@ from ropeway.pipelines.data.fields.field import Misfit
 from ropeway.pipelines.data.fields.table import Table
 from ropeway.pipelines.data.readers.tables.kinds import QUARTER, names_individuals, value_sizes
 from ropeway.pipelines.data.readers.tables.roles import Roles
-from ropeway.pipelines.data.source import Examples
 
 _TIME_NAME = re.compile(
     r"(?i)(.*[ _-])?(year|yr|quarter|month|week|day|date|hour|time|timestamp|ts|period)s?"
@@ -50,9 +48,8 @@ def with_inferred_order(
         inputs = [column for column, kind in kinds.items() if kind in ("date", "number")]
         for time in (*inputs, *ids):
             if is_series(table, time, roles.labels) or _has_parts_of_years(table, time):
-                return replace(
-                    roles, time=time
-                ), f"the latest rows by {table.heading(time)} are held out"
+                phrase = f"the latest rows by {table.heading(time)} are held out"
+                return replace(roles, time=time), phrase
     if not repeated:
         return roles, ""
     name, *others = map(table.heading, repeated)
@@ -85,9 +82,9 @@ def is_series(table: Table, column: int, labels: Sequence[int]) -> bool:
     except Misfit:  # such as an id of words
         return False
     known = np.sort(values[~np.isnan(values)])
-    if np.isinf(known).any() or not (
-        is_date or is_named or _YEARS[0] <= known[0] <= known[-1] <= _YEARS[1]
-    ):
+    if np.isinf(known).any():
+        return False
+    if not (is_date or is_named or _YEARS[0] <= known[0] <= known[-1] <= _YEARS[1]):
         return False
     steps = np.diff(known)
     are_usual = np.isclose(steps, np.median(steps), rtol=0.11 if is_date else 1e-3, atol=0)
@@ -130,10 +127,13 @@ def _times_in(table: Table, column: int, is_date: bool, day_first: bool | None) 
     return Date(day_first=day_first).read(table, column) if is_date else table.numbers(column)
 
 
-def groups(tables: Sequence[tuple[Table, int]], *, is_inferred: bool) -> list[np.ndarray]:
+def groups(
+    tables: Mapping[str, Table], of_train: int, *, is_inferred: bool
+) -> dict[str, np.ndarray]:
     """Returns the name of each row's group, for each table. An inferred one may have gaps."""
-    found = []
-    for table, column in tables:
+    found = {}
+    for key, table in tables.items():
+        column = table.require_counterpart(tables["train"], of_train)
         if not is_inferred:
             table.require_filled(column, na_is_value=True)
         cells = table.columns[column]
@@ -142,42 +142,25 @@ def groups(tables: Sequence[tuple[Table, int]], *, is_inferred: bool) -> list[np
         names, are_alone = names[cells.distinct.rows], are_alone[cells.distinct.rows]
         if are_alone.any():
             names = np.where(are_alone, np.strings.add(" row ", table.lines.astype(str)), names)
-        found.append(names)
+        found[key] = names
     return found
 
 
-def times(tables: Sequence[tuple[Table, int]], *, is_inferred: bool) -> list[np.ndarray]:
+def times(
+    tables: Mapping[str, Table], of_train: int, *, is_inferred: bool
+) -> dict[str, np.ndarray]:
     """Returns each row's time in each table, from a column of dates or of numbers."""
-    first = tables[0][0].columns[tables[0][1]]
-    is_date = _has_dates(first)
-    day_first = first.day_first() if is_date else None
-    found = []
-    for table, column in tables:
+    cells = tables["train"].columns[of_train]
+    is_date = _has_dates(cells)
+    day_first = cells.day_first() if is_date else None
+    found = {}
+    for key, table in tables.items():
+        column = table.require_counterpart(tables["train"], of_train)
         values = _times_in(table, column, is_date, day_first)
         if is_inferred:  # a row without a time trains
             values = np.where(np.isnan(values), np.nanmin(values), values)
         for row in np.flatnonzero(~np.isfinite(values))[:1].tolist():
             rest = ", and dataset.time_column needs a date or a number in each row. Correct it."
             raise table.cell_error(row, column, rest)
-        found.append(values)
+        found[key] = values
     return found
-
-
-def check_given_splits(splits: Mapping[str, Examples]) -> None:
-    """Refuses splits given by the user that have a group in common, or are out of time order."""
-    pairs = [("train", "val"), ("train", "test"), ("val", "test")]
-    for one, other in (pair for pair in pairs if splits.keys() >= {*pair}):
-        early, late = splits[one], splits[other]
-        if early.groups is not None and late.groups is not None:
-            wrong = np.isin(late.groups, early.groups)
-            cause, key = f"is of a group that the {one} split has too", "group_column"
-        elif early.times is not None and late.times is not None:
-            wrong = late.times < early.times.max()
-            cause, key = f"is earlier than the end of the {one} split", "time_column"
-        else:
-            return
-        if wrong.any():
-            raise UserError(
-                f"In the {other} split, {late.name(int(wrong.argmax()))} {cause}. "
-                f"Move it, or unset dataset.{key}."
-            )

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ropeway.errors import UserError, suggest
+from ropeway.pipelines.data.fields.cells import Cells
 from ropeway.pipelines.data.fields.classes import clean
 from ropeway.pipelines.data.fields.column import Column
 from ropeway.pipelines.data.fields.field import Misfit, kind_named
 from ropeway.pipelines.data.fields.layout import loose_name
 from ropeway.pipelines.data.fields.table import Table
-from ropeway.pipelines.data.readers.files import SPLIT_WORDS
+from ropeway.pipelines.data.readers.files.finding import SPLIT_WORDS
 from ropeway.pipelines.data.readers.tables import kinds
 from ropeway.pipelines.data.readers.tables.headers import LABEL_NAMES
 
@@ -113,7 +114,9 @@ def split_names(table: Table, column: int) -> np.ndarray:
 
 def as_list(value: ColumnSetting) -> Sequence[int | str]:
     """Returns a setting that names no column, one column or several as a sequence."""
-    return () if value is None else value if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
+    if value is None:
+        return ()
+    return value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
 def _column(table: Table, wanted: str | int, key: str) -> int:
@@ -184,26 +187,23 @@ def _with_na_as_code(table: Table, columns: Collection[int], notes: list[str]) -
 
 
 def _split_column(table: Table, free: Sequence[int]) -> int | None:
-    found = []
-    for column in free:
-        if (cells := table.columns[column]).plain_numbers is None:
-            are_words = cells.match(_SPLIT_WORD)
-            splits = {
-                SPLIT_WORDS[x.lower()] for x in cells.distinct.texts.filter(are_words).tolist()
-            }
-            # A split column may have a few other cells, which are later refused as typos.
-            if (
-                "train" in splits
-                and len(splits) > 1
-                and cells.counts @ are_words > 0.8 * len(cells)
-            ):
-                found.append(column)
+    found = [column for column in free if _names_splits(table.columns[column])]
     if len(found) > 1:
         raise UserError(
             f"The columns {' and '.join(map(table.name, found))} of {table.file} each name splits. "
             "Set dataset.split_column to one, and list the rest in dataset.ignore_columns."
         )
     return next(iter(found), None)
+
+
+def _names_splits(cells: Cells) -> bool:
+    if cells.plain_numbers is not None:
+        return False
+    are_words = cells.match(_SPLIT_WORD)
+    splits = {SPLIT_WORDS[x.lower()] for x in cells.distinct.texts.filter(are_words).tolist()}
+    # A split column may have a few other cells, which are later refused as typos.
+    are_most = cells.counts @ are_words > 0.8 * len(cells)
+    return bool("train" in splits and len(splits) > 1 and are_most)
 
 
 def _label_column(table: Table, free: Sequence[int], test: Table | None) -> int:

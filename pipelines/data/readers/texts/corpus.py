@@ -17,6 +17,7 @@ from ropeway.pipelines.data.fields.chat import Chat
 from ropeway.pipelines.data.fields.field import from_json, to_json
 from ropeway.pipelines.data.fields.messages import is_learnt, system_of
 from ropeway.pipelines.data.fields.tokenizer import TextError, Tokenizer
+from ropeway.pipelines.data.readers.files.finding import stamp
 from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.data.readers.texts.documents import Document, Kind, Reading
 from ropeway.pipelines.data.readers.texts.sequences import (
@@ -66,12 +67,13 @@ def tokenize_files(
     files: Sequence[Path], tokenizer: Tokenizer | None, reading: Reading, date: datetime.date | None
 ) -> Corpus:
     """Returns the files' tokens. If `tokenizer` is None, one is made from their characters."""
+    stamps = [(str(file), stamp(file)) for file in files]
 
     def documents() -> Iterator[tuple[int, Document]]:
         return ((n, x) for n, file in enumerate(files) for x in reading.documents(file))
 
     def write(folder: Path) -> None:
-        if (size := sum(file.stat().st_size for file in files)) > _ANNOUNCED_BYTES:
+        if (size := sum(facts[0] for _, facts in stamps if facts)) > _ANNOUNCED_BYTES:
             terminal.say(f"Tokenizing {size / 1e6:,.0f} MB of text, once.")
         used = tokenizer or _character_tokenizer(x for _, x in documents())
         first = itertools.islice(documents(), 1)
@@ -79,16 +81,8 @@ def tokenize_files(
             used = with_plain_template(used)
         _write_cache(folder, documents(), used, date)
 
-    entry = Entry("text", (FORMAT, files[0], tokenizer, reading, date), list(map(_stamp, files)))
+    entry = Entry("text", (FORMAT, files[0], tokenizer, reading, date), stamps)
     return entry.fetch(write, _open_cache)
-
-
-def _stamp(file: Path) -> tuple[object, ...]:
-    try:
-        facts = file.stat()
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
-    return str(file), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 def _open_cache(folder: Path) -> Corpus:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.messages import (
@@ -39,8 +39,9 @@ _FOR_THE_TEMPLATE = (
 )
 _MEDIA = "image", "images", "audio", "audios", "video", "videos"
 _VERDICTS = "label", "kto_tag"  # whether the answer is a good one
-_FORMS = '"text", "messages", "conversations", "instruction" and "output", or "prompt" and '
-_FORMS += '"completion"'
+_FORMS = (
+    '"text", "messages", "conversations", "instruction" and "output", or "prompt" and "completion"'
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class _Row:
     """A row's fields. Each is removed when it is used, so those that remain are unused."""
 
     place: str
-    fields: dict[str, Any]
+    fields: dict[str, object]
 
     def document(self, purpose: Purpose) -> Document:
         names = [*self.fields]
@@ -101,11 +102,8 @@ class _Row:
             return replace(document, unused=(*self.fields,))
         for name in (x for x in (*_MEDIA, *_FOR_THE_TEMPLATE) if self.fields.get(x)):
             raise self._refusal(name, "which the model would never see")
-        if (
-            purpose != "prompts"
-            and document.messages
-            and not any(map(is_learnt, document.messages))
-        ):
+        is_without_answer = document.messages and not any(map(is_learnt, document.messages))
+        if is_without_answer and purpose != "prompts":
             if all(x["role"] != "assistant" for x in document.messages):
                 raise TextError('has no message with the role "assistant", so nothing to learn')
             return replace(document, is_bad=True)
@@ -138,15 +136,21 @@ class _Row:
         if not self.fields.keys() >= {"chosen", "rejected"}:
             return None
         answers = [_with_messages_parsed(self.fields.pop(name)) for name in ("chosen", "rejected")]
-        if all(isinstance(x, str) for x in answers):
-            if self._has((*_CHATS, *_PROMPTS)):
-                return self._paired(self._prompt(as_chat=False), answers)
-            # Both begin with their prompt, which ends with a line, a colon or else a word.
-            shared = answers[0][: shared_length(*answers)]
-            end = max(shared.rfind(":"), shared.rfind("\n")) + 1 or max(shared.rfind(" "), 0)
-            prompt = Document(self.place, "prompt and completion", [shared[:end]])
-            return self._paired(prompt, [x[end:] for x in answers])
-        answers = list(map(self._answer, answers))
+        chosen, rejected = answers
+        if isinstance(chosen, str) and isinstance(rejected, str):
+            return self._pair_of_texts([chosen, rejected])
+        return self._pair_of_chats(list(map(self._answer, answers)))
+
+    def _pair_of_texts(self, answers: list[str]) -> Document:
+        if self._has((*_CHATS, *_PROMPTS)):
+            return self._paired(self._prompt(as_chat=False), answers)
+        # Both begin with their prompt, which ends with a line, a colon or else a word.
+        shared = answers[0][: shared_length(*answers)]
+        end = max(shared.rfind(":"), shared.rfind("\n")) + 1 or max(shared.rfind(" "), 0)
+        prompt = Document(self.place, "prompt and completion", [shared[:end]])
+        return self._paired(prompt, [x[end:] for x in answers])
+
+    def _pair_of_chats(self, answers: list[list[Message]]) -> Document:
         shared = answers[0][: shared_length(*(x[:-1] for x in answers))]
         has_own = isinstance(self.fields.get("prompt"), list) or (
             not shared and self._has((*_CHATS, *_PROMPTS))
@@ -156,7 +160,7 @@ class _Row:
             prompt = replace(prompt, messages=shared)
         return self._paired(prompt, [x[len(shared) :] for x in answers])
 
-    def _paired(self, prompt: Document, answers: list[Any]) -> Document:
+    def _paired(self, prompt: Document, answers: Sequence[object]) -> Document:
         chosen, rejected = (self._joined(prompt, x, counts_prompt=False) for x in answers)
         roles = {x.messages[len(prompt.messages)]["role"] for x in (chosen, rejected) if x.messages}
         if not (prompt.messages or any(prompt.texts)) or roles - {"assistant"}:
@@ -178,11 +182,8 @@ class _Row:
         # Beside an instruction, a "prompt" is most often that instruction in someone's template.
         names = [x for x in _PROMPTS if x != "prompt" or not self._has(_QUESTIONS)]
         parts = dict.fromkeys(self._text(x) for x in names if x in self.fields)
-        history = self.fields.pop("history", None) or []
-        turns = history if isinstance(history, list) else [history]
-        if not all(isinstance(x, list) and [*map(type, x)] == [str, str] for x in turns):
-            raise TextError('must have "history" as a list of pairs of a question and its answer')
-        texts = [*(x for pair in turns for x in pair), "\n".join(filter(None, parts))]
+        history = _texts_of_history(self.fields.pop("history", None) or [])
+        texts = [*history, "\n".join(filter(None, parts))]
         turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
         return replace(self._chat(turns), is_instruction=True)
 
@@ -200,17 +201,17 @@ class _Row:
             messages = [messages[0] | {"weight": 0}, *messages[1:]]
         return Document(self.place, "messages", messages=messages, options=as_options(given))
 
-    def _joined(self, prompt: Document, answer: Any, *, counts_prompt: bool = True) -> Document:
+    def _joined(self, prompt: Document, answer: object, *, counts_prompt: bool = True) -> Document:
         if answer is None:
             return prompt
         if prompt.kind != "messages":
-            return replace(prompt, texts=[*prompt.texts, answer])
+            return replace(prompt, texts=[*prompt.texts, _as_text(answer, "its answer")])
         # An instruction's history is learnt too, and the earlier answers in a prompt are not.
         weight = {} if counts_prompt and prompt.is_instruction else {"weight": 0}
         earlier = [x | weight if x["role"] == "assistant" else x for x in prompt.messages]
         return replace(prompt, messages=[*earlier, *self._answer(answer)])
 
-    def _answer(self, given: Any) -> list[Message]:
+    def _answer(self, given: object) -> list[Message]:
         listed = given if isinstance(given, list) else [given]
         if listed and all(isinstance(x, dict) for x in listed):
             return as_messages(listed)
@@ -240,7 +241,7 @@ class _Row:
         )
 
 
-def _with_messages_parsed(value: Any) -> Any:
+def _with_messages_parsed(value: object) -> object:
     """Returns the messages that a text holds as JSON, and anything else as it is."""
     is_json = isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content)"', value)
     with suppress(TextError):
@@ -248,13 +249,24 @@ def _with_messages_parsed(value: Any) -> Any:
     return value
 
 
-def _as_text(value: Any, what: str) -> str:
+def _texts_of_history(history: object) -> list[str]:
+    """Returns the questions and the answers that came before an instruction, in turn."""
+
+    def is_pair(turn: object) -> bool:
+        return isinstance(turn, list) and [*map(type, turn)] == [str, str]
+
+    if not (isinstance(history, list) and all(map(is_pair, history))):
+        raise TextError('must have "history" as a list of pairs of a question and its answer')
+    return [text for pair in history for text in pair]
+
+
+def _as_text(value: object, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise TextError(f"has {json.dumps(value, default=str)[:40]} as {what}, which must be text")
     return str(value)
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Returns the length of what two sequences both begin with."""
     if first[: len(second)] == second[: len(first)]:
         return min(len(first), len(second))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.messages import Messages, Options
-from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.readers.files import finding
 from ropeway.pipelines.data.readers.texts import records
 from ropeway.pipelines.data.readers.texts.documents import Document, Reading
 
@@ -26,7 +26,7 @@ class Prompt:
 
 def read_prompts(path: Path, has_template: bool, ignored: tuple[str, ...]) -> list[Prompt]:
     """Reads rows in any form that training takes, or else a prompt from each line."""
-    if files.require(path, "input").is_dir() or {*_TABLES} & {x.lower() for x in path.suffixes}:
+    if finding.require(path, "input").is_dir() or {*_TABLES} & {x.lower() for x in path.suffixes}:
         raise UserError(
             f"input={path} is no file of prompts. Give JSON, JSONL or Parquet, or a text with one "
             "prompt on each line."
@@ -43,7 +43,7 @@ def _prompts(file: Path, has_template: bool, ignored: tuple[str, ...]) -> Iterat
     for row in Reading(ignored=ignored, purpose="prompts").documents(file):
         given, answer = _parted(row)
         if row.is_instruction and not has_template and len(given) == 1:
-            given = given[0]["content"]  # type: ignore[index]
+            given = row.messages[0]["content"]
         answer = None if row.is_bad else answer
         yield Prompt(row.place, given, row.options, answer, None if answer is None else row)
 

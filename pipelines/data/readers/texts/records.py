@@ -5,19 +5,15 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.decoding import encoding_of
+from ropeway.pipelines.data.readers.files import opening
+from ropeway.pipelines.data.readers.files.opening import encoding_of
 
-_COMPRESSED = r"(\.(gz|bz2|xz|zip))?"
-_WITH_ROWS = rf".*\.(jsonl?|ndjson){_COMPRESSED}|.*\.(parquet|pq)"
-_IN_A_FOLDER = rf"(?!(readme|licen[cs]e)\.).*\.(txt|md|rst|jsonl|ndjson){_COMPRESSED}"
-_ABOUT_A_DATASET = r"(dataset_(infos?|dict)|state|metadata|config)\.json"
-_ONE_VALUE = re.compile(
-    r'\s*(\[|\{ *\n|\{\s*"data"\s*:\s*\[)'
-)  # how JSON begins, and JSONL does not
+COMPRESSED = r"(\.(gz|bz2|xz|zip))?"
+_WITH_ROWS = rf".*\.(jsonl?|ndjson){COMPRESSED}|.*\.(parquet|pq)"
+# How JSON begins, and JSONL does not.
+_ONE_VALUE = re.compile(r'\s*(\[|\{ *\n|\{\s*"data"\s*:\s*\[)')
 _BLOCK = 2**20  # characters of a text file that are tokenized at once
 _SAMPLED_BYTES = 2**18  # from which the encoding is found
 _LONGEST_LINE = 2**26  # of JSONL
@@ -30,21 +26,7 @@ def has_rows(file: Path) -> bool:
     return bool(re.fullmatch(_WITH_ROWS, file.name.lower()))
 
 
-def readable_among(found: list[Path]) -> list[Path]:
-    """Returns those of a folder's files that hold its data.
-
-    JSON beside texts is most often a description of them, so there it must name a split.
-    """
-    texts = {x for x in found if re.fullmatch(_IN_A_FOLDER, x.name.lower())}
-
-    def counts(file: Path) -> bool:
-        is_data = has_rows(file) and not re.fullmatch(_ABOUT_A_DATASET, file.name)
-        return is_data and (not texts or file.name.lower().partition(".")[0] in files.SPLIT_WORDS)
-
-    return [x for x in found if x in texts or counts(x)]
-
-
-def rows(file: Path, encoding: str | None) -> Iterator[tuple[Any, str]]:
+def rows(file: Path, encoding: str | None) -> Iterator[tuple[object, str]]:
     """Yields each row of a JSON, JSONL or Parquet file, with its place for messages."""
     if file.suffix.lower() in (".parquet", ".pq"):
         records = _parquet_rows(file)
@@ -79,7 +61,7 @@ def blocks(file: Path, encoding: str | None) -> Iterator[str]:
     yield rest
 
 
-def _parsed(text: str, place: str, rule: str) -> Any:
+def _parsed(text: str, place: str, rule: str) -> object:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -90,19 +72,19 @@ def _parsed(text: str, place: str, rule: str) -> Any:
     raise UserError(f"{place} is not valid JSON ({cause}). {rule}.")
 
 
-def _parquet_rows(file: Path) -> Iterator[Any]:
+def _parquet_rows(file: Path) -> Iterator[object]:
     import pyarrow as pa
     from pyarrow import parquet
 
-    with files.open_binary(file) as stream:
+    with opening.open_binary(file) as stream:
         try:
             batches = parquet.ParquetFile(stream).iter_batches(1024)
             yield from map(_without_nulls, (x for batch in batches for x in batch.to_pylist()))
         except pa.ArrowException as error:
-            raise UserError(f"{file} is not a whole Parquet file. Save it again.") from error
+            raise opening.damaged(file) from error
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: object) -> object:
     """Undoes Parquet's way of giving each object the fields of all the others in its column."""
     if isinstance(value, dict):
         return {name: _without_nulls(x) for name, x in value.items() if x is not None}
@@ -111,11 +93,11 @@ def _without_nulls(value: Any) -> Any:
 
 def _read(file: Path, encoding: str | None, *, by_line: bool) -> Iterator[str]:
     """Yields a file's lines or blocks, with every kind of line ending turned into a line feed."""
-    with files.open_unpacked(file) as stream:
+    with opening.open_unpacked(file) as stream:
         # Whole lines, so that no character is cut in half.
         start = stream.read(_SAMPLED_BYTES) + stream.readline(_SAMPLED_BYTES)
     encoding = encoding_of(start, file, encoding)
-    with files.open_unpacked(file) as stream:
+    with opening.open_unpacked(file) as stream:
         try:
             text = io.TextIOWrapper(stream, encoding)
             while piece := text.readline(_LONGEST_LINE) if by_line else text.read(_BLOCK):
@@ -128,8 +110,4 @@ def _read(file: Path, encoding: str | None, *, by_line: bool) -> Iterator[str]:
             raise UserError(
                 f"{file} is not text in {encoding}. Save it as UTF-8, or set dataset.encoding, "
                 "such as cp1252."
-            ) from None
-        except LookupError:
-            raise UserError(
-                f"dataset.encoding={encoding} is unknown. Use one such as utf-8 or cp1252."
             ) from None

@@ -107,7 +107,7 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
-def _with_llamas_spaces(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+def _with_llamas_spaces(definition: dict[str, Any], config: dict[str, object]) -> dict[str, Any]:
     """Returns the definition as `LlamaTokenizer` rebuilds it.
 
     Llama 2's file puts a space after each special token, which transformers does only if `legacy`.
@@ -121,7 +121,7 @@ def _with_llamas_spaces(definition: dict[str, Any], config: dict[str, Any]) -> d
     return definition | {"normalizer": None, "pre_tokenizer": spaces}
 
 
-def _sampling(generation: dict[str, Any]) -> dict[str, Any]:
+def _sampling(generation: dict[str, object]) -> dict[str, float]:
     given = {name: x for name in _SAMPLING if isinstance(x := generation.get(name), int | float)}
     return given | ({"temperature": 0.0} if generation.get("do_sample") is False else {})
 
@@ -140,7 +140,7 @@ def _chat_template(folder: Path, configured: Any) -> str | None:
     return "{{% if tools is not none %}}\n{}{{%+ else %}}\n{}{{%+ endif %}}".format(*branches)
 
 
-def write(folder: Path, tokenizer: Tokenizer, **settings: Any) -> None:
+def write(folder: Path, tokenizer: Tokenizer, **settings: object) -> None:
     """Writes the files from which `AutoTokenizer` loads this tokenizer, with these settings."""
     (folder / DEFINITION).write_text(tokenizer.definition, encoding="utf-8")
     config = {
@@ -175,7 +175,7 @@ def _default_system(tokenizer: Tokenizer) -> str:
     )
 
 
-def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+def token_ids(tokenizer: Tokenizer) -> dict[str, int | list[int] | None]:
     """Returns the entries of a model's config that give its start and end tokens."""
     start = next(iter(tokenizer.special_ids("bos_token")), None)
     return {"bos_token_id": start, "eos_token_id": sorted(tokenizer.end_ids) or None}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ropeway.pipelines.data.fields.tokens import IGNORED
+from ropeway.pipelines.data.readers.texts.corpus import Corpus
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,21 @@ class Windows:
         if self.are_labels:
             return np.where(is_inside & (stored >= 0), stored, IGNORED)
         return np.where(is_inside, np.maximum(stored, ~stored), 0)
+
+
+def labels_of(corpus: Corpus, context: int, *, are_pairs: bool) -> tuple[Windows, np.ndarray]:
+    """Returns the labels of a corpus's windows, and the sequence in which each window begins.
+
+    A plain text gives as many windows as it fills, and anything with an answer gives one.
+    """
+    if are_pairs:
+        starts = (corpus.ends - corpus.lengths).reshape(-1, 2)
+        lengths = np.minimum(corpus.lengths, context + 1).reshape(-1, 2)
+        sequences = 2 * np.arange(len(starts))
+    else:
+        has_answers = corpus.findings.kind != "text"
+        starts, lengths, sequences = cut(corpus.ends, context + 1, only_first=has_answers)
+    return Windows(corpus.tokens, starts, lengths, context, are_labels=True), sequences
 
 
 def cut(ends: np.ndarray, size: int, *, only_first: bool) -> tuple[np.ndarray, ...]:

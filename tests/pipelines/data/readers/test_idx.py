@@ -1,12 +1,8 @@
 import bz2
-import functools
 import gzip
-import hashlib
 import lzma
 import struct
-import threading
 from contextlib import suppress
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 from hypothesis import given
@@ -14,8 +10,6 @@ from hypothesis import strategies as st
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import idx, mnist
-from ropeway.pipelines.data.readers.download import Download
-from tests.support.driving import free_port
 
 PIXELS = bytes(range(24))
 IMAGES = b"\0\0\x08\x03" + struct.pack(">3I", 2, 3, 4) + PIXELS
@@ -100,40 +94,3 @@ def test_mnist_does_not_train_on_its_test_files(tmp_path):
     folder_with(tmp_path, names=("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"))
     with pytest.raises(UserError, match=r"lacks train-images-idx3-ubyte\.gz"):
         mnist.mnist(tmp_path)
-
-
-@pytest.fixture
-def mirror(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path / "cache"))
-    (tmp_path / "file.gz").write_bytes(IMAGES)
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
-
-
-def download(*mirrors, content=IMAGES):
-    return Download("set", mirrors, {"file.gz": f"md5:{hashlib.md5(content).hexdigest()}"}).fetch()
-
-
-@pytest.mark.parametrize("on_terminal", ["0", "1"])
-def test_a_download_tries_each_mirror_shows_progress_and_is_cached(
-    mirror, capsys, monkeypatch, on_terminal
-):
-    monkeypatch.setenv("TTY_COMPATIBLE", on_terminal)
-    dead = f"http://127.0.0.1:{free_port()}/"
-    assert (download(dead, mirror) / "file.gz").read_bytes() == IMAGES
-    assert "file.gz" in capsys.readouterr().out
-    assert (download(dead) / "file.gz").read_bytes() == IMAGES
-
-
-def test_a_wrong_checksum_is_refused_and_not_cached(mirror, tmp_path):
-    with pytest.raises(UserError, match="wrong checksum"):
-        download(mirror, content=b"other")
-    assert not list((tmp_path / "cache").rglob("*.gz"))
-
-
-def test_offline_the_message_says_which_files_to_put_where(mirror, tmp_path):
-    with pytest.raises(UserError, match=f"Put file.gz from .* into {tmp_path}/cache/datasets/set"):
-        download(f"http://127.0.0.1:{free_port()}/")

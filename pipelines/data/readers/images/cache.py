@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import mmap
-import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from ropeway.disk_cache import Entry, read_json
 from ropeway.pipelines.data.fields import pictures
 from ropeway.pipelines.data.fields.pictures import ImageFormat
 from ropeway.pipelines.data.fields.values import View
+from ropeway.pipelines.data.readers.files import finding
 from ropeway.pipelines.data.source import sha256
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.system.processes import usable_cores
@@ -89,7 +89,7 @@ def survey(paths: Sequence[str], cache_name: str) -> tuple[tuple[int, int] | Non
 
 
 def inspect_files(
-    paths: Sequence[str], inspect: Callable[[str], Any], key: Sequence[object]
+    paths: Sequence[str], inspect: Callable[[str], object], key: Sequence[object]
 ) -> list[Any]:
     """Returns the result of `inspect` for each file, or a string that says why it is unreadable.
 
@@ -97,13 +97,13 @@ def inspect_files(
     and the inspection. Only files that have changed are inspected again.
     """
 
-    def inspect_or_reason(path: str) -> Any:
+    def inspect_or_reason(path: str) -> object:
         try:
             return inspect(path)
         except pictures.Unreadable as error:
             return str(error)
 
-    def findings() -> dict[str, Any]:
+    def findings() -> dict[str, object]:
         known = entry.find_earlier(read_json) or {}
         new = {name: path for name, path in zip(names, paths, strict=True) if name not in known}
         if len(new) >= _ANNOUNCED_FILES:
@@ -198,15 +198,10 @@ def _entry(key: Sequence[object], stamps: np.ndarray) -> Entry:
 
 
 def _stamps(paths: Sequence[str], details: Sequence[object] = ()) -> np.ndarray:
-    """Returns a stamp for each file that changes with it, even if it is copied with an old date."""
+    """Returns 16 bytes for each file, which change with the file and with its detail."""
 
     def stamp(path: str, *detail: object) -> bytes:
-        try:
-            status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
-            facts: object = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        except OSError:
-            facts = None
-        return hashlib.sha256(ascii((path, facts, *detail)).encode()).digest()[:16]
+        return hashlib.sha256(ascii((path, finding.stamp(path), *detail)).encode()).digest()[:16]
 
     stamps = map(stamp, paths, details) if details else map(stamp, paths)
     return np.fromiter(stamps, "S16", len(paths))

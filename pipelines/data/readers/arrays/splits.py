@@ -1,9 +1,7 @@
 """Building a `Source` from arrays of inputs and labels, whichever file format held them."""
 
-import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,36 +13,13 @@ from ropeway.pipelines.data.fields.values import (
     channels_last,
     first_non_finite_row,
 )
-from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.checks import guess_input_kind
+from ropeway.pipelines.data.readers.arrays.formats import NamedArray
+from ropeway.pipelines.data.readers.files import finding
+from ropeway.pipelines.data.readers.sources.inputs import guess_input_kind
 from ropeway.pipelines.data.source import Examples, Source, are_one_hot
 from ropeway.ranges import InputKind, LabelKind
 
-MAX_BYTES = 8 * 2**30  # of an array that has to be unpacked into memory
-
-
-@dataclass(frozen=True, eq=False)
-class NamedArray:
-    """An array, with the name by which messages refer to it."""
-
-    name: str  # the file, and the key within it
-    values: np.ndarray
-
-
 Arrays = Mapping[tuple[str, str], NamedArray]  # by split, and by "inputs" or "labels"
-
-
-def check_size(name: object, shape: tuple[int, ...], dtype: np.dtype) -> int:
-    """Returns the size in bytes of the array that a header claims, and refuses 0 or too many."""
-    size = math.prod(shape) * dtype.itemsize
-    claim = f"{name} claims an array of {shape_text(shape)}, which is"
-    if size <= 0:
-        raise UserError(f"{claim} empty. Check the file.")
-    if size > MAX_BYTES:
-        raise UserError(
-            f"{claim} over {MAX_BYTES // 2**30} GiB. If that is right, save it as .npy."
-        )
-    return size
 
 
 def source_of(
@@ -55,23 +30,9 @@ def source_of(
     input_kind: InputKind | None = None,
 ) -> Source:
     """Builds a `Source` from arrays. A lone split is the training data, whatever its name."""
-    splits = [
-        split
-        for split in ("train", "val", "test")
-        if (split, "inputs") in arrays or (split, "labels") in arrays
-    ]
-    notes: tuple[str, ...] = ()
     # Only a task of the user's own can do without labels.
     has_labels = label_kind != "unchanged" or any(role == "labels" for _, role in arrays)
-    if has_labels and len(splits) > 1 and splits[-1] == "test" and ("test", "labels") not in arrays:
-        unlabelled = arrays[splits.pop(), "inputs"]
-        notes = (f"{unlabelled.name} has no labels, so it is left for pipeline=predict.",)
-    for split in splits:
-        for role, other in ("inputs", "labels"), ("labels", "inputs"):
-            if has_labels and (split, role) not in arrays:
-                raise UserError(f"{arrays[split, other].name} has no {role} beside it. Add them.")
-    if len(splits) > 1 and splits[0] != "train":
-        raise UserError(f"{origin} has no training data. Add it.")
+    splits, notes = _complete_splits(arrays, origin, has_labels)
     labels = {split: _checked_labels(arrays[split, "labels"]) for split in splits if has_labels}
     train_labels = labels.get(splits[0])
     are_rows = train_labels is not None and train_labels.ndim == 2 and label_kind != "numbers"
@@ -89,28 +50,49 @@ def source_of(
             )
         return Examples(inputs, y.astype(np.float32) if as_floats else y)
 
-    by_split = dict(
-        zip(splits if len(splits) > 1 else ["train"], map(examples, splits), strict=True)
-    )
+    names = splits if len(splits) > 1 else ["train"]
+    by_split = dict(zip(names, map(examples, splits), strict=True))
     input_kind = input_kind or _input_kind(arrays[splits[0], "inputs"], by_split["train"].inputs)
-    whites = [_white_level(x.inputs) for x in by_split.values()]
-    # Features in their own units may exceed 2 or 255 in only one split by chance, so they are
-    # refused only if their magnitudes are far apart too.
-    peaks = [np.abs(x.inputs[blocks(x.inputs)[0]]).max() for x in by_split.values()]
-    if len(set(whites)) > 1 and (input_kind != "features" or max(peaks) > 100.0 * min(peaks)):
-        raise UserError(
-            f"Some splits of {origin} go up to 255 and others do not. Scale them alike."
-        )
     return Source(
         by_split["train"],
         class_names,
-        by_split.get("val"),
-        by_split.get("test"),
-        max_value=whites[0],
+        max_value=_common_white([x.inputs for x in by_split.values()], input_kind, origin),
         origin=origin,
         notes=notes,
         input_kind=input_kind,
-    )
+    ).with_parts(by_split)
+
+
+def _complete_splits(
+    arrays: Arrays, origin: str, has_labels: bool
+) -> tuple[list[str], tuple[str, ...]]:
+    """Returns the splits to read, and a note if the test inputs are left out for lack of labels."""
+    given = {split for split, _ in arrays}
+    splits: list[str] = [split for split in ("train", "val", "test") if split in given]
+    notes: tuple[str, ...] = ()
+    if has_labels and len(splits) > 1 and splits[-1] == "test" and ("test", "labels") not in arrays:
+        unlabelled = arrays[splits.pop(), "inputs"]
+        notes = (f"{unlabelled.name} has no labels, so it is left for pipeline=predict.",)
+    for split in splits:
+        for role, other in ("inputs", "labels"), ("labels", "inputs"):
+            if has_labels and (split, role) not in arrays:
+                raise UserError(f"{arrays[split, other].name} has no {role} beside it. Add them.")
+    if len(splits) > 1 and splits[0] != "train":
+        raise UserError(f"{origin} has no training data. Add it.")
+    return splits, notes
+
+
+def _common_white(by_split: list[np.ndarray], kind: InputKind | None, origin: str) -> float:
+    """Returns the training inputs' `_white_level`, and refuses splits on different scales."""
+    whites = list(map(_white_level, by_split))
+    # Features in their own units may exceed 2 or 255 in only one split by chance, so they are
+    # refused only if their magnitudes are far apart too.
+    peaks = [np.abs(x[blocks(x)[0]]).max() for x in by_split]
+    if len(set(whites)) > 1 and (kind != "features" or max(peaks) > 100.0 * min(peaks)):
+        raise UserError(
+            f"Some splits of {origin} go up to 255 and others do not. Scale them alike."
+        )
+    return whites[0]
 
 
 def _input_kind(stored: NamedArray, inputs: np.ndarray) -> InputKind | None:
@@ -118,7 +100,7 @@ def _input_kind(stored: NamedArray, inputs: np.ndarray) -> InputKind | None:
     if stored.values.ndim != 3:
         return None
     array_name = Path(stored.name.partition(" in ")[0]).name
-    is_named_as_images = {"image", "images", "imgs"} & {*files.words(array_name)}
+    is_named_as_images = {"image", "images", "imgs"} & {*finding.words(array_name)}
     return "image" if is_named_as_images else guess_input_kind(inputs)
 
 

@@ -5,10 +5,17 @@ import sys
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
+
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import files
+from ropeway.pipelines.data.fields.classes import Classes
+from ropeway.pipelines.data.fields.values import Indexable
+from ropeway.pipelines.data.readers.files import finding
+from ropeway.pipelines.data.readers.files.finding import folder_words, split_of_folder
+from ropeway.pipelines.data.source import Examples
 
 _GENERIC_FOLDER = re.compile(r"images?|imgs?|texts?|data|files|unknown|unlabell?ed", re.IGNORECASE)
 
@@ -26,6 +33,15 @@ class Listing:
         self.labels.append(sys.intern(label))
         self.keys.append(unicodedata.normalize("NFC", key))
 
+    def where(self, chosen: np.ndarray) -> "Listing":
+        """Returns the listing of the files for which `chosen` is true."""
+        return Listing(*(list(compress(x, chosen)) for x in (self.paths, self.labels, self.keys)))
+
+    def examples(self, inputs: Indexable, classes: Classes) -> Examples:
+        """Returns the files as examples, given what was read from each."""
+        indices = classes.encode(self.labels, self.paths.__getitem__)
+        return Examples(inputs, indices, self.paths, self.keys)
+
 
 @dataclass
 class Folders:
@@ -36,9 +52,9 @@ class Folders:
     notes: list[str]
 
 
-def from_folders(root: Path, kind: str, is_example: Callable[[str], bool]) -> Folders:
+def list_folders(root: Path, kind: str, is_example: Callable[[str], bool]) -> Folders:
     """Lists each split's examples, labelled by their folders, with notes on what was left out."""
-    everything = list(files.files_under(root))
+    everything = list(finding.files_under(root))
     examples = list(filter(is_example, everything))
     start = len(str(root)) + 1
     # An archive often unpacks into one more folder.
@@ -47,19 +63,7 @@ def from_folders(root: Path, kind: str, is_example: Callable[[str], bool]) -> Fo
             break
         start += len(*tops) + 1
     has_splits = _are_splits(tops)
-    if has_splits and (strays := sorted(name for name in tops if not split_of_folder(name))):
-        raise UserError(
-            f"{root} has {strays[0]} beside its train folder, which is not a split. Move it away."
-        )
-    subfolders = next(iter(tops.values()), set())
-    are_alike = (
-        len(subfolders) > 1 and "" not in subfolders and all(x == subfolders for x in tops.values())
-    )
-    if are_alike and not has_splits:
-        raise UserError(
-            f"{' and '.join(list(tops)[:2])} in {root} hold the same folders, so they look like "
-            "splits, not classes. Name them train, val and test, or list the files in a manifest."
-        )
+    _refuse_unclear_splits(root, tops, has_splits)
 
     found = Folders({}, {}, [])
     held_out = [name for name in tops if split_of_folder(name) != "train"] if has_splits else []
@@ -80,7 +84,7 @@ def from_folders(root: Path, kind: str, is_example: Callable[[str], bool]) -> Fo
         f"{kind} outside any class's folder": len(examples) - listed,
         f"files that are not named as {kind}": len(everything) - len(examples),
     }
-    found.notes += [f"Left out: {what} ({count:,})." for what, count in counts.items() if count]
+    found.notes += finding.left_out(counts)
     trains = [name for name in tops if split_of_folder(name) == "train"]
     if len(trains) > (1 if has_splits else 0):
         role = "the training split" if has_splits else "classes, and not as splits"
@@ -102,11 +106,27 @@ def _are_splits(tops: Mapping[str, set[str]]) -> bool:
     trains = [name for name in tops if split_of_folder(name) == "train"]
     subfolders = [folder for name in trains for folder in tops[name] if folder]
     if not subfolders:  # no train folder has class folders in it
-        qualifiers = {tuple(_words(name)[:-1]) for name in tops}
-        is_plain = len(trains) == 1 and (len(qualifiers) == 1 or len(_words(trains[0])) == 1)
+        qualifiers = {tuple(folder_words(name)[:-1]) for name in tops}
+        is_plain = len(trains) == 1 and (len(qualifiers) == 1 or len(folder_words(trains[0])) == 1)
         return is_plain and all(map(split_of_folder, tops))
     have_classes_in_common = len({*subfolders}) < len(subfolders)
-    return len(trains) == 1 or have_classes_in_common or any(len(_words(x)) == 1 for x in trains)
+    return (
+        len(trains) == 1 or have_classes_in_common or any(len(folder_words(x)) == 1 for x in trains)
+    )
+
+
+def _refuse_unclear_splits(root: Path, tops: Mapping[str, set[str]], has_splits: bool) -> None:
+    if has_splits and (strays := sorted(name for name in tops if not split_of_folder(name))):
+        raise UserError(
+            f"{root} has {strays[0]} beside its train folder, which is not a split. Move it away."
+        )
+    first = next(iter(tops.values()), set())
+    are_alike = len(first) > 1 and "" not in first and all(x == first for x in tops.values())
+    if are_alike and not has_splits:
+        raise UserError(
+            f"{' and '.join(list(tops)[:2])} in {root} hold the same folders, so they look like "
+            "splits, not classes. Name them train, val and test, or list the files in a manifest."
+        )
 
 
 def _has_no_classes(subfolders: set[str], tops: Mapping[str, set[str]]) -> bool:
@@ -116,16 +136,3 @@ def _has_no_classes(subfolders: set[str], tops: Mapping[str, set[str]]) -> bool:
     return len(subfolders) == 1 and (
         not name or (bool(_GENERIC_FOLDER.fullmatch(name)) and not is_a_class)
     )
-
-
-def split_of_folder(name: str) -> str | None:
-    """Returns the split that a folder's name means, such as Training or val2017, if any.
-
-    Only the last word counts, so seg_train is a split and test_tube is not.
-    """
-    return files.SPLIT_WORDS.get("".join(_words(name)[-1:]))
-
-
-def _words(name: str) -> list[str]:
-    """Returns the words of a folder's name, without endings such as `set`, `data` or a number."""
-    return files.words(re.sub(r"([ _-]?(set|data|dataset|dir|images|\d+))+$", "", name.lower()))

@@ -1,17 +1,9 @@
-"""Finding users' files by their customary names, and opening them, compressed or not."""
+"""Finding users' files, and reading from their names which split and role they have."""
 
-import bz2
-import gzip
-import io
-import lzma
 import os
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields import pictures
@@ -35,9 +27,6 @@ _ROLE_WORDS = {
     **dict.fromkeys(("x", "images", "image", "imgs", "inputs", "data", "features"), "inputs"),
     **dict.fromkeys(("y", "labels", "label", "targets", "target"), "labels"),
 }
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_READ_BYTES = 16 * 2**20
-DAMAGE_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
 
 
 def is_junk(name: str) -> bool:
@@ -80,6 +69,23 @@ def files_under(folder: Path, depth: int = 64) -> Iterator[str]:
     return walk(str(folder), frozenset([os.path.realpath(folder)]))
 
 
+def stamp(path: str | Path) -> tuple[int, int, int] | None:
+    """Returns a file's size and dates, which change with it even if it is copied with an old date.
+
+    A file that cannot be reached gives None.
+    """
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def left_out(counts: Mapping[str, int]) -> list[str]:
+    """Returns a note for each kind of file or row of which some are left out."""
+    return [f"Left out: {what} ({count:,})." for what, count in counts.items() if count]
+
+
 def words(name: str) -> list[str]:
     """Splits a name into lower-case words: `xTrain.npy` gives x, train and npy."""
     return re.findall(
@@ -93,55 +99,19 @@ def split_of(name: str) -> str | None:
     return next((SPLIT_WORDS[word] for word in reversed(words(name)) if word in SPLIT_WORDS), None)
 
 
+def split_of_folder(name: str) -> str | None:
+    """Returns the split that a folder's name means, such as Training or val2017, if any.
+
+    Only the last word counts, so seg_train is a split and test_tube is not.
+    """
+    return SPLIT_WORDS.get("".join(folder_words(name)[-1:]))
+
+
+def folder_words(name: str) -> list[str]:
+    """Returns the words of a folder's name, without endings such as `set`, `data` or a number."""
+    return words(re.sub(r"([ _-]?(set|data|dataset|dir|images|\d+))+$", "", name.lower()))
+
+
 def role_of(name: str) -> str | None:
     """Returns "inputs" or "labels" if a word in the name means that, such as x or y."""
     return next((_ROLE_WORDS[word] for word in reversed(words(name)) if word in _ROLE_WORDS), None)
-
-
-@contextmanager
-def open_binary(file: Path) -> Iterator[io.BufferedReader]:
-    """Opens a file for reading, and turns whatever goes wrong with it into a `UserError`."""
-    try:
-        with file.open("rb") as stream:
-            yield stream
-    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
-    except DAMAGE_ERRORS as error:
-        raise UserError(f"{file} is cut off or damaged. Copy or download it again.") from error
-
-
-@contextmanager
-def open_unpacked(file: Path) -> Iterator[IO[bytes]]:
-    """Opens a file for reading, and unpacks gzip, bzip2, xz or a zip of one file.
-
-    The content decides the format, and not the suffix, because browsers may unpack a download and
-    keep its name.
-    """
-    with open_binary(file) as stream:
-        head = stream.peek(6)
-        if head.startswith(b"PK\x03\x04"):
-            yield _only_member(zipfile.ZipFile(stream), file)
-        else:
-            unpack = next((x for magic, x in _UNPACKERS.items() if head.startswith(magic)), None)
-            yield unpack(stream) if unpack else stream
-
-
-def _only_member(archive: zipfile.ZipFile, file: Path) -> IO[bytes]:
-    names = [
-        n for n in archive.namelist() if not n.endswith("/") and not any(map(is_junk, n.split("/")))
-    ]
-    if len(names) != 1:
-        raise UserError(f"{file} holds {len(names)} files. Unpack it, and give the folder.")
-    return archive.open(names[0])
-
-
-def read_at_most(stream: IO[bytes], limit: int) -> bytearray:
-    """Reads up to `limit` bytes from a stream.
-
-    The bytes are read in pieces, so that a header that claims a huge size causes no huge
-    allocation.
-    """
-    content = bytearray()
-    while len(content) < limit and (piece := stream.read(min(_READ_BYTES, limit - len(content)))):
-        content += piece
-    return content

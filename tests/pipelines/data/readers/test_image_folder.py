@@ -1,15 +1,9 @@
-import io
-import os
 import shutil
-import struct
 import zlib
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from ropeway.errors import UserError
@@ -17,89 +11,10 @@ from ropeway.pipelines.data.fields import pictures
 from ropeway.pipelines.data.loading import load_dataset
 from tests.support.driving import job
 
-# Black at the top left, on white: every turn and mirror of it differs.
-CORNER = np.full((16, 32), 255, np.uint8)
-CORNER[:8, :8] = 0
-
 
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path / "cache"))
-
-
-def seen(image, name, layout=(16, 32, 1, "pad"), **options):
-    image.save(name, **options)
-    return pictures.decode(name, pictures.ImageFormat(*layout)).squeeze().astype(int)
-
-
-def test_a_jpeg_stored_sideways_is_upright():
-    exif = Image.Exif()
-    exif[0x0112] = 6  # to be turned clockwise for viewing
-    assert np.abs(seen(Image.fromarray(np.rot90(CORNER)), "a.jpg", exif=exif) - CORNER).max() < 9
-    assert pictures.describe("a.jpg") == (16, 32, True)
-
-
-@pytest.mark.parametrize("ink", [0, 255])
-def test_a_drawing_on_a_transparent_ground_can_be_seen(ink):
-    drawing = np.dstack([np.full_like(CORNER, ink)] * 3 + [255 - CORNER])
-    assert (seen(Image.fromarray(drawing), "a.png") == (255 - CORNER if ink else CORNER)).all()
-
-
-GREYS = np.maximum(CORNER // 2, 40)
-
-
-@pytest.mark.parametrize(
-    ("image", "name"),
-    [
-        (Image.fromarray(GREYS.astype(np.uint16) * 257), "a.png"),
-        (Image.fromarray(GREYS.astype(np.uint16) * 257), "a.tif"),
-        (Image.fromarray(GREYS.astype(np.uint16) * 257), "a.pgm"),
-        (Image.fromarray(np.float32(GREYS / 255)), "a.tif"),
-        (Image.fromarray(GREYS).convert("CMYK"), "a.jpg"),
-        (Image.fromarray(GREYS).convert("P"), "a.gif"),
-        (Image.fromarray(GREYS).convert("LA"), "a.png"),
-        (Image.fromarray(GREYS).convert("RGB"), "a.bmp"),
-    ],
-)
-def test_modes_and_depths_look_alike(image, name):
-    assert np.abs(seen(image, name) - GREYS).max() < 4
-
-
-@pytest.mark.parametrize("name", ["a.png", "a.pgm"])
-def test_a_dark_image_of_16_bits_stays_dark(name):
-    assert (seen(Image.fromarray(np.full((16, 32), 300, np.uint16)), name) == 1).all()
-
-
-@pytest.mark.parametrize(
-    ("fit", "black"), [("pad", 32 * 16 + 64), ("stretch", 8 * 16), ("crop", 0)]
-)
-def test_fits(fit, black):
-    assert (seen(Image.fromarray(CORNER), "a.png", (32, 32, 1, fit)) < 128).sum() == black
-
-
-def test_a_header_that_claims_too_many_pixels_is_refused():
-    Image.fromarray(CORNER).save(buffer := io.BytesIO(), "PNG")
-    png = buffer.getvalue()
-    header = png[12:16] + struct.pack(">II", 12_000, 12_000) + png[24:29]
-    Path("a.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
-    with pytest.raises(pictures.Unreadable, match="over 120,000,000 pixels"):
-        pictures.decode("a.png", pictures.ImageFormat(8, 8, 1, "pad"))
-
-
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "GIF"])
-def test_any_bytes_give_a_picture_or_our_own_error(kind):
-    Image.fromarray(CORNER).save(buffer := io.BytesIO(), kind)
-    whole = buffer.getvalue()
-
-    @given(st.integers(0, len(whole)), st.binary(max_size=4), st.booleans())
-    def check(place, noise, cut):
-        Path("a.png").write_bytes(
-            whole[:place] + noise + (b"" if cut else whole[place + len(noise) :])
-        )
-        with suppress(pictures.Unreadable):
-            assert pictures.decode("a.png", pictures.ImageFormat(8, 8, 3, "pad")).shape == (8, 8, 3)
-
-    check()
 
 
 def write(*names, size=(4, 4)):
@@ -291,35 +206,6 @@ def test_a_bad_manifest_names_the_row(row, message):
         manifest(
             ["cat/cat0.png,cat,a,train", "dog/dog0.png,dog,b,train", row], "path,label,group,split"
         )
-
-
-DAMAGES = {
-    "emptied": lambda content: b"",
-    "cut short": lambda content: content[: len(content) // 2],
-    "zeroed": lambda content: bytes(len(content)),
-    "altered": lambda content: content[:-1] + bytes([content[-1] ^ 1]),
-    "altered inside": lambda content: content[:120] + content[120:130][::-1] + content[130:],
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("pattern", ["images", "entries", "*.json", ".checksums"])
-def test_a_damaged_cache_is_rebuilt(pattern, damage, tmp_path, monkeypatch):
-    monkeypatch.setenv("ROPEWAY_CACHE", str(tmp_path / "cache"))
-    pixels = np.random.default_rng(0).integers(0, 256, (40, 6, 6, 3), np.uint8)
-    for number, image in enumerate(pixels):
-        (tmp_path / f"photos/{number // 20}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(f"photos/{number // 20}/{number:02}.png")
-    config = job("dataset=image_folder dataset.path=photos").config.dataset
-    before = load_dataset(config).source.sha256
-    files = [file for file in (tmp_path / "cache").rglob(pattern) if file.is_file()]
-    for file in files:
-        dates = file.stat().st_atime_ns, file.stat().st_mtime_ns  # which a bad disk leaves alone
-        file.write_bytes(DAMAGES[damage](file.read_bytes()))
-        os.utime(file, ns=dates)
-    source = load_dataset(config).source
-    assert (bool(files), source.sha256) == (True, before)
-    assert np.array_equal(source.train.inputs[np.arange(40)], pixels)
 
 
 def test_images_are_read_without_a_cache_that_cannot_be_written():

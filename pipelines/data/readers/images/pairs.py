@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers import files
-from ropeway.pipelines.data.readers.class_folders import split_of_folder
+from ropeway.pipelines.data.readers.files import finding
 
 Role = Literal["image", "mask", "other"]
 _MASK_WORDS = (
@@ -50,8 +49,8 @@ def find_pairs(
     root: Path, image_folder: str | None, mask_folder: str | None, *, skip_unpaired: bool
 ) -> tuple[dict[str, list[Pair]], list[str]]:
     """Pairs each image with its mask. Returns each split's pairs, and notes on what is left out."""
-    everything = list(files.files_under(root))
-    paths = list(filter(files.is_image, everything))
+    everything = list(finding.files_under(root))
+    paths = list(filter(finding.is_image, everything))
     if not paths:
         raise UserError(f"dataset.path={root} has no images. Give the folder that holds them.")
     found = _with_roles(_parse_paths(root, paths, image_folder, mask_folder))
@@ -77,7 +76,7 @@ def find_pairs(
         "pictures outside the folders of images and masks": sum(x.role == "other" for x in found),
         "files that are not named as images": len(everything) - len(paths),
     }
-    notes += [f"Left out: {what} ({count:,})." for what, count in counts.items() if count]
+    notes += finding.left_out(counts)
     return _by_split([(x, mask_of[x]) for x in images if x in mask_of], root), notes
 
 
@@ -122,18 +121,18 @@ def _parse_paths(
 def _role_and_split(folder: str, stated: dict[Role, str | None]) -> tuple[Role | None, str | None]:
     """Returns the role and the split in a folder's name, such as train_masks or trainannot."""
     text = re.sub(
-        r"^(train|val|test)(?=annot|mask|label|im)", r"\1 ", " ".join(files.words(folder))
+        r"^(train|val|test)(?=annot|mask|label|im)", r"\1 ", " ".join(finding.words(folder))
     )
     for role, name in stated.items():
         if name and _normalised(name.strip("/")) == _normalised(folder):
-            return role, files.split_of(text)
+            return role, finding.split_of(text)
     if text == "segmentation object":  # Pascal VOC's instances, beside its classes
         return "other", None
     known: dict[Role, str] = {"mask": _MASK_WORDS, "image": _IMAGE_WORDS}
     for role, words in known.items():
         if re.search(rf"\b(?:{words})\b", text):
-            return "other" if stated[role] else role, files.split_of(text)
-    return None, split_of_folder(folder)
+            return "other" if stated[role] else role, finding.split_of(text)
+    return None, finding.split_of_folder(folder)
 
 
 def _with_roles(found: list[_File]) -> list[_File]:
@@ -174,7 +173,7 @@ def _match_masks(images: list[_File], masks: list[_File]) -> tuple[dict[_File, _
         affixes = _MASK_AFFIX.finditer(mask.stem)
         stems = [mask.stem, *(mask.stem[: x.start()] + mask.stem[x.end() :] for x in affixes)]
         stems.append(re.sub(rf"[ ._-]+(?:{_MASK_WORDS})$", "", mask.stem))
-        if files.is_image(mask.stem):  # such as a.jpg.png
+        if finding.is_image(mask.stem):  # such as a.jpg.png
             stems.append(mask.stem.rpartition(".")[0])
         keys = [key(mask, stem) for stem in stems]
         candidates = next((x[k] for x in (by_name, by_bare_name) for k in keys if k in x), [])

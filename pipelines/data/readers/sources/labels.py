@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -60,14 +59,17 @@ def _converted(source: Source, wanted: LabelKind) -> tuple[Source, Label]:
 
 def _mapped(source: Source, convert: Conversion) -> Source:
     """Converts each split's labels: at once if they are in memory, and else as they are read."""
+
+    def of_any_rows(where: str, labels: np.ndarray) -> np.ndarray:
+        return convert(where, labels, lambda _: "an example")
+
     splits = {}
     for name, examples in source.parts.items():
-        change = partial(convert, f"The {name} data of {source.origin}")
-        if type(examples.labels) is np.ndarray:
-            labels: Any = change(examples.labels, examples.name)
+        where, labels = f"The {name} data of {source.origin}", examples.labels
+        if type(labels) is np.ndarray:
+            splits[name] = replace(examples, labels=convert(where, labels, examples.name))
         else:
-            labels = View(examples.labels, lambda x, f=change: f(x, lambda _: "an example"))  # type: ignore[misc]
-        splits[name] = replace(examples, labels=labels)
+            splits[name] = replace(examples, labels=View(labels, partial(of_any_rows, where)))
     return source.with_parts(splits)
 
 
@@ -96,10 +98,9 @@ def with_classes(source: Source, wanted: LabelKind) -> Source:
 
 
 def _as_texts(labels: np.ndarray) -> list[str]:
-    is_bytes = labels.dtype.kind == "S"
-    return (
-        (np.strings.decode(labels, "utf-8", "replace") if is_bytes else labels).astype(str).tolist()
-    )
+    if labels.dtype.kind == "S":
+        labels = np.strings.decode(labels, "utf-8", "replace")
+    return labels.astype(str).tolist()
 
 
 def _with_amounts(source: Source) -> Source:
