@@ -87,7 +87,7 @@ def read_at_most(stream: IO[bytes], limit: int) -> bytearray:
 
 
 def is_ascii(content: bytes) -> bool:
-    """Returns whether a text is plain ASCII. UTF-16 passes for that, but for its zero bytes."""
+    """Returns whether a text is plain ASCII, and not UTF-16, which has zero bytes."""
     return content.isascii() and b"\0" not in content[:100]
 
 

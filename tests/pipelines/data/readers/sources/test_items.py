@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 from ropeway import Examples, Source
 from ropeway.errors import UserError
 from ropeway.pipelines.data.loading import load_dataset
+from ropeway.pipelines.data.readers.items import as_source
 from ropeway.pipelines.scheduling.runner import dry_run
 from tests.support.driving import assembly_of, job, ropeway, runs, train
 
@@ -201,6 +203,59 @@ def test_a_class_that_the_sample_lacks_is_refused_when_it_comes():
 def test_a_mistake_is_named(overrides, message):
     with pytest.raises(UserError, match=message):
         _ = assembly_of(overrides).task
+
+
+class Jittered(Points):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + random.random(), y
+
+
+def test_a_transform_that_draws_from_a_global_generator_repeats_its_draw():
+    source = as_source(Jittered(), "jittered", threads=3, fingerprint=None)
+    first, again = (source.train.inputs[np.arange(5)] for _ in range(2))
+    assert source.train.is_random and "on one thread. Each example" in source.notes[0]
+    np.testing.assert_array_equal(first, again)
+
+
+class SequentialSampler:
+    """It has the name of PyTorch's plain sampler."""
+
+
+def default_collate(items):
+    """It has the name of PyTorch's plain way to make a batch."""
+
+
+class DataModule:
+    """The methods of Lightning's data module, and the attributes of PyTorch's loaders."""
+
+    def __init__(self, collate_fn=default_collate):
+        self.collate_fn, self.stages = collate_fn, []
+
+    def prepare_data(self):
+        pass
+
+    def setup(self, stage):
+        self.stages.append(stage)
+
+    def loader(self, count):
+        batches = SimpleNamespace(sampler=SequentialSampler())
+        dataset = Points(count, "planes")
+        return SimpleNamespace(dataset=dataset, collate_fn=self.collate_fn, batch_sampler=batches)
+
+    def train_dataloader(self):
+        return self.loader(30)
+
+    def test_dataloader(self):
+        return self.loader(7)
+
+
+def test_a_data_module_gives_the_dataset_of_each_plain_loader():
+    source = as_source(module := DataModule(), "module", threads=1, fingerprint=None)
+    assert {name: len(x) for name, x in source.parts.items()} == {"train": 30, "test": 7}
+    assert (module.stages, source.max_value) == (["fit", "test"], 255)
+    with pytest.raises(UserError, match="The train loader of module has a collate_fn of its own"):
+        as_source(DataModule(collate_fn=list), "module", threads=1, fingerprint=None)
 
 
 CORPUS = """
