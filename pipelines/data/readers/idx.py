@@ -3,11 +3,7 @@
 from pathlib import Path
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers.arrays.formats import (
-    NamedArray,
-    is_idx,
-    read_idx,
-)
+from ropeway.pipelines.data.readers.arrays.formats import NamedArray, is_idx, read_idx
 from ropeway.pipelines.data.readers.arrays.splits import source_of
 from ropeway.pipelines.data.readers.files import finding
 from ropeway.pipelines.data.readers.sources.labels import with_classes

@@ -4,11 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers.arrays.formats import (
-    NamedArray,
-    keys_of,
-    read_numpy,
-)
+from ropeway.pipelines.data.readers.arrays.formats import NamedArray, keys_of, read_numpy
 from ropeway.pipelines.data.readers.arrays.splits import source_of
 from ropeway.pipelines.data.readers.files import finding
 from ropeway.pipelines.data.source import Source

@@ -13,11 +13,7 @@ from ropeway.pipelines.data.fields.field import Input
 from ropeway.pipelines.data.fields.image import Image
 from ropeway.pipelines.data.fields.preprocessing import Preprocessing
 from ropeway.pipelines.data.fields.text import TEXT, Text
-from ropeway.pipelines.data.fields.values import (
-    Indexable,
-    fields_of,
-    whole,
-)
+from ropeway.pipelines.data.fields.values import Indexable, fields_of, whole
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import InputKind
 
