@@ -1,6 +1,5 @@
 """Comparing a sweep's trials, or any runs."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,10 +11,11 @@ from ropeway.pipelines.comparison.comparison import compare
 from ropeway.pipelines.launch.running import store_command
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.system.files import make_shared_folder
+from ropeway.pipelines.tracking import ui
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG, TRIALS_FILE, StoredRun
-from ropeway.pipelines.tracking.sweeps import newest_sweep
+from ropeway.pipelines.tracking.stored import VIEW_TAG
+from ropeway.pipelines.tracking.sweeps import trials_of
 from ropeway.ranges import Direction
 
 
@@ -36,7 +36,7 @@ def main(
     store = Store(tracking)
     named = [store.find(reference) for reference in runs]
     if not named:
-        named = [newest_sweep(store)]
+        named = [store.newest_sweep()]
         terminal.say(f"The latest sweep is {named[0]}.")
     anchor = store.find(baseline) if baseline else None
     if anchor and anchor.is_sweep:
@@ -44,7 +44,7 @@ def main(
             f"--baseline {baseline} is a sweep. Name one run of the row to compare with."
         )
     members = [
-        member for run in named for member in (_trials(store, run) if run.is_sweep else [run])
+        member for run in named for member in (trials_of(store, run) if run.is_sweep else [run])
     ]
     distinct = {run.id: run for run in [*members, anchor] if run}
     comparison = compare(list(distinct.values()), metric, anchor, alpha, best)
@@ -60,26 +60,14 @@ def main(
             f"--output {folder} cannot be written: {error.strerror}. Name another folder."
         ) from error
     shown = [run for row in comparison.rows for run in row.runs.values()]
+    # A sweep's saved view is by its monitored metric, and holds the trials that it last ranked.
+    is_as_ranked = len(named) == 1 and named[0].has_ranked_its_trials and not (metric or anchor)
+    view = named[0].tags.get(VIEW_TAG) if is_as_ranked else None
     facts = {
         "Files": f"{folder}/comparison.md, .csv, .json and .png",
-        "MLflow": report.link(store, shown),
+        "MLflow": ui.address(store.name) + (view or ui.comparison_route(shown)),
     }
     if not is_server(store.name):
         facts["Serve it"] = store_command("ui", tracking)
     terminal.say()
     terminal.show_facts(facts)
-
-
-def _trials(store: Store, sweep: StoredRun) -> list[StoredRun]:
-    """Returns the trials that a sweep ranked, reused ones included.
-
-    For a sweep that has not ended, it returns all of the sweep's child runs too.
-    """
-    children = list(store.runs(f"tags.`mlflow.parentRunId` = '{sweep.id}'", everywhere=True))
-    if TRIALS_FILE not in store.artifact_names(sweep, str(Path(TRIALS_FILE).parent)):
-        return children
-    trials = set(json.loads(store.text(sweep, TRIALS_FILE)))
-    if sweep.status not in ("RUNNING", "KILLED"):  # other children were superseded
-        children = [run for run in children if run.tags.get(ID_TAG) in trials]
-    others = trials - {run.tags.get(ID_TAG) for run in children}
-    return children + [run for trial in sorted(others) for run in store.matches(trial)]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import as_line, key_of, quoted
 from ropeway.errors import UserError
-from ropeway.pipelines.cli.resume import whole_config
-from ropeway.pipelines.launch.from_run import locating
+from ropeway.pipelines.launch.from_run import locating, whole_config
 from ropeway.pipelines.launch.running import execute
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.command import Command

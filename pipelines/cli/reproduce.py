@@ -1,8 +1,7 @@
 """Running a stored config again, and judging the result."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -11,8 +10,7 @@ from ropeway.conf.composer import Composer
 from ropeway.conf.job import Job
 from ropeway.conf.overrides import quoted
 from ropeway.errors import RunFailed, UserError
-from ropeway.pipelines.cli.resume import whole_config
-from ropeway.pipelines.launch.from_run import locating
+from ropeway.pipelines.launch.from_run import locating, whole_config
 from ropeway.pipelines.launch.running import execute
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.command import Command
@@ -109,7 +107,7 @@ def _changes(
     return {kind: _listed(items) for kind, items in found.items()}
 
 
-def _origins(store: Store, run: StoredRun, job: Job) -> dict[str, dict[str, Any]]:
+def _origins(store: Store, run: StoredRun, job: Job) -> dict[str, Mapping[str, object]]:
     """Returns what a run was made from: its settings, data, code, packages and device."""
     code = json.loads(store.text(run, provenance.CODE_FILE))
     requirements = store.text(run, provenance.PACKAGES_FILE).splitlines()

@@ -1,17 +1,14 @@
 """Continuing a stored run."""
 
 import re
-import shlex
 from collections.abc import Sequence
 
 from ropeway.conf.composer import Composer
-from ropeway.conf.inherited import Inherited
 from ropeway.conf.job import Job
 from ropeway.conf.overrides import as_line, key_of
-from ropeway.conf.scheduler import is_follower, job_variable
-from ropeway.conf.schema import Config
+from ropeway.conf.scheduler import is_follower
 from ropeway.errors import UserError
-from ropeway.pipelines.launch.from_run import inherited_from, locating
+from ropeway.pipelines.launch.from_run import locating, whole_config
 from ropeway.pipelines.launch.running import execute
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.command import Command
@@ -56,7 +53,7 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
         raise UserError(f"{stored} has finished. To train for longer, add train.epochs=N.")
 
     inherited = whole_config(store, stored)
-    overrides = [*overrides, *trust_in_data(store, stored)]
+    overrides = [*overrides, *_trust_in_data(store, stored)]
     if corrections := store.corrections(stored):
         terminal.warn(
             f"{stored} began with an earlier release, and goes on with the corrected behaviour: "
@@ -86,30 +83,8 @@ def _length_changed(before: Job, after: Job) -> bool:
     return len({(x.epochs, x.steps, x.min_steps) for x in trains}) > 1
 
 
-def trust_in_data(store: Store, run: StoredRun) -> list[str]:
+def _trust_in_data(store: Store, run: StoredRun) -> list[str]:
     """Returns the override, if any, with which a run's splits were cut as if its data were new."""
     if "data" not in store.config(run)["tracking"]["trust"]:
         return []
     return [as_line("tracking.trust", sorted({"data", *store.tracking.trust}))]
-
-
-def whole_config(store: Store, run: StoredRun) -> Inherited:
-    """Returns a stored run's config for a job that resumes or repeats it.
-
-    It leaves out `tracking`, `sweep`, `launcher` and the hosts' rendezvous settings. Inside a
-    scheduled job, it also drops a fallback that the run's own overrides did not ask for.
-    """
-    sections = Config.model_fields.keys() - {"tracking", "sweep", "launcher"}
-    inherited = inherited_from(store, run, sections)
-    parallel = inherited.sections["parallel"]
-    parallel |= {
-        "hosts": 1 if parallel["devices"] == 1 else None,
-        "host_index": None,
-        "coordinator": None,
-    }
-    asked_for_fallback = "device.fallback" in map(
-        key_of, shlex.split(run.tags.get("overrides", ""))
-    )
-    if job_variable() and not asked_for_fallback:
-        inherited.sections["device"]["fallback"] = None
-    return inherited

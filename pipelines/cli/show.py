@@ -39,18 +39,22 @@ def main(composer: Composer, overrides: Sequence[str], run: str) -> None:
     with store.artifacts(stored, "the artifacts") as artifacts:
         sizes = dict(artifacts.sizes())
     typed = shlex.split(stored.tags.get("overrides", ""))
-    more = _show_settings(composer, store, stored, typed) if CONFIG_FILE in sizes else []
+    more: list[str] = []
+    if CONFIG_FILE in sizes:
+        typed, more = _show_settings(composer, store, stored, typed)
     _show_scores(stored)
     _show_artifacts(sizes)
     folder = ["--config-dir", composer.extra_folder] if composer.extra_folder else []
     _show_commands(store, stored, typed, [*more, *folder])
 
 
-def _show_settings(composer: Composer, store: Store, run: StoredRun, typed: list[str]) -> list[str]:
+def _show_settings(
+    composer: Composer, store: Store, run: StoredRun, typed: list[str]
+) -> tuple[list[str], list[str]]:
     """Prints the settings that differ from the defaults.
 
-    Returns the overrides that must be added to `typed` to give the stored settings with the current
-    config files. If `typed` does not compose, it is cut down in place to its tracking overrides.
+    Returns those `typed` overrides that still compose, and the others that it then takes to give
+    the stored settings with the current config files.
     """
     config, choices = store.config(run), {x: run.choice(x) for x in composer.groups}
     chosen = {group: option for group, option in choices.items() if option}
@@ -63,7 +67,7 @@ def _show_settings(composer: Composer, store: Store, run: StoredRun, typed: list
         found = differences(composer, [], config, chosen)
     except UserError as error:
         terminal.warn(f"Its settings cannot be compared with the defaults in this folder: {error}")
-        return []
+        return typed, []
     rows = [("experiment", recipe, "")] * bool(recipe)
     rows += [(x.key, _text(x.stored), _text(x.composed)) for x in found]
     if rows:
@@ -71,12 +75,12 @@ def _show_settings(composer: Composer, store: Store, run: StoredRun, typed: list
     else:
         terminal.say("Every setting has its default.")
     if "stage.name" in run.tags or config.get("from_run"):  # other runs gave it its settings
-        return []
+        return typed, []
     try:
-        return [x.override for x in differences(composer, typed, config, chosen)]
+        return typed, [x.override for x in differences(composer, typed, config, chosen)]
     except UserError:  # the typed overrides do not compose, so every setting is spelt out
-        typed[:] = [line for line in typed if key_of(line).startswith("tracking")]
-        return [x.override for x in found]
+        locating = [line for line in typed if key_of(line).startswith("tracking")]
+        return locating, [x.override for x in found]
 
 
 def _text(value: object) -> str:

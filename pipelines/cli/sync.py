@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from ropeway.conf.composer import Composer
 from ropeway.errors import RunFailed
 from ropeway.pipelines.reports import terminal
-from ropeway.pipelines.tracking.courier import pending_for
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
 
@@ -14,9 +13,9 @@ def main(composer: Composer, overrides: Sequence[str]) -> None:
     """Runs `sync`: delivers the records that still wait on disk to the store."""
     tracking = composer.tracking(overrides)
     store = Store(tracking, is_patient=True)
-    waiting = pending_for(tracking.uri, tracking.dir)
+    waiting = Journal.pending_for(tracking)
     problems = store.bring_up_to_date()
-    if left := [j for j in pending_for(tracking.uri, tracking.dir) if not j.is_alive()]:
+    if left := [j for j in Journal.pending_for(tracking) if not j.is_alive()]:
         raise RunFailed(f"{len(left)} runs still wait for {store.name}: {'; '.join(problems)}")
     for problem in problems:
         terminal.warn(problem)

@@ -1,13 +1,16 @@
 """Opening MLflow's pages on the store."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.uris import is_server
+from ropeway.errors import UserError
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking import ui
 from ropeway.pipelines.tracking.client import check_store
 from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import VIEW_TAG
 
 
 def main(composer: Composer, overrides: Sequence[str], port: int | None) -> None:
@@ -26,5 +29,8 @@ def main(composer: Composer, overrides: Sequence[str], port: int | None) -> None
     route = ui.route(newest.experiment_id) if newest else ""
     terminal.say(f"MLflow starts with {store.name}. Ctrl-C stops it.")
     terminal.say(f"Open http://{ui.HOST}:{port}/{route}")
+    with suppress(UserError):  # the user has no sweep
+        if view := (sweep := store.newest_sweep()).tags.get(VIEW_TAG):
+            terminal.say(f"The trials of {sweep.name} are at http://{ui.HOST}:{port}/{view}")
     terminal.say('Choose "Model training" at its top left, if it shows "GenAI".')
     ui.become_server(tracking.uri, port)

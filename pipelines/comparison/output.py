@@ -1,28 +1,22 @@
-"""A comparison on the screen, in files, and as a link."""
+"""A comparison on the screen and in files."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
-from ropeway.conf.uris import is_server
 from ropeway.pipelines.comparison.comparison import Comparison
 from ropeway.pipelines.comparison.rows import Row, is_complete
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.reports.formats import as_csv, as_markdown, figure
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import StoredRun
-from ropeway.pipelines.tracking.ui import DEFAULT_PORT, HOST
 
 FORMAT = 2
 _FIELDS = ("seeds", "folds", "failed", "mean", "std", "low", "high", "p", "finding")
-_PLOTTED_ROWS, _MARKED_POINTS, _LINKED_RUNS = 8, 30, 50
+_PLOTTED_ROWS, _MARKED_POINTS = 8, 30
 
 
-def _table(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
+def _table(comparison: Comparison) -> tuple[list[str], list[list[object]]]:
     fields = [x for x in _FIELDS if x != "folds" or comparison.unit != "seed"]
     columns = [*comparison.rows[0].settings, *fields]
     return columns, [[*r["settings"].values(), *map(r.get, fields)] for r in comparison.records()]
@@ -94,12 +88,3 @@ def _curves(store: Store, row: Row, name: str) -> tuple[list[int], np.ndarray]:
     histories = [store.history(run, [name])[name] for run in runs]
     steps = sorted(set.intersection(*map(set, histories))) if runs else []
     return steps, np.array([[history[step] for step in steps] for history in histories])
-
-
-def link(store: Store, runs: Sequence[StoredRun]) -> str:
-    """Returns the URL of MLflow's page that compares these runs."""
-    server = store.name if is_server(store.name) else f"http://{HOST}:{DEFAULT_PORT}"
-    ids = [run.id for run in runs[:_LINKED_RUNS]]
-    experiments = sorted({run.experiment_id for run in runs})
-    lists = (quote(json.dumps(x, separators=(",", ":"))) for x in (ids, experiments))
-    return "{}/#/compare-runs?runs={}&experiments={}".format(server, *lists)

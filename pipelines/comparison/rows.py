@@ -8,16 +8,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ropeway.pipelines.comparison.statistics import Scores
+from ropeway.pipelines.migrations.runs import ADDED_PARAMS
 from ropeway.pipelines.tracking.identity import INCIDENTAL, REPETITIONS
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
 _IGNORED_PREFIXES = (*INCIDENTAL, "resume.", "device.threads", "task._target_")
-# These values count as absent, so that a run shares a row with runs that predate the keys.
-_IMPLIED_VALUES = {
-    "train.log_grad_norm": "True",
-    "train.allow_inexact": "False",
-    **{f"debug.{mode}": "False" for mode in ("quick", "overfit", "nans")},
-}
 _IGNORED_KEYS = (*REPETITIONS, "tracking", "launcher", "sweep")
 
 
@@ -100,7 +95,7 @@ def _settings(run: StoredRun) -> dict[str, str]:
         for key, value in run.params.items()
         if not key.startswith(_IGNORED_PREFIXES) and key not in _IGNORED_KEYS
     }
-    settings = dict(settings.items() - _IMPLIED_VALUES.items())
+    settings = dict(settings.items() - ADDED_PARAMS.items())
     # Use the resolved task and monitor, so that `auto`, a default and an absent key compare equal.
     if "goal.monitor" in run.tags or "task._target_" not in run.params or run.has_scores:
         settings["task"] = run.tags.get("task.actual", "classification")

@@ -1,5 +1,6 @@
 """Composing a job that builds on a stored run."""
 
+import shlex
 from collections.abc import Collection, Sequence
 
 from ropeway.conf.composer import Composer, selects
@@ -12,7 +13,8 @@ from ropeway.conf.inherited import (
 from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened
 from ropeway.conf.overrides import key_of, quoted
-from ropeway.conf.schema import AVERAGE, INITIAL, TrackingConfig, kind_of_source
+from ropeway.conf.scheduler import job_variable
+from ropeway.conf.schema import AVERAGE, INITIAL, Config, TrackingConfig, kind_of_source
 from ropeway.errors import UserError
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking.store import Store
@@ -89,10 +91,10 @@ def _look_up(reference: str, tracking: TrackingConfig) -> tuple[StoredRun, Inher
     run = store.find_weights(reference)
     if reference == "latest":
         terminal.say(f"The latest run with weights is {run}.")
-    return run, inherited_from(store, run, INHERITED_WITH_WEIGHTS)
+    return run, _inherited_from(store, run, INHERITED_WITH_WEIGHTS)
 
 
-def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> Inherited:
+def _inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> Inherited:
     """Returns these sections of a stored run's config, for a new job to inherit."""
     config = store.config(run)
     stored = {name: value for name, value in config.items() if name in sections}
@@ -103,3 +105,25 @@ def inherited_from(store: Store, run: StoredRun, sections: Collection[str]) -> I
     return Inherited(
         stored, choices, {key: flattened(config).get(key) for key in _ALWAYS_INHERITED}
     )
+
+
+def whole_config(store: Store, run: StoredRun) -> Inherited:
+    """Returns a stored run's config for a job that resumes or repeats it.
+
+    It leaves out `tracking`, `sweep`, `launcher` and the hosts' rendezvous settings. Inside a
+    scheduled job, it also drops a fallback that the run's own overrides did not ask for.
+    """
+    sections = Config.model_fields.keys() - {"tracking", "sweep", "launcher"}
+    inherited = _inherited_from(store, run, sections)
+    parallel = inherited.sections["parallel"]
+    parallel |= {
+        "hosts": 1 if parallel["devices"] == 1 else None,
+        "host_index": None,
+        "coordinator": None,
+    }
+    asked_for_fallback = "device.fallback" in map(
+        key_of, shlex.split(run.tags.get("overrides", ""))
+    )
+    if job_variable() and not asked_for_fallback:
+        inherited.sections["device"]["fallback"] = None
+    return inherited

@@ -16,11 +16,13 @@ from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines.launch import scratch
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.command import Command
+from ropeway.pipelines.tracking import ui
 from ropeway.pipelines.tracking.client import check_store
 from ropeway.pipelines.tracking.courier import courier
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import can_resume
-from ropeway.pipelines.tracking.ui import route
+from ropeway.pipelines.tracking.sweeps import save_view
 
 _UNUSED_VARIABLES = {
     "MLFLOW_EXPERIMENT_ID": f"Set {EXPERIMENT_VARIABLE} or tracking.experiment.",
@@ -38,12 +40,8 @@ def execute(command: Command) -> None:
         is_silent = find_place(config.parallel).index > 0 or config.pipeline.dry_run
         if not (is_silent or spec.resumes):
             _say_what_the_environment_chose(command)
-        with nullcontext() if is_silent else tracked(tracking, spec.journal, command.has_workers):
-            try:
-                command.run()
-            finally:
-                if sweep := command.sweep_id:
-                    terminal.show_facts({"Compare": store_command(f"compare {sweep}", tracking)})
+        with nullcontext() if is_silent else _tracked(command):
+            command.run()
     except (Interrupted, RunFailed) as error:
         if spec.journal.first_record() and can_resume(spec.journal.tags()):
             reference = spec.journal.receipt().get("run_id", spec.journal.id)
@@ -80,16 +78,29 @@ def _say_what_the_environment_chose(command: Command) -> None:
 
 
 @contextmanager
-def tracked(tracking: TrackingConfig, journal: Journal, is_leader: bool) -> Iterator[None]:
+def _tracked(command: Command) -> Iterator[None]:
     """Delivers records to MLflow during the block, and afterwards prints where they are."""
+    tracking, journal = command.space.config.tracking, command.spec.journal
     check_store(tracking.uri)
     problems: list[str] = []
     try:
-        with courier(tracking, is_leader=is_leader) as problems:
+        with courier(tracking, is_leader=command.has_workers) as problems:
             yield
     finally:
+        if command.sweep_id:
+            _say_how_to_compare(command, command.sweep_id)
         if journal.first_record():
             _say_where(tracking, journal, problems)
+
+
+def _say_how_to_compare(command: Command, sweep_id: str) -> None:
+    store = Store(command.space.config.tracking)
+    terminal.show_facts({"Compare": store_command(f"compare {sweep_id}", store.tracking)})
+    ranked = [trial.run_id for trial in command.ranked if trial.run_id]
+    if ranked and not command.spec.journal.pending_mark.exists():
+        with suppress(UserError):  # the user may have read-only access
+            view = save_view(store, sweep_id, ranked, command.space.swept)
+            terminal.show_facts({"View": ui.address(store.name) + view})
 
 
 def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) -> None:
@@ -104,7 +115,7 @@ def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) 
         for problem in problems:
             terminal.warn(problem)
         facts["MLflow"] = f"run {receipt['run_id']} in {store}"
-        page = f"{store}/{route(receipt['experiment_id'], receipt['run_id'])}"
+        page = ui.address(store) + ui.route(receipt["experiment_id"], receipt["run_id"])
         facts["Open it"] = page if is_server(store) else store_command("ui", tracking)
     terminal.show_facts(facts)
 

@@ -4,9 +4,8 @@ Its warnings go to a second file as they arise, each as a line of JSON.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import with_text_quoted
@@ -32,7 +31,7 @@ def sweep(answer_file: str, warnings_file: str, *overrides: str) -> None:
     _answer(answer_file, warnings_file, lambda: _trials(lines))
 
 
-def _answer(file: str, warnings_file: str, work: Callable[[], Any]) -> None:
+def _answer(file: str, warnings_file: str, work: Callable[[], Mapping[str, object]]) -> None:
     def record(warning: str) -> None:
         with Path(warnings_file).open("a") as lines:
             lines.write(f"{json.dumps(warning)}\n")
@@ -46,7 +45,7 @@ def _answer(file: str, warnings_file: str, work: Callable[[], Any]) -> None:
     Path(file).write_text(json.dumps(answer))
 
 
-def _result(overrides: Sequence[str]) -> dict[str, Any]:
+def _result(overrides: Sequence[str]) -> dict[str, object]:
     execute(command := commands.single(Composer(), overrides))
     if not (journal := command.spec.journal).first_record():
         raise UserError(
@@ -61,7 +60,7 @@ def _result(overrides: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _trials(overrides: Sequence[str]) -> dict[str, Any]:
+def _trials(overrides: Sequence[str]) -> dict[str, object]:
     command, failure = commands.sweep(Composer(), overrides), ""
     try:
         execute(command)

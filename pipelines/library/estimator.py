@@ -1,6 +1,6 @@
 """A trained model as a fitted estimator of scikit-learn."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -21,13 +21,13 @@ class _Fitted(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return True
 
-    def fit(self, *_: Any, **__: Any) -> NoReturn:
+    def fit(self, *_: object, **__: object) -> NoReturn:
         raise UserError(
             "The estimator is trained already. Use ropeway.run to train again, and dataset.folds "
             "to cross-validate."
         )
 
-    def _predictions(self, examples: Any) -> dict[str, np.ndarray]:
+    def _predictions(self, examples: object) -> dict[str, np.ndarray]:
         return self.model._predicted(self.model._task, self.model._read(examples).split)
 
 
@@ -38,14 +38,15 @@ class Classifier(ClassifierMixin, _Fitted):
     def classes_(self) -> np.ndarray:
         return np.sort(self._classes)
 
-    def predict(self, examples: Any) -> np.ndarray:
+    def predict(self, examples: object) -> np.ndarray:
         return self._classes[self._task.predicted_classes(self._predictions(examples)["logits"])]
 
-    def predict_proba(self, examples: Any) -> np.ndarray:
+    def predict_proba(self, examples: object) -> np.ndarray:
         return self._task.probabilities(self._predictions(examples))[:, np.argsort(self._classes)]
 
     @property
-    def _task(self) -> Any:
+    def _task(self) -> Classification:
+        assert isinstance(self.model._task, Classification)
         return self.model._task
 
     @property
@@ -60,17 +61,17 @@ class Tagger(ClassifierMixin, _Fitted):
     def classes_(self) -> np.ndarray:
         return np.arange(self.model._blueprint.output_size)
 
-    def predict(self, examples: Any) -> np.ndarray:
+    def predict(self, examples: object) -> np.ndarray:
         return self._predictions(examples)["labels"]
 
-    def predict_proba(self, examples: Any) -> np.ndarray:
+    def predict_proba(self, examples: object) -> np.ndarray:
         return self._predictions(examples)["probabilities"].astype(np.float64)
 
 
 class Regressor(RegressorMixin, _Fitted):
     """A model of `task=regression`."""
 
-    def predict(self, examples: Any) -> np.ndarray:
+    def predict(self, examples: object) -> np.ndarray:
         amounts = self._predictions(examples)["predictions"].astype(np.float64)
         return amounts[:, 0] if amounts.shape[1] == 1 else amounts
 

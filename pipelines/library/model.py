@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -43,6 +43,9 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training.evaluation import Predictor
 from ropeway.pipelines.training.vectors import EMBEDDING
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 _TABLE_FILE = re.compile(r"(?i)\S*\.(csv|tsv|txt|parquet|pq|xls.?|ods|gz|zip)")
 
@@ -90,7 +93,7 @@ class TrainedModel:
         self._schema = self._blueprint.schema
         self._predictors: dict[tuple[int, str], Predictor] = {}  # also by the inputs' types
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Another process, as with scikit-learn's `n_jobs`, loads the model again.
         return TrainedModel, (self.run_id or self.name, self._overrides)
 
@@ -104,13 +107,13 @@ class TrainedModel:
         return self._network.module(self._weights)
 
     @property
-    def estimator(self) -> Any:
+    def estimator(self) -> "BaseEstimator":
         """The model as a fitted estimator, for scikit-learn's scorers and inspection tools."""
         from ropeway.pipelines.library.estimator import estimator_of
 
         return estimator_of(self)
 
-    def preprocess(self, examples: Any) -> Any:
+    def preprocess(self, examples: object) -> Any:
         """Returns the examples as the NNX module takes them: encoded, resized and standardised."""
         split = self._read(examples).split
         inputs = split.take(np.arange(len(split)))["inputs"]
@@ -232,7 +235,7 @@ class TrainedModel:
             warnings.warn(f"On {choice.target.info.name}, not on {name}: {why}", stacklevel=4)
         return choice.target
 
-    def _is_prompt(self, given: Any) -> bool:
+    def _is_prompt(self, given: object) -> bool:
         if self._schema.language is None:
             return False
         if isinstance(given, list | tuple):
@@ -243,7 +246,7 @@ class TrainedModel:
             return "messages" in given
         return isinstance(given, str) and not given.lower().endswith(tuple(npz.SUFFIXES))
 
-    def _read(self, examples: Any) -> Unlabelled:
+    def _read(self, examples: object) -> Unlabelled:
         dataset = self._config.dataset
         is_a_text = self._schema.text and isinstance(examples, str) and not _names_a_file(examples)
         if isinstance(examples, str | Path) and not is_a_text:
@@ -284,7 +287,7 @@ def _use_the_code_on_disk(run: StoredRun) -> None:
     importlib.invalidate_caches()
 
 
-def _frame(read: Unlabelled, own: Mapping[str, Any], index: Any) -> pd.DataFrame:
+def _frame(read: Unlabelled, own: Mapping[str, Any], index: pd.Index | None) -> pd.DataFrame:
     """Returns predictions as a DataFrame. An entry with several values gets a column for each."""
     tables = [pd.DataFrame({"file": read.files})] if read.files else []
     for name, given in own.items():

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import with_text_quoted
@@ -17,20 +17,20 @@ if TYPE_CHECKING:
 _FIRST_COLUMNS = ("run_id", "name", "status", "started", "parent_id")
 
 
-def stored_rows(overrides: Sequence[str], filter: str | None) -> list[dict[str, Any]]:
+def stored_rows(overrides: Sequence[str], filter: str | None) -> list[dict[str, object]]:
     """Returns a row for each run that `runs` would list with these overrides and this filter."""
     lines = [with_text_quoted(line, sweeping=False) for line in overrides]
     store, conditions = queries.store_and_conditions(Composer(), lines, [filter] if filter else [])
     return list(map(row_of, queries.selected(list(store.runs()), conditions)))
 
 
-def row_of(run: StoredRun) -> dict[str, Any]:
+def row_of(run: StoredRun) -> dict[str, object]:
     """Returns a run's facts, metrics, params and the user's tags as plain JSON values.
 
     A sweep's own run has neither metrics nor params here, so that it never passes for a trial.
     """
     facts = run.id, run.name, run.status, run.started, run.tags.get("mlflow.parentRunId")
-    row: dict[str, Any] = dict(zip(_FIRST_COLUMNS, facts, strict=True))
+    row: dict[str, object] = dict(zip(_FIRST_COLUMNS, facts, strict=True))
     if not run.is_sweep:
         params = {key: _typed(text) for key, text in sorted(run.params.items())}
         row |= dict(sorted(run.metrics.items())) | params | row
@@ -38,7 +38,7 @@ def row_of(run: StoredRun) -> dict[str, Any]:
     return row | tags | ({"note": run.tags[NOTE_TAG]} if NOTE_TAG in run.tags else {})
 
 
-def frame_of(rows: Sequence[dict[str, Any]]) -> "pd.DataFrame":
+def frame_of(rows: Sequence[dict[str, object]]) -> "pd.DataFrame":
     """Returns rows as a DataFrame, in which `started` is a time in UTC."""
     import pandas as pd
 
@@ -46,7 +46,7 @@ def frame_of(rows: Sequence[dict[str, Any]]) -> "pd.DataFrame":
     return frame.assign(started=pd.to_datetime(frame["started"], unit="s", utc=True))
 
 
-def _typed(text: str) -> Any:
+def _typed(text: str) -> str | float | None:
     """Turns a param's text back into a number, a bool or None.
 
     A list stays text, because pandas cannot group by lists.

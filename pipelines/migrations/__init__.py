@@ -1,8 +1,8 @@
 """Turns what an earlier release stored into today's form, at the moment that it is opened.
 
 No other code knows that there was an earlier release. `runs` upgrades configs, params and metrics,
-`weights` upgrades weights files, with `schemas`, and `checkpoints` reads those of Orbax. The store
-is never rewritten.
+`weights` upgrades weights files, `checkpoints` reads those of Orbax, and `caches` names old cache
+files. The store is never rewritten.
 
 Journals need no upgrade, as each format has only added records and optional fields. Served models
 and ONNX files carry all that reads them, and Ropeway never reads its reports back.

@@ -9,6 +9,12 @@ from typing import Any
 from ropeway.conf.credentials import each_text
 
 CLASSIFICATION = "ropeway.pipelines.tasks.classification.Classification"
+# Params that earlier runs lack. With these values they count as absent when runs are compared.
+ADDED_PARAMS = {
+    "train.log_grad_norm": "True",
+    "train.allow_inexact": "False",
+    **{f"debug.{mode}": "False" for mode in ("quick", "overfit", "nans")},
+}
 _TABLE = "ropeway.pipelines.data.readers.tabular.load"
 _IMAGE_FOLDER = "ropeway.pipelines.data.readers.image_folder.load"
 _SCHEDULING = "ropeway.pipelines.scheduling"
@@ -94,12 +100,12 @@ def corrections(stored: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def project_folder(tags: Mapping[str, str], tag: str, stored: Mapping[str, Any]) -> Path:
-    """Returns the folder that a run was started from, which is in `tag` if it recorded that.
+def project_folder(stored: Mapping[str, Any]) -> Path:
+    """Returns the folder that a run was started from, by its config, if no tag names that folder.
 
-    Earlier releases did not, and kept their runs' folders directly below it by default.
+    Earlier releases set no such tag, and kept their runs' folders directly below it by default.
     """
-    return Path(tags[tag]) if tag in tags else Path(stored["tracking"]["dir"]).parent
+    return Path(stored["tracking"]["dir"]).parent
 
 
 def module_tags(tags: Mapping[str, str], text_of: Callable[[str], str]) -> Mapping[str, str]:

@@ -12,6 +12,17 @@ Training never waits for MLflow: a run writes to disk, and another process sends
 - A *claim* is a tag with which a command reserves a job, so that other commands that use the same
   store do not run that job at the same time.
 
+Start with `run.py` for writing, and with `store.py` for reading.
+
+    Writing     run, journal, liveness; attachment and shards for a job on several hosts
+    Delivering  courier, delivery, artifacts
+    Reading     store, stored, queries, sweeps, registry, trust
+    Opening     connection, client, sqlite, relocation, ui
+    Judging     goal says which run is better, and identity which runs are the same
+    Cleaning    surplus, named_paths
+
+`provenance` records what a run was made from, and tells whether any of that has changed since.
+
 This is the only package that may import MLflow, which it does only when needed. It may import
-`conf` and the small modules of `pipelines`, and knows nothing of training or devices.
+`conf`, `migrations`, `reports` and `system`, and knows nothing of training or devices.
 """

@@ -20,7 +20,7 @@ class Claims:
         """Claims a job and returns None, or returns the parent run of the command that has it."""
         if rival := self._rival(key):
             return rival
-        with self._store.using("a claim") as client:
+        with self._store.using("a claim", to_write=True) as client:
             client.set_tag(self._run_id(), _tag(key), self._journal.id)
         if rival := self._rival(key):
             self.release(key)
@@ -28,7 +28,7 @@ class Claims:
 
     def release(self, key: str) -> None:
         """Withdraws this command's claim on a job."""
-        with self._store.using("a claim") as client:
+        with self._store.using("a claim", to_write=True) as client:
             client.delete_tag(self._run_id(), _tag(key))
 
     def _run_id(self) -> str:

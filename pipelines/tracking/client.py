@@ -20,7 +20,7 @@ from ropeway.pipelines.system.files import (
     make_shared_folder,
     shared_lock,
 )
-from ropeway.pipelines.tracking.relocation import follow_move, location_of
+from ropeway.pipelines.tracking.relocation import artifact_root, follow_move, location_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -115,7 +115,7 @@ def connect(uri: str) -> "MlflowClient":
     with _CONNECTING:
         if file := sqlite_file(uri):
             if file.exists():
-                follow_move(file, artifact_root(file))
+                follow_move(file)
             else:
                 _create(file)
         return import_mlflow()(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
@@ -140,14 +140,6 @@ def _create(file: Path) -> None:
         SqlAlchemyStore(sqlite_uri(draft), location_of(root)).engine.dispose()
         inherit_write_permissions(draft)
         draft.replace(file)
-
-
-def artifact_root(file: Path) -> Path:
-    """Returns the folder for a SQLite store's artifacts, which lies beside the database.
-
-    MLflow's default would depend on the working folder.
-    """
-    return file.parent / "mlruns"
 
 
 def reason(error: BaseException) -> str:

@@ -61,8 +61,9 @@ def loaded_by(targets: Iterable[str]) -> dict[str, str]:
     An entry is `version NUMBER`, or a hash. A path follows the hash of a module that Python does
     not find by its name alone.
     """
+    targets, entries = list(targets), {}
     with watch.watching() as watched:
-        modules, entries = watched.imports.modules(targets := list(targets)), {}
+        modules = watched.imports.modules(targets)
     for module in modules:
         name, entry = module.name, module.sha256
         if _find(name, watched.imports.search_path) != Path(module.file).resolve():
@@ -97,8 +98,9 @@ def changed_since(tags: Mapping[str, str], loaded: Mapping[str, str] | None = No
             in_use = (loaded or {}).get(name, entry)
             if {_without_path(in_use), _on_disk(name, entry)} != {_without_path(entry)}:
                 changed.append(name)
-    has_other_release = "code.sha256" in tags and tags.get(OWN_TAG) != digest(own_code())
-    return ["Ropeway or its libraries"] * has_other_release + sorted(changed)
+    if "code.sha256" in tags and tags.get(OWN_TAG) != digest(own_code()):
+        return ["Ropeway or its libraries", *sorted(changed)]
+    return sorted(changed)
 
 
 def users_modules(tags: Mapping[str, str]) -> list[str]:

@@ -8,7 +8,6 @@ import hmac
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ropeway.conf.credentials import redacted
 from ropeway.conf.schema import TrackingConfig
@@ -18,13 +17,18 @@ from ropeway.pipelines.system.hashes import digest
 _KEY_FILE = ".hash-key"
 
 
-def keyed_hash(value: Any, tracking: TrackingConfig) -> str:
+def keyed_hash(value: object, tracking: TrackingConfig) -> str:
     """Returns `KEY:HASH` for a value, where KEY tells whether two hashes can be compared."""
     key = _key(tracking.dir)
     return f"{digest(key)[:8]}:{hmac.digest(key.encode(), digest(value).encode(), 'sha256').hex()}"
 
 
-def private_digest(settings: Mapping[str, Any], tracking: TrackingConfig) -> str:
+def are_comparable(*hashes: str) -> bool:
+    """Returns whether those of these hashes that have a key all have the same one."""
+    return len({each.partition(":")[0] for each in hashes if ":" in each}) < 2
+
+
+def private_digest(settings: Mapping[str, object], tracking: TrackingConfig) -> str:
     """Returns the digest of settings. Only if some are not stored does it depend on the key."""
     is_public = digest(redacted(dict(settings))) == digest(settings)
     return digest(settings if is_public else keyed_hash(settings, tracking))

@@ -4,8 +4,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ropeway.conf.credentials import without_credentials
 from ropeway.conf.schema import TrackingConfig
@@ -13,7 +12,6 @@ from ropeway.conf.uris import sqlite_file
 from ropeway.errors import RopewayError, UserError
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking.client import (
-    artifact_root,
     check_scheme,
     connect,
     give_up_after,
@@ -21,10 +19,9 @@ from ropeway.pipelines.tracking.client import (
     patiently,
     reason,
 )
-from ropeway.pipelines.tracking.courier import pending_for
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.relocation import follow_move
-from ropeway.pipelines.tracking.sqlite import SqliteReader
+from ropeway.pipelines.tracking.sqlite import SqliteReader, wait_for_lock
 from ropeway.pipelines.tracking.stored import StoredRun
 
 if TYPE_CHECKING:
@@ -46,28 +43,41 @@ class Connection:
     def __init__(self, tracking: TrackingConfig, *, is_patient: bool = False) -> None:
         self.tracking, self._is_patient = tracking, is_patient
         self.name = without_credentials(tracking.uri)
-        self.delivery_problems: list[str] = []
+        self._client: MlflowClient | None = None
+        self._delivery_problems: list[str] = []
 
-    @cached_property
-    def _client(self) -> "MlflowClient | None":
-        """MLflow's client, once pending journals are delivered. It is None if no store exists."""
+    def exists(self) -> bool:
+        """Returns whether there is a store to ask. A SQLite file is made only for a run."""
         file = sqlite_file(self.tracking.uri)
-        pending = pending_for(self.tracking.uri, self.tracking.dir)
-        if file and not file.exists() and not pending:
-            return None
-        check_scheme(self.tracking.uri)
-        give_up_after(self.tracking.wait)
-        client = connect(self.tracking.uri)
+        with self._explained("runs"):
+            return not file or file.exists() or bool(Journal.pending_for(self.tracking))
+
+    @contextmanager
+    def using(self, what: str = "runs", *, to_write: bool = False) -> Iterator["MlflowClient"]:
+        """Yields MLflow's client. Pending journals are delivered before its first use.
+
+        An error in the block becomes a `UserError`, whose message names `what` was wanted.
+        """
+        with self._explained(what):
+            wait_for_lock(self.tracking.uri, to_write=to_write)
+            self._client = self._client or self._opened()
+            yield self._client
+
+    def _opened(self) -> "MlflowClient":
+        tracking, pending = self.tracking, Journal.pending_for(self.tracking)
+        check_scheme(tracking.uri)
+        give_up_after(tracking.wait)
+        client = connect(tracking.uri)
         from ropeway.pipelines.tracking import delivery
 
-        client.get_experiment_by_name(self.tracking.experiment)  # a silent server costs one wait
+        client.get_experiment_by_name(tracking.experiment)  # a silent server costs one wait
         with patiently() if self._is_patient else nullcontext():
-            notes, self.delivery_problems = delivery.deliver_pending(
-                client, pending, self.tracking.wait
+            notes, self._delivery_problems = delivery.deliver_pending(
+                client, pending, tracking.wait
             )
         for note in notes:
             terminal.warn(note)
-        delivery.settle_experiment(client, self.tracking.experiment)
+        delivery.settle_experiment(client, tracking.experiment)
         return client
 
     def _reader(self) -> SqliteReader | None:
@@ -75,29 +85,19 @@ class Connection:
 
         The reader serves only an up-to-date SQLite store, and only until MLflow's client is open.
         """
-        file, tracking = sqlite_file(self.tracking.uri), self.tracking
-        if vars(self).get("_client") or not (file and file.exists()):
+        file = sqlite_file(self.tracking.uri)
+        if self._client or not (file and file.exists()):
             return None
-        if "MLFLOW_WORKSPACE" in os.environ or pending_for(tracking.uri, tracking.dir):
+        if "MLFLOW_WORKSPACE" in os.environ or Journal.pending_for(self.tracking):
             return None
-        follow_move(file, artifact_root(file))
-        with suppress(sqlite3.Error):  # MLflow then tries, and reports any real fault
+        # After an error of SQLite's, MLflow tries, and reports any real fault.
+        with self._explained("runs"), suppress(sqlite3.Error):
+            follow_move(file)
             reader = SqliteReader(file)
             running = reader.runs(["attributes.status = 'RUNNING'"], None)
             if reader.has_one_workspace() and all(run.is_alive() for run in running):
                 return reader
         return None
-
-    @contextmanager
-    def using(self, what: str = "runs") -> Iterator[Any]:
-        """Yields MLflow's client, or None if there is no store yet.
-
-        An error in the block becomes a `UserError`, whose message names `what` was wanted.
-        """
-        if vars(self).get("_client") is None:  # the store may have been made since
-            self.refresh()
-        with self._explained(what):
-            yield self._client
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
@@ -117,20 +117,23 @@ class Connection:
 
     def connect(self) -> None:
         """Loads MLflow now, for a command that is going to write."""
-        with self.using():
-            pass
+        if self.exists():
+            with self.using():
+                pass
 
     def bring_up_to_date(self) -> list[str]:
         """Delivers pending journals, as a store's first use does, and returns any problems."""
         try:
+            if not self.exists():
+                return []
             with self.using("an answer"):
-                return self.delivery_problems
+                return self._delivery_problems
         except UserError as error:
             return [reason(error)]
 
     def refresh(self) -> None:
         """Makes the next use deliver pending journals again."""
-        vars(self).pop("_client", None)
+        self._client = None
 
     def delivered(self, journal: Journal) -> StoredRun:
         """Delivers a journal now, without waiting for the courier, and returns its run."""

@@ -1,26 +1,45 @@
 """Delivery of journals to MLflow. It is safe to repeat, and safe to kill at any point."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag, ViewType
+from mlflow.entities import (
+    Dataset,
+    DatasetInput,
+    LoggedModelOutput,
+    Metric,
+    Param,
+    Run,
+    RunTag,
+    ViewType,
+)
 from mlflow.exceptions import MlflowException
 
 from ropeway.conf.uris import sqlite_file
 from ropeway.pipelines.tracking.artifacts import Artifacts
-from ropeway.pipelines.tracking.client import artifact_root, is_forbidden, reason
+from ropeway.pipelines.tracking.client import is_forbidden, reason
 from ropeway.pipelines.tracking.journal import FORMAT, Journal, Record
 from ropeway.pipelines.tracking.liveness import DIED
-from ropeway.pipelines.tracking.logged_models import log_model
-from ropeway.pipelines.tracking.relocation import location_of
-from ropeway.pipelines.tracking.run_folders import CHECKPOINTS
-from ropeway.pipelines.tracking.stored import ATTEMPT_TAG, ID_TAG, OWNER_TAG, StoredRun, paged
+from ropeway.pipelines.tracking.relocation import artifact_root, location_of
+from ropeway.pipelines.tracking.sqlite import wait_for_lock
+from ropeway.pipelines.tracking.stored import (
+    ATTEMPT_TAG,
+    CHECKPOINTS,
+    ID_TAG,
+    OWNER_TAG,
+    StoredRun,
+    paged,
+)
 
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")
 _RECORDS_AT_ONCE = 2000
+_PERMANENT_ERRORS = ("ENDPOINT_NOT_FOUND", "INVALID_PARAMETER_VALUE", "NOT_IMPLEMENTED")
+_LINKED_METRICS = ("test/", "best/val/")
 
 
 class _Deleted(Exception):
@@ -33,6 +52,7 @@ def deliver(client: MlflowClient, journal: Journal, patience: float = 60) -> lis
     `patience` is how many seconds to wait for another process that is delivering this journal.
     Returns a sentence about each record that was damaged, or that the store refused for good.
     """
+    wait_for_lock(client.tracking_uri, to_write=True)
     with journal.delivery_lock().acquire(timeout=patience):
         if not journal.pending_mark.exists():
             return []
@@ -71,16 +91,16 @@ def _send_all(
         else:
             _create_run(client, journal, start)
     leader = journal.receipt().get("leader")  # if set, only artifacts go to that journal's run
-    skip_to_end = {"offset": records[-1][1]} if records else {}
+    end = records[-1][1] if records else journal.receipt().get("offset", 0)
     try:
         run = _undeleted(client, journal.receipt()["run_id"])
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        journal.write_receipt(**skip_to_end, ended=True, uploads=[])
+        journal.write_receipt(offset=end, ended=True, uploads=[])
         return [f"The run of {journal.id} is no longer in the store. Its records stay on disk."]
     if run.owner not in (None, leader or journal.id):
-        journal.write_receipt(**skip_to_end, ended=True, uploads=[])
+        journal.write_receipt(offset=end, ended=True, uploads=[])
         return [f"{run} was resumed elsewhere, so the later records of {journal.id} are dropped."]
     was_presumed_dead = run.status == "KILLED" and run.tags.get("error") == DIED
     if was_presumed_dead and alive and not leader:  # its heartbeats could not reach the store
@@ -196,7 +216,7 @@ def _send(client: MlflowClient, journal: Journal, run: StoredRun, batch: list[Re
 def _upload(client: MlflowClient, run: StoredRun, journal: Journal, record: Record) -> None:
     artifacts, path = Artifacts(client, run.artifact_uri), journal.artifacts / record["name"]
     if record["kind"] == "model":
-        return log_model(client, run.id, journal.id, path)
+        return _log_model(client, run.id, journal.id, path)
     try:
         # Checkpoints are large, and a resume reads them from the store alone.
         artifacts.upload(path, record["name"], move=path.parent == journal.artifacts / CHECKPOINTS)
@@ -273,3 +293,53 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
         return _experiment_id(client, name)  # another process was faster
+
+
+def _log_model(client: MlflowClient, run_id: str, journal_id: str, folder: Path) -> None:
+    """Logs a finished model folder, once for each journal.
+
+    If the store refuses the model for good, as an MLflow 2 server does, a tag on the run says why.
+    """
+    try:
+        _create_logged_model(client, client.get_run(run_id), journal_id, folder)
+    except MlflowException as error:
+        if error.error_code not in _PERMANENT_ERRORS and not is_forbidden(error):
+            raise
+        client.set_tag(run_id, "logged_model.error", reason(error))
+
+
+def _create_logged_model(
+    client: MlflowClient, mlflow_run: Run, journal_id: str, folder: Path
+) -> None:
+    run = StoredRun.of(mlflow_run)
+    found = client.search_logged_models([run.experiment_id], f"tags.`{OWNER_TAG}` = '{journal_id}'")
+    tags = {OWNER_TAG: journal_id} | {
+        f"weights.{k}": x for k, x in run.tags_under("weights.").items()
+    }
+    params = {key: x for key, x in run.params.items() if not key.startswith("tracking")}
+    name = re.sub(r"[^\w-]", "_", run.name)  # MLflow allows no dot
+    model = (
+        found[0]
+        if found
+        else client.create_logged_model(run.experiment_id, name, run.id, tags, params)
+    )
+    if model.status == "READY":  # a delivery was killed before its receipt
+        return
+    of_run = Artifacts(client, run.artifact_uri)
+    Artifacts(client, model.artifact_location).upload(folder, "", run=of_run)
+    inputs = mlflow_run.inputs.dataset_inputs if mlflow_run.inputs else []
+    dataset = inputs[0].dataset if inputs else None
+    link = {"dataset_name": dataset.name, "dataset_digest": dataset.digest} if dataset else {}
+    # Each point keeps its timestamp, or the run would get a duplicate of it.
+    last = [
+        max(client.get_metric_history(run.id, key), key=lambda point: point.step)
+        for key in run.metrics
+        if key.startswith(_LINKED_METRICS)
+    ]
+    points = [Metric(x.key, x.value, x.timestamp, x.step, model.model_id, **link) for x in last]
+    client.log_batch(run.id, metrics=points, synchronous=True)
+    outputs = mlflow_run.outputs.model_outputs if mlflow_run.outputs else []
+    if model.model_id not in [x.model_id for x in outputs]:
+        step = int(run.tags["weights.step"])
+        client.log_outputs(run.id, [LoggedModelOutput(model.model_id, step)])
+    client.finalize_logged_model(model.model_id, "READY")

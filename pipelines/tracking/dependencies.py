@@ -13,7 +13,7 @@ from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking import watch
-from ropeway.pipelines.tracking.concealing import keyed_hash
+from ropeway.pipelines.tracking.concealing import are_comparable, keyed_hash
 from ropeway.pipelines.tracking.reads import ABSENT, ON_DISK, PRIVATE, Kind, Read, state_of
 from ropeway.pipelines.tracking.store import Store
 
@@ -42,13 +42,14 @@ def changed_since(
     """
     changed = []
     for key, entry in tags.items():
-        kind, (before, _, name) = key.removeprefix(_PREFIX).partition(".")[0], entry.partition(" ")
+        kind = key.removeprefix(_PREFIX).partition(".")[0]
         if not (key.startswith(_PREFIX) and kind in [*Kind]):
             continue
-        now = _storable(_state_now(read := Read(Kind(kind), restored(name))), tracking)
-        keys = {state.partition(":")[0] for state in (before, now) if ":" in state}
-        if now != before and (if_in_doubt or (len(keys) < 2 and read.kind is not Kind.STORE)):
-            changed.append(_described(Read(read.kind, name)))
+        before, _, name = entry.partition(" ")
+        now = _storable(_state_now(Read(Kind(kind), restored(name))), tracking)
+        is_certain = are_comparable(before, now) and kind != Kind.STORE
+        if now != before and (is_certain or if_in_doubt):
+            changed.append(_described(Read(Kind(kind), name)))
     return sorted(changed)
 
 
@@ -58,13 +59,13 @@ def note_load(run: str, overrides: Sequence[str]) -> None:
         where = [line for line in overrides if key_of(line).split(".")[0] == "tracking"]
         read = Read(Kind.RUN, json.dumps([run, *where]))
         if read not in current.reads.states:
-            current.reads.add(*read, _state_now(read))
+            current.note(*read, _state_now(read))
 
 
 def note_use_of_the_store(function: str) -> None:
     """Records that a job's code lists or starts runs, so that the job is never reused."""
     if current := watch.current():
-        current.reads.add(Kind.STORE, function, "unknown")
+        current.note(Kind.STORE, function, "unknown")
 
 
 def _storable(state: str, tracking: TrackingConfig) -> str:

@@ -36,26 +36,30 @@ class Goal:
 
     @classmethod
     def of(cls, tags: Mapping[str, str], settings: Mapping[str, object]) -> "Goal":
-        """Reads a run's goal from its tags.
+        """Reads a run's goal from its tags, or presumes it if no task has set them."""
+        if f"{TAG_PREFIX}monitor" not in tags:
+            return cls.presumed(settings)
+        monitor, headline = tags[f"{TAG_PREFIX}monitor"], tags[f"{TAG_PREFIX}headline"]
+        return cls(monitor, headline, json.loads(tags[f"{TAG_PREFIX}directions"]))
 
-        A run without these tags is a classifier, whose settings give the monitored metric.
-        """
-        if f"{TAG_PREFIX}monitor" in tags:
-            monitor, headline, directions = (tags[TAG_PREFIX + name] for name in cls.__match_args__)
-            return cls(monitor, headline, json.loads(directions))
+    @classmethod
+    def presumed(cls, settings: Mapping[str, object]) -> "Goal":
+        """Returns what flat settings say of a job that has not built its task, or that has none."""
         monitor = str(settings.get("train.monitor"))
         monitor = "accuracy" if monitor == "None" else monitor
-        custom = {
-            found[1]: best
-            for key, best in settings.items()
-            if (found := re.fullmatch(r"metrics\.(.+)\.best", key))
-        }
-        return cls(monitor, "accuracy", {monitor: usual_direction(monitor)} | custom)  # type: ignore[arg-type]
+        directions = {monitor: usual_direction(monitor)}
+        for key, best in settings.items():
+            if own_metric := re.fullmatch(r"metrics\.(.+)\.best", key):
+                directions[own_metric[1]] = next((way for way in SIGNS if way == best), None)
+        return cls(monitor, "accuracy", directions)
 
     @property
     def tags(self) -> dict[str, str]:
-        values = self.monitor, self.headline, json.dumps(self.directions)
-        return {TAG_PREFIX + name: x for name, x in zip(self.__match_args__, values, strict=True)}
+        return {
+            f"{TAG_PREFIX}monitor": self.monitor,
+            f"{TAG_PREFIX}headline": self.headline,
+            f"{TAG_PREFIX}directions": json.dumps(self.directions),
+        }
 
     @property
     def direction(self) -> Direction:

@@ -86,7 +86,7 @@ def stage_settings(job: Job, named: Collection[str]) -> dict[str, Any]:
     return {k: x for k, x in (given | flattened(own, "pipeline.")).items() if k not in job.inputs}
 
 
-def targets(settings: Mapping[str, Any]) -> tuple[str, ...]:
+def targets(settings: Mapping[str, object]) -> tuple[str, ...]:
     """Returns the value of every `_target_` among flat settings."""
     return tuple(targets_in(dict(settings)))
 
@@ -110,7 +110,7 @@ def compiled_settings(experiment: Experiment) -> dict[str, Any]:
     return fixed | {"optimizer.weight_decay": bool(experiment.optimizer.weight_decay)}
 
 
-def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
+def differences(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, str]:
     """Returns a phrase for each key whose value differs."""
     absent = "absent"
     pairs = {key: (before.get(key, absent), after.get(key, absent)) for key in {**before, **after}}

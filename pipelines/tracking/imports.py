@@ -3,14 +3,11 @@
 import ast
 import functools
 import hashlib
-import importlib.machinery
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType
-from typing import Any
 
 from ropeway.tracebacks import is_installed, is_users_file
 
@@ -43,7 +40,8 @@ class Module:
                 case ast.ImportFrom(module=str(name), level=0):
                     names.append(name)
                 case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
-                    names += [name] * ast.unparse(function).endswith(_IMPORTING_CALLS)
+                    if ast.unparse(function).endswith(_IMPORTING_CALLS):
+                        names.append(name)
         return {name.partition(".")[0] for name in names} - {""}
 
     def _nodes(self) -> Iterator[ast.AST]:
@@ -67,9 +65,8 @@ def is_users(name: str, file: str) -> bool:
 class Imports:
     """The user's modules that have been loaded since this object was made."""
 
-    def __init__(self, on_load: Callable[[], object]) -> None:
+    def __init__(self) -> None:
         self.search_path = tuple(sys.path)  # before the user's code adds to it
-        self._on_load = on_load
         self._modules: dict[str, Module] = {}  # by file
         self._seen = {*sys.modules}
 
@@ -95,11 +92,10 @@ class Imports:
         """Returns the names of the modules whose files have changed since they were loaded."""
         return [x.name for x in self.modules() if sha256_of(x.file) != x.sha256]
 
-    def add(self, name: str, file: str, source: bytes) -> None:
-        """Records a module that is being loaded."""
-        if file not in self._modules:
-            self._modules[file] = Module(name, file, hashlib.sha256(source).hexdigest(), source)
-            self._on_load()
+    def add(self, name: str, file: str, source: bytes) -> Module:
+        """Records a module that is being loaded. A file counts as it was first loaded."""
+        module = Module(name, file, hashlib.sha256(source).hexdigest(), source)
+        return self._modules.setdefault(file, module)
 
 
 def _is_loadable(name: str, file: str) -> bool:
@@ -107,21 +103,3 @@ def _is_loadable(name: str, file: str) -> bool:
     if not is_users(name, file):
         return False
     return is_users_file(file) or any(map(Path.is_file, Path(file).parents))
-
-
-def load_from_source(on_load: Callable[[str, str, bytes], None]) -> None:
-    """Makes Python compile the user's modules afresh, and report each one's name, file and text.
-
-    Cached bytecode can miss an edit within a second, and old code would then run under a new hash.
-    """
-    loader = importlib.machinery.SourceFileLoader
-    cached = loader.get_code
-
-    def get_code(self: Any, name: str) -> CodeType | None:
-        if not is_users(name, self.path):
-            return cached(self, name)
-        source = self.get_data(self.path)
-        on_load(name, self.path, source)
-        return self.source_to_code(source, self.path)
-
-    loader.get_code = get_code  # type: ignore[method-assign, assignment]

@@ -9,11 +9,12 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from filelock import FileLock
 
 from ropeway.conf.credentials import without_credentials
+from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.pipelines.system.files import flush, make_shared_folder, shared_lock, write_whole
 from ropeway.pipelines.tracking import liveness
@@ -21,6 +22,17 @@ from ropeway.pipelines.tracking import liveness
 FORMAT = 3
 _REMOVED = ".removed"
 Record = dict[str, Any]  # "kind" says which other keys it has
+
+
+class Receipt(TypedDict, total=False):
+    """How far a journal has been delivered, and to which of MLflow's runs."""
+
+    run_id: str
+    experiment_id: str
+    leader: str  # the journal of another host's run, to which this one only adds artifacts
+    offset: int  # the records before this byte are in the store
+    ended: bool  # whether the last of those ends the run
+    uploads: list[Record]  # the artifacts and models among them that still have to be sent
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,11 @@ class Journal:
         journals = [cls(root / mark.name) for mark in (root / ".pending").glob("*")]
         writable = [journal for journal in journals if journal.is_writable()]
         return sorted(writable, key=lambda journal: (journal.first_record() or {}).get("time", 0))
+
+    @classmethod
+    def pending_for(cls, tracking: TrackingConfig) -> list["Journal"]:
+        """Returns the pending journals in `tracking.dir` whose records go to `tracking.uri`."""
+        return [journal for journal in cls.pending(tracking.dir) if journal.is_for(tracking.uri)]
 
     @property
     def id(self) -> str:
@@ -115,7 +132,7 @@ class Journal:
             return file in (moved, sqlite_file(start["store"]))
         return without_credentials(uri) == start.get("store")
 
-    def append(self, kind: str, **fields: Any) -> None:
+    def append(self, kind: str, **fields: object) -> None:
         """Appends a record, stamped with the current time in milliseconds."""
         record = {"kind": kind, "time": round(time.time() * 1000), **fields}
         with self._file.open("ab", buffering=0) as file:  # one write, so threads do not interleave
@@ -152,15 +169,15 @@ class Journal:
             return None
         return first if first and first["kind"] == "start" else None
 
-    def receipt(self) -> dict[str, Any]:
+    def receipt(self) -> Receipt:
         """Returns MLflow's ids for the run, and the offset up to which records are delivered."""
         try:
             receipt = json.loads(self._receipt_file.read_bytes())
         except (FileNotFoundError, ValueError):
             return {}
-        return receipt if isinstance(receipt, dict) else {}
+        return Receipt(**receipt) if isinstance(receipt, dict) else {}
 
-    def write_receipt(self, **fields: Any) -> None:
+    def write_receipt(self, **fields: Unpack[Receipt]) -> None:
         """Updates these fields of the receipt, and keeps the others."""
         flush(self._file)  # or a power cut could leave a receipt for records that are gone
         write_whole(self._receipt_file, json.dumps(self.receipt() | fields))

@@ -11,6 +11,7 @@ from ropeway.conf.job import Job
 from ropeway.conf.uris import sqlite_file
 from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.relocation import artifact_root
 from ropeway.pipelines.tracking.stored import StoredRun
 
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)[^}]*\}")
@@ -50,7 +51,7 @@ def tags_of(job: Job) -> dict[str, str]:
     """
     tracking, tags = job.config.tracking, {}
     store = sqlite_file(tracking.uri)
-    roots = [tracking.dir, *([store.parent / "mlruns"] if store else [])]
+    roots = [tracking.dir, *([artifact_root(store)] if store else [])]
     for path in (Path(os.path.realpath(x)) for _, x in job.hidden.settings if os.path.lexists(x)):
         for root in filter(path.is_relative_to, (x.resolve() for x in roots)):
             tags[f"needs.{digest(str(path))[:8]}"] = str(path.relative_to(root.parent))

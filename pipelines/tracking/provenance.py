@@ -7,7 +7,7 @@ import platform
 import re
 import shlex
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import yaml
@@ -39,6 +39,12 @@ def _folder(run: Run) -> str:
     return f"resume_{run.resumes.resumes + 1}/" if run.resumes else ""
 
 
+def _of_this_start(run: Run, tags: Mapping[str, str]) -> dict[str, str]:
+    """Returns tags with the prefix of this resume, so that earlier starts keep their tags."""
+    prefix = f"resume.{run.resumes.resumes + 1}." if run.resumes else ""
+    return {prefix + key: value for key, value in tags.items()}
+
+
 def record_settings(run: Run, job: Job) -> None:
     """Logs a job's config and its overrides, without secrets."""
     settings = redacted(job.config.model_dump(mode="json"))
@@ -47,7 +53,7 @@ def record_settings(run: Run, job: Job) -> None:
     run.text(f"{_folder(run)}config/overrides.yaml", yaml.safe_dump(overrides, allow_unicode=True))
     tags = {"overrides": shlex.join(overrides)}
     if run.resumes and "seed" in run.resumes.params:  # params cannot change, so use tags
-        run.tags({f"resume.{run.resumes.resumes + 1}.{key}": value for key, value in tags.items()})
+        run.tags(_of_this_start(run, tags))
         chosen = job.choices.items()
         run.tags({f"choice.{group}": x for group, x in chosen if run.resumes.choice(group) != x})
     else:
@@ -84,8 +90,8 @@ def recording_code(run: Run, job: Job, targets: Sequence[str]) -> Iterator[None]
         return digest(found)
 
     tags = {"code.sha256": write_files(), code.OWN_TAG: digest(code.own_code())}
-    if (earlier := run.resumes) and "code.sha256" in earlier.tags:
-        tags = {f"resume.{earlier.resumes + 1}.code.sha256": tags["code.sha256"]}
+    if run.resumes and "code.sha256" in run.resumes.tags:
+        tags = _of_this_start(run, {"code.sha256": tags["code.sha256"]})
     run.tags(tags | _mixed_tag(run, job, targets))
     record_at_once()
     known, watched.on_change = dict(modules), record_at_once
@@ -145,8 +151,7 @@ def record_environment(run: Run) -> None:
         **{f"version.{n}": versions[n] for n in ("ropeway", "flax", "optax") if n in versions},
         **source.git_tags(),
     }
-    prefix = f"resume.{run.resumes.resumes + 1}." if run.resumes else ""
-    run.tags({prefix + key: value for key, value in tags.items()})
+    run.tags(_of_this_start(run, tags))
 
 
 def _record_diff(run: Run, job: Job, files: Sequence[str]) -> None:

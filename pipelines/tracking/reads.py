@@ -3,10 +3,11 @@
 import enum
 import functools
 import hashlib
+import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,41 +54,45 @@ class Read(NamedTuple):
 class Reads:
     """What has been read since this object was made, with the state in which it was first found."""
 
-    def __init__(self, on_change: Callable[[], object]) -> None:
+    def __init__(self) -> None:
         self.states: dict[Read, str] = {}
-        self._on_change = on_change
         self._variables = dict(os.environ)  # before the user's code sets any
         self._entries: dict[Path, set[str]] = defaultdict(set)  # those that were read, by folder
 
-    def add(self, kind: Kind, name: str, state: str | None = None) -> None:
-        """Records a read. The state must be given for a run, and is looked up for the others."""
-        read: Read | None = Read(kind, name)
-        if kind in ON_DISK:
-            read = self._with_its_neighbours(Read(kind, name))
-        elif kind is Kind.VARIABLE and not is_of_the_session(name):
-            read = None if Read(Kind.ENVIRONMENT, "") in self.states else read
-        if read and read not in self.states:
-            self.states[read] = state or state_of(read, self._variables)
-            self._on_change()
+    def add(self, read: Read, state: str | None = None) -> bool:
+        """Records a read, and returns whether it is new. A use of the store must give its state."""
+        if self._is_covered(read):
+            return False
+        if read.kind in ON_DISK and (folder := self._busy_folder(Path(read.name))):
+            for inner in (x for x in list(self.states) if Path(x.name).is_relative_to(folder)):
+                self.states.pop(inner, None)
+            read = Read(Kind.FOLDER, str(folder))
+        self.states[read] = state or state_of(read, self._variables)
+        return True
 
     def changed_files(self) -> list[str]:
         """Returns the files and folders that have changed since they were read."""
         on_disk = ((read, x) for read, x in list(self.states.items()) if read.kind in ON_DISK)
         return [read.name for read, state in on_disk if state_of(read, {}) != state]
 
-    def _with_its_neighbours(self, read: Read) -> Read | None:
-        """Returns the read, or its folder if much of that is read, or None if that is recorded."""
-        path = Path(read.name)
-        if any(Read(Kind.FOLDER, str(folder)) in self.states for folder in (path, *path.parents)):
-            return None
-        for entry, folder in zip((path, *path.parents), path.parents, strict=False):
+    def _is_covered(self, read: Read) -> bool:
+        """Returns whether a read is recorded, alone or with its folder or the environment."""
+        wholes = [read]
+        if read.kind in ON_DISK:
+            path = Path(read.name)
+            wholes += [Read(Kind.FOLDER, str(folder)) for folder in (path, *path.parents)]
+        elif read.kind is Kind.VARIABLE and not is_of_the_session(read.name):
+            wholes.append(Read(Kind.ENVIRONMENT, ""))
+        return any(whole in self.states for whole in wholes)
+
+    def _busy_folder(self, path: Path) -> Path | None:
+        """Counts a path as read, and returns a folder above it of which much is read, if any."""
+        for entry, folder in itertools.pairwise((path, *path.parents)):
             self._entries[folder].add(entry.name)
             is_busy = len(self._entries[folder]) > _MOST_IN_A_FOLDER
             if is_busy and not Path.cwd().is_relative_to(folder):  # which every run changes
-                for inner in (x for x in list(self.states) if Path(x.name).is_relative_to(folder)):
-                    self.states.pop(inner, None)
-                return Read(Kind.FOLDER, str(folder))
-        return read
+                return folder
+        return None
 
 
 def is_of_the_session(variable: str) -> bool:
@@ -115,8 +120,10 @@ def state_of(read: Read, variables: Mapping[str, str]) -> str:
         found = path.stat()
         if found.st_size > _LARGEST_HASHED:
             return digest([found.st_size, found.st_mtime_ns])
-        hashed = _cached_sha256 if found.st_size > _SMALLEST_CACHED else _sha256
-        return PRIVATE * (found.st_size <= _PRIVATE_BYTES) + hashed(path, found.st_ctime_ns)
+        if found.st_size > _SMALLEST_CACHED:
+            return _cached_sha256(path, found.st_ctime_ns)
+        sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+        return PRIVATE + sha256 if found.st_size <= _PRIVATE_BYTES else sha256
     except (OSError, ValueError):
         return ABSENT
 
@@ -135,8 +142,6 @@ def _stamps_below(root: Path) -> list[tuple[str, int, int]]:
     return stamps
 
 
-def _sha256(file: Path, changed_at: int) -> str:
+@functools.lru_cache(maxsize=4096)
+def _cached_sha256(file: Path, changed_at: int) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
-
-
-_cached_sha256 = functools.lru_cache(maxsize=4096)(_sha256)

@@ -35,8 +35,10 @@ class Version:
 
 def holder(store: Store, name: str, alias: str) -> Version | None:
     """Returns the version of a registered model that holds an alias, if any."""
+    if not store.exists():
+        return None
     with store.using(f"the registered model {name}") as client:
-        model = client and client.search_registered_models(f"name = '{name}'")
+        model = client.search_registered_models(f"name = '{name}'")
         if not model or alias not in client.get_registered_model(name).aliases:
             return None
         version = client.get_model_version_by_alias(name, alias)
@@ -50,7 +52,7 @@ def register(
 
     Returns its version, and whether that version is new.
     """
-    with store.using(f"the registered model {name}") as client:
+    with store.using(f"the registered model {name}", to_write=True) as client:
         from mlflow.exceptions import MlflowException
 
         try:
@@ -69,11 +71,14 @@ def register(
 
 def registered_runs(store: Store) -> set[str]:
     """Returns the ids of the runs whose models are in the registry, by whoever registered them."""
+    if not store.exists():
+        return set()
     with store.using("the registered models") as client:
-        versions = list(paged(client.search_model_versions)) if client else []
-        logged = {x.source.removeprefix("models:/") for x in versions if not x.run_id}
+        versions = list(paged(client.search_model_versions))
+        logged = {x.source.removeprefix("models:/") for x in versions if x.source and not x.run_id}
         models = [client.get_logged_model(x) for x in logged if re.fullmatch(r"m-\w+", x)]
-    return {x.run_id for x in versions} | {x.source_run_id for x in models}
+    run_ids = [x.run_id for x in versions] + [x.source_run_id for x in models]
+    return set(filter(None, run_ids))
 
 
 def alias_tag(name: str, alias: str, version: Version | None) -> dict[str, str]:

@@ -19,9 +19,16 @@ from ropeway.pipelines.reports.formats import figure
 from ropeway.pipelines.system.files import make_shared_folder
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
-from ropeway.pipelines.tracking.project import FOLDER_TAG
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ARTIFACTS_TAG, ID_TAG, History, StoredRun, tally
+from ropeway.pipelines.tracking.stored import (
+    ARTIFACTS_TAG,
+    CHECKPOINTS,
+    FOLDER_TAG,
+    ID_TAG,
+    History,
+    StoredRun,
+    tally,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -126,7 +133,7 @@ class Run:
         files = {x for path in self._lasting for x in (path, *path.rglob("*")) if x.is_file()}
         root = self.journal.artifacts
         totals = tally((str(file.relative_to(root)), file.stat().st_size) for file in files)
-        totals.pop("checkpoints", None)
+        totals.pop(CHECKPOINTS, None)
         listed = dict(sorted(totals.items())[:_LISTED_ARTIFACTS])
         self.tags({ARTIFACTS_TAG: json.dumps(listed, ensure_ascii=False)})
 

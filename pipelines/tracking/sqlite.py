@@ -1,15 +1,19 @@
-"""Reading runs straight from a SQLite store, as importing MLflow takes seconds. It never writes."""
+"""Reading a SQLite store without MLflow, whose import takes seconds, and waiting for its lock."""
 
 import math
 import re
 import sqlite3
+import sys
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from ropeway.conf.uris import sqlite_file
 from ropeway.pipelines.tracking.stored import StoredRun
 
+_PATIENCE_SECONDS, _HASTE_SECONDS, _TRY_SECONDS = 30, 2, 0.1
 _CONDITION = re.compile(
     r"(?:tags\.`?(?P<tag>[\w.]+)`?|attributes\.(?P<attribute>run_id|run_name|status)) "
     r"(?P<operator>=|LIKE) '(?P<value>[^']*)'"
@@ -23,11 +27,45 @@ WHERE runs.lifecycle_stage = 'active' AND {} ORDER BY start_time DESC, run_uuid
 """
 
 
+class Locked(TimeoutError):
+    """The error for a store that another program has kept locked for too long."""
+
+
+def rows(file: Path, query: str, *values: str, mode: str = "ro") -> list[Any]:
+    """Fetches all of a query's rows at once, as an open cursor would keep writers waiting.
+
+    Python handles no signal while SQLite waits for a lock, so the wait is made of short tries. It
+    is brief in a command that is already stopping.
+    """
+    is_stopping = isinstance(sys.exception(), KeyboardInterrupt)
+    deadline = time.monotonic() + (_HASTE_SECONDS if is_stopping else _PATIENCE_SECONDS)
+    uri = f"{file.absolute().as_uri()}?mode={mode}"
+    while time.monotonic() < deadline:
+        try:
+            with closing(sqlite3.connect(uri, uri=True, timeout=_TRY_SECONDS)) as database:
+                database.execute("PRAGMA case_sensitive_like = true")
+                return database.execute(query, values).fetchall()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+    raise Locked("the database is locked")
+
+
+def wait_for_lock(uri: str, *, to_write: bool) -> None:
+    """Waits until a SQLite store is free, or raises `Locked`. Other stores need no wait.
+
+    MLflow would wait too, but for 20 seconds at a time in which Ctrl-C does nothing.
+    """
+    if file := sqlite_file(uri):
+        with suppress(sqlite3.Error):  # MLflow reports any other fault
+            rows(file, "BEGIN IMMEDIATE" if to_write else "PRAGMA schema_version", mode="rw")
+
+
 class SqliteReader:
     """A reader that answers Ropeway's most common queries as MLflow's client would."""
 
     def __init__(self, file: Path) -> None:
-        self._uri = f"{file.absolute().as_uri()}?mode=ro"
+        self._file = file
 
     @staticmethod
     def understands(conditions: Sequence[str]) -> bool:
@@ -36,7 +74,7 @@ class SqliteReader:
 
     def has_one_workspace(self) -> bool:
         """Returns whether all experiments are in MLflow's default workspace."""
-        return self._rows("SELECT DISTINCT workspace FROM experiments") == [("default",)]
+        return rows(self._file, "SELECT DISTINCT workspace FROM experiments") == [("default",)]
 
     def runs(self, conditions: Sequence[str], experiment: str | None) -> Iterator[StoredRun]:
         """Yields the runs that meet MLflow filter conditions, newest first.
@@ -50,17 +88,11 @@ class SqliteReader:
             of_tag = f"run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value {operator} ?)"
             clauses.append(of_tag if tag else f"{_COLUMNS[attribute]} {operator} ?")
             values += [tag, value] if tag else [value]
-        for *facts, artifacts in self._rows(_RUNS.format(" AND ".join(clauses)), *values):
-            params, metrics, tags = (
-                dict(self._rows(f"SELECT key, {value} FROM {table} WHERE run_uuid = ?", facts[0]))
-                for table, value in (
-                    ("params", "value"),
-                    ("latest_metrics", _NUMBER),
-                    ("tags", "value"),
-                )
-            )
-            metrics = {name: _float(x) for name, x in metrics.items()}
-            run_id, experiment_id, name, status, started = facts
+        found = rows(self._file, _RUNS.format(" AND ".join(clauses)), *values)
+        for run_id, experiment_id, name, status, started, artifacts in found:
+            params, tags = self._values(run_id, "params"), self._values(run_id, "tags")
+            last = self._values(run_id, "latest_metrics", _NUMBER)
+            metrics = {key: _float(x) for key, x in last.items()}
             yield StoredRun(
                 run_id, experiment_id, name, status, started, params, metrics, tags, artifacts
             )
@@ -68,13 +100,11 @@ class SqliteReader:
     def history(self, run: StoredRun, name: str) -> list[tuple[int, float]]:
         """Returns each step and value of a metric."""
         query = f"SELECT step, {_NUMBER} FROM metrics WHERE run_uuid = ? AND key = ?"
-        return [(step, _float(x)) for step, x in self._rows(query, run.id, name)]
+        return [(step, _float(x)) for step, x in rows(self._file, query, run.id, name)]
 
-    def _rows(self, query: str, *values: str) -> list[Any]:
-        """Fetches all of a query's rows at once, as an open cursor would keep writers waiting."""
-        with closing(sqlite3.connect(self._uri, uri=True, timeout=30)) as database:
-            database.execute("PRAGMA case_sensitive_like = true")
-            return database.execute(query, values).fetchall()
+    def _values(self, run_id: str, table: str, value: str = "value") -> dict[str, Any]:
+        query = f"SELECT key, {value} FROM {table} WHERE run_uuid = ?"
+        return dict(rows(self._file, query, run_id))
 
 
 def _float(value: float | None) -> float:

@@ -20,22 +20,27 @@ from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.client import is_forbidden
 from ropeway.pipelines.tracking.connection import Connection
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.project import with_paths_followed
+from ropeway.pipelines.tracking.relocation import with_paths_followed
 from ropeway.pipelines.tracking.sqlite import SqliteReader
 from ropeway.pipelines.tracking.stored import (
     ARTIFACTS_TAG,
+    BEST_TAG,
+    CHECKPOINTS,
     CONFIG_FILE,
     ID_TAG,
     OWNER_TAG,
+    TRIALS_FILE,
     WEIGHTS_TAG,
     History,
     StoredRun,
+    last_used_key,
     paged,
     tally,
 )
-from ropeway.pipelines.tracking.sweeps import best_trial
 
 if TYPE_CHECKING:
+    from mlflow.entities import Experiment
+
     from ropeway.pipelines.tracking.artifacts import Artifacts
 
 _CANDIDATES_SHOWN = 5
@@ -53,11 +58,12 @@ class Store(Connection):
             with self._explained("runs"):
                 yield from reader.runs(conditions, None if everywhere else self.tracking.experiment)
             return
+        if not self.exists():
+            return
         with self.using() as client:
-            if client is None:
-                return
+            experiments: Iterable[Experiment | None]
             if everywhere:
-                experiments = list(paged(client.search_experiments))
+                experiments = paged(client.search_experiments)
             else:
                 experiments = [client.get_experiment_by_name(self.tracking.experiment)]
             if ids := [experiment.experiment_id for experiment in experiments if experiment]:
@@ -83,7 +89,7 @@ class Store(Connection):
             )
         matches = self.matches(reference)
         if reference == "best" and not matches:
-            return best_trial(self)
+            return self._best_trial()
         if reference == "best" and len(matches) == 1:
             terminal.say(f"best is the name of {matches[0]}, so no sweep's best trial is taken.")
         if len(matches) == 1:
@@ -108,6 +114,38 @@ class Store(Connection):
             raise UserError(f"{run} holds no weights. {fix or 'Choose a finished training run.'}")
         return run
 
+    def newest_sweep(self) -> StoredRun:
+        """Returns the sweep whose command this user typed last, even if that continued it."""
+        key, user = last_used_key(), liveness.user_name()
+        sweeps = self.runs("tags.`sweep.key` LIKE '%'")
+        if used := [x for x in sweeps if key in x.tags or x.tags.get("mlflow.user") == user]:
+            return self.settled(max(used, key=lambda run: float(run.tags.get(key, run.started))))
+        raise UserError(
+            f"You have no sweep in tracking.experiment={self.tracking.experiment} of {self.name}. "
+            "Check both, or name a run."
+        )
+
+    def _best_trial(self) -> StoredRun:
+        """Returns the run that `best` means, and prints its name.
+
+        If the best trial is a pipeline, this is the run that trained its weights.
+        """
+        sweep = self.newest_sweep()
+        if not sweep.has_ranked_its_trials:
+            raise UserError(
+                f"best is a trial of your newest sweep, and {sweep} has not come to its end. "
+                "Let its command finish, or name a run."
+            )
+        if not sweep.tags.get(BEST_TAG):
+            raise UserError(
+                f"best is a trial of your newest sweep, and no finished trial of {sweep} has a "
+                "validation score that can rank it. Name a run."
+            )
+        trial = self.find(json.loads(self.text(sweep, TRIALS_FILE))[0])
+        run = self.find(trial.tags[WEIGHTS_TAG]) if WEIGHTS_TAG in trial.tags else trial
+        terminal.say(f"The best trial of {sweep} is {run}, with {sweep.tags[BEST_TAG]}.")
+        return run
+
     def matches(self, reference: str) -> list[StoredRun]:
         """Returns the first few runs in any experiment with this name, journal id or id prefix."""
         if not re.fullmatch(r"[A-Za-z0-9._-]+", reference):  # nothing else may enter a filter
@@ -126,7 +164,7 @@ class Store(Connection):
         The journal may lie in another project's folder. A run that is up to date may be returned as
         it is.
         """
-        if run.status != "RUNNING" and self._reader() and not _has_pending_records(run):
+        if run.status != "RUNNING" and self._reader() and not run.has_pending_records:
             return run
         from ropeway.pipelines.tracking import delivery
 
@@ -171,7 +209,7 @@ class Store(Connection):
         """Returns the artifacts that have fewer files or bytes than when the run finished."""
         expected = json.loads(run.tags.get(ARTIFACTS_TAG, "{}"))
         with self.artifacts(run, "the artifacts") as artifacts:
-            found = tally(artifacts.sizes(skip="checkpoints"))
+            found = tally(artifacts.sizes(skip=CHECKPOINTS))
         return [
             name
             for name, amounts in expected.items()
@@ -217,7 +255,7 @@ class Store(Connection):
 
     def set_tags(self, run: StoredRun, tags: Mapping[str, str]) -> None:
         """Sets tags on a stored run directly, without a journal."""
-        with self.using() as client:
+        with self.using(to_write=True) as client:
             for key, value in tags.items():
                 client.set_tag(run.id, key, value)
 
@@ -244,7 +282,7 @@ class Store(Connection):
             f"resume.{run.resumes + 1}", json.dumps({"journal": journal.id, "host": tags["host"]})
         )
         run_tags = [RunTag(*tag) for tag in tags.items()]
-        with self.using() as client:
+        with self.using(to_write=True) as client:
             try:
                 client.log_batch(run.id, [], [resume_param], run_tags, synchronous=True)
             except MlflowException as error:
@@ -261,10 +299,6 @@ class Store(Connection):
                 client.delete_tag(run.id, "error")
         journal.write_receipt(run_id=run.id, experiment_id=run.experiment_id)
         return self.history(run, run_now.metrics)
-
-
-def _has_pending_records(run: StoredRun) -> bool:
-    return bool(run.journal and run.journal.pending_mark.exists())
 
 
 def _listed(runs: list[StoredRun]) -> str:

@@ -1,16 +1,20 @@
 """A run as it is read from the store, and the names of Ropeway's tags and files on it."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from ropeway.conf.tags import is_users_tag
 from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.tracking import liveness
 from ropeway.pipelines.tracking.goal import Goal
 from ropeway.pipelines.tracking.journal import Journal
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+    from mlflow.store.entities import PagedList
 
 ID_TAG = "ropeway.id"  # the first journal's id
 OWNER_TAG = "ropeway.journal"  # the folder of the journal that currently writes to the run
@@ -23,10 +27,14 @@ ARTIFACTS_TAG = "artifacts"  # JSON: each artifact's file count and bytes when t
 BEST_TAG = "sweep.best"  # on a sweep: the overrides of its best trial
 MIXED_TAG = "identity.mixed"  # what a resume changed; a run with this tag is never reused
 ATTEMPT_TAG = "ropeway.attempt."  # plus an attempt's id; other hosts find the run by this tag
+FOLDER_TAG = "project.folder"  # the working folder of the command that started the run
+VIEW_TAG = "sweep.view"  # on a sweep: the path of the UI's page that shows its trials
+CHECKPOINTS = "checkpoints"  # the folder among a run's artifacts
 CONFIG_FILE = "config/config.yaml"
 TRIALS_FILE = "sweep/trials.json"  # on a sweep: the id of each trial's run, reused ones included
 History = dict[str, dict[int, float]]  # by metric and step
 _PAGE = 200
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class StoredRun:
         object.__setattr__(self, "metrics", migrations.metrics(self.metrics))
 
     @classmethod
-    def of(cls, run: Any) -> "StoredRun":
+    def of(cls, run: "Run") -> "StoredRun":
         """Converts one of MLflow's `Run` objects."""
         info, data = run.info, run.data
         return cls(
@@ -88,6 +96,11 @@ class StoredRun:
         return "sweep.key" in self.tags
 
     @property
+    def has_ranked_its_trials(self) -> bool:
+        """Whether a sweep has come to its end, even if some of its trials failed."""
+        return self.status not in ("RUNNING", "KILLED")
+
+    @property
     def was_pruned(self) -> bool:
         return PRUNED_TAG in self.tags
 
@@ -120,6 +133,10 @@ class StoredRun:
         return Path(self.tags[OWNER_TAG]).name if OWNER_TAG in self.tags else None
 
     @property
+    def has_pending_records(self) -> bool:
+        return bool(self.journal and self.journal.pending_mark.exists())
+
+    @property
     def journal(self) -> Journal | None:
         """The journal that writes to the run, or None if this machine cannot read it."""
         journal = Journal(Path(self.tags.get(OWNER_TAG, "")))
@@ -139,6 +156,11 @@ class StoredRun:
         return self.status == "RUNNING" and liveness.has_recent_heartbeat(self.tags, heartbeat)
 
 
+def last_used_key() -> str:
+    """Returns the name of the tag that says when this user last typed a sweep's command."""
+    return "sweep.last_used." + re.sub(r"\W", "_", liveness.user_name())
+
+
 def can_resume(tags: Mapping[str, str]) -> bool:
     """Returns whether a run's tags show that it is resumable and has not diverged."""
     return "resumable" in tags and "diverged_at" not in tags
@@ -153,7 +175,7 @@ def tally(sizes: Iterable[tuple[str, float]]) -> dict[str, tuple[int, float]]:
     return totals
 
 
-def paged(search: Any, *arguments: Any) -> Iterator[Any]:
+def paged(search: Callable[..., "PagedList[_Found]"], *arguments: object) -> Iterator[_Found]:
     """Yields every result of an MLflow search function, page after page."""
     token = None
     while True:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ import psutil
 from ropeway import disk_cache
 from ropeway.errors import RunFailed
 from ropeway.pipelines.migrations.caches import OUTDATED
+from ropeway.pipelines.system.files import copy_whole, link_or_copy
 from ropeway.pipelines.tracking import liveness, registry, shards
 from ropeway.pipelines.tracking.client import reason
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.named_paths import NamedPaths
-from ropeway.pipelines.tracking.run_folders import CHECKPOINTS, separate_from_store
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
+from ropeway.pipelines.tracking.stored import CHECKPOINTS, ID_TAG, StoredRun
 
 Kind = Literal["folders", "checkpoints", "caches"]
 _IS_AN_INPUT = "named in a run's settings"
@@ -118,7 +118,7 @@ class Survey:
     def separate_folders(self) -> None:
         """Ends any sharing of files between the store and the folders of this user's runs."""
         for run in self._runs.values():
-            separate_from_store(run, self._store.tracking.dir)
+            _separate_from_store(run, self._store.tracking.dir)
 
     def _why_folder_stays(self, journal: Journal) -> str:
         if journal.is_alive():
@@ -144,7 +144,7 @@ class Survey:
             return "running"
         if run.id in self._registered or registry.REGISTERED_TAG in run.tags:
             return "registered"
-        if run.journal and run.journal.pending_mark.exists():
+        if run.has_pending_records:
             return "not delivered"
         return "can be resumed" if run.status != "FINISHED" and "resumable" in run.tags else ""
 
@@ -198,3 +198,41 @@ def _open_files() -> set[str]:
                 found.update(file.path for file in process.open_files())
                 found.update(file.path for file in process.memory_maps())
     return found
+
+
+def _separate_from_store(run: StoredRun, root: Path) -> None:
+    """Gives the run's folder under `root` its own copy of each file that has a hard link elsewhere.
+
+    A checkpoint that is one file with the store's is left to the store, as delivery would leave it.
+    """
+    journal = Journal(root / run.owner) if run.owner else None
+    if not (journal and journal.first_record()):
+        journal = run.journal
+    if not journal or not journal.is_writable() or journal.is_alive():
+        return
+    names: dict[int, list[Path]] = defaultdict(list)  # by inode
+    for file in journal.artifacts.rglob("*"):
+        if file.is_file() and not file.is_symlink():
+            names[file.stat().st_ino].append(file)
+    for first, *others in names.values():
+        if first.stat().st_nlink == 1 + len(others):
+            continue
+        if _is_the_stores_checkpoint(first, run):
+            first.unlink()
+            continue
+        try:
+            copy_whole(first, first)
+            for other in others:
+                link_or_copy(first, other)
+        except OSError as error:
+            raise RunFailed(
+                f"{first} is also the store's file, and cannot be replaced by a copy: "
+                f"{error.strerror}. Mend that, or delete {journal.artifacts}."
+            ) from error
+
+
+def _is_the_stores_checkpoint(file: Path, run: StoredRun) -> bool:
+    with suppress(OSError):
+        if run.local_artifacts and file.parent.name == CHECKPOINTS:
+            return file.samefile(run.local_artifacts / CHECKPOINTS / file.name)
+    return False

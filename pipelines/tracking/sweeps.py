@@ -1,54 +1,55 @@
-"""Finding a user's newest sweep in the store, and its best trial."""
+"""What the store holds about a sweep: when it was last used, its trials, and a view of them."""
 
 import json
-import re
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from pathlib import Path
 
-from ropeway.errors import UserError
-from ropeway.pipelines.reports import terminal
-from ropeway.pipelines.tracking import liveness
-from ropeway.pipelines.tracking.stored import BEST_TAG, TRIALS_FILE, WEIGHTS_TAG, StoredRun
-
-if TYPE_CHECKING:
-    from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking import ui
+from ropeway.pipelines.tracking.journal import Journal
+from ropeway.pipelines.tracking.store import Store
+from ropeway.pipelines.tracking.stored import (
+    ID_TAG,
+    TRIALS_FILE,
+    VIEW_TAG,
+    StoredRun,
+    last_used_key,
+)
 
 
 def last_used_tag() -> dict[str, str]:
     """Returns the tag that marks a sweep as the one whose command this user has just typed."""
-    user = re.sub(r"\W", "_", liveness.user_name())
-    return {f"sweep.last_used.{user}": f"{time.time():.3f}"}
+    return {last_used_key(): f"{time.time():.3f}"}
 
 
-def newest_sweep(store: "Store") -> StoredRun:
-    """Returns the sweep whose command this user typed last, which may have continued an old one."""
-    (key,), user = last_used_tag(), liveness.user_name()
-    sweeps = store.runs("tags.`sweep.key` LIKE '%'")
-    if used := [run for run in sweeps if key in run.tags or run.tags.get("mlflow.user") == user]:
-        return store.settled(max(used, key=lambda run: float(run.tags.get(key, run.started))))
-    raise UserError(
-        f"You have no sweep in tracking.experiment={store.tracking.experiment} of {store.name}. "
-        "Check both, or name a run."
-    )
+def trials_of(store: Store, sweep: StoredRun) -> list[StoredRun]:
+    """Returns the trials that a sweep ranked, reused ones included.
 
-
-def best_trial(store: "Store") -> StoredRun:
-    """Returns the run that `best` means, and prints its name.
-
-    If the best trial is a pipeline, this is the run that trained its weights.
+    For a sweep that has not ended, it returns all of the sweep's child runs too.
     """
-    sweep = newest_sweep(store)
-    if sweep.status in ("RUNNING", "KILLED"):
-        raise UserError(
-            f"best is a trial of your newest sweep, and {sweep} has not come to its end. "
-            "Let its command finish, or name a run."
-        )
-    if not sweep.tags.get(BEST_TAG):
-        raise UserError(
-            f"best is a trial of your newest sweep, and no finished trial of {sweep} has a "
-            "validation score that can rank it. Name a run."
-        )
-    trial = store.find(json.loads(store.text(sweep, TRIALS_FILE))[0])
-    run = store.find(trial.tags[WEIGHTS_TAG]) if WEIGHTS_TAG in trial.tags else trial
-    terminal.say(f"The best trial of {sweep} is {run}, with {sweep.tags[BEST_TAG]}.")
-    return run
+    children = list(store.runs(f"tags.`mlflow.parentRunId` = '{sweep.id}'", everywhere=True))
+    if TRIALS_FILE not in store.artifact_names(sweep, str(Path(TRIALS_FILE).parent)):
+        return children
+    trials = set(json.loads(store.text(sweep, TRIALS_FILE)))
+    if sweep.has_ranked_its_trials:  # other children were superseded
+        children = [run for run in children if run.tags.get(ID_TAG) in trials]
+    others = trials - {run.tags.get(ID_TAG) for run in children}
+    return children + [run for trial in sorted(others) for run in store.matches(trial)]
+
+
+def save_view(store: Store, sweep_id: str, ranked: Sequence[str], swept: Sequence[str]) -> str:
+    """Saves a view of a sweep's best trials by their swept settings, and returns its route.
+
+    The sweep and the `ranked` trials are given by the ids of their first journals.
+    """
+
+    def run_id(trial: str) -> str:  # a receipt saves a search
+        return Journal(store.tracking.dir / trial).receipt().get("run_id") or store.find(trial).id
+
+    sweep, goal = store.find(sweep_id), store.find(ranked[0]).goal
+    view = ui.view_of([run_id(trial) for trial in ranked[: ui.LINKED_RUNS]], swept, goal)
+    route = ui.view_route(sweep.experiment_id, sweep.id)
+    with store.using("a view of the trials", to_write=True) as client:
+        client.set_experiment_tag(sweep.experiment_id, ui.VIEW_PREFIX + sweep.id, view)
+        client.set_tag(sweep.id, VIEW_TAG, route)
+    return route

@@ -5,10 +5,13 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ropeway.pipelines.tracking.client import import_mlflow
 from ropeway.pipelines.tracking.run import Run
+
+if TYPE_CHECKING:
+    from mlflow.system_metrics.metrics.base_metrics_monitor import BaseMetricsMonitor
 
 _PREFIX = "system/"
 _INTERVAL_VARIABLE = "MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL"
@@ -41,7 +44,7 @@ def logging_system_metrics(run: Run) -> Iterator[None]:
         thread.join()
 
 
-def _monitors() -> list[Any]:
+def _monitors() -> list["BaseMetricsMonitor"]:
     import_mlflow()
     from mlflow.system_metrics.metrics import (
         cpu_monitor,
@@ -50,7 +53,7 @@ def _monitors() -> list[Any]:
         network_monitor,
     )
 
-    monitors: list[Any] = [
+    monitors: list[BaseMetricsMonitor] = [
         cpu_monitor.CPUMonitor(),
         disk_monitor.DiskMonitor(),
         network_monitor.NetworkMonitor(),

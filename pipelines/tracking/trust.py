@@ -9,7 +9,6 @@ import sys
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from ropeway.conf.build import locate
 from ropeway.conf.nested import flattened, targets_in
@@ -21,10 +20,11 @@ from ropeway.tracebacks import is_users_file
 # The libraries whose functions the manual uses as components. They only compute.
 _LIBRARIES = ("optax", "jax.nn", "flax.nnx", "sklearn.metrics")
 _DEFINED_IN = ("optax.", "jax._src.nn.", "jax.nn", "flax.nnx.nn.", "sklearn.metrics.")
+_PUBLIC_NAME = re.compile(r"[^\W_]\w*(\.[^\W_]\w*)+")  # with no part such as __builtins__
 _COMPONENT_GROUPS = ("dataset", "model", "task", "optimizer", "schedule")
 
 
-def require_harmless(settings: Mapping[str, Any], origin: str, tracking: TrackingConfig) -> None:
+def require_harmless(settings: Mapping[str, object], origin: str, tracking: TrackingConfig) -> None:
     """Refuses stored settings, by section, that would run code which this project did not choose.
 
     They may name Ropeway's components, those of `_LIBRARIES`, and the project's own modules.
@@ -59,9 +59,7 @@ def _is_harmless(target: str, tracking: TrackingConfig) -> bool:
     """Judges a target. It imports nothing but a listed library or a module of the project."""
     if any(target in _shipped(f"{group}/*") for group in _COMPONENT_GROUPS):
         return True
-    if not re.fullmatch(
-        r"[^\W_]\w*(\.[^\W_]\w*)+", target
-    ):  # no private name, such as __builtins__
+    if not _PUBLIC_NAME.fullmatch(target):
         return False
     is_in_library = target.startswith(tuple(f"{name}." for name in _LIBRARIES))
     modules = [] if is_in_library else _modules_along(target)

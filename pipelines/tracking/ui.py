@@ -1,15 +1,28 @@
-"""MLflow's web UI on the store, for this machine only."""
+"""MLflow's web UI: links to its pages, and serving it on this machine."""
 
+import json
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from typing import NoReturn
+from urllib.parse import quote
 
-from ropeway.conf.uris import sqlite_file
+from ropeway.conf.uris import is_server, sqlite_file
 from ropeway.errors import UserError
-from ropeway.pipelines.tracking.client import QUIET, artifact_root, connect
+from ropeway.pipelines.tracking.client import QUIET, connect
+from ropeway.pipelines.tracking.goal import Goal
+from ropeway.pipelines.tracking.relocation import artifact_root
+from ropeway.pipelines.tracking.stored import StoredRun
 
 HOST, DEFAULT_PORT = "127.0.0.1", 5000
+LINKED_RUNS = 50
+VIEW_PREFIX = "mlflow.sharedViewState."  # of the experiment's tags that hold saved views
+
+
+def address(store: str) -> str:
+    """Returns the URL that routes are added to: the store's server, or the `ui` command's."""
+    return f"{store}/" if is_server(store) else f"http://{HOST}:{DEFAULT_PORT}/"
 
 
 def route(experiment_id: str, run_id: str = "") -> str:
@@ -19,6 +32,53 @@ def route(experiment_id: str, run_id: str = "") -> str:
     """
     path = f"experiments/{experiment_id}/runs/{run_id}".rstrip("/")
     return f"#/{path}?workflowType=machine_learning"
+
+
+def comparison_route(runs: Sequence[StoredRun]) -> str:
+    """Returns the path to the page that compares runs. No link can choose what that page plots."""
+    ids = [run.id for run in runs[:LINKED_RUNS]]
+    experiments = sorted({run.experiment_id for run in runs})
+    lists = (quote(json.dumps(x, separators=(",", ":"))) for x in (ids, experiments))
+    return "#/compare-runs?runs={}&experiments={}".format(*lists)
+
+
+def view_route(experiment_id: str, key: str) -> str:
+    """Returns the path to the view that an experiment's tag `VIEW_PREFIX + key` holds."""
+    return f"{route(experiment_id)}&viewStateShareKey={key}"
+
+
+def view_of(run_ids: Sequence[str], settings: Sequence[str], goal: Goal) -> str:
+    """Returns a view that ranks runs beside their settings, and that has a chart of the same.
+
+    A link alone can filter and sort the table of runs. Columns and charts need a saved view.
+    """
+    monitored = f"best/val/{goal.monitor}"
+    metrics = monitored, f"test/{goal.headline}"
+    listed = ",".join(f"'{run_id}'" for run_id in run_ids)
+    chart = {
+        "uuid": "chart",
+        "type": "PARALLEL",
+        "metricSectionId": "trials",
+        "selectedParams": settings,
+        "selectedMetrics": [monitored],
+    }
+    view = {
+        "searchFilter": f"attributes.run_id IN ({listed})",
+        "orderByKey": f"metrics.`{monitored}`",
+        "orderByAsc": goal.direction == "min",
+        "selectedColumns": [
+            *(f"params.`{key}`" for key in settings),
+            *(f"metrics.`{name}`" for name in metrics),
+        ],
+        "runsHiddenMode": "SHOW_ALL",  # or the charts leave out all but ten
+        "compareRunCharts": [chart],
+        "compareRunSections": [
+            {"uuid": "trials", "name": "Trials", "display": True, "columns": 1},
+            *({"uuid": split, "name": split, "display": True} for split in ("val", "train")),
+        ],
+        "isAccordionReordered": True,  # which keeps these sections above those that MLflow adds
+    }
+    return json.dumps(view)
 
 
 def check_port(port: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ropeway.conf.credentials import REFERENCE
 from ropeway.conf.job import Job
 from ropeway.errors import UserError
-from ropeway.pipelines.tracking.concealing import keyed_hash
+from ropeway.pipelines.tracking.concealing import are_comparable, keyed_hash
 from ropeway.pipelines.tracking.identity import experiment_settings
 from ropeway.pipelines.tracking.stored import StoredRun
 
@@ -31,7 +31,7 @@ def changed_since(tags: Mapping[str, str], job: Job, *, if_in_doubt: bool = Fals
     return [
         key.removeprefix(PREFIX)
         for key, (old, new) in pairs.items()
-        if old != new and (if_in_doubt or old.partition(":")[0] == new.partition(":")[0])
+        if old != new and (if_in_doubt or are_comparable(old, new))
     ]
 
 

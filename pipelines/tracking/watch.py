@@ -2,16 +2,20 @@
 
 A worker keeps modules, data and traced models from job to job, so a later job may use what an
 earlier one read without reading it again. A job therefore depends on all that its process has seen.
+
+Python has an audit event for files, and no hook for the other two. So this module, and no other,
+changes two things in Python: its loader of source files, and the class of `os.environ`.
 """
 
 import functools
+import importlib.machinery
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from ropeway.conf import build
@@ -19,8 +23,8 @@ from ropeway.conf.job import Job
 from ropeway.conf.nested import leaves
 from ropeway.disk_cache import cache_folder
 from ropeway.interpreter import environment
-from ropeway.pipelines.tracking.imports import Imports, load_from_source
-from ropeway.pipelines.tracking.reads import Kind, Reads, is_no_input, is_of_the_session
+from ropeway.pipelines.tracking.imports import Imports, is_users
+from ropeway.pipelines.tracking.reads import Kind, Read, Reads, is_no_input, is_of_the_session
 from ropeway.tracebacks import is_installed, is_ours, is_users_file
 
 # Native libraries open such files unseen, so one counts if the code or a setting names it.
@@ -38,6 +42,8 @@ _NOT_DATA = (
     "/dev/shm/joblib",
 )
 _EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect", "tempfile.mkdtemp"))
+_IMPORTING = ("importlib.metadata", "importlib_metadata", "zipimport", "linecache")
+_is_users_file = functools.cache(is_users_file)
 
 
 class Watch:
@@ -45,8 +51,8 @@ class Watch:
 
     def __init__(self) -> None:
         self.on_change: Callable[[], object] = lambda: None
-        self.imports = Imports(lambda: self.on_change())
-        self.reads = Reads(lambda: self.on_change())
+        self.imports = Imports()
+        self.reads = Reads()
         self._packages: set[str] = set()  # a `_target_`'s package is the user's, even if installed
         self._made: set[str] = set()  # the files and folders that the current job has created
         self._thread = threading.get_ident()  # the one that runs the current job
@@ -62,19 +68,26 @@ class Watch:
         self._thread = threading.get_ident()
         if packages := {module.partition(".")[0] for module in job.users_modules}:
             self._packages |= packages
-            _listen()
+            _report_files_and_variables()
             config = job.config.model_dump(mode="json", exclude={"dataset", "input", "tracking"})
             given = (x for path, x in leaves(config) if path != ("model", "pretrained"))
             self._note_named((x for x in given if isinstance(x, str)), Path())
 
+    def note(self, kind: Kind, name: str, state: str | None = None) -> None:
+        """Records that the user's code has read something."""
+        if self.reads.add(Read(kind, name), state):
+            self.on_change()
+
     def note_module(self, name: str, file: str, source: bytes) -> None:
-        _listen()
-        self.imports.add(name, file, source)
+        """Records a module that is being loaded, and the files that it names."""
+        _report_files_and_variables()
+        module = self.imports.add(name, file, source)
+        self.on_change()
         if any(suffix.encode() in source for suffix in _READ_NATIVELY):
-            texts = (x for each in self.imports.modules() if each.file == file for x in each.texts)
-            self._note_named(texts, Path(), Path(file).parent)
+            self._note_named(module.texts, Path(), Path(file).parent)
 
     def note_event(self, event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+        """Records the file or folder of an audit event, if it is an input of the user's code."""
         given = "." if arguments[0] is None else arguments[0]
         if not isinstance(given, str | bytes | os.PathLike) or not self._is_for_the_user(frame):
             return
@@ -85,21 +98,23 @@ class Watch:
             return
         elif event in ("os.listdir", "os.scandir"):
             if not any(map(is_no_input, Path(os.path.relpath(path)).parts)):
-                self.reads.add(Kind.LISTING, str(path))
+                self.note(Kind.LISTING, str(path))
         elif path.is_file() or not path.exists():
-            self.reads.add(Kind.FILE, str(path))
+            self.note(Kind.FILE, str(path))
 
     def note_variable(self, name: str, frame: FrameType | None) -> None:
+        """Records a variable that is read for the user's code."""
         if not self._is_for_the_user(frame):
             return
         if not is_of_the_session(name) or any(name in x.texts for x in self.imports.modules()):
-            self.reads.add(Kind.VARIABLE, name)
+            self.note(Kind.VARIABLE, name)
 
     def note_all_variables(self, frame: FrameType | None) -> None:
+        """Records that the user's code itself goes through the whole environment."""
         while frame and frame.f_globals.get("__name__") in ("os", "collections.abc"):
             frame = frame.f_back
         if frame and self._is_users(frame):
-            self.reads.add(Kind.ENVIRONMENT, "")
+            self.note(Kind.ENVIRONMENT, "")
 
     def _note_named(self, texts: Iterable[str], *folders: Path) -> None:
         """Notes the files that these texts name, whole or as the end of a path that code builds."""
@@ -108,13 +123,13 @@ class Watch:
             if not (files := [x / name for x in folders if os.path.isfile(x / name)]):  # noqa: PTH113
                 ends.append(name)
             for path in files:
-                self.reads.add(Kind.FILE, str(path.absolute()))
+                self.note(Kind.FILE, str(path.absolute()))
         for top in {folder.absolute() for folder in folders} if ends else ():
             for folder, inner, names in os.walk(top):
                 inner[:] = [x for x in inner if not is_no_input(x) and x != "site-packages"]
                 for file in (f"{folder}/{name}" for name in names):
                     if file.endswith(tuple(ends)) and self._is_data(Path(file)):
-                        self.reads.add(Kind.FILE, file)
+                        self.note(Kind.FILE, file)
 
     def _is_data(self, path: Path) -> bool:
         file = str(path)
@@ -147,32 +162,31 @@ class Watch:
         return package in self._packages or _is_users_file(frame.f_code.co_filename)
 
 
-_IMPORTING = ("importlib.metadata", "importlib_metadata", "zipimport", "linecache")
-_is_users_file = functools.cache(is_users_file)
-_watches: list[Watch] = []  # the current one, if there is any
+_current: Watch | None = None
 
 
 def current() -> Watch | None:
     """Returns the watch of this process, or None if it runs no job."""
-    return _watches[0] if _watches else None
+    return _current
 
 
 def start() -> Watch:
     """Returns the watch of this process. Call it before any of the user's code is loaded."""
+    global _current
     _report_modules()
-    if not _watches:
-        _watches.append(Watch())
-    return _watches[0]
+    _current = _current or Watch()
+    return _current
 
 
 @contextmanager
 def watching() -> Iterator[Watch]:
     """Yields the watch of this process, which lasts for the block unless it began earlier."""
-    earlier = list(_watches)
+    global _current
+    earlier = _current
     try:
         yield start()
     finally:
-        _watches[:] = earlier
+        _current = earlier
 
 
 @contextmanager
@@ -186,32 +200,43 @@ def working_on(job: Job) -> Iterator[None]:
 
 @functools.cache
 def _report_modules() -> None:
-    def on_load(name: str, file: str, source: bytes) -> None:
-        for watch in _watches:
-            watch.note_module(name, file, source)
+    """Makes Python compile the user's modules afresh, and report the text of each.
 
-    load_from_source(on_load)
+    Cached bytecode can miss an edit within a second, and old code would then run under a new hash.
+    A finder in `sys.meta_path` would not see a module that is loaded by its file's path.
+    """
+    loader = importlib.machinery.SourceFileLoader
+    cached = loader.get_code
+
+    def get_code(self: importlib.machinery.SourceFileLoader, name: str) -> CodeType | None:
+        if not is_users(name, self.path):
+            return cached(self, name)
+        source = self.get_data(self.path)
+        if watch := _current:
+            watch.note_module(name, self.path, source)
+        return self.source_to_code(source, self.path)
+
+    loader.get_code = get_code  # type: ignore[method-assign, assignment]
 
 
 @functools.cache
-def _listen() -> None:
+def _report_files_and_variables() -> None:
     """Starts to report files and variables. That slows tracing a little, and cannot be undone."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS:
-            for watch in _watches:
-                watch.note_event(event, arguments, sys._getframe().f_back)
+        if event in _EVENTS and (watch := _current):
+            watch.note_event(event, arguments, sys._getframe().f_back)
 
     class Environment(type(os.environ)):  # type: ignore[misc]
         """The environment, for which Python has no audit event."""
 
         def __getitem__(self, name: str) -> str:
-            for watch in _watches:
+            if watch := _current:
                 watch.note_variable(name, sys._getframe().f_back)
             return super().__getitem__(name)
 
         def __iter__(self) -> Iterator[str]:
-            for watch in _watches:
+            if watch := _current:
                 watch.note_all_variables(sys._getframe().f_back)
             return super().__iter__()
 

@@ -1,8 +1,11 @@
 """The store under stress."""
 
-from contextlib import ExitStack
+import signal
+import sqlite3
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ropeway.pipelines.tracking.client import connect
@@ -60,3 +63,32 @@ def test_a_servers_outage_loses_no_metric(mlflow, tmp_path):
         Path("outputs").rename("gone")
         ropeway(f"resume latest train.steps=45 tracking.uri={url}")
         assert steps(mlflow, run) == list(range(1, 46))
+
+
+@pytest.mark.parametrize(("sweep", "lock"), [("", "EXCLUSIVE"), ("-m seed=range(1)", "IMMEDIATE")])
+def test_ctrl_c_does_not_wait_for_a_locked_store_and_loses_nothing(sweep, lock, mlflow):
+    command = f"{sweep} {SMALL} tracking.wait=300 {callback(WaitAt, step=20)}"
+    with ExitStack() as stack:
+        process = stack.enter_context(start(command))
+        stack.callback(process.kill)
+        wait_for(Path("waiting").exists)
+        stack.enter_context(closing(sqlite3.connect("mlflow.db", 60))).execute(f"BEGIN {lock}")
+        process.send_signal(signal.SIGINT)
+        Path("go").touch()
+        _, warning = process.communicate(timeout=18)  # MLflow waits 20 seconds for each request
+    assert (process.returncode, "locked. They wait on disk" in warning) == (130, True)
+    ropeway("sync")
+    assert runs(mlflow)[0].info.status == "KILLED"
+    assert steps(mlflow, runs(mlflow)[-1])[:20] == list(range(1, 21))
+
+
+def test_ctrl_c_stops_a_command_that_is_waiting_to_read_a_locked_store(mlflow):
+    with ExitStack() as stack:
+        stack.enter_context(closing(sqlite3.connect("mlflow.db"))).execute("BEGIN EXCLUSIVE")
+        process = stack.enter_context(start("runs"))
+        stack.callback(process.kill)
+        store = str(Path("mlflow.db").resolve())
+        wait_for(lambda: store in [file.path for file in psutil.Process(process.pid).open_files()])
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=10)
+    assert process.returncode == 130

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import signal
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -96,9 +97,55 @@ def test_the_best_trials_command_gives_its_weights_when_run_alone(swept, mlflow)
     assert runs(mlflow)[0].data.tags["weights.sha256"] == best.tags["weights.sha256"]
 
 
+@contextmanager
+def browsing(folder):
+    """Yields a browser's page, and the URL of the UI on a folder's store."""
+    needs(chromium := shutil.which("chromium"), "Debian's chromium")
+    with (
+        serving(f"tracking.uri=sqlite:///{folder / 'mlflow.db'}") as (url, _),
+        sync_playwright() as playwright,
+    ):
+        offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
+        page.set_viewport_size({"width": 1700, "height": 1250})
+        yield page, url
+
+
+def link_in(output):
+    return re.search(r"/#/\S+", output)[0]
+
+
+def test_its_link_shows_its_trials_by_the_swept_settings_and_the_monitored_metric(mlflow, tmp_path):
+    sweep = f"-m {SMALL.replace('model=mlp', '')} train.steps=2 sweep.workers=1 model=mlp,lenet5"
+    ropeway(f"{sweep} optimizer.lr=0.001,0.2")  # one half is reused, and the other is left out
+    link = link_in(ropeway(f"{sweep} optimizer.lr=0.001,0.03").stdout)
+    assert link_in(ropeway("compare").stdout) == link
+    trials = [run.data for run in children(mlflow) if run.data.params["optimizer.lr"] != "0.2"]
+    trials.sort(key=lambda trial: trial.metrics["best/val/loss"])
+    assert (len(trials), len(children(mlflow))) == (4, 6)
+
+    def column(name):
+        cells = page.locator(f'.ag-cell[col-id="{name}"]')
+        expect(cells).to_have_count(4, timeout=60_000)
+        from_the_top = sorted(cells.all(), key=lambda cell: cell.bounding_box()["y"])
+        return [cell.inner_text() for cell in from_the_top]
+
+    with browsing(tmp_path) as (page, url):
+        page.goto(url + link)
+        for key in "model", "optimizer.lr":
+            assert column(f"params.`{key}`") == [trial.params[key] for trial in trials]
+        scores = [trial.metrics["best/val/loss"] for trial in trials]
+        assert list(map(float, column("metrics.`best/val/loss`"))) == pytest.approx(
+            scores, abs=1e-3
+        )
+        page.locator('label:has(input[value="CHART"])').click()
+        axes = page.locator(".parcoords .label")
+        expect(axes).to_have_text(["model", "optimizer.lr", "best/val/loss"], timeout=60_000)
+
+
 def test_compare_groups_the_seeds_and_its_link_opens_mlflows_page(swept, tmp_path):
     folder, client, _, _ = swept
-    output = ropeway(f"compare --output {tmp_path}", cwd=folder).stdout
+    ropeway(f"compare --output {tmp_path}", cwd=folder)
     rows = json.loads((tmp_path / "comparison.json").read_text())["rows"]
     scores = [
         r.data.metrics["best/val/loss"]
@@ -113,15 +160,10 @@ def test_compare_groups_the_seeds_and_its_link_opens_mlflows_page(swept, tmp_pat
         "3"
     ] * 4
 
-    needs(chromium := shutil.which("chromium"), "Debian's chromium")
-    with (
-        serving(f"tracking.uri=sqlite:///{folder / 'mlflow.db'}") as (url, _),
-        sync_playwright() as playwright,
-    ):
-        offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
-        page.set_viewport_size({"width": 1700, "height": 1250})
-        page.goto(url + re.search(r"/#/compare-runs\S+", output)[0])
+    # With a metric of the user's choice, the link is not to the sweep's own view.
+    output = ropeway("compare --metric best/val/loss", cwd=folder).stdout
+    with browsing(folder) as (page, url):
+        page.goto(url + link_in(output))
         expect(page.get_by_text("Comparing 12 Runs")).to_be_visible(timeout=90_000)
         expect(page.get_by_role("row", name=re.compile("^optimizer.lr"))).to_contain_text("0.003")
         # The metrics are a virtual grid, which holds only the first runs' columns: the best row's.
