@@ -44,7 +44,7 @@ class Identity:
     settings: str
     data: str
     inputs: str  # other runs' outputs, pretrained weights, and what is to be predicted
-    code: str  # Ropeway's only; the user's code is known once the job has run: see `tracking.code`
+    code: str  # Ropeway's only; the user's is known once the job has run: see `provenance`
     device: str  # the device that is really used, and the number of them
     kernels: str = ""  # any kernels that replace those of the device's compiler
 

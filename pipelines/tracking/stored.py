@@ -112,8 +112,9 @@ class StoredRun:
 
     @property
     def kernels(self) -> str:
-        """The kernels that the run last computed with."""
-        return self.tags.get("device.kernels", DEFAULT_KERNELS)
+        """The kernels that the run last computed with, or was about to if it died before that."""
+        planned = self.tags.get("identity.kernels") or DEFAULT_KERNELS
+        return self.tags.get("device.kernels", planned)
 
     @property
     def users_tags(self) -> dict[str, str]:

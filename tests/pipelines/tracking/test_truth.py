@@ -82,6 +82,14 @@ def test_a_live_run_cannot_be_resumed_and_a_dead_one_only_once(mlflow):
     assert [run.status for run in store().runs()] == ["FINISHED"]
 
 
+def test_a_trial_that_died_as_it_started_has_the_kernels_of_its_identity(mlflow):
+    tracking = job().config.tracking
+    spec = RunSpec(Journal.new(tracking.dir), "run", tags={"identity.kernels": "oneDNN 3.2"})
+    with start_run(tracking, spec):
+        pass
+    assert store().find("run").kernels == "oneDNN 3.2"  # so its resume changes none, and is reused
+
+
 def test_late_records_of_a_replaced_process_are_dropped(mlflow):
     with started() as first:
         first.metrics({"loss": 1}, 1)
