@@ -44,7 +44,7 @@ class Identity:
     settings: str
     data: str
     inputs: str  # other runs' outputs, pretrained weights, and what is to be predicted
-    code: str  # Ropeway's only; the user's code is known once the job has run: see `tracking.code`
+    code: str  # Ropeway's only; the user's is known once the job has run: see `provenance`
     device: str  # the device that is really used, and the number of them
     kernels: str = ""  # any kernels that replace those of the device's compiler
 
@@ -86,7 +86,7 @@ def stage_settings(job: Job, named: Collection[str]) -> dict[str, Any]:
     return {k: x for k, x in (given | flattened(own, "pipeline.")).items() if k not in job.inputs}
 
 
-def targets(settings: Mapping[str, Any]) -> tuple[str, ...]:
+def targets(settings: Mapping[str, object]) -> tuple[str, ...]:
     """Returns the value of every `_target_` among flat settings."""
     return tuple(targets_in(dict(settings)))
 
@@ -110,7 +110,7 @@ def compiled_settings(experiment: Experiment) -> dict[str, Any]:
     return fixed | {"optimizer.weight_decay": bool(experiment.optimizer.weight_decay)}
 
 
-def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
+def differences(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, str]:
     """Returns a phrase for each key whose value differs."""
     absent = "absent"
     pairs = {key: (before.get(key, absent), after.get(key, absent)) for key in {**before, **after}}
