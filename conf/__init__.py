@@ -4,7 +4,7 @@ Read `schema` and `job` for what the rest of Ropeway gets, `composer` for how it
 `build` for how a `_target_` is then called. The other modules fall into four groups:
 
 - The command line: `flags`, `overrides` and `sweeping`.
-- The steps of composing: `assignment`, `inherited`, `advice`, `stages` and `resolvers`.
+- The steps of composing: `draft`, `inherited`, `advice`, `stages` and `resolvers`.
 - Hydra itself: `hydra_internals`, which alone uses its private API, `hydra_settings` and
   `mistakes`.
 - Secrets: `hiding` finds them in a config, and `credentials` keeps them out of what is stored.

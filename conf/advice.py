@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf
 
-from ropeway.conf.assignment import Draft, fields_of, resolved
+from ropeway.conf.draft import Draft, fields_of, resolved
 from ropeway.conf.inherited import Inherited
 from ropeway.conf.overrides import as_line, escaped, key_of
 from ropeway.conf.paths import anchored_weights, kind_of_source

@@ -5,11 +5,11 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import hydra.utils
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ropeway.arguments import lacking, parameters_of, taken, takes_any
 from ropeway.conf.credentials import require_restored
+from ropeway.conf.hydra_internals import import_object
 from ropeway.conf.mistakes import invalid_value, unknown_setting
 from ropeway.conf.nested import targets_in
 from ropeway.conf.schema import Component, Config
@@ -24,7 +24,7 @@ _FOR_HYDRA = ("_args_", "_partial_", "_recursive_", "_convert_")
 def locate(component: Component, key: str) -> Callable[..., Any]:
     """Imports and returns the function or class that a component's `_target_` names."""
     try:
-        target = hydra.utils._locate(component.target)
+        target = import_object(component.target)
     except (ImportError, ValueError) as error:
         cause = error.__cause__ or error
         if isinstance(cause, UserError):  # a module that needs an extra says so

@@ -13,8 +13,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
 from ropeway.conf.advice import Adviser, with_timms_weights
-from ropeway.conf.assignment import Draft, resolved
 from ropeway.conf.credentials import require_restored
+from ropeway.conf.draft import Draft, resolved
 from ropeway.conf.hiding import hidden_in, with_passwords_as_text
 from ropeway.conf.hydra_internals import Loader, as_dict
 from ropeway.conf.hydra_settings import HydraSettings, swept_in_files

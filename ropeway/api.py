@@ -116,7 +116,7 @@ def load(run: "str | Result", *overrides: str) -> "TrainedModel":
         [0, 1]
     """
     from ropeway.pipelines.library.model import TrainedModel
-    from ropeway.pipelines.tracking.dependencies import note_load
+    from ropeway.pipelines.tracking.provenance.dependencies import note_load
 
     note_load(reference := run.run_id if isinstance(run, Result) else run, overrides)
     return TrainedModel(reference, overrides)
@@ -124,8 +124,8 @@ def load(run: "str | Result", *overrides: str) -> "TrainedModel":
 
 def _note_use_of_the_store(function: str) -> None:
     """Keeps a job whose code lists or starts runs from being reused. It does nothing elsewhere."""
-    if "ropeway.pipelines.tracking.watch" in sys.modules:  # as in every job; the import is slow
-        from ropeway.pipelines.tracking.dependencies import note_use_of_the_store
+    if "ropeway.pipelines.tracking.provenance.watch" in sys.modules:  # as in every job
+        from ropeway.pipelines.tracking.provenance.dependencies import note_use_of_the_store
 
         note_use_of_the_store(function)
 

@@ -15,7 +15,6 @@ from hypothesis import settings
 
 from ropeway.conf.scheduler import JOB_VARIABLES
 from ropeway.pipelines.tracking.client import QUIET, connect
-from tests.support.preloading import CONFIGS_VARIABLE, share_composed_configs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -73,11 +72,6 @@ def pytest_configure(config):
     if "XLA_FLAGS" not in os.environ:
         os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # the same kernels on every machine
         os.environ["XLA_FLAGS"] = QUICK_COMPILING if _xla_knows(QUICK_COMPILING) else ""
-    if _is_controller(config):
-        configs = tempfile.TemporaryDirectory(prefix="ropeway-configs-")
-        config.add_cleanup(configs.cleanup)
-        os.environ[CONFIGS_VARIABLE] = configs.name
-    share_composed_configs()
     gc.set_threshold(100_000)  # importing and tracing make millions of lasting objects
 
     from ropeway.devices.runtime import start_jax

@@ -8,7 +8,7 @@ model:
   _target_: ropeway.models.bert.Bert
   pretrained: true  # false trains a small encoder from scratch, with a vocabulary from the data
   usual_weights: [sentence-transformers/all-MiniLM-L6-v2, sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2]
-  family: null  # bert, distilbert, roberta or xlm-roberta; null is bert
+  family: null  # a model_type of transformers, such as roberta or distilbert; null is bert
   layers: null  # transformer blocks; null is 2
   width: null  # the embedding size; null is 128
   heads: null  # attention heads; null is 4

@@ -1,6 +1,6 @@
 # A decoder-only language model. With model.pretrained, null settings come from the pretrained model's config.json.
 _target_: ropeway.models.gpt.Gpt
-family: null  # llama, mistral, qwen2, qwen3 or gpt2; null is llama
+family: null  # a model_type of transformers, such as qwen3 or gpt2; null is llama
 layers: null  # transformer blocks; null is 4
 width: null  # the embedding size; null is 128
 heads: null  # attention heads; null is 4

@@ -7,6 +7,7 @@ from flax import nnx
 from ropeway.conf.schema import TrainConfig
 from ropeway.devices.target import Target
 from ropeway.errors import UserError
+from ropeway.models.protocols import says
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.data.augmentation import Augmentation
 from ropeway.pipelines.data.packing import Packing
@@ -50,7 +51,9 @@ def make_batches(assembly: Assembly, target: Target | None = None) -> Batches:
 
 def make_trimming(assembly: Assembly) -> Trimming | None:
     """Returns how an experiment's texts lose their padding, or None if they keep it."""
-    are_indifferent = all(_ignores_padding(x.network) for x in assembly.teachers.values())
+    are_indifferent = all(
+        says(x.network.structure, "ignores_padding") for x in assembly.teachers.values()
+    )
     if assembly.experiment.augment.own or not are_indifferent:  # the first may lengthen a text
         return None
     return trimming_for(assembly.data.train, assembly.blueprint, assembly.network)
@@ -59,12 +62,12 @@ def make_trimming(assembly: Assembly) -> Trimming | None:
 def trimming_for(split: Split, blueprint: Blueprint, network: Network) -> Trimming | None:
     """Returns a trimming for a split, if padding makes no difference to the model and the task."""
     text, is_built_in = blueprint.schema.text, blueprint.task.target in BUILT_IN.values()
-    is_safe = is_built_in and _ignores_padding(network) and split.examples.lengths is not None
+    is_safe = (
+        is_built_in
+        and says(network.structure, "ignores_padding")
+        and split.examples.lengths is not None
+    )
     return Trimming.fitted_to(split, text.name) if text and is_safe else None
-
-
-def _ignores_padding(network: Network) -> bool:
-    return getattr(network.structure, "ignores_padding", False)
 
 
 def packs(assembly: Assembly) -> bool:

@@ -19,7 +19,8 @@ from pydantic import ValidationError
 
 from ropeway.conf.advice import Advice
 from ropeway.conf.nested import is_users_target, targets_in
-from ropeway.conf.schema import Component, DatasetConfig, anchored_weights, kind_of_source
+from ropeway.conf.paths import anchored_weights, kind_of_source
+from ropeway.conf.schema import Component, DatasetConfig
 from ropeway.errors import UserError
 from ropeway.interpreter import python_command
 from ropeway.pipelines.assembly.factories import resolve_task, task_class

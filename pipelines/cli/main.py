@@ -15,7 +15,7 @@ from ropeway.errors import Interrupted, RopewayError
 from ropeway.pipelines.cli.subcommands import SUBCOMMANDS, run_subcommand
 from ropeway.pipelines.launch.process import message_of, prepare_process, users_errors_explained
 from ropeway.pipelines.reports.terminal import command
-from ropeway.pipelines.tracking.watch import watching
+from ropeway.pipelines.tracking.provenance.watch import watching
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

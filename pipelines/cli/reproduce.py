@@ -15,11 +15,10 @@ from ropeway.pipelines.launch.running import execute
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.command import Command
 from ropeway.pipelines.scheduling.search.space import Space
-from ropeway.pipelines.tracking import dependencies, provenance, variables
 from ropeway.pipelines.tracking.identity import differences, experiment_settings
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.names import run_name
-from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.provenance import dependencies, recording, variables
+from ropeway.pipelines.tracking.run import RunSpec, run_name
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import PLACES_TAG, StoredRun
 
@@ -109,8 +108,8 @@ def _changes(
 
 def _origins(store: Store, run: StoredRun, job: Job) -> dict[str, Mapping[str, object]]:
     """Returns what a run was made from: its settings, data, code, packages and device."""
-    code = json.loads(store.text(run, provenance.CODE_FILE))
-    requirements = store.text(run, provenance.PACKAGES_FILE).splitlines()
+    code = json.loads(store.text(run, recording.CODE_FILE))
+    requirements = store.text(run, recording.PACKAGES_FILE).splitlines()
     packages = dict(line.split("==", 1) for line in requirements)
     return {
         "Settings": experiment_settings(job.config),

@@ -9,7 +9,6 @@ A transform may overwrite the images that it is given, because allocating memory
 crop or a flip.
 """
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.random import RandomState
 
+from ropeway.arguments import parameters_of
 from ropeway.errors import UserError, shape_text
 from ropeway.pipelines.data.fields.values import map_fields, shapes_text
 from ropeway.pipelines.data.source import Source
@@ -172,7 +172,7 @@ class Augmentation:
 
     @cached_property
     def _taking_labels(self) -> set[str]:
-        return {k for k, x in self.own.items() if "labels" in inspect.signature(x).parameters}
+        return {k for k, x in self.own.items() if "labels" in parameters_of(x)}
 
     def _transform_with_masks(
         self, name: str, images: np.ndarray, masks: np.ndarray, random: RandomState

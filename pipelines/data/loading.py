@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 
-from ropeway.conf.build import build, parameters
+from ropeway.arguments import taken
+from ropeway.conf.build import build, locate
 from ropeway.conf.schema import DatasetConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fitting import encoded, fit_schema, normalizes
 from ropeway.pipelines.data.joining import joined
-from ropeway.pipelines.data.readers.checks import check_source
-from ropeway.pipelines.data.readers.items import as_source
+from ropeway.pipelines.data.readers.sources.checks import check_source
+from ropeway.pipelines.data.readers.sources.given import as_source
 from ropeway.pipelines.data.refusing import refusing
 from ropeway.pipelines.data.seeding import torch_seeded
 from ropeway.pipelines.data.source import Source
@@ -58,7 +59,7 @@ def read_dataset(
     offered: dict[str, object] = {"label_kind": label_kind, "trained_with": trained_with}
     offered |= config.model_dump(include={"split_seed", "image_size", "infer_splits"})
     offered |= config.model_dump(include={"normalize", "input_kind"}, exclude_none=True)
-    named = {name: x for name, x in offered.items() if name in parameters(config, "dataset")}
+    named = taken(locate(config, "dataset"), offered)
     laziness = config.reading_threads, config.fingerprint
 
     def read() -> Source:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ropeway.pipelines.system.hashes import sha256
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import (
     Indexable,
@@ -287,7 +288,3 @@ def _label_hash(labels: Indexable) -> str:
         running.update(labels[rows].astype(labels.dtype if is_mask else "<f8").tobytes())
     return running.hexdigest()
 
-
-def sha256(content: bytes) -> str:
-    """Returns the SHA-256 of some bytes, in hexadecimal."""
-    return hashlib.sha256(content).hexdigest()

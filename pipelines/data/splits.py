@@ -11,7 +11,8 @@ import numpy as np
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.values import device_type, fields_of, map_fields
-from ropeway.pipelines.data.source import Examples, Source, classes_of, sha256
+from ropeway.pipelines.data.source import Examples, Source, classes_of
+from ropeway.pipelines.system.hashes import sha256
 
 # "inputs", which are an array or a dict of them, and any "labels", "weights" and "known".
 Batch = dict[str, Any]

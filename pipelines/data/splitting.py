@@ -9,8 +9,9 @@ import numpy as np
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.duplicates import originals
-from ropeway.pipelines.data.source import Source, sha256
+from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset, Split
+from ropeway.pipelines.system.hashes import sha256
 
 Cut = tuple[np.ndarray, np.ndarray]  # the rows that are held out, and those that remain
 

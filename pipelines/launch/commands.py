@@ -13,8 +13,7 @@ from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.scheduling.command import Command
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.names import run_name
-from ropeway.pipelines.tracking.run import RunSpec
+from ropeway.pipelines.tracking.run import RunSpec, run_name
 
 
 def single(composer: Composer, overrides: Sequence[str]) -> Command:

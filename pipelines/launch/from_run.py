@@ -13,8 +13,9 @@ from ropeway.conf.inherited import (
 from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened
 from ropeway.conf.overrides import key_of, quoted
+from ropeway.conf.paths import kind_of_source
 from ropeway.conf.scheduler import job_variable
-from ropeway.conf.schema import AVERAGE, INITIAL, Config, TrackingConfig, kind_of_source
+from ropeway.conf.schema import AVERAGE, INITIAL, Config, TrackingConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.tracking.store import Store

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-from ropeway.conf.assignment import EXPERIMENT_VARIABLE
 from ropeway.conf.composer import Composer
 from ropeway.conf.credentials import without_credentials
+from ropeway.conf.draft import EXPERIMENT_VARIABLE
 from ropeway.conf.overrides import key_of
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import is_server

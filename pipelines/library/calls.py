@@ -15,8 +15,8 @@ from ropeway.pipelines.launch.process import message_of, prepare_process, users_
 from ropeway.pipelines.launch.running import execute
 from ropeway.pipelines.library.rows import row_of
 from ropeway.pipelines.reports.terminal import warnings_also_to
+from ropeway.pipelines.tracking.provenance.watch import watching
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.watch import watching
 
 
 def run(answer_file: str, warnings_file: str, *overrides: str) -> None:

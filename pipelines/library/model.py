@@ -21,7 +21,7 @@ from flax import nnx
 
 from ropeway.conf.composer import Composer
 from ropeway.conf.overrides import key_of, quoted, with_text_quoted
-from ropeway.conf.schema import anchored_weights, kind_of_source
+from ropeway.conf.paths import anchored_weights, kind_of_source
 from ropeway.devices.choose import choose
 from ropeway.devices.target import Target, require_precision
 from ropeway.errors import UserError
@@ -31,14 +31,14 @@ from ropeway.pipelines.data.fields.sampling import Prompting, Sampling, as_text,
 from ropeway.pipelines.data.fields.tokenizer import TextError
 from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
-from ropeway.pipelines.data.readers.unlabelled import Unlabelled, from_memory, read_unlabelled
 from ropeway.pipelines.data.splits import Split
+from ropeway.pipelines.data.unlabelled import Unlabelled, from_memory, read_unlabelled
 from ropeway.pipelines.launch.from_run import JobMaker
 from ropeway.pipelines.stages.loading import open_model
 from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.tasks.decoding import context_of, decoder_of
 from ropeway.pipelines.tasks.task import Predictions, Task
-from ropeway.pipelines.tracking import code
+from ropeway.pipelines.tracking.provenance import code
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.training.evaluation import Predictor

@@ -16,7 +16,7 @@ from ropeway.pipelines.scheduling.reports import leaderboard
 from ropeway.pipelines.scheduling.scheduler import Scheduler
 from ropeway.pipelines.scheduling.search.space import Space
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
-from ropeway.pipelines.tracking import variables
+from ropeway.pipelines.tracking.provenance import variables
 from ropeway.pipelines.tracking.run import Run, RunSpec
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun

@@ -10,9 +10,10 @@ from ropeway.conf.credentials import redacted
 from ropeway.conf.job import Job
 from ropeway.conf.scheduler import slurm_job, slurm_restarts
 from ropeway.pipelines.scheduling.workers.preflight import Inspection
-from ropeway.pipelines.tracking import code, dependencies, identity, registry
-from ropeway.pipelines.tracking.concealing import private_digest
+from ropeway.pipelines.tracking import identity, registry
 from ropeway.pipelines.tracking.identity import Identity
+from ropeway.pipelines.tracking.provenance import code, dependencies
+from ropeway.pipelines.tracking.provenance.concealing import private_digest
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun
 

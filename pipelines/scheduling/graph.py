@@ -16,7 +16,7 @@ from ropeway.pipelines.system.hashes import digest
 from ropeway.pipelines.tracking.goal import Goal
 from ropeway.pipelines.tracking.identity import settings
 from ropeway.pipelines.tracking.journal import Journal, fold
-from ropeway.pipelines.tracking.names import run_name
+from ropeway.pipelines.tracking.run import run_name
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, PRUNED_TAG, History, StoredRun
 

@@ -8,7 +8,7 @@ from ropeway.conf.schema import Config
 from ropeway.errors import UserError, suggest
 from ropeway.pipelines.scheduling.graph import Node, Trial
 from ropeway.pipelines.system.files import make_shared_folder, shared_lock
-from ropeway.pipelines.tracking.dependencies import INPUTS_FOLDER
+from ropeway.pipelines.tracking.provenance.dependencies import INPUTS_FOLDER
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 

@@ -10,10 +10,9 @@ from ropeway.pipelines.scheduling.decision import STABLE_NAME_TAG, SWEEP_TAG
 from ropeway.pipelines.scheduling.graph import Node, Trial
 from ropeway.pipelines.scheduling.planning import Plan
 from ropeway.pipelines.scheduling.reports import lineage
-from ropeway.pipelines.tracking import provenance
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.names import run_name
-from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
+from ropeway.pipelines.tracking.provenance import recording
+from ropeway.pipelines.tracking.run import Run, RunSpec, run_name, start_run
 from ropeway.pipelines.tracking.stored import WEIGHTS_TAG
 from ropeway.pipelines.tracking.sweeps import last_used_tag
 from ropeway.pipelines.tracking.ui import route
@@ -49,7 +48,7 @@ class Parents:
                     raise
                 self.spec = new  # another command has just continued the earlier sweep
                 run = stack.enter_context(start_run(self._tracking, new))
-            provenance.record_sweep(run, plan.space.overrides, plan.space.known.values())
+            recording.record_sweep(run, plan.space.overrides, plan.space.known.values())
             run.tags(last_used_tag())
             yield run
 
@@ -67,7 +66,7 @@ class Parents:
         self._open[trial], self._journals[trial] = (run, stack), spec.journal
         trial.parent_id = spec.run_id
         if not spec.resumes:
-            provenance.record_pipeline(run, trial.job)
+            recording.record_pipeline(run, trial.job)
 
     def close(self, trial: Trial, error: BaseException | None = None) -> None:
         """Ends a trial's parent, with the command's `error` or a failed stage's, if any."""

@@ -14,10 +14,10 @@ from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import Placement
 from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.scheduling.workers.work import Question
-from ropeway.pipelines.tracking import code
-from ropeway.pipelines.tracking.concealing import private_digest
 from ropeway.pipelines.tracking.connection import Unreachable
 from ropeway.pipelines.tracking.identity import Identity
+from ropeway.pipelines.tracking.provenance import code
+from ropeway.pipelines.tracking.provenance.concealing import private_digest
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 

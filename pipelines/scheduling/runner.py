@@ -20,13 +20,13 @@ from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.stages.stage import Pruner, Stage
 from ropeway.pipelines.system.cache import Cache
 from ropeway.pipelines.system.processes import usable_cores
-from ropeway.pipelines.tracking import identity, provenance, watch
-from ropeway.pipelines.tracking.code import fingerprint
+from ropeway.pipelines.tracking import identity
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.run import Run, RunSpec, start_run
+from ropeway.pipelines.tracking.provenance import recording, watch
+from ropeway.pipelines.tracking.provenance.code import fingerprint
+from ropeway.pipelines.tracking.run import Run, RunSpec, logging_system_metrics, start_run
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import DEFAULT_KERNELS, MIXED_TAG, StoredRun
-from ropeway.pipelines.tracking.system_metrics import logging_system_metrics
 
 _RIVALS = {
     "baseline/words/test": "Test of a bag of words",
@@ -109,13 +109,13 @@ def run_on(
                 precision = actual_precision(choice.target, job.config.train.precision)
                 run.tags({"device.precision": precision})
             run.dataset_name = job.choices.get("dataset", run.dataset_name)
-            provenance.record_settings(run, job)
-            provenance.record_environment(run)
+            recording.record_settings(run, job)
+            recording.record_environment(run)
             explained = out_of_memory_explained(job.config.experiment, choice.target.info)
             is_monitored = job.config.tracking.system_metrics
             with (
                 logging_system_metrics(run) if is_monitored else nullcontext(),
-                provenance.recording_code(run, job, targets),
+                recording.recording_code(run, job, targets),
                 explained,
                 keeping_freed_pages(),
             ):

@@ -17,11 +17,11 @@ from ropeway.pipelines.scheduling.planning import BLOCKED, OUTRANKED, Plan
 from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.system.hashes import digest
-from ropeway.pipelines.tracking import code
-from ropeway.pipelines.tracking.claims import Claims
 from ropeway.pipelines.tracking.goal import INCOMPARABLE
+from ropeway.pipelines.tracking.provenance import code
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.pipelines.tracking.stored import MIXED_TAG, StoredRun
+from ropeway.pipelines.tracking.sweeps import Claims
 
 _POLL_SECONDS = 0.25
 _CLAIM_RETRY_SECONDS = 0.5, 1.5  # a random wait, so that two commands do not collide again

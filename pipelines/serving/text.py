@@ -10,7 +10,7 @@ from ropeway.pipelines.tasks.decoding import context_of, empty_cache, next_logit
 from ropeway.pipelines.tasks.language_model import LanguageModel
 from ropeway.pipelines.tasks.task import Task
 from ropeway.pipelines.trained.blueprint import Blueprint
-from ropeway.pipelines.training.layer_calls import cast
+from ropeway.pipelines.training.interception import cast
 from ropeway.pipelines.training.network import Network
 from ropeway.pipelines.training.state import Arrays
 

@@ -22,7 +22,7 @@ from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.serving import package, replay
 from ropeway.pipelines.system.hashes import digest
-from ropeway.pipelines.tracking import code, dependencies, source
+from ropeway.pipelines.tracking.provenance import code, dependencies, source
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import StoredRun
 from ropeway.pipelines.trained.blueprint import Blueprint

@@ -12,7 +12,7 @@ from ropeway.errors import UserError
 from ropeway.pipelines.assembly.batching import trimming_for
 from ropeway.pipelines.data.fields.layout import unique_names
 from ropeway.pipelines.data.loading import report_unreadable
-from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
+from ropeway.pipelines.data.unlabelled import read_unlabelled
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.stages.loading import open_model
 from ropeway.pipelines.stages.output_files import Output

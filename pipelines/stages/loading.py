@@ -8,7 +8,8 @@ from typing import Any
 from ropeway.conf.build import parameters
 from ropeway.conf.composer import Composer
 from ropeway.conf.nested import targets_in
-from ropeway.conf.schema import AVERAGE, INITIAL, TORCH, Experiment, ModelConfig, kind_of_source
+from ropeway.conf.paths import kind_of_source
+from ropeway.conf.schema import AVERAGE, INITIAL, TORCH, Experiment, ModelConfig
 from ropeway.errors import UserError
 from ropeway.models.pytorch.graph import Graph
 from ropeway.pipelines.assembly.experiment import Assembly

@@ -17,7 +17,7 @@ from ropeway.pipelines.assembly.batching import trimming_for
 from ropeway.pipelines.data.fields.layout import unique_names
 from ropeway.pipelines.data.loading import report_unreadable
 from ropeway.pipelines.data.readers import npz
-from ropeway.pipelines.data.readers.unlabelled import read_unlabelled
+from ropeway.pipelines.data.unlabelled import read_unlabelled
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.reports.formats import as_csv
 from ropeway.pipelines.stages.loading import open_trained

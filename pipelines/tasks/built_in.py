@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ropeway.errors import UserError, shape_text
+from ropeway.models.protocols import says
 from ropeway.pipelines.data.splits import Batch, Dataset
 from ropeway.pipelines.tasks.task import PerExample, Predictions, Task, Total, Weighted
 
@@ -27,7 +28,7 @@ def for_each_member(losses: Losses) -> Losses:
     def averaged(
         task: Task, model: Model, batch: Batch, training: bool, *args: object, **kwargs: object
     ) -> Entries:
-        if not (training and getattr(model, "is_ensemble", False)):
+        if not (training and says(model, "is_ensemble")):
             return losses(task, model, batch, training, *args, **kwargs)
 
         def of_one(outputs: jax.Array) -> dict[str, Any]:

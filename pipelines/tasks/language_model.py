@@ -1,6 +1,5 @@
 """The task that predicts the next token at each position."""
 
-import inspect
 import math
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ropeway.arguments import parameters_of
 from ropeway.errors import UserError, shape_text
 from ropeway.models.attention import Packed
 from ropeway.models.gpt import Targets
@@ -137,7 +137,7 @@ class LanguageModel(Task):
 
 def can_pack(model: object) -> bool:
     """Returns whether a model's call takes `packed` and `targets`, as that of `Gpt` does."""
-    return callable(model) and {"packed", "targets"} <= inspect.signature(model).parameters.keys()
+    return callable(model) and {"packed", "targets"} <= parameters_of(model).keys()
 
 
 def _default_prompt(split: Split) -> list[int]:

@@ -1,23 +1,25 @@
 """A run in progress. Each call that logs something appends one record to the run's journal."""
 
+import itertools
 import json
 import os
 import re
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ropeway.conf.credentials import redacted, redacted_error, without_credentials
+from ropeway.conf.credentials import TYPED_PREFIX, redacted, redacted_error, without_credentials
 from ropeway.conf.schema import TrackingConfig
 from ropeway.conf.uris import sqlite_file
 from ropeway.errors import DISK_FULL, CutOff, UserError
 from ropeway.pipelines.reports.formats import figure
 from ropeway.pipelines.system.files import make_shared_folder
 from ropeway.pipelines.tracking import liveness
+from ropeway.pipelines.tracking.client import import_mlflow
 from ropeway.pipelines.tracking.journal import FORMAT, Journal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import (
@@ -35,6 +37,13 @@ if TYPE_CHECKING:
 
 _MAX_KEY, _MAX_VALUE = 250, 6000  # MLflow's limits
 _LISTED_ARTIFACTS = 20  # the names of this many always fit into one tag
+_MAX_NAME = 100
+_NOT_THE_EXPERIMENT = ("tracking", "hydra", "launcher", "sweep")
+if TYPE_CHECKING:
+    from mlflow.system_metrics.metrics.base_metrics_monitor import BaseMetricsMonitor
+
+_SYSTEM = "system/"
+_INTERVAL_VARIABLE = "MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL"
 
 
 @dataclass(frozen=True)
@@ -239,3 +248,73 @@ def _as_text(values: Mapping[str, object]) -> dict[str, str]:
         return redacted(str(value)).encode(errors="replace").decode()[:_MAX_VALUE]
 
     return {_key(name): storable(value) for name, value in values.items()}
+
+
+def run_name(
+    lead: Iterable[str], overrides: Iterable[str], choices: Mapping[str, str], id_: str
+) -> str:
+    """Returns a run's name, made from its overrides, such as `lenet5-digits-lr_0.003-9f3a`.
+
+    The name starts with the words in `lead`. It ends with the end of the id, which tells repeats
+    apart.
+    """
+    words = list(lead)
+    for line in redacted(list(overrides)):
+        key, _, value = line.lstrip("+~").partition("=")
+        if key.split(".")[0] in _NOT_THE_EXPERIMENT or TYPED_PREFIX in value:
+            continue
+        value = value.strip("'\"").rstrip("/").rpartition("/")[2]
+        if re.fullmatch(r"[0-9a-f]{32}", value) or key == "from_run":  # a run's id
+            value = value[:8]
+        is_self_evident = key in choices and key != "parallel"
+        word = value if is_self_evident else f"{key.rpartition('.')[2]}_{value}"
+        if word not in words:
+            words.append(word)
+    safe = (re.sub(r"[^A-Za-z0-9._-]+", "_", word).strip("_") for word in words)
+    return "-".join(filter(None, ["-".join(safe)[:_MAX_NAME].strip("-."), id_[-4:]]))
+
+
+@contextmanager
+def logging_system_metrics(run: Run) -> Iterator[None]:
+    """Logs the machine's load with MLflow's monitors: every ten seconds, and as the block ends."""
+    monitors, seconds = _monitors(), float(os.environ.get(_INTERVAL_VARIABLE, 10))
+    earlier = run.history().get(f"{_SYSTEM}cpu_utilization_percentage", {})
+
+    def sample_until_ended() -> None:
+        for step in itertools.count(max(earlier, default=-1) + 1):
+            is_last = ended.wait(seconds)
+            for monitor in monitors:
+                monitor.collect_metrics()
+                values = monitor.aggregate_metrics()
+                monitor.clear_metrics()
+                with suppress(OSError):  # a full disk is for the run itself to report
+                    run.metrics({_SYSTEM + name: x for name, x in values.items()}, step)
+            if is_last:
+                return
+
+    ended, thread = threading.Event(), threading.Thread(target=sample_until_ended, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _monitors() -> list["BaseMetricsMonitor"]:
+    import_mlflow()
+    from mlflow.system_metrics.metrics import (
+        cpu_monitor,
+        disk_monitor,
+        gpu_monitor,
+        network_monitor,
+    )
+
+    monitors: list[BaseMetricsMonitor] = [
+        cpu_monitor.CPUMonitor(),
+        disk_monitor.DiskMonitor(),
+        network_monitor.NetworkMonitor(),
+    ]
+    with suppress(ImportError, RuntimeError):  # without nvidia-ml-py, or without a card
+        monitors.append(gpu_monitor.GPUMonitor())
+    return monitors

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from ropeway.conf.schema import Component, ModelConfig, kind_of_source
+from ropeway.conf.paths import kind_of_source
+from ropeway.conf.schema import Component, ModelConfig
 from ropeway.errors import UserError
 from ropeway.models.bert import Bert
 from ropeway.models.families import DECODERS, ENCODERS
@@ -23,11 +24,11 @@ from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.text import Text
 from ropeway.pipelines.data.fields.tokens import Tokens
 from ropeway.pipelines.data.fields.window import Window
-from ropeway.pipelines.data.readers.texts import sentence_files, tokenizer_files
+from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.data.seen import Seen
 from ropeway.pipelines.system import array_files, hub
 from ropeway.pipelines.tasks.auto import BUILT_IN
-from ropeway.pipelines.trained import architecture, peft, publishers, weights_file
+from ropeway.pipelines.trained import architecture, peft, publishers, sentence_files, weights_file
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.model import Trained, require_fit
 from ropeway.pipelines.trained.torch_layout import from_torch

@@ -8,10 +8,11 @@ import jax
 from ropeway.models.families import ENCODERS
 from ropeway.models.families.family import SENTENCE_KEY
 from ropeway.models.protocols import WritesConfig
-from ropeway.pipelines.data.readers.texts import sentence_files, tokenizer_files
+from ropeway.pipelines.data.readers.texts import tokenizer_files
 from ropeway.pipelines.system import array_files, hub
 from ropeway.pipelines.tasks.multilabel import Multilabel
 from ropeway.pipelines.tasks.regression import Regression
+from ropeway.pipelines.trained import sentence_files
 from ropeway.pipelines.trained.blueprint import Blueprint
 from ropeway.pipelines.trained.pretrained import CONFIG_FILE, HUB_FILE
 from ropeway.pipelines.trained.torch_layout import to_torch

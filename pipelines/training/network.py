@@ -14,6 +14,7 @@ from flax import nnx
 
 from ropeway.devices.precision import DTYPES, matmul_precision, on_any_device
 from ropeway.devices.target import Rewrite, Tree, on_host
+from ropeway.models.protocols import says
 from ropeway.pipelines.data.fields.preprocessing import Inputs
 from ropeway.pipelines.data.fields.values import fields_of
 from ropeway.pipelines.system.array_files import IN_MEMORY, Staging
@@ -179,7 +180,7 @@ class Network:
         (model.train if training else model.eval)()
         all_frozen = self.frozen_modules(frozen)
         for path, layer in nnx.iter_modules(model):
-            if dotted(path) in all_frozen and getattr(layer, "evaluates_when_frozen", False):
+            if dotted(path) in all_frozen and says(layer, "evaluates_when_frozen"):
                 layer.eval()
             if isinstance(layer, nnx.BatchNorm):
                 layer.axis_name = randomness.replicas.axis if self.sync_batch_norm else None

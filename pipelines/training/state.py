@@ -9,7 +9,6 @@ import numpy as np
 from ropeway.devices.target import Tree
 
 Arrays = dict[str, Tree]  # by the path in the model, such as "conv1.kernel"
-Scalar = jax.Array | np.ndarray  # on the host, it has a value for each call of a chunk
 
 _GROWTH_INTERVAL = 2000  # finite steps in a row, after which the loss scale doubles
 
@@ -65,13 +64,13 @@ class StepInputs(NamedTuple):
     None of them is compiled into the program, so one program serves a whole sweep.
     """
 
-    step: Scalar  # the number of steps taken before this one
-    microbatch: Scalar  # the microbatch's index within the step's batch
-    seed: Scalar
-    lr: Scalar  # before the schedule is applied
-    weight_decay: Scalar
-    label_smoothing: Scalar
-    total_steps: Scalar
+    step: Tree  # the number of steps taken before this one
+    microbatch: Tree  # the microbatch's index within the step's batch
+    seed: Tree
+    lr: Tree  # before the schedule is applied
+    weight_decay: Tree
+    label_smoothing: Tree
+    total_steps: Tree
 
     def key(self) -> jax.Array:
         """Returns the step's random key, which depends only on the seed and the step."""

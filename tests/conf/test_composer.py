@@ -7,6 +7,7 @@ from ropeway.conf.composer import Composer
 from ropeway.conf.inherited import Inherited
 from ropeway.conf.overrides import grid, parse, with_text_quoted
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.batching import make_batches
 from tests.support.driving import assembly_of, composer, job
 
 
@@ -69,7 +70,7 @@ def test_epochs_on_the_command_line_beat_a_recipes_steps():
 def test_small_data_gets_whole_epochs_until_it_has_the_fewest_steps(fewest, steps):
     small = "dataset=synthetic dataset.train_size=16 dataset.val_fraction=0 model=mlp"
     settings = f"{small} train.batch_size=4 train.epochs=2 train.min_steps={fewest}"
-    assert assembly_of(settings).batches().total_steps == steps
+    assert make_batches(assembly_of(settings)).total_steps == steps
 
 
 def test_epochs_on_the_command_line_beat_a_recipes_fewest_steps():

@@ -13,7 +13,7 @@ from ropeway.conf.inherited import Inherited
 from ropeway.conf.nested import flattened
 from ropeway.errors import UserError
 from ropeway.pipelines.tracking import identity
-from ropeway.pipelines.tracking.names import run_name
+from ropeway.pipelines.tracking.run import run_name
 from tests.support.driving import composer
 
 MINE = "+callbacks.c._target_=tests.support.own.keywords"

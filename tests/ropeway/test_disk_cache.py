@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers.download import Download
+from ropeway.pipelines.data.readers.files.download import Download
 from ropeway.pipelines.system import hub
 from tests.support.driving import ROOT, TINY, free_port, needs, ropeway, runs
 

@@ -7,6 +7,7 @@ from ropeway.devices.graph.recognition import keep_whole
 from ropeway.devices.graph.translate import Translation
 from ropeway.devices.target import Signature
 from ropeway.pipelines.assembly.experiment import Assembly
+from ropeway.pipelines.assembly.programs import Programs
 from tests.support.driving import job, opened
 
 
@@ -14,7 +15,7 @@ def translated(overrides, replicas=1, whole=WHOLE):
     """For a back end with these whole operators."""
     assembly = Assembly.load(job(overrides).config.experiment)
     with opened(f"device=cpu parallel.devices={replicas}") as target:
-        step = replace(assembly.step_for(target), rewrite=keep_whole)
-        now, batch = assembly.batches(target).first()
+        step = replace(Programs(assembly, target).step(), rewrite=keep_whole)
+        now, batch = Programs(assembly, target).batches().first()
     signature = Signature.of(step.with_accumulators(step.state_shapes(), now, batch), now, batch)
     return Translation(step, signature, replicas, "any", whole)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers.download import Download
 from ropeway.pipelines.data.readers.files import finding, opening
+from ropeway.pipelines.data.readers.files.download import Download
 from ropeway.pipelines.data.source import Examples, Source
 
 _HOME = ("https://www.cs.toronto.edu/~kriz/",)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.classes import Classes
-from ropeway.pipelines.data.fields.field import Misfit
 from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.fields.values import Misfit
 from ropeway.pipelines.data.readers.files import finding
 from ropeway.pipelines.data.readers.files.class_folders import Listing, list_folders
 from ropeway.pipelines.data.readers.files.opening import Encodings

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import idx
-from ropeway.pipelines.data.readers.download import Download
+from ropeway.pipelines.data.readers.files.download import Download
 from ropeway.pipelines.data.source import Source
 
 FILES = {

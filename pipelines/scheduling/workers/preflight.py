@@ -7,19 +7,20 @@ affect the job's identity.
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ropeway.arguments import taken
 from ropeway.conf.build import bind, locate, stage_parameters
 from ropeway.conf.job import Job
 from ropeway.errors import UserError
 from ropeway.pipelines.scheduling.workers.placement import Placement, this_worker
 from ropeway.pipelines.system.hashes import digest
-from ropeway.pipelines.tracking import code, identity
-from ropeway.pipelines.tracking.concealing import private_digest
+from ropeway.pipelines.tracking import identity
 from ropeway.pipelines.tracking.goal import Goal
 from ropeway.pipelines.tracking.identity import Identity
+from ropeway.pipelines.tracking.provenance import code
+from ropeway.pipelines.tracking.provenance.concealing import private_digest
 from ropeway.pipelines.tracking.store import Store
 
 if TYPE_CHECKING:
@@ -55,8 +56,7 @@ def declare(job: Job, threads: int | None) -> Declaration:
     bound = bind(job.config.pipeline.stage, "pipeline")
     if precheck := getattr(bound.func, "precheck", None):
         offered = {"store": Store(job.config.tracking), "cache": this_worker().cache}
-        named = {k: x for k, x in offered.items() if k in signature(precheck).parameters}
-        precheck(job.config.experiment, **bound.keywords | named)
+        precheck(job.config.experiment, **bound.keywords | taken(precheck, offered))
     outputs, publishes = getattr(bound.func, "outputs", {}), getattr(bound.func, "publishes", False)
     return Declaration(dict(outputs), publishes, placement)
 
@@ -107,6 +107,7 @@ def goal(job: Job, threads: int | None) -> Goal:
 
 def check(job: Job, threads: int | None) -> Placement:
     """Builds the job's stage without running it, and returns its placement with its memory."""
+    from ropeway.pipelines.assembly.programs import Programs
     from ropeway.pipelines.scheduling.runner import build_stage
 
     job, worker, memory = job.with_threads(threads), this_worker(), 0
@@ -121,7 +122,7 @@ def check(job: Job, threads: int | None) -> Placement:
     if assembly:
         with suppress(Exception):  # a stage that does not train may lack valid settings for it
             memory = assembly.data.source.nbytes
-            memory += _COPIES * assembly.training_footprint(choice.target).host_total
+            memory += _COPIES * Programs(assembly, choice.target).footprint().host_total
     return replace(worker.placement(job), memory=memory)
 
 

@@ -17,9 +17,9 @@ from ropeway.pipelines.scheduling.workers import preflight
 from ropeway.pipelines.scheduling.workers.placement import this_worker
 from ropeway.pipelines.stages.stage import Pruner
 from ropeway.pipelines.system.breakpoints import before_breakpoints, refuse_in_a_worker
-from ropeway.pipelines.tracking import watch
-from ropeway.pipelines.tracking.code import edited_own_modules
 from ropeway.pipelines.tracking.goal import Goal
+from ropeway.pipelines.tracking.provenance import watch
+from ropeway.pipelines.tracking.provenance.code import edited_own_modules
 from ropeway.pipelines.tracking.run import RunSpec
 from ropeway.tracebacks import in_users_code
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from jax._src.core import InconclusiveDimensionOperation  # in jax.errors only since JAX 0.10.1
 
 from ropeway.conf.nested import is_users_target
+from ropeway.devices.jax_internals import InconclusiveDimensionOperation
 from ropeway.devices.target import Target, size_in_bytes
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly

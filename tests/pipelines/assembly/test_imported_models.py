@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 import ropeway
 from ropeway.errors import UserError
 from ropeway.models.pytorch import operators
-from ropeway.pipelines.data.fields.field import Misfit
+from ropeway.pipelines.assembly.batching import make_batches
+from ropeway.pipelines.data.fields.values import Misfit
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.trainable import decayed_names
 from tests.support import torch_modules
@@ -43,7 +44,7 @@ def test_training_gives_the_weights_and_statistics_that_pytorch_trains():
     module = torch_modules.Net(10)
     optimizer = torch.optim.SGD(module.parameters(), 0.1)
     for step in range(4):
-        batch = assembly.batches().first(step)[1]
+        batch = make_batches(assembly).first(step)[1]
         images = torch.tensor(np.array(assembly.network.preprocessed(batch["inputs"])))
         logits = module(images.reshape(-1, 1, 8, 8))
         optimizer.zero_grad()
@@ -207,7 +208,7 @@ JITTERED = f"dataset=digits {own('Jittered', 'dataset')} model=mlp train.batch_s
 
 def test_a_datasets_random_transforms_follow_the_seed_the_step_and_the_example():
     def draws(settings, steps):
-        inputs = assembly_of(f"{JITTERED} {settings}").batches().chunk(steps)[1]["inputs"]
+        inputs = make_batches(assembly_of(f"{JITTERED} {settings}")).chunk(steps)[1]["inputs"]
         return inputs[:, :, 0, :4, 0]  # [steps, batch, the index and three draws]
 
     before = torch.get_rng_state(), random.getstate()

@@ -189,7 +189,7 @@ def test_the_transfer_recipe_finds_the_body_and_the_norms_of_an_imported_model(p
 def test_a_backbone_without_a_classifier_gets_a_linear_head(photos):
     write_transformers("dinov3_vit")
     assembly = assembly_of(f"model=torch model.pretrained=published {FOLDER}")
-    assert assembly.network.shapes.arrays.keys() - assembly.given_names == {
+    assert assembly.network.shapes.arrays.keys() - assembly.start.given_names == {
         "head.kernel",
         "head.bias",
     }

@@ -5,6 +5,7 @@ import pytest
 
 from ropeway.devices import xla
 from ropeway.pipelines.serving import package, replay
+from ropeway.pipelines.stages.train.finishing import as_trained
 from ropeway.pipelines.training.evaluation import Evaluator
 from tests.support import own_tasks as own
 from tests.support import texts
@@ -24,7 +25,7 @@ CASES = {
 def test_a_task_scores_the_program_as_it_scores_the_model(case):
     assembly, cpu = assembly_of(CASES[case]()), xla.stand_in(1)
     task, split, weights = assembly.task, assembly.data.val, assembly.weights()
-    trained = assembly.as_trained(weights, "the run")
+    trained = as_trained(assembly, weights, "the run")
     stored = package.exported(assembly.network, task, assembly.blueprint).serialize()
     program = jax.export.deserialize(stored)
     network, its_weights = replay.as_network(program, trained, task)

@@ -12,8 +12,7 @@ from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.cli import clean, sync
 from ropeway.pipelines.tracking.delivery import deliver
 from ropeway.pipelines.tracking.journal import Journal
-from ropeway.pipelines.tracking.names import run_name
-from ropeway.pipelines.tracking.run import RunSpec, start_run
+from ropeway.pipelines.tracking.run import RunSpec, run_name, start_run
 from ropeway.pipelines.tracking.shards import grouped, is_complete, shard_file_name
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import ATTEMPT_TAG

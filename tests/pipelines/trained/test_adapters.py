@@ -77,7 +77,7 @@ def test_only_the_chosen_adapters_have_gradients_moments_and_a_place_in_the_file
     assert all(x.any() for x in run.weights.values())
 
     with stage(overrides) as built:
-        step, base = built.trainer.step, built.assembly.base
+        step, base = built.trainer.step, built.assembly.start.base
     shapes = step.state_shapes()
     gradients = jax.eval_shape(lambda *x: step.gradients(*x)[0], shapes, *built.batches.first())
     assert gradients[0].total.keys() == shapes.optimizer[-1][0].mu.keys() == expected

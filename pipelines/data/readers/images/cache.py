@@ -21,8 +21,8 @@ from ropeway.pipelines.data.fields import pictures
 from ropeway.pipelines.data.fields.pictures import ImageFormat
 from ropeway.pipelines.data.fields.values import View
 from ropeway.pipelines.data.readers.files import finding
-from ropeway.pipelines.data.source import sha256
 from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.system.hashes import sha256
 from ropeway.pipelines.system.processes import usable_cores
 
 FORMAT = 2  # part of the cache's key, so a new format starts a new cache

@@ -11,9 +11,10 @@ from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.category import RARE
 from ropeway.pipelines.data.fields.cells import DATE, GAP, Cells
 from ropeway.pipelines.data.fields.column import Column
-from ropeway.pipelines.data.fields.field import Field, Misfit
+from ropeway.pipelines.data.fields.field import Field
 from ropeway.pipelines.data.fields.layout import Layout, loose_name
 from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.fields.values import Misfit
 from ropeway.pipelines.data.readers.tables.grids import is_number
 from ropeway.pipelines.data.readers.tables.kinds import are_sentences
 

@@ -9,8 +9,8 @@ import numpy as np
 from ropeway.pipelines.data.fields.cells import DATE, Cells
 from ropeway.pipelines.data.fields.classes import FEW_VALUES
 from ropeway.pipelines.data.fields.date import Date
-from ropeway.pipelines.data.fields.field import Misfit
 from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.fields.values import Misfit
 from ropeway.pipelines.data.readers.tables.kinds import QUARTER, names_individuals, value_sizes
 from ropeway.pipelines.data.readers.tables.roles import Roles
 

@@ -11,9 +11,10 @@ from ropeway.errors import UserError, suggest
 from ropeway.pipelines.data.fields.cells import Cells
 from ropeway.pipelines.data.fields.classes import clean
 from ropeway.pipelines.data.fields.column import Column
-from ropeway.pipelines.data.fields.field import Misfit, kind_named
+from ropeway.pipelines.data.fields.field import kind_named
 from ropeway.pipelines.data.fields.layout import loose_name
 from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.fields.values import Misfit
 from ropeway.pipelines.data.readers.files.finding import SPLIT_WORDS
 from ropeway.pipelines.data.readers.tables import kinds
 from ropeway.pipelines.data.readers.tables.headers import LABEL_NAMES

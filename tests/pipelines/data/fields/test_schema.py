@@ -9,7 +9,7 @@ import pytest
 from ropeway import Examples, Source
 from ropeway.errors import UserError
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.data.readers.checks import check_source
+from ropeway.pipelines.data.readers.sources.checks import check_source
 from ropeway.pipelines.serving.inputs import encode
 from tests.support.driving import job
 from tests.support.tables import read

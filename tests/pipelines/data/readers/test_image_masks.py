@@ -7,8 +7,8 @@ from PIL import Image
 from ropeway.conf.build import build
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields import pictures
-from ropeway.pipelines.data.readers.checks import check_source
 from ropeway.pipelines.data.readers.image_masks import load
+from ropeway.pipelines.data.readers.sources.checks import check_source
 from ropeway.pipelines.data.refusing import refusing
 from tests.support.driving import job
 

@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 from ropeway.errors import UserError
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.readers import npz
-from ropeway.pipelines.data.readers.checks import check_source
+from ropeway.pipelines.data.readers.sources.checks import check_source
 from tests.support.driving import job, write_idx
 
 X, Y = np.arange(4 * 5 * 6, dtype=np.uint8).reshape(4, 5, 6), np.array([0, 1, 1, 0])

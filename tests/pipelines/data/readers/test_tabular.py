@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import tabular
-from ropeway.pipelines.data.readers.checks import check_source
+from ropeway.pipelines.data.readers.sources.checks import check_source
 from ropeway.pipelines.data.refusing import refusing
 from tests.support.driving import job
 

@@ -6,7 +6,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.readers.download import Download
+from ropeway.pipelines.data.readers.files.download import Download
 from tests.support.driving import free_port
 
 CONTENT = bytes(range(40))

@@ -13,8 +13,9 @@ from PIL import Image
 
 from ropeway import Examples, Source
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.batching import make_batches
 from ropeway.pipelines.data.loading import load_dataset
-from ropeway.pipelines.data.readers.items import as_source
+from ropeway.pipelines.data.readers.sources.given import as_source
 from ropeway.pipelines.scheduling.runner import dry_run
 from tests.support.driving import assembly_of, job, ropeway, runs, train
 
@@ -173,11 +174,11 @@ def test_a_corpus_of_tokens_states_its_vocabulary():
     corpus = f"dataset._target_={__name__}.Tokens {gpt}"
     assembly = assembly_of(f"{corpus} +dataset.vocabulary=11")
     assert (assembly.task_name, assembly.blueprint.output_size) == ("language_model", 11)
-    assert assembly.batches().first()[1]["inputs"].dtype == np.int32 and len(READS) < 2000
+    assert make_batches(assembly).first()[1]["inputs"].dtype == np.int32 and len(READS) < 2000
     with pytest.raises(UserError, match="State its vocabulary"):
         _ = assembly_of(f"{corpus} task=language_model").task
     with pytest.raises(UserError, match="has the label 10, outside the tokens 0 to 9"):
-        assembly_of(f"{corpus} +dataset.vocabulary=10").batches().first()
+        make_batches(assembly_of(f"{corpus} +dataset.vocabulary=10")).first()
 
 
 def test_a_class_that_the_sample_lacks_is_refused_when_it_comes():

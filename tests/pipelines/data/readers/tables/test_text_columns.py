@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ropeway.errors import UserError
+from ropeway.pipelines.assembly.batching import make_batches
 from ropeway.pipelines.data.fields import vocabulary
 from ropeway.pipelines.data.fields.text import Text
 from ropeway.pipelines.data.fields.values import whole
-from ropeway.pipelines.data.readers.unlabelled import from_memory, read_unlabelled
 from ropeway.pipelines.data.source import Examples
 from ropeway.pipelines.data.splits import Split
 from ropeway.pipelines.data.trimming import Trimming
+from ropeway.pipelines.data.unlabelled import from_memory, read_unlabelled
 from tests.support import tickets
 from tests.support.driving import assembly_of
 from tests.support.tickets import TABLE, VOCABULARY, write_tickets
@@ -177,7 +178,7 @@ def test_a_users_list_of_strings_is_a_text():
 def test_batches_hold_each_example_once_with_little_padding_and_lose_no_token():
     write_tickets(count=2000, longest=100)
     assembly = assembly_of(f"{WORDS} train.batch_size=16")
-    batches, split = assembly.batches(), assembly.data.train
+    batches, split = make_batches(assembly), assembly.data.train
     epochs = [[batches.first(n)[1]["inputs"] for n in range(x, x + 90)] for x in (0, 90)]
     rows = [tuple(row[row != 0]) for batch in epochs[0] for row in batch]
     assert sorted(rows) == sorted(tuple(x[x != 0]) for x in split.take(np.arange(1440))["inputs"])
@@ -196,4 +197,4 @@ def test_a_text_that_is_longer_than_those_fitted_to_keeps_all_its_tokens():
 def test_a_users_model_gets_the_whole_length_unless_it_ignores_padding():
     write_tickets().assign(age=np.arange(120) % 7).to_csv("tickets.csv", index=False)
     own = "model._target_=tests.support.photos.Mixed ~model.hidden ~model.dropout"
-    assert assembly_of(f"{WORDS} {own}").batches().shaping is None
+    assert make_batches(assembly_of(f"{WORDS} {own}")).shaping is None

@@ -12,9 +12,16 @@ from ropeway.conf.overrides import key_of, with_text_quoted
 from ropeway.conf.schema import TrackingConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.system.hashes import digest
-from ropeway.pipelines.tracking import watch
-from ropeway.pipelines.tracking.concealing import are_comparable, keyed_hash
-from ropeway.pipelines.tracking.reads import ABSENT, ON_DISK, PRIVATE, Kind, Read, state_of
+from ropeway.pipelines.tracking.provenance import watch
+from ropeway.pipelines.tracking.provenance.concealing import are_comparable, keyed_hash
+from ropeway.pipelines.tracking.provenance.reads import (
+    ABSENT,
+    ON_DISK,
+    PRIVATE,
+    Kind,
+    Read,
+    state_of,
+)
 from ropeway.pipelines.tracking.store import Store
 
 INPUTS_FOLDER = ".inputs"  # in tracking.dir: earlier stages' outputs, which are in a job's identity

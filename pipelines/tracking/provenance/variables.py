@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from ropeway.conf.credentials import REFERENCE
 from ropeway.conf.job import Job
 from ropeway.errors import UserError
-from ropeway.pipelines.tracking.concealing import are_comparable, keyed_hash
 from ropeway.pipelines.tracking.identity import experiment_settings
+from ropeway.pipelines.tracking.provenance.concealing import are_comparable, keyed_hash
 from ropeway.pipelines.tracking.stored import StoredRun
 
 PREFIX = "variable."  # of the tags that hold a hash of each variable's value

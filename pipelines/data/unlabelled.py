@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.fields.field import Misfit, Selection
+from ropeway.pipelines.data.fields.field import Selection
 from ropeway.pipelines.data.fields.image import Image, Pixels
 from ropeway.pipelines.data.fields.layout import loose_name
 from ropeway.pipelines.data.fields.schema import Schema
-from ropeway.pipelines.data.fields.values import View, map_fields, shapes_text
+from ropeway.pipelines.data.fields.values import Misfit, View, map_fields, shapes_text
 from ropeway.pipelines.data.readers import npz, text_folder
 from ropeway.pipelines.data.readers.arrays.formats import is_idx, keys_of, read_idx, read_numpy
 from ropeway.pipelines.data.readers.files import finding

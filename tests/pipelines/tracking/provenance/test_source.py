@@ -2,7 +2,7 @@
 
 import pytest
 
-from ropeway.pipelines.tracking.source import differing_files
+from ropeway.pipelines.tracking.provenance.source import differing_files
 
 FILES = {
     "mine.py": """

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ropeway.pipelines.tracking import dependencies, watch
+from ropeway.pipelines.tracking.provenance import dependencies, watch
 from tests.support.driving import job
 
 HEADER = "import concurrent.futures, glob, os, pathlib, tempfile, numpy, safetensors.numpy\n"

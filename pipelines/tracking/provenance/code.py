@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ropeway.pipelines.system.hashes import digest
-from ropeway.pipelines.tracking import watch
-from ropeway.pipelines.tracking.imports import is_users, sha256_of
+from ropeway.pipelines.tracking.provenance import watch
+from ropeway.pipelines.tracking.provenance.imports import is_users, sha256_of
 
 COPY_FILE = "environment/code.zip"  # the user's modules; a resume's are in resume_N/ beside it
 OWN_TAG = "code.ropeway"  # the digest of `own_code`
@@ -48,7 +48,7 @@ def _own_modules() -> dict[str, str]:
 
 def own_files() -> dict[str, Path]:
     """Returns the file of each module that Ropeway computes with."""
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
     names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)
     native = {f"ropeway.devices.native.{x.name}": x for x in root.glob("devices/native/*.[ch]*")}

@@ -17,16 +17,10 @@ from ropeway.conf.job import Job
 from ropeway.conf.nested import flattened
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.system.hashes import digest
-from ropeway.pipelines.tracking import (
-    code,
-    dependencies,
-    named_paths,
-    source,
-    variables,
-    watch,
-)
+from ropeway.pipelines.tracking import named_paths
 from ropeway.pipelines.tracking.identity import Identity
-from ropeway.pipelines.tracking.reads import Read
+from ropeway.pipelines.tracking.provenance import code, dependencies, source, variables, watch
+from ropeway.pipelines.tracking.provenance.reads import Read
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.tracking.stored import CONFIG_FILE, MIXED_TAG
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ropeway.conf.credentials import redacted_source
-from ropeway.pipelines.tracking.imports import Module
+from ropeway.pipelines.tracking.provenance.imports import Module
 
 MAX_DIFF_CHARACTERS = 500_000
 _OUTSIDE = "outside"  # the folder in the copy for modules that are not in the project's folder

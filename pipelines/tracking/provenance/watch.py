@@ -23,8 +23,14 @@ from ropeway.conf.job import Job
 from ropeway.conf.nested import leaves
 from ropeway.disk_cache import cache_folder
 from ropeway.interpreter import environment
-from ropeway.pipelines.tracking.imports import Imports, is_users
-from ropeway.pipelines.tracking.reads import Kind, Read, Reads, is_no_input, is_of_the_session
+from ropeway.pipelines.tracking.provenance.imports import Imports, is_users
+from ropeway.pipelines.tracking.provenance.reads import (
+    Kind,
+    Read,
+    Reads,
+    is_no_input,
+    is_of_the_session,
+)
 from ropeway.tracebacks import is_installed, is_ours, is_users_file
 
 # Native libraries open such files unseen, so one counts if the code or a setting names it.

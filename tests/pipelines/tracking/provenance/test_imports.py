@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from ropeway.pipelines.tracking.code import changed_since, edited_files
+from ropeway.pipelines.tracking.provenance.code import changed_since, edited_files
 from tests.support.driving import ROOT
 
 # In a process of its own, as the watcher stays installed.
 SCRIPT = """
 import importlib, json, sys
 sys.path.insert(0, ".")
-from ropeway.pipelines.tracking import code, watch
+from ropeway.pipelines.tracking.provenance import code, watch
 watch.start()
 for name in sys.argv[1:]:
     getattr(importlib.import_module(name), "work", int)()
