@@ -20,7 +20,8 @@ def settings(file: Path) -> Iterator[tuple[str, str, str]]:
         r"(?m)^( *)(\w+):(.*?)(?:  # (.*))?$", file.read_text()
     ):
         path[len(indent) // 2 :] = [key]
-        if value.strip() and path[0] != "stages" and (key != "_target_" or comment):
+        is_stage = path[0] == "stages" and file.parent.name == "pipeline"
+        if value.strip() and not is_stage and (key != "_target_" or comment):
             yield ".".join(path), value.strip(), comment
 
 
@@ -69,7 +70,7 @@ def lines() -> Iterator[str]:
             about = re.findall(r"(?m)^# (?!@package)(.*)", text)
             about += [
                 f"Inherits the settings of `{group}={x}`."
-                for x in re.findall(r"defaults:\n  - (\w+)", text)
+                for x in re.findall(r"defaults:\n  - (?!override )(\w+)", text)
             ]
             if about:
                 yield " ".join(about) + "\n"

@@ -18,13 +18,13 @@ from tests.support import tables
 from tests.support.driving import (
     ROOT,
     blocks,
-    commands,
     model_server,
     ropeway,
     run_beside_the_export,
     runs,
     train,
 )
+from tests.support.manual import follow
 from tests.support.matching import assert_matches
 
 pytestmark = pytest.mark.slow
@@ -34,10 +34,10 @@ CHURN = "dataset=table dataset.path=customers.csv dataset.label_column=churned m
 
 @pytest.fixture(scope="module")
 def followed(tmp_path_factory, _empty_store):
-    """A folder in which the page's commands have run, and their outputs."""
+    """A folder in which the page's commands have printed what it shows, and their outputs."""
     tables.write_customers(folder := tmp_path_factory.mktemp("customers"))
     shutil.copy(_empty_store, folder / "mlflow.db")
-    return folder, [ropeway(arguments, cwd=folder) for arguments in commands(PAGE, "sh")]
+    return folder, follow(PAGE, folder=folder)
 
 
 def load_model(folder):
@@ -46,10 +46,9 @@ def load_model(folder):
     return mlflow.pyfunc.load_model(str(folder))
 
 
-def test_training_prints_what_the_page_shows_and_beats_the_baseline(followed):
+def test_training_beats_the_baseline(followed):
     folder, (training, *_) = followed
     assert training.stderr == ""
-    assert blocks(PAGE, "text")[1] in training.stdout
     metrics = runs(connect(f"sqlite:///{folder}/mlflow.db"))[0].data.metrics
     data = tables.read(None, "dataset.label_column=churned", str(folder / "customers.csv"))
     guess = DummyClassifier().fit(data.train.rows, data.train.classes).predict(data.test.rows)

@@ -1,4 +1,4 @@
-"""The manual's commands work, and its links lead somewhere."""
+"""The manual's commands work and print what it shows, and its links lead somewhere."""
 
 import json
 import re
@@ -19,26 +19,19 @@ from sklearn.datasets import load_digits, load_iris
 from ropeway.conf.overrides import first_point, with_text_quoted
 from tests.stored import answers
 from tests.support import own_tasks, tables, texts, tickets
-from tests.support.driving import (
-    ROOT,
-    blocks,
-    commands,
-    composer,
-    needs_hub,
-    needs_mindspore,
-    ropeway,
-    runs,
-    serving,
-)
+from tests.support.driving import ROOT, blocks, commands, composer, runs
+from tests.support.manual import first_stale_line, follow, steps, write_files_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/README.md")]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# Other tests follow these pages' `sh` blocks, and look at the runs too: see test_customers.py.
+FOLLOWED_ELSEWHERE = {"tables.md", "own-task.md", "own-code.md", "pytorch.md"}
 
 
-def pages_with(language, run, *marks):
-    others = [page for page in PAGES if page.name != "tables.md"]  # see test_customers.py
-    pages = [page for page in others if commands(page, language)]
-    return [pytest.param(page, run, marks=marks, id=f"{page.name}-{language}") for page in pages]
+def pages_with(language, *marks, except_for=()):
+    pages = [x for x in PAGES if steps(x, language) and x.name not in except_for]
+    return [pytest.param(x, language, marks=marks, id=f"{x.name}-{language}") for x in pages]
 
 
 @pytest.fixture
@@ -75,37 +68,67 @@ def home(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("page", "languages"),
-    [*pages_with("sh", "sh"), *pages_with("shell", "sh|shell", pytest.mark.thorough)],
+    ("page", "language"),
+    [*pages_with("sh", except_for=FOLLOWED_ELSEWHERE), *pages_with("shell", pytest.mark.thorough)],
 )
-def test_commands_run(page, languages, home, mlflow):
-    for arguments in commands(page, languages):
-        if re.search("ascend|mindspore", arguments):
-            needs_mindspore()
-        if re.search(
-            "experiment=(transfer|lora|dpo)|HuggingFaceTB|MiniLM|facebook/|=topic$", arguments
-        ):
-            needs_hub()
-        if (
-            re.search("experiment=(shakespeare|lora|dpo)", arguments)
-            and "train.steps" not in arguments
-        ):
-            # Whole, they come near a command's time limit.
-            arguments += " train.steps=20 schedule.warmup_steps=2"
-        if arguments.split() == ["ui"]:
-            with serving():
-                continue
-        output = ropeway(arguments, env=home)
-        assert output.stdout
-        assert all(line.startswith("Warning: ") for line in output.stderr.splitlines())
+def test_commands_print_what_the_page_shows(page, language, home, mlflow):
+    follow(page, language, env=home)
+
+
+PRINTED = """
+Run        mlp-3f2a (0c1d2e3f)
+Model      mlp: 9,610 parameters
+Device     cpu: Intel Xeon, 2 replicas
+
+optimizer.lr=0.03  loss 3.1e-04, accuracy 0.9123. The file is /tmp/a/model.onnx
+"""
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "Run mlp-8af7 (99c7f6d3)\nModel mlp: 9,610 parameters",
+        "Run ...\n...\nDevice cpu: AMD EPYC with oneDNN 3.2, 2 replicas",
+        "optimizer.lr=0.03 loss 0.1470, accuracy 0.9666. The file is ...",
+    ],
+)
+def test_shown_output_may_differ_in_what_is_measured(shown):
+    assert first_stale_line(shown, PRINTED) is None
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "Model mlp: 9,611 parameters",
+        "Model mlp: 9,610 weights",
+        "Model mlp: 9,610",
+        "Device cpu: AMD EPYC, 4 replicas",
+        "optimizer.lr=0.01 ...",
+        "Run ...\nDevice ...",
+        "Device ...\n...\nModel ...",
+    ],
+)
+def test_shown_output_is_stale_with_another_word_count_setting_or_order(shown):
+    assert first_stale_line(shown, PRINTED) == shown.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if x.name != "architecture.md"], ids=lambda page: page.name
+)
+def test_all_shown_output_follows_commands_that_are_run(page):
+    assert blocks(page, "text") == [x.shown for x in steps(page, "sh|shell") if x.shown]
+
+
+def test_each_job_of_the_readme_is_run_by_its_page():
+    run = [x for page in PAGES for step in steps(page, "sh|shell") for x in step.commands]
+    jobs = steps(ROOT / "README.md", "bash")[0].commands
+    assert len(jobs) == 5
+    assert [job for job in jobs if not any(x.startswith(job) for x in run)] == []
 
 
 @pytest.mark.slow
 def test_the_denoising_example_trains_resumes_sweeps_and_passes_parity(mlflow):
-    shutil.copytree(ROOT / "examples/denoising", ".", dirs_exist_ok=True)
-    lines = re.findall(r"(?m)^ropeway (.*)", Path("README.md").read_text())
-    outputs = [ropeway(line) for line in lines]
-    assert [output.stderr for output in outputs] == [""] * 4
+    assert [output.stderr for output in follow(ROOT / "docs/own-task.md")] == [""] * 4
     first, *_, parity = runs(mlflow)
     assert first.data.metrics["test/loss"] < 0.2  # copying the input gives 0.25
     assert "resume.1.overrides" in first.data.tags
@@ -113,14 +136,6 @@ def test_the_denoising_example_trains_resumes_sweeps_and_passes_parity(mlflow):
         "ok",
         "2",
     )
-
-
-def write_files_of(page):
-    """Writes each block that starts with a file's name."""
-    for block in blocks(page, "python|yaml"):
-        if name := re.match(r"# (\S+\.(?:py|yaml))\n", block):
-            Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
-            Path(name[1]).write_text(block[name.end() :])
 
 
 @pytest.mark.slow
@@ -143,23 +158,18 @@ def test_the_model_the_task_and_the_field_of_contributing_train_in_a_checkout(ml
 
 
 @pytest.mark.slow
-def test_the_manuals_dataset_of_items_trains(mlflow):
-    write_files_of(page := ROOT / "docs/own-data.md")
+def test_the_manuals_model_and_dataset_of_items_train(mlflow):
     for number in range(200):
         (folder := Path("recordings", ["quiet", "loud"][number % 2])).mkdir(0o777, True, True)
         np.save(folder / f"{number}.npy", np.sin(np.arange(9) + number) + 3 * (number % 2))
     Path("recordings/VERSION").write_text("1")
-    (command,) = (x for x in commands(page, "bash") if "Recordings" in x)
-    ropeway(command.replace("~/", ""))
+    follow(ROOT / "docs/own-code.md")
     assert runs(mlflow)[0].data.metrics["test/accuracy"] == 1
 
 
 @pytest.mark.slow
-def test_the_project_of_the_lightning_page_trains(mlflow):
-    page = ROOT / "docs/lightning.md"
-    write_files_of(page)
-    (lines,) = blocks(page, "sh")
-    assert [ropeway(x).stderr for x in re.findall(r"(?m)^ropeway ([^#\n]*)", lines)] == [""] * 3
+def test_the_manuals_lightning_project_trains(mlflow):
+    assert [output.stderr for output in follow(ROOT / "docs/pytorch.md")] == [""]
     (run,) = runs(mlflow)
     assert run.data.metrics["val/error"] < 0.1
     # The same two files are a whole project for Lightning.
@@ -177,7 +187,7 @@ def test_the_other_commands_compose(page):
             assert composer().job(first_point(overrides))
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     def exists(name, anchor):
         if not (file := page.parent / name if name else page).exists():
@@ -187,7 +197,8 @@ def test_links_lead_to_files_and_headings(page):
             re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings
         ]
 
-    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
     assert [link for link in links if not exists(*link)] == []
 
 

@@ -31,7 +31,7 @@ def test_it_matches_one_device(experiment, placement):
 @pytest.mark.parametrize("name", ["contrastive", "distillation", "gan"])
 def test_it_learns_and_resumes_exactly(name, mlflow):
     shutil.copytree(ROOT / "examples" / name, ".", dirs_exist_ok=True)
-    (block,) = (x for x in blocks(ROOT / "docs/methods.md", "text") if f"examples/{name}" in x)
+    (block,) = (x for x in blocks(ROOT / "docs/own-task.md", "bash") if f"examples/{name}" in x)
     *before, command = re.findall(r"(?m)^ropeway (.*)", block)
     for arguments in before:
         ropeway(f"{arguments} train.epochs=5 tracking.experiment=teachers")

@@ -106,7 +106,7 @@ def test_the_server_onnx_runtime_and_predict_agree_on_a_sideways_jpeg(released, 
     assert found[0, 0] == pytest.approx(predicted["lying"], abs=1e-5)
 
     shutil.copyfile(files[1], "photo.jpg")
-    names = run_beside_the_export(blocks(ROOT / "docs/serving.md", "python")[-1], folder)
+    names = run_beside_the_export(blocks(ROOT / "docs/trained-models.md", "python")[-1], folder)
     assert names["probabilities"][0] == pytest.approx([*as_files[1].values()], abs=1e-5)
 
 

@@ -144,7 +144,7 @@ def test_an_mlflow_2_server_works():
 
 def test_the_manuals_server_shows_runs_under_its_host_name(mlflow):
     needs(chromium := shutil.which("chromium"), "Debian's chromium")
-    manual = (ROOT / "docs/team.md").read_text().replace("\\\n", "")
+    manual = (ROOT / "docs/scaling.md").read_text().replace("\\\n", "")
     words = shlex.split(re.search(r"(?m)^mlflow server (.*)", manual)[1])
     options = dict(zip(words[::2], words[1::2], strict=True))
     del options["--host"], options["--artifacts-destination"]
