@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ropeway.pipelines.system.hashes import sha256
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fields.values import (
     Indexable,
@@ -20,7 +19,7 @@ from ropeway.pipelines.data.fields.values import (
     map_fields,
     whole,
 )
-from ropeway.pipelines.system.hashes import digest
+from ropeway.pipelines.system.hashes import digest, sha256
 from ropeway.ranges import InputKind
 
 SAMPLED_EXAMPLES = 512  # which stand for a split that is never read whole
@@ -287,4 +286,3 @@ def _label_hash(labels: Indexable) -> str:
     for rows in blocks(labels):
         running.update(labels[rows].astype(labels.dtype if is_mask else "<f8").tobytes())
     return running.hexdigest()
-

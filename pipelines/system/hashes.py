@@ -1,5 +1,6 @@
 """Hashes of values, by which caches and stored runs are recognised."""
 
+import hashlib
 import json
 
 
@@ -11,4 +12,3 @@ def digest(value: object) -> str:
 def sha256(content: bytes) -> str:
     """Returns the SHA-256 of some bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
-

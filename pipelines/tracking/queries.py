@@ -135,11 +135,11 @@ def store_and_conditions(
     filters.
     """
     locating = [x for x in overrides if key_of(x) in _LOCATING or key_of(x).startswith("hydra")]
-    conditions = [condition for text in filters for condition in conditions(text)]
+    found = [condition for text in filters for condition in conditions(text)]
     for line in (x for x in overrides if x not in locating):
         if is_sweep(line):
             raise UserError(f"{line} has several values. Give one, or a range with --filter.")
         wanted = parse(line).value() if line.endswith("'") else line.partition("=")[2]
-        conditions.append(Condition(key_of(line), "=", str(wanted)))
+        found.append(Condition(key_of(line), "=", str(wanted)))
     recipe = [line for line in overrides if key_of(line) == "experiment"]  # it may name the store
-    return Store(composer.tracking([*recipe, *locating])), conditions
+    return Store(composer.tracking([*recipe, *locating])), found
