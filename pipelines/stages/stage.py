@@ -20,13 +20,8 @@ class Stage(Protocol):
     """The work of one job, such as training or exporting.
 
     A stage is built from its `_target_` before any run exists, so its constructor makes every
-    check. The constructor is given the pipeline's own settings, and these if it names them:
-
-    - Config sections (`seed`, `dataset`, `train`, ...), or `experiment` for all the sections that
-      affect what is computed. The stage is run again when a section that it names has changed.
-    - `target`, `device`, `reference`, `store`, `cache`, `hosts` and `pruner`.
-    - `resumes`, the run that it continues.
-    - `trained_with`, a pretrained language model's schema, for `load_dataset`.
+    check. The constructor is given the pipeline's own settings, and the arguments by name that
+    docs/own-code.md lists. The stage is run again when a config section that it names has changed.
 
     A stage may also have:
 

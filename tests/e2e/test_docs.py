@@ -1,6 +1,5 @@
 """The manual's commands work and print what it shows, and its links lead somewhere."""
 
-import json
 import re
 import runpy
 import shlex
@@ -11,16 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import platformdirs
 import pytest
-from PIL import Image
-from sklearn.datasets import load_digits, load_iris
 
 from ropeway.conf.overrides import first_point, with_text_quoted
 from tests.stored import answers
-from tests.support import own_tasks, tables, texts, tickets
+from tests.support import texts
 from tests.support.driving import ROOT, blocks, commands, composer, runs
-from tests.support.manual import first_stale_line, follow, steps, write_files_of
+from tests.support.manual import first_stale_line, follow, readers_home, steps, write_files_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OTHER_PAGES = [ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/README.md")]
@@ -34,45 +30,13 @@ def pages_with(language, *marks, except_for=()):
     return [pytest.param(x, language, marks=marks, id=f"{x.name}-{language}") for x in pages]
 
 
-@pytest.fixture
-def home(tmp_path):
-    """The environment of a reader who has the files that the manual names."""
-    digits = load_digits()
-    for index in np.flatnonzero(digits.target < 3)[:130]:
-        folder = Path("new_photos" if index < 10 else f"photos/{digits.target[index]}")
-        folder.mkdir(parents=True, exist_ok=True)
-        picture = Image.fromarray((digits.images[index] * 15).astype(np.uint8))
-        picture.resize((32, 32)).save(folder / f"{index}.png")
-    header = ",".join(["label", *(f"pixel{n}" for n in range(64))])
-    rows = np.c_[digits.target, digits.data]
-    np.savetxt("train.csv", rows, "%d", ",", header=header, comments="")
-    iris = load_iris(as_frame=True)
-    iris.data.assign(species=iris.target_names[iris.target]).to_csv("flowers.csv", index=False)
-    flats, songs = own_tasks.two_amounts(), own_tasks.three_labels()
-    for name, source, labels in ("flats", flats, "rent,fees"), ("songs", songs, "calm,sad,loud"):
-        rows = np.c_[source.train.inputs, source.train.labels]
-        np.savetxt(f"{name}.csv", rows, "%g", ",", header=f"a,b,c,d,e,{labels}", comments="")
-    tables.write_customers()
-    tickets.write_tickets()
-    Path("story.txt").write_text(texts.prose(6000))
-    sums = [{"instruction": f"What is {n} + 1?", "output": f"{n + 1}"} for n in range(40)]
-    Path("instructions.json").write_text(json.dumps(sums))
-    texts.write_lines("pairs.jsonl", [x | {"chosen": x["output"], "rejected": "No"} for x in sums])
-    cells = own_tasks.masks().train
-    for folder, arrays in ("images", cells.inputs[..., 0]), ("masks", cells.labels):
-        Path("cells", folder).mkdir(parents=True)
-        for number, array in enumerate(arrays[:20]):
-            Image.fromarray(array).save(f"cells/{folder}/{number}.png")
-    return {"HOME": str(tmp_path), "XDG_CACHE_HOME": platformdirs.user_cache_dir()}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "language"),
     [*pages_with("sh", except_for=FOLLOWED_ELSEWHERE), *pages_with("shell", pytest.mark.thorough)],
 )
-def test_commands_print_what_the_page_shows(page, language, home, mlflow):
-    follow(page, language, env=home)
+def test_commands_print_what_the_page_shows(page, language, mlflow):
+    follow(page, language, env=readers_home())
 
 
 PRINTED = """
@@ -139,11 +103,17 @@ def test_the_denoising_example_trains_resumes_sweeps_and_passes_parity(mlflow):
 
 
 @pytest.mark.slow
-def test_the_model_the_task_and_the_field_of_contributing_train_in_a_checkout(mlflow):
+def test_the_model_the_task_the_family_and_the_field_of_contributing_train_in_a_checkout(mlflow):
     for folder in "conf", "devices", "models", "pipelines", "ropeway":
         shutil.copytree(ROOT / folder, folder, symlinks=True)
     shutil.copy(ROOT / "run.py", ".")
     write_files_of(page := ROOT / "CONTRIBUTING.md")
+    table = Path("models/families/__init__.py")
+    entry = "from ropeway.models.families.seed_oss import SeedOss\nFAMILIES = (SeedOss(),"
+    table.write_text(table.read_text().replace("FAMILIES = (", entry))
+    Path("story.txt").write_text(texts.prose(600))
+    gpt = f"{texts.SMALL_GPT} model.family=seed_oss dataset=text dataset.path=story.txt debug=quick"
+    subprocess.run([sys.executable, "run.py", *gpt.split(), "dataset.context=8"], check=True)
     (arguments,) = commands(page, "sh")
     shown = subprocess.check_output([sys.executable, "run.py", *arguments.split()], text=True)
     assert re.search(r"(?s)Task +quantile.*Model +linear: 11 parameters.*Test +loss", shown)

@@ -84,12 +84,12 @@ def test_freezing_rates_and_adapters_reach_each_encoder():
     write_encoder()
     write_tickets().assign(age=np.arange(120) % 7).to_csv("tickets.csv", index=False)
     mixed = f"{TUNING} dataset.text_columns=body"
-    usual = assembly_of(mixed).trainable
+    usual = assembly_of(mixed).start.trainable
     assert usual.frozen == {"body.words.embedding"}
     assert usual.lr_factors["body.norm.scale"] == 1
     assert usual.lr_factors["encoders.features.dense.kernel"] == 30
     changed = assembly_of(f"{mixed} model.freeze=[encoders.features] model.lora.rank=2")
-    trained = changed.trainable.select(changed.network.shapes.params)
+    trained = changed.start.trainable.select(changed.network.shapes.params)
     assert {name.rpartition(".")[2] for name in trained if name.startswith("body")} == {
         "adapter_down",
         "adapter_up",

@@ -10,11 +10,18 @@ A `text` block directly after such a block is part of what those commands print:
 - All other words and numbers must be as shown.
 """
 
+import json
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import platformdirs
+from PIL import Image
+from sklearn.datasets import load_digits, load_iris
+
+from tests.support import own_tasks, tables, texts, tickets
 from tests.support.driving import ROOT, blocks, needs_hub, needs_mindspore, ropeway, serving
 
 _DECIMAL = r"-?\d+(?:\.\d+(?:e[-+]\d+)?|e[-+]\d+)"
@@ -57,6 +64,37 @@ def write_files_of(page, folder=Path()):
             (folder / name[1]).write_text(block[name.end() :])
 
 
+def readers_home():
+    """Writes the files that the manual names. Returns an environment whose home is here."""
+    digits = load_digits()
+    for index in np.flatnonzero(digits.target < 3)[:130]:
+        folder = Path("new_photos" if index < 10 else f"photos/{digits.target[index]}")
+        folder.mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray((digits.images[index] * 15).astype(np.uint8))
+        picture.resize((32, 32)).save(folder / f"{index}.png")
+    header = ",".join(["label", *(f"pixel{n}" for n in range(64))])
+    rows = np.c_[digits.target, digits.data]
+    np.savetxt("train.csv", rows, "%d", ",", header=header, comments="")
+    iris = load_iris(as_frame=True)
+    iris.data.assign(species=iris.target_names[iris.target]).to_csv("flowers.csv", index=False)
+    flats, songs = own_tasks.two_amounts(), own_tasks.three_labels()
+    for name, source, labels in ("flats", flats, "rent,fees"), ("songs", songs, "calm,sad,loud"):
+        rows = np.c_[source.train.inputs, source.train.labels]
+        np.savetxt(f"{name}.csv", rows, "%g", ",", header=f"a,b,c,d,e,{labels}", comments="")
+    tables.write_customers()
+    tickets.write_tickets()
+    Path("story.txt").write_text(texts.prose(6000))
+    sums = [{"instruction": f"What is {n} + 1?", "output": f"{n + 1}"} for n in range(40)]
+    Path("instructions.json").write_text(json.dumps(sums))
+    texts.write_lines("pairs.jsonl", [x | {"chosen": x["output"], "rejected": "No"} for x in sums])
+    cells = own_tasks.masks().train
+    for folder, arrays in ("images", cells.inputs[..., 0]), ("masks", cells.labels):
+        Path("cells", folder).mkdir(parents=True)
+        for number, array in enumerate(arrays[:20]):
+            Image.fromarray(array).save(f"cells/{folder}/{number}.png")
+    return {"HOME": str(Path.cwd()), "XDG_CACHE_HOME": platformdirs.user_cache_dir()}
+
+
 def follow(page, language="sh", folder=Path(), env=None):
     """Runs a page's blocks of one kind in a folder, and returns each command's output."""
     write_files_of(page, folder)
@@ -77,16 +115,21 @@ def _run(arguments, folder, env):
     if arguments == "ui":
         with serving():
             return None
+    output = ropeway(prepared(arguments), cwd=folder, env=env)
+    assert output.stdout
+    assert all(line.startswith("Warning: ") for line in output.stderr.splitlines())
+    return output
+
+
+def prepared(arguments):
+    """Returns a command's arguments with a long recipe cut short, if this machine can run it."""
     if re.search("ascend|mindspore", arguments):
         needs_mindspore()
     if re.search(_DOWNLOADS, arguments):
         needs_hub()
     if re.search(_LONG_RECIPES, arguments) and "train.steps" not in arguments:
         arguments += " train.steps=20 schedule.warmup_steps=2"
-    output = ropeway(arguments, cwd=folder, env=env)
-    assert output.stdout
-    assert all(line.startswith("Warning: ") for line in output.stderr.splitlines())
-    return output
+    return arguments
 
 
 def first_stale_line(shown, printed):

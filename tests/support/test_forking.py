@@ -11,7 +11,6 @@ import pytest
 
 from tests.support.driving import ROOT
 from tests.support.forking import warm_starts
-from tests.support.preloading import CONFIGS_VARIABLE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 REPORT = """
@@ -58,8 +57,7 @@ def test_a_fork_starts_forks_and_a_signal_ends_it():
 def test_the_server_also_starts_outside_pytest_as_the_benchmarks_need():
     script = f"with tests.support.forking.warm_starts(): subprocess.run({IS_FORKED})"
     command = [sys.executable, "-c", f"import subprocess, tests.support.forking\n{script}"]
-    environment = {name: x for name, x in os.environ.items() if name != CONFIGS_VARIABLE}
-    assert subprocess.check_output(command, env=environment, cwd=ROOT) == b"True\n"
+    assert subprocess.check_output(command, cwd=ROOT) == b"True\n"
 
 
 @pytest.mark.parametrize(
