@@ -180,6 +180,7 @@ class Assembly:
 
     @cached_property
     def start(self) -> Start:
+        cache, key = self.cache, self._key  # a reference to `self` would keep large weights alive
         return Start(
             self.experiment,
             self.blueprint,
@@ -187,7 +188,7 @@ class Assembly:
             self.data.train,
             self.pretrained or self.began_with,
             self.trained,
-            partial(self.cached, "networks"),
+            lambda name, make: cache.get("networks", (name, key), make),
         )
 
     def weights(self, staging: Staging = IN_MEMORY) -> Weights:

@@ -34,7 +34,8 @@ class BoundNetwork:
         """The sharding of inputs and results: replicated on the weights' mesh, or one device."""
         for x in filter(_is_on_a_mesh, self.weights.arrays.values()):
             return jax.NamedSharding(x.place.sharding.mesh, jax.P())
-        return jax.device_put(0, jax.local_devices()[0]).sharding
+        with jax.ensure_compile_time_eval():  # a task may first call its model under `jax.jit`
+            return jax.device_put(0, jax.local_devices()[0]).sharding
 
     @cached_property
     def _device_weights(self) -> Weights:

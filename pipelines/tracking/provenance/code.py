@@ -50,6 +50,7 @@ def own_files() -> dict[str, Path]:
     """Returns the file of each module that Ropeway computes with."""
     root = Path(__file__).parents[3]
     files = [file for folder in _OWN_FOLDERS for file in (root / folder).rglob("*.py")]
+    files.append(root / "arguments.py")
     names = (".".join(("ropeway", *file.relative_to(root).with_suffix("").parts)) for file in files)
     native = {f"ropeway.devices.native.{x.name}": x for x in root.glob("devices/native/*.[ch]*")}
     return dict(zip(names, files, strict=True)) | native
