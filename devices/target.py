@@ -120,7 +120,7 @@ class TargetInfo:
 
     @property
     def leads(self) -> bool:
-        """Whether this process is the job's leader, the only one that prints and tracks."""
+        """Whether this process is the job's first, the only one that prints and tracks."""
         return 0 in self.own_replicas
 
     def label(self, precision: str) -> str:

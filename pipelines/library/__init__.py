@@ -1,4 +1,5 @@
 """The implementation of `ropeway.run`, `sweep`, `runs` and `load`.
 
-It stands beside the command line, and may import every package but `cli`.
+`calls` runs commands, and `model` is what `load` returns. This package
+may import every package but `cli`.
 """

@@ -200,6 +200,8 @@ def test_every_route_predicts_what_the_training_data_gives(make, mlflow):
 
     loaded = ropeway.load("latest")
     served = answers.served(f"runs:/{loaded.run_id}/model", mlflow.tracking_uri)
+    if served.input_example is not None:
+        assert len(served.predict(served.input_example)) == len(served.input_example)
     files = train(f"pipeline=predict from_run=latest input={case.file}").journal.artifacts
     assert_close(loaded.model(loaded.preprocess(case.held)), network.apply(weights, inputs))
     if make is text:

@@ -1,6 +1,7 @@
 """Every family in the table computes what transformers does, and reads what it writes."""
 
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -29,9 +30,18 @@ VARIANTS = {
     "qwen3": "model.head_size=6 model.tie_embeddings=false",
 }
 # Each is set under the family's own key, if it has one.
-SIZES = {"layers": 2, "width": 16, "heads": 4, "kv_heads": 2, "head_size": 6, "hidden": 24}
+# Some families change every fourth layer.
+SIZES = {"layers": 4, "width": 16, "heads": 4, "kv_heads": 2, "head_size": 6, "hidden": 24}
 SIZES |= {"vocabulary": 30, "context": 20, "positions": 20, "sliding_window": 5}
 SIZES |= {"norm_epsilon": 1e-2, "rope_base": 50.0}
+# Keys of a config.json that a family need not list, with the reason.
+HARMLESS = (
+    r".*(dropout|pdrop).*|\w+_token_id|initializer_range|use_cache",  # no part of the logits
+    "pretraining_tp|reorder_and_upcast_attn",  # only rounding
+    "sinusoidal_pos_embds",  # the table is among the weights either way
+    "summary_.*|tie_word_embeddings",  # of heads that GPT-2 and the encoders leave behind
+    "rope_parameters|layer_types|max_window_layers|sliding_window",  # see Llama's and Qwen's code
+)
 PADDING = 1
 TOKENS = np.random.RandomState(0).randint(2, 30, (2, 12), np.int32)
 
@@ -96,6 +106,14 @@ def test_a_key_that_a_config_lacks_has_the_default_of_transformers(family):
     found = family.settings({})
     stated = {name: x for name, x in family.settings(usual).items() if found[name] is not None}
     assert {name: found[name] for name in stated} == stated
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_every_key_of_its_config_is_read_or_checked_or_known_to_be_harmless(family):
+    keys = transformers.AutoConfig.for_model(family.name).to_dict().keys()
+    known = {*transformers.PretrainedConfig().to_dict(), *family.fixed}
+    known |= {key for key, _ in family.keys.values()}
+    assert [key for key in keys - known if not re.fullmatch("|".join(HARMLESS), key)] == []
 
 
 def experiment(family):

@@ -57,7 +57,7 @@ def _facts(trials: Sequence[Trial], best: Trial | None, metric: str) -> dict[str
     )
     how, unit = f"by {metric}", "trials" if best.job.config.dataset.folds else "seeds"
     if 1 < repeats < len(trials):
-        how = f"the best of the {repeats} {unit} whose mean {metric} is best"
+        how = f"the best of {repeats} {unit} of the setting with the best mean {metric}"
     elif repeats > 1 and best.job.config.dataset.folds:
         how += ", which is partly luck: report the mean over the folds that compare gives"
     facts = {"Best": f"{best.label}, {how}", "Repeat it": _command(best)}
