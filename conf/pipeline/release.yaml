@@ -2,7 +2,7 @@
 name: ${tracking.experiment}  # the registered model's name
 alias: candidate  # the alias that the new version gets
 metric: auto  # the validation metric that the gate stage checks; auto is accuracy for classification, or else train.monitor
-threshold: auto  # the worst validation score that passes; auto is 0.5 for classification, or else no threshold
+threshold: auto  # the worst validation score that passes; auto demands a better score than the task's baseline, and at least 0.5 for classification
 beats: champion  # if a registered version has this alias, the new model must beat it too
 allow_fallback: false
 from_run_replaces: train

@@ -1,5 +1,6 @@
 """The stage that compares a score with a threshold and with the registered model's."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from ropeway.conf.schema import Experiment, Name
@@ -21,6 +22,20 @@ from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.trained.base import sha256
 from ropeway.ranges import SIGNS
 
+_ROUNDING = 1e-5  # by which a model's score may differ from that of the same guess on the host
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    """A trivial guess's validation score, which a model must beat."""
+
+    metric: str
+    sign: int
+    score: float
+
+    def is_beaten_by(self, scores: dict[str, float]) -> bool:
+        return self.sign * (scores[self.metric] - self.score) > _ROUNDING * abs(self.score)
+
 
 class Gate:
     """The stage that fails unless a score reaches a threshold and beats a registered model."""
@@ -41,7 +56,8 @@ class Gate:
         from_run = require_from_run(from_run)
         self.assembly = assemble(experiment, store, cache, from_run)
         self.assembly.held_out.require_unseen("val")
-        self.metric, self.sign, self.threshold = _criterion(self.assembly, metric, threshold, beats)
+        criterion = _criterion(self.assembly, metric, threshold, beats)
+        self.metric, self.sign, self.threshold, self.baseline = criterion
         self.name, self.beats, self.target = name, beats, target
         require_same_scores(self.assembly, self._scores, store, store.find_weights(from_run))
         self.holder = registry.holder(store, name, beats) if beats else None
@@ -52,6 +68,8 @@ class Gate:
             "weights": str(store.find(from_run)),
             "gate": f"val/{self.metric} {bar}",
         }
+        if guess := self.baseline:
+            self.plan["baseline"] = f"val/{guess.metric} must beat a guess's {guess.score:.4f}"
         if beats:
             version = f"version {self.holder.number}" if self.holder else "held by no version yet"
             notes = self.incumbent.notes if self.incumbent else ()
@@ -94,11 +112,17 @@ class Gate:
 
     def run(self, run: Run) -> dict[str, float]:
         describe_data(run, self.assembly.data)
-        score = self._scores(self.assembly.data.val)[self.metric]
+        scores = self._scores(self.assembly.data.val)
+        score = scores[self.metric]
         results, shortfalls = {f"gate/{self.metric}": score}, []
         # The comparisons are negated, so that a score of NaN closes the gate.
         if self.threshold is not None and not self.sign * (score - self.threshold) >= 0:
             shortfalls.append(f"misses the threshold of {self.threshold:g}")
+        if (guess := self.baseline) and not guess.is_beaten_by(scores):
+            shortfalls.append(
+                f"is no better than a trivial guess, whose {guess.metric} is {guess.score:.4f} "
+                "(pipeline.metric and pipeline.threshold set another bar)"
+            )
         if incumbent := self.incumbent:
             to_beat = results[f"gate/holder/{self.metric}"] = incumbent.scores()[self.metric]
             beside = score
@@ -118,7 +142,7 @@ class Gate:
             raise RunFailed(
                 f"The gate is closed: val/{self.metric} {score:.4f} {' and '.join(shortfalls)}."
             )
-        if self.threshold is None and not self.incumbent:
+        if self.threshold is None and not (self.baseline or self.incumbent):
             terminal.say(
                 "The gate is open, with nothing to judge by. pipeline.threshold sets a bar."
             )
@@ -135,17 +159,33 @@ def _criterion(
     metric: str | None,
     threshold: float | Literal["auto"] | None,
     beats: str | None,
-) -> tuple[str, int, float | None]:
-    """Returns the metric, its sign and its threshold. `auto` takes the task's `release_bar`."""
+) -> tuple[str, int, float | None, _Baseline | None]:
+    """Returns the metric, its sign, its threshold and the baseline to beat.
+
+    A threshold of `auto` takes the task's `release_bar` and its baseline.
+    """
     goal = assembly.goal
     usual_metric, usual_threshold = assembly.task.release_bar or (goal.monitor, None)
     metric = usual_metric if metric == "auto" else metric or goal.monitor
-    threshold = usual_threshold if threshold == "auto" else threshold
-    _require_a_criterion(threshold, beats)
+    baseline = _baseline(assembly, metric) if threshold == "auto" else None
+    bar = usual_threshold if threshold == "auto" else threshold
+    _require_a_criterion(baseline or bar, beats)
     sign = SIGNS[check_metric("pipeline.metric", metric, goal.directions)]
     if not assembly.data.val:
         raise UserError("A gate judges on validation data. Raise dataset.val_fraction.")
-    return metric, sign, threshold
+    if threshold == "auto" and assembly.experiment.debug.quick:  # a few steps beat nothing
+        return metric, sign, None, None
+    return metric, sign, bar, baseline
+
+
+def _baseline(assembly: Assembly, metric: str) -> _Baseline | None:
+    """Returns the task's baseline by this metric, or else by the first metric that has one."""
+    data, directions = assembly.data, assembly.goal.directions
+    scores = assembly.task.baseline(data.sample.train, data.val) if data.train and data.val else {}
+    for name in metric, assembly.goal.headline, *scores:
+        if name in scores and (direction := directions.get(name)):
+            return _Baseline(name, SIGNS[direction], float(scores[name]))
+    return None
 
 
 def _require_a_criterion(threshold: object, beats: str | None) -> None:
