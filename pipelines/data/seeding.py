@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _lock = threading.RLock()  # as all threads share the generators
 # The seed and the step of the training batch that this thread is reading, if it is one.
 draw: ContextVar[tuple[int, ...]] = ContextVar("draw", default=())
+# Words of the Mersenne Twister's state that give a draw of 0.001, and one just below 1.
+_LOW_WORD, _HIGH_WORD = 1, 0x12DD9BB3
 
 
 @contextmanager
@@ -64,8 +66,15 @@ def reseed(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def states() -> object:
-    """Returns a value that changes whenever anything draws from a generator."""
+def skew(*, is_high: bool) -> None:
+    """Makes Python's and NumPy's next 312 uniform draws all low or all high, inside `seeded`."""
+    words = (_HIGH_WORD if is_high else _LOW_WORD,) * 624
+    random.setstate((3, (*words, 0), None))
+    np.random.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
+
+
+def states() -> tuple[object, ...]:
+    """Returns a value that changes whenever anything draws from a generator. PyTorch's is last."""
     torch, numpy = _torch(), np.random.get_state(legacy=False)["state"]
     of_torch = torch and torch.get_state().numpy().tobytes()
     return random.getstate(), numpy["key"].tobytes(), numpy["pos"], of_torch

@@ -79,6 +79,17 @@ def faulty(fault, num_classes):
     return nn.Sequential(nn.Flatten(), middle, nn.Linear(6, num_classes))
 
 
+class LayerDrop(nn.Module):
+    def __init__(self, num_classes, rate, has_own_generator):
+        super().__init__()
+        self.hidden, self.out = nn.Linear(64, 64), nn.Linear(64, num_classes)
+        self.rate, self.draws = rate, np.random.default_rng(0) if has_own_generator else np.random
+
+    def forward(self, images):
+        x, is_dropped = images.flatten(1), self.draws.random() < self.rate
+        return self.out(x if self.training and is_dropped else x + self.hidden(x))
+
+
 class Words(nn.Module):
     def __init__(self):
         super().__init__()

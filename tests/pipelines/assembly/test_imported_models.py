@@ -14,6 +14,7 @@ from ropeway.errors import UserError
 from ropeway.models.pytorch import operators
 from ropeway.pipelines.assembly.batching import make_batches
 from ropeway.pipelines.data.fields.values import Misfit
+from ropeway.pipelines.data.seeding import seeded
 from ropeway.pipelines.trained.torch_layout import to_torch
 from ropeway.pipelines.training.trainable import decayed_names
 from tests.support import torch_modules
@@ -165,6 +166,35 @@ def test_what_cannot_be_imported_exactly_is_refused_before_the_run(fault, messag
     assert "\n" not in str(caught.value)
     assert capfd.readouterr().err == ""
     assert not list(Path().glob("outputs/*/artifacts/*"))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: x if random.random() < 0.01 else x.tanh(),
+        lambda x: x if np.random.uniform() > 0.99 else x.tanh(),
+        lambda x: x * (1 + 1e-5 * np.random.normal()),
+        lambda x: x.roll(random.randrange(10) // 9, 1),
+    ],
+)
+def test_a_choice_by_pythons_or_numpys_random_numbers_is_refused(forward, monkeypatch):
+    monkeypatch.setitem(torch_modules.FAULTS, "new", forward)
+    with seeded(0):
+        outputs = {str(forward(torch.eye(2)).tolist()) for _ in range(1000)}
+    assert len(outputs) > 1
+    with pytest.raises(UserError, match="a random number of Python's or NumPy's"):
+        assembly_of(f"{STEPS} {model('faulty', fault='new')}").blueprint  # noqa: B018
+
+
+@pytest.mark.parametrize("has_own_generator", [False, True])
+def test_layer_drop_is_imported_only_with_a_probability_of_0(has_own_generator):
+    def graph(rate):
+        net = model("LayerDrop", rate=rate, has_own_generator=has_own_generator)
+        return assembly_of(f"{STEPS} {net}").blueprint.graph
+
+    assert "hidden.weight" in graph(0).arrays
+    with pytest.raises(UserError, match="a random number of Python's or NumPy's"):
+        graph(0.1)
 
 
 def test_a_module_that_cannot_read_the_data_is_told_in_which_layer():
