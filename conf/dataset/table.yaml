@@ -17,6 +17,7 @@ text_columns: null  # columns to read as text; with null, model=auto and model=b
 image_columns: null  # columns whose cells are the paths of image files
 fit: auto  # how those images are resized to dataset.image_size: pad, stretch or crop; auto is as for any pretrained weights, or else pad
 channels: null  # 1 or 3; null is 1 for a column whose training images are all grey
+bit_depth: null  # how many bits the values in 16-bit image files use, such as 12; null is as for any pretrained run, or else 16, and stops if the images would be dark
 keep_row_numbers: false  # true reads a column that only numbers the rows as an input, unless its name says that it is an id
 simple_columns: false  # true lets a heading alone mark an id, ignores the types that a Parquet file declares, and takes any consecutive whole labels as classes
 na_is_value: null  # text columns in which NA is a real value

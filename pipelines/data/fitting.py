@@ -96,6 +96,8 @@ def _as_in_training(trained: Schema, config: DatasetConfig) -> dict[str, object]
         changes["image_size"] = sizes[first.name] if lone else sizes
         if lone:
             changes["channels"] = first.format.channels
+        if "bit_depth" in config.options:
+            changes["bit_depth"] = first.bit_depth
     window = trained.language
     if window and not window.limit and config.options.get("context", 0) is None:
         changes["context"] = window.length

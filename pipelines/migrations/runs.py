@@ -34,7 +34,11 @@ _UNREAD_FIELDS = [
     *("chat_template_kwargs", "label", "kto_tag", "weight", "image", "images", "audio", "audios"),
     *("video", "videos", "input", "context"),
 ]
-_EARLIER_READING = {_TABLE: {"simple_columns": True}, _MASKS: {"score_resized": True}}
+_EARLIER_READING: dict[str, dict[str, object]] = {
+    _TABLE: {"simple_columns": True, "bit_depth": None},
+    _MASKS: {"score_resized": True, "bit_depth": 16},
+    _IMAGE_FOLDER: {"bit_depth": 16},
+}
 _EARLIER_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 # What the first release did otherwise. The second listed those that a run kept under `legacy`.
 _OLD_BEHAVIOURS = (

@@ -32,6 +32,7 @@ class Image(Input):
     resizing: Fit = "pad"
     levels: Levels | None = None  # the values of black and white in files of floats
     published: Resizing | None = None
+    bit_depth: int = pictures.FULL_DEPTH  # how many bits the values in a 16-bit file use
 
     @classmethod
     def of_files(cls, name: str, image_format: ImageFormat) -> "Image":
@@ -43,12 +44,15 @@ class Image(Input):
             resizing=image_format.fit,
             levels=image_format.levels,
             published=image_format.published,
+            bit_depth=image_format.bit_depth,
         )
 
     @property
     def format(self) -> ImageFormat:
         height, width, channels = self.preprocessing.stored_shape
-        return ImageFormat(height, width, channels, self.resizing, self.levels, self.published)
+        return ImageFormat(
+            height, width, channels, self.resizing, self.levels, self.published, self.bit_depth
+        )
 
     @property
     def arrays(self) -> dict[str, Preprocessing]:
@@ -106,6 +110,8 @@ class Image(Input):
             fix = f"Multiply them by {white:g}" if low >= 0 else "Do not standardise them"
         elif self._white == 1 and mean <= 1 and low >= 0 and 2 < high <= 255:
             fix = "Divide them by 255"
+        elif white == 255 and 2 * white < high < 2**self.bit_depth:  # a 16-bit file's own values
+            fix = f"Divide them by {(2**self.bit_depth - 1) / 255:.4g}"
         else:
             return images
         raise Misfit(

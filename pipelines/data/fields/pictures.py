@@ -1,6 +1,7 @@
 """Decoding an image file as a viewer shows it, whatever the camera, scanner or export tool did."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,6 +15,7 @@ from PIL import Image, ImageCms, ImageOps
 from .resizing import Resizing
 
 MAX_PIXELS = 120_000_000
+FULL_DEPTH = 16
 # HEIC is here so that it is reported as unreadable, not passed over.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
@@ -46,6 +48,7 @@ class ImageFormat:
     fit: Fit
     levels: Levels | None = None  # for files that state no scale. None guesses it for each file
     published: Resizing | None = None  # how pretrained weights want it, in place of `fit`
+    bit_depth: int = FULL_DEPTH  # how many bits the values in a 16-bit file use
 
 
 class Box(NamedTuple):
@@ -73,6 +76,25 @@ def value_range(path: str) -> Levels | None:
         values = np.asarray(image, np.float32) if image.mode in ("F", "I") else np.zeros(0)
     values = values[np.abs(values) < _NO_DATA]
     return (float(values.min()), float(values.max())) if values.size else None
+
+
+def brightest_of_16_bits(path: str) -> int | None:
+    """Returns the greatest value of a 16-bit image, and None for any other image."""
+    with opened(path) as image:
+        if _loses_low_bits(image):
+            return int(np.asarray(image.convert("RGB")).max()) * 256 + 255
+        return int(np.asarray(image).max()) if _is_grey_of_16_bits(image) else None
+
+
+def _is_grey_of_16_bits(image: Image.Image) -> bool:
+    # Pillow widens the 16 bits of a PGM file to 32.
+    return image.mode.startswith("I;") or (image.format, image.mode) == ("PPM", "I")
+
+
+def _loses_low_bits(image: Image.Image) -> bool:
+    """Returns whether a file has several channels of 16 bits, of which Pillow reads the upper 8."""
+    layouts = str(getattr(image, "tile", ""))
+    return len(image.getbands()) > 1 and bool(re.search(r";16[BLN]", layouts))
 
 
 def levels_for(low: float, high: float) -> Levels:
@@ -105,9 +127,10 @@ def decode(path: str | IO[bytes], image_format: ImageFormat) -> np.ndarray:
     """Returns an image file's pixels, as uint8 [height, width, channels]."""
     with opened(path) as stored:
         _draft(stored, image_format)
-        # Pillow widens the 16 bits of a PGM file to 32.
-        has_16_bits = stored.mode.startswith("I;") or (stored.format, stored.mode) == ("PPM", "I")
-        levels = (0, 65535) if has_16_bits else image_format.levels
+        depth = image_format.bit_depth
+        if depth < FULL_DEPTH and _loses_low_bits(stored):
+            raise Unreadable(f"its {depth}-bit colours must be saved with 8 bits, and not 16")
+        levels = (0, 2**depth - 1) if _is_grey_of_16_bits(stored) else image_format.levels
         image = _as_seen(ImageOps.exif_transpose(stored), levels)
         image = image.convert("L" if image_format.channels == 1 else "RGB")
     if image_format.published:

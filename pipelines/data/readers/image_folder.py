@@ -12,7 +12,13 @@ from ropeway.pipelines.data.readers.files import finding
 from ropeway.pipelines.data.readers.files.class_folders import Listing, list_folders
 from ropeway.pipelines.data.readers.files.opening import Encodings
 from ropeway.pipelines.data.readers.images import cache
-from ropeway.pipelines.data.readers.images.settings import Channels, Fitting, ImageSettings, Sizes
+from ropeway.pipelines.data.readers.images.settings import (
+    BitDepth,
+    Channels,
+    Fitting,
+    ImageSettings,
+    Sizes,
+)
 from ropeway.pipelines.data.readers.tables.formats import Dialect
 from ropeway.pipelines.data.readers.tables.headers import LABEL_NAMES
 from ropeway.pipelines.data.readers.tables.kinds import na_is_a_code
@@ -31,6 +37,7 @@ def load(
     encoding: Encodings,
     scale_each_image: bool = False,
     trained_with: Schema | None = None,
+    bit_depth: BitDepth = None,
 ) -> Source:
     """Reads images from a folder for each class, or from a manifest, through the cache."""
     is_folder = finding.require(path).is_dir()
@@ -41,7 +48,7 @@ def load(
             "or a manifest."
         )
     settings = ImageSettings(
-        image_size, channels, fit, trained_with, has_one_scale=not scale_each_image
+        image_size, channels, fit, trained_with, bit_depth, has_one_scale=not scale_each_image
     )
     field = settings.propose("inputs", listings["train"].paths, path, notes)
     classes = Classes.among(listings["train"].labels, path, notes)

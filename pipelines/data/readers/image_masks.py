@@ -20,7 +20,7 @@ from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.readers.files import finding
 from ropeway.pipelines.data.readers.images import cache
 from ropeway.pipelines.data.readers.images.pairs import Pair, find_pairs
-from ropeway.pipelines.data.readers.images.settings import Channels, ImageSettings, Sizes
+from ropeway.pipelines.data.readers.images.settings import BitDepth, Channels, ImageSettings, Sizes
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.ranges import Positive
 
@@ -54,6 +54,7 @@ def load(
     skip_unpaired: bool = False,
     score_resized: bool = False,
     trained_with: Schema | None = None,
+    bit_depth: BitDepth = None,
 ) -> Source:
     """Reads the images under `path` and their masks, through the cache."""
     if not finding.require(path).is_dir():
@@ -64,7 +65,7 @@ def load(
             f"dataset.{'classes' if classes else 'ignore_label'} does not apply. Unset one."
         )
     pairs, notes = find_pairs(path, images, masks, skip_unpaired=skip_unpaired)
-    settings = ImageSettings(image_size, channels, fit, trained_with, _DEFAULT_SIDE)
+    settings = ImageSettings(image_size, channels, fit, trained_with, bit_depth, _DEFAULT_SIDE)
     field = settings.propose("inputs", [pair.image for pair in pairs["train"]], path, notes)
     image_format = field.format
     cache_names = {split: f"{path} {split} pairs" for split in pairs}

@@ -10,7 +10,13 @@ from ropeway.conf.schema import OneOrMore
 from ropeway.pipelines.data.fields.cells import Decimal
 from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.readers.files.opening import Encodings
-from ropeway.pipelines.data.readers.images.settings import Channels, Fitting, ImageSettings, Sizes
+from ropeway.pipelines.data.readers.images.settings import (
+    BitDepth,
+    Channels,
+    Fitting,
+    ImageSettings,
+    Sizes,
+)
 from ropeway.pipelines.data.readers.tables import inputs, labels, ordering, splits
 from ropeway.pipelines.data.readers.tables.formats import Dialect
 from ropeway.pipelines.data.readers.tables.pixels import reshaped
@@ -40,6 +46,7 @@ def load(
     image_size: Sizes = None,
     fit: Fitting = "auto",
     channels: Channels = None,
+    bit_depth: BitDepth = None,
     na_is_value: Columns = None,
     na_is_missing: Columns = None,
     missing_values: Annotated[tuple[str, ...] | None, OneOrMore] = None,
@@ -106,7 +113,7 @@ def load(
     classes = labels.classes_in(
         training_rows, roles.labels, label_kind, notes, is_simple=simple_columns
     )
-    images = ImageSettings(image_size, channels, fit, trained_with)
+    images = ImageSettings(image_size, channels, fit, trained_with, bit_depth)
     values = Values(tables, layout, list(choice.fields.values()), images, notes)
     parts = splits.examples_by_split(
         tables, rows, values, roles, classes, is_inferred=bool(inferred)

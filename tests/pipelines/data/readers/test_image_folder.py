@@ -1,4 +1,6 @@
+import json
 import shutil
+import struct
 import zlib
 from pathlib import Path
 
@@ -8,8 +10,11 @@ from PIL import Image
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields import pictures
+from ropeway.pipelines.data.fields.field import from_json
+from ropeway.pipelines.data.fitting import reading_like
 from ropeway.pipelines.data.loading import load_dataset
-from tests.support.driving import job
+from ropeway.pipelines.migrations import runs as migrations
+from tests.support.driving import job, train
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +85,70 @@ def test_float_images_share_one_scale():
     assert source.schema.inputs[0].levels == (0, 1000)
     one_by_one = load(f"{overrides} dataset.scale_each_image=true").source
     assert one_by_one.train.inputs[np.arange(3)][:, 0, 1, 0].tolist() == [204, 4, 200]
+
+
+def write_ramps(peak, suffix="png"):
+    """Writes 16-bit images that go from 0 to `peak`, or for the class `dim` to a quarter of it."""
+    for kind, top in ("bright", peak), ("dim", peak // 4):
+        Path("data", kind).mkdir(parents=True, exist_ok=True)
+        for n in range(10):
+            ramp = np.roll(np.linspace(0, top, 256).round().astype(np.uint16), n)
+            Image.fromarray(ramp.reshape(16, 16)).save(f"data/{kind}/{n}.{suffix}")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_12_bits_in_files_of_16_are_asked_about_and_then_keep_their_levels(suffix):
+    write_ramps(4095, suffix)
+    Image.fromarray(np.eye(16, dtype=np.uint16) * 65535).save(f"data/dim/hot.{suffix}")
+    with pytest.raises(UserError, match=r"only 4,095 .* dataset\.bit_depth .* such as 12"):
+        load()
+    for depth in 12, 16:
+        examples = load(f"dataset.bit_depth={depth}").source.train
+        values = np.stack([Image.open(name) for name in examples.names]) / (2**depth - 1)
+        found = examples.inputs[np.arange(21)][..., 0]
+        np.testing.assert_allclose(found, 255 * values.clip(0, 1), atol=0.51)
+    write_ramps(40_000, suffix)
+    assert load().source.schema.inputs[0].bit_depth == 16
+
+
+def test_the_bit_depth_stays_with_the_weights():
+    from mlflow.pyfunc import load_model
+
+    write_ramps(4095)
+    folder = "dataset=image_folder dataset.path=data model=mlp train.batch_size=4 train.steps=1"
+    model = train(f"{folder} dataset.bit_depth=12").journal.artifacts / "model"
+    file = Path("data/dim/0.png")
+    pixels = np.round(np.asarray(Image.open(file))[None, ..., None] / 4095 * 255)
+    facts = json.loads((model / "data/model.json").read_text())
+    np.testing.assert_array_equal(from_json(facts["schema"]).inputs[0].read([file]), pixels)
+    with pytest.raises(ValueError, match=r"Divide them by 16\.06"):
+        load_model(model).predict(np.float32(Image.open(file))[None, ..., None])
+    schema, other = load("dataset.bit_depth=12").source.schema, job(folder).config.dataset
+    assert reading_like(schema, other, is_final=True).options["bit_depth"] == 12
+    assert load_dataset(other, trained_with=schema).source.schema.inputs[0].bit_depth == 12
+
+
+def test_a_stored_run_reads_16_bits_as_it_did():
+    stored = job("dataset=image_folder dataset.path=data").config.model_dump(by_alias=True)
+    del stored["dataset"]["infer_splits"], stored["dataset"]["bit_depth"]
+    assert migrations.config(stored)["dataset"]["bit_depth"] == 16
+
+
+def test_12_bit_colours_that_pillow_would_cut_are_refused():
+    def chunk(content):
+        size, checksum = (struct.pack(">I", x) for x in (len(content) - 4, zlib.crc32(content)))
+        return size + content + checksum
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
+    pixel = b"IDAT" + zlib.compress(b"\0" + struct.pack(">3H", 4095, 2000, 10))
+    png = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, pixel, b"IEND")))
+    for kind in "ab":
+        Path("data", kind).mkdir(parents=True)
+        Path("data", kind, "1.png").write_bytes(png)
+    with pytest.raises(UserError, match="reach only 4,095"):
+        load()
+    with pytest.raises(pictures.Unreadable, match="must be saved with 8 bits"):
+        pictures.decode("data/a/1.png", pictures.ImageFormat(1, 1, 3, "pad", bit_depth=12))
 
 
 def test_folds_of_image_files_test_each_once():
