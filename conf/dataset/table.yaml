@@ -19,7 +19,7 @@ fit: auto  # how those images are resized to dataset.image_size: pad, stretch or
 channels: null  # 1 or 3; null is 1 for a column whose training images are all grey
 bit_depth: null  # how many bits the values in 16-bit image files use, such as 12; null is as for any pretrained run, or else 16, and stops if the images would be dark
 keep_row_numbers: false  # true reads a column that only numbers the rows as an input, unless its name says that it is an id
-simple_columns: false  # true lets a heading alone mark an id, ignores the types that a Parquet file declares, and takes any consecutive whole labels as classes
+simple_columns: false  # true lets a heading alone mark an id, ignores the types that a Parquet file declares, takes any consecutive whole labels as classes, and makes fewer checks, as for a last row of totals
 na_is_value: null  # text columns in which NA is a real value
 na_is_missing: null  # text columns in which NA means a missing value
 missing_values: null  # extra cell values that count as missing, such as [-999, unknown]

@@ -86,6 +86,8 @@ def load(
     notes = [*(note for table in tables.values() for note in table.notes), *roles.notes]
     tables = splits.drop_unlabelled(tables, roles, notes)
     train = tables["train"]
+    for table in () if simple_columns else tables.values():
+        labels.refuse_totals(table, [table.require_counterpart(train, x) for x in roles.labels])
 
     if trained and trained_with:
         fields = dict(zip(known, trained_with.as_columns[1], strict=True))

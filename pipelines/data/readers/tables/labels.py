@@ -1,7 +1,9 @@
 """Reading a table's label columns, as classes or as numbers."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +11,8 @@ import numpy as np
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.classes import FEW_VALUES, Classes, are_classes, clean
 from ropeway.pipelines.data.fields.table import Table
+from ropeway.pipelines.data.fields.values import Misfit
+from ropeway.pipelines.data.readers.tables.grids import is_number
 from ropeway.pipelines.data.readers.tables.kinds import (
     FRACTION,
     NUMBER,
@@ -16,6 +20,8 @@ from ropeway.pipelines.data.readers.tables.kinds import (
     are_many_and_most,
 )
 from ropeway.ranges import LabelKind
+
+_TOTAL = r"(?i:(grand )?totals?|sum):?"
 
 
 def labelled_rows(table: Table, columns: Sequence[int], *, na_is_value: bool) -> np.ndarray:
@@ -33,6 +39,26 @@ def labelled_rows(table: Table, columns: Sequence[int], *, na_is_value: bool) ->
         rest = ", and the row has its other labels. Fill it in, or remove the row."
         raise table.cell_error(row, columns[index], rest)
     return ~gaps[:, 0]
+
+
+def refuse_totals(table: Table, columns: Sequence[int]) -> None:
+    """Refuses a last row that is called a total, or half of whose numbers are their columns' sums.
+
+    `columns` are the labels', where that name may stand too.
+    """
+    last = [str(cells.values[-1].as_py()).strip() for cells in table.columns]
+    named = (table.columns[x] for x in {0, *columns} if re.fullmatch(_TOTAL, last[x]))
+    is_named = any(cells.counts @ cells.match(_TOTAL) == 1 for cells in named)
+    are_sums = []
+    for column in (x for x in range(table.width) if is_number(last[x])):
+        with suppress(Misfit):  # a doubtful number is refused where it is read
+            values = table.numbers(column)
+            are_sums.append(_ends_with_total(np.where(np.isfinite(values), values, 0)))
+    if is_named or (any(are_sums) and 2 * sum(are_sums) >= len(are_sums)):
+        raise UserError(
+            f"Row {table.lines[-1]} of {table.file} holds the totals of the rows above it. "
+            "Remove that row."
+        )
 
 
 def classes_in(

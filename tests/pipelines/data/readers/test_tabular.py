@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -153,6 +154,23 @@ def test_a_row_of_totals_is_refused():
     assert load(labelled(RENTS), label_kind="numbers").train.labels.tolist() == RENTS
     with pytest.raises(UserError, match=r"Row 32 of t\.csv holds the total"):
         load(labelled([*RENTS, sum(RENTS)]), label_kind="numbers")
+
+
+@pytest.mark.parametrize(
+    "last", ["Total,{rent},{lift},{label}", "Gesamt,{rent},{lift},1", "Grand total,,,0", ",,,TOTAL"]
+)
+def test_a_row_of_totals_is_refused_beside_classes_too(last):
+    rows = [(f"flat {n}", rent, "" if n == 3 else 1 + n % 3, n % 2) for n, rent in enumerate(RENTS)]
+    content = "name,rent,lift,label\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
+    assert len(load(content).train) == 30
+    content += last.format(**pd.read_csv("t.csv").sum(numeric_only=True))
+    with pytest.raises(UserError, match=r"Row 32 of t\.csv holds the totals"):
+        load(content)
+    assert len(load(content, simple_columns=True).train) == 31  # as stored runs read it
+
+
+def test_a_class_may_be_called_total():
+    assert load("x,label\n1,total\n2,partial\n5,total\n").class_names == ("partial", "total")
 
 
 @pytest.mark.parametrize(
