@@ -1,6 +1,7 @@
 """Reading a CSV, Parquet or Excel file as a `Table`."""
 
 import os
+import warnings
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -166,7 +167,10 @@ def _read_sheet(file: Path, wanted: str | None) -> Table:
                     f"dataset.sheet={wanted} is not a sheet of {file}. {suggest(wanted, names)}"
                 )
             for name in [wanted] if wanted else names:
-                frame = pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
+                with warnings.catch_warnings():
+                    # pandas cannot pass this argument, and no cell's value depends on it.
+                    warnings.filterwarnings("ignore", ".*load_merged_cells")
+                    frame = pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
                 if not frame.empty:
                     break
     except UserError:

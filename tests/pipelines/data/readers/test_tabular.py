@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -72,6 +73,17 @@ def test_a_label_that_may_be_a_slip_stays_a_class_and_is_pointed_out(slip):
 
 def test_letter_case_parts_only_single_letters():
     assert load("x,label\n1,a\n2,A\n3,Cat\n4,cat\n5,cat\n").class_names == ("A", "a", "cat")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_workbook_gives_no_warning_and_a_merged_cell_is_read_once():
+    sheet = (book := openpyxl.Workbook()).active
+    for row in ["length", "width", "class"], [1.5, 20, "a"], [2, None, "b"], [3, 4, "a"]:
+        sheet.append(row)
+    sheet.merge_cells("B2:B3")
+    book.save("t.xlsx")
+    expected = pd.read_excel("t.xlsx", engine="openpyxl")[["length", "width"]]
+    np.testing.assert_array_equal(load("", "t.xlsx").train.inputs, expected)
 
 
 def test_a_zipped_table():
