@@ -142,7 +142,7 @@ def test_an_mlflow_2_server_works():
         ropeway(f"compare tracking.uri={url}")
 
 
-def test_the_manuals_server_shows_runs_under_its_host_name(mlflow):
+def test_the_manuals_server_needs_a_login_and_shows_runs_under_its_host_name(mlflow):
     needs(chromium := shutil.which("chromium"), "Debian's chromium")
     manual = (ROOT / "docs/scaling.md").read_text().replace("\\\n", "")
     words = shlex.split(re.search(r"(?m)^mlflow server (.*)", manual)[1])
@@ -150,12 +150,19 @@ def test_the_manuals_server_shows_runs_under_its_host_name(mlflow):
     del options["--host"], options["--artifacts-destination"]
     mlflow.create_run(experiment := mlflow.create_experiment("ropeway"), run_name="a-teams-run")
     shutil.copy("mlflow.db", "server.db")
-    with server(*sum(options.items(), ())) as url, sync_playwright() as playwright:
+    Path("auth.ini").write_text(re.search(r"(?s)```ini\n(.*?)```", manual)[1])
+    exported = re.search(r"(?m)^export (MLFLOW_AUTH.*)", manual)[1]
+    variables = dict(re.findall(r"(\w+)=(\S+)", exported))
+    with server(*sum(options.items(), ()), **variables) as url, sync_playwright() as playwright:
+        listing = f"{url}/api/2.0/mlflow/experiments/get?experiment_id={experiment}"
+        assert requests.get(listing).status_code == 401
         hosts = "--host-resolver-rules=MAP store.example 127.0.0.1, MAP * ~NOTFOUND"
         browser = playwright.chromium.launch(
             executable_path=chromium, args=["--disable-quic", hosts]
         )
-        page = browser.new_page()
+        page = browser.new_page(
+            http_credentials={"username": "admin", "password": "ADMIN_PASSWORD"}
+        )
         page.goto(f"{url.replace('127.0.0.1', 'store.example')}/{route(experiment)}")
         expect(page.get_by_role("link", name="a-teams-run")).to_be_visible(timeout=90_000)
 
