@@ -13,6 +13,7 @@ from ropeway.pipelines.assembly.importing import (
     as_prepared,
     is_pytorch,
 )
+from ropeway.pipelines.data.fields.schema import Schema
 from ropeway.pipelines.data.fitting import encoded, encoded_for, fit_schema, reading_like
 from ropeway.pipelines.data.loading import read_dataset
 from ropeway.pipelines.data.splits import Dataset
@@ -44,6 +45,11 @@ def read_examples(
     label_kind = task_class(trained.blueprint.task if trained else experiment.task).label_kind
     read = partial(read_dataset, label_kind=label_kind, cache=cache, trained_with=schema)
     data = encoded_for(read(dataset), trained.blueprint.schema) if trained else read(dataset)
+    if isinstance(weights, Pretrained) and weights.blueprint:
+        original = weights.blueprint.schema
+        if _has_moved_columns(data.source.schema, original, dataset):
+            schema, read = original, partial(read, trained_with=original)
+            data = read(dataset)
 
     earlier = [(weights, schema)] if weights and schema else []
     earlier += [] if trained else [(x, x.blueprint.schema) for x in teachers]
@@ -65,3 +71,11 @@ def read_examples(
     fit = partial(fit_schema, data, dataset, schema, remeasures=remeasures)
     key = digest([data.part_hashes, data.source.description, repr((dataset, schema))])
     return dataset, encoded(data, cache.get("schemas", (key, remeasures), fit)), outcome
+
+
+def _has_moved_columns(found: Schema, trained: Schema, dataset: DatasetConfig) -> bool:
+    """Returns whether a table has one of a model's columns in another place."""
+    if not (found.layout and trained.layout) or dataset.options.get("simple_columns"):
+        return False
+    places = {name: place for place, name in enumerate(trained.layout.header)}
+    return any(places.get(name, place) != place for place, name in enumerate(found.layout.header))

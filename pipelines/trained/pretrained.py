@@ -212,7 +212,7 @@ def from_published(
 def from_trained(trained: Trained, file: Path) -> Pretrained:
     """Returns the weights of a Ropeway run, from this file, with any adapters merged in."""
     schema = trained.blueprint.schema.loosened()
-    note = "" if schema is trained.blueprint.schema else "its columns are matched by position"
+    note = "" if schema is trained.blueprint.schema else "renamed columns are matched by position"
     arrays, config = trained.merged().arrays, trained.blueprint.model.model_dump()
     if text := schema.language:
         schema = replace(schema, inputs=(replace(text, limit=config.get("context")),))

@@ -146,6 +146,16 @@ def test_pretrained_weights_decide_the_columns_unless_they_read_plain_numbers(fo
     assert "columns are matched by position" in capsys.readouterr().out
 
 
+def test_pretrained_weights_of_plain_numbers_find_their_columns_in_another_order():
+    numbers = tables.customers()[["age", "spend", "churned"]].dropna()
+    numbers.to_csv("customers.csv", index=False)
+    weights = train(f"{CHURN} train.steps=1").journal.artifacts / "weights.safetensors"
+    tuning = f"{CHURN} train.steps=1 model.pretrained={weights}"
+    expected = train(tuning).metrics["test/loss"]
+    numbers[["spend", "age", "churned"]].to_csv("customers.csv", index=False)
+    assert train(tuning).metrics["test/loss"] == pytest.approx(expected)
+
+
 def test_a_row_number_does_not_flatter_the_score_and_a_giveaway_is_named(capsys):
     x, y = np.random.default_rng(0).normal(size=(2, 600))
     table = pd.DataFrame({"Row": range(1, 601), "x": x, "y": y, "label": np.repeat([*"abc"], 200)})
