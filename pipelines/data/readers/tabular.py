@@ -130,4 +130,4 @@ def load(
         schema=Schema(values.schema.inputs, classes, headings=headings, layout=layout),
         inferred_order=inferred,
     ).with_parts(parts)
-    return source if trained else reshaped(source, shape)
+    return source if trained else reshaped(source, shape, is_simple=simple_columns)

@@ -9,13 +9,16 @@ import numpy as np
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.fields.layout import loose_name
+from ropeway.pipelines.data.fields.values import Indexable, evenly_spaced
 from ropeway.pipelines.data.source import Source
 
 _PIXEL_NAME = re.compile(r"(pixel|pix|px|p)?\d+(x?\d+)?")
 _SMALLEST_SIDE = 8
+_SAMPLED_ROWS = 64
+_SMOOTHER = 0.8  # a reading whose neighbouring pixels differ by this share of another's is right
 
 
-def reshaped(source: Source, shape: tuple[int, ...] | None) -> Source:
+def reshaped(source: Source, shape: tuple[int, ...] | None, *, is_simple: bool) -> Source:
     """Reshapes the rows to `shape`, or to square images if they look like pixels.
 
     A source whose rows stay flat is returned unchanged.
@@ -38,6 +41,7 @@ def reshaped(source: Source, shape: tuple[int, ...] | None) -> Source:
         return source
     are_bytes = (np.isnan(x) | ((x == x.round()) & (x >= 0) & (x <= 255)) for x in values)
     is_8_bit = all(x.all() for x in are_bytes)
+    checks_colours = not (shape or is_simple)
     shape = shape or _example_shape(schema.headings, len(columns), is_8_bit)
     if len(shape) == 1:
         return source
@@ -49,6 +53,12 @@ def reshaped(source: Source, shape: tuple[int, ...] | None) -> Source:
                 f"example of the shape {list(shape)} needs. Correct it, or set "
                 f"dataset.shape=[{len(columns)}]."
             )
+    if checks_colours and shape[2] == 3 and _are_planes(values[0], shape[0]):
+        raise UserError(
+            f"The pixels of {source.origin} seem to have all red values first, and a table is read "
+            "pixel by pixel (RGBRGB). Save them for dataset=npz, or if they are in that order, set "
+            f"'dataset.shape={list(shape)}'."
+        )
     shape = (*shape, 1) if len(shape) == 2 else shape
     dtype = np.uint8 if is_8_bit else np.float32
     splits = {
@@ -64,6 +74,17 @@ def reshaped(source: Source, shape: tuple[int, ...] | None) -> Source:
     return replace(
         source.with_parts(splits), max_value=max_value, notes=tuple(notes), schema=schema
     )
+
+
+def _are_planes(rows: Indexable, side: int) -> bool:
+    """Returns whether rows make smoother images with one colour after the other."""
+    sample = rows[evenly_spaced(np.arange(rows.shape[0]), _SAMPLED_ROWS)]
+    planes = sample.reshape(-1, 3, side, side).transpose(0, 2, 3, 1)
+    of_planes, of_pixels = (
+        sum(np.abs(np.diff(images, axis=axis)).mean() for axis in (1, 2))
+        for images in (planes, sample.reshape(planes.shape))
+    )
+    return bool(of_planes < _SMOOTHER * of_pixels)
 
 
 def _example_shape(names: Sequence[str], count: int, is_8_bit: bool) -> tuple[int, ...]:

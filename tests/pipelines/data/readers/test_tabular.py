@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_sample_image
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import tabular
@@ -84,6 +85,21 @@ def test_a_workbook_gives_no_warning_and_a_merged_cell_is_read_once():
     book.save("t.xlsx")
     expected = pd.read_excel("t.xlsx", engine="openpyxl")[["length", "width"]]
     np.testing.assert_array_equal(load("", "t.xlsx").train.inputs, expected)
+
+
+@pytest.mark.parametrize("photo", ["china.jpg", "flower.jpg"])
+def test_pixels_whose_colours_are_planes_are_refused(photo):
+    def as_table(arrays):
+        table = pd.DataFrame(arrays.reshape(len(arrays), -1)).add_prefix("pixel")
+        return table.assign(label=np.arange(len(table)) % 2).to_csv(index=False)
+
+    whole = load_sample_image(photo)[::4, ::4]
+    images = np.stack([whole[n : n + 16, 2 * n : 2 * n + 16] for n in range(0, 70, 7)])
+    np.testing.assert_array_equal(load(as_table(images)).train.inputs, images)
+    planes = as_table(images.transpose(0, 3, 1, 2))
+    with pytest.raises(UserError, match="all red values first"):
+        load(planes)
+    assert load(planes, shape=(16, 16, 3)).train.inputs.shape == images.shape
 
 
 def test_a_zipped_table():
