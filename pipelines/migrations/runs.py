@@ -17,6 +17,7 @@ ADDED_PARAMS = {
 }
 _TABLE = "ropeway.pipelines.data.readers.tabular.load"
 _IMAGE_FOLDER = "ropeway.pipelines.data.readers.image_folder.load"
+_REGRESSION = "ropeway.pipelines.tasks.regression.Regression"
 _SCHEDULING = "ropeway.pipelines.scheduling"
 _MOVED_TARGETS = {
     "ropeway.pipelines.sweeps.search.Grid": f"{_SCHEDULING}.search.grid.Grid",
@@ -71,6 +72,8 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     if "one_mean" in behaviours and not dataset.get("input_kind"):
         dataset["input_kind"] = "image"
     if "infer_splits" not in dataset:
+        if upgraded["task"]["_target_"] == _REGRESSION:  # also with several labels
+            upgraded["train"]["monitor"] = upgraded["train"]["monitor"] or "rmse"
         dataset |= {"infer_splits": False} | _EARLIER_READING.get(dataset["_target_"], {})
         if dataset["_target_"] in (_TABLE, _IMAGE_FOLDER):
             dataset["encoding"] = dataset.get("encoding") or _EARLIER_ENCODINGS

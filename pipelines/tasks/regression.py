@@ -58,6 +58,9 @@ class Regression(Task):
         numbered = [f"prediction_{n}" for n in range(len(mean))]
         self.names = label_names or (numbered if len(mean) > 1 else ["prediction"])
         self.loss, self.huber_delta = loss, huber_delta
+        # The first metric picks the weights, and only R² counts labels of any scale alike.
+        if len(mean) > 1 and type(self) is Regression:
+            self.directions = {"r2": "max", **self.directions}
 
     @staticmethod
     def measure(data: Dataset) -> Facts:

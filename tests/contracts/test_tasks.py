@@ -36,7 +36,7 @@ CLASS_METRICS = "accuracy", "macro_f1", "balanced_accuracy", "roc_auc", "average
 LABEL_METRICS = "micro_f1", "macro_f1", "average_precision", "brier"
 CASES = {
     "classification": Case(own.two_classes, own.Linear, CLASS_METRICS, "accuracy", 1),
-    "regression": Case(own.two_amounts, own.Linear, ("rmse", "mae", "r2"), "rmse", -1),
+    "regression": Case(own.two_amounts, own.Linear, ("r2", "rmse", "mae"), "r2", 1),
     "multilabel": Case(own.three_labels, own.Linear, LABEL_METRICS, "micro_f1", 1),
     "segmentation": Case(own.masks, own.Pixelwise, ("miou", "dice", "accuracy"), "miou", 1),
     "denoising": Case(own.unlabelled, own.Linear, ("mae",), "loss", -1, own.Denoising),

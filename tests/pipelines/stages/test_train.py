@@ -1,11 +1,13 @@
 import csv
 import re
 
+import numpy as np
 import pytest
 
 from ropeway.errors import RunFailed, UserError
+from ropeway.pipelines.migrations import runs as migrations
 from ropeway.pipelines.reports.formats import as_csv, as_markdown
-from tests.support.driving import TINY, train
+from tests.support.driving import TINY, job, train
 from tests.support.own import StopOn, callback
 
 MLP = f"{TINY} model=mlp"
@@ -93,3 +95,23 @@ def test_a_mistake_leaves_no_run(overrides, message, tmp_path):
 def test_text_stays_text_in_tables():
     assert as_csv(["a"], [["=1+1"], [-1]]) == "a\n'=1+1\n-1\n"
     assert as_markdown(["a"], [["<b>|"]]).endswith("| \\<b\\>\\| |\n")
+
+
+def test_the_unit_of_one_label_does_not_choose_the_weights_of_all():
+    x, noise = np.random.default_rng(0).normal(size=(2, 200, 2))
+    rows = "dataset=npz dataset.path=rows.npz model=mlp optimizer=adam optimizer.lr=0.001"
+    rows += " train.steps=60 train.validate_every=5"
+
+    def kept_step(unit, settings=""):
+        """The second label follows its input only in training, so it validates ever worse."""
+        learnt, scored = x * [1, unit], np.c_[x[:, 0], unit * noise[:, 0]]
+        np.savez(
+            "rows.npz", x_train=x[:150], y_train=learnt[:150], x_val=x[150:], y_val=scored[150:]
+        )
+        return train(f"{rows} task=regression {settings}").tags["weights.step"]
+
+    assert kept_step(1 / 1024, "train.monitor=rmse") != kept_step(1024, "train.monitor=rmse")
+    assert kept_step(1 / 1024) == kept_step(1024)
+    stored = job(f"{rows} task=regression").config.model_dump(by_alias=True)
+    del stored["dataset"]["infer_splits"]  # as in a release's config
+    assert migrations.config(stored)["train"]["monitor"] == "rmse"
