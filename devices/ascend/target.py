@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any, Literal
@@ -37,6 +38,7 @@ PrecisionMode = Literal[
 ]
 _COMPILE_SECONDS = 7200  # the longest that HCCL can be told to wait for a rank
 _RANK_BYTES = 150 * 2**20  # a process's private memory once it has imported MindSpore
+_FIRST_910 = re.compile(r"Ascend ?910\D*")  # later chips have bf16, and a further digit
 
 
 def ascend(
@@ -151,6 +153,8 @@ class MindSporeTarget:
         self.settings, self.kernels = settings, kernels
         # The rehearsal has no kernels for bf16, but rounds as they would.
         halves = ["fp16", "bf16"] if kernels.has_bf16 or kernels.is_rehearsal else ["fp16"]
+        if not kernels.has_bf16 and _FIRST_910.fullmatch(info["hardware"]):
+            halves = []  # it saturates, so the loss scale would see no overflow and keep growing
         self._ranks: ranks.Ranks | None = None
         self.info = TargetInfo(
             replicas=settings.layout.size,

@@ -16,7 +16,9 @@ from ropeway.devices.ascend.kernels import Kernels, SampleRunner
 from ropeway.devices.ascend.lowerings import CORE, PORTABLE
 from ropeway.devices.ascend.ranks import Ranks, RankSettings
 from ropeway.devices.ascend.samples import Sample, samples
+from ropeway.devices.ascend.target import MindSporeTarget
 from ropeway.devices.graph.ir import OPERATORS, SHARDING, WHOLE
+from ropeway.devices.target import require_precision
 from ropeway.errors import RunFailed, UserError
 from tests.support.driving import TINY, needs_mindspore, opened, train
 from tests.support.own import PLAIN
@@ -170,3 +172,15 @@ def test_a_core_operator_without_a_sound_form_is_named():
     found = Kernels("compiled", False, {"conv": {"compiled": "off", "portable": "off"}})
     assert (found.broken, found.lowerings["conv"]) == (["conv"], PORTABLE["conv"])
     assert found.warning.startswith("No form of conv passes")
+
+
+def test_fp16_is_refused_on_the_first_910_alone(settings):
+    def card(chip, has_bf16):
+        found = Kernels("compiled", has_bf16)
+        return MindSporeTarget(settings, found, {}, name="ascend", hardware=chip, versions={})
+
+    for chip in "Ascend910A", "Ascend910B", "Ascend910ProB":
+        with pytest.raises(UserError, match=r"cannot do train\.precision=fp16"):
+            require_precision(card(chip, False), "fp16")
+    require_precision(card("Ascend910B3", False), "fp16")
+    require_precision(card("Ascend910B", True), "fp16")
