@@ -6,7 +6,8 @@ from typing import Any
 from ropeway.pipelines.system import hub
 
 _MODULES, _POOLING, _CONFIG = "modules.json", "1_Pooling/config.json", "sentence_bert_config.json"
-FILES = _MODULES, _POOLING, _CONFIG
+_PROMPTS = "config_sentence_transformers.json"
+FILES = _MODULES, _POOLING, _CONFIG, _PROMPTS
 _FLAGS = {
     "first": "pooling_mode_cls_token",
     "mean": "pooling_mode_mean_tokens",
@@ -30,6 +31,9 @@ def read(folder: Path) -> dict[str, Any]:
     modes = stated.get("pooling_mode") or modes
     pooling = "+".join(names.get(x, x) for x in ([modes] if isinstance(modes, str) else modes))
     unknown = [*paths.keys() - _KINDS, *[f"Pooling by {pooling}"] * (pooling not in _FLAGS)]
+    prompts = hub.read_json(folder / _PROMPTS)
+    if prompt := (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")):
+        unknown.append(f"the default prompt {prompt!r} of {_PROMPTS}")
     return {
         "pooling": pooling,
         "normalize": "Normalize" in paths,

@@ -32,6 +32,16 @@ def test_a_published_encoder_embeds_as_its_files_say(pooling):
         model.predict(TEXTS)
 
 
+def test_an_encoder_with_a_default_prompt_is_refused():
+    write_encoder()
+    file = Path("encoder/config_sentence_transformers.json")
+    file.write_text('{"prompts": {"query": "query: "}, "default_prompt_name": null}')
+    assert len(ropeway.load("./encoder").embed(TEXTS)) == 3
+    file.write_text(file.read_text().replace("null", '"query"'))
+    with pytest.raises(UserError, match="the default prompt 'query: '"):
+        ropeway.load("./encoder").embed(TEXTS)
+
+
 def test_two_columns_are_two_segments_and_padding_changes_nothing():
     arrays, table = write_encoder(), write_tickets()
     table.assign(title=table["body"][::-1].to_numpy()).to_csv("tickets.csv", index=False)
