@@ -13,7 +13,7 @@ from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.readers.sources.checks import check_source
 from ropeway.pipelines.data.source import Examples, Source
 from ropeway.pipelines.data.splitting import Fold
-from tests.support import texts
+from tests.support import tables, texts
 from tests.support.driving import job, train
 from tests.support.sources import split_source
 
@@ -275,3 +275,10 @@ def test_times_may_be_dates(times):
 def test_a_time_that_is_no_date_is_named():
     with pytest.raises(UserError, match="time of row 2"):
         check_source(Source(Examples(np.eye(2), times=["2024-01-01", "soon"])), "auto")
+
+
+def test_an_id_that_is_taken_for_a_placeholder_is_mentioned():
+    ids = [0] * 40 + [1 + n // 3 for n in range(60)]
+    table = pd.DataFrame({"patient_id": ids, "x": np.sin(np.arange(100)), "label": [0, 1] * 50})
+    assert "but for a value in over a quarter of the rows" in tables.read(table).note
+    assert "but for" not in tables.read(table[40:]).note

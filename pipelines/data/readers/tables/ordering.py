@@ -54,6 +54,8 @@ def with_inferred_order(
         return roles, ""
     name, *others = map(table.heading, repeated)
     rest = f" (not those with the same {' or '.join(others)})" if others else ""
+    if _are_placeholders(value_sizes(table.columns[repeated[0]]), len(table)).any():
+        rest += " (but for a value in over a quarter of the rows; dataset.group_column includes it)"
     return replace(roles, group=repeated[0]), f"rows with the same {name} stay together{rest}"
 
 
