@@ -17,6 +17,7 @@ ADDED_PARAMS = {
 }
 _TABLE = "ropeway.pipelines.data.readers.tabular.load"
 _IMAGE_FOLDER = "ropeway.pipelines.data.readers.image_folder.load"
+_REGRESSION = "ropeway.pipelines.tasks.regression.Regression"
 _SCHEDULING = "ropeway.pipelines.scheduling"
 _MOVED_TARGETS = {
     "ropeway.pipelines.sweeps.search.Grid": f"{_SCHEDULING}.search.grid.Grid",
@@ -34,7 +35,11 @@ _UNREAD_FIELDS = [
     *("chat_template_kwargs", "label", "kto_tag", "weight", "image", "images", "audio", "audios"),
     *("video", "videos", "input", "context"),
 ]
-_EARLIER_READING = {_TABLE: {"simple_columns": True}, _MASKS: {"score_resized": True}}
+_EARLIER_READING: dict[str, dict[str, object]] = {
+    _TABLE: {"simple_columns": True, "bit_depth": None},
+    _MASKS: {"score_resized": True, "bit_depth": 16},
+    _IMAGE_FOLDER: {"bit_depth": 16},
+}
 _EARLIER_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 # What the first release did otherwise. The second listed those that a run kept under `legacy`.
 _OLD_BEHAVIOURS = (
@@ -67,6 +72,8 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     if "one_mean" in behaviours and not dataset.get("input_kind"):
         dataset["input_kind"] = "image"
     if "infer_splits" not in dataset:
+        if upgraded["task"]["_target_"] == _REGRESSION:  # also with several labels
+            upgraded["train"]["monitor"] = upgraded["train"]["monitor"] or "rmse"
         dataset |= {"infer_splits": False} | _EARLIER_READING.get(dataset["_target_"], {})
         if dataset["_target_"] in (_TABLE, _IMAGE_FOLDER):
             dataset["encoding"] = dataset.get("encoding") or _EARLIER_ENCODINGS

@@ -4,9 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import openpyxl
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_sample_image
 
 from ropeway.errors import UserError
 from ropeway.pipelines.data.readers import tabular
@@ -71,6 +74,32 @@ def test_a_label_that_may_be_a_slip_stays_a_class_and_is_pointed_out(slip):
 
 def test_letter_case_parts_only_single_letters():
     assert load("x,label\n1,a\n2,A\n3,Cat\n4,cat\n5,cat\n").class_names == ("A", "a", "cat")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_workbook_gives_no_warning_and_a_merged_cell_is_read_once():
+    sheet = (book := openpyxl.Workbook()).active
+    for row in ["length", "width", "class"], [1.5, 20, "a"], [2, None, "b"], [3, 4, "a"]:
+        sheet.append(row)
+    sheet.merge_cells("B2:B3")
+    book.save("t.xlsx")
+    expected = pd.read_excel("t.xlsx", engine="openpyxl")[["length", "width"]]
+    np.testing.assert_array_equal(load("", "t.xlsx").train.inputs, expected)
+
+
+@pytest.mark.parametrize("photo", ["china.jpg", "flower.jpg"])
+def test_pixels_whose_colours_are_planes_are_refused(photo):
+    def as_table(arrays):
+        table = pd.DataFrame(arrays.reshape(len(arrays), -1)).add_prefix("pixel")
+        return table.assign(label=np.arange(len(table)) % 2).to_csv(index=False)
+
+    whole = load_sample_image(photo)[::4, ::4]
+    images = np.stack([whole[n : n + 16, 2 * n : 2 * n + 16] for n in range(0, 70, 7)])
+    np.testing.assert_array_equal(load(as_table(images)).train.inputs, images)
+    planes = as_table(images.transpose(0, 3, 1, 2))
+    with pytest.raises(UserError, match="all red values first"):
+        load(planes)
+    assert load(planes, shape=(16, 16, 3)).train.inputs.shape == images.shape
 
 
 def test_a_zipped_table():
@@ -153,6 +182,23 @@ def test_a_row_of_totals_is_refused():
     assert load(labelled(RENTS), label_kind="numbers").train.labels.tolist() == RENTS
     with pytest.raises(UserError, match=r"Row 32 of t\.csv holds the total"):
         load(labelled([*RENTS, sum(RENTS)]), label_kind="numbers")
+
+
+@pytest.mark.parametrize(
+    "last", ["Total,{rent},{lift},{label}", "Gesamt,{rent},{lift},1", "Grand total,,,0", ",,,TOTAL"]
+)
+def test_a_row_of_totals_is_refused_beside_classes_too(last):
+    rows = [(f"flat {n}", rent, "" if n == 3 else 1 + n % 3, n % 2) for n, rent in enumerate(RENTS)]
+    content = "name,rent,lift,label\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
+    assert len(load(content).train) == 30
+    content += last.format(**pd.read_csv("t.csv").sum(numeric_only=True))
+    with pytest.raises(UserError, match=r"Row 32 of t\.csv holds the totals"):
+        load(content)
+    assert len(load(content, simple_columns=True).train) == 31  # as stored runs read it
+
+
+def test_a_class_may_be_called_total():
+    assert load("x,label\n1,total\n2,partial\n5,total\n").class_names == ("partial", "total")
 
 
 @pytest.mark.parametrize(
