@@ -29,8 +29,7 @@ from ropeway.pipelines.tracking.goal import Goal, check_metric
 from ropeway.pipelines.trained.blueprint import as_stored, build_task
 from ropeway.pipelines.trained.pretrained import Pretrained
 from ropeway.pipelines.training import optimizers
-from ropeway.pipelines.training.early_stopping import EarlyStopping
-from ropeway.pipelines.training.plateau import PlateauRule
+from ropeway.pipelines.training.rules import EarlyStopping, PlateauRule
 from ropeway.pipelines.training.schedules import Plateau, after_warmup
 from ropeway.pipelines.training.state import Arrays
 

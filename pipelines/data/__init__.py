@@ -6,7 +6,7 @@
 | Split | `splitting` cuts the `splits`, and `debugging` shrinks them |
 | Encode | `fitting` fits the `fields` to the training split. `refusing` passes their errors on |
 | Batch | `order` and `augmentation`, with `seeding`; for texts, `trimming` or `packing` |
-| Keep scores honest | `duplicates`, `giveaways`, and `seen` for examples that a model has met |
+| Keep scores honest | `leaks`, and `seen` for examples that a model has met |
 | Compare | `rivals` and `words` fit simpler models |
 
 It may import `conf`, `system` and `reports`, and nothing of `tasks`, `training` or `tracking`. Only

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ropeway.pipelines.data.duplicates import counts_among
 from ropeway.pipelines.data.fields.tokens import IGNORED
 from ropeway.pipelines.data.fields.values import Indexable, blocks
+from ropeway.pipelines.data.leaks import counts_among
 from ropeway.pipelines.data.source import Source, row_digests
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.system.hashes import digest

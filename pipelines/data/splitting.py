@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.duplicates import originals
+from ropeway.pipelines.data.leaks import originals
 from ropeway.pipelines.data.source import Source
 from ropeway.pipelines.data.splits import Dataset, Split
 from ropeway.pipelines.system.hashes import sha256

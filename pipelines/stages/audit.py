@@ -5,8 +5,8 @@ import numpy as np
 from ropeway.conf.schema import Component, DatasetConfig
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.factories import make_task_for_data, resolve_task, task_class
-from ropeway.pipelines.data.duplicates import duplicates
 from ropeway.pipelines.data.fields.schema import Schema
+from ropeway.pipelines.data.leaks import duplicates
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.reports.formats import report_table
 from ropeway.pipelines.stages.reports.inputs import describe_data, warn_of_giveaways

@@ -26,9 +26,8 @@ from ropeway.errors import DISK_FULL, UserError
 from ropeway.pipelines.migrations import checkpoints as migrations
 from ropeway.pipelines.system import array_files
 from ropeway.pipelines.trained.base import NO_BASE, Base
-from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
-from ropeway.pipelines.training.plateau import PlateauState
+from ropeway.pipelines.training.rules import Best, PlateauState
 from ropeway.pipelines.training.state import Arrays, TrainState
 
 FORMAT = 6

@@ -13,12 +13,11 @@ from ropeway.devices.target import Tree
 from ropeway.errors import Diverged
 from ropeway.pipelines.training.batches import Batches
 from ropeway.pipelines.training.chunks import Chunks
-from ropeway.pipelines.training.early_stopping import Best, EarlyStopping
 from ropeway.pipelines.training.events import Advanced, Event, Logged, Settled, Validated
 from ropeway.pipelines.training.feeding import Feed
 from ropeway.pipelines.training.losses import reduce_terms
-from ropeway.pipelines.training.plateau import PlateauRule, PlateauState
 from ropeway.pipelines.training.programs import Trainer
+from ropeway.pipelines.training.rules import Best, EarlyStopping, PlateauRule, PlateauState
 from ropeway.pipelines.training.state import Weights
 
 _CHUNK_SECONDS = 0.25  # long enough to hide the host's overhead, short enough to stay responsive

@@ -5,8 +5,7 @@ import numpy as np
 from ropeway.devices.target import Program
 from ropeway.errors import shape_text
 from ropeway.pipelines.assembly.experiment import Assembly
-from ropeway.pipelines.data.duplicates import copied
-from ropeway.pipelines.data.giveaways import giveaways
+from ropeway.pipelines.data.leaks import copied, giveaways
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.reports import terminal
 from ropeway.pipelines.reports.formats import as_csv, as_markdown

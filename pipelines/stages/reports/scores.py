@@ -1,14 +1,16 @@
-"""A model's scores on a split, and those of a trivial baseline."""
+"""A model's scores on a split, those of a trivial baseline, and its learning curves."""
 
 import csv
 import itertools
 import math
 
-from ropeway.pipelines.data.duplicates import copied
+from ropeway.pipelines.data.leaks import copied
 from ropeway.pipelines.data.splits import Dataset
 from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.reports.charts import COLOURS, Panel, Series, chart
 from ropeway.pipelines.tasks.reports import mistakes
 from ropeway.pipelines.tasks.task import Task
+from ropeway.pipelines.tracking.goal import Goal
 from ropeway.pipelines.tracking.run import Run
 from ropeway.pipelines.training.evaluation import Scorer
 from ropeway.pipelines.training.state import Weights
@@ -53,3 +55,23 @@ def baselines(task: Task, data: Dataset, *splits: str) -> dict[str, float]:
         if (split := data.splits[name]) and data.train
         for metric, score in task.baseline(data.sample.train, split).items()
     }
+
+
+def draw_curves(run: Run, goal: Goal, kept_step: int | None) -> None:
+    """Logs a plot of the loss, and beside it the task's first metric that has been logged."""
+    history = run.history()
+    logged = [
+        x for x in (goal.headline, *goal.directions) if history[f"train/{x}"] or history[f"val/{x}"]
+    ]
+
+    def panel(metric: str) -> Panel:
+        series = [
+            Series([*points], [*points.values()], colour, split)
+            for split, colour in zip(("train", "val"), COLOURS, strict=False)
+            if (points := history[f"{split}/{metric}"])
+        ]
+        mark = None if kept_step is None else (kept_step, "kept weights")
+        return Panel("step", metric, series, mark)
+
+    metrics = list(dict.fromkeys(["loss", *logged]))[:2]
+    chart(run, "reports/curves.png", "Learning curves", list(map(panel, metrics)))

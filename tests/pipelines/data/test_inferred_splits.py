@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.giveaways import giveaways
+from ropeway.pipelines.data.leaks import giveaways
 from ropeway.pipelines.data.loading import load_dataset
 from ropeway.pipelines.data.readers.sources.checks import check_source
 from ropeway.pipelines.data.source import Examples, Source

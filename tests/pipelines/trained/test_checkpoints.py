@@ -7,9 +7,8 @@ import pytest
 
 from ropeway.errors import UserError
 from ropeway.pipelines.trained import checkpoints
-from ropeway.pipelines.training.early_stopping import Best
 from ropeway.pipelines.training.loop import Progress
-from ropeway.pipelines.training.plateau import PlateauState
+from ropeway.pipelines.training.rules import Best, PlateauState
 from ropeway.pipelines.training.state import LossScale
 from tests.support.driving import TINY, stage, train
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ropeway.pipelines.training.early_stopping import EarlyStopping
+from ropeway.pipelines.training.rules import EarlyStopping
 
 
 @pytest.mark.parametrize(

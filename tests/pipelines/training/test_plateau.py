@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from ropeway.errors import UserError
-from ropeway.pipelines.training.plateau import PlateauRule, PlateauState
+from ropeway.pipelines.training.rules import PlateauRule, PlateauState
 from tests.support.driving import TINY, history, ropeway, runs, stage, train
 from tests.support.own import signal_at
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from ropeway.errors import UserError
-from ropeway.pipelines.data.giveaways import giveaways
+from ropeway.pipelines.data.leaks import giveaways
 from ropeway.pipelines.data.readers.tables import formats
 from ropeway.pipelines.serving.inputs import encode
 from tests.support.tables import customers, read
