@@ -15,6 +15,7 @@ from tests.support.driving import (
     ended,
     family_of,
     history,
+    is_gone,
     ropeway,
     runs,
     start,
@@ -49,9 +50,10 @@ def test_a_sweep_on_ray_and_postgresql_survives_a_killed_worker(mlflow):
                 s for p in family for s in p.net_connections() if s.status == psutil.CONN_LISTEN
             ]
             assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
-            next(
-                p for p in family if p.cmdline()[:1] and p.cmdline()[0].startswith("ray::_Actor")
-            ).kill()
+            actor = next(p for p in family if " ".join(p.cmdline()).startswith("ray::_Actor"))
+            doomed = family_of(actor)
+            actor.kill()
+            wait_for(lambda: all(map(is_gone, doomed)))  # or the trial might finish first
             Path("go").touch()
             output, errors = leader.communicate(timeout=240)
         assert leader.returncode == 0, output + errors
