@@ -10,7 +10,7 @@ MEAN, STD = 0.286, 0.353
 Examples = tuple[np.ndarray, np.ndarray]  # normalised images [n, side, side], and labels
 
 
-def _read(name: str) -> Examples:
+def read(name: str) -> Examples:
     images, labels = (
         np.frombuffer(gzip.decompress((FOLDER / f"{name}-{kind}-ubyte.gz").read_bytes()), "u1")
         for kind in ("images-idx3", "labels-idx1")
@@ -20,7 +20,7 @@ def _read(name: str) -> Examples:
 
 def splits(limit: int | None = None, side: int = 28) -> tuple[Examples, Examples, Examples]:
     """Training, validation and test, with the sizes of Ropeway's defaults."""
-    (images, labels), test = _read("train"), _read("t10k")
+    (images, labels), test = read("train"), read("t10k")
     parts = (images[6000:][:limit], labels[6000:][:limit]), (images[:6000], labels[:6000]), test
     edges = [(0, 0), *[((side - 28) // 2,) * 2] * 2]
     train, val, test = (
