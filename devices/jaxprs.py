@@ -63,7 +63,8 @@ def as_call(
     function: Callable[..., Tree], operands: Sequence[Atom], replaced: core.JaxprEqn
 ) -> core.JaxprEqn:
     """Returns an equation that calls `function` on `operands`, to take the place of `replaced`."""
-    (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in operands)).eqns
+    with jax.disable_jit(False):  # `device=interpreter` would trace through the call
+        (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in operands)).eqns
     closed_over = call.invars[: len(call.invars) - len(operands)]
     assert not closed_over, "a replacement takes all its arrays as arguments"
     return call.replace(invars=operands, outvars=replaced.outvars, source_info=replaced.source_info)

@@ -9,16 +9,17 @@ from ropeway.devices.precision import DTYPES, with_wide_sums
 from tests.support.driving import train
 
 
+@pytest.mark.parametrize("is_interpreted", [False, True])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_gradients_of_a_bias_and_of_a_lookup_count_every_term(precision):
+def test_the_gradients_of_a_bias_and_of_a_lookup_count_every_term(precision, is_interpreted):
     def layer(table, bias):
         return table[np.zeros(8192, int)] + bias
 
     operands = jnp.zeros((2, 3), DTYPES[precision]), jnp.zeros(3, DTYPES[precision])
     output, pull_back = jax.vjp(layer, *operands)
-    of_table, of_bias = jax.jit(lambda dy: with_wide_sums(lambda: pull_back(dy), precision))(
-        jnp.ones_like(output)
-    )
+    backward = jax.jit(lambda dy: with_wide_sums(lambda: pull_back(dy), precision))
+    with jax.disable_jit(is_interpreted):
+        of_table, of_bias = backward(jnp.ones_like(output))
     assert of_table.tolist() == [[8192] * 3, [0] * 3]
     assert of_bias.tolist() == [8192] * 3
 

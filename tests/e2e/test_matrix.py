@@ -41,7 +41,8 @@ PROBLEMS = {
     ),
     "vit": Problem(f"model=vit {SMALL} model.patch=4 {ARRAYS}", "accuracy", 0.9, "new.npy"),
     "regression": Problem(
-        f"model=tabular {SMALL} schedule.warmup_steps=5 {TABLE}=sum dataset.ignore_columns=[p,q]",
+        f"model=tabular {SMALL} model.dropout=0 optimizer.lr=0.03 schedule.warmup_steps=5 "
+        f"{TABLE}=sum dataset.ignore_columns=[p,q]",
         "r2",
         0.8,
         "new.csv",
