@@ -17,6 +17,7 @@ _ADVISORY = ("pooling", "normalize")  # settings in which the user may differ fr
 _KINDS = (DECODERS, "a language model", "gpt"), (ENCODERS, "a text encoder", "bert")
 # The architectures of timm that each module computes. Others may have the same names and shapes.
 _OF_TIMM = {"resnet": r"(tv_)?resnet\d+", "mobilenet": r"mobilenetv2_\d+", "vit": "vit_.*"}
+_ALWAYS_SAVED = {"in_chans", "num_classes", "global_pool"}  # by timm, among `model_args`
 _IMPORT = "Use model=torch, which imports any model of timm or transformers."
 
 
@@ -54,7 +55,9 @@ def _require_its_kind(model: ModelConfig, config: Config) -> None:
             raise UserError(f"model.pretrained={model.source} is {what}. Add model={option}.")
     if module in ("gpt", "bert") or not (name := config.get("architecture") or kind):
         return
-    is_plain = "architecture" in config and (module == "vit" or not config.get("model_args"))
+    changes = {"global_pool": "avg", **(config.get("model_args") or {})}
+    is_unchanged = changes.keys() <= _ALWAYS_SAVED and changes["global_pool"] == "avg"
+    is_plain = "architecture" in config and (module == "vit" or is_unchanged)
     if not (is_plain and re.fullmatch(_OF_TIMM.get(module, ""), str(name))):
         maker = "timm's" if "architecture" in config else "transformers'"
         raise UserError(

@@ -143,7 +143,7 @@ def test_each_host_stores_its_shards_and_the_store_alone_resumes_them(mlflow, mo
         Path(record["name"]).name
         for folder in (*Path("outputs").glob("2*"), *Path("second").glob("2*"))
         for record, _ in Journal(folder).read()
-        if "/step_" in record.get("name", "")
+        if "checkpoints/step_" in record.get("name", "")
     )[-6:]
     assert len(stored) == 6
     whole = max(alone.journal.artifacts.glob("checkpoints/*")).stat().st_size

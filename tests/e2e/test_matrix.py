@@ -156,14 +156,18 @@ def check(row, mlflow, **options):
     if pipeline == "release":
         threshold = problem.bar - problem.sign / 10  # the validation split is small
         command += f" pipeline.metric={problem.metric} pipeline.threshold={threshold:g}"
-    if "from_run" not in command:
+    # On several devices the interpreter takes seconds for a step, so it only finishes the training.
+    is_slow, trains = row["device"] == "interpreter", pipeline in ("train", "release")
+    if is_slow and trains:
+        command += f" {experiment} model.pretrained=first train.steps=2"
+    elif "from_run" not in command:
         command += f" {experiment} train.steps={STEPS}"
 
     if row["way"] == "resumed":
-        halfway = f"train.steps={STEPS // 2} schedule.horizon={STEPS}"
-        ropeway(f"{experiment} {halfway} tracking.run_name=first", **options)
+        begun = f"train.steps={STEPS - 2 if is_slow else STEPS // 2} schedule.horizon={STEPS}"
+        ropeway(f"{experiment} {begun} tracking.run_name=first", **options)
         ropeway(f"resume first train.steps={STEPS} {place}", **options)
-    elif "from_run" in command:
+    elif "=first" in command:
         ropeway(f"{experiment} train.steps={STEPS} tracking.run_name=first", **options)
     if (pipeline, row["way"]) != ("train", "resumed"):
         swept = f"-m {command} seed=range(1)"

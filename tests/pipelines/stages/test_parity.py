@@ -164,7 +164,7 @@ def test_what_a_target_cannot_do_is_refused_before_a_run_is_made(overrides, mess
     assert not list(tmp_path.iterdir())
 
 
-ELSEWHERE = "unet", "gpt", "timm", "torch"  # for the last two, see e2e/test_pytorch.py
+ELSEWHERE = "unet", "gpt", "bert", "timm", "torch"  # each passes parity in a test of its own
 IMAGE_MODELS = [x for x in composer().groups["model"] if x not in ELSEWHERE]
 EVERY_MODEL_AND_TASK = [
     *(f"{TINY} dataset.shape=[64,64,3] train.batch_size=8 model={x}" for x in IMAGE_MODELS),
