@@ -38,15 +38,16 @@ def read_examples(
     the user says that the data `is_new`.
     """
     trained = weights if isinstance(weights, Trained) else None
-    schema = weights.schema if isinstance(weights, Pretrained) else None
-    schema, dataset = trained.blueprint.schema if trained else schema, experiment.dataset
+    pretrained = weights if isinstance(weights, Pretrained) else None
+    schema = trained.blueprint.schema if trained else pretrained.schema if pretrained else None
+    dataset = experiment.dataset
     if schema:
         dataset = reading_like(schema, dataset, is_final=bool(trained))
     label_kind = task_class(trained.blueprint.task if trained else experiment.task).label_kind
     read = partial(read_dataset, label_kind=label_kind, cache=cache, trained_with=schema)
     data = encoded_for(read(dataset), trained.blueprint.schema) if trained else read(dataset)
-    if isinstance(weights, Pretrained) and weights.blueprint:
-        original = weights.blueprint.schema
+    if pretrained and pretrained.blueprint:
+        original = pretrained.blueprint.schema
         if _has_moved_columns(data.source.schema, original, dataset):
             schema, read = original, partial(read, trained_with=original)
             data = read(dataset)

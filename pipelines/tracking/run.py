@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -210,18 +210,13 @@ def _begin(tracking: TrackingConfig, spec: RunSpec) -> Run:
 
 @contextmanager
 def _heartbeat(run: Run) -> Iterator[None]:
-    def beat() -> None:
+    def beat(ended: threading.Event) -> None:
         while not ended.wait(liveness.HEARTBEAT_SECONDS):
             with suppress(OSError):
                 run.tags(liveness.whereabouts())
 
-    ended, thread = threading.Event(), threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
+    with _in_the_background(beat):
         yield
-    finally:
-        ended.set()
-        thread.join()
 
 
 @contextmanager
@@ -280,7 +275,7 @@ def logging_system_metrics(run: Run) -> Iterator[None]:
     monitors, seconds = _monitors(), float(os.environ.get(_INTERVAL_VARIABLE, 10))
     earlier = run.history().get(f"{_SYSTEM}cpu_utilization_percentage", {})
 
-    def sample_until_ended() -> None:
+    def sample_until_ended(ended: threading.Event) -> None:
         for step in itertools.count(max(earlier, default=-1) + 1):
             is_last = ended.wait(seconds)
             for monitor in monitors:
@@ -292,7 +287,15 @@ def logging_system_metrics(run: Run) -> Iterator[None]:
             if is_last:
                 return
 
-    ended, thread = threading.Event(), threading.Thread(target=sample_until_ended, daemon=True)
+    with _in_the_background(sample_until_ended):
+        yield
+
+
+@contextmanager
+def _in_the_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Runs `work` in a thread. When the block ends, it sets the event and waits for the thread."""
+    ended = threading.Event()
+    thread = threading.Thread(target=work, args=[ended], daemon=True)
     thread.start()
     try:
         yield
