@@ -149,6 +149,14 @@ class Linear(nnx.Module):
         return self.head(x.reshape(len(x), -1))
 
 
+class Sure(Linear):
+    """Tells two classes by the sign of one input, with about this margin between the logits."""
+
+    def __init__(self, input_shape, num_outputs, rngs, margin):
+        super().__init__(input_shape, num_outputs, rngs)
+        self.head.kernel[...] = jnp.array([[-margin / 2, margin / 2]])
+
+
 class Noisy(Linear):
     """Adds noise of its own to its inputs, and sows that noise."""
 

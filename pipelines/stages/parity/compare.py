@@ -21,6 +21,11 @@ _GRADIENT_FLOOR = 10
 # The cap on that fraction. It is also the floor for a statistic, such as a running mean of zero,
 # as a fraction of all the statistics of its layer.
 _LARGEST_FLOOR = 0.03
+# As a model fits its batch, the gradients shrink with the loss, but their rounding errors do not:
+# a probability that is off by 1e-4, which passes as an output, moves them by 1% at a loss of 0.01.
+# Below that loss, they are measured against the size that they would have at it.
+_SMALL_LOSS = 1e-2
+_NO_LOSS = 1e-7  # what float32 cannot tell from zero beside a probability of 1
 SHALLOW_LAYERS, _MOST_WIDENING = 40, 3
 
 
@@ -92,9 +97,10 @@ def compare(
     order = {name: index for index, name in enumerate(theirs.activations)}
     fraction = min(_GRADIENT_FLOOR * tolerance, _LARGEST_FLOOR)
     floor = fraction * norm(np.array([norm(x) for x in theirs.gradients.values()]))
+    shrunk_by = _SMALL_LOSS / float(np.clip(norm(theirs.loss), _NO_LOSS, _SMALL_LOSS))
     for name in sorted(theirs.gradients, key=lambda name: -order.get(layer_of(name), -1)):
         our_value, x = ours.gradients[name], theirs.gradients[name]
-        found.append(difference("gradient", name, our_value, x, floor))
+        found.append(difference("gradient", name, our_value, x, shrunk_by * max(norm(x), floor)))
     return found
 
 

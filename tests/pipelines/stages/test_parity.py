@@ -1,4 +1,5 @@
 import numpy as np
+import optax
 import pytest
 
 from ropeway.devices.replicas import Replicas
@@ -6,7 +7,7 @@ from ropeway.errors import RunFailed, UserError
 from ropeway.pipelines.stages.parity.probe import thinned
 from ropeway.pipelines.tasks.metrics import differing_choices
 from tests.support import own_tasks as own
-from tests.support.driving import TINY, composer, train
+from tests.support.driving import TINY, composer, needs_mindspore, train
 from tests.support.own import PLAIN
 
 PARITY = "pipeline=parity pipeline.operators=none pipeline.steps=2"
@@ -120,6 +121,39 @@ def test_a_missing_mean_over_the_replicas_fails(model, layer, precision, monkeyp
     monkeypatch.setattr(Replicas, "mean", lambda _, terms: terms)
     with pytest.raises(RunFailed, match="first to diverge is the gradient"):
         train(f"{ON_TWO} {model} train.precision={precision}")
+
+
+def fitted(margin):
+    """The overrides of a model whose loss on its data is about exp(-margin)."""
+    labels = np.arange(200) % 2
+    signs = (2 * labels - 1) * np.random.default_rng(0).uniform(0.99, 1.01, 200)
+    np.savez("signs.npz", x=signs[:, None], y=labels)
+    model = "model=mlp model._target_=tests.support.own_tasks.Sure ~model.hidden ~model.dropout"
+    data = "dataset=npz dataset.path=signs.npz"
+    return f"{PARITY} pipeline.steps=1 {data} {model} +model.margin={margin}"
+
+
+@pytest.mark.parametrize(
+    ("device", "margin"),
+    [("train.precision=fp16", 40), pytest.param("device=mindspore_cpu", 12, marks=SLOW)],
+)
+def test_the_rounding_of_a_fitted_models_gradients_is_no_mismatch(device, margin):
+    if "mindspore" in device:
+        needs_mindspore()
+    assert train(f"{fitted(margin)} {device}").tags["parity.verdict"] == "ok"
+
+
+@pytest.mark.parametrize(("margin", "factor"), [(4, 1.05), (8, 2)])
+def test_a_fitted_models_wrong_gradient_still_fails(margin, factor, monkeypatch):
+    sound = Replicas.mean
+
+    def spoiled(replicas, terms):
+        scale = factor if replicas.count > 1 else 1
+        return sound(replicas, [x._replace(total=optax.tree.scale(scale, x.total)) for x in terms])
+
+    monkeypatch.setattr(Replicas, "mean", spoiled)
+    with pytest.raises(RunFailed, match="first to diverge is the gradient"):
+        train(f"{fitted(margin)} parallel=data parallel.devices=2")
 
 
 def test_the_suite_names_a_broken_and_a_missing_operator(spoil, capsys):
