@@ -80,7 +80,8 @@ def main() -> None:
             overrides = f"dataset=table dataset.path={file} dataset.split_seed={seed}"
             overrides += f" dataset.label_column={table.label or -1} task={table.task}"
             with tempfile.TemporaryDirectory() as folder:
-                seconds, ours = ropeway(Path(folder), overrides), last_metrics(Path(folder))
+                seconds = ropeway(Path(folder), overrides).seconds
+                ours = last_metrics(Path(folder))
             score, theirs = trees(file, table, overrides)
             linear = ours[f"baseline/linear/{metric}"]
             rows.append((ours[metric], score, linear, seconds, seconds / theirs))

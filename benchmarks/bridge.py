@@ -1,6 +1,7 @@
 """LeNet5 and ResNet-20 through the bridge, beside the same networks written by hand in MindSpore.
 
-Both sides train on 32×32 images at batch 32, compiled, on MindSpore's CPU back end, in turns.
+Both sides train on 32×32 images at batch 32, compiled, on MindSpore's CPU back end, in turns. It
+also counts the MindSpore calls in a step of four models.
 """
 
 import os
@@ -21,6 +22,8 @@ RATE = 1e-5
 PEER = Path(__file__).with_name("peers") / "with_mindspore.py"
 # The second has the developers' switch that Ropeway sets, so that no waiting thread spins.
 PEERS = {"by hand": {}, "by hand, tuned": {"MS_DEV_RUNTIME_CONF": "graph_pipeline:False"}}
+SIDES = {"lenet5": 32, "resnet20": 32, "resnet50": 224, "mobilenet_v2": 224}
+MODES = "parallel=single", "parallel=data", "parallel=data train.sync_batch_norm=false"
 
 
 def compare(model: str, channels: int, steps: int, folder: Path) -> None:
@@ -40,11 +43,25 @@ def compare(model: str, channels: int, steps: int, folder: Path) -> None:
         print(f"{name:<20}{spread(speeds)}; the bridge's ratio {spread(ratios, '.2f')}")
 
 
+def count_calls(model: str, side: int, folder: Path) -> None:
+    overrides = f"device=mindspore_cpu model={model} {DATA} dataset.shape=[{side},{side},3]"
+    cells = []
+    for mode in MODES:
+        ropeway(folder, f"{overrides} {mode} train.steps=1 train.batch_size=4")
+        metrics = last_metrics(folder)
+        calls, sums = (metrics.get(f"perf/{x}_per_step", 0) for x in ("operators", "collectives"))
+        cells.append(f"{calls:,.0f} ({sums:.0f})")
+    print(f"{model:<20}{'; '.join(cells)}", flush=True)
+
+
 def main() -> None:
     print(f"Images a second on {cpu_name()}: median (range) of {ROUNDS}")
     with tempfile.TemporaryDirectory() as folder:
         for model, (channels, steps) in MODELS.items():
             compare(model, channels, steps, Path(folder))
+        print(f"\nCalls in a step (all-reduces), with {'; '.join(MODES)}")
+        for model, side in SIDES.items():
+            count_calls(model, side, Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the benchmarks share: Ropeway's command line, and figures with their spread."""
 
 import json
+import os
 import shlex
 import statistics
 import subprocess
@@ -8,18 +9,31 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, str(ROOT / "run.py")]
 
 
-def ropeway(folder: Path, arguments: str) -> float:
-    """Runs the command in a folder, and returns the seconds that it took."""
-    started = time.perf_counter()
-    subprocess.run(
-        [*COMMAND, *shlex.split(arguments)], cwd=folder, check=True, stdout=subprocess.DEVNULL
-    )
-    return time.perf_counter() - started
+class Cost(NamedTuple):
+    """A command's time, and the peak memory of its largest process."""
+
+    seconds: float
+    mebibytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.0f} s, {self.mebibytes:,.0f} MiB"
+
+
+def ropeway(folder: Path, arguments: str, cache: Path | None = None) -> Cost:
+    """Runs the command in a folder, with the user's cache unless another is given."""
+    variables = os.environ | ({"ROPEWAY_CACHE": str(cache)} if cache else {})
+    command, started = [*COMMAND, *shlex.split(arguments)], time.perf_counter()
+    with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"This run failed: {arguments}")
+    return Cost(time.perf_counter() - started, usage.ru_maxrss / 1024)
 
 
 def last_metrics(folder: Path, having: str | None = None) -> dict[str, float]:

@@ -85,7 +85,7 @@ def survives(count: int, chance: random.Random) -> bool:
     same = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        seconds = ropeway(folder, f"{EXPERIMENT} tracking.run_name=unbroken")
+        seconds = ropeway(folder, f"{EXPERIMENT} tracking.run_name=unbroken").seconds
         while len(kills) < count:
             run = f"broken{len(same)}"
             arguments = f"{EXPERIMENT} tracking.run_name={run}"

@@ -1,4 +1,4 @@
-"""The scores of docs/recipes.md, with the time that each command takes.
+"""The scores of docs/recipes.md, with the time and memory that each command takes.
 
 python benchmarks/recipes.py FOLDER [RECIPE ...]
 
@@ -16,6 +16,7 @@ import numpy as np
 from harness import last_metrics, ropeway
 from peers import fashion
 from PIL import Image
+from sklearn.datasets import load_digits
 
 from ropeway.devices.runtime import cpu_name
 from ropeway.pipelines.system.processes import usable_cores
@@ -36,6 +37,7 @@ FASHION = "dataset=fashion_mnist"
 TRANSFER = "experiment=transfer dataset.path={garments}"
 BANKING = "dataset=table dataset.path={banking77} dataset.label_column=category"
 EMOTIONS = "dataset=table dataset.path={emotions.csv} dataset.label_column=[-6,-5,-4,-3,-2,-1]"
+RARE = "dataset=npz dataset.path={rare_digits.npz} model=mlp"
 RECIPES = {
     "digits": Recipe("", repeats=5),
     "epoch": Recipe(f"{FASHION} train.epochs=1"),
@@ -62,6 +64,11 @@ RECIPES = {
         "dataset=table dataset.path={penguins.csv} dataset.label_column=species model=mlp",
         "test/accuracy",
     ),
+    "rare": Recipe(RARE, "test/balanced_accuracy", repeats=5),
+    "rare_weighted": Recipe(
+        f"{RARE} train.class_weights=balanced", "test/balanced_accuracy", repeats=5
+    ),
+    "rare_sampled": Recipe(f"{RARE} train.sampling=balanced", "test/balanced_accuracy", repeats=5),
     "banking77": Recipe(BANKING),
     "banking77_frozen": Recipe(f"{BANKING} model.freeze=[body] train.epochs=20"),
     "reviews": Recipe(
@@ -90,17 +97,36 @@ def write_garments(folder: Path) -> None:
             Image.fromarray(np.asarray(images[row])).save(place / f"{row}.png")
 
 
+def write_rare_digits(file: Path) -> None:
+    """Writes digits with 100 examples each of five classes to train on, and 2 each of the rest."""
+    images, labels = load_digits().images, load_digits().target
+    rows = [np.flatnonzero(labels == digit) for digit in range(10)]
+    splits = {
+        "train": [x[: 100 if digit < 5 else 2] for digit, x in enumerate(rows)],
+        "val": [x[100:120] for x in rows],
+        "test": [x[120:] for x in rows],
+    }
+    arrays = {}
+    for name, parts in splits.items():
+        chosen = np.concatenate(parts)
+        arrays |= {f"x_{name}": images[chosen], f"y_{name}": labels[chosen]}
+    np.savez(file, **arrays)
+
+
+WRITERS = {"garments": write_garments, "rare_digits.npz": write_rare_digits}
+
+
 def measure(recipe: Recipe, data: Path, work: Path) -> str:
     overrides = recipe.overrides
     for name in re.findall(r"{(.*?)}", overrides):
-        if name == "garments":
-            write_garments(work / name)
+        if name in WRITERS:
+            WRITERS[name](work / name)
         if not (found := [*work.glob(name), *data.rglob(name)]):
             return f"skipped, as {data} has no {name}"
         overrides = overrides.replace(f"{{{name}}}", str(found[0]))
-    seconds, runs = [], []
+    costs, runs = [], []
     for value in range(recipe.repeats):
-        seconds.append(ropeway(work, f"{overrides} {recipe.repeated}={value}"))
+        costs.append(ropeway(work, f"{overrides} {recipe.repeated}={value}"))
         runs.append(last_metrics(work, recipe.metric))
     scores = [metrics[recipe.metric] for metrics in runs]
     text = f"{recipe.metric} {statistics.fmean(scores):.3f}"
@@ -109,7 +135,7 @@ def measure(recipe: Recipe, data: Path, work: Path) -> str:
     for name in recipe.metric.replace("test/", "best/val/"), f"baseline/words/{recipe.metric}":
         if name != recipe.metric and name in runs[0] and recipe.repeats == 1:
             text += f", {name} {runs[0][name]:.3f}"
-    return f"{text}; {seconds[0]:.0f} seconds"
+    return f"{text}; {costs[0]}"
 
 
 def main() -> None:
