@@ -97,10 +97,12 @@ def _say_how_to_compare(command: Command, sweep_id: str) -> None:
     store = Store(command.space.config.tracking)
     terminal.show_facts({"Compare": store_command(f"compare {sweep_id}", store.tracking)})
     ranked = [trial.run_id for trial in command.ranked if trial.run_id]
-    if ranked and not command.spec.journal.pending_mark.exists():
+    view = command.view
+    if not view and ranked and not command.spec.journal.pending_mark.exists():
         with suppress(UserError):  # the user may have read-only access
             view = save_view(store, sweep_id, ranked, command.space.swept)
-            terminal.show_facts({"View": ui.address(store.name) + view})
+    if view:
+        terminal.show_facts({"View": ui.address(store.name) + view})
 
 
 def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) -> None:

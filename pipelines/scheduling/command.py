@@ -19,7 +19,7 @@ from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.tracking.provenance import variables
 from ropeway.pipelines.tracking.run import Run, RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
+from ropeway.pipelines.tracking.stored import ID_TAG, VIEW_TAG, StoredRun
 from ropeway.pipelines.tracking.sweeps import last_used_tag
 
 
@@ -30,6 +30,7 @@ class Command:
         self.space, self.spec = space, spec
         self.sweep_id: str | None = None  # the id of the sweep's parent, once trials are ranked
         self.ranked: list[Trial] = []  # the sweep's trials, the best first
+        self.view: str | None = None  # the route to them, if an earlier command has saved one
 
     @property
     def has_workers(self) -> bool:
@@ -65,6 +66,7 @@ class Command:
         user_tags = redacted(self.space.config.tracking.run_tags)
         with suppress(UserError):  # the user may have read-only access
             plan.store.set_tags(earlier, last_used_tag() | user_tags)
+        self.view = earlier.tags.get(VIEW_TAG)
         self._conclude_sweep(list(plan.trials.values()), earlier.tags[ID_TAG], None)
 
     def _run_here(self, trial: Trial) -> None:

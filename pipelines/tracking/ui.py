@@ -18,6 +18,21 @@ from ropeway.pipelines.tracking.stored import StoredRun
 HOST, DEFAULT_PORT = "127.0.0.1", 5000
 LINKED_RUNS = 50
 VIEW_PREFIX = "mlflow.sharedViewState."  # of the experiment's tags that hold saved views
+# The rest of a view. Older UIs, such as that of MLflow 3.11, fail where a view leaves these out.
+_UNCHANGED = {
+    "startTime": "ALL",
+    "lifecycleFilter": "Active",
+    "modelVersionFilter": "All Runs",
+    "datasetsFilter": [],
+    "runsPinned": [],
+    "runsHidden": [],
+    "runsExpanded": {},
+    "runsVisibilityMap": {},
+    "groupsExpanded": {},
+    "groupBy": None,
+    "autoRefreshEnabled": True,
+    "hideEmptyCharts": True,
+}
 
 
 def address(store: str) -> str:
@@ -78,7 +93,7 @@ def view_of(run_ids: Sequence[str], settings: Sequence[str], goal: Goal) -> str:
         ],
         "isAccordionReordered": True,  # which keeps these sections above those that MLflow adds
     }
-    return json.dumps(view)
+    return json.dumps(_UNCHANGED | view)
 
 
 def check_port(port: int) -> None:

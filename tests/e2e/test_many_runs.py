@@ -8,16 +8,16 @@ from pathlib import Path
 import mlflow as mlflow_package
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from ropeway.pipelines.tracking import delivery
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.journal import Journal
+from tests.support.browser import new_page
 from tests.support.driving import (
     TINY,
     ended,
     history,
-    needs,
     ropeway,
     runs,
     serving,
@@ -148,12 +148,8 @@ def test_delivering_a_model_twice_logs_it_once(mlflow):
 
 
 def test_the_browser_shows_the_logged_model_with_its_score_and_dataset(client):
-    needs(chromium := shutil.which("chromium"), "Debian's chromium")
     run = runs(client)[1]
-    with serving() as (url, _), sync_playwright() as playwright:
-        offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
-        page.set_viewport_size({"width": 1700, "height": 1250})
+    with serving() as (url, _), new_page() as page:
         models = f"{url}/#/experiments/{run.info.experiment_id}/models"
         page.goto(f"{models}?workflowType=machine_learning")
         page.get_by_role("link", name="good").first.click(timeout=90_000)

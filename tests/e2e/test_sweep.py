@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shutil
 import signal
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -11,16 +10,16 @@ from pathlib import Path
 
 import pytest
 from packaging.version import Version
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.ui import route
 from tests.support import own_tasks
+from tests.support.browser import link_in, new_page
 from tests.support.driving import (
     ROOT,
     TINY,
     history,
-    needs,
     ropeway,
     runs,
     serving,
@@ -100,19 +99,8 @@ def test_the_best_trials_command_gives_its_weights_when_run_alone(swept, mlflow)
 @contextmanager
 def browsing(folder):
     """Yields a browser's page, and the URL of the UI on a folder's store."""
-    needs(chromium := shutil.which("chromium"), "Debian's chromium")
-    with (
-        serving(f"tracking.uri=sqlite:///{folder / 'mlflow.db'}") as (url, _),
-        sync_playwright() as playwright,
-    ):
-        offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
-        page.set_viewport_size({"width": 1700, "height": 1250})
+    with serving(f"tracking.uri=sqlite:///{folder / 'mlflow.db'}") as (url, _), new_page() as page:
         yield page, url
-
-
-def link_in(output):
-    return re.search(r"/#/\S+", output)[0]
 
 
 def test_its_link_shows_its_trials_by_the_swept_settings_and_the_monitored_metric(mlflow, tmp_path):

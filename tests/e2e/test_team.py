@@ -12,10 +12,11 @@ from pathlib import Path
 
 import pytest
 import requests
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from ropeway.pipelines.tracking.client import connect
 from ropeway.pipelines.tracking.ui import route
+from tests.support.browser import link_in, new_page
 from tests.support.driving import (
     ROOT,
     TINY,
@@ -134,7 +135,13 @@ def test_an_mlflow_2_server_works():
         release = f"-m pipeline=release {SMALL} pipeline.threshold=0 dataset.test_size=16 "
         release += f"seed=0,1 tracking.uri={url}"
         assert ropeway(f"{release} train.checkpoint_every=4").stderr == ""
-        assert "Nothing is new" in ropeway(f"{release} train.checkpoint_every=4").stdout
+        again = ropeway(f"{release} train.checkpoint_every=4").stdout
+        assert "Nothing is new" in again
+        with new_page() as page:
+            page.goto(url + link_in(again))
+            for column in "params.`seed`", "metrics.`best/val/accuracy`":
+                cells = page.locator(f'.ag-cell[col-id="{column}"]')
+                expect(cells).to_have_text([re.compile(r"\d")] * 2, timeout=60_000)
         assert connect(url).get_model_version_by_alias("ropeway", "candidate")
         assert any("logged_model.error" in run.data.tags for run in runs(connect(url)))
         ropeway(f"{SMALL} tracking.uri={url}")
@@ -143,7 +150,6 @@ def test_an_mlflow_2_server_works():
 
 
 def test_the_manuals_server_needs_a_login_and_shows_runs_under_its_host_name(mlflow):
-    needs(chromium := shutil.which("chromium"), "Debian's chromium")
     manual = (ROOT / "docs/scaling.md").read_text().replace("\\\n", "")
     words = shlex.split(re.search(r"(?m)^mlflow server (.*)", manual)[1])
     options = dict(zip(words[::2], words[1::2], strict=True))
@@ -153,16 +159,13 @@ def test_the_manuals_server_needs_a_login_and_shows_runs_under_its_host_name(mlf
     Path("auth.ini").write_text(re.search(r"(?s)```ini\n(.*?)```", manual)[1])
     exported = re.search(r"(?m)^export (MLFLOW_AUTH.*)", manual)[1]
     variables = dict(re.findall(r"(\w+)=(\S+)", exported))
-    with server(*sum(options.items(), ()), **variables) as url, sync_playwright() as playwright:
+    login = {"username": "admin", "password": "ADMIN_PASSWORD"}
+    with (
+        server(*sum(options.items(), ()), **variables) as url,
+        new_page(http_credentials=login) as page,
+    ):
         listing = f"{url}/api/2.0/mlflow/experiments/get?experiment_id={experiment}"
         assert requests.get(listing).status_code == 401
-        hosts = "--host-resolver-rules=MAP store.example 127.0.0.1, MAP * ~NOTFOUND"
-        browser = playwright.chromium.launch(
-            executable_path=chromium, args=["--disable-quic", hosts]
-        )
-        page = browser.new_page(
-            http_credentials={"username": "admin", "password": "ADMIN_PASSWORD"}
-        )
         page.goto(f"{url.replace('127.0.0.1', 'store.example')}/{route(experiment)}")
         expect(page.get_by_role("link", name="a-teams-run")).to_be_visible(timeout=90_000)
 
