@@ -5,7 +5,7 @@ whose size differs between the two graphs depends on the batch size.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
 import jax
@@ -84,9 +84,11 @@ def _lowered(writer: Writer, node: Node, twin: Node | None, *operands: str) -> s
         raise FixedBatchSize
     if node.op != "constant":
         return LOWERINGS[node.op](writer, node, *operands)
-    if np.array_equal(node.attrs["value"], twin.attrs["value"], equal_nan=True):
-        return writer.constant(node.attrs["value"])
-    return _repeated(writer, node, twin)
+    values = node.attrs["value"], twin.attrs["value"]
+    if np.array_equal(*values, equal_nan=True):
+        return writer.constant(values[0])
+    has_rows_of_integers = node.dtype == "int32" and writer.sizes(node)[:1] == [(1, 0)]
+    return (_positions if has_rows_of_integers else _repeated)(writer, node, values)
 
 
 def _declared(name: str, node: Node) -> onnx.ValueInfoProto:
@@ -94,15 +96,34 @@ def _declared(name: str, node: Node) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, ["batch", *node.shape[1:]])
 
 
-def _repeated(writer: Writer, node: Node, twin: Node) -> str:
-    """Writes a constant that is the same for each example, such as a recurrent layer's start."""
-    one = node.attrs["value"][*(slice(each or None) for each, _ in writer.sizes(node))]
-    for x in node, twin:
+def _repeated(writer: Writer, node: Node, values: Sequence[np.ndarray]) -> str:
+    """Writes a constant that is the same for each example, such as a recurrent layer's start.
+
+    `values` has the constant for each of the two batch sizes.
+    """
+    one = values[0][*(slice(each or None) for each, _ in writer.sizes(node))]
+    for x in values:
         repeats = [whole // max(1, part) for whole, part in zip(x.shape, one.shape, strict=True)]
-        if not np.array_equal(np.tile(one, repeats), x.attrs["value"], equal_nan=True):
+        if not np.array_equal(np.tile(one, repeats), x, equal_nan=True):
             raise FixedBatchSize
     counts = writer.op("Div", writer.shape(node), writer.ints(one.shape))
     return writer.op("Tile", writer.constant(one), counts)
+
+
+def _positions(writer: Writer, node: Node, values: Sequence[np.ndarray]) -> str:
+    """Writes integers that rise by a fixed stride from one example to the next.
+
+    Such are the positions in the flattened batch that an index like `x[:, [0, 2]]` reads.
+    """
+    stride = values[0][1].flat[0] - values[0][0].flat[0]
+    column = [-1] + [1] * (len(node.shape) - 1)
+    within = [x - stride * np.arange(len(x), dtype=x.dtype).reshape(column) for x in values]
+    first, step = (writer.constant(np.int64(x)) for x in (0, 1))
+    numbers = writer.op("Range", first, writer.op("Gather", writer.shape(node), first), step)
+    numbers = writer.op("Cast", numbers, to=onnx.TensorProto.INT32)
+    starts = writer.op("Mul", numbers, writer.constant(stride))
+    starts = writer.op("Reshape", starts, writer.ints(column))
+    return writer.op("Add", starts, _repeated(writer, node, within))
 
 
 def runner(content: bytes) -> Callable[[Tree], dict[str, np.ndarray]]:

@@ -61,7 +61,29 @@ def test_a_lookup_a_running_sum_and_relu6_are_onnxs_own_operators():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x / len(x), lambda x: jnp.concatenate([x[1:], x[:1]])]
+    "function",
+    [
+        lambda x: x[:, np.array([3, 0])],
+        lambda x: x[:, ::2, None],
+        lambda x: x.reshape(-1, 2, 2)[:, np.array([1, 0])],
+        lambda x: jnp.take_along_axis(x, x.argmax(axis=1, keepdims=True), axis=1),
+    ],
+)
+def test_an_index_within_each_example_works_for_any_batch_size(function):
+    x = np.random.default_rng(0).random((130, 4), np.float32)
+    infer = model.runner(model.serialized(lambda _, x: {"y": function(x)}, {}, x, {}))
+    for size in 1, 130:
+        np.testing.assert_array_equal(infer(x[:size])["y"], function(x[:size]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / len(x),
+        lambda x: jnp.concatenate([x[1:], x[:1]]),
+        lambda x: x[np.arange(len(x)) // 2],
+        lambda x: x[np.arange(len(x))[::-1]],
+    ],
 )
 def test_a_model_that_is_bound_to_its_batch_is_refused(function):
     with pytest.raises(UserError, match="free batch size"):
