@@ -118,7 +118,7 @@ def _positions(writer: Writer, node: Node, values: Sequence[np.ndarray]) -> str:
     stride = values[0][1].flat[0] - values[0][0].flat[0]
     column = [-1] + [1] * (len(node.shape) - 1)
     within = [x - stride * np.arange(len(x), dtype=x.dtype).reshape(column) for x in values]
-    first, step = (writer.constant(np.int64(x)) for x in (0, 1))
+    first, step = (writer.constant(np.array(x, np.int64)) for x in (0, 1))
     numbers = writer.op("Range", first, writer.op("Gather", writer.shape(node), first), step)
     numbers = writer.op("Cast", numbers, to=onnx.TensorProto.INT32)
     starts = writer.op("Mul", numbers, writer.constant(stride))

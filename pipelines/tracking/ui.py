@@ -19,7 +19,7 @@ HOST, DEFAULT_PORT = "127.0.0.1", 5000
 LINKED_RUNS = 50
 VIEW_PREFIX = "mlflow.sharedViewState."  # of the experiment's tags that hold saved views
 # The rest of a view. Older UIs, such as that of MLflow 3.11, fail where a view leaves these out.
-_UNCHANGED = {
+_UNCHANGED: dict[str, object] = {
     "startTime": "ALL",
     "lifecycleFilter": "Active",
     "modelVersionFilter": "All Runs",
