@@ -35,7 +35,8 @@ USERS_VARIABLES = (
     "SLURM_RESTART_COUNT",
 )
 IN_MEMORY = Path("/dev/shm")  # for the tests' folders, where waiting for the disk costs nothing
-LARGE_FILE = 2**24  # such files go when their test ends, or they would fill the memory
+# Larger files go when their test has passed, or failed. They would fill the memory.
+KEPT_IF_PASSED, KEPT_IF_FAILED = 2**16, 2**24
 LARGE_RANK = 600 * 2**20  # a rank that a large model has grown to this size is not kept
 KEPT_RANKS = 3  # sets of idle MindSpore processes, which take up to ten seconds to start
 
@@ -134,15 +135,17 @@ def _no_telemetry():
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    failures = request.session.testsfailed
     yield
+    largest = KEPT_IF_PASSED if request.session.testsfailed == failures else KEPT_IF_FAILED
     if not tmp_path.is_relative_to(IN_MEMORY):
         return
     for folder, _, names in os.walk(tmp_path):
         for file in (Path(folder, name) for name in names):
             with suppress(OSError):
-                if file.stat().st_size > LARGE_FILE:
+                if file.stat().st_size > largest:
                     file.unlink()
 
 
