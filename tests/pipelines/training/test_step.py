@@ -117,13 +117,14 @@ def product_types(jaxpr):
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
 @pytest.mark.parametrize("model", ["model=resnet_block", "model=lenet5", PLAIN])
 def test_half_precision_multiplies_in_half_forwards_and_backwards(model, precision, dtype):
-    step, *arguments = first_step(f"{model} train.precision={precision}")
+    # On a processor with bf16, the native kernels would take the products' place.
+    step, *arguments = first_step(f"{model} train.precision={precision} device.native=false")
     assert product_types(jax.make_jaxpr(step)(*arguments).jaxpr) == {dtype}
 
 
 def test_the_check_of_the_products_sees_one_layer_that_is_left_in_float32(monkeypatch):
     monkeypatch.setattr("ropeway.pipelines.training.interception.cast", lambda tree, _: tree)
-    step, *arguments = first_step("model=resnet_block train.precision=bf16")
+    step, *arguments = first_step("model=resnet_block train.precision=bf16 device.native=false")
     assert "float32" in product_types(jax.make_jaxpr(step)(*arguments).jaxpr)
 
 
