@@ -51,16 +51,16 @@ def tables(folder: Path) -> None:
 
 
 def text(folder: Path) -> None:
-    """One step of a small GPT on 400 MB of made-up words, with SmolLM2's tokenizer."""
+    """One step of a small GPT on 40 MB of made-up words, with SmolLM2's tokenizer."""
     random = np.random.default_rng(0)
     letters = [*"etaoinshrdlu"]
     words = np.array(["".join(random.choice(letters, x)) for x in random.integers(2, 7, 5000)])
     with (folder / "text.txt").open("w") as file:
-        while file.tell() < 400e6:
+        while file.tell() < 40e6:
             file.writelines(" ".join(x) + "\n" for x in random.choice(words, (10_000, 12)).tolist())
     run = "dataset=text dataset.path=text.txt dataset.tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct"
     run += " dataset.val_fraction=0 dataset.test_fraction=0 model=gpt model.layers=1 model.width=16"
-    twice("400 MB of text", folder, f"{run} train.steps=1 train.batch_size=1")
+    twice("40 MB of text", folder, f"{run} train.steps=1 train.batch_size=1")
 
 
 def main() -> None:
