@@ -1,5 +1,6 @@
 """What the benchmarks share: Ropeway's command line, and figures with their spread."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -7,33 +8,54 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, str(ROOT / "run.py")]
 
 
-class Cost(NamedTuple):
-    """A command's time, and the peak memory of its largest process."""
+class Measured(NamedTuple):
+    """A command's time, the peak memory of all its processes together, and what it printed."""
 
     seconds: float
     mebibytes: float
+    output: str
 
     def __str__(self) -> str:
         return f"{self.seconds:.0f} s, {self.mebibytes:,.0f} MiB"
 
 
-def ropeway(folder: Path, arguments: str, cache: Path | None = None) -> Cost:
-    """Runs the command in a folder, with the user's cache unless another is given."""
-    variables = os.environ | ({"ROPEWAY_CACHE": str(cache)} if cache else {})
-    command, started = [*COMMAND, *shlex.split(arguments)], time.perf_counter()
-    with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"This run failed: {arguments}")
-    return Cost(time.perf_counter() - started, usage.ru_maxrss / 1024)
+def measure(
+    command: Sequence[str], folder: Path, variables: Mapping[str, str], exit_code: int = 0
+) -> Measured:
+    """Runs a command in a folder, and stops the benchmark if it ends with another code."""
+    environment = {**os.environ, **variables}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    peak, started = 0, time.perf_counter()
+    process = subprocess.Popen(command, cwd=folder, env=environment, **streams)
+    with futures.ThreadPoolExecutor(1) as pool:
+        ending = pool.submit(process.communicate)
+        while futures.wait([ending], timeout=0.2).not_done:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(process.pid)
+                family = [parent, *parent.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+    seconds, (output, _) = time.perf_counter() - started, ending.result()
+    if process.returncode != exit_code:
+        raise SystemExit(f"{output}\nThis ended with {process.returncode}: {shlex.join(command)}")
+    return Measured(seconds, peak / 2**20, output)
+
+
+def ropeway(folder: Path, arguments: str, cache: Path | None = None) -> Measured:
+    """Runs Ropeway in a folder, with the user's cache unless another is given."""
+    variables = {"ROPEWAY_CACHE": str(cache)} if cache else {}
+    return measure([*COMMAND, *shlex.split(arguments)], folder, variables)
 
 
 def last_metrics(folder: Path, having: str | None = None) -> dict[str, float]:

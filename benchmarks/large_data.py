@@ -1,4 +1,4 @@
-"""Whole commands on large made-up data: the time, and the largest process's peak memory.
+"""Whole commands on large made-up data: their time and their peak memory.
 
 python benchmarks/large_data.py [images] [tables] [text]
 """

@@ -48,7 +48,7 @@ def start(bench: Bench) -> None:
         import_jax=lambda: bench.run([sys.executable, "-c", "import jax"], "start"),
         help=lambda: bench.run([*COMMAND, "--help"], "start"),
         cfg_job=lambda: bench.run([*COMMAND, "--cfg", "job"], "start"),
-        mistake=lambda: bench.run([*COMMAND, "train.epoch=1"], "mistake"),
+        mistake=lambda: bench.run([*COMMAND, "train.epoch=1"], "start", exit_code=2),
     )
     bench.ours("-m train.epochs=1 optimizer.lr=0.01,0.02 seed=0,1", "stored")
     bench.compare(

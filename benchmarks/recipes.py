@@ -1,6 +1,6 @@
 """The scores of docs/recipes.md, with the time and memory that each command takes.
 
-python benchmarks/recipes.py FOLDER [RECIPE ...]
+python benchmarks/recipes.py [--verbose] FOLDER [RECIPE ...]
 
 The folder holds the files that `RECIPES` names. A recipe whose data is absent is skipped.
 """
@@ -116,7 +116,7 @@ def write_rare_digits(file: Path) -> None:
 WRITERS = {"garments": write_garments, "rare_digits.npz": write_rare_digits}
 
 
-def measure(recipe: Recipe, data: Path, work: Path) -> str:
+def report(recipe: Recipe, data: Path, work: Path, *, verbose: bool) -> str:
     overrides = recipe.overrides
     for name in re.findall(r"{(.*?)}", overrides):
         if name in WRITERS:
@@ -128,6 +128,8 @@ def measure(recipe: Recipe, data: Path, work: Path) -> str:
     for value in range(recipe.repeats):
         costs.append(ropeway(work, f"{overrides} {recipe.repeated}={value}"))
         runs.append(last_metrics(work, recipe.metric))
+        if verbose:
+            print(costs[-1].output)
     scores = [metrics[recipe.metric] for metrics in runs]
     text = f"{recipe.metric} {statistics.fmean(scores):.3f}"
     if recipe.repeats > 1:
@@ -142,11 +144,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("recipes", nargs="*", help=f"of {', '.join(RECIPES)}; the default is all")
+    parser.add_argument("--verbose", action="store_true", help="print each run's whole report")
     arguments = parser.parse_args()
+    data = arguments.folder.resolve()
     print(f"{cpu_name()}, {usable_cores()} cores.")
     for name in arguments.recipes or RECIPES:
         with tempfile.TemporaryDirectory() as work:
-            result = measure(RECIPES[name], arguments.folder.resolve(), Path(work))
+            result = report(RECIPES[name], data, Path(work), verbose=arguments.verbose)
         print(f"{name:<18}{result}", flush=True)
 
 

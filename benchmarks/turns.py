@@ -1,18 +1,12 @@
 """Runs Ropeway and its peers in turns, and prints their figures side by side."""
 
-import contextlib
-import os
 import re
 import shutil
-import subprocess
-import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-from harness import COMMAND, ROOT, last_metrics, spread
+from harness import COMMAND, ROOT, last_metrics, measure, spread
 
 from ropeway.interpreter import environment
 from ropeway.pipelines.tracking.client import QUIET
@@ -37,28 +31,15 @@ class Bench:
     instructions: Path | None = None
     texts: Path | None = None
 
-    def run(self, command: Sequence[str], place: str, cache: str = "warm") -> Figures:
-        """Its seconds, its processes' peak memory together, and the figures that it prints."""
+    def run(
+        self, command: Sequence[str], place: str, cache: str = "warm", exit_code: int = 0
+    ) -> Figures:
+        """Returns a command's seconds and memory, and the figures that it prints."""
         (cwd := self.folder / place).mkdir(exist_ok=True)
-        variables = os.environ | QUIET | {"ROPEWAY_CACHE": str(self.folder / cache)}
-        variables.pop("PYTHONDONTWRITEBYTECODE", None)
-        peak, started = 0, time.perf_counter()
-        with tempfile.TemporaryFile("w+") as output:
-            process = psutil.Popen(command, cwd=cwd, env=variables, stdout=output, stderr=output)
-            while True:
-                with contextlib.suppress(psutil.TimeoutExpired):
-                    code = process.wait(0.2)
-                    break
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    family = [process, *process.children(recursive=True)]
-                    peak = max(peak, sum(member.memory_info().rss for member in family))
-            seconds = time.perf_counter() - started
-            output.seek(0)
-            text = output.read()
-        if code not in (0, 2 * (place == "mistake")):
-            raise subprocess.CalledProcessError(code, command, text) from RuntimeError(text)
-        printed = re.findall(r"(?m)^(accuracy|speed) ([\d.]+)$", text)
-        return {"seconds": seconds, "MiB": peak / 2**20} | {k: float(x) for k, x in printed}
+        variables = QUIET | {"ROPEWAY_CACHE": str(self.folder / cache)}
+        seconds, mebibytes, output = measure(command, cwd, variables, exit_code)
+        printed = re.findall(r"(?m)^(accuracy|speed) ([\d.]+)$", output)
+        return {"seconds": seconds, "MiB": mebibytes} | {k: float(x) for k, x in printed}
 
     def ours(
         self, arguments: str, place: str = "ropeway", *, cold: bool = False, unit: str = "examples"
@@ -80,8 +61,8 @@ class Bench:
         """Each is given as a multiple of the first one's figure in the same round."""
         results: dict[str, list[Figures]] = {name: [] for name in entrants}
         for _ in range(self.rounds):
-            for name, measure in entrants.items():
-                results[name].append(measure())
+            for name, entrant in entrants.items():
+                results[name].append(entrant())
         first = next(iter(results.values()))
         print(f"\n{title}")
         for name, own in results.items():
