@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -58,15 +58,23 @@ def ropeway(folder: Path, arguments: str, cache: Path | None = None) -> Measured
     return measure([*COMMAND, *shlex.split(arguments)], folder, variables)
 
 
+def journals(folder: Path) -> list[Path]:
+    """Returns the journals of the runs in a folder, the newest first."""
+    return sorted(folder.glob("outputs/*/journal.jsonl"), key=lambda x: -x.stat().st_mtime)
+
+
+def metric_records(journal: Path) -> list[dict[str, Any]]:
+    records = map(json.loads, filter(None, journal.read_text().splitlines()))
+    return [record for record in records if record["kind"] == "metrics"]
+
+
 def last_metrics(folder: Path, having: str | None = None) -> dict[str, float]:
     """Returns the metrics of the newest run in a folder, or of the newest that has this one."""
-    journals = sorted(folder.glob("outputs/*/journal.jsonl"), key=lambda x: -x.stat().st_mtime)
-    return next(x for x in map(_metrics, journals) if having is None or having in x)
-
-
-def _metrics(journal: Path) -> dict[str, float]:
-    records = map(json.loads, filter(None, journal.read_text().splitlines()))
-    return {k: v for r in records if r["kind"] == "metrics" for k, v in r["values"].items()}
+    runs = (
+        {name: x for record in metric_records(journal) for name, x in record["values"].items()}
+        for journal in journals(folder)
+    )
+    return next(x for x in runs if having is None or having in x)
 
 
 def spread(values: Sequence[float], style: str = ",.0f") -> str:

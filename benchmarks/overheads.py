@@ -30,14 +30,15 @@ def augment(bench: Bench) -> None:
 
 
 def overhead(bench: Bench) -> None:
-    def part(name: str) -> Figures:
-        return bench.run([sys.executable, str(HERE / "parts.py"), name], "parts")
+    def part(*arguments: str) -> Figures:
+        return bench.run([sys.executable, str(HERE / "parts.py"), *arguments], "parts")
 
     bench.compare(
         "LeNet5's loop from end to end, in images a second",
         ["speed"],
         loop_alone=lambda: part("untracked"),
         all_tracked=lambda: part("tracked"),
+        with_a_callback=lambda: part("tracked", "+callbacks.idle._target_=parts.Idle"),
     )
 
 
@@ -62,6 +63,7 @@ def start(bench: Bench) -> None:
 
 
 def growth(bench: Bench) -> None:
+    bench.ours("model=mlp train.steps=400")  # or the first figure would be the compiler's
     bench.compare(
         "Ten times the steps",
         ["MiB"],

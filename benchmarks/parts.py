@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from harness import journals, metric_records
 from PIL import Image
 
 from ropeway.conf.composer import Composer
@@ -17,14 +18,14 @@ from ropeway.devices.choose import opened
 from ropeway.pipelines.cli.main import main
 from ropeway.pipelines.scheduling.runner import build_stage
 from ropeway.pipelines.training import loop
-from ropeway.pipelines.training.events import Advanced, Event
+from ropeway.pipelines.training.events import Event, Logged
 
 PHOTOS = 2048
-# The clock starts once the courier has loaded MLflow, and covers two checkpoints: ten times as
-# many as by default.
-FIRST_STEP, LAST_STEP = 4000, 10_000
+# The clock starts once the courier has loaded MLflow, and covers two checkpoints: many more than by
+# default.
+FIRST_STEP, LAST_STEP = 12_000, 24_000
 LOOP = f"dataset=fashion_mnist dataset.val_fraction=0 train.steps={LAST_STEP}"
-LOOP += " train.checkpoint_every=3000"
+LOOP += " train.checkpoint_every=6000"
 
 
 @contextmanager
@@ -70,27 +71,30 @@ def augment(side: str, padding: str, steps: str) -> None:
     print("speed", 128 * int(steps) / (time.perf_counter() - started))
 
 
-class Stopwatch:
-    def __init__(self) -> None:
-        self.start: tuple[int, float] | None = None
-
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Advanced) and event.step >= FIRST_STEP:
-            step, started = self.start = self.start or (event.step, time.perf_counter())
-            if event.step == LAST_STEP:
-                print("speed", 32 * (LAST_STEP - step) / (time.perf_counter() - started))
+def _print_speed(seconds_by_step: dict[int, float]) -> None:
+    seconds = seconds_by_step[LAST_STEP] - seconds_by_step[FIRST_STEP]
+    print("speed", 32 * (LAST_STEP - FIRST_STEP) / seconds)
 
 
 def untracked() -> None:
     with built_stage(LOOP) as stage:
         stage.trainer.start(stage.trainer.step.initial_state(stage.assembly.weights()))
-        watch = Stopwatch()
-        for event in loop.train(stage.trainer, stage.batches, loop.Progress()):
-            watch(event)
+        events = loop.train(stage.trainer, stage.batches, loop.Progress(), pauses=(FIRST_STEP,))
+        _print_speed({x.step: time.perf_counter() for x in events if isinstance(x, Logged)})
 
 
-def tracked() -> None:
-    sys.exit(main([*LOOP.split(), "+callbacks.watch._target_=parts.Stopwatch"]))
+class Idle:
+    """A user's callback that does nothing."""
+
+    def __call__(self, event: Event) -> None:
+        pass
+
+
+def tracked(*overrides: str) -> None:
+    if code := main([*LOOP.split(), *overrides]):
+        sys.exit(code)
+    records = metric_records(journals(Path())[0])
+    _print_speed({x["step"]: x["time"] / 1000 for x in records if "train/loss" in x["values"]})
 
 
 def fill_store(count: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from ropeway.errors import UserError
 from ropeway.pipelines.assembly.experiment import Assembly
 from ropeway.pipelines.assembly.fingerprint import step_fingerprint, traced_again
-from ropeway.pipelines.training.events import Event
+from ropeway.pipelines.training.events import Event, Settled, Validated
 
 _MOST_COMPARED = 1000  # items of a list or a dict
 
@@ -22,6 +22,8 @@ class TaskGuard:
         self._known, self._harmless = self._values(), set[str]()
 
     def __call__(self, event: Event) -> None:
+        if not isinstance(event, Settled | Validated):  # a look takes as long as a small step
+            return
         values = self._values()
         changed = {k for k, x in values.items() if x != self._known.get(k)} - self._harmless
         if changed and traced_again(self._assembly) != self._compiled:
