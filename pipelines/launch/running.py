@@ -22,7 +22,7 @@ from ropeway.pipelines.tracking.courier import courier
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
 from ropeway.pipelines.tracking.stored import can_resume
-from ropeway.pipelines.tracking.sweeps import save_view
+from ropeway.pipelines.tracking.sweeps import view_of_trials
 
 _UNUSED_VARIABLES = {
     "MLFLOW_EXPERIMENT_ID": f"Set {EXPERIMENT_VARIABLE} or tracking.experiment.",
@@ -96,13 +96,11 @@ def _tracked(command: Command) -> Iterator[None]:
 def _say_how_to_compare(command: Command, sweep_id: str) -> None:
     store = Store(command.space.config.tracking)
     terminal.show_facts({"Compare": store_command(f"compare {sweep_id}", store.tracking)})
-    ranked = [trial.run_id for trial in command.ranked if trial.run_id]
-    view = command.view
-    if not view and ranked and not command.spec.journal.pending_mark.exists():
-        with suppress(UserError):  # the user may have read-only access
-            view = save_view(store, sweep_id, ranked, command.space.swept)
-    if view:
-        terminal.show_facts({"View": ui.address(store.name) + view})
+    if command.spec.journal.pending_mark.exists():
+        return
+    with suppress(UserError):  # the store may have gone since
+        if view := view_of_trials(store, sweep_id, command.space.swept):
+            terminal.show_facts({"View": ui.address(store.name) + view})
 
 
 def _say_where(tracking: TrackingConfig, journal: Journal, problems: list[str]) -> None:

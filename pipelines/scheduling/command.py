@@ -6,7 +6,6 @@ from dataclasses import replace
 from ropeway.conf.credentials import redacted
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines.reports import terminal
-from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
 from ropeway.pipelines.scheduling.graph import Trial
@@ -19,7 +18,7 @@ from ropeway.pipelines.scheduling.workers.pool import WorkerPool
 from ropeway.pipelines.tracking.provenance import variables
 from ropeway.pipelines.tracking.run import Run, RunSpec
 from ropeway.pipelines.tracking.store import Store
-from ropeway.pipelines.tracking.stored import ID_TAG, VIEW_TAG, StoredRun
+from ropeway.pipelines.tracking.stored import ID_TAG, StoredRun
 from ropeway.pipelines.tracking.sweeps import last_used_tag
 
 
@@ -29,8 +28,6 @@ class Command:
     def __init__(self, space: Space, spec: RunSpec) -> None:
         self.space, self.spec = space, spec
         self.sweep_id: str | None = None  # the id of the sweep's parent, once trials are ranked
-        self.ranked: list[Trial] = []  # the sweep's trials, the best first
-        self.view: str | None = None  # the route to them, if an earlier command has saved one
 
     @property
     def has_workers(self) -> bool:
@@ -66,7 +63,6 @@ class Command:
         user_tags = redacted(self.space.config.tracking.run_tags)
         with suppress(UserError):  # the user may have read-only access
             plan.store.set_tags(earlier, last_used_tag() | user_tags)
-        self.view = earlier.tags.get(VIEW_TAG)
         self._conclude_sweep(list(plan.trials.values()), earlier.tags[ID_TAG], None)
 
     def _run_here(self, trial: Trial) -> None:
@@ -130,7 +126,7 @@ class Command:
         return alert_to_fallback(plan.placements)
 
     def _conclude_sweep(self, trials: list[Trial], run_id: str, sweep: Run | None) -> None:
-        self.sweep_id, self.ranked = run_id, ranking.ranked(trials)
+        self.sweep_id = run_id
         if self.space.search.is_exhausted:
             terminal.say(f"The space has only {len(trials):,} distinct points, and all were tried.")
         leaderboard.conclude(trials, sweep)

@@ -3,8 +3,10 @@
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from ropeway.errors import UserError
 from ropeway.pipelines.tracking import ui
 from ropeway.pipelines.tracking.journal import Journal
 from ropeway.pipelines.tracking.store import Store
@@ -37,22 +39,25 @@ def trials_of(store: Store, sweep: StoredRun) -> list[StoredRun]:
     return children + [run for trial in sorted(others) for run in store.matches(trial)]
 
 
-def save_view(store: Store, sweep_id: str, ranked: Sequence[str], swept: Sequence[str]) -> str:
-    """Saves a view of a sweep's best trials by their swept settings, and returns its route.
+def view_of_trials(store: Store, sweep_id: str, swept: Sequence[str]) -> str | None:
+    """Returns the route to a view of a sweep's best trials by their swept settings, if it has one.
 
-    The sweep and the `ranked` trials are given by the ids of their first journals.
+    The view is saved anew, unless the user has read-only access.
     """
 
     def run_id(trial: str) -> str:  # a receipt saves a search
         return Journal(store.tracking.dir / trial).receipt().get("run_id") or store.find(trial).id
 
-    sweep, goal = store.find(sweep_id), store.find(ranked[0]).goal
-    view = ui.view_of([run_id(trial) for trial in ranked[: ui.LINKED_RUNS]], swept, goal)
-    route = ui.view_route(sweep.experiment_id, sweep.id)
-    with store.using("a view of the trials", to_write=True) as client:
-        client.set_experiment_tag(sweep.experiment_id, ui.VIEW_PREFIX + sweep.id, view)
-        client.set_tag(sweep.id, VIEW_TAG, route)
-    return route
+    sweep = store.find(sweep_id)
+    with suppress(UserError):
+        if ranked := json.loads(store.text(sweep, TRIALS_FILE))[: ui.LINKED_RUNS]:
+            view = ui.view_of([*map(run_id, ranked)], swept, store.find(ranked[0]).goal)
+            route = ui.view_route(sweep.experiment_id, sweep.id)
+            with store.using("a view of the trials", to_write=True) as client:
+                client.set_experiment_tag(sweep.experiment_id, ui.VIEW_PREFIX + sweep.id, view)
+                client.set_tag(sweep.id, VIEW_TAG, route)
+            return route
+    return sweep.tags.get(VIEW_TAG)
 
 
 class Claims:

@@ -1,5 +1,4 @@
 import numpy as np
-import optax
 import pytest
 
 from ropeway.devices.replicas import Replicas
@@ -99,18 +98,26 @@ DEPTHS = [
 ON_TWO = f"{TINY} {PARITY} pipeline.steps=1 parallel=data parallel.devices=2"
 
 
+def scale_gradients(monkeypatch, factor, layer=None):
+    """Plants a fault on several replicas, in one layer's gradient or else in all."""
+    sound = Replicas.mean
+
+    def scaled(total):
+        return {name: x * (factor if layer in (name, None) else 1) for name, x in total.items()}
+
+    def spoiled(replicas, terms):
+        if replicas.count > 1:
+            terms = [x._replace(total=scaled(x.total)) for x in terms]
+        return sound(replicas, terms)
+
+    monkeypatch.setattr(Replicas, "mean", spoiled)
+
+
 @SLOW
 @pytest.mark.parametrize(("model", "layer"), DEPTHS)
 def test_one_layers_gradient_that_is_5_percent_off_fails(model, layer, monkeypatch):
     assert train(f"{ON_TWO} {model}").tags["parity.verdict"] == "ok"
-    sound = Replicas.mean
-
-    def spoiled(replicas, terms):
-        factor = 1.05 if replicas.count > 1 else 1
-        terms = [x._replace(total=x.total | {layer: factor * x.total[layer]}) for x in terms]
-        return sound(replicas, terms)
-
-    monkeypatch.setattr(Replicas, "mean", spoiled)
+    scale_gradients(monkeypatch, 1.05, layer)
     with pytest.raises(RunFailed, match=f"first to diverge is the gradient of {layer}, by 5..e-02"):
         train(f"{ON_TWO} {model}")
 
@@ -145,13 +152,7 @@ def test_the_rounding_of_a_fitted_models_gradients_is_no_mismatch(device, margin
 
 @pytest.mark.parametrize(("margin", "factor"), [(4, 1.05), (8, 2)])
 def test_a_fitted_models_wrong_gradient_still_fails(margin, factor, monkeypatch):
-    sound = Replicas.mean
-
-    def spoiled(replicas, terms):
-        scale = factor if replicas.count > 1 else 1
-        return sound(replicas, [x._replace(total=optax.tree.scale(scale, x.total)) for x in terms])
-
-    monkeypatch.setattr(Replicas, "mean", spoiled)
+    scale_gradients(monkeypatch, factor)
     with pytest.raises(RunFailed, match="first to diverge is the gradient"):
         train(f"{fitted(margin)} parallel=data parallel.devices=2")
 
