@@ -6,6 +6,7 @@ from dataclasses import replace
 from ropeway.conf.credentials import redacted
 from ropeway.errors import Interrupted, RunFailed, UserError
 from ropeway.pipelines.reports import terminal
+from ropeway.pipelines.scheduling import ranking
 from ropeway.pipelines.scheduling.decision import Action, decide, slurm_tags
 from ropeway.pipelines.scheduling.display import alert_to_fallback, show_progress, show_states
 from ropeway.pipelines.scheduling.graph import Trial
@@ -28,6 +29,7 @@ class Command:
     def __init__(self, space: Space, spec: RunSpec) -> None:
         self.space, self.spec = space, spec
         self.sweep_id: str | None = None  # the id of the sweep's parent, once trials are ranked
+        self.ranked: list[Trial] = []  # the sweep's trials, the best first
 
     @property
     def has_workers(self) -> bool:
@@ -126,7 +128,7 @@ class Command:
         return alert_to_fallback(plan.placements)
 
     def _conclude_sweep(self, trials: list[Trial], run_id: str, sweep: Run | None) -> None:
-        self.sweep_id = run_id
+        self.sweep_id, self.ranked = run_id, ranking.ranked(trials)
         if self.space.search.is_exhausted:
             terminal.say(f"The space has only {len(trials):,} distinct points, and all were tried.")
         leaderboard.conclude(trials, sweep)
