@@ -12,6 +12,7 @@ from ropeway.pipelines.tracking.run import Run
 MODEL_COLUMNS = ("Quantity", "Of", "Relative error", "Tolerance", "Verdict")
 OPERATOR_COLUMNS = ("Operator", "Case", "Relative error", "Verdict")
 _LABELLED_ROWS = 60
+_SHOWN_ROWS = 40
 _PLOTTED = (1e-9, 1e2)  # a logarithmic axis has no place for 0 and infinity
 
 
@@ -21,6 +22,20 @@ def model_rows(differences: Sequence[Difference]) -> list[Sequence[str]]:
         (d.kind, d.name, f"{d.error:.1e}", f"{d.tolerance:.1e}", "ok" if d.passes else "MISMATCH")
         for d in differences
     ]
+
+
+def telling(differences: Sequence[Difference]) -> list[Difference]:
+    """Returns the differences to show on screen.
+
+    For a large model, they are only the first mismatch and the largest error of each kind.
+    """
+    if len(differences) <= _SHOWN_ROWS:
+        return list(differences)
+    chosen = []
+    for kind in {d.kind for d in differences}:
+        own = [d for d in differences if d.kind == kind]
+        chosen += [*[d for d in own if not d.passes][:1], max(own, key=lambda d: d.error)]
+    return [d for d in differences if d in chosen]
 
 
 def operator_rows(findings: Sequence[Finding], tolerance: float) -> list[Sequence[str]]:

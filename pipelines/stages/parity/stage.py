@@ -102,10 +102,15 @@ class Parity:
     def _check_model(self, run: Run, results: dict[str, float]) -> list[str]:
         """Compares the model's steps, adds to `results`, and returns a message for any mismatch."""
         differences, drifts = self._compare_steps(run)
-        rows = report.model_rows(differences)
-        self._log(run, "parity", report.MODEL_COLUMNS, rows)
+        self._log(run, "parity", report.MODEL_COLUMNS, report.model_rows(differences))
         terminal.say()
-        terminal.show_table(report.MODEL_COLUMNS, rows)
+        shown = report.telling(differences)
+        terminal.show_table(report.MODEL_COLUMNS, report.model_rows(shown))
+        if len(shown) < len(differences):
+            terminal.say(
+                "These are the largest error and any first mismatch of each kind. "
+                f"reports/parity.md has all {len(differences):,} rows."
+            )
         report.draw(run, self.title, differences, drifts)
         terminal.say(f"Drift after {self.steps} steps on its own (not judged): {drifts[-1]:.1e}")
         for kind in dict.fromkeys(d.kind for d in differences):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -128,6 +130,19 @@ def test_a_missing_mean_over_the_replicas_fails(model, layer, precision, monkeyp
     monkeypatch.setattr(Replicas, "mean", lambda _, terms: terms)
     with pytest.raises(RunFailed, match="first to diverge is the gradient"):
         train(f"{ON_TWO} {model} train.precision={precision}")
+
+
+def test_a_large_model_shows_its_first_mismatch_and_stores_every_row(monkeypatch, capsys):
+    deep = f"{ON_TWO} model=mlp model.hidden=[{','.join(['8'] * 14)}]"
+    stored = (train(deep).journal.artifacts / "reports/parity.md").read_text().count("| ok |")
+    shown = capsys.readouterr().out
+    assert f"has all {stored} rows" in shown
+    assert shown.count(" ok") < 8 < 40 < stored
+    scale_gradients(monkeypatch, 1.5)
+    with pytest.raises(RunFailed, match="first to diverge is the gradient") as failure:
+        train(deep)
+    first = re.search(r"gradient of (\S+),", str(failure.value))[1]
+    assert re.search(rf"gradient +{first} .*MISMATCH", capsys.readouterr().out)
 
 
 def fitted(margin):
